@@ -1,0 +1,1 @@
+"""Engines: building, tuning, saving and running them."""

@@ -1,0 +1,25 @@
+"""Every failure that a user can cause. A message names the cause and the way out."""
+
+
+class HalfstepError(Exception):
+    """Bad usage or input. The command line prints the message and exits with status 2."""
+
+
+class UsageError(HalfstepError):
+    """An option is missing, unknown or at odds with another."""
+
+
+class ModelError(HalfstepError):
+    """A model or engine cannot be read or run."""
+
+
+class DataError(HalfstepError):
+    """Samples, labels or inputs cannot be read, or do not fit the model."""
+
+
+class DeviceError(HalfstepError):
+    """The device is absent, or cannot do what was asked."""
+
+
+class OutputError(HalfstepError):
+    """A result cannot be written."""

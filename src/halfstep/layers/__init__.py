@@ -1,0 +1,1 @@
+"""Fused layers, and the lowering of a graph to them."""

@@ -1,0 +1,1 @@
+"""ONNX models: loading, preparing, shapes, and evaluation through ONNX Runtime."""

@@ -1,0 +1,1 @@
+"""Calibration, precision plans, and writing a plan into a graph."""
