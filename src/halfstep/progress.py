@@ -1,0 +1,119 @@
+"""Progress on standard error. Nothing is shown, and rich is not imported, outside `shown()`."""
+
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sized
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+Item = TypeVar("Item")
+
+_LOG_EVERY_S = 10.0
+
+
+class _Bars:
+    """Live bars for a terminal. They vanish when their work ends."""
+
+    def __init__(self) -> None:
+        from rich import progress
+        from rich.console import Console
+
+        self._bars = progress.Progress(
+            progress.SpinnerColumn(),
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.TaskProgressColumn(),
+            progress.TimeElapsedColumn(),
+            console=Console(stderr=True),
+            transient=True,
+            refresh_per_second=4,  # Drawing takes the GIL, perhaps from a call that is being timed.
+            redirect_stdout=False,
+        )
+
+    def begin(self, description: str, total: int | None) -> Any:
+        self._bars.start()
+        return self._bars.add_task(description, total=total)
+
+    def advance(self, task: Any) -> None:
+        self._bars.advance(task)
+
+    def end(self, task: Any) -> None:
+        self._bars.remove_task(task)
+        if not self._bars.tasks:
+            self.close()
+
+    def close(self) -> None:
+        if self._bars.live.is_started:
+            self._bars.stop()
+
+
+class _Log:
+    """An occasional plain line for a pipe or a file, so that short work prints nothing."""
+
+    def __init__(self) -> None:
+        self._printed_at = time.monotonic()
+
+    def begin(self, description: str, total: int | None) -> Any:
+        return {"description": description, "total": total, "done": 0}
+
+    def advance(self, task: Any) -> None:
+        task["done"] += 1
+        if time.monotonic() - self._printed_at >= _LOG_EVERY_S:
+            self._printed_at = time.monotonic()
+            of_total = f" of {task['total']}" if task["total"] else ""
+            print(f"{task['description']}: {task['done']}{of_total}", file=sys.stderr, flush=True)
+
+    def end(self, task: Any) -> None:
+        """A log has nothing to take down."""
+
+    def close(self) -> None:
+        """A log has nothing to take down."""
+
+
+_display: ContextVar[_Bars | _Log | None] = ContextVar("display", default=None)
+
+
+@contextmanager
+def shown() -> Iterator[None]:
+    display = _Bars() if sys.stderr.isatty() else _Log()
+    token = _display.set(display)
+    try:
+        yield
+    finally:
+        _display.reset(token)
+        display.close()
+
+
+def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
+    """Yield `items`, counting each as done when the next is asked for."""
+    display = _display.get()
+    if display is None:
+        yield from items
+        return
+    if total is None and isinstance(items, Sized):
+        total = len(items)
+    task = display.begin(printable(description), total)
+    try:
+        for item in items:
+            yield item
+            display.advance(task)
+    finally:
+        display.end(task)
+
+
+@contextmanager
+def step(description: str) -> Iterator[None]:
+    """Show that work of unknown length is going on."""
+    display = _display.get()
+    task = display.begin(printable(description), None) if display else None
+    try:
+        yield
+    finally:
+        if display:
+            display.end(task)
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a name from a file cannot drive the terminal."""
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)

@@ -1,0 +1,90 @@
+"""Times rivals in interleaved rounds, so that a machine's drift falls on all of them alike."""
+
+import gc
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from halfstep import progress
+
+Call = Callable[[], object]
+Clock = Callable[[], float]
+
+_TURN_S = 0.002
+"""A rival's share of a round: short enough for the machine to stand still, long enough to warm the caches again."""
+_MAX_CALLS_PER_TURN = 200
+_MAX_ROUNDS = 2000
+_MAX_WARMUP_CALLS = 1000
+
+
+@dataclass
+class Timing:
+    """One rival's times, in seconds. A call must return only when its work is done."""
+
+    warmup: list[float]
+    rounds: list[list[float]] = field(default_factory=list)
+
+    @property
+    def round_medians(self) -> list[float]:
+        return [statistics.median(turn) for turn in self.rounds]
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.round_medians)
+
+
+def time_interleaved(
+    calls: Sequence[Call],
+    *,
+    seconds: float = 1.0,
+    min_rounds: int = 20,
+    rounds: int | None = None,
+    clock: Clock = time.perf_counter,
+) -> list[Timing]:
+    """Warm every call up, then give each a turn in every round, in rotating order.
+
+    Unless `rounds` is given there are as many as fit in `seconds`, and at least `min_rounds`. The count is fixed
+    before the first round: stopping when the result looks good would bias an interval.
+    """
+    with _collector_paused():
+        timings = [Timing(_warm_up(call, seconds / 10 / len(calls), clock)) for call in calls]
+        latencies = [max(statistics.median(timing.warmup[1:]), 1e-9) for timing in timings]
+        counts = [min(math.ceil(_TURN_S / latency), _MAX_CALLS_PER_TURN) for latency in latencies]
+        if rounds is None:
+            round_s = sum(count * latency for count, latency in zip(counts, latencies, strict=True))
+            rounds = max(min_rounds, min(int(seconds / round_s), _MAX_ROUNDS))
+            rounds += -rounds % len(calls)
+        for index in progress.track(range(rounds), "Timing"):
+            for place in range(len(calls)):
+                rival = (index + place) % len(calls)
+                timings[rival].rounds.append([_time(calls[rival], clock) for _ in range(counts[rival])])
+    return timings
+
+
+def _warm_up(call: Call, seconds: float, clock: Clock) -> list[float]:
+    """The first call may compile or allocate, so it does not count towards `seconds`."""
+    times = [_time(call, clock) for _ in range(2)]
+    end = clock() + seconds - times[1]
+    while clock() < end and len(times) < _MAX_WARMUP_CALLS:
+        times.append(_time(call, clock))
+    return times
+
+
+def _time(call: Call, clock: Clock) -> float:
+    start = clock()
+    call()
+    return clock() - start
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
