@@ -40,7 +40,7 @@ def time_interleaved(
     calls: Sequence[Call],
     *,
     seconds: float = 1.0,
-    min_rounds: int = 20,
+    min_rounds: int = 30,
     rounds: int | None = None,
     clock: Clock = time.perf_counter,
 ) -> list[Timing]:

@@ -1,0 +1,1 @@
+"""Benchmarks, metrics and verdicts. Every comparison is paired."""

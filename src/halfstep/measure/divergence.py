@@ -1,0 +1,140 @@
+"""How far a rival's outputs are from the baseline's. Needs no labels, and keeps only sums.
+
+A channel's error is RMS(rival - baseline) / max(RMS(baseline), 1e-6). One ruined channel hides in a tensor's mean, so
+the divergence is that of the worst channel of the worst output.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from halfstep.measure.paired import Change, resampling_weights
+from halfstep.measure.verdicts import shrinking
+from halfstep.model.graph import Shape, TensorSpec
+
+_RMS_FLOOR = 1e-6
+_GROUPS = 64
+"""Samples are summed into this many groups, which the bootstrap then resamples."""
+_REPLICATES = 400
+_MAX_CHANNELS = 65536
+
+
+class _Sums:
+    """Per group and channel: the squared error, the baseline's square, and the number of values."""
+
+    def __init__(self, channels: int) -> None:
+        self.error = np.zeros((_GROUPS, channels))
+        self.signal = np.zeros((_GROUPS, channels))
+        self.count = np.zeros((_GROUPS, 1))
+
+    def channel_errors(self, weights: np.ndarray) -> np.ndarray:
+        floor = np.maximum(weights @ self.count, 1) * _RMS_FLOOR**2
+        return 100 * np.sqrt(weights @ self.error / np.maximum(weights @ self.signal, floor))
+
+
+class _OutputError:
+    """One output's sums along each axis that may hold its channels, and (under None) over the whole tensor."""
+
+    def __init__(self, spec: TensorSpec, shape: Shape) -> None:
+        self._rank = len(shape)
+        self._sums: dict[int | None, _Sums] = {axis: _Sums(shape[axis]) for axis in _channel_axes(spec, shape)}
+        self._sums[None] = _Sums(1)
+
+    def add(self, group: int, error: np.ndarray, signal: np.ndarray) -> None:
+        for axis, sums in list(self._sums.items()):
+            channels = sums.error.shape[1]
+            if axis is not None and (error.ndim != self._rank or error.shape[axis] != channels):
+                del self._sums[axis]  # A size that changes with the data is a length.
+                continue
+            others = tuple(other for other in range(error.ndim) if other != axis)
+            sums.error[group] += np.square(error).sum(others)
+            sums.signal[group] += np.square(signal).sum(others)
+            sums.count[group] += error.size / channels
+
+    @property
+    def views(self) -> list[_Sums]:
+        return [sums for axis, sums in self._sums.items() if axis is not None] or [self._sums[None]]
+
+
+class Divergence:
+    """In per cent. It is infinite once the rival gives another shape, or NaN or infinity in place of a number."""
+
+    def __init__(self, outputs: Sequence[TensorSpec]) -> None:
+        self._specs = [spec for spec in outputs if spec.dtype.kind not in "OSU"]
+        self._outputs: dict[str, _OutputError] = {}
+        self._samples = 0
+        self.non_finite: dict[str, int] = {}
+        self.misshapen: dict[str, int] = {}
+
+    def add(self, baseline: Mapping[str, np.ndarray], rival: Mapping[str, np.ndarray]) -> None:
+        """Count one sample, whose outputs keep their batch axis."""
+        for spec in self._specs:
+            self._add_output(spec, baseline[spec.name], rival[spec.name])
+        self._samples += 1
+
+    @property
+    def worst(self) -> float:
+        return float(self._worst(np.ones((1, _GROUPS)))[0])
+
+    @property
+    def mean(self) -> float:
+        """The quadratic mean over channels, which ranks plans more steadily than the worst channel does."""
+        errors = [sums.channel_errors(np.ones(_GROUPS)) for sums in self._views()]
+        return math.inf if self._broken else max((math.sqrt(np.mean(each**2)) for each in errors), default=0.0)
+
+    def as_change(self, seed: int) -> Change:
+        """The divergence as a loss, so that it is judged as any metric is and can never be `better`."""
+        worst, groups = self.worst, min(self._samples, _GROUPS)
+        low, high = (0.0, math.inf) if worst else (0.0, 0.0)
+        if self._broken:
+            low = math.inf
+        elif groups > 1:
+            weights = np.pad(resampling_weights(groups, _REPLICATES, seed), ((0, 0), (0, _GROUPS - groups)))
+            low, high = (float(bound) for bound in np.percentile(self._worst(weights), [2.5, 97.5]))
+        interval = (0.0 - max(high, worst), 0.0 - min(low, worst))
+        interval_at = shrinking(-worst, interval, self._samples) if math.isfinite(high) else lambda _: interval
+        return Change(0.0 - worst, None, self._samples, interval_at)
+
+    def _add_output(self, spec: TensorSpec, baseline: np.ndarray, rival: np.ndarray) -> None:
+        if baseline.shape != rival.shape:
+            self.misshapen[spec.name] = self.misshapen.get(spec.name, 0) + 1
+            return
+        if not baseline.size:
+            return
+        signal, values = baseline.astype(np.float64), rival.astype(np.float64)
+        if not (defined := np.isfinite(signal)).all():
+            signal, values = np.where(defined, signal, 0), np.where(defined, values, 0)
+        if not np.isfinite(values).all():
+            self.non_finite[spec.name] = self.non_finite.get(spec.name, 0) + 1
+            return
+        if spec.name not in self._outputs:
+            self._outputs[spec.name] = _OutputError(spec, baseline.shape)
+        self._outputs[spec.name].add(self._samples % _GROUPS, values - signal, signal)
+
+    @property
+    def _broken(self) -> bool:
+        return bool(self.non_finite or self.misshapen)
+
+    def _views(self) -> list[_Sums]:
+        return [sums for output in self._outputs.values() for sums in output.views]
+
+    def _worst(self, weights: np.ndarray) -> np.ndarray:
+        worst = np.full(len(weights), math.inf if self._broken else 0.0)
+        for sums in self._views():
+            worst = np.maximum(worst, sums.channel_errors(weights).max(axis=1))
+        return worst
+
+
+def _channel_axes(spec: TensorSpec, shape: Shape) -> list[int]:
+    """ONNX does not say where the channels are. At rank 3 both [N, C, L] and [N, T, C] are common, so both count."""
+    last = len(shape) - 1
+    if last == 2:
+        declared = spec.shape if spec.shape and len(spec.shape) == 3 else shape
+        axes = [axis for axis in (1, 2) if isinstance(declared[axis], int)] or [1, 2]
+    elif last > 2:
+        channels_last = 4 * shape[-1] <= min(shape[1:-1])
+        axes = [last if channels_last else 1]
+    else:
+        axes = [1] if last == 1 else []
+    return [axis for axis in axes if shape[axis] <= _MAX_CHANNELS]

@@ -1,0 +1,83 @@
+"""What measurements return. Field names are JSON keys."""
+
+from dataclasses import dataclass
+
+from halfstep.measure.verdicts import Budget, Interval, Verdict
+
+
+@dataclass(frozen=True)
+class LayerFigures:
+    name: str
+    nodes: tuple[str, ...]
+    kind: str
+    precision: str
+    backend: str
+    tactic: str | None
+    reason: str | None
+    time_ms: float | None
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The shares are in per cent of the layers' time, largest first, and empty if the layers were not timed."""
+
+    layers: tuple[LayerFigures, ...]
+    time_by_precision: dict[str, float]
+    time_by_backend: dict[str, float]
+
+
+@dataclass(frozen=True)
+class EngineSpeed(Profile):
+    name: str
+    precision: str
+    device: str
+    threads: int | None
+    shapes: dict[str, tuple[int, ...]]
+    median_ms: float
+    percentiles_ms: dict[str, float]
+    throughput: float
+    """Samples a second, at the median."""
+    calls: int
+    first_call_ms: float
+    warmup_calls: int
+    warmup_ms: float
+
+
+@dataclass(frozen=True)
+class SpeedComparison:
+    name: str
+    baseline: str
+    speedup: float
+    """The baseline's time over this engine's."""
+    interval: Interval
+    verdict: Verdict
+    rounds_to_settle: int | None
+    budget: Budget | None
+
+
+@dataclass(frozen=True)
+class EngineAccuracy:
+    name: str
+    precision: str
+    metrics: dict[str, float]
+    """In per cent. Empty without labels."""
+
+
+@dataclass(frozen=True)
+class AccuracyComparison:
+    name: str
+    baseline: str
+    metric: str
+    """What `difference` is of: `top1`, `map`, or without labels `divergence`, which counts as a loss."""
+    difference: float
+    interval: Interval
+    p_value: float | None
+    verdict: Verdict
+    samples_to_settle: int | None
+    budget: Budget | None
+    agreement: float | None
+    """For a classifier, the per cent of samples on which both pick the same class."""
+    divergence: float
+    """The worst output channel's RMS error, in per cent of the baseline's RMS."""
+    mean_divergence: float
+    """The same error, as a quadratic mean over the channels of the worst output."""

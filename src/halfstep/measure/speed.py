@@ -1,0 +1,68 @@
+"""A paired interval on a speed-up, from interleaved rounds."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import stdtrit
+
+from halfstep.findings import Finding
+from halfstep.measure.figures import SpeedComparison
+from halfstep.measure.verdicts import TIME_MARGIN, Interval, count_to_settle, judge, judge_budget, shrinking
+from halfstep.timer import Timing
+
+_BLOCKS = 10
+"""Neighbouring rounds are correlated, so the interval is over this many long runs of rounds."""
+_MIN_BLOCK = 3
+"""The fewest rounds whose median ignores one that lost its core to another process."""
+MIN_ROUNDS = 2 * _MIN_BLOCK
+_MAX_CORRELATION = 0.6
+"""Ten blocks estimate their own correlation too roughly to trust a larger value."""
+_UNSTABLE_SPREAD = 1.3
+
+
+def compare_speed(
+    names: tuple[str, str],
+    baseline: Timing,
+    rival: Timing,
+    margin: float = TIME_MARGIN,
+    min_speedup: float | None = None,
+) -> SpeedComparison:
+    log_ratios = np.log(baseline.round_medians) - np.log(rival.round_medians)
+    centre, half_width = _block_interval(log_ratios)
+    log_interval = (centre - half_width, centre + half_width)
+    log_interval_at = shrinking(centre, log_interval, len(log_ratios))
+    speedup, interval = math.exp(centre), (math.exp(log_interval[0]), math.exp(log_interval[1]))
+    return SpeedComparison(
+        name=names[1],
+        baseline=names[0],
+        speedup=speedup,
+        interval=interval,
+        verdict=judge(_in_per_cent(log_interval), margin, "faster", "slower"),
+        rounds_to_settle=count_to_settle(lambda rounds: _in_per_cent(log_interval_at(rounds)), len(log_ratios), margin),
+        budget=None if min_speedup is None else judge_budget(speedup, interval, min_speedup),
+    )
+
+
+def find_instability(timings: Sequence[Timing]) -> list[Finding]:
+    spreads = [np.percentile(timing.round_medians, [10, 90]) for timing in timings]
+    spread = max(slow / fast for fast, slow in spreads)
+    if spread <= _UNSTABLE_SPREAD:
+        return []
+    message = f"Slow rounds took {spread:.1f} times as long as fast ones, so the times in ms are rough."
+    if len(timings) > 1:
+        message += " Speed-ups are paired by round, and their intervals include this noise."
+    return [Finding("unstable-timing", message, "Stop other work on this machine, or lower --threads.")]
+
+
+def _block_interval(values: np.ndarray) -> tuple[float, float]:
+    blocks = np.array([np.median(block) for block in np.array_split(values, min(_BLOCKS, len(values) // _MIN_BLOCK))])
+    deviations = blocks - blocks.mean()
+    squares = float(deviations @ deviations)
+    correlation = float(np.clip(deviations[1:] @ deviations[:-1] / squares, 0, _MAX_CORRELATION)) if squares else 0.0
+    variance = squares / (len(blocks) - 1) / len(blocks) * (1 + correlation) / (1 - correlation)
+    return float(blocks.mean()), float(stdtrit(len(blocks) - 1, 0.975)) * math.sqrt(variance)
+
+
+def _in_per_cent(log_interval: Interval) -> Interval:
+    return 100 * math.expm1(log_interval[0]), 100 * math.expm1(log_interval[1])

@@ -1,0 +1,1 @@
+"""The commands' results, and their forms for a terminal and for JSON."""

@@ -1,0 +1,112 @@
+"""What each command returns. Field names are JSON keys, so none may be renamed or removed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from halfstep.findings import Finding
+from halfstep.measure.figures import AccuracyComparison, EngineAccuracy, EngineSpeed, Profile, SpeedComparison
+from halfstep.measure.verdicts import Budget
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from halfstep.engine.engine import Engine
+
+PYTHON_ONLY = {"json": False}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    schema_version: int = 1
+    findings: tuple[Finding, ...]
+    """Most important first."""
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...] | None
+    min_shape: tuple[int, ...] | None = None
+    max_shape: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectResult(Profile, Result):
+    name: str
+    precision: str
+    device: str
+    threads: int | None
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    shapes: dict[str, tuple[int, ...]]
+    """The input shapes that the layers were listed for."""
+    task: dict[str, Any] | None
+    evidence: dict[str, Any]
+    """What `optimize` measured when it chose this engine."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunResult(Result):
+    samples: int
+    output: str | None
+    arrays: tuple[Tensor, ...]
+    outputs: dict[str, np.ndarray] = field(repr=False, compare=False, metadata=PYTHON_ONLY)
+    """Empty if they went to a file instead."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchResult(Result):
+    engines: tuple[EngineSpeed, ...]
+    comparisons: tuple[SpeedComparison, ...]
+    rounds: int
+    margin: float
+    min_speedup: float | None
+    passed: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalResult(Result):
+    samples: int
+    """Distinct samples: the repeats are in `duplicates`."""
+    duplicates: int
+    engines: tuple[EngineAccuracy, ...]
+    comparisons: tuple[AccuracyComparison, ...]
+    margin: float
+    max_drop: float | None
+    passed: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Candidate:
+    """The first candidate is the baseline, so it has no comparisons."""
+
+    name: str
+    precision: str
+    calibrator: str | None
+    median_ms: float
+    metrics: dict[str, float]
+    bench: SpeedComparison | None
+    eval: AccuracyComparison | None
+    reason: str
+    """Why it was chosen, or was not."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizeResult(Result):
+    chosen: str
+    budget: Budget
+    candidates: tuple[Candidate, ...]
+    plans_scored: int
+    """How many narrow plans were held against the budget, up to and including the first that passed."""
+    max_drop: float
+    samples: int
+    calibration_samples: int
+    rounds: int
+    shapes: dict[str, tuple[int, ...]]
+    device: str
+    threads: int | None
+    output: str | None
+    engine: Engine = field(repr=False, compare=False, metadata=PYTHON_ONLY)

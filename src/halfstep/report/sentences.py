@@ -1,0 +1,132 @@
+"""Numbers and verdicts in words."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from halfstep.measure.figures import AccuracyComparison, SpeedComparison
+from halfstep.report.results import BenchResult, EvalResult, InspectResult, OptimizeResult
+
+METRIC_NAMES = {"top1": "top-1", "top5": "top-5", "map": "mAP"}
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def figure(value: float) -> str:
+    """Three significant digits, and no exponent unless the value is tiny or huge."""
+    if value == 0 or not 1e-4 <= abs(value) < 1e9:
+        return f"{value:.2g}"
+    return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"
+
+
+def points(value: float) -> str:
+    """With its sign, and enough digits to tell a bound near zero from zero."""
+    return f"{value:+.2f}" if abs(value) >= 0.005 else f"{value:+.1g}" if value else "0.00"
+
+
+def shape_text(shape: Sequence[int | str] | None) -> str:
+    if not shape:
+        return "any shape" if shape is None else "scalar"
+    return ("x" if all(isinstance(size, int) for size in shape) else " x ").join(map(str, shape))
+
+
+def shapes_text(shapes: Mapping[str, Sequence[int]]) -> str:
+    return ", ".join(f"{name} {shape_text(shape)}" for name, shape in shapes.items())
+
+
+def target_text(device: str, threads: int | None) -> str:
+    return f"{device} with {counted(threads, 'thread')}" if threads and device == "cpu" else device
+
+
+def bench_verdicts(result: BenchResult) -> list[str]:
+    if not result.comparisons:
+        (engine,) = result.engines
+        return [f"{engine.name} takes {figure(engine.median_ms)} ms a call: {figure(engine.throughput)} samples/s."]
+    required = f"The required speed-up of {result.min_speedup or 0:g}x"
+    return [_speed_verdict(each, result.margin) + _gate(required, each.budget) for each in result.comparisons]
+
+
+def eval_verdicts(result: EvalResult) -> list[str]:
+    if not result.comparisons:
+        (engine,) = result.engines
+        scores = " and ".join(f"{value:.2f}% {METRIC_NAMES.get(name, name)}" for name, value in engine.metrics.items())
+        return [f"{engine.name} scores {scores} on {counted(result.samples, 'sample')}."]
+    return [
+        _accuracy_verdict(each, result.margin) + _gate(f"The {_budget(result.max_drop or 0, each)}", each.budget)
+        for each in result.comparisons
+    ]
+
+
+def optimize_verdict(result: OptimizeResult) -> str:
+    baseline, *rivals = result.candidates
+    chosen = next(candidate for candidate in result.candidates if candidate.name == result.chosen)
+    if not (chosen.bench and chosen.eval):
+        return f"Keep {baseline.name}: {baseline.reason}." + "".join(f" {r.name} {r.reason}." for r in rivals)
+    proof = "met" if result.budget == "met" else "unproven: the estimate is inside it, but the interval is not"
+    return (
+        f"Ship {chosen.name}: it is {chosen.bench.speedup:.2f}x as fast as {baseline.name}, and "
+        f"{_change(chosen.eval)}. The {_budget(result.max_drop, chosen.eval)} is {proof}."
+    )
+
+
+def inspect_verdict(result: InspectResult) -> str:
+    precisions = Counter(layer.precision for layer in result.layers)
+    split = ", ".join(f"{count} in {precision}" for precision, count in precisions.most_common())
+    segments = sum(layer.backend == "onnxruntime" for layer in result.layers)
+    return (
+        f"{result.name} is built for {result.precision} and runs on {target_text(result.device, result.threads)} as "
+        f"{counted(len(result.layers), 'layer')}{f': {split}' if split else ''}."
+        + (f" ONNX Runtime runs {segments} of them." if segments else "")
+    )
+
+
+def _speed_verdict(comparison: SpeedComparison, margin: float) -> str:
+    name, baseline, (low, high) = comparison.name, comparison.baseline, comparison.interval
+    ratio = f"{comparison.speedup:.2f}x the speed (95% interval {low:.2f} to {high:.2f})"
+    if comparison.verdict == "undecided":
+        rounds = comparison.rounds_to_settle
+        settle = f" About {rounds:,} rounds would settle it (--rounds {rounds})." if rounds else ""
+        return f"It is undecided whether {name} is faster than {baseline}: {ratio}.{settle}"
+    if comparison.verdict == "same":
+        return f"{name} has the same speed as {baseline}, to within {margin:g}%: {ratio}."
+    return f"{name} is {comparison.verdict} than {baseline}: {ratio}."
+
+
+def _accuracy_verdict(comparison: AccuracyComparison, margin: float) -> str:
+    name, baseline, change = comparison.name, comparison.baseline, _change(comparison)
+    if comparison.verdict == "undecided":
+        samples = comparison.samples_to_settle
+        settle = f" About {samples:,} samples would settle it." if samples else ""
+        return f"It is undecided whether {name} differs from {baseline}: {change}.{settle}"
+    if comparison.verdict == "same":
+        return f"{name} is the same as {baseline}, to within {_amount(margin, comparison)}: {change}."
+    if comparison.metric == "divergence":
+        return f"{name} departs from {baseline}, which without labels counts as worse: {change}."
+    return f"{name} is {comparison.verdict} than {baseline}: {change}."
+
+
+def _change(comparison: AccuracyComparison) -> str:
+    low, high = comparison.interval
+    if comparison.metric != "divergence":
+        metric = METRIC_NAMES.get(comparison.metric, comparison.metric)
+        return (
+            f"{metric} changes by {points(comparison.difference)} points (95% interval {points(low)} to {points(high)})"
+        )
+    if math.isinf(comparison.divergence):
+        return "some of its outputs are not finite or have another shape"
+    interval = f"95% interval {figure(abs(high))} to {figure(abs(low))}"
+    return f"its worst output channel is off by {figure(comparison.divergence)}% ({interval})"
+
+
+def _amount(value: float, comparison: AccuracyComparison) -> str:
+    return f"{value:g}%" if comparison.metric == "divergence" else f"{value:g} point{'' if value == 1 else 's'}"
+
+
+def _budget(max_drop: float, comparison: AccuracyComparison) -> str:
+    return f"budget of {_amount(max_drop, comparison)}"
+
+
+def _gate(subject: str, budget: str | None) -> str:
+    return f" {subject} is {budget}." if budget else ""

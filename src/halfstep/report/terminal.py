@@ -1,0 +1,205 @@
+"""Each result as a person reads it: the verdict, then the figures behind it, then the findings."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import singledispatch
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from halfstep.measure.figures import AccuracyComparison, EngineSpeed, LayerFigures, Profile, SpeedComparison
+from halfstep.report import sentences, widgets
+from halfstep.report.results import BenchResult, EvalResult, InspectResult, OptimizeResult, Result, RunResult, Tensor
+from halfstep.report.sentences import METRIC_NAMES, counted, figure, points, shape_text, shapes_text, target_text
+from halfstep.report.widgets import headline, table, text, verdict
+
+Blocks = Iterator[RenderableType]
+
+_SLOWEST_SHOWN = 5
+
+
+def terminal_text(result: Result) -> str:
+    return widgets.render([*_blocks(result), *map(widgets.finding_block, result.findings)])
+
+
+def build_text(result: InspectResult) -> str:
+    """What `inspect` says, less the layers."""
+    written = headline([f"Wrote {result.name}.", sentences.inspect_verdict(result)])
+    return widgets.render([written, _interface(result), *map(widgets.finding_block, result.findings)])
+
+
+@singledispatch
+def _blocks(result: Result) -> Blocks:
+    raise TypeError(f"{type(result).__name__} has no terminal form")
+
+
+@_blocks.register
+def _run(result: RunResult) -> Blocks:
+    yield headline([f"Ran {counted(result.samples, 'sample')} and wrote {result.output}."])
+    rows = [[array.name, array.dtype, shape_text(array.shape)] for array in result.arrays]
+    yield table("Arrays", ["Name", "Type", "Shape"], rows[:10] + [[f"and {len(rows) - 10} more"]] * (len(rows) > 10))
+
+
+@_blocks.register
+def _inspect(result: InspectResult) -> Blocks:
+    yield headline([sentences.inspect_verdict(result)])
+    yield _interface(result)
+    if result.layers:
+        yield _layer_table(f"Layers at {shapes_text(result.shapes)}", result.layers)
+    if result.time_by_precision:
+        yield _shares(result)
+    if reasons := _reasons(result.layers):
+        yield table("Fallbacks", ["Reason", "Layers"], reasons)
+    if result.task:
+        options = ", ".join(f"{key} {value}" for key, value in result.task.items() if value is not None)
+        yield text(f"Preprocessing: {options}")
+    if summary := result.evidence.get("summary"):
+        yield text(f"Evidence: {summary}")
+
+
+@_blocks.register
+def _bench(result: BenchResult) -> Blocks:
+    first = result.engines[0]
+    yield headline(sentences.bench_verdicts(result))
+    caption = _timing_caption(first.device, first.threads, first.shapes, result.rounds)
+    if result.comparisons:
+        times = [(engine.name, engine.median_ms) for engine in result.engines]
+        yield _speed_table(caption, times, [None, *result.comparisons])
+    headers = ["Engine", ">Min", ">Median", ">p90", ">p99", ">Samples/s", ">First call", ">Warm-up"]
+    rows = [_latency_row(engine) for engine in result.engines]
+    yield table("Latency in ms" if result.comparisons else f"{caption}, in ms", headers, rows)
+    for engine in result.engines:
+        if engine.time_by_precision:
+            slowest = sorted(engine.layers, key=lambda layer: -(layer.time_ms or 0))[:_SLOWEST_SHOWN]
+            title = f"Slowest layers of {engine.name} ({len(slowest)} of {len(engine.layers)})"
+            yield Group(_layer_table(title, slowest, _total_ms(engine.layers)), _shares(engine, "  "))
+
+
+@_blocks.register
+def _eval(result: EvalResult) -> Blocks:
+    yield headline(sentences.eval_verdicts(result))
+    repeats = f" ({counted(result.duplicates, 'duplicate')} left out)" if result.duplicates else ""
+    if result.comparisons or repeats:
+        scores = [(engine.name, engine.metrics) for engine in result.engines]
+        caption = f"Accuracy on {counted(result.samples, 'sample')}{repeats}"
+        yield _accuracy_table(caption, scores, [None, *result.comparisons])
+    if result.comparisons and result.engines[0].metrics:
+        rows = [[each.name, _per_cent(each.agreement), f"{figure(each.divergence)}%"] for each in result.comparisons]
+        yield table(f"Outputs against {result.engines[0].name}", ["Engine", ">Same class", ">Worst channel"], rows)
+
+
+@_blocks.register
+def _optimize(result: OptimizeResult) -> Blocks:
+    candidates = result.candidates
+    yield headline([sentences.optimize_verdict(result)])
+    caption = _timing_caption(result.device, result.threads, result.shapes, result.rounds)
+    yield _speed_table(caption, [(each.name, each.median_ms) for each in candidates], [c.bench for c in candidates])
+    scores = [(each.name, dict(list(each.metrics.items())[:1])) for each in candidates]
+    caption = f"Accuracy on {counted(result.samples, 'held-out sample')}"
+    yield _accuracy_table(caption, scores, [each.eval for each in candidates])
+    notes = [
+        f"{each.name} was calibrated by {each.calibrator} on {counted(result.calibration_samples, 'other sample')}."
+        for each in candidates
+        if each.calibrator
+    ]
+    if result.chosen != candidates[0].name:
+        notes += [f"{each.name} {each.reason}." for each in candidates[1:] if each.name != result.chosen]
+    if result.plans_scored > 1:
+        notes.append(f"{result.plans_scored} plans were held against the budget.")
+    notes.append(f"Wrote {result.output}." if result.output else f"Add -o FILE to save the {result.chosen} engine.")
+    yield Group(*map(text, notes))
+
+
+def _timing_caption(device: str, threads: int | None, shapes: Mapping[str, Sequence[int]], rounds: int) -> str:
+    return f"Speed on {target_text(device, threads)} at {shapes_text(shapes)}, over {counted(rounds, 'round')}"
+
+
+def _speed_table(
+    caption: str, times: Sequence[tuple[str, float]], comparisons: Sequence[SpeedComparison | None]
+) -> RenderableType:
+    rows = []
+    for (name, median_ms), each in zip(times, comparisons, strict=True):
+        row: list[str | Text] = [name, f"{figure(median_ms)} ms"]
+        if each:
+            interval = f"{each.interval[0]:.2f} to {each.interval[1]:.2f}"
+            row += [f"{each.speedup:.2f}x", interval, verdict(each.verdict), verdict(each.budget)]
+        rows.append(row)
+    return table(caption, ["Engine", ">Median", ">Speed-up", ">95% interval", "Verdict", "Required"], rows)
+
+
+def _accuracy_table(
+    caption: str, scores: Sequence[tuple[str, Mapping[str, float]]], comparisons: Sequence[AccuracyComparison | None]
+) -> RenderableType:
+    metrics = [">" + METRIC_NAMES.get(name, name).replace("top", "Top") for name in scores[0][1]]
+    changes = [">Change", ">95% interval", ">p"] if metrics else [">Worst channel", ">95% interval", ">Same class"]
+    rows = [
+        [name, *map(_per_cent, values.values()), *(_change_cells(each) if each else [])]
+        for (name, values), each in zip(scores, comparisons, strict=True)
+    ]
+    return table(caption, ["Engine", *metrics, *changes, "Verdict", "Budget"], rows)
+
+
+def _change_cells(each: AccuracyComparison) -> list[str | Text]:
+    low, high = each.interval
+    if each.p_value is None:
+        cells = [f"{figure(each.divergence)}%", f"{figure(abs(high))} to {figure(abs(low))}", _per_cent(each.agreement)]
+    else:
+        p_value = f"{each.p_value:.2g}" if each.p_value >= 0.001 else "<0.001"
+        cells = [points(each.difference), f"{points(low)} to {points(high)}", p_value]
+    return [*cells, verdict(each.verdict), verdict(each.budget)]
+
+
+def _latency_row(engine: EngineSpeed) -> list[str]:
+    low, p90, p99 = (engine.percentiles_ms[key] for key in ("min", "p90", "p99"))
+    values = [low, engine.median_ms, p90, p99, engine.throughput, engine.first_call_ms]
+    return [engine.name, *map(figure, values), counted(engine.warmup_calls, "call")]
+
+
+def _interface(result: InspectResult) -> RenderableType:
+    rows = [["input", *_tensor_cells(tensor)] for tensor in result.inputs]
+    rows += [["output", *_tensor_cells(tensor)] for tensor in result.outputs]
+    return table("Inputs and outputs", ["", "Name", "Type", "Shape", "From", "To"], rows)
+
+
+def _tensor_cells(tensor: Tensor) -> list[str]:
+    limits = [shape_text(limit) if limit else "" for limit in (tensor.min_shape, tensor.max_shape)]
+    return [tensor.name, tensor.dtype, shape_text(tensor.shape), *limits]
+
+
+def _layer_table(caption: str, layers: Sequence[LayerFigures], total_ms: float | None = None) -> RenderableType:
+    total_ms = total_ms or _total_ms(layers)
+    rows = [
+        [
+            layer.name,
+            layer.kind,
+            layer.precision,
+            "onnxruntime" if layer.backend == "onnxruntime" else layer.tactic or "",
+        ]
+        + ([figure(layer.time_ms), f"{100 * layer.time_ms / total_ms:.1f}%"] if layer.time_ms and total_ms else [])
+        for layer in layers
+    ]
+    return table(caption, ["Layer", "Kind", "Type", "Tactic", ">ms", ">Share"], rows)
+
+
+def _total_ms(layers: Sequence[LayerFigures]) -> float:
+    return sum(layer.time_ms or 0 for layer in layers)
+
+
+def _shares(profile: Profile, indent: str = "") -> RenderableType:
+    splits = {"precision": profile.time_by_precision, "backend": profile.time_by_backend}
+    lines = [
+        f"{indent}Time by {title}: " + ", ".join(f"{name} {share:.1f}%" for name, share in shares.items())
+        for title, shares in splits.items()
+    ]
+    return Group(*map(text, lines))
+
+
+def _reasons(layers: Sequence[LayerFigures]) -> list[list[str]]:
+    names: dict[str, list[str]] = {}
+    for layer in layers:
+        if layer.reason:
+            names.setdefault(layer.reason, []).append(layer.name)
+    return [[reason, ", ".join(each)] for reason, each in names.items()]
+
+
+def _per_cent(value: float | None) -> str:
+    return "" if value is None else f"{value:.2f}%"
