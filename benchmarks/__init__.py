@@ -1,0 +1,1 @@
+"""Speed, accuracy and resource measurements. See README.md."""

@@ -1,0 +1,220 @@
+"""Export the large benchmark models from Hugging Face into a cache folder."""
+
+import argparse
+import os
+import re
+import shutil
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from halfstep.files import atomic_write, cache_folder
+
+MINILM = "minilm"
+DYNAMO_SUFFIX = ".dynamo"
+
+
+def resnet50(pretrained):
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    if pretrained:
+        return ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
+    return randomised(ResNetForImageClassification, ResNetConfig(num_labels=1000))
+
+
+def vit_b(pretrained):
+    from transformers import ViTConfig, ViTForImageClassification
+
+    if pretrained:
+        return ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
+    return randomised(ViTForImageClassification, ViTConfig(num_labels=1000))
+
+
+def distilbert(pretrained):
+    from transformers import DistilBertConfig, DistilBertForSequenceClassification
+
+    if pretrained:
+        return DistilBertForSequenceClassification.from_pretrained(
+            "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+        )
+    return randomised(DistilBertForSequenceClassification, DistilBertConfig())
+
+
+def bert_base(pretrained):
+    from transformers import BertConfig, BertModel
+
+    if pretrained:
+        return BertModel.from_pretrained("google-bert/bert-base-uncased")
+    return randomised(BertModel, BertConfig())
+
+
+def detr(pretrained):
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
+    from transformers import DetrConfig, DetrForObjectDetection, ResNetConfig
+
+    config = DetrConfig(backbone_config=ResNetConfig(out_features=["stage4"]), num_labels=91)
+    if not pretrained:
+        return randomised(DetrForObjectDetection, config)
+    checkpoint = load_file(hf_hub_download("facebook/detr-resnet-50", "model.safetensors"))
+    weights = {rename_timm_key(key): value for key, value in checkpoint.items()}
+    model, loaded = DetrForObjectDetection.from_pretrained(
+        None, config=config, state_dict=weights, output_loading_info=True
+    )
+    if loaded["missing_keys"]:
+        raise RuntimeError(f"The DETR checkpoint lacks {sorted(loaded['missing_keys'])[:5]}")
+    return model
+
+
+def deformable_detr(pretrained):
+    """Always random: it is used for timing and agreement only."""
+    from transformers import DeformableDetrConfig, DeformableDetrForObjectDetection, ResNetConfig
+
+    backbone = ResNetConfig(out_features=["stage2", "stage3", "stage4"])
+    config = DeformableDetrConfig(
+        backbone_config=backbone, two_stage=True, with_box_refine=True, num_labels=91, disable_custom_kernels=True
+    )
+    return randomised(DeformableDetrForObjectDetection, config)
+
+
+def rename_timm_key(key):
+    """The checkpoint names its backbone's weights as timm does; this gives transformers' name."""
+    parts = {"conv": "convolution", "bn": "normalization", "0": "convolution", "1": "normalization"}
+    key = re.sub(r"\.model\.(conv|bn)1\.", lambda m: f".model.embedder.embedder.{parts[m[1]]}.", key)
+    key = re.sub(r"\.layer(\d)\.(\d+)\.", lambda m: f".encoder.stages.{int(m[1]) - 1}.layers.{m[2]}.", key)
+    key = re.sub(r"\.(conv|bn)(\d)\.", lambda m: f".layer.{int(m[2]) - 1}.{parts[m[1]]}.", key)
+    return re.sub(r"\.downsample\.(\d)\.", lambda m: f".shortcut.{parts[m[1]]}.", key)
+
+
+def randomised(model_class, config):
+    """Weights that keep activations near 1, and no two tensors alike, which an exporter would merge."""
+    import torch
+
+    torch.manual_seed(0)
+    model = model_class(config)
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear | torch.nn.Conv2d):
+            torch.nn.init.normal_(module.weight, std=module.weight[0].numel() ** -0.5)
+    for tensor in model.state_dict().values():
+        if tensor.ndim == 1 and tensor.is_floating_point():
+            tensor.add_(0.02 * torch.randn_like(tensor))
+    return model
+
+
+@dataclass(frozen=True)
+class Recipe:
+    make: Callable
+    inputs: tuple[str, ...]
+    shape: tuple[int, ...]
+    """Of one sample, for every input."""
+    outputs: tuple[str, ...]
+    free: tuple[str, ...] = ("batch",)
+    """Names of the leading dimensions that stay free."""
+
+
+IMAGE, TEXT = ("pixel_values",), ("input_ids", "attention_mask")
+RECIPES = {
+    "resnet50": Recipe(resnet50, IMAGE, (3, 224, 224), ("logits",)),
+    "vit_b": Recipe(vit_b, IMAGE, (3, 224, 224), ("logits",)),
+    "distilbert": Recipe(distilbert, TEXT, (128,), ("logits",), ("batch", "sequence")),
+    "detr": Recipe(detr, IMAGE, (3, 480, 640), ("logits", "pred_boxes")),
+    "deformable_detr": Recipe(deformable_detr, IMAGE, (3, 544, 960), ("logits", "pred_boxes"), ()),
+    "bert_base": Recipe(bert_base, TEXT, (128,), ("last_hidden_state",), ("batch", "sequence")),
+}
+NAMES = [*RECIPES, MINILM, *(name + DYNAMO_SUFFIX for name in RECIPES)]
+
+
+def export(recipe, pretrained, dynamo):
+    import torch
+
+    class Exported(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = recipe.make(pretrained)
+
+        def forward(self, *inputs):
+            result = self.model(**dict(zip(recipe.inputs, inputs, strict=True)))
+            return tuple(result[name] for name in recipe.outputs)
+
+    # The default exporter fixes a dimension whose example size is 1.
+    shape = (2 if dynamo and recipe.free else 1, *recipe.shape)
+    module = Exported().eval()
+    if recipe.inputs == TEXT:
+        example = (torch.randint(1000, 20000, shape), torch.ones(shape, dtype=torch.int64))
+        example[1][:, -1] = 0  # With nothing masked, transformers leaves the mask out.
+    else:
+        example = (torch.randn(shape),)
+    names = {"input_names": list(recipe.inputs), "output_names": list(recipe.outputs)}
+    axes = dict(enumerate(recipe.free))
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        if dynamo:
+            shapes = ((axes,) * len(example),) if axes else None
+            return torch.onnx.export(module, example, dynamic_shapes=shapes, verbose=False, **names).model_proto
+        return traced(module, example, dynamic_axes=dict.fromkeys(recipe.inputs, axes), **names)
+
+
+def traced(module, example, **options):
+    import io
+
+    import onnx
+    import torch
+
+    buffer = io.BytesIO()
+    torch.onnx.export(module, example, buffer, dynamo=False, opset_version=17, **options)
+    model = onnx.load_from_string(buffer.getvalue())
+    narrow_float64(model.graph)
+    return model
+
+
+def narrow_float64(graph):
+    """Tracing leaves float64 grids in Deformable DETR, which ONNX Runtime rejects."""
+    from onnx import TensorProto, numpy_helper
+
+    attributes = [attribute for node in graph.node for attribute in node.attribute]
+    for attribute in attributes:
+        if attribute.name == "to" and attribute.i == TensorProto.DOUBLE:
+            attribute.i = TensorProto.FLOAT
+    for tensor in [*graph.initializer, *(attribute.t for attribute in attributes)]:
+        if tensor.data_type == TensorProto.DOUBLE:
+            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype("float32"), tensor.name))
+
+
+def model_path(name, folder, random_weights=False):
+    """The model's file, exported now if it is missing."""
+    path = Path(folder, "random" if random_weights else "", f"{name}.onnx")
+    if path.exists():
+        return path
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if name == MINILM:
+        from huggingface_hub import hf_hub_download
+
+        download = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+        with download.open("rb") as source, atomic_write(path) as file:
+            shutil.copyfileobj(source, file)
+        return path
+    model = export(RECIPES[name.removesuffix(DYNAMO_SUFFIX)], not random_weights, name.endswith(DYNAMO_SUFFIX))
+    with atomic_write(path) as file:
+        file.write(model.SerializeToString())
+    return path
+
+
+def add_folder_options(parser):
+    folder = os.environ.get("HALFSTEP_MODELS") or cache_folder() / "models"
+    parser.add_argument("--folder", type=Path, default=folder, help="where exports are kept (HALFSTEP_MODELS)")
+    parser.add_argument("--random-weights", action="store_true", help="build from configurations, with no network")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(NAMES)}")
+    add_folder_options(parser)
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(NAMES):
+        parser.error(f"unknown models: {', '.join(sorted(unknown))}")
+    for name in options.names or [name for name in NAMES if name != MINILM or not options.random_weights]:
+        print(model_path(name, options.folder, options.random_weights), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Data sets, labels, tasks and preprocessing."""

@@ -1,0 +1,144 @@
+"""Samples, read on demand and grouped into batches that a model accepts."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from halfstep.data.batching import Batching
+from halfstep.errors import UsageError
+from halfstep.model.graph import Feed, Shape
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    name: str
+    values: Feed
+    """Each input's value, without its batch axis."""
+    label: Any = None
+    context: Any = None
+
+    @property
+    def digest(self) -> bytes:
+        content = hashlib.sha256()
+        for name, value in sorted(self.values.items()):
+            content.update(repr((name, value.shape)).encode())
+            content.update(repr(value.tolist()).encode() if value.dtype.hasobject else value.tobytes())
+        return content.digest()[:16]
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    samples: Sequence[Sample]
+    batching: Batching
+    size: int
+    """Rows in the feed. Those past `count` repeat the samples, to fill a fixed batch."""
+
+    @property
+    def count(self) -> int:
+        return len(self.samples)
+
+    @cached_property
+    def feed(self) -> dict[str, np.ndarray]:
+        rows = [self.samples[row % self.count].values for row in range(self.size)]
+        return {
+            name: rows[0][name].copy()
+            if axis is None
+            else np.ascontiguousarray(np.stack([row[name] for row in rows], axis))
+            for name, axis in self.batching.axes.items()
+        }
+
+    @property
+    def labels(self) -> Any:
+        """An array of class indices, a list of any other labels (`Annotations`, arrays), or None."""
+        labels = [sample.label for sample in self.samples]
+        if labels[0] is None:
+            return None
+        return np.array(labels, np.int64) if isinstance(labels[0], int | np.integer) else labels
+
+    @cached_property
+    def digests(self) -> list[bytes]:
+        return [sample.digest for sample in self.samples]
+
+    @property
+    def names(self) -> list[str]:
+        return [sample.name for sample in self.samples]
+
+    @property
+    def contexts(self) -> list[Any]:
+        return [sample.context for sample in self.samples]
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    read: Callable[[int], Sample]
+    indices: Sequence[int]
+    batching: Batching
+    labelled: bool = False
+    classes: tuple[str, ...] | None = None
+    """Class names in the order of their indices, where the labels were given as names."""
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    @cached_property
+    def shapes(self) -> dict[str, Shape]:
+        return {name: value.shape for name, value in next(self.batches()).feed.items()}
+
+    def subset(self, indices: Iterable[int]) -> "Dataset":
+        return replace(self, indices=[self.indices[index] for index in indices])
+
+    def batches(self, size: int | None = None) -> Iterator[Batch]:
+        """A model with a fixed batch is fed in that size, whatever `size` is. A batch ends where shapes change."""
+        if size is not None and size < 1:
+            raise UsageError(f"A batch of {size} samples is not possible. Use a size of 1 or more.")
+        least = self.batching.fixed or self.batching.least
+        size = self.batching.fixed or max(size or 1, least)
+        waiting: list[Sample] = []
+        for index in self.indices:
+            sample = self.read(index)
+            if waiting and not self._can_share_batch(waiting[0], sample):
+                yield Batch(waiting, self.batching, max(len(waiting), least))
+                waiting = []
+            waiting.append(sample)
+            if len(waiting) == size:
+                yield Batch(waiting, self.batching, size)
+                waiting = []
+        if waiting:
+            yield Batch(waiting, self.batching, max(len(waiting), least))
+
+    def feeds(self) -> Iterable[Feed]:
+        """Calibration feeds. They can be counted, and read more than once."""
+        return _Feeds(self)
+
+    def _can_share_batch(self, first: Sample, other: Sample) -> bool:
+        return all(
+            np.array_equal(first.values[name], other.values[name])
+            if axis is None
+            else first.values[name].shape == other.values[name].shape
+            for name, axis in self.batching.axes.items()
+        )
+
+
+class PaddedFeed(dict[str, np.ndarray]):
+    """Of its `size` rows only the first `count` are samples; the others repeat them."""
+
+    def __init__(self, batch: Batch) -> None:
+        super().__init__(batch.feed)
+        self.count, self.size = batch.count, batch.size
+
+
+@dataclass(frozen=True)
+class _Feeds:
+    dataset: Dataset
+
+    def __iter__(self) -> Iterator[Feed]:
+        for batch in self.dataset.batches():
+            yield batch.feed if batch.count == batch.size else PaddedFeed(batch)
+
+    def __len__(self) -> int:
+        batching = self.dataset.batching
+        return -(-len(self.dataset) // (batching.fixed or batching.least))

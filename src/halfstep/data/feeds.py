@@ -1,0 +1,171 @@
+"""Samples from named arrays: one stack of them, a folder of feeds, or feeds from Python."""
+
+import shutil
+import tempfile
+import weakref
+import zipfile
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from halfstep.data.arrays import UNNAMED, Array, StoredArray, open_arrays
+from halfstep.data.batching import Batching, batching_of, unbatched
+from halfstep.data.columns import fit_column
+from halfstep.data.dataset import Dataset, Sample
+from halfstep.data.labels import label_key, labels_in_array
+from halfstep.errors import DataError
+from halfstep.model.graph import TensorSpec
+
+Arrays = Mapping[str, Array]
+
+
+class Block:
+    """The samples of one set of named arrays."""
+
+    def __init__(self, arrays: Arrays, inputs: Sequence[TensorSpec], batching: Batching, origin: str) -> None:
+        bound = bind_inputs(arrays, inputs, origin)
+        self._columns = {
+            spec.name: fit_column(bound[spec.name], spec, batching.axes[spec.name], origin) for spec in inputs
+        }
+        lengths = {name: column.length for name, column in self._columns.items() if column.length is not None}
+        if len(set(lengths.values())) > 1:
+            counts = ", ".join(f"{length} for '{name}'" for name, length in lengths.items())
+            raise DataError(f"{origin} holds different numbers of samples: {counts}. Give every input as many.")
+        self.count = next(iter(lengths.values()), 1)
+        if self.count == 0:
+            raise DataError(f"{origin} is empty: it holds no samples. Give at least one.")
+        key = label_key(name for name in arrays if name not in self._columns)
+        self.label = labels_in_array(arrays[key], self.count, origin) if key else None
+
+    def sample(self, index: int, name: str) -> Sample:
+        values = {input_name: column.read(index) for input_name, column in self._columns.items()}
+        return Sample(name, values, self.label(index) if self.label else None)
+
+
+def bind_inputs(arrays: Arrays, inputs: Sequence[TensorSpec], origin: str) -> Arrays:
+    names = [spec.name for spec in inputs]
+    if len(names) == 1 and names[0] not in arrays and UNNAMED in arrays and "arr_1" not in arrays:
+        return {names[0]: arrays[UNNAMED]}
+    if missing := [name for name in names if name not in arrays]:
+        held = "one unnamed array" if list(arrays) == [UNNAMED] else _quoted(arrays) or "nothing"
+        raise DataError(
+            f"{origin} has no array for input {_quoted(missing)}; it holds {held}. "
+            f"Give one array for each of the model's inputs, under its name: {_quoted(names)}."
+        )
+    return arrays
+
+
+def open_stack(arrays: Arrays, inputs: Sequence[TensorSpec], origin: str) -> Dataset:
+    batching, block = _first_block(arrays, inputs, origin, is_one_feed=False)
+    return Dataset(lambda index: block.sample(index, str(index)), range(block.count), batching, bool(block.label))
+
+
+def open_feeds(
+    load: Callable[[int], Arrays], names: Sequence[str], inputs: Sequence[TensorSpec]
+) -> tuple[Dataset, list[str]]:
+    """Every feed is checked now and read later. Also gives the name of each sample's feed."""
+    batching, first = _first_block(load(0), inputs, names[0], is_one_feed=True)
+
+    @lru_cache(maxsize=1)
+    def block_at(number: int) -> Block:
+        block = Block(load(number), inputs, batching, names[number])
+        if bool(block.label) != bool(first.label):
+            raise DataError(f"Only one of {names[0]} and {names[number]} has labels. Give them in all feeds or none.")
+        return block
+
+    counts = [block_at(number).count for number in range(len(names))]
+    starts = [0, *accumulate(counts)]
+
+    def read(index: int) -> Sample:
+        number = bisect_right(starts, index) - 1
+        row = index - starts[number]
+        return block_at(number).sample(row, names[number] if counts[number] == 1 else f"{names[number]}[{row}]")
+
+    owners = [name for name, count in zip(names, counts, strict=True) for _ in range(count)]
+    return Dataset(read, range(starts[-1]), batching, bool(first.label)), owners
+
+
+def open_iterable(feeds: Iterable[Any], inputs: Sequence[TensorSpec]) -> Dataset:
+    kept = feeds if isinstance(feeds, Sequence) else _Spool(feeds)
+    if not len(kept):
+        raise DataError("The data is empty: it gave no feeds. Give at least one; a generator can be read only once.")
+    names = [f"feed {number}" for number in range(len(kept))]
+    return open_feeds(lambda number: as_arrays(kept[number]), names, inputs)[0]
+
+
+def as_arrays(feed: Any) -> dict[str, Array]:
+    if not isinstance(feed, Mapping) and not hasattr(feed, "__array__"):
+        raise DataError(f"A feed must map input names to arrays, but this one is a {type(feed).__name__}.")
+    named = feed if isinstance(feed, Mapping) else {UNNAMED: feed}
+    return {str(name): _as_array(value, name) for name, value in named.items()}
+
+
+def _as_array(value: Any, name: str) -> Array:
+    if isinstance(value, StoredArray):
+        return value
+    try:
+        return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    except (TypeError, ValueError) as error:
+        raise DataError(
+            f"'{name}' is not an array ({error}). Give samples of different shapes as a list of feeds."
+        ) from error
+
+
+def _first_block(
+    arrays: Arrays, inputs: Sequence[TensorSpec], origin: str, is_one_feed: bool
+) -> tuple[Batching, Block]:
+    """A first axis is taken for the batch unless the data shows that it is part of a sample."""
+    batching = batching_of(inputs)
+    try:
+        return batching, Block(arrays, inputs, batching, origin)
+    except DataError as error:
+        leads = [spec.shape[axis] for spec in inputs if spec.shape and (axis := batching.axes[spec.name]) is not None]
+        if batching.fixed is None and not (is_one_feed and len(set(leads)) > 1):
+            raise
+        try:
+            return unbatched(inputs), Block(arrays, inputs, unbatched(inputs), origin)
+        except DataError:
+            raise error from None
+
+
+class _Spool:
+    """Feeds that can be read only once, kept in temporary files."""
+
+    def __init__(self, feeds: Iterable[Any]) -> None:
+        self._folder = Path(tempfile.mkdtemp(prefix="halfstep-"))
+        weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+        self._count = 0
+        for feed in feeds:
+            self._append(as_arrays(feed))
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, number: int) -> Arrays:
+        return open_arrays(self._folder / f"{number}.npz")
+
+    def _append(self, arrays: Arrays) -> None:
+        try:
+            with zipfile.ZipFile(self._folder / f"{self._count}.npz", "w") as archive:
+                for name, array in arrays.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.lib.format.write_array(member, _storable(array[...]), allow_pickle=False)
+        except OSError as error:
+            raise DataError(f"Cannot keep the feeds in {self._folder}: {error}. Make room, or set TMPDIR.") from error
+        self._count += 1
+
+
+def _storable(array: np.ndarray) -> np.ndarray:
+    """The npy format has no BF16 or FP8, and would pickle strings."""
+    if array.dtype.hasobject:
+        return array.astype(str)
+    return array.astype(np.float32) if array.dtype.isbuiltin == 2 else array
+
+
+def _quoted(names: Iterable[str]) -> str:
+    return ", ".join(f"'{name}'" for name in names)

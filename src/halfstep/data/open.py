@@ -1,0 +1,177 @@
+"""Opens every form of data as a `Dataset`."""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from halfstep.data.arrays import UNNAMED, Array, file_format, open_arrays
+from halfstep.data.batching import batching_of, unbatched
+from halfstep.data.columns import MAX_CHANNELS, is_float
+from halfstep.data.dataset import Dataset, Sample
+from halfstep.data.feeds import Block, as_arrays, bind_inputs, open_feeds, open_iterable, open_stack
+from halfstep.data.folders import ARRAY_SUFFIXES, IMAGE_SUFFIXES, in_order, list_files, with_suffix
+from halfstep.data.images import ImageInput, image_from_pixels, open_image, to_tensor
+from halfstep.data.labels import Labels, label_key, labels_from_folders, labels_in_array, read_labels
+from halfstep.data.tasks import PLAIN_IMAGES, Task, call_user_code
+from halfstep.errors import DataError
+from halfstep.model.graph import TensorSpec
+
+Inputs = Sequence[TensorSpec]
+Prepare = Callable[[int], tuple[Any, Any]]
+"""From a sample's number to its feed and its decoder's context."""
+
+
+def open_data(source: Any, inputs: Inputs, *, labels: Any = None, task: Task | None = None) -> Dataset:
+    """`source` is a path, stacked arrays or an iterable of feeds. `labels`, a path or a list, replace its own."""
+    files: list[str] | None = None
+    if isinstance(source, str | os.PathLike):
+        dataset, files = _open_path(Path(source), inputs, task, labels)
+    elif isinstance(source, Mapping) or hasattr(source, "__array__"):
+        dataset = _open_arrays(as_arrays(source), inputs, task, "the data")
+    elif isinstance(source, Iterable):
+        dataset = open_iterable(source, inputs)
+    else:
+        raise DataError(
+            f"A {type(source).__name__} is not data. Give a path, arrays by input name, or a list of those."
+        )
+    if labels is not None:
+        return _labelled(dataset, read_labels(labels, len(dataset), files))
+    return _labelled(dataset, labels_from_folders(files)) if files and not dataset.labelled else dataset
+
+
+def _open_path(path: Path, inputs: Inputs, task: Task | None, labels: Any) -> tuple[Dataset, list[str] | None]:
+    if path.is_dir():
+        skipped = Path(labels).resolve() if isinstance(labels, str | os.PathLike) else None
+        return _open_folder(path, [file for file in list_files(path) if path.resolve() / file != skipped], inputs, task)
+    kind = file_format(path)
+    if kind is None and (with_suffix([path.name], IMAGE_SUFFIXES) or (task and task.code)):
+        return _open_files(path.parent, [path.name], inputs, task or PLAIN_IMAGES), [path.name]
+    arrays = open_arrays(path)
+    if kind == "idx" and arrays[UNNAMED].dtype == np.uint8:
+        return _open_idx(arrays, inputs, task, str(path)), None
+    return _open_arrays(arrays, inputs, task, str(path)), None
+
+
+def _open_folder(folder: Path, files: list[str], inputs: Inputs, task: Task | None) -> tuple[Dataset, list[str]]:
+    feeds, images = with_suffix(files, ARRAY_SUFFIXES), with_suffix(files, IMAGE_SUFFIXES)
+    if feeds and images:
+        raise DataError(f"{folder} holds both arrays ({feeds[0]}) and images ({images[0]}). Keep one kind in it.")
+    own_code = task is not None and task.code is not None
+    chosen = in_order(feeds or images or (files if own_code else []))
+    if not chosen:
+        raise DataError(f"{folder} is empty of data: it holds no .npz files and no images. Check the path.")
+    if feeds and not (own_code and not with_suffix(feeds, frozenset({".npz"}))):
+        return open_feeds(lambda number: open_arrays(folder / chosen[number]), chosen, inputs)
+    return _open_files(folder, chosen, inputs, task or PLAIN_IMAGES), chosen
+
+
+def _open_files(folder: Path, files: Sequence[str], inputs: Inputs, task: Task) -> Dataset:
+    if not (code := task.code):
+        return _open_images(lambda number, channels: open_image(folder / files[number], channels), files, inputs, task)
+
+    def prepare(number: int) -> tuple[Any, Any]:
+        result = call_user_code(lambda: code.preprocess(folder / files[number]), f"read {files[number]}", task.name)
+        return result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+
+    return _open_prepared(prepare, files, inputs)
+
+
+def _open_images(load: Callable[[int, int], Image.Image], names: Sequence[str], inputs: Inputs, task: Task) -> Dataset:
+    spec = max(inputs, key=lambda spec: math.inf if spec.shape is None else len(spec.shape), default=None)
+    masks = [other for other in inputs if other is not spec]
+    if spec is None or any(other.name != "pixel_mask" for other in masks):
+        raise DataError(
+            f"An image fills one input, but the model has {len(inputs)}: {', '.join(each.name for each in inputs)}. "
+            "Give .npz feeds, or prepare the files with --task FILE.py:NAME."
+        )
+    target = ImageInput.of(spec, task.recipe.layout)
+
+    def prepare(number: int) -> tuple[Any, Any]:
+        tensor, placement = to_tensor(load(number, target.channels), task.recipe, target, names[number])
+        return {spec.name: tensor[np.newaxis]} | {
+            mask.name: _full_mask(mask, placement.tensor_size) for mask in masks
+        }, placement
+
+    return _open_prepared(prepare, names, inputs)
+
+
+def _full_mask(spec: TensorSpec, size: tuple[int, int]) -> np.ndarray:
+    """Hugging Face's DETR exports ask which pixels are real."""
+    dims = (spec.shape or ("", ""))[-2:]
+    sides = [dim if isinstance(dim, int) else side for dim, side in zip(dims, size[::-1], strict=False)]
+    return np.ones((1, *sides), spec.dtype)
+
+
+def _open_prepared(prepare: Prepare, names: Sequence[str], inputs: Inputs) -> Dataset:
+    batching = batching_of(inputs)
+
+    def block_of(number: int) -> tuple[Block, Any]:
+        feed, context = prepare(number)
+        return Block(as_arrays(feed), inputs, batching, f"the sample made from {names[number]}"), context
+
+    def read(number: int) -> Sample:
+        block, context = block_of(number)
+        if block.count != 1:
+            raise DataError(
+                f"The task made {block.count} samples from {names[number]}. It must make one from each file."
+            )
+        return replace(block.sample(0, names[number]), context=context)
+
+    if batching.fixed and block_of(0)[0].count == batching.fixed > 1:  # The first axis is the channels.
+        batching = unbatched(inputs)
+    read(0)
+    return Dataset(read, range(len(names)), batching)
+
+
+def _open_arrays(arrays: Mapping[str, Array], inputs: Inputs, task: Task | None, origin: str) -> Dataset:
+    """Under a preset, a stack of uint8 pixels for a float input is preprocessed like image files."""
+    if task and not task.code and len(inputs) == 1 and is_float(inputs[0].dtype):
+        pixels = bind_inputs(arrays, inputs, origin)[inputs[0].name]
+        if pixels.dtype == np.uint8 and _is_image_stack(pixels):
+            names = [str(number) for number in range(pixels.shape[0])]
+            dataset = _open_images(
+                lambda number, channels: image_from_pixels(pixels[number], channels), names, inputs, task
+            )
+            key = label_key(arrays)
+            return _labelled(dataset, Labels(labels_in_array(arrays[key], len(names), origin)) if key else None)
+    return open_stack(arrays, inputs, origin)
+
+
+def _is_image_stack(array: Array) -> bool:
+    shape = array.shape
+    return 0 not in shape and (len(shape) == 3 or (len(shape) == 4 and shape[3] <= MAX_CHANNELS))
+
+
+def _open_idx(arrays: Mapping[str, Array], inputs: Inputs, task: Task | None, origin: str) -> Dataset:
+    """Pixels / 255, flattened for a model that takes rows."""
+    pixels = arrays[UNNAMED]
+    if len(pixels.shape) < 2:
+        raise DataError(f"{origin} holds labels, not images. Give it to --labels, and the images as the data.")
+    if len(inputs) != 1 or not is_float(inputs[0].dtype) or pixels.shape[0] == 0:
+        return open_stack(arrays, inputs, origin)
+    dims = inputs[0].shape
+    if _is_image_stack(pixels) and (dims is None or len(dims) > 2):
+        return _open_arrays(arrays, inputs, task if task and not task.code else PLAIN_IMAGES, origin)
+    recipe = (task or PLAIN_IMAGES).recipe
+
+    def prepare(number: int) -> tuple[Any, Any]:
+        row = pixels[number].reshape(1, -1) / np.float32(recipe.divisor)
+        return (row - recipe.mean[0]) / recipe.std[0], None
+
+    return _open_prepared(prepare, [str(number) for number in range(pixels.shape[0])], inputs)
+
+
+def _labelled(dataset: Dataset, labels: Labels | None) -> Dataset:
+    if labels is None:
+        return dataset
+
+    def read(index: int) -> Sample:
+        return replace(dataset.read(index), label=labels.of(index))
+
+    return replace(dataset, read=read, labelled=True, classes=labels.classes)
