@@ -23,6 +23,8 @@ class TensorSpec:
     shape: tuple[int | str, ...] | None
     min_shape: Shape | None = None
     max_shape: Shape | None = None
+    onnx_type: bytes | None = field(default=None, repr=False)
+    """For a sequence, map or optional, whose `dtype` is object: its serialised `TypeProto`. Empty if not known."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,169 @@
+"""The engine file: an ordinary ONNX model, with a few metadata entries. See docs/engine-format.md."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from halfstep.errors import ModelError, OutputError
+from halfstep.files import atomic_write
+from halfstep.model.graph import Graph, Shape
+from halfstep.model.load import open_source
+from halfstep.model.prepare import prepare
+from halfstep.model.proto import from_stored, to_stored
+from halfstep.model.stored import StoredModel
+from halfstep.model.wire import write_model
+
+FORMAT_VERSION = 1
+
+_PRODUCER = "halfstep"
+_VERSION_KEY = "halfstep.format_version"
+_METADATA_KEY = "halfstep.metadata"
+_CHECKSUM_KEY = "halfstep.checksum"
+_MAX_MESSAGE_BYTES = 2**31 - 2**24  # Protobuf's limit, less room for the fields' framing.
+_MIN_EXTERNAL_BYTES = 1 << 16
+_EXTERNAL_ALIGNMENT = 4096
+
+
+@dataclass(frozen=True)
+class Metadata:
+    precision: str = "fp32"
+    """The precision that was asked for."""
+    plan: dict[str, Any] = field(default_factory=dict)
+    reasons: dict[str, str] = field(default_factory=dict)
+    """Why a node is not in `precision`, by its name."""
+    shapes: dict[str, Shape] = field(default_factory=dict)
+    """The input shapes that the tactics were tuned for."""
+    task: dict[str, Any] | None = None
+    tactics: dict[str, dict[str, str]] = field(default_factory=dict)
+    """For each target, each layer's tactic."""
+    evidence: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class EngineFile:
+    graph: Graph
+    metadata: Metadata = field(default_factory=Metadata)
+
+
+def read_engine_file(source: Any) -> EngineFile:
+    """An engine, verified; or any plain model, prepared and with default metadata."""
+    stored = open_source(source)
+    entries = {entry.key: entry.value for entry in stored.proto.metadata_props}
+    # Any one mark will do, so that damage to another cannot make an engine pass for a plain model.
+    if stored.proto.producer_name != _PRODUCER and entries.keys().isdisjoint((_VERSION_KEY, _CHECKSUM_KEY)):
+        return EngineFile(prepare(from_stored(stored)))
+    name = os.fspath(source) if isinstance(source, str | os.PathLike) else "The engine"
+    version = str(entries.get(_VERSION_KEY))
+    if re.fullmatch("[0-9]{1,9}", version) and int(version) > FORMAT_VERSION:
+        raise ModelError(
+            f"{name} has engine format version {version}, and this Halfstep reads up to version {FORMAT_VERSION}. "
+            "Upgrade Halfstep, or build the engine again."
+        )
+    if entries.get(_CHECKSUM_KEY) != _checksum(stored):
+        raise ModelError(f"{name} is damaged or was edited: its checksum does not match. Copy or build it again.")
+    try:
+        return _decode(from_stored(stored), json.loads(entries[_METADATA_KEY]))
+    except (KeyError, ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise ModelError(f"{name} has metadata that cannot be read ({error!r}). Build it again.") from error
+
+
+def write_engine_file(file: EngineFile, path: str | os.PathLike[str]) -> None:
+    """Whenever this stops, `path` is the old engine or the new one."""
+    stored = to_stored(file.graph, {name for name, value in file.graph.constants.items() if value.dtype != object})
+    model = stored.proto
+    model.producer_name = _PRODUCER
+    model.metadata_props.add(key=_VERSION_KEY, value=str(FORMAT_VERSION))
+    model.metadata_props.add(key=_METADATA_KEY, value=json.dumps(_encode(file), separators=(",", ":"), default=_plain))
+    checksum = _checksum(stored)
+    model.metadata_props.add(key=_CHECKSUM_KEY, value=checksum)
+
+    # The weights' file is named after its contents, so the old engine's stays whole until the new engine is in place.
+    target = Path(os.path.realpath(path))
+    data_path = target.with_name(f"{target.name}.{checksum[-16:]}.data")
+    had_data = os.path.lexists(data_path)
+    if model.ByteSize() + sum(raw.size for raw in stored.raw.values()) > _MAX_MESSAGE_BYTES:
+        _move_weights_out(stored, data_path)
+    try:
+        with atomic_write(path) as output:
+            write_model(output, *stored)
+    except OutputError:
+        if not had_data:
+            with suppress(OSError):
+                data_path.unlink()
+        raise
+    _remove_stale_data(target, keep=data_path)
+
+
+def _checksum(stored: StoredModel) -> str:
+    """Covers everything but itself, and is the same whether the weights are inside the file or beside it."""
+    model = onnx.ModelProto()
+    model.CopyFrom(stored.proto)
+    model.ClearField("metadata_props")
+    model.metadata_props.extend(entry for entry in stored.proto.metadata_props if entry.key != _CHECKSUM_KEY)
+    digest = hashlib.sha256(model.SerializeToString(deterministic=True))
+    for tensor in model.graph.initializer:
+        if tensor.name in stored.raw:
+            digest.update(stored.raw[tensor.name].data)
+    return f"sha256:{digest.hexdigest()}"
+
+
+def _move_weights_out(stored: StoredModel, path: Path) -> None:
+    with atomic_write(path) as output:
+        for tensor in stored.proto.graph.initializer:
+            if tensor.name in stored.raw and stored.raw[tensor.name].size >= _MIN_EXTERNAL_BYTES:
+                raw = stored.raw.pop(tensor.name)
+                output.write(bytes(-output.tell() % _EXTERNAL_ALIGNMENT))
+                tensor.data_location = onnx.TensorProto.EXTERNAL
+                for key, value in {"location": path.name, "offset": output.tell(), "length": raw.size}.items():
+                    tensor.external_data.add(key=key, value=str(value))
+                output.write(raw.data)
+
+
+def _remove_stale_data(engine: Path, keep: Path) -> None:
+    pattern = re.compile(re.escape(engine.name) + r"\.[0-9a-f]{16}\.data")
+    with suppress(OSError):
+        for sibling in engine.parent.iterdir():
+            if sibling != keep and pattern.fullmatch(sibling.name):
+                sibling.unlink()
+
+
+def _encode(file: EngineFile) -> dict[str, Any]:
+    inputs = file.graph.inputs
+    return vars(file.metadata) | {
+        "min_shapes": {spec.name: spec.min_shape for spec in inputs if spec.min_shape is not None},
+        "max_shapes": {spec.name: spec.max_shape for spec in inputs if spec.max_shape is not None},
+    }
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"An engine's metadata must be plain data, not {type(value).__name__}")
+
+
+def _decode(graph: Graph, saved: dict[str, Any]) -> EngineFile:
+    """Keys that a later release adds within this format version are ignored."""
+    tuned, least, most = (
+        {name: tuple(map(int, shape)) for name, shape in saved.get(key, {}).items()}
+        for key in ("shapes", "min_shapes", "max_shapes")
+    )
+    inputs = tuple(
+        replace(spec, min_shape=least.get(spec.name), max_shape=most.get(spec.name)) for spec in graph.inputs
+    )
+    known = {each.name: saved[each.name] for each in fields(Metadata) if each.name in saved}
+    metadata = Metadata(**known | {"shapes": tuned})
+    tables = (metadata.plan, metadata.reasons, metadata.task or {}, metadata.evidence, *metadata.tactics.values())
+    if not isinstance(metadata.precision, str) or not all(isinstance(table, dict) for table in tables):
+        raise TypeError("an entry has the wrong type")
+    return EngineFile(replace(graph, inputs=inputs), metadata)

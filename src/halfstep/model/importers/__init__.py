@@ -1,0 +1,1 @@
+"""Models from frameworks, brought to ONNX by their own exporters."""

@@ -1,0 +1,32 @@
+"""Read a model, from whatever form it comes in."""
+
+import os
+import sys
+from typing import Any
+
+import onnx
+
+from halfstep.errors import ModelError, UsageError
+from halfstep.model.graph import Graph
+from halfstep.model.prepare import prepare
+from halfstep.model.proto import from_stored
+from halfstep.model.stored import StoredModel, read_stored, split_proto
+
+
+def load_model(source: Any, example_inputs: Any = None) -> Graph:
+    """The prepared graph of an ONNX file, a `ModelProto`, or a PyTorch module with example inputs."""
+    return prepare(from_stored(open_source(source, example_inputs)))
+
+
+def open_source(source: Any, example_inputs: Any = None) -> StoredModel:
+    if "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module):
+        from halfstep.model.importers.pytorch import export_module
+
+        return export_module(source, example_inputs)
+    if example_inputs is not None:
+        raise UsageError("Example inputs are only for a PyTorch module. For an ONNX model, give shapes instead.")
+    if isinstance(source, onnx.ModelProto):
+        return split_proto(source)
+    if isinstance(source, str | os.PathLike):
+        return read_stored(source)
+    raise ModelError(f"A model is a path, an onnx.ModelProto or a torch.nn.Module, not {type(source).__name__}.")

@@ -1,0 +1,171 @@
+"""Run a graph, or a part of one, in ONNX Runtime, which is imported only once a session is made."""
+
+import ctypes
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+import onnx
+
+from halfstep.errors import DataError, ModelError
+from halfstep.model.graph import Feed, Graph, Node, TensorSpec
+from halfstep.model.nodes import describe
+from halfstep.model.proto import to_stored, untyped
+from halfstep.model.structure import without_dead_nodes
+from halfstep.model.tensors import is_packed, numpy_type, onnx_type, to_array, to_raw
+
+# Smaller constants stay in the message, where ONNX Runtime's shape inference can read them.
+_INLINE_BYTES = 1 << 16
+_FATAL_ONLY = 4
+_FOREIGN_TYPE = re.compile(r"tensor\((bfloat16|float[468]e|u?int[24]\))")
+
+
+class Session:
+    """`outputs` may name any tensors. Only what they need is run, and only the inputs that they need are read."""
+
+    def __init__(
+        self, graph: Graph, outputs: Iterable[str] | None = None, threads: int | None = None, optimize: bool = True
+    ) -> None:
+        import onnxruntime
+
+        self._outputs = list(dict.fromkeys((spec.name for spec in graph.outputs) if outputs is None else outputs))
+        graph = _cut(graph, self._outputs)
+        self._inputs = graph.inputs
+        if not self._outputs:
+            return
+        options = _options(threads, optimize)
+        large = {name: value for name, value in graph.constants.items() if _is_large(value)}
+        model = to_stored(graph, large).proto
+        for tensor in model.graph.initializer:
+            if tensor.name in large:
+                tensor.data_location = onnx.TensorProto.EXTERNAL
+                tensor.external_data.add(key="location", value="memory")
+        try:
+            self._weights = [_to_ort_value(value) for value in large.values()]  # The session borrows them.
+            if large:
+                options.add_external_initializers(list(large), self._weights)
+            self._session = onnxruntime.InferenceSession(
+                model.SerializeToString(), options, providers=["CPUExecutionProvider"], enable_fallback=False
+            )
+        except Exception as error:
+            raise ModelError(_refusal(graph, error)) from error
+        self._has_foreign_outputs = any(_FOREIGN_TYPE.match(output.type) for output in self._session.get_outputs())
+
+    def run(self, feed: Feed) -> dict[str, np.ndarray]:
+        """A sequence is a list, a map a dict and an absent optional None."""
+        if not self._outputs:
+            return {}
+        if missing := [spec.name for spec in self._inputs if spec.name not in feed]:
+            raise DataError(f"Input {missing[0]!r} is missing.")
+        given = {spec.name: feed[spec.name] for spec in self._inputs}
+        try:
+            if self._has_foreign_outputs:
+                values = {name: _to_ort_value(np.asarray(value)) for name, value in given.items()}
+                results = list(map(_from_ort_value, self._session.run_with_ort_values(self._outputs, values)))
+            else:
+                results = self._session.run(self._outputs, {name: _to_input(value) for name, value in given.items()})
+        except Exception as error:
+            raise DataError(f"The model cannot run on these inputs. ONNX Runtime says: {_gist(error)}") from error
+        return dict(zip(self._outputs, results, strict=True))
+
+
+def subgraph(
+    graph: Graph,
+    nodes: Iterable[Node],
+    inputs: Mapping[str, np.dtype],
+    outputs: Iterable[str],
+    values: Mapping[str, np.ndarray],
+) -> Graph:
+    """`nodes`, in order, as a graph that takes any shapes. What they read beside `inputs` comes from `values`."""
+    nodes, outputs = tuple(nodes), tuple(outputs)
+    made = {*inputs, *(name for node in nodes for name in node.outputs)}
+    read = [name for name in (*(name for node in nodes for name in node.reads), *outputs) if name not in made]
+    constants = {name: values[name] if name in values else graph.constants[name] for name in read}
+    containers = {spec.name: spec for spec in graph.inputs if spec.onnx_type}
+    specs = tuple(containers.get(name) or TensorSpec(name, np.dtype(dtype), None) for name, dtype in inputs.items())
+    return Graph(nodes, specs, tuple(map(untyped, outputs)), constants, graph.opsets)
+
+
+@cache
+def known_operators() -> frozenset[tuple[str, str]]:
+    """The domain and name of each operator that ONNX Runtime defines."""
+    from onnxruntime.capi import onnxruntime_pybind11_state as bindings
+
+    return frozenset((schema.domain, schema.name) for schema in bindings.get_all_operator_schema())
+
+
+def _cut(graph: Graph, outputs: Sequence[str]) -> Graph:
+    inputs = {spec.name: spec for spec in graph.inputs}
+    for name in outputs:
+        if name not in graph.producers and name not in graph.constants and name not in inputs:
+            raise ModelError(f"The model has no tensor named {name!r}.")
+    graph = without_dead_nodes(replace(graph, outputs=tuple(inputs.get(name) or untyped(name) for name in outputs)))
+    needed = {*graph.consumers, *outputs}
+    return replace(graph, inputs=tuple(spec for spec in graph.inputs if spec.name in needed))
+
+
+def _options(threads: int | None, optimize: bool) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    options.intra_op_num_threads = threads or 0
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Or its pool fights ours for the cores.
+    options.add_session_config_entry("session.inter_op.allow_spinning", "0")
+    options.add_session_config_entry("session.x64quantprecision", "1")  # Without VNNI, its INT8 sums would saturate.
+    return options
+
+
+def _is_large(value: np.ndarray) -> bool:
+    return value.nbytes > _INLINE_BYTES and value.dtype.kind not in "OU" and not is_packed(value.dtype)
+
+
+def _is_foreign(dtype: np.dtype) -> bool:
+    """Whether a type comes from ml_dtypes, which ONNX Runtime's bindings do not know."""
+    return dtype.isbuiltin == 2
+
+
+def _to_input(value: Any) -> Any:
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    return _to_ort_value(np.asarray(value)) if _is_foreign(value.dtype) else np.asarray(value)
+
+
+def _to_ort_value(array: np.ndarray) -> Any:
+    from onnxruntime import OrtValue
+
+    if not _is_foreign(array.dtype):
+        return OrtValue.ortvalue_from_numpy(np.asarray(array, order="C"))
+    value = OrtValue.ortvalue_from_shape_and_type(list(array.shape), onnx_type(array.dtype))
+    raw = to_raw(array)
+    ctypes.memmove(value.data_ptr(), raw.ctypes.data, min(raw.size, value.tensor_size_in_bytes()))
+    return value
+
+
+def _from_ort_value(value: Any) -> np.ndarray:
+    if not _is_foreign(numpy_type(value.element_type())):
+        return value.numpy().copy()
+    raw = np.empty(value.tensor_size_in_bytes(), np.uint8)
+    ctypes.memmove(raw.ctypes.data, value.data_ptr(), raw.size)
+    return to_array(onnx.TensorProto(data_type=value.element_type(), dims=value.shape()), raw)
+
+
+def _refusal(graph: Graph, error: Exception) -> str:
+    """ONNX Runtime names the node at fault in some messages, and only its operator in others."""
+    said = _gist(error)
+    quoted = {name for pair in re.findall(r"'([^']*)'|\(([^()]*)\)", said) for name in pair}
+    words = set(re.findall(r"\w+", said))
+    suspects = [node for node in graph.nodes if node.name in quoted] or [n for n in graph.nodes if n.op in words]
+    subject = f"node {describe(suspects[0])}" if suspects else "the model"
+    return f"Nothing can run {subject}. Export it with other operators or types. ONNX Runtime says: {said}"
+
+
+def _gist(error: Exception) -> str:
+    """The message without its status code and its C++ source position."""
+    text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
+    return " ".join(re.sub(r"\S+\.(?:cc|h|cpp):\d+ .*?\)(?: const)?(?: \[with .*?\])? ", "", text).split())

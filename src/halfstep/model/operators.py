@@ -1,0 +1,247 @@
+"""The types of one node's outputs: onnx's own rules, and ours where those are slow, lax or not what runtimes do."""
+
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from halfstep.model import deformable
+from halfstep.model.evaluate import slice_along
+from halfstep.model.feeds import format_shape
+from halfstep.model.graph import Node
+from halfstep.model.nodes import node_to_proto, schema_of
+from halfstep.model.tensors import numpy_type, onnx_type
+
+PartialShape = tuple[int | None, ...]
+
+
+class PartialType(NamedTuple):
+    """None stands for a size, or a rank, that is not known."""
+
+    dtype: np.dtype
+    shape: PartialShape | None
+
+
+class MisfitError(ValueError):
+    """The node's inputs have shapes that it cannot take."""
+
+
+class InvalidNodeError(ValueError):
+    """The node has inputs, types or attributes that its operator does not."""
+
+
+Types = Sequence[PartialType | None]
+Values = Sequence[np.ndarray | None]
+
+_BROADCASTING = {"Add", "Sub", "Mul", "Div", "Where", "Equal", "Less", "Greater", "And", "Or", "Pow", "Max", "Min"}
+_SIZED_BY_FLOATS = {"Resize", "Upsample", "Range", "OneHot"}
+_SIZED_BY_SHAPES_ALONE = _BROADCASTING | {"Gather", "Concat", "Cast", "QuantizeLinear", "DequantizeLinear"}
+# onnx's rules for these rest on subgraphs' declared shapes, or disagree with what ONNX Runtime computes.
+_UNTRUSTED = {"If", "Loop", "Scan", "SequenceMap", "MaxUnpool", "STFT"}
+_MAX_SIZING_ELEMENTS = 4096
+_MAX_REMEMBERED = 50_000
+_remembered: dict[Hashable, Types] = {}
+
+
+def output_types(node: Node, types: Types, values: Values, opsets: Mapping[str, int]) -> Types:
+    """`types` and `values` follow the node's inputs, with None for what is absent or not known."""
+    unknown = [None] * len(node.outputs)
+    if node.op in _UNTRUSTED or any(name and known is None for name, known in zip(node.inputs, types, strict=True)):
+        return unknown
+    values = [value if value is not None and _may_set_sizes(node, value) else None for value in values]
+    key = (
+        signature(node),
+        opsets.get(node.domain),
+        *types,
+        *(None if value is None else value.tobytes() for value in values),
+    )
+    if (found := _remembered.get(key)) is None:
+        if len(_remembered) > _MAX_REMEMBERED:
+            _remembered.clear()
+        found = _remembered[key] = _derive(node, types, values, opsets) or unknown
+    return found
+
+
+def signature(node: Node) -> Hashable:
+    """Equal for nodes that compute the same function."""
+    attributes = tuple((key, _hashable(value)) for key, value in node.attributes.items())
+    return node.op, node.domain, attributes, tuple(map(bool, node.outputs))
+
+
+def _hashable(value: Any) -> Hashable:
+    if isinstance(value, int | float | str):
+        return value
+    if isinstance(value, tuple | list):
+        return tuple(map(_hashable, value))
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype, value.shape, tuple(value.flat) if value.dtype == object else value.tobytes()
+    return value.SerializeToString()
+
+
+def _may_set_sizes(node: Node, value: np.ndarray) -> bool:
+    if value.ndim > 1 or value.size > _MAX_SIZING_ELEMENTS or node.op in _SIZED_BY_SHAPES_ALONE:
+        return False
+    return value.dtype.kind == "i" or node.op in _SIZED_BY_FLOATS
+
+
+def _derive(node: Node, types: Types, values: Values, opsets: Mapping[str, int]) -> Types | None:
+    if node.op == deformable.OP:
+        return [_deformable_attention(node, types)]
+    if (schema := schema_of(node, opsets)) is None:
+        return None
+    results = _ask_onnx(schema, node, types, values, opsets)
+    shapes: list[Any] = [known and known.shape for known in types]
+    rule = _RULES.get(node.op) if not node.domain and opsets[""] >= 13 else None
+    if rule and results[0] and shapes[0] is not None:
+        shape = rule(node, shapes, values, results[0].shape)
+        return [result and PartialType(result.dtype, shape) for result in results]
+    return results
+
+
+def _ask_onnx(schema: Any, node: Node, types: Types, values: Values, opsets: Mapping[str, int]) -> Types:
+    proto = node_to_proto(node, opsets)
+    proto.input[:] = names = [name and f"input {index}" for index, name in enumerate(node.inputs)]
+    given = {
+        name: helper.make_tensor_type_proto(onnx_type(known.dtype), known.shape) if known else onnx.TypeProto()
+        for name, known in zip(names, types, strict=True)
+    }
+    data = {
+        name: numpy_helper.from_array(value) for name, value in zip(names, values, strict=True) if value is not None
+    }
+    imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
+    try:
+        found = onnx.shape_inference.infer_node_outputs(schema, proto, given, data, opset_imports=imports)
+    except onnx.checker.ValidationError as error:
+        raise InvalidNodeError(str(error).splitlines()[0]) from error
+    except (onnx.shape_inference.InferenceError, ValueError, RuntimeError, IndexError) as error:
+        raise MisfitError(str(error).splitlines()[0].split("] ", 1)[-1]) from error
+    return [_read_type(found.get(name)) for name in node.outputs]
+
+
+def _read_type(proto: onnx.TypeProto | None) -> PartialType | None:
+    if proto is None or not (tensor := proto.tensor_type).elem_type:
+        return None
+    shape = tuple(size.dim_value if size.HasField("dim_value") else None for size in tensor.shape.dim)
+    if any(size is not None and size < 0 for size in shape):
+        raise MisfitError(f"its output would have the shape {format_shape(shape)}")
+    return PartialType(numpy_type(tensor.elem_type), shape if tensor.HasField("shape") else None)
+
+
+def _differ(*sizes: int | None) -> bool:
+    return len(set(sizes) - {None}) > 1
+
+
+def _deformable_attention(node: Node, types: Types) -> PartialType:
+    if len(types) != 5 or len(node.outputs) != 1 or types[0] is None or None in types:
+        raise InvalidNodeError("it takes five inputs and gives one output")
+    ranks = (4, 2, 1, 6, 5)
+    shapes = [
+        known.shape if known and known.shape is not None else (None,) * n for known, n in zip(types, ranks, strict=True)
+    ]
+    if tuple(map(len, shapes)) != ranks:
+        raise MisfitError(f"its inputs must have the ranks {ranks}")
+    (batch, _, heads, channels), sizes, starts, locations, weights = shapes
+    wanted = (batch, None, heads, sizes[0], None, 2)
+    if any(map(_differ, wanted, locations, (*weights, sizes[1]))) or _differ(sizes[0], starts[0]):
+        raise MisfitError("its inputs disagree on the batch, queries, heads, levels or points")
+    return PartialType(types[0].dtype, (batch, locations[1], heads, channels))
+
+
+def _reshape(node: Node, shapes: Sequence[Any], values: Values, result: Any) -> Any:
+    if result is None:
+        return (None,) * shapes[1][0] if shapes[1] and shapes[1][0] is not None and shapes[1][0] <= 64 else None
+    if None not in shapes[0] and None not in result and math.prod(shapes[0]) != math.prod(result):
+        raise MisfitError(f"{format_shape(shapes[0])} cannot be reshaped to {format_shape(result)}")
+    return result
+
+
+def _slice(node: Node, shapes: Sequence[Any], values: Values, result: Any) -> Any:
+    padded: list[Any] = [*values, None, None]
+    starts, ends, axes, steps = padded[1:5]
+    known = [value is not None or not name for name, value in zip(node.inputs, values, strict=True)] + [True, True]
+    if not known[3] or (axes is None and starts is None):
+        return (None,) * len(shapes[0])
+    shape = list(shapes[0])
+    for i, axis in enumerate(range(starts.size) if axes is None else axes.ravel().tolist()):
+        if not -len(shape) <= axis < len(shape):
+            raise MisfitError(f"it has no axis {axis}")
+        if all(known[1:]) and (size := shape[axis]) is not None:
+            step = 1 if steps is None else steps.item(i)
+            shape[axis] = len(range(size)[slice_along(starts.item(i), ends.item(i), step, size)])
+        else:
+            shape[axis] = None
+    return tuple(shape)
+
+
+def _convolution(node: Node, shapes: Sequence[Any], values: Values, result: Any) -> Any:
+    if shapes[1] is None or result is None:
+        return result
+    per_group = shapes[1][1] and shapes[1][1] * node.attributes.get("group", 1)
+    wanted = per_group if node.op == "Conv" else shapes[1][0]
+    if _differ(shapes[0][1], wanted):
+        raise MisfitError(f"its input has {shapes[0][1]} channels, and its weights are for {wanted}")
+    if len(shapes) > 2 and shapes[2] is not None and (len(shapes[2]) != 1 or _differ(shapes[2][0], result[1])):
+        raise MisfitError(f"its bias does not have one value for each of its {result[1]} channels")
+    if node.op == "Conv" and not node.attributes.get("auto_pad", "").startswith("SAME"):
+        for size, reach, before, after, _ in _windows(node, shapes[0], shapes[1][2:]):
+            if None not in (size, reach) and size + before + after < reach:
+                raise MisfitError("its input is smaller than its kernel")
+    return result
+
+
+def _pool(node: Node, shapes: Sequence[Any], values: Values, result: Any) -> Any:
+    """A window that would start in the padding is dropped, which onnx's rule does only from opset 22."""
+    if result is None or not node.attributes.get("ceil_mode"):
+        return result
+    if node.attributes.get("auto_pad", "").startswith("SAME"):
+        return result
+    counts = []
+    for size, reach, before, after, stride in _windows(node, shapes[0], node.attributes["kernel_shape"]):
+        count = None if size is None else -((reach - size - before - after) // stride) + 1
+        counts.append(count - 1 if count and (count - 1) * stride >= size + before else count)
+    return (*result[:2], *counts)
+
+
+def _windows(node: Node, shape: PartialShape, kernel: PartialShape) -> list[tuple[Any, ...]]:
+    """For each spatial axis: its size, the dilated kernel's, the padding before and after, and the stride."""
+    rank = len(kernel)
+    pads = node.attributes.get("pads") or (0,) * 2 * rank
+    strides, dilations = (node.attributes.get(key) or (1,) * rank for key in ("strides", "dilations"))
+    reaches = [size and (size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=False)]
+    return list(zip(shape[2:], reaches, pads[:rank], pads[rank:], strides, strict=False))
+
+
+def _resize(node: Node, shapes: Sequence[Any], values: Values, result: Any) -> Any:
+    """Runtimes multiply by a scale in FP32, where 10 x 0.7 is 7. In FP64 it is a little less."""
+    scales = values[2] if len(values) > 2 else None
+    if scales is None or not scales.size or result is None:
+        return result or (None,) * len(shapes[0])
+    shape = list(shapes[0])
+    for axis, scale in zip(node.attributes.get("axes") or range(len(shape)), scales, strict=False):
+        shape[axis] = shape[axis] and int(np.float32(shape[axis]) * scale)
+    return tuple(shape)
+
+
+def _gemm(node: Node, shapes: Sequence[Any], values: Values, result: Any) -> Any:
+    if shapes[1] is not None:
+        depths = shapes[0][0 if node.attributes.get("transA") else 1], shapes[1][node.attributes.get("transB", 0) != 0]
+        if _differ(*depths):
+            raise MisfitError(f"it cannot multiply rows of {depths[0]} by columns of {depths[1]}")
+    return result
+
+
+# Each takes the shapes and values of a node's inputs and onnx's shape for its output, and returns the right one.
+_RULES: dict[str, Callable[[Node, Sequence[Any], Values, Any], PartialShape | None]] = {
+    "AveragePool": _pool,
+    "Conv": _convolution,
+    "ConvTranspose": _convolution,
+    "Gemm": _gemm,
+    "LpPool": _pool,
+    "MaxPool": _pool,
+    "Reshape": _reshape,
+    "Resize": _resize,
+    "Slice": _slice,
+}

@@ -1,0 +1,155 @@
+"""Shapes, and the values that follow from them, by one forward walk."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from halfstep.errors import DataError, ModelError
+from halfstep.model.evaluate import evaluate, is_repeatable
+from halfstep.model.feeds import check_shape, format_shape
+from halfstep.model.graph import Graph, Node, Shape
+from halfstep.model.limits import check_tensor_size
+from halfstep.model.nodes import describe
+from halfstep.model.operators import InvalidNodeError, MisfitError, PartialType, Types, output_types
+
+_SMALL_WEIGHT_ELEMENTS = 1024
+# A larger result is left for run time, unless it is no larger than what it is made from.
+_MAX_VALUE_BYTES = 1 << 29
+
+
+class TensorType(NamedTuple):
+    dtype: np.dtype
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class Inferred:
+    types: dict[str, TensorType]
+    """The tensors whose shape is fully known."""
+    values: dict[str, np.ndarray]
+    """The constants, and what depends only on them and on the inputs' shapes. Large narrow weights are not widened."""
+    dtypes: dict[str, np.dtype]
+    """The tensors whose element type is known, whether or not their shape is."""
+
+
+def infer(graph: Graph, shapes: Mapping[str, Shape]) -> Inferred:
+    """An input that `shapes` leaves out has its declared shape, as far as that is fixed."""
+    walk = Walk(graph, shapes)
+    for node in graph.nodes:
+        try:
+            walk.visit(node, _MAX_VALUE_BYTES)
+        except MisfitError as error:
+            given = ", ".join(f"{name} {format_shape(shape)}" for name, shape in shapes.items())
+            reads = ", ".join(format_shape(walk.shape(name) or ()) for name in node.inputs if name)
+            raise DataError(
+                f"The input shapes ({given}) do not fit the model: node {describe(node)} gets {reads}, and fails: "
+                f"{error}. Use the shapes that the model was exported for."
+            ) from error
+        except InvalidNodeError as error:
+            raise ModelError(f"Node {describe(node)} is not valid: {error}. Export the model again.") from error
+    known: dict[str, Any] = walk.types
+    types = {name: TensorType(*each) for name, each in known.items() if _is_static(each)}
+    for name, each in types.items():
+        check_tensor_size(name, *each, error=DataError)
+    return Inferred(types, walk.values, {name: each.dtype for name, each in known.items()})
+
+
+def default_shapes(graph: Graph, given: Mapping[str, Sequence[int]] | None = None) -> dict[str, Shape]:
+    """A free dimension is as given, or as another of the same name, or the least allowed. An unknown rank is left out."""
+    specs = {spec.name: spec for spec in graph.inputs}
+    chosen = {name: tuple(map(int, shape)) for name, shape in (given or {}).items()}
+    sizes: dict[str, tuple[int, str]] = {}
+    for name, shape in chosen.items():
+        if name not in specs:
+            raise DataError(f"The model has no input named {name!r}. Its inputs are: {', '.join(map(repr, specs))}.")
+        check_shape(specs[name], shape, sizes)
+    least: dict[int | str, int] = {}
+    for spec in graph.inputs:
+        for dimension, low in zip(spec.shape or (), spec.min_shape or (), strict=False):
+            least[dimension] = max(least.get(dimension, 1), low)
+    least |= {dimension: size for dimension, (size, _) in sizes.items()}
+    return {
+        name: chosen.get(name)
+        or tuple(size if isinstance(size, int) else least.get(size, 1) for size in spec.shape or ())
+        for name, spec in specs.items()
+        if name in chosen or spec.shape is not None
+    }
+
+
+class Walk:
+    """What is known of each tensor, as the nodes are visited in order."""
+
+    def __init__(self, graph: Graph, shapes: Mapping[str, Shape]) -> None:
+        self.opsets = graph.opsets
+        self.values: dict[str, np.ndarray] = {}
+        self.types: dict[str, PartialType] = {}
+        for name, value in graph.constants.items():
+            self.set_value(name, value)
+        for spec in graph.inputs:
+            if spec.name in shapes and spec.onnx_type is None:
+                self.types[spec.name] = PartialType(spec.dtype, tuple(map(int, shapes[spec.name])))
+            elif spec.onnx_type is None:
+                shape = spec.shape and tuple(size if isinstance(size, int) else None for size in spec.shape)
+                self.types[spec.name] = PartialType(spec.dtype, shape)
+
+    def shape(self, name: str) -> tuple[int | None, ...] | None:
+        return self.types[name].shape if name in self.types else None
+
+    def set_value(self, name: str, value: np.ndarray) -> None:
+        self.values[name] = value
+        self.types[name] = PartialType(value.dtype, value.shape)
+
+    def visit(self, node: Node, max_bytes: int) -> None:
+        """Find the types of the node's outputs, and their values if they need at most `max_bytes` more than its inputs."""
+        results = self._from_shape(node) if node.op in ("Shape", "Size", "Constant") else None
+        if results is None:
+            values = [self.values.get(name) for name in node.inputs]
+            types = output_types(node, [self.types.get(name) for name in node.inputs], values, self.opsets)
+            for name, found in zip(node.outputs, types, strict=True):
+                if name and found:
+                    self.types[name] = found
+            if all(name in self.values for name in node.reads) and self._is_worth_evaluating(node, types, max_bytes):
+                try:
+                    results = evaluate(node, values, self.opsets)
+                except IndexError as error:
+                    raise MisfitError(str(error)) from error
+        for name, value in zip(node.outputs, results or (), strict=False):
+            if name:
+                self.set_value(name, value)
+
+    def _from_shape(self, node: Node) -> list[np.ndarray] | None:
+        if node.domain:
+            return None
+        if node.op == "Constant":
+            return evaluate(node, (), self.opsets)
+        if not node.inputs or (shape := self.shape(node.inputs[0])) is None:
+            return None
+        sizes: Any = shape[node.attributes.get("start", 0) : node.attributes.get("end")]
+        return None if None in sizes else [np.array(sizes if node.op == "Shape" else math.prod(sizes), np.int64)]
+
+    def _is_worth_evaluating(self, node: Node, types: Types, max_bytes: int) -> bool:
+        results = [found for name, found in zip(node.outputs, types, strict=True) if name]
+        if not is_repeatable(node) or not node.reads or not results or None in results:
+            return False
+        known: Any = results
+        first = self.values[node.reads[0]]
+        if widens(node, first.dtype, known[0].dtype) and first.ndim > 1 and first.size > _SMALL_WEIGHT_ELEMENTS:
+            return False
+        if not all(map(_is_static, known)):
+            return node.op in ("NonZero", "Unique", "Compress", "Range")
+        size = sum(math.prod(found.shape) * found.dtype.itemsize for found in known)
+        return size <= max_bytes or size <= max_bytes + sum(self.values[name].nbytes for name in node.reads)
+
+
+def widens(node: Node, source: np.dtype, result: np.dtype) -> bool:
+    """Whether the node turns narrow numbers into the floats that they stand for."""
+    if node.op != "Cast":
+        return node.op == "DequantizeLinear"
+    return source.kind != "b" and source.itemsize <= 2 and result.itemsize > source.itemsize and "float" in result.name
+
+
+def _is_static(known: PartialType) -> bool:
+    return known.shape is not None and None not in known.shape
