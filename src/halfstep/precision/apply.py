@@ -1,0 +1,154 @@
+"""Write a plan into a graph, so that every rounding point is an ordinary ONNX node."""
+
+from dataclasses import replace
+from functools import cache
+
+import ml_dtypes
+import numpy as np
+from onnx import TensorProto
+
+from halfstep.model.graph import Graph, Node
+from halfstep.precision.fit import check_fit
+from halfstep.precision.operators import Role
+from halfstep.precision.per_row import Rows, write_linear, write_rows
+from halfstep.precision.placement import place_rounding
+from halfstep.precision.plan import HALVES, Plan
+from halfstep.precision.structure import Structure
+from halfstep.precision.weighted import SMALLEST_SCALE, Weighted, along
+from halfstep.precision.writer import GraphWriter
+
+_HALF_TYPES = {"fp16": (TensorProto.FLOAT16, np.float16), "bf16": (TensorProto.BFLOAT16, ml_dtypes.bfloat16)}
+_LARGEST_INTEGER_BIAS = 2.0**30
+
+
+def apply_plan(graph: Graph, plan: Plan) -> Graph:
+    """The user's nodes and tensors keep their names and meanings; readers are pointed at rounded copies."""
+    structure = Structure(graph)
+    check_fit(structure, plan)
+    return _Rewriter(structure, plan).rewrite()
+
+
+class _Rewriter:
+    def __init__(self, structure: Structure, plan: Plan) -> None:
+        self.structure = structure
+        self.plan = plan
+        self.writer = GraphWriter(structure.graph)
+        self.placement = place_rounding(
+            structure, plan.nodes, (plan.tensors.keys() | plan.channels.keys()).__contains__
+        )
+        # Each copy of a tensor is written when it is first read, and then shared.
+        self.half = cache(self._write_half)
+        self.by_tensor = cache(self._write_by_tensor)
+        self.by_channel = cache(self._write_by_channel)
+        self.by_channel_restored = cache(self._write_by_channel_restored)
+        self.by_row = cache(self._write_by_row)
+
+    def rewrite(self) -> Graph:
+        for node in self.structure.graph.nodes:
+            decision, role = self.plan.nodes[node.name], self.structure.roles[node]
+            if role is Role.WEIGHTED and decision.precision == "int8":
+                self._write_int8(self.structure.weighted[node], decision.scaling)
+                continue
+            inputs = [self._read(node, tensor) for tensor in node.inputs]
+            if role in (Role.WEIGHTED, Role.EMBEDDING) and decision.precision in HALVES:
+                index = 1 if role is Role.WEIGHTED else 0
+                inputs[index] = self.half(node.inputs[index], decision.precision)
+            self.writer.keep(replace(node, inputs=tuple(inputs)))
+        return self.writer.finish()
+
+    def _read(self, node: Node, tensor: str) -> str:
+        precision = self.placement.get(tensor, {}).get(node)
+        if precision in HALVES:
+            return self.half(tensor, precision)
+        if precision and tensor in self.plan.tensors:
+            return self.by_tensor(tensor)
+        if precision and tensor in self.plan.channels:
+            return self.by_channel_restored(tensor)
+        return tensor
+
+    def _write_half(self, tensor: str, precision: str) -> str:
+        code, dtype = _HALF_TYPES[precision]
+        if (constant := self.structure.graph.constants.get(tensor)) is not None:
+            narrow = self.writer.constant(f"{tensor}/{precision}", constant.astype(dtype))
+        else:
+            narrow = self.writer.insert("Cast", f"{tensor}/{precision}", tensor, to=code)
+        return self.writer.insert("Cast", f"{tensor}/widened", narrow, to=TensorProto.FLOAT)
+
+    def _write_by_tensor(self, tensor: str) -> str:
+        encoding = self.plan.tensors[tensor]
+        return self._write_pair(tensor, encoding.scale, encoding.zero_point)
+
+    def _write_by_channel(self, tensor: str) -> str:
+        """The result counts steps: whoever reads it multiplies by the channels' scales."""
+        encoding = self.plan.channels[tensor]
+        factors = self.writer.constant(f"{tensor}/steps_per_unit", along(1 / self._scales(tensor), encoding.axis))
+        return self._write_pair(
+            self.writer.insert("Mul", f"{tensor}/in_steps", tensor, factors), 1, encoding.zero_point
+        )
+
+    def _write_by_channel_restored(self, tensor: str) -> str:
+        scales = along(self._scales(tensor), self.plan.channels[tensor].axis)
+        factors = self.writer.constant(f"{tensor}/channel_scales", scales)
+        return self.writer.insert("Mul", f"{tensor}/restored", self.by_channel(tensor), factors)
+
+    def _write_by_row(self, tensor: str) -> Rows:
+        return write_rows(self.writer, tensor, self._divisors(tensor))
+
+    def _write_pair(self, tensor: str, scale: float, zero_point: int) -> str:
+        byte = np.int8 if self.plan.scheme == "tensorrt" else np.uint8
+        encoding = (
+            self.writer.constant(f"{tensor}/scale", np.float32(scale)),
+            self.writer.constant(f"{tensor}/zero_point", byte(zero_point)),
+        )
+        narrow = self.writer.insert("QuantizeLinear", f"{tensor}/int8", tensor, *encoding)
+        return self.writer.insert("DequantizeLinear", f"{tensor}/dequantized", narrow, *encoding)
+
+    def _scales(self, tensor: str) -> np.ndarray:
+        return np.array(self.plan.channels[tensor].scales, np.float32)
+
+    def _divisors(self, tensor: str) -> np.ndarray | None:
+        return np.array(self.plan.smoothing[tensor], np.float32) if tensor in self.plan.smoothing else None
+
+    def _write_int8(self, layer: Weighted, scaling: str | None) -> None:
+        tensor = layer.source
+        if scaling == "row":
+            write_linear(self.writer, layer, self.by_row(tensor), self._divisors(tensor))
+        elif scaling == "channel":
+            self._write_static(layer, self.by_channel(tensor), 1.0, self._scales(tensor))
+        else:
+            self._write_static(layer, self.by_tensor(tensor), self.plan.tensors[tensor].scale, None)
+
+    def _write_static(self, layer: Weighted, source: str, source_scale: float, factors: np.ndarray | None) -> None:
+        # The bias stays FP32 here. This floor keeps it inside INT32 for runtimes that turn it into an integer.
+        floor = 0.0 if layer.bias is None else np.abs(layer.bias) / (source_scale * _LARGEST_INTEGER_BIAS)
+        blocks, scales = layer.quantize(factors, np.maximum(np.nan_to_num(floor, posinf=0), SMALLEST_SCALE))
+        node = layer.node
+        if node.op == "ConvTranspose" and layer.groups > 1:
+            self._write_grouped_transpose(layer, source, blocks, scales)
+            return
+        weight = self._write_weight(layer, blocks, scales)
+        self.writer.keep(replace(node, inputs=(source, weight, *(self._read(node, name) for name in node.inputs[2:]))))
+
+    def _write_grouped_transpose(self, layer: Weighted, source: str, blocks: np.ndarray, scales: np.ndarray) -> None:
+        """No axis of this weight runs over the output channels, so their scales follow the convolution."""
+        node, writer, output = layer.node, self.writer, layer.node.outputs[0]
+        weight = self._write_weight(layer, blocks, np.ones(blocks.shape[1], np.float32))
+        unscaled = writer.fresh(f"{output}/unscaled")
+        writer.keep(replace(node, inputs=(source, weight), outputs=(unscaled,)))
+        factors = writer.constant(f"{output}/weight_scales", along(scales, layer.channel_axis))
+        scaled = writer.insert("Mul", f"{output}/scaled", unscaled, factors)
+        if layer.bias is not None:
+            bias = writer.constant(f"{output}/bias", along(layer.bias, layer.channel_axis))
+            writer.insert("Add", f"{output}/biased", scaled, bias)
+        writer.rename_last_output(output)
+
+    def _write_weight(self, layer: Weighted, blocks: np.ndarray, scales: np.ndarray) -> str:
+        name = layer.node.inputs[1]
+        return self.writer.insert(
+            "DequantizeLinear",
+            f"{name}/dequantized",
+            self.writer.constant(f"{name}/int8", layer.unblock(blocks)),
+            self.writer.constant(f"{name}/scale", scales),
+            self.writer.constant(f"{name}/zero_point", np.zeros(len(scales), np.int8)),
+            axis=layer.output_axis,
+        )

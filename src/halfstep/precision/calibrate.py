@@ -1,0 +1,62 @@
+"""One streaming pass over calibration data, through ONNX Runtime."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from halfstep.errors import DataError
+from halfstep.model.feeds import check_feed
+from halfstep.model.graph import Feed, Graph, TensorSpec
+from halfstep.model.onnxruntime import Session
+from halfstep.precision.narrow_models import is_quantised
+from halfstep.precision.operators import Role
+from halfstep.precision.placement import place_rounding
+from halfstep.precision.plan import Decision
+from halfstep.precision.statistics import Statistics, TensorObserver
+from halfstep.precision.structure import Structure
+
+_MOST_COLOURS = 4
+
+
+def calibrate(graph: Graph, feeds: Iterable[Feed], threads: int | None = None) -> Statistics:
+    """The result serves every calibrator, scheme and override. Memory does not grow with the number of feeds."""
+    observers = {spec.name: TensorObserver(_colour_axis(spec)) for spec in graph.inputs if spec.dtype.kind == "f"}
+    if not is_quantised(graph):
+        observers |= _observers_for_plans(Structure(graph))
+    computed = [name for name in observers if name in graph.producers]
+    session = Session(graph, outputs=computed, threads=threads) if computed else None
+    samples = 0
+    for given in feeds:
+        feed = check_feed(graph.inputs, given)
+        _observe(observers, feed | (session.run(feed) if session else {}))
+        samples += next((len(value) for value in feed.values() if value.ndim), 1)
+    if not samples:
+        raise DataError("The calibration data holds no samples. Give at least one; a hundred typical ones are better.")
+    return Statistics({name: observer.result() for name, observer in observers.items()}, samples)
+
+
+def _observe(observers: dict[str, TensorObserver], values: dict[str, np.ndarray]) -> None:
+    for name, observer in observers.items():
+        observer.observe(values[name])
+
+
+def _observers_for_plans(structure: Structure) -> dict[str, TensorObserver]:
+    """Any plan's scales are among those of the plan that rounds the most. Moved values inherit theirs."""
+    everything = {node.name: Decision("int8") for node in structure.graph.nodes}
+    observers = {}
+    for tensor, readers in place_rounding(structure, everything, lambda _: True).items():
+        layers = [structure.weighted[node] for node in readers if node in structure.weighted]
+        if layers:
+            axis = min(layer.channel_axis for layer in layers)
+            sample_rows = any(layer.is_linear for layer in layers) and structure.is_transformer
+            observers[tensor] = TensorObserver(axis, sample_rows=sample_rows)
+        elif any(structure.roles[node] is not Role.MOVE for node in readers):
+            observers[tensor] = TensorObserver()
+    return observers
+
+
+def _colour_axis(spec: TensorSpec) -> int | None:
+    if spec.shape is None or len(spec.shape) != 4:
+        return None
+    sizes = {axis: size for axis in (-3, -1) if isinstance(size := spec.shape[axis], int)}
+    return next((axis for axis, size in sizes.items() if size <= _MOST_COLOURS), None)

@@ -1,0 +1,56 @@
+"""Whether a plan, perhaps edited or made for another model, can be applied to a graph."""
+
+from halfstep.errors import UsageError
+from halfstep.precision.plan import Plan, did_you_mean
+from halfstep.precision.reasons import why_weights_stay_float
+from halfstep.precision.structure import Structure
+from halfstep.precision.weighted import Weighted
+
+_REMAKE = "Make the plan again from this model."
+
+
+def check_fit(structure: Structure, plan: Plan) -> None:
+    graph = structure.graph
+    nodes = [node.name for node in graph.nodes]
+    tensors = [*(spec.name for spec in graph.inputs), *graph.producers]
+    _check_known("node", list(plan.nodes), nodes)
+    _check_known("tensor", [*plan.tensors, *plan.channels, *plan.smoothing], tensors)
+    for name in nodes:
+        if name not in plan.nodes:
+            raise UsageError(f"The plan gives no precision for the node {name!r}. {_REMAKE}")
+    for tensor, encoding in plan.channels.items():
+        layers = [structure.weighted[node] for node in graph.consumers.get(tensor, []) if node in structure.weighted]
+        if (len(encoding.scales), encoding.axis) not in [(each.input_channels, each.channel_axis) for each in layers]:
+            raise UsageError(f"The plan's channel scales for {tensor!r} fit no weighted layer that reads it. {_REMAKE}")
+    for layer in structure.weighted.values():
+        if problem := _misfit(layer, plan):
+            precision = plan.nodes[layer.node.name].precision
+            raise UsageError(
+                f"The plan puts {layer.node.name!r} in {precision}, but {problem}. Mend that, or make the node fp32."
+            )
+
+
+def _check_known(kind: str, names: list[str], known: list[str]) -> None:
+    if unknown := sorted(set(names).difference(known)):
+        advice = did_you_mean(unknown[0], known) or f" {_REMAKE}"
+        raise UsageError(f"The plan names the {kind} {unknown[0]!r}, which the model does not have.{advice}")
+
+
+def _misfit(layer: Weighted, plan: Plan) -> str:
+    decision, tensor = plan.nodes[layer.node.name], layer.source
+    if decision.precision != "int8":
+        return why_weights_stay_float(layer.weight, "fp16") if decision.precision == "fp16" else ""
+    if decision.scaling == "row":
+        if not layer.is_linear:
+            return "only Gemm and MatMul can be scaled by row"
+        if tensor in plan.smoothing and len(plan.smoothing[tensor]) != layer.input_channels:
+            return f"the smoothing of its input {tensor!r} does not have {layer.input_channels} values"
+    elif decision.scaling == "channel":
+        encoding = plan.channels.get(tensor)
+        if encoding is None or (len(encoding.scales), encoding.axis) != (layer.input_channels, layer.channel_axis):
+            return (
+                f"its input {tensor!r} needs {layer.input_channels} scales on axis {layer.channel_axis} in 'channels'"
+            )
+    elif tensor not in plan.tensors:
+        return f"its input {tensor!r} has no scale in 'tensors'"
+    return why_weights_stay_float(layer.weight, "int8")

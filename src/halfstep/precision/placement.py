@@ -1,0 +1,114 @@
+"""Which nodes read which tensors in a narrow format, given each node's precision.
+
+Weighted layers and attention must read narrow inputs. Residual additions, pooling and data movement do so where that
+saves storing a float copy. Nothing is rounded inside a fused layer, and every other reader gets the float tensor.
+"""
+
+from collections.abc import Callable, Mapping
+from enum import Enum, auto
+
+from halfstep.model.graph import Node
+from halfstep.precision.operators import Role, data_inputs
+from halfstep.precision.plan import HALVES, Decision
+from halfstep.precision.structure import Structure
+
+Placement = dict[str, dict[Node, str]]
+"""By tensor: its narrow readers, and the precision in which each reads."""
+
+
+class _Wish(Enum):
+    FLOAT = auto()
+    TOLERATE = auto()
+    """Takes a narrow copy that exists anyway."""
+    PREFER = auto()
+    MUST = auto()
+
+
+def place_rounding(structure: Structure, nodes: Mapping[str, Decision], has_range: Callable[[str], bool]) -> Placement:
+    return _Placer(structure, nodes, has_range).place()
+
+
+class _Placer:
+    """Walks from the outputs to the inputs, so that a tensor's readers are settled before its producer."""
+
+    def __init__(self, structure: Structure, nodes: Mapping[str, Decision], has_range: Callable[[str], bool]) -> None:
+        self.structure = structure
+        self.graph = structure.graph
+        self.nodes = nodes
+        self.has_range = has_range
+        self.placement: Placement = {}
+        self.kept_float: set[str] = set()
+        self.leads_to: dict[str, set[str]] = {}
+        """By tensor: the narrow precisions of the weighted layers that it flows into."""
+
+    def place(self) -> Placement:
+        for node in reversed(self.graph.nodes):
+            for tensor in filter(None, node.outputs):
+                self._settle(tensor)
+            self._trace(node)
+        for spec in self.graph.inputs:
+            self._settle(spec.name)
+        return self.placement
+
+    def _settle(self, tensor: str) -> None:
+        wishes = {
+            node: self._wish(node, tensor)
+            for node in self.graph.consumers.get(tensor, [])
+            if self.structure.is_stored_for(node, tensor) and node.op not in ("Shape", "Size")
+        }
+        made = {self._precision(node) for node, wish in wishes.items() if wish in (_Wish.PREFER, _Wish.MUST)}
+        if tensor in self.structure.outputs or any(
+            wish is _Wish.FLOAT or self._precision(node) not in made for node, wish in wishes.items()
+        ):
+            self.kept_float.add(tensor)
+            wishes = {node: wish for node, wish in wishes.items() if wish is _Wish.MUST}
+        if wishes:
+            self.placement[tensor] = {node: self._precision(node) for node in wishes}
+
+    def _wish(self, node: Node, tensor: str) -> _Wish:
+        role, precision = self.structure.roles[node], self._precision(node)
+        if not self._is_narrow(node) or tensor not in self.structure.stored_data(node):
+            return _Wish.FLOAT
+        if role in (Role.WEIGHTED, Role.PRODUCT):
+            return _Wish.MUST
+        if tensor not in self.structure.features:
+            return _Wish.FLOAT
+        if role is Role.MOVE:
+            return _Wish.PREFER if self._results_are_read_as(node, precision) else _Wish.FLOAT
+        if precision == "int8" and not self.has_range(tensor):
+            return _Wish.FLOAT
+        return _Wish.PREFER if precision in self.leads_to.get(node.outputs[0], ()) else _Wish.TOLERATE
+
+    def _trace(self, node: Node) -> None:
+        role = self.structure.roles[node]
+        if role in (Role.WEIGHTED, Role.PRODUCT):
+            precisions = {self._precision(node)} if self._is_narrow(node) else set()
+        else:
+            precisions = {precision for tensor in node.outputs for precision in self.leads_to.get(tensor, ())}
+        if role is Role.NORMALISATION:
+            precisions.discard("int8")
+        for tensor in data_inputs(node, role):
+            self.leads_to.setdefault(tensor, set()).update(precisions)
+
+    def _precision(self, node: Node) -> str:
+        return self.nodes[node.name].precision
+
+    def _is_narrow(self, node: Node) -> bool:
+        """Whether the node takes its inputs in a format that is fixed before it runs."""
+        layer = self.structure.layer_of[node]
+        if self._precision(node) == "int8":
+            return (
+                layer.role not in (Role.NORMALISATION, Role.PRODUCT) and self.nodes[layer.anchor.name].scaling != "row"
+            )
+        if self.structure.roles[node] is Role.PRODUCT and not self.structure.has_feature_operands(layer):
+            return False
+        return self._precision(node) in HALVES
+
+    def _results_are_read_as(self, node: Node, precision: str) -> bool:
+        reads = [read for tensor in node.outputs for read in self.placement.get(tensor, {}).items()]
+        return (
+            bool(reads)
+            and self.kept_float.isdisjoint(node.outputs)
+            and all(read == precision for _, read in reads)
+            and not (precision == "int8" and any(self.nodes[reader.name].scaling == "channel" for reader, _ in reads))
+        )

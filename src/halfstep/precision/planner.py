@@ -1,0 +1,149 @@
+"""Decide each node's precision, and say why wherever it is not the one asked for."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from halfstep.errors import UsageError
+from halfstep.model.graph import Graph, Node
+from halfstep.precision.calibrators import CALIBRATORS, DEFAULT_CALIBRATOR
+from halfstep.precision.narrow_models import is_quantised, own_precision
+from halfstep.precision.operators import Role
+from halfstep.precision.overrides import match_overrides
+from halfstep.precision.placement import Placement, place_rounding
+from halfstep.precision.plan import (
+    AS_IT_IS,
+    HALVES,
+    PRECISIONS,
+    SCHEMES,
+    ChannelEncoding,
+    Decision,
+    Plan,
+    Vector,
+    check_choice,
+)
+from halfstep.precision.reasons import why_layer_reads_floats, why_not_narrow, why_weights_stay_float
+from halfstep.precision.scales import Scaler, as_vector
+from halfstep.precision.smoothing import smooth_rows
+from halfstep.precision.statistics import Statistics
+from halfstep.precision.structure import Layer, Structure
+from halfstep.precision.weighted import Weighted
+
+_NARROW = (*HALVES, "int8")
+
+
+def make_plan(
+    graph: Graph,
+    precision: str,
+    statistics: Statistics | None = None,
+    calibrator: str | None = None,
+    scheme: str | None = None,
+    overrides: Mapping[str, str] | None = None,
+) -> Plan:
+    """`overrides` maps patterns of node names to precisions; a later pattern wins."""
+    check_choice("precision", precision, PRECISIONS)
+    calibrator = check_choice("calibrator", calibrator or DEFAULT_CALIBRATOR, list(CALIBRATORS))
+    scheme = check_choice("scheme", scheme or SCHEMES[0], SCHEMES)
+    return _Planner(Structure(graph), statistics, calibrator, scheme).plan(precision, overrides or {})
+
+
+class _Planner:
+    def __init__(self, structure: Structure, statistics: Statistics | None, calibrator: str, scheme: str) -> None:
+        self.structure = structure
+        self.statistics = statistics
+        self.calibrator = calibrator
+        self.scheme = scheme
+        self.scaler = Scaler(structure, statistics or Statistics({}), calibrator, symmetric=scheme == "tensorrt")
+        self.per_row = structure.is_transformer and scheme != "tensorrt"
+        self.quantised = is_quantised(structure.graph)
+        self.nodes: dict[str, Decision] = {}
+
+    def plan(self, precision: str, overrides: Mapping[str, str]) -> Plan:
+        patterns = match_overrides(self.structure, overrides)
+        for layer in self.structure.layers:
+            wanted = overrides[patterns[layer]] if layer in patterns else precision
+            reason = f"set by the layer pattern {patterns[layer]!r}" if wanted != precision else ""
+            decision = self._decide(layer, Decision(wanted, reason))
+            if layer in patterns and decision.precision == AS_IT_IS and decision.reason:
+                raise UsageError(
+                    f"The layer pattern {patterns[layer]!r} cannot make {layer.anchor.name!r} {wanted}: "
+                    f"{decision.reason}. Start from the float model."
+                )
+            self._assign(layer, decision)
+        channels = self._scale_channels()
+        placement = place_rounding(self.structure, self.nodes, self.scaler.has_range)
+        self._widen_layers_that_read_floats(placement, precision)
+        tensors = self.scaler.tensor_encodings(placement, self.nodes, channels)
+        nodes = {node.name: self.nodes[node.name] for node in self.structure.graph.nodes}
+        calibrator = self.calibrator if tensors else None
+        return Plan(precision, nodes, tensors, channels, self._smooth(), self.scheme, calibrator)
+
+    def _assign(self, layer: Layer, decision: Decision) -> None:
+        self.nodes |= {node.name: replace(decision, scaling=None) for node in layer.nodes}
+        self.nodes[layer.anchor.name] = decision
+
+    def _decide(self, layer: Layer, wanted: Decision) -> Decision:
+        if own := own_precision(self.structure.graph, layer.anchor):
+            return Decision(AS_IT_IS, "" if own == wanted.precision else f"the model already stores it in {own}")
+        if wanted.precision not in _NARROW:
+            return wanted
+        if self.quantised:
+            left = layer.role is Role.WEIGHTED
+            return Decision(AS_IT_IS, "the tool that quantised the model left it in float" if left else "")
+        if layer.role is Role.EMBEDDING:
+            return self._decide_table(layer.anchor, wanted)
+        if layer.role is not Role.WEIGHTED:
+            return wanted
+        weighted = self.structure.weighted[layer.anchor]
+        if wanted.precision == "int8":
+            if self.statistics is None:
+                raise UsageError(
+                    "INT8 needs calibration data, because a range is never invented. "
+                    "Give typical inputs with --calib, or choose fp16, bf16 or fp32."
+                )
+            wanted = replace(wanted, scaling="row" if self.per_row and weighted.is_linear else "tensor")
+        obstacle = why_not_narrow(weighted, wanted, self.scaler.observed.get(weighted.source))
+        return Decision("fp32", obstacle) if obstacle else wanted
+
+    def _decide_table(self, node: Node, wanted: Decision) -> Decision:
+        obstacle = why_weights_stay_float(self.structure.graph.constants[node.inputs[0]], wanted.precision)
+        return Decision("fp32", obstacle) if obstacle else wanted
+
+    def _readers(self, scaling: str) -> dict[str, list[Weighted]]:
+        readers: dict[str, list[Weighted]] = {}
+        for node, weighted in self.structure.weighted.items():
+            if self.nodes[node.name].scaling == scaling:
+                readers.setdefault(weighted.source, []).append(weighted)
+        return readers
+
+    def _scale_channels(self) -> dict[str, ChannelEncoding]:
+        encodings = {}
+        for tensor, readers in self._readers("tensor").items():
+            if found := self.scaler.channel_encoding(tensor, readers):
+                encodings[tensor], users = found
+                for user in users:
+                    self.nodes[user.node.name] = replace(self.nodes[user.node.name], scaling="channel")
+        return encodings
+
+    def _smooth(self) -> dict[str, Vector]:
+        divisors: dict[str, np.ndarray | None] = {
+            tensor: smooth_rows(self.scaler.observed[tensor], readers)
+            for tensor, readers in self._readers("row").items()
+            if self.scaler.has_range(tensor)
+        }
+        return {tensor: as_vector(vector) for tensor, vector in divisors.items() if vector is not None}
+
+    def _widen_layers_that_read_floats(self, placement: Placement, precision: str) -> None:
+        narrow = {self.structure.layer_of[node] for readers in placement.values() for node in readers}
+        for layer in self.structure.layers:
+            wanted = self.nodes[layer.anchor.name].precision
+            if wanted not in _NARROW or layer.role is Role.WEIGHTED:
+                continue
+            if layer.role is Role.EMBEDDING:
+                stays = wanted in HALVES and any(node.outputs[0] in placement for node in layer.nodes)
+            else:
+                stays = layer in narrow
+            if not stays:
+                reason = why_layer_reads_floats(self.structure, layer, wanted) if precision != "fp32" else ""
+                self._assign(layer, Decision("fp32", reason))

@@ -1,0 +1,67 @@
+"""What keeps a layer out of a narrow precision, in words. An empty string means that nothing does."""
+
+import numpy as np
+
+from halfstep.precision.operators import Role
+from halfstep.precision.plan import Decision
+from halfstep.precision.statistics import TensorStatistics
+from halfstep.precision.structure import Layer, Structure
+from halfstep.precision.weighted import PRODUCTS, WEIGHT_LEVELS, Weighted
+
+_FP16_LARGEST = float(np.finfo(np.float16).max)
+_FP16_SMALLEST_NORMAL = float(np.finfo(np.float16).smallest_normal)
+_LARGEST_WEIGHT_SUM = (2**31 - 1) // 255
+
+
+def why_not_narrow(layer: Weighted, wanted: Decision, source: TensorStatistics | None) -> str:
+    if reason := why_weights_stay_float(layer.weight, wanted.precision):
+        return reason
+    if wanted.precision == "fp16" and source and source.magnitude > _FP16_LARGEST:
+        return f"its input reached {source.magnitude:.3g} in calibration, and FP16 ends at {_FP16_LARGEST:.0f}"
+    if wanted.precision != "int8":
+        return ""
+    if _sum_may_overflow(layer):
+        return "it adds so many products that an INT32 sum could overflow"
+    if wanted.scaling == "row":
+        return ""
+    if source is None:
+        return f"calibration gave no range for its input {layer.source!r}"
+    if source.magnitude == 0:
+        state = "zero or not finite" if source.non_finite else "zero"
+        return f"its input {layer.source!r} was {state} throughout calibration, so its range is unknown"
+    return ""
+
+
+def why_weights_stay_float(weight: np.ndarray, precision: str) -> str:
+    magnitude = float(np.maximum(-weight.min(initial=0), weight.max(initial=0)))
+    if not np.isfinite(magnitude):
+        return "its weights are not all finite"
+    if precision == "fp16" and magnitude and not _FP16_SMALLEST_NORMAL <= magnitude <= _FP16_LARGEST:
+        return f"its largest weight is {magnitude:.3g}, outside the range that FP16 holds in full"
+    return ""
+
+
+def why_layer_reads_floats(structure: Structure, layer: Layer, precision: str) -> str:
+    """For a layer that has no weights to narrow, and reads no narrow tensor."""
+    node, name = layer.anchor, precision.upper()
+    if layer.role is Role.PRODUCT:
+        if precision == "int8":
+            return "attention, like any product with no constant weight matrix, stays float in INT8 engines"
+        return "one of its operands is a constant, a mask or a statistic, and stays FP32"
+    if layer.role is Role.EMBEDDING:
+        return "its table is looked up, not multiplied, and its rows are read as floats"
+    if layer.role is Role.NORMALISATION:
+        return "normalisation reads floats, and keeps its statistics in FP32"
+    if layer.role is Role.OTHER:
+        if node.op in PRODUCTS:
+            return "only a product of an untransposed input with constant FP32 weights is narrowed"
+        return f"{node.op} has no {name} form"
+    if structure.features.isdisjoint(name for member in layer.nodes for name in member.inputs):
+        return "it works on inputs, masks, indices or statistics, which are not rounded"
+    return f"it is not between two {name} layers, so rounding here would lose accuracy and save nothing"
+
+
+def _sum_may_overflow(layer: Weighted) -> bool:
+    if layer.blocks[0, 0].size * WEIGHT_LEVELS <= _LARGEST_WEIGHT_SUM:
+        return False
+    return bool(np.abs(layer.quantize()[0]).sum(axis=(2, 3), dtype=np.int64).max() > _LARGEST_WEIGHT_SUM)

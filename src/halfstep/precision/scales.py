@@ -1,0 +1,107 @@
+"""From statistics to the scales and zero points of a plan."""
+
+from collections.abc import Iterable, Mapping
+from functools import cache, reduce
+
+import numpy as np
+
+from halfstep.model.graph import Node
+from halfstep.precision.calibrators import Range, choose_range
+from halfstep.precision.operators import Role
+from halfstep.precision.placement import Placement
+from halfstep.precision.plan import ChannelEncoding, Decision, Encoding, Vector
+from halfstep.precision.smoothing import channel_scales_pay, equalise
+from halfstep.precision.statistics import ChannelStatistics, Statistics
+from halfstep.precision.structure import Structure
+from halfstep.precision.weighted import SMALLEST_SCALE, Weighted
+
+_MOST_WIDENING = 2.0
+"""A tensor gives up at most one bit to share its bytes with a concatenation."""
+
+
+class Scaler:
+    def __init__(self, structure: Structure, statistics: Statistics, calibrator: str, *, symmetric: bool) -> None:
+        self.structure = structure
+        self.observed = statistics.tensors
+        self.symmetric = symmetric
+        self.range_of = cache(lambda tensor: choose_range(self.observed[tensor], calibrator, symmetric=symmetric))
+
+    def has_range(self, tensor: str) -> bool:
+        return tensor in self.observed and self.observed[tensor].magnitude > 0
+
+    def channel_encoding(self, tensor: str, readers: list[Weighted]) -> tuple[ChannelEncoding, list[Weighted]] | None:
+        """Scales per channel, and the readers to use them: depthwise ones, and others that gain much."""
+        channels = self.observed[tensor].channels
+        if channels is None or self.symmetric:
+            return None
+        readers = [reader for reader in readers if reader.channel_axis == channels.axis]
+        if not readers:
+            return None
+        zero_point, needed = _channel_scales(channels)
+        if any(reader.is_depthwise for reader in readers):
+            scales = np.where(needed > 0, needed, needed.max())
+        else:
+            scales = equalise(needed, readers)
+        scales = np.maximum(scales, SMALLEST_SCALE)
+        one_scale = self._encode(self.range_of(tensor)).scale
+        users = [each for each in readers if each.is_depthwise or channel_scales_pay(channels, each, scales, one_scale)]
+        return (ChannelEncoding(as_vector(scales), zero_point, channels.axis), users) if users else None
+
+    def tensor_encodings(
+        self, placement: Placement, nodes: Mapping[str, Decision], by_channel: Iterable[str]
+    ) -> dict[str, Encoding]:
+        """Values that are only moved keep one encoding from their producer to their readers."""
+        graph, by_channel = self.structure.graph, set(by_channel)
+        tensors = [*(spec.name for spec in graph.inputs), *graph.producers]
+        ranges: dict[str, Range] = {}
+        for tensor in reversed(tensors):
+            readers = [
+                node
+                for node, precision in placement.get(tensor, {}).items()
+                if precision == "int8" and nodes[node.name].scaling != "channel"
+            ]
+            served = tensor in by_channel and all(self.structure.roles[node] is Role.ELEMENTWISE for node in readers)
+            if readers and not served:
+                ranges[tensor] = self._range_for_readers(tensor, readers, ranges)
+        for node in graph.nodes:
+            if self._is_move(node) and node.op not in ("Concat", "Pad") and node in placement.get(node.inputs[0], ()):
+                ranges |= {tensor: ranges[node.inputs[0]] for tensor in node.outputs if tensor in ranges}
+        return {tensor: self._encode(ranges[tensor]) for tensor in tensors if tensor in ranges}
+
+    def _range_for_readers(self, tensor: str, readers: list[Node], ranges: Mapping[str, Range]) -> Range:
+        moves = [node for node in readers if self._is_move(node)]
+        passed_on = [ranges[name] for node in moves for name in node.outputs if name in ranges]
+        if len(moves) == len(readers):
+            return reduce(Range.union, passed_on)
+        own = self.range_of(tensor)
+        if own.high > 0 and all(node.op == "Relu" for node in readers):
+            own = Range(0.0, own.high)
+        shared = [each for each in passed_on if each.union(own).width <= _MOST_WIDENING * own.width]
+        return reduce(Range.union, shared, own)
+
+    def _is_move(self, node: Node) -> bool:
+        return self.structure.roles[node] is Role.MOVE
+
+    def _encode(self, covered: Range) -> Encoding:
+        if self.symmetric:
+            return Encoding(_short(max(-covered.low, covered.high) / 127), 0)
+        zero_point = round(-255 * covered.low / covered.width)
+        return Encoding(_short(covered.width / 255), zero_point)
+
+
+def as_vector(values: np.ndarray) -> Vector:
+    return tuple(_short(value) for value in values)
+
+
+def _short(scale: float) -> float:
+    """The number with the fewest digits that gives the same FP32 scale."""
+    return float(str(np.float32(max(scale, SMALLEST_SCALE))))
+
+
+def _channel_scales(channels: ChannelStatistics) -> tuple[int, np.ndarray]:
+    """The one zero point that wastes the fewest bits over all channels, and the scale that each then needs."""
+    below, above = np.maximum(-channels.low, 0).astype(np.float64), np.maximum(channels.high, 0).astype(np.float64)
+    zero_points = np.arange(int(below.any()), 256 - int(above.any()))[:, None]
+    needed = np.maximum(below / np.maximum(zero_points, 1), above / np.maximum(255 - zero_points, 1))
+    best = int(np.argmin(np.log(needed[:, below + above > 0]).sum(axis=1)))
+    return int(zero_points[best, 0]), needed[best]
