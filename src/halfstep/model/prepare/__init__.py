@@ -1,13 +1,43 @@
 """Turn what an exporter wrote into the clean form that the later stages expect."""
 
-from halfstep.model.graph import Graph
+from collections.abc import Sequence
+
+from halfstep.model.graph import Graph, Node
+from halfstep.model.prepare.activations import recognise_activation
+from halfstep.model.prepare.checks import check_operators, with_true_outputs
+from halfstep.model.prepare.doubles import narrow_stray_doubles
 from halfstep.model.prepare.editor import Editor
-from halfstep.model.prepare.opsets import raise_opset
+from halfstep.model.prepare.fused import expand_fused
+from halfstep.model.prepare.layer_norm import recognise_layer_norm
+from halfstep.model.prepare.opsets import OPSET, raise_opset
+from halfstep.model.prepare.quantised import expand_quantised
 from halfstep.model.prepare.simplify import merge_duplicates, simplify, unflatten_softmax
+from halfstep.model.prepare.weights import fold_into_weights, fold_padding, transpose_narrow_weight
+from halfstep.model.structure import without_dead_nodes
 
 
 def prepare(graph: Graph) -> Graph:
-    editor = Editor(raise_opset(graph))
-    for rule in (unflatten_softmax, simplify, merge_duplicates()):
-        editor.apply(rule)
-    return editor.finish()
+    """Only constants and idle nodes are removed from a graph whose opset cannot be raised."""
+    graph = without_dead_nodes(graph)
+    check_operators(graph)
+    editor = Editor(narrow_stray_doubles(raise_opset(graph)))
+    editor.apply(simplify)
+    if editor.opset >= OPSET:
+        editor.apply(_expand, domains=("", "com.microsoft"))
+        for rule in (
+            simplify,
+            unflatten_softmax,
+            merge_duplicates(),  # Before recognition: exporters write x - mean(x) twice.
+            recognise_layer_norm,
+            recognise_activation,
+            fold_padding,
+            fold_into_weights,
+            transpose_narrow_weight,
+        ):
+            editor.apply(rule)
+    return with_true_outputs(editor.finish(), editor.known)
+
+
+def _expand(editor: Editor, node: Node) -> Sequence[Node] | None:
+    """One sweep for both, as the types below such a node are known only once it is expanded."""
+    return expand_quantised(editor, node) or expand_fused(editor, node)

@@ -1,7 +1,7 @@
 """Rewrite a graph by rules, in time linear in its size."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -39,13 +39,14 @@ class Editor:
         self.opset = graph.opsets[""]
         self.known = Walk(graph, {})
 
-    def apply(self, rule: Rule) -> None:
+    def apply(self, rule: Rule, domains: Collection[str] = ("",)) -> None:
+        """Offer the rule each valid node of those domains, in order."""
         nodes, self._nodes, self._places = self._nodes, [], {}
         for node in filter(None, nodes):
             if not self._aliases.keys().isdisjoint(node.inputs):
                 node = replace(node, inputs=tuple(self._aliases.get(name, name) for name in node.inputs))
             is_valid = self.learn(node)
-            replacement = rule(self, node) if is_valid else None
+            replacement = rule(self, node) if is_valid and node.domain in domains else None
             if replacement is None:
                 self._append(node)
             else:
@@ -165,6 +166,10 @@ class Steps:
 
     def constant(self, value: Any, dtype: Any) -> str:
         return self._editor.constant(f"{self._origin.name}/constant", value, dtype)
+
+    def rename_last(self, output: str) -> str:
+        self._nodes[-1] = replace(self._nodes[-1], outputs=(output,))
+        return output
 
     def finish(self, main: str | None = None) -> list[Node]:
         """The last step makes the old node's output. The one that makes `main`, or else the last, takes its name."""

@@ -24,6 +24,8 @@ _OLDEST_OPSET = 7
 # onnx writes opsets that ONNX Runtime does not yet accept, even for operators that have not changed since this one.
 _WIDELY_ACCEPTED_OPSET = 24
 
+# Experimental operators that ONNX Runtime runs only below opset 10.
+_WITHDRAWN = ("Affine", "Crop", "DynamicSlice", "ImageScaler", "ParametricSoftplus", "Scale", "ScaledTanh")
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
 # The opset in which attributes became inputs, and those attributes in their order as inputs.
 _BECAME_INPUTS: dict[str, tuple[int, tuple[str, ...]]] = {
@@ -129,7 +131,7 @@ class _Raiser:
         since, change = _CHANGES.get(node.op, (0, None))
         if change and self._opset < since:
             return change(self, node)
-        if find_schema(node.op, "", self._opset) and getattr(find_schema(node.op, "", OPSET), "deprecated", True):
+        if node.op in _WITHDRAWN:
             raise _CannotRaiseError
         return node
 

@@ -15,8 +15,6 @@ _MAX_COMPARED_ELEMENTS = 64
 
 def simplify(editor: Editor, node: Node) -> Sequence[Node] | None:
     """These go together in one sweep, as each makes work for the others."""
-    if node.domain:
-        return None
     if node.op == "CastLike" and (dtype := editor.dtype(node.inputs[1])) is not None:
         cast = replace(node, op="Cast", inputs=node.inputs[:1], attributes={**node.attributes, "to": onnx_type(dtype)})
         editor.learn(cast)
@@ -72,7 +70,7 @@ def _changes_nothing(editor: Editor, node: Node) -> bool:
 
 def unflatten_softmax(editor: Editor, node: Node) -> Sequence[Node] | None:
     """Flatten, Softmax, Reshape is how an old Softmax is raised. Where one axis has all the values, it is one node."""
-    if node.op != "Reshape" or node.domain:
+    if node.op != "Reshape":
         return None
     softmax = editor.sole_producer(node.inputs[0], "Softmax", "LogSoftmax", "Hardmax")
     flatten = softmax and editor.sole_producer(softmax.inputs[0], "Flatten")

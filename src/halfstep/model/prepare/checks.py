@@ -1,0 +1,62 @@
+"""Refuse nodes that nothing can run, and put right what a model declares about its outputs."""
+
+from dataclasses import replace
+
+from halfstep.errors import ModelError
+from halfstep.model import deformable
+from halfstep.model.graph import Graph, Node, TensorSpec
+from halfstep.model.nodes import describe, schema_of
+from halfstep.model.onnxruntime import known_operators
+from halfstep.model.operators import PartialType
+from halfstep.model.proto import free_dimension
+from halfstep.model.shapes import Walk
+
+_SIZED_BY_DATA = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
+
+
+def check_operators(graph: Graph) -> None:
+    for node in graph.nodes:
+        if schema := schema_of(node, graph.opsets):
+            required = [name for name, attribute in schema.attributes.items() if attribute.required]
+            if missing := [name for name in required if name not in node.attributes]:
+                raise _invalid(node, f"lacks the attribute {missing[0]!r}")
+            if not schema.min_input <= len(node.inputs) <= schema.max_input:
+                raise _invalid(node, f"cannot take {len(node.inputs)} inputs")
+            if not schema.min_output <= len(node.outputs) <= schema.max_output:
+                raise _invalid(node, f"cannot give {len(node.outputs)} outputs")
+        elif node.op != deformable.OP and (node.domain, node.op) not in known_operators():
+            raise ModelError(
+                f"Nothing can run node {describe(node)}: neither Halfstep nor ONNX Runtime has that operator. "
+                "Export the model with standard ONNX operators in its place."
+            )
+
+
+def _invalid(node: Node, problem: str) -> ModelError:
+    return ModelError(f"Node {describe(node)} is not valid: it {problem}. Export the model again.")
+
+
+def with_true_outputs(graph: Graph, known: Walk) -> Graph:
+    """What can be inferred overrules what is declared, and a size that depends on the data is never fixed."""
+    varying: set[str] = set()
+    for node in graph.nodes:
+        if node.op in _SIZED_BY_DATA or not varying.isdisjoint(node.reads):
+            varying.update(node.outputs)
+    outputs = (_true_output(spec, known.types.get(spec.name), spec.name in varying) for spec in graph.outputs)
+    return replace(graph, outputs=tuple(outputs))
+
+
+def _true_output(spec: TensorSpec, found: PartialType | None, varies: bool) -> TensorSpec:
+    if spec.onnx_type or (spec.onnx_type is not None and found is None):
+        return spec
+    dtype, inferred = found or (spec.dtype, None)
+    if inferred is None:
+        if spec.shape is None:
+            return TensorSpec(spec.name, dtype, None)
+        inferred = (None,) * len(spec.shape)
+    declared = spec.shape if spec.shape is not None and len(spec.shape) == len(inferred) else (None,) * len(inferred)
+    shape: list[int | str] = []
+    for axis, (size, said) in enumerate(zip(inferred, declared, strict=True)):
+        if said is None or (varies and isinstance(said, int)):
+            said = free_dimension(spec.name, axis)
+        shape.append(said if size is None else size)
+    return TensorSpec(spec.name, dtype, tuple(shape))

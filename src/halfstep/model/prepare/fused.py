@@ -1,0 +1,128 @@
+"""Write fused operators, ONNX's newer ones and ONNX Runtime's own, as the plain nodes that lowering fuses itself.
+
+Forms that are not simple to write out stay for ONNX Runtime.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from halfstep.model.graph import Node
+from halfstep.model.prepare.attention import expand_attention
+from halfstep.model.prepare.editor import Editor, Steps
+from halfstep.model.tensors import onnx_type
+
+_MICROSOFT = "com.microsoft"
+_FLOATS = (np.float32, np.float16)
+
+Expansion = Callable[[Editor, Node, Steps], str | None]
+"""Adds the steps and returns the main one's output, or returns None to leave the node alone."""
+
+
+def expand_fused(editor: Editor, node: Node) -> Sequence[Node] | None:
+    if node.domain == _MICROSOFT and node.op in ("QuantizeLinear", "DequantizeLinear"):
+        return [replace(node, domain="")]
+    expansion = _EXPANSIONS.get((node.domain, node.op))
+    if not expansion or not node.inputs or editor.dtype(node.inputs[0]) not in _FLOATS:
+        return None
+    steps = Steps(editor, node)
+    replacement = steps.finish(main) if (main := expansion(editor, node, steps)) else []
+    made = {name for step in replacement for name in step.outputs}
+    return replacement if main and made.issuperset(filter(editor.is_read, node.outputs)) else None
+
+
+def _gelu(editor: Editor, node: Node, steps: Steps) -> str:
+    x = steps.add("Add", *node.inputs) if any(node.inputs[1:]) else node.inputs[0]
+    return steps.add("Gelu", x, approximate="tanh" if node.op == "FastGelu" else "none")
+
+
+def _swish(editor: Editor, node: Node, steps: Steps) -> str:
+    x, alpha = node.inputs[0], node.attributes.get("alpha", 1.702 if node.op == "QuickGelu" else 1)
+    scaled = x if alpha == 1 else steps.add("Mul", x, steps.constant(alpha, editor.dtype(x)))
+    return steps.add("Mul", x, steps.add("Sigmoid", scaled))
+
+
+def _fused_matmul(editor: Editor, node: Node, steps: Steps) -> str | None:
+    if node.attributes.get("transBatchA") or node.attributes.get("transBatchB"):
+        return None
+    operands = []
+    for name, key in zip(node.inputs, ("transA", "transB"), strict=False):
+        if node.attributes.get(key) and (rank := editor.rank(name)) != 1:
+            if rank is None:
+                return None
+            name = steps.add("Transpose", name, perm=(*range(rank - 2), rank - 1, rank - 2))
+        operands.append(name)
+    product = steps.add("MatMul", *operands)
+    if (alpha := node.attributes.get("alpha", 1)) != 1:
+        steps.add("Mul", product, steps.constant(alpha, editor.dtype(node.inputs[0])))
+    return product
+
+
+def _with_activation(editor: Editor, node: Node, steps: Steps) -> str | None:
+    """FusedConv, whose fourth input is added before the activation, and FusedGemm."""
+    activation = node.attributes.get("activation")
+    parameters = node.attributes.get("activation_params") or tuple(
+        node.attributes[key] for key in ("activation_alpha", "activation_beta") if key in node.attributes
+    )
+    if activation not in (None, "Relu", "Tanh", "Sigmoid", "LeakyRelu", "HardSigmoid", "Clip"):
+        return None
+    attributes = {key: value for key, value in node.attributes.items() if not key.startswith("activation")}
+    layer = steps.add(node.op.removeprefix("Fused"), *node.inputs[:3], **attributes)
+    total = steps.add("Add", layer, node.inputs[3]) if any(node.inputs[3:]) else layer
+    if activation == "Clip":
+        steps.add("Clip", total, *(steps.constant(bound, editor.dtype(node.inputs[0])) for bound in parameters))
+    elif activation:
+        keys = {"LeakyRelu": ("alpha",), "HardSigmoid": ("alpha", "beta")}.get(activation, ())
+        steps.add(activation, total, **dict(zip(keys, parameters, strict=False)))
+    return layer
+
+
+def _rms_norm(editor: Editor, node: Node, steps: Steps) -> str | None:
+    x, axis = node.inputs[0], node.attributes.get("axis", -1)
+    if (rank := editor.rank(x)) is None and axis >= 0:
+        return None
+    if len(node.inputs) != 2 or editor.dtype(node.inputs[1]) != editor.dtype(x):
+        return None
+    axes = range(axis - (rank or 0) if axis >= 0 else axis, 0)
+    return _scale_by_rms(steps, x, node.inputs[1], list(axes), node.attributes.get("epsilon", 1e-5), editor.dtype(x))
+
+
+def _scale_by_rms(steps: Steps, x: str, scale: str, axes: list[int], epsilon: float, dtype: np.dtype | None) -> str:
+    wide = steps.add("Cast", x, to=onnx_type(np.dtype(np.float32)))
+    mean_square = steps.add("ReduceMean", steps.add("Mul", wide, wide), steps.constant(axes, np.int64))
+    root = steps.add("Sqrt", steps.add("Add", mean_square, steps.constant(epsilon, np.float32)))
+    return steps.add("Mul", steps.add("Cast", steps.add("Div", wide, root), to=onnx_type(np.dtype(dtype))), scale)
+
+
+def _skip_norm(editor: Editor, node: Node, steps: Steps) -> str | None:
+    """The fourth output is the sum before it is normalised."""
+    if len(node.inputs) < 3:
+        return None
+    is_rms = node.op == "SkipSimplifiedLayerNormalization"
+    x, skip, scale, *rest = (*node.inputs, "", "")
+    shift, bias = ("", rest[0]) if is_rms else rest[:2]
+    total = steps.add("Add", steps.add("Add", x, bias) if bias else x, skip)
+    if any(node.outputs[3:]):
+        total = steps.rename_last(node.outputs[3])
+    epsilon = node.attributes.get("epsilon", 1e-12)
+    if is_rms:
+        return _scale_by_rms(steps, total, scale, [-1], epsilon, editor.dtype(x))
+    return steps.add("LayerNormalization", *filter(None, (total, scale, shift)), axis=-1, epsilon=epsilon)
+
+
+_EXPANSIONS: dict[tuple[str, str], Expansion] = {
+    ("", "Attention"): expand_attention,
+    ("", "RMSNormalization"): _rms_norm,
+    ("", "SimplifiedLayerNormalization"): _rms_norm,
+    ("", "Swish"): _swish,
+    (_MICROSOFT, "BiasGelu"): _gelu,
+    (_MICROSOFT, "FastGelu"): _gelu,
+    (_MICROSOFT, "FusedConv"): _with_activation,
+    (_MICROSOFT, "FusedGemm"): _with_activation,
+    (_MICROSOFT, "FusedMatMul"): _fused_matmul,
+    (_MICROSOFT, "Gelu"): _gelu,
+    (_MICROSOFT, "QuickGelu"): _swish,
+    (_MICROSOFT, "SkipLayerNormalization"): _skip_norm,
+    (_MICROSOFT, "SkipSimplifiedLayerNormalization"): _skip_norm,
+}
