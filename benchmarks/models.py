@@ -180,9 +180,13 @@ def narrow_float64(graph):
             tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype("float32"), tensor.name))
 
 
+def export_path(name, folder, random_weights):
+    return Path(folder, "random" if random_weights else "", f"{name}.onnx")
+
+
 def model_path(name, folder, random_weights=False):
     """The model's file, exported now if it is missing."""
-    path = Path(folder, "random" if random_weights else "", f"{name}.onnx")
+    path = export_path(name, folder, random_weights)
     if path.exists():
         return path
     path.parent.mkdir(parents=True, exist_ok=True)

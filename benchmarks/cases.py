@@ -1,0 +1,164 @@
+"""The benchmark models with their inputs: real samples where the data folder has them, and otherwise made-up ones."""
+
+import json
+import os
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import models
+from halfstep.data.open import open_data
+from halfstep.data.tasks import Preprocessing, resolve_task
+from halfstep.model.graph import TensorSpec
+
+MNIST = "mnist-8"
+SMALL = ("yolox_nano", "ultraface_rfb_320", "ppocr_mobile_v2_cls", "selfie_segmentation")
+CONTROL_FLOW = ("silero_vad", "blazeface_nms")
+ALREADY_NARROW = ("mobilenetv2_qdq", "squeezenet_fp16")
+LARGE = ("resnet50", "vit_b", "distilbert", "detr", "deformable_detr")
+TRANSFORMERS = ("vit_b", "distilbert", "detr", "deformable_detr", "bert_base", models.MINILM)
+GROUPS = {
+    "small": SMALL,
+    "mobile": (*SMALL, *CONTROL_FLOW, *ALREADY_NARROW),
+    "large": LARGE,
+    "dynamo": tuple(name + models.DYNAMO_SUFFIX for name in LARGE),
+    "all": (MNIST, *SMALL, *CONTROL_FLOW, *ALREADY_NARROW, *LARGE),
+}
+TOKENS = 128
+
+_IMAGENET = ("imagenet/calib", "imagenet/val", "imagenet/val.txt")
+_COCO = ("coco/calib", "coco/val", "coco/instances_val.json")
+_DIGITS = "mnist/t10k-images-idx3-ubyte.gz"
+_DATA = {  # Calibration samples, test samples and test labels, under the data folder.
+    MNIST: (_DIGITS, _DIGITS, "mnist/t10k-labels-idx1-ubyte.gz"),
+    "resnet50": _IMAGENET,
+    "vit_b": _IMAGENET,
+    "yolox_nano": _COCO,
+    "detr": _COCO,
+    "distilbert": ("sst2/calib.tsv", "sst2/dev.tsv", None),
+}
+_TASKS = {
+    "resnet50": resolve_task("imagenet"),
+    "vit_b": resolve_task("imagenet", Preprocessing(mean=0.5, std=0.5)),
+    "yolox_nano": resolve_task("yolox"),
+    "detr": resolve_task("detr"),
+}
+_TEXT_RANGES = {"input_ids": (1000, 20000), "attention_mask": (1, 1), "token_type_ids": (0, 0)}
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    folder: Path
+    data: Path
+    random_weights: bool = False
+
+    @property
+    def family(self):
+        return self.name.removesuffix(models.DYNAMO_SUFFIX)
+
+    @property
+    def task(self):
+        return _TASKS.get(self.family)
+
+    @property
+    def path(self):
+        """Exports the model if it is missing."""
+        if self.name in models.NAMES:
+            return models.model_path(self.name, self.folder, self.random_weights)
+        return self.data / ("mnist" if self.name == MNIST else "models") / f"{self.name}.onnx"
+
+    @property
+    def has_samples(self):
+        trained = not self.random_weights or self.name not in models.NAMES
+        return trained and self.family in _DATA and (self.data / _DATA[self.family][0]).exists()
+
+    @property
+    def inputs(self):
+        """Each input's shape at batch 1, type and plausible range."""
+        if self.name == MNIST:
+            return {"Input3": _input((1, 1, 28, 28), "float32", (0, 1))}
+        if self.name == models.MINILM:
+            return {name: _input((1, TOKENS), "int64", bounds) for name, bounds in _TEXT_RANGES.items()}
+        if recipe := models.RECIPES.get(self.family):
+            dtype = "int64" if recipe.inputs == models.TEXT else "float32"
+            return {name: _input((1, *recipe.shape), dtype, _TEXT_RANGES.get(name, (-2, 2))) for name in recipe.inputs}
+        return json.loads((self.data / "models/models.json").read_text())[f"{self.name}.onnx"]["inputs"]
+
+    @property
+    def has_free_batch(self):
+        recipe = models.RECIPES.get(self.family)
+        return bool(recipe.free) if recipe else self.name in (models.MINILM, "ppocr_mobile_v2_cls")
+
+    def feeds(self, count, batch=1):
+        """For calibration and timing."""
+        if self.has_samples:
+            samples = self._open(_DATA[self.family][0], None)
+            repeated = samples.subset(index % len(samples) for index in range(min(count, len(samples)) * batch))
+            singles = (each.feed for each in repeated.batches())
+        else:
+            rng = np.random.default_rng(0)
+            singles = ({name: _draw(rng, spec) for name, spec in self.inputs.items()} for _ in range(count * batch))
+        while group := list(islice(singles, batch)):
+            yield group[0] if batch == 1 else {name: np.concatenate([one[name] for one in group]) for name in group[0]}
+
+    @property
+    def labels(self):
+        file = _DATA[self.family][2]
+        return file and self.data / file
+
+    def test_set(self):
+        return self._open(_DATA[self.family][1], self.labels)
+
+    def _open(self, samples, labels):
+        source = self.data / samples
+        if source.suffix == ".tsv":
+            from examples.sst2.tokenise import feeds
+
+            source = list(feeds(source, padding="max_length", max_length=TOKENS))
+        specs = [TensorSpec(name, np.dtype(spec["dtype"]), tuple(spec["shape"])) for name, spec in self.inputs.items()]
+        return open_data(source, specs, labels=labels, task=self.task)
+
+
+def _input(shape, dtype, bounds):
+    return {"shape": shape, "dtype": dtype, "range": bounds}
+
+
+def _draw(rng, spec):
+    return np.asarray(rng.uniform(*spec["range"], spec["shape"]), spec["dtype"])
+
+
+def add_case_options(parser, default):
+    parser.add_argument("models", nargs="*", default=default, help=f"names, or the groups {', '.join(GROUPS)}")
+    parser.add_argument(
+        "--data",
+        type=Path,
+        default=Path(os.environ.get("HALFSTEP_TEST_DATA", "."), "data"),
+        help="the data folder (default: $HALFSTEP_TEST_DATA/data)",
+    )
+    models.add_folder_options(parser)
+
+
+def chosen_cases(parser, options):
+    """Models that the data folder should hold and does not are left out, with a note."""
+    names = dict.fromkeys(name for given in options.models for name in GROUPS.get(given, [given]))
+    known = dict.fromkeys([*GROUPS["all"], *models.NAMES])
+    if unknown := [name for name in names if name not in known]:
+        parser.error(f"unknown model {unknown[0]}; choose from {', '.join([*GROUPS, *known])}")
+    cases = [Case(name, options.folder, options.data, options.random_weights) for name in names]
+    absent = [case.name for case in cases if case.name not in models.NAMES and not case.path.exists()]
+    if absent:
+        print(f"Left out, as {options.data} lacks them: {', '.join(absent)}")
+    return [case for case in cases if case.name not in absent]
+
+
+def relative_l2(outputs, expected):
+    """The worst over the outputs; infinite where shapes differ or values are not finite."""
+    errors = [0.0]
+    for name, right in expected.items():
+        got, right = (np.asarray(value, np.float64) for value in (outputs[name], right))
+        comparable = got.shape == right.shape and np.isfinite(got).all()
+        errors.append(np.linalg.norm(got - right) / max(np.linalg.norm(right), 1e-30) if comparable else np.inf)
+    return float(max(errors))

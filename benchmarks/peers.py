@@ -1,0 +1,172 @@
+"""ONNX Runtime and OpenVINO, each at its fastest settings and with its own quantiser."""
+
+import contextlib
+import io
+import logging
+import tempfile
+from pathlib import Path
+
+import onnxruntime
+
+from benchmarks.cases import TRANSFORMERS
+
+
+onnxruntime.set_default_logger_severity(4)
+
+ONEDNN_ISA = {
+    "generic": "SSE41",
+    "avx2": "AVX2",
+    "avx512": "AVX512_CORE",
+    "avx512vnni": "AVX512_CORE_VNNI",
+    "avx512bf16": "AVX512_CORE_BF16",
+    "amx": "AVX512_CORE_AMX",
+}
+PER_CHANNEL_OPSET = 13
+
+
+def onnxruntime_runner(path, threads, shapes=None):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    for name, size in _named_sizes(path, shapes).items() if shapes else ():
+        options.add_free_dimension_override_by_name(name, size)
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    names = [output.name for output in session.get_outputs()]
+    return lambda feed: dict(zip(names, session.run(names, feed), strict=True))
+
+
+def openvino_runner(path, threads, shapes, float_type):
+    import openvino
+
+    core = openvino.Core()
+    if float_type == "bf16" and "BF16" not in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+        return None
+    model = core.read_model(path)
+    model.reshape({name: openvino.PartialShape(list(shape)) for name, shape in shapes.items()})
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": threads,
+        "INFERENCE_PRECISION_HINT": float_type,
+        "ENABLE_HYPER_THREADING": True,
+        "ENABLE_CPU_PINNING": False,  # It would pin the calling thread, which every side shares.
+    }
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    return lambda feed: request.infer(feed, share_inputs=True)
+
+
+def runners(case, precision, threads, shapes, samples):
+    """For each of the peers' ways to run this precision, a loader, which gives None if the CPU cannot."""
+
+    def ort(path):
+        return lambda: onnxruntime_runner(path, threads, shapes)
+
+    def openvino(path, float_type):
+        return lambda: openvino_runner(path, threads, shapes, float_type)
+
+    if precision == "fp32":
+        return {"ort": ort(case.path), "openvino": openvino(case.path, "f32")}
+    if precision == "bf16":
+        return {"openvino": openvino(case.path, "bf16")}
+    files = {name: quantised_path(case, name, samples) for name in quantisers_for(case)}
+    loaders = {name: ort(path) for name, path in files.items() if name != "nncf" and path.exists()}
+    if files["nncf"].exists():
+        loaders |= {"openvino": openvino(files["nncf"], "f32"), "openvino-bf16": openvino(files["nncf"], "bf16")}
+    return loaders
+
+
+def quantisers_for(case):
+    return ["nncf", "ort", *(["ort-dynamic"] if case.family in TRANSFORMERS else [])]
+
+
+def quantised_path(case, quantiser, samples):
+    source = "real" if case.has_samples else "random" if case.random_weights else "synthetic"
+    suffix = "xml" if quantiser == "nncf" else "onnx"
+    return case.folder / "quantised" / f"{case.name}.{quantiser}.{source}{samples}" / f"model.{suffix}"
+
+
+def quantise(case, quantiser, samples):
+    target = quantised_path(case, quantiser, samples)
+    target.parent.parent.mkdir(parents=True, exist_ok=True)
+    logging.disable(logging.WARNING)
+    with tempfile.TemporaryDirectory(dir=target.parent.parent) as scratch, contextlib.redirect_stdout(io.StringIO()):
+        result = Path(scratch, "result", target.name)
+        result.parent.mkdir()
+        if quantiser == "nncf":
+            _quantise_with_nncf(case, list(case.feeds(samples)), result)
+        elif quantiser == "ort":
+            _quantise_statically(_preprocessed(case, Path(scratch)), case.feeds(samples), result)
+        else:
+            _quantise_dynamically(_preprocessed(case, Path(scratch)), result)
+        result.parent.rename(target.parent)
+    return target
+
+
+def _quantise_with_nncf(case, feeds, target):
+    import nncf
+    import openvino
+
+    model = openvino.Core().read_model(case.path)
+    kind = nncf.ModelType.TRANSFORMER if case.family in TRANSFORMERS else None
+    # Bias correction changes values and not speed, and takes most of the time.
+    advanced = nncf.AdvancedQuantizationParameters(disable_bias_correction=True)
+    model = nncf.quantize(
+        model, nncf.Dataset(feeds), subset_size=len(feeds), model_type=kind, advanced_parameters=advanced
+    )
+    openvino.save_model(model, target, compress_to_fp16=False)
+
+
+def _preprocessed(case, scratch):
+    import onnx
+    from onnxruntime.quantization import quant_pre_process
+
+    model = onnx.load(case.path)
+    weights = {tensor.name for tensor in model.graph.initializer}
+    for value in [value for value in model.graph.input if value.name in weights]:
+        model.graph.input.remove(value)
+    model.ir_version = max(model.ir_version, 7)
+    if max(opset.version for opset in model.opset_import if opset.domain in ("", "ai.onnx")) < PER_CHANNEL_OPSET:
+        model = onnx.version_converter.convert_version(model, PER_CHANNEL_OPSET)
+    onnx.save(model, scratch / "raised.onnx")
+    quant_pre_process(scratch / "raised.onnx", scratch / "ready.onnx", skip_symbolic_shape=True)
+    return scratch / "ready.onnx"
+
+
+def _quantise_statically(source, feeds, target):
+    from onnxruntime import quantization
+
+    class Reader(quantization.CalibrationDataReader):
+        def get_next(self):
+            return next(feeds, None)
+
+    quantization.quantize_static(
+        source, target, Reader(), per_channel=True, activation_type=quantization.QuantType.QUInt8
+    )
+
+
+def _quantise_dynamically(source, target):
+    from onnxruntime import quantization
+
+    quantization.quantize_dynamic(source, target, op_types_to_quantize=["MatMul", "Gemm"], per_channel=True)
+
+
+def _named_sizes(path, shapes):
+    import onnx
+
+    inputs = [value for value in onnx.load(path).graph.input if value.name in shapes]
+    sizes = {
+        (dim.dim_param, size)
+        for value in inputs
+        for dim, size in zip(value.type.tensor_type.shape.dim, shapes[value.name], strict=True)
+    }
+    names = [name for name, _ in sizes]
+    return {name: size for name, size in sizes if name and names.count(name) == 1}
+
+
+def onnxruntime_exceeds(isa, precision):
+    """ONNX Runtime cannot be capped. Whether it would use instructions here that `isa` forbids."""
+    from llvmlite import binding
+
+    needs = {"avx2": "avx2", "avx512": "avx512f"}
+    if precision == "int8":
+        needs |= {"avx512vnni": "avx512vnni", "amx": "amx-int8"}
+    features, levels = binding.get_host_cpu_features(), list(ONEDNN_ISA)
+    return any(features.get(feature) and levels.index(level) > levels.index(isa) for level, feature in needs.items())

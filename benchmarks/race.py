@@ -1,0 +1,113 @@
+"""Times one model in one precision against the peers, in this process."""
+
+import math
+import time
+from collections import Counter
+from dataclasses import asdict
+
+import halfstep
+from benchmarks import peers
+from benchmarks.cases import ALREADY_NARROW, relative_l2
+from halfstep.measure.speed import compare_speed
+from halfstep.timer import Timing
+
+OURS = "halfstep"
+FP32_TOLERANCE = 1e-4
+_TURN_S = 0.02
+_MIN_ROUNDS = 9
+_COLD_CACHES_MATTER_S = 0.15
+
+
+def race(case, precision, threads, options):
+    batch = options.batch if case.has_free_batch else 1
+    feed = next(case.feeds(1, batch))
+    shapes = {name: value.shape for name, value in feed.items()}
+    start = time.perf_counter()
+    calibration = {"calib": case.feeds(options.samples)} if precision == "int8" else {}
+    engine = halfstep.build(case.path, precision=precision, threads=threads, shapes=shapes, **calibration)
+    row = {"model": case.name, "precision": precision, "threads": threads, "batch": batch}
+    row |= {"build_s": time.perf_counter() - start, "notes": []}
+    sides = {OURS: engine.run} | ({} if options.no_peers else _load_peers(case, row, feed, options.samples))
+    expected = peers.onnxruntime_runner(case.path, threads)(feed)
+    errors = {name: relative_l2(run(feed), expected) for name, run in sides.items()}
+    exact = precision == "fp32" and case.name not in ALREADY_NARROW
+    row["wrong"] = errors[OURS] > FP32_TOLERANCE if exact else math.isinf(errors[OURS])
+    timings = time_in_turns(sides, feed, options.seconds)
+    row["sides"] = {name: {"median_ms": 1000 * timings[name].median, "error": errors[name]} for name in sides}
+    uncapped = options.isa and peers.onnxruntime_exceeds(options.isa, precision)
+    rivals = [name for name in sides if name != OURS and not (uncapped and name.startswith("ort"))]
+    if uncapped and not options.no_peers:
+        row["notes"].append("ort is not capped and does not count")
+    if rivals:
+        peer = min(rivals, key=lambda name: timings[name].median)
+        comparison = compare_speed((peer, OURS), timings[peer], timings[OURS])
+        row |= {"peer": peer, "speedup": comparison.speedup, "interval": comparison.interval}
+    return row | ({"layers": layer_times(engine, feed)} if options.profile else {})
+
+
+def _load_peers(case, row, feed, samples):
+    shapes = {name: value.shape for name, value in feed.items()}
+    loaded = {}
+    for name, load in peers.runners(case, row["precision"], row["threads"], shapes, samples).items():
+        try:
+            if run := load():
+                run(feed)
+                loaded[name] = run
+        except Exception as error:
+            row["notes"].append(f"{name} failed: {' '.join(str(error).split())[-120:]}")
+    return loaded
+
+
+def time_in_turns(sides, feed, seconds):
+    """Unlike `halfstep.timer`, this waits between turns: the peers' workers spin for a while after each call."""
+
+    def timed(name):
+        run = sides[name]
+        start = time.perf_counter()
+        run(feed)
+        return time.perf_counter() - start
+
+    def turn(name):
+        _wait_until_idle()
+        times, end = [], time.perf_counter() + _TURN_S
+        while time.perf_counter() < end or (len(times) < 2 and times[0] < _COLD_CACHES_MATTER_S):
+            times.append(timed(name))
+        return times[1:] or times
+
+    start = time.perf_counter()
+    timings = {name: Timing(turn(name)) for name in sides}
+    names = list(sides)
+    for index in range(max(_MIN_ROUNDS, int(seconds / (time.perf_counter() - start)))):
+        for place in range(len(names)):
+            name = names[(index + place) % len(names)]
+            timings[name].rounds.append(turn(name))
+    return timings
+
+
+def _wait_until_idle(step_s=0.005, most_s=1.0):
+    """A step spans a scheduler tick, at which other threads' CPU time is counted."""
+    for _ in range(int(most_s / step_s)):
+        used = time.process_time()
+        time.sleep(step_s)
+        if time.process_time() - used < step_s / 10:
+            return
+
+
+def layer_times(engine, feed, repeats=10):
+    from halfstep.engine.introspect import profile_layers
+
+    return [asdict(layer) | {"ms": ms} for layer, ms in profile_layers(engine, feed, repeats)]
+
+
+def profile_lines(layers, most):
+    total = sum(layer["ms"] for layer in layers)
+    kinds = Counter()
+    for layer in layers:
+        kinds[f"{layer['kind']} {layer['precision']}"] += layer["ms"]
+    yield f"{len(layers)} layers, {total:.3f} ms: " + ", ".join(f"{kind} {ms:.3f}" for kind, ms in kinds.most_common())
+    for layer in sorted(layers, key=lambda layer: -layer["ms"])[:most]:
+        per_ns = 1e-6 / max(layer["ms"], 1e-9)
+        yield (
+            f"{layer['ms']:8.3f} ms {layer['macs'] * per_ns:6.0f} GMAC/s {layer['bytes_moved'] * per_ns:5.0f} GB/s  "
+            f"{layer['kind']} {layer['precision']} {layer['tactic']}  {layer['name'][-50:]}"
+        )
