@@ -10,6 +10,7 @@ from halfstep.errors import DataError
 from halfstep.text import Row
 
 _LABEL_HEADING = re.compile(r"(true|gt)?(labels?|class(es)?|category|target|y|digit|groundtruth)(id|idx|index|name)?")
+_SAMPLE_HEADING = re.compile(r"(image|img|sample|row)?(id|index|file|filename|path)", re.I)
 _PREAMBLE_ROWS = 10
 
 
@@ -63,14 +64,18 @@ def _is_label_heading(cell: str) -> bool:
     return bool(_LABEL_HEADING.fullmatch(re.sub(r"[\W_]", "", cell.lower())))
 
 
+def _is_sample_heading(cell: str) -> bool:
+    return bool(_SAMPLE_HEADING.fullmatch(re.sub(r"[\W_]", "", cell)))
+
+
 def _split_header(rows: Sequence[Row]) -> tuple[Row | None, Sequence[Row]]:
-    """The header is the last row that names a label column, before any data. It may be repeated further down."""
+    """The header is the last row that names a label or sample column. It may be repeated further down."""
     width = max((len(row.cells) for row in rows[-_PREAMBLE_ROWS:]), default=0)
     for position in reversed(range(min(len(rows), _PREAMBLE_ROWS))):
         header = rows[position]
         has_data = any(as_index(cell) is not None or _is_file_name(cell) for cell in header.cells)
         fits = len(header.cells) == width or not header.spaced
-        if fits and not has_data and any(map(_is_label_heading, header.cells)):
+        if fits and not has_data and any(_is_label_heading(cell) or _is_sample_heading(cell) for cell in header.cells):
             above = [row for row in rows[:position] if _kinds(row) == _kinds(rows[-1]) and any(_kinds(row))]
             return header, [*above, *(row for row in rows[position:] if row.cells != header.cells)]
     return None, rows
@@ -124,7 +129,11 @@ def _label_column(rows: Sequence[Row], header: Row | None, name_column: int | No
         return column == 0 and numbers in (list(range(len(rows))), list(range(1, len(rows) + 1)))
 
     if header:
-        columns = [column for column, cell in enumerate(header.cells) if _is_label_heading(cell)]
+        columns = [column for column, cell in enumerate(header.cells) if _is_label_heading(cell)] or [
+            column
+            for column, cell in enumerate(header.cells)
+            if cell and column != name_column and not _is_sample_heading(cell)
+        ]
     else:
         width = Counter(len(row.cells) for row in rows).most_common(1)[0][0]
         if long := [row for row in rows if len(row.cells) > width]:
