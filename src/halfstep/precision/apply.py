@@ -12,13 +12,13 @@ from halfstep.precision.fit import check_fit
 from halfstep.precision.operators import Role
 from halfstep.precision.per_row import Rows, write_linear, write_rows
 from halfstep.precision.placement import place_rounding
-from halfstep.precision.plan import HALVES, Plan
+from halfstep.precision.plan import HALVES, Plan, Vector
+from halfstep.precision.static import write_static
 from halfstep.precision.structure import Structure
-from halfstep.precision.weighted import SMALLEST_SCALE, Weighted, along
+from halfstep.precision.weighted import Weighted, along
 from halfstep.precision.writer import GraphWriter
 
 _HALF_TYPES = {"fp16": (TensorProto.FLOAT16, np.float16), "bf16": (TensorProto.BFLOAT16, ml_dtypes.bfloat16)}
-_LARGEST_INTEGER_BIAS = 2.0**30
 
 
 def apply_plan(graph: Graph, plan: Plan) -> Graph:
@@ -111,44 +111,25 @@ class _Rewriter:
 
     def _write_int8(self, layer: Weighted, scaling: str | None) -> None:
         tensor = layer.source
+        layer, remainder = _corrected(self.writer, layer, self.plan.corrections.get(layer.node.name))
         if scaling == "row":
             write_linear(self.writer, layer, self.by_row(tensor), self._divisors(tensor))
         elif scaling == "channel":
-            self._write_static(layer, self.by_channel(tensor), 1.0, self._scales(tensor))
+            write_static(self.writer, layer, self.by_channel(tensor), 1.0, self._scales(tensor))
         else:
-            self._write_static(layer, self.by_tensor(tensor), self.plan.tensors[tensor].scale, None)
+            write_static(self.writer, layer, self.by_tensor(tensor), self.plan.tensors[tensor].scale, None)
+        if remainder is not None:
+            self.writer.follow_with("Add", "correction", remainder)
 
-    def _write_static(self, layer: Weighted, source: str, source_scale: float, factors: np.ndarray | None) -> None:
-        # The bias stays FP32 here. This floor keeps it inside INT32 for runtimes that turn it into an integer.
-        floor = 0.0 if layer.bias is None else np.abs(layer.bias) / (source_scale * _LARGEST_INTEGER_BIAS)
-        blocks, scales = layer.quantize(factors, np.maximum(np.nan_to_num(floor, posinf=0), SMALLEST_SCALE))
-        node = layer.node
-        if node.op == "ConvTranspose" and layer.groups > 1:
-            self._write_grouped_transpose(layer, source, blocks, scales)
-            return
-        weight = self._write_weight(layer, blocks, scales)
-        self.writer.keep(replace(node, inputs=(source, weight, *(self._read(node, name) for name in node.inputs[2:]))))
 
-    def _write_grouped_transpose(self, layer: Weighted, source: str, blocks: np.ndarray, scales: np.ndarray) -> None:
-        """No axis of this weight runs over the output channels, so their scales follow the convolution."""
-        node, writer, output = layer.node, self.writer, layer.node.outputs[0]
-        weight = self._write_weight(layer, blocks, np.ones(blocks.shape[1], np.float32))
-        unscaled = writer.fresh(f"{output}/unscaled")
-        writer.keep(replace(node, inputs=(source, weight), outputs=(unscaled,)))
-        factors = writer.constant(f"{output}/weight_scales", along(scales, layer.channel_axis))
-        scaled = writer.insert("Mul", f"{output}/scaled", unscaled, factors)
-        if layer.bias is not None:
-            bias = writer.constant(f"{output}/bias", along(layer.bias, layer.channel_axis))
-            writer.insert("Add", f"{output}/biased", scaled, bias)
-        writer.rename_last_output(output)
-
-    def _write_weight(self, layer: Weighted, blocks: np.ndarray, scales: np.ndarray) -> str:
-        name = layer.node.inputs[1]
-        return self.writer.insert(
-            "DequantizeLinear",
-            f"{name}/dequantized",
-            self.writer.constant(f"{name}/int8", layer.unblock(blocks)),
-            self.writer.constant(f"{name}/scale", scales),
-            self.writer.constant(f"{name}/zero_point", np.zeros(len(scales), np.int8)),
-            axis=layer.output_axis,
-        )
+def _corrected(writer: GraphWriter, layer: Weighted, correction: Vector | None) -> tuple[Weighted, np.ndarray | None]:
+    """The layer with the correction in its bias; or, where it can have no such bias, the constant to add after it."""
+    node = layer.node
+    if not correction or not any(correction):
+        return layer, None
+    vector = np.array(correction, np.float32)
+    if node.op == "MatMul" or node.attributes.get("beta", 1) != 1 or (any(node.inputs[2:]) and layer.bias is None):
+        return layer, along(vector, layer.channel_axis)
+    bias = vector if layer.bias is None else layer.bias + vector
+    inputs = *node.inputs[:2], writer.constant(f"{node.name}/bias", bias)
+    return Weighted(replace(node, inputs=inputs), layer.weight, bias), None

@@ -8,7 +8,7 @@ import numpy as np
 from halfstep.precision.histogram import Histogram
 from halfstep.precision.statistics import TensorStatistics
 
-DEFAULT_CALIBRATOR = "mse"
+DEFAULT_CALIBRATOR = "minmax"
 _KEPT_SHARE = 0.9999
 _ENTROPY_BINS = 2048
 _SHRINKS = 2.0 ** -np.linspace(0, 6, 73)

@@ -13,7 +13,7 @@ def check_fit(structure: Structure, plan: Plan) -> None:
     graph = structure.graph
     nodes = [node.name for node in graph.nodes]
     tensors = [*(spec.name for spec in graph.inputs), *graph.producers]
-    _check_known("node", list(plan.nodes), nodes)
+    _check_known("node", [*plan.nodes, *plan.corrections], nodes)
     _check_known("tensor", [*plan.tensors, *plan.channels, *plan.smoothing], tensors)
     for name in nodes:
         if name not in plan.nodes:
@@ -40,6 +40,9 @@ def _misfit(layer: Weighted, plan: Plan) -> str:
     decision, tensor = plan.nodes[layer.node.name], layer.source
     if decision.precision != "int8":
         return why_weights_stay_float(layer.weight, "fp16") if decision.precision == "fp16" else ""
+    correction = plan.corrections.get(layer.node.name)
+    if correction and len(correction) != layer.output_channels:
+        return f"its correction does not have {layer.output_channels} values"
     if decision.scaling == "row":
         if not layer.is_linear:
             return "only Gemm and MatMul can be scaled by row"

@@ -43,24 +43,20 @@ def write_rows(writer: GraphWriter, tensor: str, divisors: np.ndarray | None) ->
 
 
 def write_linear(writer: GraphWriter, layer: Weighted, rows: Rows, divisors: np.ndarray | None) -> None:
-    node, weight_name = layer.node, layer.node.inputs[1]
+    node = layer.node
     blocks, scales = layer.quantize(divisors)
     weight = np.ascontiguousarray(blocks[0, :, :, 0].T)
-    column_sums = writer.constant(f"{weight_name}/column_sums", weight.sum(axis=0, dtype=np.int64).astype(np.float32))
-    weight_scales = writer.constant(f"{weight_name}/scale", scales * np.float32(node.attributes.get("alpha", 1)))
+    column_sums = writer.constant(f"{node.inputs[1]}/column_sums", weight.sum(axis=0, dtype=int).astype(np.float32))
+    centre_term = writer.insert("Mul", f"{node.outputs[0]}/centre_term", rows.centre, column_sums)
+    bias, beta = "".join(node.inputs[2:]), np.float32(node.attributes.get("beta", 1))
+    if bias and beta != 1:
+        bias = writer.insert("Mul", f"{bias}/times_beta", bias, writer.constant(f"{node.name}/beta", beta))
 
-    def insert(op: str, label: str, *inputs: str, **attributes: int) -> str:
-        return writer.insert(op, f"{node.outputs[0]}/{label}", *inputs, **attributes)
-
-    sums = writer.fresh(f"{node.outputs[0]}/int32")
-    operands = rows.values, writer.constant(f"{weight_name}/int8", weight)
-    writer.keep(replace(node, op="MatMulInteger", inputs=operands, outputs=(sums,), attributes={}))
-    result = insert("Cast", "sums", sums, to=TensorProto.FLOAT)
-    result = insert("Add", "uncentred", result, insert("Mul", "centre_term", rows.centre, column_sums))
-    result = insert("Mul", "scaled", insert("Mul", "row_scaled", result, rows.scale), weight_scales)
-    if any(node.inputs[2:]):
-        bias, beta = node.inputs[2], np.float32(node.attributes.get("beta", 1))
-        if beta != 1:
-            bias = insert("Mul", "bias", bias, writer.constant(f"{node.name}/beta", beta))
-        insert("Add", "biased", result, bias)
-    writer.rename_last_output(node.outputs[0])
+    operands = rows.values, writer.constant(f"{node.inputs[1]}/int8", weight)
+    writer.keep(replace(node, op="MatMulInteger", inputs=operands, attributes={}))
+    writer.follow_with("Cast", "float", to=TensorProto.FLOAT)
+    writer.follow_with("Add", "centre", centre_term)
+    writer.follow_with("Mul", "row_scale", rows.scale)
+    writer.follow_with("Mul", "weight_scale", scales * np.float32(node.attributes.get("alpha", 1)))
+    if bias:
+        writer.follow_with("Add", "bias", bias)

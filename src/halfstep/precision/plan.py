@@ -1,6 +1,6 @@
 """A precision plan: plain data that says where a model rounds, and to what."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from difflib import get_close_matches
 from typing import Any
@@ -54,6 +54,8 @@ class Plan:
     channels: Mapping[str, ChannelEncoding] = field(default_factory=dict)
     smoothing: Mapping[str, Vector] = field(default_factory=dict)
     """By tensor: what each channel is divided by before rows are scaled. The weights are multiplied by it."""
+    corrections: Mapping[str, Vector] = field(default_factory=dict)
+    """By weighted INT8 node: what is added to each output channel."""
     scheme: str = SCHEMES[0]
     calibrator: str | None = None
 
@@ -74,24 +76,26 @@ class Plan:
             "tensors": {name: asdict(encoding) for name, encoding in self.tensors.items()},
             "channels": {name: {**vars(each), "scales": list(each.scales)} for name, each in self.channels.items()},
             "smoothing": {name: list(vector) for name, vector in self.smoothing.items()},
+            "corrections": {name: list(vector) for name, vector in self.corrections.items()},
         }
 
     @classmethod
     def from_json(cls, data: Any) -> "Plan":
         """Read what `to_json` wrote, and a user may since have edited."""
-        sections = ("tensors", "channels", "smoothing")
+        sections = ("tensors", "channels", "smoothing", "corrections")
         plan = _Field(data, "the plan").record(("version", "precision", "nodes"), ("scheme", "calibrator", *sections))
         if plan["version"].value != _VERSION:
             raise plan["version"].error(f"{_VERSION}, the only version that this Halfstep reads")
         scheme = plan["scheme"].choice(SCHEMES) if "scheme" in plan else SCHEMES[0]
-        tensors, channels, smoothing = (plan[key].entries() if key in plan else {} for key in sections)
+        tensors, channels, smoothing, corrections = (plan[key].entries() if key in plan else {} for key in sections)
         nodes = {name: _read_decision(entry, scheme) for name, entry in plan["nodes"].entries().items()}
         return cls(
             plan["precision"].choice(PRECISIONS),
             nodes,
             {name: _read_encoding(entry, scheme) for name, entry in tensors.items()},
             {name: _read_channel_encoding(entry, scheme) for name, entry in channels.items()},
-            {name: entry.scales() for name, entry in smoothing.items()},
+            {name: entry.vector(_Field.scale) for name, entry in smoothing.items()},
+            {name: entry.vector(_Field.number) for name, entry in corrections.items()},
             scheme,
             plan["calibrator"].text() if "calibrator" in plan else None,
         )
@@ -149,15 +153,20 @@ class _Field:
             raise self.error(str(low) if low == high else f"a whole number from {low} to {high}")
         return self.value
 
-    def scale(self) -> float:
-        if type(self.value) not in (int, float) or not float(_FP32.tiny) <= self.value <= float(_FP32.max):
-            raise self.error("a positive number that FP32 can hold")
+    def number(self) -> float:
+        if type(self.value) not in (int, float) or not abs(self.value) <= float(_FP32.max):
+            raise self.error("a finite number that FP32 can hold")
         return float(self.value)
 
-    def scales(self) -> Vector:
+    def scale(self) -> float:
+        if self.number() < float(_FP32.tiny):
+            raise self.error("positive")
+        return float(self.value)
+
+    def vector(self, read: Callable[["_Field"], float]) -> Vector:
         if not isinstance(self.value, list | tuple) or not self.value:
-            raise self.error("a list of positive numbers")
-        return tuple(_Field(value, f"item {index} of {self.place}").scale() for index, value in enumerate(self.value))
+            raise self.error("a list of numbers")
+        return tuple(read(_Field(value, f"item {index} of {self.place}")) for index, value in enumerate(self.value))
 
     def zero_point(self, scheme: str) -> int:
         return self.integer(0, 0 if scheme == "tensorrt" else 255)
@@ -179,4 +188,6 @@ def _read_encoding(entry: _Field, scheme: str) -> Encoding:
 
 def _read_channel_encoding(entry: _Field, scheme: str) -> ChannelEncoding:
     keys = entry.record(("scales", "zero_point", "axis"))
-    return ChannelEncoding(keys["scales"].scales(), keys["zero_point"].zero_point(scheme), keys["axis"].integer(-8, -1))
+    return ChannelEncoding(
+        keys["scales"].vector(_Field.scale), keys["zero_point"].zero_point(scheme), keys["axis"].integer(-8, -1)
+    )

@@ -7,6 +7,7 @@ import numpy as np
 
 from halfstep.errors import UsageError
 from halfstep.model.graph import Graph, Node
+from halfstep.precision.bias import bias_correction
 from halfstep.precision.calibrators import CALIBRATORS, DEFAULT_CALIBRATOR
 from halfstep.precision.narrow_models import is_quantised, own_precision
 from halfstep.precision.operators import Role
@@ -77,7 +78,9 @@ class _Planner:
         tensors = self.scaler.tensor_encodings(placement, self.nodes, channels)
         nodes = {node.name: self.nodes[node.name] for node in self.structure.graph.nodes}
         calibrator = self.calibrator if tensors else None
-        return Plan(precision, nodes, tensors, channels, self._smooth(), self.scheme, calibrator)
+        smoothing = self._smooth()
+        corrections = self._correct_biases(channels)
+        return Plan(precision, nodes, tensors, channels, smoothing, corrections, self.scheme, calibrator)
 
     def _assign(self, layer: Layer, decision: Decision) -> None:
         self.nodes |= {node.name: replace(decision, scaling=None) for node in layer.nodes}
@@ -133,6 +136,18 @@ class _Planner:
             if self.scaler.has_range(tensor)
         }
         return {tensor: as_vector(vector) for tensor, vector in divisors.items() if vector is not None}
+
+    def _correct_biases(self, encodings: Mapping[str, ChannelEncoding]) -> dict[str, Vector]:
+        """Not in the `tensorrt` scheme, whose plans must come back whole from a calibration cache."""
+        corrections = {}
+        for node, layer in self.structure.weighted.items():
+            scaling = self.nodes[node.name].scaling
+            if scaling in ("tensor", "channel") and self.scheme != "tensorrt":
+                channels = self.scaler.observed[layer.source].channels
+                factors = np.array(encodings[layer.source].scales, np.float32) if scaling == "channel" else None
+                if channels and channels.axis == layer.channel_axis:
+                    corrections[node.name] = bias_correction(layer, channels, factors)
+        return corrections
 
     def _widen_layers_that_read_floats(self, placement: Placement, precision: str) -> None:
         narrow = {self.structure.layer_of[node] for readers in placement.values() for node in readers}

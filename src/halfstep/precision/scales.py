@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import cache, reduce
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +17,19 @@ from halfstep.precision.structure import Structure
 from halfstep.precision.weighted import SMALLEST_SCALE, Weighted
 
 _MOST_WIDENING = 2.0
-"""A tensor gives up at most one bit to share its bytes with a concatenation."""
+"""A tensor gives up at most one bit to share its bytes with others."""
+
+
+class _Group(NamedTuple):
+    """Tensors with one encoding."""
+
+    tensors: frozenset[str]
+    covered: Range
+    narrowest: float
+
+    def merge(self, other: "_Group") -> "_Group":
+        covered = self.covered.union(other.covered)
+        return _Group(self.tensors | other.tensors, covered, min(self.narrowest, other.narrowest))
 
 
 class Scaler:
@@ -53,7 +66,7 @@ class Scaler:
         """Values that are only moved keep one encoding from their producer to their readers."""
         graph, by_channel = self.structure.graph, set(by_channel)
         tensors = [*(spec.name for spec in graph.inputs), *graph.producers]
-        ranges: dict[str, Range] = {}
+        groups: dict[str, _Group] = {}
         for tensor in reversed(tensors):
             readers = [
                 node
@@ -62,22 +75,24 @@ class Scaler:
             ]
             served = tensor in by_channel and all(self.structure.roles[node] is Role.ELEMENTWISE for node in readers)
             if readers and not served:
-                ranges[tensor] = self._range_for_readers(tensor, readers, ranges)
-        for node in graph.nodes:
-            if self._is_move(node) and node.op not in ("Concat", "Pad") and node in placement.get(node.inputs[0], ()):
-                ranges |= {tensor: ranges[node.inputs[0]] for tensor in node.outputs if tensor in ranges}
-        return {tensor: self._encode(ranges[tensor]) for tensor in tensors if tensor in ranges}
+                self._join(tensor, readers, groups)
+        return {tensor: self._encode(groups[tensor].covered) for tensor in tensors if tensor in groups}
 
-    def _range_for_readers(self, tensor: str, readers: list[Node], ranges: Mapping[str, Range]) -> Range:
+    def _join(self, tensor: str, readers: list[Node], groups: dict[str, _Group]) -> None:
+        """Group the tensor with those that it is moved into, unless their ranges are too far apart."""
         moves = [node for node in readers if self._is_move(node)]
-        passed_on = [ranges[name] for node in moves for name in node.outputs if name in ranges]
+        moved = [name for node in moves for name in node.outputs if name in groups]
         if len(moves) == len(readers):
-            return reduce(Range.union, passed_on)
-        own = self.range_of(tensor)
-        if own.high > 0 and all(node.op == "Relu" for node in readers):
-            own = Range(0.0, own.high)
-        shared = [each for each in passed_on if each.union(own).width <= _MOST_WIDENING * own.width]
-        return reduce(Range.union, shared, own)
+            covered = reduce(Range.union, (groups[name].covered for name in moved))
+        elif self.range_of(tensor).high > 0 and all(node.op == "Relu" for node in readers):
+            covered = Range(0.0, self.range_of(tensor).high)
+        else:
+            covered = self.range_of(tensor)
+        groups[tensor] = _Group(frozenset([tensor]), covered, covered.width)
+        for name in moved:
+            merged = groups[tensor].merge(groups[name])
+            if merged.covered.width <= _MOST_WIDENING * merged.narrowest:
+                groups |= dict.fromkeys(merged.tensors, merged)
 
     def _is_move(self, node: Node) -> bool:
         return self.structure.roles[node] is Role.MOVE

@@ -51,6 +51,10 @@ class Weighted:
         return self.groups * self.blocks.shape[2]
 
     @property
+    def output_channels(self) -> int:
+        return self.groups * self.blocks.shape[1]
+
+    @property
     def blocks(self) -> np.ndarray:
         """The weight as [group, output channel, input channel, tap]."""
         grouped = self.weight.reshape(self.groups, -1, self.weight.shape[1], int(np.prod(self.weight.shape[2:])))
@@ -82,8 +86,8 @@ def as_weighted(graph: Graph, node: Node) -> Weighted | None:
     bias = graph.constants.get(bias_name)
     if node.op == "ConvTranspose" and bias_name and bias is None:
         return None
-    groups, outputs = Weighted(node, weight, None).blocks.shape[:2]
-    return Weighted(node, weight, bias if bias is not None and bias.shape == (groups * outputs,) else None)
+    layer = Weighted(node, weight, bias)
+    return layer if bias is None or bias.shape == (layer.output_channels,) else Weighted(node, weight, None)
 
 
 def along(vector: np.ndarray, axis: int) -> np.ndarray:

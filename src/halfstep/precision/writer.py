@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from halfstep.model.graph import Graph, Node
+from halfstep.model.structure import Names
 
 
 class GraphWriter:
@@ -14,16 +15,8 @@ class GraphWriter:
         self._nodes: list[Node] = []
         self._constants = dict(original.constants)
         self._versions: dict[str, list[str]] = {}
-        self._taken = {*original.constants, *original.producers}
-        self._taken |= {spec.name for spec in original.inputs} | {node.name for node in original.nodes}
-
-    def fresh(self, hint: str) -> str:
-        name, number = hint, 1
-        while name in self._taken:
-            number += 1
-            name = f"{hint}_{number}"
-        self._taken.add(name)
-        return name
+        names = [*original.constants, *original.producers, *(each.name for each in original.inputs + original.nodes)]
+        self._fresh = Names(names).fresh
 
     def constant(self, hint: str, value: np.ndarray | np.generic) -> str:
         """Equal values under one hint are stored once, so weights that layers share stay shared."""
@@ -32,21 +25,27 @@ class GraphWriter:
         for name in versions:
             if self._constants[name].dtype == array.dtype and np.array_equal(self._constants[name], array):
                 return name
-        versions.append(self.fresh(hint))
+        versions.append(self._fresh(hint))
         self._constants[versions[-1]] = array
         return versions[-1]
 
     def insert(self, op: str, hint: str, *inputs: str, **attributes: Any) -> str:
         """Add a node that stands for none of the user's, and return its output."""
-        name = self.fresh(hint)
+        name = self._fresh(hint)
         self._nodes.append(Node(op, name, inputs, (name,), attributes, origins=()))
         return name
 
     def keep(self, node: Node) -> None:
         self._nodes.append(node)
 
-    def rename_last_output(self, tensor: str) -> None:
-        self._nodes[-1] = replace(self._nodes[-1], outputs=(tensor,))
+    def follow_with(self, op: str, label: str, *operands: str | np.ndarray, **attributes: Any) -> None:
+        """Pass the last node's result through one more node, which takes over the tensor's name."""
+        last = self._nodes.pop()
+        hint = f"{last.outputs[0]}/{label}"
+        before = self._fresh(f"{last.outputs[0]}/before_{label}")
+        names = [each if isinstance(each, str) else self.constant(f"{hint}/value", each) for each in operands]
+        self._nodes.append(replace(last, outputs=(before,)))
+        self._nodes.append(Node(op, self._fresh(hint), (before, *names), last.outputs, attributes, origins=()))
 
     def finish(self) -> Graph:
         read = {name for node in self._nodes for name in node.reads} | {spec.name for spec in self._original.outputs}
