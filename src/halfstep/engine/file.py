@@ -161,8 +161,8 @@ def _decode(graph: Graph, saved: dict[str, Any]) -> EngineFile:
     inputs = tuple(
         replace(spec, min_shape=least.get(spec.name), max_shape=most.get(spec.name)) for spec in graph.inputs
     )
-    known = {each.name: saved[each.name] for each in fields(Metadata) if each.name in saved}
-    metadata = Metadata(**known | {"shapes": tuned})
+    known: dict[str, Any] = {each.name: saved[each.name] for each in fields(Metadata) if each.name in saved}
+    metadata = replace(Metadata(**known), shapes=tuned)
     tables = (metadata.plan, metadata.reasons, metadata.task or {}, metadata.evidence, *metadata.tactics.values())
     if not isinstance(metadata.precision, str) or not all(isinstance(table, dict) for table in tables):
         raise TypeError("an entry has the wrong type")

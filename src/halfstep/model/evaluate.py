@@ -57,6 +57,10 @@ def _constant(**attributes: Any) -> Array:
     return np.asarray(value, {"f": np.float32, "i": np.int64, "s": object}.get(key.partition("_")[2][:1]))
 
 
+def _fill(shape: Array, value: Array | None = None) -> Array:
+    return np.zeros(shape.tolist(), np.float32) if value is None else np.full(shape.tolist(), value.reshape(()))
+
+
 def _cast(x: Array, to: int, **_: Any) -> Array:
     dtype = numpy_type(to)
     if not all(
@@ -112,7 +116,7 @@ def _scatter_nd(x: Array, indices: Array, updates: Array, reduction: str = "none
 
 
 def _gather_elements(x: Array, indices: Array, axis: int = 0) -> Array:
-    index = list(np.indices(indices.shape, sparse=True))
+    index: list[Array] = list(np.indices(indices.shape, sparse=True))
     index[axis] = indices
     return x[tuple(index)]
 
@@ -175,7 +179,7 @@ _NUMPY: dict[str, Callable[..., Any]] = {
     "Clip": _clip,
     "Concat": lambda *parts, axis: np.concatenate(parts, axis),
     "Constant": _constant,
-    "ConstantOfShape": lambda shape, value=np.float32(0): np.full(shape.tolist(), value.reshape(()), value.dtype),
+    "ConstantOfShape": _fill,
     "Cos": np.cos,
     "CumSum": _cumulative_sum,
     "DequantizeLinear": _dequantize,

@@ -108,7 +108,7 @@ def _plain(value: Any) -> Any:
 @lru_cache(maxsize=4096)
 def _attribute_types(op: str, domain: str, version: int) -> dict[str, Any]:
     schema = find_schema(op, domain, version)
-    return {name: int(attribute.type) for name, attribute in schema.attributes.items()} if schema else {}
+    return {name: attribute.type.value for name, attribute in schema.attributes.items()} if schema else {}
 
 
 def _write_attribute(key: str, value: Any, declared: Any) -> AttributeProto:

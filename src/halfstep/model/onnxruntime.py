@@ -141,6 +141,9 @@ def _to_ort_value(array: np.ndarray) -> Any:
 
     if not _is_foreign(array.dtype):
         return OrtValue.ortvalue_from_numpy(np.asarray(array, order="C"))
+    if not is_packed(array.dtype):
+        bits = np.asarray(array, order="C").view(f"u{array.itemsize}")
+        return OrtValue.ortvalue_from_numpy_with_onnx_type(bits, onnx_type(array.dtype))
     value = OrtValue.ortvalue_from_shape_and_type(list(array.shape), onnx_type(array.dtype))
     raw = to_raw(array)
     ctypes.memmove(value.data_ptr(), raw.ctypes.data, min(raw.size, value.tensor_size_in_bytes()))

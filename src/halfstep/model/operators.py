@@ -92,6 +92,11 @@ def _derive(node: Node, types: Types, values: Values, opsets: Mapping[str, int])
         return [_deformable_attention(node, types)]
     if (schema := schema_of(node, opsets)) is None:
         return None
+    if node.op == "Range":  # Exporters also give it vectors of one element, which runtimes take.
+        types = [known and PartialType(known.dtype, ()) for known in types]
+        values = [None if value is None or value.size != 1 else value.reshape(()) for value in values]
+    if node.op == "Pad":  # Its axes may be INT32, which onnx's rule cannot read.
+        values = [*values[:3], *(None if axes is None else axes.astype(np.int64) for axes in values[3:])]
     results = _ask_onnx(schema, node, types, values, opsets)
     shapes: list[Any] = [known and known.shape for known in types]
     rule = _RULES.get(node.op) if not node.domain and opsets[""] >= 13 else None
@@ -226,7 +231,7 @@ def _resize(node: Node, shapes: Sequence[Any], values: Values, result: Any) -> A
 
 
 def _gemm(node: Node, shapes: Sequence[Any], values: Values, result: Any) -> Any:
-    if shapes[1] is not None:
+    if shapes[1] is not None and len(shapes[0]) == len(shapes[1]) == 2:
         depths = shapes[0][0 if node.attributes.get("transA") else 1], shapes[1][node.attributes.get("transB", 0) != 0]
         if _differ(*depths):
             raise MisfitError(f"it cannot multiply rows of {depths[0]} by columns of {depths[1]}")

@@ -58,7 +58,7 @@ def infer(graph: Graph, shapes: Mapping[str, Shape]) -> Inferred:
 
 
 def default_shapes(graph: Graph, given: Mapping[str, Sequence[int]] | None = None) -> dict[str, Shape]:
-    """A free dimension is as given, or as another of the same name, or the least allowed. An unknown rank is left out."""
+    """A free dimension is as given, or as its namesake, or the least allowed. An unknown rank is left out."""
     specs = {spec.name: spec for spec in graph.inputs}
     chosen = {name: tuple(map(int, shape)) for name, shape in (given or {}).items()}
     sizes: dict[str, tuple[int, str]] = {}
@@ -92,8 +92,8 @@ class Walk:
             if spec.name in shapes and spec.onnx_type is None:
                 self.types[spec.name] = PartialType(spec.dtype, tuple(map(int, shapes[spec.name])))
             elif spec.onnx_type is None:
-                shape = spec.shape and tuple(size if isinstance(size, int) else None for size in spec.shape)
-                self.types[spec.name] = PartialType(spec.dtype, shape)
+                shape = tuple(size if isinstance(size, int) else None for size in spec.shape or ())
+                self.types[spec.name] = PartialType(spec.dtype, None if spec.shape is None else shape)
 
     def shape(self, name: str) -> tuple[int | None, ...] | None:
         return self.types[name].shape if name in self.types else None
@@ -103,7 +103,7 @@ class Walk:
         self.types[name] = PartialType(value.dtype, value.shape)
 
     def visit(self, node: Node, max_bytes: int) -> None:
-        """Find the types of the node's outputs, and their values if they need at most `max_bytes` more than its inputs."""
+        """Find the outputs' types, and their values if they take at most `max_bytes` more than the inputs."""
         results = self._from_shape(node) if node.op in ("Shape", "Size", "Constant") else None
         if results is None:
             values = [self.values.get(name) for name in node.inputs]

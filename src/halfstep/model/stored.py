@@ -90,6 +90,8 @@ def _reading(path: Path) -> Iterator[None]:
         raise ModelError(f"{path} does not exist. Check the path.") from None
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except EOFError:
+        raise ModelError(f"{path} was cut short while it was being read. Try again.") from None
     except MemoryError:
         raise ModelError(f"There is not enough memory to read {path}.") from None
 
@@ -108,7 +110,7 @@ def _parse(path: Path) -> StoredModel:
             if stored.proto.graph.output and (stored.proto.opset_import or stored.proto.ir_version < 3):
                 return stored
             problem = "is cut short or damaged"
-        except wire.CutShortError:
+        except EOFError:
             problem = "is cut short or damaged"
         except DecodeError as error:
             problem = "nests subgraphs deeper than the limit" if "depth" in str(error).lower() else "is damaged"
@@ -167,7 +169,7 @@ def _take_external(tensor: onnx.TensorProto, folders: Sequence[Path]) -> np.ndar
 
 
 def _locate(name: str, location: str, folders: Sequence[Path]) -> Path:
-    """Both the model's folder and its link's target's count: a Hugging Face download is links into a folder of blobs."""
+    """The folder that the model links to counts too: a Hugging Face download is links into a folder of blobs."""
     if not folders:
         raise ModelError(f"Tensor {name!r} is in the external data file {location!r}. Pass the model's path instead.")
     if not location or "\0" in location:

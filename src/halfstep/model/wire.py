@@ -20,12 +20,8 @@ _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 _MAX_FIELDS = 8 * MAX_NODES
 
 
-class CutShortError(DecodeError):
-    """A field runs past the end of what holds it."""
-
-
 def read_model(file: BinaryIO, size: int) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
-    """The model without its initializers' raw data, and that data by name."""
+    """The model without its initializers' raw data, and that data by name. Raises EOFError or DecodeError."""
     initializers: list[bytes] = []
     raw: dict[str, np.ndarray] = {}
     graphs: list[bytes] = []
@@ -68,7 +64,7 @@ def write_model(file: BinaryIO, model: onnx.ModelProto, raw: Mapping[str, np.nda
 def read_bytes(file: BinaryIO, count: int) -> np.ndarray:
     data = np.empty(count, np.uint8)
     if file.readinto(data.data) != count:  # type: ignore[attr-defined]
-        raise CutShortError
+        raise EOFError
     return data
 
 
@@ -88,7 +84,7 @@ def _read_message(file: BinaryIO, length: int, number: int, divert: Callable[[in
         count = _read_varint(file, kept) if kind == _DELIMITED else {_VARINT: 0, _FIXED64: 8, _FIXED32: 4}[kind]
         length -= len(kept) - start + count
         if length < 0:
-            raise CutShortError
+            raise EOFError
         if field == number and kind == _DELIMITED:
             del kept[start:]
             divert(count)
@@ -104,7 +100,7 @@ def _read_varint(file: BinaryIO, copy: bytearray) -> int:
     value = 0
     for shift in range(0, 70, 7):
         if not (byte := file.read(1)):
-            raise CutShortError
+            raise EOFError
         copy += byte
         value |= (byte[0] & 0x7F) << shift
         if byte[0] < 0x80:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from halfstep.model.graph import Graph, Node
 from halfstep.model.prepare.activations import recognise_activation
+from halfstep.model.prepare.branches import inline_branch, taken_branch
 from halfstep.model.prepare.checks import check_operators, with_true_outputs
 from halfstep.model.prepare.doubles import narrow_stray_doubles
 from halfstep.model.prepare.editor import Editor
@@ -20,8 +21,7 @@ def prepare(graph: Graph) -> Graph:
     """Only constants and idle nodes are removed from a graph whose opset cannot be raised."""
     graph = without_dead_nodes(graph)
     check_operators(graph)
-    editor = Editor(narrow_stray_doubles(raise_opset(graph)))
-    editor.apply(simplify)
+    editor = _simplified(narrow_stray_doubles(raise_opset(graph)))
     if editor.opset >= OPSET:
         editor.apply(_expand, domains=("", "com.microsoft"))
         for rule in (
@@ -36,6 +36,17 @@ def prepare(graph: Graph) -> Graph:
         ):
             editor.apply(rule)
     return with_true_outputs(editor.finish(), editor.known)
+
+
+def _simplified(graph: Graph) -> Editor:
+    """Each round lays open one more level of Ifs with known conditions."""
+    while True:
+        editor = Editor(graph)
+        editor.apply(simplify)
+        if not any(taken_branch(editor, node) for node in editor.finish().nodes):
+            return editor
+        editor.apply(inline_branch)
+        graph = editor.finish()
 
 
 def _expand(editor: Editor, node: Node) -> Sequence[Node] | None:

@@ -36,7 +36,7 @@ def _invalid(node: Node, problem: str) -> ModelError:
 
 
 def with_true_outputs(graph: Graph, known: Walk) -> Graph:
-    """What can be inferred overrules what is declared, and a size that depends on the data is never fixed."""
+    """A declared size becomes free if inference finds another, or if it depends on the data."""
     varying: set[str] = set()
     for node in graph.nodes:
         if node.op in _SIZED_BY_DATA or not varying.isdisjoint(node.reads):
@@ -56,7 +56,9 @@ def _true_output(spec: TensorSpec, found: PartialType | None, varies: bool) -> T
     declared = spec.shape if spec.shape is not None and len(spec.shape) == len(inferred) else (None,) * len(inferred)
     shape: list[int | str] = []
     for axis, (size, said) in enumerate(zip(inferred, declared, strict=True)):
-        if said is None or (varies and isinstance(said, int)):
-            said = free_dimension(spec.name, axis)
-        shape.append(said if size is None else size)
+        free = free_dimension(spec.name, axis)
+        if isinstance(said, int):
+            shape.append(said if size == said or (size is None and not varies) else free)
+        else:
+            shape.append((said or free) if size is None else size)
     return TensorSpec(spec.name, dtype, tuple(shape))

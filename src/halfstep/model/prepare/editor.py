@@ -33,8 +33,8 @@ class Editor:
         self._pinned = {spec.name for spec in graph.outputs} | {name for node in graph.nodes for name in node.captures}
         self._readers = Counter(name for node in graph.nodes for name in node.reads)
         self._readers.update(spec.name for spec in graph.outputs)
-        self._tensor_names = Names([*graph.producers, *graph.constants, *(spec.name for spec in graph.inputs)])
-        self._node_names = Names(node.name for node in graph.nodes)
+        self.tensor_names = Names([*graph.producers, *graph.constants, *(spec.name for spec in graph.inputs)])
+        self.node_names = Names(node.name for node in graph.nodes)
         self.constants = dict(graph.constants)
         self.opset = graph.opsets[""]
         self.known = Walk(graph, {})
@@ -88,15 +88,15 @@ class Editor:
         return float(value.item()) if value is not None and value.size == 1 and value.dtype.kind in "fiub" else None
 
     def constant(self, name: str, value: Any, dtype: Any = None) -> str:
-        name = self._tensor_names.fresh(name)
+        name = self.tensor_names.fresh(name)
         self.constants[name] = np.asarray(value, dtype, order="C")
         self.known.set_value(name, self.constants[name])
         return name
 
     def node(self, op: str, origin: Node, *inputs: str, **attributes: Any) -> Node:
         """A new node with one new output, which does part of `origin`'s work."""
-        name = self._node_names.fresh(f"{origin.name}/{op}")
-        output = self._tensor_names.fresh(f"{name}_output")
+        name = self.node_names.fresh(f"{origin.name}/{op}")
+        output = self.tensor_names.fresh(f"{name}_output")
         return Node(op, name, inputs, (output,), attributes, origins=origin.user_names)
 
     def alias(self, node: Node, sources: Sequence[str]) -> list[Node]:

@@ -29,7 +29,7 @@ def expand_fused(editor: Editor, node: Node) -> Sequence[Node] | None:
     steps = Steps(editor, node)
     replacement = steps.finish(main) if (main := expansion(editor, node, steps)) else []
     made = {name for step in replacement for name in step.outputs}
-    return replacement if main and made.issuperset(filter(editor.is_read, node.outputs)) else None
+    return replacement if main and not any(map(editor.is_read, set(node.outputs) - made)) else None
 
 
 def _gelu(editor: Editor, node: Node, steps: Steps) -> str:

@@ -44,7 +44,7 @@ def expand_quantised(editor: Editor, node: Node) -> Sequence[Node] | None:
 
     steps = Steps(editor, node)
     channel_axis = 0 if op == "Conv" or node.attributes.get("transB") else 1 if op == "Gemm" else -1
-    floats = [_convert(editor, steps, "DequantizeLinear", *operand, channel_axis) for operand in operands]
+    floats = [_convert(editor, steps, "DequantizeLinear", x, scale, zero, channel_axis) for x, scale, zero in operands]
     if op in _BIAS_POSITIONS and (bias := inputs[_BIAS_POSITIONS[op]]):
         scale = editor.constants[operands[0][1]].ravel() * editor.constants[operands[1][1]].ravel()
         scale = scale * np.float32(node.attributes.get("alpha", 1))

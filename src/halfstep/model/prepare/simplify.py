@@ -28,7 +28,14 @@ def simplify(editor: Editor, node: Node) -> Sequence[Node] | None:
         if (source := editor.sole_producer(node.inputs[0])) and len(source.outputs) == 1:
             return [replace(source, outputs=node.outputs[:1])]
         return [replace(node, op="Identity", inputs=node.inputs[:1], outputs=node.outputs[:1], attributes={})]
-    return None
+    return _with_scalar_bounds(editor, node) if node.op == "Range" else None
+
+
+def _with_scalar_bounds(editor: Editor, node: Node) -> list[Node] | None:
+    """ONNX Runtime runs a Range on vectors of one element, but refuses to load one whose vectors are constants."""
+    vectors = [name for name in node.inputs if name in editor.constants and editor.constants[name].shape == (1,)]
+    scalars = {name: editor.constant(f"{name}/scalar", editor.constants[name].reshape(())) for name in vectors}
+    return [replace(node, inputs=tuple(scalars.get(name, name) for name in node.inputs))] if scalars else None
 
 
 def _is_foldable(editor: Editor, node: Node) -> bool:

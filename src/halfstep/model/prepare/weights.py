@@ -43,6 +43,8 @@ def fold_scale_and_shift(editor: Editor, node: Node) -> Sequence[Node] | None:
     if operand not in editor.constants or not (layer := _float_layer(editor, source)):
         return None
     value, rank = editor.constants[operand], editor.constants[layer.inputs[1]].ndim
+    if editor.rank(source) not in (rank, None):
+        return None
     shape = (1,) * (rank - value.ndim) + value.shape
     if len(shape) != rank or shape[1] != value.size:
         return None
@@ -69,6 +71,7 @@ def _rescaled(editor: Editor, layer: Node, last: Node, scale: np.ndarray, shift:
     """`layer * scale + shift` as one node, unless that would overflow or add channels."""
     weight = editor.constants[layer.inputs[1]]
     groups = layer.attributes.get("group", 1)
+    view: np.ndarray
     if layer.op == "ConvTranspose":  # [inputs, outputs / groups, ...]
         view = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
         layout = (groups, 1, weight.shape[1], 1)

@@ -1,0 +1,102 @@
+import ml_dtypes
+import numpy as np
+import onnx
+import onnx.parser
+import pytest
+
+from halfstep.errors import DataError, ModelError
+from halfstep.model.feeds import check_feed
+from halfstep.model.load import load_model
+from halfstep.model.onnxruntime import Session, subgraph
+from halfstep.model.proto import to_proto
+from halfstep.model.shapes import infer
+from tests.models import Net, relative_error, run_onnxruntime
+
+
+def test_any_tensor_can_be_an_output_and_any_part_a_graph():
+    net = Net()
+    product = net.MatMul(net.input("x", ["n", 256]), net.weight(256, 256, name="w"))
+    y = net.Add(product, net.input("other", [1]))
+    graph, x = net.graph(y), net.feed()["x"]
+    found = Session(graph, [product, "x", "w"]).run({"x": x})
+    assert relative_error(found[product], found["x"] @ found["w"]) < 1e-5
+    part = subgraph(graph, graph.nodes[1:], {product: np.float32}, [y], {"other": np.float32([2])})
+    assert Session(part).run({product: np.float32([1, 2])})[y].tolist() == [3, 4]
+
+
+def test_bfloat16_goes_in_and_out():
+    net = Net()
+    weight = net.random.standard_normal((300, 300)).astype(ml_dtypes.bfloat16)
+    total = net.Add(net.Cast(net.input("x", [300], ml_dtypes.bfloat16), to=1), net.Cast(weight, to=1))
+    y = net.Cast(total, to=onnx.TensorProto.BFLOAT16)
+    feed = net.feed()
+    actual = Session(net.graph(y)).run(feed)[y]
+    assert actual.dtype == ml_dtypes.bfloat16
+    assert np.array_equal(actual, feed["x"] + weight)
+
+
+def test_integer_sums_do_not_saturate():
+    net = Net()
+    x = net.DequantizeLinear(net.input("x", [1, 64], np.uint8), 1.0, np.uint8(0))
+    product = net.MatMul(x, net.DequantizeLinear(np.full((64, 16), 127, np.int8), 1.0, np.int8(0)))
+    y = net.QuantizeLinear(product, 64.0 * 255, np.uint8(0))
+    assert Session(net.graph(y)).run({"x": np.full((1, 64), 255, np.uint8)})[y].tolist() == [[127] * 16]
+
+
+def test_sequences_optionals_and_strings():
+    graph = load_model(
+        onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 21]>
+        g (seq(float[n]) items, optional(float[1]) maybe, string[1] word) => (seq(float[n]) rest, bool has, string[1] two) {
+            rest = SequenceErase(items)
+            has = OptionalHasElement(maybe)
+            two = StringConcat(word, word)
+        }""")
+    )
+    feed = check_feed(graph.inputs, {"items": [np.float32([1]), np.float32([2, 3])], "word": ["ab"]})
+    found = Session(graph).run(feed)
+    assert (found["rest"], found["has"], found["two"]) == ([1], False, ["abab"])
+
+
+def test_failures_are_ours_and_name_the_node(capfd):
+    net = Net()
+    with pytest.raises(ModelError, match="Nothing can run node 'culprit'"):
+        Session(net.graph(net.Det(net.input("x", [2, 2], np.complex64), name="culprit")))
+    net = Net()
+    session = Session(net.graph(net.Gather([1.0], net.input("x", [1], np.int64), name="lookup")))
+    with pytest.raises(DataError, match="lookup"):
+        session.run({"x": np.array([5])})
+    assert capfd.readouterr() == ("", "")
+
+
+def sample_by_definition(value, sizes, starts, locations, weights):
+    result = np.zeros((*weights.shape[:3], value.shape[3]))
+    for n, q, m, level, p in np.ndindex(weights.shape):
+        height, width = sizes[level]
+        x, y = locations[n, q, m, level, p] * (width, height) - 0.5
+        for row, column in np.ndindex(height, width):
+            share = max(0, 1 - abs(row - y)) * max(0, 1 - abs(column - x)) * weights[n, q, m, level, p]
+            result[n, q, m] += share * value[n, starts[level] + row * width + column, m]
+    return result
+
+
+@pytest.mark.parametrize("domain", ["nvidia", ""])
+def test_the_deformable_attention_plugin_stays_one_node_and_runs_anywhere(domain):
+    net, sizes, starts = Net(opset=12), np.int32([[3, 4], [2, 1]]), np.int32([0, 12])
+    inputs = (
+        net.input("v", ["n", 14, 2, 3]),
+        sizes,
+        starts,
+        net.input("l", ["n", 5, 2, 2, 4, 2]),
+        net.input("w", ["n", 5, 2, 2, 4]),
+    )
+    y = net.MultiscaleDeformableAttnPlugin_TRT(*inputs, domain=domain, version="1", namespace="")
+    feed = net.feed()
+    feed["l"] = feed["l"] * 0.4 + 0.5
+    model = to_proto(net.graph(y))
+    onnx.checker.check_model(model, full_check=True)
+    graph = load_model(model)
+    assert [node.op for node in graph.nodes] == ["MultiscaleDeformableAttnPlugin_TRT"]
+    assert infer(graph, {name: value.shape for name, value in feed.items()}).types[y].shape == (2, 5, 2, 3)
+    expected = sample_by_definition(feed["v"], sizes, starts, feed["l"], feed["w"])
+    for outputs in (Session(graph).run(feed), run_onnxruntime(model, feed)):
+        assert relative_error(outputs[y], expected) < 1e-5
