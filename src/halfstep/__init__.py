@@ -1,0 +1,59 @@
+"""Halfstep compiles ONNX models into engines, and measures that they are faster and still right."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
+from halfstep.errors import DataError, DeviceError, HalfstepError, ModelError, OutputError, UsageError
+
+if TYPE_CHECKING:
+    from halfstep.api.bench import bench
+    from halfstep.api.build import build
+    from halfstep.api.eval import eval
+    from halfstep.api.inspect import inspect
+    from halfstep.api.load import load
+    from halfstep.api.optimize import optimize
+    from halfstep.api.run import run
+    from halfstep.engine.engine import Engine
+    from halfstep.findings import Finding
+    from halfstep.report.results import BenchResult, EvalResult, InspectResult, OptimizeResult, RunResult
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BenchResult",
+    "DataError",
+    "DeviceError",
+    "Engine",
+    "EvalResult",
+    "Finding",
+    "HalfstepError",
+    "InspectResult",
+    "ModelError",
+    "OptimizeResult",
+    "OutputError",
+    "RunResult",
+    "UsageError",
+    "bench",
+    "build",
+    "eval",
+    "inspect",
+    "load",
+    "optimize",
+    "run",
+]
+
+if not TYPE_CHECKING:  # Hidden from type checkers, which would otherwise accept any name.
+
+    def __getattr__(name):
+        """Import on first use, so that `import halfstep` loads nothing heavy."""
+        if name not in __all__:
+            raise AttributeError(f"module 'halfstep' has no attribute {name!r}")
+        if name.endswith("Result"):
+            module = "report.results"
+        else:
+            module = {"Engine": "engine.engine", "Finding": "findings"}.get(name, f"api.{name}")
+        globals()[name] = getattr(_import_module(f"halfstep.{module}"), name)
+        return globals()[name]
+
+    def __dir__():
+        return [*__all__, "__version__"]

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -35,8 +35,8 @@ class _Bars:
         self._bars.start()
         return self._bars.add_task(description, total=total)
 
-    def advance(self, task: Any) -> None:
-        self._bars.advance(task)
+    def advance(self, task: Any, amount: int) -> None:
+        self._bars.advance(task, amount)
 
     def end(self, task: Any) -> None:
         self._bars.remove_task(task)
@@ -57,8 +57,8 @@ class _Log:
     def begin(self, description: str, total: int | None) -> Any:
         return {"description": description, "total": total, "done": 0}
 
-    def advance(self, task: Any) -> None:
-        task["done"] += 1
+    def advance(self, task: Any, amount: int) -> None:
+        task["done"] += amount
         if time.monotonic() - self._printed_at >= _LOG_EVERY_S:
             self._printed_at = time.monotonic()
             of_total = f" of {task['total']}" if task["total"] else ""
@@ -85,8 +85,10 @@ def shown() -> Iterator[None]:
         display.close()
 
 
-def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
-    """Yield `items`, counting each as done when the next is asked for."""
+def track(
+    items: Iterable[Item], description: str, total: int | None = None, size: Callable[[Item], int] = lambda _: 1
+) -> Iterator[Item]:
+    """Yield `items`, counting the `size` of each as done when the next is asked for."""
     display = _display.get()
     if display is None:
         yield from items
@@ -97,7 +99,7 @@ def track(items: Iterable[Item], description: str, total: int | None = None) -> 
     try:
         for item in items:
             yield item
-            display.advance(task)
+            display.advance(task, size(item))
     finally:
         display.end(task)
 

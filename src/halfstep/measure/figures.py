@@ -77,6 +77,8 @@ class AccuracyComparison:
     budget: Budget | None
     agreement: float | None
     """For a classifier, the per cent of samples on which both pick the same class."""
+    non_finite: int
+    """Samples on which this engine gives NaN or infinity where the baseline gives a number."""
     divergence: float
     """The worst output channel's RMS error, in per cent of the baseline's RMS."""
     mean_divergence: float

@@ -12,6 +12,7 @@ from halfstep.measure.verdicts import Interval, shrinking
 _TAIL = 0.025
 _Z = float(ndtri(1 - _TAIL))
 _BISECTIONS = 50
+_MIN_RESAMPLED = 10
 
 
 @dataclass(frozen=True)
@@ -45,22 +46,18 @@ def mcnemar(gained: int, lost: int) -> float:
 
 
 def change_from_bootstrap(estimate: float, replicates: np.ndarray, samples: int) -> Change:
-    """A percentile interval, and the p-value that agrees with it.
-
-    Resampling cannot see what the samples lack, so the interval is never narrower than that of a hit rate on which
-    the engines never differed.
-    """
+    """A percentile interval, and the p-value that agrees with it. A handful of samples shows nothing."""
     ordered = np.sort(replicates)
     tail = math.ceil(_TAIL * len(ordered))
-    resampled = shrinking(estimate, (float(ordered[tail - 1]), float(ordered[-tail])), samples)
-    unseen = change_in_hits(0, 0, samples)
+    low, high = min(float(ordered[tail - 1]), estimate), max(float(ordered[-tail]), estimate)
+    resampled = shrinking(estimate, (low, high), samples)
 
     def interval_at(count: int) -> Interval:
-        (low, high), (least_below, least_above) = resampled(count), unseen.interval_at(count)
-        return min(low, estimate + least_below), max(high, estimate + least_above)
+        return resampled(count) if count >= _MIN_RESAMPLED else (-100.0, 100.0)
 
-    p_value = min(1.0, 2 * float(min(np.mean(replicates <= 0), np.mean(replicates >= 0))))
-    return Change(estimate, max(p_value, 1 / len(replicates)), samples, interval_at)
+    beyond_zero = max(min(int(np.sum(replicates <= 0)), int(np.sum(replicates >= 0))), 1)
+    p_value = min(1.0, 2 * beyond_zero / len(replicates)) if samples >= _MIN_RESAMPLED else 1.0
+    return Change(estimate, p_value, samples, interval_at)
 
 
 def resampling_weights(samples: int, replicates: int, seed: int) -> np.ndarray:

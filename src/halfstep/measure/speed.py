@@ -59,7 +59,8 @@ def _block_interval(values: np.ndarray) -> tuple[float, float]:
     blocks = np.array([np.median(block) for block in np.array_split(values, min(_BLOCKS, len(values) // _MIN_BLOCK))])
     deviations = blocks - blocks.mean()
     squares = float(deviations @ deviations)
-    correlation = float(np.clip(deviations[1:] @ deviations[:-1] / squares, 0, _MAX_CORRELATION)) if squares else 0.0
+    observed = float(deviations[1:] @ deviations[:-1]) / squares if squares else 0.0
+    correlation = min(max(observed + 1 / len(blocks), 0), _MAX_CORRELATION)  # Centring biases it by that much.
     variance = squares / (len(blocks) - 1) / len(blocks) * (1 + correlation) / (1 - correlation)
     return float(blocks.mean()), float(stdtrit(len(blocks) - 1, 0.975)) * math.sqrt(variance)
 

@@ -48,6 +48,10 @@ class InspectResult(Profile, Result):
     """What `optimize` measured when it chose this engine."""
 
 
+class BuildResult(InspectResult):
+    """The layers of an engine that was just written, untimed."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class RunResult(Result):
     samples: int

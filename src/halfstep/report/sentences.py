@@ -63,7 +63,8 @@ def optimize_verdict(result: OptimizeResult) -> str:
     baseline, *rivals = result.candidates
     chosen = next(candidate for candidate in result.candidates if candidate.name == result.chosen)
     if not (chosen.bench and chosen.eval):
-        return f"Keep {baseline.name}: {baseline.reason}." + "".join(f" {r.name} {r.reason}." for r in rivals)
+        details = "; ".join(f"{rival.name} {rival.reason}" for rival in rivals)
+        return f"Keep {baseline.name}: {baseline.reason}{f' ({details})' if details else ''}."
     proof = "met" if result.budget == "met" else "unproven: the estimate is inside it, but the interval is not"
     return (
         f"Ship {chosen.name}: it is {chosen.bench.speedup:.2f}x as fast as {baseline.name}, and "
@@ -71,13 +72,15 @@ def optimize_verdict(result: OptimizeResult) -> str:
     )
 
 
-def inspect_verdict(result: InspectResult) -> str:
+def inspect_verdict(result: InspectResult, subject: str) -> str:
     precisions = Counter(layer.precision for layer in result.layers)
-    split = ", ".join(f"{count} in {precision}" for precision, count in precisions.most_common())
+    split = ", ".join(
+        f"{count if len(precisions) > 1 else 'all'} in {precision}" for precision, count in precisions.most_common()
+    )
     segments = sum(layer.backend == "onnxruntime" for layer in result.layers)
     return (
-        f"{result.name} is built for {result.precision} and runs on {target_text(result.device, result.threads)} as "
-        f"{counted(len(result.layers), 'layer')}{f': {split}' if split else ''}."
+        f"{subject} is built for {result.precision} and runs on {target_text(result.device, result.threads)} as "
+        f"{counted(len(result.layers), 'layer')}{f', {split}' if split else ''}."
         + (f" ONNX Runtime runs {segments} of them." if segments else "")
     )
 

@@ -8,7 +8,16 @@ from rich.text import Text
 
 from halfstep.measure.figures import AccuracyComparison, EngineSpeed, LayerFigures, Profile, SpeedComparison
 from halfstep.report import sentences, widgets
-from halfstep.report.results import BenchResult, EvalResult, InspectResult, OptimizeResult, Result, RunResult, Tensor
+from halfstep.report.results import (
+    BenchResult,
+    BuildResult,
+    EvalResult,
+    InspectResult,
+    OptimizeResult,
+    Result,
+    RunResult,
+    Tensor,
+)
 from halfstep.report.sentences import METRIC_NAMES, counted, figure, points, shape_text, shapes_text, target_text
 from halfstep.report.widgets import headline, table, text, verdict
 
@@ -19,12 +28,6 @@ _SLOWEST_SHOWN = 5
 
 def terminal_text(result: Result) -> str:
     return widgets.render([*_blocks(result), *map(widgets.finding_block, result.findings)])
-
-
-def build_text(result: InspectResult) -> str:
-    """What `inspect` says, less the layers."""
-    written = headline([f"Wrote {result.name}.", sentences.inspect_verdict(result)])
-    return widgets.render([written, _interface(result), *map(widgets.finding_block, result.findings)])
 
 
 @singledispatch
@@ -40,8 +43,14 @@ def _run(result: RunResult) -> Blocks:
 
 
 @_blocks.register
+def _build(result: BuildResult) -> Blocks:
+    yield headline([f"Wrote {result.name}.", sentences.inspect_verdict(result, "It")])
+    yield _interface(result)
+
+
+@_blocks.register
 def _inspect(result: InspectResult) -> Blocks:
-    yield headline([sentences.inspect_verdict(result)])
+    yield headline([sentences.inspect_verdict(result, result.name)])
     yield _interface(result)
     if result.layers:
         yield _layer_table(f"Layers at {shapes_text(result.shapes)}", result.layers)
@@ -84,7 +93,7 @@ def _eval(result: EvalResult) -> Blocks:
         yield _accuracy_table(caption, scores, [None, *result.comparisons])
     if result.comparisons and result.engines[0].metrics:
         rows = [[each.name, _per_cent(each.agreement), f"{figure(each.divergence)}%"] for each in result.comparisons]
-        yield table(f"Outputs against {result.engines[0].name}", ["Engine", ">Same class", ">Worst channel"], rows)
+        yield table(f"Outputs against {result.engines[0].name}", ["Engine", ">Agreement", ">Worst channel"], rows)
 
 
 @_blocks.register
@@ -95,7 +104,8 @@ def _optimize(result: OptimizeResult) -> Blocks:
     yield _speed_table(caption, [(each.name, each.median_ms) for each in candidates], [c.bench for c in candidates])
     scores = [(each.name, dict(list(each.metrics.items())[:1])) for each in candidates]
     caption = f"Accuracy on {counted(result.samples, 'held-out sample')}"
-    yield _accuracy_table(caption, scores, [each.eval for each in candidates])
+    if candidates[0].metrics or len(candidates) > 1:
+        yield _accuracy_table(caption, scores, [each.eval for each in candidates])
     notes = [
         f"{each.name} was calibrated by {each.calibrator} on {counted(result.calibration_samples, 'other sample')}."
         for each in candidates
@@ -130,10 +140,12 @@ def _accuracy_table(
     caption: str, scores: Sequence[tuple[str, Mapping[str, float]]], comparisons: Sequence[AccuracyComparison | None]
 ) -> RenderableType:
     metrics = [">" + METRIC_NAMES.get(name, name).replace("top", "Top") for name in scores[0][1]]
-    changes = [">Change", ">95% interval", ">p"] if metrics else [">Worst channel", ">95% interval", ">Same class"]
+    caption += "" if metrics else f", against {scores[0][0]} for want of labels"
+    changes = [">Change", ">95% interval", ">p"] if metrics else [">Worst channel", ">95% interval", ">Agreement"]
     rows = [
         [name, *map(_per_cent, values.values()), *(_change_cells(each) if each else [])]
         for (name, values), each in zip(scores, comparisons, strict=True)
+        if values or each
     ]
     return table(caption, ["Engine", *metrics, *changes, "Verdict", "Budget"], rows)
 

@@ -1,0 +1,134 @@
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Unpack
+
+from halfstep.api.checks import check_amount, check_count, check_gate
+from halfstep.api.options import Options, Shapes, parse_shapes
+from halfstep.api.samples import Data, find_task, first_feed, shapes_of
+from halfstep.api.sources import EngineLike, Source, read_sources
+from halfstep.data.batching import batching_of
+from halfstep.data.open import open_data
+from halfstep.data.tasks import Task
+from halfstep.errors import DataError, ModelError, UsageError
+from halfstep.findings import Finding
+from halfstep.measure.benchmark import engine_speed, time_entrants
+from halfstep.measure.entrants import Entrant, paired_names
+from halfstep.measure.profile import time_layers
+from halfstep.measure.speed import MIN_ROUNDS, compare_speed, find_instability
+from halfstep.measure.synthetic import synthetic_feed
+from halfstep.measure.verdicts import TIME_MARGIN, passes
+from halfstep.model.graph import Feed, Graph, Shape
+from halfstep.model.shapes import default_shapes
+from halfstep.report.ranking import about, ranked
+from halfstep.report.results import BenchResult
+from halfstep.report.sentences import shapes_text
+
+_PROFILE_REPEATS = 10
+
+
+def bench(
+    *engines: EngineLike,
+    min_speedup: float | None = None,
+    strict: bool = False,
+    margin: float = TIME_MARGIN,
+    rounds: int | None = None,
+    data: Data = None,
+    batch: int | None = None,
+    shapes: Shapes | None = None,
+    task: str | None = None,
+    device: str | None = None,
+    threads: int | None = None,
+    seed: int = 0,
+    **options: Unpack[Options],
+) -> BenchResult:
+    """Time the engines in interleaved rounds, and judge each against the first. A missed speed-up clears `passed`."""
+    check_gate("--min-speedup", min_speedup, strict, len(engines))
+    check_amount("--margin", margin)
+    check_count("--rounds", rounds, MIN_ROUNDS)
+    check_count("--batch", batch)
+    check_count("--seed", seed, 0)
+    given = parse_shapes("--shapes", shapes)
+    if given and (data is not None or batch):
+        raise UsageError(
+            f"--shapes and {'--batch' if batch else '--data'} both set the inputs' sizes. Give one of them."
+        )
+    sources = read_sources(engines, device, threads, options)
+    found_task = find_task(task, options, sources)
+    feeds: Sequence[Feed]
+    if data is None:
+        feeds = [synthetic_feed(each.file.graph, _shapes(each, sources, given, batch), seed) for each in sources]
+    else:
+        feeds = _real_feeds(sources, data, found_task, batch)
+    entrants = [
+        Entrant(each.name, each.open_tuned(shapes_of(feed), seed)) for each, feed in zip(sources, feeds, strict=True)
+    ]
+    try:
+        timings = time_entrants(entrants, feeds, rounds)
+    except (DataError, ModelError) as error:
+        if data is None:
+            raise type(error)(
+                f"{error} The inputs were made up: give --shapes, or real samples with --data."
+            ) from error
+        raise
+    findings, speeds = [*_different_shapes(entrants, feeds), *find_instability(timings)], []
+    for entrant, feed, timing in zip(entrants, feeds, timings, strict=True):
+        profile, found = time_layers(entrant.engine, feed, _PROFILE_REPEATS)
+        speeds.append(engine_speed(entrant, feed, timing, profile))
+        findings += about(entrant.name, found) if len(entrants) > 1 else found
+    comparisons = tuple(
+        compare_speed((entrants[0].name, entrant.name), timings[0], timing, margin, min_speedup)
+        for entrant, timing in zip(entrants[1:], timings[1:], strict=True)
+    )
+    return BenchResult(
+        engines=tuple(speeds),
+        comparisons=comparisons,
+        rounds=len(timings[0].rounds),
+        margin=margin,
+        min_speedup=min_speedup,
+        passed=all(passes(comparison.budget, strict) for comparison in comparisons),
+        findings=ranked(findings),
+    )
+
+
+def _real_feeds(sources: Sequence[Source], data: Data, task: Task | None, batch: int | None) -> list[Feed]:
+    inputs = sources[0].file.graph.inputs
+    feed = first_feed(open_data(data, inputs, task=task), batch)
+    pairings = [paired_names(inputs, source.file.graph.inputs) for source in sources]
+    return [{ours: feed[theirs] for theirs, ours in names.items()} for names in pairings]
+
+
+def _shapes(
+    source: Source, rivals: Sequence[Source], given: Mapping[str, Shape], batch: int | None
+) -> dict[str, Shape]:
+    """Those given, or else the first that any of the engines was tuned for and this one accepts."""
+    graph = source.file.graph
+    if given:
+        return default_shapes(graph, given)
+    for tuned in filter(None, (rival.file.metadata.shapes for rival in rivals)):
+        with suppress(DataError):
+            return _with_batch(graph, default_shapes(graph, tuned), batch)
+    return _with_batch(graph, default_shapes(graph, {}), batch)
+
+
+def _with_batch(graph: Graph, shapes: dict[str, Shape], batch: int | None) -> dict[str, Shape]:
+    batching = batching_of(graph.inputs)
+    if batch is None or batch == batching.fixed:
+        return shapes
+    if batching.fixed:
+        raise UsageError(f"The model's batch is fixed at {batching.fixed}. Leave out --batch, or export a free batch.")
+    resized = {
+        name: tuple(batch if axis == batching.axes[name] else size for axis, size in enumerate(shape))
+        for name, shape in shapes.items()
+    }
+    return default_shapes(graph, resized)
+
+
+def _different_shapes(entrants: Sequence[Entrant], feeds: Sequence[Feed]) -> list[Finding]:
+    sizes = [sorted(shapes_of(feed).values()) for feed in feeds]
+    if all(each == sizes[0] for each in sizes):
+        return []
+    listed = "; ".join(
+        f"{each.name} {shapes_text(shapes_of(feed))}" for each, feed in zip(entrants, feeds, strict=True)
+    )
+    message = f"The engines were timed on inputs of different sizes ({listed})."
+    return [Finding("different-shapes", message, "Compare their throughput, or build them for the same shapes.")]

@@ -1,0 +1,63 @@
+"""Cheap checks of options, made before any long work."""
+
+import math
+import numbers
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+from halfstep.errors import OutputError, UsageError
+
+FilePath = str | os.PathLike[str]
+
+
+def check_output(path: FilePath | None, *in_use: object) -> None:
+    """Refuse a path that cannot be written, or that is one of the files `in_use`."""
+    if path is None:
+        return
+    target = Path(os.path.realpath(path))
+    try:
+        problem = _obstacle(target)
+    except OSError as error:
+        problem = error.strerror
+    used = {Path(os.path.realpath(other)) for other in in_use if isinstance(other, str | os.PathLike)}
+    if not problem and target in used and not target.is_char_device():
+        problem = "this command also uses that file for something else"
+    if problem:
+        raise OutputError(f"Cannot write {path}: {problem}. Choose another path.")
+
+
+def check_count(option: str, value: object, least: int = 1) -> None:
+    if value is not None and not (isinstance(value, numbers.Integral) and int(value) >= least):
+        raise UsageError(f"{option} must be a whole number of at least {least}, not {value!r}.")
+
+
+def check_amount(option: str, value: object, *, zero: bool = True) -> None:
+    if value is None:
+        return
+    if not (isinstance(value, numbers.Real) and math.isfinite(value) and (float(value) > 0 or (zero and value == 0))):
+        raise UsageError(f"{option} must be a number {'of 0 or more' if zero else 'above 0'}, not {value!r}.")
+
+
+def check_choice(option: str, value: str | None, choices: Collection[str]) -> None:
+    if value is not None and value not in choices:
+        raise UsageError(f"{option} cannot be {value!r}. Choose from {', '.join(choices)}.")
+
+
+def check_gate(option: str, threshold: float | None, strict: bool, engines: int) -> None:
+    """A gate with nothing to judge would pass silently."""
+    check_amount(option, threshold)
+    if strict and threshold is None:
+        raise UsageError(f"--strict has nothing to check. Add {option}.")
+    if threshold is not None and engines < 2:
+        raise UsageError(f"{option} judges engines against the first. Give the baseline and at least one more.")
+
+
+def _obstacle(target: Path) -> str | None:
+    if target.is_dir():
+        return "it is a folder"
+    if target.is_char_device() or target.is_fifo():
+        return None
+    if not target.parent.is_dir():
+        return f"the folder {target.parent} does not exist"
+    return None if os.access(target.parent, os.W_OK | os.X_OK) else "its folder is read-only"

@@ -1,0 +1,52 @@
+from typing import Any, Unpack
+
+from halfstep.api.checks import check_amount, check_count, check_gate
+from halfstep.api.options import Options
+from halfstep.api.samples import Data, find_task
+from halfstep.api.sources import EngineLike, read_sources
+from halfstep.data.open import open_data
+from halfstep.errors import UsageError
+from halfstep.measure.entrants import Entrant
+from halfstep.measure.evaluation import Scoring, evaluate, has_metric
+from halfstep.measure.verdicts import ACCURACY_MARGIN, passes
+from halfstep.report.ranking import ranked
+from halfstep.report.results import EvalResult
+
+
+def eval(
+    *engines: EngineLike,
+    data: Data,
+    labels: Any = None,
+    max_drop: float | None = None,
+    strict: bool = False,
+    margin: float = ACCURACY_MARGIN,
+    batch: int | None = None,
+    task: str | None = None,
+    device: str | None = None,
+    threads: int | None = None,
+    seed: int = 0,
+    **options: Unpack[Options],
+) -> EvalResult:
+    """Score the engines on the same samples, and judge each against the first. A missed budget clears `passed`."""
+    check_gate("--max-drop", max_drop, strict, len(engines))
+    check_amount("--margin", margin)
+    check_count("--batch", batch)
+    check_count("--seed", seed, 0)
+    sources = read_sources(engines, device, threads, options)
+    found_task = find_task(task, options, sources)
+    dataset = open_data(data, sources[0].file.graph.inputs, labels=labels, task=found_task)
+    entrants = [Entrant(source.name, source.open()) for source in sources]
+    if len(entrants) == 1 and not has_metric(entrants[0], dataset, found_task):
+        cause = "labels that do not fit its outputs" if dataset.labelled else "no labels"
+        raise UsageError(f"One engine and {cause} leave nothing to score. Give --labels, or a second engine.")
+    evaluation = evaluate(entrants, dataset, Scoring(found_task, batch, margin, max_drop, seed))
+    return EvalResult(
+        samples=evaluation.samples,
+        duplicates=evaluation.duplicates,
+        engines=evaluation.engines,
+        comparisons=evaluation.comparisons,
+        margin=margin,
+        max_drop=max_drop,
+        passed=all(passes(comparison.budget, strict) for comparison in evaluation.comparisons),
+        findings=ranked(evaluation.findings),
+    )

@@ -1,0 +1,87 @@
+"""Options that several functions share, and their text forms."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
+from pathlib import Path
+from typing import Any, TypedDict
+
+from halfstep.api.checks import FilePath, check_output
+from halfstep.engine.target import Target
+from halfstep.errors import UsageError
+from halfstep.model.graph import Shape
+
+Shapes = Mapping[str, Sequence[int]] | str | Sequence[str]
+LayerPrecision = Mapping[str, str] | str | Sequence[str]
+
+_NAMED_SHAPE = re.compile(r"\s*(.+?):(\d+(?:[xX]\d+)*)\s*(?:,|$)", re.ASCII)
+"""The shape follows the last colon, since names such as `input:0` hold colons too."""
+
+
+class TargetOptions(TypedDict, total=False):
+    timing_cache: FilePath | None
+    min_segment_size: int
+    no_fallback: bool
+
+
+class Options(TargetOptions, total=False):
+    """The target's options, and those that override a task's preprocessing."""
+
+    resize: int | Sequence[int] | str | None
+    crop: int | Sequence[int] | str | None
+    letterbox: bool | None
+    mean: float | Sequence[float] | str | None
+    std: float | Sequence[float] | str | None
+    channel_order: str | None
+    layout: str | None
+
+
+def make_target(device: str | None, threads: int | None, options: TargetOptions, known: Any = Options) -> Target:
+    """Also refuses any keyword that the `known` options lack."""
+    if unknown := sorted(options.keys() - known.__optional_keys__):
+        raise UsageError(f"There is no option {unknown[0]!r}. Check its spelling.")
+    cache = options.get("timing_cache")
+    if cache is not None and not Path(cache).is_file():
+        check_output(cache)
+    return Target(
+        device="cpu" if device is None else device,
+        threads=threads,
+        timing_cache=None if cache is None else Path(cache),
+        min_segment_size=options.get("min_segment_size", 1),
+        fallback=not options.get("no_fallback", False),
+    )
+
+
+def parse_shapes(option: str, given: Shapes | None) -> dict[str, Shape]:
+    if not isinstance(given, Mapping):
+        given = dict(pair for text in _texts(given) for pair in _shapes_in(option, text))
+    for name, shape in given.items():
+        if not isinstance(shape, Iterable) or not all(isinstance(size, Integral) and int(size) >= 0 for size in shape):
+            raise UsageError(f"{option} gives '{name}' the shape {shape!r}. Give whole numbers, such as (1, 128).")
+    return {name: tuple(map(int, shape)) for name, shape in given.items()}
+
+
+def parse_layer_precision(given: LayerPrecision | None) -> dict[str, str]:
+    if isinstance(given, Mapping):
+        return dict(given)
+    overrides: dict[str, str] = {}
+    for text in _texts(given):
+        pattern, _, precision = text.rpartition("=")
+        if not pattern:
+            raise UsageError(f"--layer-precision cannot be {text!r}. Write PATTERN=PRECISION, such as 'head*=fp32'.")
+        overrides.pop(pattern, None)  # The last one given wins, so it must come last.
+        overrides[pattern] = precision.strip().lower()
+    return overrides
+
+
+def _texts(given: str | Sequence[str] | None) -> list[str]:
+    return [given] if isinstance(given, str) else [str(each) for each in given or ()]
+
+
+def _shapes_in(option: str, text: str) -> Iterable[tuple[str, Shape]]:
+    start = 0
+    while start < len(text) or not start:
+        if not (match := _NAMED_SHAPE.match(text, start)):
+            raise UsageError(f"{option} cannot be {text!r}. Write NAME:SHAPE, such as images:1x3x224x224.")
+        yield match[1].strip("'\""), tuple(map(int, match[2].lower().split("x")))
+        start = match.end()

@@ -1,0 +1,121 @@
+import os
+import tempfile
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from itertools import islice
+from typing import IO, Unpack
+
+import numpy as np
+
+from halfstep import progress
+from halfstep.api.checks import FilePath, check_count, check_output
+from halfstep.api.options import Options
+from halfstep.api.samples import Data, find_task
+from halfstep.api.sources import EngineLike, read_sources
+from halfstep.data.open import open_data
+from halfstep.data.outputs import run_dataset
+from halfstep.errors import OutputError
+from halfstep.files import atomic_write
+from halfstep.findings import Finding
+from halfstep.report.results import RunResult, Tensor
+
+_SPOOL_BYTES = 16 << 20
+
+Array = tuple[Tensor, Iterator[np.ndarray]]
+"""What an array will be, and its pieces along the first axis."""
+
+
+def run(
+    engine: EngineLike,
+    input: Data,
+    output: FilePath | None = None,
+    *,
+    batch: int | None = None,
+    task: str | None = None,
+    device: str | None = None,
+    threads: int | None = None,
+    **options: Unpack[Options],
+) -> RunResult:
+    """Run every sample. The stacked outputs go to the .npz file `output`, or without one into the result."""
+    check_output(output, engine, input)
+    check_count("--batch", batch)
+    (source,) = read_sources([engine], device, threads, options)
+    dataset = open_data(input, source.file.graph.inputs, task=find_task(task, options, [source]))
+    opened = source.open()
+    with ExitStack() as files:
+        columns = {
+            spec.name: _Column(spec.name, files.enter_context(tempfile.SpooledTemporaryFile(_SPOOL_BYTES)))
+            for spec in opened.outputs
+        }
+        batches = run_dataset(opened.run, dataset, batch)
+        for each, outputs in progress.track(batches, "Running", len(dataset), lambda done: done[0].count):
+            for name, value in outputs.items():
+                columns[name].add(np.asarray(value), each.count)
+        arrays = {tensor.name: (tensor, pieces) for column in columns.values() for tensor, pieces in column.arrays()}
+        if output is not None:
+            _write_npz(output, arrays)
+        stacked = {name: np.concatenate(list(pieces)) for name, (_, pieces) in arrays.items() if output is None}
+    return RunResult(
+        samples=len(dataset),
+        output=None if output is None else os.fspath(output),
+        arrays=tuple(tensor for tensor, _ in arrays.values()),
+        outputs=stacked,
+        findings=tuple(_ragged(name) for name in columns if name not in arrays),
+    )
+
+
+class _Column:
+    """One output's values, kept on disk so that memory does not grow with the data."""
+
+    def __init__(self, name: str, spool: IO[bytes]) -> None:
+        self._name, self._spool = name, spool
+        self._pieces: list[tuple[tuple[int, ...], np.dtype]] = []
+        self._has_rows = True
+
+    def add(self, value: np.ndarray, samples: int) -> None:
+        value = value.astype(str) if value.dtype.hasobject else value
+        value = value if value.dtype.kind != "V" else value.astype(np.float32)  # .npy has no bfloat16 or float8.
+        self._has_rows &= value.shape[:1] == (samples,)
+        self._pieces.append((value.shape, value.dtype))
+        try:
+            self._spool.write(value.tobytes())
+        except OSError as error:
+            raise OutputError(
+                f"Cannot keep the outputs in {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR."
+            ) from error
+
+    def arrays(self) -> Iterator[Array]:
+        """Samples stacked; or calls, if it has no batch axis; or, if their shapes differ, an array for each."""
+        self._spool.seek(0)
+        dtype = np.result_type(*{dtype for _, dtype in self._pieces})
+        shapes = [shape if self._has_rows else (1, *shape) for shape, _ in self._pieces]
+        rows = [shape[1:] for shape in shapes for _ in range(shape[0])]
+        pieces = (
+            np.frombuffer(self._spool.read(int(np.prod(shape)) * own.itemsize), own).reshape(shape).astype(dtype)
+            for shape, (_, own) in zip(shapes, self._pieces, strict=True)
+        )
+        if len(set(rows)) == 1:
+            yield Tensor(self._name, dtype.str if dtype.kind == "U" else dtype.name, (len(rows), *rows[0])), pieces
+            return
+        values = (row for piece in pieces for row in piece)
+        for number, shape in enumerate(rows):
+            yield (
+                Tensor(f"{self._name}/{number}", dtype.str if dtype.kind == "U" else dtype.name, shape),
+                islice(values, 1),
+            )
+
+
+def _write_npz(path: FilePath, arrays: Mapping[str, Array]) -> None:
+    with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, (tensor, pieces) in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                header = {"descr": np.dtype(tensor.dtype).str, "fortran_order": False, "shape": tensor.shape}
+                np.lib.format.write_array_header_1_0(member, header)
+                for piece in pieces:
+                    member.write(piece.tobytes())
+
+
+def _ragged(name: str) -> Finding:
+    message = f"The output '{name}' changes shape with the data, so it cannot be stacked."
+    return Finding("ragged-output", message, f"Read the arrays '{name}/0', '{name}/1' and so on.")

@@ -1,0 +1,79 @@
+"""Whatever a caller may give as an engine: a path or `ModelProto` of an engine or a plain model, or an `Engine`."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import onnx
+
+from halfstep import progress
+from halfstep.api.checks import FilePath
+from halfstep.api.options import Options, TargetOptions, make_target
+from halfstep.engine.build import build_engine, open_engine
+from halfstep.engine.engine import Engine
+from halfstep.engine.file import EngineFile, Metadata, read_engine_file
+from halfstep.engine.introspect import file_of
+from halfstep.engine.target import Target
+from halfstep.errors import UsageError
+from halfstep.model.graph import Shape
+
+EngineLike: TypeAlias = FilePath | Engine | onnx.ModelProto
+
+
+@dataclass(frozen=True)
+class Source:
+    """Read, but not yet compiled, so that data can be checked against its inputs first."""
+
+    name: str
+    file: EngineFile
+    target: Target
+    ready: Engine | None
+
+    def open(self) -> Engine:
+        if self.ready:
+            return self.ready
+        with progress.step(f"Loading {self.name}"):
+            return open_engine(self.file, self.target)
+
+    def open_tuned(self, shapes: Mapping[str, Shape], seed: int) -> Engine:
+        """A plain model is tuned first, or any engine would look fast beside it."""
+        if self.ready or self.file.metadata != Metadata():
+            return self.open()
+        with progress.step(f"Building {self.name}"):
+            return build_engine(self.file.graph, self.target, shapes=shapes, seed=seed)
+
+
+def read_sources(
+    engines: Sequence[EngineLike], device: str | None, threads: int | None, options: TargetOptions, known: Any = Options
+) -> list[Source]:
+    """An `Engine` keeps its target unless another is asked for, and files then take the first one's."""
+    if not engines:
+        raise UsageError("No engine was given. Give at least one engine or ONNX model.")
+    first = next((engine for engine in engines if isinstance(engine, Engine)), None)
+    sources = []
+    for name, engine in zip(_names(engines), engines, strict=True):
+        target = make_target(device, threads, options, known)
+        if like := engine if isinstance(engine, Engine) else first:
+            target = replace(target, device=device or like.device, threads=threads or like.threads)
+        if isinstance(engine, Engine):
+            fits = target == Target(engine.device, engine.threads)
+            sources.append(Source(name, file_of(engine), target, engine if fits else None))
+        else:
+            with progress.step(f"Reading {name}"):
+                sources.append(Source(name, read_engine_file(engine), target, None))
+    return sources
+
+
+def _names(engines: Sequence[EngineLike]) -> list[str]:
+    """The shortest that tell them apart: file names, whole paths, or those with a number."""
+    paths = [os.fspath(each) if isinstance(each, str | os.PathLike) else None for each in engines]
+    fallbacks = [each.precision if isinstance(each, Engine) else "model" for each in engines]
+    files = Counter(Path(path).name for path in set(paths) if path)
+    names = [
+        fallback if not path else Path(path).name if files[Path(path).name] == 1 else path
+        for path, fallback in zip(paths, fallbacks, strict=True)
+    ]
+    return [name if names.count(name) == 1 else f"{name} #{place}" for place, name in enumerate(names, start=1)]

@@ -1,0 +1,24 @@
+from typing import Any
+
+import halfstep
+from halfstep.cli import options
+from halfstep.cli.command import command
+from halfstep.cli.options import option, required
+
+
+@command(
+    required("output", "ENGINE", "Where to save the engine.", short="-o"),
+    option("precision", str, "NAME", "fp32, fp16, bf16 or int8.", "fp32"),
+    option("calib", str | None, "DATA", f"Samples to calibrate INT8 on: {options.DATA_FORMS}."),
+    *options.QUANTISATION,
+    options.SHAPES,
+    *options.SHAPE_RANGE,
+    *options.TASK,
+    *options.TARGET,
+    options.SEED,
+)
+def build(model: options.Model, **given: Any) -> object:
+    """Compile a model into an engine of one precision."""
+    from halfstep.api.inspect import describe_build
+
+    return describe_build(halfstep.build(model, **given), given["output"])

@@ -1,0 +1,57 @@
+"""What every command does around its work: progress, the report, JSON and the exit status."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext, redirect_stdout
+from typing import Any
+
+from halfstep import progress
+from halfstep.cli.options import REPORTING
+from halfstep.cli.streams import write
+
+_PATH_OPTIONS = ("model", "engine", "engines", "output", "data", "calib", "input", "labels", "timing_cache")
+
+
+def command(*options: inspect.Parameter) -> Callable[[Callable[..., Any]], Callable[..., int]]:
+    """Make a command of a function that takes one argument, and `options` as keywords, and returns a result."""
+
+    def decorate(work: Callable[..., Any]) -> Callable[..., int]:
+        @functools.wraps(work)
+        def perform(*, json: str | None, quiet: bool, **given: Any) -> int:
+            if json not in (None, "-"):
+                _check_json_path(json, given)
+            # A task's own code may print, and standard output is for the result alone.
+            with redirect_stdout(sys.stderr), nullcontext() if quiet else progress.shown():
+                result = work(**given)
+            _report(result, json)
+            return 0 if getattr(result, "passed", True) else 1
+
+        argument = next(iter(inspect.signature(work).parameters.values()))
+        parameters = [argument, *options, *REPORTING]
+        perform.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        perform.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return perform
+
+    return decorate
+
+
+def _check_json_path(path: Any, given: dict[str, Any]) -> None:
+    from halfstep.api.checks import check_output
+
+    values = [given.get(name) for name in _PATH_OPTIONS]
+    check_output(path, *(item for value in values for item in (value if isinstance(value, list) else [value])))
+
+
+def _report(result: Any, json: str | None) -> None:
+    from halfstep.report.json import json_text, write_json
+
+    if json == "-":
+        write(sys.stdout, json_text(result))
+        return
+    if json:
+        write_json(result, json)
+    from halfstep.report.terminal import terminal_text
+
+    write(sys.stdout, terminal_text(result))

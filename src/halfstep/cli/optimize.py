@@ -1,0 +1,28 @@
+from typing import Any
+
+import halfstep
+from halfstep.cli import options
+from halfstep.cli.command import command
+from halfstep.cli.options import option, required
+
+
+@command(
+    required("data", "DATA", f"Samples to score on: {options.DATA_FORMS}."),
+    options.LABELS,
+    option("calib", str | None, "DATA", "Samples to calibrate on. Default: a part of --data, set aside."),
+    option("output", str | None, "ENGINE", "Where to save the chosen engine.", short="-o"),
+    option("max_drop", float, "X", "Points of accuracy to spend; without labels, per cent of output error.", 1.0),
+    options.STRICT,
+    option("margin", float, "X", "Accuracy within this many points is the same.", 0.5),
+    option("time_limit", float | None, "SECONDS", "Try fewer plans and samples, so as to end in about this time."),
+    options.BATCH,
+    options.SHAPES,
+    *options.SHAPE_RANGE,
+    *options.QUANTISATION,
+    *options.TASK,
+    *options.TARGET,
+    options.SEED,
+)
+def optimize(model: options.Model, **given: Any) -> object:
+    """Find the fastest engine that is still right."""
+    return halfstep.optimize(model, **given)

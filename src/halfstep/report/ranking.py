@@ -1,0 +1,31 @@
+"""The order of findings."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from halfstep.findings import Finding
+
+_ORDER = (
+    "non-finite",
+    "shape-mismatch",
+    "data-overlap",
+    "labels-unused",
+    "different-shapes",
+    "time-limit",
+    "budget-missed",
+    "no-speedup",
+    "float-fallback",
+    "conversion-overhead",
+    None,
+    "unstable-timing",
+)
+"""Wrong answers, then doubts about the evidence, then speed. None stands for every other code."""
+
+
+def ranked(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    return tuple(sorted(findings, key=lambda each: _ORDER.index(each.code if each.code in _ORDER else None)))
+
+
+def about(name: str, findings: Iterable[Finding]) -> list[Finding]:
+    """For a result that covers several engines."""
+    return [replace(finding, message=f"{name}: {finding.message}") for finding in findings]

@@ -1,0 +1,83 @@
+import json
+
+import numpy as np
+import pytest
+
+import halfstep
+from halfstep.report.json import json_text
+from halfstep.report.terminal import terminal_text
+from tests.commands import classifier, samples
+from tests.models import Net
+
+
+def picker(operation):
+    """A model whose scores are its input's, after `operation`."""
+    net = Net()
+    return net.model(operation(net, net.input("x", ["batch", 8])))
+
+
+def evaluate(*models, **options):
+    return halfstep.eval(*models, device="reference", **options)
+
+
+def test_five_more_hits_are_not_better_however_often_they_are_repeated():
+    x = np.random.default_rng(0).uniform(0.1, 1, (10_000, 8)).astype(np.float32)
+    x[:, 0], labels = 2, np.zeros(10_000, int)
+    x[:5, 0] = -2
+    plain, absolute = picker(lambda net, x: net.Relu(x)), picker(lambda net, x: net.Abs(x))
+    result = evaluate(
+        plain, absolute, data={"x": np.tile(x, (4, 1)), "labels": np.tile(labels, 4)}, batch=500, margin=0
+    )
+    (comparison,) = result.comparisons
+    assert (result.samples, result.duplicates) == (10_000, 30_000)
+    assert (comparison.difference, comparison.p_value) == pytest.approx((0.05, 0.0625))
+    assert comparison.verdict == "undecided"
+
+
+def test_nan_is_never_a_hit():
+    data = {"x": -np.random.default_rng(0).uniform(1, 2, (20, 8)).astype(np.float32), "labels": np.zeros(20, int)}
+    result = evaluate(picker(lambda net, x: net.Relu(x)), picker(lambda net, x: net.Sqrt(x)), data=data)
+    assert result.engines[1].metrics == {"top1": 0, "top5": 0}
+    assert (result.findings[0].code, result.comparisons[0].non_finite) == ("non-finite", 20)
+    assert json.loads(json_text(result))["comparisons"][0]["divergence"] is None
+    assert "NaN" in terminal_text(result)
+
+
+def test_equal_scores_are_not_five_hits():
+    data = {"x": -np.arange(1, 65, dtype=np.float32).reshape(8, 8), "labels": np.arange(8)}
+    assert evaluate(picker(lambda net, x: net.Relu(x)), data=data).engines[0].metrics == {"top1": 12.5, "top5": 62.5}
+
+
+def test_without_labels_nothing_is_better():
+    data = {"x": samples(30)["x"]}
+    result = evaluate(classifier(), classifier(), classifier(seed=1), data=data, max_drop=1)
+    same, other = result.comparisons
+    assert (same.verdict, same.agreement, same.divergence, same.p_value, same.budget) == ("same", 100, 0, None, "met")
+    assert (other.verdict, other.budget, other.difference) == ("worse", "missed", -other.divergence)
+    assert (result.engines[0].metrics, result.passed) == ({}, False)
+    assert "without labels" in " ".join(terminal_text(result).split())
+
+
+def test_the_last_partial_batch_is_scored():
+    result = evaluate(classifier(batch=8), classifier(), data=samples(21))
+    assert (result.samples, result.engines[0].metrics["top1"], result.comparisons[0].agreement) == (21, 100, 100)
+
+
+def test_other_names_are_matched_by_position():
+    assert evaluate(classifier(), classifier(input_name="image"), data=samples(9)).comparisons[0].divergence == 0
+
+
+def test_labels_that_cannot_be_scored_are_reported():
+    data = samples(9) | {"labels": np.full((9, 4), 0.5)}
+    assert [each.code for each in evaluate(classifier(), classifier(), data=data).findings] == ["labels-unused"]
+
+
+def test_a_detector_is_scored_by_map(shared, tmp_path):
+    pytest.importorskip("pycocotools")
+    coco, model = shared / "data" / "coco", shared / "data" / "models" / "yolox_nano.onnx"
+    for image in sorted((coco / "val").iterdir())[:12]:
+        (tmp_path / image.name).symlink_to(image)
+    engine = halfstep.load(model, threads=1)
+    result = halfstep.eval(engine, engine, data=tmp_path, labels=coco / "instances_val.json", task="yolox")
+    assert 15 < result.engines[0].metrics["map"] < 60
+    assert (result.comparisons[0].metric, result.comparisons[0].verdict) == ("map", "same")

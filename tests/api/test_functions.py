@@ -1,0 +1,100 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+import halfstep
+from halfstep.api.options import parse_layer_precision, parse_shapes
+from tests.commands import classifier, samples
+from tests.models import Net, relative_error, run_onnxruntime
+
+
+def test_every_public_name_loads():
+    assert all(getattr(halfstep, name).__name__ == name for name in halfstep.__all__)
+    assert not hasattr(halfstep, "compile")
+
+
+def test_build_save_and_load(tmp_path):
+    x = samples(16)["x"]
+    engine = halfstep.build(classifier(), precision="int8", calib=({"x": row[None]} for row in x), threads=2)
+    engine.save(tmp_path / "engine.onnx")
+    loaded = halfstep.load(tmp_path / "engine.onnx", threads=1)
+    assert (engine.threads, loaded.threads, loaded.precision) == (2, 1, "int8")
+    np.testing.assert_array_equal(loaded.run({"x": x})["scores"], engine.run({"x": x})["scores"])
+    assert halfstep.load(engine) is engine
+    assert halfstep.load(engine, device="reference").device == "reference"
+
+
+def test_a_torch_module():
+    torch = pytest.importorskip("torch")
+    module, x = torch.nn.Linear(4, 3).eval(), torch.ones(2, 4)
+    engine = halfstep.build(module, example_inputs=(x,))
+    (found,) = engine.run({engine.inputs[0].name: x.numpy()}).values()
+    assert relative_error(found, module(x).detach().numpy()) < 1e-5
+
+
+def test_a_misspelt_keyword_is_refused():
+    with pytest.raises(halfstep.UsageError, match="precission"):
+        halfstep.build(classifier(), precission="int8")
+
+
+def test_run_stacks_samples_and_drops_padding():
+    x = samples(11)["x"]
+    result = halfstep.run(classifier(batch=4), {"x": x})
+    assert relative_error(result.outputs["scores"], run_onnxruntime(classifier(), {"x": x})["scores"]) < 1e-5
+
+
+def test_run_keeps_outputs_of_different_shapes_apart(tmp_path):
+    net = Net()
+    x = net.input("x", ["batch", "length"])
+    model = net.model(net.Neg(x, outputs=["file"]), net.ReduceSum(x, keepdims=0, outputs=["total"]))
+    result = halfstep.run(model, [{"x": np.ones((1, length), np.float32)} for length in (2, 5)], tmp_path / "out.npz")
+    saved = {name: value.tolist() for name, value in np.load(tmp_path / "out.npz").items()}
+    assert saved == {"file/0": [-1] * 2, "file/1": [-1] * 5, "total": [2, 5]}
+    assert [finding.code for finding in result.findings] == ["ragged-output"]
+
+
+def test_an_engine_remembers_its_preprocessing(tmp_path):
+    Image.new("RGB", (20, 12), (255, 128, 0)).save(tmp_path / "orange.png")
+    options = {"resize": "8x8", "channel_order": "bgr", "mean": 0.5, "std": 0.25}
+    halfstep.build(classifier(), tmp_path / "engine.onnx", **options)
+    found = halfstep.run(tmp_path / "engine.onnx", tmp_path / "orange.png").outputs["scores"]
+    x = np.broadcast_to((np.float32([0, 128, 255])[:, None, None] / 255 - 0.5) / 0.25, (1, 3, 8, 8))
+    assert relative_error(found, run_onnxruntime(classifier(), {"x": x.copy()})["scores"]) < 1e-5
+
+
+def test_bench_makes_valid_indices_and_reports_fallbacks():
+    net = Net()
+    rows = net.Gather(net.weight(1, 8), net.input("ids", ["batch", "length"], np.int64))
+    model = net.model(net.Det(net.MatMul(rows, net.weight(8, 5)), name="det"))
+    (engine,) = halfstep.bench(model, shapes={"ids": (2, 5)}, rounds=6).engines
+    assert (engine.shapes, engine.time_by_backend.keys()) == ({"ids": (2, 5)}, {"cpu", "onnxruntime"})
+    with pytest.raises(halfstep.HalfstepError, match="det"):
+        halfstep.bench(model, shapes="ids:2x5", no_fallback=True)
+
+
+def test_bench_says_when_the_inputs_differ():
+    result = halfstep.bench(classifier(batch=1), classifier(batch=4), rounds=6, device="reference")
+    assert result.findings[0].code == "different-shapes"
+
+
+@pytest.mark.parametrize(
+    ("given", "shapes"),
+    [
+        ("x:1x3", {"x": (1, 3)}),
+        ("input:0:1x3x224x224,mask:0:8", {"input:0": (1, 3, 224, 224), "mask:0": (8,)}),
+        (["'a:b':2X2", "onnx::Conv_0:4, c,d:5"], {"a:b": (2, 2), "onnx::Conv_0": (4,), "c,d": (5,)}),
+        ({"x": np.array([1, 2])}, {"x": (1, 2)}),
+    ],
+)
+def test_shapes(given, shapes):
+    assert parse_shapes("--shapes", given) == shapes
+
+
+@pytest.mark.parametrize("given", ["", "x", "x:", "x:1x", "x:-1x3", "x:1x3,y", {"x": 3}, {"x": (1.5,)}])
+def test_bad_shapes(given):
+    with pytest.raises(halfstep.UsageError, match="--shapes"):
+        parse_shapes("--shapes", given)
+
+
+def test_the_last_layer_pattern_comes_last():
+    assert list(parse_layer_precision(["a=b=fp16", "*=int8", "a=b=FP32"]).items()) == [("*", "int8"), ("a=b", "fp32")]

@@ -1,0 +1,75 @@
+import inspect
+import os
+import subprocess
+import sys
+from importlib.metadata import version
+
+import pytest
+
+import halfstep as package
+from halfstep.api.options import Options
+from halfstep.cli import _app
+
+HEAVY = {"numpy", "onnx", "onnx_ir", "onnxruntime", "llvmlite", "scipy", "rich", "PIL", "torch"}
+
+
+def modules_after(code):
+    script = f"import atexit, sys\natexit.register(lambda: print(*sys.modules, file=sys.stderr))\n{code}"
+    return set(
+        subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr.split()
+    )
+
+
+@pytest.mark.parametrize("arguments", [[], ["--help"], ["optimize", "--help"]])
+def test_help_loads_nothing_heavy(arguments):
+    assert not HEAVY & modules_after(f"from halfstep.cli import main; main({arguments})")
+
+
+def test_running_an_engine_loads_no_compiler_front_end(halfstep):
+    halfstep("build model.onnx -o engine.onnx")
+    loaded = modules_after("from halfstep.cli import main; main('run engine.onnx --input data.npz -o o.npz'.split())")
+    assert "halfstep.engine.engine" in loaded
+    assert not loaded & {"onnx_ir", "onnxruntime", "scipy", "torch"}
+
+
+def test_version(halfstep):
+    assert halfstep("--version").out == f"halfstep {version('halfstep')}\n"
+
+
+@pytest.mark.parametrize("command", _app.registered_commands, ids=lambda each: each.callback.__name__)
+def test_each_option_is_a_keyword_of_the_function_with_the_same_default(command):
+    keywords = inspect.signature(getattr(package, command.callback.__name__)).parameters
+    for name, option in inspect.signature(command.callback).parameters.items():
+        assert name in {*keywords, *Options.__optional_keys__, "json", "quiet"}
+        if name in keywords and name != "device" and option.default is not option.empty:
+            assert option.default == keywords[name].default, name
+
+
+def test_a_closed_pipe_keeps_the_status_and_says_nothing(halfstep):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = "-m halfstep eval model.onnx other.onnx --data data.npz --max-drop 1 --quiet --device reference"
+    finished = subprocess.run([sys.executable, *command.split()], stdout=writer, stderr=subprocess.PIPE, check=False)
+    os.close(writer)
+    assert (finished.returncode, finished.stderr) == (1, b"")
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "message"),
+    [(KeyboardInterrupt(), 130, "Interrupted."), (MemoryError(), 2, "memory"), (KeyError("k"), 2, "HALFSTEP_DEBUG")],
+)
+def test_no_traceback(halfstep, monkeypatch, error, status, message):
+    def fail(*_):
+        raise error
+
+    monkeypatch.delenv("HALFSTEP_DEBUG")
+    monkeypatch.setattr("halfstep.api.build.load_model", fail)
+    outcome = halfstep("build model.onnx -o engine.onnx")
+    assert (outcome.status, outcome.out, outcome.err.count("\n")) == (status, "", 1)
+    assert message in outcome.err
+
+
+def test_a_task_that_prints_does_not_spoil_the_json(halfstep, tmp_path):
+    (tmp_path / "task.py").write_text("print('hello')\ndef read(path): return None")
+    outcome = halfstep("eval model.onnx --data data.npz --task task.py:read --json -")
+    assert (outcome.json["samples"], outcome.err) == (120, "hello\n")
