@@ -12,7 +12,7 @@ import numpy as np
 
 import halfstep
 from benchmarks import models
-from benchmarks.cases import add_case_options, chosen_cases, relative_l2
+from benchmarks.cases import add_case_options, chosen_cases
 from benchmarks.peers import onnxruntime_runner
 from benchmarks.processes import run_jobs
 from benchmarks.race import layer_times
@@ -24,7 +24,7 @@ CALIBRATION_SAMPLES = 200
 def match(case, options):
     feed = next(case.feeds(1))
     engine = halfstep.build(case.path, threads=options.threads, shapes={name: x.shape for name, x in feed.items()})
-    error = relative_l2(engine.run(feed), onnxruntime_runner(case.path, options.threads)(feed))
+    error = case.error(engine.run(feed), onnxruntime_runner(case.path, options.threads)(feed))
     layers = layer_times(engine, feed, repeats=3)
     ours = sum(layer["ms"] for layer in layers if layer["backend"] != "onnxruntime")
     share = 100 * ours / sum(layer["ms"] for layer in layers)

@@ -112,6 +112,17 @@ class Case:
     def test_set(self):
         return self._open(_DATA[self.family][1], self.labels)
 
+    def error(self, outputs, expected):
+        """Deformable DETR's TopK meets near ties, which reorder its queries, so those are paired up first."""
+        from scipy.optimize import linear_sum_assignment
+        from scipy.spatial.distance import cdist
+
+        outputs = {name: outputs[name] for name in expected}
+        if self.family == "deformable_detr" and np.isfinite(outputs["logits"]).all():
+            order = linear_sum_assignment(cdist(expected["logits"][0], outputs["logits"][0]))[1]
+            outputs = {name: value[:, order] for name, value in outputs.items()}
+        return relative_l2(outputs, expected)
+
     def _open(self, samples, labels):
         source = self.data / samples
         if source.suffix == ".tsv":

@@ -150,8 +150,18 @@ def export(recipe, pretrained, dynamo):
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
         if dynamo:
             shapes = ((axes,) * len(example),) if axes else None
-            return torch.onnx.export(module, example, dynamic_shapes=shapes, verbose=False, **names).model_proto
+            program = torch.onnx.export(module, example, dynamic_shapes=shapes, verbose=False, **names)
+            return with_clip_bounds(program).model_proto
         return traced(module, example, dynamic_axes=dict.fromkeys(recipe.inputs, axes), **names)
+
+
+def with_clip_bounds(program):
+    """ONNX Script's optimiser drops a Clip's bounds from the initializers when two Clips read one tensor."""
+    graph = program.model.graph
+    for value in [value for node in graph if node.op_type == "Clip" for value in node.inputs[1:]]:
+        if value is not None and value.producer() is None and value.name not in graph.initializers:
+            graph.register_initializer(value)
+    return program
 
 
 def traced(module, example, **options):

@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 import halfstep
 from benchmarks import peers
-from benchmarks.cases import ALREADY_NARROW, relative_l2
+from benchmarks.cases import ALREADY_NARROW
 from halfstep.measure.speed import compare_speed
 from halfstep.timer import Timing
 
@@ -29,7 +29,7 @@ def race(case, precision, threads, options):
     row |= {"build_s": time.perf_counter() - start, "notes": []}
     sides = {OURS: engine.run} | ({} if options.no_peers else _load_peers(case, row, feed, options.samples))
     expected = peers.onnxruntime_runner(case.path, threads)(feed)
-    errors = {name: relative_l2(run(feed), expected) for name, run in sides.items()}
+    errors = {name: case.error(run(feed), expected) for name, run in sides.items()}
     exact = precision == "fp32" and case.name not in ALREADY_NARROW
     row["wrong"] = errors[OURS] > FP32_TOLERANCE if exact else math.isinf(errors[OURS])
     timings = time_in_turns(sides, feed, options.seconds)

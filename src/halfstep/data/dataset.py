@@ -110,10 +110,6 @@ class Dataset:
         if waiting:
             yield Batch(waiting, self.batching, max(len(waiting), least))
 
-    def batch_count(self, size: int | None = None) -> int:
-        """For progress bars. There are more where shapes change."""
-        return -(-len(self) // (self.batching.fixed or max(size or 1, self.batching.least)))
-
     def feeds(self) -> Iterable[Feed]:
         """Calibration feeds. They can be counted, and read more than once."""
         return _Feeds(self)
@@ -144,4 +140,5 @@ class _Feeds:
             yield batch.feed if batch.count == batch.size else PaddedFeed(batch)
 
     def __len__(self) -> int:
-        return self.dataset.batch_count()
+        batching = self.dataset.batching
+        return -(-len(self.dataset) // (batching.fixed or batching.least))
