@@ -86,6 +86,7 @@ def test_damage_gives_only_our_errors(tmp_path):
         ("z = Relu(x)", "output 'y'"),
         ("y = Relu(x) [again] y = Abs(x)", "'again'.*already exists"),
         ("[odd] y = local.Unheard(x)", "Nothing can run node 'odd'"),
+        ("[wrong] y = Softmax<axis = 1.5>(x)", "'wrong'.*'axis'"),
         ("[short] y = Add(x)", "'short'.*cannot take 1 inputs"),
     ],
 )
@@ -147,6 +148,19 @@ def test_limits(monkeypatch, tmp_path):
     onnx.save(linear(), tmp_path / "model.onnx")
     with pytest.raises(ModelError, match="limit of 1 nodes"):
         load_model(tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize("depth", [26, 60])
+def test_deep_nesting_is_refused(tmp_path, depth):
+    model = parse("g (bool c) => (bool y) { y = Not(c) }")
+    node = model.graph.node[0]
+    for _ in range(depth):
+        node.op_type = "If"
+        node = node.attribute.add(name="then_branch", type=onnx.AttributeProto.GRAPH).g.node.add()
+    (tmp_path / "deep.onnx").write_bytes(model.SerializeToString())
+    for source in (tmp_path / "deep.onnx", model):
+        with pytest.raises(ModelError, match="deeper than the limit"):
+            load_model(source)
 
 
 def test_external_data_is_read_and_its_absence_named(tmp_path):

@@ -46,7 +46,8 @@ def test_integer_sums_do_not_saturate():
 def test_sequences_optionals_and_strings():
     graph = load_model(
         onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 21]>
-        g (seq(float[n]) items, optional(float[1]) maybe, string[1] word) => (seq(float[n]) rest, bool has, string[1] two) {
+        g (seq(float[n]) items, optional(float[1]) maybe, string[1] word)
+          => (seq(float[n]) rest, bool has, string[1] two) {
             rest = SequenceErase(items)
             has = OptionalHasElement(maybe)
             two = StringConcat(word, word)

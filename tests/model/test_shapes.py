@@ -4,7 +4,7 @@ import pytest
 from halfstep.errors import DataError, ModelError
 from halfstep.model.onnxruntime import Session
 from halfstep.model.shapes import default_shapes, infer
-from tests.models import Net
+from tests.models import Net, run_onnxruntime
 
 
 def test_shape_and_mask_arithmetic_is_evaluated():
@@ -24,6 +24,30 @@ def test_shape_and_mask_arithmetic_is_evaluated():
         assert y not in found.values
         for name, value in Session(graph, [mask, only_in_onnxruntime]).run(feed).items():
             assert np.array_equal(found.values[name], value)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda net, x: net.Resize(
+            x, None, None, [2, 5], coordinate_transformation_mode="asymmetric", nearest_mode="floor"
+        ),
+        lambda net, x: net.Softmax(net.LayerNormalization(x, net.weight(7), net.weight(7)), axis=0),
+        lambda net, x: net.LayerNormalization(x, net.weight(7), outputs=2)[1],
+        lambda net, x: net.Div(net.Cast(net.Mul(x, 9.0), to=7), -2),
+        lambda net, x: net.Mod(net.Cast(net.Mul(x, 9.0), to=7), -4),
+        lambda net, x: net.Split(x, axis=1, num_outputs=3, outputs=3)[2],
+        lambda net, x: net.ScatterND(x, [[2], [0]], net.Slice(x, [0], [2])),
+        lambda net, x: net.GatherElements(x, [[-1, 0]], axis=1),
+        lambda net, x: net.CumSum(x, 1, reverse=1),
+        lambda net, x: net.QuantizeLinear(x, [0.1, 0.01, 0.5], np.int8([3, 0, -9]), axis=0),
+    ],
+)
+def test_constants_fold_to_what_onnx_runtime_computes(build):
+    net = Net()
+    y = build(net, net.Mul(net.weight(3, 7), 2.0))
+    expected = run_onnxruntime(net.model(y), {})[y]
+    np.testing.assert_allclose(net.graph(y).constants[y], expected, rtol=1e-5, strict=True)
 
 
 @pytest.mark.parametrize(

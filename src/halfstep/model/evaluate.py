@@ -32,7 +32,9 @@ def evaluate(node: Node, inputs: Sequence[Array | None], opsets: Mapping[str, in
         try:
             with np.errstate(all="ignore"):
                 result = function(*inputs, **node.attributes)
-            return [np.asarray(part, order="C") for part in (result if isinstance(result, list) else [result])]
+            parts = result if isinstance(result, list) else [result]
+            if not any(node.outputs[len(parts) :]):
+                return [np.asarray(part, order="C") for part in parts]
         except (NotImplementedError, TypeError, ValueError):
             pass
     feed = {name: value for name, value in zip(node.inputs, inputs, strict=True) if value is not None}
@@ -136,6 +138,36 @@ def _trilu(x: Array, k: Array | None = None, *, upper: int = 1) -> Array:
     return (np.triu if upper else np.tril)(x, 0 if k is None else k.item())
 
 
+def _softmax(x: Array, axis: int = -1) -> Array:
+    powers = np.exp(x - x.max(axis, keepdims=True), dtype=np.promote_types(x.dtype, np.float32))
+    return (powers / powers.sum(axis, keepdims=True)).astype(x.dtype)
+
+
+def _layer_norm(
+    x: Array, scale: Array, bias: Array | None = None, *, axis: int = -1, epsilon: float = 1e-5, **_: int
+) -> Array:
+    axes = tuple(range(axis % x.ndim, x.ndim))
+    centred = x - x.mean(axes, np.float64, keepdims=True)
+    scaled = centred / np.sqrt(np.mean(centred**2, axes, keepdims=True) + epsilon) * scale
+    return (scaled if bias is None else scaled + bias).astype(x.dtype)
+
+
+def _resize(
+    x: Array, roi: Array | None, scales: Array | None = None, sizes: Array | None = None, **options: Any
+) -> Array:
+    """Only the form in which PyTorch shrinks a mask."""
+    form = [options.get(key) for key in ("coordinate_transformation_mode", "nearest_mode", "axes")]
+    is_stretched = options.get("keep_aspect_ratio_policy", "stretch") == "stretch"
+    if (
+        sizes is None
+        or form != ["asymmetric", "floor", None]
+        or options.get("mode", "nearest") != "nearest"
+        or not is_stretched
+    ):
+        raise NotImplementedError
+    return x[np.ix_(*(np.arange(new) * old // new for old, new in zip(x.shape, sizes.tolist(), strict=True)))]
+
+
 def _reduction(function: Callable[..., Any]) -> Callable[..., Array]:
     def apply(x: Array, axes: Array | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Array:
         chosen = () if axes is None else tuple(axes.tolist())
@@ -196,6 +228,7 @@ _NUMPY: dict[str, Callable[..., Any]] = {
     "GreaterOrEqual": np.greater_equal,
     "Identity": lambda x: x,
     "IsNaN": np.isnan,
+    "LayerNormalization": _layer_norm,
     "Less": np.less,
     "LessOrEqual": np.less_equal,
     "Log": np.log,
@@ -219,12 +252,14 @@ _NUMPY: dict[str, Callable[..., Any]] = {
     "ReduceSum": _reduction(np.sum),
     "Relu": lambda x: np.maximum(x, x.dtype.type(0)),
     "Reshape": _reshape,
+    "Resize": _resize,
     "Round": np.round,
     "ScatterND": _scatter_nd,
     "Sigmoid": lambda x: (1 / (1 + np.exp(-x.astype(np.float64)))).astype(x.dtype),
     "Sign": np.sign,
     "Sin": np.sin,
     "Slice": _slice,
+    "Softmax": _softmax,
     "Split": _split,
     "Sqrt": np.sqrt,
     "Squeeze": lambda x, axes=None: np.squeeze(x, None if axes is None else tuple(axes.ravel().tolist()) or None),

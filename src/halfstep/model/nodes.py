@@ -15,6 +15,7 @@ from halfstep.model.graph import Node
 from halfstep.model.stored import subgraphs
 from halfstep.model.tensors import to_array, to_dense
 
+_LISTS = (AttributeProto.FLOATS, AttributeProto.STRINGS, AttributeProto.TENSORS, AttributeProto.GRAPHS)
 _ORIGINS_KEY = "halfstep.origins"
 
 
@@ -107,7 +108,7 @@ def _plain(value: Any) -> Any:
 
 @lru_cache(maxsize=4096)
 def _attribute_types(op: str, domain: str, version: int) -> dict[str, Any]:
-    schema = find_schema(op, domain, version)
+    schema: Any = find_schema(op, domain, version)
     return {name: attribute.type.value for name, attribute in schema.attributes.items()} if schema else {}
 
 
@@ -117,7 +118,7 @@ def _write_attribute(key: str, value: Any, declared: Any) -> AttributeProto:
     if isinstance(value, tuple | list):
         if declared == AttributeProto.FLOATS and all(isinstance(item, int) for item in value):
             value = [float(item) for item in value]
-        empty_type = None if value else declared or AttributeProto.INTS
+        empty_type = None if value else declared if declared in _LISTS else AttributeProto.INTS
         return helper.make_attribute(key, [_stored(item) for item in value], attr_type=empty_type)
     if declared == AttributeProto.FLOAT and isinstance(value, int):
         value = float(value)

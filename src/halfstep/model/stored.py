@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError, Message
 
 from halfstep.errors import ModelError
 from halfstep.model import wire
-from halfstep.model.limits import check_nesting
+from halfstep.model.limits import check_nesting, check_node_count
 from halfstep.model.tensors import stored_size
 
 _LOOKALIKES = {
@@ -52,6 +52,8 @@ def split_proto(model: onnx.ModelProto, folder: str | os.PathLike[str] | None = 
     """`model` is left as it is, and is never serialised, so it may be over 2 GB."""
     if not model.graph.output:
         raise ModelError("The model has no outputs. Export it again.")
+    for body in (model.graph, *model.functions):  # Before copying, which protobuf gives up on at some depth.
+        check_node_count(sum(1 for _ in all_nodes(body.node)))
     stored = StoredModel(onnx.ModelProto(**_fields(model, but="graph")), {})
     stored.proto.graph.CopyFrom(onnx.GraphProto(**_fields(model.graph, but="initializer")))
     for tensor in model.graph.initializer:

@@ -65,12 +65,14 @@ def to_array(tensor: onnx.TensorProto, raw: np.ndarray | None = None) -> np.ndar
 def to_dense(sparse: onnx.SparseTensorProto) -> np.ndarray:
     name, values, indices = sparse.values.name, to_array(sparse.values), to_array(sparse.indices)
     check_tensor_size(name, values.dtype, sparse.dims)
-    dense = np.zeros(tuple(sparse.dims), values.dtype)
     try:
+        dense = np.zeros(tuple(sparse.dims), values.dtype)
         if indices.ndim == 2:
             dense[tuple(indices.T)] = values
         else:
             dense.reshape(-1)[indices] = values
+    except MemoryError:
+        raise ModelError(f"There is not enough memory for sparse tensor {name!r} in its dense form.") from None
     except (ValueError, IndexError) as error:
         raise ModelError(f"Sparse tensor {name!r} is damaged: {error}. Export the model again.") from error
     return dense

@@ -1,6 +1,10 @@
 """Refuse nodes that nothing can run, and put right what a model declares about its outputs."""
 
 from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx
 
 from halfstep.errors import ModelError
 from halfstep.model import deformable
@@ -11,15 +15,20 @@ from halfstep.model.operators import PartialType
 from halfstep.model.proto import free_dimension
 from halfstep.model.shapes import Walk
 
+_KINDS = {"INT": int, "FLOAT": float, "STRING": str, "TENSOR": np.ndarray, "GRAPH": onnx.GraphProto}
 _SIZED_BY_DATA = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
 
 
 def check_operators(graph: Graph) -> None:
     for node in graph.nodes:
         if schema := schema_of(node, graph.opsets):
-            required = [name for name, attribute in schema.attributes.items() if attribute.required]
+            declared: dict[str, Any] = schema.attributes
+            required = [name for name, attribute in declared.items() if attribute.required]
             if missing := [name for name in required if name not in node.attributes]:
                 raise _invalid(node, f"lacks the attribute {missing[0]!r}")
+            for key in node.attributes.keys() & declared.keys():
+                if not _is_of_kind(node.attributes[key], declared[key].type.name):
+                    raise _invalid(node, f"has the wrong kind of value for the attribute {key!r}")
             if not schema.min_input <= len(node.inputs) <= schema.max_input:
                 raise _invalid(node, f"cannot take {len(node.inputs)} inputs")
             if not schema.min_output <= len(node.outputs) <= schema.max_output:
@@ -29,6 +38,12 @@ def check_operators(graph: Graph) -> None:
                 f"Nothing can run node {describe(node)}: neither Halfstep nor ONNX Runtime has that operator. "
                 "Export the model with standard ONNX operators in its place."
             )
+
+
+def _is_of_kind(value: object, kind: str) -> bool:
+    if kind.endswith("S"):
+        return isinstance(value, tuple) and all(_is_of_kind(item, kind[:-1]) for item in value)
+    return isinstance(value, _KINDS.get(kind, object))
 
 
 def _invalid(node: Node, problem: str) -> ModelError:
