@@ -99,7 +99,7 @@ def main():
     parser.add_argument("--json", type=Path, metavar="FILE")
     options = parser.parse_args()
     cases = chosen_cases(parser, options)
-    scored = [case for case in cases if case.has_samples and (case.name == case.family or case.name in options.models)]
+    scored = [case for case in cases if case.has_test_set and (case.name == case.family or case.name in options.models)]
     rows = {}
     for step, subjects in ((match, cases), (score, scored)):
         if options.only in (None, step.__name__):

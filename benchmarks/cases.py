@@ -27,6 +27,8 @@ GROUPS = {
     "all": (MNIST, *SMALL, *CONTROL_FLOW, *ALREADY_NARROW, *LARGE),
 }
 TOKENS = 128
+LEAST_RMS = 1e-3
+"""Errors are relative to at least this: on noise, a segmentation mask is all zeros."""
 
 _IMAGENET = ("imagenet/calib", "imagenet/val", "imagenet/val.txt")
 _COCO = ("coco/calib", "coco/val", "coco/instances_val.json")
@@ -37,6 +39,8 @@ _DATA = {  # Calibration samples, test samples and test labels, under the data f
     "vit_b": _IMAGENET,
     "yolox_nano": _COCO,
     "detr": _COCO,
+    "ultraface_rfb_320": ("coco/calib", None, None),
+    "selfie_segmentation": ("coco/calib", None, None),
     "distilbert": ("sst2/calib.tsv", "sst2/dev.tsv", None),
 }
 _TASKS = {
@@ -44,6 +48,8 @@ _TASKS = {
     "vit_b": resolve_task("imagenet", Preprocessing(mean=0.5, std=0.5)),
     "yolox_nano": resolve_task("yolox"),
     "detr": resolve_task("detr"),
+    "ultraface_rfb_320": resolve_task(None, Preprocessing(resize=(240, 320), mean=127, std=128)),
+    "selfie_segmentation": resolve_task(None, Preprocessing(resize=256)),
 }
 _TEXT_RANGES = {"input_ids": (1000, 20000), "attention_mask": (1, 1), "token_type_ids": (0, 0)}
 
@@ -74,6 +80,10 @@ class Case:
     def has_samples(self):
         trained = not self.random_weights or self.name not in models.NAMES
         return trained and self.family in _DATA and (self.data / _DATA[self.family][0]).exists()
+
+    @property
+    def has_test_set(self):
+        return self.has_samples and _DATA[self.family][1] is not None
 
     @property
     def inputs(self):
@@ -171,5 +181,6 @@ def relative_l2(outputs, expected):
     for name, right in expected.items():
         got, right = (np.asarray(value, np.float64) for value in (outputs[name], right))
         comparable = got.shape == right.shape and np.isfinite(got).all()
-        errors.append(np.linalg.norm(got - right) / max(np.linalg.norm(right), 1e-30) if comparable else np.inf)
+        scale = max(np.linalg.norm(right), LEAST_RMS * max(right.size, 1) ** 0.5)
+        errors.append(np.linalg.norm(got - right) / scale if comparable else np.inf)
     return float(max(errors))

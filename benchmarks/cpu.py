@@ -35,6 +35,7 @@ def parse_options():
     add("--isa", choices=peers.ONEDNN_ISA, help="cap the instruction set")
     add("--jobs", type=int, default=1, help="rows timed at once, on disjoint cores")
     add("--profile", type=int, nargs="?", const=15, metavar="N", help="print our N slowest layers")
+    add("--versus-fp32", action="store_true", help="also time a narrow engine against our FP32 one")
     add("--no-peers", action="store_true", help="time Halfstep alone")
     add("--prepare-only", action="store_true", help="export and quantise, and time nothing")
     add("--json", type=Path, metavar="FILE")
@@ -77,6 +78,8 @@ def row_line(row):
         return f"{min(times):9.4g}" if times else f"{'-':>9}"
 
     notes = ["WRONG OUTPUT"] * row["wrong"] + row["notes"] + [f"batch {row['batch']}"] * (row["batch"] > 1)
+    if "over_fp32" in row:
+        notes.append("{:.2f} [{:.2f}, {:.2f}] over our fp32".format(*row["over_fp32"]))
     ratio = peer_error = "-"
     if peer := row.get("peer"):
         ratio = "{:.2f} [{:.2f}, {:.2f}]".format(row["speedup"], *row["interval"])
@@ -95,14 +98,6 @@ def summary_lines(rows):
         ratios = [by_key.get((name, precision, threads), {}).get("speedup") for name in SMALL]
         if all(ratios):
             yield f"Four small models, {precision}, {threads} thread(s): {statistics.geometric_mean(ratios):.2f}x"
-    for threads in dict.fromkeys(key[2] for key in by_key):
-        gains = [
-            f"{name} {wide['sides'][OURS]['median_ms'] / row['sides'][OURS]['median_ms']:.2f}x"
-            for (name, *setting), row in by_key.items()
-            if setting == ["int8", threads] and (wide := by_key.get((name, "fp32", threads)))
-        ]
-        if gains:
-            yield f"Our INT8 over our FP32 (not interleaved), {threads} thread(s): {', '.join(gains)}"
 
 
 def time_rows(cases, options):

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import onnxruntime
 
-from benchmarks.cases import TRANSFORMERS
-
+from benchmarks.cases import MNIST, TRANSFORMERS
 
 onnxruntime.set_default_logger_severity(4)
 
@@ -67,13 +66,16 @@ def runners(case, precision, threads, shapes, samples):
     if precision == "bf16":
         return {"openvino": openvino(case.path, "bf16")}
     files = {name: quantised_path(case, name, samples) for name in quantisers_for(case)}
-    loaders = {name: ort(path) for name, path in files.items() if name != "nncf" and path.exists()}
-    if files["nncf"].exists():
+    files = {name: path for name, path in files.items() if path.exists()}
+    loaders = {name: ort(path) for name, path in files.items() if name != "nncf"}
+    if "nncf" in files:
         loaders |= {"openvino": openvino(files["nncf"], "f32"), "openvino-bf16": openvino(files["nncf"], "bf16")}
     return loaders
 
 
 def quantisers_for(case):
+    if case.name == MNIST:  # Both peers' quantisers fail on its last layer.
+        return []
     return ["nncf", "ort", *(["ort-dynamic"] if case.family in TRANSFORMERS else [])]
 
 

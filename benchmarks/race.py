@@ -11,7 +11,7 @@ from benchmarks.cases import ALREADY_NARROW
 from halfstep.measure.speed import compare_speed
 from halfstep.timer import Timing
 
-OURS = "halfstep"
+OURS, OUR_FP32 = "halfstep", "our-fp32"
 FP32_TOLERANCE = 1e-4
 _TURN_S = 0.02
 _MIN_ROUNDS = 9
@@ -28,6 +28,8 @@ def race(case, precision, threads, options):
     row = {"model": case.name, "precision": precision, "threads": threads, "batch": batch}
     row |= {"build_s": time.perf_counter() - start, "notes": []}
     sides = {OURS: engine.run} | ({} if options.no_peers else _load_peers(case, row, feed, options.samples))
+    if options.versus_fp32 and precision != "fp32":
+        sides[OUR_FP32] = halfstep.build(case.path, threads=threads, shapes=shapes).run
     expected = peers.onnxruntime_runner(case.path, threads)(feed)
     errors = {name: case.error(run(feed), expected) for name, run in sides.items()}
     exact = precision == "fp32" and case.name not in ALREADY_NARROW
@@ -35,13 +37,16 @@ def race(case, precision, threads, options):
     timings = time_in_turns(sides, feed, options.seconds)
     row["sides"] = {name: {"median_ms": 1000 * timings[name].median, "error": errors[name]} for name in sides}
     uncapped = options.isa and peers.onnxruntime_exceeds(options.isa, precision)
-    rivals = [name for name in sides if name != OURS and not (uncapped and name.startswith("ort"))]
+    rivals = [name for name in sides if name not in (OURS, OUR_FP32) and not (uncapped and name.startswith("ort"))]
     if uncapped and not options.no_peers:
         row["notes"].append("ort is not capped and does not count")
     if rivals:
         peer = min(rivals, key=lambda name: timings[name].median)
         comparison = compare_speed((peer, OURS), timings[peer], timings[OURS])
         row |= {"peer": peer, "speedup": comparison.speedup, "interval": comparison.interval}
+    if OUR_FP32 in sides:
+        comparison = compare_speed((OUR_FP32, OURS), timings[OUR_FP32], timings[OURS])
+        row["over_fp32"] = [comparison.speedup, *comparison.interval]
     return row | ({"layers": layer_times(engine, feed)} if options.profile else {})
 
 
