@@ -3,13 +3,13 @@
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sized
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 
-_LOG_EVERY_S = 10.0
+_LOG_EVERY_S = 5.0
 
 
 class _Bars:
@@ -55,14 +55,17 @@ class _Log:
         self._printed_at = time.monotonic()
 
     def begin(self, description: str, total: int | None) -> Any:
-        return {"description": description, "total": total, "done": 0}
+        task = {"description": description, "total": total, "done": 0}
+        self.advance(task, 0)
+        return task
 
     def advance(self, task: Any, amount: int) -> None:
         task["done"] += amount
         if time.monotonic() - self._printed_at >= _LOG_EVERY_S:
             self._printed_at = time.monotonic()
-            of_total = f" of {task['total']}" if task["total"] else ""
-            print(f"{task['description']}: {task['done']}{of_total}", file=sys.stderr, flush=True)
+            count = f": {task['done']:,} of {task['total']:,}" if task["total"] and task["done"] else ""
+            with suppress(OSError):
+                print(task["description"] + count, file=sys.stderr, flush=True)
 
     def end(self, task: Any) -> None:
         """A log has nothing to take down."""
@@ -76,7 +79,7 @@ _display: ContextVar[_Bars | _Log | None] = ContextVar("display", default=None)
 
 @contextmanager
 def shown() -> Iterator[None]:
-    display = _Bars() if sys.stderr.isatty() else _Log()
+    display = _Bars() if sys.stderr and sys.stderr.isatty() else _Log()
     token = _display.set(display)
     try:
         yield

@@ -83,9 +83,9 @@ def test_without_labels_the_budget_is_in_output_error(max_drop, chosen):
 def test_the_calibrator_is_chosen_by_divergence():
     """One rare, large value decides the output, so clipping it is ruinous."""
     net = Net()
-    model = net.model(net.MatMul(net.input("x", ["batch", 512]), net.weight(512, 8)))
-    x = np.random.default_rng(0).standard_normal((96, 512), np.float32)
-    x[[5, 70], 0] = 60
+    model = net.model(net.Conv(net.input("x", ["batch", 1, 32, 32]), net.weight(8, 1, 32, 32)))
+    x = np.random.default_rng(0).standard_normal((96, 1, 32, 32), np.float32)
+    x[[5, 70], 0, 0, :2] = 40
     data = {"calib": {"x": x[:48]}, "data": {"x": x[48:]}, "device": "reference"}
     chosen = halfstep.optimize(model, **data).candidates[1]
     clipped = halfstep.optimize(model, **data, calibrator="percentile").candidates[1]

@@ -34,6 +34,15 @@ def test_inspect_gives_the_reason_for_each_wide_layer(halfstep):
     assert "he*" in halfstep("inspect int8.onnx").out
 
 
+def test_building_an_engine_again_keeps_its_plan(halfstep):
+    halfstep(INT8, "--max-shapes", "x:16x3x8x8", "--resize", "8x8")
+    before = halfstep("inspect int8.onnx --json -").json
+    after = halfstep("build int8.onnx -o again.onnx --threads 1 --json -").json
+    assert all(after[key] == before[key] for key in ("precision", "inputs", "task", "shapes"))
+    assert halfstep("eval int8.onnx again.onnx --data calib.npz --json -").json["comparisons"][0]["divergence"] == 0
+    assert "original model" in halfstep("build int8.onnx -o half.onnx --precision fp16").err
+
+
 def test_bench(halfstep):
     halfstep(INT8)
     shown = halfstep("bench model.onnx int8.onnx --rounds 12 --batch 4 --json bench.json")

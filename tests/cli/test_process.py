@@ -63,7 +63,7 @@ def test_no_traceback(halfstep, monkeypatch, error, status, message):
         raise error
 
     monkeypatch.delenv("HALFSTEP_DEBUG")
-    monkeypatch.setattr("halfstep.api.build.load_model", fail)
+    monkeypatch.setattr("halfstep.api.builder.read_engine_file", fail)
     outcome = halfstep("build model.onnx -o engine.onnx")
     assert (outcome.status, outcome.out, outcome.err.count("\n")) == (status, "", 1)
     assert message in outcome.err

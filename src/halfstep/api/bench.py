@@ -53,7 +53,7 @@ def bench(
             f"--shapes and {'--batch' if batch else '--data'} both set the inputs' sizes. Give one of them."
         )
     sources = read_sources(engines, device, threads, options)
-    found_task = find_task(task, options, sources)
+    found_task = find_task(task, options, {source.name: source.file for source in sources})
     feeds: Sequence[Feed]
     if data is None:
         feeds = [synthetic_feed(each.file.graph, _shapes(each, sources, given, batch), seed) for each in sources]
@@ -75,6 +75,8 @@ def bench(
         profile, found = time_layers(entrant.engine, feed, _PROFILE_REPEATS)
         speeds.append(engine_speed(entrant, feed, timing, profile))
         findings += about(entrant.name, found) if len(entrants) > 1 else found
+    if data is None:
+        findings += _unit_sizes(sources[0].file.graph, feeds[0], given)
     comparisons = tuple(
         compare_speed((entrants[0].name, entrant.name), timings[0], timing, margin, min_speedup)
         for entrant, timing in zip(entrants[1:], timings[1:], strict=True)
@@ -121,6 +123,21 @@ def _with_batch(graph: Graph, shapes: dict[str, Shape], batch: int | None) -> di
         for name, shape in shapes.items()
     }
     return default_shapes(graph, resized)
+
+
+def _unit_sizes(graph: Graph, feed: Feed, given: Mapping[str, Shape]) -> list[Finding]:
+    """Nobody runs a sentence of one token, or an image of one pixel."""
+    batch_axes = batching_of(graph.inputs).axes
+    free = dict.fromkeys(
+        size
+        for spec in graph.inputs
+        for axis, size in enumerate(spec.shape or ())
+        if isinstance(size, str) and axis != batch_axes[spec.name] and feed[spec.name].shape[axis] == 1
+    )
+    if given or not free:
+        return []
+    message = f"These free dimensions were timed at size 1: {', '.join(free)}."
+    return [Finding("unit-shapes", message, "Give real sizes with --shapes, or real samples with --data.")]
 
 
 def _different_shapes(entrants: Sequence[Entrant], feeds: Sequence[Feed]) -> list[Finding]:

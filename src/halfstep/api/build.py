@@ -1,13 +1,12 @@
 from typing import Any, Unpack
 
-from halfstep import progress
 from halfstep.api.builder import Builder, Settings
 from halfstep.api.checks import FilePath, check_count, check_output
 from halfstep.api.options import LayerPrecision, Options, Shapes, make_target
-from halfstep.api.samples import Data, find_task
+from halfstep.api.samples import Data
 from halfstep.data.open import open_data
 from halfstep.engine.engine import Engine
-from halfstep.model.load import load_model
+from halfstep.errors import UsageError
 from halfstep.precision.plan import PRECISIONS, check_choice
 
 
@@ -35,13 +34,15 @@ def build(
     check_choice("precision", precision, PRECISIONS)
     check_count("--seed", seed, 0)
     settings = Settings.parse(shapes, min_shapes, max_shapes, calibrator, scheme, layer_precision)
-    target, found_task = make_target(device, threads, options), find_task(task, options)
-    with progress.step("Reading the model"):
-        builder = Builder(load_model(model, example_inputs), target, settings, found_task, seed).check()
+    builder = Builder.read(model, example_inputs, make_target(device, threads, options), settings, task, options, seed)
     changes_precision = precision != "fp32" or bool(settings.overrides)
+    if changes_precision and (own := builder.file.metadata.precision) != "fp32":
+        raise UsageError(
+            f"This is already an {own} engine, so its precision cannot change. Build from the original model."
+        )
     statistics = None
     if calib is not None:
-        dataset = open_data(calib, builder.inputs, task=found_task)
+        dataset = open_data(calib, builder.graph.inputs, task=builder.task)
         builder = builder.tuned_for(dataset.shapes)
         statistics = builder.calibrate(dataset) if changes_precision else None
     engine = builder.build(builder.plan(precision, statistics, calibrator) if changes_precision else None)

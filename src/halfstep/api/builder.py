@@ -4,15 +4,21 @@ import math
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from halfstep import progress
-from halfstep.api.options import LayerPrecision, Shapes, parse_layer_precision, parse_shapes
+from halfstep.api.options import LayerPrecision, Options, Shapes, parse_layer_precision, parse_shapes
+from halfstep.api.samples import find_task
 from halfstep.data.dataset import Dataset
 from halfstep.data.tasks import Task
-from halfstep.engine.build import build_engine
+from halfstep.engine.build import build_engine, tune_engine
 from halfstep.engine.engine import Engine
+from halfstep.engine.file import EngineFile, read_engine_file
+from halfstep.engine.introspect import file_of
+from halfstep.engine.ranges import with_ranges
 from halfstep.engine.target import Target
-from halfstep.model.graph import Feed, Graph, Shape, TensorSpec
+from halfstep.model.graph import Feed, Graph, Shape
+from halfstep.model.load import load_model
 from halfstep.model.shapes import default_shapes
 from halfstep.precision.calibrate import calibrate
 from halfstep.precision.calibrators import CALIBRATORS
@@ -56,27 +62,41 @@ class Settings:
 
 @dataclass(frozen=True)
 class Builder:
-    graph: Graph
+    file: EngineFile
+    """The model, with its ranges and task. If it was given as an engine, it has kept what the options did not change."""
     target: Target
     settings: Settings
     task: Task | None
     seed: int
 
-    def check(self) -> "Builder":
-        """Refuse names that the model lacks, before any long work."""
-        for shapes in (self.settings.shapes, self.settings.min_shapes, self.settings.max_shapes):
-            default_shapes(self.graph, shapes)
-        if self.settings.overrides:
-            match_overrides(Structure(self.graph), self.settings.overrides)
-        return self
+    @classmethod
+    def read(
+        cls,
+        model: Any,
+        example_inputs: Any,
+        target: Target,
+        settings: Settings,
+        task: str | None,
+        options: Options,
+        seed: int,
+    ) -> "Builder":
+        """Also refuses names that the model lacks, before any long work."""
+        with progress.step("Reading the model"):
+            if example_inputs is not None:
+                file = EngineFile(load_model(model, example_inputs))
+            else:
+                file = file_of(model) if isinstance(model, Engine) else read_engine_file(model)
+        graph = with_ranges(file.graph, settings.min_shapes, settings.max_shapes)
+        default_shapes(graph, settings.shapes)
+        if settings.overrides:
+            match_overrides(Structure(graph), settings.overrides)
+        found = find_task(task, options, {"The model": file})
+        metadata = replace(file.metadata, task=found.to_json() if found else None)
+        return cls(EngineFile(graph, metadata), target, settings, found, seed)
 
     @property
-    def inputs(self) -> list[TensorSpec]:
-        """The engine's inputs, which unlike the model's have their ranges."""
-        least, most = self.settings.min_shapes, self.settings.max_shapes
-        return [
-            replace(spec, min_shape=least.get(spec.name), max_shape=most.get(spec.name)) for spec in self.graph.inputs
-        ]
+    def graph(self) -> Graph:
+        return self.file.graph
 
     def tuned_for(self, shapes: Mapping[str, Shape]) -> "Builder":
         """The data's shapes serve where the user gave none."""
@@ -99,14 +119,9 @@ class Builder:
 
     def build(self, plan: Plan | None) -> Engine:
         """With no plan, the model runs as it is."""
-        with progress.step(f"Building {plan.precision if plan else 'fp32'}"):
-            return build_engine(
-                self.graph,
-                self.target,
-                plan=plan,
-                shapes=self.settings.shapes or None,
-                min_shapes=self.settings.min_shapes or None,
-                max_shapes=self.settings.max_shapes or None,
-                task=self.task.to_json() if self.task else None,
-                seed=self.seed,
-            )
+        metadata = self.file.metadata
+        shapes = dict(self.settings.shapes or metadata.shapes)
+        with progress.step(f"Building {(plan or metadata).precision}"):
+            if plan is None:
+                return tune_engine(EngineFile(self.graph, replace(metadata, shapes=shapes)), self.target, self.seed)
+            return build_engine(self.graph, self.target, plan=plan, shapes=shapes, task=metadata.task, seed=self.seed)

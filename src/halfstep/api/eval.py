@@ -33,7 +33,7 @@ def eval(
     check_count("--batch", batch)
     check_count("--seed", seed, 0)
     sources = read_sources(engines, device, threads, options)
-    found_task = find_task(task, options, sources)
+    found_task = find_task(task, options, {source.name: source.file for source in sources})
     dataset = open_data(data, sources[0].file.graph.inputs, labels=labels, task=found_task)
     entrants = [Entrant(source.name, source.open()) for source in sources]
     if len(entrants) == 1 and not has_metric(entrants[0], dataset, found_task):

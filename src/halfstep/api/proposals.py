@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 
 from halfstep.api.builder import Builder
 from halfstep.data.dataset import Dataset
-from halfstep.engine.introspect import native_precisions
 from halfstep.measure.entrants import Entrant
 from halfstep.measure.evaluation import Scoring, evaluate
 from halfstep.precision.calibrators import CALIBRATORS, DEFAULT_CALIBRATOR
@@ -68,7 +67,8 @@ def _plans(builder: Builder, statistics: Statistics) -> Iterator[Plan]:
     """The most promising first. A plan that narrows nothing, or repeats another, is left out."""
     asked = builder.settings.calibrator
     others = [] if asked else [name for name in CALIBRATORS if name != DEFAULT_CALIBRATOR]
-    halves = [precision for precision in HALVES if precision in native_precisions(builder.target)]
+    fast = builder.target.open_backend(builder.graph).fast_precisions
+    halves = [precision for precision in HALVES if precision in fast]
     recipes = [("int8", asked), *((half, asked) for half in halves), *(("int8", other) for other in others)]
     seen = []
     for precision, calibrator in recipes:

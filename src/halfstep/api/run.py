@@ -41,7 +41,7 @@ def run(
     check_output(output, engine, input)
     check_count("--batch", batch)
     (source,) = read_sources([engine], device, threads, options)
-    dataset = open_data(input, source.file.graph.inputs, task=find_task(task, options, [source]))
+    dataset = open_data(input, source.file.graph.inputs, task=find_task(task, options, {source.name: source.file}))
     opened = source.open()
     with ExitStack() as files:
         columns = {

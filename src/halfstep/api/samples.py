@@ -1,14 +1,14 @@
 """The task and the inputs that a command's options ask for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
 from halfstep.api.options import Options
-from halfstep.api.sources import Source
 from halfstep.data.dataset import Dataset
 from halfstep.data.preprocessing import Preprocessing
 from halfstep.data.tasks import Task, resolve_task
+from halfstep.engine.file import EngineFile
 from halfstep.errors import UsageError
 from halfstep.model.graph import Feed, Shape
 
@@ -16,19 +16,16 @@ Data = Any
 """A path, arrays stacked by input name, or an iterable of feeds."""
 
 
-def find_task(name: str | None, options: Options, sources: Sequence[Source] = ()) -> Task | None:
+def find_task(name: str | None, options: Options, files: Mapping[str, EngineFile]) -> Task | None:
     """All engines see the same tensors, so those that store their preprocessing must agree on it."""
     given: Mapping[str, Any] = options
     overrides = Preprocessing(**{field.name: given.get(field.name) for field in fields(Preprocessing)})
-    storing = [source for source in sources if source.file.metadata.task]
-    stored = storing[0].file.metadata.task if storing else None
-    if other := next((source for source in storing if source.file.metadata.task != stored), None):
-        if not name:
-            raise UsageError(
-                f"{storing[0].name} and {other.name} store different preprocessing. Choose one with --task."
-            )
-        stored = None
-    return resolve_task(name, overrides, stored)
+    stored = {engine: file.metadata.task for engine, file in files.items() if file.metadata.task}
+    first = next(iter(stored.values()), None)
+    agreed = all(task == first for task in stored.values())
+    if not (agreed or name):
+        raise UsageError(f"{' and '.join(stored)} store different preprocessing. Choose one for all with --task.")
+    return resolve_task(name, overrides, first if agreed else None)
 
 
 def first_feed(dataset: Dataset, batch: int | None) -> Feed:

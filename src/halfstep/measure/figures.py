@@ -12,7 +12,7 @@ class LayerFigures:
     kind: str
     precision: str
     backend: str
-    tactic: str | None
+    tactic: str
     reason: str | None
     time_ms: float | None
 
@@ -31,7 +31,7 @@ class EngineSpeed(Profile):
     name: str
     precision: str
     device: str
-    threads: int | None
+    threads: int
     shapes: dict[str, tuple[int, ...]]
     median_ms: float
     percentiles_ms: dict[str, float]

@@ -32,8 +32,9 @@ def time_layers(engine: Engine, feed: Feed, repeats: int) -> tuple[Profile, list
 
 
 def _figures(layer: LayerInfo, time_ms: float | None) -> LayerFigures:
+    reason = layer.reason or None
     return LayerFigures(
-        layer.name, tuple(layer.nodes), layer.kind, layer.precision, layer.backend, layer.tactic, layer.reason, time_ms
+        layer.name, tuple(layer.nodes), layer.kind, layer.precision, layer.backend, layer.tactic, reason, time_ms
     )
 
 
@@ -52,7 +53,7 @@ def _with_cost(finding: Finding, timed: Timed) -> Finding:
     if not (nodes := set(finding.nodes)):
         return finding
     share = _share(sum(ms for layer, ms in timed if nodes.intersection(layer.nodes)), timed)
-    return replace(finding, message=f"{finding.message} That is {share:.0f}% of the time.")
+    return replace(finding, message=f"{finding.message} Together they take {share:.0f}% of the time.")
 
 
 def _conversion_overhead(timed: Timed) -> list[Finding]:

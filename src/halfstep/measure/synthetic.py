@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from halfstep.errors import DataError
 from halfstep.model.graph import Graph, Shape, TensorSpec
 
 _KEEP_VALUES = {"Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
@@ -11,6 +12,8 @@ _WIDEN_WEIGHTS = {"Cast", "DequantizeLinear"}
 
 
 def synthetic_feed(graph: Graph, shapes: Mapping[str, Shape], seed: int) -> dict[str, np.ndarray]:
+    if unknown := [spec.name for spec in graph.inputs if spec.name not in shapes]:
+        raise DataError(f"The model does not say what shape the input '{unknown[0]}' has. Give it with --shapes.")
     rng = np.random.default_rng(seed)
     return {spec.name: np.asarray(_values(graph, spec, shapes[spec.name], rng), spec.dtype) for spec in graph.inputs}
 

@@ -38,7 +38,7 @@ class InspectResult(Profile, Result):
     name: str
     precision: str
     device: str
-    threads: int | None
+    threads: int
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     shapes: dict[str, tuple[int, ...]]
@@ -111,6 +111,6 @@ class OptimizeResult(Result):
     rounds: int
     shapes: dict[str, tuple[int, ...]]
     device: str
-    threads: int | None
+    threads: int
     output: str | None
     engine: Engine = field(repr=False, compare=False, metadata=PYTHON_ONLY)

@@ -36,8 +36,8 @@ def shapes_text(shapes: Mapping[str, Sequence[int]]) -> str:
     return ", ".join(f"{name} {shape_text(shape)}" for name, shape in shapes.items())
 
 
-def target_text(device: str, threads: int | None) -> str:
-    return f"{device} with {counted(threads, 'thread')}" if threads and device == "cpu" else device
+def target_text(device: str, threads: int) -> str:
+    return f"{device} with {counted(threads, 'thread')}" if device == "cpu" else device
 
 
 def bench_verdicts(result: BenchResult) -> list[str]:
@@ -70,6 +70,11 @@ def optimize_verdict(result: OptimizeResult) -> str:
         f"Ship {chosen.name}: it is {chosen.bench.speedup:.2f}x as fast as {baseline.name}, and "
         f"{_change(chosen.eval)}. The {_budget(result.max_drop, chosen.eval)} is {proof}."
     )
+
+
+def evidence_summary(result: OptimizeResult) -> str:
+    where = target_text(result.device, result.threads)
+    return f"{optimize_verdict(result)} Measured on {where}, with {counted(result.samples, 'held-out sample')}."
 
 
 def inspect_verdict(result: InspectResult, subject: str) -> str:

@@ -119,7 +119,7 @@ def _optimize(result: OptimizeResult) -> Blocks:
     yield Group(*map(text, notes))
 
 
-def _timing_caption(device: str, threads: int | None, shapes: Mapping[str, Sequence[int]], rounds: int) -> str:
+def _timing_caption(device: str, threads: int, shapes: Mapping[str, Sequence[int]], rounds: int) -> str:
     return f"Speed on {target_text(device, threads)} at {shapes_text(shapes)}, over {counted(rounds, 'round')}"
 
 
@@ -184,7 +184,7 @@ def _layer_table(caption: str, layers: Sequence[LayerFigures], total_ms: float |
             layer.name,
             layer.kind,
             layer.precision,
-            "onnxruntime" if layer.backend == "onnxruntime" else layer.tactic or "",
+            "onnxruntime" if layer.backend == "onnxruntime" else layer.tactic,
         ]
         + ([figure(layer.time_ms), f"{100 * layer.time_ms / total_ms:.1f}%"] if layer.time_ms and total_ms else [])
         for layer in layers
