@@ -117,8 +117,8 @@ def _quantise_with_nncf(case, feeds, target):
 
 
 def _preprocessed(case, scratch):
+    """What `quant_pre_process` does. In 1.30 it drops the optimised model unless it infers symbolic shapes."""
     import onnx
-    from onnxruntime.quantization import quant_pre_process
 
     model = onnx.load(case.path)
     weights = {tensor.name for tensor in model.graph.initializer}
@@ -127,8 +127,10 @@ def _preprocessed(case, scratch):
     model.ir_version = max(model.ir_version, 7)
     if max(opset.version for opset in model.opset_import if opset.domain in ("", "ai.onnx")) < PER_CHANNEL_OPSET:
         model = onnx.version_converter.convert_version(model, PER_CHANNEL_OPSET)
-    onnx.save(model, scratch / "raised.onnx")
-    quant_pre_process(scratch / "raised.onnx", scratch / "ready.onnx", skip_symbolic_shape=True)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(scratch / "ready.onnx")
+    onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
     return scratch / "ready.onnx"
 
 
