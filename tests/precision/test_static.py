@@ -75,6 +75,36 @@ def test_a_depthwise_input_has_a_scale_per_channel_which_its_residual_shares():
     assert error_of(graph, explicit) < 0.025
 
 
+def test_channel_scales_pass_through_max_pooling():
+    graph = parse(
+        """(float[N,8,8,8] x) => (float[N,8,4,4] y) {
+            spread = Conv(x, w1)
+            pooled = MaxPool<kernel_shape=[2,2], strides=[2,2]>(spread)
+            filtered = Conv<group=8>(pooled, w2)
+            y = Add(filtered, pooled)
+        }""",
+        w1=np.diag(np.logspace(-3, 1, 8, dtype="f"))[:, :, None, None],
+        w2=np.ones((8, 1, 1, 1), "f"),
+    )
+    plan, explicit = narrow(graph)
+
+    pool = next(node for node in explicit.nodes if node.op == "MaxPool")
+    assert explicit.producers[pool.inputs[0]].op == "DequantizeLinear"
+    assert (set(plan.tensors), set(plan.channels), plan.reasons) == ({"x"}, {"pooled"}, {})
+    assert error_of(graph, explicit) < 0.02
+
+
+def test_a_channel_that_barely_fired_in_calibration_keeps_room():
+    graph = parse("(float[N,3,8,8] x) => (float[N,3,8,8] y) { y = Conv<group=3>(x, w) }", w=np.ones((3, 1, 1, 1), "f"))
+    images = np.abs(feed_for(graph)["x"]) * np.array([1, 0, 0], "f")[:, None, None]
+    images[0, 1, 0, 0] = 0.01
+
+    busy, seldom, never = narrow(graph, feed={"x": images})[0].channels["x"].scales
+
+    assert 255 * seldom > 0.3
+    assert never == busy
+
+
 @pytest.mark.parametrize(("spread", "scaling"), [(0, "tensor"), (3, "channel")])
 def test_other_convolutions_get_channel_scales_only_where_they_gain(spread, scaling):
     sizes = np.logspace(0, spread, 8, dtype="f").reshape(-1, 1, 1)
@@ -105,7 +135,7 @@ def test_silu_squeeze_excite_resize_and_concat_stay_in_bytes():
         }""",
         w1=(8, 3, 1, 1),
         w2=(8, 8, 1, 1),
-        w3=np.eye(8, dtype="f")[:, :, None, None],
+        w3=(8, 8, 1, 1),
         w4=(4, 16, 1, 1),
         twice=np.array([1, 1, 2, 2], "f"),
     )

@@ -11,8 +11,8 @@ from halfstep.model.graph import Graph, Node
 from halfstep.precision.fit import check_fit
 from halfstep.precision.operators import Role
 from halfstep.precision.per_row import Rows, write_linear, write_rows
-from halfstep.precision.placement import place_rounding
-from halfstep.precision.plan import HALVES, Plan, Vector
+from halfstep.precision.placement import place_rounding, pools_by_channel
+from halfstep.precision.plan import HALVES, ChannelEncoding, Plan, Vector
 from halfstep.precision.static import write_static
 from halfstep.precision.structure import Structure
 from halfstep.precision.weighted import Weighted, along
@@ -36,6 +36,7 @@ class _Rewriter:
         self.placement = place_rounding(
             structure, plan.nodes, (plan.tensors.keys() | plan.channels.keys()).__contains__
         )
+        self.in_steps: dict[str, str] = {}
         # Each copy of a tensor is written when it is first read, and then shared.
         self.half = cache(self._write_half)
         self.by_tensor = cache(self._write_by_tensor)
@@ -48,6 +49,9 @@ class _Rewriter:
             decision, role = self.plan.nodes[node.name], self.structure.roles[node]
             if role is Role.WEIGHTED and decision.precision == "int8":
                 self._write_int8(self.structure.weighted[node], decision.scaling)
+                continue
+            if pools_by_channel(self.plan.nodes, self.placement, node):
+                self._write_pool_in_steps(node)
                 continue
             inputs = [self._read(node, tensor) for tensor in node.inputs]
             if role in (Role.WEIGHTED, Role.EMBEDDING) and decision.precision in HALVES:
@@ -81,10 +85,23 @@ class _Rewriter:
     def _write_by_channel(self, tensor: str) -> str:
         """The result counts steps: whoever reads it multiplies by the channels' scales."""
         encoding = self.plan.channels[tensor]
-        factors = self.writer.constant(f"{tensor}/steps_per_unit", along(1 / self._scales(tensor), encoding.axis))
         return self._write_pair(
-            self.writer.insert("Mul", f"{tensor}/in_steps", tensor, factors), 1, encoding.zero_point
+            self.in_steps.get(tensor) or self._write_steps(tensor, encoding), 1, encoding.zero_point
         )
+
+    def _write_steps(self, tensor: str, encoding: ChannelEncoding) -> str:
+        factors = along(1 / np.array(encoding.scales, np.float32), encoding.axis)
+        return self.writer.insert(
+            "Mul", f"{tensor}/in_steps", tensor, self.writer.constant(f"{tensor}/steps_per_unit", factors)
+        )
+
+    def _write_pool_in_steps(self, pool: Node) -> None:
+        """Scaling a channel commutes with taking its maxima, so it is done before, and the pooling moves bytes."""
+        result = pool.outputs[0]
+        encoding = self.plan.channels[result]
+        source = self._write_pair(self._write_steps(pool.inputs[0], encoding), 1, encoding.zero_point)
+        self.in_steps[result] = self.writer.fresh(f"{result}/in_steps")
+        self.writer.keep(replace(pool, inputs=(source,), outputs=(self.in_steps[result],)))
 
     def _write_by_channel_restored(self, tensor: str) -> str:
         scales = along(self._scales(tensor), self.plan.channels[tensor].axis)

@@ -13,7 +13,7 @@ def bias_correction(layer: Weighted, channels: ChannelStatistics, factors: np.nd
     """What to add to each output channel, given the factors that are folded into the weights before rounding."""
     blocks, scales = layer.quantize(factors)
     # Rounding the means hides the last bits, which depend on how the data was batched.
-    step = np.maximum(np.maximum(-channels.low, channels.high) / _MEAN_LEVELS, SMALLEST_SCALE)
+    step = np.maximum(channels.magnitude / _MEAN_LEVELS, SMALLEST_SCALE)
     mean = np.rint(channels.mean / step) * step
 
     def response(weights: np.ndarray, inputs: np.ndarray) -> np.ndarray:

@@ -28,6 +28,15 @@ def place_rounding(structure: Structure, nodes: Mapping[str, Decision], has_rang
     return _Placer(structure, nodes, has_range).place()
 
 
+def pools_by_channel(nodes: Mapping[str, Decision], placement: Placement, node: Node) -> bool:
+    """Whether the node is a max pooling whose input has the channel scales that its readers want."""
+    return (
+        node.op == "MaxPool"
+        and placement.get(node.inputs[0], {}).get(node) == "int8"
+        and any(nodes[reader.name].scaling == "channel" for reader in placement[node.outputs[0]])
+    )
+
+
 class _Placer:
     """Walks from the outputs to the inputs, so that a tensor's readers are settled before its producer."""
 
@@ -110,5 +119,12 @@ class _Placer:
             bool(reads)
             and self.kept_float.isdisjoint(node.outputs)
             and all(read == precision for _, read in reads)
-            and not (precision == "int8" and any(self.nodes[reader.name].scaling == "channel" for reader, _ in reads))
+            and (precision != "int8" or self._takes_one_encoding(node, [reader for reader, _ in reads]))
         )
+
+    def _takes_one_encoding(self, move: Node, readers: list[Node]) -> bool:
+        """Channel scales pass through a max pooling, if they then serve every reader on both sides of it."""
+        by_channel = [reader for reader in readers if self.nodes[reader.name].scaling == "channel"]
+        others = [reader for reader in readers if self.structure.roles[reader] is not Role.ELEMENTWISE]
+        alone = len(self.graph.consumers[move.inputs[0]]) == 1
+        return not by_channel or (move.op == "MaxPool" and alone and by_channel == others)

@@ -9,9 +9,9 @@ import numpy as np
 from halfstep.model.graph import Node
 from halfstep.precision.calibrators import Range, choose_range
 from halfstep.precision.operators import Role
-from halfstep.precision.placement import Placement
+from halfstep.precision.placement import Placement, pools_by_channel
 from halfstep.precision.plan import ChannelEncoding, Decision, Encoding, Vector
-from halfstep.precision.smoothing import channel_scales_pay, equalise
+from halfstep.precision.smoothing import depthwise_scales, equalise, static_error
 from halfstep.precision.statistics import ChannelStatistics, Statistics
 from halfstep.precision.structure import Structure
 from halfstep.precision.weighted import SMALLEST_SCALE, Weighted
@@ -51,14 +51,20 @@ class Scaler:
         if not readers:
             return None
         zero_point, needed = _channel_scales(channels)
-        if any(reader.is_depthwise for reader in readers):
-            scales = np.where(needed > 0, needed, needed.max())
-        else:
-            scales = equalise(needed, readers)
-        scales = np.maximum(scales, SMALLEST_SCALE)
         one_scale = self._encode(self.range_of(tensor)).scale
-        users = [each for each in readers if each.is_depthwise or channel_scales_pay(channels, each, scales, one_scale)]
-        return (ChannelEncoding(as_vector(scales), zero_point, channels.axis), users) if users else None
+        if any(reader.is_depthwise for reader in readers):
+            scales = depthwise_scales(channels, needed)
+            readers = [
+                reader
+                for reader in readers
+                if reader.is_depthwise
+                or static_error(channels, reader, scales) <= static_error(channels, reader, one_scale)
+            ]
+        elif (equalised := equalise(channels, needed, readers, one_scale)) is not None:
+            scales = equalised
+        else:
+            return None
+        return ChannelEncoding(as_vector(scales), zero_point, channels.axis), readers
 
     def tensor_encodings(
         self, placement: Placement, nodes: Mapping[str, Decision], by_channel: Iterable[str]
@@ -71,7 +77,9 @@ class Scaler:
             readers = [
                 node
                 for node, precision in placement.get(tensor, {}).items()
-                if precision == "int8" and nodes[node.name].scaling != "channel"
+                if precision == "int8"
+                and nodes[node.name].scaling != "channel"
+                and not pools_by_channel(nodes, placement, node)
             ]
             served = tensor in by_channel and all(self.structure.roles[node] is Role.ELEMENTWISE for node in readers)
             if readers and not served:

@@ -8,11 +8,13 @@ from halfstep.precision.statistics import ChannelStatistics, TensorStatistics
 from halfstep.precision.weighted import SMALLEST_SCALE, WEIGHT_LEVELS, Weighted
 
 _STRENGTHS = (0.5, 0.75)
-ROW_GAIN = 4.0
+_ROW_GAIN = 2.0
 """How many times smoothing must shrink a linear layer's squared error on sampled rows."""
-STATIC_GAIN = 4.0
-"""How many times scales per channel must shrink a layer's predicted squared error."""
+_STATIC_GAIN = 3.0
+"""How many times scales per channel must shrink a static layer's predicted squared error."""
 _MEASURED_OUTPUTS = 256
+_DEPTHWISE_SUPPORT, _BALANCE_SUPPORT = 2.0, 8.0
+"""The support at which a channel's range is half trusted: lower where one scale for all is no alternative."""
 
 
 def smooth_rows(statistics: TensorStatistics, readers: Sequence[Weighted]) -> np.ndarray | None:
@@ -20,26 +22,62 @@ def smooth_rows(statistics: TensorStatistics, readers: Sequence[Weighted]) -> np
     channels, rows = statistics.channels, statistics.rows
     if channels is None or channels.axis != -1 or rows is None:
         return None
-    magnitudes = np.maximum(-channels.low, channels.high)
     weights = [reader.blocks[0, :, :, 0] for reader in readers]
     measured = np.concatenate([weight[:: -(-len(weight) // _MEASURED_OUTPUTS)] for weight in weights])
-    demand = _weight_magnitudes(readers)
-    candidates = [_balance(magnitudes, demand, strength) for strength in _STRENGTHS]
+    candidates = _balanced(channels, channels.magnitude, readers)
     errors = [_row_error(rows / divisors, measured * divisors) for divisors in candidates]
-    best = int(np.argmin(errors))
-    return candidates[best] if errors[best] * ROW_GAIN < _row_error(rows, measured) else None
+    return candidates[int(np.argmin(errors))] if min(errors) * _ROW_GAIN < _row_error(rows, measured) else None
 
 
-def equalise(needed: np.ndarray, readers: Sequence[Weighted]) -> np.ndarray:
-    """Static scales, each at least what its channel needs, that share the error between inputs and weights."""
-    scales = _balance(needed, _weight_magnitudes(readers), 0.5)
-    return scales * (needed / scales).max()
+def equalise(
+    channels: ChannelStatistics, needed: np.ndarray, readers: Sequence[Weighted], one_scale: float
+) -> np.ndarray | None:
+    """Static scales, each at least what its channel needs, or None if `one_scale` for all does nearly as well."""
+    candidates = [scales * (needed / scales).max() for scales in _balanced(channels, needed, readers)]
+    errors = [sum(static_error(channels, reader, scales) for reader in readers) for scales in candidates]
+    plain = sum(static_error(channels, reader, one_scale) for reader in readers)
+    return candidates[int(np.argmin(errors))] if min(errors) * _STATIC_GAIN < plain else None
 
 
-def channel_scales_pay(channels: ChannelStatistics, reader: Weighted, scales: np.ndarray, one_scale: float) -> bool:
-    return _static_error(channels, reader, scales) * STATIC_GAIN < _static_error(
-        channels, reader, np.full_like(scales, one_scale)
+def depthwise_scales(channels: ChannelStatistics, needed: np.ndarray) -> np.ndarray:
+    return _with_headroom(channels, needed, needed.max(), _DEPTHWISE_SUPPORT)
+
+
+def _with_headroom(channels: ChannelStatistics, sizes: np.ndarray, fallback: np.ndarray, enough: float) -> np.ndarray:
+    """Raise the sizes of channels that seldom or never fired towards `fallback`: calibration has not seen their range.
+
+    A channel's support is about how many samples came near its extreme. Late in a classifier that is one or two, and
+    a new image can go far beyond it.
+    """
+    support = channels.samples * channels.peak_square / np.maximum(channels.magnitude, SMALLEST_SCALE) ** 2
+    support = 2 ** np.rint(np.log2(np.maximum(support, 1)))  # So that its last bits do not reach the scales.
+    doubt = min(enough, channels.samples / 8) / support
+    trust = np.where(sizes > 0, 1 / (1 + doubt**2), 0)
+    return np.maximum(sizes, sizes**trust * fallback ** (1 - trust))
+
+
+def static_error(channels: ChannelStatistics, reader: Weighted, scales: np.ndarray | float) -> float:
+    """The share of noise in a typical output channel, if channels and rounding errors were all independent."""
+    blocks = reader.blocks[:, :: -(-reader.blocks.shape[1] // _MEASURED_OUTPUTS)]
+    steps, power, variance = (
+        vector.astype(np.float64).reshape(reader.groups, 1, -1)
+        for vector in np.broadcast_arrays(scales, channels.mean_square, channels.variance)
     )
+    energy = np.einsum("goit,goit->goi", blocks, blocks)
+    weight_steps = (np.abs(blocks).max(axis=3) * steps).max(axis=2, keepdims=True) / WEIGHT_LEVELS / steps
+    input_noise = energy * np.minimum(steps**2 / 12, power)
+    weight_noise = np.minimum(blocks.shape[3] * weight_steps**2 / 12, energy) * power
+    noise, signal = (input_noise + weight_noise).sum(axis=2), (energy * variance).sum(axis=2)
+    return float(np.mean(noise / np.maximum(signal + noise, np.finfo(np.float64).tiny)))
+
+
+def _balanced(channels: ChannelStatistics, sizes: np.ndarray, readers: Sequence[Weighted]) -> list[np.ndarray]:
+    """SmoothQuant's factors at each strength, with a median of 1."""
+    weights = _weight_magnitudes(readers)
+    as_if_dominant = np.minimum((sizes * weights).max() / weights, sizes.max())
+    sizes = _with_headroom(channels, sizes, as_if_dominant, _BALANCE_SUPPORT)
+    candidates = [sizes**strength / weights ** (1 - strength) for strength in _STRENGTHS]
+    return [np.clip(factors / np.median(factors), 2.0**-24, 2.0**24).astype(np.float32) for factors in candidates]
 
 
 def _weight_magnitudes(readers: Sequence[Weighted]) -> np.ndarray:
@@ -49,14 +87,6 @@ def _weight_magnitudes(readers: Sequence[Weighted]) -> np.ndarray:
         magnitudes = np.abs(reader.blocks).max(axis=3)
         shares.append((magnitudes / np.maximum(magnitudes.max(axis=2, keepdims=True), SMALLEST_SCALE)).max(axis=1))
     return np.maximum(np.max([share.ravel() for share in shares], axis=0), 2.0**-24).astype(np.float64)
-
-
-def _balance(inputs: np.ndarray, weights: np.ndarray, strength: float) -> np.ndarray:
-    """SmoothQuant's factors, with a median of 1. A channel that was silent is taken to matter as a typical one."""
-    live = inputs > 0
-    inputs = np.where(live, inputs, np.minimum(np.median((inputs * weights)[live]) / weights, inputs.max()))
-    factors = inputs**strength / weights ** (1 - strength)
-    return np.clip(factors / np.median(factors), 2.0**-24, 2.0**24).astype(np.float32)
 
 
 def _row_error(rows: np.ndarray, weight: np.ndarray) -> float:
@@ -69,18 +99,3 @@ def _row_error(rows: np.ndarray, weight: np.ndarray) -> float:
 def _round(rows: np.ndarray, steps: np.ndarray) -> np.ndarray:
     steps = np.maximum(steps, SMALLEST_SCALE)[:, None]
     return np.rint(rows / steps) * steps
-
-
-def _static_error(channels: ChannelStatistics, reader: Weighted, scales: np.ndarray) -> float:
-    """Noise over signal in a typical output channel, if channels and rounding errors were all independent."""
-    blocks = reader.blocks
-    steps, power, variance = (
-        vector.astype(np.float64).reshape(reader.groups, 1, -1)
-        for vector in (scales, channels.mean_square, channels.variance)
-    )
-    energy = np.einsum("goit,goit->goi", blocks, blocks)
-    weight_steps = (np.abs(blocks).max(axis=3) * steps).max(axis=2, keepdims=True) / WEIGHT_LEVELS / steps
-    input_noise = energy * np.minimum(steps**2 / 12, power)
-    weight_noise = np.minimum(blocks.shape[3] * weight_steps**2 / 12, energy) * power
-    noise, signal = (input_noise + weight_noise).sum(axis=2), (energy * variance).sum(axis=2)
-    return float(np.mean(noise / np.maximum(signal + noise, np.finfo(np.float64).tiny)))

@@ -8,6 +8,7 @@ import numpy as np
 from halfstep.precision.histogram import BINS, Histogram, add_counts, snap_outward
 
 _SAMPLED_ROWS = 128
+_LARGEST_TO_SQUARE = 1e15
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +19,14 @@ class ChannelStatistics:
     high: np.ndarray
     mean: np.ndarray
     mean_square: np.ndarray
+    samples: int
+    """Images, or rows for a linear layer."""
+    peak_square: np.ndarray
+    """The mean over samples of each one's largest square."""
+
+    @property
+    def magnitude(self) -> np.ndarray:
+        return np.maximum(-self.low, self.high).astype(np.float64)
 
     @property
     def variance(self) -> np.ndarray:
@@ -82,7 +91,8 @@ class TensorObserver:
         channels = None
         if self._axis is not None:
             ends = np.where(seen, lows, 0), np.where(seen, highs, 0)
-            channels = ChannelStatistics(self._axis, *ends, moments.total / count, moments.squares / count)
+            means = moments.total / count, moments.squares / count
+            channels = ChannelStatistics(self._axis, *ends, *means, moments.samples, moments.peaks / moments.samples)
         histogram = Histogram.from_counts(self._counts, low, high)
         return TensorStatistics(
             low, high, histogram, channels, self._rows.rows if self._rows else None, self._non_finite
@@ -91,30 +101,39 @@ class TensorObserver:
 
 @dataclass(frozen=True, eq=False)
 class _Moments:
-    """One value per channel in each field."""
+    """Each array has one value per channel."""
 
     low: np.ndarray
     high: np.ndarray
+    samples: int
     count: np.ndarray
     total: np.ndarray
     squares: np.ndarray
+    peaks: np.ndarray
 
     @classmethod
     def of(cls, values: np.ndarray) -> "_Moments":
-        """`values` is [outer, channel, inner]."""
-        axes = (0, 2)
-        low, high = values.min(axes), values.max(axes)
-        count = np.full(len(low), values.size // len(low))
-        if not (np.abs([low, high]) < 1e15).all():  # Not finite, or the squares might not be.
+        """`values` is [sample, channel, position]."""
+        lows, highs = values.min(2), values.max(2)
+        count = np.full(values.shape[1], values.size // values.shape[1])
+        if not np.maximum(-lows.min(), highs.max()) < _LARGEST_TO_SQUARE:  # NaN too.
             finite = np.isfinite(values)
-            low, high = values.min(axes, where=finite, initial=np.inf), values.max(axes, where=finite, initial=-np.inf)
-            count, values = finite.sum(axes), np.where(finite, values, 0).astype(np.float64)
-        total = np.einsum("oci->oc", values).sum(0, np.float64)
-        return cls(low, high, count, total, np.einsum("oci,oci->oc", values, values).sum(0, np.float64))
+            lows, highs = values.min(2, where=finite, initial=np.inf), values.max(2, where=finite, initial=-np.inf)
+            count, values = finite.sum((0, 2)), np.where(finite, values, 0).astype(np.float64)
+        peaks = np.maximum(-lows, highs).clip(0).astype(values.dtype, copy=False)
+        sums = np.einsum("scp->sc", values), np.einsum("scp,scp->sc", values, values), peaks**2
+        return cls(lows.min(0), highs.max(0), len(values), count, *(each.sum(0, np.float64) for each in sums))
 
     def merge(self, other: "_Moments") -> "_Moments":
-        low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
-        return _Moments(low, high, self.count + other.count, self.total + other.total, self.squares + other.squares)
+        return _Moments(
+            np.minimum(self.low, other.low),
+            np.maximum(self.high, other.high),
+            self.samples + other.samples,
+            self.count + other.count,
+            self.total + other.total,
+            self.squares + other.squares,
+            self.peaks + other.peaks,
+        )
 
 
 class _RowSample:

@@ -16,7 +16,7 @@ class GraphWriter:
         self._constants = dict(original.constants)
         self._versions: dict[str, list[str]] = {}
         names = [*original.constants, *original.producers, *(each.name for each in original.inputs + original.nodes)]
-        self._fresh = Names(names).fresh
+        self.fresh = Names(names).fresh
 
     def constant(self, hint: str, value: np.ndarray | np.generic) -> str:
         """Equal values under one hint are stored once, so weights that layers share stay shared."""
@@ -25,13 +25,13 @@ class GraphWriter:
         for name in versions:
             if self._constants[name].dtype == array.dtype and np.array_equal(self._constants[name], array):
                 return name
-        versions.append(self._fresh(hint))
+        versions.append(self.fresh(hint))
         self._constants[versions[-1]] = array
         return versions[-1]
 
     def insert(self, op: str, hint: str, *inputs: str, **attributes: Any) -> str:
         """Add a node that stands for none of the user's, and return its output."""
-        name = self._fresh(hint)
+        name = self.fresh(hint)
         self._nodes.append(Node(op, name, inputs, (name,), attributes, origins=()))
         return name
 
@@ -42,10 +42,10 @@ class GraphWriter:
         """Pass the last node's result through one more node, which takes over the tensor's name."""
         last = self._nodes.pop()
         hint = f"{last.outputs[0]}/{label}"
-        before = self._fresh(f"{last.outputs[0]}/before_{label}")
+        before = self.fresh(f"{last.outputs[0]}/before_{label}")
         names = [each if isinstance(each, str) else self.constant(f"{hint}/value", each) for each in operands]
         self._nodes.append(replace(last, outputs=(before,)))
-        self._nodes.append(Node(op, self._fresh(hint), (before, *names), last.outputs, attributes, origins=()))
+        self._nodes.append(Node(op, self.fresh(hint), (before, *names), last.outputs, attributes, origins=()))
 
     def finish(self) -> Graph:
         read = {name for node in self._nodes for name in node.reads} | {spec.name for spec in self._original.outputs}
