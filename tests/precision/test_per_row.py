@@ -53,14 +53,16 @@ def test_gemm_keeps_its_meaning_on_rows_of_any_size_and_sign(attributes):
     actual, expected = run(explicit, {"x": rows})["y"], run(graph, {"x": rows})["y"]
 
     assert (np.linalg.norm(actual - expected, axis=1) < 0.015 * np.linalg.norm(expected, axis=1)).all()
-    np.testing.assert_array_equal(actual[-1], expected[-1])
+    np.testing.assert_allclose(actual[-1], expected[-1], rtol=1e-6)
 
 
 def test_the_oracle_sums_extreme_bytes_exactly():
+    weight = np.ones((64, 8), "f")
+    weight[32:, 0] = -1  # This column sums to zero.
     graph = parse(
         "(float[N,64] x) => (float[N,8] y, float[N,64] z) { y = MatMul(x, w) z = LayerNormalization(x, g) }",
-        w=np.ones((64, 8), "f"),
+        w=weight,
         g=(64,),
     )
     rows = np.stack([np.full(64, 255, "f"), np.full(64, -255, "f")])
-    np.testing.assert_allclose(run(narrow(graph)[1], {"x": rows})["y"], rows @ np.ones((64, 8)), rtol=1e-6)
+    np.testing.assert_allclose(run(narrow(graph)[1], {"x": rows})["y"], rows @ weight, rtol=1e-6, atol=1e-3)

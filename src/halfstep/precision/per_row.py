@@ -1,7 +1,8 @@
 """INT8 linear layers whose input scales are found for each row at run time.
 
-A row x is held as `scale * (q + centre)`, where q is int8 and `centre` is a whole number, so zero is exact. Then
-`x @ W = (q @ Wq + centre * column_sums(Wq)) * scale * weight_scales`.
+A row x is held as `scale * (q + centre)`, where q is int8 and `centre` is a whole number, so zero is exact. With
+c the column sums of Wq, `x @ W = (q @ Wq + centre * c) * scale * weight_scales`. It is written as
+`(q @ Wq / c + centre) * scale * (c * weight_scales)`, in which every step follows the product and so fuses into it.
 
 The bytes are signed because ONNX Runtime's uint8 by int8 product saturates on processors without VNNI.
 """
@@ -14,6 +15,8 @@ from onnx import TensorProto
 
 from halfstep.precision.weighted import SMALLEST_SCALE, Weighted
 from halfstep.precision.writer import GraphWriter
+
+_NEGLIGIBLE_SUM = 2.0**-20
 
 
 class Rows(NamedTuple):
@@ -32,8 +35,10 @@ def write_rows(writer: GraphWriter, tensor: str, divisors: np.ndarray | None) ->
         rows = insert("Mul", "smoothed", tensor, writer.constant(f"{tensor}/smoothing", 1 / divisors))
     last_axis = writer.constant("row/axis", np.array([-1], np.int64))
     low = insert("Min", "row_low", insert("ReduceMin", "row_min", rows, last_axis), 0.0)
-    high = insert("Max", "row_high", insert("ReduceMax", "row_max", rows, last_axis), 0.0)
-    step = insert("Div", "row_step", insert("Sub", "row_width", high, low), 255.0)
+    # Measuring from `low` makes the second reduction follow the first, so both fuse into one layer.
+    reach = insert("ReduceMax", "row_reach", insert("Sub", "above_low", rows, low), last_axis)
+    width = insert("Max", "row_width", reach, insert("Neg", "row_depth", low))
+    step = insert("Div", "row_step", width, 255.0)
     scale = insert("Max", "row_scale", step, SMALLEST_SCALE)
     lowest = insert("Round", "row_lowest_level", insert("Div", "row_low_in_steps", low, scale))
     centre = insert("Add", "row_centre", lowest, 128.0)
@@ -46,8 +51,8 @@ def write_linear(writer: GraphWriter, layer: Weighted, rows: Rows, divisors: np.
     node = layer.node
     blocks, scales = layer.quantize(divisors)
     weight = np.ascontiguousarray(blocks[0, :, :, 0].T)
-    column_sums = writer.constant(f"{node.inputs[1]}/column_sums", weight.sum(axis=0, dtype=int).astype(np.float32))
-    centre_term = writer.insert("Mul", f"{node.outputs[0]}/centre_term", rows.centre, column_sums)
+    sums = weight.sum(axis=0, dtype=np.int64)
+    column_sums = np.where(sums == 0, _NEGLIGIBLE_SUM, sums).astype(np.float32)
     bias, beta = "".join(node.inputs[2:]), np.float32(node.attributes.get("beta", 1))
     if bias and beta != 1:
         bias = writer.insert("Mul", f"{bias}/times_beta", bias, writer.constant(f"{node.name}/beta", beta))
@@ -55,8 +60,9 @@ def write_linear(writer: GraphWriter, layer: Weighted, rows: Rows, divisors: np.
     operands = rows.values, writer.constant(f"{node.inputs[1]}/int8", weight)
     writer.keep(replace(node, op="MatMulInteger", inputs=operands, attributes={}))
     writer.follow_with("Cast", "float", to=TensorProto.FLOAT)
-    writer.follow_with("Add", "centre", centre_term)
+    writer.follow_with("Mul", "per_column_sum", 1 / column_sums)
+    writer.follow_with("Add", "centre", rows.centre)
     writer.follow_with("Mul", "row_scale", rows.scale)
-    writer.follow_with("Mul", "weight_scale", scales * np.float32(node.attributes.get("alpha", 1)))
+    writer.follow_with("Mul", "weight_scale", column_sums * scales * np.float32(node.attributes.get("alpha", 1)))
     if bias:
         writer.follow_with("Add", "bias", bias)
