@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 
-_LOG_EVERY_S = 5.0
+_LOG_EVERY_S = 10.0
 
 
 class _Bars:
@@ -52,7 +52,7 @@ class _Log:
     """An occasional plain line for a pipe or a file, so that short work prints nothing."""
 
     def __init__(self) -> None:
-        self._printed_at = time.monotonic()
+        self._printed_at: float | None = None
 
     def begin(self, description: str, total: int | None) -> Any:
         task = {"description": description, "total": total, "done": 0}
@@ -61,8 +61,10 @@ class _Log:
 
     def advance(self, task: Any, amount: int) -> None:
         task["done"] += amount
-        if time.monotonic() - self._printed_at >= _LOG_EVERY_S:
-            self._printed_at = time.monotonic()
+        now = time.monotonic()
+        self._printed_at = self._printed_at or now
+        if now - self._printed_at >= _LOG_EVERY_S:
+            self._printed_at = now
             count = f": {task['done']:,} of {task['total']:,}" if task["total"] and task["done"] else ""
             with suppress(OSError):
                 print(task["description"] + count, file=sys.stderr, flush=True)

@@ -26,7 +26,7 @@ def test_shares_and_findings(monkeypatch, copy_ms, codes):
     profile, (fallback, *others) = time_layers(engine, {}, 1)
     assert profile.time_by_precision == {"int8": 70, "fp32": 30}
     assert profile.time_by_backend == {"cpu": 70, "onnxruntime": 30}
-    assert "30% of the time" in fallback.message
+    assert "30.0% of the time" in fallback.message
     assert [finding.code for finding in others] == codes
 
 

@@ -63,7 +63,7 @@ class Settings:
 @dataclass(frozen=True)
 class Builder:
     file: EngineFile
-    """The model, with its ranges and task. If it was given as an engine, it has kept what the options did not change."""
+    """The model, with its ranges and task. An engine keeps whatever the options do not change."""
     target: Target
     settings: Settings
     task: Task | None

@@ -53,7 +53,7 @@ def _with_cost(finding: Finding, timed: Timed) -> Finding:
     if not (nodes := set(finding.nodes)):
         return finding
     share = _share(sum(ms for layer, ms in timed if nodes.intersection(layer.nodes)), timed)
-    return replace(finding, message=f"{finding.message} Together they take {share:.0f}% of the time.")
+    return replace(finding, message=f"{finding.message} These layers take {share:.1f}% of the time.")
 
 
 def _conversion_overhead(timed: Timed) -> list[Finding]:

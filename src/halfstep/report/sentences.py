@@ -85,7 +85,7 @@ def inspect_verdict(result: InspectResult, subject: str) -> str:
     segments = sum(layer.backend == "onnxruntime" for layer in result.layers)
     return (
         f"{subject} is built for {result.precision} and runs on {target_text(result.device, result.threads)} as "
-        f"{counted(len(result.layers), 'layer')}{f', {split}' if split else ''}."
+        f"{counted(len(result.layers), 'layer')}{f' ({split})' if split else ''}."
         + (f" ONNX Runtime runs {segments} of them." if segments else "")
     )
 
@@ -124,6 +124,8 @@ def _change(comparison: AccuracyComparison) -> str:
         )
     if math.isinf(comparison.divergence):
         return "some of its outputs are not finite or have another shape"
+    if not comparison.divergence:
+        return "the outputs are identical"
     interval = f"95% interval {figure(abs(high))} to {figure(abs(low))}"
     return f"its worst output channel is off by {figure(comparison.divergence)}% ({interval})"
 

@@ -140,7 +140,7 @@ def _accuracy_table(
     caption: str, scores: Sequence[tuple[str, Mapping[str, float]]], comparisons: Sequence[AccuracyComparison | None]
 ) -> RenderableType:
     metrics = [">" + METRIC_NAMES.get(name, name).replace("top", "Top") for name in scores[0][1]]
-    caption += "" if metrics else f", against {scores[0][0]} for want of labels"
+    caption += "" if metrics else f", without labels: outputs against {scores[0][0]}"
     changes = [">Change", ">95% interval", ">p"] if metrics else [">Worst channel", ">95% interval", ">Agreement"]
     rows = [
         [name, *map(_per_cent, values.values()), *(_change_cells(each) if each else [])]
