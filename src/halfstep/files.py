@@ -11,8 +11,8 @@ from halfstep.errors import OutputError
 
 
 @contextmanager
-def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """Open a file that replaces `path` only once it is complete."""
+def atomic_write(path: str | os.PathLike[str], durable: bool = True) -> Iterator[BinaryIO]:
+    """Open a file that replaces `path` only once it is complete. A durable one is whole after a power cut too."""
     target = Path(os.path.realpath(path))
     partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
     try:
@@ -22,8 +22,9 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             return
         with partial.open("xb") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
         partial.replace(target)
     except OSError as error:
         raise OutputError(f"Cannot write {path}: {error.strerror or error}. Choose another path.") from error

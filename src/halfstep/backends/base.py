@@ -1,0 +1,58 @@
+"""What every backend offers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from halfstep.errors import DataError
+from halfstep.layers.kinds import Layer, Network
+
+
+class Program(Protocol):
+    """A network made ready to run. Any number of threads may call it at once."""
+
+    layers: list[tuple[Layer, str]]
+    """Each layer and its tactic, with the copies that the backend added."""
+
+    def run(self, inputs: Sequence[Any], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """`inputs` are in the network's order, of its shapes and types. Results are written to `out` if given."""
+
+    def profile(self, inputs: Sequence[Any]) -> list[float]:
+        """Run once, and give the seconds that each of `layers` took."""
+
+
+class Backend(Protocol):
+    """One engine's view of a device. It owns what the engine's programs share, such as packed weights."""
+
+    name: str
+    target: str
+    """Names the hardware and settings that a timed choice of tactics holds for."""
+    byte_dtype: np.dtype
+    """How it stores quantised activations."""
+    fast_precisions: tuple[str, ...]
+    """The precisions that the device has arithmetic for."""
+
+    def tactics(self, layer: Layer) -> list[str]:
+        """The ways to run a layer. The first is the choice by rule."""
+
+    def compile(self, network: Network, tactics: Mapping[str, str]) -> Program:
+        """`tactics` is by layer name. A layer with none there that it can use gets the choice by rule."""
+
+
+def chosen_tactic(backend: Backend, layer: Layer, tactics: Mapping[str, str]) -> str:
+    offered = backend.tactics(layer)
+    return tactics[layer.name] if tactics.get(layer.name) in offered else offered[0]
+
+
+def index_error(layer: Layer) -> DataError:
+    return DataError(f"Node {layer.name!r} was given an index outside its data. Check the model's integer inputs.")
+
+
+def deliver(name: str, result: Any, out: Mapping[str, Any] | None) -> Any:
+    """The caller's array filled with a result, or the result itself where there is no such array or it cannot fit."""
+    target = out.get(name) if out else None
+    if not isinstance(target, np.ndarray) or not isinstance(result, np.ndarray) or target.shape != result.shape:
+        return result
+    target[...] = result
+    return target

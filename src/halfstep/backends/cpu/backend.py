@@ -1,0 +1,59 @@
+"""The CPU backend: which kernel runs each kind of layer."""
+
+from collections.abc import Mapping
+
+from halfstep.backends.base import chosen_tactic
+from halfstep.backends.cpu.arena import Arena
+from halfstep.backends.cpu.isa import Isa, current_isa, processor_name
+from halfstep.backends.cpu.kernels import planner_of
+from halfstep.backends.cpu.kernels.fill import fill_halo
+from halfstep.backends.cpu.launch import Machine
+from halfstep.backends.cpu.program import CpuProgram, Work
+from halfstep.backends.cpu.weights import WeightStore
+from halfstep.backends.layout import PlacedLayer, place_network
+from halfstep.backends.segments import Segments
+from halfstep.layers.kinds import Concat, Layer, Network, Segment
+from halfstep.layers.tensor import U8
+
+
+class CpuBackend:
+    name = "cpu"
+    byte_dtype = U8
+
+    def __init__(self, segments: Segments, threads: int, isa: Isa | None = None) -> None:
+        isa = isa or current_isa()
+        self.target = f"cpu {processor_name()} {isa.name} x{threads}"
+        self.fast_precisions = ("fp32", "int8", "bf16") if isa.has("avx512bf16") else ("fp32", "int8")
+        self._machine = Machine(isa, threads, WeightStore())
+        self._segments = segments
+        self._arenas: list[Arena] = []
+
+    def tactics(self, layer: Layer) -> list[str]:
+        if isinstance(layer.core, Segment | Concat):
+            return ["onnxruntime" if isinstance(layer.core, Segment) else "in_place"]
+        return planner_of(layer).tactics(layer, self._machine.isa)
+
+    def compile(self, network: Network, tactics: Mapping[str, str]) -> CpuProgram:
+        self._machine.weights.start_afresh()
+        placed = place_network(network, lambda layer: planner_of(layer).needs(layer))
+        unfilled = {place.buffer: place for place in placed.haloed}
+        works = []
+        for each in placed.layers:
+            fills = [
+                fill_halo(unfilled.pop(place.buffer), self._machine)
+                for place in each.outputs
+                if place and place.buffer in unfilled
+            ]
+            work = self._work(each, chosen_tactic(self, each.layer, tactics))
+            works.append(work._replace(launches=fills + work.launches))
+        return CpuProgram(network, placed, works, self._machine, self._arenas)
+
+    def _work(self, placed: PlacedLayer, tactic: str) -> Work:
+        layer = placed.layer
+        if isinstance(layer.core, Segment):
+            return Work(placed, tactic, [], self._segments.call_for(layer))
+        return Work(
+            placed,
+            tactic,
+            [] if isinstance(layer.core, Concat) else [planner_of(layer).launch(placed, tactic, self._machine)],
+        )

@@ -1,0 +1,92 @@
+"""The instruction sets that kernels are generated for, and which of them this processor has."""
+
+import ctypes
+import os
+import platform
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from halfstep.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Isa:
+    name: str
+    triple: str
+    cpu: str
+    features: tuple[str, ...]
+    lanes: int
+    """Float32 values in a vector register."""
+    registers: int
+
+    def has(self, feature: str) -> bool:
+        return feature in self.features
+
+    def extended(self, name: str, *features: str) -> "Isa":
+        return replace(self, name=name, features=self.features + features)
+
+
+def portable(triple: str) -> Isa:
+    """Plain vector IR with no intrinsics, for any processor that LLVM knows."""
+    if triple.startswith("x86_64"):
+        return Isa("generic", triple, "x86-64-v2", (), 4, 16)
+    is_arm = triple.startswith(("aarch64", "arm64"))
+    return Isa("generic", triple, "generic", ("neon",) if is_arm else (), 4, 32)
+
+
+def x86_family(triple: str) -> list[Isa]:
+    """From the oldest to the newest."""
+    avx2 = Isa("avx2", triple, "x86-64-v3", ("avx2", "fma", "f16c", "bmi2"), 8, 16)
+    avx512 = Isa("avx512", triple, "x86-64-v4", (*avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl"), 16, 32)
+    vnni = avx512.extended("avx512vnni", "avx512vnni")
+    bf16 = vnni.extended("avx512bf16", "avx512bf16")
+    return [
+        avx2,
+        avx2.extended("avxvnni", "avxvnni"),
+        avx512,
+        vnni,
+        bf16,
+        bf16.extended("amx", "amx-tile", "amx-int8", "amx-bf16"),
+    ]
+
+
+@cache
+def host_isas() -> tuple[Isa, ...]:
+    """What this processor can run, from the oldest to the newest."""
+    triple = llvm.get_process_triple()
+    if not triple.startswith("x86_64"):
+        return (portable(triple),)
+    flags = llvm.get_host_cpu_features()
+    usable = [isa for isa in x86_family(triple) if all(flags.get(feature) for feature in isa.features)]
+    return portable(triple), *(isa for isa in usable if not isa.has("amx-tile") or _amx_granted())
+
+
+def _amx_granted() -> bool:
+    """Linux lets a process use the tile registers only once it has asked."""
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0
+
+
+def current_isa() -> Isa:
+    """The newest that the processor has and HALFSTEP_ISA allows."""
+    names = ["generic", *(isa.name for isa in x86_family(""))]
+    cap = os.environ.get("HALFSTEP_ISA", "").strip().lower() or names[-1]
+    if cap not in names:
+        raise UsageError(f"HALFSTEP_ISA is {cap!r}. Unset it, or choose from: {', '.join(names)}.")
+    return [isa for isa in host_isas() if names.index(isa.name) <= names.index(cap)][-1]
+
+
+def processor_name() -> str:
+    return llvm.get_host_cpu_name() or platform.machine()
+
+
+@cache
+def level2_bytes() -> int:
+    with suppress(OSError, ValueError):
+        return int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip().removesuffix("K")) << 10
+    return 1 << 20

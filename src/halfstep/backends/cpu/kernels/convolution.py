@@ -1,0 +1,200 @@
+"""Plans convolutions and linear layers for the gemm kernel: its tactics, the packing of weights, and its tables."""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from halfstep.backends.cpu.isa import Isa, level2_bytes
+from halfstep.backends.cpu.kernels import winograd
+from halfstep.backends.cpu.kernels.blocking import Problem, cut
+from halfstep.backends.cpu.kernels.epilogue import Epilogue, bind
+from halfstep.backends.cpu.kernels.gemm import Gemm
+from halfstep.backends.cpu.kernels.planner import Planner
+from halfstep.backends.cpu.kernels.products import Product, Tile, products_for, staged_pitch
+from halfstep.backends.cpu.kernels.window import halo_of, tap_offsets, window_origins
+from halfstep.backends.cpu.launch import Argument, Launch, Machine, offsets_along, round_up
+from halfstep.backends.layout import Need, Needs, PlacedLayer
+from halfstep.backends.strided import Strided, of_constant
+from halfstep.layers.kinds import Convolution, Layer, MatMul
+from halfstep.layers.tensor import I32
+
+_TILES_TRIED = 4
+_LEVEL1_BLOCK_BYTES = 20 << 10
+
+
+class _Tactic(NamedTuple):
+    """`level` is the cache that a block of rows should stay in while the panels pass."""
+
+    product: Product
+    tile: Tile
+    level: int
+
+
+@lru_cache(maxsize=1024)
+def _offered(kind: str, left: np.dtype, right: np.dtype, k: int, columns: int, isa: Isa) -> dict[str, _Tactic]:
+    def cost(tile: Tile) -> float:
+        """Narrow tiles load more for each product, and a narrow last panel is such a tile."""
+        widths = [tile.columns] * (columns // tile.columns) + [round_up(columns % tile.columns, isa.lanes)]
+        return sum(width * (1 + 0.5 / tile.rows) + 0.4 * isa.lanes for width in widths if width) + tile.columns / 1e3
+
+    offered = {}
+    for product in products_for(left, right, isa):
+        weight_bytes = k * columns * product.right.itemsize
+        levels = (1, 2) if weight_bytes <= level2_bytes() / 4 else (2, 1) if weight_bytes <= level2_bytes() else (2,)
+        fitting = [tile for tile in product.tiles(isa) if tile.columns <= round_up(columns, isa.lanes)]
+        for tile in sorted(fitting, key=cost)[:_TILES_TRIED]:
+            for level in levels:
+                offered[f"{kind}_{product.name}_{tile.rows}x{tile.columns}_l{level}_{isa.name}"] = _Tactic(
+                    product, tile, level
+                )
+    return offered
+
+
+def _tactics_of(layer: Layer, isa: Isa) -> dict[str, _Tactic]:
+    x, w = layer.inputs
+    if isinstance(layer.core, Convolution):
+        return _offered("conv", x.dtype, w.dtype, math.prod(w.shape[1:]), w.shape[0] // layer.core.groups, isa)
+    return _offered("matmul", x.dtype, w.dtype, *w.shape[-2:], isa)
+
+
+class _Operands(NamedTuple):
+    """`a` and what `arrange` gives have axes [outer..., rows..., lane]. `weights` gives [outer..., N, taps, run]."""
+
+    a: Strided
+    tap_offsets: np.ndarray
+    run: int
+    weights: Callable[[], np.ndarray]
+    weight_outers: Strided
+    arrange: Callable[[Strided], Strided]
+    zero_point: int
+
+
+def _launch_convolution(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
+    layer, x = placed.layer, placed.inputs[0]
+    core, w = layer.core, layer.inputs[1].array
+    assert isinstance(core, Convolution) and x is not None
+    if tactic not in _tactics_of(layer, machine.isa):
+        return winograd.launch(placed, tactic, machine)
+
+    def by_group(place: Strided) -> Strided:
+        (n, channels, *sizes), (batch_stride, stride, *strides) = place.shape, place.strides
+        each = channels // core.groups
+        return place.with_axes([core.groups, n, *sizes, each], [each * stride, batch_stride, *strides, stride])
+
+    # Where a row of taps lies end to end it is one run, so that an image's three channels still make a long one.
+    taps, run = tap_offsets(x, core.window), w.shape[1]
+    if core.window.kernel[-1] > 1 and taps[1] - taps[0] == run:
+        taps, run = np.ascontiguousarray(taps[:: core.window.kernel[-1]]), run * core.window.kernel[-1]
+    operands = _Operands(
+        by_group(window_origins(x, core.window, layer.shape)),
+        taps,
+        run,
+        lambda: np.moveaxis(w, 1, -1).reshape(core.groups, -1, len(taps), run),
+        of_constant(np.empty(core.groups), (0,)),
+        by_group,
+        core.zero_point,
+    )
+    return _launch(placed, operands, _tactics_of(layer, machine.isa)[tactic], machine)
+
+
+def _launch_linear(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
+    layer, x, w = placed.layer, placed.inputs[0], placed.layer.inputs[1].array
+    assert isinstance(layer.core, MatMul) and x is not None
+    k, columns = w.shape[-2:]
+    matrices = of_constant(np.empty(w.shape[:-2]), tuple(range(w.ndim - 2)))
+    operands = _Operands(
+        x.broadcast((*layer.shape[:-1], k)),
+        np.zeros(1, np.int64),
+        k,
+        lambda: np.swapaxes(w, -1, -2).reshape(-1, columns, 1, k),
+        matrices.broadcast(layer.shape[:-2]) if w.size > k * columns else of_constant(np.empty(()), ()),
+        lambda place: place,
+        layer.core.zero_point,
+    )
+    return _launch(placed, operands, _tactics_of(layer, machine.isa)[tactic], machine)
+
+
+def _launch(placed: PlacedLayer, operands: _Operands, tactic: _Tactic, machine: Machine) -> Launch:
+    (product, tile, level), a = tactic, operands.a
+    outer_axes, taps = len(operands.weight_outers.shape), len(operands.tap_offsets)
+    is_staged = product.needs_staging(a.dtype)
+    run = operands.run if is_staged else round_up(operands.run, product.depth)
+    k = round_up(run * taps, product.k_multiple)
+    assert placed.outputs[0] is not None
+    columns = operands.arrange(placed.outputs[0]).shape[-1]
+
+    source, layout = placed.layer.inputs[1].array, (product, tile.columns, taps, run, placed.layer.core.kind)
+    packed = machine.weights.packed(source, layout, lambda: pack(operands.weights(), run, product, tile.columns))
+    matrices = offsets_along(operands.weight_outers, 0, outer_axes)
+    arguments: dict[str, Argument] = {
+        "weights": packed,
+        "weights.outers": matrices * packed[0].size,
+        "panel_size": k * tile.columns,
+        "run": run,
+        "taps": taps,
+        "tap_offsets": operands.tap_offsets,
+        "pitch": staged_pitch(k, product),
+    }
+    if operands.zero_point:
+        totals = machine.weights.packed(source, ("totals", layout), lambda: packed.sum(axis=(2, 4), dtype=I32))
+        arguments["starts"] = totals[matrices] * np.int32(-operands.zero_point)
+    epilogue = Epilogue.bound(placed, operands.arrange, outer_axes, arguments)
+    steps = (k if is_staged else run) // product.depth
+    unroll = next(
+        each
+        for each in (4, 3, 2, 1)
+        if (steps % each == 0 and each * tile.rows * tile.columns <= 64 * machine.isa.lanes) or each == 1
+    )
+    kernel = Gemm(
+        product,
+        tile,
+        unroll,
+        columns % tile.columns,
+        bind("a", a, outer_axes, arguments),
+        operands.zero_point != 0,
+        epilogue,
+    )
+
+    row_bytes = k * product.left.itemsize
+    cycles = (k / product.macs_per_lane_cycle + epilogue.cycles) / machine.isa.lanes
+    problem = Problem(
+        len(matrices), math.prod(a.shape[outer_axes:-1]), columns, cycles, row_bytes, k * product.right.itemsize
+    )
+    block_bytes = _LEVEL1_BLOCK_BYTES if level == 1 else level2_bytes() * (0.4 if is_staged or taps == 1 else 1)
+    blocks = cut(problem, tile, min(int(block_bytes // row_bytes), 1024), machine.workers_for(problem.cycles))
+    scratch = blocks.most_rows * staged_pitch(k, product) * product.left.itemsize if is_staged else 0
+    return Launch(kernel, arguments | blocks.arguments, blocks.tasks, problem.cycles, scratch)
+
+
+def pack(weights: np.ndarray, run: int, product: Product, width: int) -> np.ndarray:
+    """[outer, N, taps, values] as [outer, panel, K / depth, NR, depth], with each tap's values padded to `run`."""
+    outers, columns, taps, values = weights.shape
+    k = round_up(taps * run, product.k_multiple)
+    if (values, taps * values, columns % width) != (run, k, 0):
+        runs = np.pad(weights, ((0, 0), (0, -columns % width), (0, 0), (0, run - values)))
+        weights = np.pad(runs.reshape(outers, -1, taps * run), ((0, 0), (0, 0), (0, k - taps * run)))
+    panels = weights.astype(product.right, copy=False).reshape(outers, -1, width, k // product.depth, product.depth)
+    if product.depth == 1:
+        return panels.transpose(0, 1, 3, 2, 4)
+    # Moving each group as one word is several times quicker than moving its bytes.
+    groups = np.ascontiguousarray(panels).view(f"u{product.depth * product.right.itemsize}")
+    return np.ascontiguousarray(groups.transpose(0, 1, 3, 2, 4)).view(product.right)
+
+
+def _convolution_needs(layer: Layer) -> Needs:
+    assert isinstance(layer.core, Convolution)
+    channels = 1 - len(layer.shape)
+    return Needs(channels, (Need(channels, halo=halo_of(layer.core.window, layer.core.zero_point)), None))
+
+
+def _convolution_tactics(layer: Layer, isa: Isa) -> list[str]:
+    return [*_tactics_of(layer, isa), *winograd.tactics(layer, isa)]
+
+
+PLANNER = Planner(_convolution_needs, _convolution_tactics, _launch_convolution)
+LINEAR_PLANNER = Planner(
+    lambda layer: Needs(-1, (Need(-1), None)), lambda layer, isa: list(_tactics_of(layer, isa)), _launch_linear
+)

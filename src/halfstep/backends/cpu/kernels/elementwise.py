@@ -1,0 +1,167 @@
+"""Elementwise layers and copies, between any layouts.
+
+The axes merge into an inner loop that the first output is contiguous along, a middle loop, and a table for the rest.
+A tile of [rows, width] is one vector. Where an operand runs the other way, the tile has several rows, and loading it
+is a transpose.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from halfstep.backends.cpu.code import Pointer, Span, Value, joined
+from halfstep.backends.cpu.formulas import Rendering
+from halfstep.backends.cpu.kernels.epilogue import formula_cycles
+from halfstep.backends.cpu.kernels.planner import Planner, only_tactic
+from halfstep.backends.cpu.launch import Argument, KernelCode, Launch, Machine, offsets
+from halfstep.backends.layout import Needs, PlacedLayer
+from halfstep.backends.strided import merged_axes
+from halfstep.layers.formula import Formula
+
+_NEAR = 4  # Elements up to this far apart are loaded as one vector and picked out.
+_CELL = 4096  # Elements in a unit of work. A transpose's cell is square, so that both sides stay in cache.
+
+_Loop = tuple[int, tuple[int, ...]]
+
+
+class _Walk(NamedTuple):
+    """A tensor's strides in the middle and inner loops. None stands for one that is an argument."""
+
+    name: str
+    dtype: np.dtype
+    middle: int | None
+    inner: int | None
+
+    def corner(self, code: KernelCode, start: Pointer, row: Value | int, lane: Value | int) -> Pointer:
+        middle = code.number(f"{self.name}.middle") if self.middle is None else self.middle
+        inner = code.number(f"{self.name}.inner") if self.inner is None else self.inner
+        return (
+            start
+            + (middle * row if isinstance(row, int) else row * middle)
+            + (inner * lane if isinstance(lane, int) else lane * inner)
+        )
+
+
+@dataclass(frozen=True)
+class Map:
+    formula: Formula
+    operands: tuple[_Walk, ...]
+    outputs: tuple[_Walk, ...]
+    rows: int
+    width: int
+
+    def emit(self, code: KernelCode) -> None:
+        number = code.number
+        for cell in code.my_range("cells"):
+            line, inner_cell = cell // number("inner.cells"), cell % number("inner.cells")
+            outer, middle_cell = line // number("middle.cells"), line % number("middle.cells")
+            starts = {
+                each: code.pointer(each.name, each.dtype) + code.pointer(f"{each.name}.outers")[outer]
+                for each in self.operands + self.outputs
+            }
+            fixed = {each: starts[each].load() for each in self.operands if each.middle == each.inner == 0}
+            for row in _tiles(code, "middle", middle_cell, self.rows):
+                for lane in _tiles(code, "inner", inner_cell, self.width):
+                    at = {each: each.corner(code, start, row, lane) for each, start in starts.items()}
+                    loaded = [fixed.get(each) or self._load(code, each, at[each]) for each in self.operands]
+                    results = Rendering(code, self.formula, loaded.__getitem__).results()
+                    for output, result in zip(self.outputs, results, strict=True):
+                        self._store(code, output, at[output], result.spread(self.rows * self.width))
+
+    def _load(self, code: KernelCode, walk: _Walk, corner: Pointer) -> Value:
+        """One load for each stretch that has known strides, and one shuffle to put the tile together."""
+        if self.rows == 1 and walk.inner == 0:
+            return corner.load()
+        middle, inner = walk.middle or 0, walk.inner or 0
+        rows = range(self.rows if walk.middle is None else 1)
+        lanes = range(self.width if walk.inner is None else 1)
+        reach = (self.rows - 1) * middle + (self.width - 1) * inner + 1
+        parts = [walk.corner(code, corner, row, lane).load(Span(reach)) for row in rows for lane in lanes]
+        picks = [
+            (row % len(rows) * len(lanes) + lane % len(lanes)) * reach + row * middle + lane * inner
+            for row in range(self.rows)
+            for lane in range(self.width)
+        ]
+        return joined(parts).lanes(picks)
+
+    def _store(self, code: KernelCode, walk: _Walk, corner: Pointer, tile: Value) -> None:
+        run = (
+            1
+            if walk.inner != 1 and self.width > 1
+            else self.width * self.rows
+            if walk.middle == self.width
+            else self.width
+        )
+        for start in range(0, tile.width, run):
+            walk.corner(code, corner, *divmod(start, self.width)).store(tile.lanes(range(start, start + run)))
+
+
+def _tiles(code: KernelCode, loop: str, cell: Value, size: int) -> Iterator[Value]:
+    """The last tile of a loop overlaps the one before it, so none is partial."""
+    count, step = code.number(loop), code.number(f"{loop}.step")
+    for position in code.range(cell * step, (cell * step + step).at_most(count), size):
+        yield position.at_most(count - size) if size > 1 else position
+
+
+def _tile_size(count: int, most: int) -> int:
+    return count if count <= _NEAR else min(most, 1 << count.bit_length() - 1)
+
+
+def _split_loops(loops: list[_Loop], tensors: int) -> tuple[list[_Loop], _Loop, _Loop]:
+    """The outer loops, the middle one and the inner one. The first output is the last tensor."""
+    once = 1, (0,) * tensors
+    inner = loops.pop() if loops and loops[-1][1][-1] == 1 else once
+    far = [index for index, stride in enumerate(inner[1]) if not 0 <= stride <= _NEAR]
+    crosswise = [loop for index in far for loop in loops if 0 < loop[1][index] <= _NEAR]
+    middle = crosswise[0] if crosswise else loops[-1] if loops else once
+    return [loop for loop in loops if loop is not middle], middle, inner
+
+
+def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
+    layer, lanes = placed.layer, machine.isa.lanes
+    outputs = [place for place in placed.outputs if place]
+    places = [place.broadcast(layer.shape).transposed(outputs[0].order) for place in (*placed.operands, *outputs[::-1])]
+    outer, middle, inner = _split_loops(merged_axes(places[0].shape, [place.strides for place in places]), len(places))
+
+    transposes = any(not 0 <= stride <= _NEAR for stride in inner[1])
+    is_byte_copy = len(layer.epilogue.steps) == 1 and outputs[0].dtype.itemsize == 1
+    width = _tile_size(inner[0], 8 if transposes else 4 * lanes if is_byte_copy else 2 * lanes)
+    rows = _tile_size(middle[0], 8 if width > _NEAR else lanes) if transposes or width <= _NEAR else 1
+
+    arguments: dict[str, Argument] = {}
+    walks = []
+    for index, place in enumerate(places):
+        name, middle_stride, inner_stride = f"tensor{index}", middle[1][index], inner[1][index]
+        table = offsets(tuple(count for count, _ in outer), tuple(strides[index] for _, strides in outer))
+        arguments |= {
+            name: place,
+            f"{name}.outers": table,
+            f"{name}.middle": middle_stride,
+            f"{name}.inner": inner_stride,
+        }
+        is_near = middle_stride == 0 or (rows > 1 and 0 < middle_stride <= _NEAR)
+        walks.append(
+            _Walk(
+                name,
+                place.dtype,
+                middle_stride if is_near else None,
+                inner_stride if 0 <= inner_stride <= _NEAR else None,
+            )
+        )
+
+    inner_step = min(inner[0], 64 if transposes else _CELL)
+    middle_step = max(1, _CELL // inner_step // rows) * rows
+    cells = {"inner": math.ceil(inner[0] / inner_step), "middle": math.ceil(middle[0] / middle_step)}
+    total = math.prod(cells.values()) * math.prod(count for count, _ in outer)
+    arguments |= {"inner": inner[0], "inner.step": inner_step, "inner.cells": cells["inner"], "cells": total}
+    arguments |= {"middle": middle[0], "middle.step": middle_step, "middle.cells": cells["middle"]}
+    count = len(placed.operands)
+    kernel = Map(layer.epilogue, tuple(walks[:count]), tuple(walks[count:][::-1]), rows, width)
+    cycles = math.prod(layer.shape) * (formula_cycles(layer.epilogue) / lanes + (0.6 if transposes else 0.2))
+    return Launch(kernel, arguments, machine.tasks_for(total, cycles), cycles)
+
+
+PLANNER = Planner(lambda layer: Needs(None, ()), only_tactic("map"), _launch)

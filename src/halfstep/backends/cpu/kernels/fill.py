@@ -1,0 +1,39 @@
+"""Fills a halo. It runs before the tensor inside is written, so it may overshoot into it with whole vectors."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from halfstep.backends.cpu.code import Span
+from halfstep.backends.cpu.launch import KernelCode, Launch, Machine, offsets
+from halfstep.backends.strided import Strided, merged_axes
+from halfstep.layers.tensor import I64, U8
+
+
+@dataclass(frozen=True)
+class Fill:
+    def emit(self, code: KernelCode) -> None:
+        span, runs, target = Span(code.isa.lanes // 2), code.pointer("runs"), code.pointer("target", U8)
+        for run in code.my_range("count"):
+            for offset in code.range(runs[run * 2], runs[run * 2 + 1], 8 * span.width):
+                (target + offset).of(I64).store(code.number("pattern"), span)
+
+
+def fill_halo(place: Strided, machine: Machine) -> Launch:
+    assert place.halo is not None
+    inside = place.transposed(place.order)
+    runs = _gaps(inside.shape, inside.strides, place.offset, place.buffer.size, place.dtype.itemsize)
+    pattern = np.full(8 // place.dtype.itemsize, place.halo.fill, place.dtype).view(I64).item()
+    cycles = 8 * len(runs) + (place.buffer.size - np.prod(place.shape)) * place.dtype.itemsize / 32
+    arguments = {"target": place._replace(offset=0), "runs": runs, "count": len(runs), "pattern": pattern}
+    return Launch(Fill(), arguments, machine.tasks_for(len(runs), cycles), cycles)
+
+
+@lru_cache(maxsize=128)
+def _gaps(shape: tuple[int, ...], strides: tuple[int, ...], offset: int, size: int, itemsize: int) -> np.ndarray:
+    """The start and end, in bytes, of each stretch of the buffer that the tensor leaves out."""
+    loops = merged_axes(shape, [strides])
+    run = loops.pop()[0] if loops and loops[-1][1] == (1,) else 1
+    starts = offset + offsets(tuple(count for count, _ in loops), tuple(stride for _, (stride,) in loops))
+    return np.stack([np.append(0, starts + run), np.append(starts, size)], axis=1) * itemsize

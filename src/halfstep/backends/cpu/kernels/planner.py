@@ -1,0 +1,20 @@
+"""How a kind of layer is put on the CPU."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from halfstep.backends.cpu.isa import Isa
+from halfstep.backends.cpu.launch import Launch, Machine
+from halfstep.backends.layout import Needs, PlacedLayer
+from halfstep.layers.kinds import Layer
+
+
+class Planner(NamedTuple):
+    needs: Callable[[Layer], Needs]
+    tactics: Callable[[Layer, Isa], list[str]]
+    """The first is the choice by rule. They must not depend on a free dimension, or a new shape would repack weights."""
+    launch: Callable[[PlacedLayer, str, Machine], Launch]
+
+
+def only_tactic(name: str) -> Callable[[Layer, Isa], list[str]]:
+    return lambda layer, isa: [f"{name}_{isa.name}"]

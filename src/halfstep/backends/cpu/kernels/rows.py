@@ -1,0 +1,150 @@
+"""Formulas with row operations: norms, softmax and per-row quantisation, in a few passes while the row is in cache.
+
+A step's level is how many row operations it waits for. Pass n computes what the row operations of level n + 1 reduce,
+and stores the results of level n. What a later pass needs again is kept in scratch memory.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from halfstep.backends.cpu.code import Code, Pointer, Span, Value, Variable
+from halfstep.backends.cpu.formulas import COMBINERS, IDENTITIES, Rendering
+from halfstep.backends.cpu.kernels.epilogue import Epilogue
+from halfstep.backends.cpu.kernels.planner import Planner, only_tactic
+from halfstep.backends.cpu.launch import Argument, KernelCode, Launch, Machine, round_up
+from halfstep.backends.layout import Needs, PlacedLayer
+from halfstep.layers.expression import ROW_OPS
+from halfstep.layers.formula import Formula
+from halfstep.layers.tensor import F32, I64
+
+_WIDEST = 64
+
+
+class RowPasses:
+    """Each operand, output and the core is a pointer to its row, and whether it moves along the row."""
+
+    def __init__(self, formula: Formula, operands_vary: list[bool]) -> None:
+        self._formula = formula
+        self._levels: list[int] = []
+        self._varies: list[bool] = []
+        for op, args, _, number in formula.steps:
+            self._levels.append(max((self._levels[arg] for arg in args), default=0) + (op in ROW_OPS))
+            moves = (
+                op == "core" or (op == "load" and operands_vary[int(number)]) or any(self._varies[arg] for arg in args)
+            )
+            self._varies.append(moves and op not in ROW_OPS)
+        self._kept = [
+            position
+            for position, step in enumerate(formula.steps)
+            if self._varies[position] and step.args and step.dtype == F32 and self._is_needed_later(position)
+        ]
+
+    def _is_needed_later(self, position: int) -> bool:
+        readers = (
+            index for index, step in enumerate(self._formula.steps) if position in step.args and step.op not in ROW_OPS
+        )
+        return any(self._levels[index] > self._levels[position] for index in readers)
+
+    def scratch_bytes(self, length: int) -> int:
+        return 4 * len(self._kept) * round_up(length, _WIDEST)
+
+    def emit(
+        self,
+        length: Value,
+        width: int,
+        operands: list[tuple[Pointer, bool]],
+        outputs: list[tuple[Pointer, bool]],
+        scratch: Pointer,
+        core: Pointer | None = None,
+    ) -> None:
+        code, steps = length.code, self._formula.steps
+        uniform = Rendering(code, self._formula, lambda index: operands[index][0].load())
+        pitch = (length + (_WIDEST - 1)) & -_WIDEST
+        slots = {position: scratch.of(F32) + pitch * index for index, position in enumerate(self._kept)}
+        stashed: list[int] = []
+
+        def rendering(lane: Value, span: Span) -> Rendering:
+            values = Rendering(
+                code, self._formula, lambda i: (operands[i][0] + lane).load(span), core and (core + lane).load(span)
+            )
+            values.values = uniform.values | {
+                position: (slots[position] + lane).load(Span(span.width)) for position in stashed
+            }
+            return values
+
+        for level in range(max(self._levels) + 1):
+            for position in range(len(steps)):
+                if self._levels[position] == level and not self._varies[position]:
+                    uniform[position]
+            stores = [
+                (out, result)
+                for out, result in zip(outputs, self._formula.results, strict=True)
+                if self._levels[result] == level
+            ]
+            for (target, moves), result in stores:
+                if not moves:
+                    target.store(
+                        uniform[result] if not self._varies[result] else rendering(code.value(0, I64), Span())[result]
+                    )
+            reducing = [p for p, step in enumerate(steps) if step.op in ROW_OPS and self._levels[p] == level + 1]
+            totals = {position: _Total(code, steps[position].op.removeprefix("row_"), width) for position in reducing}
+            if not totals and not any(moves for (_, moves), _ in stores):
+                continue
+            for lane, span in code.spans(length, width):
+                values = rendering(lane, span)
+                for position, total in totals.items():
+                    total.add(values[steps[position].args[0]], span)
+                for (target, moves), result in stores:
+                    if moves:
+                        (target + lane).store(values[result], span)
+                fresh = [position for position in slots if position in values.values and position not in stashed]
+                for position in fresh:
+                    (slots[position] + lane).store(values[position])
+            stashed += fresh
+            uniform.values |= {position: total.result() for position, total in totals.items()}
+
+
+class _Total:
+    def __init__(self, code: Code, op: str, width: int) -> None:
+        self._combine: Callable[[Value, Value], Value] = COMBINERS[op]
+        self._identity = IDENTITIES[op]
+        self._lanes = Variable(code.value(self._identity, F32).spread(width))
+
+    def add(self, x: Value, span: Span) -> None:
+        x = x.spread(span.width)
+        self._lanes.set(self._combine(self._lanes.get(), span.mask.choose(x, self._identity) if span.mask else x))
+
+    def result(self) -> Value:
+        return self._lanes.get().fold(self._combine)
+
+
+@dataclass(frozen=True)
+class Rows:
+    epilogue: Epilogue
+    width: int
+
+    @property
+    def passes(self) -> RowPasses:
+        return RowPasses(self.epilogue.formula, [each.by_lane for each in self.epilogue.operands])
+
+    def emit(self, code: KernelCode) -> None:
+        for row in code.my_range("rows"):
+            operands, outputs = (
+                [(each.at(code, code.value(0, I64), row), each.by_lane) for each in tensors]
+                for tensors in (self.epilogue.operands, self.epilogue.outputs)
+            )
+            self.passes.emit(code.number("length"), self.width, operands, outputs, code.scratch)
+
+
+def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
+    *leading, length = placed.layer.shape
+    rows, lanes = math.prod(leading), machine.isa.lanes
+    arguments: dict[str, Argument] = {"rows": rows, "length": length}
+    epilogue = Epilogue.bound(placed, lambda place: place, 0, arguments)
+    kernel = Rows(epilogue, 4 if length <= 4 else 2 * lanes)
+    cycles = rows * (length / lanes * epilogue.cycles + 80)
+    return Launch(kernel, arguments, machine.tasks_for(rows, cycles), cycles, kernel.passes.scratch_bytes(length))
+
+
+PLANNER = Planner(lambda layer: Needs(-1, ()), only_tactic("rows"), _launch)

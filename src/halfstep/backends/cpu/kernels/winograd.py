@@ -1,0 +1,221 @@
+"""Winograd's 3 x 3 convolution in FP32: Y = At [(G w Gt) * (Bt x B)] A, on patches that give m x m outputs each.
+
+A task transforms a block of patches into scratch memory. Then for each panel it does one matrix product for every
+position in the patch, and transforms the sums back straight into the epilogue.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache, reduce
+
+import numpy as np
+
+from halfstep.backends.cpu.code import Pointer, Span, Value
+from halfstep.backends.cpu.isa import Isa, level2_bytes
+from halfstep.backends.cpu.kernels.blocking import Problem, cut
+from halfstep.backends.cpu.kernels.epilogue import Epilogue
+from halfstep.backends.cpu.kernels.gemm import my_block
+from halfstep.backends.cpu.kernels.products import FLOAT, Left, Right, Tile
+from halfstep.backends.cpu.launch import Argument, KernelCode, Launch, Machine, channels_last, round_up
+from halfstep.backends.layout import PlacedLayer
+from halfstep.layers.kinds import Convolution, Layer
+from halfstep.layers.tensor import F32, I64
+
+_Matrix = Sequence[Sequence[float]]
+_FEWEST_CHANNELS = 16  # With fewer, the transforms cost more than the products that they save.
+# Where each transform evaluates its polynomials, beside infinity. These keep the rounding error lowest.
+_POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
+
+
+@lru_cache
+def _transforms(m: int) -> tuple[_Matrix, np.ndarray, _Matrix]:
+    """Bt, G and At, by the Toom-Cook construction."""
+    points = np.array(_POINTS[m], np.float64)
+    others = [np.delete(points, index) for index in range(len(points))]
+    b = [[*np.poly(roots)[::-1], 0] for roots in others] + [np.poly(points)[::-1].tolist()]
+    divisors = np.array([np.prod(point - roots) for point, roots in zip(points, others, strict=True)])
+    g = np.vstack([np.vander(points, 3, increasing=True) / divisors[:, None], [0, 0, 1]])
+    a = np.vstack([np.vander(points, m, increasing=True), np.eye(m)[-1]]).T
+    return np.array(b).tolist(), g, a.tolist()
+
+
+def _apply(matrix: _Matrix, vector: Sequence[Value]) -> list[Value]:
+    """The points come in opposite pairs, so even and odd terms are summed apart, and LLVM shares each sum."""
+
+    def dot(terms: list[tuple[float, Value]]) -> Value | None:
+        terms = sorted((term for term in terms if term[0]), key=lambda term: abs(term[0]) != 1)
+        if not terms:
+            return None
+        sign = math.copysign(1, terms[0][0])
+        first = terms[0][1] if abs(terms[0][0]) == 1 else terms[0][1] * abs(terms[0][0])
+        total = reduce(lambda total, term: term[1].times_plus(term[0] * sign, total), terms[1:], first)
+        return total if sign > 0 else -total
+
+    halves = ((dot(list(zip(row, vector, strict=True))[parity::2]) for parity in (0, 1)) for row in matrix)
+    return [reduce(Value.__add__, filter(None, both)) for both in halves]
+
+
+def _apply_both_ways(matrix: _Matrix, square: Sequence[Sequence[Value]]) -> list[list[Value]]:
+    rows = [_apply(matrix, row) for row in square]
+    columns = [_apply(matrix, column) for column in zip(*rows, strict=True)]
+    return [list(row) for row in zip(*columns, strict=True)]
+
+
+@dataclass(frozen=True)
+class Winograd:
+    m: int
+    tile: Tile
+    unroll: int
+    last_channels: int
+    last_columns: int
+    epilogue: Epilogue
+
+    def emit(self, code: KernelCode) -> None:
+        tile, number, positions = self.tile, code.number, (self.m + 2) ** 2
+        _, (first, end), (first_panel, end_panel) = my_block(code, tile.rows)
+        count, pitch = end - first, number("pitch")
+        # Scratch: the patches as [patch][position][channel], then one panel's sums as [patch][position][NR].
+        patches = code.scratch.of(F32)
+        sums = patches + number("most_rows") * pitch
+        sums_pitch = positions * tile.columns + code.isa.lanes
+        for patch in code.range(count):
+            self._transform_input(code, first + patch, patches + patch * pitch)
+
+        tiles = (count + (tile.rows - 1)) // tile.rows
+        channels = number("channels")
+        size = channels * tile.columns
+        for panel in code.range(first_panel, end_panel):
+            for position in code.range(positions):
+                packed = code.pointer("weights", F32) + (panel * positions + position) * size
+                for index in code.range(tiles):
+                    row = index * tile.rows
+                    corner = patches + position * number("padded_channels")
+                    a = Left(lambda i: corner + (row + i).at_most(count - 1) * pitch, channels)  # noqa: B023
+                    b = Right(packed, tile.columns, packed + size * 2 + size // tiles * index, tiles)
+                    for rows in code.cases(count - row, range(1, tile.rows + 1)):
+                        target = sums + row * sums_pitch + position * tile.columns
+                        FLOAT.multiply(
+                            Tile(rows, tile.columns),
+                            a,
+                            b,
+                            target,
+                            sums_pitch,
+                            unroll=self.unroll if rows == tile.rows else 1,
+                        )
+            column = panel * tile.columns
+            for patch in code.range(count):
+                for lane in code.range(0, (number("columns") - column).at_most(tile.columns), code.isa.lanes):
+                    self._transform_output(code, first + patch, column + lane, sums + patch * sums_pitch + lane)
+
+    def _transform_input(self, code: KernelCode, patch: Value, target: Pointer) -> None:
+        size, lanes = self.m + 2, code.isa.lanes
+        x, spots = code.pointer("x", F32), code.pointer("reads") + patch * (size * size)
+        for lane in code.range(0, code.number("channels"), lanes):
+            for width in code.cases(code.number("channels") - lane, [self.last_channels or lanes, lanes]):
+                square = [
+                    [(x + lane + spots[i * size + j]).load(Span(width)) for j in range(size)] for i in range(size)
+                ]
+                for i, row in enumerate(_apply_both_ways(_transforms(self.m)[0], square)):
+                    for j, value in enumerate(row):
+                        (target + lane + code.number("padded_channels") * (i * size + j)).store(value)
+
+    def _transform_output(self, code: KernelCode, patch: Value, column: Value, sums: Pointer) -> None:
+        size, lanes = self.m + 2, code.isa.lanes
+        square = [
+            [(sums + (i * size + j) * self.tile.columns).load(Span(lanes)) for j in range(size)] for i in range(size)
+        ]
+        results = code.stack(F32, self.m**2 * lanes)
+        for index, value in enumerate(
+            value for row in _apply_both_ways(_transforms(self.m)[2], square) for value in row
+        ):
+            (results + index * lanes).store(value)
+        for width in code.cases(code.number("columns") - column, [self.last_columns or lanes, lanes]):
+            finish = self.epilogue.along(code, code.value(0, I64), column, Span(width))
+            for index in code.range(self.m**2):
+                pixel = code.pointer("writes")[patch * self.m**2 + index]
+                with code.when(pixel >= 0):
+                    finish(pixel, (results + index * lanes).load(Span(width)))
+
+
+def _offered(layer: Layer, isa: Isa) -> dict[str, tuple[int, Tile]]:
+    core, (x, w) = layer.core, layer.inputs
+    assert isinstance(core, Convolution)
+    window = core.window
+    is_plain = (window.kernel, window.strides, window.dilations, core.groups) == ((3, 3), (1, 1), (1, 1), 1)
+    if not is_plain or x.dtype != F32 or w.dtype != F32 or min(w.shape[:2]) < _FEWEST_CHANNELS:
+        return {}
+    tiles = sorted(FLOAT.tiles(isa)[:3], key=lambda tile: round_up(w.shape[0], tile.columns))[:2]
+    return {f"winograd{m}_f32_{tile.rows}x{tile.columns}_{isa.name}": (m, tile) for m in _POINTS for tile in tiles}
+
+
+def tactics(layer: Layer, isa: Isa) -> list[str]:
+    return list(_offered(layer, isa))
+
+
+def _pack(w: np.ndarray, m: int, width: int) -> np.ndarray:
+    """[panel, position, C, NR]."""
+    g = _transforms(m)[1]
+    padded = np.pad(w, ((0, -len(w) % width), (0, 0), (0, 0), (0, 0))) if len(w) % width else w
+    taps = padded.reshape(-1, width, w.shape[1], 9).transpose(0, 3, 2, 1).reshape(len(padded) // width, 9, -1)
+    return np.stack([(np.kron(g, g) @ panel).astype(F32) for panel in taps])
+
+
+def launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
+    layer, x, lanes = placed.layer, placed.inputs[0], machine.isa.lanes
+    assert isinstance(layer.core, Convolution) and x is not None
+    m, tile = _offered(layer, machine.isa)[tactic]
+    w, positions = layer.inputs[1].array, (m + 2) ** 2
+    columns, channels = w.shape[:2]
+    reads, writes = _patches(m, layer.shape, x.strides, tuple(before for before, _ in layer.core.window.pads))
+    pitch = (positions * round_up(channels, 16) // 16 | 1) * 16
+    arguments: dict[str, Argument] = {
+        "x": x,
+        "weights": machine.weights.packed(w, ("winograd", m, tile.columns), lambda: _pack(w, m, tile.columns)),
+        "reads": reads,
+        "writes": writes,
+        "channels": channels,
+        "padded_channels": round_up(channels, 16),
+        "pitch": pitch,
+    }
+    epilogue = Epilogue.bound(placed, channels_last, 0, arguments)
+    unroll = 1 if channels % 4 else 2 if machine.isa.registers == 32 else 4
+    kernel = Winograd(m, tile, unroll, channels % lanes, columns % lanes, epilogue)
+
+    patch_bytes, column_bytes = 4 * (pitch + positions * tile.columns + lanes), 4 * positions * channels
+    cycles = (positions * (channels / 2 + 4) + m * m * epilogue.cycles) / lanes
+    problem = Problem(1, len(reads), columns, cycles, 4 * pitch, column_bytes)
+    # Weights that do not stay in cache are fetched again for each block, so then blocks are larger.
+    budget = (
+        level2_bytes() // 4
+        if columns * column_bytes < level2_bytes() / 2
+        else max(level2_bytes() * 3 // 4, 24 * patch_bytes)
+    )
+    blocks = cut(problem, tile, budget // patch_bytes, machine.workers_for(problem.cycles))
+    arguments |= blocks.arguments | {"most_rows": blocks.most_rows}
+    return Launch(kernel, arguments, blocks.tasks, problem.cycles, blocks.most_rows * patch_bytes)
+
+
+@lru_cache(maxsize=64)
+def _patches(
+    m: int, shape: tuple[int, ...], strides: tuple[int, ...], pads: tuple[int, ...]
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each patch, the offset of each input, and the index of each output pixel or -1 past the edge.
+
+    Inputs past the halo repeat the last one. They reach only the outputs that are dropped.
+    """
+    count, _, height, width = shape
+
+    def grid(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        ys, xs = (np.arange(0, extent, m)[:, None] + np.arange(size) for extent in (height, width))
+        return np.arange(count).reshape(-1, 1, 1, 1, 1), ys[:, None, :, None], xs[:, None, :]
+
+    n, y, x = grid(m + 2)
+    reads = (
+        n * strides[0]
+        + (np.minimum(y, height + 1) - pads[0]) * strides[2]
+        + (np.minimum(x, width + 1) - pads[1]) * strides[3]
+    )
+    n, y, x = grid(m)
+    writes = np.where((y < height) & (x < width), (n * height + y) * width + x, -1)
+    return reads.reshape(-1, (m + 2) ** 2), writes.reshape(-1, m * m)

@@ -1,0 +1,105 @@
+"""What a layer becomes on the CPU: kernels, each with its arguments and a number of tasks."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Protocol
+
+import numpy as np
+
+from halfstep.backends.cpu.code import Code, Pointer, Value
+from halfstep.backends.cpu.isa import Isa
+from halfstep.backends.cpu.weights import WeightStore
+from halfstep.backends.strided import Strided
+from halfstep.layers.tensor import I64, U8
+
+Argument = int | np.ndarray | Strided
+"""A number, or the address of a constant array or of a tensor's first element."""
+
+SLACK = 128
+"""Bytes after each buffer in the arena. Kernels may read that far past the end of a tensor of bytes."""
+
+_CYCLES_PER_TASK = 12_000  # Less work than this is not worth handing to another thread.
+_TASKS_PER_THREAD = 4  # Enough for threads that finish early to even out the load.
+
+
+class KernelCode(Code):
+    """A kernel is called as kernel(arguments, task, scratch). The scratch memory is its thread's own."""
+
+    def __init__(self, isa: Isa, name: str, argument_names: Sequence[str]) -> None:
+        super().__init__(isa, name, 3)
+        self._names = list(argument_names)
+        self._arguments = self.pointer_at(self.parameters[0], I64)
+        self.task = self.parameters[1]
+        self.scratch = self.pointer_at(self.parameters[2], U8)
+
+    def number(self, name: str) -> Value:
+        value = self._arguments[self._names.index(name)]
+        value.raw.set_metadata("invariant.load", self.module.add_metadata([]))
+        return value
+
+    def pointer(self, name: str, dtype: np.dtype = I64) -> Pointer:
+        return self.pointer_at(self.number(name), dtype)
+
+    def share(self, count: Value, part: Value | None = None, parts: Value | None = None) -> tuple[Value, Value]:
+        """The bounds of one of several even parts of a count. By default, this task's part."""
+        part, parts = part or self.task, parts or self.number("tasks")
+        return count * part // parts, count * (part + 1) // parts
+
+    def my_range(self, name: str) -> Iterator[Value]:
+        return self.range(*self.share(self.number(name)))
+
+
+class Kernel(Protocol):
+    """A frozen dataclass of all that is fixed at compile time. Its repr is its key in the code cache."""
+
+    def emit(self, code: KernelCode) -> None: ...
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The kernel also gets `tasks` as an argument."""
+
+    kernel: Kernel
+    arguments: dict[str, Argument]
+    tasks: int
+    cycles: float
+    """A rough estimate for one thread."""
+    scratch: int = 0
+
+
+@dataclass(frozen=True)
+class Machine:
+    isa: Isa
+    threads: int
+    weights: WeightStore
+
+    def workers_for(self, cycles: float) -> int:
+        return max(1, min(self.threads, int(2 * cycles // _CYCLES_PER_TASK)))
+
+    def tasks_for(self, units: int, cycles: float) -> int:
+        """How many tasks to make of `units` equal pieces of work, which take `cycles` in all."""
+        workers = self.workers_for(cycles)
+        each = max(1, min(_TASKS_PER_THREAD, int(cycles / workers // _CYCLES_PER_TASK))) if workers > 1 else 1
+        return min(units, workers * each)
+
+
+@lru_cache(maxsize=512)
+def offsets(shape: tuple[int, ...], strides: tuple[int, ...]) -> np.ndarray:
+    """The offset of each position on some axes, in C order."""
+    table = np.zeros(1, I64)
+    for size, stride in zip(shape, strides, strict=True):
+        table = np.add.outer(table, np.arange(size) * stride).ravel()
+    return table
+
+
+def offsets_along(place: Strided, start: int, stop: int) -> np.ndarray:
+    return offsets(place.shape[start:stop], place.strides[start:stop])
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def channels_last(place: Strided) -> Strided:
+    return place.transposed([0, *range(2, len(place.shape)), 1])

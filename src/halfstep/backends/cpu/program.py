@@ -1,0 +1,217 @@
+"""Runs a placed network: native calls, with ONNX Runtime's segments between them."""
+
+import time
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from halfstep.backends.base import deliver, index_error
+from halfstep.backends.cpu.arena import Arena, Binding
+from halfstep.backends.cpu.image import Call, Image, Piece
+from halfstep.backends.cpu.launch import SLACK, Launch, Machine, round_up
+from halfstep.backends.cpu.pool import borrow_team, run_slice
+from halfstep.backends.cpu.scheduler import Slice
+from halfstep.backends.layout import PlacedLayer, PlacedNetwork
+from halfstep.backends.memory import plan_arena
+from halfstep.backends.segments import SegmentCall
+from halfstep.backends.strided import Buffer, Strided
+from halfstep.layers.kinds import Network
+from halfstep.layers.tensor import BYTES, I64, Tensor
+
+_WORTH_BINDING = 64 << 10  # Copying a smaller input or output is quicker than pointing the kernels at it.
+_PAGE = 4096
+
+
+class Work(NamedTuple):
+    """What one layer does: launches, or a segment's call."""
+
+    placed: PlacedLayer
+    tactic: str
+    launches: list[Launch]
+    segment: SegmentCall | None = None
+
+
+class CpuProgram:
+    def __init__(
+        self, network: Network, placed: PlacedNetwork, works: list[Work], machine: Machine, arenas: list[Arena]
+    ) -> None:
+        """`arenas` are the idle ones, which all of an engine's programs share."""
+        self.layers = [(work.placed.layer, work.tactic) for work in works]
+        self._works, self._arenas, self._threads = works, arenas, machine.threads
+        self._inputs = list(zip(network.inputs, placed.inputs, strict=True))
+        self._outputs = {name: (tensor, placed.outputs[name]) for name, tensor in network.outputs.items()}
+        self._checks = [
+            (work.placed.layer, status)
+            for work in works
+            for launch in work.launches
+            if isinstance(status := launch.arguments.get("status"), Strided)
+        ]
+
+        ends = [[place.buffer for place in places if place] for places in (placed.inputs, placed.outputs.values())]
+        statuses = [status.buffer for _, status in self._checks]
+        uses = [
+            ends[0] + statuses,
+            *([place.buffer for place in work.placed.places] for work in works),
+            ends[1] + statuses,
+        ]
+        self._offsets, tensor_bytes = plan_arena(uses, 64, SLACK)
+        scratch = round_up(
+            max((launch.scratch for work in works for launch in work.launches), default=0) + SLACK, _PAGE
+        )
+        self._image = Image(machine.isa, self._offsets, round_up(tensor_bytes, _PAGE), scratch)
+        self._arena_bytes = round_up(tensor_bytes, _PAGE) + scratch * machine.threads
+        self._stages = self._assemble(machine)
+        self._direct = self._bindable(placed)
+        self._native = run_slice()
+
+    def _assemble(self, machine: Machine) -> list[Call | int]:
+        """Native calls, and the index of each segment between them."""
+        stages: list[Call | int] = []
+        pieces: list[Piece] = []
+        for index, work in enumerate(self._works):
+            for launch in work.launches:
+                pieces.append(
+                    Piece(index, launch, range(launch.tasks), min(launch.tasks, machine.workers_for(launch.cycles)))
+                )
+            if work.segment:
+                stages += [*self._image.add(pieces), index]
+                pieces = []
+        return [*stages, *self._image.add(pieces)]
+
+    def _bindable(self, placed: PlacedNetwork) -> set[Buffer]:
+        """The inputs and outputs that kernels can use where the caller has them."""
+        ends = [place for place in (*placed.inputs, *placed.outputs.values()) if place]
+        buffers = [place.buffer for place in ends]
+        in_python = {place.buffer for work in self._works if work.segment for place in work.placed.places}
+        return {
+            buffer
+            for buffer, _, shape, _, _ in ends
+            if buffer.data is None and buffer.nbytes >= _WORTH_BINDING and buffer.size == np.prod(shape)
+            if buffer.dtype not in BYTES and buffers.count(buffer) == 1 and buffer not in in_python
+        }
+
+    def run(self, inputs: Sequence[Any], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        return self._execute(inputs, out, None)
+
+    def profile(self, inputs: Sequence[Any]) -> list[float]:
+        seconds = [0.0] * len(self.layers)
+        self._execute(inputs, None, seconds)
+        return seconds
+
+    def _execute(
+        self, inputs: Sequence[Any], out: Mapping[str, Any] | None, seconds: list[float] | None
+    ) -> dict[str, Any]:
+        try:
+            arena = self._arenas.pop()
+        except IndexError:
+            arena = Arena()
+        try:
+            binding = arena.bindings.get(id(self)) or self._bind(arena)
+            held: dict[Tensor, Any] = {}
+            for (tensor, _), view, array in zip(self._inputs, binding.inputs, inputs, strict=False):
+                if view is None:
+                    held[tensor] = array
+                else:
+                    view[...] = array
+            if self._direct:
+                self._point_at_caller(binding, held, out)
+            for status in binding.statuses:
+                status[...] = 0
+
+            for stage in self._stages:
+                if isinstance(stage, int):
+                    self._run_segment(stage, binding, held, seconds)
+                elif seconds is None and not stage.is_parallel:
+                    self._native(binding.address + 8 * stage.start, 0)
+                else:
+                    self._run_native(stage, binding, seconds)
+
+            results = {}
+            for name, view in binding.outputs.items():
+                result = self._unplaced(name, held) if view is None else view
+                kept = deliver(name, result, out) if out else result
+                results[name] = view.copy() if kept is view and view is not None else kept
+            if self._checks:
+                self._check_indices(binding)
+            return results
+        finally:
+            self._arenas.append(arena)
+
+    def _bind(self, arena: Arena) -> Binding:
+        arena.reserve(self._arena_bytes)
+        binding = Binding(arena, self._image.relocated(arena.address), self._offsets)
+        binding.inputs = [self._copied_through(binding, place) for _, place in self._inputs]
+        binding.outputs = {name: self._copied_through(binding, place) for name, (_, place) in self._outputs.items()}
+        binding.statuses = [binding.view(status) for _, status in self._checks]
+        for buffer in self._direct:
+            binding.make_movable(buffer, self._image.mentions[buffer])
+        arena.bindings[id(self)] = binding
+        weakref.finalize(self, arena.bindings.pop, id(self), None)
+        return binding
+
+    def _copied_through(self, binding: Binding, place: Strided | None) -> np.ndarray | None:
+        return binding.view(place) if place and place.buffer not in self._direct else None
+
+    def _point_at_caller(self, binding: Binding, held: dict[Tensor, Any], out: Mapping[str, Any] | None) -> None:
+        for tensor, place in self._inputs:
+            if place and place.buffer in self._direct:
+                held[tensor] = np.ascontiguousarray(held[tensor])
+                binding.move(place.buffer, held[tensor])
+        for name, (tensor, place) in self._outputs.items():
+            if place and place.buffer in self._direct:
+                array = out.get(name) if out else None
+                usable = array is not None and array.shape == place.shape and array.flags.c_contiguous
+                if not usable or any(
+                    isinstance(other, np.ndarray) and np.may_share_memory(array, other) for other in held.values()
+                ):
+                    array = np.empty(place.shape, place.dtype)
+                held[tensor] = array
+                binding.move(place.buffer, array)
+
+    def _unplaced(self, name: str, held: dict[Tensor, Any]) -> Any:
+        """An output that is not in the arena: one written in place, a segment's own result, or an odd constant."""
+        tensor, _ = self._outputs[name]
+        return held[tensor] if tensor.value is None else tensor.value.copy()
+
+    def _run_native(self, call: Call, binding: Binding, seconds: list[float] | None) -> None:
+        team = borrow_team(self._threads) if call.is_parallel else None
+        try:
+            if seconds is None:
+                self._native(binding.address + 8 * call.start, team.address if team else 0)
+                return
+            ticks = np.zeros(len(call.owners) + 1, I64)
+            binding.words[call.start + Slice.CLOCK] = ticks.ctypes.data
+            started = time.perf_counter()
+            self._native(binding.address + 8 * call.start, team.address if team else 0)
+            per_tick = (time.perf_counter() - started) / max(int(ticks[-1] - ticks[0]), 1)
+            for owner, count in zip(call.owners, np.diff(ticks).tolist(), strict=True):
+                seconds[owner] += count * per_tick
+        finally:
+            if seconds is not None:
+                binding.words[call.start + Slice.CLOCK] = 0
+            if team:
+                team.give_back()
+
+    def _run_segment(self, index: int, binding: Binding, held: dict[Tensor, Any], seconds: list[float] | None) -> None:
+        started = time.perf_counter()
+        self._check_indices(binding)
+        placed, _, _, call = self._works[index]
+        assert call is not None
+        inputs = [
+            binding.view(place) if place else held[tensor] if tensor.value is None else tensor.value
+            for tensor, place in zip(placed.layer.inputs, placed.inputs, strict=True)
+        ]
+        for tensor, place, result in zip(placed.layer.outputs, placed.outputs, call(inputs), strict=True):
+            if place:
+                binding.view(place)[...] = result
+            else:
+                held[tensor] = result
+        if seconds is not None:
+            seconds[index] += time.perf_counter() - started
+
+    def _check_indices(self, binding: Binding) -> None:
+        for (layer, _), status in zip(self._checks, binding.statuses, strict=True):
+            if status:
+                raise index_error(layer)

@@ -1,0 +1,49 @@
+"""Packed weights. All the programs of an engine share them, and each lasts as long as a program uses it."""
+
+import weakref
+from collections.abc import Callable, Hashable
+
+import numpy as np
+
+from halfstep.layers.tensor import identity_of
+
+_HUGE_PAGE = 2 << 20
+_SLAB_BYTES = 16 << 20
+_CACHE_LINE = 64
+
+
+def aligned_bytes(count: int) -> np.ndarray:
+    """Memory that starts on a huge page, and so can be backed by them. Pages that are never touched cost nothing."""
+    block = np.empty(count + 2 * _HUGE_PAGE, np.uint8)
+    start = -block.ctypes.data % _HUGE_PAGE
+    return block[start : start + count]
+
+
+class WeightStore:
+    """Weights lie in the order of their layers, so a kernel that prefetches past its own warms the next layer's."""
+
+    def __init__(self) -> None:
+        self._packed: dict[Hashable, weakref.ref[np.ndarray]] = {}
+        self._free = np.empty(0, np.uint8)
+
+    def packed(self, source: np.ndarray, layout: Hashable, pack: Callable[[], np.ndarray]) -> np.ndarray:
+        key = identity_of(source), layout
+        known = self._packed.get(key)
+        array = known() if known else None
+        if array is None:
+            array = self._stored(pack())
+            # The callback keeps the source alive, so that its address cannot come to mean other weights.
+            self._packed[key] = weakref.ref(array, lambda _, kept=source: self._packed.pop(key, None))  # type: ignore[misc]
+        return array
+
+    def start_afresh(self) -> None:
+        """Keep what is packed next apart from what was packed so far, so that either can be freed alone."""
+        self._free = np.empty(0, np.uint8)
+
+    def _stored(self, array: np.ndarray) -> np.ndarray:
+        size = -(-array.nbytes // _CACHE_LINE) * _CACHE_LINE
+        if size > len(self._free):
+            self._free = aligned_bytes(max(size, _SLAB_BYTES))
+        stored, self._free = self._free[: array.nbytes].view(array.dtype).reshape(array.shape), self._free[size:]
+        stored[...] = array
+        return stored

@@ -1,0 +1,271 @@
+"""Gives every tensor its place in memory, so that each layer finds its data as it needs it, with the fewest copies.
+
+A stored tensor takes the order of axes, and the halo, that suit most of its readers. A piece of a concatenation is
+written straight into its place there. What is still not met gets a copy, which is a layer like any other.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import NamedTuple
+
+from halfstep.backends.strided import Halo, Order, Strided, allocate, of_constant
+from halfstep.layers.formula import Formula, Step
+from halfstep.layers.kinds import Concat, Elementwise, Layer, Network, Segment
+from halfstep.layers.tensor import Tensor
+
+
+class Need(NamedTuple):
+    """`axis`, counted from the end, must be contiguous. With `loose`, it may be broadcast instead."""
+
+    axis: int | None = None
+    loose: bool = False
+    halo: Halo | None = None
+    dense: bool = False
+
+    def met_by(self, place: Strided | None) -> bool:
+        if place is None or (self.dense and not place.is_dense):
+            return False
+        if self.halo and not (place.halo and place.halo.covers(self.halo)):
+            return False
+        if self.axis is None or -self.axis > len(place.shape) or place.shape[self.axis] == 1:
+            return True
+        return place.strides[self.axis] == 1 or (self.loose and place.strides[self.axis] == 0)
+
+
+class Needs(NamedTuple):
+    """A layer writes its outputs and reads its epilogue's operands along `axis`. An input with no need is packed."""
+
+    axis: int | None
+    inputs: tuple[Need | None, ...]
+
+
+@dataclass(frozen=True)
+class PlacedLayer:
+    """An input that is packed, and an opaque tensor, have no place."""
+
+    layer: Layer
+    inputs: tuple[Strided | None, ...]
+    operands: tuple[Strided, ...]
+    outputs: tuple[Strided | None, ...]
+
+    @property
+    def places(self) -> list[Strided]:
+        return [place for place in self.inputs + self.operands + self.outputs if place]
+
+
+@dataclass(frozen=True)
+class PlacedNetwork:
+    inputs: tuple[Strided | None, ...]
+    layers: list[PlacedLayer]
+    outputs: dict[str, Strided | None]
+    haloed: list[Strided]
+    """The tensors with a border, which must be filled before anything else is written to their buffers."""
+
+
+_DENSE = Need(dense=True)
+
+
+def place_network(network: Network, needs_of: Callable[[Layer], Needs]) -> PlacedNetwork:
+    needs = {layer: _needs(layer, needs_of) for layer in network.layers}
+    placer = _Placer(_Chooser(network, needs).choose())
+    for layer in network.layers:
+        placer.add(layer, needs[layer])
+    writers = {tensor: layer for layer in network.layers for tensor in layer.outputs}
+    outputs = {name: placer.find(tensor, _DENSE, writers.get(tensor.root)) for name, tensor in network.outputs.items()}
+    return PlacedNetwork(tuple(map(placer.homes.get, network.inputs)), placer.layers, outputs, placer.haloed)
+
+
+def _needs(layer: Layer, needs_of: Callable[[Layer], Needs]) -> Needs:
+    if isinstance(layer.core, Segment | Concat):
+        return Needs(None, (_DENSE if isinstance(layer.core, Segment) else Need(),) * len(layer.inputs))
+    return needs_of(layer)
+
+
+def _c_order(tensor: Tensor) -> Order:
+    return tuple(range(len(tensor.shape)))
+
+
+def _with_last(order: Order, axis: int | None) -> Order:
+    if axis is None or -axis > len(order):
+        return order
+    last = axis % len(order)
+    return (*(each for each in order if each != last), last)
+
+
+def _through_views(tensor: Tensor, home: Strided) -> Strided | None:
+    if tensor.source is None or tensor.view is None:
+        return home
+    source = _through_views(tensor.source, home)
+    return source and source.viewed(tensor.view)
+
+
+def _back_through_views(tensor: Tensor, place: Strided | None) -> Strided | None:
+    """Where the root must lie for the tensor to lie at `place`."""
+    while place and tensor.source and tensor.view:
+        place, tensor = place.unviewed(tensor.view, tensor.source.shape), tensor.source
+    return place
+
+
+def _slots(layer: Layer, whole: Strided) -> Iterator[tuple[Tensor, Strided]]:
+    """Each piece of a concatenation, and its part of the result."""
+    assert isinstance(layer.core, Concat)
+    ranges, axis, start = [range(size) for size in layer.shape], layer.core.axis, 0
+    for piece in layer.inputs:
+        ranges[axis] = range(start, start := start + piece.shape[axis])
+        yield piece, whole.sliced(ranges)
+
+
+class _Chooser:
+    """Chooses the home of each stored tensor."""
+
+    def __init__(self, network: Network, needs: dict[Layer, Needs]) -> None:
+        self._network, self._needs = network, needs
+        self._readers: dict[Tensor, list[tuple[Tensor, Need]]] = defaultdict(list)
+        self._slots: dict[Tensor, Strided] = {}
+        self._homes = {t: allocate(t.shape, t.dtype, _c_order(t)) for t in network.inputs if not t.opaque}
+        for layer in network.layers:
+            along = Need(needs[layer].axis, loose=True)
+            for tensor, need in zip(layer.reads, needs[layer].inputs + (along,) * len(layer.operands), strict=True):
+                if need is not None and tensor.value is None:
+                    self._readers[tensor.root].append((tensor, need))
+        for tensor in network.outputs.values():
+            self._readers[tensor.root].append((tensor, _DENSE))
+
+    def choose(self) -> dict[Tensor, Strided]:
+        for layer in self._network.layers:
+            order = self._natural_order(layer)
+            for tensor in layer.outputs:
+                if not tensor.opaque:
+                    own = _c_order(tensor) if isinstance(layer.core, Segment) else order
+                    self._homes[tensor] = allocate(tensor.shape, tensor.dtype, own)
+        # Backwards, so that a concatenation has its place before its pieces look for theirs.
+        for layer in reversed(self._network.layers):
+            if not isinstance(layer.core, Segment):
+                for tensor in layer.outputs:
+                    self._homes[tensor] = self._best_home(tensor, Need(self._needs[layer].axis))
+            if isinstance(layer.core, Concat):
+                for piece, slot in _slots(layer, self._homes[layer.outputs[0]]):
+                    if root_slot := _back_through_views(piece, slot):
+                        self._slots[piece.root] = root_slot
+        return self._homes
+
+    def _natural_order(self, layer: Layer) -> Order:
+        """The order that the layer writes fastest: its own, or else that of the largest tensor that it reads."""
+        order, axis = tuple(range(len(layer.shape))), self._needs[layer].axis
+        if axis is not None:
+            return _with_last(order, axis)
+        alike = [t for t in layer.reads if t.root in self._homes and len(t.shape) == len(layer.shape)]
+        if largest := max(alike, key=lambda tensor: tensor.size, default=None):
+            return _order_of(largest, self._homes[largest.root])
+        return order
+
+    def _best_home(self, tensor: Tensor, writer: Need) -> Strided:
+        readers, natural, slot = self._readers[tensor], self._homes[tensor], self._slots.get(tensor)
+
+        def copies(home: Strided) -> int:
+            unmet = {(view, need) for view, need in readers if not need.met_by(_through_views(view, home))}
+            return len(unmet) + (slot is not None and home is not slot)
+
+        if slot is None and not copies(natural):
+            return natural
+        orders = [natural.order, _c_order(tensor)]
+        for view, need in readers:
+            orders.append(_with_last(_c_order(tensor), need.axis if view is tensor else None))
+            orders.extend(_orders_for_transposes(view))
+        halos: dict[float, list[Halo]] = defaultdict(list)
+        for view, need in readers:
+            if need.halo and view is tensor:
+                halos[need.halo.fill].append(need.halo)
+        borders = [None, *(reduce(Halo.joined, alike) for alike in halos.values())]
+        homes = [allocate(tensor.shape, tensor.dtype, o, halo) for o in dict.fromkeys(orders) for halo in borders]
+        return min(filter(writer.met_by, [*([slot] if slot else []), natural, *homes]), key=copies)
+
+
+def _orders_for_transposes(view: Tensor) -> Iterator[Order]:
+    """The order of the root that makes its transpose dense."""
+    first = view.views[0] if view.views else None
+    if first and first.op == "transpose":
+        yield first.detail
+
+
+def _order_of(tensor: Tensor, home: Strided) -> Order:
+    """The tensor's order of axes. If no strides give it, that of its root is the likeliest to suit."""
+    if place := _through_views(tensor, home):
+        return place.order
+    return home.order if len(home.shape) == len(tensor.shape) else _c_order(tensor)
+
+
+class _Placer:
+    """Resolves each layer's tensors to memory, and adds the copies."""
+
+    def __init__(self, homes: dict[Tensor, Strided]) -> None:
+        self.homes = homes
+        self.layers: list[PlacedLayer] = []
+        self._copies: dict[tuple[Tensor, Need], Strided] = {}
+        self._constants: dict[tuple[Tensor, Order], Strided] = {}
+
+    @property
+    def haloed(self) -> list[Strided]:
+        return [place for place in (*self.homes.values(), *self._copies.values()) if place.halo]
+
+    def add(self, layer: Layer, needs: Needs) -> None:
+        outputs = tuple(map(self.homes.get, layer.outputs))
+        if isinstance(layer.core, Concat):
+            self.layers.append(PlacedLayer(layer, (), (), outputs))
+            for piece, slot in _slots(layer, self.homes[layer.outputs[0]]):
+                if piece.value is not None or self._resolve(piece, slot.order) != slot:
+                    self._copy(piece, slot, layer)
+            return
+        pairs = zip(layer.inputs, needs.inputs, strict=True)
+        inputs = tuple(None if need is None else self.find(tensor, need, layer) for tensor, need in pairs)
+        order = outputs[0].order if outputs[0] else ()
+        operands = [self.find(tensor, Need(needs.axis, loose=True), layer, order) for tensor in layer.operands]
+        self.layers.append(PlacedLayer(layer, inputs, tuple(filter(None, operands)), outputs))
+
+    def find(self, tensor: Tensor, need: Need, reader: Layer | None, like: Order = ()) -> Strided | None:
+        """The tensor in a place that meets the need. A constant is laid out in the order `like`, if there is one."""
+        if tensor.opaque or tensor.dtype.hasobject or not tensor.size:
+            return None
+        missing = len(like) - len(tensor.shape)
+        order = tuple(axis - missing for axis in like if axis >= missing) if like else _c_order(tensor)
+        place = self._resolve(tensor, _with_last(order, need.axis))
+        if need.met_by(place):
+            return place
+        if (tensor, need) not in self._copies:
+            if need == Need() and tensor.value is None:
+                order = _order_of(tensor, self.homes[tensor.root])
+            order = _c_order(tensor) if need.dense else _with_last(order, need.axis)
+            self._copies[tensor, need] = allocate(tensor.shape, tensor.dtype, order, need.halo)
+            self._copy(tensor, self._copies[tensor, need], reader)
+        return self._copies[tensor, need]
+
+    def _resolve(self, tensor: Tensor, order: Order) -> Strided | None:
+        if tensor.value is None:
+            return _through_views(tensor, self.homes[tensor.root])
+        if (tensor, order) not in self._constants:
+            self._constants[tensor, order] = of_constant(tensor.value, order)
+        return self._constants[tensor, order]
+
+    def _copy(self, tensor: Tensor, target: Strided, reader: Layer | None) -> None:
+        source = self._resolve(tensor, target.order)
+        if source is None:
+            assert tensor.source and tensor.view
+            if earlier := target.unviewed(tensor.view, tensor.source.shape):
+                return self._copy(tensor.source, earlier, reader)
+            dense = self.find(tensor.source, _DENSE, reader)
+            source = dense and dense.viewed(tensor.view)
+            assert source
+        name, nodes = (f"{reader.name} (copy)", reader.nodes) if reader else (f"{tensor.name} (copy)", ())
+        formula = Formula((Step("load", (), tensor.dtype),), (0,))
+        result = replace(tensor, value=None, source=None, view=None)
+        layer = Layer(name, nodes, Copy(), (), tensor.shape, formula, (tensor,), (result,))
+        self.layers.append(PlacedLayer(layer, (), (source,), (target,)))
+
+
+@dataclass(frozen=True)
+class Copy(Elementwise):
+    """An elementwise layer that only changes where a tensor lies."""
+
+    kind = "copy"

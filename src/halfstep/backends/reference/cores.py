@@ -1,0 +1,134 @@
+"""One plain function for each kind of core. Sums are float64, which is exact for bytes."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from functools import reduce, singledispatch
+
+import numpy as np
+
+from halfstep.backends.reference.formulas import evaluate
+from halfstep.layers import kinds
+from halfstep.model.graph import Shape
+
+_Inputs = Sequence[np.ndarray]
+
+
+@singledispatch
+def compute_core(core: kinds.Core, inputs: _Inputs, shape: Shape) -> np.ndarray | None:
+    """None for the kinds that are all epilogue."""
+    assert isinstance(core, kinds.Elementwise | kinds.Normalization)
+    return None
+
+
+def _wide(x: np.ndarray) -> np.ndarray:
+    return x.astype(np.float64)
+
+
+def _taps(x: np.ndarray, window: kinds.Window, shape: Shape, fill: float) -> Iterator[tuple[tuple, np.ndarray]]:
+    """For each position in the kernel, the input that every output sees there."""
+    padded = np.pad(x, ((0, 0), (0, 0), *window.pads), constant_values=fill)
+    for tap in itertools.product(*map(range, window.kernel)):
+        axes = zip(tap, window.dilations, window.strides, shape[2:], strict=True)
+        spots = (slice(t * dilation, t * dilation + (n - 1) * stride + 1, stride) for t, dilation, stride, n in axes)
+        yield (..., *tap), padded[(..., *spots)]
+
+
+@compute_core.register
+def convolution(core: kinds.Convolution, inputs: _Inputs, shape: Shape) -> np.ndarray:
+    x, w = _wide(inputs[0]) - core.zero_point, _wide(inputs[1])
+    w = w.reshape(core.groups, -1, *w.shape[1:])
+    grouped = (shape[0], core.groups, w.shape[2], -1)
+    products = (np.ascontiguousarray(w[tap]) @ seen.reshape(grouped) for tap, seen in _taps(x, core.window, shape, 0))
+    return reduce(np.add, products).reshape(shape)
+
+
+@compute_core.register
+def depthwise(core: kinds.Depthwise, inputs: _Inputs, shape: Shape) -> np.ndarray:
+    x, w = _wide(inputs[0]) - core.zero_point, _wide(inputs[1])
+    per_channel = (-1, *[1] * (len(shape) - 2))
+    return reduce(np.add, (w[tap].reshape(per_channel) * seen for tap, seen in _taps(x, core.window, shape, 0)))
+
+
+@compute_core.register
+def matmul(core: kinds.MatMul, inputs: _Inputs, shape: Shape) -> np.ndarray:
+    return (_wide(inputs[0]) - core.zero_point) @ _wide(inputs[1])
+
+
+@compute_core.register
+def attention(core: kinds.Attention, inputs: _Inputs, shape: Shape) -> np.ndarray:
+    q, k, v = map(_wide, inputs[:3])
+    scores = _wide(evaluate(core.scores, inputs[3:], q @ k)[0])
+    powers = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    weights = powers / powers.sum(axis=-1, keepdims=True)
+    return (np.nan_to_num(weights) if core.zero_nan else weights) @ v
+
+
+@compute_core.register
+def pool(core: kinds.Pool, inputs: _Inputs, shape: Shape) -> np.ndarray:
+    seen = (each for _, each in _taps(_wide(inputs[0]), core.window, shape, core.fill))
+    return reduce(np.maximum if core.op == "max" else np.add, seen)
+
+
+@compute_core.register
+def reduction(core: kinds.Reduction, inputs: _Inputs, shape: Shape) -> np.ndarray:
+    terms = np.broadcast_to(_wide(evaluate(core.terms, inputs)[0]), core.extent)
+    return getattr(terms, core.op)(axis=core.axes, keepdims=True)
+
+
+@compute_core.register
+def concat(core: kinds.Concat, inputs: _Inputs, shape: Shape) -> np.ndarray:
+    return np.concatenate(inputs, core.axis)
+
+
+@compute_core.register
+def gather(core: kinds.Gather, inputs: _Inputs, shape: Shape) -> np.ndarray:
+    return np.take_along_axis(inputs[0], inputs[1], core.axis)
+
+
+@compute_core.register
+def resample(core: kinds.Resample, inputs: _Inputs, shape: Shape) -> np.ndarray:
+    x = inputs[0]
+    for axis, indices, weights in zip(core.axes, inputs[1::2], inputs[2::2], strict=True):
+        taps = np.moveaxis(x, axis, -1)[..., indices]
+        x = np.moveaxis(taps[..., 0] if core.nearest else (_wide(taps) * weights).sum(axis=-1), -1, axis)
+    return x
+
+
+def _pixels(maps: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """maps [N, H, W, C] at whole positions [N, ...], and zero outside."""
+    count, height, width, _ = maps.shape
+    inside = (x >= 0) & (x < width) & (y >= 0) & (y < height)
+    batch = np.arange(count).reshape(-1, *[1] * (x.ndim - 1))
+    picked = maps[batch, np.where(inside, y, 0).astype(int), np.where(inside, x, 0).astype(int)]
+    return np.where(inside[..., None], picked, 0)
+
+
+def _bilinear(maps: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    corners = itertools.product((np.floor(x), np.floor(x) + 1), (np.floor(y), np.floor(y) + 1))
+    return reduce(np.add, (((1 - abs(x - i)) * (1 - abs(y - j)))[..., None] * _pixels(maps, i, j) for i, j in corners))
+
+
+@compute_core.register
+def grid_sample(core: kinds.GridSample, inputs: _Inputs, shape: Shape) -> np.ndarray:
+    maps, grid = np.moveaxis(_wide(inputs[0]), 1, -1), inputs[1].astype(np.float32)
+
+    def coordinate(unit: np.ndarray, size: int) -> np.ndarray:
+        position = _wide((unit + 1) * ((size - 1) / 2) if core.align_corners else ((unit + 1) * size - 1) / 2)
+        return np.clip(position, 0, size - 1) if core.padding == "border" else position
+
+    x, y = coordinate(grid[..., 0], maps.shape[2]), coordinate(grid[..., 1], maps.shape[1])
+    return np.moveaxis(_pixels(maps, np.rint(x), np.rint(y)) if core.nearest else _bilinear(maps, x, y), -1, 1)
+
+
+@compute_core.register
+def deformable_attention(core: kinds.DeformableAttention, inputs: _Inputs, shape: Shape) -> np.ndarray:
+    count, queries, heads, depth = shape
+    value, locations, weights = (
+        np.moveaxis(_wide(x), 2, 1).reshape(count * heads, *x.shape[1:2], *x.shape[3:]) for x in inputs
+    )
+    total = np.zeros((count * heads, queries, depth))
+    for level, (height, width, start) in enumerate(core.levels):
+        maps = value[:, start : start + height * width].reshape(-1, height, width, depth)
+        x, y = locations[:, :, level, :, 0] * width - 0.5, locations[:, :, level, :, 1] * height - 0.5
+        total += (_bilinear(maps, x, y) * weights[:, :, level, :, None]).sum(axis=2)
+    return np.moveaxis(total.reshape(count, heads, queries, depth), 1, 2)

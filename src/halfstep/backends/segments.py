@@ -1,0 +1,48 @@
+"""Runs segments in ONNX Runtime. An engine has one session for each, whatever the input shapes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from halfstep.errors import DataError
+from halfstep.layers.kinds import Layer, Segment
+from halfstep.model.feeds import format_shape
+from halfstep.model.graph import Graph
+from halfstep.model.onnxruntime import Session, subgraph
+
+SegmentCall = Callable[[Sequence[Any]], list[Any]]
+
+
+class Segments:
+    def __init__(self, graph: Graph, threads: int) -> None:
+        self._graph, self._threads = graph, threads
+        self._sessions: dict[tuple, Session] = {}
+
+    def call_for(self, layer: Layer) -> SegmentCall:
+        """A function from the layer's inputs to its outputs."""
+        segment = layer.core
+        assert isinstance(segment, Segment)
+
+        def call(inputs: Sequence[Any]) -> list[Any]:
+            results = self._session(segment, inputs).run(dict(zip(segment.input_names, inputs, strict=True)))
+            for tensor in layer.outputs:
+                if not tensor.opaque and results[tensor.name].shape != tensor.shape:
+                    raise DataError(
+                        f"Tensor {tensor.name!r} came out as {format_shape(results[tensor.name].shape)}, where the "
+                        f"model's types say {format_shape(tensor.shape)}. Export the model again."
+                    )
+            return [results[name] for name in segment.output_names]
+
+        if not any(tensor.dtype == object for tensor in layer.inputs):
+            self._session(segment, layer.inputs)  # An operator that nothing can run is then an error at build time.
+        return call
+
+    def _session(self, segment: Segment, inputs: Sequence[Any]) -> Session:
+        key = segment.nodes, segment.input_names, segment.output_names
+        if key not in self._sessions:
+            dtypes = (getattr(each, "dtype", np.dtype(object)) for each in inputs)
+            named = dict(zip(segment.input_names, dtypes, strict=True))
+            part = subgraph(self._graph, segment.nodes, named, segment.output_names, {})
+            self._sessions[key] = Session(part, threads=self._threads)
+        return self._sessions[key]

@@ -1,0 +1,79 @@
+"""Makes engines: from a graph and a plan, or from a saved file."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from halfstep.engine.compiler import Compiler
+from halfstep.engine.engine import Engine
+from halfstep.engine.file import EngineFile, Metadata
+from halfstep.engine.ranges import with_ranges
+from halfstep.engine.target import Target
+from halfstep.errors import DataError
+from halfstep.layers.kinds import Network
+from halfstep.model.graph import Graph, Shape
+from halfstep.model.shapes import default_shapes
+
+if TYPE_CHECKING:
+    from halfstep.precision.plan import Plan
+
+_Shapes = Mapping[str, Shape] | None
+
+
+def build_engine(
+    graph: Graph,
+    target: Target,
+    *,
+    plan: "Plan | None" = None,
+    shapes: _Shapes = None,
+    min_shapes: _Shapes = None,
+    max_shapes: _Shapes = None,
+    task: dict[str, Any] | None = None,
+    seed: int = 0,
+) -> Engine:
+    """Write the plan into the graph, or with no plan take the graph as it is, and tune it for the target."""
+    from halfstep.precision.apply import apply_plan
+
+    graph = with_ranges(graph, min_shapes or {}, max_shapes or {})
+    metadata = Metadata(shapes=dict(shapes or {}), task=task)
+    if plan is not None:
+        graph = apply_plan(graph, plan)
+        metadata = replace(metadata, precision=plan.precision, plan=plan.to_json(), reasons=plan.reasons)
+    return tune_engine(EngineFile(graph, metadata), target, seed)
+
+
+def tune_engine(file: EngineFile, target: Target, seed: int = 0) -> Engine:
+    """The engine with tactics timed for this target. Those of other targets are kept."""
+    from halfstep.engine.timing_cache import TimingCache
+    from halfstep.engine.tuning import tune
+
+    compiler = Compiler(file, target)
+    network = _first_network(compiler)
+    if network is not None:
+        name, metadata = compiler.backend.target, file.metadata
+        tactics = tune(compiler.backend, network, TimingCache(target.timing_cache, name), seed)
+        shapes = default_shapes(file.graph, metadata.shapes)
+        compiler.file = replace(
+            file, metadata=replace(metadata, shapes=shapes, tactics=metadata.tactics | {name: tactics})
+        )
+    return Engine(compiler, network)
+
+
+def open_engine(file: EngineFile, target: Target) -> Engine:
+    """Nothing is timed: on a target that the engine has not met, tactics are picked by rule."""
+    compiler = Compiler(file, target)
+    return Engine(compiler, _first_network(compiler))
+
+
+def _first_network(compiler: Compiler) -> Network | None:
+    """None if no shapes were given and the model cannot take the default, as a CNN cannot take one pixel."""
+    graph, given = compiler.file.graph, compiler.file.metadata.shapes
+    shapes = default_shapes(graph, given)
+    if any(spec.name not in shapes and spec.onnx_type is None for spec in graph.inputs):
+        return None
+    try:
+        return compiler.lower(shapes)
+    except DataError:
+        if given or all(spec.shape == shapes.get(spec.name) for spec in graph.inputs):
+            raise
+        return None

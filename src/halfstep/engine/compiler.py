@@ -1,0 +1,35 @@
+"""Turns one engine's graph into a program for each set of input shapes."""
+
+from collections.abc import Mapping
+
+from halfstep.backends.base import Program
+from halfstep.engine.file import EngineFile
+from halfstep.engine.target import Target
+from halfstep.errors import ModelError
+from halfstep.layers.kinds import Network, Segment
+from halfstep.layers.lower import Lowerer
+from halfstep.model.graph import Shape
+
+
+class Compiler:
+    def __init__(self, file: EngineFile, target: Target) -> None:
+        self.file, self.target = file, target
+        self.backend = target.open_backend(file.graph)
+        self._lowerer = Lowerer(file.graph, self.backend.byte_dtype, target.min_segment_size)
+
+    @property
+    def tactics(self) -> Mapping[str, str]:
+        return self.file.metadata.tactics.get(self.backend.target, {})
+
+    def lower(self, shapes: Mapping[str, Shape]) -> Network:
+        network = self._lowerer.lower(shapes)
+        for layer in network.layers:
+            if isinstance(layer.core, Segment) and not self.target.fallback:
+                raise ModelError(
+                    f"Part of the model needs ONNX Runtime, which --no-fallback forbids. {layer.core.reason}. "
+                    "Allow the fallback, or export the model without those nodes."
+                )
+        return network
+
+    def compile(self, network: Network) -> Program:
+        return self.backend.compile(network, self.tactics)

@@ -1,0 +1,122 @@
+"""The engine that users hold."""
+
+import os
+import threading
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from halfstep.backends.base import Program
+from halfstep.engine.compiler import Compiler
+from halfstep.engine.file import write_engine_file
+from halfstep.engine.notes import engine_findings
+from halfstep.errors import DataError
+from halfstep.findings import Finding
+from halfstep.layers.kinds import Network
+from halfstep.model.feeds import check_feed, format_shape
+from halfstep.model.graph import Shape, TensorSpec
+
+_MOST_PROGRAMS = 256
+_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+
+
+class Engine:
+    """A model compiled for one device. Get one from `halfstep.build` or `halfstep.load`. Threads may share it."""
+
+    def __init__(self, compiler: Compiler, network: Network | None) -> None:
+        """`network` is for the shapes that were tuned, where there are any."""
+        self._compiler = compiler
+        self._names = tuple(spec.name for spec in self.inputs)
+        self._programs: dict[tuple, Program] = {}
+        self._lock = threading.Lock()
+        _engines.add(self)
+        # The first program is never dropped, so the weights that it packed serve every later one.
+        self._first = network and self._remember(tuple((t.shape, t.dtype) for t in network.inputs), network)
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return self._compiler.file.graph.inputs
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return self._compiler.file.graph.outputs
+
+    @property
+    def device(self) -> str:
+        return self._compiler.target.device
+
+    @property
+    def threads(self) -> int:
+        return self._compiler.target.thread_count
+
+    @property
+    def precision(self) -> str:
+        return self._compiler.file.metadata.precision
+
+    @property
+    def findings(self) -> list[Finding]:
+        layers = [layer for layer, _ in self._first.layers] if self._first else []
+        return list(engine_findings(self._compiler, layers))
+
+    def run(self, feed: Mapping[str, Any], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """The outputs by name, which are the caller's to keep. Arrays in `out` are filled and returned instead."""
+        try:
+            arrays = [feed[name] for name in self._names]
+            program = self._programs[tuple([(array.shape, array.dtype) for array in arrays])]
+            known = len(feed) == len(arrays)
+        except (LookupError, AttributeError, TypeError, ValueError):
+            known = False
+        if not known:
+            program, arrays = self._prepare(feed)
+        if out is not None:
+            self._check_out(out)
+        return program.run(arrays, out)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_engine_file(self._compiler.file, path)
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{spec.name}: {format_shape(spec.shape or ())}" for spec in self.inputs)
+        return f"<Engine {self.precision} on {self.device}, {inputs}>"
+
+    def _prepare(self, feed: Mapping[str, Any]) -> tuple[Program, list[Any]]:
+        checked = check_feed(self.inputs, feed)
+        shapes = {spec.name: checked[spec.name].shape for spec in self.inputs if spec.onnx_type is None}
+        return self._program_for(shapes), list(checked.values())
+
+    def _program_for(self, shapes: Mapping[str, Shape]) -> Program:
+        key = tuple((shapes.get(spec.name), spec.dtype) for spec in self.inputs)
+        with self._lock:
+            program = self._programs.get(key) or self._remember(key, self._compiler.lower(shapes))
+            self._first = self._first or program
+        return program
+
+    def _remember(self, key: tuple, network: Network) -> Program:
+        program = self._compiler.compile(network)
+        if len(self._programs) >= _MOST_PROGRAMS:
+            del self._programs[next(iter(self._programs))]
+        self._programs[key] = program
+        return program
+
+    def _check_out(self, out: Mapping[str, Any]) -> None:
+        if not isinstance(out, Mapping):
+            raise DataError(f"`out` must be a dictionary of arrays, as `run` returns, not {type(out).__name__}.")
+        specs = {spec.name: spec for spec in self.outputs}
+        for name, array in out.items():
+            if name not in specs:
+                raise DataError(f"The model has no output named {name!r}. It has: {', '.join(map(repr, specs))}.")
+            fits = isinstance(array, np.ndarray) and array.dtype == specs[name].dtype and array.flags.writeable
+            if not fits and specs[name].onnx_type is None:
+                raise DataError(f"out[{name!r}] must be a writable array of {specs[name].dtype}.")
+
+
+def _unlock_after_fork() -> None:
+    """The thread that held an engine's lock does not exist in the child."""
+    for engine in _engines:
+        engine._lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_after_fork)

@@ -1,0 +1,72 @@
+"""A look inside an engine, for the commands. None of it is public."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from halfstep.backends.layout import Copy
+from halfstep.engine.engine import Engine
+from halfstep.engine.file import EngineFile, Metadata
+from halfstep.engine.notes import reason_for, user_names
+from halfstep.layers.kinds import Elementwise, Layer, Segment
+from halfstep.model.graph import Feed, Shape
+from halfstep.model.shapes import default_shapes
+
+
+@dataclass(frozen=True)
+class LayerInfo:
+    name: str
+    nodes: tuple[str, ...]
+    kind: str
+    precision: str
+    backend: str
+    tactic: str
+    reason: str
+    macs: int
+    bytes_moved: int
+    conversion: bool
+    """Whether the layer only changes a tensor's type or layout."""
+
+
+def file_of(engine: Engine) -> EngineFile:
+    return engine._compiler.file
+
+
+def attach_evidence(engine: Engine, evidence: dict[str, Any]) -> None:
+    file = file_of(engine)
+    engine._compiler.file = replace(file, metadata=replace(file.metadata, evidence=file.metadata.evidence | evidence))
+
+
+def describe_layers(engine: Engine, shapes: Mapping[str, Shape] | None = None) -> list[LayerInfo]:
+    file = file_of(engine)
+    program = engine._program_for(default_shapes(file.graph, file.metadata.shapes if shapes is None else shapes))
+    return [_describe(layer, tactic, engine.device, file.metadata) for layer, tactic in program.layers]
+
+
+def profile_layers(engine: Engine, feed: Feed, repeats: int = 10) -> list[tuple[LayerInfo, float]]:
+    """Each layer's median time in milliseconds, measured inside whole runs."""
+    program, arrays = engine._prepare(feed)
+    program.run(arrays)
+    times = np.median([program.profile(arrays) for _ in range(repeats)], axis=0) * 1e3
+    layers = (_describe(layer, tactic, engine.device, file_of(engine).metadata) for layer, tactic in program.layers)
+    return list(zip(layers, times.tolist(), strict=True))
+
+
+def _describe(layer: Layer, tactic: str, device: str, metadata: Metadata) -> LayerInfo:
+    converts = isinstance(layer.core, Elementwise) and all(
+        not node.user_names or node.op in ("QuantizeLinear", "DequantizeLinear", "Cast") for node in layer.nodes
+    )
+    return LayerInfo(
+        name=layer.name,
+        nodes=user_names(layer),
+        kind=layer.core.kind,
+        precision=layer.precision,
+        backend="onnxruntime" if isinstance(layer.core, Segment) else device,
+        tactic=tactic,
+        reason=reason_for(layer, metadata),
+        macs=layer.macs,
+        bytes_moved=layer.bytes_moved,
+        conversion=converts or isinstance(layer.core, Copy),
+    )

@@ -1,0 +1,69 @@
+"""What a user should know about how an engine was laid on its device."""
+
+from collections.abc import Iterator, Sequence
+
+from halfstep.engine.compiler import Compiler
+from halfstep.engine.file import Metadata
+from halfstep.findings import Finding
+from halfstep.layers.kinds import Attention, Layer, Segment
+
+
+def user_names(layer: Layer) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for node in layer.nodes for name in node.user_names))
+
+
+def reason_for(layer: Layer, metadata: Metadata) -> str:
+    """Why a layer is not native, or not in the precision that was asked for. Empty if it is both."""
+    if isinstance(layer.core, Segment):
+        return layer.core.reason
+    if layer.precision == metadata.precision or (layer.precision, metadata.precision) == ("fp32", "tf32"):
+        return ""
+    if planned := next((metadata.reasons[node.name] for node in layer.nodes if metadata.reasons.get(node.name)), ""):
+        return planned
+    if metadata.precision == "fp32":
+        return f"the model itself is {layer.precision.upper()} here"
+    if isinstance(layer.core, Attention):
+        return "attention multiplies two activations, and stays float"
+    return "its two sides are not both narrow" if layer.macs else "it reads and writes no narrow tensor"
+
+
+def engine_findings(compiler: Compiler, layers: Sequence[Layer]) -> Iterator[Finding]:
+    metadata, backend = compiler.file.metadata, compiler.backend
+    precision = metadata.precision
+    if precision not in backend.fast_precisions:
+        yield Finding(
+            "no-native-precision",
+            f"This device has no {precision.upper()} arithmetic, so there is no speed-up to be had. "
+            "Values are still rounded as on a device that has it.",
+            f"For speed here, use one of: {', '.join(backend.fast_precisions)}.",
+        )
+
+    products = [layer for layer in layers if layer.macs]
+    wide = [layer for layer in products if reason_for(layer, metadata) and precision != "fp32"]
+    if wide:
+        share = sum(layer.macs for layer in wide) / sum(layer.macs for layer in products)
+        largest = max(wide, key=lambda layer: layer.macs)
+        yield Finding(
+            "float-fallback",
+            f"{len(wide)} of {len(products)} convolution, matmul and attention layers, with {share:.0%} of the "
+            f"arithmetic, are not in {precision.upper()}. The largest is {largest.name}: {reason_for(largest, metadata)}.",
+            "`halfstep inspect` gives the reason for each.",
+            tuple(name for layer in wide for name in user_names(layer)),
+        )
+
+    if segments := [layer for layer in layers if isinstance(layer.core, Segment)]:
+        nodes = tuple(name for layer in segments for name in user_names(layer))
+        yield Finding(
+            "onnxruntime-segment",
+            f"ONNX Runtime runs {len(nodes)} of the model's nodes, in {len(segments)} "
+            f"segment{'s' * (len(segments) > 1)}. {reason_for(segments[0], metadata)}.",
+            "`halfstep bench` shows the time spent there. --no-fallback makes this an error.",
+            nodes,
+        )
+
+    if backend.target not in metadata.tactics and any(len(backend.tactics(layer)) > 1 for layer in products):
+        yield Finding(
+            "untuned-target",
+            f"The tactics were picked by rule, as none were timed for this target ({backend.target}).",
+            "Run `halfstep build` on this file here to time them. An engine's precision plan is kept.",
+        )

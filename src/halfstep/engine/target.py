@@ -1,0 +1,72 @@
+"""Where and how an engine is to run."""
+
+import math
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from halfstep.backends.base import Backend
+from halfstep.backends.segments import Segments
+from halfstep.errors import UsageError
+from halfstep.model.graph import Graph
+
+DEVICES = ("cpu", "reference")
+_MOST_THREADS = 256
+
+
+@dataclass(frozen=True)
+class Target:
+    device: str = "cpu"
+    threads: int | None = None
+    """None for every allowed core."""
+    timing_cache: str | os.PathLike[str] | None = None
+    min_segment_size: int = 1
+    fallback: bool = True
+
+    def __post_init__(self) -> None:
+        if self.device not in DEVICES:
+            raise UsageError(f"There is no device {self.device!r}. Choose from: {', '.join(DEVICES)}.")
+        if self.threads is not None and not (isinstance(self.threads, int) and 1 <= self.threads <= _MOST_THREADS):
+            raise UsageError(f"--threads must be a whole number from 1 to {_MOST_THREADS}, not {self.threads!r}.")
+        if self.min_segment_size < 1:
+            raise UsageError(f"--min-segment-size must be at least 1, not {self.min_segment_size}.")
+
+    @property
+    def thread_count(self) -> int:
+        return self.threads or allowed_cores()
+
+    def open_backend(self, graph: Graph) -> Backend:
+        segments = Segments(graph, self.thread_count)
+        if self.device == "reference":
+            from halfstep.backends.reference.backend import ReferenceBackend
+
+            return ReferenceBackend(segments)
+        from halfstep.backends.cpu.backend import CpuBackend
+
+        return CpuBackend(segments, self.thread_count)
+
+
+def allowed_cores(root: Path = Path("/")) -> int:
+    """The cores that this process may run on, or fewer if its control group has a quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, _MOST_THREADS, *(max(1, math.ceil(quota)) for quota in _quotas(root)))
+
+
+def _quotas(root: Path) -> list[float]:
+    """The CPU quota, in cores, of this process's control group and of each above it, under either version."""
+    mount = root / "sys/fs/cgroup"
+    folders = [mount, mount / "cpu"]
+    with suppress(OSError, ValueError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                group = Path(name.lstrip("/"))
+                folders += [mount / controllers / each for each in (group, *group.parents)]
+    quotas = []
+    for folder in folders:
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError, ZeroDivisionError):
+                quota, period = " ".join((folder / name).read_text() for name in names).split()
+                quotas.append(int(quota) / int(period))
+    return [quota for quota in quotas if quota > 0]

@@ -1,0 +1,79 @@
+"""One layer on its own with seeded inputs, and the check of a backend's results against the reference."""
+
+import hashlib
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from halfstep.backends.reference.backend import run_layer
+from halfstep.layers.kinds import Layer, Network
+from halfstep.layers.tensor import BF16, BYTES, F16, F32, FLOATS, Tensor
+
+_SMOOTH = ("exp", "log", "tanh", "erf", "sigmoid", "sin", "cos", "pow", "row_sum")
+_FLOAT_TOLERANCE = {F32: 2e-5, F16: 1e-3, BF16: 8e-3}  # Relative L2 error.
+_MOST_TIES = 0.02  # The share of bytes that float rounding may tip by one step.
+
+
+def signature(layer: Layer) -> str:
+    """Equal for layers that differ only in names and weights, and so run equally fast."""
+    tensors = [(t.shape, t.dtype.name, t.value is None) for t in layer.reads + layer.outputs]
+    steps = [(step.op, step.args) for step in layer.epilogue.steps]
+    core = {name: value for name, value in vars(layer.core).items() if name != "zero_point"}
+    return hashlib.sha256(repr((layer.core.kind, core, tensors, steps)).encode()).hexdigest()[:24]
+
+
+@dataclass(frozen=True)
+class Trial:
+    network: Network
+    inputs: list[np.ndarray]
+
+    @staticmethod
+    def of(layer: Layer, rng: np.random.Generator) -> "Trial":
+        fresh = {t: Tensor(t.name, t.shape, t.dtype) for t in layer.reads if t.value is None}
+        alone = replace(
+            layer,
+            inputs=tuple(fresh.get(t, t) for t in layer.inputs),
+            operands=tuple(fresh.get(t, t) for t in layer.operands),
+        )
+        outputs = {str(index): tensor for index, tensor in enumerate(layer.outputs)}
+        return Trial(Network(tuple(fresh.values()), (alone,), outputs, {}), [_noise(t, rng) for t in fresh.values()])
+
+    @property
+    def layer(self) -> Layer:
+        return self.network.layers[0]
+
+    def expected(self) -> list[np.ndarray]:
+        return run_layer(self.layer, dict(zip(self.network.inputs, self.inputs, strict=True)))
+
+
+def _noise(tensor: Tensor, rng: np.random.Generator) -> np.ndarray:
+    if tensor.dtype in FLOATS:
+        return rng.standard_normal(tensor.shape, F32).astype(tensor.dtype, copy=False)
+    low, high = (np.iinfo(tensor.dtype).min, np.iinfo(tensor.dtype).max) if tensor.dtype in BYTES else (0, 1)
+    return rng.integers(low, high, tensor.shape, tensor.dtype, endpoint=True)
+
+
+def departure(layer: Layer, results: list[np.ndarray], expected: list[np.ndarray]) -> str:
+    """How a layer's results break the numerical rules. Empty if they keep them."""
+    exact = bool(layer.inputs) and layer.inputs[0].dtype in BYTES and not layer.epilogue.uses(*_SMOOTH)
+    for tensor, got, want in zip(layer.outputs, results, expected, strict=True):
+        if np.array_equal(got, want):
+            continue
+        got, want = got.astype(np.float64), want.astype(np.float64)
+        finite = np.isfinite(want)
+        with np.errstate(all="ignore"):
+            wrong = (got != want) & ~(np.isnan(got) & np.isnan(want))
+            errors = np.where(finite & np.isfinite(got), np.abs(got - want), 0)
+        if exact and wrong.any():
+            return f"{wrong.sum()} of {wrong.size} values differ where INT8 must be exact"
+        if tensor.dtype not in FLOATS:
+            if errors.max() > 1 or wrong.sum() > _MOST_TIES * wrong.size + 1:
+                return f"{wrong.sum()} of {wrong.size} values differ, by up to {errors.max():.0f} steps"
+            continue
+        if (wrong & ~(finite & np.isfinite(got))).sum() > 1e-3 * wrong.size:
+            return "NaN or infinity is in other places"
+        narrow = [step.dtype for step in layer.epilogue.steps] + [each.dtype for each in layer.inputs]
+        tolerance = max(_FLOAT_TOLERANCE.get(dtype, 0) for dtype in (F32, *narrow))
+        if (error := np.linalg.norm(errors)) > tolerance * (size := np.linalg.norm(want[finite])):
+            return f"the relative error is {error / max(size, 1e-300):.1e}"
+    return ""

@@ -1,0 +1,97 @@
+"""Picks each layer's tactic: check against the reference, then time."""
+
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from halfstep.backends.base import Backend, Program
+from halfstep.engine.timing_cache import TimingCache
+from halfstep.engine.trials import Trial, departure, signature
+from halfstep.errors import DeviceError
+from halfstep.layers.kinds import Layer, Network
+from halfstep.progress import track
+
+_ROUNDS = 9
+_ROUNDS_BEFORE_PRUNING = 2
+_HOPELESS = 1.3  # A tactic this many times slower than the best is timed no more.
+_WORTH_A_CHANGE = 0.98  # A tactic must beat the choice by rule by more than noise.
+_BYTES_AT_ONCE = 128 << 20  # The weights and activations of the layers that are timed together.
+
+
+@dataclass
+class _Entrant:
+    tactic: str
+    program: Program
+    seconds: list[float] = field(default_factory=list)
+
+
+def tune(backend: Backend, network: Network, cache: TimingCache, seed: int) -> dict[str, str]:
+    """The tactic of each layer that has a choice."""
+    keys = {layer: signature(layer) for layer in network.layers if len(backend.tactics(layer)) > 1}
+    unknown = {key: layer for layer, key in keys.items() if cache.choices.get(key) not in backend.tactics(layer)}
+    rng = np.random.default_rng(seed)
+    winners: dict[str, str] = {}
+    for group in _groups(list(unknown.values())):
+        trials = [Trial.of(layer, rng) for layer in group]
+        contests = [(trial, _checked_entrants(backend, trial)) for trial in track(trials, "Checking kernels")]
+        _race(contests)
+        winners |= {keys[layer]: _winner(entrants) for layer, (_, entrants) in zip(group, contests, strict=True)}
+    if winners:
+        cache.add(winners)
+    return {layer.name: cache.choices[key] for layer, key in keys.items()}
+
+
+def _groups(layers: list[Layer]) -> Iterator[list[Layer]]:
+    group: list[Layer] = []
+    for layer in layers:
+        group.append(layer)
+        if sum(each.bytes_moved for each in group) > _BYTES_AT_ONCE:
+            yield group
+            group = []
+    if group:
+        yield group
+
+
+def _checked_entrants(backend: Backend, trial: Trial) -> list[_Entrant]:
+    """The tactics that agree with the reference."""
+    layer, expected = trial.layer, trial.expected()
+    entrants, fault = [], ""
+    for tactic in backend.tactics(layer):
+        program = backend.compile(trial.network, {layer.name: tactic})
+        if wrong := departure(layer, list(program.run(trial.inputs).values()), expected):
+            fault = fault or f"{tactic}: {wrong}"
+        else:
+            entrants.append(_Entrant(tactic, program))
+    if not entrants:
+        raise DeviceError(
+            f"No kernel for layer {layer.name!r} agrees with the reference on {backend.target} ({fault}). "
+            "This is a fault in Halfstep or in the hardware. Use another device or HALFSTEP_ISA, and report it."
+        )
+    return entrants
+
+
+def _race(contests: list[tuple[Trial, list[_Entrant]]]) -> None:
+    """Every other layer runs between two runs of one, so each meets its weights as cold as in a whole model."""
+    for done in track(range(1, _ROUNDS + 1), "Timing kernels"):
+        for turn in range(max(len(entrants) for _, entrants in contests)):
+            for trial, entrants in contests:
+                if len(entrants) > max(turn, 1):
+                    entrant = entrants[(turn + done) % len(entrants)]
+                    times = zip(entrant.program.layers, entrant.program.profile(trial.inputs), strict=True)
+                    entrant.seconds.append(sum(seconds for (layer, _), seconds in times if layer is trial.layer))
+        if done >= _ROUNDS_BEFORE_PRUNING:
+            for _, entrants in contests:
+                if len(entrants) > 1:
+                    best = min(min(entrant.seconds) for entrant in entrants)
+                    entrants[:] = [entrant for entrant in entrants if min(entrant.seconds) <= best * _HOPELESS]
+
+
+def _winner(entrants: list[_Entrant]) -> str:
+    def cost(entrant: _Entrant) -> float:
+        """The mean of the faster half, as other work on the machine only ever adds time."""
+        faster = sorted(entrant.seconds)[: len(entrant.seconds) // 2 + 1]
+        return statistics.fmean(faster or [0]) * (_WORTH_A_CHANGE if entrant is entrants[0] else 1)
+
+    return min(entrants, key=cost).tactic

@@ -1,0 +1,126 @@
+"""Elementwise expressions, as lowering builds and rewrites them. `formula.py` flattens them for the backends.
+
+Arithmetic is in float32, int32 or int64. Narrow types appear only as loads, casts and `quantize`.
+
+    core, load, literal    the layer's own result, a tensor broadcast to the layer's shape, a number
+    cast                   floats round to nearest even, and truncate towards an integer
+    add sub mul div pow max min neg abs floor ceil round sqrt exp log tanh erf sigmoid sin cos
+    at_least, at_most      one-sided clamps, which pass a NaN in their first argument
+    less less_equal equal is_nan and or xor not where
+    quantize(x, zero)      saturate(rint(x) + zero); a NaN gives the type's highest value
+    row_sum row_max row_min    along the last axis, which is kept
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from halfstep.layers.tensor import BOOL, F32, Tensor, constant
+from halfstep.model.graph import Shape
+
+ROW_OPS = ("row_sum", "row_max", "row_min")
+_PREDICATES = ("less", "less_equal", "equal", "is_nan")
+
+broadcast_shapes: Callable[..., Shape] = lru_cache(maxsize=4096)(np.broadcast_shapes)
+
+
+@dataclass(frozen=True, eq=False)
+class Expr:
+    op: str
+    args: tuple["Expr", ...]
+    dtype: np.dtype
+    shape: Shape
+    tensor: Tensor | None = None
+    number: float = 0
+
+    @property
+    def constant(self) -> np.ndarray | None:
+        if self.op == "literal":
+            return np.array(self.number, self.dtype)
+        return self.tensor.value if self.tensor else None
+
+    def __add__(self, other: "Expr | float") -> "Expr":
+        return apply("add", self, other)
+
+    def __sub__(self, other: "Expr | float") -> "Expr":
+        return apply("sub", self, other)
+
+    def __mul__(self, other: "Expr | float") -> "Expr":
+        return apply("mul", self, other)
+
+    def __truediv__(self, other: "Expr | float") -> "Expr":
+        return apply("div", self, other)
+
+
+def core(dtype: np.dtype, shape: Shape) -> Expr:
+    return Expr("core", (), dtype, shape)
+
+
+def load(tensor: Tensor) -> Expr:
+    while tensor.source and tensor.view and tensor.view.op == "expand":
+        tensor = tensor.source
+    return Expr("load", (), tensor.dtype, tensor.shape, tensor)
+
+
+def literal(number: float, dtype: np.dtype = F32) -> Expr:
+    """A number compiled into the kernel. Use `parameter` for one that differs from layer to layer."""
+    return Expr("literal", (), dtype, (), number=number)
+
+
+def parameter(values: np.ndarray | float, dtype: np.dtype = F32) -> Expr:
+    with np.errstate(over="ignore"):
+        return load(constant(np.asarray(values).astype(dtype)))
+
+
+def apply(op: str, *args: Expr | float) -> Expr:
+    """Plain numbers take the type of the last expression among the arguments."""
+    dtype = next(arg.dtype for arg in reversed(args) if isinstance(arg, Expr))
+    terms = tuple(arg if isinstance(arg, Expr) else literal(arg, dtype) for arg in args)
+    return Expr(op, terms, BOOL if op in _PREDICATES else dtype, broadcast_shapes(*(term.shape for term in terms)))
+
+
+def cast(x: Expr, dtype: np.dtype) -> Expr:
+    if x.dtype == dtype:
+        return x
+    return Expr("cast", (x,), dtype, x.shape) if x.constant is None else parameter(x.constant, dtype)
+
+
+def along_rows(op: str, x: Expr) -> Expr:
+    return x if x.shape[-1:] in ((), (1,)) else Expr(op, (x,), x.dtype, (*x.shape[:-1], 1))
+
+
+def softmax(x: Expr) -> Expr:
+    powers = apply("exp", x - along_rows("row_max", x))
+    return powers * (literal(1) / along_rows("row_sum", powers))
+
+
+def walk(roots: Iterable[Expr]) -> list[Expr]:
+    """Every distinct subexpression, arguments first."""
+    seen: dict[Expr, None] = {}
+
+    def visit(expr: Expr) -> None:
+        if expr not in seen:
+            for arg in expr.args:
+                visit(arg)
+            seen[expr] = None
+
+    for root in roots:
+        visit(root)
+    return list(seen)
+
+
+def substitute(root: Expr, replacement: Callable[[Tensor], Expr | None]) -> Expr:
+    """Replace the loads for which `replacement` gives an expression."""
+    done: dict[Expr, Expr] = {}
+    for expr in walk([root]):
+        args = tuple(done[arg] for arg in expr.args)
+        if expr.tensor is not None:
+            done[expr] = replacement(expr.tensor) or expr
+        elif args == expr.args:
+            done[expr] = expr
+        else:
+            shape = broadcast_shapes(*(arg.shape for arg in args))
+            done[expr] = Expr(expr.op, args, expr.dtype, (*shape[:-1], 1) if expr.op in ROW_OPS else shape)
+    return done[root]

@@ -1,0 +1,17 @@
+"""One translator for each native ONNX operator. Importing a module registers its operators."""
+
+from halfstep.layers.operators import (  # noqa: F401
+    convolution,
+    elementwise,
+    matmul,
+    movement,
+    normalization,
+    pooling,
+    quantization,
+    resize,
+    sampling,
+    views,
+)
+from halfstep.layers.operators.registry import TRANSLATORS, translator_of
+
+__all__ = ["TRANSLATORS", "translator_of"]

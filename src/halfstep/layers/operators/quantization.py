@@ -1,0 +1,63 @@
+"""QuantizeLinear and DequantizeLinear."""
+
+import numpy as np
+
+from halfstep.layers.builder import Builder, require
+from halfstep.layers.expression import cast, parameter
+from halfstep.layers.operators.registry import operator
+from halfstep.layers.requantize import quantize
+from halfstep.layers.tensor import BYTES, F32, I32, NATIVE_DTYPES, Tensor, constant
+from halfstep.layers.value import Value
+
+
+def _scale_and_zero(b: Builder) -> tuple[np.ndarray, np.ndarray]:
+    """Both as scalars, or both shaped to broadcast along the operator's axis."""
+    require(not b.attribute("block_size"), "its scales are per block")
+    scale, zero = np.asarray(b.constant_input(1), F32), b.constant_input(2)
+    zero = np.zeros((), I32) if zero is None else zero.astype(I32)
+    if scale.size == 1:
+        return scale.reshape(()), zero.reshape(())
+    shape = [1] * len(b.shape)
+    shape[b.attribute("axis", 1)] = scale.size
+    return scale.reshape(shape), np.broadcast_to(zero, scale.shape).reshape(shape)
+
+
+@operator("DequantizeLinear")
+def dequantize(b: Builder) -> Value:
+    x = b.input(0)
+    require(x.dtype in NATIVE_DTYPES, f"it works on {x.dtype}")
+    scale, zero = _scale_and_zero(b)
+    if x.tensor.value is not None or (scale.ndim == 0 and x.dtype in BYTES and scale > 0):
+        zero = np.asarray(zero + x.zero)
+        return Value(x.tensor, b.dtype, scale, zero if zero.any() else None)
+    return b.result((cast(x.expression(), F32) - parameter(zero)) * parameter(scale))
+
+
+@operator("QuantizeLinear")
+def quantize_linear(b: Builder) -> Value:
+    require(b.dtype in BYTES, f"it quantises to {b.dtype}")
+    scale, zero = _scale_and_zero(b)
+    require(np.all(np.isfinite(scale) & (scale > 0)), "a scale is not positive")
+    # The bytes are stored in the backend's type, which shifts them and their zero point alike.
+    shift = int(np.iinfo(b.byte_dtype).min) - int(np.iinfo(b.dtype).min)
+    stored = _quantized(b, b.input(0), scale, np.asarray(zero + shift))
+    return Value(stored, b.dtype, zero_point=np.array(shift, I32) if shift else None)
+
+
+def _quantized(b: Builder, x: Value, scale: np.ndarray, zero: np.ndarray) -> Tensor:
+    tensor = x.tensor
+    if tensor.value is not None:
+        limits = np.iinfo(b.byte_dtype)
+        steps = np.rint(x.decode(tensor.value).astype(F32) / scale) + zero
+        return constant(np.clip(steps, limits.min, limits.max).astype(b.byte_dtype), tensor.name)
+    if scale.ndim:
+        real = cast(x.expression(), F32)
+        return b.fuser.compute(real, x.shape, tensor.name, lambda fused: quantize(fused, scale, zero, b.byte_dtype))
+    if tensor.dtype == b.byte_dtype and x.scale == scale and x.zero == zero:
+        return tensor
+    if tensor.source and tensor.view and tensor.view.op != "slice":
+        return _quantized(b, x.over(tensor.source), scale, zero).viewed(tensor.view)
+    if pieces := b.pieces_of(tensor):
+        axis, tensors = pieces
+        return b.concat([_quantized(b, b.origin_of(x.over(piece)), scale, zero) for piece in tensors], axis)
+    return b.compute(cast(x.expression(), F32), x.shape, lambda fused: quantize(fused, scale, zero, b.byte_dtype))

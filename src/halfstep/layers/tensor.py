@@ -1,0 +1,118 @@
+"""Tensors as layers see them: constants, stored results, and views that cost nothing.
+
+Axes keep ONNX's order throughout. Where the bytes lie is a backend's choice.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import ml_dtypes
+import numpy as np
+
+from halfstep.model.graph import Shape
+
+BOOL = np.dtype(np.bool_)
+U8, I8, I16 = np.dtype(np.uint8), np.dtype(np.int8), np.dtype(np.int16)
+I32, I64 = np.dtype(np.int32), np.dtype(np.int64)
+F16, BF16, F32 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16), np.dtype(np.float32)
+FLOATS = (F32, F16, BF16)
+BYTES = (U8, I8)
+NATIVE_DTYPES = (*FLOATS, *BYTES, I32, I64, BOOL)
+
+
+@dataclass(frozen=True)
+class View:
+    """`detail` is a transpose's axes, or a slice's range on each axis. The others need only the new shape."""
+
+    op: Literal["reshape", "transpose", "slice", "expand"]
+    shape: Shape
+    detail: tuple = ()
+
+    def apply(self, array: np.ndarray) -> np.ndarray:
+        if self.op == "reshape":
+            return array.reshape(self.shape)
+        if self.op == "transpose":
+            return array.transpose(self.detail)
+        if self.op == "expand":
+            return np.broadcast_to(array, self.shape)
+        return array[tuple(slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in self.detail)]
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """A constant has a `value`; a view has a `source` and a `view`; any other tensor is stored."""
+
+    name: str
+    shape: Shape
+    dtype: np.dtype
+    value: np.ndarray | None = None
+    source: "Tensor | None" = None
+    view: View | None = None
+    opaque: bool = False
+    """Only ONNX Runtime handles it: its shape depends on the data, or it is of a type that no kernel reads."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def root(self) -> "Tensor":
+        tensor = self
+        while tensor.source is not None:
+            tensor = tensor.source
+        return tensor
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        """The views that lead from the root to this tensor."""
+        return (*self.source.views, self.view) if self.source and self.view else ()
+
+    @property
+    def array(self) -> np.ndarray:
+        assert self.value is not None, f"{self.name} is not a constant"
+        return self.value
+
+    def viewed(self, view: View) -> "Tensor":
+        if self.value is not None:
+            return constant(view.apply(self.value), self.name)
+        return Tensor(self.name, view.shape, self.dtype, source=self, view=view)
+
+    def reshape(self, shape: Sequence[int]) -> "Tensor":
+        shape = tuple(shape)
+        if shape == self.shape:
+            return self
+        if self.source and self.view and self.view.op == "reshape":
+            return self.source.reshape(shape)
+        return self.viewed(View("reshape", shape))
+
+    def transpose(self, axes: Sequence[int]) -> "Tensor":
+        if list(axes) == sorted(axes):
+            return self
+        if self.source and self.view and self.view.op == "transpose":
+            return self.source.transpose([self.view.detail[axis] for axis in axes])
+        return self.viewed(View("transpose", tuple(self.shape[axis] for axis in axes), tuple(axes)))
+
+    def expand(self, shape: Sequence[int]) -> "Tensor":
+        return self if tuple(shape) == self.shape else self.viewed(View("expand", tuple(shape)))
+
+    def slice(self, axis: int, indices: range) -> "Tensor":
+        if indices == range(self.shape[axis]):
+            return self
+        ranges = tuple(indices if each == axis else range(size) for each, size in enumerate(self.shape))
+        return self.viewed(View("slice", tuple(map(len, ranges)), ranges))
+
+
+def constant(array: np.ndarray, name: str = "") -> Tensor:
+    array = np.asarray(array)
+    return Tensor(name, array.shape, array.dtype, value=array)
+
+
+def identity_of(array: np.ndarray) -> tuple:
+    """A key that views of the same weights share, good for as long as the array is kept alive."""
+    return array.__array_interface__["data"][0], array.shape, array.strides, array.dtype
