@@ -31,7 +31,7 @@ def parse_options():
     add("--threads", type=lambda text: [int(count) for count in text.split(",")], default="1,2")
     add("--batch", type=int, default=1, help="for models whose batch is free")
     add("--seconds", type=float, default=3, help="of timing for each row, if that gives enough rounds")
-    add("--samples", type=int, default=4, help="for calibration")
+    add("--samples", type=int, default=2, help="for calibration")
     add("--isa", choices=peers.ONEDNN_ISA, help="cap the instruction set")
     add("--jobs", type=int, default=1, help="rows timed at once, on disjoint cores")
     add("--profile", type=int, nargs="?", const=15, metavar="N", help="print our N slowest layers")
