@@ -22,16 +22,16 @@ def test_build_then_run(halfstep):
 
 
 def test_inspect_gives_the_reason_for_each_wide_layer(halfstep):
-    halfstep(INT8, "--layer-precision", "he*=fp32", "--shapes", "x:4x3x8x8", "--max-shapes", "x:16x3x8x8")
+    halfstep(INT8, "--layer-precision", "co*=fp32", "--shapes", "x:4x3x8x8", "--max-shapes", "x:16x3x8x8")
     result = halfstep("inspect int8.onnx --json -").json
-    layers = {node: layer for layer in result["layers"] for node in layer["nodes"]}
-    assert layers["conv"].keys() >= {"name", "nodes", "kind", "precision", "backend", "tactic", "reason"}
-    assert (layers["conv"]["precision"], layers["conv"]["backend"], layers["conv"]["reason"]) == ("int8", "cpu", None)
-    assert layers["head"]["precision"] == "fp32"
-    assert "he*" in layers["head"]["reason"]
+    layers = {node: layer for layer in result["layers"] for node in layer["nodes"] if node == layer["name"]}
+    assert layers["head"].keys() >= {"name", "nodes", "kind", "precision", "backend", "tactic", "reason"}
+    assert (layers["head"]["precision"], layers["head"]["backend"], layers["head"]["reason"]) == ("int8", "cpu", None)
+    assert layers["conv"]["precision"] == "fp32"
+    assert "co*" in layers["conv"]["reason"]
     assert sum(result["time_by_precision"].values()) == pytest.approx(100)
     assert (result["shapes"], result["inputs"][0]["max_shape"]) == ({"x": [4, 3, 8, 8]}, [16, 3, 8, 8])
-    assert "he*" in halfstep("inspect int8.onnx").out
+    assert "co*" in halfstep("inspect int8.onnx").out
 
 
 def test_building_an_engine_again_keeps_its_plan(halfstep):
