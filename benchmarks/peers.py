@@ -76,6 +76,8 @@ def runners(case, precision, threads, shapes, samples):
 def quantisers_for(case):
     if case.name == MNIST:  # Both peers' quantisers fail on its last layer.
         return []
+    if case.family == "deformable_detr":  # ONNX Runtime's static calibration of it takes over 11 GB.
+        return ["nncf", "ort-dynamic"]
     return ["nncf", "ort", *(["ort-dynamic"] if case.family in TRANSFORMERS else [])]
 
 
