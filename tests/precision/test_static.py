@@ -1,5 +1,7 @@
 """Static INT8: where values are rounded, and with what scales."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,7 @@ from halfstep.errors import UsageError
 from halfstep.precision.apply import apply_plan
 from halfstep.precision.planner import make_plan
 from halfstep.precision.statistics import Statistics, TensorStatistics
-from tests.precision.models import error_of, feed_for, narrow, parse, residual_cnn, rounded_tensors, transformer
+from tests.precision.models import error_of, feed_for, narrow, parse, residual_cnn, rounded_tensors, run, transformer
 
 
 def test_a_cnn_is_rounded_between_fused_layers_and_nowhere_else():
@@ -73,6 +75,47 @@ def test_a_depthwise_input_has_a_scale_per_channel_which_its_residual_shares():
     assert (set(plan.tensors), set(plan.channels)) == ({"x"}, {"spread"})
     assert all(explicit.constants[node.inputs[1]].ndim == 0 for node in explicit.nodes if node.op == "QuantizeLinear")
     assert error_of(graph, explicit) < 0.025
+
+
+def test_a_gate_multiplies_the_copy_with_channel_scales():
+    graph = parse(
+        """(float[N,8,8,8] x) => (float[N,8,8,8] y) {
+            spread = Conv(x, w1)
+            filtered = Conv<group=8, pads=[1,1,1,1]>(spread, w2)
+            gate = Sigmoid(filtered)
+            y = Mul(spread, gate)
+        }""",
+        w1=np.diag(np.logspace(-3, 0, 8, dtype="f"))[:, :, None, None],
+        w2=(8, 1, 3, 3),
+    )
+    explicit = narrow(graph)[1]
+
+    assert rounded_tensors(explicit) == {"x", "spread/in_steps"}
+    assert error_of(graph, explicit) < 0.025
+
+
+@pytest.mark.parametrize(
+    ("node", "shape", "weight"),
+    [
+        ("Conv", "16,4,4", (16, 16, 1, 1)),
+        ("ConvTranspose<group=2, strides=[2,2]>", "16,4,4", (16, 4, 2, 2)),
+        ("MatMul", "16", (16, 16)),
+        ("Gemm<alpha=3.0, transB=1>", "16", (16, 16)),
+    ],
+)
+def test_the_bias_takes_back_the_mean_error_of_the_weights(node, shape, weight):
+    graph = parse(
+        f"(float[N,{shape}] x) => (float[N,{shape.replace('16', '?').replace('4', '?')}] y) {{ y = {node}(x, w) }}",
+        w=weight,
+    )
+    feed = {"x": feed_for(graph, 2000)["x"] + np.float32(20)}
+    plan, explicit = narrow(graph, feed=feed)
+
+    def shift(candidate):
+        difference = run(candidate, feed)["y"] - run(graph, feed)["y"]
+        return np.abs(np.moveaxis(difference, 1, 0).reshape(difference.shape[1], -1).mean(axis=1)).max()
+
+    assert shift(explicit) < 0.1 * shift(apply_plan(graph, replace(plan, corrections={})))
 
 
 def test_channel_scales_pass_through_max_pooling():

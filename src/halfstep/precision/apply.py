@@ -19,10 +19,11 @@ from halfstep.precision.weighted import Weighted, along
 from halfstep.precision.writer import GraphWriter
 
 _HALF_TYPES = {"fp16": (TensorProto.FLOAT16, np.float16), "bf16": (TensorProto.BFLOAT16, ml_dtypes.bfloat16)}
+_WEIGHT_POSITIONS = {Role.WEIGHTED: 1, Role.EMBEDDING: 0}
 
 
 def apply_plan(graph: Graph, plan: Plan) -> Graph:
-    """The user's nodes and tensors keep their names and meanings; readers are pointed at rounded copies."""
+    """The user's nodes and tensors keep their names; readers are pointed at rounded copies."""
     structure = Structure(graph)
     check_fit(structure, plan)
     return _Rewriter(structure, plan).rewrite()
@@ -37,6 +38,7 @@ class _Rewriter:
             structure, plan.nodes, (plan.tensors.keys() | plan.channels.keys()).__contains__
         )
         self.in_steps: dict[str, str] = {}
+        """Pooled tensors that exist only divided by their channels' scales, and their names in that form."""
         # Each copy of a tensor is written when it is first read, and then shared.
         self.half = cache(self._write_half)
         self.by_tensor = cache(self._write_by_tensor)
@@ -46,25 +48,29 @@ class _Rewriter:
 
     def rewrite(self) -> Graph:
         for node in self.structure.graph.nodes:
-            decision, role = self.plan.nodes[node.name], self.structure.roles[node]
-            if role is Role.WEIGHTED and decision.precision == "int8":
+            decision = self.plan.nodes[node.name]
+            if node in self.structure.weighted and decision.precision == "int8":
                 self._write_int8(self.structure.weighted[node], decision.scaling)
-                continue
-            if pools_by_channel(self.plan.nodes, self.placement, node):
+            elif pools_by_channel(self.plan.nodes, self.placement, node):
                 self._write_pool_in_steps(node)
-                continue
-            inputs = [self._read(node, tensor) for tensor in node.inputs]
-            if role in (Role.WEIGHTED, Role.EMBEDDING) and decision.precision in HALVES:
-                index = 1 if role is Role.WEIGHTED else 0
-                inputs[index] = self.half(node.inputs[index], decision.precision)
-            self.writer.keep(replace(node, inputs=tuple(inputs)))
+            elif residual := self._residual_in_steps(node):
+                self._write_sum_in_steps(node, residual)
+            else:
+                self._write_with_rounded_inputs(node, decision.precision)
         return self.writer.finish()
+
+    def _write_with_rounded_inputs(self, node: Node, precision: str) -> None:
+        inputs = [self._read(node, tensor) for tensor in node.inputs]
+        index = _WEIGHT_POSITIONS.get(self.structure.roles[node])
+        if index is not None and precision in HALVES:
+            inputs[index] = self.half(node.inputs[index], precision)
+        self.writer.keep(replace(node, inputs=tuple(inputs)))
 
     def _read(self, node: Node, tensor: str) -> str:
         precision = self.placement.get(tensor, {}).get(node)
         if precision in HALVES:
             return self.half(tensor, precision)
-        if precision and tensor in self.plan.tensors:
+        if precision and tensor in self.plan.tensors and tensor not in self.in_steps:
             return self.by_tensor(tensor)
         if precision and tensor in self.plan.channels:
             return self.by_channel_restored(tensor)
@@ -102,6 +108,22 @@ class _Rewriter:
         source = self._write_pair(self._write_steps(pool.inputs[0], encoding), 1, encoding.zero_point)
         self.in_steps[result] = self.writer.fresh(f"{result}/in_steps")
         self.writer.keep(replace(pool, inputs=(source,), outputs=(self.in_steps[result],)))
+
+    def _residual_in_steps(self, node: Node) -> str | None:
+        """For an Add inside a layer, its one stored operand, if that is only stored with channel scales."""
+        stored = self.structure.stored_data(node)
+        if node.op != "Add" or len(stored) != 1 or self.placement.get(stored[0], {}).get(node) != "int8":
+            return None
+        return stored[0] if stored[0] in self.plan.channels and stored[0] not in self.plan.tensors else None
+
+    def _write_sum_in_steps(self, add: Node, residual: str) -> None:
+        """As (a / s + steps) * s. A separate `steps * s` would fuse into its producer and be stored as floats."""
+        encoding = self.plan.channels[residual]
+        inputs = [
+            self.by_channel(name) if name == residual else self._write_steps(name, encoding) for name in add.inputs
+        ]
+        self.writer.keep(replace(add, inputs=tuple(inputs)))
+        self.writer.follow_with("Mul", "channel_scales", along(self._scales(residual), encoding.axis))
 
     def _write_by_channel_restored(self, tensor: str) -> str:
         scales = along(self._scales(tensor), self.plan.channels[tensor].axis)
