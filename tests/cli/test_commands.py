@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,10 @@ def test_build_then_run(halfstep):
     assert "Ran 120 samples" in ran.out
     expected = run_onnxruntime("model.onnx", {"x": np.load("data.npz")["x"]})["scores"]
     assert 1e-4 < relative_error(np.load("out.npz")["scores"], expected) < 0.05
+
+
+def test_run_can_discard_its_outputs(halfstep):
+    assert halfstep("run model.onnx --input data.npz -o", os.devnull).status == 0
 
 
 def test_inspect_gives_the_reason_for_each_wide_layer(halfstep):

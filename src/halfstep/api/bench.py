@@ -66,9 +66,7 @@ def bench(
         timings = time_entrants(entrants, feeds, rounds)
     except (DataError, ModelError) as error:
         if data is None:
-            raise type(error)(
-                f"{error} The inputs were made up: give --shapes, or real samples with --data."
-            ) from error
+            raise type(error)(f"Made-up inputs failed, so give --shapes or --data. {error}") from error
         raise
     findings, speeds = [*_different_shapes(entrants, feeds), *find_instability(timings)], []
     for entrant, feed, timing in zip(entrants, feeds, timings, strict=True):

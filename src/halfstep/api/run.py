@@ -1,10 +1,12 @@
 import os
+import stat
 import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from itertools import islice
-from typing import IO, Unpack
+from types import SimpleNamespace
+from typing import IO, Any, Unpack
 
 import numpy as np
 
@@ -107,13 +109,20 @@ class _Column:
 
 
 def _write_npz(path: FilePath, arrays: Mapping[str, Array]) -> None:
-    with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with atomic_write(path) as file, zipfile.ZipFile(_as_stream_unless_regular(file), "w") as archive:
         for name, (tensor, pieces) in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 header = {"descr": np.dtype(tensor.dtype).str, "fortran_order": False, "shape": tensor.shape}
                 np.lib.format.write_array_header_1_0(member, header)
                 for piece in pieces:
                     member.write(piece.tobytes())
+
+
+def _as_stream_unless_regular(file: IO[bytes]) -> Any:
+    """/dev/null claims to seek, but is always at 0, which breaks an archive's offsets."""
+    return (
+        file if stat.S_ISREG(os.fstat(file.fileno()).st_mode) else SimpleNamespace(write=file.write, flush=file.flush)
+    )
 
 
 def _ragged(name: str) -> Finding:

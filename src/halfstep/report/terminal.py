@@ -179,16 +179,12 @@ def _tensor_cells(tensor: Tensor) -> list[str]:
 
 def _layer_table(caption: str, layers: Sequence[LayerFigures], total_ms: float | None = None) -> RenderableType:
     total_ms = total_ms or _total_ms(layers)
-    rows = [
-        [
-            layer.name,
-            layer.kind,
-            layer.precision,
-            "onnxruntime" if layer.backend == "onnxruntime" else layer.tactic,
-        ]
-        + ([figure(layer.time_ms), f"{100 * layer.time_ms / total_ms:.1f}%"] if layer.time_ms and total_ms else [])
-        for layer in layers
-    ]
+    decimals = 4 if total_ms < 10 else 2
+    rows = []
+    for layer in layers:
+        rows.append([layer.name, layer.kind, layer.precision, layer.tactic])
+        if layer.time_ms is not None and total_ms:
+            rows[-1] += [f"{layer.time_ms:.{decimals}f}", f"{100 * layer.time_ms / total_ms:.1f}%"]
     return table(caption, ["Layer", "Kind", "Type", "Tactic", ">ms", ">Share"], rows)
 
 

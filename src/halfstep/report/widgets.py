@@ -1,9 +1,10 @@
 """Pieces of a terminal report. Every string passes through `text`, so no name is read as markup or an escape."""
 
+import io
 import shutil
 from collections.abc import Iterable, Sequence
 
-from rich import box
+from rich.box import Box
 from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
 from rich.table import Table
@@ -15,6 +16,7 @@ from halfstep.progress import printable
 _MAX_WIDTH = 120
 _PIPE_WIDTH = 100
 _NODES_SHOWN = 5
+_RULE_UNDER_HEADER = Box("\n".join(["    ", "    ", " -- ", *["    "] * 5]), ascii=True)
 _COLOURS = {
     **dict.fromkeys(["faster", "better", "same", "met"], "green"),
     **dict.fromkeys(["undecided", "unproven"], "yellow"),
@@ -38,7 +40,7 @@ def table(caption: str, headers: Sequence[str], rows: Sequence[Sequence[str | Te
     """A header that starts with ">" is set to the right. Rows may be short, and empty columns are left out."""
     cells = [[*row, *[""] * (len(headers) - len(row))] for row in rows]
     used = [column for column in range(len(headers)) if any(row[column] for row in cells)]
-    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False, header_style="dim")
+    grid = Table(box=_RULE_UNDER_HEADER, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False, header_style="dim")
     for header in (headers[column] for column in used):
         numeric = header.startswith(">")
         grid.add_column(text(header.lstrip(">")), justify="right" if numeric else "left", overflow="fold")
@@ -60,10 +62,11 @@ def finding_block(finding: Finding) -> RenderableType:
 
 def render(blocks: Iterable[RenderableType]) -> str:
     """The blocks with a blank line between them, coloured if standard output is a terminal."""
-    console = Console(width=min(shutil.get_terminal_size((_PIPE_WIDTH, 0)).columns, _MAX_WIDTH), highlight=False)
-    with console.capture() as capture:
-        for index, block in enumerate(blocks):
-            if index:
-                console.line()
-            console.print(block)
-    return "".join(line.rstrip() + "\n" for line in capture.get().splitlines())
+    page = io.StringIO()
+    width = min(shutil.get_terminal_size((_PIPE_WIDTH, 0)).columns, _MAX_WIDTH)
+    console = Console(file=page, width=width, force_terminal=Console().is_terminal, highlight=False)
+    for index, block in enumerate(blocks):
+        if index:
+            console.line()
+        console.print(block)
+    return "".join(line.rstrip() + "\n" for line in page.getvalue().splitlines())
