@@ -1,0 +1,65 @@
+import re
+from functools import partial
+
+import pytest
+
+from halfstep.backends.cpu import image, jit
+from halfstep.backends.cpu.backend import CpuBackend
+from halfstep.backends.cpu.isa import Isa, host_isas, portable, x86_family
+from halfstep.backends.segments import Segments
+from halfstep.layers.lower import Lowerer
+from tests.backends.cases import CASE_NAMES, case_named
+from tests.backends.checks import check_case
+
+NEWEST = host_isas()[-1]
+# LLVM splits vectors that are too wide, so any processor can run the tile shapes of AVX-512.
+WIDE = Isa("wide", NEWEST.triple, NEWEST.cpu, tuple(filter(portable(NEWEST.triple).has, NEWEST.features)), 16, 32)
+ISAS = host_isas() if NEWEST.lanes == 16 else (*host_isas(), WIDE)
+FOREIGN = [*x86_family("x86_64-unknown-linux-gnu"), portable("x86_64-unknown-linux-gnu")]
+FOREIGN += [portable("aarch64-unknown-linux-gnu")]
+BATCHED = [name for name in CASE_NAMES if name.endswith("int8") and name.startswith(("conv", "depth", "max", "aver"))]
+C_LIBRARY = {"memcpy", "memmove", "memset", "powf", "sinf", "cosf", "sincosf"}
+
+
+def cpu(isa=NEWEST, threads=1):
+    return partial(CpuBackend, threads=threads, isa=isa)
+
+
+@pytest.mark.parametrize("isa", ISAS, ids=lambda isa: isa.name)
+@pytest.mark.parametrize("name", CASE_NAMES)
+def test_every_tactic_agrees_with_the_reference(name, isa):
+    check_case(name, cpu(isa))
+
+
+@pytest.mark.parametrize("threads", [2, 5])
+@pytest.mark.parametrize("name", CASE_NAMES)
+def test_any_split_among_threads_agrees(name, threads, monkeypatch):
+    monkeypatch.setattr("halfstep.backends.cpu.launch._CYCLES_PER_TASK", 1)
+    check_case(name, cpu(threads=threads))
+
+
+@pytest.mark.parametrize("name", BATCHED)
+def test_bytes_do_not_depend_on_the_batch(name):
+    check_case(name, cpu(), samples=slice(1, 2))
+
+
+def undefined_symbols(assembly):
+    """The functions that x86 or Arm assembly calls. The large code model loads their addresses first."""
+    named = set(re.findall(r"(?:\$|:abs_g\d(?:_nc)?:|\b(?:callq?|bl)\s+)([A-Za-z_]\w*)", assembly))
+    return named - set(re.findall(r"^(\w+):", assembly, re.MULTILINE))
+
+
+@pytest.mark.parametrize("isa", FOREIGN, ids=lambda isa: f"{isa.triple.partition('-')[0]}-{isa.name}")
+def test_kernels_compile_for_other_processors_and_call_only_the_c_library(isa, monkeypatch):
+    kernels = {}
+    monkeypatch.setattr(image, "kernel_address", lambda kernel, names, isa: kernels.setdefault((kernel, names), 0))
+    for name in ("linear-uint8", "linear-bf16", "linear-gated", "max-pool-fp16", "conversions-bf16", "powers"):
+        case, graph = case_named(name)
+        network = Lowerer(graph).lower({key: array.shape for key, array in case.given.items()})
+        CpuBackend(Segments(graph, 1), 1, isa).compile(network, {})
+
+    called = set()
+    for kernel, names in kernels:
+        module = jit.optimized(jit.kernel_code(kernel, names, isa))
+        called |= undefined_symbols(jit.target_machine(isa).emit_assembly(module))
+    assert "powf" in called and called <= C_LIBRARY
