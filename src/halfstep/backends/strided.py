@@ -126,7 +126,7 @@ def allocate(shape: Shape, dtype: np.dtype, order: Order, halo: Halo | None = No
 def of_constant(array: np.ndarray, order: Order) -> Strided:
     """The array laid out in `order`. Broadcast axes stay broadcast, and one that is already so is not copied."""
     compact = array[(..., *(slice(None) if stride else slice(1) for stride in array.strides))]
-    data = np.require(compact.transpose(order), requirements="CA")
+    data = np.require(compact.transpose(order), requirements=["C", "A"])
     strided = Strided(Buffer(array.dtype, data.size, data), 0, compact.shape, dense_strides(compact.shape, order))
     return strided.broadcast(array.shape)
 

@@ -74,6 +74,6 @@ def departure(layer: Layer, results: list[np.ndarray], expected: list[np.ndarray
             return "NaN or infinity is in other places"
         narrow = [step.dtype for step in layer.epilogue.steps] + [each.dtype for each in layer.inputs]
         tolerance = max(_FLOAT_TOLERANCE.get(dtype, 0) for dtype in (F32, *narrow))
-        if (error := np.linalg.norm(errors)) > tolerance * (size := np.linalg.norm(want[finite])):
+        if (error := float(np.linalg.norm(errors))) > tolerance * (size := float(np.linalg.norm(want[finite]))):
             return f"the relative error is {error / max(size, 1e-300):.1e}"
     return ""

@@ -90,8 +90,8 @@ def _race(contests: list[tuple[Trial, list[_Entrant]]]) -> None:
 
 def _winner(entrants: list[_Entrant]) -> str:
     def cost(entrant: _Entrant) -> float:
-        """The mean of the faster half, as other work on the machine only ever adds time."""
-        faster = sorted(entrant.seconds)[: len(entrant.seconds) // 2 + 1]
+        """The mean of the fastest few, as other work on the machine only ever adds time."""
+        faster = sorted(entrant.seconds)[:3]
         return statistics.fmean(faster or [0]) * (_WORTH_A_CHANGE if entrant is entrants[0] else 1)
 
     return min(entrants, key=cost).tactic

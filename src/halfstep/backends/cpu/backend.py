@@ -23,7 +23,7 @@ class CpuBackend:
     def __init__(self, segments: Segments, threads: int, isa: Isa | None = None) -> None:
         isa = isa or current_isa()
         self.target = f"cpu {processor_name()} {isa.name} x{threads}"
-        self.fast_precisions = ("fp32", "int8", "bf16") if isa.has("avx512bf16") else ("fp32", "int8")
+        self.fast_precisions: tuple[str, ...] = ("fp32", "int8", "bf16") if isa.has("avx512bf16") else ("fp32", "int8")
         self._machine = Machine(isa, threads, WeightStore())
         self._segments = segments
         self._arenas: list[Arena] = []

@@ -305,6 +305,10 @@ class Code:
     def stack(self, dtype: np.dtype, count: int) -> Pointer:
         return Pointer(self, self.allocate(llvm_type(dtype), count), dtype)
 
+    def keep_order(self) -> None:
+        """Stop LLVM from hoisting later loads above this point, where it would run out of registers."""
+        self.builder.fence("seq_cst", "singlethread")
+
     def when(self, condition: Value) -> AbstractContextManager:
         return self.builder.if_then(condition.raw)
 
@@ -334,7 +338,7 @@ class Code:
 
     def spans(self, count: Value | int, width: int) -> Iterator[tuple[Value, Span]]:
         """Cover `count` lanes: a loop of whole vectors, then the rest, which is masked unless its size is known now."""
-        whole = count - count % width
+        whole = count & -width if isinstance(count, Value) else count - count % width
         if not isinstance(whole, int) or whole:
             for offset in self.range(0, whole, width):
                 yield offset, Span(width)

@@ -35,17 +35,35 @@ def nearest_integer(x: Value) -> Value:
 
 
 def quantize(x: Value, zero_point: Value | None, dtype: np.dtype) -> Value:
-    """saturate(rint(x) + zero_point), in the steps that become a processor's saturating packs."""
+    """saturate(rint(x) + zero_point)."""
     limits, far = np.iinfo(dtype), 1 << 14
     x = (x < far).choose(x, far)
-    if x.code.isa.has("avx2") and x.width:  # This conversion gives the lowest integer for anything too low.
-        whole = by_register(_convert_register, x)
-    else:
-        whole = nearest_integer(x.at_least(-far))
-    short = whole.intrinsic("smin", 2**15 - 1).intrinsic("smax", -(2**15)).converted("trunc", I16)
-    if zero_point is not None:
-        short = short.intrinsic("sadd.sat", zero_point.converted("fptosi", I16))
-    return short.intrinsic("smin", int(limits.max)).intrinsic("smax", int(limits.min)).converted("trunc", dtype)
+    if x.code.isa.has("avx2") and x.width and not (zero_point and zero_point.width):
+        group = 4 * x.code.isa.lanes
+        parts = (x.lanes(range(start, min(start + group, x.width))) for start in range(0, x.width, group))
+        return joined([_pack_bytes(part, zero_point, dtype) for part in parts])
+    whole = nearest_integer(x.at_least(-far))
+    whole = whole + zero_point.converted("fptosi", I32) if zero_point else whole
+    return whole.intrinsic("smin", int(limits.max)).intrinsic("smax", int(limits.min)).converted("trunc", dtype)
+
+
+def _pack_bytes(x: Value, zero_point: Value | None, dtype: np.dtype) -> Value:
+    """Up to four registers of floats, through x86's saturating packs. What is too low converts to the lowest int32."""
+    code, lanes = x.code, x.code.isa.lanes
+
+    def pack(name: str, parts: list[Value], narrow: np.dtype) -> Value:
+        full_name = f"llvm.x86.avx512.{name}.512" if lanes == 16 else f"llvm.x86.avx2.{name}"
+        width = 2 * parts[0].width
+        return Value(code, code.call(full_name, llvm_type(narrow, width), parts[0], parts[-1]), narrow, width)
+
+    wholes = [_convert_register(register) for register in _registers(x)]
+    shorts = [pack("packssdw", wholes[start : start + 2], I16) for start in range(0, len(wholes), 2)]
+    if zero_point:
+        shorts = [each.intrinsic("sadd.sat", zero_point.converted("fptosi", I16)) for each in shorts]
+    # The packs interleave their sources four values at a time.
+    groups = pack("packuswb" if dtype.kind == "u" else "packsswb", shorts, dtype).bits_as(I32)
+    in_order = groups.lanes([part * 4 + source for source in range(4) for part in range(lanes // 4)])
+    return in_order.bits_as(dtype).lanes(range(x.width))
 
 
 def _convert_register(x: Value) -> Value:
@@ -59,12 +77,15 @@ def _convert_register(x: Value) -> Value:
     return Value(x.code, raw, I32, x.width)
 
 
-def by_register(function: Callable[[Value], Value], x: Value) -> Value:
-    """Apply a function that takes exactly one register to a vector of any width."""
+def _registers(x: Value) -> list[Value]:
     lanes = x.code.isa.lanes
     whole = x.padded(-(-x.width // lanes) * lanes)
-    parts = [function(whole.lanes(range(start, start + lanes))) for start in range(0, whole.width, lanes)]
-    return joined(parts).lanes(range(x.width))
+    return [whole.lanes(range(start, start + lanes)) for start in range(0, whole.width, lanes)]
+
+
+def by_register(function: Callable[[Value], Value], x: Value) -> Value:
+    """Apply a function that takes exactly one register to a vector of any width."""
+    return joined([function(register) for register in _registers(x)]).lanes(range(x.width))
 
 
 def _has_half_conversions(x: Value) -> bool:
@@ -108,7 +129,7 @@ def _to_bfloat(x: Value) -> Value:
     return x.is_nan().choose(0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).converted("trunc", BF16)
 
 
-class _BFloatType(ir.Type):
+class _BFloatType(ir.Type):  # type: ignore[misc]
     def _to_string(self) -> str:
         return "bfloat"
 

@@ -55,6 +55,8 @@ class Kernel(Protocol):
 
     def emit(self, code: KernelCode) -> None: ...
 
+    def __hash__(self) -> int: ...
+
 
 @dataclass(frozen=True)
 class Launch:

@@ -36,7 +36,7 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 def _fit(function: Callable[[np.ndarray], np.ndarray], low: float, high: float, degree: int) -> list[float]:
     """Interpolation at Chebyshev's points, which is close to the best polynomial."""
     series = np.polynomial.Chebyshev.interpolate(function, degree, (low, high))
-    return series.convert(kind=np.polynomial.Polynomial).coef.tolist()
+    return list(series.convert(kind=np.polynomial.Polynomial).coef.real)
 
 
 def _power_of_two(rounded: Value) -> Value:

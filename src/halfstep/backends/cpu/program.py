@@ -168,7 +168,7 @@ class CpuProgram:
                 ):
                     array = np.empty(place.shape, place.dtype)
                 held[tensor] = array
-                binding.move(place.buffer, array)
+                binding.move(place.buffer, held[tensor])
 
     def _unplaced(self, name: str, held: dict[Tensor, Any]) -> Any:
         """An output that is not in the arena: one written in place, a segment's own result, or an odd constant."""

@@ -9,7 +9,7 @@ from halfstep.backends.cpu.kernels.blocking import Problem, cut
 from halfstep.backends.cpu.kernels.epilogue import Access, Epilogue, bind
 from halfstep.backends.cpu.kernels.gemm import my_block
 from halfstep.backends.cpu.kernels.planner import Planner, only_tactic
-from halfstep.backends.cpu.kernels.products import Left, Product, Right, Tile, products_for, staged_pitch
+from halfstep.backends.cpu.kernels.products import Left, Product, Right, Sums, Tile, products_for, staged_pitch
 from halfstep.backends.cpu.kernels.staging import clear_padding, padded_length, stage_panel, stage_run
 from halfstep.backends.cpu.launch import Argument, KernelCode, Launch, Machine, offsets_along, round_up
 from halfstep.backends.layout import Need, Needs, PlacedLayer
@@ -63,7 +63,7 @@ class Multiplier:
         a = Left(lambda i: rows + (count - 1).at_most(i) * pitch, padded_length(k, self.product), pitch)
         for width in code.cases(columns, [code.isa.lanes, max(code.isa.lanes, tile.columns // 2), tile.columns]):
             for height in code.cases(count, self.product.heights(tile)[-2:]):
-                self.product.multiply(Tile(height, width), a, Right(panel, tile.columns), sums, sums_pitch)
+                self.product.multiply(Tile(height, width), a, Right(panel, tile.columns), Sums(sums, sums_pitch))
 
     def finish(
         self, epilogue: Epilogue, outer: Value, row: Value, count: Value, column: Value, columns: Value, sums: Pointer
@@ -126,7 +126,7 @@ def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
     epilogue = Epilogue.bound(placed, lambda place: place, outer_axes, arguments)
     kernel = Batched(multiplier, bind("a", a, outer_axes, arguments), bind_right("b", b, arguments), epilogue)
     cycles = (k / product.macs_per_lane_cycle + epilogue.cycles) / machine.isa.lanes
-    problem = Problem(math.prod(shape[:-2]), *shape[-2:], cycles, k * size, k * size)
+    problem = Problem(math.prod(shape[:-2]), shape[-2], shape[-1], cycles, k * size, k * size)
     blocks = cut(problem, tile, _BLOCK_BYTES // (pitch * size), machine.workers_for(problem.cycles))
     scratch = (round_up(k, product.k_multiple) * tile.columns + blocks.most_rows * pitch) * size
     return Launch(kernel, arguments | blocks.arguments, blocks.tasks, problem.cycles, scratch)

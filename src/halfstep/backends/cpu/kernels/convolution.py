@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from halfstep.backends.cpu.kernels.blocking import Problem, cut
 from halfstep.backends.cpu.kernels.epilogue import Epilogue, bind
 from halfstep.backends.cpu.kernels.gemm import Gemm
 from halfstep.backends.cpu.kernels.planner import Planner
-from halfstep.backends.cpu.kernels.products import Product, Tile, products_for, staged_pitch
+from halfstep.backends.cpu.kernels.products import Product, Tile, TileProduct, products_for, staged_pitch, unroll_for
 from halfstep.backends.cpu.kernels.window import halo_of, tap_offsets, window_origins
 from halfstep.backends.cpu.launch import Argument, Launch, Machine, offsets_along, round_up
 from halfstep.backends.layout import Need, Needs, PlacedLayer
@@ -120,19 +121,21 @@ def _launch_linear(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch
 def _launch(placed: PlacedLayer, operands: _Operands, tactic: _Tactic, machine: Machine) -> Launch:
     (product, tile, level), a = tactic, operands.a
     outer_axes, taps = len(operands.weight_outers.shape), len(operands.tap_offsets)
+    if isinstance(product, TileProduct):
+        product = replace(product, streams_rows=level == 2)
     is_staged = product.needs_staging(a.dtype)
     run = operands.run if is_staged else round_up(operands.run, product.depth)
     k = round_up(run * taps, product.k_multiple)
     assert placed.outputs[0] is not None
     columns = operands.arrange(placed.outputs[0]).shape[-1]
 
-    source, layout = placed.layer.inputs[1].array, (product, tile.columns, taps, run, placed.layer.core.kind)
+    source, layout = placed.layer.inputs[1].array, (product.name, tile.columns, taps, run, placed.layer.core.kind)
     packed = machine.weights.packed(source, layout, lambda: pack(operands.weights(), run, product, tile.columns))
     matrices = offsets_along(operands.weight_outers, 0, outer_axes)
     arguments: dict[str, Argument] = {
         "weights": packed,
         "weights.outers": matrices * packed[0].size,
-        "panel_size": k * tile.columns,
+        "k": k,
         "run": run,
         "taps": taps,
         "tap_offsets": operands.tap_offsets,
@@ -143,11 +146,7 @@ def _launch(placed: PlacedLayer, operands: _Operands, tactic: _Tactic, machine: 
         arguments["starts"] = totals[matrices] * np.int32(-operands.zero_point)
     epilogue = Epilogue.bound(placed, operands.arrange, outer_axes, arguments)
     steps = (k if is_staged else run) // product.depth
-    unroll = next(
-        each
-        for each in (4, 3, 2, 1)
-        if (steps % each == 0 and each * tile.rows * tile.columns <= 64 * machine.isa.lanes) or each == 1
-    )
+    unroll = unroll_for(steps, product, tile, machine.isa)
     kernel = Gemm(
         product,
         tile,

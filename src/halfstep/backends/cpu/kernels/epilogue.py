@@ -29,10 +29,12 @@ class Access(NamedTuple):
     def start(self, code: KernelCode, outer: Value) -> Pointer:
         return code.pointer(self.name, self.dtype) + code.pointer(f"{self.name}.outers")[outer]
 
-    def row_of(self, start: Pointer, row: Value) -> Pointer:
-        code = start.code
-        assert isinstance(code, KernelCode)
-        return start + code.pointer(f"{self.name}.rows")[row] if self.by_row else start
+    def row_of(self, start: Pointer, row: Value, table: Pointer | None = None) -> Pointer:
+        assert isinstance(start.code, KernelCode)
+        return start + (table or self.table(start.code))[row] if self.by_row else start
+
+    def table(self, code: KernelCode) -> Pointer:
+        return code.pointer(f"{self.name}.rows")
 
     def at(self, code: KernelCode, outer: Value, row: Value) -> Pointer:
         return self.row_of(self.start(code, outer), row)
@@ -80,17 +82,20 @@ class Epilogue:
 
     def along(self, code: KernelCode, outer: Value, lane: Value, span: Span) -> Callable[[Value, Value], None]:
         """A function that finishes these lanes of a row, given the core's result. What rows share is loaded now."""
-        starts = {each: each.start(code, outer) for each in self.operands + self.outputs}
-        shared = {each: each.load(starts[each], lane, span) for each in self.operands if not each.by_row}
+        tensors = self.operands + self.outputs
+        starts = {each: each.start(code, outer) + (lane if each.by_lane else 0) for each in tensors}
+        tables = {each: each.table(code) for each in tensors if each.by_row}
+
+        def load(each: Access, start: Pointer) -> Value:
+            return start.load(span if each.by_lane else SCALAR)
+
+        shared = {each: load(each, starts[each]) for each in self.operands if not each.by_row}
 
         def finish(row: Value, core: Value) -> None:
-            def operand(index: int) -> Value:
-                each = self.operands[index]
-                return shared.get(each) or each.load(each.row_of(starts[each], row), lane, span)
-
-            for output, result in zip(
-                self.outputs, Rendering(code, self.formula, operand, core).results(), strict=True
-            ):
-                (output.row_of(starts[output], row) + lane).store(result, span)
+            rows = {each: each.row_of(starts[each], row, table) for each, table in tables.items()}
+            operands = [shared.get(each) or load(each, rows[each]) for each in self.operands]
+            results = Rendering(code, self.formula, operands.__getitem__, core).results()
+            for output, result in zip(self.outputs, results, strict=True):
+                rows[output].store(result, span)
 
         return finish

@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from halfstep.backends.cpu.code import Span
-from halfstep.backends.cpu.launch import KernelCode, Launch, Machine, offsets
+from halfstep.backends.cpu.launch import Argument, KernelCode, Launch, Machine, offsets
 from halfstep.backends.strided import Strided, merged_axes
 from halfstep.layers.tensor import I64, U8
 
@@ -26,7 +26,12 @@ def fill_halo(place: Strided, machine: Machine) -> Launch:
     runs = _gaps(inside.shape, inside.strides, place.offset, place.buffer.size, place.dtype.itemsize)
     pattern = np.full(8 // place.dtype.itemsize, place.halo.fill, place.dtype).view(I64).item()
     cycles = 8 * len(runs) + (place.buffer.size - np.prod(place.shape)) * place.dtype.itemsize / 32
-    arguments = {"target": place._replace(offset=0), "runs": runs, "count": len(runs), "pattern": pattern}
+    arguments: dict[str, Argument] = {
+        "target": place._replace(offset=0),
+        "runs": runs,
+        "count": len(runs),
+        "pattern": pattern,
+    }
     return Launch(Fill(), arguments, machine.tasks_for(len(runs), cycles), cycles)
 
 

@@ -5,14 +5,15 @@ a block of rows against a range of panels. Each tile's sums pass through the sta
 is emitted once and not once a row.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from halfstep.backends.cpu.code import Pointer, Span, Value
+from halfstep.backends.cpu.code import Pointer, Span, Value, Variable
 from halfstep.backends.cpu.kernels.epilogue import Access, Epilogue
-from halfstep.backends.cpu.kernels.products import Left, Product, Right, Tile
+from halfstep.backends.cpu.kernels.products import Ahead, Left, Product, Right, Sums, Tile, TileProduct
 from halfstep.backends.cpu.kernels.staging import clear_padding, padded_length, stage_run
 from halfstep.backends.cpu.launch import KernelCode, round_up
-from halfstep.layers.tensor import I32
+from halfstep.layers.tensor import I32, I64
 
 
 @dataclass(frozen=True)
@@ -28,37 +29,57 @@ class Gemm:
 
     def emit(self, code: KernelCode) -> None:
         tile, number = self.tile, code.number
-        outer, (first_row, end_row), (first_panel, end_panel) = my_block(code, tile.rows)
+        outer, rows, panels = my_block(code, tile.rows)
         self.product.begin(code)
         if self.product.needs_staging(self.a.dtype):
-            self._stage(code, outer, first_row, end_row)
-
-        weights = code.pointer("weights", self.product.right) + code.pointer("weights.outers")[outer]
-        tiles = (end_row - first_row + (tile.rows - 1)) // tile.rows
-        share = number("panel_size") // tiles
-        sums = code.stack(self.product.sums, tile.rows * tile.columns)
-        for panel in code.range(first_panel, end_panel):
-            packed, column = weights + panel * number("panel_size"), panel * tile.columns
-            start = (
-                code.pointer("starts", I32) + (outer * number("panels") + panel) * tile.columns
-                if self.has_zero_point
-                else None
-            )
-            for columns in code.cases(number("columns") - column, [self.last_columns or tile.columns, tile.columns]):
-                for index in code.range(tiles):
-                    row = first_row + index * tile.rows
-                    count = (end_row - row).at_most(tile.rows)
-                    a = self._left(code, outer, row, first_row, end_row)
-                    b = Right(packed, tile.columns, packed + number("panel_size") + share * index, tiles)
-                    for rows in code.cases(count, self.product.heights(tile)):
-                        part = Tile(rows, round_up(columns, code.isa.lanes))
-                        self.product.multiply(
-                            part, a, b, sums, tile.columns, start, self.unroll if rows == tile.rows else 1
-                        )
-                    finish = self.epilogue.along(code, outer, column, Span(columns))
-                    for i in code.range(count):
-                        finish(row + i, (sums + i * tile.columns).load(Span(columns)))
+            self._stage(code, outer, *rows)
+        for panel in code.range(*panels):
+            left = number("columns") - panel * tile.columns
+            for columns in code.cases(left, [self.last_columns or tile.columns, tile.columns]):
+                self._panel(code, outer, rows, panel, Span(columns))
         self.product.end(code)
+
+    def _panel(self, code: KernelCode, outer: Value, rows: tuple[Value, Value], panel: Value, span: Span) -> None:
+        product, tile, (first_row, end_row) = self.product, self.tile, rows
+        k, column = code.number("k"), panel * tile.columns
+        packed = code.pointer("weights", product.right) + code.pointer("weights.outers")[outer] + column * k
+        tiles = (end_row - first_row + (tile.rows - 1)) // tile.rows
+        ahead = Ahead.shared(packed + k * tile.columns, k, tile.columns, tiles)
+        sums = Sums(code.stack(product.sums, tile.rows * tile.columns), tile.columns)
+        if self.has_zero_point:
+            sums = sums._replace(
+                start=code.pointer("starts", I32) + outer * code.number("panels") * tile.columns + column
+            )
+
+        # The tile that waits for its epilogue: its first row, its number of rows, and how many are finished.
+        waiting, count, finished = (Variable(code.value(0, I64)) for _ in range(3))
+
+        def finish_rows(finish: Callable[[Value, Value], None], most: Value | int) -> None:
+            end = (finished.get() + most).at_most(count.get())
+            for i in code.range(finished.get(), end):
+                finish(waiting.get() + i, (sums.target + i * tile.columns).load(span))
+            finished.set(end)
+
+        if overlaps := isinstance(product, TileProduct):
+            # The vector units finish one tile while the tile unit multiplies the next.
+            finish, per_step = (
+                self.epilogue.along(code, outer, column, span),
+                (k + (tile.rows * product.k_multiple - 1)) // k,
+            )
+            sums = sums._replace(meanwhile=lambda: finish_rows(finish, per_step))
+        for index in code.range(tiles):
+            row = first_row + index * tile.rows
+            a, b = self._left(code, outer, row, first_row, end_row), Right(packed, tile.columns, ahead(index))
+            for height in code.cases(end_row - row, product.heights(tile)):
+                part = Tile(height, round_up(span.width, code.isa.lanes))
+                product.multiply(part, a, b, sums, self.unroll if height == tile.rows else 1)
+            waiting.set(row)
+            count.set((end_row - row).at_most(tile.rows))
+            finished.set(code.value(0, I64))
+            if not overlaps:
+                finish_rows(self.epilogue.along(code, outer, column, span), tile.rows)
+        if overlaps:
+            finish_rows(finish, tile.rows)
 
     def _stage(self, code: KernelCode, outer: Value, first_row: Value, end_row: Value) -> None:
         run, taps, start = code.number("run"), code.number("taps"), self.a.start(code, outer)

@@ -15,7 +15,7 @@ from halfstep.backends.cpu.code import Code, Pointer, Span, Value, Variable, llv
 from halfstep.backends.cpu.convert import bfloat_type, convert
 from halfstep.backends.cpu.isa import Isa
 from halfstep.backends.cpu.launch import round_up
-from halfstep.layers.tensor import BF16, BYTES, F32, I8, I16, I32, U8
+from halfstep.layers.tensor import BF16, BYTES, F32, I8, I16, I32, I64, U8
 
 _CACHE_LINE = 64
 
@@ -38,13 +38,32 @@ class Left(NamedTuple):
     tap_offsets: Pointer | None = None
 
 
-class Right(NamedTuple):
-    """A panel of B. While it is read, `ahead` is prefetched, moving on one `spread`th as fast."""
+class Ahead(NamedTuple):
+    """Bytes to bring in from memory during a tile: from `start`, `per_value` of them for each value of K."""
 
+    start: Pointer
+    per_value: Value
+
+    @staticmethod
+    def shared(panel: Pointer, k: Value, columns: int, tiles: Value) -> Callable[[Value], "Ahead"]:
+        """Each of the tiles that use one panel fetches its share of another."""
+        per_value = (tiles + (columns * panel.dtype.itemsize - 1)) // tiles
+        return lambda tile: Ahead(panel.of(U8) + tile * k * per_value, per_value)
+
+
+class Right(NamedTuple):
     panel: Pointer
     columns: int
-    ahead: Pointer | None = None
-    spread: Value | None = None
+    ahead: Ahead | None = None
+
+
+class Sums(NamedTuple):
+    """target[MR][pitch] = start + A @ B. Where the multiplier is a unit of its own, each step also runs `meanwhile`."""
+
+    target: Pointer
+    pitch: Value | int
+    start: Pointer | None = None
+    meanwhile: Callable[[], None] | None = None
 
 
 @dataclass(frozen=True)
@@ -81,59 +100,37 @@ class Product:
     def end(self, code: Code) -> None:
         """Called at the end of a task."""
 
-    def multiply(
-        self,
-        tile: Tile,
-        a: Left,
-        b: Right,
-        sums: Pointer,
-        pitch: Value | int,
-        start: Pointer | None = None,
-        unroll: int = 1,
-    ) -> None:
-        """sums[MR][pitch] = start + A @ B. `unroll` divides the number of steps in a run."""
-        code, lanes = sums.code, sums.code.isa.lanes
-        columns = range(0, tile.columns, lanes)
-        first = [(start + j).load(Span(lanes)) if start else code.value(0, self.sums).spread(lanes) for j in columns]
+    def multiply(self, tile: Tile, a: Left, b: Right, sums: Sums, unroll: int = 1) -> None:
+        """`unroll` divides the number of steps in a run."""
+        code, lanes = b.panel.code, b.panel.code.isa.lanes
+        columns, step_size = range(0, tile.columns, lanes), self.depth * b.columns
+        zeros = code.value(0, self.sums).spread(lanes)
+        first = [(sums.start + j).load(Span(lanes)) if sums.start else zeros for j in columns]
         c = [[Variable(each) for each in first] for _ in range(tile.rows)]
         rows = [a.row(i) for i in range(tile.rows)]
-        prefetch = Prefetcher(b, unroll * self.depth, lines_per_prefetch=4)
+        read, fetched = Variable(code.value(0, I64)), Variable(code.value(0, I64))
 
         for tap in code.range(a.taps):
-            offset = a.tap_offsets[tap] if a.tap_offsets else code.value(0, tap.dtype)
-            for k in code.range(0, a.run, unroll * self.depth):
-                prefetch.step()
-                for step in range(0, unroll * self.depth, self.depth):
-                    packed = b.panel + (tap * a.run + k) * b.columns + step * b.columns
+            offset = a.tap_offsets[tap] if a.tap_offsets else code.value(0, I64)
+            for k in code.range(offset, offset + a.run, unroll * self.depth):
+                if b.ahead:
+                    (b.ahead.start + fetched.get()).prefetch(level=2)
+                    fetched.set(fetched.get() + b.ahead.per_value * (unroll * self.depth))
+                for step in range(unroll):
+                    packed = b.panel + read.get() + step * step_size
                     b_row = [(packed + j * self.depth).load(Span(lanes * self.depth)) for j in columns]
                     for row, c_row in zip(rows, c, strict=True):
-                        a_value = self._broadcast(row + (offset + k) + step)
+                        a_value = self._broadcast(row + k + step * self.depth)
                         for c_value, b_value in zip(c_row, b_row, strict=True):
                             c_value.set(_MULTIPLY_ADD[self.name](c_value.get(), a_value, b_value))
+                        code.keep_order()
+                read.set(read.get() + unroll * step_size)
         for i, c_row in enumerate(c):
             for j, c_value in zip(columns, c_row, strict=True):
-                (sums + pitch * i + j).store(c_value.get())
+                (sums.target + sums.pitch * i + j).store(c_value.get())
 
     def _broadcast(self, a: Pointer) -> Value:
         return a.of(self.sums if self.depth == 1 else I32).load().spread(a.code.isa.lanes).bits_as(self.left)
-
-
-class Prefetcher:
-    """Brings the next panel in from memory while the tiles of this one are computed, a share for each tile."""
-
-    def __init__(self, b: Right, k_per_step: int, lines_per_prefetch: int) -> None:
-        self._ahead = b.ahead
-        if b.ahead and b.spread:
-            step_bytes = k_per_step * b.columns * b.panel.dtype.itemsize
-            self._count = max(1, step_bytes // _CACHE_LINE // lines_per_prefetch)
-            self._stride = b.panel.code.value(step_bytes // self._count, b.spread.dtype) // b.spread
-            self._offset = Variable(self._stride * 0)
-
-    def step(self) -> None:
-        if self._ahead:
-            for _ in range(self._count):
-                (self._ahead.of(U8) + self._offset.get()).prefetch(level=2)
-                self._offset.set(self._offset.get() + self._stride)
 
 
 def _dot_bytes(c: Value, a: Value, b: Value) -> Value:
@@ -168,6 +165,8 @@ class TileProduct(Product):
     """AMX: up to four 16 x 16 blocks of sums in tile registers 0 to 3, A in 4 and 5, and B in 6 and 7."""
 
     instruction: str = ""
+    streams_rows: bool = True
+    """Whether A passes through the first-level cache without staying, so that B can stay. Otherwise it is B that does."""
 
     @property
     def k_multiple(self) -> int:
@@ -192,41 +191,35 @@ class TileProduct(Product):
     def end(self, code: Code) -> None:
         code.call("llvm.x86.tilerelease", ir.VoidType())
 
-    def multiply(
-        self,
-        tile: Tile,
-        a: Left,
-        b: Right,
-        sums: Pointer,
-        pitch: Value | int,
-        start: Pointer | None = None,
-        unroll: int = 1,
-    ) -> None:
-        code = sums.code
+    def multiply(self, tile: Tile, a: Left, b: Right, sums: Sums, unroll: int = 1) -> None:
+        code = b.panel.code
         assert a.pitch is not None
 
-        def on_tiles(
-            name: str, registers: Sequence[int], memory: Pointer | None = None, stride: Value | int = 0
-        ) -> None:
-            place = [memory, code.value(stride, a.run.dtype) * memory.dtype.itemsize] if memory else []
+        def on_tiles(name: str, registers: Sequence[int], at: Pointer | None = None, stride: Value | int = 0) -> None:
+            place = [at, code.value(stride, I64) * at.dtype.itemsize] if at else []
             code.call(f"llvm.x86.{name}", ir.VoidType(), *map(ir.IntType(8), registers), *place)
 
         blocks = [(i, j) for i in range(tile.rows // 16) for j in range(tile.columns // 16)]
         for i, j in blocks:
-            on_tiles("tileloadd64" if start else "tilezero", [2 * i + j], start and start + 16 * j)
-        first_row, prefetch = a.row(0), Prefetcher(b, self.k_multiple, lines_per_prefetch=2)
+            on_tiles("tileloadd64" if sums.start else "tilezero", [2 * i + j], sums.start and sums.start + 16 * j)
+        first_row = a.row(0)
+        load_a, load_b = (
+            "tileloadd64" if keep else "tileloaddt164" for keep in (not self.streams_rows, self.streams_rows)
+        )
         for k in code.range(0, a.run, self.k_multiple):
             for i, j in blocks:
                 if j == 0:
-                    on_tiles("tileloadd64", [4 + i], first_row + a.pitch * (16 * i) + k, a.pitch)
+                    on_tiles(load_a, [4 + i], first_row + a.pitch * (16 * i) + k, a.pitch)
                 if i == 0:
-                    on_tiles(
-                        "tileloadd64", [6 + j], b.panel + k * b.columns + 16 * j * self.depth, b.columns * self.depth
-                    )
+                    on_tiles(load_b, [6 + j], b.panel + k * b.columns + 16 * j * self.depth, b.columns * self.depth)
                 on_tiles(self.instruction, [2 * i + j, 4 + i, 6 + j])
-            prefetch.step()
+            if b.ahead:
+                for line in code.range(k * b.ahead.per_value, (k + self.k_multiple) * b.ahead.per_value, _CACHE_LINE):
+                    (b.ahead.start + line).prefetch(level=2)
+            if sums.meanwhile:
+                sums.meanwhile()
         for i, j in blocks:
-            on_tiles("tilestored64", [2 * i + j], sums + pitch * (16 * i) + 16 * j, pitch)
+            on_tiles("tilestored64", [2 * i + j], sums.target + sums.pitch * (16 * i) + 16 * j, sums.pitch)
 
 
 FLOAT = Product("f32", F32, F32, F32, 1, 2)
@@ -251,3 +244,10 @@ def staged_pitch(k: int, product: Product) -> int:
     """An odd number of cache lines, so that rows spread over the cache's sets, with room for a vector past the end."""
     lines = round_up(k, product.k_multiple) * product.left.itemsize // _CACHE_LINE + 1
     return (lines | 1) * _CACHE_LINE // product.left.itemsize
+
+
+def unroll_for(steps: int, product: Product, tile: Tile, isa: Isa) -> int:
+    """Enough steps in each turn of the loop to hide its overhead. Unrolled integer adds get regrouped, and spill."""
+    vectors = tile.rows * tile.columns // isa.lanes
+    most = 1 if vectors >= 20 or product is _PAIRS else 2 if vectors > 12 else 4
+    return next(each for each in range(most, 0, -1) if steps % each == 0)

@@ -66,7 +66,10 @@ class RowPasses:
 
         def rendering(lane: Value, span: Span) -> Rendering:
             values = Rendering(
-                code, self._formula, lambda i: (operands[i][0] + lane).load(span), core and (core + lane).load(span)
+                code,
+                self._formula,
+                lambda i: (operands[i][0] + lane).load(span),
+                (core + lane).load(span) if core else None,
             )
             values.values = uniform.values | {
                 position: (slots[position] + lane).load(Span(span.width)) for position in stashed

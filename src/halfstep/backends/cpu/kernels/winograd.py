@@ -16,7 +16,7 @@ from halfstep.backends.cpu.isa import Isa, level2_bytes
 from halfstep.backends.cpu.kernels.blocking import Problem, cut
 from halfstep.backends.cpu.kernels.epilogue import Epilogue
 from halfstep.backends.cpu.kernels.gemm import my_block
-from halfstep.backends.cpu.kernels.products import FLOAT, Left, Right, Tile
+from halfstep.backends.cpu.kernels.products import FLOAT, Ahead, Left, Right, Sums, Tile, unroll_for
 from halfstep.backends.cpu.launch import Argument, KernelCode, Launch, Machine, channels_last, round_up
 from halfstep.backends.layout import PlacedLayer
 from halfstep.layers.kinds import Convolution, Layer
@@ -88,21 +88,15 @@ class Winograd:
         for panel in code.range(first_panel, end_panel):
             for position in code.range(positions):
                 packed = code.pointer("weights", F32) + (panel * positions + position) * size
+                corner = patches + position * number("padded_channels")
+                ahead = Ahead.shared(packed + size * 2, channels, tile.columns, tiles)
                 for index in code.range(tiles):
                     row = index * tile.rows
-                    corner = patches + position * number("padded_channels")
-                    a = Left(lambda i: corner + (row + i).at_most(count - 1) * pitch, channels)  # noqa: B023
-                    b = Right(packed, tile.columns, packed + size * 2 + size // tiles * index, tiles)
+                    a = Left(lambda i: corner + (row + i) * pitch, channels)  # noqa: B023
+                    target = Sums(sums + row * sums_pitch + position * tile.columns, sums_pitch)
                     for rows in code.cases(count - row, range(1, tile.rows + 1)):
-                        target = sums + row * sums_pitch + position * tile.columns
-                        FLOAT.multiply(
-                            Tile(rows, tile.columns),
-                            a,
-                            b,
-                            target,
-                            sums_pitch,
-                            unroll=self.unroll if rows == tile.rows else 1,
-                        )
+                        b = Right(packed, tile.columns, ahead(index))
+                        FLOAT.multiply(Tile(rows, tile.columns), a, b, target, self.unroll if rows == tile.rows else 1)
             column = panel * tile.columns
             for patch in code.range(count):
                 for lane in code.range(0, (number("columns") - column).at_most(tile.columns), code.isa.lanes):
@@ -132,10 +126,10 @@ class Winograd:
             (results + index * lanes).store(value)
         for width in code.cases(code.number("columns") - column, [self.last_columns or lanes, lanes]):
             finish = self.epilogue.along(code, code.value(0, I64), column, Span(width))
-            for index in code.range(self.m**2):
-                pixel = code.pointer("writes")[patch * self.m**2 + index]
+            for spot in code.range(self.m**2):
+                pixel = code.pointer("writes")[patch * self.m**2 + spot]
                 with code.when(pixel >= 0):
-                    finish(pixel, (results + index * lanes).load(Span(width)))
+                    finish(pixel, (results + spot * lanes).load(Span(width)))
 
 
 def _offered(layer: Layer, isa: Isa) -> dict[str, tuple[int, Tile]]:
@@ -179,7 +173,7 @@ def launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
         "pitch": pitch,
     }
     epilogue = Epilogue.bound(placed, channels_last, 0, arguments)
-    unroll = 1 if channels % 4 else 2 if machine.isa.registers == 32 else 4
+    unroll = unroll_for(channels, FLOAT, tile, machine.isa)
     kernel = Winograd(m, tile, unroll, channels % lanes, columns % lanes, epilogue)
 
     patch_bytes, column_bytes = 4 * (pitch + positions * tile.columns + lanes), 4 * positions * channels
