@@ -36,7 +36,7 @@ class Target:
     def thread_count(self) -> int:
         return self.threads or allowed_cores()
 
-    def open_backend(self, graph: Graph) -> Backend:
+    def open_backend(self, graph: Graph, precision: str = "fp32") -> Backend:
         segments = Segments(graph, self.thread_count)
         if self.device == "reference":
             from halfstep.backends.reference.backend import ReferenceBackend
