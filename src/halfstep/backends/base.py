@@ -1,7 +1,7 @@
 """What every backend offers."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -38,6 +38,20 @@ class Backend(Protocol):
 
     def compile(self, network: Network, tactics: Mapping[str, str]) -> Program:
         """`tactics` is by layer name. A layer with none there that it can use gets the choice by rule."""
+
+
+@runtime_checkable
+class Accelerator(Protocol):
+    """What tuning needs from a backend that has its own memory and a slow compiler."""
+
+    tf32: bool
+    """Whether products of FP32 values are rounded to TF32 first."""
+
+    def precompile(self, choices: Iterable[tuple[Network, Mapping[str, str]]]) -> None:
+        """Compile in parallel what `compile` would need for each network and its tactics."""
+
+    def resident(self, array: np.ndarray) -> Any:
+        """A copy on the device, which programs take in the array's place."""
 
 
 def chosen_tactic(backend: Backend, layer: Layer, tactics: Mapping[str, str]) -> str:

@@ -14,7 +14,7 @@ from halfstep.model.graph import Shape
 class Compiler:
     def __init__(self, file: EngineFile, target: Target) -> None:
         self.file, self.target = file, target
-        self.backend = target.open_backend(file.graph)
+        self.backend = target.open_backend(file.graph, file.metadata.precision)
         self._lowerer = Lowerer(file.graph, self.backend.byte_dtype, target.min_segment_size)
 
     @property

@@ -18,12 +18,13 @@ def reason_for(layer: Layer, metadata: Metadata) -> str:
         return layer.core.reason
     if layer.precision == metadata.precision or (layer.precision, metadata.precision) == ("fp32", "tf32"):
         return ""
-    if planned := next((metadata.reasons[node.name] for node in layer.nodes if metadata.reasons.get(node.name)), ""):
+    if isinstance(layer.core, Attention) and metadata.precision == "int8":
+        return "attention multiplies two activations, and stays float"
+    nodes = sorted(layer.nodes, key=lambda node: node.name != layer.name)
+    if planned := next((metadata.reasons[node.name] for node in nodes if metadata.reasons.get(node.name)), ""):
         return planned
     if metadata.precision == "fp32":
         return f"the model itself is {layer.precision.upper()} here"
-    if isinstance(layer.core, Attention):
-        return "attention multiplies two activations, and stays float"
     return "its two sides are not both narrow" if layer.macs else "it reads and writes no narrow tensor"
 
 
@@ -46,7 +47,8 @@ def engine_findings(compiler: Compiler, layers: Sequence[Layer]) -> Iterator[Fin
         yield Finding(
             "float-fallback",
             f"{len(wide)} of {len(products)} convolution, matmul and attention layers, with {share:.0%} of the "
-            f"arithmetic, are not in {precision.upper()}. The largest is {largest.name}: {reason_for(largest, metadata)}.",
+            f"arithmetic, are not in {precision.upper()}. "
+            f"The largest is {largest.name}: {reason_for(largest, metadata)}.",
             "`halfstep inspect` gives the reason for each.",
             tuple(name for layer in wide for name in user_names(layer)),
         )

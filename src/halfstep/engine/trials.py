@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from halfstep.backends.reference.backend import run_layer
-from halfstep.layers.kinds import Layer, Network
+from halfstep.layers.kinds import Attention, Convolution, Depthwise, Layer, MatMul, Network, Pool
 from halfstep.layers.tensor import BF16, BYTES, F16, F32, FLOATS, Tensor
 
 _SMOOTH = ("exp", "log", "tanh", "erf", "sigmoid", "sin", "cos", "pow", "row_sum")
 _FLOAT_TOLERANCE = {F32: 2e-5, F16: 1e-3, BF16: 8e-3}  # Relative L2 error.
+_TF32_TOLERANCE = 1e-3
+_LONGEST_NOISE = 1_000_003  # A prime, so that its repeats fall on no axis.
 _MOST_TIES = 0.02  # The share of bytes that float rounding may tip by one step.
 
 
@@ -22,6 +24,18 @@ def signature(layer: Layer) -> str:
     return hashlib.sha256(repr((layer.core.kind, core, tensors, steps)).encode()).hexdigest()[:24]
 
 
+def isolated(layer: Layer) -> Network:
+    """A network of this layer alone."""
+    fresh = {t: Tensor(t.name, t.shape, t.dtype) for t in layer.reads if t.value is None}
+    alone = replace(
+        layer,
+        inputs=tuple(fresh.get(t, t) for t in layer.inputs),
+        operands=tuple(fresh.get(t, t) for t in layer.operands),
+    )
+    outputs = {str(index): tensor for index, tensor in enumerate(layer.outputs)}
+    return Network(tuple(fresh.values()), (alone,), outputs, {})
+
+
 @dataclass(frozen=True)
 class Trial:
     network: Network
@@ -29,14 +43,8 @@ class Trial:
 
     @staticmethod
     def of(layer: Layer, rng: np.random.Generator) -> "Trial":
-        fresh = {t: Tensor(t.name, t.shape, t.dtype) for t in layer.reads if t.value is None}
-        alone = replace(
-            layer,
-            inputs=tuple(fresh.get(t, t) for t in layer.inputs),
-            operands=tuple(fresh.get(t, t) for t in layer.operands),
-        )
-        outputs = {str(index): tensor for index, tensor in enumerate(layer.outputs)}
-        return Trial(Network(tuple(fresh.values()), (alone,), outputs, {}), [_noise(t, rng) for t in fresh.values()])
+        network = isolated(layer)
+        return Trial(network, [_noise(tensor, rng) for tensor in network.inputs])
 
     @property
     def layer(self) -> Layer:
@@ -45,15 +53,37 @@ class Trial:
     def expected(self) -> list[np.ndarray]:
         return run_layer(self.layer, dict(zip(self.network.inputs, self.inputs, strict=True)))
 
+    def spot_check(self) -> tuple[slice, list[np.ndarray]]:
+        """Which samples to check, and what they should be. Of a batch, the first and the last are enough."""
+        layer = self.layer
+        has_samples = isinstance(layer.core, Attention | Convolution | Depthwise | MatMul | Pool)
+        if not has_samples or len(layer.shape) < 3 or (count := layer.shape[0]) < 3:
+            return slice(None), self.expected()
+        weights = layer.inputs[1:] if isinstance(layer.core, Convolution | Depthwise) else ()
+
+        def ends(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            return tuple(
+                t.slice(0, range(0, count, count - 1))
+                if len(t.shape) == len(layer.shape) and t.shape[0] == count and t not in weights
+                else t
+                for t in tensors
+            )
+
+        parts = {name: ends(getattr(layer, name)) for name in ("inputs", "operands", "outputs")}
+        short = replace(layer, shape=(2, *layer.shape[1:]), **parts)  # type: ignore[arg-type]
+        return slice(0, count, count - 1), run_layer(short, dict(zip(self.network.inputs, self.inputs, strict=True)))
+
 
 def _noise(tensor: Tensor, rng: np.random.Generator) -> np.ndarray:
+    if tensor.size > _LONGEST_NOISE:
+        return np.resize(_noise(replace(tensor, shape=(_LONGEST_NOISE,)), rng), tensor.shape)
     if tensor.dtype in FLOATS:
         return rng.standard_normal(tensor.shape, F32).astype(tensor.dtype, copy=False)
     low, high = (np.iinfo(tensor.dtype).min, np.iinfo(tensor.dtype).max) if tensor.dtype in BYTES else (0, 1)
     return rng.integers(low, high, tensor.shape, tensor.dtype, endpoint=True)
 
 
-def departure(layer: Layer, results: list[np.ndarray], expected: list[np.ndarray]) -> str:
+def departure(layer: Layer, results: list[np.ndarray], expected: list[np.ndarray], tf32: bool = False) -> str:
     """How a layer's results break the numerical rules. Empty if they keep them."""
     exact = bool(layer.inputs) and layer.inputs[0].dtype in BYTES and not layer.epilogue.uses(*_SMOOTH)
     for tensor, got, want in zip(layer.outputs, results, expected, strict=True):
@@ -73,7 +103,7 @@ def departure(layer: Layer, results: list[np.ndarray], expected: list[np.ndarray
         if (wrong & ~(finite & np.isfinite(got))).sum() > 1e-3 * wrong.size:
             return "NaN or infinity is in other places"
         narrow = [step.dtype for step in layer.epilogue.steps] + [each.dtype for each in layer.inputs]
-        tolerance = max(_FLOAT_TOLERANCE.get(dtype, 0) for dtype in (F32, *narrow))
+        tolerance = max(tf32 * _TF32_TOLERANCE, *(_FLOAT_TOLERANCE.get(dtype, 0) for dtype in (F32, *narrow)))
         if (error := float(np.linalg.norm(errors))) > tolerance * (size := float(np.linalg.norm(want[finite]))):
             return f"the relative error is {error / max(size, 1e-300):.1e}"
     return ""

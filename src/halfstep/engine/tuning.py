@@ -2,13 +2,13 @@
 
 import statistics
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from halfstep.backends.base import Backend, Program
+from halfstep.backends.base import Accelerator, Backend, Program
 from halfstep.engine.timing_cache import TimingCache
-from halfstep.engine.trials import Trial, departure, signature
+from halfstep.engine.trials import Trial, departure, isolated, signature
 from halfstep.errors import DeviceError
 from halfstep.layers.kinds import Layer, Network
 from halfstep.progress import track
@@ -33,9 +33,14 @@ def tune(backend: Backend, network: Network, cache: TimingCache, seed: int) -> d
     unknown = {key: layer for layer, key in keys.items() if cache.choices.get(key) not in backend.tactics(layer)}
     rng = np.random.default_rng(seed)
     winners: dict[str, str] = {}
+    if isinstance(backend, Accelerator):
+        choices = ((layer, tactic) for layer in unknown.values() for tactic in backend.tactics(layer))
+        backend.precompile((isolated(layer), {layer.name: tactic}) for layer, tactic in choices)
     for group in _groups(list(unknown.values())):
         trials = [Trial.of(layer, rng) for layer in group]
         contests = [(trial, _checked_entrants(backend, trial)) for trial in track(trials, "Checking kernels")]
+        if isinstance(backend, Accelerator):
+            contests = [(replace(t, inputs=[*map(backend.resident, t.inputs)]), entrants) for t, entrants in contests]
         _race(contests)
         winners |= {keys[layer]: _winner(entrants) for layer, (_, entrants) in zip(group, contests, strict=True)}
     if winners:
@@ -56,11 +61,13 @@ def _groups(layers: list[Layer]) -> Iterator[list[Layer]]:
 
 def _checked_entrants(backend: Backend, trial: Trial) -> list[_Entrant]:
     """The tactics that agree with the reference."""
-    layer, expected = trial.layer, trial.expected()
+    layer, (samples, expected) = trial.layer, trial.spot_check()
+    tf32 = isinstance(backend, Accelerator) and backend.tf32
     entrants, fault = [], ""
     for tactic in backend.tactics(layer):
         program = backend.compile(trial.network, {layer.name: tactic})
-        if wrong := departure(layer, list(program.run(trial.inputs).values()), expected):
+        results = [result[samples] if result.ndim else result for result in program.run(trial.inputs).values()]
+        if wrong := departure(layer, results, expected, tf32):
             fault = fault or f"{tactic}: {wrong}"
         else:
             entrants.append(_Entrant(tactic, program))

@@ -87,16 +87,16 @@ class Machine:
 
 
 @lru_cache(maxsize=512)
-def offsets(shape: tuple[int, ...], strides: tuple[int, ...]) -> np.ndarray:
-    """The offset of each position on some axes, in C order."""
+def offsets(shape: tuple[int, ...], strides: tuple[int, ...], spare: int = 0) -> np.ndarray:
+    """The offset of each position on some axes, in C order, and then the last one `spare` times more."""
     table = np.zeros(1, I64)
     for size, stride in zip(shape, strides, strict=True):
         table = np.add.outer(table, np.arange(size) * stride).ravel()
-    return table
+    return np.append(table, np.full(spare, table[-1])) if spare else table
 
 
-def offsets_along(place: Strided, start: int, stop: int) -> np.ndarray:
-    return offsets(place.shape[start:stop], place.strides[start:stop])
+def offsets_along(place: Strided, start: int, stop: int, spare: int = 0) -> np.ndarray:
+    return offsets(place.shape[start:stop], place.strides[start:stop], spare)
 
 
 def round_up(count: int, multiple: int) -> int:

@@ -53,10 +53,23 @@ def exp(x: Value) -> Value:
 
 
 def _one_plus_exp_of_minus(x: Value, degree: int) -> Value:
-    y = (x * -math.log2(math.e)).at_least(-100).at_most(120)
-    rounded = y + (_ROUNDER + 127)
-    fraction = y - (rounded - (_ROUNDER + 127))
+    if x.width and x.code.isa.has("avx512dq"):
+        return by_register(lambda y: _scaled_power(y, degree), x * -math.log2(math.e)) + 1
+    x = x.at_least(-83).at_most(69)
+    rounded = x.times_plus(-math.log2(math.e), _ROUNDER + 127)
+    fraction = x.times_plus(-math.log2(math.e), x.code.value(_ROUNDER + 127, F32) - rounded)
     return _polynomial(fraction, _fit(np.exp2, -0.5, 0.5, degree)).times_plus(_power_of_two(rounded), 1)
+
+
+def _scaled_power(y: Value, degree: int) -> Value:
+    """2**y, by AVX-512's instructions for the fraction above the floor and for scaling by 2**floor."""
+    code, every_lane, rounding = y.code, ir.IntType(16)(-1), ir.IntType(32)(4)
+    round_down_quietly = ir.IntType(32)(9)
+    fraction = y.like(
+        code.call("llvm.x86.avx512.mask.reduce.ps.512", y.raw.type, y, round_down_quietly, y, every_lane, rounding)
+    )
+    power = _polynomial(fraction, _fit(np.exp2, 0, 1, degree))
+    return y.like(code.call("llvm.x86.avx512.mask.scalef.ps.512", y.raw.type, power, y, y, every_lane, rounding))
 
 
 def sigmoid(x: Value) -> Value:

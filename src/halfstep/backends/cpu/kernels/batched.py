@@ -72,11 +72,8 @@ class Multiplier:
         assert isinstance(code, KernelCode)
         for is_whole in (True, False):
             with code.when(columns >= width if is_whole else columns < width):
-                finish = epilogue.along(
-                    code, outer, column, Span(width) if is_whole else code.first_lanes(columns, width)
-                )
-                for i in code.range(count):
-                    finish(row + i, (sums + i * width).load(Span(width)))
+                span = Span(width) if is_whole else code.first_lanes(columns, width)
+                epilogue.along(code, outer, column, span).rows(row, 0, count, sums, width, self.tile.rows)
 
 
 def bind_right(name: str, place: Strided, arguments: dict[str, Argument]) -> Access:

@@ -23,6 +23,7 @@ from halfstep.layers.kinds import Convolution, Layer, MatMul
 from halfstep.layers.tensor import I32
 
 _TILES_TRIED = 4
+_MOST_ROW_POINTERS = 6  # More than this leave the loop short of integer registers.
 _LEVEL1_BLOCK_BYTES = 20 << 10
 
 
@@ -147,12 +148,21 @@ def _launch(placed: PlacedLayer, operands: _Operands, tactic: _Tactic, machine: 
     epilogue = Epilogue.bound(placed, operands.arrange, outer_axes, arguments)
     steps = (k if is_staged else run) // product.depth
     unroll = unroll_for(steps, product, tile, machine.isa)
+    short_run = steps * product.depth if unroll == steps else 0
+    left = bind("a", a, outer_axes, arguments)._replace(by_row=True)
+    arguments["a.rows"] = rows = offsets_along(a, outer_axes, -1, spare=tile.rows)
+    spacing = a.strides[-2] if tile.rows > _MOST_ROW_POINTERS and not is_staged else 0
+    if spacing:
+        uneven = np.cumsum(np.diff(rows, prepend=0) != spacing)
+        arguments["even_from"] = uneven[tile.rows - 1 :] == uneven[: 1 - tile.rows]
     kernel = Gemm(
         product,
         tile,
         unroll,
+        short_run,
+        spacing,
         columns % tile.columns,
-        bind("a", a, outer_axes, arguments),
+        left,
         operands.zero_point != 0,
         epilogue,
     )

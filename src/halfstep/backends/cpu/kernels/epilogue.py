@@ -10,12 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from halfstep.backends.cpu.code import SCALAR, Pointer, Span, Value
+from halfstep.backends.cpu.code import SCALAR, Pointer, Span, Value, joined
 from halfstep.backends.cpu.formulas import Rendering
-from halfstep.backends.cpu.launch import Argument, KernelCode, offsets_along
+from halfstep.backends.cpu.launch import Argument, KernelCode, offsets_along, round_up
 from halfstep.backends.layout import PlacedLayer
 from halfstep.backends.strided import Strided
 from halfstep.layers.formula import Formula
+
+_CHAINS = 4  # Registers of results that an epilogue works on at once.
 
 
 class Access(NamedTuple):
@@ -80,22 +82,64 @@ class Epilogue:
     def cycles(self) -> float:
         return formula_cycles(self.formula)
 
-    def along(self, code: KernelCode, outer: Value, lane: Value, span: Span) -> Callable[[Value, Value], None]:
-        """A function that finishes these lanes of a row, given the core's result. What rows share is loaded now."""
-        tensors = self.operands + self.outputs
-        starts = {each: each.start(code, outer) + (lane if each.by_lane else 0) for each in tensors}
-        tables = {each: each.table(code) for each in tensors if each.by_row}
+    def along(self, code: KernelCode, outer: Value, lane: Value, span: Span) -> "Finisher":
+        return Finisher(self, code, outer, lane, span)
 
-        def load(each: Access, start: Pointer) -> Value:
-            return start.load(span if each.by_lane else SCALAR)
 
-        shared = {each: load(each, starts[each]) for each in self.operands if not each.by_row}
+class Finisher:
+    """Applies an epilogue to one span of lanes, and stores the results."""
 
-        def finish(row: Value, core: Value) -> None:
-            rows = {each: each.row_of(starts[each], row, table) for each, table in tables.items()}
-            operands = [shared.get(each) or load(each, rows[each]) for each in self.operands]
-            results = Rendering(code, self.formula, operands.__getitem__, core).results()
-            for output, result in zip(self.outputs, results, strict=True):
-                rows[output].store(result, span)
+    def __init__(self, epilogue: Epilogue, code: KernelCode, outer: Value, lane: Value, span: Span) -> None:
+        self._epilogue, self._code, self._span = epilogue, code, span
+        tensors = epilogue.operands + epilogue.outputs
+        self._starts = {each: each.start(code, outer) + (lane if each.by_lane else 0) for each in tensors}
+        self._tables = {each: each.table(code) for each in tensors if each.by_row}
 
-        return finish
+    def row(self, row: Value, core: Value) -> None:
+        self._finish(self._shared(), [row], [core])
+
+    def rows(self, first: Value, start: Value | int, end: Value, cores: Pointer, pitch: int, tile_rows: int) -> None:
+        """Rows first + i for i from start to end, whose cores lie `pitch` apart.
+
+        Narrow rows go several at a time, which fills the lanes and overlaps their long chains of arithmetic.
+        """
+        code, shared, group = self._code, self._shared(), self.group(tile_rows)
+        for i in code.range(start, end, group):
+            indices = [i, *((i + each).at_most(end - 1) for each in range(1, group))]
+            loaded = [(cores + index * pitch).load(Span(self._span.width)) for index in indices]
+            self._finish(shared, [first + index for index in indices], loaded)
+
+    def group(self, tile_rows: int) -> int:
+        width, formula = self._span.width, self._epilogue.formula
+        gains = formula.uses("quantize") or formula_cycles(formula) > 6
+        if not gains or self._span.mask or width & (width - 1):
+            return 1
+        most = max(1, min(_CHAINS, _CHAINS * self._code.isa.lanes // width))
+        return min(range(most, most // 2, -1), key=lambda group: round_up(tile_rows, group))
+
+    def _load(self, each: Access, start: Pointer) -> Value:
+        return start.load(self._span if each.by_lane else SCALAR)
+
+    def _shared(self) -> dict[Access, Value]:
+        return {each: self._load(each, self._starts[each]) for each in self._epilogue.operands if not each.by_row}
+
+    def _finish(self, shared: dict[Access, Value], rows: list[Value], cores: list[Value]) -> None:
+        width = self._span.width
+
+        def pointers(each: Access) -> list[Pointer]:
+            return [each.row_of(self._starts[each], row, self._tables[each]) for row in rows]
+
+        def together(values: list[Value]) -> Value:
+            return values[0] if len(values) == 1 else joined([value.spread(width) for value in values])
+
+        def operand(index: int) -> Value:
+            each = self._epilogue.operands[index]
+            if each in shared:
+                return together([shared[each]] * (len(rows) if each.by_lane else 1))
+            return together([self._load(each, pointer) for pointer in pointers(each)])
+
+        results = Rendering(self._code, self._epilogue.formula, operand, together(cores)).results()
+        for output, result in zip(self._epilogue.outputs, results, strict=True):
+            for index, pointer in enumerate(pointers(output)):
+                part = result.lanes(range(index * width, (index + 1) * width)) if result.width > width else result
+                pointer.store(part, self._span)

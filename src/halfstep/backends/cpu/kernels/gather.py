@@ -32,7 +32,7 @@ class Take:
                 code.pointer("status").store(code.value(1, I64))
             source = self.data.at(code, outer, row) + is_inside.choose(index, 0) * code.number("stride")
             for lane, span in code.spans(self.lanes or code.number("length"), code.isa.lanes):
-                self.epilogue.along(code, outer, lane, span)(row, (source + lane).load(span))
+                self.epilogue.along(code, outer, lane, span).row(row, (source + lane).load(span))
 
 
 def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:

@@ -13,7 +13,7 @@ from halfstep.backends.cpu.kernels.epilogue import Access, Epilogue
 from halfstep.backends.cpu.kernels.products import Ahead, Left, Product, Right, Sums, Tile, TileProduct
 from halfstep.backends.cpu.kernels.staging import clear_padding, padded_length, stage_run
 from halfstep.backends.cpu.launch import KernelCode, round_up
-from halfstep.layers.tensor import I32, I64
+from halfstep.layers.tensor import BOOL, I32, I64
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,10 @@ class Gemm:
     product: Product
     tile: Tile
     unroll: int
+    short_run: int
+    """The length of a run that is unrolled whole, or else 0."""
+    spacing: int
+    """If not 0, the usual distance between rows. A narrow tile is quicker with one pointer than one for each row."""
     last_columns: int
     """How many the last panel has, if it is not full."""
     a: Access
@@ -51,35 +55,49 @@ class Gemm:
                 start=code.pointer("starts", I32) + outer * code.number("panels") * tile.columns + column
             )
 
+        finisher = self.epilogue.along(code, outer, column, span)
         # The tile that waits for its epilogue: its first row, its number of rows, and how many are finished.
         waiting, count, finished = (Variable(code.value(0, I64)) for _ in range(3))
 
-        def finish_rows(finish: Callable[[Value, Value], None], most: Value | int) -> None:
+        def finish_rows(most: Value | int) -> None:
             end = (finished.get() + most).at_most(count.get())
-            for i in code.range(finished.get(), end):
-                finish(waiting.get() + i, (sums.target + i * tile.columns).load(span))
+            finisher.rows(waiting.get(), finished.get(), end, sums.target, tile.columns, tile.rows)
             finished.set(end)
 
         if overlaps := isinstance(product, TileProduct):
             # The vector units finish one tile while the tile unit multiplies the next.
-            finish, per_step = (
-                self.epilogue.along(code, outer, column, span),
-                (k + (tile.rows * product.k_multiple - 1)) // k,
-            )
-            sums = sums._replace(meanwhile=lambda: finish_rows(finish, per_step))
+            group = finisher.group(tile.rows)
+            per_step = (k + (tile.rows // group * product.k_multiple - 1)) // k * group
+            sums = sums._replace(meanwhile=lambda: finish_rows(per_step))
+        left = self._left(code, outer, first_row, end_row)
         for index in code.range(tiles):
             row = first_row + index * tile.rows
-            a, b = self._left(code, outer, row, first_row, end_row), Right(packed, tile.columns, ahead(index))
-            for height in code.cases(end_row - row, product.heights(tile)):
-                part = Tile(height, round_up(span.width, code.isa.lanes))
-                product.multiply(part, a, b, sums, self.unroll if height == tile.rows else 1)
+            self._multiply(code, left(row), Right(packed, tile.columns, ahead(index)), sums, row, end_row, span)
             waiting.set(row)
             count.set((end_row - row).at_most(tile.rows))
             finished.set(code.value(0, I64))
             if not overlaps:
-                finish_rows(self.epilogue.along(code, outer, column, span), tile.rows)
+                finish_rows(tile.rows)
         if overlaps:
-            finish_rows(finish, tile.rows)
+            finish_rows(tile.rows)
+
+    def _multiply(
+        self, code: KernelCode, a: Left, b: Right, sums: Sums, row: Value, end_row: Value, span: Span
+    ) -> None:
+        product, tile = self.product, Tile(self.tile.rows, round_up(span.width, code.isa.lanes))
+
+        def by_table(unroll: int) -> None:
+            for height in code.cases(end_row - row, product.heights(tile)):
+                product.multiply(tile._replace(rows=height), a, b, sums, unroll if height == tile.rows else 1)
+
+        if not self.spacing:
+            return by_table(self.unroll)
+        is_even = code.pointer("even_from", BOOL)[row]
+        with code.when(is_even):
+            first = a.row(0)
+            product.multiply(tile, a._replace(row=lambda i: first + i * self.spacing), b, sums, self.unroll)
+        with code.when(~is_even):
+            by_table(1)
 
     def _stage(self, code: KernelCode, outer: Value, first_row: Value, end_row: Value) -> None:
         run, taps, start = code.number("run"), code.number("taps"), self.a.start(code, outer)
@@ -92,17 +110,16 @@ class Gemm:
     def _staged(self, code: KernelCode, row: Value) -> Pointer:
         return code.scratch.of(self.product.left) + row * code.number("pitch")
 
-    def _left(self, code: KernelCode, outer: Value, row: Value, first_row: Value, end_row: Value) -> Left:
-        """Rows past the end repeat the last one, and their sums are dropped."""
+    def _left(self, code: KernelCode, outer: Value, first_row: Value, end_row: Value) -> Callable[[Value], Left]:
+        """The tile that starts at a row. Past the last row it reads others again, and their sums are dropped."""
         run, taps = code.number("run"), code.number("taps")
         if self.product.needs_staging(self.a.dtype):
-            last = end_row - first_row - 1
-            length = padded_length(run * taps, self.product)
-            return Left(lambda i: self._staged(code, (row - first_row + i).at_most(last)), length, code.number("pitch"))
-        start = self.a.start(code, outer)
-        return Left(
-            lambda i: self.a.row_of(start, (row + i).at_most(end_row - 1)), run, None, taps, code.pointer("tap_offsets")
-        )
+            last, length = end_row - first_row - 1, padded_length(run * taps, self.product)
+            pitch, fixed = code.number("pitch"), code.value(self.short_run, I64) if self.short_run else length
+            return lambda row: Left(lambda i: self._staged(code, (row - first_row + i).at_most(last)), fixed, pitch)
+        start, table, offsets = self.a.start(code, outer), self.a.table(code), code.pointer("tap_offsets")
+        run = code.value(self.short_run, I64) if self.short_run else run
+        return lambda row: Left(lambda i: start + (table + row)[i], run, None, taps, offsets)
 
 
 def my_block(code: KernelCode, tile_rows: int) -> tuple[Value, tuple[Value, Value], tuple[Value, Value]]:

@@ -12,7 +12,7 @@ from halfstep.layers.kinds import Layer
 class Planner(NamedTuple):
     needs: Callable[[Layer], Needs]
     tactics: Callable[[Layer, Isa], list[str]]
-    """The first is the choice by rule. They must not depend on a free dimension, or a new shape would repack weights."""
+    """The first is the choice by rule. None may depend on a free dimension, or a new shape would repack weights."""
     launch: Callable[[PlacedLayer, str, Machine], Launch]
 
 

@@ -18,6 +18,9 @@ from halfstep.backends.cpu.launch import round_up
 from halfstep.layers.tensor import BF16, BYTES, F32, I8, I16, I32, I64, U8
 
 _CACHE_LINE = 64
+# Rows and vectors, by the number of vector registers.
+_TILE_SHAPES = {32: ((6, 4), (8, 3), (10, 2), (7, 2), (14, 2), (5, 4), (14, 1), (10, 1)), 16: ((6, 2), (4, 3), (10, 1))}
+_MOST_UNROLLED = 128  # Multiplies. A run with no more needs no loop.
 
 
 class Tile(NamedTuple):
@@ -86,7 +89,7 @@ class Product:
 
     def tiles(self, isa: Isa) -> list[Tile]:
         """The best first. A tile's sums, one row of B and a broadcast of A must all fit the registers."""
-        shapes = ((6, 4), (8, 3), (10, 2), (7, 2), (5, 4), (10, 1)) if isa.registers == 32 else ((6, 2), (4, 3), (8, 1))
+        shapes = _TILE_SHAPES[isa.registers]
         spare = isa.registers - (2 if self.left == I16 else 1)
         return [Tile(rows - ((rows + 1) * vectors > spare), vectors * isa.lanes) for rows, vectors in shapes]
 
@@ -110,9 +113,12 @@ class Product:
         rows = [a.row(i) for i in range(tile.rows)]
         read, fetched = Variable(code.value(0, I64)), Variable(code.value(0, I64))
 
+        is_whole = getattr(a.run.raw, "constant", None) == unroll * self.depth
+
         for tap in code.range(a.taps):
             offset = a.tap_offsets[tap] if a.tap_offsets else code.value(0, I64)
-            for k in code.range(offset, offset + a.run, unroll * self.depth):
+            for turn in code.range(0, a.run, unroll * self.depth) if not is_whole else [code.value(0, I64)]:
+                k = offset + turn
                 if b.ahead:
                     (b.ahead.start + fetched.get()).prefetch(level=2)
                     fetched.set(fetched.get() + b.ahead.per_value * (unroll * self.depth))
@@ -166,7 +172,7 @@ class TileProduct(Product):
 
     instruction: str = ""
     streams_rows: bool = True
-    """Whether A passes through the first-level cache without staying, so that B can stay. Otherwise it is B that does."""
+    """Whether A passes through the first-level cache without staying, so that B can stay. Otherwise B does."""
 
     @property
     def k_multiple(self) -> int:
@@ -249,5 +255,7 @@ def staged_pitch(k: int, product: Product) -> int:
 def unroll_for(steps: int, product: Product, tile: Tile, isa: Isa) -> int:
     """Enough steps in each turn of the loop to hide its overhead. Unrolled integer adds get regrouped, and spill."""
     vectors = tile.rows * tile.columns // isa.lanes
+    if product is not _PAIRS and steps * vectors <= _MOST_UNROLLED and not isinstance(product, TileProduct):
+        return steps
     most = 1 if vectors >= 20 or product is _PAIRS else 2 if vectors > 12 else 4
     return next(each for each in range(most, 0, -1) if steps % each == 0)

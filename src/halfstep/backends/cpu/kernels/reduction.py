@@ -1,4 +1,4 @@
-"""Reductions over any axes. Vectors run along a kept axis where one is contiguous, and otherwise along a reduced one."""
+"""Reductions over any axes. Vectors run along the longest contiguous axis, whether it is kept or reduced."""
 
 import math
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ _PARTIALS = 4  # Independent totals hide the latency of an add.
 
 @dataclass(frozen=True)
 class Reduce:
-    """The terms are [outer: kept axes, row: reduced axes, lane]. `lanes` counts kept ones, and is 0 if they are reduced."""
+    """The terms are [outer: kept axes, row: reduced axes, lane]. `lanes` is 0 if the lanes are reduced too."""
 
     op: str
     terms: Formula
@@ -38,9 +38,9 @@ class Reduce:
                     code.value(self.lanes, I64) - lane, [self.lanes % width or width, min(self.lanes, width)]
                 ):
                     total = self._down_rows(code, starts, lane, Span(count))
-                    self.epilogue.along(code, outer, lane, Span(count))(zero, total)
+                    self.epilogue.along(code, outer, lane, Span(count)).row(zero, total)
             else:
-                self.epilogue.along(code, outer, zero, Span())(zero, self._along_lanes(code, starts, width))
+                self.epilogue.along(code, outer, zero, Span()).row(zero, self._along_lanes(code, starts, width))
 
     def _term(self, code: KernelCode, starts: list[Pointer], row: Value, lane: Value, span: Span) -> Value:
         loaded = [

@@ -36,7 +36,7 @@ class Interpolate:
             for row in code.range(code.number("length")):
                 pixels = _taps(code, "pixel", row, self.pixel_taps)
                 for lane, span in code.spans(self.lanes, width):
-                    self.epilogue.along(code, outer, lane, span)(row, self._sample(lines, pixels, lane, span))
+                    self.epilogue.along(code, outer, lane, span).row(row, self._sample(lines, pixels, lane, span))
 
     def _sample(
         self, lines: list[tuple[Pointer, Value]], pixels: list[tuple[Value, Value]], lane: Value, span: Span

@@ -79,7 +79,9 @@ class Grid:
             )
             pixels = image.corners(x, y, self.core.nearest)
             for lane, span in code.spans(self.channels, 2 * code.isa.lanes):
-                self.epilogue.along(code, outer, lane, span)(row, _add_pixels(code.value(0, F32), pixels, lane, span))
+                self.epilogue.along(code, outer, lane, span).row(
+                    row, _add_pixels(code.value(0, F32), pixels, lane, span)
+                )
 
     def _position(self, unit: Value, count: Value) -> Value:
         size = convert(count, F32)
@@ -129,7 +131,7 @@ class Deformable:
                         )
                         sample = _add_pixels(code.value(0, F32), image.corners(x, y, False), lane, span)
                         total.set(sample.times_plus(convert(weights[point], F32), total.get()))
-                self.epilogue.along(code, outer, lane, span)(row, total.get())
+                self.epilogue.along(code, outer, lane, span).row(row, total.get())
 
 
 def _launch_deformable(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:

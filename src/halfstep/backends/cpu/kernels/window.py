@@ -18,7 +18,7 @@ from halfstep.backends.cpu.launch import Argument, KernelCode, Launch, Machine, 
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Halo, Strided
 from halfstep.layers.kinds import Depthwise, Layer, Pool, Window
-from halfstep.layers.tensor import BYTES, F32, I32
+from halfstep.layers.tensor import BYTES, F32, I32, I64
 
 _MOST_UNROLLED_TAPS = 13
 
@@ -71,9 +71,8 @@ class Sliding:
                     source = line + first * (self.stride * self.pixel_stride) + channel
                     for pixel, total in enumerate(self._tile(code, source, channel, span)):
                         (results + pixel * width).store(total)
-                    finish = self.epilogue.along(code, outer, channel, span)
-                    for pixel_index in code.range(self.pixels):
-                        finish(first + pixel_index, (results + pixel_index * width).load(span))
+                    finisher = self.epilogue.along(code, outer, channel, span)
+                    finisher.rows(first, 0, code.value(self.pixels, I64), results, width, self.pixels)
 
     def _tile(self, code: KernelCode, source: Pointer, channel: Value, span: Span) -> list[Value]:
         lowest = np.iinfo(self.dtype).min if self.dtype in BYTES else -math.inf

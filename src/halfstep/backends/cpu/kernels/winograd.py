@@ -125,11 +125,11 @@ class Winograd:
         ):
             (results + index * lanes).store(value)
         for width in code.cases(code.number("columns") - column, [self.last_columns or lanes, lanes]):
-            finish = self.epilogue.along(code, code.value(0, I64), column, Span(width))
+            finisher = self.epilogue.along(code, code.value(0, I64), column, Span(width))
             for spot in code.range(self.m**2):
                 pixel = code.pointer("writes")[patch * self.m**2 + spot]
                 with code.when(pixel >= 0):
-                    finish(pixel, (results + spot * lanes).load(Span(width)))
+                    finisher.row(pixel, (results + spot * lanes).load(Span(width)))
 
 
 def _offered(layer: Layer, isa: Isa) -> dict[str, tuple[int, Tile]]:
