@@ -135,7 +135,7 @@ def _launch(placed: PlacedLayer, operands: _Operands, tactic: _Tactic, machine: 
     matrices = offsets_along(operands.weight_outers, 0, outer_axes)
     arguments: dict[str, Argument] = {
         "weights": packed,
-        "weights.outers": matrices * packed[0].size,
+        "first_columns": matrices * round_up(columns, tile.columns),
         "k": k,
         "run": run,
         "taps": taps,
@@ -143,8 +143,9 @@ def _launch(placed: PlacedLayer, operands: _Operands, tactic: _Tactic, machine: 
         "pitch": staged_pitch(k, product),
     }
     if operands.zero_point:
-        totals = machine.weights.packed(source, ("totals", layout), lambda: packed.sum(axis=(2, 4), dtype=I32))
-        arguments["starts"] = totals[matrices] * np.int32(-operands.zero_point)
+        arguments["starts"] = machine.weights.packed(
+            source, (layout, operands.zero_point), lambda: _column_sums(packed) * np.int32(-operands.zero_point)
+        )
     epilogue = Epilogue.bound(placed, operands.arrange, outer_axes, arguments)
     steps = (k if is_staged else run) // product.depth
     unroll = unroll_for(steps, product, tile, machine.isa)
@@ -191,6 +192,10 @@ def pack(weights: np.ndarray, run: int, product: Product, width: int) -> np.ndar
     # Moving each group as one word is several times quicker than moving its bytes.
     groups = np.ascontiguousarray(panels).view(f"u{product.depth * product.right.itemsize}")
     return np.ascontiguousarray(groups.transpose(0, 1, 3, 2, 4)).view(product.right)
+
+
+def _column_sums(packed: np.ndarray) -> np.ndarray:
+    return packed.sum(axis=2, dtype=I32).sum(axis=-1, dtype=I32)
 
 
 def _convolution_needs(layer: Layer) -> Needs:

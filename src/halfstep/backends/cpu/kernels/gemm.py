@@ -46,14 +46,13 @@ class Gemm:
     def _panel(self, code: KernelCode, outer: Value, rows: tuple[Value, Value], panel: Value, span: Span) -> None:
         product, tile, (first_row, end_row) = self.product, self.tile, rows
         k, column = code.number("k"), panel * tile.columns
-        packed = code.pointer("weights", product.right) + code.pointer("weights.outers")[outer] + column * k
+        packed_column = code.pointer("first_columns")[outer] + column
+        packed = code.pointer("weights", product.right) + packed_column * k
         tiles = (end_row - first_row + (tile.rows - 1)) // tile.rows
         ahead = Ahead.shared(packed + k * tile.columns, k, tile.columns, tiles)
         sums = Sums(code.stack(product.sums, tile.rows * tile.columns), tile.columns)
         if self.has_zero_point:
-            sums = sums._replace(
-                start=code.pointer("starts", I32) + outer * code.number("panels") * tile.columns + column
-            )
+            sums = sums._replace(start=code.pointer("starts", I32) + packed_column)
 
         finisher = self.epilogue.along(code, outer, column, span)
         # The tile that waits for its epilogue: its first row, its number of rows, and how many are finished.
