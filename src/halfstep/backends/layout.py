@@ -7,7 +7,7 @@ written straight into its place there. What is still not met gets a copy, which 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import NamedTuple
 
 from halfstep.backends.strided import Halo, Order, Strided, allocate, of_constant
@@ -87,6 +87,7 @@ def _c_order(tensor: Tensor) -> Order:
     return tuple(range(len(tensor.shape)))
 
 
+@lru_cache(maxsize=256)
 def _with_last(order: Order, axis: int | None) -> Order:
     if axis is None or -axis > len(order):
         return order
@@ -228,6 +229,8 @@ class _Placer:
         """The tensor in a place that meets the need. A constant is laid out in the order `like`, if there is one."""
         if tensor.opaque or tensor.dtype.hasobject or not tensor.size:
             return None
+        if tensor.value is not None and len(tensor.shape) < 2 and not need.dense:
+            return of_constant(tensor.value, _c_order(tensor))
         missing = len(like) - len(tensor.shape)
         order = tuple(axis - missing for axis in like if axis >= missing) if like else _c_order(tensor)
         place = self._resolve(tensor, _with_last(order, need.axis))

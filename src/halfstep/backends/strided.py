@@ -64,13 +64,13 @@ class Strided(NamedTuple):
         return tuple(sorted(range(len(self.shape)), key=lambda axis: -abs(self.strides[axis]) or -math.inf))
 
     def with_axes(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> "Strided":
-        moving = tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
+        moving = tuple([stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)])
         return Strided(self.buffer, self.offset + offset, tuple(shape), moving)
 
     def broadcast(self, shape: Shape) -> "Strided":
-        return (
-            self if shape == self.shape else self.with_axes(shape, (0,) * (len(shape) - len(self.shape)) + self.strides)
-        )
+        if shape == self.shape:
+            return self
+        return Strided(self.buffer, self.offset, shape, (0,) * (len(shape) - len(self.shape)) + self.strides)
 
     def transposed(self, axes: Sequence[int]) -> "Strided":
         return self.with_axes([self.shape[axis] for axis in axes], [self.strides[axis] for axis in axes])
@@ -125,6 +125,8 @@ def allocate(shape: Shape, dtype: np.dtype, order: Order, halo: Halo | None = No
 
 def of_constant(array: np.ndarray, order: Order) -> Strided:
     """The array laid out in `order`. Broadcast axes stay broadcast, and one that is already so is not copied."""
+    if array.ndim < 2 and array.flags.c_contiguous and array.flags.aligned:
+        return Strided(Buffer(array.dtype, array.size, array), 0, array.shape, (int(array.size > 1),) * array.ndim)
     compact = array[(..., *(slice(None) if stride else slice(1) for stride in array.strides))]
     data = np.require(compact.transpose(order), requirements=["C", "A"])
     strided = Strided(Buffer(array.dtype, data.size, data), 0, compact.shape, dense_strides(compact.shape, order))

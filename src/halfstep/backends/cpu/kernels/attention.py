@@ -14,7 +14,7 @@ from halfstep.backends.cpu.kernels.epilogue import Access, Epilogue, bind
 from halfstep.backends.cpu.kernels.gemm import my_block
 from halfstep.backends.cpu.kernels.planner import Planner, only_tactic
 from halfstep.backends.cpu.kernels.products import staged_pitch
-from halfstep.backends.cpu.kernels.rows import RowPasses
+from halfstep.backends.cpu.kernels.rows import RowPasses, row_passes
 from halfstep.backends.cpu.kernels.staging import clear_padding, padded_length
 from halfstep.backends.cpu.launch import Argument, KernelCode, Launch, Machine, round_up
 from halfstep.backends.layout import Need, Needs, PlacedLayer
@@ -37,7 +37,7 @@ class FusedAttention:
 
     @property
     def passes(self) -> RowPasses:
-        return RowPasses(self.weights, [each.by_lane for each in self.masks])
+        return row_passes(self.weights, tuple(each.by_lane for each in self.masks))
 
     def emit(self, code: KernelCode) -> None:
         multiplier, number = self.multiplier, code.number

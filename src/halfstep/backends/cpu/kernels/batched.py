@@ -78,7 +78,7 @@ class Multiplier:
 
 def bind_right(name: str, place: Strided, arguments: dict[str, Argument]) -> Access:
     arguments |= {name: place, f"{name}.outers": offsets_along(place, 0, -2), f"{name}.stride": place.strides[-2]}
-    return Access(name, place.dtype, False, True)
+    return Access(name, place.dtype, True, False, True)
 
 
 def with_batch(place: Strided | None, shape: tuple[int, ...]) -> Strided:

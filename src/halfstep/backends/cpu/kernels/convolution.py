@@ -18,7 +18,7 @@ from halfstep.backends.cpu.kernels.products import Product, Tile, TileProduct, p
 from halfstep.backends.cpu.kernels.window import halo_of, tap_offsets, window_origins
 from halfstep.backends.cpu.launch import Argument, Launch, Machine, offsets_along, round_up
 from halfstep.backends.layout import Need, Needs, PlacedLayer
-from halfstep.backends.strided import Strided, of_constant
+from halfstep.backends.strided import Strided
 from halfstep.layers.kinds import Convolution, Layer, MatMul
 from halfstep.layers.tensor import I32
 
@@ -69,7 +69,8 @@ class _Operands(NamedTuple):
     tap_offsets: np.ndarray
     run: int
     weights: Callable[[], np.ndarray]
-    weight_outers: Strided
+    matrices: np.ndarray
+    """Which matrix of weights each outer index uses."""
     arrange: Callable[[Strided], Strided]
     zero_point: int
 
@@ -95,7 +96,7 @@ def _launch_convolution(placed: PlacedLayer, tactic: str, machine: Machine) -> L
         taps,
         run,
         lambda: np.moveaxis(w, 1, -1).reshape(core.groups, -1, len(taps), run),
-        of_constant(np.empty(core.groups), (0,)),
+        np.arange(core.groups),
         by_group,
         core.zero_point,
     )
@@ -106,13 +107,13 @@ def _launch_linear(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch
     layer, x, w = placed.layer, placed.inputs[0], placed.layer.inputs[1].array
     assert isinstance(layer.core, MatMul) and x is not None
     k, columns = w.shape[-2:]
-    matrices = of_constant(np.empty(w.shape[:-2]), tuple(range(w.ndim - 2)))
+    matrices = np.arange(w.size // (k * columns)).reshape(w.shape[:-2])
     operands = _Operands(
         x.broadcast((*layer.shape[:-1], k)),
         np.zeros(1, np.int64),
         k,
         lambda: np.swapaxes(w, -1, -2).reshape(-1, columns, 1, k),
-        matrices.broadcast(layer.shape[:-2]) if w.size > k * columns else of_constant(np.empty(()), ()),
+        np.broadcast_to(matrices, layer.shape[:-2]) if matrices.size > 1 else matrices.reshape(()),
         lambda place: place,
         layer.core.zero_point,
     )
@@ -121,7 +122,7 @@ def _launch_linear(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch
 
 def _launch(placed: PlacedLayer, operands: _Operands, tactic: _Tactic, machine: Machine) -> Launch:
     (product, tile, level), a = tactic, operands.a
-    outer_axes, taps = len(operands.weight_outers.shape), len(operands.tap_offsets)
+    outer_axes, taps = operands.matrices.ndim, len(operands.tap_offsets)
     if isinstance(product, TileProduct):
         product = replace(product, streams_rows=level == 2)
     is_staged = product.needs_staging(a.dtype)
@@ -132,7 +133,7 @@ def _launch(placed: PlacedLayer, operands: _Operands, tactic: _Tactic, machine: 
 
     source, layout = placed.layer.inputs[1].array, (product.name, tile.columns, taps, run, placed.layer.core.kind)
     packed = machine.weights.packed(source, layout, lambda: pack(operands.weights(), run, product, tile.columns))
-    matrices = offsets_along(operands.weight_outers, 0, outer_axes)
+    matrices = operands.matrices.ravel()
     arguments: dict[str, Argument] = {
         "weights": packed,
         "first_columns": matrices * round_up(columns, tile.columns),

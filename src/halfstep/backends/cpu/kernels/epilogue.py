@@ -6,6 +6,7 @@ tables make any strides, halo or broadcast look alike, so they need no kernel of
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -25,11 +26,14 @@ class Access(NamedTuple):
 
     name: str
     dtype: np.dtype
+    by_outer: bool
     by_row: bool
     by_lane: bool
 
     def start(self, code: KernelCode, outer: Value) -> Pointer:
-        return code.pointer(self.name, self.dtype) + code.pointer(f"{self.name}.outers")[outer]
+        return code.pointer(self.name, self.dtype) + (
+            code.pointer(f"{self.name}.outers")[outer] if self.by_outer else 0
+        )
 
     def row_of(self, start: Pointer, row: Value, table: Pointer | None = None) -> Pointer:
         assert isinstance(start.code, KernelCode)
@@ -48,13 +52,18 @@ class Access(NamedTuple):
 def bind(name: str, place: Strided, outer_axes: int, arguments: dict[str, Argument]) -> Access:
     """Add the arguments for a tensor whose axes run: outer ones, those of the rows, and the lanes."""
     # What is not constant counts as varying even in one row, so that a longer input finds its kernel compiled.
-    by_row = place.buffer.data is None or any(place.strides[outer_axes:-1])
-    arguments[name], arguments[f"{name}.outers"] = place, offsets_along(place, 0, outer_axes)
+    is_variable = place.buffer.data is None
+    by_outer = outer_axes > 0 and (is_variable or any(place.strides[:outer_axes]))
+    by_row = is_variable or any(place.strides[outer_axes:-1])
+    arguments[name] = place
+    if by_outer:
+        arguments[f"{name}.outers"] = offsets_along(place, 0, outer_axes)
     if by_row:
         arguments[f"{name}.rows"] = offsets_along(place, outer_axes, -1)
-    return Access(name, place.dtype, by_row, place.strides[-1] != 0)
+    return Access(name, place.dtype, by_outer, by_row, place.strides[-1] != 0)
 
 
+@lru_cache(maxsize=256)
 def formula_cycles(formula: Formula) -> float:
     """Roughly, for each vector."""
     return 2 + sum(8 if step.op in ("exp", "erf", "tanh", "sigmoid", "log") else 0.5 for step in formula.steps)
@@ -72,8 +81,12 @@ class Epilogue:
     ) -> "Epilogue":
         """`arrange` takes a tensor of the layer's shape to the kernel's order of axes."""
 
+        def arranged(place: Strided) -> Strided:
+            is_number = place.buffer.data is not None and not any(place.strides)
+            return place.with_axes([1], [0]) if is_number else arrange(place.broadcast(placed.layer.shape))
+
         def bind_all(prefix: str, places: Sequence[Strided | None]) -> tuple[Access, ...]:
-            whole = (arrange(place.broadcast(placed.layer.shape)) for place in places if place)
+            whole = (arranged(place) for place in places if place)
             return tuple(bind(f"{prefix}{index}", place, outer_axes, arguments) for index, place in enumerate(whole))
 
         return Epilogue(placed.layer.epilogue, bind_all("operand", placed.operands), bind_all("output", placed.outputs))

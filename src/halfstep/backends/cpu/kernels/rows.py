@@ -7,6 +7,7 @@ and stores the results of level n. What a later pass needs again is kept in scra
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 
 from halfstep.backends.cpu.code import Code, Pointer, Span, Value, Variable
 from halfstep.backends.cpu.formulas import COMBINERS, IDENTITIES, Rendering
@@ -24,7 +25,7 @@ _WIDEST = 64
 class RowPasses:
     """Each operand, output and the core is a pointer to its row, and whether it moves along the row."""
 
-    def __init__(self, formula: Formula, operands_vary: list[bool]) -> None:
+    def __init__(self, formula: Formula, operands_vary: tuple[bool, ...]) -> None:
         self._formula = formula
         self._levels: list[int] = []
         self._varies: list[bool] = []
@@ -108,6 +109,9 @@ class RowPasses:
             uniform.values |= {position: total.result() for position, total in totals.items()}
 
 
+row_passes = lru_cache(maxsize=256)(RowPasses)
+
+
 class _Total:
     def __init__(self, code: Code, op: str, width: int) -> None:
         self._combine: Callable[[Value, Value], Value] = COMBINERS[op]
@@ -129,7 +133,7 @@ class Rows:
 
     @property
     def passes(self) -> RowPasses:
-        return RowPasses(self.epilogue.formula, [each.by_lane for each in self.epilogue.operands])
+        return row_passes(self.epilogue.formula, tuple(each.by_lane for each in self.epilogue.operands))
 
     def emit(self, code: KernelCode) -> None:
         for row in code.my_range("rows"):
