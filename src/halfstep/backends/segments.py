@@ -1,6 +1,7 @@
 """Runs segments in ONNX Runtime. An engine has one session for each, whatever the input shapes."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from halfstep.layers.kinds import Layer, Segment
 from halfstep.model.feeds import format_shape
 from halfstep.model.graph import Graph
 from halfstep.model.onnxruntime import Session, subgraph
+from halfstep.model.operators import PartialShape
+from halfstep.model.shapes import declared_shapes
 
 SegmentCall = Callable[[Sequence[Any]], list[Any]]
 
@@ -38,11 +41,17 @@ class Segments:
             self._session(segment, layer.inputs)  # An operator that nothing can run is then an error at build time.
         return call
 
+    @cached_property
+    def _shapes(self) -> dict[str, PartialShape | None]:
+        return declared_shapes(self._graph)
+
     def _session(self, segment: Segment, inputs: Sequence[Any]) -> Session:
         key = segment.nodes, segment.input_names, segment.output_names
         if key not in self._sessions:
             dtypes = (getattr(each, "dtype", np.dtype(object)) for each in inputs)
             named = dict(zip(segment.input_names, dtypes, strict=True))
-            part = subgraph(self._graph, segment.nodes, named, segment.output_names, {})
-            self._sessions[key] = Session(part, threads=self._threads)
+            part = subgraph(self._graph, segment.nodes, named, segment.output_names, {}, self._shapes)
+            # Its optimiser merges and moves quantisation steps, and cannot load some of the graphs that result.
+            optimize = not any(node.op in ("QuantizeLinear", "DequantizeLinear") for node in segment.nodes)
+            self._sessions[key] = Session(part, threads=self._threads, optimize=optimize)
         return self._sessions[key]

@@ -1,19 +1,20 @@
 """What the translation of an ONNX node works with."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from halfstep.layers.expression import Expr, cast, load, parameter, substitute, walk
+from halfstep.layers.derived import Derived
+from halfstep.layers.expression import ROW_OPS, Expr, cast, load, parameter, substitute, walk
 from halfstep.layers.fusion import Fuser
-from halfstep.layers.kinds import Concat, Core
-from halfstep.layers.tensor import F32, FLOATS, Tensor, constant, identity_of
+from halfstep.layers.kinds import Concat, Core, Segment
+from halfstep.layers.tensor import F32, FLOATS, Tensor, constant
 from halfstep.layers.value import Value, plain
 from halfstep.model.graph import Graph, Node, Shape
 from halfstep.model.shapes import Inferred
 
-T = TypeVar("T")
+_MOST_VIEWS = 32
 
 
 class UnsupportedError(Exception):
@@ -26,7 +27,7 @@ def require(condition: object, otherwise: str) -> None:
 
 
 class Builder:
-    def __init__(self, graph: Graph, inferred: Inferred, byte_dtype: np.dtype, derived: dict[Hashable, Any]) -> None:
+    def __init__(self, graph: Graph, inferred: Inferred, byte_dtype: np.dtype, derived: Derived) -> None:
         self.graph = graph
         self.inferred = inferred
         self.byte_dtype = byte_dtype
@@ -35,8 +36,8 @@ class Builder:
         self.values: dict[str, Value] = {}
         self.node: Node
         """The node being translated."""
-        self._derived = derived
-        self._stored: dict[tuple[Value, np.dtype], Tensor] = {}
+        self.derived = derived
+        self._made: dict[Hashable, Tensor] = {}
         self._origins: dict[Tensor, Value] = {}
 
     def value(self, name: str) -> Value:
@@ -46,6 +47,13 @@ class Builder:
 
     def has_input(self, position: int) -> bool:
         return position < len(self.node.inputs) and bool(self.node.inputs[position])
+
+    def uses_later_outputs(self) -> bool:
+        """Whether anything reads an output of the node beside its first."""
+        later = self.node.outputs[1:]
+        return any(
+            name in self.graph.consumers or any(name == each.name for each in self.graph.outputs) for name in later
+        )
 
     def input(self, position: int) -> Value:
         return self.value(self.node.inputs[position])
@@ -69,12 +77,10 @@ class Builder:
     def dtype(self) -> np.dtype:
         return self.inferred.types[self.node.outputs[0]].dtype
 
-    def derive(self, how: Hashable, weights: np.ndarray, make: Callable[[], T]) -> T:
-        """Something computed from weights, once for all input shapes."""
-        key = how, identity_of(weights)
-        if key not in self._derived:
-            self._derived[key] = weights, make()
-        return self._derived[key][1]
+    def once(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
 
     def layer(self, core: Core, inputs: Sequence[Tensor], shape: Shape, dtype: np.dtype = F32) -> Tensor:
         return self.fuser.add_layer(core, inputs, shape, dtype, self.node.outputs[0])
@@ -92,24 +98,38 @@ class Builder:
         return (draft.core.axis, draft.inputs) if draft and isinstance(draft.core, Concat) else None
 
     def compute(self, expr: Expr, shape: Shape | None = None, finish: Callable[[Expr], Expr] | None = None) -> Tensor:
-        """Store an expression. One that treats all elements alike moves up through reshapes and transposes, to fuse."""
-        shape = expr.shape if shape is None else shape
-        parts = walk([expr])
-        varying = {part.tensor for part in parts if part.tensor is not None and part.tensor.value is None}
-        scalars_only = all(part.constant is None or part.constant.size == 1 for part in parts)
-        if len(varying) == 1 and scalars_only and not any(part.op.startswith("row_") for part in parts):
-            (tensor,) = varying
-            source, view = tensor.source, tensor.view
-            if source and view and view.op in ("reshape", "transpose") and tensor.shape == shape:
-                moved = substitute(
-                    expr, lambda t: load(source) if t is tensor else parameter(t.array.reshape(()), t.dtype)
-                )
-                return self.compute(moved, source.shape, finish).viewed(view)
-        return self.fuser.compute(expr, shape, self.node.outputs[0], finish)
+        """Store an expression, expanded to `shape`. One that treats all elements alike moves up through views."""
+        result_shape, views = expr.shape if shape is None else shape, []
+        if tensor := _sole_view(expr):
+            source = tensor
+            while source.source and source.view and self._lifts_through(source, source.source):
+                views.append(source.view)
+                source = source.source
+            expr = substitute(expr, lambda t: load(source) if t is tensor else parameter(t.array.reshape(()), t.dtype))
+        result = self.fuser.compute(expr, expr.shape, self.node.outputs[0], finish)
+        for view in reversed(views):
+            result = result.viewed(view)
+        return result.expand(result_shape)
+
+    def _lifts_through(self, view: Tensor, source: Tensor) -> bool:
+        """What a slice drops is computed in vain, which pays only if it is little and a layer is saved."""
+        if view.size >= source.size:
+            return True
+        draft = self.fuser.producers.get(source.root)
+        return 2 * view.size > source.size and draft is not None and not isinstance(draft.core, Concat | Segment)
 
     def result(self, expr: Expr, shape: Shape | None = None) -> Value:
-        """The node's output, rounded to its type."""
-        return plain(self.compute(cast(expr, self.dtype), self.shape if shape is None else shape))
+        """The node's output, in its type."""
+        return plain(
+            self.compute(cast(expr, self.dtype, only_for_storing=True), self.shape if shape is None else shape)
+        )
+
+    def shallow(self, value: Value) -> Value:
+        """The value copied, if it is at the end of so many views that following them would be slow."""
+        tensor = value.tensor
+        if tensor.source is None or len(tensor.views) <= _MOST_VIEWS:
+            return value
+        return value.over(self.fuser.compute(load(tensor), tensor.shape, tensor.name))
 
     def stored(self, value: Value, dtype: np.dtype | None = None) -> Tensor:
         """A tensor that holds the value itself, with no scale or zero point left to apply."""
@@ -117,16 +137,12 @@ class Builder:
         if value.tensor.dtype == dtype and value.scale is None and value.zero_point is None:
             return value.tensor
         if (weights := value.tensor.value) is not None:
-            how = (
-                "decoded",
-                dtype,
-                *(None if part is None else part.tobytes() for part in (value.scale, value.zero_point)),
-            )
-            return constant(self.derive(how, weights, lambda: value.decode(weights).astype(dtype)), value.tensor.name)
-        if (value, dtype) not in self._stored:
-            self._stored[value, dtype] = self.compute(cast(value.expression(), dtype), value.shape)
-            self._origins[self._stored[value, dtype]] = value
-        return self._stored[value, dtype]
+            decoded = self.derived.get((dtype, value.encoding), [weights], lambda: value.decode(weights).astype(dtype))
+            return constant(decoded, value.tensor.name)
+        key = value.tensor, value.encoding, dtype
+        tensor = self.once(key, lambda: self.compute(cast(value.expression(), dtype), value.shape))
+        self._origins[tensor] = value
+        return tensor
 
     def origin_of(self, value: Value) -> Value:
         """The narrow value that a float32 one was decoded from, if it was."""
@@ -140,3 +156,18 @@ class Builder:
     def uniform(self, value: Value) -> Value:
         """The value with one scale for all its elements, so that they can be moved freely."""
         return value if value.is_uniform else plain(self.stored(value))
+
+
+def _sole_view(expr: Expr) -> Tensor | None:
+    """The view that the expression reads, if all else that it reads is single numbers and it has no row operation."""
+    view = None
+    for part in walk([expr]):
+        tensor = part.tensor
+        if tensor is None:
+            if part.op in ROW_OPS:
+                return None
+        elif tensor.source is not None and view in (None, tensor):
+            view = tensor
+        elif tensor.value is None or tensor.value.size > 1:
+            return None
+    return view if view and view.shape == expr.shape else None

@@ -17,7 +17,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from halfstep.layers.tensor import BOOL, F32, Tensor, constant
+from halfstep.layers.tensor import BOOL, F32, FLOATS, Tensor, constant
 from halfstep.model.graph import Shape
 
 ROW_OPS = ("row_sum", "row_max", "row_min")
@@ -26,14 +26,18 @@ _PREDICATES = ("less", "less_equal", "equal", "is_nan")
 broadcast_shapes: Callable[..., Shape] = lru_cache(maxsize=4096)(np.broadcast_shapes)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Expr:
+    """Never changed once made. It is not frozen, as that makes lowering a fifth slower."""
+
     op: str
     args: tuple["Expr", ...]
     dtype: np.dtype
     shape: Shape
     tensor: Tensor | None = None
     number: float = 0
+    only_for_storing: bool = False
+    """A cast that narrows an operator's float32 result to the type that it is stored in. Fused readers skip it."""
 
     @property
     def constant(self) -> np.ndarray | None:
@@ -70,21 +74,28 @@ def literal(number: float, dtype: np.dtype = F32) -> Expr:
 
 
 def parameter(values: np.ndarray | float, dtype: np.dtype = F32) -> Expr:
-    with np.errstate(over="ignore"):
-        return load(constant(np.asarray(values).astype(dtype)))
+    array = np.asarray(values)
+    if array.dtype != dtype:
+        with np.errstate(over="ignore", invalid="ignore"):
+            array = array.astype(dtype)
+    return load(constant(array))
 
 
 def apply(op: str, *args: Expr | float) -> Expr:
     """Plain numbers take the type of the last expression among the arguments."""
-    dtype = next(arg.dtype for arg in reversed(args) if isinstance(arg, Expr))
-    terms = tuple(arg if isinstance(arg, Expr) else literal(arg, dtype) for arg in args)
-    return Expr(op, terms, BOOL if op in _PREDICATES else dtype, broadcast_shapes(*(term.shape for term in terms)))
+    dtype = [arg.dtype for arg in args if isinstance(arg, Expr)][-1]
+    terms = tuple([arg if isinstance(arg, Expr) else literal(arg, dtype) for arg in args])
+    return Expr(op, terms, BOOL if op in _PREDICATES else dtype, broadcast_shapes(*[term.shape for term in terms]))
 
 
-def cast(x: Expr, dtype: np.dtype) -> Expr:
+def cast(x: Expr, dtype: np.dtype, only_for_storing: bool = False) -> Expr:
     if x.dtype == dtype:
         return x
-    return Expr("cast", (x,), dtype, x.shape) if x.constant is None else parameter(x.constant, dtype)
+    if x.only_for_storing and dtype == F32:
+        return x.args[0]
+    if x.constant is not None:
+        return parameter(x.constant, dtype)
+    return Expr("cast", (x,), dtype, x.shape, only_for_storing=only_for_storing and x.dtype == F32 and dtype in FLOATS)
 
 
 def along_rows(op: str, x: Expr) -> Expr:
@@ -97,30 +108,33 @@ def softmax(x: Expr) -> Expr:
 
 
 def walk(roots: Iterable[Expr]) -> list[Expr]:
-    """Every distinct subexpression, arguments first."""
+    """Every distinct subexpression, arguments first. Fusion keeps expressions shallow enough for recursion."""
     seen: dict[Expr, None] = {}
 
     def visit(expr: Expr) -> None:
-        if expr not in seen:
-            for arg in expr.args:
+        for arg in expr.args:
+            if arg not in seen:
                 visit(arg)
-            seen[expr] = None
+        seen[expr] = None
 
     for root in roots:
         visit(root)
     return list(seen)
 
 
-def substitute(root: Expr, replacement: Callable[[Tensor], Expr | None]) -> Expr:
-    """Replace the loads for which `replacement` gives an expression."""
+def substitute(root: Expr, replacement: Callable[[Tensor], Expr | None], new_core: Expr | None = None) -> Expr:
+    """Replace the loads for which `replacement` gives an expression, and the core if there is a new one."""
     done: dict[Expr, Expr] = {}
     for expr in walk([root]):
-        args = tuple(done[arg] for arg in expr.args)
         if expr.tensor is not None:
             done[expr] = replacement(expr.tensor) or expr
-        elif args == expr.args:
+        elif new_core and expr.op == "core":
+            done[expr] = new_core
+        elif (args := tuple([done[arg] for arg in expr.args])) == expr.args:
             done[expr] = expr
+        elif expr.op == "cast":
+            done[expr] = cast(args[0], expr.dtype, expr.only_for_storing)
         else:
-            shape = broadcast_shapes(*(arg.shape for arg in args))
+            shape = broadcast_shapes(*[arg.shape for arg in args])
             done[expr] = Expr(expr.op, args, expr.dtype, (*shape[:-1], 1) if expr.op in ROW_OPS else shape)
     return done[root]

@@ -35,7 +35,7 @@ def flatten(results: Sequence[Expr]) -> tuple[Formula, tuple[Tensor, ...]]:
     position: dict[Expr, int] = {}
     for expr in walk(results):
         number = expr.number if expr.tensor is None else operands.setdefault(expr.tensor, len(operands))
-        step = Step(expr.op, tuple(position[arg] for arg in expr.args), expr.dtype, number)
+        step = Step(expr.op, tuple([position[arg] for arg in expr.args]), expr.dtype, number)
         position[expr] = steps.setdefault(step, len(steps))
     return Formula(tuple(steps), tuple(position[result] for result in results)), tuple(operands)
 

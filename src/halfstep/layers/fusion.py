@@ -1,16 +1,19 @@
 """Collects layers as they are lowered, and fuses each elementwise expression into the layer that it waits for."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 import numpy as np
 
 from halfstep.layers.expression import ROW_OPS, Expr, broadcast_shapes, core, load, substitute, walk
-from halfstep.layers.kinds import Concat, Core, Elementwise, Normalization, Segment
-from halfstep.layers.tensor import Tensor
+from halfstep.layers.kinds import Concat, Core, Elementwise, MatMul, Normalization, Segment
+from halfstep.layers.tensor import FLOATS, Tensor
 from halfstep.model.graph import Shape
 
 _MOST_STEPS = 80  # Past this, an epilogue spills registers and compiles slowly.
+_position = attrgetter("position")
 
 
 @dataclass(eq=False)
@@ -22,6 +25,13 @@ class Draft:
     inputs: tuple[Tensor, ...]
     shape: Shape
     outputs: dict[Tensor, Expr] = field(default_factory=dict)
+    is_read: bool = False
+    """Until another layer reads it, it can be put off to wait for an operand."""
+
+    @property
+    def is_scores(self) -> bool:
+        """Whether it multiplies two float activations, as the first half of an attention does."""
+        return isinstance(self.core, MatMul) and self.inputs[0].dtype in FLOATS and self.inputs[1].value is None
 
     @property
     def is_coreless(self) -> bool:
@@ -38,18 +48,26 @@ class Draft:
 
 class Fuser:
     def __init__(self) -> None:
-        self.drafts: list[Draft] = []
+        self._drafts: list[Draft] = []
+        self._positions = itertools.count()
         self.producers: dict[Tensor, Draft] = {}
         self.last: Draft | None = None
         """The draft that most recently gained an output."""
+
+    @property
+    def drafts(self) -> list[Draft]:
+        """In running order."""
+        return sorted(self._drafts, key=_position)
 
     def add_layer(self, kind: Core, inputs: Sequence[Tensor], shape: Shape, dtype: np.dtype, name: str) -> Tensor:
         """The core's result, before any epilogue."""
         return self.add_output(self.add_draft(kind, inputs, shape), Tensor(name, shape, dtype), core(dtype, shape))
 
     def add_draft(self, kind: Core, inputs: Sequence[Tensor], shape: Shape) -> Draft:
-        self.drafts.append(Draft(len(self.drafts), kind, tuple(inputs), shape))
-        return self.drafts[-1]
+        for source in self._sources(inputs):
+            source.is_read = True
+        self._drafts.append(Draft(next(self._positions), kind, tuple(inputs), shape))
+        return self._drafts[-1]
 
     def add_output(self, draft: Draft, tensor: Tensor, expr: Expr) -> Tensor:
         draft.outputs[tensor] = expr
@@ -67,21 +85,40 @@ class Fuser:
         rows = [part.args[0].shape for part in parts if part.op in ROW_OPS]
         row_shape = broadcast_shapes(shape, *rows) if rows else None
         loads = [part.tensor for part in parts if part.tensor is not None and part.tensor.value is None]
+        sources = self._sources(loads)
 
-        # Everything else that the expression reads is ready by the time its latest producer runs.
-        sources = [self.producers[tensor.root] for tensor in loads if tensor.root in self.producers]
-        host = max(sources, key=lambda draft: draft.position, default=None)
-        fused = self._fused(host, expr, loads) if host and host.can_hold(shape, row_shape) else None
-        if host is None or fused is None:
+        for host in _hosts(sources):
+            if host.can_hold(shape, row_shape) and (fused := _fused(host, expr, loads)):
+                if host is not sources[0]:
+                    host.position = next(self._positions)
+                break
+        else:
             host, fused = self.add_draft(Elementwise(), (), row_shape or shape), expr
+        for source in sources:
+            source.is_read |= source is not host
         if rows:
             host.core = Normalization()
         result = finish(fused) if finish else fused
         return self.add_output(host, Tensor(name, shape, result.dtype), result)
 
-    @staticmethod
-    def _fused(host: Draft, expr: Expr, loads: list[Tensor]) -> Expr | None:
-        if any(tensor.source is not None and tensor.root in host.outputs for tensor in loads):
-            return None
-        fused = substitute(expr, host.outputs.get)
-        return fused if len(walk([fused])) <= _MOST_STEPS else None
+    def _sources(self, tensors: Sequence[Tensor]) -> list[Draft]:
+        """The drafts that make the tensors, the latest first."""
+        drafts = {draft for tensor in tensors if (draft := self.producers.get(tensor.root))}
+        return sorted(drafts, key=_position, reverse=True)
+
+
+def _hosts(sources: list[Draft]) -> list[Draft]:
+    """The latest has all its operands ready. Scores come before it, as attention needs its mask in their epilogue."""
+    if len(sources) < 2:
+        return sources
+    able = [draft for draft in sources if draft is sources[0] or not draft.is_read]
+    return sorted(able, key=lambda draft: not draft.is_scores)
+
+
+def _fused(host: Draft, expr: Expr, loads: list[Tensor]) -> Expr | None:
+    if any(tensor.source is not None and tensor.root in host.outputs for tensor in loads):
+        return None
+    if any(host.outputs[tensor].shape != tensor.shape for tensor in loads if tensor in host.outputs):
+        return None  # The host spells out a broadcast, which a row operation needs.
+    fused = substitute(expr, host.outputs.get)
+    return fused if len(walk([fused])) <= _MOST_STEPS else None

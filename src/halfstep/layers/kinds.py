@@ -58,7 +58,7 @@ class MatMul(Core):
 
 @dataclass(frozen=True)
 class Attention(Core):
-    """softmax(scores(q @ k)) @ v. Inputs: q [..., M, D], k [..., D, S], v [..., S, E], then the operands of `scores`."""
+    """softmax(scores(q @ k)) @ v. Inputs: q [..., M, D], k [..., D, S], v [..., S, E], then what `scores` loads."""
 
     kind = "attention"
     scores: Formula

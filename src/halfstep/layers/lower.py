@@ -1,23 +1,41 @@
 """Lowers a graph, for one set of input shapes, to a network of fused layers."""
 
+import math
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 
 from halfstep.layers.builder import Builder, UnsupportedError, require
+from halfstep.layers.derived import Derived
 from halfstep.layers.expression import ROW_OPS, core
 from halfstep.layers.formula import flatten
 from halfstep.layers.fusion import Draft
 from halfstep.layers.kinds import Elementwise, Layer, Network, Normalization, Segment
-from halfstep.layers.operators import translator_of
+from halfstep.layers.operators import TRANSLATORS, why_foreign
 from halfstep.layers.partition import in_phases, small_islands
-from halfstep.layers.tensor import NATIVE_DTYPES, U8, Tensor
+from halfstep.layers.tensor import NATIVE_DTYPES, U8, Tensor, constant
 from halfstep.layers.value import Value, plain
+from halfstep.model.evaluate import evaluate, is_repeatable
 from halfstep.model.graph import Graph, Node, Shape
 from halfstep.model.shapes import Inferred, infer
+
+_WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_KEEP_NARROW = (
+    "DequantizeLinear",
+    "Cast",
+    "Identity",
+    "Transpose",
+    "Reshape",
+    "Squeeze",
+    "Unsqueeze",
+    "Slice",
+    "Gather",
+)
+_MOST_GROWTH = 8  # A node of constants is folded unless its result has this many times the elements of its inputs.
 
 
 @dataclass
@@ -27,36 +45,50 @@ class Lowerer:
     graph: Graph
     byte_dtype: np.dtype = U8
     min_segment_size: int = 1
-    _derived: dict[Hashable, Any] = field(default_factory=dict)
+    _derived: Derived = field(default_factory=Derived)
 
     def lower(self, shapes: Mapping[str, Shape]) -> Network:
-        inferred = infer(self.graph, shapes)
-        for name in _narrow_weights(self.graph):
-            inferred.values.pop(name, None)
+        inferred = infer(self.graph, shapes, self._narrow_weights)
         nodes = _nodes_to_run(self.graph, inferred)
-        attempt = self._attempt(inferred, nodes, {})
-        if attempt.refused:
-            # Only now is it known which nodes are foreign, and so how to group them.
-            foreign = attempt.refused | small_islands(nodes, attempt.refused, self.min_segment_size)
-            attempt = self._attempt(inferred, nodes, foreign)
+        obstacles = {node: why for node in nodes if (why := _obstacle(node, self.graph, inferred))}
+        foreign = {node: why for node, why in obstacles.items() if node in self._varying}
+        attempt = self._attempt(inferred, nodes, obstacles, foreign)
+        if attempt.refused:  # Only now is it known which nodes are foreign, and so how to group them.
+            attempt = self._attempt(inferred, nodes, obstacles, foreign | attempt.refused)
         return attempt.network()
 
-    def _attempt(self, inferred: Inferred, nodes: list[Node], foreign: dict[Node, str]) -> "_Attempt":
-        attempt = _Attempt(Builder(self.graph, inferred, self.byte_dtype, self._derived), nodes)
-        for index, phase in enumerate(in_phases(nodes, foreign)):
+    @cached_property
+    def _varying(self) -> set[Node]:
+        """The nodes that depend on an input. Any other may yet be folded."""
+        names, nodes = {spec.name for spec in self.graph.inputs}, set()
+        for node in self.graph.nodes:
+            if not names.isdisjoint(node.reads):
+                nodes.add(node)
+                names.update(node.outputs)
+        return nodes
+
+    @cached_property
+    def _narrow_weights(self) -> frozenset[Node]:
+        """The nodes that widen a layer's weights. However small, they are not folded, as that would widen the layer."""
+        graph = self.graph
+        weights = (node.inputs[1] for node in graph.nodes if node.op in _WEIGHTED and not node.domain)
+        writers = (graph.producers[name] for name in weights if name in graph.producers)
+        return frozenset(
+            node for node in writers if node.op in ("DequantizeLinear", "Cast") and node not in self._varying
+        )
+
+    def _attempt(
+        self, inferred: Inferred, nodes: list[Node], obstacles: dict[Node, str], foreign: dict[Node, str]
+    ) -> "_Attempt":
+        foreign = foreign | small_islands(nodes, foreign, self.min_segment_size, inferred)
+        attempt = _Attempt(Builder(self.graph, inferred, self.byte_dtype, self._derived), nodes, obstacles)
+        for index, phase in enumerate(in_phases(nodes, foreign) if foreign else [nodes]):
             if index % 2:
                 attempt.add_segment({node: foreign[node] for node in phase})
             else:
                 for node in phase:
                     attempt.add_node(node)
         return attempt
-
-
-def _narrow_weights(graph: Graph) -> list[str]:
-    """Weights that are widened on their way in. However small, they are not folded, as that would widen the layer."""
-    weights = (node.inputs[1] for node in graph.nodes if node.op in ("Conv", "ConvTranspose", "Gemm", "MatMul"))
-    writers = {name: graph.producers[name] for name in weights if name in graph.producers}
-    return [name for name, node in writers.items() if node.op in ("DequantizeLinear", "Cast")]
 
 
 def _nodes_to_run(graph: Graph, inferred: Inferred) -> list[Node]:
@@ -69,10 +101,27 @@ def _nodes_to_run(graph: Graph, inferred: Inferred) -> list[Node]:
     return nodes[::-1]
 
 
+def _obstacle(node: Node, graph: Graph, inferred: Inferred) -> str:
+    """Why a node cannot be native, as far as its operator and types tell."""
+    if why := why_foreign(node, graph.opsets):
+        return why
+    for name in node.reads + node.outputs:
+        if name and name not in inferred.values:
+            if name not in inferred.types:
+                return "a shape is not known until the model runs"
+            dtype, shape = inferred.types[name]
+            if dtype not in NATIVE_DTYPES:
+                return f"it works on {dtype}"
+            if 0 in shape and (node.op != "Concat" or name in node.outputs):
+                return "it works on an empty tensor"
+    return ""
+
+
 class _Attempt:
-    def __init__(self, builder: Builder, nodes: list[Node]) -> None:
+    def __init__(self, builder: Builder, nodes: list[Node], obstacles: dict[Node, str]) -> None:
         self.builder, self.graph, self.nodes = builder, builder.graph, nodes
         self.refused: dict[Node, str] = {}
+        self._obstacles = obstacles
         self._owners: dict[Node, Draft] = {}
         self._output_names = {output.name for output in self.graph.outputs}
         self._inputs = tuple(self._given(spec.name) for spec in self.graph.inputs)
@@ -80,11 +129,11 @@ class _Attempt:
 
     def _given(self, name: str) -> Tensor:
         """A tensor that comes from outside our kernels."""
-        known = self.builder.inferred.types.get(name)
-        if known is None:
-            tensor = Tensor(name, (), np.dtype(object), opaque=True)
-        else:
+        inferred = self.builder.inferred
+        if known := inferred.types.get(name):
             tensor = Tensor(name, known.shape, known.dtype, opaque=known.dtype not in NATIVE_DTYPES or 0 in known.shape)
+        else:
+            tensor = Tensor(name, (), inferred.dtypes.get(name, np.dtype(object)), opaque=True)
         self.builder.values[name] = plain(tensor)
         return tensor
 
@@ -92,26 +141,41 @@ class _Attempt:
         builder = self.builder
         builder.node, builder.fuser.last = node, None
         try:
-            translate = translator_of(node, self.graph.opsets)
-            self._require_static(node)
-            results = translate(builder)
+            results = self._folded(node) or self._translated(node)
         except UnsupportedError as refusal:
             self.refused[node] = str(refusal)
             self.add_segment({node: str(refusal)})
             return
-        builder.values.update(zip(node.outputs, [results] if isinstance(results, Value) else results, strict=False))
+        builder.values.update(zip(node.outputs, map(builder.shallow, results), strict=False))
         if builder.fuser.last:
             self._owners[node] = builder.fuser.last
 
-    def _require_static(self, node: Node) -> None:
-        inferred = self.builder.inferred
-        for name in (*node.reads, *filter(None, node.outputs)):
-            if name in inferred.values:
-                continue
-            require(name in inferred.types, "a shape is not known until the model runs")
-            dtype, shape = inferred.types[name]
-            require(dtype in NATIVE_DTYPES, f"it works on {dtype}")
-            require(0 not in shape, "it works on an empty tensor")
+    def _translated(self, node: Node) -> Sequence[Value]:
+        require(node not in self._obstacles, self._obstacles.get(node, ""))
+        results = TRANSLATORS[node.op](self.builder)
+        return [results] if isinstance(results, Value) else results
+
+    def _folded(self, node: Node) -> Sequence[Value] | None:
+        """The results of a node that reads only constants. Inference leaves those that read narrow weights."""
+        builder, types = self.builder, self.builder.inferred.types
+        if any(builder.value(name).tensor.value is None for name in node.reads):
+            return None
+        if not is_repeatable(node) or not all(name in types for name in node.outputs):
+            return None
+        if node.op in _KEEP_NARROW:
+            with suppress(UnsupportedError):
+                results = self._translated(node)
+                if all(result.tensor.value is not None for result in results):
+                    return results
+        read = sum(builder.value(name).tensor.size for name in node.reads)
+        if sum(math.prod(types[name].shape) for name in node.outputs) > _MOST_GROWTH * read:
+            return None
+        arrays = [builder.stored(builder.value(name)).array if name else None for name in node.inputs]
+        sources = [array for array in arrays if array is not None]
+        with suppress(IndexError):
+            if values := builder.derived.get(node, sources, lambda: evaluate(node, arrays, self.graph.opsets)):
+                return [plain(constant(value, name)) for value, name in zip(values, node.outputs, strict=False)]
+        return None
 
     def add_segment(self, reasons: dict[Node, str]) -> None:
         builder = self.builder
@@ -125,8 +189,8 @@ class _Attempt:
             if name in self._output_names or any(node not in reasons for node in self.graph.consumers.get(name, ()))
         )
         causes: dict[str, Node] = {}
-        for node, reason in reasons.items():
-            causes.setdefault(reason, node)
+        for node in sorted(reasons, key=lambda node: node not in self._obstacles):
+            causes.setdefault(reasons[node], node)
         why = "; ".join(f"{node.name} ({node.op}): {reason}" for reason, node in causes.items())
         inputs = [builder.stored(builder.value(name)) for name in input_names]
         draft = builder.fuser.add_draft(Segment(tuple(reasons), input_names, output_names, why), inputs, ())

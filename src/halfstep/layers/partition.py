@@ -1,8 +1,10 @@
 """Splits a graph into runs of native nodes and segments for ONNX Runtime, with as few hand-overs as possible."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from halfstep.model.graph import Node
+from halfstep.model.shapes import Inferred
 
 
 def in_phases(nodes: Sequence[Node], foreign: Mapping[Node, str]) -> list[list[Node]]:
@@ -18,14 +20,22 @@ def in_phases(nodes: Sequence[Node], foreign: Mapping[Node, str]) -> list[list[N
     return phases
 
 
-def small_islands(nodes: Sequence[Node], foreign: Mapping[Node, str], least: int) -> dict[Node, str]:
-    """The native nodes in connected groups of fewer than `least`, each with that reason."""
+def small_islands(
+    nodes: Sequence[Node], foreign: Mapping[Node, str], least: int, inferred: Inferred
+) -> dict[Node, str]:
+    """The native nodes in connected groups that are not worth a hand-over, each with the reason."""
+
+    def is_single(name: str) -> bool:
+        return name in inferred.types and math.prod(inferred.types[name].shape) == 1
+
     small: dict[Node, str] = {}
-    for phase in in_phases(nodes, foreign)[::2]:
+    for phase in in_phases(nodes, foreign)[::2] if foreign else ():
         for island in _islands(phase):
             if len(island) < least:
                 reason = f"its native island has {len(island)} nodes, under the minimum segment size of {least}"
                 small.update(dict.fromkeys(island, reason))
+            elif all(is_single(name) for node in island for name in node.reads + node.outputs):
+                small.update(dict.fromkeys(island, "it works on single numbers beside a segment"))
     return small
 
 

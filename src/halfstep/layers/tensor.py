@@ -71,7 +71,11 @@ class Tensor:
     @property
     def views(self) -> tuple[View, ...]:
         """The views that lead from the root to this tensor."""
-        return (*self.source.views, self.view) if self.source and self.view else ()
+        views, tensor = [], self
+        while tensor.source and tensor.view:
+            views.append(tensor.view)
+            tensor = tensor.source
+        return tuple(views[::-1])
 
     @property
     def array(self) -> np.ndarray:

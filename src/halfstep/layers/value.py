@@ -1,6 +1,7 @@
 """What an ONNX tensor is lowered to."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Hashable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -41,12 +42,14 @@ class Value:
     def zero(self) -> int:
         return 0 if self.zero_point is None else int(self.zero_point)
 
-    def encoded_like(self, other: "Value") -> bool:
-        mine, theirs = ((each.tensor.dtype, each.dtype, each.scale, each.zero) for each in (self, other))
-        return bool(mine == theirs)
+    @property
+    def encoding(self) -> Hashable:
+        """Equal for values in which the same stored bytes mean the same."""
+        parts = (None if part is None else (part.shape, part.tobytes()) for part in (self.scale, self.zero_point))
+        return self.tensor.dtype, self.dtype, *parts
 
     def over(self, tensor: Tensor) -> "Value":
-        return replace(self, tensor=tensor)
+        return Value(tensor, self.dtype, self.scale, self.zero_point)
 
     def decode(self, stored: np.ndarray) -> np.ndarray:
         real = stored if self.zero_point is None else stored.astype(I32) - self.zero_point
@@ -54,6 +57,8 @@ class Value:
 
     def expression(self) -> Expr:
         """The value in the type that arithmetic on it uses."""
+        if self.tensor.dtype == F32 and self.scale is None:
+            return load(self.tensor)
         wide = F32 if self.dtype in FLOATS else I32 if self.dtype in BYTES else self.dtype
         if self.tensor.value is not None and not self.is_plain:
             return parameter(self.decode(self.tensor.value), wide)

@@ -42,7 +42,7 @@ class Node:
     origins: tuple[str, ...] | None = None
     """The user's nodes that this one stands for: None for just itself, empty for a node that a plan inserted."""
 
-    @property
+    @cached_property
     def reads(self) -> tuple[str, ...]:
         return tuple(name for name in self.inputs + self.captures if name)
 

@@ -13,7 +13,7 @@ import onnx
 from halfstep.errors import DataError, ModelError
 from halfstep.model.graph import Feed, Graph, Node, TensorSpec
 from halfstep.model.nodes import describe
-from halfstep.model.proto import to_stored, untyped
+from halfstep.model.proto import free_dimension, to_stored, untyped
 from halfstep.model.structure import without_dead_nodes
 from halfstep.model.tensors import is_packed, numpy_type, onnx_type, to_array, to_raw
 
@@ -78,14 +78,25 @@ def subgraph(
     inputs: Mapping[str, np.dtype],
     outputs: Iterable[str],
     values: Mapping[str, np.ndarray],
+    shapes: Mapping[str, Sequence[int | None] | None] | None = None,
 ) -> Graph:
-    """`nodes`, in order, as a graph that takes any shapes. What they read beside `inputs` comes from `values`."""
+    """`nodes`, in order, as a graph. What they read beside `inputs` comes from `values`.
+
+    It takes any shapes, but for what `shapes` fixes. Some operators cannot be loaded unless their ranks are known.
+    """
     nodes, outputs = tuple(nodes), tuple(outputs)
     made = {*inputs, *(name for node in nodes for name in node.outputs)}
     read = [name for name in (*(name for node in nodes for name in node.reads), *outputs) if name not in made]
     constants = {name: values[name] if name in values else graph.constants[name] for name in read}
     containers = {spec.name: spec for spec in graph.inputs if spec.onnx_type}
-    specs = tuple(containers.get(name) or TensorSpec(name, np.dtype(dtype), None) for name, dtype in inputs.items())
+
+    def spec(name: str, dtype: np.dtype) -> TensorSpec:
+        if (shape := (shapes or {}).get(name)) is None:
+            return TensorSpec(name, dtype, None)
+        sizes = (free_dimension(name, axis) if size is None else size for axis, size in enumerate(shape))
+        return TensorSpec(name, dtype, tuple(sizes))
+
+    specs = tuple(containers.get(name) or spec(name, np.dtype(dtype)) for name, dtype in inputs.items())
     return Graph(nodes, specs, tuple(map(untyped, outputs)), constants, graph.opsets)
 
 

@@ -1,5 +1,6 @@
 """The types of one node's outputs: onnx's own rules, and ours where those are slow, lax or not what runtimes do."""
 
+import itertools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -194,17 +195,43 @@ def _convolution(node: Node, shapes: Sequence[Any], values: Values, result: Any)
         for size, reach, before, after, _ in _windows(node, shapes[0], shapes[1][2:]):
             if None not in (size, reach) and size + before + after < reach:
                 raise MisfitError("its input is smaller than its kernel")
+    if node.op == "ConvTranspose" and node.attributes.get("auto_pad", "").startswith("SAME"):
+        return _same_transposed(node, shapes, result)
     return result
+
+
+def _same_transposed(node: Node, shapes: Sequence[Any], result: Any) -> Any:
+    """At most the stride times the input's size, to which onnx's rule would add the output padding."""
+    if "output_shape" in node.attributes or None in shapes[1]:
+        return result
+    windows = _windows(node, shapes[0], shapes[1][2:])
+    extras = node.attributes.get("output_padding") or [0] * len(windows)
+    sizes = (
+        size and (size - 1) * stride + min(stride, reach + extra)
+        for (size, reach, _, _, stride), extra in zip(windows, extras, strict=False)
+    )
+    return (*result[:2], *sizes)
+
+
+def _prelu(node: Node, shapes: Sequence[Any], values: Values, result: Any) -> Any:
+    """Runtimes broadcast both ways."""
+    if shapes[1] is None:
+        return result
+    pairs = list(itertools.zip_longest(shapes[0][::-1], shapes[1][::-1], fillvalue=1))[::-1]
+    if any(1 not in pair and _differ(*pair) for pair in pairs):
+        raise MisfitError("its slopes do not fit its input")
+    return tuple(slopes if size == 1 else size for size, slopes in pairs)
 
 
 def _pool(node: Node, shapes: Sequence[Any], values: Values, result: Any) -> Any:
     """A window that would start in the padding is dropped, which onnx's rule does only from opset 22."""
     if result is None or not node.attributes.get("ceil_mode"):
         return result
+    windows = _windows(node, shapes[0], node.attributes["kernel_shape"])
     if node.attributes.get("auto_pad", "").startswith("SAME"):
-        return result
+        return (*result[:2], *(size and -(-size // stride) for size, *_, stride in windows))
     counts = []
-    for size, reach, before, after, stride in _windows(node, shapes[0], node.attributes["kernel_shape"]):
+    for size, reach, before, after, stride in windows:
         count = None if size is None else -((reach - size - before - after) // stride) + 1
         counts.append(count - 1 if count and (count - 1) * stride >= size + before else count)
     return (*result[:2], *counts)
@@ -246,6 +273,7 @@ _RULES: dict[str, Callable[[Node, Sequence[Any], Values, Any], PartialShape | No
     "Gemm": _gemm,
     "LpPool": _pool,
     "MaxPool": _pool,
+    "PRelu": _prelu,
     "Reshape": _reshape,
     "Resize": _resize,
     "Slice": _slice,

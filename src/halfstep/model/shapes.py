@@ -1,7 +1,8 @@
 """Shapes, and the values that follow from them, by one forward walk."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,11 +14,12 @@ from halfstep.model.feeds import check_shape, format_shape
 from halfstep.model.graph import Graph, Node, Shape
 from halfstep.model.limits import check_tensor_size
 from halfstep.model.nodes import describe
-from halfstep.model.operators import InvalidNodeError, MisfitError, PartialType, Types, output_types
+from halfstep.model.operators import InvalidNodeError, MisfitError, PartialShape, PartialType, Types, output_types
 
 _SMALL_WEIGHT_ELEMENTS = 1024
 # A larger result is left for run time, unless it is no larger than what it is made from.
 _MAX_VALUE_BYTES = 1 << 29
+_SHAPE_VALUE_BYTES = 1 << 10
 
 
 class TensorType(NamedTuple):
@@ -35,12 +37,12 @@ class Inferred:
     """The tensors whose element type is known, whether or not their shape is."""
 
 
-def infer(graph: Graph, shapes: Mapping[str, Shape]) -> Inferred:
-    """An input that `shapes` leaves out has its declared shape, as far as that is fixed."""
+def infer(graph: Graph, shapes: Mapping[str, Shape], unfolded: Container[Node] = ()) -> Inferred:
+    """An input that `shapes` leaves out has its declared shape, as far as that is fixed. `unfolded` get no values."""
     walk = Walk(graph, shapes)
     for node in graph.nodes:
         try:
-            walk.visit(node, _MAX_VALUE_BYTES)
+            walk.visit(node, None if node in unfolded else _MAX_VALUE_BYTES)
         except MisfitError as error:
             given = ", ".join(f"{name} {format_shape(shape)}" for name, shape in shapes.items())
             reads = ", ".join(format_shape(walk.shape(name) or ()) for name in node.inputs if name)
@@ -55,6 +57,15 @@ def infer(graph: Graph, shapes: Mapping[str, Shape]) -> Inferred:
     for name, each in types.items():
         check_tensor_size(name, *each, error=DataError)
     return Inferred(types, walk.values, {name: each.dtype for name, each in known.items()})
+
+
+def declared_shapes(graph: Graph) -> dict[str, PartialShape | None]:
+    """What holds of each tensor's shape whatever sizes the free dimensions take."""
+    walk = Walk(graph, {})
+    for node in graph.nodes:
+        with suppress(MisfitError, InvalidNodeError):
+            walk.visit(node, _SHAPE_VALUE_BYTES)
+    return {name: known.shape for name, known in walk.types.items()}
 
 
 def default_shapes(graph: Graph, given: Mapping[str, Sequence[int]] | None = None) -> dict[str, Shape]:
@@ -102,7 +113,7 @@ class Walk:
         self.values[name] = value
         self.types[name] = PartialType(value.dtype, value.shape)
 
-    def visit(self, node: Node, max_bytes: int) -> None:
+    def visit(self, node: Node, max_bytes: int | None) -> None:
         """Find the outputs' types, and their values if they take at most `max_bytes` more than the inputs."""
         results = self._from_shape(node) if node.op in ("Shape", "Size", "Constant") else None
         if results is None:
@@ -111,7 +122,8 @@ class Walk:
             for name, found in zip(node.outputs, types, strict=True):
                 if name and found:
                     self.types[name] = found
-            if all(name in self.values for name in node.reads) and self._is_worth_evaluating(node, types, max_bytes):
+            is_known = all(name in self.values for name in node.reads)
+            if is_known and max_bytes is not None and self._is_worth_evaluating(node, types, max_bytes):
                 try:
                     results = evaluate(node, values, self.opsets)
                 except IndexError as error:

@@ -30,7 +30,7 @@ def _taps(x: np.ndarray, window: kinds.Window, shape: Shape, fill: float) -> Ite
     for tap in itertools.product(*map(range, window.kernel)):
         axes = zip(tap, window.dilations, window.strides, shape[2:], strict=True)
         spots = (slice(t * dilation, t * dilation + (n - 1) * stride + 1, stride) for t, dilation, stride, n in axes)
-        yield (..., *tap), padded[(..., *spots)]
+        yield (..., *tap), padded[(slice(None), slice(None), *spots)]
 
 
 @compute_core.register

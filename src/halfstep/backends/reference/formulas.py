@@ -13,6 +13,14 @@ def _erf(x: np.ndarray) -> np.ndarray:
     return erf(x)
 
 
+def _at_least(x: np.ndarray, bound: np.ndarray) -> np.ndarray:
+    return np.where(x < bound, bound, x)
+
+
+def _at_most(x: np.ndarray, bound: np.ndarray) -> np.ndarray:
+    return np.where(x > bound, bound, x)
+
+
 def _in_float64(function: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
     return lambda *args: function(*(arg.astype(np.float64) for arg in args))
 
@@ -39,8 +47,8 @@ _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "sigmoid": _in_float64(lambda x: 1 / (1 + np.exp(-x))),
     "sin": _in_float64(np.sin),
     "cos": _in_float64(np.cos),
-    "at_least": lambda x, bound: np.where(x < bound, bound, x),
-    "at_most": lambda x, bound: np.where(x > bound, bound, x),
+    "at_least": _at_least,
+    "at_most": _at_most,
     "less": np.less,
     "less_equal": np.less_equal,
     "equal": np.equal,

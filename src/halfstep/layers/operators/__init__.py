@@ -12,6 +12,6 @@ from halfstep.layers.operators import (  # noqa: F401
     sampling,
     views,
 )
-from halfstep.layers.operators.registry import TRANSLATORS, translator_of
+from halfstep.layers.operators.registry import TRANSLATORS, why_foreign
 
-__all__ = ["TRANSLATORS", "translator_of"]
+__all__ = ["TRANSLATORS", "why_foreign"]

@@ -55,7 +55,8 @@ def _convolve(b: Builder, product: Product, window: Window, groups: int, shape: 
     x, w, zeros = product.x, product.weights, product.weight_zero
     if groups > 1 and w.shape[1] == 1 and math.prod(window.kernel) <= _MOST_DEPTHWISE_TAPS:
         if zeros is not None:
-            w = constant(w.array.astype(I16) - zeros.astype(I16).reshape(_per_channel((1, *w.shape))))
+            stored, offsets = w.array, zeros.astype(I16).reshape(_per_channel((1, *w.shape)))
+            w = constant(b.derived.get(("centred", offsets.tobytes()), [stored], lambda: stored - offsets))
         inputs = _repeat_channels(x, w.shape[0] // groups), w
         sums = load(b.layer(Depthwise(window, product.zero_point), inputs, shape, product.dtype))
         return product.scaled(sums, _per_channel(shape))
@@ -84,8 +85,8 @@ def transposed_convolution(b: Builder) -> Value:
     if product.weight_zero is not None:
         product = Product(b.floats(x), b.floats(w))
     weights, phases = product.weights.array, math.prod(strides)
-    split = b.derive(
-        ("phases", groups, strides, dilations), weights, lambda: _phases(weights, groups, strides, dilations)
+    split = b.derived.get(
+        ("phases", groups, strides, dilations), [weights], lambda: _phases(weights, groups, strides, dilations)
     )
     scale = None if product.scale is None else np.tile(product.scale, groups * phases)
     product = replace(product, weights=constant(split, w.tensor.name), scale=scale)
@@ -98,6 +99,7 @@ def transposed_convolution(b: Builder) -> Value:
         (tap - 1 - first, max(end - size, 0))
         for tap, first, end, size in zip(taps, firsts, ends, x.shape[2:], strict=True)
     )
+    require(min(crops) >= 0, "its padding is negative")
     require(min(before for before, _ in pads) >= 0, "its padding is wider than its kernel")
     counts = [end - first for first, end in zip(firsts, ends, strict=True)]
     shape = (x.shape[0], split.shape[0], *counts)
@@ -135,7 +137,7 @@ def _phases(weights: np.ndarray, groups: int, strides: Shape, dilations: Shape) 
     spots = (
         slice(0, (extent - 1) * dilation + 1, dilation) for extent, dilation in zip(kernel, dilations, strict=True)
     )
-    spread[(..., *spots)] = weights
+    spread[(slice(None), slice(None), *spots)] = weights
     spread = spread.reshape(
         groups, channels // groups, outputs, *(n for pair in zip(taps, strides, strict=True) for n in pair)
     )

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from functools import partial, reduce
 
 from halfstep.layers.builder import Builder, require
-from halfstep.layers.expression import Expr, apply, cast, literal
+from halfstep.layers.expression import Expr, apply, cast, literal, load
 from halfstep.layers.operators.registry import operator
 from halfstep.layers.tensor import BOOL, BYTES, F32, FLOATS, NATIVE_DTYPES
-from halfstep.layers.value import Value
+from halfstep.layers.value import Value, plain
+
+_MOST_TERMS = 16  # A Sum, Mean, Max or Min of more is taken in parts.
 
 exp, log, tanh, erf, sigmoid, sqrt = (partial(apply, op) for op in ("exp", "log", "tanh", "erf", "sigmoid", "sqrt"))
 less, where, at_least, at_most = (partial(apply, op) for op in ("less", "where", "at_least", "at_most"))
@@ -51,7 +53,7 @@ _ON_FLOATS: dict[str, Callable[..., Expr]] = {
     ),
     "IsNaN": partial(apply, "is_nan"),
     "LeakyRelu": lambda x, alpha=0.01: where(less(x, 0), x * alpha, x),
-    "Mean": lambda *terms: reduce(Expr.__add__, terms) / len(terms),
+    "Mean": lambda *terms: reduce(Expr.__add__, terms),
     "Mish": lambda x: x * tanh(softplus(x)),
     "PRelu": lambda x, slope: where(less(x, 0), x * slope, x),
     "Reciprocal": lambda x: literal(1) / x,
@@ -81,7 +83,11 @@ def elementwise(b: Builder) -> Value:
     if b.node.op in _ON_FLOATS:
         require(inputs[0].dtype in FLOATS, f"it works on {inputs[0].dtype}")
     function = _ON_FLOATS.get(b.node.op) or _ON_ANY[b.node.op]
-    return b.result(function(*(value.expression() for value in inputs), **b.node.attributes))
+    terms = [value.expression() for value in inputs]
+    while len(terms) > _MOST_TERMS:
+        terms[:_MOST_TERMS] = [load(b.compute(function(*terms[:_MOST_TERMS])))]
+    result = function(*terms, **b.node.attributes)
+    return b.result(result / len(inputs) if b.node.op == "Mean" else result)
 
 
 @operator("Clip")
@@ -89,7 +95,9 @@ def clip(b: Builder) -> Value:
     x = b.input(0).expression()
     for position, clamp in ((1, at_least), (2, at_most)):
         if b.has_input(position):
-            x = clamp(x, b.input(position).expression())
+            require(b.input(position).tensor.size == 1, "a bound is not a single number")
+            bound = b.uniform(b.input(position))
+            x = clamp(x, bound.over(bound.tensor.reshape(())).expression())
     return b.result(x)
 
 
@@ -110,8 +118,8 @@ def convert(b: Builder) -> Value:
     if x.dtype == b.dtype or (x.dtype in FLOATS and b.dtype in (F32, x.tensor.dtype)):
         return Value(x.tensor, b.dtype, x.scale, x.zero_point)
     require(x.dtype not in FLOATS or b.dtype not in BYTES, "it casts floats to bytes")
-    if b.dtype in FLOATS and x.tensor.source is None and (pieces := b.pieces_of(x.tensor)):
+    if x.dtype in FLOATS and b.dtype in FLOATS and (pieces := b.pieces_of(x.tensor)):
         axis, tensors = pieces
         return Value(b.concat([b.stored(x.over(piece), b.dtype) for piece in tensors], axis), b.dtype)
     wide = x.expression()
-    return b.result(cast(wide, F32) if b.dtype in FLOATS else wide)
+    return plain(b.compute(cast(cast(wide, F32) if b.dtype in FLOATS else wide, b.dtype), b.shape))

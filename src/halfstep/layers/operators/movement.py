@@ -15,7 +15,7 @@ from halfstep.layers.value import Value, plain
 @operator("Concat")
 def concat(b: Builder) -> Value:
     pieces = [b.uniform(value) for value in map(b.value, b.node.inputs) if value.tensor.size]
-    if not all(piece.encoded_like(pieces[0]) for piece in pieces):
+    if len({piece.encoding for piece in pieces}) > 1:
         pieces = [plain(b.stored(piece)) for piece in pieces]
     return pieces[0].over(b.concat([piece.tensor for piece in pieces], b.attribute("axis") % len(b.shape)))
 
@@ -37,6 +37,7 @@ def pad(b: Builder) -> Value:
 
     mode = b.attribute("mode", "constant")
     if mode != "constant":
+        require(mode in ("reflect", "edge", "wrap"), f"its mode is {mode}")
         indices = {axis: np.pad(np.arange(x.shape[axis]), both, mode) for axis, both in pads.items()}
         return resampled(b, x, {axis: Taps.nearest(picked) for axis, picked in indices.items()})
     if fill is not None and fill.size and fill.any():
@@ -59,8 +60,27 @@ def _indices(b: Builder) -> Tensor:
 
 @operator("Gather")
 def gather(b: Builder) -> Value:
-    x, indices = b.uniform(b.input(0)), _indices(b)
-    axis = b.attribute("axis", 0) % len(x.shape)
+    x = b.uniform(b.input(0))
+    return _gathered(b, x, _indices(b), b.attribute("axis", 0) % len(x.shape))
+
+
+@operator("GatherND")
+def gather_nd(b: Builder) -> Value:
+    """The axes that it indexes, and those of the batch, merge into one."""
+    x, indices, batch = b.uniform(b.input(0)), _indices(b), b.attribute("batch_dims", 0)
+    *leading, count = indices.shape
+    sizes = x.shape[: batch + count]
+    require(tuple(leading[:batch]) == sizes[:batch], "its indices do not fit its data")
+    if len(sizes) > 1:
+        require(indices.value is not None, "its indices are not constant")
+        positions = [*np.indices(leading, sparse=True)[:batch], *np.moveaxis(indices.array, -1, 0)]
+        inside = (-size <= each.min() and each.max() < size for each, size in zip(positions, sizes, strict=True))
+        require(all(inside), "an index is outside its data")
+        indices = constant(np.asarray(np.ravel_multi_index(positions, sizes, mode="wrap"), I64))
+    return _gathered(b, x.over(x.tensor.reshape((math.prod(sizes), *x.shape[len(sizes) :]))), indices, 0)
+
+
+def _gathered(b: Builder, x: Value, indices: Tensor, axis: int) -> Value:
     size = x.shape[axis]
     if indices.value is not None and (run := _as_range(indices.value, size)):
         return x.over(x.tensor.slice(axis, run).reshape(b.shape))
@@ -71,12 +91,11 @@ def gather(b: Builder) -> Value:
 
 def _as_range(indices: np.ndarray, size: int) -> range | None:
     """The indices as a slice, if they are evenly spaced and inside the axis."""
-    flat = np.where(indices < 0, indices + size, indices).ravel().tolist()
-    step = flat[1] - flat[0] if len(flat) > 1 else 1
-    if not step or min(flat) < 0 or max(flat) >= size:
+    flat = np.where(indices < 0, indices + size, indices).ravel()
+    step = int(flat[1] - flat[0]) if len(flat) > 1 else 1
+    if not step or flat.min() < 0 or flat.max() >= size or (np.diff(flat) != step).any():
         return None
-    run = range(flat[0], flat[-1] + step, step)
-    return run if list(run) == flat else None
+    return range(int(flat[0]), int(flat[-1]) + step, step)
 
 
 @operator("GatherElements")
@@ -84,6 +103,7 @@ def gather_elements(b: Builder) -> Value:
     x, indices = b.uniform(b.input(0)), _indices(b)
     axis = b.attribute("axis", 0) % len(x.shape)
     data = x.tensor
+    require(len(indices.shape) == len(x.shape), "its indices do not fit its data")
     for each, size in enumerate(indices.shape):
         require(each == axis or size <= x.shape[each], "its indices do not fit its data")
         data = data if each == axis else data.slice(each, range(size))

@@ -116,7 +116,7 @@ def _inverse_deviation(b: Builder, mean_square: Expr) -> Expr:
 
 @operator("LayerNormalization", "RMSNormalization")
 def layer_norm(b: Builder) -> Value:
-    require(not any(b.node.outputs[1:]), "it returns its statistics")
+    require(not b.uses_later_outputs(), "it returns its statistics")
     x = _floats(b)
     axes = tuple(range(b.attribute("axis", -1) % len(x.shape), len(x.shape)))
     centred = _whole(b, x)
@@ -128,9 +128,21 @@ def layer_norm(b: Builder) -> Value:
     return b.result(result)
 
 
+@operator("BatchNormalization")
+def batch_norm(b: Builder) -> Value:
+    """Most are folded into the layer before them when the model is prepared."""
+    require(not b.attribute("training_mode") and not b.uses_later_outputs(), "it is in training mode")
+    x, parts = _floats(b), [b.uniform(_floats(b, position)) for position in range(1, 5)]
+    require(len(x.shape) > 1 and all(part.shape == x.shape[1:2] for part in parts), "its scales are not per channel")
+    shape = (x.shape[1], *[1] * (len(x.shape) - 2))
+    gain, bias, mean, variance = (part.over(part.tensor.reshape(shape)).expression() for part in parts)
+    return b.result((x.expression() - mean) * load(b.compute(_inverse_deviation(b, variance) * gain)) + bias)
+
+
 @operator("InstanceNormalization", "GroupNormalization")
 def group_norm(b: Builder) -> Value:
     x = _floats(b)
+    require(len(x.shape) > 1, "its input has no channels")
     n, channels, *rest = x.shape
     groups, ones = b.attribute("num_groups", channels), (1,) * len(rest)
     gain, bias = (b.uniform(b.input(position)) for position in (1, 2))

@@ -20,7 +20,7 @@ _WIDEST_IN_ONE_PASS = 25  # Taps. A larger max is cheaper one axis at a time.
 
 @operator("MaxPool")
 def max_pool(b: Builder) -> Value:
-    require(not any(b.node.outputs[1:]), "it returns indices")
+    require(not b.uses_later_outputs(), "it returns indices")
     x = b.uniform(b.input(0))
     window, _ = window_of(b, x.shape[2:], tuple(b.attribute("kernel_shape")))
     tensor = x.tensor
@@ -38,16 +38,11 @@ def _passes(window: Window, start: Shape, end: Shape) -> list[tuple[Window, Shap
     def only(axis: int, values: tuple, idle: object) -> tuple:
         return tuple(value if each == axis else idle for each, value in enumerate(values))
 
-    return [
-        (
-            Window(
-                *(only(axis, part, 1) for part in (window.kernel, window.strides, window.dilations)),
-                only(axis, window.pads, (0, 0)),
-            ),
-            end[: axis + 3] + start[axis + 3 :],
-        )
-        for axis in range(len(window.kernel))
-    ]
+    def along(axis: int) -> Window:
+        kernel, strides, dilations = (only(axis, part, 1) for part in (window.kernel, window.strides, window.dilations))
+        return Window(kernel, strides, dilations, only(axis, window.pads, (0, 0)))
+
+    return [(along(axis), end[: axis + 3] + start[axis + 3 :]) for axis in range(len(window.kernel))]
 
 
 @operator("AveragePool")
@@ -55,7 +50,7 @@ def average_pool(b: Builder) -> Value:
     x = b.uniform(b.input(0))
     window, stated = window_of(b, x.shape[2:], tuple(b.attribute("kernel_shape")))
     if window.kernel == x.shape[2:] and math.prod(b.shape[2:]) == 1 and not np.any(window.pads):
-        return global_pool(b)
+        return b.result(mean_of(b, x, tuple(range(2, len(x.shape)))))
     counted = stated if b.attribute("count_include_pad") else [(0, 0)] * len(stated)
     counts = _counts(window, x.shape[2:], b.shape[2:], counted)
     return b.result(_window_sum(b, x, window) * parameter(1 / (counts if np.ptp(counts) else counts.flat[0])))

@@ -70,5 +70,5 @@ def _on_bytes(b: Builder, x: Value, w: Tensor, w_zero: np.ndarray, outputs: int,
     zeros = np.broadcast_to(w_zero.astype(I32).ravel(), outputs)
     if w.dtype != I8:
         unsigned = w.array
-        w, zeros = constant(b.derive("signed", unsigned, lambda: (unsigned ^ 128).view(I8)), w.name), zeros - 128
+        w, zeros = constant(b.derived.get("signed", [unsigned], lambda: (unsigned ^ 128).view(I8)), w.name), zeros - 128
     return Product(tensor, w, zero_point, zeros if zeros.any() else None, scale)

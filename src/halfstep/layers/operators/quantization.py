@@ -1,5 +1,7 @@
 """QuantizeLinear and DequantizeLinear."""
 
+from functools import partial
+
 import numpy as np
 
 from halfstep.layers.builder import Builder, require
@@ -9,16 +11,20 @@ from halfstep.layers.requantize import quantize
 from halfstep.layers.tensor import BYTES, F32, I32, NATIVE_DTYPES, Tensor, constant
 from halfstep.layers.value import Value
 
+_MOST_CONCAT_LEVELS = 4  # How far a Q is pushed up into nested concatenations, whose pieces each gain an output.
+
 
 def _scale_and_zero(b: Builder) -> tuple[np.ndarray, np.ndarray]:
     """Both as scalars, or both shaped to broadcast along the operator's axis."""
     require(not b.attribute("block_size"), "its scales are per block")
     scale, zero = np.asarray(b.constant_input(1), F32), b.constant_input(2)
     zero = np.zeros((), I32) if zero is None else zero.astype(I32)
+    require(zero.size in (1, scale.size), "its zero points do not fit its scales")
     if scale.size == 1:
         return scale.reshape(()), zero.reshape(())
-    shape = [1] * len(b.shape)
-    shape[b.attribute("axis", 1)] = scale.size
+    shape, axis = [1] * len(b.shape), b.attribute("axis", 1)
+    require(-len(shape) <= axis < len(shape) and scale.shape == (b.shape[axis],), "its scales do not fit its axis")
+    shape[axis] = scale.size
     return scale.reshape(shape), np.broadcast_to(zero, scale.shape).reshape(shape)
 
 
@@ -27,8 +33,8 @@ def dequantize(b: Builder) -> Value:
     x = b.input(0)
     require(x.dtype in NATIVE_DTYPES, f"it works on {x.dtype}")
     scale, zero = _scale_and_zero(b)
-    if x.tensor.value is not None or (scale.ndim == 0 and x.dtype in BYTES and scale > 0):
-        zero = np.asarray(zero + x.zero)
+    if x.dtype in BYTES and (scale > 0 if scale.ndim == 0 else x.tensor.value is not None):
+        zero = np.asarray(zero + x.zero, I32)
         return Value(x.tensor, b.dtype, scale, zero if zero.any() else None)
     return b.result((cast(x.expression(), F32) - parameter(zero)) * parameter(scale))
 
@@ -44,20 +50,25 @@ def quantize_linear(b: Builder) -> Value:
     return Value(stored, b.dtype, zero_point=np.array(shift, I32) if shift else None)
 
 
-def _quantized(b: Builder, x: Value, scale: np.ndarray, zero: np.ndarray) -> Tensor:
-    tensor = x.tensor
+def _quantized(b: Builder, x: Value, scale: np.ndarray, zero: np.ndarray, levels: int = _MOST_CONCAT_LEVELS) -> Tensor:
+    tensor, finish = x.tensor, partial(quantize, scale=scale, zero_point=zero, dtype=b.byte_dtype)
     if tensor.value is not None:
         limits = np.iinfo(b.byte_dtype)
         steps = np.rint(x.decode(tensor.value).astype(F32) / scale) + zero
         return constant(np.clip(steps, limits.min, limits.max).astype(b.byte_dtype), tensor.name)
     if scale.ndim:
-        real = cast(x.expression(), F32)
-        return b.fuser.compute(real, x.shape, tensor.name, lambda fused: quantize(fused, scale, zero, b.byte_dtype))
+        return b.fuser.compute(cast(x.expression(), F32), x.shape, tensor.name, finish)
     if tensor.dtype == b.byte_dtype and x.scale == scale and x.zero == zero:
         return tensor
     if tensor.source and tensor.view and tensor.view.op != "slice":
-        return _quantized(b, x.over(tensor.source), scale, zero).viewed(tensor.view)
-    if pieces := b.pieces_of(tensor):
-        axis, tensors = pieces
-        return b.concat([_quantized(b, b.origin_of(x.over(piece)), scale, zero) for piece in tensors], axis)
-    return b.compute(cast(x.expression(), F32), x.shape, lambda fused: quantize(fused, scale, zero, b.byte_dtype))
+        return _quantized(b, x.over(tensor.source), scale, zero, levels).viewed(tensor.view)
+
+    def make() -> Tensor:
+        if levels and (pieces := b.pieces_of(tensor)):
+            axis, tensors = pieces
+            return b.concat(
+                [_quantized(b, b.origin_of(x.over(each)), scale, zero, levels - 1) for each in tensors], axis
+            )
+        return b.compute(cast(x.expression(), F32), x.shape, finish)
+
+    return b.once((tensor, x.encoding, float(scale), int(zero)), make)

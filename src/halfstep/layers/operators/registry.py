@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from halfstep.layers.builder import Builder, require
+from halfstep.layers.builder import Builder
 from halfstep.layers.value import Value
 from halfstep.model.graph import Node
 
@@ -20,9 +20,10 @@ def operator(*op_types: str) -> Callable[[Translator], Translator]:
     return register
 
 
-def translator_of(node: Node, opsets: Mapping[str, int]) -> Translator:
+def why_foreign(node: Node, opsets: Mapping[str, int]) -> str:
+    """Empty if the node's operator has a translator."""
     is_plugin = node.op.endswith("_TRT")  # TensorRT's plugins are known by name, in any domain.
-    require(node.op in TRANSLATORS and (is_plugin or not node.domain), "there is no native layer for this operator")
+    if node.op not in TRANSLATORS or (node.domain and not is_plugin):
+        return "there is no native layer for this operator"
     opset = opsets.get("", _OLDEST_OPSET)
-    require(opset >= _OLDEST_OPSET, f"the model could not be raised from opset {opset}")
-    return TRANSLATORS[node.op]
+    return "" if opset >= _OLDEST_OPSET else f"the model could not be raised from opset {opset}"

@@ -14,6 +14,7 @@ from halfstep.layers.tensor import F32, I64, constant
 from halfstep.layers.value import Value
 
 _HALF = Fraction(1, 2)
+_LARGEST_DENOMINATOR = 4096
 
 
 class Taps(NamedTuple):
@@ -50,11 +51,18 @@ def resize(b: Builder) -> Value:
     taps = {}
     for index, axis in enumerate(axes):
         size, new_size = x.shape[axis], b.shape[axis]
-        scale = Fraction(float(given[index])) if given is not None and given.size else Fraction(new_size, size)
+        scale = _meant(given[index]) if given is not None and given.size else Fraction(new_size, size)
+        slope, start = _line(b.attribute("coordinate_transformation_mode", "half_pixel"), size, new_size, scale)
         if scale != 1:
-            slope, start = _line(b.attribute("coordinate_transformation_mode", "half_pixel"), size, new_size, scale)
             taps[axis] = _taps(b, slope, start, size, new_size)
     return resampled(b, x, taps)
+
+
+def _meant(scale: np.float32) -> Fraction:
+    """The simple fraction that was rounded to give a scale. Taken as it is, 0.6 would tip every tie."""
+    exact = Fraction(float(scale))
+    simple = exact.limit_denominator(_LARGEST_DENOMINATOR)
+    return simple if np.float32(simple) == scale else exact
 
 
 def _line(mode: str, size: int, new_size: int, scale: Fraction) -> tuple[Fraction, Fraction]:
@@ -85,8 +93,10 @@ def _taps(b: Builder, slope: Fraction, start: Fraction, size: int, new_size: int
     positions = np.arange(new_size).astype(object) * int(slope * whole) + int(start * whole)
     below, rest = (positions // whole).astype(I64), positions % whole
     mode = b.attribute("mode", "nearest")
+    rounding = b.attribute("nearest_mode", "round_prefer_floor")
+    require(mode in ("nearest", "linear", "cubic") and rounding in _ROUNDS_UP, f"its mode is {mode}, {rounding}")
     if mode == "nearest":
-        up = _ROUNDS_UP[b.attribute("nearest_mode", "round_prefer_floor")](rest, whole)
+        up = _ROUNDS_UP[rounding](rest, whole)
         return Taps.nearest(np.clip(below + up.astype(I64), 0, size - 1))
 
     offsets = np.arange(2) if mode == "linear" else np.arange(-1, 3)

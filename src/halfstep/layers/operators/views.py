@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 
 from halfstep.layers.builder import Builder, require
+from halfstep.layers.operators.attention import split_scores
 from halfstep.layers.operators.registry import operator
 from halfstep.layers.value import Value
 
@@ -17,7 +18,7 @@ def identity(b: Builder) -> Value:
 @operator("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 def reshape(b: Builder) -> Value:
     x = b.uniform(b.input(0))
-    return x.over(x.tensor.reshape(b.shape))
+    return x.over(split_scores(b, x.tensor) or x.tensor.reshape(b.shape))
 
 
 @operator("Expand")

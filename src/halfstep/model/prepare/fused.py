@@ -11,6 +11,7 @@ import numpy as np
 from halfstep.model.graph import Node
 from halfstep.model.prepare.attention import expand_attention
 from halfstep.model.prepare.editor import Editor, Steps
+from halfstep.model.prepare.einsum import expand_einsum
 from halfstep.model.tensors import onnx_type
 
 _MICROSOFT = "com.microsoft"
@@ -113,6 +114,7 @@ def _skip_norm(editor: Editor, node: Node, steps: Steps) -> str | None:
 
 _EXPANSIONS: dict[tuple[str, str], Expansion] = {
     ("", "Attention"): expand_attention,
+    ("", "Einsum"): expand_einsum,
     ("", "RMSNormalization"): _rms_norm,
     ("", "SimplifiedLayerNormalization"): _rms_norm,
     ("", "Swish"): _swish,

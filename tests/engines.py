@@ -1,0 +1,19 @@
+"""Engines and networks of test models, with no tuning."""
+
+from halfstep.engine.build import open_engine
+from halfstep.engine.file import read_engine_file
+from halfstep.engine.target import Target
+from halfstep.layers.lower import Lowerer
+from halfstep.model.shapes import default_shapes
+
+
+def engine_of(model, device="cpu", threads=1, **options):
+    return open_engine(read_engine_file(model), Target(device, threads, **options))
+
+
+def network_of(graph, **shapes):
+    return Lowerer(graph).lower(default_shapes(graph, shapes))
+
+
+def kinds_of(network):
+    return [layer.core.kind for layer in network.layers]
