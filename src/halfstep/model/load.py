@@ -8,13 +8,14 @@ import onnx
 
 from halfstep.errors import ModelError, UsageError
 from halfstep.model.graph import Graph
+from halfstep.model.importers.older import import_older, is_older
 from halfstep.model.prepare import prepare
 from halfstep.model.proto import from_stored
 from halfstep.model.stored import StoredModel, read_stored, split_proto
 
 
 def load_model(source: Any, example_inputs: Any = None) -> Graph:
-    """The prepared graph of an ONNX file, a `ModelProto`, or a PyTorch module with example inputs."""
+    """The prepared graph of a model file, a `ModelProto`, or a PyTorch module with example inputs."""
     return prepare(from_stored(open_source(source, example_inputs)))
 
 
@@ -28,5 +29,5 @@ def open_source(source: Any, example_inputs: Any = None) -> StoredModel:
     if isinstance(source, onnx.ModelProto):
         return split_proto(source)
     if isinstance(source, str | os.PathLike):
-        return read_stored(source)
+        return import_older(source) if is_older(source) else read_stored(source)
     raise ModelError(f"A model is a path, an onnx.ModelProto or a torch.nn.Module, not {type(source).__name__}.")

@@ -1,0 +1,87 @@
+"""Tells the model formats that TensorRT used to take from ONNX, and imports them."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from halfstep.errors import ModelError, UsageError
+from halfstep.model.stored import StoredModel
+
+_GRAPH_DEF_START = b"\x0a"
+"""A GraphDef starts with a node, and an ONNX model with its IR version."""
+
+
+@dataclass(frozen=True)
+class OlderModel(os.PathLike[str]):
+    """A path, with what its importer may need to be told."""
+
+    path: Path
+    outputs: tuple[str, ...] = ()
+    weights: Path | None = None
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
+
+def is_older(source: object) -> bool:
+    return isinstance(source, str | os.PathLike) and _importer(Path(source)) is not None
+
+
+def import_older(source: str | os.PathLike[str]) -> StoredModel:
+    model = source if isinstance(source, OlderModel) else OlderModel(Path(source))
+    importer = _importer(model.path)
+    assert importer
+    if model.weights and importer is not _caffe:
+        raise UsageError(f"--weights is for a Caffe .prototxt, and {model.path} is not one. Leave it out.")
+    try:
+        return importer(model)
+    except (ValueError, LookupError, AttributeError, TypeError) as error:
+        cause = f"it refers to {error}, which it lacks" if isinstance(error, KeyError) else error
+        raise ModelError(f"{model.path} is cut short or damaged: {cause}. Copy or convert it again.") from error
+
+
+def _importer(path: Path) -> Callable[[OlderModel], StoredModel] | None:
+    if os.path.isfile(path / "saved_model.pb"):  # noqa: PTH113, as this one never raises.
+        return _saved_model
+    if not os.path.isfile(path):  # noqa: PTH113
+        return None
+    if path.name == "saved_model.pb":
+        return _saved_model
+    suffix = path.suffix.lower()
+    if suffix in (".pb", ".graphdef") and os.access(path, os.R_OK):
+        with path.open("rb") as file:
+            return _frozen_graph if file.read(1) == _GRAPH_DEF_START else None
+    return {".uff": _uff, ".prototxt": _caffe, ".caffemodel": _caffe}.get(suffix)
+
+
+def _saved_model(model: OlderModel) -> StoredModel:
+    from halfstep.model.importers.tensorflow import import_saved_model
+
+    return import_saved_model(model.path if model.path.is_dir() else model.path.parent, model.outputs)
+
+
+def _frozen_graph(model: OlderModel) -> StoredModel:
+    from halfstep.model.importers.tensorflow import import_frozen_graph
+
+    return import_frozen_graph(model.path, model.outputs)
+
+
+def _uff(model: OlderModel) -> StoredModel:
+    from halfstep.model.importers.uff import import_uff
+
+    return import_uff(model.path, model.outputs)
+
+
+def _caffe(model: OlderModel) -> StoredModel:
+    from halfstep.model.importers.caffe import import_caffe
+
+    path = model.path
+    if path.suffix.lower() == ".caffemodel":
+        if not (network := path.with_suffix(".prototxt")).exists():
+            raise ModelError(f"{path} holds only weights. Give the .prototxt as the model, and this file as --weights.")
+        return import_caffe(network, path, model.outputs)
+    weights = model.weights or path.with_suffix(".caffemodel")
+    if not model.weights and not weights.exists():
+        raise ModelError(f"{path} holds no weights, and {weights} does not exist. Name the file with --weights.")
+    return import_caffe(path, weights, model.outputs)
