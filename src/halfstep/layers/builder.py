@@ -1,6 +1,6 @@
 """What the translation of an ONNX node works with."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,11 @@ class UnsupportedError(Exception):
 def require(condition: object, otherwise: str) -> None:
     if not condition:
         raise UnsupportedError(otherwise)
+
+
+def require_type(dtype: np.dtype, allowed: Container[np.dtype]) -> None:
+    if dtype not in allowed:
+        raise UnsupportedError(f"it works on {dtype}")
 
 
 class Builder:
@@ -150,7 +155,7 @@ class Builder:
 
     def floats(self, value: Value) -> Tensor:
         """The value as a tensor that a float core can read."""
-        require(value.dtype in FLOATS, f"it works on {value.dtype}")
+        require_type(value.dtype, FLOATS)
         return value.tensor if value.tensor.dtype in FLOATS else self.stored(value, F32)
 
     def uniform(self, value: Value) -> Value:

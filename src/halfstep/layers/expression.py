@@ -14,6 +14,7 @@ Arithmetic is in float32, int32 or int64. Narrow types appear only as loads, cas
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +29,7 @@ broadcast_shapes: Callable[..., Shape] = lru_cache(maxsize=4096)(np.broadcast_sh
 
 @dataclass(eq=False, slots=True)
 class Expr:
-    """Never changed once made. It is not frozen, as that makes lowering a fifth slower."""
+    """Never changed once made. Like tensors and values it is not frozen, which would slow lowering."""
 
     op: str
     args: tuple["Expr", ...]
@@ -83,8 +84,10 @@ def parameter(values: np.ndarray | float, dtype: np.dtype = F32) -> Expr:
 
 def apply(op: str, *args: Expr | float) -> Expr:
     """Plain numbers take the type of the last expression among the arguments."""
-    dtype = [arg.dtype for arg in args if isinstance(arg, Expr)][-1]
-    terms = tuple([arg if isinstance(arg, Expr) else literal(arg, dtype) for arg in args])
+    terms: Any = tuple([arg for arg in args if isinstance(arg, Expr)])
+    dtype = terms[-1].dtype
+    if len(terms) < len(args):
+        terms = tuple([arg if isinstance(arg, Expr) else literal(arg, dtype) for arg in args])
     return Expr(op, terms, BOOL if op in _PREDICATES else dtype, broadcast_shapes(*[term.shape for term in terms]))
 
 
@@ -110,16 +113,18 @@ def softmax(x: Expr) -> Expr:
 def walk(roots: Iterable[Expr]) -> list[Expr]:
     """Every distinct subexpression, arguments first. Fusion keeps expressions shallow enough for recursion."""
     seen: dict[Expr, None] = {}
-
-    def visit(expr: Expr) -> None:
-        for arg in expr.args:
-            if arg not in seen:
-                visit(arg)
-        seen[expr] = None
-
     for root in roots:
-        visit(root)
+        _visit(root, seen)
     return list(seen)
+
+
+def _visit(expr: Expr, seen: dict[Expr, None]) -> None:
+    for arg in expr.args:
+        if not arg.args:
+            seen[arg] = None
+        elif arg not in seen:
+            _visit(arg, seen)
+    seen[expr] = None
 
 
 def substitute(root: Expr, replacement: Callable[[Tensor], Expr | None], new_core: Expr | None = None) -> Expr:
@@ -128,8 +133,8 @@ def substitute(root: Expr, replacement: Callable[[Tensor], Expr | None], new_cor
     for expr in walk([root]):
         if expr.tensor is not None:
             done[expr] = replacement(expr.tensor) or expr
-        elif new_core and expr.op == "core":
-            done[expr] = new_core
+        elif not expr.args:
+            done[expr] = new_core if new_core and expr.op == "core" else expr
         elif (args := tuple([done[arg] for arg in expr.args])) == expr.args:
             done[expr] = expr
         elif expr.op == "cast":

@@ -30,14 +30,14 @@ class Formula:
 
 def flatten(results: Sequence[Expr]) -> tuple[Formula, tuple[Tensor, ...]]:
     """The formula and its operands. Equal subexpressions become one step."""
-    steps: dict[Step, int] = {}
+    steps: dict[tuple, int] = {}
     operands: dict[Tensor, int] = {}
     position: dict[Expr, int] = {}
     for expr in walk(results):
         number = expr.number if expr.tensor is None else operands.setdefault(expr.tensor, len(operands))
-        step = Step(expr.op, tuple([position[arg] for arg in expr.args]), expr.dtype, number)
+        step = (expr.op, tuple([position[arg] for arg in expr.args]), expr.dtype, number)
         position[expr] = steps.setdefault(step, len(steps))
-    return Formula(tuple(steps), tuple(position[result] for result in results)), tuple(operands)
+    return Formula(tuple(map(Step._make, steps)), tuple(position[result] for result in results)), tuple(operands)
 
 
 def unflatten(formula: Formula, operands: Sequence[Tensor], shape: tuple[int, ...]) -> list[Expr]:

@@ -25,6 +25,8 @@ class Draft:
     inputs: tuple[Tensor, ...]
     shape: Shape
     outputs: dict[Tensor, Expr] = field(default_factory=dict)
+    steps: int = 1
+    """No output has more, which mostly saves counting."""
     is_read: bool = False
     """Until another layer reads it, it can be put off to wait for an operand."""
 
@@ -88,7 +90,7 @@ class Fuser:
         sources = self._sources(loads)
 
         for host in _hosts(sources):
-            if host.can_hold(shape, row_shape) and (fused := _fused(host, expr, loads)):
+            if host.can_hold(shape, row_shape) and (fused := _fused(host, expr, loads, len(parts))):
                 if host is not sources[0]:
                     host.position = next(self._positions)
                 break
@@ -99,12 +101,13 @@ class Fuser:
         if rows:
             host.core = Normalization()
         result = finish(fused) if finish else fused
+        host.steps += len(walk([result])) if finish else len(parts) - len([t for t in loads if t in host.outputs])
         return self.add_output(host, Tensor(name, shape, result.dtype), result)
 
     def _sources(self, tensors: Sequence[Tensor]) -> list[Draft]:
         """The drafts that make the tensors, the latest first."""
         drafts = {draft for tensor in tensors if (draft := self.producers.get(tensor.root))}
-        return sorted(drafts, key=_position, reverse=True)
+        return sorted(drafts, key=_position, reverse=True) if len(drafts) > 1 else list(drafts)
 
 
 def _hosts(sources: list[Draft]) -> list[Draft]:
@@ -115,10 +118,11 @@ def _hosts(sources: list[Draft]) -> list[Draft]:
     return sorted(able, key=lambda draft: not draft.is_scores)
 
 
-def _fused(host: Draft, expr: Expr, loads: list[Tensor]) -> Expr | None:
-    if any(tensor.source is not None and tensor.root in host.outputs for tensor in loads):
-        return None
-    if any(host.outputs[tensor].shape != tensor.shape for tensor in loads if tensor in host.outputs):
-        return None  # The host spells out a broadcast, which a row operation needs.
+def _fused(host: Draft, expr: Expr, loads: list[Tensor], steps: int) -> Expr | None:
+    for tensor in loads:
+        if tensor.source is not None and tensor.root in host.outputs:
+            return None
+        if tensor in host.outputs and host.outputs[tensor].shape != tensor.shape:
+            return None  # The host spells out a broadcast, which a row operation needs.
     fused = substitute(expr, host.outputs.get)
-    return fused if len(walk([fused])) <= _MOST_STEPS else None
+    return fused if host.steps + steps <= _MOST_STEPS or len(walk([fused])) <= _MOST_STEPS else None

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from halfstep.layers.builder import Builder, UnsupportedError, require
+from halfstep.layers.builder import Builder, UnsupportedError
 from halfstep.layers.derived import Derived
 from halfstep.layers.expression import ROW_OPS, core
 from halfstep.layers.formula import flatten
@@ -95,9 +95,11 @@ def _nodes_to_run(graph: Graph, inferred: Inferred) -> list[Node]:
     wanted = {output.name for output in graph.outputs}
     nodes = []
     for node in reversed(graph.nodes):
-        if any(name in wanted and name not in inferred.values for name in node.outputs):
-            nodes.append(node)
-            wanted.update(node.reads)
+        for name in node.outputs:
+            if name in wanted and name not in inferred.values:
+                nodes.append(node)
+                wanted.update(node.reads)
+                break
     return nodes[::-1]
 
 
@@ -151,15 +153,17 @@ class _Attempt:
             self._owners[node] = builder.fuser.last
 
     def _translated(self, node: Node) -> Sequence[Value]:
-        require(node not in self._obstacles, self._obstacles.get(node, ""))
+        if node in self._obstacles:
+            raise UnsupportedError(self._obstacles[node])
         results = TRANSLATORS[node.op](self.builder)
         return [results] if isinstance(results, Value) else results
 
     def _folded(self, node: Node) -> Sequence[Value] | None:
         """The results of a node that reads only constants. Inference leaves those that read narrow weights."""
         builder, types = self.builder, self.builder.inferred.types
-        if any(builder.value(name).tensor.value is None for name in node.reads):
-            return None
+        for name in node.reads:
+            if builder.value(name).tensor.value is None:
+                return None
         if not is_repeatable(node) or not all(name in types for name in node.outputs):
             return None
         if node.op in _KEEP_NARROW:
@@ -230,19 +234,32 @@ class _Attempt:
         """The nodes that each layer stands for. One that left no layer of its own goes with a neighbour."""
         owners = {node: draft for node, draft in self._owners.items() if draft in live}
         for node in reversed(self.nodes):
-            readers = (reader for name in node.outputs for reader in self.graph.consumers.get(name, ()))
-            if node not in owners and (heir := next((owners[each] for each in readers if each in owners), None)):
-                owners[node] = heir
+            if node not in owners:
+                readers = (reader for name in node.outputs for reader in self.graph.consumers.get(name, ()))
+                if heir := next((owners[each] for each in readers if each in owners), None):
+                    owners[node] = heir
         members: dict[Draft, list[Node]] = {draft: [] for draft in live}
         for node in self.nodes:
-            writers = (self.graph.producers.get(name) for name in node.reads)
-            if owner := owners.get(node) or next((owners[each] for each in writers if each and each in owners), None):
-                owners[node] = owner
-                members[owner].append(node)
+            if node not in owners:
+                writers = (self.graph.producers.get(name) for name in node.reads)
+                if heir := next((owners[each] for each in writers if each and each in owners), None):
+                    owners[node] = heir
+            if node in owners:
+                members[owners[node]].append(node)
         return members
 
 
-_HEADS = ("Conv", "ConvTranspose", "Softmax", "Gemm", "MatMul", "MatMulInteger", "ConvInteger", "LayerNormalization")
+_HEADS = (
+    "Conv",
+    "ConvTranspose",
+    "Softmax",
+    "Gemm",
+    "MatMul",
+    "MatMulInteger",
+    "ConvInteger",
+    "LayerNormalization",
+    "GridSample",
+)
 _MINOR = ("DequantizeLinear", "Cast", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Slice")
 
 

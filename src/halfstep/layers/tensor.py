@@ -40,9 +40,9 @@ class View:
         return array[tuple(slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in self.detail)]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Tensor:
-    """A constant has a `value`; a view has a `source` and a `view`; any other tensor is stored."""
+    """A constant has a `value`; a view has a `source` and a `view`; any other tensor is stored. None ever changes."""
 
     name: str
     shape: Shape
@@ -78,6 +78,10 @@ class Tensor:
         return tuple(views[::-1])
 
     @property
+    def before_reshape(self) -> "Tensor":
+        return self.source if self.source and self.view and self.view.op == "reshape" else self
+
+    @property
     def array(self) -> np.ndarray:
         assert self.value is not None, f"{self.name} is not a constant"
         return self.value
@@ -91,9 +95,8 @@ class Tensor:
         shape = tuple(shape)
         if shape == self.shape:
             return self
-        if self.source and self.view and self.view.op == "reshape":
-            return self.source.reshape(shape)
-        return self.viewed(View("reshape", shape))
+        source = self.before_reshape
+        return source if shape == source.shape else source.viewed(View("reshape", shape))
 
     def transpose(self, axes: Sequence[int]) -> "Tensor":
         if list(axes) == sorted(axes):

@@ -9,7 +9,7 @@ from halfstep.layers.expression import Expr, cast, load, parameter
 from halfstep.layers.tensor import BYTES, F32, FLOATS, I32, Tensor
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Value:
     """(tensor - zero_point) * scale, which ONNX sees as `dtype`.
 

@@ -15,6 +15,7 @@ from halfstep.model.tensors import numpy_type
 Array = np.ndarray
 # The functions below read their axes from inputs, as operators have since this opset.
 _OLDEST_OPSET = 18
+_FLOAT_NAMES = ("float16", "float32", "float64", "bfloat16")
 _RANDOM = {"Bernoulli", "Dropout", "Multinomial"} | {
     f"Random{a}{b}" for a in ("Normal", "Uniform") for b in ("", "Like")
 }
@@ -65,9 +66,7 @@ def _fill(shape: Array, value: Array | None = None) -> Array:
 
 def _cast(x: Array, to: int, **_: Any) -> Array:
     dtype = numpy_type(to)
-    if not all(
-        side.kind in "iub" or side.name in ("float16", "float32", "float64", "bfloat16") for side in (x.dtype, dtype)
-    ):
+    if not all(side.kind in "iub" or side.type.__name__ in _FLOAT_NAMES for side in (x.dtype, dtype)):
         raise NotImplementedError
     return x.astype(dtype, copy=False)
 

@@ -50,15 +50,16 @@ _remembered: dict[Hashable, Types] = {}
 def output_types(node: Node, types: Types, values: Values, opsets: Mapping[str, int]) -> Types:
     """`types` and `values` follow the node's inputs, with None for what is absent or not known."""
     unknown = [None] * len(node.outputs)
-    if node.op in _UNTRUSTED or any(name and known is None for name, known in zip(node.inputs, types, strict=True)):
+    if node.op in _UNTRUSTED:
         return unknown
-    values = [value if value is not None and _may_set_sizes(node, value) else None for value in values]
-    key = (
-        signature(node),
-        opsets.get(node.domain),
-        *types,
-        *(None if value is None else value.tobytes() for value in values),
-    )
+    if None in types and any(name and known is None for name, known in zip(node.inputs, types, strict=True)):
+        return unknown
+    key: tuple = signature(node), opsets.get(node.domain), *types
+    if node.op in _SIZED_BY_SHAPES_ALONE:
+        values = [None] * len(values)
+    else:
+        values = [value if value is not None and _may_set_sizes(node, value) else None for value in values]
+        key += tuple([None if value is None else value.tobytes() for value in values])
     if (found := _remembered.get(key)) is None:
         if len(_remembered) > _MAX_REMEMBERED:
             _remembered.clear()
@@ -68,7 +69,7 @@ def output_types(node: Node, types: Types, values: Values, opsets: Mapping[str, 
 
 def signature(node: Node) -> Hashable:
     """Equal for nodes that compute the same function."""
-    attributes = tuple((key, _hashable(value)) for key, value in node.attributes.items())
+    attributes = tuple([(key, _hashable(value)) for key, value in node.attributes.items()]) if node.attributes else ()
     return node.op, node.domain, attributes, tuple(map(bool, node.outputs))
 
 
@@ -83,7 +84,7 @@ def _hashable(value: Any) -> Hashable:
 
 
 def _may_set_sizes(node: Node, value: np.ndarray) -> bool:
-    if value.ndim > 1 or value.size > _MAX_SIZING_ELEMENTS or node.op in _SIZED_BY_SHAPES_ALONE:
+    if value.ndim > 1 or value.size > _MAX_SIZING_ELEMENTS:
         return False
     return value.dtype.kind == "i" or node.op in _SIZED_BY_FLOATS
 

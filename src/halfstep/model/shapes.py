@@ -53,9 +53,11 @@ def infer(graph: Graph, shapes: Mapping[str, Shape], unfolded: Container[Node] =
         except InvalidNodeError as error:
             raise ModelError(f"Node {describe(node)} is not valid: {error}. Export the model again.") from error
     known: dict[str, Any] = walk.types
-    types = {name: TensorType(*each) for name, each in known.items() if _is_static(each)}
-    for name, each in types.items():
-        check_tensor_size(name, *each, error=DataError)
+    distinct = {each: name for name, each in reversed(known.items())}
+    static = {each: TensorType(*each) for each in distinct if _is_static(each)}
+    for each in static:
+        check_tensor_size(distinct[each], *each, error=DataError)
+    types = {name: found for name, each in known.items() if (found := static.get(each))}
     return Inferred(types, walk.values, {name: each.dtype for name, each in known.items()})
 
 
@@ -117,12 +119,12 @@ class Walk:
         """Find the outputs' types, and their values if they take at most `max_bytes` more than the inputs."""
         results = self._from_shape(node) if node.op in ("Shape", "Size", "Constant") else None
         if results is None:
-            values = [self.values.get(name) for name in node.inputs]
-            types = output_types(node, [self.types.get(name) for name in node.inputs], values, self.opsets)
+            values = list(map(self.values.get, node.inputs))
+            types = output_types(node, list(map(self.types.get, node.inputs)), values, self.opsets)
             for name, found in zip(node.outputs, types, strict=True):
                 if name and found:
                     self.types[name] = found
-            is_known = all(name in self.values for name in node.reads)
+            is_known = all(map(self.values.__contains__, node.reads))
             if is_known and max_bytes is not None and self._is_worth_evaluating(node, types, max_bytes):
                 try:
                     results = evaluate(node, values, self.opsets)
@@ -160,7 +162,12 @@ def widens(node: Node, source: np.dtype, result: np.dtype) -> bool:
     """Whether the node turns narrow numbers into the floats that they stand for."""
     if node.op != "Cast":
         return node.op == "DequantizeLinear"
-    return source.kind != "b" and source.itemsize <= 2 and result.itemsize > source.itemsize and "float" in result.name
+    return (
+        source.kind != "b"
+        and source.itemsize <= 2
+        and result.itemsize > source.itemsize
+        and "float" in result.type.__name__
+    )
 
 
 def _is_static(known: PartialType) -> bool:

@@ -15,7 +15,7 @@ def attention(b: Builder, values: Value, shape: Shape) -> Expr | None:
     if softmax is None or softmax.inputs[0] not in b.values:
         return None
     seen = b.value(softmax.inputs[0]).tensor
-    scores = seen.source if seen.source and seen.view and seen.view.op == "reshape" else seen
+    scores = seen.before_reshape
     first = b.fuser.producers.get(scores)
     if first is None or not first.is_scores or scores.dtype not in FLOATS:
         return None

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from functools import partial, reduce
 
-from halfstep.layers.builder import Builder, require
+from halfstep.layers.builder import Builder, require, require_type
 from halfstep.layers.expression import Expr, apply, cast, literal, load
 from halfstep.layers.operators.registry import operator
 from halfstep.layers.tensor import BOOL, BYTES, F32, FLOATS, NATIVE_DTYPES
@@ -81,7 +81,7 @@ _ON_ANY: dict[str, Callable[..., Expr]] = {
 def elementwise(b: Builder) -> Value:
     inputs = [b.value(name) for name in b.node.inputs]
     if b.node.op in _ON_FLOATS:
-        require(inputs[0].dtype in FLOATS, f"it works on {inputs[0].dtype}")
+        require_type(inputs[0].dtype, FLOATS)
     function = _ON_FLOATS.get(b.node.op) or _ON_ANY[b.node.op]
     terms = [value.expression() for value in inputs]
     while len(terms) > _MOST_TERMS:
@@ -103,7 +103,7 @@ def clip(b: Builder) -> Value:
 
 @operator("Pow")
 def power(b: Builder) -> Value:
-    require(b.dtype in FLOATS, f"it works on {b.dtype}")
+    require_type(b.dtype, FLOATS)
     x, exponent = b.input(0).expression(), cast(b.input(1).expression(), F32)
     known = exponent.constant
     simple = {1: x, 2: x * x, 3: x * x * x, 0.5: sqrt(x), -1: literal(1) / x, -0.5: literal(1) / sqrt(x)}
@@ -114,7 +114,7 @@ def power(b: Builder) -> Value:
 @operator("Cast", "CastLike")
 def convert(b: Builder) -> Value:
     x = b.input(0)
-    require(x.dtype in NATIVE_DTYPES, f"it works on {x.dtype}")
+    require_type(x.dtype, NATIVE_DTYPES)
     if x.dtype == b.dtype or (x.dtype in FLOATS and b.dtype in (F32, x.tensor.dtype)):
         return Value(x.tensor, b.dtype, x.scale, x.zero_point)
     require(x.dtype not in FLOATS or b.dtype not in BYTES, "it casts floats to bytes")

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from halfstep.layers.builder import Builder, require
+from halfstep.layers.builder import Builder, require, require_type
 from halfstep.layers.kinds import Gather
 from halfstep.layers.operators.registry import operator
 from halfstep.layers.operators.resize import Taps, resampled
@@ -54,7 +54,7 @@ def _bordered(b: Builder, tensor: Tensor, pads: dict[int, tuple[int, int]], fill
 
 
 def _indices(b: Builder) -> Tensor:
-    require(b.input(1).dtype in (I32, I64), f"its indices are {b.input(1).dtype}")
+    require_type(b.input(1).dtype, (I32, I64))
     return b.stored(b.input(1))
 
 

@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable
 from typing import Literal
 
-from halfstep.layers.builder import Builder, require
+from halfstep.layers.builder import Builder, require, require_type
 from halfstep.layers.expression import Expr, along_rows, apply, cast, literal, load, parameter, softmax, substitute
 from halfstep.layers.formula import flatten
 from halfstep.layers.kinds import Reduction
 from halfstep.layers.operators.registry import operator
+from halfstep.layers.operators.sampling import weighted_samples
 from halfstep.layers.tensor import F32, FLOATS, I32
 from halfstep.layers.value import Value, plain
 from halfstep.model.graph import Shape
@@ -54,7 +55,7 @@ _BEFORE_AND_AFTER: dict[str, tuple[_Op, Callable[[Expr], Expr], Callable[[Expr],
 
 def _floats(b: Builder, position: int = 0) -> Value:
     x = b.input(position)
-    require(x.dtype in FLOATS, f"it works on {x.dtype}")
+    require_type(x.dtype, FLOATS)
     return x
 
 
@@ -65,6 +66,8 @@ def reduction(b: Builder) -> Value:
     listed = b.attribute("axes", ()) if given is None else given.ravel().tolist()
     everything = () if b.attribute("noop_with_empty_axes") else range(len(x.shape))
     axes = tuple(sorted({axis % len(x.shape) for axis in listed or everything}))
+    if b.node.op == "ReduceSum" and axes == (3,) and (sampled := weighted_samples(b)):
+        return sampled
     if b.node.op == "ReduceMean":
         result = mean_of(b, x, axes)
     else:

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from halfstep.layers.builder import Builder, require
+from halfstep.layers.builder import Builder, require, require_type
 from halfstep.layers.expression import cast, parameter
 from halfstep.layers.operators.registry import operator
 from halfstep.layers.requantize import quantize
@@ -31,7 +31,7 @@ def _scale_and_zero(b: Builder) -> tuple[np.ndarray, np.ndarray]:
 @operator("DequantizeLinear")
 def dequantize(b: Builder) -> Value:
     x = b.input(0)
-    require(x.dtype in NATIVE_DTYPES, f"it works on {x.dtype}")
+    require_type(x.dtype, NATIVE_DTYPES)
     scale, zero = _scale_and_zero(b)
     if x.dtype in BYTES and (scale > 0 if scale.ndim == 0 else x.tensor.value is not None):
         zero = np.asarray(zero + x.zero, I32)
@@ -41,7 +41,7 @@ def dequantize(b: Builder) -> Value:
 
 @operator("QuantizeLinear")
 def quantize_linear(b: Builder) -> Value:
-    require(b.dtype in BYTES, f"it quantises to {b.dtype}")
+    require_type(b.dtype, BYTES)
     scale, zero = _scale_and_zero(b)
     require(np.all(np.isfinite(scale) & (scale > 0)), "a scale is not positive")
     # The bytes are stored in the backend's type, which shifts them and their zero point alike.
