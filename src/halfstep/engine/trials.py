@@ -16,12 +16,12 @@ _LONGEST_NOISE = 1_000_003  # A prime, so that its repeats fall on no axis.
 _MOST_TIES = 0.02  # The share of bytes that float rounding may tip by one step.
 
 
-def signature(layer: Layer) -> str:
-    """Equal for layers that differ only in names and weights, and so run equally fast."""
+def signature(layer: Layer, tactics: list[str]) -> str:
+    """Equal for layers that differ only in names and weights, and have the same choice of tactics."""
     tensors = [(t.shape, t.dtype.name, t.value is None) for t in layer.reads + layer.outputs]
     steps = [(step.op, step.args) for step in layer.epilogue.steps]
     core = {name: value for name, value in vars(layer.core).items() if name != "zero_point"}
-    return hashlib.sha256(repr((layer.core.kind, core, tensors, steps)).encode()).hexdigest()[:24]
+    return hashlib.sha256(repr((layer.core.kind, core, tensors, steps, tactics)).encode()).hexdigest()[:24]
 
 
 def isolated(layer: Layer) -> Network:

@@ -29,7 +29,9 @@ class _Entrant:
 
 def tune(backend: Backend, network: Network, cache: TimingCache, seed: int) -> dict[str, str]:
     """The tactic of each layer that has a choice."""
-    keys = {layer: signature(layer) for layer in network.layers if len(backend.tactics(layer)) > 1}
+    keys = {
+        layer: signature(layer, backend.tactics(layer)) for layer in network.layers if len(backend.tactics(layer)) > 1
+    }
     unknown = {key: layer for layer, key in keys.items() if cache.choices.get(key) not in backend.tactics(layer)}
     rng = np.random.default_rng(seed)
     winners: dict[str, str] = {}

@@ -9,6 +9,7 @@ from halfstep.backends.cpu.kernels import planner_of
 from halfstep.backends.cpu.kernels.fill import fill_halo
 from halfstep.backends.cpu.launch import Machine
 from halfstep.backends.cpu.program import CpuProgram, Work
+from halfstep.backends.cpu.reuse import merge_neighbours
 from halfstep.backends.cpu.weights import WeightStore
 from halfstep.backends.layout import PlacedLayer, place_network
 from halfstep.backends.segments import Segments
@@ -38,7 +39,7 @@ class CpuBackend:
         placed = place_network(network, lambda layer: planner_of(layer).needs(layer))
         unfilled = {place.buffer: place for place in placed.haloed}
         works = []
-        for each in placed.layers:
+        for each in merge_neighbours(placed.layers):
             fills = [
                 fill_halo(unfilled.pop(place.buffer), self._machine)
                 for place in each.outputs

@@ -14,7 +14,7 @@ from halfstep.backends.cpu.isa import Isa
 from halfstep.layers.tensor import BOOL, F32, I32, I64, U8
 
 POINTER = ir.PointerType()
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 
 def llvm_type(dtype: np.dtype, width: int = 0) -> ir.Type:
@@ -84,6 +84,10 @@ class Value:
 
     def __rshift__(self, other: Operand) -> Value:
         return self._binary(other, "", "lshr")
+
+    def shifted_right(self, other: Operand) -> Value:
+        """Keeping the sign, which >> does not."""
+        return self._binary(other, "", "ashr")
 
     def __neg__(self) -> Value:
         return self.like(self.code.builder.fneg(self.raw)) if self.dtype == F32 else self * -1
@@ -298,8 +302,8 @@ class Code:
 
     def allocate(self, kind: ir.Type, count: int = 1) -> Any:
         slot = self._entry.alloca(ir.ArrayType(kind, count) if count > 1 else kind)
-        slot.type, slot.align = POINTER, _CACHE_LINE
-        slot.descr = lambda buffer: buffer.append(f"alloca [{count} x {kind}], align {_CACHE_LINE}\n")
+        slot.type, slot.align = POINTER, CACHE_LINE
+        slot.descr = lambda buffer: buffer.append(f"alloca [{count} x {kind}], align {CACHE_LINE}\n")
         return slot
 
     def stack(self, dtype: np.dtype, count: int) -> Pointer:

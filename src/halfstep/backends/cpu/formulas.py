@@ -27,6 +27,7 @@ _OPS: dict[str, Callable[..., Value]] = {
     "mul": operator.mul,
     "div": operator.truediv,
     "neg": operator.neg,
+    "shift_right": Value.shifted_right,
     "max": maximum,
     "min": minimum,
     "at_least": Value.at_least,

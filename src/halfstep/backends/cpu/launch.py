@@ -20,7 +20,7 @@ SLACK = 128
 """Bytes after each buffer in the arena. Kernels may read that far past the end of a tensor of bytes."""
 
 _CYCLES_PER_TASK = 12_000  # Less work than this is not worth handing to another thread.
-_TASKS_PER_THREAD = 4  # Enough for threads that finish early to even out the load.
+_TASKS_PER_THREAD = 12  # Enough to even out the load, and to run a layer backwards in pieces that fit the cache.
 
 
 class KernelCode(Code):
@@ -82,7 +82,7 @@ class Machine:
     def tasks_for(self, units: int, cycles: float) -> int:
         """How many tasks to make of `units` equal pieces of work, which take `cycles` in all."""
         workers = self.workers_for(cycles)
-        each = max(1, min(_TASKS_PER_THREAD, int(cycles / workers // _CYCLES_PER_TASK))) if workers > 1 else 1
+        each = max(1, min(_TASKS_PER_THREAD, int(cycles / workers // _CYCLES_PER_TASK)))
         return min(units, workers * each)
 
 

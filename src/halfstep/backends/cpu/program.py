@@ -12,6 +12,7 @@ from halfstep.backends.cpu.arena import Arena, Binding
 from halfstep.backends.cpu.image import Call, Image, Piece
 from halfstep.backends.cpu.launch import SLACK, Launch, Machine, round_up
 from halfstep.backends.cpu.pool import borrow_team, run_slice
+from halfstep.backends.cpu.reuse import overwritable
 from halfstep.backends.cpu.scheduler import Slice
 from halfstep.backends.layout import PlacedLayer, PlacedNetwork
 from halfstep.backends.memory import plan_arena
@@ -56,7 +57,9 @@ class CpuProgram:
             *([place.buffer for place in work.placed.places] for work in works),
             ends[1] + statuses,
         ]
-        self._offsets, tensor_bytes = plan_arena(uses, 64, SLACK)
+        hosts = overwritable(placed, [work.placed for work in works])
+        self._offsets, tensor_bytes = plan_arena([[hosts.get(b, b) for b in used] for used in uses], 64, SLACK)
+        self._offsets |= {buffer: self._offsets[host] for buffer, host in hosts.items()}
         scratch = round_up(
             max((launch.scratch for work in works for launch in work.launches), default=0) + SLACK, _PAGE
         )
@@ -70,11 +73,13 @@ class CpuProgram:
         """Native calls, and the index of each segment between them."""
         stages: list[Call | int] = []
         pieces: list[Piece] = []
+        backwards = True
         for index, work in enumerate(self._works):
             for launch in work.launches:
-                pieces.append(
-                    Piece(index, launch, range(launch.tasks), min(launch.tasks, machine.workers_for(launch.cycles)))
-                )
+                threads = min(launch.tasks, machine.workers_for(launch.cycles))
+                # A layer starts where the one before it ended, on the rows that are still in cache.
+                backwards ^= launch is work.launches[-1]
+                pieces.append(Piece(index, launch, range(launch.tasks), threads, backwards))
             if work.segment:
                 stages += [*self._image.add(pieces), index]
                 pieces = []

@@ -5,11 +5,11 @@ from collections.abc import Callable, Hashable
 
 import numpy as np
 
+from halfstep.backends.cpu.code import CACHE_LINE
 from halfstep.layers.tensor import identity_of
 
 _HUGE_PAGE = 2 << 20
 _SLAB_BYTES = 16 << 20
-_CACHE_LINE = 64
 
 
 def aligned_bytes(count: int) -> np.ndarray:
@@ -41,7 +41,7 @@ class WeightStore:
         self._free = np.empty(0, np.uint8)
 
     def _stored(self, array: np.ndarray) -> np.ndarray:
-        size = -(-array.nbytes // _CACHE_LINE) * _CACHE_LINE
+        size = -(-array.nbytes // CACHE_LINE) * CACHE_LINE
         if size > len(self._free):
             self._free = aligned_bytes(max(size, _SLAB_BYTES))
         stored, self._free = self._free[: array.nbytes].view(array.dtype).reshape(array.shape), self._free[size:]

@@ -3,7 +3,7 @@ never leave the cache."""
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -15,18 +15,19 @@ from halfstep.backends.cpu.kernels.gemm import my_block
 from halfstep.backends.cpu.kernels.planner import Planner, only_tactic
 from halfstep.backends.cpu.kernels.products import staged_pitch
 from halfstep.backends.cpu.kernels.rows import RowPasses, row_passes
-from halfstep.backends.cpu.kernels.staging import clear_padding, padded_length
+from halfstep.backends.cpu.kernels.staging import clear_padding, padded_length, stage_transposed
 from halfstep.backends.cpu.launch import Argument, KernelCode, Launch, Machine, round_up
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.layers.expression import apply, cast, softmax
 from halfstep.layers.formula import Formula, flatten, unflatten
 from halfstep.layers.kinds import Attention, Layer
-from halfstep.layers.tensor import F32, Tensor
+from halfstep.layers.tensor import F32, I64, Tensor
 
 
 @dataclass(frozen=True)
 class FusedAttention:
     multiplier: Multiplier
+    depth: int
     q: Access
     k: Access
     v: Access
@@ -42,7 +43,7 @@ class FusedAttention:
     def emit(self, code: KernelCode) -> None:
         multiplier, number = self.multiplier, code.number
         product, tile = multiplier.product, multiplier.tile
-        depth, length, columns = number("depth"), number("length"), number("value_depth")
+        depth, length, columns = code.value(self.depth, I64), number("length"), number("value_depth")
         keys, values, queries, weights = (
             (code.scratch + number(name)).of(product.left) for name in ("keys", "values", "queries", "weights")
         )
@@ -52,7 +53,9 @@ class FusedAttention:
 
         product.begin(code)
         for column in code.range(0, length, tile.columns):
-            multiplier.stage_panel(self.k, outer, column, length, depth, keys + column * key_size)
+            stage_transposed(
+                partial(self._key, code, outer, column), self.depth, keys + column * key_size, tile.columns, product
+            )
         for column in code.range(0, columns, tile.columns):
             multiplier.stage_panel(self.v, outer, column, columns, length, values + column * value_size)
         for row in code.range(first, end, tile.rows):
@@ -74,6 +77,9 @@ class FusedAttention:
                 )
                 multiplier.finish(self.epilogue, outer, row, count, column, columns - column, sums)
         product.end(code)
+
+    def _key(self, code: KernelCode, outer: Value, first: Value, index: Value) -> Pointer:
+        return self.k.at(code, outer, (first + index).at_most(code.number("length") - 1))
 
     def _softmax(self, code: KernelCode, outer: Value, row: Value, scores: Pointer, weights: Pointer) -> None:
         masks = [(each.at(code, outer, row), each.by_lane) for each in self.masks]
@@ -108,13 +114,14 @@ def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
         "weight_pitch": staged_pitch(length, product),
         "score_pitch": round_up(length, tile.columns) + 16,
     }
-    arguments: dict[str, Argument] = {"depth": depth, "length": length, "value_depth": columns, **pitches}
+    arguments: dict[str, Argument] = {"length": length, "value_depth": columns, **pitches}
     formula, picked = _weights_formula(core, product.left)
     masks = [place.broadcast((*shape[:-1], length)) for place in placed.inputs[3:] if place]
     kernel = FusedAttention(
         multiplier,
+        depth,
         bind("q", q, outer_axes, arguments),
-        bind_right("k", k, arguments),
+        bind("k", k.transposed([*range(outer_axes), outer_axes + 1, outer_axes]), outer_axes, arguments),
         bind_right("v", v, arguments),
         formula,
         tuple(bind(f"mask{index}", masks[index], outer_axes, arguments) for index in picked),
@@ -138,7 +145,7 @@ def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
 
 
 def _needs(layer: Layer) -> Needs:
-    return Needs(-1, (Need(-1),) * 3 + (Need(-1, loose=True),) * (len(layer.inputs) - 3))
+    return Needs(-1, (Need(-1), Need(-2), Need(-1)) + (Need(-1, loose=True),) * (len(layer.inputs) - 3))
 
 
 PLANNER = Planner(_needs, only_tactic("attention"), _launch)

@@ -23,6 +23,7 @@ from halfstep.layers.kinds import Convolution, Layer, MatMul
 from halfstep.layers.tensor import I32
 
 _TILES_TRIED = 4
+_PREFETCH_ROWS = 16
 _MOST_ROW_POINTERS = 6  # More than this leave the loop short of integer registers.
 _LEVEL1_BLOCK_BYTES = 20 << 10
 
@@ -148,6 +149,8 @@ def _launch(placed: PlacedLayer, operands: _Operands, tactic: _Tactic, machine: 
             source, (layout, operands.zero_point), lambda: _column_sums(packed) * np.int32(-operands.zero_point)
         )
     epilogue = Epilogue.bound(placed, operands.arrange, outer_axes, arguments)
+    if columns > tile.columns:  # Then a panel writes scattered lines, which the processor does not fetch ahead.
+        epilogue = epilogue.prefetching(max(tile.rows, _PREFETCH_ROWS), arguments)
     steps = (k if is_staged else run) // product.depth
     unroll = unroll_for(steps, product, tile, machine.isa)
     short_run = steps * product.depth if unroll == steps else 0

@@ -4,14 +4,15 @@ Each kernel sees its result as [outer, row, lane]. An element lies at base + out
 tables make any strides, halo or broadcast look alike, so they need no kernel of their own.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from halfstep.backends.cpu.code import SCALAR, Pointer, Span, Value, joined
+from halfstep.backends.cpu.code import CACHE_LINE, SCALAR, Pointer, Span, Value, joined
 from halfstep.backends.cpu.formulas import Rendering
 from halfstep.backends.cpu.launch import Argument, KernelCode, offsets_along, round_up
 from halfstep.backends.layout import PlacedLayer
@@ -74,6 +75,7 @@ class Epilogue:
     formula: Formula
     operands: tuple[Access, ...]
     outputs: tuple[Access, ...]
+    prefetches: bool = False
 
     @staticmethod
     def bound(
@@ -90,6 +92,13 @@ class Epilogue:
             return tuple(bind(f"{prefix}{index}", place, outer_axes, arguments) for index, place in enumerate(whole))
 
         return Epilogue(placed.layer.epilogue, bind_all("operand", placed.operands), bind_all("output", placed.outputs))
+
+    def prefetching(self, rows: int, arguments: dict[str, Argument]) -> "Epilogue":
+        """This epilogue, made to fetch what it will read and write `rows` rows later."""
+        for each in self.operands + self.outputs:
+            if isinstance(place := arguments[each.name], Strided) and each.by_row and each.by_lane:
+                arguments[f"{each.name}.ahead"] = rows * place.strides[-2]
+        return replace(self, prefetches=True)
 
     @property
     def cycles(self) -> float:
@@ -140,7 +149,11 @@ class Finisher:
         width = self._span.width
 
         def pointers(each: Access) -> list[Pointer]:
-            return [each.row_of(self._starts[each], row, self._tables[each]) for row in rows]
+            found = [each.row_of(self._starts[each], row, self._tables[each]) for row in rows]
+            if self._epilogue.prefetches and each.by_lane:
+                for pointer, lane in itertools.product(found, range(0, width, CACHE_LINE // each.dtype.itemsize)):
+                    (pointer + self._code.number(f"{each.name}.ahead") + lane).prefetch(level=2)
+            return found
 
         def together(values: list[Value]) -> Value:
             return values[0] if len(values) == 1 else joined([value.spread(width) for value in values])

@@ -11,13 +11,12 @@ from typing import NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from halfstep.backends.cpu.code import Code, Pointer, Span, Value, Variable, llvm_type
+from halfstep.backends.cpu.code import CACHE_LINE, Code, Pointer, Span, Value, Variable, llvm_type
 from halfstep.backends.cpu.convert import bfloat_type, convert
 from halfstep.backends.cpu.isa import Isa
 from halfstep.backends.cpu.launch import round_up
 from halfstep.layers.tensor import BF16, BYTES, F32, I8, I16, I32, I64, U8
 
-_CACHE_LINE = 64
 # Rows and vectors, by the number of vector registers.
 _TILE_SHAPES = {32: ((6, 4), (8, 3), (10, 2), (7, 2), (14, 2), (5, 4), (14, 1), (10, 1)), 16: ((6, 2), (4, 3), (10, 1))}
 _MOST_UNROLLED = 128  # Multiplies. A run with no more needs no loop.
@@ -220,7 +219,7 @@ class TileProduct(Product):
                     on_tiles(load_b, [6 + j], b.panel + k * b.columns + 16 * j * self.depth, b.columns * self.depth)
                 on_tiles(self.instruction, [2 * i + j, 4 + i, 6 + j])
             if b.ahead:
-                for line in code.range(k * b.ahead.per_value, (k + self.k_multiple) * b.ahead.per_value, _CACHE_LINE):
+                for line in code.range(k * b.ahead.per_value, (k + self.k_multiple) * b.ahead.per_value, CACHE_LINE):
                     (b.ahead.start + line).prefetch(level=2)
             if sums.meanwhile:
                 sums.meanwhile()
@@ -248,8 +247,8 @@ def products_for(left: np.dtype, right: np.dtype, isa: Isa) -> list[Product]:
 
 def staged_pitch(k: int, product: Product) -> int:
     """An odd number of cache lines, so that rows spread over the cache's sets, with room for a vector past the end."""
-    lines = round_up(k, product.k_multiple) * product.left.itemsize // _CACHE_LINE + 1
-    return (lines | 1) * _CACHE_LINE // product.left.itemsize
+    lines = round_up(k, product.k_multiple) * product.left.itemsize // CACHE_LINE + 1
+    return (lines | 1) * CACHE_LINE // product.left.itemsize
 
 
 def unroll_for(steps: int, product: Product, tile: Tile, isa: Isa) -> int:

@@ -1,9 +1,13 @@
 """Copies the operands of a product into scratch memory, in the type and layout that it reads."""
 
-from halfstep.backends.cpu.code import Pointer, Span, Value
+import math
+from collections.abc import Callable
+
+from halfstep.backends.cpu.code import Pointer, Span, Value, joined
 from halfstep.backends.cpu.convert import convert
 from halfstep.backends.cpu.kernels.products import Product
-from halfstep.layers.tensor import BYTES
+from halfstep.backends.cpu.launch import round_up
+from halfstep.layers.tensor import BYTES, I32
 
 
 def stage_run(source: Pointer, target: Pointer, count: Value) -> None:
@@ -40,3 +44,19 @@ def stage_panel(
 
 def padded_length(k: Value, product: Product) -> Value:
     return (k + (product.k_multiple - 1)) & -product.k_multiple
+
+
+def stage_transposed(row: Callable[[Value], Pointer], k: int, target: Pointer, width: int, product: Product) -> None:
+    """Pack a panel from `width` rows of k values, each of which is one of its columns."""
+    code, side = target.code, 8
+    chunk = side * product.depth
+    for first in code.range(0, width, min(side, width)):
+        rows = [row(first + each) for each in range(min(side, width))]
+        for offset, span in code.spans(k, chunk):
+            words = [convert((each + offset).load(span), target.dtype).padded(chunk).bits_as(I32) for each in rows]
+            block = joined(words)
+            for step in range(math.ceil(span.width / product.depth)):
+                column = block.lanes(range(step, side * len(rows), side))
+                ((target + offset * width).of(I32) + first + step * width).store(column)
+    for step in range(round_up(k, product.depth), round_up(k, product.k_multiple), product.depth):
+        (target + step * width).of(I32).store(code.value(0, I32), Span(width))

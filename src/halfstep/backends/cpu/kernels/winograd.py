@@ -1,4 +1,4 @@
-"""Winograd's 3 x 3 convolution in FP32: Y = At [(G w Gt) * (Bt x B)] A, on patches that give m x m outputs each.
+"""Winograd's convolution in FP32: Y = At [(G w Gt) * (Bt x B)] A, where a size x size patch gives m x m outputs.
 
 A task transforms a block of patches into scratch memory. Then for each panel it does one matrix product for every
 position in the patch, and transforms the sums back straight into the epilogue.
@@ -23,19 +23,21 @@ from halfstep.layers.kinds import Convolution, Layer
 from halfstep.layers.tensor import F32, I64
 
 _Matrix = Sequence[Sequence[float]]
-_FEWEST_CHANNELS = 16  # With fewer, the transforms cost more than the products that they save.
-# Where each transform evaluates its polynomials, beside infinity. These keep the rounding error lowest.
-_POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
+# By the kernel's side. With fewer, the transforms cost more than the products that they save.
+_FEWEST_CHANNELS = {3: 16, 5: 8}
+_MOST_ROWS = 10  # The kernel has a loop for each height up to its tile's.
+# Where a patch of each size is evaluated, beside infinity. These keep the rounding error low.
+_POINTS = {4: (0, 1, -1), 6: (0, 0.625, -0.625, 1.5, -1.5)}
 
 
 @lru_cache
-def _transforms(m: int) -> tuple[_Matrix, np.ndarray, _Matrix]:
+def _transforms(size: int, m: int) -> tuple[_Matrix, np.ndarray, _Matrix]:
     """Bt, G and At, by the Toom-Cook construction."""
-    points = np.array(_POINTS[m], np.float64)
+    points = np.array(_POINTS[size], np.float64)
     others = [np.delete(points, index) for index in range(len(points))]
     b = [[*np.poly(roots)[::-1], 0] for roots in others] + [np.poly(points)[::-1].tolist()]
     divisors = np.array([np.prod(point - roots) for point, roots in zip(points, others, strict=True)])
-    g = np.vstack([np.vander(points, 3, increasing=True) / divisors[:, None], [0, 0, 1]])
+    g = np.vstack([np.vander(points, size - m + 1, increasing=True) / divisors[:, None], np.eye(size - m + 1)[-1]])
     a = np.vstack([np.vander(points, m, increasing=True), np.eye(m)[-1]]).T
     return np.array(b).tolist(), g, a.tolist()
 
@@ -64,6 +66,7 @@ def _apply_both_ways(matrix: _Matrix, square: Sequence[Sequence[Value]]) -> list
 
 @dataclass(frozen=True)
 class Winograd:
+    size: int
     m: int
     tile: Tile
     unroll: int
@@ -72,7 +75,7 @@ class Winograd:
     epilogue: Epilogue
 
     def emit(self, code: KernelCode) -> None:
-        tile, number, positions = self.tile, code.number, (self.m + 2) ** 2
+        tile, number, positions = self.tile, code.number, self.size**2
         _, (first, end), (first_panel, end_panel) = my_block(code, tile.rows)
         count, pitch = end - first, number("pitch")
         # Scratch: the patches as [patch][position][channel], then one panel's sums as [patch][position][NR].
@@ -103,25 +106,25 @@ class Winograd:
                     self._transform_output(code, first + patch, column + lane, sums + patch * sums_pitch + lane)
 
     def _transform_input(self, code: KernelCode, patch: Value, target: Pointer) -> None:
-        size, lanes = self.m + 2, code.isa.lanes
+        size, lanes = self.size, code.isa.lanes
         x, spots = code.pointer("x", F32), code.pointer("reads") + patch * (size * size)
         for lane in code.range(0, code.number("channels"), lanes):
             for width in code.cases(code.number("channels") - lane, [self.last_channels or lanes, lanes]):
                 square = [
                     [(x + lane + spots[i * size + j]).load(Span(width)) for j in range(size)] for i in range(size)
                 ]
-                for i, row in enumerate(_apply_both_ways(_transforms(self.m)[0], square)):
+                for i, row in enumerate(_apply_both_ways(_transforms(self.size, self.m)[0], square)):
                     for j, value in enumerate(row):
                         (target + lane + code.number("padded_channels") * (i * size + j)).store(value)
 
     def _transform_output(self, code: KernelCode, patch: Value, column: Value, sums: Pointer) -> None:
-        size, lanes = self.m + 2, code.isa.lanes
+        size, lanes = self.size, code.isa.lanes
         square = [
             [(sums + (i * size + j) * self.tile.columns).load(Span(lanes)) for j in range(size)] for i in range(size)
         ]
         results = code.stack(F32, self.m**2 * lanes)
         for index, value in enumerate(
-            value for row in _apply_both_ways(_transforms(self.m)[2], square) for value in row
+            value for row in _apply_both_ways(_transforms(self.size, self.m)[2], square) for value in row
         ):
             (results + index * lanes).store(value)
         for width in code.cases(code.number("columns") - column, [self.last_columns or lanes, lanes]):
@@ -136,11 +139,14 @@ def _offered(layer: Layer, isa: Isa) -> dict[str, tuple[int, Tile]]:
     core, (x, w) = layer.core, layer.inputs
     assert isinstance(core, Convolution)
     window = core.window
-    is_plain = (window.kernel, window.strides, window.dilations, core.groups) == ((3, 3), (1, 1), (1, 1), 1)
-    if not is_plain or x.dtype != F32 or w.dtype != F32 or min(w.shape[:2]) < _FEWEST_CHANNELS:
+    side = window.kernel[0]
+    is_plain = (window.kernel, window.strides, window.dilations, core.groups) == ((side, side), (1, 1), (1, 1), 1)
+    if not is_plain or x.dtype != F32 or w.dtype != F32 or min(w.shape[:2]) < _FEWEST_CHANNELS.get(side, math.inf):
         return {}
-    tiles = sorted(FLOAT.tiles(isa)[:3], key=lambda tile: round_up(w.shape[0], tile.columns))[:2]
-    return {f"winograd{m}_f32_{tile.rows}x{tile.columns}_{isa.name}": (m, tile) for m in _POINTS for tile in tiles}
+    fitting = [tile for tile in FLOAT.tiles(isa) if tile.rows <= _MOST_ROWS]
+    tiles = sorted(fitting, key=lambda tile: round_up(w.shape[0], tile.columns))[:2]
+    outputs = [size - side + 1 for size in _POINTS if size > side]
+    return {f"winograd{m}_f32_{tile.rows}x{tile.columns}_{isa.name}": (m, tile) for m in outputs for tile in tiles}
 
 
 def tactics(layer: Layer, isa: Isa) -> list[str]:
@@ -149,19 +155,21 @@ def tactics(layer: Layer, isa: Isa) -> list[str]:
 
 def _pack(w: np.ndarray, m: int, width: int) -> np.ndarray:
     """[panel, position, C, NR]."""
-    g = _transforms(m)[1]
+    g = _transforms(m + w.shape[2] - 1, m)[1]
     padded = np.pad(w, ((0, -len(w) % width), (0, 0), (0, 0), (0, 0))) if len(w) % width else w
-    taps = padded.reshape(-1, width, w.shape[1], 9).transpose(0, 3, 2, 1).reshape(len(padded) // width, 9, -1)
-    return np.stack([(np.kron(g, g) @ panel).astype(F32) for panel in taps])
+    taps = padded.reshape(-1, width, w.shape[1], w[0, 0].size).transpose(0, 3, 2, 1)
+    return np.stack([(np.kron(g, g) @ panel.reshape(len(panel), -1)).astype(F32) for panel in taps])
 
 
 def launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
     layer, x, lanes = placed.layer, placed.inputs[0], machine.isa.lanes
     assert isinstance(layer.core, Convolution) and x is not None
     m, tile = _offered(layer, machine.isa)[tactic]
-    w, positions = layer.inputs[1].array, (m + 2) ** 2
+    w = layer.inputs[1].array
+    size = m + w.shape[2] - 1
+    positions = size**2
     columns, channels = w.shape[:2]
-    reads, writes = _patches(m, layer.shape, x.strides, tuple(before for before, _ in layer.core.window.pads))
+    reads, writes = _patches(size, m, layer.shape, x.strides, tuple(before for before, _ in layer.core.window.pads))
     pitch = (positions * round_up(channels, 16) // 16 | 1) * 16
     arguments: dict[str, Argument] = {
         "x": x,
@@ -174,7 +182,7 @@ def launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
     }
     epilogue = Epilogue.bound(placed, channels_last, 0, arguments)
     unroll = unroll_for(channels, FLOAT, tile, machine.isa)
-    kernel = Winograd(m, tile, unroll, channels % lanes, columns % lanes, epilogue)
+    kernel = Winograd(size, m, tile, unroll, channels % lanes, columns % lanes, epilogue)
 
     patch_bytes, column_bytes = 4 * (pitch + positions * tile.columns + lanes), 4 * positions * channels
     cycles = (positions * (channels / 2 + 4) + m * m * epilogue.cycles) / lanes
@@ -192,7 +200,7 @@ def launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
 
 @lru_cache(maxsize=64)
 def _patches(
-    m: int, shape: tuple[int, ...], strides: tuple[int, ...], pads: tuple[int, ...]
+    size: int, m: int, shape: tuple[int, ...], strides: tuple[int, ...], pads: tuple[int, ...]
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each patch, the offset of each input, and the index of each output pixel or -1 past the edge.
 
@@ -200,16 +208,16 @@ def _patches(
     """
     count, _, height, width = shape
 
-    def grid(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        ys, xs = (np.arange(0, extent, m)[:, None] + np.arange(size) for extent in (height, width))
+    def grid(side: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        ys, xs = (np.arange(0, extent, m)[:, None] + np.arange(side) for extent in (height, width))
         return np.arange(count).reshape(-1, 1, 1, 1, 1), ys[:, None, :, None], xs[:, None, :]
 
-    n, y, x = grid(m + 2)
+    n, y, x = grid(size)
     reads = (
         n * strides[0]
-        + (np.minimum(y, height + 1) - pads[0]) * strides[2]
-        + (np.minimum(x, width + 1) - pads[1]) * strides[3]
+        + (np.minimum(y, height + size - m - 1) - pads[0]) * strides[2]
+        + (np.minimum(x, width + size - m - 1) - pads[1]) * strides[3]
     )
     n, y, x = grid(m)
     writes = np.where((y < height) & (x < width), (n * height + y) * width + x, -1)
-    return reads.reshape(-1, (m + 2) ** 2), writes.reshape(-1, m * m)
+    return reads.reshape(-1, size**2), writes.reshape(-1, m * m)
