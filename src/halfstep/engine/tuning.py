@@ -14,6 +14,8 @@ from halfstep.layers.kinds import Layer, Network
 from halfstep.progress import track
 
 _ROUNDS = 9
+_FEWEST_ROUNDS = 3  # For a layer that takes longer than this, whose timings vary less:
+_LONG_SECONDS = 0.015
 _ROUNDS_BEFORE_PRUNING = 2
 _HOPELESS = 1.3  # A tactic this many times slower than the best is timed no more.
 _WORTH_A_CHANGE = 0.98  # A tactic must beat the choice by rule by more than noise.
@@ -86,7 +88,7 @@ def _race(contests: list[tuple[Trial, list[_Entrant]]]) -> None:
     for done in track(range(1, _ROUNDS + 1), "Timing kernels"):
         for turn in range(max(len(entrants) for _, entrants in contests)):
             for trial, entrants in contests:
-                if len(entrants) > max(turn, 1):
+                if len(entrants) > max(turn, 1) and (done <= _FEWEST_ROUNDS or entrants[0].seconds[0] < _LONG_SECONDS):
                     entrant = entrants[(turn + done) % len(entrants)]
                     times = zip(entrant.program.layers, entrant.program.profile(trial.inputs), strict=True)
                     entrant.seconds.append(sum(seconds for (layer, _), seconds in times if layer is trial.layer))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -15,22 +16,25 @@ from halfstep.backends.cpu.launch import Argument, KernelCode, Launch, Machine, 
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided
 from halfstep.layers.kinds import DeformableAttention, GridSample
-from halfstep.layers.tensor import F32, I64
+from halfstep.layers.tensor import F32, I32, I64
+
+_OUTSIDE = -(2**62)
 
 
 class _Map(NamedTuple):
-    corner: Pointer
+    """Of one map, or in each lane of the map that a point falls in. `first` and the strides count elements."""
+
     height: Value
     width: Value
+    first: Value
     row_stride: Value
     pixel_stride: Value
-    zeros: Pointer
 
-    def corners(self, x: Value, y: Value, nearest: bool) -> list[tuple[Pointer, Value]]:
-        """The pixels around a position, and their weights."""
+    def corners(self, x: Value, y: Value, nearest: bool) -> list[tuple[Value, Value]]:
+        """The offset and weight of each pixel around a position. One outside the map has the offset `_OUTSIDE`."""
         columns = _neighbours(x, self.width, self.pixel_stride, nearest)
         return [
-            (self.zeros.unless(row_inside & inside, self.corner + (row + column)), row_weight * weight)
+            ((row_inside & inside).choose(self.first + row + column, _OUTSIDE), row_weight * weight)
             for row, row_inside, row_weight in _neighbours(y, self.height, self.row_stride, nearest)
             for column, inside, weight in columns
         ]
@@ -39,16 +43,18 @@ class _Map(NamedTuple):
 def _neighbours(position: Value, size: Value, stride: Value, nearest: bool) -> list[tuple[Value, Value, Value]]:
     """The offset of each, whether it is inside, and its weight."""
     position = (position > -2).choose(position, -2).at_most(2.0**30)
-    whole = position.intrinsic("rint" if nearest else "floor")
-    index, one = whole.converted("fptosi", I64), position.code.value(1, F32)
-    taps = [(index, one)] if nearest else [(index, one - (position - whole)), (index + 1, position - whole)]
-    return [(each * stride, (each >= 0) & (each < size), weight) for each, weight in taps]
+    whole, one = position.intrinsic("rint" if nearest else "floor"), position.code.value(1, F32)
+    taps = [(whole, one)] if nearest else [(whole, one - (position - whole)), (whole + 1, position - whole)]
+    return [
+        (convert(each.converted("fptosi", I32), I64) * stride, (each >= 0) & (each < size), weight)
+        for each, weight in taps
+    ]
 
 
-def _add_pixels(total: Value, pixels: list[tuple[Pointer, Value]], lane: Value, span: Span) -> Value:
-    for pixel, weight in pixels:
-        total = convert((pixel + lane).load(span), F32).times_plus(weight, total)
-    return total
+def _add_pixel(total: Value, image: Pointer, offset: Value, weight: Value, span: Span) -> Value:
+    assert isinstance(image.code, KernelCode)
+    pixel = (image + offset).unless(offset.compare("==", _OUTSIDE), image.code.pointer("zeros", image.dtype))
+    return convert(pixel.load(span), F32).times_plus(weight, total)
 
 
 def _my_rows(code: KernelCode) -> Iterator[tuple[Value, Value]]:
@@ -69,22 +75,22 @@ class Grid:
     epilogue: Epilogue
 
     def emit(self, code: KernelCode) -> None:
-        sizes = [code.number(name) for name in ("height", "width", "row_stride", "pixel_stride")]
+        height, width = (convert(code.number(name), F32) for name in ("height", "width"))
+        layout = _Map(height, width, code.value(0, I64), code.number("row_stride"), code.number("pixel_stride"))
         for outer, row in _my_rows(code):
-            corner = code.pointer("x", self.dtype) + code.pointer("x.outers")[outer]
-            image, unit = _Map(corner, *sizes, code.pointer("zeros", self.dtype)), self.grid.at(code, outer, row)  # type: ignore[call-arg, arg-type]
-            x, y = (
-                self._position(convert(unit[index], F32), size)
-                for index, size in enumerate((image.width, image.height))
+            image, unit = (
+                code.pointer("x", self.dtype) + code.pointer("x.outers")[outer],
+                self.grid.at(code, outer, row),
             )
-            pixels = image.corners(x, y, self.core.nearest)
+            x, y = (self._position(convert(unit[index], F32), size) for index, size in enumerate((width, height)))
+            pixels = layout.corners(x, y, self.core.nearest)
             for lane, span in code.spans(self.channels, 2 * code.isa.lanes):
-                self.epilogue.along(code, outer, lane, span).row(
-                    row, _add_pixels(code.value(0, F32), pixels, lane, span)
-                )
+                total = code.value(0, F32)
+                for offset, weight in pixels:
+                    total = _add_pixel(total, image + lane, offset, weight, span)
+                self.epilogue.along(code, outer, lane, span).row(row, total)
 
-    def _position(self, unit: Value, count: Value) -> Value:
-        size = convert(count, F32)
+    def _position(self, unit: Value, size: Value) -> Value:
         position = (unit + 1) * ((size - 1) * 0.5) if self.core.align_corners else ((unit + 1) * size - 1) * 0.5
         return position.at_least(0).at_most(size - 1) if self.core.padding == "border" else position
 
@@ -108,30 +114,37 @@ class Deformable:
 
     dtype: np.dtype
     depth: int
+    points: int
+    """Over all the levels."""
     locations: Access
     weights: Access
     epilogue: Epilogue
 
     def emit(self, code: KernelCode) -> None:
-        stride, points = code.number("stride"), code.number("points")
+        offsets, weights = code.stack(I64, 4 * self.points), code.stack(F32, 4 * self.points)
         for outer, row in _my_rows(code):
+            self._find_corners(code, outer, row, offsets, weights)
             head = code.pointer("value", self.dtype) + code.pointer("value.outers")[outer]
-            locations, weights = self.locations.at(code, outer, row), self.weights.at(code, outer, row)
-            for lane, span in code.spans(self.depth, 4 * code.isa.lanes):
-                total = Variable(code.value(0, F32).spread(span.width))
-                for level in code.range(code.number("levels")):
-                    height, width, start = (code.pointer("level_table")[level * 3 + index] for index in range(3))
-                    image = _Map(
-                        head + start * stride, height, width, width * stride, stride, code.pointer("zeros", self.dtype)
-                    )
-                    for point in code.range(level * points, level * points + points):
-                        x, y = (
-                            convert(locations[point * 2 + i], F32) * convert(size, F32) - 0.5
-                            for i, size in enumerate((width, height))
-                        )
-                        sample = _add_pixels(code.value(0, F32), image.corners(x, y, False), lane, span)
-                        total.set(sample.times_plus(convert(weights[point], F32), total.get()))
-                self.epilogue.along(code, outer, lane, span).row(row, total.get())
+            for lane, span in code.spans(self.depth, 2 * code.isa.lanes):
+                totals = [Variable(code.value(0, F32).spread(span.width)) for _ in range(4)]
+                for point in code.range(self.points):
+                    for corner, total in enumerate(totals):
+                        at = point + corner * self.points
+                        total.set(_add_pixel(total.get(), head + lane, offsets[at], weights[at], span))
+                self.epilogue.along(code, outer, lane, span).row(row, reduce(Value.__add__, (t.get() for t in totals)))
+
+    def _find_corners(self, code: KernelCode, outer: Value, row: Value, offsets: Pointer, weights: Pointer) -> None:
+        """For a vector of points at a time."""
+        for point, span in code.spans(self.points, code.isa.lanes):
+            pairs = convert((self.locations.at(code, outer, row) + point * 2).load(Span(2 * span.width)), F32)
+            attention = convert((self.weights.at(code, outer, row) + point).load(span), F32)
+            height, width = ((code.pointer(name, F32) + point).load(span) for name in ("heights", "widths"))
+            first, row_stride = ((code.pointer(name) + point).load(span) for name in ("firsts", "row_strides"))
+            x, y = (pairs.lanes(range(i, pairs.width, 2)) * size - 0.5 for i, size in enumerate((width, height)))
+            corners = _Map(height, width, first, row_stride, code.number("stride")).corners(x, y, nearest=False)
+            for corner, (offset, weight) in enumerate(corners):
+                (offsets + point + corner * self.points).store(offset)
+                (weights + point + corner * self.points).store(weight * attention)
 
 
 def _launch_deformable(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
@@ -147,16 +160,19 @@ def _launch_deformable(placed: PlacedLayer, tactic: str, machine: Machine) -> La
         "value.outers": offsets_along(by_head(value), 0, 2),
         "stride": value.strides[1],
     }
-    arguments |= {"levels": len(core.levels), "level_table": np.array(core.levels, I64), "points": weights.shape[-1]}
+    heights, widths, starts = np.repeat(np.array(core.levels, I64), weights.shape[-1], axis=0).T
+    arguments |= {"heights": heights.astype(F32), "widths": widths.astype(F32)}
+    arguments |= {"firsts": starts * value.strides[1], "row_strides": widths * value.strides[1]}
     arguments |= {"outers": count * heads, "rows": queries, "zeros": np.zeros(depth, value.dtype)}
     kernel = Deformable(
         value.dtype,
         depth,
+        len(starts),
         bind("locations", by_head(locations), 2, arguments),
         bind("weights", by_head(weights), 2, arguments),
         Epilogue.bound(placed, by_head, 2, arguments),
     )
-    cycles = math.prod(weights.shape) * (30 + 6 * depth / machine.isa.lanes)
+    cycles = math.prod(weights.shape) * (10 + 6 * depth / machine.isa.lanes)
     return Launch(kernel, arguments, machine.tasks_for(count * heads * queries, cycles), cycles)
 
 
