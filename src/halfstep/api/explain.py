@@ -1,0 +1,35 @@
+import os
+
+from halfstep.api.checks import FilePath, check_output
+from halfstep.compat.explain.compare import Named, compare_runs
+from halfstep.compat.explain.figures import figures_of
+from halfstep.compat.explain.gather import gather_runs
+from halfstep.compat.explain.notes import run_findings
+from halfstep.errors import UsageError
+from halfstep.findings import Finding
+from halfstep.report.ranking import about, ranked
+from halfstep.report.results import ExplainResult
+
+
+def explain(*files: FilePath, report: FilePath | None = None) -> ExplainResult:
+    """Say what TensorRT's logs and exports show, and judge each run against the first. It needs no GPU."""
+    if not files:
+        raise UsageError("No file was given. Give a log, an export of trtexec, or a list of times.")
+    check_output(report, *files)
+    runs = [Named(*each) for each in gather_runs([os.fspath(file) for file in files]).items()]
+    comparisons = []
+    findings: list[Finding] = []
+    for rival in runs[1:]:
+        comparison, found = compare_runs(runs[0], rival)
+        comparisons += [comparison] if comparison.verdict or comparison.accuracy_verdict else []
+        findings += found
+    for name, run in runs:
+        findings += about(name, run_findings(run)) if len(runs) > 1 else run_findings(run)
+    result = ExplainResult(
+        runs=tuple(figures_of(*each) for each in runs), comparisons=tuple(comparisons), findings=ranked(findings)
+    )
+    if report is not None:
+        from halfstep.report.html import write_report
+
+        write_report(result, report)
+    return result

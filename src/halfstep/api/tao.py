@@ -1,0 +1,153 @@
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from halfstep import progress
+from halfstep.api.checks import FilePath, check_choice, check_count, check_output
+from halfstep.api.options import make_target
+from halfstep.compat.devices import default_device
+from halfstep.compat.range_files import Ranges, read_ranges, write_cache
+from halfstep.compat.range_plans import RangedPlan, plan_with_ranges, range_findings, ranges_of
+from halfstep.compat.tao.inputs import (
+    DETR_STD,
+    NETWORKS,
+    Profile,
+    calibration_feeds,
+    calibration_images,
+    profile_of,
+    task_of,
+)
+from halfstep.compat.tao.spec import CALIBRATION, ROOT, TENSORRT, Spec
+from halfstep.data.tasks import Task
+from halfstep.engine.build import build_engine
+from halfstep.engine.introspect import attach_evidence
+from halfstep.engine.target import Target
+from halfstep.errors import DataError
+from halfstep.findings import Finding
+from halfstep.model.graph import Graph
+from halfstep.model.load import load_model
+from halfstep.precision.calibrate import calibrate
+from halfstep.precision.narrow_models import is_quantised
+from halfstep.precision.planner import make_plan
+from halfstep.report.ranking import ranked
+from halfstep.report.results import TaoResult
+
+_CACHE = f"{CALIBRATION}.cal_cache_file"
+_DATA_TYPE = f"{TENSORRT}.data_type"
+
+
+def tao(
+    network: str,
+    action: str,
+    *overrides: str,
+    experiment_spec: FilePath,
+    results_dir: FilePath | None = None,
+    key: str | None = None,
+    device: str | None = None,
+    threads: int | None = None,
+    seed: int = 0,
+) -> TaoResult:
+    """Build the engine that a TAO Deploy spec describes, and write its calibration cache if there is none yet."""
+    check_choice("The network", network, NETWORKS)
+    check_choice("The action", action, (ROOT,))
+    check_count("--seed", seed, 0)
+    options = {"results_dir": results_dir, "encryption_key": key}
+    spec = Spec(experiment_spec, [*(f"{name}={value}" for name, value in options.items() if value), *overrides])
+    if (precision := spec[_DATA_TYPE].lower()) not in ("fp32", "fp16", "bf16", "int8"):
+        raise spec.error(_DATA_TYPE, f"must be fp32, fp16, bf16 or int8, not {spec[_DATA_TYPE]!r}")
+    cache = _check_files(spec, experiment_spec, precision)
+    cached = read_ranges(cache) if cache and os.path.lexists(cache) else None
+    images = calibration_images(spec, seed) if cache and not cached else []
+    device = device or default_device(spec[f"{ROOT}.gpu_id"])
+    target = make_target(device, threads, {"timing_cache": spec[f"{ROOT}.timing_cache"]})
+    with progress.step("Reading the model"):
+        graph = load_model(spec[f"{ROOT}.onnx_file"])
+    profile = profile_of(graph, spec)
+    task = task_of(network, spec, profile)
+    if cache and not is_quantised(graph):
+        ranges = cached or _calibrate(graph, images, task, profile, target, cache)
+        otherwise = "fp32" if device == "cpu" else "fp16"
+        planned = plan_with_ranges(graph, ranges, overrides=_layer_precisions(spec), otherwise=otherwise)
+    else:
+        planned, cache, images = (
+            RangedPlan(make_plan(graph, precision, overrides=_layer_precisions(spec)), {}),
+            None,
+            [],
+        )
+    with progress.step(f"Building {precision}"):
+        least, usual, most = map(profile.shapes, range(3))
+        engine = build_engine(
+            graph,
+            target,
+            plan=planned.plan,
+            shapes=usual,
+            min_shapes=least,
+            max_shapes=most,
+            task=task.to_json(),
+            seed=seed,
+        )
+    attach_evidence(engine, planned.evidence)
+    engine.save(spec[f"{ROOT}.trt_engine"])
+    findings = [*range_findings(planned.evidence), *engine.findings, *_spec_findings(spec, network, bool(images))]
+    return TaoResult(
+        output=spec[f"{ROOT}.trt_engine"],
+        precision=precision,
+        device=engine.device,
+        threads=engine.threads,
+        shapes=usual,
+        calib_cache=cache,
+        calibration_samples=len(images),
+        engine=engine,
+        findings=ranked(findings),
+    )
+
+
+def _check_files(spec: Spec, spec_file: FilePath, precision: str) -> str | None:
+    """Makes the outputs' folders, as TAO does, and returns the cache's path if one is needed."""
+    needed = [f"{ROOT}.onnx_file", f"{ROOT}.trt_engine", *[_CACHE] * (precision == "int8")]
+    if precision == "int8" and not os.path.lexists(spec[_CACHE] or ""):
+        needed.append(f"{CALIBRATION}.cal_image_dir")
+    spec.require(*needed)
+    model, engine, cache = spec[needed[0]], spec[needed[1]], spec[_CACHE] if precision == "int8" else None
+    if model.endswith(".etlt"):
+        raise spec.error(needed[0], "is an encrypted .etlt file, which only TAO opens, and must be an ONNX file")
+    for path in filter(None, (engine, cache)):
+        with suppress(OSError):
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+    check_output(engine, model, cache, spec_file)
+    if cache and not os.path.lexists(cache):
+        check_output(cache)
+    return cache
+
+
+def _calibrate(graph: Graph, images: list[Path], task: Task, profile: Profile, target: Target, cache: str) -> Ranges:
+    calls = -(-len(images) // profile.batches[0])
+    feeds = progress.track(calibration_feeds(images, task, profile), "Calibrating", calls)
+    statistics = calibrate(graph, feeds, threads=target.threads)
+    with progress.step("Finding the ranges"):
+        plan = make_plan(graph, "int8", statistics, "entropy", "tensorrt")
+    if not plan.tensors:
+        raise DataError("Calibration found no layer that can run in INT8. Set data_type to fp16 or fp32.")
+    write_cache(ranges_of(plan), cache)
+    return Ranges(cache, ranges_of(plan).scales)
+
+
+def _layer_precisions(spec: Spec) -> dict[str, str]:
+    key = f"{TENSORRT}.layers_precision"
+    pairs = [str(each).rpartition(":") for each in spec[key]]
+    if not all(name for name, _, _ in pairs):
+        raise spec.error(key, "must be a list of NAME:PRECISION")
+    return {name: precision.lower() for name, _, precision in pairs}
+
+
+def _spec_findings(spec: Spec, network: str, calibrated: bool) -> Iterator[Finding]:
+    if unfilled := spec.unfilled():
+        yield Finding("unfilled-keys", f"Still ???, but not needed here: {', '.join(unfilled)}.", "TAO may need them.")
+    if not spec[_DATA_TYPE].islower() and spec[_DATA_TYPE].lower() != "fp32":
+        message = f"data_type is {spec[_DATA_TYPE]}, for which TAO 5.1 builds FP32 without a word."
+        yield Finding("tao-data-type", message, "Write it in lower case.")
+    std = spec["dataset.augmentation.input_std"]
+    if calibrated and network != "ml_recog" and std and any(value != DETR_STD for value in std):
+        message = f"The images were divided by {DETR_STD} in every channel, as TAO does, and not by input_std {std}."
+        yield Finding("tao-std", message, "To calibrate with other values, use `halfstep build --calib DATA --std`.")

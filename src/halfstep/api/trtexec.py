@@ -1,0 +1,56 @@
+import halfstep
+from halfstep.api.checks import check_output
+from halfstep.compat.trtexec.engines import MODEL_FLAGS
+from halfstep.compat.trtexec.flags import Flags
+from halfstep.compat.trtexec.log import Log
+from halfstep.compat.trtexec.session import Session
+from halfstep.errors import HalfstepError
+from halfstep.report.json import write_json
+from halfstep.report.ranking import ranked
+from halfstep.report.results import TrtexecResult
+
+_READ = (*MODEL_FLAGS, "model", "calib")
+_WRITTEN = ("saveEngine", "timingCacheFile", "exportTimes", "exportProfile", "exportLayerInfo", "exportOutput", "json")
+
+
+def trtexec(*flags: str) -> TrtexecResult:
+    """Build, time and export as trtexec does with these flags. What it would print is in the result's `log`."""
+    return run_logged(flags, Log())
+
+
+def run_logged(arguments: tuple[str, ...], log: Log) -> TrtexecResult:
+    """A failure is logged as trtexec logs it, and raised too."""
+    banner = f"TensorRT.trtexec [Halfstep v{halfstep.__version__}] # {' '.join(['halfstep trtexec', *arguments])}"
+    log.bare(f"&&&& RUNNING {banner}")
+    try:
+        flags = Flags(arguments)
+        _check_outputs(flags)
+        outcome = Session(flags, log).run()
+        engine, summary = outcome.engine, outcome.summary
+        result = TrtexecResult(
+            precision=engine.precision,
+            device=engine.device,
+            threads=engine.threads,
+            shapes=outcome.shapes,
+            summary=summary,
+            log="\n".join([*log.lines, f"&&&& PASSED {banner}", ""]),
+            engine=engine,
+            findings=ranked(log.findings),
+        )
+        if (path := flags.text("json")) and path != "-":
+            write_json(result, path)
+    except BaseException as error:
+        if isinstance(error, HalfstepError):
+            log.say("E", str(error))
+        log.bare(f"&&&& FAILED {banner}")
+        raise
+    log.bare(f"&&&& PASSED {banner}")
+    return result
+
+
+def _check_outputs(flags: Flags) -> None:
+    used = [*map(flags.text, _READ), *flags.pairs("loadInputs").values()]
+    for path in map(flags.text, _WRITTEN):
+        if path != "-":
+            check_output(path, *used)
+            used.append(path)

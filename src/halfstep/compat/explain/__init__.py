@@ -1,0 +1,1 @@
+"""Reads what TensorRT's tools printed and exported, and says what it shows."""

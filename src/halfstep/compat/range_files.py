@@ -1,0 +1,156 @@
+"""Calibration caches, and the other files in which tools keep each tensor's INT8 range."""
+
+import json
+import math
+import os
+import re
+import struct
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from halfstep.errors import DataError, OutputError, UsageError
+from halfstep.files import atomic_write
+from halfstep.text import read_bytes, read_text
+
+LEVELS = 127
+ENTROPY_HEADER = "TRT-8600-EntropyCalibration2"
+"""The only kind that trtexec and the DLA take, so it is written whichever calibrator found the scales."""
+
+_HEADER = re.compile(r"TRT-\d+-\w+|[1-3]|0 [0-9a-fA-F]{16} [0-9a-fA-F]{16}")
+_HEX_SCALE = re.compile("[0-9a-fA-F]{8}|0")
+_DECIMAL_LINE = re.compile(r"(.+?)(?:\s*:\s*|\s+)([^\s:]+)")
+
+
+@dataclass(frozen=True)
+class Ranges:
+    """A tensor's values are taken to lie within 127 times its scale, on either side of zero."""
+
+    source: str
+    scales: Mapping[str, np.float32]
+    header: str = ENTROPY_HEADER
+
+    def overridden(self, other: "Ranges") -> "Ranges":
+        return Ranges(f"{self.source} and {other.source}", {**self.scales, **other.scales}, self.header)
+
+
+def read_ranges(path: str | os.PathLike[str]) -> Ranges:
+    """The form is told from the contents, as the same suffix serves several."""
+    name = os.fspath(path)
+    if (strings := _flatbuffer_strings(read_bytes(path))) is not None:
+        ranges = Ranges(name, {key: _scale_of(value, f"{name}, key {key!r}") for key, value in strings})
+    elif (text := read_text(path)).lstrip().startswith("{"):
+        ranges = Ranges(name, _json_scales(name, text))
+    else:
+        ranges = _read_lines(
+            name, [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+        )
+    if not ranges.scales:
+        raise DataError(f"{name} holds no ranges. Calibrate again, or give samples with --calib.")
+    return ranges
+
+
+def given_ranges(ranges: Mapping[str, Any]) -> Ranges:
+    """Each is a magnitude, or a minimum and a maximum as `setDynamicRange` takes them."""
+    if not isinstance(ranges, Mapping) or not ranges:
+        raise UsageError("`ranges` must map tensor names to (min, max) or to a magnitude. Give at least one.")
+    return Ranges("`ranges`", {name: _scale_of(value, f"`ranges`, key {name!r}") for name, value in ranges.items()})
+
+
+def write_cache(ranges: Ranges, path: str | os.PathLike[str]) -> None:
+    if name := next((name for name in ranges.scales if name != name.strip() or not name.isprintable()), None):
+        raise OutputError(f"A calibration cache cannot hold the tensor name {name!r}. Rename it in the model.")
+    lines = (f"{name}: {int(scale.view(np.uint32)):08x}" for name, scale in ranges.scales.items())
+    with atomic_write(path) as file:
+        file.write("\n".join([ranges.header, *lines, ""]).encode())
+
+
+def _read_lines(name: str, lines: list[tuple[int, str]]) -> Ranges:
+    if lines and _HEADER.fullmatch(lines[0][1]):
+        return Ranges(name, dict(_cache_entries(name, lines[1:])), lines[0][1])
+    if lines and all(re.search(": [3-4][0-9a-f]{7}$", line) for _, line in lines):  # A cache that lost its header.
+        return Ranges(name, dict(_cache_entries(name, lines)))
+    scales = {}
+    for number, line in lines:
+        if not (match := _DECIMAL_LINE.fullmatch(line)):
+            raise DataError(
+                f"{name}, line {number}: {line!r:.60} is neither a calibration cache's header nor a tensor's name "
+                "and range. Check that this is the right file."
+            )
+        scales[match[1]] = _scale_of(match[2], f"{name}, line {number}")
+    return Ranges(name, scales)
+
+
+def _cache_entries(name: str, lines: Iterable[tuple[int, str]]) -> Iterable[tuple[str, np.float32]]:
+    for number, line in lines:
+        tensor, _, digits = (part.strip() for part in line.rpartition(":"))
+        if not tensor or not _HEX_SCALE.fullmatch(digits) or (int(digits, 16) >> 31 and not _is_nan(digits)):
+            raise DataError(
+                f"{name}, line {number}: {digits!r:.60} is not the scale of a tensor. A line is a name, a colon and "
+                "the 8 hex digits of a positive FP32 number. Mend the line, or calibrate again."
+            )
+        yield tensor, np.uint32(int(digits, 16)).view(np.float32)
+
+
+def _is_nan(digits: str) -> bool:
+    return bool(np.isnan(np.uint32(int(digits, 16)).view(np.float32)))
+
+
+def _json_scales(name: str, text: str) -> dict[str, np.float32]:
+    try:
+        table = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{name} is not valid JSON: {error}. Mend it or write it again.") from error
+    for key in ("tensorrt", "blob_range"):  # MQBench
+        table = table[key] if isinstance(table.get(key), dict) else table
+    if table.get("CLS") == "TensorsData" and isinstance(table.get("data"), dict):  # ONNX Runtime
+        table = table["data"]
+    return {key: _json_scale(value, f"{name}, key {key!r}") for key, value in table.items()}
+
+
+def _json_scale(value: Any, place: str) -> np.float32:
+    if not isinstance(value, dict):
+        return _scale_of(value, place)
+    if "scale" in value:  # NVDLA's, whose min and max are often left at 0.
+        return _scale_of(value["scale"], place, levels=1)
+    ends = [value.get(key) for key in (("lowest", "highest") if "lowest" in value else ("min", "max"))]
+    return _scale_of([end.get("data") if isinstance(end, dict) else end for end in ends], place)
+
+
+def _scale_of(value: Any, place: str, levels: int = LEVELS) -> np.float32:
+    try:
+        ends = [float(end) for end in np.ravel(value)]
+    except (TypeError, ValueError, OverflowError):
+        ends = []
+    ordered = ends[0] >= 0 if len(ends) == 1 else len(ends) == 2 and ends[0] <= ends[1]
+    if not ordered or not all(math.isfinite(end) and abs(end) <= float(np.finfo(np.float32).max) for end in ends):
+        raise DataError(
+            f"{place}: {value!r:.60} is not a range. Give a finite number of 0 or more, or a minimum and a maximum."
+        )
+    return np.float32(max(map(abs, ends)) / levels)
+
+
+def _flatbuffer_strings(content: bytes) -> list[tuple[str, str]] | None:
+    """The pairs of ONNX Runtime's table, or None if this is no flatbuffer. Its root holds a vector of string pairs."""
+
+    def number(code: str, at: int) -> int:
+        return struct.unpack_from(f"<{code}", content, at)[0]
+
+    def field(table: int, index: int) -> int:
+        slot = table + number("H", table - number("i", table) + 4 + 2 * index)
+        return slot + number("I", slot)
+
+    def string(at: int) -> str:
+        return content[at + 4 : at + 4 + number("I", at)].decode()
+
+    if content[1:4] != b"\0\0\0":
+        return None
+    try:
+        vector = field(number("I", 0), 0)
+        slots = range(vector + 4, vector + 4 + 4 * number("I", vector), 4)
+        pairs = [slot + number("I", slot) for slot in slots]
+        return [(string(field(pair, 0)), string(field(pair, 1))) for pair in pairs]
+    except (struct.error, UnicodeDecodeError):
+        return None

@@ -1,0 +1,144 @@
+"""INT8 plans from ranges that were found elsewhere, and what an engine remembers of them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from halfstep.compat.range_files import LEVELS, Ranges
+from halfstep.engine.file import Metadata
+from halfstep.errors import DataError, ModelError, UsageError
+from halfstep.findings import Finding
+from halfstep.model.graph import Graph
+from halfstep.precision.narrow_models import is_quantised
+from halfstep.precision.operators import RESHAPES, Role
+from halfstep.precision.plan import Encoding, Plan
+from halfstep.precision.planner import make_plan
+from halfstep.precision.scales import as_vector
+from halfstep.precision.statistics import Statistics, TensorStatistics
+from halfstep.precision.structure import Structure
+
+_INVENTED = "invented_ranges"
+_IMPORTED = "imported_ranges"
+_POOLS = ("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")
+
+
+@dataclass(frozen=True)
+class RangedPlan:
+    plan: Plan
+    evidence: dict[str, Any]
+    """To be stored in the engine."""
+
+
+def plan_with_ranges(
+    graph: Graph,
+    ranges: Ranges,
+    precision: str = "int8",
+    overrides: Mapping[str, str] | None = None,
+    *,
+    otherwise: str = "fp32",
+    statistics: Statistics | None = None,
+    calibrator: str | None = None,
+) -> RangedPlan:
+    """The ranges are used as they are, and come before `statistics`. Products that cannot be INT8 are `otherwise`."""
+    if is_quantised(graph):
+        raise UsageError(f"The model has its own Q/DQ scales, so {ranges.source} cannot be used. Leave it out.")
+    structure, matched = Structure(graph), _matched(graph, ranges)
+    scales = _through_added_reshapes(graph, {name: scale for name, scale in matched.items() if 0 < scale < np.inf})
+    observed = dict(statistics.tensors if statistics else {})
+    observed |= {name: TensorStatistics(-LEVELS * float(each), LEVELS * float(each)) for name, each in scales.items()}
+    reasons = {
+        node.name: f"there is no usable range for its input {layer.source!r} in {ranges.source}"
+        for node, layer in structure.weighted.items()
+        if layer.source not in observed
+    }
+    if precision == "int8" and structure.weighted and len(reasons) == len(structure.weighted):
+        raise DataError(
+            f"{ranges.source} matches {len(matched)} of the model's tensors, but none that a convolution or linear "
+            "layer reads, so nothing could run in INT8. Use ranges made from this model, or calibrate with --calib."
+        )
+    attention = {layer.anchor.name: "attention stays float" for layer in structure.layers if layer.role is Role.PRODUCT}
+    widened = {} if otherwise == "fp32" else dict.fromkeys(reasons | attention, otherwise)
+    plan = make_plan(graph, precision, Statistics(observed), calibrator, "tensorrt", widened | dict(overrides or {}))
+    nodes = dict(plan.nodes)
+    for layer in structure.layers:
+        reason, decided = (reasons | attention).get(name := layer.anchor.name), nodes[layer.anchor.name].reason
+        if reason and (decided.startswith("calibration") or (name in widened and repr(name) in decided)):
+            nodes |= {node.name: replace(nodes[node.name], reason=reason) for node in layer.nodes}
+    exact = {name: Encoding(*as_vector(np.array([scales[name]])), 0) for name in plan.tensors if name in scales}
+    report = {
+        "source": ranges.source,
+        "entries": len(ranges.scales),
+        "matched": len(matched),
+        "layers": len(structure.weighted),
+        "float_layers": [name for name in reasons if nodes[name].precision != "int8"],
+    }
+    plan = replace(plan, nodes=nodes, tensors={**plan.tensors, **exact}, calibrator=statistics and plan.calibrator)
+    return RangedPlan(plan, {_IMPORTED: report})
+
+
+def plan_with_invented_ranges(graph: Graph, overrides: Mapping[str, str], otherwise: str) -> RangedPlan:
+    """What trtexec assumes when it has no cache: 2 for inputs and pooled tensors, and 4 for the others."""
+    limits = {name: 2 if node.op in _POOLS else 4 for name, node in graph.producers.items()}
+    for spec in graph.inputs:
+        limits[spec.name] = 4 if any(node.op == "Concat" for node in graph.consumers.get(spec.name, ())) else 2
+    ranges = Ranges("the invented ranges", {name: np.float32(limit / LEVELS) for name, limit in limits.items()})
+    plan = plan_with_ranges(graph, ranges, overrides=overrides, otherwise=otherwise).plan
+    return RangedPlan(plan, {_INVENTED: True} if plan.tensors else {})
+
+
+def ranges_of(plan: Plan) -> Ranges:
+    return Ranges("the plan", {name: np.float32(encoding.scale) for name, encoding in plan.tensors.items()})
+
+
+def refuse_invented_ranges(name: str, metadata: Metadata) -> None:
+    if metadata.evidence.get(_INVENTED):
+        raise ModelError(
+            f"{name} was built with invented INT8 ranges, so it can be timed but its outputs mean nothing. "
+            "Build it again with a calibration cache, or with `halfstep build --precision int8 --calib DATA`."
+        )
+
+
+def range_findings(evidence: Mapping[str, Any]) -> list[Finding]:
+    if evidence.get(_INVENTED):
+        message = "The INT8 ranges are invented, so this engine is for timing only: `run` and `eval` refuse it."
+        return [Finding("invented-ranges", message, "Give a calibration cache, or calibrate with `halfstep build`.")]
+    if not isinstance(report := evidence.get(_IMPORTED), dict):
+        return []
+    left = tuple(report["float_layers"])
+    message = (
+        f"{report['matched']} of the {report['entries']} tensors in {report['source']} matched the model. "
+        f"{len(left) or 'None'} of its {report['layers']} convolution and linear layers stay float for want of a range."
+    )
+    advice = "Calibrate with --calib to cover them." if left else "Check the accuracy with `halfstep eval`."
+    return [Finding("imported-ranges", message, advice, left)]
+
+
+def _matched(graph: Graph, ranges: Ranges) -> dict[str, np.float32]:
+    """TensorFlow's names may have or lack the suffix of a node's first output."""
+    tensors = [*(spec.name for spec in graph.inputs), *graph.producers]
+    matched = {}
+    for tensor in tensors:
+        spellings = (tensor, f"{tensor}:0", tensor.removesuffix(":0"))
+        if (found := next((name for name in spellings if name in ranges.scales), None)) is not None:
+            matched[tensor] = ranges.scales[found]
+    if not matched:
+        raise DataError(
+            f"None of the {len(ranges.scales)} tensors in {ranges.source} matches the model: it names "
+            f"{_some(list(ranges.scales))}, and the model has {_some(tensors)}. Use ranges made from this export of "
+            "the model, or calibrate with --calib."
+        )
+    return matched
+
+
+def _through_added_reshapes(graph: Graph, scales: dict[str, np.float32]) -> dict[str, np.float32]:
+    """No cache can name a tensor that an importer made, but a reshaped tensor keeps its range."""
+    for node in graph.nodes:
+        if node.op in RESHAPES and node.origins is not None and node.inputs[0] in scales:
+            scales.setdefault(node.outputs[0], scales[node.inputs[0]])
+    return scales
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(map(repr, names[:3])) + (" and more" if len(names) > 3 else "")

@@ -1,0 +1,1 @@
+"""TAO Deploy's specs and preprocessing."""

@@ -1,0 +1,96 @@
+"""The shapes, preprocessing and calibration images that a spec asks for."""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from halfstep.compat.tao.spec import CALIBRATION, ROOT, TENSORRT, Spec
+from halfstep.data.folders import list_files, with_suffix
+from halfstep.data.images import ImageInput, open_image, to_tensor
+from halfstep.data.preprocessing import Recipe
+from halfstep.data.tasks import Task
+from halfstep.errors import DataError, ModelError
+from halfstep.model.graph import Feed, Graph, Shape, TensorSpec
+
+NETWORKS = ("dino", "deformable_detr", "ml_recog")
+DETR_STD = 0.224
+"""TAO uses this for every channel, whatever the spec says."""
+
+_DETR_MEAN = (0.485, 0.456, 0.406)
+_RECOGNITION_MARGIN = 1.14
+_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".bmp"})
+
+
+@dataclass(frozen=True)
+class Profile:
+    input: TensorSpec
+    image: Shape
+    """Channels, height and width."""
+    batches: tuple[int, int, int]
+    """The least, the usual and the most."""
+
+    def shapes(self, index: int) -> dict[str, Shape]:
+        return {self.input.name: (self.batches[index], *self.image)}
+
+
+def profile_of(graph: Graph, spec: Spec) -> Profile:
+    """The model's own sizes come first."""
+    if len(graph.inputs) != 1 or len(shape := graph.inputs[0].shape or ()) != 4:
+        raise ModelError(
+            f"{spec[f'{ROOT}.onnx_file']} does not take one batch of images, as TAO's models do. Use `halfstep build`."
+        )
+    image = tuple(
+        size if isinstance(size, int) else spec.count(f"{ROOT}.input_{name}")
+        for size, name in zip(shape[1:], ("channel", "height", "width"), strict=True)
+    )
+    if (fixed := shape[0] if isinstance(shape[0], int) else spec[f"{ROOT}.batch_size"]) > 0:
+        return Profile(graph.inputs[0], image, (fixed, fixed, fixed))
+    least, usual, most = (spec.count(f"{TENSORRT}.{name}_batch_size") for name in ("min", "opt", "max"))
+    if not least <= usual <= most:
+        raise spec.error(f"{TENSORRT}.opt_batch_size", f"is {usual}, outside the batch sizes {least} to {most}")
+    return Profile(graph.inputs[0], image, (least, usual, most))
+
+
+def task_of(network: str, spec: Spec, profile: Profile) -> Task:
+    size = profile.image[1:]
+    if network != "ml_recog":
+        return Task(f"tao-{network}", Recipe(size, "stretch", interpolation="linear", mean=_DETR_MEAN, std=(DETR_STD,)))
+    larger = tuple(int(side * _RECOGNITION_MARGIN) for side in size)
+    mean, std = (_numbers(spec, f"dataset.pixel_{name}", profile.image[0]) for name in ("mean", "std"))
+    return Task(f"tao-{network}", Recipe(size, "crop", resize=larger, crop=size, mean=mean, std=std))
+
+
+def calibration_images(spec: Spec, seed: int) -> list[Path]:
+    """A shuffled choice of whole batches, as in TAO, but the same one every time."""
+    key, size = f"{CALIBRATION}.cal_image_dir", spec.count(f"{CALIBRATION}.cal_batch_size")
+    images = []
+    for folder in map(Path, map(str, spec[key])):
+        if not folder.is_dir():
+            raise spec.error(key, f"names {folder}, which is not a folder")
+        images += [folder / name for name in sorted(with_suffix(list_files(folder), _SUFFIXES))]
+    if len(images) < size:
+        raise DataError(
+            f"{key} holds {len(images)} images, fewer than one batch of {size}. Add images, or lower cal_batch_size."
+        )
+    random.Random(seed).shuffle(images)
+    return images[: size * min(spec.count(f"{CALIBRATION}.cal_batches"), len(images) // size)]
+
+
+def calibration_feeds(images: Sequence[Path], task: Task, profile: Profile) -> Iterator[Feed]:
+    """The scales do not depend on the batching, so the smallest batch serves."""
+    target = ImageInput(profile.input, profile.image[0], False, *profile.image[1:])
+    size = profile.batches[0]
+    for start in range(0, len(images), size):
+        paths = (images[index % len(images)] for index in range(start, start + size))
+        tensors = [to_tensor(open_image(path, target.channels), task.recipe, target, str(path))[0] for path in paths]
+        yield {profile.input.name: np.stack(tensors)}
+
+
+def _numbers(spec: Spec, key: str, channels: int) -> tuple[float, ...]:
+    values = spec[key]
+    if len(values) not in (1, channels) or not all(isinstance(value, int | float) for value in values):
+        raise spec.error(key, f"must be {channels} numbers, not {values!r}")
+    return tuple(map(float, values))

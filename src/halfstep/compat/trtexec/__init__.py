@@ -1,0 +1,1 @@
+"""trtexec's flags, measurements and output."""

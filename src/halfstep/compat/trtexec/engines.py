@@ -1,0 +1,101 @@
+"""Builds or loads the engine that the flags name."""
+
+import os
+import time
+from pathlib import Path
+
+from halfstep.compat.devices import default_device
+from halfstep.compat.range_plans import range_findings
+from halfstep.compat.trtexec.flags import Flags
+from halfstep.compat.trtexec.log import Log
+from halfstep.compat.trtexec.plans import plan_for
+from halfstep.compat.trtexec.shapes import build_profile
+from halfstep.engine.build import build_engine, open_engine
+from halfstep.engine.engine import Engine
+from halfstep.engine.file import Metadata, read_engine_file
+from halfstep.engine.introspect import attach_evidence, file_of
+from halfstep.engine.target import DEVICES, Target
+from halfstep.errors import DeviceError, ModelError, UsageError
+from halfstep.model.importers.older import OlderModel
+from halfstep.text import read_bytes
+
+DLA = "dla-sim"
+MODEL_FLAGS = ("onnx", "uff", "deploy", "loadEngine")
+
+_DLA_CORES = 2
+_PLAN_MARKS = (b"ftrt", b"ptrt")
+_PLAN_HEADER_BYTES = 1 << 16
+"""Some exporters put their own JSON before the plan."""
+
+
+def model_flag(flags: Flags) -> str:
+    given = [name for name in MODEL_FLAGS if name in flags]
+    if not given:
+        raise UsageError("Model missing or format not recognized. Give --onnx=FILE or --loadEngine=FILE.")
+    if "loadEngine" in given and "saveEngine" in flags:
+        raise UsageError("--loadEngine and --saveEngine exclude each other. Give one of them.")
+    if len(set(given) - {"loadEngine"}) > 1:
+        raise UsageError(f"--{given[0]} and --{given[1]} each name a model. Give one of them.")
+    return given[-1]
+
+
+def target_for(flags: Flags, log: Log) -> Target:
+    """--device is a CUDA device's number, or one of Halfstep's own device names."""
+    cache = flags.text("timingCacheFile")
+    if cache and os.path.lexists(cache) and read_bytes(cache, UsageError, 64).lstrip()[:1] not in (b"", b"{"):
+        message = f"{cache} is not a Halfstep timing cache, so it is neither read nor written."
+        log.warn("flag-ignored", message, "TensorRT's timings say nothing of Halfstep's kernels. Name another file.")
+        cache = None
+    if "useDLACore" not in flags:
+        device = flags.text("device") or "0"
+        return Target(default_device(int(device)) if device.isdecimal() else device, timing_cache=cache)
+    if (core := flags.count("useDLACore", 0)) >= _DLA_CORES:
+        raise DeviceError(f"There is no DLA core {core}: Xavier and Orin have {_DLA_CORES} at most. Use core 0.")
+    if DLA not in DEVICES:
+        raise DeviceError(f"--useDLACore needs the device {DLA}, which this Halfstep lacks. Leave the flag out.")
+    return Target(DLA, timing_cache=cache)
+
+
+def obtain_engine(flags: Flags, target: Target, log: Log) -> Engine:
+    start = time.perf_counter()
+    if path := flags.text("loadEngine"):
+        engine = _load(path, target)
+        log.info(f"Engine deserialized in {time.perf_counter() - start:g} sec.")
+    else:
+        engine = _build(flags, target, log)
+        log.info(f"Engine built in {time.perf_counter() - start:g} sec.")
+    for finding in range_findings(file_of(engine).metadata.evidence):
+        log.report(finding, "W" if finding.nodes or finding.code == "invented-ranges" else "I")
+        if finding.nodes:
+            log.say("W", f"These stay float: {', '.join(finding.nodes)}")
+    for finding in engine.findings:
+        log.report(finding)
+    if path := flags.text("saveEngine"):
+        engine.save(path)
+        log.info(f"Saved the engine to {path}. It is a Halfstep engine, which TensorRT cannot load.")
+    return engine
+
+
+def _load(path: str, target: Target) -> Engine:
+    start = read_bytes(path, ModelError, _PLAN_HEADER_BYTES)
+    if start[:1] != b"\x08" and any(mark in start for mark in _PLAN_MARKS):
+        raise ModelError(
+            f"{path} is a TensorRT plan file: GPU code for one TensorRT version, with no model in it that can be read. "
+            "Build an engine from the ONNX file with --onnx=FILE --saveEngine=FILE."
+        )
+    return open_engine(read_engine_file(path), target)
+
+
+def _build(flags: Flags, target: Target, log: Log) -> Engine:
+    path, weights = Path(flags.text(model_flag(flags)) or ""), flags.text("model")
+    outputs = tuple(name for text in flags.all("output") for name in text.split(","))
+    log.info("Start parsing network model.")
+    file = read_engine_file(OlderModel(path, outputs, Path(weights) if weights else None))
+    if file.metadata.precision != Metadata().precision:
+        raise UsageError(f"{path} is already an {file.metadata.precision} engine. Give it to --loadEngine.")
+    log.info("Finished parsing network model.")
+    least, usual, most = build_profile(flags, file.graph, log)
+    planned = plan_for(flags, file.graph, target.device, log)
+    engine = build_engine(file.graph, target, plan=planned.plan, shapes=usual, min_shapes=least, max_shapes=most)
+    attach_evidence(engine, planned.evidence)
+    return engine

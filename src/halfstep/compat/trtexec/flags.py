@@ -1,0 +1,144 @@
+"""trtexec's command line, from version 7 to 11."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
+
+from halfstep.errors import UsageError
+
+_SWITCHES = """
+    fp16 bf16 int8 fp8 int4 best noTF32 stronglyTyped allowGPUFallback buildOnly skipInference threads verbose
+    noDataTransfers includeDataTransfers dumpOutput dumpRawBindingsToFile dumpProfile separateProfileRun dumpLayerInfo
+    buildDLAStandalone
+"""
+_VALUED = """
+    onnx saveEngine loadEngine minShapes optShapes maxShapes shapes calib precisionConstraints layerPrecisions
+    layerDeviceTypes inputIOFormats outputIOFormats memPoolSize timingCacheFile sparsity profilingVerbosity useDLACore
+    device warmUp duration iterations sleepTime idleTime streams infStreams loadInputs percentile avgRuns exportOutput
+    exportProfile exportLayerInfo exportTimes deploy model output uff uffInput batch maxBatch dla json
+"""
+_WITHOUT_EFFECT = {
+    "Halfstep plans memory itself": """
+        workspace allocationStrategy persistentCacheRatio useManagedMemory allowWeightStreaming weightStreamingBudget
+        monitorMemory l2LimitForTiling
+    """,
+    "Halfstep times its own tactics": """
+        builderOptimizationLevel avgTiming minTiming tacticSources heuristic maxTactics noBuilderCache maxAuxStreams
+        noCompilationCache errorOnTimingCacheMiss tilingOptimizationLevel preview decomposableAttentions
+        distributiveIndependence remoteAutoTuningConfig
+    """,
+    "TensorRT's plugins are not loaded, and deformable attention is built in": """
+        plugins staticPlugins dynamicPlugins setPluginsToSerialize ignoreParsedPluginLibs pluginInstanceNorm
+        enablePluginOverride
+    """,
+    "a Halfstep engine loads on any machine, and holds its weights": """
+        versionCompatible vc hardwareCompatibilityLevel runtimePlatform excludeLeanRuntime leanDLLPath useRuntime
+        tempdir tempfileControls refit stripWeights stripAllWeights weightless timeRefit dumpRefit safe restricted
+        consistency timeDeserialize getPlanVersionOnly asyncFileReader cpuOnly
+    """,
+    "on a GPU, Halfstep always replays a CUDA graph, and waits for each query before the next": """
+        useCudaGraph noCudaGraph useSpinWait noSpinWait exposeDMA
+    """,
+    "trtexec does not calibrate here, and an engine has one range of shapes": """
+        minShapesCalib optShapesCalib maxShapesCalib calibProfile profile useProfile dumpOptimizationProfile
+    """,
+    "the model says its own shapes, layouts and types": """
+        explicitBatch explicitPrecision uffNHWC directIO enableUInt8AsymmetricQuantizationDLA reportCapabilityDLA
+        adjustForDLA
+    """,
+    "a tensor is stored in the types that its readers need; --layerPrecisions sets those": """
+        layerOutputTypes strictTypes
+    """,
+    "`halfstep diff` looks at inner tensors": """
+        markDebug saveDebugTensors markUnfusedTensorsAsDebugTensors saveAllDebugTensors nvtxMode
+    """,
+}
+_NOTES = {name: reason for reason, names in _WITHOUT_EFFECT.items() for name in names.split()}
+_ITEM = re.compile(r"\s*(?:'([^']*)'|\"([^\"]*)\"|(.*)):(.*?)\s*", re.DOTALL)
+
+
+class Flags:
+    """The only forms are `--flag` and `--flag=value`. Of a repeated flag, the last counts."""
+
+    def __init__(self, arguments: Sequence[str]) -> None:
+        self._values: dict[str, list[str]] = {}
+        switches, valued = _SWITCHES.split(), _VALUED.split()
+        for argument in arguments:
+            flag, _, value = argument.partition("=")
+            if not flag.startswith("--") or (name := flag[2:]) not in (*switches, *valued, *_NOTES):
+                close = get_close_matches(flag.lstrip("-"), [*switches, *valued, *_NOTES], n=1)
+                advice = f"Did you mean --{close[0]}?" if close else "Write each flag as --flag or --flag=value."
+                raise UsageError(f"Unknown option: {flag} {value}".rstrip() + f". {advice}")
+            if name in valued and not value:
+                raise UsageError(f"{flag} needs a value. Write {flag}=VALUE, with no space.")
+            self._values.setdefault(name, []).append(value)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._values
+
+    def all(self, name: str) -> list[str]:
+        return self._values.get(name, [])
+
+    def text(self, name: str) -> str | None:
+        return self._values[name][-1] if name in self else None
+
+    def choice(self, name: str, *choices: str) -> str:
+        """The first is the default."""
+        if (value := self.text(name) or choices[0]) not in choices:
+            raise UsageError(f"--{name} cannot be {value!r}. Choose from {', '.join(choices)}.")
+        return value
+
+    def number(self, name: str, default: float, least: float = 0) -> float:
+        return default if (text := self.text(name)) is None else _number(name, text, least, math.inf)
+
+    def count(self, name: str, default: int, least: int = 0) -> int:
+        if (value := self.number(name, default, least)) != int(value):
+            raise UsageError(f"--{name} cannot be {value}. Give a whole number.")
+        return int(value)
+
+    def percentiles(self, default: Sequence[float]) -> Sequence[float]:
+        text = self.text("percentile")
+        return [_number("percentile", each, 0, 100) for each in text.split(",")] if text else default
+
+    def pairs(self, name: str) -> dict[str, str]:
+        """`name:value,...`, each cut at its last colon, or after a name in quotes."""
+        pairs = {}
+        for item in filter(None, ",".join(self.all(name)).split(",")):
+            if not (match := _ITEM.fullmatch(item)) or not (key := match[1] or match[2] or match[3]):
+                raise UsageError(f"--{name} cannot hold {item!r}. Write NAME:VALUE, with commas between several.")
+            pairs[key] = match[4]
+        return pairs
+
+    def shapes(self, name: str) -> dict[str, tuple[int, ...]]:
+        shapes = {}
+        for key, text in self.pairs(name).items():
+            if not re.fullmatch("([0-9]{1,18}(x[0-9]{1,18})*|scalar)?", text):
+                raise UsageError(f"--{name} gives {key!r} the shape {text!r}. Write it as in input:1x3x224x224.")
+            shapes[key] = tuple(map(int, re.findall("[0-9]+", text)))
+        return shapes
+
+    def notes(self) -> Iterator[str]:
+        return (f"--{name} has no effect here: {_NOTES[name]}." for name in self._values if name in _NOTES)
+
+    def switches_given_values(self) -> Iterator[str]:
+        return (f"--{name}={value}" for name in _SWITCHES.split() if (value := self.text(name)))
+
+
+def matches(pattern: str, name: str) -> bool:
+    """A pattern may hold one `*`."""
+    prefix, star, suffix = pattern.partition("*")
+    if not star:
+        return pattern == name
+    return len(name) >= len(prefix + suffix) and name.startswith(prefix) and name.endswith(suffix)
+
+
+def _number(name: str, text: str, least: float, most: float) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not (math.isfinite(value) and least <= value <= most):
+        span = f"of {least:g} or more" if most == math.inf else f"from {least:g} to {most:g}"
+        raise UsageError(f"--{name} cannot be {text!r}. Give a number {span}.")
+    return value

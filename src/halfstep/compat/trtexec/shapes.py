@@ -1,0 +1,81 @@
+"""The input shapes that the flags ask for."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from halfstep.compat.trtexec.flags import Flags, matches
+from halfstep.compat.trtexec.log import Log
+from halfstep.errors import UsageError
+from halfstep.model.feeds import format_shape
+from halfstep.model.graph import Graph, Shape
+from halfstep.model.shapes import default_shapes
+
+
+class Profile(NamedTuple):
+    least: dict[str, Shape]
+    usual: dict[str, Shape]
+    most: dict[str, Shape]
+
+
+def build_profile(flags: Flags, graph: Graph, log: Log) -> Profile:
+    """Missing ones are filled as trtexec fills them."""
+    least, usual, most = (_by_input(flags, name, graph) for name in ("minShapes", "optShapes", "maxShapes"))
+    running = _by_input(flags, "shapes", graph)
+    profile = Profile({}, _with_implicit_batch(flags, graph, flags.count("maxBatch", flags.count("batch", 0))), {})
+    for name in least | usual | most | running:
+        given = [each.get(name) for each in (least, usual, most)]
+        low, best, high = (
+            next((given[place] for place in order if given[place] is not None), running.get(name)) or ()
+            for order in ((0, 1, 2), (1, 2, 0), (2, 1, 0))
+        )
+        profile.least[name], profile.usual[name], profile.most[name] = low, best, high
+        shapes = f"MIN={format_shape(low)} OPT={format_shape(best)} MAX={format_shape(high)}"
+        if 0 < given.count(None) < len(given):
+            message = f"Only some of the three build shapes were given for {name}, so it has {shapes}."
+            log.warn("shapes-filled", message, "Give --minShapes, --optShapes and --maxShapes.")
+        log.info(f"Set shape of input tensor {name} for optimization profile 0 to: {shapes}")
+    return profile
+
+
+def run_shapes(flags: Flags, graph: Graph, tuned: Mapping[str, Shape], log: Log) -> dict[str, Shape]:
+    given = _with_implicit_batch(flags, graph, flags.count("batch", 0)) | _by_input(flags, "shapes", graph)
+    if given:  # An input that was not named keeps its tuned shape, unless it shares a dimension with one that was.
+        named = {size for spec in graph.inputs if spec.name in given for size in spec.shape or ()}
+        apart = [spec.name for spec in graph.inputs if not any(isinstance(s, str) for s in named & {*spec.shape or ()})]
+        tuned = {name: tuned[name] for name in apart if name in tuned}
+    shapes = default_shapes(graph, {**tuned, **given})
+    for spec in graph.inputs:
+        if spec.name in shapes and spec.name not in given and spec.max_shape is None and spec.shape != shapes[spec.name]:
+            log.warn(
+                "shapes-filled",
+                f"Dynamic dimensions required for input: {spec.name}, but no shapes were provided. "
+                f"Automatically overriding shape to: {format_shape(shapes[spec.name])}.",
+                "Give --shapes.",
+            )
+    return shapes
+
+
+def _by_input(flags: Flags, flag: str, graph: Graph) -> dict[str, Shape]:
+    """An exact name beats a pattern, and a later pattern an earlier one."""
+    names = [spec.name for spec in graph.inputs]
+    shapes: dict[str, Shape] = {}
+    for pattern, shape in sorted(flags.shapes(flag).items(), key=lambda item: item[0] in names):
+        if not (matched := [name for name in names if name == pattern or matches(pattern, name)]):
+            raise UsageError(f"--{flag} names {pattern!r}, but the model's inputs are {', '.join(map(repr, names))}.")
+        shapes |= dict.fromkeys(matched, shape)
+    return shapes
+
+
+def _with_implicit_batch(flags: Flags, graph: Graph, batch: int) -> dict[str, Shape]:
+    """For --batch, and for --uffInput=name,C,H,W, which older models take in place of shapes."""
+    sides = {name: sizes for name, *sizes in (text.split(",") for text in flags.all("uffInput"))}
+    shapes = {}
+    for spec in graph.inputs:
+        if (batch or spec.name in sides) and spec.shape and isinstance(spec.shape[0], str):
+            if not all(size.isdecimal() for size in sides.get(spec.name, ())):
+                raise UsageError(f"--uffInput gives {spec.name!r} sizes that are not numbers. Write NAME,C,H,W.")
+            rest = tuple(map(int, sides.get(spec.name, ())))
+            if rest and "uffNHWC" not in flags and spec.shape[-1] == rest[0] != spec.shape[1]:
+                rest = (*rest[1:], rest[0])
+            shapes[spec.name] = (batch or 1, *(rest or default_shapes(graph)[spec.name][1:]))
+    return shapes
