@@ -8,7 +8,8 @@ from halfstep.api.checks import FilePath, check_choice, check_count, check_outpu
 from halfstep.api.options import make_target
 from halfstep.compat.devices import default_device
 from halfstep.compat.range_files import Ranges, read_ranges, write_cache
-from halfstep.compat.range_plans import RangedPlan, plan_with_ranges, range_findings, ranges_of
+from halfstep.compat.range_notes import range_findings
+from halfstep.compat.range_plans import RangedPlan, plan_with_ranges, ranges_of
 from halfstep.compat.tao.inputs import (
     DETR_STD,
     NETWORKS,

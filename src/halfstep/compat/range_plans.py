@@ -1,4 +1,4 @@
-"""INT8 plans from ranges that were found elsewhere, and what an engine remembers of them."""
+"""INT8 plans from ranges that were found elsewhere."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from halfstep.compat.range_files import LEVELS, Ranges
-from halfstep.engine.file import Metadata
-from halfstep.errors import DataError, ModelError, UsageError
-from halfstep.findings import Finding
+from halfstep.compat.range_notes import IMPORTED, INVENTED
+from halfstep.errors import DataError, UsageError
 from halfstep.model.graph import Graph
 from halfstep.precision.narrow_models import is_quantised
 from halfstep.precision.operators import RESHAPES, Role
@@ -19,8 +18,6 @@ from halfstep.precision.scales import as_vector
 from halfstep.precision.statistics import Statistics, TensorStatistics
 from halfstep.precision.structure import Structure
 
-_INVENTED = "invented_ranges"
-_IMPORTED = "imported_ranges"
 _POOLS = ("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")
 
 
@@ -75,7 +72,7 @@ def plan_with_ranges(
         "float_layers": [name for name in reasons if nodes[name].precision != "int8"],
     }
     plan = replace(plan, nodes=nodes, tensors={**plan.tensors, **exact}, calibrator=statistics and plan.calibrator)
-    return RangedPlan(plan, {_IMPORTED: report})
+    return RangedPlan(plan, {IMPORTED: report})
 
 
 def plan_with_invented_ranges(graph: Graph, overrides: Mapping[str, str], otherwise: str) -> RangedPlan:
@@ -85,34 +82,11 @@ def plan_with_invented_ranges(graph: Graph, overrides: Mapping[str, str], otherw
         limits[spec.name] = 4 if any(node.op == "Concat" for node in graph.consumers.get(spec.name, ())) else 2
     ranges = Ranges("the invented ranges", {name: np.float32(limit / LEVELS) for name, limit in limits.items()})
     plan = plan_with_ranges(graph, ranges, overrides=overrides, otherwise=otherwise).plan
-    return RangedPlan(plan, {_INVENTED: True} if plan.tensors else {})
+    return RangedPlan(plan, {INVENTED: True} if plan.tensors else {})
 
 
 def ranges_of(plan: Plan) -> Ranges:
     return Ranges("the plan", {name: np.float32(encoding.scale) for name, encoding in plan.tensors.items()})
-
-
-def refuse_invented_ranges(name: str, metadata: Metadata) -> None:
-    if metadata.evidence.get(_INVENTED):
-        raise ModelError(
-            f"{name} was built with invented INT8 ranges, so it can be timed but its outputs mean nothing. "
-            "Build it again with a calibration cache, or with `halfstep build --precision int8 --calib DATA`."
-        )
-
-
-def range_findings(evidence: Mapping[str, Any]) -> list[Finding]:
-    if evidence.get(_INVENTED):
-        message = "The INT8 ranges are invented, so this engine is for timing only: `run` and `eval` refuse it."
-        return [Finding("invented-ranges", message, "Give a calibration cache, or calibrate with `halfstep build`.")]
-    if not isinstance(report := evidence.get(_IMPORTED), dict):
-        return []
-    left = tuple(report["float_layers"])
-    message = (
-        f"{report['matched']} of the {report['entries']} tensors in {report['source']} matched the model. "
-        f"{len(left) or 'None'} of its {report['layers']} convolution and linear layers stay float for want of a range."
-    )
-    advice = "Calibrate with --calib to cover them." if left else "Check the accuracy with `halfstep eval`."
-    return [Finding("imported-ranges", message, advice, left)]
 
 
 def _matched(graph: Graph, ranges: Ranges) -> dict[str, np.float32]:

@@ -2,10 +2,9 @@
 
 import os
 import time
-from pathlib import Path
 
 from halfstep.compat.devices import default_device
-from halfstep.compat.range_plans import range_findings
+from halfstep.compat.range_notes import range_findings
 from halfstep.compat.trtexec.flags import Flags
 from halfstep.compat.trtexec.log import Log
 from halfstep.compat.trtexec.plans import plan_for
@@ -16,7 +15,7 @@ from halfstep.engine.file import Metadata, read_engine_file
 from halfstep.engine.introspect import attach_evidence, file_of
 from halfstep.engine.target import DEVICES, Target
 from halfstep.errors import DeviceError, ModelError, UsageError
-from halfstep.model.importers.older import OlderModel
+from halfstep.model.importers.older import with_import_options
 from halfstep.text import read_bytes
 
 DLA = "dla-sim"
@@ -87,10 +86,10 @@ def _load(path: str, target: Target) -> Engine:
 
 
 def _build(flags: Flags, target: Target, log: Log) -> Engine:
-    path, weights = Path(flags.text(model_flag(flags)) or ""), flags.text("model")
+    path = flags.text(model_flag(flags))
     outputs = tuple(name for text in flags.all("output") for name in text.split(","))
     log.info("Start parsing network model.")
-    file = read_engine_file(OlderModel(path, outputs, Path(weights) if weights else None))
+    file = read_engine_file(*with_import_options([path], outputs, flags.text("model")))
     if file.metadata.precision != Metadata().precision:
         raise UsageError(f"{path} is already an {file.metadata.precision} engine. Give it to --loadEngine.")
     log.info("Finished parsing network model.")

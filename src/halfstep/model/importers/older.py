@@ -1,9 +1,10 @@
 """Tells the model formats that TensorRT used to take from ONNX, and imports them."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from halfstep.errors import ModelError, UsageError
 from halfstep.model.stored import StoredModel
@@ -24,6 +25,22 @@ class OlderModel(os.PathLike[str]):
         return os.fspath(self.path)
 
 
+def with_import_options(
+    models: Sequence[Any], outputs: tuple[str, ...], weights: str | os.PathLike[str] | None
+) -> list[Any]:
+    """Each option goes to the models that can use it. A missing file is left for its reader to report."""
+    importers = [_importer(Path(model)) if isinstance(model, str | os.PathLike) else None for model in models]
+    if all(not isinstance(model, str | os.PathLike) or os.path.lexists(model) for model in models):
+        if weights and _caffe not in importers:
+            raise UsageError("Only a Caffe .prototxt takes a file of weights. Leave it out.")
+        if outputs and not any(importers):
+            raise UsageError("Outputs are named only for TensorFlow, UFF and Caffe models. Leave them out.")
+    return [
+        OlderModel(Path(model), outputs, Path(weights) if weights else None) if importer else model
+        for model, importer in zip(models, importers, strict=True)
+    ]
+
+
 def is_older(source: object) -> bool:
     return isinstance(source, str | os.PathLike) and _importer(Path(source)) is not None
 
@@ -32,8 +49,6 @@ def import_older(source: str | os.PathLike[str]) -> StoredModel:
     model = source if isinstance(source, OlderModel) else OlderModel(Path(source))
     importer = _importer(model.path)
     assert importer
-    if model.weights and importer is not _caffe:
-        raise UsageError(f"--weights is for a Caffe .prototxt, and {model.path} is not one. Leave it out.")
     try:
         return importer(model)
     except (ValueError, LookupError, AttributeError, TypeError) as error:

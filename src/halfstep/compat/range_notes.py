@@ -1,0 +1,34 @@
+"""What an engine remembers of ranges that were imported or invented."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from halfstep.engine.file import Metadata
+from halfstep.errors import ModelError
+from halfstep.findings import Finding
+
+INVENTED = "invented_ranges"
+IMPORTED = "imported_ranges"
+
+
+def refuse_invented_ranges(name: str, metadata: Metadata) -> None:
+    if metadata.evidence.get(INVENTED):
+        raise ModelError(
+            f"{name} was built with invented INT8 ranges, so it can be timed but its outputs mean nothing. "
+            "Build it again with a calibration cache, or with `halfstep build --precision int8 --calib DATA`."
+        )
+
+
+def range_findings(evidence: Mapping[str, Any]) -> list[Finding]:
+    if evidence.get(INVENTED):
+        message = "The INT8 ranges are invented, so this engine is for timing only: `run` and `eval` refuse it."
+        return [Finding("invented-ranges", message, "Give a calibration cache, or calibrate with `halfstep build`.")]
+    if not isinstance(report := evidence.get(IMPORTED), dict):
+        return []
+    left = tuple(report["float_layers"])
+    message = (
+        f"{report['matched']} of the {report['entries']} tensors in {report['source']} matched the model. "
+        f"{len(left) or 'None'} of its {report['layers']} convolution and linear layers stay float for want of a range."
+    )
+    advice = "Calibrate with --calib to cover them." if left else "Check the accuracy with `halfstep eval`."
+    return [Finding("imported-ranges", message, advice, left)]
