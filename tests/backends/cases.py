@@ -116,6 +116,13 @@ def shared_halo(c, dtype):
     c.keep(c.MaxPool(x, kernel_shape=[3, 3], pads=[1, 1, 1, 1]))
 
 
+def halo_around_one_pixel(c):
+    """Its axes of size 1 have strides, which a broadcast must not follow."""
+    x = c.floats(2, 4, 3, 5)
+    for pooled in (c.GlobalAveragePool(x), c.ReduceL2(x, [3])):
+        c.keep(c.Conv(pooled, c.weights((2, 4, 3, 3), F32), **_SAME), c.Mul(c.floats(2, 4, 3, 5), pooled))
+
+
 def transposes(c, dtype, shapes):
     c.exact = True
     for shape, order in shapes:
@@ -330,6 +337,7 @@ _add("max-pool-wide", pooling, "MaxPool", (2, 3, 6, 7), dtypes=(F32, I8), kernel
 _add("max-pool-3d", pooling, "MaxPool", (1, 8, 5, 5, 5), kernel_shape=[2, 2, 2], strides=[2, 2, 2], ceil_mode=1)
 _add("average-pool", pooling, "AveragePool", (2, 17, 6, 9), dtypes=(F32, U8, BF16), kernel_shape=[3, 2], **_SAME)
 _add("halos", shared_halo, dtypes=(F32, U8))
+_add("halo-around-one-pixel", halo_around_one_pixel)
 _add("transposes", transposes, dtypes=(F32, U8, F16, I64), shapes=_TRANSPOSES)
 _add("strided-maps", strided_maps)
 _add("softmax", rows, "Softmax", dtypes=(F32, BF16))

@@ -10,9 +10,10 @@ from functools import reduce
 import numpy as np
 
 from halfstep.layers.expression import Expr, apply, broadcast_shapes, literal, parameter, walk
+from halfstep.layers.tensor import F32
 
 _Terms = list[tuple[Expr, np.ndarray]]
-_LARGEST_FACTOR = 2.0**40  # A mask's multiplier is not spread over a sum, whose terms would overflow or cancel.
+_LARGEST_SPREAD = 256  # A larger multiplier, such as a mask's, would swamp the other terms before its own cancel.
 
 
 def quantize(x: Expr, scale: np.ndarray, zero_point: np.ndarray, dtype: np.dtype) -> Expr:
@@ -71,7 +72,9 @@ def _linear(x: Expr, factor: np.ndarray, shared: set[Expr]) -> tuple[_Terms, np.
         if x.op == "mul" and left.constant is not None:
             left, right = right, left
         if (known := right.constant) is not None:
-            folded = factor * known if x.op == "mul" else factor / known
-            if (np.abs(folded) < _LARGEST_FACTOR).all():
-                return _linear(left, folded, shared)
+            multiplier = known if x.op == "mul" else 1 / known.astype(np.float64)
+            if (np.abs(multiplier) <= _LARGEST_SPREAD).all():
+                return _linear(left, factor * multiplier, shared)
+            if (np.abs(factor * multiplier) < np.finfo(F32).max).all() and left.op not in ("add", "sub", "mul", "div"):
+                return [(left, factor * multiplier)], np.zeros(())
     return [(x, factor)], np.zeros(())

@@ -56,7 +56,7 @@ def infer(graph: Graph, shapes: Mapping[str, Shape], unfolded: Container[Node] =
     distinct = {each: name for name, each in reversed(known.items())}
     static = {each: TensorType(*each) for each in distinct if _is_static(each)}
     for each in static:
-        check_tensor_size(distinct[each], *each, error=DataError)
+        check_tensor_size(distinct[each], each.dtype, each.shape, DataError)
     types = {name: found for name, each in known.items() if (found := static.get(each))}
     return Inferred(types, walk.values, {name: each.dtype for name, each in known.items()})
 

@@ -1,0 +1,86 @@
+"""Copies only where they are needed, and buffers that never overlap while they live."""
+
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from halfstep.backends.memory import plan_arena
+from halfstep.backends.strided import Buffer, allocate
+from halfstep.engine.introspect import describe_layers
+from halfstep.layers.tensor import F32, U8
+from tests.engines import engine_of
+from tests.models import Net, relative_error, run_onnxruntime
+
+
+def copies(net, *outputs):
+    """How many the CPU makes, once it has given the right results."""
+    model, feed = net.model(*outputs), net.feed()
+    engine = engine_of(model)
+    results = engine.run(feed)
+    assert all(relative_error(results[name], want) < 1e-5 for name, want in run_onnxruntime(model, feed).items())
+    return sum(layer.kind == "copy" for layer in describe_layers(engine))
+
+
+def conv(net, x, channels=8, size=3):
+    return net.Conv(x, net.weight(8, channels, size, size), pads=[size // 2] * 4)
+
+
+@pytest.fixture
+def net():
+    return Net()
+
+
+def test_a_chain_of_convolutions_copies_only_its_input(net):
+    y = conv(net, net.input("x", [2, 8, 6, 6]))
+    y = net.Add(conv(net, net.Relu(conv(net, y, size=5))), conv(net, y))
+    assert copies(net, net.GlobalAveragePool(y)) == 1
+
+
+def test_nested_concatenations_and_splits_copy_nothing(net):
+    x = conv(net, net.input("x", [2, 8, 6, 6]))
+    inner = net.Concat(conv(net, x), conv(net, x, size=1), axis=1)
+    left, right = net.Split(net.Concat(inner, conv(net, x), axis=1), [8, 16], axis=1, outputs=2)
+    assert copies(net, net.GlobalMaxPool(net.Add(conv(net, left, size=1), conv(net, right, 16, 1)))) == 1
+
+
+def test_an_image_becomes_tokens_for_free(net):
+    y = net.Transpose(net.Reshape(conv(net, net.input("x", [2, 8, 6, 6])), [2, 8, 36]), perm=[0, 2, 1])
+    assert copies(net, net.MatMul(y, net.weight(8, 5))) == 1
+
+
+def test_a_piece_that_is_joined_twice_is_copied_once(net):
+    y = net.Relu(net.input("x", [3, 5]))
+    assert copies(net, net.Concat(y, y, axis=1)) == 1
+
+
+@given(st.lists(st.tuples(st.integers(1, 5000), st.integers(0, 11), st.integers(0, 11)), min_size=1, max_size=30))
+def test_buffers_that_live_together_never_overlap(lives):
+    buffers = {Buffer(U8, size): range(min(ends), max(ends) + 1) for size, *ends in lives}
+    uses = [[buffer for buffer, life in buffers.items() if step in (life[0], life[-1])] for step in range(12)]
+
+    offsets, total = plan_arena(uses, 64, 10)
+
+    assert all(offsets[buffer] % 64 == 0 and offsets[buffer] + buffer.nbytes + 10 <= total for buffer in buffers)
+    for low, high in itertools.combinations(sorted(buffers, key=offsets.get), 2):
+        assert set(buffers[low]).isdisjoint(buffers[high]) or offsets[low] + low.nbytes + 10 <= offsets[high]
+
+
+def test_a_chain_needs_room_for_two_buffers():
+    buffers = [Buffer(F32, 256) for _ in range(20)]
+    assert plan_arena(list(itertools.pairwise(buffers)), 64)[1] == 2 * 1024
+
+
+@given(st.permutations(range(4)), st.sampled_from([(24, 5), (2, 60), (6, 2, 2, 5), (120,), (2, 3, 1, 20), (4, 30)]))
+def test_a_reshape_is_free_exactly_where_numpy_finds_it_so(order, shape):
+    place = allocate((2, 3, 4, 5), U8, tuple(order))
+    memory = np.arange(120, dtype=U8)
+    array = np.lib.stride_tricks.as_strided(memory, place.shape, place.strides)
+
+    reshaped = place.reshaped(shape)
+
+    assert (reshaped is not None) == np.shares_memory(array.reshape(shape), memory)
+    if reshaped:
+        assert np.array_equal(np.lib.stride_tricks.as_strided(memory, shape, reshaped.strides), array.reshape(shape))
