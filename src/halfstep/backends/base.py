@@ -1,12 +1,17 @@
 """What every backend offers."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from halfstep.errors import DataError
+from halfstep.findings import Finding
 from halfstep.layers.kinds import Layer, Network
+from halfstep.model.graph import Shape
+
+if TYPE_CHECKING:
+    from halfstep.layers.lower import Lowerer
 
 
 class Program(Protocol):
@@ -52,6 +57,19 @@ class Accelerator(Protocol):
 
     def resident(self, array: np.ndarray) -> Any:
         """A copy on the device, which programs take in the array's place."""
+
+
+@runtime_checkable
+class Simulator(Protocol):
+    """A backend that stands in for hardware with its own rules and arithmetic. It cannot be timed."""
+
+    def place(self, lowerer: "Lowerer", shapes: Mapping[str, Shape]) -> Network:
+        """The network as that hardware would run it."""
+
+    def placement(self, layer: Layer) -> tuple[str, str]:
+        """Where a layer runs, and the reason if that is a fallback."""
+
+    def findings(self, layers: Sequence[Layer]) -> Iterable[Finding]: ...
 
 
 def chosen_tactic(backend: Backend, layer: Layer, tactics: Mapping[str, str]) -> str:

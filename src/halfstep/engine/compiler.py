@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from halfstep.backends.base import Program
+from halfstep.backends.base import Program, Simulator
 from halfstep.engine.file import EngineFile
 from halfstep.engine.target import Target
 from halfstep.errors import ModelError
@@ -22,7 +22,8 @@ class Compiler:
         return self.file.metadata.tactics.get(self.backend.target, {})
 
     def lower(self, shapes: Mapping[str, Shape]) -> Network:
-        network = self._lowerer.lower(shapes)
+        backend, lowerer = self.backend, self._lowerer
+        network = backend.place(lowerer, shapes) if isinstance(backend, Simulator) else lowerer.lower(shapes)
         for layer in network.layers:
             if isinstance(layer.core, Segment) and not self.target.fallback:
                 raise ModelError(

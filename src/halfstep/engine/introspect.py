@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from halfstep.backends.base import Simulator
+from halfstep.backends.dla.options import DlaOptions
 from halfstep.backends.layout import Copy
 from halfstep.engine.engine import Engine
-from halfstep.engine.file import EngineFile, Metadata
+from halfstep.engine.file import EngineFile
 from halfstep.engine.notes import reason_for, user_names
 from halfstep.layers.kinds import Elementwise, Layer, Segment
 from halfstep.model.graph import Feed, Shape
@@ -34,15 +36,24 @@ def file_of(engine: Engine) -> EngineFile:
     return engine._compiler.file
 
 
+def dla_options(engine: Engine) -> DlaOptions:
+    return engine._compiler.target.dla
+
+
 def attach_evidence(engine: Engine, evidence: dict[str, Any]) -> None:
     file = file_of(engine)
     engine._compiler.file = replace(file, metadata=replace(file.metadata, evidence=file.metadata.evidence | evidence))
 
 
-def describe_layers(engine: Engine, shapes: Mapping[str, Shape] | None = None) -> list[LayerInfo]:
+def layers_of(engine: Engine, shapes: Mapping[str, Shape] | None = None) -> list[tuple[Layer, str]]:
+    """Each with its tactic."""
     file = file_of(engine)
     program = engine._program_for(default_shapes(file.graph, file.metadata.shapes if shapes is None else shapes))
-    return [_describe(layer, tactic, engine.device, file.metadata) for layer, tactic in program.layers]
+    return program.layers
+
+
+def describe_layers(engine: Engine, shapes: Mapping[str, Shape] | None = None) -> list[LayerInfo]:
+    return [_describe(layer, tactic, engine) for layer, tactic in layers_of(engine, shapes)]
 
 
 def profile_layers(engine: Engine, feed: Feed, repeats: int = 10) -> list[tuple[LayerInfo, float]]:
@@ -50,11 +61,14 @@ def profile_layers(engine: Engine, feed: Feed, repeats: int = 10) -> list[tuple[
     program, arrays = engine._prepare(feed)
     program.run(arrays)
     times = np.median([program.profile(arrays) for _ in range(repeats)], axis=0) * 1e3
-    layers = (_describe(layer, tactic, engine.device, file_of(engine).metadata) for layer, tactic in program.layers)
+    layers = (_describe(layer, tactic, engine) for layer, tactic in program.layers)
     return list(zip(layers, times.tolist(), strict=True))
 
 
-def _describe(layer: Layer, tactic: str, device: str, metadata: Metadata) -> LayerInfo:
+def _describe(layer: Layer, tactic: str, engine: Engine) -> LayerInfo:
+    backend = engine._compiler.backend
+    device = "onnxruntime" if isinstance(layer.core, Segment) else engine.device
+    device, refusal = backend.placement(layer) if isinstance(backend, Simulator) else (device, "")
     converts = isinstance(layer.core, Elementwise) and all(
         not node.user_names or node.op in ("QuantizeLinear", "DequantizeLinear", "Cast") for node in layer.nodes
     )
@@ -63,9 +77,9 @@ def _describe(layer: Layer, tactic: str, device: str, metadata: Metadata) -> Lay
         nodes=user_names(layer),
         kind=layer.core.kind,
         precision=layer.precision,
-        backend="onnxruntime" if isinstance(layer.core, Segment) else device,
+        backend=device,
         tactic=tactic,
-        reason=reason_for(layer, metadata),
+        reason=refusal or reason_for(layer, file_of(engine).metadata),
         macs=layer.macs,
         bytes_moved=layer.bytes_moved,
         conversion=converts or isinstance(layer.core, Copy),

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from halfstep.backends.base import Simulator
 from halfstep.engine.compiler import Compiler
 from halfstep.engine.file import Metadata
 from halfstep.findings import Finding
@@ -31,7 +32,9 @@ def reason_for(layer: Layer, metadata: Metadata) -> str:
 def engine_findings(compiler: Compiler, layers: Sequence[Layer]) -> Iterator[Finding]:
     metadata, backend = compiler.file.metadata, compiler.backend
     precision = metadata.precision
-    if precision not in backend.fast_precisions:
+    if isinstance(backend, Simulator):
+        yield from backend.findings(layers)
+    elif precision not in backend.fast_precisions:
         yield Finding(
             "no-native-precision",
             f"This device has no {precision.upper()} arithmetic, so there is no speed-up to be had. "

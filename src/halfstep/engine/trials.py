@@ -44,7 +44,7 @@ class Trial:
     @staticmethod
     def of(layer: Layer, rng: np.random.Generator) -> "Trial":
         network = isolated(layer)
-        return Trial(network, [_noise(tensor, rng) for tensor in network.inputs])
+        return Trial(network, [noise(tensor, rng) for tensor in network.inputs])
 
     @property
     def layer(self) -> Layer:
@@ -74,9 +74,9 @@ class Trial:
         return slice(0, count, count - 1), run_layer(short, dict(zip(self.network.inputs, self.inputs, strict=True)))
 
 
-def _noise(tensor: Tensor, rng: np.random.Generator) -> np.ndarray:
+def noise(tensor: Tensor, rng: np.random.Generator) -> np.ndarray:
     if tensor.size > _LONGEST_NOISE:
-        return np.resize(_noise(replace(tensor, shape=(_LONGEST_NOISE,)), rng), tensor.shape)
+        return np.resize(noise(replace(tensor, shape=(_LONGEST_NOISE,)), rng), tensor.shape)
     if tensor.dtype in FLOATS:
         return rng.standard_normal(tensor.shape, F32).astype(tensor.dtype, copy=False)
     low, high = (np.iinfo(tensor.dtype).min, np.iinfo(tensor.dtype).max) if tensor.dtype in BYTES else (0, 1)

@@ -1,12 +1,12 @@
 """Picks each layer's tactic: check against the reference, then time."""
 
-import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from halfstep.backends.base import Accelerator, Backend, Program
+from halfstep.engine.finals import fastest_first, rerank_in_context
 from halfstep.engine.timing_cache import TimingCache
 from halfstep.engine.trials import Trial, departure, isolated, signature
 from halfstep.errors import DeviceError
@@ -18,7 +18,6 @@ _FEWEST_ROUNDS = 3  # For a layer that takes longer than this, whose timings var
 _LONG_SECONDS = 0.015
 _ROUNDS_BEFORE_PRUNING = 2
 _HOPELESS = 1.3  # A tactic this many times slower than the best is timed no more.
-_WORTH_A_CHANGE = 0.98  # A tactic must beat the choice by rule by more than noise.
 _BYTES_AT_ONCE = 128 << 20  # The weights and activations of the layers that are timed together.
 
 
@@ -31,25 +30,32 @@ class _Entrant:
 
 def tune(backend: Backend, network: Network, cache: TimingCache, seed: int) -> dict[str, str]:
     """The tactic of each layer that has a choice."""
-    keys = {
-        layer: signature(layer, backend.tactics(layer)) for layer in network.layers if len(backend.tactics(layer)) > 1
-    }
-    unknown = {key: layer for layer, key in keys.items() if cache.choices.get(key) not in backend.tactics(layer)}
+    offered = {layer: tactics for layer in network.layers if len(tactics := backend.tactics(layer)) > 1}
+    keys = {layer: signature(layer, tactics) for layer, tactics in offered.items()}
+    unknown = {key: layer for layer, key in keys.items() if cache.choices.get(key) not in offered[layer]}
     rng = np.random.default_rng(seed)
-    winners: dict[str, str] = {}
+    rankings: dict[str, list[str]] = {}
     if isinstance(backend, Accelerator):
-        choices = ((layer, tactic) for layer in unknown.values() for tactic in backend.tactics(layer))
+        choices = ((layer, tactic) for layer in unknown.values() for tactic in offered[layer])
         backend.precompile((isolated(layer), {layer.name: tactic}) for layer, tactic in choices)
     for group in _groups(list(unknown.values())):
-        trials = [Trial.of(layer, rng) for layer in group]
-        contests = [(trial, _checked_entrants(backend, trial)) for trial in track(trials, "Checking kernels")]
-        if isinstance(backend, Accelerator):
-            contests = [(replace(t, inputs=[*map(backend.resident, t.inputs)]), entrants) for t, entrants in contests]
-        _race(contests)
-        winners |= {keys[layer]: _winner(entrants) for layer, (_, entrants) in zip(group, contests, strict=True)}
-    if winners:
-        cache.add(winners)
+        rankings |= zip((keys[layer] for layer in group), _rank(backend, group, rng), strict=True)
+    if rankings:
+        if not isinstance(backend, Accelerator):
+            known = {key: [cache.choices[key]] for key in keys.values() if key not in rankings}
+            rankings |= rerank_in_context(backend, network, keys, known | rankings, rng)
+        cache.add({key: ranking[0] for key, ranking in rankings.items()})
     return {layer.name: cache.choices[key] for layer, key in keys.items()}
+
+
+def _rank(backend: Backend, layers: list[Layer], rng: np.random.Generator) -> list[list[str]]:
+    """For each layer on its own, the tactics that are right and not far behind, the fastest first."""
+    trials = [Trial.of(layer, rng) for layer in layers]
+    contests = [(trial, _checked_entrants(backend, trial)) for trial in track(trials, "Checking kernels")]
+    if isinstance(backend, Accelerator):
+        contests = [(replace(t, inputs=[*map(backend.resident, t.inputs)]), entrants) for t, entrants in contests]
+    _race(contests)
+    return [fastest_first({entrant.tactic: entrant.seconds for entrant in entrants}) for _, entrants in contests]
 
 
 def _groups(layers: list[Layer]) -> Iterator[list[Layer]]:
@@ -97,12 +103,3 @@ def _race(contests: list[tuple[Trial, list[_Entrant]]]) -> None:
                 if len(entrants) > 1:
                     best = min(min(entrant.seconds) for entrant in entrants)
                     entrants[:] = [entrant for entrant in entrants if min(entrant.seconds) <= best * _HOPELESS]
-
-
-def _winner(entrants: list[_Entrant]) -> str:
-    def cost(entrant: _Entrant) -> float:
-        """The mean of the fastest few, as other work on the machine only ever adds time."""
-        faster = sorted(entrant.seconds)[:3]
-        return statistics.fmean(faster or [0]) * (_WORTH_A_CHANGE if entrant is entrants[0] else 1)
-
-    return min(entrants, key=cost).tactic

@@ -1,5 +1,6 @@
 """The memory of one call in progress, and a program's view of it."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -38,17 +39,20 @@ class Binding:
         self.inputs: list[np.ndarray | None] = []
         self.outputs: dict[str, np.ndarray | None] = {}
         self.statuses: list[np.ndarray] = []
+        self._views: dict[Strided, np.ndarray] = {}
         self._movable: dict[Buffer, tuple[np.ndarray, np.ndarray]] = {}
 
     def view(self, place: Strided) -> np.ndarray:
         """`place` is dense."""
-        buffer = place.buffer
-        if buffer.data is None:
-            start = self._offsets[buffer]
-            whole = self._memory[start : start + buffer.nbytes].view(buffer.dtype)
-        else:
-            whole = buffer.data.reshape(-1)
-        return whole[place.offset : place.offset + int(np.prod(place.shape))].reshape(place.shape)
+        if place not in self._views:
+            buffer = place.buffer
+            if buffer.data is None:
+                start = self._offsets[buffer]
+                whole = self._memory[start : start + buffer.nbytes].view(buffer.dtype)
+            else:
+                whole = buffer.data.reshape(-1)
+            self._views[place] = whole[place.offset : place.offset + math.prod(place.shape)].reshape(place.shape)
+        return self._views[place]
 
     def make_movable(self, buffer: Buffer, mentions: list[int]) -> None:
         self._movable[buffer] = np.array(mentions, np.intp), self.words[mentions] - self._base - self._offsets[buffer]

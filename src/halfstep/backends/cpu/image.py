@@ -23,7 +23,6 @@ class Piece(NamedTuple):
     launch: Launch
     tasks: range
     threads: int
-    backwards: bool
 
 
 class Call(NamedTuple):
@@ -69,18 +68,11 @@ class Image:
         start = len(self._words)
         self._in_arena.append(start + Slice.SCRATCH)
         self._words += [len(Slice), len(pieces), *self._scratch, 0] + [0] * len(Step) * len(pieces)
-        for index, (_, launch, tasks, threads, backwards) in enumerate(pieces):
+        for index, (_, launch, tasks, threads) in enumerate(pieces):
             step = start + len(Slice) + index * len(Step)
             arguments = {**launch.arguments, "tasks": launch.tasks}
             kernel = kernel_address(launch.kernel, tuple(arguments), self._isa)
-            self._words[step : step + len(Step)] = (
-                kernel,
-                len(self._words) - step,
-                tasks.start,
-                tasks.stop,
-                threads,
-                backwards,
-            )
+            self._words[step : step + len(Step)] = kernel, len(self._words) - step, tasks.start, tasks.stop, threads
             for argument in arguments.values():
                 self._words.append(self._word(argument))
         return Call(start, [piece.owner for piece in pieces], any(piece.threads > 1 for piece in pieces))

@@ -20,7 +20,7 @@ SLACK = 128
 """Bytes after each buffer in the arena. Kernels may read that far past the end of a tensor of bytes."""
 
 _CYCLES_PER_TASK = 12_000  # Less work than this is not worth handing to another thread.
-_TASKS_PER_THREAD = 12  # Enough to even out the load, and to run a layer backwards in pieces that fit the cache.
+_TASKS_PER_THREAD = 8  # Enough for threads that finish early to even out the load.
 
 
 class KernelCode(Code):

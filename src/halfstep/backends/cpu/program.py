@@ -73,13 +73,10 @@ class CpuProgram:
         """Native calls, and the index of each segment between them."""
         stages: list[Call | int] = []
         pieces: list[Piece] = []
-        backwards = True
         for index, work in enumerate(self._works):
             for launch in work.launches:
                 threads = min(launch.tasks, machine.workers_for(launch.cycles))
-                # A layer starts where the one before it ended, on the rows that are still in cache.
-                backwards ^= launch is work.launches[-1]
-                pieces.append(Piece(index, launch, range(launch.tasks), threads, backwards))
+                pieces.append(Piece(index, launch, range(launch.tasks), threads))
             if work.segment:
                 stages += [*self._image.add(pieces), index]
                 pieces = []

@@ -35,8 +35,6 @@ class Step(IntEnum):
     FIRST_TASK = 2
     END_TASK = 3
     THREADS = 4
-    BACKWARDS = 5
-    """If 1, each thread takes its range from the far end."""
 
 
 class Team(IntEnum):
@@ -92,8 +90,7 @@ def _share_step(job: Pointer, step: Pointer, team: Pointer) -> None:
     for word, value in ((Team.STEP, _address(step)), (Team.SLICE, _address(job)), (Team.DONE, code.value(0, I64))):
         _store(team + word, value)
     for thread in code.range(threads):
-        part = (step[Step.BACKWARDS] > 0).choose(threads - 1 - thread, thread)
-        start, end = (first + count * each // threads for each in (part, part + 1))
+        start, end = (first + count * each // threads for each in (thread, thread + 1))
         _store(_range_of(team, thread), start | end << 32)
     _take_tasks(team, code.value(0, I64))
     waited = Variable(code.value(0, I64))
@@ -120,7 +117,6 @@ def _take_tasks(team: Pointer, thread: Value) -> None:
 
 def _run_task(job: Pointer, step: Pointer, task: Value, thread: Value) -> None:
     builder = job.code.builder
-    task = (step[Step.BACKWARDS] > 0).choose(step[Step.FIRST_TASK] + step[Step.END_TASK] - 1 - task, task)
     kernel = builder.inttoptr(step[Step.KERNEL].raw, ir.FunctionType(ir.VoidType(), [llvm_type(I64)] * 3).as_pointer())
     scratch = job[Slice.SCRATCH] + thread * job[Slice.SCRATCH_STRIDE]
     builder.call(kernel, [_address(step + step[Step.ARGUMENTS]).raw, task.raw, scratch.raw])

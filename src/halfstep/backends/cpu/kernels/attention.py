@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from halfstep.backends.cpu.code import Pointer, Value
+from halfstep.backends.cpu.code import CACHE_LINE, Pointer, Value
 from halfstep.backends.cpu.kernels.batched import Multiplier, bind_right, with_batch
 from halfstep.backends.cpu.kernels.blocking import Problem, cut
 from halfstep.backends.cpu.kernels.epilogue import Access, Epilogue, bind
@@ -67,6 +67,7 @@ class FusedAttention:
                     queries, number("query_pitch"), count, depth, panel, length - column, target, number("score_pitch")
                 )
             for i in code.range(count):
+                self._prefetch_next_head(code, outer, row + i)
                 self._softmax(
                     code, outer, row + i, scores + i * number("score_pitch"), weights + i * number("weight_pitch")
                 )
@@ -77,6 +78,14 @@ class FusedAttention:
                 )
                 multiplier.finish(self.epilogue, outer, row, count, column, columns - column, sums)
         product.end(code)
+
+    def _prefetch_next_head(self, code: KernelCode, outer: Value, row: Value) -> None:
+        """A head's rows are short and far apart, so the processor does not fetch them ahead by itself."""
+        following, key = (outer + 1).at_most(code.number("outers") - 1), row.at_most(code.number("length") - 1)
+        value = self.v.start(code, following) + key * code.number("v.stride")
+        for start in (self.q.at(code, following, row), self.k.at(code, following, key), value):
+            for offset in range(0, self.depth, CACHE_LINE // start.dtype.itemsize):
+                (start + offset).prefetch(level=2)
 
     def _key(self, code: KernelCode, outer: Value, first: Value, index: Value) -> Pointer:
         return self.k.at(code, outer, (first + index).at_most(code.number("length") - 1))
@@ -114,7 +123,12 @@ def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
         "weight_pitch": staged_pitch(length, product),
         "score_pitch": round_up(length, tile.columns) + 16,
     }
-    arguments: dict[str, Argument] = {"length": length, "value_depth": columns, **pitches}
+    arguments: dict[str, Argument] = {
+        "outers": math.prod(shape[:-2]),
+        "length": length,
+        "value_depth": columns,
+        **pitches,
+    }
     formula, picked = _weights_formula(core, product.left)
     masks = [place.broadcast((*shape[:-1], length)) for place in placed.inputs[3:] if place]
     kernel = FusedAttention(
