@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 
-from halfstep.backends.base import chosen_tactic
+from halfstep.backends.base import Program, chosen_tactic
 from halfstep.backends.cpu.arena import Arena
+from halfstep.backends.cpu.handover import Handover
 from halfstep.backends.cpu.isa import Isa, current_isa, processor_name
 from halfstep.backends.cpu.kernels import planner_of
 from halfstep.backends.cpu.kernels.fill import fill_halo
@@ -34,7 +35,9 @@ class CpuBackend:
             return ["onnxruntime" if isinstance(layer.core, Segment) else "in_place"]
         return planner_of(layer).tactics(layer, self._machine.isa)
 
-    def compile(self, network: Network, tactics: Mapping[str, str]) -> CpuProgram:
+    def compile(self, network: Network, tactics: Mapping[str, str]) -> Program:
+        if Handover.suits(network):
+            return Handover(network, self._segments)
         self._machine.weights.start_afresh()
         placed = place_network(network, lambda layer: planner_of(layer).needs(layer))
         unfilled = {place.buffer: place for place in placed.haloed}
