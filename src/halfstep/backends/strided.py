@@ -70,7 +70,9 @@ class Strided(NamedTuple):
     def broadcast(self, shape: Shape) -> "Strided":
         if shape == self.shape:
             return self
-        return Strided(self.buffer, self.offset, shape, (0,) * (len(shape) - len(self.shape)) + self.strides)
+        # Inside a halo, even an axis of size 1 has a stride.
+        strides = self.with_axes(self.shape, self.strides).strides if self.halo else self.strides
+        return self.with_axes(shape, (0,) * (len(shape) - len(self.shape)) + strides)
 
     def transposed(self, axes: Sequence[int]) -> "Strided":
         return self.with_axes([self.shape[axis] for axis in axes], [self.strides[axis] for axis in axes])

@@ -175,7 +175,9 @@ class CpuProgram:
     def _unplaced(self, name: str, held: dict[Tensor, Any]) -> Any:
         """An output that is not in the arena: one written in place, a segment's own result, or an odd constant."""
         tensor, _ = self._outputs[name]
-        return held[tensor] if tensor.value is None else tensor.value.copy()
+        result = held[tensor] if tensor.value is None else tensor.value
+        is_shared = tensor.value is not None or tensor.opaque  # With the caller's input, or with another output.
+        return result.copy() if is_shared and isinstance(result, np.ndarray) else result
 
     def _run_native(self, call: Call, binding: Binding, seconds: list[float] | None) -> None:
         team = borrow_team(self._threads) if call.is_parallel else None
