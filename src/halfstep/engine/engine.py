@@ -29,6 +29,7 @@ class Engine:
         """`network` is for the shapes that were tuned, where there are any."""
         self._compiler = compiler
         self._names = tuple(spec.name for spec in self.inputs)
+        self._card = compiler.target.card
         self._programs: dict[tuple, Program] = {}
         self._lock = threading.Lock()
         _engines.add(self)
@@ -61,7 +62,10 @@ class Engine:
         return list(engine_findings(self._compiler, layers))
 
     def run(self, feed: Mapping[str, Any], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """The outputs by name, which are the caller's to keep. Arrays in `out` are filled and returned instead."""
+        """The outputs by name, which are the caller's to keep. Arrays in `out` are filled and returned instead.
+
+        On a GPU, CUDA tensors in give CUDA tensors out, and the work is queued on PyTorch's current stream.
+        """
         try:
             arrays = [feed[name] for name in self._names]
             program = self._programs[tuple([(array.shape, array.dtype) for array in arrays])]
@@ -82,9 +86,22 @@ class Engine:
         return f"<Engine {self.precision} on {self.device}, {inputs}>"
 
     def _prepare(self, feed: Mapping[str, Any]) -> tuple[Program, list[Any]]:
-        checked = check_feed(self.inputs, feed)
+        on_card = self._stand_ins(feed)
+        checked = check_feed(self.inputs, {**feed, **on_card} if on_card else feed)
         shapes = {spec.name: checked[spec.name].shape for spec in self.inputs if spec.onnx_type is None}
-        return self._program_for(shapes), list(checked.values())
+        program = self._program_for(shapes)
+        arrays = [feed[name] if name in on_card else array for name, array in checked.items()]
+        if on_card and len(shapes) == len(arrays):
+            with self._lock:  # A tensor's type is not NumPy's, so it needs a key of its own.
+                self._keep(tuple((tuple(array.shape), array.dtype) for array in arrays), program)
+        return program, arrays
+
+    def _stand_ins(self, feed: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        if self._card is None or not isinstance(feed, Mapping):
+            return {}
+        from halfstep.backends.cuda.tensors import stand_ins
+
+        return stand_ins(feed, {spec.name: spec.dtype for spec in self.inputs}, self._card)
 
     def _program_for(self, shapes: Mapping[str, Shape]) -> Program:
         key = tuple((shapes.get(spec.name), spec.dtype) for spec in self.inputs)
@@ -94,7 +111,9 @@ class Engine:
         return program
 
     def _remember(self, key: tuple, network: Network) -> Program:
-        program = self._compiler.compile(network)
+        return self._keep(key, self._compiler.compile(network))
+
+    def _keep(self, key: tuple, program: Program) -> Program:
         if len(self._programs) >= _MOST_PROGRAMS:
             del self._programs[next(iter(self._programs))]
         self._programs[key] = program
@@ -108,8 +127,16 @@ class Engine:
             if name not in specs:
                 raise DataError(f"The model has no output named {name!r}. It has: {', '.join(map(repr, specs))}.")
             fits = isinstance(array, np.ndarray) and array.dtype == specs[name].dtype and array.flags.writeable
-            if not fits and specs[name].onnx_type is None:
-                raise DataError(f"out[{name!r}] must be a writable array of {specs[name].dtype}.")
+            if not fits and specs[name].onnx_type is None and not self._can_fill_on_card(array, specs[name]):
+                where = "" if self._card is None else ", or a contiguous one on the card"
+                raise DataError(f"out[{name!r}] must be a writable array of {specs[name].dtype}{where}.")
+
+    def _can_fill_on_card(self, array: Any, spec: TensorSpec) -> bool:
+        if self._card is None:
+            return False
+        from halfstep.backends.cuda.tensors import can_be_filled
+
+        return can_be_filled(array, spec.name, spec.dtype, self._card)
 
 
 def _unlock_after_fork() -> None:

@@ -2,16 +2,19 @@
 
 import math
 import os
+import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from halfstep.backends.base import Backend
+from halfstep.backends.dla.options import DEVICE as DLA
+from halfstep.backends.dla.options import DlaOptions
 from halfstep.backends.segments import Segments
 from halfstep.errors import UsageError
 from halfstep.model.graph import Graph
 
-DEVICES = ("cpu", "reference")
+DEVICES = ("cpu", "cuda", DLA, "reference")
 _MOST_THREADS = 256
 
 
@@ -23,14 +26,23 @@ class Target:
     timing_cache: str | os.PathLike[str] | None = None
     min_segment_size: int = 1
     fallback: bool = True
+    dla: DlaOptions = field(default_factory=DlaOptions)
 
     def __post_init__(self) -> None:
-        if self.device not in DEVICES:
-            raise UsageError(f"There is no device {self.device!r}. Choose from: {', '.join(DEVICES)}.")
+        if self.device not in DEVICES and self.card is None:
+            raise UsageError(
+                f"There is no device {self.device!r}. Choose from: {', '.join(DEVICES)}, or cuda:N for card N."
+            )
         if self.threads is not None and not (isinstance(self.threads, int) and 1 <= self.threads <= _MOST_THREADS):
             raise UsageError(f"--threads must be a whole number from 1 to {_MOST_THREADS}, not {self.threads!r}.")
         if self.min_segment_size < 1:
             raise UsageError(f"--min-segment-size must be at least 1, not {self.min_segment_size}.")
+
+    @property
+    def card(self) -> int | None:
+        """Which NVIDIA card, if the device is one."""
+        found = re.fullmatch(r"cuda(?::([0-9]{1,4}))?", self.device) if isinstance(self.device, str) else None
+        return int(found[1] or 0) if found else None
 
     @property
     def thread_count(self) -> int:
@@ -42,6 +54,15 @@ class Target:
             from halfstep.backends.reference.backend import ReferenceBackend
 
             return ReferenceBackend(segments)
+        if self.device == DLA:
+            from halfstep.backends.dla.backend import DlaBackend
+
+            return DlaBackend(segments, self.thread_count, self.dla)
+        if self.card is not None:
+            from halfstep.backends.cuda import driver
+            from halfstep.backends.cuda.backend import CudaBackend
+
+            return CudaBackend(segments, driver.open_card(self.card), precision, allowed_cores())
         from halfstep.backends.cpu.backend import CpuBackend
 
         return CpuBackend(segments, self.thread_count)

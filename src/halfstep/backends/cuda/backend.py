@@ -1,0 +1,130 @@
+"""The CUDA backend: which kernels run each layer."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from halfstep.backends.base import chosen_tactic
+from halfstep.backends.cuda.arena import Arenas
+from halfstep.backends.cuda.compiler import compile_kernels, triton_version
+from halfstep.backends.cuda.driver import Card, upload
+from halfstep.backends.cuda.graph import Function, load_function
+from halfstep.backends.cuda.kernels import PLANNERS
+from halfstep.backends.cuda.kernels.products import convolution_launches
+from halfstep.backends.cuda.kernels.stem import is_stem
+from halfstep.backends.cuda.launch import Kernel, Launch, Machine
+from halfstep.backends.cuda.program import CudaProgram, Work
+from halfstep.backends.cuda.tensors import Resident
+from halfstep.backends.cuda.weights import WeightStore
+from halfstep.backends.layout import PlacedLayer, PlacedNetwork, place_network
+from halfstep.backends.segments import Segments
+from halfstep.errors import DeviceError
+from halfstep.layers.kinds import Concat, Elementwise, Layer, Network, Segment
+from halfstep.layers.tensor import I8
+
+
+class Planned(NamedTuple):
+    placed: PlacedLayer
+    tactic: str
+    launches: list[Launch]
+
+
+class CudaBackend:
+    name = "cuda"
+    byte_dtype = I8
+    fast_precisions: tuple[str, ...] = ("fp32", "tf32", "fp16", "bf16", "int8")
+
+    def __init__(self, segments: Segments, card: Card, precision: str, processes: int) -> None:
+        """`processes` is how many may compile at once."""
+        self.tf32 = precision == "tf32"
+        driver = f"{card.driver_version // 1000}.{card.driver_version % 1000 // 10}"
+        self.target = f"cuda {card.name} driver {driver} triton {triton_version()} {precision}"
+        self._machine = Machine(card.hardware, precision)
+        self._segments, self._card, self._processes = segments, card, processes
+        self._arenas, self._weights = Arenas(card), WeightStore(card)
+        self._functions: dict[Kernel, Function] = {}
+        self._too_large: set[Kernel] = set()
+
+    def tactics(self, layer: Layer) -> list[str]:
+        if isinstance(layer.core, Segment | Concat):
+            return ["onnxruntime" if isinstance(layer.core, Segment) else "in_place"]
+        return PLANNERS[type(layer.core)].tactics(layer, self._machine)
+
+    def compile(self, network: Network, tactics: Mapping[str, str]) -> CudaProgram:
+        placed, planned = self.plan(network, tactics)
+        while not self._load(planned):
+            placed, planned = self.plan(network, tactics)
+        works = [
+            Work(
+                each.placed,
+                each.tactic,
+                [(launch, self._functions[launch.kernel]) for launch in each.launches],
+                self._segments.call_for(each.placed.layer) if isinstance(each.placed.layer.core, Segment) else None,
+            )
+            for each in planned
+        ]
+        with self._card:
+            return CudaProgram(network, placed, works, self._card, self._arenas, self._weights)
+
+    def precompile(self, choices: Iterable[tuple[Network, Mapping[str, str]]]) -> None:
+        self._load(each for network, tactics in choices for each in self.plan(network, tactics)[1])
+
+    def resident(self, array: np.ndarray) -> Resident:
+        with self._card:
+            memory = upload(self._card, array)
+        return Resident(memory.address, memory)
+
+    def plan(self, network: Network, tactics: Mapping[str, str]) -> tuple[PlacedNetwork, list[Planned]]:
+        placed = place_network(network, lambda layer: PLANNERS[type(layer.core)].needs(layer))
+        makers = _stem_makers(placed)
+        planned: list[Planned] = []
+        for position, each in enumerate(placed.layers):
+            if position - 1 in makers:
+                maker = planned.pop().placed
+                _, tactic, (staging, *launches) = self._plan_layer(each, tactics, maker)
+                planned += [Planned(maker, "stem_input", [staging]), Planned(each, tactic, launches)]
+            else:
+                planned.append(self._plan_layer(each, tactics))
+        return placed, planned
+
+    def _plan_layer(self, placed: PlacedLayer, tactics: Mapping[str, str], maker: PlacedLayer | None = None) -> Planned:
+        """Only the compiler knows how much shared memory a tactic takes. One that took too much yields to the next."""
+        layer, chosen = placed.layer, chosen_tactic(self, placed.layer, tactics)
+        if isinstance(layer.core, Segment | Concat):
+            return Planned(placed, chosen, [])
+        write = partial(convolution_launches, maker=maker) if maker else PLANNERS[type(layer.core)].launches
+        for tactic in (chosen, *self.tactics(layer)):
+            launches = write(placed, tactic, self._machine)
+            if self._too_large.isdisjoint(launch.kernel for launch in launches):
+                return Planned(placed, tactic, launches)
+        raise DeviceError(
+            f"No kernel for layer {layer.name!r} fits the shared memory of the {self._card.name}. "
+            "Use a narrower precision or another card, and report it."
+        )
+
+    def _load(self, planned: Iterable[Planned]) -> bool:
+        """Compile the kernels and put them on the card. False if some do not fit it."""
+        hardware = self._machine.hardware
+        kernels = {launch.kernel for each in planned for launch in each.launches} - self._functions.keys()
+        with self._card:
+            for kernel, binary in compile_kernels(kernels, hardware.capability, self._processes).items():
+                if binary.shared_bytes > hardware.shared_bytes:
+                    self._too_large.add(kernel)
+                else:
+                    self._functions[kernel] = load_function(self._card, binary)
+        return self._too_large.isdisjoint(kernels)
+
+
+def _stem_makers(placed: PlacedNetwork) -> set[int]:
+    """The positions of the elementwise layers that only make the input of a stem, which comes next."""
+    uses = Counter(place.buffer for layer in placed.layers for place in layer.places)
+    uses.update(place.buffer for place in placed.outputs.values() if place)
+    return {
+        position
+        for position, (maker, reader) in enumerate(zip(placed.layers, placed.layers[1:], strict=False))
+        if isinstance(maker.layer.core, Elementwise) and is_stem(reader.layer) and (x := reader.inputs[0])
+        if maker.outputs == (x,) and uses[x.buffer] == 2
+    }

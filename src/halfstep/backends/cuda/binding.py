@@ -1,0 +1,68 @@
+"""A program laid out in one arena: where each buffer is, and the graphs that point there."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from halfstep.backends.cuda.driver import Card, Event, Pinned, Stream
+from halfstep.backends.cuda.graph import Function, Graph
+from halfstep.backends.cuda.launch import Launch
+from halfstep.backends.strided import Buffer, Strided
+from halfstep.layers.tensor import I32
+
+Calls = Sequence[tuple[Launch, Function]]
+
+_SECONDS_TO_TIME = 60e-6  # Events resolve half a microsecond, and a graph takes a few to start.
+_MOST_REPEATS = 16
+_STATUS_BYTES = 16  # Kernels take every buffer to be aligned.
+
+
+class Binding:
+    def __init__(self, card: Card, homes: Mapping[Buffer, int], statuses: Sequence[Buffer]) -> None:
+        self._card = card
+        shape = len(statuses), _STATUS_BYTES // I32.itemsize
+        self._words = Pinned(card, _STATUS_BYTES * len(statuses)) if statuses else None
+        self.statuses = (self._words.view(0, shape, I32) if self._words else np.zeros(shape, I32))[:, 0]
+        self.statuses[...] = 0
+        self._homes = dict(homes)
+        self._homes |= {each: self.statuses.ctypes.data + _STATUS_BYTES * at for at, each in enumerate(statuses)}
+        self._addresses = dict(self._homes)
+        self._graphs: dict[object, Graph] = {}
+        self._timed: dict[int, tuple[Graph, int]] = {}
+
+    def address(self, place: Strided) -> int:
+        return self._addresses[place.buffer] + place.offset * place.dtype.itemsize
+
+    def move(self, buffer: Buffer, address: int | None) -> None:
+        """Point the kernels at the caller's memory, or with None back at the arena."""
+        address = address or self._homes[buffer]
+        if self._addresses[buffer] != address:
+            self._addresses[buffer] = address
+            self._timed.clear()
+            for graph in self._graphs.values():
+                graph.move(buffer, address)
+
+    def graph(self, key: int, calls: Calls) -> Graph:
+        if key not in self._graphs:
+            self._graphs[key] = Graph(self._card, calls, self._addresses)
+        return self._graphs[key]
+
+    def time(self, key: int, calls: Calls, stream: Stream) -> float:
+        """The seconds that one layer takes when run back to back. No layer overwrites what it reads."""
+        if key not in self._timed:
+            once = Graph(self._card, calls, self._addresses)
+            repeats = min(int(_SECONDS_TO_TIME / _seconds(once.launch, stream)) + 1, _MOST_REPEATS)
+            self._timed[key] = Graph(self._card, [*calls] * repeats, self._addresses), repeats
+        graph, repeats = self._timed[key]
+        return _seconds(graph.launch, stream) / repeats
+
+
+def _seconds(enqueue: Callable[[Stream], None], stream: Stream) -> float:
+    """A first run keeps the card busy while the timed one is queued, so that the host's share is not counted."""
+    start, end = Event(stream.card), Event(stream.card)
+    enqueue(stream)
+    start.record(stream)
+    enqueue(stream)
+    end.record(stream)
+    stream.finish()
+    return max(end.seconds_since(start), 1e-7)

@@ -1,0 +1,125 @@
+"""Compiles kernels in parallel, and keeps the binaries in the cache folder. This process never imports Triton."""
+
+import base64
+import hashlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from halfstep.backends.cuda.launch import Kernel
+from halfstep.errors import DeviceError, OutputError
+from halfstep.files import atomic_write, cache_folder
+from halfstep.progress import track
+
+_OLDEST_TRITON = (3, 6)
+_MOST_PROCESSES = 32
+
+
+class Binary(NamedTuple):
+    name: str
+    cubin: bytes
+    threads: int
+    shared_bytes: int
+    parameters: int
+    """How many the machine code takes. Triton adds its own after ours."""
+    boxes: list[tuple[list[int], int]]
+    """The block and the swizzle that it expects of each descriptor."""
+
+
+@cache
+def triton_version() -> str:
+    install = "Install the extra with: pip install 'halfstep[cuda]'."
+    try:
+        version = metadata.version("triton")
+    except metadata.PackageNotFoundError:
+        raise DeviceError(f"--device cuda needs Triton, which is not installed. {install}") from None
+    if tuple(map(int, version.split(".")[:2])) < _OLDEST_TRITON:
+        raise DeviceError(f"--device cuda needs Triton 3.6 or newer, and {version} is installed. {install}")
+    return version
+
+
+@cache
+def _compiler_digest() -> bytes:
+    texts = (Path(__file__).with_name(name).read_bytes() for name in ("intrinsics.py", "worker.py"))
+    return hashlib.sha256(triton_version().encode() + b"".join(texts)).digest()
+
+
+def compile_kernels(kernels: Iterable[Kernel], capability: int, processes: int) -> dict[Kernel, Binary]:
+    paths = {kernel: _path(kernel, capability) for kernel in kernels}
+    records = {kernel: _read(path) for kernel, path in paths.items()}
+    if missing := sorted((kernel for kernel, record in records.items() if not record), key=lambda k: -k.warps):
+        for position, record in track(_compile(missing, capability, processes), "Compiling kernels", len(missing)):
+            if "error" in record:
+                raise DeviceError(
+                    f"Triton {triton_version()} could not compile a kernel for sm_{capability} ({record['error']}). "
+                    "This is a fault in Halfstep or in Triton. Use another version of Triton, and report it."
+                )
+            records[missing[position]] = record
+            _write(paths[missing[position]], record)
+    return {kernel: Binary(**each | {"cubin": base64.b64decode(each["cubin"])}) for kernel, each in records.items()}
+
+
+def _path(kernel: Kernel, capability: int) -> Path:
+    name = hashlib.sha256(_compiler_digest() + repr(kernel).encode()).hexdigest()[:40]
+    return cache_folder() / "cuda" / f"sm_{capability}" / name
+
+
+def _read(path: Path) -> dict[str, Any]:
+    """Empty if the file is missing or damaged."""
+    with suppress(OSError):
+        checksum, _, text = path.read_bytes().partition(b"\n")
+        if checksum == hashlib.sha256(text).hexdigest().encode():
+            return json.loads(text)
+    return {}
+
+
+def _write(path: Path, record: dict[str, Any]) -> None:
+    text = json.dumps(record).encode()
+    with suppress(OSError, OutputError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(path, durable=False) as file:
+            file.write(hashlib.sha256(text).hexdigest().encode() + b"\n" + text)
+
+
+def _compile(kernels: list[Kernel], capability: int, processes: int) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each kernel's position and what the worker made of it, as they are finished."""
+    job = {"capability": capability, "processes": min(processes, len(kernels), _MOST_PROCESSES), "kernels": kernels}
+    with tempfile.TemporaryDirectory(prefix="halfstep-") as folder, tempfile.TemporaryFile("w+") as job_file:
+        json.dump(job, job_file)
+        job_file.seek(0)
+        settings = {"TRITON_CACHE_DIR": folder, "TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
+        with subprocess.Popen(
+            [sys.executable, "-P", "-m", "halfstep.backends.cuda.worker"],
+            stdin=job_file,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=os.environ | settings | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            text=True,
+            errors="replace",
+            process_group=0,
+        ) as worker:
+            try:
+                yield from _results(worker, len(kernels))
+            finally:
+                with suppress(ProcessLookupError):
+                    os.killpg(worker.pid, signal.SIGKILL)
+
+
+def _results(worker: subprocess.Popen, count: int) -> Iterator[tuple[int, dict[str, Any]]]:
+    last_words = ""
+    for line in worker.stdout or ():
+        if line.startswith("binary "):
+            yield tuple(json.loads(line.removeprefix("binary ")))
+            if not (count := count - 1):
+                return
+        last_words = line.strip()[:300] or last_words
+    raise DeviceError(f"Triton's compiler stopped ({last_words}). Check that it is installed whole, and has memory.")

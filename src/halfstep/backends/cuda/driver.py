@@ -1,0 +1,175 @@
+"""The CUDA driver: a card, and its memory, streams and events. Each is released when it is no longer referred to."""
+
+import ctypes
+import weakref
+from contextlib import suppress
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from halfstep.errors import DeviceError
+
+_OLDEST_DRIVER = 12040
+_OLDEST_CAPABILITY = 80
+_OUT_OF_MEMORY, _NO_DEVICE, _NOT_READY = 2, 100, 600
+_PROCESSORS, _MAJOR, _MINOR, _SHARED_BYTES = 16, 75, 76, 97  # CUdevice_attribute
+_NON_BLOCKING, _UNTIMED, _MAPPED = 1, 2, 2  # Flags of a stream, an event and pinned memory.
+_USE_THE_CPU = "Use --device cpu, or a machine with an NVIDIA card and its driver."
+
+
+class Hardware(NamedTuple):
+    capability: int
+    """90 for compute capability 9.0."""
+    processors: int
+    shared_bytes: int
+    """The most shared memory that one program can have."""
+
+    @property
+    def is_hopper_or_newer(self) -> bool:
+        """Such a card has a tensor copy engine, and can start a kernel while the one before it finishes."""
+        return self.capability >= 90
+
+
+class Card:
+    """Calls need the card to be current in the calling thread: use it as a context manager."""
+
+    def __init__(self, library: Any, index: int) -> None:
+        self._library, self.index, self.name = library, index, "NVIDIA card"
+        if self.status("cuInit", 0) == _NO_DEVICE:
+            raise DeviceError(f"The NVIDIA driver finds no card. Check CUDA_VISIBLE_DEVICES. {_USE_THE_CPU}")
+        self.call("cuInit", 0)
+        self.driver_version = self.result("cuDriverGetVersion")
+        if self.driver_version < _OLDEST_DRIVER:
+            raise DeviceError("The NVIDIA driver is older than CUDA 12.4. Update it, or use --device cpu.")
+        if index >= (count := self.result("cuDeviceGetCount")):
+            cards = ", ".join(f"cuda:{each}" for each in range(count))
+            raise DeviceError(f"There is no card cuda:{index}. This machine has: {cards}.")
+
+        device, name = self.result("cuDeviceGet", index), ctypes.create_string_buffer(256)
+        self.call("cuDeviceGetName", ctypes.addressof(name), len(name), device)
+        self.name = name.value.decode(errors="replace")
+        major, minor, processors, shared_bytes = (
+            self.result("cuDeviceGetAttribute", each, device) for each in (_MAJOR, _MINOR, _PROCESSORS, _SHARED_BYTES)
+        )
+        self.hardware = Hardware(major * 10 + minor, processors, shared_bytes)
+        if self.hardware.capability < _OLDEST_CAPABILITY:
+            raise DeviceError(
+                f"The {self.name} has compute capability {major}.{minor}, and the kernels need 8.0 (Ampere) or newer. "
+                "Use another card, or --device cpu."
+            )
+        self._context = self.result("cuDevicePrimaryCtxRetain", device)
+
+    def __enter__(self) -> None:
+        self.call("cuCtxPushCurrent_v2", self._context)
+
+    def __exit__(self, *error: object) -> None:
+        self.result("cuCtxPopCurrent_v2")
+
+    def status(self, function: str, *arguments: int) -> int:
+        """Every argument is a handle, an address or a whole number, and all of those travel as 64-bit words."""
+        return getattr(self._library, function)(*map(ctypes.c_uint64, arguments))
+
+    def call(self, function: str, *arguments: int) -> None:
+        if status := self.status(function, *arguments):
+            raise self._error(function, status)
+
+    def result(self, function: str, *arguments: int) -> int:
+        """Call a function that writes its result through its first argument."""
+        word = ctypes.c_uint64()
+        self.call(function, ctypes.addressof(word), *arguments)
+        return word.value
+
+    def release_with(self, owner: object, function: str, handle: int) -> None:
+        weakref.finalize(owner, self._release, function, handle).atexit = False
+
+    def _release(self, function: str, handle: int) -> None:
+        with suppress(DeviceError), self:  # After a fork or a fault there is nothing left to release.
+            self.call(function, handle)
+
+    def _error(self, function: str, status: int) -> DeviceError:
+        if status == _OUT_OF_MEMORY:
+            return DeviceError(
+                f"The {self.name} (cuda:{self.index}) is out of memory. Use a smaller batch or a narrower precision, "
+                "or free what other programs hold there (in PyTorch, with torch.cuda.empty_cache())."
+            )
+        text = ctypes.c_char_p()
+        self.status("cuGetErrorString", status, ctypes.addressof(text))
+        return DeviceError(
+            f"The NVIDIA driver failed in {function}: {(text.value or b'unknown error').decode()} (error {status}). "
+            "Check the card with nvidia-smi. A process that was forked after using CUDA cannot use it: spawn it."
+        )
+
+
+@cache
+def open_card(index: int) -> Card:
+    try:
+        library = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        raise DeviceError(f"There is no NVIDIA driver here (libcuda.so.1 cannot be loaded). {_USE_THE_CPU}") from None
+    return Card(library, index)
+
+
+class Memory:
+    def __init__(self, card: Card, nbytes: int) -> None:
+        self.nbytes, self.address = nbytes, card.result("cuMemAlloc_v2", max(nbytes, 1))
+        card.release_with(self, "cuMemFree_v2", self.address)
+
+
+class Pinned:
+    """Host memory that the card can copy to and from, and that kernels can address."""
+
+    def __init__(self, card: Card, nbytes: int) -> None:
+        self.nbytes, self.address = nbytes, card.result("cuMemHostAlloc", max(nbytes, 1), _MAPPED)
+        block = (ctypes.c_uint8 * nbytes).from_address(self.address)
+        card.release_with(block, "cuMemFreeHost", self.address)
+        self._bytes = np.frombuffer(block, np.uint8)
+
+    def view(self, offset: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        return np.ndarray(shape, dtype, self._bytes, offset)
+
+
+class Stream:
+    """A queue of work: a new one, or the caller's if a handle is given."""
+
+    def __init__(self, card: Card, handle: int | None = None) -> None:
+        self.card = card
+        self.handle = card.result("cuStreamCreate", _NON_BLOCKING) if handle is None else handle
+        if handle is None:
+            card.release_with(self, "cuStreamDestroy_v2", self.handle)
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        self.card.call("cuMemcpyAsync", target, source, nbytes, self.handle)
+
+    def finish(self) -> None:
+        self.card.call("cuStreamSynchronize", self.handle)
+
+    def wait_for(self, event: "Event") -> None:
+        self.card.call("cuStreamWaitEvent", self.handle, event.handle, 0)
+
+
+class Event:
+    def __init__(self, card: Card, timed: bool = True) -> None:
+        self._card, self.handle = card, card.result("cuEventCreate", 0 if timed else _UNTIMED)
+        card.release_with(self, "cuEventDestroy_v2", self.handle)
+
+    def record(self, stream: Stream) -> "Event":
+        self._card.call("cuEventRecord", self.handle, stream.handle)
+        return self
+
+    @property
+    def has_happened(self) -> bool:
+        return self._card.status("cuEventQuery", self.handle) != _NOT_READY
+
+    def seconds_since(self, start: "Event") -> float:
+        milliseconds = ctypes.c_float()
+        self._card.call("cuEventElapsedTime", ctypes.addressof(milliseconds), start.handle, self.handle)
+        return milliseconds.value / 1000
+
+
+def upload(card: Card, array: np.ndarray) -> Memory:
+    array = np.ascontiguousarray(array)
+    memory, stream = Memory(card, array.nbytes), Stream(card)
+    stream.copy(memory.address, array.ctypes.data, array.nbytes)
+    stream.finish()
+    return memory

@@ -1,0 +1,156 @@
+"""Renders a formula as Triton source. Each step is rounded on its own, as the reference rounds it."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from halfstep.backends.cuda.source import TYPES, Source
+from halfstep.backends.cuda.tile import Tile
+from halfstep.backends.layout import PlacedLayer
+from halfstep.backends.strided import Strided
+from halfstep.layers.formula import Formula, Step
+from halfstep.layers.tensor import BF16, BOOL, BYTES, F16, F32, FLOATS, I8
+
+COMBINERS = {"sum": "{0} + {1}", "max": "hs.maximum({0}, {1})", "min": "hs.minimum({0}, {1})"}
+
+_OPS = {
+    "add": "{0} + {1}",
+    "sub": "{0} - {1}",
+    "mul": "{0} * {1}",
+    "div": "tl.div_rn({0}, {1})",
+    "neg": "{0} * -1",
+    "max": COMBINERS["max"],
+    "min": COMBINERS["min"],
+    "at_least": "tl.where({0} < {1}, {1}, {0})",
+    "at_most": "tl.where({0} > {1}, {1}, {0})",
+    **{op: f"tl.{op}({{0}})" for op in ("abs", "floor", "ceil", "exp", "log", "erf", "sin", "cos")},
+    "round": "hs.rint({0})",
+    "sqrt": "tl.sqrt_rn({0})",
+    "pow": "hs.power({0}, {1})",
+    "tanh": "hs.tanh({0})",
+    "sigmoid": "1.0 / (1.0 + tl.exp(-{0}))",
+    "less": "{0} < {1}",
+    "less_equal": "{0} <= {1}",
+    "equal": "{0} == {1}",
+    "is_nan": "{0} != {0}",
+    "and": "{0} & {1}",
+    "or": "{0} | {1}",
+    "xor": "{0} ^ {1}",
+    "not": "{0} == 0",
+    "where": "tl.where({0}, {1}, {2})",
+}
+_CLAMPS = {"at_least": "max", "at_most": "min"}
+_LARGEST_FACTOR = 1e20  # Times any int32, it is still far from overflow.
+
+
+def identity_for(op: str, dtype: np.dtype) -> float:
+    """What a sum, max or min starts from."""
+    lowest, highest = (-np.inf, np.inf) if dtype in FLOATS else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return {"sum": 0, "max": lowest, "min": highest}[op]
+
+
+def converted(value: str, have: np.dtype, want: np.dtype) -> str:
+    if have == want:
+        return value
+    if have in BYTES and want == F32:
+        return f"hs.byte_to_float({value})"
+    if have in (F16, BF16) and want != F32:
+        value = f"{value}.to(tl.float32)"
+    return f"({value} != 0)" if want == BOOL else f"{value}.to({TYPES[want]})"
+
+
+def scalar_in(place: Strided) -> np.ndarray | None:
+    """The one value of a constant that has only one."""
+    data = place.buffer.data
+    return None if data is None or any(place.strides) else np.asarray(data.reshape(-1)[place.offset])
+
+
+class Rendering:
+    """The values of a formula's steps at one place in a kernel. Each is written when it is first asked for."""
+
+    def __init__(
+        self, source: Source, formula: Formula, operands: Sequence[Strided], load: Callable[[Strided], str]
+    ) -> None:
+        self._source, self._steps, self._results = source, formula.steps, formula.results
+        self._operands, self._load = operands, load
+        self.values: dict[int, str] = {}
+        self.packs_bytes = False
+        """Whether each thread has the core's values in fours."""
+
+    def __getitem__(self, position: int) -> str:
+        if position not in self.values:
+            self.values[position] = self._write(position)
+        return self.values[position]
+
+    def results(self, core: str = "", dtype: np.dtype = F32) -> list[str]:
+        for position, step in enumerate(self._steps):
+            if step.op == "core":
+                self.values[position] = converted(core, dtype, step.dtype)
+        return [self[result] for result in self._results]
+
+    def _write(self, position: int) -> str:
+        step = op, args, dtype, number = self._steps[position]
+        if op == "literal":
+            return self._source.full(number, dtype)
+        if op == "load":
+            scalar = scalar_in(place := self._operands[int(number)])
+            return self._load(place) if scalar is None else self._source.scalar(scalar)
+        if op == "cast":
+            return self._source.let(converted(self[args[0]], self._steps[args[0]].dtype, dtype))
+        if op == "quantize":
+            return self._source.let(self._quantized(step))
+        if op == "erf" and self._source.machine.precision != "fp32" and self._is_shifted(position):
+            return self._source.let(f"hs.rough_erf({self[args[0]]})")
+        if op in _CLAMPS and self._is_finite(args[1]):
+            op = _CLAMPS[op]
+        return self._source.let(_OPS[op].format(*(self[arg] for arg in args)))
+
+    def _quantized(self, step: Step) -> str:
+        x, zero = step.args
+        if self.packs_bytes and step.dtype == I8 and self._has_core(x) and self._is_finite(x):
+            known = self._constant(zero)
+            for usual in (0, -128):
+                if known is not None and np.all(known == usual):
+                    return f"hs.saturate({self[x]}, {usual})"
+        return f"hs.quantize({self[x]}, {self[zero]}, {np.iinfo(step.dtype).min}).to({TYPES[step.dtype]})"
+
+    def _constant(self, position: int) -> np.ndarray | None:
+        op, _, _, number = self._steps[position]
+        if op == "literal":
+            return np.asarray(number)
+        return self._operands[int(number)].buffer.data if op == "load" else None
+
+    def _has_core(self, position: int) -> bool:
+        step = self._steps[position]
+        return step.op == "core" or any(map(self._has_core, step.args))
+
+    def _is_finite(self, position: int) -> bool:
+        """Whether the step is surely finite, as integers are after one scaling, and sums of those."""
+        op, args, dtype, _ = self._steps[position]
+        if (known := self._constant(position)) is not None:
+            return bool(np.all(np.abs(known.astype(np.float64)) < _LARGEST_FACTOR))
+        if op == "cast":
+            return dtype == F32 and self._steps[args[0]].dtype.kind in "iu" and self._steps[args[0]].dtype.itemsize <= 4
+        if op == "mul":
+            return any(self._steps[arg].op == "cast" for arg in args) and all(map(self._is_finite, args))
+        return op in ("add", "sub", *_CLAMPS) and all(map(self._is_finite, args))
+
+    def _is_shifted(self, position: int) -> bool:
+        """Whether a step is only scaled and then has a number added, so that only its absolute error matters."""
+        readers = [(index, step) for index, step in enumerate(self._steps) if position in step.args]
+        return position not in self._results and all(
+            any(self._steps[arg].op == "literal" and self._steps[arg].number for arg in step.args)
+            and (step.op == "add" or (step.op == "mul" and self._is_shifted(index)))
+            for index, step in readers
+        )
+
+
+def finish(tile: Tile, placed: PlacedLayer, core: str = "", dtype: np.dtype = F32) -> None:
+    """Apply the layer's epilogue to the tile's core, which has the given type, and store the results."""
+    results = Rendering(tile.source, placed.layer.epilogue, placed.operands, tile.load).results(core, dtype)
+    for place, value in zip(outputs_of(placed), results, strict=True):
+        tile.store(place, value)
+
+
+def outputs_of(placed: PlacedLayer) -> list[Strided]:
+    return [place for place in placed.outputs if place]

@@ -1,0 +1,102 @@
+# mypy: ignore-errors
+"""Triton functions that the generated kernels call as `hs`. Only the compiler's process imports this."""
+
+import triton
+import triton.language as tl
+from triton.language.extra import cuda, libdevice
+
+
+@triton.jit
+def follow_previous_kernel():
+    """A kernel is started before the previous one ends. This waits for that one's results, and lets the next start."""
+    cuda.gdc_wait()
+    cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def maximum(a, b):
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def minimum(a, b):
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def row_sum(x):
+    return tl.sum(x, 1, keep_dims=True)
+
+
+@triton.jit
+def row_max(x):
+    return tl.reduce(x, 1, maximum, keep_dims=True)
+
+
+@triton.jit
+def row_min(x):
+    return tl.reduce(x, 1, minimum, keep_dims=True)
+
+
+@triton.jit
+def rint(x):
+    return libdevice.rint(x)
+
+
+@triton.jit
+def tanh(x):
+    return libdevice.tanh(x)
+
+
+@triton.jit
+def power(x, y):
+    x, y = tl.broadcast(x, y)
+    return libdevice.pow(x, y)
+
+
+@triton.jit
+def rough_erf(x):
+    """Within 7e-7, in a third of the instructions: a minimax fit of log2(erfc)."""
+    a = tl.abs(x)
+    p = tl.fma(a, -0.002944158622995019, 0.029590044170618057)
+    p = tl.fma(p, a, -0.1486656367778778)
+    p = tl.fma(p, a, -0.9185093641281128)
+    p = tl.fma(p, a, -1.6278890371322632)
+    size = 1.0 - tl.exp2(p * a)
+    return tl.where(x < 0, -size, size)
+
+
+@triton.jit
+def quantize(x, zero, LOWEST: tl.constexpr):
+    """Adding 1.5 * 2**23 rounds to a whole number, ties to even, and leaves it in the low bits."""
+    clamped = tl.maximum(tl.minimum(x, (LOWEST + 255) - zero), LOWEST - zero)
+    return (clamped + 12582912.0).to(tl.int32, bitcast=True) + zero.to(tl.int32)
+
+
+@triton.jit
+def saturate(x, ZERO: tl.constexpr):
+    """Quantises to int8 with a zero point of 0 or -128, two lanes to an instruction. It is wrong for NaN."""
+    PACK: tl.constexpr = "cvt.pack.sat.u8.s32.b32" if ZERO else "cvt.pack.sat.s8.s32.b32"
+    FLIP: tl.constexpr = "0x80808080" if ZERO else "0"
+    return tl.inline_asm_elementwise(
+        "{ .reg .b32 a, b, c, d; cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2; cvt.rni.s32.f32 c, $3; "
+        "cvt.rni.s32.f32 d, $4; " + PACK + " c, d, c, 0; " + PACK + " a, b, a, c; xor.b32 $0, a, " + FLIP + "; }",
+        "=r,r,r,r,r",
+        [x],
+        dtype=tl.int8,
+        is_pure=True,
+        pack=4,
+    )
+
+
+@triton.jit
+def byte_to_float(x):
+    """Through the low bits of 1.5 * 2**23, as the instruction that converts a byte runs at an eighth of the rate."""
+    return (x.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
+
+
+@triton.jit
+def to_tf32(x):
+    """Rounded to nearest. Tensor cores would truncate, which shrinks every sum."""
+    rounded = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    return tl.where(x == x, rounded, x)

@@ -1,0 +1,45 @@
+"""Layers that are all epilogue, and copies. Tensors may lie in any order."""
+
+import math
+
+from halfstep.backends.cuda.formulas import finish, outputs_of
+from halfstep.backends.cuda.kernels.planner import Planner, only_tactic
+from halfstep.backends.cuda.launch import Launch, Machine, divide_up, power_of_two
+from halfstep.backends.cuda.source import Source
+from halfstep.backends.cuda.tile import Tile, block_walk, flat_tile
+from halfstep.backends.layout import Needs, PlacedLayer
+from halfstep.model.graph import Shape
+
+_TRANSPOSED_TILE = 1024
+_WIDEST_TRANSPOSED = 32
+
+
+def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch]:
+    shape, source = placed.layer.shape, Source("elementwise", machine, placed.places)
+    order = outputs_of(placed)[0].order
+    full = [place.broadcast(shape) for place in placed.places if math.prod(place.shape) == math.prod(shape) > 1]
+    across = next((place.order[-1] for place in full if place.order[-1] != order[-1]), None)
+    if across is None:
+        narrowest = min(place.dtype.itemsize for place in full or placed.places)
+        tile, _, programs = flat_tile(source, shape, order, max(16 // narrowest, 4))
+    else:
+        tile, programs = _transposing_tile(source, shape, order, across)
+    finish(tile, placed)
+    return [source.launch(programs)]
+
+
+def _transposing_tile(source: Source, shape: Shape, order: Shape, across: int) -> tuple[Tile, int]:
+    """A block that is contiguous along `across` in some tensors, and along the last of `order` in others."""
+    width = shape[order[-1]]
+    height, columns = math.prod(shape) // width, min(power_of_two(width), _WIDEST_TRANSPOSED)
+    rows, strips = _TRANSPOSED_TILE // columns, divide_up(width, columns)
+    outer = (*(axis for axis in order[:-1] if axis != across), across)
+    count = source.count(height, shape[across])
+    walks = (
+        block_walk(source, f"{source.program} // {strips} * {rows}", rows, outer, count, "[:, None]"),
+        block_walk(source, f"{source.program} % {strips} * {columns}", columns, order[-1:], width, "[None, :]"),
+    )
+    return Tile(source, shape, walks), divide_up(height, rows) * strips
+
+
+PLANNER = Planner(lambda layer: Needs(None, ()), only_tactic("elementwise"), _launches)

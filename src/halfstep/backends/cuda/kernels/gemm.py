@@ -1,0 +1,193 @@
+"""The matrix product behind convolutions and matmuls. A convolution's left side is gathered as it is loaded."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from halfstep.backends.cuda.formulas import Rendering, outputs_of
+from halfstep.backends.cuda.kernels.dot import Dot
+from halfstep.backends.cuda.kernels.taps import Taps
+from halfstep.backends.cuda.kernels.tiling import Tiling
+from halfstep.backends.cuda.launch import Launch, Machine, Matrix, Pointer, divide_up
+from halfstep.backends.cuda.source import Source
+from halfstep.backends.cuda.tile import Tile, Walk, all_of, block_walk, sum_of, without_axes
+from halfstep.backends.layout import PlacedLayer
+from halfstep.backends.strided import Strided, merged_axes
+from halfstep.layers.tensor import BOOL
+
+PADDING_SPREAD = 1 << 15
+"""Padded taps read the zero point from this many bytes, as one address would queue them all at one slice of L2."""
+_MOST_BYTES_PRELOADED = 64  # Of each thread's registers.
+
+
+@dataclass(frozen=True)
+class Product:
+    """The result's axes are `outer` ones that pick a product, then those of its rows, and last its columns."""
+
+    outer: int
+    arrange: Callable[[Strided], Strided]
+    """Gives an operand or output those axes."""
+    a: Strided
+    """[outer..., rows..., run], with a contiguous run for each tap."""
+    b: Strided
+    """[outer..., columns, taps * run]"""
+    taps: Taps | None = None
+    padding: Strided | None = None
+    """Bytes that hold the zero point, if that is not 0."""
+    correction: Strided | None = None
+    """What the zero point adds to each column's sum, as an operand."""
+
+
+class Gemm:
+    def __init__(self, placed: PlacedLayer, product: Product, tiling: Tiling, machine: Machine) -> None:
+        self._placed, self._product, self._tiling = placed, product, tiling
+        self._dot = Dot.of(placed.layer.inputs, machine)
+        self._source = Source(placed.layer.core.kind, machine, [*placed.places, product.a, product.b])
+        self._shape = product.arrange(outputs_of(placed)[0]).shape
+        self._rows, self._columns = math.prod(self._shape[product.outer : -1]), self._shape[-1]
+        self._run, self._depth = product.a.shape[-1], product.b.shape[-1]
+        self._panels = divide_up(self._columns, tiling.columns)
+        self._count = math.prod(self._shape[: product.outer])
+        self._tiles = self._count * divide_up(self._rows, tiling.rows) * self._panels
+        self._row_count = self._source.count(self._rows)
+
+    def launch(self) -> Launch:
+        source, tiling, correction = self._source, self._tiling, self._product.correction
+        with self._each_tile() as number:
+            tile = self._locate(number)
+            rendering = self._epilogue(tile)
+            load_a, load_b = self._left(tile), self._right(tile)
+            total = source.full(0, self._dot.sum_dtype, (tiling.rows, tiling.columns))
+            if correction and not tiling.persistent:
+                total = source.let(f"{total} + {tile.load(correction)}")
+            with source.repeat(divide_up(self._depth, tiling.depth)) as step:
+                start = f"{step} * {tiling.depth}"
+                a = self._dot.side(load_a(start), self._product.a.dtype)
+                b = self._dot.side(load_b(start), self._product.b.dtype)
+                source.line(f"{total} = {self._dot.product(a, b, total)}")
+            if correction and tiling.persistent:
+                total = source.let(f"{total} + {tile.load(correction)}")
+            self._store(tile, rendering.results(total, self._dot.sum_dtype))
+        programs = min(self._tiles, source.machine.hardware.processors) if tiling.persistent else self._tiles
+        # Unchecked, the compiler fetches all of the epilogue's operands at once, and fewer programs share a processor.
+        is_small = tiling.per_thread <= 64 and not tiling.persistent and not self._dot.method
+        return source.launch(programs, tiling.warps, tiling.stages, 128 if is_small else None)
+
+    @contextmanager
+    def _each_tile(self) -> Iterator[str]:
+        source = self._source
+        if not self._tiling.persistent:
+            yield source.program
+            return
+        steps = f"tl.range({source.program}, {source.count(self._tiles)}, tl.num_programs(0), flatten=True)"
+        with source.loop(steps) as number:
+            yield number
+
+    def _locate(self, number: str) -> Tile:
+        """Neighbouring programs share rows, so the left side is fetched from memory once."""
+        source, tiling, outer, last = self._source, self._tiling, self._product.outer, len(self._shape) - 1
+        strip, which = f"{number} // {self._panels}", "0"
+        if self._count > 1:
+            strips = source.let(f"tl.cdiv({self._row_count}, {tiling.rows})")
+            strip, which = f"{strip} % {strips}", source.let(f"{strip} // {strips}")
+        self._first_row = source.let(f"{strip} * {tiling.rows}")
+        self._first_column = source.let(f"{number} % {self._panels} * {tiling.columns}")
+        walks = (
+            Walk(which, tuple(range(outer))),
+            block_walk(source, self._first_row, tiling.rows, range(outer, last), self._row_count, "[:, None]"),
+            block_walk(source, self._first_column, tiling.columns, [last], self._columns, "[None, :]"),
+        )
+        return Tile(source, self._shape, walks, self._product.arrange)
+
+    def _matrix(self, place: Strided, block: tuple[int, int]) -> str:
+        """The descriptor of an arranged place, or nothing if the copy engine is not to move it."""
+        if not self._tiling.copy_engine or self._count > 1 or place.dtype == BOOL or place.strides[-1] != 1:
+            return ""
+        runs, itemsize = merged_axes(place.shape[:-1], [place.strides[:-1]]), place.dtype.itemsize
+        if len(runs) != 1:
+            return ""
+        ((rows, (stride,)),) = runs
+        is_aligned = not any(each * itemsize % 16 for each in (place.offset, stride, place.shape[-1]))
+        if not is_aligned or stride < place.shape[-1] or rows >= 2**31:
+            return ""
+        matrix = Matrix(Pointer(place.buffer, place.offset * itemsize), rows, place.shape[-1], stride)
+        return self._source.matrix(matrix, block)
+
+    def _left(self, tile: Tile) -> Callable[[str], str]:
+        """A function that loads the block at a depth."""
+        source, product, depth = self._source, self._product, self._tiling.depth
+        if product.taps is None and (matrix := self._matrix(product.a, (self._tiling.rows, depth))):
+            return lambda start: source.let(f"{matrix}.load({_corner(self._first_row, start)})")
+        # Rows past the end repeat the last one, which spares every load a mask.
+        row = source.let(f"tl.minimum({tile.walks[1].index}, {self._row_count} - 1)")
+        rows = Tile(source, self._shape, (tile.walks[0], Walk(row, tile.walks[1].axes)))
+        origin = source.let(rows.address(without_axes(product.a, self._shape, [len(self._shape) - 1]), whole=True))
+        firsts = product.taps.firsts(rows, product.outer + 1) if product.taps else {}
+        padding = ""
+        if product.padding and firsts:
+            padding = source.let(f"{source.pointer(product.padding)} + {row} % {PADDING_SPREAD // 128} * 128")
+
+        def load(start: str) -> str:
+            along = block_walk(source, start, depth, (), self._depth, "[None, :]")
+            if product.taps is None:
+                return rows.read(product.a, f"{origin} + {along.index}", along.mask, 0)
+            tap, channel = f"({along.index} // {self._run})", f"{along.index} % {self._run}"
+            if self._run % depth == 0:
+                tap, channel = f"({start} // {self._run})", f"({start} % {self._run} + tl.arange(0, {depth}))[None, :]"
+            address, inside = sum_of([origin, f"({product.taps.shift(tap)})"]), product.taps.inside(firsts, tap)
+            if padding:
+                address, inside = f"tl.where({inside}, {address}, {padding})", ""
+            # Triton cannot work out the alignment through the remainders.
+            steps = self._run, product.a.offset, *product.a.strides[:-1], *product.taps.x.strides[2:]
+            alignment = math.gcd(16, math.gcd(*steps) * product.a.dtype.itemsize)
+            address = f"tl.multiple_of({address} + {channel}, [1, {alignment}])"
+            return rows.read(product.a, address, all_of([along.mask, inside]), 0)
+
+        return load
+
+    def _right(self, tile: Tile) -> Callable[[str], str]:
+        source, b, tiling = self._source, self._product.b, self._tiling
+        if matrix := self._matrix(b, (tiling.columns, tiling.depth)):
+            return lambda start: source.let(f"{matrix}.load({_corner(self._first_column, start)}).T")
+        outer = self._product.outer
+        columns = tile.walks[2]._replace(axes=(outer,))
+
+        def load(start: str) -> str:
+            along = block_walk(source, start, tiling.depth, [outer + 1], self._depth, "[:, None]")
+            return Tile(source, b.shape, (tile.walks[0], columns, along)).load_whole(b)
+
+        return load
+
+    def _epilogue(self, tile: Tile) -> Rendering:
+        """A residual is asked for before the product, which then hides the wait for it."""
+        placed, tiling = self._placed, self._tiling
+        block = tiling.rows, tiling.columns
+
+        def load(place: Strided) -> str:
+            if not tiling.persistent and (matrix := self._matrix(tile.arranged(place), block)):
+                return self._source.let(f"{matrix}.load({_corner(self._first_row, self._first_column)})")
+            return tile.load(place)
+
+        rendering = Rendering(self._source, placed.layer.epilogue, placed.operands, load)
+        per_thread = tiling.per_thread
+        rendering.packs_bytes = per_thread >= 4
+        room = 0 if tiling.persistent or tiling.copy_engine or per_thread > 64 else _MOST_BYTES_PRELOADED
+        for position, step in enumerate(placed.layer.epilogue.steps):
+            is_whole = step.op == "load" and placed.operands[int(step.number)].shape == placed.layer.shape
+            if is_whole and (room := room - per_thread * step.dtype.itemsize) >= 0:
+                rendering[position]
+        return rendering
+
+    def _store(self, tile: Tile, results: list[str]) -> None:
+        block = self._tiling.rows, self._tiling.columns
+        for place, value in zip(outputs_of(self._placed), results, strict=True):
+            if matrix := self._matrix(tile.arranged(place), block):
+                corner = _corner(self._first_row, self._first_column)
+                self._source.line(f"{matrix}.store({corner}, tl.broadcast_to({value}, {list(block)}))")
+            else:
+                tile.store(place, value)
+
+
+def _corner(row: str, column: str) -> str:
+    return f"[tl.cast({row}, tl.int32), tl.cast({column}, tl.int32)]"

@@ -1,0 +1,89 @@
+"""Reductions over any axes. A long one with few results is split among programs, and a second kernel joins them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from halfstep.backends.cuda.formulas import COMBINERS, Rendering, finish, identity_for
+from halfstep.backends.cuda.kernels.planner import Planner, only_tactic
+from halfstep.backends.cuda.launch import Launch, Machine, divide_up, power_of_two
+from halfstep.backends.cuda.source import Source
+from halfstep.backends.cuda.tile import Tile, Walk, block_walk
+from halfstep.backends.layout import Need, Needs, PlacedLayer
+from halfstep.backends.strided import Strided, allocate
+from halfstep.layers.formula import Formula, Step
+from halfstep.layers.kinds import Reduction
+
+_TILE = 2048
+_RESULTS_ABREAST = 64
+_STEPS_PER_SPLIT = 16
+_MOST_SPLITS = 64
+
+
+def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch]:
+    core = placed.layer.core
+    assert isinstance(core, Reduction)
+    inputs = [place.broadcast(core.extent) for place in placed.inputs if place]
+    dtype = core.terms.steps[core.terms.results[0]].dtype
+    _, terms = _block(core, inputs)
+    splits = min(math.prod(core.extent[axis] for axis in core.axes) // (terms * _STEPS_PER_SPLIT), _MOST_SPLITS)
+
+    def epilogue(tile: Tile, total: str) -> None:
+        finish(tile, placed, total, dtype)
+
+    if splits < 2:
+        return [_reduce(Source("reduction", machine, placed.places + inputs), core, inputs, 1, epilogue)]
+
+    # The splits lie along the first of the reduced axes.
+    shape = tuple(splits if axis == core.axes[0] else size for axis, size in enumerate(placed.layer.shape))
+    partials = allocate(shape, dtype, _order(core, inputs))
+
+    def keep(tile: Tile, total: str) -> None:
+        split = Walk(tile.source.let(f"{tile.source.program} % {splits}"), core.axes[:1])
+        Tile(tile.source, shape, (*tile.walks, split)).store(partials, total)
+
+    joining = replace(core, extent=shape, terms=Formula((Step("load", (), dtype),), (0,)))
+    return [
+        _reduce(Source("partial_reduction", machine, [*inputs, partials]), core, inputs, splits, keep),
+        _reduce(Source("reduction", machine, [*placed.places, partials]), joining, [partials], 1, epilogue),
+    ]
+
+
+def _order(core: Reduction, inputs: list[Strided]) -> tuple[int, ...]:
+    """That of the input that moves along the most axes."""
+    fullest = max(inputs, key=lambda place: np.count_nonzero(place.strides), default=None)
+    return fullest.order if fullest else tuple(range(len(core.extent)))
+
+
+def _block(core: Reduction, inputs: list[Strided]) -> tuple[int, int]:
+    """How many results a program makes, and how many terms of each it takes at a step. The batch has no say."""
+    length, innermost = math.prod(core.extent[axis] for axis in core.axes), _order(core, inputs)[-1]
+    abreast = 1 if innermost in core.axes else min(power_of_two(core.extent[innermost]), _RESULTS_ABREAST)
+    terms = min(power_of_two(length), _TILE // abreast)
+    return _TILE // terms, terms
+
+
+def _reduce(
+    source: Source, core: Reduction, inputs: list[Strided], splits: int, store: Callable[[Tile, str], None]
+) -> Launch:
+    order, (results, terms) = _order(core, inputs), _block(core, inputs)
+    kept, reduced = [axis for axis in order if axis not in core.axes], [axis for axis in order if axis in core.axes]
+    count, length = (math.prod(core.extent[axis] for axis in axes) for axes in (kept, reduced))
+    steps, dtype = divide_up(length, terms * splits), core.terms.steps[core.terms.results[0]].dtype
+    end = source.count(count, core.extent[kept[-1]] if len(kept) > 1 else 1)
+    rows = block_walk(source, f"{source.program} // {splits} * {results}", results, kept, end, "[:, None]")
+
+    identity = source.full(identity_for(core.op, dtype), dtype, (results, terms))
+    total = source.let(identity)
+    with source.repeat(steps) as step:
+        start = f"({step} * {splits} + {source.program} % {splits}) * {terms}"
+        columns = block_walk(source, start, terms, reduced, str(length), "[None, :]")
+        (value,) = Rendering(source, core.terms, inputs, Tile(source, core.extent, (rows, columns)).load).results()
+        source.line(f"{total} = {COMBINERS[core.op].format(total, f'tl.where({columns.mask}, {value}, {identity})')}")
+    store(Tile(source, core.extent, (rows,)), source.let(f"hs.row_{core.op}({total})"))
+    return source.launch(divide_up(count, results) * splits)
+
+
+PLANNER = Planner(lambda layer: Needs(None, (Need(),) * len(layer.inputs)), only_tactic("reduction"), _launches)

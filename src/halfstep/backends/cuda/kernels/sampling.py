@@ -1,0 +1,101 @@
+"""Reading maps at computed positions: grid sampling and deformable attention."""
+
+import itertools
+from typing import NamedTuple
+
+from halfstep.backends.cuda.formulas import converted, finish, outputs_of
+from halfstep.backends.cuda.kernels.planner import Planner, only_tactic
+from halfstep.backends.cuda.launch import Launch, Machine
+from halfstep.backends.cuda.source import Source
+from halfstep.backends.cuda.tile import Tile, flat_tile, without_axes
+from halfstep.backends.layout import Need, Needs, PlacedLayer
+from halfstep.backends.strided import Strided
+from halfstep.layers.kinds import DeformableAttention, GridSample
+from halfstep.layers.tensor import F32
+
+
+class _Map(NamedTuple):
+    """`origin` is each output's pixel (0, 0). Sizes and strides are those of x and then y."""
+
+    tile: Tile
+    origin: Strided
+    sizes: tuple[int, int]
+    strides: tuple[int, int]
+
+    def pixel(self, x: str, y: str) -> str:
+        """The value at a whole position, and zero outside."""
+        source, (width, height) = self.tile.source, self.sizes
+        inside = source.let(f"({x} >= 0) & ({x} < {width}) & ({y} >= 0) & ({y} < {height})")
+        column, row = (source.index(f"{each}.to(tl.int32)") for each in (x, y))
+        shift = f"{column} * {self.strides[0]} + {row} * {self.strides[1]}"
+        return converted(self.tile.load_whole(self.origin, shift, inside), self.origin.dtype, F32)
+
+    def add_bilinear(self, total: str, x: str, y: str, weight: str = "1.0") -> None:
+        let = self.tile.source.let
+        sides = []
+        for position in (x, y):
+            low = let(f"tl.floor({position})")
+            share = let(f"{position} - {low}")
+            sides.append([(low, let(f"1.0 - {share}")), (let(f"{low} + 1.0"), share)])
+        for (column, across), (row, down) in itertools.product(*sides):
+            value = self.pixel(column, row)
+            self.tile.source.line(f"{total} = tl.fma({value}, {across} * {down} * {weight}, {total})")
+
+
+def _floats(tile: Tile, place: Strided, shift: str) -> str:
+    return converted(tile.load_whole(place, shift), place.dtype, F32)
+
+
+def _grid_launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch]:
+    core, shape = placed.layer.core, placed.layer.shape
+    x, grid = placed.inputs
+    assert isinstance(core, GridSample) and x and grid
+    source = Source("grid_sample", machine, placed.places)
+    tile, block, programs = flat_tile(source, shape, outputs_of(placed)[0].order, 4)
+    pixels = _Map(tile, without_axes(x, shape, (2, 3)), (x.shape[3], x.shape[2]), (x.strides[3], x.strides[2]))
+    points = grid.with_axes(shape, (grid.strides[0], 0, *grid.strides[1:3]))
+
+    positions = []
+    for axis, size in enumerate(pixels.sizes):
+        unit = _floats(tile, points, str(axis * grid.strides[3]))
+        text = f"({unit} + 1.0) * {(size - 1) / 2}" if core.align_corners else f"(({unit} + 1.0) * {size} - 1.0) * 0.5"
+        if core.padding == "border":
+            text = f"hs.minimum(hs.maximum({text}, 0.0), {size - 1.0})"
+        positions.append(source.let(f"hs.rint({text})" if core.nearest else text))
+    if core.nearest:
+        total = pixels.pixel(*positions)
+    else:
+        pixels.add_bilinear(total := source.full(0, F32, (block,)), *positions)
+    finish(tile, placed, total)
+    return [source.launch(programs)]
+
+
+def _deformable_launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch]:
+    core, shape = placed.layer.core, placed.layer.shape
+    value, locations, weights = placed.inputs
+    assert isinstance(core, DeformableAttention) and value and locations and weights
+    source = Source("deformable_attention", machine, placed.places)
+    tile, block, programs = flat_tile(source, shape, range(4), 16 // value.dtype.itemsize)
+    total, step = source.full(0, F32, (block,)), value.strides[1]
+
+    def of_point(place: Strided, level: int, point: str, extra: int = 0) -> str:
+        heads = place.with_axes(shape, (*place.strides[:3], 0))
+        return _floats(tile, heads, f"{point} * {place.strides[4]} + {level * place.strides[3] + extra}")
+
+    with source.repeat(weights.shape[4]) as point:
+        for level, (height, width, start) in enumerate(core.levels):
+            origin = without_axes(value, shape, [1])._replace(offset=value.offset + start * step)
+            x, y = (
+                source.let(f"tl.fma({of_point(locations, level, point, axis * locations.strides[5])}, {size}.0, -0.5)")
+                for axis, size in enumerate((width, height))
+            )
+            pixels = _Map(tile, origin, (width, height), (step, width * step))
+            pixels.add_bilinear(total, x, y, of_point(weights, level, point))
+    finish(tile, placed, total)
+    return [source.launch(programs)]
+
+
+GRID_PLANNER = Planner(lambda layer: Needs(-3, (Need(-3), Need())), only_tactic("grid_sample"), _grid_launches)
+DEFORMABLE_PLANNER = Planner(
+    lambda layer: Needs(-1, (Need(-1), Need(), Need())), only_tactic("deformable_attention"), _deformable_launches
+)

@@ -1,0 +1,47 @@
+"""Where each output of a sliding window finds its inputs."""
+
+from typing import NamedTuple
+
+from halfstep.backends.cuda.tile import Tile, all_of, digits, sum_of
+from halfstep.backends.strided import Strided
+from halfstep.layers.kinds import Window
+from halfstep.model.graph import Shape
+
+
+class Taps(NamedTuple):
+    """A window over the spatial axes of `x`, whose first two axes are the batch and the channels."""
+
+    x: Strided
+    window: Window
+    outputs: Shape
+
+    @property
+    def corner(self) -> Strided:
+        """Each output's first tap, which may lie in the padding."""
+        steps = self.x.strides[2:]
+        strides = [step * stride for step, stride in zip(steps, self.window.strides, strict=True)]
+        start = -sum(step * before for step, (before, _) in zip(steps, self.window.pads, strict=True))
+        return self.x.with_axes((*self.x.shape[:2], *self.outputs), (*self.x.strides[:2], *strides), start)
+
+    def shift(self, tap: str) -> str:
+        """How far a tap, numbered through the whole kernel, lies from the first."""
+        axes = zip(digits(tap, self.window.kernel), self.window.dilations, self.x.strides[2:], strict=True)
+        return sum_of(f"{spot} * {dilation * step}" for spot, dilation, step in axes if spot != "0")
+
+    def firsts(self, tile: Tile, first_axis: int) -> dict[int, str]:
+        """The coordinate of the first tap on each axis where a tap can miss. `first_axis` is the tile's."""
+        window, found = self.window, {}
+        for axis, (size, outputs) in enumerate(zip(self.x.shape[2:], self.outputs, strict=True)):
+            before, stride = window.pads[axis][0], window.strides[axis]
+            if before or (outputs - 1) * stride + (window.kernel[axis] - 1) * window.dilations[axis] >= size:
+                coordinate = tile.coordinate(first_axis + axis)
+                found[axis] = tile.source.let(f"tl.cast({coordinate} * {stride} - {before}, tl.int32)")
+        return found
+
+    def inside(self, firsts: dict[int, str], tap: str) -> str:
+        """Empty if no tap can lie in the padding. As unsigned numbers, negative coordinates are too large."""
+        spots, dilations = digits(tap, self.window.kernel), self.window.dilations
+        return all_of(
+            f"({first} + {spots[axis]} * {dilations[axis]}).to(tl.uint32) < {self.x.shape[2 + axis]}"
+            for axis, first in firsts.items()
+        )

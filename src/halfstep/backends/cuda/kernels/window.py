@@ -1,0 +1,61 @@
+"""Depthwise convolution and pooling: each channel slides its own window."""
+
+import math
+
+import numpy as np
+
+from halfstep.backends.cuda.formulas import COMBINERS, converted, finish, identity_for, outputs_of
+from halfstep.backends.cuda.kernels.planner import Planner, channel_axis
+from halfstep.backends.cuda.kernels.taps import Taps
+from halfstep.backends.cuda.launch import Launch, Machine, packed
+from halfstep.backends.cuda.source import Source
+from halfstep.backends.cuda.tile import flat_tile
+from halfstep.backends.layout import Need, Needs, PlacedLayer
+from halfstep.backends.strided import Strided
+from halfstep.layers.kinds import Depthwise, Layer, Pool
+from halfstep.layers.tensor import BYTES, F32, I32
+
+_MOST_UNROLLED = 25
+
+
+def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch]:
+    layer, core, x = placed.layer, placed.layer.core, placed.inputs[0]
+    assert isinstance(core, Depthwise | Pool) and x
+    op, fill = (core.op, core.fill) if isinstance(core, Pool) else ("sum", core.zero_point)
+    dtype = I32 if x.dtype in BYTES else F32
+    source = Source(core.kind, machine, placed.places)
+    tile, block, programs = flat_tile(source, layer.shape, outputs_of(placed)[0].order, max(16 // x.dtype.itemsize, 4))
+    taps, count = Taps(x, core.window, layer.shape[2:]), math.prod(core.window.kernel)
+    firsts = taps.firsts(tile, 2)
+    zero = source.scalar(np.asarray(fill, I32)) if isinstance(core, Depthwise) and fill else ""
+
+    total = source.full(identity_for(op, dtype), dtype, (block,))
+    with source.repeat(count, unrolled=count <= _MOST_UNROLLED) as tap:
+        inside = taps.inside(firsts, tap)
+        term = converted(tile.load_whole(taps.corner, taps.shift(tap), inside, 0 if zero else fill), x.dtype, dtype)
+        if zero:
+            term = source.let(f"tl.where({inside or True}, {term} - {zero}, 0)")
+        if isinstance(core, Depthwise):
+            weights = _weights(layer)
+            weight = converted(tile.load_whole(weights, f"{tap} * {layer.shape[1]}"), weights.dtype, dtype)
+            update = f"tl.fma({term}, {weight}, {total})" if dtype == F32 else f"{total} + {term} * {weight}"
+        else:
+            update = COMBINERS[op].format(total, term)
+        source.line(f"{total} = {update}")
+    finish(tile, placed, total, dtype)
+    return [source.launch(programs)]
+
+
+def _weights(layer: Layer) -> Strided:
+    """Packed as [taps, channels]. The place is that of the first tap."""
+    array, channels = layer.inputs[1].array, layer.shape[1]
+    whole = packed(array, "taps", (array.size,), array.dtype, lambda: array.reshape(channels, -1).T)
+    spatial = len(layer.shape) - 2
+    return whole.with_axes((channels, *[1] * spatial), (1, *[0] * spatial))
+
+
+def _needs(layer: Layer) -> Needs:
+    return Needs(channel_axis(layer), (Need(channel_axis(layer)), None)[: len(layer.inputs)])
+
+
+PLANNER = Planner(_needs, lambda layer, machine: [layer.core.kind], _launches)

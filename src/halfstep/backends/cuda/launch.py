@@ -1,0 +1,98 @@
+"""A kernel, and what it is called with."""
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from halfstep.backends.cuda.driver import Hardware
+from halfstep.backends.strided import Buffer, Strided, dense_strides
+from halfstep.model.graph import Shape
+
+
+class Machine(NamedTuple):
+    hardware: Hardware
+    precision: str
+    """The engine's."""
+
+
+class Parameter(NamedTuple):
+    type: str
+    """As Triton writes it."""
+    multiple_of: int = 1
+    """What the number, or the address in bytes, is always a multiple of."""
+
+
+class Kernel(NamedTuple):
+    """All that the compiler is given. Equal kernels are compiled once."""
+
+    source: str
+    parameters: tuple[Parameter, ...]
+    warps: int
+    stages: int
+    registers: int | None
+    """The most that a thread may use."""
+
+
+@dataclass(frozen=True, eq=False)
+class Packed(Buffer):
+    """Constants that `pack` makes from `data`. It is called only if the card does not hold that `layout` already."""
+
+    layout: Hashable = None
+    pack: Callable[[], np.ndarray] = field(kw_only=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Status(Buffer):
+    """A word in the host's memory, which a kernel sets when it meets a bad index."""
+
+
+def packed(
+    source: np.ndarray, layout: Hashable, shape: Shape, dtype: np.dtype, pack: Callable[[], np.ndarray]
+) -> Strided:
+    buffer = Packed(dtype, math.prod(shape), source, (layout, shape, dtype), pack=pack)
+    return Strided(buffer, 0, shape, dense_strides(shape, tuple(range(len(shape)))))
+
+
+class Pointer(NamedTuple):
+    buffer: Buffer
+    offset: int
+    """In bytes."""
+
+
+class Matrix(NamedTuple):
+    """A matrix that the tensor copy engine reads or writes a block at a time."""
+
+    start: Pointer
+    rows: int
+    columns: int
+    row_stride: int
+
+
+Argument = Pointer | Matrix | np.generic
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    programs: int
+    arguments: tuple[Argument, ...]
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        starts = (each.start if isinstance(each, Matrix) else each for each in self.arguments)
+        return [each.buffer for each in starts if isinstance(each, Pointer)]
+
+
+def divide_up(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return divide_up(count, multiple) * multiple
+
+
+def power_of_two(count: int) -> int:
+    """The least that is no smaller."""
+    return 1 << (max(count, 1) - 1).bit_length()

@@ -1,0 +1,205 @@
+"""Runs a placed network: a CUDA graph for each run of native layers, with ONNX Runtime's segments between them."""
+
+import itertools
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from halfstep.backends.base import deliver, index_error
+from halfstep.backends.cuda import tensors
+from halfstep.backends.cuda.arena import Arena, Arenas
+from halfstep.backends.cuda.binding import Binding, Calls
+from halfstep.backends.cuda.driver import Card, Stream
+from halfstep.backends.cuda.launch import Status
+from halfstep.backends.cuda.transfers import ALIGNMENT, Ports, Transfers
+from halfstep.backends.cuda.weights import WeightStore
+from halfstep.backends.layout import PlacedLayer, PlacedNetwork
+from halfstep.backends.memory import plan_arena
+from halfstep.backends.segments import SegmentCall
+from halfstep.backends.strided import Buffer
+from halfstep.layers.kinds import Network
+from halfstep.layers.tensor import Tensor
+
+
+class Work(NamedTuple):
+    """What one layer does: kernel calls, or a segment's call."""
+
+    placed: PlacedLayer
+    tactic: str
+    calls: Calls
+    segment: SegmentCall | None = None
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        if self.segment:
+            return [place.buffer for place in self.placed.places]
+        return [buffer for launch, _ in self.calls for buffer in launch.buffers]
+
+
+class _Call(NamedTuple):
+    binding: Binding
+    stream: Stream
+    transfers: Transfers
+    held: dict[Tensor, Any]
+    """The tensors that only ONNX Runtime handles."""
+
+
+class CudaProgram:
+    def __init__(
+        self, network: Network, placed: PlacedNetwork, works: list[Work], card: Card, arenas: Arenas, store: WeightStore
+    ) -> None:
+        self.layers = [(work.placed.layer, work.tactic) for work in works]
+        self._works, self._card, self._arenas = works, card, arenas
+        self._inputs = list(zip(network.inputs, placed.inputs, strict=True))
+        self._outputs = {name: (tensor, placed.outputs[name]) for name, tensor in network.outputs.items()}
+        self._checks = {each: work.placed.layer for work in works for each in work.buffers if isinstance(each, Status)}
+
+        inputs, outputs = ([*filter(None, places)] for places in (placed.inputs, placed.outputs.values()))
+        self._ports = Ports.of(
+            inputs + outputs, [each for work in works if work.segment for each in work.placed.places]
+        )
+        uses = [[each.buffer for each in inputs], *(work.buffers for work in works), [each.buffer for each in outputs]]
+        self._offsets, self._arena_bytes = plan_arena(uses, ALIGNMENT)
+        self._weights = {each: store.hold(each) for buffers in uses for each in buffers if each.data is not None}
+
+        self._stages: list[Work | Calls] = []
+        for is_segment, group in itertools.groupby(works, lambda work: work.segment is not None):
+            self._stages += group if is_segment else filter(None, [[call for work in group for call in work.calls]])
+
+    def run(self, inputs: Sequence[Any], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """With any input on the card, the work is queued on the caller's stream and the results stay on the card."""
+        on_card = any(map(tensors.is_on_card, inputs))
+        with self._card:
+            arena, stream = self._borrow(on_card or any(map(tensors.is_on_card, (out or {}).values())))
+            try:
+                call = self._begin(arena, stream, inputs)
+                targets = self._targets(out or {}, on_card)
+                unbound = self._bind_outputs(call, targets)
+                for key, stage in enumerate(self._stages):
+                    if isinstance(stage, Work):
+                        self._run_segment(stage, call)
+                    else:
+                        call.binding.graph(key, stage).launch(stream)
+                return self._results(call, targets, unbound, out, on_card)
+            finally:
+                self._arenas.give_back(arena, stream)
+
+    def profile(self, inputs: Sequence[Any]) -> list[float]:
+        with self._card:
+            arena, stream = self._borrow(any(map(tensors.is_on_card, inputs)))
+            try:
+                call = self._begin(arena, stream, inputs)
+                self._bind_outputs(call, {})
+                seconds = [self._time(key, work, call) for key, work in enumerate(self._works)]
+                self._finish(call)
+                return seconds
+            finally:
+                self._arenas.give_back(arena, stream)
+
+    def _borrow(self, on_callers_stream: bool) -> tuple[Arena, Stream]:
+        return self._arenas.borrow(tensors.current_stream(self._card.index) if on_callers_stream else None)
+
+    def _bind(self, arena: Arena) -> Binding:
+        base = arena.reserve(self._arena_bytes).address
+        homes = {buffer: base + offset for buffer, offset in self._offsets.items()}
+        homes |= {buffer: weights.address for buffer, weights in self._weights.items()}
+        binding = arena.bindings[self] = Binding(self._card, homes, list(self._checks))
+        return binding
+
+    def _begin(self, arena: Arena, stream: Stream, inputs: Sequence[Any]) -> _Call:
+        binding, index = arena.bindings.get(self) or self._bind(arena), self._card.index
+        transfers, held = Transfers(self._ports, arena, binding, stream), {}
+        for (tensor, place), value in zip(self._inputs, inputs, strict=True):
+            if place is None:
+                held[tensor] = tensors.to_host(value, tensor.name, index) if tensors.is_on_card(value) else value
+            elif tensors.is_on_card(value):
+                held[tensor] = array = tensors.resident(value, tensor.name, index)
+                if not transfers.bind(place, array.address):
+                    transfers.copy_in(place, array.address)
+            else:
+                transfers.bind(place, None)
+                transfers.upload(place, value)
+        return _Call(binding, stream, transfers, held)
+
+    def _targets(self, out: Mapping[str, Any], on_card: bool) -> dict[str, Any]:
+        """The arrays on the card that are to hold results."""
+        targets = {}
+        for name, (_, place) in self._outputs.items():
+            given = out.get(name)
+            if place and given is not None and tuple(given.shape) == place.shape:
+                if tensors.is_on_card(given):
+                    targets[name] = given
+            elif place and on_card:
+                targets[name] = tensors.empty(place.shape, place.dtype, self._card.index)
+        return targets
+
+    def _bind_outputs(self, call: _Call, targets: Mapping[str, Any]) -> dict[str, int]:
+        """The addresses of the targets that kernels cannot write themselves."""
+        unbound = {}
+        for name, (_, place) in self._outputs.items():
+            address = tensors.resident(targets[name], name, self._card.index).address if name in targets else None
+            if place and not call.transfers.bind(place, address) and address:
+                unbound[name] = address
+        return unbound
+
+    def _results(
+        self,
+        call: _Call,
+        targets: dict[str, Any],
+        unbound: dict[str, int],
+        out: Mapping[str, Any] | None,
+        on_card: bool,
+    ) -> dict[str, Any]:
+        staged = {}
+        for name, (_, place) in self._outputs.items():
+            if place and name in unbound:
+                call.transfers.copy_out(place, unbound[name])
+            elif place and name not in targets:
+                staged[name] = call.transfers.download(place)
+        if call.transfers.uses_host or self._checks:
+            self._finish(call)
+
+        results = {}
+        for name, (tensor, _) in self._outputs.items():
+            if name in targets:
+                results[name] = targets[name]
+            elif name in staged:
+                kept = deliver(name, staged[name], out)
+                results[name] = kept.copy() if kept is staged[name] else kept
+            else:
+                made = call.held[tensor] if tensor.value is None else tensor.value.copy()
+                kept = deliver(name, made, out)
+                results[name] = tensors.to_card(made, self._card.index) if on_card and kept is made else kept
+        return results
+
+    def _finish(self, call: _Call) -> None:
+        """Wait for the card, and report a bad index."""
+        call.stream.finish()
+        if self._checks and call.binding.statuses.any():
+            layer = list(self._checks.values())[int(np.argmax(call.binding.statuses))]
+            call.binding.statuses[...] = 0
+            raise index_error(layer)
+
+    def _run_segment(self, work: Work, call: _Call) -> None:
+        assert work.segment
+        placed = work.placed
+        inputs = [
+            tensor.value if tensor.value is not None else call.transfers.download(place) if place else call.held[tensor]
+            for tensor, place in zip(placed.layer.inputs, placed.inputs, strict=True)
+        ]
+        self._finish(call)
+        for tensor, place, result in zip(placed.layer.outputs, placed.outputs, work.segment(inputs), strict=True):
+            if place:
+                call.transfers.upload(place, result)
+            else:
+                call.held[tensor] = result
+
+    def _time(self, key: int, work: Work, call: _Call) -> float:
+        if not work.segment:
+            return call.binding.time(key, work.calls, call.stream) if work.calls else 0.0
+        started = time.perf_counter()
+        self._run_segment(work, call)
+        call.stream.finish()
+        return time.perf_counter() - started

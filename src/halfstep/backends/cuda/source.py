@@ -1,0 +1,106 @@
+"""Writes a kernel in Triton's Python. Every name in it is made here, so nothing from a model can reach the text."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from halfstep.backends.cuda.launch import Argument, Kernel, Launch, Machine, Matrix, Parameter, Pointer
+from halfstep.backends.strided import Strided
+from halfstep.layers.tensor import BF16, BOOL, F16, F32, FLOATS, I8, I16, I32, I64, U8
+
+TYPES = {BOOL: "tl.int1", BF16: "tl.bfloat16"} | {each: f"tl.{each}" for each in (F32, F16, I8, U8, I16, I32, I64)}
+_STORED = {BOOL: "i8", F32: "fp32", F16: "fp16", BF16: "bf16", I8: "i8", U8: "u8", I16: "i16", I32: "i32", I64: "i64"}
+_WIDEST_ACCESS = 16
+MOST_NARROW_INDEX = 2**31 - 2**24
+"""Tensors up to this size are indexed in 32 bits. The margin is for tiles that overhang."""
+
+
+def number_text(number: float, dtype: np.dtype) -> str:
+    if dtype not in FLOATS:
+        return str(int(number))
+    return repr(float(number)) if math.isfinite(number) else f'float("{float(number)}")'
+
+
+class Source:
+    def __init__(self, name: str, machine: Machine, places: Iterable[Strided]) -> None:
+        """`places` decide how wide the indices must be."""
+        self.machine, self._name = machine, name
+        self._is_wide = any(max(each.buffer.size, math.prod(each.shape)) > MOST_NARROW_INDEX for each in places)
+        self._lines: list[str] = []
+        self._depth = 1
+        self._parameters: list[Parameter] = []
+        self._arguments: list[Argument] = []
+        self._pointers: dict[Pointer, str] = {}
+        if machine.hardware.is_hopper_or_newer:
+            self.line("hs.follow_previous_kernel()")
+
+    def line(self, text: str) -> None:
+        self._lines.append("    " * self._depth + text)
+
+    def let(self, expression: str) -> str:
+        """A new variable. A later line may assign to it again, as a loop's running total."""
+        name = f"v{len(self._lines)}"
+        self.line(f"{name} = {expression}")
+        return name
+
+    @contextmanager
+    def loop(self, steps: str) -> Iterator[str]:
+        name = f"i{len(self._lines)}"
+        self.line(f"for {name} in {steps}:")
+        self._depth += 1
+        yield self.index(name)
+        self._depth -= 1
+
+    @contextmanager
+    def repeat(self, count: int, unrolled: bool = False) -> Iterator[str]:
+        """A loop, unless it would run only once."""
+        if count == 1:
+            yield "0"
+            return
+        with self.loop(f"tl.static_range({count})" if unrolled else f"range({count})") as index:
+            yield index
+
+    def index(self, expression: str) -> str:
+        """The number in a type that can address every tensor."""
+        return f"tl.cast({expression}, tl.int64)" if self._is_wide else expression
+
+    @property
+    def program(self) -> str:
+        return self.index("tl.program_id(0)")
+
+    def full(self, number: float, dtype: np.dtype, shape: tuple[int, ...] = ()) -> str:
+        return self.let(f"tl.full({list(shape)}, {number_text(number, dtype)}, {TYPES[dtype]})")
+
+    def pointer(self, place: Strided) -> str:
+        pointer = Pointer(place.buffer, place.offset * place.dtype.itemsize)
+        if pointer not in self._pointers:
+            parameter = Parameter(f"*{_STORED[place.dtype]}", math.gcd(pointer.offset, _WIDEST_ACCESS))
+            self._pointers[pointer] = self._add(parameter, pointer)
+        return self._pointers[pointer]
+
+    def matrix(self, matrix: Matrix, block: tuple[int, int]) -> str:
+        return self._add(Parameter(f"tensordesc<{_STORED[matrix.start.buffer.dtype]}{list(block)}>"), matrix)
+
+    def count(self, value: int, multiple_of: int = 1) -> str:
+        """A size that is passed at run time, so that other batch sizes share the kernel."""
+        dtype = I64 if self._is_wide else I32
+        return self._add(Parameter(_STORED[dtype], math.gcd(multiple_of, _WIDEST_ACCESS)), dtype.type(value))
+
+    def scalar(self, value: np.ndarray) -> str:
+        """A constant that is passed at run time, so that layers with other scales share the kernel."""
+        passed = F32 if value.dtype in FLOATS else I64 if value.dtype == I64 else I32
+        name = self._add(Parameter(_STORED[passed]), value.astype(passed)[()])
+        return name if passed == value.dtype else f"{name}.to({TYPES[value.dtype]})"
+
+    def launch(self, programs: int, warps: int = 4, stages: int = 1, registers: int | None = None) -> Launch:
+        names = ", ".join(f"a{position}" for position in range(len(self._parameters)))
+        text = "\n".join([f"def {self._name}({names}):", *self._lines, ""])
+        kernel = Kernel(text, tuple(self._parameters), warps, stages, registers)
+        return Launch(kernel, programs, tuple(self._arguments))
+
+    def _add(self, parameter: Parameter, argument: Argument) -> str:
+        self._parameters.append(parameter)
+        self._arguments.append(argument)
+        return f"a{len(self._arguments) - 1}"

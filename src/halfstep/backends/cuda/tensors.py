@@ -1,0 +1,109 @@
+"""The caller's arrays on the card. PyTorch speaks DLPack for us, and is imported only once such an array is met."""
+
+import sys
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from halfstep.errors import DataError, DeviceError
+from halfstep.layers.tensor import BF16
+
+_DLPACK_ON_CARD = (2, 13)  # kDLCUDA and kDLCUDAManaged
+
+
+class Resident(NamedTuple):
+    """A dense array on the card, which lasts as long as its owner."""
+
+    address: int
+    owner: Any
+
+
+def is_on_card(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return False
+    if isinstance(value, Resident) or getattr(value, "is_cuda", False):
+        return True
+    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in _DLPACK_ON_CARD
+
+
+@cache
+def _torch() -> Any:
+    try:
+        import torch
+    except ImportError:
+        torch = None  # type: ignore[assignment]
+    if torch is None or not torch.cuda.is_available():
+        raise DeviceError(
+            "Arrays on the card need PyTorch with CUDA. Pass NumPy arrays, or run: pip install 'halfstep[cuda]'."
+        )
+    return torch
+
+
+@cache
+def _numpy_dtype(dtype: Any) -> np.dtype:
+    name = str(dtype).removeprefix("torch.")
+    return BF16 if name == "bfloat16" else np.dtype(name if name in np.sctypeDict else object)
+
+
+def as_tensor(value: Any, name: str, index: int) -> Any:
+    """The same memory as a PyTorch tensor, in order with PyTorch's current stream."""
+    torch = _torch()
+    tensor = value if isinstance(value, torch.Tensor) else torch.from_dlpack(value)
+    if tensor.get_device() != index:
+        raise DataError(f"{name!r} is on {tensor.device}, but the engine is on cuda:{index}. Move it there.")
+    return tensor
+
+
+def resident(value: Any, name: str, index: int) -> Resident:
+    if isinstance(value, Resident):
+        return value
+    tensor = as_tensor(value, name, index).contiguous()
+    return Resident(tensor.data_ptr(), tensor)
+
+
+def current_stream(index: int) -> int | None:
+    """None if the arrays are not the caller's, but copies that tuning made."""
+    torch = sys.modules.get("torch")
+    return torch.cuda.current_stream(index).cuda_stream if torch and torch.cuda.is_initialized() else None
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype, index: int) -> Any:
+    torch = _torch()
+    try:
+        return torch.empty(shape, dtype=getattr(torch, dtype.name), device=index)
+    except torch.OutOfMemoryError:
+        raise DeviceError(f"cuda:{index} is out of memory for the outputs. Use a smaller batch.") from None
+
+
+def to_host(value: Any, name: str, index: int) -> np.ndarray:
+    tensor = as_tensor(value, name, index).detach().cpu()
+    dtype = _numpy_dtype(tensor.dtype)
+    return tensor.view(_torch().int16).numpy().view(BF16) if dtype == BF16 else tensor.numpy()
+
+
+def to_card(result: Any, index: int) -> Any:
+    """A result from the host. Strings, sequences and the like have no tensor, and stay as they are."""
+    if not isinstance(result, np.ndarray) or result.dtype.kind not in "biuf":
+        return result
+    return _torch().tensor(result, device=index)
+
+
+def stand_ins(feed: Mapping[str, Any], dtypes: Mapping[str, np.dtype], index: int) -> dict[str, Any]:
+    """A blank host array for each input on the card, so that the feed can be checked like any other."""
+    blanks = {}
+    for name, dtype in dtypes.items():
+        if is_on_card(feed.get(name)):
+            tensor = as_tensor(feed[name], name, index)
+            if _numpy_dtype(tensor.dtype) != dtype:
+                raise DataError(f"Input {name!r} has type {tensor.dtype}, but the model takes {dtype}. Convert it.")
+            blanks[name] = np.empty(tuple(tensor.shape), dtype)
+    return blanks
+
+
+def can_be_filled(value: Any, name: str, dtype: np.dtype, index: int) -> bool:
+    if not is_on_card(value):
+        return False
+    tensor = as_tensor(value, name, index)
+    return _numpy_dtype(tensor.dtype) == dtype and tensor.is_contiguous()

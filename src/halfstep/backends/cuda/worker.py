@@ -1,0 +1,73 @@
+"""The compiler's process. It reads a job as JSON, and writes a line of JSON for each kernel as it is compiled.
+
+Triton is slow to import and holds the interpreter's lock, so it is imported once here and the process is then forked.
+"""
+
+import base64
+import json
+import linecache
+import multiprocessing
+import re
+import sys
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime import cache
+
+from halfstep.backends.cuda import intrinsics
+
+
+def define(source: str) -> Any:
+    """Triton reads a function's text back through `inspect`, which looks in the line cache."""
+    filename = f"<kernel {hash(source)}>"
+    linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
+    names: dict[str, Any] = {"__name__": "kernel", "tl": tl, "hs": intrinsics}
+    exec(compile(source, filename, "exec"), names)
+    return triton.jit(names[source[len("def ") : source.index("(")]])
+
+
+def compile_kernel(capability: int, source: str, parameters: list, warps: int, stages: int, registers: Any) -> Any:
+    function = define(source)
+    signature = {name: type for name, (type, _) in zip(function.arg_names, parameters, strict=True)}
+    hints = {(at,): [["tt.divisibility", multiple]] for at, (_, multiple) in enumerate(parameters) if multiple > 1}
+    options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers}
+    options |= {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+    return triton.compile(ASTSource(function, signature, {}, hints), GPUTarget("cuda", capability, 32), options)
+
+
+def _binary(capability: int, kernel: list) -> dict[str, Any]:
+    try:
+        compiled = compile_kernel(capability, *kernel)
+    except Exception as error:
+        while error.__cause__ and isinstance(error.__cause__, Exception):
+            error = error.__cause__
+        return {"error": f"{type(error).__name__}: {str(error).strip()[-400:]}"}
+    metadata = compiled.metadata
+    if metadata.global_scratch_size:
+        return {"error": "it asks for scratch memory"}
+    entry = compiled.asm["ptx"].split(".entry", 1)[1].split(")", 1)[0]
+    return {
+        "name": metadata.name,
+        "cubin": base64.b64encode(compiled.asm["cubin"]).decode(),
+        "threads": 32 * metadata.num_warps,
+        "shared_bytes": metadata.shared,
+        "parameters": len(re.findall(r"\.param\b", entry)),
+        "boxes": [(each["block_size"], each["swizzle"]) for each in metadata.tensordesc_meta or ()],
+    }
+
+
+def main() -> None:
+    job = json.load(sys.stdin)
+    cache.triton_key = lambda: ""  # It takes seconds to hash the compiler, for a cache that is thrown away.
+    with ProcessPoolExecutor(job["processes"], multiprocessing.get_context("fork")) as pool:
+        futures = {pool.submit(_binary, job["capability"], kernel): at for at, kernel in enumerate(job["kernels"])}
+        for future in as_completed(futures):
+            print(f"\nbinary {json.dumps([futures[future], future.result()])}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""Cases for what only the CUDA kernels have: aligned blocks, every tiling, and layers that are taken in pieces."""
+
+from functools import cache, partial
+
+from halfstep.layers.tensor import BF16, F16, F32, I8
+from tests.backends import cases
+
+_SAME = {"pads": [1, 1, 1, 1]}
+
+
+def residual_bytes(c, x, outputs, kernel, zero, **attributes):
+    """As a ResNet's layers are, with the zero points that have their own instructions."""
+    y = c.Conv(c.activation(x, I8, -128), c.weights((outputs, x[1], *kernel), I8), c.weight(outputs), **attributes)
+    c.keep(c.narrowed(c.Relu(c.Add(y, c.activation((x[0], outputs, *x[2:]), I8, 9))), I8, zero))
+
+
+def image_stem(c, dtype):
+    """The conversion of the input is taken into the stem's copy."""
+    x = c.narrowed(c.floats(2, 3, 11, 14), dtype, 4)
+    x = c.DequantizeLinear(x, 0.02, dtype.type(4)) if dtype == I8 else c.to(x, F32)
+    c.exact = dtype == I8
+    c.keep(c.narrowed(c.Conv(x, c.weights((16, 3, 7, 7), dtype), strides=[2, 2], pads=[3] * 4), dtype, -128))
+
+
+def heads(c, dtype, tokens, depth):
+    q, k, v = (c.floats(1, 2, tokens, depth, dtype=dtype) for _ in range(3))
+    scores = c.Mul(c.MatMul(q, c.Transpose(k, perm=[0, 1, 3, 2])), depth**-0.5)
+    c.keep(c.narrowed(c.MatMul(c.Softmax(scores), v), dtype))
+
+
+def long_rows(c):
+    x = c.floats(2, 8200)
+    c.keep(c.Softmax(x), c.LayerNormalization(x, c.weight(8200)), c.ReduceMax(x, [-1]))
+
+
+def long_reductions(c):
+    c.keep(c.ReduceSum(c.floats(1100, 70), [0]), c.ReduceMax(c.floats(2, 260, 270), [1, 2]))
+
+
+def gelu(c):
+    c.keep(c.to(c.Gelu(c.MatMul(c.floats(40, 32, dtype=F16), c.weights((32, 48), F16, 1))), F16))
+
+
+_BUILDERS = {
+    "tiles-pointwise-int8": partial(residual_bytes, x=(2, 144, 14, 10), outputs=272, kernel=(1, 1), zero=-128),
+    "tiles-3x3-int8": partial(residual_bytes, x=(2, 128, 10, 7), outputs=80, kernel=(3, 3), zero=0, **_SAME),
+    "tiles-thin-3x3-int8": partial(residual_bytes, x=(1, 24, 9, 8), outputs=16, kernel=(3, 3), zero=7, **_SAME),
+    "tiles-3x3-fp16": partial(cases.convolution, x=(2, 32, 9, 8), outputs=72, kernel=(3, 3), dtype=F16, **_SAME),
+    "tiles-linear-fp16": partial(cases.linear, x=(2, 135, 72), columns=264, dtype=F16),
+    "tiles-linear-bf16": partial(cases.linear, x=(140, 136), columns=72, dtype=BF16),
+    "tiles-linear-fp32": partial(cases.linear, x=(140, 40), columns=72),
+    "tiles-small-int8": partial(cases.linear, x=(40, 1056), columns=48, dtype=I8, zero=3),
+    "stem-int8": partial(image_stem, dtype=I8),
+    "stem-fp16": partial(image_stem, dtype=F16),
+    "heads-fp16": partial(heads, dtype=F16, tokens=197, depth=64),
+    "heads-deep-fp32": partial(heads, dtype=F32, tokens=20, depth=136),
+    "long-rows": long_rows,
+    "long-reductions": long_reductions,
+    "gelu-fp16": gelu,
+}
+CUDA_CASE_NAMES = tuple(_BUILDERS)
+CASE_NAMES = (*cases.CASE_NAMES, *CUDA_CASE_NAMES)
+
+
+@cache
+def case_named(name):
+    if name not in _BUILDERS:
+        return cases.case_named(name)
+    case = cases.Case()
+    _BUILDERS[name](case)
+    return case, case.graph(*case.outputs)

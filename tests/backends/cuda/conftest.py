@@ -1,0 +1,38 @@
+import os
+
+import pytest
+
+from halfstep.backends.cuda import backend, driver
+from halfstep.backends.cuda.compiler import triton_version
+from halfstep.errors import DeviceError
+
+# Triton reads this once, as it is imported. Real kernels are compiled in another process, which clears it.
+os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture
+def emulated(monkeypatch):
+    """Makes `cuda` an emulated card, whose kernels run in Triton's interpreter. Gives its driver."""
+    pytest.importorskip("triton", "3.9", "older interpreters fail on loops under NumPy 2.4")
+    from tests.backends.cuda import emulator, interpreter
+
+    library = emulator.Driver()
+    monkeypatch.setattr(driver, "open_card", library.open_card)
+    monkeypatch.setattr(backend, "compile_kernels", emulator.compile_kernels)
+    interpreter.mend(monkeypatch, library.check_access)
+    return library
+
+
+@pytest.fixture
+def real():
+    try:
+        triton_version()
+        driver.open_card(0)
+    except DeviceError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture(params=["emulated", pytest.param("real", marks=pytest.mark.gpu)])
+def card(request):
+    request.getfixturevalue(request.param)
+    return driver.open_card(0)

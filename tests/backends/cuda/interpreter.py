@@ -1,0 +1,106 @@
+"""Runs a kernel in Triton's interpreter, with NumPy in the place of what that lacks or gets wrong."""
+
+from functools import cache
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+from halfstep.backends.cuda import intrinsics
+from halfstep.backends.cuda.worker import define
+from halfstep.layers.tensor import BF16, F32
+
+_defined = cache(define)
+
+
+def _in_numpy(function):
+    def call(*tensors):
+        tensors = [tl.cast(each, tl.float32) if not isinstance(each, tl.tensor) else each for each in tensors]
+        result = function(*(each.handle.data for each in tensors))
+        dtype = tl.int8 if result.dtype == np.int8 else tensors[0].dtype
+        is_block = any(each.type.is_block() for each in tensors)
+        return tl.tensor(TensorHandle(result, dtype), tl.block_type(dtype, list(result.shape)) if is_block else dtype)
+
+    return call
+
+
+def _saturate(x, zero):
+    return _in_numpy(lambda x: np.clip(np.nan_to_num(np.rint(x)) + zero, -128, 127).astype(np.int8))(x)
+
+
+_INTRINSICS = {
+    "follow_previous_kernel": lambda: None,
+    "row_max": _in_numpy(lambda x: x.max(axis=1, keepdims=True)),
+    "row_min": _in_numpy(lambda x: x.min(axis=1, keepdims=True)),
+    "rint": _in_numpy(np.rint),
+    "tanh": _in_numpy(np.tanh),
+    "power": _in_numpy(lambda x, y: np.power(x.astype(float), y).astype(F32)),
+    "saturate": _saturate,
+}
+
+
+def _values(handle):
+    return handle.data.view(BF16).astype(F32) if handle.dtype.scalar == tl.bfloat16 else handle.data
+
+
+def mend(monkeypatch, check_access):
+    """The interpreter truncates to BF16 and multiplies it as integers. `check_access` sees every address."""
+    cast = InterpreterBuilder.cast_impl
+    load, store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
+
+    def mended_cast(self, x, to):
+        if to.scalar == tl.bfloat16:
+            return TensorHandle(_values(x).astype(BF16).view(np.uint16), tl.bfloat16)
+        return cast(self, TensorHandle(_values(x), tl.float32) if x.dtype.scalar == tl.bfloat16 else x, to)
+
+    def mended_dot(self, a, b, total, *options):
+        product = _values(a).astype(np.float64) @ _values(b).astype(np.float64)
+        summed = (product + total.data).astype(np.int64 if total.dtype.is_int() else F32)
+        return TensorHandle(summed.astype(total.data.dtype), total.dtype.scalar)
+
+    def checked_load(self, pointers, mask, *more, **options):
+        check_access(pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)])
+        return load(self, pointers, mask, *more, **options)
+
+    def checked_store(self, pointers, value, mask, *more, **options):
+        check_access(pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)])
+        return store(self, pointers, value, mask, *more, **options)
+
+    for name, method in [("cast_impl", mended_cast), ("create_dot", mended_dot)]:
+        monkeypatch.setattr(InterpreterBuilder, name, method)
+    monkeypatch.setattr(InterpreterBuilder, "create_masked_load", checked_load)
+    monkeypatch.setattr(InterpreterBuilder, "create_masked_store", checked_store)
+    for name, function in _INTRINSICS.items():
+        monkeypatch.setattr(intrinsics, name, function)
+
+
+def _scalar(value, type):
+    triton_type = tl.str_to_ty(type, None)
+    return tl.tensor(TensorHandle(np.array([value]), triton_type), triton_type)
+
+
+def _argument(value, type):
+    if not type.startswith("tensordesc"):
+        return _scalar(value, type)
+    address, shape, stride, block = value
+    return interpreter.interpreter_semantic.make_tensor_descriptor(
+        _scalar(np.uint64(address), "*" + type[len("tensordesc<") : type.index("[")]),
+        [_scalar(np.int32(size), "i32") for size in shape],
+        [_scalar(np.int64(stride), "i64"), tl.constexpr(1)],
+        [tl.constexpr(size) for size in block],
+    )
+
+
+def interpret(source, types, values, programs):
+    function, builder = _defined(source).rewrite(), interpreter.interpreter_builder
+    patches = interpreter._patch_lang(function)
+    try:
+        arguments = list(map(_argument, values, types))
+        builder.set_grid_dim(programs, 1, 1)
+        with np.errstate(all="ignore"):
+            for program in range(programs):
+                builder.set_grid_idx(program, 0, 0)
+                function(*arguments)
+    finally:
+        patches.restore()

@@ -1,0 +1,128 @@
+"""What only a real card can show: the caller's tensors and streams, and real models."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import halfstep
+from halfstep.errors import DataError, DeviceError
+from tests.backends.cuda.models import embedding, linear, with_segment
+from tests.models import Net, relative_error, run_onnxruntime
+from tests.precision.models import worst_channel_error
+from tests.precision.test_traps import CASES
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("real")]
+
+
+@pytest.fixture
+def torch():
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("PyTorch was built without CUDA")
+    return torch
+
+
+@pytest.mark.parametrize("batch", [2, 512])
+def test_tensors_in_give_tensors_out(torch, batch):
+    net, model = linear(256)
+    engine, feeds = halfstep.load(model, device="cuda"), [net.feed(batch=batch) for _ in range(3)]
+    plain, columns, shifted = (torch.from_numpy(feed["x"]).cuda() for feed in feeds)
+    columns = columns.T.contiguous().T
+    shifted = torch.cat([shifted.new_zeros(1), shifted.ravel()])[1:].view(shifted.shape)
+
+    results = [engine.run({"x": x})["y"] for x in (plain, columns, shifted)]
+
+    for feed, result in zip(feeds, results, strict=True):
+        assert result.is_cuda
+        np.testing.assert_array_equal(result.cpu().numpy(), engine.run(feed)["y"])
+    assert engine.run({"x": plain}, out={"y": plain})["y"] is plain
+    assert torch.equal(plain, results[0])
+
+
+def test_any_dlpack_array_is_taken(torch):
+    class Foreign:
+        def __init__(self, tensor):
+            self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
+
+    net, model = linear(256)
+    engine, feed = halfstep.load(model, device="cuda"), net.feed()
+
+    result = engine.run({"x": Foreign(torch.from_numpy(feed["x"]).cuda())})["y"]
+
+    np.testing.assert_array_equal(result.cpu().numpy(), engine.run(feed)["y"])
+
+
+def test_work_keeps_its_place_in_each_callers_stream(torch):
+    net, model = linear(256)
+    engine, feeds = halfstep.load(model, device="cuda"), [net.feed(batch=512) for _ in range(16)]
+    expected = [engine.run(feed)["y"] for feed in feeds]
+
+    def call(feed):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            late, x = torch.from_numpy(feed["x"]).cuda(), torch.zeros(512, 256, device="cuda")
+            torch.cuda._sleep(5_000_000)
+            return (engine.run({"x": x.copy_(late)})["y"] * 1).cpu().numpy()
+
+    with ThreadPoolExecutor(8) as pool:
+        np.testing.assert_array_equal(list(pool.map(call, feeds)), expected)
+
+
+def test_tensors_pass_through_segments(torch):
+    net, model = with_segment()
+    feed = net.feed()
+
+    results = halfstep.load(model, device="cuda").run({"x": torch.from_numpy(feed["x"]).cuda()})
+
+    for name, expected in run_onnxruntime(model, feed).items():
+        np.testing.assert_allclose(results[name].cpu().numpy(), expected, 1e-5)
+
+
+def test_bad_tensors_are_explained(torch):
+    engine = halfstep.load(embedding()[1], device="cuda")
+    ids = torch.zeros(2, 5, dtype=torch.int64, device="cuda")
+    for given, message in [
+        (ids.float(), "has type torch.float32"),
+        (ids[0], "has shape 5"),
+        (ids + 9, "index outside"),
+    ]:
+        with pytest.raises(DataError, match=message):
+            engine.run({"ids": given})
+
+
+def test_running_out_of_memory_is_explained():
+    net = Net()
+    table = net.Add(net.input("a", ["n", 1]), net.input("b", [1, "n"]))
+    engine = halfstep.load(net.model(table), device="cuda")
+    with pytest.raises(DeviceError, match="out of memory"):
+        engine.run(net.feed(n=1 << 20))
+    assert engine.run(net.feed(n=2))[table].shape == (2, 2)
+
+
+@pytest.mark.parametrize("name", [*CASES, "hidden_tf32", "resize_ties"])
+def test_the_traps_hold(shared, name):
+    folder = shared / "traps" / name
+    case = json.loads((folder / "case.json").read_text())
+    engine = halfstep.build(
+        folder / "model.onnx", precision=case["precision"], calib=folder / "calib.npz", device="cuda"
+    )
+
+    results = halfstep.run(engine, input=folder / "test.npz", batch=16).outputs
+
+    assert (
+        worst_channel_error(results, dict(np.load(folder / "expected.npz")), case["channel_axis"]) <= case["max_error"]
+    )
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("fp16", 1e-2), ("int8", 5e-2)])
+def test_yolox_agrees_with_the_cpu(shared, precision, tolerance):
+    feed = {"images": np.random.default_rng(0).uniform(0, 255, (1, 3, 416, 416)).astype(np.float32)}
+    on_cpu = halfstep.build(
+        shared / "data/models/yolox_nano.onnx", precision=precision, calib=[feed], device="reference"
+    )
+
+    results = halfstep.load(on_cpu, device="cuda").run(feed)
+
+    for name, expected in on_cpu.run(feed).items():
+        assert relative_error(results[name], expected) < tolerance

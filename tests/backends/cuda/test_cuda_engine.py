@@ -1,0 +1,178 @@
+"""Whole engines on an emulated card, and with `-m gpu` on a real one."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import halfstep
+from halfstep.backends.cuda import backend, compiler, driver, transfers
+from halfstep.engine.introspect import describe_layers, profile_layers
+from halfstep.errors import DataError, DeviceError, UsageError
+from tests.backends.cuda.models import classifier, embedding, with_segment
+from tests.models import Net, relative_error, run_onnxruntime
+
+
+def test_int8_gives_the_cpus_bits(card, tmp_path):
+    net, model = classifier()
+    path, feed = tmp_path / "engine.onnx", net.feed(batch=3)
+    engine = halfstep.build(model, path, precision="int8", calib=[net.feed()], device="cuda")
+
+    np.testing.assert_array_equal(engine.run(feed)["y"], halfstep.load(path).run(feed)["y"])
+    assert {layer.backend for layer in describe_layers(engine)} == {"cuda"}
+    assert "untuned-target" not in [finding.code for finding in halfstep.load(path, device="cuda").findings]
+
+
+@pytest.mark.parametrize(
+    ("precision", "least", "most"), [("fp32", 0, 2e-6), ("tf32", 5e-5, 1e-3), ("bf16", 1e-3, 1e-2)]
+)
+def test_products_are_as_precise_as_was_asked(card, precision, least, most):
+    net = Net()
+    model, feed = net.model(net.MatMul(net.input("x", [24, 64]), net.weight(64, 40), outputs=["y"])), net.feed()
+
+    result = halfstep.build(model, precision=precision, device="cuda").run(feed)["y"]
+
+    assert least <= relative_error(result, run_onnxruntime(model, feed)["y"]) < most
+
+
+def test_shapes_share_an_engine_and_results_are_the_callers(card):
+    net, model = embedding()
+    engine = halfstep.load(model, device="cuda")
+    feeds = [net.feed(batch=batch) for batch in (2, 9, 2)]
+
+    results = [engine.run(feed) for feed in feeds]
+    kept = results[0]["y"]
+
+    for feed, result in zip(feeds, results, strict=True):
+        assert relative_error(result["y"], run_onnxruntime(model, feed)["y"]) < 1e-5
+    assert engine.run(feeds[2], out=results[0])["y"] is kept
+    np.testing.assert_array_equal(kept, results[2]["y"])
+
+
+def test_a_bad_index_is_reported_and_forgotten(card):
+    net, model = embedding()
+    engine, feed = halfstep.load(model, device="cuda"), net.feed()
+
+    with pytest.raises(DataError, match="index outside"):
+        engine.run({"ids": feed["ids"] + 2**40})
+    assert relative_error(engine.run(feed)["y"], run_onnxruntime(model, feed)["y"]) < 1e-5
+
+
+def test_a_segment_runs_between_two_graphs_and_is_reported(card):
+    net, model = with_segment()
+    engine, feed = halfstep.load(model, device="cuda"), net.feed()
+
+    results = engine.run(feed)
+
+    for name, expected in run_onnxruntime(model, feed).items():
+        np.testing.assert_allclose(results[name], expected, 1e-5)
+    assert "onnxruntime-segment" in [finding.code for finding in engine.findings]
+    assert all(milliseconds > 0 for _, milliseconds in profile_layers(engine, feed, 1))
+
+
+def test_threads_share_an_engine(card):
+    net, model = embedding()
+    engine, feeds = halfstep.load(model, device="cuda"), [net.feed(batch=2 + index % 3) for index in range(24)]
+
+    with ThreadPoolExecutor(6) as pool:
+        results = list(pool.map(engine.run, feeds))
+
+    for feed, result in zip(feeds, results, strict=True):
+        np.testing.assert_array_equal(result["y"], engine.run(feed)["y"])
+
+
+def test_kernels_read_an_input_where_it_lies_on_the_card(card, monkeypatch):
+    monkeypatch.setattr(transfers, "_WORTH_BINDING", 0)
+    net = Net()
+    model = net.model(net.MatMul(net.input("x", [24, 64]), net.weight(64, 40), outputs=["y"]))
+    engine, feeds = halfstep.load(model, device="cuda"), [net.feed() for _ in range(3)]
+    program = engine._prepare(feeds[0])[0]
+    monkeypatch.setattr("halfstep.backends.cuda.tensors.current_stream", lambda index: None)
+    residents = [engine._compiler.backend.resident(feed["x"]) for feed in feeds[:2]]
+
+    for feed, given in zip(feeds, [*residents, feeds[2]["x"]], strict=True):
+        result = program.run([given], {"y": np.empty((24, 40), np.float32)})["y"]
+        assert relative_error(result, run_onnxruntime(model, feed)["y"]) < 1e-5
+
+
+def test_a_call_is_one_graph_launch_and_allocates_nothing(emulated):
+    net, model = embedding()
+    engine, feed = halfstep.load(model, device="cuda:1"), net.feed()
+    engine.run(feed)
+    emulated.calls.clear()
+
+    engine.run(feed)
+
+    assert emulated.calls["cuGraphLaunch"] == 1
+    assert not [name for name in emulated.calls if "Alloc" in name or "Create" in name]
+    del engine
+    gc.collect()
+    assert emulated.allocated == 0
+
+
+def test_running_out_of_memory_is_explained_and_survived(emulated):
+    net, model = embedding()
+    engine, feed = halfstep.load(model, device="cuda"), net.feed()
+    expected = engine.run(feed)["y"]
+    emulated.capacity = 1 << 20
+
+    with pytest.raises(DeviceError, match=r"out of memory\. Use a smaller batch"):
+        engine.run(net.feed(batch=5000))
+    np.testing.assert_array_equal(engine.run(feed)["y"], expected)
+
+
+def test_a_tactic_that_needs_too_much_shared_memory_yields_to_the_next(emulated, monkeypatch):
+    net = Net()
+    model, feed = net.model(net.MatMul(net.input("x", [70, 64]), net.weight(64, 70), outputs=["y"])), net.feed()
+    (usual,) = describe_layers(halfstep.load(model, device="cuda"))
+    compile_kernels, sizes = backend.compile_kernels, iter([1 << 20])
+    monkeypatch.setattr(
+        backend,
+        "compile_kernels",
+        lambda *job: {key: each._replace(shared_bytes=next(sizes, 0)) for key, each in compile_kernels(*job).items()},
+    )
+
+    engine = halfstep.load(model, device="cuda")
+
+    assert describe_layers(engine)[0].tactic != usual.tactic
+    assert relative_error(engine.run(feed)["y"], run_onnxruntime(model, feed)["y"]) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("device", "change", "message"),
+    [
+        ("cuda:2", {}, "no card cuda:2. This machine has: cuda:0, cuda:1"),
+        ("cuda", {"version": 11080}, "older than CUDA 12.4"),
+        ("cuda", {"hardware": driver.Hardware(75, 40, 64 << 10)}, "compute capability 7.5"),
+        ("cuda", {"_Init": lambda flags: 100}, "finds no card"),
+    ],
+)
+def test_an_unusable_card_is_explained(emulated, device, change, message):
+    vars(emulated).update(change)
+    with pytest.raises(DeviceError, match=message):
+        halfstep.load(embedding()[1], device=device)
+
+
+def test_a_missing_driver_is_explained(monkeypatch):
+    def refuse(name):
+        raise OSError(name)
+
+    monkeypatch.setattr(driver.ctypes, "CDLL", refuse)
+    with pytest.raises(DeviceError, match=r"no NVIDIA driver.*--device cpu"):
+        driver.open_card.__wrapped__(0)
+
+
+def test_a_missing_extra_is_explained(monkeypatch):
+    def refuse(name):
+        raise compiler.metadata.PackageNotFoundError(name)
+
+    monkeypatch.setattr(compiler.metadata, "version", refuse)
+    with pytest.raises(DeviceError, match=r"halfstep\[cuda\]"):
+        compiler.triton_version.__wrapped__()
+
+
+@pytest.mark.parametrize("device", ["cuda:", "cuda:-1", "cuda:x", "gpu"])
+def test_a_misspelt_device_is_refused(device):
+    with pytest.raises(UsageError, match="cuda:N"):
+        halfstep.load(embedding()[1], device=device)
