@@ -126,7 +126,7 @@ def _launch(placed: PlacedLayer, operands: _Operands, tactic: _Tactic, machine: 
     outer_axes, taps = operands.matrices.ndim, len(operands.tap_offsets)
     if isinstance(product, TileProduct):
         product = replace(product, streams_rows=level == 2)
-    is_staged = product.needs_staging(a.dtype)
+    is_staged = product.needs_staging(a.dtype, operands.run)
     run = operands.run if is_staged else round_up(operands.run, product.depth)
     k = round_up(run * taps, product.k_multiple)
     assert placed.outputs[0] is not None
@@ -168,6 +168,7 @@ def _launch(placed: PlacedLayer, operands: _Operands, tactic: _Tactic, machine: 
         spacing,
         columns % tile.columns,
         left,
+        is_staged,
         operands.zero_point != 0,
         epilogue,
     )

@@ -28,6 +28,7 @@ class Gemm:
     last_columns: int
     """How many the last panel has, if it is not full."""
     a: Access
+    is_staged: bool
     has_zero_point: bool
     epilogue: Epilogue
 
@@ -35,7 +36,7 @@ class Gemm:
         tile, number = self.tile, code.number
         outer, rows, panels = my_block(code, tile.rows)
         self.product.begin(code)
-        if self.product.needs_staging(self.a.dtype):
+        if self.is_staged:
             self._stage(code, outer, *rows)
         for panel in code.range(*panels):
             left = number("columns") - panel * tile.columns
@@ -112,7 +113,7 @@ class Gemm:
     def _left(self, code: KernelCode, outer: Value, first_row: Value, end_row: Value) -> Callable[[Value], Left]:
         """The tile that starts at a row. Past the last row it reads others again, and their sums are dropped."""
         run, taps = code.number("run"), code.number("taps")
-        if self.product.needs_staging(self.a.dtype):
+        if self.is_staged:
             last, length = end_row - first_row - 1, padded_length(run * taps, self.product)
             pitch, fixed = code.number("pitch"), code.value(self.short_run, I64) if self.short_run else length
             return lambda row: Left(lambda i: self._staged(code, (row - first_row + i).at_most(last)), fixed, pitch)

@@ -83,8 +83,9 @@ class Product:
     def k_multiple(self) -> int:
         return self.depth
 
-    def needs_staging(self, dtype: np.dtype) -> bool:
-        return dtype != self.left
+    def needs_staging(self, dtype: np.dtype, run: int) -> bool:
+        """A run is read in whole groups. Zero weights cancel the bytes past its end, but not a float that is NaN."""
+        return dtype != self.left or (dtype not in BYTES and run % self.depth > 0)
 
     def tiles(self, isa: Isa) -> list[Tile]:
         """The best first. A tile's sums, one row of B and a broadcast of A must all fit the registers."""
@@ -177,7 +178,7 @@ class TileProduct(Product):
     def k_multiple(self) -> int:
         return 16 * self.depth
 
-    def needs_staging(self, dtype: np.dtype) -> bool:
+    def needs_staging(self, dtype: np.dtype, run: int) -> bool:
         return True
 
     def tiles(self, isa: Isa) -> list[Tile]:
