@@ -130,8 +130,13 @@ class Builder:
         )
 
     def shallow(self, value: Value) -> Value:
-        """The value copied, if it is at the end of so many views that following them would be slow."""
+        """The value copied, if it is at the end of so many views that following them would be slow.
+
+        So is the result of a node that is set apart and has no layer yet.
+        """
         tensor = value.tensor
+        if self.fuser.apart and self.fuser.last is None and tensor.value is None and not tensor.opaque:
+            return value.over(self.fuser.compute(load(tensor), tensor.shape, self.node.outputs[0]))
         if tensor.source is None or len(tensor.views) <= _MOST_VIEWS:
             return value
         return value.over(self.fuser.compute(load(tensor), tensor.shape, tensor.name))

@@ -6,6 +6,7 @@ Arithmetic is in float32, int32 or int64. Narrow types appear only as loads, cas
     cast                   floats round to nearest even, and truncate towards an integer
     add sub mul div pow max min neg abs floor ceil round sqrt exp log tanh erf sigmoid sin cos
     at_least, at_most      one-sided clamps, which pass a NaN in their first argument
+    shift_right            of integers, keeping the sign
     less less_equal equal is_nan and or xor not where
     quantize(x, zero)      saturate(rint(x) + zero); a NaN gives the type's highest value
     row_sum row_max row_min    along the last axis, which is kept

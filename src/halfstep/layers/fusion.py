@@ -29,6 +29,7 @@ class Draft:
     """No output has more, which mostly saves counting."""
     is_read: bool = False
     """Until another layer reads it, it can be put off to wait for an operand."""
+    is_apart: bool = False
 
     @property
     def is_scores(self) -> bool:
@@ -55,6 +56,8 @@ class Fuser:
         self.producers: dict[Tensor, Draft] = {}
         self.last: Draft | None = None
         """The draft that most recently gained an output."""
+        self.apart = False
+        """Whether the present node may share a layer only with others that are set apart."""
 
     @property
     def drafts(self) -> list[Draft]:
@@ -68,7 +71,7 @@ class Fuser:
     def add_draft(self, kind: Core, inputs: Sequence[Tensor], shape: Shape) -> Draft:
         for source in self._sources(inputs):
             source.is_read = True
-        self._drafts.append(Draft(next(self._positions), kind, tuple(inputs), shape))
+        self._drafts.append(Draft(next(self._positions), kind, tuple(inputs), shape, is_apart=self.apart))
         return self._drafts[-1]
 
     def add_output(self, draft: Draft, tensor: Tensor, expr: Expr) -> Tensor:
@@ -90,6 +93,8 @@ class Fuser:
         sources = self._sources(loads)
 
         for host in _hosts(sources):
+            if self.apart and not host.is_apart:
+                continue
             if host.can_hold(shape, row_shape) and (fused := _fused(host, expr, loads, len(parts))):
                 if host is not sources[0]:
                     host.position = next(self._positions)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -47,14 +47,15 @@ class Lowerer:
     min_segment_size: int = 1
     _derived: Derived = field(default_factory=Derived)
 
-    def lower(self, shapes: Mapping[str, Shape]) -> Network:
+    def lower(self, shapes: Mapping[str, Shape], apart: Container[Node] = ()) -> Network:
+        """The nodes in `apart` are for another processor: none of them joins a layer that another node began."""
         inferred = infer(self.graph, shapes, self._narrow_weights)
         nodes = _nodes_to_run(self.graph, inferred)
         obstacles = {node: why for node in nodes if (why := _obstacle(node, self.graph, inferred))}
         foreign = {node: why for node, why in obstacles.items() if node in self._varying}
-        attempt = self._attempt(inferred, nodes, obstacles, foreign)
+        attempt = self._attempt(inferred, nodes, obstacles, foreign, apart)
         if attempt.refused:  # Only now is it known which nodes are foreign, and so how to group them.
-            attempt = self._attempt(inferred, nodes, obstacles, foreign | attempt.refused)
+            attempt = self._attempt(inferred, nodes, obstacles, foreign | attempt.refused, apart)
         return attempt.network()
 
     @cached_property
@@ -78,7 +79,12 @@ class Lowerer:
         )
 
     def _attempt(
-        self, inferred: Inferred, nodes: list[Node], obstacles: dict[Node, str], foreign: dict[Node, str]
+        self,
+        inferred: Inferred,
+        nodes: list[Node],
+        obstacles: dict[Node, str],
+        foreign: dict[Node, str],
+        apart: Container[Node],
     ) -> "_Attempt":
         foreign = foreign | small_islands(nodes, foreign, self.min_segment_size, inferred)
         attempt = _Attempt(Builder(self.graph, inferred, self.byte_dtype, self._derived), nodes, obstacles)
@@ -87,6 +93,7 @@ class Lowerer:
                 attempt.add_segment({node: foreign[node] for node in phase})
             else:
                 for node in phase:
+                    attempt.builder.fuser.apart = node in apart
                     attempt.add_node(node)
         return attempt
 

@@ -34,6 +34,7 @@ _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "max": np.maximum,
     "min": np.minimum,
     "neg": np.negative,
+    "shift_right": np.right_shift,
     "abs": np.abs,
     "floor": np.floor,
     "ceil": np.ceil,

@@ -1,0 +1,1 @@
+"""The DLA's layer rules and stated models of its arithmetic, run on the CPU. See docs/dla.md."""

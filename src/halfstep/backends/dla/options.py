@@ -1,0 +1,37 @@
+"""Which DLA is simulated, and how."""
+
+from dataclasses import dataclass
+from numbers import Integral
+
+from halfstep.errors import UsageError
+
+DEVICE = "dla-sim"
+GPU = "gpu"
+"""The backend of a layer that falls back, and the arithmetic that it gets."""
+CHIPS = ("xavier", "orin")
+LARGEST_BATCH = 4096
+ARITHMETICS = {
+    GPU: "documented for the GPU, which NVIDIA says the DLA does not match bit for bit",
+    "nvdla": "documented for the open NVDLA, and unconfirmed for Xavier and Orin",
+    "fp16-rescale": "a user's conjecture",
+    "int16-accumulator": "ruled out by NVDLA's documents, and kept for comparison",
+}
+"""Each model of the arithmetic, and how much is known of it."""
+NO_SPEED = "dla-sim runs on the CPU, so it has no speed to report. Time the engine on a Jetson, or on cpu or cuda."
+
+
+@dataclass(frozen=True)
+class DlaOptions:
+    chip: str = "orin"
+    arithmetic: str = "nvdla"
+    max_batch: int = LARGEST_BATCH
+    gpu_fallback: bool = False
+
+    def __post_init__(self) -> None:
+        for option, value, choices in (("--dla", self.chip, CHIPS), ("--dla-arithmetic", self.arithmetic, ARITHMETICS)):
+            if value not in tuple(choices):
+                raise UsageError(f"{option} cannot be {value!r}. Choose from {', '.join(choices)}.")
+        if not (isinstance(self.max_batch, Integral) and 1 <= self.max_batch <= LARGEST_BATCH):
+            raise UsageError(
+                f"--dla-max-batch must be a whole number from 1 to {LARGEST_BATCH}, not {self.max_batch!r}."
+            )

@@ -1,0 +1,161 @@
+"""A node with what the rules ask about it: its shapes, its window and its INT8 scales."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from halfstep.backends.dla.options import DlaOptions
+from halfstep.model.graph import Graph, Node, Shape
+from halfstep.model.shapes import Inferred
+
+LINEAR = ("Gemm", "MatMul")
+CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "Cast", "Identity")
+
+_BANK_BYTES = 32768
+_WEIGHT_ALIGNMENT = 128
+_ENTRY_CHANNEL_BYTES, _ENTRY_COLUMNS, _BANK_ENTRIES = 32, 4, 256
+
+
+@dataclass(frozen=True)
+class Model:
+    graph: Graph
+    inferred: Inferred
+    varying: frozenset[str]
+    """The tensors that depend on an input's values."""
+    options: DlaOptions
+
+
+@dataclass(frozen=True)
+class Site:
+    node: Node
+    model: Model
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        return self.node.attributes.get(name, default)
+
+    def shape(self, position: int = 0) -> Shape:
+        return self.model.inferred.types[self.node.inputs[position]].shape
+
+    def is_constant(self, position: int) -> bool:
+        return self.model.varying.isdisjoint(self.node.inputs[position : position + 1])
+
+    def constant(self, position: int) -> np.ndarray | None:
+        return next(map(self.model.inferred.values.get, self.node.inputs[position:]), None)
+
+    @property
+    def result_shape(self) -> Shape:
+        return self.model.inferred.types[self.node.outputs[0]].shape
+
+    @property
+    def activations(self) -> list[str]:
+        return [name for name in self.node.reads + self.node.outputs if name in self.model.varying]
+
+    @property
+    def activation_shapes(self) -> list[Shape]:
+        if self.node.op in LINEAR:
+            return [self.image, self.result_shape]
+        types = self.model.inferred.types
+        return [self.shape()] if self.is_absorbed else [types[name].shape for name in self.activations]
+
+    @property
+    def is_absorbed(self) -> bool:
+        """Whether it only flattens an image for fully connected layers, which take the image as it is."""
+        if self.node.op not in ("Flatten", "Reshape") or self.node.inputs[0] not in self.model.inferred.types:
+            return False
+        flat = self.model.inferred.types.get(self.node.outputs[0])
+        if len(self.shape()) != 4 or not flat or flat.shape != (self.shape()[0], math.prod(self.shape()[1:])):
+            return False
+        readers = self._readers(self.node.outputs[0])
+        return bool(readers) and all(reader.op in LINEAR for reader in readers)
+
+    @property
+    def image(self) -> Shape:
+        """The input as a convolution sees it. A fully connected layer's kernel covers all of it."""
+        if self.node.op not in LINEAR:
+            return self.shape()
+        writer = self.model.graph.producers.get(self.node.inputs[0])
+        while writer and writer.op in CONVERSIONS:
+            writer = self.model.graph.producers.get(writer.inputs[0])
+        if writer and (flattening := Site(writer, self.model)).is_absorbed:
+            return flattening.shape()
+        *rows, depth = self.shape()[:: -1 if self.attribute("transA") else 1]
+        return math.prod(rows), depth, 1, 1
+
+    @property
+    def kernel(self) -> Shape:
+        if self.node.op in LINEAR:
+            return self.image[2:]
+        return tuple(self.attribute("kernel_shape") or self.shape(1)[2:])
+
+    @property
+    def strides(self) -> Shape:
+        return tuple(self.attribute("strides") or (1, 1))
+
+    @property
+    def dilations(self) -> Shape:
+        return tuple(self.attribute("dilations") or (1, 1))
+
+    @property
+    def reach(self) -> Shape:
+        return tuple((size - 1) * step + 1 for size, step in zip(self.kernel, self.dilations, strict=True))
+
+    @property
+    def pads(self) -> Shape:
+        """The wider side's, on each axis."""
+        if not self.attribute("auto_pad", "").startswith("SAME") and not self.attribute("output_shape"):
+            pads = self.attribute("pads") or (0, 0, 0, 0)
+            return max(pads[0::2]), max(pads[1::2])
+        fine, coarse = self.shape()[2:], self.result_shape[2:]
+        if self.node.op == "ConvTranspose":
+            fine, coarse = coarse, fine
+        sizes = zip(fine, coarse, self.strides, self.reach, strict=True)
+        return tuple(math.ceil(max((few - 1) * stride + reach - many, 0) / 2) for many, few, stride, reach in sizes)
+
+    @property
+    def buffer_banks(self) -> int:
+        _, channels, _, width = self.image
+        channel_bytes = channels * (1 if self.input_scales else 2)
+        kernel_bytes = math.ceil(channel_bytes * math.prod(self.kernel) / _WEIGHT_ALIGNMENT) * _WEIGHT_ALIGNMENT
+        row_entries = math.ceil(math.ceil(channel_bytes / _ENTRY_CHANNEL_BYTES) * width / _ENTRY_COLUMNS)
+        return math.ceil(kernel_bytes / _BANK_BYTES) + math.ceil(row_entries * self.reach[0] / _BANK_ENTRIES)
+
+    @property
+    def factors(self) -> list[float]:
+        return [after / before for before, after in zip(self.shape(), self.result_shape, strict=True)]
+
+    @property
+    def dequantizers(self) -> list["Site"]:
+        """Those of the activations that it reads."""
+        writers = (self.model.graph.producers.get(name) for name in self.node.reads if name in self.model.varying)
+        return [Site(node, self.model) for node in writers if node and node.op == "DequantizeLinear"]
+
+    @property
+    def input_scales(self) -> set[float]:
+        return {each.scale for each in self.dequantizers}
+
+    @property
+    def output_scales(self) -> set[float]:
+        readers = self.model.graph.consumers.get(self.node.outputs[0], ())
+        return {Site(node, self.model).scale for node in readers if node.op == "QuantizeLinear"}
+
+    @property
+    def scale(self) -> float:
+        """Of a Q or DQ. NaN unless it is one constant."""
+        scale = self.constant(1)
+        return float(scale.item()) if scale is not None and scale.size == 1 else math.nan
+
+    @property
+    def is_symmetric(self) -> bool:
+        """Whether a Q or DQ has one scale, and its zero in the middle of a byte's range."""
+        narrow = self.node.outputs[0] if self.node.op == "QuantizeLinear" else self.node.inputs[0]
+        middle = {"int8": 0, "uint8": 128}.get(str(self.model.inferred.dtypes.get(narrow)))
+        zero = self.constant(2)
+        return self.is_constant(2) and self.scale > 0 and bool(np.all((0 if zero is None else zero) == middle))
+
+    def _readers(self, tensor: str) -> list[Node]:
+        readers = self.model.graph.consumers.get(tensor, ())
+        return [
+            each for node in readers for each in (self._readers(node.outputs[0]) if node.op in CONVERSIONS else [node])
+        ]

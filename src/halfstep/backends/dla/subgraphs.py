@@ -1,0 +1,85 @@
+"""Runs of layers on one unit, and the tensors that cross between them. Field names are JSON keys."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from halfstep.backends.dla.options import ARITHMETICS, DEVICE, DlaOptions
+from halfstep.backends.dla.placement import AssignedLayer
+from halfstep.findings import Finding
+from halfstep.layers.kinds import Layer
+from halfstep.layers.tensor import Tensor
+
+_MOST_LOADABLES = 16
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    backend: str
+    layers: tuple[str, ...]
+    work: float
+    """Its per cent of the engine's multiplications."""
+
+
+@dataclass(frozen=True)
+class Transition:
+    tensor: str
+    source: int
+    destination: int
+    """Both are positions in the list of subgraphs."""
+    dtype: str
+    bytes: int
+
+
+def partition(layers: Iterable[Layer]) -> tuple[tuple[Subgraph, ...], tuple[Transition, ...]]:
+    """Each layer joins the earliest subgraph of its unit that has all its inputs. Empty on any other device."""
+    placed = [layer for layer in layers if isinstance(layer, AssignedLayer)]
+    groups: list[list[AssignedLayer]] = []
+    made_in: dict[Tensor, int] = {}
+    crossings: dict[tuple[Tensor, int], Transition] = {}
+    for layer in placed:
+        sources = {tensor.root: made_in[tensor.root] for tensor in layer.reads if tensor.root in made_in}
+        later = range(max(sources.values(), default=0), len(groups))
+        home = next((index for index in later if groups[index][0].unit == layer.unit), len(groups))
+        if home == len(groups):
+            groups.append([])
+        groups[home].append(layer)
+        made_in.update(dict.fromkeys(layer.outputs, home))
+        for tensor, source in sources.items():
+            if groups[source][0].unit != layer.unit:
+                dtype = tensor.dtype.name.replace("uint8", "int8")
+                crossings[tensor, home] = Transition(tensor.name, source, home, dtype, tensor.nbytes)
+    subgraphs = (Subgraph(group[0].unit, tuple(each.name for each in group), share(group, placed)) for group in groups)
+    return tuple(subgraphs), tuple(crossings.values())
+
+
+def share(part: Iterable[Layer], whole: Sequence[Layer]) -> float:
+    """In per cent of the multiplications, or of the layers if there are none."""
+    if total := sum(layer.macs for layer in whole):
+        return 100 * sum(layer.macs for layer in part) / total
+    return 100 * len(list(part)) / max(len(whole), 1)
+
+
+def dla_findings(layers: Sequence[Layer], options: DlaOptions) -> Iterator[Finding]:
+    subgraphs, transitions = partition(layers)
+    if misfits := [layer for layer in layers if isinstance(layer, AssignedLayer) and layer.refusal]:
+        largest = max(misfits, key=lambda layer: layer.macs)
+        yield Finding(
+            "gpu-fallback",
+            f"The GPU runs {len(misfits)} of {len(layers)} layers, with {share(misfits, layers):.0f}% of the "
+            f"arithmetic, and {len(transitions)} tensor{'s cross' if len(transitions) != 1 else ' crosses'} between "
+            f"it and the DLA. The largest is {largest.name}: {largest.refusal}.",
+            "`halfstep inspect` gives the rule for each, and the subgraphs.",
+            tuple(dict.fromkeys(name for layer in misfits for node in layer.nodes for name in node.user_names)),
+        )
+    if (loadables := sum(each.backend == DEVICE for each in subgraphs)) > _MOST_LOADABLES:
+        yield Finding(
+            "dla-loadables",
+            f"The DLA's share is cut into {loadables} subgraphs, and one core holds {_MOST_LOADABLES} at once.",
+            "Replace the operators that fall back, or expect TensorRT to move more layers to the GPU.",
+        )
+    yield Finding(
+        "simulated",
+        f"This is a model of {options.chip.title()}'s DLA, never checked against one. "
+        f"Its {options.arithmetic} arithmetic is {ARITHMETICS[options.arithmetic]}.",
+        "Give `halfstep diff` outputs saved on the device to learn which arithmetic fits them.",
+    )
