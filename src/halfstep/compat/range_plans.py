@@ -63,7 +63,7 @@ def plan_with_ranges(
         reason, decided = (reasons | attention).get(name := layer.anchor.name), nodes[layer.anchor.name].reason
         if reason and (decided.startswith("calibration") or (name in widened and repr(name) in decided)):
             nodes |= {node.name: replace(nodes[node.name], reason=reason) for node in layer.nodes}
-    exact = {name: Encoding(*as_vector(np.array([scales[name]])), 0) for name in plan.tensors if name in scales}
+    exact = {name: Encoding(as_vector(np.array([scales[name]]))[0], 0) for name in plan.tensors if name in scales}
     report = {
         "source": ranges.source,
         "entries": len(ranges.scales),
@@ -71,7 +71,9 @@ def plan_with_ranges(
         "layers": len(structure.weighted),
         "float_layers": [name for name in reasons if nodes[name].precision != "int8"],
     }
-    plan = replace(plan, nodes=nodes, tensors={**plan.tensors, **exact}, calibrator=statistics and plan.calibrator)
+    plan = replace(
+        plan, nodes=nodes, tensors={**plan.tensors, **exact}, calibrator=plan.calibrator if statistics else None
+    )
     return RangedPlan(plan, {IMPORTED: report})
 
 

@@ -52,7 +52,7 @@ def _owner(part: Run, runs: Sequence[Run], paths: Sequence[str]) -> Run | None:
 
     def likeness(run: Run) -> tuple[bool, int, int]:
         before = [place for place in map(paths.index, run.files) if place < paths.index(path)]
-        shared = max(len(os.path.commonprefix([path, other])) for other in run.files)
+        shared = max(len(os.path.commonprefix([path, other])) for other in run.files)  # noqa: RUF071
         return (
             f"={Path(path).name}" in run.command or f"/{Path(path).name}" in run.command,
             shared,

@@ -163,7 +163,9 @@ class _Reader:
     @_on(r"^(?:[\d.]+\s+(\d+\.\d+)\s+[\d.]+\s+[\d.]+\s+(\S.*)|(\S.*?)\s+[\d.]+\s+(\d+\.\d+)(?:\s+[\d.]+){1,2})$")
     def _profile_row(self, match: re.Match[str]) -> None:
         """The name came first until 8.5, and has come last since."""
-        if self._section == "profile" and (name := match[2] or match[3]) != "Total":
+        if (name := match[2] or match[3]) == "Total":
+            self._section = ""
+        elif self._section == "profile":
             self.run.layer(name).time_ms = float(match[1] or match[4])
 
     @_on(r"Missing scale and zero-point for tensor (.+?), expect fall back|^These stay float: (.+)")
@@ -207,7 +209,8 @@ class _Reader:
         self.run.wants_dla = True
 
     @_on(
-        rf"(?i)Top-?1\W{{1,3}}?({_NUMBER})(%?)(?:.{{1,8}}Top-?5\W{{1,3}}?({_NUMBER}))?(?:.*?([\d,]+) (?:images|samples))?"
+        rf"(?i)Top-?1\W{{1,3}}?({_NUMBER})(%?)(?:.{{1,8}}Top-?5\W{{1,3}}?({_NUMBER}))?"
+        r"(?:.*?([\d,]+) (?:images|samples))?"
     )
     def _scores(self, match: re.Match[str]) -> None:
         self._next_run_if(self.run.metrics)

@@ -99,7 +99,8 @@ def _float_fallbacks(run: Run) -> Iterator[Finding]:
     ]:
         yield Finding(
             "float-fallback",
-            f"{len(wide)} of {len(products)} convolution and matmul layers are not in {wanted.upper()}.{_cost(run, wide)}",
+            f"{len(wide)} of {len(products)} convolution and matmul layers are not in {wanted.upper()}."
+            + _cost(run, wide),
             "A flag only permits a precision: TensorRT keeps a wider one where that is faster, or a scale is missing.",
             _nodes(wide),
         )
@@ -127,7 +128,8 @@ def _reformats(run: Run) -> Iterator[Finding]:
     if (share_of_time(run, reformats) or 0) > _REFORMAT_SHARE:
         yield Finding(
             "conversion-overhead",
-            f"{len(reformats)} of {len(run.layers)} layers only change a tensor's type or layout.{_cost(run, reformats)}",
+            f"{len(reformats)} of {len(run.layers)} layers only change a tensor's type or layout."
+            + _cost(run, reformats),
             "Give neighbouring layers one precision. In a Q/DQ model, quantise the inputs of residual additions too.",
             _nodes(sorted(reformats, key=lambda layer: -(layer.time_ms or 0))),
         )

@@ -43,7 +43,7 @@ def shape_flags(graph: Graph, tuned: Mapping[str, Shape]) -> Iterator[str]:
     """TensorRT needs limits, so a dimension that has none is held at the size that was tuned for."""
     usual = default_shapes(graph, tuned)
     free = [spec for spec in graph.inputs if spec.name in usual and spec.shape != usual[spec.name]]
-    profiles = {
+    profiles: dict[str, list[Shape | None]] = {
         "minShapes": [spec.min_shape for spec in free],
         "optShapes": [None for _ in free],
         "maxShapes": [spec.max_shape for spec in free],

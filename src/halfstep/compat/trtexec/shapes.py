@@ -23,14 +23,12 @@ def build_profile(flags: Flags, graph: Graph, log: Log) -> Profile:
     running = _by_input(flags, "shapes", graph)
     profile = Profile({}, _with_implicit_batch(flags, graph, flags.count("maxBatch", flags.count("batch", 0))), {})
     for name in least | usual | most | running:
-        given = [each.get(name) for each in (least, usual, most)]
-        low, best, high = (
-            next((given[place] for place in order if given[place] is not None), running.get(name)) or ()
-            for order in ((0, 1, 2), (1, 2, 0), (2, 1, 0))
-        )
+        low = (running | most | usual | least)[name]
+        best = (running | least | most | usual)[name]
+        high = (running | least | usual | most)[name]
         profile.least[name], profile.usual[name], profile.most[name] = low, best, high
         shapes = f"MIN={format_shape(low)} OPT={format_shape(best)} MAX={format_shape(high)}"
-        if 0 < given.count(None) < len(given):
+        if len({name in each for each in (least, usual, most)}) > 1:
             message = f"Only some of the three build shapes were given for {name}, so it has {shapes}."
             log.warn("shapes-filled", message, "Give --minShapes, --optShapes and --maxShapes.")
         log.info(f"Set shape of input tensor {name} for optimization profile 0 to: {shapes}")
@@ -39,13 +37,17 @@ def build_profile(flags: Flags, graph: Graph, log: Log) -> Profile:
 
 def run_shapes(flags: Flags, graph: Graph, tuned: Mapping[str, Shape], log: Log) -> dict[str, Shape]:
     given = _with_implicit_batch(flags, graph, flags.count("batch", 0)) | _by_input(flags, "shapes", graph)
-    if given:  # An input that was not named keeps its tuned shape, unless it shares a dimension with one that was.
-        named = {size for spec in graph.inputs if spec.name in given for size in spec.shape or ()}
-        apart = [spec.name for spec in graph.inputs if not any(isinstance(s, str) for s in named & {*spec.shape or ()})]
-        tuned = {name: tuned[name] for name in apart if name in tuned}
+    free = {spec.name: {size for size in spec.shape or () if isinstance(size, str)} for spec in graph.inputs}
+    resized = {size for name in given for size in free[name]}
+    tuned = {name: shape for name, shape in tuned.items() if resized.isdisjoint(free[name])}
     shapes = default_shapes(graph, {**tuned, **given})
     for spec in graph.inputs:
-        if spec.name in shapes and spec.name not in given and spec.max_shape is None and spec.shape != shapes[spec.name]:
+        if (
+            spec.name in shapes
+            and spec.name not in given
+            and spec.max_shape is None
+            and spec.shape != shapes[spec.name]
+        ):
             log.warn(
                 "shapes-filled",
                 f"Dynamic dimensions required for input: {spec.name}, but no shapes were provided. "

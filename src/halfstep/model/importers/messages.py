@@ -36,7 +36,7 @@ class Binary:
         return [Binary(blob) for blob in self.blobs(number)]
 
     def child(self, number: int) -> "Binary":
-        return Binary((self.blobs(number) or [b""])[-1])
+        return Binary(blobs[-1] if (blobs := self.blobs(number)) else b"")
 
     def texts(self, number: int) -> list[str]:
         return [bytes(blob).decode(errors="replace") for blob in self.blobs(number)]

@@ -1,0 +1,162 @@
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import halfstep as package
+from halfstep.compat.timings import percentile
+from halfstep.compat.trtexec.flags import Flags
+from halfstep.engine.introspect import file_of
+from tests.commands import classifier
+from tests.models import run_onnxruntime
+
+QUICK = "trtexec --warmUp=0 --duration=0 --device=reference"
+BUILD = f"{QUICK} --onnx=model.onnx"
+NUMBER = r"[\d.e+-]+"
+STATISTICS = ", ".join(
+    f"{name} = {NUMBER} ms"
+    for name in ("min", "max", "mean", "median", *(rf"percentile\({p}%\)" for p in (90, 95, 99)))
+)
+
+
+def build(*flags):
+    return package.trtexec("--onnx=model.onnx", "--device=reference", "--skipInference", *flags)
+
+
+@pytest.mark.parametrize(("count", "per_cent", "index"), [(10, 90, 8), (100, 99, 99), (10, 99, 9), (7, 0, 0)])
+def test_percentiles_use_the_float32_index(count, per_cent, index):
+    assert percentile(np.arange(count), per_cent) == index
+
+
+def test_shapes_are_cut_at_the_last_colon_or_after_quotes():
+    flags = Flags(["--shapes=input:0:1x3,'a:1':2,s:scalar,t:", r"--loadInputs='x':C:\x.bin"])
+    assert flags.shapes("shapes") == {"input:0": (1, 3), "a:1": (2,), "s": (), "t": ()}
+    assert flags.pairs("loadInputs") == {"x": r"C:\x.bin"}
+
+
+def test_the_log_keeps_its_layout_and_says_what_ran(halfstep):
+    outcome = halfstep("trtexec --onnx=model.onnx --warmUp=1 --duration=0 --iterations=20 --useCudaGraph")
+    first, *middle, last = outcome.out.splitlines()
+    assert re.fullmatch(r"&&&& RUNNING TensorRT\.trtexec \[Halfstep v[\d.]+\] # halfstep trtexec --onnx.*", first)
+    assert (outcome.status, last) == (0, first.replace("RUNNING", "PASSED"))
+    lines = [re.fullmatch(r"\[\d\d/\d\d/\d{4}-\d\d:\d\d:\d\d\] \[I\] (.*)", line)[1] for line in middle]
+    stages = ("Latency", "Enqueue Time", "H2D Latency", "GPU Compute Time", "D2H Latency")
+    patterns = [
+        f"Throughput: {NUMBER} qps",
+        *(f"{stage}: {STATISTICS}" for stage in stages),
+        f"Total Host Walltime: {NUMBER} s",
+        f"Total GPU Compute Time: {NUMBER} s",
+    ]
+    for pattern, line in zip(patterns, lines[lines.index("=== Performance summary ===") + 1 :], strict=False):
+        assert re.fullmatch(pattern, line)
+    assert "Timing trace has 20 queries" in outcome.out
+    assert outcome.out.count("Average on 10 runs") == 2
+    assert "Selected Device: cpu" in outcome.out
+    assert "Note: --useCudaGraph has no effect" in outcome.out
+
+
+def test_exports_hold_the_models_outputs_and_explain_reads_them(halfstep):
+    x = np.random.default_rng(0).standard_normal((2, 3, 8, 8), np.float32)
+    x.tofile("x.bin")
+    exports = "--exportTimes=t.json --exportProfile=p.json --exportLayerInfo=l.json --exportOutput=o.json"
+    dumps = "--dumpProfile --dumpOutput --dumpRawBindingsToFile --verbose --profilingVerbosity=detailed"
+    outcome = halfstep(f"{BUILD} --fp16 --shapes=x:2x3x8x8 --loadInputs=x:x.bin {exports} {dumps} --json=r.json")
+    times, profile, layers, (output,), result = (json.loads(Path(f"{name}.json").read_text()) for name in "tplor")
+    assert (output["name"], output["dimensions"]) == ("scores", "2x10")
+    np.testing.assert_allclose(output["values"], run_onnxruntime(classifier(), {"x": x})["scores"].ravel(), atol=0.01)
+    assert Path("x.input.2.3.8.8.fp32.raw").read_bytes() == x.tobytes()
+    assert list(times[0])[:3] + list(times[0])[-2:] == ["startEnqMs", "endEnqMs", "startH2dMs", "d2hMs", "latencyMs"]
+    assert list(profile[1]) == ["name", "timeMs", "averageMs", "medianMs", "percentage"]
+    assert [layer["Name"] for layer in layers["Layers"]] == [layer["name"] for layer in profile[1:]]
+    Path("run.log").write_text(outcome.out)
+    for files in ("run.log", "run.log t.json l.json p.json"):
+        (run,) = halfstep(f"explain {files} --json -").json["runs"]
+        assert run["median_ms"] == pytest.approx(result["summary"]["stages"]["compute"]["median"], rel=1e-4)
+        assert (run["precision"], run["status"], run["summary"]["queries"]) == ("fp16", "passed", 10)
+        assert len(run["layers"]) == len(layers["Layers"])
+        assert "fp16" in run["time_by_precision"]
+
+
+def test_streams_each_meet_the_minimum(halfstep):
+    result = halfstep(f"{BUILD} --infStreams=2 --percentile=50 --json=-").json
+    assert result["summary"]["queries"] == 20
+    assert "p50" in result["summary"]["stages"]["latency"]
+    assert "several-streams" in [each["code"] for each in result["findings"]]
+
+
+def test_invented_ranges_can_be_timed_and_nothing_else(halfstep):
+    outcome = halfstep(f"{BUILD} --best --saveEngine=e")
+    assert (outcome.status, "ranges are invented" in outcome.err) == (0, True)
+    assert "ranges are invented" in halfstep(f"{QUICK} --loadEngine=e").err
+    assert halfstep("inspect e --device reference --json -").json["findings"][0]["code"] == "invented-ranges"
+    halfstep("build e -o retuned --device reference")
+    for command in ("run e --input data.npz -o o.npz", "eval retuned --data data.npz", "export e -o o.onnx"):
+        refusal = halfstep(command)
+        assert (refusal.status, "invented INT8 ranges" in refusal.err) == (2, True)
+
+
+def test_missing_build_shapes_are_filled_and_inference_uses_opt(halfstep):
+    result = build("--minShapes=*:2x3x8x8", "--maxShapes=x:6x3x8x8")
+    (spec,) = result.engine.inputs
+    assert (spec.min_shape[0], result.shapes["x"][0], spec.max_shape[0]) == (2, 6, 6)
+    assert "shapes-filled" in [each.code for each in result.findings]
+
+
+def test_layer_precisions_need_constraints_and_an_exact_name_wins(halfstep):
+    def precisions(*flags):
+        nodes = file_of(build("--fp16", "--layerPrecisions=head:fp16,*:fp32", *flags).engine).metadata.plan["nodes"]
+        return nodes["conv"]["precision"], nodes["head"]["precision"]
+
+    assert precisions() == ("fp16", "fp16")
+    assert precisions("--precisionConstraints=obey") == ("fp32", "fp16")
+
+
+@pytest.mark.parametrize(
+    ("flags", "warning"),
+    [
+        ("--fp16=false", "turns the switch on"),
+        ("--memPoolSize=workspace:1024MiB", "is 1024 bytes"),
+        ("--calib=data.npz", "--calib is not used"),
+        ("--layerPrecisions=conv:fp16", "is ignored"),
+        ("--dumpProfile", "--separateProfileRun"),
+        ("--timingCacheFile=data.npz", "neither read nor written"),
+    ],
+)
+def test_traps_are_warned_of(halfstep, flags, warning):
+    outcome = halfstep(f"{BUILD} --skipInference {flags}")
+    assert (outcome.status, warning in outcome.err) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--onnx=model.onnx --fp61", "Unknown option: --fp61. Did you mean --fp16?"),
+        ("--onnx model.onnx", "needs a value"),
+        ("--fp16", "Model missing"),
+        ("--loadEngine=model.onnx --saveEngine=e", "exclude each other"),
+        ("--onnx=model.onnx --saveEngine=model.onnx", "also uses that file"),
+        ("--onnx=model.onnx --int8 --calib=none.bin", "would calibrate on noise"),
+        ("--onnx=model.onnx --shapes=y:1x3", "inputs are 'x'"),
+        ("--onnx=model.onnx --shapes=x:1xa", "the shape '1xa'"),
+        ("--onnx=model.onnx --loadInputs=x:plan", "takes 768"),
+        ("--onnx=model.onnx --iterations=many", "--iterations cannot be"),
+        ("--onnx=model.onnx --useDLACore=2", "no DLA core 2"),
+        ("--onnx=model.onnx --device=1", "no CUDA device 1"),
+        ("--loadEngine=plan", "is a TensorRT plan file"),
+        (
+            "--onnx=model.onnx --int8 --calib=c --precisionConstraints=obey --layerPrecisions=he*:int8",
+            "obey cannot make 'head' int8",
+        ),
+    ],
+)
+def test_a_failure_is_one_error_line_and_failed(halfstep, flags, message):
+    Path("plan").write_bytes(b"ftrt" + bytes(100))
+    Path("c").write_text("1\nx: 3c010204\n")
+    outcome = halfstep(f"{QUICK} {flags}")
+    (error,) = (line for line in outcome.err.splitlines() if "[E]" in line)
+    assert (outcome.status, message in error) == (2, True)
+    assert outcome.out.splitlines()[-1].startswith("&&&& FAILED TensorRT.trtexec")
+    onnx.load("model.onnx")
