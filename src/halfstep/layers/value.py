@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from halfstep.layers.expression import Expr, cast, load, parameter
-from halfstep.layers.tensor import BYTES, F32, FLOATS, I32, Tensor
+from halfstep.layers.tensor import BYTES, F32, FLOATS, I8, I32, Tensor
 
 
 @dataclass(eq=False)
@@ -62,9 +62,13 @@ class Value:
         wide = F32 if self.dtype in FLOATS else I32 if self.dtype in BYTES else self.dtype
         if self.tensor.value is not None and not self.is_plain:
             return parameter(self.decode(self.tensor.value), wide)
-        real = cast(load(self.tensor), wide)
-        if self.zero:
-            real = real - parameter(self.zero, wide)
+        stored, zero = load(self.tensor), self.zero
+        if self.tensor.dtype == I8 and self.scale is not None:
+            # Folding rounds the zero point into other constants, so it must not depend on how a backend stores bytes.
+            stored, zero = cast(stored, I32) + 128, zero + 128
+        real = cast(stored, wide)
+        if zero:
+            real = real - parameter(zero, wide)
         return real if self.scale is None else real * parameter(self.scale)
 
 
