@@ -97,9 +97,9 @@ def quantise(case, quantiser, samples):
         if quantiser == "nncf":
             _quantise_with_nncf(case, list(case.feeds(samples)), result)
         elif quantiser == "ort":
-            _quantise_statically(_preprocessed(case, Path(scratch)), case.feeds(samples), result)
+            _quantise_statically(preprocessed(case, Path(scratch)), case.feeds(samples), result)
         else:
-            _quantise_dynamically(_preprocessed(case, Path(scratch)), result)
+            _quantise_dynamically(preprocessed(case, Path(scratch)), result)
         result.parent.rename(target.parent)
     return target
 
@@ -118,7 +118,7 @@ def _quantise_with_nncf(case, feeds, target):
     openvino.save_model(model, target, compress_to_fp16=False)
 
 
-def _preprocessed(case, scratch):
+def preprocessed(case, scratch):
     """What `quant_pre_process` does. In 1.30 it drops the optimised model unless it infers symbolic shapes."""
     import onnx
 

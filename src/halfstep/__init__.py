@@ -8,14 +8,30 @@ from halfstep.errors import DataError, DeviceError, HalfstepError, ModelError, O
 if TYPE_CHECKING:
     from halfstep.api.bench import bench
     from halfstep.api.build import build
+    from halfstep.api.diff import diff
     from halfstep.api.eval import eval
+    from halfstep.api.explain import explain
+    from halfstep.api.export import export
     from halfstep.api.inspect import inspect
     from halfstep.api.load import load
     from halfstep.api.optimize import optimize
     from halfstep.api.run import run
+    from halfstep.api.tao import tao
+    from halfstep.api.trtexec import trtexec
     from halfstep.engine.engine import Engine
     from halfstep.findings import Finding
-    from halfstep.report.results import BenchResult, EvalResult, InspectResult, OptimizeResult, RunResult
+    from halfstep.report.results import (
+        BenchResult,
+        DiffResult,
+        EvalResult,
+        ExplainResult,
+        ExportResult,
+        InspectResult,
+        OptimizeResult,
+        RunResult,
+        TaoResult,
+        TrtexecResult,
+    )
 
 __version__ = "0.1.0"
 
@@ -23,8 +39,11 @@ __all__ = [
     "BenchResult",
     "DataError",
     "DeviceError",
+    "DiffResult",
     "Engine",
     "EvalResult",
+    "ExplainResult",
+    "ExportResult",
     "Finding",
     "HalfstepError",
     "InspectResult",
@@ -32,14 +51,21 @@ __all__ = [
     "OptimizeResult",
     "OutputError",
     "RunResult",
+    "TaoResult",
+    "TrtexecResult",
     "UsageError",
     "bench",
     "build",
+    "diff",
     "eval",
+    "explain",
+    "export",
     "inspect",
     "load",
     "optimize",
     "run",
+    "tao",
+    "trtexec",
 ]
 
 if not TYPE_CHECKING:  # Hidden from type checkers, which would otherwise accept any name.

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+PASTE = " with: "
+"""What follows this in a finding's advice is code, which reports keep on one line."""
+
 
 @dataclass(frozen=True)
 class Finding:

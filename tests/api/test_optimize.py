@@ -13,7 +13,7 @@ def int8_is_faster(monkeypatch):
 
 
 def optimize(data, **options):
-    return halfstep.optimize(classifier(), data, **{"device": "reference", "calibrator": "minmax"} | options)
+    return halfstep.optimize(classifier(), data, **{"threads": 1, "calibrator": "minmax"} | options)
 
 
 def codes(result):
@@ -86,7 +86,7 @@ def test_the_calibrator_is_chosen_by_divergence():
     model = net.model(net.Conv(net.input("x", ["batch", 1, 32, 32]), net.weight(8, 1, 32, 32)))
     x = np.random.default_rng(0).standard_normal((96, 1, 32, 32), np.float32)
     x[[5, 70], 0, 0, :2] = 40
-    data = {"calib": {"x": x[:48]}, "data": {"x": x[48:]}, "device": "reference"}
+    data = {"calib": {"x": x[:48]}, "data": {"x": x[48:]}, "threads": 1}
     chosen = halfstep.optimize(model, **data).candidates[1]
     clipped = halfstep.optimize(model, **data, calibrator="percentile").candidates[1]
     assert chosen.calibrator in ("minmax", "mse")

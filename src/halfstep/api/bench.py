@@ -2,14 +2,16 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Unpack
 
-from halfstep.api.checks import check_amount, check_count, check_gate
+from halfstep.api.checks import FilePath, check_amount, check_count, check_gate, check_output
 from halfstep.api.options import Options, Shapes, parse_shapes
 from halfstep.api.samples import Data, find_task, first_feed, shapes_of
 from halfstep.api.sources import EngineLike, Source, read_sources
+from halfstep.backends.dla.options import DEVICE as DLA
+from halfstep.backends.dla.options import NO_SPEED
 from halfstep.data.batching import batching_of
 from halfstep.data.open import open_data
 from halfstep.data.tasks import Task
-from halfstep.errors import DataError, ModelError, UsageError
+from halfstep.errors import DataError, DeviceError, ModelError, UsageError
 from halfstep.findings import Finding
 from halfstep.measure.benchmark import engine_speed, time_entrants
 from halfstep.measure.entrants import Entrant, paired_names
@@ -19,6 +21,7 @@ from halfstep.measure.synthetic import synthetic_feed
 from halfstep.measure.verdicts import TIME_MARGIN, passes
 from halfstep.model.graph import Feed, Graph, Shape
 from halfstep.model.shapes import default_shapes
+from halfstep.report.html import write_report
 from halfstep.report.ranking import about, ranked
 from halfstep.report.results import BenchResult
 from halfstep.report.sentences import shapes_text
@@ -35,6 +38,7 @@ def bench(
     data: Data = None,
     batch: int | None = None,
     shapes: Shapes | None = None,
+    report: FilePath | None = None,
     task: str | None = None,
     device: str | None = None,
     threads: int | None = None,
@@ -42,6 +46,7 @@ def bench(
     **options: Unpack[Options],
 ) -> BenchResult:
     """Time the engines in interleaved rounds, and judge each against the first. A missed speed-up clears `passed`."""
+    check_output(report, *engines, data, options.get("timing_cache"))
     check_gate("--min-speedup", min_speedup, strict, len(engines))
     check_amount("--margin", margin)
     check_count("--rounds", rounds, MIN_ROUNDS)
@@ -52,7 +57,9 @@ def bench(
         raise UsageError(
             f"--shapes and {'--batch' if batch else '--data'} both set the inputs' sizes. Give one of them."
         )
-    sources = read_sources(engines, device, threads, options)
+    sources = read_sources(engines, device, threads, options, for_timing=True)
+    if any(source.target.device == DLA for source in sources):
+        raise DeviceError(NO_SPEED)
     found_task = find_task(task, options, {source.name: source.file for source in sources})
     feeds: Sequence[Feed]
     if data is None:
@@ -79,7 +86,7 @@ def bench(
         compare_speed((entrants[0].name, entrant.name), timings[0], timing, margin, min_speedup)
         for entrant, timing in zip(entrants[1:], timings[1:], strict=True)
     )
-    return BenchResult(
+    result = BenchResult(
         engines=tuple(speeds),
         comparisons=comparisons,
         rounds=len(timings[0].rounds),
@@ -88,6 +95,8 @@ def bench(
         passed=all(passes(comparison.budget, strict) for comparison in comparisons),
         findings=ranked(findings),
     )
+    write_report(result, report)
+    return result
 
 
 def _real_feeds(sources: Sequence[Source], data: Data, task: Task | None, batch: int | None) -> list[Feed]:

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from halfstep import progress
-from halfstep.api.options import LayerPrecision, Options, Shapes, parse_layer_precision, parse_shapes
+from halfstep.api.options import LayerPrecision, Options, Shapes, parse_layer_precision, parse_shapes, told_models
 from halfstep.api.samples import find_task
+from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.data.dataset import Dataset
 from halfstep.data.tasks import Task
 from halfstep.engine.build import build_engine, tune_engine
@@ -17,6 +18,7 @@ from halfstep.engine.file import EngineFile, read_engine_file
 from halfstep.engine.introspect import file_of
 from halfstep.engine.ranges import with_ranges
 from halfstep.engine.target import Target
+from halfstep.errors import UsageError
 from halfstep.model.graph import Feed, Graph, Shape
 from halfstep.model.load import load_model
 from halfstep.model.shapes import default_shapes
@@ -24,7 +26,7 @@ from halfstep.precision.calibrate import calibrate
 from halfstep.precision.calibrators import CALIBRATORS
 from halfstep.precision.overrides import match_overrides
 from halfstep.precision.plan import SCHEMES, Plan, check_choice
-from halfstep.precision.planner import make_plan
+from halfstep.precision.planner import Planner
 from halfstep.precision.statistics import Statistics
 from halfstep.precision.structure import Structure
 
@@ -81,6 +83,11 @@ class Builder:
         seed: int,
     ) -> "Builder":
         """Also refuses names that the model lacks, before any long work."""
+        if target.device == DLA:
+            if settings.scheme not in (None, "tensorrt"):
+                raise UsageError(f"The DLA takes only --scheme tensorrt. Leave out --scheme {settings.scheme}.")
+            settings = replace(settings, scheme="tensorrt")
+        (model,) = told_models([model], options)
         with progress.step("Reading the model"):
             if example_inputs is not None:
                 file = EngineFile(load_model(model, example_inputs))
@@ -111,11 +118,12 @@ class Builder:
 
         return calibrate(self.graph, feeds(), threads=self.target.threads)
 
-    def plan(self, precision: str, statistics: Statistics | None, calibrator: str | None) -> Plan:
+    def planner(self, statistics: Statistics | None) -> Planner:
+        return Planner(self.graph, statistics, self.settings.calibrator, self.settings.scheme, self.settings.overrides)
+
+    def plan(self, precision: str, statistics: Statistics | None) -> Plan:
         with progress.step(f"Planning {precision}"):
-            return make_plan(
-                self.graph, precision, statistics, calibrator, self.settings.scheme, self.settings.overrides
-            )
+            return self.planner(statistics).plan(precision)
 
     def build(self, plan: Plan | None) -> Engine:
         """With no plan, the model runs as it is."""

@@ -3,7 +3,7 @@
 import math
 import numbers
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from halfstep.errors import OutputError, UsageError
@@ -25,6 +25,11 @@ def check_output(path: FilePath | None, *in_use: object) -> None:
         problem = "this command also uses that file for something else"
     if problem:
         raise OutputError(f"Cannot write {path}: {problem}. Choose another path.")
+
+
+def check_outputs(paths: Sequence[FilePath | None], *in_use: object) -> None:
+    for index, path in enumerate(paths):
+        check_output(path, *paths[:index], *in_use)
 
 
 def check_count(option: str, value: object, least: int = 1) -> None:

@@ -1,131 +1,200 @@
-"""The heart of `optimize`: propose engines, time and score them, choose one, and say why."""
+"""The heart of `optimize`: search for plans, time and score their engines, and choose one."""
 
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 
 from halfstep.api.builder import Builder
-from halfstep.api.proposals import Proposal, Proposals, part_way_to, propose
 from halfstep.api.samples import shapes_of
-from halfstep.findings import Finding
+from halfstep.diagnose.costs import measure_costs
+from halfstep.diagnose.repairs import Draft
+from halfstep.diagnose.search import Ladder
+from halfstep.diagnose.steering import OutOfTimeError, Steering
+from halfstep.diagnose.timings import KeptTimings, Table
 from halfstep.measure.benchmark import SECONDS_EACH, time_entrants
 from halfstep.measure.choice import Choice, Contender, choose
 from halfstep.measure.entrants import Entrant
-from halfstep.measure.evaluation import Evaluation, Scoring, evaluate, has_metric
-from halfstep.measure.holdout import Holdout, overlap_finding
-from halfstep.measure.profile import time_layers
-from halfstep.measure.speed import compare_speed, find_instability
+from halfstep.measure.evaluation import Evaluation, Memory, Scoring, evaluate, has_metric
+from halfstep.measure.holdout import Holdout
+from halfstep.measure.speed import MIN_ROUNDS, compare_speed
 from halfstep.model.graph import Feed
 from halfstep.precision.narrow_models import own_precision
-from halfstep.report.ranking import about, ranked
-from halfstep.report.results import Candidate, OptimizeResult
-from halfstep.report.sentences import counted
+from halfstep.precision.plan import HALVES
+from halfstep.precision.planner import Planner
 from halfstep.timer import Timing
 
-_PROFILE_REPEATS = 5
+_GRACE_S = 10.0
+"""After Ctrl-C, the time for judging the best plan so far, if none has been judged yet."""
+_FEWEST_SCORED = 30
+"""A plan whose scoring was cut short before this many samples is not chosen."""
+_USUAL_ROUNDS = 30
 
 
-def run_contest(
-    builder: Builder, holdout: Holdout, feed: Feed, scoring: Scoring, strict: bool, deadline: float
-) -> OptimizeResult:
-    is_narrow = any(own_precision(builder.graph, node) for node in builder.graph.nodes)
-    baseline = Entrant("original" if is_narrow else "fp32", builder.build(None))
-    by_metric = has_metric(baseline, holdout.scoring, scoring.task)
-    proposals = propose(builder, baseline, holdout.calibration, by_metric, part_way_to(deadline, 0.6))
-    entrants = [baseline, *proposals.engines]
-    seconds_each = min(SECONDS_EACH, max(deadline - time.monotonic(), 0) / 4 / len(entrants))
-    timings = time_entrants(entrants, [feed] * len(entrants), seconds_each=seconds_each)
-    evaluation = evaluate(entrants, holdout.scoring, scoring, skip=holdout.seen, deadline=deadline)
-    contenders = [
-        Contender(each.name, each.risk, compare_speed((baseline.name, each.name), timings[0], timing), accuracy)
-        for each, timing, accuracy in zip(proposals.engines, timings[1:], evaluation.comparisons, strict=True)
-    ]
-    choice = choose(contenders, strict)
-    winner = next(each for each in entrants if each.name == (choice.winner or baseline).name)
-    findings = [
-        *_data_findings(holdout, proposals, evaluation),
-        *_rejections(proposals.engines, contenders, choice, feed),
-        *time_layers(winner.engine, feed, _PROFILE_REPEATS)[1],
-        *find_instability(timings),
-    ]
-    return OptimizeResult(
-        chosen=winner.name,
-        budget=(choice.winner and choice.winner.accuracy.budget) or "met",
-        candidates=_candidates(proposals, contenders, choice, timings, evaluation),
-        plans_scored=choice.plans_scored,
-        max_drop=scoring.max_drop or 0,
-        samples=evaluation.samples,
-        calibration_samples=proposals.calibration_samples,
-        rounds=len(timings[0].rounds),
-        shapes=shapes_of(feed),
-        device=winner.engine.device,
-        threads=winner.engine.threads,
-        output=None,
-        engine=winner.engine,
-        findings=ranked(findings),
-    )
+@dataclass(frozen=True)
+class Proposal(Entrant):
+    draft: Draft
+    ladder: Ladder
 
 
-def _candidates(
-    proposals: Proposals, contenders: Sequence[Contender], choice: Choice, timings: Sequence[Timing], scores: Evaluation
-) -> tuple[Candidate, ...]:
-    if choice.winner:
-        reason = f"is slower than {choice.winner.name}"
-    elif contenders:
-        any_faster = any(each.speed.verdict == "faster" for each in contenders)
-        reason = "nothing faster is within the budget" if any_faster else "nothing narrow is faster"
-    else:
-        reason = "there was no time to try another" if proposals.cut_short else "no layer can be made narrower"
-    calibrators = [None, *(each.calibrator for each in proposals.engines)]
-    return tuple(
-        Candidate(
-            name=score.name,
-            precision=score.precision,
-            calibrator=calibrator,
-            median_ms=1000 * timing.median,
-            metrics=score.metrics,
-            bench=contender.speed if contender else None,
-            eval=contender.accuracy if contender else None,
-            reason=choice.reasons.get(score.name, reason),
+@dataclass(frozen=True)
+class Standings:
+    """Replaced whole after each round, so that an interruption never leaves it half made."""
+
+    proposals: tuple[Proposal, ...]
+    timings: Sequence[Timing]
+    """The baseline's, then each proposal's."""
+    timings_cached: bool
+    evaluation: Evaluation
+    contenders: Sequence[Contender]
+    choice: Choice
+
+
+class Contest:
+    def __init__(
+        self, builder: Builder, holdout: Holdout, feed: Feed, scoring: Scoring, strict: bool, deadline: float
+    ) -> None:
+        self.holdout, self.feed, self.scoring, self.deadline = holdout, feed, scoring, deadline
+        self._builder, self._strict = builder, strict
+        is_narrow = any(own_precision(builder.graph, node) for node in builder.graph.nodes)
+        self.baseline = Entrant("original" if is_narrow else "fp32", builder.build(None))
+        self._by_metric = has_metric(self.baseline, holdout.scoring, scoring.task)
+        self._kept = KeptTimings(builder.target, self.baseline.engine, shapes_of(feed))
+        # What a round of judging has done is kept, so that Ctrl-C in the middle of it loses little.
+        self._memory = Memory(rivals=True)
+        self._built: dict[str, Proposal] = {}
+        self._timed: dict[int, tuple[list[Timing], bool]] = {}
+        self._ladders: list[Ladder] = []
+        self._standings: Standings | None = None
+        self.calibration_samples = 0
+        self.cut_short = self.interrupted = False
+
+    def run(self) -> Standings:
+        try:
+            self._search()
+        except OutOfTimeError:
+            self.cut_short = True
+        except KeyboardInterrupt:
+            self.interrupted = True
+            self.deadline = min(self.deadline, time.monotonic() + _GRACE_S)
+            if self._standings is None and self._ladders:
+                with suppress(KeyboardInterrupt, OutOfTimeError):
+                    self._judge(self._tops())
+        return self._standings or self._judge([])
+
+    def _search(self) -> None:
+        if time.monotonic() > self.deadline:
+            raise OutOfTimeError
+        calibration = self.holdout.calibration
+        statistics = self._builder.calibrate(calibration, self._part_way(0.2))
+        self.calibration_samples = min(statistics.samples, len(calibration))
+        self.cut_short = statistics.samples < len(calibration)
+        planner = self._builder.planner(statistics)
+        steering = Steering(self.baseline, planner.structure, calibration)
+        fast = self._builder.target.open_backend(self._builder.graph).fast_precisions
+        budget = None if self._by_metric else self.scoring.max_drop
+        ladders = [Ladder(each, planner, steering, budget) for each in ("int8", *HALVES) if each in ("int8", *fast)]
+        self._ladders = [ladder for ladder in ladders if ladder.narrows]
+        repairs_end = self._part_way(0.35)
+        try:
+            for ladder in reversed(self._ladders):  # INT8's repairs take longest, so they come last.
+                ladder.repair(self._builder.settings.calibrator is None, repairs_end)
+        except OutOfTimeError:
+            self.cut_short = True
+        standings = self._judge(self._tops())
+        while drafts := list(self._next_drafts(standings, planner)):
+            standings = self._judge(drafts)
+
+    def _tops(self) -> list[tuple[Ladder, Draft]]:
+        return [(ladder, ladder.top) for ladder in self._ladders]
+
+    def _next_drafts(self, standings: Standings, planner: Planner) -> Iterator[tuple[Ladder, Draft]]:
+        """From each ladder, a plan that could beat the present winner."""
+        results = list(zip(standings.proposals, standings.contenders, strict=True))
+        to_beat = standings.choice.winner.speed.speedup if standings.choice.winner else 1.0
+        sound = [(p, c) for p, c in results if c.speed.verdict == "faster" and c.accuracy.budget != "missed"]
+        halves = [p for p, _ in sound if p.draft is p.ladder.top and p.engine.precision in HALVES]
+        for ladder in self._ladders:
+            ours = [(proposal, contender) for proposal, contender in results if proposal.ladder is ladder]
+            (top, first), (_, latest) = ours[0], ours[-1]
+            wide = halves[0] if halves and top.engine.precision == "int8" else self.baseline
+            failed = latest.speed.verdict == "faster" and latest.speed.speedup > to_beat
+            if failed or top.draft.noise is not None:
+                costs = partial(measure_costs, top.engine, wide.engine, top.draft.plan, planner.structure)
+                ladder.order_layers(wide.engine.precision, partial(costs, self.feed, self._kept), self.deadline)
+                draft = ladder.faster(self.deadline)
+                if draft := draft or (ladder.safer(first.speed.speedup / to_beat, self.deadline) if failed else None):
+                    yield ladder, draft
+
+    def _judge(self, drafts: Sequence[tuple[Ladder, Draft]]) -> Standings:
+        earlier = self._standings
+        new = [self._proposal(ladder, draft) for ladder, draft in drafts]
+        proposals = (*(earlier.proposals if earlier else ()), *new)
+        if len(proposals) not in self._timed:
+            self._timed[len(proposals)] = self._time([self.baseline, *proposals])
+        timings, cached = self._timed[len(proposals)]
+        evaluation = self._score(new, earlier.evaluation if earlier else None)
+        contenders = [
+            Contender(p.name, p.ladder.risk(p.draft), compare_speed((self.baseline.name, p.name), timings[0], t), found)
+            for p, t, found in zip(proposals, timings[1:], evaluation.comparisons, strict=True)
+        ]
+        self._standings = Standings(
+            proposals, timings, cached, evaluation, contenders, choose(contenders, self._strict)
         )
-        for score, calibrator, timing, contender in zip(
-            scores.engines, calibrators, timings, [None, *contenders], strict=True
-        )
-    )
+        return self._standings
 
+    def _proposal(self, ladder: Ladder, draft: Draft) -> Proposal:
+        if (name := _name(draft)) not in self._built:
+            self._built[name] = Proposal(name, self._builder.build(draft.plan), draft, ladder)
+        return self._built[name]
 
-def _data_findings(holdout: Holdout, proposals: Proposals, evaluation: Evaluation) -> list[Finding]:
-    findings = [*holdout.findings, *evaluation.findings]
-    if evaluation.skipped and not holdout.is_split:
-        findings.append(
-            overlap_finding(f"{counted(evaluation.skipped, 'sample')} of --data, also in --calib, went unscored.")
-        )
-    visited = evaluation.samples + evaluation.duplicates + evaluation.skipped
-    if proposals.cut_short or visited < len(holdout.scoring):
-        message = (
-            f"Time ran out. Calibration saw {proposals.calibration_samples:,} of {len(holdout.calibration):,} samples "
-            f"and scoring {visited:,} of {len(holdout.scoring):,}, and plans may have gone untried."
-        )
-        findings.append(Finding("time-limit", message, "Raise --time-limit."))
-    return findings
+    def _time(self, entrants: Sequence[Entrant]) -> tuple[list[Timing], bool]:
+        """Only a cache that the user named answers for whole engines: the default one would keep a bad day for ever."""
 
-
-def _rejections(
-    proposals: Sequence[Proposal], contenders: Sequence[Contender], choice: Choice, feed: Feed
-) -> list[Finding]:
-    """Why the narrow engines that lost did so, where the user can do something about it."""
-    findings = []
-    for proposal, contender in zip(proposals, contenders, strict=True):
-        if contender.speed.verdict == "faster" and contender.accuracy.budget == "missed":
-            message = (
-                f"{proposal.name} is {contender.speed.speedup:.2f}x as fast, but loses more than --max-drop allows."
+        def measure() -> list[Timing]:
+            feeds, seconds = [self.feed] * len(entrants), max(self.deadline - time.monotonic(), 0) / 4
+            rounds = None
+            if math.isfinite(seconds):
+                start = time.monotonic()
+                self.baseline.engine.run(self.feed)
+                fitting = int(seconds / len(entrants) / max(time.monotonic() - start, 1e-9))
+                rounds = max(fitting, MIN_ROUNDS) if fitting < _USUAL_ROUNDS else None
+            return time_entrants(
+                entrants, feeds, rounds=rounds, seconds_each=min(SECONDS_EACH, seconds / len(entrants))
             )
-            advice = (
-                "Calibrate on data like that in use, or keep fragile layers wide with --layer-precision 'PATTERN=fp32'."
-            )
-            findings.append(Finding("budget-missed", message, advice))
-        elif contender.speed.verdict != "faster" and not choice.winner:
-            message = f"{proposal.name} runs at {contender.speed.speedup:.2f}x the speed of {contender.speed.baseline}."
-            advice = "Narrow formats pay when there is much arithmetic in each call. Try a larger --batch."
-            findings.append(Finding("no-speedup", message, advice))
-            findings += about(proposal.name, time_layers(proposal.engine, feed, _PROFILE_REPEATS)[1])
-    return findings
+
+        def medians() -> Table:
+            return [timing.round_medians for timing in measure()]
+
+        if self._builder.target.timing_cache is None:
+            return measure(), False
+        table, cached = self._kept.recall("rounds", [each.engine for each in entrants], medians)
+        return [Timing([], [[seconds] for seconds in row]) for row in table], cached
+
+    def _score(self, new: Sequence[Proposal], earlier: Evaluation | None) -> Evaluation:
+        """All candidates are scored on the same samples, or not at all."""
+        data, seen = self.holdout.scoring, self.holdout.seen
+        found = evaluate(
+            [self.baseline, *new], data, self.scoring, skip=seen, deadline=self.deadline, memory=self._memory
+        )
+        is_whole = found.samples + found.duplicates + found.skipped == len(data)
+        self.cut_short |= not is_whole
+        if earlier is None:
+            if new and not is_whole and found.samples < _FEWEST_SCORED:
+                raise OutOfTimeError
+            return found
+        if found.samples != earlier.samples:
+            raise OutOfTimeError
+        return earlier.joined(found)
+
+    def _part_way(self, share: float) -> float:
+        now = time.monotonic()
+        return now + (self.deadline - now) * share
+
+
+def _name(draft: Draft) -> str:
+    widened = draft.tweaks.widened
+    wide = next((decision.precision for decision in widened.values()), "")
+    return f"{draft.plan.precision}+{len(widened)}x{wide}" if widened else draft.plan.precision

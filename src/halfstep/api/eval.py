@@ -1,6 +1,6 @@
 from typing import Any, Unpack
 
-from halfstep.api.checks import check_amount, check_count, check_gate
+from halfstep.api.checks import FilePath, check_amount, check_count, check_gate, check_output
 from halfstep.api.options import Options
 from halfstep.api.samples import Data, find_task
 from halfstep.api.sources import EngineLike, read_sources
@@ -9,6 +9,7 @@ from halfstep.errors import UsageError
 from halfstep.measure.entrants import Entrant
 from halfstep.measure.evaluation import Scoring, evaluate, has_metric
 from halfstep.measure.verdicts import ACCURACY_MARGIN, passes
+from halfstep.report.html import write_report
 from halfstep.report.ranking import ranked
 from halfstep.report.results import EvalResult
 
@@ -21,6 +22,7 @@ def eval(
     strict: bool = False,
     margin: float = ACCURACY_MARGIN,
     batch: int | None = None,
+    report: FilePath | None = None,
     task: str | None = None,
     device: str | None = None,
     threads: int | None = None,
@@ -28,6 +30,7 @@ def eval(
     **options: Unpack[Options],
 ) -> EvalResult:
     """Score the engines on the same samples, and judge each against the first. A missed budget clears `passed`."""
+    check_output(report, *engines, data, labels, options.get("timing_cache"))
     check_gate("--max-drop", max_drop, strict, len(engines))
     check_amount("--margin", margin)
     check_count("--batch", batch)
@@ -40,7 +43,7 @@ def eval(
         cause = "labels that do not fit its outputs" if dataset.labelled else "no labels"
         raise UsageError(f"One engine and {cause} leave nothing to score. Give --labels, or a second engine.")
     evaluation = evaluate(entrants, dataset, Scoring(found_task, batch, margin, max_drop, seed))
-    return EvalResult(
+    result = EvalResult(
         samples=evaluation.samples,
         duplicates=evaluation.duplicates,
         engines=evaluation.engines,
@@ -50,3 +53,5 @@ def eval(
         passed=all(passes(comparison.budget, strict) for comparison in evaluation.comparisons),
         findings=ranked(evaluation.findings),
     )
+    write_report(result, report)
+    return result

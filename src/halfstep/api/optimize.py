@@ -5,9 +5,11 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 from halfstep.api.builder import Builder, Settings
-from halfstep.api.checks import FilePath, check_amount, check_count, check_output
-from halfstep.api.contest import run_contest
+from halfstep.api.checks import FilePath, check_amount, check_count, check_outputs
+from halfstep.api.contest import Contest
 from halfstep.api.options import LayerPrecision, Options, Shapes, make_target
+from halfstep.api.outcome import hold_contest
+from halfstep.api.plans import write_plan
 from halfstep.api.samples import Data, first_feed, shapes_of
 from halfstep.data.open import open_data
 from halfstep.engine.introspect import attach_evidence
@@ -16,6 +18,7 @@ from halfstep.measure.holdout import hold_out
 from halfstep.measure.synthetic import synthetic_feed
 from halfstep.measure.verdicts import ACCURACY_MARGIN
 from halfstep.model.shapes import default_shapes
+from halfstep.report.html import write_report
 from halfstep.report.json import plain
 from halfstep.report.results import OptimizeResult
 from halfstep.report.sentences import evidence_summary
@@ -28,6 +31,8 @@ def optimize(
     labels: Any = None,
     calib: Data = None,
     output: FilePath | None = None,
+    save_plan: FilePath | None = None,
+    report: FilePath | None = None,
     max_drop: float = 1.0,
     strict: bool = False,
     margin: float = ACCURACY_MARGIN,
@@ -47,7 +52,7 @@ def optimize(
     **options: Unpack[Options],
 ) -> OptimizeResult:
     """Find the fastest engine that loses at most `max_drop` on `data`. The result holds it as `engine`."""
-    check_output(output, model, data, labels, calib, options.get("timing_cache"))
+    check_outputs([output, save_plan, report], model, data, labels, calib, options.get("timing_cache"))
     check_amount("--max-drop", max_drop)
     check_amount("--margin", margin)
     check_amount("--time-limit", time_limit, zero=False)
@@ -63,9 +68,21 @@ def optimize(
     if any(feed[name].shape != shape for name, shape in settings.shapes.items()):
         feed = synthetic_feed(builder.graph, default_shapes(builder.graph, settings.shapes), seed)
     scoring = Scoring(builder.task, batch, margin, max_drop, seed)
-    result = run_contest(builder.tuned_for(shapes_of(feed)), holdout, feed, scoring, strict, deadline)
-    attach_evidence(result.engine, {"summary": evidence_summary(result)} | plain(result))
-    if output is None:
-        return result
-    result.engine.save(output)
-    return replace(result, output=os.fspath(output))
+    contest = Contest(builder.tuned_for(shapes_of(feed)), holdout, feed, scoring, strict, deadline)
+    result = hold_contest(contest, diagnose_always=report is not None)
+    attach_evidence(result.engine, _evidence(result))
+    if output is not None:
+        result.engine.save(output)
+        result = replace(result, output=os.fspath(output))
+    write_plan(result.engine, save_plan)
+    write_report(result, report)
+    return result
+
+
+def _evidence(result: OptimizeResult) -> dict[str, Any]:
+    """Without the long tables, and without the names of the user's samples."""
+    candidates = tuple(
+        replace(each, layers=(), eval=each.eval and replace(each.eval, changed=())) for each in result.candidates
+    )
+    brief = replace(result, candidates=candidates, diagnosed=None, layers=(), culprits=())
+    return {"summary": evidence_summary(result)} | plain(brief)

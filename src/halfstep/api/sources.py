@@ -11,11 +11,13 @@ import onnx
 
 from halfstep import progress
 from halfstep.api.checks import FilePath
-from halfstep.api.options import Options, TargetOptions, make_target
+from halfstep.api.options import Options, TargetOptions, make_target, told_models, with_dla_options
+from halfstep.backends.dla.options import DEVICE as DLA
+from halfstep.compat.range_notes import refuse_invented_ranges
 from halfstep.engine.build import build_engine, open_engine
 from halfstep.engine.engine import Engine
 from halfstep.engine.file import EngineFile, Metadata, read_engine_file
-from halfstep.engine.introspect import file_of
+from halfstep.engine.introspect import dla_options, file_of
 from halfstep.engine.target import Target
 from halfstep.errors import UsageError
 from halfstep.model.graph import Shape
@@ -32,6 +34,11 @@ class Source:
     target: Target
     ready: Engine | None
 
+    def on(self, device: str | None) -> "Source":
+        if device is None or device == self.target.device:
+            return self
+        return replace(self, target=replace(self.target, device=device), ready=None)
+
     def open(self) -> Engine:
         if self.ready:
             return self.ready
@@ -47,23 +54,40 @@ class Source:
 
 
 def read_sources(
-    engines: Sequence[EngineLike], device: str | None, threads: int | None, options: TargetOptions, known: Any = Options
+    engines: Sequence[EngineLike],
+    device: str | None,
+    threads: int | None,
+    options: TargetOptions,
+    known: Any = Options,
+    *,
+    for_timing: bool = False,
+    beside: Sequence[str | None] = (),
 ) -> list[Source]:
     """An `Engine` keeps its target unless another is asked for, and files then take the first one's."""
     if not engines:
         raise UsageError("No engine was given. Give at least one engine or ONNX model.")
     first = next((engine for engine in engines if isinstance(engine, Engine)), None)
+    beside = [*beside, *(engine.device for engine in engines if isinstance(engine, Engine))]
     sources = []
-    for name, engine in zip(_names(engines), engines, strict=True):
-        target = make_target(device, threads, options, known)
-        if like := engine if isinstance(engine, Engine) else first:
-            target = replace(target, device=device or like.device, threads=threads or like.threads)
+    for name, engine in zip(_names(engines), told_models(engines, options), strict=True):
+        like = engine if isinstance(engine, Engine) else first
+        target = make_target(device, threads, options, known, beside)
+        if like:
+            dla = with_dla_options(dla_options(like), options)
+            target = replace(target, device=device or like.device, threads=threads or like.threads, dla=dla)
         if isinstance(engine, Engine):
-            fits = target == Target(engine.device, engine.threads)
+            fits = target == Target(engine.device, engine.threads, dla=dla_options(engine))
             sources.append(Source(name, file_of(engine), target, engine if fits else None))
         else:
             with progress.step(f"Reading {name}"):
                 sources.append(Source(name, read_engine_file(engine), target, None))
+        if not for_timing:
+            refuse_invented_ranges(name, sources[-1].file.metadata)
+    baseline = sources[0]
+    if len(sources) > 1 and baseline.target.device == DLA and baseline.file.metadata.precision == "fp32":
+        # No DLA runs FP32, so a float baseline is the GPU's.
+        dla = replace(baseline.target.dla, gpu_fallback=True)
+        sources[0] = replace(baseline, target=replace(baseline.target, dla=dla))
     return sources
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import halfstep
-from halfstep.cli import bench, build, eval, inspect, optimize, run
+from halfstep.cli import bench, build, diff, eval, explain, export, inspect, optimize, run, tao, trtexec
 from halfstep.cli.streams import write
 from halfstep.progress import printable
 
@@ -20,8 +20,11 @@ _app = typer.Typer(
     rich_markup_mode=None,  # Loading rich would double the time that --help takes.
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for _command in (optimize.optimize, build.build, run.run, bench.bench, eval.eval, inspect.inspect):
+for _command in (optimize.optimize, build.build, run.run, bench.bench, eval.eval, diff.diff, inspect.inspect):
     _app.command()(_command)
+for _command in (export.export, explain.explain, tao.tao):
+    _app.command()(_command)
+_app.command(context_settings=trtexec.SETTINGS)(trtexec.trtexec)
 
 
 def _show_version(asked: bool) -> None:

@@ -14,6 +14,7 @@ from halfstep.cli.options import option
     option("data", str | None, "DATA", "Time on the first batch of these samples. Default: made-up inputs."),
     options.BATCH,
     options.SHAPES,
+    options.REPORT,
     *options.TASK,
     *options.TARGET,
     options.SEED,

@@ -11,7 +11,11 @@ from halfstep import progress
 from halfstep.cli.options import REPORTING
 from halfstep.cli.streams import write
 
-_PATH_OPTIONS = ("model", "engine", "engines", "output", "data", "calib", "input", "labels", "timing_cache")
+_PATH_OPTIONS = (
+    *("model", "engine", "engines", "data", "calib", "input", "labels", "plan"),
+    *("files", "experiment_spec", "calib_cache", "weights"),
+    *("output", "report", "save_plan", "timing_cache"),
+)
 
 
 def command(*options: inspect.Parameter) -> Callable[[Callable[..., Any]], Callable[..., int]]:

@@ -13,6 +13,7 @@ from halfstep.cli.options import option, required
     options.STRICT,
     option("margin", float, "X", "Accuracy within this many points is the same.", 0.5),
     options.BATCH,
+    options.REPORT,
     *options.TASK,
     *options.TARGET,
     options.SEED,

@@ -11,6 +11,8 @@ from halfstep.cli.options import option, required
     options.LABELS,
     option("calib", str | None, "DATA", "Samples to calibrate on. Default: a part of --data, set aside."),
     option("output", str | None, "ENGINE", "Where to save the chosen engine.", short="-o"),
+    options.SAVE_PLAN,
+    options.REPORT,
     option("max_drop", float, "X", "Points of accuracy to spend; without labels, per cent of output error.", 1.0),
     options.STRICT,
     option("margin", float, "X", "Accuracy within this many points is the same.", 0.5),

@@ -28,6 +28,8 @@ DATA_FORMS = "an .npz, .npy or IDX file, or a folder of .npz feeds or of images"
 
 LABELS = option("labels", str | None, "FILE", "Labels for --data: IDX, a text or CSV list, or COCO JSON.")
 BATCH = option("batch", int | None, "N", "Samples in each call. Default: the model's fixed batch, or 1.")
+REPORT = option("report", str | None, "R.html", "Also write a report: one HTML file that works offline.")
+SAVE_PLAN = option("save_plan", str | None, "PLAN.json", "Also write the precision plan, for `build --plan`.")
 SEED = option("seed", int, "N", "Seeds whatever is random.", 0)
 STRICT = flag("strict", "Demand that the whole 95% interval passes, not only the estimate.")
 SHAPES = option("shapes", list[str] | None, "NAME:1x3x224x224", "Sizes for free dimensions. Repeat, or use commas.")
@@ -42,11 +44,17 @@ QUANTISATION = (
     option("layer_precision", list[str] | None, "PATTERN=fp32", "A precision for layers whose nodes match. Repeat."),
 )
 TARGET = (
-    option("device", str, "NAME", "cpu, or reference for plain NumPy.", "cpu"),
+    option("device", str, "NAME", "cpu, cuda, cuda:N, dla-sim, or reference for plain NumPy.", "cpu"),
     option("threads", int | None, "N", "Default: every allowed core."),
     option("timing_cache", str | None, "FILE", "Keeps the fastest tactics between builds."),
     option("min_segment_size", int, "N", "Leave native islands of fewer nodes to ONNX Runtime.", 1),
     flag("no_fallback", "Fail rather than let ONNX Runtime run a node."),
+    option("dla", str | None, "xavier|orin", "For dla-sim: whose layer rules. Default: orin."),
+    option("dla_arithmetic", str | None, "NAME", "nvdla (the default), gpu, fp16-rescale or int16-accumulator."),
+    option("dla_max_batch", int | None, "N", "Larger batches are split. Default: 4096; early Xavier had 32."),
+    flag("allow_gpu_fallback", "Give layers that the DLA refuses to the GPU, rather than fail."),
+    option("outputs", list[str] | None, "NAME", "For a TensorFlow, UFF or Caffe model: its outputs. Repeat."),
+    option("weights", str | None, "FILE", "For a Caffe .prototxt. Default: the .caffemodel of the same name."),
 )
 TASK = (
     option("task", str | None, "NAME", "imagenet, yolox, detr or FILE.py:NAME: how to read images and score."),

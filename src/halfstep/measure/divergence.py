@@ -38,7 +38,7 @@ class _OutputError:
 
     def __init__(self, spec: TensorSpec, shape: Shape) -> None:
         self._rank = len(shape)
-        self._sums: dict[int | None, _Sums] = {axis: _Sums(shape[axis]) for axis in _channel_axes(spec, shape)}
+        self._sums: dict[int | None, _Sums] = {axis: _Sums(shape[axis]) for axis in channel_axes(spec, shape)}
         self._sums[None] = _Sums(1)
 
     def add(self, group: int, error: np.ndarray, signal: np.ndarray) -> None:
@@ -126,7 +126,22 @@ class Divergence:
         return worst
 
 
-def _channel_axes(spec: TensorSpec, shape: Shape) -> list[int]:
+def sample_divergence(baseline: Mapping[str, np.ndarray], rival: Mapping[str, np.ndarray]) -> float:
+    """One sample's error in its worst output, in per cent of the baseline's RMS."""
+    worst = 0.0
+    for name, values in rival.items():
+        if baseline[name].shape != values.shape:
+            return math.inf
+        if values.dtype.kind not in "OSU" and values.size:
+            signal = baseline[name].astype(np.float64)
+            defined = np.isfinite(signal)
+            signal, errors = signal[defined], values[defined].astype(np.float64) - signal[defined]
+            error = math.sqrt(np.square(errors).sum() / max(np.square(signal).sum(), values.size * _RMS_FLOOR**2))
+            worst = max(worst, 100 * error if math.isfinite(error) else math.inf)
+    return worst
+
+
+def channel_axes(spec: TensorSpec, shape: Shape) -> list[int]:
     """ONNX does not say where the channels are. At rank 3 both [N, C, L] and [N, T, C] are common, so both count."""
     last = len(shape) - 1
     if last == 2:

@@ -3,23 +3,25 @@
 import math
 import time
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from halfstep import progress
-from halfstep.data.dataset import Batch, Dataset
+from halfstep.data.dataset import Batch, Dataset, Sample
 from halfstep.data.outputs import real_rows
 from halfstep.data.tasks import Task
 from halfstep.findings import Finding
 from halfstep.measure.classification import NO_CLASS, predicted_class
-from halfstep.measure.divergence import Divergence
+from halfstep.measure.divergence import Divergence, sample_divergence
 from halfstep.measure.entrants import Entrant, input_names, output_names
-from halfstep.measure.figures import AccuracyComparison, EngineAccuracy
+from halfstep.measure.figures import AccuracyComparison, ChangedSample, EngineAccuracy
 from halfstep.measure.metrics import Meaning, interpret
 from halfstep.measure.verdicts import ACCURACY_MARGIN, count_to_settle, judge, judge_budget
 from halfstep.model.graph import Feed
 
+_CHANGED_KEPT = 20
+_REMEMBERED_BYTES = 512 << 20
 _LABELS_UNUSED = Finding(
     "labels-unused",
     "The labels were not used: only class indices for a row of scores, or COCO boxes for a detector, can be scored.",
@@ -47,6 +49,32 @@ class Evaluation:
     comparisons: tuple[AccuracyComparison, ...]
     findings: tuple[Finding, ...]
 
+    def joined(self, later: "Evaluation") -> "Evaluation":
+        """With the rivals of another pass over the same samples, against the same baseline."""
+        return replace(
+            self,
+            engines=self.engines + later.engines[1:],
+            comparisons=self.comparisons + later.comparisons,
+            findings=tuple(dict.fromkeys(self.findings + later.findings)),
+        )
+
+
+class Memory:
+    """Outputs from earlier passes over the same data, as far as they fit: the baseline's, and if asked its rivals'."""
+
+    def __init__(self, *, rivals: bool = False) -> None:
+        self._rivals = rivals
+        self._outputs: dict[tuple, dict[str, np.ndarray]] = {}
+        self._bytes = 0
+
+    def run(self, tally: "_Tally", batch: Batch, is_baseline: bool) -> dict[str, np.ndarray]:
+        key = tally.name, *batch.digests
+        outputs = self._outputs.get(key) or tally.run(batch)
+        if (is_baseline or self._rivals) and key not in self._outputs and self._bytes < _REMEMBERED_BYTES:
+            self._outputs[key] = outputs
+            self._bytes += sum(getattr(value, "nbytes", 0) for value in outputs.values())
+        return outputs
+
 
 def evaluate(
     entrants: Sequence[Entrant],
@@ -55,6 +83,7 @@ def evaluate(
     *,
     skip: Collection[bytes] = (),
     deadline: float = math.inf,
+    memory: Memory | None = None,
 ) -> Evaluation:
     """Passes over samples whose digests are in `skip`. Stops early once `time.monotonic()` is past `deadline`."""
     meaning = _meaning(entrants[0], dataset, scoring.task) if scoring.decode else Meaning()
@@ -69,11 +98,13 @@ def evaluate(
             digest: batch.digests.index(digest) for digest in batch.digests if not (digest in seen or digest in skip)
         }
         seen.update(fresh)
-        outputs = [tally.run(batch) for tally in tallies if fresh]
+        outputs = [memory.run(t, batch, t is baseline) if memory else t.run(batch) for t in tallies if fresh]
         for index in fresh.values():
             rows = [_row(each, batch, index) for each in outputs]
             for tally, row in zip(tallies, rows, strict=True):
                 tally.add(_alone(batch, index), row, baseline, rows[0])
+            for rival, row in zip(rivals, rows[1:], strict=True):
+                rival.note_change(batch.samples[index], visited - batch.count + index, row, baseline, rows[0])
         if seen and time.monotonic() > deadline:
             break
     findings = [finding for tally in tallies for finding in tally.findings(len(seen))]
@@ -94,12 +125,13 @@ class _Tally:
     """All that is kept of one engine's outputs."""
 
     def __init__(self, entrant: Entrant, baseline: Entrant, meaning: Meaning) -> None:
-        self._entrant, self._meaning = entrant, meaning
+        self._entrant, self._meaning, self.name = entrant, meaning, entrant.name
         self._metric = meaning.new_metric() if meaning.new_metric else None
         self._inputs, self._outputs = input_names(entrant, baseline), output_names(entrant, baseline)
         self._divergence = Divergence([spec for spec in baseline.engine.outputs if spec.name in self._outputs])
         self._prediction = NO_CLASS
         self._agreed = self._unclassified = 0
+        self._changed: list[ChangedSample] = []
 
     def run(self, batch: Batch) -> dict[str, np.ndarray]:
         outputs = self._entrant.engine.run({ours: batch.feed[theirs] for theirs, ours in self._inputs.items()})
@@ -118,6 +150,16 @@ class _Tally:
             self._prediction = predicted_class(decoded)
             self._agreed += self._prediction == baseline._prediction
             self._unclassified += self._prediction == NO_CLASS
+
+    def note_change(self, sample: Sample, position: int, outputs: Feed, baseline: "_Tally", expected: Feed) -> None:
+        """Keep the sample that was just counted, if it is among those that changed most."""
+        if not (divergence := sample_divergence(expected, outputs)):
+            return
+        before, after = (baseline._prediction, self._prediction) if self._meaning.classifies else (None, None)
+        label = int(sample.label) if isinstance(sample.label, int | np.integer) else None
+        self._changed.append(ChangedSample(sample.name, position, divergence, before, after, label))
+        self._changed.sort(key=lambda each: (each.before == each.after, -each.divergence))
+        del self._changed[_CHANGED_KEPT:]
 
     def figures(self) -> EngineAccuracy:
         metrics = self._metric.values() if self._metric else {}
@@ -143,6 +185,7 @@ class _Tally:
             non_finite=max(self._divergence.non_finite.values(), default=0),
             divergence=self._divergence.worst,
             mean_divergence=self._divergence.mean,
+            changed=tuple(self._changed),
         )
 
     def findings(self, samples: int) -> list[Finding]:

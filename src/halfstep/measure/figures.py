@@ -64,6 +64,19 @@ class EngineAccuracy:
 
 
 @dataclass(frozen=True)
+class ChangedSample:
+    name: str
+    position: int
+    """In the data, as it was read."""
+    divergence: float
+    """The error of its worst output, in per cent of the baseline's RMS."""
+    before: int | None
+    after: int | None
+    """The classes that the baseline and the engine pick, for a classifier."""
+    label: int | None
+
+
+@dataclass(frozen=True)
 class AccuracyComparison:
     name: str
     baseline: str
@@ -83,3 +96,5 @@ class AccuracyComparison:
     """The worst output channel's RMS error, in per cent of the baseline's RMS."""
     mean_divergence: float
     """The same error, as a quadratic mean over the channels of the worst output."""
+    changed: tuple[ChangedSample, ...] = ()
+    """The samples that changed most: first those whose class did."""

@@ -31,14 +31,14 @@ def hold_out(data: Dataset, calibration: Dataset | None, seed: int) -> Holdout:
     data = data.subset(rng.permutation(len(data)).tolist())
     findings: tuple[Finding, ...] = ()
     if calibration is not None:
-        seen = _digests(calibration)
+        seen = digests(calibration)
         if _has_unseen(data, seen):
             return Holdout(calibration.subset(rng.permutation(len(calibration)).tolist()), data, seen, is_split=False)
         findings = (overlap_finding("Every sample of --data is also in --calib, so --data was split in two instead."),)
     wanted = max(round(len(data) * _SHARE_SET_ASIDE), min(_FEWEST_WANTED, len(data) // 2))
     count = min(wanted, _MOST_SET_ASIDE)
     calibration, scoring = data.subset(range(count)), data.subset(range(count, len(data)))
-    seen = _digests(calibration)
+    seen = digests(calibration)
     if not count or not _has_unseen(scoring, seen):
         raise DataError(
             "--data has too few different samples to calibrate on some and score on others. "
@@ -51,7 +51,7 @@ def overlap_finding(message: str) -> Finding:
     return Finding("data-overlap", message, "Calibrate on other samples, such as training data.")
 
 
-def _digests(dataset: Dataset) -> frozenset[bytes]:
+def digests(dataset: Dataset) -> frozenset[bytes]:
     return frozenset(dataset.read(index).digest for index in progress.track(dataset.indices, "Reading samples"))
 
 

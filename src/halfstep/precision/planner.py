@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -29,6 +30,7 @@ from halfstep.precision.scales import Scaler, as_vector
 from halfstep.precision.smoothing import smooth_rows
 from halfstep.precision.statistics import Statistics
 from halfstep.precision.structure import Layer, Structure
+from halfstep.precision.tweaks import Memo, Tweaks
 from halfstep.precision.weighted import Weighted
 
 _NARROW = (*HALVES, "int8")
@@ -42,30 +44,52 @@ def make_plan(
     scheme: str | None = None,
     overrides: Mapping[str, str] | None = None,
 ) -> Plan:
-    """`overrides` maps patterns of node names to precisions; a later pattern wins."""
-    check_choice("precision", precision, PRECISIONS)
-    calibrator = check_choice("calibrator", calibrator or DEFAULT_CALIBRATOR, list(CALIBRATORS))
-    scheme = check_choice("scheme", scheme or SCHEMES[0], SCHEMES)
-    return _Planner(Structure(graph), statistics, calibrator, scheme).plan(precision, overrides or {})
+    return Planner(graph, statistics, calibrator, scheme, overrides).plan(precision)
 
 
-class _Planner:
-    def __init__(self, structure: Structure, statistics: Statistics | None, calibrator: str, scheme: str) -> None:
-        self.structure = structure
+class Planner:
+    """Makes any number of plans for one model. `overrides` maps patterns of node names to precisions; the last wins."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        statistics: Statistics | None = None,
+        calibrator: str | None = None,
+        scheme: str | None = None,
+        overrides: Mapping[str, str] | None = None,
+    ) -> None:
+        self.structure = Structure(graph)
         self.statistics = statistics
-        self.calibrator = calibrator
-        self.scheme = scheme
-        self.scaler = Scaler(structure, statistics or Statistics({}), calibrator, symmetric=scheme == "tensorrt")
+        self.calibrator = check_choice("calibrator", calibrator or DEFAULT_CALIBRATOR, list(CALIBRATORS))
+        self.scheme = check_choice("scheme", scheme or SCHEMES[0], SCHEMES)
+        self.overrides = overrides or {}
+        self.patterns = match_overrides(self.structure, self.overrides)
+        """The layers whose precision the user has set."""
+        self.memo = Memo()
+
+    def plan(self, precision: str, tweaks: Tweaks | None = None) -> Plan:
+        check_choice("precision", precision, PRECISIONS)
+        return _Draft(self, tweaks or Tweaks()).plan(precision, self.overrides, self.patterns)
+
+
+class _Draft:
+    def __init__(self, planner: Planner, tweaks: Tweaks) -> None:
+        self.structure = structure = planner.structure
+        self.statistics = planner.statistics
+        self.calibrator = planner.calibrator
+        self.scheme = scheme = planner.scheme
+        self.tweaks, self.memo = tweaks, planner.memo
+        observed = self.statistics or Statistics({})
+        self.scaler = Scaler(structure, observed, self.calibrator, tweaks, self.memo, symmetric=scheme == "tensorrt")
         self.per_row = structure.is_transformer and scheme != "tensorrt"
         self.quantised = is_quantised(structure.graph)
         self.nodes: dict[str, Decision] = {}
 
-    def plan(self, precision: str, overrides: Mapping[str, str]) -> Plan:
-        patterns = match_overrides(self.structure, overrides)
+    def plan(self, precision: str, overrides: Mapping[str, str], patterns: Mapping[Layer, str]) -> Plan:
         for layer in self.structure.layers:
             wanted = overrides[patterns[layer]] if layer in patterns else precision
             reason = f"set by the layer pattern {patterns[layer]!r}" if wanted != precision else ""
-            decision = self._decide(layer, Decision(wanted, reason))
+            decision = self._decide(layer, self.tweaks.widened.get(layer.anchor.name, Decision(wanted, reason)))
             if layer in patterns and decision.precision == AS_IT_IS and decision.reason:
                 raise UsageError(
                     f"The layer pattern {patterns[layer]!r} cannot make {layer.anchor.name!r} {wanted}: "
@@ -123,30 +147,38 @@ class _Planner:
     def _scale_channels(self) -> dict[str, ChannelEncoding]:
         encodings = {}
         for tensor, readers in self._readers("tensor").items():
-            if found := self.scaler.channel_encoding(tensor, readers):
+            treatment = self.tweaks.treatment(tensor)
+            key = "channels", *readers, treatment.calibrator, treatment.balanced
+            if found := self.memo.recall(key, partial(self.scaler.channel_encoding, tensor, readers)):
                 encodings[tensor], users = found
                 for user in users:
                     self.nodes[user.node.name] = replace(self.nodes[user.node.name], scaling="channel")
         return encodings
 
     def _smooth(self) -> dict[str, Vector]:
-        divisors: dict[str, np.ndarray | None] = {
-            tensor: smooth_rows(self.scaler.observed[tensor], readers)
-            for tensor, readers in self._readers("row").items()
-            if self.scaler.has_range(tensor)
-        }
-        return {tensor: as_vector(vector) for tensor, vector in divisors.items() if vector is not None}
+        smoothing = {}
+        for tensor, readers in self._readers("row").items():
+            balanced = self.tweaks.treatment(tensor).balanced
+            if self.scaler.has_range(tensor) and balanced is not False:
+                best = self.memo.recall(("rows", *readers), partial(smooth_rows, self.scaler.observed[tensor], readers))
+                if best and (balanced or best.pays):
+                    smoothing[tensor] = as_vector(best.factors)
+        return smoothing
 
     def _correct_biases(self, encodings: Mapping[str, ChannelEncoding]) -> dict[str, Vector]:
         """Not in the `tensorrt` scheme, whose plans must come back whole from a calibration cache."""
         corrections = {}
         for node, layer in self.structure.weighted.items():
             scaling = self.nodes[node.name].scaling
-            if scaling in ("tensor", "channel") and self.scheme != "tensorrt":
+            wanted = self.scheme != "tensorrt" and self.tweaks.treatment(layer.source).corrected
+            if scaling in ("tensor", "channel") and wanted:
                 channels = self.scaler.observed[layer.source].channels
-                factors = np.array(encodings[layer.source].scales, np.float32) if scaling == "channel" else None
+                scales = encodings[layer.source].scales if scaling == "channel" else None
+                factors = None if scales is None else np.array(scales, np.float32)
                 if channels and channels.axis == layer.channel_axis:
-                    corrections[node.name] = bias_correction(layer, channels, factors)
+                    corrections[node.name] = self.memo.recall(
+                        ("bias", layer, scales), partial(bias_correction, layer, channels, factors)
+                    )
         return corrections
 
     def _widen_layers_that_read_floats(self, placement: Placement, precision: str) -> None:

@@ -1,7 +1,7 @@
 """From statistics to the scales and zero points of a plan."""
 
 from collections.abc import Iterable, Mapping
-from functools import cache, reduce
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from halfstep.precision.plan import ChannelEncoding, Decision, Encoding, Vector
 from halfstep.precision.smoothing import depthwise_scales, equalise, static_error
 from halfstep.precision.statistics import ChannelStatistics, Statistics
 from halfstep.precision.structure import Structure
+from halfstep.precision.tweaks import Memo, Tweaks
 from halfstep.precision.weighted import SMALLEST_SCALE, Weighted
 
 _MOST_WIDENING = 2.0
@@ -33,19 +34,35 @@ class _Group(NamedTuple):
 
 
 class Scaler:
-    def __init__(self, structure: Structure, statistics: Statistics, calibrator: str, *, symmetric: bool) -> None:
+    def __init__(
+        self,
+        structure: Structure,
+        statistics: Statistics,
+        calibrator: str,
+        tweaks: Tweaks,
+        memo: Memo,
+        *,
+        symmetric: bool,
+    ) -> None:
         self.structure = structure
         self.observed = statistics.tensors
         self.symmetric = symmetric
-        self.range_of = cache(lambda tensor: choose_range(self.observed[tensor], calibrator, symmetric=symmetric))
+        self._calibrator, self._tweaks, self._memo = calibrator, tweaks, memo
+
+    def range_of(self, tensor: str) -> Range:
+        calibrator = self._tweaks.treatment(tensor).calibrator or self._calibrator
+        return self._memo.recall(
+            ("range", tensor, calibrator),
+            lambda: choose_range(self.observed[tensor], calibrator, symmetric=self.symmetric),
+        )
 
     def has_range(self, tensor: str) -> bool:
         return tensor in self.observed and self.observed[tensor].magnitude > 0
 
     def channel_encoding(self, tensor: str, readers: list[Weighted]) -> tuple[ChannelEncoding, list[Weighted]] | None:
         """Scales per channel, and the readers to use them: depthwise ones, and others that gain much."""
-        channels = self.observed[tensor].channels
-        if channels is None or self.symmetric:
+        channels, balanced = self.observed[tensor].channels, self._tweaks.treatment(tensor).balanced
+        if channels is None or self.symmetric or balanced is False:
             return None
         readers = [reader for reader in readers if reader.channel_axis == channels.axis]
         if not readers:
@@ -60,8 +77,8 @@ class Scaler:
                 if reader.is_depthwise
                 or static_error(channels, reader, scales) <= static_error(channels, reader, one_scale)
             ]
-        elif (equalised := equalise(channels, needed, readers, one_scale)) is not None:
-            scales = equalised
+        elif (best := equalise(channels, needed, readers, one_scale)).pays or balanced:
+            scales = best.factors
         else:
             return None
         return ChannelEncoding(as_vector(scales), zero_point, channels.axis), readers

@@ -1,6 +1,7 @@
 """Moving the unevenness of a tensor's channels into the weights that read it, where that pays."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,8 +18,14 @@ _DEPTHWISE_SUPPORT, _BALANCE_SUPPORT = 2.0, 8.0
 """The support at which a channel's range is half trusted: lower where one scale for all is no alternative."""
 
 
-def smooth_rows(statistics: TensorStatistics, readers: Sequence[Weighted]) -> np.ndarray | None:
-    """A divisor for each channel of a per-row input, or None if the readers do as well without."""
+class Balance(NamedTuple):
+    factors: np.ndarray
+    pays: bool
+    """Whether the readers are predicted to do much better with them than without."""
+
+
+def smooth_rows(statistics: TensorStatistics, readers: Sequence[Weighted]) -> Balance | None:
+    """A divisor for each channel of a per-row input, or None if calibration kept no rows of it."""
     channels, rows = statistics.channels, statistics.rows
     if channels is None or channels.axis != -1 or rows is None:
         return None
@@ -26,17 +33,15 @@ def smooth_rows(statistics: TensorStatistics, readers: Sequence[Weighted]) -> np
     measured = np.concatenate([weight[:: -(-len(weight) // _MEASURED_OUTPUTS)] for weight in weights])
     candidates = _balanced(channels, channels.magnitude, readers)
     errors = [_row_error(rows / divisors, measured * divisors) for divisors in candidates]
-    return candidates[int(np.argmin(errors))] if min(errors) * _ROW_GAIN < _row_error(rows, measured) else None
+    return Balance(candidates[int(np.argmin(errors))], min(errors) * _ROW_GAIN < _row_error(rows, measured))
 
 
-def equalise(
-    channels: ChannelStatistics, needed: np.ndarray, readers: Sequence[Weighted], one_scale: float
-) -> np.ndarray | None:
-    """Static scales, each at least what its channel needs, or None if `one_scale` for all does nearly as well."""
+def equalise(channels: ChannelStatistics, needed: np.ndarray, readers: Sequence[Weighted], one_scale: float) -> Balance:
+    """Static scales, each at least what its channel needs, as rivals to `one_scale` for all."""
     candidates = [scales * (needed / scales).max() for scales in _balanced(channels, needed, readers)]
     errors = [sum(static_error(channels, reader, scales) for reader in readers) for scales in candidates]
     plain = sum(static_error(channels, reader, one_scale) for reader in readers)
-    return candidates[int(np.argmin(errors))] if min(errors) * _STATIC_GAIN < plain else None
+    return Balance(candidates[int(np.argmin(errors))], min(errors) * _STATIC_GAIN < plain)
 
 
 def depthwise_scales(channels: ChannelStatistics, needed: np.ndarray) -> np.ndarray:

@@ -5,16 +5,28 @@ from dataclasses import replace
 
 from halfstep.findings import Finding
 
+_CAUSES = ("overflow", "underflow", "mixed-ranges", "clipping", "sensitive-layer", "layer-differs")
+"""These share a rank, as a diagnosis has already sorted them by harm."""
 _ORDER = (
+    "run-failed",
+    "invented-ranges",
+    "unrelated-outputs",
+    "data-mismatch",
+    _CAUSES[0],
     "non-finite",
+    "not-aligned",
     "shape-mismatch",
     "data-overlap",
     "labels-unused",
+    "different-samples",
     "different-shapes",
     "unit-shapes",
     "time-limit",
+    "interrupted",
     "budget-missed",
     "no-speedup",
+    "launch-cost",
+    "enqueue-bound",
     "no-native-precision",
     "float-fallback",
     "onnxruntime-segment",
@@ -26,7 +38,11 @@ _ORDER = (
 
 
 def ranked(findings: Iterable[Finding]) -> tuple[Finding, ...]:
-    return tuple(sorted(findings, key=lambda each: _ORDER.index(each.code if each.code in _ORDER else None)))
+    def rank(finding: Finding) -> int:
+        code = _CAUSES[0] if finding.code in _CAUSES else finding.code
+        return _ORDER.index(code if code in _ORDER else None)
+
+    return tuple(sorted(findings, key=rank))
 
 
 def about(name: str, findings: Iterable[Finding]) -> list[Finding]:

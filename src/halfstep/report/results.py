@@ -5,13 +5,24 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from halfstep.backends.dla.subgraphs import Subgraph, Transition
+from halfstep.diagnose.figures import Culprit, LayerError, Repair
 from halfstep.findings import Finding
-from halfstep.measure.figures import AccuracyComparison, EngineAccuracy, EngineSpeed, Profile, SpeedComparison
+from halfstep.measure.figures import (
+    AccuracyComparison,
+    EngineAccuracy,
+    EngineSpeed,
+    LayerFigures,
+    Profile,
+    SpeedComparison,
+)
 from halfstep.measure.verdicts import Budget
 
 if TYPE_CHECKING:
     import numpy as np
 
+    from halfstep.compat.explain.figures import LoggedRun, RunComparison
+    from halfstep.compat.timings import Summary
     from halfstep.engine.engine import Engine
 
 PYTHON_ONLY = {"json": False}
@@ -46,6 +57,9 @@ class InspectResult(Profile, Result):
     task: dict[str, Any] | None
     evidence: dict[str, Any]
     """What `optimize` measured when it chose this engine."""
+    subgraphs: tuple[Subgraph, ...] = ()
+    """On dla-sim: the runs of layers on the DLA and on the GPU."""
+    transitions: tuple[Transition, ...] = ()
 
 
 class BuildResult(InspectResult):
@@ -96,6 +110,10 @@ class Candidate:
     eval: AccuracyComparison | None
     reason: str
     """Why it was chosen, or was not."""
+    repairs: tuple[Repair, ...] = ()
+    widened: tuple[str, ...] = ()
+    """The layers that the search took out of `precision`, most worthwhile first."""
+    layers: tuple[LayerFigures, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,5 +130,67 @@ class OptimizeResult(Result):
     shapes: dict[str, tuple[int, ...]]
     device: str
     threads: int
+    timings_cached: bool
+    diagnosed: str | None
+    """The candidate that `layers` and `culprits` are about, as `diff` gives them."""
+    layers: tuple[LayerError, ...]
+    culprits: tuple[Culprit, ...]
     output: str | None
     engine: Engine = field(repr=False, compare=False, metadata=PYTHON_ONLY)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiffResult(Result):
+    engines: tuple[EngineAccuracy, ...]
+    devices: tuple[str, str]
+    outputs: AccuracyComparison
+    samples: int
+    """Those that the outputs were compared on."""
+    layer_samples: int
+    effect_samples: int
+    layers: tuple[LayerError, ...]
+    """B's, in running order. Empty if the two cannot be aligned."""
+    culprits: tuple[Culprit, ...]
+    """Worst first."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportResult(Result):
+    format: str
+    model: str
+    calib_cache: str | None
+    opset: int
+    command: str
+    """The trtexec line that builds it."""
+    layer_precisions: dict[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrtexecResult(Result):
+    precision: str
+    device: str
+    threads: int
+    shapes: dict[str, tuple[int, ...]]
+    summary: Summary | None
+    """None if nothing was timed."""
+    log: str = field(repr=False, metadata=PYTHON_ONLY)
+    engine: Engine = field(repr=False, compare=False, metadata=PYTHON_ONLY)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaoResult(Result):
+    output: str
+    precision: str
+    device: str
+    threads: int
+    shapes: dict[str, tuple[int, ...]]
+    calib_cache: str | None
+    calibration_samples: int
+    """0 if the cache was there already, or none is needed."""
+    engine: Engine = field(repr=False, compare=False, metadata=PYTHON_ONLY)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExplainResult(Result):
+    runs: tuple[LoggedRun, ...]
+    comparisons: tuple[RunComparison, ...]

@@ -4,10 +4,13 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from halfstep.findings import PASTE
 from halfstep.measure.figures import AccuracyComparison, SpeedComparison
-from halfstep.report.results import BenchResult, EvalResult, InspectResult, OptimizeResult
+from halfstep.report.results import BenchResult, DiffResult, EvalResult, InspectResult, OptimizeResult
 
 METRIC_NAMES = {"top1": "top-1", "top5": "top-5", "map": "mAP"}
+_NAMES_SHOWN = 4
+_RUINED = 9999
 
 
 def counted(count: int, noun: str) -> str:
@@ -70,6 +73,65 @@ def optimize_verdict(result: OptimizeResult) -> str:
         f"Ship {chosen.name}: it is {chosen.bench.speedup:.2f}x as fast as {baseline.name}, and "
         f"{_change(chosen.eval)}. The {_budget(result.max_drop, chosen.eval)} is {proof}."
     )
+
+
+def diff_verdict(result: DiffResult) -> str:
+    outputs = result.outputs
+    b, a = outputs.name, outputs.baseline
+    if not outputs.divergence:
+        return f"{b} gives the same outputs as {a} on {counted(result.samples, 'sample')}."
+    if outputs.metric == "divergence" and math.isfinite(outputs.divergence):
+        change = (
+            f"a typical output channel is off by {figure(outputs.mean_divergence)}%, "
+            f"and the worst by {figure(outputs.divergence)}%"
+        )
+    else:
+        change = _change(outputs)
+    if not result.layers:
+        return f"The layers of {a} and {b} cannot be aligned. At the outputs, {change}."
+    if not result.culprits:
+        return f"No layer of {b} stands out against {a}: {change}."
+    worst = result.culprits[0]
+    place = f"at {' and '.join(worst.nodes[:2])}" if worst.nodes else f"at its input '{worst.tensor}'"
+    return f"{b} departs from {a} most {place} ({worst.code}): {change}."
+
+
+def search_notes(result: OptimizeResult) -> list[str]:
+    """How each candidate was made, and what became of it."""
+    notes = []
+    for each in result.candidates[1:]:
+        if each.widened:
+            more = f" and {len(each.widened) - _NAMES_SHOWN} more" if len(each.widened) > _NAMES_SHOWN else ""
+            notes.append(f"{each.name} widens {', '.join(each.widened[:_NAMES_SHOWN])}{more}.")
+            continue
+        if each.calibrator:
+            samples = counted(result.calibration_samples, "other sample")
+            notes.append(f"{each.name} was calibrated by {each.calibrator} on {samples}.")
+        if each.repairs:
+            repairs = ", ".join(f"{fix.kind} for {counted(len(fix.tensors), 'tensor')}" for fix in each.repairs)
+            before, after = each.repairs[0].divergence_before, each.repairs[-1].divergence_after
+            notes.append(f"Repairs cut its divergence there from {figure(before)}% to {figure(after)}%: {repairs}.")
+    if result.chosen != result.candidates[0].name:
+        notes += [f"{each.name} {each.reason}." for each in result.candidates[1:] if each.name != result.chosen]
+    if result.plans_scored > 1:
+        notes.append(f"{result.plans_scored} plans were held against the budget.")
+    if result.timings_cached:
+        notes.append("The times are those in the timing cache.")
+    return notes
+
+
+def split_advice(advice: str) -> tuple[str, str]:
+    """The words, and the code to paste if there is any."""
+    words, lead_in, code = advice.partition(PASTE)
+    return words + lead_in.rstrip(), code
+
+
+def error_text(per_cent: float | None) -> str:
+    if per_cent is None:
+        return ""
+    if not per_cent < _RUINED:
+        return "ruined" if math.isfinite(per_cent) else "not finite"
+    return f"{figure(per_cent)}%" if per_cent >= 0.01 else "<0.01%" if per_cent else "0"
 
 
 def evidence_summary(result: OptimizeResult) -> str:

@@ -7,23 +7,39 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from halfstep.measure.figures import AccuracyComparison, EngineSpeed, LayerFigures, Profile, SpeedComparison
-from halfstep.report import sentences, widgets
+from halfstep.progress import printable
+from halfstep.report import devices, sentences, widgets
+from halfstep.report.explanation import explain_listings, explain_verdicts
 from halfstep.report.results import (
     BenchResult,
     BuildResult,
+    DiffResult,
     EvalResult,
+    ExplainResult,
+    ExportResult,
     InspectResult,
     OptimizeResult,
     Result,
     RunResult,
+    TaoResult,
     Tensor,
 )
-from halfstep.report.sentences import METRIC_NAMES, counted, figure, points, shape_text, shapes_text, target_text
+from halfstep.report.sentences import (
+    METRIC_NAMES,
+    counted,
+    error_text,
+    figure,
+    points,
+    shape_text,
+    shapes_text,
+    target_text,
+)
 from halfstep.report.widgets import headline, table, text, verdict
 
 Blocks = Iterator[RenderableType]
 
 _SLOWEST_SHOWN = 5
+_WORST_SHOWN = 10
 
 
 def terminal_text(result: Result) -> str:
@@ -56,6 +72,7 @@ def _inspect(result: InspectResult) -> Blocks:
         yield _layer_table(f"Layers at {shapes_text(result.shapes)}", result.layers)
     if result.time_by_precision:
         yield _shares(result)
+    yield from devices.placement(result)
     if reasons := _reasons(result.layers):
         yield table("Fallbacks", ["Reason", "Layers"], reasons)
     if result.task:
@@ -106,17 +123,54 @@ def _optimize(result: OptimizeResult) -> Blocks:
     caption = f"Accuracy on {counted(result.samples, 'held-out sample')}"
     if candidates[0].metrics or len(candidates) > 1:
         yield _accuracy_table(caption, scores, [each.eval for each in candidates])
-    notes = [
-        f"{each.name} was calibrated by {each.calibrator} on {counted(result.calibration_samples, 'other sample')}."
-        for each in candidates
-        if each.calibrator
-    ]
-    if result.chosen != candidates[0].name:
-        notes += [f"{each.name} {each.reason}." for each in candidates[1:] if each.name != result.chosen]
-    if result.plans_scored > 1:
-        notes.append(f"{result.plans_scored} plans were held against the budget.")
+    notes = sentences.search_notes(result)
     notes.append(f"Wrote {result.output}." if result.output else f"Add -o FILE to save the {result.chosen} engine.")
     yield Group(*map(text, notes))
+
+
+@_blocks.register
+def _diff(result: DiffResult) -> Blocks:
+    yield headline([sentences.diff_verdict(result)])
+    scores = [(engine.name, dict(list(engine.metrics.items())[:1])) for engine in result.engines]
+    yield _accuracy_table(f"Accuracy on {counted(result.samples, 'sample')}", scores, [None, result.outputs])
+    worst = sorted((layer for layer in result.layers if layer.own), key=lambda layer: -(layer.effect or 0))
+    rows = [
+        [each.name, each.precision, *map(error_text, (each.own, each.worst_channel, each.inherited, each.effect))]
+        for each in worst[:_WORST_SHOWN]
+    ]
+    if rows:
+        caption = (
+            f"The {len(rows)} of {counted(len(result.layers), 'layer')} with most effect on the outputs "
+            f"(errors on {counted(result.layer_samples, 'sample')}, effects on {result.effect_samples})"
+        )
+        yield table(caption, ["Layer", "Type", ">Own error", ">Worst channel", ">Inherited", ">Effect"], rows)
+
+
+@_blocks.register
+def _export(result: ExportResult) -> Blocks:
+    files = f"{result.model} and {result.calib_cache}" if result.calib_cache else result.model
+    yield headline([f"Wrote {files}, at opset {result.opset}."])
+    if result.format == "qdq":
+        yield text("For TensorRT 11, leave out the precision flags. Build it with:")
+    else:
+        yield text("TensorRT 11 takes no cache. Build it in an older one, with --useDLACore=0 for the DLA:")
+    yield Text(printable(result.command), no_wrap=True, overflow="ignore")
+
+
+@_blocks.register
+def _tao(result: TaoResult) -> Blocks:
+    target = target_text(result.device, result.threads)
+    yield headline([f"Wrote {result.output}: {result.precision} on {target}, tuned for {shapes_text(result.shapes)}."])
+    if result.calibration_samples:
+        yield text(f"Calibrated on {counted(result.calibration_samples, 'image')}, and wrote {result.calib_cache}.")
+    elif result.calib_cache:
+        yield text(f"{result.calib_cache} exists, so no image was read. Delete it to calibrate again.")
+
+
+@_blocks.register
+def _explain(result: ExplainResult) -> Blocks:
+    yield headline(explain_verdicts(result))
+    yield from (table(*listing) for listing in explain_listings(result, _WORST_SHOWN))
 
 
 def _timing_caption(device: str, threads: int, shapes: Mapping[str, Sequence[int]], rounds: int) -> str:

@@ -7,11 +7,13 @@ from collections.abc import Iterable, Sequence
 from rich.box import Box
 from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
+from rich.segment import Segment, Segments
 from rich.table import Table
 from rich.text import Text
 
 from halfstep.findings import Finding
 from halfstep.progress import printable
+from halfstep.report.sentences import split_advice
 
 _MAX_WIDTH = 120
 _PIPE_WIDTH = 100
@@ -50,13 +52,16 @@ def table(caption: str, headers: Sequence[str], rows: Sequence[Sequence[str | Te
 
 
 def finding_block(finding: Finding) -> RenderableType:
-    lines = [text(finding.advice)]
+    advice, code = split_advice(finding.advice)
+    lines = [text(advice)]
     if finding.nodes:
         more = len(finding.nodes) - _NODES_SHOWN
         names = ", ".join(finding.nodes[:_NODES_SHOWN]) + (f" and {more} more" if more > 0 else "")
         lines.insert(0, text(f"Nodes: {names}", "dim"))
     return Group(
-        text(f"{finding.code}: ", "yellow") + text(finding.message, "default"), Padding.indent(Group(*lines), 2)
+        text(f"{finding.code}: ", "yellow") + text(finding.message, "default"),
+        Padding.indent(Group(*lines), 2),
+        Segments([Segment(f"    {printable(code)}\n")] if code else []),  # Wrapping would break it when pasted.
     )
 
 
@@ -68,5 +73,5 @@ def render(blocks: Iterable[RenderableType]) -> str:
     for index, block in enumerate(blocks):
         if index:
             console.line()
-        console.print(block)
+        console.print(block, crop=False)
     return "".join(line.rstrip() + "\n" for line in page.getvalue().splitlines())

@@ -1,0 +1,162 @@
+"""What `optimize` reports once its contest is over: every candidate's figures, and why those that lost did."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+from halfstep.api.contest import Contest, Proposal, Standings
+from halfstep.api.samples import shapes_of
+from halfstep.diagnose.diagnosis import Diagnosis, diagnose
+from halfstep.diagnose.inputs import compare_inputs
+from halfstep.findings import Finding
+from halfstep.measure.choice import Contender
+from halfstep.measure.figures import Profile
+from halfstep.measure.holdout import overlap_finding
+from halfstep.measure.profile import time_layers
+from halfstep.measure.speed import find_instability
+from halfstep.report.ranking import about, ranked
+from halfstep.report.results import Candidate, OptimizeResult
+from halfstep.report.sentences import counted
+
+_PROFILE_REPEATS = 5
+
+_Profiles = dict[str, tuple[Profile, list[Finding]]]
+
+
+def hold_contest(contest: Contest, diagnose_always: bool) -> OptimizeResult:
+    """A plan that misses the budget is diagnosed in any case."""
+    holdout = contest.holdout
+    mismatches = compare_inputs(holdout.calibration, holdout.scoring) if not holdout.is_split else []
+    standings = contest.run()
+    choice, entrants = standings.choice, [contest.baseline, *standings.proposals]
+    winner = next(each for each in entrants if each.name == (choice.winner or contest.baseline).name)
+    profiles = {each.name: time_layers(each.engine, contest.feed, _PROFILE_REPEATS) for each in entrants}
+    subject, diagnosis = _diagnosis(contest, standings, diagnose_always)
+    causes = [each for each in diagnosis.findings if not (mismatches and each.code == "data-mismatch")]
+    findings = [
+        *(mismatches if standings.proposals else []),
+        *about(subject or "", causes),
+        *_data_findings(contest, standings),
+        *_rejections(standings, profiles),
+        *profiles[winner.name][1],
+        *find_instability(standings.timings),
+    ]
+    return OptimizeResult(
+        chosen=winner.name,
+        budget=(choice.winner and choice.winner.accuracy.budget) or "met",
+        candidates=_candidates(contest, standings, profiles),
+        plans_scored=choice.plans_scored,
+        max_drop=contest.scoring.max_drop or 0,
+        samples=standings.evaluation.samples,
+        calibration_samples=contest.calibration_samples,
+        rounds=len(standings.timings[0].rounds),
+        timings_cached=standings.timings_cached,
+        shapes=shapes_of(contest.feed),
+        device=winner.engine.device,
+        threads=winner.engine.threads,
+        diagnosed=subject,
+        layers=diagnosis.layers,
+        culprits=diagnosis.culprits,
+        output=None,
+        engine=winner.engine,
+        findings=ranked(findings),
+    )
+
+
+def _diagnosis(contest: Contest, standings: Standings, always: bool) -> tuple[str | None, Diagnosis]:
+    """Of the first plan that missed the budget, or else of the winner. The choice is made, so --data may be seen."""
+
+    def interest(each: tuple[Proposal, Contender]) -> tuple[bool, bool]:
+        return each[1].accuracy.budget == "missed", each[1] is standings.choice.winner
+
+    results = list(zip(standings.proposals, standings.contenders, strict=True))
+    if results and not contest.interrupted and time.monotonic() < contest.deadline:
+        proposal, contender = max(results, key=interest)
+        if always or contender.accuracy.budget == "missed":
+            engines, data = (contest.baseline.engine, proposal.engine), contest.holdout.scoring
+            try:
+                return proposal.name, diagnose(*engines, data, contender.accuracy, deadline=contest.deadline)
+            except KeyboardInterrupt:
+                contest.interrupted = True
+    return None, Diagnosis()
+
+
+def _candidates(contest: Contest, standings: Standings, profiles: _Profiles) -> tuple[Candidate, ...]:
+    (first, *scores), (first_timing, *timings) = standings.evaluation.engines, standings.timings
+    baseline = Candidate(
+        name=first.name,
+        precision=first.precision,
+        calibrator=None,
+        median_ms=1000 * first_timing.median,
+        metrics=first.metrics,
+        bench=None,
+        eval=None,
+        reason=_baseline_reason(contest, standings),
+        layers=profiles[first.name][0].layers,
+    )
+    rivals = zip(standings.proposals, standings.contenders, scores, timings, strict=True)
+    return baseline, *(
+        replace(
+            baseline,
+            name=score.name,
+            precision=score.precision,
+            calibrator=proposal.draft.plan.calibrator,
+            median_ms=1000 * timing.median,
+            metrics=score.metrics,
+            bench=contender.speed,
+            eval=contender.accuracy,
+            reason=standings.choice.reasons[score.name],
+            repairs=proposal.draft.repairs,
+            widened=tuple(proposal.draft.tweaks.widened),
+            layers=profiles[score.name][0].layers,
+        )
+        for proposal, contender, score, timing in rivals
+    )
+
+
+def _baseline_reason(contest: Contest, standings: Standings) -> str:
+    if standings.choice.winner:
+        return f"is slower than {standings.choice.winner.name}"
+    if any(each.speed.verdict == "faster" for each in standings.contenders):
+        return "nothing faster is within the budget"
+    if standings.contenders:
+        return "nothing narrow is faster"
+    was_stopped = contest.cut_short or contest.interrupted
+    return "there was no time to try another" if was_stopped else "no layer can be made narrower"
+
+
+def _data_findings(contest: Contest, standings: Standings) -> list[Finding]:
+    holdout, evaluation = contest.holdout, standings.evaluation
+    findings = [*holdout.findings, *evaluation.findings]
+    if evaluation.skipped and not holdout.is_split:
+        findings.append(
+            overlap_finding(f"{counted(evaluation.skipped, 'sample')} of --data, also in --calib, went unscored.")
+        )
+    visited = evaluation.samples + evaluation.duplicates + evaluation.skipped
+    seen = (
+        f"Calibration saw {contest.calibration_samples:,} of {len(holdout.calibration):,} samples "
+        f"and scoring {visited:,} of {len(holdout.scoring):,}, and plans may have gone untried."
+    )
+    if contest.interrupted:
+        findings.append(Finding("interrupted", f"This is the best so far. {seen}", "Run it again to the end."))
+    elif contest.cut_short:
+        findings.append(Finding("time-limit", f"Time ran out. {seen}", "Raise --time-limit."))
+    return findings
+
+
+def _rejections(standings: Standings, profiles: _Profiles) -> Iterator[Finding]:
+    """Only if the baseline stays: otherwise the table of candidates says enough."""
+    for proposal, each in zip(standings.proposals, standings.contenders, strict=True):
+        if standings.choice.winner or proposal.draft.tweaks.widened:
+            continue
+        if each.speed.verdict != "faster":
+            message = f"{each.name} runs at {each.speed.speedup:.2f}x the speed of {each.speed.baseline}."
+            advice = "Narrow formats pay when there is much arithmetic in each call. Try a larger --batch."
+            yield Finding("no-speedup", message, advice)
+            yield from about(each.name, profiles[each.name][1])
+        elif each.accuracy.budget == "missed":
+            message = (
+                f"{each.name} is {each.speed.speedup:.2f}x as fast, but loses more than --max-drop allows, "
+                "and no plan with some layers widened was both faster and within the budget."
+            )
+            yield Finding("budget-missed", message, "Calibrate on data like that in use, or raise --max-drop.")

@@ -1,0 +1,49 @@
+"""Plans as files, which a user may save, edit and build from."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from halfstep.api.checks import FilePath
+from halfstep.engine.engine import Engine
+from halfstep.engine.file import EngineFile, read_engine_file
+from halfstep.engine.introspect import file_of
+from halfstep.errors import UsageError
+from halfstep.files import atomic_write
+from halfstep.precision.plan import Plan
+from halfstep.precision.planner import make_plan
+from halfstep.text import read_json
+
+PlanLike = FilePath | Mapping[str, Any] | Engine
+
+
+def read_plan(source: PlanLike) -> Plan:
+    """From a JSON file or its content, or from an engine."""
+    if isinstance(source, Engine):
+        return _plan_of(file_of(source))
+    if not isinstance(source, str | os.PathLike):
+        return Plan.from_json(source)
+    if re.search(r"\.(onnx|engine)$", os.fspath(source), re.IGNORECASE):
+        return _plan_of(read_engine_file(source))
+    return Plan.from_json(read_json(source, UsageError))
+
+
+def write_plan(engine: Engine, path: FilePath | None) -> None:
+    """With a line for each node and tensor, so that it is easy to edit and to compare."""
+    if path is None:
+        return
+    sections = []
+    for key, value in _plan_of(file_of(engine)).to_json().items():
+        if value and isinstance(value, dict):
+            entries = ",\n".join(f"    {json.dumps(name)}: {json.dumps(entry)}" for name, entry in value.items())
+            sections.append(f'  "{key}": {{\n{entries}\n  }}')
+        else:
+            sections.append(f'  "{key}": {json.dumps(value)}')
+    with atomic_write(path) as file:
+        file.write(("{\n" + ",\n".join(sections) + "\n}\n").encode())
+
+
+def _plan_of(file: EngineFile) -> Plan:
+    return Plan.from_json(file.metadata.plan) if file.metadata.plan else make_plan(file.graph, "fp32")

@@ -1,0 +1,92 @@
+"""Tries each of B's roundings alone in A, to learn which of them the outputs cannot bear."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from halfstep import progress
+from halfstep.data.dataset import Dataset
+from halfstep.diagnose.damage import Damage
+from halfstep.diagnose.gauges import OutputSquares
+from halfstep.diagnose.layers import outputs_with
+from halfstep.diagnose.rounding import Rounding
+from halfstep.engine.engine import Engine
+from halfstep.engine.introspect import file_of
+from halfstep.engine.probe import Probe, exposing, variant
+from halfstep.layers.tensor import F32
+from halfstep.model.feeds import check_feed
+from halfstep.model.graph import Feed, Graph, Node, Shape, TensorSpec
+from halfstep.model.shapes import infer
+from halfstep.model.structure import Names
+
+
+@dataclass(frozen=True, eq=False)
+class Ablation:
+    rounding: Rounding
+    damage: Damage
+    output_errors: OutputSquares
+
+
+def try_roundings(a: Engine, roundings: Sequence[Rounding], dataset: Dataset, batch: int | None) -> list[Ablation]:
+    ablations = [Ablation(each, Damage(each), OutputSquares(a.outputs)) for each in roundings]
+    bench: _Bench | None = None
+    batches = dataset.batches(batch) if roundings else ()
+    for feed in (
+        each.feed for each in progress.track(batches, "Finding causes", len(dataset), lambda each: each.count)
+    ):
+        shapes = {name: np.shape(value) for name, value in feed.items()}
+        if bench is None or bench.shapes != shapes:
+            bench = _Bench(a, [each.tensor for each in roundings], shapes)
+        with np.errstate(all="ignore"):
+            bench.measure(check_feed(a.inputs, feed), ablations)
+    return ablations
+
+
+class _Bench:
+    """A, with an extra input added to each tensor under test. Fusion would otherwise hide most of them."""
+
+    def __init__(self, a: Engine, tensors: Sequence[str], shapes: Mapping[str, Shape]) -> None:
+        self.shapes = shapes
+        graph = file_of(a).graph
+        types = infer(graph, shapes).types
+        self._sizes = {name: types[name].shape for name in tensors}
+        graph, self._offsets, self._results = _with_offsets(graph, self._sizes)
+        offset_shapes = {self._offsets[name]: shape for name, shape in self._sizes.items()}
+        self._probe = Probe(variant(a, exposing(graph, self._results.values())), {**shapes, **offset_shapes})
+        self._inputs = {tensor.name: tensor for tensor in self._probe.network.inputs}
+
+    def measure(self, feed: Feed, ablations: Iterable[Ablation]) -> None:
+        zeros = {self._offsets[name]: np.zeros(shape, F32) for name, shape in self._sizes.items()}
+        stored = self._probe.run({**feed, **zeros})
+        clean = self._probe.outputs(stored)
+        for each in ablations:
+            name = each.rounding.tensor
+            values = np.asarray(clean[self._results[name]])
+            rounded = each.rounding.apply(values)
+            each.damage.add(values, rounded)
+            offset = np.where(np.isfinite(values), rounded - values, 0).astype(F32)
+            changes = {self._inputs[self._offsets[name]]: offset}
+            each.output_errors.add(clean, outputs_with(self._probe, changes, stored))
+
+
+def _with_offsets(graph: Graph, sizes: Mapping[str, Shape]) -> tuple[Graph, dict[str, str], dict[str, str]]:
+    """The graph, and for each tensor the names of its offset and of the sum that its readers now get."""
+    fresh = Names([*graph.producers, *graph.constants, *(each.name for each in graph.inputs + graph.nodes)]).fresh
+    offsets = {name: fresh(f"{name}/offset") for name in sizes}
+    sums = {name: fresh(f"{name}/tried") for name in sizes}
+    plain = {name: fresh(f"{name}/plain") for name in sizes if name in graph.producers}
+
+    def add(name: str) -> Node:
+        result = name if name in plain else sums[name]
+        return Node("Add", sums[name], (plain.get(name, name), offsets[name]), (result,), origins=())
+
+    given = {name: sums[name] for name in sizes if name not in plain}
+    nodes = [add(name) for name in given]
+    for node in graph.nodes:
+        inputs = tuple(given.get(name, name) for name in node.inputs)
+        nodes.append(replace(node, inputs=inputs, outputs=tuple(plain.get(name, name) for name in node.outputs)))
+        nodes += [add(name) for name in node.outputs if name in plain]
+    specs = tuple(TensorSpec(offsets[name], F32, shape) for name, shape in sizes.items())
+    results = {name: given.get(name, name) for name in sizes}
+    return replace(graph, nodes=tuple(nodes), inputs=graph.inputs + specs), offsets, results

@@ -1,0 +1,99 @@
+"""What widening a layer costs in time, conversions at its edges included."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from halfstep.diagnose.timings import KeptTimings, Table
+from halfstep.engine.engine import Engine
+from halfstep.engine.introspect import profile_layers
+from halfstep.engine.probe import variant
+from halfstep.layers.tensor import F32
+from halfstep.model.graph import Feed, Graph, Node, TensorSpec
+from halfstep.model.shapes import infer
+from halfstep.precision.operators import Role
+from halfstep.precision.plan import Plan
+from halfstep.precision.structure import Layer, Structure
+
+_TURNS, _REPEATS = 3, 2
+_CONVERTED_VALUES = 1 << 18
+
+
+@dataclass(frozen=True)
+class Costs:
+    """In milliseconds."""
+
+    total: float
+    """Of all layers, when none is widened."""
+    extra: Mapping[Layer, float]
+    """Each layer's wide time less its narrow time."""
+    edges: Mapping[Layer, Mapping[Layer, float]]
+    """For neighbours that pass a narrow tensor: the time to convert it, once they differ in precision."""
+
+    def of(self, layer: Layer, widened: Collection[Layer]) -> float:
+        return self.extra[layer] + sum(-ms if other in widened else ms for other, ms in self.edges[layer].items())
+
+
+def measure_costs(
+    narrow: Engine,
+    wide: Engine,
+    plan: Plan,
+    structure: Structure,
+    feed: Feed,
+    kept: KeptTimings,
+    layers: Sequence[Layer],
+) -> Costs:
+    def measure() -> Table:
+        """The least of a few turns each, since other work on the machine only ever adds time."""
+        turns = [[_layer_times(engine, layers, feed) for engine in (narrow, wide)] for _ in range(_TURNS)]
+        per_value = _time_conversion(wide)
+        return [[*row, per_value] for row in np.min(turns, axis=0).tolist()]
+
+    ((*narrow_ms, total, per_value), (*wide_ms, _, _)), _ = kept.recall(
+        f"{len(layers)} layers", [narrow, wide], measure
+    )
+    types = infer(structure.graph, {name: value.shape for name, value in feed.items()}).types
+    edges: dict[Layer, dict[Layer, float]] = {layer: {} for layer in layers}
+    for layer in layers:
+        source = layer.anchor.inputs[0]
+        if plan.nodes[layer.anchor.name].scaling != "row" and source in types:
+            writers = [writer for writer in _writers(structure, source) if writer in edges and writer is not layer]
+            for writer in writers:
+                edges[layer][writer] = edges[writer][layer] = per_value * math.prod(types[source].shape) / len(writers)
+    return Costs(total, {layer: b - a for layer, a, b in zip(layers, narrow_ms, wide_ms, strict=True)}, edges)
+
+
+def _layer_times(engine: Engine, layers: Sequence[Layer], feed: Feed) -> list[float]:
+    """With the copies made for each, and then the time of the whole engine."""
+    timed = profile_layers(engine, feed, _REPEATS)
+    by_node: dict[str, float] = {}
+    for info, ms in timed:
+        for name in info.nodes:
+            by_node[name] = by_node.get(name, 0) + ms
+    times = [max((by_node.get(name, 0) for name in layer.anchor.user_names), default=0) for layer in layers]
+    return [*times, sum(ms for _, ms in timed)]
+
+
+def _time_conversion(like: Engine) -> float:
+    """Milliseconds for each value that is rounded to a byte on the engine's device."""
+    node = Node("QuantizeLinear", "round", ("x", "scale"), ("y",))
+    x, y = TensorSpec("x", F32, (_CONVERTED_VALUES,)), TensorSpec("y", np.dtype(np.uint8), (_CONVERTED_VALUES,))
+    engine = variant(like, Graph((node,), (x,), (y,), {"scale": np.array(0.5, F32)}, {"": 21}))
+    timed = profile_layers(engine, {"x": np.ones(_CONVERTED_VALUES, F32)})
+    return sum(ms for _, ms in timed) / _CONVERTED_VALUES
+
+
+def _writers(structure: Structure, tensor: str) -> list[Layer]:
+    """The layers that compute a tensor's values, looking past those that only move them."""
+    found: dict[Layer, None] = {}
+    waiting, seen = [tensor], {tensor}
+    while waiting:
+        if node := structure.graph.producers.get(waiting.pop()):
+            if structure.roles[node] is Role.MOVE:
+                waiting += [name for name in node.inputs if name not in seen]
+                seen.update(node.inputs)
+            else:
+                found[structure.layer_of[node]] = None
+    return list(found)

@@ -1,0 +1,124 @@
+"""Holds each of B's layers against A: its own error, what it inherits, and its effect on the outputs.
+
+Only one batch's tensors are kept at a time.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from halfstep.diagnose.alignment import Alignment, Link, Pair
+from halfstep.diagnose.figures import LayerError
+from halfstep.diagnose.gauges import OutputSquares, TensorError
+from halfstep.engine.notes import user_names
+from halfstep.engine.probe import Probe, Stored
+from halfstep.errors import DataError
+from halfstep.layers.kinds import Attention, Convolution, Depthwise, Layer, MatMul, Normalization
+from halfstep.layers.tensor import Tensor
+from halfstep.model.graph import Feed, Node
+
+
+@dataclass(frozen=True)
+class Row:
+    figures: LayerError
+    nodes: tuple[Node, ...]
+    """All of B's nodes whose error is in `own`."""
+
+
+@dataclass
+class _Tally:
+    figures: LayerError
+    nodes: tuple[Node, ...]
+    tensors: dict[str, TensorError] = field(default_factory=dict)
+    effect: OutputSquares | None = None
+
+
+class LayerComparison:
+    def __init__(self, pair: Pair, *, inherited: bool = True) -> None:
+        self._pair, self._inherited = pair, inherited
+        self._tallies: dict[str, _Tally] = {}
+        self.signal = OutputSquares(pair.a.outputs)
+        """A's outputs, which effects are relative to."""
+
+    def add(self, feed: Feed, *, effects: bool) -> None:
+        aligned = self._pair.at(feed)
+        feed_a, feed_b = self._pair.feeds(feed)
+        in_a = aligned.a.run(feed_a)
+        outputs = aligned.a.outputs(in_a)
+        own, whole = aligned.b.inputs(feed_b), aligned.b.inputs(feed_b)
+        last_readers = {tensor.root: layer for layer in aligned.b.network.layers for tensor in layer.reads}
+        with np.errstate(all="ignore"):
+            self.signal.add(outputs)
+            for layer in aligned.b.network.layers:
+                own |= aligned.b.run_layer(layer, own)
+                if self._inherited:
+                    whole |= aligned.b.run_layer(layer, whole)
+                tally = self._tally(aligned, layer)
+                results = {link: link.b.real(own) for link in aligned.measured(layer)}
+                self._count_errors(tally, layer, results, in_a, whole)
+                if effects and results:
+                    tally.effect = tally.effect or OutputSquares(self._pair.a.outputs)
+                    tally.effect.add(outputs, outputs_with(aligned.a, aligned.put_in_a(results, in_a), in_a))
+                for link in filter(None, map(aligned.links.get, layer.outputs)):
+                    own[link.b.root] = link.b.holding(link.expected(in_a), own)
+                _forget([t.root for t in layer.reads if last_readers[t.root] is layer], [own, whole])
+
+    def rows(self) -> list[Row]:
+        return [Row(self._figures(tally), tally.nodes) for tally in self._tallies.values()]
+
+    def _tally(self, aligned: Alignment, layer: Layer) -> _Tally:
+        if layer.name not in self._tallies:
+            figures = LayerError(layer.name, user_names(layer), layer.core.kind, layer.precision)
+            self._tallies[layer.name] = _Tally(figures, aligned.nodes_behind(layer))
+        return self._tallies[layer.name]
+
+    def _count_errors(
+        self, tally: _Tally, layer: Layer, results: Mapping[Link, np.ndarray], in_a: Stored, whole: Stored
+    ) -> None:
+        for link, result in results.items():
+            error = tally.tensors.setdefault(link.original, TensorError(_channel_axis(layer, result.ndim)))
+            error.add(link.expected(in_a), result, link.b.real(whole) if self._inherited else None)
+
+    def _figures(self, tally: _Tally) -> LayerError:
+        if not tally.tensors:
+            return tally.figures
+        name, error = max(tally.tensors.items(), key=lambda item: item[1].errors()[0])
+        own, inherited, total = error.errors()
+        figures = replace(
+            tally.figures,
+            tensor=name,
+            own=own,
+            worst_channel=max(each.worst_channel for each in tally.tensors.values()),
+            non_finite=error.non_finite,
+        )
+        if self._inherited:
+            figures = replace(figures, inherited=inherited, total=total)
+        if tally.effect:
+            effect = tally.effect.against(self.signal)
+            figures = replace(figures, effect=effect.typical, worst_effect=effect.worst)
+        return figures
+
+
+def outputs_with(probe: Probe, changes: Stored, stored: Stored) -> dict[str, Any]:
+    """No outputs, if the change makes the model fail, as a ruined index can."""
+    changes = {t: content for t, content in changes.items() if not np.array_equal(content, stored[t])}
+    try:
+        return probe.outputs_with(changes, stored)
+    except DataError:
+        return {}
+
+
+def _channel_axis(layer: Layer, rank: int) -> int | None:
+    if rank < 2:
+        return None
+    if isinstance(layer.core, MatMul | Attention | Normalization):
+        return -1
+    return 1 if rank > 3 or isinstance(layer.core, Convolution | Depthwise) else -1
+
+
+def _forget(tensors: Collection[Tensor], stores: Iterable[dict[Tensor, Any]]) -> None:
+    for store in stores:
+        for tensor in tensors:
+            store.pop(tensor, None)

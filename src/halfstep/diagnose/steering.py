@@ -1,0 +1,101 @@
+"""Measures plans on calibration data, without labels. It is all that the search ever sees."""
+
+import time
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+from halfstep import progress
+from halfstep.data.dataset import Dataset
+from halfstep.diagnose.alignment import Pair
+from halfstep.diagnose.effort import affordable
+from halfstep.diagnose.layers import LayerComparison
+from halfstep.engine.probe import exposing, variant
+from halfstep.measure.entrants import Entrant
+from halfstep.measure.evaluation import Memory, Scoring, evaluate
+from halfstep.precision.apply import apply_plan
+from halfstep.precision.operators import Role
+from halfstep.precision.plan import Plan
+from halfstep.precision.structure import Layer, Structure
+
+_MOST_SAMPLES = 64
+_MOST_LAYER_SAMPLES = 16
+
+
+class OutOfTimeError(Exception):
+    """The search's share of the time is spent."""
+
+
+class Divergence(NamedTuple):
+    """Of the outputs from the baseline's, in per cent."""
+
+    typical: float
+    worst: float
+
+
+@dataclass(frozen=True)
+class Noise:
+    """What rounding one layer's input and weights does, with all else in float."""
+
+    own: float
+    effect: float
+
+
+class Steering:
+    def __init__(self, baseline: Entrant, structure: Structure, calibration: Dataset) -> None:
+        self.baseline, self.structure = baseline, structure
+        self.shapes = calibration.shapes
+        per_batch = next(calibration.batches()).size
+        engine = baseline.engine
+        count = per_batch * affordable(engine, self.shapes, 2, _MOST_LAYER_SAMPLES, _MOST_SAMPLES)
+        self._samples = calibration.subset(range(min(count, len(calibration))))
+        self._layer_batches = affordable(engine, self.shapes, 8, 4, _MOST_LAYER_SAMPLES)
+        self._effect_batches = affordable(engine, self.shapes, len(structure.weighted), 2, self._layer_batches)
+        self._memory = Memory()
+
+    def divergence(self, plan: Plan, deadline: float) -> Divergence:
+        _check(deadline)
+        engine = variant(self.baseline.engine, apply_plan(self.structure.graph, plan), plan.precision)
+        entrants = [self.baseline, Entrant(plan.precision, engine)]
+        trial = evaluate(entrants, self._samples, Scoring(decode=False), deadline=deadline, memory=self._memory)
+        _check(deadline)
+        return Divergence(trial.comparisons[0].mean_divergence, trial.comparisons[0].divergence)
+
+    def noise(self, plan: Plan, deadline: float, *, effects: bool) -> dict[Layer, Noise]:
+        """For each layer that multiplies in the plan's precision."""
+        _check(deadline)
+        layers = {
+            layer.anchor.name: layer
+            for layer in self.structure.layers
+            if layer.role in (Role.WEIGHTED, Role.PRODUCT) and plan.nodes[layer.anchor.name].precision == plan.precision
+        }
+        # With float results kept, the rounding of a tensor is charged to its readers, whose widening would end it.
+        results = [name for layer in layers.values() for name in self._results(layer)]
+        graph = exposing(apply_plan(self.structure.graph, plan), results)
+        pair = Pair(self.baseline.engine, variant(self.baseline.engine, graph, plan.precision))
+        comparison = LayerComparison(pair, inherited=False)
+        batches = islice(self._samples.batches(), self._layer_batches)
+        for index, batch in enumerate(progress.track(batches, "Measuring layers", self._layer_batches)):
+            comparison.add(batch.feed, effects=effects and index < self._effect_batches)
+            _check(deadline)
+        found: dict[Layer, Noise] = {}
+        for row in comparison.rows():
+            for layer in (layers[node.name] for node in row.nodes if node.name in layers):
+                if row.figures.own is not None:
+                    found.setdefault(layer, Noise(row.figures.own, row.figures.effect or 0))
+        return found
+
+    def _results(self, layer: Layer) -> list[str]:
+        consumers = self.structure.graph.consumers
+        return [
+            name
+            for node in layer.nodes
+            for name in node.outputs
+            if name in self.structure.features
+            and any(self.structure.is_stored_for(r, name) for r in consumers.get(name, ()))
+        ]
+
+
+def _check(deadline: float) -> None:
+    if time.monotonic() > deadline:
+        raise OutOfTimeError

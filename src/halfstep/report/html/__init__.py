@@ -1,0 +1,14 @@
+"""A result as one HTML file that needs no network."""
+
+import os
+
+from halfstep.files import atomic_write
+from halfstep.report.results import Result
+
+
+def write_report(result: Result, path: str | os.PathLike[str] | None) -> None:
+    if path is not None:
+        from halfstep.report.html.render import html_text
+
+        with atomic_write(path) as file:
+            file.write(html_text(result).encode())

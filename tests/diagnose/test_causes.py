@@ -1,0 +1,105 @@
+import ast
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import halfstep
+from halfstep.report.sentences import split_advice
+from tests.diagnose.faults import (
+    all_fp16,
+    cancelled_offsets,
+    chain,
+    codes,
+    diff,
+    int8,
+    noise,
+    one_huge_channel,
+    quantised,
+)
+from tests.models import Net
+
+MNIST = Path(__file__).parents[2] / "examples/mnist"
+
+
+def test_excluding_the_nodes_in_the_advice_repairs_another_tools_model(tmp_path):
+    model = chain(edit=one_huge_channel)
+    broken = diff(model, quantised(model, noise(32), tmp_path, per_channel=True))
+    (finding,) = broken.findings
+    assert (finding.code, set(finding.nodes)) == ("mixed-ranges", {"conv3", "act3", "conv4"})
+    assert "7 of 8 channels" in finding.message
+    name, nodes = split_advice(finding.advice)[1].split("=")
+    mended = diff(model, quantised(model, noise(32), tmp_path, per_channel=True, **{name: ast.literal_eval(nodes)}))
+    assert mended.outputs.divergence < broken.outputs.divergence / 10
+    assert codes(mended) == []
+
+
+def test_pasting_the_advice_repairs_our_own_engine():
+    model = cancelled_offsets(4)
+    broken = diff(model, int8(model))
+    assert (codes(broken), broken.findings[0].nodes) == (["sensitive-layer"], ("conv4", "conv5"))
+    words = shlex.split(split_advice(broken.findings[0].advice)[1])
+    assert words == ["--layer-precision", "conv5=fp32"]
+    mended = diff(model, int8(model, layer_precision=words[1]))
+    assert mended.outputs.divergence < broken.outputs.divergence / 2
+
+
+def test_weights_under_one_scale(tmp_path):
+    net = Net()
+    weight = net.random.standard_normal((8, 8, 1, 1)) * np.logspace(0, -4, 8).reshape(8, 1, 1, 1)
+    model = net.model(net.Conv(net.input("x", ["batch", 8, 6, 6]), weight.astype(np.float32), name="conv"))
+    options = {"extra_options": {"OpTypesToExcludeOutputQuantization": ["Conv"]}}
+    first = diff(model, quantised(model, noise(32), tmp_path, **options)).findings[0]
+    assert (first.code, first.nodes) == ("mixed-ranges", ("conv",))
+    assert "weights" in first.message
+
+
+def scaled_and_back(factor):
+    def edit(weights):
+        weights[2] *= factor**0.5
+        weights[3] *= factor**0.5
+        weights[4] /= factor**0.5
+        weights[5] /= factor**0.5
+
+    return chain(depth=7, edit=edit)
+
+
+def test_overflow_is_traced_to_where_it_began():
+    model = scaled_and_back(1e5)
+    result = diff(model, halfstep.build(model, precision="fp16", threads=1))
+    assert codes(result) == ["overflow", "non-finite"]
+    assert result.findings[0].nodes == ("act3", "conv4")
+    assert "conv3" in result.findings[1].nodes
+    assert result.culprits[0].histogram.high > result.culprits[0].histogram.clip_high == 65504
+
+
+def test_underflow():
+    model = scaled_and_back(1e-7)
+    first = diff(model, all_fp16(model)).findings[0]
+    assert first.code == "underflow"
+    assert set(first.nodes) <= {"conv3", "act3", "conv4"}
+
+
+def test_a_fault_that_one_sample_in_many_shows_is_found():
+    data, model = noise(200, seed=1), chain()
+    data["x"][137] *= 1e5
+    result = diff(model, halfstep.build(model, precision="fp16", threads=1), data, samples=2, batch=1)
+    assert (result.outputs.changed[0].position, result.layer_samples, codes(result)[0]) == (137, 2, "overflow")
+
+
+def test_other_weights_are_not_called_rounding():
+    def edit(weights):
+        weights[2][3, 3] += 0.1
+
+    (finding,) = diff(chain(), chain(edit=edit)).findings
+    assert (finding.code, finding.nodes) == ("layer-differs", ("conv2", "act2"))
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp16", "bf16"])
+def test_a_healthy_lenet_gets_no_finding(precision):
+    digits = np.load(MNIST / "digits.npz")
+    name = next(key for key in digits if key != "labels")
+    engine = halfstep.build(MNIST / "lenet.onnx", precision=precision, calib={name: digits[name][:200]}, threads=1)
+    data = {key: digits[key][200:500] for key in digits}
+    assert codes(diff(MNIST / "lenet.onnx", engine, data, batch=1)) == []
