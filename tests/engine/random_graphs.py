@@ -16,6 +16,7 @@ from halfstep.layers.tensor import BOOL, F16, F32, I8, I32, I64, U8
 from tests.models import Net
 
 _NOISE = {F32: 3e-6, F16: 1.5e-3, np.dtype(np.float64): 1e-12}
+_ROUGH_SIGMOID = 2e-4  # What a backend may use before it quantises.
 _MOST_DRIFT = 40  # In multiples of the largest noise that went in.
 _MOST_ELEMENTS = 6000
 
@@ -34,6 +35,10 @@ class Known(NamedTuple):
         return max(np.abs(each.astype(np.float64) - self.value).max(initial=0) for each in self.noisy)
 
     @property
+    def tolerance(self):
+        return 4 * self.drift + self.noise * (self.largest + 0.01)
+
+    @property
     def largest(self):
         return float(np.abs(self.value.astype(np.float64)).max(initial=0))
 
@@ -42,6 +47,7 @@ class RandomNet(Net):
     def __init__(self, seed):
         super().__init__(seed=seed)
         self.known, self.given, self.pool = {}, {}, []
+        self.share_of_float_layers = 0.4
 
     def integer(self, low, high):
         """Both ends are included."""
@@ -95,11 +101,14 @@ class RandomNet(Net):
         return self.pick(*alike) if alike and self.chance(0.8) else self.leaf(self.values(shape, dtype))
 
     def broadcast_partner(self, name, dtype=None):
-        shape = self.shape(name)
+        shape, dtype = self.shape(name), dtype or self.dtype(name)
+        fitting = [each for each in self.pool if self.dtype(each) == dtype and _broadcast(shape, self.shape(each))]
+        if fitting and self.chance(0.5):
+            return self.pick(*fitting)
         if self.chance(0.5):
             shape = [self.pick(size, 1, self.integer(1, 3) if size == 1 else 1) for size in shape]
             shape = shape[self.integer(0, len(shape)) :]
-        return self.partner(shape, dtype or self.dtype(name))
+        return self.partner(shape, dtype)
 
     def node(self, op, *inputs, **options):
         outputs = super().node(op, *inputs, **options)
@@ -117,7 +126,8 @@ class RandomNet(Net):
         for name, value, *noisy in zip(node.output, *_run_alone(node, feeds), strict=True):
             if value.size > _MOST_ELEMENTS or any(each.shape != value.shape for each in noisy):
                 raise RejectedError
-            noise = max(_NOISE.get(value.dtype, 0), *(each.noise for each in reads.values()))
+            own = max(_NOISE.get(value.dtype, 0), _ROUGH_SIGMOID * (node.op_type == "Sigmoid"))
+            noise = max(own, *(each.noise for each in reads.values()))
             known = Known(value, tuple(noisy), noise if value.dtype in _NOISE else 0)
             if not (known.largest < 1e4 and known.drift <= _MOST_DRIFT * known.noise * known.largest):
                 raise RejectedError
@@ -125,7 +135,7 @@ class RandomNet(Net):
                 sizes = [np.abs(value) + known.largest / 4]
                 if node.op_type in _SUMS:  # The terms of a sum may be far larger than it is.
                     sizes.append(reads[node.input[0]].largest / 4)
-                jolt = self.random.choice([-1, 1], value.shape) * _NOISE[value.dtype] * sum(sizes)
+                jolt = self.random.choice([-1, 1], value.shape) * own * sum(sizes)
                 pairs = zip(noisy, (jolt, -jolt), strict=True)
                 known = known._replace(noisy=tuple(np.asarray(a + b).astype(value.dtype) for a, b in pairs))
             self.known[name] = known
@@ -142,6 +152,10 @@ _SUMS = (
     "AveragePool",
     "GlobalAveragePool",
 )
+
+
+def _broadcast(shape, other):
+    return all(a == b or 1 in (a, b) for a, b in zip(shape[::-1], other[::-1], strict=False))
 
 
 def _run_alone(node, feeds):
@@ -162,19 +176,26 @@ def _run_alone(node, feeds):
         raise RejectedError from error
 
 
-def random_graph(seed, moves):
-    """The net and its outputs. Each of `moves` takes a net and a tensor, and adds nodes that read it."""
+def random_graph(seed, moves, dtype=None):
+    """The net and its outputs. Each of `moves` takes a net and a tensor, and adds nodes that read it.
+
+    With `dtype`, the input and every layer have that type.
+    """
     net = RandomNet(seed)
-    sizes = (1, 2, 3, 4, 5, 6, 8, 9, 17) if net.chance(0.95) else (0, 1, 2, 3)
+    if dtype:
+        net.share_of_float_layers = 1
+    sizes = (1, 2, 3, 4, 5, 6, 8, 9, 17) if dtype or net.chance(0.95) else (0, 1, 2, 3)
     shape = [net.pick(*sizes) for _ in range(net.pick(0, 1, 2, 2, 3, 3, 3, 4, 4, 4, 4, 4, 5))]
     while math.prod(shape) > 800:
         shape[int(np.argmax(shape))] //= 2
-    net.pool.append(net.feed_in(net.values(shape, net.pick(*[F32] * 12, F16, F16, U8, I8, I32, I64, BOOL))))
-    wanted = net.integer(3, 18)
+    net.pool.append(net.feed_in(net.values(shape, dtype or net.pick(*[F32] * 12, F16, F16, U8, I8, I32, I64, BOOL))))
+    wanted, depth = net.integer(3, 22), net.pick(0.3, 0.7, 0.9)
+    if net.chance(0.5):  # A few kinds of move, so that they meet each other often.
+        moves = [net.pick(*moves) for _ in range(6)]
     for _ in range(60):
         if len(net.nodes) < wanted:
             try:
-                net.pick(*moves)(net, net.pool[-1] if net.chance(0.7) else net.pick(*net.pool))
+                net.pick(*moves)(net, net.pool[-1] if net.chance(depth) else net.pick(*net.pool))
             except RejectedError:
                 continue
     read = {name for node in net.nodes for name in node.input}
@@ -187,4 +208,4 @@ def assert_matches(net, outputs):
     for name, got in outputs.items():
         known = net.known[name]
         assert (got.shape, got.dtype) == (known.value.shape, known.value.dtype), name
-        np.testing.assert_allclose(got, known.value, 0, 4 * known.drift + 1e-7 * bool(known.noise), err_msg=name)
+        np.testing.assert_allclose(got, known.value, 0, known.tolerance, err_msg=name)

@@ -9,9 +9,11 @@ from halfstep.layers.tensor import BOOL, F16, F32, I8, I32, I64, U8
 from tests.engine.random_graphs import RejectedError
 
 MOVES = []
+SMOOTH_MOVES = []
+"""Those that bring no jumps, which would blow up a rounding."""
 
 
-def move(weight=1, ranks=range(7), floats=False, empty=True):
+def move(weight=1, ranks=range(7), floats=False, empty=True, smooth=True):
     def register(function):
         def guarded(n, x):
             shape = n.shape(x)
@@ -20,6 +22,7 @@ def move(weight=1, ranks=range(7), floats=False, empty=True):
             function(n, x)
 
         MOVES.extend([guarded] * weight)
+        SMOOTH_MOVES.extend([guarded] * weight * smooth)
         return function
 
     return register
@@ -37,12 +40,22 @@ _UNARY = "Relu Relu Relu Sigmoid Tanh Erf Exp Neg Abs Sqrt Log Floor Round Sign 
 _UNARY += " LeakyRelu Softplus Softsign Mish Celu Sin Reciprocal Identity IsNaN Dropout Shrink"
 
 
-@move(5)
+@move(5, smooth=False)
 def unary(n, x):
     n.node(n.pick(*_UNARY.split()), x)
 
 
-@move(8)
+@move(4, floats=True)
+def activation(n, x):
+    n.node(n.pick("Relu", "Relu", "Sigmoid", "HardSwish", "Gelu", "LeakyRelu"), x)
+
+
+@move(6, floats=True)
+def residual(n, x):
+    n.node(n.pick("Add", "Add", "Mul"), x, n.broadcast_partner(x))
+
+
+@move(6, smooth=False)
 def binary(n, x):
     op = n.pick(
         *[
@@ -81,14 +94,14 @@ def with_scalars(n, x):
     )()
 
 
-@move(3)
+@move(3, smooth=False)
 def convert(n, x):
     y = cast(n, x, n.pick(F32, F32, F32, F32, F16, F16, I32, I64, BOOL, np.dtype(np.float64)))
     if n.chance(0.5):
         cast(n, y, n.dtype(x))
 
 
-@move(6)
+@move(6, smooth=False)
 def rounded(n, x):
     """Q and DQ, as other tools write them."""
     if n.dtype(x) in (U8, I8):
@@ -105,6 +118,15 @@ def rounded(n, x):
         except RejectedError:
             continue
     return x
+
+
+@move(2, range(2, 5), empty=False, smooth=False)
+def dynamically_quantised(n, x):
+    steps, scale, zero = n.DynamicQuantizeLinear(x, outputs=3)
+    dtype = n.pick(I8, U8)
+    weights = n.values((n.shape(x)[-1], 3), dtype) // 2  # With larger ones, ONNX Runtime's sums can saturate.
+    sums = n.MatMulInteger(steps, weights, zero, n.pick(None, n.values((), dtype)))
+    n.Mul(cast(n, sums, F32), n.Mul(scale, 0.003))
 
 
 @move(4)
@@ -193,7 +215,7 @@ def blocks(n, x):
 def factors(n, x, shape, axis):
     """An activation and weights for it: float, widened from float16, or both dequantised."""
     weights = (n.values(shape, F32) / math.sqrt(math.prod(shape) / shape[axis])).astype(n.dtype(x))
-    if n.dtype(x) != F32 or n.chance(0.4):
+    if n.dtype(x) != F32 or n.chance(n.share_of_float_layers):
         return x, n.constant(weights) if n.chance(0.9) else n.feed_in(weights)
     if n.chance(0.15):
         return cast(n, cast(n, x, F16), F32), cast(n, weights.astype(F16), F32)
@@ -297,6 +319,8 @@ def normalise(n, x):
     shape, dtype, axis = n.shape(x), n.dtype(x), n.pick(-1, n.axis(x))
 
     def per_channel(count):
+        if math.prod(shape[2:]) < 4:  # ONNX Runtime's own result is inexact where the variance is next to nothing.
+            raise RejectedError
         return [np.abs(n.values(shape[1:2], dtype)) + dtype.type(0.5) for _ in range(count)]
 
     n.pick(
@@ -328,7 +352,7 @@ def sample(n, x):
     n.GridSample(x, grid, padding_mode=n.pick("zeros", "border", "reflection"), align_corners=n.pick(0, 1))
 
 
-@move(2, range(1, 6))
+@move(2, range(1, 6), smooth=False)
 def foreign(n, x):
     """Operators that ONNX Runtime runs, some with shapes that depend on the data."""
     n.pick(

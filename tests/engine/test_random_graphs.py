@@ -1,20 +1,46 @@
-"""Set HALFSTEP_TEST_GRAPHS to run more graphs than the quick set."""
+"""Set HALFSTEP_TEST_GRAPHS to run more graphs than the quick sets."""
 
 import os
 
+import numpy as np
 import pytest
 
+from halfstep.backends.cpu.weights import aligned_bytes
+from halfstep.engine.build import open_engine
+from halfstep.engine.file import EngineFile, Metadata
+from halfstep.engine.target import Target
+from halfstep.model.onnxruntime import Session
+from halfstep.precision.apply import apply_plan
+from halfstep.precision.calibrate import calibrate
+from halfstep.precision.planner import make_plan
 from tests.engine.random_graphs import assert_matches, random_graph
-from tests.engine.random_moves import MOVES
+from tests.engine.random_moves import MOVES, SMOOTH_MOVES
 from tests.engines import engine_of
+from tests.models import run_onnxruntime
 
 GRAPHS = int(os.environ.get("HALFSTEP_TEST_GRAPHS", "0"))
 
 
-@pytest.mark.parametrize(
-    ("device", "seed"),
-    [(device, seed) for device, count in (("reference", 300), ("cpu", 60)) for seed in range(GRAPHS or count)],
-)
+def seeds(reference, cpu):
+    counts = {"reference": GRAPHS or reference, "cpu": GRAPHS or cpu}
+    return pytest.mark.parametrize(("device", "seed"), [(key, seed) for key in counts for seed in range(counts[key])])
+
+
+@pytest.fixture(autouse=True)
+def harsh_cpu(monkeypatch):
+    """Even small layers are split among threads, even small inputs are read in place, and the arena starts as NaN."""
+    monkeypatch.setattr("halfstep.backends.cpu.launch._CYCLES_PER_TASK", 1)
+    monkeypatch.setattr("halfstep.backends.cpu.program._WORTH_BINDING", 64)
+    monkeypatch.setattr("halfstep.backends.cpu.arena.aligned_bytes", spoiled_bytes)
+
+
+def spoiled_bytes(count):
+    memory = aligned_bytes(count)
+    memory[...] = 255
+    return memory
+
+
+@seeds(reference=300, cpu=60)
 def test_a_random_graph_agrees_with_onnx_runtime(device, seed):
     net, outputs = random_graph(seed, MOVES)
 
@@ -22,3 +48,22 @@ def test_a_random_graph_agrees_with_onnx_runtime(device, seed):
 
     assert list(results) == outputs
     assert_matches(net, results)
+
+
+@seeds(reference=90, cpu=21)
+def test_a_random_graph_in_a_narrow_precision_agrees_with_onnx_runtime(device, seed):
+    """A rounding may tip either way, so an engine may be as far from ONNX Runtime as both are from FP32."""
+    net, outputs = random_graph(seed, SMOOTH_MOVES, np.dtype(np.float32))
+    try:
+        run_onnxruntime(net.model(*outputs), net.given)
+    except Exception:
+        pytest.skip("ONNX Runtime runs each node but cannot load the whole graph, so there is no calibration")
+    graph, precision = net.graph(*outputs), ("int8", "fp16", "bf16")[seed % 3]
+    narrow = apply_plan(graph, make_plan(graph, precision, calibrate(graph, [net.given], threads=1)))
+
+    results = open_engine(EngineFile(narrow, Metadata()), Target(device, 1 + seed % 2)).run(net.given)
+
+    for name, expected in Session(narrow, threads=1, optimize=False).run(net.given).items():
+        known = net.known[name]
+        rounding = np.abs(expected - known.value).max(initial=0)
+        np.testing.assert_allclose(results[name], expected, 0, 2 * rounding + known.tolerance, err_msg=name)

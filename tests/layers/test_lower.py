@@ -61,6 +61,14 @@ def test_a_segment_keeps_every_quantisation_step(net, dtype):
     lowered(net, net.Slice(twice, [0], [2]), tolerance=0)
 
 
+@pytest.mark.parametrize("where", ["segment", "constants"])
+def test_integer_sums_do_not_saturate_outside_our_kernels(net, where):
+    x = net.input("x", [3, 8])
+    rows = net.Compress(x, np.array([True, True, True]), axis=0) if where == "segment" else np.ones((3, 8), F32)
+    y = net.MatMulInteger(net.QuantizeLinear(rows, 1e-3), np.full((8, 5), 127, I8))
+    assert (engine_of(net.model(y), "reference").run({"x": np.ones((3, 8), F32)})[y] == 8 * 255 * 127).all()
+
+
 def test_an_empty_piece_of_a_concatenation_needs_no_segment(net):
     y = net.Concat(net.input("past", [2, 0, 4]), net.input("x", [2, 3, 4]), axis=1)
     lowered(net, net.Relu(y), kinds=["elementwise"])
@@ -88,6 +96,15 @@ def test_gather_nd_with_constant_indices_is_native(net, batch_dims):
 )
 def test_an_einsum_is_a_matrix_product(net, equation, left, right):
     lowered(net, net.Einsum(net.input("a", left), net.input("b", right), equation=equation), kinds=["matmul"])
+
+
+@pytest.mark.parametrize("byte_dtype", [np.dtype(np.uint8), I8])
+@pytest.mark.parametrize("offset", [0.0, 9.0, -9.0])
+def test_a_dynamically_quantised_linear_layer_is_native(net, byte_dtype, offset):
+    steps, scale, zero = net.DynamicQuantizeLinear(net.Add(net.input("x", [2, 3, 8]), offset), outputs=3)
+    sums = net.MatMulInteger(steps, net.random.integers(-64, 63, (8, 5)).astype(I8), zero, np.int8(3))
+    network = lowered(net, net.Mul(net.Cast(sums, to=1), scale), steps, zero, byte_dtype=byte_dtype)
+    assert "segment" not in kinds_of(network)
 
 
 def test_resize_takes_a_scale_for_the_fraction_that_it_stands_for(net):

@@ -51,7 +51,5 @@ class Segments:
             dtypes = (getattr(each, "dtype", np.dtype(object)) for each in inputs)
             named = dict(zip(segment.input_names, dtypes, strict=True))
             part = subgraph(self._graph, segment.nodes, named, segment.output_names, {}, self._shapes)
-            # Its optimiser merges and moves quantisation steps, and cannot load some of the graphs that result.
-            optimize = not any(node.op in ("QuantizeLinear", "DequantizeLinear") for node in segment.nodes)
-            self._sessions[key] = Session(part, threads=self._threads, optimize=optimize)
+            self._sessions[key] = Session(part, threads=self._threads, fuse_quantised=False)
         return self._sessions[key]

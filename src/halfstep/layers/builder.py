@@ -9,7 +9,7 @@ from halfstep.layers.derived import Derived
 from halfstep.layers.expression import ROW_OPS, Expr, cast, load, parameter, substitute, walk
 from halfstep.layers.fusion import Fuser
 from halfstep.layers.kinds import Concat, Core, Segment
-from halfstep.layers.tensor import F32, FLOATS, Tensor, constant
+from halfstep.layers.tensor import F32, FLOATS, I8, Tensor, constant
 from halfstep.layers.value import Value, plain
 from halfstep.model.graph import Graph, Node, Shape
 from halfstep.model.shapes import Inferred
@@ -81,6 +81,10 @@ class Builder:
     @property
     def dtype(self) -> np.dtype:
         return self.inferred.types[self.node.outputs[0]].dtype
+
+    def shift_of(self, dtype: np.dtype) -> int:
+        """What is added to bytes of a type, and to their zero point, to store them in the backend's type."""
+        return 0 if dtype == self.byte_dtype else 128 if dtype == I8 else -128
 
     def once(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
         if key not in self._made:

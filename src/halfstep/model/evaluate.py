@@ -200,6 +200,14 @@ def _quantize(x: Array, scale: Array, zero: Array | None = None, *, axis: int = 
     return np.clip(steps, limits.min, limits.max).astype(zero.dtype)
 
 
+def _multiply_integers(a: Array, b: Array, a_zero: Array | None = None, b_zero: Array | None = None) -> Array:
+    """Exact, where ONNX Runtime's sums can saturate."""
+    if a_zero is not None and a_zero.size > 1:
+        raise NotImplementedError
+    left, right = (x.astype(np.float64) - (0 if zero is None else zero) for x, zero in ((a, a_zero), (b, b_zero)))
+    return np.matmul(left, right).astype(np.int32)
+
+
 # Each takes the node's inputs, and its attributes by name.
 _NUMPY: dict[str, Callable[..., Any]] = {
     "Abs": np.abs,
@@ -232,6 +240,7 @@ _NUMPY: dict[str, Callable[..., Any]] = {
     "LessOrEqual": np.less_equal,
     "Log": np.log,
     "MatMul": lambda a, b: np.matmul(a, b).astype(a.dtype),
+    "MatMulInteger": _multiply_integers,
     "Max": lambda *parts: reduce(np.maximum, parts),
     "Min": lambda *parts: reduce(np.minimum, parts),
     "Mod": lambda a, b, fmod=0: np.fmod(a, b) if fmod else np.mod(a, b),

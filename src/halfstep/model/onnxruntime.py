@@ -24,10 +24,19 @@ _FOREIGN_TYPE = re.compile(r"tensor\((bfloat16|float[468]e|u?int[24]\))")
 
 
 class Session:
-    """`outputs` may name any tensors. Only what they need is run, and only the inputs that they need are read."""
+    """`outputs` may name any tensors. Only what they need is run, and only the inputs that they need are read.
+
+    With `fuse_quantised`, the optimiser may merge and move quantisation steps, which changes results and breaks some
+    graphs. With the optimiser off, MatMulInteger saturates on processors without VNNI.
+    """
 
     def __init__(
-        self, graph: Graph, outputs: Iterable[str] | None = None, threads: int | None = None, optimize: bool = True
+        self,
+        graph: Graph,
+        outputs: Iterable[str] | None = None,
+        threads: int | None = None,
+        optimize: bool = True,
+        fuse_quantised: bool = True,
     ) -> None:
         import onnxruntime
 
@@ -37,6 +46,8 @@ class Session:
         if not self._outputs:
             return
         options = _options(threads, optimize)
+        for key in () if fuse_quantised else ("disable_quant_qdq", "disable_double_qdq_remover"):
+            options.add_session_config_entry(f"session.{key}", "1")
         large = {name: value for name, value in graph.constants.items() if _is_large(value)}
         model = to_stored(graph, large).proto
         for tensor in model.graph.initializer:

@@ -26,7 +26,7 @@ def convolution(b: Builder) -> Value:
     require(tuple(b.attribute("kernel_shape", w.shape[2:])) == w.shape[2:], "its weights do not fit its kernel_shape")
     window, _ = window_of(b, x.shape[2:], w.shape[2:])
     if b.node.op == "ConvInteger":
-        return b.result(_convolve(b, integer_product_of(b, 0), window, groups, b.shape))
+        return b.result(_convolve(b, integer_product_of(b, 0, b.constant_input(2)), window, groups, b.shape))
     return b.result(_with_bias(b, _convolve(b, product_of(b, x, w, 0), window, groups, b.shape)))
 
 

@@ -43,7 +43,16 @@ def matmul(b: Builder) -> Value:
 @operator("MatMulInteger")
 def matmul_integer(b: Builder) -> Value:
     require(min(len(b.input(0).shape), len(b.input(1).shape)) >= 2, "it multiplies a vector")
-    return b.result(_multiply(b, integer_product_of(b, -1), b.shape))
+    if not b.has_input(2) or b.input(2).tensor.value is not None:
+        return b.result(_multiply(b, integer_product_of(b, -1, b.constant_input(2)), b.shape))
+    # A zero point that is found at run time takes itself times the weights' sum off each result.
+    zero, product = b.input(2), integer_product_of(b, -1, None)
+    require(zero.tensor.size == 1, "it has a zero point for each row")
+    weights = product.weights.array
+    totals = b.derived.get("totals", [weights], lambda: weights.sum(axis=-2, keepdims=True, dtype=I32))
+    totals = totals if product.weight_zero is None else totals - product.weight_zero * weights.shape[-2]
+    correction = zero.over(zero.tensor.reshape(())).expression() * parameter(totals, I32)
+    return b.result(_multiply(b, product, b.shape) - correction)
 
 
 @operator("Gemm")

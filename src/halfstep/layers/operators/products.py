@@ -52,11 +52,11 @@ def product_of(b: Builder, x: Value, w: Value, output_axis: int) -> Product:
     return _on_bytes(b, x, w.tensor, np.zeros(()) if w.zero_point is None else w.zero_point, outputs, scale)
 
 
-def integer_product_of(b: Builder, output_axis: int) -> Product:
+def integer_product_of(b: Builder, output_axis: int, x_zero: np.ndarray | None) -> Product:
     """For ConvInteger and MatMulInteger, whose zero points are inputs."""
     x, w = b.input(0), b.stored(b.input(1))
     require(w.value is not None and x.tensor.value is None, "it does not multiply an activation by constant weights")
-    x_zero, w_zero = (np.zeros(()) if zero is None else zero for zero in (b.constant_input(2), b.constant_input(3)))
+    x_zero, w_zero = (np.zeros(()) if zero is None else zero for zero in (x_zero, b.constant_input(3)))
     require(x_zero.size == 1 and w_zero.ndim <= 1, "it has a zero point for each row")
     shifted = Value(x.tensor, x.dtype, zero_point=np.array(x.zero + int(x_zero.item())))
     return _on_bytes(b, shifted, w, w_zero, w.shape[output_axis], None)
@@ -65,7 +65,7 @@ def integer_product_of(b: Builder, output_axis: int) -> Product:
 def _on_bytes(b: Builder, x: Value, w: Tensor, w_zero: np.ndarray, outputs: int, scale: np.ndarray | None) -> Product:
     tensor, zero_point = x.tensor, x.zero
     if tensor.dtype != b.byte_dtype:
-        shift = int(np.iinfo(b.byte_dtype).min) - int(np.iinfo(tensor.dtype).min)
+        shift = b.shift_of(tensor.dtype)
         tensor, zero_point = b.compute(cast(cast(load(tensor), I32) + shift, b.byte_dtype), x.shape), zero_point + shift
     zeros = np.broadcast_to(w_zero.astype(I32).ravel(), outputs)
     if w.dtype != I8:

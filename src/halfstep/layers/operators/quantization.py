@@ -1,15 +1,17 @@
-"""QuantizeLinear and DequantizeLinear."""
+"""QuantizeLinear, DequantizeLinear and DynamicQuantizeLinear."""
 
 from functools import partial
+from typing import Literal
 
 import numpy as np
 
 from halfstep.layers.builder import Builder, require, require_type
-from halfstep.layers.expression import cast, parameter
+from halfstep.layers.expression import Expr, apply, cast, load, parameter
+from halfstep.layers.operators.normalization import reduced
 from halfstep.layers.operators.registry import operator
 from halfstep.layers.requantize import quantize
-from halfstep.layers.tensor import BYTES, F32, I32, NATIVE_DTYPES, Tensor, constant
-from halfstep.layers.value import Value
+from halfstep.layers.tensor import BYTES, F32, I32, NATIVE_DTYPES, U8, Tensor, constant
+from halfstep.layers.value import Value, plain
 
 _MOST_CONCAT_LEVELS = 4  # How far a Q is pushed up into nested concatenations, whose pieces each gain an output.
 
@@ -44,9 +46,29 @@ def quantize_linear(b: Builder) -> Value:
     require_type(b.dtype, BYTES)
     scale, zero = _scale_and_zero(b)
     require(np.all(np.isfinite(scale) & (scale > 0)), "a scale is not positive")
-    # The bytes are stored in the backend's type, which shifts them and their zero point alike.
-    shift = int(np.iinfo(b.byte_dtype).min) - int(np.iinfo(b.dtype).min)
-    stored = _quantized(b, b.input(0), scale, np.asarray(zero + shift))
+    return _as_output(b, _quantized(b, b.input(0), scale, np.asarray(zero + b.shift_of(b.dtype))))
+
+
+@operator("DynamicQuantizeLinear")
+def quantize_dynamically(b: Builder) -> list[Value]:
+    x = b.input(0)
+    real, leading = x.expression(), tuple(range(len(x.shape) - 1))
+
+    def extreme(op: Literal["min", "max"]) -> Expr:
+        """Along rows first, which fuses into a norm."""
+        rows = b.compute(reduced(b, op, real, x.shape, (len(leading),)[: len(x.shape)]))
+        return apply(op, reduced(b, op, load(rows), (*x.shape[:-1], 1), leading), 0)
+
+    low, high = extreme("min"), extreme("max")
+    scale = b.compute(apply("where", apply("equal", low, high), 1, (high - low) / 255))
+    zero = b.compute(apply("round", apply("at_most", apply("neg", low) / load(scale), 255)))
+    scale, zero = scale.reshape(()), zero.reshape(())
+    steps = Expr("quantize", (real / load(scale), load(zero) + b.shift_of(U8)), b.byte_dtype, real.shape)
+    return [_as_output(b, b.compute(steps, x.shape)), plain(scale), plain(b.compute(cast(cast(load(zero), I32), U8)))]
+
+
+def _as_output(b: Builder, stored: Tensor) -> Value:
+    shift = b.shift_of(b.dtype)
     return Value(stored, b.dtype, zero_point=np.array(shift, I32) if shift else None)
 
 
