@@ -103,6 +103,11 @@ def test_int8_that_is_no_faster_and_enqueue_bound(halfstep):
     assert "INT8 is no faster" in Path("r.html").read_text()
 
 
+def test_runs_of_unknown_precision_are_named_by_file_and_get_the_same_advice(read):
+    result = read(a=summary(19.50, 50.70, 51.21), b=summary(18.95, 52.61, 52.59))
+    assert (result.comparisons[0].name, sorted(codes(result))) == ("b", ["enqueue-bound"] * 2 + ["layers-unknown"])
+
+
 def test_summaries_pasted_under_headings(read):
     result = read(both=f"FP16:\n{summary(19.5, 50.7, 1)}\n## INT8\n{summary(39, 25, 1)}")
     assert [(run.name, run.bound) for run in result.runs] == [("FP16", "compute"), ("INT8", "compute")]
@@ -159,7 +164,7 @@ def test_fallback_lines_of_every_age(read):
     assert finding(result, "float-fallback").nodes == ("a b",)
     assert finding(result, "dla-fallback").nodes == ("prob", "pool")
     assert "more than 8 windows" in finding(result, "dla-fallback").message
-    old = "[I] [TRT] --------------- Layers running on DLA:\n[I] [TRT] {a,b}, \n--------------- Layers running on GPU:\nc, d,\n"
+    old = "[I] [TRT] ----- Layers running on DLA:\n[I] [TRT] {a,b}, \n----- Layers running on GPU:\nc, d,\n"
     assert finding(read(log=old), "dla-fallback").nodes == ("c", "d")
 
 

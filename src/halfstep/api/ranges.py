@@ -6,6 +6,7 @@ from typing import Any
 from halfstep import progress
 from halfstep.api.builder import Builder
 from halfstep.api.checks import FilePath
+from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.compat.range_files import Ranges, given_ranges, read_ranges
 from halfstep.compat.range_plans import plan_with_ranges
 from halfstep.engine.engine import Engine
@@ -31,10 +32,16 @@ def gather_ranges(
 
 
 def build_with_ranges(builder: Builder, precision: str, ranges: Ranges, statistics: Statistics | None) -> Engine:
-    settings = builder.settings
+    settings, otherwise = builder.settings, "fp16" if builder.target.device == DLA else "fp32"
     with progress.step(f"Planning {precision}"):
         planned = plan_with_ranges(
-            builder.graph, ranges, precision, settings.overrides, statistics=statistics, calibrator=settings.calibrator
+            builder.graph,
+            ranges,
+            precision,
+            settings.overrides,
+            otherwise=otherwise,
+            statistics=statistics,
+            calibrator=settings.calibrator,
         )
     engine = builder.build(planned.plan)
     attach_evidence(engine, planned.evidence)

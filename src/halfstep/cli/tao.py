@@ -9,8 +9,9 @@ from halfstep.cli.command import command
 from halfstep.cli.options import option
 
 _Network = Annotated[str, typer.Argument(metavar="NETWORK", help="dino, deformable_detr or ml_recog.")]
-_Action = Annotated[str, typer.Argument(metavar="gen_trt_engine", help="The one action of TAO's that there is.")]
-_Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE ...]", help="These replace the spec's.")]
+_Action = Annotated[
+    list[str], typer.Argument(metavar="gen_trt_engine [KEY=VALUE ...]", help="The action, and overrides of the spec.")
+]
 _Spec = Annotated[
     str, typer.Option("-e", "--experiment-spec", "--experiment_spec", metavar="SPEC", help="TAO's YAML spec.")
 ]
@@ -21,7 +22,6 @@ _Results = Annotated[
 
 @command(
     Parameter("action", Parameter.KEYWORD_ONLY, annotation=_Action),
-    Parameter("overrides", Parameter.KEYWORD_ONLY, default=None, annotation=_Overrides),
     Parameter("experiment_spec", Parameter.KEYWORD_ONLY, annotation=_Spec),
     Parameter("results_dir", Parameter.KEYWORD_ONLY, default=None, annotation=_Results),
     option("key", str | None, "KEY", "Sets encryption_key, which an ONNX file does not need.", short="-k"),
@@ -29,6 +29,6 @@ _Results = Annotated[
     option("threads", int | None, "N", "Default: every allowed core."),
     options.SEED,
 )
-def tao(network: _Network, *, action: str, overrides: list[str] | None, **given: Any) -> object:
+def tao(network: _Network, *, action: list[str], **given: Any) -> object:
     """Build an engine from a TAO Deploy spec."""
-    return halfstep.tao(network, action, *overrides or (), **given)
+    return halfstep.tao(network, *action, **given)

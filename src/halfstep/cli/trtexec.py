@@ -10,10 +10,10 @@ SETTINGS = {"ignore_unknown_options": True}
 """The flags are trtexec's to parse."""
 
 _BAD_INPUT = 2
-_Flags = Annotated[list[str] | None, typer.Argument(metavar="FLAGS...", help="As --flag or --flag=value.")]
+_Flags = Annotated[list[str], typer.Argument(metavar="FLAGS...", help="As --flag or --flag=value.")]
 
 
-def trtexec(flags: _Flags = None) -> int:
+def trtexec(flags: _Flags) -> int:
     """Take trtexec's flags, and print what it prints.
 
     \b
@@ -34,13 +34,13 @@ def trtexec(flags: _Flags = None) -> int:
     from halfstep.compat.trtexec.log import Log
     from halfstep.report.json import json_text
 
-    only_json = "--json=-" in (flags or ())
+    only_json = "--json=-" in flags
 
     def show(line: str, is_problem: bool) -> None:
         write(sys.stderr if is_problem or only_json else sys.stdout, f"{line}\n")
 
     try:
-        result = run_logged(tuple(flags or ()), Log(show))
+        result = run_logged(tuple(flags), Log(show))
     except HalfstepError:  # The log has said why.
         return _BAD_INPUT
     if only_json:

@@ -4,7 +4,6 @@ import ctypes
 import sys
 from importlib.util import find_spec
 
-from halfstep.engine.target import DEVICES
 from halfstep.errors import DeviceError
 
 
@@ -18,7 +17,7 @@ def default_device(card: int = 0) -> str:
 
 
 def _has_gpu() -> bool:
-    if "cuda" not in DEVICES or not (find_spec("torch") and find_spec("triton")):
+    if not (find_spec("torch") and find_spec("triton")):
         return False
     try:
         ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")  # Far quicker than importing torch.

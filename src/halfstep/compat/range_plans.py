@@ -56,7 +56,7 @@ def plan_with_ranges(
             "layer reads, so nothing could run in INT8. Use ranges made from this model, or calibrate with --calib."
         )
     attention = {layer.anchor.name: "attention stays float" for layer in structure.layers if layer.role is Role.PRODUCT}
-    widened = {} if otherwise == "fp32" else dict.fromkeys(reasons | attention, otherwise)
+    widened = {} if otherwise == "fp32" or precision != "int8" else dict.fromkeys(reasons | attention, otherwise)
     plan = make_plan(graph, precision, Statistics(observed), calibrator, "tensorrt", widened | dict(overrides or {}))
     nodes = dict(plan.nodes)
     for layer in structure.layers:

@@ -10,6 +10,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from halfstep.compat.explain.figures import RunComparison, typical_ms
+from halfstep.compat.explain.notes import layers_unknown
 from halfstep.compat.explain.runs import NARROWEST_FIRST, Run
 from halfstep.findings import Finding
 from halfstep.measure.verdicts import ACCURACY_MARGIN, TIME_MARGIN, Interval, Verdict, judge
@@ -136,6 +137,8 @@ def _scored(run: Run) -> str:
 
 def _no_speedup(baseline: Named, rival: Named, comparison: RunComparison) -> Iterator[Finding]:
     precisions = [each.run.precision for each in (baseline, rival)]
+    if comparison.verdict not in (None, "faster") and rival.run.is_trtexec_log and precisions[1] is None:
+        yield layers_unknown()
     if comparison.speedup is None or None in precisions or precisions[0] == precisions[1]:
         return
     rival_is_narrower = NARROWEST_FIRST.index(precisions[1] or "") < NARROWEST_FIRST.index(precisions[0] or "")

@@ -2,11 +2,10 @@
 
 import re
 
-from halfstep.compat.explain.runs import Run
+from halfstep.compat.explain.runs import NUMBER, Run
 
-_NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?"
-_TIME = re.compile(rf"(?<![\w.-])({_NUMBER}) ?(?:ms|msec|milliseconds)\b")
-_ONLY_NUMBERS = re.compile(rf"(?:{_NUMBER}(?:ms)?|ms)")
+_TIME = re.compile(rf"(?<![\w.-])({NUMBER}) ?(?:ms|msec|milliseconds)\b")
+_ONLY_NUMBERS = re.compile(rf"(?:{NUMBER}(?:ms)?|ms)")
 _SEPARATORS = re.compile(r"[\s,;|\[\]()\"]+")
 _PRECISION = re.compile(r"(?i)(?<![a-z])(fp32|fp16|bf16|int8)(?!\d)")
 _LEAST_TIMES = 2

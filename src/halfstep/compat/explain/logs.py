@@ -5,15 +5,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from halfstep.compat.explain.runs import NARROWEST_FIRST, Run, Window, layer_precision
+from halfstep.compat.explain.runs import NARROWEST_FIRST, NUMBER, Run, Window, layer_precision
 from halfstep.compat.timings import Summary
 
-_NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?"
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _PREFIX = re.compile(
     r"^(?:[^\[&]{0,60}\[\d\d/\d\d/\d{4}-[\d:]+\] ?)?(?:\[(?:TRT|[VIWEF])\]:? ?|(?:WARNING|INFO|ERROR): )*"
 )
-_STATISTIC = re.compile(rf"(min|max|mean|median|percentile\(([\d.]+)%\))\s*[=:]?\s*({_NUMBER})\s*ms")
+_STATISTIC = re.compile(rf"(min|max|mean|median|percentile\(([\d.]+)%\))\s*[=:]?\s*({NUMBER})\s*ms")
 _TENSOR_TYPE = re.compile(r"\[(\w+)\([-\d,]*\)\]|\((\w+)\[[-\d,:]*\]\)")
 _STAGES = {
     "Latency": "latency",
@@ -110,7 +109,7 @@ class _Reader:
         self._next_run_if(self.run.summary)
         self._summarise(queries=int(match[1]))
 
-    @_on(rf"^Average (?:on \d+ runs - GPU latency:|over \d+ runs is) ({_NUMBER}) ms")
+    @_on(rf"^Average (?:on \d+ runs - GPU latency:|over \d+ runs is) ({NUMBER}) ms")
     def _average(self, match: re.Match[str]) -> None:
         self.run.averages.append(float(match[1]))
 
@@ -119,12 +118,12 @@ class _Reader:
         self._next_run_if(self.run.summary and self.run.summary.stages)
         self.run.is_trtexec_log = True
 
-    @_on(rf"^[Tt]hroughput: ({_NUMBER}) qps")
+    @_on(rf"^[Tt]hroughput: ({NUMBER}) qps")
     def _throughput(self, match: re.Match[str]) -> None:
         self._next_run_if(self.run.summary and self.run.summary.throughput)
         self._summarise(throughput=float(match[1]))
 
-    @_on(rf"^(?:Total Host Walltime|walltime): ({_NUMBER}) s")
+    @_on(rf"^(?:Total Host Walltime|walltime): ({NUMBER}) s")
     def _walltime(self, match: re.Match[str]) -> None:
         self._summarise(walltime_s=float(match[1]))
 
@@ -133,20 +132,20 @@ class _Reader:
         self._section = _STAGES[match[1]]
         self._add_statistics(match[2])
 
-    @_on(rf"^(?:(?:min|max|mean|median): {_NUMBER} ms|percentile: ({_NUMBER}) ms at ([\d.]+)%)")
+    @_on(rf"^(?:(?:min|max|mean|median): {NUMBER} ms|percentile: ({NUMBER}) ms at ([\d.]+)%)")
     def _statistic_of_version_7(self, match: re.Match[str]) -> None:
         if self._section in _STAGES.values():
             self._add_statistics(f"percentile({match[2]}%) = {match[1]} ms" if match[1] else match[0])
 
     def _add_statistics(self, text: str) -> None:
         found = {f"p{each[2]}" if each[2] else each[1]: float(each[3]) for each in _STATISTIC.finditer(text)}
-        if not found and (lone := re.fullmatch(rf"\s*({_NUMBER}) ms", text)):
+        if not found and (lone := re.fullmatch(rf"\s*({NUMBER}) ms", text)):
             found = {"median": float(lone[1])}
         if found:
             stages = self.run.summary.stages if self.run.summary else {}
             self._summarise(stages=stages | {self._section: {**stages.get(self._section, {}), **found}})
 
-    @_on(rf"coefficient of variance = ({_NUMBER})%")
+    @_on(rf"coefficient of variance = ({NUMBER})%")
     def _variation(self, match: re.Match[str]) -> None:
         self._summarise(variation=float(match[1]))
 
@@ -209,7 +208,7 @@ class _Reader:
         self.run.wants_dla = True
 
     @_on(
-        rf"(?i)Top-?1\W{{1,3}}?({_NUMBER})(%?)(?:.{{1,8}}Top-?5\W{{1,3}}?({_NUMBER}))?"
+        rf"(?i)Top-?1\W{{1,3}}?({NUMBER})(%?)(?:.{{1,8}}Top-?5\W{{1,3}}?({NUMBER}))?"
         r"(?:.*?([\d,]+) (?:images|samples))?"
     )
     def _scores(self, match: re.Match[str]) -> None:
@@ -220,7 +219,7 @@ class _Reader:
         if digits := re.sub(r"\D", "", match[4] or ""):
             self.run.samples = int(digits)
 
-    @_on(rf"Processing (\d+) images(?: averaged ({_NUMBER}) ms/image)?")
+    @_on(rf"Processing (\d+) images(?: averaged ({NUMBER}) ms/image)?")
     def _images(self, match: re.Match[str]) -> None:
         self.run.samples, self.run.ms_per_image = int(match[1]), float(match[2] or 0) or None
 

@@ -7,10 +7,6 @@ from halfstep.compat.explain.runs import NARROWEST_FIRST, Layer, Run
 from halfstep.compat.timings import UNSTABLE_VARIATION, Summary
 from halfstep.findings import Finding
 
-EXPORT_ADVICE = (
-    "Build and run with --profilingVerbosity=detailed --exportLayerInfo=layers.json --exportProfile=profile.json "
-    "--separateProfileRun, and give both files to `halfstep explain`."
-)
 _REFORMAT_SHARE = 10
 _FEW_RUNS = 30
 _LAUNCH_MS = 2.0
@@ -30,6 +26,15 @@ def run_findings(run: Run) -> Iterator[Finding]:
     yield from _float_fallbacks(run)
     yield from _dla_fallbacks(run)
     yield from _reformats(run)
+
+
+def layers_unknown() -> Finding:
+    return Finding(
+        "layers-unknown",
+        "These files do not show each layer's precision, so fallbacks to float cannot be seen.",
+        "Build and run with --profilingVerbosity=detailed --exportLayerInfo=layers.json --exportProfile=profile.json "
+        "--separateProfileRun, and give both files to `halfstep explain`.",
+    )
 
 
 def _completeness(run: Run) -> Iterator[Finding]:
@@ -105,8 +110,7 @@ def _float_fallbacks(run: Run) -> Iterator[Finding]:
             _nodes(wide),
         )
     if wanted == "int8" and run.has_speed and not run.metrics and not any(layer.precision for layer in layers):
-        message = "These files do not show which layers ran in INT8 and which fell back to float."
-        yield Finding("layers-unknown", message, EXPORT_ADVICE)
+        yield layers_unknown()
 
 
 def _dla_fallbacks(run: Run) -> Iterator[Finding]:

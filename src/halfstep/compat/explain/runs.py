@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from halfstep.compat.timings import Summary
 
 NARROWEST_FIRST = ("int4", "int8", "fp8", "fp16", "bf16", "fp32")
+NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?"
 
 
 @dataclass
