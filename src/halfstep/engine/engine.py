@@ -86,22 +86,22 @@ class Engine:
         return f"<Engine {self.precision} on {self.device}, {inputs}>"
 
     def _prepare(self, feed: Mapping[str, Any]) -> tuple[Program, list[Any]]:
-        on_card = self._stand_ins(feed)
-        checked = check_feed(self.inputs, {**feed, **on_card} if on_card else feed)
+        tensors, blanks = self._on_card(feed)
+        checked = check_feed(self.inputs, {**feed, **blanks} if blanks else feed)
         shapes = {spec.name: checked[spec.name].shape for spec in self.inputs if spec.onnx_type is None}
         program = self._program_for(shapes)
-        arrays = [feed[name] if name in on_card else array for name, array in checked.items()]
-        if on_card and len(shapes) == len(arrays):
+        arrays = [tensors.get(name, array) for name, array in checked.items()]
+        if tensors and len(shapes) == len(arrays):
             with self._lock:  # A tensor's type is not NumPy's, so it needs a key of its own.
                 self._keep(tuple((tuple(array.shape), array.dtype) for array in arrays), program)
         return program, arrays
 
-    def _stand_ins(self, feed: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    def _on_card(self, feed: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         if self._card is None or not isinstance(feed, Mapping):
-            return {}
-        from halfstep.backends.cuda.tensors import stand_ins
+            return {}, {}
+        from halfstep.backends.cuda.tensors import inputs_on_card
 
-        return stand_ins(feed, {spec.name: spec.dtype for spec in self.inputs}, self._card)
+        return inputs_on_card(feed, {spec.name: spec.dtype for spec in self.inputs}, self._card)
 
     def _program_for(self, shapes: Mapping[str, Shape]) -> Program:
         key = tuple((shapes.get(spec.name), spec.dtype) for spec in self.inputs)

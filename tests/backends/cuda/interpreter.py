@@ -34,6 +34,7 @@ _INTRINSICS = {
     "row_max": _in_numpy(lambda x: x.max(axis=1, keepdims=True)),
     "row_min": _in_numpy(lambda x: x.min(axis=1, keepdims=True)),
     "rint": _in_numpy(np.rint),
+    "rough_exp2": _in_numpy(np.exp2),
     "tanh": _in_numpy(np.tanh),
     "power": _in_numpy(lambda x, y: np.power(x.astype(float), y).astype(F32)),
     "saturate": _saturate,

@@ -93,11 +93,12 @@ def test_bad_tensors_are_explained(torch):
 
 def test_running_out_of_memory_is_explained():
     net = Net()
-    table = net.Add(net.input("a", ["n", 1]), net.input("b", [1, "n"]))
-    engine = halfstep.load(net.model(table), device="cuda")
+    a, b = net.input("a", ["n", 1]), net.input("b", [1, "n"])
+    tables = [net.Add(net.Mul(a, float(factor)), b) for factor in range(2, 22)]
+    engine = halfstep.load(net.model(*tables), device="cuda")
     with pytest.raises(DeviceError, match="out of memory"):
-        engine.run(net.feed(n=1 << 20))
-    assert engine.run(net.feed(n=2))[table].shape == (2, 2)
+        engine.run(net.feed(n=1 << 16))
+    assert engine.run(net.feed(n=2))[tables[0]].shape == (2, 2)
 
 
 @pytest.mark.parametrize("name", [*CASES, "hidden_tf32", "resize_ties"])

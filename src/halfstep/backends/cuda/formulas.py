@@ -9,7 +9,7 @@ from halfstep.backends.cuda.tile import Tile
 from halfstep.backends.layout import PlacedLayer
 from halfstep.backends.strided import Strided
 from halfstep.layers.formula import Formula, Step
-from halfstep.layers.tensor import BF16, BOOL, BYTES, F16, F32, FLOATS, I8
+from halfstep.layers.tensor import BF16, BOOL, BYTES, F16, F32, FLOATS, I8, I32
 
 COMBINERS = {"sum": "{0} + {1}", "max": "hs.maximum({0}, {1})", "min": "hs.minimum({0}, {1})"}
 
@@ -53,7 +53,7 @@ def converted(value: str, have: np.dtype, want: np.dtype) -> str:
     if have == want:
         return value
     if have in BYTES and want == F32:
-        return f"hs.byte_to_float({value})"
+        return f"hs.small_to_float({value})"
     if have in (F16, BF16) and want != F32:
         value = f"{value}.to(tl.float32)"
     return f"({value} != 0)" if want == BOOL else f"{value}.to({TYPES[want]})"
@@ -95,6 +95,8 @@ class Rendering:
         if op == "load":
             scalar = scalar_in(place := self._operands[int(number)])
             return self._load(place) if scalar is None else self._source.scalar(scalar)
+        if op == "cast" and dtype == F32 and self._is_small(args[0]):
+            return self._source.let(f"hs.small_to_float({self[args[0]]})")
         if op == "cast":
             return self._source.let(converted(self[args[0]], self._steps[args[0]].dtype, dtype))
         if op == "quantize":
@@ -119,6 +121,15 @@ class Rendering:
         if op == "literal":
             return np.asarray(number)
         return self._operands[int(number)].buffer.data if op == "load" else None
+
+    def _is_small(self, position: int) -> bool:
+        """Whether the step is a widened byte, or one with a small number added."""
+        op, args, dtype, number = self._steps[position]
+        if op == "cast":
+            return self._steps[args[0]].dtype in BYTES and dtype == I32
+        if op == "add":
+            return self._steps[args[1]].op == "literal" and all(map(self._is_small, args))
+        return op == "literal" and dtype == I32 and abs(number) <= 256
 
     def _has_core(self, position: int) -> bool:
         step = self._steps[position]

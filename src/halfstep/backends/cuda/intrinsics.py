@@ -55,6 +55,12 @@ def power(x, y):
 
 
 @triton.jit
+def rough_exp2(x):
+    """One instruction, which gives 0 for results below 1e-38."""
+    return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=r,r", [x], dtype=tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
 def rough_erf(x):
     """Within 7e-7, in a third of the instructions: a minimax fit of log2(erfc)."""
     a = tl.abs(x)
@@ -62,7 +68,7 @@ def rough_erf(x):
     p = tl.fma(p, a, -0.1486656367778778)
     p = tl.fma(p, a, -0.9185093641281128)
     p = tl.fma(p, a, -1.6278890371322632)
-    size = 1.0 - tl.exp2(p * a)
+    size = 1.0 - rough_exp2(p * a)
     return tl.where(x < 0, -size, size)
 
 
@@ -90,7 +96,7 @@ def saturate(x, ZERO: tl.constexpr):
 
 
 @triton.jit
-def byte_to_float(x):
+def small_to_float(x):
     """Through the low bits of 1.5 * 2**23, as the instruction that converts a byte runs at an eighth of the rate."""
     return (x.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
 

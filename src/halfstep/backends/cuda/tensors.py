@@ -90,20 +90,19 @@ def to_card(result: Any, index: int) -> Any:
     return _torch().tensor(result, device=index)
 
 
-def stand_ins(feed: Mapping[str, Any], dtypes: Mapping[str, np.dtype], index: int) -> dict[str, Any]:
-    """A blank host array for each input on the card, so that the feed can be checked like any other."""
-    blanks = {}
-    for name, dtype in dtypes.items():
-        if is_on_card(feed.get(name)):
-            tensor = as_tensor(feed[name], name, index)
-            if _numpy_dtype(tensor.dtype) != dtype:
-                raise DataError(f"Input {name!r} has type {tensor.dtype}, but the model takes {dtype}. Convert it.")
-            blanks[name] = np.empty(tuple(tensor.shape), dtype)
-    return blanks
+def inputs_on_card(
+    feed: Mapping[str, Any], dtypes: Mapping[str, np.dtype], index: int
+) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """Those inputs as tensors, and a blank host array like each, so that the feed can be checked like any other."""
+    found = {name: as_tensor(feed[name], name, index) for name in dtypes if is_on_card(feed.get(name))}
+    for name, tensor in found.items():
+        if _numpy_dtype(tensor.dtype) != dtypes[name]:
+            raise DataError(f"Input {name!r} has type {tensor.dtype}, but the model takes {dtypes[name]}. Convert it.")
+    return found, {name: np.empty(tuple(tensor.shape), dtypes[name]) for name, tensor in found.items()}
 
 
 def can_be_filled(value: Any, name: str, dtype: np.dtype, index: int) -> bool:
-    if not is_on_card(value):
+    if not is_on_card(value) or not hasattr(value, "shape"):
         return False
     tensor = as_tensor(value, name, index)
     return _numpy_dtype(tensor.dtype) == dtype and tensor.is_contiguous()

@@ -139,7 +139,7 @@ class Gemm:
             if padding:
                 address, inside = f"tl.where({inside}, {address}, {padding})", ""
             # Triton cannot work out the alignment through the remainders.
-            steps = self._run, product.a.offset, *product.a.strides[:-1], *product.taps.x.strides[2:]
+            steps = self._run, product.a.offset, *product.a.strides[:-1], *product.taps.steps
             alignment = math.gcd(16, math.gcd(*steps) * product.a.dtype.itemsize)
             address = f"tl.multiple_of({address} + {channel}, [1, {alignment}])"
             return rows.read(product.a, address, all_of([along.mask, inside]), 0)

@@ -23,10 +23,16 @@ class Taps(NamedTuple):
         start = -sum(step * before for step, (before, _) in zip(steps, self.window.pads, strict=True))
         return self.x.with_axes((*self.x.shape[:2], *self.outputs), (*self.x.strides[:2], *strides), start)
 
+    @property
+    def steps(self) -> list[int]:
+        """From one tap to the next along each axis, and 0 where there is only one."""
+        axes = zip(self.window.kernel, self.window.dilations, self.x.strides[2:], strict=True)
+        return [dilation * stride * (extent > 1) for extent, dilation, stride in axes]
+
     def shift(self, tap: str) -> str:
         """How far a tap, numbered through the whole kernel, lies from the first."""
-        axes = zip(digits(tap, self.window.kernel), self.window.dilations, self.x.strides[2:], strict=True)
-        return sum_of(f"{spot} * {dilation * step}" for spot, dilation, step in axes if spot != "0")
+        axes = zip(digits(tap, self.window.kernel), self.steps, strict=True)
+        return sum_of(f"{spot} * {step}" for spot, step in axes if step)
 
     def firsts(self, tile: Tile, first_axis: int) -> dict[int, str]:
         """The coordinate of the first tap on each axis where a tap can miss. `first_axis` is the tile's."""

@@ -8,6 +8,7 @@ from halfstep.backends.cuda.launch import divide_up, power_of_two
 
 _MOST_OFFERED = 12
 _RESERVED_SHARED = 2048
+_DEEP_BYTES = 256  # Below this depth, starting the copy engine costs more than it saves.
 
 
 class Tiling(NamedTuple):
@@ -62,7 +63,6 @@ _ON_TENSOR_CORES = (
     Tiling(64, 64, 256, 4, 4, copy_engine=True),
     Tiling(64, 32, 256, 4, 4),
     Tiling(64, 32, 256, 4, 6, copy_engine=True),
-    Tiling(64, 16, 256, 4, 6),
     Tiling(32, 32, 256, 4, 5),
     Tiling(16, 32, 512, 2, 4),
 )
@@ -76,7 +76,7 @@ _IN_FLOAT32 = (
 
 
 def tilings(problem: Problem, hardware: Hardware) -> dict[str, Tiling]:
-    """Those that suit the problem's size, by name. The first is the largest that still gives every processor work."""
+    """Those that suit the problem's size, by name. The first is the largest that still keeps the card busy."""
     menu = _IN_FLOAT32 if problem.dot.method in ("ieee", "tf32x3") else _ON_TENSOR_CORES
     can_copy = hardware.is_hopper_or_newer and problem.is_plain and not problem.dot.method
     fitted = (_fitted(each, problem, hardware) for each in menu if can_copy or not each.copy_engine)
@@ -90,7 +90,9 @@ def tilings(problem: Problem, hardware: Hardware) -> dict[str, Tiling]:
         return tiling.rows * tiling.columns
 
     usable = [each for each in usable if not each.persistent or waves(each) > 1]
-    rule = next((each for each in usable if waves(each) >= 0.7), usable[-1])
+    is_deep = problem.depth * problem.dot.dtype.itemsize >= _DEEP_BYTES
+    liked = [each for each in usable if each.copy_engine == is_deep] or usable
+    rule = next((each for each in liked if waves(each) >= (0.7 if area(each) > 64 * 64 else 0.35)), liked[-1])
     near = [each for each in usable if area(rule) / 4 <= area(each) <= area(rule) * 4 and each != rule]
     return {each.name: each for each in [rule, *near][:_MOST_OFFERED]}
 
