@@ -33,7 +33,7 @@ _FEWEST_SCORED = 30
 _USUAL_ROUNDS = 30
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Proposal(Entrant):
     draft: Draft
     ladder: Ladder
@@ -147,7 +147,7 @@ class Contest:
 
     def _proposal(self, ladder: Ladder, draft: Draft) -> Proposal:
         if (name := _name(draft)) not in self._built:
-            self._built[name] = Proposal(name, self._builder.build(draft.plan), draft, ladder)
+            self._built[name] = Proposal(name, self._builder.build(draft.plan), draft=draft, ladder=ladder)
         return self._built[name]
 
     def _time(self, entrants: Sequence[Entrant]) -> tuple[list[Timing], bool]:

@@ -104,7 +104,7 @@ class Ladder:
         precision, widened, left = self.top.plan.precision, {}, 1.0
         for step in (self._steps or [])[:count]:
             share, left = left - step.error_left, step.error_left
-            reason = f"widened by the search: in {precision} it made {share:.1%} of the outputs' squared error"
+            reason = f"widened by the search, as it made {share:.1%} of the outputs' squared error in {precision}"
             widened[step.layer.anchor.name] = Decision(self._wide, reason)
         tweaks = replace(self.top.tweaks, widened=widened)
         plan = self._planner.plan(precision, tweaks)

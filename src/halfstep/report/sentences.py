@@ -112,7 +112,11 @@ def search_notes(result: OptimizeResult) -> list[str]:
             before, after = each.repairs[0].divergence_before, each.repairs[-1].divergence_after
             notes.append(f"Repairs cut its divergence there from {figure(before)}% to {figure(after)}%: {repairs}.")
     if result.chosen != result.candidates[0].name:
-        notes += [f"{each.name} {each.reason}." for each in result.candidates[1:] if each.name != result.chosen]
+        losers: dict[str, list[str]] = {}
+        for each in result.candidates[1:]:
+            if each.name != result.chosen:
+                losers.setdefault(each.reason, []).append(each.name)
+        notes += [f"{'Each of ' * (len(names) > 1)}{', '.join(names)} {reason}." for reason, names in losers.items()]
     if result.plans_scored > 1:
         notes.append(f"{result.plans_scored} plans were held against the budget.")
     if result.timings_cached:
