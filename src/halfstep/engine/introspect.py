@@ -36,6 +36,10 @@ def file_of(engine: Engine) -> EngineFile:
     return engine._compiler.file
 
 
+def target_name(engine: Engine) -> str:
+    return engine._compiler.backend.target
+
+
 def dla_options(engine: Engine) -> DlaOptions:
     return engine._compiler.target.dla
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from halfstep.backends.base import Program, chosen_tactic
 from halfstep.backends.cpu.arena import Arena
 from halfstep.backends.cpu.handover import Handover
@@ -15,17 +17,17 @@ from halfstep.backends.cpu.weights import WeightStore
 from halfstep.backends.layout import PlacedLayer, place_network
 from halfstep.backends.segments import Segments
 from halfstep.layers.kinds import Concat, Layer, Network, Segment
-from halfstep.layers.tensor import U8
+from halfstep.layers.tensor import I8, U8
 
 
 class CpuBackend:
     name = "cpu"
-    byte_dtype = U8
 
     def __init__(self, segments: Segments, threads: int, isa: Isa | None = None) -> None:
         isa = isa or current_isa()
         self.target = f"cpu {processor_name()} {isa.name} x{threads}"
         self.fast_precisions: tuple[str, ...] = ("fp32", "int8", "bf16") if isa.has("avx512bf16") else ("fp32", "int8")
+        self.byte_dtype: np.dtype = I8 if isa.has("dotprod") else U8
         self._machine = Machine(isa, threads, WeightStore())
         self._segments = segments
         self._arenas: list[Arena] = []

@@ -39,6 +39,10 @@ def portable(triple: str) -> Isa:
     return Isa("generic", triple, "generic", ("neon",) if is_arm else (), 4, 32)
 
 
+def with_dot_product(arm: Isa) -> Isa:
+    return arm.extended("neondot", "dotprod")
+
+
 def x86_family(triple: str) -> list[Isa]:
     """From the oldest to the newest."""
     avx2 = Isa("avx2", triple, "x86-64-v3", ("avx2", "fma", "f16c", "bmi2"), 8, 16)
@@ -60,10 +64,19 @@ def host_isas() -> tuple[Isa, ...]:
     """What this processor can run, from the oldest to the newest."""
     triple = llvm.get_process_triple()
     if not triple.startswith("x86_64"):
-        return (portable(triple),)
+        plain = portable(triple)
+        return (plain, with_dot_product(plain)) if plain.has("neon") and _has_dot_product() else (plain,)
     flags = llvm.get_host_cpu_features()
     usable = [isa for isa in x86_family(triple) if all(flags.get(feature) for feature in isa.features)]
     return portable(triple), *(isa for isa in usable if not isa.has("amx-tile") or _amx_granted())
+
+
+def _has_dot_product() -> bool:
+    """LLVM does not report this feature of Arm's. Every Apple processor has it."""
+    hardware_capabilities, dot_product = 16, 1 << 20
+    if sys.platform != "linux":
+        return sys.platform == "darwin"
+    return bool(ctypes.CDLL(None).getauxval(hardware_capabilities) & dot_product)
 
 
 def _amx_granted() -> bool:
@@ -74,7 +87,7 @@ def _amx_granted() -> bool:
 
 def current_isa() -> Isa:
     """The newest that the processor has and HALFSTEP_ISA allows."""
-    names = ["generic", *(isa.name for isa in x86_family(""))]
+    names = ["generic", "neondot", *(isa.name for isa in x86_family(""))]
     cap = os.environ.get("HALFSTEP_ISA", "").strip().lower() or names[-1]
     if cap not in names:
         raise UsageError(f"HALFSTEP_ISA is {cap!r}. Unset it, or choose from: {', '.join(names)}.")

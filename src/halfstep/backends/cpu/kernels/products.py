@@ -143,6 +143,10 @@ def _dot_bytes(c: Value, a: Value, b: Value) -> Value:
     return c.like(c.code.call(f"llvm.x86.avx512.vpdpbusd.{32 * c.width}", c.raw.type, c, a, b))
 
 
+def _dot_signed_bytes(c: Value, a: Value, b: Value) -> Value:
+    return c.like(c.code.call("llvm.aarch64.neon.sdot.v4i32.v16i8", c.raw.type, c, a, b))
+
+
 def _dot_pairs(c: Value, a: Value, b: Value) -> Value:
     """Bytes are widened to 16 bits first, as vpmaddubsw would saturate."""
     b, isa = convert(b, I16), c.code.isa
@@ -161,6 +165,7 @@ def _dot_bfloats(c: Value, a: Value, b: Value) -> Value:
 _MULTIPLY_ADD: dict[str, Callable[[Value, Value, Value], Value]] = {
     "f32": lambda c, a, b: a.times_plus(b, c),
     "u8s8": _dot_bytes,
+    "s8s8": _dot_signed_bytes,
     "s16s8": _dot_pairs,
     "bf16": _dot_bfloats,
 }
@@ -231,6 +236,7 @@ class TileProduct(Product):
 FLOAT = Product("f32", F32, F32, F32, 1, 2)
 _PAIRS = Product("s16s8", I16, I8, I32, 2, 3)
 _VNNI = Product("u8s8", U8, I8, I32, 4, 8)
+_NEON_DOT = Product("s8s8", I8, I8, I32, 4, 8)
 _BFLOAT = Product("bf16", BF16, BF16, F32, 2, 4)
 _AMX_BYTES = TileProduct("u8s8tile", U8, I8, I32, 4, 32, "tdpbusd")
 _AMX_BFLOAT = TileProduct("bf16tile", BF16, BF16, F32, 2, 16, "tdpbf16ps")
@@ -238,6 +244,8 @@ _AMX_BFLOAT = TileProduct("bf16tile", BF16, BF16, F32, 2, 16, "tdpbf16ps")
 
 def products_for(left: np.dtype, right: np.dtype, isa: Isa) -> list[Product]:
     """The ways to multiply two types, the likeliest to be fastest first."""
+    if left == I8 and isa.has("dotprod"):
+        return [_NEON_DOT]
     if left in BYTES:
         in_registers = _VNNI if isa.has("avx512vnni") or isa.has("avxvnni") else _PAIRS
         return [_AMX_BYTES, in_registers] if isa.has("amx-int8") else [in_registers]
