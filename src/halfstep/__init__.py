@@ -15,9 +15,11 @@ if TYPE_CHECKING:
     from halfstep.api.inspect import inspect
     from halfstep.api.load import load
     from halfstep.api.optimize import optimize
+    from halfstep.api.repro import repro
     from halfstep.api.run import run
     from halfstep.api.tao import tao
     from halfstep.api.trtexec import trtexec
+    from halfstep.api.verify import verify
     from halfstep.engine.engine import Engine
     from halfstep.findings import Finding
     from halfstep.report.results import (
@@ -28,9 +30,11 @@ if TYPE_CHECKING:
         ExportResult,
         InspectResult,
         OptimizeResult,
+        ReproResult,
         RunResult,
         TaoResult,
         TrtexecResult,
+        VerifyResult,
     )
 
 __version__ = "0.1.0"
@@ -50,10 +54,12 @@ __all__ = [
     "ModelError",
     "OptimizeResult",
     "OutputError",
+    "ReproResult",
     "RunResult",
     "TaoResult",
     "TrtexecResult",
     "UsageError",
+    "VerifyResult",
     "bench",
     "build",
     "diff",
@@ -63,9 +69,11 @@ __all__ = [
     "inspect",
     "load",
     "optimize",
+    "repro",
     "run",
     "tao",
     "trtexec",
+    "verify",
 ]
 
 if not TYPE_CHECKING:  # Hidden from type checkers, which would otherwise accept any name.

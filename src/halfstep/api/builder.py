@@ -19,6 +19,7 @@ from halfstep.engine.introspect import file_of
 from halfstep.engine.ranges import with_ranges
 from halfstep.engine.target import Target
 from halfstep.errors import UsageError
+from halfstep.measure.fingerprint import attach_fingerprint
 from halfstep.model.graph import Feed, Graph, Shape
 from halfstep.model.load import load_model
 from halfstep.model.shapes import default_shapes
@@ -131,5 +132,10 @@ class Builder:
         shapes = dict(self.settings.shapes or metadata.shapes)
         with progress.step(f"Building {(plan or metadata).precision}"):
             if plan is None:
-                return tune_engine(EngineFile(self.graph, replace(metadata, shapes=shapes)), self.target, self.seed)
-            return build_engine(self.graph, self.target, plan=plan, shapes=shapes, task=metadata.task, seed=self.seed)
+                engine = tune_engine(EngineFile(self.graph, replace(metadata, shapes=shapes)), self.target, self.seed)
+            else:
+                engine = build_engine(
+                    self.graph, self.target, plan=plan, shapes=shapes, task=metadata.task, seed=self.seed
+                )
+            attach_fingerprint(engine)
+        return engine

@@ -3,10 +3,10 @@ from typing import Any, Unpack
 from halfstep.api.checks import FilePath, check_amount, check_count, check_gate, check_output
 from halfstep.api.options import Options
 from halfstep.api.samples import Data, find_task
-from halfstep.api.sources import EngineLike, read_sources
+from halfstep.api.saved import EngineOrOutputs, engines_among, open_entrants
+from halfstep.api.sources import read_sources
 from halfstep.data.open import open_data
 from halfstep.errors import UsageError
-from halfstep.measure.entrants import Entrant
 from halfstep.measure.evaluation import Scoring, evaluate, has_metric
 from halfstep.measure.verdicts import ACCURACY_MARGIN, passes
 from halfstep.report.html import write_report
@@ -15,7 +15,7 @@ from halfstep.report.results import EvalResult
 
 
 def eval(
-    *engines: EngineLike,
+    *engines: EngineOrOutputs,
     data: Data,
     labels: Any = None,
     max_drop: float | None = None,
@@ -35,10 +35,10 @@ def eval(
     check_amount("--margin", margin)
     check_count("--batch", batch)
     check_count("--seed", seed, 0)
-    sources = read_sources(engines, device, threads, options)
+    sources = read_sources(engines_among(engines), device, threads, options)
     found_task = find_task(task, options, {source.name: source.file for source in sources})
     dataset = open_data(data, sources[0].file.graph.inputs, labels=labels, task=found_task)
-    entrants = [Entrant(source.name, source.open()) for source in sources]
+    entrants = open_entrants(engines, sources, dataset, batch)
     if len(entrants) == 1 and not has_metric(entrants[0], dataset, found_task):
         cause = "labels that do not fit its outputs" if dataset.labelled else "no labels"
         raise UsageError(f"One engine and {cause} leave nothing to score. Give --labels, or a second engine.")
@@ -51,6 +51,7 @@ def eval(
         margin=margin,
         max_drop=max_drop,
         passed=all(passes(comparison.budget, strict) for comparison in evaluation.comparisons),
+        saved=evaluation.saved,
         findings=ranked(evaluation.findings),
     )
     write_report(result, report)

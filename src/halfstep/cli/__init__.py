@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import halfstep
-from halfstep.cli import bench, build, diff, eval, explain, export, inspect, optimize, run, tao, trtexec
+from halfstep.cli import bench, build, diff, eval, explain, export, inspect, optimize, repro, run, tao, trtexec, verify
 from halfstep.cli.streams import write
 from halfstep.progress import printable
 
@@ -22,7 +22,7 @@ _app = typer.Typer(
 )
 for _command in (optimize.optimize, build.build, run.run, bench.bench, eval.eval, diff.diff, inspect.inspect):
     _app.command()(_command)
-for _command in (export.export, explain.explain, tao.tao):
+for _command in (verify.verify, repro.repro, export.export, explain.explain, tao.tao):
     _app.command()(_command)
 _app.command(context_settings=trtexec.SETTINGS)(trtexec.trtexec)
 

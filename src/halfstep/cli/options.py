@@ -23,6 +23,7 @@ def flag(name: str, help: str) -> Parameter:
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX model.")]
 Engine = Annotated[str, typer.Argument(metavar="ENGINE", help="An engine, or a plain ONNX model.")]
 Engines = Annotated[list[str], typer.Argument(metavar="A [B ...]", help="Engines or ONNX models. A is the baseline.")]
+Pair = Annotated[list[str], typer.Argument(metavar="A B", help="Engines or ONNX models. A is taken as right.")]
 
 DATA_FORMS = "an .npz, .npy or IDX file, or a folder of .npz feeds or of images"
 
@@ -42,6 +43,10 @@ QUANTISATION = (
     option("calibrator", str | None, "NAME", "minmax, percentile, entropy or mse: how INT8 ranges are found."),
     option("scheme", str | None, "NAME", "tensorrt keeps INT8 to static symmetric per-tensor scales."),
     option("layer_precision", list[str] | None, "PATTERN=fp32", "A precision for layers whose nodes match. Repeat."),
+)
+SIDES = (
+    option("device_a", str | None, "NAME", "The device for A alone."),
+    option("device_b", str | None, "NAME", "The device for B alone."),
 )
 TARGET = (
     option("device", str, "NAME", "cpu, cuda, cuda:N, dla-sim, or reference for plain NumPy.", "cpu"),

@@ -87,12 +87,12 @@ class Alignment:
         self.a = Probe(pair.a, shapes)
         self.b = Probe(pair.b, {ours: shapes[theirs] for theirs, ours in pair.inputs.items()})
         self._copies_in_a: dict[str, list[Copy]] = {}
-        for original, copy in _copies(self.a.network, pair.names.a):
+        for original, copy in copies(self.a.network, pair.names.a):
             self._copies_in_a.setdefault(original, []).append(copy)
         self._writers = {tensor: layer for layer in self.b.network.layers for tensor in layer.outputs}
         self.links: dict[Tensor, Link] = {}
         """By the tensor that a layer of B writes."""
-        for original, copy in _copies(self.b.network, pair.names.b):
+        for original, copy in copies(self.b.network, pair.names.b):
             self._link(original, copy)
         for layer in reversed(self.b.network.layers):
             if isinstance(layer.core, Concat):
@@ -149,7 +149,7 @@ class Alignment:
                 self.links[piece.root] = Link(whole.original, whole.a, copy, part)
 
 
-def _copies(network: Network, meanings: Mapping[str, Meaning]) -> Iterator[tuple[str, Copy]]:
+def copies(network: Network, meanings: Mapping[str, Meaning]) -> Iterator[tuple[str, Copy]]:
     outputs = [(name, plain(tensor)) for name, tensor in network.outputs.items()]  # Decoding one leaves it no name.
     for name, value in (*network.tensors.items(), *outputs):
         tensor = value.tensor

@@ -25,7 +25,7 @@ _VALUES_COMPARED = 30_000_000
 
 @dataclass(frozen=True)
 class DepthDrift:
-    """One of B's layers, with all that it inherits. Errors are sums of |error| over the sum of |result|, in per cent."""
+    """One of B's layers, with all that it inherits. Errors are the sum of |error| over that of |result|, in %."""
 
     depth: int
     layer: str
@@ -170,7 +170,11 @@ def _compare(sums: _Sums, tensor: str, sides: Sides, probes: Mapping[Engine | No
 
 
 def _row(depth: int, tensor: str, sums: _Sums, arithmetics: Sequence[str]) -> DepthDrift:
-    steps = None if sums.steps is None else dict(zip(STEP_BINS, (100 * sums.steps / sums.steps.sum()).tolist(), strict=True))
+    steps = (
+        None
+        if sums.steps is None
+        else dict(zip(STEP_BINS, (100 * sums.steps / sums.steps.sum()).tolist(), strict=True))
+    )
     by_arithmetic = {name: ratio for name in arithmetics if (ratio := sums.ratio(name)) is not None}
     drift = sums.ratio("drift") or 0.0
     return DepthDrift(depth, sums.layer, tensor, drift, steps, sums.ratio("a"), sums.ratio("b"), by_arithmetic)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from halfstep.data.saved import SavedOutputs
 from halfstep.engine.engine import Engine
 from halfstep.errors import UsageError
 from halfstep.model.graph import TensorSpec
@@ -12,6 +13,8 @@ from halfstep.model.graph import TensorSpec
 class Entrant:
     name: str
     engine: Engine
+    saved: SavedOutputs | None = None
+    """Outputs to score in place of the engine's, which then only describes them."""
 
 
 def input_names(entrant: Entrant, baseline: Entrant) -> dict[str, str]:

@@ -17,6 +17,7 @@ from halfstep.measure.divergence import Divergence, sample_divergence
 from halfstep.measure.entrants import Entrant, input_names, output_names
 from halfstep.measure.figures import AccuracyComparison, ChangedSample, EngineAccuracy
 from halfstep.measure.metrics import Meaning, interpret
+from halfstep.measure.unrelated import RowCheck, RowChecker
 from halfstep.measure.verdicts import ACCURACY_MARGIN, count_to_settle, judge, judge_budget
 from halfstep.model.graph import Feed
 
@@ -48,6 +49,7 @@ class Evaluation:
     engines: tuple[EngineAccuracy, ...]
     comparisons: tuple[AccuracyComparison, ...]
     findings: tuple[Finding, ...]
+    saved: tuple[RowCheck, ...] = ()
 
     def joined(self, later: "Evaluation") -> "Evaluation":
         """With the rivals of another pass over the same samples, against the same baseline."""
@@ -88,6 +90,7 @@ def evaluate(
     """Passes over samples whose digests are in `skip`. Stops early once `time.monotonic()` is past `deadline`."""
     meaning = _meaning(entrants[0], dataset, scoring.task) if scoring.decode else Meaning()
     baseline, *rivals = tallies = [_Tally(entrant, entrants[0], meaning) for entrant in entrants]
+    live = next(place for place, entrant in enumerate(entrants) if not entrant.saved)
     seen: set[bytes] = set()
     visited = skipped = 0
     description = "Scoring" if scoring.decode else "Comparing outputs"
@@ -98,21 +101,31 @@ def evaluate(
             digest: batch.digests.index(digest) for digest in batch.digests if not (digest in seen or digest in skip)
         }
         seen.update(fresh)
-        outputs = [memory.run(t, batch, t is baseline) if memory else t.run(batch) for t in tallies if fresh]
+        start = visited - batch.count
+        outputs = [
+            t.replay(start, visited) or (memory.run(t, batch, t is baseline) if memory else t.run(batch))
+            for t in tallies
+            if fresh
+        ]
         for index in fresh.values():
             rows = [_row(each, batch, index) for each in outputs]
             for tally, row in zip(tallies, rows, strict=True):
                 tally.add(_alone(batch, index), row, baseline, rows[0])
             for rival, row in zip(rivals, rows[1:], strict=True):
-                rival.note_change(batch.samples[index], visited - batch.count + index, row, baseline, rows[0])
+                rival.note_change(batch.samples[index], start + index, row, baseline, rows[0])
+            for tally, row in zip(tallies, rows, strict=True):
+                tally.check_row(start + index, row, tallies[live], rows[live])
         if seen and time.monotonic() > deadline:
             break
     findings = [finding for tally in tallies for finding in tally.findings(len(seen))]
     if scoring.decode and dataset.labelled and not meaning.new_metric:
         findings.append(_LABELS_UNUSED)
+    checks = [tally.checker.conclude() for tally in tallies if tally.checker]
+    findings += [finding for _, found in checks for finding in found]
     engines = tuple(tally.figures() for tally in tallies)
     comparisons = tuple(rival.against(baseline, scoring) for rival in rivals)
-    return Evaluation(len(seen), visited - skipped - len(seen), skipped, engines, comparisons, tuple(findings))
+    saved = tuple(check for check, _ in checks)
+    return Evaluation(len(seen), visited - skipped - len(seen), skipped, engines, comparisons, tuple(findings), saved)
 
 
 def has_metric(entrant: Entrant, dataset: Dataset, task: Task | None) -> bool:
@@ -132,6 +145,17 @@ class _Tally:
         self._prediction = NO_CLASS
         self._agreed = self._unclassified = 0
         self._changed: list[ChangedSample] = []
+        self.checker = entrant.saved and RowChecker(entrant.name, entrant.saved.rows, entrant.saved.batch)
+
+    def replay(self, start: int, stop: int) -> dict[str, np.ndarray]:
+        """Empty unless the outputs were saved."""
+        saved = self._entrant.saved
+        return {theirs: saved.rows[ours][start:stop] for theirs, ours in self._outputs.items()} if saved else {}
+
+    def check_row(self, position: int, outputs: Feed, live: "_Tally", expected: Feed) -> None:
+        """Hold the saved row that was just counted against a running engine's."""
+        if self.checker:
+            self.checker.add(position, expected, outputs, self._prediction != live._prediction)
 
     def run(self, batch: Batch) -> dict[str, np.ndarray]:
         outputs = self._entrant.engine.run({ours: batch.feed[theirs] for theirs, ours in self._inputs.items()})
@@ -163,7 +187,7 @@ class _Tally:
 
     def figures(self) -> EngineAccuracy:
         metrics = self._metric.values() if self._metric else {}
-        return EngineAccuracy(self._entrant.name, self._entrant.engine.precision, metrics)
+        return EngineAccuracy(self._entrant.name, "saved" if self.checker else self._entrant.engine.precision, metrics)
 
     def against(self, baseline: "_Tally", scoring: Scoring) -> AccuracyComparison:
         if self._metric and baseline._metric:

@@ -9,6 +9,8 @@ _CAUSES = ("overflow", "underflow", "mixed-ranges", "clipping", "sensitive-layer
 """These share a rank, as a diagnosis has already sorted them by harm."""
 _ORDER = (
     "run-failed",
+    "layer-departs",
+    "outputs-depart",
     "invented-ranges",
     "unrelated-outputs",
     "data-mismatch",
@@ -28,6 +30,7 @@ _ORDER = (
     "launch-cost",
     "enqueue-bound",
     "no-native-precision",
+    "gpu-fallback",
     "float-fallback",
     "onnxruntime-segment",
     "conversion-overhead",

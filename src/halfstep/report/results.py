@@ -6,7 +6,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from halfstep.backends.dla.subgraphs import Subgraph, Transition
+from halfstep.diagnose.drift import Drift
 from halfstep.diagnose.figures import Culprit, LayerError, Repair
+from halfstep.diagnose.fit import Fit
+from halfstep.diagnose.verification import LayerCheck, OutputCheck
 from halfstep.findings import Finding
 from halfstep.measure.figures import (
     AccuracyComparison,
@@ -16,6 +19,7 @@ from halfstep.measure.figures import (
     Profile,
     SpeedComparison,
 )
+from halfstep.measure.unrelated import RowCheck
 from halfstep.measure.verdicts import Budget
 
 if TYPE_CHECKING:
@@ -95,6 +99,8 @@ class EvalResult(Result):
     margin: float
     max_drop: float | None
     passed: bool
+    saved: tuple[RowCheck, ...] = ()
+    """For each file of saved outputs, which rows are not their sample's."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,6 +146,54 @@ class OptimizeResult(Result):
 
 
 @dataclass(frozen=True, kw_only=True)
+class DlaCandidate(Candidate):
+    """It has no time and no `bench`. The shares are in per cent of its multiplications."""
+
+    dla_share: float
+    int8_share: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class DlaOptimizeResult(OptimizeResult):
+    candidates: tuple[DlaCandidate, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifyResult(Result):
+    name: str
+    target: str
+    shapes: dict[str, tuple[int, ...]]
+    layers: tuple[LayerCheck, ...]
+    first_departure: LayerCheck | None
+    outputs: tuple[OutputCheck, ...]
+    passed: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReproResult(Result):
+    """Of the smallest case, but for what is called original."""
+
+    engines: tuple[str, str]
+    devices: tuple[str, str]
+    found: bool
+    difference: float
+    """Of the worst output, in per cent."""
+    tolerance: float
+    crashes: tuple[str | None, str | None]
+    nodes: tuple[str, ...]
+    shapes: dict[str, tuple[int, ...]]
+    original_difference: float
+    original_nodes: int
+    original_shapes: dict[str, tuple[int, ...]]
+    folder: str | None = None
+    files: tuple[str, ...] = ()
+    command: str | None = None
+    scrambled: bool = False
+    """Whether every weight and input was replaced."""
+    passed: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
 class DiffResult(Result):
     engines: tuple[EngineAccuracy, ...]
     devices: tuple[str, str]
@@ -152,6 +206,10 @@ class DiffResult(Result):
     """B's, in running order. Empty if the two cannot be aligned."""
     culprits: tuple[Culprit, ...]
     """Worst first."""
+    drift: Drift | None = None
+    """If the two ran on different devices."""
+    fit: Fit | None = None
+    """If one side is saved outputs."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import singledispatch
+from itertools import starmap
 
 from rich.console import Group, RenderableType
+from rich.segment import Segment, Segments
 from rich.text import Text
 
 from halfstep.measure.figures import AccuracyComparison, EngineSpeed, LayerFigures, Profile, SpeedComparison
@@ -19,10 +21,12 @@ from halfstep.report.results import (
     ExportResult,
     InspectResult,
     OptimizeResult,
+    ReproResult,
     Result,
     RunResult,
     TaoResult,
     Tensor,
+    VerifyResult,
 )
 from halfstep.report.sentences import (
     METRIC_NAMES,
@@ -72,7 +76,7 @@ def _inspect(result: InspectResult) -> Blocks:
         yield _layer_table(f"Layers at {shapes_text(result.shapes)}", result.layers)
     if result.time_by_precision:
         yield _shares(result)
-    yield from devices.placement(result)
+    yield from starmap(table, devices.placement_grids(result))
     if reasons := _reasons(result.layers):
         yield table("Fallbacks", ["Reason", "Layers"], reasons)
     if result.task:
@@ -154,7 +158,7 @@ def _export(result: ExportResult) -> Blocks:
         yield text("For TensorRT 11, leave out the precision flags. Build it with:")
     else:
         yield text("TensorRT 11 takes no cache. Build it in an older one, with --useDLACore=0 for the DLA:")
-    yield Text(printable(result.command), no_wrap=True, overflow="ignore")
+    yield Segments([Segment(f"{printable(result.command)}\n")])
 
 
 @_blocks.register
@@ -171,6 +175,19 @@ def _tao(result: TaoResult) -> Blocks:
 def _explain(result: ExplainResult) -> Blocks:
     yield headline(explain_verdicts(result))
     yield from (table(*listing) for listing in explain_listings(result, _WORST_SHOWN))
+
+
+@_blocks.register
+def _verify(result: VerifyResult) -> Blocks:
+    yield headline([devices.verify_verdict(result)])
+    yield from starmap(table, devices.verify_grids(result))
+
+
+@_blocks.register
+def _repro(result: ReproResult) -> Blocks:
+    yield headline(devices.repro_verdicts(result))
+    if notes := devices.repro_notes(result):
+        yield Group(*map(text, notes))
 
 
 def _timing_caption(device: str, threads: int, shapes: Mapping[str, Sequence[int]], rounds: int) -> str:

@@ -20,12 +20,12 @@ from halfstep.model.graph import Shape
 
 class DlaBackend:
     name = DEVICE
-    byte_dtype = CpuBackend.byte_dtype
     fast_precisions: tuple[str, ...] = ("fp16", "int8")
 
     def __init__(self, segments: Segments, threads: int, options: DlaOptions) -> None:
         self.target = f"{DEVICE} {options.chip} {options.arithmetic}"
         self._cpu, self._options = CpuBackend(segments, threads), options
+        self.byte_dtype = self._cpu.byte_dtype
 
     def place(self, lowerer: Lowerer, shapes: Mapping[str, Shape]) -> Network:
         batch, limit = batch_of(lowerer.graph, shapes), self._options.max_batch

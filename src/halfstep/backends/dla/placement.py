@@ -60,7 +60,7 @@ def assigned(network: Network, refused: Mapping[Node, str], options: DlaOptions)
         layers.append(AssignedLayer(**vars(layer), unit=unit, refusal=refusal))
     layers.reverse()
     if not options.gpu_fallback:
-        _forbid_fallback(layers)
+        forbid_fallback(layers)
     return replace(network, layers=tuple(layers))
 
 
@@ -78,7 +78,7 @@ def _refusal(layer: Layer, refused: Mapping[Node, str], is_narrow: bool) -> str:
     return ""
 
 
-def _forbid_fallback(layers: Sequence[AssignedLayer]) -> None:
+def forbid_fallback(layers: Sequence[AssignedLayer]) -> None:
     if not (misfits := [layer for layer in layers if layer.refusal]):
         return
     first, others = misfits[0], len(misfits) - 1

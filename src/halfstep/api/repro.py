@@ -1,0 +1,163 @@
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Unpack
+
+import numpy as np
+
+from halfstep import progress
+from halfstep.api.checks import FilePath, check_amount, check_count
+from halfstep.api.options import Options, Shapes, parse_shapes
+from halfstep.api.samples import Data, find_task
+from halfstep.api.sources import EngineLike, Source, read_sources
+from halfstep.data.arrays import file_format, open_arrays
+from halfstep.data.open import open_data
+from halfstep.data.tasks import Task
+from halfstep.diagnose.repro.cases import Case
+from halfstep.diagnose.repro.folder import check_folder, rerun_command, write_folder
+from halfstep.diagnose.repro.runner import Runner
+from halfstep.diagnose.repro.scramble import scramble as scramble_case
+from halfstep.diagnose.repro.shrink import shrink
+from halfstep.diagnose.repro.trial import Judge, Symptom
+from halfstep.errors import DataError, UsageError
+from halfstep.findings import Finding
+from halfstep.measure.synthetic import synthetic_feed
+from halfstep.model.feeds import check_feed
+from halfstep.model.graph import Feed, Graph
+from halfstep.model.shapes import default_shapes
+from halfstep.report.results import ReproResult
+
+_TOLERANCES = {"tf32": 0.5, "fp16": 0.5, "bf16": 4.0}
+"""In per cent, when both sides are in that precision: more than the order of a sum explains."""
+_FINEST_TOLERANCE = 0.01
+
+
+def repro(
+    a: EngineLike,
+    b: EngineLike,
+    output: FilePath = "repro",
+    *,
+    data: Data = None,
+    tolerance: float | None = None,
+    scramble: bool = False,
+    check: bool = False,
+    batch: int | None = None,
+    shapes: Shapes | None = None,
+    task: str | None = None,
+    device: str | None = None,
+    device_a: str | None = None,
+    device_b: str | None = None,
+    threads: int | None = None,
+    seed: int = 0,
+    **options: Unpack[Options],
+) -> ReproResult:
+    """Shrink a difference between A and B, or a crash, and write it to the folder `output`.
+
+    With `check`, only run both: nothing is written, and a difference or crash clears `passed`.
+    """
+    check_amount("--tolerance", tolerance)
+    check_count("--batch", batch)
+    check_count("--seed", seed, 0)
+    given = parse_shapes("--shapes", shapes)
+    if given and data is not None:
+        raise UsageError("--shapes and --data both set the inputs' sizes. Give one of them.")
+    if not check:
+        check_folder(Path(output))
+    sources = read_sources([a, b], device, threads, options, beside=(device_a, device_b))
+    first, second = sources = [source.on(own) for source, own in zip(sources, (device_a, device_b), strict=True)]
+    shared = _shared_outputs(first, second)
+    graph = first.file.graph
+    if data is None:
+        feeds = iter([synthetic_feed(graph, default_shapes(graph, given or second.file.metadata.shapes), seed)])
+    else:
+        feeds = _feeds(data, graph, find_task(task, options, {each.name: each.file for each in sources}), batch)
+    if tolerance is None:
+        tolerance = min(_TOLERANCES.get(each.file.metadata.precision, _FINEST_TOLERANCE) for each in sources)
+
+    with closing(Runner(first.target)) as runs_a, closing(Runner(second.target)) as runs_b:
+        judge = Judge(runs_a, runs_b, tolerance)
+        found = _first_symptom(judge, (Case(first.file, second.file, feed).cut({}, shared) for feed in feeds))
+        result = _described(found, found, sources, tolerance)
+        if check or not result.found:
+            return replace(result, passed=not (check and result.found))
+        smallest, private = shrink(found, judge), None
+        if scramble:
+            with progress.step("Scrambling"):
+                smallest, private = scramble_case(smallest, judge, seed)
+    command = rerun_command(first.target, second.target, tolerance)
+    files = write_folder(Path(output), smallest, (first.target, second.target), command)
+    return replace(
+        _described(smallest, found, sources, tolerance),
+        folder=os.fspath(output),
+        files=files,
+        command=command,
+        scrambled=private == (),
+        findings=tuple(_privacy(private)),
+    )
+
+
+def _shared_outputs(a: Source, b: Source) -> list[str]:
+    inputs = [{spec.name: (spec.dtype, spec.onnx_type) for spec in each.file.graph.inputs} for each in (a, b)]
+    theirs = {spec.name for spec in a.file.graph.outputs}
+    shared = [spec.name for spec in b.file.graph.outputs if spec.name in theirs]
+    if inputs[0] != inputs[1] or not shared:
+        raise UsageError(f"{a.name} and {b.name} have other inputs or outputs. Give two forms of one model.")
+    if any(kind is not None for _, kind in inputs[0].values()):
+        raise UsageError(f"{a.name} takes a sequence, map or optional, which a repro cannot store. Export it without.")
+    return shared
+
+
+def _feeds(data: Data, graph: Graph, task: Task | None, batch: int | None) -> Iterator[Feed]:
+    """A repro's own input is one feed, whose arrays need not have a batch axis."""
+    is_fixed = all(
+        spec.shape is not None and all(isinstance(size, int) for size in spec.shape) for spec in graph.inputs
+    )
+    if is_fixed and isinstance(data, str | os.PathLike) and Path(data).is_file() and file_format(Path(data)) == "npz":
+        with suppress(DataError):
+            return iter(
+                [check_feed(graph.inputs, {name: np.asarray(v[...]) for name, v in open_arrays(Path(data)).items()})]
+            )
+    return (check_feed(graph.inputs, each.feed) for each in open_data(data, graph.inputs, task=task).batches(batch))
+
+
+def _first_symptom(judge: Judge, cases: Iterator[Case]) -> Symptom:
+    """Or, if there is none, the largest difference."""
+    largest = None
+    for case in progress.track(cases, "Looking for the difference"):
+        found = judge.observe(case)
+        if refusal := found.a.refusal or found.b.refusal:
+            raise refusal
+        if largest is None or found.difference > largest.difference:
+            largest = found
+        if found.difference > judge.tolerance:
+            break
+    assert largest is not None, "a data set is never empty"
+    return largest
+
+
+def _described(symptom: Symptom, original: Symptom, sources: Sequence[Source], tolerance: float) -> ReproResult:
+    return ReproResult(
+        engines=(sources[0].name, sources[1].name),
+        devices=(sources[0].target.device, sources[1].target.device),
+        found=symptom.difference > tolerance,
+        difference=symptom.difference,
+        tolerance=tolerance,
+        crashes=(symptom.a.failure, symptom.b.failure),
+        nodes=symptom.case.nodes,
+        shapes=symptom.case.shapes,
+        original_difference=original.difference,
+        original_nodes=len(original.case.nodes),
+        original_shapes=original.case.shapes,
+        findings=(),
+    )
+
+
+def _privacy(private: tuple[str, ...] | None) -> Iterator[Finding]:
+    if private is None:
+        message = "The folder holds some of your weights, and an input computed from your data if you gave any."
+        yield Finding("private-data", message, "Add --scramble to replace them with random values.")
+    elif private:
+        message = f"The symptom goes away without the real values of {', '.join(private)}, so the folder holds them."
+        yield Finding("private-data", message, "Check that you may share those, or try another --seed.")

@@ -1,0 +1,40 @@
+from typing import Unpack
+
+from halfstep.api.checks import check_count
+from halfstep.api.options import Shapes, TargetOptions, parse_shapes
+from halfstep.api.sources import EngineLike, read_sources
+from halfstep.diagnose.verification import verify_engine
+from halfstep.engine.introspect import target_name
+from halfstep.model.shapes import default_shapes
+from halfstep.report.ranking import ranked
+from halfstep.report.results import VerifyResult
+
+
+def verify(
+    engine: EngineLike,
+    *,
+    shapes: Shapes | None = None,
+    device: str | None = None,
+    threads: int | None = None,
+    seed: int = 0,
+    **options: Unpack[TargetOptions],
+) -> VerifyResult:
+    """Check on made-up inputs that an engine computes here what it should. A departure clears `passed`."""
+    check_count("--seed", seed, 0)
+    given = parse_shapes("--shapes", shapes)
+    (source,) = read_sources([engine], device, threads, options, TargetOptions)
+    chosen = default_shapes(source.file.graph, given or source.file.metadata.shapes)
+    opened = source.open()
+    found = verify_engine(opened, chosen, seed)
+    first = next((layer for layer in found.layers if layer.departure), None)
+    notes = [finding for finding in opened.findings if finding.code in ("untuned-target", "simulated")]
+    return VerifyResult(
+        name=source.name,
+        target=target_name(opened),
+        shapes=chosen,
+        layers=found.layers,
+        first_departure=first,
+        outputs=found.outputs,
+        passed=first is None and all(check.passed for check in found.outputs),
+        findings=ranked([*found.findings, *notes]),
+    )

@@ -1,0 +1,101 @@
+"""The folder that a repro is sent in."""
+
+import json
+import os
+import platform
+import shlex
+import zipfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from halfstep.backends.cpu.isa import current_isa, processor_name
+from halfstep.backends.dla.options import DEVICE as DLA
+from halfstep.diagnose.repro.trial import Symptom
+from halfstep.engine.file import write_engine_file
+from halfstep.engine.target import Target
+from halfstep.errors import OutputError
+from halfstep.files import atomic_write
+from halfstep.measure.fingerprint import is_numeric
+
+_MODELS, _OUTPUTS = ("a.onnx", "b.onnx"), ("outputs_a.npz", "outputs_b.npz")
+_INPUT, _VERSIONS, _COMMAND = "input.npz", "versions.json", "rerun.sh"
+_FILES = (*_MODELS, _INPUT, *_OUTPUTS, _VERSIONS, _COMMAND)
+_PACKAGES = ("halfstep", "numpy", "onnx", "onnxruntime", "llvmlite", "torch", "triton")
+
+
+def check_folder(folder: Path) -> None:
+    """Only an earlier repro is ever overwritten."""
+    try:
+        if folder.is_dir():
+            present = {entry.name for entry in folder.iterdir()}
+            problem = "it holds other files" if present and _COMMAND not in present else ""
+        else:
+            problem = "it is a file" if folder.exists() else "" if folder.parent.is_dir() else "its parent is missing"
+    except OSError as error:
+        problem = str(error.strerror)
+    if problem:
+        raise OutputError(f"Cannot write a repro to the folder {folder}: {problem}. Choose another with -o.")
+
+
+def rerun_command(a: Target, b: Target, tolerance: float) -> str:
+    """To be run inside the folder. It exits with 1 for as long as the symptom is there."""
+    words = ["halfstep", "repro", *_MODELS, "--data", _INPUT, "--check", "--tolerance", f"{tolerance:g}"]
+    words += ["--device-a", a.device, "--device-b", b.device, "--threads", str(b.thread_count)]
+    words += ["--min-segment-size", str(b.min_segment_size)] * (b.min_segment_size > 1)
+    words += ["--no-fallback"] * (not b.fallback)
+    if dla := next((target.dla for target in (b, a) if target.device == DLA), None):
+        words += ["--dla", dla.chip, "--dla-arithmetic", dla.arithmetic, "--dla-max-batch", str(dla.max_batch)]
+        words += ["--allow-gpu-fallback"] * dla.gpu_fallback
+    isa = os.environ.get("HALFSTEP_ISA")
+    return (f"HALFSTEP_ISA={shlex.quote(isa)} " if isa else "") + shlex.join(words)
+
+
+def write_folder(folder: Path, symptom: Symptom, targets: Sequence[Target], command: str) -> tuple[str, ...]:
+    """The names of the files. A side that crashed has no outputs."""
+    try:
+        folder.mkdir(exist_ok=True)
+        for name in _OUTPUTS:
+            (folder / name).unlink(missing_ok=True)
+    except OSError as error:
+        raise OutputError(f"Cannot write {folder}: {error.strerror}. Choose another folder with -o.") from error
+    _write_text(folder / _COMMAND, f'#!/bin/sh\ncd "$(dirname "$0")" && {command}\n')
+    with suppress(OSError):
+        (folder / _COMMAND).chmod(0o755)
+    for name, file in zip(_MODELS, symptom.case.files, strict=True):
+        write_engine_file(file, folder / name)
+    _write_arrays(folder / _INPUT, symptom.case.feed)
+    for name, outcome in zip(_OUTPUTS, (symptom.a, symptom.b), strict=True):
+        if not outcome.crash:
+            _write_arrays(folder / name, outcome.outputs)
+    _write_text(folder / _VERSIONS, json.dumps(_versions(symptom, targets), indent=2) + "\n")
+    return tuple(name for name in _FILES if (folder / name).exists())
+
+
+def _versions(symptom: Symptom, targets: Sequence[Target]) -> dict[str, Any]:
+    versions: dict[str, Any] = {"python": platform.python_version(), "system": platform.platform()}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    versions |= {"processor": processor_name(), "instruction_set": current_isa().name}
+    for side, target, outcome in zip("ab", targets, (symptom.a, symptom.b), strict=True):
+        versions[side] = {"device": target.device, "target": outcome.target, "crash": outcome.failure}
+    return versions
+
+
+def _write_text(path: Path, text: str) -> None:
+    with atomic_write(path) as file:
+        file.write(text.encode())
+
+
+def _write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+    """Not by `np.savez`, which cannot store an array named `file`."""
+    with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, value in arrays.items():
+            array = value if is_numeric(value) else np.asarray(value, object).astype(str)
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array.astype(np.float32) if array.dtype.kind == "V" else array)

@@ -1,0 +1,128 @@
+"""Random weights and data in place of private ones. Only their rough mean and spread are kept."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from halfstep.diagnose.repro.cases import Case
+from halfstep.diagnose.repro.trial import Judge, Symptom
+from halfstep.model.graph import Graph, Node
+
+_READ_SETTINGS = ("Resize", "Upsample", "QuantizeLinear", "DequantizeLinear", "Cast")
+_INTEGER_PRODUCTS = ("MatMulInteger", "ConvInteger")
+_MOST_TRIED_ALONE = 16
+
+
+class _Weight(NamedTuple):
+    constant: str
+    dequantizer: Node | None
+
+
+_Slot = tuple[str, int]
+"""A node's name and the position of one of its inputs, which two forms of a model share."""
+
+
+def scramble(symptom: Symptom, judge: Judge, seed: int) -> tuple[Symptom, tuple[str, ...]]:
+    """The case with as much replaced as the symptom survives, and the names of the tensors that were not."""
+    case = symptom.case
+    slots = _slots(case.b.graph) | _slots(case.a.graph)
+    items: list[_Slot | str] = [*slots, *case.feed]
+    if found := judge.confirm(_scrambled(case, items, seed), symptom):
+        return found, ()
+    done: list[_Slot | str] = []
+    groups = (
+        [[item] for item in items] if len(items) <= _MOST_TRIED_ALONE else [items[: len(slots)], items[len(slots) :]]
+    )
+    best = symptom
+    for group in groups:
+        if found := judge.confirm(_scrambled(case, done + group, seed), symptom):
+            best, done = found, done + group
+    kept = (item if isinstance(item, str) else slots[item].constant for item in items if item not in done)
+    return best, tuple(dict.fromkeys(kept))
+
+
+def _slots(graph: Graph) -> dict[_Slot, _Weight]:
+    return {
+        (node.name, position): weight
+        for node in graph.nodes
+        if node.op not in _READ_SETTINGS
+        for position, name in enumerate(node.inputs)
+        if (weight := _weight_behind(graph, name, node))
+    }
+
+
+def _weight_behind(graph: Graph, tensor: str, reader: Node) -> _Weight | None:
+    """Single numbers, and integers that are sizes or indices, are structure and not weights."""
+    writer = graph.producers.get(tensor)
+    if writer and writer.op in ("Cast", "DequantizeLinear", "QuantizeLinear"):
+        if writer.op != "DequantizeLinear" or writer.inputs[0] not in graph.constants:
+            return _weight_behind(graph, writer.inputs[0], reader)
+        return _Weight(writer.inputs[0], writer)
+    value = graph.constants.get(tensor)
+    is_weight = value is not None and value.size > 1 and ("float" in value.dtype.name or reader.op in _INTEGER_PRODUCTS)
+    return _Weight(tensor, None) if is_weight else None
+
+
+def _scrambled(case: Case, items: Collection[_Slot | str], seed: int) -> Case:
+    rng = np.random.default_rng(seed)
+    fresh: dict[_Slot, np.ndarray] = {}
+    files = []
+    for file in case.files:
+        constants = dict(file.graph.constants)
+        for slot, weight in _slots(file.graph).items():
+            if slot in items:
+                real = _real(file.graph, weight)
+                if slot not in fresh or fresh[slot].shape != real.shape:
+                    fresh[slot] = _like(real, rng)
+                constants.update(_encoded(file.graph, weight, fresh[slot]))
+        files.append(replace(file, graph=replace(file.graph, constants=constants)))
+    feed = {name: _like(value, rng) if name in items else value for name, value in case.feed.items()}
+    return Case(files[0], files[1], feed)
+
+
+def _scale_and_zero(graph: Graph, node: Node, rank: int) -> tuple[np.ndarray, np.ndarray]:
+    scale, zero = (np.asarray(graph.constants.get(name, 0), np.float32) for name in (*node.inputs, "")[1:3])
+    shape = [-1 if axis == node.attributes.get("axis", 1) % max(rank, 1) else 1 for axis in range(rank)]
+    return scale.reshape(shape), zero.reshape(shape)
+
+
+def _is_decodable(graph: Graph, weight: _Weight) -> bool:
+    node = weight.dequantizer
+    return bool(node and node.inputs[1] in graph.constants and not node.attributes.get("block_size")) and (
+        graph.constants[weight.constant].dtype.kind in "iu"
+    )
+
+
+def _real(graph: Graph, weight: _Weight) -> np.ndarray:
+    stored = graph.constants[weight.constant]
+    if not (weight.dequantizer and _is_decodable(graph, weight)):
+        return stored
+    scale, zero = _scale_and_zero(graph, weight.dequantizer, stored.ndim)
+    return (stored.astype(np.float32) - zero) * scale
+
+
+def _encoded(graph: Graph, weight: _Weight, real: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    """A byte weight's channel scales tell of the real weights too, so they are made afresh."""
+    stored, node = graph.constants[weight.constant], weight.dequantizer
+    if node and _is_decodable(graph, weight):
+        (scale, zero), limits = _scale_and_zero(graph, node, stored.ndim), np.iinfo(stored.dtype)
+        if scale.size > 1 and stored.itemsize == 1:
+            others = tuple(axis for axis, size in enumerate(scale.shape) if size == 1)
+            scale = np.maximum(np.abs(real).max(axis=others, keepdims=True), 1e-30) / 127
+            yield node.inputs[1], scale.ravel().astype(graph.constants[node.inputs[1]].dtype)
+        real = np.clip(np.rint(real.astype(np.float64) / scale) + zero, limits.min, limits.max)
+    yield weight.constant, real.astype(stored.dtype)
+
+
+def _like(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    if values.dtype.kind in "OSU":
+        return np.full(values.shape, "text", values.dtype)
+    if values.dtype.kind in "biu":
+        low, high = (int(values.min()), int(values.max())) if values.size else (0, 0)
+        return rng.integers(low, high, values.shape, endpoint=True).astype(values.dtype)
+    finite = values.astype(np.float64)[np.isfinite(values)]
+    mean, spread = (float(f"{each:.1g}") for each in ((finite.mean(), finite.std()) if finite.size else (0, 1)))
+    drawn = rng.normal(mean, spread or abs(mean) / 10, values.shape)
+    return np.asarray(np.abs(drawn) if (finite >= 0).all() else drawn).astype(values.dtype)

@@ -1,0 +1,154 @@
+"""Checks an engine on this machine: each layer against the reference, and the whole against how it ran when built."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from halfstep import progress
+from halfstep.backends.dla.options import DEVICE as DLA
+from halfstep.backends.reference.backend import read
+from halfstep.engine.engine import Engine
+from halfstep.engine.introspect import describe_layers, file_of, target_name
+from halfstep.engine.notes import user_names
+from halfstep.engine.probe import Probe, Stored
+from halfstep.engine.trials import Trial, departure, isolated
+from halfstep.findings import Finding
+from halfstep.layers.kinds import Layer, Network, Segment
+from halfstep.layers.tensor import BF16, BYTES, F16
+from halfstep.measure.fingerprint import SEED, Fingerprint, digest, distance, sketch_outputs, stored_fingerprints
+from halfstep.measure.synthetic import synthetic_feed
+from halfstep.model.graph import Graph, Shape
+
+# How far rounding alone may move a whole model's outputs, in per cent.
+_FP32_ALLOWANCE, _HALF_ALLOWANCE, _BF16_ALLOWANCE, _TIPPED_STEPS_ALLOWANCE = 0.1, 2.0, 10.0, 30.0
+_EXACT_STEPS = frozenset(
+    ("core", "load", "literal", "cast", "add", "sub", "mul", "div", "at_least", "at_most", "quantize", "shift_right")
+)
+_UNSTEADY = frozenset(
+    (
+        *("ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "NonZero", "Unique", "Hardmax", "Sign", "Round"),
+        *("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
+        *("If", "Loop", "Scan"),
+    )
+)
+"""Operators through which one rounding, or chance, can change an output altogether."""
+
+
+@dataclass(frozen=True)
+class LayerCheck:
+    name: str
+    nodes: tuple[str, ...]
+    kind: str
+    precision: str
+    tactic: str
+    departure: str | None
+    """How it breaks the numerical rules, given the same input bytes as the reference."""
+
+
+@dataclass(frozen=True)
+class OutputCheck:
+    against: str
+    """The target that the engine was built on, or `layers` for its own layers run one at a time."""
+    output: str
+    error: float
+    """Of the output that has most, in per cent."""
+    allowance: float | None
+    """None where any error can be honest."""
+
+    @property
+    def passed(self) -> bool:
+        return self.allowance is None or self.error <= self.allowance
+
+
+@dataclass(frozen=True)
+class Verification:
+    layers: tuple[LayerCheck, ...]
+    outputs: tuple[OutputCheck, ...]
+    findings: tuple[Finding, ...]
+
+
+def verify_engine(engine: Engine, shapes: Mapping[str, Shape], seed: int) -> Verification:
+    file, probe = file_of(engine), Probe(engine, shapes)
+    feed = synthetic_feed(file.graph, shapes, seed)
+    stored, layers = probe.inputs(feed), []
+    infos = {info.name: info for info in describe_layers(engine, shapes)}
+    last_readers = {tensor.root: layer for layer in probe.network.layers for tensor in layer.reads}
+    kept = {tensor.root for tensor in probe.network.outputs.values()}
+    for layer in progress.track(probe.network.layers, "Checking layers"):
+        stored |= probe.run_layer(layer, stored)
+        if not isinstance(layer.core, Segment):
+            tactic = infos[layer.name].tactic if layer.name in infos else ""
+            wrong = _departure(layer, stored, engine.precision == "tf32") or None
+            layers.append(LayerCheck(layer.name, user_names(layer), layer.core.kind, layer.precision, tactic, wrong))
+        for root in {tensor.root for tensor in layer.reads if last_readers[tensor.root] is layer} - kept:
+            stored.pop(root, None)
+
+    allowance = _allowance(file.graph, probe.network, engine.precision)
+    error, output = distance(probe.outputs(stored), engine.run(feed))
+    prints = stored_fingerprints(file.metadata.evidence)
+    against_stored = [check for each in prints if (check := _against(each, engine, allowance))]
+    outputs = (OutputCheck("layers", output, error, allowance), *against_stored)
+    findings = [*_failures(layers, outputs, target_name(engine)), *([] if against_stored else [_no_evidence(prints)])]
+    return Verification(tuple(layers), outputs, tuple(findings))
+
+
+def _departure(layer: Layer, stored: Stored, tf32: bool) -> str:
+    given = dict.fromkeys(tensor for tensor in layer.reads if tensor.value is None)
+    samples, expected = Trial(isolated(layer), [read(tensor, stored) for tensor in given]).spot_check()
+    results = [np.asarray(stored[tensor]) for tensor in layer.outputs]
+    return departure(layer, [result[samples] if result.ndim else result for result in results], expected, tf32)
+
+
+def _allowance(graph: Graph, network: Network, precision: str) -> float | None:
+    if any(node.op in _UNSTEADY for node in graph.nodes):
+        return None
+    stores = {tensor.dtype for layer in network.layers for tensor in layer.outputs}
+    if _can_tip_a_step(network):
+        return _TIPPED_STEPS_ALLOWANCE
+    if BF16 in stores:
+        return _BF16_ALLOWANCE
+    return _HALF_ALLOWANCE if F16 in stores or precision == "tf32" else _FP32_ALLOWANCE
+
+
+def _can_tip_a_step(network: Network) -> bool:
+    """Whether something that differs between devices by a rounding is then quantised. Such steps compound."""
+    inexact = set()
+    for layer in network.layers:
+        has_float_core = any(tensor.dtype not in BYTES for tensor in layer.inputs)
+        is_smooth = any(step.op not in _EXACT_STEPS for step in layer.epilogue.steps)
+        if has_float_core or is_smooth or any(tensor.root in inexact for tensor in layer.reads):
+            inexact.update(layer.outputs)
+    return any(tensor.dtype in BYTES for tensor in inexact)
+
+
+def _against(stored: Fingerprint, engine: Engine, allowance: float | None) -> OutputCheck | None:
+    feed = synthetic_feed(file_of(engine).graph, stored.shapes, SEED)
+    if digest(feed) != stored.inputs:
+        return None
+    error, output = distance(stored.outputs, sketch_outputs(engine.run(feed)))
+    here = target_name(engine)
+    is_other_arithmetic = stored.target != here and any(each.startswith(DLA) for each in (stored.target, here))
+    return OutputCheck(stored.target, output, error, None if is_other_arithmetic else allowance)
+
+
+def _failures(layers: list[LayerCheck], outputs: tuple[OutputCheck, ...], target: str) -> Iterator[Finding]:
+    advice = "Shrink it for a report with `halfstep repro ENGINE ENGINE --device-a reference`."
+    if wrong := [layer for layer in layers if layer.departure]:
+        first, more = wrong[0], f" So do {len(wrong) - 1} later ones." if len(wrong) > 1 else ""
+        message = f"Layer {first.name} with tactic {first.tactic} departs from the reference on {target}"
+        retune = "`halfstep build ENGINE` with a new --timing-cache checks each tactic again."
+        yield Finding("layer-departs", f"{message}: {first.departure}.{more}", f"{advice} {retune}", first.nodes)
+    for check in outputs:
+        if not check.passed:
+            source = "its layers give one at a time" if check.against == "layers" else f"it gave on {check.against}"
+            size = f"by {check.error:.3g}%" if math.isfinite(check.error) else "in its shape, NaNs or infinities"
+            message = f"Output '{check.output}' differs {size} from what {source}."
+            yield Finding("outputs-depart", f"{message} Rounding explains up to {check.allowance:g}%.", advice)
+
+
+def _no_evidence(prints: list[Fingerprint]) -> Finding:
+    cause = "This NumPy makes other inputs from the stored seed" if prints else "The file holds no outputs from a build"
+    message = f"{cause}, so it was compared only with the reference."
+    return Finding("no-evidence", message, "`halfstep build` stores them, on the machine that you trust.")
