@@ -27,9 +27,9 @@ from halfstep.precision.planner import Planner
 from halfstep.timer import Timing
 
 _GRACE_S = 10.0
-"""After Ctrl-C, the time for judging the best plan so far, if none has been judged yet."""
+"""After Ctrl-C, the time for scoring the best plan so far, if none has been scored yet."""
 _FEWEST_SCORED = 30
-"""A plan whose scoring was cut short before this many samples is not chosen."""
+"""A plan is scored on this many samples, however late it is."""
 _USUAL_ROUNDS = 30
 
 
@@ -80,7 +80,7 @@ class Contest:
             self.interrupted = True
             self.deadline = min(self.deadline, time.monotonic() + _GRACE_S)
             if self._standings is None and self._ladders:
-                with suppress(KeyboardInterrupt, OutOfTimeError):
+                with suppress(KeyboardInterrupt):
                     self._judge(self._tops())
         return self._standings or self._judge([])
 
@@ -175,15 +175,13 @@ class Contest:
 
     def _score(self, new: Sequence[Proposal], earlier: Evaluation | None) -> Evaluation:
         """All candidates are scored on the same samples, or not at all."""
-        data, seen = self.holdout.scoring, self.holdout.seen
-        found = evaluate(
-            [self.baseline, *new], data, self.scoring, skip=seen, deadline=self.deadline, memory=self._memory
-        )
-        is_whole = found.samples + found.duplicates + found.skipped == len(data)
-        self.cut_short |= not is_whole
+        data, seen, deadline = self.holdout.scoring, self.holdout.seen, self.deadline
+        if self.interrupted:
+            deadline = time.monotonic() + (_GRACE_S if new else 0)
+        entrants, least = [self.baseline, *new], _FEWEST_SCORED if new else 1
+        found = evaluate(entrants, data, self.scoring, skip=seen, deadline=deadline, least=least, memory=self._memory)
+        self.cut_short |= found.samples + found.duplicates + found.skipped < len(data)
         if earlier is None:
-            if new and not is_whole and found.samples < _FEWEST_SCORED:
-                raise OutOfTimeError
             return found
         if found.samples != earlier.samples:
             raise OutOfTimeError

@@ -85,9 +85,10 @@ def evaluate(
     *,
     skip: Collection[bytes] = (),
     deadline: float = math.inf,
+    least: int = 1,
     memory: Memory | None = None,
 ) -> Evaluation:
-    """Passes over samples whose digests are in `skip`. Stops early once `time.monotonic()` is past `deadline`."""
+    """Passes over samples whose digests are in `skip`. Stops at `deadline`, once it has scored `least`."""
     meaning = _meaning(entrants[0], dataset, scoring.task) if scoring.decode else Meaning()
     baseline, *rivals = tallies = [_Tally(entrant, entrants[0], meaning) for entrant in entrants]
     live = next(place for place, entrant in enumerate(entrants) if not entrant.saved)
@@ -115,7 +116,7 @@ def evaluate(
                 rival.note_change(batch.samples[index], start + index, row, baseline, rows[0])
             for tally, row in zip(tallies, rows, strict=True):
                 tally.check_row(start + index, row, tallies[live], rows[live])
-        if seen and time.monotonic() > deadline:
+        if len(seen) >= least and time.monotonic() > deadline:
             break
     findings = [finding for tally in tallies for finding in tally.findings(len(seen))]
     if scoring.decode and dataset.labelled and not meaning.new_metric:
