@@ -57,7 +57,7 @@ class Target:
         if self.device == DLA:
             from halfstep.backends.dla.backend import DlaBackend
 
-            return DlaBackend(segments, self.thread_count, self.dla)
+            return DlaBackend(segments, self.thread_count, self.dla, precision)
         if self.card is not None:
             from halfstep.backends.cuda import driver
             from halfstep.backends.cuda.backend import CudaBackend

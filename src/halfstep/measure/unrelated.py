@@ -17,7 +17,8 @@ _FAINTEST_PROBABILITY = 1e-4
 _FAR, _FAR_IF_TRACED, _RANDOM = 0.5, 0.2, 0.8
 _OUTLIER = 4
 """How many times the usual error a row must have, or how many times closer it must be to another sample's."""
-_MOST_TRACED = 4096
+_MOST_TRACED = 2048
+_FEWEST_FOR_AN_OFFSET = 8
 _BATCHES_TRIED = range(2, 257)
 _CHANCE = 1e-3
 _SHOWN = 12
@@ -68,11 +69,7 @@ class RowChecker:
 
     def conclude(self) -> tuple[RowCheck, list[Finding]]:
         positions = np.array(self._positions, int)
-        unrelated, sources = (
-            _judge(*map(np.stack, zip(*self._sketches, strict=True)))
-            if len(positions) > 1
-            else (np.zeros(len(positions), bool), {})
-        )
+        unrelated, sources = _judge(self._sketches)
         wrong = positions[unrelated]
         batch = self._batch or _period(wrong, positions)
         check = RowCheck(
@@ -84,7 +81,7 @@ class RowChecker:
             batch_positions=tuple(np.unique(wrong % batch).tolist()) if batch else (),
             near_ties=int((np.array(self._flipped, bool) & ~unrelated).sum()),
         )
-        offsets = [int(positions[source] - positions[row]) for row, source in sources.items()]
+        offsets = [positions[candidates] - positions[row] for row, candidates in sources.items()]
         return check, list(_findings(check, offsets, positions))
 
 
@@ -97,8 +94,11 @@ def _probability_floor(rows: np.ndarray) -> float | None:
     return max(_FAINTEST_PROBABILITY, float(rows[rows > 0].min()))
 
 
-def _judge(expected: np.ndarray, got: np.ndarray) -> tuple[np.ndarray, dict[int, int]]:
-    """Which rows are unrelated, and whose outputs those hold that can be traced."""
+def _judge(sketches: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+    """Which rows are unrelated, and for those that can be traced, the samples whose outputs they could be."""
+    if len(sketches) < 2:
+        return np.zeros(len(sketches), bool), {}
+    expected, got = map(np.stack, zip(*sketches, strict=True))
     centre = expected.mean(axis=0, dtype=np.float64)
     expected, got = expected - centre, got - centre
     sizes, errors = np.linalg.norm(expected, axis=1), np.linalg.norm(got - expected, axis=1)
@@ -110,9 +110,9 @@ def _judge(expected: np.ndarray, got: np.ndarray) -> tuple[np.ndarray, dict[int,
     unrelated = distances > (_FAR if usual > _RANDOM else max(_FAR, _OUTLIER * usual))
     sources = {}
     for row in np.flatnonzero(distances > _FAR_IF_TRACED)[:_MOST_TRACED].tolist():
-        source = int(np.argmin(sizes**2 - 2 * expected @ got[row]))
-        if _OUTLIER * np.linalg.norm(expected[source] - got[row]) < errors[row]:
-            sources[row] = source
+        squares = sizes**2 - 2 * (expected @ got[row]) + got[row] @ got[row]
+        if len(candidates := np.flatnonzero(squares < (errors[row] / _OUTLIER) ** 2)):
+            sources[row] = candidates
     traced = np.isin(np.arange(len(errors)), list(sources))
     if traced.mean() > 0.5 * np.mean(distances > _FAR_IF_TRACED) and traced.sum() > 1:
         unrelated |= traced  # Among many samples an honest row can land beside another's, but most of them cannot.
@@ -131,7 +131,7 @@ def _period(wrong: np.ndarray, positions: np.ndarray) -> int | None:
     return best if best and log_chance(best) < math.log(_CHANCE / len(_BATCHES_TRIED)) else None
 
 
-def _findings(check: RowCheck, offsets: Sequence[int], positions: np.ndarray) -> Iterator[Finding]:
+def _findings(check: RowCheck, offsets: Sequence[np.ndarray], positions: np.ndarray) -> Iterator[Finding]:
     if count := len(check.unrelated):
         yield Finding(
             "unrelated-outputs",
@@ -149,12 +149,14 @@ def _findings(check: RowCheck, offsets: Sequence[int], positions: np.ndarray) ->
         )
 
 
-def _origin(offsets: Sequence[int]) -> str:
+def _origin(offsets: Sequence[np.ndarray]) -> str:
+    """Confident samples of one class look alike, so an offset counts only if nearly all rows share it."""
     if not offsets:
         return ""
-    usual = max(set(offsets), key=offsets.count)
-    is_steady = offsets.count(usual) > max(len(offsets) / 2, 1)
-    which = f", mostly that of the sample {abs(usual)} {'later' if usual > 0 else 'earlier'}" if is_steady else ""
+    values, counts = np.unique(np.concatenate(offsets), return_counts=True)
+    usual = int(min(values[counts == counts.max()], key=abs))
+    is_steady = counts.max() >= max(0.8 * len(offsets), _FEWEST_FOR_AN_OFFSET)
+    which = f", that of the sample {abs(usual)} {'later' if usual > 0 else 'earlier'}" if is_steady else ""
     return f" {len(offsets):,} of them hold another sample's output{which}."
 
 

@@ -22,9 +22,9 @@ class DlaBackend:
     name = DEVICE
     fast_precisions: tuple[str, ...] = ("fp16", "int8")
 
-    def __init__(self, segments: Segments, threads: int, options: DlaOptions) -> None:
+    def __init__(self, segments: Segments, threads: int, options: DlaOptions, precision: str) -> None:
         self.target = f"{DEVICE} {options.chip} {options.arithmetic}"
-        self._cpu, self._options = CpuBackend(segments, threads), options
+        self._cpu, self._options, self._precision = CpuBackend(segments, threads), options, precision
         self.byte_dtype = self._cpu.byte_dtype
 
     def place(self, lowerer: Lowerer, shapes: Mapping[str, Shape]) -> Network:
@@ -34,7 +34,7 @@ class DlaBackend:
                 if split := self._split(lowerer, shapes, batch, limit):
                     return split
         refused = refused_nodes(lowerer.graph, shapes, self._options)
-        return assigned(lowerer.lower(shapes, refused), refused, self._options)
+        return assigned(lowerer.lower(shapes, refused), refused, self._options, self._precision)
 
     def _split(self, lowerer: Lowerer, shapes: Mapping[str, Shape], batch: int, limit: int) -> SplitNetwork | None:
         refused = refused_nodes(lowerer.graph, with_batch(shapes, batch, limit), self._options)
@@ -43,8 +43,10 @@ class DlaBackend:
         pieces = {size: lowerer.lower(with_batch(shapes, batch, size), refused) for size in sizes}
         if not all(are_rows_of(piece, size, whole, batch) for size, piece in pieces.items()):
             return None
-        pieces = {size: assigned(piece, refused, self._options) for size, piece in pieces.items()}
-        return SplitNetwork(**vars(assigned(whole, refused, self._options)), batch=batch, pieces=pieces)
+        pieces = {size: assigned(piece, refused, self._options, self._precision) for size, piece in pieces.items()}
+        return SplitNetwork(
+            **vars(assigned(whole, refused, self._options, self._precision)), batch=batch, pieces=pieces
+        )
 
     def placement(self, layer: Layer) -> tuple[str, str]:
         return (layer.unit, layer.refusal) if isinstance(layer, AssignedLayer) else (DEVICE, "")

@@ -44,9 +44,11 @@ def _is_judged(node: Node) -> bool:
     return node.op != "DequantizeLinear" and (node.op not in CONVERSIONS or bool(node.user_names))
 
 
-def assigned(network: Network, refused: Mapping[Node, str], options: DlaOptions) -> Network:
-    """Each layer on its unit, with that unit's arithmetic."""
-    is_narrow = any(t.dtype in (F16, *BYTES) for layer in network.layers for t in layer.reads + layer.outputs)
+def assigned(network: Network, refused: Mapping[Node, str], options: DlaOptions, precision: str) -> Network:
+    """Each layer on its unit, with that unit's arithmetic. `precision` is what the engine was built for."""
+    is_narrow = precision in _NARROW or any(
+        t.dtype in (F16, *BYTES) for layer in network.layers for t in layer.reads + layer.outputs
+    )
     units: dict[Tensor, str] = {}
     layers = []
     for layer in reversed(network.layers):
@@ -65,7 +67,7 @@ def assigned(network: Network, refused: Mapping[Node, str], options: DlaOptions)
 
 
 def _computes(layer: Layer) -> bool:
-    return bool(layer.macs) or any(node.op not in CONVERSIONS for node in layer.nodes)
+    return bool(layer.macs) or any(node.user_names and node.op not in CONVERSIONS for node in layer.nodes)
 
 
 def _refusal(layer: Layer, refused: Mapping[Node, str], is_narrow: bool) -> str:
