@@ -11,7 +11,7 @@ from halfstep.compat.timings import percentile
 from halfstep.compat.trtexec.flags import Flags
 from halfstep.engine.introspect import file_of
 from tests.commands import classifier
-from tests.models import run_onnxruntime
+from tests.models import Net, run_onnxruntime
 
 QUICK = "trtexec --warmUp=0 --duration=0 --device=reference"
 BUILD = f"{QUICK} --onnx=model.onnx"
@@ -93,9 +93,23 @@ def test_invented_ranges_can_be_timed_and_nothing_else(halfstep):
     assert "ranges are invented" in halfstep(f"{QUICK} --loadEngine=e").err
     assert halfstep("inspect e --device reference --json -").json["findings"][0]["code"] == "invented-ranges"
     halfstep("build e -o retuned --device reference")
-    for command in ("run e --input data.npz -o o.npz", "eval retuned --data data.npz", "export e -o o.onnx"):
+    Path("e.engine").write_bytes(Path("e").read_bytes())
+    reuse = "build model.onnx -o o --plan e.engine"
+    for command in ("run e --input data.npz -o o.npz", "eval retuned --data data.npz", "export e -o o.onnx", reuse):
         refusal = halfstep(command)
         assert (refusal.status, "invented INT8 ranges" in refusal.err) == (2, True)
+
+
+def test_the_dla_places_layers_and_reports_no_speed(halfstep):
+    net = Net()
+    features = net.Conv(net.input("x", [1, 3, 8, 8]), net.weight(4, 3, 3, 3), name="conv")
+    onnx.save(net.model(net.InstanceNormalization(features, net.weight(4), net.weight(4), name="norm")), "dla.onnx")
+    assert halfstep("trtexec --onnx=dla.onnx --useDLACore=0").status == 2
+    outcome = halfstep("trtexec --onnx=dla.onnx --useDLACore=0 --allowGPUFallback --dla=xavier --dumpOutput")
+    assert (outcome.status, "Throughput" in outcome.out, "(1x4x6x6)" in outcome.out) == (0, False, True)
+    Path("dla.log").write_text(outcome.out)
+    layers = halfstep("explain dla.log --json -").json["runs"][0]["layers"]
+    assert {"conv": "dla", "norm": "gpu"}.items() <= {layer["name"]: layer["device"] for layer in layers}.items()
 
 
 def test_missing_build_shapes_are_filled_and_inference_uses_opt(halfstep):

@@ -26,6 +26,7 @@ from halfstep.engine.introspect import attach_evidence
 from halfstep.engine.target import Target
 from halfstep.errors import DataError
 from halfstep.findings import Finding
+from halfstep.measure.fingerprint import attach_fingerprint
 from halfstep.model.graph import Graph
 from halfstep.model.load import load_model
 from halfstep.precision.calibrate import calibrate
@@ -89,6 +90,7 @@ def tao(
             seed=seed,
         )
     attach_evidence(engine, planned.evidence)
+    attach_fingerprint(engine)
     engine.save(spec[f"{ROOT}.trt_engine"])
     findings = [*range_findings(planned.evidence), *engine.findings, *_spec_findings(spec, network, bool(images))]
     return TaoResult(

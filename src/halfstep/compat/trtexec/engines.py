@@ -3,6 +3,8 @@
 import os
 import time
 
+from halfstep.backends.dla.options import DEVICE as DLA
+from halfstep.backends.dla.options import DlaOptions
 from halfstep.compat.devices import default_device
 from halfstep.compat.range_notes import range_findings
 from halfstep.compat.trtexec.flags import Flags
@@ -13,15 +15,16 @@ from halfstep.engine.build import build_engine, open_engine
 from halfstep.engine.engine import Engine
 from halfstep.engine.file import Metadata, read_engine_file
 from halfstep.engine.introspect import attach_evidence, file_of
-from halfstep.engine.target import DEVICES, Target
+from halfstep.engine.target import Target
 from halfstep.errors import DeviceError, ModelError, UsageError
+from halfstep.measure.fingerprint import attach_fingerprint
 from halfstep.model.importers.older import with_import_options
 from halfstep.text import read_bytes
 
-DLA = "dla-sim"
 MODEL_FLAGS = ("onnx", "uff", "deploy", "loadEngine")
 
 _DLA_CORES = 2
+_DLA_FLAGS = ("allowGPUFallback", "buildDLAStandalone", "dla")
 _PLAN_MARKS = (b"ftrt", b"ptrt")
 _PLAN_HEADER_BYTES = 1 << 16
 """Some exporters put their own JSON before the plan."""
@@ -46,13 +49,13 @@ def target_for(flags: Flags, log: Log) -> Target:
         log.warn("flag-ignored", message, "TensorRT's timings say nothing of Halfstep's kernels. Name another file.")
         cache = None
     if "useDLACore" not in flags:
+        log.info(*(f"Note: --{name} has no effect without --useDLACore." for name in _DLA_FLAGS if name in flags))
         device = flags.text("device") or "0"
         return Target(default_device(int(device)) if device.isdecimal() else device, timing_cache=cache)
     if (core := flags.count("useDLACore", 0)) >= _DLA_CORES:
         raise DeviceError(f"There is no DLA core {core}: Xavier and Orin have {_DLA_CORES} at most. Use core 0.")
-    if DLA not in DEVICES:
-        raise DeviceError(f"--useDLACore needs the device {DLA}, which this Halfstep lacks. Leave the flag out.")
-    return Target(DLA, timing_cache=cache)
+    fallback = "allowGPUFallback" in flags and "buildDLAStandalone" not in flags
+    return Target(DLA, dla=DlaOptions(flags.text("dla") or DlaOptions.chip, gpu_fallback=fallback))
 
 
 def obtain_engine(flags: Flags, target: Target, log: Log) -> Engine:
@@ -70,6 +73,7 @@ def obtain_engine(flags: Flags, target: Target, log: Log) -> Engine:
     for finding in engine.findings:
         log.report(finding)
     if path := flags.text("saveEngine"):
+        attach_fingerprint(engine)
         engine.save(path)
         log.info(f"Saved the engine to {path}. It is a Halfstep engine, which TensorRT cannot load.")
     return engine

@@ -5,9 +5,10 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.compat.timings import PERCENTILES, Summary
 from halfstep.compat.trtexec import exports
-from halfstep.compat.trtexec.engines import DLA, model_flag, obtain_engine, target_for
+from halfstep.compat.trtexec.engines import model_flag, obtain_engine, target_for
 from halfstep.compat.trtexec.flags import Flags
 from halfstep.compat.trtexec.inputs import make_feed
 from halfstep.compat.trtexec.log import Log
