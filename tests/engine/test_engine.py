@@ -164,6 +164,19 @@ def test_an_index_outside_the_data_names_its_node(device, op, bad):
     assert_right(model, {"ids": np.array([[4], [-5]])}, engine.run({"ids": np.array([[4], [-5]])}))
 
 
+@pytest.mark.parametrize("op", ["LayerNormalization", "Gemm"])
+def test_a_size_that_does_not_fit_a_bias_is_refused(op):
+    net = Net()
+    x = net.input("x", ["rows", 16])
+    weights = net.weight(16) if op == "LayerNormalization" else net.weight(16, 16)
+    model = net.model(net.node(op, x, weights, net.weight(3, 16), name="biased", **{"axis": 0} if op != "Gemm" else {}))
+    engine = engine_of(model)
+
+    with pytest.raises(DataError, match="biased"):
+        engine.run({"x": rows_of(2)})
+    assert next(iter(engine.run({"x": rows_of(3)}).values())).shape == (3, 16)
+
+
 def with_segments():
     net = Net()
     return net, net.Atan(net.Relu(net.Atan(net.input("x", ["rows", 16]), name="odd")))

@@ -101,6 +101,8 @@ def _derive(node: Node, types: Types, values: Values, opsets: Mapping[str, int])
         values = [*values[:3], *(None if axes is None else axes.astype(np.int64) for axes in values[3:])]
     results = _ask_onnx(schema, node, types, values, opsets)
     shapes: list[Any] = [known and known.shape for known in types]
+    if node.op in ("LayerNormalization", "RMSNormalization"):
+        _check_broadcast(shapes[1:], shapes[0])
     rule = _RULES.get(node.op) if not node.domain and opsets[""] >= 13 else None
     if rule and results[0] and shapes[0] is not None:
         shape = rule(node, shapes, values, results[0].shape)
@@ -258,7 +260,17 @@ def _resize(node: Node, shapes: Sequence[Any], values: Values, result: Any) -> A
     return tuple(shape)
 
 
+def _check_broadcast(parts: Sequence[PartialShape | None], whole: PartialShape | None) -> None:
+    for part in parts:
+        pairs = zip((part or ())[::-1], (whole or ())[::-1], strict=False)
+        if any(size != 1 and _differ(size, wanted) for size, wanted in pairs):
+            raise MisfitError(
+                f"its scale or bias of {format_shape(part or ())} does not fit {format_shape(whole or ())}"
+            )
+
+
 def _gemm(node: Node, shapes: Sequence[Any], values: Values, result: Any) -> Any:
+    _check_broadcast(shapes[2:], result)
     if shapes[1] is not None and len(shapes[0]) == len(shapes[1]) == 2:
         depths = shapes[0][0 if node.attributes.get("transA") else 1], shapes[1][node.attributes.get("transB", 0) != 0]
         if _differ(*depths):
