@@ -27,18 +27,23 @@ class Segments:
         segment = layer.core
         assert isinstance(segment, Segment)
 
+        # Where the types are known, an operator that nothing can run is an error now and not at the first call.
+        is_typed = not any(tensor.dtype == object for tensor in layer.inputs)
+        session = self._session(segment, layer.inputs) if is_typed else None
+        shaped = [tensor for tensor in layer.outputs if not tensor.opaque]
+
         def call(inputs: Sequence[Any]) -> list[Any]:
-            results = self._session(segment, inputs).run(dict(zip(segment.input_names, inputs, strict=True)))
-            for tensor in layer.outputs:
-                if not tensor.opaque and results[tensor.name].shape != tensor.shape:
+            results = (session or self._session(segment, inputs)).run(
+                dict(zip(segment.input_names, inputs, strict=True))
+            )
+            for tensor in shaped:
+                if results[tensor.name].shape != tensor.shape:
                     raise DataError(
                         f"Tensor {tensor.name!r} came out as {format_shape(results[tensor.name].shape)}, where the "
                         f"model's types say {format_shape(tensor.shape)}. Export the model again."
                     )
             return [results[name] for name in segment.output_names]
 
-        if not any(tensor.dtype == object for tensor in layer.inputs):
-            self._session(segment, layer.inputs)  # An operator that nothing can run is then an error at build time.
         return call
 
     @cached_property

@@ -69,9 +69,10 @@ class Session:
         """A sequence is a list, a map a dict and an absent optional None."""
         if not self._outputs:
             return {}
-        if missing := [spec.name for spec in self._inputs if spec.name not in feed]:
-            raise DataError(f"Input {missing[0]!r} is missing.")
-        given = {spec.name: feed[spec.name] for spec in self._inputs}
+        try:
+            given = {spec.name: feed[spec.name] for spec in self._inputs}
+        except KeyError as missing:
+            raise DataError(f"Input {missing} is missing.") from None
         try:
             if self._has_foreign_outputs:
                 values = {name: _to_ort_value(np.asarray(value)) for name, value in given.items()}
@@ -153,9 +154,9 @@ def _is_foreign(dtype: np.dtype) -> bool:
 
 
 def _to_input(value: Any) -> Any:
-    if not isinstance(value, np.ndarray | np.generic):
-        return value
-    return _to_ort_value(np.asarray(value)) if _is_foreign(value.dtype) else np.asarray(value)
+    if isinstance(value, np.generic):
+        value = np.asarray(value)
+    return _to_ort_value(value) if isinstance(value, np.ndarray) and _is_foreign(value.dtype) else value
 
 
 def _to_ort_value(array: np.ndarray) -> Any:
