@@ -34,7 +34,7 @@ class Point(NamedTuple):
 
 def trade_off(points: Sequence[Point], floor: float, unit: str) -> Markup:
     """Each candidate's change in accuracy against its latency. Below `floor` the budget is missed."""
-    canvas = Canvas("Accuracy against latency", 292)
+    canvas = Canvas("Accuracy against latency", 294)
     x = Scale(0, padded([each.latency.interval[1] for each in points] + [0])[1], _LEFT, _RIGHT)
     y = Scale(*padded([0, floor, *(end for each in points for end in each.change.interval)], 0.15), 250, 22)
     canvas.box(x.start, y(floor), x.end, y.start, "region bad")
@@ -82,7 +82,7 @@ def intervals(estimates: Sequence[Estimate], neutral: float, margin: float, floo
 
 def errors_by_depth(layers: Sequence[LayerError], culprits: Collection[str]) -> Markup:
     """Own error as bars and inherited error as a line, over each layer's effect on the outputs."""
-    canvas = Canvas("Own and inherited error by depth", 330)
+    canvas = Canvas("Own and inherited error by depth", 333)
     x = Scale(0.5, len(layers) + 0.5, _LEFT, _RIGHT)
     peak = max((value for each in layers for value in (each.own, each.inherited) if value), default=1)
     top = 10.0 ** math.ceil(math.log10(min(peak, _LARGEST_ERROR)))
@@ -108,7 +108,7 @@ def errors_by_depth(layers: Sequence[LayerError], culprits: Collection[str]) -> 
 
 
 def time_by_layer(layers: Sequence[LayerFigures], longest_ms: float) -> Markup:
-    canvas = Canvas("Time by layer", 150)
+    canvas = Canvas("Time by layer", 153)
     x, y = Scale(0.5, len(layers) + 0.5, _LEFT, _RIGHT), Scale(0, longest_ms * 1.05 or 1, 112, 8)
     canvas.grid_across(x, y, "{:g}".format, 3)
     half = _half_bar(x)
