@@ -6,6 +6,7 @@ import pytest
 from halfstep.errors import DataError
 from halfstep.precision.calibrate import calibrate
 from halfstep.precision.calibrators import CALIBRATORS, choose_range
+from halfstep.precision.filler import PaddedFeed
 from halfstep.precision.planner import make_plan
 from halfstep.precision.statistics import TensorObserver
 from tests.precision.models import feed_for, residual_cnn, transformer
@@ -30,6 +31,28 @@ def test_order_and_batching_do_not_change_a_plan(model, calibrator):
 
     assert whole.samples == streamed.samples == 40
     assert make_plan(graph, "int8", whole, calibrator) == make_plan(graph, "int8", streamed, calibrator)
+
+
+@pytest.mark.parametrize("model", [residual_cnn, transformer])
+def test_the_filler_of_a_fixed_batch_does_not_change_a_plan(model):
+    graph = model()
+    feed = feed_for(graph, 3)
+    padded = PaddedFeed({name: value[np.arange(8) % 3] for name, value in feed.items()}, 3, 8)
+
+    plain, filled = calibrate(graph, [feed]), calibrate(graph, [padded])
+
+    assert filled.samples == 3
+    assert make_plan(graph, "int8", filled, "mse") == make_plan(graph, "int8", plain, "mse")
+
+
+@pytest.mark.parametrize(
+    "move",
+    [lambda x: x, lambda x: x.swapaxes(0, 1), lambda x: x.reshape(-1, 4), lambda x: x.swapaxes(0, 1).reshape(-1, 4)],
+)
+def test_filler_is_found_wherever_the_batch_went(move):
+    values, padded = np.random.default_rng(0).normal(size=(4, 4, 4)), PaddedFeed({}, 3, 4)
+    np.testing.assert_array_equal(padded.without_filler(move(values[[0, 1, 2, 0]]), -1), move(values[:3]))
+    np.testing.assert_array_equal(padded.without_filler(move(values), -1), move(values))
 
 
 def test_feeds_are_not_kept():

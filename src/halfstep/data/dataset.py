@@ -11,6 +11,7 @@ import numpy as np
 from halfstep.data.batching import Batching
 from halfstep.errors import UsageError
 from halfstep.model.graph import Feed, Shape
+from halfstep.precision.filler import PaddedFeed
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,21 +124,13 @@ class Dataset:
         )
 
 
-class PaddedFeed(dict[str, np.ndarray]):
-    """Of its `size` rows only the first `count` are samples; the others repeat them."""
-
-    def __init__(self, batch: Batch) -> None:
-        super().__init__(batch.feed)
-        self.count, self.size = batch.count, batch.size
-
-
 @dataclass(frozen=True)
 class _Feeds:
     dataset: Dataset
 
     def __iter__(self) -> Iterator[Feed]:
         for batch in self.dataset.batches():
-            yield batch.feed if batch.count == batch.size else PaddedFeed(batch)
+            yield batch.feed if batch.count == batch.size else PaddedFeed(batch.feed, batch.count, batch.size)
 
     def __len__(self) -> int:
         batching = self.dataset.batching

@@ -8,6 +8,7 @@ from halfstep.errors import DataError
 from halfstep.model.feeds import check_feed
 from halfstep.model.graph import Feed, Graph, TensorSpec
 from halfstep.model.onnxruntime import Session
+from halfstep.precision.filler import PaddedFeed
 from halfstep.precision.narrow_models import is_quantised
 from halfstep.precision.operators import Role
 from halfstep.precision.placement import place_rounding
@@ -28,16 +29,17 @@ def calibrate(graph: Graph, feeds: Iterable[Feed], threads: int | None = None) -
     samples = 0
     for given in feeds:
         feed = check_feed(graph.inputs, given)
-        _observe(observers, feed | (session.run(feed) if session else {}))
-        samples += next((len(value) for value in feed.values() if value.ndim), 1)
+        padded = given if isinstance(given, PaddedFeed) else None
+        _observe(observers, feed | (session.run(feed) if session else {}), padded)
+        samples += padded.count if padded else next((len(value) for value in feed.values() if value.ndim), 1)
     if not samples:
         raise DataError("The calibration data holds no samples. Give at least one; a hundred typical ones are better.")
     return Statistics({name: observer.result() for name, observer in observers.items()}, samples)
 
 
-def _observe(observers: dict[str, TensorObserver], values: dict[str, np.ndarray]) -> None:
+def _observe(observers: dict[str, TensorObserver], values: dict[str, np.ndarray], padded: PaddedFeed | None) -> None:
     for name, observer in observers.items():
-        observer.observe(values[name])
+        observer.observe(padded.without_filler(values[name], observer.channel_axis) if padded else values[name])
 
 
 def _observers_for_plans(structure: Structure) -> dict[str, TensorObserver]:

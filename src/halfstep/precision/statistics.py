@@ -59,7 +59,7 @@ class Statistics:
 
 class TensorObserver:
     def __init__(self, channel_axis: int | None = None, *, sample_rows: bool = False) -> None:
-        self._axis = channel_axis
+        self.channel_axis = channel_axis
         self._counts = np.zeros(BINS, np.int64)
         self._moments: _Moments | None = None
         self._rows = _RowSample() if sample_rows else None
@@ -70,10 +70,12 @@ class TensorObserver:
             return
         values = np.ascontiguousarray(values, np.float32)
         add_counts(self._counts, values)
-        if self._axis is None:
+        if self.channel_axis is None:
             by_channel = values.reshape(1, 1, -1)
         else:
-            by_channel = values.reshape(-1, values.shape[self._axis], int(np.prod(values.shape[self._axis :][1:])))
+            by_channel = values.reshape(
+                -1, values.shape[self.channel_axis], int(np.prod(values.shape[self.channel_axis :][1:]))
+            )
         moments = _Moments.of(by_channel)
         self._non_finite += values.size - int(moments.count.sum())
         self._moments = moments if self._moments is None else self._moments.merge(moments)
@@ -89,10 +91,12 @@ class TensorObserver:
         highs = np.where(moments.high > 0, snap_outward(moments.high), moments.high)
         low, high = float(lows.min()), float(highs.max())
         channels = None
-        if self._axis is not None:
+        if self.channel_axis is not None:
             ends = np.where(seen, lows, 0), np.where(seen, highs, 0)
             means = moments.total / count, moments.squares / count
-            channels = ChannelStatistics(self._axis, *ends, *means, moments.samples, moments.peaks / moments.samples)
+            channels = ChannelStatistics(
+                self.channel_axis, *ends, *means, moments.samples, moments.peaks / moments.samples
+            )
         histogram = Histogram.from_counts(self._counts, low, high)
         return TensorStatistics(
             low, high, histogram, channels, self._rows.rows if self._rows else None, self._non_finite
