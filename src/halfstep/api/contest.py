@@ -146,7 +146,7 @@ class Contest:
         return self._standings
 
     def _proposal(self, ladder: Ladder, draft: Draft) -> Proposal:
-        if (name := _name(draft)) not in self._built:
+        if (name := draft_name(draft)) not in self._built:
             self._built[name] = Proposal(name, self._builder.build(draft.plan), draft=draft, ladder=ladder)
         return self._built[name]
 
@@ -192,7 +192,7 @@ class Contest:
         return now + (self.deadline - now) * share
 
 
-def _name(draft: Draft) -> str:
+def draft_name(draft: Draft) -> str:
     widened = draft.tweaks.widened
     wide = next((decision.precision for decision in widened.values()), "")
     return f"{draft.plan.precision}+{len(widened)}x{wide}" if widened else draft.plan.precision

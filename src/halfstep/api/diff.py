@@ -1,16 +1,23 @@
 from typing import Any, Unpack
 
+import onnx
+
+from halfstep.api.across import drift_between, fit_saved
 from halfstep.api.checks import FilePath, check_count, check_output
 from halfstep.api.options import Options
 from halfstep.api.samples import Data, find_task
-from halfstep.api.sources import EngineLike, read_sources
+from halfstep.api.saved import EngineOrOutputs, engines_among, open_entrants
+from halfstep.api.sources import read_sources
+from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.data.dataset import Dataset
 from halfstep.data.open import open_data
-from halfstep.diagnose.diagnosis import diagnose
+from halfstep.data.saved import is_saved
+from halfstep.diagnose.diagnosis import Diagnosis, diagnose
 from halfstep.diagnose.explain import trace_non_finite
 from halfstep.diagnose.inputs import compare_inputs
+from halfstep.engine.file import read_engine_file
+from halfstep.engine.introspect import target_name
 from halfstep.findings import Finding
-from halfstep.measure.entrants import Entrant
 from halfstep.measure.evaluation import Scoring, evaluate
 from halfstep.measure.holdout import digests, overlap_finding
 from halfstep.report.html import write_report
@@ -19,8 +26,8 @@ from halfstep.report.results import DiffResult
 
 
 def diff(
-    a: EngineLike,
-    b: EngineLike,
+    a: EngineOrOutputs,
+    b: EngineOrOutputs,
     *,
     data: Data,
     labels: Any = None,
@@ -32,37 +39,51 @@ def diff(
     device: str | None = None,
     device_a: str | None = None,
     device_b: str | None = None,
+    fp32_model: FilePath | onnx.ModelProto | None = None,
     threads: int | None = None,
     seed: int = 0,
     **options: Unpack[Options],
 ) -> DiffResult:
     """Find where B departs from A, layer by layer, and why."""
-    check_output(report, a, b, data, labels, calib, options.get("timing_cache"))
+    check_output(report, a, b, data, labels, calib, fp32_model, options.get("timing_cache"))
     check_count("--samples", samples)
     check_count("--batch", batch)
     check_count("--seed", seed, 0)
-    sources = read_sources([a, b], device, threads, options)
-    sources = [source.on(own) for source, own in zip(sources, (device_a, device_b), strict=True)]
+    devices = [own for each, own in ((a, device_a), (b, device_b)) if not is_saved(each)]
+    beside = devices if len(devices) == 2 else [DLA]  # Saved outputs are held against the DLA's arithmetics.
+    sources = read_sources(engines_among([a, b]), device, threads, options, beside=beside)
+    sources = [source.on(own) for source, own in zip(sources, devices, strict=True)]
+    float_model = None if fp32_model is None else read_engine_file(fp32_model)
     found_task = find_task(task, options, {source.name: source.file for source in sources})
     inputs = sources[0].file.graph.inputs
     dataset = open_data(data, inputs, labels=labels, task=found_task)
     findings = [] if calib is None else _about_data(open_data(calib, inputs, task=found_task), dataset)
 
-    first, second = entrants = [Entrant(source.name, source.open()) for source in sources]
+    first, second = entrants = open_entrants([a, b], sources, dataset, batch)
     evaluation = evaluate(entrants, dataset, Scoring(found_task, batch, seed=seed))
     (outputs,) = evaluation.comparisons
-    diagnosis = diagnose(first.engine, second.engine, dataset, outputs, samples=samples, batch=batch)
+    diagnosis, drift, fit = Diagnosis(), None, None
+    if saved := first.saved or second.saved:
+        fit = fit_saved(sources[0], first.engine, saved, float_model, dataset, evaluation.saved[0].unrelated)
+    else:
+        diagnosis = diagnose(first.engine, second.engine, dataset, outputs, samples=samples, batch=batch)
+        if diagnosis.layers and (float_model or target_name(first.engine) != target_name(second.engine)):
+            drift = drift_between(sources, (first.engine, second.engine), float_model, dataset, batch)
+    notes = (note for each in entrants for note in each.engine.findings if note.code in ("gpu-fallback", "simulated"))
+    findings += dict.fromkeys(notes)
     findings += diagnosis.findings
     findings += [trace_non_finite(diagnosis.layers, f) if f.code == "non-finite" else f for f in evaluation.findings]
     result = DiffResult(
         engines=evaluation.engines,
-        devices=(first.engine.device, second.engine.device),
+        devices=("saved" if first.saved else first.engine.device, "saved" if second.saved else second.engine.device),
         outputs=outputs,
         samples=evaluation.samples,
         layer_samples=diagnosis.samples,
         effect_samples=diagnosis.effect_samples,
         layers=diagnosis.layers,
         culprits=diagnosis.culprits,
+        drift=drift,
+        fit=fit,
         findings=ranked(findings),
     )
     write_report(result, report)

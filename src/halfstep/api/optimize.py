@@ -7,10 +7,12 @@ from typing import Any, Unpack
 from halfstep.api.builder import Builder, Settings
 from halfstep.api.checks import FilePath, check_amount, check_count, check_outputs
 from halfstep.api.contest import Contest
+from halfstep.api.dla_contest import DlaContest
 from halfstep.api.options import LayerPrecision, Options, Shapes, make_target
 from halfstep.api.outcome import hold_contest
 from halfstep.api.plans import write_plan
 from halfstep.api.samples import Data, first_feed, shapes_of
+from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.data.open import open_data
 from halfstep.engine.introspect import attach_evidence
 from halfstep.measure.evaluation import Scoring
@@ -68,8 +70,13 @@ def optimize(
     if any(feed[name].shape != shape for name, shape in settings.shapes.items()):
         feed = synthetic_feed(builder.graph, default_shapes(builder.graph, settings.shapes), seed)
     scoring = Scoring(builder.task, batch, margin, max_drop, seed)
-    contest = Contest(builder.tuned_for(shapes_of(feed)), holdout, feed, scoring, strict, deadline)
-    result = hold_contest(contest, diagnose_always=report is not None)
+    builder = builder.tuned_for(shapes_of(feed))
+    result: OptimizeResult
+    if builder.target.device == DLA:
+        result = DlaContest(builder, holdout, scoring, strict, deadline).run()
+    else:
+        contest = Contest(builder, holdout, feed, scoring, strict, deadline)
+        result = hold_contest(contest, diagnose_always=report is not None)
     attach_evidence(result.engine, _evidence(result))
     if output is not None:
         result.engine.save(output)

@@ -13,7 +13,7 @@ from halfstep.cli.streams import write
 
 _PATH_OPTIONS = (
     *("model", "engine", "engines", "data", "calib", "input", "labels", "plan"),
-    *("files", "experiment_spec", "calib_cache", "weights"),
+    *("files", "experiment_spec", "calib_cache", "weights", "fp32_model"),
     *("output", "report", "save_plan", "timing_cache"),
 )
 

@@ -1,13 +1,9 @@
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 import halfstep
 from halfstep.cli import options
 from halfstep.cli.command import command
 from halfstep.cli.options import option, required
-
-_Pair = Annotated[list[str], typer.Argument(metavar="A B", help="Engines or ONNX models. A is taken as right.")]
 
 
 @command(
@@ -17,14 +13,17 @@ _Pair = Annotated[list[str], typer.Argument(metavar="A B", help="Engines or ONNX
     option("samples", int | None, "N", "Samples to compare layers on. Default: up to 32, fewer for a large model."),
     options.BATCH,
     options.REPORT,
-    option("device_a", str | None, "NAME", "The device for A alone."),
-    option("device_b", str | None, "NAME", "The device for B alone."),
+    *options.SIDES,
+    option("fp32_model", str | None, "MODEL", "Across devices: the float model, to hold both sides against."),
     *options.TASK,
     *options.TARGET,
     options.SEED,
 )
-def diff(engines: _Pair, **given: Any) -> object:
-    """Find where and why B departs from A, layer by layer."""
+def diff(engines: options.Pair, **given: Any) -> object:
+    """Find where and why B departs from A, layer by layer.
+
+    B may also be outputs saved on a device: an .npz, or trtexec's JSON or raw files.
+    """
     if len(engines) != 2:
         raise halfstep.UsageError(f"diff compares two engines, and was given {len(engines)}. Give A and then B.")
     return halfstep.diff(*engines, **given)

@@ -19,5 +19,8 @@ from halfstep.cli.options import option, required
     options.SEED,
 )
 def eval(engines: options.Engines, **given: Any) -> object:
-    """Score engines, and judge each against the first."""
+    """Score engines, and judge each against the first.
+
+    Outputs saved on a device (an .npz, or trtexec's JSON or raw files) can stand in for an engine.
+    """
     return halfstep.eval(*engines, **given)

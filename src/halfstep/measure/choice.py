@@ -43,7 +43,7 @@ def choose(contenders: Sequence[Contender], strict: bool) -> Choice:
             reason = "is no safer than a plan that failed"
         else:
             scored += 1
-            if reason := _veto(contender.accuracy, strict):
+            if reason := veto(contender.accuracy, strict):
                 failed_risk = contender.risk
             else:
                 winner, reason = contender, "is the fastest within the budget"
@@ -51,7 +51,7 @@ def choose(contenders: Sequence[Contender], strict: bool) -> Choice:
     return Choice(winner, scored, reasons)
 
 
-def _veto(accuracy: AccuracyComparison, strict: bool) -> str:
+def veto(accuracy: AccuracyComparison, strict: bool) -> str:
     if accuracy.budget == "missed":
         return "misses the budget"
     if accuracy.non_finite:

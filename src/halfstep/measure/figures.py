@@ -27,6 +27,18 @@ class Profile:
 
 
 @dataclass(frozen=True)
+class GpuTime:
+    card: str
+    enqueue_ms: float
+    """The host's time to launch the graphs."""
+    copies_ms: float
+    """What NumPy inputs and outputs add."""
+    compute_ms: float
+    kernels: int
+    clock_mhz: int | None
+
+
+@dataclass(frozen=True)
 class EngineSpeed(Profile):
     name: str
     precision: str
@@ -41,6 +53,7 @@ class EngineSpeed(Profile):
     first_call_ms: float
     warmup_calls: int
     warmup_ms: float
+    gpu: GpuTime | None = None
 
 
 @dataclass(frozen=True)

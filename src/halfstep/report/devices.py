@@ -48,7 +48,7 @@ def shares_grid(result: DlaOptimizeResult) -> Grid:
 
 def diff_verdicts(result: DiffResult) -> list[str]:
     if result.fit:
-        return _fit_verdicts(result.fit, result.outputs.baseline)
+        return _fit_verdicts(result.fit, result.engines[result.devices[0] == "saved"].name)
     return _drift_verdicts(result.drift, result.devices) if result.drift and result.drift.layers else []
 
 

@@ -147,7 +147,7 @@ class OptimizeResult(Result):
 
 @dataclass(frozen=True, kw_only=True)
 class DlaCandidate(Candidate):
-    """It has no time and no `bench`. The shares are in per cent of its multiplications."""
+    """Its time is NaN, and it has no `bench`. The shares are in per cent of its multiplications."""
 
     dla_share: float
     int8_share: float

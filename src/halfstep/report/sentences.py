@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from halfstep.findings import PASTE
 from halfstep.measure.figures import AccuracyComparison, SpeedComparison
-from halfstep.report.results import BenchResult, DiffResult, EvalResult, InspectResult, OptimizeResult
+from halfstep.report.results import BenchResult, DiffResult, DlaCandidate, EvalResult, InspectResult, OptimizeResult
 
 METRIC_NAMES = {"top1": "top-1", "top5": "top-5", "map": "mAP"}
 _NAMES_SHOWN = 4
@@ -65,12 +65,15 @@ def eval_verdicts(result: EvalResult) -> list[str]:
 def optimize_verdict(result: OptimizeResult) -> str:
     baseline, *rivals = result.candidates
     chosen = next(candidate for candidate in result.candidates if candidate.name == result.chosen)
-    if not (chosen.bench and chosen.eval):
+    if not chosen.eval:
         details = "; ".join(f"{rival.name} {rival.reason}" for rival in rivals)
         return f"Keep {baseline.name}: {baseline.reason}{f' ({details})' if details else ''}."
     proof = "met" if result.budget == "met" else "unproven: the estimate is inside it, but the interval is not"
+    gain = f"is {chosen.bench.speedup:.2f}x as fast as {baseline.name}" if chosen.bench else ""
+    if isinstance(chosen, DlaCandidate):
+        gain = f"keeps {chosen.dla_share:.0f}% of the arithmetic on the DLA"
     return (
-        f"Ship {chosen.name}: it is {chosen.bench.speedup:.2f}x as fast as {baseline.name}, and "
+        f"Ship {chosen.name}: it {gain}, and "
         f"{_change(chosen.eval)}. The {_budget(result.max_drop, chosen.eval)} is {proof}."
     )
 
@@ -87,6 +90,8 @@ def diff_verdict(result: DiffResult) -> str:
         )
     else:
         change = _change(outputs)
+    if any(engine.precision == "saved" for engine in result.engines):
+        return f"{b} against {a}: {change}."
     if not result.layers:
         return f"The layers of {a} and {b} cannot be aligned. At the outputs, {change}."
     if not result.culprits:

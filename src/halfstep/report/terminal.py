@@ -16,6 +16,7 @@ from halfstep.report.results import (
     BenchResult,
     BuildResult,
     DiffResult,
+    DlaOptimizeResult,
     EvalResult,
     ExplainResult,
     ExportResult,
@@ -97,6 +98,9 @@ def _bench(result: BenchResult) -> Blocks:
     headers = ["Engine", ">Min", ">Median", ">p90", ">p99", ">Samples/s", ">First call", ">Warm-up"]
     rows = [_latency_row(engine) for engine in result.engines]
     yield table("Latency in ms" if result.comparisons else f"{caption}, in ms", headers, rows)
+    if on_gpu := [(engine.name, engine.gpu) for engine in result.engines if engine.gpu]:
+        rows = [[name, *map(figure, (gpu.enqueue_ms, gpu.copies_ms, gpu.compute_ms))] for name, gpu in on_gpu]
+        yield table(f"On the {on_gpu[0][1].card}, in ms", ["Engine", ">Enqueue", ">Copies", ">Compute"], rows)
     for engine in result.engines:
         if engine.time_by_precision:
             slowest = sorted(engine.layers, key=lambda layer: -(layer.time_ms or 0))[:_SLOWEST_SHOWN]
@@ -122,7 +126,10 @@ def _optimize(result: OptimizeResult) -> Blocks:
     candidates = result.candidates
     yield headline([sentences.optimize_verdict(result)])
     caption = _timing_caption(result.device, result.threads, result.shapes, result.rounds)
-    yield _speed_table(caption, [(each.name, each.median_ms) for each in candidates], [c.bench for c in candidates])
+    if isinstance(result, DlaOptimizeResult):
+        yield table(*devices.shares_grid(result))
+    else:
+        yield _speed_table(caption, [(each.name, each.median_ms) for each in candidates], [c.bench for c in candidates])
     scores = [(each.name, dict(list(each.metrics.items())[:1])) for each in candidates]
     caption = f"Accuracy on {counted(result.samples, 'held-out sample')}"
     if candidates[0].metrics or len(candidates) > 1:
@@ -134,9 +141,10 @@ def _optimize(result: OptimizeResult) -> Blocks:
 
 @_blocks.register
 def _diff(result: DiffResult) -> Blocks:
-    yield headline([sentences.diff_verdict(result)])
+    yield headline([sentences.diff_verdict(result), *devices.diff_verdicts(result)])
     scores = [(engine.name, dict(list(engine.metrics.items())[:1])) for engine in result.engines]
     yield _accuracy_table(f"Accuracy on {counted(result.samples, 'sample')}", scores, [None, result.outputs])
+    yield from starmap(table, devices.diff_grids(result))
     worst = sorted((layer for layer in result.layers if layer.own), key=lambda layer: -(layer.effect or 0))
     rows = [
         [each.name, each.precision, *map(error_text, (each.own, each.worst_channel, each.inherited, each.effect))]

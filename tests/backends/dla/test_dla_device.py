@@ -108,7 +108,7 @@ def test_the_device_implies_tensorrts_scheme():
 
 @pytest.mark.parametrize(("precision", "rule"), [("fp32", "precision"), ("bf16", "precision"), ("int8", "symmetric")])
 def test_an_engine_for_another_device_is_refused_or_runs_as_on_the_gpu(precision, rule):
-    engine = halfstep.build(chain(2), precision=precision, calib=noise(2), threads=1)
+    engine = halfstep.build(chain(2), precision=precision, calib={"x": noise(2)["x"] + 1}, threads=1)
     with pytest.raises(halfstep.DeviceError, match=f"rule {rule}"):
         halfstep.load(engine, device="dla-sim")
     (expected,), (result,) = (each.run(noise(1)).values() for each in (engine, halfstep.load(engine, **XAVIER)))

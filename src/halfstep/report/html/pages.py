@@ -1,16 +1,25 @@
 """Each command's report: the verdict, the headline figures, and then the evidence."""
 
+import re
 from collections.abc import Iterable
 from functools import singledispatch
 
 from halfstep.measure.figures import AccuracyComparison, SpeedComparison
-from halfstep.report import sentences
+from halfstep.report import devices, sentences
 from halfstep.report.html import charts, sections
 from halfstep.report.html.charts import Estimate, Point
 from halfstep.report.html.explanation import explain_page
 from halfstep.report.html.parts import TONES, Cell, Figure, Page, Row, Section, Table, Tile, badge
 from halfstep.report.html.sections import accuracy_cells, accuracy_headers, milliseconds, number, speed_cells
-from halfstep.report.results import BenchResult, Candidate, DiffResult, EvalResult, OptimizeResult, Result
+from halfstep.report.results import (
+    BenchResult,
+    Candidate,
+    DiffResult,
+    DlaOptimizeResult,
+    EvalResult,
+    OptimizeResult,
+    Result,
+)
 from halfstep.report.sentences import METRIC_NAMES, counted, error_text, figure, shapes_text, target_text
 
 _TILES = 4
@@ -51,6 +60,34 @@ def _optimize(result: OptimizeResult) -> Page:
 
 
 @page_of.register
+def _optimize_for_dla(result: DlaOptimizeResult) -> Page:
+    chosen, metrics = (
+        next(each for each in result.candidates if each.name == result.chosen),
+        result.candidates[0].metrics,
+    )
+    tiles = [Tile("Chosen", chosen.name, f"{chosen.dla_share:.0f}% of the arithmetic on the DLA")]
+    rows = [
+        Row([Cell(each.name, style="name"), *accuracy_cells(each.metrics, each.eval)])
+        for each in result.candidates
+        if each.eval or each is result.candidates[0]
+    ]
+    table = Table(["Candidate", *accuracy_headers(metrics)], rows)
+    return Page(
+        "optimize",
+        f"{result.device}, {shapes_text(result.shapes)}, {counted(result.samples, 'held-out sample')}",
+        [sentences.optimize_verdict(result)],
+        TONES[result.budget] if chosen.eval else "",
+        tiles + ([_accuracy_tile(chosen.eval)] if chosen.eval else []),
+        [
+            _grid_section(devices.shares_grid(result)),
+            Section("Accuracy", table=table, notes=sentences.search_notes(result)),
+            *sections.layer_section(chosen.name, chosen.layers),
+            *sections.changed_section(chosen.eval),
+        ],
+    )
+
+
+@page_of.register
 def _diff(result: DiffResult) -> Page:
     outputs = result.outputs
     tiles = [
@@ -64,15 +101,16 @@ def _diff(result: DiffResult) -> Page:
     if result.layers:
         tone = "bad" if result.culprits else "good"
         tiles.append(Tile("Culprits", str(len(result.culprits)), f"in {counted(len(result.layers), 'layer')}", tone))
-    devices = " against ".join(dict.fromkeys(result.devices))
+    sides = " against ".join(dict.fromkeys(result.devices))
     counts = f", layers on {result.layer_samples}, effects on {result.effect_samples}" if result.layers else ""
     return Page(
         "diff",
-        f"{devices}, outputs on {counted(result.samples, 'sample')}{counts}",
-        [sentences.diff_verdict(result)],
+        f"{sides}, outputs on {counted(result.samples, 'sample')}{counts}",
+        [sentences.diff_verdict(result), *devices.diff_verdicts(result)],
         "bad" if result.culprits else "good" if result.layers else "doubt",
         tiles,
         [
+            *map(_grid_section, devices.diff_grids(result)),
             *sections.diagnosis_sections(outputs.name, result.layers, result.culprits),
             *sections.layer_section(outputs.name, (), result.layers, result.culprits),
             *sections.changed_section(outputs),
@@ -141,6 +179,14 @@ def _bench(result: BenchResult) -> Page:
             *(section for engine in result.engines for section in sections.layer_section(engine.name, engine.layers)),
         ],
     )
+
+
+def _grid_section(grid: devices.Grid) -> Section:
+    def cell(header: str, content: str) -> Cell:
+        digits = re.match(r"[\d.]+(e[-+]\d+)?", content.replace(",", "")) if header.startswith(">") else None
+        return number(content, float(digits[0])) if digits else Cell(content)
+
+    return Section(grid.caption, table=Table(grid.headers, [Row([*map(cell, grid.headers, row)]) for row in grid.rows]))
 
 
 def _candidates(result: OptimizeResult) -> Section:

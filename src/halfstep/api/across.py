@@ -1,0 +1,93 @@
+"""What `diff` adds when its two sides ran on different devices."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from halfstep import progress
+from halfstep.api.sources import Source
+from halfstep.backends.dla.options import ARITHMETICS
+from halfstep.backends.dla.options import DEVICE as DLA
+from halfstep.data.dataset import Dataset
+from halfstep.data.outputs import run_dataset
+from halfstep.data.saved import SavedOutputs
+from halfstep.diagnose.drift import Drift, Sides, measure_drift, without_rounding
+from halfstep.diagnose.effort import affordable
+from halfstep.diagnose.fit import Fit, fit_arithmetics
+from halfstep.engine.build import open_engine
+from halfstep.engine.engine import Engine
+from halfstep.engine.file import EngineFile
+from halfstep.engine.target import Target
+from halfstep.measure.fingerprint import is_numeric
+from halfstep.model.graph import Feed
+
+_MOST_DRIFT_SAMPLES = 32
+_MOST_FIT_SAMPLES = 512
+
+
+def drift_between(
+    sources: Sequence[Source],
+    engines: Sequence[Engine],
+    float_model: EngineFile | None,
+    dataset: Dataset,
+    batch: int | None,
+) -> Drift:
+    """If just one side is the DLA, that side is run under each arithmetic too."""
+    a, b = engines
+    arithmetics = {}
+    if (a.device == DLA) != (b.device == DLA):
+        source, engine = (sources[0], a) if a.device == DLA else (sources[1], b)
+        for name in ARITHMETICS:
+            other = engine if name == source.target.dla.arithmetic else _simulation(source, name)
+            arithmetics[name] = (other, b) if engine is a else (a, other)
+    sides = Sides(a, b, *_fp32(sources, float_model), arithmetics)
+    batches = dataset.subset(range(min(len(dataset), max(_MOST_DRIFT_SAMPLES, batch or 1)))).batches(batch)
+    return measure_drift(sides, ((each.feed, each.count) for each in batches))
+
+
+def fit_saved(
+    source: Source,
+    live: Engine,
+    saved: SavedOutputs,
+    float_model: EngineFile | None,
+    dataset: Dataset,
+    left_out: Sequence[int],
+) -> Fit | None:
+    """Rows that are `left_out` are unrelated to their inputs, and say nothing of arithmetic."""
+    usable = np.setdiff1d(np.arange(len(dataset)), left_out)
+    chosen = usable[: affordable(live, dataset.shapes, 2 * len(ARITHMETICS), 1, _MOST_FIT_SAMPLES)].tolist()
+    rows = {name: values[chosen] for name, values in saved.rows.items() if is_numeric(values)}
+    if not chosen or not rows:
+        return None
+
+    def outputs(engine: Engine) -> Feed:
+        results = [each for _, each in run_dataset(engine.run, dataset.subset(chosen))]
+        return {name: np.concatenate([each[name] for each in results]) for name in rows}
+
+    simulated = {name: outputs(_simulation(source, name)) for name in progress.track(ARITHMETICS, "Trying arithmetics")}
+    fp32, _ = _fp32([source], float_model)
+    return fit_arithmetics(rows, simulated, outputs(live), fp32 and outputs(fp32))
+
+
+def _simulation(source: Source, arithmetic: str) -> Engine:
+    dla = replace(source.target.dla, arithmetic=arithmetic, gpu_fallback=True)
+    return open_engine(source.file, replace(source.target, device=DLA, dla=dla))
+
+
+def _fp32(sources: Sequence[Source], float_model: EngineFile | None) -> tuple[Engine | None, str | None]:
+    for file, kind in _float_forms(sources, float_model):
+        return open_engine(file, Target(threads=sources[0].target.threads)), kind
+    return None, None
+
+
+def _float_forms(sources: Sequence[Source], float_model: EngineFile | None) -> Iterator[tuple[EngineFile, str]]:
+    """The truest first."""
+    if float_model:
+        yield float_model, "model"
+    for source in sources:
+        graph = without_rounding(source.file.graph)
+        if graph and len(graph.nodes) == len(source.file.graph.nodes) and source.file.metadata.precision == "fp32":
+            yield source.file, "model"
+    if graph := without_rounding(sources[0].file.graph):
+        yield EngineFile(graph), "dequantised"

@@ -1,0 +1,193 @@
+"""`optimize` for the DLA. Nothing is timed: plans are ranked by the work that they keep on it, and then in INT8."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from halfstep.api.builder import Builder
+from halfstep.api.contest import draft_name
+from halfstep.backends.dla.options import DEVICE as DLA
+from halfstep.backends.dla.placement import AssignedLayer, forbid_fallback
+from halfstep.backends.dla.subgraphs import share
+from halfstep.diagnose.costs import Costs
+from halfstep.diagnose.inputs import compare_inputs
+from halfstep.diagnose.repairs import Draft
+from halfstep.diagnose.search import Ladder
+from halfstep.diagnose.steering import OutOfTimeError, Steering
+from halfstep.engine.introspect import layers_of
+from halfstep.findings import Finding
+from halfstep.measure.choice import veto
+from halfstep.measure.entrants import Entrant
+from halfstep.measure.evaluation import Evaluation, Memory, Scoring, evaluate, has_metric
+from halfstep.measure.holdout import Holdout
+from halfstep.measure.profile import list_layers
+from halfstep.precision.structure import Layer
+from halfstep.report.ranking import ranked
+from halfstep.report.results import DlaCandidate, DlaOptimizeResult
+
+_WIDER = {"int8": "fp16", "fp16": "fp32"}
+
+
+@dataclass(frozen=True)
+class _Entry:
+    entrant: Entrant
+    layers: Sequence[AssignedLayer]
+    draft: Draft | None = None
+    ladder: Ladder | None = None
+
+    @property
+    def shares(self) -> tuple[float, float]:
+        """The per cent of the arithmetic that is on the DLA, and that is there in INT8."""
+        on_dla = [layer for layer in self.layers if layer.unit == DLA]
+        return share(on_dla, self.layers), share((each for each in on_dla if each.precision == "int8"), self.layers)
+
+    @property
+    def refusal(self) -> str:
+        return next((f"{layer.name}: {layer.refusal}" for layer in self.layers if layer.refusal), "")
+
+
+class DlaContest:
+    def __init__(self, builder: Builder, holdout: Holdout, scoring: Scoring, strict: bool, deadline: float) -> None:
+        self._holdout, self._scoring, self._strict, self._deadline = holdout, scoring, strict, deadline
+        self._may_fall_back = builder.target.dla.gpu_fallback
+        lenient = replace(builder.target.dla, gpu_fallback=True)  # So that misfits can be listed, and FP32 run at all.
+        self._builder = replace(builder, target=replace(builder.target, dla=lenient))
+        self._baseline = self._entry(None, None)
+        self._memory = Memory()
+        self._evaluation: Evaluation | None = None
+        self._candidates: list[DlaCandidate] = []
+        self._calibrated = 0
+
+    def run(self) -> DlaOptimizeResult:
+        holdout, winner = self._holdout, None
+        findings = [
+            *holdout.findings,
+            *([] if holdout.is_split else compare_inputs(holdout.calibration, holdout.scoring)),
+        ]
+        try:
+            winner = self._search()
+        except OutOfTimeError:
+            findings.append(Finding("time-limit", "Time ran out before a plan passed.", "Raise --time-limit."))
+        except KeyboardInterrupt:
+            findings.append(Finding("interrupted", "No plan had passed yet.", "Run it again to the end."))
+        else:
+            if not winner and self._candidates:
+                advice = "Raise --max-drop" + ("." if self._may_fall_back else ", or add --allow-gpu-fallback.")
+                findings.append(Finding("budget-missed", "No plan for the DLA is within the budget.", advice))
+        evaluation = self._evaluation or self._evaluate([])
+        reason = "is the baseline" if winner else "is all that is within the budget"
+        baseline = self._candidate(
+            self._baseline, replace(evaluation, engines=evaluation.engines[:1], comparisons=()), reason
+        )
+        chosen = (winner or self._baseline).entrant
+        accuracy = self._candidates[-1].eval if winner else None
+        return DlaOptimizeResult(
+            chosen=chosen.name,
+            budget=(accuracy and accuracy.budget) or "met",
+            candidates=(baseline, *self._candidates),
+            plans_scored=sum(each.eval is not None for each in self._candidates),
+            max_drop=self._scoring.max_drop or 0,
+            samples=evaluation.samples,
+            calibration_samples=self._calibrated,
+            rounds=0,
+            shapes=dict(self._builder.settings.shapes),
+            device=DLA,
+            threads=chosen.engine.threads,
+            timings_cached=False,
+            diagnosed=None,
+            layers=(),
+            culprits=(),
+            output=None,
+            engine=chosen.engine,
+            findings=ranked([*findings, *evaluation.findings, *chosen.engine.findings]),
+        )
+
+    def _search(self) -> _Entry | None:
+        """Always scores the plan that keeps most on the DLA. One that misses gives way to its next safer form."""
+        waiting = [self._entry(ladder.top, ladder) for ladder in self._ladders()]
+        if not self._may_fall_back and all(entry.refusal for entry in waiting):
+            forbid_fallback((waiting or [self._baseline])[-1].layers)
+        while waiting:
+            waiting.remove(entry := max(waiting, key=lambda each: each.shares))
+            if entry.refusal and not self._may_fall_back:
+                self._candidates.append(self._candidate(entry, None, f"needs --allow-gpu-fallback for {entry.refusal}"))
+                continue
+            evaluation = self._evaluation = self._evaluate([entry.entrant])
+            objection = veto(evaluation.comparisons[0], self._strict)
+            reason = objection or "keeps most on the DLA within the budget"
+            self._candidates.append(self._candidate(entry, evaluation, reason))
+            if not objection:
+                return entry
+            waiting += self._safer(entry)
+        return None
+
+    def _ladders(self) -> Iterator[Ladder]:
+        builder, calibration, baseline = self._builder, self._holdout.calibration, self._baseline.entrant
+        statistics = builder.calibrate(calibration, self._part_way(0.25))
+        self._calibrated = min(statistics.samples, len(calibration))
+        planner = builder.planner(statistics)
+        steering = Steering(baseline, planner.structure, calibration)
+        budget = None if has_metric(baseline, self._holdout.scoring, self._scoring.task) else self._scoring.max_drop
+        for precision in _WIDER:
+            if (ladder := Ladder(precision, planner, steering, budget)).narrows:
+                with suppress(OutOfTimeError):
+                    ladder.repair(builder.settings.calibrator is None, self._part_way(0.3))
+                yield ladder
+
+    def _safer(self, entry: _Entry) -> list[_Entry]:
+        assert entry.ladder
+        wide = _WIDER[entry.ladder.top.plan.precision]
+        if wide == "fp32" and not self._may_fall_back:
+            return []
+        work = {node.name: float(layer.macs) for layer in self._baseline.layers for node in layer.nodes}
+
+        def costs(layers: Sequence[Layer]) -> Costs:
+            """In multiplications, where other devices have milliseconds."""
+            extra = {layer: work.get(layer.anchor.name, 0) for layer in layers}
+            return Costs(sum(extra.values()), extra, {layer: {} for layer in layers})
+
+        entry.ladder.order_layers(wide, costs, self._deadline)
+        draft = entry.ladder.safer(math.inf, self._deadline)
+        return [self._entry(draft, entry.ladder)] if draft else []
+
+    def _entry(self, draft: Draft | None, ladder: Ladder | None) -> _Entry:
+        engine = self._builder.build(draft and draft.plan)
+        layers = [layer for layer, _ in layers_of(engine) if isinstance(layer, AssignedLayer)]
+        is_narrow = any(layer.precision != "fp32" for layer in layers)
+        name = draft_name(draft) if draft else "original" if is_narrow else "fp32"
+        return _Entry(Entrant(name, engine), layers, draft, ladder)
+
+    def _evaluate(self, rivals: Sequence[Entrant]) -> Evaluation:
+        """All are scored on the same samples, or not at all."""
+        holdout, entrants = self._holdout, [self._baseline.entrant, *rivals]
+        found = evaluate(
+            entrants, holdout.scoring, self._scoring, skip=holdout.seen, deadline=self._deadline, memory=self._memory
+        )
+        is_cut_short = found.samples + found.duplicates + found.skipped < len(holdout.scoring)
+        if rivals and is_cut_short:
+            raise OutOfTimeError
+        return found
+
+    def _candidate(self, entry: _Entry, evaluation: Evaluation | None, reason: str) -> DlaCandidate:
+        draft, (on_dla, in_int8) = entry.draft, entry.shares
+        return DlaCandidate(
+            name=entry.entrant.name,
+            precision=entry.entrant.engine.precision,
+            calibrator=draft.plan.calibrator if draft else None,
+            median_ms=math.nan,
+            metrics=evaluation.engines[-1].metrics if evaluation else {},
+            bench=None,
+            eval=evaluation.comparisons[0] if evaluation and evaluation.comparisons else None,
+            reason=reason,
+            repairs=draft.repairs if draft else (),
+            widened=tuple(draft.tweaks.widened) if draft else (),
+            layers=list_layers(entry.entrant.engine)[0].layers,
+            dla_share=on_dla,
+            int8_share=in_int8,
+        )
+
+    def _part_way(self, part: float) -> float:
+        now = time.monotonic()
+        return now + (self._deadline - now) * part
