@@ -85,7 +85,7 @@ class Driver:
         pass
 
     _Init = _FuncSetAttribute = _StreamSynchronize = _StreamWaitEvent = _EventQuery = _GetErrorString = _nothing
-    _DeviceGet = _nothing
+    _DeviceGet = _DeviceGetPCIBusId = _nothing
 
     def _forget(self, handle):
         del self._objects[handle]
@@ -103,9 +103,8 @@ class Driver:
 
     def _DeviceGetAttribute(self, result, attribute, device):
         capability, processors, shared_bytes = self.hardware
-        _write(
-            result, {16: processors, 75: capability // 10, 76: capability % 10, 97: shared_bytes}[attribute], np.int32
-        )
+        values = {16: processors, 36: 1000, 37: 64, 75: capability // 10, 76: capability % 10, 97: shared_bytes}
+        _write(result, values[attribute], np.int32)
 
     _DevicePrimaryCtxRetain = _StreamCreate = _EventCreate = _new
 

@@ -1,5 +1,6 @@
 """Runs a kernel in Triton's interpreter, with NumPy in the place of what that lacks or gets wrong."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -72,6 +73,8 @@ def mend(monkeypatch, check_access):
         monkeypatch.setattr(InterpreterBuilder, name, method)
     monkeypatch.setattr(InterpreterBuilder, "create_masked_load", checked_load)
     monkeypatch.setattr(InterpreterBuilder, "create_masked_store", checked_store)
+    builder = interpreter.interpreter_builder
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
     for name, function in _INTRINSICS.items():
         monkeypatch.setattr(intrinsics, name, function)
 

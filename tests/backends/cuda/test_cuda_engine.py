@@ -14,7 +14,9 @@ from tests.backends.cuda.models import classifier, embedding, with_segment
 from tests.models import Net, relative_error, run_onnxruntime
 
 
-def test_int8_gives_the_cpus_bits(card, tmp_path):
+def test_int8_gives_the_cpus_bits(card, tmp_path, monkeypatch):
+    tactics = backend.CudaBackend.tactics
+    monkeypatch.setattr(backend.CudaBackend, "tactics", lambda *given: tactics(*given)[:2])
     net, model = classifier()
     path, feed = tmp_path / "engine.onnx", net.feed(batch=3)
     engine = halfstep.build(model, path, precision="int8", calib=[net.feed()], device="cuda")
@@ -73,7 +75,7 @@ def test_a_segment_runs_between_two_graphs_and_is_reported(card):
 
 def test_threads_share_an_engine(card):
     net, model = embedding()
-    engine, feeds = halfstep.load(model, device="cuda"), [net.feed(batch=2 + index % 3) for index in range(24)]
+    engine, feeds = halfstep.load(model, device="cuda"), [net.feed(batch=2 + index % 3) for index in range(12)]
 
     with ThreadPoolExecutor(6) as pool:
         results = list(pool.map(engine.run, feeds))

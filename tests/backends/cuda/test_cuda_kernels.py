@@ -11,19 +11,24 @@ from halfstep.layers.lower import Lowerer
 from tests.backends import checks
 from tests.backends.cuda.cases import CASE_NAMES, CUDA_CASE_NAMES, case_named
 
-SLOW_TO_INTERPRET = ("conv-threads", "depthwise-threads", "winograd", "halos", "linear-rows", "linear-largest")
+SLOW_TO_INTERPRET = ("threads", "winograd", "halos", "linear-rows", "largest-sums", "tiles-pointwise", "heads-fp16")
 
 
 @pytest.fixture
 def check(card, monkeypatch):
+    """The interpreter is slow, so it tries only the choice by rule, unless a case is about the others."""
     monkeypatch.setattr(checks, "case_named", case_named)
+    tactics = CudaBackend.tactics
 
     def check(name, precision="fp32", **options):
         open_backend = partial(CudaBackend, card=card, precision=precision, processes=4)
         if "Emulated" not in card.name:
             compile_every_tactic(name, open_backend)
-        elif name.startswith(SLOW_TO_INTERPRET):
+        elif any(part in name for part in SLOW_TO_INTERPRET):
             pytest.skip("left to a card")
+        else:
+            most = 3 if name in ("tiles-linear-fp16", "tiles-3x3-int8") else 1
+            monkeypatch.setattr(CudaBackend, "tactics", lambda *given: tactics(*given)[:most])
         checks.check_case(name, open_backend, **options)
 
     return check

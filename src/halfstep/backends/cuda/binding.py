@@ -51,13 +51,13 @@ class Binding:
         """The seconds that one layer takes when run back to back. No layer overwrites what it reads."""
         if key not in self._timed:
             once = Graph(self._card, calls, self._addresses)
-            repeats = min(int(_SECONDS_TO_TIME / _seconds(once.launch, stream)) + 1, _MOST_REPEATS)
+            repeats = min(int(_SECONDS_TO_TIME / seconds_on_card(once.launch, stream)) + 1, _MOST_REPEATS)
             self._timed[key] = Graph(self._card, [*calls] * repeats, self._addresses), repeats
         graph, repeats = self._timed[key]
-        return _seconds(graph.launch, stream) / repeats
+        return seconds_on_card(graph.launch, stream) / repeats
 
 
-def _seconds(enqueue: Callable[[Stream], None], stream: Stream) -> float:
+def seconds_on_card(enqueue: Callable[[Stream], None], stream: Stream) -> float:
     """A first run keeps the card busy while the timed one is queued, so that the host's share is not counted."""
     start, end = Event(stream.card), Event(stream.card)
     enqueue(stream)

@@ -14,6 +14,7 @@ _OLDEST_DRIVER = 12040
 _OLDEST_CAPABILITY = 80
 _OUT_OF_MEMORY, _NO_DEVICE, _NOT_READY = 2, 100, 600
 _PROCESSORS, _MAJOR, _MINOR, _SHARED_BYTES = 16, 75, 76, 97  # CUdevice_attribute
+_MEMORY_KILOHERTZ, _BUS_BITS = 36, 37
 _NON_BLOCKING, _UNTIMED, _MAPPED = 1, 2, 2  # Flags of a stream, an event and pinned memory.
 _USE_THE_CPU = "Use --device cpu, or a machine with an NVIDIA card and its driver."
 
@@ -46,9 +47,8 @@ class Card:
             cards = ", ".join(f"cuda:{each}" for each in range(count))
             raise DeviceError(f"There is no card cuda:{index}. This machine has: {cards}.")
 
-        device, name = self.result("cuDeviceGet", index), ctypes.create_string_buffer(256)
-        self.call("cuDeviceGetName", ctypes.addressof(name), len(name), device)
-        self.name = name.value.decode(errors="replace")
+        self._device = device = self.result("cuDeviceGet", index)
+        self.name = self._text("cuDeviceGetName").decode(errors="replace")
         major, minor, processors, shared_bytes = (
             self.result("cuDeviceGetAttribute", each, device) for each in (_MAJOR, _MINOR, _PROCESSORS, _SHARED_BYTES)
         )
@@ -59,6 +59,23 @@ class Card:
                 "Use another card, or --device cpu."
             )
         self._context = self.result("cuDevicePrimaryCtxRetain", device)
+
+    @property
+    def bus_address(self) -> bytes:
+        return self._text("cuDeviceGetPCIBusId")
+
+    @property
+    def bytes_per_second(self) -> float:
+        """The peak of its memory, which moves data twice in a cycle."""
+        kilohertz, bits = (
+            self.result("cuDeviceGetAttribute", each, self._device) for each in (_MEMORY_KILOHERTZ, _BUS_BITS)
+        )
+        return 2 * 1000 * kilohertz * bits / 8
+
+    def _text(self, function: str) -> bytes:
+        text = ctypes.create_string_buffer(256)
+        self.call(function, ctypes.addressof(text), len(text), self._device)
+        return text.value
 
     def __enter__(self) -> None:
         self.call("cuCtxPushCurrent_v2", self._context)

@@ -1,8 +1,10 @@
 """Runs a placed network: a CUDA graph for each run of native layers, with ONNX Runtime's segments between them."""
 
+import copy
 import itertools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +12,8 @@ import numpy as np
 from halfstep.backends.base import deliver, index_error
 from halfstep.backends.cuda import tensors
 from halfstep.backends.cuda.arena import Arena, Arenas
-from halfstep.backends.cuda.binding import Binding, Calls
-from halfstep.backends.cuda.driver import Card, Stream
+from halfstep.backends.cuda.binding import Binding, Calls, seconds_on_card
+from halfstep.backends.cuda.driver import Card, Event, Stream
 from halfstep.backends.cuda.launch import Status
 from halfstep.backends.cuda.transfers import ALIGNMENT, Ports, Transfers
 from halfstep.backends.cuda.weights import WeightStore
@@ -38,6 +40,14 @@ class Work(NamedTuple):
         return [buffer for launch, _ in self.calls for buffer in launch.buffers]
 
 
+class Breakdown(NamedTuple):
+    """In seconds: the host's to launch the graphs, then the card's."""
+
+    enqueue: float
+    copies: float
+    compute: float
+
+
 class _Call(NamedTuple):
     binding: Binding
     stream: Stream
@@ -51,7 +61,8 @@ class CudaProgram:
         self, network: Network, placed: PlacedNetwork, works: list[Work], card: Card, arenas: Arenas, store: WeightStore
     ) -> None:
         self.layers = [(work.placed.layer, work.tactic) for work in works]
-        self._works, self._card, self._arenas = works, card, arenas
+        self._works, self.card, self._arenas = works, card, arenas
+        self.kernels = sum(len(work.calls) for work in works)
         self._inputs = list(zip(network.inputs, placed.inputs, strict=True))
         self._outputs = {name: (tensor, placed.outputs[name]) for name, tensor in network.outputs.items()}
         self._checks = {each: work.placed.layer for work in works for each in work.buffers if isinstance(each, Status)}
@@ -66,50 +77,72 @@ class CudaProgram:
 
         self._stages: list[Work | Calls] = []
         for is_segment, group in itertools.groupby(works, lambda work: work.segment is not None):
-            self._stages += group if is_segment else filter(None, [[call for work in group for call in work.calls]])
+            members = list(group)
+            self._stages += members if is_segment else filter(None, [[call for work in members for call in work.calls]])
 
     def run(self, inputs: Sequence[Any], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """With any input on the card, the work is queued on the caller's stream and the results stay on the card."""
         on_card = any(map(tensors.is_on_card, inputs))
-        with self._card:
-            arena, stream = self._borrow(on_card or any(map(tensors.is_on_card, (out or {}).values())))
-            try:
-                call = self._begin(arena, stream, inputs)
-                targets = self._targets(out or {}, on_card)
-                unbound = self._bind_outputs(call, targets)
-                for key, stage in enumerate(self._stages):
-                    if isinstance(stage, Work):
-                        self._run_segment(stage, call)
-                    else:
-                        call.binding.graph(key, stage).launch(stream)
-                return self._results(call, targets, unbound, out, on_card)
-            finally:
-                self._arenas.give_back(arena, stream)
+        with self._borrowed(on_card or any(map(tensors.is_on_card, (out or {}).values()))) as (arena, stream):
+            call = self._begin(arena, stream, inputs)
+            targets = self._targets(out or {}, on_card)
+            unbound = self._bind_outputs(call, targets)
+            for key, stage in enumerate(self._stages):
+                if isinstance(stage, Work):
+                    self._run_segment(stage, call)
+                else:
+                    call.binding.graph(key, stage).launch(stream)
+            return self._results(call, targets, unbound, out, on_card)
 
     def profile(self, inputs: Sequence[Any]) -> list[float]:
-        with self._card:
-            arena, stream = self._borrow(any(map(tensors.is_on_card, inputs)))
+        with self._borrowed(any(map(tensors.is_on_card, inputs))) as (arena, stream):
+            call = self._begin(arena, stream, inputs)
+            self._bind_outputs(call, {})
+            seconds = [self._time(key, work, call) for key, work in enumerate(self._works)]
+            self._finish(call)
+            return seconds
+
+    def breakdown(self, inputs: Sequence[np.ndarray]) -> Breakdown:
+        """The graphs run on whatever the arena holds, and ONNX Runtime's segments do not run."""
+        with self._borrowed(False) as (arena, stream):
+            start, end = Event(self.card), Event(self.card)
+            start.record(stream)
+            call = self._begin(arena, stream, inputs)
+            self._bind_outputs(call, {})
+            for place in filter(None, (place for _, place in self._outputs.values())):
+                call.transfers.download(place).copy()
+            end.record(stream)
+            graphs = [
+                call.binding.graph(at, each) for at, each in enumerate(self._stages) if not isinstance(each, Work)
+            ]
+            compute = sum(seconds_on_card(graph.launch, stream) for graph in graphs)
+
+            started = time.perf_counter()
+            for graph in graphs:
+                graph.launch(stream)
+            enqueue = time.perf_counter() - started
+            stream.finish()
+            call.binding.statuses[...] = 0
+            return Breakdown(enqueue, end.seconds_since(start), compute)
+
+    @contextmanager
+    def _borrowed(self, on_callers_stream: bool) -> Iterator[tuple[Arena, Stream]]:
+        with self.card:
+            arena, stream = self._arenas.borrow(tensors.current_stream(self.card.index) if on_callers_stream else None)
             try:
-                call = self._begin(arena, stream, inputs)
-                self._bind_outputs(call, {})
-                seconds = [self._time(key, work, call) for key, work in enumerate(self._works)]
-                self._finish(call)
-                return seconds
+                yield arena, stream
             finally:
                 self._arenas.give_back(arena, stream)
-
-    def _borrow(self, on_callers_stream: bool) -> tuple[Arena, Stream]:
-        return self._arenas.borrow(tensors.current_stream(self._card.index) if on_callers_stream else None)
 
     def _bind(self, arena: Arena) -> Binding:
         base = arena.reserve(self._arena_bytes).address
         homes = {buffer: base + offset for buffer, offset in self._offsets.items()}
         homes |= {buffer: weights.address for buffer, weights in self._weights.items()}
-        binding = arena.bindings[self] = Binding(self._card, homes, list(self._checks))
+        binding = arena.bindings[self] = Binding(self.card, homes, list(self._checks))
         return binding
 
     def _begin(self, arena: Arena, stream: Stream, inputs: Sequence[Any]) -> _Call:
-        binding, index = arena.bindings.get(self) or self._bind(arena), self._card.index
+        binding, index = arena.bindings.get(self) or self._bind(arena), self.card.index
         transfers, held = Transfers(self._ports, arena, binding, stream), {}
         for (tensor, place), value in zip(self._inputs, inputs, strict=True):
             if place is None:
@@ -132,14 +165,14 @@ class CudaProgram:
                 if tensors.is_on_card(given):
                     targets[name] = given
             elif place and on_card:
-                targets[name] = tensors.empty(place.shape, place.dtype, self._card.index)
+                targets[name] = tensors.empty(place.shape, place.dtype, self.card.index)
         return targets
 
     def _bind_outputs(self, call: _Call, targets: Mapping[str, Any]) -> dict[str, int]:
         """The addresses of the targets that kernels cannot write themselves."""
         unbound = {}
         for name, (_, place) in self._outputs.items():
-            address = tensors.resident(targets[name], name, self._card.index).address if name in targets else None
+            address = tensors.resident(targets[name], name, self.card.index).address if name in targets else None
             if place and not call.transfers.bind(place, address) and address:
                 unbound[name] = address
         return unbound
@@ -169,9 +202,9 @@ class CudaProgram:
                 kept = deliver(name, staged[name], out)
                 results[name] = kept.copy() if kept is staged[name] else kept
             else:
-                made = call.held[tensor] if tensor.value is None else tensor.value.copy()
+                made = copy.deepcopy(call.held[tensor] if tensor.value is None else tensor.value)
                 kept = deliver(name, made, out)
-                results[name] = tensors.to_card(made, self._card.index) if on_card and kept is made else kept
+                results[name] = tensors.to_card(made, self.card.index) if on_card and kept is made else kept
         return results
 
     def _finish(self, call: _Call) -> None:

@@ -35,7 +35,7 @@ def compile_kernel(capability: int, source: str, parameters: list, warps: int, s
     signature = {name: type for name, (type, _) in zip(function.arg_names, parameters, strict=True)}
     hints = {(at,): [["tt.divisibility", multiple]] for at, (_, multiple) in enumerate(parameters) if multiple > 1}
     options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers}
-    options |= {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+    options |= {"enable_fp_fusion": False, "enable_reflect_ftz": False, "sanitize_overflow": False}
     return triton.compile(ASTSource(function, signature, {}, hints), GPUTarget("cuda", capability, 32), options)
 
 
@@ -65,8 +65,11 @@ def main() -> None:
     cache.triton_key = lambda: ""  # It takes seconds to hash the compiler, for a cache that is thrown away.
     with ProcessPoolExecutor(job["processes"], multiprocessing.get_context("fork")) as pool:
         futures = {pool.submit(_binary, job["capability"], kernel): at for at, kernel in enumerate(job["kernels"])}
-        for future in as_completed(futures):
-            print(f"\nbinary {json.dumps([futures[future], future.result()])}", flush=True)
+        try:
+            for future in as_completed(futures):
+                print(f"\nbinary {json.dumps([futures[future], future.result()])}", flush=True)
+        finally:
+            pool.shutdown(cancel_futures=True)  # Nobody is listening if the caller was killed.
 
 
 if __name__ == "__main__":

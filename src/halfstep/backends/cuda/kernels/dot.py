@@ -18,7 +18,7 @@ class Dot(NamedTuple):
 
     @staticmethod
     def of(sides: Sequence[Tensor], machine: Machine) -> "Dot":
-        """An FP32 engine uses no tensor cores. A narrower one does, with three TF32 products that keep FP32's accuracy."""
+        """An FP32 engine uses no tensor cores. A narrower one keeps FP32's accuracy with three TF32 products."""
         dtypes = {side.dtype for side in sides}
         dtype = dtypes.pop() if len(dtypes) == 1 else F32
         return Dot(dtype, {"fp32": "ieee", "tf32": "tf32"}.get(machine.precision, "tf32x3") if dtype == F32 else "")

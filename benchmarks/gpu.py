@@ -1,0 +1,211 @@
+"""Race engines on an NVIDIA card against torch.compile in FP16. Needs the `cuda` extra and transformers.
+
+Models are exported, built and compiled side by side. Then, with the card otherwise idle, each is checked against
+PyTorch in FP32 and timed with its peer in interleaved rounds.
+"""
+
+import argparse
+import json
+import multiprocessing
+import statistics
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor, as_completed, wait
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import halfstep
+from benchmarks import models
+from benchmarks.cases import Case, relative_l2
+from halfstep.timer import time_interleaved
+
+PEER = "torch.compile"
+MODELS = ("resnet50", "vit_b", "bert_base")
+TARGETS = {  # The speed-up wanted at batch 1 and at batch 128.
+    ("resnet50", "int8"): (1.7, 2.0),
+    ("resnet50", "fp16"): (1.1, 1.1),
+    **{(name, "int8"): (1.0, 1.3) for name in ("vit_b", "bert_base")},
+    **{(name, "fp16"): (1.0, 1.0) for name in ("vit_b", "bert_base")},
+}
+MOST_ERROR = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 1e-1, "int8": 2e-1}
+CALLS_PER_TURN = 10
+"""Calls are queued back to back, and the card is waited for after this many."""
+ROW = (
+    "{model:10} batch {batch:<4} {precision:5} {ms:7.3f} ms, peer {peer_ms:7.3f}: {speedup:4.2f}x (target {target}) "
+    "{verdict:6} error {error:.1e} (peer {peer_error:.1e}), {samples_per_second:.0f}/s, "
+    "built in {build_seconds:.0f} s, {card}"
+)
+
+
+@dataclass(frozen=True)
+class Race:
+    case: Case
+    batch: int
+    folder: Path
+
+    def engine_path(self, precision):
+        return self.folder / f"{self.case.name}-{self.batch}-{precision}.onnx"
+
+    @property
+    def feed(self):
+        return next(self.case.feeds(1, self.batch))
+
+
+def export(case):
+    return case.path
+
+
+def build(race, precision):
+    """The seconds that it took."""
+    shapes, started = {name: array.shape for name, array in race.feed.items()}, time.perf_counter()
+    calib = list(race.case.feeds(4)) if precision == "int8" else None
+    halfstep.build(
+        race.case.path, race.engine_path(precision), precision=precision, calib=calib, shapes=shapes, device="cuda"
+    )
+    return time.perf_counter() - started
+
+
+def compiled_peer(module, recipe, inputs):
+    """A call of the module in FP16 and channels-last, with frozen weights, as a CUDA graph whose input is in place."""
+    import torch
+
+    module = module.half().to(memory_format=torch.channels_last)
+    inputs = {
+        name: x.half().contiguous(memory_format=torch.channels_last) if x.is_floating_point() else x
+        for name, x in inputs.items()
+    }
+    torch.backends.cudnn.benchmark = True
+    compiled, graph = torch.compile(module, options={"freezing": True}), torch.cuda.CUDAGraph()
+    for _ in range(3):
+        compiled(**inputs)
+    with torch.cuda.graph(graph):
+        result = compiled(**inputs)
+
+    def call():
+        graph.replay()
+        return outputs
+
+    outputs, call.keeps = {name: result[name] for name in recipe.outputs}, (compiled, inputs)
+    return call
+
+
+@contextmanager
+def arriving_at(barrier):
+    try:
+        yield
+    finally:
+        barrier.wait()
+
+
+def contest(race, precisions, all_built, all_loaded, card_to_itself):
+    """The card's name, and each entrant's error and median milliseconds. One that fails still lets the others go on."""
+    import torch
+
+    with arriving_at(all_loaded):
+        with arriving_at(all_built):
+            torch.set_grad_enabled(False)
+            torch.backends.cudnn.allow_tf32 = False
+            recipe = models.RECIPES[race.case.name]
+            module = recipe.make(not race.case.random_weights).eval().cuda()
+            inputs = {name: torch.from_numpy(array).cuda() for name, array in race.feed.items()}
+            expected = {name: module(**inputs)[name].cpu() for name in recipe.outputs}
+            calls = {PEER: compiled_peer(module, recipe, inputs)}
+        for precision in precisions:
+            calls[precision] = partial(halfstep.load(race.engine_path(precision), device="cuda").run, inputs)
+        errors = [relative_l2({name: y.cpu() for name, y in call().items()}, expected) for call in calls.values()]
+
+    def turn(call):
+        for _ in range(CALLS_PER_TURN):
+            call()
+        torch.cuda.synchronize()
+
+    with card_to_itself:
+        timings = time_interleaved([partial(turn, call) for call in calls.values()], seconds=0.5, min_rounds=6)
+    milliseconds = [1000 * statistics.median(timing.round_medians) / CALLS_PER_TURN for timing in timings]
+    return torch.cuda.get_device_name(), dict(zip(calls, zip(errors, milliseconds, strict=True), strict=True))
+
+
+def rows_of(race, card, results, build_seconds):
+    peer_error, peer_ms = results.pop(PEER)
+    for precision, (error, ms) in results.items():
+        target = dict(zip((1, 128), TARGETS.get((race.case.name, precision), ()), strict=False)).get(race.batch)
+        yield {
+            "card": card,
+            "model": race.case.name,
+            "batch": race.batch,
+            "precision": precision,
+            "error": error,
+            "ms": ms,
+            "peer_error": peer_error,
+            "peer_ms": peer_ms,
+            "speedup": peer_ms / ms,
+            "target": target,
+            "samples_per_second": 1000 * race.batch / ms,
+            "build_seconds": build_seconds[race, precision].result(),
+            "verdict": "WRONG"
+            if error > MOST_ERROR[precision]
+            else "missed"
+            if peer_ms / ms < (target or 0)
+            else "met",
+        }
+
+
+def run_races(races, precisions):
+    """Yields a row for each engine, and None for each race that failed."""
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(len(races) * (len(precisions) + 1), context) as pool:
+        barriers, lock = (manager.Barrier(len(races) + 1), manager.Barrier(len(races))), manager.Lock()
+        exports = {pool.submit(export, case): case for case in dict.fromkeys(race.case for race in races)}
+        contests = {pool.submit(contest, race, precisions, *barriers, lock): race for race in races}
+        with arriving_at(barriers[0]):
+            builds = {
+                (race, precision): pool.submit(build, race, precision)
+                for exported in as_completed(exports)
+                for race in races
+                if race.case == exports[exported]
+                for precision in precisions
+            }
+            wait(builds.values())
+        for future in as_completed(contests):
+            race = contests[future]
+            outcomes = [*(builds[race, precision] for precision in precisions), future]
+            if error := next(filter(None, (each.exception() for each in outcomes)), None):
+                print(
+                    f"FAILED {race.case.name} at batch {race.batch}", str(error.__cause__ or error)[-1500:], flush=True
+                )
+                yield None
+            else:
+                yield from rows_of(race, *future.result(), builds)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=MODELS, help=f"default: {', '.join(MODELS)}")
+    parser.add_argument("--batches", nargs="+", type=int, default=[1, 128])
+    parser.add_argument("--precisions", nargs="+", choices=MOST_ERROR, default=["int8", "fp16"])
+    parser.add_argument("--engines", type=Path, help="keep the engines in this folder")
+    parser.add_argument("--json", type=Path, help="also write the rows here")
+    models.add_folder_options(parser)
+    options = parser.parse_args()
+    if unknown := set(options.models) - set(MODELS):
+        parser.error(f"unknown models: {', '.join(sorted(unknown))}")
+
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = options.engines or Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
+        cases = [Case(name, options.folder, Path(scratch), options.random_weights) for name in options.models]
+        rows = []
+        for row in run_races([Race(case, n, folder) for case in cases for n in options.batches], options.precisions):
+            rows.append(row)
+            if row:
+                print(ROW.format(**row), flush=True)
+    if options.json:
+        options.json.write_text(json.dumps([*filter(None, rows)], indent=1))
+    return int(not all(row and row["verdict"] == "met" for row in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,67 @@
+"""Kernels compile for each card that is supported, with no card here."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from halfstep.backends.cuda import compiler
+from halfstep.backends.cuda.backend import CudaBackend
+from halfstep.backends.cuda.driver import Hardware
+from halfstep.backends.cuda.launch import Kernel, Matrix
+from halfstep.errors import DeviceError
+from halfstep.layers.lower import Lowerer
+from tests.backends.cuda.cases import case_named
+
+pytest.importorskip("triton")
+
+CARDS = {
+    "A100": Hardware(80, 2, 163 << 10),
+    "Orin": Hardware(87, 2, 163 << 10),
+    "L4": Hardware(89, 2, 99 << 10),
+    "H100": Hardware(90, 2, 227 << 10),
+}
+PRODUCTS = ("tiles-pointwise-int8", "tiles-3x3-fp16", "tiles-linear-bf16", "stem-int8", "heads-fp16")
+OTHERS = ("depthwise-strided-int8", "resize-linear-fp16", "grid-sample-fp16", "deformable-odd", "powers", "reduce-l2")
+TRIVIAL = Kernel("def trivial(a0):\n    tl.store(a0, 1)\n", (("*i32", 16),), 1, 1, None)
+
+
+def launches_of(name, hardware):
+    case, graph = case_named(name)
+    backend = CudaBackend(None, SimpleNamespace(hardware=hardware, name="card", driver_version=13000), "fp32", 1)
+    network = Lowerer(graph, backend.byte_dtype).lower({key: array.shape for key, array in case.given.items()})
+    return [launch for layer in backend.plan(network, {})[1] for launch in layer.launches]
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_the_choices_by_rule_compile_and_fit(card):
+    hardware = CARDS[card]
+    launches = [each for name in PRODUCTS + OTHERS * (card == "H100") for each in launches_of(name, hardware)]
+
+    binaries = compiler.compile_kernels((each.kernel for each in launches), hardware.capability, 2)
+
+    for launch in launches:
+        binary, matrices = binaries[launch.kernel], sum(isinstance(each, Matrix) for each in launch.arguments)
+        assert binary.cubin.startswith(b"\x7fELF") and binary.shared_bytes <= hardware.shared_bytes
+        assert (binary.parameters, len(binary.boxes)) == (len(launch.arguments) + 4 * matrices + 2, matrices)
+
+
+def test_the_cache_is_used_and_a_damaged_entry_is_compiled_again(monkeypatch, tmp_path):
+    monkeypatch.setenv("HALFSTEP_CACHE", str(tmp_path))
+    first = compiler.compile_kernels([TRIVIAL], 80, 1)
+    (entry,) = tmp_path.glob("cuda/*/*")
+    entry.write_bytes(entry.read_bytes()[:-9])
+
+    assert compiler.compile_kernels([TRIVIAL], 80, 1)[TRIVIAL].name == first[TRIVIAL].name
+    monkeypatch.setattr(compiler, "_compile", None)
+    assert compiler.compile_kernels([TRIVIAL], 80, 1)[TRIVIAL].cubin.startswith(b"\x7fELF")
+
+
+def test_a_kernel_that_does_not_compile_is_explained():
+    with pytest.raises(DeviceError, match=r"could not compile a kernel for sm_80.*missing"):
+        compiler.compile_kernels([TRIVIAL._replace(source="def broken(a0):\n    missing(a0)\n")], 80, 1)
+
+
+def test_no_name_from_a_model_reaches_a_kernel():
+    case, graph = case_named("stem-int8")
+    text = "".join(each.kernel.source for each in launches_of("stem-int8", CARDS["H100"]))
+    assert not [name for name in (*case.given, *graph.constants, *(node.name for node in graph.nodes)) if name in text]
