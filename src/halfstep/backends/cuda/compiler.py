@@ -65,7 +65,7 @@ def compile_kernels(kernels: Iterable[Kernel], capability: int, processes: int) 
                 )
             records[missing[position]] = record
             _write(paths[missing[position]], record)
-    return {kernel: Binary(**each | {"cubin": base64.b64decode(each["cubin"])}) for kernel, each in records.items()}
+    return {kernel: Binary(**each)._replace(cubin=base64.b64decode(each["cubin"])) for kernel, each in records.items()}
 
 
 def _path(kernel: Kernel, capability: int) -> Path:

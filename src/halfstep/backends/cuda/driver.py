@@ -140,7 +140,7 @@ class Pinned:
         self.nbytes, self.address = nbytes, card.result("cuMemHostAlloc", max(nbytes, 1), _MAPPED)
         block = (ctypes.c_uint8 * nbytes).from_address(self.address)
         card.release_with(block, "cuMemFreeHost", self.address)
-        self._bytes = np.frombuffer(block, np.uint8)
+        self._bytes = np.ctypeslib.as_array(block)
 
     def view(self, offset: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         return np.ndarray(shape, dtype, self._bytes, offset)

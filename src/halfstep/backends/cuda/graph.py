@@ -93,7 +93,7 @@ class _Node:
 
     def _describe(self, slot: int, matrix: Matrix, address: int, block: list[int], swizzle: int) -> None:
         itemsize = matrix.start.buffer.dtype.itemsize
-        arrays = (
+        arrays: tuple[ctypes.Array, ...] = (
             (ctypes.c_uint64 * 2)(matrix.columns, matrix.rows),
             (ctypes.c_uint64 * 1)(matrix.row_stride * itemsize),
             (ctypes.c_uint32 * 2)(*block[::-1]),
@@ -124,8 +124,9 @@ class Graph:
     def _chain(self, earlier: _Node, later: _Node) -> None:
         """Where the card allows, the later kernel starts early, and itself waits for the earlier one's results."""
         edge = _PROGRAMMATIC_EDGE if self._card.hardware.is_hopper_or_newer else bytes(8)
-        arguments = ctypes.c_uint64(earlier.handle), ctypes.c_uint64(later.handle), ctypes.create_string_buffer(edge)
-        self._card.call("cuGraphAddDependencies_v2", self._graph, *map(ctypes.addressof, arguments), 1)
+        ends, data = (ctypes.c_uint64 * 2)(earlier.handle, later.handle), ctypes.create_string_buffer(edge)
+        first = ctypes.addressof(ends)
+        self._card.call("cuGraphAddDependencies_v2", self._graph, first, first + 8, ctypes.addressof(data), 1)
 
     def move(self, buffer: Buffer, address: int) -> None:
         """Launches that are already queued keep the old address."""

@@ -91,7 +91,7 @@ class Source:
     def scalar(self, value: np.ndarray) -> str:
         """A constant that is passed at run time, so that layers with other scales share the kernel."""
         passed = F32 if value.dtype in FLOATS else I64 if value.dtype == I64 else I32
-        name = self._add(Parameter(_STORED[passed]), value.astype(passed)[()])
+        name = self._add(Parameter(_STORED[passed]), passed.type(value.astype(passed)))
         return name if passed == value.dtype else f"{name}.to({TYPES[value.dtype]})"
 
     def launch(self, programs: int, warps: int = 4, stages: int = 1, registers: int | None = None) -> Launch:

@@ -3,6 +3,8 @@
 import sys
 from collections.abc import Mapping
 from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,10 +32,7 @@ def is_on_card(value: Any) -> bool:
 
 @cache
 def _torch() -> Any:
-    try:
-        import torch
-    except ImportError:
-        torch = None  # type: ignore[assignment]
+    torch = import_module("torch") if find_spec("torch") else None
     if torch is None or not torch.cuda.is_available():
         raise DeviceError(
             "Arrays on the card need PyTorch with CUDA. Pass NumPy arrays, or run: pip install 'halfstep[cuda]'."

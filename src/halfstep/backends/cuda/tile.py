@@ -21,7 +21,7 @@ _PROGRAMS_PER_PROCESSOR = 4
 class Walk(NamedTuple):
     """One index that counts through several axes, the last of them fastest. `mask` is false past the end."""
 
-    index: str
+    position: str
     axes: tuple[int, ...]
     mask: str = ""
 
@@ -61,20 +61,20 @@ class Tile:
 
     def coordinate(self, axis: int) -> str:
         walk = next(walk for walk in self.walks if axis in walk.axes)
-        return digits(walk.index, [self.shape[each] for each in walk.axes])[walk.axes.index(axis)]
+        return digits(walk.position, [self.shape[each] for each in walk.axes])[walk.axes.index(axis)]
 
     def offset(self, strides: Sequence[int]) -> str:
         terms = []
         for walk in self.walks:
             runs = merged_axes([self.shape[axis] for axis in walk.axes], [[strides[axis] for axis in walk.axes]])
-            for digit, (_, (stride,)) in zip(digits(walk.index, [size for size, _ in runs]), runs, strict=True):
+            for digit, (_, (stride,)) in zip(digits(walk.position, [size for size, _ in runs]), runs, strict=True):
                 terms.append("" if not stride else digit if stride == 1 else f"{digit} * {stride}")
         return sum_of(terms)
 
     def address(self, place: Strided, whole: bool = False) -> str:
         """It is broadcast along the walks that do not move through the tensor, unless it is to be `whole`."""
         strides = self.arranged(place).strides
-        idle = [f"{walk.index} * 0" for walk in self.walks if whole and not _moves(walk, strides)]
+        idle = [f"{walk.position} * 0" for walk in self.walks if whole and not _moves(walk, strides)]
         return f"{self.source.pointer(place)} + ({sum_of([self.offset(strides), *idle])})"
 
     @property

@@ -45,7 +45,7 @@ def _binary(capability: int, kernel: list) -> dict[str, Any]:
     except Exception as error:
         while error.__cause__ and isinstance(error.__cause__, Exception):
             error = error.__cause__
-        return {"error": f"{type(error).__name__}: {str(error).strip()[-400:]}"}
+        return {"error": f"{type(error).__name__}: {' '.join(str(error).split())[-400:]}"}
     metadata = compiled.metadata
     if metadata.global_scratch_size:
         return {"error": "it asks for scratch memory"}

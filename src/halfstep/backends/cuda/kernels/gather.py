@@ -26,7 +26,7 @@ def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch
     known = indices.buffer.data
     if known is None or np.any((known < -size) | (known >= size)):
         status = source.pointer(Strided(Status(I32, 1), 0, (), ()))
-        source.line(f"tl.store({status} + {tile.walks[0].index} * 0, 1, mask=~{inside})")
+        source.line(f"tl.store({status} + {tile.walks[0].position} * 0, 1, mask=~{inside})")
     rows = tile.load_whole(without_axes(data, shape, [core.axis]), f"{index} * {data.strides[core.axis]}", inside)
     finish(tile, placed, rows, data.dtype)
     return [source.launch(programs)]

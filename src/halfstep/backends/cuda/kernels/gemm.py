@@ -120,7 +120,7 @@ class Gemm:
         if product.taps is None and (matrix := self._matrix(product.a, (self._tiling.rows, depth))):
             return lambda start: source.let(f"{matrix}.load({_corner(self._first_row, start)})")
         # Rows past the end repeat the last one, which spares every load a mask.
-        row = source.let(f"tl.minimum({tile.walks[1].index}, {self._row_count} - 1)")
+        row = source.let(f"tl.minimum({tile.walks[1].position}, {self._row_count} - 1)")
         rows = Tile(source, self._shape, (tile.walks[0], Walk(row, tile.walks[1].axes)))
         origin = source.let(rows.address(without_axes(product.a, self._shape, [len(self._shape) - 1]), whole=True))
         firsts = product.taps.firsts(rows, product.outer + 1) if product.taps else {}
@@ -131,8 +131,8 @@ class Gemm:
         def load(start: str) -> str:
             along = block_walk(source, start, depth, (), self._depth, "[None, :]")
             if product.taps is None:
-                return rows.read(product.a, f"{origin} + {along.index}", along.mask, 0)
-            tap, channel = f"({along.index} // {self._run})", f"{along.index} % {self._run}"
+                return rows.read(product.a, f"{origin} + {along.position}", along.mask, 0)
+            tap, channel = f"({along.position} // {self._run})", f"{along.position} % {self._run}"
             if self._run % depth == 0:
                 tap, channel = f"({start} // {self._run})", f"({start} % {self._run} + tl.arange(0, {depth}))[None, :]"
             address, inside = sum_of([origin, f"({product.taps.shift(tap)})"]), product.taps.inside(firsts, tap)

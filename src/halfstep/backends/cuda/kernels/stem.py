@@ -92,7 +92,7 @@ def _copy(
         return source.let(f"tl.where({inside}, {Rendering(source, formula, operands, load).results()[0]}, {fill})")
 
     (walk,) = tile.walks
-    rows = Walk(f"{walk.index}[:, None]", (0, *range(2, len(pixels))), f"{walk.mask}[:, None]")
+    rows = Walk(f"{walk.position}[:, None]", (0, *range(2, len(pixels))), f"{walk.mask}[:, None]")
     for first in range(0, copy.shape[1], _QUAD):
         a, b, c, d = map(value_of, range(first, first + _QUAD))
         quad = f"tl.reshape(tl.join(tl.join({a}, {c}), tl.join({b}, {d})), [{block}, {_QUAD}])"

@@ -33,9 +33,9 @@ class Tiling(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """`count` products of [rows, depth] by [depth, columns]."""
+    """So many products of [rows, depth] by [depth, columns]."""
 
-    count: int
+    products: int
     rows: int
     columns: int
     depth: int
@@ -84,7 +84,7 @@ def tilings(problem: Problem, hardware: Hardware) -> dict[str, Tiling]:
 
     def waves(tiling: Tiling) -> float:
         tiles = divide_up(problem.rows, tiling.rows) * divide_up(problem.columns, tiling.columns)
-        return problem.count * tiles / hardware.processors
+        return problem.products * tiles / hardware.processors
 
     def area(tiling: Tiling) -> int:
         return tiling.rows * tiling.columns
