@@ -5,8 +5,11 @@ from typing import Any, Unpack
 from halfstep.api.checks import FilePath, check_count
 from halfstep.api.options import Shapes, TargetOptions, parse_shapes
 from halfstep.api.sources import EngineLike, read_sources
+from halfstep.backends.dla.options import DEVICE as DLA
+from halfstep.backends.dla.subgraphs import partition
+from halfstep.compat.range_notes import range_findings
 from halfstep.engine.engine import Engine
-from halfstep.engine.introspect import file_of
+from halfstep.engine.introspect import file_of, layers_of
 from halfstep.errors import DataError, ModelError
 from halfstep.findings import Finding
 from halfstep.measure.figures import Profile
@@ -32,9 +35,11 @@ def inspect(
     """An engine's layers with their precisions, tactics and times on made-up inputs, and its stored evidence."""
     check_count("--seed", seed, 0)
     given = parse_shapes("--shapes", shapes)
-    (source,) = read_sources([engine], device, threads, options, TargetOptions)
+    (source,) = read_sources([engine], device, threads, options, TargetOptions, for_timing=True)
     chosen = default_shapes(source.file.graph, given or source.file.metadata.shapes)
     opened = source.open()
+    if opened.device == DLA:
+        return InspectResult(**_description(source.name, opened, chosen, *list_layers(opened, chosen)))
     try:
         profile, findings = time_layers(opened, synthetic_feed(source.file.graph, chosen, seed), _REPEATS)
     except (DataError, ModelError) as error:
@@ -57,7 +62,10 @@ def _description(
     name: str, engine: Engine, shapes: Mapping[str, Shape], profile: Profile, findings: Sequence[Finding]
 ) -> dict[str, Any]:
     metadata = file_of(engine).metadata
+    subgraphs, transitions = partition(layer for layer, _ in (layers_of(engine, shapes) if profile.layers else ()))
     return vars(profile) | {
+        "subgraphs": subgraphs,
+        "transitions": transitions,
         "name": name,
         "precision": engine.precision,
         "device": engine.device,
@@ -67,7 +75,7 @@ def _description(
         "shapes": dict(shapes),
         "task": metadata.task,
         "evidence": metadata.evidence,
-        "findings": ranked(findings),
+        "findings": ranked([*findings, *range_findings(metadata.evidence)]),
     }
 
 

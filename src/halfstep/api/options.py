@@ -2,14 +2,18 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any, TypedDict
 
 from halfstep.api.checks import FilePath, check_output
+from halfstep.backends.dla.options import DEVICE as DLA
+from halfstep.backends.dla.options import DlaOptions
 from halfstep.engine.target import Target
 from halfstep.errors import UsageError
 from halfstep.model.graph import Shape
+from halfstep.model.importers.older import with_import_options
 
 Shapes = Mapping[str, Sequence[int]] | str | Sequence[str]
 LayerPrecision = Mapping[str, str] | str | Sequence[str]
@@ -17,11 +21,24 @@ LayerPrecision = Mapping[str, str] | str | Sequence[str]
 _NAMED_SHAPE = re.compile(r"\s*(.+?):(\d+(?:[xX]\d+)*)\s*(?:,|$)", re.ASCII)
 """The shape follows the last colon, since names such as `input:0` hold colons too."""
 
+_DLA_FIELDS = {
+    "dla": "chip",
+    "dla_arithmetic": "arithmetic",
+    "dla_max_batch": "max_batch",
+    "allow_gpu_fallback": "gpu_fallback",
+}
+
 
 class TargetOptions(TypedDict, total=False):
     timing_cache: FilePath | None
     min_segment_size: int
     no_fallback: bool
+    dla: str | None
+    dla_arithmetic: str | None
+    dla_max_batch: int | None
+    allow_gpu_fallback: bool
+    outputs: str | Sequence[str] | None
+    weights: FilePath | None
 
 
 class Options(TargetOptions, total=False):
@@ -36,20 +53,43 @@ class Options(TargetOptions, total=False):
     layout: str | None
 
 
-def make_target(device: str | None, threads: int | None, options: TargetOptions, known: Any = Options) -> Target:
-    """Also refuses any keyword that the `known` options lack."""
+def make_target(
+    device: str | None,
+    threads: int | None,
+    options: TargetOptions,
+    known: Any = Options,
+    beside: Sequence[str | None] = (),
+) -> Target:
+    """Also refuses any keyword that the `known` options lack. `beside` are the other devices that the options serve."""
     if unknown := sorted(options.keys() - known.__optional_keys__):
         raise UsageError(f"There is no option {unknown[0]!r}. Check its spelling.")
     cache = options.get("timing_cache")
     if cache is not None and not Path(cache).is_file():
         check_output(cache)
+    if DLA not in (device, *beside) and (given := _dla_given(options)):
+        raise UsageError(f"--{next(iter(given)).replace('_', '-')} is for the DLA. Add --device {DLA}.")
     return Target(
         device="cpu" if device is None else device,
         threads=threads,
         timing_cache=None if cache is None else Path(cache),
         min_segment_size=options.get("min_segment_size", 1),
         fallback=not options.get("no_fallback", False),
+        dla=with_dla_options(DlaOptions(), options),
     )
+
+
+def with_dla_options(base: DlaOptions, options: TargetOptions) -> DlaOptions:
+    return replace(base, **{_DLA_FIELDS[name]: value for name, value in _dla_given(options).items()})
+
+
+def _dla_given(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name in _DLA_FIELDS if (value := options.get(name)) is not None and value is not False}
+
+
+def told_models(models: Sequence[Any], options: TargetOptions) -> list[Any]:
+    """The models, with --outputs and --weights attached to those that are imported from an older format."""
+    outputs = tuple(name.strip() for text in _texts(options.get("outputs")) for name in text.split(","))
+    return with_import_options(models, outputs, options.get("weights"))
 
 
 def parse_shapes(option: str, given: Shapes | None) -> dict[str, Shape]:
