@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 
+import halfstep
 from halfstep.backends.reference.backend import ReferenceBackend
 from halfstep.backends.segments import Segments
 from halfstep.engine.timing_cache import TimingCache
@@ -10,7 +11,7 @@ from halfstep.engine.tuning import tune
 from halfstep.errors import DeviceError, UsageError
 from halfstep.layers.tensor import I8, U8
 from tests.engines import network_of
-from tests.models import Net
+from tests.models import Net, relative_error, run_onnxruntime
 
 
 class Rivals(ReferenceBackend):
@@ -98,3 +99,12 @@ def test_a_damaged_timing_cache_is_an_error_only_if_the_user_named_it(tmp_path, 
     with pytest.raises(UsageError, match=r"timing\.json"):
         TimingCache(tmp_path / "timing.json", "target")
     assert (tmp_path / "timing.json").read_text() == text
+
+
+def test_an_epilogue_that_magnifies_rounding_does_not_fail_the_build():
+    net = Net()
+    logits = net.MatMul(net.input("x", [64, 32]), net.constant(net.random.normal(0, 2, (32, 16)).astype(np.float32)))
+    model = net.model(net.Log(net.Max(net.Sub(1.0, net.Sigmoid(logits)), 1e-9)))
+    feed = {"x": net.feed()["x"] / 20}
+    (got,), (want,) = halfstep.build(model).run(feed).values(), run_onnxruntime(model, feed).values()
+    assert relative_error(got, want) < 1e-5

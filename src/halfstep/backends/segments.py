@@ -56,5 +56,6 @@ class Segments:
             dtypes = (getattr(each, "dtype", np.dtype(object)) for each in inputs)
             named = dict(zip(segment.input_names, dtypes, strict=True))
             part = subgraph(self._graph, segment.nodes, named, segment.output_names, {}, self._shapes)
-            self._sessions[key] = Session(part, threads=self._threads, fuse_quantised=False)
+            is_whole_model = len(segment.nodes) == len(self._graph.nodes)
+            self._sessions[key] = Session(part, threads=self._threads, fuse_quantised=False, spin=is_whole_model)
         return self._sessions[key]

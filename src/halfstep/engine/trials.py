@@ -6,11 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from halfstep.backends.reference.backend import run_layer
+from halfstep.layers.formula import Formula
 from halfstep.layers.kinds import Attention, Convolution, Depthwise, Layer, MatMul, Network, Pool
 from halfstep.layers.tensor import BF16, BYTES, F16, F32, FLOATS, Tensor
 
 _SMOOTH = ("exp", "log", "tanh", "erf", "sigmoid", "sin", "cos", "pow", "row_sum")
 _FLOAT_TOLERANCE = {F32: 2e-5, F16: 1e-3, BF16: 8e-3}  # Relative L2 error.
+_LONG_SUM = 1 << 14  # Past this many terms, the tolerance grows with the rounding error of a float32 sum.
+_NEAR_SUBNORMAL = 1e-30
 _TF32_TOLERANCE = 1e-3
 _LONGEST_NOISE = 1_000_003  # A prime, so that its repeats fall on no axis.
 _MOST_TIES = 0.02  # The share of bytes that float rounding may tip by one step.
@@ -34,6 +37,15 @@ def isolated(layer: Layer) -> Network:
     )
     outputs = {str(index): tensor for index, tensor in enumerate(layer.outputs)}
     return Network(tuple(fresh.values()), (alone,), outputs, {})
+
+
+def without_epilogue(layer: Layer) -> Layer | None:
+    """A layer that stores the core's result as it is. None if it has no core."""
+    core = next((step for step in layer.epilogue.steps if step.op == "core"), None)
+    if core is None:
+        return None
+    result = Tensor(layer.name, layer.shape, core.dtype)
+    return replace(layer, epilogue=Formula((core,), (0,)), operands=(), outputs=(result,))
 
 
 @dataclass(frozen=True)
@@ -104,6 +116,8 @@ def departure(layer: Layer, results: list[np.ndarray], expected: list[np.ndarray
             return "NaN or infinity is in other places"
         narrow = [step.dtype for step in layer.epilogue.steps] + [each.dtype for each in layer.inputs]
         tolerance = max(tf32 * _TF32_TOLERANCE, *(_FLOAT_TOLERANCE.get(dtype, 0) for dtype in (F32, *narrow)))
-        if (error := float(np.linalg.norm(errors))) > tolerance * (size := float(np.linalg.norm(want[finite]))):
-            return f"the relative error is {error / max(size, 1e-300):.1e}"
+        tolerance *= max(1, layer.macs / got.size / _LONG_SUM) ** 0.5
+        error, size = float(np.linalg.norm(errors)), max(float(np.linalg.norm(want[finite])), _NEAR_SUBNORMAL)
+        if error > tolerance * size:
+            return f"the relative error is {error / size:.1e}"
     return ""

@@ -27,7 +27,8 @@ class Session:
     """`outputs` may name any tensors. Only what they need is run, and only the inputs that they need are read.
 
     With `fuse_quantised`, the optimiser may merge and move quantisation steps, which changes results and breaks some
-    graphs. With the optimiser off, MatMulInteger saturates on processors without VNNI.
+    graphs. With the optimiser off, MatMulInteger saturates on processors without VNNI. With `spin`, its threads
+    wait for work busily during a run, which would fight ours for the cores if both had work.
     """
 
     def __init__(
@@ -37,6 +38,7 @@ class Session:
         threads: int | None = None,
         optimize: bool = True,
         fuse_quantised: bool = True,
+        spin: bool = False,
     ) -> None:
         import onnxruntime
 
@@ -45,7 +47,7 @@ class Session:
         self._inputs = graph.inputs
         if not self._outputs:
             return
-        options = _options(threads, optimize)
+        options = _options(threads, optimize, spin)
         for key in () if fuse_quantised else ("disable_quant_qdq", "disable_double_qdq_remover"):
             options.add_session_config_entry(f"session.{key}", "1")
         large = {name: value for name, value in graph.constants.items() if _is_large(value)}
@@ -130,7 +132,7 @@ def _cut(graph: Graph, outputs: Sequence[str]) -> Graph:
     return replace(graph, inputs=tuple(spec for spec in graph.inputs if spec.name in needed))
 
 
-def _options(threads: int | None, optimize: bool) -> Any:
+def _options(threads: int | None, optimize: bool, spin: bool) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -138,7 +140,8 @@ def _options(threads: int | None, optimize: bool) -> Any:
     options.intra_op_num_threads = threads or 0
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Or its pool fights ours for the cores.
+    options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spin)))
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     options.add_session_config_entry("session.inter_op.allow_spinning", "0")
     options.add_session_config_entry("session.x64quantprecision", "1")  # Without VNNI, its INT8 sums would saturate.
     return options

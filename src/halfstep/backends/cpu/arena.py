@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -36,8 +37,9 @@ class Binding:
     def __init__(self, arena: Arena, words: np.ndarray, offsets: Mapping[Buffer, int]) -> None:
         self._memory, self._base, self._offsets = arena.memory, arena.address, offsets
         self.words, self.address = words, words.ctypes.data
-        self.inputs: list[np.ndarray | None] = []
-        self.outputs: dict[str, np.ndarray | None] = {}
+        self.inputs: list[Any] = []
+        self.outputs: dict[str, Any] = {}
+        """Each is an array in the arena, or None where the tensor is not copied through it."""
         self.statuses: list[np.ndarray] = []
         self._views: dict[Strided, np.ndarray] = {}
         self._movable: dict[Buffer, tuple[np.ndarray, np.ndarray]] = {}

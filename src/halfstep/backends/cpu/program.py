@@ -68,6 +68,9 @@ class CpuProgram:
         self._stages = self._assemble(machine)
         self._direct = self._bindable(placed)
         self._native = run_slice()
+        is_one_call = len(self._stages) == 1 and isinstance(self._stages[0], Call) and not self._stages[0].is_parallel
+        is_all_copied = all((*placed.inputs, *placed.outputs.values())) and not self._direct
+        self._is_one_plain_call = is_one_call and is_all_copied and not self._checks
 
     def _assemble(self, machine: Machine) -> list[Call | int]:
         """Native calls, and the index of each segment between them."""
@@ -95,7 +98,24 @@ class CpuProgram:
         }
 
     def run(self, inputs: Sequence[Any], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        return self._execute(inputs, out, None)
+        if out or not self._is_one_plain_call:
+            return self._execute(inputs, out, None)
+        # Such a model runs in microseconds, where each line of Python shows.
+        arena = self._borrow_arena()
+        try:
+            binding = arena.bindings.get(id(self)) or self._bind(arena)
+            for index, view in enumerate(binding.inputs):
+                view[...] = inputs[index]
+            self._native(binding.address, 0)
+            return {name: view.copy() for name, view in binding.outputs.items()}
+        finally:
+            self._arenas.append(arena)
+
+    def _borrow_arena(self) -> Arena:
+        try:
+            return self._arenas.pop()
+        except IndexError:
+            return Arena()
 
     def profile(self, inputs: Sequence[Any]) -> list[float]:
         seconds = [0.0] * len(self.layers)
@@ -105,10 +125,7 @@ class CpuProgram:
     def _execute(
         self, inputs: Sequence[Any], out: Mapping[str, Any] | None, seconds: list[float] | None
     ) -> dict[str, Any]:
-        try:
-            arena = self._arenas.pop()
-        except IndexError:
-            arena = Arena()
+        arena = self._borrow_arena()
         try:
             binding = arena.bindings.get(id(self)) or self._bind(arena)
             held: dict[Tensor, Any] = {}
