@@ -70,6 +70,15 @@ def test_data_that_the_symptom_needs_is_kept_and_said_to_be(tmp_path):
     assert not result.scrambled and "real values of x," in result.findings[0].message
 
 
+def test_a_table_that_cannot_be_scrambled_is_owned_up_to(tmp_path):
+    def model(factor):
+        net = Net()
+        return net.model(net.Gather(net.input("x", [1, 40]), net.constant(np.arange(40)[::factor], "order"), axis=1))
+
+    result = halfstep.repro(model(1), model(-1), tmp_path, scramble=True, device="reference")
+    assert not result.scrambled and "real values of order" in result.findings[0].message
+
+
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
 

@@ -12,18 +12,28 @@ from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.data.dataset import Dataset
 from halfstep.data.outputs import run_dataset
 from halfstep.data.saved import SavedOutputs
-from halfstep.diagnose.drift import Drift, Sides, measure_drift, without_rounding
+from halfstep.diagnose.drift import VALUES_COMPARED, Drift, Sides, measure_drift, without_rounding
 from halfstep.diagnose.effort import affordable
 from halfstep.diagnose.fit import Fit, fit_arithmetics
 from halfstep.engine.build import open_engine
 from halfstep.engine.engine import Engine
 from halfstep.engine.file import EngineFile
+from halfstep.engine.introspect import layers_of
 from halfstep.engine.target import Target
+from halfstep.findings import Finding
+from halfstep.measure.entrants import Entrant
 from halfstep.measure.fingerprint import is_numeric
 from halfstep.model.graph import Feed
 
 _MOST_DRIFT_SAMPLES = 32
 _MOST_FIT_SAMPLES = 512
+
+
+def few_samples(engine: Engine, dataset: Dataset) -> int | None:
+    """A count for layer comparisons, if one sample's tensors are so large that more would only cost time."""
+    values = sum(tensor.size for layer, _ in layers_of(engine, dataset.shapes) for tensor in layer.outputs)
+    size = next(dataset.batches()).size
+    return size if values > VALUES_COMPARED else None
 
 
 def drift_between(
@@ -67,7 +77,14 @@ def fit_saved(
 
     simulated = {name: outputs(_simulation(source, name)) for name in progress.track(ARITHMETICS, "Trying arithmetics")}
     fp32, _ = _fp32([source], float_model)
-    return fit_arithmetics(rows, simulated, outputs(live), fp32 and outputs(fp32))
+    return fit_arithmetics(rows, simulated, outputs(live), outputs(fp32) if fp32 else None)
+
+
+def simulation_notes(entrants: Sequence[Entrant]) -> list[Finding]:
+    """What the reader of figures from dla-sim must know. An FP32 baseline is on the GPU as a matter of course."""
+    engines = [each.engine for each in entrants if each.engine.device == DLA and each.engine.precision != "fp32"]
+    notes = (note for engine in engines for note in engine.findings if note.code in ("gpu-fallback", "simulated"))
+    return list(dict.fromkeys(notes))
 
 
 def _simulation(source: Source, arithmetic: str) -> Engine:

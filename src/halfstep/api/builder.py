@@ -25,6 +25,7 @@ from halfstep.model.load import load_model
 from halfstep.model.shapes import default_shapes
 from halfstep.precision.calibrate import calibrate
 from halfstep.precision.calibrators import CALIBRATORS
+from halfstep.precision.dla import DlaPlanner
 from halfstep.precision.overrides import match_overrides
 from halfstep.precision.plan import SCHEMES, Plan, check_choice
 from halfstep.precision.planner import Planner
@@ -120,7 +121,8 @@ class Builder:
         return calibrate(self.graph, feeds(), threads=self.target.threads)
 
     def planner(self, statistics: Statistics | None) -> Planner:
-        return Planner(self.graph, statistics, self.settings.calibrator, self.settings.scheme, self.settings.overrides)
+        kind = DlaPlanner if self.target.device == DLA else Planner
+        return kind(self.graph, statistics, self.settings.calibrator, self.settings.scheme, self.settings.overrides)
 
     def plan(self, precision: str, statistics: Statistics | None) -> Plan:
         with progress.step(f"Planning {precision}"):

@@ -2,7 +2,7 @@ from typing import Any, Unpack
 
 import onnx
 
-from halfstep.api.across import drift_between, fit_saved
+from halfstep.api.across import drift_between, few_samples, fit_saved, simulation_notes
 from halfstep.api.checks import FilePath, check_count, check_output
 from halfstep.api.options import Options
 from halfstep.api.samples import Data, find_task
@@ -66,11 +66,12 @@ def diff(
     if saved := first.saved or second.saved:
         fit = fit_saved(sources[0], first.engine, saved, float_model, dataset, evaluation.saved[0].unrelated)
     else:
+        is_across = bool(float_model) or target_name(first.engine) != target_name(second.engine)
+        samples = samples or (few_samples(second.engine, dataset) if is_across else None)
         diagnosis = diagnose(first.engine, second.engine, dataset, outputs, samples=samples, batch=batch)
-        if diagnosis.layers and (float_model or target_name(first.engine) != target_name(second.engine)):
+        if diagnosis.layers and is_across:
             drift = drift_between(sources, (first.engine, second.engine), float_model, dataset, batch)
-    notes = (note for each in entrants for note in each.engine.findings if note.code in ("gpu-fallback", "simulated"))
-    findings += dict.fromkeys(notes)
+    findings += simulation_notes(entrants)
     findings += diagnosis.findings
     findings += [trace_non_finite(diagnosis.layers, f) if f.code == "non-finite" else f for f in evaluation.findings]
     result = DiffResult(

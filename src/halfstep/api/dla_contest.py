@@ -153,7 +153,7 @@ class DlaContest:
         return [self._entry(draft, entry.ladder)] if draft else []
 
     def _entry(self, draft: Draft | None, ladder: Ladder | None) -> _Entry:
-        engine = self._builder.build(draft and draft.plan)
+        engine = self._builder.build(draft.plan if draft else None)
         layers = [layer for layer, _ in layers_of(engine) if isinstance(layer, AssignedLayer)]
         is_narrow = any(layer.precision != "fp32" for layer in layers)
         name = draft_name(draft) if draft else "original" if is_narrow else "fp32"

@@ -1,5 +1,6 @@
 from typing import Any, Unpack
 
+from halfstep.api.across import simulation_notes
 from halfstep.api.checks import FilePath, check_amount, check_count, check_gate, check_output
 from halfstep.api.options import Options
 from halfstep.api.samples import Data, find_task
@@ -52,7 +53,7 @@ def eval(
         max_drop=max_drop,
         passed=all(passes(comparison.budget, strict) for comparison in evaluation.comparisons),
         saved=evaluation.saved,
-        findings=ranked(evaluation.findings),
+        findings=ranked([*evaluation.findings, *simulation_notes(entrants)]),
     )
     write_report(result, report)
     return result

@@ -69,6 +69,7 @@ def repro(
     first, second = sources = [source.on(own) for source, own in zip(sources, (device_a, device_b), strict=True)]
     shared = _shared_outputs(first, second)
     graph = first.file.graph
+    feeds: Iterator[Feed]
     if data is None:
         feeds = iter([synthetic_feed(graph, default_shapes(graph, given or second.file.metadata.shapes), seed)])
     else:
@@ -159,5 +160,5 @@ def _privacy(private: tuple[str, ...] | None) -> Iterator[Finding]:
         message = "The folder holds some of your weights, and an input computed from your data if you gave any."
         yield Finding("private-data", message, "Add --scramble to replace them with random values.")
     elif private:
-        message = f"The symptom goes away without the real values of {', '.join(private)}, so the folder holds them."
+        message = f"The folder holds the real values of {', '.join(private)}, which the symptom or the model needs."
         yield Finding("private-data", message, "Check that you may share those, or try another --seed.")

@@ -19,7 +19,7 @@ from halfstep.model.structure import without_dead_nodes
 
 STEP_BINS = ("0", "1", "2", "3-4", "5-8", "9+")
 _STEP_LIMITS = (0.5, 1.5, 2.5, 4.5, 8.5)
-_VALUES_COMPARED = 30_000_000
+VALUES_COMPARED = 30_000_000
 """Batches are added until so many values of each side have been seen."""
 
 
@@ -150,7 +150,7 @@ def measure_drift(sides: Sides, batches: Iterable[tuple[Feed, int]]) -> Drift:
             for layer, tensor in probes[sides.b].results():
                 values += _compare(sums.setdefault(tensor, _Sums(layer)), tensor, sides, probes)
         samples += count
-        if values > _VALUES_COMPARED:
+        if values > VALUES_COMPARED:
             break
     compared = [(tensor, each) for tensor, each in sums.items() if "drift" in each.errors]
     layers = tuple(_row(depth, *each, list(sides.arithmetics)) for depth, each in enumerate(compared, start=1))

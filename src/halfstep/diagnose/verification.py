@@ -16,7 +16,7 @@ from halfstep.engine.probe import Probe, Stored
 from halfstep.engine.trials import Trial, departure, isolated
 from halfstep.findings import Finding
 from halfstep.layers.kinds import Layer, Network, Segment
-from halfstep.layers.tensor import BF16, BYTES, F16
+from halfstep.layers.tensor import BF16, BYTES, F16, Tensor
 from halfstep.measure.fingerprint import SEED, Fingerprint, digest, distance, sketch_outputs, stored_fingerprints
 from halfstep.measure.synthetic import synthetic_feed
 from halfstep.model.graph import Graph, Shape
@@ -114,7 +114,7 @@ def _allowance(graph: Graph, network: Network, precision: str) -> float | None:
 
 def _can_tip_a_step(network: Network) -> bool:
     """Whether something that differs between devices by a rounding is then quantised. Such steps compound."""
-    inexact = set()
+    inexact: set[Tensor] = set()
     for layer in network.layers:
         has_float_core = any(tensor.dtype not in BYTES for tensor in layer.inputs)
         is_smooth = any(step.op not in _EXACT_STEPS for step in layer.epilogue.steps)

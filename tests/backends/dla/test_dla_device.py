@@ -99,6 +99,19 @@ def test_too_many_subgraphs_are_a_finding():
     assert "dla-loadables" in [each.code for each in halfstep.build(net.model(x), precision="fp16", **XAVIER).findings]
 
 
+def test_a_plan_for_the_dla_gives_pooling_and_concatenation_one_scale():
+    net = Net()
+    x = net.input("x", [1, 8, 12, 12])
+    faint, strong = (net.Mul(net.Conv(x, net.weight(4, 8, 1, 1)), factor) for factor in (1.0, 20.0))
+    pooled = net.AveragePool(net.Concat(faint, strong, axis=1), kernel_shape=[4, 4])
+    model = net.model(net.Conv(pooled, net.weight(8, 8, 1, 1)))
+    elsewhere = halfstep.build(model, precision="int8", calib=noise(2), scheme="tensorrt", device="reference")
+    with pytest.raises(halfstep.DeviceError, match="share one scale"):
+        halfstep.load(elsewhere, device="dla-sim")
+    (result,) = halfstep.build(model, precision="int8", calib=noise(2), device="dla-sim").run(noise(1)).values()
+    assert relative_error(result, *run_onnxruntime(model, noise(1)).values()) < 0.06
+
+
 def test_the_device_implies_tensorrts_scheme():
     engine = halfstep.build(chain(1), precision="int8", calib=noise(2), device="dla-sim")
     assert file_of(engine).metadata.plan["scheme"] == "tensorrt"

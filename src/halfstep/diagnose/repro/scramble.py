@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from onnx import GraphProto
 
 from halfstep.diagnose.repro.cases import Case
 from halfstep.diagnose.repro.trial import Judge, Symptom
@@ -13,6 +14,7 @@ from halfstep.model.graph import Graph, Node
 _READ_SETTINGS = ("Resize", "Upsample", "QuantizeLinear", "DequantizeLinear", "Cast")
 _INTEGER_PRODUCTS = ("MatMulInteger", "ConvInteger")
 _MOST_TRIED_ALONE = 16
+_LONGEST_SETTING = 16
 
 
 class _Weight(NamedTuple):
@@ -30,7 +32,7 @@ def scramble(symptom: Symptom, judge: Judge, seed: int) -> tuple[Symptom, tuple[
     slots = _slots(case.b.graph) | _slots(case.a.graph)
     items: list[_Slot | str] = [*slots, *case.feed]
     if found := judge.confirm(_scrambled(case, items, seed), symptom):
-        return found, ()
+        return found, _untouched(case, found.case)
     done: list[_Slot | str] = []
     groups = (
         [[item] for item in items] if len(items) <= _MOST_TRIED_ALONE else [items[: len(slots)], items[len(slots) :]]
@@ -40,7 +42,23 @@ def scramble(symptom: Symptom, judge: Judge, seed: int) -> tuple[Symptom, tuple[
         if found := judge.confirm(_scrambled(case, done + group, seed), symptom):
             best, done = found, done + group
     kept = (item if isinstance(item, str) else slots[item].constant for item in items if item not in done)
-    return best, tuple(dict.fromkeys(kept))
+    return best, tuple(dict.fromkeys([*kept, *_untouched(case, best.case)]))
+
+
+def _untouched(before: Case, after: Case) -> tuple[str, ...]:
+    """Whatever else could hold weights: tables that were not recognised as such, and the insides of nodes."""
+    names = []
+    for old, new in zip(before.files, after.files, strict=True):
+        for name, value in new.graph.constants.items():
+            if value is old.graph.constants[name] and value.size > _LONGEST_SETTING and (value != value.flat[0]).any():
+                names.append(name)
+        names += [node.name for node in new.graph.nodes if any(map(_can_hold_weights, node.attributes.values()))]
+    return tuple(dict.fromkeys(names))
+
+
+def _can_hold_weights(attribute: object) -> bool:
+    is_long = isinstance(attribute, tuple | np.ndarray) and np.size(attribute) > _LONGEST_SETTING
+    return is_long or isinstance(attribute, GraphProto)
 
 
 def _slots(graph: Graph) -> dict[_Slot, _Weight]:
