@@ -70,7 +70,7 @@ def test_feeds_are_not_kept():
 
 def test_only_what_a_plan_could_use_is_observed():
     graph = residual_cnn()
-    assert set(calibrate(graph, [feed_for(graph)]).tensors) == {"x", "pooled", "inner", "block", "flat"}
+    assert set(calibrate(graph, [feed_for(graph)]).tensors) == {"x", "stem", "pooled", "inner", "block", "flat"}
 
 
 @pytest.mark.parametrize("feeds", [[], [{"wrong": np.zeros((1, 3, 12, 12), "f")}], [{"x": np.zeros((1, 3), "f")}]])

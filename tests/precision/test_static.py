@@ -236,6 +236,32 @@ def test_a_tensor_that_was_always_zero_stays_float():
     assert "'silent' was zero throughout calibration" in plan.reasons["to_y"]
 
 
+@pytest.mark.parametrize(
+    "join",
+    [
+        "joined = Add(seen, silent)",
+        "joined = Concat<axis=0>(seen, silent)",
+        "more = Gemm(silent, w, small) steady = Relu(more) last = MatMul(steady, w) joined = Add(seen, last)",
+    ],
+)
+def test_a_range_that_lacks_a_silent_branch_is_not_used(join):
+    graph = parse(
+        "(float[N,4] x) => (float[M,4] y) { seen = MatMul(x, w) a = Gemm(x, sums, b) silent = Relu(a) "
+        f"{join} y = MatMul(joined, w) }}",
+        w=(4, 4),
+        sums=np.full((4, 4), 10, "f"),
+        b=np.full(4, -1, "f"),
+        small=np.full(4, 0.1, "f"),
+    )
+    firing = feed_for(graph)["x"].clip(-1, 1)
+    balanced = np.concatenate([firing[:, :2], -firing[:, :2]], axis=1)
+    plan, explicit = narrow(graph, feed={"x": balanced})
+
+    assert "depends on 'silent'" in plan.reasons["to_y"]
+    assert plan.nodes["to_seen"].precision == "int8"
+    assert error_of(graph, explicit, {"x": firing}) < 0.02
+
+
 def test_int8_without_statistics_is_an_error():
     with pytest.raises(UsageError, match="--calib"):
         make_plan(residual_cnn(), "int8")

@@ -13,6 +13,7 @@ from halfstep.precision.narrow_models import is_quantised
 from halfstep.precision.operators import Role
 from halfstep.precision.placement import place_rounding
 from halfstep.precision.plan import Decision
+from halfstep.precision.silent import branch_ends
 from halfstep.precision.statistics import Statistics, TensorObserver
 from halfstep.precision.structure import Structure
 
@@ -54,7 +55,7 @@ def _observers_for_plans(structure: Structure) -> dict[str, TensorObserver]:
             observers[tensor] = TensorObserver(axis, sample_rows=sample_rows)
         elif any(structure.roles[node] is not Role.MOVE for node in readers):
             observers[tensor] = TensorObserver()
-    return observers
+    return {tensor: TensorObserver() for tensor in branch_ends(structure)} | observers
 
 
 def _colour_axis(spec: TensorSpec) -> int | None:

@@ -130,7 +130,7 @@ class _Draft:
                     "Give typical inputs with --calib, or choose fp16, bf16 or fp32."
                 )
             wanted = replace(wanted, scaling="row" if self.per_row and weighted.is_linear else "tensor")
-        obstacle = why_not_narrow(weighted, wanted, self.scaler.observed.get(weighted.source))
+        obstacle = why_not_narrow(weighted, wanted, self.scaler.observed.get(weighted.source), self.scaler.unseen)
         return Decision("fp32", obstacle) if obstacle else wanted
 
     def _decide_table(self, node: Node, wanted: Decision) -> Decision:

@@ -1,5 +1,7 @@
 """What keeps a layer out of a narrow precision, in words. An empty string means that nothing does."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from halfstep.precision.operators import Role
@@ -13,7 +15,9 @@ _FP16_SMALLEST_NORMAL = float(np.finfo(np.float16).smallest_normal)
 _LARGEST_WEIGHT_SUM = (2**31 - 1) // 255
 
 
-def why_not_narrow(layer: Weighted, wanted: Decision, source: TensorStatistics | None) -> str:
+def why_not_narrow(
+    layer: Weighted, wanted: Decision, source: TensorStatistics | None, unseen: Mapping[str, str]
+) -> str:
     if reason := why_weights_stay_float(layer.weight, wanted.precision):
         return reason
     if wanted.precision == "fp16" and source and source.magnitude > _FP16_LARGEST:
@@ -29,6 +33,8 @@ def why_not_narrow(layer: Weighted, wanted: Decision, source: TensorStatistics |
     if source.magnitude == 0:
         state = "zero or not finite" if source.non_finite else "zero"
         return f"its input {layer.source!r} was {state} throughout calibration, so its range is unknown"
+    if origin := unseen.get(layer.source):
+        return f"its input depends on {origin!r}, which was zero throughout calibration, so its range is unknown"
     return ""
 
 

@@ -11,6 +11,7 @@ from halfstep.precision.calibrators import Range, choose_range
 from halfstep.precision.operators import Role
 from halfstep.precision.placement import Placement, pools_by_channel
 from halfstep.precision.plan import ChannelEncoding, Decision, Encoding, Vector
+from halfstep.precision.silent import find_unseen
 from halfstep.precision.smoothing import depthwise_scales, equalise, static_error
 from halfstep.precision.statistics import ChannelStatistics, Statistics
 from halfstep.precision.structure import Structure
@@ -46,6 +47,7 @@ class Scaler:
     ) -> None:
         self.structure = structure
         self.observed = statistics.tensors
+        self.unseen = memo.recall(("unseen",), lambda: find_unseen(structure, self.observed))
         self.symmetric = symmetric
         self._calibrator, self._tweaks, self._memo = calibrator, tweaks, memo
 
@@ -57,7 +59,7 @@ class Scaler:
         )
 
     def has_range(self, tensor: str) -> bool:
-        return tensor in self.observed and self.observed[tensor].magnitude > 0
+        return tensor in self.observed and self.observed[tensor].magnitude > 0 and tensor not in self.unseen
 
     def channel_encoding(self, tensor: str, readers: list[Weighted]) -> tuple[ChannelEncoding, list[Weighted]] | None:
         """Scales per channel, and the readers to use them: depthwise ones, and others that gain much."""
