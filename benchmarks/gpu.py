@@ -30,7 +30,7 @@ TARGETS = {  # The speed-up wanted at batch 1 and at batch 128.
     **{(name, "int8"): (1.0, 1.3) for name in ("vit_b", "bert_base")},
     **{(name, "fp16"): (1.0, 1.0) for name in ("vit_b", "bert_base")},
 }
-MOST_ERROR = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 1e-1, "int8": 2e-1}
+MOST_ERROR = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 1e-1, "int8": 5e-2}
 CALLS_PER_TURN = 10
 """Calls are queued back to back, and the card is waited for after this many."""
 ROW = (

@@ -2,10 +2,11 @@
 
 from functools import cache, partial
 
-from halfstep.layers.tensor import BF16, F16, F32, I8
+from halfstep.layers.tensor import BF16, F16, F32, I8, U8
 from tests.backends import cases
 
 _SAME = {"pads": [1, 1, 1, 1]}
+_VECTORS = (2, 32, 12, 12)  # Enough for each thread to load whole vectors.
 
 
 def residual_bytes(c, x, outputs, kernel, zero, **attributes):
@@ -50,6 +51,15 @@ _BUILDERS = {
     "tiles-linear-bf16": partial(cases.linear, x=(140, 136), columns=72, dtype=BF16),
     "tiles-linear-fp32": partial(cases.linear, x=(140, 40), columns=72),
     "tiles-small-int8": partial(cases.linear, x=(40, 1056), columns=48, dtype=I8, zero=3),
+    "vectors-max-pool-int8": partial(cases.pooling, op="MaxPool", x=_VECTORS, dtype=I8, kernel_shape=[3, 3], **_SAME),
+    "vectors-max-pool-fp16": partial(cases.pooling, op="MaxPool", x=_VECTORS, dtype=F16, kernel_shape=[3, 3], **_SAME),
+    "vectors-average-uint8": partial(
+        cases.pooling, op="AveragePool", x=_VECTORS, dtype=U8, kernel_shape=[2, 2], **_SAME
+    ),
+    "vectors-depthwise-int8": partial(
+        cases.convolution, x=_VECTORS, outputs=32, kernel=(3, 3), dtype=I8, zero=-128, group=32, **_SAME
+    ),
+    "vectors-resize-int8": partial(cases.resize, x=(2, 32, 5, 6), size=[12, 12], mode="nearest", dtype=I8),
     "stem-int8": partial(image_stem, dtype=I8),
     "stem-fp16": partial(image_stem, dtype=F16),
     "heads-fp16": partial(heads, dtype=F16, tokens=197, depth=64),

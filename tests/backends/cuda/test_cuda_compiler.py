@@ -61,6 +61,11 @@ def test_a_kernel_that_does_not_compile_is_explained():
         compiler.compile_kernels([TRIVIAL._replace(source="def broken(a0):\n    missing(a0)\n")], 80, 1)
 
 
+def test_no_load_is_filled_with_an_integer_that_triton_would_spread_wrongly():
+    sources = [each.kernel.source for each in launches_of("vectors-max-pool-int8", CARDS["H100"])]
+    assert any("-128" in text for text in sources) and not any("other=-128" in text for text in sources)
+
+
 def test_no_name_from_a_model_reaches_a_kernel():
     case, graph = case_named("stem-int8")
     text = "".join(each.kernel.source for each in launches_of("stem-int8", CARDS["H100"]))

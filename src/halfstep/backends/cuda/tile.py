@@ -11,7 +11,7 @@ from typing import NamedTuple
 from halfstep.backends.cuda.launch import divide_up, power_of_two
 from halfstep.backends.cuda.source import Source, number_text
 from halfstep.backends.strided import Strided, merged_axes
-from halfstep.layers.tensor import BOOL
+from halfstep.layers.tensor import BOOL, FLOATS
 from halfstep.model.graph import Shape
 
 _THREADS = 128
@@ -92,6 +92,10 @@ class Tile:
         return self.read(place, address, all_of([self.mask, inside]), fill)
 
     def read(self, place: Strided, address: str, mask: str, fill: float | None = None) -> str:
+        if fill and mask and place.dtype not in FLOATS:
+            # Triton 3.6 gives a narrow integer's fill to only one lane of each word, and its sign to the others.
+            loaded, filler = self.read(place, address, mask), self.source.full(fill, place.dtype)
+            return self.source.let(f"tl.where({mask}, {loaded}, {filler})")
         other = "" if fill is None else f", other={number_text(fill, place.dtype)}"
         text = f"tl.load({address}, mask={mask}{other})" if mask else f"tl.load({address})"
         return self.source.let(f"{text} != 0" if place.dtype == BOOL else text)
