@@ -1,4 +1,5 @@
 import shlex
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -68,7 +69,7 @@ def test_a_qdq_model_keeps_the_rules_and_the_engines_outputs(tmp_path):
     assert {"--int8", "--maxShapes=x:16x3x8x8"} <= set(shlex.split(result.command))
 
 
-@pytest.mark.parametrize("calibrator", ["minmax", "entropy"])
+@pytest.mark.parametrize("calibrator", [None, "entropy", "mse"])
 def test_the_cache_gives_the_same_plan_back(tmp_path, calibrator):
     engine = build(calibrator=calibrator)
     result = halfstep.export(engine, tmp_path / "float.onnx", format="cache")
@@ -76,7 +77,8 @@ def test_the_cache_gives_the_same_plan_back(tmp_path, calibrator):
     assert not any("Linear" in node.op_type for node in exported.graph.node)
     plan = file_of(engine).metadata.plan
     again = build(calib=None, calib_cache=result.calib_cache)
-    assert file_of(again).metadata.plan == plan | {"calibrator": None}
+    assert file_of(again).metadata.plan == plan
+    assert Path(result.calib_cache).read_text().startswith("TRT-8600-EntropyCalibration2\n")
     np.testing.assert_array_equal(again.run(SAMPLES)["y"], engine.run(SAMPLES)["y"])
     from_export = build(exported, calib=None, calib_cache=result.calib_cache)
     assert file_of(from_export).metadata.plan["tensors"] == plan["tensors"]

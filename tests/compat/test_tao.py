@@ -70,6 +70,18 @@ def test_it_calibrates_whole_batches_once_and_then_reads_the_cache(project):
     assert project("run out/e.engine --input images -o o.npz --device reference").status == 0
 
 
+def test_references_see_taos_defaults_and_never_a_null(project):
+    engine = "gen_trt_engine.trt_engine"
+    spec = Spec("spec.yaml", ["gen_trt_engine.results_dir=null", f"{engine}=${{gen_trt_engine.results_dir}}/e"])
+    assert spec[engine] == "out/gen_trt_engine/e"
+    with pytest.raises(package.UsageError, match="has no value"):
+        Spec("spec.yaml", ["results_dir=null"])[engine]
+
+
+def test_the_launchers_word_deploy_is_passed_over(project):
+    assert project(COMMAND.replace("tao", "tao deploy")).status == 0
+
+
 def test_nvidias_spec_gives_a_cache_that_trtexec_builds_from(project, real):
     spec = real / "tao" / "dino.gen_trt_engine.yaml"
     outcome = project("tao dino gen_trt_engine -e", spec)

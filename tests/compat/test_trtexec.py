@@ -119,6 +119,31 @@ def test_missing_build_shapes_are_filled_and_inference_uses_opt(halfstep):
     assert "shapes-filled" in [each.code for each in result.findings]
 
 
+def test_build_shapes_belong_to_the_profile_before_them(halfstep):
+    profiles = ["--profile=0", "--optShapes=x:2x3x8x8", "--profile=1", "--optShapes=x:5x3x8x8"]
+    assert [build(*profiles, *used).shapes["x"][0] for used in ([], ["--useProfile=1"])] == [2, 5]
+
+
+def test_a_batch_that_did_not_run_does_not_multiply_the_throughput(halfstep):
+    build("--shapes=x:2x3x8x8", "--saveEngine=e")
+    for flags, factor in (("--batch=2", 2), ("--batch=8 --shapes=x:2x3x8x8", 1)):
+        summary = halfstep(f"{QUICK} --loadEngine=e {flags} --json=-").json["summary"]
+        assert summary["throughput"] == pytest.approx(factor * summary["queries"] / summary["walltime_s"])
+
+
+def test_inputs_are_read_in_the_type_of_their_io_format(halfstep):
+    x = np.random.default_rng(0).standard_normal((1, 3, 8, 8)).astype(np.float16)
+    x.tofile("x.bin")
+    halfstep(f"{BUILD} --inputIOFormats=fp16:chw --loadInputs=*:x.bin --dumpRawBindingsToFile")
+    np.testing.assert_array_equal(np.fromfile("x.input.1.3.8.8.fp32.raw", np.float32), x.ravel())
+
+
+def test_spellings_of_other_versions(halfstep):
+    types = ["--precisionConstraints=obey", "--layerPrecisions=conv:int64"]
+    assert build("--useDLACore=-1", "--nvtxMode=verbose", "--exportLayerInfo=l.json", *types).device == "reference"
+    assert "LayerType" in json.loads(Path("l.json").read_text())["Layers"][0]
+
+
 def test_layer_precisions_need_constraints_and_an_exact_name_wins(halfstep):
     def precisions(*flags):
         nodes = file_of(build("--fp16", "--layerPrecisions=head:fp16,*:fp32", *flags).engine).metadata.plan["nodes"]
@@ -159,6 +184,11 @@ def test_traps_are_warned_of(halfstep, flags, warning):
         ("--onnx=model.onnx --iterations=many", "--iterations cannot be"),
         ("--onnx=model.onnx --useDLACore=2", "no DLA core 2"),
         ("--onnx=model.onnx --device=1", "no CUDA device 1"),
+        ("--onnx=model.onnx --inputIOFormats=fp17:chw", "cannot hold 'fp17:chw'"),
+        ("--onnx=model.onnx --inputIOFormats=fp16:hwc8 --loadInputs=x:plan", "cannot read 'x' as fp16:hwc8"),
+        ("--onnx=model.onnx --maxShapes=x:2x3x8x8 --shapes=x:3x3x8x8", "larger --maxShapes"),
+        ("--onnx=model.onnx --useProfile=1", "names no --profile"),
+        ("--onnx=model.onnx --uffInput=y,3,8,8", "--uffInput names 'y'"),
         ("--loadEngine=plan", "is a TensorRT plan file"),
         (
             "--onnx=model.onnx --int8 --calib=c --precisionConstraints=obey --layerPrecisions=he*:int8",

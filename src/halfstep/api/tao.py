@@ -1,6 +1,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from halfstep import progress
@@ -132,8 +133,9 @@ def _calibrate(graph: Graph, images: list[Path], task: Task, profile: Profile, t
         plan = make_plan(graph, "int8", statistics, "entropy", "tensorrt")
     if not plan.tensors:
         raise DataError("Calibration found no layer that can run in INT8. Set data_type to fp16 or fp32.")
-    write_cache(ranges_of(plan), cache)
-    return Ranges(cache, ranges_of(plan).scales)
+    ranges = replace(ranges_of(plan), source=cache)
+    write_cache(ranges, cache)
+    return ranges
 
 
 def _layer_precisions(spec: Spec) -> dict[str, str]:

@@ -1,3 +1,5 @@
+import re
+
 import halfstep
 from halfstep.api.checks import check_output
 from halfstep.compat.trtexec.engines import MODEL_FLAGS
@@ -11,6 +13,13 @@ from halfstep.report.results import TrtexecResult
 
 _READ = (*MODEL_FLAGS, "model", "calib")
 _WRITTEN = ("saveEngine", "timingCacheFile", "exportTimes", "exportProfile", "exportLayerInfo", "exportOutput", "json")
+_THEIR_NAMES = {
+    "--min-shapes": "--minShapes",
+    "--max-shapes": "--maxShapes",
+    "--outputs": "--output",
+    "--weights": "--model",
+    "--allow-gpu-fallback": "--allowGPUFallback",
+}
 
 
 def trtexec(*flags: str) -> TrtexecResult:
@@ -41,11 +50,15 @@ def run_logged(arguments: tuple[str, ...], log: Log) -> TrtexecResult:
             write_json(result, path)
     except BaseException as error:
         if isinstance(error, HalfstepError):
-            log.say("E", str(error))
+            log.say("E", _in_trtexec_flags(str(error)))
         log.bare(f"&&&& FAILED {banner}")
         raise
     log.bare(f"&&&& PASSED {banner}")
     return result
+
+
+def _in_trtexec_flags(message: str) -> str:
+    return re.sub(r"--[a-z-]+\b", lambda flag: _THEIR_NAMES.get(flag[0], flag[0]), message)
 
 
 def _check_outputs(flags: Flags) -> None:

@@ -31,4 +31,5 @@ _Results = Annotated[
 )
 def tao(network: _Network, *, action: list[str], **given: Any) -> object:
     """Build an engine from a TAO Deploy spec."""
-    return halfstep.tao(network, *action, **given)
+    words = action if network == "deploy" and len(action) > 1 else [network, *action]  # As TAO's launcher has it.
+    return halfstep.tao(*words, **given)

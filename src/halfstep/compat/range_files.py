@@ -19,8 +19,13 @@ LEVELS = 127
 ENTROPY_HEADER = "TRT-8600-EntropyCalibration2"
 """The only kind that trtexec and the DLA take, so it is written whichever calibrator found the scales."""
 
+_CALIBRATORS = {"EntropyCalibration2": "entropy", "EntropyCalibration": "entropy", "MinMaxCalibration": "minmax"}
+_CALIBRATOR_ENTRY = re.compile(r"\(Calibrator\* (\w+)\)")
+"""Says what the header cannot. Like TensorRT's own unnamed tensors, it matches nothing in a model."""
+_UNKNOWN = "unknown"
 _HEADER = re.compile(r"TRT-\d+-\w+|[1-3]|0 [0-9a-fA-F]{16} [0-9a-fA-F]{16}")
 _HEX_SCALE = re.compile("[0-9a-fA-F]{8}|0")
+_HEX_LINE = re.compile(r":\s*[0-7][0-9a-fA-F]{7}$")
 _DECIMAL_LINE = re.compile(r"(.+?)(?:\s*:\s*|\s+)([^\s:]+)")
 
 
@@ -31,6 +36,7 @@ class Ranges:
     source: str
     scales: Mapping[str, np.float32]
     header: str = ENTROPY_HEADER
+    calibrator: str | None = None
 
     def overridden(self, other: "Ranges") -> "Ranges":
         return Ranges(f"{self.source} and {other.source}", {**self.scales, **other.scales}, self.header)
@@ -62,16 +68,19 @@ def given_ranges(ranges: Mapping[str, Any]) -> Ranges:
 def write_cache(ranges: Ranges, path: str | os.PathLike[str]) -> None:
     if name := next((name for name in ranges.scales if name != name.strip() or not name.isprintable()), None):
         raise OutputError(f"A calibration cache cannot hold the tensor name {name!r}. Rename it in the model.")
-    lines = (f"{name}: {int(scale.view(np.uint32)):08x}" for name, scale in ranges.scales.items())
+    scales = dict(ranges.scales)
+    if ranges.calibrator != _calibrator_of(ranges.header):
+        scales[f"(Calibrator* {ranges.calibrator or _UNKNOWN})"] = np.float32(1 / LEVELS)
+    lines = (f"{name}: {int(scale.view(np.uint32)):08x}" for name, scale in scales.items())
     with atomic_write(path) as file:
         file.write("\n".join([ranges.header, *lines, ""]).encode())
 
 
 def _read_lines(name: str, lines: list[tuple[int, str]]) -> Ranges:
     if lines and _HEADER.fullmatch(lines[0][1]):
-        return Ranges(name, dict(_cache_entries(name, lines[1:])), lines[0][1])
-    if lines and all(re.search(": [3-4][0-9a-f]{7}$", line) for _, line in lines):  # A cache that lost its header.
-        return Ranges(name, dict(_cache_entries(name, lines)))
+        return _read_cache(name, lines[0][1], lines[1:])
+    if lines and all(_HEX_LINE.search(line) for _, line in lines[1:] or lines):  # Its header is lost or damaged.
+        return _read_cache(name, None, lines)
     scales = {}
     for number, line in lines:
         if not (match := _DECIMAL_LINE.fullmatch(line)):
@@ -81,6 +90,20 @@ def _read_lines(name: str, lines: list[tuple[int, str]]) -> Ranges:
             )
         scales[match[1]] = _scale_of(match[2], f"{name}, line {number}")
     return Ranges(name, scales)
+
+
+def _read_cache(name: str, header: str | None, lines: list[tuple[int, str]]) -> Ranges:
+    scales, calibrator = {}, _calibrator_of(header or "")
+    for tensor, scale in _cache_entries(name, lines):
+        if entry := _CALIBRATOR_ENTRY.fullmatch(tensor):
+            calibrator = None if entry[1] == _UNKNOWN else entry[1]
+        else:
+            scales[tensor] = scale
+    return Ranges(name, scales, header or ENTROPY_HEADER, calibrator)
+
+
+def _calibrator_of(header: str) -> str | None:
+    return _CALIBRATORS.get(header.rpartition("-")[2])
 
 
 def _cache_entries(name: str, lines: Iterable[tuple[int, str]]) -> Iterable[tuple[str, np.float32]]:

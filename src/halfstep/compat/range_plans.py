@@ -71,9 +71,8 @@ def plan_with_ranges(
         "layers": len(structure.weighted),
         "float_layers": [name for name in reasons if nodes[name].precision != "int8"],
     }
-    plan = replace(
-        plan, nodes=nodes, tensors={**plan.tensors, **exact}, calibrator=plan.calibrator if statistics else None
-    )
+    found_by = plan.calibrator if statistics else ranges.calibrator
+    plan = replace(plan, nodes=nodes, tensors={**plan.tensors, **exact}, calibrator=found_by)
     return RangedPlan(plan, {IMPORTED: report})
 
 
@@ -88,7 +87,8 @@ def plan_with_invented_ranges(graph: Graph, overrides: Mapping[str, str], otherw
 
 
 def ranges_of(plan: Plan) -> Ranges:
-    return Ranges("the plan", {name: np.float32(encoding.scale) for name, encoding in plan.tensors.items()})
+    scales = {name: np.float32(encoding.scale) for name, encoding in plan.tensors.items()}
+    return Ranges("the plan", scales, calibrator=plan.calibrator)
 
 
 def _matched(graph: Graph, ranges: Ranges) -> dict[str, np.float32]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
-from halfstep.compat.explain.figures import RunComparison, typical_ms
+from halfstep.compat.explain.figures import RunComparison, typical_times
 from halfstep.compat.explain.notes import layers_unknown
 from halfstep.compat.explain.runs import NARROWEST_FIRST, Run
 from halfstep.findings import Finding
@@ -43,10 +43,13 @@ def compare_runs(baseline: Named, rival: Named) -> tuple[RunComparison, list[Fin
 
 
 def _with_speed(comparison: RunComparison, baseline: Run, rival: Run) -> RunComparison:
-    before, after = typical_ms(baseline), typical_ms(rival)
-    if not before or not after or bool(baseline.ms_per_image) != bool(rival.ms_per_image):
+    """Only like is held against like. Streams that share a device slow each other, so then throughput comes first."""
+    before, after = typical_times(baseline), typical_times(rival)
+    measures = ["throughput"] * (baseline.several_streams or rival.several_streams) + list(before)
+    if not (measure := next((name for name in measures if name in before and name in after), None)):
         return comparison
-    speedup, first, second = before / after, _error(baseline), _error(rival)
+    speedup = before[measure] / after[measure]
+    first, second = (_error(run) if measure == "compute" else None for run in (baseline, rival))
     if first is None or second is None:
         clear = max(speedup, 1 / speedup) >= _CLEAR_RATIO
         verdict: Verdict = "undecided" if not clear else "faster" if speedup > 1 else "slower"
@@ -120,6 +123,9 @@ def _unlike(baseline: Named, rival: Named, comparison: RunComparison) -> Iterato
             "Score both on the same samples, as `halfstep eval` does. In sampleINT8, give both the same batch=.",
         )
     if comparison.speedup is None:
+        if first.has_speed and second.has_speed:
+            message = f"{baseline.name} and {rival.name} give no time of the same kind, so they are not compared."
+            yield Finding("different-measures", message, "Give the whole Performance summary of each.")
         return
     if first.shapes and second.shapes and sorted(first.shapes.values()) != sorted(second.shapes.values()):
         sizes = " against ".join(", ".join(run.shapes.values()) for run in (first, second))

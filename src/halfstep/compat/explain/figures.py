@@ -87,18 +87,21 @@ def figures_of(name: str, run: Run) -> LoggedRun:
     )
 
 
+def typical_times(run: Run) -> dict[str, float]:
+    """In ms, by what was measured, the best guide to an engine's speed first."""
+    summary, measured = run.summary or Summary({}), run.times or run.averages
+    times = {
+        "compute": summary.median("compute") or (statistics.median(measured) if measured else None),
+        "latency": summary.median("latency"),
+        "throughput": 1000 / summary.throughput if summary.throughput else None,
+        "image": run.ms_per_image,
+        "layers": sum(layer.time_ms or 0 for layer in run.layers.values()),
+    }
+    return {name: ms for name, ms in times.items() if ms}
+
+
 def typical_ms(run: Run) -> float | None:
-    summary = run.summary or Summary({})
-    measured = run.times or run.averages
-    return (
-        summary.median("compute")
-        or (statistics.median(measured) if measured else None)
-        or summary.median("latency")
-        or (1000 / summary.throughput if summary.throughput else None)
-        or run.ms_per_image
-        or sum(layer.time_ms or 0 for layer in run.layers.values())
-        or None
-    )
+    return next(iter(typical_times(run).values()), None)
 
 
 def share_of_time(run: Run, layers: list[Layer]) -> float | None:

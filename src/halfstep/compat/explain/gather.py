@@ -6,13 +6,20 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from halfstep.compat.explain.exports import read_export
-from halfstep.compat.explain.lists import precision_named, read_lists
+from halfstep.compat.explain.lists import read_lists
 from halfstep.compat.explain.logs import read_log
-from halfstep.compat.explain.runs import Run
+from halfstep.compat.explain.pasted import pasted_lines
+from halfstep.compat.explain.runs import Run, precision_named
+from halfstep.compat.explain.words import read_words
 from halfstep.errors import DataError
 from halfstep.text import read_text
 
 _SAME_MEDIAN = 1e-3
+_ONLY_IN_LOGS = re.compile(
+    r"(?m)&&&&|^=== [A-Z][a-z]|ms, \w+ =|percentile|^min: .*\nmax: |batches of size|ms/image|^Average o|\(ms\)\s+Avg"
+)
+_FEWEST_IN_A_LIST = 3
+"""Ten lines of `Latency: 0.6 ms` are one list, and two are two summaries."""
 
 
 def gather_runs(paths: Sequence[str]) -> dict[str, Run]:
@@ -23,7 +30,7 @@ def gather_runs(paths: Sequence[str]) -> dict[str, Run]:
         text = read_text(path)
         if exported := read_export(path, text):
             parts += exported
-        elif found := read_log(path, text) or read_lists(path, text):
+        elif found := _read_runs(path, text):
             runs += found
         else:
             raise DataError(
@@ -40,6 +47,17 @@ def gather_runs(paths: Sequence[str]) -> dict[str, Run]:
         named = precision_named(run.label) or precision_named(" ".join([Path(run.files[0]).name, *_engine(run)]))
         run.permitted = run.permitted or ((named,) if named and not run.precision else ())
     return dict(zip(_names(runs), runs, strict=True))
+
+
+def _read_runs(path: str, text: str) -> list[Run]:
+    lines = pasted_lines(text)
+    plain = "\n".join(line.text for line in lines)
+    if any(line.prefix for line in lines) or _ONLY_IN_LOGS.search(plain):
+        return read_log(path, lines) or read_lists(path, plain)
+    if typed := read_words(path, plain):
+        return typed
+    lists = read_lists(path, plain)
+    return lists if any(len(run.times) >= _FEWEST_IN_A_LIST for run in lists) else read_log(path, lines) or lists
 
 
 def _engine(run: Run) -> list[str]:

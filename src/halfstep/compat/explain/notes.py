@@ -38,7 +38,7 @@ def layers_unknown() -> Finding:
 
 
 def _completeness(run: Run) -> Iterator[Finding]:
-    if run.status == "failed":
+    if run.status == "failed" or (run.errors and not (run.status or run.has_speed or run.metrics)):
         cause = f"Its first error: {run.errors[0]:.300}" if run.errors else "The log holds no error message."
         advice = "Mend that, and run it again." if run.errors else "Errors go to standard error: save it with 2>&1."
         yield Finding("run-failed", f"The run FAILED{'' if run.has_speed else ' before it was timed'}. {cause}", advice)
@@ -49,7 +49,7 @@ def _completeness(run: Run) -> Iterator[Finding]:
     elif run.status == "passed" and not (run.has_speed or run.metrics):
         advice = "Leave out --buildOnly and --skipInference, and add --separateProfileRun to any profile."
         yield Finding("not-timed", "The run passed, but has no Performance summary.", advice)
-    elif not (run.status or run.has_speed or run.metrics or run.exports):
+    elif not (run.status or typical_ms(run) or run.metrics or run.exports):
         yield Finding("incomplete-log", "This is a part of a log, with no times in it.", "Copy the whole of it.")
 
 

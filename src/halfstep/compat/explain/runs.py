@@ -7,6 +7,7 @@ from halfstep.compat.timings import Summary
 
 NARROWEST_FIRST = ("int4", "int8", "fp8", "fp16", "bf16", "fp32")
 NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?"
+PRECISION = re.compile(r"(?i)(?<![a-z])(fp32|fp16|bf16|fp8|int8)(?!\d)")
 
 
 @dataclass
@@ -76,6 +77,9 @@ class Run:
     dla_refusals: dict[str, str] = field(default_factory=dict)
     """Why a layer left the DLA, by its name."""
     wants_dla: bool = False
+    most_batch: int | None = None
+    """What sampleINT8 cut its batches down to."""
+    several_streams: bool = False
     invented_ranges: bool = False
 
     def layer(self, name: str) -> Layer:
@@ -87,8 +91,8 @@ class Run:
 
     @property
     def is_empty(self) -> bool:
-        told = (self.status, self.metrics, self.layers, self.missing_scales, self.dla_refusals, self.is_trtexec_log)
-        return not (self.has_speed or any(told))
+        told = (self.status, self.metrics, self.layers, self.missing_scales, self.dla_refusals, self.errors)
+        return not (self.has_speed or self.is_trtexec_log or self.window or any(told))
 
     @property
     def precision(self) -> str | None:
@@ -103,6 +107,15 @@ class Run:
             return None
         size = self.samples // self.window.batches if self.samples else self.window.batch_size
         return self.window.skipped * size, (self.window.skipped + self.window.batches) * size - 1
+
+
+def precision_named(text: str) -> str | None:
+    return match[1].lower() if (match := PRECISION.search(text)) else None
+
+
+def as_per_cent(score: float, has_sign: bool) -> float:
+    """A bare score of 1 or less is a fraction."""
+    return score if has_sign or score > 1 else round(100 * score, 6)
 
 
 def precision_of(datatype: str) -> str | None:

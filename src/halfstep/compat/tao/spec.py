@@ -116,10 +116,17 @@ class Spec:
     def _place(self, key: str) -> str:
         return self._entries[key].place if key in self._entries else self._path
 
+    def _referred(self, key: str, depth: int, strict: bool) -> Any:
+        if key in self._entries and self._entries[key].value is not None:
+            return self._resolved(key, depth, strict)
+        if key == f"{ROOT}.results_dir" and (folder := self._referred("results_dir", depth, strict)):
+            return f"{folder}/{ROOT}"
+        return _KEYS.get(key, (None, None))[1]
+
     def _resolved(self, key: str, depth: int, strict: bool = True) -> Any:
         def referred(match: re.Match[str]) -> Any:
-            if match[1] in self._entries and depth < _MOST_NESTING:
-                return self._resolved(match[1], depth + 1, strict)
+            if depth < _MOST_NESTING and (value := self._referred(match[1], depth + 1, strict)) is not None:
+                return value
             if strict:
                 raise self.error(key, f"refers to {match[0]}, which has no value")
             return ""

@@ -17,6 +17,7 @@ _VALUED = """
     layerDeviceTypes inputIOFormats outputIOFormats memPoolSize timingCacheFile sparsity profilingVerbosity useDLACore
     device warmUp duration iterations sleepTime idleTime streams infStreams loadInputs percentile avgRuns exportOutput
     exportProfile exportLayerInfo exportTimes deploy model output uff uffInput batch maxBatch dla json
+    nvtxMode profile useProfile
 """
 _WITHOUT_EFFECT = {
     "Halfstep plans memory itself": """
@@ -41,7 +42,7 @@ _WITHOUT_EFFECT = {
         useCudaGraph noCudaGraph useSpinWait noSpinWait exposeDMA
     """,
     "trtexec does not calibrate here, and an engine has one range of shapes": """
-        minShapesCalib optShapesCalib maxShapesCalib calibProfile profile useProfile dumpOptimizationProfile
+        minShapesCalib optShapesCalib maxShapesCalib calibProfile dumpOptimizationProfile
     """,
     "the model says its own shapes, layouts and types": """
         explicitBatch explicitPrecision uffNHWC directIO enableUInt8AsymmetricQuantizationDLA reportCapabilityDLA
@@ -51,19 +52,24 @@ _WITHOUT_EFFECT = {
         layerOutputTypes strictTypes
     """,
     "`halfstep diff` looks at inner tensors": """
-        markDebug saveDebugTensors markUnfusedTensorsAsDebugTensors saveAllDebugTensors nvtxMode
+        markDebug saveDebugTensors markUnfusedTensorsAsDebugTensors saveAllDebugTensors
     """,
 }
 _NOTES = {name: reason for reason, names in _WITHOUT_EFFECT.items() for name in names.split()}
+_PROFILE_FLAGS = ("minShapes", "optShapes", "maxShapes")
 _ITEM = re.compile(r"\s*(?:'([^']*)'|\"([^\"]*)\"|(.*)):(.*?)\s*", re.DOTALL)
 
 
 class Flags:
-    """The only forms are `--flag` and `--flag=value`. Of a repeated flag, the last counts."""
+    """The only forms are `--flag` and `--flag=value`. Of a repeated flag, the last counts.
+
+    Build shapes belong to the `--profile` before them, and only those of `--useProfile` are kept.
+    """
 
     def __init__(self, arguments: Sequence[str]) -> None:
         self._values: dict[str, list[str]] = {}
         switches, valued = _SWITCHES.split(), _VALUED.split()
+        used = next((each.partition("=")[2] for each in reversed(arguments) if each.startswith("--useProfile=")), "0")
         for argument in arguments:
             flag, _, value = argument.partition("=")
             if not flag.startswith("--") or (name := flag[2:]) not in (*switches, *valued, *_NOTES):
@@ -72,7 +78,12 @@ class Flags:
                 raise UsageError(f"Unknown option: {flag} {value}".rstrip() + f". {advice}")
             if name in valued and not value:
                 raise UsageError(f"{flag} needs a value. Write {flag}=VALUE, with no space.")
-            self._values.setdefault(name, []).append(value)
+            if name not in _PROFILE_FLAGS or (self.text("profile") or "0") == used:
+                self._values.setdefault(name, []).append(value)
+        if used not in ("0", *self.all("profile")):
+            raise UsageError(f"--useProfile={used} names no --profile, and an engine has only one here. Leave it out.")
+        if self.text("useDLACore") == "-1":  # trtexec's way to say none.
+            del self._values["useDLACore"]
 
     def __contains__(self, name: str) -> bool:
         return name in self._values

@@ -2,37 +2,55 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
+from itertools import cycle
 
 import numpy as np
 
+from halfstep.compat.trtexec.exports import type_name
 from halfstep.compat.trtexec.flags import Flags
 from halfstep.compat.trtexec.log import Log
-from halfstep.errors import DataError, UsageError
+from halfstep.compat.trtexec.shapes import by_input
+from halfstep.errors import DataError
 from halfstep.measure.synthetic import synthetic_feed
 from halfstep.model.feeds import format_shape
 from halfstep.model.graph import Graph, Shape, TensorSpec
 from halfstep.model.limits import check_tensor_size
 from halfstep.text import read_bytes
 
+_PLAIN_TYPES = {"fp32": "float32", "fp16": "float16", "int32": "int32", "int64": "int64"}
+
 
 def make_feed(flags: Flags, graph: Graph, shapes: Mapping[str, Shape], log: Log) -> dict[str, np.ndarray]:
     """Floats are uniform from -1 to 1, as in trtexec. Its integers, from -128 to 127, are no valid index or mask."""
-    files = flags.pairs("loadInputs")
-    names = [spec.name for spec in graph.inputs]
-    if unknown := [name for name in files if name not in names]:
-        raise UsageError(f"--loadInputs names {unknown[0]!r}, but the inputs are {', '.join(map(repr, names))}.")
+    files = by_input("loadInputs", flags.pairs("loadInputs"), graph)
     for spec in graph.inputs:
         check_tensor_size(spec.name, spec.dtype, shapes.get(spec.name, ()), DataError)
     feed, random = synthetic_feed(graph, shapes, 0), np.random.default_rng(0)
-    for spec in graph.inputs:
+    formats = ",".join(flags.all("inputIOFormats")).split(",")
+    for spec, written in zip(graph.inputs, cycle(formats), strict=False):
         if spec.name in files:
             log.info(f"Using values loaded from {files[spec.name]} for input {spec.name}")
-            feed[spec.name] = _read_raw(files[spec.name], spec, shapes[spec.name], log)
+            stored = replace(spec, dtype=_stored_type(written, spec))
+            feed[spec.name] = _read_raw(files[spec.name], stored, shapes[spec.name], log).astype(spec.dtype)
             continue
         log.info(f"Using random values for input {spec.name}")
         if "float" in spec.dtype.name:
             feed[spec.name] = np.asarray(random.uniform(-1, 1, shapes[spec.name]), spec.dtype)
     return feed
+
+
+def _stored_type(io_format: str, spec: TensorSpec) -> np.dtype:
+    """--inputIOFormats says how the bytes of --loadInputs are laid out."""
+    kind, _, layout = io_format.rpartition(":")
+    if layout in ("", "chw") and kind in ("", type_name(np.empty(0, spec.dtype))):
+        return spec.dtype
+    if layout == "chw" and kind in _PLAIN_TYPES:
+        return np.dtype(_PLAIN_TYPES[kind])
+    raise DataError(
+        f"--loadInputs cannot read {spec.name!r} as {io_format}. Write it as plain {spec.dtype}, and leave out "
+        "--inputIOFormats."
+    )
 
 
 def _read_raw(path: str, spec: TensorSpec, shape: Shape, log: Log) -> np.ndarray:
@@ -45,4 +63,4 @@ def _read_raw(path: str, spec: TensorSpec, shape: Shape, log: Log) -> np.ndarray
     if len(content) != size:
         message = f"{path} has {len(content):,} bytes, but {needs}, so only its first half is read."
         log.warn("input-size", message, "If it holds a wider type, these values are nonsense: convert it.")
-    return np.frombuffer(content[:size], spec.dtype).reshape(shape).copy()
+    return np.frombuffer(content[:size], spec.dtype).reshape(shape)

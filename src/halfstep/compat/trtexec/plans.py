@@ -16,7 +16,8 @@ from halfstep.precision.planner import make_plan
 from halfstep.precision.structure import Structure
 
 _NARROW = ("fp16", "bf16", "int8", "fp8", "int4")
-_LAYER_TYPES = ("fp32", "fp16", "bf16", "int8", "int32")
+_MODELS_OWN_TYPES = ("int32", "int64", "uint8", "bool", "fp8", "int4")
+_LAYER_TYPES = ("fp32", "fp16", "bf16", "int8", *_MODELS_OWN_TYPES)
 
 
 def permitted(flags: Flags) -> list[str]:
@@ -77,7 +78,9 @@ def _overrides(flags: Flags, graph: Graph, has_int8: bool, log: Log) -> dict[str
     for pattern in sorted(given, key=lambda each: (each in names, each != "*")):
         if pattern not in names and not any(matches(pattern, name) for name in names):
             log.warn("flag-ignored", f"--layerPrecisions names {pattern!r}, which matches no layer.", "Check the name.")
-        elif given[pattern] != "int32":
+        elif given[pattern] in _MODELS_OWN_TYPES:
+            log.info(f"Note: --layerPrecisions has no effect on {pattern!r}: only the model chooses {given[pattern]}.")
+        else:
             escaped = pattern if pattern in names else "*".join(map(glob.escape, pattern.split("*", 1)))
             overrides[escaped] = given[pattern]
     return overrides
@@ -89,7 +92,7 @@ def _check_obeyed(graph: Graph, plan: Plan, given: Mapping[str, str]) -> None:
             (given[each] for each in sorted(given, key="*".__ne__)[::-1] if matches(each, node.name)), None
         )
         decision = plan.nodes[node.name]
-        if wanted not in (None, "int32", decision.precision) and "layer pattern" not in decision.reason:
+        if wanted not in (None, *_MODELS_OWN_TYPES, decision.precision) and "layer pattern" not in decision.reason:
             raise UsageError(
                 f"--precisionConstraints=obey cannot make {node.name!r} {wanted}: {decision.reason or 'it is fused'}. "
                 "Use prefer, or change --layerPrecisions."

@@ -13,7 +13,7 @@ from halfstep.compat.trtexec.flags import Flags
 from halfstep.compat.trtexec.inputs import make_feed
 from halfstep.compat.trtexec.log import Log
 from halfstep.compat.trtexec.plans import permitted
-from halfstep.compat.trtexec.shapes import run_shapes
+from halfstep.compat.trtexec.shapes import run_shapes, runs_batch
 from halfstep.compat.trtexec.summary import log_summary, log_trace
 from halfstep.compat.trtexec.timing import Schedule, time_queries
 from halfstep.compat.trtexec.traps import check_flags
@@ -42,9 +42,9 @@ class Session:
         self._schedule = Schedule.of(flags)
         self._percentiles = flags.percentiles(PERCENTILES)
         self._group = flags.count("avgRuns", 10, least=1)
-        self._detailed = flags.choice(
-            "profilingVerbosity", "layer_names_only", "detailed", "none", "default", "verbose"
-        )
+        verbosity = "nvtxMode" if "nvtxMode" in flags else "profilingVerbosity"  # Its name before 8.2.
+        levels = ("layer_names_only", "none", "default", "detailed", "verbose")
+        self._detailed = flags.choice(verbosity, *levels) in ("detailed", "verbose")
         flags.shapes("shapes")
         check_flags(flags, log)
         self._target = target_for(flags, log)
@@ -73,7 +73,7 @@ class Session:
             message = "The DLA is simulated on the CPU, so no speed, times or profile are reported."
             log.warn("not-timed", message, "`halfstep eval` and `halfstep diff` show what it does to accuracy.")
         else:
-            summary = self._time(engine, feed)
+            summary = self._time(engine, feed, shapes)
             self._report_profile(engine, feed)
         self._report_outputs(feed, outputs)
         return Outcome(engine, shapes, summary)
@@ -116,11 +116,11 @@ class Session:
             for record in records:
                 log.bare(exports.layer_line(record))
         if path := flags.text("exportLayerInfo"):
-            listed = records if self._detailed in ("detailed", "verbose") else [record["Name"] for record in records]
+            listed = records if self._detailed else [record["Name"] for record in records]
             bindings = [spec.name for spec in engine.inputs + engine.outputs]
             exports.write_text(path, json.dumps({"Layers": listed, "Bindings": bindings}, indent=2) + "\n")
 
-    def _time(self, engine: Engine, feed: Feed) -> Summary:
+    def _time(self, engine: Engine, feed: Feed, shapes: Mapping[str, Shape]) -> Summary:
         flags, log, schedule = self._flags, self._log, self._schedule
         if self._target.card is None:
             log.info("No GPU ran: GPU Compute Time is the time of the whole call, and nothing is queued or copied.")
@@ -128,8 +128,9 @@ class Session:
         log_trace(log, queries, warm_ups, schedule, self._group)
         if path := flags.text("exportTimes"):
             exports.write_records(path, exports.time_records(queries))
-        implicit_batch = flags.count("batch", 1) if self._model != "onnx" else 1
-        return log_summary(log, queries, self._percentiles, schedule.streams, implicit_batch or 1)
+        batch = max(flags.count("batch", 1), 1)
+        implicit_batch = batch if self._model != "onnx" and runs_batch(batch, shapes) else 1
+        return log_summary(log, queries, self._percentiles, schedule.streams, implicit_batch)
 
     def _report_profile(self, engine: Engine, feed: Feed) -> None:
         path = self._flags.text("exportProfile")

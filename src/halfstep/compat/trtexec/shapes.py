@@ -1,7 +1,7 @@
 """The input shapes that the flags ask for."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from halfstep.compat.trtexec.flags import Flags, matches
 from halfstep.compat.trtexec.log import Log
@@ -9,6 +9,8 @@ from halfstep.errors import UsageError
 from halfstep.model.feeds import format_shape
 from halfstep.model.graph import Graph, Shape
 from halfstep.model.shapes import default_shapes
+
+_Value = TypeVar("_Value")
 
 
 class Profile(NamedTuple):
@@ -37,6 +39,11 @@ def build_profile(flags: Flags, graph: Graph, log: Log) -> Profile:
 
 def run_shapes(flags: Flags, graph: Graph, tuned: Mapping[str, Shape], log: Log) -> dict[str, Shape]:
     given = _with_implicit_batch(flags, graph, flags.count("batch", 0)) | _by_input(flags, "shapes", graph)
+    batch = flags.count("batch", 0)
+    if batch > 1 and not runs_batch(batch, {**default_shapes(graph), **given}):
+        log.warn(
+            "flag-ignored", f"--batch={batch} is not followed: the model or --shapes sets the batch.", "Leave it out."
+        )
     free = {spec.name: {size for size in spec.shape or () if isinstance(size, str)} for spec in graph.inputs}
     resized = {size for name in given for size in free[name]}
     tuned = {name: shape for name, shape in tuned.items() if resized.isdisjoint(free[name])}
@@ -57,20 +64,31 @@ def run_shapes(flags: Flags, graph: Graph, tuned: Mapping[str, Shape], log: Log)
     return shapes
 
 
+def runs_batch(batch: int, shapes: Mapping[str, Shape]) -> bool:
+    return any(shape[:1] == (batch,) for shape in shapes.values())
+
+
 def _by_input(flags: Flags, flag: str, graph: Graph) -> dict[str, Shape]:
+    return by_input(flag, flags.shapes(flag), graph)
+
+
+def by_input(flag: str, given: Mapping[str, _Value], graph: Graph) -> dict[str, _Value]:
     """An exact name beats a pattern, and a later pattern an earlier one."""
     names = [spec.name for spec in graph.inputs]
-    shapes: dict[str, Shape] = {}
-    for pattern, shape in sorted(flags.shapes(flag).items(), key=lambda item: item[0] in names):
+    values: dict[str, _Value] = {}
+    for pattern, value in sorted(given.items(), key=lambda item: item[0] in names):
         if not (matched := [name for name in names if name == pattern or matches(pattern, name)]):
             raise UsageError(f"--{flag} names {pattern!r}, but the model's inputs are {', '.join(map(repr, names))}.")
-        shapes |= dict.fromkeys(matched, shape)
-    return shapes
+        values |= dict.fromkeys(matched, value)
+    return values
 
 
 def _with_implicit_batch(flags: Flags, graph: Graph, batch: int) -> dict[str, Shape]:
     """For --batch, and for --uffInput=name,C,H,W, which older models take in place of shapes."""
     sides = {name: sizes for name, *sizes in (text.split(",") for text in flags.all("uffInput"))}
+    names = [spec.name for spec in graph.inputs]
+    if unknown := [name for name in sides if name not in names]:
+        raise UsageError(f"--uffInput names {unknown[0]!r}, but the model's inputs are {', '.join(map(repr, names))}.")
     shapes = {}
     for spec in graph.inputs:
         if (batch or spec.name in sides) and spec.shape and isinstance(spec.shape[0], str):

@@ -7,7 +7,8 @@ from halfstep.compat.trtexec.log import Log
 from halfstep.errors import UsageError
 
 _POOLS = ("workspace", "dlaSRAM", "dlaLocalDRAM", "dlaGlobalDRAM", "tacticSharedMem")
-_IO_FORMAT = re.compile(r"[a-z0-9]+:[a-z0-9_]+(\+[a-z0-9_]+)*", re.IGNORECASE)
+_LAYOUT = r"(?:c?d?hwc?\d*|dla_linear|dla_hwc4)"
+_IO_FORMAT = re.compile(rf"(?:(?:fp32|fp16|bf16|fp8|u?int8|int4|int32|int64|bool):)?{_LAYOUT}(?:\+{_LAYOUT})*")
 _FOR_BUILDING = ("fp16", "bf16", "int8", "best", "calib", "layerPrecisions", "minShapes", "optShapes", "maxShapes")
 
 
@@ -22,6 +23,8 @@ def check_flags(flags: Flags, log: Log) -> None:
         log.warn("flag-ignored", "--sparsity=force is not followed: the weights stay as they are.", "Leave it out.")
     elif "sparsity" in flags:
         log.info("Note: --sparsity has no effect here: Halfstep has no sparse kernels.")
+    if len(set(flags.all("profile"))) > 1:
+        log.info(f"Note: an engine has one range of shapes here: that of profile {flags.text('useProfile') or 0}.")
     if "layerDeviceTypes" in flags:
         log.info("Note: --layerDeviceTypes has no effect here: layers are placed by the DLA's rules.")
     if "loadEngine" in flags and (unused := [f"--{name}" for name in _FOR_BUILDING if name in flags]):
