@@ -117,6 +117,13 @@ def test_large_narrow_weights_are_not_widened():
     assert found.values[bias].tolist() == [0.25] * 64
 
 
+@pytest.mark.parametrize(("kernel", "size"), [(1, 1), (4, 64), (400, 1024), (2000, 1)])
+def test_default_shapes_grow_until_the_model_takes_them(kernel, size):
+    net = Net()
+    graph = net.graph(net.Conv(net.input("x", ["n", 1, "time"]), net.weight(2, 1, kernel)))
+    assert default_shapes(graph) == {"x": (1, 1, size)}
+
+
 def test_default_shapes_are_tied_by_name():
     net = Net()
     graph = net.graph(net.input("a", ["n", 3]), net.input("b", ["n", "m"]))

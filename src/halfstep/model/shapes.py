@@ -20,6 +20,7 @@ _SMALL_WEIGHT_ELEMENTS = 1024
 # A larger result is left for run time, unless it is no larger than what it is made from.
 _MAX_VALUE_BYTES = 1 << 29
 _SHAPE_VALUE_BYTES = 1 << 10
+_DEFAULT_SIZES = (1, 64, 256, 1024)
 
 
 class TensorType(NamedTuple):
@@ -48,7 +49,7 @@ def infer(graph: Graph, shapes: Mapping[str, Shape], unfolded: Container[Node] =
             reads = ", ".join(format_shape(walk.shape(name) or ()) for name in node.inputs if name)
             raise DataError(
                 f"The input shapes ({given}) do not fit the model: node {describe(node)} gets {reads}, and fails: "
-                f"{error}. Use the shapes that the model was exported for."
+                f"{error}. Give shapes that the model was exported for, in the data or with --shapes."
             ) from error
         except InvalidNodeError as error:
             raise ModelError(f"Node {describe(node)} is not valid: {error}. Export the model again.") from error
@@ -71,7 +72,10 @@ def declared_shapes(graph: Graph) -> dict[str, PartialShape | None]:
 
 
 def default_shapes(graph: Graph, given: Mapping[str, Sequence[int]] | None = None) -> dict[str, Shape]:
-    """A free dimension is as given, or as its namesake, or the least allowed. An unknown rank is left out."""
+    """A free dimension is as given, or as its namesake, or the least allowed. An unknown rank is left out.
+
+    Where the model cannot take that, as a CNN cannot take one pixel, the free dimensions after the first grow.
+    """
     specs = {spec.name: spec for spec in graph.inputs}
     chosen = {name: tuple(map(int, shape)) for name, shape in (given or {}).items()}
     sizes: dict[str, tuple[int, str]] = {}
@@ -79,17 +83,39 @@ def default_shapes(graph: Graph, given: Mapping[str, Sequence[int]] | None = Non
         if name not in specs:
             raise DataError(f"The model has no input named {name!r}. Its inputs are: {', '.join(map(repr, specs))}.")
         check_shape(specs[name], shape, sizes)
-    least: dict[int | str, int] = {}
-    for spec in graph.inputs:
-        for dimension, low in zip(spec.shape or (), spec.min_shape or (), strict=False):
-            least[dimension] = max(least.get(dimension, 1), low)
-    least |= {dimension: size for dimension, (size, _) in sizes.items()}
-    return {
-        name: chosen.get(name)
-        or tuple(size if isinstance(size, int) else least.get(size, 1) for size in spec.shape or ())
-        for name, spec in specs.items()
-        if name in chosen or spec.shape is not None
+    settled = {dimension: size for dimension, (size, _) in sizes.items()}
+    options = [_filled_in(graph, chosen, settled, size) for size in _DEFAULT_SIZES]
+    if options[0] == options[-1]:
+        return options[0]
+    return next((shapes for shapes in options if _fits(graph, shapes)), options[0])
+
+
+def _filled_in(graph: Graph, chosen: Mapping[str, Shape], settled: Mapping[str, int], size: int) -> dict[str, Shape]:
+    leading = {spec.shape[0] for spec in graph.inputs if spec.shape}
+    free: dict[int | str, int] = {
+        dimension: 1 if dimension in leading else size for spec in graph.inputs for dimension in spec.shape or ()
     }
+    for spec in graph.inputs:
+        for dimension, high in zip(spec.shape or (), spec.max_shape or (), strict=False):
+            free[dimension] = max(min(free[dimension], high), 1)
+        for dimension, low in zip(spec.shape or (), spec.min_shape or (), strict=False):
+            free[dimension] = max(free[dimension], low)
+    return {
+        spec.name: chosen.get(spec.name)
+        or tuple(each if isinstance(each, int) else settled.get(each, free[each]) for each in spec.shape or ())
+        for spec in graph.inputs
+        if spec.name in chosen or spec.shape is not None
+    }
+
+
+def _fits(graph: Graph, shapes: Mapping[str, Shape]) -> bool:
+    walk = Walk(graph, shapes)
+    try:
+        for node in graph.nodes:
+            walk.visit(node, _SHAPE_VALUE_BYTES)
+    except (MisfitError, InvalidNodeError):
+        return False
+    return True
 
 
 class Walk:
