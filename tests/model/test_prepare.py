@@ -321,3 +321,17 @@ def test_declared_output_shapes_are_corrected():
     graph = load_model(onnx.parser.parse_model('<ir_version: 10, opset_import: ["": 21]>' + text))
     assert graph.outputs[0].shape[1] == "y_dim1"
     assert graph.outputs[1].shape == (2, "z_dim1")
+
+
+@pytest.mark.parametrize(("shape", "options"), [([2, 3, 5, 8], {}), ([2, 5, 24], {"num_heads": 3})])
+@pytest.mark.parametrize("by_position", [False, True])
+def test_a_rotary_embedding_is_written_out(shape, options, by_position):
+    net = Net(opset=23)
+    tables = [net.weight(*((9, 4) if by_position else (2, 5, 4))) for _ in range(2)]
+    positions = [net.random.integers(0, 9, (2, 5))] if by_position else []
+    model = net.model(net.RotaryEmbedding(net.input("x", shape), *tables, *positions, **options))
+    graph, feed = load_model(model), net.feed()
+
+    assert "RotaryEmbedding" not in {node.op for node in graph.nodes}
+    for name, expected in run_onnxruntime(model, feed).items():
+        np.testing.assert_allclose(Session(graph, threads=1).run(feed)[name], expected, atol=1e-6)

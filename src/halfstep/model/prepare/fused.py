@@ -12,6 +12,7 @@ from halfstep.model.graph import Node
 from halfstep.model.prepare.attention import expand_attention
 from halfstep.model.prepare.editor import Editor, Steps
 from halfstep.model.prepare.einsum import expand_einsum
+from halfstep.model.prepare.rotary import expand_rotary
 from halfstep.model.tensors import onnx_type
 
 _MICROSOFT = "com.microsoft"
@@ -116,6 +117,7 @@ _EXPANSIONS: dict[tuple[str, str], Expansion] = {
     ("", "Attention"): expand_attention,
     ("", "Einsum"): expand_einsum,
     ("", "RMSNormalization"): _rms_norm,
+    ("", "RotaryEmbedding"): expand_rotary,
     ("", "SimplifiedLayerNormalization"): _rms_norm,
     ("", "Swish"): _swish,
     (_MICROSOFT, "BiasGelu"): _gelu,
