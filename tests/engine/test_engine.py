@@ -241,3 +241,10 @@ def test_a_control_groups_quota_limits_the_cores(tmp_path, monkeypatch, files, c
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert allowed_cores(tmp_path) == cores
+
+
+def test_a_numpy_scalar_feeds_a_model_that_onnx_runtime_runs_whole():
+    net = Net()
+    engine = halfstep.load(net.model(net.Atan(net.input("x", []), outputs=["y"])))
+    for x in (np.array(1, np.float32), np.float32(1)):
+        assert engine.run({"x": x})["y"] == pytest.approx(np.pi / 4)

@@ -30,19 +30,22 @@ class Segments:
         # Where the types are known, an operator that nothing can run is an error now and not at the first call.
         is_typed = not any(tensor.dtype == object for tensor in layer.inputs)
         session = self._session(segment, layer.inputs) if is_typed else None
-        shaped = [tensor for tensor in layer.outputs if not tensor.opaque]
+        plain = session if session and session.takes_as_given(segment.input_names) else None
+        shaped = [(index, tensor) for index, tensor in enumerate(layer.outputs) if not tensor.opaque]
 
         def call(inputs: Sequence[Any]) -> list[Any]:
-            results = (session or self._session(segment, inputs)).run(
-                dict(zip(segment.input_names, inputs, strict=True))
-            )
-            for tensor in shaped:
-                if results[tensor.name].shape != tensor.shape:
+            if plain:
+                results = plain.run_as_given(dict(zip(segment.input_names, map(np.asarray, inputs), strict=False)))
+            else:
+                feed = dict(zip(segment.input_names, inputs, strict=True))
+                results = list(self._session(segment, inputs).run(feed).values())
+            for index, tensor in shaped:
+                if results[index].shape != tensor.shape:
                     raise DataError(
-                        f"Tensor {tensor.name!r} came out as {format_shape(results[tensor.name].shape)}, where the "
+                        f"Tensor {tensor.name!r} came out as {format_shape(results[index].shape)}, where the "
                         f"model's types say {format_shape(tensor.shape)}. Export the model again."
                     )
-            return [results[name] for name in segment.output_names]
+            return results
 
         return call
 

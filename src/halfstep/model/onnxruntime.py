@@ -69,21 +69,29 @@ class Session:
 
     def run(self, feed: Feed) -> dict[str, np.ndarray]:
         """A sequence is a list, a map a dict and an absent optional None."""
-        if not self._outputs:
-            return {}
         try:
-            given = {spec.name: feed[spec.name] for spec in self._inputs}
+            given = {spec.name: _to_input(feed[spec.name]) for spec in self._inputs}
         except KeyError as missing:
             raise DataError(f"Input {missing} is missing.") from None
+        return dict(zip(self._outputs, self.run_as_given(given), strict=True))
+
+    def takes_as_given(self, names: Sequence[str]) -> bool:
+        """Whether these are just the inputs that it reads, and all are of types that NumPy itself has."""
+        return {spec.name for spec in self._inputs if not _is_foreign(spec.dtype)} == set(names)
+
+    def run_as_given(self, given: Mapping[str, Any]) -> list[Any]:
+        """The outputs in order, with no work spent on the inputs."""
+        if not self._outputs:
+            return []
         try:
-            if self._has_foreign_outputs:
-                values = {name: _to_ort_value(np.asarray(value)) for name, value in given.items()}
-                results = list(map(_from_ort_value, self._session.run_with_ort_values(self._outputs, values)))
-            else:
-                results = self._session.run(self._outputs, {name: _to_input(value) for name, value in given.items()})
+            if not self._has_foreign_outputs:
+                return self._session.run(self._outputs, given)
+            values = {
+                name: _to_ort_value(each) if isinstance(each, np.ndarray) else each for name, each in given.items()
+            }
+            return list(map(_from_ort_value, self._session.run_with_ort_values(self._outputs, values)))
         except Exception as error:
             raise DataError(f"The model cannot run on these inputs. ONNX Runtime says: {_gist(error)}") from error
-        return dict(zip(self._outputs, results, strict=True))
 
 
 def subgraph(
