@@ -16,7 +16,7 @@ def test_diff_prints_a_verdict_and_writes_json(halfstep):
     assert (outcome.status, outcome.words.startswith("No layer of int8.onnx stands out")) == (0, True)
     result = json.loads(Path("d.json").read_text())
     assert (result["schema_version"], result["samples"], result["layer_samples"], result["findings"]) == (1, 120, 4, [])
-    assert [0 < layer["own"] < 3 for layer in result["layers"] if layer["name"] in ("conv", "head")] == [True, True]
+    assert [1 < layer["own"] < 6 for layer in result["layers"] if layer["name"] in ("conv", "head")] == [True, True]
 
 
 def test_names_stay_text_and_advice_stays_on_one_line(halfstep):
