@@ -81,3 +81,13 @@ def test_a_detector_is_scored_by_map(shared, tmp_path):
     result = halfstep.eval(engine, engine, data=tmp_path, labels=coco / "instances_val.json", task="yolox")
     assert 15 < result.engines[0].metrics["map"] < 60
     assert (result.comparisons[0].metric, result.comparisons[0].verdict) == ("map", "same")
+
+
+def test_the_states_of_a_single_token_are_not_taken_for_class_scores():
+    net = Net()
+    x = net.input("x", ["batch", "sequence", 6])
+    model = net.model(net.Neg(x), net.ReduceMean(x, [1], keepdims=0))
+    sentences = [net.random.standard_normal((1, length, 6), np.float32) for length in (3, 1, 1, 2)]
+    result = evaluate(model, data=[{"x": each, "labels": each.mean(1).argmax(1)} for each in sentences])
+
+    assert result.engines[0].metrics["top1"] == 100
