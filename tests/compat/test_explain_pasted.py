@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from halfstep import explain
+from halfstep import DataError, explain
 
 FP16 = [f".{micro}" for micro in (620, 526, 633, 579, 593, 541, 582, 587, 582, 565)]
 FP32 = [f".{micro}" for micro in (502, 553, 464, 358, 400, 530, 383, 531, 454, 447)]
@@ -78,6 +78,7 @@ def test_a_stage_that_comes_again_starts_another_run(read):
         [str({"fp16": list(map(float, FP16)), "fp32": list(map(float, FP32))})],
         ["| FP16 | FP32 |\n|---|---|\n" + rows("| {} | {} |")],
         ["My 10 timings\nFP16 (ms)  FP32 (ms)\n" + rows("{}  {}")],
+        ["FP16 FP32\n" + rows("{} ms {} ms")],
         ["FP16;FP32\n" + rows("0{};0{}").replace(".", ",")],
         ["\n".join(["# FP16", *FP16, "# FP32", *FP32])],
         ["FP16\n" + rows("Run 1: {}") + "mean: 0.58 ms\ntotal: 5.8 ms", "FP32\n" + rows("Latency: {1} ms")],
@@ -111,6 +112,30 @@ def test_two_scores(read, texts):
     result = read(*texts)
     assert [(*run.metrics.values(), run.samples) for run in result.runs] == [(99.04, 100, 40000), (93.26, 96.64, 12800)]
     assert [finding.code for finding in result.findings] == ["unrelated-outputs", "different-samples"]
+
+
+def test_a_table_with_gaps_words_and_run_numbers(read):
+    table = "FP16,note,FP32,run\n0.6,cold,0.5,1\n0.5,warm,,2\nn/a,warm,0.4,3\n0.7,warm,0.3,4\n"
+    assert [(run.name, run.median_ms) for run in read(table).runs] == [("FP16", 0.6), ("FP32", 0.4)]
+    with pytest.raises(DataError, match=r"column 1: '0\.7x' is not a time"):
+        read(table.replace("0.7", "0.7x"))
+
+
+def test_a_table_of_ranges_is_no_list_of_times(read):
+    with pytest.raises(DataError, match="holds nothing"):
+        read("".join(f"{name} 3.5\n" for name in [*range(100, 140), *"abcdefghijkl"]))
+
+
+def test_undecided_says_what_would_settle_it(read):
+    (speed,) = read("1.0 1.2 0.9 1.1", "1.1 1.3 0.9 1.2").comparisons
+    (accuracy,) = read("top-1 0.90 on 500 images", "top-1 0.91 on 500 images").comparisons
+    assert (speed.verdict, accuracy.accuracy_verdict) == ("undecided", "undecided")
+    assert 30 < speed.runs_to_settle < 200
+    assert 6000 < accuracy.samples_to_settle < 8000  # 2 x 0.905 x 0.095 x (1.96 / 0.01)^2 = 6,600
+
+
+def test_an_export_in_a_code_fence(read):
+    assert read('```json\n[{"count": 1}, {"name": "a", "averageMs": 2}]\n```').runs[0].median_ms == 2
 
 
 def test_only_like_times_are_compared(read):

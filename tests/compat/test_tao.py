@@ -78,6 +78,11 @@ def test_references_see_taos_defaults_and_never_a_null(project):
         Spec("spec.yaml", ["results_dir=null"])[engine]
 
 
+def test_a_spec_copied_from_a_web_page(project):
+    Path("spec.yaml").write_text(SPEC.replace("batches: 9", "batches: '9'").replace(" ", "\xa0"))
+    assert Spec("spec.yaml", [])[f"{CALIBRATION}.cal_batches"] == 9
+
+
 def test_the_launchers_word_deploy_is_passed_over(project):
     assert project(COMMAND.replace("tao", "tao deploy")).status == 0
 
@@ -125,6 +130,12 @@ def test_preprocessing(project, network, std):
         (("results_dir: out", "results_dir: ???"), "", "line 6: gen_trt_engine.trt_engine is still ???"),
         (("int8", "int9"), "", "line 10: gen_trt_engine.tensorrt.data_type must be"),
         (("size: 4", "size: four"), "", "line 12: gen_trt_engine.tensorrt.max_batch_size must be a whole number"),
+        (
+            ("size: 4", "size: 4\n    workspace_size: big"),
+            "",
+            "line 13: gen_trt_engine.tensorrt.workspace_size must be",
+        ),
+        (("size: 4", "size: 4\n    data_type: fp16"), "", "line 13: this is not valid YAML (data_type is given twice)"),
         (("[images]", "[images"), "", "this is not valid YAML"),
         (("out\n", "!!python/object/apply:print [1]\n"), "", "line 1: this is not valid YAML"),
         (("", ""), "gen_trt_engine.onnx_fil=m", "Did you mean gen_trt_engine.onnx_file?"),

@@ -87,6 +87,3 @@ def _findings(graph: Graph, precisions: set[str], obstacles: Sequence[Node]) -> 
             f"The {halves} layers are FP32 in the file, and only the trtexec flags narrow them.",
             "TensorRT 11 has no such flags, and will run those layers in FP32.",
         )
-    if is_quantised(graph):
-        message = "The trtexec line is for TensorRT 8 to 10. Version 11 has no precision flags, and refuses them."
-        yield Finding("flags-by-version", message, "There, leave out --int8: the model's Q/DQ nodes are enough.")

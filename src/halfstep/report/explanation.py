@@ -55,7 +55,12 @@ def _speed(each: RunComparison) -> str:
         return f"{each.name} has the same speed as {each.baseline}: {ratio}."
     if each.verdict != "undecided":
         return f"{each.name} is {each.verdict} than {each.baseline}: {ratio}."
-    return f"{each.name} is {'no' if each.speedup <= 1 else 'not shown to be'} faster than {each.baseline}: {ratio}."
+    claim = f"{each.name} is {'no' if each.speedup <= 1 else 'not shown to be'} faster than {each.baseline}"
+    return f"{claim}: {ratio}.{_to_settle(each.runs_to_settle, 'runs')}"
+
+
+def _to_settle(count: int | None, what: str) -> str:
+    return f" About {count:,} {what} of each would settle it." if count else ""
 
 
 def _accuracy(each: RunComparison) -> str:
@@ -67,7 +72,7 @@ def _accuracy(each: RunComparison) -> str:
     caveat = ", but the samples differ" if each.same_samples is False else ""
     return (
         f"In accuracy {each.name} is {verdict or f'{each.accuracy_verdict} than'} {each.baseline}{caveat}: "
-        f"top-1 changes by {points(each.difference)} points ({doubt})."
+        f"top-1 changes by {points(each.difference)} points ({doubt}).{_to_settle(each.samples_to_settle, 'samples')}"
     )
 
 

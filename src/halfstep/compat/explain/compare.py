@@ -13,7 +13,7 @@ from halfstep.compat.explain.figures import RunComparison, typical_times
 from halfstep.compat.explain.notes import layers_unknown
 from halfstep.compat.explain.runs import NARROWEST_FIRST, Run
 from halfstep.findings import Finding
-from halfstep.measure.verdicts import ACCURACY_MARGIN, TIME_MARGIN, Interval, Verdict, judge
+from halfstep.measure.verdicts import ACCURACY_MARGIN, TIME_MARGIN, Interval, Verdict, count_to_settle, judge, shrinking
 
 _BLOCKS = 10
 """Neighbouring queries are alike, so a run counts as this many measurements however long it is."""
@@ -58,8 +58,15 @@ def _with_speed(comparison: RunComparison, baseline: Run, rival: Run) -> RunComp
     freedom = variance**2 / sum(each.variance**2 / each.freedom for each in (first, second)) if variance > 1e-20 else 1
     factor = math.exp(min(float(stdtrit(freedom, 0.975)) * math.sqrt(variance), 50))
     low, high = speedup / factor, speedup * factor
-    verdict = judge((100 * (low - 1), 100 * (high - 1)), TIME_MARGIN, "faster", "slower")
-    return replace(comparison, speedup=speedup, interval=(low, high), verdict=verdict)
+    gains = 100 * (low - 1), 100 * (high - 1)
+    count = min(len(baseline.times), len(rival.times))
+    needed = _to_settle(100 * (speedup - 1), gains, count, TIME_MARGIN) if 0 < count < _FEWEST_FOR_BLOCKS else None
+    verdict = judge(gains, TIME_MARGIN, "faster", "slower")
+    return replace(comparison, speedup=speedup, interval=(low, high), verdict=verdict, runs_to_settle=needed)
+
+
+def _to_settle(estimate: float, interval: Interval, count: int, margin: float) -> int | None:
+    return count_to_settle(shrinking(estimate, interval, count), count, margin)
 
 
 def _error(run: Run) -> _Error | None:
@@ -88,9 +95,12 @@ def _with_accuracy(comparison: RunComparison, baseline: Run, rival: Run) -> RunC
         same = baseline.scored == rival.scored
     elif baseline.samples and rival.samples and baseline.samples != rival.samples:
         same = False
+    difference = round(rival.metrics["top1"] - baseline.metrics["top1"], 6)
+    count = min(baseline.samples or 0, rival.samples or 0)
     return replace(
         comparison,
-        difference=round(rival.metrics["top1"] - baseline.metrics["top1"], 6),
+        difference=difference,
+        samples_to_settle=_to_settle(difference, interval, count, ACCURACY_MARGIN) if interval else None,
         difference_interval=interval,
         accuracy_verdict=judge(interval, ACCURACY_MARGIN) if interval else "undecided",
         same_samples=same,

@@ -56,9 +56,12 @@ class RunComparison:
     speedup: float | None = None
     interval: Interval | None = None
     verdict: Verdict | None = None
+    runs_to_settle: int | None = None
+    """About how many runs of each would end an `undecided`, where the runs were few."""
     difference: float | None = None
     difference_interval: Interval | None = None
     accuracy_verdict: Verdict | None = None
+    samples_to_settle: int | None = None
     same_samples: bool | None = None
 
 

@@ -14,6 +14,7 @@ from halfstep.compat.explain.words import read_words
 from halfstep.errors import DataError
 from halfstep.text import read_text
 
+_FENCE = re.compile(r"(?m)^```\w*$")
 _SAME_MEDIAN = 1e-3
 _ONLY_IN_LOGS = re.compile(
     r"(?m)&&&&|^=== [A-Z][a-z]|ms, \w+ =|percentile|^min: .*\nmax: |batches of size|ms/image|^Average o|\(ms\)\s+Avg"
@@ -27,7 +28,7 @@ def gather_runs(paths: Sequence[str]) -> dict[str, Run]:
     runs: list[Run] = []
     parts: list[Run] = []
     for path in paths:
-        text = read_text(path)
+        text = _FENCE.sub("", read_text(path))
         if exported := read_export(path, text):
             parts += exported
         elif found := _read_runs(path, text):

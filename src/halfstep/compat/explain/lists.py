@@ -1,14 +1,16 @@
 """Plain lists of times: one list, a labelled list to a line, or a table with a run in each column."""
 
 import re
-from itertools import takewhile
+from itertools import takewhile, zip_longest
 
 from halfstep.compat.explain.runs import NUMBER, PRECISION, Run, precision_named
+from halfstep.errors import DataError
 
 _UNIT = r"(?:[mu\u00b5\u03bc]?s|m?sec|(?:milli|micro)?seconds)"
 _TIME = re.compile(rf"(?<![\w.-])({NUMBER}) ?{_UNIT}\b")
 _NUMERIC_WORD = re.compile(rf"({NUMBER}){_UNIT}?\.?|{_UNIT}\.?|and")
 _SEPARATORS = re.compile(r"[\s,;:=|\[\](){}\"']+")
+_NO_VALUE = re.compile(rf"(?i)|-+|n/?a|nan|null|none|{_UNIT}")
 _INDEX = re.compile(r"(?i)^(?:(?:run|iter(?:ation)?|trial) *#?\d+(?![\d.]*\d)[:.)]?|#?\d+[:.)](?=\s+\S))")
 _NO_TIMES = re.compile(r"(?i)^\W*(?:mean|median|min|max|total|sum|std|avg|average)\w*(?: time)?\s*[:=,;|\t]|^[\W_]*$")
 _MILLISECONDS_IN = {
@@ -17,6 +19,7 @@ _MILLISECONDS_IN = {
     r"s|sec|seconds": 1e3,
 }
 _LEAST_TIMES = 2
+_MOST_HEADINGS = 10
 _MOST_UNNAMED_COLUMNS = 3
 
 
@@ -28,7 +31,7 @@ def read_lists(path: str, text: str) -> list[Run]:
         re.fullmatch(r"[^,]*(\d,\d+([\s;][^,]*|$))*", line[:200]) for line in lines if re.search(r"\d,\d", line)
     ):
         lines = [re.sub(r"(?<=\d),(?=\d)", ".", line) for line in lines]  # Decimal commas.
-    series, factor = _columns(lines) or _rows(lines), _milliseconds_in_unit(text)
+    series, factor = _columns(path, lines) or _rows(lines), _milliseconds_in_unit(text)
     usable = {label: times for label, times in series.items() if len(times) >= _LEAST_TIMES and min(times) > 0}
     return [
         Run([path], label if len(usable) > 1 or precision_named(label) else "", times=[factor * each for each in times])
@@ -54,25 +57,53 @@ def _label(text: str) -> str:
     return (precision_named(text) or "").upper() if precision_named(text) and not rest else text.strip(' "#')
 
 
-def _columns(lines: list[str]) -> dict[str, list[float]]:
-    parsed = list(map(_head_and_numbers, lines))
-    rows = [numbers for _, numbers in takewhile(lambda each: not each[0], reversed(parsed))][::-1]
-    titles = len(lines) - len(rows)
-    if len(rows) < _LEAST_TIMES or len({len(row) for row in rows}) > 1 or len(rows[0]) < 2:
-        return {}
-    if any(numbers and not head for head, numbers in parsed[:titles]):
-        return {}
-    columns = [list(column) for column in zip(*rows, strict=True)]
-    is_numbered = columns[0] in (list(range(len(rows))), list(range(1, len(rows) + 1)))
-    columns, header = columns[is_numbered:], lines[titles - 1].strip("| ") if titles else ""
-    splits = [re.split(pattern, header) for pattern in (r"[,;\t|]", r"\s{2,}", r"\s+")] + [PRECISION.findall(header)]
-    names = next((each for each in splits if header and len(each) - len(columns) in (0, is_numbered)), [])
-    if not names and (is_numbered or (not header and len(columns) <= _MOST_UNNAMED_COLUMNS < len(rows))):
-        names = [f"column {place}" for place in range(1, len(columns) + 1)]
-    labels = list(map(_label, names[-len(columns) :]))
-    if len(set(labels)) < len(labels):
-        labels = [f"{label} #{place}" for place, label in enumerate(labels, start=1)]
-    return dict(zip(labels, columns, strict=False))
+def _columns(path: str, lines: list[str]) -> dict[str, list[float]]:
+    """Columns of words and of run numbers are left out, and so are empty cells."""
+    header, rows = _table(lines)
+    columns = {}
+    for place, cells in enumerate(zip_longest(*rows, fillvalue="")):
+        cells = tuple(cell for cell in cells if not _NO_VALUE.fullmatch(cell))
+        times = [time for time in map(_time, cells) if time is not None]
+        if 2 * len(times) <= len(cells):
+            continue
+        if cell := next((cell for cell in cells if _time(cell) is None), None):
+            raise DataError(f"{path}, column {place + 1}: {cell!r:.40} is not a time. Mend it, or leave it empty.")
+        if times not in (list(range(len(rows))), list(range(1, len(rows) + 1))):
+            label = _label(header[place]) if place < len(header) else ""
+            columns[label if label and label not in columns else f"{label} column {place + 1}".strip()] = times
+    return columns
+
+
+def _table(lines: list[str]) -> tuple[list[str], list[list[str]]]:
+    """Its header, which may be empty, and its rows. Nothing for one list, or for a list to a line."""
+    mark = next((mark for mark in "\t;|," if 2 * sum(mark in line for line in lines) > len(lines)), None)
+    bare = (_TIME.sub(r"\1", line).strip("|") for line in lines)
+    table = [[cell.strip(' "') for cell in line.split(mark)] for line in bare]
+    has_times = [_is_mostly_times(row) for row in table]
+    if sum(has_times) < _LEAST_TIMES:
+        return [], []
+    first = has_times.index(True)
+    rows, width = table[first:], max(map(len, table[first:]))
+    if width < 2 or not all(has_times[first:]) or any(precision_named(row[0]) for row in rows):
+        return [], []
+    if not first:
+        is_whole = all(len(row) == width and None not in map(_time, row) for row in rows)
+        is_plain = is_whole and len(rows) > width and not re.search(r"[\[(]", lines[0])
+        return [], rows if is_plain and width <= _MOST_UNNAMED_COLUMNS else []
+    headers = (table[first - 1], re.split(r"\s{2,}", lines[first - 1]), PRECISION.findall(lines[first - 1]))
+    header = next((each for each in headers if len(each) == width or (mark and len(each) > width)), [])
+    return header, rows if header else []
+
+
+def _is_mostly_times(row: list[str]) -> bool:
+    """Unlike a title or a sentence that holds a number."""
+    times = [_time(cell) for cell in row if not _NO_VALUE.fullmatch(cell)]
+    return 0 < len(times) >= 2 * times.count(None)
+
+
+def _time(cell: str) -> float | None:
+    head, numbers = _head_and_numbers(cell)
+    return numbers[0] if len(numbers) == 1 and not head else None
 
 
 def _rows(lines: list[str]) -> dict[str, list[float]]:
@@ -89,7 +120,8 @@ def _rows(lines: list[str]) -> dict[str, list[float]]:
             label = _label(head)
         wordy += not times
         series.setdefault(label, []).extend(times)
-    return series if wordy <= max(len(pieces) // 2, 1) else {}
+    has_unit = any(map(_TIME.search, pieces))
+    return series if wordy <= max(len(pieces) // 2, 1) and (has_unit or wordy <= _MOST_HEADINGS) else {}
 
 
 def _one_list_each(line: str) -> list[str]:

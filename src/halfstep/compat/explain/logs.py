@@ -97,7 +97,7 @@ class _Reader:
     def _summarise(self, **changes: Any) -> None:
         self.run.summary = replace(self.run.summary or Summary({}), **changes)
 
-    @_on(r"^&&&& (RUNNING|PASSED|FAILED) (\S+)(?: \[(\w+) v([\d.]+)\])?[^#]*(?:# (.*))?")
+    @_on(r"&&&& (RUNNING|PASSED|FAILED) (\S+)(?: \[(\w+) v([\d.]+)\])?[^#]*(?:# (.*))?")
     def _banner(self, match: re.Match[str]) -> None:
         self._next_run_if(match[1] == "RUNNING" and not self.run.is_empty)
         run, command = self.run, match[5] or ""

@@ -78,6 +78,9 @@ class Spec:
         for key, entry in (*_read_file(self._path), *map(_read_override, overrides)):
             _check_key(key, entry)
             self._entries[key] = entry
+        for key, entry in self._entries.items():
+            if key in _KEYS and "${" not in str(entry.value):  # A reference matters only if it is used.
+                self.__getitem__(key)
 
     def __getitem__(self, key: str) -> Any:
         kind, default = _KEYS[key]
@@ -88,6 +91,8 @@ class Spec:
             return [value]
         if kind is str and isinstance(value, int | float):
             return str(value)
+        if kind is int and isinstance(value, str) and re.fullmatch("-?[0-9]{1,18}", value):
+            return int(value)
         if type(value) is not kind:
             raise self.error(key, f"must be {_KIND_NAMES[kind]}, not {value!r}")
         return value
@@ -144,7 +149,7 @@ class Spec:
 def _read_file(path: str) -> list[tuple[str, _Entry]]:
     entries = []
     try:
-        loader = yaml.SafeLoader(read_text(path, UsageError))
+        loader = yaml.SafeLoader(read_text(path, UsageError).replace("\xa0", " "))
         if not isinstance(root := loader.get_single_node(), yaml.MappingNode):
             raise UsageError(f"{path} is not a TAO spec, as it has no keys. Check the path.")
         for key, line, node in _leaves(loader, root, ""):
@@ -159,6 +164,11 @@ def _read_file(path: str) -> list[tuple[str, _Entry]]:
 
 
 def _leaves(loader: yaml.SafeLoader, mapping: yaml.MappingNode, prefix: str) -> Iterator[tuple[str, int, yaml.Node]]:
+    seen: set[str] = set()
+    for name, _ in mapping.value:
+        if str(name.value) in seen:
+            raise yaml.MarkedYAMLError(problem=f"{name.value} is given twice", problem_mark=name.start_mark)
+        seen.add(str(name.value))
     loader.flatten_mapping(mapping)
     for name, node in mapping.value:
         key = f"{prefix}{name.value}"
