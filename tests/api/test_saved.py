@@ -50,7 +50,10 @@ def test_honest_rounding_is_not_unrelated(precision):
 
 def test_heavy_noise_flips_near_ties_and_is_still_rounding():
     powers = honest("fp32") * np.exp(np.random.default_rng(0).normal(0, 0.7, (COUNT, 10)))
-    assert codes(judged(powers / powers.sum(axis=1, keepdims=True), batch=32)) == ["rounding"]
+    rows = powers / powers.sum(axis=1, keepdims=True)
+    assert codes(judged(rows, batch=32)) == ["rounding"]
+    rows[::16] = np.roll(rows[::16], 1, axis=0)
+    assert codes(judged(rows, batch=32))[0] == "unrelated-outputs"
 
 
 @pytest.mark.parametrize("batch", [32, None])
@@ -60,6 +63,12 @@ def test_stale_slots_are_placed_in_their_batch_even_if_its_size_is_not_given(bat
     result = judged(rows.reshape(-1, 10), batch=batch)
     assert (result.saved[0].batch, result.saved[0].batch_positions) == (32, (30, 31))
     assert "the sample 32 earlier" in result.findings[0].message
+
+
+def test_the_long_tail_of_a_badly_rounded_model_is_not_unrelated():
+    rng = np.random.default_rng(0)
+    powers = honest("fp32") * np.exp(rng.normal(0, 1, (COUNT, 10)) * rng.exponential(0.6, (COUNT, 1)))
+    assert "unrelated-outputs" not in codes(judged(powers / powers.sum(axis=1, keepdims=True), batch=32))
 
 
 def test_whole_batches_and_whole_files_that_are_wrong():

@@ -102,6 +102,20 @@ def test_other_arithmetic_and_chance_are_no_failure():
     assert halfstep.verify(halfstep.build(net.model(net.Add(x, net.RandomNormalLike(x))))).passed
 
 
+def test_a_model_that_amplifies_any_rounding_is_allowed_to():
+    net = Net()
+    y = net.Sin(net.Mul(net.MatMul(net.input("x", [1, 16]), net.weight(16, 16)), 1000.0))
+    result = halfstep.verify(halfstep.build(net.model(y), precision="fp16", device="reference"))
+    assert result.passed and result.outputs[0].allowance > 30
+
+
+def test_a_model_that_refuses_made_up_inputs_is_sent_to_its_own_data():
+    net = Net()
+    model = net.model(net.Reshape(net.input("x", [6]), net.input("shape", [2], np.int64)))
+    with pytest.raises(halfstep.DataError, match=r"refuses made-up inputs.*--check --data"):
+        halfstep.verify(halfstep.build(model))
+
+
 def test_a_sketch_keeps_distances_and_sees_one_value():
     x = np.random.default_rng(0).uniform(0, 1, 100_000)
     y = x.copy()

@@ -5,6 +5,7 @@ from halfstep.api.options import Shapes, TargetOptions, parse_shapes
 from halfstep.api.sources import EngineLike, read_sources
 from halfstep.diagnose.verification import verify_engine
 from halfstep.engine.introspect import target_name
+from halfstep.errors import DataError
 from halfstep.model.shapes import default_shapes
 from halfstep.report.ranking import ranked
 from halfstep.report.results import VerifyResult
@@ -25,7 +26,13 @@ def verify(
     (source,) = read_sources([engine], device, threads, options, TargetOptions)
     chosen = default_shapes(source.file.graph, given or source.file.metadata.shapes)
     opened = source.open()
-    found = verify_engine(opened, chosen, seed)
+    try:
+        found = verify_engine(opened, chosen, seed)
+    except DataError as error:
+        raise DataError(
+            f"{source.name} refuses made-up inputs. {error} Give --shapes, or check it on your own data with "
+            "`halfstep repro ENGINE ENGINE --device-a reference --check --data DATA`."
+        ) from error
     first = next((layer for layer in found.layers if layer.departure), None)
     notes = [finding for finding in opened.findings if finding.code in ("untuned-target", "simulated")]
     return VerifyResult(

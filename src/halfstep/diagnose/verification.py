@@ -19,10 +19,11 @@ from halfstep.layers.kinds import Layer, Network, Segment
 from halfstep.layers.tensor import BF16, BYTES, F16, Tensor
 from halfstep.measure.fingerprint import SEED, Fingerprint, digest, distance, sketch_outputs, stored_fingerprints
 from halfstep.measure.synthetic import synthetic_feed
-from halfstep.model.graph import Graph, Shape
+from halfstep.model.graph import Feed, Graph, Shape
 
 # How far rounding alone may move a whole model's outputs, in per cent.
 _FP32_ALLOWANCE, _HALF_ALLOWANCE, _BF16_ALLOWANCE, _TIPPED_STEPS_ALLOWANCE = 0.1, 2.0, 10.0, 30.0
+_NUDGE, _JITTERS = 2.0**-10, 3
 _EXACT_STEPS = frozenset(
     ("core", "load", "literal", "cast", "add", "sub", "mul", "div", "at_least", "at_most", "quantize", "shift_right")
 )
@@ -86,7 +87,10 @@ def verify_engine(engine: Engine, shapes: Mapping[str, Shape], seed: int) -> Ver
             stored.pop(root, None)
 
     allowance = _allowance(file.graph, probe.network, engine.precision)
-    error, output = distance(probe.outputs(stored), engine.run(feed))
+    whole = engine.run(feed)
+    if allowance is not None and allowance > _FP32_ALLOWANCE:
+        allowance = max(allowance, _JITTERS * _jitter(engine, feed, whole))
+    error, output = distance(probe.outputs(stored), whole)
     prints = stored_fingerprints(file.metadata.evidence)
     against_stored = [check for each in prints if (check := _against(each, engine, allowance))]
     outputs = (OutputCheck("layers", output, error, allowance), *against_stored)
@@ -102,7 +106,7 @@ def _departure(layer: Layer, stored: Stored, tf32: bool) -> str:
 
 
 def _allowance(graph: Graph, network: Network, precision: str) -> float | None:
-    if any(node.op in _UNSTEADY for node in graph.nodes):
+    if any(node.op in _UNSTEADY and node.user_names for node in graph.nodes):
         return None
     stores = {tensor.dtype for layer in network.layers for tensor in layer.outputs}
     if _can_tip_a_step(network):
@@ -110,6 +114,12 @@ def _allowance(graph: Graph, network: Network, precision: str) -> float | None:
     if BF16 in stores:
         return _BF16_ALLOWANCE
     return _HALF_ALLOWANCE if F16 in stores or precision == "tf32" else _FP32_ALLOWANCE
+
+
+def _jitter(engine: Engine, feed: Feed, outputs: Feed) -> float:
+    """How far a rounding of the inputs moves the outputs. Some narrow models amplify one without limit."""
+    nudged = {name: (x * (1 + _NUDGE)).astype(x.dtype) if x.dtype.kind == "f" else x for name, x in feed.items()}
+    return distance(outputs, engine.run(nudged))[0]
 
 
 def _can_tip_a_step(network: Network) -> bool:
@@ -145,7 +155,7 @@ def _failures(layers: list[LayerCheck], outputs: tuple[OutputCheck, ...], target
             source = "its layers give one at a time" if check.against == "layers" else f"it gave on {check.against}"
             size = f"by {check.error:.3g}%" if math.isfinite(check.error) else "in its shape, NaNs or infinities"
             message = f"Output '{check.output}' differs {size} from what {source}."
-            yield Finding("outputs-depart", f"{message} Rounding explains up to {check.allowance:g}%.", advice)
+            yield Finding("outputs-depart", f"{message} Rounding explains up to {check.allowance:.3g}%.", advice)
 
 
 def _no_evidence(prints: list[Fingerprint]) -> Finding:

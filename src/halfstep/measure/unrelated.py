@@ -14,7 +14,7 @@ _BUCKETS = 1021
 _FAINTEST_PROBABILITY = 1e-4
 """Below this, FP16 keeps too little of a probability for its logarithm to mean anything."""
 # Distances from a sample's right outputs, where 1 is how far two different samples' outputs lie apart.
-_FAR, _FAR_IF_TRACED, _RANDOM = 0.5, 0.2, 0.8
+_FAR, _NEARLY_FAR, _FAR_IF_TRACED, _RANDOM = 0.5, 0.3, 0.2, 0.8
 _OUTLIER = 4
 """How many times the usual error a row must have, or how many times closer it must be to another sample's."""
 _MOST_TRACED = 2048
@@ -108,6 +108,8 @@ def _judge(sketches: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarra
     distances = errors / apart
     usual = np.quantile(distances, 0.25)
     unrelated = distances > (_FAR if usual > _RANDOM else max(_FAR, _OUTLIER * usual))
+    if unrelated.sum() <= 2 * np.count_nonzero(~unrelated & (distances > _NEARLY_FAR)):
+        unrelated[:] = False  # They are only the end of a long tail, as a badly rounded model has.
     sources = {}
     for row in np.flatnonzero(distances > _FAR_IF_TRACED)[:_MOST_TRACED].tolist():
         squares = sizes**2 - 2 * (expected @ got[row]) + got[row] @ got[row]

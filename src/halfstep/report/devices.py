@@ -127,7 +127,7 @@ def verify_grids(result: VerifyResult) -> Iterator[Grid]:
         [
             "its layers, one at a time" if each.against == "layers" else f"as built on {each.against}",
             error_text(each.error),
-            "any" if each.allowance is None else f"{each.allowance:g}%",
+            "any" if each.allowance is None else f"{each.allowance:.3g}%",
         ]
         for each in result.outputs
     ]
