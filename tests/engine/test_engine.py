@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import halfstep
 from halfstep.backends.cpu import jit
 from halfstep.engine.build import build_engine, open_engine
 from halfstep.engine.file import read_engine_file

@@ -10,7 +10,7 @@ from halfstep.engine.finals import fastest_first, rerank_in_context
 from halfstep.engine.timing_cache import TimingCache
 from halfstep.engine.trials import Trial, departure, isolated, signature, without_epilogue
 from halfstep.errors import DeviceError
-from halfstep.layers.kinds import Layer, Network
+from halfstep.layers.kinds import Concat, Layer, Network, Segment
 from halfstep.progress import track
 
 _SECOND_CHANCES = 4
@@ -30,8 +30,10 @@ class _Entrant:
 
 
 def tune(backend: Backend, network: Network, cache: TimingCache, seed: int) -> dict[str, str]:
-    """The tactic of each layer that has a choice."""
-    offered = {layer: tactics for layer in network.layers if len(tactics := backend.tactics(layer)) > 1}
+    """The tactic of each layer that has a choice. On an accelerator, whose compiler is not ours, all are checked."""
+    fewest = 1 if isinstance(backend, Accelerator) else 2
+    kernels = (layer for layer in network.layers if not isinstance(layer.core, Segment | Concat))
+    offered = {layer: tactics for layer in kernels if len(tactics := backend.tactics(layer)) >= fewest}
     keys = {layer: signature(layer, tactics) for layer, tactics in offered.items()}
     unknown = {key: layer for layer, key in keys.items() if cache.choices.get(key) not in offered[layer]}
     rng = np.random.default_rng(seed)

@@ -40,7 +40,8 @@ class CpuProgram:
     ) -> None:
         """`arenas` are the idle ones, which all of an engine's programs share."""
         self.layers = [(work.placed.layer, work.tactic) for work in works]
-        self._works, self._arenas, self._threads = works, arenas, machine.threads
+        self._arenas, self._threads = arenas, machine.threads
+        self._segments = {index: (work.placed, work.segment) for index, work in enumerate(works) if work.segment}
         self._inputs = list(zip(network.inputs, placed.inputs, strict=True))
         self._outputs = {name: (tensor, placed.outputs[name]) for name, tensor in network.outputs.items()}
         self._checks = [
@@ -65,18 +66,18 @@ class CpuProgram:
         )
         self._image = Image(machine.isa, self._offsets, round_up(tensor_bytes, _PAGE), scratch)
         self._arena_bytes = round_up(tensor_bytes, _PAGE) + scratch * machine.threads
-        self._stages = self._assemble(machine)
+        self._stages = self._assemble(works, machine)
         self._direct = self._bindable(placed)
         self._native = run_slice()
         is_one_call = len(self._stages) == 1 and isinstance(self._stages[0], Call) and not self._stages[0].is_parallel
         is_all_copied = all((*placed.inputs, *placed.outputs.values())) and not self._direct
         self._is_one_plain_call = is_one_call and is_all_copied and not self._checks
 
-    def _assemble(self, machine: Machine) -> list[Call | int]:
+    def _assemble(self, works: list[Work], machine: Machine) -> list[Call | int]:
         """Native calls, and the index of each segment between them."""
         stages: list[Call | int] = []
         pieces: list[Piece] = []
-        for index, work in enumerate(self._works):
+        for index, work in enumerate(works):
             for launch in work.launches:
                 threads = min(launch.tasks, machine.workers_for(launch.cycles))
                 pieces.append(Piece(index, launch, range(launch.tasks), threads))
@@ -89,7 +90,7 @@ class CpuProgram:
         """The inputs and outputs that kernels can use where the caller has them."""
         ends = [place for place in (*placed.inputs, *placed.outputs.values()) if place]
         buffers = [place.buffer for place in ends]
-        in_python = {place.buffer for work in self._works if work.segment for place in work.placed.places}
+        in_python = {place.buffer for segment, _ in self._segments.values() for place in segment.places}
         return {
             buffer
             for buffer, _, shape, _, _ in ends
@@ -218,8 +219,7 @@ class CpuProgram:
     def _run_segment(self, index: int, binding: Binding, held: dict[Tensor, Any], seconds: list[float] | None) -> None:
         started = time.perf_counter()
         self._check_indices(binding)
-        placed, _, _, call = self._works[index]
-        assert call is not None
+        placed, call = self._segments[index]
         inputs = [
             binding.view(place) if place else held[tensor] if tensor.value is None else tensor.value
             for tensor, place in zip(placed.layer.inputs, placed.inputs, strict=True)
