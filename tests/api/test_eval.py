@@ -91,3 +91,11 @@ def test_the_states_of_a_single_token_are_not_taken_for_class_scores():
     result = evaluate(model, data=[{"x": each, "labels": each.mean(1).argmax(1)} for each in sentences])
 
     assert result.engines[0].metrics["top1"] == 100
+
+
+def test_a_first_sample_of_one_token_does_not_make_a_model_a_classifier():
+    net = Net()
+    model = net.model(net.Neg(net.input("x", ["batch", "sequence", 6])))
+    feeds = [{"x": net.random.standard_normal((1, length, 6), np.float32)} for length in (1, 3, 2)]
+
+    assert evaluate(model, model, data=feeds).comparisons[0].verdict == "same"

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from halfstep.measure.unrelated import RowCheck, RowChecker
 from halfstep.measure.verdicts import ACCURACY_MARGIN, count_to_settle, judge, judge_budget
 from halfstep.model.graph import Feed
 
+_PROBED = 8
 _CHANGED_KEPT = 20
 _REMEMBERED_BYTES = 512 << 20
 _LABELS_UNUSED = Finding(
@@ -226,7 +228,8 @@ class _Tally:
 
 
 def _meaning(entrant: Entrant, dataset: Dataset, task: Task | None) -> Meaning:
-    batch = next(dataset.batches())
+    """Judged on the largest of the first samples, as the outputs for a single token look like a classifier's."""
+    batch = max(islice(dataset.batches(), _PROBED), key=lambda each: sum(value.size for value in each.feed.values()))
     outputs = real_rows(entrant.engine.run(batch.feed), batch)
     return interpret(_row(outputs, batch, 0), _alone(batch, 0), dataset, task)
 
