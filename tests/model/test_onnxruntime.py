@@ -101,3 +101,19 @@ def test_the_deformable_attention_plugin_stays_one_node_and_runs_anywhere(domain
     expected = sample_by_definition(feed["v"], sizes, starts, feed["l"], feed["w"])
     for outputs in (Session(graph).run(feed), run_onnxruntime(model, feed)):
         assert relative_error(outputs[y], expected) < 1e-5
+
+
+def test_a_float16_recurrent_model_does_not_crash_the_optimiser():
+    net = Net()
+
+    def weight(*shape):
+        return net.random.normal(0, 0.2, shape).astype(np.float16)
+
+    embedded = net.Transpose(net.Gather(weight(20, 16), net.input("x", ["n", "length"], np.int64)), perm=[0, 2, 1])
+    mixed = net.Transpose(net.Relu(net.Conv(embedded, weight(16, 16, 3), weight(16), pads=[1, 1])), perm=[2, 0, 1])
+    states = net.Squeeze(net.LSTM(mixed, weight(1, 48, 16), weight(1, 48, 12), hidden_size=12), [1])
+    scores = net.Add(net.MatMul(net.Transpose(states, perm=[1, 0, 2]), weight(12, 7)), weight(7))
+    y = net.Cast(net.LogSoftmax(scores), to=1)
+    graph, feed = net.graph(y), {"x": np.arange(10).reshape(2, 5)}
+
+    np.testing.assert_allclose(Session(graph).run(feed)[y], Session(graph, optimize=False).run(feed)[y], atol=0.01)

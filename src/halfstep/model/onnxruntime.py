@@ -20,6 +20,8 @@ from halfstep.model.tensors import is_packed, numpy_type, onnx_type, to_array, t
 # Smaller constants stay in the message, where ONNX Runtime's shape inference can read them.
 _INLINE_BYTES = 1 << 16
 _FATAL_ONLY = 4
+# In ONNX Runtime 1.32 it ends the process on some float16 graphs, such as a convolution before an LSTM.
+_CRASHING_OPTIMISERS = ["FuseFp16InitializerToFp32NodeTransformer"]
 _FOREIGN_TYPE = re.compile(r"tensor\((bfloat16|float[468]e|u?int[24]\))")
 
 
@@ -61,7 +63,11 @@ class Session:
             if large:
                 options.add_external_initializers(list(large), self._weights)
             self._session = onnxruntime.InferenceSession(
-                model.SerializeToString(), options, providers=["CPUExecutionProvider"], enable_fallback=False
+                model.SerializeToString(),
+                options,
+                providers=["CPUExecutionProvider"],
+                enable_fallback=False,
+                disabled_optimizers=_CRASHING_OPTIMISERS,
             )
         except Exception as error:
             raise ModelError(_refusal(graph, error)) from error
