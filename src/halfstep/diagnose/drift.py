@@ -17,7 +17,7 @@ from halfstep.model.feeds import check_feed
 from halfstep.model.graph import Feed, Graph, Node, Shape
 from halfstep.model.structure import without_dead_nodes
 
-STEP_BINS = ("0", "1", "2", "3-4", "5-8", "9+")
+_STEP_BINS = ("0", "1", "2", "3-4", "5-8", "9+")
 _STEP_LIMITS = (0.5, 1.5, 2.5, 4.5, 8.5)
 VALUES_COMPARED = 30_000_000
 """Batches are added until so many values of each side have been seen."""
@@ -173,7 +173,7 @@ def _row(depth: int, tensor: str, sums: _Sums, arithmetics: Sequence[str]) -> De
     steps = (
         None
         if sums.steps is None
-        else dict(zip(STEP_BINS, (100 * sums.steps / sums.steps.sum()).tolist(), strict=True))
+        else dict(zip(_STEP_BINS, (100 * sums.steps / sums.steps.sum()).tolist(), strict=True))
     )
     by_arithmetic = {name: ratio for name in arithmetics if (ratio := sums.ratio(name)) is not None}
     drift = sums.ratio("drift") or 0.0

@@ -1,13 +1,17 @@
 """What is found about devices, as sentences and tables that the terminal and the HTML report share."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from halfstep.diagnose.drift import STEP_BINS, Drift
-from halfstep.diagnose.fit import Fit
 from halfstep.report.results import DiffResult, DlaOptimizeResult, InspectResult, ReproResult, VerifyResult
 from halfstep.report.sentences import counted, error_text, figure, shapes_text
+
+if TYPE_CHECKING:
+    from halfstep.diagnose.drift import Drift
+    from halfstep.diagnose.fit import Fit
 
 _MOST_DEPTHS = 24
 _NODES_SHOWN = 6
@@ -91,7 +95,8 @@ def _drift_grids(drift: Drift) -> Iterator[Grid]:
         rows = [[str(each.depth), *(_per_cent(each.by_arithmetic.get(name)) for name in names)] for each in shown]
         yield Grid("The drift under each arithmetic of the DLA", [">Depth", *(f">{name}" for name in names)], rows)
     if rows := [[str(each.depth), *map(_per_cent, each.steps.values())] for each in shown if each.steps]:
-        yield Grid("Values that differ by so many INT8 steps", [">Depth", *(f">{name}" for name in STEP_BINS)], rows)
+        bins = next(each.steps for each in shown if each.steps)
+        yield Grid("Values that differ by so many INT8 steps", [">Depth", *(f">{name}" for name in bins)], rows)
 
 
 def _fit_verdicts(fit: Fit, a: str) -> list[str]:

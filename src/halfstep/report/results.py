@@ -5,11 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from halfstep.backends.dla.subgraphs import Subgraph, Transition
-from halfstep.diagnose.drift import Drift
 from halfstep.diagnose.figures import Culprit, LayerError, Repair
-from halfstep.diagnose.fit import Fit
-from halfstep.diagnose.verification import LayerCheck, OutputCheck
 from halfstep.findings import Finding
 from halfstep.measure.figures import (
     AccuracyComparison,
@@ -19,15 +15,19 @@ from halfstep.measure.figures import (
     Profile,
     SpeedComparison,
 )
-from halfstep.measure.unrelated import RowCheck
 from halfstep.measure.verdicts import Budget
 
 if TYPE_CHECKING:
     import numpy as np
 
+    from halfstep.backends.dla.subgraphs import Subgraph, Transition
     from halfstep.compat.explain.figures import LoggedRun, RunComparison
     from halfstep.compat.timings import Summary
+    from halfstep.diagnose.drift import Drift
+    from halfstep.diagnose.fit import Fit
+    from halfstep.diagnose.verification import LayerCheck, OutputCheck
     from halfstep.engine.engine import Engine
+    from halfstep.measure.unrelated import RowCheck
 
 PYTHON_ONLY = {"json": False}
 
