@@ -39,8 +39,9 @@ def test_version(halfstep):
 @pytest.mark.parametrize("command", _app.registered_commands, ids=lambda each: each.callback.__name__)
 def test_each_option_is_a_keyword_of_the_function_with_the_same_default(command):
     keywords = inspect.signature(getattr(package, command.callback.__name__)).parameters
+    pair = ["engines"] if {"a", "b"} <= keywords.keys() else []
     for name, option in inspect.signature(command.callback).parameters.items():
-        assert name in {*keywords, *Options.__optional_keys__, "json", "quiet"}
+        assert name in {*keywords, *pair, *Options.__optional_keys__, "json", "quiet"}
         if name in keywords and name != "device" and option.default is not option.empty:
             assert option.default == keywords[name].default, name
 
