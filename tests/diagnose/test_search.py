@@ -5,6 +5,7 @@ import pytest
 
 import halfstep
 from halfstep.api import contest
+from halfstep.backends.cpu.backend import CpuBackend
 from halfstep.diagnose.costs import Costs
 from halfstep.diagnose.steering import Steering
 from halfstep.diagnose.widening import widening_order
@@ -14,10 +15,20 @@ from tests.diagnose.faults import cancelled_offsets, codes, noise
 from tests.models import Net, run_onnxruntime
 
 
-def pretend(monkeypatch, cost=lambda name: 0.1):
-    """INT8 takes 1 ms, FP32 2 ms, and each widened layer adds its `cost`."""
+def pretend(monkeypatch, cost=lambda name: 0.1, halves=()):
+    """INT8 takes 1 ms, FP32 2 ms, and each widened layer adds its `cost`.
+
+    Whatever the processor, the 16-bit formats that it has are `halves`, and they take 1.6 ms.
+    """
+    initialise = CpuBackend.__init__
+
+    def with_halves(backend, *arguments, **options):
+        initialise(backend, *arguments, **options)
+        backend.fast_precisions = ("fp32", "int8", *halves)
 
     def milliseconds(entrant):
+        if entrant.engine.precision in halves:
+            return 1.6
         if entrant.engine.precision != "int8":
             return 2
         widened = entrant.draft.tweaks.widened
@@ -30,6 +41,7 @@ def pretend(monkeypatch, cost=lambda name: 0.1):
     def timings(entrants, feeds, **_):
         return [Timing([], [[milliseconds(each) / 1000]] * 30) for each in entrants]
 
+    monkeypatch.setattr(CpuBackend, "__init__", with_halves)
     monkeypatch.setattr(contest, "measure_costs", costs)
     monkeypatch.setattr(contest, "time_entrants", timings)
 
@@ -82,6 +94,13 @@ def test_no_plan_is_built_that_would_be_slower_than_fp32(monkeypatch):
     result = optimize(cancelled_offsets(2, 6), max_drop=8)
     assert ([each.name for each in result.candidates], result.chosen) == (["fp32", "int8"], "fp32")
     assert "budget-missed" in codes(result)
+
+
+@pytest.mark.parametrize(("cost", "winner"), [(0.1, "int8+1xfp16"), (0.9, "fp16")])
+def test_a_sound_16_bit_format_is_both_a_candidate_and_the_wide_precision(monkeypatch, cost, winner):
+    pretend(monkeypatch, cost=lambda name: cost, halves=("fp16",))
+    result = optimize(cancelled_offsets(2), max_drop=15)
+    assert (result.chosen, result.plans_scored) == (winner, 2)  # The plain INT8 plan, then the winner.
 
 
 def test_a_layer_that_is_slower_in_int8_is_widened_for_speed(monkeypatch):
@@ -179,6 +198,7 @@ def test_repairs_that_run_out_of_time_leave_a_plan_to_judge(monkeypatch):
 
 def test_the_same_seed_and_timing_cache_give_the_same_plan_whatever_the_clock_says(monkeypatch, tmp_path):
     model, results = cancelled_offsets(2, depth=6), []
+    monkeypatch.setattr(contest, "HALVES", ())
     for run, int8_ms in enumerate((0.001, 3)):
 
         def timings(entrants, feeds, int8_ms=int8_ms, **_):
