@@ -1,5 +1,6 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Unpack
 
 from halfstep.api.checks import FilePath, check_amount, check_count, check_gate, check_output
@@ -15,6 +16,7 @@ from halfstep.errors import DataError, DeviceError, ModelError, UsageError
 from halfstep.findings import Finding
 from halfstep.measure.benchmark import engine_speed, time_entrants
 from halfstep.measure.entrants import Entrant, paired_names
+from halfstep.measure.gpu import time_on_gpu
 from halfstep.measure.profile import time_layers
 from halfstep.measure.speed import MIN_ROUNDS, compare_speed, find_instability
 from halfstep.measure.synthetic import synthetic_feed
@@ -78,7 +80,9 @@ def bench(
     findings, speeds = [*_different_shapes(entrants, feeds), *find_instability(timings)], []
     for entrant, feed, timing in zip(entrants, feeds, timings, strict=True):
         profile, found = time_layers(entrant.engine, feed, _PROFILE_REPEATS)
-        speeds.append(engine_speed(entrant, feed, timing, profile))
+        gpu, bounds = time_on_gpu(entrant.engine, feed)
+        speeds.append(replace(engine_speed(entrant, feed, timing, profile), gpu=gpu))
+        found += bounds
         findings += about(entrant.name, found) if len(entrants) > 1 else found
     if data is None:
         findings += _unit_sizes(sources[0].file.graph, feeds[0], given)
