@@ -49,7 +49,7 @@ def time_interleaved(
     Unless `rounds` is given there are as many as fit in `seconds`, and at least `min_rounds`. The count is fixed
     before the first round: stopping when the result looks good would bias an interval.
     """
-    with _collector_paused():
+    with collector_paused():
         timings = [Timing(_warm_up(call, seconds / 10 / len(calls), clock)) for call in calls]
         latencies = [max(statistics.median(timing.warmup[1:]), 1e-9) for timing in timings]
         counts = [min(math.ceil(_TURN_S / latency), _MAX_CALLS_PER_TURN) for latency in latencies]
@@ -80,7 +80,7 @@ def _time(call: Call, clock: Clock) -> float:
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -42,7 +42,8 @@ def eval(
     entrants = open_entrants(engines, sources, dataset, batch)
     if len(entrants) == 1 and not has_metric(entrants[0], dataset, found_task):
         cause = "labels that do not fit its outputs" if dataset.labelled else "no labels"
-        raise UsageError(f"One engine and {cause} leave nothing to score. Give --labels, or a second engine.")
+        remedy = "a --task that decodes them" if dataset.labelled else "--labels"
+        raise UsageError(f"One engine and {cause} leave nothing to score. Give {remedy}, or a second engine.")
     evaluation = evaluate(entrants, dataset, Scoring(found_task, batch, margin, max_drop, seed))
     result = EvalResult(
         samples=evaluation.samples,

@@ -1,11 +1,9 @@
 """The engine that users hold."""
 
-import gc
 import os
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -19,6 +17,7 @@ from halfstep.findings import Finding
 from halfstep.layers.kinds import Network
 from halfstep.model.feeds import check_feed, format_shape
 from halfstep.model.graph import Shape, TensorSpec
+from halfstep.timer import collector_paused
 
 _MOST_PROGRAMS = 256
 _engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
@@ -107,7 +106,8 @@ class Engine:
 
     def _program_for(self, shapes: Mapping[str, Shape]) -> Program:
         key = tuple((shapes.get(spec.name), spec.dtype) for spec in self.inputs)
-        with self._lock, _collector_paused():
+        # Compiling makes so many short-lived objects that it would set off full collections, each as slow as itself.
+        with self._lock, collector_paused():
             program = self._programs.get(key) or self._remember(key, self._compiler.lower(shapes))
             self._first = self._first or program
         return program
@@ -139,18 +139,6 @@ class Engine:
         from halfstep.backends.cuda.tensors import can_be_filled
 
         return can_be_filled(array, spec.name, spec.dtype, self._card)
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Compiling makes so many short-lived objects that it would set off full collections, each as slow as itself."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _unlock_after_fork() -> None:
