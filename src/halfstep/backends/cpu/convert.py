@@ -129,7 +129,7 @@ def _to_bfloat(x: Value) -> Value:
     return x.is_nan().choose(0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).converted("trunc", BF16)
 
 
-class _BFloatType(ir.Type):  # type: ignore[misc]
+class _BFloatType(ir.Type):
     def _to_string(self) -> str:
         return "bfloat"
 
