@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from onnxruntime.quantization import QuantFormat, QuantType
 
 import halfstep
 from halfstep.report.sentences import split_advice
@@ -33,6 +34,26 @@ def test_excluding_the_nodes_in_the_advice_repairs_another_tools_model(tmp_path)
     mended = diff(model, quantised(model, noise(32), tmp_path, per_channel=True, **{name: ast.literal_eval(nodes)}))
     assert mended.outputs.divergence < broken.outputs.divergence / 10
     assert codes(mended) == []
+
+
+def test_qlinear_operators_are_named_as_in_the_float_model(tmp_path):
+    net = Net()
+    sizes = np.logspace(0, -2, 8, dtype=np.float32)
+    first, second = net.random.standard_normal((2, 8, 8, 1, 1), np.float32)
+    x = net.Conv(net.input("x", ["batch", 8, 6, 6]), first * sizes.reshape(8, 1, 1, 1), name="first")
+    model = net.model(net.Conv(net.Relu(x, name="relu"), second / sizes.reshape(8, 1, 1), name="second"))
+    options = {"quant_format": QuantFormat.QOperator, "activation_type": QuantType.QUInt8}
+    findings = diff(model, quantised(model, noise(32), tmp_path, **options)).findings
+    assert {name for finding in findings for name in finding.nodes} == {"first", "relu", "second"}
+
+
+def test_one_score_beside_four_coordinates_is_a_mixed_range(tmp_path):
+    net = Net()
+    x = net.input("x", ["batch", 8, 6, 6])
+    boxes, score = (net.Sigmoid(net.Conv(x, net.weight(channels, 8, 1, 1))) for channels in (4, 1))
+    model = net.model(net.Concat(net.Mul(boxes, np.float32(224)), score, axis=1, name="join"))
+    first = diff(model, quantised(model, noise(32), tmp_path)).findings[0]
+    assert (first.code, "join" in first.nodes, "1 of 5 channels" in first.message) == ("mixed-ranges", True, True)
 
 
 def test_pasting_the_advice_repairs_our_own_engine():

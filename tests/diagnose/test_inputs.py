@@ -20,6 +20,10 @@ def normalised(images):
     return (images - MEAN) / STD
 
 
+def centred(images):
+    return (images - images.mean(axis=(2, 3), keepdims=True)) * np.float32([1, 1.5, 2]).reshape(3, 1, 1)
+
+
 def messages(calibration, data):
     specs = [TensorSpec("x", np.dtype(np.float32), ("batch", 3, 8, 8))]
     findings = compare_inputs(*(open_data({"x": each}, specs) for each in (calibration, data)))
@@ -43,6 +47,10 @@ def test_two_draws_of_the_same_data_raise_no_alarm(seed):
         (lambda x: x * 255 - 128, lambda x: x * 255, "its mean is"),
         (lambda x: x[:, ::-1], lambda x: x, "BGR"),
         (lambda x: normalised(x[:, ::-1]), normalised, "BGR"),
+        (lambda x: x, lambda x: x * 2 - 1, "ranges that disagree"),
+        (lambda x: x * 2 - 1, lambda x: x * 4 - 2, "most test samples go far beyond"),
+        (lambda x: x * 4 - 2, lambda x: x * 2 - 1, "most calibration samples go far beyond"),
+        (lambda x: centred(x)[:, ::-1], centred, "channel spreads"),
         (lambda x: x[:4], lambda x: x, "only 4 samples"),
     ],
 )

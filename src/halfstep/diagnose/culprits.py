@@ -9,6 +9,7 @@ from halfstep.diagnose.alignment import Pair
 from halfstep.diagnose.figures import Culprit
 from halfstep.diagnose.gauges import Effect, OutputSquares
 from halfstep.diagnose.layers import Row
+from halfstep.diagnose.names import names_in_a
 from halfstep.diagnose.rounding import Rounding, find_roundings
 from halfstep.diagnose.weights import cause_in_layer
 
@@ -94,12 +95,10 @@ def _blame_rounding(ablation: Ablation, effect: Effect, is_input: bool) -> Blame
 
 def _blame_layers(pair: Pair, suspects: Sequence[Row], effects: dict[Ablation, Effect]) -> Iterator[Blame]:
     """Those whose effect is mostly left over once that of the roundings around them is taken off."""
-    known = {name for node in pair.graph_a.nodes for name in node.user_names}
     for row in suspects:
         around = [effect for each, effect in effects.items() if _touches(each.rounding, row)]
         effect = _effect_of(row)
         if sum(_harm(each) ** 2 for each in around) < _UNEXPLAINED * min(_harm(effect), 100) ** 2:
             code, evidence = cause_in_layer(pair, row)
-            names = dict.fromkeys(name for node in row.nodes for name in node.user_names)
-            nodes = tuple(name for name in names if name in known) or (row.figures.name,)
+            nodes = names_in_a(pair.graph_a, row.nodes) or (row.figures.name,)
             yield Blame(Culprit(code, nodes, None, row.figures.precision, *effect, evidence), nodes)

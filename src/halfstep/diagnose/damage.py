@@ -122,7 +122,7 @@ class Damage:
         live = [spans[spans > 0] for spans in self._spans.values() if spans.any()]
         spans = max(live, key=lambda each: np.mean(each < FEW_STEPS), default=np.zeros(0))
         narrow = spans[spans < FEW_STEPS]
-        if len(narrow) > MANY_CHANNELS * len(spans):
+        if narrow.size and len(narrow) / len(spans) >= MANY_CHANNELS:
             return Cause(
                 "mixed-ranges",
                 f"has channels of very different size, and {covers}: {len(narrow):,} of {len(spans):,} channels "

@@ -13,6 +13,10 @@ from halfstep.findings import Finding
 _SAMPLES = 128
 _FEWEST = 16
 _SPREAD_RATIO = 2.5
+_MOST_SAMPLES = 0.75
+_FAR_BEYOND = 0.25
+"""As a share of a range's width."""
+_UNEVEN_COLOURS = 0.2
 _SIGNIFICANT = 4.5
 """In standard errors. Many inputs may be tested, and a false alarm costs trust."""
 _ADVICE = "Preprocess --calib exactly as --data, or leave --calib out so that a part of --data is used."
@@ -26,7 +30,8 @@ class _Summary(NamedTuple):
     mean: np.ndarray
     spread: np.ndarray
     colours: np.ndarray
-    """The mean of each colour channel, or nothing if the input is not a colour image."""
+    """The mean of each colour channel, or zeros if the input is not a colour image."""
+    colour_spreads: np.ndarray
 
 
 def compare_inputs(calibration: Dataset, data: Dataset) -> list[Finding]:
@@ -48,14 +53,17 @@ def _summarise(dataset: Dataset) -> dict[str, _Summary]:
         for name, value in dataset.read(index).values.items():
             is_signal = value.dtype.kind == "f" or value.dtype == np.uint8
             if is_signal and (finite := value[np.isfinite(value)].astype(np.float64)).size:
-                row = finite.min(), finite.max(), finite.mean(), finite.std(), _colour_means(value)
+                row = finite.min(), finite.max(), finite.mean(), finite.std(), *_colour_moments(value)
                 rows.setdefault(name, []).append(row)
     return {name: _Summary(*map(np.array, zip(*each, strict=True))) for name, each in rows.items()}
 
 
-def _colour_means(image: np.ndarray) -> np.ndarray:
+def _colour_moments(image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     axis = next((axis for axis in (0, 2) if image.ndim == 3 and image.shape[axis] == 3), None)
-    return np.zeros(3) if axis is None else np.moveaxis(image, axis, 0).mean(axis=(1, 2), dtype=np.float64)
+    if axis is None or not np.isfinite(image).all():
+        return np.zeros(3), np.zeros(3)
+    planes = np.moveaxis(image, axis, 0)
+    return planes.mean(axis=(1, 2), dtype=np.float64), planes.std(axis=(1, 2), dtype=np.float64)
 
 
 def _other_scale(seen: _Summary, used: _Summary) -> str:
@@ -68,23 +76,54 @@ def _other_scale(seen: _Summary, used: _Summary) -> str:
         how = f"its spread is {max(spreads) / min(spreads):.3g} times {way} in calibration"
     elif abs(means[0] - means[1]) > max(spreads) and _is_significant(seen.mean, used.mean):
         how = f"its mean is {means[0]:.3g} against {means[1]:.3g}"
+    elif _mostly_beyond(used, seen):
+        how = "most test samples go far beyond the calibration data's range"
+    elif _mostly_beyond(seen, used):
+        how = "most calibration samples go far beyond the test data's range"
     else:
         return ""
     ranges = [range_text(each.low.min(), each.high.max()) for each in (seen, used)]
     return f"has ranges that disagree, {ranges[0]} in the calibration data and {ranges[1]} in the test data: {how}."
 
 
+def _mostly_beyond(samples: _Summary, others: _Summary) -> bool:
+    """Tells 0 to 1 from -1 to 1, whose spreads and means are too close to tell."""
+    if min(len(samples.low), len(others.low)) < _FEWEST:
+        return False
+    low, high = others.low.min(), others.high.max()
+    margin = _FAR_BEYOND * (high - low)
+    return bool(np.mean((samples.low < low - margin) | (samples.high > high + margin)) >= _MOST_SAMPLES)
+
+
 def _other_colour_order(seen: _Summary, used: _Summary) -> str:
-    """Photographs are redder than they are blue, so a swap moves those two means opposite ways from green's."""
-    warmth = [each.colours[:, 0] - each.colours[:, 2] for each in (seen, used)]
-    first, middle, last = seen.colours.mean(axis=0) - used.colours.mean(axis=0)
-    if not (_is_significant(*warmth) and (first - middle) * (last - middle) < 0):
+    if _are_means_swapped(seen.colours, used.colours):
+        figure, sides = "means", (seen.colours, used.colours)
+    elif _are_spreads_swapped(seen.colour_spreads, used.colour_spreads):
+        figure, sides = "spreads", (seen.colour_spreads, used.colour_spreads)
+    else:
         return ""
-    means = [", ".join(f"{value:.3g}" for value in each.colours.mean(axis=0)) for each in (seen, used)]
+    listed = [", ".join(f"{value:.3g}" for value in each.mean(axis=0)) for each in sides]
     return (
-        f"has channel means of {means[0]} in the calibration data and {means[1]} in the test data: "
+        f"has channel {figure} of {listed[0]} in the calibration data and {listed[1]} in the test data: "
         "probably one is RGB and the other BGR."
     )
+
+
+def _are_means_swapped(seen: np.ndarray, used: np.ndarray) -> bool:
+    """Photographs are redder than they are blue, so a swap moves those two means opposite ways from green's."""
+    first, middle, last = seen.mean(axis=0) - used.mean(axis=0)
+    return _is_significant(*map(_red_less_blue, (seen, used))) and (first - middle) * (last - middle) < 0
+
+
+def _are_spreads_swapped(seen: np.ndarray, used: np.ndarray) -> bool:
+    """For channels that were each centred on zero."""
+    gaps = [_red_less_blue(each) for each in (seen, used)]
+    shares = [gap.mean() / (each.mean() or 1) for gap, each in zip(gaps, (seen, used), strict=True)]
+    return min(shares) < -_UNEVEN_COLOURS and max(shares) > _UNEVEN_COLOURS and _is_significant(*gaps)
+
+
+def _red_less_blue(colours: np.ndarray) -> np.ndarray:
+    return colours[:, 0] - colours[:, 2]
 
 
 def _too_few(count: int, seen: dict[str, _Summary], used: dict[str, _Summary]) -> Iterator[Finding]:

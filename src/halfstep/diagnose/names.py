@@ -1,7 +1,7 @@
 """Which tensors of two graphs stand for the same values. Rounded and rescaled copies stand for their original."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +13,8 @@ from halfstep.model.graph import Graph, Node
 _FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _QUANTISED_SUFFIX = "_quantized"
 """What ONNX Runtime's quantiser adds to a tensor's name where it keeps no float version."""
+_OPERATOR_SUFFIX = "_quant"
+"""What it adds to a node's name where it puts a QLinear operator in the node's place."""
 _PLANS_OWN = re.compile(r"/(before_\w+|in_steps(_\d+)?)$")
 
 
@@ -43,6 +45,14 @@ def match_names(a: Graph, b: Graph, inputs: Mapping[str, str]) -> Names:
             to_a |= {name: other for name, other in pairs if name in only_b and other in only_a}
     to_a |= {name: theirs for theirs, name in inputs.items()}
     return Names(_meanings(a, {name: name for name in to_a.values()}), _meanings(b, to_a))
+
+
+def names_in_a(a: Graph, nodes: Iterable[Node]) -> tuple[str, ...]:
+    """In A's order, and only the names that A knows: those are what a user can exclude or override."""
+    known = dict.fromkeys(name for node in a.nodes for name in node.user_names)
+    given = {name for node in nodes for name in node.user_names}
+    wanted = {name if name in known else name.removesuffix(_OPERATOR_SUFFIX) for name in given}
+    return tuple(name for name in known if name in wanted)
 
 
 def only_converts(node: Node) -> bool:

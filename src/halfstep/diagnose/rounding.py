@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from halfstep.diagnose.alignment import Pair
-from halfstep.diagnose.names import Meaning, only_converts
+from halfstep.diagnose.names import Meaning, names_in_a, only_converts
 from halfstep.layers.tensor import BF16, BYTES, F16, F32
 from halfstep.model.graph import Graph, Node, Shape
 from halfstep.model.shapes import Inferred, infer
@@ -114,8 +114,8 @@ def _encoding(
 
 def _place(pair: Pair, theirs: str, ours: str) -> tuple[str, tuple[str, ...], frozenset[Node], tuple[str, ...]]:
     a, neighbours = pair.graph_a, _around(pair.graph_b, ours)
-    nodes = _user_nodes(a, neighbours + _around(a, theirs))
-    return theirs, nodes, frozenset(neighbours), _user_nodes(a, list(_readers(a, theirs)))
+    nodes = names_in_a(a, neighbours + _around(a, theirs))
+    return theirs, nodes, frozenset(neighbours), names_in_a(a, _readers(a, theirs))
 
 
 def _around(graph: Graph, tensor: str) -> list[Node]:
@@ -136,9 +136,3 @@ def _readers(graph: Graph, tensor: str) -> Iterator[Node]:
 
 def _is_plumbing(node: Node) -> bool:
     return not node.user_names or only_converts(node)
-
-
-def _user_nodes(a: Graph, nodes: list[Node]) -> tuple[str, ...]:
-    """In A's order, and only the names that A knows: those are what a user can exclude or override."""
-    wanted = {name for node in nodes for name in node.user_names}
-    return tuple(dict.fromkeys(name for node in a.nodes for name in node.user_names if name in wanted))
