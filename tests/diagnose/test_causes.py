@@ -36,15 +36,20 @@ def test_excluding_the_nodes_in_the_advice_repairs_another_tools_model(tmp_path)
     assert codes(mended) == []
 
 
-def test_qlinear_operators_are_named_as_in_the_float_model(tmp_path):
+@pytest.mark.parametrize("form", [QuantFormat.QOperator, QuantFormat.QDQ])
+@pytest.mark.parametrize("names", [("first", "relu", "second"), ("", "", "")])
+def test_another_tools_nodes_are_named_as_in_the_float_model(tmp_path, form, names):
     net = Net()
     sizes = np.logspace(0, -2, 8, dtype=np.float32)
     first, second = net.random.standard_normal((2, 8, 8, 1, 1), np.float32)
-    x = net.Conv(net.input("x", ["batch", 8, 6, 6]), first * sizes.reshape(8, 1, 1, 1), name="first")
-    model = net.model(net.Conv(net.Relu(x, name="relu"), second / sizes.reshape(8, 1, 1), name="second"))
-    options = {"quant_format": QuantFormat.QOperator, "activation_type": QuantType.QUInt8}
+    x = net.Conv(net.input("x", ["batch", 8, 6, 6]), first * sizes.reshape(8, 1, 1, 1))
+    model = net.model(net.Conv(net.Relu(x), second / sizes.reshape(8, 1, 1)))
+    for node, name in zip(model.graph.node, names, strict=True):
+        node.name = name
+    options = {"quant_format": form, "activation_type": QuantType.QUInt8}
     findings = diff(model, quantised(model, noise(32), tmp_path, **options)).findings
-    assert {name for finding in findings for name in finding.nodes} == {"first", "relu", "second"}
+    expected = names if any(names) else ("Conv_0", "Relu_1", "Conv_2")
+    assert {name for finding in findings for name in finding.nodes} == set(expected)
 
 
 def test_one_score_beside_four_coordinates_is_a_mixed_range(tmp_path):

@@ -1,13 +1,13 @@
 """Two engines side by side at one set of input shapes: which of B's stored tensors holds which of A's."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from halfstep.backends.reference.backend import read
-from halfstep.diagnose.names import Meaning, match_names
+from halfstep.diagnose.names import Meaning, match_names, twin_in_a
 from halfstep.engine.engine import Engine
 from halfstep.engine.introspect import file_of
 from halfstep.engine.probe import Probe, Stored, overwritten
@@ -73,6 +73,10 @@ class Pair:
     def feeds(self, feed: Feed) -> tuple[Feed, Feed]:
         for_b = {ours: feed[theirs] for theirs, ours in self.inputs.items()}
         return check_feed(self.a.inputs, feed), check_feed(self.b.inputs, for_b)
+
+    def twins(self, nodes: Iterable[Node]) -> list[Node]:
+        """For each of B's nodes, the node of A that it stands for, or itself if its result does not tell."""
+        return [twin_in_a(self.graph_a, self.graph_b, self.names.b, node) or node for node in nodes]
 
     def at(self, feed: Feed) -> "Alignment":
         shapes = {name: np.shape(value) for name, value in feed.items()}

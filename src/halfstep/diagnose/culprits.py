@@ -100,5 +100,5 @@ def _blame_layers(pair: Pair, suspects: Sequence[Row], effects: dict[Ablation, E
         effect = _effect_of(row)
         if sum(_harm(each) ** 2 for each in around) < _UNEXPLAINED * min(_harm(effect), 100) ** 2:
             code, evidence = cause_in_layer(pair, row)
-            nodes = names_in_a(pair.graph_a, row.nodes) or (row.figures.name,)
+            nodes = names_in_a(pair.graph_a, pair.twins(row.nodes)) or (row.figures.name,)
             yield Blame(Culprit(code, nodes, None, row.figures.precision, *effect, evidence), nodes)

@@ -15,6 +15,7 @@ _QUANTISED_SUFFIX = "_quantized"
 """What ONNX Runtime's quantiser adds to a tensor's name where it keeps no float version."""
 _OPERATOR_SUFFIX = "_quant"
 """What it adds to a node's name where it puts a QLinear operator in the node's place."""
+_CLAMPS = ("Relu", "Clip")
 _PLANS_OWN = re.compile(r"/(before_\w+|in_steps(_\d+)?)$")
 
 
@@ -55,6 +56,18 @@ def names_in_a(a: Graph, nodes: Iterable[Node]) -> tuple[str, ...]:
     return tuple(name for name in known if name in wanted)
 
 
+def twin_in_a(a: Graph, b: Graph, meanings: Mapping[str, Meaning], node: Node) -> Node | None:
+    """By the tensor that B's node writes, since nameless nodes get names by their position, which differs."""
+    if not node.user_names or only_converts(node):
+        return None
+    op, result = node.op.removeprefix("QLinear"), node.outputs[0]
+    rounded = [reader.outputs[0] for reader in b.consumers.get(result, ()) if only_converts(reader)]
+    writer = next((a.producers.get(meanings[name].original) for name in (result, *rounded) if name in meanings), None)
+    if writer and writer.op != op and writer.op in _CLAMPS:
+        writer = a.producers.get(writer.inputs[0])
+    return writer if writer and writer.op == op else None
+
+
 def only_converts(node: Node) -> bool:
     is_float_cast = node.op == "Cast" and node.attributes["to"] in _FLOAT_TYPES
     return is_float_cast or node.op in ("QuantizeLinear", "DequantizeLinear", "Identity")
@@ -67,7 +80,7 @@ def _past_absorbed_clamps(a: Graph, to_a: Mapping[str, str]) -> dict[str, str]:
     return {
         name: nodes[0].outputs[0]
         for name, nodes in readers.items()
-        if len(nodes) == 1 and nodes[0].op in ("Relu", "Clip") and nodes[0].outputs[0] not in matched
+        if len(nodes) == 1 and nodes[0].op in _CLAMPS and nodes[0].outputs[0] not in matched
     }
 
 

@@ -114,7 +114,7 @@ def _encoding(
 
 def _place(pair: Pair, theirs: str, ours: str) -> tuple[str, tuple[str, ...], frozenset[Node], tuple[str, ...]]:
     a, neighbours = pair.graph_a, _around(pair.graph_b, ours)
-    nodes = names_in_a(a, neighbours + _around(a, theirs))
+    nodes = names_in_a(a, pair.twins(neighbours) + _around(a, theirs))
     return theirs, nodes, frozenset(neighbours), names_in_a(a, _readers(a, theirs))
 
 

@@ -25,9 +25,9 @@ def cause_in_layer(pair: Pair, row: Row) -> Cause:
 
 
 def _faults_in_weights(pair: Pair, row: Row) -> Iterator[Cause]:
-    twins = {node.name: node for node in pair.graph_a.nodes}
-    for node in row.nodes:
-        layer = as_weighted(pair.graph_a, twins[node.name]) if node.name in twins and node.op in PRODUCTS else None
+    in_a = {node.name: node for node in pair.graph_a.nodes}
+    for node, twin in zip(row.nodes, pair.twins(row.nodes), strict=True):
+        layer = as_weighted(pair.graph_a, in_a[twin.name]) if twin.name in in_a and node.op in PRODUCTS else None
         if layer and own_precision(pair.graph_b, node) == "fp16":
             yield from _outside_fp16(layer)
         elif layer and (scale := _weight_scale(pair.graph_b, node)) is not None:
