@@ -249,3 +249,13 @@ def test_a_numpy_scalar_feeds_a_model_that_onnx_runtime_runs_whole():
     engine = halfstep.load(net.model(net.Atan(net.input("x", []), outputs=["y"])))
     for x in (np.array(1, np.float32), np.float32(1)):
         assert engine.run({"x": x})["y"] == pytest.approx(np.pi / 4)
+
+
+def test_one_weight_serves_convolutions_with_different_groups():
+    net = Net()
+    weight = net.weight(8, 4, 1, 1)
+    model = net.model(*(net.Conv(net.input(f"x{g}", [1, 4 * g, 5, 5]), weight, group=g) for g in (1, 2)))
+    feed = net.feed()
+    got = halfstep.load(model, threads=1).run(feed)
+    for name, want in run_onnxruntime(model, feed).items():
+        assert relative_error(got[name], want) < 1e-5

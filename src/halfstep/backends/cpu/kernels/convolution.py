@@ -132,7 +132,8 @@ def _launch(placed: PlacedLayer, operands: _Operands, tactic: _Tactic, machine: 
     assert placed.outputs[0] is not None
     columns = operands.arrange(placed.outputs[0]).shape[-1]
 
-    source, layout = placed.layer.inputs[1].array, (product.name, tile.columns, taps, run, placed.layer.core.kind)
+    source = placed.layer.inputs[1].array
+    layout = product.name, columns, tile.columns, taps, run, placed.layer.core.kind
     packed = machine.weights.packed(source, layout, lambda: pack(operands.weights(), run, product, tile.columns))
     matrices = operands.matrices.ravel()
     arguments: dict[str, Argument] = {
