@@ -110,8 +110,18 @@ def test_an_honest_engine_has_nothing_to_shrink(capsys, tmp_path):
     assert outcome.status == 0 and "nothing to shrink" in outcome.words and not (tmp_path / "out").exists()
 
 
+def test_each_side_keeps_its_own_dla_in_the_folder(capsys, tmp_path, monkeypatch):
+    a, b = (
+        halfstep.load(chain_engine("int8"), device="dla-sim", dla_arithmetic=x) for x in ("gpu", "int16-accumulator")
+    )
+    result = halfstep.repro(a, b, tmp_path, data=noise(1), threads=1)
+    monkeypatch.chdir(tmp_path)
+    again = call(capsys, "", *shlex.split(result.command.partition("halfstep ")[2]), "--json", "-")
+    assert again.status == 1 and again.json["difference"] == pytest.approx(result.difference)
+
+
 def test_bad_usage(tmp_path):
-    (tmp_path / "thesis.txt").write_text("mine")
+    (tmp_path / "rerun.sh").write_text("mine")
     with pytest.raises(halfstep.OutputError, match="holds other files"):
         halfstep.repro(chain(), chain(), tmp_path)
     with pytest.raises(halfstep.UsageError, match="two forms of one model"):

@@ -7,7 +7,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from halfstep import progress
-from halfstep.api.options import LayerPrecision, Options, Shapes, parse_layer_precision, parse_shapes, told_models
+from halfstep.api.options import (
+    LayerPrecision,
+    Options,
+    Shapes,
+    parse_layer_precision,
+    parse_shapes,
+    told_models,
+    with_dla_options,
+)
 from halfstep.api.samples import find_task
 from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.data.dataset import Dataset
@@ -15,7 +23,7 @@ from halfstep.data.tasks import Task
 from halfstep.engine.build import build_engine, tune_engine
 from halfstep.engine.engine import Engine
 from halfstep.engine.file import EngineFile, read_engine_file
-from halfstep.engine.introspect import file_of
+from halfstep.engine.introspect import dla_options, file_of
 from halfstep.engine.ranges import with_ranges
 from halfstep.engine.target import Target
 from halfstep.errors import UsageError
@@ -95,6 +103,8 @@ class Builder:
                 file = EngineFile(load_model(model, example_inputs))
             else:
                 file = file_of(model) if isinstance(model, Engine) else read_engine_file(model)
+        stored = dla_options(model) if isinstance(model, Engine) else file.metadata.dla
+        target = replace(target, dla=with_dla_options(stored or target.dla, options))
         graph = with_ranges(file.graph, settings.min_shapes, settings.max_shapes)
         default_shapes(graph, settings.shapes)
         if settings.overrides:

@@ -16,7 +16,8 @@ from halfstep.diagnose.inputs import compare_inputs
 from halfstep.diagnose.repairs import Draft
 from halfstep.diagnose.search import Ladder
 from halfstep.diagnose.steering import OutOfTimeError, Steering
-from halfstep.engine.introspect import layers_of
+from halfstep.engine.build import tune_engine
+from halfstep.engine.introspect import file_of, layers_of
 from halfstep.findings import Finding
 from halfstep.measure.choice import veto
 from halfstep.measure.entrants import Entrant
@@ -51,6 +52,7 @@ class _Entry:
 class DlaContest:
     def __init__(self, builder: Builder, holdout: Holdout, scoring: Scoring, strict: bool, deadline: float) -> None:
         self._holdout, self._scoring, self._strict, self._deadline = holdout, scoring, strict, deadline
+        self._target = builder.target
         self._may_fall_back = builder.target.dla.gpu_fallback
         lenient = replace(builder.target.dla, gpu_fallback=True)  # So that misfits can be listed, and FP32 run at all.
         self._builder = replace(builder, target=replace(builder.target, dla=lenient))
@@ -82,6 +84,8 @@ class DlaContest:
             self._baseline, replace(evaluation, engines=evaluation.engines[:1], comparisons=()), reason
         )
         chosen = (winner or self._baseline).entrant
+        # The winner is stored with the user's options. FP32 runs only with the fallback.
+        engine = tune_engine(file_of(chosen.engine), self._target) if winner else chosen.engine
         accuracy = self._candidates[-1].eval if winner else None
         return DlaOptimizeResult(
             chosen=chosen.name,
@@ -100,7 +104,7 @@ class DlaContest:
             layers=(),
             culprits=(),
             output=None,
-            engine=chosen.engine,
+            engine=engine,
             findings=ranked([*findings, *evaluation.findings, *chosen.engine.findings]),
         )
 

@@ -36,7 +36,7 @@ class TargetOptions(TypedDict, total=False):
     dla: str | None
     dla_arithmetic: str | None
     dla_max_batch: int | None
-    allow_gpu_fallback: bool
+    allow_gpu_fallback: bool | None
     outputs: str | Sequence[str] | None
     weights: FilePath | None
 
@@ -66,8 +66,8 @@ def make_target(
     cache = options.get("timing_cache")
     if cache is not None and not Path(cache).is_file():
         check_output(cache)
-    if DLA not in (device, *beside) and (given := _dla_given(options)):
-        raise UsageError(f"--{next(iter(given)).replace('_', '-')} is for the DLA. Add --device {DLA}.")
+    if DLA not in (device, *beside) and (given := [name for name in _DLA_FIELDS if options.get(name)]):
+        raise UsageError(f"--{given[0].replace('_', '-')} is for the DLA. Add --device {DLA}.")
     return Target(
         device="cpu" if device is None else device,
         threads=threads,
@@ -78,12 +78,9 @@ def make_target(
     )
 
 
-def with_dla_options(base: DlaOptions, options: TargetOptions) -> DlaOptions:
-    return replace(base, **{_DLA_FIELDS[name]: value for name, value in _dla_given(options).items()})
-
-
-def _dla_given(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name in _DLA_FIELDS if (value := options.get(name)) is not None and value is not False}
+def with_dla_options(base: DlaOptions, options: Mapping[str, Any]) -> DlaOptions:
+    given = {field: value for name, field in _DLA_FIELDS.items() if (value := options.get(name)) is not None}
+    return replace(base, **given)
 
 
 def told_models(models: Sequence[Any], options: TargetOptions) -> list[Any]:

@@ -63,7 +63,10 @@ def read_sources(
     for_timing: bool = False,
     beside: Sequence[str | None] = (),
 ) -> list[Source]:
-    """An `Engine` keeps its target unless another is asked for, and files then take the first one's."""
+    """An `Engine` keeps its target unless another is asked for, and files then take the first one's.
+
+    The DLA's options are as given, or else as the engine was loaded or built with.
+    """
     if not engines:
         raise UsageError("No engine was given. Give at least one engine or ONNX model.")
     first = next((engine for engine in engines if isinstance(engine, Engine)), None)
@@ -80,7 +83,9 @@ def read_sources(
             sources.append(Source(name, file_of(engine), target, engine if fits else None))
         else:
             with progress.step(f"Reading {name}"):
-                sources.append(Source(name, read_engine_file(engine), target, None))
+                file = read_engine_file(engine)
+            dla = with_dla_options(file.metadata.dla or target.dla, options)
+            sources.append(Source(name, file, replace(target, dla=dla), None))
         if not for_timing:
             refuse_invented_ranges(name, sources[-1].file.metadata)
     baseline = sources[0]

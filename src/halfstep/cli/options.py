@@ -54,10 +54,10 @@ TARGET = (
     option("timing_cache", str | None, "FILE", "Keeps the fastest tactics between builds."),
     option("min_segment_size", int, "N", "Leave native islands of fewer nodes to ONNX Runtime.", 1),
     flag("no_fallback", "Fail rather than let ONNX Runtime run a node."),
-    option("dla", str | None, "xavier|orin", "For dla-sim: whose layer rules. Default: orin."),
+    option("dla", str | None, "xavier|orin", "For dla-sim: whose layer rules. Default: as built, or orin."),
     option("dla_arithmetic", str | None, "NAME", "nvdla (the default), gpu, fp16-rescale or int16-accumulator."),
     option("dla_max_batch", int | None, "N", "Larger batches are split. Default: 4096; early Xavier had 32."),
-    flag("allow_gpu_fallback", "Give layers that the DLA refuses to the GPU, rather than fail."),
+    option("allow_gpu_fallback/--no-gpu-fallback", bool | None, None, "Give layers that the DLA refuses to the GPU."),
     option("outputs", list[str] | None, "NAME", "For a TensorFlow, UFF or Caffe model: its outputs. Repeat."),
     option("weights", str | None, "FILE", "For a Caffe .prototxt. Default: the .caffemodel of the same name."),
 )

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.engine.compiler import Compiler
 from halfstep.engine.engine import Engine
 from halfstep.engine.file import EngineFile, Metadata
@@ -47,6 +48,8 @@ def tune_engine(file: EngineFile, target: Target, seed: int = 0) -> Engine:
     from halfstep.engine.timing_cache import TimingCache
     from halfstep.engine.tuning import tune
 
+    if target.device == DLA:
+        file = replace(file, metadata=replace(file.metadata, dla=target.dla))
     compiler = Compiler(file, target)
     network = _first_network(compiler)
     if network is not None:

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 import onnx
 
-from halfstep.errors import ModelError, OutputError
+from halfstep.backends.dla.options import DlaOptions
+from halfstep.errors import ModelError, OutputError, UsageError
 from halfstep.files import atomic_write
 from halfstep.model.graph import Graph, Shape
 from halfstep.model.load import open_source
@@ -46,6 +47,8 @@ class Metadata:
     tactics: dict[str, dict[str, str]] = field(default_factory=dict)
     """For each target, each layer's tactic."""
     evidence: dict[str, Any] = field(default_factory=dict)
+    dla: DlaOptions | None = None
+    """The DLA that it was last built for."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ def read_engine_file(source: Any) -> EngineFile:
         raise ModelError(f"{name} is damaged or was edited: its checksum does not match. Copy or build it again.")
     try:
         return _decode(from_stored(stored), json.loads(entries[_METADATA_KEY]))
-    except (KeyError, ValueError, TypeError, AttributeError, RecursionError) as error:
+    except (KeyError, ValueError, TypeError, AttributeError, RecursionError, UsageError) as error:
         raise ModelError(f"{name} has metadata that cannot be read ({error!r}). Build it again.") from error
 
 
@@ -139,6 +142,7 @@ def _remove_stale_data(engine: Path, keep: Path) -> None:
 def _encode(file: EngineFile) -> dict[str, Any]:
     inputs = file.graph.inputs
     return vars(file.metadata) | {
+        "dla": file.metadata.dla and vars(file.metadata.dla),
         "min_shapes": {spec.name: spec.min_shape for spec in inputs if spec.min_shape is not None},
         "max_shapes": {spec.name: spec.max_shape for spec in inputs if spec.max_shape is not None},
     }
@@ -152,6 +156,11 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"An engine's metadata must be plain data, not {type(value).__name__}")
 
 
+def _known(kind: type, saved: dict[str, Any]) -> dict[str, Any]:
+    names = {each.name for each in fields(kind)}
+    return {name: value for name, value in saved.items() if name in names}
+
+
 def _decode(graph: Graph, saved: dict[str, Any]) -> EngineFile:
     """Keys that a later release adds within this format version are ignored."""
     tuned, least, most = (
@@ -161,8 +170,8 @@ def _decode(graph: Graph, saved: dict[str, Any]) -> EngineFile:
     inputs = tuple(
         replace(spec, min_shape=least.get(spec.name), max_shape=most.get(spec.name)) for spec in graph.inputs
     )
-    known: dict[str, Any] = {each.name: saved[each.name] for each in fields(Metadata) if each.name in saved}
-    metadata = replace(Metadata(**known), shapes=tuned)
+    dla = None if saved.get("dla") is None else DlaOptions(**_known(DlaOptions, saved["dla"]))
+    metadata = replace(Metadata(**_known(Metadata, saved)), shapes=tuned, dla=dla)
     tables = (metadata.plan, metadata.reasons, metadata.task or {}, metadata.evidence, *metadata.tactics.values())
     if not isinstance(metadata.precision, str) or not all(isinstance(table, dict) for table in tables):
         raise TypeError("an entry has the wrong type")

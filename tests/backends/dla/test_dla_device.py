@@ -1,11 +1,14 @@
 """`dla-sim` as a user meets it: placement, fallback and batches."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import halfstep
 from halfstep.backends.cpu.backend import CpuBackend
-from halfstep.engine.introspect import file_of
+from halfstep.backends.dla.options import DlaOptions
+from halfstep.engine.introspect import dla_options, file_of
 from tests.commands import call
 from tests.devices import LENET, chain, digits, lenet, noise
 from tests.models import Net, relative_error, run_onnxruntime
@@ -147,3 +150,22 @@ def test_a_float_baseline_needs_no_fallback():
 def test_bad_usage(capsys, command, message):
     outcome = call(capsys, command, LENET)
     assert outcome.status == 2 and message in outcome.err
+
+
+def test_an_engine_remembers_its_dla_and_options_override_it(capsys, tmp_path):
+    stored = DlaOptions("xavier", "fp16-rescale", 2, True)
+    options = XAVIER | {"dla_arithmetic": "fp16-rescale", "dla_max_batch": 2}
+    built = halfstep.build(LENET, path := tmp_path / "e.onnx", precision="fp16", **options)
+    halfstep.build(path, moved := tmp_path / "moved.onnx", device="reference")
+    for source in (path, moved, built, halfstep.load(path, device="reference")):
+        assert dla_options(halfstep.load(source, device="dla-sim", threads=1)) == stored
+    retuned = halfstep.build(path, device="dla-sim", dla="orin", threads=1)
+    assert file_of(retuned).metadata.dla == replace(stored, chip="orin")
+    assert "Xavier's DLA has no Softmax" in call(capsys, "inspect --device dla-sim", path).words
+    assert "rule orin-only" in call(capsys, "inspect --device dla-sim --no-gpu-fallback", path).err
+    assert "Xavier's DLA" in call(capsys, "trtexec --useDLACore=0", f"--loadEngine={path}").err
+
+
+def test_optimize_stores_the_options_that_it_was_given():
+    result = halfstep.optimize(chain(1), noise(8), max_drop=20, device="dla-sim", dla="xavier", threads=1)
+    assert file_of(result.engine).metadata.dla == dla_options(result.engine) == DlaOptions("xavier")

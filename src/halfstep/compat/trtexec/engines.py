@@ -2,6 +2,7 @@
 
 import os
 import time
+from dataclasses import replace
 
 from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.backends.dla.options import DlaOptions
@@ -61,7 +62,7 @@ def target_for(flags: Flags, log: Log) -> Target:
 def obtain_engine(flags: Flags, target: Target, log: Log) -> Engine:
     start = time.perf_counter()
     if path := flags.text("loadEngine"):
-        engine = _load(path, target)
+        engine = _load(path, target, flags)
         log.info(f"Engine deserialized in {time.perf_counter() - start:g} sec.")
     else:
         engine = _build(flags, target, log)
@@ -79,14 +80,18 @@ def obtain_engine(flags: Flags, target: Target, log: Log) -> Engine:
     return engine
 
 
-def _load(path: str, target: Target) -> Engine:
+def _load(path: str, target: Target, flags: Flags) -> Engine:
     start = read_bytes(path, ModelError, _PLAN_HEADER_BYTES)
     if start[:1] != b"\x08" and any(mark in start for mark in _PLAN_MARKS):
         raise ModelError(
             f"{path} is a TensorRT plan file: GPU code for one TensorRT version, with no model in it that can be read. "
             "Build an engine from the ONNX file with --onnx=FILE --saveEngine=FILE."
         )
-    return open_engine(read_engine_file(path), target)
+    file = read_engine_file(path)
+    if built := file.metadata.dla:
+        fallback = built.gpu_fallback or target.dla.gpu_fallback
+        target = replace(target, dla=replace(built, chip=flags.text("dla") or built.chip, gpu_fallback=fallback))
+    return open_engine(file, target)
 
 
 def _build(flags: Flags, target: Target, log: Log) -> Engine:

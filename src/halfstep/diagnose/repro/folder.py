@@ -7,6 +7,7 @@ import shlex
 import zipfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,7 @@ def check_folder(folder: Path) -> None:
     try:
         if folder.is_dir():
             present = {entry.name for entry in folder.iterdir()}
-            problem = "it holds other files" if present and _COMMAND not in present else ""
+            problem = "it holds other files" if present and not present >= {_COMMAND, *_MODELS, _VERSIONS} else ""
         else:
             problem = "it is a file" if folder.exists() else "" if folder.parent.is_dir() else "its parent is missing"
     except OSError as error:
@@ -48,9 +49,6 @@ def rerun_command(a: Target, b: Target, tolerance: float) -> str:
     words += ["--device-a", a.device, "--device-b", b.device, "--threads", str(b.thread_count)]
     words += ["--min-segment-size", str(b.min_segment_size)] * (b.min_segment_size > 1)
     words += ["--no-fallback"] * (not b.fallback)
-    if dla := next((target.dla for target in (b, a) if target.device == DLA), None):
-        words += ["--dla", dla.chip, "--dla-arithmetic", dla.arithmetic, "--dla-max-batch", str(dla.max_batch)]
-        words += ["--allow-gpu-fallback"] * dla.gpu_fallback
     isa = os.environ.get("HALFSTEP_ISA")
     return (f"HALFSTEP_ISA={shlex.quote(isa)} " if isa else "") + shlex.join(words)
 
@@ -66,8 +64,9 @@ def write_folder(folder: Path, symptom: Symptom, targets: Sequence[Target], comm
     _write_text(folder / _COMMAND, f'#!/bin/sh\ncd "$(dirname "$0")" && {command}\n')
     with suppress(OSError):
         (folder / _COMMAND).chmod(0o755)
-    for name, file in zip(_MODELS, symptom.case.files, strict=True):
-        write_engine_file(file, folder / name)
+    for name, file, target in zip(_MODELS, symptom.case.files, targets, strict=True):
+        dla = target.dla if target.device == DLA else None
+        write_engine_file(replace(file, metadata=replace(file.metadata, dla=dla)), folder / name)
     _write_arrays(folder / _INPUT, symptom.case.feed)
     for name, outcome in zip(_OUTPUTS, (symptom.a, symptom.b), strict=True):
         if not outcome.crash:
