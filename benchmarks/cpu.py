@@ -34,7 +34,7 @@ def parse_options():
     add("--samples", type=int, default=2, help="for calibration")
     add("--isa", choices=peers.ONEDNN_ISA, help="cap the instruction set")
     add("--jobs", type=int, default=1, help="rows timed at once, on disjoint cores")
-    add("--profile", type=int, nargs="?", const=15, metavar="N", help="print our N slowest layers")
+    add("--profile", type=int, nargs="?", const=15, metavar="N", help="print the N layers furthest from peak")
     add("--versus-fp32", action="store_true", help="also time a narrow engine against our FP32 one")
     add("--no-peers", action="store_true", help="time Halfstep alone")
     add("--prepare-only", action="store_true", help="export and quantise, and time nothing")
@@ -128,7 +128,7 @@ def main():
         if row is None:
             continue
         rows.append(row)
-        profile = profile_lines(row["layers"], options.profile) if options.profile else ()
+        profile = profile_lines(row["roofline"], options.profile) if options.profile else ()
         print(row_line(row), *profile, sep="\n    ", flush=True)
         if options.json:
             options.json.write_text(json.dumps({"cpu": cpu, "isa": options.isa, "rows": rows}))

@@ -2,12 +2,12 @@
 
 import math
 import time
-from collections import Counter
 from dataclasses import asdict
 
 import halfstep
 from benchmarks import peers
 from benchmarks.cases import ALREADY_NARROW
+from halfstep.measure.roofline import measure_roofline
 from halfstep.measure.speed import compare_speed
 from halfstep.timer import Timing
 
@@ -47,7 +47,7 @@ def race(case, precision, threads, options):
     if OUR_FP32 in sides:
         comparison = compare_speed((OUR_FP32, OURS), timings[OUR_FP32], timings[OURS])
         row["over_fp32"] = [comparison.speedup, *comparison.interval]
-    return row | ({"layers": layer_times(engine, feed)} if options.profile else {})
+    return row | ({"roofline": asdict(measure_roofline(engine, feed))} if options.profile else {})
 
 
 def _load_peers(case, row, feed, samples):
@@ -98,21 +98,24 @@ def _wait_until_idle(step_s=0.005, most_s=1.0):
             return
 
 
-def layer_times(engine, feed, repeats=10):
-    from halfstep.engine.introspect import profile_layers
+def profile_lines(roofline, most):
+    """The limits, each kind of layer together, and the layers with the most time to be won."""
 
-    return [asdict(layer) | {"ms": ms} for layer, ms in profile_layers(engine, feed, repeats)]
+    def share(per_cent):
+        return f"{'-':>5}" if per_cent is None else f"{per_cent:4.0f}%"
 
-
-def profile_lines(layers, most):
-    total = sum(layer["ms"] for layer in layers)
-    kinds = Counter()
-    for layer in layers:
-        kinds[f"{layer['kind']} {layer['precision']}"] += layer["ms"]
-    yield f"{len(layers)} layers, {total:.3f} ms: " + ", ".join(f"{kind} {ms:.3f}" for kind, ms in kinds.most_common())
-    for layer in sorted(layers, key=lambda layer: -layer["ms"])[:most]:
-        per_ns = 1e-6 / max(layer["ms"], 1e-9)
+    peaks = ", ".join(f"{product} {rate:.1f}" for product, rate in roofline["peak_gmacs"].items())
+    reads = ", ".join(f"{each['bytes'] / 2**20:.3g} MiB {each['gb_per_s']:.0f}" for each in roofline["bandwidths"])
+    yield f"Peak GMAC/s with {roofline['isa']}: {peaks}. Read GB/s: {reads}"
+    yield f"{'to win':>8} {'ms':>8} {'peak':>5} {'bandw':>5}"
+    for each in roofline["kinds"]:
         yield (
-            f"{layer['ms']:8.3f} ms {layer['macs'] * per_ns:6.0f} GMAC/s {layer['bytes_moved'] * per_ns:5.0f} GB/s  "
-            f"{layer['kind']} {layer['precision']} {layer['tactic']}  {layer['name'][-50:]}"
+            f"{each['to_win_ms']:8.3f} {each['time_ms']:8.3f} {share(each['share_of_peak'])} {'':5}  "
+            f"all {each['layers']} {each['kind']} {each['precision']} together"
+        )
+    for each in roofline["layers"][:most]:
+        yield (
+            f"{each['to_win_ms']:8.3f} {each['time_ms']:8.3f} {share(each['share_of_peak'])} "
+            f"{share(each['share_of_bandwidth'])}  {each['kind']} {each['precision']} {each['tactic']}  "
+            f"{each['name'][-50:]}"
         )

@@ -18,6 +18,7 @@ from halfstep.measure.benchmark import engine_speed, time_entrants
 from halfstep.measure.entrants import Entrant, paired_names
 from halfstep.measure.gpu import time_on_gpu
 from halfstep.measure.profile import time_layers
+from halfstep.measure.roofline import measure_roofline
 from halfstep.measure.speed import MIN_ROUNDS, compare_speed, find_instability
 from halfstep.measure.synthetic import synthetic_feed
 from halfstep.measure.verdicts import TIME_MARGIN, passes
@@ -40,6 +41,7 @@ def bench(
     data: Data = None,
     batch: int | None = None,
     shapes: Shapes | None = None,
+    profile: bool = False,
     report: FilePath | None = None,
     task: str | None = None,
     device: str | None = None,
@@ -79,9 +81,10 @@ def bench(
         raise
     findings, speeds = [*_different_shapes(entrants, feeds), *find_instability(timings)], []
     for entrant, feed, timing in zip(entrants, feeds, timings, strict=True):
-        profile, found = time_layers(entrant.engine, feed, _PROFILE_REPEATS)
+        layers, found = time_layers(entrant.engine, feed, _PROFILE_REPEATS)
         gpu, bounds = time_on_gpu(entrant.engine, feed)
-        speeds.append(replace(engine_speed(entrant, feed, timing, profile), gpu=gpu))
+        roofline = measure_roofline(entrant.engine, feed) if profile else None
+        speeds.append(replace(engine_speed(entrant, feed, timing, layers), gpu=gpu, roofline=roofline))
         found += bounds
         findings += about(entrant.name, found) if len(entrants) > 1 else found
     if data is None:
@@ -96,6 +99,7 @@ def bench(
         rounds=len(timings[0].rounds),
         margin=margin,
         min_speedup=min_speedup,
+        profile=profile,
         passed=all(passes(comparison.budget, strict) for comparison in comparisons),
         findings=ranked(findings),
     )

@@ -14,6 +14,7 @@ from halfstep.cli.options import option
     option("data", str | None, "DATA", "Time on the first batch of these samples. Default: made-up inputs."),
     options.BATCH,
     options.SHAPES,
+    options.flag("profile", "List every layer: on the CPU against measured limits, by the time to be won."),
     options.REPORT,
     *options.TASK,
     *options.TARGET,

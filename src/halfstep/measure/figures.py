@@ -1,6 +1,7 @@
 """What measurements return. Field names are JSON keys."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from halfstep.measure.verdicts import Budget, Interval, Verdict
 
@@ -39,6 +40,54 @@ class GpuTime:
 
 
 @dataclass(frozen=True)
+class Bandwidth:
+    bytes: int
+    """The size of the data that was read over and over."""
+    gb_per_s: float
+
+
+@dataclass(frozen=True)
+class LayerLimit:
+    """Shares are in per cent. The least time is the longer of multiplying at the peak and moving the bytes."""
+
+    name: str
+    kind: str
+    precision: str
+    tactic: str
+    time_ms: float
+    product: str | None
+    share_of_peak: float | None
+    share_of_bandwidth: float
+    bound: Literal["compute", "memory"]
+    least_ms: float
+    to_win_ms: float
+
+
+@dataclass(frozen=True)
+class KindLimit:
+    """The layers of one kind and precision, together."""
+
+    kind: str
+    precision: str
+    layers: int
+    time_ms: float
+    share_of_peak: float | None
+    to_win_ms: float
+
+
+@dataclass(frozen=True)
+class Roofline:
+    """Kinds and layers come by the time to be won, the most first."""
+
+    isa: str
+    peak_gmacs: dict[str, float]
+    """Billions of multiply-adds a second, for each product that the layers use."""
+    bandwidths: tuple[Bandwidth, ...]
+    kinds: tuple[KindLimit, ...]
+    layers: tuple[LayerLimit, ...]
+
+
+@dataclass(frozen=True)
 class EngineSpeed(Profile):
     name: str
     precision: str
@@ -54,6 +103,7 @@ class EngineSpeed(Profile):
     warmup_calls: int
     warmup_ms: float
     gpu: GpuTime | None = None
+    roofline: Roofline | None = None
 
 
 @dataclass(frozen=True)

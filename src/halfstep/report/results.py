@@ -87,6 +87,7 @@ class BenchResult(Result):
     margin: float
     min_speedup: float | None
     passed: bool
+    profile: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

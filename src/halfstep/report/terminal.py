@@ -29,6 +29,7 @@ from halfstep.report.results import (
     Tensor,
     VerifyResult,
 )
+from halfstep.report.roofline import roofline_grids
 from halfstep.report.sentences import (
     METRIC_NAMES,
     counted,
@@ -102,8 +103,12 @@ def _bench(result: BenchResult) -> Blocks:
         rows = [[name, *map(figure, (gpu.enqueue_ms, gpu.copies_ms, gpu.compute_ms))] for name, gpu in on_gpu]
         yield table(f"On the {on_gpu[0][1].card}, in ms", ["Engine", ">Enqueue", ">Copies", ">Compute"], rows)
     for engine in result.engines:
-        if engine.time_by_precision:
-            slowest = sorted(engine.layers, key=lambda layer: -(layer.time_ms or 0))[:_SLOWEST_SHOWN]
+        if engine.roofline:
+            yield from starmap(table, roofline_grids(engine.name, engine.roofline))
+            yield _shares(engine, "  ")
+        elif engine.time_by_precision:
+            slowest = sorted(engine.layers, key=lambda layer: -(layer.time_ms or 0))
+            slowest = slowest if result.profile else slowest[:_SLOWEST_SHOWN]
             title = f"Slowest layers of {engine.name} ({len(slowest)} of {len(engine.layers)})"
             yield Group(_layer_table(title, slowest, _total_ms(engine.layers)), _shares(engine, "  "))
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from functools import singledispatch
 
-from halfstep.measure.figures import AccuracyComparison, SpeedComparison
+from halfstep.measure.figures import AccuracyComparison, EngineSpeed, SpeedComparison
 from halfstep.report import devices, sentences
 from halfstep.report.html import charts, sections
 from halfstep.report.html.charts import Estimate, Point
@@ -20,6 +20,7 @@ from halfstep.report.results import (
     OptimizeResult,
     Result,
 )
+from halfstep.report.roofline import roofline_grids
 from halfstep.report.sentences import METRIC_NAMES, counted, error_text, figure, shapes_text, target_text
 
 _TILES = 4
@@ -176,9 +177,14 @@ def _bench(result: BenchResult) -> Page:
         [
             Section("Speed", figures=figures, table=Table(headers, rows)),
             *sections.time_section({engine.name: engine.layers for engine in result.engines}),
-            *(section for engine in result.engines for section in sections.layer_section(engine.name, engine.layers)),
+            *(section for engine in result.engines for section in _bench_layers(engine)),
         ],
     )
+
+
+def _bench_layers(engine: EngineSpeed) -> list[Section]:
+    limits = roofline_grids(engine.name, engine.roofline) if engine.roofline else ()
+    return [*map(_grid_section, limits), *sections.layer_section(engine.name, engine.layers)]
 
 
 def _grid_section(grid: devices.Grid) -> Section:

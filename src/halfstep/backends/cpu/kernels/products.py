@@ -97,6 +97,9 @@ class Product:
         """Shorter tiles for the last rows."""
         return [1, tile.rows // 2, tile.rows]
 
+    def multiply_add(self, c: Value, a: Value, b: Value) -> Value:
+        return _MULTIPLY_ADD[self.name](c, a, b)
+
     def begin(self, code: Code) -> None:
         """Called at the start of a task."""
 
@@ -128,7 +131,7 @@ class Product:
                     for row, c_row in zip(rows, c, strict=True):
                         a_value = self._broadcast(row + k + step * self.depth)
                         for c_value, b_value in zip(c_row, b_row, strict=True):
-                            c_value.set(_MULTIPLY_ADD[self.name](c_value.get(), a_value, b_value))
+                            c_value.set(self.multiply_add(c_value.get(), a_value, b_value))
                         code.keep_order()
                 read.set(read.get() + unroll * step_size)
         for i, c_row in enumerate(c):

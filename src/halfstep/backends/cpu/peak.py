@@ -1,0 +1,171 @@
+"""The most that this machine can multiply and read in a second, measured on the threads that run the layers."""
+
+import re
+import time
+from dataclasses import dataclass
+
+import numpy as np
+from llvmlite import ir
+
+from halfstep.backends.cpu.code import Pointer, Span, Value, Variable
+from halfstep.backends.cpu.image import Image, Piece
+from halfstep.backends.cpu.isa import Isa
+from halfstep.backends.cpu.kernels.products import FLOAT, Product, TileProduct, products_for
+from halfstep.backends.cpu.launch import Argument, Kernel, KernelCode, Launch
+from halfstep.backends.cpu.pool import borrow_team, run_slice
+from halfstep.backends.cpu.weights import aligned_bytes
+from halfstep.layers.kinds import Depthwise, Layer
+from halfstep.layers.tensor import BYTES, I32, I64
+
+_BURST_CYCLES = 4e6
+_BURST_BYTES = 32 << 20
+_TILE_VALUES = 16 * 16
+_VECTORS_READ = 8
+_RESULT_BYTES = 4 * _TILE_VALUES * 4
+
+
+@dataclass(frozen=True)
+class RegisterPeak:
+    """Multiplies into so many separate sums that none waits for the one before, and loads nothing."""
+
+    product: Product
+
+    def macs_per_turn(self, isa: Isa) -> int:
+        return _sum_count(isa) * isa.lanes * self.product.depth
+
+    def emit(self, code: KernelCode) -> None:
+        product, lanes = self.product, code.isa.lanes
+        values = code.pointer("values", product.left)
+        # Operands that differ from one instruction to the next draw the power that real data does.
+        a, b = (Variable((values + 64 * each).load(Span(lanes * product.depth))) for each in range(2))
+        sums = [Variable(code.value(0, product.sums).spread(lanes)) for _ in range(_sum_count(code.isa))]
+        for _ in code.range(code.number("turns")):
+            for index, total in enumerate(sums):
+                left, right = (a, b) if index % 2 else (b, a)
+                left.set(_opaque(left.get()))
+                total.set(product.multiply_add(total.get(), left.get(), right.get()))
+                if code.isa.has("neon"):  # LLVM would put off the additions, and run out of registers.
+                    total.set(_opaque(total.get()))
+        for index, total in enumerate(sums):
+            (code.scratch.of(product.sums) + index * lanes).store(total.get())
+
+
+@dataclass(frozen=True)
+class TilePeak:
+    """AMX: two tiles of A and two of B into four of sums, which hides the latency of each."""
+
+    product: TileProduct
+
+    def macs_per_turn(self, isa: Isa) -> int:
+        return 4 * _TILE_VALUES * self.product.k_multiple
+
+    def emit(self, code: KernelCode) -> None:
+        def on_tiles(name: str, *registers: int, at: Pointer | None = None) -> None:
+            place = [at, code.value(64, I64)] if at else []
+            code.call(f"llvm.x86.{name}", ir.VoidType(), *map(ir.IntType(8), registers), *place)
+
+        self.product.begin(code)
+        for tile in range(4):
+            on_tiles("tilezero", tile)
+            on_tiles("tileloadd64", 4 + tile, at=code.pointer("values", I32) + tile * _TILE_VALUES)
+        for _ in code.range(code.number("turns")):
+            for tile in range(4):
+                on_tiles(self.product.instruction, tile, 4 + tile // 2, 6 + tile % 2)
+        for tile in range(4):
+            on_tiles("tilestored64", tile, at=code.scratch.of(I32) + tile * _TILE_VALUES)
+        self.product.end(code)
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Each task reads its own part of the values, again and again, as several streams at once."""
+
+    def emit(self, code: KernelCode) -> None:
+        lanes, length = code.isa.lanes, code.number("stream_length")
+        first = code.pointer("values", I32) + code.task * length * (_VECTORS_READ // 2)
+        sums = [Variable(code.value(0, I32).spread(lanes)) for _ in range(_VECTORS_READ)]
+        for _ in code.range(code.number("turns")):
+            for offset in code.range(0, length, 2 * lanes):
+                for index, total in enumerate(sums):
+                    at = first + length * (index // 2) + offset + index % 2 * lanes
+                    total.set(_opaque(total.get() + at.load(Span(lanes))))
+        for index, total in enumerate(sums):
+            (code.scratch.of(I32) + index * lanes).store(total.get())
+
+
+def _sum_count(isa: Isa) -> int:
+    """SSE's instructions overwrite an operand, so it needs more registers for copies."""
+    return isa.registers * 3 // 4 if isa.has("avx2") or isa.has("neon") else 8
+
+
+def _opaque(x: Value) -> Value:
+    """The same register, of which LLVM then knows nothing: it can neither hoist, share nor regroup what uses it."""
+    register = "w" if x.code.isa.has("neon") else "v" if x.code.isa.has("avx512f") else "x"
+    kind = ir.FunctionType(x.raw.type, [x.raw.type])
+    return x.like(x.code.builder.asm(kind, "", f"={register},0", [x.raw], side_effect=True))
+
+
+class Probe:
+    """Runs a kernel for a few milliseconds, one task on each thread, and gives its work for each second."""
+
+    def __init__(self, kernel: Kernel, arguments: dict[str, Argument], task_work: int, isa: Isa, threads: int) -> None:
+        self._work, self._threads = task_work * threads, threads
+        self._scratch, self._image = aligned_bytes(_RESULT_BYTES * threads), Image(isa, {}, 0, _RESULT_BYTES)
+        (self._call,) = self._image.add([Piece(0, Launch(kernel, arguments, threads, 1), range(threads), threads)])
+        self._words = self._image.relocated(self._scratch.ctypes.data)
+
+    def __call__(self) -> float:
+        run, address = run_slice(), self._words.ctypes.data + 8 * self._call.start
+        team = borrow_team(self._threads) if self._threads > 1 else None
+        try:
+            for _ in range(2):  # The first burst wakes the threads, fills the caches and lets the clock settle.
+                started = time.perf_counter()
+                run(address, team.address if team else 0)
+            return self._work / (time.perf_counter() - started)
+        finally:
+            if team:
+                team.give_back()
+
+
+def peak_kernel(product: Product) -> RegisterPeak | TilePeak:
+    return TilePeak(product) if isinstance(product, TileProduct) else RegisterPeak(product)
+
+
+def product_probe(product: Product, isa: Isa, threads: int) -> Probe:
+    """In multiply-adds a second."""
+    kernel, rng = peak_kernel(product), np.random.default_rng(0)
+    size = _RESULT_BYTES // product.left.itemsize
+    noise = rng.uniform(-1, 1, size) if product.sums != I32 else rng.integers(0, 256, size) - 128
+    values = noise.astype(product.left if product.left not in BYTES else np.int8)
+    turns = int(_BURST_CYCLES * product.macs_per_lane_cycle * isa.lanes / kernel.macs_per_turn(isa))
+    return Probe(kernel, {"values": values, "turns": turns}, turns * kernel.macs_per_turn(isa), isa, threads)
+
+
+def bandwidth_probes(sizes: list[int], isa: Isa, threads: int) -> list[Probe]:
+    """In bytes a second, for data of each size that is read over and over, and so stays in any cache that holds it."""
+    step = _VECTORS_READ * isa.lanes * 4
+    shares = [max(size // threads // step, 1) * step for size in sizes]
+    values = aligned_bytes(max(shares, default=0) * threads)
+    values[:] = 1  # Pages that were never written are all one page.
+
+    def probe(share: int) -> Probe:
+        turns = max(1, _BURST_BYTES // share)
+        arguments: dict[str, Argument] = {
+            "values": values,
+            "turns": turns,
+            "stream_length": share // 4 // (_VECTORS_READ // 2),
+        }
+        return Probe(Reader(), arguments, turns * share, isa, threads)
+
+    return [probe(share) for share in shares]
+
+
+def multiplies_of(layer: Layer, tactic: str, isa: Isa) -> tuple[Product, float]:
+    """What a layer multiplies with, and how often. Winograd's patches take fewer products than the definition does."""
+    products = products_for(layer.inputs[0].dtype, layer.inputs[1].dtype, isa)
+    unnamed = FLOAT if isinstance(layer.core, Depthwise) else products[0]
+    product = next((each for each in (*products, FLOAT) if each.name in tactic.split("_")), unnamed)
+    if winograd := re.match(r"winograd(\d+)", tactic):
+        outputs, side = int(winograd[1]), layer.inputs[1].shape[-1]
+        return product, layer.macs * ((outputs + side - 1) / (outputs * side)) ** 2
+    return product, layer.macs

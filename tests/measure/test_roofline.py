@@ -1,0 +1,84 @@
+import re
+
+import numpy as np
+import pytest
+
+import halfstep
+from halfstep.backends.cpu import jit, peak
+from halfstep.backends.cpu.isa import host_isas, x86_family
+from halfstep.backends.cpu.kernels.products import products_for
+from halfstep.backends.cpu.program import CpuProgram
+from halfstep.layers.tensor import BF16, F32, U8
+from halfstep.measure.roofline import measure_roofline
+from halfstep.report.json import plain
+from halfstep.report.terminal import terminal_text
+from tests.commands import classifier
+from tests.engines import engine_of, network_of
+from tests.models import Net
+
+X86 = {isa.name: isa for isa in x86_family("x86_64-unknown-linux-gnu")}
+
+
+@pytest.mark.parametrize(
+    ("isa", "dtype", "instruction", "macs"),
+    [
+        ("avx2", F32, r"vfmadd\d+ps\s.*ymm", 8),
+        ("avx2", U8, r"vpmaddwd\s.*ymm", 16),
+        ("avxvnni", U8, r"vpdpbusd\s.*ymm", 32),
+        ("avx512", F32, r"vfmadd\d+ps\s.*zmm", 16),
+        ("avx512vnni", U8, r"vpdpbusd\s.*zmm", 64),
+        ("avx512bf16", BF16, r"vdpbf16ps\s.*zmm", 32),
+        ("amx", U8, "tdpbusd", 16 * 16 * 64),
+        ("amx", BF16, "tdpbf16ps", 16 * 16 * 32),
+    ],
+)
+def test_a_peak_loop_does_the_products_that_it_counts_and_touches_no_memory(isa, dtype, instruction, macs):
+    isa = X86[isa]
+    kernel = peak.peak_kernel(products_for(dtype, dtype, isa)[0])
+    assembly = jit.target_machine(isa).emit_assembly(jit.optimized(jit.kernel_code(kernel, ["values", "turns"], isa)))
+    loop = re.search(r"(\.LBB\w+):\n(.*?)\tj\w+\t\1\n", assembly, re.DOTALL)[2]
+    assert len(re.findall(instruction, loop)) * macs == kernel.macs_per_turn(isa)
+    assert "(" not in loop
+
+
+@pytest.mark.parametrize("isa", host_isas(), ids=lambda isa: isa.name)
+def test_every_probe_runs(isa):
+    products = {product for dtype in (F32, U8, BF16) for product in products_for(dtype, dtype, isa)}
+    probes = [*(peak.product_probe(each, isa, 2) for each in products), *peak.bandwidth_probes([1, 1 << 20], isa, 3)]
+    assert all(probe() > 0 for probe in probes)
+
+
+def test_a_layer_counts_the_products_and_the_unit_of_its_tactic():
+    net = Net()
+    (layer,) = network_of(net.graph(net.Conv(net.input("x", [1, 16, 10, 10]), net.weight(16, 16, 3, 3)))).layers
+    counts = [peak.multiplies_of(layer, tactic, X86["amx"])[1] for tactic in ("conv_f32", "winograd4_f32")]
+    assert counts == [8 * 8 * 16 * 16 * 9, pytest.approx(2 * 2 * 16 * 16 * 36)]
+
+    net = Net()
+    (layer,) = network_of(net.graph(net.MatMulInteger(net.input("x", [4, 64], U8), np.ones((64, 32), np.int8)))).layers
+    tactics = ("matmul_u8s8_6x32_l1_amx", "matmul_u8s8tile_32x32_l1_amx")
+    assert [peak.multiplies_of(layer, each, X86["amx"])[0].name for each in tactics] == ["u8s8", "u8s8tile"]
+
+
+def test_limits_follow_from_the_rates(monkeypatch):
+    net = Net()
+    wide = net.MatMul(net.input("x", [100, 100]), net.weight(100, 100), name="wide")
+    thin = net.MatMul(net.input("y", [1, 1000]), net.weight(1000, 50), name="thin")
+    monkeypatch.setattr(peak, "product_probe", lambda *_: lambda: 1e9)
+    monkeypatch.setattr(peak, "bandwidth_probes", lambda sizes, *_: [lambda: 1e9] * len(sizes))
+    monkeypatch.setattr(CpuProgram, "profile", lambda self, _: [2e-3] * len(self.layers))
+    roofline = measure_roofline(engine_of(net.model(wide, thin)), net.feed(), rounds=1)
+
+    first, second = roofline.layers
+    assert (first.name, first.bound, second.name, second.bound) == ("thin", "memory", "wide", "compute")
+    assert (first.least_ms, first.share_of_peak) == pytest.approx((0.2042, 2.5))
+    assert (second.to_win_ms, second.share_of_peak, second.share_of_bandwidth) == pytest.approx((1, 50, 6))
+    assert [(each.kind, each.share_of_peak) for each in roofline.kinds] == [("matmul", pytest.approx(26.25))]
+
+
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+def test_bench_shows_limits_only_where_they_are_measured(device, tmp_path):
+    result = halfstep.bench(classifier(), profile=True, rounds=6, threads=1, device=device, report=tmp_path / "r.html")
+    shown = ["Of peak" in terminal_text(result), "Of peak" in (tmp_path / "r.html").read_text()]
+    assert [*shown, bool(plain(result)["engines"][0]["roofline"])] == [device == "cpu"] * 3
+    assert "head" in terminal_text(result)
