@@ -99,3 +99,15 @@ def test_a_first_sample_of_one_token_does_not_make_a_model_a_classifier():
     feeds = [{"x": net.random.standard_normal((1, length, 6), np.float32)} for length in (1, 3, 2)]
 
     assert evaluate(model, model, data=feeds).comparisons[0].verdict == "same"
+
+
+@pytest.mark.parametrize("shape", [(8, 1), (8,)])
+@pytest.mark.parametrize("last", ["Sigmoid", "Identity"])
+def test_one_score_for_each_sample_is_a_binary_classifier(last, shape):
+    x = np.random.default_rng(0).standard_normal((50, 8), np.float32)
+    labels = (x.sum(axis=1) > 0).astype(int)
+    labels[:5] ^= 1
+    model = picker(lambda net, x: net.node(last, net.MatMul(x, np.ones(shape, np.float32))))
+    assert evaluate(model, data={"x": x, "labels": labels}, batch=7).engines[0].metrics == {"top1": 90}
+    regression = evaluate(model, model, data={"x": x, "labels": np.arange(50)})
+    assert (regression.engines[0].metrics, regression.findings[0].code) == ({}, "labels-unused")

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -98,3 +100,27 @@ def test_bad_shapes(given):
 
 def test_the_last_layer_pattern_comes_last():
     assert list(parse_layer_precision(["a=b=fp16", "*=int8", "a=b=FP32"]).items()) == [("*", "int8"), ("a=b", "fp32")]
+
+
+def test_a_plans_scales_are_refused_for_other_weights(tmp_path):
+    halfstep.build(classifier(), precision="int8", calib=samples(8), save_plan=tmp_path / "plan.json")
+    plan = json.loads((tmp_path / "plan.json").read_text())
+    assert halfstep.build(classifier(batch=4), plan=plan).precision == "int8"
+    with pytest.raises(halfstep.UsageError, match="found for other weights"):
+        halfstep.build(classifier(seed=1), plan=plan)
+    del plan["weights"]
+    assert halfstep.build(classifier(seed=1), plan=plan).precision == "int8"
+    assert halfstep.build(classifier(seed=1), plan=halfstep.build(classifier(), precision="fp16")).precision == "fp16"
+
+
+def test_calibration_data_without_a_finite_value_is_refused():
+    with pytest.raises(halfstep.DataError, match="'x' is all NaN"):
+        halfstep.build(classifier(), precision="int8", calib={"x": np.full((4, 3, 8, 8), np.nan, np.float32)})
+
+
+@pytest.mark.parametrize(("model_batch", "batch"), [("batch", 1), ("batch", 3), ("batch", 4), ("batch", 7), (2, None)])
+def test_run_stacks_samples_first_wherever_the_model_has_its_batch(model_batch, batch):
+    net = Net()
+    model = net.model(net.Transpose(net.input("x", [model_batch, 3, 4]), perm=[1, 0, 2], outputs=["y"]))
+    x = np.arange(7 * 12, dtype=np.float32).reshape(7, 3, 4)
+    np.testing.assert_equal(halfstep.run(model, {"x": x}, batch=batch).outputs, {"y": x})

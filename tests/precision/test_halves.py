@@ -84,3 +84,33 @@ def test_wide_precisions_change_nothing(precision):
 
     assert {decision.precision for decision in plan.nodes.values()} == {precision}
     assert [vars(node) for node in apply_plan(graph, plan).nodes] == [vars(node) for node in graph.nodes]
+
+
+@pytest.mark.parametrize(("square", "root"), [("Mul(a, a)", "Sqrt(guarded)"), ("Pow(a, two)", "Pow(guarded, half)")])
+def test_a_mean_square_written_as_a_product_stays_fp32(square, root):
+    graph = parse(
+        f"""(float[N,16] x) => (float[N,16] y) {{
+            a = MatMul(x, w)
+            squares = {square}
+            mean = MatMul(squares, sixteenths)
+            spread = MatMul(mean, ones)
+            guarded = Add(spread, half)
+            root = {root}
+            normed = Div(a, root)
+            y = MatMul(normed, w)
+        }}""",
+        w=(16, 16),
+        sixteenths=np.full((16, 1), 1 / 16, "f"),
+        ones=np.ones((1, 16), "f"),
+        two=np.float32(2),
+        half=np.float32(0.5),
+    )
+    explicit = apply_plan(graph, make_plan(graph, "fp16"))
+
+    assert rounded_tensors(explicit) == {"x", "normed"}
+    assert error_of(graph, explicit, {"x": feed_for(graph)["x"] * 1000}) < 2e-3
+
+
+def test_a_squared_activation_still_feeds_a_narrow_layer():
+    graph = parse("(float[N,4] x) => (float[N,4] y) { squares = Mul(x, x) y = MatMul(squares, w) }", w=(4, 4))
+    assert make_plan(graph, "fp16").nodes["to_y"].precision == "fp16"

@@ -16,7 +16,7 @@ from halfstep.api.options import Options
 from halfstep.api.samples import Data, find_task
 from halfstep.api.sources import EngineLike, read_sources
 from halfstep.data.open import open_data
-from halfstep.data.outputs import run_dataset
+from halfstep.data.outputs import batch_first, later_batch_axes, run_dataset
 from halfstep.errors import OutputError
 from halfstep.files import atomic_write
 from halfstep.findings import Finding
@@ -50,7 +50,8 @@ def run(
             spec.name: _Column(spec.name, files.enter_context(tempfile.SpooledTemporaryFile(_SPOOL_BYTES)))
             for spec in opened.outputs
         }
-        batches = run_dataset(opened.run, dataset, batch)
+        axes = later_batch_axes(source.file.graph, dataset)
+        batches = run_dataset(lambda feed: batch_first(opened.run(feed), axes), dataset, batch)
         for each, outputs in progress.track(batches, "Running", len(dataset), lambda done: done[0].count):
             for name, value in outputs.items():
                 columns[name].add(np.asarray(value), each.count)

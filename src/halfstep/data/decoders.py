@@ -29,9 +29,10 @@ class Detections:
 
 
 def class_scores(outputs: Feed) -> np.ndarray:
-    """The first float output that is one row of numbers. Plain rows come before a single token's states."""
-    for value in sorted(outputs.values(), key=lambda value: value.ndim != 1):
-        if is_float(value.dtype) and value.squeeze().ndim == 1:
+    """The first float output that is one row of numbers. Plain rows come before a single token's states, and both
+    before a single number."""
+    for value in sorted(outputs.values(), key=lambda value: (value.size == 1, value.ndim != 1)):
+        if is_float(value.dtype) and value.squeeze().ndim <= 1:
             return value.reshape(-1)
     raise _unfit(outputs, "a classifier's row of scores")
 

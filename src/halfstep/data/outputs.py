@@ -1,11 +1,14 @@
 """Runs a model over a data set."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 
 import numpy as np
 
 from halfstep.data.dataset import Batch, Dataset
-from halfstep.model.graph import Feed
+from halfstep.errors import DataError
+from halfstep.model.graph import Feed, Graph
+from halfstep.model.shapes import infer
 
 
 def run_dataset(
@@ -13,6 +16,27 @@ def run_dataset(
 ) -> Iterator[tuple[Batch, dict[str, np.ndarray]]]:
     for each in dataset.batches(batch):
         yield each, real_rows(run(each.feed), each)
+
+
+def batch_first(outputs: Feed, axes: Mapping[str, int]) -> dict[str, np.ndarray]:
+    return {name: np.moveaxis(value, axes[name], 0) if name in axes else value for name, value in outputs.items()}
+
+
+def later_batch_axes(graph: Graph, dataset: Dataset) -> dict[str, int]:
+    """The outputs that count samples on an axis other than the first, as a recurrent layer's do, and that axis."""
+    batching = dataset.batching
+    if not batching.has_axis or batching.fixed == 1:
+        return {}
+    sizes = [batching.fixed] if batching.fixed else [batching.least + 1, batching.least + 2]
+    sample, axes = dataset.read(dataset.indices[0]), {}
+    with suppress(DataError):
+        feeds = {size: Batch([sample], batching, size).feed for size in sizes}
+        types = {size: infer(graph, {name: v.shape for name, v in feed.items()}).types for size, feed in feeds.items()}
+        for name in (spec.name for spec in graph.outputs if all(spec.name in each for each in types.values())):
+            matching = ({axis for axis, n in enumerate(types[size][name].shape) if n == size} for size in sizes)
+            if axis := min(set.intersection(*matching), default=0):
+                axes[name] = axis
+    return axes
 
 
 def real_rows(outputs: Feed, batch: Batch) -> dict[str, np.ndarray]:

@@ -35,6 +35,8 @@ class Task:
     recipe: Recipe
     decoder: str = "classes"
     code: UserCode | None = None
+    threshold: float | None = None
+    """For a model that gives one score: above this, the class is 1. The threshold serves as the score of class 0."""
 
     def to_json(self) -> dict[str, Any] | None:
         """None for a user's code, which is never stored."""
@@ -48,10 +50,11 @@ class Task:
         """Each sample's class scores or detections, from outputs that have one row for each."""
         rows = {name: value for name, value in outputs.items() if value.shape[:1] == (batch.count,)}
         whole = {name: value for name, value in outputs.items() if name not in rows}
-        return [
+        decoded = [
             self._decode_sample({name: value[row] for name, value in rows.items()} | whole, sample)
             for row, sample in enumerate(batch.samples)
         ]
+        return decoded if self.threshold is None else [np.r_[self.threshold, each] for each in decoded]
 
     def _decode_sample(self, outputs: Feed, sample: Sample) -> Decoded:
         if self.code and self.code.decode:

@@ -34,11 +34,12 @@ def build_engine(
 ) -> Engine:
     """Write the plan into the graph, or with no plan take the graph as it is, and tune it for the target."""
     from halfstep.precision.apply import apply_plan
+    from halfstep.precision.fit import tied_to_weights
 
     graph = with_ranges(graph, min_shapes or {}, max_shapes or {})
     metadata = Metadata(shapes=dict(shapes or {}), task=task)
     if plan is not None:
-        graph = apply_plan(graph, plan)
+        graph, plan = apply_plan(graph, plan), tied_to_weights(plan, graph)
         metadata = replace(metadata, precision=plan.precision, plan=plan.to_json(), reasons=plan.reasons)
     return tune_engine(EngineFile(graph, metadata), target, seed)
 

@@ -230,8 +230,7 @@ class _Tally:
 def _meaning(entrant: Entrant, dataset: Dataset, task: Task | None) -> Meaning:
     """Judged on the largest of the first samples, as the outputs for a single token look like a classifier's."""
     batch = max(islice(dataset.batches(), _PROBED), key=lambda each: sum(value.size for value in each.feed.values()))
-    outputs = real_rows(entrant.engine.run(batch.feed), batch)
-    return interpret(_row(outputs, batch, 0), _alone(batch, 0), dataset, task)
+    return interpret(lambda each: _row(real_rows(entrant.engine.run(each.feed), each), each, 0), batch, dataset, task)
 
 
 def _alone(batch: Batch, index: int) -> Batch:

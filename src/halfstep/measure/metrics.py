@@ -1,7 +1,7 @@
 """Which metric a model's outputs and labels call for."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -15,6 +15,8 @@ from halfstep.measure.classification import Classification
 from halfstep.measure.detection import Detection
 from halfstep.measure.paired import Change
 from halfstep.model.graph import Feed
+
+_PROBED_SCORES = 32
 
 
 class Metric(Protocol):
@@ -39,11 +41,11 @@ class Meaning:
     new_metric: Callable[[], Metric] | None = None
 
 
-def interpret(outputs: Feed, one: Batch, dataset: Dataset, task: Task | None) -> Meaning:
-    """From the baseline's outputs for a batch of one sample."""
+def interpret(run: Callable[[Batch], Feed], one: Batch, dataset: Dataset, task: Task | None) -> Meaning:
+    """From the baseline's outputs for the first sample of a batch, which `run` gives."""
     task, label = task or PLAIN_IMAGES, one.samples[0].label
     try:
-        (decoded,) = task.decode(outputs, one)
+        (decoded,) = task.decode(run(one), _first(one))
     except DataError:
         if (task.code and task.code.decode) or task.decoder != PLAIN_IMAGES.decoder:
             raise
@@ -55,4 +57,25 @@ def interpret(outputs: Feed, one: Batch, dataset: Dataset, task: Task | None) ->
     if not isinstance(decoded, np.ndarray):
         return Meaning()
     has_class = isinstance(label, int | np.integer)
+    if decoded.size == 1:
+        if not has_class or (threshold := _binary_threshold(run, dataset, task)) is None:
+            return Meaning()
+        task = replace(task, threshold=threshold)
     return Meaning(task, True, (lambda: Classification(dataset.classes)) if has_class else None)
+
+
+def _binary_threshold(run: Callable[[Batch], Feed], dataset: Dataset, task: Task) -> float | None:
+    """A half for probabilities and zero for logits. None unless the labels are 0 and 1, as in a regression."""
+    spread_out = dataset.subset(range(0, len(dataset), -(-len(dataset) // _PROBED_SCORES)))
+    if not {spread_out.read(index).label for index in spread_out.indices} <= {0, 1}:
+        return None
+    scores = np.array([task.decode(run(batch), _first(batch)) for batch in _one_by_one(spread_out)])
+    return 0.0 if ((scores < 0) | (scores > 1)).any() else 0.5
+
+
+def _one_by_one(dataset: Dataset) -> Iterator[Batch]:
+    return (next(dataset.subset([place]).batches()) for place in range(len(dataset)))
+
+
+def _first(batch: Batch) -> Batch:
+    return Batch(batch.samples[:1], batch.batching, 1)

@@ -35,7 +35,14 @@ def calibrate(graph: Graph, feeds: Iterable[Feed], threads: int | None = None) -
         samples += padded.count if padded else next((len(value) for value in feed.values() if value.ndim), 1)
     if not samples:
         raise DataError("The calibration data holds no samples. Give at least one; a hundred typical ones are better.")
-    return Statistics({name: observer.result() for name, observer in observers.items()}, samples)
+    tensors = {name: observer.result() for name, observer in observers.items()}
+    for spec in graph.inputs:
+        if (seen := tensors.get(spec.name)) and seen.non_finite and seen.histogram is None:
+            raise DataError(
+                f"The calibration data for the input '{spec.name}' is all NaN or infinite, so it gives no ranges. "
+                "Check how it was made."
+            )
+    return Statistics(tensors, samples)
 
 
 def _observe(observers: dict[str, TensorObserver], values: dict[str, np.ndarray], padded: PaddedFeed | None) -> None:

@@ -1,6 +1,13 @@
 """Whether a plan, perhaps edited or made for another model, can be applied to a graph."""
 
+import hashlib
+from dataclasses import replace
+
+import numpy as np
+
 from halfstep.errors import UsageError
+from halfstep.model.graph import Graph
+from halfstep.precision.operators import Role, role_of
 from halfstep.precision.plan import Plan, did_you_mean
 from halfstep.precision.reasons import why_weights_stay_float
 from halfstep.precision.structure import Structure
@@ -28,6 +35,34 @@ def check_fit(structure: Structure, plan: Plan) -> None:
             raise UsageError(
                 f"The plan puts {layer.node.name!r} in {precision}, but {problem}. Mend that, or make the node fp32."
             )
+
+
+def tied_to_weights(plan: Plan, graph: Graph) -> Plan:
+    """The plan with the digest of these weights, if it has scales. Scales that were found for others are refused."""
+    if not plan.has_scales:
+        return plan
+    digest = _digest_weights(graph)
+    if plan.weights not in (None, digest):
+        raise UsageError(
+            "The plan's scales were found for other weights than this model's, and may clip or blur its values. "
+            'Make the plan again from this model with --calib, or delete its "weights" entry to use it anyway.'
+        )
+    return replace(plan, weights=digest)
+
+
+def _digest_weights(graph: Graph) -> str:
+    """Other tables are left out: the last bits of folded sines and cosines can differ between machines."""
+    weights: dict[str, np.ndarray] = {}
+    for node in graph.nodes:
+        is_learned = role_of(graph, node) in (Role.WEIGHTED, Role.EMBEDDING)
+        for name in node.inputs:
+            value = graph.constants.get(name)
+            if value is not None and value.dtype.kind == "f" and (is_learned or value.squeeze().ndim < 2):
+                weights[name] = value
+    digest = hashlib.sha256()
+    for value in weights.values():
+        digest.update(np.ascontiguousarray(value).data)
+    return f"sha256:{digest.hexdigest()}"
 
 
 def _check_known(kind: str, names: list[str], known: list[str]) -> None:

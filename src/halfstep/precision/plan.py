@@ -58,6 +58,12 @@ class Plan:
     """By weighted INT8 node: what is added to each output channel."""
     scheme: str = SCHEMES[0]
     calibrator: str | None = None
+    weights: str | None = None
+    """A digest of the weights that the scales were found for."""
+
+    @property
+    def has_scales(self) -> bool:
+        return bool(self.tensors or self.channels or self.smoothing or self.corrections)
 
     @property
     def reasons(self) -> dict[str, str]:
@@ -69,6 +75,7 @@ class Plan:
             "precision": self.precision,
             "scheme": self.scheme,
             "calibrator": self.calibrator,
+            "weights": self.weights,
             "nodes": {
                 name: {key: value for key, value in asdict(decision).items() if value}
                 for name, decision in self.nodes.items()
@@ -83,7 +90,8 @@ class Plan:
     def from_json(cls, data: Any) -> "Plan":
         """Read what `to_json` wrote, and a user may since have edited."""
         sections = ("tensors", "channels", "smoothing", "corrections")
-        plan = _Field(data, "the plan").record(("version", "precision", "nodes"), ("scheme", "calibrator", *sections))
+        optional = ("scheme", "calibrator", "weights", *sections)
+        plan = _Field(data, "the plan").record(("version", "precision", "nodes"), optional)
         if plan["version"].value != _VERSION:
             raise plan["version"].error(f"{_VERSION}, the only version that this Halfstep reads")
         scheme = plan["scheme"].choice(SCHEMES) if "scheme" in plan else SCHEMES[0]
@@ -98,6 +106,7 @@ class Plan:
             {name: entry.vector(_Field.number) for name, entry in corrections.items()},
             scheme,
             plan["calibrator"].text() if "calibrator" in plan else None,
+            plan["weights"].text() if "weights" in plan else None,
         )
 
 

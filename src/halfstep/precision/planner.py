@@ -122,6 +122,8 @@ class _Draft:
             return self._decide_table(layer.anchor, wanted)
         if layer.role is not Role.WEIGHTED:
             return wanted
+        if layer.anchor in self.structure.statistic_products:
+            return Decision("fp32", "it adds up a normalisation's statistic, which stays FP32")
         weighted = self.structure.weighted[layer.anchor]
         if wanted.precision == "int8":
             if self.statistics is None:

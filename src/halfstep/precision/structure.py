@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from halfstep.model.graph import Graph, Node
+from halfstep.precision.norms import statistic_products
 from halfstep.precision.operators import RESHAPES, Role, data_inputs, role_of
 from halfstep.precision.weighted import Weighted, as_weighted
 
@@ -30,6 +31,7 @@ class Structure:
         self.weighted: dict[Node, Weighted] = {
             node: weighted for node in graph.nodes if (weighted := as_weighted(graph, node))
         }
+        self.statistic_products = statistic_products(graph, self.roles)
         self._mark_fusing_reshapes()
         self.attention = [chain for node in graph.nodes if (chain := self._attention_around(node))]
         self.layer_of = self._fuse()

@@ -154,8 +154,10 @@ def inspect_verdict(result: InspectResult, subject: str) -> str:
         f"{count if len(precisions) > 1 else 'all'} in {precision}" for precision, count in precisions.most_common()
     )
     segments = sum(layer.backend == "onnxruntime" for layer in result.layers)
+    sets_its_own = result.precision == "fp32" and precisions.keys() - {"fp32"}
+    origin = "keeps the model's own precisions" if sets_its_own else f"is built for {result.precision}"
     return (
-        f"{subject} is built for {result.precision} and runs on {target_text(result.device, result.threads)} as "
+        f"{subject} {origin} and runs on {target_text(result.device, result.threads)} as "
         f"{counted(len(result.layers), 'layer')}{f' ({split})' if split else ''}."
         + (f" ONNX Runtime runs {segments} of them." if segments else "")
     )
