@@ -6,8 +6,10 @@ import json
 import os
 import re
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from halfstep.errors import DataError, HalfstepError
 
@@ -22,7 +24,10 @@ _BOMS = (  # UTF-32 comes first, as its little-endian mark begins with UTF-16's.
 )
 _SEPARATORS = "\t;,|:"
 _SNIFFED_LINES = 200
-_LFS_POINTER = b"version https://git-lfs"
+_SNIFFED_BYTES = 1 << 16
+_CODE_FENCE = re.compile(r"(?m)^```\w*[ \t]*$")
+
+LFS_POINTER = b"version https://git-lfs"
 
 
 class Row(NamedTuple):
@@ -33,19 +38,20 @@ class Row(NamedTuple):
 
 
 def read_bytes(path: str | os.PathLike[str], failure: Failure = DataError, limit: int = -1) -> bytes:
-    try:
-        with Path(path).open("rb") as file:
-            content = file.read(limit)
-    except OSError as error:
-        raise failure(f"Cannot read {path}: {error.strerror or error}. Check the path.") from error
-    if content.startswith(_LFS_POINTER):
-        raise failure(f"{path} is a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`.")
-    return content
+    with _opened(path, failure) as file:
+        return file.read(limit)
 
 
 def read_text(path: str | os.PathLike[str], failure: Failure = DataError) -> str:
     """The file's text, with every line ending made "\\n". Problems are raised as `failure`."""
-    content = read_bytes(path, failure)
+    with _opened(path, failure) as file:
+        start = file.read(_SNIFFED_BYTES)
+        is_binary = b"\0" in start and _encoding(start).startswith("utf-8")
+        return decode_text(start if is_binary else start + file.read(), path, failure)
+
+
+def decode_text(content: bytes, path: str | os.PathLike[str], failure: Failure = DataError) -> str:
+    """Markdown's code fences, which come along when a file is copied from a web page, become blank lines."""
     encoding = _encoding(content)
     try:
         text = content.decode(encoding)
@@ -55,19 +61,33 @@ def read_text(path: str | os.PathLike[str], failure: Failure = DataError) -> str
         text = content.decode("cp1252", errors="replace")  # What Windows calls ANSI.
     if "\0" in text:
         raise failure(f"{path} is not a text file. Check the path, or save it as UTF-8.")
-    return re.sub(r"\r+\n|\r", "\n", text).replace("\ufeff", "").rstrip("\x1a")
+    text = re.sub(r"\r\r?\n|\r", "\n", text).replace("\ufeff", "").rstrip("\x1a")
+    return _CODE_FENCE.sub("", text) if "```" in text else text
 
 
 def read_json(path: str | os.PathLike[str], failure: Failure = DataError) -> Any:
+    return parse_json(read_text(path, failure), path, failure)
+
+
+def parse_json(text: str, path: str | os.PathLike[str], failure: Failure = DataError) -> Any:
+    """A key with two values is refused, as one of them would be lost without a word."""
+
+    def as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        entries = dict(pairs)
+        for key, value in pairs if len(entries) < len(pairs) else ():
+            if entries[key] is not value and entries[key] != value:
+                raise failure(f"{path} gives {key!r:.80} twice, with different values. Remove one.")
+        return entries
+
     try:
-        return json.loads(read_text(path, failure))
+        return json.loads(text, object_pairs_hook=as_object)
     except (ValueError, RecursionError) as error:
         raise failure(f"{path} is not valid JSON: {error}. Mend it or write it again.") from error
 
 
-def read_table(path: str | os.PathLike[str], failure: Failure = DataError) -> list[Row]:
+def parse_table(text: str, path: str | os.PathLike[str], failure: Failure = DataError) -> list[Row]:
     """Rows of trimmed cells, without blank lines and `#` comments. Titles and headers are the caller's to tell."""
-    numbered = enumerate(read_text(path, failure).split("\n"), start=1)
+    numbered = enumerate(text.split("\n"), start=1)
     lines = [(number, line) for number, line in numbered if line.strip() and not re.match(r"\s*#(?![,;\t])|sep=", line)]
     try:
         separator = _separator([line for _, line in lines[:_SNIFFED_LINES]])
@@ -75,6 +95,17 @@ def read_table(path: str | os.PathLike[str], failure: Failure = DataError) -> li
     except csv.Error as error:
         raise failure(f"{path} is not a table: {error}. Save it as CSV.") from error
     return [row for row in rows if row.cells]
+
+
+@contextmanager
+def _opened(path: str | os.PathLike[str], failure: Failure) -> Iterator[BinaryIO]:
+    try:
+        with Path(path).open("rb") as file:
+            if file.peek().startswith(LFS_POINTER):
+                raise failure(f"{path} is a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`.")
+            yield file
+    except OSError as error:
+        raise failure(f"Cannot read {path}: {error.strerror or error}. Check the path.") from error
 
 
 def _encoding(content: bytes) -> str:

@@ -85,6 +85,7 @@ def test_bad_data(refused, command, file, causes):
         (f"{BUILD} --seed -1", "--seed"),
         (f"{BUILD} --shapes 1x3x8x8", "NAME:SHAPE"),
         (f"{BUILD} --shapes y:1x3x8x8", "'y'"),
+        (f"{BUILD} --shapes x:0x3x8x8", "1 or more"),
         (f"{BUILD} --min-shapes x:1x3", "'x'"),
         (f"{BUILD} --shapes x:9x3x8x8 --max-shapes x:4x3x8x8", "'x'"),
         (f"{BUILD} --layer-precision conv", "PATTERN=PRECISION"),

@@ -55,6 +55,8 @@ def rows(pattern):
         "At batch 8 again, 18.95 qps, 52.61 ms compute and 52.59 ms enqueue with int8.",
         "| | qps | Compute (ms) | Enqueue (ms) |\n|-|-|-|-|\n| FP16 | 19.5 | 50.7 | 51.21 |\n|INT8|18.95|52.61|52.59|",
         "metric,FP16,INT8\nthroughput,19.5,18.95\ncompute,50.7,52.61\nenqueue,51.21,52.59",
+        "metric;FP16;INT8\nthroughput;19,5;18,95\ncompute;50,7;52,61\nenqueue;51,21;52,59",
+        "FP16,INT8,metric\n19.5,18.95,throughput\n50.7,52.61,compute\n51.21,52.59,enqueue",
     ],
     ids=lambda _: "",
 )
@@ -171,3 +173,28 @@ def test_dumped_layers_and_bare_errors(read):
     assert [(layer.name, layer.precision) for layer in read(dumped).runs[0].layers] == [("c", "fp16")]
     (finding,) = read("[E] Error Code 4: no profile\n[E] Building engine failed").findings
     assert (finding.code, "no profile" in finding.message) == ("run-failed", True)
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        'run,FP16,FP32\n1,"1,240.5",928.0\n2,"1,052.5","1,060.0"\n3,"1,266.5",716.0\n',
+        "run;FP16;FP32\n1;1 240,5;928,0\n2;1 052,5;1 060,0\n3;1 266,5;716,0\n",
+        "FP16;FP32\n1.240,5;928\n1.052,5;1.060\n1.266,5;716\n",
+        "FP16\tFP32\n1'240.5 ms\t928 ms\n1'052.5 ms\t1'060 ms\n1'266.5 ms\t716 ms\n",
+    ],
+)
+def test_numbers_as_spreadsheets_write_them(read, table):
+    assert [(run.name, run.median_ms) for run in read(table).runs] == [("FP16", 1240.5), ("FP32", 928)]
+
+
+def test_a_comma_that_could_mean_either(read):
+    assert read("1,240.5\n928.0\n1,266.5\n").runs[0].median_ms == 1240.5
+    with pytest.raises(DataError, match="'1,240' may mark decimals or thousands"):
+        read("FP16\tFP32\n1,240\t1,004\n1,052\t1,106\n")
+
+
+@pytest.mark.parametrize("gap", ["", "n/a", "#DIV/0!"])
+def test_a_table_of_figures_with_a_gap_is_no_list_of_times(read, gap):
+    with pytest.raises(DataError, match="one figure each of compute, enqueue, throughput"):
+        read(f"metric,FP16,INT8\nthroughput,{gap},18.95\ncompute,50.7,52.61\nenqueue,51.21,52.59")

@@ -189,6 +189,7 @@ def test_traps_are_warned_of(halfstep, flags, warning):
         ("--onnx=model.onnx --maxShapes=x:2x3x8x8 --shapes=x:3x3x8x8", "larger --maxShapes"),
         ("--onnx=model.onnx --useProfile=1", "names no --profile"),
         ("--onnx=model.onnx --uffInput=y,3,8,8", "--uffInput names 'y'"),
+        ("--onnx=model.onnx --shapes=x:0x3x8x8", "1 or more"),
         ("--loadEngine=plan", "is a TensorRT plan file"),
         (
             "--onnx=model.onnx --int8 --calib=c --precisionConstraints=obey --layerPrecisions=he*:int8",

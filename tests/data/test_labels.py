@@ -132,3 +132,38 @@ def test_labels_that_cannot_be_the_models():
         check_class_labels(answers, answers, 3)
     with pytest.raises(DataError, match="name 2 classes but the model has 5"):
         check_class_labels(answers % 2, answers, 5, ("cat", "dog"))
+
+
+def test_class_names_in_another_case_or_composition_are_one_class(tmp_path):
+    assert read(STACK, tmp_path, "class\ndog\nCAFE\u0301\ncaf\xe9\n") == [1, 0, 0]
+
+
+def test_row_numbers_out_of_order_are_ambiguous(tmp_path):
+    with pytest.raises(DataError, match="column 'id', but not in order"):
+        read(STACK, tmp_path, "id,label\n1,0\n2,5\n0,7\n")
+
+
+def coco(**annotation):
+    return {
+        "images": [{"id": id_, "file_name": name} for id_, name in {4: "a.png", 6: "b é.png", 9: "c.PNG"}.items()],
+        "annotations": [{"image_id": 9, "category_id": 3, "bbox": [1, 1, 2, 3]} | annotation],
+        "categories": [{"id": 3}],
+    }
+
+
+@pytest.mark.parametrize("image_id", ["9", 9.0])
+def test_coco_ids_as_converters_write_them(images, tmp_path, image_id):
+    assert [len(label.boxes) for label in read(images, tmp_path, json.dumps(coco(image_id=image_id)))] == [0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (coco(bbox=[1, None, 2, 3]), "a box of image 9"),
+        (coco(category_id=2), "category 2, which is not listed"),
+        (coco() | {"images": [{"id": 1, "file_name": "a.png"}, {"id": 2, "file_name": "A.png"}]}, "a.png twice"),
+    ],
+)
+def test_coco_files_that_cannot_be_used(images, tmp_path, content, message):
+    with pytest.raises(DataError, match=message):
+        read(images, tmp_path, json.dumps(content))

@@ -38,6 +38,9 @@ def parse(text):
         (b"just some notes\n", "not an ONNX model"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n", "git lfs pull"),
         (b"PK\x03\x04 weights", "zip archive"),
+        (b"\x80\x02}q\x00.", "pickles are never loaded"),
+        (b"ftrt" + bytes(100), "TensorRT plan file"),
+        (b'\x0e\0\0\0{"stride": 32}ptrt' + bytes(100), "TensorRT plan file"),
         (b"\n<!DOCTYPE html><html>", "web page"),
         (linear().SerializeToString()[:3000], "cut short"),
     ],
@@ -173,6 +176,9 @@ def test_external_data_is_read_and_its_absence_named(tmp_path):
     os.truncate(tmp_path / "weights.bin", 100)
     with pytest.raises(ModelError, match=r"weights\.bin is cut short"):
         load_model(path)
+    (tmp_path / "weights.bin").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(ModelError, match=r"weights\.bin is a Git LFS pointer"):
+        load_model(path)
     (tmp_path / "weights.bin").unlink()
     with pytest.raises(ModelError, match=r"weights\.bin is missing"):
         load_model(path)
@@ -189,6 +195,27 @@ def test_external_data_outside_the_folder_is_refused(tmp_path, way):
     path.write_bytes(model.SerializeToString())
     with pytest.raises(ModelError, match="outside the model's folder"):
         load_model(path)
+
+
+def test_external_data_in_a_functions_default_graph_is_not_read_from_the_working_folder(tmp_path, monkeypatch):
+    model = parse("""
+        main (float[2] x) => (float[2] y) { y = local.Choose (x) }
+        <domain: "local", opset_import: ["": 21]>
+        Choose (x) => (y) {
+            always = Constant <value = bool {1}> ()
+            z = If (always) <then_branch: graph = @branch, else_branch: graph = @branch>
+            y = Add (x, z)
+        }""")
+    branch = onnx.parser.parse_graph("branch () => (float[2] out) { out = Identity (w) }")
+    hidden = branch.initializer.add(name="w", data_type=1, dims=[2], data_location=onnx.TensorProto.EXTERNAL)
+    hidden.external_data.add(key="location", value="private.bin")
+    model.functions[0].attribute_proto.append(helper.make_attribute("branch", branch))
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "model.onnx").write_bytes(model.SerializeToString())
+    (tmp_path / "private.bin").write_bytes(bytes(8))
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ModelError, match=r"model/private\.bin is missing"):
+        load_model("model/model.onnx")
 
 
 def test_a_download_made_of_links_loads(tmp_path):

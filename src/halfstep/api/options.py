@@ -90,11 +90,14 @@ def told_models(models: Sequence[Any], options: TargetOptions) -> list[Any]:
 
 
 def parse_shapes(option: str, given: Shapes | None) -> dict[str, Shape]:
+    low = 0 if option == "--min-shapes" else 1  # An engine may take an empty input, but cannot be tuned on one.
     if not isinstance(given, Mapping):
         given = dict(pair for text in _texts(given) for pair in _shapes_in(option, text))
     for name, shape in given.items():
-        if not isinstance(shape, Iterable) or not all(isinstance(size, Integral) and int(size) >= 0 for size in shape):
-            raise UsageError(f"{option} gives '{name}' the shape {shape!r}. Give whole numbers, such as (1, 128).")
+        if not isinstance(shape, Iterable) or not all(
+            isinstance(size, Integral) and int(size) >= low for size in shape
+        ):
+            raise UsageError(f"{option} gives '{name}' the shape {shape!r}. Give whole numbers of {low} or more.")
     return {name: tuple(map(int, shape)) for name, shape in given.items()}
 
 

@@ -1,6 +1,5 @@
 """Calibration caches, and the other files in which tools keep each tensor's INT8 range."""
 
-import json
 import math
 import os
 import re
@@ -13,20 +12,24 @@ import numpy as np
 
 from halfstep.errors import DataError, OutputError, UsageError
 from halfstep.files import atomic_write
-from halfstep.text import read_bytes, read_text
+from halfstep.text import decode_text, parse_json, read_bytes
 
 LEVELS = 127
 ENTROPY_HEADER = "TRT-8600-EntropyCalibration2"
 """The only kind that trtexec and the DLA take, so it is written whichever calibrator found the scales."""
 
-_CALIBRATORS = {"EntropyCalibration2": "entropy", "EntropyCalibration": "entropy", "MinMaxCalibration": "minmax"}
+_CALIBRATORS = {"entropycalibration2": "entropy", "entropycalibration": "entropy", "minmaxcalibration": "minmax"}
 _CALIBRATOR_ENTRY = re.compile(r"\(Calibrator\* (\w+)\)")
 """Says what the header cannot. Like TensorRT's own unnamed tensors, it matches nothing in a model."""
 _UNKNOWN = "unknown"
-_HEADER = re.compile(r"TRT-\d+-\w+|[1-3]|0 [0-9a-fA-F]{16} [0-9a-fA-F]{16}")
+_HEADER = re.compile(r"(?i)TRT-\d+-\w+|[1-3]|0 [0-9a-f]{16} [0-9a-f]{16}")
 _HEX_SCALE = re.compile("[0-9a-fA-F]{8}|0")
 _HEX_LINE = re.compile(r":\s*[0-7][0-9a-fA-F]{7}$")
-_DECIMAL_LINE = re.compile(r"(.+?)(?:\s*:\s*|\s+)([^\s:]+)")
+_NO_ENTRY = re.compile(r"[,;\s]*|(#|//)\s.*|sep=.")
+_SEPARATORS = ":,; \t"
+_LAST_CELL = re.compile(rf"[^{_SEPARATORS}]*")
+_COMMA_IN_NUMBER = re.compile(rf"(?!:0,[0-9]+\.)[{_SEPARATORS}]\"?-?[0-9.]+, ?[0-9.]+\"?$")
+"""TensorFlow's names end in `:0`, so `x:0,1.5` is a name and a number."""
 
 
 @dataclass(frozen=True)
@@ -44,15 +47,14 @@ class Ranges:
 
 def read_ranges(path: str | os.PathLike[str]) -> Ranges:
     """The form is told from the contents, as the same suffix serves several."""
-    name = os.fspath(path)
-    if (strings := _flatbuffer_strings(read_bytes(path))) is not None:
+    name, content = os.fspath(path), read_bytes(path)
+    if (strings := _flatbuffer_strings(content)) is not None:
         ranges = Ranges(name, {key: _scale_of(value, f"{name}, key {key!r}") for key, value in strings})
-    elif (text := read_text(path)).lstrip().startswith("{"):
+    elif (text := decode_text(content, path)).lstrip().startswith("{"):
         ranges = Ranges(name, _json_scales(name, text))
     else:
-        ranges = _read_lines(
-            name, [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-        )
+        numbered = enumerate(map(str.strip, text.split("\n")), 1)
+        ranges = _read_lines(name, [(number, line) for number, line in numbered if not _NO_ENTRY.fullmatch(line)])
     if not ranges.scales:
         raise DataError(f"{name} holds no ranges. Calibrate again, or give samples with --calib.")
     return ranges
@@ -77,24 +79,56 @@ def write_cache(ranges: Ranges, path: str | os.PathLike[str]) -> None:
 
 
 def _read_lines(name: str, lines: list[tuple[int, str]]) -> Ranges:
-    if lines and _HEADER.fullmatch(lines[0][1]):
-        return _read_cache(name, lines[0][1], lines[1:])
+    for place, (_, line) in enumerate(lines):
+        if _HEADER.fullmatch(line):  # What comes before it is a title.
+            return _read_cache(name, line, lines[place + 1 :])
+        if _HEX_LINE.search(line) or _has_range(line):
+            break
     if lines and all(_HEX_LINE.search(line) for _, line in lines[1:] or lines):  # Its header is lost or damaged.
         return _read_cache(name, None, lines)
-    scales = {}
+    first = next((place for place, (_, line) in enumerate(lines) if _has_range(line)), 0)
+    return Ranges(name, _unique(name, _decimal_entries(name, lines[first:])))
+
+
+def _name_and_value(line: str) -> tuple[str, str]:
+    line = line.rstrip(_SEPARATORS)
+    value = _LAST_CELL.findall(line[::-1])[0][::-1]
+    return line.removesuffix(value).rstrip(_SEPARATORS).strip('"'), value.strip('"')
+
+
+def _has_range(line: str) -> bool:
+    """Unlike a title or a header. A value that is wrong, such as NaN, still counts."""
+    tensor, value = _name_and_value(line)
+    return bool(tensor and re.match(r"(?i)[-+]?(\.?\d|#|(nan|inf|n/a|null|none)$)", value))
+
+
+def _unique(name: str, entries: Iterable[tuple[str, np.float32]]) -> dict[str, np.float32]:
+    scales: dict[str, np.float32] = {}
+    for tensor, scale in entries:
+        if scales.setdefault(tensor, scale).tobytes() != scale.tobytes():
+            raise DataError(f"{name} gives two different ranges for {tensor!r:.80}. Remove one.")
+    return scales
+
+
+def _decimal_entries(name: str, lines: Iterable[tuple[int, str]]) -> Iterable[tuple[str, np.float32]]:
     for number, line in lines:
-        if not (match := _DECIMAL_LINE.fullmatch(line)):
+        tensor, value = _name_and_value(line)
+        if _COMMA_IN_NUMBER.search(line[-80:].rstrip(_SEPARATORS)):
+            raise DataError(
+                f"{name}, line {number}: {line!r:.60} ends in two numbers, or in one with a comma. Write a tensor's "
+                "name, a colon and one number such as 1234.5."
+            )
+        if not tensor:
             raise DataError(
                 f"{name}, line {number}: {line!r:.60} is neither a calibration cache's header nor a tensor's name "
                 "and range. Check that this is the right file."
             )
-        scales[match[1]] = _scale_of(match[2], f"{name}, line {number}")
-    return Ranges(name, scales)
+        yield tensor, _scale_of(value, f"{name}, line {number}")
 
 
 def _read_cache(name: str, header: str | None, lines: list[tuple[int, str]]) -> Ranges:
     scales, calibrator = {}, _calibrator_of(header or "")
-    for tensor, scale in _cache_entries(name, lines):
+    for tensor, scale in _unique(name, _cache_entries(name, lines)).items():
         if entry := _CALIBRATOR_ENTRY.fullmatch(tensor):
             calibrator = None if entry[1] == _UNKNOWN else entry[1]
         else:
@@ -103,7 +137,7 @@ def _read_cache(name: str, header: str | None, lines: list[tuple[int, str]]) -> 
 
 
 def _calibrator_of(header: str) -> str | None:
-    return _CALIBRATORS.get(header.rpartition("-")[2])
+    return _CALIBRATORS.get(header.rpartition("-")[2].lower())
 
 
 def _cache_entries(name: str, lines: Iterable[tuple[int, str]]) -> Iterable[tuple[str, np.float32]]:
@@ -122,10 +156,7 @@ def _is_nan(digits: str) -> bool:
 
 
 def _json_scales(name: str, text: str) -> dict[str, np.float32]:
-    try:
-        table = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise DataError(f"{name} is not valid JSON: {error}. Mend it or write it again.") from error
+    table = parse_json(text, name)
     for key in ("tensorrt", "blob_range"):  # MQBench
         table = table[key] if isinstance(table.get(key), dict) else table
     if table.get("CLS") == "TensorsData" and isinstance(table.get("data"), dict):  # ONNX Runtime

@@ -1,8 +1,8 @@
 """Arrays in npy, npz and IDX files, read a sample at a time so that memory does not grow with the file."""
 
 import gzip
+import io
 import math
-import shutil
 import struct
 import tempfile
 import tokenize
@@ -10,7 +10,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, Any, Literal
@@ -19,14 +19,18 @@ import numpy as np
 
 from halfstep.errors import DataError
 from halfstep.model.graph import Shape
+from halfstep.model.limits import MAX_RANK
 from halfstep.text import read_bytes
 
 IN_MEMORY_BYTES = 16 << 20
 """A larger array stays on disk. If compressed, it is first unpacked into a temporary file."""
+MAX_ARRAYS = 10_000
 EXPANSION_FREE_BYTES = 1 << 30
 MAX_EXPANSION = 200
-"""Past `EXPANSION_FREE_BYTES`, how many times its file's size an array may be. Real data stays under 20."""
+"""Past `EXPANSION_FREE_BYTES`, how many times its size a file may unpack to. Real data stays under 20."""
 
+_PIECE_BYTES = 1 << 20
+_LONGEST_HEADER = 1 << 14
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _DAMAGE = (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error, struct.error)
 _BAD_HEADER = (SyntaxError, TypeError, tokenize.TokenError)
@@ -56,11 +60,10 @@ class StoredArray:
         missing = self.position is not None and self.position + self.header_bytes + self.nbytes > file_bytes
         if missing or min(self.shape, default=0) < 0:
             raise EOFError(f"it is too short for an array of shape {self.shape}")
-        if self.nbytes > max(EXPANSION_FREE_BYTES, MAX_EXPANSION * file_bytes):
-            raise DataError(
-                f"{self.path} would unpack to {self.nbytes / 2**30:.1f} GiB, past the limit of {MAX_EXPANSION} times "
-                "its size. If that is right, save it uncompressed."
-            )
+        if len(self.shape) > MAX_RANK:
+            raise DataError(f"{self.path} holds an array of {len(self.shape)} dimensions, and the limit is {MAX_RANK}.")
+        # An empty array takes no bytes however many samples it claims.
+        _check_expansion(self.path, math.prod(filter(None, self.shape)) * max(self.dtype.itemsize, 1))
 
     @property
     def nbytes(self) -> int:
@@ -85,10 +88,12 @@ class StoredArray:
     @cached_property
     def _unpacked(self) -> IO[bytes]:
         file = tempfile.TemporaryFile()  # noqa: SIM115 - It lives as long as the array.
+        size = self.header_bytes + self.nbytes
         with self.stream() as stream:
-            shutil.copyfileobj(stream, file)
+            while file.tell() <= size and (piece := stream.read(_PIECE_BYTES)):  # Reaching the end checks the CRC.
+                file.write(piece)
         file.flush()
-        if file.tell() < self.header_bytes + self.nbytes:
+        if file.tell() < size:
             raise EOFError(f"it is too short for an array of shape {self.shape}")
         return file
 
@@ -126,8 +131,16 @@ def open_arrays(path: Path) -> dict[str, Array]:
     raise DataError(f"{path} is not an .npz, .npy or IDX file. Save it with numpy.savez; pickles are never loaded.")
 
 
+def _check_expansion(path: Path, unpacked_bytes: int) -> None:
+    if unpacked_bytes > max(EXPANSION_FREE_BYTES, MAX_EXPANSION * path.stat().st_size):
+        raise DataError(
+            f"{path} would unpack to {unpacked_bytes >> 20:,} MiB, past the limit of {MAX_EXPANSION} times its size. "
+            "If that is right, save it uncompressed."
+        )
+
+
 def _open_npy(path: Path, opener: Opener, position: int | None) -> StoredArray:
-    with opener() as stream:
+    with opener() as whole, io.BytesIO(whole.read(_LONGEST_HEADER)) as stream:
         first_version = np.lib.format.read_magic(stream) == (1, 0)
         read_header = np.lib.format.read_array_header_1_0 if first_version else np.lib.format.read_array_header_2_0
         shape, fortran, dtype = read_header(stream)
@@ -136,15 +149,27 @@ def _open_npy(path: Path, opener: Opener, position: int | None) -> StoredArray:
 
 def _open_npz(path: Path) -> dict[str, Array]:
     with zipfile.ZipFile(path) as archive:
-        members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
+        members = [member for member in archive.infolist() if _is_array(member.filename)]
     if not members:
         raise DataError(f"{path} holds no arrays. Save the samples with numpy.savez, or unpack it if it holds files.")
-    return {
-        member.filename.removesuffix(".npy"): _open_npy(
-            path, partial(_member_stream, path, member.filename), _member_position(path, member)
-        )
-        for member in members
-    }
+    if len(members) > MAX_ARRAYS:
+        raise DataError(f"{path} holds over {MAX_ARRAYS:,} arrays, the limit. Stack the samples in one for each input.")
+    _check_expansion(path, sum(member.file_size for member in members))
+    with zipfile.ZipFile(path) as archive:
+        return {member.filename.removesuffix(".npy"): _open_member(path, archive, member) for member in members}
+
+
+def _open_member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> StoredArray:
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # Others unpack without a bound.
+        raise DataError(f"{path} is compressed in a way that NumPy never writes. Save it with numpy.savez_compressed.")
+    array = _open_npy(path, partial(archive.open, member), _member_position(path, member))
+    if array.header_bytes + array.nbytes > member.file_size:
+        raise EOFError(f"it is too short for an array of shape {array.shape}")
+    return replace(array, stream=partial(_member_stream, path, member.filename))
+
+
+def _is_array(member: str) -> bool:
+    return member.endswith(".npy") and not member.startswith("__MACOSX/")
 
 
 @contextmanager

@@ -37,12 +37,26 @@ def labels_in_table(rows: Sequence[Row], count: int, files: Sequence[str] | None
         if len(rows) == 1 and count > 1:
             rows = [Row(rows[0].line, (cell,)) for cell in rows[0].cells]
     column = _label_column(rows, header, name_column, path)
+    if header and name_column is None:
+        _check_order(rows, header, path)
     cells = [_cell(row, column) for row in rows]
     numeric = 2 * sum(as_index(cell) is not None for cell in cells) >= len(cells)
     for row, cell in zip(rows, cells, strict=True):
         if not cell or (as_index(cell) is None and (numeric or re.fullmatch(r"[-+0-9.,]+", cell))):
             raise DataError(f"{path}, line {row.line}: '{cell}' is not a class index. Mend or remove the line.")
     return cells
+
+
+def _check_order(rows: Sequence[Row], header: Row, path: Path) -> None:
+    """Sorting a sheet by label shuffles its row numbers, and so does shuffling the samples along with it."""
+    for column, heading in enumerate(header.cells):
+        numbers = [as_index(_cell(row, column)) for row in rows] if _is_sample_heading(heading) else []
+        for in_order in (list(range(len(rows))), list(range(1, len(rows) + 1))):
+            if numbers != in_order and set(numbers) == set(in_order):
+                raise DataError(
+                    f"{path} numbers the samples in column '{heading}', but not in order, so either the numbers or "
+                    "the lines may give the samples' order. Sort it by that column, or remove the column."
+                )
 
 
 def _cell(row: Row, column: int) -> str:

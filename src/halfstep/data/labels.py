@@ -1,6 +1,8 @@
 """Labels from arrays, class folders and files, and the check that they fit a classifier."""
 
 import os
+import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +13,7 @@ from halfstep.data.arrays import Array, file_format, open_arrays
 from halfstep.data.coco import annotations_for
 from halfstep.data.label_lists import as_index, labels_in_table
 from halfstep.errors import DataError
-from halfstep.text import Row, read_json, read_table, read_text
+from halfstep.text import Row, parse_json, parse_table, read_text
 
 Label = Callable[[int], Any]
 
@@ -57,22 +59,22 @@ def read_labels(source: Any, count: int, files: Sequence[str] | None) -> Labels:
     if not isinstance(source, str | os.PathLike):
         return Labels(labels_in_array(np.asarray(source), count, "the list of labels"))
     path = Path(source)
-    if file_format(path):
+    if not path.is_fifo() and file_format(path):  # A pipe can be read only once.
         arrays = open_arrays(path)
         key = label_key(arrays) if len(arrays) > 1 else next(iter(arrays))
         if key is None:
             raise DataError(f"{path} has no array named 'labels', only {', '.join(arrays)}. Save them under that name.")
         return Labels(labels_in_array(arrays[key], count, str(path)))
-    if read_text(path).lstrip().startswith(("{", "[")):
-        content = read_json(path)
+    if (text := read_text(path)).lstrip().startswith(("{", "[")):
+        content = parse_json(text, path)
         if isinstance(content, Mapping) and "images" in content:
             return Labels(annotations_for(content, count, files, path).__getitem__)
         rows = _json_rows(content)
     else:
-        rows = read_table(path)
+        rows = parse_table(text, path)
     cells = labels_in_table(rows, count, files, path)
     _check_count(len(cells), count, str(path))
-    return _indexed(cells)
+    return _indexed(_spelled_alike(cells))
 
 
 def check_class_labels(
@@ -108,6 +110,13 @@ def _json_rows(content: Any) -> list[Row]:
         Row(number, tuple(map(str, entry)) if isinstance(entry, list | tuple) else (str(entry),))
         for number, entry in enumerate(entries, start=1)
     ]
+
+
+def _spelled_alike(names: Sequence[str]) -> list[str]:
+    """`Cat` and `cat` are one class, under its commonest spelling."""
+    keys = {name: " ".join(unicodedata.normalize("NFKC", name).casefold().split()) for name in set(names)}
+    spellings = {keys[name]: name for name, _ in reversed(Counter(names).most_common())}
+    return [spellings[keys[name]] for name in names]
 
 
 def _indexed(cells: Sequence[str]) -> Labels:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,15 +15,24 @@ from halfstep.errors import ModelError
 from halfstep.model import wire
 from halfstep.model.limits import check_nesting, check_node_count
 from halfstep.model.tensors import stored_size
+from halfstep.text import LFS_POINTER, read_bytes
 
+_ONNX_START = b"\x08"
+"""Every ONNX writer starts with the IR version."""
+_PLAN_MARKS = (b"ftrt", b"ptrt")
+_PLAN_HEADER_BYTES = 1 << 16
+"""Some exporters put their own JSON before the plan."""
+_PICKLE = "is a Python pickle, such as a PyTorch checkpoint, and pickles are never loaded. Export the model to ONNX."
 _LOOKALIKES = {
-    b"version https://git-lfs": "is a Git LFS pointer, not the model itself. Run `git lfs pull` to fetch the model.",
+    LFS_POINTER: "is a Git LFS pointer, not the model itself. Run `git lfs pull` to fetch the model.",
     b"/annex/objects": "is a git-annex pointer, not the model itself. Run `git annex get` to fetch the model.",
     b"PK\x03\x04": "is a zip archive, such as a PyTorch or Keras checkpoint. Unpack it, or export the model to ONNX.",
     b"\x1f\x8b": "is compressed with gzip. Unpack it first.",
     b"\x89HDF": "is an HDF5 file, such as a Keras model. Export the model to ONNX.",
-    b"ftrt": "is a TensorRT engine, which holds no model that can be read. Use the ONNX file that it was built from.",
-    b"ptrt": "is a TensorRT engine, which holds no model that can be read. Use the ONNX file that it was built from.",
+    b"\x80\x02": _PICKLE,
+    b"\x80\x03": _PICKLE,
+    b"\x80\x04": _PICKLE,
+    b"\x80\x05": _PICKLE,
     b"<!doctype": "is a web page, not a model. Download the raw file.",
     b"<html": "is a web page, not a model. Download the raw file.",
 }
@@ -100,7 +110,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 def _parse(path: Path) -> StoredModel:
     with path.open("rb") as file:
-        start = file.read(64)
+        start = file.read(_PLAN_HEADER_BYTES)
         if not start:
             raise ModelError(f"{path} is empty. Export or download the model again.")
         for magic, problem in _LOOKALIKES.items():
@@ -116,7 +126,12 @@ def _parse(path: Path) -> StoredModel:
             problem = "is cut short or damaged"
         except DecodeError as error:
             problem = "nests subgraphs deeper than the limit" if "depth" in str(error).lower() else "is damaged"
-    if start[0] != 0x08:  # Every ONNX writer starts with the IR version.
+    if not start.startswith(_ONNX_START):
+        if any(mark in start for mark in _PLAN_MARKS):
+            raise ModelError(
+                f"{path} is a TensorRT plan file: GPU code for one TensorRT version, with no model in it that can be "
+                "read. Use the ONNX file that it was built from."
+            )
         raise ModelError(f"{path} is not an ONNX model. Export the model to ONNX first.")
     raise ModelError(f"{path} {problem}, so it is not a valid ONNX model. Copy, download or export it again.")
 
@@ -135,19 +150,24 @@ def _load_external_data(stored: StoredModel, folders: Sequence[Path]) -> None:
 def _inner_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     """Every tensor but the main graph's dense initializers."""
     sparse = list(model.graph.sparse_initializer)
-    attributes = [attribute for function in model.functions for attribute in function.attribute_proto]
-    for body in (model.graph, *model.functions):
-        for node in all_nodes(body.node):
+    attributes: list[onnx.AttributeProto] = []
+    for nodes in (model.graph.node, *map(_with_defaults, model.functions)):
+        for node in all_nodes(nodes):
             attributes += node.attribute
             for graph in subgraphs(node):
                 yield from graph.initializer
                 sparse += graph.sparse_initializer
     for attribute in attributes:
-        if attribute.type not in (attribute.INT, attribute.INTS, attribute.FLOAT):
+        if any(field.message_type for field, _ in attribute.ListFields()):  # Whatever type it claims to have.
             yield from (attribute.t, *attribute.tensors)
             sparse += (attribute.sparse_tensor, *attribute.sparse_tensors)
     for tensor in sparse:
         yield from (tensor.values, tensor.indices)
+
+
+def _with_defaults(function: onnx.FunctionProto) -> list[Any]:
+    """Its nodes, and a stand-in for one more that holds its attributes' default values, which may be graphs."""
+    return [*function.node, SimpleNamespace(attribute=function.attribute_proto)]
 
 
 def _take_external(tensor: onnx.TensorProto, folders: Sequence[Path]) -> np.ndarray:
@@ -158,6 +178,7 @@ def _take_external(tensor: onnx.TensorProto, folders: Sequence[Path]) -> np.ndar
     if not (offset.isascii() and offset.isdigit() and len(offset) < 20):
         raise ModelError(f"Tensor {tensor.name!r} has the offset {offset!r} in {path}. Export the model again.")
     with _reading(path), path.open("rb") as file:
+        read_bytes(path, ModelError, limit=0)  # It refuses a Git LFS pointer.
         if (present := os.fstat(file.fileno()).st_size) < int(offset) + size:
             raise ModelError(
                 f"The external data file {path} is cut short: it has {present:,} bytes, and tensor {tensor.name!r} "

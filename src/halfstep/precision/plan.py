@@ -153,14 +153,14 @@ class _Field:
         return self.value
 
     def choice(self, choices: Sequence[str]) -> str:
-        if self.value not in choices:
+        if (value := str(self.value).strip().lower()) not in choices:
             raise self.error(f"one of {', '.join(choices)}")
-        return self.value
+        return value
 
     def integer(self, low: int, high: int) -> int:
-        if type(self.value) is not int or not low <= self.value <= high:
+        if type(self.value) not in (int, float) or not low <= self.value <= high or self.value % 1:
             raise self.error(str(low) if low == high else f"a whole number from {low} to {high}")
-        return self.value
+        return int(self.value)
 
     def number(self) -> float:
         if type(self.value) not in (int, float) or not abs(self.value) <= float(_FP32.max):

@@ -34,7 +34,7 @@ def read_export(path: str, text: str) -> list[Run]:
             _read_profile(run, records)
         elif text.lstrip().startswith("{"):
             _read_layers(run, items)
-    except (KeyError, TypeError, ValueError, AttributeError):
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
         run.status = "cut"
     return [run] if run.layers or run.times else []
 
@@ -76,9 +76,9 @@ def _read_trace(run: Run, records: list[dict[str, Any]]) -> None:
         if key in first
     }
     if "startEnqMs" in first:
-        times["enqueue"] = np.array([record["endEnqMs"] - record["startEnqMs"] for record in records], float)
+        times["enqueue"] = np.array([_time(each["endEnqMs"]) - _time(each["startEnqMs"]) for each in records])
     start, end = first.get("startH2dMs", first.get("startInMs")), last.get("endD2hMs", last.get("endOutMs"))
-    run.summary = summarise(times, None if start is None or end is None else end - start)
+    run.summary = summarise(times, None if start is None or end is None else _time(end) - _time(start))
     run.times = times["compute"].tolist()
 
 

@@ -10,11 +10,11 @@ from halfstep.compat.explain.lists import read_lists
 from halfstep.compat.explain.logs import read_log
 from halfstep.compat.explain.pasted import pasted_lines
 from halfstep.compat.explain.runs import Run, precision_named
-from halfstep.compat.explain.words import read_words
+from halfstep.compat.explain.tables import figures_in_table, plain_table
+from halfstep.compat.explain.words import figure_named, read_words
 from halfstep.errors import DataError
 from halfstep.text import read_text
 
-_FENCE = re.compile(r"(?m)^```\w*$")
 _SAME_MEDIAN = 1e-3
 _ONLY_IN_LOGS = re.compile(
     r"(?m)&&&&|^=== [A-Z][a-z]|ms, \w+ =|percentile|^min: .*\nmax: |batches of size|ms/image|^Average o|\(ms\)\s+Avg"
@@ -28,7 +28,7 @@ def gather_runs(paths: Sequence[str]) -> dict[str, Run]:
     runs: list[Run] = []
     parts: list[Run] = []
     for path in paths:
-        text = _FENCE.sub("", read_text(path))
+        text = read_text(path)
         if exported := read_export(path, text):
             parts += exported
         elif found := _read_runs(path, text):
@@ -55,10 +55,19 @@ def _read_runs(path: str, text: str) -> list[Run]:
     plain = "\n".join(line.text for line in lines)
     if any(line.prefix for line in lines) or _ONLY_IN_LOGS.search(plain):
         return read_log(path, lines) or read_lists(path, plain)
+    plain = plain_table(path, plain)
     if typed := read_words(path, plain):
         return typed
     lists = read_lists(path, plain)
+    if len(kinds := figures_in_table(plain) - {"images", "samples"}) > 1 and _mixes_figures(lists):
+        raise DataError(
+            f"{path} does not give every run one figure each of {', '.join(sorted(kinds))}. Mend the table."
+        )
     return lists if any(len(run.times) >= _FEWEST_IN_A_LIST for run in lists) else read_log(path, lines) or lists
+
+
+def _mixes_figures(lists: Sequence[Run]) -> bool:
+    return any(not figure_named(run.label) for run in lists)
 
 
 def _engine(run: Run) -> list[str]:

@@ -23,6 +23,7 @@ _FILLER = re.compile(
 )
 _DEVICE = re.compile(r"(?i)\b(GPU|DLA|CPU)\b(?! compute| latency)")
 _MOST_RUNS = 8
+_LONGEST_HEADING = 80
 
 
 def read_words(path: str, text: str) -> list[Run]:
@@ -34,6 +35,13 @@ def read_words(path: str, text: str) -> list[Run]:
     namings = (list(dict.fromkeys(map(str.upper, pattern.findall(text)))) for pattern in (PRECISION, _DEVICE))
     labels = next((each for each in namings if len(each) == count), [""] * count)
     return [_run(path, label, {name: figures[name][at] for name in figures}) for at, label in enumerate(labels)]
+
+
+def figure_named(cell: str) -> str | None:
+    """The kind of figure that a heading such as `Median compute (ms)` stands for."""
+    tokens = list(_TOKEN.finditer(cell[:_LONGEST_HEADING]))
+    names = [token["name"].lower() for token in tokens if token["name"]]
+    return names[0] if names and not any(token["number"] for token in tokens) else None
 
 
 def _figures(text: str) -> dict[str, list[float]]:

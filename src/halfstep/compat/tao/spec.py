@@ -61,7 +61,9 @@ _WELL_KNOWN = (
 )
 _NEAR_MISS = 0.88
 _MOST_NESTING = 12
-_MOST_KEYS = 10_000
+_MOST_VALUES = 100_000
+_MOST_REFERENCES = 1000
+_LONGEST_VALUE = 100_000
 _KIND_NAMES = {str: "text", int: "a whole number", bool: "true or false", list: "a list"}
 
 
@@ -75,6 +77,7 @@ class Spec:
     def __init__(self, path: str | os.PathLike[str], overrides: Sequence[str]) -> None:
         self._path = os.fspath(path)
         self._entries: dict[str, _Entry] = {}
+        self._references = 0
         for key, entry in (*_read_file(self._path), *map(_read_override, overrides)):
             _check_key(key, entry)
             self._entries[key] = entry
@@ -142,8 +145,12 @@ class Spec:
             whole = re.fullmatch(r"\$\{([^}]*)\}", value)
             return referred(whole) if whole else re.sub(r"\$\{([^}]*)\}", lambda match: str(referred(match)), value)
 
+        self._references = self._references + 1 if depth else 0
         value = self._entries[key].value
-        return list(map(resolve, value)) if isinstance(value, list) else resolve(value)
+        value = list(map(resolve, value)) if isinstance(value, list) else resolve(value)
+        if self._references > _MOST_REFERENCES or (depth and len(str(value)) > _LONGEST_VALUE):
+            raise self.error(key, "has references that multiply without end")
+        return value
 
 
 def _read_file(path: str) -> list[tuple[str, _Entry]]:
@@ -152,15 +159,26 @@ def _read_file(path: str) -> list[tuple[str, _Entry]]:
         loader = yaml.SafeLoader(read_text(path, UsageError).replace("\xa0", " "))
         if not isinstance(root := loader.get_single_node(), yaml.MappingNode):
             raise UsageError(f"{path} is not a TAO spec, as it has no keys. Check the path.")
+        if _expanded_size(root, {}) > _MOST_VALUES:
+            raise UsageError(f"{path} holds over {_MOST_VALUES:,} values, so it is not a TAO spec. Check the path.")
         for key, line, node in _leaves(loader, root, ""):
             entries.append((key, _Entry(loader.construct_object(node, deep=True), f"{path}, line {line}")))
-            if len(entries) > _MOST_KEYS:
-                raise UsageError(f"{path} has over {_MOST_KEYS:,} keys, so it is not a TAO spec. Check the path.")
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}, line {mark.line + 1}" if mark else path
         raise UsageError(f"{place}: this is not valid YAML ({getattr(error, 'problem', error)}). Mend it.") from error
     return entries
+
+
+def _expanded_size(node: yaml.Node, sizes: dict[int, int]) -> int:
+    """With aliases written out: a few lines of them can stand for billions of values."""
+    if id(node) not in sizes:
+        sizes[id(node)] = _MOST_VALUES  # For an alias inside itself.
+        pairs = isinstance(node, yaml.MappingNode)
+        parts = [part for pair in node.value for part in pair] if pairs else node.value
+        is_scalar = isinstance(node, yaml.ScalarNode)
+        sizes[id(node)] = 1 + (len(parts) // 100 if is_scalar else sum(_expanded_size(part, sizes) for part in parts))
+    return sizes[id(node)]
 
 
 def _leaves(loader: yaml.SafeLoader, mapping: yaml.MappingNode, prefix: str) -> Iterator[tuple[str, int, yaml.Node]]:

@@ -17,7 +17,7 @@ from halfstep.engine.engine import Engine
 from halfstep.engine.file import Metadata, read_engine_file
 from halfstep.engine.introspect import attach_evidence, file_of
 from halfstep.engine.target import Target
-from halfstep.errors import DeviceError, ModelError, UsageError
+from halfstep.errors import DeviceError, UsageError
 from halfstep.measure.fingerprint import attach_fingerprint
 from halfstep.model.importers.older import with_import_options
 from halfstep.text import read_bytes
@@ -26,9 +26,6 @@ MODEL_FLAGS = ("onnx", "uff", "deploy", "loadEngine")
 
 _DLA_CORES = 2
 _DLA_FLAGS = ("allowGPUFallback", "buildDLAStandalone", "dla")
-_PLAN_MARKS = (b"ftrt", b"ptrt")
-_PLAN_HEADER_BYTES = 1 << 16
-"""Some exporters put their own JSON before the plan."""
 
 
 def model_flag(flags: Flags) -> str:
@@ -81,12 +78,6 @@ def obtain_engine(flags: Flags, target: Target, log: Log) -> Engine:
 
 
 def _load(path: str, target: Target, flags: Flags) -> Engine:
-    start = read_bytes(path, ModelError, _PLAN_HEADER_BYTES)
-    if start[:1] != b"\x08" and any(mark in start for mark in _PLAN_MARKS):
-        raise ModelError(
-            f"{path} is a TensorRT plan file: GPU code for one TensorRT version, with no model in it that can be read. "
-            "Build an engine from the ONNX file with --onnx=FILE --saveEngine=FILE."
-        )
     file = read_engine_file(path)
     if built := file.metadata.dla:
         fallback = built.gpu_fallback or target.dla.gpu_fallback
