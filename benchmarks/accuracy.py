@@ -13,7 +13,7 @@ import numpy as np
 import halfstep
 from benchmarks import models
 from benchmarks.cases import add_case_options, chosen_cases
-from benchmarks.peers import onnxruntime_runner
+from benchmarks.loaders import onnxruntime_runner
 from benchmarks.processes import run_jobs
 from benchmarks.race import layer_times
 from halfstep.data.outputs import run_dataset

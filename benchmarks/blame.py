@@ -18,7 +18,8 @@ from onnxruntime import quantization
 
 import halfstep
 from benchmarks.cases import add_case_options, chosen_cases
-from benchmarks.peers import onnxruntime_runner, preprocessed
+from benchmarks.loaders import onnxruntime_runner
+from benchmarks.peers import preprocessed
 from halfstep.data.outputs import run_dataset
 from halfstep.measure.classification import Classification
 from halfstep.measure.detection import Detection

@@ -40,6 +40,7 @@ _DATA = {  # Calibration samples, test samples and test labels, under the data f
     "yolox_nano": _COCO,
     "detr": _COCO,
     "ultraface_rfb_320": ("coco/calib", None, None),
+    "ppocr_mobile_v2_cls": ("coco/calib", None, None),
     "selfie_segmentation": ("coco/calib", None, None),
     "distilbert": ("sst2/calib.tsv", "sst2/dev.tsv", None),
 }
@@ -49,6 +50,7 @@ _TASKS = {
     "yolox_nano": resolve_task("yolox"),
     "detr": resolve_task("detr"),
     "ultraface_rfb_320": resolve_task(None, Preprocessing(resize=(240, 320), mean=127, std=128)),
+    "ppocr_mobile_v2_cls": resolve_task(None, Preprocessing(resize=(48, 192), mean=0.5, std=0.5, channel_order="bgr")),
     "selfie_segmentation": resolve_task(None, Preprocessing(resize=256)),
 }
 _TEXT_RANGES = {"input_ids": (1000, 20000), "attention_mask": (1, 1), "token_type_ids": (0, 0)}

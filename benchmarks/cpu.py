@@ -14,7 +14,7 @@ from llvmlite import binding
 from benchmarks import models, peers
 from benchmarks.cases import ALREADY_NARROW, CONTROL_FLOW, SMALL, add_case_options, chosen_cases
 from benchmarks.processes import disjoint_cpus, run_jobs
-from benchmarks.race import OURS, profile_lines, race
+from benchmarks.race import OURS, OWN_RIVALS, profile_lines, race
 
 PRECISIONS = ("fp32", "int8", "bf16")
 HEADER = (
@@ -23,19 +23,24 @@ HEADER = (
 )
 
 
+def counts(text):
+    return [int(count) for count in text.split(",")]
+
+
 def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
     add_case_options(parser, ["all"])
     add = parser.add_argument
     add("--precision", type=lambda text: text.split(","), default="fp32,int8", help="any of fp32,int8,bf16")
-    add("--threads", type=lambda text: [int(count) for count in text.split(",")], default="1,2")
-    add("--batch", type=int, default=1, help="for models whose batch is free")
+    add("--threads", type=counts, default="1,2")
+    add("--batch", type=counts, default="1", help="such as 1,16; a model whose batch is fixed has only a row for 1")
     add("--seconds", type=float, default=3, help="of timing for each row, if that gives enough rounds")
     add("--samples", type=int, default=2, help="for calibration")
     add("--isa", choices=peers.ONEDNN_ISA, help="cap the instruction set")
     add("--jobs", type=int, default=1, help="rows timed at once, on disjoint cores")
     add("--profile", type=int, nargs="?", const=15, metavar="N", help="print the N layers furthest from peak")
     add("--versus-fp32", action="store_true", help="also time a narrow engine against our FP32 one")
+    add("--versus-one-thread", action="store_true", help="also time our engine against itself on one thread")
     add("--no-peers", action="store_true", help="time Halfstep alone")
     add("--prepare-only", action="store_true", help="export and quantise, and time nothing")
     add("--json", type=Path, metavar="FILE")
@@ -78,8 +83,9 @@ def row_line(row):
         return f"{min(times):9.4g}" if times else f"{'-':>9}"
 
     notes = ["WRONG OUTPUT"] * row["wrong"] + row["notes"] + [f"batch {row['batch']}"] * (row["batch"] > 1)
-    if "over_fp32" in row:
-        notes.append("{:.2f} [{:.2f}, {:.2f}] over our fp32".format(*row["over_fp32"]))
+    for name, label in OWN_RIVALS.items():
+        if name in row["sides"]:
+            notes.append("{:.2f} [{:.2f}, {:.2f}] over {}".format(*row["sides"][name]["speedup"], label))
     ratio = peer_error = "-"
     if peer := row.get("peer"):
         ratio = "{:.2f} [{:.2f}, {:.2f}]".format(row["speedup"], *row["interval"])
@@ -93,7 +99,7 @@ def row_line(row):
 
 
 def summary_lines(rows):
-    by_key = {(row["model"], row["precision"], row["threads"]): row for row in rows}
+    by_key = {(row["model"], row["precision"], row["threads"]): row for row in rows if row["batch"] == 1}
     for precision, threads in dict.fromkeys(key[1:] for key in by_key):
         ratios = [by_key.get((name, precision, threads), {}).get("speedup") for name in SMALL]
         if all(ratios):
@@ -103,9 +109,13 @@ def summary_lines(rows):
 def time_rows(cases, options):
     for threads in options.threads:
         jobs = {
-            f"{case.name} {precision} on {threads} thread(s)": partial(race, case, precision, threads, options)
+            f"{case.name} {precision} at batch {batch} on {threads} thread(s)": partial(
+                race, case, precision, threads, batch, options
+            )
             for case in cases
             for precision in precisions_for(case, options.precision)
+            for batch in options.batch
+            if batch == 1 or case.has_free_batch
         }
         yield from run_jobs(jobs, disjoint_cpus(threads, options.jobs))
 

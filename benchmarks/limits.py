@@ -12,15 +12,10 @@ from pathlib import Path
 import halfstep
 from benchmarks.cases import TOKENS, add_case_options, chosen_cases
 from benchmarks.processes import in_fresh_process
+from benchmarks.resident import memory_mb
 
 CALIBRATION_SAMPLES = 100
 NEW_LENGTHS = range(5, TOKENS, 7)
-
-
-def memory_mb(key):
-    """Linux's count for this process: VmRSS now, or VmHWM at its peak."""
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(key)) * 1024 / 1e6
 
 
 def seconds(call):

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import onnxruntime
 
-from benchmarks.cases import MNIST, TRANSFORMERS
+from benchmarks.cases import MNIST, SMALL, TRANSFORMERS
+from benchmarks.loaders import onnxruntime_runner, openvino_runner
 
 onnxruntime.set_default_logger_severity(4)
 
@@ -21,35 +22,6 @@ ONEDNN_ISA = {
     "amx": "AVX512_CORE_AMX",
 }
 PER_CHANNEL_OPSET = 13
-
-
-def onnxruntime_runner(path, threads, shapes=None):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    for name, size in _named_sizes(path, shapes).items() if shapes else ():
-        options.add_free_dimension_override_by_name(name, size)
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    names = [output.name for output in session.get_outputs()]
-    return lambda feed: dict(zip(names, session.run(names, feed), strict=True))
-
-
-def openvino_runner(path, threads, shapes, float_type):
-    import openvino
-
-    core = openvino.Core()
-    if float_type == "bf16" and "BF16" not in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
-        return None
-    model = core.read_model(path)
-    model.reshape({name: openvino.PartialShape(list(shape)) for name, shape in shapes.items()})
-    settings = {
-        "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_NUM_THREADS": threads,
-        "INFERENCE_PRECISION_HINT": float_type,
-        "ENABLE_HYPER_THREADING": True,
-        "ENABLE_CPU_PINNING": False,  # It would pin the calling thread, which every side shares.
-    }
-    request = core.compile_model(model, "CPU", settings).create_infer_request()
-    return lambda feed: request.infer(feed, share_inputs=True)
 
 
 def runners(case, precision, threads, shapes, samples):
@@ -70,6 +42,8 @@ def runners(case, precision, threads, shapes, samples):
     loaders = {name: ort(path) for name, path in files.items() if name != "nncf"}
     if "nncf" in files:
         loaders |= {"openvino": openvino(files["nncf"], "f32"), "openvino-bf16": openvino(files["nncf"], "bf16")}
+    if case.name in SMALL:  # On these, a peer's INT8 is often slower than its FP32.
+        loaders |= {"ort-fp32": ort(case.path), "openvino-fp32": openvino(case.path, "f32")}
     return loaders
 
 
@@ -152,19 +126,6 @@ def _quantise_dynamically(source, target):
     from onnxruntime import quantization
 
     quantization.quantize_dynamic(source, target, op_types_to_quantize=["MatMul", "Gemm"], per_channel=True)
-
-
-def _named_sizes(path, shapes):
-    import onnx
-
-    inputs = [value for value in onnx.load(path).graph.input if value.name in shapes]
-    sizes = {
-        (dim.dim_param, size)
-        for value in inputs
-        for dim, size in zip(value.type.tensor_type.shape.dim, shapes[value.name], strict=True)
-    }
-    names = [name for name, _ in sizes]
-    return {name: size for name, size in sizes if name and names.count(name) == 1}
 
 
 def onnxruntime_exceeds(isa, precision):

@@ -7,19 +7,20 @@ from dataclasses import asdict
 import halfstep
 from benchmarks import peers
 from benchmarks.cases import ALREADY_NARROW
+from benchmarks.loaders import onnxruntime_runner
 from halfstep.measure.roofline import measure_roofline
 from halfstep.measure.speed import compare_speed
 from halfstep.timer import Timing
 
-OURS, OUR_FP32 = "halfstep", "our-fp32"
+OURS, OUR_FP32, OUR_ONE_THREAD = "halfstep", "our-fp32", "our-one-thread"
+OWN_RIVALS = {OUR_FP32: "our fp32", OUR_ONE_THREAD: "our one thread"}
 FP32_TOLERANCE = 1e-4
 _TURN_S = 0.02
 _MIN_ROUNDS = 9
 _COLD_CACHES_MATTER_S = 0.15
 
 
-def race(case, precision, threads, options):
-    batch = options.batch if case.has_free_batch else 1
+def race(case, precision, threads, batch, options):
     feed = next(case.feeds(1, batch))
     shapes = {name: value.shape for name, value in feed.items()}
     start = time.perf_counter()
@@ -30,23 +31,25 @@ def race(case, precision, threads, options):
     sides = {OURS: engine.run} | ({} if options.no_peers else _load_peers(case, row, feed, options.samples))
     if options.versus_fp32 and precision != "fp32":
         sides[OUR_FP32] = halfstep.build(case.path, threads=threads, shapes=shapes).run
-    expected = peers.onnxruntime_runner(case.path, threads)(feed)
+    if options.versus_one_thread and threads > 1:
+        sides[OUR_ONE_THREAD] = halfstep.build(engine, threads=1, shapes=shapes).run
+    expected = onnxruntime_runner(case.path, threads)(feed)
     errors = {name: case.error(run(feed), expected) for name, run in sides.items()}
     exact = precision == "fp32" and case.name not in ALREADY_NARROW
     row["wrong"] = errors[OURS] > FP32_TOLERANCE if exact else math.isinf(errors[OURS])
     timings = time_in_turns(sides, feed, options.seconds)
     row["sides"] = {name: {"median_ms": 1000 * timings[name].median, "error": errors[name]} for name in sides}
     uncapped = options.isa and peers.onnxruntime_exceeds(options.isa, precision)
-    rivals = [name for name in sides if name not in (OURS, OUR_FP32) and not (uncapped and name.startswith("ort"))]
+    rivals = [name for name in sides if name not in (OURS, *OWN_RIVALS) and not (uncapped and name.startswith("ort"))]
     if uncapped and not options.no_peers:
         row["notes"].append("ort is not capped and does not count")
     if rivals:
         peer = min(rivals, key=lambda name: timings[name].median)
         comparison = compare_speed((peer, OURS), timings[peer], timings[OURS])
         row |= {"peer": peer, "speedup": comparison.speedup, "interval": comparison.interval}
-    if OUR_FP32 in sides:
-        comparison = compare_speed((OUR_FP32, OURS), timings[OUR_FP32], timings[OURS])
-        row["over_fp32"] = [comparison.speedup, *comparison.interval]
+    for name in rivals + [name for name in OWN_RIVALS if name in sides]:
+        comparison = compare_speed((name, OURS), timings[name], timings[OURS])
+        row["sides"][name]["speedup"] = [comparison.speedup, *comparison.interval]
     return row | ({"roofline": asdict(measure_roofline(engine, feed))} if options.profile else {})
 
 
