@@ -3,6 +3,7 @@ from typing import Any, Unpack
 
 from halfstep.api.builder import Builder, Settings
 from halfstep.api.checks import FilePath, check_count, check_outputs
+from halfstep.api.cluster import on_ray
 from halfstep.api.options import LayerPrecision, Options, Shapes, make_target
 from halfstep.api.plans import PlanLike, read_plan, write_plan
 from halfstep.api.ranges import build_with_ranges, gather_ranges
@@ -13,6 +14,7 @@ from halfstep.errors import UsageError
 from halfstep.precision.plan import PRECISIONS, Plan, check_choice
 
 
+@on_ray
 def build(
     model: Any,
     output: FilePath | None = None,
@@ -34,6 +36,7 @@ def build(
     device: str = "cpu",
     threads: int | None = None,
     seed: int = 0,
+    ray: str | None = None,
     **options: Unpack[Options],
 ) -> Engine:
     """Compile a path, a `ModelProto`, or a PyTorch module with `example_inputs`. Save it too if `output` is given."""

@@ -128,7 +128,7 @@ class Builder:
                 if time.monotonic() > deadline:
                     return
 
-        return calibrate(self.graph, feeds(), threads=self.target.threads)
+        return calibrate(self.graph, feeds(), threads=self.target.thread_count)
 
     def planner(self, statistics: Statistics | None) -> Planner:
         kind = DlaPlanner if self.target.device == DLA else Planner

@@ -4,6 +4,7 @@ import onnx
 
 from halfstep.api.across import drift_between, few_samples, fit_saved, simulation_notes
 from halfstep.api.checks import FilePath, check_count, check_output
+from halfstep.api.cluster import on_ray
 from halfstep.api.options import Options
 from halfstep.api.samples import Data, find_task
 from halfstep.api.saved import EngineOrOutputs, engines_among, open_entrants
@@ -25,6 +26,7 @@ from halfstep.report.ranking import ranked
 from halfstep.report.results import DiffResult
 
 
+@on_ray
 def diff(
     a: EngineOrOutputs,
     b: EngineOrOutputs,
@@ -42,6 +44,7 @@ def diff(
     fp32_model: FilePath | onnx.ModelProto | None = None,
     threads: int | None = None,
     seed: int = 0,
+    ray: str | None = None,
     **options: Unpack[Options],
 ) -> DiffResult:
     """Find where B departs from A, layer by layer, and why."""

@@ -2,6 +2,7 @@ from typing import Any, Unpack
 
 from halfstep.api.across import simulation_notes
 from halfstep.api.checks import FilePath, check_amount, check_count, check_gate, check_output
+from halfstep.api.cluster import on_ray
 from halfstep.api.options import Options
 from halfstep.api.samples import Data, find_task
 from halfstep.api.saved import EngineOrOutputs, engines_among, open_entrants
@@ -15,6 +16,7 @@ from halfstep.report.ranking import ranked
 from halfstep.report.results import EvalResult
 
 
+@on_ray
 def eval(
     *engines: EngineOrOutputs,
     data: Data,
@@ -28,6 +30,7 @@ def eval(
     device: str | None = None,
     threads: int | None = None,
     seed: int = 0,
+    ray: str | None = None,
     **options: Unpack[Options],
 ) -> EvalResult:
     """Score the engines on the same samples, and judge each against the first. A missed budget clears `passed`."""

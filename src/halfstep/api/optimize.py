@@ -6,6 +6,7 @@ from typing import Any, Unpack
 
 from halfstep.api.builder import Builder, Settings
 from halfstep.api.checks import FilePath, check_amount, check_count, check_outputs
+from halfstep.api.cluster import on_ray
 from halfstep.api.contest import Contest
 from halfstep.api.dla_contest import DlaContest
 from halfstep.api.options import LayerPrecision, Options, Shapes, make_target
@@ -26,6 +27,7 @@ from halfstep.report.results import OptimizeResult
 from halfstep.report.sentences import evidence_summary
 
 
+@on_ray
 def optimize(
     model: Any,
     data: Data,
@@ -51,6 +53,7 @@ def optimize(
     device: str = "cpu",
     threads: int | None = None,
     seed: int = 0,
+    ray: str | None = None,
     **options: Unpack[Options],
 ) -> OptimizeResult:
     """Find the fastest engine that loses at most `max_drop` on `data`. The result holds it as `engine`."""

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from halfstep import progress
 from halfstep.api.checks import FilePath, check_choice, check_count, check_output
+from halfstep.api.cluster import on_ray
 from halfstep.api.options import make_target
 from halfstep.compat.devices import default_device
 from halfstep.compat.range_files import Ranges, read_ranges, write_cache
@@ -40,6 +41,7 @@ _CACHE = f"{CALIBRATION}.cal_cache_file"
 _DATA_TYPE = f"{TENSORRT}.data_type"
 
 
+@on_ray
 def tao(
     network: str,
     action: str,
@@ -50,6 +52,7 @@ def tao(
     device: str | None = None,
     threads: int | None = None,
     seed: int = 0,
+    ray: str | None = None,
 ) -> TaoResult:
     """Build the engine that a TAO Deploy spec describes, and write its calibration cache if there is none yet."""
     check_choice("The network", network, NETWORKS)
@@ -128,7 +131,7 @@ def _check_files(spec: Spec, spec_file: FilePath, precision: str) -> str | None:
 def _calibrate(graph: Graph, images: list[Path], task: Task, profile: Profile, target: Target, cache: str) -> Ranges:
     calls = -(-len(images) // profile.batches[0])
     feeds = progress.track(calibration_feeds(images, task, profile), "Calibrating", calls)
-    statistics = calibrate(graph, feeds, threads=target.threads)
+    statistics = calibrate(graph, feeds, threads=target.thread_count)
     with progress.step("Finding the ranges"):
         plan = make_plan(graph, "int8", statistics, "entropy", "tensorrt")
     if not plan.tensors:

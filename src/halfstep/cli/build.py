@@ -19,6 +19,7 @@ from halfstep.cli.options import option, required
     *options.TASK,
     *options.TARGET,
     options.SEED,
+    options.RAY,
 )
 def build(model: options.Model, **given: Any) -> object:
     """Compile a model into an engine of one precision."""

@@ -18,6 +18,7 @@ from halfstep.cli.options import option, required
     *options.TASK,
     *options.TARGET,
     options.SEED,
+    options.RAY,
 )
 def diff(engines: options.Pair, **given: Any) -> object:
     """Find where and why B departs from A, layer by layer.

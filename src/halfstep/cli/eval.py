@@ -17,6 +17,7 @@ from halfstep.cli.options import option, required
     *options.TASK,
     *options.TARGET,
     options.SEED,
+    options.RAY,
 )
 def eval(engines: options.Engines, **given: Any) -> object:
     """Score engines, and judge each against the first.

@@ -24,6 +24,7 @@ from halfstep.cli.options import option, required
     *options.TASK,
     *options.TARGET,
     options.SEED,
+    options.RAY,
 )
 def optimize(model: options.Model, **given: Any) -> object:
     """Find the fastest engine that is still right."""

@@ -32,6 +32,7 @@ BATCH = option("batch", int | None, "N", "Samples in each call. Default: the mod
 REPORT = option("report", str | None, "R.html", "Also write a report: one HTML file that works offline.")
 SAVE_PLAN = option("save_plan", str | None, "PLAN.json", "Also write the precision plan, for `build --plan`.")
 SEED = option("seed", int, "N", "Seeds whatever is random.", 0)
+RAY = option("ray", str | None, "ADDRESS", "Share calibration and scoring with a Ray cluster. local starts one.")
 STRICT = flag("strict", "Demand that the whole 95% interval passes, not only the estimate.")
 SHAPES = option("shapes", list[str] | None, "NAME:1x3x224x224", "Sizes for free dimensions. Repeat, or use commas.")
 

@@ -28,6 +28,7 @@ _Results = Annotated[
     option("device", str | None, "NAME", "Default: the GPU if there is one, or else cpu."),
     option("threads", int | None, "N", "Default: every allowed core."),
     options.SEED,
+    options.RAY,
 )
 def tao(network: _Network, *, action: list[str], **given: Any) -> object:
     """Build an engine from a TAO Deploy spec."""

@@ -70,6 +70,9 @@ class Pair:
         self.names = match_names(self.graph_a, self.graph_b, self.inputs)
         self._latest: Alignment | None = None
 
+    def __reduce__(self) -> tuple:
+        return Pair, (self.a, self.b)
+
     def feeds(self, feed: Feed) -> tuple[Feed, Feed]:
         for_b = {ours: feed[theirs] for theirs, ours in self.inputs.items()}
         return check_feed(self.a.inputs, feed), check_feed(self.b.inputs, for_b)

@@ -42,6 +42,13 @@ class TensorError:
             expected = np.where(defined, expected, 0).astype(np.float64)
             own = np.where(defined & np.isfinite(own), own, expected)
             sums = self._squares(expected, own, None if whole is None else np.where(defined, whole, 0))
+        self._add_sums(sums)
+
+    def merge(self, later: "TensorError") -> None:
+        self.non_finite += later.non_finite
+        self._add_sums(later._sums)
+
+    def _add_sums(self, sums: np.ndarray) -> None:
         if self._sums.size and sums.shape != self._sums.shape:  # A size that changes with the data is a length.
             self._sums, sums = (each.sum(axis=1, keepdims=True) for each in (self._sums, sums))
         self._sums = self._sums + sums if self._sums.size else sums
@@ -96,6 +103,11 @@ class OutputSquares:
             for view in _views(spec, right):
                 self._sums[view] = self._sums.get(view, 0) + channel_squares(values, view.axis)
                 self._counts[view] = self._counts.get(view, 0) + right.size // view.channels
+
+    def merge(self, later: "OutputSquares") -> None:
+        for view, sums in later._sums.items():
+            self._sums[view] = self._sums.get(view, 0) + sums
+            self._counts[view] = self._counts.get(view, 0) + later._counts[view]
 
     def against(self, signal: "OutputSquares") -> Effect:
         """These errors as an effect. `signal` may have seen more samples, which steadies each channel's RMS."""

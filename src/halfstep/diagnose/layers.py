@@ -3,8 +3,9 @@
 Only one batch's tensors are kept at a time.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from halfstep.errors import DataError
 from halfstep.layers.kinds import Attention, Convolution, Depthwise, Layer, MatMul, Normalization
 from halfstep.layers.tensor import Tensor
 from halfstep.model.graph import Feed, Node
+from halfstep.spread import Job
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,14 @@ class _Tally:
     nodes: tuple[Node, ...]
     tensors: dict[str, TensorError] = field(default_factory=dict)
     effect: OutputSquares | None = None
+
+    def merged(self, later: "_Tally") -> "_Tally":
+        for name, error in later.tensors.items():
+            if self.tensors.setdefault(name, error) is not error:
+                self.tensors[name].merge(error)
+        if self.effect and later.effect:
+            self.effect.merge(later.effect)
+        return replace(self, effect=self.effect or later.effect)
 
 
 class LayerComparison:
@@ -64,6 +74,20 @@ class LayerComparison:
                 for link in filter(None, map(aligned.links.get, layer.outputs)):
                     own[link.b.root] = link.b.holding(link.expected(in_a), own)
                 _forget([t.root for t in layer.reads if last_readers[t.root] is layer], [own, whole])
+
+    def add_each(self, feeds: Iterable[tuple[Feed, bool]]) -> Iterator[None]:
+        """As `add`, for feeds and their `effects`, in a way that a cluster can share. Yields after each feed."""
+        job: Job[tuple[Feed, bool], tuple[dict[str, _Tally], OutputSquares]] = Job(
+            "Measuring layers",
+            partial(_compare_one, self._pair, self._inherited),
+            argument=lambda item: item,
+            trial=lambda item: (item[0], False),
+        )
+        for _, (tallies, signal) in job.results(feeds):
+            self.signal.merge(signal)
+            for name, tally in tallies.items():
+                self._tallies[name] = self._tallies[name].merged(tally) if name in self._tallies else tally
+            yield
 
     def rows(self) -> list[Row]:
         return [Row(self._figures(tally), tally.nodes) for tally in self._tallies.values()]
@@ -99,6 +123,12 @@ class LayerComparison:
             effect = tally.effect.against(self.signal)
             figures = replace(figures, effect=effect.typical, worst_effect=effect.worst)
         return figures
+
+
+def _compare_one(pair: Pair, inherited: bool, item: tuple[Feed, bool]) -> tuple[dict[str, _Tally], OutputSquares]:
+    alone = LayerComparison(pair, inherited=inherited)
+    alone.add(item[0], effects=item[1])
+    return alone._tallies, alone.signal
 
 
 def outputs_with(probe: Probe, changes: Stored, stored: Stored) -> dict[str, Any]:

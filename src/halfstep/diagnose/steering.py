@@ -75,8 +75,8 @@ class Steering:
         pair = Pair(self.baseline.engine, variant(self.baseline.engine, graph, plan.precision))
         comparison = LayerComparison(pair, inherited=False)
         batches = islice(self._samples.batches(), self._layer_batches)
-        for index, batch in enumerate(progress.track(batches, "Measuring layers", self._layer_batches)):
-            comparison.add(batch.feed, effects=effects and index < self._effect_batches)
+        feeds = ((batch.feed, effects and index < self._effect_batches) for index, batch in enumerate(batches))
+        for _ in progress.track(comparison.add_each(feeds), "Measuring layers", self._layer_batches):
             _check(deadline)
         found: dict[Layer, Noise] = {}
         for row in comparison.rows():

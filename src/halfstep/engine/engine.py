@@ -82,6 +82,12 @@ class Engine:
     def save(self, path: str | os.PathLike[str]) -> None:
         write_engine_file(self._compiler.file, path)
 
+    def __reduce__(self) -> tuple:
+        """Pickled as its graph, weights and options, and compiled again where it is unpickled."""
+        from halfstep.engine.build import open_engine
+
+        return open_engine, (self._compiler.file, self._compiler.target)
+
     def __repr__(self) -> str:
         inputs = ", ".join(f"{spec.name}: {format_shape(spec.shape or ())}" for spec in self.inputs)
         return f"<Engine {self.precision} on {self.device}, {inputs}>"

@@ -2,9 +2,11 @@
 
 import math
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from halfstep import progress
 from halfstep.data.dataset import Batch, Dataset, Sample
 from halfstep.data.outputs import real_rows
 from halfstep.data.tasks import Task
+from halfstep.engine.engine import Engine
 from halfstep.findings import Finding
 from halfstep.measure.classification import NO_CLASS, predicted_class
 from halfstep.measure.divergence import Divergence, sample_divergence
@@ -21,10 +24,13 @@ from halfstep.measure.metrics import Meaning, interpret
 from halfstep.measure.unrelated import RowCheck, RowChecker
 from halfstep.measure.verdicts import ACCURACY_MARGIN, count_to_settle, judge, judge_budget
 from halfstep.model.graph import Feed
+from halfstep.spread import Job
 
 _PROBED = 8
 _CHANGED_KEPT = 20
 _REMEMBERED_BYTES = 512 << 20
+_ARRAY_BYTES = 512
+"""What Python spends on remembering an array, beside its values."""
 _LABELS_UNUSED = Finding(
     "labels-unused",
     "The labels were not used: only class indices for a row of scores, or COCO boxes for a detector, can be scored.",
@@ -71,13 +77,26 @@ class Memory:
         self._outputs: dict[tuple, dict[str, np.ndarray]] = {}
         self._bytes = 0
 
-    def run(self, tally: "_Tally", batch: Batch, is_baseline: bool) -> dict[str, np.ndarray]:
-        key = tally.name, *batch.digests
-        outputs = self._outputs.get(key) or tally.run(batch)
-        if (is_baseline or self._rivals) and key not in self._outputs and self._bytes < _REMEMBERED_BYTES:
-            self._outputs[key] = outputs
-            self._bytes += sum(getattr(value, "nbytes", 0) for value in outputs.values())
-        return outputs
+    def recall(self, name: str, batch: Batch) -> dict[str, np.ndarray]:
+        return self._outputs.get((name, *batch.digests), {})
+
+    def keep(self, name: str, batch: Batch, outputs: dict[str, np.ndarray], is_baseline: bool) -> None:
+        if (is_baseline or self._rivals) and self._bytes < _REMEMBERED_BYTES:
+            self._outputs[name, *batch.digests] = outputs
+            self._bytes += sum(_ARRAY_BYTES + getattr(value, "nbytes", 0) for value in outputs.values())
+
+
+class _Visit(NamedTuple):
+    batch: Batch
+    start: int
+    fresh: list[int]
+    """The rows of samples that are neither repeats nor to be skipped."""
+    outputs: list[dict[str, np.ndarray]]
+    """Each entrant's. Empty where its engine has yet to run."""
+
+    @property
+    def to_run(self) -> list[int]:
+        return [place for place, outputs in enumerate(self.outputs) if not outputs]
 
 
 def evaluate(
@@ -94,23 +113,16 @@ def evaluate(
     meaning = _meaning(entrants[0], dataset, scoring.task) if scoring.decode else Meaning()
     baseline, *rivals = tallies = [_Tally(entrant, entrants[0], meaning) for entrant in entrants]
     live = next(place for place, entrant in enumerate(entrants) if not entrant.saved)
-    seen: set[bytes] = set()
-    visited = skipped = 0
+    scored = visited = skipped = 0
+    visits = _visits(dataset.batches(scoring.batch), tallies, skip, memory)
     description = "Scoring" if scoring.decode else "Comparing outputs"
-    for batch in progress.track(dataset.batches(scoring.batch), description, len(dataset), lambda each: each.count):
+    for batch, start, fresh, outputs in progress.track(
+        _completed(visits, tallies, memory), description, len(dataset), lambda each: each.batch.count
+    ):
+        scored += len(fresh)
         visited += batch.count
         skipped += sum(digest in skip for digest in batch.digests)
-        fresh = {
-            digest: batch.digests.index(digest) for digest in batch.digests if not (digest in seen or digest in skip)
-        }
-        seen.update(fresh)
-        start = visited - batch.count
-        outputs = [
-            t.replay(start, visited) or (memory.run(t, batch, t is baseline) if memory else t.run(batch))
-            for t in tallies
-            if fresh
-        ]
-        for index in fresh.values():
+        for index in fresh:
             rows = [_row(each, batch, index) for each in outputs]
             for tally, row in zip(tallies, rows, strict=True):
                 tally.add(_alone(batch, index), row, baseline, rows[0])
@@ -118,9 +130,9 @@ def evaluate(
                 rival.note_change(batch.samples[index], start + index, row, baseline, rows[0])
             for tally, row in zip(tallies, rows, strict=True):
                 tally.check_row(start + index, row, tallies[live], rows[live])
-        if len(seen) >= least and time.monotonic() > deadline:
+        if scored >= least and time.monotonic() > deadline:
             break
-    findings = [finding for tally in tallies for finding in tally.findings(len(seen))]
+    findings = [finding for tally in tallies for finding in tally.findings(scored)]
     if scoring.decode and dataset.labelled and not meaning.new_metric:
         findings.append(_LABELS_UNUSED)
     checks = [tally.checker.conclude() for tally in tallies if tally.checker]
@@ -128,7 +140,7 @@ def evaluate(
     engines = tuple(tally.figures() for tally in tallies)
     comparisons = tuple(rival.against(baseline, scoring) for rival in rivals)
     saved = tuple(check for check, _ in checks)
-    return Evaluation(len(seen), visited - skipped - len(seen), skipped, engines, comparisons, tuple(findings), saved)
+    return Evaluation(scored, visited - skipped - scored, skipped, engines, comparisons, tuple(findings), saved)
 
 
 def has_metric(entrant: Entrant, dataset: Dataset, task: Task | None) -> bool:
@@ -137,13 +149,65 @@ def has_metric(entrant: Entrant, dataset: Dataset, task: Task | None) -> bool:
     return new_metric is not None and new_metric() is not None
 
 
+def _visits(
+    batches: Iterable[Batch], tallies: Sequence["_Tally"], skip: Collection[bytes], memory: Memory | None
+) -> Iterator[_Visit]:
+    seen: set[bytes] = set()
+    start = 0
+    for batch in batches:
+        digests = batch.digests
+        fresh = {digest: digests.index(digest) for digest in digests if not (digest in seen or digest in skip)}
+        seen.update(fresh)
+        known = [
+            tally.replay(start, start + batch.count) or (memory.recall(tally.name, batch) if memory else {})
+            for tally in tallies
+            if fresh
+        ]
+        yield _Visit(batch, start, list(fresh.values()), known)
+        start += batch.count
+
+
+def _completed(visits: Iterable[_Visit], tallies: Sequence["_Tally"], memory: Memory | None) -> Iterator[_Visit]:
+    """With every entrant's outputs. Only this part is shared with a cluster: they are counted here, in order."""
+    job: Job[_Visit, list[Feed]] = Job(
+        "Scoring",
+        partial(_run_engines, [tally.runner for tally in tallies]),
+        argument=lambda visit: (visit.to_run, visit.batch.feed if visit.to_run else {}),
+        trial=lambda visit: (range(len(tallies)), visit.batch.feed),
+    )
+    for visit, results in job.results(visits):
+        for place, result in zip(visit.to_run, results, strict=True):
+            visit.outputs[place] = outputs = real_rows(result, visit.batch)
+            if memory:
+                memory.keep(tallies[place].name, visit.batch, outputs, is_baseline=place == 0)
+        yield visit
+
+
+class _Runner(NamedTuple):
+    """An engine under the baseline's names."""
+
+    engine: Engine
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+
+    def run(self, feed: Feed) -> Feed:
+        results = self.engine.run({ours: feed[theirs] for theirs, ours in self.inputs.items()})
+        return {theirs: results[ours] for theirs, ours in self.outputs.items()}
+
+
+def _run_engines(runners: Sequence[_Runner], request: tuple[Iterable[int], Feed]) -> list[Feed]:
+    places, feed = request
+    return [runners[place].run(feed) for place in places]
+
+
 class _Tally:
     """All that is kept of one engine's outputs."""
 
     def __init__(self, entrant: Entrant, baseline: Entrant, meaning: Meaning) -> None:
         self._entrant, self._meaning, self.name = entrant, meaning, entrant.name
         self._metric = meaning.new_metric() if meaning.new_metric else None
-        self._inputs, self._outputs = input_names(entrant, baseline), output_names(entrant, baseline)
+        self.runner = _Runner(entrant.engine, input_names(entrant, baseline), output_names(entrant, baseline))
+        self._outputs = self.runner.outputs
         self._divergence = Divergence([spec for spec in baseline.engine.outputs if spec.name in self._outputs])
         self._prediction = NO_CLASS
         self._agreed = self._unclassified = 0
@@ -159,10 +223,6 @@ class _Tally:
         """Hold the saved row that was just counted against a running engine's."""
         if self.checker:
             self.checker.add(position, expected, outputs, self._prediction != live._prediction)
-
-    def run(self, batch: Batch) -> dict[str, np.ndarray]:
-        outputs = self._entrant.engine.run({ours: batch.feed[theirs] for theirs, ours in self._inputs.items()})
-        return real_rows({theirs: outputs[ours] for theirs, ours in self._outputs.items()}, batch)
 
     def add(self, one: Batch, outputs: Feed, baseline: "_Tally", baseline_outputs: Feed) -> None:
         """Count a batch of one sample, which the baseline has already counted."""

@@ -1,6 +1,10 @@
 """One streaming pass over calibration data, through ONNX Runtime."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from typing import Any
 
 import numpy as np
 
@@ -16,8 +20,13 @@ from halfstep.precision.plan import Decision
 from halfstep.precision.silent import branch_ends
 from halfstep.precision.statistics import Statistics, TensorObserver
 from halfstep.precision.structure import Structure
+from halfstep.spread import Job, is_shared
 
 _MOST_COLOURS = 4
+_GROUP = 8
+"""Feeds are summed in groups of this many with or without a cluster, so that the sums round alike."""
+
+_Seen = tuple[int, dict[str, TensorObserver]]
 
 
 def calibrate(graph: Graph, feeds: Iterable[Feed], threads: int | None = None) -> Statistics:
@@ -25,14 +34,13 @@ def calibrate(graph: Graph, feeds: Iterable[Feed], threads: int | None = None) -
     observers = {spec.name: TensorObserver(_colour_axis(spec)) for spec in graph.inputs if spec.dtype.kind == "f"}
     if not is_quantised(graph):
         observers |= _observers_for_plans(Structure(graph))
-    computed = [name for name in observers if name in graph.producers]
-    session = Session(graph, outputs=computed, threads=threads) if computed else None
+    watch = _Watch(graph, {name: observer.blank() for name, observer in observers.items()}, threads)
+    job: Job[Any, _Seen] = Job("Calibration", watch, argument=lambda group: group, trial=lambda group: group[:1])
     samples = 0
-    for given in feeds:
-        feed = check_feed(graph.inputs, given)
-        padded = given if isinstance(given, PaddedFeed) else None
-        _observe(observers, feed | (session.run(feed) if session else {}), padded)
-        samples += padded.count if padded else next((len(value) for value in feed.values() if value.ndim), 1)
+    for _, (count, found) in job.results(_in_groups(feeds)):
+        samples += count
+        for name, observer in observers.items():
+            observer.merge(found.pop(name))
     if not samples:
         raise DataError("The calibration data holds no samples. Give at least one; a hundred typical ones are better.")
     tensors = {name: observer.result() for name, observer in observers.items()}
@@ -43,6 +51,35 @@ def calibrate(graph: Graph, feeds: Iterable[Feed], threads: int | None = None) -
                 "Check how it was made."
             )
     return Statistics(tensors, samples)
+
+
+def _in_groups(feeds: Iterable[Feed]) -> Iterator[Iterable[Feed]]:
+    for _, numbered in groupby(enumerate(feeds), lambda pair: pair[0] // _GROUP):
+        group = (feed for _, feed in numbered)
+        yield list(group) if is_shared() else group
+
+
+@dataclass
+class _Watch:
+    """Observes a group of feeds afresh."""
+
+    graph: Graph
+    blanks: dict[str, TensorObserver]
+    threads: int | None
+
+    def __call__(self, feeds: Iterable[Feed]) -> _Seen:
+        samples, observers = 0, {name: blank.blank() for name, blank in self.blanks.items()}
+        for given in feeds:
+            feed = check_feed(self.graph.inputs, given)
+            padded = given if isinstance(given, PaddedFeed) else None
+            _observe(observers, feed | (self._session.run(feed) if self._session else {}), padded)
+            samples += padded.count if padded else next((len(value) for value in feed.values() if value.ndim), 1)
+        return samples, observers
+
+    @cached_property
+    def _session(self) -> Session | None:
+        computed = [name for name in self.blanks if name in self.graph.producers]
+        return Session(self.graph, outputs=computed, threads=self.threads) if computed else None
 
 
 def _observe(observers: dict[str, TensorObserver], values: dict[str, np.ndarray], padded: PaddedFeed | None) -> None:

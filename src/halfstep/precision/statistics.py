@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -82,6 +83,28 @@ class TensorObserver:
         if self._rows:
             self._rows.observe(values.reshape(-1, values.shape[-1]))
 
+    def blank(self) -> "TensorObserver":
+        return TensorObserver(self.channel_axis, sample_rows=self._rows is not None)
+
+    def merge(self, later: "TensorObserver") -> None:
+        if later._moments is None:
+            return
+        used = np.flatnonzero(later._counts)  # Pages that no value falls in are never touched, and cost no memory.
+        self._counts[used] += later._counts[used]
+        self._non_finite += later._non_finite
+        self._moments = later._moments if self._moments is None else self._moments.merge(later._moments)
+        if self._rows and later._rows and later._rows.rows is not None:
+            self._rows.keep(later._rows.rows, later._rows.keys)
+
+    def __getstate__(self) -> dict[str, Any]:
+        used = np.flatnonzero(self._counts)
+        return vars(self) | {"_counts": (used.astype(np.uint16), self._counts[used])}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        used, counts = state["_counts"]
+        vars(self).update(state, _counts=np.zeros(BINS, np.int64))
+        self._counts[used] = counts
+
     def result(self) -> TensorStatistics:
         moments = self._moments
         if moments is None or not moments.count.any():
@@ -148,7 +171,7 @@ class _RowSample:
 
     def __init__(self) -> None:
         self.rows: np.ndarray | None = None
-        self._keys = np.empty(0)
+        self.keys = np.empty(0)
 
     def observe(self, rows: np.ndarray) -> None:
         rows = rows[np.isfinite(rows).all(axis=1) & rows.any(axis=1)]
@@ -157,7 +180,10 @@ class _RowSample:
         direction = np.random.default_rng(0).standard_normal(rows.shape[1])
         lengths = np.sqrt(np.einsum("rk,rk->r", rows, rows, dtype=np.float64))
         turns = 16 * np.einsum("rk,k->r", rows, direction) / lengths
-        keys = np.concatenate([self._keys, np.abs(turns - np.rint(turns))])
+        self.keep(rows, np.abs(turns - np.rint(turns)))
+
+    def keep(self, rows: np.ndarray, keys: np.ndarray) -> None:
+        keys = np.concatenate([self.keys, keys])
         kept = np.unique(keys, return_index=True)[1][:_SAMPLED_ROWS]
-        self._keys = keys[kept]
+        self.keys = keys[kept]
         self.rows = (rows if self.rows is None else np.concatenate([self.rows, rows]))[kept]

@@ -17,7 +17,7 @@ from halfstep.backends.cpu.isa import Isa, host_isas
 from halfstep.backends.cpu.jit import function_address, keep_forever
 from halfstep.backends.cpu.scheduler import Team as Word
 
-_MOST_TEAMS = 8  # Of each size. Further concurrent calls run on their own thread alone.
+_most_teams = 8  # Of each size. Further concurrent calls run on their own thread alone.
 
 
 def _native(build: Callable[[Isa, str], Code]) -> Callable[[int, int], None]:
@@ -84,12 +84,19 @@ def borrow_team(size: int) -> Team | None:
     try:
         team = _idle[size].pop()
     except IndexError:
-        if _made[size] >= min(_MOST_TEAMS, max(1, (os.cpu_count() or 1) // size)):
+        if _made[size] >= min(_most_teams, max(1, (os.cpu_count() or 1) // size)):
             return None
         _made[size] += 1
         team = Team(size)
     team.begin()
     return team
+
+
+def work_alone() -> None:
+    """From now on, every call in this process does all its tasks on its own thread."""
+    global _most_teams
+    _most_teams = 0
+    _idle.clear()
 
 
 def _forget_teams() -> None:

@@ -1,0 +1,94 @@
+"""What travels to a worker. Engines go apart from the jobs that use them, so that each is sent and packed once."""
+
+import hashlib
+import io
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import halfstep
+from halfstep.backends.cpu.isa import current_isa
+from halfstep.engine.engine import Engine
+from halfstep.engine.file import EngineFile, Metadata
+from halfstep.engine.target import Target
+from halfstep.model.graph import Graph
+
+
+class UnfitError(Exception):
+    """A worker cannot give the driver's results. The message completes "because"."""
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """An engine, with all that decides how it rounds."""
+
+    file: EngineFile
+    target: Target
+    tactics: dict[str, str]
+    isa: str
+
+    @classmethod
+    def of(cls, engine: Engine) -> "Blueprint":
+        compiler = engine._compiler
+        if compiler.target.card is not None:
+            raise UnfitError("its engines run on this machine's GPU")
+        file = EngineFile(compiler.file.graph, Metadata(precision=engine.precision))
+        target = replace(compiler.target, threads=engine.threads, timing_cache=None)
+        return cls(file, target, dict(compiler.tactics), current_isa().name)
+
+
+@dataclass(frozen=True)
+class Order:
+    """A job, as a worker gets it."""
+
+    work: bytes
+    parts: dict[str, Any]
+    """Ray's references to the graphs and blueprints that `work` names."""
+    trial: Any
+
+
+def pack(work: Any, send: Callable[[Engine | Graph], str]) -> bytes:
+    class Packer(pickle.Pickler):
+        def persistent_id(self, each: Any) -> str | None:
+            return send(each) if isinstance(each, Engine | Graph) else None
+
+    packed = io.BytesIO()
+    Packer(packed).dump(work)
+    return packed.getvalue()
+
+
+def unpack(work: bytes, parts: dict[str, Engine | Graph]) -> Any:
+    class Unpacker(pickle.Unpickler):
+        def persistent_load(self, name: str) -> Engine | Graph:
+            return parts[name]
+
+    return Unpacker(io.BytesIO(work)).load()
+
+
+def digest_of_arrays(result: Any) -> bytes:
+    """Of every array inside `result`, however deep."""
+    digest = hashlib.sha256()
+
+    class Walker(pickle.Pickler):
+        def persistent_id(self, each: Any) -> str | None:
+            if not isinstance(each, np.ndarray) or each.dtype.hasobject:
+                return None
+            digest.update(repr(each.shape).encode() + each.tobytes())
+            return "array"
+
+    Walker(io.BytesIO()).dump(result)
+    return digest.digest()
+
+
+@cache
+def release() -> str:
+    """The version, and the source too, which differs between two checkouts of one version."""
+    digest = hashlib.sha256()
+    for source in sorted(Path(halfstep.__file__).parent.rglob("*.py")):
+        digest.update(source.read_bytes())
+    return f"{halfstep.__version__} (source {digest.hexdigest()[:8]})"
