@@ -74,6 +74,42 @@ def test_a_fixed_batch_is_split_too_unless_the_model_spells_it_out():
         halfstep.build(model(True)[0], **options)
 
 
+MIXING = {
+    "softmax": lambda net, x: net.Softmax(x, axis=0),
+    "mean": lambda net, x: net.Sub(x, net.ReduceMean(x, [0])),
+    "products": lambda net, x: net.MatMul(net.MatMul(x, net.Transpose(x)), x),
+    "reversed": lambda net, x: net.Slice(x, [-1], [-99], [0], [-1]),
+    "running sum": lambda net, x: net.CumSum(x, 0),
+    "size": lambda net, x: net.Div(x, net.Cast(net.Shape(x, end=1), to=1)),
+    "folded": lambda net, x: net.Transpose(net.Reshape(x, [4, -1])),
+    "no batch": lambda net, x: net.Add(x, net.input("bias", [4])),
+}
+
+
+@pytest.mark.parametrize("kind", MIXING)
+def test_samples_that_affect_one_another_are_not_split(kind):
+    net = Net()
+    model, feed = net.model(y := MIXING[kind](net, net.input("x", ["n", 4]))), net.feed(n=4)
+    options = {"device": "dla-sim", "dla_max_batch": 1, "allow_gpu_fallback": True, "threads": 1}
+    result = halfstep.build(model, precision="fp16", **options).run(feed)
+    assert relative_error(result[y], run_onnxruntime(model, feed)[y]) < 5e-3
+
+
+def test_a_reshape_to_the_batchs_own_size_is_split():
+    net = Net()
+    x = net.input("x", ["n", 2, 2])
+    y = net.MatMul(net.Reshape(x, net.Concat(net.Shape(x, end=1), [4], axis=0)), net.weight(4, 4))
+    engine = halfstep.build(net.model(y), precision="fp16", device="dla-sim", dla_max_batch=2, threads=1)
+    assert engine.run(net.feed(n=5))[y].shape == (5, 4)
+
+
+def test_every_layer_on_the_gpu_has_a_reason():
+    net = Net()
+    y = net.Conv(net.input("x", [1, 8, 12, 12]), net.weight(8, 8, 1, 1), strides=[9, 9])
+    layers = halfstep.inspect(halfstep.build(net.model(y), precision="int8", calib=noise(1), **XAVIER)).layers
+    assert len(layers) > 1 and all(layer.reason for layer in layers if layer.backend == "gpu")
+
+
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
 def test_a_refused_node_leaves_its_neighbours_on_the_dla(precision):
     net = Net()

@@ -92,9 +92,9 @@ CASES = [
     ("convolution-kernel", lambda width: linear((1, 300, 1, width)), 32, 33),
     ("convolution-stride", lambda stride: conv(strides=[1, stride]), 8, 9),
     ("convolution-dilation", lambda dilation: conv(dilations=[1, dilation]), 32, 33),
-    ("convolution-padding", lambda pad: conv(dilations=[1, 32], pads=[0, pad, 0, 0]), 31, 32),
+    ("convolution-padding", lambda pad: conv((1, 32), pads=[0, pad, 0, 0]), 31, 32),
     ("convolution-padding", lambda pad: conv(pads=[0, 0, pad, 0]), 2, 3),
-    ("convolution-padding", lambda step: conv(dilations=[1, step], auto_pad="SAME_UPPER"), 31, 32),
+    ("convolution-padding", lambda step: conv(dilations=[1, step], auto_pad="SAME_UPPER"), 2, 3),
     # One bank of weights leaves 15 x 256 entries for three rows, each of 32 x W / 4 in FP16, or half that in INT8.
     ("convolution-buffer", lambda width: conv(shape=(1, 512, 3, width)), 160, 161),
     ("convolution-buffer", wide_int8, 320, 321),

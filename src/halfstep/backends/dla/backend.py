@@ -6,7 +6,14 @@ from typing import Any
 
 from halfstep.backends.base import deliver
 from halfstep.backends.cpu.backend import CpuBackend
-from halfstep.backends.dla.batches import SplitNetwork, are_rows_of, batch_of, run_in_pieces, with_batch
+from halfstep.backends.dla.batches import (
+    SplitNetwork,
+    are_rows_of,
+    batch_of,
+    keeps_samples_apart,
+    run_in_pieces,
+    with_batch,
+)
 from halfstep.backends.dla.options import DEVICE, GPU, NO_SPEED, DlaOptions
 from halfstep.backends.dla.placement import AssignedLayer, assigned, refused_nodes
 from halfstep.backends.dla.subgraphs import dla_findings
@@ -31,7 +38,9 @@ class DlaBackend:
         batch, limit = batch_of(lowerer.graph, shapes), self._options.max_batch
         if batch > limit:
             with suppress(DataError, ModelError):  # A model may hold its batch in a constant.
-                if split := self._split(lowerer, shapes, batch, limit):
+                if keeps_samples_apart(lowerer.graph, shapes, batch) and (
+                    split := self._split(lowerer, shapes, batch, limit)
+                ):
                     return split
         refused = refused_nodes(lowerer.graph, shapes, self._options)
         return assigned(lowerer.lower(shapes, refused), refused, self._options, self._precision)
@@ -49,7 +58,9 @@ class DlaBackend:
         )
 
     def placement(self, layer: Layer) -> tuple[str, str]:
-        return (layer.unit, layer.refusal) if isinstance(layer, AssignedLayer) else (DEVICE, "")
+        if not isinstance(layer, AssignedLayer):
+            return DEVICE, ""
+        return layer.unit, layer.refusal or ("it only prepares a tensor for the GPU" if layer.unit == GPU else "")
 
     def findings(self, layers: Sequence[Layer]) -> Iterator[Finding]:
         return dla_findings(layers, self._options)

@@ -185,7 +185,7 @@ RULES = (
         "convolution-padding",
         ("Conv",),
         _unless(
-            lambda site: all(pad < reach for pad, reach in zip(site.pads, site.reach, strict=True)),
+            lambda site: all(pad < size for pad, size in zip(site.pads, site.kernel, strict=True)),
             "its padding is not smaller than its kernel",
         ),
     ),
