@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shlex
@@ -11,6 +12,7 @@ import halfstep
 from halfstep.backends.cpu.backend import CpuBackend
 from halfstep.engine.file import read_engine_file
 from halfstep.engine.introspect import file_of
+from halfstep.timer import collector_paused
 from tests.commands import call
 from tests.devices import chain, chain_engine, noise, plant_fault
 from tests.models import Net
@@ -102,6 +104,25 @@ def test_a_crash_that_needs_two_layers_shrinks_to_those(tmp_path, monkeypatch, c
     assert result.nodes == ("conv1", "relu1", "conv2")
     assert result.crashes[0] is None and result.crashes[1].startswith(name)
     assert "outputs_b.npz" not in result.files
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there do the models run in a process of their own")
+def test_the_callers_garbage_is_not_collected_in_a_child(tmp_path, monkeypatch):
+    """An ONNX Runtime session would hang there."""
+
+    class Garbage:
+        def __init__(self):
+            self.cycle, self.owner = self, os.getpid()
+
+        def __del__(self):
+            if self.owner != os.getpid():
+                die()
+
+    engine, compile_network = chain_engine("fp32"), CpuBackend.compile
+    monkeypatch.setattr(CpuBackend, "compile", lambda *given: (gc.collect(), compile_network(*given))[1])
+    with collector_paused():
+        Garbage()
+        assert not against_reference(engine, tmp_path).found
 
 
 def test_an_honest_engine_has_nothing_to_shrink(capsys, tmp_path):

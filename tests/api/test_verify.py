@@ -109,11 +109,58 @@ def test_a_model_that_amplifies_any_rounding_is_allowed_to():
     assert result.passed and result.outputs[0].allowance > 30
 
 
-def test_a_model_that_refuses_made_up_inputs_is_sent_to_its_own_data():
+def integers(net, *shape, name="i"):
+    return net.input(name, list(shape), np.int64)
+
+
+CHOOSY = {
+    "reshape": lambda net, x: net.Reshape(x, integers(net, 2)),
+    "reshape to more axes": lambda net, x: net.Reshape(x, integers(net, 5)),
+    "one size of a reshape": lambda net, x: net.Reshape(x, net.Concat([4], integers(net, 1), axis=0)),
+    "split": lambda net, x: net.Split(x, integers(net, 2), axis=2, outputs=2)[1],
+    "slice": lambda net, x: net.MatMul(
+        net.Slice(x, integers(net, 1), integers(net, 1, name="end"), [2]), net.weight(7, 2)
+    ),
+    "resize": lambda net, x: net.MatMul(net.Resize(x, None, net.input("scales", [3])), net.weight(7, 2)),
+    "index of an activation": lambda net, x: net.Gather(x, integers(net, 3)),
+    "index by pairs": lambda net, x: net.GatherND(x, integers(net, 3, 2)),
+    "shifted token": lambda net, x: net.Add(x, net.Gather(net.weight(3, 7), net.Add(integers(net, 4), 2))),
+    "code": lambda net, x: net.Gather(x, net.Where(net.Equal(integers(net), 16000), 0, 99)),
+    "free size": lambda net, x: net.Reshape(net.input("y", ["batch", "length"]), [-1, 128]),
+    "one free size of two": lambda net, x: net.Add(
+        net.Reshape(net.input("y", ["batch", "length"]), [-1, 512]), net.Squeeze(net.input("z", [1, "n"]), [1])
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", CHOOSY)
+def test_valid_inputs_are_found_for_a_choosy_model(tmp_path, kind):
     net = Net()
-    model = net.model(net.Reshape(net.input("x", [6]), net.input("shape", [2], np.int64)))
-    with pytest.raises(halfstep.DataError, match=r"refuses made-up inputs.*--check --data"):
+    model = net.model(net.Tanh(CHOOSY[kind](net, net.Neg(net.input("x", [1, 4, 7])))))
+    result = halfstep.verify(halfstep.build(model, device="reference"))
+    assert result.passed and [check.against for check in result.outputs] == ["layers", "reference"]
+    assert not halfstep.repro(model, model, tmp_path, device="reference").found
+
+
+def test_a_model_that_refuses_all_guesses_is_sent_to_its_own_data(tmp_path):
+    net = Net()
+    model = net.model(net.Gather(net.weight(3, 7), net.Sub(integers(net, 4), 1000)))
+    with pytest.raises(halfstep.DataError, match=r"refuses every made-up input.*--check --data"):
         halfstep.verify(halfstep.build(model))
+    with pytest.raises(halfstep.DataError, match="Give --data"):
+        halfstep.repro(model, model, tmp_path)
+
+
+def test_branches_that_no_rounding_can_flip_are_held_to_the_evidence(shared):
+    result = halfstep.verify(halfstep.build(shared / "data" / "models" / "silero_vad.onnx", threads=1))
+    assert result.passed and result.outputs[1].allowance == 0.1
+
+
+def test_made_up_inputs_span_the_int8_range(monkeypatch):
+    """Values below 1 would all be 0 steps here, and any fault in the products would be unseen."""
+    engine = halfstep.build(chain(1, bias=False), precision="int8", calib={"x": noise(2)["x"] * 1000}, threads=1)
+    plant_fault(monkeypatch, "conv0")
+    assert halfstep.verify(engine).first_departure.name == "conv0"
 
 
 def test_a_sketch_keeps_distances_and_sees_one_value():

@@ -1,5 +1,5 @@
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +23,7 @@ from halfstep.diagnose.repro.shrink import shrink
 from halfstep.diagnose.repro.trial import Judge, Symptom
 from halfstep.errors import DataError, UsageError
 from halfstep.findings import Finding
-from halfstep.measure.synthetic import synthetic_feed
+from halfstep.measure.guesses import guessed_feeds
 from halfstep.model.feeds import check_feed
 from halfstep.model.graph import Feed, Graph
 from halfstep.model.shapes import default_shapes
@@ -69,9 +69,8 @@ def repro(
     first, second = sources = [source.on(own) for source, own in zip(sources, (device_a, device_b), strict=True)]
     shared = _shared_outputs(first, second)
     graph = first.file.graph
-    feeds: Iterator[Feed]
     if data is None:
-        feeds = iter([synthetic_feed(graph, default_shapes(graph, given or second.file.metadata.shapes), seed)])
+        feeds = guessed_feeds(graph, default_shapes(graph, given or second.file.metadata.shapes), seed, fixed=given)
     else:
         feeds = _feeds(data, graph, find_task(task, options, {each.name: each.file for each in sources}), batch)
     if tolerance is None:
@@ -79,7 +78,8 @@ def repro(
 
     with closing(Runner(first.target)) as runs_a, closing(Runner(second.target)) as runs_b:
         judge = Judge(runs_a, runs_b, tolerance)
-        found = _first_symptom(judge, (Case(first.file, second.file, feed).cut({}, shared) for feed in feeds))
+        cases = (Case(first.file, second.file, feed) for feed in feeds)
+        found = _first_symptom(judge, [_first_accepted(judge, cases)] if data is None else cases, shared)
         result = _described(found, found, sources, tolerance)
         if check or not result.found:
             return replace(result, passed=not (check and result.found))
@@ -123,11 +123,22 @@ def _feeds(data: Data, graph: Graph, task: Task | None, batch: int | None) -> It
     return (check_feed(graph.inputs, each.feed) for each in open_data(data, graph.inputs, task=task).batches(batch))
 
 
-def _first_symptom(judge: Judge, cases: Iterator[Case]) -> Symptom:
+def _first_accepted(judge: Judge, guesses: Iterator[Case]) -> Case:
+    """Made-up inputs that both sides refuse are at fault themselves, and no crash."""
+    refusals = []
+    for case in guesses:
+        outcome = judge.a.run(case.a, case.feed)
+        if not outcome.is_bad_input or not judge.b.run(case.b, case.feed).is_bad_input:
+            return case
+        refusals.append(outcome.detail)
+    raise DataError(f"Both sides refuse every made-up input. {refusals[0]} Give --data.")
+
+
+def _first_symptom(judge: Judge, cases: Iterable[Case], outputs: list[str]) -> Symptom:
     """Or, if there is none, the largest difference."""
     largest = None
     for case in progress.track(cases, "Looking for the difference"):
-        found = judge.observe(case)
+        found = judge.observe(case.cut({}, outputs))
         if refusal := found.a.refusal or found.b.refusal:
             raise refusal
         if largest is None or found.difference > largest.difference:

@@ -2,10 +2,12 @@ from typing import Unpack
 
 from halfstep.api.checks import check_count
 from halfstep.api.options import Shapes, TargetOptions, parse_shapes
+from halfstep.api.samples import shapes_of
 from halfstep.api.sources import EngineLike, read_sources
 from halfstep.diagnose.verification import verify_engine
 from halfstep.engine.introspect import target_name
 from halfstep.errors import DataError
+from halfstep.measure.guesses import accepted_feed
 from halfstep.model.shapes import default_shapes
 from halfstep.report.ranking import ranked
 from halfstep.report.results import VerifyResult
@@ -27,18 +29,19 @@ def verify(
     chosen = default_shapes(source.file.graph, given or source.file.metadata.shapes)
     opened = source.open()
     try:
-        found = verify_engine(opened, chosen, seed)
+        feed, outputs = accepted_feed(opened, chosen, seed, fixed=given)
     except DataError as error:
         raise DataError(
-            f"{source.name} refuses made-up inputs. {error} Give --shapes, or check it on your own data with "
+            f"{source.name} refuses every made-up input. {error} Give --shapes, or check it on your own data with "
             "`halfstep repro ENGINE ENGINE --device-a reference --check --data DATA`."
         ) from error
+    found = verify_engine(opened, feed, outputs)
     first = next((layer for layer in found.layers if layer.departure), None)
     notes = [finding for finding in opened.findings if finding.code in ("untuned-target", "simulated")]
     return VerifyResult(
         name=source.name,
         target=target_name(opened),
-        shapes=chosen,
+        shapes=shapes_of(feed),
         layers=found.layers,
         first_departure=first,
         outputs=found.outputs,

@@ -1,10 +1,11 @@
 """Checks an engine on this machine: each layer against the reference, and the whole against how it ran when built."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from onnx import GraphProto
 
 from halfstep import progress
 from halfstep.backends.dla.options import DEVICE as DLA
@@ -18,8 +19,8 @@ from halfstep.findings import Finding
 from halfstep.layers.kinds import Layer, Network, Segment
 from halfstep.layers.tensor import BF16, BYTES, F16, Tensor
 from halfstep.measure.fingerprint import SEED, Fingerprint, digest, distance, sketch_outputs, stored_fingerprints
-from halfstep.measure.synthetic import synthetic_feed
-from halfstep.model.graph import Feed, Graph, Shape
+from halfstep.measure.guesses import guessed_feeds
+from halfstep.model.graph import Feed, Graph
 
 # How far rounding alone may move a whole model's outputs, in per cent.
 _FP32_ALLOWANCE, _HALF_ALLOWANCE, _BF16_ALLOWANCE, _TIPPED_STEPS_ALLOWANCE = 0.1, 2.0, 10.0, 30.0
@@ -31,10 +32,11 @@ _UNSTEADY = frozenset(
     (
         *("ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "NonZero", "Unique", "Hardmax", "Sign", "Round"),
         *("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
-        *("If", "Loop", "Scan"),
     )
 )
 """Operators through which one rounding, or chance, can change an output altogether."""
+_BRANCHES = frozenset(("If", "Loop"))
+_THRESHOLDS = frozenset(("Less", "LessOrEqual", "Greater", "GreaterOrEqual"))
 
 
 @dataclass(frozen=True)
@@ -70,9 +72,10 @@ class Verification:
     findings: tuple[Finding, ...]
 
 
-def verify_engine(engine: Engine, shapes: Mapping[str, Shape], seed: int) -> Verification:
+def verify_engine(engine: Engine, feed: Feed, whole: Feed) -> Verification:
+    """`whole` is what the engine gives for `feed`."""
+    shapes = {name: value.shape for name, value in feed.items()}
     file, probe = file_of(engine), Probe(engine, shapes)
-    feed = synthetic_feed(file.graph, shapes, seed)
     stored, layers = probe.inputs(feed), []
     infos = {info.name: info for info in describe_layers(engine, shapes)}
     last_readers = {tensor.root: layer for layer in probe.network.layers for tensor in layer.reads}
@@ -87,7 +90,6 @@ def verify_engine(engine: Engine, shapes: Mapping[str, Shape], seed: int) -> Ver
             stored.pop(root, None)
 
     allowance = _allowance(file.graph, probe.network, engine.precision)
-    whole = engine.run(feed)
     if allowance is not None and allowance > _FP32_ALLOWANCE:
         allowance = max(allowance, _JITTERS * _jitter(engine, feed, whole))
     error, output = distance(probe.outputs(stored), whole)
@@ -106,7 +108,8 @@ def _departure(layer: Layer, stored: Stored, tf32: bool) -> str:
 
 
 def _allowance(graph: Graph, network: Network, precision: str) -> float | None:
-    if any(node.op in _UNSTEADY and node.user_names for node in graph.nodes):
+    ops = {op for node in graph.nodes if node.user_names for op in (node.op, *_inner_ops(node.attributes.values()))}
+    if ops & _UNSTEADY or (ops & _BRANCHES and ops & _THRESHOLDS):
         return None
     stores = {tensor.dtype for layer in network.layers for tensor in layer.outputs}
     if _can_tip_a_step(network):
@@ -116,9 +119,15 @@ def _allowance(graph: Graph, network: Network, precision: str) -> float | None:
     return _HALF_ALLOWANCE if F16 in stores or precision == "tf32" else _FP32_ALLOWANCE
 
 
+def _inner_ops(attributes: Iterable[object]) -> Iterator[str]:
+    for node in (node for each in attributes if isinstance(each, GraphProto) for node in each.node):
+        yield node.op_type
+        yield from _inner_ops(attribute.g for attribute in node.attribute)
+
+
 def _jitter(engine: Engine, feed: Feed, outputs: Feed) -> float:
     """How far a rounding of the inputs moves the outputs. Some narrow models amplify one without limit."""
-    nudged = {name: (x * (1 + _NUDGE)).astype(x.dtype) if x.dtype.kind == "f" else x for name, x in feed.items()}
+    nudged = {name: np.asarray(x * (1 + _NUDGE), x.dtype) if x.dtype.kind == "f" else x for name, x in feed.items()}
     return distance(outputs, engine.run(nudged))[0]
 
 
@@ -134,8 +143,8 @@ def _can_tip_a_step(network: Network) -> bool:
 
 
 def _against(stored: Fingerprint, engine: Engine, allowance: float | None) -> OutputCheck | None:
-    feed = synthetic_feed(file_of(engine).graph, stored.shapes, SEED)
-    if digest(feed) != stored.inputs:
+    guesses = guessed_feeds(file_of(engine).graph, stored.shapes, SEED, fixed=stored.shapes)
+    if (feed := next((each for each in guesses if digest(each) == stored.inputs), None)) is None:
         return None
     error, output = distance(stored.outputs, sketch_outputs(engine.run(feed)))
     here = target_name(engine)
@@ -159,6 +168,10 @@ def _failures(layers: list[LayerCheck], outputs: tuple[OutputCheck, ...], target
 
 
 def _no_evidence(prints: list[Fingerprint]) -> Finding:
-    cause = "This NumPy makes other inputs from the stored seed" if prints else "The file holds no outputs from a build"
+    cause = (
+        "This installation makes other inputs from the stored seed"
+        if prints
+        else "The file holds no outputs from a build"
+    )
     message = f"{cause}, so it was compared only with the reference."
     return Finding("no-evidence", message, "`halfstep build` stores them, on the machine that you trust.")

@@ -11,7 +11,7 @@ import numpy as np
 from halfstep.engine.engine import Engine
 from halfstep.engine.introspect import attach_evidence, file_of, target_name
 from halfstep.errors import DataError, ModelError
-from halfstep.measure.synthetic import synthetic_feed
+from halfstep.measure.guesses import accepted_feed
 from halfstep.model.graph import Feed, Shape
 from halfstep.model.shapes import default_shapes
 
@@ -32,18 +32,17 @@ class Fingerprint:
 
 
 def attach_fingerprint(engine: Engine) -> None:
-    """It costs one run. The first for each target is kept, and a model that refuses made-up inputs gets none."""
+    """It costs one run. The first for each target is kept, and a model that refuses all guesses gets none."""
     file, target = file_of(engine), target_name(engine)
     known = file.metadata.evidence.get(KEY)
     known = known if isinstance(known, dict) else {}
     if target in known or any(spec.onnx_type is not None for spec in engine.inputs):
         return
     try:
-        shapes = default_shapes(file.graph, file.metadata.shapes)
-        feed = synthetic_feed(file.graph, shapes, SEED)
-        sketches = sketch_outputs(engine.run(feed))
+        feed, results = accepted_feed(engine, default_shapes(file.graph, file.metadata.shapes), SEED)
     except (DataError, ModelError):
         return
+    shapes, sketches = {name: value.shape for name, value in feed.items()}, sketch_outputs(results)
     outputs = {name: [float(f"{value:.{_DIGITS}g}") for value in sums] for name, sums in sketches.items()}
     attach_evidence(engine, {KEY: known | {target: {"shapes": shapes, "inputs": digest(feed), "outputs": outputs}}})
 

@@ -119,6 +119,8 @@ def verify_verdict(result: VerifyResult) -> str:
         return f"{result.name} fails on {result.target}: layer {first.name} departs first, with tactic {first.tactic}."
     if not result.passed:
         return f"{result.name} fails on {result.target}: each layer is right alone, but its outputs depart."
+    if not result.layers and all(each.against == "layers" or each.allowance is None for each in result.outputs):
+        return f"{result.name} runs on {result.target}, but all in ONNX Runtime, so nothing could be checked."
     return (
         f"{result.name} passes on {result.target}: {counted(len(result.layers), 'layer')} checked against the "
         f"reference at {shapes_text(result.shapes)}."

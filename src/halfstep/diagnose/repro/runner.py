@@ -1,6 +1,7 @@
 """Runs models in a process of their own, so that a crash in native code is a result like any other."""
 
 import faulthandler
+import gc
 import multiprocessing
 import signal
 import sys
@@ -13,8 +14,9 @@ from halfstep.engine.build import open_engine
 from halfstep.engine.file import EngineFile
 from halfstep.engine.introspect import target_name
 from halfstep.engine.target import Target
-from halfstep.errors import DeviceError, HalfstepError, UsageError
+from halfstep.errors import DataError, DeviceError, HalfstepError, UsageError
 from halfstep.model.graph import Feed
+from halfstep.timer import collector_paused
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,10 @@ class Outcome:
     refusal: HalfstepError | None = None
     """The device is absent, or its rules forbid the model."""
     target: str | None = None
+
+    @property
+    def is_bad_input(self) -> bool:
+        return self.crash == DataError.__name__
 
     @property
     def failure(self) -> str | None:
@@ -51,7 +57,7 @@ class Runner:
             code = process.exitcode
             cause = signal.Signals(-code).name if code < 0 else f"exit status {code}"
             outcome = Outcome(crash=cause, detail="the process died")
-        if outcome.crash:  # It may have left the device unusable.
+        if outcome.crash and not outcome.is_bad_input:  # It may have left the device unusable.
             self.close()
         return outcome
 
@@ -71,13 +77,16 @@ class Runner:
         context = multiprocessing.get_context("fork")
         ours, theirs = context.Pipe()
         process = context.Process(target=_serve, args=(theirs, ours, self._target))
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # Our threads survive a fork.
+        # The warning is about threads, and ours survive a fork.
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning), collector_paused():
             process.start()
         theirs.close()
         return process, ours
 
 
 def _serve(pipe: Connection, parents_end: Connection, target: Target) -> None:
+    gc.freeze()  # Collecting one of the parent's ONNX Runtime sessions would wait for threads that are not here.
+    gc.enable()
     parents_end.close()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     faulthandler.disable()
