@@ -5,13 +5,16 @@ from typing import Unpack
 
 from halfstep.api.checks import FilePath, check_amount, check_count, check_gate, check_output
 from halfstep.api.options import Options, Shapes, parse_shapes
+from halfstep.api.raw_input import folded_task, shapes_for
 from halfstep.api.samples import Data, find_task, first_feed, shapes_of
 from halfstep.api.sources import EngineLike, Source, read_sources
 from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.backends.dla.options import NO_SPEED
 from halfstep.data.batching import batching_of
 from halfstep.data.open import open_data
+from halfstep.data.pixels import Normalisation
 from halfstep.data.tasks import Task
+from halfstep.engine.introspect import file_of
 from halfstep.errors import DataError, DeviceError, ModelError, UsageError
 from halfstep.findings import Finding
 from halfstep.measure.benchmark import engine_speed, time_entrants
@@ -108,10 +111,17 @@ def bench(
 
 
 def _real_feeds(sources: Sequence[Source], data: Data, task: Task | None, batch: int | None) -> list[Feed]:
-    inputs = sources[0].file.graph.inputs
-    feed = first_feed(open_data(data, inputs, task=task), batch)
-    pairings = [paired_names(inputs, source.file.graph.inputs) for source in sources]
-    return [{ours: feed[theirs] for theirs, ours in names.items()} for names in pairings]
+    """Beside a raw engine, a float one gets the same pixels normalised beforehand."""
+    first = next((source.file for source in sources if source.file.metadata.raw_input), sources[0].file)
+    feed = first_feed(open_data(data, first.graph.inputs, task=task), batch)
+    feeds: list[Feed] = []
+    for file in (source.file for source in sources):
+        own = {ours: feed[theirs] for theirs, ours in paired_names(first.graph.inputs, file.graph.inputs).items()}
+        if first.metadata.raw_input and not file.metadata.raw_input:
+            normalisation = Normalisation.of(file.graph.inputs, folded_task(first).recipe)
+            own[normalisation.name] = normalisation.apply(own[normalisation.name])
+        feeds.append(own)
+    return feeds
 
 
 def _shapes(
@@ -119,11 +129,12 @@ def _shapes(
 ) -> dict[str, Shape]:
     """Those given, or else the first that any of the engines was tuned for and this one accepts."""
     graph = source.file.graph
+    has_raw = any(rival.file.metadata.raw_input for rival in rivals)
     if given:
-        return default_shapes(graph, given)
+        return default_shapes(graph, shapes_for(graph, given) if has_raw else given)
     for tuned in filter(None, (rival.file.metadata.shapes for rival in rivals)):
         with suppress(DataError):
-            return _with_batch(graph, default_shapes(graph, tuned), batch)
+            return _with_batch(graph, default_shapes(graph, shapes_for(graph, tuned) if has_raw else tuned), batch)
     return _with_batch(graph, default_shapes(graph, {}), batch)
 
 
@@ -156,7 +167,8 @@ def _unit_sizes(graph: Graph, feed: Feed, given: Mapping[str, Shape]) -> list[Fi
 
 
 def _different_shapes(entrants: Sequence[Entrant], feeds: Sequence[Feed]) -> list[Finding]:
-    sizes = [sorted(shapes_of(feed).values()) for feed in feeds]
+    first = file_of(entrants[0].engine).graph  # A raw engine has the same images in another layout.
+    sizes = [sorted(shapes_for(first, shapes_of(feed)).values()) for feed in feeds]
     if all(each == sizes[0] for each in sizes):
         return []
     listed = "; ".join(

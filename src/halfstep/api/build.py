@@ -7,6 +7,7 @@ from halfstep.api.cluster import on_ray
 from halfstep.api.options import LayerPrecision, Options, Shapes, make_target
 from halfstep.api.plans import PlanLike, read_plan, write_plan
 from halfstep.api.ranges import build_with_ranges, gather_ranges
+from halfstep.api.raw_input import finish_engine
 from halfstep.api.samples import Data
 from halfstep.data.open import open_data
 from halfstep.engine.engine import Engine
@@ -33,6 +34,7 @@ def build(
     max_shapes: Shapes | None = None,
     example_inputs: Any = None,
     task: str | None = None,
+    raw_input: bool = False,
     device: str = "cpu",
     threads: int | None = None,
     seed: int = 0,
@@ -49,7 +51,9 @@ def build(
     given = None if plan is None else _given_plan(plan, precision, settings)
     clashes = {"--plan": given, "--calib": calib_cache and calib is not None, "--scheme": scheme == "halfstep"}
     imported = gather_ranges(calib_cache, ranges, clashes, "int8" in (precision, *settings.overrides.values()))
-    builder = Builder.read(model, example_inputs, make_target(device, threads, options), settings, task, options, seed)
+    builder = Builder.read(
+        model, example_inputs, make_target(device, threads, options), settings, task, options, seed, raw_input
+    )
     changes_precision = precision != "fp32" or bool(settings.overrides) or given is not None
     if changes_precision and (own := builder.file.metadata.precision) != "fp32":
         raise UsageError(
@@ -64,6 +68,7 @@ def build(
         engine = build_with_ranges(builder, precision, imported, statistics)
     else:
         engine = builder.build(given or (builder.plan(precision, statistics) if changes_precision else None))
+    engine = finish_engine(engine, builder.task, builder.target)
     if output is not None:
         engine.save(output)
     write_plan(engine, save_plan)

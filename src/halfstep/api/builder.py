@@ -16,6 +16,7 @@ from halfstep.api.options import (
     told_models,
     with_dla_options,
 )
+from halfstep.api.raw_input import raw_task, shapes_for, without_raw_input
 from halfstep.api.samples import find_task
 from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.data.dataset import Dataset
@@ -71,6 +72,10 @@ class Settings:
             parse_layer_precision(layer_precision),
         )
 
+    def in_layout_of(self, graph: Graph) -> "Settings":
+        tuned, least, most = (shapes_for(graph, each) for each in (self.shapes, self.min_shapes, self.max_shapes))
+        return replace(self, shapes=tuned, min_shapes=least, max_shapes=most)
+
 
 @dataclass(frozen=True)
 class Builder:
@@ -91,6 +96,7 @@ class Builder:
         task: str | None,
         options: Options,
         seed: int,
+        raw_input: bool = False,
     ) -> "Builder":
         """Also refuses names that the model lacks, before any long work."""
         if target.device == DLA:
@@ -105,11 +111,15 @@ class Builder:
                 file = file_of(model) if isinstance(model, Engine) else read_engine_file(model)
         stored = dla_options(model) if isinstance(model, Engine) else file.metadata.dla
         target = replace(target, dla=with_dla_options(stored or target.dla, options))
+        if raw_input := raw_input or bool(file.metadata.raw_input):
+            file = without_raw_input(file)
+            settings = settings.in_layout_of(file.graph)
         graph = with_ranges(file.graph, settings.min_shapes, settings.max_shapes)
         default_shapes(graph, settings.shapes)
         if settings.overrides:
             match_overrides(Structure(graph), settings.overrides)
         found = find_task(task, options, {"The model": file})
+        found = raw_task(graph, found, target) if raw_input else found
         metadata = replace(file.metadata, task=found.to_json() if found else None)
         return cls(EngineFile(graph, metadata), target, settings, found, seed)
 

@@ -6,6 +6,7 @@ from halfstep.api.across import drift_between, few_samples, fit_saved, simulatio
 from halfstep.api.checks import FilePath, check_count, check_output
 from halfstep.api.cluster import on_ray
 from halfstep.api.options import Options
+from halfstep.api.raw_input import taking_pixels_like
 from halfstep.api.samples import Data, find_task
 from halfstep.api.saved import EngineOrOutputs, engines_among, open_entrants
 from halfstep.api.sources import read_sources
@@ -57,6 +58,7 @@ def diff(
     sources = read_sources(engines_among([a, b]), device, threads, options, beside=beside)
     sources = [source.on(own) for source, own in zip(sources, devices, strict=True)]
     float_model = None if fp32_model is None else read_engine_file(fp32_model)
+    float_model = float_model and taking_pixels_like(float_model, (source.file for source in sources))
     found_task = find_task(task, options, {source.name: source.file for source in sources})
     inputs = sources[0].file.graph.inputs
     dataset = open_data(data, inputs, labels=labels, task=found_task)

@@ -1,10 +1,12 @@
 import os
 import shlex
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from halfstep.api.checks import FilePath, check_choice, check_output
 from halfstep.api.options import TargetOptions
+from halfstep.api.raw_input import folded_task, with_raw_input, without_raw_input
 from halfstep.api.sources import EngineLike, read_sources
 from halfstep.compat.export.files import layer_precisions, precision_flags, shape_flags, write_plain_model
 from halfstep.compat.export.graphs import float_graph, qdq_graph
@@ -12,6 +14,7 @@ from halfstep.compat.export.opset import OLD_OPSET, lower_opset
 from halfstep.compat.export.rules import broken_rules
 from halfstep.compat.range_files import write_cache
 from halfstep.compat.range_plans import ranges_of
+from halfstep.engine.file import EngineFile
 from halfstep.errors import ModelError, UsageError
 from halfstep.findings import Finding
 from halfstep.model.graph import Graph, Node
@@ -36,7 +39,11 @@ def export(
     (source,) = read_sources([engine], None, None, {}, TargetOptions)
     metadata = source.file.metadata
     plan = Plan.from_json(metadata.plan) if metadata.plan else Plan("fp32", {})
-    graph = _exported_graph(source.name, source.file.graph, plan, format)
+    graph = _exported_graph(source.name, without_raw_input(source.file).graph, plan, format)
+    if metadata.raw_input:
+        raw = with_raw_input(EngineFile(graph), folded_task(source.file), casts_first=True)
+        tensors = {raw.metadata.raw_input.get(name, name): encoding for name, encoding in plan.tensors.items()}
+        graph, plan = raw.graph, replace(plan, tensors=tensors)
     precisions = layer_precisions(graph, plan)
     flags = [f"--onnx={os.fspath(output)}", *shape_flags(graph, metadata.shapes)]
     if is_quantised(graph):

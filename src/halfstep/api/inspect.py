@@ -74,6 +74,7 @@ def _description(
         "outputs": tuple(map(_tensor, engine.outputs)),
         "shapes": dict(shapes),
         "task": metadata.task,
+        "raw_input": bool(metadata.raw_input),
         "evidence": metadata.evidence,
         "findings": ranked([*findings, *range_findings(metadata.evidence)]),
     }

@@ -12,6 +12,7 @@ from halfstep.api.dla_contest import DlaContest
 from halfstep.api.options import LayerPrecision, Options, Shapes, make_target
 from halfstep.api.outcome import hold_contest
 from halfstep.api.plans import write_plan
+from halfstep.api.raw_input import finish_engine
 from halfstep.api.samples import Data, first_feed, shapes_of
 from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.data.open import open_data
@@ -50,6 +51,7 @@ def optimize(
     max_shapes: Shapes | None = None,
     example_inputs: Any = None,
     task: str | None = None,
+    raw_input: bool = False,
     device: str = "cpu",
     threads: int | None = None,
     seed: int = 0,
@@ -65,7 +67,9 @@ def optimize(
     check_count("--seed", seed, 0)
     deadline = time.monotonic() + (time_limit or math.inf)
     settings = Settings.parse(shapes, min_shapes, max_shapes, calibrator, scheme, layer_precision)
-    builder = Builder.read(model, example_inputs, make_target(device, threads, options), settings, task, options, seed)
+    builder = Builder.read(
+        model, example_inputs, make_target(device, threads, options), settings, task, options, seed, raw_input
+    )
     dataset = open_data(data, builder.graph.inputs, labels=labels, task=builder.task)
     calibration = None if calib is None else open_data(calib, builder.graph.inputs, task=builder.task)
     holdout = hold_out(dataset, calibration, seed)
@@ -80,6 +84,7 @@ def optimize(
     else:
         contest = Contest(builder, holdout, feed, scoring, strict, deadline)
         result = hold_contest(contest, diagnose_always=report is not None)
+    result = replace(result, engine=finish_engine(result.engine, builder.task, builder.target))
     attach_evidence(result.engine, _evidence(result))
     if output is not None:
         result.engine.save(output)

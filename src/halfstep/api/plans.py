@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from halfstep.api.checks import FilePath
+from halfstep.api.raw_input import without_raw_input
 from halfstep.compat.range_notes import refuse_invented_ranges
 from halfstep.engine.engine import Engine
 from halfstep.engine.file import EngineFile, read_engine_file
@@ -48,4 +49,6 @@ def write_plan(engine: Engine, path: FilePath | None) -> None:
 
 def _plan_of(file: EngineFile) -> Plan:
     refuse_invented_ranges("The engine", file.metadata)
-    return Plan.from_json(file.metadata.plan) if file.metadata.plan else make_plan(file.graph, "fp32")
+    return (
+        Plan.from_json(file.metadata.plan) if file.metadata.plan else make_plan(without_raw_input(file).graph, "fp32")
+    )

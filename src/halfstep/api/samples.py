@@ -1,10 +1,11 @@
 """The task and the inputs that a command's options ask for."""
 
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from halfstep.api.options import Options
+from halfstep.api.raw_input import folded_task
 from halfstep.data.dataset import Dataset
 from halfstep.data.preprocessing import Preprocessing
 from halfstep.data.tasks import Task, resolve_task
@@ -25,7 +26,20 @@ def find_task(name: str | None, options: Options, files: Mapping[str, EngineFile
     agreed = all(task == first for task in stored.values())
     if not (agreed or name):
         raise UsageError(f"{' and '.join(stored)} store different preprocessing. Choose one for all with --task.")
-    return resolve_task(name, overrides, first if agreed else None)
+    task = resolve_task(name, overrides, first if agreed else None)
+    for engine, file in files.items():
+        if file.metadata.raw_input and task:
+            _check_normalisation(engine, folded_task(file), overrides)
+            task = replace(task, raw_input=True)
+    return task
+
+
+def _check_normalisation(engine: str, folded: Task, overrides: Preprocessing) -> None:
+    asked = folded.recipe.overridden(overrides)
+    for option in ("mean", "std", "channel_order", "layout"):
+        if getattr(asked, option) != getattr(folded.recipe, option):
+            flag = option.replace("_", "-")
+            raise UsageError(f"{engine} takes raw pixels, so its --{flag} is built in. Leave it out, or build again.")
 
 
 def first_feed(dataset: Dataset, batch: int | None) -> Feed:

@@ -177,11 +177,20 @@ class _Chooser:
             orders.extend(_orders_for_transposes(view))
         halos: dict[float, list[Halo]] = defaultdict(list)
         for view, need in readers:
-            if need.halo and view is tensor:
-                halos[need.halo.fill].append(need.halo)
+            if halo := need.halo and _halo_of_root(view, need.halo):
+                halos[halo.fill].append(halo)
         borders = [None, *(reduce(Halo.joined, alike) for alike in halos.values())]
         homes = [allocate(tensor.shape, tensor.dtype, o, halo) for o in dict.fromkeys(orders) for halo in borders]
         return min(filter(writer.met_by, [*([slot] if slot else []), natural, *homes]), key=copies)
+
+
+def _halo_of_root(view: Tensor, halo: Halo) -> Halo | None:
+    """A border survives transposes, and no other view."""
+    for step in reversed(view.views):
+        if step.op != "transpose":
+            return None
+        halo = halo.transposed([step.detail.index(axis) for axis in range(len(step.detail))])
+    return halo
 
 
 def _orders_for_transposes(view: Tensor) -> Iterator[Order]:

@@ -27,6 +27,9 @@ class Halo(NamedTuple):
         pairs = zip(self.pads, other.pads, strict=True)
         return Halo(tuple((max(mine[0], theirs[0]), max(mine[1], theirs[1])) for mine, theirs in pairs), self.fill)
 
+    def transposed(self, axes: Sequence[int]) -> "Halo":
+        return Halo(tuple(self.pads[axis] for axis in axes), self.fill)
+
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
@@ -99,6 +102,9 @@ class Strided(NamedTuple):
             return self.reshaped(view.shape)
         if view.op == "expand":
             return self.broadcast(view.shape)
+        if view.op == "transpose" and self.halo:
+            shape, strides = (tuple(each[axis] for axis in view.detail) for each in (self.shape, self.strides))
+            return self._replace(shape=shape, strides=strides, halo=self.halo.transposed(view.detail))
         return self.transposed(view.detail) if view.op == "transpose" else self.sliced(view.detail)
 
     def unviewed(self, view: View, source_shape: Shape) -> "Strided | None":

@@ -17,6 +17,7 @@ from halfstep.cli.options import option, required
     options.SHAPES,
     *options.SHAPE_RANGE,
     *options.TASK,
+    options.RAW_INPUT,
     *options.TARGET,
     options.SEED,
     options.RAY,

@@ -22,6 +22,7 @@ from halfstep.cli.options import option, required
     *options.SHAPE_RANGE,
     *options.QUANTISATION,
     *options.TASK,
+    options.RAW_INPUT,
     *options.TARGET,
     options.SEED,
     options.RAY,

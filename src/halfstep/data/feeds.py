@@ -5,7 +5,7 @@ import tempfile
 import weakref
 import zipfile
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
@@ -90,6 +90,10 @@ def open_feeds(
     return Dataset(read, range(starts[-1]), batching, bool(first.label)), owners
 
 
+def readable_twice(source: Any) -> Any:
+    return _Spool(source) if isinstance(source, Iterator) else source
+
+
 def open_iterable(feeds: Iterable[Any], inputs: Sequence[TensorSpec]) -> Dataset:
     kept = feeds if isinstance(feeds, Sequence) else _Spool(feeds)
     if not len(kept):
@@ -133,7 +137,7 @@ def _first_block(
             raise error from None
 
 
-class _Spool:
+class _Spool(Sequence):
     """Feeds that can be read only once, kept in temporary files."""
 
     def __init__(self, feeds: Iterable[Any]) -> None:
@@ -146,7 +150,9 @@ class _Spool:
     def __len__(self) -> int:
         return self._count
 
-    def __getitem__(self, number: int) -> Arrays:
+    def __getitem__(self, number: Any) -> Any:
+        if number >= self._count:
+            raise IndexError(number)
         return open_arrays(self._folder / f"{number}.npz")
 
     def _append(self, arrays: Arrays) -> None:

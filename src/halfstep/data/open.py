@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,11 @@ from halfstep.data.arrays import UNNAMED, Array, file_format, open_arrays
 from halfstep.data.batching import batching_of, unbatched
 from halfstep.data.columns import MAX_CHANNELS, is_float
 from halfstep.data.dataset import Dataset, Sample
-from halfstep.data.feeds import Block, as_arrays, bind_inputs, open_feeds, open_iterable, open_stack
+from halfstep.data.feeds import Block, as_arrays, bind_inputs, open_feeds, open_iterable, open_stack, readable_twice
 from halfstep.data.folders import ARRAY_SUFFIXES, IMAGE_SUFFIXES, in_order, list_files, with_suffix
 from halfstep.data.images import ImageInput, image_from_pixels, open_image, to_tensor
 from halfstep.data.labels import Labels, label_key, labels_from_folders, labels_in_array, read_labels
+from halfstep.data.pixels import Normalisation
 from halfstep.data.tasks import PLAIN_IMAGES, Task, call_user_code
 from halfstep.errors import DataError
 from halfstep.model.graph import TensorSpec
@@ -29,6 +31,34 @@ Prepare = Callable[[int], tuple[Any, Any]]
 
 def open_data(source: Any, inputs: Inputs, *, labels: Any = None, task: Task | None = None) -> Dataset:
     """`source` is a path, stacked arrays or an iterable of feeds. `labels`, a path or a list, replace its own."""
+    if task and task.raw_input and not task.code:
+        return _open_pixels(source, inputs, labels, task)
+    return _open(source, inputs, labels, task)
+
+
+def _open_pixels(source: Any, inputs: Inputs, labels: Any, task: Task) -> Dataset:
+    """A model that still takes floats gets the pixels as the engine will normalise them, or its own floats."""
+    plain = replace(task, recipe=replace(task.recipe, channel_order="rgb", layout="nhwc"))
+    if any(spec.dtype == np.uint8 and len(spec.shape or ()) == 4 for spec in inputs):
+        return _open(source, inputs, labels, plain)
+    normalisation = Normalisation.of(inputs, task.recipe)
+    source = readable_twice(source)
+    try:
+        pixels = _open(source, normalisation.pixel_inputs(inputs), labels, plain)
+    except DataError as error:
+        try:
+            return _open(source, inputs, labels, replace(task, raw_input=False))
+        except DataError:
+            raise error from None
+
+    def read(index: int) -> Sample:
+        sample, name = pixels.read(index), normalisation.name
+        return replace(sample, values={**sample.values, name: normalisation.apply(sample.values[name])})
+
+    return replace(pixels, read=read)
+
+
+def _open(source: Any, inputs: Inputs, labels: Any, task: Task | None) -> Dataset:
     files: list[str] | None = None
     if isinstance(source, str | os.PathLike):
         dataset, files = _open_path(Path(source), inputs, task, labels)
@@ -130,8 +160,14 @@ def _open_prepared(prepare: Prepare, names: Sequence[str], inputs: Inputs) -> Da
 
 
 def _open_arrays(arrays: Mapping[str, Array], inputs: Inputs, task: Task | None, origin: str) -> Dataset:
-    """Under a preset, a stack of uint8 pixels for a float input is preprocessed like image files."""
-    if task and not task.code and len(inputs) == 1 and is_float(inputs[0].dtype):
+    """Under a preset, a stack of uint8 pixels for a float input is preprocessed like image files.
+
+    So is one for a raw input, unless the engine can take it as it is.
+    """
+    if task and task.raw_input:
+        with suppress(DataError):
+            return open_stack(arrays, inputs, origin)
+    if task and not task.code and len(inputs) == 1 and (is_float(inputs[0].dtype) or task.raw_input):
         pixels = bind_inputs(arrays, inputs, origin)[inputs[0].name]
         if pixels.dtype == np.uint8 and _is_image_stack(pixels):
             names = [str(number) for number in range(pixels.shape[0])]

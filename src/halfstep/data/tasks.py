@@ -37,6 +37,8 @@ class Task:
     code: UserCode | None = None
     threshold: float | None = None
     """For a model that gives one score: above this, the class is 1. The threshold serves as the score of class 0."""
+    raw_input: bool = False
+    """Whether an engine does the normalising, so that samples are its uint8 RGB pixels, channels last."""
 
     def to_json(self) -> dict[str, Any] | None:
         """None for a user's code, which is never stored."""

@@ -49,6 +49,8 @@ class Metadata:
     evidence: dict[str, Any] = field(default_factory=dict)
     dla: DlaOptions | None = None
     """The DLA that it was last built for."""
+    raw_input: dict[str, str] = field(default_factory=dict)
+    """For an input that takes pixels, the tensor that holds them as `task` normalises them."""
 
 
 @dataclass(frozen=True)
@@ -172,7 +174,8 @@ def _decode(graph: Graph, saved: dict[str, Any]) -> EngineFile:
     )
     dla = None if saved.get("dla") is None else DlaOptions(**_known(DlaOptions, saved["dla"]))
     metadata = replace(Metadata(**_known(Metadata, saved)), shapes=tuned, dla=dla)
-    tables = (metadata.plan, metadata.reasons, metadata.task or {}, metadata.evidence, *metadata.tactics.values())
+    tables = [metadata.plan, metadata.reasons, metadata.task or {}, metadata.evidence, *metadata.tactics.values()]
+    tables.append(metadata.raw_input)
     if not isinstance(metadata.precision, str) or not all(isinstance(table, dict) for table in tables):
         raise TypeError("an entry has the wrong type")
     return EngineFile(replace(graph, inputs=inputs), metadata)

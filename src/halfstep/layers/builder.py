@@ -165,6 +165,11 @@ class Builder:
     def floats(self, value: Value) -> Tensor:
         """The value as a tensor that a float core can read."""
         require_type(value.dtype, FLOATS)
+        if value.tensor.dtype not in FLOATS and value.is_uniform and (pieces := self.pieces_of(value.tensor)):
+            axis, tensors = pieces
+            if not any(each.root in self.fuser.producers for each in tensors):  # Each is copied in, so widen it then.
+                widened = [self.stored(value.over(each), F32) for each in tensors]
+                return self.once((value.tensor, value.encoding, "pieces"), lambda: self.concat(widened, axis))
         return value.tensor if value.tensor.dtype in FLOATS else self.stored(value, F32)
 
     def uniform(self, value: Value) -> Value:

@@ -61,6 +61,8 @@ class InspectResult(Profile, Result):
     task: dict[str, Any] | None
     evidence: dict[str, Any]
     """What `optimize` measured when it chose this engine."""
+    raw_input: bool = False
+    """Whether it takes uint8 RGB pixels in NHWC order, and normalises them as `task` says."""
     subgraphs: tuple[Subgraph, ...] = ()
     """On dla-sim: the runs of layers on the DLA and on the GPU."""
     transitions: tuple[Transition, ...] = ()

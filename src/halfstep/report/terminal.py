@@ -68,6 +68,8 @@ def _run(result: RunResult) -> Blocks:
 def _build(result: BuildResult) -> Blocks:
     yield headline([f"Wrote {result.name}.", sentences.inspect_verdict(result, "It")])
     yield _interface(result)
+    if result.raw_input:
+        yield _raw_input(result)
 
 
 @_blocks.register
@@ -84,6 +86,8 @@ def _inspect(result: InspectResult) -> Blocks:
     if result.task:
         options = ", ".join(f"{key} {value}" for key, value in result.task.items() if value is not None)
         yield text(f"Preprocessing: {options}")
+    if result.raw_input:
+        yield _raw_input(result)
     if summary := result.evidence.get("summary"):
         yield text(f"Evidence: {summary}")
 
@@ -254,6 +258,13 @@ def _interface(result: InspectResult) -> RenderableType:
     rows = [["input", *_tensor_cells(tensor)] for tensor in result.inputs]
     rows += [["output", *_tensor_cells(tensor)] for tensor in result.outputs]
     return table("Inputs and outputs", ["", "Name", "Type", "Shape", "From", "To"], rows)
+
+
+def _raw_input(result: InspectResult) -> RenderableType:
+    recipe = (result.task or {}).get("preprocessing", {})
+    mean, std, divisor = (recipe.get(key) for key in ("mean", "std", "divisor"))
+    order = "swaps them to BGR, " if recipe.get("channel_order") == "bgr" else ""
+    return text(f"It takes uint8 RGB pixels in NHWC order, {order}and computes (pixel / {divisor} - {mean}) / {std}.")
 
 
 def _tensor_cells(tensor: Tensor) -> list[str]:

@@ -178,3 +178,13 @@ def test_a_missing_extra_is_explained(monkeypatch):
 def test_a_misspelt_device_is_refused(device):
     with pytest.raises(UsageError, match="cuda:N"):
         halfstep.load(embedding()[1], device=device)
+
+
+@pytest.mark.parametrize("order", ["rgb", "bgr"])
+def test_raw_pixels_give_the_cpus_results(card, order, tmp_path):
+    net = Net()
+    model = net.model(net.Conv(net.input("x", [2, 3, 6, 5]), net.weight(16, 3, 3, 3), pads=[1] * 4, outputs=["y"]))
+    feed, path = {"x": net.random.integers(0, 256, (2, 6, 5, 3), np.uint8)}, tmp_path / "engine.onnx"
+    on_cpu = halfstep.build(model, path, precision="int8", calib=feed, raw_input=True, channel_order=order)
+
+    np.testing.assert_array_equal(halfstep.load(path, device="cuda").run(feed)["y"], on_cpu.run(feed)["y"])
