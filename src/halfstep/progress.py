@@ -7,6 +7,8 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+from halfstep.deadline import check_time
+
 Item = TypeVar("Item")
 
 _LOG_EVERY_S = 10.0
@@ -95,18 +97,18 @@ def track(
 ) -> Iterator[Item]:
     """Yield `items`, counting the `size` of each as done when the next is asked for."""
     display = _display.get()
-    if display is None:
-        yield from items
-        return
     if total is None and isinstance(items, Sized):
         total = len(items)
-    task = display.begin(printable(description), total)
+    task = display.begin(printable(description), total) if display else None
     try:
         for item in items:
+            check_time()
             yield item
-            display.advance(task, size(item))
+            if display:
+                display.advance(task, size(item))
     finally:
-        display.end(task)
+        if display:
+            display.end(task)
 
 
 @contextmanager

@@ -21,6 +21,7 @@ from halfstep.api.samples import find_task
 from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.data.dataset import Dataset
 from halfstep.data.tasks import Task
+from halfstep.deadline import until
 from halfstep.engine.build import build_engine, tune_engine
 from halfstep.engine.engine import Engine
 from halfstep.engine.file import EngineFile, read_engine_file
@@ -148,16 +149,16 @@ class Builder:
         with progress.step(f"Planning {precision}"):
             return self.planner(statistics).plan(precision)
 
-    def build(self, plan: Plan | None) -> Engine:
-        """With no plan, the model runs as it is."""
+    def build(self, plan: Plan | None, deadline: float = math.inf) -> Engine:
+        """With no plan, the model runs as it is. Tuning is given up at the deadline."""
         metadata = self.file.metadata
         shapes = dict(self.settings.shapes or metadata.shapes)
-        with progress.step(f"Building {(plan or metadata).precision}"):
+        with progress.step(f"Building {(plan or metadata).precision}"), until(deadline):
             if plan is None:
                 engine = tune_engine(EngineFile(self.graph, replace(metadata, shapes=shapes)), self.target, self.seed)
             else:
                 engine = build_engine(
                     self.graph, self.target, plan=plan, shapes=shapes, task=metadata.task, seed=self.seed
                 )
-            attach_fingerprint(engine)
+        attach_fingerprint(engine)
         return engine

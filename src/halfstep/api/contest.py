@@ -7,12 +7,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
+from halfstep import progress
 from halfstep.api.builder import Builder
 from halfstep.api.samples import shapes_of
+from halfstep.data.dataset import Dataset
+from halfstep.deadline import OutOfTimeError, part_way, until
 from halfstep.diagnose.costs import measure_costs
 from halfstep.diagnose.repairs import Draft
 from halfstep.diagnose.search import Ladder
-from halfstep.diagnose.steering import OutOfTimeError, Steering
+from halfstep.diagnose.steering import Steering
 from halfstep.diagnose.timings import KeptTimings, Table
 from halfstep.measure.benchmark import SECONDS_EACH, time_entrants
 from halfstep.measure.choice import Choice, Contender, choose
@@ -29,8 +32,14 @@ from halfstep.timer import Timing
 _GRACE_S = 10.0
 """After Ctrl-C, the time for scoring the best plan so far, if none has been scored yet."""
 _FEWEST_SCORED = 30
-"""A plan is scored on this many samples, however late it is."""
+"""A plan that there is no time to score on this many samples is dropped."""
 _USUAL_ROUNDS = 30
+_LONG_TIMING_S = 10.0
+"""Slow calls vary little, so a timing that would take longer than this gets fewer rounds."""
+_CLOSING_RUNS = 5
+"""Of the baseline: what the result needs once the search has ended."""
+_TUNING, _CALIBRATION, _REPAIRS, _TIMING, _FIRST_SCORING = 0.25, 0.2, 0.4, 0.2, 0.4
+"""The share of the time left that each stage may take."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,11 +65,15 @@ class Contest:
     def __init__(
         self, builder: Builder, holdout: Holdout, feed: Feed, scoring: Scoring, strict: bool, deadline: float
     ) -> None:
-        self.holdout, self.feed, self.scoring, self.deadline = holdout, feed, scoring, deadline
+        self.holdout, self.feed, self.scoring = holdout, feed, scoring
         self._builder, self._strict = builder, strict
         is_narrow = any(own_precision(builder.graph, node) for node in builder.graph.nodes)
-        self.baseline = Entrant("original" if is_narrow else "fp32", builder.build(None))
+        self.baseline = Entrant("original" if is_narrow else "fp32", builder.build(None, part_way(deadline, _TUNING)))
         self._by_metric = has_metric(self.baseline, holdout.scoring, scoring.task)
+        self._run_s = self._time_one_run()
+        self.deadline = deadline - _CLOSING_RUNS * self._run_s
+        self._scored = holdout.scoring
+        """The samples that plans are scored on: a first part, if time is short."""
         self._kept = KeptTimings(builder.target, self.baseline.engine, shapes_of(feed))
         # What a round of judging has done is kept, so that Ctrl-C in the middle of it loses little.
         self._memory = Memory(rivals=True)
@@ -78,34 +91,55 @@ class Contest:
             self.cut_short = True
         except KeyboardInterrupt:
             self.interrupted = True
-            self.deadline = min(self.deadline, time.monotonic() + _GRACE_S)
             if self._standings is None and self._ladders:
-                with suppress(KeyboardInterrupt):
+                with suppress(KeyboardInterrupt, OutOfTimeError):
                     self._judge(self._tops())
         return self._standings or self._judge([])
 
+    @property
+    def seconds_left(self) -> float:
+        return max(self.deadline - time.monotonic(), 0)
+
+    def rounds_that_fit(self, engines: int, seconds: float, least: int, most: int) -> int:
+        return max(int(min(seconds / (engines * self._run_s), most)), least)
+
+    def _time_one_run(self) -> float:
+        start = time.perf_counter()
+        self.baseline.engine.run(self.feed)
+        return max(time.perf_counter() - start, 1e-9)
+
     def _search(self) -> None:
-        if time.monotonic() > self.deadline:
-            raise OutOfTimeError
         calibration = self.holdout.calibration
-        statistics = self._builder.calibrate(calibration, self._part_way(0.2))
+        fewest_batches = min(_FEWEST_SCORED, len(self._scored)) / (self.scoring.batch or 1)
+        judging_s = 2 * (MIN_ROUNDS + fewest_batches) * self._run_s
+        if self.seconds_left < judging_s / 2:  # Not even the baseline's half would fit.
+            raise OutOfTimeError
+        statistics = self._builder.calibrate(calibration, part_way(self.deadline, _CALIBRATION))
         self.calibration_samples = min(statistics.samples, len(calibration))
-        self.cut_short = statistics.samples < len(calibration)
+        self.cut_short = statistics.samples < self.holdout.offered
         planner = self._builder.planner(statistics)
         steering = Steering(self.baseline, planner.structure, calibration)
         fast = self._builder.target.open_backend(self._builder.graph).fast_precisions
         budget = None if self._by_metric else self.scoring.max_drop
-        ladders = [Ladder(each, planner, steering, budget) for each in ("int8", *HALVES) if each in ("int8", *fast)]
+        with until(self.deadline):
+            precisions = progress.track([each for each in ("int8", *HALVES) if each in ("int8", *fast)], "Planning")
+            ladders = [Ladder(each, planner, steering, budget) for each in precisions]
         self._ladders = [ladder for ladder in ladders if ladder.narrows]
-        repairs_end = self._part_way(0.35)
+        repairs_end = part_way(self.deadline - judging_s, _REPAIRS)
         try:
             for ladder in reversed(self._ladders):  # INT8's repairs take longest, so they come last.
                 ladder.repair(self._builder.settings.calibrator is None, repairs_end)
         except OutOfTimeError:
             self.cut_short = True
+        self.cut_short |= steering.hurried
         standings = self._judge(self._tops())
-        while drafts := list(self._next_drafts(standings, planner)):
-            standings = self._judge(drafts)
+        try:
+            while drafts := list(self._next_drafts(standings, planner)):
+                standings = self._judge(drafts)
+        except OutOfTimeError:
+            self.cut_short = True
+        self.cut_short |= steering.hurried
+        self._score_further(standings)
 
     def _tops(self) -> list[tuple[Ladder, Draft]]:
         return [(ladder, ladder.top) for ladder in self._ladders]
@@ -123,7 +157,8 @@ class Contest:
             failed = latest.speed.verdict == "faster" and latest.speed.speedup > to_beat
             if failed or top.draft.noise is not None:
                 costs = partial(measure_costs, top.engine, wide.engine, top.draft.plan, planner.structure)
-                ladder.order_layers(wide.engine.precision, partial(costs, self.feed, self._kept), self.deadline)
+                with until(self.deadline):
+                    ladder.order_layers(wide.engine.precision, partial(costs, self.feed, self._kept), self.deadline)
                 draft = ladder.faster(self.deadline)
                 if draft := draft or (ladder.safer(first.speed.speedup / to_beat, self.deadline) if failed else None):
                     yield ladder, draft
@@ -132,10 +167,13 @@ class Contest:
         earlier = self._standings
         new = [self._proposal(ladder, draft) for ladder, draft in drafts]
         proposals = (*(earlier.proposals if earlier else ()), *new)
-        if len(proposals) not in self._timed:
-            self._timed[len(proposals)] = self._time([self.baseline, *proposals])
+        with until(self.deadline if new else math.inf):
+            if len(proposals) not in self._timed:
+                self._timed[len(proposals)] = self._time([self.baseline, *proposals])
+            return self._rank(proposals, self._score(new, earlier.evaluation if earlier else None))
+
+    def _rank(self, proposals: tuple[Proposal, ...], evaluation: Evaluation) -> Standings:
         timings, cached = self._timed[len(proposals)]
-        evaluation = self._score(new, earlier.evaluation if earlier else None)
         contenders = [
             Contender(p.name, p.ladder.risk(p.draft), compare_speed((self.baseline.name, p.name), timings[0], t), found)
             for p, t, found in zip(proposals, timings[1:], evaluation.comparisons, strict=True)
@@ -147,49 +185,58 @@ class Contest:
 
     def _proposal(self, ladder: Ladder, draft: Draft) -> Proposal:
         if (name := draft_name(draft)) not in self._built:
-            self._built[name] = Proposal(name, self._builder.build(draft.plan), draft=draft, ladder=ladder)
+            if not self.seconds_left:
+                raise OutOfTimeError
+            engine = self._builder.build(draft.plan, part_way(self.deadline, _TUNING))
+            self._built[name] = Proposal(name, engine, draft=draft, ladder=ladder)
         return self._built[name]
 
     def _time(self, entrants: Sequence[Entrant]) -> tuple[list[Timing], bool]:
         """Only a cache that the user named answers for whole engines: the default one would keep a bad day for ever."""
 
         def measure() -> list[Timing]:
-            feeds, seconds = [self.feed] * len(entrants), max(self.deadline - time.monotonic(), 0) / 4
-            rounds = None
-            if math.isfinite(seconds):
-                start = time.monotonic()
-                self.baseline.engine.run(self.feed)
-                fitting = int(seconds / len(entrants) / max(time.monotonic() - start, 1e-9))
-                rounds = max(fitting, MIN_ROUNDS) if fitting < _USUAL_ROUNDS else None
+            count, seconds = len(entrants), min(self.seconds_left, _GRACE_S if self.interrupted else math.inf) * _TIMING
+            wanted = self.rounds_that_fit(count, _LONG_TIMING_S, 2 * MIN_ROUNDS, _USUAL_ROUNDS)
+            rounds = self.rounds_that_fit(count, seconds, MIN_ROUNDS if count > 1 else 1, wanted)
             return time_entrants(
-                entrants, feeds, rounds=rounds, seconds_each=min(SECONDS_EACH, seconds / len(entrants))
+                entrants,
+                [self.feed] * count,
+                rounds=rounds if rounds < _USUAL_ROUNDS else None,
+                seconds_each=min(SECONDS_EACH, seconds / count),
             )
 
         def medians() -> Table:
             return [timing.round_medians for timing in measure()]
 
-        if self._builder.target.timing_cache is None:
+        if self._builder.target.timing_cache is None or len(entrants) == 1:
             return measure(), False
         table, cached = self._kept.recall("rounds", [each.engine for each in entrants], medians)
         return [Timing([], [[seconds] for seconds in row]) for row in table], cached
 
     def _score(self, new: Sequence[Proposal], earlier: Evaluation | None) -> Evaluation:
-        """All candidates are scored on the same samples, or not at all."""
-        data, seen, deadline = self.holdout.scoring, self.holdout.seen, self.deadline
+        """All candidates are scored on the same samples, or not at all. The first leave time for safer ones."""
+        if earlier:
+            return earlier.joined(self._evaluate(new, self._scored))
+        enough = part_way(self.deadline, _FIRST_SCORING)
         if self.interrupted:
-            deadline = time.monotonic() + (_GRACE_S if new else 0)
-        entrants, least = [self.baseline, *new], _FEWEST_SCORED if new else 1
-        found = evaluate(entrants, data, self.scoring, skip=seen, deadline=deadline, least=least, memory=self._memory)
-        self.cut_short |= found.samples + found.duplicates + found.skipped < len(data)
-        if earlier is None:
-            return found
-        if found.samples != earlier.samples:
-            raise OutOfTimeError
-        return earlier.joined(found)
+            enough = min(enough, time.monotonic() + (_GRACE_S if new else 0))
+        found = self._evaluate(new, self._scored, enough, _FEWEST_SCORED if new else 1)
+        self._scored = self._scored.subset(range(found.visited))
+        return found
 
-    def _part_way(self, share: float) -> float:
-        now = time.monotonic()
-        return now + (self.deadline - now) * share
+    def _score_further(self, standings: Standings) -> None:
+        """On as much of the remaining data as there is time for."""
+        data, scored = self.holdout.scoring, standings.evaluation.samples
+        if len(self._scored) < len(data):
+            with until(self.deadline):
+                found = self._evaluate(standings.proposals, data, part_way(self.deadline, 0.8), scored)
+            self._rank(standings.proposals, found)
+
+    def _evaluate(
+        self, rivals: Sequence[Proposal], data: Dataset, enough: float = math.inf, least: int = 1
+    ) -> Evaluation:
+        entrants, seen = [self.baseline, *rivals], self.holdout.seen
+        return evaluate(entrants, data, self.scoring, skip=seen, deadline=enough, least=least, memory=self._memory)
 
 
 def draft_name(draft: Draft) -> str:

@@ -1,7 +1,6 @@
 """`optimize` for the DLA. Nothing is timed: plans are ranked by the work that they keep on it, and then in INT8."""
 
 import math
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,11 +10,12 @@ from halfstep.api.contest import draft_name
 from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.backends.dla.placement import AssignedLayer, forbid_fallback
 from halfstep.backends.dla.subgraphs import share
+from halfstep.deadline import OutOfTimeError, part_way
 from halfstep.diagnose.costs import Costs
 from halfstep.diagnose.inputs import compare_inputs
 from halfstep.diagnose.repairs import Draft
 from halfstep.diagnose.search import Ladder
-from halfstep.diagnose.steering import OutOfTimeError, Steering
+from halfstep.diagnose.steering import Steering
 from halfstep.engine.build import tune_engine
 from halfstep.engine.introspect import file_of, layers_of
 from halfstep.findings import Finding
@@ -129,7 +129,7 @@ class DlaContest:
 
     def _ladders(self) -> Iterator[Ladder]:
         builder, calibration, baseline = self._builder, self._holdout.calibration, self._baseline.entrant
-        statistics = builder.calibrate(calibration, self._part_way(0.25))
+        statistics = builder.calibrate(calibration, part_way(self._deadline, 0.25))
         self._calibrated = min(statistics.samples, len(calibration))
         planner = builder.planner(statistics)
         steering = Steering(baseline, planner.structure, calibration)
@@ -137,7 +137,7 @@ class DlaContest:
         for precision in _WIDER:
             if (ladder := Ladder(precision, planner, steering, budget)).narrows:
                 with suppress(OutOfTimeError):
-                    ladder.repair(builder.settings.calibrator is None, self._part_way(0.3))
+                    ladder.repair(builder.settings.calibrator is None, part_way(self._deadline, 0.3))
                 yield ladder
 
     def _safer(self, entry: _Entry) -> list[_Entry]:
@@ -157,7 +157,7 @@ class DlaContest:
         return [self._entry(draft, entry.ladder)] if draft else []
 
     def _entry(self, draft: Draft | None, ladder: Ladder | None) -> _Entry:
-        engine = self._builder.build(draft.plan if draft else None)
+        engine = self._builder.build(draft.plan if draft else None, part_way(self._deadline, 0.2))
         layers = [layer for layer, _ in layers_of(engine) if isinstance(layer, AssignedLayer)]
         is_narrow = any(layer.precision != "fp32" for layer in layers)
         name = draft_name(draft) if draft else "original" if is_narrow else "fp32"
@@ -169,8 +169,7 @@ class DlaContest:
         found = evaluate(
             entrants, holdout.scoring, self._scoring, skip=holdout.seen, deadline=self._deadline, memory=self._memory
         )
-        is_cut_short = found.samples + found.duplicates + found.skipped < len(holdout.scoring)
-        if rivals and is_cut_short:
+        if rivals and found.visited < len(holdout.scoring):
             raise OutOfTimeError
         return found
 
@@ -191,7 +190,3 @@ class DlaContest:
             dla_share=on_dla,
             int8_share=in_int8,
         )
-
-    def _part_way(self, part: float) -> float:
-        now = time.monotonic()
-        return now + (self._deadline - now) * part

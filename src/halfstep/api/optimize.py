@@ -16,6 +16,7 @@ from halfstep.api.raw_input import finish_engine
 from halfstep.api.samples import Data, first_feed, shapes_of
 from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.data.open import open_data
+from halfstep.deadline import part_way
 from halfstep.engine.introspect import attach_evidence
 from halfstep.measure.evaluation import Scoring
 from halfstep.measure.holdout import hold_out
@@ -26,6 +27,8 @@ from halfstep.report.html import write_report
 from halfstep.report.json import plain
 from halfstep.report.results import OptimizeResult
 from halfstep.report.sentences import evidence_summary
+
+_SHARE_FOR_READING = 0.05
 
 
 @on_ray
@@ -65,14 +68,16 @@ def optimize(
     check_amount("--time-limit", time_limit, zero=False)
     check_count("--batch", batch)
     check_count("--seed", seed, 0)
-    deadline = time.monotonic() + (time_limit or math.inf)
+    start = time.monotonic()
     settings = Settings.parse(shapes, min_shapes, max_shapes, calibrator, scheme, layer_precision)
     builder = Builder.read(
         model, example_inputs, make_target(device, threads, options), settings, task, options, seed, raw_input
     )
+    saving_s = 0 if output is None else time.monotonic() - start  # About as long as reading took.
+    deadline = start + (time_limit or math.inf) - saving_s
     dataset = open_data(data, builder.graph.inputs, labels=labels, task=builder.task)
     calibration = None if calib is None else open_data(calib, builder.graph.inputs, task=builder.task)
-    holdout = hold_out(dataset, calibration, seed)
+    holdout = hold_out(dataset, calibration, seed, part_way(deadline, _SHARE_FOR_READING))
     feed = first_feed(holdout.calibration, batch)
     if any(feed[name].shape != shape for name, shape in settings.shapes.items()):
         feed = synthetic_feed(builder.graph, default_shapes(builder.graph, settings.shapes), seed)

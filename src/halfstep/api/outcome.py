@@ -1,11 +1,11 @@
 """What `optimize` reports once its contest is over: every candidate's figures, and why those that lost did."""
 
-import time
 from collections.abc import Iterator
 from dataclasses import replace
 
 from halfstep.api.contest import Contest, Proposal, Standings
 from halfstep.api.samples import shapes_of
+from halfstep.deadline import OutOfTimeError, part_way, until
 from halfstep.diagnose.diagnosis import Diagnosis, diagnose
 from halfstep.diagnose.inputs import compare_inputs
 from halfstep.findings import Finding
@@ -19,6 +19,8 @@ from halfstep.report.results import Candidate, OptimizeResult
 from halfstep.report.sentences import counted
 
 _PROFILE_REPEATS = 5
+_PROFILE_S = 2.0
+_SHARE_FOR_INPUTS = 0.05
 
 _Profiles = dict[str, tuple[Profile, list[Finding]]]
 
@@ -26,11 +28,13 @@ _Profiles = dict[str, tuple[Profile, list[Finding]]]
 def hold_contest(contest: Contest, diagnose_always: bool) -> OptimizeResult:
     """A plan that misses the budget is diagnosed in any case."""
     holdout = contest.holdout
-    mismatches = compare_inputs(holdout.calibration, holdout.scoring) if not holdout.is_split else []
+    enough = part_way(contest.deadline, _SHARE_FOR_INPUTS)
+    mismatches = [] if holdout.is_split else compare_inputs(holdout.calibration, holdout.scoring, enough)
     standings = contest.run()
     choice, entrants = standings.choice, [contest.baseline, *standings.proposals]
     winner = next(each for each in entrants if each.name == (choice.winner or contest.baseline).name)
-    profiles = {each.name: time_layers(each.engine, contest.feed, _PROFILE_REPEATS) for each in entrants}
+    repeats = contest.rounds_that_fit(len(entrants), min(contest.seconds_left / 2, _PROFILE_S), 1, _PROFILE_REPEATS)
+    profiles = {each.name: time_layers(each.engine, contest.feed, repeats) for each in entrants}
     subject, diagnosis = _diagnosis(contest, standings, diagnose_always)
     causes = [each for each in diagnosis.findings if not (mismatches and each.code == "data-mismatch")]
     findings = [
@@ -70,12 +74,16 @@ def _diagnosis(contest: Contest, standings: Standings, always: bool) -> tuple[st
         return each[1].accuracy.budget == "missed", each[1] is standings.choice.winner
 
     results = list(zip(standings.proposals, standings.contenders, strict=True))
-    if results and not contest.interrupted and time.monotonic() < contest.deadline:
+    if results and not contest.interrupted and contest.seconds_left:
         proposal, contender = max(results, key=interest)
         if always or contender.accuracy.budget == "missed":
             engines, data = (contest.baseline.engine, proposal.engine), contest.holdout.scoring
             try:
-                return proposal.name, diagnose(*engines, data, contender.accuracy, deadline=contest.deadline)
+                with until(contest.deadline):
+                    enough = part_way(contest.deadline, 1 / 3)
+                    return proposal.name, diagnose(*engines, data, contender.accuracy, deadline=enough)
+            except OutOfTimeError:
+                contest.cut_short = True
             except KeyboardInterrupt:
                 contest.interrupted = True
     return None, Diagnosis()
@@ -132,14 +140,13 @@ def _data_findings(contest: Contest, standings: Standings) -> list[Finding]:
         findings.append(
             overlap_finding(f"{counted(evaluation.skipped, 'sample')} of --data, also in --calib, went unscored.")
         )
-    visited = evaluation.samples + evaluation.duplicates + evaluation.skipped
     seen = (
-        f"Calibration saw {contest.calibration_samples:,} of {len(holdout.calibration):,} samples "
-        f"and scoring {visited:,} of {len(holdout.scoring):,}, and plans may have gone untried."
+        f"Calibration saw {contest.calibration_samples:,} of {holdout.offered:,} samples "
+        f"and scoring {evaluation.visited:,} of {len(holdout.scoring):,}, and plans may have gone untried."
     )
     if contest.interrupted:
         findings.append(Finding("interrupted", f"This is the best so far. {seen}", "Run it again to the end."))
-    elif contest.cut_short:
+    elif contest.cut_short or evaluation.visited < len(holdout.scoring):
         findings.append(Finding("time-limit", f"Time ran out. {seen}", "Raise --time-limit."))
     return findings
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from halfstep import progress
 from halfstep.diagnose.timings import KeptTimings, Table
 from halfstep.engine.engine import Engine
 from halfstep.engine.introspect import profile_layers
@@ -47,7 +48,8 @@ def measure_costs(
 ) -> Costs:
     def measure() -> Table:
         """The least of a few turns each, since other work on the machine only ever adds time."""
-        turns = [[_layer_times(engine, layers, feed) for engine in (narrow, wide)] for _ in range(_TURNS)]
+        engines = progress.track([narrow, wide] * _TURNS, "Timing layers")
+        turns = np.reshape([_layer_times(engine, layers, feed) for engine in engines], (_TURNS, 2, -1))
         per_value = _time_conversion(wide)
         return [[*row, per_value] for row in np.min(turns, axis=0).tolist()]
 

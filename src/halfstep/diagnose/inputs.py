@@ -1,5 +1,7 @@
 """Whether calibration data is like the data that an engine is used on."""
 
+import math
+import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -7,6 +9,7 @@ import numpy as np
 
 from halfstep import progress
 from halfstep.data.dataset import Dataset
+from halfstep.deadline import part_way
 from halfstep.diagnose.damage import range_text
 from halfstep.findings import Finding
 
@@ -34,9 +37,9 @@ class _Summary(NamedTuple):
     colour_spreads: np.ndarray
 
 
-def compare_inputs(calibration: Dataset, data: Dataset) -> list[Finding]:
+def compare_inputs(calibration: Dataset, data: Dataset, deadline: float = math.inf) -> list[Finding]:
     """The two are only described. No scale or choice of layers depends on what is seen here."""
-    seen, used = _summarise(calibration), _summarise(data)
+    seen, used = _summarise(calibration, part_way(deadline, 0.5)), _summarise(data, deadline)
     findings = []
     for name in (name for name in seen if name in used):
         if message := _other_scale(seen[name], used[name]) or _other_colour_order(seen[name], used[name]):
@@ -46,10 +49,12 @@ def compare_inputs(calibration: Dataset, data: Dataset) -> list[Finding]:
     return findings
 
 
-def _summarise(dataset: Dataset) -> dict[str, _Summary]:
+def _summarise(dataset: Dataset, deadline: float) -> dict[str, _Summary]:
     rows: dict[str, list[tuple]] = {}
     spread_out = dataset.indices[:: -(-len(dataset) // _SAMPLES)]
-    for index in progress.track(spread_out, "Comparing the data"):
+    for count, index in enumerate(progress.track(spread_out, "Comparing the data")):
+        if count >= _FEWEST and time.monotonic() > deadline:
+            break
         for name, value in dataset.read(index).values.items():
             is_signal = value.dtype.kind == "f" or value.dtype == np.uint8
             if is_signal and (finite := value[np.isfinite(value)].astype(np.float64)).size:

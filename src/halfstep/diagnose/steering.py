@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from halfstep import progress
 from halfstep.data.dataset import Dataset
+from halfstep.deadline import check_time, part_way, until
 from halfstep.diagnose.alignment import Pair
 from halfstep.diagnose.effort import affordable
 from halfstep.diagnose.layers import LayerComparison
@@ -20,10 +21,7 @@ from halfstep.precision.structure import Layer, Structure
 
 _MOST_SAMPLES = 64
 _MOST_LAYER_SAMPLES = 16
-
-
-class OutOfTimeError(Exception):
-    """The search's share of the time is spent."""
+_SHARE_FOR_LAYERS = 0.3
 
 
 class Divergence(NamedTuple):
@@ -52,18 +50,23 @@ class Steering:
         self._layer_batches = affordable(engine, self.shapes, 8, 4, _MOST_LAYER_SAMPLES)
         self._effect_batches = affordable(engine, self.shapes, len(structure.weighted), 2, self._layer_batches)
         self._memory = Memory()
+        self.hurried = False
 
     def divergence(self, plan: Plan, deadline: float) -> Divergence:
-        _check(deadline)
-        engine = variant(self.baseline.engine, apply_plan(self.structure.graph, plan), plan.precision)
-        entrants = [self.baseline, Entrant(plan.precision, engine)]
-        trial = evaluate(entrants, self._samples, Scoring(decode=False), deadline=deadline, memory=self._memory)
-        _check(deadline)
+        with until(deadline):
+            check_time()
+            engine = variant(self.baseline.engine, apply_plan(self.structure.graph, plan), plan.precision)
+            entrants = [self.baseline, Entrant(plan.precision, engine)]
+            trial = evaluate(entrants, self._samples, Scoring(decode=False), memory=self._memory)
         return Divergence(trial.comparisons[0].mean_divergence, trial.comparisons[0].divergence)
 
     def noise(self, plan: Plan, deadline: float, *, effects: bool) -> dict[Layer, Noise]:
         """For each layer that multiplies in the plan's precision."""
-        _check(deadline)
+        with until(deadline):
+            check_time()
+            return self._measure_noise(plan, effects, part_way(deadline, _SHARE_FOR_LAYERS))
+
+    def _measure_noise(self, plan: Plan, effects: bool, enough: float) -> dict[Layer, Noise]:
         layers = {
             layer.anchor.name: layer
             for layer in self.structure.layers
@@ -76,8 +79,11 @@ class Steering:
         comparison = LayerComparison(pair, inherited=False)
         batches = islice(self._samples.batches(), self._layer_batches)
         feeds = ((batch.feed, effects and index < self._effect_batches) for index, batch in enumerate(batches))
-        for _ in progress.track(comparison.add_each(feeds), "Measuring layers", self._layer_batches):
-            _check(deadline)
+        for index, _ in enumerate(progress.track(comparison.add_each(feeds), "Measuring layers", self._layer_batches)):
+            if time.monotonic() > enough and index + 1 < self._layer_batches:
+                # Later plans are measured on as few, or their errors could not be compared with these.
+                self._layer_batches, self.hurried = index + 1, True
+                break
         found: dict[Layer, Noise] = {}
         for row in comparison.rows():
             for layer in (layers[node.name] for node in row.nodes if node.name in layers):
@@ -94,8 +100,3 @@ class Steering:
             if name in self.structure.features
             and any(self.structure.is_stored_for(r, name) for r in consumers.get(name, ()))
         ]
-
-
-def _check(deadline: float) -> None:
-    if time.monotonic() > deadline:
-        raise OutOfTimeError

@@ -1,10 +1,12 @@
 """Makes engines: from a graph and a plan, or from a saved file."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from halfstep.backends.dla.options import DEVICE as DLA
+from halfstep.deadline import OutOfTimeError
 from halfstep.engine.compiler import Compiler
 from halfstep.engine.engine import Engine
 from halfstep.engine.file import EngineFile, Metadata
@@ -45,7 +47,7 @@ def build_engine(
 
 
 def tune_engine(file: EngineFile, target: Target, seed: int = 0) -> Engine:
-    """The engine with tactics timed for this target. Those of other targets are kept."""
+    """The engine with tactics timed for this target, unless time runs out. Those of other targets are kept."""
     from halfstep.engine.timing_cache import TimingCache
     from halfstep.engine.tuning import tune
 
@@ -55,11 +57,11 @@ def tune_engine(file: EngineFile, target: Target, seed: int = 0) -> Engine:
     network = _first_network(compiler)
     if network is not None:
         name, metadata = compiler.backend.target, file.metadata
-        tactics = tune(compiler.backend, network, TimingCache(target.timing_cache, name), seed)
+        tactics = metadata.tactics
+        with suppress(OutOfTimeError):
+            tactics = tactics | {name: tune(compiler.backend, network, TimingCache(target.timing_cache, name), seed)}
         shapes = default_shapes(file.graph, metadata.shapes)
-        compiler.file = replace(
-            file, metadata=replace(metadata, shapes=shapes, tactics=metadata.tactics | {name: tactics})
-        )
+        compiler.file = replace(file, metadata=replace(metadata, shapes=shapes, tactics=tactics))
     return Engine(compiler, network)
 
 

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from halfstep.backends.base import Backend
+from halfstep.deadline import OutOfTimeError
 from halfstep.engine.trials import noise
 from halfstep.errors import DataError
 from halfstep.layers.kinds import Layer, Network
@@ -61,6 +62,6 @@ def rerank_in_context(
                         totals[keys[layer]] += taken
                 for key, total in totals.items():
                     seconds[key][pick[key]].append(total)
-    except DataError:
+    except (DataError, OutOfTimeError):
         return {}
     return {key: fastest_first(each) for key, each in seconds.items()}

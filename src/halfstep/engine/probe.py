@@ -10,6 +10,7 @@ import numpy as np
 
 from halfstep.backends.base import Program
 from halfstep.backends.reference.backend import read
+from halfstep.deadline import check_time
 from halfstep.engine.compiler import Compiler
 from halfstep.engine.engine import Engine
 from halfstep.engine.file import EngineFile
@@ -49,6 +50,7 @@ class Probe:
         return stored
 
     def run_layer(self, layer: Layer, stored: Stored) -> dict[Tensor, Any]:
+        check_time()
         program, reads, turned = self._steps[layer]
         results = program.run([stored[t].transpose(_CHANNELS_LAST) if t in turned else stored[t] for t in reads])
         return {
@@ -66,6 +68,7 @@ class Probe:
         return self.outputs(current)
 
     def _compile_alone(self, layer: Layer) -> _Step:
+        check_time()
         reads = tuple(dict.fromkeys(tensor.root for tensor in layer.reads if tensor.value is None))
         by_rows = isinstance(layer.core, Attention | MatMul | Normalization | Segment)
         turned = frozenset(t for t in reads + layer.outputs if len(t.shape) == 4 and not by_rows)

@@ -59,6 +59,10 @@ class Evaluation:
     findings: tuple[Finding, ...]
     saved: tuple[RowCheck, ...] = ()
 
+    @property
+    def visited(self) -> int:
+        return self.samples + self.duplicates + self.skipped
+
     def joined(self, later: "Evaluation") -> "Evaluation":
         """With the rivals of another pass over the same samples, against the same baseline."""
         return replace(

@@ -1,5 +1,7 @@
 """Keeps the samples that a search sees apart from those that its winner is scored on."""
 
+import math
+import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,28 +25,30 @@ class Holdout:
     seen: frozenset[bytes]
     """Digests of the calibration samples, which scoring must pass over."""
     is_split: bool
+    offered: int
+    """The samples that there were to calibrate on. `calibration` has fewer if there was no time to read them."""
     findings: tuple[Finding, ...] = ()
 
 
-def hold_out(data: Dataset, calibration: Dataset | None, seed: int) -> Holdout:
+def hold_out(data: Dataset, calibration: Dataset | None, seed: int, deadline: float = math.inf) -> Holdout:
     rng = np.random.default_rng(seed)
     data = data.subset(rng.permutation(len(data)).tolist())
     findings: tuple[Finding, ...] = ()
     if calibration is not None:
-        seen = digests(calibration)
+        used, seen = _read_in_time(calibration.subset(rng.permutation(len(calibration)).tolist()), deadline)
         if _has_unseen(data, seen):
-            return Holdout(calibration.subset(rng.permutation(len(calibration)).tolist()), data, seen, is_split=False)
+            return Holdout(used, data, seen, False, len(calibration))
         findings = (overlap_finding("Every sample of --data is also in --calib, so --data was split in two instead."),)
     wanted = max(round(len(data) * _SHARE_SET_ASIDE), min(_FEWEST_WANTED, len(data) // 2))
     count = min(wanted, _MOST_SET_ASIDE)
-    calibration, scoring = data.subset(range(count)), data.subset(range(count, len(data)))
-    seen = digests(calibration)
+    calibration, seen = _read_in_time(data.subset(range(count)), deadline)
+    scoring = data.subset(range(count, len(data)))
     if not count or not _has_unseen(scoring, seen):
         raise DataError(
             "--data has too few different samples to calibrate on some and score on others. "
             "Give more, or other samples with --calib."
         )
-    return Holdout(calibration, scoring, seen, True, findings)
+    return Holdout(calibration, scoring, seen, True, count, findings)
 
 
 def overlap_finding(message: str) -> Finding:
@@ -52,7 +56,17 @@ def overlap_finding(message: str) -> Finding:
 
 
 def digests(dataset: Dataset) -> frozenset[bytes]:
-    return frozenset(dataset.read(index).digest for index in progress.track(dataset.indices, "Reading samples"))
+    return _read_in_time(dataset, math.inf)[1]
+
+
+def _read_in_time(dataset: Dataset, deadline: float) -> tuple[Dataset, frozenset[bytes]]:
+    """The first samples, and their digests."""
+    found: list[bytes] = []
+    for index in progress.track(dataset.indices, "Reading samples"):
+        found.append(dataset.read(index).digest)
+        if len(found) >= _FEWEST_WANTED and time.monotonic() > deadline:
+            break
+    return dataset.subset(range(len(found))), frozenset(found)
 
 
 def _has_unseen(dataset: Dataset, seen: frozenset[bytes]) -> bool:
