@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from halfstep.model.graph import Graph, Node
+from halfstep.precision.masks import masked_tensors
 from halfstep.precision.norms import statistic_products
 from halfstep.precision.operators import RESHAPES, Role, data_inputs, role_of
 from halfstep.precision.weighted import Weighted, as_weighted
@@ -120,4 +121,4 @@ class Structure:
         for node, role in self.roles.items():
             if role in (Role.WEIGHTED, Role.EMBEDDING) or features.intersection(data_inputs(node, role)):
                 features.update(node.outputs if node.op == "Split" else node.outputs[:1])
-        return features
+        return features - masked_tensors(self.graph, self.roles, features)
