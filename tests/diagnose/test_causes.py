@@ -9,6 +9,7 @@ from onnxruntime.quantization import QuantFormat, QuantType
 import halfstep
 from halfstep.report.sentences import split_advice
 from tests.diagnose.faults import (
+    IMAGE,
     all_fp16,
     cancelled_offsets,
     chain,
@@ -129,3 +130,36 @@ def test_a_healthy_lenet_gets_no_finding(precision):
     engine = halfstep.build(MNIST / "lenet.onnx", precision=precision, calib={name: digits[name][:200]}, threads=1)
     data = {key: digits[key][200:500] for key in digits}
     assert codes(diff(MNIST / "lenet.onnx", engine, data, batch=1)) == []
+
+
+def test_a_mild_fault_is_named_if_its_layer_dominates():
+    def one_large_channel(weights):
+        weights[3][0] *= 6
+        weights[4][:, 0] /= 6
+
+    result = diff(model := chain(edit=one_large_channel), int8(model, noise(128), scheme="tensorrt"))
+    assert result.outputs.mean_divergence < 8
+    assert [(each.code, each.nodes) for each in result.findings] == [("mixed-ranges", ("act3", "conv4"))]
+    assert "times the size of a typical one" in result.findings[0].message
+
+
+def test_a_huge_channel_in_a_residual_stream_is_reported_first_where_it_begins():
+    net = Net()
+    x, sizes = net.Conv(net.input("x", IMAGE), net.weight(8, 8, 1, 1)), np.float32([100, *[1] * 7])
+    for block in range(6):
+        first, second = net.random.standard_normal((2, 8, 8, 1, 1), np.float32) / 3
+        hidden = net.Relu(net.Conv(x, first / sizes.reshape(1, 8, 1, 1) if block > 1 else first, name=f"in{block}"))
+        x = net.Add(x, net.Conv(hidden, second * sizes.reshape(8, 1, 1, 1) if block else second), name=f"add{block}")
+    model = net.model(net.Conv(x, np.diag(1 / sizes).reshape(8, 8, 1, 1)))
+    first = diff(model, int8(model, scheme="tensorrt")).findings[0]
+    assert (first.code, first.nodes) == ("mixed-ranges", ("add1", "in2", "add2"))
+
+
+def test_clipping_that_the_outputs_do_not_feel_is_not_the_cause():
+    def one_unused_channel(weights):
+        weights[3][0] *= 300
+        weights[4][:, 0] = 0
+
+    model, calib = chain(edit=one_unused_channel), noise(32)
+    first = diff(model, int8(model, {"x": calib["x"] * 0.6}, scheme="tensorrt")).findings[0]
+    assert (first.code, first.nodes) == ("mixed-ranges", ("act3", "conv4"))

@@ -1,4 +1,5 @@
 import json
+import time
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ import pytest
 import halfstep
 from halfstep.api import contest
 from halfstep.backends.cpu.backend import CpuBackend
+from halfstep.backends.cpu.program import CpuProgram
 from halfstep.diagnose.costs import Costs
 from halfstep.diagnose.steering import Steering
 from halfstep.diagnose.widening import widening_order
@@ -215,3 +217,22 @@ def test_the_same_seed_and_timing_cache_give_the_same_plan_whatever_the_clock_sa
     feed = noise(1, seed=5)
     np.testing.assert_equal(replayed.run(feed), results[0].engine.run(feed))
     assert json.loads((tmp_path / "0.json").read_text()) == file_of(replayed).metadata.plan
+
+
+@pytest.mark.parametrize("limit", [2, 6, 60])
+def test_the_time_limit_holds_at_every_stage(monkeypatch, limit):
+    """On a clock that only running kernels advances."""
+    pretend(monkeypatch)
+    now, run = [0.0], CpuProgram.run
+
+    def slowly(program, *arguments, **options):
+        now[0] += 0.005 * len(program.layers)
+        return run(program, *arguments, **options)
+
+    monkeypatch.setattr(CpuProgram, "run", slowly)
+    for clock in ("monotonic", "perf_counter"):
+        monkeypatch.setattr(time, clock, lambda: now[0])
+    result = optimize(cancelled_offsets(2), noise(1000, seed=1), max_drop=8, time_limit=limit)
+    assert now[0] <= limit
+    assert "time-limit" in codes(result)
+    assert limit < 60 or result.chosen == "int8+1xfp32"

@@ -13,7 +13,7 @@ from halfstep.diagnose.layers import outputs_with
 from halfstep.diagnose.rounding import Rounding
 from halfstep.engine.engine import Engine
 from halfstep.engine.introspect import file_of
-from halfstep.engine.probe import Probe, exposing, variant
+from halfstep.engine.probe import Probe, Stored, exposing, variant
 from halfstep.layers.tensor import F32
 from halfstep.model.feeds import check_feed
 from halfstep.model.graph import Feed, Graph, Node, Shape, TensorSpec
@@ -26,10 +26,12 @@ class Ablation:
     rounding: Rounding
     damage: Damage
     output_errors: OutputSquares
+    clipping_errors: OutputSquares
+    """The same if values were only clipped to the scale's range, and not rounded."""
 
 
 def try_roundings(a: Engine, roundings: Sequence[Rounding], dataset: Dataset, batch: int | None) -> list[Ablation]:
-    ablations = [Ablation(each, Damage(each), OutputSquares(a.outputs)) for each in roundings]
+    ablations = [Ablation(each, Damage(each), OutputSquares(a.outputs), OutputSquares(a.outputs)) for each in roundings]
     bench: _Bench | None = None
     batches = dataset.batches(batch) if roundings else ()
     for feed in (
@@ -65,9 +67,13 @@ class _Bench:
             values = np.asarray(clean[self._results[name]])
             rounded = each.rounding.apply(values)
             each.damage.add(values, rounded)
-            offset = np.where(np.isfinite(values), rounded - values, 0).astype(F32)
-            changes = {self._inputs[self._offsets[name]]: offset}
-            each.output_errors.add(clean, outputs_with(self._probe, changes, stored))
+            each.output_errors.add(clean, self._outputs_with(name, values, rounded, stored))
+            clipped = values if each.rounding.scale is None else each.rounding.clip(values)
+            each.clipping_errors.add(clean, self._outputs_with(name, values, clipped, stored))
+
+    def _outputs_with(self, tensor: str, values: np.ndarray, changed: np.ndarray, stored: Stored) -> Feed:
+        offset = np.where(np.isfinite(values), changed - values, 0).astype(F32)
+        return outputs_with(self._probe, {self._inputs[self._offsets[tensor]]: offset}, stored)
 
 
 def _with_offsets(graph: Graph, sizes: Mapping[str, Shape]) -> tuple[Graph, dict[str, str], dict[str, str]]:

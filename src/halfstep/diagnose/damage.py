@@ -15,6 +15,7 @@ FEW_STEPS = 16
 MANY_CHANNELS = 0.2
 _MOSTLY = 0.5
 _UNUSED_RANGE = 8
+_UNEVEN = 3
 _MUCH_CLIPPED = 0.1
 _BINS_SHOWN = 64
 
@@ -22,6 +23,8 @@ _BINS_SHOWN = 64
 class Cause(NamedTuple):
     code: str
     evidence: str
+    is_common: bool = False
+    """Whether healthy tensors often show as much, so that it counts for no more than plain rounding."""
 
 
 class Damage:
@@ -30,7 +33,7 @@ class Damage:
         self._counts = np.zeros(BINS, np.int64)
         self._low, self._high = np.inf, -np.inf
         self._values = self._non_zero = self._lost = self._beyond = 0
-        self._signal = self._error = self._clipping_error = 0.0
+        self._signal = self._error = 0.0
         self._spans: dict[tuple[int, int], np.ndarray] = {}
         """By axis and its size: the most steps from zero that each channel reached."""
 
@@ -50,17 +53,17 @@ class Damage:
         self._beyond += int(np.count_nonzero(beyond))
         self._signal += channel_squares(values, None)[0]
         self._error += channel_squares(errors, None)[0]
-        self._clipping_error += float(np.square(errors[beyond], dtype=np.float64).sum())
         if step is not None and values.ndim > 1:
             steps = np.abs(values) / step
             for axis in {1, values.ndim - 1} if values.ndim == 3 else {1}:
                 spans = steps.max(axis=tuple(other for other in range(values.ndim) if other != axis))
                 self._spans[axis, len(spans)] = np.maximum(self._spans.get((axis, len(spans)), 0), spans)
 
-    def cause(self, is_input: bool) -> Cause:
+    def cause(self, is_input: bool, clipping_share: float) -> Cause:
+        """`clipping_share` is the part of the outputs' squared error that clipping alone makes."""
         if self._rounding.scale is None:
             return self._cause_in_halves()
-        clipped = self._clipping_error > _MOSTLY * self._error
+        clipped = clipping_share > _MOSTLY and self._beyond > 0
         low, high = self._limits
         unused = (high - low) > _UNUSED_RANGE * (max(self._high, 0) - min(self._low, 0))
         ranges = f"spans {range_text(self._low, self._high)} here, and its scale covers {range_text(low, high)}"
@@ -133,6 +136,9 @@ class Damage:
             return Cause(
                 "mixed-ranges", f"holds values of very different size, and {covers}: {lost} of them become zero"
             )
+        if spans.size and (ratio := spans.max() / np.median(spans)) >= _UNEVEN:
+            evidence = f"has a channel {ratio:.2g} times the size of a typical one, and {covers}"
+            return Cause("mixed-ranges", evidence, is_common=True)
         return None
 
     def _plain_rounding(self) -> Cause:

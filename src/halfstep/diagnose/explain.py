@@ -8,7 +8,7 @@ from halfstep.diagnose.figures import Culprit, LayerError
 from halfstep.findings import PASTE, Finding
 
 _PLACES_SPELLED_OUT = 4
-_NODES_IN_A_PLACE = 6
+_NODES_IN_A_PLACE = 4
 _RUINED = 1000
 _REMEDIES = {
     "overflow": "Use BF16, which has FP32's range",

@@ -50,8 +50,11 @@ class Rounding:
             return self.constant
         if self.scale is None:
             return values.astype(self.dtype).astype(F32)
+        return self.clip(np.rint(values / self.scale) * self.scale)
+
+    def clip(self, values: np.ndarray) -> np.ndarray:
         low, high = self.limits
-        return np.fmax(np.fmin(np.rint(values / self.scale) * self.scale, high), low)
+        return np.fmax(np.fmin(values, high), low)
 
 
 def find_roundings(pair: Pair, shapes: Mapping[str, Shape]) -> list[Rounding]:
