@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 
 import ray
 
-from halfstep.cluster.parcels import Blueprint, Order, UnfitError, digest_of_arrays, pack, release
+from halfstep.cluster.parcels import Blueprint, Order, UnfitError, digest_of_arrays, pack
+from halfstep.cluster.release import release
 from halfstep.cluster.worker import Answer
 from halfstep.engine.engine import Engine
 from halfstep.errors import DeviceError
@@ -237,17 +238,17 @@ def _entry_point() -> Callable[..., tuple[str, str | None, Any]]:
         except Exception:
             return node, None, None
         try:
-            from halfstep.cluster import parcels, worker
-        except Exception as error:
-            return node, f"{getattr(halfstep, '__version__', '?')} ({error})", None
-        if parcels.release() != wanted or not orders:
-            return node, parcels.release(), None
+            from halfstep.cluster.release import release
+        except Exception:
+            return node, getattr(halfstep, "__version__", None), None
+        if release() != wanted or not orders:
+            return node, release(), None
         try:
-            return node, wanted, worker.answer(orders[0], arguments)
+            from halfstep.cluster.worker import answer
+
+            return node, wanted, answer(orders[0], arguments)
         except halfstep.DataError:
             return node, wanted, None
-        except parcels.UnfitError as error:
-            return node, wanted, str(error)
         except Exception as error:
             return node, wanted, f"it failed with {type(error).__name__}: {error}"
 

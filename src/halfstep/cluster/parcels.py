@@ -5,13 +5,10 @@ import io
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-import halfstep
 from halfstep.backends.cpu.isa import current_isa
 from halfstep.engine.engine import Engine
 from halfstep.engine.file import EngineFile, Metadata
@@ -83,12 +80,3 @@ def digest_of_arrays(result: Any) -> bytes:
 
     Walker(io.BytesIO()).dump(result)
     return digest.digest()
-
-
-@cache
-def release() -> str:
-    """The version, and the source too, which differs between two checkouts of one version."""
-    digest = hashlib.sha256()
-    for source in sorted(Path(halfstep.__file__).parent.rglob("*.py")):
-        digest.update(source.read_bytes())
-    return f"{halfstep.__version__} (source {digest.hexdigest()[:8]})"

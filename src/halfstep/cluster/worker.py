@@ -37,10 +37,13 @@ class _Desk:
 _desk = _Desk()
 
 
-def answer(order: Any, arguments: list[bytes]) -> Answer:
-    """`order` is Ray's reference to it."""
+def answer(order: Any, arguments: list[bytes]) -> Answer | str:
+    """`order` is Ray's reference to it. A text says why this worker cannot do the job."""
     if _desk.name != order.hex():
-        _take_up(ray.get(order))
+        try:
+            _take_up(ray.get(order))
+        except UnfitError as error:
+            return str(error)
         _desk.name = order.hex()
     assert _desk.work
     start = time.perf_counter()
