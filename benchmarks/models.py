@@ -9,7 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from halfstep.files import atomic_write, cache_folder
+from halfstep.cache import cache_folder
+from halfstep.files import atomic_write
 
 MINILM = "minilm"
 DYNAMO_SUFFIX = ".dynamo"

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -79,12 +80,29 @@ def _time(call: Call, clock: Clock) -> float:
     return clock() - start
 
 
+_pauses: list[None] = []
+
+
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    was_enabled = gc.isenabled()
-    gc.disable()
+    """Only the thread that turned it off touches it again, or two could leave it off for ever."""
+    if not gc.isenabled():
+        yield
+        return
+    _pauses.append(None)
     try:
+        gc.disable()
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()
+        del _pauses[-1:]
+
+
+def _resume_collector() -> None:
+    """The thread that paused it does not exist in a forked child."""
+    if _pauses:
+        _pauses.clear()
+        gc.enable()
+
+
+os.register_at_fork(after_in_child=_resume_collector)

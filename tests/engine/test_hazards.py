@@ -2,12 +2,15 @@
 
 import gc
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -46,9 +49,9 @@ def model():
 
 @pytest.fixture
 def run_script(model, tmp_path):
-    def run(script="check()", model=model, **environment):
+    def run(script="check()", model=model, before="", **environment):
         onnx.save(model, tmp_path / "model.onnx")
-        source = PRELUDE + textwrap.dedent(script) + "\nprint(expected.sum())"
+        source = before + PRELUDE + textwrap.dedent(script) + "\nprint(expected.sum())"
         command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", source, tmp_path / "model.onnx"]
         done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=120)
         assert (done.returncode, done.stderr) == (0, "")
@@ -115,6 +118,30 @@ def test_damaged_cached_code_is_compiled_again(run_script, tmp_path):
         path.write_bytes([code[: len(code) // 2], b"", code[:100] + bytes(50) + code[150:][::-1]][index % 3])
 
     assert run_script(HALFSTEP_CACHE=str(cache)) == first
+
+
+def test_a_cache_filled_ahead_serves_another_user_read_only_at_another_path(run_script, tmp_path):
+    first = run_script(HALFSTEP_CACHE=str(tmp_path / "cache"), PYTHONHASHSEED="1")
+    as_another_user = """
+import os
+from halfstep.backends.cpu import jit
+
+def read_as_nobody(path, read=jit.read_entry):
+    if os.getuid() == 0:  # Only for this, as the installation may be private.
+        os.seteuid(65534)
+    try:
+        return read(path)
+    finally:
+        os.seteuid(os.getuid())
+
+jit.read_entry, jit.optimized = read_as_nobody, None
+"""
+    with tempfile.TemporaryDirectory() as image:
+        Path(image).chmod(0o755)
+        shipped = shutil.copytree(tmp_path / "cache", Path(image, "shipped"))
+        for path in [shipped, *shipped.rglob("*")]:
+            path.chmod(0o555)
+        assert run_script(before=as_another_user, HALFSTEP_CACHE=str(shipped), PYTHONHASHSEED="2") == first
 
 
 def test_a_cache_that_cannot_be_written_only_costs_time(run_script, tmp_path):

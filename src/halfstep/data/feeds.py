@@ -1,19 +1,18 @@
 """Samples from named arrays: one stack of them, a folder of feeds, or feeds from Python."""
 
-import shutil
+import os
 import tempfile
 import weakref
-import zipfile
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
+from contextlib import contextmanager
+from functools import lru_cache, partial
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from halfstep.data.arrays import UNNAMED, Array, StoredArray, open_arrays
+from halfstep.data.arrays import UNNAMED, Array, StoredArray
 from halfstep.data.batching import Batching, batching_of, unbatched
 from halfstep.data.columns import fit_column
 from halfstep.data.dataset import Dataset, Sample
@@ -138,32 +137,41 @@ def _first_block(
 
 
 class _Spool(Sequence):
-    """Feeds that can be read only once, kept in temporary files."""
+    """Feeds that can be read only once, kept in a file that has no name, and so outlives no kill."""
 
     def __init__(self, feeds: Iterable[Any]) -> None:
-        self._folder = Path(tempfile.mkdtemp(prefix="halfstep-"))
-        weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
-        self._count = 0
+        with _spooling():
+            self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - It lives as long as the spool.
+        weakref.finalize(self, self._file.close)
+        self._ends = [0]
         for feed in feeds:
             self._append(as_arrays(feed))
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._ends) - 1
 
     def __getitem__(self, number: Any) -> Any:
-        if number >= self._count:
+        if number >= len(self):
             raise IndexError(number)
-        return open_arrays(self._folder / f"{number}.npz")
+        self._file.seek(self._ends[number])
+        read = partial(np.lib.format.read_array, self._file, allow_pickle=False)
+        return {str(name): read() for name in read()}
 
     def _append(self, arrays: Arrays) -> None:
-        try:
-            with zipfile.ZipFile(self._folder / f"{self._count}.npz", "w") as archive:
-                for name, array in arrays.items():
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.lib.format.write_array(member, _storable(array[...]), allow_pickle=False)
-        except OSError as error:
-            raise DataError(f"Cannot keep the feeds in {self._folder}: {error}. Make room, or set TMPDIR.") from error
-        self._count += 1
+        with _spooling():
+            for each in (np.array(list(arrays), str), *(_storable(each[...]) for each in arrays.values())):
+                np.lib.format.write_array(self._file, each, allow_pickle=False)
+            if os.fstat(self._file.fileno()).st_size < self._file.tell():  # NumPy can miss a failed small write.
+                raise OSError("the disk is full")
+        self._ends.append(self._file.tell())
+
+
+@contextmanager
+def _spooling() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DataError(f"Cannot keep the feeds in a temporary file: {error}. Make room, or set TMPDIR.") from error
 
 
 def _storable(array: np.ndarray) -> np.ndarray:

@@ -11,8 +11,9 @@ import numpy as np
 from halfstep.backends.base import Program
 from halfstep.engine.compiler import Compiler
 from halfstep.engine.file import write_engine_file
+from halfstep.engine.forks import unlock_cached_properties
 from halfstep.engine.notes import engine_findings
-from halfstep.errors import DataError
+from halfstep.errors import DataError, DeviceError
 from halfstep.findings import Finding
 from halfstep.layers.kinds import Network
 from halfstep.model.feeds import check_feed, format_shape
@@ -32,6 +33,8 @@ class Engine:
         self._names = tuple(spec.name for spec in self.inputs)
         self._card = compiler.target.card
         self._programs: dict[tuple, Program] = {}
+        self._stranded: dict[tuple, Program] | None = None
+        """A GPU's programs after a fork, which the child can neither run nor free."""
         self._lock = threading.Lock()
         _engines.add(self)
         # The first program is never dropped, so the weights that it packed serve every later one.
@@ -93,6 +96,8 @@ class Engine:
         return f"<Engine {self.precision} on {self.device}, {inputs}>"
 
     def _prepare(self, feed: Mapping[str, Any]) -> tuple[Program, list[Any]]:
+        if self._stranded is not None:
+            raise DeviceError("A GPU engine cannot run in a forked process. Start processes with `spawn` instead.")
         tensors, blanks = self._on_card(feed)
         checked = check_feed(self.inputs, {**feed, **blanks} if blanks else feed)
         shapes = {spec.name: checked[spec.name].shape for spec in self.inputs if spec.onnx_type is None}
@@ -148,9 +153,12 @@ class Engine:
 
 
 def _unlock_after_fork() -> None:
-    """The thread that held an engine's lock does not exist in the child."""
+    """The thread that held an engine's lock does not exist in the child, and nor does a GPU's context."""
+    unlock_cached_properties()
     for engine in _engines:
         engine._lock = threading.Lock()
+        if engine._card is not None and engine._stranded is None:
+            engine._stranded, engine._programs = engine._programs, {}
 
 
 if hasattr(os, "register_at_fork"):

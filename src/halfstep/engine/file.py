@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import mmap
 import os
 import re
 from collections.abc import Mapping
@@ -14,8 +15,8 @@ import numpy as np
 import onnx
 
 from halfstep.backends.dla.options import DlaOptions
-from halfstep.errors import ModelError, OutputError, UsageError
-from halfstep.files import atomic_write
+from halfstep.errors import ModelError, UsageError
+from halfstep.files import atomic_write, sole_writer
 from halfstep.model.graph import Graph, Shape
 from halfstep.model.load import open_source
 from halfstep.model.prepare import prepare
@@ -32,6 +33,8 @@ _CHECKSUM_KEY = "halfstep.checksum"
 _MAX_MESSAGE_BYTES = 2**31 - 2**24  # Protobuf's limit, less room for the fields' framing.
 _MIN_EXTERNAL_BYTES = 1 << 16
 _EXTERNAL_ALIGNMENT = 4096
+_PATIENCE_S = 600.0
+_REREADS = 20
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,7 @@ class EngineFile:
 
 def read_engine_file(source: Any) -> EngineFile:
     """An engine, verified; or any plain model, prepared and with default metadata."""
-    stored = open_source(source)
+    stored = _open_latest(source)
     entries = {entry.key: entry.value for entry in stored.proto.metadata_props}
     # Any one mark will do, so that damage to another cannot make an engine pass for a plain model.
     if stored.proto.producer_name != _PRODUCER and entries.keys().isdisjoint((_VERSION_KEY, _CHECKSUM_KEY)):
@@ -94,18 +97,15 @@ def write_engine_file(file: EngineFile, path: str | os.PathLike[str]) -> None:
     # The weights' file is named after its contents, so the old engine's stays whole until the new engine is in place.
     target = Path(os.path.realpath(path))
     data_path = target.with_name(f"{target.name}.{checksum[-16:]}.data")
-    had_data = os.path.lexists(data_path)
-    if model.ByteSize() + sum(raw.size for raw in stored.raw.values()) > _MAX_MESSAGE_BYTES:
-        _move_weights_out(stored, data_path)
-    try:
-        with atomic_write(path) as output:
-            write_model(output, *stored)
-    except OutputError:
-        if not had_data:
-            with suppress(OSError):
-                data_path.unlink()
-        raise
-    _remove_stale_data(target, keep=data_path)
+    with sole_writer(target, _PATIENCE_S):  # Another writer's tidying would take these weights for stale.
+        try:
+            if model.ByteSize() + sum(raw.size for raw in stored.raw.values()) > _MAX_MESSAGE_BYTES:
+                _remove_stale_data(target)
+                _move_weights_out(stored, data_path)
+            with atomic_write(path) as output:
+                write_model(output, *stored)
+        finally:
+            _remove_stale_data(target)
 
 
 def _checksum(stored: StoredModel) -> str:
@@ -133,12 +133,40 @@ def _move_weights_out(stored: StoredModel, path: Path) -> None:
                 output.write(raw.data)
 
 
-def _remove_stale_data(engine: Path, keep: Path) -> None:
+def _remove_stale_data(engine: Path) -> None:
+    """Weights that the engine does not name: an older engine's, or those of a writer that failed or was killed."""
     pattern = re.compile(re.escape(engine.name) + r"\.[0-9a-f]{16}\.data")
-    with suppress(OSError):
+    with suppress(OSError, ValueError):
         for sibling in engine.parent.iterdir():
-            if sibling != keep and pattern.fullmatch(sibling.name):
+            if pattern.fullmatch(sibling.name) and not _names(engine, sibling):
                 sibling.unlink()
+
+
+def _names(engine: Path, data: Path) -> bool:
+    if not engine.is_file():
+        return False
+    with engine.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return content.find(os.fsencode(data.name)) >= 0
+
+
+def _open_latest(source: Any) -> StoredModel:
+    """A writer that replaces an engine removes the old one's external weights, perhaps while they are being read."""
+    for _ in range(_REREADS):
+        before = _identity(source)
+        try:
+            return open_source(source)
+        except ModelError:
+            if _identity(source) == before:
+                raise
+    return open_source(source)
+
+
+def _identity(source: Any) -> tuple[int, int] | None:
+    if isinstance(source, str | os.PathLike):
+        with suppress(OSError, ValueError):
+            status = Path(source).stat()
+            return status.st_ino, status.st_mtime_ns
+    return None
 
 
 def _encode(file: EngineFile) -> dict[str, Any]:

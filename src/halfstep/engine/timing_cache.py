@@ -5,11 +5,15 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from halfstep.cache import cache_folder
 from halfstep.errors import OutputError, UsageError
-from halfstep.files import atomic_write, cache_folder
+from halfstep.files import atomic_write, sole_writer
 
 FORMAT_VERSION = 1
 
+_PATIENCE_S = 10.0
+_MOST_CHOICES = 20_000
+"""For each target in the default cache, which keeps the newest."""
 _Choices = dict[str, dict[str, str]]
 
 
@@ -24,17 +28,22 @@ class TimingCache:
 
     def add(self, choices: dict[str, str]) -> None:
         self.choices |= choices
-        everything = self._read()  # Another process may have added its own meanwhile.
-        everything[self._target] = everything.get(self._target, {}) | choices
         with suppress(*(() if self._named else (OSError, OutputError))):
             if not self._named:
                 self._path.parent.mkdir(parents=True, exist_ok=True)
-            with atomic_write(self._path) as file:
-                file.write(json.dumps({"format_version": FORMAT_VERSION, "targets": everything}, indent=1).encode())
+                if not self._path.is_file():
+                    self._path.unlink(missing_ok=True)
+            with sole_writer(self._path, _PATIENCE_S):
+                everything = self._read()  # Another process may have added its own meanwhile.
+                merged = everything.get(self._target, {}) | choices
+                everything[self._target] = merged if self._named else dict(list(merged.items())[-_MOST_CHOICES:])
+                text = json.dumps({"format_version": FORMAT_VERSION, "targets": everything}, indent=1)
+                with atomic_write(self._path) as file:
+                    file.write(text.encode())
 
     def _read(self) -> _Choices:
         try:
-            text = self._path.read_bytes()
+            text = self._path.read_bytes() if self._named or self._path.is_file() else b""
             return _parse(text) if text.strip() else {}
         except FileNotFoundError:
             return {}

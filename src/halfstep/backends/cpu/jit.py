@@ -8,20 +8,17 @@ import hashlib
 import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import llvmlite
 import llvmlite.binding as llvm
 
+import halfstep
 from halfstep.backends.cpu.code import Code
 from halfstep.backends.cpu.isa import Isa
 from halfstep.backends.cpu.launch import Kernel, KernelCode
-from halfstep.errors import OutputError
-from halfstep.files import atomic_write, cache_folder
-
-_DIGEST_BYTES = 32
+from halfstep.cache import cache_folder, read_entry, write_entry
 
 _addresses: dict[Hashable, int] = {}
 _lock = threading.RLock()
@@ -53,32 +50,15 @@ def function_address(key: Hashable, build: Callable[[str], Code]) -> int:
 
 def _load(name: str, build: Callable[[str], Code]) -> int:
     path = cache_folder() / "code" / f"{name}.o"
-    machine_code = _read_checked(path, name)
+    machine_code = read_entry(path)  # A damaged object would crash the linker.
     if machine_code is None:
         code = build(name)
         machine_code = target_machine(code.isa).emit_object(optimized(code))
-        with suppress(OSError, OutputError):  # A read-only or full cache only costs time.
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with atomic_write(path, durable=False) as file:
-                file.write(_digest(name, machine_code) + machine_code)
+        write_entry(path, machine_code)
     linker = _linker()
     linker.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
     linker.finalize_object()
     return linker.get_function_address(name)
-
-
-def _digest(name: str, machine_code: bytes) -> bytes:
-    return hashlib.sha256(name.encode() + machine_code).digest()
-
-
-def _read_checked(path: Path, name: str) -> bytes | None:
-    """A damaged object would crash the linker, so it counts as absent."""
-    try:
-        stored = path.read_bytes()
-    except OSError:
-        return None
-    digest, machine_code = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
-    return machine_code if digest == _digest(name, machine_code) else None
 
 
 def optimized(code: Code) -> llvm.ModuleRef:
@@ -120,7 +100,7 @@ def keep_forever(thing: object) -> None:
 @cache
 def _generator_version() -> str:
     """Changes whenever the code that generates kernels does."""
-    digest = hashlib.sha256(llvmlite.__version__.encode())
+    digest = hashlib.sha256(f"{halfstep.__version__} {llvmlite.__version__}".encode())
     for source in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())
     return digest.hexdigest()

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from halfstep.backends.cuda.launch import Kernel
-from halfstep.errors import DeviceError, OutputError
-from halfstep.files import atomic_write, cache_folder
+from halfstep.cache import cache_folder, read_entry, write_entry
+from halfstep.errors import DeviceError
 from halfstep.progress import track
 
 _OLDEST_TRITON = (3, 6)
@@ -64,7 +64,7 @@ def compile_kernels(kernels: Iterable[Kernel], capability: int, processes: int) 
                     "This is a fault in Halfstep or in Triton. Use another version of Triton, and report it."
                 )
             records[missing[position]] = record
-            _write(paths[missing[position]], record)
+            write_entry(paths[missing[position]], json.dumps(record).encode())
     return {kernel: Binary(**each)._replace(cubin=base64.b64decode(each["cubin"])) for kernel, each in records.items()}
 
 
@@ -75,19 +75,7 @@ def _path(kernel: Kernel, capability: int) -> Path:
 
 def _read(path: Path) -> dict[str, Any]:
     """Empty if the file is missing or damaged."""
-    with suppress(OSError):
-        checksum, _, text = path.read_bytes().partition(b"\n")
-        if checksum == hashlib.sha256(text).hexdigest().encode():
-            return json.loads(text)
-    return {}
-
-
-def _write(path: Path, record: dict[str, Any]) -> None:
-    text = json.dumps(record).encode()
-    with suppress(OSError, OutputError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(path, durable=False) as file:
-            file.write(hashlib.sha256(text).hexdigest().encode() + b"\n" + text)
+    return json.loads(read_entry(path) or "{}")
 
 
 def _compile(kernels: list[Kernel], capability: int, processes: int) -> Iterator[tuple[int, dict[str, Any]]]:
