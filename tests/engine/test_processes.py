@@ -127,7 +127,8 @@ def test_kills_at_every_step_of_a_save_leave_a_whole_engine_and_no_growing_litte
     present = 0
     for number, syncs in enumerate(sorted([*range(2 * files_per_engine)] * 4), start=1):
         assert status_of(forked(save, version(number), syncs)) == -signal.SIGKILL
-        assert (found := version_at(path)) in (present, number)
+        found = version_at(path)
+        assert found in (present, number)
         assert len(list(tmp_path.iterdir())) <= 2 * files_per_engine + 1
         present = found
     write_engine_file(version(99), path)

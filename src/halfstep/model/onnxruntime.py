@@ -1,10 +1,12 @@
 """Run a graph, or a part of one, in ONNX Runtime, which is imported only once a session is made."""
 
 import ctypes
+import os
 import re
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -62,15 +64,19 @@ class Session:
             self._weights = [_to_ort_value(value) for value in large.values()]  # The session borrows them.
             if large:
                 options.add_external_initializers(list(large), self._weights)
-            self._session = onnxruntime.InferenceSession(
+            self._open = partial(
+                onnxruntime.InferenceSession,
                 model.SerializeToString(),
                 options,
                 providers=["CPUExecutionProvider"],
                 enable_fallback=False,
                 disabled_optimizers=_CRASHING_OPTIMISERS,
             )
+            self._session = self._open()
         except Exception as error:
             raise ModelError(_refusal(graph, error)) from error
+        if threads != 1:
+            _threaded.add(self)
         self._has_foreign_outputs = any(_FOREIGN_TYPE.match(output.type) for output in self._session.get_outputs())
 
     def run(self, feed: Feed) -> dict[str, np.ndarray]:
@@ -90,6 +96,7 @@ class Session:
         if not self._outputs:
             return []
         try:
+            self._session = self._session or self._open()
             if not self._has_foreign_outputs:
                 return self._session.run(self._outputs, given)
             values = {
@@ -98,6 +105,19 @@ class Session:
             return list(map(_from_ort_value, self._session.run_with_ort_values(self._outputs, values)))
         except Exception as error:
             raise DataError(f"The model cannot run on these inputs. ONNX Runtime says: {_gist(error)}") from error
+
+
+_threaded: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+def _reopen_after_fork() -> None:
+    """A session's threads do not exist in the child, and freeing it would wait for them for ever."""
+    for session in _threaded:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session._session))
+        session._session = None
+
+
+os.register_at_fork(after_in_child=_reopen_after_fork)
 
 
 def subgraph(
