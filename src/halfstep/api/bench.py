@@ -14,7 +14,9 @@ from halfstep.data.batching import batching_of
 from halfstep.data.open import open_data
 from halfstep.data.pixels import Normalisation
 from halfstep.data.tasks import Task
+from halfstep.engine.engine import Engine
 from halfstep.engine.introspect import file_of
+from halfstep.engine.target import allowed_cores
 from halfstep.errors import DataError, DeviceError, ModelError, UsageError
 from halfstep.findings import Finding
 from halfstep.measure.benchmark import engine_speed, time_entrants
@@ -23,6 +25,7 @@ from halfstep.measure.gpu import time_on_gpu
 from halfstep.measure.profile import time_layers
 from halfstep.measure.roofline import measure_roofline
 from halfstep.measure.speed import MIN_ROUNDS, compare_speed, find_instability
+from halfstep.measure.streams import MOST_STREAMS, time_under_load
 from halfstep.measure.synthetic import synthetic_feed
 from halfstep.measure.verdicts import TIME_MARGIN, passes
 from halfstep.model.graph import Feed, Graph, Shape
@@ -31,6 +34,7 @@ from halfstep.report.html import write_report
 from halfstep.report.ranking import about, ranked
 from halfstep.report.results import BenchResult
 from halfstep.report.sentences import shapes_text
+from halfstep.timer import Timing
 
 _PROFILE_REPEATS = 10
 
@@ -44,6 +48,7 @@ def bench(
     data: Data = None,
     batch: int | None = None,
     shapes: Shapes | None = None,
+    streams: int | None = None,
     profile: bool = False,
     report: FilePath | None = None,
     task: str | None = None,
@@ -58,6 +63,11 @@ def bench(
     check_amount("--margin", margin)
     check_count("--rounds", rounds, MIN_ROUNDS)
     check_count("--batch", batch)
+    check_count("--streams", streams)
+    if streams and streams > MOST_STREAMS:
+        raise UsageError(f"--streams can be at most {MOST_STREAMS}, not {streams}.")
+    if streams and threads is None and not any(isinstance(engine, Engine) for engine in engines):
+        threads = max(1, allowed_cores() // streams)
     check_count("--seed", seed, 0)
     given = parse_shapes("--shapes", shapes)
     if given and (data is not None or batch):
@@ -77,24 +87,25 @@ def bench(
         Entrant(each.name, each.open_tuned(shapes_of(feed), seed)) for each, feed in zip(sources, feeds, strict=True)
     ]
     try:
-        timings = time_entrants(entrants, feeds, rounds)
+        timings, paces = _time(entrants, feeds, rounds, streams)
     except (DataError, ModelError) as error:
         if data is None:
             raise type(error)(f"Made-up inputs failed, so give --shapes or --data. {error}") from error
         raise
-    findings, speeds = [*_different_shapes(entrants, feeds), *find_instability(timings)], []
-    for entrant, feed, timing in zip(entrants, feeds, timings, strict=True):
+    findings, speeds = [*_different_shapes(entrants, feeds), *find_instability(paces)], []
+    for entrant, feed, timing, pace in zip(entrants, feeds, timings, paces, strict=True):
         layers, found = time_layers(entrant.engine, feed, _PROFILE_REPEATS)
         gpu, bounds = time_on_gpu(entrant.engine, feed)
         roofline = measure_roofline(entrant.engine, feed) if profile else None
-        speeds.append(replace(engine_speed(entrant, feed, timing, layers), gpu=gpu, roofline=roofline))
+        speed = engine_speed(entrant, feed, timing, layers, pace if streams else None)
+        speeds.append(replace(speed, gpu=gpu, roofline=roofline))
         found += bounds
         findings += about(entrant.name, found) if len(entrants) > 1 else found
     if data is None:
         findings += _unit_sizes(sources[0].file.graph, feeds[0], given)
     comparisons = tuple(
-        compare_speed((entrants[0].name, entrant.name), timings[0], timing, margin, min_speedup)
-        for entrant, timing in zip(entrants[1:], timings[1:], strict=True)
+        compare_speed((entrants[0].name, entrant.name), paces[0], pace, margin, min_speedup)
+        for entrant, pace in zip(entrants[1:], paces[1:], strict=True)
     )
     result = BenchResult(
         engines=tuple(speeds),
@@ -103,11 +114,23 @@ def bench(
         margin=margin,
         min_speedup=min_speedup,
         profile=profile,
+        streams=streams,
         passed=all(passes(comparison.budget, strict) for comparison in comparisons),
         findings=ranked(findings),
     )
     write_report(result, report)
     return result
+
+
+def _time(
+    entrants: Sequence[Entrant], feeds: Sequence[Feed], rounds: int | None, streams: int | None
+) -> tuple[list[Timing], list[Timing]]:
+    """Each engine's latencies, and its times between results, which for one caller are the same."""
+    if streams is None:
+        timings = time_entrants(entrants, feeds, rounds)
+        return timings, timings
+    loads = time_under_load(entrants, feeds, streams, rounds)
+    return [load.latency for load in loads], [load.pace for load in loads]
 
 
 def _real_feeds(sources: Sequence[Source], data: Data, task: Task | None, batch: int | None) -> list[Feed]:

@@ -14,6 +14,7 @@ from halfstep.cli.options import option
     option("data", str | None, "DATA", "Time on the first batch of these samples. Default: made-up inputs."),
     options.BATCH,
     options.SHAPES,
+    option("streams", int | None, "N", "Time N callers at once, and judge throughput. They share out the cores."),
     options.flag("profile", "List every layer: on the CPU against measured limits, by the time to be won."),
     options.REPORT,
     *options.TASK,

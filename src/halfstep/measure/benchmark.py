@@ -9,6 +9,7 @@ import numpy as np
 from halfstep.data.batching import batching_of
 from halfstep.measure.entrants import Entrant
 from halfstep.measure.figures import EngineSpeed, Profile
+from halfstep.measure.speed import rate_of
 from halfstep.model.graph import Feed
 from halfstep.timer import Timing, time_interleaved
 
@@ -23,12 +24,16 @@ def time_entrants(
     return time_interleaved(calls, seconds=seconds_each * len(calls), rounds=rounds)
 
 
-def engine_speed(entrant: Entrant, feed: Feed, timing: Timing, profile: Profile) -> EngineSpeed:
+def engine_speed(
+    entrant: Entrant, feed: Feed, timing: Timing, profile: Profile, pace: Timing | None = None
+) -> EngineSpeed:
+    """`pace` is the time between results, where calls overlap."""
     engine = entrant.engine
     calls_ms = 1000 * np.fromiter(chain.from_iterable(timing.rounds), float)
     percentiles = dict(zip(_PERCENTILES, np.percentile(calls_ms, list(_PERCENTILES.values())).tolist(), strict=True))
     axes = batching_of(engine.inputs).axes
     samples = next((feed[name].shape[axis] for name, axis in axes.items() if axis is not None), 1)
+    throughput, interval = rate_of(pace, samples) if pace else (samples / timing.median, None)
     return EngineSpeed(
         **vars(profile),
         name=entrant.name,
@@ -38,7 +43,8 @@ def engine_speed(entrant: Entrant, feed: Feed, timing: Timing, profile: Profile)
         shapes={name: value.shape for name, value in feed.items()},
         median_ms=1000 * timing.median,
         percentiles_ms=percentiles,
-        throughput=samples / timing.median,
+        throughput=throughput,
+        throughput_interval=interval,
         calls=len(calls_ms),
         first_call_ms=1000 * timing.warmup[0],
         warmup_calls=len(timing.warmup),

@@ -97,11 +97,12 @@ class EngineSpeed(Profile):
     median_ms: float
     percentiles_ms: dict[str, float]
     throughput: float
-    """Samples a second, at the median."""
+    """Samples a second: at the median, or with streams those of them all."""
     calls: int
     first_call_ms: float
     warmup_calls: int
     warmup_ms: float
+    throughput_interval: Interval | None = None
     gpu: GpuTime | None = None
     roofline: Roofline | None = None
 

@@ -44,6 +44,12 @@ def compare_speed(
     )
 
 
+def rate_of(timing: Timing, work: float) -> tuple[float, Interval]:
+    """How much is done in a second if each time is that of `work`, with its interval."""
+    centre, half_width = _block_interval(np.log(work) - np.log(timing.round_medians))
+    return math.exp(centre), (math.exp(centre - half_width), math.exp(centre + half_width))
+
+
 def find_instability(timings: Sequence[Timing]) -> list[Finding]:
     spreads = [np.percentile(timing.round_medians, [10, 90]) for timing in timings]
     spread = max(slow / fast for fast, slow in spreads)

@@ -90,6 +90,8 @@ class BenchResult(Result):
     min_speedup: float | None
     passed: bool
     profile: bool = False
+    streams: int | None = None
+    """If given, times are under the load of this many callers, and speed-ups are of throughput."""
 
 
 @dataclass(frozen=True, kw_only=True)

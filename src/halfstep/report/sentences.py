@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from halfstep.findings import PASTE
-from halfstep.measure.figures import AccuracyComparison, SpeedComparison
+from halfstep.measure.figures import AccuracyComparison, EngineSpeed, SpeedComparison
 from halfstep.report.results import BenchResult, DiffResult, DlaCandidate, EvalResult, InspectResult, OptimizeResult
 
 METRIC_NAMES = {"top1": "top-1", "top5": "top-5", "map": "mAP"}
@@ -43,9 +43,26 @@ def target_text(device: str, threads: int) -> str:
     return f"{device} with {counted(threads, 'thread')}" if device == "cpu" else device
 
 
+def throughput_range(engine: EngineSpeed) -> str:
+    return " to ".join(map(figure, engine.throughput_interval or ()))
+
+
+def callers_text(result: BenchResult) -> str:
+    first = result.engines[0]
+    if not result.streams:
+        return target_text(first.device, first.threads)
+    each = f" of {counted(first.threads, 'thread')}" if first.device == "cpu" else ""
+    return f"{first.device} with {counted(result.streams, 'stream')}{each}"
+
+
 def bench_verdicts(result: BenchResult) -> list[str]:
     if not result.comparisons:
         (engine,) = result.engines
+        if engine.throughput_interval:
+            return [
+                f"{engine.name} gives {counted(result.streams or 1, 'stream')} {figure(engine.throughput)} samples/s "
+                f"in all (95% interval {throughput_range(engine)}), at {figure(engine.median_ms)} ms a call."
+            ]
         return [f"{engine.name} takes {figure(engine.median_ms)} ms a call: {figure(engine.throughput)} samples/s."]
     required = f"The required speed-up of {result.min_speedup or 0:g}x"
     return [_speed_verdict(each, result.margin) + _gate(required, each.budget) for each in result.comparisons]

@@ -96,11 +96,11 @@ def _inspect(result: InspectResult) -> Blocks:
 def _bench(result: BenchResult) -> Blocks:
     first = result.engines[0]
     yield headline(sentences.bench_verdicts(result))
-    caption = _timing_caption(first.device, first.threads, first.shapes, result.rounds)
+    caption = _timing_caption(sentences.callers_text(result), first.shapes, result.rounds)
     if result.comparisons:
         times = [(engine.name, engine.median_ms) for engine in result.engines]
         yield _speed_table(caption, times, [None, *result.comparisons])
-    headers = ["Engine", ">Min", ">Median", ">p90", ">p99", ">Samples/s", ">First call", ">Warm-up"]
+    headers = ["Engine", ">Min", ">Median", ">p90", ">p99", ">Samples/s", ">95% interval", ">First call", ">Warm-up"]
     rows = [_latency_row(engine) for engine in result.engines]
     yield table("Latency in ms" if result.comparisons else f"{caption}, in ms", headers, rows)
     if on_gpu := [(engine.name, engine.gpu) for engine in result.engines if engine.gpu]:
@@ -134,7 +134,7 @@ def _eval(result: EvalResult) -> Blocks:
 def _optimize(result: OptimizeResult) -> Blocks:
     candidates = result.candidates
     yield headline([sentences.optimize_verdict(result)])
-    caption = _timing_caption(result.device, result.threads, result.shapes, result.rounds)
+    caption = _timing_caption(target_text(result.device, result.threads), result.shapes, result.rounds)
     if isinstance(result, DlaOptimizeResult):
         yield table(*devices.shares_grid(result))
     else:
@@ -207,8 +207,8 @@ def _repro(result: ReproResult) -> Blocks:
         yield Group(*map(text, notes))
 
 
-def _timing_caption(device: str, threads: int, shapes: Mapping[str, Sequence[int]], rounds: int) -> str:
-    return f"Speed on {target_text(device, threads)} at {shapes_text(shapes)}, over {counted(rounds, 'round')}"
+def _timing_caption(target: str, shapes: Mapping[str, Sequence[int]], rounds: int) -> str:
+    return f"Speed on {target} at {shapes_text(shapes)}, over {counted(rounds, 'round')}"
 
 
 def _speed_table(
@@ -250,8 +250,9 @@ def _change_cells(each: AccuracyComparison) -> list[str | Text]:
 
 def _latency_row(engine: EngineSpeed) -> list[str]:
     low, p90, p99 = (engine.percentiles_ms[key] for key in ("min", "p90", "p99"))
-    values = [low, engine.median_ms, p90, p99, engine.throughput, engine.first_call_ms]
-    return [engine.name, *map(figure, values), counted(engine.warmup_calls, "call")]
+    values = [low, engine.median_ms, p90, p99, engine.throughput]
+    cells = [*map(figure, values), sentences.throughput_range(engine), figure(engine.first_call_ms)]
+    return [engine.name, *cells, counted(engine.warmup_calls, "call")]
 
 
 def _interface(result: InspectResult) -> RenderableType:

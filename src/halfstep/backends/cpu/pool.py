@@ -17,7 +17,7 @@ from halfstep.backends.cpu.isa import Isa, host_isas
 from halfstep.backends.cpu.jit import function_address, keep_forever
 from halfstep.backends.cpu.scheduler import Team as Word
 
-_most_teams = 8  # Of each size. Further concurrent calls run on their own thread alone.
+_most_teams = 128  # Of each size, as far as the cores go. Further concurrent calls run on their own thread alone.
 
 
 def _native(build: Callable[[Isa, str], Code]) -> Callable[[int, int], None]:

@@ -155,13 +155,25 @@ def _bench(result: BenchResult) -> Page:
                 Cell(engine.name, style="name"),
                 *map(milliseconds, (engine.median_ms, engine.percentiles_ms["p90"], engine.percentiles_ms["p99"])),
                 number(figure(engine.throughput), engine.throughput),
+                number(
+                    sentences.throughput_range(engine), engine.throughput_interval and engine.throughput_interval[0]
+                ),
                 *speed_cells(each),
                 badge(each.budget if each else None),
             ]
         )
         for engine, each in zip(result.engines, [None, *comparisons], strict=True)
     ]
-    headers = ["Engine", ">Median ms", ">p90", ">p99", ">Samples/s", *sections.SPEED_HEADERS, "Required"]
+    headers = [
+        "Engine",
+        ">Median ms",
+        ">p90",
+        ">p99",
+        ">Samples/s",
+        ">95% interval",
+        *sections.SPEED_HEADERS,
+        "Required",
+    ]
     figures = []
     if comparisons:
         estimates = [Estimate(each.name, each.speedup, each.interval, _tone(each)) for each in comparisons]
@@ -170,7 +182,7 @@ def _bench(result: BenchResult) -> Page:
     latency = Tile("Median latency", f"{figure(first.median_ms)} ms", first.name)
     return Page(
         "bench",
-        f"{target_text(first.device, first.threads)}, {shapes_text(first.shapes)}, {counted(result.rounds, 'round')}",
+        f"{sentences.callers_text(result)}, {shapes_text(first.shapes)}, {counted(result.rounds, 'round')}",
         sentences.bench_verdicts(result),
         _worst_tone(comparisons),
         [latency, *(_speed_tile(each, named=True) for each in comparisons)][:_TILES],
