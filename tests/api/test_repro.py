@@ -72,13 +72,39 @@ def test_data_that_the_symptom_needs_is_kept_and_said_to_be(tmp_path):
     assert not result.scrambled and "real values of x," in result.findings[0].message
 
 
-def test_a_table_that_cannot_be_scrambled_is_owned_up_to(tmp_path):
+@pytest.mark.parametrize("size", [4, 40])
+def test_a_table_that_cannot_be_scrambled_is_owned_up_to(tmp_path, size):
     def model(factor):
         net = Net()
-        return net.model(net.Gather(net.input("x", [1, 40]), net.constant(np.arange(40)[::factor], "order"), axis=1))
+        return net.model(
+            net.Gather(net.input("x", [1, size]), net.constant(np.arange(size)[::factor], "order"), axis=1)
+        )
 
     result = halfstep.repro(model(1), model(-1), tmp_path, scramble=True, device="reference")
     assert not result.scrambled and "real values of order" in result.findings[0].message
+
+
+def test_no_channel_scale_or_zero_point_of_another_tools_model_is_left(tmp_path, monkeypatch):
+    net, scales = Net(), np.float32([0.011, 0.012, 0.017, 0.019])
+    weights = net.random.integers(0, 256, (4, 8, 1, 1), np.uint8)
+    weights = net.DequantizeLinear(weights, scales, np.uint8([100, 120, 130, 140]), axis=0)
+    bias = net.DequantizeLinear(np.int32([11, -20, 35, 47]), scales * np.float32(0.1), axis=0)
+    x = net.DequantizeLinear(net.QuantizeLinear(net.input("x", [1, 8, 4, 4]), 0.1, np.int8(0)), 0.1, np.int8(0))
+    model = net.model(net.Conv(x, weights, bias, name="conv"))
+    plant_fault(monkeypatch, "conv")
+    assert against_reference(model, tmp_path, scramble=True).scrambled
+    written = b"".join(path.read_bytes() for path in tmp_path.iterdir())
+    assert not any(each.tobytes() in written for each in large_constants(read_engine_file(model).graph))
+
+
+def test_a_single_integer_of_the_data_is_scrambled(tmp_path):
+    def model(factor):
+        net = Net()
+        return net.model(net.Mul(net.input("customer", [1], np.int64), factor))
+
+    data = {"customer": np.int64([123456789])}
+    assert halfstep.repro(model(2), model(3), tmp_path, data=data, scramble=True, device="reference").scrambled
+    assert np.load(tmp_path / "input.npz")["customer"] != data["customer"]
 
 
 def die():

@@ -13,6 +13,10 @@ from halfstep.model.graph import Graph, Node
 
 _READ_SETTINGS = ("Resize", "Upsample", "QuantizeLinear", "DequantizeLinear", "Cast")
 _INTEGER_PRODUCTS = ("MatMulInteger", "ConvInteger")
+_READ_SIZES = (
+    *("Reshape", "Expand", "Tile", "Slice", "Split", "Squeeze", "Unsqueeze", "Pad", "Resize", "Upsample"),
+    *(f"Reduce{kind}" for kind in ("Mean", "Sum", "Max", "Min", "Prod", "L1", "L2", "SumSquare", "LogSumExp")),
+)
 _MOST_TRIED_ALONE = 16
 _LONGEST_SETTING = 16
 
@@ -46,19 +50,35 @@ def scramble(symptom: Symptom, judge: Judge, seed: int) -> tuple[Symptom, tuple[
 
 
 def _untouched(before: Case, after: Case) -> tuple[str, ...]:
-    """Whatever else could hold weights: tables that were not recognised as such, and the insides of nodes."""
+    """Whatever else could be private: tables that were not recognised as weights, and the insides of nodes."""
     names = []
     for old, new in zip(before.files, after.files, strict=True):
         for name, value in new.graph.constants.items():
-            if value is old.graph.constants[name] and value.size > _LONGEST_SETTING and (value != value.flat[0]).any():
+            if value is old.graph.constants[name] and _is_table(value) and not _gives_sizes(new.graph, name):
                 names.append(name)
-        names += [node.name for node in new.graph.nodes if any(map(_can_hold_weights, node.attributes.values()))]
+        names += [node.name for node in new.graph.nodes if _can_hold_weights(node)]
     return tuple(dict.fromkeys(names))
 
 
-def _can_hold_weights(attribute: object) -> bool:
-    is_long = isinstance(attribute, tuple | np.ndarray) and np.size(attribute) > _LONGEST_SETTING
-    return is_long or isinstance(attribute, GraphProto)
+def _is_table(value: np.ndarray) -> bool:
+    return value.size > 1 and bool((value != value.flat[0]).any())
+
+
+def _gives_sizes(graph: Graph, constant: str) -> bool:
+    return all(node.op in _READ_SIZES and node.inputs[0] != constant for node in graph.consumers.get(constant, ()))
+
+
+def _can_hold_weights(node: Node) -> bool:
+    """A standard operator's short lists of whole numbers are its strides, axes and the like."""
+
+    def is_private(attribute: object) -> bool:
+        if not isinstance(attribute, tuple | np.ndarray):
+            return isinstance(attribute, GraphProto)
+        values = np.asarray(attribute)
+        is_setting = not node.domain and values.dtype.kind == "i" and values.size <= _LONGEST_SETTING
+        return _is_table(values) and not is_setting
+
+    return any(map(is_private, node.attributes.values()))
 
 
 def _slots(graph: Graph) -> dict[_Slot, _Weight]:
@@ -122,13 +142,16 @@ def _real(graph: Graph, weight: _Weight) -> np.ndarray:
 
 
 def _encoded(graph: Graph, weight: _Weight, real: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
-    """A byte weight's channel scales tell of the real weights too, so they are made afresh."""
+    """Channels' scales and zero points tell of the real weights too, so they are made afresh."""
     stored, node = graph.constants[weight.constant], weight.dequantizer
     if node and _is_decodable(graph, weight):
         (scale, zero), limits = _scale_and_zero(graph, node, stored.ndim), np.iinfo(stored.dtype)
-        if scale.size > 1 and stored.itemsize == 1:
+        if scale.size > 1:
             others = tuple(axis for axis, size in enumerate(scale.shape) if size == 1)
             scale = np.maximum(np.abs(real).max(axis=others, keepdims=True), 1e-30) / 127
+            if _is_table(zero):
+                zero = np.full_like(zero, (limits.min + limits.max + 1) // 2)
+                yield node.inputs[2], zero.ravel().astype(stored.dtype)
             yield node.inputs[1], scale.ravel().astype(graph.constants[node.inputs[1]].dtype)
         real = np.clip(np.rint(real.astype(np.float64) / scale) + zero, limits.min, limits.max)
     yield weight.constant, real.astype(stored.dtype)
@@ -139,6 +162,7 @@ def _like(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return np.full(values.shape, "text", values.dtype)
     if values.dtype.kind in "biu":
         low, high = (int(values.min()), int(values.max())) if values.size else (0, 0)
+        low, high = (min(low, 0), max(high, 0)) if low == high else (low, high)  # Or one value would stay as it is.
         return rng.integers(low, high, values.shape, endpoint=True).astype(values.dtype)
     finite = values.astype(np.float64)[np.isfinite(values)]
     mean, spread = (float(f"{each:.1g}") for each in ((finite.mean(), finite.std()) if finite.size else (0, 1)))
