@@ -8,7 +8,7 @@ import pytest
 
 import halfstep
 from tests.commands import call
-from tests.devices import LENET, digits, lenet
+from tests.devices import LENET, chain_engine, digits, lenet, noise
 
 COUNT = 640
 
@@ -92,6 +92,24 @@ def test_trtexecs_files_score_as_the_arrays_do(tmp_path):
     results = [judged(tmp_path / name, 23) for name in ("json", "raw", "plain.npy")]
     assert [result.engines[1].metrics for result in results] == [expected] * 3
     assert results[0].saved[0].batch == 2
+
+
+@pytest.mark.parametrize("kind", ["json", "raw"])
+def test_trtexecs_dimensions_show_another_layout(tmp_path, kind):
+    engine, data = chain_engine("fp32"), noise(1)
+    ((name, right),) = engine.run(data).items()
+
+    def saved(values):
+        sizes = list(map(str, values.shape))
+        values.tofile(raw := tmp_path / ".".join([name, "output", *sizes, "fp32.raw"]))
+        record = {"name": name, "dimensions": "x".join(sizes), "values": values.ravel().tolist()}
+        (tmp_path / "o.json").write_text(json.dumps([record]))
+        return raw if kind == "raw" else tmp_path / "o.json"
+
+    for values in (right, right[0]):
+        assert halfstep.diff(engine, saved(values), data=data).fit.best
+    with pytest.raises(halfstep.DataError, match=r"1x12x12x8.*its own layout"):
+        halfstep.eval(engine, saved(right.transpose(0, 2, 3, 1)), data=data)
 
 
 def test_nan_as_c_prints_it(tmp_path):

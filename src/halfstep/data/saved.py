@@ -20,7 +20,7 @@ from halfstep.model.graph import Feed
 from halfstep.text import read_bytes, read_text
 
 _SUFFIXES = frozenset({".npz", ".npy", ".json", ".raw"})
-_RAW_NAME = re.compile(r"(?P<name>.+)\.(?P<side>input|output)(?:\.\d+)*\.(?P<type>\w+)\.raw", re.IGNORECASE)
+_RAW_NAME = re.compile(r"(?P<name>.+)\.(?P<side>input|output)(?P<sizes>(?:\.\d+)*)\.(?P<type>\w+)\.raw", re.IGNORECASE)
 _RAW_TYPES = {"fp32": np.float32, "fp16": np.float16, "bf16": ml_dtypes.bfloat16, "bool": np.bool_}
 _RAW_TYPES |= {name: np.dtype(name).type for name in ("int8", "uint8", "int32", "int64")}
 _C_SPECIALS = re.compile(r"(?<=[\[,\s])(-?)(nan|inf)(?=\s*[,\]])")
@@ -82,11 +82,22 @@ def _json_arrays(path: Path) -> list[tuple[str, np.ndarray]]:
     """trtexec prints NaN and infinity as C does."""
     text = _C_SPECIALS.sub(lambda found: "NaN" if found[2] == "nan" else f"{found[1]}Infinity", read_text(path))
     try:
-        return [(str(record["name"]), np.array(record["values"], np.float64).ravel()) for record in json.loads(text)]
+        return [
+            (str(each["name"]), _shaped(np.array(each["values"], np.float64), str(each.get("dimensions", ""))))
+            for each in json.loads(text)
+        ]
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise DataError(
             f"{path} is not a list of outputs ({error!r}). Write it with trtexec --exportOutput."
         ) from error
+
+
+def _shaped(values: np.ndarray, dimensions: str) -> np.ndarray:
+    """So that another layout is noticed. With an implicit batch, trtexec gives one sample's dimensions."""
+    sizes = [int(size) for size in re.findall("[0-9]+", dimensions)]
+    if not sizes or not math.prod(sizes) or values.size % math.prod(sizes):
+        return values.ravel()
+    return values.reshape(sizes if values.size == math.prod(sizes) else (-1, *sizes))
 
 
 def _raw_arrays(path: Path, first: Feed) -> Iterator[tuple[str, np.ndarray]]:
@@ -101,12 +112,12 @@ def _raw_arrays(path: Path, first: Feed) -> Iterator[tuple[str, np.ndarray]]:
     content = read_bytes(path)
     if len(content) % dtype.itemsize:
         raise DataError(f"{path} is cut short: {len(content):,} bytes are no whole number of {dtype}. Copy it again.")
-    yield name, np.frombuffer(content, dtype)
+    yield name, _shaped(np.frombuffer(content, dtype), found["sizes"] if found else "")
 
 
 def _paired(name: str, first: Feed, pieces: Mapping[str, object]) -> dict[str, str]:
     """From output names to the file's: alike but for punctuation, which trtexec replaces, or one on each side."""
-    spellings = {_plain(key): key for key in pieces}
+    spellings = {_plain(key): key for key in pieces if key not in first}
     pairs = {output: key for output in first if (key := output if output in pieces else spellings.get(_plain(output)))}
     if not pairs and len(first) == len(pieces) == 1:
         return {next(iter(first)): next(iter(pieces))}
@@ -128,8 +139,9 @@ def _as_rows(what: str, values: np.ndarray, like: np.ndarray) -> np.ndarray:
     if values.dtype.kind in "iu" and values.dtype.itemsize == 1 and like.dtype.kind not in "biu":
         raise DataError(f"{what} holds bytes, and the model gives floats. Multiply them by the output's INT8 scale.")
     row = like.shape[1:]
-    sizes = [[size for size in shape if size > 1] for shape in (values.shape[1:], row)]
-    if not math.prod(row) or values.size % math.prod(row) or (sizes[0] not in ([], [math.prod(row)], sizes[1])):
+    whole, each, wanted = ([size for size in shape if size > 1] for shape in (values.shape, values.shape[1:], row))
+    is_laid_out = each in ([], [math.prod(row)], wanted) or wanted in (whole, each[1:])
+    if not math.prod(row) or values.size % math.prod(row) or not is_laid_out:
         raise DataError(
             f"{what} has the shape {format_shape(values.shape)}, and the model gives {format_shape(row)} for each "
             "sample. Save this model's outputs, in its own layout."
