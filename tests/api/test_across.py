@@ -102,3 +102,13 @@ def test_optimize_says_when_nothing_on_the_dla_will_do():
     model = net.model(net.Erf(net.Conv(net.input("x", ["batch", 8, 12, 12]), net.weight(8, 8, 1, 1))))
     with pytest.raises(halfstep.DeviceError, match="no Erf layer"):
         halfstep.optimize(model, noise(40), device="dla-sim", threads=1)
+
+
+def test_an_engine_with_nothing_on_the_dla_is_said_to_be_the_wrong_one_to_fit():
+    result = halfstep.diff(chain_engine("fp32"), outputs_under("nvdla"), data=DATA)
+    assert "built with --device dla-sim" in " ".join(terminal_text(result).split())
+
+
+def test_two_sides_on_one_device_are_told_apart():
+    a, b = (halfstep.load(chain_engine("int8"), device="dla-sim", dla_arithmetic=x) for x in ("gpu", "nvdla"))
+    assert "B drifts from A" in terminal_text(halfstep.diff(a, b, data=DATA))

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from halfstep.backends.dla.options import ARITHMETICS
 from halfstep.report.results import DiffResult, DlaOptimizeResult, InspectResult, ReproResult, VerifyResult
 from halfstep.report.sentences import counted, error_text, figure, shapes_text
 
@@ -70,6 +71,7 @@ def diff_grids(result: DiffResult) -> Iterator[Grid]:
 
 def _drift_verdicts(drift: Drift, devices: tuple[str, str]) -> list[str]:
     first, last = drift.layers[0], drift.layers[-1]
+    devices = ("A", "B") if devices[0] == devices[1] else devices
     verdict = (
         f"{devices[1]} drifts from {devices[0]} by {_per_cent(first.drift)} at the first layer, and by "
         f"{_per_cent(last.drift)} at depth {last.depth}."
@@ -94,6 +96,7 @@ def _drift_grids(drift: Drift) -> Iterator[Grid]:
     if names := list(shown[0].by_arithmetic):
         rows = [[str(each.depth), *(_per_cent(each.by_arithmetic.get(name)) for name in names)] for each in shown]
         yield Grid("The drift under each arithmetic of the DLA", [">Depth", *(f">{name}" for name in names)], rows)
+        yield Grid("What is known of each", ["Arithmetic", "It is"], [[name, ARITHMETICS[name]] for name in names])
     if rows := [[str(each.depth), *map(_per_cent, each.steps.values())] for each in shown if each.steps]:
         bins = next(each.steps for each in shown if each.steps)
         yield Grid("Values that differ by so many INT8 steps", [">Depth", *(f">{name}" for name in bins)], rows)
@@ -101,7 +104,12 @@ def _drift_grids(drift: Drift) -> Iterator[Grid]:
 
 def _fit_verdicts(fit: Fit, a: str) -> list[str]:
     closest, fitting = fit.arithmetics[0], [each for each in fit.arithmetics if each.fits]
-    if not fitting:
+    if not fitting and closest.error == fit.arithmetics[-1].error:
+        verdict = f"No arithmetic fits the saved outputs, and all give {a} the same results, "
+        verdict += (
+            f"{_per_cent(closest.error)} from them. Give an engine built with --device dla-sim as the device's was."
+        )
+    elif not fitting:
         verdict = f"No arithmetic fits the saved outputs. The closest, {closest.arithmetic}, is off by "
         verdict += f"{_per_cent(closest.error)}: the device computes in another way, or had other scales or inputs."
     elif len(fitting) > 1:
@@ -159,7 +167,7 @@ def repro_notes(result: ReproResult) -> list[str]:
         f"Shrunk from {counted(result.original_nodes, 'node')} to {len(result.nodes)}: "
         f"{', '.join(result.nodes[:_NODES_SHOWN])}{more}.",
         f"The input is {shapes_text(result.shapes)}, from {shapes_text(result.original_shapes)}.",
-        *["Its weights and input are random. Names and single scales are yours."] * result.scrambled,
+        *["Its weights and input are random. Names, shapes and single numbers are yours."] * result.scrambled,
         f"Wrote {result.folder}: {', '.join(result.files)}. Rerun it with `sh rerun.sh`.",
     ]
 

@@ -120,6 +120,7 @@ def test_a_refused_node_leaves_its_neighbours_on_the_dla(precision):
     result = halfstep.inspect(engine)
     assert [node for node, backend in backends(result).items() if backend == "gpu"] == ["erf", "turn"]
     assert (len(result.subgraphs), len(result.transitions)) == (5, 4)
+    assert {each.dtype for each in result.transitions} <= {"float16", "int8"}
     assert relative_error(engine.run(feed)[x], run_onnxruntime(net.model(x), feed)[x]) < 0.03
 
 

@@ -70,6 +70,12 @@ def wide_int8(width):
     return quantised("Conv", [0.1], shape=(1, 512, 3, width), weights=weights)
 
 
+def int8_weights(zero):
+    net = Net()
+    weights = net.DequantizeLinear(np.ones((4, 2), np.int8), 0.1, np.int8(zero))
+    return net.graph(net.MatMul(net.input("x", (1, 4)), weights))
+
+
 SLICE = [0], [1]
 CASES = [
     ("operator", lambda op: single(op, (1, 2, 4, 4)), "Tanh", "Erf"),
@@ -79,6 +85,7 @@ CASES = [
     ("static-shapes", lambda known: single("Relu", (1, 4)) if known else after_nonzero(), True, False),
     ("precision", lambda dtype: single("Abs", (1, 4), dtype=dtype), np.float16, np.int32),
     ("symmetric-scales", lambda zero: quantised("Tanh", [0.1], zero=zero), 0, 1),
+    ("symmetric-scales", int8_weights, 0, 1),
     ("constant-weights", lambda fixed: single("MatMul", (1, 4), (4, 4)) if fixed else pair("MatMul"), True, False),
     ("constant-weights", lambda fixed: single("PRelu", (1, 4), (4,)) if fixed else pair("PRelu"), True, False),
     ("two-dimensions", lambda rank: conv((1,) * rank, (1, 2, *[4] * rank)), 2, 3),

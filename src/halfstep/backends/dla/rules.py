@@ -97,6 +97,10 @@ def _is_symmetric(site: Site) -> bool:
     return all(each.is_symmetric for each in own + site.dequantizers)
 
 
+def _has_symmetric_weights(site: Site) -> bool:
+    return not (dequantizer := site.weights_dequantizer) or dequantizer.is_centred
+
+
 def _batch_rank(shape: Shape) -> int:
     return max(len(shape) - 3, 1) if len(shape) > 1 else 0
 
@@ -167,6 +171,12 @@ RULES = (
         "constant-weights",
         (*_CONVOLUTIONS, *_DECONVOLUTION, "PRelu"),
         _unless(lambda site: site.is_constant(1), "its second input is not a constant"),
+        DOCUMENTED,
+    ),
+    Rule(
+        "symmetric-scales",
+        (*_CONVOLUTIONS, *_DECONVOLUTION),
+        _unless(_has_symmetric_weights, "its weights are not symmetric INT8"),
         DOCUMENTED,
     ),
     Rule(

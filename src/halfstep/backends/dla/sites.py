@@ -132,6 +132,11 @@ class Site:
         return [Site(node, self.model) for node in writers if node and node.op == "DequantizeLinear"]
 
     @property
+    def weights_dequantizer(self) -> "Site | None":
+        writer = self.model.graph.producers.get(self.node.inputs[1])
+        return Site(writer, self.model) if writer and writer.op == "DequantizeLinear" else None
+
+    @property
     def input_scales(self) -> set[float]:
         return {each.scale for each in self.dequantizers}
 
@@ -149,10 +154,14 @@ class Site:
     @property
     def is_symmetric(self) -> bool:
         """Whether a Q or DQ has one scale, and its zero in the middle of a byte's range."""
+        return self.scale > 0 and self.is_centred
+
+    @property
+    def is_centred(self) -> bool:
         narrow = self.node.outputs[0] if self.node.op == "QuantizeLinear" else self.node.inputs[0]
         middle = {"int8": 0, "uint8": 128}.get(str(self.model.inferred.dtypes.get(narrow)))
         zero = self.constant(2)
-        return self.is_constant(2) and self.scale > 0 and bool(np.all((0 if zero is None else zero) == middle))
+        return self.is_constant(2) and bool(np.all((0 if zero is None else zero) == middle))
 
     def _readers(self, tensor: str) -> list[Node]:
         readers = self.model.graph.consumers.get(tensor, ())

@@ -3,13 +3,17 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from halfstep.backends.dla.options import ARITHMETICS, DEVICE, DlaOptions
 from halfstep.backends.dla.placement import AssignedLayer
 from halfstep.findings import Finding
 from halfstep.layers.kinds import Layer
-from halfstep.layers.tensor import Tensor
+from halfstep.layers.tensor import F16, F32, I8, U8, Tensor
 
 _MOST_LOADABLES = 16
+_ON_THE_DLA: dict[np.dtype, np.dtype] = {F32: F16, U8: I8}
+"""The types in which the DLA would hold what the CPU's kernels store."""
 
 
 @dataclass(frozen=True)
@@ -46,8 +50,10 @@ def partition(layers: Iterable[Layer]) -> tuple[tuple[Subgraph, ...], tuple[Tran
         made_in.update(dict.fromkeys(layer.outputs, home))
         for tensor, source in sources.items():
             if groups[source][0].unit != layer.unit:
-                dtype = tensor.dtype.name.replace("uint8", "int8")
-                crossings[tensor, home] = Transition(tensor.name, source, home, dtype, tensor.nbytes)
+                dtype = _ON_THE_DLA.get(tensor.dtype, tensor.dtype)
+                crossings[tensor, home] = Transition(
+                    tensor.name, source, home, dtype.name, tensor.size * dtype.itemsize
+                )
     subgraphs = (Subgraph(group[0].unit, tuple(each.name for each in group), share(group, placed)) for group in groups)
     return tuple(subgraphs), tuple(crossings.values())
 
