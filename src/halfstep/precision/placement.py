@@ -76,7 +76,7 @@ class _Placer:
 
     def _wish(self, node: Node, tensor: str) -> _Wish:
         role, precision = self.structure.roles[node], self._precision(node)
-        if not self._is_narrow(node) or tensor not in self.structure.stored_data(node):
+        if not self._is_narrow(node) or (node, tensor) not in self.structure.stored_reads:
             return _Wish.FLOAT
         if role in (Role.WEIGHTED, Role.PRODUCT):
             return _Wish.MUST

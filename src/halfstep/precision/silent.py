@@ -15,12 +15,13 @@ _JOINS = ("Concat", "Add", "Sub", "Sum", "Max", "Mean")
 def branch_ends(structure: Structure) -> list[str]:
     """Rectified tensors that are joined to others. They may have no scale of their own, but are worth observing."""
     graph = structure.graph
+    joins = {node for node in graph.nodes if _joins(structure, node)}
     return [
         node.outputs[0]
         for node in graph.nodes
         if node.op in _RECTIFIERS
         and node.outputs[0] in structure.features
-        and any(_joins(structure, reader) for reader in _readers_past_moves(structure, node.outputs[0]))
+        and not joins.isdisjoint(_readers_past_moves(structure, node.outputs[0]))
     ]
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -61,7 +60,7 @@ class Statistics:
 class TensorObserver:
     def __init__(self, channel_axis: int | None = None, *, sample_rows: bool = False) -> None:
         self.channel_axis = channel_axis
-        self._counts = np.zeros(BINS, np.int64)
+        self._bins, self._counts = np.empty(0, np.uint16), np.empty(0, np.int64)
         self._moments: _Moments | None = None
         self._rows = _RowSample() if sample_rows else None
         self._non_finite = 0
@@ -70,7 +69,8 @@ class TensorObserver:
         if not values.size:
             return
         values = np.ascontiguousarray(values, np.float32)
-        add_counts(self._counts, values)
+        add_counts(counts := self._all_counts(), values)
+        self._keep_counts(counts)
         if self.channel_axis is None:
             by_channel = values.reshape(1, 1, -1)
         else:
@@ -89,21 +89,23 @@ class TensorObserver:
     def merge(self, later: "TensorObserver") -> None:
         if later._moments is None:
             return
-        used = np.flatnonzero(later._counts)  # Pages that no value falls in are never touched, and cost no memory.
-        self._counts[used] += later._counts[used]
+        counts = self._all_counts()
+        counts[later._bins] += later._counts
+        self._keep_counts(counts)
         self._non_finite += later._non_finite
         self._moments = later._moments if self._moments is None else self._moments.merge(later._moments)
         if self._rows and later._rows and later._rows.rows is not None:
             self._rows.keep(later._rows.rows, later._rows.keys)
 
-    def __getstate__(self) -> dict[str, Any]:
-        used = np.flatnonzero(self._counts)
-        return vars(self) | {"_counts": (used.astype(np.uint16), self._counts[used])}
+    def _all_counts(self) -> np.ndarray:
+        counts = np.zeros(BINS, np.int64)
+        counts[self._bins] = self._counts
+        return counts
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        used, counts = state["_counts"]
-        vars(self).update(state, _counts=np.zeros(BINS, np.int64))
-        self._counts[used] = counts
+    def _keep_counts(self, counts: np.ndarray) -> None:
+        """Only the occupied bins, as a deep model has thousands of observers."""
+        self._bins = np.flatnonzero(counts != 0).astype(np.uint16)
+        self._counts = counts[self._bins]
 
     def result(self) -> TensorStatistics:
         moments = self._moments
@@ -120,7 +122,7 @@ class TensorObserver:
             channels = ChannelStatistics(
                 self.channel_axis, *ends, *means, moments.samples, moments.peaks / moments.samples
             )
-        histogram = Histogram.from_counts(self._counts, low, high)
+        histogram = Histogram.from_counts(self._all_counts(), low, high)
         return TensorStatistics(
             low, high, histogram, channels, self._rows.rows if self._rows else None, self._non_finite
         )

@@ -1,6 +1,7 @@
 """A graph's fused layers, as far as precision needs to foresee them, and the tensors that may be rounded."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from halfstep.model.graph import Graph, Node
 from halfstep.precision.masks import masked_tensors
@@ -40,7 +41,7 @@ class Structure:
         self.features = self._find_features()
         """FP32 tensors that carry what weighted layers computed, as opposed to masks, indices and statistics."""
 
-    @property
+    @cached_property
     def is_transformer(self) -> bool:
         marks = ("LayerNormalization", "RMSNormalization", "Attention")
         return bool(self.attention) or any(node.op in marks for node in self.graph.nodes)
@@ -56,6 +57,11 @@ class Structure:
         if layer.role is Role.OTHER or (layer.role is Role.PRODUCT and self.roles[node] is not Role.PRODUCT):
             return []
         return [name for name in data_inputs(node, self.roles[node]) if self.is_stored_for(node, name)]
+
+    @cached_property
+    def stored_reads(self) -> frozenset[tuple[Node, str]]:
+        """Each node with each of its `stored_data`."""
+        return frozenset((node, name) for node in self.graph.nodes for name in self.stored_data(node))
 
     def has_feature_operands(self, layer: Layer) -> bool:
         products = [node for node in layer.nodes if self.roles[node] is Role.PRODUCT]
