@@ -14,6 +14,7 @@ from halfstep.timer import Timing
 
 OURS, OUR_FP32, OUR_ONE_THREAD = "halfstep", "our-fp32", "our-one-thread"
 OWN_RIVALS = {OUR_FP32: "our fp32", OUR_ONE_THREAD: "our one thread"}
+UNCAPPED = "ort is not capped and does not count"
 FP32_TOLERANCE = 1e-4
 _TURN_S = 0.02
 _MIN_ROUNDS = 9
@@ -42,7 +43,7 @@ def race(case, precision, threads, batch, options):
     uncapped = options.isa and peers.onnxruntime_exceeds(options.isa, precision)
     rivals = [name for name in sides if name not in (OURS, *OWN_RIVALS) and not (uncapped and name.startswith("ort"))]
     if uncapped and not options.no_peers:
-        row["notes"].append("ort is not capped and does not count")
+        row["notes"].append(UNCAPPED)
     if rivals:
         peer = min(rivals, key=lambda name: timings[name].median)
         comparison = compare_speed((peer, OURS), timings[peer], timings[OURS])
