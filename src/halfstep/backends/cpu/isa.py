@@ -13,6 +13,9 @@ import llvmlite.binding as llvm
 
 from halfstep.errors import UsageError
 
+AT_HWCAP = 16
+_ARM_CAPABILITY_BITS = {"fullfp16": 10, "dotprod": 20, "fp16fml": 23}
+
 
 @dataclass(frozen=True)
 class Isa:
@@ -39,8 +42,16 @@ def portable(triple: str) -> Isa:
     return Isa("generic", triple, "generic", ("neon",) if is_arm else (), 4, 32)
 
 
-def with_dot_product(arm: Isa) -> Isa:
-    return arm.extended("neondot", "dotprod")
+def arm_family(triple: str) -> list[Isa]:
+    """Beyond plain NEON, which already converts FP16. Products with FP16 sums are of no use, so Xavier gets neither."""
+    dot = portable(triple).extended("neondot", "dotprod")
+    return [dot, dot.extended("neonfhm", "fullfp16", "fp16fml")]
+
+
+def arm_isas(triple: str, capabilities: int) -> tuple[Isa, ...]:
+    """For a processor with these bits of Linux's AT_HWCAP."""
+    features = {"neon", *(feature for feature, bit in _ARM_CAPABILITY_BITS.items() if capabilities >> bit & 1)}
+    return portable(triple), *(isa for isa in arm_family(triple) if features.issuperset(isa.features))
 
 
 def x86_family(triple: str) -> list[Isa]:
@@ -65,18 +76,17 @@ def host_isas() -> tuple[Isa, ...]:
     triple = llvm.get_process_triple()
     if not triple.startswith("x86_64"):
         plain = portable(triple)
-        return (plain, with_dot_product(plain)) if plain.has("neon") and _has_dot_product() else (plain,)
+        return arm_isas(triple, _arm_capabilities()) if plain.has("neon") else (plain,)
     flags = llvm.get_host_cpu_features()
     usable = [isa for isa in x86_family(triple) if all(flags.get(feature) for feature in isa.features)]
     return portable(triple), *(isa for isa in usable if not isa.has("amx-tile") or _amx_granted())
 
 
-def _has_dot_product() -> bool:
-    """LLVM does not report this feature of Arm's. Every Apple processor has it."""
-    hardware_capabilities, dot_product = 16, 1 << 20
+def _arm_capabilities() -> int:
+    """LLVM does not report these features of Arm's. Every Mac has them all."""
     if sys.platform != "linux":
-        return sys.platform == "darwin"
-    return bool(ctypes.CDLL(None).getauxval(hardware_capabilities) & dot_product)
+        return -1 if sys.platform == "darwin" else 0
+    return ctypes.CDLL(None).getauxval(ctypes.c_ulong(AT_HWCAP))
 
 
 def _amx_granted() -> bool:
@@ -87,7 +97,7 @@ def _amx_granted() -> bool:
 
 def current_isa() -> Isa:
     """The newest that the processor has and HALFSTEP_ISA allows."""
-    names = ["generic", "neondot", *(isa.name for isa in x86_family(""))]
+    names = ["generic", *(isa.name for isa in (*arm_family(""), *x86_family("")))]
     cap = os.environ.get("HALFSTEP_ISA", "").strip().lower() or names[-1]
     if cap not in names:
         raise UsageError(f"HALFSTEP_ISA is {cap!r}. Unset it, or choose from: {', '.join(names)}.")

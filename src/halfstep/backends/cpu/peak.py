@@ -41,7 +41,7 @@ class RegisterPeak:
         sums = [Variable(code.value(0, product.sums).spread(lanes)) for _ in range(_sum_count(code.isa))]
         for _ in code.range(code.number("turns")):
             for index, total in enumerate(sums):
-                left, right = (a, b) if index % 2 else (b, a)
+                left, right = (a, b) if index % 2 or code.isa.has("neon") else (b, a)
                 left.set(_opaque(left.get()))
                 total.set(product.multiply_add(total.get(), left.get(), right.get()))
                 if code.isa.has("neon"):  # LLVM would put off the additions, and run out of registers.

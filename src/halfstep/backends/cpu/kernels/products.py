@@ -15,7 +15,7 @@ from halfstep.backends.cpu.code import CACHE_LINE, Code, Pointer, Span, Value, V
 from halfstep.backends.cpu.convert import bfloat_type, convert
 from halfstep.backends.cpu.isa import Isa
 from halfstep.backends.cpu.launch import round_up
-from halfstep.layers.tensor import BF16, BYTES, F32, I8, I16, I32, I64, U8
+from halfstep.layers.tensor import BF16, BYTES, F16, F32, I8, I16, I32, I64, U8
 
 # Rows and vectors, by the number of vector registers.
 _TILE_SHAPES = {32: ((6, 4), (8, 3), (10, 2), (7, 2), (14, 2), (5, 4), (14, 1), (10, 1)), 16: ((6, 2), (4, 3), (10, 1))}
@@ -152,12 +152,36 @@ def _dot_signed_bytes(c: Value, a: Value, b: Value) -> Value:
 
 def _dot_pairs(c: Value, a: Value, b: Value) -> Value:
     """Bytes are widened to 16 bits first, as vpmaddubsw would saturate."""
-    b, isa = convert(b, I16), c.code.isa
+    isa = c.code.isa
+    if isa.has("neon"):
+        (first, second), b = _pair_of(a), convert(_unzipped(b), I16)
+        for value, half in ((first, b.lanes(range(4))), (second, b.lanes(range(4, 8)))):
+            c += c.like(c.code.call("llvm.aarch64.neon.smull.v4i32", c.raw.type, half, value.lanes(range(4))))
+        return c
+    b = convert(b, I16)
     if isa.has("avx2"):
         name = "llvm.x86.avx512.pmaddw.d.512" if c.width == 16 and isa.has("avx512bw") else "llvm.x86.avx2.pmadd.wd"
         return c + c.like(c.code.call(name, c.raw.type, a, b))
     products = convert(a, I32) * convert(b, I32)
     return c + (products.lanes(range(0, a.width, 2)) + products.lanes(range(1, a.width, 2)))
+
+
+def _dot_halves(c: Value, a: Value, b: Value) -> Value:
+    """FMLAL multiplies FP16 values exactly, and sums in FP32."""
+    a, b = (each.like(c.code.builder.bitcast(each.raw, ir.VectorType(ir.HalfType(), 8))) for each in (a, b))
+    for name, value in zip(("fmlal", "fmlal2"), _pair_of(a), strict=True):
+        c = c.like(c.code.call(f"llvm.aarch64.neon.{name}.v4f32.v8f16", c.raw.type, c, _unzipped(b), value))
+    return c
+
+
+def _pair_of(a: Value) -> tuple[Value, Value]:
+    """Each value of a broadcast pair in all lanes, which NEON's multiplies take from one lane at no cost."""
+    return a.lanes([0] * 8), a.lanes([1] * 8)
+
+
+def _unzipped(b: Value) -> Value:
+    """The first of each column's pair, and then the second. All of a tile's rows share the shuffle."""
+    return b.lanes([0, 2, 4, 6, 1, 3, 5, 7])
 
 
 def _dot_bfloats(c: Value, a: Value, b: Value) -> Value:
@@ -171,6 +195,7 @@ _MULTIPLY_ADD: dict[str, Callable[[Value, Value, Value], Value]] = {
     "s8s8": _dot_signed_bytes,
     "s16s8": _dot_pairs,
     "bf16": _dot_bfloats,
+    "f16": _dot_halves,
 }
 
 
@@ -240,6 +265,7 @@ FLOAT = Product("f32", F32, F32, F32, 1, 2)
 _PAIRS = Product("s16s8", I16, I8, I32, 2, 3)
 _VNNI = Product("u8s8", U8, I8, I32, 4, 8)
 _NEON_DOT = Product("s8s8", I8, I8, I32, 4, 8)
+_HALF = Product("f16", F16, F16, F32, 2, 2)
 _BFLOAT = Product("bf16", BF16, BF16, F32, 2, 4)
 _AMX_BYTES = TileProduct("u8s8tile", U8, I8, I32, 4, 32, "tdpbusd")
 _AMX_BFLOAT = TileProduct("bf16tile", BF16, BF16, F32, 2, 16, "tdpbf16ps")
@@ -254,7 +280,7 @@ def products_for(left: np.dtype, right: np.dtype, isa: Isa) -> list[Product]:
         return [_AMX_BYTES, in_registers] if isa.has("amx-int8") else [in_registers]
     if left == right == BF16 and isa.has("avx512bf16"):
         return [_AMX_BFLOAT if isa.has("amx-bf16") else _BFLOAT]
-    return [FLOAT]
+    return [_HALF, FLOAT] if left == right == F16 and isa.has("fp16fml") else [FLOAT]
 
 
 def staged_pitch(k: int, product: Product) -> int:
