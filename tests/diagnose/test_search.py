@@ -1,5 +1,6 @@
 import json
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import halfstep
 from halfstep.api import contest
 from halfstep.backends.cpu.backend import CpuBackend
 from halfstep.backends.cpu.program import CpuProgram
+from halfstep.diagnose import costs
 from halfstep.diagnose.costs import Costs
 from halfstep.diagnose.steering import Steering
 from halfstep.diagnose.widening import widening_order
@@ -36,7 +38,7 @@ def pretend(monkeypatch, cost=lambda name: 0.1, halves=()):
         widened = entrant.draft.tweaks.widened
         return 1 + sum(map(cost, widened))
 
-    def costs(*arguments):
+    def pretended_costs(*arguments):
         layers = arguments[-1]
         return Costs(1, {layer: cost(layer.anchor.name) for layer in layers}, {layer: {} for layer in layers})
 
@@ -44,7 +46,7 @@ def pretend(monkeypatch, cost=lambda name: 0.1, halves=()):
         return [Timing([], [[milliseconds(each) / 1000]] * 30) for each in entrants]
 
     monkeypatch.setattr(CpuBackend, "__init__", with_halves)
-    monkeypatch.setattr(contest, "measure_costs", costs)
+    monkeypatch.setattr(contest, "measure_costs", pretended_costs)
     monkeypatch.setattr(contest, "time_entrants", timings)
 
 
@@ -122,6 +124,19 @@ def test_the_order_is_by_error_removed_for_each_millisecond_with_conversions():
     assert [step.layer for step in steps] == ["a", "d", "b", "c"]  # Once a is wide, b costs next to nothing.
     assert [step.time for step in steps] == pytest.approx([1.2, 2.1, 2.11, 2.21])
     assert steps[0].error_left == pytest.approx(149 / 249)
+
+
+def test_a_cheap_layer_that_hardly_matters_waits_for_the_one_at_fault():
+    extra = {"head": -0.001, "bad": 1, "other": 1}
+    steps = widening_order({"head": 2, "bad": 9, "other": 1}, Costs(10, extra, {name: {} for name in extra}))
+    assert [step.layer for step in steps] == ["bad", "head", "other"]
+
+
+def test_rounding_rows_counts_as_time_of_the_layer_that_reads_them(monkeypatch):
+    timed = [(SimpleNamespace(nodes=nodes), ms) for nodes, ms in [((), 1), (("a",), 4), (("b",), 2)]]
+    monkeypatch.setattr(costs, "profile_layers", lambda *_: timed)
+    layers = [SimpleNamespace(anchor=SimpleNamespace(user_names=(name,))) for name in "ab"]
+    assert costs._layer_times(None, layers, {}) == [5, 2, 7]
 
 
 def outliers(bound):

@@ -159,8 +159,9 @@ class Contest:
                 costs = partial(measure_costs, top.engine, wide.engine, top.draft.plan, planner.structure)
                 with until(self.deadline):
                     ladder.order_layers(wide.engine.precision, partial(costs, self.feed, self._kept), self.deadline)
-                draft = ladder.faster(self.deadline)
-                if draft := draft or (ladder.safer(first.speed.speedup / to_beat, self.deadline) if failed else None):
+                longest = first.speed.speedup / to_beat
+                draft = ladder.faster(min(longest, 1), self.deadline)
+                if draft := draft or (ladder.safer(longest, self.deadline) if failed else None):
                     yield ladder, draft
 
     def _judge(self, drafts: Sequence[tuple[Ladder, Draft]]) -> Standings:

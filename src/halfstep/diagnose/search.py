@@ -64,11 +64,11 @@ class Ladder:
             effects = {layer: each.effect for layer, each in noise.items() if layer not in self._planner.patterns}
             self._wide, self._steps = wide, widening_order(effects, costs(list(effects))) if effects else []
 
-    def faster(self, deadline: float) -> Draft | None:
-        """The top plan without the layers that are slower narrow than wide, if they cost much."""
+    def faster(self, longest: float, deadline: float) -> Draft | None:
+        """The top plan without the layers that are slower narrow, if it would take well under `longest` of its time."""
         steps = self._steps or []
         count = min(range(len(steps)), key=lambda index: steps[index].time, default=-1) + 1
-        if self._latest or not 0 < count < len(steps) or steps[count - 1].time > 1 - _WORTHWHILE_SAVING:
+        if self._latest or not 0 < count < len(steps) or steps[count - 1].time > longest - _WORTHWHILE_SAVING:
             return None
         self._latest = self._widened(count, deadline)
         return self._latest

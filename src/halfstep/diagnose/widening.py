@@ -1,13 +1,18 @@
 """The order in which to widen layers: most error removed for each millisecond added."""
 
 from collections.abc import Mapping
+from functools import partial
+from statistics import median
 from typing import NamedTuple
 
 from halfstep.diagnose.costs import Costs
 from halfstep.precision.structure import Layer
 
 _LEAST_COST = 1e-4
-"""As a share of the engine's time. Below it, a measured difference is noise."""
+_NOISE = 0.2
+"""A cost under the first share of the engine's time, or the second of a typical layer's cost, is noise."""
+_NEGLIGIBLE = 0.1
+"""A layer waits while another has so much more error, however cheap it is: alone it would not end the search."""
 
 
 class Step(NamedTuple):
@@ -23,14 +28,15 @@ def widening_order(effects: Mapping[Layer, float], costs: Costs) -> list[Step]:
     total, unit = sum(errors.values()) or 1, costs.total or 1
     widened: set[Layer] = set()
     steps, time = [], 1.0
+    least = max(_LEAST_COST, _NOISE * median(abs(costs.extra[layer]) for layer in errors) / unit)
 
-    def worth(layer: Layer) -> tuple[bool, float]:
+    def worth(largest: float, layer: Layer) -> tuple[bool, bool, float]:
         """Layers that are faster wide come first, as they cost nothing."""
         cost = costs.of(layer, widened) / unit
-        return cost < -_LEAST_COST, errors[layer] / max(cost, _LEAST_COST)
+        return cost < -least, errors[layer] >= _NEGLIGIBLE * largest, errors[layer] / max(cost, least)
 
     while errors:
-        layer = max(errors, key=worth)
+        layer = max(errors, key=partial(worth, max(errors.values())))
         time += costs.of(layer, widened) / unit
         widened.add(layer)
         del errors[layer]
