@@ -156,6 +156,13 @@ def test_branches_that_no_rounding_can_flip_are_held_to_the_evidence(shared):
     assert result.passed and result.outputs[1].allowance == 0.1
 
 
+def test_a_free_length_is_longer_than_one_token_unless_it_is_given():
+    net = Net()
+    model = net.model(net.Softmax(net.input("x", ["batch", "length"])))
+    assert halfstep.verify(model, device="reference").shapes == {"x": (1, 16)}
+    assert halfstep.verify(model, device="reference", shapes="x:1x1").shapes == {"x": (1, 1)}
+
+
 def test_made_up_inputs_span_the_int8_range(monkeypatch):
     """Values below 1 would all be 0 steps here, and any fault in the products would be unseen."""
     engine = halfstep.build(chain(1, bias=False), precision="int8", calib={"x": noise(2)["x"] * 1000}, threads=1)

@@ -29,7 +29,7 @@ def verify(
     chosen = default_shapes(source.file.graph, given or source.file.metadata.shapes)
     opened = source.open()
     try:
-        feed, outputs = accepted_feed(opened, chosen, seed, fixed=given)
+        feed, outputs = accepted_feed(opened, chosen, seed, fixed=given, roomy=True)
     except DataError as error:
         raise DataError(
             f"{source.name} refuses every made-up input. {error} Give --shapes, or check it on your own data with "

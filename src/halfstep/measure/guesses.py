@@ -16,15 +16,22 @@ from halfstep.model.graph import Feed, Graph, Shape
 _MOST_GUESSES = 96
 _MOST_FILLERS = 8
 _SIZES = (2, 16, 64, 256, 512, 1024)
+_ROOMY_SIZE = 16
 _LARGEST_GROWN_INPUT = 1 << 22
 
 
 def accepted_feed(
-    engine: Engine, shapes: Mapping[str, Shape], seed: int, fixed: Collection[str] = ()
+    engine: Engine, shapes: Mapping[str, Shape], seed: int, fixed: Collection[str] = (), roomy: bool = False
 ) -> tuple[Feed, dict[str, Any]]:
-    """The first guess that the engine runs on, and its outputs. If there is none, the first refusal is raised."""
-    refusals = []
-    for feed in guessed_feeds(file_of(engine).graph, shapes, seed, fixed):
+    """The first guess that the engine runs on, and its outputs. If there is none, the first refusal is raised.
+
+    With `roomy`, a free size of 1 other than the batch is first made larger: attention over one token shows nothing.
+    """
+    graph, refusals = file_of(engine).graph, []
+    if roomy and (larger := _with_room(graph, shapes, fixed)):
+        with suppress(DataError):
+            return (feed := synthetic_feed(graph, larger, seed)), engine.run(feed)
+    for feed in guessed_feeds(graph, shapes, seed, fixed):
         try:
             return feed, engine.run(feed)
         except DataError as refusal:
@@ -63,19 +70,36 @@ def _filled(graph: Graph, shapes: Mapping[str, Shape], seed: int) -> Iterator[Fe
 
 
 def _resized(graph: Graph, shapes: Mapping[str, Shape], fixed: Collection[str]) -> Iterator[dict[str, Shape]]:
-    """The free dimensions after the first at one size, and then each alone. Namesakes change together."""
+    """The inner free dimensions at one size, then each alone, and then the batch too."""
+    inner, leading = _free_dimensions(graph, fixed)
+    groups = dict.fromkeys([inner, *((dimension,) for dimension in inner), inner + leading])
+    return filter(None, (_with_size(graph, shapes, group, size) for size in _SIZES for group in groups))
+
+
+def _with_room(graph: Graph, shapes: Mapping[str, Shape], fixed: Collection[str]) -> dict[str, Shape] | None:
+    sizes = {d: n for spec in graph.inputs for d, n in zip(spec.shape or (), shapes.get(spec.name, ()), strict=False)}
+    return _with_size(graph, shapes, [d for d in _free_dimensions(graph, fixed)[0] if sizes[d] == 1], _ROOMY_SIZE)
+
+
+def _free_dimensions(graph: Graph, fixed: Collection[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Those that lead no input, and those that do."""
     held = {dimension for spec in graph.inputs if spec.name in fixed for dimension in spec.shape or ()}
     free = dict.fromkeys(d for spec in graph.inputs for d in spec.shape or () if isinstance(d, str) and d not in held)
     leading = {spec.shape[0] for spec in graph.inputs if spec.shape}
-    inner = tuple(dimension for dimension in free if dimension not in leading)
-    groups = dict.fromkeys([inner, *((dimension,) for dimension in inner), tuple(free)])
-    for size in _SIZES:
-        for group in filter(None, groups):
-            other = dict(shapes)
-            with suppress(DataError):  # It lies outside the engine's range.
-                for spec in graph.inputs:
-                    pairs = zip(spec.shape or (), shapes[spec.name], strict=False)
-                    other[spec.name] = tuple(size if d in group else old for d, old in pairs) or shapes[spec.name]
-                    check_shape(spec, other[spec.name], {})
-                if other != shapes and max(map(math.prod, other.values())) <= _LARGEST_GROWN_INPUT:
-                    yield other
+    return tuple(d for d in free if d not in leading), tuple(d for d in free if d in leading)
+
+
+def _with_size(
+    graph: Graph, shapes: Mapping[str, Shape], dimensions: Collection[str], size: int
+) -> dict[str, Shape] | None:
+    """None if that changes nothing, is too large, or lies outside the engine's range."""
+    other = dict(shapes)
+    for spec in graph.inputs:
+        if spec.shape:
+            pairs = zip(spec.shape, shapes[spec.name], strict=True)
+            other[spec.name] = tuple(size if dimension in dimensions else old for dimension, old in pairs)
+            try:
+                check_shape(spec, other[spec.name], {})
+            except DataError:
+                return None
+    return other if other != shapes and max(map(math.prod, other.values())) <= _LARGEST_GROWN_INPUT else None
