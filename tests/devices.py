@@ -8,7 +8,6 @@ import numpy as np
 
 import halfstep
 from halfstep.backends.cpu.backend import CpuBackend
-from halfstep.layers.expression import apply
 from halfstep.layers.formula import flatten, unflatten
 from halfstep.layers.tensor import F32
 from tests.models import Net
@@ -46,13 +45,13 @@ def chain_engine(precision):
     return halfstep.build(chain(), precision=precision, calib=noise(8), scheme="tensorrt", threads=1)
 
 
-def plant_fault(monkeypatch, name, tactic=None):
-    """Make the CPU's kernel for one layer 10% too large. With a `tactic`, its other tactics stay right."""
+def plant_fault(monkeypatch, name, tactic=None, factor=1.1):
+    """Make the CPU's kernel for one layer too large. With a `tactic`, its other tactics stay right."""
     compile_network = CpuBackend.compile
 
     def spoilt(layer):
         def scaled(x):
-            return x * 1.1 if x.dtype == F32 else replace(x, args=(apply("mul", x.args[0], 1.1), *x.args[1:]))
+            return x * factor if x.dtype == F32 else replace(x, args=(scaled(x.args[0]), *x.args[1:]))
 
         epilogue, operands = flatten([scaled(x) for x in unflatten(layer.epilogue, layer.operands, layer.shape)])
         return replace(layer, epilogue=epilogue, operands=operands)

@@ -45,6 +45,14 @@ def test_a_fault_shrinks_to_its_layer_and_the_folder_shows_it_again(capsys, tmp_
     assert not np.allclose(wrong, right, rtol=0.01)
 
 
+def test_a_fault_that_later_layers_magnify_shrinks_to_its_source(tmp_path, monkeypatch):
+    net = Net()
+    y = net.MatMul(net.input("x", [1, 16]), net.weight(16, 16), name="source")
+    y = net.MatMul(y, np.eye(16, dtype=np.float32) * 1000)
+    plant_fault(monkeypatch, "source", factor=1.01)
+    assert against_reference(net.model(net.Sin(y)), tmp_path).nodes == ("source",)
+
+
 def test_the_worst_layer_of_a_narrow_engine_is_found_and_both_forms_are_scrambled_alike(tmp_path, monkeypatch):
     engine = chain_engine("int8")
     plant_fault(monkeypatch, "conv1")

@@ -30,7 +30,7 @@ def accepted_feed(
     graph, refusals = file_of(engine).graph, []
     if roomy and (larger := _with_room(graph, shapes, fixed)):
         with suppress(DataError):
-            return (feed := synthetic_feed(graph, larger, seed)), engine.run(feed)
+            return (first := synthetic_feed(graph, larger, seed)), engine.run(first)
     for feed in guessed_feeds(graph, shapes, seed, fixed):
         try:
             return feed, engine.run(feed)

@@ -37,19 +37,25 @@ def _narrowed(symptom: Symptom, judge: Judge, steps: Sequence[Sequence[str]]) ->
         return symptom
     whole = symptom.case
 
-    @cache
     def window(start: int, stop: int) -> Symptom | None:
+        found = trace(start, stop)
+        return found if found and found.is_as_plain_as(symptom) else None
+
+    @cache
+    def trace(start: int, stop: int) -> Symptom | None:
         inside = [name for step in steps[start:stop] for name in step]
         given = {name: values[name] for step in steps[:start] for name in step}
         case = whole.cut(given, inside)
         ends = [name for name in inside if _is_needed_outside(name, case, whole)]
         ends += [name for name in whole.outputs if name not in values and stop == len(steps)]
-        return judge.confirm(whole.cut(given, ends), symptom)
+        return judge.trace(whole.cut(given, ends), symptom)
 
     start, stop = 0, len(steps)
     while stop - start > 1:
         middle = (start + stop) // 2
-        halves = [(found, span) for span in ((start, middle), (middle, stop)) if (found := window(*span))]
+        halves = [(found, span) for span in ((start, middle), (middle, stop)) if (found := trace(*span))]
+        if len(halves) > 1:  # A half that differs alone is the source, however much the other magnifies it.
+            halves = [(found, span) for found, span in halves if found.is_as_plain_as(symptom)]
         if not halves:  # It needs steps on both sides of the middle, so draw in each end as far as it goes.
             stop = middle + 1 + bisect_left(range(middle + 1, stop), True, key=lambda end: bool(window(start, end)))
             start += bisect_left(range(start + 1, middle), True, key=lambda first: not window(first, stop))

@@ -25,6 +25,9 @@ class Symptom:
     def crashes(self) -> tuple[str, str]:
         return self.a.crash, self.b.crash
 
+    def is_as_plain_as(self, earlier: "Symptom") -> bool:
+        return self.difference > _FAINTEST_SHARE * min(earlier.difference, 100)
+
 
 @dataclass(frozen=True)
 class Judge:
@@ -42,11 +45,14 @@ class Judge:
 
     def confirm(self, case: Case, earlier: Symptom) -> Symptom | None:
         """The case's symptom, if it is the earlier one again."""
+        found = self.trace(case, earlier)
+        return found if found and found.is_as_plain_as(earlier) else None
+
+    def trace(self, case: Case, earlier: Symptom) -> Symptom | None:
+        """The case's symptom, if it is of the earlier one's kind, however faint."""
         try:
             _ = case.inferred
         except (DataError, ModelError):  # A cropped input may not fit.
             return None
         found = self.observe(case)
-        least = _FAINTEST_SHARE * min(earlier.difference, 100)
-        is_alike = found.crashes == earlier.crashes and found.difference > max(self.tolerance, least)
-        return found if is_alike else None
+        return found if found.crashes == earlier.crashes and found.difference > self.tolerance else None
