@@ -12,6 +12,7 @@ import subprocess
 import sys
 from bisect import bisect_right
 from ctypes import c_char
+from operator import itemgetter
 from pathlib import Path
 from types import FunctionType, ModuleType
 
@@ -30,6 +31,8 @@ IS_INSTALLED = bool(shutil.which(_QEMU) and shutil.which(_LINKER)) and (_ROOT / 
 # The shared block: calls and small objects, then code, then the arrays of one native call.
 _BASE, _CODE, _DATA, _SIZE = 1 << 37, 1 << 20, 64 << 20, 512 << 20
 _PAGE = 4096
+_MOST_BEFORE = 1 << 20
+"""A window's origin may lie before its tensor, where the padding would be."""
 _UNLINKED = 0x4B << 48
 """A kernel's address stands as this plus its number, so that all of a program's can be linked at once."""
 
@@ -169,8 +172,8 @@ class Guest:
 
         def translated(word):
             nonlocal end
-            start, stop = stretches[bisect_right(stretches, (word, sys.maxsize)) - 1]
-            if not start <= word < stop:
+            start, stop = stretches[bisect_right(stretches, word, key=itemgetter(1))]
+            if word < start - _MOST_BEFORE:
                 return self._addresses.get(word, word)
             if start not in copies:
                 first = end + start % _PAGE
@@ -225,4 +228,4 @@ def _stretches_in_reach():
         if start < joined[-1][1]:
             start, stop = joined[-1][0], max(joined.pop()[1], stop)
         joined.append((start, stop))
-    return joined
+    return [*joined[1:], (2**64, 2**64)]
