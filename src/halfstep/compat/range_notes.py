@@ -25,10 +25,14 @@ def range_findings(evidence: Mapping[str, Any]) -> list[Finding]:
         return [Finding("invented-ranges", message, "Give a calibration cache, or calibrate with `halfstep build`.")]
     if not isinstance(report := evidence.get(IMPORTED), dict):
         return []
-    left = tuple(report["float_layers"])
+    try:
+        left = tuple(map(str, report["float_layers"]))
+        matched, entries, source, layers = (report[key] for key in ("matched", "entries", "source", "layers"))
+    except (KeyError, TypeError) as error:
+        raise ModelError(f"The engine's record of its ranges cannot be read ({error!r}). Build it again.") from error
     message = (
-        f"{report['matched']} of the {report['entries']} tensors in {report['source']} matched the model. "
-        f"{len(left) or 'None'} of its {report['layers']} convolution and linear layers stay float for want of a range."
+        f"{matched} of the {entries} tensors in {source} matched the model. "
+        f"{len(left) or 'None'} of its {layers} convolution and linear layers stay float for want of a range."
     )
     advice = "Calibrate with --calib to cover them." if left else "Check the accuracy with `halfstep eval`."
     return [Finding("imported-ranges", message, advice, left)]

@@ -6,6 +6,7 @@ import math
 import struct
 import tempfile
 import tokenize
+import weakref
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -88,6 +89,7 @@ class StoredArray:
     @cached_property
     def _unpacked(self) -> IO[bytes]:
         file = tempfile.TemporaryFile()  # noqa: SIM115 - It lives as long as the array.
+        weakref.finalize(self, file.close)
         size = self.header_bytes + self.nbytes
         with self.stream() as stream:
             while file.tell() <= size and (piece := stream.read(_PIECE_BYTES)):  # Reaching the end checks the CRC.

@@ -77,7 +77,7 @@ def open_image(path: Path, channels: int) -> Image.Image:
             return _eight_bit(ImageOps.exif_transpose(image)).convert(_MODES[channels])
     except Image.DecompressionBombError as error:
         raise too_large from error
-    except (OSError, ValueError, SyntaxError, EOFError, TypeError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, TypeError, MemoryError) as error:
         raise DataError(f"{path} is damaged or is not an image ({error}). Replace or remove it.") from error
 
 

@@ -24,7 +24,7 @@ def as_index(cell: str) -> int | None:
 
 def labels_in_table(rows: Sequence[Row], count: int, files: Sequence[str] | None, path: Path) -> list[str]:
     """Each sample's label: by file name where the table has names, and otherwise in order."""
-    header, rows = _split_header([_with_whole_file_name(row) for row in rows])
+    header, rows = _split_header([_with_whole_file_name(row) for row in rows if row.cells])
     if not rows:
         raise DataError(f"{path} holds no labels. Write one line for each sample.")
     index = FileIndex(files or ())

@@ -25,6 +25,7 @@ from halfstep.errors import DataError
 from halfstep.model.graph import TensorSpec
 
 Inputs = Sequence[TensorSpec]
+Names = Sequence[str] | range
 Prepare = Callable[[int], tuple[Any, Any]]
 """From a sample's number to its feed and its decoder's context."""
 
@@ -112,7 +113,7 @@ def _open_files(folder: Path, files: Sequence[str], inputs: Inputs, task: Task) 
     return _open_prepared(prepare, files, inputs)
 
 
-def _open_images(load: Callable[[int, int], Image.Image], names: Sequence[str], inputs: Inputs, task: Task) -> Dataset:
+def _open_images(load: Callable[[int, int], Image.Image], names: Names, inputs: Inputs, task: Task) -> Dataset:
     spec = max(inputs, key=lambda spec: math.inf if spec.shape is None else len(spec.shape), default=None)
     masks = [other for other in inputs if other is not spec]
     if spec is None or any(other.name != "pixel_mask" for other in masks):
@@ -123,7 +124,7 @@ def _open_images(load: Callable[[int, int], Image.Image], names: Sequence[str], 
     target = ImageInput.of(spec, task.recipe.layout)
 
     def prepare(number: int) -> tuple[Any, Any]:
-        tensor, placement = to_tensor(load(number, target.channels), task.recipe, target, names[number])
+        tensor, placement = to_tensor(load(number, target.channels), task.recipe, target, str(names[number]))
         return {spec.name: tensor[np.newaxis]} | {
             mask.name: _full_mask(mask, placement.tensor_size) for mask in masks
         }, placement
@@ -138,7 +139,7 @@ def _full_mask(spec: TensorSpec, size: tuple[int, int]) -> np.ndarray:
     return np.ones((1, *sides), spec.dtype)
 
 
-def _open_prepared(prepare: Prepare, names: Sequence[str], inputs: Inputs) -> Dataset:
+def _open_prepared(prepare: Prepare, names: Names, inputs: Inputs) -> Dataset:
     batching = batching_of(inputs)
 
     def block_of(number: int) -> tuple[Block, Any]:
@@ -151,7 +152,7 @@ def _open_prepared(prepare: Prepare, names: Sequence[str], inputs: Inputs) -> Da
             raise DataError(
                 f"The task made {block.count} samples from {names[number]}. It must make one from each file."
             )
-        return replace(block.sample(0, names[number]), context=context)
+        return replace(block.sample(0, str(names[number])), context=context)
 
     if batching.fixed and block_of(0)[0].count == batching.fixed > 1:  # The first axis is the channels.
         batching = unbatched(inputs)
@@ -170,7 +171,7 @@ def _open_arrays(arrays: Mapping[str, Array], inputs: Inputs, task: Task | None,
     if task and not task.code and len(inputs) == 1 and (is_float(inputs[0].dtype) or task.raw_input):
         pixels = bind_inputs(arrays, inputs, origin)[inputs[0].name]
         if pixels.dtype == np.uint8 and _is_image_stack(pixels):
-            names = [str(number) for number in range(pixels.shape[0])]
+            names = range(pixels.shape[0])
             dataset = _open_images(
                 lambda number, channels: image_from_pixels(pixels[number], channels), names, inputs, task
             )
@@ -189,7 +190,7 @@ def _open_idx(arrays: Mapping[str, Array], inputs: Inputs, task: Task | None, or
     pixels = arrays[UNNAMED]
     if len(pixels.shape) < 2:
         raise DataError(f"{origin} holds labels, not images. Give it to --labels, and the images as the data.")
-    if len(inputs) != 1 or not is_float(inputs[0].dtype) or pixels.shape[0] == 0:
+    if len(inputs) != 1 or not is_float(inputs[0].dtype) or 0 in pixels.shape:
         return open_stack(arrays, inputs, origin)
     dims = inputs[0].shape
     if _is_image_stack(pixels) and (dims is None or len(dims) > 2):
@@ -200,7 +201,7 @@ def _open_idx(arrays: Mapping[str, Array], inputs: Inputs, task: Task | None, or
         row = pixels[number].reshape(1, -1) / np.float32(recipe.divisor)
         return (row - recipe.mean[0]) / recipe.std[0], None
 
-    return _open_prepared(prepare, [str(number) for number in range(pixels.shape[0])], inputs)
+    return _open_prepared(prepare, range(pixels.shape[0]), inputs)
 
 
 def _labelled(dataset: Dataset, labels: Labels | None) -> Dataset:

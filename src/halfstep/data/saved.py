@@ -86,7 +86,7 @@ def _json_arrays(path: Path) -> list[tuple[str, np.ndarray]]:
             (str(each["name"]), _shaped(np.array(each["values"], np.float64), str(each.get("dimensions", ""))))
             for each in json.loads(text)
         ]
-    except (ValueError, TypeError, KeyError, RecursionError) as error:
+    except (ValueError, TypeError, KeyError, RecursionError, OverflowError) as error:
         raise DataError(
             f"{path} is not a list of outputs ({error!r}). Write it with trtexec --exportOutput."
         ) from error

@@ -18,6 +18,7 @@ from halfstep.backends.dla.options import DlaOptions
 from halfstep.errors import ModelError, UsageError
 from halfstep.files import atomic_write, sole_writer
 from halfstep.model.graph import Graph, Shape
+from halfstep.model.limits import MAX_RANK
 from halfstep.model.load import open_source
 from halfstep.model.prepare import prepare
 from halfstep.model.proto import from_stored, to_stored
@@ -108,6 +109,13 @@ def write_engine_file(file: EngineFile, path: str | os.PathLike[str]) -> None:
             _remove_stale_data(target)
 
 
+def stored_shape(sizes: Any) -> Shape:
+    """A shape from an engine's metadata, or a ValueError."""
+    if not all(type(size) is int and 0 <= size < 2**63 for size in sizes) or len(sizes) > MAX_RANK:
+        raise ValueError(f"{sizes!r:.60} is not a shape")
+    return tuple(sizes)
+
+
 def _checksum(stored: StoredModel) -> str:
     """Covers everything but itself, and is the same whether the weights are inside the file or beside it."""
     model = onnx.ModelProto()
@@ -194,7 +202,7 @@ def _known(kind: type, saved: dict[str, Any]) -> dict[str, Any]:
 def _decode(graph: Graph, saved: dict[str, Any]) -> EngineFile:
     """Keys that a later release adds within this format version are ignored."""
     tuned, least, most = (
-        {name: tuple(map(int, shape)) for name, shape in saved.get(key, {}).items()}
+        {name: stored_shape(shape) for name, shape in saved.get(key, {}).items()}
         for key in ("shapes", "min_shapes", "max_shapes")
     )
     inputs = tuple(

@@ -162,8 +162,20 @@ class _Attempt:
     def _translated(self, node: Node) -> Sequence[Value]:
         if node in self._obstacles:
             raise UnsupportedError(self._obstacles[node])
-        results = TRANSLATORS[node.op](self.builder)
-        return [results] if isinstance(results, Value) else results
+        try:
+            results = TRANSLATORS[node.op](self.builder)
+        except (ValueError, IndexError) as error:  # onnx's shape rules let many an invalid node pass.
+            raise UnsupportedError(f"its inputs and attributes do not fit each other: {error}") from error
+        results = [results] if isinstance(results, Value) else results
+        if not self._are_as_inferred(node, results):
+            raise UnsupportedError("its result does not have the shape that its operator gives")
+        return results
+
+    def _are_as_inferred(self, node: Node, results: Sequence[Value | np.ndarray]) -> bool:
+        """Later layers are sized by the inferred shapes."""
+        types = self.builder.inferred.types
+        pairs = zip(node.outputs, results, strict=False)
+        return all(name not in types or types[name].shape == result.shape for name, result in pairs)
 
     def _folded(self, node: Node) -> Sequence[Value] | None:
         """The results of a node that reads only constants. Inference leaves those that read narrow weights."""
@@ -184,7 +196,8 @@ class _Attempt:
         arrays = [builder.stored(builder.value(name)).array if name else None for name in node.inputs]
         sources = [array for array in arrays if array is not None]
         with suppress(IndexError):
-            if values := builder.derived.get(node, sources, lambda: evaluate(node, arrays, self.graph.opsets)):
+            values = builder.derived.get(node, sources, lambda: evaluate(node, arrays, self.graph.opsets))
+            if values and self._are_as_inferred(node, values):
                 return [plain(constant(value, name)) for value, name in zip(values, node.outputs, strict=False)]
         return None
 

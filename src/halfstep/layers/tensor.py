@@ -1,11 +1,13 @@
 """Tensors as layers see them: constants, stored results, and views that cost nothing.
 
-Axes keep ONNX's order throughout. Where the bytes lie is a backend's choice.
+Axes keep ONNX's order throughout. Where the bytes lie is a backend's choice. A view that would reach outside its
+source is a ValueError, as kernels trust every view.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Literal
 
 import ml_dtypes
@@ -95,10 +97,14 @@ class Tensor:
         shape = tuple(shape)
         if shape == self.shape:
             return self
+        if math.prod(shape) != self.size:
+            raise ValueError(f"{self.shape} cannot be reshaped to {shape}")
         source = self.before_reshape
         return source if shape == source.shape else source.viewed(View("reshape", shape))
 
     def transpose(self, axes: Sequence[int]) -> "Tensor":
+        if sorted(axes) != list(range(len(self.shape))):
+            raise ValueError(f"{tuple(axes)} is no order of the axes of {self.shape}")
         if list(axes) == sorted(axes):
             return self
         if self.source and self.view and self.view.op == "transpose":
@@ -106,11 +112,18 @@ class Tensor:
         return self.viewed(View("transpose", tuple(self.shape[axis] for axis in axes), tuple(axes)))
 
     def expand(self, shape: Sequence[int]) -> "Tensor":
-        return self if tuple(shape) == self.shape else self.viewed(View("expand", tuple(shape)))
+        if tuple(shape) == self.shape:
+            return self
+        pairs = zip_longest(self.shape[::-1], shape[::-1])
+        if any(new is None or old not in (None, 1, new) for old, new in pairs):
+            raise ValueError(f"{self.shape} cannot be expanded to {tuple(shape)}")
+        return self.viewed(View("expand", tuple(shape)))
 
     def slice(self, axis: int, indices: range) -> "Tensor":
         if indices == range(self.shape[axis]):
             return self
+        if indices and not (0 <= indices[0] < self.shape[axis] and 0 <= indices[-1] < self.shape[axis]):
+            raise ValueError(f"{indices} is outside axis {axis} of {self.shape}")
         ranges = tuple(indices if each == axis else range(size) for each, size in enumerate(self.shape))
         return self.viewed(View("slice", tuple(map(len, ranges)), ranges))
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from halfstep.engine.engine import Engine
+from halfstep.engine.file import stored_shape
 from halfstep.engine.introspect import attach_evidence, file_of, target_name
 from halfstep.errors import DataError, ModelError
 from halfstep.measure.guesses import accepted_feed
@@ -52,13 +53,13 @@ def stored_fingerprints(evidence: Mapping[str, Any]) -> list[Fingerprint]:
         return [
             Fingerprint(
                 target,
-                {name: tuple(map(int, shape)) for name, shape in entry["shapes"].items()},
+                {name: stored_shape(shape) for name, shape in entry["shapes"].items()},
                 str(entry["inputs"]),
                 {name: np.array(sums, np.float64) for name, sums in entry["outputs"].items()},
             )
             for target, entry in evidence.get(KEY, {}).items()
         ]
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise ModelError(f"The engine's fingerprints cannot be read ({error!r}). Build it again.") from error
 
 

@@ -11,6 +11,8 @@ MAX_NODES = 500_000
 MAX_NESTING = 24
 MAX_RANK = 32
 MAX_TENSOR_BYTES = 32 << 30
+MAX_WINDOW = 1 << 20
+"""For a window's size, stride, dilation or padding along one axis."""
 
 
 def check_tensor_size(

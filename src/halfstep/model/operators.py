@@ -13,6 +13,7 @@ from halfstep.model import deformable
 from halfstep.model.evaluate import slice_along
 from halfstep.model.feeds import format_shape
 from halfstep.model.graph import Node
+from halfstep.model.limits import MAX_RANK, MAX_WINDOW
 from halfstep.model.nodes import node_to_proto, schema_of
 from halfstep.model.tensors import numpy_type, onnx_type
 
@@ -42,6 +43,8 @@ _SIZED_BY_FLOATS = {"Resize", "Upsample", "Range", "OneHot"}
 _SIZED_BY_SHAPES_ALONE = _BROADCASTING | {"Gather", "Concat", "Cast", "QuantizeLinear", "DequantizeLinear"}
 # onnx's rules for these rest on subgraphs' declared shapes, or disagree with what ONNX Runtime computes.
 _UNTRUSTED = {"If", "Loop", "Scan", "SequenceMap", "MaxUnpool", "STFT"}
+_MOST = dict.fromkeys(("axis", "axes", "perm", "batch_dims"), MAX_RANK)
+_MOST |= dict.fromkeys(("kernel_shape", "strides", "dilations", "pads", "output_padding", "blocksize"), MAX_WINDOW)
 _MAX_SIZING_ELEMENTS = 4096
 _MAX_REMEMBERED = 50_000
 _remembered: dict[Hashable, Types] = {}
@@ -99,6 +102,7 @@ def _derive(node: Node, types: Types, values: Values, opsets: Mapping[str, int])
         values = [None if value is None or value.size != 1 else value.reshape(()) for value in values]
     if node.op == "Pad":  # Its axes may be INT32, which onnx's rule cannot read.
         values = [*values[:3], *(None if axes is None else axes.astype(np.int64) for axes in values[3:])]
+    _check_magnitudes(node)
     results = _ask_onnx(schema, node, types, values, opsets)
     shapes: list[Any] = [known and known.shape for known in types]
     if node.op in ("LayerNormalization", "RMSNormalization"):
@@ -108,6 +112,14 @@ def _derive(node: Node, types: Types, values: Values, opsets: Mapping[str, int])
         shape = rule(node, shapes, values, results[0].shape)
         return [result and PartialType(result.dtype, shape) for result in results]
     return results
+
+
+def _check_magnitudes(node: Node) -> None:
+    """onnx's rules cut these to 32 bits, or overflow on them."""
+    for key in node.attributes.keys() & _MOST.keys():
+        numbers = value if isinstance(value := node.attributes[key], tuple | list) else (value,)
+        if any(isinstance(number, int) and abs(number) > _MOST[key] for number in numbers):
+            raise InvalidNodeError(f"its attribute {key!r} is {value}, and the limit is {_MOST[key]:,}")
 
 
 def _ask_onnx(schema: Any, node: Node, types: Types, values: Values, opsets: Mapping[str, int]) -> Types:
@@ -146,6 +158,8 @@ def _differ(*sizes: int | None) -> bool:
 def _deformable_attention(node: Node, types: Types) -> PartialType:
     if len(types) != 5 or len(node.outputs) != 1 or types[0] is None or None in types:
         raise InvalidNodeError("it takes five inputs and gives one output")
+    if any(known and known.dtype.kind != "i" for known in types[1:3]):
+        raise InvalidNodeError("its levels' sizes and starts must be integers")
     ranks = (4, 2, 1, 6, 5)
     shapes = [
         known.shape if known and known.shape is not None else (None,) * n for known, n in zip(types, ranks, strict=True)
@@ -188,6 +202,8 @@ def _slice(node: Node, shapes: Sequence[Any], values: Values, result: Any) -> An
 def _convolution(node: Node, shapes: Sequence[Any], values: Values, result: Any) -> Any:
     if shapes[1] is None or result is None:
         return result
+    if len(shapes[0]) != len(shapes[1]) or len(shapes[0]) < 3:
+        raise MisfitError(f"its input has {len(shapes[0])} axes, and its weights have {len(shapes[1])}")
     per_group = shapes[1][1] and shapes[1][1] * node.attributes.get("group", 1)
     wanted = per_group if node.op == "Conv" else shapes[1][0]
     if _differ(shapes[0][1], wanted):

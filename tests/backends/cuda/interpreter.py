@@ -62,7 +62,8 @@ def mend(monkeypatch, check_access):
         return TensorHandle(summed.astype(total.data.dtype), total.dtype.scalar)
 
     def checked_load(self, pointers, mask, *more, **options):
-        check_access(pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)])
+        mask = TensorHandle(mask.data.astype(bool), tl.int1)  # A scalar comparison keeps its operands' type.
+        check_access(pointers.data[np.broadcast_to(mask.data, pointers.data.shape)])
         return load(self, pointers, mask, *more, **options)
 
     def checked_store(self, pointers, value, mask, *more, **options):

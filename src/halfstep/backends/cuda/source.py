@@ -25,9 +25,10 @@ def number_text(number: float, dtype: np.dtype) -> str:
 
 class Source:
     def __init__(self, name: str, machine: Machine, places: Iterable[Strided]) -> None:
-        """`places` decide how wide the indices must be."""
+        """`places` decide how wide the indices must be. A window's may start in its padding, before its buffer."""
         self.machine, self._name = machine, name
-        self._is_wide = any(max(each.buffer.size, math.prod(each.shape)) > MOST_NARROW_INDEX for each in places)
+        reaches = (max(each.buffer.size - min(each.offset, 0), math.prod(each.shape)) for each in places)
+        self._is_wide = any(reach > MOST_NARROW_INDEX for reach in reaches)
         self._lines: list[str] = []
         self._depth = 1
         self._parameters: list[Parameter] = []

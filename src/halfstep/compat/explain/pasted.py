@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 _LONGEST_LINE = 20_000
 _DECORATION = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|\*\*|`")
+_ENDLESS_NUMBER = re.compile(r"\d{60,}")
+"""No figure is this long, and patterns would take hours over some."""
 _STAMP = re.compile(r"\[\d\d/\d\d/\d{4}-[\d:]+\]")
 _LEVEL = r"\[(?:TRT|TensorRT|[VIWEF])\]:? ?"
 _QUOTING = re.compile(r"(?:\s*(?:>|[*\u2022-] ))*\s*")
@@ -25,7 +27,7 @@ class Line(NamedTuple):
 def pasted_lines(text: str) -> list[Line]:
     """Without the empty ones."""
     lines: list[Line] = []
-    for raw in _DECORATION.sub("", text).replace("\xa0", " ").split("\n"):
+    for raw in _ENDLESS_NUMBER.sub("?", _DECORATION.sub("", text)).replace("\xa0", " ").split("\n"):
         starts = [0, *(stamp.start() for stamp in list(_STAMP.finditer(raw))[1:])]
         for start, end in zip(starts, [*starts[1:], len(raw)], strict=True):
             line = _split(raw[start:end][:_LONGEST_LINE])

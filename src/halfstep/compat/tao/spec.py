@@ -59,6 +59,8 @@ _WELL_KNOWN = (
     *("dataset.num_classes", "dataset.batch_size", "model.backbone", "model.num_feature_levels", "model.dec_layers"),
     *("model.enc_layers", "model.num_queries", "model.dropout_ratio", "model.dim_feedforward"),
 )
+_BAD_YAML = (yaml.YAMLError, RecursionError, ValueError, LookupError, AttributeError, OverflowError)
+"""PyYAML lets the others through where a value does not suit its tag, as in `!!bool maybe`."""
 _NEAR_MISS = 0.88
 _MOST_NESTING = 12
 _MOST_VALUES = 100_000
@@ -163,7 +165,7 @@ def _read_file(path: str) -> list[tuple[str, _Entry]]:
             raise UsageError(f"{path} holds over {_MOST_VALUES:,} values, so it is not a TAO spec. Check the path.")
         for key, line, node in _leaves(loader, root, ""):
             entries.append((key, _Entry(loader.construct_object(node, deep=True), f"{path}, line {line}")))
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
+    except _BAD_YAML as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}, line {mark.line + 1}" if mark else path
         raise UsageError(f"{place}: this is not valid YAML ({getattr(error, 'problem', error)}). Mend it.") from error
@@ -202,7 +204,7 @@ def _read_override(text: str) -> tuple[str, _Entry]:
         raise UsageError(f"{text!r} is not an override. Write KEY=VALUE, such as {ROOT}.onnx_file=model.onnx.")
     try:
         value = yaml.safe_load(written)
-    except (yaml.YAMLError, ValueError):
+    except _BAD_YAML:
         value = written
     is_text = _KEYS.get(key, (None,))[0] is str and value is not None and written[:1] not in "\"'"
     return key, _Entry(written if is_text else value, f"The override {text!r}")

@@ -3,6 +3,7 @@
 from halfstep.layers.builder import Builder, require
 from halfstep.layers.kinds import Window
 from halfstep.model.graph import Shape
+from halfstep.model.limits import check_tensor_size
 
 
 def stated_pads(b: Builder, totals: list[int]) -> list[tuple[int, int]]:
@@ -30,4 +31,6 @@ def window_of(b: Builder, sizes: Shape, kernel: Shape) -> tuple[Window, list[tup
     stated = stated_pads(b, [max(total, 0) for total in totals])
     require(min(min(pair) for pair in stated) >= 0, "its padding is negative")
     pads = tuple((before, max(total - before, 0)) for (before, _), total in zip(stated, totals, strict=True))
+    padded = (size + before + after for size, (before, after) in zip(sizes, pads, strict=True))
+    check_tensor_size(f"{b.node.inputs[0]}, padded", b.input(0).tensor.dtype, (*b.input(0).shape[:2], *padded))
     return Window(kernel, strides, dilations, pads), stated

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from halfstep.errors import ModelError, UsageError
 from halfstep.model.stored import StoredModel
 
@@ -50,8 +52,9 @@ def import_older(source: str | os.PathLike[str]) -> StoredModel:
     importer = _importer(model.path)
     assert importer
     try:
-        return importer(model)
-    except (ValueError, LookupError, AttributeError, TypeError) as error:
+        with np.errstate(all="ignore"):
+            return importer(model)
+    except (ValueError, LookupError, AttributeError, TypeError, ArithmeticError) as error:
         cause = f"it refers to {error}, which it lacks" if isinstance(error, KeyError) else error
         raise ModelError(f"{model.path} is cut short or damaged: {cause}. Copy or convert it again.") from error
 

@@ -23,9 +23,9 @@ def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch
     assert isinstance(core, Depthwise | Pool) and x
     op, fill = (core.op, core.fill) if isinstance(core, Pool) else ("sum", core.zero_point)
     dtype = I32 if x.dtype in BYTES else F32
-    source = Source(core.kind, machine, placed.places)
-    tile, block, programs = flat_tile(source, layer.shape, outputs_of(placed)[0].order, max(16 // x.dtype.itemsize, 4))
     taps, count = Taps(x, core.window, layer.shape[2:]), math.prod(core.window.kernel)
+    source = Source(core.kind, machine, [*placed.places, taps.corner])
+    tile, block, programs = flat_tile(source, layer.shape, outputs_of(placed)[0].order, max(16 // x.dtype.itemsize, 4))
     firsts = taps.firsts(tile, 2)
     zero = source.scalar(np.asarray(fill, I32)) if isinstance(core, Depthwise) and fill else ""
 

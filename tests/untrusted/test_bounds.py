@@ -1,0 +1,56 @@
+"""No CPU kernel leaves its buffers, or the process ends. HALFSTEP_FUZZ multiplies the number of models."""
+
+import os
+
+import numpy as np
+import pytest
+
+import halfstep
+from halfstep.layers.tensor import F32, Tensor
+from tests.models import Net
+from tests.untrusted import kernels
+
+MODELS = 4 * int(os.environ.get("HALFSTEP_FUZZ", "1"))
+
+
+@pytest.mark.parametrize("name", kernels.MODEL_NAMES)
+def test_damaged_models(name, monkeypatch):
+    for seed in range(MODELS):
+        kernels.guard_buffers(monkeypatch, "before" if seed // 2 % 2 else "after")
+        kernels.check_damaged_model(name, seed, "cpu")
+
+
+@pytest.mark.parametrize("side", ["before", "after"])
+@pytest.mark.parametrize("name", kernels.STEERED_BY_INPUTS)
+def test_wild_positions(name, side, monkeypatch):
+    kernels.guard_buffers(monkeypatch, side)
+    kernels.check_wild_positions(name, "cpu")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n, x: n.Neg(n.Transpose(x, perm=[2, 0, 1])),
+        lambda n, x: n.Neg(n.DepthToSpace(x, blocksize=3)),
+        lambda n, x: n.Concat(x, n.Slice(x, [0], [1], [1]), axis=2**32 + 1),
+        lambda n, x: n.Conv(x, n.weight(2, 4, 1, 1), dilations=[2**62, 1]),
+        lambda n, x: n.Conv(x, n.weight(2, 4, 1, 1), pads=[2**20] * 4, strides=[2**20] * 2),
+        lambda n, x: n.ConvTranspose(x, n.weight(4, 2, 3, 3, 1)),
+        lambda n, x: n.Pad(x, [0, 0, 1, 1] * 2, [0.5, 1.0]),
+    ],
+    ids=lambda _: "",
+)
+def test_nodes_that_onnxs_shape_rules_let_pass(make):
+    net = Net()
+    model = net.model(make(net, net.input("x", [1, 4, 5, 6])))
+    with pytest.raises(halfstep.HalfstepError):
+        halfstep.load(model).run({"x": np.ones((1, 4, 5, 6), np.float32)})
+
+
+@pytest.mark.parametrize(
+    ("view", "arguments"),
+    [("reshape", [(2, 4)]), ("transpose", [(0,)]), ("expand", [(2, 4)]), ("expand", [(3,)]), ("slice", [1, range(4)])],
+)
+def test_a_view_cannot_reach_outside_its_source(view, arguments):
+    with pytest.raises(ValueError, match=r"\(2, 3\)"):
+        getattr(Tensor("x", (2, 3), F32), view)(*arguments)
