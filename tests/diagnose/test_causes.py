@@ -7,7 +7,7 @@ import pytest
 from onnxruntime.quantization import QuantFormat, QuantType
 
 import halfstep
-from halfstep.report.sentences import split_advice
+from halfstep.report.sentences import inspect_verdict, split_advice
 from tests.diagnose.faults import (
     IMAGE,
     all_fp16,
@@ -163,3 +163,8 @@ def test_clipping_that_the_outputs_do_not_feel_is_not_the_cause():
     model, calib = chain(edit=one_unused_channel), noise(32)
     first = diff(model, int8(model, {"x": calib["x"] * 0.6}, scheme="tensorrt")).findings[0]
     assert (first.code, first.nodes) == ("mixed-ranges", ("act3", "conv4"))
+
+
+def test_another_tools_int8_model_is_not_said_to_be_built_for_fp32(tmp_path):
+    result = halfstep.inspect(quantised(chain(2), noise(8), tmp_path), threads=1)
+    assert inspect_verdict(result, "It").startswith("It keeps the model's own precisions")
