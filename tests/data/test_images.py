@@ -46,6 +46,20 @@ def test_images_as_people_save_them(tmp_path, image, name, options, expected):
     np.testing.assert_array_equal(values, expected[None] / np.float32(255))
 
 
+@pytest.mark.parametrize("pixels", [GREY[..., 0].astype(np.uint16), GREY[..., 0].astype(np.int32) << 20])
+def test_deep_pixels_whose_white_is_unknown(tmp_path, pixels):
+    Image.fromarray(pixels).save(tmp_path / "a.tiff")
+    with pytest.raises(DataError, match="what stands for white is unknown"):
+        open_data(tmp_path, [spec("x", "n", 6, 8, 3)])
+
+
+def test_a_photograph_that_cannot_be_read_is_no_stray_file(tmp_path):
+    Image.fromarray(PIXELS).save(tmp_path / "a.png")
+    (tmp_path / "b.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
+    with pytest.raises(DataError, match=r"b\.HEIC.*Convert it"):
+        open_data(tmp_path, [spec("x", "n", 6, 8, 3)])
+
+
 def test_imagenet_crops_the_centre_and_normalises(tmp_path):
     pixels = np.random.default_rng(0).integers(0, 256, (256, 300, 3), np.uint8)
     expected = (pixels[16:240, 38:262] / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)

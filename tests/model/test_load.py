@@ -227,6 +227,24 @@ def test_a_download_made_of_links_loads(tmp_path):
     assert load_model(snapshot / "model.onnx").constants["w"].shape == (64, 32)
 
 
+@pytest.mark.parametrize("shared_files", [["weights.bin"], ["model.onnx"], ["model.onnx", "weights.bin"]])
+def test_a_download_whose_blobs_link_on_to_a_shared_store(tmp_path, shared_files):
+    store, snapshot = tmp_path / "blobs", tmp_path / "repository" / "snapshots" / "main"
+    snapshot.mkdir(parents=True)
+    blobs = save_external(tmp_path / "repository" / "blobs").parent
+    for index, name in enumerate(["model.onnx", "weights.bin"]):
+        blob = (blobs / name).rename(blobs / f"blob{index}")
+        (snapshot / name).symlink_to(f"../../blobs/blob{index}")
+        if name in shared_files:
+            (store / f"0{index}").mkdir(parents=True)
+            blob.rename(store / f"0{index}" / "hash")
+            blob.symlink_to(f"../../blobs/0{index}/hash")
+    with pytest.raises(ModelError, match="outside the model's folder"):
+        load_model(snapshot / "model.onnx")
+    (store / ".huggingface-shared-blobs").write_text("1")
+    assert load_model(snapshot / "model.onnx").constants["w"].shape == (64, 32)
+
+
 def test_the_callers_proto_is_untouched_and_origins_survive_a_round_trip():
     net = Net(opset=9)
     conv = net.Conv(net.input("x", [1, 2, 4, 4]), net.weight(2, 2, 1, 1), name="conv")

@@ -8,7 +8,8 @@ from pathlib import Path, PurePosixPath
 
 from halfstep.errors import DataError
 
-IMAGE_SUFFIXES = frozenset(".avif .bmp .gif .jfif .jpeg .jpg .pbm .pgm .png .pnm .ppm .tif .tiff .webp".split())  # noqa: SIM905
+IMAGE_SUFFIXES = frozenset(".avif .bmp .gif .jfif .jpe .jpeg .jpg .pbm .pgm .png .pnm .ppm .tif .tiff .webp".split())  # noqa: SIM905
+UNREAD_IMAGE_SUFFIXES = frozenset({".heic", ".heif", ".jp2", ".jxl"})
 ARRAY_SUFFIXES = frozenset({".npz", ".npy"})
 _LITTER = frozenset({"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir"})
 

@@ -74,7 +74,7 @@ def open_image(path: Path, channels: int) -> Image.Image:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_known_formats()) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise too_large
-            return _eight_bit(ImageOps.exif_transpose(image)).convert(_MODES[channels])
+            return _eight_bit(ImageOps.exif_transpose(image), path).convert(_MODES[channels])
     except Image.DecompressionBombError as error:
         raise too_large from error
     except (OSError, ValueError, SyntaxError, EOFError, TypeError, MemoryError) as error:
@@ -107,13 +107,20 @@ def _known_formats() -> list[str]:
     return [name for name in _FORMATS if name in Image.OPEN]
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
+def _eight_bit(image: Image.Image, path: Path) -> Image.Image:
     """Pillow's own conversion clips deeper greys at 255."""
     if image.mode == "F":
         raise ValueError("its pixels are floats of unknown range; save such data as arrays")
     if not image.mode.startswith("I"):
         return image
-    return Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
+    pixels = np.asarray(image)
+    low, high = pixels.min(), pixels.max()
+    if low < 0 or high > 65535 or 0 < high <= 255:
+        raise DataError(
+            f"{path} has more than 8 bits a pixel, and values from {low} to {high}, so what stands for white is "
+            "unknown. Save it with 8 bits, or scale it to 16."
+        )
+    return Image.fromarray(np.rint(pixels / 257).astype(np.uint8))
 
 
 def _pair(size: Size) -> tuple[int, int]:

@@ -16,7 +16,14 @@ from halfstep.data.batching import batching_of, unbatched
 from halfstep.data.columns import MAX_CHANNELS, is_float
 from halfstep.data.dataset import Dataset, Sample
 from halfstep.data.feeds import Block, as_arrays, bind_inputs, open_feeds, open_iterable, open_stack, readable_twice
-from halfstep.data.folders import ARRAY_SUFFIXES, IMAGE_SUFFIXES, in_order, list_files, with_suffix
+from halfstep.data.folders import (
+    ARRAY_SUFFIXES,
+    IMAGE_SUFFIXES,
+    UNREAD_IMAGE_SUFFIXES,
+    in_order,
+    list_files,
+    with_suffix,
+)
 from halfstep.data.images import ImageInput, image_from_pixels, open_image, to_tensor
 from halfstep.data.labels import Labels, label_key, labels_from_folders, labels_in_array, read_labels
 from halfstep.data.pixels import Normalisation
@@ -94,6 +101,8 @@ def _open_folder(folder: Path, files: list[str], inputs: Inputs, task: Task | No
     if feeds and images:
         raise DataError(f"{folder} holds both arrays ({feeds[0]}) and images ({images[0]}). Keep one kind in it.")
     own_code = task is not None and task.code is not None
+    if not feeds and not own_code and (unread := with_suffix(files, UNREAD_IMAGE_SUFFIXES)):
+        raise DataError(f"{folder / unread[0]} is in an image format that cannot be read. Convert it to JPEG or PNG.")
     chosen = in_order(feeds or images or (files if own_code else []))
     if not chosen:
         raise DataError(f"{folder} is empty of data: it holds no .npz files and no images. Check the path.")

@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError, Message
 
 from halfstep.errors import ModelError
 from halfstep.model import wire
+from halfstep.model.external import data_folders, locate
 from halfstep.model.limits import check_nesting, check_node_count
 from halfstep.model.tensors import stored_size
 from halfstep.text import LFS_POINTER, read_bytes
@@ -54,7 +55,7 @@ def read_stored(source: str | os.PathLike[str]) -> StoredModel:
         if path.exists() and not path.is_file():
             raise ModelError(f"{path} is not a regular file. Save the model to a file first.")
         stored = _parse(path)
-        _load_external_data(stored, [path.parent, path.resolve().parent])
+        _load_external_data(stored, data_folders(path))
     return stored
 
 
@@ -173,7 +174,7 @@ def _with_defaults(function: onnx.FunctionProto) -> list[Any]:
 def _take_external(tensor: onnx.TensorProto, folders: Sequence[Path]) -> np.ndarray:
     """Read a tensor's external bytes, and strike out its reference to them."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    path = _locate(tensor.name, str(entries.get("location", "")), folders)
+    path = locate(tensor.name, str(entries.get("location", "")), folders)
     size, offset = stored_size(tensor), entries.get("offset") or "0"
     if not (offset.isascii() and offset.isdigit() and len(offset) < 20):
         raise ModelError(f"Tensor {tensor.name!r} has the offset {offset!r} in {path}. Export the model again.")
@@ -189,22 +190,3 @@ def _take_external(tensor: onnx.TensorProto, folders: Sequence[Path]) -> np.ndar
     tensor.ClearField("external_data")
     tensor.ClearField("data_location")
     return data
-
-
-def _locate(name: str, location: str, folders: Sequence[Path]) -> Path:
-    """The folder that the model links to counts too: a Hugging Face download is links into a folder of blobs."""
-    if not folders:
-        raise ModelError(f"Tensor {name!r} is in the external data file {location!r}. Pass the model's path instead.")
-    if not location or "\0" in location:
-        raise ModelError(f"Tensor {name!r} is external, but names no valid file. Export the model again.")
-    allowed = [Path(os.path.realpath(folder)) for folder in folders]
-    for folder in folders:
-        target = Path(os.path.realpath(folder / location))
-        if not any(target.is_relative_to(root) for root in allowed):
-            raise ModelError(
-                f"The external data file {location!r} lies outside the model's folder, so it is not read. "
-                "Keep it beside the model, under a relative name."
-            )
-        if target.is_file():
-            return folder / location
-    raise ModelError(f"The external data file {folders[0] / location} is missing. Put it beside the model.")
