@@ -204,6 +204,8 @@ def _convolution(node: Node, shapes: Sequence[Any], values: Values, result: Any)
         return result
     if len(shapes[0]) != len(shapes[1]) or len(shapes[0]) < 3:
         raise MisfitError(f"its input has {len(shapes[0])} axes, and its weights have {len(shapes[1])}")
+    if (groups := node.attributes.get("group", 1)) < 1 or (shapes[1][0] or 0) % groups:
+        raise MisfitError(f"its weights of {format_shape(shapes[1])} do not divide into {groups} groups")
     per_group = shapes[1][1] and shapes[1][1] * node.attributes.get("group", 1)
     wanted = per_group if node.op == "Conv" else shapes[1][0]
     if _differ(shapes[0][1], wanted):
@@ -230,6 +232,28 @@ def _same_transposed(node: Node, shapes: Sequence[Any], result: Any) -> Any:
         for (size, reach, _, _, stride), extra in zip(windows, extras, strict=False)
     )
     return (*result[:2], *sizes)
+
+
+def _clip(node: Node, shapes: Sequence[Any], values: Values, result: Any) -> Any:
+    if any(_differ(size, 1) for bound in shapes[1:] for size in bound or ()):
+        raise InvalidNodeError("its bounds must be single numbers")
+    return result
+
+
+def _gather_elements(node: Node, shapes: Sequence[Any], values: Values, result: Any) -> Any:
+    rank, axis = len(shapes[0]), node.attributes.get("axis", 0)
+    if not -rank <= axis < rank or (shapes[1] is not None and len(shapes[1]) != rank):
+        raise MisfitError(f"its data and its indices must have the same axes, and axis {axis} among them")
+    return result
+
+
+def _quantization(node: Node, shapes: Sequence[Any], values: Values, result: Any) -> Any:
+    parts = [tuple(size for size in shape if size != 1) for shape in shapes[1:] if shape and None not in shape]
+    if any(0 in part for part in parts) and 0 not in shapes[0] and None not in shapes[0]:
+        raise InvalidNodeError("its scale or zero point is empty")
+    if len(set(filter(None, parts))) > 1:
+        raise InvalidNodeError("its zero points do not fit its scales")
+    return result
 
 
 def _prelu(node: Node, shapes: Sequence[Any], values: Values, result: Any) -> Any:
@@ -297,12 +321,16 @@ def _gemm(node: Node, shapes: Sequence[Any], values: Values, result: Any) -> Any
 # Each takes the shapes and values of a node's inputs and onnx's shape for its output, and returns the right one.
 _RULES: dict[str, Callable[[Node, Sequence[Any], Values, Any], PartialShape | None]] = {
     "AveragePool": _pool,
+    "Clip": _clip,
     "Conv": _convolution,
     "ConvTranspose": _convolution,
+    "DequantizeLinear": _quantization,
+    "GatherElements": _gather_elements,
     "Gemm": _gemm,
     "LpPool": _pool,
     "MaxPool": _pool,
     "PRelu": _prelu,
+    "QuantizeLinear": _quantization,
     "Reshape": _reshape,
     "Resize": _resize,
     "Slice": _slice,
