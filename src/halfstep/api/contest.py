@@ -68,7 +68,9 @@ class Contest:
         self.holdout, self.feed, self.scoring = holdout, feed, scoring
         self._builder, self._strict = builder, strict
         is_narrow = any(own_precision(builder.graph, node) for node in builder.graph.nodes)
+        start = time.monotonic()
         self.baseline = Entrant("original" if is_narrow else "fp32", builder.build(None, part_way(deadline, _TUNING)))
+        self._build_s = time.monotonic() - start
         self._by_metric = has_metric(self.baseline, holdout.scoring, scoring.task)
         self._run_s = self._time_one_run()
         self.deadline = deadline - _CLOSING_RUNS * self._run_s
@@ -112,7 +114,7 @@ class Contest:
         calibration = self.holdout.calibration
         fewest_batches = min(_FEWEST_SCORED, len(self._scored)) / (self.scoring.batch or 1)
         judging_s = 2 * (MIN_ROUNDS + fewest_batches) * self._run_s
-        if self.seconds_left < judging_s / 2:  # Not even the baseline's half would fit.
+        if self.seconds_left < self._build_s + judging_s / 2:  # Not even if a narrow engine ran in no time.
             raise OutOfTimeError
         statistics = self._builder.calibrate(calibration, part_way(self.deadline, _CALIBRATION))
         self.calibration_samples = min(statistics.samples, len(calibration))
@@ -186,7 +188,8 @@ class Contest:
 
     def _proposal(self, ladder: Ladder, draft: Draft) -> Proposal:
         if (name := draft_name(draft)) not in self._built:
-            if not self.seconds_left:
+            # Compiling cannot be stopped. Later plans reuse the first ones' kernels.
+            if self.seconds_left <= (0 if self._standings else self._build_s):
                 raise OutOfTimeError
             engine = self._builder.build(draft.plan, part_way(self.deadline, _TUNING))
             self._built[name] = Proposal(name, engine, draft=draft, ladder=ladder)

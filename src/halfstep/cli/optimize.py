@@ -1,3 +1,4 @@
+import time
 from typing import Any
 
 import halfstep
@@ -29,4 +30,8 @@ from halfstep.cli.options import option, required
 )
 def optimize(model: options.Model, **given: Any) -> object:
     """Find the fastest engine that is still right."""
-    return halfstep.optimize(model, **given)
+    start = time.monotonic()
+    function = halfstep.optimize  # Loading its libraries counts towards the limit.
+    if (limit := given["time_limit"]) and limit > 0:
+        given["time_limit"] = max(limit - (time.monotonic() - start), limit / 100)
+    return function(model, **given)
