@@ -21,6 +21,7 @@ from halfstep.layers.tensor import BF16, BYTES, F16, Tensor
 from halfstep.measure.fingerprint import SEED, Fingerprint, digest, distance, sketch_outputs, stored_fingerprints
 from halfstep.measure.guesses import guessed_feeds
 from halfstep.model.graph import Feed, Graph
+from halfstep.model.shapes import default_shapes
 
 # How far rounding alone may move a whole model's outputs, in per cent.
 _FP32_ALLOWANCE, _HALF_ALLOWANCE, _BF16_ALLOWANCE, _TIPPED_STEPS_ALLOWANCE = 0.1, 2.0, 10.0, 30.0
@@ -143,6 +144,7 @@ def _can_tip_a_step(network: Network) -> bool:
 
 
 def _against(stored: Fingerprint, engine: Engine, allowance: float | None) -> OutputCheck | None:
+    default_shapes(file_of(engine).graph, stored.shapes)  # It refuses shapes that the model cannot take.
     guesses = guessed_feeds(file_of(engine).graph, stored.shapes, SEED, fixed=stored.shapes)
     if (feed := next((each for each in guesses if digest(each) == stored.inputs), None)) is None:
         return None
