@@ -85,6 +85,7 @@ def main():
             for path, count in zip(paths, (100, options.samples, 10 * options.samples), strict=True):
                 in_fresh_process(partial(write_samples, path, count))
             for command in (calibrate, evaluate, run, optimize):
+                in_fresh_process(partial(command, few))  # Or the first to compile the kernels would use more memory.
                 jobs = [partial(cost_of_samples, command, few, data) for data in sets]
                 passed.append(compare(command.__name__, *jobs, same_memory=True))
         for shape in options.shapes if options.layers else ():

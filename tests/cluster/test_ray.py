@@ -4,6 +4,7 @@ import os
 import secrets
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -68,6 +69,7 @@ def second_node(cluster):
 @pytest.fixture
 def answers(monkeypatch):
     """The name of the job of each task that a worker did."""
+    monkeypatch.setattr(dispatch, "_PATIENCE_S", 120)
     names, pace = [], dispatch._Shift._pace
     monkeypatch.setattr(dispatch._Shift, "_pace", lambda self, *rest: (names.append(self._job.name), pace(self, *rest)))
     return names
@@ -141,6 +143,13 @@ def test_a_worker_without_the_drivers_instruction_set_declines(monkeypatch):
         worker._replica(blueprint)
 
 
+def answer_as_a_web_server(server):
+    server.settimeout(60)
+    with server.accept()[0] as link:
+        link.recv(100)
+        link.sendall(b"HTTP/1.1 400 Bad Request")
+
+
 def test_bad_addresses_and_a_missing_ray_get_one_message(monkeypatch):
     for address in ("", "head", "http://127.0.0.1:8265", "127.0.0.1:port", 6379):
         with pytest.raises(halfstep.UsageError, match="Give local, auto, HOST:PORT"):
@@ -150,6 +159,10 @@ def test_bad_addresses_and_a_missing_ray_get_one_message(monkeypatch):
         address = f"127.0.0.1:{unheard.getsockname()[1]}"
         with pytest.raises(halfstep.DeviceError, match=f"Cannot reach a Ray cluster at {address}"):
             halfstep.eval(classifier(), data=samples(4), ray=address)
+    with socket.create_server(("127.0.0.1", 0)) as server, ThreadPoolExecutor() as threads:
+        threads.submit(answer_as_a_web_server, server)
+        with pytest.raises(halfstep.DeviceError, match="something else listens"):
+            halfstep.build(classifier(), ray=f"127.0.0.1:{server.getsockname()[1]}")
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(halfstep.UsageError, match=r"pip install 'halfstep\[ray\]'"):
         halfstep.build(classifier(), ray="local")

@@ -17,10 +17,10 @@ from urllib.parse import urlsplit
 from halfstep.engine.target import allowed_cores
 from halfstep.errors import DeviceError, UsageError
 
-_REACH_S = 5.0
+_REACH_S = 10.0
 _CLIENT_PORT = 10001
-_JOINING = {"RAY_gcs_server_port_wait_time_s": "1", "RAY_py_gcs_connect_timeout_s": "10"}
-"""Ray would otherwise knock for minutes at a port where something else listens."""
+_HTTP2_HELLO = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
+_HTTP2_SETTINGS = b"\x04"
 _FORMS = "Give local, auto, HOST:PORT or ray://HOST:PORT."
 
 
@@ -78,14 +78,12 @@ def _connect(address: str, place: tuple[str, int] | None, undo: ExitStack) -> No
             if address == "local":
                 options = _private_node(undo)
                 starting.enter_context(kept_to_this_machine())
-            else:
-                starting.enter_context(mock.patch.dict(os.environ, _JOINING | dict(os.environ)))
-            if place and _is_loopback(place[0]):
+            elif place and _is_loopback(place[0]):
                 starting.enter_context(_on_loopback())
             undo.callback(ray.shutdown)
             ray.init(address, logging_level=logging.CRITICAL, log_to_driver=False, **options)
     except Exception as error:
-        said = " ".join(f"{error} {error.__cause__ or ''}".split())
+        said = " ".join(f"{error} {error.__cause__ or ''}".partition("Traceback")[0].split())
         if address == "local":
             raise DeviceError(f"Ray could not start. Leave out --ray, or mend this. Ray says: {said}") from error
         raise DeviceError(
@@ -122,7 +120,11 @@ def _host_and_port(address: object) -> tuple[str, int]:
 def _reach(address: str, place: tuple[str, int]) -> None:
     """Ray itself would try for minutes."""
     try:
-        socket.create_connection(place, _REACH_S).close()
+        with socket.create_connection(place, _REACH_S) as link:
+            if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):
+                link.sendall(_HTTP2_HELLO)  # Ray speaks gRPC. Its dashboard, or a Redis on the same usual port, do not.
+                if link.recv(4, socket.MSG_WAITALL)[3:] != _HTTP2_SETTINGS:
+                    raise OSError("something else listens there")
     except (OSError, UnicodeError) as error:
         raise DeviceError(
             f"Cannot reach a Ray cluster at {address}: {getattr(error, 'strerror', None) or error}. "
