@@ -30,11 +30,12 @@ def write_samples(path, count):
 
 
 def calibrate(data):
-    halfstep.build(MODEL, data.with_name("int8.onnx"), precision="int8", calib=data, threads=1)
+    halfstep.build(MODEL, precision="int8", calib=data, threads=1)
 
 
 def evaluate(data):
-    halfstep.eval(MODEL, data.with_name("int8.onnx"), data=data, threads=1)
+    int8 = halfstep.build(MODEL, precision="int8", calib=data.with_name("few.npz"), threads=1)
+    halfstep.eval(MODEL, int8, data=data, threads=1)
 
 
 def run(data):
@@ -43,6 +44,9 @@ def run(data):
 
 def optimize(data):
     halfstep.optimize(MODEL, data, threads=1)
+
+
+COMMANDS = {each.__name__: each for each in (calibrate, evaluate, run, optimize)}
 
 
 def cost_of_samples(command, few, data):
@@ -74,6 +78,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, default=6000, help="the smaller count; 0 leaves these out")
     parser.add_argument("--layers", type=int, default=200, help="the smaller count; 0 leaves these out")
+    parser.add_argument("--commands", nargs="+", choices=COMMANDS, default=list(COMMANDS))
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--precision", default="int8")
     options, passed = parser.parse_args(), []
@@ -84,7 +89,7 @@ def main():
             few, *sets = paths = [folder / f"{name}.npz" for name in ("few", "small", "large")]
             for path, count in zip(paths, (100, options.samples, 10 * options.samples), strict=True):
                 in_fresh_process(partial(write_samples, path, count))
-            for command in (calibrate, evaluate, run, optimize):
+            for command in map(COMMANDS.get, options.commands):
                 in_fresh_process(partial(command, few))  # Or the first to compile the kernels would use more memory.
                 jobs = [partial(cost_of_samples, command, few, data) for data in sets]
                 passed.append(compare(command.__name__, *jobs, same_memory=True))

@@ -4,6 +4,7 @@ import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
 from itertools import islice
 from types import SimpleNamespace
 from typing import IO, Any, Unpack
@@ -68,19 +69,30 @@ def run(
     )
 
 
+@dataclass
+class _Run:
+    """Calls in a row whose results are alike."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    count: int = 0
+
+
 class _Column:
     """One output's values, kept on disk so that memory does not grow with the data."""
 
     def __init__(self, name: str, spool: IO[bytes]) -> None:
         self._name, self._spool = name, spool
-        self._pieces: list[tuple[tuple[int, ...], np.dtype]] = []
+        self._runs: list[_Run] = []
         self._has_rows = True
 
     def add(self, value: np.ndarray, samples: int) -> None:
         value = value.astype(str) if value.dtype.hasobject else value
         value = value if value.dtype.kind != "V" else value.astype(np.float32)  # .npy has no bfloat16 or float8.
         self._has_rows &= value.shape[:1] == (samples,)
-        self._pieces.append((value.shape, value.dtype))
+        if not self._runs or (self._runs[-1].shape, self._runs[-1].dtype) != (value.shape, value.dtype):
+            self._runs.append(_Run(value.shape, value.dtype))
+        self._runs[-1].count += 1
         try:
             self._spool.write(value.tobytes())
         except OSError as error:
@@ -91,22 +103,21 @@ class _Column:
     def arrays(self) -> Iterator[Array]:
         """Samples stacked; or calls, if it has no batch axis; or, if their shapes differ, an array for each."""
         self._spool.seek(0)
-        dtype = np.result_type(*{dtype for _, dtype in self._pieces})
-        shapes = [shape if self._has_rows else (1, *shape) for shape, _ in self._pieces]
-        rows = [shape[1:] for shape in shapes for _ in range(shape[0])]
+        dtype = np.result_type(*{run.dtype for run in self._runs})
+        type_name = dtype.str if dtype.kind == "U" else dtype.name
+        runs = [(run.shape if self._has_rows else (1, *run.shape), run.dtype, run.count) for run in self._runs]
         pieces = (
             np.frombuffer(self._spool.read(int(np.prod(shape)) * own.itemsize), own).reshape(shape).astype(dtype)
-            for shape, (_, own) in zip(shapes, self._pieces, strict=True)
+            for shape, own, count in runs
+            for _ in range(count)
         )
-        if len(set(rows)) == 1:
-            yield Tensor(self._name, dtype.str if dtype.kind == "U" else dtype.name, (len(rows), *rows[0])), pieces
+        rows = [(shape[1:], shape[0] * count) for shape, _, count in runs]
+        if len({shape for shape, _ in rows}) == 1:
+            yield Tensor(self._name, type_name, (sum(count for _, count in rows), *rows[0][0])), pieces
             return
         values = (row for piece in pieces for row in piece)
-        for number, shape in enumerate(rows):
-            yield (
-                Tensor(f"{self._name}/{number}", dtype.str if dtype.kind == "U" else dtype.name, shape),
-                islice(values, 1),
-            )
+        for number, shape in enumerate(shape for shape, count in rows for _ in range(count)):
+            yield Tensor(f"{self._name}/{number}", type_name, shape), islice(values, 1)
 
 
 def _write_npz(path: FilePath, arrays: Mapping[str, Array]) -> None:

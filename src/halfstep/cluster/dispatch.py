@@ -20,6 +20,7 @@ import ray
 from halfstep.cluster.parcels import Blueprint, Order, UnfitError, digest_of_arrays, pack
 from halfstep.cluster.release import release
 from halfstep.cluster.worker import Answer
+from halfstep.deadline import check_time
 from halfstep.engine.engine import Engine
 from halfstep.errors import DeviceError
 from halfstep.model.graph import Graph
@@ -31,6 +32,7 @@ _TASK_BYTES = 8 << 20
 _MOST_PER_TASK = 64
 _TASKS_PER_CORE = 2
 _BYTES_IN_FLIGHT = 512 << 20
+_GLANCE_S = 0.25
 _GREETING_S = 10.0
 _PATIENCE_S = 20.0
 """For a worker to start and compile. A task also gets several times what it should take."""
@@ -202,7 +204,7 @@ class _Shift:
         cluster = self._cluster
         is_awaited = self._cores and not cluster.is_slow
         patience = _PATIENCE_S + 16 * self._item_seconds * len(task.items) if is_awaited else 0
-        if ray.wait([task.reply], timeout=patience)[0]:
+        if _arrives(task.reply, patience):
             cluster.is_slow = False
             with suppress(ray.exceptions.RayError):
                 return ray.get(task.reply, timeout=_PATIENCE_S)
@@ -218,6 +220,15 @@ class _Shift:
         self._item_seconds = answer.seconds / count
         fitting = min(_TASK_S / max(self._item_seconds, 1e-9), _TASK_BYTES * count / nbytes, _MOST_PER_TASK)
         self._items_per_task = max(int(fitting), 1)
+
+
+def _arrives(reply: Any, patience: float) -> bool:
+    end = time.monotonic() + patience
+    while not ray.wait([reply], timeout=min(patience, _GLANCE_S))[0]:
+        check_time()
+        if time.monotonic() > end:
+            return False
+    return True
 
 
 def _cancel(replies: Iterable[Any]) -> None:
