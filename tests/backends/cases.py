@@ -145,11 +145,20 @@ def rows(c, op, dtype=F32):
         c.keep(c.narrowed(c.node(op, x, *gains), dtype))
 
 
+def short_rows(c):
+    for length in (2, 3, 4):
+        x = c.floats(2, 19, length)
+        c.keep(c.Softmax(x), c.LayerNormalization(c.Add(x, c.floats(19, 1)), c.weight(length)))
+        peak = c.ReduceMax(c.Abs(x), [-1])
+        c.keep(peak, c.Div(x, peak))
+
+
 def row_quantisation(c):
     for length in (7, 33, 64):
         x = c.LayerNormalization(c.floats(5, length), c.weight(length))
         scale = c.Div(c.ReduceMax(c.Abs(x), [-1]), 127.0)
-        c.keep(scale, c.QuantizeLinear(c.Div(x, scale), 1.0, np.int8(0)), c.ReduceMin(x, [-1]))
+        low = c.ReduceMin(x, [-1])
+        c.keep(scale, c.QuantizeLinear(c.Div(x, scale), 1.0, np.int8(0)), low, c.ReduceMax(c.Sub(x, low), [-1]))
 
 
 def reductions(c, op, sweeps, dtype=F32):
@@ -332,6 +341,8 @@ _add(
     group=40,
     **_SAME,
 )
+_add("depthwise-flat", convolution, (2, 24, 2, 7), 24, (5, 5), dtypes=(F32, U8), zero=9, group=24, pads=[6, 2, 2, 2])
+_add("depthwise-3d", convolution, (2, 4, 3, 3, 4), 4, (3, 2, 2), dtypes=(F32, U8), zero=9, group=4, pads=[1] * 6)
 _add("max-pool", pooling, "MaxPool", (2, 67, 7, 9), dtypes=(F32, U8, F16), kernel_shape=[3, 3], strides=[2, 2], **_SAME)
 _add("max-pool-wide", pooling, "MaxPool", (2, 3, 6, 7), dtypes=(F32, I8), kernel_shape=[9, 9], pads=[4] * 4)
 _add("max-pool-3d", pooling, "MaxPool", (1, 8, 5, 5, 5), kernel_shape=[2, 2, 2], strides=[2, 2, 2], ceil_mode=1)
@@ -344,6 +355,7 @@ _add("softmax", rows, "Softmax", dtypes=(F32, BF16))
 _add("log-softmax", rows, "LogSoftmax")
 _add("layer-norm", rows, "LayerNormalization", dtypes=(F32, F16))
 _add("rms-norm", rows, "RMSNormalization")
+_add("short-rows", short_rows)
 _add("row-quantisation", row_quantisation)
 _add("special-rows", special_rows)
 _add("reduce-mean", reductions, "ReduceMean", _SWEEPS, dtypes=(F32, U8))

@@ -5,9 +5,12 @@ import pytest
 
 from halfstep.backends.cpu import image, jit
 from halfstep.backends.cpu.backend import CpuBackend
+from halfstep.backends.cpu.convert import convert
 from halfstep.backends.cpu.isa import Isa, host_isas, portable, x86_family
+from halfstep.backends.cpu.kernels import products
 from halfstep.backends.segments import Segments
 from halfstep.layers.lower import Lowerer
+from halfstep.layers.tensor import I32
 from tests.backends.cases import CASE_NAMES, case_named
 from tests.backends.checks import check_case
 
@@ -29,6 +32,25 @@ def cpu(isa=NEWEST, threads=1):
 @pytest.mark.parametrize("name", CASE_NAMES)
 def test_every_tactic_agrees_with_the_reference(name, isa):
     check_case(name, cpu(isa))
+
+
+class WithVnni(Isa):
+    """Kernels see the feature, and LLVM does not."""
+
+    def has(self, feature):
+        return feature == "avxvnni" or super().has(feature)
+
+
+def spelled_out_dot(c, a, b):
+    products = convert(a, I32) * convert(b, I32)
+    return sum((products.lanes(range(byte, a.width, 4)) for byte in range(4)), c)
+
+
+@pytest.mark.skipif(NEWEST.name != "avx2", reason="for processors that have AVX2 and no VNNI")
+@pytest.mark.parametrize("name", [name for name in BATCHED if "depth" in name] + ["conv-stem-uint8", "halos-uint8"])
+def test_the_kernels_for_vnni_agree_with_its_instruction_spelled_out(name, monkeypatch):
+    monkeypatch.setitem(products._MULTIPLY_ADD, "u8s8", spelled_out_dot)
+    check_case(name, cpu(WithVnni(**vars(NEWEST))))
 
 
 @pytest.mark.parametrize("threads", [2, 5])

@@ -29,6 +29,11 @@ def suffix(dtype: np.dtype, width: int) -> str:
     return f"v{width}{element}" if width else element
 
 
+def power_of_two(count: int) -> int:
+    """The least that is not below `count`. Zero stays zero."""
+    return count and 1 << (count - 1).bit_length()
+
+
 class Span(NamedTuple):
     """The lanes that a load or store touches. Those that a mask leaves out load as zero."""
 
@@ -167,6 +172,10 @@ class Value:
     def padded(self, width: int) -> Value:
         return self.lanes([min(lane, self.width) for lane in range(width)])
 
+    def filled_out(self) -> Value:
+        """Padded to a power of two. LLVM takes any other vector apart into scalars wherever it crosses a branch."""
+        return self.padded(power_of_two(self.width))
+
     def fold(self, combine: Callable[[Value, Value], Value]) -> Value:
         """All the lanes combined into a scalar. The width is a power of two."""
         value = self
@@ -249,15 +258,16 @@ class Variable:
     """A value that changes from one turn of a loop to the next. LLVM keeps it in a register."""
 
     def __init__(self, start: Value) -> None:
-        self._start = start
-        self._slot = start.code.allocate(start.raw.type)
+        self._width, self._kept = start.width, start.filled_out()
+        self._slot = start.code.allocate(self._kept.raw.type)
         self.set(start)
 
     def get(self) -> Value:
-        return self._start.like(self._start.code.builder.load(self._slot, typ=self._start.raw.type))
+        kept = self._kept.like(self._kept.code.builder.load(self._slot, typ=self._kept.raw.type))
+        return kept.lanes(range(self._width))
 
     def set(self, value: Value) -> None:
-        self._start.code.builder.store(value.spread(self._start.width).raw, self._slot)
+        self._kept.code.builder.store(value.spread(self._width).filled_out().raw, self._slot)
 
 
 class Code:

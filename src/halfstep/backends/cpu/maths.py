@@ -52,8 +52,18 @@ def exp(x: Value) -> Value:
     return _polynomial(r, [2, *_fit(lambda r: 2 * np.expm1(r) / r, -0.347, 0.347, 5)]) * _power_of_two(rounded)
 
 
+def exp_of_negative(x: Value, degree: int) -> Value:
+    """For a softmax. What is under 2**-64 is zero, as subnormal numbers are slow to make and to multiply."""
+    y = x * math.log2(math.e)
+    if _has_estimates(x):
+        return by_register(lambda part: (part < -64).choose(0, _scaled_power(part, degree)), y)
+    rounded = y + (_ROUNDER + 127)
+    fraction = y - (rounded - (_ROUNDER + 127))
+    return (y < -64).choose(0, _polynomial(fraction, _fit(np.exp2, -0.5, 0.5, degree)) * _power_of_two(rounded))
+
+
 def _one_plus_exp_of_minus(x: Value, degree: int) -> Value:
-    if x.width and x.code.isa.has("avx512dq"):
+    if _has_estimates(x):
         return by_register(lambda y: _scaled_power(y, degree), x * -math.log2(math.e)) + 1
     x = x.at_least(-83).at_most(69)
     rounded = x.times_plus(-math.log2(math.e), _ROUNDER + 127)
@@ -73,15 +83,23 @@ def _scaled_power(y: Value, degree: int) -> Value:
 
 
 def sigmoid(x: Value) -> Value:
-    return x.code.value(1, F32) / _one_plus_exp_of_minus(x, 5)
+    denominator = _one_plus_exp_of_minus(x, 5)
+    if not _has_estimates(x):
+        return x.code.value(1, F32) / denominator
+    # One step of Newton's method takes a third of the time of a division. An infinity makes its error NaN.
+    estimate = by_register(_rough_reciprocal, denominator)
+    error = (-denominator).times_plus(estimate, 1)
+    return estimate.times_plus((error < 1).choose(error, 1), estimate)
 
 
 def rough_sigmoid(x: Value) -> Value:
     """Good to 2e-4 of its value, which is a twentieth of an INT8 step."""
     denominator = _one_plus_exp_of_minus(x, 3)
-    if x.width and x.code.isa.has("avx512f"):
-        return by_register(_rough_reciprocal, denominator)
-    return x.code.value(1, F32) / denominator
+    return by_register(_rough_reciprocal, denominator) if _has_estimates(x) else x.code.value(1, F32) / denominator
+
+
+def _has_estimates(x: Value) -> bool:
+    return x.width > 0 and x.code.isa.has("avx512dq")
 
 
 def _rough_reciprocal(x: Value) -> Value:

@@ -3,25 +3,24 @@ never leave the cache."""
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 
-import numpy as np
-
-from halfstep.backends.cpu.code import CACHE_LINE, Pointer, Value
+from halfstep.backends.cpu.code import CACHE_LINE, Pointer, Span, Value, Variable
+from halfstep.backends.cpu.convert import convert
+from halfstep.backends.cpu.formulas import Rendering
 from halfstep.backends.cpu.kernels.batched import Multiplier, bind_right, with_batch
 from halfstep.backends.cpu.kernels.blocking import Problem, cut
 from halfstep.backends.cpu.kernels.epilogue import Access, Epilogue, bind
 from halfstep.backends.cpu.kernels.gemm import my_block
 from halfstep.backends.cpu.kernels.planner import Planner, only_tactic
 from halfstep.backends.cpu.kernels.products import staged_pitch
-from halfstep.backends.cpu.kernels.rows import RowPasses, row_passes
-from halfstep.backends.cpu.kernels.staging import clear_padding, padded_length, stage_transposed
+from halfstep.backends.cpu.kernels.staging import padded_length, stage_transposed
 from halfstep.backends.cpu.launch import Argument, KernelCode, Launch, Machine, round_up
+from halfstep.backends.cpu.maths import exp_of_negative
 from halfstep.backends.layout import Need, Needs, PlacedLayer
-from halfstep.layers.expression import apply, cast, softmax
-from halfstep.layers.formula import Formula, flatten, unflatten
+from halfstep.layers.formula import Formula
 from halfstep.layers.kinds import Attention, Layer
-from halfstep.layers.tensor import F32, I64, Tensor
+from halfstep.layers.tensor import F32, I64
 
 
 @dataclass(frozen=True)
@@ -31,14 +30,10 @@ class FusedAttention:
     q: Access
     k: Access
     v: Access
-    weights: Formula
-    """From a row of q @ k to its softmax."""
+    scores: Formula
     masks: tuple[Access, ...]
+    zero_nan: bool
     epilogue: Epilogue
-
-    @property
-    def passes(self) -> RowPasses:
-        return row_passes(self.weights, tuple(each.by_lane for each in self.masks))
 
     def emit(self, code: KernelCode) -> None:
         multiplier, number = self.multiplier, code.number
@@ -48,6 +43,7 @@ class FusedAttention:
             (code.scratch + number(name)).of(product.left) for name in ("keys", "values", "queries", "weights")
         )
         scores, sums = (code.scratch + number("scores")).of(F32), code.stack(F32, tile.rows * tile.columns)
+        peaks, factors = (code.stack(F32, tile.rows) for _ in range(2))
         key_size, value_size = padded_length(depth, product), padded_length(length, product)
         outer, (first, end), _ = my_block(code, tile.rows)
 
@@ -66,16 +62,20 @@ class FusedAttention:
                 multiplier.multiply(
                     queries, number("query_pitch"), count, depth, panel, length - column, target, number("score_pitch")
                 )
+            # Each loop's rows are independent, so the processor overlaps their chains of arithmetic.
+            for i in code.range(count):
+                (peaks + i).store(self._mask(code, outer, row + i, scores + i * number("score_pitch")))
             for i in code.range(count):
                 self._prefetch_next_head(code, outer, row + i)
-                self._softmax(
-                    code, outer, row + i, scores + i * number("score_pitch"), weights + i * number("weight_pitch")
-                )
+                source, target = scores + i * number("score_pitch"), weights + i * number("weight_pitch")
+                (factors + i).store(code.value(1, F32) / self._exponentiate(code, source, peaks[i], target))
             for column in code.range(0, columns, tile.columns):
                 panel = values + column * value_size
                 multiplier.multiply(
                     weights, number("weight_pitch"), count, length, panel, columns - column, sums, tile.columns
                 )
+                for i in code.range(count):
+                    self._normalise(sums + i * tile.columns, factors[i])
                 multiplier.finish(self.epilogue, outer, row, count, column, columns - column, sums)
         product.end(code)
 
@@ -90,25 +90,32 @@ class FusedAttention:
     def _key(self, code: KernelCode, outer: Value, first: Value, index: Value) -> Pointer:
         return self.k.at(code, outer, (first + index).at_most(code.number("length") - 1))
 
-    def _softmax(self, code: KernelCode, outer: Value, row: Value, scores: Pointer, weights: Pointer) -> None:
-        masks = [(each.at(code, outer, row), each.by_lane) for each in self.masks]
-        length = code.number("length")
-        self.passes.emit(
-            length, 2 * code.isa.lanes, masks, [(weights, True)], code.scratch + code.number("kept"), scores
-        )
-        clear_padding(weights + length, self.multiplier.product)
+    def _mask(self, code: KernelCode, outer: Value, row: Value, scores: Pointer) -> Value:
+        """Turn a row of q @ k into scores, and give the highest. A NaN needs no care here: it will spoil the sum."""
+        masks, width = [each.at(code, outer, row) for each in self.masks], 2 * code.isa.lanes
+        peak = Variable(code.value(-math.inf, F32).spread(width))
+        for lane, span in code.spans(code.number("length"), width):
+            loaded = [each.load(mask, lane, span) for each, mask in zip(self.masks, masks, strict=True)]
+            (x,) = Rendering(code, self.scores, loaded.__getitem__, (scores + lane).load(Span(width))).results()
+            x = span.mask.choose(x, -math.inf) if span.mask else x
+            if span.mask or len(self.scores.steps) > 1:
+                (scores + lane).store(x, Span(width))
+            peak.set(peak.get().at_least(x))
+        return peak.get().fold(Value.at_least)
 
+    def _exponentiate(self, code: KernelCode, scores: Pointer, peak: Value, weights: Pointer) -> Value:
+        """Store the softmax's numerators, and give their sum. `_mask` has filled the last vector with -inf."""
+        width = max(code.isa.lanes, self.multiplier.product.k_multiple)
+        total = Variable(code.value(0, F32).spread(width))
+        for lane in code.range(0, code.number("length"), width):
+            powers = exp_of_negative((scores + lane).load(Span(width)) - peak, 5 if weights.dtype == F32 else 3)
+            (weights + lane).store(convert(powers, weights.dtype))
+            total.set(total.get() + powers)
+        return total.get().fold(Value.__add__)
 
-@lru_cache(maxsize=64)
-def _weights_formula(core: Attention, dtype: np.dtype) -> tuple[Formula, list[int]]:
-    """The formula, and which of the scores' operands each of its own is."""
-    stand_ins = [Tensor("", (), step.dtype) for step in core.scores.steps if step.op == "load"]
-    (scores,) = unflatten(core.scores, stand_ins, (2,))
-    weights = softmax(scores)
-    formula, operands = flatten(
-        [cast(apply("where", apply("is_nan", weights), 0, weights) if core.zero_nan else weights, dtype)]
-    )
-    return formula, [stand_ins.index(operand) for operand in operands]
+    def _normalise(self, sums: Pointer, factor: Value) -> None:
+        row = sums.load(Span(self.multiplier.tile.columns)) * factor
+        sums.store(factor.is_nan().choose(0, row) if self.zero_nan else row)
 
 
 def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
@@ -121,7 +128,7 @@ def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
     pitches = {
         "query_pitch": staged_pitch(depth, product),
         "weight_pitch": staged_pitch(length, product),
-        "score_pitch": round_up(length, tile.columns) + 16,
+        "score_pitch": round_up(length, max(tile.columns, 2 * machine.isa.lanes)) + 16,
     }
     arguments: dict[str, Argument] = {
         "outers": math.prod(shape[:-2]),
@@ -129,7 +136,6 @@ def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
         "value_depth": columns,
         **pitches,
     }
-    formula, picked = _weights_formula(core, product.left)
     masks = [place.broadcast((*shape[:-1], length)) for place in placed.inputs[3:] if place]
     kernel = FusedAttention(
         multiplier,
@@ -137,8 +143,9 @@ def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
         bind("q", q, outer_axes, arguments),
         bind("k", k.transposed([*range(outer_axes), outer_axes + 1, outer_axes]), outer_axes, arguments),
         bind_right("v", v, arguments),
-        formula,
-        tuple(bind(f"mask{index}", masks[index], outer_axes, arguments) for index in picked),
+        core.scores,
+        tuple(bind(f"mask{index}", mask, outer_axes, arguments) for index, mask in enumerate(masks)),
+        core.zero_nan,
         Epilogue.bound(placed, lambda place: place, outer_axes, arguments),
     )
 
@@ -149,10 +156,9 @@ def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
         "queries": tile.rows * pitches["query_pitch"] * size,
         "weights": tile.rows * pitches["weight_pitch"] * size,
         "scores": tile.rows * pitches["score_pitch"] * 4,
-        "kept": kernel.passes.scratch_bytes(length),
     }.items():
         arguments[name], scratch = scratch, scratch + round_up(nbytes, 64) + 128
-    cycles = length * ((depth + columns) / product.macs_per_lane_cycle + 20) / machine.isa.lanes + 100
+    cycles = length * ((depth + columns) / product.macs_per_lane_cycle + 10) / machine.isa.lanes + 100
     problem = Problem(math.prod(shape[:-2]), shape[-2], 1, cycles, depth * size, length * (depth + columns) * size)
     blocks = cut(problem, tile, 1024, machine.workers_for(problem.cycles))
     return Launch(kernel, arguments | blocks.arguments, blocks.tasks, problem.cycles, scratch)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from halfstep.backends.cpu.code import CACHE_LINE, SCALAR, Pointer, Span, Value, joined
+from halfstep.backends.cpu.code import CACHE_LINE, SCALAR, Pointer, Span, Value, joined, power_of_two
 from halfstep.backends.cpu.formulas import Rendering
 from halfstep.backends.cpu.launch import Argument, KernelCode, offsets_along, round_up
 from halfstep.backends.layout import PlacedLayer
@@ -113,6 +113,7 @@ class Finisher:
 
     def __init__(self, epilogue: Epilogue, code: KernelCode, outer: Value, lane: Value, span: Span) -> None:
         self._epilogue, self._code, self._span = epilogue, code, span
+        self._width = power_of_two(span.width)
         tensors = epilogue.operands + epilogue.outputs
         self._starts = {each: each.start(code, outer) + (lane if each.by_lane else 0) for each in tensors}
         self._tables = {each: each.table(code) for each in tensors if each.by_row}
@@ -132,21 +133,21 @@ class Finisher:
             self._finish(shared, [first + index for index in indices], loaded)
 
     def group(self, tile_rows: int) -> int:
-        width, formula = self._span.width, self._epilogue.formula
+        width, formula = self._width, self._epilogue.formula
         gains = formula.uses("quantize") or formula_cycles(formula) > 6
-        if not gains or self._span.mask or width & (width - 1):
+        if not gains or self._span.mask:
             return 1
         most = max(1, min(_CHAINS, _CHAINS * self._code.isa.lanes // width))
         return min(range(most, most // 2, -1), key=lambda group: round_up(tile_rows, group))
 
     def _load(self, each: Access, start: Pointer) -> Value:
-        return start.load(self._span if each.by_lane else SCALAR)
+        return start.load(self._span if each.by_lane else SCALAR).filled_out()
 
     def _shared(self) -> dict[Access, Value]:
         return {each: self._load(each, self._starts[each]) for each in self._epilogue.operands if not each.by_row}
 
     def _finish(self, shared: dict[Access, Value], rows: list[Value], cores: list[Value]) -> None:
-        width = self._span.width
+        width, pitch = self._span.width, self._width
 
         def pointers(each: Access) -> list[Pointer]:
             found = [each.row_of(self._starts[each], row, self._tables[each]) for row in rows]
@@ -156,7 +157,7 @@ class Finisher:
             return found
 
         def together(values: list[Value]) -> Value:
-            return values[0] if len(values) == 1 else joined([value.spread(width) for value in values])
+            return values[0] if len(values) == 1 else joined([value.spread(pitch) for value in values])
 
         def operand(index: int) -> Value:
             each = self._epilogue.operands[index]
@@ -164,8 +165,10 @@ class Finisher:
                 return together([shared[each]] * (len(rows) if each.by_lane else 1))
             return together([self._load(each, pointer) for pointer in pointers(each)])
 
-        results = Rendering(self._code, self._epilogue.formula, operand, together(cores)).results()
+        core = together([each.filled_out() for each in cores])
+        results = Rendering(self._code, self._epilogue.formula, operand, core).results()
         for output, result in zip(self._epilogue.outputs, results, strict=True):
             for index, pointer in enumerate(pointers(output)):
-                part = result.lanes(range(index * width, (index + 1) * width)) if result.width > width else result
+                first = index * pitch if result.width > pitch else 0
+                part = result.lanes(range(first, first + width)) if result.width else result
                 pointer.store(part, self._span)

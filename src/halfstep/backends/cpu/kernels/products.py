@@ -263,7 +263,7 @@ class TileProduct(Product):
 
 FLOAT = Product("f32", F32, F32, F32, 1, 2)
 _PAIRS = Product("s16s8", I16, I8, I32, 2, 3)
-_VNNI = Product("u8s8", U8, I8, I32, 4, 8)
+VNNI = Product("u8s8", U8, I8, I32, 4, 8)
 _NEON_DOT = Product("s8s8", I8, I8, I32, 4, 8)
 _HALF = Product("f16", F16, F16, F32, 2, 2)
 _BFLOAT = Product("bf16", BF16, BF16, F32, 2, 4)
@@ -276,7 +276,7 @@ def products_for(left: np.dtype, right: np.dtype, isa: Isa) -> list[Product]:
     if left == I8 and isa.has("dotprod"):
         return [_NEON_DOT]
     if left in BYTES:
-        in_registers = _VNNI if isa.has("avx512vnni") or isa.has("avxvnni") else _PAIRS
+        in_registers = VNNI if isa.has("avx512vnni") or isa.has("avxvnni") else _PAIRS
         return [_AMX_BYTES, in_registers] if isa.has("amx-int8") else [in_registers]
     if left == right == BF16 and isa.has("avx512bf16"):
         return [_AMX_BFLOAT if isa.has("amx-bf16") else _BFLOAT]

@@ -5,14 +5,17 @@ and stores the results of level n. What a later pass needs again is kept in scra
 """
 
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 
-from halfstep.backends.cpu.code import Code, Pointer, Span, Value, Variable
-from halfstep.backends.cpu.formulas import COMBINERS, IDENTITIES, Rendering
+from halfstep.backends.cpu.code import CACHE_LINE, Code, Pointer, Span, Value, Variable
+from halfstep.backends.cpu.formulas import IDENTITIES, Rendering
+from halfstep.backends.cpu.kernels import elementwise
 from halfstep.backends.cpu.kernels.epilogue import Epilogue
 from halfstep.backends.cpu.kernels.planner import Planner, only_tactic
+from halfstep.backends.cpu.kernels.row_forms import varying_steps, with_early_extremes, written_out
 from halfstep.backends.cpu.launch import Argument, KernelCode, Launch, Machine, round_up
 from halfstep.backends.layout import Needs, PlacedLayer
 from halfstep.layers.expression import ROW_OPS
@@ -20,21 +23,23 @@ from halfstep.layers.formula import Formula
 from halfstep.layers.tensor import F32, I64
 
 _WIDEST = 64
+_SHORTEST = 4  # Many rows no longer than this go side by side in the lanes.
+_IGNORING_NAN: dict[str, Callable[[Value, Value], Value]] = {
+    "sum": operator.add,
+    "max": Value.at_least,
+    "min": Value.at_most,
+}
 
 
 class RowPasses:
-    """Each operand, output and the core is a pointer to its row, and whether it moves along the row."""
+    """Each operand and output is a pointer to its row, and whether it moves along the row."""
 
     def __init__(self, formula: Formula, operands_vary: tuple[bool, ...]) -> None:
-        self._formula = formula
+        self._formula = formula = with_early_extremes(formula, operands_vary)
+        self._varies = varying_steps(formula, operands_vary)
         self._levels: list[int] = []
-        self._varies: list[bool] = []
-        for op, args, _, number in formula.steps:
+        for op, args, _, _ in formula.steps:
             self._levels.append(max((self._levels[arg] for arg in args), default=0) + (op in ROW_OPS))
-            moves = (
-                op == "core" or (op == "load" and operands_vary[int(number)]) or any(self._varies[arg] for arg in args)
-            )
-            self._varies.append(moves and op not in ROW_OPS)
         self._kept = [
             position
             for position, step in enumerate(formula.steps)
@@ -57,8 +62,9 @@ class RowPasses:
         operands: list[tuple[Pointer, bool]],
         outputs: list[tuple[Pointer, bool]],
         scratch: Pointer,
-        core: Pointer | None = None,
+        following: list[Pointer],
     ) -> None:
+        """`following` are the next rows. The last pass fetches them, as it has the least to wait for."""
         code, steps = length.code, self._formula.steps
         uniform = Rendering(code, self._formula, lambda index: operands[index][0].load())
         pitch = (length + (_WIDEST - 1)) & -_WIDEST
@@ -66,12 +72,7 @@ class RowPasses:
         stashed: list[int] = []
 
         def rendering(lane: Value, span: Span) -> Rendering:
-            values = Rendering(
-                code,
-                self._formula,
-                lambda i: (operands[i][0] + lane).load(span),
-                (core + lane).load(span) if core else None,
-            )
+            values = Rendering(code, self._formula, lambda i: (operands[i][0] + lane).load(span))
             values.values = uniform.values | {
                 position: (slots[position] + lane).load(Span(span.width)) for position in stashed
             }
@@ -97,6 +98,9 @@ class RowPasses:
                 continue
             for lane, span in code.spans(length, width):
                 values = rendering(lane, span)
+                for row in following if not totals else ():
+                    for offset in range(0, width, CACHE_LINE // row.dtype.itemsize):
+                        (row + lane + offset).prefetch(level=2)
                 for position, total in totals.items():
                     total.add(values[steps[position].args[0]], span)
                 for (target, moves), result in stores:
@@ -113,17 +117,24 @@ row_passes = lru_cache(maxsize=256)(RowPasses)
 
 
 class _Total:
+    """The sum, maximum or minimum of a row. NaN is looked for apart, which keeps it out of the chain of comparisons."""
+
     def __init__(self, code: Code, op: str, width: int) -> None:
-        self._combine: Callable[[Value, Value], Value] = COMBINERS[op]
-        self._identity = IDENTITIES[op]
-        self._lanes = Variable(code.value(self._identity, F32).spread(width))
+        self._op, self._combine = op, _IGNORING_NAN[op]
+        self._lanes = Variable(code.value(IDENTITIES[op], F32).spread(width))
+        self._nan = Variable(code.value(0, F32).spread(width // 2))
 
     def add(self, x: Value, span: Span) -> None:
-        x = x.spread(span.width)
-        self._lanes.set(self._combine(self._lanes.get(), span.mask.choose(x, self._identity) if span.mask else x))
+        x, half = x.spread(span.width), span.width // 2
+        x = span.mask.choose(x, IDENTITIES[self._op]) if span.mask else x
+        self._lanes.set(self._combine(self._lanes.get(), x))
+        if self._op != "sum":
+            either = x.lanes(range(half)).is_nan() | x.lanes(range(half, span.width)).is_nan()
+            self._nan.set(either.choose(math.nan, self._nan.get()))
 
     def result(self) -> Value:
-        return self._lanes.get().fold(self._combine)
+        total = self._lanes.get().fold(self._combine)
+        return total if self._op == "sum" else total - self._nan.get().fold(operator.add)
 
 
 @dataclass(frozen=True)
@@ -136,20 +147,26 @@ class Rows:
         return row_passes(self.epilogue.formula, tuple(each.by_lane for each in self.epilogue.operands))
 
     def emit(self, code: KernelCode) -> None:
+        epilogue, zero = self.epilogue, code.value(0, I64)
         for row in code.my_range("rows"):
             operands, outputs = (
-                [(each.at(code, code.value(0, I64), row), each.by_lane) for each in tensors]
-                for tensors in (self.epilogue.operands, self.epilogue.outputs)
+                [(each.at(code, zero, row), each.by_lane) for each in tensors]
+                for tensors in (epilogue.operands, epilogue.outputs)
             )
-            self.passes.emit(code.number("length"), self.width, operands, outputs, code.scratch)
+            after = (row + 1).at_most(code.number("rows") - 1)
+            streams = [each for each in epilogue.operands + epilogue.outputs if each.by_row and each.by_lane]
+            following = [each.at(code, zero, after) for each in streams]
+            self.passes.emit(code.number("length"), self.width, operands, outputs, code.scratch, following)
 
 
 def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
     *leading, length = placed.layer.shape
     rows, lanes = math.prod(leading), machine.isa.lanes
+    if length <= _SHORTEST and rows >= lanes:
+        return elementwise.PLANNER.launch(written_out(placed), tactic, machine)
     arguments: dict[str, Argument] = {"rows": rows, "length": length}
     epilogue = Epilogue.bound(placed, lambda place: place, 0, arguments)
-    kernel = Rows(epilogue, 4 if length <= 4 else 2 * lanes)
+    kernel = Rows(epilogue, 4 if length <= 4 else (4 if length % (4 * lanes) == 0 else 2) * lanes)
     cycles = rows * (length / lanes * epilogue.cycles + 80)
     return Launch(kernel, arguments, machine.tasks_for(rows, cycles), cycles, kernel.passes.scratch_bytes(length))
 

@@ -1,24 +1,36 @@
 """Depthwise convolution and pooling: each channel slides its own window.
 
 A tile is a run of pixels along the last axis, for one vector of channels. Each input is loaded once for all the
-outputs of the tile that see it.
+outputs of the tile that see it. A window is a stack of lines, and those that lie in the padding are left out.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache, reduce
 
 import numpy as np
 
 from halfstep.backends.cpu.code import Pointer, Span, Value, Variable
 from halfstep.backends.cpu.convert import convert
 from halfstep.backends.cpu.formulas import maximum
+from halfstep.backends.cpu.isa import Isa
 from halfstep.backends.cpu.kernels.epilogue import Epilogue
-from halfstep.backends.cpu.kernels.planner import Planner, only_tactic
-from halfstep.backends.cpu.launch import Argument, KernelCode, Launch, Machine, channels_last, offsets, offsets_along
+from halfstep.backends.cpu.kernels.planner import Planner
+from halfstep.backends.cpu.kernels.products import FLOAT, VNNI, Product, products_for
+from halfstep.backends.cpu.launch import (
+    Argument,
+    KernelCode,
+    Launch,
+    Machine,
+    channels_last,
+    offsets,
+    offsets_along,
+    round_up,
+)
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Halo, Strided
 from halfstep.layers.kinds import Depthwise, Layer, Pool, Window
-from halfstep.layers.tensor import BYTES, F32, I32, I64
+from halfstep.layers.tensor import BYTES, I8, I32, I64, U8
 
 _MOST_UNROLLED_TAPS = 13
 
@@ -42,23 +54,29 @@ def tap_offsets(x: Strided, window: Window) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Sliding:
-    """`taps`, `stride` and `dilation` are along the last axis. The other taps come from a table."""
+    """`taps`, `stride` and `dilation` are along the last axis. The other taps come from a table.
+
+    A product of bytes takes `stack` lines at once, with one byte of each in every lane.
+    """
 
     op: str
     dtype: np.dtype
+    product: Product
+    stack: int
     channels: int
     pixel_stride: int
     pixels: int
     taps: int
     stride: int
     dilation: int
-    has_start: bool
     epilogue: Epilogue
 
     @property
     def _sums(self) -> np.dtype:
-        """Weighted sums of bytes are exact in float32, where the multiply is quickest."""
-        return F32 if self.op == "weigh" or self.dtype not in BYTES else self.dtype if self.op == "max" else I32
+        """Weighted sums of bytes are exact in float32 too."""
+        if self.op == "weigh" or self.dtype not in BYTES:
+            return self.product.sums
+        return self.dtype if self.op == "max" else I32
 
     def emit(self, code: KernelCode) -> None:
         width = code.isa.lanes * 4 // self._sums.itemsize
@@ -69,80 +87,145 @@ class Sliding:
                 first = wanted.at_most(code.number("length") - self.pixels)  # The last tile overlaps the one before.
                 for channel, span in code.spans(self.channels, width):
                     source = line + first * (self.stride * self.pixel_stride) + channel
-                    for pixel, total in enumerate(self._tile(code, source, channel, span)):
+                    # Bytes may be read past their end, and a whole vector is quicker than a part.
+                    read = Span(width) if self.dtype in BYTES else span
+                    for pixel, total in enumerate(self._tile(code, outer, source, channel, read)):
                         (results + pixel * width).store(total)
                     finisher = self.epilogue.along(code, outer, channel, span)
                     finisher.rows(first, 0, code.value(self.pixels, I64), results, width, self.pixels)
 
-    def _tile(self, code: KernelCode, source: Pointer, channel: Value, span: Span) -> list[Value]:
-        lowest = np.iinfo(self.dtype).min if self.dtype in BYTES else -math.inf
-        start = code.value(lowest if self.op == "max" else 0, self._sums)
-        start = (code.pointer("starts", F32) + channel).load(span) if self.has_start else start.spread(span.width)
+    def _tile(self, code: KernelCode, outer: Value, source: Pointer, channel: Value, span: Span) -> list[Value]:
+        pitch = round_up(self.channels, code.isa.lanes)
+        if self.op == "weigh":
+            packed = code.pointer("weights", self._sums) + code.pointer("weights.outers")[outer] + channel
+            start = packed.load(span)
+        else:
+            lowest = np.iinfo(self.dtype).min if self.dtype in BYTES else -math.inf
+            start = code.value(lowest if self.op == "max" else 0, self._sums).spread(span.width)
         totals = [Variable(start) for _ in range(self.pixels)]
         seen_by: dict[int, list[tuple[Variable, int]]] = {}
         for pixel, total in enumerate(totals):
             for tap in range(self.taps):
                 seen_by.setdefault(pixel * self.stride + tap * self.dilation, []).append((total, tap))
 
-        for line in code.range(code.number("lines")):
-            inputs = source + code.pointer("line_offsets")[line]
+        count, row = code.pointer("lines")[outer], Variable(code.value(1, I64))
+        for first in code.range(0, count, self.stack):
+            picked = [first, *((first + each).at_most(count - 1) for each in range(1, self.stack))]
+            lines = [source + code.pointer("line_offsets")[line] for line in picked]
             if self.op == "weigh":
-                packed = code.pointer("weights", F32) + line * (self.taps * self.channels) + channel
-                weights = [(packed + tap * self.channels).load(span) for tap in range(self.taps)]
+                weights = [(packed + row.get() * pitch + tap * pitch).load(span) for tap in range(self.taps)]
+                row.set(row.get() + self.taps)
             for position, readers in sorted(seen_by.items()):
-                x = convert((inputs + position * self.pixel_stride).load(span), self._sums)
+                inputs = [line + position * self.pixel_stride for line in lines]
+                x = _stacked(code, inputs) if self.product is VNNI else convert(inputs[0].load(span), self._sums)
                 for total, tap in readers:
                     if self.op == "weigh":
-                        total.set(x.times_plus(weights[tap], total.get()))
+                        total.set(self.product.multiply_add(total.get(), x, weights[tap].bits_as(self.product.right)))
                     else:
                         total.set(maximum(total.get(), x) if self.op == "max" else total.get() + x)
         return [total.get() for total in totals]
 
 
+def _stacked(code: KernelCode, lines: list[Pointer]) -> Value:
+    """Byte i of each lane comes from line i. A shuffle stays within 16 bytes, so the line is repeated first."""
+    lanes = code.isa.lanes
+    name = "llvm.x86.avx512.pshuf.b.512" if lanes == 16 else "llvm.x86.avx2.pshuf.b"
+    parts = []
+    for index, line in enumerate(lines):
+        repeated = line.of(I64).load(Span(lanes // 8)).lanes([each % (lanes // 8) for each in range(lanes // 2)])
+        picks = (code.pointer("picks", U8) + 4 * lanes * index).load(Span(4 * lanes))
+        parts.append(picks.like(code.call(name, picks.raw.type, repeated.bits_as(U8), picks)))
+    return reduce(Value.__or__, parts)
+
+
+@lru_cache
+def _picks(lanes: int) -> np.ndarray:
+    """The shuffles of `_stacked`, where 128 picks zero. Were they constants, LLVM would find slower ways."""
+    return np.where(np.eye(4, dtype=bool)[:, None], np.arange(lanes)[:, None], 128).astype(U8)
+
+
+def _skips_padding(core: Depthwise | Pool) -> bool:
+    """Whether the padding of the first axis adds nothing to a result."""
+    return len(core.window.kernel) > 1 and (isinstance(core, Depthwise) or core.op == "max" or core.fill == 0)
+
+
+@lru_cache(maxsize=256)
+def _reaches(window: Window, size: int, outputs: int) -> tuple[tuple[tuple[int, int], ...], np.ndarray]:
+    """The ranges of taps on the first axis that lie inside an input of that size, and which one each output has."""
+    starts = np.arange(outputs) * window.strides[0] - window.pads[0][0]
+    ends = (np.clip(-((starts - edge) // window.dilations[0]), 0, window.kernel[0]).tolist() for edge in (0, size))
+    reaches = list(zip(*ends, strict=True))
+    kinds = tuple(sorted(set(reaches)))
+    return kinds, np.array([kinds.index(reach) for reach in reaches])
+
+
+def _pack(w: np.ndarray, product: Product, stack: int, zero_point: int, lanes: int) -> np.ndarray:
+    """[C, lines, taps] as rows of one word a channel: what the sums start from, then each stack's taps."""
+    channels, lines, taps = w.shape
+    starts = (w.sum(axis=(1, 2), dtype=I64) * -zero_point if zero_point else np.zeros(channels)).astype(product.sums)
+    stacks = np.pad(w, ((0, 0), (0, -lines % stack), (0, 0))).reshape(channels, -(-lines // stack), stack, taps)
+    words = np.pad(stacks.transpose(1, 3, 0, 2), ((0, 0), (0, 0), (0, 0), (0, product.depth - stack)))
+    rows = np.ascontiguousarray(words, product.right).view(product.sums).reshape(-1, channels)
+    return np.pad(np.vstack([starts, rows]), ((0, 0), (0, -channels % lanes)))
+
+
+def _product(layer: Layer, isa: Isa) -> Product:
+    dtypes = [tensor.dtype for tensor in layer.inputs]
+    return VNNI if dtypes == [U8, I8] and VNNI in products_for(U8, I8, isa) else FLOAT
+
+
 def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
-    layer, x = placed.layer, placed.inputs[0]
-    core = layer.core
+    layer, x, lanes = placed.layer, placed.inputs[0], machine.isa.lanes
+    core, product = layer.core, _product(layer, machine.isa)
     assert isinstance(core, Depthwise | Pool) and x is not None
     window, channels, length = core.window, layer.shape[1], layer.shape[-1]
     taps = window.kernel[-1] if window.kernel[-1] <= _MOST_UNROLLED_TAPS else 1
     origins = channels_last(window_origins(x, window, layer.shape))
     outers, lines = offsets_along(origins, 0, -2), np.ascontiguousarray(tap_offsets(x, window)[::taps])
-    arguments: dict[str, Argument] = {"x": origins, "x.outers": outers, "outers": len(outers), "length": length}
-    arguments |= {"lines": len(lines), "line_offsets": lines}
+    stack = math.ceil(len(lines) / math.ceil(len(lines) / product.depth))
+
+    reaches, which = np.array([[0, len(lines)]]), np.zeros(len(outers), I64)
+    if _skips_padding(core):
+        kinds, by_row = _reaches(window, x.shape[2], layer.shape[2])
+        reaches = np.array(kinds) * (len(lines) // window.kernel[0])
+        which = np.tile(np.repeat(by_row, math.prod(layer.shape[3:-1])), layer.shape[0])
+    counts = (reaches[:, 1] - reaches[:, 0])[which]
+    arguments: dict[str, Argument] = {"x": origins, "outers": len(outers), "length": length}
+    arguments |= {"x.outers": outers + np.append(lines, 0)[reaches[which, 0]], "lines": counts, "line_offsets": lines}
     if isinstance(core, Depthwise):
         w = layer.inputs[1].array
-        arguments["weights"] = packed = machine.weights.packed(
-            w, "depthwise", lambda: w.reshape(channels, -1).T.astype(F32)
-        )
-        if core.zero_point:
-            arguments["starts"] = packed.sum(axis=0) * np.float32(-core.zero_point)
+
+        def pack() -> np.ndarray:
+            parts = (w.reshape(channels, -1, taps)[:, first:end] for first, end in reaches)
+            return np.vstack([_pack(part, product, stack, core.zero_point, lanes) for part in parts])
+
+        layout = "depthwise", product.name, core.zero_point, reaches.tobytes()
+        sizes = (1 + -((reaches[:, 0] - reaches[:, 1]) // stack) * taps) * round_up(channels, lanes)
+        arguments["weights"] = machine.weights.packed(w, layout, pack)
+        arguments["weights.outers"] = (np.cumsum(sizes) - sizes)[which]
+    if product is VNNI:
+        arguments["picks"] = _picks(lanes)
     epilogue = Epilogue.bound(placed, channels_last, len(layer.shape) - 2, arguments)
 
-    most = min(length, 8 if machine.isa.registers == 16 else 14)
+    most = min(length, 14 if machine.isa.registers == 32 else 8 if product is FLOAT else 6)
     pixels = min(range((most + 1) // 2, most + 1), key=lambda count: math.ceil(length / count) * (count + 1.5))
     op = core.op if isinstance(core, Pool) else "weigh"
-    kernel = Sliding(
-        op,
-        x.dtype,
-        channels,
-        x.strides[-1],
-        pixels,
-        taps,
-        window.strides[-1],
-        window.dilations[-1],
-        "starts" in arguments,
-        epilogue,
-    )
-    vectors = len(outers) * length * math.ceil(channels / machine.isa.lanes)
-    cycles = vectors * (math.prod(window.kernel) * 0.7 + epilogue.cycles)
+    along = taps, window.strides[-1], window.dilations[-1]
+    kernel = Sliding(op, x.dtype, product, stack, channels, x.strides[-1], pixels, *along, epilogue)
+    cycles = length * math.ceil(channels / lanes) * (int(counts.sum()) * taps * 0.7 + len(outers) * epilogue.cycles)
     return Launch(kernel, arguments, machine.tasks_for(len(outers), cycles), cycles)
 
 
 def _needs(layer: Layer) -> Needs:
     core, channels = layer.core, 1 - len(layer.shape)
     assert isinstance(core, Depthwise | Pool)
-    x = Need(channels, halo=halo_of(core.window, core.fill if isinstance(core, Pool) else core.zero_point))
+    window = replace(core.window, pads=((0, 0), *core.window.pads[1:])) if _skips_padding(core) else core.window
+    x = Need(channels, halo=halo_of(window, core.fill if isinstance(core, Pool) else core.zero_point))
     return Needs(channels, (x, None)[: len(layer.inputs)])
 
 
-PLANNER = Planner(_needs, only_tactic("window"), _launch)
+def _tactics(layer: Layer, isa: Isa) -> list[str]:
+    return [f"window_{VNNI.name}_{isa.name}" if _product(layer, isa) is VNNI else f"window_{isa.name}"]
+
+
+PLANNER = Planner(_needs, _tactics, _launch)

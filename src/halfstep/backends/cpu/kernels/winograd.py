@@ -24,10 +24,10 @@ from halfstep.layers.tensor import F32, I64
 
 _Matrix = Sequence[Sequence[float]]
 # By the kernel's side. With fewer, the transforms cost more than the products that they save.
-_FEWEST_CHANNELS = {3: 16, 5: 8}
+_FEWEST_CHANNELS = {3: 8, 5: 8}
 _MOST_ROWS = 10  # The kernel has a loop for each height up to its tile's.
 # Where a patch of each size is evaluated, beside infinity. These keep the rounding error low.
-_POINTS = {4: (0, 1, -1), 6: (0, 0.625, -0.625, 1.5, -1.5)}
+_POINTS = {4: (0, 1, -1), 5: (0, 1, -1, 2), 6: (0, 0.625, -0.625, 1.5, -1.5)}
 
 
 @lru_cache
@@ -43,7 +43,7 @@ def _transforms(size: int, m: int) -> tuple[_Matrix, np.ndarray, _Matrix]:
 
 
 def _apply(matrix: _Matrix, vector: Sequence[Value]) -> list[Value]:
-    """The points come in opposite pairs, so even and odd terms are summed apart, and LLVM shares each sum."""
+    """Most points come in opposite pairs, so even and odd terms are summed apart, and LLVM shares each sum."""
 
     def dot(terms: list[tuple[float, Value]]) -> Value | None:
         terms = sorted((term for term in terms if term[0]), key=lambda term: abs(term[0]) != 1)
