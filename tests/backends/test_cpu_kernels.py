@@ -5,14 +5,12 @@ import pytest
 
 from halfstep.backends.cpu import image, jit
 from halfstep.backends.cpu.backend import CpuBackend
-from halfstep.backends.cpu.convert import convert
 from halfstep.backends.cpu.isa import Isa, host_isas, portable, x86_family
-from halfstep.backends.cpu.kernels import products
 from halfstep.backends.segments import Segments
 from halfstep.layers.lower import Lowerer
-from halfstep.layers.tensor import I32
 from tests.backends.cases import CASE_NAMES, case_named
 from tests.backends.checks import check_case
+from tests.backends.instructions import emulating
 
 NEWEST = host_isas()[-1]
 # LLVM splits vectors that are too wide, so any processor can run the tile shapes of AVX-512.
@@ -34,23 +32,17 @@ def test_every_tactic_agrees_with_the_reference(name, isa):
     check_case(name, cpu(isa))
 
 
-class WithVnni(Isa):
-    """Kernels see the feature, and LLVM does not."""
-
-    def has(self, feature):
-        return feature == "avxvnni" or super().has(feature)
-
-
-def spelled_out_dot(c, a, b):
-    products = convert(a, I32) * convert(b, I32)
-    return sum((products.lanes(range(byte, a.width, 4)) for byte in range(4)), c)
-
-
 @pytest.mark.skipif(NEWEST.name != "avx2", reason="for processors that have AVX2 and no VNNI")
 @pytest.mark.parametrize("name", [name for name in BATCHED if "depth" in name] + ["conv-stem-uint8", "halos-uint8"])
-def test_the_kernels_for_vnni_agree_with_its_instruction_spelled_out(name, monkeypatch):
-    monkeypatch.setitem(products._MULTIPLY_ADD, "u8s8", spelled_out_dot)
-    check_case(name, cpu(WithVnni(**vars(NEWEST))))
+def test_the_kernels_for_vnni_agree_when_it_is_emulated(name, monkeypatch):
+    check_case(name, cpu(emulating(NEWEST, ["avxvnni"], monkeypatch)))
+
+
+@pytest.mark.skipif(NEWEST.has("amx-int8"), reason="the real tiles are tested")
+@pytest.mark.parametrize("name", ["conv-stem-uint8", "conv-pointwise-uint8", "conv-lines-uint8", "linear-uint8"])
+def test_the_kernels_for_amx_agree_when_it_is_emulated(name, monkeypatch):
+    monkeypatch.setattr("halfstep.backends.cpu.launch._CYCLES_PER_TASK", 1)
+    check_case(name, cpu(emulating(WIDE, ["amx-int8"], monkeypatch), threads=2))
 
 
 @pytest.mark.parametrize("threads", [2, 5])

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 from llvmlite import ir
 
-from halfstep.backends.cpu.code import Pointer, Span, Value, Variable
+from halfstep.backends.cpu.code import Span, Value, Variable
 from halfstep.backends.cpu.image import Image, Piece
 from halfstep.backends.cpu.isa import Isa
-from halfstep.backends.cpu.kernels.products import FLOAT, Product, TileProduct, products_for
+from halfstep.backends.cpu.kernels.products import FLOAT, Product, TileProduct, on_tiles, products_for
 from halfstep.backends.cpu.launch import Argument, Kernel, KernelCode, Launch
 from halfstep.backends.cpu.pool import borrow_team, run_slice
 from halfstep.backends.cpu.weights import aligned_bytes
 from halfstep.layers.kinds import Depthwise, Layer
-from halfstep.layers.tensor import BYTES, I32, I64
+from halfstep.layers.tensor import BYTES, I32
 
 _BURST_CYCLES = 4e6
 _BURST_BYTES = 32 << 20
@@ -60,19 +60,15 @@ class TilePeak:
         return 4 * _TILE_VALUES * self.product.k_multiple
 
     def emit(self, code: KernelCode) -> None:
-        def on_tiles(name: str, *registers: int, at: Pointer | None = None) -> None:
-            place = [at, code.value(64, I64)] if at else []
-            code.call(f"llvm.x86.{name}", ir.VoidType(), *map(ir.IntType(8), registers), *place)
-
         self.product.begin(code)
         for tile in range(4):
-            on_tiles("tilezero", tile)
-            on_tiles("tileloadd64", 4 + tile, at=code.pointer("values", I32) + tile * _TILE_VALUES)
+            on_tiles(code, "tilezero", [tile])
+            on_tiles(code, "tileloadd64", [4 + tile], code.pointer("values", I32) + tile * _TILE_VALUES, 16)
         for _ in code.range(code.number("turns")):
             for tile in range(4):
-                on_tiles(self.product.instruction, tile, 4 + tile // 2, 6 + tile % 2)
+                on_tiles(code, self.product.instruction, [tile, 4 + tile // 2, 6 + tile % 2])
         for tile in range(4):
-            on_tiles("tilestored64", tile, at=code.scratch.of(I32) + tile * _TILE_VALUES)
+            on_tiles(code, "tilestored64", [tile], code.scratch.of(I32) + tile * _TILE_VALUES, 16)
         self.product.end(code)
 
 

@@ -14,15 +14,27 @@ from halfstep.backends.cpu.kernels.blocking import Problem, cut
 from halfstep.backends.cpu.kernels.epilogue import Epilogue, bind
 from halfstep.backends.cpu.kernels.gemm import Gemm
 from halfstep.backends.cpu.kernels.planner import Planner
-from halfstep.backends.cpu.kernels.products import Product, Tile, TileProduct, products_for, staged_pitch, unroll_for
+from halfstep.backends.cpu.kernels.products import (
+    FoldedProduct,
+    Product,
+    Tile,
+    TileProduct,
+    folded_for,
+    products_for,
+    staged_pitch,
+    unroll_for,
+)
 from halfstep.backends.cpu.kernels.window import halo_of, tap_offsets, window_origins
 from halfstep.backends.cpu.launch import Argument, Launch, Machine, offsets_along, round_up
 from halfstep.backends.layout import Need, Needs, PlacedLayer
-from halfstep.backends.strided import Strided
+from halfstep.backends.strided import Strided, merged_axes
 from halfstep.layers.kinds import Convolution, Layer, MatMul
-from halfstep.layers.tensor import I32
+from halfstep.layers.tensor import BYTES, F32, I32
+from halfstep.model.graph import Shape
 
 _TILES_TRIED = 4
+_LONGEST_UNEVEN_RUN = 20  # Such a run is unrolled whole.
+_DEEPEST_WIDE_TILE = 640  # Past this K, 64 columns of weights crowd AMX's rows out of the first-level cache.
 _PREFETCH_ROWS = 16
 _MOST_ROW_POINTERS = 6  # More than this leave the loop short of integer registers.
 _LEVEL1_BLOCK_BYTES = 20 << 10
@@ -37,30 +49,47 @@ class _Tactic(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _offered(kind: str, left: np.dtype, right: np.dtype, k: int, columns: int, isa: Isa) -> dict[str, _Tactic]:
+def _offered(kind: str, left: np.dtype, right: np.dtype, shape: Shape, isa: Isa) -> dict[str, _Tactic]:
+    """`shape` is the weights': the columns, the channels, and any sides of the window."""
+    columns, channels, k = shape[0], shape[1], math.prod(shape[1:])
+    longest_run = channels * shape[-1] if len(shape) > 2 else channels
+
     def cost(tile: Tile) -> float:
         """Narrow tiles load more for each product, and a narrow last panel is such a tile."""
         widths = [tile.columns] * (columns // tile.columns) + [round_up(columns % tile.columns, isa.lanes)]
         return sum(width * (1 + 0.5 / tile.rows) + 0.4 * isa.lanes for width in widths if width) + tile.columns / 1e3
 
+    def can_fold(product: Product) -> bool:
+        return channels % product.depth == 0 or product.depth <= longest_run <= _LONGEST_UNEVEN_RUN
+
+    products = products_for(left, right, isa)
+    if left == right == F32:
+        products = [*filter(can_fold, folded_for(columns, isa)), *products]
+    if isinstance(products[0], TileProduct) and (left in BYTES or channels % products[0].k_multiple == 0):
+        products.insert(1, replace(products[0], is_direct=True))
     offered = {}
-    for product in products_for(left, right, isa):
+    for product in products:
         weight_bytes = k * columns * product.right.itemsize
         levels = (1, 2) if weight_bytes <= level2_bytes() / 4 else (2, 1) if weight_bytes <= level2_bytes() else (2,)
-        fitting = [tile for tile in product.tiles(isa) if tile.columns <= round_up(columns, isa.lanes)]
-        for tile in sorted(fitting, key=cost)[:_TILES_TRIED]:
-            for level in levels:
-                offered[f"{kind}_{product.name}_{tile.rows}x{tile.columns}_l{level}_{isa.name}"] = _Tactic(
-                    product, tile, level
-                )
+        tiles = [tile for tile in product.tiles(isa) if tile.columns <= round_up(columns, isa.lanes)]
+        if isinstance(product, TileProduct):
+            tiles = [tile for tile in tiles if tile.columns < 64 or k <= _DEEPEST_WIDE_TILE]
+        else:
+            tiles = sorted(tiles, key=cost)[: _TILES_TRIED if product is products[0] else _TILES_TRIED // 2]
+        way = "_direct" if isinstance(product, TileProduct) and product.is_direct else ""
+        for tile in tiles:
+            # With one panel, each row is read once, whatever the size of a block.
+            for level in levels[-1:] if columns <= tile.columns and not isinstance(product, TileProduct) else levels:
+                name = f"{kind}_{product.name}_{tile.rows}x{tile.columns}_l{level}{way}_{isa.name}"
+                offered[name] = _Tactic(product, tile, level)
     return offered
 
 
 def _tactics_of(layer: Layer, isa: Isa) -> dict[str, _Tactic]:
     x, w = layer.inputs
     if isinstance(layer.core, Convolution):
-        return _offered("conv", x.dtype, w.dtype, math.prod(w.shape[1:]), w.shape[0] // layer.core.groups, isa)
-    return _offered("matmul", x.dtype, w.dtype, *w.shape[-2:], isa)
+        return _offered("conv", x.dtype, w.dtype, (w.shape[0] // layer.core.groups, *w.shape[1:]), isa)
+    return _offered("matmul", x.dtype, w.dtype, w.shape[:-3:-1], isa)
 
 
 class _Operands(NamedTuple):
@@ -126,8 +155,11 @@ def _launch(placed: PlacedLayer, operands: _Operands, tactic: _Tactic, machine: 
     outer_axes, taps = operands.matrices.ndim, len(operands.tap_offsets)
     if isinstance(product, TileProduct):
         product = replace(product, streams_rows=level == 2)
+    if isinstance(product, FoldedProduct):
+        product = replace(product, singles=operands.run % product.depth)
     is_staged = product.needs_staging(a.dtype, operands.run)
-    run = operands.run if is_staged else round_up(operands.run, product.depth)
+    is_direct = isinstance(product, TileProduct) and not is_staged
+    run = operands.run if is_staged else product.padded_run(operands.run)
     k = round_up(run * taps, product.k_multiple)
     assert placed.outputs[0] is not None
     columns = operands.arrange(placed.outputs[0]).shape[-1]
@@ -157,7 +189,7 @@ def _launch(placed: PlacedLayer, operands: _Operands, tactic: _Tactic, machine: 
     short_run = steps * product.depth if unroll == steps else 0
     left = bind("a", a, outer_axes, arguments)._replace(by_row=True)
     arguments["a.rows"] = rows = offsets_along(a, outer_axes, -1, spare=tile.rows)
-    spacing = a.strides[-2] if tile.rows > _MOST_ROW_POINTERS and not is_staged else 0
+    spacing = a.strides[-2] if tile.rows > _MOST_ROW_POINTERS and not (is_staged or is_direct) else 0
     if spacing:
         uneven = np.cumsum(np.diff(rows, prepend=0) != spacing)
         arguments["even_from"] = uneven[tile.rows - 1 :] == uneven[: 1 - tile.rows]
@@ -176,13 +208,27 @@ def _launch(placed: PlacedLayer, operands: _Operands, tactic: _Tactic, machine: 
 
     row_bytes = k * product.left.itemsize
     cycles = (k / product.macs_per_lane_cycle + epilogue.cycles) / machine.isa.lanes
-    problem = Problem(
-        len(matrices), math.prod(a.shape[outer_axes:-1]), columns, cycles, row_bytes, k * product.right.itemsize
-    )
+    count, scratch = math.prod(a.shape[outer_axes:-1]), 0
+    if is_direct:
+        starts, pitch = _blocks_of_16(a.shape[outer_axes:-1], a.strides[outer_axes:-1])
+        arguments |= {"block_starts": starts, "pitch": pitch}
+        count = 16 * (len(starts) - 2)
+        scratch = (16 * pitch + product.k_multiple) * product.left.itemsize  # Room to read past the arena's tensors.
+    problem = Problem(len(matrices), count, columns, cycles, row_bytes, k * product.right.itemsize)
     block_bytes = _LEVEL1_BLOCK_BYTES if level == 1 else level2_bytes() * (0.4 if is_staged or taps == 1 else 1)
     blocks = cut(problem, tile, min(int(block_bytes // row_bytes), 1024), machine.workers_for(problem.cycles))
-    scratch = blocks.most_rows * staged_pitch(k, product) * product.left.itemsize if is_staged else 0
+    if is_staged:
+        scratch = blocks.most_rows * staged_pitch(k, product) * product.left.itemsize
     return Launch(kernel, arguments | blocks.arguments, blocks.tasks, problem.cycles, scratch)
+
+
+@lru_cache(maxsize=256)
+def _blocks_of_16(shape: Shape, strides: Shape) -> tuple[np.ndarray, int]:
+    """Where each block of up to 16 evenly spaced rows starts, then the end twice; and their spacing."""
+    loops, rows = merged_axes(shape, [strides]), math.prod(shape)
+    length, (pitch,) = loops[-1] if loops and loops[-1][1][0] >= 0 else (1, (0,))
+    starts = np.add.outer(np.arange(0, rows, length), np.arange(0, length, 16))
+    return np.append(starts, [rows, rows]), pitch
 
 
 def pack(weights: np.ndarray, run: int, product: Product, width: int) -> np.ndarray:
@@ -190,10 +236,10 @@ def pack(weights: np.ndarray, run: int, product: Product, width: int) -> np.ndar
     outers, columns, taps, values = weights.shape
     k = round_up(taps * run, product.k_multiple)
     if (values, taps * values, columns % width) != (run, k, 0):
-        runs = np.pad(weights, ((0, 0), (0, -columns % width), (0, 0), (0, run - values)))
+        runs = np.pad(product.padded_weights(weights, run), ((0, 0), (0, -columns % width), (0, 0), (0, 0)))
         weights = np.pad(runs.reshape(outers, -1, taps * run), ((0, 0), (0, 0), (0, k - taps * run)))
     panels = weights.astype(product.right, copy=False).reshape(outers, -1, width, k // product.depth, product.depth)
-    if product.depth == 1:
+    if product.right == F32:
         return panels.transpose(0, 1, 3, 2, 4)
     # Moving each group as one word is several times quicker than moving its bytes.
     groups = np.ascontiguousarray(panels).view(f"u{product.depth * product.right.itemsize}")

@@ -5,12 +5,14 @@ a block of rows against a range of panels. Each tile's sums pass through the sta
 is emitted once and not once a row.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from halfstep.backends.cpu.code import Pointer, Span, Value, Variable
 from halfstep.backends.cpu.kernels.epilogue import Access, Epilogue
-from halfstep.backends.cpu.kernels.products import Ahead, Left, Product, Right, Sums, Tile, TileProduct
+from halfstep.backends.cpu.kernels.products import Ahead, FoldedProduct, Left, Product, Right, Sums, Tile, TileProduct
 from halfstep.backends.cpu.kernels.staging import clear_padding, padded_length, stage_run
 from halfstep.backends.cpu.launch import KernelCode, round_up
 from halfstep.layers.tensor import BOOL, I32, I64
@@ -51,45 +53,54 @@ class Gemm:
         packed = code.pointer("weights", product.right) + packed_column * k
         tiles = (end_row - first_row + (tile.rows - 1)) // tile.rows
         ahead = Ahead.shared(packed + k * tile.columns, k, tile.columns, tiles)
-        sums = Sums(code.stack(product.sums, tile.rows * tile.columns), tile.columns)
-        if self.has_zero_point:
-            sums = sums._replace(start=code.pointer("starts", I32) + packed_column)
+        overlaps = isinstance(product, TileProduct)
+        size = tile.rows * tile.columns
+        buffers = code.stack(product.sums, (1 + overlaps) * size)
+        start = code.pointer("starts", I32) + packed_column if self.has_zero_point else None
 
         finisher = self.epilogue.along(code, outer, column, span)
-        # The tile that waits for its epilogue: its first row, its number of rows, and how many are finished.
-        waiting, count, finished = (Variable(code.value(0, I64)) for _ in range(3))
+        # The tile that waits for its epilogue: its first row, its number of rows, how many are finished, and its sums.
+        waiting, count, finished, held = (Variable(code.value(0, I64)) for _ in range(4))
 
         def finish_rows(most: Value | int) -> None:
             end = (finished.get() + most).at_most(count.get())
-            finisher.rows(waiting.get(), finished.get(), end, sums.target, tile.columns, tile.rows)
+            finisher.rows(waiting.get(), finished.get(), end, buffers + held.get(), tile.columns, tile.rows)
             finished.set(end)
 
-        if overlaps := isinstance(product, TileProduct):
+        meanwhile = None
+        if overlaps:
             # The vector units finish one tile while the tile unit multiplies the next.
-            group = finisher.group(tile.rows)
-            per_step = (k + (tile.rows // group * product.k_multiple - 1)) // k * group
-            sums = sums._replace(meanwhile=lambda: finish_rows(per_step))
+            group, work = finisher.group(tile.rows), k * math.ceil(span.width / 32)
+            meanwhile = partial(
+                finish_rows, (work + (math.ceil(tile.rows / group) * product.k_multiple - 1)) // work * group
+            )
         left = self._left(code, outer, first_row, end_row)
         for index in code.range(tiles):
             row = first_row + index * tile.rows
-            self._multiply(code, left(row), Right(packed, tile.columns, ahead(index)), sums, row, end_row, span)
-            waiting.set(row)
-            count.set((end_row - row).at_most(tile.rows))
-            finished.set(code.value(0, I64))
+            height, reach, split = (end_row - row).at_most(tile.rows), None, code.value(16, I64)
+            if isinstance(product, TileProduct) and product.is_direct:
+                row, middle, end = (code.pointer("block_starts")[row // 16 + each] for each in range(3))
+                height, split = end - row, middle - row
+                reach = end - middle + 16
+            free = (index & 1) * size if overlaps else code.value(0, I64)
+            a, b = left(row)._replace(split=split), Right(packed, tile.columns, ahead(index))
+            self._multiply(code, a, b, Sums(buffers + free, tile.columns, start, meanwhile), row, reach or height, span)
+            for variable, value in ((waiting, row), (count, height), (finished, code.value(0, I64)), (held, free)):
+                variable.set(value)
             if not overlaps:
                 finish_rows(tile.rows)
         if overlaps:
             finish_rows(tile.rows)
 
-    def _multiply(
-        self, code: KernelCode, a: Left, b: Right, sums: Sums, row: Value, end_row: Value, span: Span
-    ) -> None:
-        product, tile = self.product, Tile(self.tile.rows, round_up(span.width, code.isa.lanes))
+    def _multiply(self, code: KernelCode, a: Left, b: Right, sums: Sums, row: Value, rows: Value, span: Span) -> None:
+        product = self.product
+        tile = Tile(self.tile.rows, round_up(span.width, product.columns_in_vector(code.isa)))
 
         def by_table(unroll: int) -> None:
-            for height in code.cases(end_row - row, product.heights(tile)):
-                product.multiply(tile._replace(rows=height), a, b, sums, unroll if height == tile.rows else 1)
+            for height in code.cases(rows, product.heights(tile)):
+                product.multiply(tile._replace(rows=height), a, b, sums, unroll if height == tile.rows else least)
 
+        least = self.unroll if isinstance(product, FoldedProduct) and product.singles else 1
         if not self.spacing:
             return by_table(self.unroll)
         is_even = code.pointer("even_from", BOOL)[row]
@@ -97,7 +108,7 @@ class Gemm:
             first = a.row(0)
             product.multiply(tile, a._replace(row=lambda i: first + i * self.spacing), b, sums, self.unroll)
         with code.when(~is_even):
-            by_table(1)
+            by_table(least)
 
     def _stage(self, code: KernelCode, outer: Value, first_row: Value, end_row: Value) -> None:
         run, taps, start = code.number("run"), code.number("taps"), self.a.start(code, outer)
@@ -119,7 +130,7 @@ class Gemm:
             return lambda row: Left(lambda i: self._staged(code, (row - first_row + i).at_most(last)), fixed, pitch)
         start, table, offsets = self.a.start(code, outer), self.a.table(code), code.pointer("tap_offsets")
         run = code.value(self.short_run, I64) if self.short_run else run
-        return lambda row: Left(lambda i: start + (table + row)[i], run, None, taps, offsets)
+        return lambda row: Left(lambda i: start + (table + row)[i], run, code.number("pitch"), taps, offsets)
 
 
 def my_block(code: KernelCode, tile_rows: int) -> tuple[Value, tuple[Value, Value], tuple[Value, Value]]:

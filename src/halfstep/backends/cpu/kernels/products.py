@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from halfstep.backends.cpu.code import CACHE_LINE, Code, Pointer, Span, Value, Variable, llvm_type
+from halfstep.backends.cpu.code import CACHE_LINE, Code, Pointer, Span, Value, Variable, joined, llvm_type
 from halfstep.backends.cpu.convert import bfloat_type, convert
 from halfstep.backends.cpu.isa import Isa
 from halfstep.backends.cpu.launch import round_up
@@ -30,14 +30,15 @@ class Tile(NamedTuple):
 class Left(NamedTuple):
     """The rows of A. Each is `taps` runs of `run` values, which start at `tap_offsets` from the row's pointer.
 
-    Rows that are evenly spaced, with one run each, say so with a `pitch`.
+    AMX takes them 16 at a time, `pitch` apart: from row 0, and from row `split`. Any between are dropped.
     """
 
-    row: Callable[[int], Pointer]
+    row: Callable[[Value | int], Pointer]
     run: Value
     pitch: Value | None = None
     taps: Value | int = 1
     tap_offsets: Pointer | None = None
+    split: Value | int = 16
 
 
 class Ahead(NamedTuple):
@@ -87,6 +88,18 @@ class Product:
         """A run is read in whole groups. Zero weights cancel the bytes past its end, but not a float that is NaN."""
         return dtype != self.left or (dtype not in BYTES and run % self.depth > 0)
 
+    def columns_in_vector(self, isa: Isa) -> int:
+        return isa.lanes
+
+    def padded_run(self, run: int) -> int:
+        """The length of a run that is read where it lies, and so of its packed weights."""
+        return round_up(run, self.k_multiple)
+
+    def padded_weights(self, weights: np.ndarray, run: int) -> np.ndarray:
+        """With the last axis made that long."""
+        missing = run - weights.shape[-1]
+        return np.pad(weights, [(0, 0)] * (weights.ndim - 1) + [(0, missing)]) if missing else weights
+
     def tiles(self, isa: Isa) -> list[Tile]:
         """The best first. A tile's sums, one row of B and a broadcast of A must all fit the registers."""
         shapes = _TILE_SHAPES[isa.registers]
@@ -109,7 +122,8 @@ class Product:
     def multiply(self, tile: Tile, a: Left, b: Right, sums: Sums, unroll: int = 1) -> None:
         """`unroll` divides the number of steps in a run."""
         code, lanes = b.panel.code, b.panel.code.isa.lanes
-        columns, step_size = range(0, tile.columns, lanes), self.depth * b.columns
+        width = self.columns_in_vector(code.isa)
+        columns, step_size = range(0, tile.columns, width), self.depth * b.columns
         zeros = code.value(0, self.sums).spread(lanes)
         first = [(sums.start + j).load(Span(lanes)) if sums.start else zeros for j in columns]
         c = [[Variable(each) for each in first] for _ in range(tile.rows)]
@@ -127,19 +141,67 @@ class Product:
                     fetched.set(fetched.get() + b.ahead.per_value * (unroll * self.depth))
                 for step in range(unroll):
                     packed = b.panel + read.get() + step * step_size
-                    b_row = [(packed + j * self.depth).load(Span(lanes * self.depth)) for j in columns]
+                    b_row = [(packed + j * self.depth).load(Span(width * self.depth)) for j in columns]
                     for row, c_row in zip(rows, c, strict=True):
-                        a_value = self._broadcast(row + k + step * self.depth)
+                        a_value = self._broadcast(row + k, step, unroll)
                         for c_value, b_value in zip(c_row, b_row, strict=True):
                             c_value.set(self.multiply_add(c_value.get(), a_value, b_value))
                         code.keep_order()
                 read.set(read.get() + unroll * step_size)
-        for i, c_row in enumerate(c):
-            for j, c_value in zip(columns, c_row, strict=True):
-                (sums.target + sums.pitch * i + j).store(c_value.get())
+        self._store([[each.get() for each in c_row] for c_row in c], sums)
 
-    def _broadcast(self, a: Pointer) -> Value:
-        return a.of(self.sums if self.depth == 1 else I32).load().spread(a.code.isa.lanes).bits_as(self.left)
+    def _broadcast(self, a: Pointer, step: int, steps: int) -> Value:
+        group = (a + step * self.depth).of(self.sums if self.depth == 1 else I32).load()
+        return group.spread(a.code.isa.lanes).bits_as(self.left)
+
+    def _store(self, c: list[list[Value]], sums: Sums) -> None:
+        for i, c_row in enumerate(c):
+            for j, c_value in enumerate(c_row):
+                (sums.target + sums.pitch * i + j * c_value.width).store(c_value)
+
+
+@dataclass(frozen=True)
+class FoldedProduct(Product):
+    """For too few columns to fill a vector: each takes `depth` lanes, which share out K and are added up at the end.
+
+    A run's last `singles` values make no whole group. Each meets its weight in `depth` equal parts, in an unrolled run.
+    """
+
+    singles: int = 0
+
+    def needs_staging(self, dtype: np.dtype, run: int) -> bool:
+        return False
+
+    def columns_in_vector(self, isa: Isa) -> int:
+        return isa.lanes // self.depth
+
+    def padded_run(self, run: int) -> int:
+        return run + self.singles * (self.depth - 1)
+
+    def padded_weights(self, weights: np.ndarray, run: int) -> np.ndarray:
+        groups, singles = np.split(weights, [weights.shape[-1] - self.singles], axis=-1)
+        return np.concatenate([groups, np.repeat(singles / self.depth, self.depth, axis=-1)], axis=-1)
+
+    def tiles(self, isa: Isa) -> list[Tile]:
+        return [Tile(rows, self.columns_in_vector(isa)) for rows in (8, 12)]
+
+    def multiply_add(self, c: Value, a: Value, b: Value) -> Value:
+        return a.times_plus(b, c)
+
+    def _broadcast(self, a: Pointer, step: int, steps: int) -> Value:
+        lanes, groups = a.code.isa.lanes, steps - self.singles
+        if step >= groups:
+            return a[groups * self.depth + step - groups].spread(lanes)
+        pairs = (a + step * self.depth).of(I64).load(Span(self.depth // 2))
+        return pairs.lanes([lane % pairs.width for lane in range(lanes // 2)]).bits_as(F32)
+
+    def _store(self, c: list[list[Value]], sums: Sums) -> None:
+        """The rows lie end to end, so `depth` of them make one vector."""
+        for first in range(0, len(c), self.depth):
+            rows = joined([total for (total,) in c[first : first + self.depth]])
+            for _ in range(self.depth.bit_length() - 1):
+                rows = rows.lanes(range(0, rows.width, 2)) + rows.lanes(range(1, rows.width, 2))
+            (sums.target + sums.pitch * first).store(rows)
 
 
 def _dot_bytes(c: Value, a: Value, b: Value) -> Value:
@@ -206,16 +268,18 @@ class TileProduct(Product):
     instruction: str = ""
     streams_rows: bool = True
     """Whether A passes through the first-level cache without staying, so that B can stay. Otherwise B does."""
+    is_direct: bool = False
+    """Whether A is read where it lies. Rows and runs are then rounded up to whole tiles, past their ends."""
 
     @property
     def k_multiple(self) -> int:
         return 16 * self.depth
 
     def needs_staging(self, dtype: np.dtype, run: int) -> bool:
-        return True
+        return not self.is_direct
 
     def tiles(self, isa: Isa) -> list[Tile]:
-        return [Tile(32, 32), Tile(32, 16)]
+        return [Tile(32, 32), Tile(32, 16), Tile(32, 64)]
 
     def heights(self, tile: Tile) -> list[int]:
         return [16, 32]
@@ -231,34 +295,50 @@ class TileProduct(Product):
         code.call("llvm.x86.tilerelease", ir.VoidType())
 
     def multiply(self, tile: Tile, a: Left, b: Right, sums: Sums, unroll: int = 1) -> None:
-        code = b.panel.code
+        for column in range(0, tile.columns, 32):
+            part = Tile(tile.rows, min(32, tile.columns - column))
+            right = Right(b.panel + column * self.depth, b.columns, None if column else b.ahead)
+            self._square(
+                part, a, right, sums._replace(target=sums.target + column, start=sums.start and sums.start + column)
+            )
+
+    def _square(self, tile: Tile, a: Left, b: Right, sums: Sums) -> None:
+        code, firsts = b.panel.code, (0, a.split)
         assert a.pitch is not None
-
-        def on_tiles(name: str, registers: Sequence[int], at: Pointer | None = None, stride: Value | int = 0) -> None:
-            place = [at, code.value(stride, I64) * at.dtype.itemsize] if at else []
-            code.call(f"llvm.x86.{name}", ir.VoidType(), *map(ir.IntType(8), registers), *place)
-
         blocks = [(i, j) for i in range(tile.rows // 16) for j in range(tile.columns // 16)]
         for i, j in blocks:
-            on_tiles("tileloadd64" if sums.start else "tilezero", [2 * i + j], sums.start and sums.start + 16 * j)
-        first_row = a.row(0)
-        load_a, load_b = (
-            "tileloadd64" if keep else "tileloaddt164" for keep in (not self.streams_rows, self.streams_rows)
-        )
-        for k in code.range(0, a.run, self.k_multiple):
-            for i, j in blocks:
-                if j == 0:
-                    on_tiles(load_a, [4 + i], first_row + a.pitch * (16 * i) + k, a.pitch)
-                if i == 0:
-                    on_tiles(load_b, [6 + j], b.panel + k * b.columns + 16 * j * self.depth, b.columns * self.depth)
-                on_tiles(self.instruction, [2 * i + j, 4 + i, 6 + j])
-            if b.ahead:
-                for line in code.range(k * b.ahead.per_value, (k + self.k_multiple) * b.ahead.per_value, CACHE_LINE):
-                    (b.ahead.start + line).prefetch(level=2)
-            if sums.meanwhile:
-                sums.meanwhile()
+            on_tiles(code, "tileloadd64" if sums.start else "tilezero", [2 * i + j], sums.start and sums.start + 16 * j)
+        rows = [a.row(first) for first in firsts[: tile.rows // 16]]
+        load_a, load_b = ("tileloaddt164", "tileloadd64")[:: 1 if self.streams_rows else -1]
+        for tap in code.range(a.taps):
+            offset = a.tap_offsets[tap] if a.tap_offsets else 0
+            for step in code.range(0, a.run, self.k_multiple):
+                k = tap * a.run + step
+                for i, j in blocks:
+                    if j == 0:
+                        on_tiles(code, load_a, [4 + i], rows[i] + offset + step, a.pitch)
+                    if i == 0:
+                        on_tiles(
+                            code, load_b, [6 + j], b.panel + k * b.columns + 16 * j * self.depth, b.columns * self.depth
+                        )
+                    on_tiles(code, self.instruction, [2 * i + j, 4 + i, 6 + j])
+                if b.ahead:
+                    for line in code.range(
+                        k * b.ahead.per_value, (k + self.k_multiple) * b.ahead.per_value, CACHE_LINE
+                    ):
+                        (b.ahead.start + line).prefetch(level=2)
+                if sums.meanwhile:
+                    sums.meanwhile()
         for i, j in blocks:
-            on_tiles("tilestored64", [2 * i + j], sums.target + sums.pitch * (16 * i) + 16 * j, sums.pitch)
+            first = code.value(firsts[i], I64)
+            on_tiles(code, "tilestored64", [2 * i + j], sums.target + first * sums.pitch + 16 * j, sums.pitch)
+
+
+def on_tiles(
+    code: Code, name: str, registers: Sequence[int], at: Pointer | None = None, stride: Value | int = 0
+) -> None:
+    place = [at, code.value(stride, I64) * at.dtype.itemsize] if at else []
+    code.call(f"llvm.x86.{name}", ir.VoidType(), *map(ir.IntType(8), registers), *place)
 
 
 FLOAT = Product("f32", F32, F32, F32, 1, 2)
@@ -283,6 +363,11 @@ def products_for(left: np.dtype, right: np.dtype, isa: Isa) -> list[Product]:
     return [_HALF, FLOAT] if left == right == F16 and isa.has("fp16fml") else [FLOAT]
 
 
+def folded_for(columns: int, isa: Isa) -> list[Product]:
+    depths = [depth for depth in (4, 2) if columns * depth <= isa.lanes]
+    return [FoldedProduct(f"f32x{depth}", F32, F32, F32, depth, 2 * depth) for depth in depths]
+
+
 def staged_pitch(k: int, product: Product) -> int:
     """An odd number of cache lines, so that rows spread over the cache's sets, with room for a vector past the end."""
     lines = round_up(k, product.k_multiple) * product.left.itemsize // CACHE_LINE + 1
@@ -291,7 +376,9 @@ def staged_pitch(k: int, product: Product) -> int:
 
 def unroll_for(steps: int, product: Product, tile: Tile, isa: Isa) -> int:
     """Enough steps in each turn of the loop to hide its overhead. Unrolled integer adds get regrouped, and spill."""
-    vectors = tile.rows * tile.columns // isa.lanes
+    vectors = tile.rows * tile.columns // product.columns_in_vector(isa)
+    if isinstance(product, FoldedProduct) and product.singles:
+        return steps
     if product is not _PAIRS and steps * vectors <= _MOST_UNROLLED and not isinstance(product, TileProduct):
         return steps
     most = 1 if vectors >= 20 or product is _PAIRS else 2 if vectors > 12 else 4
