@@ -9,12 +9,12 @@ from halfstep.backends.cpu.arena import Arena
 from halfstep.backends.cpu.handover import Handover
 from halfstep.backends.cpu.isa import Isa, current_isa, processor_name
 from halfstep.backends.cpu.kernels import planner_of
-from halfstep.backends.cpu.kernels.fill import fill_halo
 from halfstep.backends.cpu.launch import Machine
-from halfstep.backends.cpu.program import CpuProgram, Work
-from halfstep.backends.cpu.reuse import merge_neighbours
+from halfstep.backends.cpu.program import CpuProgram, Schedule
+from halfstep.backends.cpu.reuse import merge_neighbours, overwritable
 from halfstep.backends.cpu.weights import WeightStore
-from halfstep.backends.layout import PlacedLayer, place_network
+from halfstep.backends.cpu.works import plan_works
+from halfstep.backends.layout import place_network
 from halfstep.backends.segments import Segments
 from halfstep.layers.kinds import Concat, Layer, Network, Segment
 from halfstep.layers.tensor import I8, U8
@@ -42,24 +42,14 @@ class CpuBackend:
             return Handover(network, self._segments)
         self._machine.weights.start_afresh()
         placed = place_network(network, lambda layer: planner_of(layer).needs(layer))
-        unfilled = {place.buffer: place for place in placed.haloed}
-        works = []
-        for each in merge_neighbours(placed.layers):
-            fills = [
-                fill_halo(unfilled.pop(place.buffer), self._machine)
-                for place in each.outputs
-                if place and place.buffer in unfilled
-            ]
-            work = self._work(each, chosen_tactic(self, each.layer, tactics))
-            works.append(work._replace(launches=fills + work.launches))
-        return CpuProgram(network, placed, works, self._machine, self._arenas)
-
-    def _work(self, placed: PlacedLayer, tactic: str) -> Work:
-        layer = placed.layer
-        if isinstance(layer.core, Segment):
-            return Work(placed, tactic, [], self._segments.call_for(layer))
-        return Work(
-            placed,
-            tactic,
-            [] if isinstance(layer.core, Concat) else [planner_of(layer).launch(placed, tactic, self._machine)],
-        )
+        layers = merge_neighbours(placed.layers)
+        chosen = [chosen_tactic(self, each.layer, tactics) for each in layers]
+        works = plan_works(placed, layers, chosen, self._machine)
+        calls = {
+            index: (each, self._segments.call_for(each.layer))
+            for index, each in enumerate(layers)
+            if isinstance(each.layer.core, Segment)
+        }
+        hosts = overwritable(placed, layers, {work.layers.start for work in works if len(work.layers) == 1})
+        described = [(each.layer, tactic) for each, tactic in zip(layers, chosen, strict=True)]
+        return CpuProgram(network, placed, Schedule(described, works, calls, hosts), self._machine, self._arenas)

@@ -70,14 +70,23 @@ class Image:
         self._words += [len(Slice), len(pieces), *self._scratch, 0] + [0] * len(Step) * len(pieces)
         for index, (_, launch, tasks, threads) in enumerate(pieces):
             step = start + len(Slice) + index * len(Step)
-            arguments = {**launch.arguments, "tasks": launch.tasks}
-            kernel = kernel_address(launch.kernel, tuple(arguments), self._isa)
+            kernel = self._word(launch)
             self._words[step : step + len(Step)] = kernel, len(self._words) - step, tasks.start, tasks.stop, threads
-            for argument in arguments.values():
-                self._words.append(self._word(argument))
+            self._add_block(list(launch.all_arguments.values()))
         return Call(start, [piece.owner for piece in pieces], any(piece.threads > 1 for piece in pieces))
 
-    def _word(self, argument: Argument) -> int:
+    def _add_block(self, arguments: list[Argument]) -> None:
+        start = len(self._words)
+        for argument in arguments:
+            self._words.append(0 if isinstance(argument, list) else self._word(argument))
+        for index, argument in enumerate(arguments):
+            if isinstance(argument, list):
+                self._words[start + index] = len(self._words) - start
+                self._add_block(argument)
+
+    def _word(self, argument: int | np.ndarray | Strided | Launch) -> int:
+        if isinstance(argument, Launch):
+            return kernel_address(argument.kernel, tuple(argument.all_arguments), self._isa)
         if isinstance(argument, np.ndarray):
             return self._address(argument)
         if not isinstance(argument, Strided):

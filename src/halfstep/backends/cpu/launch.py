@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 import numpy as np
 
@@ -13,8 +13,8 @@ from halfstep.backends.cpu.weights import WeightStore
 from halfstep.backends.strided import Strided
 from halfstep.layers.tensor import I64, U8
 
-Argument = int | np.ndarray | Strided
-"""A number, or the address of a constant array or of a tensor's first element."""
+Argument: TypeAlias = "int | np.ndarray | Strided | Launch | list[Argument]"
+"""A number; the address of a constant array, of a tensor or of a launch's kernel; or a block of these."""
 
 SLACK = 128
 """Bytes after each buffer in the arena. Kernels may read that far past the end of a tensor of bytes."""
@@ -41,6 +41,10 @@ class KernelCode(Code):
     def pointer(self, name: str, dtype: np.dtype = I64) -> Pointer:
         return self.pointer_at(self.number(name), dtype)
 
+    def block(self, name: str) -> Pointer:
+        """A list's words. The argument says how far on they lie."""
+        return self._arguments + self.number(name)
+
     def share(self, count: Value, part: Value | None = None, parts: Value | None = None) -> tuple[Value, Value]:
         """The bounds of one of several even parts of a count. By default, this task's part."""
         part, parts = part or self.task, parts or self.number("tasks")
@@ -60,14 +64,16 @@ class Kernel(Protocol):
 
 @dataclass(frozen=True)
 class Launch:
-    """The kernel also gets `tasks` as an argument."""
-
     kernel: Kernel
     arguments: dict[str, Argument]
     tasks: int
     cycles: float
     """A rough estimate for one thread."""
     scratch: int = 0
+
+    @property
+    def all_arguments(self) -> dict[str, Argument]:
+        return {**self.arguments, "tasks": self.tasks}
 
 
 @dataclass(frozen=True)

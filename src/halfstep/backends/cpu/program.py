@@ -10,42 +10,43 @@ import numpy as np
 from halfstep.backends.base import deliver, index_error
 from halfstep.backends.cpu.arena import Arena, Binding
 from halfstep.backends.cpu.image import Call, Image, Piece
-from halfstep.backends.cpu.launch import SLACK, Launch, Machine, round_up
+from halfstep.backends.cpu.launch import SLACK, Machine, round_up
 from halfstep.backends.cpu.pool import borrow_team, run_slice
-from halfstep.backends.cpu.reuse import overwritable
 from halfstep.backends.cpu.scheduler import Slice
+from halfstep.backends.cpu.works import Work
 from halfstep.backends.layout import PlacedLayer, PlacedNetwork
 from halfstep.backends.memory import plan_arena
 from halfstep.backends.segments import SegmentCall
 from halfstep.backends.strided import Buffer, Strided
-from halfstep.layers.kinds import Network
-from halfstep.layers.tensor import BYTES, I64, Tensor
+from halfstep.layers.kinds import Layer, Network
+from halfstep.layers.tensor import BF16, BYTES, I64, Tensor
 
 _WORTH_BINDING = 64 << 10  # Copying a smaller input or output is quicker than pointing the kernels at it.
 _PAGE = 4096
+_READ_PAST_THE_END = (*BYTES, BF16)
 
 
-class Work(NamedTuple):
-    """What one layer does: launches, or a segment's call."""
+class Schedule(NamedTuple):
+    """`segments` are by the index of their layer. `hosts` has the buffers that take the place of others."""
 
-    placed: PlacedLayer
-    tactic: str
-    launches: list[Launch]
-    segment: SegmentCall | None = None
+    layers: list[tuple[Layer, str]]
+    works: list[Work]
+    segments: dict[int, tuple[PlacedLayer, SegmentCall]]
+    hosts: dict[Buffer, Buffer]
 
 
 class CpuProgram:
     def __init__(
-        self, network: Network, placed: PlacedNetwork, works: list[Work], machine: Machine, arenas: list[Arena]
+        self, network: Network, placed: PlacedNetwork, schedule: Schedule, machine: Machine, arenas: list[Arena]
     ) -> None:
         """`arenas` are the idle ones, which all of an engine's programs share."""
-        self.layers = [(work.placed.layer, work.tactic) for work in works]
+        self.layers, works, self._segments, hosts = schedule
         self._arenas, self._threads = arenas, machine.threads
-        self._segments = {index: (work.placed, work.segment) for index, work in enumerate(works) if work.segment}
+        self._chains = [(work.layers, work.ticks) for work in works if work.ticks is not None]
         self._inputs = list(zip(network.inputs, placed.inputs, strict=True))
         self._outputs = {name: (tensor, placed.outputs[name]) for name, tensor in network.outputs.items()}
         self._checks = [
-            (work.placed.layer, status)
+            (self.layers[work.layers.start][0], status)
             for work in works
             for launch in work.launches
             if isinstance(status := launch.arguments.get("status"), Strided)
@@ -53,12 +54,7 @@ class CpuProgram:
 
         ends = [[place.buffer for place in places if place] for places in (placed.inputs, placed.outputs.values())]
         statuses = [status.buffer for _, status in self._checks]
-        uses = [
-            ends[0] + statuses,
-            *([place.buffer for place in work.placed.places] for work in works),
-            ends[1] + statuses,
-        ]
-        hosts = overwritable(placed, [work.placed for work in works])
+        uses = [ends[0] + statuses, *(work.buffers for work in works), ends[1] + statuses]
         self._offsets, tensor_bytes = plan_arena([[hosts.get(b, b) for b in used] for used in uses], 64, SLACK)
         self._offsets |= {buffer: self._offsets[host] for buffer, host in hosts.items()}
         scratch = round_up(
@@ -77,11 +73,12 @@ class CpuProgram:
         """Native calls, and the index of each segment between them."""
         stages: list[Call | int] = []
         pieces: list[Piece] = []
-        for index, work in enumerate(works):
+        for work in works:
+            index = work.layers.start
             for launch in work.launches:
                 threads = min(launch.tasks, machine.workers_for(launch.cycles))
                 pieces.append(Piece(index, launch, range(launch.tasks), threads))
-            if work.segment:
+            if index in self._segments:
                 stages += [*self._image.add(pieces), index]
                 pieces = []
         return [*stages, *self._image.add(pieces)]
@@ -95,7 +92,7 @@ class CpuProgram:
             buffer
             for buffer, _, shape, _, _ in ends
             if buffer.data is None and buffer.nbytes >= _WORTH_BINDING and buffer.size == np.prod(shape)
-            if buffer.dtype not in BYTES and buffers.count(buffer) == 1 and buffer not in in_python
+            if buffer.dtype not in _READ_PAST_THE_END and buffers.count(buffer) == 1 and buffer not in in_python
         }
 
     def run(self, inputs: Sequence[Any], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -120,7 +117,12 @@ class CpuProgram:
 
     def profile(self, inputs: Sequence[Any]) -> list[float]:
         seconds = [0.0] * len(self.layers)
+        for _, ticks in self._chains:
+            ticks[0], ticks[1:] = 1, 0
         self._execute(inputs, None, seconds)
+        for layers, ticks in self._chains:
+            ticks[0] = 0
+            seconds[layers.start : layers.stop] = (ticks[1:] * (seconds[layers.start] / max(ticks.sum(), 1))).tolist()
         return seconds
 
     def _execute(

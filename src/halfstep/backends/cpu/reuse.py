@@ -1,6 +1,6 @@
 """Two ways to touch less memory, found once tensors have their places."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from halfstep.backends.layout import PlacedLayer, PlacedNetwork
@@ -45,16 +45,16 @@ def _merged(first: PlacedLayer, second: PlacedLayer) -> PlacedLayer:
     return PlacedLayer(layer, (), first.operands + second.operands, first.outputs + second.outputs)
 
 
-def overwritable(network: PlacedNetwork, layers: Sequence[PlacedLayer]) -> dict[Buffer, Buffer]:
+def overwritable(network: PlacedNetwork, layers: Sequence[PlacedLayer], able: Collection[int]) -> dict[Buffer, Buffer]:
     """The buffers that can take the place of another: a product's result, that of the residual that it adds.
 
-    These kernels compute each element once, and read its operands before they store it.
+    The layers at the indices `able` compute each element once, and read its operands before they store it.
     """
     ends = {place.buffer for place in (*network.inputs, *network.outputs.values()) if place}
     first_use = {place.buffer: each for each in reversed(layers) for place in each.places}
     last_use = {place.buffer: each for each in layers for place in each.places}
     hosts: dict[Buffer, Buffer] = {}
-    for each in layers:
+    for each in (layers[index] for index in sorted(able)):
         result = each.outputs[0] if isinstance(each.layer.core, Convolution | MatMul) else None
         if not result or result.halo or result.buffer in ends or first_use[result.buffer] is not each:
             continue

@@ -87,7 +87,7 @@ def _share_step(job: Pointer, step: Pointer, team: Pointer) -> None:
     code = team.code
     first, threads = step[Step.FIRST_TASK], step[Step.THREADS]
     count = step[Step.END_TASK] - first
-    for word, value in ((Team.STEP, _address(step)), (Team.SLICE, _address(job)), (Team.DONE, code.value(0, I64))):
+    for word, value in ((Team.STEP, address_of(step)), (Team.SLICE, address_of(job)), (Team.DONE, code.value(0, I64))):
         _store(team + word, value)
     for thread in code.range(threads):
         start, end = (first + count * each // threads for each in (thread, thread + 1))
@@ -106,20 +106,24 @@ def _take_tasks(team: Pointer, thread: Value) -> None:
         tasks = _range_of(team, (owner < size).choose(owner, owner - size))
         finished = Variable(code.value(0, I64))
         with code.repeat_while(lambda tasks=tasks: _has_task(_load(tasks))):  # type: ignore[misc]
-            claim = _add(tasks, code.value(1, I64))
+            claim = add_atomically(tasks, code.value(1, I64))
             with code.when(_has_task(claim)):
                 job, step = (code.pointer_at(_load(team + word), I64) for word in (Team.SLICE, Team.STEP))
                 _run_task(job, step, claim & 0xFFFFFFFF, thread)
                 finished.set(finished.get() + 1)
         with code.when(finished.get() > 0):
-            _add(team + Team.DONE, finished.get())
+            add_atomically(team + Team.DONE, finished.get())
 
 
 def _run_task(job: Pointer, step: Pointer, task: Value, thread: Value) -> None:
-    builder = job.code.builder
-    kernel = builder.inttoptr(step[Step.KERNEL].raw, ir.FunctionType(ir.VoidType(), [llvm_type(I64)] * 3).as_pointer())
     scratch = job[Slice.SCRATCH] + thread * job[Slice.SCRATCH_STRIDE]
-    builder.call(kernel, [_address(step + step[Step.ARGUMENTS]).raw, task.raw, scratch.raw])
+    call_kernel(step[Step.KERNEL], step + step[Step.ARGUMENTS], task, scratch)
+
+
+def call_kernel(address: Value, arguments: Pointer, task: Value, scratch: Value) -> None:
+    builder = address.code.builder
+    kernel = builder.inttoptr(address.raw, ir.FunctionType(ir.VoidType(), [llvm_type(I64)] * 3).as_pointer())
+    builder.call(kernel, [address_of(arguments).raw, task.raw, scratch.raw])
 
 
 def _range_of(team: Pointer, thread: Value) -> Pointer:
@@ -145,11 +149,14 @@ def _relax(spins: Variable) -> None:
 def _read_clock(job: Pointer, index: Value) -> None:
     code = job.code
     with code.when(job[Slice.CLOCK].compare("!=", 0)):
-        ticks = Value(code, code.call("llvm.readcyclecounter", llvm_type(I64)), I64)
-        (code.pointer_at(job[Slice.CLOCK], I64) + index).store(ticks)
+        (code.pointer_at(job[Slice.CLOCK], I64) + index).store(cycle_count(code))
 
 
-def _address(pointer: Pointer) -> Value:
+def cycle_count(code: Code) -> Value:
+    return Value(code, code.call("llvm.readcyclecounter", llvm_type(I64)), I64)
+
+
+def address_of(pointer: Pointer) -> Value:
     return Value(pointer.code, pointer.code.builder.ptrtoint(pointer.raw, llvm_type(I64)), I64)
 
 
@@ -162,5 +169,5 @@ def _store(word: Pointer, value: Value) -> None:
     builder._insert(ir.instructions.StoreAtomicInstr(builder.block, value.raw, word.raw, "release", 8))
 
 
-def _add(word: Pointer, amount: Value) -> Value:
+def add_atomically(word: Pointer, amount: Value) -> Value:
     return amount.like(word.code.builder.atomic_rmw("add", word.raw, amount.raw, "acq_rel"))

@@ -154,7 +154,8 @@ def _launch(placed: PlacedLayer, operands: _Operands, tactic: _Tactic, machine: 
     (product, tile, level), a = tactic, operands.a
     outer_axes, taps = operands.matrices.ndim, len(operands.tap_offsets)
     if isinstance(product, TileProduct):
-        product = replace(product, streams_rows=level == 2)
+        # Only the arena has room to read past a tensor.
+        product = replace(product, streams_rows=level == 2, is_direct=product.is_direct and a.buffer.data is None)
     if isinstance(product, FoldedProduct):
         product = replace(product, singles=operands.run % product.depth)
     is_staged = product.needs_staging(a.dtype, operands.run)
@@ -260,7 +261,7 @@ def _convolution_tactics(layer: Layer, isa: Isa) -> list[str]:
     return [*_tactics_of(layer, isa), *winograd.tactics(layer, isa)]
 
 
-PLANNER = Planner(_convolution_needs, _convolution_tactics, _launch_convolution)
+PLANNER = Planner(_convolution_needs, _convolution_tactics, _launch_convolution, winograd.granule)
 LINEAR_PLANNER = Planner(
     lambda layer: Needs(-1, (Need(-1), None)), lambda layer, isa: list(_tactics_of(layer, isa)), _launch_linear
 )

@@ -20,12 +20,16 @@ class Fill:
                 (target + offset).of(I64).store(code.number("pattern"), span)
 
 
-def fill_halo(place: Strided, machine: Machine) -> Launch:
+def fill_halo(place: Strided, machine: Machine, within: range | None = None) -> Launch:
+    """All of it, or what lies among some of the buffer's offsets."""
     assert place.halo is not None
     inside = place.transposed(place.order)
     runs = _gaps(inside.shape, inside.strides, place.offset, place.buffer.size, place.dtype.itemsize)
+    if within is not None:
+        runs = runs.clip(within.start * place.dtype.itemsize, within.stop * place.dtype.itemsize)
+        runs = runs[runs[:, 0] < runs[:, 1]]
     pattern = np.full(8 // place.dtype.itemsize, place.halo.fill, place.dtype).view(I64).item()
-    cycles = 8 * len(runs) + (place.buffer.size - np.prod(place.shape)) * place.dtype.itemsize / 32
+    cycles = 8 * len(runs) + int(np.diff(runs).sum()) / 32
     arguments: dict[str, Argument] = {
         "target": place._replace(offset=0),
         "runs": runs,

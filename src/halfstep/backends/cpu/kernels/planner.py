@@ -14,6 +14,8 @@ class Planner(NamedTuple):
     tactics: Callable[[Layer, Isa], list[str]]
     """The first is the choice by rule. None may depend on a free dimension, or a new shape would repack weights."""
     launch: Callable[[PlacedLayer, str, Machine], Launch]
+    granule: Callable[[Layer, str, Isa], int] = lambda layer, tactic, isa: 1
+    """A part of the layer gives the whole's very bits if it starts at a multiple of this many rows."""
 
 
 def only_tactic(name: str) -> Callable[[Layer, Isa], list[str]]:

@@ -153,6 +153,10 @@ def tactics(layer: Layer, isa: Isa) -> list[str]:
     return list(_offered(layer, isa))
 
 
+def granule(layer: Layer, tactic: str, isa: Isa) -> int:
+    return _offered(layer, isa).get(tactic, (1,))[0]
+
+
 def _pack(w: np.ndarray, m: int, width: int) -> np.ndarray:
     """[panel, position, C, NR]."""
     g = _transforms(m + w.shape[2] - 1, m)[1]

@@ -1,0 +1,123 @@
+"""Chooses the runs of layers that go depth-first, by an estimate of the cycles that each would save."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from halfstep.backends.cpu.bands import Chain, Link, backwards, extent
+from halfstep.backends.cpu.isa import level2_bytes
+from halfstep.backends.cpu.launch import Machine, round_up
+from halfstep.backends.cpu.parts import ROWS, WINDOWED, has_rows, sample_strides
+from halfstep.backends.layout import PlacedLayer
+from halfstep.backends.strided import Buffer
+from halfstep.layers.kinds import Concat
+
+_CYCLES_PER_SPILLED_BYTE = 0.1  # For what a layer's tensors have beyond the share of the cache below.
+_CACHE_SHARE, _BAND_SHARE = 0.75, 0.5
+_CYCLES_PER_WEIGHT_BYTE = 0.25, 0.02  # When nothing hides their fetch, and when the multiplying does.
+_CYCLES_PER_LAUNCH = 400
+_CYCLES_PER_BARRIER = 2000
+_SHARE_LOST_AT_A_BARRIER = 0.03
+_LEAST_GAIN = 0.01
+_MOST_BANDS = 128
+_LONGEST = 12, 256  # Layers in a chain with several bands to a sample, and with one.
+
+
+class Candidate(NamedTuple):
+    """A layer, its link if it can be in a chain, and its cycles on one thread."""
+
+    placed: PlacedLayer
+    link: Link | None
+    cycles: float
+
+
+def is_worth_planning(layers: Sequence[PlacedLayer], threads: int) -> bool:
+    windows = [each for each in layers if isinstance(each.layer.core, WINDOWED)]
+    return any(_spill(_bytes(each) / threads) or each.layer.shape[0] >= threads > 1 for each in windows)
+
+
+def choose_chains(candidates: Sequence[Candidate], last_uses: Mapping[Buffer, int], machine: Machine) -> list[Chain]:
+    planner = _Planner(candidates, last_uses, machine)
+    best: list[tuple[float, tuple[Chain, ...]]] = [(0, ())]
+    for end in range(1, len(candidates) + 1):
+        options = [
+            (best[chain.layers.start][0] + gain, (*best[chain.layers.start][1], chain))
+            for bands in planner.band_counts(end)
+            for chain, gain in planner.gains(end, bands)
+        ]
+        best.append(max(best[-1], *options, key=lambda option: option[0]) if options else best[-1])
+    return list(best[-1][1])
+
+
+def _bytes(placed: PlacedLayer) -> int:
+    sizes = {place.buffer: math.prod(place.shape) for place in placed.places if place.buffer.data is None}
+    return sum(min(size, buffer.size) * buffer.dtype.itemsize for buffer, size in sizes.items())
+
+
+def _spill(size: float) -> float:
+    return max(0, size - _CACHE_SHARE * level2_bytes()) * _CYCLES_PER_SPILLED_BYTE
+
+
+class _Planner:
+    """All figures are cycles, summed over the threads."""
+
+    def __init__(self, candidates: Sequence[Candidate], last_uses: Mapping[Buffer, int], machine: Machine) -> None:
+        self._candidates, self._last_uses, self._machine = candidates, last_uses, machine
+        self._links = [each.link for each in candidates]
+        self._sizes = [_bytes(each.placed) for each in candidates]
+        self._spills = [_spill(size / machine.threads) * machine.threads for size in self._sizes]
+        self._weights = [sum(t.nbytes for t in each.placed.layer.inputs if t.value is not None) for each in candidates]
+
+    def band_counts(self, end: int) -> set[int]:
+        """For a chain that ends there: whole samples, and as many bands as fit the cache and share out evenly."""
+        if not self._links[end - 1]:
+            return set()
+        batch, threads = self._candidates[end - 1].placed.layer.shape[0], self._machine.threads
+        counts = {1} if batch > 1 else set()
+        if any(self._spills[max(0, end - 3) : end]):
+            largest = max(self._sizes[max(0, end - _LONGEST[0] // 2) : end]) / batch
+            fitting = math.ceil(largest / (_BAND_SHARE * level2_bytes()))
+            counts.add(min(round_up(fitting, threads // math.gcd(threads, batch)), _MOST_BANDS))
+        return counts
+
+    def gains(self, end: int, bands: int) -> Iterator[tuple[Chain, float]]:
+        """The chains that end there and save anything."""
+        batch, threads = self._candidates[end - 1].placed.layer.shape[0], self._machine.threads
+        tasks = batch * bands
+        strides: dict[Buffer, int] = {}
+        unevenness = round_up(tasks, threads) / tasks
+        apart = together = refetching = weights = 0.0
+        parts = backwards(self._links, end, bands // 2, bands, self._last_uses)
+        for index in range(end - 1, max(end - _LONGEST[bands == 1], 0) - 1, -1):
+            placed, link, cycles = self._candidates[index]
+            if not isinstance(placed.layer.core, Concat):
+                if not link or placed.layer.shape[0] != batch or not _keeps_samples_apart(placed, link, strides):
+                    return
+                if bands > 1 and not (has_rows(placed) and placed.layer.shape[ROWS] >= bands):
+                    return
+            _, part = next(parts)
+            if part is None:
+                continue
+            share = math.prod(part.layer.shape) / math.prod(placed.layer.shape)
+            workers = self._machine.workers_for(cycles)
+            waiting = _CYCLES_PER_BARRIER * threads + _SHARE_LOST_AT_A_BARRIER * cycles if workers > 1 else 0
+            apart += cycles * threads / workers + waiting + self._spills[index]
+            together += tasks * (cycles * share + _CYCLES_PER_LAUNCH + _spill(self._sizes[index] * share))
+            exposed, hidden = (self._weights[index] * rate for rate in _CYCLES_PER_WEIGHT_BYTE)
+            refetching += (tasks - 1) * (max(exposed - cycles * share, 0) + hidden)
+            weights += self._weights[index]
+            # The first layer still reads from memory, and the last one writes to it.
+            edges = (self._spills[index] + self._spills[end - 1]) / 2
+            cost = (together + edges + refetching * (weights > level2_bytes() / 4)) * unevenness
+            if index < end - 1 and cost < apart * (1 - _LEAST_GAIN):
+                yield Chain(range(index, end), bands), apart - cost
+
+
+def _keeps_samples_apart(placed: PlacedLayer, link: Link, strides: dict[Buffer, int]) -> bool:
+    """Whether each sample has a stretch of its own in each buffer, the same for all layers. `strides` notes them."""
+    if placed.layer.shape[0] == 1:
+        return True
+    steps = sample_strides(placed)
+    is_alike = all(strides.setdefault(buffer, step) == step for buffer, step in steps)
+    firsts = ((place.buffer, extent(place)) for place in link.sample.places if place.buffer.data is None)
+    return is_alike and all(first.stop <= strides[buffer] or not strides[buffer] for buffer, first in firsts)

@@ -1,0 +1,111 @@
+"""Layers that go depth-first, or are trimmed, must give the very bits that they give one whole layer at a time."""
+
+import os
+
+import numpy as np
+import pytest
+
+from halfstep.backends.cpu import chaining, parts, works
+from halfstep.backends.cpu.backend import CpuBackend
+from halfstep.backends.segments import Segments
+from halfstep.layers.lower import Lowerer
+from halfstep.layers.tensor import F32
+from halfstep.precision.apply import apply_plan
+from halfstep.precision.calibrate import calibrate
+from halfstep.precision.planner import make_plan
+from tests.engine.test_random_graphs import spoiled_bytes
+from tests.models import Net
+
+NETWORKS = int(os.environ.get("HALFSTEP_TEST_GRAPHS", "10"))
+
+
+def random_network(seed):
+    net = Net(seed=seed)
+    rng, channels = net.random, 8
+    feed = {"x": rng.standard_normal((1 + seed % 3, channels, int(rng.integers(30, 44)), 6)).astype(F32)}
+
+    def window(stride=1):
+        side, gap = int(rng.choice([1, 3, 3, 5])), int(rng.choice([1, 1, 2]))
+        reach = gap * (side - 1)
+        before = int(rng.integers(0, min(reach, side - 1) + 1)) if gap == 1 else reach // 2
+        return {
+            "kernel_shape": [side, 3],
+            "dilations": [gap, 1],
+            "strides": [stride, 1],
+            "pads": [before, 1, reach - before, 1],
+        }
+
+    def convolve(x, inputs=channels, group=1, stride=1):
+        attributes = window(stride)
+        w = net.weight(channels, inputs // group, *attributes["kernel_shape"])
+        return net.Relu(net.Conv(x, w, net.weight(channels), group=group, **attributes))
+
+    def turned(x):
+        return net.Slice(x, [-1], [-1000], [int(rng.choice([0, 2]))], [-1])
+
+    moves = [
+        convolve,
+        lambda x: convolve(x, group=channels, stride=int(rng.choice([1, 1, 2]))),
+        lambda x: net.Add(convolve(convolve(x), group=channels), x),
+        lambda x: convolve(net.Concat(convolve(x), x, axis=1), 2 * channels),
+        lambda x: net.MaxPool(x, **window() | {"dilations": [1, 1], "kernel_shape": [3, 3], "pads": [1] * 4}),
+        lambda x: net.AveragePool(x, kernel_shape=[3, 1], strides=[2, 1]),
+        lambda x: net.Resize(x, None, np.array([1, 1, 1.5, 1], F32), mode=str(rng.choice(["nearest", "linear"]))),
+        lambda x: net.Mul(x, net.Sigmoid(net.GlobalAveragePool(x))),
+        lambda x: net.Add(x, turned(x)),
+    ]
+    tensors = [convolve(net.input("x", feed["x"].shape))]
+    for _ in range(5):
+        tensors.append(moves[rng.integers(len(moves))](tensors[-1]))
+    graph = net.graph(*dict.fromkeys([tensors[-1], tensors[rng.integers(3, len(tensors))]]))
+    if seed % 2:
+        graph = apply_plan(graph, make_plan(graph, "int8", calibrate(graph, [feed], threads=1)))
+    return graph, feed
+
+
+def compiled(graph, feed, threads):
+    """With Winograd's largest patches wherever they are offered, as their rounding depends on where they start."""
+    backend = CpuBackend(Segments(graph, 1), threads)
+    network = Lowerer(graph, backend.byte_dtype).lower({name: array.shape for name, array in feed.items()})
+    patched = {layer.name: backend.tactics(layer)[-1] for layer in network.layers}
+    return backend.compile(network, {name: tactic for name, tactic in patched.items() if "winograd" in tactic})
+
+
+@pytest.mark.parametrize("seed", range(NETWORKS))
+def test_bands_give_the_bits_of_whole_layers(seed, monkeypatch):
+    monkeypatch.setattr("halfstep.backends.cpu.arena.aligned_bytes", spoiled_bytes)
+    graph, feed = random_network(seed)
+    with monkeypatch.context() as patch:
+        patch.setattr(works, "is_worth_planning", lambda *_: False)
+        expected = compiled(graph, feed, 1).run([feed["x"]])
+
+    monkeypatch.setattr(chaining, "_spill", lambda size: size**2)
+    counts = {(2, 3, 7, 1, 4)[seed % 5], 2}
+    monkeypatch.setattr(chaining._Planner, "band_counts", lambda self, end: counts if self._links[end - 1] else set())
+    program = compiled(graph, feed, 1 + seed % 4 // 2)
+
+    assert program._chains
+    for name, result in program.run([feed["x"]]).items():
+        np.testing.assert_array_equal(result, expected[name])
+    seconds = program.profile([feed["x"]])
+    layers, _ = program._chains[0]
+    assert seconds[layers[0]] > 0 and seconds[layers[-1]] > 0
+
+
+def test_pixels_that_no_window_reads_are_not_computed(monkeypatch):
+    net = Net()
+    feed = {"x": net.random.standard_normal((2, 3, 11, 14)).astype(F32)}
+    y = net.Conv(net.input("x", feed["x"].shape), net.weight(5, 3, 3, 3), pads=[1] * 4)
+    graph = net.graph(net.MaxPool(y, kernel_shape=[3, 3], strides=[3, 3]))
+    shapes = []
+    launches = works._Planner._launches
+    monkeypatch.setattr(
+        works._Planner, "_launches", lambda *args: shapes.append(args[2].layer.shape) or launches(*args)
+    )
+
+    (trimmed,) = compiled(graph, feed, 1).run([feed["x"]]).values()
+    assert (2, 5, 9, 12) in shapes and (2, 5, 11, 14) not in shapes
+
+    monkeypatch.setattr(parts, "_WORTH_TRIMMING", 0)
+    np.testing.assert_array_equal(trimmed, *compiled(graph, feed, 1).run([feed["x"]]).values())
+    assert (2, 5, 11, 14) in shapes
