@@ -138,6 +138,15 @@ def strided_maps(c):
     c.keep(*(c.Abs(c.floats(size)) for size in (1, 3, 5, 8, 17, 33, 4097, 8200)), c.Abs(c.floats()))
 
 
+def space_to_depth(c, dtype):
+    """Slices that each fill a few channels of every pixel."""
+    x = c.floats(2, 3, 6, 42)
+    pieces = [c.Slice(x, [row, column], [99, 99], [2, 3], [2, 2]) for column in (1, 0) for row in (0, 1)]
+    y = c.narrowed(c.Concat(*pieces, axis=1), dtype, 100)
+    y = c.DequantizeLinear(y, 0.02, np.uint8(100)) if dtype == U8 else y
+    c.keep(c.Conv(y, c.weights((16, 12, 3, 3), dtype), **_SAME))
+
+
 def rows(c, op, dtype=F32):
     for length in (2, 4, 5, 8, 15, 16, 17, 31, 32, 33, 65, 200):
         x = c.floats(3, length, dtype=dtype)
@@ -353,6 +362,7 @@ _add("average-pool", pooling, "AveragePool", (2, 17, 6, 9), dtypes=(F32, U8, BF1
 _add("halos", shared_halo, dtypes=(F32, U8))
 _add("halo-around-one-pixel", halo_around_one_pixel)
 _add("transposes", transposes, dtypes=(F32, U8, F16, I64), shapes=_TRANSPOSES)
+_add("space-to-depth", space_to_depth, dtypes=(F32, U8))
 _add("strided-maps", strided_maps)
 _add("softmax", rows, "Softmax", dtypes=(F32, BF16))
 _add("log-softmax", rows, "LogSoftmax")

@@ -18,7 +18,7 @@ from halfstep.backends.cpu.kernels.epilogue import formula_cycles
 from halfstep.backends.cpu.kernels.planner import Planner, only_tactic
 from halfstep.backends.cpu.launch import Argument, KernelCode, Launch, Machine, offsets
 from halfstep.backends.layout import Needs, PlacedLayer
-from halfstep.backends.strided import merged_axes
+from halfstep.backends.strided import Strided, merged_axes
 from halfstep.layers.formula import Formula
 
 _NEAR = 4  # Elements up to this far apart are loaded as one vector and picked out.
@@ -52,6 +52,8 @@ class Map:
     outputs: tuple[_Walk, ...]
     rows: int
     width: int
+    abreast: tuple[int, ...] = ()
+    """If the outputs' tiles lie side by side and fill their rows between them, their order. They are stored as one."""
 
     def emit(self, code: KernelCode) -> None:
         number = code.number
@@ -68,8 +70,19 @@ class Map:
                     at = {each: each.corner(code, start, row, lane) for each, start in starts.items()}
                     loaded = [fixed.get(each) or self._load(code, each, at[each]) for each in self.operands]
                     results = Rendering(code, self.formula, loaded.__getitem__).results()
-                    for output, result in zip(self.outputs, results, strict=True):
-                        self._store(code, output, at[output], result.spread(self.rows * self.width))
+                    tiles = [result.spread(self.rows * self.width) for result in results]
+                    if self.abreast:
+                        at[self.outputs[self.abreast[0]]].store(self._interleaved(tiles))
+                        continue
+                    for output, tile in zip(self.outputs, tiles, strict=True):
+                        self._store(code, output, at[output], tile)
+
+    def _interleaved(self, tiles: list[Value]) -> Value:
+        rows, width = range(self.rows), range(self.width)
+        picks = [
+            (tile * self.rows + row) * self.width + lane for row in rows for tile in self.abreast for lane in width
+        ]
+        return joined(tiles).lanes(picks)
 
     def _load(self, code: KernelCode, walk: _Walk, corner: Pointer) -> Value:
         """One load for each stretch that has known strides, and one shuffle to put the tile together."""
@@ -79,9 +92,13 @@ class Map:
         rows = range(self.rows if walk.middle is None else 1)
         lanes = range(self.width if walk.inner is None else 1)
         reach = (self.rows - 1) * middle + (self.width - 1) * inner + 1
-        parts = [walk.corner(code, corner, row, lane).load(Span(reach)) for row in rows for lane in lanes]
+        size = 1 << reach.bit_length() - 1  # A stretch of any other length is loaded as two that overlap.
+        starts = sorted({0, reach - size})
+        corners = [walk.corner(code, corner, row, lane) for row in rows for lane in lanes]
+        parts = [(each + start).load(Span(size)) for each in corners for start in starts]
+        spots = [offset if offset < size else offset + 2 * size - reach for offset in range(reach)]
         picks = [
-            (row % len(rows) * len(lanes) + lane % len(lanes)) * reach + row * middle + lane * inner
+            (row % len(rows) * len(lanes) + lane % len(lanes)) * size * len(starts) + spots[row * middle + lane * inner]
             for row in range(self.rows)
             for lane in range(self.width)
         ]
@@ -118,6 +135,13 @@ def _split_loops(loops: list[_Loop], tensors: int) -> tuple[list[_Loop], _Loop, 
     crosswise = [loop for index in far for loop in loops if 0 < loop[1][index] <= _NEAR]
     middle = crosswise[0] if crosswise else loops[-1] if loops else once
     return [loop for loop in loops if loop is not middle], middle, inner
+
+
+def _side_by_side(outputs: list[Strided], width: int) -> tuple[int, ...]:
+    order = tuple(sorted(range(len(outputs)), key=lambda index: outputs[index].offset))
+    first = outputs[order[0]]
+    neighbours = [first._replace(offset=first.offset + width * step) for step in range(len(outputs))]
+    return order if len(outputs) > 1 and [outputs[index] for index in order] == neighbours else ()
 
 
 def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
@@ -159,7 +183,9 @@ def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
     arguments |= {"inner": inner[0], "inner.step": inner_step, "inner.cells": cells["inner"], "cells": total}
     arguments |= {"middle": middle[0], "middle.step": middle_step, "middle.cells": cells["middle"]}
     count = len(placed.operands)
-    kernel = Map(layer.epilogue, tuple(walks[:count]), tuple(walks[count:][::-1]), rows, width)
+    is_short = width == inner[0] and set(middle[1][count:]) == {width * len(outputs)}
+    abreast = _side_by_side(outputs, width) if is_short and set(inner[1][count:]) <= {0, 1} else ()
+    kernel = Map(layer.epilogue, tuple(walks[:count]), tuple(walks[count:][::-1]), rows, width, abreast)
     cycles = math.prod(layer.shape) * (formula_cycles(layer.epilogue) / lanes + (0.6 if transposes else 0.2))
     return Launch(kernel, arguments, machine.tasks_for(total, cycles), cycles)
 

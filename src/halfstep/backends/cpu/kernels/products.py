@@ -183,7 +183,7 @@ class FoldedProduct(Product):
         return np.concatenate([groups, np.repeat(singles / self.depth, self.depth, axis=-1)], axis=-1)
 
     def tiles(self, isa: Isa) -> list[Tile]:
-        return [Tile(rows, self.columns_in_vector(isa)) for rows in (8, 12)]
+        return [Tile(rows, self.columns_in_vector(isa)) for rows in ((14, 10, 8) if isa.registers == 32 else (12, 7))]
 
     def multiply_add(self, c: Value, a: Value, b: Value) -> Value:
         return a.times_plus(b, c)
