@@ -5,8 +5,11 @@ import os
 import numpy as np
 import pytest
 
+import halfstep
+from halfstep.backends.base import SCHEDULE
 from halfstep.backends.cpu import chaining, parts, works
 from halfstep.backends.cpu.backend import CpuBackend
+from halfstep.backends.cpu.program import CpuProgram
 from halfstep.backends.segments import Segments
 from halfstep.layers.lower import Lowerer
 from halfstep.layers.tensor import F32
@@ -63,26 +66,26 @@ def random_network(seed):
     return graph, feed
 
 
-def compiled(graph, feed, threads):
+def compiled(graph, feed, threads, schedule="layers"):
     """With Winograd's largest patches wherever they are offered, as their rounding depends on where they start."""
     backend = CpuBackend(Segments(graph, 1), threads)
     network = Lowerer(graph, backend.byte_dtype).lower({name: array.shape for name, array in feed.items()})
     patched = {layer.name: backend.tactics(layer)[-1] for layer in network.layers}
-    return backend.compile(network, {name: tactic for name, tactic in patched.items() if "winograd" in tactic})
+    tactics = {name: tactic for name, tactic in patched.items() if "winograd" in tactic}
+    return backend.compile(network, tactics | {SCHEDULE: schedule})
 
 
 @pytest.mark.parametrize("seed", range(NETWORKS))
 def test_bands_give_the_bits_of_whole_layers(seed, monkeypatch):
     monkeypatch.setattr("halfstep.backends.cpu.arena.aligned_bytes", spoiled_bytes)
     graph, feed = random_network(seed)
-    with monkeypatch.context() as patch:
-        patch.setattr(works, "is_worth_planning", lambda *_: False)
-        expected = compiled(graph, feed, 1).run([feed["x"]])
+    expected = compiled(graph, feed, 1).run([feed["x"]])
 
+    monkeypatch.setattr(works, "is_worth_planning", lambda *_: True)
     monkeypatch.setattr(chaining, "_spill", lambda size: size**2)
     counts = {(2, 3, 7, 1, 4)[seed % 5], 4}
     monkeypatch.setattr(chaining._Planner, "band_counts", lambda self, end: counts if self._links[end - 1] else set())
-    program = compiled(graph, feed, 1 + seed % 4 // 2)
+    program = compiled(graph, feed, 1 + seed % 4 // 2, "bands")
 
     assert program._chains
     for name, result in program.run([feed["x"]]).items():
@@ -109,3 +112,18 @@ def test_pixels_that_no_window_reads_are_not_computed(monkeypatch):
     monkeypatch.setattr(parts, "_WORTH_TRIMMING", 0)
     np.testing.assert_array_equal(trimmed, *compiled(graph, feed, 1).run([feed["x"]]).values())
     assert (2, 5, 11, 14) in shapes
+
+
+def test_the_fastest_schedule_is_kept_in_the_engine_and_the_timing_cache(tmp_path, monkeypatch):
+    net = Net()
+    y = net.Conv(net.Relu(net.Conv(net.input("x", [4, 3, 9, 9]), net.weight(4, 3, 3, 3))), net.weight(4, 4, 3, 3))
+    profile, options = CpuProgram.profile, {"threads": 2, "timing_cache": tmp_path / "timings"}
+    monkeypatch.setattr(chaining, "_CYCLES_PER_LAUNCH", -1e6)
+    monkeypatch.setattr(CpuProgram, "profile", lambda self, x: [1 - len(self._chains) / 2 for _ in profile(self, x)])
+
+    halfstep.build(net.model(y), **options).save(tmp_path / "engine.onnx")
+    monkeypatch.setattr(CpuProgram, "profile", None)
+
+    assert halfstep.load(tmp_path / "engine.onnx", threads=2)._first._chains
+    assert halfstep.build(net.model(y), **options)._first._chains
+    assert not halfstep.load(tmp_path / "engine.onnx", threads=1)._first._chains

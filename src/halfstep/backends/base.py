@@ -59,6 +59,18 @@ class Accelerator(Protocol):
         """A copy on the device, which programs take in the array's place."""
 
 
+SCHEDULE = "(schedule)"
+"""Among the tactics, which are by layer name, the key of the one for the whole network."""
+
+
+@runtime_checkable
+class Scheduler(Protocol):
+    """A backend with several ways to order a network's work and to share it among threads."""
+
+    def schedules(self, network: Network) -> list[str]:
+        """The first is the choice by rule. All give the same results."""
+
+
 @runtime_checkable
 class Simulator(Protocol):
     """A backend that stands in for hardware with its own rules and arithmetic. It cannot be timed."""

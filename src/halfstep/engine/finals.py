@@ -1,4 +1,4 @@
-"""The last round of tuning: each layer's best few tactics, timed inside whole runs.
+"""The last rounds of tuning, timed in whole runs: each layer's best few tactics, and then the schedules.
 
 A layer timed alone misses what its neighbours do to the caches, and to a processor that slows down under sustained
 heavy instructions.
@@ -7,14 +7,15 @@ heavy instructions.
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 
 import numpy as np
 
-from halfstep.backends.base import Backend
+from halfstep.backends.base import SCHEDULE, Backend, Scheduler
 from halfstep.deadline import OutOfTimeError
 from halfstep.engine.trials import noise
 from halfstep.errors import DataError
-from halfstep.layers.kinds import Layer, Network
+from halfstep.layers.kinds import Concat, Layer, Network, Segment
 from halfstep.progress import track
 
 _FINALISTS = 4
@@ -65,3 +66,26 @@ def rerank_in_context(
     except (DataError, OutOfTimeError):
         return {}
     return {key: fastest_first(each) for key, each in seconds.items()}
+
+
+def has_schedules(backend: Backend, network: Network) -> bool:
+    """Whether there is a choice, and whole runs on noise are quick enough to time it."""
+    if not isinstance(backend, Scheduler) or any(tensor.opaque for tensor in network.inputs):
+        return False
+    kernels = [layer for layer in network.layers if not isinstance(layer.core, Segment | Concat)]
+    is_quick = sum(layer.macs for layer in kernels) <= _MOST_MACS
+    return is_quick and len(kernels) > 1 and len(backend.schedules(network)) > 1
+
+
+def fastest_schedule(backend: Backend, network: Network, tactics: Mapping[str, str], rng: np.random.Generator) -> str:
+    assert isinstance(backend, Scheduler)
+    programs = {name: backend.compile(network, {**tactics, SCHEDULE: name}) for name in backend.schedules(network)}
+    inputs = [noise(tensor, rng) for tensor in network.inputs]
+    seconds: dict[str, list[float]] = {name: [] for name in programs}
+    with suppress(DataError, OutOfTimeError):
+        for _ in track(range(_ROUNDS), "Timing the schedules"):
+            for name, program in programs.items():
+                program.run(inputs)
+                seconds[name].append(sum(program.profile(inputs)))
+        return fastest_first(seconds)[0]
+    return next(iter(programs))

@@ -27,6 +27,11 @@ def signature(layer: Layer, tactics: list[str]) -> str:
     return hashlib.sha256(repr((layer.core.kind, core, tensors, steps, tactics)).encode()).hexdigest()[:24]
 
 
+def network_signature(network: Network) -> str:
+    layers = [(layer.core.kind, layer.shape, layer.bytes_moved) for layer in network.layers]
+    return hashlib.sha256(repr(layers).encode()).hexdigest()[:24]
+
+
 def isolated(layer: Layer) -> Network:
     """A network of this layer alone."""
     fresh = {t: Tensor(t.name, t.shape, t.dtype) for t in layer.reads if t.value is None}

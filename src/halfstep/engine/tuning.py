@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from halfstep.backends.base import Accelerator, Backend, Program
-from halfstep.engine.finals import fastest_first, rerank_in_context
+from halfstep.backends.base import SCHEDULE, Accelerator, Backend, Program
+from halfstep.engine.finals import fastest_first, fastest_schedule, has_schedules, rerank_in_context
 from halfstep.engine.timing_cache import TimingCache
-from halfstep.engine.trials import Trial, departure, isolated, signature, without_epilogue
+from halfstep.engine.trials import Trial, departure, isolated, network_signature, signature, without_epilogue
 from halfstep.errors import DeviceError
 from halfstep.layers.kinds import Concat, Layer, Network, Segment
 from halfstep.progress import track
@@ -48,7 +48,12 @@ def tune(backend: Backend, network: Network, cache: TimingCache, seed: int) -> d
             known = {key: [cache.choices[key]] for key in keys.values() if key not in rankings}
             rankings |= rerank_in_context(backend, network, keys, known | rankings, rng)
         cache.add({key: ranking[0] for key, ranking in rankings.items()})
-    return {layer.name: cache.choices[key] for layer, key in keys.items()}
+    tactics = {layer.name: cache.choices[key] for layer, key in keys.items()}
+    if has_schedules(backend, network):
+        if (key := network_signature(network)) not in cache.choices:
+            cache.add({key: fastest_schedule(backend, network, tactics, rng)})
+        tactics[SCHEDULE] = cache.choices[key]
+    return tactics
 
 
 def _rank(backend: Backend, layers: list[Layer], rng: np.random.Generator) -> list[list[str]]:

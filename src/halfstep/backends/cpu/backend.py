@@ -1,16 +1,19 @@
 """The CPU backend: which kernel runs each kind of layer."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from halfstep.backends.base import Program, chosen_tactic
+from halfstep.backends.base import SCHEDULE, Program, chosen_tactic
 from halfstep.backends.cpu.arena import Arena
 from halfstep.backends.cpu.handover import Handover
 from halfstep.backends.cpu.isa import Isa, current_isa, processor_name
 from halfstep.backends.cpu.kernels import planner_of
 from halfstep.backends.cpu.launch import Machine
-from halfstep.backends.cpu.program import CpuProgram, Schedule
+from halfstep.backends.cpu.parts import WINDOWED
+from halfstep.backends.cpu.program import Agenda, CpuProgram
 from halfstep.backends.cpu.reuse import merge_neighbours, overwritable
 from halfstep.backends.cpu.weights import WeightStore
 from halfstep.backends.cpu.works import plan_works
@@ -18,6 +21,23 @@ from halfstep.backends.layout import place_network
 from halfstep.backends.segments import Segments
 from halfstep.layers.kinds import Concat, Layer, Network, Segment
 from halfstep.layers.tensor import I8, U8
+
+
+class _Schedule(NamedTuple):
+    coarseness: float
+    has_bands: bool
+
+
+# What it costs to move a small tensor between cores differs tenfold among processors, and so does a cache miss.
+_SCHEDULES = {
+    "layers": _Schedule(4, False),
+    "bands": _Schedule(4, True),
+    "layers_fine": _Schedule(1, False),
+    "layers_coarse": _Schedule(24, False),
+    "bands_coarse": _Schedule(24, True),
+}
+_BY_RULE = _SCHEDULES["layers"]  # Bands take long to plan, so they must be seen to pay.
+_SMALL_LAYER_MACS = 3e7
 
 
 class CpuBackend:
@@ -37,6 +57,16 @@ class CpuBackend:
             return ["onnxruntime" if isinstance(layer.core, Segment) else "in_place"]
         return planner_of(layer).tactics(layer, self._machine.isa)
 
+    def schedules(self, network: Network) -> list[str]:
+        has_windows = any(isinstance(layer.core, WINDOWED) for layer in network.layers)
+        is_small = sum(layer.macs for layer in network.layers) < _SMALL_LAYER_MACS * len(network.layers)
+        return [
+            name
+            for name, (coarseness, has_bands) in _SCHEDULES.items()
+            if has_windows or not has_bands
+            if coarseness == _BY_RULE.coarseness or (is_small and self._machine.threads > 1)
+        ]
+
     def compile(self, network: Network, tactics: Mapping[str, str]) -> Program:
         if Handover.suits(network):
             return Handover(network, self._segments)
@@ -44,7 +74,9 @@ class CpuBackend:
         placed = place_network(network, lambda layer: planner_of(layer).needs(layer))
         layers = merge_neighbours(placed.layers)
         chosen = [chosen_tactic(self, each.layer, tactics) for each in layers]
-        works = plan_works(placed, layers, chosen, self._machine)
+        coarseness, has_bands = _SCHEDULES.get(tactics.get(SCHEDULE, ""), _BY_RULE)
+        machine = replace(self._machine, coarseness=coarseness)
+        works = plan_works(placed, layers, chosen, machine, has_bands)
         calls = {
             index: (each, self._segments.call_for(each.layer))
             for index, each in enumerate(layers)
@@ -52,4 +84,4 @@ class CpuBackend:
         }
         hosts = overwritable(placed, layers, {work.layers.start for work in works if len(work.layers) == 1})
         described = [(each.layer, tactic) for each, tactic in zip(layers, chosen, strict=True)]
-        return CpuProgram(network, placed, Schedule(described, works, calls, hosts), self._machine, self._arenas)
+        return CpuProgram(network, placed, Agenda(described, works, calls, hosts), machine, self._arenas)

@@ -17,10 +17,10 @@ _CACHE_SHARE, _BAND_SHARE = 0.75, 0.5
 _CYCLES_PER_WEIGHT_BYTE = 0.25, 0.02  # When nothing hides their fetch, and when the multiplying does.
 _CYCLES_PER_LAUNCH = 400
 _CYCLES_PER_BARRIER = 2000
-_SHARE_LOST_AT_A_BARRIER = 0.03
+_CYCLES_PER_SHARED_BYTE = 0.08  # The arena's lines pass from one core to another as its buffers are reused.
 _LEAST_GAIN = 0.01
 _MOST_BANDS = 128
-_LONGEST = 12, 256  # Layers in a chain with several bands to a sample, and with one.
+_LONGEST = 12, 64  # Layers in a chain with several bands to a sample, and with one.
 
 
 class Candidate(NamedTuple):
@@ -33,7 +33,7 @@ class Candidate(NamedTuple):
 
 def is_worth_planning(layers: Sequence[PlacedLayer], threads: int) -> bool:
     windows = [each for each in layers if isinstance(each.layer.core, WINDOWED)]
-    return any(_spill(_bytes(each) / threads) or each.layer.shape[0] >= threads > 1 for each in windows)
+    return any(threads > 1 or _spill(_bytes(each)) for each in windows)
 
 
 def choose_chains(candidates: Sequence[Candidate], last_uses: Mapping[Buffer, int], machine: Machine) -> list[Chain]:
@@ -73,11 +73,12 @@ class _Planner:
         if not self._links[end - 1]:
             return set()
         batch, threads = self._candidates[end - 1].placed.layer.shape[0], self._machine.threads
-        counts = {1} if batch > 1 else set()
+        even = threads // math.gcd(threads, batch)
+        counts = {1, even} if batch > 1 else {even} - {1}
         if any(self._spills[max(0, end - 3) : end]):
             largest = max(self._sizes[max(0, end - _LONGEST[0] // 2) : end]) / batch
             fitting = math.ceil(largest / (_BAND_SHARE * level2_bytes()))
-            counts.add(min(round_up(fitting, threads // math.gcd(threads, batch)), _MOST_BANDS))
+            counts.add(min(round_up(fitting, even), _MOST_BANDS))
         return counts
 
     def gains(self, end: int, bands: int) -> Iterator[tuple[Chain, float]]:
@@ -100,7 +101,7 @@ class _Planner:
                 continue
             share = math.prod(part.layer.shape) / math.prod(placed.layer.shape)
             workers = self._machine.workers_for(cycles)
-            waiting = _CYCLES_PER_BARRIER * threads + _SHARE_LOST_AT_A_BARRIER * cycles if workers > 1 else 0
+            waiting = _CYCLES_PER_BARRIER * threads + _CYCLES_PER_SHARED_BYTE * self._sizes[index] if workers > 1 else 0
             apart += cycles * threads / workers + waiting + self._spills[index]
             together += tasks * (cycles * share + _CYCLES_PER_LAUNCH + _spill(self._sizes[index] * share))
             exposed, hidden = (self._weights[index] * rate for rate in _CYCLES_PER_WEIGHT_BYTE)

@@ -81,9 +81,12 @@ class Machine:
     isa: Isa
     threads: int
     weights: WeightStore
+    coarseness: float = 1
+    """How many times more work than a task's a layer needs before threads share it."""
 
     def workers_for(self, cycles: float) -> int:
-        return max(1, min(self.threads, int(2 * cycles // _CYCLES_PER_TASK)))
+        shares = int(2 * cycles // _CYCLES_PER_TASK)
+        return max(1, min(self.threads, shares)) if shares >= 2 * self.coarseness else 1
 
     def tasks_for(self, units: int, cycles: float) -> int:
         """How many tasks to make of `units` equal pieces of work, which take `cycles` in all."""

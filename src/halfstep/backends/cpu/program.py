@@ -26,7 +26,7 @@ _PAGE = 4096
 _READ_PAST_THE_END = (*BYTES, BF16)
 
 
-class Schedule(NamedTuple):
+class Agenda(NamedTuple):
     """`segments` are by the index of their layer. `hosts` has the buffers that take the place of others."""
 
     layers: list[tuple[Layer, str]]
@@ -37,10 +37,10 @@ class Schedule(NamedTuple):
 
 class CpuProgram:
     def __init__(
-        self, network: Network, placed: PlacedNetwork, schedule: Schedule, machine: Machine, arenas: list[Arena]
+        self, network: Network, placed: PlacedNetwork, agenda: Agenda, machine: Machine, arenas: list[Arena]
     ) -> None:
         """`arenas` are the idle ones, which all of an engine's programs share."""
-        self.layers, works, self._segments, hosts = schedule
+        self.layers, works, self._segments, hosts = agenda
         self._arenas, self._threads = arenas, machine.threads
         self._chains = [(work.layers, work.ticks) for work in works if work.ticks is not None]
         self._inputs = list(zip(network.inputs, placed.inputs, strict=True))

@@ -32,9 +32,9 @@ class Work(NamedTuple):
 
 
 def plan_works(
-    network: PlacedNetwork, layers: Sequence[PlacedLayer], tactics: Sequence[str], machine: Machine
+    network: PlacedNetwork, layers: Sequence[PlacedLayer], tactics: Sequence[str], machine: Machine, in_bands: bool
 ) -> list[Work]:
-    return _Planner(network, without_unread_edges(network, layers), tactics, machine).works()
+    return _Planner(network, without_unread_edges(network, layers), tactics, machine).works(in_bands)
 
 
 class _Planner:
@@ -53,9 +53,9 @@ class _Planner:
         self._first_uses = dict(reversed(uses)) | {place.buffer: -1 for place in network.inputs if place}
         self._last_uses = dict(uses) | {place.buffer: len(layers) for place in network.outputs.values() if place}
 
-    def works(self) -> list[Work]:
+    def works(self, in_bands: bool) -> list[Work]:
         alone = [self._launches(index, each, self._machine) for index, each in enumerate(self._layers)]
-        chains = {chain.layers.start: chain for chain in self._chains(alone)}
+        chains = {chain.layers.start: chain for chain in self._chains(alone)} if in_bands else {}
         works: list[Work] = []
         while (index := works[-1].layers.stop if works else 0) < len(alone):
             if index in chains:

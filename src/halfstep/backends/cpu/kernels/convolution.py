@@ -66,14 +66,14 @@ def _offered(kind: str, left: np.dtype, right: np.dtype, shape: Shape, isa: Isa)
     if left == right == F32:
         products = [*filter(can_fold, folded_for(columns, isa)), *products]
     if isinstance(products[0], TileProduct) and (left in BYTES or channels % products[0].k_multiple == 0):
-        products.insert(1, replace(products[0], is_direct=True))
+        products.insert(channels % 64 > 0, replace(products[0], is_direct=True))
     offered = {}
     for product in products:
         weight_bytes = k * columns * product.right.itemsize
         levels = (1, 2) if weight_bytes <= level2_bytes() / 4 else (2, 1) if weight_bytes <= level2_bytes() else (2,)
         tiles = [tile for tile in product.tiles(isa) if tile.columns <= round_up(columns, isa.lanes)]
         if isinstance(product, TileProduct):
-            tiles = [tile for tile in tiles if tile.columns < 64 or k <= _DEEPEST_WIDE_TILE]
+            tiles = [tile for tile in tiles if tile.columns < 64 or (product.is_direct and k <= _DEEPEST_WIDE_TILE)]
         else:
             tiles = sorted(tiles, key=cost)[: _TILES_TRIED if product is products[0] else _TILES_TRIED // 2]
         way = "_direct" if isinstance(product, TileProduct) and product.is_direct else ""

@@ -144,7 +144,7 @@ def _offered(layer: Layer, isa: Isa) -> dict[str, tuple[int, Tile]]:
     if not is_plain or x.dtype != F32 or w.dtype != F32 or min(w.shape[:2]) < _FEWEST_CHANNELS.get(side, math.inf):
         return {}
     fitting = [tile for tile in FLOAT.tiles(isa) if tile.rows <= _MOST_ROWS]
-    tiles = sorted(fitting, key=lambda tile: round_up(w.shape[0], tile.columns))[:2]
+    tiles = sorted(fitting, key=lambda tile: round_up(w.shape[0], tile.columns))[: 1 + (w.shape[0] > 32)]
     outputs = [size - side + 1 for size in _POINTS if size > side]
     return {f"winograd{m}_f32_{tile.rows}x{tile.columns}_{isa.name}": (m, tile) for m in outputs for tile in tiles}
 
