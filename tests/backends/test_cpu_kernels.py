@@ -39,7 +39,7 @@ def test_the_kernels_for_vnni_agree_when_it_is_emulated(name, monkeypatch):
 
 
 @pytest.mark.skipif(NEWEST.has("amx-int8"), reason="the real tiles are tested")
-@pytest.mark.parametrize("name", ["conv-stem-uint8", "conv-pointwise-uint8", "conv-lines-uint8", "linear-uint8"])
+@pytest.mark.parametrize("name", ["conv-stem-uint8", "conv-pointwise-uint8", "conv-lines-uint8", "linear-deep-uint8"])
 def test_the_kernels_for_amx_agree_when_it_is_emulated(name, monkeypatch):
     monkeypatch.setattr("halfstep.backends.cpu.launch._CYCLES_PER_TASK", 1)
     check_case(name, cpu(emulating(WIDE, ["amx-int8"], monkeypatch), threads=2))

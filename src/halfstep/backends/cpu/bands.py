@@ -28,7 +28,7 @@ class Chain(NamedTuple):
 
 
 def backwards(
-    links: Sequence[Link | None], end: int, band: int, bands: int, last_uses: Mapping[Buffer, int]
+    links: Sequence[Link | None], end: int, band: int, bands: int, lives: Mapping[Buffer, range]
 ) -> Iterator[tuple[int, PlacedLayer | None]]:
     """Each layer's part in a band, from the one before `end` back. None is for one that has nothing to do in it."""
     wanted: dict[Buffer, range] = {}
@@ -40,7 +40,7 @@ def backwards(
             height = link.sample.layer.shape[ROWS]
             rows = range(0)
             for place in filter(None, link.sample.outputs):
-                if last_uses[place.buffer] >= end:
+                if lives[place.buffer].stop > end:
                     rows = _hull(rows, range(height * band // bands, height * (band + 1) // bands))
                 rows = _hull(rows, _rows_within(place, wanted.get(place.buffer, range(0))))
             if rows:

@@ -12,15 +12,16 @@ from halfstep.backends.layout import PlacedLayer
 from halfstep.backends.strided import Buffer
 from halfstep.layers.kinds import Concat
 
-_CYCLES_PER_SPILLED_BYTE = 0.1  # For what a layer's tensors have beyond the share of the cache below.
-_CACHE_SHARE, _BAND_SHARE = 0.75, 0.5
+_CYCLES_PER_MISSED_BYTE = 0.1
+_CACHE_SHARE = 0.4  # Of the second level. Tensors start to miss it beyond this, and a band's take a little less.
+_BAND_SHARE = 0.3
 _CYCLES_PER_WEIGHT_BYTE = 0.25, 0.02  # When nothing hides their fetch, and when the multiplying does.
 _CYCLES_PER_LAUNCH = 400
 _CYCLES_PER_BARRIER = 2000
 _CYCLES_PER_SHARED_BYTE = 0.08  # The arena's lines pass from one core to another as its buffers are reused.
 _LEAST_GAIN = 0.01
 _MOST_BANDS = 128
-_LONGEST = 12, 64  # Layers in a chain with several bands to a sample, and with one.
+_LONGEST = 16, 64  # Layers in a chain with several bands to a sample, and with one.
 
 
 class Candidate(NamedTuple):
@@ -36,8 +37,8 @@ def is_worth_planning(layers: Sequence[PlacedLayer], threads: int) -> bool:
     return any(threads > 1 or _spill(_bytes(each)) for each in windows)
 
 
-def choose_chains(candidates: Sequence[Candidate], last_uses: Mapping[Buffer, int], machine: Machine) -> list[Chain]:
-    planner = _Planner(candidates, last_uses, machine)
+def choose_chains(candidates: Sequence[Candidate], lives: Mapping[Buffer, range], machine: Machine) -> list[Chain]:
+    planner = _Planner(candidates, lives, machine)
     best: list[tuple[float, tuple[Chain, ...]]] = [(0, ())]
     for end in range(1, len(candidates) + 1):
         options = [
@@ -49,20 +50,26 @@ def choose_chains(candidates: Sequence[Candidate], last_uses: Mapping[Buffer, in
     return list(best[-1][1])
 
 
+def _sizes(placed: PlacedLayer) -> dict[Buffer, int]:
+    """The bytes that a layer uses of each buffer in the arena."""
+    counts = {place.buffer: math.prod(place.shape) for place in placed.places if place.buffer.data is None}
+    return {buffer: min(count, buffer.size) * buffer.dtype.itemsize for buffer, count in counts.items()}
+
+
 def _bytes(placed: PlacedLayer) -> int:
-    sizes = {place.buffer: math.prod(place.shape) for place in placed.places if place.buffer.data is None}
-    return sum(min(size, buffer.size) * buffer.dtype.itemsize for buffer, size in sizes.items())
+    return sum(_sizes(placed).values())
 
 
 def _spill(size: float) -> float:
-    return max(0, size - _CACHE_SHARE * level2_bytes()) * _CYCLES_PER_SPILLED_BYTE
+    """The cycles lost to misses in passing once over so many bytes."""
+    return size * _CYCLES_PER_MISSED_BYTE * min(max(size / level2_bytes() - _CACHE_SHARE, 0), 1)
 
 
 class _Planner:
     """All figures are cycles, summed over the threads."""
 
-    def __init__(self, candidates: Sequence[Candidate], last_uses: Mapping[Buffer, int], machine: Machine) -> None:
-        self._candidates, self._last_uses, self._machine = candidates, last_uses, machine
+    def __init__(self, candidates: Sequence[Candidate], lives: Mapping[Buffer, range], machine: Machine) -> None:
+        self._candidates, self._lives, self._machine = candidates, lives, machine
         self._links = [each.link for each in candidates]
         self._sizes = [_bytes(each.placed) for each in candidates]
         self._spills = [_spill(size / machine.threads) * machine.threads for size in self._sizes]
@@ -86,9 +93,10 @@ class _Planner:
         batch, threads = self._candidates[end - 1].placed.layer.shape[0], self._machine.threads
         tasks = batch * bands
         strides: dict[Buffer, int] = {}
+        crossing: dict[Buffer, int] = {}
         unevenness = round_up(tasks, threads) / tasks
         apart = together = refetching = weights = 0.0
-        parts = backwards(self._links, end, bands // 2, bands, self._last_uses)
+        parts = backwards(self._links, end, bands // 2, bands, self._lives)
         for index in range(end - 1, max(end - _LONGEST[bands == 1], 0) - 1, -1):
             placed, link, cycles = self._candidates[index]
             if not isinstance(placed.layer.core, Concat):
@@ -107,8 +115,10 @@ class _Planner:
             exposed, hidden = (self._weights[index] * rate for rate in _CYCLES_PER_WEIGHT_BYTE)
             refetching += (tasks - 1) * (max(exposed - cycles * share, 0) + hidden)
             weights += self._weights[index]
-            # The first layer still reads from memory, and the last one writes to it.
-            edges = (self._spills[index] + self._spills[end - 1]) / 2
+            for buffer, size in _sizes(placed).items():
+                life = self._lives[buffer]
+                crossing[buffer] = 0 if life.start == index and life.stop <= end else max(size, crossing.get(buffer, 0))
+            edges = _spill(sum(crossing.values()) / threads) * threads
             cost = (together + edges + refetching * (weights > level2_bytes() / 4)) * unevenness
             if index < end - 1 and cost < apart * (1 - _LEAST_GAIN):
                 yield Chain(range(index, end), bands), apart - cost

@@ -50,8 +50,9 @@ class _Planner:
             if not isinstance(each.layer.core, Concat)
             for place in each.places
         ]
-        self._first_uses = dict(reversed(uses)) | {place.buffer: -1 for place in network.inputs if place}
-        self._last_uses = dict(uses) | {place.buffer: len(layers) for place in network.outputs.values() if place}
+        firsts = dict(reversed(uses)) | {place.buffer: -1 for place in network.inputs if place}
+        lasts = dict(uses) | {place.buffer: len(layers) for place in network.outputs.values() if place}
+        self._lives = {buffer: range(firsts[buffer], lasts[buffer] + 1) for buffer, _ in uses}
 
     def works(self, in_bands: bool) -> list[Work]:
         alone = [self._launches(index, each, self._machine) for index, each in enumerate(self._layers)]
@@ -88,7 +89,7 @@ class _Planner:
         ]
         cycles = (sum(each.cycles for each in launches) for launches in alone)
         candidates = list(map(Candidate, self._layers, self._links, cycles))
-        return choose_chains(candidates, self._last_uses, self._machine)
+        return choose_chains(candidates, self._lives, self._machine)
 
     def _chained(self, chain: Chain) -> Work:
         layers = [self._layers[index] for index in chain.layers if self._links[index]]
@@ -96,9 +97,7 @@ class _Planner:
         own = {
             buffer: self._unfilled.pop(buffer, None)
             for buffer in buffers
-            if buffer.data is None
-            and self._first_uses[buffer] in chain.layers
-            and self._last_uses[buffer] in chain.layers
+            if buffer.data is None and all(self._lives[buffer][end] in chain.layers for end in (0, -1))
         }
         fills = [fill for each in layers for fill in self._fills(each)]
         bands = [self._band(chain, band, own) for band in range(chain.bands)]
@@ -109,7 +108,7 @@ class _Planner:
 
     def _band(self, chain: Chain, band: int, own: Mapping[Buffer, Strided | None]) -> chain_kernel.Band:
         """`own` has the buffers that only the chain uses, each with its tensor if that has a halo."""
-        found = backwards(self._links, chain.layers.stop, band, chain.bands, self._last_uses)
+        found = backwards(self._links, chain.layers.stop, band, chain.bands, self._lives)
         parts = {index: part for _, (index, part) in zip(chain.layers, found, strict=False) if part}
         parts = dict(sorted(parts.items()))
         # A stretch starts on the cache line that it would in the whole buffer, so its pixels are as well aligned.

@@ -33,6 +33,7 @@ class Problem(NamedTuple):
 class Blocks(NamedTuple):
     tasks: int
     most_rows: int
+    most_columns: int
     arguments: dict[str, Argument]
 
 
@@ -68,4 +69,5 @@ def cut(problem: Problem, tile: Tile, most_rows: int, threads: int) -> Blocks:
         "row_step": 1 if keeps_columns else column_blocks,
         "column_step": row_blocks if keeps_columns else 1,
     }
-    return Blocks(problem.outers * row_blocks * column_blocks, math.ceil(tiles / row_blocks) * tile.rows, arguments)
+    largest = math.ceil(tiles / row_blocks) * tile.rows, math.ceil(panels / column_blocks) * tile.columns
+    return Blocks(problem.outers * row_blocks * column_blocks, *largest, arguments)

@@ -1,4 +1,4 @@
-"""Plans convolutions and linear layers for the gemm kernel: its tactics, the packing of weights, and its tables."""
+"""Plans convolutions and linear layers for the gemm kernel: the packing of weights, and the kernel's tables."""
 
 import math
 from collections.abc import Callable
@@ -17,79 +17,22 @@ from halfstep.backends.cpu.kernels.planner import Planner
 from halfstep.backends.cpu.kernels.products import (
     FoldedProduct,
     Product,
-    Tile,
     TileProduct,
-    folded_for,
-    products_for,
     staged_pitch,
     unroll_for,
 )
+from halfstep.backends.cpu.kernels.tactics import Tactic, tactics_of
 from halfstep.backends.cpu.kernels.window import halo_of, tap_offsets, window_origins
 from halfstep.backends.cpu.launch import Argument, Launch, Machine, offsets_along, round_up
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided, merged_axes
 from halfstep.layers.kinds import Convolution, Layer, MatMul
-from halfstep.layers.tensor import BYTES, F32, I32
+from halfstep.layers.tensor import F32, I32
 from halfstep.model.graph import Shape
 
-_TILES_TRIED = 4
-_LONGEST_UNEVEN_RUN = 20  # Such a run is unrolled whole.
-_DEEPEST_WIDE_TILE = 640  # Past this K, 64 columns of weights crowd AMX's rows out of the first-level cache.
 _PREFETCH_ROWS = 16
 _MOST_ROW_POINTERS = 6  # More than this leave the loop short of integer registers.
 _LEVEL1_BLOCK_BYTES = 20 << 10
-
-
-class _Tactic(NamedTuple):
-    """`level` is the cache that a block of rows should stay in while the panels pass."""
-
-    product: Product
-    tile: Tile
-    level: int
-
-
-@lru_cache(maxsize=1024)
-def _offered(kind: str, left: np.dtype, right: np.dtype, shape: Shape, isa: Isa) -> dict[str, _Tactic]:
-    """`shape` is the weights': the columns, the channels, and any sides of the window."""
-    columns, channels, k = shape[0], shape[1], math.prod(shape[1:])
-    longest_run = channels * shape[-1] if len(shape) > 2 else channels
-
-    def cost(tile: Tile) -> float:
-        """Narrow tiles load more for each product, and a narrow last panel is such a tile."""
-        widths = [tile.columns] * (columns // tile.columns) + [round_up(columns % tile.columns, isa.lanes)]
-        return sum(width * (1 + 0.5 / tile.rows) + 0.4 * isa.lanes for width in widths if width) + tile.columns / 1e3
-
-    def can_fold(product: Product) -> bool:
-        return channels % product.depth == 0 or product.depth <= longest_run <= _LONGEST_UNEVEN_RUN
-
-    products = products_for(left, right, isa)
-    if left == right == F32:
-        products = [*filter(can_fold, folded_for(columns, isa)), *products]
-    if isinstance(products[0], TileProduct) and (left in BYTES or channels % products[0].k_multiple == 0):
-        products.insert(channels % 64 > 0, replace(products[0], is_direct=True))
-    offered = {}
-    for product in products:
-        weight_bytes = k * columns * product.right.itemsize
-        levels = (1, 2) if weight_bytes <= level2_bytes() / 4 else (2, 1) if weight_bytes <= level2_bytes() else (2,)
-        tiles = [tile for tile in product.tiles(isa) if tile.columns <= round_up(columns, isa.lanes)]
-        if isinstance(product, TileProduct):
-            tiles = [tile for tile in tiles if tile.columns < 64 or (product.is_direct and k <= _DEEPEST_WIDE_TILE)]
-        else:
-            tiles = sorted(tiles, key=cost)[: _TILES_TRIED if product is products[0] else _TILES_TRIED // 2]
-        way = "_direct" if isinstance(product, TileProduct) and product.is_direct else ""
-        for tile in tiles:
-            # With one panel, each row is read once, whatever the size of a block.
-            for level in levels[-1:] if columns <= tile.columns and not isinstance(product, TileProduct) else levels:
-                name = f"{kind}_{product.name}_{tile.rows}x{tile.columns}_l{level}{way}_{isa.name}"
-                offered[name] = _Tactic(product, tile, level)
-    return offered
-
-
-def _tactics_of(layer: Layer, isa: Isa) -> dict[str, _Tactic]:
-    x, w = layer.inputs
-    if isinstance(layer.core, Convolution):
-        return _offered("conv", x.dtype, w.dtype, (w.shape[0] // layer.core.groups, *w.shape[1:]), isa)
-    return _offered("matmul", x.dtype, w.dtype, w.shape[:-3:-1], isa)
 
 
 class _Operands(NamedTuple):
@@ -109,7 +52,7 @@ def _launch_convolution(placed: PlacedLayer, tactic: str, machine: Machine) -> L
     layer, x = placed.layer, placed.inputs[0]
     core, w = layer.core, layer.inputs[1].array
     assert isinstance(core, Convolution) and x is not None
-    if tactic not in _tactics_of(layer, machine.isa):
+    if tactic not in tactics_of(layer, machine.isa):
         return winograd.launch(placed, tactic, machine)
 
     def by_group(place: Strided) -> Strided:
@@ -130,7 +73,7 @@ def _launch_convolution(placed: PlacedLayer, tactic: str, machine: Machine) -> L
         by_group,
         core.zero_point,
     )
-    return _launch(placed, operands, _tactics_of(layer, machine.isa)[tactic], machine)
+    return _launch(placed, operands, tactics_of(layer, machine.isa)[tactic], machine)
 
 
 def _launch_linear(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
@@ -147,11 +90,11 @@ def _launch_linear(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch
         lambda place: place,
         layer.core.zero_point,
     )
-    return _launch(placed, operands, _tactics_of(layer, machine.isa)[tactic], machine)
+    return _launch(placed, operands, tactics_of(layer, machine.isa)[tactic], machine)
 
 
-def _launch(placed: PlacedLayer, operands: _Operands, tactic: _Tactic, machine: Machine) -> Launch:
-    (product, tile, level), a = tactic, operands.a
+def _launch(placed: PlacedLayer, operands: _Operands, tactic: Tactic, machine: Machine) -> Launch:
+    (product, tile, level, slice_length), a = tactic, operands.a
     outer_axes, taps = operands.matrices.ndim, len(operands.tap_offsets)
     if isinstance(product, TileProduct):
         # Only the arena has room to read past a tensor.
@@ -162,6 +105,7 @@ def _launch(placed: PlacedLayer, operands: _Operands, tactic: _Tactic, machine: 
     is_direct = isinstance(product, TileProduct) and not is_staged
     run = operands.run if is_staged else product.padded_run(operands.run)
     k = round_up(run * taps, product.k_multiple)
+    slice_length = 0 if is_staged else slice_length
     assert placed.outputs[0] is not None
     columns = operands.arrange(placed.outputs[0]).shape[-1]
 
@@ -173,7 +117,7 @@ def _launch(placed: PlacedLayer, operands: _Operands, tactic: _Tactic, machine: 
         "weights": packed,
         "first_columns": matrices * round_up(columns, tile.columns),
         "k": k,
-        "run": run,
+        "run": slice_length or run,
         "taps": taps,
         "tap_offsets": operands.tap_offsets,
         "pitch": staged_pitch(k, product),
@@ -182,10 +126,12 @@ def _launch(placed: PlacedLayer, operands: _Operands, tactic: _Tactic, machine: 
         arguments["starts"] = machine.weights.packed(
             source, (layout, operands.zero_point), lambda: _column_sums(packed) * np.int32(-operands.zero_point)
         )
+    elif slice_length:
+        arguments["starts"] = np.zeros(packed.size // k, product.sums)
     epilogue = Epilogue.bound(placed, operands.arrange, outer_axes, arguments)
     if columns > tile.columns:  # Then a panel writes scattered lines, which the processor does not fetch ahead.
         epilogue = epilogue.prefetching(max(tile.rows, _PREFETCH_ROWS), arguments)
-    steps = (k if is_staged else run) // product.depth
+    steps = (k if is_staged else slice_length or run) // product.depth
     unroll = unroll_for(steps, product, tile, machine.isa)
     short_run = steps * product.depth if unroll == steps else 0
     left = bind("a", a, outer_axes, arguments)._replace(by_row=True)
@@ -203,7 +149,8 @@ def _launch(placed: PlacedLayer, operands: _Operands, tactic: _Tactic, machine: 
         columns % tile.columns,
         left,
         is_staged,
-        operands.zero_point != 0,
+        "starts" in arguments,
+        slice_length > 0,
         epilogue,
     )
 
@@ -217,9 +164,16 @@ def _launch(placed: PlacedLayer, operands: _Operands, tactic: _Tactic, machine: 
         scratch = (16 * pitch + product.k_multiple) * product.left.itemsize  # Room to read past the arena's tensors.
     problem = Problem(len(matrices), count, columns, cycles, row_bytes, k * product.right.itemsize)
     block_bytes = _LEVEL1_BLOCK_BYTES if level == 1 else level2_bytes() * (0.4 if is_staged or taps == 1 else 1)
-    blocks = cut(problem, tile, min(int(block_bytes // row_bytes), 1024), machine.workers_for(problem.cycles))
+    blocks = cut(
+        problem,
+        tile,
+        min(int(block_bytes // (row_bytes * (slice_length or k) // k)), 1024),
+        machine.workers_for(problem.cycles),
+    )
     if is_staged:
         scratch = blocks.most_rows * staged_pitch(k, product) * product.left.itemsize
+    if slice_length:
+        scratch = max(scratch, blocks.most_rows * blocks.most_columns * product.sums.itemsize)
     return Launch(kernel, arguments | blocks.arguments, blocks.tasks, problem.cycles, scratch)
 
 
@@ -258,10 +212,10 @@ def _convolution_needs(layer: Layer) -> Needs:
 
 
 def _convolution_tactics(layer: Layer, isa: Isa) -> list[str]:
-    return [*_tactics_of(layer, isa), *winograd.tactics(layer, isa)]
+    return [*tactics_of(layer, isa), *winograd.tactics(layer, isa)]
 
 
 PLANNER = Planner(_convolution_needs, _convolution_tactics, _launch_convolution, winograd.granule)
 LINEAR_PLANNER = Planner(
-    lambda layer: Needs(-1, (Need(-1), None)), lambda layer, isa: list(_tactics_of(layer, isa)), _launch_linear
+    lambda layer: Needs(-1, (Need(-1), None)), lambda layer, isa: list(tactics_of(layer, isa)), _launch_linear
 )

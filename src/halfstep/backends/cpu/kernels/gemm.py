@@ -2,20 +2,57 @@
 
 A row of A is one output pixel: a table gives its first tap, and another the offset of each further tap. A task takes
 a block of rows against a range of panels. Each tile's sums pass through the stack to the epilogue, so that its code
-is emitted once and not once a row.
+is emitted once and not once a row. A long K may pass in slices, with the sums kept in scratch memory between them.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from halfstep.backends.cpu.code import Pointer, Span, Value, Variable
-from halfstep.backends.cpu.kernels.epilogue import Access, Epilogue
+from halfstep.backends.cpu.kernels.epilogue import Access, Epilogue, Finisher
 from halfstep.backends.cpu.kernels.products import Ahead, FoldedProduct, Left, Product, Right, Sums, Tile, TileProduct
 from halfstep.backends.cpu.kernels.staging import clear_padding, padded_length, stage_run
 from halfstep.backends.cpu.launch import KernelCode, round_up
-from halfstep.layers.tensor import BOOL, I32, I64
+from halfstep.layers.tensor import BOOL, I64
+
+
+class _Block(NamedTuple):
+    """A task's rows against one of its panels, from some value of K on."""
+
+    outer: Value
+    first_row: Value
+    end_row: Value
+    panel: Value
+    panels_before: Value
+    first_k: Value
+
+
+class _Backlog:
+    """The tile whose sums wait for their epilogue."""
+
+    def __init__(self, finisher: Finisher, buffers: Pointer, tile: Tile) -> None:
+        self._finisher, self._buffers, self._tile = finisher, buffers, tile
+        self._row, self._count, self._slot, self._finished = (Variable(buffers.code.value(0, I64)) for _ in range(4))
+
+    def put(self, row: Value, count: Value, slot: Value) -> None:
+        self._row.set(row)
+        self._count.set(count)
+        self._slot.set(slot)
+        self._finished.set(row.code.value(0, I64))
+
+    def share(self, steps: Value) -> Value:
+        """How many rows to finish in each of so many steps."""
+        group = self._finisher.group(self._tile.rows)
+        return (steps + (math.ceil(self._tile.rows / group) - 1)) // steps * group
+
+    def finish(self, most: Value | int) -> None:
+        first, sums = self._finished.get(), self._buffers + self._slot.get()
+        end = (first + most).at_most(self._count.get())
+        self._finisher.rows(self._row.get(), first, end, sums, self._tile.columns, self._tile.rows)
+        self._finished.set(end)
 
 
 @dataclass(frozen=True)
@@ -31,7 +68,8 @@ class Gemm:
     """How many the last panel has, if it is not full."""
     a: Access
     is_staged: bool
-    has_zero_point: bool
+    has_starts: bool
+    is_sliced: bool
     epilogue: Epilogue
 
     def emit(self, code: KernelCode) -> None:
@@ -40,57 +78,59 @@ class Gemm:
         self.product.begin(code)
         if self.is_staged:
             self._stage(code, outer, *rows)
-        for panel in code.range(*panels):
-            left = number("columns") - panel * tile.columns
-            for columns in code.cases(left, [self.last_columns or tile.columns, tile.columns]):
-                self._panel(code, outer, rows, panel, Span(columns))
+        for first_k in code.range(0, number("k"), number("run")) if self.is_sliced else [code.value(0, I64)]:
+            for panel in code.range(*panels):
+                left = number("columns") - panel * tile.columns
+                for columns in code.cases(left, [self.last_columns or tile.columns, tile.columns]):
+                    self._panel(code, _Block(outer, *rows, panel, panel - panels[0], first_k), Span(columns))
         self.product.end(code)
 
-    def _panel(self, code: KernelCode, outer: Value, rows: tuple[Value, Value], panel: Value, span: Span) -> None:
-        product, tile, (first_row, end_row) = self.product, self.tile, rows
+    def _panel(self, code: KernelCode, block: _Block, span: Span) -> None:
+        product, tile, (outer, first_row, end_row, panel, _, first_k) = self.product, self.tile, block
         k, column = code.number("k"), panel * tile.columns
+        length = code.number("run") if self.is_sliced else k
         packed_column = code.pointer("first_columns")[outer] + column
-        packed = code.pointer("weights", product.right) + packed_column * k
+        packed = code.pointer("weights", product.right) + packed_column * k + first_k * tile.columns
         tiles = (end_row - first_row + (tile.rows - 1)) // tile.rows
-        ahead = Ahead.shared(packed + k * tile.columns, k, tile.columns, tiles)
-        overlaps = isinstance(product, TileProduct)
-        size = tile.rows * tile.columns
-        buffers = code.stack(product.sums, (1 + overlaps) * size)
-        start = code.pointer("starts", I32) + packed_column if self.has_zero_point else None
+        ahead = Ahead.shared(packed + k * tile.columns, length, tile.columns, tiles)
+        start = code.pointer("starts", product.sums) + packed_column if self.has_starts else None
 
-        finisher = self.epilogue.along(code, outer, column, span)
-        # The tile that waits for its epilogue: its first row, its number of rows, how many are finished, and its sums.
-        waiting, count, finished, held = (Variable(code.value(0, I64)) for _ in range(4))
+        overlaps, size = isinstance(product, TileProduct), tile.rows * tile.columns
+        if self.is_sliced:
+            buffers = code.scratch.of(product.sums) + block.panels_before * tiles * size
+        else:
+            buffers = code.stack(product.sums, (1 + overlaps) * size)
+        backlog = _Backlog(self.epilogue.along(code, outer, column, span), buffers, tile)
+        # The vector units finish one tile while the tile unit multiplies the next.
+        steps = length // product.k_multiple * math.ceil(span.width / 32)
+        meanwhile = partial(backlog.finish, backlog.share(steps)) if overlaps else None
 
-        def finish_rows(most: Value | int) -> None:
-            end = (finished.get() + most).at_most(count.get())
-            finisher.rows(waiting.get(), finished.get(), end, buffers + held.get(), tile.columns, tile.rows)
-            finished.set(end)
-
-        meanwhile = None
-        if overlaps:
-            # The vector units finish one tile while the tile unit multiplies the next.
-            group, work = finisher.group(tile.rows), k * math.ceil(span.width / 32)
-            meanwhile = partial(
-                finish_rows, (work + (math.ceil(tile.rows / group) * product.k_multiple - 1)) // work * group
-            )
-        left = self._left(code, outer, first_row, end_row)
+        left = self._left(code, block)
         for index in code.range(tiles):
-            row = first_row + index * tile.rows
-            height, reach, split = (end_row - row).at_most(tile.rows), None, code.value(16, I64)
-            if isinstance(product, TileProduct) and product.is_direct:
-                row, middle, end = (code.pointer("block_starts")[row // 16 + each] for each in range(3))
-                height, split = end - row, middle - row
-                reach = end - middle + 16
-            free = (index & 1) * size if overlaps else code.value(0, I64)
+            row, height, split, reach = self._rows(code, first_row + index * tile.rows, end_row)
+            slot = index * size if self.is_sliced else (index & int(overlaps)) * size
+            sums = Sums(buffers + slot, tile.columns, start, 0, meanwhile)
+            if start and self.is_sliced:
+                resumes = first_k > 0
+                sums = sums._replace(
+                    start=start.unless(resumes, sums.target), start_pitch=resumes.choose(tile.columns, 0)
+                )
+                height = (first_k + length < k).choose(0, height)
             a, b = left(row)._replace(split=split), Right(packed, tile.columns, ahead(index))
-            self._multiply(code, a, b, Sums(buffers + free, tile.columns, start, meanwhile), row, reach or height, span)
-            for variable, value in ((waiting, row), (count, height), (finished, code.value(0, I64)), (held, free)):
-                variable.set(value)
+            self._multiply(code, a, b, sums, row, reach, span)
+            backlog.put(row, height, slot)
             if not overlaps:
-                finish_rows(tile.rows)
+                backlog.finish(tile.rows)
         if overlaps:
-            finish_rows(tile.rows)
+            backlog.finish(tile.rows)
+
+    def _rows(self, code: KernelCode, row: Value, end_row: Value) -> tuple[Value, Value, Value | int, Value]:
+        """A tile's first row, how many it has, where AMX's second block starts, and how tall a product it needs."""
+        if isinstance(self.product, TileProduct) and self.product.is_direct:
+            first, middle, end = (code.pointer("block_starts")[row // 16 + each] for each in range(3))
+            return first, end - first, middle - first, end - middle + 16
+        height = (end_row - row).at_most(self.tile.rows)
+        return row, height, 16, height
 
     def _multiply(self, code: KernelCode, a: Left, b: Right, sums: Sums, row: Value, rows: Value, span: Span) -> None:
         product = self.product
@@ -121,14 +161,18 @@ class Gemm:
     def _staged(self, code: KernelCode, row: Value) -> Pointer:
         return code.scratch.of(self.product.left) + row * code.number("pitch")
 
-    def _left(self, code: KernelCode, outer: Value, first_row: Value, end_row: Value) -> Callable[[Value], Left]:
+    def _left(self, code: KernelCode, block: _Block) -> Callable[[Value], Left]:
         """The tile that starts at a row. Past the last row it reads others again, and their sums are dropped."""
-        run, taps = code.number("run"), code.number("taps")
+        run, taps, (outer, first_row, end_row, *_) = code.number("run"), code.number("taps"), block
         if self.is_staged:
             last, length = end_row - first_row - 1, padded_length(run * taps, self.product)
             pitch, fixed = code.number("pitch"), code.value(self.short_run, I64) if self.short_run else length
             return lambda row: Left(lambda i: self._staged(code, (row - first_row + i).at_most(last)), fixed, pitch)
-        start, table, offsets = self.a.start(code, outer), self.a.table(code), code.pointer("tap_offsets")
+        start, table, offsets = (
+            self.a.start(code, outer) + block.first_k,
+            self.a.table(code),
+            code.pointer("tap_offsets"),
+        )
         run = code.value(self.short_run, I64) if self.short_run else run
         return lambda row: Left(lambda i: start + (table + row)[i], run, code.number("pitch"), taps, offsets)
 

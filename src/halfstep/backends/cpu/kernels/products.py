@@ -18,7 +18,10 @@ from halfstep.backends.cpu.launch import round_up
 from halfstep.layers.tensor import BF16, BYTES, F16, F32, I8, I16, I32, I64, U8
 
 # Rows and vectors, by the number of vector registers.
-_TILE_SHAPES = {32: ((6, 4), (8, 3), (10, 2), (7, 2), (14, 2), (5, 4), (14, 1), (10, 1)), 16: ((6, 2), (4, 3), (10, 1))}
+_TILE_SHAPES = {
+    32: ((6, 4), (8, 3), (10, 2), (7, 2), (14, 2), (5, 4), (14, 1), (12, 1), (10, 1)),
+    16: ((6, 2), (4, 3), (10, 1)),
+}
 _MOST_UNROLLED = 128  # Multiplies. A run with no more needs no loop.
 
 
@@ -66,6 +69,7 @@ class Sums(NamedTuple):
     target: Pointer
     pitch: Value | int
     start: Pointer | None = None
+    start_pitch: Value | int = 0
     meanwhile: Callable[[], None] | None = None
 
 
@@ -125,8 +129,8 @@ class Product:
         width = self.columns_in_vector(code.isa)
         columns, step_size = range(0, tile.columns, width), self.depth * b.columns
         zeros = code.value(0, self.sums).spread(lanes)
-        first = [(sums.start + j).load(Span(lanes)) if sums.start else zeros for j in columns]
-        c = [[Variable(each) for each in first] for _ in range(tile.rows)]
+        starts = [sums.start and sums.start + sums.start_pitch * i for i in range(tile.rows)]
+        c = [[Variable((start + j).load(Span(lanes)) if start else zeros) for j in columns] for start in starts]
         rows = [a.row(i) for i in range(tile.rows)]
         read, fetched = Variable(code.value(0, I64)), Variable(code.value(0, I64))
 
@@ -307,7 +311,8 @@ class TileProduct(Product):
         assert a.pitch is not None
         blocks = [(i, j) for i in range(tile.rows // 16) for j in range(tile.columns // 16)]
         for i, j in blocks:
-            on_tiles(code, "tileloadd64" if sums.start else "tilezero", [2 * i + j], sums.start and sums.start + 16 * j)
+            start = sums.start and sums.start + code.value(firsts[i], I64) * sums.start_pitch + 16 * j
+            on_tiles(code, "tileloadd64" if start else "tilezero", [2 * i + j], start, sums.start_pitch)
         rows = [a.row(first) for first in firsts[: tile.rows // 16]]
         load_a, load_b = ("tileloaddt164", "tileloadd64")[:: 1 if self.streams_rows else -1]
         for tap in code.range(a.taps):

@@ -25,7 +25,6 @@ from halfstep.backends.cpu.launch import (
     channels_last,
     offsets,
     offsets_along,
-    round_up,
 )
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Halo, Strided
@@ -95,10 +94,11 @@ class Sliding:
                     finisher.rows(first, 0, code.value(self.pixels, I64), results, width, self.pixels)
 
     def _tile(self, code: KernelCode, outer: Value, source: Pointer, channel: Value, span: Span) -> list[Value]:
-        pitch = round_up(self.channels, code.isa.lanes)
+        lanes = code.isa.lanes
         if self.op == "weigh":
-            packed = code.pointer("weights", self._sums) + code.pointer("weights.outers")[outer] + channel
-            start = packed.load(span)
+            packed = code.pointer("weights", self._sums) + channel * code.number("weight_rows")
+        if self.op == "weigh" and self.dtype in BYTES:
+            start = (code.pointer("starts", self._sums) + code.pointer("starts.outers")[outer] + channel).load(span)
         else:
             lowest = np.iinfo(self.dtype).min if self.dtype in BYTES else -math.inf
             start = code.value(lowest if self.op == "max" else 0, self._sums).spread(span.width)
@@ -108,16 +108,20 @@ class Sliding:
             for tap in range(self.taps):
                 seen_by.setdefault(pixel * self.stride + tap * self.dilation, []).append((total, tap))
 
-        count, row = code.pointer("lines")[outer], Variable(code.value(1, I64))
-        for first in code.range(0, count, self.stack):
-            picked = [first, *((first + each).at_most(count - 1) for each in range(1, self.stack))]
-            lines = [source + code.pointer("line_offsets")[line] for line in picked]
+        low, high = (code.pointer("reaches")[outer * 2 + end] for end in range(2))
+        for first in code.range((low < high).choose(low - low % self.stack, high), high, self.stack):
+            wanted = [first + each for each in range(self.stack)]
+            inside = [line.at_least(low).at_most(high - 1) if self.stack > 1 else line for line in wanted]
+            lines = [source + code.pointer("line_offsets")[line] for line in inside]
             if self.op == "weigh":
-                weights = [(packed + row.get() * pitch + tap * pitch).load(span) for tap in range(self.taps)]
-                row.set(row.get() + self.taps)
+                row = packed + first // self.stack * (self.taps * lanes)
+                weights = [(row + tap * lanes).load(span) for tap in range(self.taps)]
+            if self.product is VNNI:
+                tables = (line.compare("==", inside[i]).choose(i, 4) for i, line in enumerate(wanted))
+                picks = [(code.pointer("picks", U8) + table * (4 * lanes)).load(Span(4 * lanes)) for table in tables]
             for position, readers in sorted(seen_by.items()):
                 inputs = [line + position * self.pixel_stride for line in lines]
-                x = _stacked(code, inputs) if self.product is VNNI else convert(inputs[0].load(span), self._sums)
+                x = _stacked(inputs, picks) if self.product is VNNI else convert(inputs[0].load(span), self._sums)
                 for total, tap in readers:
                     if self.op == "weigh":
                         total.set(self.product.multiply_add(total.get(), x, weights[tap].bits_as(self.product.right)))
@@ -126,22 +130,22 @@ class Sliding:
         return [total.get() for total in totals]
 
 
-def _stacked(code: KernelCode, lines: list[Pointer]) -> Value:
+def _stacked(lines: list[Pointer], picks: list[Value]) -> Value:
     """Byte i of each lane comes from line i. A shuffle stays within 16 bytes, so the line is repeated first."""
+    code = lines[0].code
     lanes = code.isa.lanes
     name = "llvm.x86.avx512.pshuf.b.512" if lanes == 16 else "llvm.x86.avx2.pshuf.b"
     parts = []
-    for index, line in enumerate(lines):
+    for line, table in zip(lines, picks, strict=True):
         repeated = line.of(I64).load(Span(lanes // 8)).lanes([each % (lanes // 8) for each in range(lanes // 2)])
-        picks = (code.pointer("picks", U8) + 4 * lanes * index).load(Span(4 * lanes))
-        parts.append(picks.like(code.call(name, picks.raw.type, repeated.bits_as(U8), picks)))
+        parts.append(table.like(code.call(name, table.raw.type, repeated.bits_as(U8), table)))
     return reduce(Value.__or__, parts)
 
 
 @lru_cache
 def _picks(lanes: int) -> np.ndarray:
-    """The shuffles of `_stacked`, where 128 picks zero. Were they constants, LLVM would find slower ways."""
-    return np.where(np.eye(4, dtype=bool)[:, None], np.arange(lanes)[:, None], 128).astype(U8)
+    """The shuffle for each line of a stack, and then one for a line in the padding. 128 picks zero."""
+    return np.where(np.eye(5, 4, dtype=bool)[:, None], np.arange(lanes)[:, None], 128).astype(U8)
 
 
 def _skips_padding(core: Depthwise | Pool) -> bool:
@@ -159,14 +163,12 @@ def _reaches(window: Window, size: int, outputs: int) -> tuple[tuple[tuple[int, 
     return kinds, np.array([kinds.index(reach) for reach in reaches])
 
 
-def _pack(w: np.ndarray, product: Product, stack: int, zero_point: int, lanes: int) -> np.ndarray:
-    """[C, lines, taps] as rows of one word a channel: what the sums start from, then each stack's taps."""
+def _pack(w: np.ndarray, product: Product, stack: int, lanes: int) -> np.ndarray:
+    """[C, lines, taps] as [C / lanes, stacks, taps, lanes, depth]."""
     channels, lines, taps = w.shape
-    starts = (w.sum(axis=(1, 2), dtype=I64) * -zero_point if zero_point else np.zeros(channels)).astype(product.sums)
-    stacks = np.pad(w, ((0, 0), (0, -lines % stack), (0, 0))).reshape(channels, -(-lines // stack), stack, taps)
-    words = np.pad(stacks.transpose(1, 3, 0, 2), ((0, 0), (0, 0), (0, 0), (0, product.depth - stack)))
-    rows = np.ascontiguousarray(words, product.right).view(product.sums).reshape(-1, channels)
-    return np.pad(np.vstack([starts, rows]), ((0, 0), (0, -channels % lanes)))
+    whole = np.pad(w.astype(product.right), ((0, -channels % lanes), (0, -lines % stack), (0, 0)))
+    words = whole.reshape(-1, lanes, whole.shape[1] // stack, stack, taps).transpose(0, 2, 4, 1, 3)
+    return np.pad(words, [(0, 0)] * 4 + [(0, product.depth - stack)])
 
 
 def _product(layer: Layer, isa: Isa) -> Product:
@@ -189,20 +191,17 @@ def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
         kinds, by_row = _reaches(window, x.shape[2], layer.shape[2])
         reaches = np.array(kinds) * (len(lines) // window.kernel[0])
         which = np.tile(np.repeat(by_row, math.prod(layer.shape[3:-1])), layer.shape[0])
-    counts = (reaches[:, 1] - reaches[:, 0])[which]
-    arguments: dict[str, Argument] = {"x": origins, "outers": len(outers), "length": length}
-    arguments |= {"x.outers": outers + np.append(lines, 0)[reaches[which, 0]], "lines": counts, "line_offsets": lines}
+    arguments: dict[str, Argument] = {"x": origins, "x.outers": outers, "outers": len(outers), "length": length}
+    arguments |= {"reaches": reaches[which], "line_offsets": lines}
     if isinstance(core, Depthwise):
-        w = layer.inputs[1].array
-
-        def pack() -> np.ndarray:
-            parts = (w.reshape(channels, -1, taps)[:, first:end] for first, end in reaches)
-            return np.vstack([_pack(part, product, stack, core.zero_point, lanes) for part in parts])
-
-        layout = "depthwise", product.name, core.zero_point, reaches.tobytes()
-        sizes = (1 + -((reaches[:, 0] - reaches[:, 1]) // stack) * taps) * round_up(channels, lanes)
-        arguments["weights"] = machine.weights.packed(w, layout, pack)
-        arguments["weights.outers"] = (np.cumsum(sizes) - sizes)[which]
+        source = layer.inputs[1].array
+        w = source.reshape(channels, -1, taps)
+        arguments["weights"] = machine.weights.packed(source, product.name, lambda: _pack(w, product, stack, lanes))
+        arguments["weight_rows"] = math.ceil(len(lines) / stack) * taps
+        if x.dtype in BYTES:  # Only the lines that are read have a zero point to take off.
+            sums = np.pad([w[:, low:high].sum(axis=(1, 2), dtype=I64) for low, high in reaches], ((0, 0), (0, lanes)))
+            arguments["starts"] = (sums * -core.zero_point).astype(product.sums)
+            arguments["starts.outers"] = which * (channels + lanes)
     if product is VNNI:
         arguments["picks"] = _picks(lanes)
     epilogue = Epilogue.bound(placed, channels_last, len(layer.shape) - 2, arguments)
@@ -212,7 +211,11 @@ def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
     op = core.op if isinstance(core, Pool) else "weigh"
     along = taps, window.strides[-1], window.dilations[-1]
     kernel = Sliding(op, x.dtype, product, stack, channels, x.strides[-1], pixels, *along, epilogue)
-    cycles = length * math.ceil(channels / lanes) * (int(counts.sum()) * taps * 0.7 + len(outers) * epilogue.cycles)
+    cycles = (
+        length
+        * math.ceil(channels / lanes)
+        * (int(np.diff(reaches)[which].sum()) * taps * 0.7 + len(outers) * epilogue.cycles)
+    )
     return Launch(kernel, arguments, machine.tasks_for(len(outers), cycles), cycles)
 
 

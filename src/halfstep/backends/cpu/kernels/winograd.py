@@ -11,7 +11,7 @@ from functools import lru_cache, reduce
 
 import numpy as np
 
-from halfstep.backends.cpu.code import Pointer, Span, Value
+from halfstep.backends.cpu.code import Pointer, Span, Value, Variable
 from halfstep.backends.cpu.isa import Isa, level2_bytes
 from halfstep.backends.cpu.kernels.blocking import Problem, cut
 from halfstep.backends.cpu.kernels.epilogue import Epilogue
@@ -25,6 +25,8 @@ from halfstep.layers.tensor import F32, I64
 _Matrix = Sequence[Sequence[float]]
 # By the kernel's side. With fewer, the transforms cost more than the products that they save.
 _FEWEST_CHANNELS = {3: 8, 5: 8}
+_FEWEST_LEAN_FILTERS = 128 * 128
+_CHANNELS_AT_ONCE = 32  # Their filters stay in the first-level cache.
 _MOST_ROWS = 10  # The kernel has a loop for each height up to its tile's.
 # Where a patch of each size is evaluated, beside infinity. These keep the rounding error low.
 _POINTS = {4: (0, 1, -1), 5: (0, 1, -1, 2), 6: (0, 0.625, -0.625, 1.5, -1.5)}
@@ -85,25 +87,30 @@ class Winograd:
         for patch in code.range(count):
             self._transform_input(code, first + patch, patches + patch * pitch)
 
-        tiles = (count + (tile.rows - 1)) // tile.rows
-        channels = number("channels")
-        size = channels * tile.columns
         for panel in code.range(first_panel, end_panel):
-            for position in code.range(positions):
-                packed = code.pointer("weights", F32) + (panel * positions + position) * size
-                corner = patches + position * number("padded_channels")
-                ahead = Ahead.shared(packed + size * 2, channels, tile.columns, tiles)
-                for index in code.range(tiles):
-                    row = index * tile.rows
-                    a = Left(lambda i: corner + (row + i) * pitch, channels)  # noqa: B023
-                    target = Sums(sums + row * sums_pitch + position * tile.columns, sums_pitch)
-                    for rows in code.cases(count - row, range(1, tile.rows + 1)):
-                        b = Right(packed, tile.columns, ahead(index))
-                        FLOAT.multiply(Tile(rows, tile.columns), a, b, target, self.unroll if rows == tile.rows else 1)
+            self._multiply(code, panel, count, patches, Sums(sums, sums_pitch))
             column = panel * tile.columns
             for patch in code.range(count):
                 for lane in code.range(0, (number("columns") - column).at_most(tile.columns), code.isa.lanes):
                     self._transform_output(code, first + patch, column + lane, sums + patch * sums_pitch + lane)
+
+    def _multiply(self, code: KernelCode, panel: Value, count: Value, patches: Pointer, sums: Sums) -> None:
+        tile, channels, pitch = self.tile, code.number("channels"), code.number("pitch")
+        tiles, size = (count + (tile.rows - 1)) // tile.rows, channels * tile.columns
+        for position in code.range(self.size**2):
+            packed = code.pointer("weights", F32) + (panel * self.size**2 + position) * size
+            corner = patches + position * code.number("padded_channels")
+            ahead = Ahead.shared(packed + size * 2, channels, tile.columns, tiles)
+            for index in code.range(tiles):
+                row = index * tile.rows
+                a = Left(lambda i: corner + (row + i) * pitch, channels)  # noqa: B023
+                target = sums._replace(target=sums.target + row * sums.pitch + position * tile.columns)
+                for rows in code.cases(count - row, range(1, tile.rows + 1)):
+                    b = Right(packed, tile.columns, ahead(index))
+                    FLOAT.multiply(Tile(rows, tile.columns), a, b, target, self.unroll if rows == tile.rows else 1)
+
+    def _input_matrix(self) -> _Matrix:
+        return _transforms(self.size, self.m)[0]
 
     def _transform_input(self, code: KernelCode, patch: Value, target: Pointer) -> None:
         size, lanes = self.size, code.isa.lanes
@@ -113,7 +120,7 @@ class Winograd:
                 square = [
                     [(x + lane + spots[i * size + j]).load(Span(width)) for j in range(size)] for i in range(size)
                 ]
-                for i, row in enumerate(_apply_both_ways(_transforms(self.size, self.m)[0], square)):
+                for i, row in enumerate(_apply_both_ways(self._input_matrix(), square)):
                     for j, value in enumerate(row):
                         (target + lane + code.number("padded_channels") * (i * size + j)).store(value)
 
@@ -135,7 +142,74 @@ class Winograd:
                     finisher.row(pixel, (results + spot * lanes).load(Span(width)))
 
 
-def _offered(layer: Layer, isa: Isa) -> dict[str, tuple[int, Tile]]:
+@dataclass(frozen=True)
+class LeanWinograd(Winograd):
+    """For 3 x 3 filters that are many and meet few patches. They stay as they are, a quarter of the size to fetch.
+
+    A tile is one row of positions for a few patches, and that row of G w Gt is made in registers for each channel.
+    G's rows are then (1, p, p squared) for each point p, as the patches take its divisors.
+    """
+
+    channels: int = 0
+
+    def _input_matrix(self) -> _Matrix:
+        b, g, _ = _transforms(self.size, self.m)
+        return (np.array(b) * np.append(g[:-1, 0], 1)[:, None]).tolist()
+
+    def _multiply(self, code: KernelCode, panel: Value, count: Value, patches: Pointer, sums: Sums) -> None:
+        lanes, rows = code.isa.lanes, self.tile.rows
+        tiles = (count + (rows - 1)) // rows
+        for spare in code.range(count * code.number("pitch"), tiles * rows * code.number("pitch"), lanes):
+            (patches + spare).store(code.value(0, F32), Span(lanes))
+        for offset in code.range(0, tiles * rows * sums.pitch, lanes):
+            (sums.target + offset).store(code.value(0, F32), Span(lanes))
+        for first in code.range(0, self.channels, _CHANNELS_AT_ONCE):
+            filters = code.pointer("weights", F32) + (panel * self.channels + first) * (9 * lanes)
+            ahead = Variable(code.value(2 * _CHANNELS_AT_ONCE * 9 * lanes, I64))
+            stride = (tiles * (2 * self.size) + (9 * lanes - 1)) // (tiles * (2 * self.size))
+            for row in code.range(0, count, rows):
+                for i in range(self.size):
+                    a = patches + row * _pitch(self.size, self.channels) + first + i * self.size * self.channels
+                    c = sums.target + row * sums.pitch + i * self.size * lanes
+                    self._row_of_positions(i, a, filters, sums._replace(target=c), ahead, stride)
+
+    def _row_of_positions(self, i: int, a: Pointer, filters: Pointer, c: Sums, ahead: Variable, stride: Value) -> None:
+        code, span, pitch = a.code, Span(a.code.isa.lanes), _pitch(self.size, self.channels)
+        spots = [(patch, j) for j in range(self.size) for patch in range(self.tile.rows)]
+        places = {(patch, j): c.target + c.pitch * patch + j * span.width for patch, j in spots}
+        totals = {spot: Variable(place.load(span)) for spot, place in places.items()}
+        for channel in code.range(_CHANNELS_AT_ONCE):
+            for _ in range(2):
+                (filters + ahead.get()).prefetch(level=2)
+                ahead.set(ahead.get() + stride)
+            w = [(filters + channel * (9 * span.width) + tap * span.width).load(span) for tap in range(9)]
+            row = [_at_point(i, w[column::3]) for column in range(3)]
+            for j in range(self.size):
+                u = _at_point(j, row)
+                for patch in range(self.tile.rows):
+                    x = (a + channel)[patch * pitch + j * self.channels]
+                    totals[patch, j].set(x.times_plus(u, totals[patch, j].get()))
+                code.keep_order()
+        for spot, place in places.items():
+            place.store(totals[spot].get())
+
+
+def _at_point(index: int, terms: Sequence[Value]) -> Value:
+    """A quadratic's value, by Horner's rule. The last point is infinity."""
+    constant, linear, square = terms
+    if index == len(_POINTS[6]):
+        return square
+    point = _POINTS[6][index]
+    return square.times_plus(point, linear).times_plus(point, constant) if point else constant
+
+
+def _pitch(size: int, channels: int) -> int:
+    """From one patch to the next: an odd number of cache lines."""
+    return (size**2 * round_up(channels, 16) // 16 | 1) * 16
+
+
+def _offered(layer: Layer, isa: Isa) -> dict[str, tuple[int, Tile, bool]]:
+    """For each tactic: m, the tile, and whether it is lean."""
     core, (x, w) = layer.core, layer.inputs
     assert isinstance(core, Convolution)
     window = core.window
@@ -146,7 +220,11 @@ def _offered(layer: Layer, isa: Isa) -> dict[str, tuple[int, Tile]]:
     fitting = [tile for tile in FLOAT.tiles(isa) if tile.rows <= _MOST_ROWS]
     tiles = sorted(fitting, key=lambda tile: round_up(w.shape[0], tile.columns))[: 1 + (w.shape[0] > 32)]
     outputs = [size - side + 1 for size in _POINTS if size > side]
-    return {f"winograd{m}_f32_{tile.rows}x{tile.columns}_{isa.name}": (m, tile) for m in outputs for tile in tiles}
+    offered = {f"winograd{m}_f32_{t.rows}x{t.columns}_{isa.name}": (m, t, False) for m in outputs for t in tiles}
+    is_wide = w.shape[0] * w.shape[1] >= _FEWEST_LEAN_FILTERS and w.shape[1] % _CHANNELS_AT_ONCE == 0
+    if side == 3 and is_wide and isa.registers == 32:
+        offered[f"winograd4_f32_lean_{isa.name}"] = 4, Tile(4, isa.lanes), True
+    return offered
 
 
 def tactics(layer: Layer, isa: Isa) -> list[str]:
@@ -157,27 +235,31 @@ def granule(layer: Layer, tactic: str, isa: Isa) -> int:
     return _offered(layer, isa).get(tactic, (1,))[0]
 
 
-def _pack(w: np.ndarray, m: int, width: int) -> np.ndarray:
-    """[panel, position, C, NR]."""
+def _pack(w: np.ndarray, m: int, width: int, is_lean: bool) -> np.ndarray:
+    """[panel, position, C, NR], or if lean [panel, C, tap, NR]."""
     g = _transforms(m + w.shape[2] - 1, m)[1]
     padded = np.pad(w, ((0, -len(w) % width), (0, 0), (0, 0), (0, 0))) if len(w) % width else w
     taps = padded.reshape(-1, width, w.shape[1], w[0, 0].size).transpose(0, 3, 2, 1)
+    if is_lean:
+        return taps.transpose(0, 2, 1, 3)
     return np.stack([(np.kron(g, g) @ panel.reshape(len(panel), -1)).astype(F32) for panel in taps])
 
 
 def launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
     layer, x, lanes = placed.layer, placed.inputs[0], machine.isa.lanes
     assert isinstance(layer.core, Convolution) and x is not None
-    m, tile = _offered(layer, machine.isa)[tactic]
+    m, tile, is_lean = _offered(layer, machine.isa)[tactic]
     w = layer.inputs[1].array
     size = m + w.shape[2] - 1
     positions = size**2
     columns, channels = w.shape[:2]
     reads, writes = _patches(size, m, layer.shape, x.strides, tuple(before for before, _ in layer.core.window.pads))
-    pitch = (positions * round_up(channels, 16) // 16 | 1) * 16
+    pitch = _pitch(size, channels)
     arguments: dict[str, Argument] = {
         "x": x,
-        "weights": machine.weights.packed(w, ("winograd", m, tile.columns), lambda: _pack(w, m, tile.columns)),
+        "weights": machine.weights.packed(
+            w, ("winograd", m, tile.columns, is_lean), lambda: _pack(w, m, tile.columns, is_lean)
+        ),
         "reads": reads,
         "writes": writes,
         "channels": channels,
@@ -186,9 +268,13 @@ def launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
     }
     epilogue = Epilogue.bound(placed, channels_last, 0, arguments)
     unroll = unroll_for(channels, FLOAT, tile, machine.isa)
-    kernel = Winograd(size, m, tile, unroll, channels % lanes, columns % lanes, epilogue)
+    fixed = size, m, tile, unroll, channels % lanes, columns % lanes, epilogue
+    kernel = LeanWinograd(*fixed, channels) if is_lean else Winograd(*fixed)
 
-    patch_bytes, column_bytes = 4 * (pitch + positions * tile.columns + lanes), 4 * positions * channels
+    patch_bytes, column_bytes = (
+        4 * (pitch + positions * tile.columns + lanes),
+        4 * (9 if is_lean else positions) * channels,
+    )
     cycles = (positions * (channels / 2 + 4) + m * m * epilogue.cycles) / lanes
     problem = Problem(1, len(reads), columns, cycles, 4 * pitch, column_bytes)
     # Weights that do not stay in cache are fetched again for each block, so then blocks are larger.
