@@ -20,7 +20,7 @@ import llvmlite.binding as llvm
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from halfstep.backends.cpu import image, jit, program, scheduler
+from halfstep.backends.cpu import compiler, image, jit, program, scheduler
 from halfstep.backends.cpu.isa import AT_HWCAP, arm_isas, portable
 
 TRIPLE = "aarch64-unknown-linux-gnu"
@@ -99,7 +99,7 @@ class Guest:
 
     def _start(self, processor, descriptor):
         source = _GUEST.replace("BASE", str(_BASE)).replace("SIZE", str(_SIZE)).replace("FILE", str(descriptor))
-        jit.target_machine(portable(TRIPLE))  # This registers the target.
+        compiler.target_machine(portable(TRIPLE))  # This registers the target.
         machine = llvm.Target.from_triple(TRIPLE).create_target_machine(reloc="pic", codemodel="small")
         (self._folder / "guest.o").write_bytes(machine.emit_object(llvm.parse_assembly(source)))
         libraries = [_ROOT / "lib" / name for name in ("libc.so.6", "libm.so.6", "ld-linux-aarch64.so.1")]
@@ -147,7 +147,7 @@ class Guest:
         """The address of each function. A call to anything but the C library fails here."""
         files = [f"{index}.o" for index in range(len(codes))]
         for file, code in zip(files, codes, strict=True):
-            (self._folder / file).write_bytes(jit.target_machine(code.isa).emit_object(jit.optimized(code)))
+            (self._folder / file).write_bytes(compiler.target_machine(code.isa).emit_object(compiler.optimized(code)))
         table = " ".join(f"QUAD({next(iter(code.module.functions)).name})" for code in codes)
         library = " ".join(f"{name} = {self._library[name]};" for name in C_LIBRARY)
         sections = f".text {_BASE + self._code_end} : {{ {table} *(.text* .ltext* .rodata* .data*) }}"

@@ -3,7 +3,7 @@ from functools import partial
 
 import pytest
 
-from halfstep.backends.cpu import image, jit
+from halfstep.backends.cpu import compiler, image, jit
 from halfstep.backends.cpu.backend import CpuBackend
 from halfstep.backends.cpu.isa import Isa, host_isas, portable, x86_family
 from halfstep.backends.segments import Segments
@@ -74,6 +74,6 @@ def test_kernels_compile_for_other_processors_and_call_only_the_c_library(isa, m
 
     called = set()
     for kernel, names in kernels:
-        module = jit.optimized(jit.kernel_code(kernel, names, isa))
-        called |= undefined_symbols(jit.target_machine(isa).emit_assembly(module))
+        module = compiler.optimized(jit.kernel_code(kernel, names, isa))
+        called |= undefined_symbols(compiler.target_machine(isa).emit_assembly(module))
     assert "powf" in called and called <= C_LIBRARY

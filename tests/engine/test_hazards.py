@@ -134,7 +134,7 @@ def read_as_nobody(path, read=jit.read_entry):
     finally:
         os.seteuid(os.getuid())
 
-jit.read_entry, jit.optimized = read_as_nobody, None
+jit.read_entry, jit._compiler = read_as_nobody, None
 """
     with tempfile.TemporaryDirectory() as image:
         Path(image).chmod(0o755)

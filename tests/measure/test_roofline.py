@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import halfstep
-from halfstep.backends.cpu import jit, peak
+from halfstep.backends.cpu import compiler, jit, peak
 from halfstep.backends.cpu.isa import host_isas, x86_family
 from halfstep.backends.cpu.kernels.products import products_for
 from halfstep.backends.cpu.program import CpuProgram
@@ -35,7 +35,9 @@ X86 = {isa.name: isa for isa in x86_family("x86_64-unknown-linux-gnu")}
 def test_a_peak_loop_does_the_products_that_it_counts_and_touches_no_memory(isa, dtype, instruction, macs):
     isa = X86[isa]
     kernel = peak.peak_kernel(products_for(dtype, dtype, isa)[0])
-    assembly = jit.target_machine(isa).emit_assembly(jit.optimized(jit.kernel_code(kernel, ["values", "turns"], isa)))
+    assembly = compiler.target_machine(isa).emit_assembly(
+        compiler.optimized(jit.kernel_code(kernel, ["values", "turns"], isa))
+    )
     loop = re.search(r"(\.LBB\w+):\n(.*?)\tj\w+\t\1\n", assembly, re.DOTALL)[2]
     assert len(re.findall(instruction, loop)) * macs == kernel.macs_per_turn(isa)
     assert "(" not in loop

@@ -12,7 +12,6 @@ import onnx
 from halfstep import progress
 from halfstep.api.checks import FilePath
 from halfstep.api.options import Options, TargetOptions, make_target, told_models, with_dla_options
-from halfstep.api.raw_input import taking_pixels_like
 from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.compat.range_notes import refuse_invented_ranges
 from halfstep.engine.build import build_engine, open_engine
@@ -89,7 +88,9 @@ def read_sources(
             sources.append(Source(name, file, replace(target, dla=dla), None))
         if not for_timing:
             refuse_invented_ranges(name, sources[-1].file.metadata)
-    if not for_timing:
+    if len(sources) > 1 and not for_timing:
+        from halfstep.api.raw_input import taking_pixels_like
+
         files = [taking_pixels_like(source.file, (each.file for each in sources)) for source in sources]
         sources = [
             source if file is source.file else replace(source, file=file, ready=None)

@@ -1,6 +1,7 @@
 """Runs segments in ONNX Runtime. An engine has one session for each, whatever the input shapes."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +11,7 @@ from halfstep.errors import DataError
 from halfstep.layers.kinds import Layer, Segment
 from halfstep.model.feeds import format_shape
 from halfstep.model.graph import Graph
+from halfstep.model.mapped import in_memory
 from halfstep.model.onnxruntime import Session, subgraph
 from halfstep.model.operators import PartialShape
 from halfstep.model.shapes import declared_shapes
@@ -60,5 +62,6 @@ class Segments:
             named = dict(zip(segment.input_names, dtypes, strict=True))
             part = subgraph(self._graph, segment.nodes, named, segment.output_names, {}, self._shapes)
             is_whole_model = len(segment.nodes) == len(self._graph.nodes)
+            part = replace(part, constants={name: in_memory(value) for name, value in part.constants.items()})
             self._sessions[key] = Session(part, threads=self._threads, fuse_quantised=False, spin=is_whole_model)
         return self._sessions[key]

@@ -9,6 +9,7 @@ import numpy as np
 
 from halfstep.layers.tensor import View
 from halfstep.model.graph import Shape
+from halfstep.model.mapped import in_memory
 
 Order = tuple[int, ...]
 """Axes from the outermost in memory to the innermost."""
@@ -133,6 +134,7 @@ def allocate(shape: Shape, dtype: np.dtype, order: Order, halo: Halo | None = No
 
 def of_constant(array: np.ndarray, order: Order) -> Strided:
     """The array laid out in `order`. Broadcast axes stay broadcast, and one that is already so is not copied."""
+    array = in_memory(array)
     if array.ndim < 2 and array.flags.c_contiguous and array.flags.aligned:
         return Strided(Buffer(array.dtype, array.size, array), 0, array.shape, (int(array.size > 1),) * array.ndim)
     compact = array[(..., *(slice(None) if stride else slice(1) for stride in array.strides))]

@@ -18,6 +18,7 @@ from halfstep.findings import Finding
 from halfstep.layers.kinds import Network
 from halfstep.model.feeds import check_feed, format_shape
 from halfstep.model.graph import Shape, TensorSpec
+from halfstep.model.mapped import check_unchanged
 from halfstep.timer import collector_paused
 
 _MOST_PROGRAMS = 256
@@ -89,6 +90,7 @@ class Engine:
         """Pickled as its graph, weights and options, and compiled again where it is unpickled."""
         from halfstep.engine.build import open_engine
 
+        check_unchanged(self._compiler.file.graph.constants.values())
         return open_engine, (self._compiler.file, self._compiler.target)
 
     def __repr__(self) -> str:

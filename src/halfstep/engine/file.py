@@ -20,6 +20,7 @@ from halfstep.files import atomic_write, sole_writer
 from halfstep.model.graph import Graph, Shape
 from halfstep.model.limits import MAX_RANK
 from halfstep.model.load import open_source
+from halfstep.model.mapped import in_memory, reading, with_others_in_memory
 from halfstep.model.prepare import prepare
 from halfstep.model.proto import from_stored, to_stored
 from halfstep.model.stored import StoredModel
@@ -69,6 +70,7 @@ def read_engine_file(source: Any) -> EngineFile:
     entries = {entry.key: entry.value for entry in stored.proto.metadata_props}
     # Any one mark will do, so that damage to another cannot make an engine pass for a plain model.
     if stored.proto.producer_name != _PRODUCER and entries.keys().isdisjoint((_VERSION_KEY, _CHECKSUM_KEY)):
+        stored.raw.update({name: in_memory(raw) for name, raw in stored.raw.items()})
         return EngineFile(prepare(from_stored(stored)))
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else "The engine"
     version = str(entries.get(_VERSION_KEY))
@@ -80,7 +82,7 @@ def read_engine_file(source: Any) -> EngineFile:
     if entries.get(_CHECKSUM_KEY) != _checksum(stored):
         raise ModelError(f"{name} is damaged or was edited: its checksum does not match. Copy or build it again.")
     try:
-        return _decode(from_stored(stored), json.loads(entries[_METADATA_KEY]))
+        return _decode(with_others_in_memory(from_stored(stored)), json.loads(entries[_METADATA_KEY]))
     except (KeyError, ValueError, TypeError, AttributeError, RecursionError, UsageError) as error:
         raise ModelError(f"{name} has metadata that cannot be read ({error!r}). Build it again.") from error
 
@@ -125,7 +127,8 @@ def _checksum(stored: StoredModel) -> str:
     digest = hashlib.sha256(model.SerializeToString(deterministic=True))
     for tensor in model.graph.initializer:
         if tensor.name in stored.raw:
-            digest.update(stored.raw[tensor.name].data)
+            with reading([stored.raw[tensor.name]]):
+                digest.update(stored.raw[tensor.name].data)
     return f"sha256:{digest.hexdigest()}"
 
 

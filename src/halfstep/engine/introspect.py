@@ -14,6 +14,7 @@ from halfstep.engine.file import EngineFile
 from halfstep.engine.notes import reason_for, user_names
 from halfstep.layers.kinds import Elementwise, Layer, Segment
 from halfstep.model.graph import Feed, Shape
+from halfstep.model.mapped import check_unchanged
 from halfstep.model.shapes import default_shapes
 
 
@@ -33,6 +34,7 @@ class LayerInfo:
 
 
 def file_of(engine: Engine) -> EngineFile:
+    check_unchanged(engine._compiler.file.graph.constants.values())
     return engine._compiler.file
 
 

@@ -48,12 +48,12 @@ def tune(backend: Backend, network: Network, cache: TimingCache, seed: int) -> d
             known = {key: [cache.choices[key]] for key in keys.values() if key not in rankings}
             rankings |= rerank_in_context(backend, network, keys, known | rankings, rng)
         cache.add({key: ranking[0] for key, ranking in rankings.items()})
-    tactics = {layer.name: cache.choices[key] for layer, key in keys.items()}
+    chosen = {layer.name: cache.choices[key] for layer, key in keys.items()}
     if has_schedules(backend, network):
         if (key := network_signature(network)) not in cache.choices:
-            cache.add({key: fastest_schedule(backend, network, tactics, rng)})
-        tactics[SCHEDULE] = cache.choices[key]
-    return tactics
+            cache.add({key: fastest_schedule(backend, network, chosen, rng)})
+        chosen[SCHEDULE] = cache.choices[key]
+    return chosen
 
 
 def _rank(backend: Backend, layers: list[Layer], rng: np.random.Generator) -> list[list[str]]:

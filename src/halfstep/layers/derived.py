@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from halfstep.layers.tensor import identity_of
+from halfstep.model.mapped import reading
 
 T = TypeVar("T")
 
@@ -26,7 +27,9 @@ class Derived:
                 if alive := store():
                     alive._entries.pop(key, None)
 
-            entry = self._entries[key] = make(), [weakref.ref(_owner(source), forget) for source in sources]
+            with reading(sources):
+                made = make()
+            entry = self._entries[key] = made, [weakref.ref(_owner(source), forget) for source in sources]
         return entry[0]
 
 

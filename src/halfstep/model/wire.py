@@ -11,6 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from halfstep.model.limits import MAX_NODES, check_node_count
+from halfstep.model.mapped import mapped_bytes
 
 _GRAPH = onnx.ModelProto.GRAPH_FIELD_NUMBER
 _NODE = onnx.GraphProto.NODE_FIELD_NUMBER
@@ -62,6 +63,8 @@ def write_model(file: BinaryIO, model: onnx.ModelProto, raw: Mapping[str, np.nda
 
 
 def read_bytes(file: BinaryIO, count: int) -> np.ndarray:
+    if (data := mapped_bytes(file, count)) is not None:
+        return data
     data = np.empty(count, np.uint8)
     if file.readinto(data.data) != count:  # type: ignore[attr-defined]
         raise EOFError

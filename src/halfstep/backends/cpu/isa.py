@@ -1,16 +1,20 @@
 """The instruction sets that kernels are generated for, and which of them this processor has."""
 
 import ctypes
+import hashlib
 import os
 import platform
 import sys
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
-import llvmlite.binding as llvm
+import llvmlite
+import numpy as np
 
+from halfstep.cache import cache_folder, read_entry, write_entry
 from halfstep.errors import UsageError
 
 AT_HWCAP = 16
@@ -73,13 +77,42 @@ def x86_family(triple: str) -> list[Isa]:
 @cache
 def host_isas() -> tuple[Isa, ...]:
     """What this processor can run, from the oldest to the newest."""
-    triple = llvm.get_process_triple()
+    triple, _, *flags = _host()
     if not triple.startswith("x86_64"):
         plain = portable(triple)
         return arm_isas(triple, _arm_capabilities()) if plain.has("neon") else (plain,)
-    flags = llvm.get_host_cpu_features()
-    usable = [isa for isa in x86_family(triple) if all(flags.get(feature) for feature in isa.features)]
+    usable = [isa for isa in x86_family(triple) if all(feature in flags for feature in isa.features)]
     return portable(triple), *(isa for isa in usable if not isa.has("amx-tile") or _amx_granted())
+
+
+@cache
+def _host() -> list[str]:
+    """LLVM's triple, its name for the processor, and the features. They are cached, to save importing it."""
+    path = (key := _processor_key()) and cache_folder() / "code" / f"host_{key}"
+    if path and (known := read_entry(path)):
+        return known.decode().split(",")
+    import llvmlite.binding as llvm
+
+    triple = llvm.get_process_triple()
+    features = llvm.get_host_cpu_features() if triple.startswith("x86_64") else {}
+    found = [triple, llvm.get_host_cpu_name(), *(name for name, is_present in features.items() if is_present)]
+    if path:
+        write_entry(path, ",".join(found).encode())
+    return found
+
+
+def _processor_key() -> str:
+    """What Linux says of an x86 processor, and what NumPy found in it, which differs under an emulator. Or nothing."""
+    with suppress(OSError, AttributeError), Path("/proc/cpuinfo").open() as file:
+        lines = [
+            line for line in takewhile(str.strip, file) if line.startswith(("vendor", "cpu family", "model", "flags"))
+        ]
+        seen = np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
+        if platform.machine() == "x86_64" and lines:
+            return hashlib.sha256(repr((llvmlite.__version__, platform.libc_ver(), lines, seen)).encode()).hexdigest()[
+                :32
+            ]
+    return ""
 
 
 def _arm_capabilities() -> int:
@@ -105,7 +138,7 @@ def current_isa() -> Isa:
 
 
 def processor_name() -> str:
-    return llvm.get_host_cpu_name() or platform.machine()
+    return _host()[1] or platform.machine()
 
 
 @cache

@@ -3,18 +3,18 @@
 Loaded code is never freed: a worker thread may be inside it at any time, even while the interpreter exits.
 """
 
-import ctypes
 import hashlib
 import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from pathlib import Path
+from types import ModuleType
 
 import llvmlite
-import llvmlite.binding as llvm
 
 import halfstep
+from halfstep.backends.cpu import loader
 from halfstep.backends.cpu.code import Code
 from halfstep.backends.cpu.isa import Isa
 from halfstep.backends.cpu.launch import Kernel, KernelCode
@@ -44,7 +44,8 @@ def function_address(key: Hashable, build: Callable[[str], Code]) -> int:
     if address is None:
         with _lock:
             name = "halfstep_" + hashlib.sha256(f"{_generator_version()}{key!r}".encode()).hexdigest()[:32]
-            address = _addresses[key] = _linker().get_function_address(name) or _load(name, build)
+            address = _addresses[key] = _addresses.get(name) or _load(name, build)
+            _addresses[name] = address
     return address
 
 
@@ -52,49 +53,15 @@ def _load(name: str, build: Callable[[str], Code]) -> int:
     path = cache_folder() / "code" / f"{name}.o"
     machine_code = read_entry(path)  # A damaged object would crash the linker.
     if machine_code is None:
-        code = build(name)
-        machine_code = target_machine(code.isa).emit_object(optimized(code))
+        machine_code = _compiler().object_code(build(name))
         write_entry(path, machine_code)
-    linker = _linker()
-    linker.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
-    linker.finalize_object()
-    return linker.get_function_address(name)
+    return loader.load(machine_code, name) or _compiler().link(machine_code, name)
 
 
-def optimized(code: Code) -> llvm.ModuleRef:
-    """Kernels come vectorised and unrolled, so LLVM need only tidy up."""
-    module = llvm.parse_assembly(code.finish())
-    module.verify()
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_simplify_cfg_pass()
-    passes.add_loop_rotate_pass()
-    passes.add_dead_code_elimination_pass()
-    passes.run(module, llvm.create_pass_builder(target_machine(code.isa), llvm.create_pipeline_tuning_options(1)))
-    return module
+def _compiler() -> ModuleType:
+    from halfstep.backends.cpu import compiler
 
-
-@cache
-def target_machine(isa: Isa) -> llvm.TargetMachine:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    features = ",".join(f"+{feature}" for feature in isa.features)
-    # The large code model, as the linker may put an object's constants any distance from its code.
-    return llvm.Target.from_triple(isa.triple).create_target_machine(isa.cpu, features, 2, "static", "large", jit=True)
-
-
-@cache
-def _linker() -> llvm.ExecutionEngine:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
-    linker = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=False)
-    keep_forever(linker)
-    return linker
-
-
-def keep_forever(thing: object) -> None:
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+    return compiler
 
 
 @cache

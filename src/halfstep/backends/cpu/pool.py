@@ -14,7 +14,8 @@ from functools import cache, partial
 from halfstep.backends.cpu import scheduler
 from halfstep.backends.cpu.code import Code
 from halfstep.backends.cpu.isa import Isa, host_isas
-from halfstep.backends.cpu.jit import function_address, keep_forever
+from halfstep.backends.cpu.jit import function_address
+from halfstep.backends.cpu.loader import keep_forever
 from halfstep.backends.cpu.scheduler import Team as Word
 
 _most_teams = 128  # Of each size, as far as the cores go. Further concurrent calls run on their own thread alone.

@@ -7,6 +7,7 @@ import numpy as np
 
 from halfstep.backends.cpu.code import CACHE_LINE
 from halfstep.layers.tensor import identity_of
+from halfstep.model.mapped import reading
 
 _HUGE_PAGE = 2 << 20
 _SLAB_BYTES = 16 << 20
@@ -31,7 +32,8 @@ class WeightStore:
         known = self._packed.get(key)
         array = known() if known else None
         if array is None:
-            array = self._stored(pack())
+            with reading([source]):
+                array = self._stored(pack())
             # The callback keeps the source alive, so that its address cannot come to mean other weights.
             self._packed[key] = weakref.ref(array, lambda _, kept=source: self._packed.pop(key, None))  # type: ignore[misc]
         return array

@@ -199,7 +199,8 @@ def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
         arguments["weights"] = machine.weights.packed(source, product.name, lambda: _pack(w, product, stack, lanes))
         arguments["weight_rows"] = math.ceil(len(lines) / stack) * taps
         if x.dtype in BYTES:  # Only the lines that are read have a zero point to take off.
-            sums = np.pad([w[:, low:high].sum(axis=(1, 2), dtype=I64) for low, high in reaches], ((0, 0), (0, lanes)))
+            by_line = machine.weights.packed(source, "line sums", lambda: w.sum(axis=2, dtype=I64).T)
+            sums = np.pad([by_line[low:high].sum(axis=0) for low, high in reaches], ((0, 0), (0, lanes)))
             arguments["starts"] = (sums * -core.zero_point).astype(product.sums)
             arguments["starts.outers"] = which * (channels + lanes)
     if product is VNNI:
