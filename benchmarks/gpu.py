@@ -12,9 +12,9 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor, as_completed, wait
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import halfstep
@@ -27,10 +27,10 @@ MODELS = ("resnet50", "vit_b", "bert_base")
 TARGETS = {  # The speed-up wanted at batch 1 and at batch 128.
     ("resnet50", "int8"): (1.7, 2.0),
     ("resnet50", "fp16"): (1.1, 1.1),
-    **{(name, "int8"): (1.0, 1.3) for name in ("vit_b", "bert_base")},
+    **{(name, narrow): (1.0, 1.3) for name in ("vit_b", "bert_base") for narrow in ("int8", "fp8")},
     **{(name, "fp16"): (1.0, 1.0) for name in ("vit_b", "bert_base")},
 }
-MOST_ERROR = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 1e-1, "int8": 5e-2}
+MOST_ERROR = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 1e-1, "fp8": 2e-1, "int8": 5e-2}
 CALLS_PER_TURN = 10
 """Calls are queued back to back, and the card is waited for after this many."""
 ROW = (
@@ -45,6 +45,7 @@ class Race:
     case: Case
     batch: int
     folder: Path
+    precisions: tuple[str, ...]
 
     def engine_path(self, precision):
         return self.folder / f"{self.case.name}-{self.batch}-{precision}.onnx"
@@ -61,24 +62,52 @@ def export(case):
 def build(race, precision):
     """The seconds that it took."""
     shapes, started = {name: array.shape for name, array in race.feed.items()}, time.perf_counter()
-    calib = list(race.case.feeds(4)) if precision == "int8" else None
+    calib = list(race.case.feeds(4)) if precision in ("int8", "fp8") else None
     halfstep.build(
         race.case.path, race.engine_path(precision), precision=precision, calib=calib, shapes=shapes, device="cuda"
     )
     return time.perf_counter() - started
 
 
-def compiled_peer(module, recipe, inputs):
-    """A call of the module in FP16 and channels-last, with frozen weights, as a CUDA graph whose input is in place."""
-    import torch
+def without_waste(module, recipe):
+    """The peer is spared what the exported model does not do.
 
+    When it is compiled, transformers gives an image model a mask that hides nothing, and PyTorch's attention then
+    falls back to FP32 and takes twice as long over ViT-B. An attention under a name of our own gets no mask.
+    """
+    from transformers import AttentionInterface
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    if "attention_mask" not in recipe.inputs:
+        AttentionInterface.register("unmasked", sdpa_attention_forward)
+        module.config._attn_implementation = "unmasked"
+    if hasattr(module, "pooler") and "pooler_output" not in recipe.outputs:
+        module.pooler = None
+    return module
+
+
+def compiled_peer(module, recipe, inputs, wait_for_idle_card):
+    """A call of the module in FP16 and channels-last, with frozen weights, as a CUDA graph whose input is in place.
+
+    cuDNN and Inductor time their kernels in the first call, and choose badly on a busy card.
+    """
+    import torch
+    from torch._inductor import config
+    from torch._inductor.compile_fx import compile_fx
+
+    def inductor(graph, example):
+        compiled = compile_fx(graph, example)
+        wait_for_idle_card()
+        return compiled
+
+    config.freezing = True  # As an option of `torch.compile`, it comes too late for the weights to be constants.
     module = module.half().to(memory_format=torch.channels_last)
     inputs = {
         name: x.half().contiguous(memory_format=torch.channels_last) if x.is_floating_point() else x
         for name, x in inputs.items()
     }
     torch.backends.cudnn.benchmark = True
-    compiled, graph = torch.compile(module, options={"freezing": True}), torch.cuda.CUDAGraph()
+    compiled, graph = torch.compile(module, backend=inductor), torch.cuda.CUDAGraph()
     for _ in range(3):
         compiled(**inputs)
     with torch.cuda.graph(graph):
@@ -94,26 +123,34 @@ def compiled_peer(module, recipe, inputs):
 
 @contextmanager
 def arriving_at(barrier):
+    """Gives a function that waits at the barrier, once. It is called at the end in any case."""
+    arrive = cache(barrier.wait)
     try:
-        yield
+        yield arrive
     finally:
-        barrier.wait()
+        arrive()
 
 
-def contest(race, precisions, all_built, all_loaded, card_to_itself):
+def contest(race, all_built, all_loaded, card_to_itself):
     """The card's name, and each entrant's error and median milliseconds. One that fails still lets the others go on."""
     import torch
 
     with arriving_at(all_loaded):
-        with arriving_at(all_built):
+        with arriving_at(all_built) as wait_for_builds, ExitStack() as held:
+
+            @cache
+            def wait_for_idle_card():
+                wait_for_builds()
+                held.enter_context(card_to_itself)
+
             torch.set_grad_enabled(False)
             torch.backends.cudnn.allow_tf32 = False
             recipe = models.RECIPES[race.case.name]
-            module = recipe.make(not race.case.random_weights).eval().cuda()
+            module = without_waste(recipe.make(not race.case.random_weights), recipe).eval().cuda()
             inputs = {name: torch.from_numpy(array).cuda() for name, array in race.feed.items()}
             expected = {name: module(**inputs)[name].cpu() for name in recipe.outputs}
-            calls = {PEER: compiled_peer(module, recipe, inputs)}
-        for precision in precisions:
+            calls = {PEER: compiled_peer(module, recipe, inputs, wait_for_idle_card)}
+        for precision in race.precisions:
             calls[precision] = partial(halfstep.load(race.engine_path(precision), device="cuda").run, inputs)
         errors = [relative_l2({name: y.cpu() for name, y in call().items()}, expected) for call in calls.values()]
 
@@ -153,25 +190,28 @@ def rows_of(race, card, results, build_seconds):
         }
 
 
-def run_races(races, precisions):
+def run_races(races):
     """Yields a row for each engine, and None for each race that failed."""
     context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(len(races) * (len(precisions) + 1), context) as pool:
+    with (
+        context.Manager() as manager,
+        ProcessPoolExecutor(sum(len(race.precisions) + 1 for race in races), context) as pool,
+    ):
         barriers, lock = (manager.Barrier(len(races) + 1), manager.Barrier(len(races))), manager.Lock()
         exports = {pool.submit(export, case): case for case in dict.fromkeys(race.case for race in races)}
-        contests = {pool.submit(contest, race, precisions, *barriers, lock): race for race in races}
+        contests = {pool.submit(contest, race, *barriers, lock): race for race in races}
         with arriving_at(barriers[0]):
             builds = {
                 (race, precision): pool.submit(build, race, precision)
                 for exported in as_completed(exports)
                 for race in races
                 if race.case == exports[exported]
-                for precision in precisions
+                for precision in race.precisions
             }
             wait(builds.values())
         for future in as_completed(contests):
             race = contests[future]
-            outcomes = [*(builds[race, precision] for precision in precisions), future]
+            outcomes = [*(builds[race, precision] for precision in race.precisions), future]
             if error := next(filter(None, (each.exception() for each in outcomes)), None):
                 print(
                     f"FAILED {race.case.name} at batch {race.batch}", str(error.__cause__ or error)[-1500:], flush=True
@@ -185,7 +225,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=MODELS, help=f"default: {', '.join(MODELS)}")
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 128])
-    parser.add_argument("--precisions", nargs="+", choices=MOST_ERROR, default=["int8", "fp16"])
+    parser.add_argument("--precisions", nargs="+", choices=MOST_ERROR, help="default: those that have a target")
     parser.add_argument("--engines", type=Path, help="keep the engines in this folder")
     parser.add_argument("--json", type=Path, help="also write the rows here")
     models.add_folder_options(parser)
@@ -198,7 +238,12 @@ def main():
         folder.mkdir(parents=True, exist_ok=True)
         cases = [Case(name, options.folder, Path(scratch), options.random_weights) for name in options.models]
         rows = []
-        for row in run_races([Race(case, n, folder) for case in cases for n in options.batches], options.precisions):
+        races = [
+            Race(case, batch, folder, tuple(options.precisions or (p for name, p in TARGETS if name == case.name)))
+            for case in cases
+            for batch in options.batches
+        ]
+        for row in run_races(races):
             rows.append(row)
             if row:
                 print(ROW.format(**row), flush=True)

@@ -23,3 +23,7 @@ class DeviceError(HalfstepError):
 
 class OutputError(HalfstepError):
     """A result cannot be written."""
+
+
+class TacticError(DeviceError):
+    """One way of running a layer has failed. Tuning drops it, and takes another."""

@@ -4,6 +4,7 @@ import numpy as np
 
 from halfstep.backends.reference.backend import ReferenceBackend
 from halfstep.backends.segments import Segments
+from halfstep.layers.abilities import Abilities
 from halfstep.layers.kinds import Segment
 from halfstep.layers.lower import Lowerer
 from halfstep.layers.tensor import BF16, F16, F32, FLOATS
@@ -12,10 +13,13 @@ from tests.backends.cases import case_named
 _TOLERANCES = {F32: 2e-5, F16: 2e-3, BF16: 2e-2}
 
 
-def runs_of(graph, feed, open_backend):
+def runs_of(graph, feed, open_backend, abilities=None):
     """The tactics used and the outputs, as often as it takes for each layer to use every tactic that it has."""
     backend = open_backend(Segments(graph, 1))
-    network = Lowerer(graph, backend.byte_dtype).lower({name: array.shape for name, array in feed.items()})
+    abilities = abilities or getattr(backend, "abilities", Abilities())
+    lowerer = Lowerer(graph, backend.byte_dtype, abilities=abilities)
+    network = lowerer.lower({name: array.shape for name, array in feed.items()})
+    network = lowerer.joined(network) if abilities.joins_products else network
     assert not [layer.core.reason for layer in network.layers if isinstance(layer.core, Segment)]
     offered = {layer.name: backend.tactics(layer) for layer in network.layers}
     for turn in range(max(map(len, offered.values()), default=1)):
@@ -27,7 +31,7 @@ def runs_of(graph, feed, open_backend):
 def check_case(name, open_backend, samples=None):
     """With `samples`, only that slice of the batch is run, and it must give its part of the whole batch's results."""
     case, graph = case_named(name)
-    ((_, expected),) = runs_of(graph, case.given, ReferenceBackend)
+    ((_, expected),) = runs_of(graph, case.given, ReferenceBackend, Abilities(top_k=True))
     feed = case.given
     if samples:
         feed, expected = ({key: array[samples] for key, array in each.items()} for each in (feed, expected))

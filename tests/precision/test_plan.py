@@ -71,7 +71,7 @@ def test_any_mix_of_precisions_runs_and_survives_json(calibrated, data):
     assert Plan.from_json(json.loads(json.dumps(plan.to_json(), allow_nan=False))) == plan
     assert set(plan.tensors) <= rounded_tensors(explicit)
     assert all(name in plan.reasons for name, decision in plan.nodes.items() if decision.precision != precision)
-    assert error_of(graph, explicit, axis=-1) < 0.03
+    assert error_of(graph, explicit, axis=-1) < (0.1 if plan.fp8_scales else 0.03)
 
 
 def test_a_node_edited_to_fp32_reads_floats():

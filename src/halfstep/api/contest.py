@@ -124,7 +124,7 @@ class Contest:
         fast = self._builder.target.open_backend(self._builder.graph).fast_precisions
         budget = None if self._by_metric else self.scoring.max_drop
         with until(self.deadline):
-            precisions = progress.track([each for each in ("int8", *HALVES) if each in ("int8", *fast)], "Planning")
+            precisions = progress.track(["int8", *(each for each in ("fp8", *HALVES) if each in fast)], "Planning")
             ladders = [Ladder(each, planner, steering, budget) for each in precisions]
         self._ladders = [ladder for ladder in ladders if ladder.narrows]
         repairs_end = part_way(self.deadline - judging_s, _REPAIRS)
@@ -155,7 +155,7 @@ class Contest:
         for ladder in self._ladders:
             ours = [(proposal, contender) for proposal, contender in results if proposal.ladder is ladder]
             (top, first), (_, latest) = ours[0], ours[-1]
-            wide = halves[0] if halves and top.engine.precision == "int8" else self.baseline
+            wide = halves[0] if halves and top.engine.precision not in HALVES else self.baseline
             failed = latest.speed.verdict == "faster" and latest.speed.speedup > to_beat
             if failed or top.draft.noise is not None:
                 costs = partial(measure_costs, top.engine, wide.engine, top.draft.plan, planner.structure)

@@ -67,6 +67,11 @@ def export(
 
 
 def _exported_graph(name: str, graph: Graph, plan: Plan, format: str) -> Graph:
+    if plan.fp8_scales:
+        raise ModelError(
+            f"{name} is an FP8 engine, which `export` cannot write. "
+            "Build it in fp16, or in int8 with --scheme tensorrt."
+        )
     if plan.scheme != "tensorrt" and any(decision.precision == "int8" for decision in plan.nodes.values()):
         raise ModelError(f"{name} has INT8 scales of kinds that TensorRT does not take. {_REBUILD}")
     if format == "cache":

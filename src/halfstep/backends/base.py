@@ -7,6 +7,7 @@ import numpy as np
 
 from halfstep.errors import DataError
 from halfstep.findings import Finding
+from halfstep.layers.abilities import Abilities
 from halfstep.layers.kinds import Layer, Network
 from halfstep.model.graph import Shape
 
@@ -49,6 +50,7 @@ class Backend(Protocol):
 class Accelerator(Protocol):
     """What tuning needs from a backend that has its own memory and a slow compiler."""
 
+    abilities: Abilities
     tf32: bool
     """Whether products of FP32 values are rounded to TF32 first."""
 

@@ -12,7 +12,7 @@ from halfstep.engine.engine import Engine
 from halfstep.engine.introspect import file_of
 from halfstep.engine.probe import Probe, Stored, overwritten
 from halfstep.layers.kinds import Concat, Layer, Network
-from halfstep.layers.tensor import F32, FLOATS, Tensor
+from halfstep.layers.tensor import BYTES, F8, F32, FLOATS, LARGEST_F8, Tensor
 from halfstep.layers.value import Value, plain
 from halfstep.measure.entrants import paired_names
 from halfstep.model.feeds import check_feed
@@ -39,7 +39,9 @@ class Copy:
         """The root's content, once this copy has rounded `real` in its own way."""
         value, dtype = self.value, self.value.tensor.dtype
         content = real if self.factor is None else real / self.factor
-        if value.scale is not None:
+        if value.scale is not None and dtype not in BYTES:
+            content = np.clip(content / value.scale, -LARGEST_F8, LARGEST_F8).astype(F8)
+        elif value.scale is not None:
             limits = np.iinfo(dtype)
             steps = np.rint(content / value.scale) + value.zero
             content = np.fmax(np.fmin(steps, limits.max), limits.min)
@@ -91,8 +93,8 @@ class Pair:
 class Alignment:
     def __init__(self, pair: Pair, shapes: Mapping[str, Shape]) -> None:
         self.shapes = shapes
-        self.a = Probe(pair.a, shapes)
-        self.b = Probe(pair.b, {ours: shapes[theirs] for theirs, ours in pair.inputs.items()})
+        self.a = Probe(pair.a, shapes, joined=False)
+        self.b = Probe(pair.b, {ours: shapes[theirs] for theirs, ours in pair.inputs.items()}, joined=False)
         self._copies_in_a: dict[str, list[Copy]] = {}
         for original, copy in copies(self.a.network, pair.names.a):
             self._copies_in_a.setdefault(original, []).append(copy)

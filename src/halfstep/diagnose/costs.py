@@ -71,11 +71,12 @@ def _layer_times(engine: Engine, layers: Sequence[Layer], feed: Feed) -> list[fl
     """With the copies and conversions made for each, and then the time of the whole engine."""
     timed = profile_layers(engine, feed, _REPEATS)
     by_node: dict[str, float] = {}
-    unclaimed = 0.0
+    unclaimed, heads = 0.0, {name for layer in layers for name in layer.anchor.user_names[:1]}
     for info, ms in timed:
         unclaimed += ms  # A layer with none of the user's nodes rounds the input of the next.
+        joined = len(heads.intersection(info.nodes)) or 1  # A GPU runs sibling products as one layer.
         for name in info.nodes:
-            by_node[name] = by_node.get(name, 0) + unclaimed
+            by_node[name] = by_node.get(name, 0) + unclaimed / joined
         unclaimed = 0 if info.nodes else unclaimed
     times = [max((by_node.get(name, 0) for name in layer.anchor.user_names), default=0) for layer in layers]
     return [*times, sum(ms for _, ms in timed)]

@@ -29,7 +29,7 @@ class Cause(NamedTuple):
 
 class Damage:
     def __init__(self, rounding: Rounding) -> None:
-        self._rounding = rounding
+        self._rounding, self._has_even_steps = rounding, rounding.precision == "int8"
         self._counts = np.zeros(BINS, np.int64)
         self._low, self._high = np.inf, -np.inf
         self._values = self._non_zero = self._lost = self._beyond = 0
@@ -53,7 +53,7 @@ class Damage:
         self._beyond += int(np.count_nonzero(beyond))
         self._signal += channel_squares(values, None)[0]
         self._error += channel_squares(errors, None)[0]
-        if step is not None and values.ndim > 1:
+        if self._has_even_steps and step is not None and values.ndim > 1:
             steps = np.abs(values) / step
             for axis in {1, values.ndim - 1} if values.ndim == 3 else {1}:
                 spans = steps.max(axis=tuple(other for other in range(values.ndim) if other != axis))
@@ -65,7 +65,7 @@ class Damage:
             return self._cause_in_halves()
         clipped = clipping_share > _MOSTLY and self._beyond > 0
         low, high = self._limits
-        unused = (high - low) > _UNUSED_RANGE * (max(self._high, 0) - min(self._low, 0))
+        unused = self._has_even_steps and (high - low) > _UNUSED_RANGE * (max(self._high, 0) - min(self._low, 0))
         ranges = f"spans {range_text(self._low, self._high)} here, and its scale covers {range_text(low, high)}"
         if is_input and (unused or (clipped and self._beyond > _MUCH_CLIPPED * self._non_zero)):
             return Cause("data-mismatch", f"{ranges}, so it was calibrated on data of another scale")

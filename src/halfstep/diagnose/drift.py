@@ -79,7 +79,7 @@ class _Side:
 
     def __init__(self, engine: Engine, a: Engine, shapes: Mapping[str, Shape]) -> None:
         self._engine, self._inputs = engine, paired_names(a.inputs, engine.inputs)
-        self.probe = Probe(engine, {ours: shapes[theirs] for theirs, ours in self._inputs.items()})
+        self.probe = Probe(engine, {ours: shapes[theirs] for theirs, ours in self._inputs.items()}, joined=False)
         meanings = match_names(file_of(a).graph, file_of(engine).graph, self._inputs).b
         found = sorted(copies(self.probe.network, meanings), key=lambda each: -each[1].root.dtype.itemsize)
         self.copies: dict[str, Copy] = dict(found)

@@ -8,7 +8,7 @@ import numpy as np
 
 from halfstep.diagnose.alignment import Pair
 from halfstep.diagnose.names import Meaning, names_in_a, only_converts
-from halfstep.layers.tensor import BF16, BYTES, F16, F32
+from halfstep.layers.tensor import BF16, BYTES, F8, F16, F32, LARGEST_F8
 from halfstep.model.graph import Graph, Node, Shape
 from halfstep.model.shapes import Inferred, infer
 
@@ -34,7 +34,7 @@ class Rounding:
 
     @property
     def precision(self) -> str:
-        return _HALVES.get(self.dtype, "int8")
+        return "fp8" if self.dtype == F8 else _HALVES.get(self.dtype, "int8")
 
     @property
     def limits(self) -> tuple[np.ndarray, np.ndarray]:
@@ -42,6 +42,8 @@ class Rounding:
         if self.scale is None or self.zero_point is None:
             largest = np.array(ml_dtypes.finfo(self.dtype).max, F32)
             return -largest, largest
+        if self.dtype == F8:
+            return -LARGEST_F8 * self.scale, LARGEST_F8 * self.scale
         levels = np.iinfo(self.dtype)
         return (levels.min - self.zero_point) * self.scale, (levels.max - self.zero_point) * self.scale
 
@@ -50,6 +52,8 @@ class Rounding:
             return self.constant
         if self.scale is None:
             return values.astype(self.dtype).astype(F32)
+        if self.dtype == F8:
+            return (self.clip(values) / self.scale).astype(F8).astype(F32) * self.scale
         return self.clip(np.rint(values / self.scale) * self.scale)
 
     def clip(self, values: np.ndarray) -> np.ndarray:
@@ -100,13 +104,13 @@ def _of_constants(pair: Pair, in_a: Inferred, in_b: Inferred) -> Iterator[Roundi
 def _encoding(
     node: Node, inferred: Inferred, rank: int, meaning: Meaning
 ) -> tuple[np.dtype, np.ndarray, np.ndarray] | None:
-    """The type, step and zero point of a conversion to or from bytes whose scale is fixed."""
+    """The type, step and zero point of a conversion to or from bytes or FP8 whose scale is fixed."""
     if node.op not in ("QuantizeLinear", "DequantizeLinear") or node.attributes.get("block_size"):
         return None
     narrow = node.outputs[0] if node.op == "QuantizeLinear" else node.inputs[0]
     dtype, scale = inferred.dtypes.get(narrow), inferred.values.get(node.inputs[1])
     zero_point = inferred.values.get(node.inputs[2]) if any(node.inputs[2:]) else np.zeros(())
-    if dtype is None or dtype not in BYTES or scale is None or zero_point is None:
+    if dtype is None or dtype not in (*BYTES, F8) or scale is None or zero_point is None:
         return None
     trailing = rank - 1 - node.attributes.get("axis", 1) % max(rank, 1)
     scale, zero_point = (

@@ -17,7 +17,7 @@ from halfstep.engine.probe import Probe, Stored
 from halfstep.engine.trials import Trial, departure, isolated
 from halfstep.findings import Finding
 from halfstep.layers.kinds import Layer, Network, Segment
-from halfstep.layers.tensor import BF16, BYTES, F16, Tensor
+from halfstep.layers.tensor import BF16, BYTES, F8, F16, Tensor
 from halfstep.measure.fingerprint import SEED, Fingerprint, digest, distance, sketch_outputs, stored_fingerprints
 from halfstep.measure.guesses import guessed_feeds
 from halfstep.model.graph import Feed, Graph
@@ -113,7 +113,7 @@ def _allowance(graph: Graph, network: Network, precision: str) -> float | None:
     if ops & _UNSTEADY or (ops & _BRANCHES and ops & _THRESHOLDS):
         return None
     stores = {tensor.dtype for layer in network.layers for tensor in layer.outputs}
-    if _can_tip_a_step(network):
+    if precision == "fp8" or F8 in stores or _can_tip_a_step(network):
         return _TIPPED_STEPS_ALLOWANCE
     if BF16 in stores:
         return _BF16_ALLOWANCE

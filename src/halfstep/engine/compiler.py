@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 
-from halfstep.backends.base import Program, Simulator
+from halfstep.backends.base import Accelerator, Program, Simulator
 from halfstep.engine.file import EngineFile
 from halfstep.engine.target import Target
 from halfstep.errors import ModelError
+from halfstep.layers.abilities import Abilities
 from halfstep.layers.kinds import Network, Segment
 from halfstep.layers.lower import Lowerer
 from halfstep.model.graph import Shape
@@ -15,15 +16,18 @@ class Compiler:
     def __init__(self, file: EngineFile, target: Target) -> None:
         self.file, self.target = file, target
         self.backend = target.open_backend(file.graph, file.metadata.precision)
-        self._lowerer = Lowerer(file.graph, self.backend.byte_dtype, target.min_segment_size)
+        abilities = self.backend.abilities if isinstance(self.backend, Accelerator) else Abilities()
+        self._lowerer = Lowerer(file.graph, self.backend.byte_dtype, target.min_segment_size, abilities)
 
     @property
     def tactics(self) -> Mapping[str, str]:
         return self.file.metadata.tactics.get(self.backend.target, {})
 
-    def lower(self, shapes: Mapping[str, Shape]) -> Network:
+    def lower(self, shapes: Mapping[str, Shape], joined: bool = True) -> Network:
         backend, lowerer = self.backend, self._lowerer
         network = backend.place(lowerer, shapes) if isinstance(backend, Simulator) else lowerer.lower(shapes)
+        if joined and lowerer.abilities.joins_products:
+            network = lowerer.joined(network)
         for layer in network.layers:
             if isinstance(layer.core, Segment) and not self.target.fallback:
                 raise ModelError(

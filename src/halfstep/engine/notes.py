@@ -21,6 +21,8 @@ def reason_for(layer: Layer, metadata: Metadata) -> str:
         return ""
     if isinstance(layer.core, Attention) and metadata.precision == "int8":
         return "attention multiplies two activations, and stays float"
+    if layer.precision == "fp16" and metadata.precision == "fp8" and not metadata.reasons.get(layer.name):
+        return "this device holds its FP8 values in FP16" if layer.macs else "it reads and writes no FP8 tensor"
     nodes = sorted(layer.nodes, key=lambda node: node.name != layer.name)
     if planned := next((metadata.reasons[node.name] for node in nodes if metadata.reasons.get(node.name)), ""):
         return planned
@@ -44,7 +46,7 @@ def engine_findings(compiler: Compiler, layers: Sequence[Layer]) -> Iterator[Fin
 
     products = [layer for layer in layers if layer.macs]
     wide = [layer for layer in products if reason_for(layer, metadata) and precision != "fp32"]
-    if wide:
+    if wide and (precision != "fp8" or precision in backend.fast_precisions):
         share = sum(layer.macs for layer in wide) / sum(layer.macs for layer in products)
         largest = max(wide, key=lambda layer: layer.macs)
         yield Finding(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from halfstep.backends.base import Program
+from halfstep.backends.base import Accelerator, Program
 from halfstep.backends.reference.backend import read
 from halfstep.deadline import check_time
 from halfstep.engine.compiler import Compiler
@@ -32,10 +32,17 @@ class _Step(NamedTuple):
 
 
 class Probe:
-    def __init__(self, engine: Engine, shapes: Mapping[str, Shape]) -> None:
+    def __init__(self, engine: Engine, shapes: Mapping[str, Shape], joined: bool = True) -> None:
+        """Unless `joined`, products that the engine runs as one are kept apart, so that each has its own result."""
         self._compiler = engine._compiler
-        self.network = self._compiler.lower(shapes)
-        self._steps = {layer: self._compile_alone(layer) for layer in self.network.layers}
+        self.network = self._compiler.lower(shapes, joined)
+        parts = {layer: _alone(layer) for layer in self.network.layers}
+        if isinstance(backend := self._compiler.backend, Accelerator):
+            backend.precompile((network, self._compiler.tactics) for network, _, _ in parts.values())
+        self._steps: dict[Layer, _Step] = {}
+        for layer, (network, reads, turned) in parts.items():
+            check_time()
+            self._steps[layer] = _Step(self._compiler.compile(network), reads, turned)
 
     def inputs(self, feed: Feed) -> dict[Tensor, Any]:
         return {tensor: feed[tensor.name] for tensor in self.network.inputs}
@@ -67,21 +74,22 @@ class Probe:
                 changed |= {t: result for t, result in self.run_layer(layer, current).items() if t not in changes}
         return self.outputs(current)
 
-    def _compile_alone(self, layer: Layer) -> _Step:
-        check_time()
-        reads = tuple(dict.fromkeys(tensor.root for tensor in layer.reads if tensor.value is None))
-        by_rows = isinstance(layer.core, Attention | MatMul | Normalization | Segment)
-        turned = frozenset(t for t in reads + layer.outputs if len(t.shape) == 4 and not by_rows)
-        given = {t: Tensor(t.name, t.transpose(_CHANNELS_LAST).shape, t.dtype) if t in turned else t for t in reads}
 
-        def rebased(tensor: Tensor) -> Tensor:
-            if tensor.root not in turned:
-                return tensor
-            return reduce(Tensor.viewed, tensor.views, given[tensor.root].transpose(_CHANNELS_FIRST))
+def _alone(layer: Layer) -> tuple[Network, tuple[Tensor, ...], frozenset[Tensor]]:
+    """A network of this layer, and the rest of its step."""
+    reads = tuple(dict.fromkeys(tensor.root for tensor in layer.reads if tensor.value is None))
+    by_rows = isinstance(layer.core, Attention | MatMul | Normalization | Segment)
+    turned = frozenset(t for t in reads + layer.outputs if len(t.shape) == 4 and not by_rows)
+    given = {t: Tensor(t.name, t.transpose(_CHANNELS_LAST).shape, t.dtype) if t in turned else t for t in reads}
 
-        alone = replace(layer, inputs=tuple(map(rebased, layer.inputs)), operands=tuple(map(rebased, layer.operands)))
-        outputs = {str(i): t.transpose(_CHANNELS_LAST) if t in turned else t for i, t in enumerate(layer.outputs)}
-        return _Step(self._compiler.compile(Network(tuple(given.values()), (alone,), outputs, {})), reads, turned)
+    def rebased(tensor: Tensor) -> Tensor:
+        if tensor.root not in turned:
+            return tensor
+        return reduce(Tensor.viewed, tensor.views, given[tensor.root].transpose(_CHANNELS_FIRST))
+
+    alone = replace(layer, inputs=tuple(map(rebased, layer.inputs)), operands=tuple(map(rebased, layer.operands)))
+    outputs = {str(i): t.transpose(_CHANNELS_LAST) if t in turned else t for i, t in enumerate(layer.outputs)}
+    return Network(tuple(given.values()), (alone,), outputs, {}), reads, turned
 
 
 def overwritten(tensor: Tensor, content: np.ndarray, stored: Stored) -> np.ndarray:

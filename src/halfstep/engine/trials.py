@@ -8,10 +8,11 @@ import numpy as np
 from halfstep.backends.reference.backend import run_layer
 from halfstep.layers.formula import Formula
 from halfstep.layers.kinds import Attention, Convolution, Depthwise, Layer, MatMul, Network, Pool
-from halfstep.layers.tensor import BF16, BYTES, F16, F32, FLOATS, Tensor
+from halfstep.layers.tensor import BF16, BYTES, F8, F16, F32, FLOATS, Tensor
 
 _SMOOTH = ("exp", "log", "tanh", "erf", "sigmoid", "sin", "cos", "pow", "row_sum")
-_FLOAT_TOLERANCE = {F32: 2e-5, F16: 1e-3, BF16: 8e-3}  # Relative L2 error.
+_FLOAT_TOLERANCE = {F32: 2e-5, F16: 1e-3, BF16: 8e-3, F8: 3e-2}  # Relative L2 error.
+_FP8_SUM_TOLERANCE = 4e-3  # Tensor cores keep fewer bits of a sum of FP8 products than FP32 has.
 _LONG_SUM = 1 << 14  # Past this many terms, the tolerance grows with the rounding error of a float32 sum.
 _NEAR_SUBNORMAL = 1e-30
 _TF32_TOLERANCE = 1e-3
@@ -94,7 +95,7 @@ class Trial:
 def noise(tensor: Tensor, rng: np.random.Generator) -> np.ndarray:
     if tensor.size > _LONGEST_NOISE:
         return np.resize(noise(replace(tensor, shape=(_LONGEST_NOISE,)), rng), tensor.shape)
-    if tensor.dtype in FLOATS:
+    if tensor.dtype in (*FLOATS, F8):
         return rng.standard_normal(tensor.shape, F32).astype(tensor.dtype, copy=False)
     low, high = (np.iinfo(tensor.dtype).min, np.iinfo(tensor.dtype).max) if tensor.dtype in BYTES else (0, 1)
     return rng.integers(low, high, tensor.shape, tensor.dtype, endpoint=True)
@@ -103,6 +104,7 @@ def noise(tensor: Tensor, rng: np.random.Generator) -> np.ndarray:
 def departure(layer: Layer, results: list[np.ndarray], expected: list[np.ndarray], tf32: bool = False) -> str:
     """How a layer's results break the numerical rules. Empty if they keep them."""
     exact = bool(layer.inputs) and layer.inputs[0].dtype in BYTES and not layer.epilogue.uses(*_SMOOTH)
+    exact = exact and not layer.is_scaled_by_row
     for tensor, got, want in zip(layer.outputs, results, expected, strict=True):
         if np.array_equal(got, want):
             continue
@@ -113,14 +115,18 @@ def departure(layer: Layer, results: list[np.ndarray], expected: list[np.ndarray
             errors = np.where(finite & np.isfinite(got), np.abs(got - want), 0)
         if exact and wrong.any():
             return f"{wrong.sum()} of {wrong.size} values differ where INT8 must be exact"
-        if tensor.dtype not in FLOATS:
+        if tensor.dtype not in (*FLOATS, F8):
             if errors.max() > 1 or wrong.sum() > _MOST_TIES * wrong.size + 1:
                 return f"{wrong.sum()} of {wrong.size} values differ, by up to {errors.max():.0f} steps"
             continue
         if (wrong & ~(finite & np.isfinite(got))).sum() > 1e-3 * wrong.size:
             return "NaN or infinity is in other places"
-        narrow = [step.dtype for step in layer.epilogue.steps] + [each.dtype for each in layer.inputs]
-        tolerance = max(tf32 * _TF32_TOLERANCE, *(_FLOAT_TOLERANCE.get(dtype, 0) for dtype in (F32, *narrow)))
+        narrow = [step.dtype for step in layer.epilogue.steps] + [t.dtype for t in layer.inputs if t.dtype != F8]
+        tolerance = max(
+            tf32 * _TF32_TOLERANCE,
+            (layer.precision == "fp8") * _FP8_SUM_TOLERANCE,
+            *(_FLOAT_TOLERANCE.get(dtype, 0) for dtype in (F32, *narrow)),
+        )
         tolerance *= max(1, layer.macs / got.size / _LONG_SUM) ** 0.5
         error, size = float(np.linalg.norm(errors)), max(float(np.linalg.norm(want[finite])), _NEAR_SUBNORMAL)
         if error > tolerance * size:

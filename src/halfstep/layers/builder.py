@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from halfstep.layers.abilities import Abilities
 from halfstep.layers.derived import Derived
 from halfstep.layers.expression import ROW_OPS, Expr, cast, load, parameter, substitute, walk
 from halfstep.layers.fusion import Fuser
@@ -32,11 +33,14 @@ def require_type(dtype: np.dtype, allowed: Container[np.dtype]) -> None:
 
 
 class Builder:
-    def __init__(self, graph: Graph, inferred: Inferred, byte_dtype: np.dtype, derived: Derived) -> None:
+    def __init__(
+        self, graph: Graph, inferred: Inferred, byte_dtype: np.dtype, abilities: Abilities, derived: Derived
+    ) -> None:
         self.graph = graph
         self.inferred = inferred
         self.byte_dtype = byte_dtype
         """How the backend stores quantised activations: uint8 or int8."""
+        self.abilities = abilities
         self.fuser = Fuser()
         self.values: dict[str, Value] = {}
         self.node: Node
@@ -170,7 +174,7 @@ class Builder:
             if not any(each.root in self.fuser.producers for each in tensors):  # Each is copied in, so widen it then.
                 widened = [self.stored(value.over(each), F32) for each in tensors]
                 return self.once((value.tensor, value.encoding, "pieces"), lambda: self.concat(widened, axis))
-        return value.tensor if value.tensor.dtype in FLOATS else self.stored(value, F32)
+        return value.tensor if value.tensor.dtype in FLOATS and value.scale is None else self.stored(value, F32)
 
     def uniform(self, value: Value) -> Value:
         """The value with one scale for all its elements, so that they can be moved freely."""

@@ -1,7 +1,7 @@
 """The kinds of fused layer. A layer computes its core, then its epilogue on the core's result.
 
-Float inputs may be float32, float16 or bfloat16, and the core is float32. A core that multiplies bytes is the exact
-int32 sum of (input - zero_point) * weight. Scales appear only in epilogues.
+Float inputs may be float32, float16, bfloat16 or, in a product, FP8; the core is float32. A core that multiplies
+bytes is the exact int32 sum of (input - zero_point) * weight. Scales appear only in epilogues.
 """
 
 import math
@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from halfstep.layers.formula import Formula
-from halfstep.layers.tensor import BF16, BYTES, F16, Tensor
+from halfstep.layers.tensor import BF16, BYTES, F8, F16, F32, Tensor
 from halfstep.layers.value import Value
 from halfstep.model.graph import Node, Shape
+
+_NARROW = dict.fromkeys(BYTES, "int8") | {F8: "fp8", F16: "fp16", BF16: "bf16"}
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,17 @@ class Gather(Core):
 
 
 @dataclass(frozen=True)
+class TopK(Core):
+    """Input: x [..., N]. Result: the positions [..., K] of each row's largest or least, in order.
+
+    Of equal values the earlier comes first, and NaN is the largest.
+    """
+
+    kind = "top k"
+    largest: bool
+
+
+@dataclass(frozen=True)
 class Resample(Core):
     """Inputs: x, then constant indices [size, taps] and weights [size, taps] for each of `axes`.
 
@@ -181,11 +194,16 @@ class Layer:
         """The type of what the layer multiplies, or else the narrowest that it reads or writes."""
         if self.macs:
             dtypes = {tensor.dtype for tensor in self.inputs[:2]}
-            return (
-                "int8" if dtypes & set(BYTES) else "fp16" if dtypes == {F16} else "bf16" if dtypes == {BF16} else "fp32"
-            )
+            return "int8" if dtypes & set(BYTES) else _NARROW.get(dtypes.pop(), "fp32") if len(dtypes) == 1 else "fp32"
         dtypes = {tensor.dtype for tensor in self.reads + self.outputs}
-        return "int8" if dtypes & set(BYTES) else "fp16" if F16 in dtypes else "bf16" if BF16 in dtypes else "fp32"
+        return next((name for dtype, name in _NARROW.items() if dtype in dtypes), "fp32")
+
+    @property
+    def is_scaled_by_row(self) -> bool:
+        """Whether it is an INT8 matmul with float results and scales that are found at run time. It is not static."""
+        if not isinstance(self.core, MatMul) or self.inputs[0].dtype not in BYTES or self.epilogue.uses("quantize"):
+            return False
+        return any(each.value is None and each.dtype == F32 and each.shape[-1:] == (1,) for each in self.operands)
 
     @property
     def macs(self) -> int:

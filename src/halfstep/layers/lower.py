@@ -9,6 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
+from halfstep.layers.abilities import Abilities
 from halfstep.layers.builder import Builder, UnsupportedError
 from halfstep.layers.derived import Derived
 from halfstep.layers.expression import ROW_OPS, core
@@ -17,7 +18,8 @@ from halfstep.layers.fusion import Draft
 from halfstep.layers.kinds import Elementwise, Layer, Network, Normalization, Segment
 from halfstep.layers.operators import TRANSLATORS, why_foreign
 from halfstep.layers.partition import in_phases, small_islands
-from halfstep.layers.tensor import NATIVE_DTYPES, U8, Tensor, constant
+from halfstep.layers.siblings import join_products
+from halfstep.layers.tensor import F8, NATIVE_DTYPES, U8, Tensor, constant
 from halfstep.layers.value import Value, plain
 from halfstep.model.evaluate import evaluate, is_repeatable
 from halfstep.model.graph import Graph, Node, Shape
@@ -45,18 +47,22 @@ class Lowerer:
     graph: Graph
     byte_dtype: np.dtype = U8
     min_segment_size: int = 1
+    abilities: Abilities = field(default_factory=Abilities)
     _derived: Derived = field(default_factory=Derived)
 
     def lower(self, shapes: Mapping[str, Shape], apart: Container[Node] = ()) -> Network:
         """The nodes in `apart` are for another processor: none of them joins a layer that another node began."""
         inferred = infer(self.graph, shapes, self._narrow_weights)
         nodes = _nodes_to_run(self.graph, inferred)
-        obstacles = {node: why for node in nodes if (why := _obstacle(node, self.graph, inferred))}
+        obstacles = {node: why for node in nodes if (why := _obstacle(node, self.graph, inferred, self.abilities))}
         foreign = {node: why for node, why in obstacles.items() if node in self._varying}
         attempt = self._attempt(inferred, nodes, obstacles, foreign, apart)
         if attempt.refused:  # Only now is it known which nodes are foreign, and so how to group them.
             attempt = self._attempt(inferred, nodes, obstacles, foreign | attempt.refused, apart)
         return attempt.network()
+
+    def joined(self, network: Network) -> Network:
+        return join_products(network, self._derived)
 
     @cached_property
     def _varying(self) -> set[Node]:
@@ -87,7 +93,8 @@ class Lowerer:
         apart: Container[Node],
     ) -> "_Attempt":
         foreign = foreign | small_islands(nodes, foreign, self.min_segment_size, inferred)
-        attempt = _Attempt(Builder(self.graph, inferred, self.byte_dtype, self._derived), nodes, obstacles)
+        builder = Builder(self.graph, inferred, self.byte_dtype, self.abilities, self._derived)
+        attempt = _Attempt(builder, nodes, obstacles)
         for index, phase in enumerate(in_phases(nodes, foreign) if foreign else [nodes]):
             if index % 2:
                 attempt.add_segment({node: foreign[node] for node in phase})
@@ -110,20 +117,32 @@ def _nodes_to_run(graph: Graph, inferred: Inferred) -> list[Node]:
     return nodes[::-1]
 
 
-def _obstacle(node: Node, graph: Graph, inferred: Inferred) -> str:
+def _obstacle(node: Node, graph: Graph, inferred: Inferred, abilities: Abilities) -> str:
     """Why a node cannot be native, as far as its operator and types tell."""
     if why := why_foreign(node, graph.opsets):
         return why
+    if node.op == "TopK" and not abilities.top_k:
+        return "there is no native layer for this operator on this device"
     for name in node.reads + node.outputs:
         if name and name not in inferred.values:
             if name not in inferred.types:
                 return "a shape is not known until the model runs"
             dtype, shape = inferred.types[name]
-            if dtype not in NATIVE_DTYPES:
+            if dtype not in NATIVE_DTYPES and not (dtype == F8 and _is_only_dequantized(name, graph)):
                 return f"it works on {dtype}"
             if 0 in shape and (node.op != "Concat" or name in node.outputs):
                 return "it works on an empty tensor"
     return ""
+
+
+def _is_only_dequantized(name: str, graph: Graph) -> bool:
+    """Whether native layers are sure to be all that meet an FP8 tensor, as not every backend stores it as such."""
+    writer = graph.producers.get(name)
+    if (writer and writer.op != "QuantizeLinear") or any(name == spec.name for spec in graph.inputs + graph.outputs):
+        return False
+    readers = graph.consumers.get(name, [])
+    scales = [graph.constants.get(node.inputs[1]) if node.op == "DequantizeLinear" else None for node in readers]
+    return all(scale is not None and (scale.size == 1 or writer is None) for scale in scales)
 
 
 class _Attempt:

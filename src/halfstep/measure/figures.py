@@ -37,6 +37,8 @@ class GpuTime:
     compute_ms: float
     kernels: int
     clock_mhz: int | None
+    power_mode: str | None = None
+    """A Jetson's."""
 
 
 @dataclass(frozen=True)

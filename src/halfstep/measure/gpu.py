@@ -26,7 +26,8 @@ def time_on_gpu(engine: Engine, feed: Feed) -> tuple[GpuTime | None, list[Findin
     samples = [program.breakdown(arrays) for _ in range(_REPEATS)]
     clock = read_clock(program.card)
     enqueue, copies, compute = (1000 * statistics.median(each) for each in zip(*samples, strict=True))
-    time = GpuTime(program.card.name, enqueue, copies, compute, program.kernels, clock.megahertz if clock else None)
+    megahertz, mode = (clock.megahertz, clock.power_mode) if clock else (None, None)
+    time = GpuTime(program.card.name, enqueue, copies, compute, program.kernels, megahertz, mode)
     layers = [
         (layer.bytes_moved, ms) for layer, ms in profile_layers(engine, feed, 1) if layer.backend == engine.device
     ]

@@ -8,6 +8,7 @@ import numpy as np
 from onnx import TensorProto
 
 from halfstep.model.graph import Graph, Node
+from halfstep.precision import float8
 from halfstep.precision.fit import check_fit
 from halfstep.precision.operators import Role
 from halfstep.precision.per_row import Rows, write_linear, write_rows
@@ -35,7 +36,7 @@ class _Rewriter:
         self.plan = plan
         self.writer = GraphWriter(structure.graph)
         self.placement = place_rounding(
-            structure, plan.nodes, (plan.tensors.keys() | plan.channels.keys()).__contains__
+            structure, plan.nodes, (plan.tensors.keys() | plan.channels.keys()).__contains__, plan.storage
         )
         self.in_steps: dict[str, str] = {}
         """Pooled tensors that exist only divided by their channels' scales, and their names in that form."""
@@ -45,12 +46,15 @@ class _Rewriter:
         self.by_channel = cache(self._write_by_channel)
         self.by_channel_restored = cache(self._write_by_channel_restored)
         self.by_row = cache(self._write_by_row)
+        self.in_fp8 = cache(self._write_in_fp8)
 
     def rewrite(self) -> Graph:
         for node in self.structure.graph.nodes:
             decision = self.plan.nodes[node.name]
             if node in self.structure.weighted and decision.precision == "int8":
                 self._write_int8(self.structure.weighted[node], decision.scaling)
+            elif node in self.structure.weighted and decision.precision == "fp8":
+                float8.write_layer(self.writer, self.structure.weighted[node], self.in_fp8(node.inputs[0]))
             elif pools_by_channel(self.plan.nodes, self.placement, node):
                 self._write_pool_in_steps(node)
             elif residual := self._residual_in_steps(node):
@@ -130,8 +134,11 @@ class _Rewriter:
         factors = self.writer.constant(f"{tensor}/channel_scales", scales)
         return self.writer.insert("Mul", f"{tensor}/restored", self.by_channel(tensor), factors)
 
-    def _write_by_row(self, tensor: str) -> Rows:
-        return write_rows(self.writer, tensor, self._divisors(tensor))
+    def _write_by_row(self, tensor: str, stored: str) -> Rows:
+        return write_rows(self.writer, tensor, stored, self._divisors(tensor))
+
+    def _write_in_fp8(self, tensor: str) -> str:
+        return float8.write_rounded(self.writer, tensor, self.plan.fp8_scales[tensor])
 
     def _write_pair(self, tensor: str, scale: float, zero_point: int) -> str:
         byte = np.int8 if self.plan.scheme == "tensorrt" else np.uint8
@@ -149,10 +156,10 @@ class _Rewriter:
         return np.array(self.plan.smoothing[tensor], np.float32) if tensor in self.plan.smoothing else None
 
     def _write_int8(self, layer: Weighted, scaling: str | None) -> None:
-        tensor = layer.source
+        tensor, node = layer.source, layer.node
         layer, remainder = _corrected(self.writer, layer, self.plan.corrections.get(layer.node.name))
         if scaling == "row":
-            write_linear(self.writer, layer, self.by_row(tensor), self._divisors(tensor))
+            write_linear(self.writer, layer, self.by_row(tensor, self._read(node, tensor)), self._divisors(tensor))
         elif scaling == "channel":
             write_static(self.writer, layer, self.by_channel(tensor), 1.0, self._scales(tensor))
         else:

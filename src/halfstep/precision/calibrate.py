@@ -26,19 +26,23 @@ _MOST_COLOURS = 4
 _GROUP = 8
 """Feeds are summed in groups of this many with or without a cluster, so that the sums round alike."""
 
-_Seen = tuple[int, dict[str, TensorObserver]]
+_Seen = tuple[int, dict[str, TensorObserver], dict[str, float]]
 
 
 def calibrate(graph: Graph, feeds: Iterable[Feed], threads: int | None = None) -> Statistics:
     """The result serves every calibrator, scheme and override. Memory does not grow with the number of feeds."""
     observers = {spec.name: TensorObserver(_colour_axis(spec)) for spec in graph.inputs if spec.dtype.kind == "f"}
+    magnitudes: dict[str, float] = {}
     if not is_quantised(graph):
-        observers |= _observers_for_plans(Structure(graph))
-    watch = _Watch(graph, {name: observer.blank() for name, observer in observers.items()}, threads)
+        structure = Structure(graph)
+        observers |= _observers_for_plans(structure)
+        magnitudes = dict.fromkeys(_stored_between_layers(structure), 0.0)
+    watch = _Watch(graph, {name: observer.blank() for name, observer in observers.items()}, list(magnitudes), threads)
     job: Job[Any, _Seen] = Job("Calibration", watch, argument=lambda group: group, trial=lambda group: group[:1])
     samples = 0
-    for _, (count, found) in job.results(_in_groups(feeds)):
+    for _, (count, found, sizes) in job.results(_in_groups(feeds)):
         samples += count
+        magnitudes = {name: max(size, sizes[name]) for name, size in magnitudes.items()}
         for name, observer in observers.items():
             observer.merge(found.pop(name))
     if not samples:
@@ -50,7 +54,7 @@ def calibrate(graph: Graph, feeds: Iterable[Feed], threads: int | None = None) -
                 f"The calibration data for the input '{spec.name}' is all NaN or infinite, so it gives no ranges. "
                 "Check how it was made."
             )
-    return Statistics(tensors, samples)
+    return Statistics(tensors, samples, magnitudes)
 
 
 def _in_groups(feeds: Iterable[Feed]) -> Iterator[Iterable[Feed]]:
@@ -65,26 +69,43 @@ class _Watch:
 
     graph: Graph
     blanks: dict[str, TensorObserver]
+    sized: list[str]
+    """The tensors of which only the magnitude is wanted."""
     threads: int | None
 
     def __call__(self, feeds: Iterable[Feed]) -> _Seen:
         samples, observers = 0, {name: blank.blank() for name, blank in self.blanks.items()}
+        sizes = dict.fromkeys(self.sized, 0.0)
         for given in feeds:
             feed = check_feed(self.graph.inputs, given)
             padded = given if isinstance(given, PaddedFeed) else None
-            _observe(observers, feed | (self._session.run(feed) if self._session else {}), padded)
+            values = feed | (self._session.run(feed) if self._session else {})
+            _observe(observers, values, padded)
+            sizes = {name: max(size, _magnitude(values[name])) for name, size in sizes.items()}
+            del values  # Or two feeds' tensors would be held at once.
             samples += padded.count if padded else next((len(value) for value in feed.values() if value.ndim), 1)
-        return samples, observers
+        return samples, observers, sizes
 
     @cached_property
     def _session(self) -> Session | None:
-        computed = [name for name in self.blanks if name in self.graph.producers]
+        computed = [name for name in dict.fromkeys([*self.blanks, *self.sized]) if name in self.graph.producers]
         return Session(self.graph, outputs=computed, threads=self.threads) if computed else None
 
 
 def _observe(observers: dict[str, TensorObserver], values: dict[str, np.ndarray], padded: PaddedFeed | None) -> None:
     for name, observer in observers.items():
         observer.observe(padded.without_filler(values[name], observer.channel_axis) if padded else values[name])
+
+
+def _magnitude(values: np.ndarray) -> float:
+    """Of the finite ones."""
+    largest = np.maximum(-values.min(initial=0), values.max(initial=0))
+    return float(largest if np.isfinite(largest) else np.abs(values).max(where=np.isfinite(values), initial=0))
+
+
+def _stored_between_layers(structure: Structure) -> list[str]:
+    halves = {node.name: Decision("fp16") for node in structure.graph.nodes}
+    return [tensor for tensor in place_rounding(structure, halves, lambda _: True) if tensor in structure.downstream]
 
 
 def _observers_for_plans(structure: Structure) -> dict[str, TensorObserver]:

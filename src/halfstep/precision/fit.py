@@ -9,7 +9,7 @@ from halfstep.errors import UsageError
 from halfstep.model.graph import Graph
 from halfstep.precision.operators import Role, role_of
 from halfstep.precision.plan import Plan, did_you_mean
-from halfstep.precision.reasons import why_weights_stay_float
+from halfstep.precision.reasons import why_no_fp8_form, why_weights_stay_float
 from halfstep.precision.structure import Structure
 from halfstep.precision.weighted import Weighted
 
@@ -21,7 +21,7 @@ def check_fit(structure: Structure, plan: Plan) -> None:
     nodes = [node.name for node in graph.nodes]
     tensors = [*(spec.name for spec in graph.inputs), *graph.producers]
     _check_known("node", [*plan.nodes, *plan.corrections], nodes)
-    _check_known("tensor", [*plan.tensors, *plan.channels, *plan.smoothing], tensors)
+    _check_known("tensor", [*plan.tensors, *plan.channels, *plan.smoothing, *plan.fp8_scales], tensors)
     for name in nodes:
         if name not in plan.nodes:
             raise UsageError(f"The plan gives no precision for the node {name!r}. {_REMAKE}")
@@ -73,6 +73,9 @@ def _check_known(kind: str, names: list[str], known: list[str]) -> None:
 
 def _misfit(layer: Weighted, plan: Plan) -> str:
     decision, tensor = plan.nodes[layer.node.name], layer.source
+    if decision.precision == "fp8":
+        unscaled = "" if tensor in plan.fp8_scales else f"its input {tensor!r} has no scale in 'fp8_scales'"
+        return why_no_fp8_form(layer) or unscaled or why_weights_stay_float(layer.weight, "fp8")
     if decision.precision != "int8":
         return why_weights_stay_float(layer.weight, "fp16") if decision.precision == "fp16" else ""
     correction = plan.corrections.get(layer.node.name)

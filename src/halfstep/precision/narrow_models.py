@@ -4,7 +4,7 @@ from halfstep.model.graph import Graph, Node
 from halfstep.precision.weighted import PRODUCTS
 
 _INTEGER_PRODUCTS = frozenset({"MatMulInteger", "ConvInteger", "QLinearConv", "QLinearMatMul"})
-_PRECISION_OF = {"int8": "int8", "uint8": "int8", "float16": "fp16", "bfloat16": "bf16"}
+_PRECISION_OF = {"int8": "int8", "uint8": "int8", "float8_e4m3fn": "fp8", "float16": "fp16", "bfloat16": "bf16"}
 
 
 def is_quantised(graph: Graph) -> bool:

@@ -25,14 +25,16 @@ class Rows(NamedTuple):
     centre: str
 
 
-def write_rows(writer: GraphWriter, tensor: str, divisors: np.ndarray | None) -> Rows:
+def write_rows(writer: GraphWriter, tensor: str, stored: str, divisors: np.ndarray | None) -> Rows:
+    """`stored` is the tensor, or a rounded copy of it."""
+
     def insert(op: str, label: str, *inputs: str | float) -> str:
         names = [each if isinstance(each, str) else writer.constant("row/number", np.float32(each)) for each in inputs]
         return writer.insert(op, f"{tensor}/{label}", *names)
 
-    rows = tensor
+    rows = stored
     if divisors is not None:
-        rows = insert("Mul", "smoothed", tensor, writer.constant(f"{tensor}/smoothing", 1 / divisors))
+        rows = insert("Mul", "smoothed", stored, writer.constant(f"{tensor}/smoothing", 1 / divisors))
     last_axis = writer.constant("row/axis", np.array([-1], np.int64))
     low = insert("Min", "row_low", insert("ReduceMin", "row_min", rows, last_axis), 0.0)
     # Measuring from `low` makes the second reduction follow the first, so both fuse into one layer.

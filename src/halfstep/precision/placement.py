@@ -24,8 +24,10 @@ class _Wish(Enum):
     MUST = auto()
 
 
-def place_rounding(structure: Structure, nodes: Mapping[str, Decision], has_range: Callable[[str], bool]) -> Placement:
-    return _Placer(structure, nodes, has_range).place()
+def place_rounding(
+    structure: Structure, nodes: Mapping[str, Decision], has_range: Callable[[str], bool], storage: str = "fp32"
+) -> Placement:
+    return _Placer(structure, nodes, has_range, storage).place()
 
 
 def pools_by_channel(nodes: Mapping[str, Decision], placement: Placement, node: Node) -> bool:
@@ -40,11 +42,14 @@ def pools_by_channel(nodes: Mapping[str, Decision], placement: Placement, node: 
 class _Placer:
     """Walks from the outputs to the inputs, so that a tensor's readers are settled before its producer."""
 
-    def __init__(self, structure: Structure, nodes: Mapping[str, Decision], has_range: Callable[[str], bool]) -> None:
+    def __init__(
+        self, structure: Structure, nodes: Mapping[str, Decision], has_range: Callable[[str], bool], storage: str
+    ) -> None:
         self.structure = structure
         self.graph = structure.graph
         self.nodes = nodes
         self.has_range = has_range
+        self.storage = storage
         self.placement: Placement = {}
         self.kept_float: set[str] = set()
         self.leads_to: dict[str, set[str]] = {}
@@ -78,6 +83,8 @@ class _Placer:
         role, precision = self.structure.roles[node], self._precision(node)
         if not self._is_narrow(node) or (node, tensor) not in self.structure.stored_reads:
             return _Wish.FLOAT
+        if self.nodes[node.name].scaling == "row":  # What comes straight from an input may have any size.
+            return _Wish.PREFER if tensor in self.structure.downstream else _Wish.FLOAT
         if role in (Role.WEIGHTED, Role.PRODUCT):
             return _Wish.MUST
         if tensor not in self.structure.features:
@@ -91,7 +98,8 @@ class _Placer:
     def _trace(self, node: Node) -> None:
         role = self.structure.roles[node]
         if role in (Role.WEIGHTED, Role.PRODUCT):
-            precisions = {self._precision(node)} if self._is_narrow(node) else set()
+            precision = self.storage if self._precision(node) == "fp8" else self._precision(node)
+            precisions = {precision} if self._is_narrow(node) else set()
         else:
             precisions = {precision for tensor in node.outputs for precision in self.leads_to.get(tensor, ())}
         if role is Role.NORMALISATION:
@@ -100,18 +108,19 @@ class _Placer:
             self.leads_to.setdefault(tensor, set()).update(precisions)
 
     def _precision(self, node: Node) -> str:
-        return self.nodes[node.name].precision
+        """The format in which the node would take its inputs."""
+        precision, anchor = self.nodes[node.name].precision, self.structure.layer_of[node].anchor
+        is_by_row = precision == "int8" and self.nodes[anchor.name].scaling == "row"
+        return self.storage if is_by_row or (precision == "fp8" and node not in self.structure.weighted) else precision
 
     def _is_narrow(self, node: Node) -> bool:
         """Whether the node takes its inputs in a format that is fixed before it runs."""
         layer = self.structure.layer_of[node]
         if self._precision(node) == "int8":
-            return (
-                layer.role not in (Role.NORMALISATION, Role.PRODUCT) and self.nodes[layer.anchor.name].scaling != "row"
-            )
+            return layer.role not in (Role.NORMALISATION, Role.PRODUCT)
         if self.structure.roles[node] is Role.PRODUCT and not self.structure.has_feature_operands(layer):
             return False
-        return self._precision(node) in HALVES
+        return self._precision(node) in (*HALVES, "fp8")
 
     def _results_are_read_as(self, node: Node, precision: str) -> bool:
         reads = [read for tensor in node.outputs for read in self.placement.get(tensor, {}).items()]

@@ -9,12 +9,13 @@ import numpy as np
 
 from halfstep.errors import UsageError
 
-PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8")
+PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "fp8", "int8")
 HALVES = ("fp16", "bf16")
 AS_IT_IS = "model"
 """The precision of a node that the model itself has already narrowed."""
 SCHEMES = ("halfstep", "tensorrt")
 SCALINGS = ("tensor", "channel", "row")
+STORAGES = ("fp32", "fp16")
 _VERSION = 1
 _FP32 = np.finfo(np.float32)
 
@@ -58,6 +59,10 @@ class Plan:
     """By weighted INT8 node: what is added to each output channel."""
     scheme: str = SCHEMES[0]
     calibrator: str | None = None
+    fp8_scales: Mapping[str, float] = field(default_factory=dict)
+    """By the input of an FP8 node."""
+    storage: str = STORAGES[0]
+    """The type in which FP8 layers read a residual, and INT8 layers that are scaled by row read everything."""
     weights: str | None = None
     """A digest of the weights that the scales were found for."""
 
@@ -75,6 +80,7 @@ class Plan:
             "precision": self.precision,
             "scheme": self.scheme,
             "calibrator": self.calibrator,
+            "storage": self.storage,
             "weights": self.weights,
             "nodes": {
                 name: {key: value for key, value in asdict(decision).items() if value}
@@ -84,18 +90,21 @@ class Plan:
             "channels": {name: {**vars(each), "scales": list(each.scales)} for name, each in self.channels.items()},
             "smoothing": {name: list(vector) for name, vector in self.smoothing.items()},
             "corrections": {name: list(vector) for name, vector in self.corrections.items()},
+            "fp8_scales": dict(self.fp8_scales),
         }
 
     @classmethod
     def from_json(cls, data: Any) -> "Plan":
         """Read what `to_json` wrote, and a user may since have edited."""
-        sections = ("tensors", "channels", "smoothing", "corrections")
-        optional = ("scheme", "calibrator", "weights", *sections)
+        sections = ("tensors", "channels", "smoothing", "corrections", "fp8_scales")
+        optional = ("scheme", "calibrator", "storage", "weights", *sections)
         plan = _Field(data, "the plan").record(("version", "precision", "nodes"), optional)
         if plan["version"].value != _VERSION:
             raise plan["version"].error(f"{_VERSION}, the only version that this Halfstep reads")
         scheme = plan["scheme"].choice(SCHEMES) if "scheme" in plan else SCHEMES[0]
-        tensors, channels, smoothing, corrections = (plan[key].entries() if key in plan else {} for key in sections)
+        tensors, channels, smoothing, corrections, fp8_scales = (
+            plan[key].entries() if key in plan else {} for key in sections
+        )
         nodes = {name: _read_decision(entry, scheme) for name, entry in plan["nodes"].entries().items()}
         return cls(
             plan["precision"].choice(PRECISIONS),
@@ -106,6 +115,8 @@ class Plan:
             {name: entry.vector(_Field.number) for name, entry in corrections.items()},
             scheme,
             plan["calibrator"].text() if "calibrator" in plan else None,
+            {name: entry.scale() for name, entry in fp8_scales.items()},
+            plan["storage"].choice(STORAGES) if "storage" in plan else STORAGES[0],
             plan["weights"].text() if "weights" in plan else None,
         )
 

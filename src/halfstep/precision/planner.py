@@ -8,6 +8,7 @@ import numpy as np
 
 from halfstep.errors import UsageError
 from halfstep.model.graph import Graph, Node
+from halfstep.precision import float8
 from halfstep.precision.bias import bias_correction
 from halfstep.precision.calibrators import CALIBRATORS, DEFAULT_CALIBRATOR
 from halfstep.precision.narrow_models import is_quantised, own_precision
@@ -25,7 +26,13 @@ from halfstep.precision.plan import (
     Vector,
     check_choice,
 )
-from halfstep.precision.reasons import why_layer_reads_floats, why_not_narrow, why_weights_stay_float
+from halfstep.precision.reasons import (
+    why_layer_reads_floats,
+    why_no_fp8_form,
+    why_not_narrow,
+    why_not_stored_in_fp16,
+    why_weights_stay_float,
+)
 from halfstep.precision.scales import Scaler, as_vector
 from halfstep.precision.smoothing import smooth_rows
 from halfstep.precision.statistics import Statistics
@@ -33,7 +40,7 @@ from halfstep.precision.structure import Layer, Structure
 from halfstep.precision.tweaks import Memo, Tweaks
 from halfstep.precision.weighted import Weighted
 
-_NARROW = (*HALVES, "int8")
+_NARROW = (*HALVES, "fp8", "int8")
 
 
 def make_plan(
@@ -57,7 +64,10 @@ class Planner:
         calibrator: str | None = None,
         scheme: str | None = None,
         overrides: Mapping[str, str] | None = None,
+        fast_fp16: bool = False,
     ) -> None:
+        """With `fast_fp16`, what an INT8 transformer leaves in float is FP16 and not FP32."""
+        self.fast_fp16 = fast_fp16
         self.structure = Structure(graph)
         self.statistics = statistics
         self.calibrator = check_choice("calibrator", calibrator or DEFAULT_CALIBRATOR, list(CALIBRATORS))
@@ -69,11 +79,11 @@ class Planner:
 
     def plan(self, precision: str, tweaks: Tweaks | None = None) -> Plan:
         check_choice("precision", precision, PRECISIONS)
-        return _Draft(self, tweaks or Tweaks()).plan(precision, self.overrides, self.patterns)
+        return _Draft(self, tweaks or Tweaks(), precision).plan(precision, self.overrides, self.patterns)
 
 
 class _Draft:
-    def __init__(self, planner: Planner, tweaks: Tweaks) -> None:
+    def __init__(self, planner: Planner, tweaks: Tweaks, precision: str) -> None:
         self.structure = structure = planner.structure
         self.statistics = planner.statistics
         self.calibrator = planner.calibrator
@@ -84,6 +94,9 @@ class _Draft:
         self.per_row = structure.is_transformer and scheme != "tensorrt"
         self.quantised = is_quantised(structure.graph)
         self.nodes: dict[str, Decision] = {}
+        wants_fp16 = precision == "fp8" or (precision == "int8" and self.per_row and planner.fast_fp16)
+        self.bar_to_fp16 = why_not_stored_in_fp16(observed.magnitudes) if wants_fp16 else ""
+        self.storage = "fp16" if wants_fp16 and observed.magnitudes and not self.bar_to_fp16 else "fp32"
 
     def plan(self, precision: str, overrides: Mapping[str, str], patterns: Mapping[Layer, str]) -> Plan:
         for layer in self.structure.layers:
@@ -97,14 +110,37 @@ class _Draft:
                 )
             self._assign(layer, decision)
         channels = self._scale_channels()
-        placement = place_rounding(self.structure, self.nodes, self.scaler.has_range)
-        self._widen_layers_that_read_floats(placement, precision)
+        placement = self._place(precision)
         tensors = self.scaler.tensor_encodings(placement, self.nodes, channels)
         nodes = {node.name: self.nodes[node.name] for node in self.structure.graph.nodes}
         calibrator = self.calibrator if tensors else None
         smoothing = self._smooth()
         corrections = self._correct_biases(channels)
-        return Plan(precision, nodes, tensors, channels, smoothing, corrections, self.scheme, calibrator)
+        return Plan(
+            precision,
+            nodes,
+            tensors,
+            channels,
+            smoothing,
+            corrections,
+            self.scheme,
+            calibrator,
+            self._fp8_scales(),
+            self.storage,
+        )
+
+    def _place(self, precision: str) -> Placement:
+        """A layer that cannot read INT8 is offered the storage type next."""
+        placement = place_rounding(self.structure, self.nodes, self.scaler.has_range, self.storage)
+        widened = self._widen_layers_that_read_floats(placement, precision)
+        if self.storage == "fp32":
+            return placement
+        for layer in widened:
+            if layer.role is not Role.EMBEDDING:
+                self._assign(layer, replace(self.nodes[layer.anchor.name], precision=self.storage))
+        placement = place_rounding(self.structure, self.nodes, self.scaler.has_range, self.storage)
+        self._widen_layers_that_read_floats(placement, precision)
+        return placement
 
     def _assign(self, layer: Layer, decision: Decision) -> None:
         self.nodes |= {node.name: replace(decision, scaling=None) for node in layer.nodes}
@@ -118,6 +154,9 @@ class _Draft:
         if self.quantised:
             left = layer.role is Role.WEIGHTED
             return Decision(AS_IT_IS, "the tool that quantised the model left it in float" if left else "")
+        if wanted.precision == "fp8" and (obstacle := self._why_not_fp8(layer)):
+            decision = self._decide(layer, Decision(self.storage, obstacle))
+            return replace(decision, reason="; ".join(filter(None, [decision.reason, self.bar_to_fp16])))
         if layer.role is Role.EMBEDDING:
             return self._decide_table(layer.anchor, wanted)
         if layer.role is not Role.WEIGHTED:
@@ -125,15 +164,24 @@ class _Draft:
         if layer.anchor in self.structure.statistic_products:
             return Decision("fp32", "it adds up a normalisation's statistic, which stays FP32")
         weighted = self.structure.weighted[layer.anchor]
+        if wanted.precision in ("int8", "fp8") and self.statistics is None:
+            raise UsageError(
+                f"{wanted.precision.upper()} needs calibration data, because a range is never invented. "
+                "Give typical inputs with --calib, or choose fp16, bf16 or fp32."
+            )
         if wanted.precision == "int8":
-            if self.statistics is None:
-                raise UsageError(
-                    "INT8 needs calibration data, because a range is never invented. "
-                    "Give typical inputs with --calib, or choose fp16, bf16 or fp32."
-                )
             wanted = replace(wanted, scaling="row" if self.per_row and weighted.is_linear else "tensor")
         obstacle = why_not_narrow(weighted, wanted, self.scaler.observed.get(weighted.source), self.scaler.unseen)
         return Decision("fp32", obstacle) if obstacle else wanted
+
+    def _why_not_fp8(self, layer: Layer) -> str:
+        if layer.role is not Role.WEIGHTED:
+            return "only convolutions and linear layers with constant weights multiply in FP8"
+        return why_no_fp8_form(self.structure.weighted[layer.anchor])
+
+    def _fp8_scales(self) -> dict[str, float]:
+        layers = (layer for node, layer in self.structure.weighted.items() if self.nodes[node.name].precision == "fp8")
+        return {layer.source: float8.scale_for(self.scaler.observed[layer.source].magnitude) for layer in layers}
 
     def _decide_table(self, node: Node, wanted: Decision) -> Decision:
         obstacle = why_weights_stay_float(self.structure.graph.constants[node.inputs[0]], wanted.precision)
@@ -183,7 +231,8 @@ class _Draft:
                     )
         return corrections
 
-    def _widen_layers_that_read_floats(self, placement: Placement, precision: str) -> None:
+    def _widen_layers_that_read_floats(self, placement: Placement, precision: str) -> list[Layer]:
+        widened = []
         narrow = {self.structure.layer_of[node] for readers in placement.values() for node in readers}
         for layer in self.structure.layers:
             wanted = self.nodes[layer.anchor.name].precision
@@ -195,4 +244,6 @@ class _Draft:
                 stays = layer in narrow
             if not stays:
                 reason = why_layer_reads_floats(self.structure, layer, wanted) if precision != "fp32" else ""
-                self._assign(layer, Decision("fp32", reason))
+                self._assign(layer, Decision("fp32", "; ".join(filter(None, [reason, self.bar_to_fp16]))))
+                widened.append(layer)
+        return widened

@@ -12,6 +12,8 @@ from halfstep.precision.weighted import PRODUCTS, WEIGHT_LEVELS, Weighted
 
 _FP16_LARGEST = float(np.finfo(np.float16).max)
 _FP16_SMALLEST_NORMAL = float(np.finfo(np.float16).smallest_normal)
+_FP16_MARGIN = 8
+_FEWEST_FP8_CHANNELS = 16
 _LARGEST_WEIGHT_SUM = (2**31 - 1) // 255
 
 
@@ -22,9 +24,9 @@ def why_not_narrow(
         return reason
     if wanted.precision == "fp16" and source and source.magnitude > _FP16_LARGEST:
         return f"its input reached {source.magnitude:.3g} in calibration, and FP16 ends at {_FP16_LARGEST:.0f}"
-    if wanted.precision != "int8":
+    if wanted.precision not in ("int8", "fp8"):
         return ""
-    if _sum_may_overflow(layer):
+    if wanted.precision == "int8" and _sum_may_overflow(layer):
         return "it adds so many products that an INT32 sum could overflow"
     if wanted.scaling == "row":
         return ""
@@ -35,6 +37,22 @@ def why_not_narrow(
         return f"its input {layer.source!r} was {state} throughout calibration, so its range is unknown"
     if origin := unseen.get(layer.source):
         return f"its input depends on {origin!r}, which was zero throughout calibration, so its range is unknown"
+    return ""
+
+
+def why_no_fp8_form(layer: Weighted) -> str:
+    if layer.node.op == "ConvTranspose" or layer.groups > 1:
+        return "a grouped or transposed convolution has no FP8 form"
+    if not layer.is_linear and layer.input_channels < _FEWEST_FP8_CHANNELS:
+        return f"it has fewer than {_FEWEST_FP8_CHANNELS} input channels, too few for FP8 to pay"
+    return ""
+
+
+def why_not_stored_in_fp16(magnitudes: Mapping[str, float]) -> str:
+    """`magnitudes` are those in calibration of the tensors between layers."""
+    for tensor, magnitude in magnitudes.items():
+        if magnitude and not _FP16_SMALLEST_NORMAL * _FP16_MARGIN <= magnitude <= _FP16_LARGEST / _FP16_MARGIN:
+            return f"{tensor!r} reached {magnitude:.3g} in calibration, which is too near an end of FP16's range"
     return ""
 
 

@@ -1,7 +1,7 @@
 """What calibration learns about tensors, and the fixed-size observers that learn it. Only finite values count."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -55,6 +55,8 @@ class Statistics:
     tensors: Mapping[str, TensorStatistics]
     """Every float input of the model, and every tensor that a plan could give a scale."""
     samples: int = 0
+    magnitudes: Mapping[str, float] = field(default_factory=dict)
+    """The largest finite size in each tensor that a plan could store in FP16 between two layers."""
 
 
 class TensorObserver:

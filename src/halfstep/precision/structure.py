@@ -40,6 +40,8 @@ class Structure:
         self.layers = list(dict.fromkeys(self.layer_of[node] for node in graph.nodes))
         self.features = self._find_features()
         """FP32 tensors that carry what weighted layers computed, as opposed to masks, indices and statistics."""
+        self.downstream = self._find_downstream()
+        """Every tensor that depends on a feature, in whatever way."""
 
     @cached_property
     def is_transformer(self) -> bool:
@@ -70,14 +72,17 @@ class Structure:
     def _mark_fusing_reshapes(self) -> None:
         """Reshapes on the way to a multiplication by a scalar do not end a layer, as lowering hoists it."""
         for node in reversed(self.graph.nodes):
-            readers = self.graph.consumers.get(node.outputs[0], []) if node.op in RESHAPES else []
-            if len(readers) != 1 or len(self.graph.consumers[node.inputs[0]]) != 1:
+            readers = self._readers_of_values(node.outputs[0]) if node.op in RESHAPES else []
+            if len(readers) != 1 or len(self._readers_of_values(node.inputs[0])) != 1:
                 continue
             reader = readers[0]
             operands = [self.graph.constants.get(name) for name in reader.inputs if name != node.outputs[0]]
             scales = reader.op in ("Mul", "Div") and all(value is not None and value.size == 1 for value in operands)
             if self.roles[reader] is Role.ELEMENTWISE and (scales or reader.op in RESHAPES):
                 self.roles[node] = Role.ELEMENTWISE
+
+    def _readers_of_values(self, tensor: str) -> list[Node]:
+        return [node for node in self.graph.consumers.get(tensor, []) if node.op not in ("Shape", "Size")]
 
     def _attention_around(self, softmax: Node) -> list[Node]:
         if softmax.op != "Softmax":
@@ -103,7 +108,8 @@ class Structure:
 
     def _neighbours(self, node: Node, *, upstream: bool) -> list[Node]:
         if upstream:
-            return [self.graph.producers[name] for name in node.inputs if name in self.graph.producers]
+            inputs = node.inputs[:1] if node.op in RESHAPES else node.inputs
+            return [self.graph.producers[name] for name in inputs if name in self.graph.producers]
         return self.graph.consumers.get(node.outputs[0], [])
 
     def _fuse(self) -> dict[Node, Layer]:
@@ -121,6 +127,13 @@ class Structure:
                     layer_of[node] = Layer(self.roles[node], position)
             layer_of[node].nodes.append(node)
         return layer_of
+
+    def _find_downstream(self) -> set[str]:
+        found = set(self.features)
+        for node in self.graph.nodes:
+            if node.op not in ("Shape", "Size") and not found.isdisjoint(node.reads):
+                found.update(filter(None, node.outputs))
+        return found
 
     def _find_features(self) -> set[str]:
         features: set[str] = set()

@@ -2,7 +2,9 @@
 
 from functools import cache, partial
 
-from halfstep.layers.tensor import BF16, F16, F32, I8, U8
+import numpy as np
+
+from halfstep.layers.tensor import BF16, F8, F16, F32, I8, U8
 from tests.backends import cases
 
 _SAME = {"pads": [1, 1, 1, 1]}
@@ -42,6 +44,53 @@ def gelu(c):
     c.keep(c.to(c.Gelu(c.MatMul(c.floats(40, 32, dtype=F16), c.weights((32, 48), F16, 1))), F16))
 
 
+def in_fp8(c, x, scale=2.0**-5):
+    return c.DequantizeLinear(c.QuantizeLinear(x, scale, np.zeros((), F8)), scale, np.zeros((), F8))
+
+
+def fp8_weights(c, shape, axis):
+    values = (c.random.standard_normal(shape) * 60).astype(F8)
+    return c.DequantizeLinear(values, c.random.uniform(1e-3, 2e-3, shape[axis]).astype(F32), axis=axis)
+
+
+def linear_fp8(c, rows=20):
+    y = c.MatMul(in_fp8(c, c.floats(2, rows, 160, dtype=F16)), fp8_weights(c, (160, 272), 1))
+    c.keep(c.to(c.Add(y, c.weight(272)), F16))
+
+
+def convolution_fp8(c):
+    y = c.Conv(in_fp8(c, c.floats(1, 32, 7, 6, dtype=F16)), fp8_weights(c, (24, 32, 3, 3), 0), c.weight(24), **_SAME)
+    c.keep(c.to(c.Relu(y), F16))
+
+
+def rounding_to_fp8(c):
+    """Every FP16 value, which takes in all of FP8's ties and both of its ends."""
+    c.exact = True
+    c.keep(in_fp8(c, c.array(np.arange(1 << 16, dtype=np.uint16).view(F16).astype(F32)[::4].copy()), 2.0))
+
+
+def siblings(c, dtype):
+    """As queries, keys and values are: one has no bias, and two have a factor."""
+    x = c.activation((2, 9, 48), dtype)
+    c.exact = False
+    q, k, v = (c.MatMul(x, c.weights((48, width), dtype, 1)) for width in (32, 32, 16))
+    q, k, v = c.Mul(c.Add(q, c.weight(32)), 0.3), c.Mul(k, 0.3), c.Add(v, c.weight(16))
+    c.keep(c.Softmax(q), c.Softmax(k), c.Softmax(v))
+
+
+def rows_in_pieces(c):
+    x = c.floats(23, 384, dtype=F16)
+    c.keep(c.LayerNormalization(x, c.weight(384), c.weight(384)), c.ReduceMin(x, [-1]))
+
+
+def top_k(c):
+    c.exact = True
+    tied = np.rint(c.random.standard_normal((2, 300)) * 9).astype(F32)
+    tied[0, :6] = np.nan, np.inf, -np.inf, -0.0, np.nan, 0.0
+    c.keep(*c.node("TopK", c.array(tied), [170], outputs=2))
+    c.keep(*c.node("TopK", c.floats(2, 5, 3, dtype=F16), [2], axis=1, largest=0, outputs=2))
+
+
 _BUILDERS = {
     "tiles-pointwise-int8": partial(residual_bytes, x=(2, 144, 14, 10), outputs=272, kernel=(1, 1), zero=-128),
     "tiles-3x3-int8": partial(residual_bytes, x=(2, 128, 10, 7), outputs=80, kernel=(3, 3), zero=0, **_SAME),
@@ -67,6 +116,24 @@ _BUILDERS = {
     "long-rows": long_rows,
     "long-reductions": long_reductions,
     "gelu-fp16": gelu,
+    "linear-fp8": linear_fp8,
+    "convolution-fp8": convolution_fp8,
+    "rounding-to-fp8": rounding_to_fp8,
+    "siblings-fp16": partial(siblings, dtype=F16),
+    "siblings-int8": partial(siblings, dtype=I8),
+    "rows-in-pieces": rows_in_pieces,
+    "top-k": top_k,
+    "split-small-fp16": partial(cases.linear, x=(1, 70, 1536), columns=64, dtype=F16),
+    "split-small-int8": partial(cases.linear, x=(70, 3072), columns=64, dtype=I8),
+    "direct-small-fp32": partial(cases.convolution, x=(1, 8, 5, 4), outputs=10, kernel=(3, 3), **_SAME),
+    "heads-few-keys-fp16": partial(heads, dtype=F16, tokens=70, depth=24),
+    "library-linear-fp32": partial(cases.linear, x=(2, 70, 515), columns=250),
+    "library-linear-fp16": partial(cases.linear, x=(2, 70, 512), columns=256, dtype=F16),
+    "library-linear-bf16": partial(cases.linear, x=(140, 512), columns=256, dtype=BF16),
+    "library-linear-int8": partial(cases.linear, x=(140, 512), columns=256, dtype=I8),
+    "library-linear-fp8": partial(linear_fp8, rows=200),
+    "library-3x3-fp32": partial(cases.convolution, x=(1, 64, 23, 20), outputs=128, kernel=(3, 3), group=2, **_SAME),
+    "library-stem-fp32": partial(cases.convolution, x=(2, 3, 70, 60), outputs=64, kernel=(7, 7), strides=[2, 2]),
 }
 CUDA_CASE_NAMES = tuple(_BUILDERS)
 CASE_NAMES = (*cases.CASE_NAMES, *CUDA_CASE_NAMES)

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from halfstep.backends.cuda import backend, driver
+from halfstep.backends.cuda import backend, driver, libraries
 from halfstep.backends.cuda.compiler import triton_version
 from halfstep.errors import DeviceError
 
@@ -19,6 +19,7 @@ def emulated(monkeypatch):
     library = emulator.Driver()
     monkeypatch.setattr(driver, "open_card", library.open_card)
     monkeypatch.setattr(backend, "compile_kernels", emulator.compile_kernels)
+    monkeypatch.setattr(libraries, "are_installed", lambda: False)
     interpreter.mend(monkeypatch, library.check_access)
     return library
 

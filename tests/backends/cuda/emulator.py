@@ -85,7 +85,7 @@ class Driver:
         pass
 
     _Init = _FuncSetAttribute = _StreamSynchronize = _StreamWaitEvent = _EventQuery = _GetErrorString = _nothing
-    _DeviceGet = _DeviceGetPCIBusId = _nothing
+    _EventSynchronize = _DeviceGet = _DeviceGetPCIBusId = _nothing
 
     def _forget(self, handle):
         del self._objects[handle]

@@ -10,9 +10,10 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from halfstep.backends.cuda import intrinsics
 from halfstep.backends.cuda.worker import define
-from halfstep.layers.tensor import BF16, F32
+from halfstep.layers.tensor import BF16, F8, F32, LARGEST_F8
 
 _defined = cache(define)
+_NOT_IN_NUMPY = {"bf16": BF16, "fp8e4nv": F8}
 
 
 def _in_numpy(function):
@@ -30,8 +31,15 @@ def _saturate(x, zero):
     return _in_numpy(lambda x: np.clip(np.nan_to_num(np.rint(x)) + zero, -128, 127).astype(np.int8))(x)
 
 
+def _overlapped_int8_dot(a, b, total):
+    a, b = (each.to(tl.int8, bitcast=True) for each in (a, b))
+    return tl.dot(a, b, total.to(tl.int32, bitcast=True), out_dtype=tl.int32).to(tl.float32, bitcast=True)
+
+
 _INTRINSICS = {
     "follow_previous_kernel": lambda: None,
+    "prefetch": lambda start, nbytes, threads: None,
+    "overlapped_int8_dot": _overlapped_int8_dot,
     "row_max": _in_numpy(lambda x: x.max(axis=1, keepdims=True)),
     "row_min": _in_numpy(lambda x: x.min(axis=1, keepdims=True)),
     "rint": _in_numpy(np.rint),
@@ -43,18 +51,23 @@ _INTRINSICS = {
 
 
 def _values(handle):
-    return handle.data.view(BF16).astype(F32) if handle.dtype.scalar == tl.bfloat16 else handle.data
+    dtype = _NOT_IN_NUMPY.get(handle.dtype.scalar.name)
+    return handle.data if dtype is None else handle.data.view(dtype).astype(F32)
 
 
 def mend(monkeypatch, check_access):
-    """The interpreter truncates to BF16 and multiplies it as integers. `check_access` sees every address."""
+    """The interpreter rounds to BF16 and FP8 wrongly, and multiplies BF16 as integers.
+
+    `check_access` sees every address."""
     cast = InterpreterBuilder.cast_impl
     load, store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
 
     def mended_cast(self, x, to):
         if to.scalar == tl.bfloat16:
             return TensorHandle(_values(x).astype(BF16).view(np.uint16), tl.bfloat16)
-        return cast(self, TensorHandle(_values(x), tl.float32) if x.dtype.scalar == tl.bfloat16 else x, to)
+        if to.scalar == tl.float8e4nv:
+            return TensorHandle(np.clip(_values(x), -LARGEST_F8, LARGEST_F8).astype(F8).view(np.uint8), tl.float8e4nv)
+        return cast(self, TensorHandle(_values(x), tl.float32) if x.dtype.scalar.name in _NOT_IN_NUMPY else x, to)
 
     def mended_dot(self, a, b, total, *options):
         product = _values(a).astype(np.float64) @ _values(b).astype(np.float64)
@@ -72,6 +85,7 @@ def mend(monkeypatch, check_access):
 
     for name, method in [("cast_impl", mended_cast), ("create_dot", mended_dot)]:
         monkeypatch.setattr(InterpreterBuilder, name, method)
+    monkeypatch.setattr(InterpreterBuilder, "create_fp_to_fp", lambda self, x, to, rounding: mended_cast(self, x, to))
     monkeypatch.setattr(InterpreterBuilder, "create_masked_load", checked_load)
     monkeypatch.setattr(InterpreterBuilder, "create_masked_store", checked_store)
     builder = interpreter.interpreter_builder

@@ -7,8 +7,12 @@ import numpy as np
 import pytest
 
 import halfstep
+from halfstep.backends.cuda.backend import CudaBackend
+from halfstep.engine.introspect import describe_layers
 from halfstep.errors import DataError, DeviceError
 from tests.backends.cuda.models import embedding, linear, with_segment
+from tests.diagnose.faults import quantised
+from tests.diagnose.test_traps import Trap
 from tests.models import Net, relative_error, run_onnxruntime
 from tests.precision.models import worst_channel_error
 from tests.precision.test_traps import CASES
@@ -91,6 +95,30 @@ def test_bad_tensors_are_explained(torch):
             engine.run({"ids": given})
 
 
+@pytest.mark.parametrize("library", ["cublaslt", "cudnn"])
+def test_a_library_keeps_fp32_whatever_pytorch_is_set_to(torch, library, monkeypatch):
+    tactics = CudaBackend.tactics
+    monkeypatch.setattr(CudaBackend, "tactics", lambda *given: tactics(*given)[::-1])
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    net = Net()
+    x = net.input("x", ["batch", 64, 32, 32] if library == "cudnn" else ["batch", 256, 256])
+    y = net.Conv(x, net.weight(64, 64, 3, 3)) if library == "cudnn" else net.MatMul(x, net.weight(256, 256))
+    model, feeds = net.model(y), [net.feed(batch=2) for _ in range(8)]
+    engine = halfstep.load(model, device="cuda")
+
+    def call(feed):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return engine.run({"x": torch.from_numpy(feed["x"]).cuda()})[y].cpu().numpy()
+
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(call, feeds))
+
+    assert library in [layer.tactic for layer in describe_layers(engine)]
+    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+    for feed, result in zip(feeds, results, strict=True):
+        assert relative_error(result, run_onnxruntime(model, feed)[y]) < 1e-5
+
+
 def test_running_out_of_memory_is_explained():
     net = Net()
     a, b = net.input("a", ["n", 1]), net.input("b", [1, "n"])
@@ -114,6 +142,24 @@ def test_the_traps_hold(shared, name):
     assert (
         worst_channel_error(results, dict(np.load(folder / "expected.npz")), case["channel_axis"]) <= case["max_error"]
     )
+
+
+def test_optimize_blames_calibration_at_another_scale(shared):
+    trap = Trap(shared, "calibration_scale")
+
+    result = halfstep.optimize(trap.model, trap.test, calib=trap.calib, device="cuda")
+
+    assert trap.is_within(result.engine) and result.engine.device == "cuda"
+    assert "data-mismatch" in [finding.code for finding in result.findings]
+
+
+def test_diff_names_the_culprit(shared, tmp_path):
+    trap = Trap(shared, "depthwise_ranges")
+    rival = quantised(trap.model, trap.calib, tmp_path)
+
+    first = halfstep.diff(trap.model, rival, data=trap.test, batch=32, device="cuda").findings[0]
+
+    assert first.code == "mixed-ranges" and set(first.nodes) & set(trap.case["culprits"])
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("fp16", 1e-2), ("int8", 5e-2)])

@@ -20,15 +20,17 @@ CARDS = {
     "L4": Hardware(89, 2, 99 << 10),
     "H100": Hardware(90, 2, 227 << 10),
 }
-PRODUCTS = ("tiles-pointwise-int8", "tiles-3x3-fp16", "tiles-linear-bf16", "stem-int8", "heads-fp16")
-OTHERS = ("depthwise-strided-int8", "resize-linear-fp16", "grid-sample-fp16", "deformable-odd", "powers", "reduce-l2")
+PRODUCTS = ("tiles-pointwise-int8", "tiles-3x3-fp16", "tiles-linear-bf16", "stem-int8", "heads-fp16", "linear-fp8")
+OTHERS = ("depthwise-strided-int8", "resize-linear-fp16", "grid-sample-fp16", "deformable-odd", "powers", "top-k")
 TRIVIAL = Kernel("def trivial(a0):\n    tl.store(a0, 1)\n", (("*i32", 16),), 1, 1, None)
 
 
 def launches_of(name, hardware):
     case, graph = case_named(name)
     backend = CudaBackend(None, SimpleNamespace(hardware=hardware, name="card", driver_version=13000), "fp32", 1)
-    network = Lowerer(graph, backend.byte_dtype).lower({key: array.shape for key, array in case.given.items()})
+    network = Lowerer(graph, backend.byte_dtype, abilities=backend.abilities).lower(
+        {key: array.shape for key, array in case.given.items()}
+    )
     return [launch for layer in backend.plan(network, {})[1] for launch in layer.launches]
 
 

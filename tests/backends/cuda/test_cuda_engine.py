@@ -7,11 +7,14 @@ import numpy as np
 import pytest
 
 import halfstep
-from halfstep.backends.cuda import backend, compiler, driver, transfers
+from halfstep.backends.cuda import backend, compiler, driver, libraries, transfers
+from halfstep.backends.cuda.kernels import library
 from halfstep.engine.introspect import describe_layers, profile_layers
-from halfstep.errors import DataError, DeviceError, UsageError
-from tests.backends.cuda.models import classifier, embedding, with_segment
+from halfstep.errors import DataError, DeviceError, TacticError, UsageError
+from halfstep.model.proto import to_proto
+from tests.backends.cuda.models import classifier, embedding, linear, with_segment
 from tests.models import Net, relative_error, run_onnxruntime
+from tests.precision.models import feed_for, transformer
 
 
 def test_int8_gives_the_cpus_bits(card, tmp_path, monkeypatch):
@@ -59,6 +62,69 @@ def test_a_bad_index_is_reported_and_forgotten(card):
     with pytest.raises(DataError, match="index outside"):
         engine.run({"ids": feed["ids"] + 2**40})
     assert relative_error(engine.run(feed)["y"], run_onnxruntime(model, feed)["y"]) < 1e-5
+
+
+def test_a_bad_index_is_reported_before_a_long_model_ends(card):
+    net = Net()
+    y = net.Gather(net.weight(4, 16), net.input("ids", [2], np.int64))
+    for _ in range(17):
+        y = net.MatMul(y, net.weight(16, 16))
+    model, feed = net.model(y), net.feed()
+    engine = halfstep.load(model, device="cuda")
+
+    with pytest.raises(DataError, match="index outside"):
+        engine.run({"ids": feed["ids"] + 9})
+    assert relative_error(engine.run(feed)[y], run_onnxruntime(model, feed)[y]) < 1e-5
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("int8", 0.01), ("fp8", 0.03)])
+def test_a_narrow_transformer_joins_its_projections_and_agrees_with_the_cpu(card, precision, tolerance, monkeypatch):
+    tactics = backend.CudaBackend.tactics
+    monkeypatch.setattr(backend.CudaBackend, "tactics", lambda *given: tactics(*given)[:1])
+    graph = transformer()
+    model, feed = to_proto(graph), feed_for(graph, samples=2)
+
+    engine = halfstep.build(model, precision=precision, calib=feed, device="cuda")
+
+    products = [layer for layer in describe_layers(engine) if layer.kind in ("matmul", "attention")]
+    assert [layer.precision for layer in products] == [precision, "fp16", *[precision] * 3]
+    assert {"to_q", "to_k", "to_v"} <= set(products[0].nodes)
+    assert relative_error(engine.run(feed)["y"], halfstep.load(engine, device="cpu").run(feed)["y"]) < tolerance
+    assert {"to_q", "to_k", "to_v"} <= {row.name for row in halfstep.diff(model, engine, data=feed).layers}
+
+
+def test_fp8_needs_a_card_that_has_it(emulated):
+    emulated.hardware = emulated.hardware._replace(capability=87)
+    graph = transformer()
+    with pytest.raises(DeviceError, match=r"has no FP8 arithmetic, which needs compute capability 8\.9"):
+        halfstep.build(to_proto(graph), precision="fp8", calib=feed_for(graph), device="cuda")
+
+
+def test_top_k_stays_on_the_card(card):
+    net = Net()
+    model, feed = net.model(*net.TopK(net.input("x", [3, 40]), [5], outputs=2)), net.feed()
+
+    results = halfstep.build(model, device="cuda", no_fallback=True).run(feed)
+
+    for name, expected in run_onnxruntime(model, feed).items():
+        np.testing.assert_array_equal(results[name], expected)
+
+
+def test_a_library_that_fails_is_dropped_by_tuning(emulated, monkeypatch):
+    attempts = []
+
+    def record(call, addresses, stream):
+        attempts.append(call.library)
+        raise TacticError("not supported")
+
+    monkeypatch.setattr(libraries, "are_installed", lambda: True)
+    monkeypatch.setattr(libraries, "record", record)
+    monkeypatch.setattr(library, "_FEWEST_MACS", 0)
+    _, model = linear(16)
+
+    engine = halfstep.build(model, device="cuda", shapes={"x": (3, 16)})
+
+    assert attempts == ["cublaslt"] and describe_layers(engine)[0].tactic.startswith("gemm")
 
 
 def test_a_segment_runs_between_two_graphs_and_is_reported(card):

@@ -11,7 +11,16 @@ from halfstep.layers.lower import Lowerer
 from tests.backends import checks
 from tests.backends.cuda.cases import CASE_NAMES, CUDA_CASE_NAMES, case_named
 
-SLOW_TO_INTERPRET = ("threads", "winograd", "halos", "linear-rows", "largest-sums", "tiles-pointwise", "heads-fp16")
+SLOW_TO_INTERPRET = (
+    "threads",
+    "winograd",
+    "halos",
+    "linear-rows",
+    "largest-sums",
+    "tiles-pointwise",
+    "heads-fp16",
+    "library",
+)
 
 
 @pytest.fixture
@@ -37,15 +46,47 @@ def check(card, monkeypatch):
 def compile_every_tactic(name, open_backend):
     case, graph = case_named(name)
     backend = open_backend(Segments(graph, 1))
-    network = Lowerer(graph, backend.byte_dtype).lower({key: array.shape for key, array in case.given.items()})
+    lowerer = Lowerer(graph, backend.byte_dtype, abilities=backend.abilities)
+    network = lowerer.joined(lowerer.lower({key: array.shape for key, array in case.given.items()}))
     backend.precompile((network, {layer.name: each}) for layer in network.layers for each in backend.tactics(layer))
 
 
 @pytest.mark.parametrize("name", CASE_NAMES)
 def test_every_tactic_agrees_with_the_reference(name, check, card, monkeypatch):
     if name in CUDA_CASE_NAMES:  # With few processors, small layers get the large tiles.
-        monkeypatch.setattr(card, "hardware", card.hardware._replace(processors=4 if "small" in name else 2))
+        monkeypatch.setattr(
+            card,
+            "hardware",
+            card.hardware._replace(
+                processors=16 if "split" in name or "direct" in name else 4 if "small" in name else 2
+            ),
+        )
     check(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "part"),
+    [
+        ("split-small-fp16", "split3"),
+        ("split-small-int8", "split4"),
+        ("direct-small-fp32", "2x8"),
+        ("heads-few-keys-fp16", "s2_heads"),
+        ("heads-few-keys-fp16", "64x64_w4s2"),
+        ("tiles-linear-fp16", "w4s3_tma_persistent_p4"),
+    ],
+)
+def test_tactics_that_no_rule_picks_agree_too(name, part, emulated, monkeypatch):
+    emulated.hardware = emulated.hardware._replace(processors=16 if "small" in name else 2)
+    tactics, used = CudaBackend.tactics, []
+
+    def only_that(*given):
+        used.extend(wanted := [each for each in tactics(*given) if part in each])
+        return (wanted or tactics(*given))[:1]
+
+    monkeypatch.setattr(checks, "case_named", case_named)
+    monkeypatch.setattr(CudaBackend, "tactics", only_that)
+    checks.check_case(name, partial(CudaBackend, card=emulated.open_card(0), precision="fp32", processes=1))
+    assert used
 
 
 @pytest.mark.parametrize("name", ["linear-fp32", "attention-hiding-mask-fp32", "gelu-fp16"])

@@ -18,7 +18,7 @@ class Arena:
         self.bindings: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         """What each program has made for this memory."""
         self.last_stream: int | None = None
-        self.last_use = Event(card, timed=False)
+        self.last_use, self.indices_checked = Event(card, timed=False), Event(card, timed=False)
 
     def reserve(self, nbytes: int) -> Memory:
         """Growing frees the old memory, which waits for the card to finish with it."""

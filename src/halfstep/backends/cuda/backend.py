@@ -1,27 +1,29 @@
 """The CUDA backend: which kernels run each layer."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from halfstep.backends.base import chosen_tactic
+from halfstep.backends.cuda import libraries
 from halfstep.backends.cuda.arena import Arenas
 from halfstep.backends.cuda.compiler import compile_kernels, triton_version
 from halfstep.backends.cuda.driver import Card, upload
-from halfstep.backends.cuda.graph import Function, load_function
-from halfstep.backends.cuda.kernels import PLANNERS
+from halfstep.backends.cuda.graph import Function, KernelCall, load_function
+from halfstep.backends.cuda.kernels import PLANNERS, library
 from halfstep.backends.cuda.kernels.products import convolution_launches
 from halfstep.backends.cuda.kernels.stem import is_stem
-from halfstep.backends.cuda.launch import Kernel, Launch, Machine
+from halfstep.backends.cuda.launch import Kernel, Launch, LibraryCall, Machine
 from halfstep.backends.cuda.program import CudaProgram, Work
 from halfstep.backends.cuda.tensors import Resident
 from halfstep.backends.cuda.weights import WeightStore
 from halfstep.backends.layout import PlacedLayer, PlacedNetwork, place_network
 from halfstep.backends.segments import Segments
 from halfstep.errors import DeviceError
+from halfstep.layers.abilities import Abilities
 from halfstep.layers.kinds import Concat, Elementwise, Layer, Network, Segment
 from halfstep.layers.tensor import I8
 
@@ -29,20 +31,31 @@ from halfstep.layers.tensor import I8
 class Planned(NamedTuple):
     placed: PlacedLayer
     tactic: str
-    launches: list[Launch]
+    launches: Sequence[Launch | LibraryCall]
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [each.kernel for each in self.launches if isinstance(each, Launch)]
 
 
 class CudaBackend:
     name = "cuda"
     byte_dtype = I8
-    fast_precisions: tuple[str, ...] = ("fp32", "tf32", "fp16", "bf16", "int8")
 
     def __init__(self, segments: Segments, card: Card, precision: str, processes: int) -> None:
         """`processes` is how many may compile at once."""
+        has_fp8 = card.hardware.has_fp8
+        if precision == "fp8" and not has_fp8:
+            raise DeviceError(
+                f"The {card.name} has no FP8 arithmetic, which needs compute capability 8.9 (Ada or Hopper) or newer. "
+                "Build the model with --precision int8 or fp16, or use another card."
+            )
+        self.fast_precisions: tuple[str, ...] = ("fp32", "tf32", "fp16", "bf16", *["fp8"] * has_fp8, "int8")
+        self.abilities = Abilities(fp8=has_fp8, top_k=True, joins_products=True)
         self.tf32 = precision == "tf32"
         driver = f"{card.driver_version // 1000}.{card.driver_version % 1000 // 10}"
         self.target = f"cuda {card.name} driver {driver} triton {triton_version()} {precision}"
-        self._machine = Machine(card.hardware, precision)
+        self._machine = Machine(card.hardware, precision, libraries.are_installed())
         self._segments, self._card, self._processes = segments, card, processes
         self._arenas, self._weights = Arenas(card), WeightStore(card)
         self._functions: dict[Kernel, Function] = {}
@@ -61,7 +74,10 @@ class CudaBackend:
             Work(
                 each.placed,
                 each.tactic,
-                [(launch, self._functions[launch.kernel]) for launch in each.launches],
+                [
+                    KernelCall(call, self._functions[call.kernel]) if isinstance(call, Launch) else call
+                    for call in each.launches
+                ],
                 self._segments.call_for(each.placed.layer) if isinstance(each.placed.layer.core, Segment) else None,
             )
             for each in planned
@@ -82,7 +98,7 @@ class CudaBackend:
         makers = _stem_makers(placed)
         planned: list[Planned] = []
         for position, each in enumerate(placed.layers):
-            if position - 1 in makers:
+            if position - 1 in makers and chosen_tactic(self, each.layer, tactics) != library.CUDNN:
                 maker = planned.pop().placed
                 _, tactic, (staging, *launches) = self._plan_layer(each, tactics, maker)
                 planned += [Planned(maker, "stem_input", [staging]), Planned(each, tactic, launches)]
@@ -95,8 +111,10 @@ class CudaBackend:
         layer, chosen = placed.layer, chosen_tactic(self, placed.layer, tactics)
         if isinstance(layer.core, Segment | Concat):
             return Planned(placed, chosen, [])
+        if chosen in library.TACTICS:
+            return Planned(placed, chosen, library.launches(placed, self._machine))
         write = partial(convolution_launches, maker=maker) if maker else PLANNERS[type(layer.core)].launches
-        for tactic in (chosen, *self.tactics(layer)):
+        for tactic in (chosen, *(each for each in self.tactics(layer) if each not in library.TACTICS)):
             launches = write(placed, tactic, self._machine)
             if self._too_large.isdisjoint(launch.kernel for launch in launches):
                 return Planned(placed, tactic, launches)
@@ -108,7 +126,7 @@ class CudaBackend:
     def _load(self, planned: Iterable[Planned]) -> bool:
         """Compile the kernels and put them on the card. False if some do not fit it."""
         hardware = self._machine.hardware
-        kernels = {launch.kernel for each in planned for launch in each.launches} - self._functions.keys()
+        kernels = {kernel for each in planned for kernel in each.kernels} - self._functions.keys()
         with self._card:
             for kernel, binary in compile_kernels(kernels, hardware.capability, self._processes).items():
                 if binary.shared_bytes > hardware.shared_bytes:

@@ -4,13 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from halfstep.backends.cuda import libraries
 from halfstep.backends.cuda.driver import Card, Event, Pinned, Stream
-from halfstep.backends.cuda.graph import Function, Graph
-from halfstep.backends.cuda.launch import Launch
+from halfstep.backends.cuda.graph import Graph, KernelCall
+from halfstep.backends.cuda.launch import LibraryCall
 from halfstep.backends.strided import Buffer, Strided
 from halfstep.layers.tensor import I32
 
-Calls = Sequence[tuple[Launch, Function]]
+Calls = Sequence[KernelCall | LibraryCall]
 
 _SECONDS_TO_TIME = 60e-6  # Events resolve half a microsecond, and a graph takes a few to start.
 _MOST_REPEATS = 16
@@ -29,6 +30,15 @@ class Binding:
         self._addresses = dict(self._homes)
         self._graphs: dict[object, Graph] = {}
         self._timed: dict[int, tuple[Graph, int]] = {}
+        self._recordings: dict[LibraryCall, libraries.Recording] = {}
+
+    def record(self, calls: Sequence[LibraryCall], stream: Stream) -> None:
+        """This overwrites the arena."""
+        self._recordings = {call: libraries.record(call, self._homes, stream) for call in calls}
+
+    def _new_graph(self, calls: Calls) -> Graph:
+        nodes = [self._recordings[call].graph if isinstance(call, LibraryCall) else call for call in calls]
+        return Graph(self._card, nodes, self._addresses)
 
     def address(self, place: Strided) -> int:
         return self._addresses[place.buffer] + place.offset * place.dtype.itemsize
@@ -44,15 +54,15 @@ class Binding:
 
     def graph(self, key: int, calls: Calls) -> Graph:
         if key not in self._graphs:
-            self._graphs[key] = Graph(self._card, calls, self._addresses)
+            self._graphs[key] = self._new_graph(calls)
         return self._graphs[key]
 
     def time(self, key: int, calls: Calls, stream: Stream) -> float:
         """The seconds that one layer takes when run back to back. No layer overwrites what it reads."""
         if key not in self._timed:
-            once = Graph(self._card, calls, self._addresses)
+            once = self._new_graph(calls)
             repeats = min(int(_SECONDS_TO_TIME / seconds_on_card(once.launch, stream)) + 1, _MOST_REPEATS)
-            self._timed[key] = Graph(self._card, [*calls] * repeats, self._addresses), repeats
+            self._timed[key] = self._new_graph([*calls] * repeats), repeats
         graph, repeats = self._timed[key]
         return seconds_on_card(graph.launch, stream) / repeats
 

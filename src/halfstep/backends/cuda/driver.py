@@ -31,6 +31,10 @@ class Hardware(NamedTuple):
         """Such a card has a tensor copy engine, and can start a kernel while the one before it finishes."""
         return self.capability >= 90
 
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= 89
+
 
 class Card:
     """Calls need the card to be current in the calling thread: use it as a context manager."""
@@ -173,6 +177,9 @@ class Event:
     def record(self, stream: Stream) -> "Event":
         self._card.call("cuEventRecord", self.handle, stream.handle)
         return self
+
+    def wait(self) -> None:
+        self._card.call("cuEventSynchronize", self.handle)
 
     @property
     def has_happened(self) -> bool:

@@ -1,5 +1,6 @@
 """Renders a formula as Triton source. Each step is rounded on its own, as the reference rounds it."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -9,7 +10,7 @@ from halfstep.backends.cuda.tile import Tile
 from halfstep.backends.layout import PlacedLayer
 from halfstep.backends.strided import Strided
 from halfstep.layers.formula import Formula, Step
-from halfstep.layers.tensor import BF16, BOOL, BYTES, F16, F32, FLOATS, I8, I32
+from halfstep.layers.tensor import BF16, BOOL, BYTES, F8, F16, F32, FLOATS, I8, I32, LARGEST_F8
 
 COMBINERS = {"sum": "{0} + {1}", "max": "hs.maximum({0}, {1})", "min": "hs.minimum({0}, {1})"}
 
@@ -40,6 +41,9 @@ _OPS = {
     "where": "tl.where({0}, {1}, {2})",
 }
 _CLAMPS = {"at_least": "max", "at_most": "min"}
+_GELU = "mul", "x", ("add", ("mul", ("erf", ("mul", "x", math.sqrt(0.5))), 0.5), 0.5)
+_MULTIPLY_ADDS = ("add", ("mul", "a", "b"), "c"), ("add", "c", ("mul", "a", "b"))
+_FP8_CLAMP = "at_most", ("at_least", "x", -LARGEST_F8), LARGEST_F8
 _LARGEST_FACTOR = 1e20  # Times any int32, it is still far from overflow.
 
 
@@ -54,7 +58,7 @@ def converted(value: str, have: np.dtype, want: np.dtype) -> str:
         return value
     if have in BYTES and want == F32:
         return f"hs.small_to_float({value})"
-    if have in (F16, BF16) and want != F32:
+    if have in (F8, F16, BF16) and want != F32:
         value = f"{value}.to(tl.float32)"
     return f"({value} != 0)" if want == BOOL else f"{value}.to({TYPES[want]})"
 
@@ -73,6 +77,9 @@ class Rendering:
     ) -> None:
         self._source, self._steps, self._results = source, formula.steps, formula.results
         self._operands, self._load = operands, load
+        self._is_rough = source.machine.precision != "fp32" and formula.uses("erf", "row_sum")
+        self.may_contract = self._is_rough
+        """Whether it need not be exact, so that a multiply and an add may be one instruction."""
         self.values: dict[int, str] = {}
         self.packs_bytes = False
         """Whether each thread has the core's values in fours."""
@@ -94,18 +101,44 @@ class Rendering:
             return self._source.full(number, dtype)
         if op == "load":
             scalar = scalar_in(place := self._operands[int(number)])
-            return self._load(place) if scalar is None else self._source.scalar(scalar)
+            return self._load(place) if scalar is None else self._source.constant(place, scalar)
         if op == "cast" and dtype == F32 and self._is_small(args[0]):
             return self._source.let(f"hs.small_to_float({self[args[0]]})")
+        if op == "cast" and dtype == F8 and (found := self._match(args[0], _FP8_CLAMP)):
+            return self._source.let(converted(self[found["x"]], F32, F8))  # The instruction saturates.
         if op == "cast":
             return self._source.let(converted(self[args[0]], self._steps[args[0]].dtype, dtype))
         if op == "quantize":
             return self._source.let(self._quantized(step))
-        if op == "erf" and self._source.machine.precision != "fp32" and self._is_shifted(position):
-            return self._source.let(f"hs.rough_erf({self[args[0]]})")
+        if self._is_rough and dtype == F32 and (rough := self._rough(position)):
+            return self._source.let(rough)
+        for pattern in _MULTIPLY_ADDS if self.may_contract and dtype == F32 else ():
+            if found := self._match(position, pattern):
+                return self._source.let("tl.fma({}, {}, {})".format(*(self[found[name]] for name in "abc")))
         if op in _CLAMPS and self._is_finite(args[1]):
             op = _CLAMPS[op]
         return self._source.let(_OPS[op].format(*(self[arg] for arg in args)))
+
+    def _rough(self, position: int) -> str:
+        if found := self._match(position, _GELU):
+            return f"hs.rough_gelu({self[found['x']]})"
+        op, args, _, _ = self._steps[position]
+        return f"hs.rough_erf({self[args[0]]})" if op == "erf" and self._is_shifted(position) else ""
+
+    def _match(self, position: int, pattern: tuple | str | float) -> dict[str, int] | None:
+        """The step that each name stands for, in a pattern of (op, arguments...), names and numbers."""
+        step, found = self._steps[position], dict[str, int]()
+        if isinstance(pattern, str):
+            return {pattern: position}
+        if not isinstance(pattern, tuple):
+            return found if step.op == "literal" and step.number == pattern else None
+        if step.op != pattern[0]:
+            return None
+        for arg, part in zip(step.args, pattern[1:], strict=True):
+            inner = self._match(arg, part)
+            if inner is None or any(found.setdefault(name, at) != at for name, at in inner.items()):
+                return None
+        return found
 
     def _quantized(self, step: Step) -> str:
         x, zero = step.args

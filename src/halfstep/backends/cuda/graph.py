@@ -24,6 +24,15 @@ class Function(NamedTuple):
     binary: Binary
 
 
+class KernelCall(NamedTuple):
+    launch: Launch
+    function: Function
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return self.launch.buffers
+
+
 def load_function(card: Card, binary: Binary) -> Function:
     return Function(_loaded(card, binary.cubin, binary.name, binary.shared_bytes), binary)
 
@@ -104,27 +113,35 @@ class _Node:
 
 
 class Graph:
-    def __init__(self, card: Card, calls: Sequence[tuple[Launch, Function]], addresses: Mapping[Buffer, int]) -> None:
+    def __init__(self, card: Card, calls: Sequence[KernelCall | int], addresses: Mapping[Buffer, int]) -> None:
+        """A number among the calls is the handle of a graph that is to run there."""
         self._card = card
         self._graph = card.result("cuGraphCreate", 0)
         card.release_with(self, "cuGraphDestroy", self._graph)
         self._users: dict[Buffer, list[_Node]] = {}
-        previous = None
-        for launch, function in calls:
-            node = _Node(card, launch, function, addresses)
-            node.handle = card.result("cuGraphAddKernelNode_v2", self._graph, 0, 0, node.address)
+        previous = 0
+        for position, call in enumerate(calls):
+            if isinstance(call, int):
+                handle = card.result("cuGraphAddChildGraphNode", self._graph, 0, 0, call)
+            else:
+                handle = self._add_kernel(call, addresses)
             if previous:
-                self._chain(previous, node)
-            for buffer in dict.fromkeys(launch.buffers):
-                self._users.setdefault(buffer, []).append(node)
-            previous = node
+                self._chain(previous, handle, not isinstance(call, int) and not isinstance(calls[position - 1], int))
+            previous = handle
         self._executable = card.result("cuGraphInstantiateWithFlags", self._graph, 0)
         card.release_with(self, "cuGraphExecDestroy", self._executable)
 
-    def _chain(self, earlier: _Node, later: _Node) -> None:
+    def _add_kernel(self, call: KernelCall, addresses: Mapping[Buffer, int]) -> int:
+        node = _Node(self._card, *call, addresses)
+        node.handle = self._card.result("cuGraphAddKernelNode_v2", self._graph, 0, 0, node.address)
+        for buffer in dict.fromkeys(call.buffers):
+            self._users.setdefault(buffer, []).append(node)
+        return node.handle
+
+    def _chain(self, earlier: int, later: int, are_ours: bool) -> None:
         """Where the card allows, the later kernel starts early, and itself waits for the earlier one's results."""
-        edge = _PROGRAMMATIC_EDGE if self._card.hardware.is_hopper_or_newer else bytes(8)
-        ends, data = (ctypes.c_uint64 * 2)(earlier.handle, later.handle), ctypes.create_string_buffer(edge)
+        edge = _PROGRAMMATIC_EDGE if are_ours and self._card.hardware.is_hopper_or_newer else bytes(8)
+        ends, data = (ctypes.c_uint64 * 2)(earlier, later), ctypes.create_string_buffer(edge)
         first = ctypes.addressof(ends)
         self._card.call("cuGraphAddDependencies_v2", self._graph, first, first + 8, ctypes.addressof(data), 1)
 

@@ -14,6 +14,37 @@ def follow_previous_kernel():
 
 
 @triton.jit
+def prefetch(start, nbytes, THREADS: tl.constexpr):
+    """The programs share out the bytes, and ask for them to be brought into L2. Nothing waits for that."""
+    for first in range(tl.program_id(0) * THREADS * 64, nbytes, tl.num_programs(0) * THREADS * 64):
+        addresses = start.to(tl.int64) + tl.minimum(first + tl.arange(0, THREADS) * 64, nbytes - 1)
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [addresses], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def overlapped_int8_dot(a, b, total):
+    """Triton lets a Hopper product run on behind the next step only if its sums are FP32.
+
+    FP8's instruction has the same shapes and layouts as INT8's, so the bytes are passed off as FP8 and the integer
+    sums as FP32, and `worker.py` puts the integer instruction in its place.
+    """
+    return tl.dot(a, b, total)
+
+
+@triton.jit
+def halves(x):
+    """The left and the right half of a block's columns."""
+    return tl.split(tl.permute(tl.reshape(x, [x.shape[0], 2, x.shape[1] // 2]), [0, 2, 1]))
+
+
+@triton.jit
+def sort_key(x):
+    """Integers in the order of the floats, with NaN as the largest and the two zeros equal."""
+    bits = tl.where(x == 0, 0, x.to(tl.int32, bitcast=True))
+    return tl.where(x == x, bits ^ ((bits >> 31) & 0x7FFFFFFF), 0x7FFFFFFF)
+
+
+@triton.jit
 def maximum(a, b):
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
@@ -70,6 +101,17 @@ def rough_erf(x):
     p = tl.fma(p, a, -1.6278890371322632)
     size = 1.0 - rough_exp2(p * a)
     return tl.where(x < 0, -size, size)
+
+
+@triton.jit
+def rough_gelu(x):
+    """max(x, 0) - |x| * Phi(-|x|), by the same fit. The limit keeps an infinity from meeting a zero."""
+    a = tl.minimum(tl.abs(x), 16.0)
+    p = tl.fma(a, -0.000520458632, 0.00739751104)
+    p = tl.fma(p, a, -0.0525612399)
+    p = tl.fma(p, a, -0.459254682)
+    p = tl.fma(p, a, -1.15109138)
+    return tl.fma(a * -1.0, rough_exp2(tl.fma(p, a, -1.0)), maximum(x, 0.0))
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """A kernel, and what it is called with."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from halfstep.backends.cuda.driver import Hardware
 from halfstep.backends.strided import Buffer, Strided, dense_strides
+from halfstep.layers.kinds import Window
 from halfstep.model.graph import Shape
 
 
@@ -16,6 +17,8 @@ class Machine(NamedTuple):
     hardware: Hardware
     precision: str
     """The engine's."""
+    has_libraries: bool = False
+    """Whether cuBLASLt and cuDNN are there to be called."""
 
 
 class Parameter(NamedTuple):
@@ -47,6 +50,17 @@ class Packed(Buffer):
 @dataclass(frozen=True, eq=False)
 class Status(Buffer):
     """A word in the host's memory, which a kernel sets when it meets a bad index."""
+
+
+@dataclass(frozen=True, eq=False)
+class Disguised(Buffer):
+    """Another buffer's memory, which a kernel is told is of another type."""
+
+    real: Buffer = field(kw_only=True)
+
+
+def disguised(place: Strided, dtype: np.dtype) -> Strided:
+    return place._replace(buffer=Disguised(dtype, place.buffer.size, real=place.buffer))
 
 
 def packed(
@@ -81,8 +95,25 @@ class Launch(NamedTuple):
 
     @property
     def buffers(self) -> list[Buffer]:
-        starts = (each.start if isinstance(each, Matrix) else each for each in self.arguments)
-        return [each.buffer for each in starts if isinstance(each, Pointer)]
+        return buffers_of(self.arguments)
+
+
+class LibraryCall(NamedTuple):
+    """A product by cuBLASLt, or with a window by cuDNN. The places are the input, the weights and the sums."""
+
+    library: str
+    places: tuple[Strided, Strided, Strided]
+    tf32: bool
+    window: Window | None = None
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [place.buffer for place in self.places]
+
+
+def buffers_of(arguments: Iterable[Argument]) -> list[Buffer]:
+    starts = (each.start if isinstance(each, Matrix) else each for each in arguments)
+    return [each.buffer for each in starts if isinstance(each, Pointer)]
 
 
 def divide_up(count: int, size: int) -> int:

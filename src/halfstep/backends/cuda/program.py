@@ -14,7 +14,7 @@ from halfstep.backends.cuda import tensors
 from halfstep.backends.cuda.arena import Arena, Arenas
 from halfstep.backends.cuda.binding import Binding, Calls, seconds_on_card
 from halfstep.backends.cuda.driver import Card, Event, Stream
-from halfstep.backends.cuda.launch import Status
+from halfstep.backends.cuda.launch import LibraryCall, Status
 from halfstep.backends.cuda.transfers import ALIGNMENT, Ports, Transfers
 from halfstep.backends.cuda.weights import WeightStore
 from halfstep.backends.layout import PlacedLayer, PlacedNetwork
@@ -23,6 +23,8 @@ from halfstep.backends.segments import SegmentCall
 from halfstep.backends.strided import Buffer
 from halfstep.layers.kinds import Network
 from halfstep.layers.tensor import Tensor
+
+_WORTH_A_GRAPH = 16  # Layers.
 
 
 class Work(NamedTuple):
@@ -37,7 +39,16 @@ class Work(NamedTuple):
     def buffers(self) -> list[Buffer]:
         if self.segment:
             return [place.buffer for place in self.placed.places]
-        return [buffer for launch, _ in self.calls for buffer in launch.buffers]
+        return [buffer for call in self.calls for buffer in call.buffers]
+
+
+def _stages_of(works: Sequence[Work]) -> list[Work | Calls]:
+    """Each segment, and the calls of each graph."""
+    stages: list[Work | Calls] = []
+    for is_segment, group in itertools.groupby(works, lambda work: work.segment is not None):
+        members = list(group)
+        stages += members if is_segment else filter(None, [[call for work in members for call in work.calls]])
+    return stages
 
 
 class Breakdown(NamedTuple):
@@ -52,6 +63,7 @@ class _Call(NamedTuple):
     binding: Binding
     stream: Stream
     transfers: Transfers
+    indices_checked: Event
     held: dict[Tensor, Any]
     """The tensors that only ONNX Runtime handles."""
 
@@ -68,17 +80,24 @@ class CudaProgram:
         self._checks = {each: work.placed.layer for work in works for each in work.buffers if isinstance(each, Status)}
 
         inputs, outputs = ([*filter(None, places)] for places in (placed.inputs, placed.outputs.values()))
+        self._library_calls = [call for work in works for call in work.calls if isinstance(call, LibraryCall)]
         self._ports = Ports.of(
-            inputs + outputs, [each for work in works if work.segment for each in work.placed.places]
+            inputs + outputs,
+            [each for work in works if work.segment for each in work.placed.places],
+            {buffer for call in self._library_calls for buffer in call.buffers},
         )
         uses = [[each.buffer for each in inputs], *(work.buffers for work in works), [each.buffer for each in outputs]]
         self._offsets, self._arena_bytes = plan_arena(uses, ALIGNMENT)
         self._weights = {each: store.hold(each) for buffers in uses for each in buffers if each.data is not None}
 
-        self._stages: list[Work | Calls] = []
-        for is_segment, group in itertools.groupby(works, lambda work: work.segment is not None):
-            members = list(group)
-            self._stages += members if is_segment else filter(None, [[call for work in members for call in work.calls]])
+        # A call waits until its indices are checked. If a graph ends there, the card stays busy in the meantime.
+        checked = max(
+            (at + 1 for at, work in enumerate(works) if work.placed.layer in self._checks.values()), default=0
+        )
+        checked = checked if len(works) - checked >= _WORTH_A_GRAPH else len(works)
+        self._stages = _stages_of(works[:checked])
+        self._last_to_check = len(self._stages) - 1 if self._checks else None
+        self._stages += _stages_of(works[checked:])
 
     def run(self, inputs: Sequence[Any], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """With any input on the card, the work is queued on the caller's stream and the results stay on the card."""
@@ -92,6 +111,8 @@ class CudaProgram:
                     self._run_segment(stage, call)
                 else:
                     call.binding.graph(key, stage).launch(stream)
+                if key == self._last_to_check:
+                    arena.indices_checked.record(stream)
             return self._results(call, targets, unbound, out, on_card)
 
     def profile(self, inputs: Sequence[Any]) -> list[float]:
@@ -138,7 +159,11 @@ class CudaProgram:
         base = arena.reserve(self._arena_bytes).address
         homes = {buffer: base + offset for buffer, offset in self._offsets.items()}
         homes |= {buffer: weights.address for buffer, weights in self._weights.items()}
-        binding = arena.bindings[self] = Binding(self.card, homes, list(self._checks))
+        binding = Binding(self.card, homes, list(self._checks))
+        if self._library_calls:
+            arena.last_use.wait()
+            binding.record(self._library_calls, arena.own_stream)
+        arena.bindings[self] = binding
         return binding
 
     def _begin(self, arena: Arena, stream: Stream, inputs: Sequence[Any]) -> _Call:
@@ -154,7 +179,7 @@ class CudaProgram:
             else:
                 transfers.bind(place, None)
                 transfers.upload(place, value)
-        return _Call(binding, stream, transfers, held)
+        return _Call(binding, stream, transfers, arena.indices_checked, held)
 
     def _targets(self, out: Mapping[str, Any], on_card: bool) -> dict[str, Any]:
         """The arrays on the card that are to hold results."""
@@ -191,8 +216,11 @@ class CudaProgram:
                 call.transfers.copy_out(place, unbound[name])
             elif place and name not in targets:
                 staged[name] = call.transfers.download(place)
-        if call.transfers.uses_host or self._checks:
+        if call.transfers.uses_host:
             self._finish(call)
+        elif self._checks:
+            call.indices_checked.wait()
+            self._report_bad_index(call)
 
         results = {}
         for name, (tensor, _) in self._outputs.items():
@@ -208,8 +236,10 @@ class CudaProgram:
         return results
 
     def _finish(self, call: _Call) -> None:
-        """Wait for the card, and report a bad index."""
         call.stream.finish()
+        self._report_bad_index(call)
+
+    def _report_bad_index(self, call: _Call) -> None:
         if self._checks and call.binding.statuses.any():
             layer = list(self._checks.values())[int(np.argmax(call.binding.statuses))]
             call.binding.statuses[...] = 0

@@ -31,7 +31,7 @@ def is_on_card(value: Any) -> bool:
 
 
 @cache
-def _torch() -> Any:
+def cuda_torch() -> Any:
     torch = import_module("torch") if find_spec("torch") else None
     if torch is None or not torch.cuda.is_available():
         raise DeviceError(
@@ -48,7 +48,7 @@ def _numpy_dtype(dtype: Any) -> np.dtype:
 
 def as_tensor(value: Any, name: str, index: int) -> Any:
     """The same memory as a PyTorch tensor, in order with PyTorch's current stream."""
-    torch = _torch()
+    torch = cuda_torch()
     tensor = value if isinstance(value, torch.Tensor) else torch.from_dlpack(value)
     if tensor.get_device() != index:
         raise DataError(f"{name!r} is on {tensor.device}, but the engine is on cuda:{index}. Move it there.")
@@ -69,7 +69,7 @@ def current_stream(index: int) -> int | None:
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype, index: int) -> Any:
-    torch = _torch()
+    torch = cuda_torch()
     try:
         return torch.empty(shape, dtype=getattr(torch, dtype.name), device=index)
     except torch.OutOfMemoryError:
@@ -79,14 +79,14 @@ def empty(shape: tuple[int, ...], dtype: np.dtype, index: int) -> Any:
 def to_host(value: Any, name: str, index: int) -> np.ndarray:
     tensor = as_tensor(value, name, index).detach().cpu()
     dtype = _numpy_dtype(tensor.dtype)
-    return tensor.view(_torch().int16).numpy().view(BF16) if dtype == BF16 else tensor.numpy()
+    return tensor.view(cuda_torch().int16).numpy().view(BF16) if dtype == BF16 else tensor.numpy()
 
 
 def to_card(result: Any, index: int) -> Any:
     """A result from the host. Strings, sequences and the like have no tensor, and stay as they are."""
     if not isinstance(result, np.ndarray) or result.dtype.kind not in "biuf":
         return result
-    return _torch().tensor(result, device=index)
+    return cuda_torch().tensor(result, device=index)
 
 
 def inputs_on_card(

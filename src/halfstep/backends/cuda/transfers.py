@@ -1,7 +1,7 @@
 """Moves one call's arrays between the caller and the arena."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,13 +31,14 @@ class Ports(NamedTuple):
     """The inputs and outputs that kernels can use where the caller has them."""
 
     @staticmethod
-    def of(ends: Sequence[Strided], in_segments: Sequence[Strided]) -> "Ports":
+    def of(ends: Sequence[Strided], in_segments: Sequence[Strided], fixed: Set[Buffer]) -> "Ports":
         slots, total = {}, 0
         for place in dict.fromkeys([*ends, *in_segments]):
             slots[place], total = total, total + round_up(nbytes_of(place), ALIGNMENT)
         buffers = [place.buffer for place in (*ends, *in_segments)]
         whole = (place.buffer for place in ends if nbytes_of(place) == place.buffer.nbytes >= _WORTH_BINDING)
-        return Ports(slots, total, frozenset(each for each in whole if each.data is None and buffers.count(each) == 1))
+        movable = frozenset(each for each in whole if each.data is None and buffers.count(each) == 1)
+        return Ports(slots, total, movable - fixed)
 
 
 class Transfers:

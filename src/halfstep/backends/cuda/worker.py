@@ -15,10 +15,22 @@ from typing import Any
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
 from triton.compiler import ASTSource
 from triton.runtime import cache
 
 from halfstep.backends.cuda import intrinsics
+
+_FP8_PRODUCT = re.compile(r"(wgmma\.mma_async\S*)\.f32\.e4m3\.e4m3([^;]*), 1, 1;")
+_make_ptx = CUDABackend.make_ptx
+
+
+def _with_int8_products(*arguments: Any) -> str:
+    """See `intrinsics.overlapped_int8_dot`. The integer instruction lacks the last two operands, which are signs."""
+    ptx, count = _FP8_PRODUCT.subn(r"\1.s32.s8.s8\2;", _make_ptx(*arguments))
+    if not count or re.search(r"mma\S*\.f32", ptx):
+        raise ValueError("its products are not the instructions that were expected")
+    return ptx
 
 
 def define(source: str) -> Any:
@@ -36,6 +48,7 @@ def compile_kernel(capability: int, source: str, parameters: list, warps: int, s
     hints = {(at,): [["tt.divisibility", multiple]] for at, (_, multiple) in enumerate(parameters) if multiple > 1}
     options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers}
     options |= {"enable_fp_fusion": False, "enable_reflect_ftz": False, "sanitize_overflow": False}
+    CUDABackend.make_ptx = _with_int8_products if "hs.overlapped_int8_dot" in source else _make_ptx
     return triton.compile(ASTSource(function, signature, {}, hints), GPUTarget("cuda", capability, 32), options)
 
 

@@ -86,6 +86,12 @@ def gather(core: kinds.Gather, inputs: _Inputs, shape: Shape) -> np.ndarray:
 
 
 @compute_core.register
+def top_k(core: kinds.TopK, inputs: _Inputs, shape: Shape) -> np.ndarray:
+    x, sign = _wide(inputs[0]), -1 if core.largest else 1
+    return np.lexsort((sign * np.where(np.isnan(x), 0, x), sign * np.isnan(x)))[..., : shape[-1]]
+
+
+@compute_core.register
 def resample(core: kinds.Resample, inputs: _Inputs, shape: Shape) -> np.ndarray:
     x = inputs[0]
     for axis, indices, weights in zip(core.axes, inputs[1::2], inputs[2::2], strict=True):

@@ -10,6 +10,7 @@ from halfstep.layers.operators import (  # noqa: F401
     quantization,
     resize,
     sampling,
+    selection,
     views,
 )
 from halfstep.layers.operators.registry import TRANSLATORS, why_foreign

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial, reduce
 
 from halfstep.layers.builder import Builder, require, require_type
-from halfstep.layers.expression import Expr, apply, cast, literal, load
+from halfstep.layers.expression import Expr, apply, cast, literal, load, parameter
 from halfstep.layers.operators.registry import operator
 from halfstep.layers.tensor import BOOL, BYTES, F32, FLOATS, NATIVE_DTYPES
 from halfstep.layers.value import Value, plain
@@ -83,11 +83,19 @@ def elementwise(b: Builder) -> Value:
     if b.node.op in _ON_FLOATS:
         require_type(inputs[0].dtype, FLOATS)
     function = _ON_FLOATS.get(b.node.op) or _ON_ANY[b.node.op]
-    terms = [value.expression() for value in inputs]
+    terms = [_compact(value.expression()) for value in inputs]
     while len(terms) > _MOST_TERMS:
         terms[:_MOST_TERMS] = [load(b.compute(function(*terms[:_MOST_TERMS])))]
     result = function(*terms, **b.node.attributes)
     return b.result(result / len(inputs) if b.node.op == "Mean" else result)
+
+
+def _compact(x: Expr) -> Expr:
+    """A constant that is the same everywhere, as exporters leave for a mask that hides nothing, becomes one value."""
+    known = x.constant
+    if known is None or known.ndim < 2 or known.size < 2 or known.flat[0] != known.flat[-1]:
+        return x
+    return parameter(known.flat[0], x.dtype) if (known == known.flat[0]).all() else x
 
 
 @operator("Clip")

@@ -6,7 +6,7 @@ import numpy as np
 
 from halfstep.layers.builder import Builder, require
 from halfstep.layers.expression import Expr, cast, load, parameter
-from halfstep.layers.tensor import BYTES, F32, I8, I32, Tensor, constant
+from halfstep.layers.tensor import BYTES, F8, F16, F32, I8, I32, Tensor, constant
 from halfstep.layers.value import Value
 
 _LONGEST_EXACT_SUM = 2**31 // (255 * 128)
@@ -31,24 +31,20 @@ class Product:
 
 
 def product_of(b: Builder, x: Value, w: Value, output_axis: int) -> Product:
-    """In INT8 where both sides are dequantised bytes and each output has one scale, and otherwise in float."""
+    """In INT8 or FP8 where both sides are dequantised from it and each output has one scale. Otherwise in float."""
     output_axis %= len(w.shape)
     outputs = w.shape[output_axis]
     per_output = w.scale is not None and all(
         size == 1 or axis == output_axis for axis, size in enumerate(w.scale.shape)
     )
-    exact = w.tensor.size // outputs <= _LONGEST_EXACT_SUM
-    if not (
-        x.is_quantized
-        and x.tensor.value is None
-        and w.is_quantized
-        and w.tensor.value is not None
-        and per_output
-        and exact
-    ):
+    is_int8 = x.is_quantized and w.is_quantized and w.tensor.size // outputs <= _LONGEST_EXACT_SUM
+    is_fp8 = x.scale is not None and x.tensor.dtype == w.tensor.dtype in (F8, F16)
+    if not (per_output and x.tensor.value is None and w.tensor.value is not None and (is_int8 or is_fp8)):
         return Product(b.floats(x), b.floats(w))
     assert x.scale is not None and w.scale is not None
     scale = np.broadcast_to(x.scale.astype(np.float64) * w.scale.ravel(), outputs)
+    if is_fp8:
+        return Product(x.tensor, w.tensor, scale=scale)
     return _on_bytes(b, x, w.tensor, np.zeros(()) if w.zero_point is None else w.zero_point, outputs, scale)
 
 

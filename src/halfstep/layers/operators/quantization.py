@@ -7,10 +7,11 @@ import numpy as np
 
 from halfstep.layers.builder import Builder, require, require_type
 from halfstep.layers.expression import Expr, apply, cast, load, parameter
+from halfstep.layers.operators import float8
 from halfstep.layers.operators.normalization import reduced
 from halfstep.layers.operators.registry import operator
 from halfstep.layers.requantize import quantize
-from halfstep.layers.tensor import BYTES, F32, I32, NATIVE_DTYPES, U8, Tensor, constant
+from halfstep.layers.tensor import BYTES, F8, F32, I32, NATIVE_DTYPES, U8, Tensor, constant
 from halfstep.layers.value import Value, plain
 
 _MOST_CONCAT_LEVELS = 4  # How far a Q is pushed up into nested concatenations, whose pieces each gain an output.
@@ -33,8 +34,10 @@ def _scale_and_zero(b: Builder) -> tuple[np.ndarray, np.ndarray]:
 @operator("DequantizeLinear")
 def dequantize(b: Builder) -> Value:
     x = b.input(0)
-    require_type(x.dtype, NATIVE_DTYPES)
+    require_type(x.dtype, (*NATIVE_DTYPES, F8))
     scale, zero = _scale_and_zero(b)
+    if x.dtype == F8:
+        return float8.dequantized(b, scale)
     if x.dtype in BYTES and (scale > 0 if scale.ndim == 0 else x.tensor.value is not None):
         zero = np.asarray(zero + x.zero, I32)
         return Value(x.tensor, b.dtype, scale, zero if zero.any() else None)
@@ -43,9 +46,11 @@ def dequantize(b: Builder) -> Value:
 
 @operator("QuantizeLinear")
 def quantize_linear(b: Builder) -> Value:
-    require_type(b.dtype, BYTES)
+    require_type(b.dtype, (*BYTES, F8))
     scale, zero = _scale_and_zero(b)
     require(np.all(np.isfinite(scale) & (scale > 0)), "a scale is not positive")
+    if b.dtype == F8:
+        return float8.quantized(b, scale)
     return _as_output(b, _quantized(b, b.input(0), scale, np.asarray(zero + b.shift_of(b.dtype))))
 
 

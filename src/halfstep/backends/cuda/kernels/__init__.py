@@ -9,6 +9,7 @@ from halfstep.backends.cuda.kernels import (
     resample,
     rows,
     sampling,
+    selection,
     window,
 )
 from halfstep.backends.cuda.kernels.planner import Planner
@@ -28,5 +29,6 @@ PLANNERS: dict[type[kinds.Core], Planner] = {
     kinds.Pool: window.PLANNER,
     kinds.Reduction: reduction.PLANNER,
     kinds.Resample: resample.PLANNER,
+    kinds.TopK: selection.PLANNER,
     Copy: elementwise.PLANNER,
 }

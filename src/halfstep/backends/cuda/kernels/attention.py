@@ -1,14 +1,17 @@
-"""Attention in one pass over the keys, with a running maximum and sum for each query. Scores are never stored."""
+"""Attention in one pass over the keys, with a running maximum and sum for each query, or with a few keys all at once.
+
+Scores are never stored."""
 
 import math
+from functools import reduce
 from typing import NamedTuple
 
 from halfstep.backends.cuda.formulas import Rendering, finish
 from halfstep.backends.cuda.kernels.dot import Dot
 from halfstep.backends.cuda.kernels.planner import Planner
-from halfstep.backends.cuda.launch import Launch, Machine, divide_up, power_of_two
+from halfstep.backends.cuda.launch import Launch, Machine, divide_up, power_of_two, round_up
 from halfstep.backends.cuda.source import Source
-from halfstep.backends.cuda.tile import Tile, Walk, block_walk
+from halfstep.backends.cuda.tile import Tile, Walk, block_walk, sum_of
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided
 from halfstep.layers.kinds import Attention, Layer
@@ -21,21 +24,37 @@ _LOG2_E = math.log2(math.e)
 class _Blocks(NamedTuple):
     queries: int
     keys: int
+    """0 to hold them all, so that a softmax needs no running figures."""
     warps: int
     stages: int
+    whole_heads: bool = False
+    """Whether one program takes all of a head's queries, and so loads its keys and values only once."""
+    registers: int | None = None
+
+    @property
+    def name(self) -> str:
+        suffix = "_heads" * self.whole_heads + f"_r{self.registers}" * bool(self.registers)
+        return f"attention_{self.queries}x{self.keys or 'all'}_w{self.warps}s{self.stages}{suffix}"
 
 
 _NARROW = (
     _Blocks(64, 64, 4, 3),
-    _Blocks(64, 64, 4, 4),
+    _Blocks(64, 64, 4, 2),
     _Blocks(128, 64, 8, 3),
-    _Blocks(128, 64, 8, 4),
+    _Blocks(128, 128, 8, 2),
     _Blocks(128, 64, 4, 4),
     _Blocks(64, 32, 4, 4),
-    _Blocks(128, 32, 4, 4),
     _Blocks(64, 128, 4, 3),
     _Blocks(32, 64, 2, 3),
 )
+_ALL_KEYS = (
+    _Blocks(64, 0, 4, 1),
+    _Blocks(64, 0, 4, 1, whole_heads=True),
+    _Blocks(64, 0, 4, 2, whole_heads=True),
+    _Blocks(128, 0, 8, 1, registers=128),
+    _Blocks(16, 0, 4, 1),
+)
+_MOST_HELD = 256 * 128  # Elements of the keys and values.
 _WIDE = (_Blocks(32, 32, 4, 3), _Blocks(32, 16, 2, 3), _Blocks(64, 32, 4, 3))
 _SMALLEST = _Blocks(16, 16, 2, 2)
 
@@ -48,12 +67,18 @@ def _choices(layer: Layer, machine: Machine) -> dict[str, _Blocks]:
     dtype = Dot.of(layer.inputs[:3], machine).dtype
     depth, width = _width(layer.inputs[0].shape[-1]), _width(layer.shape[-1])
 
+    length = round_up(layer.inputs[1].shape[-1], 16)
+    can_hold = length * max(depth + width, 128) <= _MOST_HELD and layer.inputs[0].shape[-1] <= _WIDEST
+
     def fits(blocks: _Blocks) -> bool:
-        held = blocks.queries * (2 * depth + blocks.keys) + blocks.stages * blocks.keys * (depth + width)
+        keys = blocks.stages * blocks.keys or length
+        held = blocks.queries * (2 * depth + blocks.keys) + keys * (depth + width)
         return blocks.queries < 2 * layer.shape[-2] and held * dtype.itemsize <= machine.hardware.shared_bytes
 
-    offered = list(filter(fits, _WIDE if dtype == F32 else _NARROW)) or [_SMALLEST]
-    return {"attention_{}x{}_w{}s{}".format(*each): each for each in offered}
+    offered = list(filter(fits, _WIDE if dtype == F32 else _ALL_KEYS + _NARROW[:3] if can_hold else _NARROW)) or [
+        _SMALLEST
+    ]
+    return {each.name: each for each in offered}
 
 
 class _Keys(NamedTuple):
@@ -63,6 +88,14 @@ class _Keys(NamedTuple):
     length: int
     k: str
     v: str
+
+
+class _Running(NamedTuple):
+    """For each query, over the keys so far: the highest score, and the sums of weights and of weighted values."""
+
+    highest: str
+    sum: str
+    total: str
 
 
 class _Attention:
@@ -77,21 +110,28 @@ class _Attention:
         self._depth, self._keys = self._k.shape[-2:]
         self._axis = axis = len(self._leading)
 
-        width = _width(self._values)
-        strips, panels = divide_up(self._queries, blocks.queries), divide_up(self._values, width)
-        self._programs = math.prod(self._leading) * strips * panels
-        self._head = Walk(source.let(f"{source.program} // {strips * panels}"), tuple(range(axis)))
-        first_row = f"{source.program} // {panels} % {strips} * {blocks.queries}"
-        self._rows = block_walk(source, first_row, blocks.queries, [axis], self._queries, "[:, None]")
+        width, self._strips = _width(self._values), divide_up(self._queries, blocks.queries)
+        shares, panels = 1 if blocks.whole_heads else self._strips, divide_up(self._values, width)
+        self._programs = math.prod(self._leading) * shares * panels
+        self._head = Walk(source.let(f"{source.program} // {shares * panels}"), tuple(range(axis)))
+        self._strip = f"{source.program} // {panels} % {shares}"
         first_column = f"{source.program} % {panels} * {width}"
         self._columns = block_walk(source, first_column, width, [axis + 1], self._values, "[None, :]")
-        self._highest = source.full(-math.inf, F32, (blocks.queries, 1))
-        self._sum = source.full(0, F32, (blocks.queries, 1))
-        self._total = source.full(0, F32, (blocks.queries, width))
-        self._held_queries = self._load_queries("0") if self._depth <= _WIDEST else ""
+        self._result_shape = blocks.queries, width
 
     def launch(self) -> Launch:
+        blocks = self._blocks
+        if blocks.keys:
+            self._attend_in_steps()
+        else:
+            self._attend_to_all()
+        return self._source.launch(self._programs, blocks.warps, blocks.stages, blocks.registers)
+
+    def _attend_in_steps(self) -> None:
         source, block = self._source, self._blocks.keys
+        self._take_queries(self._strip)
+        highest, weight = (source.full(start, F32, (self._blocks.queries, 1)) for start in (-math.inf, 0))
+        state = _Running(highest, weight, source.full(0, F32, self._result_shape))
         steps, rest = divmod(self._keys, block)
         short, tail = max(power_of_two(rest), 16), None
         if rest and short < block:  # A short last block is asked for first, so that the loop hides the wait.
@@ -100,13 +140,42 @@ class _Attention:
             steps += 1
         if steps:
             with source.repeat(steps) as step:
-                self._attend(self._fetch(f"{step} * {block}", block, min(steps * block, self._keys)))
+                self._attend(self._fetch(f"{step} * {block}", block, min(steps * block, self._keys)), state)
         if tail:
-            self._attend(tail)
-        result = f"{self._total} * (1.0 / {self._sum})"
-        result = source.let(f"tl.where({self._sum} > 0, {result}, 0.0)" if self._core.zero_nan else result)
+            self._attend(tail, state)
+        self._finish(state.total, state.sum)
+
+    def _attend_to_all(self) -> None:
+        """The keys are held in pieces whose lengths are powers of two: 197 as 128, 64 and 16."""
+        source, let, pieces, start = self._source, self._source.let, [], 0
+        while start < self._keys:
+            length = power_of_two(round_up(self._keys - start, 16) + 1) // 2
+            pieces.append(
+                self._fetch(str(start), length, start + length if start + length <= self._keys else str(self._keys))
+            )
+            start += length
+        with source.repeat(self._strips if self._blocks.whole_heads else 1) as strip:
+            self._take_queries(strip if self._blocks.whole_heads else self._strip)
+            scores = [self._scores(keys) for keys in pieces]
+            base = self._base(
+                let(reduce("tl.maximum({}, {})".format, (f"tl.max({each}, 1, keep_dims=True)" for each in scores)))
+            )
+            weights = [self._power(each, base) for each in scores]
+            total = source.full(0, F32, self._result_shape)
+            for each, keys in zip(weights, pieces, strict=True):
+                total = let(self._dot.product(self._dot.side(each, F32), keys.v, total))
+            self._finish(total, let(sum_of(f"hs.row_sum({each})" for each in weights)))
+
+    def _take_queries(self, strip: str) -> None:
+        count = self._blocks.queries
+        self._rows = block_walk(self._source, f"{strip} * {count}", count, [self._axis], self._queries, "[:, None]")
+        self._held_queries = self._load_queries("0") if self._depth <= _WIDEST else ""
+
+    def _finish(self, total: str, weight: str) -> None:
+        """`total` is the weighted sum of the values, and `weight` the sum of the weights."""
+        result = f"{total} * (1.0 / {weight})"
+        result = self._source.let(f"tl.where({weight} > 0, {result}, 0.0)" if self._core.zero_nan else result)
         finish(self._tile(self._queries, self._values, self._rows, self._columns), self._placed, result)
-        return source.launch(self._programs, self._blocks.warps, self._blocks.stages)
 
     def _tile(self, height: int, width: int, rows: Walk, columns: Walk) -> Tile:
         return Tile(self._source, (*self._leading, height, width), (self._head, rows, columns))
@@ -127,7 +196,7 @@ class _Attention:
 
     def _fetch(self, start: str, count: int, end: str | int) -> _Keys:
         walk = self._walk(start, count, end, across=True)
-        k = self._load_keys("0", walk) if self._held_queries else ""
+        k = self._load_keys("0", walk) if self._depth <= _WIDEST else ""
         return _Keys(walk, count, k, self._side(self._v, self._walk(start, count, end, across=False), self._columns))
 
     def _scores(self, keys: _Keys) -> str:
@@ -141,15 +210,21 @@ class _Attention:
         (scores,) = Rendering(source, self._core.scores, self._operands, tile.load).results(products)
         return source.let(f'tl.where({walk.mask}, {scores}, float("-inf"))') if walk.mask else scores
 
-    def _attend(self, keys: _Keys) -> None:
-        let, line, scores, v = self._source.let, self._source.line, self._scores(keys), keys.v
-        highest = let(f"tl.maximum({self._highest}, tl.max({scores}, 1, keep_dims=True))")
-        # Until a row meets a key that is not masked, its weights must come out as 0 and not as NaN.
-        base = let(f'tl.where({highest} == float("-inf"), 0.0, {highest})')
-        weights, fading = (let(f"hs.rough_exp2(({each} - {base}) * {_LOG2_E})") for each in (scores, self._highest))
-        line(f"{self._highest} = {highest}")
-        line(f"{self._sum} = tl.fma({self._sum}, {fading}, hs.row_sum({weights}))")
-        line(f"{self._total} = {self._dot.product(self._dot.side(weights, F32), v, f'{self._total} * {fading}')}")
+    def _base(self, highest: str) -> str:
+        """Until a row meets a key that is not masked, its weights must come out as 0 and not as NaN."""
+        return self._source.let(f'tl.where({highest} == float("-inf"), 0.0, {highest})')
+
+    def _power(self, scores: str, base: str) -> str:
+        return self._source.let(f"hs.rough_exp2(({scores} - {base}) * {_LOG2_E})")
+
+    def _attend(self, keys: _Keys, state: _Running) -> None:
+        line, scores = self._source.line, self._scores(keys)
+        highest = self._source.let(f"tl.maximum({state.highest}, tl.max({scores}, 1, keep_dims=True))")
+        base = self._base(highest)
+        weights, fading = self._power(scores, base), self._power(state.highest, base)
+        line(f"{state.highest} = {highest}")
+        line(f"{state.sum} = tl.fma({state.sum}, {fading}, hs.row_sum({weights}))")
+        line(f"{state.total} = {self._dot.product(self._dot.side(weights, F32), keys.v, f'{state.total} * {fading}')}")
 
 
 def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch]:

@@ -15,6 +15,8 @@ class Dot(NamedTuple):
 
     dtype: np.dtype
     method: str
+    is_overlapped: bool = False
+    """Whether it is `intrinsics.overlapped_int8_dot`, whose running total only claims to be FP32."""
 
     @staticmethod
     def of(sides: Sequence[Tensor], machine: Machine) -> "Dot":
@@ -29,14 +31,22 @@ class Dot(NamedTuple):
 
     @property
     def least_depth(self) -> int:
-        return 32 if self.dtype in BYTES else 16
+        return 32 if self.dtype.itemsize == 1 else 16
 
     def side(self, value: str, dtype: np.dtype) -> str:
-        value = converted(value, dtype, self.dtype)
+        value = value if self.is_overlapped else converted(value, dtype, self.dtype)
         return f"hs.to_tf32({value})" if self.method == "tf32" else value
+
+    def begun(self, sums: str) -> str:
+        return f"{sums}.to(tl.float32, bitcast=True)" if self.is_overlapped else sums
+
+    def ended(self, total: str) -> str:
+        return f"{total}.to(tl.int32, bitcast=True)" if self.is_overlapped else total
 
     def product(self, a: str, b: str, total: str) -> str:
         """total + a @ b, of values that `side` gave."""
+        if self.is_overlapped:
+            return f"hs.overlapped_int8_dot({a}, {b}, {total})"
         if self.dtype in BYTES:
             return f"tl.dot({a}, {b}, {total}, out_dtype=tl.int32)"
         return f'tl.dot({a}, {b}, {total}, input_precision="{self.method or "ieee"}")'

@@ -6,26 +6,32 @@ from halfstep.backends.cuda.formulas import finish, outputs_of
 from halfstep.backends.cuda.kernels.planner import Planner, only_tactic
 from halfstep.backends.cuda.launch import Launch, Machine, divide_up, power_of_two
 from halfstep.backends.cuda.source import Source
-from halfstep.backends.cuda.tile import Tile, block_walk, flat_tile
+from halfstep.backends.cuda.tile import Tile, block_walk, flat_tile, sum_of
 from halfstep.backends.layout import Needs, PlacedLayer
+from halfstep.backends.strided import Strided
 from halfstep.model.graph import Shape
 
 _TRANSPOSED_TILE = 1024
 _WIDEST_TRANSPOSED = 32
 
 
-def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch]:
-    shape, source = placed.layer.shape, Source("elementwise", machine, placed.places)
+def elementwise_launch(placed: PlacedLayer, machine: Machine, *shares: Strided) -> Launch:
+    """The layer's core, if it has one, is the sum of `shares`."""
+    places = [*filter(None, [*shares, *placed.operands, *placed.outputs])]
+    shape, source = placed.layer.shape, Source("elementwise", machine, places)
     order = outputs_of(placed)[0].order
-    full = [place.broadcast(shape) for place in placed.places if math.prod(place.shape) == math.prod(shape) > 1]
+    full = [place.broadcast(shape) for place in places if math.prod(place.shape) == math.prod(shape) > 1]
     across = next((place.order[-1] for place in full if place.order[-1] != order[-1]), None)
     if across is None:
-        narrowest = min(place.dtype.itemsize for place in full or placed.places)
+        narrowest = min(place.dtype.itemsize for place in full or places)
         tile, _, programs = flat_tile(source, shape, order, max(16 // narrowest, 4))
     else:
         tile, programs = _transposing_tile(source, shape, order, across)
-    finish(tile, placed)
-    return [source.launch(programs)]
+    if shares:
+        finish(tile, placed, source.let(sum_of(map(tile.load, shares))), shares[0].dtype)
+    else:
+        finish(tile, placed)
+    return source.launch(programs)
 
 
 def _transposing_tile(source: Source, shape: Shape, order: Shape, across: int) -> tuple[Tile, int]:
@@ -42,4 +48,8 @@ def _transposing_tile(source: Source, shape: Shape, order: Shape, across: int) -
     return Tile(source, shape, walks), divide_up(height, rows) * strips
 
 
-PLANNER = Planner(lambda layer: Needs(None, ()), only_tactic("elementwise"), _launches)
+PLANNER = Planner(
+    lambda layer: Needs(None, ()),
+    only_tactic("elementwise"),
+    lambda placed, _, machine: [elementwise_launch(placed, machine)],
+)

@@ -3,21 +3,22 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from halfstep.backends.cuda.formulas import Rendering, outputs_of
 from halfstep.backends.cuda.kernels.dot import Dot
 from halfstep.backends.cuda.kernels.taps import Taps
 from halfstep.backends.cuda.kernels.tiling import Tiling
-from halfstep.backends.cuda.launch import Launch, Machine, Matrix, Pointer, divide_up
+from halfstep.backends.cuda.launch import Launch, Machine, Matrix, Pointer, disguised, divide_up
 from halfstep.backends.cuda.source import Source
 from halfstep.backends.cuda.tile import Tile, Walk, all_of, block_walk, sum_of, without_axes
 from halfstep.backends.layout import PlacedLayer
 from halfstep.backends.strided import Strided, merged_axes
-from halfstep.layers.tensor import BOOL
+from halfstep.layers.tensor import BOOL, F8, I8
 
 PADDING_SPREAD = 1 << 15
 """Padded taps read the zero point from this many bytes, as one address would queue them all at one slice of L2."""
+_REGISTERS = 1 << 16  # Of a processor.
 _MOST_BYTES_PRELOADED = 64  # Of each thread's registers.
 
 
@@ -43,36 +44,79 @@ class Gemm:
     def __init__(self, placed: PlacedLayer, product: Product, tiling: Tiling, machine: Machine) -> None:
         self._placed, self._product, self._tiling = placed, product, tiling
         self._dot = Dot.of(placed.layer.inputs, machine)
+        uses_warp_groups = machine.hardware.capability == 90 and tiling.rows >= 64 and tiling.warps >= 4
+        if self._dot.dtype == I8 and uses_warp_groups:
+            self._dot = self._dot._replace(is_overlapped=True)
+            padding = product.padding and disguised(product.padding, F8)
+            self._product = replace(product, a=disguised(product.a, F8), b=disguised(product.b, F8), padding=padding)
         self._source = Source(placed.layer.core.kind, machine, [*placed.places, product.a, product.b])
         self._shape = product.arrange(outputs_of(placed)[0]).shape
         self._rows, self._columns = math.prod(self._shape[product.outer : -1]), self._shape[-1]
         self._run, self._depth = product.a.shape[-1], product.b.shape[-1]
         self._panels = divide_up(self._columns, tiling.columns)
+        self._split_depth = self._depth // tiling.splits
         self._count = math.prod(self._shape[: product.outer])
         self._tiles = self._count * divide_up(self._rows, tiling.rows) * self._panels
+        self._matrices: dict[tuple[Matrix, tuple[int, int]], str] = {}
         self._row_count = self._source.count(self._rows)
 
     def launch(self) -> Launch:
         source, tiling, correction = self._source, self._tiling, self._product.correction
         with self._each_tile() as number:
             tile = self._locate(number)
-            rendering = self._epilogue(tile)
+            whole = self._epilogue(tile, self._first_column, tiling.columns)
+            if not tiling.persistent:
+                self._preload(tile, whole)
             load_a, load_b = self._left(tile), self._right(tile)
-            total = source.full(0, self._dot.sum_dtype, (tiling.rows, tiling.columns))
+            shape = (tiling.rows, *[tiling.depth] * tiling.is_direct, tiling.columns)
+            total = source.full(0, self._dot.sum_dtype, shape)
             if correction and not tiling.persistent:
                 total = source.let(f"{total} + {tile.load(correction)}")
-            with source.repeat(divide_up(self._depth, tiling.depth)) as step:
-                start = f"{step} * {tiling.depth}"
+            total = source.let(self._dot.begun(total))
+            with source.repeat(divide_up(self._split_depth, tiling.depth)) as step:
+                start = (
+                    f"({step} * {tiling.depth} + {self._first_depth})"
+                    if tiling.splits > 1
+                    else f"{step} * {tiling.depth}"
+                )
                 a = self._dot.side(load_a(start), self._product.a.dtype)
                 b = self._dot.side(load_b(start), self._product.b.dtype)
-                source.line(f"{total} = {self._dot.product(a, b, total)}")
+                direct = f"tl.fma({a}[:, :, None], {b}[None, :, :], {total})"
+                source.line(f"{total} = {direct if tiling.is_direct else self._dot.product(a, b, total)}")
+            total = source.let(f"tl.sum({total}, 1)" if tiling.is_direct else self._dot.ended(total))
             if correction and tiling.persistent:
                 total = source.let(f"{total} + {tile.load(correction)}")
-            self._store(tile, rendering.results(total, self._dot.sum_dtype))
-        programs = min(self._tiles, source.machine.hardware.processors) if tiling.persistent else self._tiles
+            if tiling.persistent:
+                self._preload(tile, whole)
+            if tiling.pieces == 1:
+                self._store(tile, self._first_column, whole.results(total, self._dot.sum_dtype))
+            else:
+                self._finish_in_pieces(tile, total, whole.values)
+        slots = source.machine.hardware.processors * tiling.together
+        programs = min(self._tiles, slots) if tiling.persistent else self._tiles
         # Unchecked, the compiler fetches all of the epilogue's operands at once, and fewer programs share a processor.
         is_small = tiling.per_thread <= 64 and not tiling.persistent and not self._dot.method
-        return source.launch(programs, tiling.warps, tiling.stages, 128 if is_small else None)
+        share = _REGISTERS // (32 * tiling.warps * tiling.together) // 8 * 8
+        return source.launch(programs, tiling.warps, tiling.stages, share if share < 256 else 128 if is_small else None)
+
+    def _finish_in_pieces(self, tile: Tile, total: str, preloaded: dict[int, str]) -> None:
+        source, totals, width = self._source, [total], self._tiling.columns // self._tiling.pieces
+        while len(totals) < self._tiling.pieces:
+            totals = [
+                source.let(f"{pair}[{side}]")
+                for each in totals
+                for pair in [source.let(f"hs.halves({each})")]
+                for side in (0, 1)
+            ]
+        for number, part in enumerate(totals):
+            first = source.let(f"{self._first_column} + {number * width}")
+            end = self._columns if self._columns % self._tiling.columns == 0 else str(self._columns)
+            piece = replace(
+                tile, walks=(*tile.walks[:2], block_walk(source, first, width, tile.walks[2].axes, end, "[None, :]"))
+            )
+            rendering = self._epilogue(piece, first, width)
+            rendering.values |= preloaded
+            self._store(piece, first, rendering.results(part, self._dot.sum_dtype))
 
     @contextmanager
     def _each_tile(self) -> Iterator[str]:
@@ -93,6 +137,7 @@ class Gemm:
             strip, which = f"{strip} % {strips}", source.let(f"{strip} // {strips}")
         self._first_row = source.let(f"{strip} * {tiling.rows}")
         self._first_column = source.let(f"{number} % {self._panels} * {tiling.columns}")
+        self._first_depth = f"{self._first_column} // {self._columns // tiling.splits} * {self._split_depth}"
         walks = (
             Walk(which, tuple(range(outer))),
             block_walk(source, self._first_row, tiling.rows, range(outer, last), self._row_count, "[:, None]"),
@@ -112,7 +157,9 @@ class Gemm:
         if not is_aligned or stride < place.shape[-1] or rows >= 2**31:
             return ""
         matrix = Matrix(Pointer(place.buffer, place.offset * itemsize), rows, place.shape[-1], stride)
-        return self._source.matrix(matrix, block)
+        if (matrix, block) not in self._matrices:
+            self._matrices[matrix, block] = self._source.matrix(matrix, block)
+        return self._matrices[matrix, block]
 
     def _left(self, tile: Tile) -> Callable[[str], str]:
         """A function that loads the block at a depth."""
@@ -149,7 +196,8 @@ class Gemm:
     def _right(self, tile: Tile) -> Callable[[str], str]:
         source, b, tiling = self._source, self._product.b, self._tiling
         if matrix := self._matrix(b, (tiling.columns, tiling.depth)):
-            return lambda start: source.let(f"{matrix}.load({_corner(self._first_column, start)}).T")
+            column = f"{self._first_column} % {b.shape[-2]}" if tiling.splits > 1 else self._first_column
+            return lambda start: source.let(f"{matrix}.load({_corner(column, start)}).T")
         outer = self._product.outer
         columns = tile.walks[2]._replace(axes=(outer,))
 
@@ -159,31 +207,35 @@ class Gemm:
 
         return load
 
-    def _epilogue(self, tile: Tile) -> Rendering:
-        """A residual is asked for before the product, which then hides the wait for it."""
+    def _epilogue(self, tile: Tile, first_column: str, columns: int) -> Rendering:
         placed, tiling = self._placed, self._tiling
-        block = tiling.rows, tiling.columns
 
         def load(place: Strided) -> str:
-            if not tiling.persistent and (matrix := self._matrix(tile.arranged(place), block)):
-                return self._source.let(f"{matrix}.load({_corner(self._first_row, self._first_column)})")
+            if not tiling.persistent and (matrix := self._matrix(tile.arranged(place), (tiling.rows, columns))):
+                return self._source.let(f"{matrix}.load({_corner(self._first_row, first_column)})")
             return tile.load(place)
 
         rendering = Rendering(self._source, placed.layer.epilogue, placed.operands, load)
-        per_thread = tiling.per_thread
-        rendering.packs_bytes = per_thread >= 4
-        room = 0 if tiling.persistent or tiling.copy_engine or per_thread > 64 else _MOST_BYTES_PRELOADED
-        for position, step in enumerate(placed.layer.epilogue.steps):
-            is_whole = step.op == "load" and placed.operands[int(step.number)].shape == placed.layer.shape
-            if is_whole and (room := room - per_thread * step.dtype.itemsize) >= 0:
-                rendering[position]
+        rendering.may_contract |= placed.layer.is_scaled_by_row
+        rendering.packs_bytes = tiling.per_thread // tiling.pieces >= 4
         return rendering
 
-    def _store(self, tile: Tile, results: list[str]) -> None:
-        block = self._tiling.rows, self._tiling.columns
+    def _preload(self, tile: Tile, rendering: Rendering) -> None:
+        """Rows' scales, and a residual if there is room, are asked for before the product, which hides the wait."""
+        placed, tiling, per_thread = self._placed, self._tiling, self._tiling.per_thread
+        room = 0 if tiling.persistent or tiling.copy_engine or per_thread > 64 else _MOST_BYTES_PRELOADED
+        for position, step in enumerate(placed.layer.epilogue.steps):
+            if step.op == "load" and (place := placed.operands[int(step.number)]).buffer.data is None:
+                is_by_row = not tile.arranged(place).strides[-1]
+                is_whole = place.shape == placed.layer.shape
+                if is_by_row or (is_whole and (room := room - per_thread * step.dtype.itemsize) >= 0):
+                    rendering[position]
+
+    def _store(self, tile: Tile, first_column: str, results: list[str]) -> None:
+        block = self._tiling.rows, self._tiling.columns // self._tiling.pieces
         for place, value in zip(outputs_of(self._placed), results, strict=True):
             if matrix := self._matrix(tile.arranged(place), block):
-                corner = _corner(self._first_row, self._first_column)
+                corner = _corner(self._first_row, first_column)
                 self._source.line(f"{matrix}.store({corner}, tl.broadcast_to({value}, {list(block)}))")
             else:
                 tile.store(place, value)

@@ -2,18 +2,21 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
-from halfstep.backends.cuda.kernels import stem
+from halfstep.backends.cuda.kernels import library, stem
 from halfstep.backends.cuda.kernels.dot import Dot
+from halfstep.backends.cuda.kernels.elementwise import elementwise_launch
 from halfstep.backends.cuda.kernels.gemm import PADDING_SPREAD, Gemm, Product
 from halfstep.backends.cuda.kernels.planner import Planner, channel_axis
 from halfstep.backends.cuda.kernels.taps import Taps
 from halfstep.backends.cuda.kernels.tiling import Problem, Tiling, tilings
 from halfstep.backends.cuda.launch import Launch, Machine, packed, round_up
 from halfstep.backends.layout import Need, Needs, PlacedLayer
-from halfstep.backends.strided import Strided
+from halfstep.backends.strided import Strided, allocate
+from halfstep.layers.formula import Formula, Step
 from halfstep.layers.kinds import Convolution, Layer, MatMul
 from halfstep.layers.tensor import I32
 from halfstep.model.graph import Shape
@@ -31,8 +34,11 @@ def _problem(layer: Layer, machine: Machine) -> Problem:
         is_plain = weights.value is not None
     dot, rows = Dot.of(layer.inputs, machine), math.prod(layer.shape) // (count * columns)
     is_plain = is_plain and count == 1 and depth * dot.dtype.itemsize % 16 == 0
+    can_split = is_plain and isinstance(core, MatMul) and not core.zero_point
     whole = [tensor for tensor in layer.operands + layer.outputs if tensor.shape == layer.shape]
-    return Problem(count, rows, columns, depth, dot, sum(tensor.dtype.itemsize for tensor in whole), is_plain)
+    return Problem(
+        count, rows, columns, depth, dot, sum(tensor.dtype.itemsize for tensor in whole), is_plain, can_split
+    )
 
 
 def _tilings(layer: Layer, machine: Machine) -> dict[str, Tiling]:
@@ -79,7 +85,23 @@ def _matmul_launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list
     b = b.broadcast((*layer.shape[:-2], columns, depth)) if outer else b.with_axes(b.shape[-2:], b.strides[-2:])
     a = a.broadcast((*layer.shape[:-1], depth))
     product = Product(outer, lambda place: place.broadcast(layer.shape), a, b, correction=correction)
-    return [Gemm(placed, product, _tilings(layer, machine)[tactic], machine).launch()]
+    tiling = _tilings(layer, machine)[tactic]
+    if tiling.splits > 1:
+        return _split_launches(placed, product, tiling, machine)
+    return [Gemm(placed, product, tiling, machine).launch()]
+
+
+def _split_launches(placed: PlacedLayer, product: Product, tiling: Tiling, machine: Machine) -> list[Launch]:
+    """Each share of the depth writes its sums to columns of its own."""
+    *rows, columns = placed.layer.shape
+    shape, dtype = (*rows, tiling.splits * columns), Dot.of(placed.layer.inputs, machine).sum_dtype
+    sums = allocate(shape, dtype, tuple(range(len(shape))))
+    bare = replace(placed.layer, shape=shape, epilogue=Formula((Step("core", (), dtype),), (0,)), operands=())
+    gemm = Gemm(
+        PlacedLayer(bare, placed.inputs, (), (sums,)), replace(product, arrange=lambda place: place), tiling, machine
+    )
+    shares = (sums.sliced([*map(range, rows), range(at, at + columns)]) for at in range(0, shape[-1], columns))
+    return [gemm.launch(), elementwise_launch(placed, machine, *shares)]
 
 
 def convolution_launches(
@@ -127,7 +149,7 @@ def _matmul_needs(layer: Layer) -> Needs:
 
 
 def _tactics(layer: Layer, machine: Machine) -> list[str]:
-    return list(_tilings(layer, machine))
+    return [*_tilings(layer, machine), *library.tactics(layer, machine)]
 
 
 CONVOLUTION_PLANNER = Planner(_convolution_needs, _tactics, convolution_launches)

@@ -5,70 +5,114 @@ A row that fits in registers is read once. A longer one is read again for each r
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import reduce
+from typing import NamedTuple
 
 from halfstep.backends.cuda.formulas import COMBINERS, Rendering, identity_for, outputs_of
-from halfstep.backends.cuda.kernels.planner import Planner, only_tactic
+from halfstep.backends.cuda.kernels.planner import Planner
 from halfstep.backends.cuda.launch import Launch, Machine, divide_up, power_of_two
 from halfstep.backends.cuda.source import Source
 from halfstep.backends.cuda.tile import Tile, block_walk
 from halfstep.backends.layout import Needs, PlacedLayer
+from halfstep.backends.strided import Strided
 from halfstep.layers.expression import ROW_OPS
+from halfstep.layers.kinds import Layer
 
 LONGEST_IN_REGISTERS = 8192
-_PER_WARP = 1024  # When there are rows enough, a warp takes whole rows and needs no shared memory.
-_PER_WARP_IF_FEW = 256
+_MOST_PIECES, _SHORTEST_PIECE = 7, 128
+_SHORT_ROW = 1024
+_MOST_WARPS = 16
+# The elements of a row that each warp holds, and the fewest warps in a program.
+_IF_MANY = ((1024, 4), (2048, 1))
+_IF_FEW = ((512, 1), (256, 2))
+
+
+class _Blocks(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+
+
+def _piece_length(length: int) -> int:
+    """A power of two. A row of 768 is held as three of 256, where one of 1024 would leave lanes idle."""
+    even = length & -length
+    is_worth_it = even >= _SHORTEST_PIECE and length <= min(even * _MOST_PIECES, LONGEST_IN_REGISTERS)
+    return even if is_worth_it else min(power_of_two(length), LONGEST_IN_REGISTERS)
+
+
+def _choices(layer: Layer, machine: Machine) -> dict[str, _Blocks]:
+    held, piece = min(power_of_two(layer.shape[-1]), LONGEST_IN_REGISTERS), _piece_length(layer.shape[-1])
+    are_many = math.prod(layer.shape[:-1]) * held >= 8192 * machine.hardware.processors
+    choices = []
+    for per_warp, fewest in _IF_MANY if are_many else _IF_FEW:
+        warps = min(max(held // per_warp, fewest), _MOST_WARPS)
+        choices.append(_Blocks(max(warps * per_warp // held, 1), piece, warps))
+    if are_many and _SHORTEST_PIECE < piece == held <= _SHORT_ROW:  # Fewer threads then repeat each row's own steps.
+        choices += [choices[0]._replace(columns=piece // 2), choices[0]._replace(rows=choices[0].rows // 2)]
+    return {"rows_{}x{}_w{}".format(*each): each for each in choices}
 
 
 class _Rows:
-    def __init__(self, placed: PlacedLayer, machine: Machine) -> None:
-        self._placed, self._shape = placed, placed.layer.shape
+    def __init__(self, placed: PlacedLayer, blocks: _Blocks, machine: Machine) -> None:
+        self._placed, self._shape, self._blocks = placed, placed.layer.shape, blocks
         self._source = source = Source("normalization", machine, placed.places)
         count, self._length = math.prod(self._shape[:-1]), self._shape[-1]
-        self._columns = min(power_of_two(self._length), LONGEST_IN_REGISTERS)
-        are_many = count * self._columns >= 8 * _PER_WARP * machine.hardware.processors
-        per_warp = _PER_WARP if are_many else _PER_WARP_IF_FEW
-        self._warps = min(max(self._columns // per_warp, 4), 16)
-        self._rows = max(self._warps * per_warp // self._columns, 1)
-        self._programs = divide_up(count, self._rows)
-        start, axes = f"{source.program} * {self._rows}", range(len(self._shape) - 1)
-        self._walk = block_walk(source, start, self._rows, axes, source.count(count), "[:, None]")
+        self._columns, self._programs = blocks.columns, divide_up(count, blocks.rows)
+        # From the last row to the first: what the kernel before wrote last is still in the cache.
+        start, axes = f"(tl.num_programs(0) - 1 - {source.program}) * {blocks.rows}", range(len(self._shape) - 1)
+        self._walk = block_walk(source, start, blocks.rows, axes, source.count(count), "[:, None]")
         self._statistics: dict[int, str] = {}
-        self._only_piece = self._piece("0") if self._length <= self._columns else None
+        starts = range(0, self._length, self._columns) if self._length <= LONGEST_IN_REGISTERS else ()
+        self._held = [self._piece(str(start)) for start in starts]
 
     def launch(self) -> Launch:
         formula = self._placed.layer.epilogue
         for position, step in enumerate(formula.steps):
             if step.op in ROW_OPS:
                 self._statistics[position] = self._reduce(step.op.removeprefix("row_"), step.args[0])
-        with self._pieces() as (tile, rendering):
+        for number, (tile, rendering) in enumerate(self._pieces()):
             for place, result in zip(outputs_of(self._placed), formula.results, strict=True):
-                walks = tile.walks if place.shape == self._shape else (self._walk,)
-                Tile(self._source, self._shape, walks).store(place, rendering[result])
-        return self._source.launch(self._programs, self._warps)
+                if place.shape == self._shape:
+                    tile.store(place, rendering[result])
+                elif number == 0:
+                    Tile(self._source, self._shape, (self._walk,)).store(place, rendering[result])
+        return self._source.launch(self._programs, self._blocks.warps)
 
     def _piece(self, start: str) -> tuple[Tile, Rendering]:
         columns = block_walk(self._source, start, self._columns, [len(self._shape) - 1], self._length, "[None, :]")
         tile = Tile(self._source, self._shape, (self._walk, columns))
-        return tile, Rendering(self._source, self._placed.layer.epilogue, self._placed.operands, tile.load)
 
-    @contextmanager
+        def load(place: Strided) -> str:
+            """A vector is loaded again for every row, or Triton would move the rows between threads to meet it."""
+            return tile.load_whole(place) if tile.arranged(place).strides[-1] else tile.load(place)
+
+        return tile, Rendering(self._source, self._placed.layer.epilogue, self._placed.operands, load)
+
     def _pieces(self) -> Iterator[tuple[Tile, Rendering]]:
-        with self._source.repeat(divide_up(self._length, self._columns)) as piece:
-            tile, rendering = self._only_piece or self._piece(f"{piece} * {self._columns}")
-            rendering.values |= self._statistics
-            yield tile, rendering
+        """Each piece that is held, or else one piece inside a loop."""
+        with self._source.repeat(1 if self._held else divide_up(self._length, self._columns)) as piece:
+            for tile, rendering in self._held or [self._piece(f"{piece} * {self._columns}")]:
+                rendering.values |= self._statistics
+                yield tile, rendering
 
     def _reduce(self, op: str, position: int) -> str:
         source, dtype = self._source, self._placed.layer.epilogue.steps[position].dtype
-        identity = source.full(identity_for(op, dtype), dtype, (self._rows, self._columns))
-        total = source.let(identity)
-        with self._pieces() as (tile, rendering):
-            terms = f"tl.where({tile.walks[1].mask or True}, {rendering[position]}, {identity})"
-            source.line(f"{total} = {terms if self._only_piece else COMBINERS[op].format(total, terms)}")
+        identity = source.full(identity_for(op, dtype), dtype, (self._blocks.rows, self._columns))
+        terms = (
+            source.let(f"tl.where({tile.walks[1].mask or True}, {rendering[position]}, {identity})")
+            for tile, rendering in self._pieces()
+        )
+        if self._held:
+            total = reduce(lambda a, b: source.let(COMBINERS[op].format(a, b)), terms)
+        else:
+            total = source.let(identity)
+            for term in terms:
+                source.line(f"{total} = {COMBINERS[op].format(total, term)}")
         return source.let(f"hs.row_{op}({total})")
 
 
-PLANNER = Planner(
-    lambda layer: Needs(None, ()), only_tactic("rows"), lambda placed, _, machine: [_Rows(placed, machine).launch()]
-)
+def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch]:
+    return [_Rows(placed, _choices(placed.layer, machine)[tactic], machine).launch()]
+
+
+PLANNER = Planner(lambda layer: Needs(None, ()), lambda *given: list(_choices(*given)), _launches)

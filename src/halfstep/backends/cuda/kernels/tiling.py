@@ -9,6 +9,8 @@ from halfstep.backends.cuda.launch import divide_up, power_of_two
 _MOST_OFFERED = 12
 _RESERVED_SHARED = 2048
 _DEEP_BYTES = 256  # Below this depth, starting the copy engine costs more than it saves.
+_VERY_DEEP_BYTES = 768  # From here on, nothing else has beaten it.
+_SPLIT_BYTES = 2048
 
 
 class Tiling(NamedTuple):
@@ -21,6 +23,17 @@ class Tiling(NamedTuple):
     """Whether the tensor copy engine moves the blocks, where they are plain matrices."""
     persistent: bool = False
     """Whether each processor gets one program, which loads its next tile while it finishes the last."""
+    pieces: int = 1
+    """The epilogue takes the tile's columns in so many pieces, each of which needs fewer registers."""
+    together: int = 1
+    """So many programs are to share a processor, where one's epilogue runs beside another's products."""
+    splits: int = 1
+    """So many programs share each tile's depth, and a second kernel adds their sums."""
+
+    @property
+    def is_direct(self) -> bool:
+        """A tile too small for a block product has its depth spread over the threads, and summed at the end."""
+        return self.rows < 16
 
     @property
     def per_thread(self) -> int:
@@ -29,6 +42,8 @@ class Tiling(NamedTuple):
     @property
     def name(self) -> str:
         suffix = "_tma" * self.copy_engine + "_persistent" * self.persistent
+        suffix += f"_p{self.pieces}" * (self.pieces > 1) + f"_x{self.together}" * (self.together > 1)
+        suffix += f"_split{self.splits}" * (self.splits > 1)
         return f"gemm_{self.rows}x{self.columns}x{self.depth}_w{self.warps}s{self.stages}{suffix}"
 
 
@@ -44,25 +59,38 @@ class Problem(NamedTuple):
     """Of each result, over all the outputs."""
     is_plain: bool
     """Whether both sides are ordinary matrices, with no window."""
+    can_split: bool
 
 
 # Largest first. Depths are in bytes here.
-_ON_TENSOR_CORES = (
-    Tiling(128, 128, 128, 4, 3, copy_engine=True),
-    Tiling(128, 256, 128, 8, 3, copy_engine=True, persistent=True),
-    Tiling(128, 128, 128, 8, 4, copy_engine=True, persistent=True),
+_BY_COPY_ENGINE = (
+    Tiling(128, 128, 128, 4, 3, True),
+    Tiling(128, 128, 128, 8, 3, True, persistent=True, pieces=4, together=2),
+    Tiling(128, 128, 128, 4, 3, True, persistent=True, pieces=4, together=2),
+    Tiling(128, 128, 128, 8, 5, True, persistent=True),
+    Tiling(128, 256, 128, 8, 3, True, persistent=True),
+    Tiling(64, 128, 128, 4, 4, True),
+    Tiling(64, 64, 256, 4, 3, True),
+    Tiling(64, 64, 128, 4, 4, True),
+    Tiling(64, 32, 256, 4, 4, True),
+    Tiling(64, 16, 256, 4, 4, True),
+)
+_SPLIT = (
+    Tiling(64, 128, 256, 4, 3, True, splits=4),
+    Tiling(64, 64, 256, 4, 3, True, splits=4),
+    Tiling(64, 64, 256, 4, 3, True, splits=3),
+    Tiling(64, 32, 256, 4, 4, True, splits=2),
+)
+_BY_THREADS = (
     Tiling(128, 128, 128, 8, 3),
     Tiling(128, 128, 128, 4, 3),
     Tiling(128, 256, 128, 8, 3),
     Tiling(256, 64, 64, 4, 4),
     Tiling(128, 64, 128, 4, 3),
     Tiling(128, 64, 64, 4, 4),
-    Tiling(64, 128, 128, 4, 3, copy_engine=True),
     Tiling(64, 128, 64, 4, 3),
     Tiling(64, 64, 128, 4, 4),
-    Tiling(64, 64, 256, 4, 4, copy_engine=True),
     Tiling(64, 32, 256, 4, 4),
-    Tiling(64, 32, 256, 4, 6, copy_engine=True),
     Tiling(32, 32, 256, 4, 5),
     Tiling(16, 32, 512, 2, 4),
 )
@@ -73,28 +101,36 @@ _IN_FLOAT32 = (
     Tiling(32, 32, 128, 4, 3),
     Tiling(16, 16, 256, 2, 3),
 )
+_DIRECT = (Tiling(4, 16, 256, 4, 1), Tiling(2, 8, 1024, 4, 1))
 
 
 def tilings(problem: Problem, hardware: Hardware) -> dict[str, Tiling]:
     """Those that suit the problem's size, by name. The first is the largest that still keeps the card busy."""
-    menu = _IN_FLOAT32 if problem.dot.method in ("ieee", "tf32x3") else _ON_TENSOR_CORES
+    depth_bytes, in_float32 = problem.depth * problem.dot.dtype.itemsize, problem.dot.method in ("ieee", "tf32x3")
     can_copy = hardware.is_hopper_or_newer and problem.is_plain and not problem.dot.method
-    fitted = (_fitted(each, problem, hardware) for each in menu if can_copy or not each.copy_engine)
-    usable = list(dict.fromkeys(each for each in fitted if each))
+
+    def fitting(menu: tuple[Tiling, ...]) -> list[Tiling]:
+        fitted = filter(None, (_fitted(each, problem, hardware) for each in menu))
+        return [each for each in dict.fromkeys(fitted) if not each.persistent or waves(each) > 1]
 
     def waves(tiling: Tiling) -> float:
         tiles = divide_up(problem.rows, tiling.rows) * divide_up(problem.columns, tiling.columns)
-        return problem.products * tiles / hardware.processors
+        return problem.products * tiles * tiling.splits / hardware.processors
 
     def area(tiling: Tiling) -> int:
         return tiling.rows * tiling.columns
 
-    usable = [each for each in usable if not each.persistent or waves(each) > 1]
-    is_deep = problem.depth * problem.dot.dtype.itemsize >= _DEEP_BYTES
-    liked = [each for each in usable if each.copy_engine == is_deep] or usable
+    copied, loaded = fitting(_BY_COPY_ENGINE * can_copy), fitting(_IN_FLOAT32 if in_float32 else _BY_THREADS)
+    liked = copied if copied and depth_bytes >= _DEEP_BYTES else loaded
     rule = next((each for each in liked if waves(each) >= (0.7 if area(each) > 64 * 64 else 0.35)), liked[-1])
-    near = [each for each in usable if area(rule) / 4 <= area(each) <= area(rule) * 4 and each != rule]
-    return {each.name: each for each in [rule, *near][:_MOST_OFFERED]}
+    rivals = copied if copied and depth_bytes >= _VERY_DEEP_BYTES and problem.rows >= 64 else copied + loaded
+    least = area(rule) / (2 if waves(rule) > 2 else 4)
+    offered = [rule, *(each for each in rivals if least <= area(each) <= area(rule) * 4 and each != rule)]
+    if can_copy and depth_bytes >= _SPLIT_BYTES:
+        offered[1:1] = [each for each in fitting(_SPLIT) if waves(each) <= 1.5]
+    if in_float32 and waves(rule) < 0.5:
+        offered += fitting(_DIRECT)
+    return {each.name: each for each in offered[:_MOST_OFFERED]}
 
 
 def _fitted(tiling: Tiling, problem: Problem, hardware: Hardware) -> Tiling | None:
@@ -103,12 +139,18 @@ def _fitted(tiling: Tiling, problem: Problem, hardware: Hardware) -> Tiling | No
     rows = min(tiling.rows, max(power_of_two(problem.rows), 16))
     columns = min(tiling.columns, max(power_of_two(problem.columns), 16))
     depth = max(min(tiling.depth // itemsize, power_of_two(problem.depth)), problem.dot.least_depth)
-    staged_output = rows * columns * problem.output_bytes
-    room = hardware.shared_bytes - _RESERVED_SHARED - staged_output * tiling.persistent
+    staged_output = rows * columns * problem.output_bytes // tiling.pieces
+    room = hardware.shared_bytes // tiling.together - _RESERVED_SHARED - staged_output * tiling.persistent
+    if tiling.pieces > 1 and columns < tiling.columns:
+        return None
+    if tiling.splits > 1 and (
+        not problem.can_split or problem.columns % columns or problem.depth % (depth * tiling.splits)
+    ):
+        return None
     stages = min(tiling.stages, room // ((rows + columns) * depth * itemsize) - bool(problem.dot.method))
     if stages < min(tiling.stages, 3) - (rows * columns <= 64 * 64) or staged_output > room:
         return None
     if not tiling.persistent:
-        stages = min(stages, divide_up(problem.depth, depth))
+        stages = min(stages, divide_up(problem.depth, depth * tiling.splits))
     warps = min(tiling.warps, max(rows * columns // 2048, 4))
     return tiling._replace(rows=rows, columns=columns, depth=depth, warps=warps, stages=stages)

@@ -1,0 +1,65 @@
+"""Products that cuBLASLt or cuDNN can make. The library writes the sums, and a kernel of ours applies the epilogue."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from halfstep.backends.cuda.kernels.elementwise import elementwise_launch
+from halfstep.backends.cuda.launch import Launch, LibraryCall, Machine, packed
+from halfstep.backends.layout import Copy, PlacedLayer
+from halfstep.backends.strided import Order, Strided, allocate, dense_strides
+from halfstep.layers.formula import Formula, Step
+from halfstep.layers.kinds import Convolution, Layer, MatMul
+from halfstep.layers.tensor import F32, I8, I32
+
+TACTICS = CUBLASLT, CUDNN = "cublaslt", "cudnn"
+_CHANNELS_LAST = (0, 2, 3, 1)
+_ALIGNED = 16
+_FEWEST_MACS = 1 << 24  # Below this, the second kernel alone costs more than a library could save.
+
+
+def tactics(layer: Layer, machine: Machine) -> list[str]:
+    """PyTorch's cuDNN gives FP32 sums only of FP32 inputs. Narrower ones would be rounded before the epilogue."""
+    core, (x, weights) = layer.core, layer.inputs
+    if not machine.has_libraries or weights.value is None or x.dtype != weights.dtype or layer.macs < _FEWEST_MACS:
+        return []
+    if isinstance(core, Convolution):
+        is_even = all(before == after for before, after in core.window.pads)
+        return [CUDNN] if x.dtype == F32 and len(x.shape) == 4 and is_even else []
+    assert isinstance(core, MatMul)
+    is_aligned = x.dtype == F32 or not any(size % _ALIGNED for size in weights.shape)
+    has_rows = x.dtype != I8 or math.prod(x.shape[:-1]) > _ALIGNED
+    return [CUBLASLT] if len(weights.shape) == 2 and not core.zero_point and is_aligned and has_rows else []
+
+
+def launches(placed: PlacedLayer, machine: Machine) -> list[Launch | LibraryCall]:
+    layer, core, x = placed.layer, placed.layer.core, placed.inputs[0]
+    assert x
+    array, tf32 = layer.inputs[1].array, machine.precision == "tf32"
+    order = _CHANNELS_LAST if isinstance(core, Convolution) else tuple(range(len(x.shape)))
+    x, copies = _dense(x, order, layer, machine)
+    sums = allocate(layer.shape, I32 if x.dtype == I8 else F32, order)
+    if isinstance(core, Convolution):
+        weights = _packed(array, order).transposed(np.argsort(order).tolist())
+        call = LibraryCall(CUDNN, (x, weights, sums), tf32, core.window)
+    else:
+        call = LibraryCall(CUBLASLT, (_matrix(x), _packed(array, (1, 0)), _matrix(sums)), tf32)
+    return [*copies, call, elementwise_launch(placed, machine, sums)]
+
+
+def _packed(array: np.ndarray, order: Order) -> Strided:
+    return packed(array, "library", array.transpose(order).shape, array.dtype, lambda: array.transpose(order))
+
+
+def _matrix(dense: Strided) -> Strided:
+    return dense.with_axes((math.prod(dense.shape[:-1]), dense.shape[-1]), (dense.shape[-1], 1))
+
+
+def _dense(x: Strided, order: Order, layer: Layer, machine: Machine) -> tuple[Strided, list[Launch]]:
+    """The input with no gaps, and the copy that makes it so, if one is needed."""
+    if x.strides == dense_strides(x.shape, order) and x.offset % _ALIGNED == 0:
+        return x, []
+    copy = allocate(x.shape, x.dtype, order)
+    moving = replace(layer, core=Copy(), shape=x.shape, epilogue=Formula((Step("load", (), x.dtype),), (0,)))
+    return copy, [elementwise_launch(PlacedLayer(moving, (), (x,), (copy,)), machine)]

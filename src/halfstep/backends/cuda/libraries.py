@@ -1,0 +1,113 @@
+"""cuBLASLt and cuDNN, through PyTorch. A call is recorded once as a CUDA graph, which becomes a node of ours."""
+
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from halfstep.backends.cuda.driver import Stream
+from halfstep.backends.cuda.launch import LibraryCall
+from halfstep.backends.cuda.tensors import cuda_torch
+from halfstep.backends.strided import Buffer, Strided
+from halfstep.errors import DeviceError, TacticError
+from halfstep.timer import collector_paused
+
+_recording = threading.Lock()  # PyTorch's settings are the whole process's.
+
+
+class Recording(NamedTuple):
+    graph: int
+    owner: Any
+    """It holds the library's workspace."""
+
+
+@cache
+def are_installed() -> bool:
+    """Without importing PyTorch, which takes seconds."""
+    found = find_spec("torch")
+    return bool(found and found.origin and Path(found.origin).with_name("lib").joinpath("libtorch_cuda.so").exists())
+
+
+def record(call: LibraryCall, addresses: Mapping[Buffer, int], stream: Stream) -> Recording:
+    """It also runs once, on whatever its tensors hold. Calls that may overlap need a stream each, for its workspace."""
+    torch, index = cuda_torch(), stream.card.index
+    graph = torch.cuda.CUDAGraph(keep_graph=True)
+    try:
+        with (
+            _recording,
+            _own_settings(torch, call.tf32),
+            torch.cuda.stream(torch.cuda.ExternalStream(stream.handle, index)),
+        ):
+            tensors = [_tensor_at(torch, addresses[place.buffer], place, index) for place in call.places]
+            run(torch, call, *tensors)
+            stream.finish()
+            with collector_paused():
+                graph.capture_begin(capture_error_mode="relaxed")
+                try:
+                    run(torch, call, *tensors)
+                finally:
+                    graph.capture_end()
+    except torch.OutOfMemoryError:
+        raise DeviceError(
+            f"cuda:{index} is out of memory for the workspace of {call.library}. Use a smaller batch."
+        ) from None
+    except RuntimeError as error:
+        raise TacticError(
+            f"PyTorch could not run a layer in {call.library} ({str(error).splitlines()[0]}). "
+            "Build the engine again here, for these shapes."
+        ) from None
+    return Recording(graph.raw_cuda_graph(), graph)
+
+
+def run(torch: Any, call: LibraryCall, x: Any, weights: Any, sums: Any) -> None:
+    if window := call.window:
+        geometry = (
+            [before for before, _ in window.pads],
+            window.strides,
+            window.dilations,
+            x.shape[1] // weights.shape[1],
+        )
+        torch.ops.aten.cudnn_convolution.out(x, weights, *geometry, False, True, call.tf32, out=sums)
+    elif x.dtype == torch.int8:
+        torch._int_mm(x, weights.T, out=sums)
+    elif x.dtype == torch.float32:
+        torch.mm(x, weights.T, out=sums)
+    elif x.dtype.itemsize == 2:
+        torch.mm(x, weights.T, torch.float32, out=sums)
+    else:
+        one = sums.new_ones(())
+        torch._scaled_mm(x, weights.T, one, one, out_dtype=torch.float32, use_fast_accum=True, out=sums)
+
+
+@contextmanager
+def _own_settings(torch: Any, tf32: bool) -> Iterator[None]:
+    """Whatever the caller has set. Sums are written as FP32, so none is ever narrower."""
+    settings = torch.backends.cuda
+    before = settings.matmul.fp32_precision, settings.preferred_blas_library()
+    settings.matmul.fp32_precision = "tf32" if tf32 else "ieee"
+    settings.preferred_blas_library("cublaslt")
+    try:
+        with torch.autocast("cuda", enabled=False):
+            yield
+    finally:
+        settings.matmul.fp32_precision = before[0]
+        settings.preferred_blas_library(before[1])
+
+
+def _tensor_at(torch: Any, address: int, place: Strided, index: int) -> Any:
+    layout = {"data": (address, False), "shape": (place.buffer.nbytes,), "typestr": "|u1", "version": 2}
+    memory = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=layout), device=f"cuda:{index}")
+    return view_of(torch, memory, place)
+
+
+def view_of(torch: Any, memory: Any, place: Strided) -> Any:
+    """A library reads the layout from the strides, so even an axis of size 1 gets its own."""
+    strides, step = list(place.strides), 1
+    for axis in (1, 3, 2, 0) if len(strides) == 4 else (1, 0):
+        strides[axis] = strides[axis] or step
+        step = strides[axis] * place.shape[axis]
+    return memory.view(getattr(torch, place.dtype.name)).as_strided(place.shape, strides, place.offset)
