@@ -325,6 +325,7 @@ _add("conv-weight-zero", convolution, (2, 4, 4, 4), 6, (3, 3), dtypes=(U8,), zer
 _add("conv-transposed", convolution, (2, 5, 4, 3), 2, (4, 3), dtypes=(F32, U8), op="ConvTranspose", strides=[2, 2])
 _add("conv-lines", convolution, (2, 32, 3, 21), 130, (3, 3), dtypes=(U8, BF16), zero=7, residual=True, **_SAME)
 _add("conv-narrow", convolution, (2, 3, 7, 15), 2, (3, 3), residual=True, **_SAME)
+_add("conv-one-vector", convolution, (2, 3, 5, 15), 13, (3, 3), strides=[1, 2], **_SAME)
 _add("conv-narrow-deep", convolution, (2, 44, 3, 9), 4, (3, 1), strides=[1, 2])
 _add("conv-threads", convolution, (3, 64, 14, 14), 96, (3, 3), dtypes=(U8,), zero=5, **_SAME)
 _add("winograd-edges", convolution, (2, 17, 9, 7), 33, (3, 3), residual=True, **_SAME)

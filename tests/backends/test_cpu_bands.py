@@ -82,7 +82,7 @@ def test_bands_give_the_bits_of_whole_layers(seed, monkeypatch):
     expected = compiled(graph, feed, 1).run([feed["x"]])
 
     monkeypatch.setattr(works, "is_worth_planning", lambda *_: True)
-    monkeypatch.setattr(chaining, "_spill", lambda size: size**2)
+    monkeypatch.setattr(chaining, "_spill", lambda size, beside=0: 0 if beside else size**2)
     counts = {(2, 3, 7, 1, 4)[seed % 5], 4}
     monkeypatch.setattr(chaining._Planner, "band_counts", lambda self, end: counts if self._links[end - 1] else set())
     program = compiled(graph, feed, 1 + seed % 4 // 2, "bands")

@@ -11,15 +11,17 @@ from halfstep.backends.cpu.parts import ROWS, WINDOWED, has_rows, sample_strides
 from halfstep.backends.layout import PlacedLayer
 from halfstep.backends.strided import Buffer
 from halfstep.layers.kinds import Concat
+from halfstep.model.graph import Shape
 
 _CYCLES_PER_MISSED_BYTE = 0.1
 _CACHE_SHARE = 0.4  # Of the second level. Tensors start to miss it beyond this, and a band's take a little less.
 _BAND_SHARE = 0.3
-_CYCLES_PER_WEIGHT_BYTE = 0.25, 0.02  # When nothing hides their fetch, and when the multiplying does.
+_CYCLES_PER_WEIGHT_BYTE = 0.25, 0.04  # When nothing hides their fetch, and when the multiplying does.
 _CYCLES_PER_LAUNCH = 400
+_SPARE_PIXELS = 4
 _CYCLES_PER_BARRIER = 2000
 _CYCLES_PER_SHARED_BYTE = 0.08  # The arena's lines pass from one core to another as its buffers are reused.
-_LEAST_GAIN = 0.01
+_LEAST_GAIN = 0.02
 _MOST_BANDS = 128
 _LONGEST = 16, 64  # Layers in a chain with several bands to a sample, and with one.
 
@@ -60,9 +62,9 @@ def _bytes(placed: PlacedLayer) -> int:
     return sum(_sizes(placed).values())
 
 
-def _spill(size: float) -> float:
-    """The cycles lost to misses in passing once over so many bytes."""
-    return size * _CYCLES_PER_MISSED_BYTE * min(max(size / level2_bytes() - _CACHE_SHARE, 0), 1)
+def _spill(size: float, beside: float = 0) -> float:
+    """The cycles lost to misses in passing once over so many bytes, while others hold part of the cache."""
+    return size * _CYCLES_PER_MISSED_BYTE * min(max((size + beside) / level2_bytes() - _CACHE_SHARE, 0), 1)
 
 
 class _Planner:
@@ -70,7 +72,7 @@ class _Planner:
 
     def __init__(self, candidates: Sequence[Candidate], lives: Mapping[Buffer, range], machine: Machine) -> None:
         self._candidates, self._lives, self._machine = candidates, lives, machine
-        self._links = [each.link for each in candidates]
+        self._links = [each.link and each.link._replace(granule=1) for each in candidates]
         self._sizes = [_bytes(each.placed) for each in candidates]
         self._spills = [_spill(size / machine.threads) * machine.threads for size in self._sizes]
         self._weights = [sum(t.nbytes for t in each.placed.layer.inputs if t.value is not None) for each in candidates]
@@ -88,6 +90,10 @@ class _Planner:
             counts.add(min(round_up(fitting, even), _MOST_BANDS))
         return counts
 
+    def _sharing(self, size: float) -> float:
+        """For a step that several threads take, on so many bytes of the arena."""
+        return _CYCLES_PER_BARRIER * self._machine.threads + _CYCLES_PER_SHARED_BYTE * size
+
     def gains(self, end: int, bands: int) -> Iterator[tuple[Chain, float]]:
         """The chains that end there and save anything."""
         batch, threads = self._candidates[end - 1].placed.layer.shape[0], self._machine.threads
@@ -95,7 +101,7 @@ class _Planner:
         strides: dict[Buffer, int] = {}
         crossing: dict[Buffer, int] = {}
         unevenness = round_up(tasks, threads) / tasks
-        apart = together = refetching = weights = 0.0
+        apart = together = refetching = weights = band_bytes = 0.0
         parts = backwards(self._links, end, bands // 2, bands, self._lives)
         for index in range(end - 1, max(end - _LONGEST[bands == 1], 0) - 1, -1):
             placed, link, cycles = self._candidates[index]
@@ -109,19 +115,27 @@ class _Planner:
                 continue
             share = math.prod(part.layer.shape) / math.prod(placed.layer.shape)
             workers = self._machine.workers_for(cycles)
-            waiting = _CYCLES_PER_BARRIER * threads + _CYCLES_PER_SHARED_BYTE * self._sizes[index] if workers > 1 else 0
-            apart += cycles * threads / workers + waiting + self._spills[index]
-            together += tasks * (cycles * share + _CYCLES_PER_LAUNCH + _spill(self._sizes[index] * share))
+            apart += (
+                cycles * threads / workers + self._sharing(self._sizes[index]) * (workers > 1) + self._spills[index]
+            )
+            spare = _spare_share(placed.layer.shape, link) if bands > 1 and link else 0
+            together += tasks * (cycles * (share + spare) + _CYCLES_PER_LAUNCH + _spill(self._sizes[index] * share))
             exposed, hidden = (self._weights[index] * rate for rate in _CYCLES_PER_WEIGHT_BYTE)
             refetching += (tasks - 1) * (max(exposed - cycles * share, 0) + hidden)
             weights += self._weights[index]
             for buffer, size in _sizes(placed).items():
                 life = self._lives[buffer]
                 crossing[buffer] = 0 if life.start == index and life.stop <= end else max(size, crossing.get(buffer, 0))
-            edges = _spill(sum(crossing.values()) / threads) * threads
+            outer, band_bytes = sum(crossing.values()), max(band_bytes, self._sizes[index] * share)
+            edges = _spill(outer / threads, band_bytes) * threads + self._sharing(outer) * (threads > 1)
             cost = (together + edges + refetching * (weights > level2_bytes() / 4)) * unevenness
             if index < end - 1 and cost < apart * (1 - _LEAST_GAIN):
                 yield Chain(range(index, end), bands), apart - cost
+
+
+def _spare_share(shape: Shape, link: Link) -> float:
+    """The share of a layer that each band computes only to make whole tiles and granules."""
+    return (_SPARE_PIXELS / math.prod(shape[ROWS:]) + (link.granule - 1) / shape[ROWS]) / shape[0]
 
 
 def _keeps_samples_apart(placed: PlacedLayer, link: Link, strides: dict[Buffer, int]) -> bool:

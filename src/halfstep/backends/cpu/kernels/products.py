@@ -4,6 +4,7 @@ A tile is MR rows of A against a panel of NR columns of B. A panel is packed [K 
 how many products one instruction adds into a lane.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -166,11 +167,14 @@ class Product:
 
 @dataclass(frozen=True)
 class FoldedProduct(Product):
-    """For too few columns to fill a vector: each takes `depth` lanes, which share out K and are added up at the end.
+    """For few columns: each takes `depth` lanes, which share out K and are added up at the end.
+
+    That fills a vector that they would not, or spreads them over two, so that each load of A serves two multiplies.
 
     A run's last `singles` values make no whole group. Each meets its weight in `depth` equal parts, in an unrolled run.
     """
 
+    vectors: int = 1
     singles: int = 0
 
     def needs_staging(self, dtype: np.dtype, run: int) -> bool:
@@ -187,7 +191,8 @@ class FoldedProduct(Product):
         return np.concatenate([groups, np.repeat(singles / self.depth, self.depth, axis=-1)], axis=-1)
 
     def tiles(self, isa: Isa) -> list[Tile]:
-        return [Tile(rows, self.columns_in_vector(isa)) for rows in ((14, 10, 8) if isa.registers == 32 else (12, 7))]
+        heights = (14, 12, 8) if isa.registers == 32 else (12, 7) if self.vectors == 1 else (6, 4)
+        return [Tile(rows, self.vectors * self.columns_in_vector(isa)) for rows in heights]
 
     def multiply_add(self, c: Value, a: Value, b: Value) -> Value:
         return a.times_plus(b, c)
@@ -200,12 +205,15 @@ class FoldedProduct(Product):
         return pairs.lanes([lane % pairs.width for lane in range(lanes // 2)]).bits_as(F32)
 
     def _store(self, c: list[list[Value]], sums: Sums) -> None:
-        """The rows lie end to end, so `depth` of them make one vector."""
-        for first in range(0, len(c), self.depth):
-            rows = joined([total for (total,) in c[first : first + self.depth]])
-            for _ in range(self.depth.bit_length() - 1):
-                rows = rows.lanes(range(0, rows.width, 2)) + rows.lanes(range(1, rows.width, 2))
-            (sums.target + sums.pitch * first).store(rows)
+        """Whole rows lie end to end, so every `depth` vectors make one."""
+        width = len(c[0]) * c[0][0].width // self.depth
+        stretches = [[each for row in c for each in row]] if width == sums.pitch else c
+        for i, c_row in enumerate(stretches):
+            for first in range(0, len(c_row), self.depth):
+                totals = joined(c_row[first : first + self.depth])
+                for _ in range(self.depth.bit_length() - 1):
+                    totals = totals.lanes(range(0, totals.width, 2)) + totals.lanes(range(1, totals.width, 2))
+                (sums.target + sums.pitch * i + first * c_row[0].width // self.depth).store(totals)
 
 
 def _dot_bytes(c: Value, a: Value, b: Value) -> Value:
@@ -369,8 +377,13 @@ def products_for(left: np.dtype, right: np.dtype, isa: Isa) -> list[Product]:
 
 
 def folded_for(columns: int, isa: Isa) -> list[Product]:
-    depths = [depth for depth in (4, 2) if columns * depth <= isa.lanes]
-    return [FoldedProduct(f"f32x{depth}", F32, F32, F32, depth, 2 * depth) for depth in depths]
+    """The ways in which so many columns of floats take one vector or two."""
+    counts = {depth: math.ceil(columns * depth / isa.lanes) for depth in (4, 2)}
+    depths = sorted((depth for depth in counts if counts[depth] <= 2), key=lambda depth: counts[depth])
+    return [
+        FoldedProduct(f"f32x{depth}", F32, F32, F32, depth, 2 * depth / counts[depth], counts[depth])
+        for depth in depths
+    ]
 
 
 def staged_pitch(k: int, product: Product) -> int:
