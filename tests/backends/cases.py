@@ -404,6 +404,11 @@ _add("integer-conversions", integer_conversions)
 _add("quantisation", quantisation)
 
 CASE_NAMES = tuple(_BUILDERS)
+BY_INSTRUCTION_SET = (
+    *("conv-pointwise-uint8", "linear-largest-sums", "linear-fp16", "linear-bf16", "depthwise-largest-sums"),
+    *("transposes-uint8", "exact-functions", "conversions-fp16", "conversions-bf16", "quantisation"),
+)
+"""The cases whose code differs most among instruction sets."""
 
 
 @cache

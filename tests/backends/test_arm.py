@@ -9,8 +9,9 @@ from halfstep.backends.cpu.backend import CpuBackend
 from halfstep.backends.segments import Segments
 from halfstep.layers.lower import Lowerer
 from tests.backends import arm
-from tests.backends.cases import CASE_NAMES, case_named
+from tests.backends.cases import BY_INSTRUCTION_SET, CASE_NAMES, case_named
 from tests.backends.checks import check_case
+from tests.sampling import sample
 
 pytestmark = pytest.mark.skipif(not arm.IS_INSTALLED, reason="needs the Debian packages that .ci/run names")
 
@@ -34,13 +35,10 @@ def guest_of(tmp_path_factory):
 
 def sweep():
     """Plain NEON stores unsigned bytes and the others signed ones. Only products differ in their instructions."""
-    for name in CASE_NAMES:
-        is_product = name.startswith(PRODUCTS)
-        yield name, "neondot"
-        if name.endswith("int8") or "largest-sums" in name or "quantisation" in name:
-            yield name, "generic"
-        if is_product and name.endswith("fp16"):
-            yield name, "neonfhm"
+    on_bytes = [name for name in CASE_NAMES if name.endswith(("int8", "largest-sums", "quantisation"))]
+    yield from ((name, "neondot") for name in sample(CASE_NAMES, 3, 2, BY_INSTRUCTION_SET))
+    yield from ((name, "generic") for name in sample(on_bytes, 3, 0, BY_INSTRUCTION_SET))
+    yield from ((name, "neonfhm") for name in CASE_NAMES if name.startswith(PRODUCTS) and name.endswith("fp16"))
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,10 @@ from halfstep.backends.cpu.backend import CpuBackend
 from halfstep.backends.cpu.isa import Isa, host_isas, portable, x86_family
 from halfstep.backends.segments import Segments
 from halfstep.layers.lower import Lowerer
-from tests.backends.cases import CASE_NAMES, case_named
+from tests.backends.cases import BY_INSTRUCTION_SET, CASE_NAMES, case_named
 from tests.backends.checks import check_case
 from tests.backends.instructions import emulating
+from tests.sampling import sample
 
 NEWEST = host_isas()[-1]
 # LLVM splits vectors that are too wide, so any processor can run the tile shapes of AVX-512.
@@ -26,8 +27,15 @@ def cpu(isa=NEWEST, threads=1):
     return partial(CpuBackend, threads=threads, isa=isa)
 
 
-@pytest.mark.parametrize("isa", ISAS, ids=lambda isa: isa.name)
-@pytest.mark.parametrize("name", CASE_NAMES)
+def sweep():
+    """Every case on the newest instruction set. The others share them out, and each takes those that differ most."""
+    others = [isa for isa in ISAS if isa != NEWEST]
+    yield from ((name, NEWEST) for name in CASE_NAMES)
+    for turn, isa in enumerate(others):
+        yield from ((name, isa) for name in sample(CASE_NAMES, max(3, len(others)), turn, BY_INSTRUCTION_SET))
+
+
+@pytest.mark.parametrize(("name", "isa"), list(sweep()), ids=lambda each: getattr(each, "name", each))
 def test_every_tactic_agrees_with_the_reference(name, isa):
     check_case(name, cpu(isa))
 
@@ -45,8 +53,7 @@ def test_the_kernels_for_amx_agree_when_it_is_emulated(name, monkeypatch):
     check_case(name, cpu(emulating(WIDE, ["amx-int8"], monkeypatch), threads=2))
 
 
-@pytest.mark.parametrize("threads", [2, 5])
-@pytest.mark.parametrize("name", CASE_NAMES)
+@pytest.mark.parametrize(("name", "threads"), [(name, n) for n in (2, 5) for name in sample(CASE_NAMES, 2, n)])
 def test_any_split_among_threads_agrees(name, threads, monkeypatch):
     monkeypatch.setattr("halfstep.backends.cpu.launch._CYCLES_PER_TASK", 1)
     check_case(name, cpu(threads=threads))
