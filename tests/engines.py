@@ -1,6 +1,6 @@
 """Engines and networks of test models, with no tuning."""
 
-from halfstep.engine.build import open_engine
+from halfstep.engine.engine import open_engine
 from halfstep.engine.file import read_engine_file
 from halfstep.engine.target import Target
 from halfstep.layers.lower import Lowerer

@@ -27,3 +27,7 @@ class OutputError(HalfstepError):
 
 class TacticError(DeviceError):
     """One way of running a layer has failed. Tuning drops it, and takes another."""
+
+
+def how_to_install(extra: str) -> str:
+    return f"In a clone of Halfstep, run: pip install '.[{extra}]'"

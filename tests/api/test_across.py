@@ -35,7 +35,7 @@ def test_drift_by_depth_agrees_with_the_outputs_and_names_the_worse_side(tmp_pat
     )
     drift, on_cpu, exact = result.drift, halfstep.run(engine, DATA).outputs, run_onnxruntime(chain(), DATA)
     first, last = drift.layers[0], drift.layers[-1]
-    assert [each.layer for each in drift.layers] == ["conv0", "conv1", "conv2", "conv3"]
+    assert [each.name for each in drift.layers] == ["conv0", "conv1", "conv2", "conv3"]
     expected = {name: summed_error(outputs_under(name), on_cpu) for name in ARITHMETICS}
     assert last.by_arithmetic == pytest.approx(expected, rel=1e-3) and expected["gpu"] == 0
     assert last.a_from_fp32 == pytest.approx(summed_error(on_cpu, exact), rel=1e-3)

@@ -164,7 +164,7 @@ def test_bad_addresses_and_a_missing_ray_get_one_message(monkeypatch):
         with pytest.raises(halfstep.DeviceError, match="something else listens"):
             halfstep.build(classifier(), ray=f"127.0.0.1:{server.getsockname()[1]}")
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(halfstep.UsageError, match=r"pip install 'halfstep\[ray\]'"):
+    with pytest.raises(halfstep.UsageError, match=r"pip install '\.\[ray\]'"):
         halfstep.build(classifier(), ray="local")
 
 

@@ -62,7 +62,7 @@ def check_explicit_rules(model):
 def test_a_qdq_model_keeps_the_rules_and_the_engines_outputs(tmp_path):
     engine = build(max_shapes={"x": (16, 3, 8, 8)})
     result = halfstep.export(engine, tmp_path / "qdq.onnx")
-    model = onnx.load(result.model)
+    model = onnx.load(result.output)
     assert check_explicit_rules(model) == 5
     assert (result.opset, model.ir_version, list(model.metadata_props)) == (17, 8, [])
     assert relative_error(run_onnxruntime(model, SAMPLES)["y"], engine.run(SAMPLES)["y"]) < 0.01
@@ -73,7 +73,7 @@ def test_a_qdq_model_keeps_the_rules_and_the_engines_outputs(tmp_path):
 def test_the_cache_gives_the_same_plan_back(tmp_path, calibrator):
     engine = build(calibrator=calibrator)
     result = halfstep.export(engine, tmp_path / "float.onnx", format="cache")
-    exported = onnx.load(result.model)
+    exported = onnx.load(result.output)
     assert not any("Linear" in node.op_type for node in exported.graph.node)
     plan = file_of(engine).metadata.plan
     again = build(calib=None, calib_cache=result.calib_cache)

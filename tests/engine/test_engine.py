@@ -3,7 +3,8 @@ import pytest
 
 import halfstep
 from halfstep.backends.cpu import jit
-from halfstep.engine.build import build_engine, open_engine
+from halfstep.engine.build import build_engine
+from halfstep.engine.engine import open_engine
 from halfstep.engine.file import read_engine_file
 from halfstep.engine.introspect import describe_layers, file_of, profile_layers
 from halfstep.engine.target import Target, allowed_cores

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import halfstep
-from halfstep.engine.build import open_engine
+from halfstep.engine.engine import open_engine
 from halfstep.engine.file import EngineFile
 from halfstep.engine.target import Target
 from halfstep.model.load import load_model

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from halfstep.backends.cpu.weights import aligned_bytes
-from halfstep.engine.build import open_engine
+from halfstep.engine.engine import open_engine
 from halfstep.engine.file import EngineFile, Metadata
 from halfstep.engine.target import Target
 from halfstep.model.onnxruntime import Session

@@ -15,8 +15,7 @@ from halfstep.data.saved import SavedOutputs
 from halfstep.diagnose.drift import VALUES_COMPARED, Drift, Sides, measure_drift, without_rounding
 from halfstep.diagnose.effort import affordable
 from halfstep.diagnose.fit import Fit, fit_arithmetics
-from halfstep.engine.build import open_engine
-from halfstep.engine.engine import Engine
+from halfstep.engine.engine import Engine, open_engine
 from halfstep.engine.file import EngineFile
 from halfstep.engine.introspect import layers_of
 from halfstep.engine.target import Target

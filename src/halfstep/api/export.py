@@ -57,7 +57,7 @@ def export(
     write_plain_model(graph, output)
     return ExportResult(
         format=format,
-        model=os.fspath(output),
+        output=os.fspath(output),
         calib_cache=cache,
         opset=graph.opsets[""],
         command=shlex.join(["trtexec", *flags]),

@@ -100,9 +100,9 @@ def optimize(
 
 
 def _evidence(result: OptimizeResult) -> dict[str, Any]:
-    """Without the long tables, and without the names of the user's samples."""
+    """Without the long tables, and without the names of the user's samples and files."""
     candidates = tuple(
         replace(each, layers=(), eval=each.eval and replace(each.eval, changed=())) for each in result.candidates
     )
-    brief = replace(result, candidates=candidates, diagnosed=None, layers=(), culprits=())
+    brief = replace(result, candidates=candidates, diagnosed=None, layers=(), culprits=(), output=None)
     return {"summary": evidence_summary(result)} | plain(brief)

@@ -12,8 +12,7 @@ from onnx import TensorProto, helper
 from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.data.pixels import TO_NCHW, TO_NHWC, Normalisation, fitted, permuted, transposed
 from halfstep.data.tasks import PLAIN_IMAGES, Task, resolve_task
-from halfstep.engine.build import open_engine
-from halfstep.engine.engine import Engine
+from halfstep.engine.engine import Engine, open_engine
 from halfstep.engine.file import EngineFile, Metadata
 from halfstep.engine.introspect import file_of
 from halfstep.engine.target import Target

@@ -91,7 +91,7 @@ def repro(
     files = write_folder(Path(output), smallest, (first.target, second.target), command)
     return replace(
         _described(smallest, found, sources, tolerance),
-        folder=os.fspath(output),
+        output=os.fspath(output),
         files=files,
         command=command,
         scrambled=private == (),

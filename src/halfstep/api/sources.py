@@ -14,8 +14,8 @@ from halfstep.api.checks import FilePath
 from halfstep.api.options import Options, TargetOptions, make_target, told_models, with_dla_options
 from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.compat.range_notes import refuse_invented_ranges
-from halfstep.engine.build import build_engine, open_engine
-from halfstep.engine.engine import Engine
+from halfstep.engine.build import build_engine
+from halfstep.engine.engine import Engine, open_engine
 from halfstep.engine.file import EngineFile, Metadata, read_engine_file
 from halfstep.engine.introspect import dla_options, file_of
 from halfstep.engine.target import Target

@@ -15,7 +15,7 @@ from unittest import mock
 from urllib.parse import urlsplit
 
 from halfstep.engine.target import allowed_cores
-from halfstep.errors import DeviceError, UsageError
+from halfstep.errors import DeviceError, UsageError, how_to_install
 
 _REACH_S = 10.0
 _CLIENT_PORT = 10001
@@ -29,7 +29,7 @@ def connected(address: Any) -> Iterator[None]:
     """A connection that the caller had already made is used, and left open."""
     place = None if address in ("local", "auto") else _host_and_port(address)
     if importlib.util.find_spec("ray") is None:
-        raise UsageError("--ray needs Ray, which is not installed. Run: pip install 'halfstep[ray]'")
+        raise UsageError(f"--ray needs Ray, which is not installed. {how_to_install('ray')}")
     if place:
         _reach(address, place)
     import ray

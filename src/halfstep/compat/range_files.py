@@ -6,6 +6,7 @@ import re
 import struct
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,11 @@ class Ranges:
     scales: Mapping[str, np.float32]
     header: str = ENTROPY_HEADER
     calibrator: str | None = None
+
+    @property
+    def short_source(self) -> str:
+        """For what an engine stores, which must not tell of the user's folders."""
+        return Path(self.source).name
 
     def overridden(self, other: "Ranges") -> "Ranges":
         return Ranges(f"{self.source} and {other.source}", {**self.scales, **other.scales}, self.header)

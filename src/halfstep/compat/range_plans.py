@@ -46,7 +46,7 @@ def plan_with_ranges(
     observed = dict(statistics.tensors if statistics else {})
     observed |= {name: TensorStatistics(-LEVELS * float(each), LEVELS * float(each)) for name, each in scales.items()}
     reasons = {
-        node.name: f"there is no usable range for its input {layer.source!r} in {ranges.source}"
+        node.name: f"there is no usable range for its input {layer.source!r} in {ranges.short_source}"
         for node, layer in structure.weighted.items()
         if layer.source not in observed
     }
@@ -65,7 +65,7 @@ def plan_with_ranges(
             nodes |= {node.name: replace(nodes[node.name], reason=reason) for node in layer.nodes}
     exact = {name: Encoding(as_vector(np.array([scales[name]]))[0], 0) for name in plan.tensors if name in scales}
     report = {
-        "source": ranges.source,
+        "source": ranges.short_source,
         "entries": len(ranges.scales),
         "matched": len(matched),
         "layers": len(structure.weighted),

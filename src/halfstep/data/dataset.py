@@ -68,10 +68,6 @@ class Batch:
     def names(self) -> list[str]:
         return [sample.name for sample in self.samples]
 
-    @property
-    def contexts(self) -> list[Any]:
-        return [sample.context for sample in self.samples]
-
 
 @dataclass(frozen=True, eq=False)
 class Dataset:

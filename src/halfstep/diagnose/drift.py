@@ -28,7 +28,7 @@ class DepthDrift:
     """One of B's layers, with all that it inherits. Errors are the sum of |error| over that of |result|, in %."""
 
     depth: int
-    layer: str
+    name: str
     tensor: str
     drift: float
     """Of B from A."""

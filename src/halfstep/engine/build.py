@@ -12,8 +12,6 @@ from halfstep.engine.engine import Engine
 from halfstep.engine.file import EngineFile, Metadata
 from halfstep.engine.ranges import with_ranges
 from halfstep.engine.target import Target
-from halfstep.errors import DataError
-from halfstep.layers.kinds import Network
 from halfstep.model.graph import Graph, Shape
 from halfstep.model.shapes import default_shapes
 
@@ -54,7 +52,7 @@ def tune_engine(file: EngineFile, target: Target, seed: int = 0) -> Engine:
     if target.device == DLA:
         file = replace(file, metadata=replace(file.metadata, dla=target.dla))
     compiler = Compiler(file, target)
-    network = _first_network(compiler)
+    network = compiler.first_network()
     if network is not None:
         name, metadata = compiler.backend.target, file.metadata
         tactics = metadata.tactics
@@ -63,23 +61,3 @@ def tune_engine(file: EngineFile, target: Target, seed: int = 0) -> Engine:
         shapes = default_shapes(file.graph, metadata.shapes)
         compiler.file = replace(file, metadata=replace(metadata, shapes=shapes, tactics=tactics))
     return Engine(compiler, network)
-
-
-def open_engine(file: EngineFile, target: Target) -> Engine:
-    """Nothing is timed: on a target that the engine has not met, tactics are picked by rule."""
-    compiler = Compiler(file, target)
-    return Engine(compiler, _first_network(compiler))
-
-
-def _first_network(compiler: Compiler) -> Network | None:
-    """None if no shapes were given and the model cannot take the default, as a CNN cannot take one pixel."""
-    graph, given = compiler.file.graph, compiler.file.metadata.shapes
-    shapes = default_shapes(graph, given)
-    if any(spec.name not in shapes and spec.onnx_type is None for spec in graph.inputs):
-        return None
-    try:
-        return compiler.lower(shapes)
-    except DataError:
-        if given or all(spec.shape == shapes.get(spec.name) for spec in graph.inputs):
-            raise
-        return None

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from halfstep.backends.base import Accelerator, Program, Simulator
 from halfstep.engine.file import EngineFile
 from halfstep.engine.target import Target
-from halfstep.errors import ModelError
+from halfstep.errors import DataError, ModelError
 from halfstep.layers.abilities import Abilities
 from halfstep.layers.kinds import Network, Segment
 from halfstep.layers.lower import Lowerer
 from halfstep.model.graph import Shape
+from halfstep.model.shapes import default_shapes
 
 
 class Compiler:
@@ -35,6 +36,19 @@ class Compiler:
                     "Allow the fallback, or export the model without those nodes."
                 )
         return network
+
+    def first_network(self) -> Network | None:
+        """None if no shapes were given and the model cannot take the default, as a CNN cannot take one pixel."""
+        graph, given = self.file.graph, self.file.metadata.shapes
+        shapes = default_shapes(graph, given)
+        if any(spec.name not in shapes and spec.onnx_type is None for spec in graph.inputs):
+            return None
+        try:
+            return self.lower(shapes)
+        except DataError:
+            if given or all(spec.shape == shapes.get(spec.name) for spec in graph.inputs):
+                raise
+            return None
 
     def compile(self, network: Network) -> Program:
         return self.backend.compile(network, self.tactics)

@@ -10,9 +10,10 @@ import numpy as np
 
 from halfstep.backends.base import Program
 from halfstep.engine.compiler import Compiler
-from halfstep.engine.file import write_engine_file
+from halfstep.engine.file import EngineFile, write_engine_file
 from halfstep.engine.forks import unlock_cached_properties
 from halfstep.engine.notes import engine_findings
+from halfstep.engine.target import Target
 from halfstep.errors import DataError, DeviceError
 from halfstep.findings import Finding
 from halfstep.layers.kinds import Network
@@ -88,8 +89,6 @@ class Engine:
 
     def __reduce__(self) -> tuple:
         """Pickled as its graph, weights and options, and compiled again where it is unpickled."""
-        from halfstep.engine.build import open_engine
-
         check_unchanged(self._compiler.file.graph.constants.values())
         return open_engine, (self._compiler.file, self._compiler.target)
 
@@ -152,6 +151,12 @@ class Engine:
         from halfstep.backends.cuda.tensors import can_be_filled
 
         return can_be_filled(array, spec.name, spec.dtype, self._card)
+
+
+def open_engine(file: EngineFile, target: Target) -> Engine:
+    """Nothing is timed: on a target that the engine has not met, tactics are picked by rule."""
+    compiler = Compiler(file, target)
+    return Engine(compiler, compiler.first_network())
 
 
 def _unlock_after_fork() -> None:

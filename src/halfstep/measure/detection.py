@@ -12,7 +12,7 @@ import numpy as np
 
 from halfstep.data.coco import Annotations
 from halfstep.data.decoders import Detections
-from halfstep.errors import DataError, UsageError
+from halfstep.errors import DataError, UsageError, how_to_install
 from halfstep.measure.paired import Change, change_from_bootstrap, resampling_weights
 
 _REPLICATES = 400
@@ -24,7 +24,7 @@ class Detection:
 
     def __init__(self) -> None:
         if not find_spec("pycocotools"):
-            raise UsageError("Scoring detections needs pycocotools. Install Halfstep with its `detection` extra.")
+            raise UsageError(f"Scoring detections needs pycocotools. {how_to_install('detection')}")
         self._found: list[Detections] = []
         self._truth: list[Annotations] = []
 

@@ -29,7 +29,7 @@ class Grid(NamedTuple):
 def placement_grids(result: InspectResult) -> Iterator[Grid]:
     if result.subgraphs:
         rows = [
-            [str(index), each.backend, str(len(each.layers)), f"{each.work:.1f}%", _span(each.layers)]
+            [str(index), each.backend, str(len(each.layers)), f"{each.share:.1f}%", _span(each.layers)]
             for index, each in enumerate(result.subgraphs)
         ]
         yield Grid("Subgraphs", [">#", "Runs on", ">Layers", ">Arithmetic", "From and to"], rows)
@@ -88,7 +88,7 @@ def _drift_grids(drift: Drift) -> Iterator[Grid]:
     stride = math.ceil(len(drift.layers) / _MOST_DEPTHS)
     shown = [each for each in drift.layers if (each.depth - 1) % stride == 0 or each is drift.layers[-1]]
     rows = [
-        [str(each.depth), each.layer, *map(_per_cent, (each.drift, each.a_from_fp32, each.b_from_fp32))]
+        [str(each.depth), each.name, *map(_per_cent, (each.drift, each.a_from_fp32, each.b_from_fp32))]
         for each in shown
     ]
     caption = f"Sum of error over sum of result by depth, on {counted(drift.samples, 'sample')}"
@@ -160,7 +160,7 @@ def repro_verdicts(result: ReproResult) -> list[str]:
 
 
 def repro_notes(result: ReproResult) -> list[str]:
-    if result.folder is None:
+    if result.output is None:
         return []
     more = f" and {len(result.nodes) - _NODES_SHOWN} more" if len(result.nodes) > _NODES_SHOWN else ""
     return [
@@ -168,7 +168,7 @@ def repro_notes(result: ReproResult) -> list[str]:
         f"{', '.join(result.nodes[:_NODES_SHOWN])}{more}.",
         f"The input is {shapes_text(result.shapes)}, from {shapes_text(result.original_shapes)}.",
         *["Its weights and input are random. Names, shapes and single numbers are yours."] * result.scrambled,
-        f"Wrote {result.folder}: {', '.join(result.files)}. Rerun it with `sh rerun.sh`.",
+        f"Wrote {result.output}: {', '.join(result.files)}. Rerun it with `sh rerun.sh`.",
     ]
 
 

@@ -190,7 +190,8 @@ class ReproResult(Result):
     original_difference: float
     original_nodes: int
     original_shapes: dict[str, tuple[int, ...]]
-    folder: str | None = None
+    output: str | None = None
+    """The folder, if one was written."""
     files: tuple[str, ...] = ()
     command: str | None = None
     scrambled: bool = False
@@ -220,7 +221,7 @@ class DiffResult(Result):
 @dataclass(frozen=True, kw_only=True)
 class ExportResult(Result):
     format: str
-    model: str
+    output: str
     calib_cache: str | None
     opset: int
     command: str

@@ -169,7 +169,7 @@ def _diff(result: DiffResult) -> Blocks:
 
 @_blocks.register
 def _export(result: ExportResult) -> Blocks:
-    files = f"{result.model} and {result.calib_cache}" if result.calib_cache else result.model
+    files = f"{result.output} and {result.calib_cache}" if result.calib_cache else result.output
     yield headline([f"Wrote {files}, at opset {result.opset}."])
     if result.format == "qdq":
         yield text("For TensorRT 11, leave out the precision flags. Build it with:")

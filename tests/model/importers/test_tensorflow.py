@@ -71,7 +71,7 @@ def test_an_operator_that_tf2onnx_lacks_is_named(tf, tmp_path):
 @pytest.mark.parametrize(
     ("op", "outputs", "problem"),
     [
-        ("Relu", None, r"pip install 'halfstep\[tensorflow\]'"),
+        ("Relu", None, r"pip install '\.\[tensorflow\]'"),
         ("Relu", "z", "'z', which"),
         ("VariableV2", None, "is not frozen"),
         ("WriteFile", None, r"'y' \(WriteFile\) is not supported"),

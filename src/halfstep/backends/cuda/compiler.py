@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from halfstep.backends.cuda.launch import Kernel
 from halfstep.cache import cache_folder, read_entry, write_entry
-from halfstep.errors import DeviceError
+from halfstep.errors import DeviceError, how_to_install
 from halfstep.progress import track
 
 _OLDEST_TRITON = (3, 6)
@@ -37,7 +37,7 @@ class Binary(NamedTuple):
 
 @cache
 def triton_version() -> str:
-    install = "Install the extra with: pip install 'halfstep[cuda]'."
+    install = how_to_install("cuda")
     try:
         version = metadata.version("triton")
     except metadata.PackageNotFoundError:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from halfstep.errors import DataError, DeviceError
+from halfstep.errors import DataError, DeviceError, how_to_install
 from halfstep.layers.tensor import BF16
 
 _DLPACK_ON_CARD = (2, 13)  # kDLCUDA and kDLCUDAManaged
@@ -35,7 +35,7 @@ def cuda_torch() -> Any:
     torch = import_module("torch") if find_spec("torch") else None
     if torch is None or not torch.cuda.is_available():
         raise DeviceError(
-            "Arrays on the card need PyTorch with CUDA. Pass NumPy arrays, or run: pip install 'halfstep[cuda]'."
+            f"Arrays on the card need PyTorch with CUDA, which NumPy arrays do not. {how_to_install('cuda')}"
         )
     return torch
 

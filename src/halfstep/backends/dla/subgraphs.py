@@ -20,7 +20,7 @@ _ON_THE_DLA: dict[np.dtype, np.dtype] = {F32: F16, U8: I8}
 class Subgraph:
     backend: str
     layers: tuple[str, ...]
-    work: float
+    share: float
     """Its per cent of the engine's multiplications."""
 
 

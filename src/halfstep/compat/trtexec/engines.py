@@ -12,8 +12,8 @@ from halfstep.compat.trtexec.flags import Flags
 from halfstep.compat.trtexec.log import Log
 from halfstep.compat.trtexec.plans import plan_for
 from halfstep.compat.trtexec.shapes import build_profile
-from halfstep.engine.build import build_engine, open_engine
-from halfstep.engine.engine import Engine
+from halfstep.engine.build import build_engine
+from halfstep.engine.engine import Engine, open_engine
 from halfstep.engine.file import Metadata, read_engine_file
 from halfstep.engine.introspect import attach_evidence, file_of
 from halfstep.engine.target import Target

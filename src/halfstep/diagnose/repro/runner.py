@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any
 
-from halfstep.engine.build import open_engine
+from halfstep.engine.engine import open_engine
 from halfstep.engine.file import EngineFile
 from halfstep.engine.introspect import target_name
 from halfstep.engine.target import Target

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
-from halfstep.errors import ModelError
+from halfstep.errors import ModelError, how_to_install
 from halfstep.model.importers.assembly import check_outputs
 from halfstep.model.importers.messages import Binary
 from halfstep.model.stored import StoredModel, read_stored
@@ -88,7 +88,7 @@ def _refuse_unsafe(path: Path, graph: Binary, *patterns: re.Pattern[str]) -> Non
 
 def _convert(path: Path, *arguments: str) -> StoredModel:
     if not (find_spec("tensorflow") and find_spec("tf2onnx")):
-        raise ModelError(f"{path} is a TensorFlow model. To read it: pip install 'halfstep[tensorflow]'.")
+        raise ModelError(f"{path} is a TensorFlow model, which needs tf2onnx. {how_to_install('tensorflow')}")
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder) / "model.onnx"
         command = [sys.executable, "-P", "-m", "tf2onnx.convert", *arguments, f"--opset={_OPSET}", f"--output={result}"]

@@ -1,0 +1,151 @@
+"""Everything that is public, read from the code. `python -m tests.release.surface` adds what is new to surface.txt."""
+
+import ast
+import dataclasses
+import inspect
+import re
+import textwrap
+import typing
+from pathlib import Path
+
+import typer
+
+import halfstep
+from halfstep import cli
+from halfstep.backends.dla.options import ARITHMETICS, CHIPS
+from halfstep.compat.trtexec import flags as trtexec
+from halfstep.engine.target import DEVICES
+from halfstep.measure.verdicts import Budget, Verdict
+from halfstep.precision.calibrators import CALIBRATORS
+from halfstep.precision.plan import PRECISIONS, SCHEMES
+from halfstep.report import results
+
+ROOT = Path(__file__).parents[2]
+PROMISES = Path(__file__).with_suffix(".txt")
+HEADER = """\
+# What every later release must keep. `python -m tests.release.surface` adds to this list, and never removes.
+# `2:output=None` is the second positional argument, with its default. `!` marks what must be given.
+"""
+
+
+def surface():
+    """Words by heading."""
+    values = {"device": DEVICES, "precision": PRECISIONS, "scheme": SCHEMES, "calibrator": CALIBRATORS}
+    values |= {"dla": CHIPS, "dla-arithmetic": ARITHMETICS}
+    values |= {"verdict": typing.get_args(Verdict), "budget": typing.get_args(Budget)}
+    trtexec_flags = [*trtexec._SWITCHES.split(), *trtexec._VALUED.split(), *trtexec._NOTES]
+    return {
+        **python_names(),
+        **{f"command {name}": flags_of(command) for name, command in commands().items()},
+        "command trtexec": [f"--{name}" for name in trtexec_flags],
+        **{f"values of {name}": list(each) for name, each in values.items()},
+        "environment": sorted(set(re.findall(r'environ\.get\("(HALFSTEP_\w+)"', sources()))),
+        "finding codes": finding_codes(),
+        **{f"json {path}": keys for path, keys in json_records().items()},
+    }
+
+
+def python_names():
+    found = {"python halfstep": ["__version__", *halfstep.__all__]}
+    for name in halfstep.__all__:
+        value = getattr(halfstep, name)
+        if inspect.isfunction(value):
+            found[f"python {name}()"] = arguments_of(value)
+        elif issubclass(value, Exception):
+            found[f"python {name} is a"] = [value.__base__.__name__]
+        elif dataclasses.is_dataclass(value) and (fields := [each.name for each in fields_of(value, in_json=False)]):
+            found[f"python {name}, besides its JSON keys"] = fields
+    members = {name: value for name, value in vars(halfstep.Engine).items() if not name.startswith("_")}
+    methods = {f"python Engine.{name}()": arguments_of(each) for name, each in members.items() if callable(each)}
+    return found | {"python Engine": list(members)} | methods
+
+
+def arguments_of(function):
+    words = []
+    parameters = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
+    for position, each in enumerate(parameters, 1):
+        default = "!" if each.default is each.empty else f"={each.default!r}"
+        if each.kind == each.VAR_KEYWORD:
+            words += typing.get_args(each.annotation)[0].__annotations__
+        elif each.kind == each.VAR_POSITIONAL:
+            words.append(f"*{each.name}")
+        else:
+            words.append(f"{'' if each.kind == each.KEYWORD_ONLY else f'{position}:'}{each.name}{default}")
+    return words
+
+
+def commands():
+    group = typer.main.get_command(cli._app)
+    return {"halfstep": group, **group.commands}
+
+
+def flags_of(command):
+    words = []
+    for each in command.params:
+        default = "!" if each.required else "" if each.default is None or each.default is False else f"={each.default}"
+        flags = [flag for flag in (*each.opts, *each.secondary_opts) if flag.startswith("-")]
+        words += [flag + default for flag in flags] or each.metavar.replace(" ...", "...").split()
+    return words
+
+
+def sources():
+    return "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
+
+
+def finding_codes():
+    return sorted(set(re.findall(r'\b(?:Finding|Cause|log\.warn)\(\s*"([a-z-]+)"', sources())))
+
+
+def json_records():
+    """The keys of each JSON object, by its path, such as `bench.engines[]`."""
+    names, records = names_for_types(results), {}
+
+    def visit(path, kind):
+        for record in [kind, *(each for each in kind.__subclasses__() if each.__name__.startswith("Dla"))]:
+            types = typing.get_type_hints(record, localns=names if record.__module__ == results.__name__ else None)
+            keys = [field.name for field in fields_of(record, in_json=True)]
+            records[path] = list(dict.fromkeys(records.get(path, []) + keys))
+            for key in keys:
+                for inner in filter(dataclasses.is_dataclass, [types[key], *typing.get_args(types[key])]):
+                    visit(f"{path}.{key}{'[]' if typing.get_origin(types[key]) is tuple else ''}", inner)
+
+    for name in halfstep.__all__:
+        if name.endswith("Result"):
+            visit(name.removesuffix("Result").lower(), getattr(halfstep, name))
+    visit("build", results.BuildResult)
+    return records
+
+
+def fields_of(record, in_json):
+    return [field for field in dataclasses.fields(record) if field.metadata.get("json", True) == in_json]
+
+
+def names_for_types(module):
+    """A module's names, with those that it imports only for type checkers."""
+    names = dict(vars(module))
+    (block,) = [node for node in ast.parse(inspect.getsource(module)).body if isinstance(node, ast.If)]
+    exec(ast.unparse(block.body), names)
+    return names
+
+
+def read_promises():
+    sections = (section.partition("\n") for section in PROMISES.read_text().split("\n\n")[1:])
+    return {heading: words.split() for heading, _, words in sections}
+
+
+def lacking(wanted, held):
+    return [f"{heading}: {word}" for heading in wanted for word in wanted[heading] if word not in held.get(heading, [])]
+
+
+def main():
+    promised, present = read_promises() if PROMISES.exists() else {}, surface()
+    wrapper = textwrap.TextWrapper(120, "    ", "    ", break_on_hyphens=False)
+    sections = [
+        f"{heading}\n{wrapper.fill(' '.join(dict.fromkeys(promised.get(heading, []) + present.get(heading, []))))}\n"
+        for heading in present | promised
+    ]
+    PROMISES.write_text("\n".join([HEADER, *sections]))
+
+
+if __name__ == "__main__":
+    main()
