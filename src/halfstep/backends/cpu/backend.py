@@ -58,7 +58,7 @@ class CpuBackend:
         return planner_of(layer).tactics(layer, self._machine.isa)
 
     def schedules(self, network: Network) -> list[str]:
-        has_windows = any(isinstance(layer.core, WINDOWED) for layer in network.layers)
+        has_windows = sum(isinstance(layer.core, WINDOWED) for layer in network.layers) > 1
         is_small = sum(layer.macs for layer in network.layers) < _SMALL_LAYER_MACS * len(network.layers)
         return [
             name
