@@ -10,7 +10,8 @@ import numpy as np
 
 from benchmarks import models
 from halfstep.data.open import open_data
-from halfstep.data.tasks import Preprocessing, resolve_task
+from halfstep.data.preprocessing import Preprocessing
+from halfstep.data.tasks import resolve_task
 from halfstep.model.graph import TensorSpec
 
 MNIST = "mnist-8"

@@ -1,5 +1,7 @@
 """Every failure that a user can cause. A message names the cause and the way out."""
 
+from collections.abc import Collection
+
 
 class HalfstepError(Exception):
     """Bad usage or input. The command line prints the message and exits with status 2."""
@@ -27,6 +29,12 @@ class OutputError(HalfstepError):
 
 class TacticError(DeviceError):
     """One way of running a layer has failed. Tuning drops it, and takes another."""
+
+
+def check_choice(option: str, value: str, choices: Collection[str]) -> str:
+    if value not in tuple(choices):
+        raise UsageError(f"{option} cannot be {value!r}. Choose from {', '.join(choices)}.")
+    return value
 
 
 def how_to_install(extra: str) -> str:

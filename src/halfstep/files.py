@@ -18,6 +18,11 @@ _PARTIAL = re.compile(r"\..*\.[0-9a-f]{8}\.halfstep-partial", re.DOTALL)
 _POLL_S = 0.01
 
 
+def write_text(path: str | os.PathLike[str], text: str) -> None:
+    with atomic_write(path) as file:
+        file.write(text.encode())
+
+
 @contextmanager
 def atomic_write(path: str | os.PathLike[str], durable: bool = True) -> Iterator[BinaryIO]:
     """Open a file that replaces `path` only once it is complete.

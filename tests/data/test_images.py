@@ -6,7 +6,8 @@ from PIL import Image
 
 from halfstep.data import images
 from halfstep.data.open import open_data
-from halfstep.data.tasks import Preprocessing, resolve_task
+from halfstep.data.preprocessing import Preprocessing
+from halfstep.data.tasks import resolve_task
 from halfstep.errors import DataError, ModelError, UsageError
 from tests.data.helpers import spec, values_of
 

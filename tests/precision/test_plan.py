@@ -44,7 +44,7 @@ def test_a_pattern_finds_a_node_that_was_folded_away():
     ("options", "message"),
     [
         ({"overrides": {"to_blok": "fp32"}}, "matches no node.*to_block"),
-        ({"overrides": {"to_a": "int4"}}, "'int4'. Choose one of"),
+        ({"overrides": {"to_a": "int4"}}, "'int4'. Choose from"),
         ({"calibrator": "best"}, "minmax, percentile, entropy, mse"),
         ({"scheme": "other"}, "tensorrt"),
     ],

@@ -11,8 +11,8 @@ from halfstep.api.raw_input import finish_engine
 from halfstep.api.samples import Data
 from halfstep.data.open import open_data
 from halfstep.engine.engine import Engine
-from halfstep.errors import UsageError
-from halfstep.precision.plan import PRECISIONS, Plan, check_choice
+from halfstep.errors import UsageError, check_choice
+from halfstep.precision.plan import PRECISIONS, Plan
 
 
 @on_ray
@@ -45,7 +45,7 @@ def build(
     check_outputs(
         [output, save_plan], model, calib, calib_cache, plan, options.get("weights"), options.get("timing_cache")
     )
-    check_choice("precision", precision, PRECISIONS)
+    check_choice("--precision", precision, PRECISIONS)
     check_count("--seed", seed, 0)
     settings = Settings.parse(shapes, min_shapes, max_shapes, calibrator, scheme, layer_precision)
     given = None if plan is None else _given_plan(plan, precision, settings)

@@ -28,7 +28,7 @@ from halfstep.engine.file import EngineFile, read_engine_file
 from halfstep.engine.introspect import dla_options, file_of
 from halfstep.engine.ranges import with_ranges
 from halfstep.engine.target import Target
-from halfstep.errors import UsageError
+from halfstep.errors import UsageError, check_choice
 from halfstep.measure.fingerprint import attach_fingerprint
 from halfstep.model.graph import Feed, Graph, Shape
 from halfstep.model.load import load_model
@@ -37,7 +37,7 @@ from halfstep.precision.calibrate import calibrate
 from halfstep.precision.calibrators import CALIBRATORS
 from halfstep.precision.dla import DlaPlanner
 from halfstep.precision.overrides import match_overrides
-from halfstep.precision.plan import SCHEMES, Plan, check_choice
+from halfstep.precision.plan import SCHEMES, Plan
 from halfstep.precision.planner import Planner
 from halfstep.precision.statistics import Statistics
 from halfstep.precision.structure import Structure
@@ -68,8 +68,8 @@ class Settings:
             parse_shapes("--shapes", shapes),
             parse_shapes("--min-shapes", min_shapes),
             parse_shapes("--max-shapes", max_shapes),
-            calibrator and check_choice("calibrator", calibrator, list(CALIBRATORS)),
-            scheme and check_choice("scheme", scheme, SCHEMES),
+            calibrator and check_choice("--calibrator", calibrator, CALIBRATORS),
+            scheme and check_choice("--scheme", scheme, SCHEMES),
             parse_layer_precision(layer_precision),
         )
 

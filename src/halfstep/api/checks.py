@@ -3,7 +3,7 @@
 import math
 import numbers
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from halfstep.errors import OutputError, UsageError
@@ -42,11 +42,6 @@ def check_amount(option: str, value: object, *, zero: bool = True) -> None:
         return
     if not (isinstance(value, numbers.Real) and math.isfinite(value) and (float(value) > 0 or (zero and value == 0))):
         raise UsageError(f"{option} must be a number {'of 0 or more' if zero else 'above 0'}, not {value!r}.")
-
-
-def check_choice(option: str, value: str | None, choices: Collection[str]) -> None:
-    if value is not None and value not in choices:
-        raise UsageError(f"{option} cannot be {value!r}. Choose from {', '.join(choices)}.")
 
 
 def check_gate(option: str, threshold: float | None, strict: bool, engines: int) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from halfstep.api.checks import FilePath, check_choice, check_output
+from halfstep.api.checks import FilePath, check_output
 from halfstep.api.options import TargetOptions
 from halfstep.api.raw_input import folded_task, with_raw_input, without_raw_input
 from halfstep.api.sources import EngineLike, read_sources
@@ -15,7 +15,7 @@ from halfstep.compat.export.rules import broken_rules
 from halfstep.compat.range_files import write_cache
 from halfstep.compat.range_plans import ranges_of
 from halfstep.engine.file import EngineFile
-from halfstep.errors import ModelError, UsageError
+from halfstep.errors import ModelError, UsageError, check_choice
 from halfstep.findings import Finding
 from halfstep.model.graph import Graph, Node
 from halfstep.precision.narrow_models import is_quantised
@@ -29,7 +29,8 @@ def export(
     engine: EngineLike, output: FilePath, *, format: str | None = None, calib_cache: FilePath | None = None
 ) -> ExportResult:
     """Write an engine for TensorRT: as a Q/DQ model (`qdq`), or as a float model and a calibration cache (`cache`)."""
-    check_choice("--format", format, ("qdq", "cache"))
+    if format is not None:
+        check_choice("--format", format, ("qdq", "cache"))
     format = format or ("qdq" if calib_cache is None else "cache")
     if format == "qdq" and calib_cache is not None:
         raise UsageError("A Q/DQ model holds its own scales. Leave out --calib-cache, or use --format cache.")

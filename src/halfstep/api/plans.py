@@ -13,7 +13,7 @@ from halfstep.engine.engine import Engine
 from halfstep.engine.file import EngineFile, read_engine_file
 from halfstep.engine.introspect import file_of
 from halfstep.errors import UsageError
-from halfstep.files import atomic_write
+from halfstep.files import write_text
 from halfstep.precision.plan import Plan
 from halfstep.precision.planner import make_plan
 from halfstep.text import read_json
@@ -43,8 +43,7 @@ def write_plan(engine: Engine, path: FilePath | None) -> None:
             sections.append(f'  "{key}": {{\n{entries}\n  }}')
         else:
             sections.append(f'  "{key}": {json.dumps(value)}')
-    with atomic_write(path) as file:
-        file.write(("{\n" + ",\n".join(sections) + "\n}\n").encode())
+    write_text(path, "{\n" + ",\n".join(sections) + "\n}\n")
 
 
 def _plan_of(file: EngineFile) -> Plan:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from halfstep import progress
-from halfstep.api.checks import FilePath, check_choice, check_count, check_output
+from halfstep.api.checks import FilePath, check_count, check_output
 from halfstep.api.cluster import on_ray
 from halfstep.api.options import make_target
 from halfstep.compat.devices import default_device
@@ -26,7 +26,7 @@ from halfstep.data.tasks import Task
 from halfstep.engine.build import build_engine
 from halfstep.engine.introspect import attach_evidence
 from halfstep.engine.target import Target
-from halfstep.errors import DataError
+from halfstep.errors import DataError, check_choice
 from halfstep.findings import Finding
 from halfstep.measure.fingerprint import attach_fingerprint
 from halfstep.model.graph import Graph

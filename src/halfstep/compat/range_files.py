@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from halfstep.errors import DataError, OutputError, UsageError
-from halfstep.files import atomic_write
+from halfstep.files import write_text
 from halfstep.text import decode_text, parse_json, read_bytes
 
 LEVELS = 127
@@ -80,8 +80,7 @@ def write_cache(ranges: Ranges, path: str | os.PathLike[str]) -> None:
     if ranges.calibrator != _calibrator_of(ranges.header):
         scales[f"(Calibrator* {ranges.calibrator or _UNKNOWN})"] = np.float32(1 / LEVELS)
     lines = (f"{name}: {int(scale.view(np.uint32)):08x}" for name, scale in scales.items())
-    with atomic_write(path) as file:
-        file.write("\n".join([ranges.header, *lines, ""]).encode())
+    write_text(path, "\n".join([ranges.header, *lines, ""]))
 
 
 def _read_lines(name: str, lines: list[tuple[int, str]]) -> Ranges:

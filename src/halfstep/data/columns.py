@@ -8,6 +8,7 @@ import numpy as np
 
 from halfstep.data.arrays import Array
 from halfstep.errors import DataError
+from halfstep.model.feeds import format_shape
 from halfstep.model.graph import Shape, TensorSpec
 
 Dims = Sequence[int | str]
@@ -47,10 +48,6 @@ def fit_column(array: Array, spec: TensorSpec, axis: int | None, origin: str) ->
         f"Input '{spec.name}' has shape {format_shape(spec.shape or ())}, but {origin} holds "
         f"{format_shape(array.shape)} for it. Save samples of the input's shape, stacked on the first axis."
     )
-
-
-def format_shape(dims: Dims) -> str:
-    return "x".join(map(str, dims)) or "a scalar"
 
 
 def _reader(

@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from halfstep.data.columns import Dims, format_shape, is_float
+from halfstep.data.columns import Dims, is_float
 from halfstep.data.preprocessing import Recipe, Size
 from halfstep.errors import DataError
+from halfstep.model.feeds import format_shape
 from halfstep.model.graph import TensorSpec
 from halfstep.text import read_bytes
 

@@ -6,10 +6,11 @@ from typing import TypeVar
 
 import numpy as np
 
-from halfstep.data.columns import format_shape, is_float
+from halfstep.data.columns import is_float
 from halfstep.data.images import ImageInput
 from halfstep.data.preprocessing import Recipe
 from halfstep.errors import DataError, ModelError, UsageError
+from halfstep.model.feeds import format_shape
 from halfstep.model.graph import Shape, TensorSpec
 
 Dims = TypeVar("Dims", bound=tuple)

@@ -18,8 +18,6 @@ from halfstep.data.preprocessing import Preprocessing, Recipe
 from halfstep.errors import DataError, HalfstepError, ModelError, UsageError
 from halfstep.model.graph import Feed
 
-__all__ = ["PLAIN_IMAGES", "Preprocessing", "Task", "UserCode", "resolve_task"]
-
 Decoded = np.ndarray | Detections
 
 

@@ -1,4 +1,4 @@
-"""Makes engines: from a graph and a plan, or from a saved file."""
+"""Makes tuned engines: from a graph and a plan, or from a saved file."""
 
 from collections.abc import Mapping
 from contextlib import suppress

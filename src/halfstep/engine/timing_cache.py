@@ -7,7 +7,7 @@ from pathlib import Path
 
 from halfstep.cache import cache_folder
 from halfstep.errors import OutputError, UsageError
-from halfstep.files import atomic_write, sole_writer
+from halfstep.files import sole_writer, write_text
 
 FORMAT_VERSION = 1
 
@@ -38,8 +38,7 @@ class TimingCache:
                 merged = everything.get(self._target, {}) | choices
                 everything[self._target] = merged if self._named else dict(list(merged.items())[-_MOST_CHOICES:])
                 text = json.dumps({"format_version": FORMAT_VERSION, "targets": everything}, indent=1)
-                with atomic_write(self._path) as file:
-                    file.write(text.encode())
+                write_text(self._path, text)
 
     def _read(self) -> _Choices:
         try:

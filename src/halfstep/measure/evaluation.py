@@ -11,23 +11,20 @@ from typing import NamedTuple
 import numpy as np
 
 from halfstep import progress
-from halfstep.data.dataset import Batch, Dataset, Sample
+from halfstep.data.dataset import Batch, Dataset
 from halfstep.data.outputs import real_rows
 from halfstep.data.tasks import Task
-from halfstep.engine.engine import Engine
 from halfstep.findings import Finding
-from halfstep.measure.classification import NO_CLASS, predicted_class
-from halfstep.measure.divergence import Divergence, sample_divergence
-from halfstep.measure.entrants import Entrant, input_names, output_names
-from halfstep.measure.figures import AccuracyComparison, ChangedSample, EngineAccuracy
+from halfstep.measure.entrants import Entrant
+from halfstep.measure.figures import AccuracyComparison, EngineAccuracy
 from halfstep.measure.metrics import Meaning, interpret
-from halfstep.measure.unrelated import RowCheck, RowChecker
-from halfstep.measure.verdicts import ACCURACY_MARGIN, count_to_settle, judge, judge_budget
+from halfstep.measure.tally import Runner, Tally
+from halfstep.measure.unrelated import RowCheck
+from halfstep.measure.verdicts import ACCURACY_MARGIN
 from halfstep.model.graph import Feed
 from halfstep.spread import Job
 
 _PROBED = 8
-_CHANGED_KEPT = 20
 _REMEMBERED_BYTES = 512 << 20
 _ARRAY_BYTES = 512
 """What Python spends on remembering an array, beside its values."""
@@ -115,7 +112,7 @@ def evaluate(
 ) -> Evaluation:
     """Passes over samples whose digests are in `skip`. Stops at `deadline`, once it has scored `least`."""
     meaning = _meaning(entrants[0], dataset, scoring.task) if scoring.decode else Meaning()
-    baseline, *rivals = tallies = [_Tally(entrant, entrants[0], meaning) for entrant in entrants]
+    baseline, *rivals = tallies = [Tally(entrant, entrants[0], meaning) for entrant in entrants]
     live = next(place for place, entrant in enumerate(entrants) if not entrant.saved)
     scored = visited = skipped = 0
     visits = _visits(dataset.batches(scoring.batch), tallies, skip, memory)
@@ -142,7 +139,7 @@ def evaluate(
     checks = [tally.checker.conclude() for tally in tallies if tally.checker]
     findings += [finding for _, found in checks for finding in found]
     engines = tuple(tally.figures() for tally in tallies)
-    comparisons = tuple(rival.against(baseline, scoring) for rival in rivals)
+    comparisons = tuple(rival.against(baseline, scoring.margin, scoring.max_drop, scoring.seed) for rival in rivals)
     saved = tuple(check for check, _ in checks)
     return Evaluation(scored, visited - skipped - scored, skipped, engines, comparisons, tuple(findings), saved)
 
@@ -154,7 +151,7 @@ def has_metric(entrant: Entrant, dataset: Dataset, task: Task | None) -> bool:
 
 
 def _visits(
-    batches: Iterable[Batch], tallies: Sequence["_Tally"], skip: Collection[bytes], memory: Memory | None
+    batches: Iterable[Batch], tallies: Sequence[Tally], skip: Collection[bytes], memory: Memory | None
 ) -> Iterator[_Visit]:
     seen: set[bytes] = set()
     start = 0
@@ -171,7 +168,7 @@ def _visits(
         start += batch.count
 
 
-def _completed(visits: Iterable[_Visit], tallies: Sequence["_Tally"], memory: Memory | None) -> Iterator[_Visit]:
+def _completed(visits: Iterable[_Visit], tallies: Sequence[Tally], memory: Memory | None) -> Iterator[_Visit]:
     """With every entrant's outputs. Only this part is shared with a cluster: they are counted here, in order."""
     job: Job[_Visit, list[Feed]] = Job(
         "Scoring",
@@ -187,108 +184,9 @@ def _completed(visits: Iterable[_Visit], tallies: Sequence["_Tally"], memory: Me
         yield visit
 
 
-class _Runner(NamedTuple):
-    """An engine under the baseline's names."""
-
-    engine: Engine
-    inputs: dict[str, str]
-    outputs: dict[str, str]
-
-    def run(self, feed: Feed) -> Feed:
-        results = self.engine.run({ours: feed[theirs] for theirs, ours in self.inputs.items()})
-        return {theirs: results[ours] for theirs, ours in self.outputs.items()}
-
-
-def _run_engines(runners: Sequence[_Runner], request: tuple[Iterable[int], Feed]) -> list[Feed]:
+def _run_engines(runners: Sequence[Runner], request: tuple[Iterable[int], Feed]) -> list[Feed]:
     places, feed = request
     return [runners[place].run(feed) for place in places]
-
-
-class _Tally:
-    """All that is kept of one engine's outputs."""
-
-    def __init__(self, entrant: Entrant, baseline: Entrant, meaning: Meaning) -> None:
-        self._entrant, self._meaning, self.name = entrant, meaning, entrant.name
-        self._metric = meaning.new_metric() if meaning.new_metric else None
-        self.runner = _Runner(entrant.engine, input_names(entrant, baseline), output_names(entrant, baseline))
-        self._outputs = self.runner.outputs
-        self._divergence = Divergence([spec for spec in baseline.engine.outputs if spec.name in self._outputs])
-        self._prediction = NO_CLASS
-        self._agreed = self._unclassified = 0
-        self._changed: list[ChangedSample] = []
-        self.checker = entrant.saved and RowChecker(entrant.name, entrant.saved.rows, entrant.saved.batch)
-
-    def replay(self, start: int, stop: int) -> dict[str, np.ndarray]:
-        """Empty unless the outputs were saved."""
-        saved = self._entrant.saved
-        return {theirs: saved.rows[ours][start:stop] for theirs, ours in self._outputs.items()} if saved else {}
-
-    def check_row(self, position: int, outputs: Feed, live: "_Tally", expected: Feed) -> None:
-        """Hold the saved row that was just counted against a running engine's."""
-        if self.checker:
-            self.checker.add(position, expected, outputs, self._prediction != live._prediction)
-
-    def add(self, one: Batch, outputs: Feed, baseline: "_Tally", baseline_outputs: Feed) -> None:
-        """Count a batch of one sample, which the baseline has already counted."""
-        if self is not baseline:
-            self._divergence.add(baseline_outputs, outputs)
-        if not self._meaning.task:
-            return
-        (decoded,) = self._meaning.task.decode(outputs, one)
-        if self._metric:
-            self._metric.add(decoded, one.samples[0].label)
-        if isinstance(decoded, np.ndarray):
-            self._prediction = predicted_class(decoded)
-            self._agreed += self._prediction == baseline._prediction
-            self._unclassified += self._prediction == NO_CLASS
-
-    def note_change(self, sample: Sample, position: int, outputs: Feed, baseline: "_Tally", expected: Feed) -> None:
-        """Keep the sample that was just counted, if it is among those that changed most."""
-        if not (divergence := sample_divergence(expected, outputs)):
-            return
-        before, after = (baseline._prediction, self._prediction) if self._meaning.classifies else (None, None)
-        label = int(sample.label) if isinstance(sample.label, int | np.integer) else None
-        self._changed.append(ChangedSample(sample.name, position, divergence, before, after, label))
-        self._changed.sort(key=lambda each: (each.before == each.after, -each.divergence))
-        del self._changed[_CHANGED_KEPT:]
-
-    def figures(self) -> EngineAccuracy:
-        metrics = self._metric.values() if self._metric else {}
-        return EngineAccuracy(self._entrant.name, "saved" if self.checker else self._entrant.engine.precision, metrics)
-
-    def against(self, baseline: "_Tally", scoring: Scoring) -> AccuracyComparison:
-        if self._metric and baseline._metric:
-            change = self._metric.change_from(baseline._metric, scoring.seed)
-        else:
-            change = self._divergence.as_change(scoring.seed)
-        interval = change.interval
-        return AccuracyComparison(
-            name=self._entrant.name,
-            baseline=baseline._entrant.name,
-            metric=self._metric.name if self._metric else "divergence",
-            difference=change.estimate,
-            interval=interval,
-            p_value=change.p_value,
-            verdict=judge(interval, scoring.margin),
-            samples_to_settle=count_to_settle(change.interval_at, change.samples, scoring.margin),
-            budget=None if scoring.max_drop is None else judge_budget(change.estimate, interval, -scoring.max_drop),
-            agreement=100 * self._agreed / change.samples if self._meaning.classifies else None,
-            non_finite=max(self._divergence.non_finite.values(), default=0),
-            divergence=self._divergence.worst,
-            mean_divergence=self._divergence.mean,
-            changed=tuple(self._changed),
-        )
-
-    def findings(self, samples: int) -> list[Finding]:
-        name, findings = self._entrant.name, []
-        if count := max([self._unclassified, *self._divergence.non_finite.values()]):
-            message = f"{name} gives NaN or infinity on {count:,} of {samples:,} samples. They count as wrong."
-            advice = "Check the data for NaN, and keep layers that overflow wide with --layer-precision 'PATTERN=fp32'."
-            findings.append(Finding("non-finite", message, advice))
-        for output, count in self._divergence.misshapen.items():
-            message = f"{name}'s output '{output}' has another shape on {count:,} of {samples:,} samples."
-            findings.append(Finding("shape-mismatch", message, "Give labels and a --task, so that both can be scored."))
-        return findings
 
 
 def _meaning(entrant: Entrant, dataset: Dataset, task: Task | None) -> Meaning:

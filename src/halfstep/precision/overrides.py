@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
-from halfstep.errors import UsageError
-from halfstep.precision.plan import PRECISIONS, check_choice, did_you_mean
+from halfstep.errors import UsageError, check_choice
+from halfstep.precision.plan import PRECISIONS, did_you_mean
 from halfstep.precision.structure import Layer, Structure
 
 
@@ -16,7 +16,7 @@ def match_overrides(structure: Structure, overrides: Mapping[str, str]) -> dict[
     known = list(dict.fromkeys(name for group in names.values() for name in group))
     governed: dict[Layer, str] = {}
     for pattern, precision in overrides.items():
-        check_choice(f"precision for {pattern!r}:", precision, PRECISIONS)
+        check_choice(f"The precision for {pattern!r}", precision, PRECISIONS)
         matched = {pattern} if pattern in known else {name for name in known if fnmatchcase(name, pattern)}
         if not matched:
             raise UsageError(

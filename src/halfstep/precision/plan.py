@@ -121,12 +121,6 @@ class Plan:
         )
 
 
-def check_choice(what: str, value: str, choices: Sequence[str]) -> str:
-    if value not in choices:
-        raise UsageError(f"Unknown {what} {value!r}. Choose one of {', '.join(choices)}.")
-    return value
-
-
 def did_you_mean(name: str, known: Sequence[str]) -> str:
     close = get_close_matches(name, known, n=3)
     return f" Did you mean {' or '.join(map(repr, close))}?" if close else ""

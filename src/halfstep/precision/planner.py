@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from halfstep.errors import UsageError
+from halfstep.errors import UsageError, check_choice
 from halfstep.model.graph import Graph, Node
 from halfstep.precision import float8
 from halfstep.precision.bias import bias_correction
@@ -24,7 +24,6 @@ from halfstep.precision.plan import (
     Decision,
     Plan,
     Vector,
-    check_choice,
 )
 from halfstep.precision.reasons import (
     why_layer_reads_floats,
@@ -70,15 +69,15 @@ class Planner:
         self.fast_fp16 = fast_fp16
         self.structure = Structure(graph)
         self.statistics = statistics
-        self.calibrator = check_choice("calibrator", calibrator or DEFAULT_CALIBRATOR, list(CALIBRATORS))
-        self.scheme = check_choice("scheme", scheme or SCHEMES[0], SCHEMES)
+        self.calibrator = check_choice("--calibrator", calibrator or DEFAULT_CALIBRATOR, CALIBRATORS)
+        self.scheme = check_choice("--scheme", scheme or SCHEMES[0], SCHEMES)
         self.overrides = overrides or {}
         self.patterns = match_overrides(self.structure, self.overrides)
         """The layers whose precision the user has set."""
         self.memo = Memo()
 
     def plan(self, precision: str, tweaks: Tweaks | None = None) -> Plan:
-        check_choice("precision", precision, PRECISIONS)
+        check_choice("--precision", precision, PRECISIONS)
         return _Draft(self, tweaks or Tweaks(), precision).plan(precision, self.overrides, self.patterns)
 
 

@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from halfstep.files import atomic_write
+from halfstep.files import write_text
 
 
 def plain(value: Any) -> Any:
@@ -29,5 +29,4 @@ def json_text(result: object) -> str:
 
 
 def write_json(result: object, path: str | os.PathLike[str]) -> None:
-    with atomic_write(path) as file:
-        file.write(json_text(result).encode())
+    write_text(path, json_text(result))

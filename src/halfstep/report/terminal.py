@@ -1,16 +1,14 @@
 """Each result as a person reads it: the verdict, then the figures behind it, then the findings."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from functools import singledispatch
 from itertools import starmap
 
 from rich.console import Group, RenderableType
 from rich.segment import Segment, Segments
-from rich.text import Text
 
-from halfstep.measure.figures import AccuracyComparison, EngineSpeed, LayerFigures, Profile, SpeedComparison
 from halfstep.progress import printable
-from halfstep.report import devices, sentences, widgets
+from halfstep.report import devices, sentences, tables, widgets
 from halfstep.report.explanation import explain_listings, explain_verdicts
 from halfstep.report.results import (
     BenchResult,
@@ -26,21 +24,18 @@ from halfstep.report.results import (
     Result,
     RunResult,
     TaoResult,
-    Tensor,
     VerifyResult,
 )
 from halfstep.report.roofline import roofline_grids
 from halfstep.report.sentences import (
-    METRIC_NAMES,
     counted,
     error_text,
     figure,
-    points,
     shape_text,
     shapes_text,
     target_text,
 )
-from halfstep.report.widgets import headline, table, text, verdict
+from halfstep.report.widgets import headline, table, text
 
 Blocks = Iterator[RenderableType]
 
@@ -67,27 +62,27 @@ def _run(result: RunResult) -> Blocks:
 @_blocks.register
 def _build(result: BuildResult) -> Blocks:
     yield headline([f"Wrote {result.name}.", sentences.inspect_verdict(result, "It")])
-    yield _interface(result)
+    yield tables.interface(result)
     if result.raw_input:
-        yield _raw_input(result)
+        yield tables.raw_input(result)
 
 
 @_blocks.register
 def _inspect(result: InspectResult) -> Blocks:
     yield headline([sentences.inspect_verdict(result, result.name)])
-    yield _interface(result)
+    yield tables.interface(result)
     if result.layers:
-        yield _layer_table(f"Layers at {shapes_text(result.shapes)}", result.layers)
+        yield tables.layer_table(f"Layers at {shapes_text(result.shapes)}", result.layers)
     if result.time_by_precision:
-        yield _shares(result)
+        yield tables.shares(result)
     yield from starmap(table, devices.placement_grids(result))
-    if reasons := _reasons(result.layers):
+    if reasons := tables.reasons(result.layers):
         yield table("Fallbacks", ["Reason", "Layers"], reasons)
     if result.task:
         options = ", ".join(f"{key} {value}" for key, value in result.task.items() if value is not None)
         yield text(f"Preprocessing: {options}")
     if result.raw_input:
-        yield _raw_input(result)
+        yield tables.raw_input(result)
     if summary := result.evidence.get("summary"):
         yield text(f"Evidence: {summary}")
 
@@ -96,12 +91,12 @@ def _inspect(result: InspectResult) -> Blocks:
 def _bench(result: BenchResult) -> Blocks:
     first = result.engines[0]
     yield headline(sentences.bench_verdicts(result))
-    caption = _timing_caption(sentences.callers_text(result), first.shapes, result.rounds)
+    caption = tables.timing_caption(sentences.callers_text(result), first.shapes, result.rounds)
     if result.comparisons:
         times = [(engine.name, engine.median_ms) for engine in result.engines]
-        yield _speed_table(caption, times, [None, *result.comparisons])
+        yield tables.speed_table(caption, times, [None, *result.comparisons])
     headers = ["Engine", ">Min", ">Median", ">p90", ">p99", ">Samples/s", ">95% interval", ">First call", ">Warm-up"]
-    rows = [_latency_row(engine) for engine in result.engines]
+    rows = [tables.latency_row(engine) for engine in result.engines]
     yield table("Latency in ms" if result.comparisons else f"{caption}, in ms", headers, rows)
     if on_gpu := [(engine.name, engine.gpu) for engine in result.engines if engine.gpu]:
         rows = [[name, *map(figure, (gpu.enqueue_ms, gpu.copies_ms, gpu.compute_ms))] for name, gpu in on_gpu]
@@ -109,12 +104,12 @@ def _bench(result: BenchResult) -> Blocks:
     for engine in result.engines:
         if engine.roofline:
             yield from starmap(table, roofline_grids(engine.name, engine.roofline))
-            yield _shares(engine, "  ")
+            yield tables.shares(engine, "  ")
         elif engine.time_by_precision:
             slowest = sorted(engine.layers, key=lambda layer: -(layer.time_ms or 0))
             slowest = slowest if result.profile else slowest[:_SLOWEST_SHOWN]
             title = f"Slowest layers of {engine.name} ({len(slowest)} of {len(engine.layers)})"
-            yield Group(_layer_table(title, slowest, _total_ms(engine.layers)), _shares(engine, "  "))
+            yield Group(tables.layer_table(title, slowest, tables.time_of(engine.layers)), tables.shares(engine, "  "))
 
 
 @_blocks.register
@@ -124,9 +119,11 @@ def _eval(result: EvalResult) -> Blocks:
     if result.comparisons or repeats:
         scores = [(engine.name, engine.metrics) for engine in result.engines]
         caption = f"Accuracy on {counted(result.samples, 'sample')}{repeats}"
-        yield _accuracy_table(caption, scores, [None, *result.comparisons])
+        yield tables.accuracy_table(caption, scores, [None, *result.comparisons])
     if result.comparisons and result.engines[0].metrics:
-        rows = [[each.name, _per_cent(each.agreement), f"{figure(each.divergence)}%"] for each in result.comparisons]
+        rows = [
+            [each.name, tables.per_cent(each.agreement), f"{figure(each.divergence)}%"] for each in result.comparisons
+        ]
         yield table(f"Outputs against {result.engines[0].name}", ["Engine", ">Agreement", ">Worst channel"], rows)
 
 
@@ -134,15 +131,16 @@ def _eval(result: EvalResult) -> Blocks:
 def _optimize(result: OptimizeResult) -> Blocks:
     candidates = result.candidates
     yield headline([sentences.optimize_verdict(result)])
-    caption = _timing_caption(target_text(result.device, result.threads), result.shapes, result.rounds)
+    caption = tables.timing_caption(target_text(result.device, result.threads), result.shapes, result.rounds)
     if isinstance(result, DlaOptimizeResult):
         yield table(*devices.shares_grid(result))
     else:
-        yield _speed_table(caption, [(each.name, each.median_ms) for each in candidates], [c.bench for c in candidates])
+        times = [(each.name, each.median_ms) for each in candidates]
+        yield tables.speed_table(caption, times, [each.bench for each in candidates])
     scores = [(each.name, dict(list(each.metrics.items())[:1])) for each in candidates]
     caption = f"Accuracy on {counted(result.samples, 'held-out sample')}"
     if candidates[0].metrics or len(candidates) > 1:
-        yield _accuracy_table(caption, scores, [each.eval for each in candidates])
+        yield tables.accuracy_table(caption, scores, [each.eval for each in candidates])
     notes = sentences.search_notes(result)
     notes.append(f"Wrote {result.output}." if result.output else f"Add -o FILE to save the {result.chosen} engine.")
     yield Group(*map(text, notes))
@@ -152,7 +150,7 @@ def _optimize(result: OptimizeResult) -> Blocks:
 def _diff(result: DiffResult) -> Blocks:
     yield headline([sentences.diff_verdict(result), *devices.diff_verdicts(result)])
     scores = [(engine.name, dict(list(engine.metrics.items())[:1])) for engine in result.engines]
-    yield _accuracy_table(f"Accuracy on {counted(result.samples, 'sample')}", scores, [None, result.outputs])
+    yield tables.accuracy_table(f"Accuracy on {counted(result.samples, 'sample')}", scores, [None, result.outputs])
     yield from starmap(table, devices.diff_grids(result))
     worst = sorted((layer for layer in result.layers if layer.own), key=lambda layer: -(layer.effect or 0))
     rows = [
@@ -205,105 +203,3 @@ def _repro(result: ReproResult) -> Blocks:
     yield headline(devices.repro_verdicts(result))
     if notes := devices.repro_notes(result):
         yield Group(*map(text, notes))
-
-
-def _timing_caption(target: str, shapes: Mapping[str, Sequence[int]], rounds: int) -> str:
-    return f"Speed on {target} at {shapes_text(shapes)}, over {counted(rounds, 'round')}"
-
-
-def _speed_table(
-    caption: str, times: Sequence[tuple[str, float]], comparisons: Sequence[SpeedComparison | None]
-) -> RenderableType:
-    rows = []
-    for (name, median_ms), each in zip(times, comparisons, strict=True):
-        row: list[str | Text] = [name, f"{figure(median_ms)} ms"]
-        if each:
-            interval = f"{each.interval[0]:.2f} to {each.interval[1]:.2f}"
-            row += [f"{each.speedup:.2f}x", interval, verdict(each.verdict), verdict(each.budget)]
-        rows.append(row)
-    return table(caption, ["Engine", ">Median", ">Speed-up", ">95% interval", "Verdict", "Required"], rows)
-
-
-def _accuracy_table(
-    caption: str, scores: Sequence[tuple[str, Mapping[str, float]]], comparisons: Sequence[AccuracyComparison | None]
-) -> RenderableType:
-    metrics = [">" + METRIC_NAMES.get(name, name).replace("top", "Top") for name in scores[0][1]]
-    caption += "" if metrics else f", without labels: outputs against {scores[0][0]}"
-    changes = [">Change", ">95% interval", ">p"] if metrics else [">Worst channel", ">95% interval", ">Agreement"]
-    rows = [
-        [name, *map(_per_cent, values.values()), *(_change_cells(each) if each else [])]
-        for (name, values), each in zip(scores, comparisons, strict=True)
-        if values or each
-    ]
-    return table(caption, ["Engine", *metrics, *changes, "Verdict", "Budget"], rows)
-
-
-def _change_cells(each: AccuracyComparison) -> list[str | Text]:
-    low, high = each.interval
-    if each.p_value is None:
-        cells = [f"{figure(each.divergence)}%", f"{figure(abs(high))} to {figure(abs(low))}", _per_cent(each.agreement)]
-    else:
-        p_value = f"{each.p_value:.2g}" if each.p_value >= 0.001 else "<0.001"
-        cells = [points(each.difference), f"{points(low)} to {points(high)}", p_value]
-    return [*cells, verdict(each.verdict), verdict(each.budget)]
-
-
-def _latency_row(engine: EngineSpeed) -> list[str]:
-    low, p90, p99 = (engine.percentiles_ms[key] for key in ("min", "p90", "p99"))
-    values = [low, engine.median_ms, p90, p99, engine.throughput]
-    cells = [*map(figure, values), sentences.throughput_range(engine), figure(engine.first_call_ms)]
-    return [engine.name, *cells, counted(engine.warmup_calls, "call")]
-
-
-def _interface(result: InspectResult) -> RenderableType:
-    rows = [["input", *_tensor_cells(tensor)] for tensor in result.inputs]
-    rows += [["output", *_tensor_cells(tensor)] for tensor in result.outputs]
-    return table("Inputs and outputs", ["", "Name", "Type", "Shape", "From", "To"], rows)
-
-
-def _raw_input(result: InspectResult) -> RenderableType:
-    recipe = (result.task or {}).get("preprocessing", {})
-    mean, std, divisor = (recipe.get(key) for key in ("mean", "std", "divisor"))
-    order = "swaps them to BGR, " if recipe.get("channel_order") == "bgr" else ""
-    return text(f"It takes uint8 RGB pixels in NHWC order, {order}and computes (pixel / {divisor} - {mean}) / {std}.")
-
-
-def _tensor_cells(tensor: Tensor) -> list[str]:
-    limits = [shape_text(limit) if limit else "" for limit in (tensor.min_shape, tensor.max_shape)]
-    return [tensor.name, tensor.dtype, shape_text(tensor.shape), *limits]
-
-
-def _layer_table(caption: str, layers: Sequence[LayerFigures], total_ms: float | None = None) -> RenderableType:
-    total_ms = total_ms or _total_ms(layers)
-    decimals = 4 if total_ms < 10 else 2
-    rows = []
-    for layer in layers:
-        rows.append([layer.name, layer.kind, layer.precision, layer.tactic])
-        if layer.time_ms is not None and total_ms:
-            rows[-1] += [f"{layer.time_ms:.{decimals}f}", f"{100 * layer.time_ms / total_ms:.1f}%"]
-    return table(caption, ["Layer", "Kind", "Type", "Tactic", ">ms", ">Share"], rows)
-
-
-def _total_ms(layers: Sequence[LayerFigures]) -> float:
-    return sum(layer.time_ms or 0 for layer in layers)
-
-
-def _shares(profile: Profile, indent: str = "") -> RenderableType:
-    splits = {"precision": profile.time_by_precision, "backend": profile.time_by_backend}
-    lines = [
-        f"{indent}Time by {title}: " + ", ".join(f"{name} {share:.1f}%" for name, share in shares.items())
-        for title, shares in splits.items()
-    ]
-    return Group(*map(text, lines))
-
-
-def _reasons(layers: Sequence[LayerFigures]) -> list[list[str]]:
-    names: dict[str, list[str]] = {}
-    for layer in layers:
-        if layer.reason:
-            names.setdefault(layer.reason, []).append(layer.name)
-    return [[reason, ", ".join(each)] for reason, each in names.items()]
-
-
-def _per_cent(value: float | None) -> str:
-    return "" if value is None else f"{value:.2f}%"

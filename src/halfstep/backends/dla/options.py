@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from numbers import Integral
 
-from halfstep.errors import UsageError
+from halfstep.errors import UsageError, check_choice
 
 DEVICE = "dla-sim"
 GPU = "gpu"
@@ -28,9 +28,8 @@ class DlaOptions:
     gpu_fallback: bool = False
 
     def __post_init__(self) -> None:
-        for option, value, choices in (("--dla", self.chip, CHIPS), ("--dla-arithmetic", self.arithmetic, ARITHMETICS)):
-            if value not in tuple(choices):
-                raise UsageError(f"{option} cannot be {value!r}. Choose from {', '.join(choices)}.")
+        check_choice("--dla", self.chip, CHIPS)
+        check_choice("--dla-arithmetic", self.arithmetic, ARITHMETICS)
         if not (isinstance(self.max_batch, Integral) and 1 <= self.max_batch <= LARGEST_BATCH):
             raise UsageError(
                 f"--dla-max-batch must be a whole number from 1 to {LARGEST_BATCH}, not {self.max_batch!r}."

@@ -12,7 +12,7 @@ from halfstep.compat.timings import Query
 from halfstep.compat.trtexec.log import Log
 from halfstep.engine.engine import Engine
 from halfstep.engine.introspect import describe_layers, profile_layers
-from halfstep.files import atomic_write
+from halfstep.files import atomic_write, write_text
 from halfstep.layers.tensor import Tensor
 from halfstep.model.graph import Feed, Shape
 
@@ -28,11 +28,6 @@ def write_records(path: str, records: Sequence[Record]) -> None:
     """One to a line, with the comma in front, as some scripts read them by line."""
     lines = ("{ " + json.dumps(record, separators=(", ", " : "))[1:-1] + " }" for record in records)
     write_text(path, "[\n  " + "\n, ".join(lines) + "\n]\n")
-
-
-def write_text(path: str, text: str) -> None:
-    with atomic_write(path) as file:
-        file.write(text.encode())
 
 
 def time_records(queries: Sequence[Query]) -> list[Record]:

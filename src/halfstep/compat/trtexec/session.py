@@ -20,6 +20,7 @@ from halfstep.compat.trtexec.traps import check_flags
 from halfstep.engine.engine import Engine
 from halfstep.engine.introspect import describe_layers, file_of
 from halfstep.engine.target import Target
+from halfstep.files import write_text
 from halfstep.model.graph import Feed, Shape
 
 _FORMATS = {"onnx": "ONNX", "uff": "UFF", "deploy": "Caffe", "loadEngine": "*"}
@@ -118,7 +119,7 @@ class Session:
         if path := flags.text("exportLayerInfo"):
             listed = records if self._detailed else [record["Name"] for record in records]
             bindings = [spec.name for spec in engine.inputs + engine.outputs]
-            exports.write_text(path, json.dumps({"Layers": listed, "Bindings": bindings}, indent=2) + "\n")
+            write_text(path, json.dumps({"Layers": listed, "Bindings": bindings}, indent=2) + "\n")
 
     def _time(self, engine: Engine, feed: Feed, shapes: Mapping[str, Shape]) -> Summary:
         flags, log, schedule = self._flags, self._log, self._schedule

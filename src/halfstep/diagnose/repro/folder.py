@@ -20,7 +20,7 @@ from halfstep.diagnose.repro.trial import Symptom
 from halfstep.engine.file import write_engine_file
 from halfstep.engine.target import Target
 from halfstep.errors import OutputError
-from halfstep.files import atomic_write
+from halfstep.files import atomic_write, write_text
 from halfstep.measure.fingerprint import is_numeric
 
 _MODELS, _OUTPUTS = ("a.onnx", "b.onnx"), ("outputs_a.npz", "outputs_b.npz")
@@ -61,7 +61,7 @@ def write_folder(folder: Path, symptom: Symptom, targets: Sequence[Target], comm
             (folder / name).unlink(missing_ok=True)
     except OSError as error:
         raise OutputError(f"Cannot write {folder}: {error.strerror}. Choose another folder with -o.") from error
-    _write_text(folder / _COMMAND, f'#!/bin/sh\ncd "$(dirname "$0")" && {command}\n')
+    write_text(folder / _COMMAND, f'#!/bin/sh\ncd "$(dirname "$0")" && {command}\n')
     with suppress(OSError):
         (folder / _COMMAND).chmod(0o755)
     for name, file, target in zip(_MODELS, symptom.case.files, targets, strict=True):
@@ -71,7 +71,7 @@ def write_folder(folder: Path, symptom: Symptom, targets: Sequence[Target], comm
     for name, outcome in zip(_OUTPUTS, (symptom.a, symptom.b), strict=True):
         if not outcome.crash:
             _write_arrays(folder / name, outcome.outputs)
-    _write_text(folder / _VERSIONS, json.dumps(_versions(symptom, targets), indent=2) + "\n")
+    write_text(folder / _VERSIONS, json.dumps(_versions(symptom, targets), indent=2) + "\n")
     return tuple(name for name in _FILES if (folder / name).exists())
 
 
@@ -84,11 +84,6 @@ def _versions(symptom: Symptom, targets: Sequence[Target]) -> dict[str, Any]:
     for side, target, outcome in zip("ab", targets, (symptom.a, symptom.b), strict=True):
         versions[side] = {"device": target.device, "target": outcome.target, "crash": outcome.failure}
     return versions
-
-
-def _write_text(path: Path, text: str) -> None:
-    with atomic_write(path) as file:
-        file.write(text.encode())
 
 
 def _write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:

@@ -2,7 +2,7 @@
 
 import os
 
-from halfstep.files import atomic_write
+from halfstep.files import write_text
 from halfstep.report.results import Result
 
 
@@ -10,5 +10,4 @@ def write_report(result: Result, path: str | os.PathLike[str] | None) -> None:
     if path is not None:
         from halfstep.report.html.render import html_text
 
-        with atomic_write(path) as file:
-            file.write(html_text(result).encode())
+        write_text(path, html_text(result))
