@@ -53,9 +53,9 @@ def fp8_weights(c, shape, axis):
     return c.DequantizeLinear(values, c.random.uniform(1e-3, 2e-3, shape[axis]).astype(F32), axis=axis)
 
 
-def linear_fp8(c, rows=20):
-    y = c.MatMul(in_fp8(c, c.floats(2, rows, 160, dtype=F16)), fp8_weights(c, (160, 272), 1))
-    c.keep(c.to(c.Add(y, c.weight(272)), F16))
+def linear_fp8(c, rows=20, depth=160, columns=272):
+    y = c.MatMul(in_fp8(c, c.floats(2, rows, depth, dtype=F16)), fp8_weights(c, (depth, columns), 1))
+    c.keep(c.to(c.Add(y, c.weight(columns)), F16))
 
 
 def convolution_fp8(c):
@@ -117,6 +117,7 @@ _BUILDERS = {
     "long-reductions": long_reductions,
     "gelu-fp16": gelu,
     "linear-fp8": linear_fp8,
+    "deep-fp8": partial(linear_fp8, rows=32, depth=3200, columns=16),
     "convolution-fp8": convolution_fp8,
     "rounding-to-fp8": rounding_to_fp8,
     "siblings-fp16": partial(siblings, dtype=F16),

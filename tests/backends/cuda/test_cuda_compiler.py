@@ -21,7 +21,15 @@ CARDS = {
     "H100": Hardware(90, 2, 227 << 10),
 }
 PRODUCTS = ("tiles-pointwise-int8", "tiles-3x3-fp16", "tiles-linear-bf16", "stem-int8", "heads-fp16", "linear-fp8")
-OTHERS = ("depthwise-strided-int8", "resize-linear-fp16", "grid-sample-fp16", "deformable-odd", "powers", "top-k")
+OTHERS = (
+    "depthwise-strided-int8",
+    "resize-linear-fp16",
+    "grid-sample-fp16",
+    "deformable-odd",
+    "powers",
+    "top-k",
+    "deep-fp8",
+)
 TRIVIAL = Kernel("def trivial(a0):\n    tl.store(a0, 1)\n", (("*i32", 16),), 1, 1, None)
 
 

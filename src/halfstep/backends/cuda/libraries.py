@@ -34,7 +34,12 @@ def are_installed() -> bool:
 
 def record(call: LibraryCall, addresses: Mapping[Buffer, int], stream: Stream) -> Recording:
     """It also runs once, on whatever its tensors hold. Calls that may overlap need a stream each, for its workspace."""
-    torch, index = cuda_torch(), stream.card.index
+    try:
+        torch, index = cuda_torch(), stream.card.index
+    except DeviceError:
+        raise TacticError(
+            f"{call.library} needs a PyTorch that can use this card. Build the engine again here."
+        ) from None
     graph = torch.cuda.CUDAGraph(keep_graph=True)
     try:
         with (
@@ -52,7 +57,7 @@ def record(call: LibraryCall, addresses: Mapping[Buffer, int], stream: Stream) -
                 finally:
                     graph.capture_end()
     except torch.OutOfMemoryError:
-        raise DeviceError(
+        raise TacticError(
             f"cuda:{index} is out of memory for the workspace of {call.library}. Use a smaller batch."
         ) from None
     except RuntimeError as error:

@@ -1,6 +1,7 @@
-"""Attention in one pass over the keys, with a running maximum and sum for each query, or with a few keys all at once.
+"""Attention, whose scores are never stored.
 
-Scores are never stored."""
+A few keys are held all at once. More are taken in steps, with a running maximum and sum for each query.
+"""
 
 import math
 from functools import reduce
@@ -66,7 +67,6 @@ def _width(size: int) -> int:
 def _choices(layer: Layer, machine: Machine) -> dict[str, _Blocks]:
     dtype = Dot.of(layer.inputs[:3], machine).dtype
     depth, width = _width(layer.inputs[0].shape[-1]), _width(layer.shape[-1])
-
     length = round_up(layer.inputs[1].shape[-1], 16)
     can_hold = length * max(depth + width, 128) <= _MOST_HELD and layer.inputs[0].shape[-1] <= _WIDEST
 
@@ -75,9 +75,8 @@ def _choices(layer: Layer, machine: Machine) -> dict[str, _Blocks]:
         held = blocks.queries * (2 * depth + blocks.keys) + keys * (depth + width)
         return blocks.queries < 2 * layer.shape[-2] and held * dtype.itemsize <= machine.hardware.shared_bytes
 
-    offered = list(filter(fits, _WIDE if dtype == F32 else _ALL_KEYS + _NARROW[:3] if can_hold else _NARROW)) or [
-        _SMALLEST
-    ]
+    menu = _WIDE if dtype == F32 else _ALL_KEYS + _NARROW[:3] if can_hold else _NARROW
+    offered = list(filter(fits, menu)) or [_SMALLEST]
     return {each.name: each for each in offered}
 
 
@@ -150,16 +149,14 @@ class _Attention:
         source, let, pieces, start = self._source, self._source.let, [], 0
         while start < self._keys:
             length = power_of_two(round_up(self._keys - start, 16) + 1) // 2
-            pieces.append(
-                self._fetch(str(start), length, start + length if start + length <= self._keys else str(self._keys))
-            )
+            end = start + length if start + length <= self._keys else str(self._keys)
+            pieces.append(self._fetch(str(start), length, end))
             start += length
         with source.repeat(self._strips if self._blocks.whole_heads else 1) as strip:
             self._take_queries(strip if self._blocks.whole_heads else self._strip)
             scores = [self._scores(keys) for keys in pieces]
-            base = self._base(
-                let(reduce("tl.maximum({}, {})".format, (f"tl.max({each}, 1, keep_dims=True)" for each in scores)))
-            )
+            highest = (f"tl.max({each}, 1, keep_dims=True)" for each in scores)
+            base = self._base(let(reduce("tl.maximum({}, {})".format, highest)))
             weights = [self._power(each, base) for each in scores]
             total = source.full(0, F32, self._result_shape)
             for each, keys in zip(weights, pieces, strict=True):

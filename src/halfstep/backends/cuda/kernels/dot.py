@@ -17,6 +17,8 @@ class Dot(NamedTuple):
     method: str
     is_overlapped: bool = False
     """Whether it is `intrinsics.overlapped_int8_dot`, whose running total only claims to be FP32."""
+    flushed_every: int = 0
+    """If not 0, a sum of FP8 products is added to a true FP32 total after so many terms."""
 
     @staticmethod
     def of(sides: Sequence[Tensor], machine: Machine) -> "Dot":
@@ -47,6 +49,8 @@ class Dot(NamedTuple):
         """total + a @ b, of values that `side` gave."""
         if self.is_overlapped:
             return f"hs.overlapped_int8_dot({a}, {b}, {total})"
+        if self.flushed_every:
+            return f"tl.dot({a}, {b}, {total}, max_num_imprecise_acc={self.flushed_every})"
         if self.dtype in BYTES:
             return f"tl.dot({a}, {b}, {total}, out_dtype=tl.int32)"
         return f'tl.dot({a}, {b}, {total}, input_precision="{self.method or "ieee"}")'

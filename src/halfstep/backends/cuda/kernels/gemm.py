@@ -18,6 +18,7 @@ from halfstep.layers.tensor import BOOL, F8, I8
 
 PADDING_SPREAD = 1 << 15
 """Padded taps read the zero point from this many bytes, as one address would queue them all at one slice of L2."""
+_LONGEST_FP8_SUM = 3072  # Hopper's tensor cores keep about 14 bits of such a sum, so its error grows with its length.
 _REGISTERS = 1 << 16  # Of a processor.
 _MOST_BYTES_PRELOADED = 64  # Of each thread's registers.
 
@@ -49,6 +50,8 @@ class Gemm:
             self._dot = self._dot._replace(is_overlapped=True)
             padding = product.padding and disguised(product.padding, F8)
             self._product = replace(product, a=disguised(product.a, F8), b=disguised(product.b, F8), padding=padding)
+        if self._dot.dtype == F8 and product.b.shape[-1] > _LONGEST_FP8_SUM:
+            self._dot = self._dot._replace(flushed_every=tiling.depth)
         self._source = Source(placed.layer.core.kind, machine, [*placed.places, product.a, product.b])
         self._shape = product.arrange(outputs_of(placed)[0]).shape
         self._rows, self._columns = math.prod(self._shape[product.outer : -1]), self._shape[-1]
@@ -61,31 +64,13 @@ class Gemm:
         self._row_count = self._source.count(self._rows)
 
     def launch(self) -> Launch:
-        source, tiling, correction = self._source, self._tiling, self._product.correction
+        source, tiling = self._source, self._tiling
         with self._each_tile() as number:
             tile = self._locate(number)
             whole = self._epilogue(tile, self._first_column, tiling.columns)
             if not tiling.persistent:
                 self._preload(tile, whole)
-            load_a, load_b = self._left(tile), self._right(tile)
-            shape = (tiling.rows, *[tiling.depth] * tiling.is_direct, tiling.columns)
-            total = source.full(0, self._dot.sum_dtype, shape)
-            if correction and not tiling.persistent:
-                total = source.let(f"{total} + {tile.load(correction)}")
-            total = source.let(self._dot.begun(total))
-            with source.repeat(divide_up(self._split_depth, tiling.depth)) as step:
-                start = (
-                    f"({step} * {tiling.depth} + {self._first_depth})"
-                    if tiling.splits > 1
-                    else f"{step} * {tiling.depth}"
-                )
-                a = self._dot.side(load_a(start), self._product.a.dtype)
-                b = self._dot.side(load_b(start), self._product.b.dtype)
-                direct = f"tl.fma({a}[:, :, None], {b}[None, :, :], {total})"
-                source.line(f"{total} = {direct if tiling.is_direct else self._dot.product(a, b, total)}")
-            total = source.let(f"tl.sum({total}, 1)" if tiling.is_direct else self._dot.ended(total))
-            if correction and tiling.persistent:
-                total = source.let(f"{total} + {tile.load(correction)}")
+            total = self._sums(tile)
             if tiling.persistent:
                 self._preload(tile, whole)
             if tiling.pieces == 1:
@@ -94,26 +79,41 @@ class Gemm:
                 self._finish_in_pieces(tile, total, whole.values)
         slots = source.machine.hardware.processors * tiling.together
         programs = min(self._tiles, slots) if tiling.persistent else self._tiles
-        # Unchecked, the compiler fetches all of the epilogue's operands at once, and fewer programs share a processor.
-        is_small = tiling.per_thread <= 64 and not tiling.persistent and not self._dot.method
-        share = _REGISTERS // (32 * tiling.warps * tiling.together) // 8 * 8
-        return source.launch(programs, tiling.warps, tiling.stages, share if share < 256 else 128 if is_small else None)
+        return source.launch(programs, tiling.warps, tiling.stages, self._most_registers())
+
+    def _most_registers(self) -> int | None:
+        """Unchecked, the compiler fetches all the epilogue's operands at once, and fewer programs share a processor."""
+        tiling = self._tiling
+        if (share := _REGISTERS // (32 * tiling.warps * tiling.together)) < 256:
+            return share
+        return 128 if tiling.per_thread <= 64 and not tiling.persistent and not self._dot.method else None
+
+    def _sums(self, tile: Tile) -> str:
+        source, tiling, dot, correction = self._source, self._tiling, self._dot, self._product.correction
+        load_a, load_b = self._left(tile), self._right(tile)
+        total = source.full(0, dot.sum_dtype, (tiling.rows, *[tiling.depth] * tiling.is_direct, tiling.columns))
+        if correction and not tiling.persistent:
+            total = source.let(f"{total} + {tile.load(correction)}")
+        total = source.let(dot.begun(total))
+        with source.repeat(divide_up(self._split_depth, tiling.depth)) as step:
+            start = f"{step} * {tiling.depth}"
+            start = f"({start} + {self._first_depth})" if tiling.splits > 1 else start
+            a, b = dot.side(load_a(start), self._product.a.dtype), dot.side(load_b(start), self._product.b.dtype)
+            direct = f"tl.fma({a}[:, :, None], {b}[None, :, :], {total})"
+            source.line(f"{total} = {direct if tiling.is_direct else dot.product(a, b, total)}")
+        total = source.let(f"tl.sum({total}, 1)" if tiling.is_direct else dot.ended(total))
+        return source.let(f"{total} + {tile.load(correction)}") if correction and tiling.persistent else total
 
     def _finish_in_pieces(self, tile: Tile, total: str, preloaded: dict[int, str]) -> None:
         source, totals, width = self._source, [total], self._tiling.columns // self._tiling.pieces
         while len(totals) < self._tiling.pieces:
-            totals = [
-                source.let(f"{pair}[{side}]")
-                for each in totals
-                for pair in [source.let(f"hs.halves({each})")]
-                for side in (0, 1)
-            ]
+            pairs = (source.let(f"hs.halves({each})") for each in totals)
+            totals = [source.let(f"{pair}[{side}]") for pair in pairs for side in (0, 1)]
+        end = self._columns if self._columns % self._tiling.columns == 0 else str(self._columns)
         for number, part in enumerate(totals):
             first = source.let(f"{self._first_column} + {number * width}")
-            end = self._columns if self._columns % self._tiling.columns == 0 else str(self._columns)
-            piece = replace(
-                tile, walks=(*tile.walks[:2], block_walk(source, first, width, tile.walks[2].axes, end, "[None, :]"))
-            )
+            columns = block_walk(source, first, width, tile.walks[2].axes, end, "[None, :]")
+            piece = replace(tile, walks=(*tile.walks[:2], columns))
             rendering = self._epilogue(piece, first, width)
             rendering.values |= preloaded
             self._store(piece, first, rendering.results(part, self._dot.sum_dtype))
@@ -221,7 +221,7 @@ class Gemm:
         return rendering
 
     def _preload(self, tile: Tile, rendering: Rendering) -> None:
-        """Rows' scales, and a residual if there is room, are asked for before the product, which hides the wait."""
+        """Rows' scales, and a residual if there is room. Asked for before the product, they cost no wait."""
         placed, tiling, per_thread = self._placed, self._tiling, self._tiling.per_thread
         room = 0 if tiling.persistent or tiling.copy_engine or per_thread > 64 else _MOST_BYTES_PRELOADED
         for position, step in enumerate(placed.layer.epilogue.steps):
