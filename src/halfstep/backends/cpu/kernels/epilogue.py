@@ -12,14 +12,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from halfstep.backends.cpu.code import CACHE_LINE, SCALAR, Pointer, Span, Value, joined, power_of_two
+from halfstep.backends.cpu.code import CACHE_LINE, SCALAR, Pointer, Span, Value, Variable, joined, power_of_two
 from halfstep.backends.cpu.formulas import Rendering
-from halfstep.backends.cpu.launch import Argument, KernelCode, offsets_along, round_up
+from halfstep.backends.cpu.launch import Argument, KernelCode, offsets_along
 from halfstep.backends.layout import PlacedLayer
 from halfstep.backends.strided import Strided
 from halfstep.layers.formula import Formula
+from halfstep.layers.tensor import I64
 
 _CHAINS = 4  # Registers of results that an epilogue works on at once.
+_MOST_IN_A_GROUP = 12
 
 
 class Access(NamedTuple):
@@ -119,26 +121,33 @@ class Finisher:
         self._tables = {each: each.table(code) for each in tensors if each.by_row}
 
     def row(self, row: Value, core: Value) -> None:
-        self._finish(self._shared(), [row], [core])
+        self.several([row], [core])
+
+    def several(self, rows: list[Value], cores: list[Value]) -> None:
+        """All are read before any is stored, so a row may be given twice."""
+        self._finish(self._shared(), rows, cores)
 
     def rows(self, first: Value, start: Value | int, end: Value, cores: Pointer, pitch: int, tile_rows: int) -> None:
         """Rows first + i for i from start to end, whose cores lie `pitch` apart.
 
         Narrow rows go several at a time, which fills the lanes and overlaps their long chains of arithmetic.
         """
-        code, shared, group = self._code, self._shared(), self.group(tile_rows)
-        for i in code.range(start, end, group):
-            indices = [i, *((i + each).at_most(end - 1) for each in range(1, group))]
-            loaded = [(cores + index * pitch).load(Span(self._span.width)) for index in indices]
-            self._finish(shared, [first + index for index in indices], loaded)
+        code, shared = self._code, self._shared()
+        i = Variable(code.value(start, I64))
+        for group in dict.fromkeys((self.group(tile_rows), 1)):
+            with code.repeat_while(lambda group=group: i.get() + group <= end):  # type: ignore[misc]
+                corner, row = cores + i.get() * pitch, first + i.get()
+                loaded = [(corner + each * pitch).load(Span(self._span.width)) for each in range(group)]
+                self._finish(shared, [row + each for each in range(group)], loaded)
+                i.set(i.get() + group)
 
     def group(self, tile_rows: int) -> int:
-        width, formula = self._width, self._epilogue.formula
+        formula = self._epilogue.formula
         gains = formula.uses("quantize") or formula_cycles(formula) > 6
         if not gains or self._span.mask:
             return 1
-        most = max(1, min(_CHAINS, _CHAINS * self._code.isa.lanes // width))
-        return min(range(most, most // 2, -1), key=lambda group: round_up(tile_rows, group))
+        most = max(1, min(tile_rows, _MOST_IN_A_GROUP, _CHAINS * self._code.isa.lanes // self._width))
+        return min(range(most, most // 2, -1), key=lambda group: tile_rows % group)
 
     def _load(self, each: Access, start: Pointer) -> Value:
         return start.load(self._span if each.by_lane else SCALAR).filled_out()

@@ -72,14 +72,18 @@ class Winograd:
     m: int
     tile: Tile
     unroll: int
-    last_channels: int
+    channels: int
     last_columns: int
     epilogue: Epilogue
+
+    @property
+    def _pitch(self) -> int:
+        return _patch_pitch(self.size, self.channels)
 
     def emit(self, code: KernelCode) -> None:
         tile, number, positions = self.tile, code.number, self.size**2
         _, (first, end), (first_panel, end_panel) = my_block(code, tile.rows)
-        count, pitch = end - first, number("pitch")
+        count, pitch = end - first, self._pitch
         # Scratch: the patches as [patch][position][channel], then one panel's sums as [patch][position][NR].
         patches = code.scratch.of(F32)
         sums = patches + number("most_rows") * pitch
@@ -95,15 +99,15 @@ class Winograd:
                     self._transform_output(code, first + patch, column + lane, sums + patch * sums_pitch + lane)
 
     def _multiply(self, code: KernelCode, panel: Value, count: Value, patches: Pointer, sums: Sums) -> None:
-        tile, channels, pitch = self.tile, code.number("channels"), code.number("pitch")
+        tile, channels, pitch = self.tile, code.value(self.channels, I64), self._pitch
         tiles, size = (count + (tile.rows - 1)) // tile.rows, channels * tile.columns
         for position in code.range(self.size**2):
             packed = code.pointer("weights", F32) + (panel * self.size**2 + position) * size
-            corner = patches + position * code.number("padded_channels")
+            corner = patches + position * round_up(self.channels, 16)
             ahead = Ahead.shared(packed + size * 2, channels, tile.columns, tiles)
             for index in code.range(tiles):
                 row = index * tile.rows
-                a = Left(lambda i: corner + (row + i) * pitch, channels)  # noqa: B023
+                a = Left(lambda i: corner + row * pitch + i * pitch, channels)  # noqa: B023
                 target = sums._replace(target=sums.target + row * sums.pitch + position * tile.columns)
                 for rows in code.cases(count - row, range(1, tile.rows + 1)):
                     b = Right(packed, tile.columns, ahead(index))
@@ -115,14 +119,13 @@ class Winograd:
     def _transform_input(self, code: KernelCode, patch: Value, target: Pointer) -> None:
         size, lanes = self.size, code.isa.lanes
         x, spots = code.pointer("x", F32), code.pointer("reads") + patch * (size * size)
-        for lane in code.range(0, code.number("channels"), lanes):
-            for width in code.cases(code.number("channels") - lane, [self.last_channels or lanes, lanes]):
-                square = [
-                    [(x + lane + spots[i * size + j]).load(Span(width)) for j in range(size)] for i in range(size)
-                ]
-                for i, row in enumerate(_apply_both_ways(self._input_matrix(), square)):
-                    for j, value in enumerate(row):
-                        (target + lane + code.number("padded_channels") * (i * size + j)).store(value)
+        for lane, span in code.spans(self.channels, lanes):
+            if span.width < lanes and code.isa.has("avx2"):
+                span = code.first_lanes(code.value(span.width, I64), lanes)
+            square = [[(x + lane + spots[i * size + j]).load(span) for j in range(size)] for i in range(size)]
+            for i, row in enumerate(_apply_both_ways(self._input_matrix(), square)):
+                for j, value in enumerate(row):
+                    (target + lane + round_up(self.channels, 16) * (i * size + j)).store(value)
 
     def _transform_output(self, code: KernelCode, patch: Value, column: Value, sums: Pointer) -> None:
         size, lanes = self.size, code.isa.lanes
@@ -136,10 +139,12 @@ class Winograd:
             (results + index * lanes).store(value)
         for width in code.cases(code.number("columns") - column, [self.last_columns or lanes, lanes]):
             finisher = self.epilogue.along(code, code.value(0, I64), column, Span(width))
-            for spot in code.range(self.m**2):
-                pixel = code.pointer("writes")[patch * self.m**2 + spot]
-                with code.when(pixel >= 0):
-                    finisher.row(pixel, (results + spot * lanes).load(Span(width)))
+            for first in code.range(0, self.m**2, self.m):
+                writes, line = code.pointer("writes") + patch * self.m**2 + first, results + first * lanes
+                with code.when(writes[0] >= 0):
+                    spots = [(writes[spot] >= 0).choose(spot, 0) for spot in range(self.m)]
+                    cores = [(line + spot * lanes).load(Span(width)) for spot in spots]
+                    finisher.several([writes[spot] for spot in spots], cores)
 
 
 @dataclass(frozen=True)
@@ -150,8 +155,6 @@ class LeanWinograd(Winograd):
     G's rows are then (1, p, p squared) for each point p, as the patches take its divisors.
     """
 
-    channels: int = 0
-
     def _input_matrix(self) -> _Matrix:
         b, g, _ = _transforms(self.size, self.m)
         return (np.array(b) * np.append(g[:-1, 0], 1)[:, None]).tolist()
@@ -159,7 +162,7 @@ class LeanWinograd(Winograd):
     def _multiply(self, code: KernelCode, panel: Value, count: Value, patches: Pointer, sums: Sums) -> None:
         lanes, rows = code.isa.lanes, self.tile.rows
         tiles = (count + (rows - 1)) // rows
-        for spare in code.range(count * code.number("pitch"), tiles * rows * code.number("pitch"), lanes):
+        for spare in code.range(count * self._pitch, tiles * rows * self._pitch, lanes):
             (patches + spare).store(code.value(0, F32), Span(lanes))
         for offset in code.range(0, tiles * rows * sums.pitch, lanes):
             (sums.target + offset).store(code.value(0, F32), Span(lanes))
@@ -169,12 +172,12 @@ class LeanWinograd(Winograd):
             stride = (tiles * (2 * self.size) + (9 * lanes - 1)) // (tiles * (2 * self.size))
             for row in code.range(0, count, rows):
                 for i in range(self.size):
-                    a = patches + row * _pitch(self.size, self.channels) + first + i * self.size * self.channels
+                    a = patches + row * self._pitch + first + i * self.size * self.channels
                     c = sums.target + row * sums.pitch + i * self.size * lanes
                     self._row_of_positions(i, a, filters, sums._replace(target=c), ahead, stride)
 
     def _row_of_positions(self, i: int, a: Pointer, filters: Pointer, c: Sums, ahead: Variable, stride: Value) -> None:
-        code, span, pitch = a.code, Span(a.code.isa.lanes), _pitch(self.size, self.channels)
+        code, span, pitch = a.code, Span(a.code.isa.lanes), self._pitch
         spots = [(patch, j) for j in range(self.size) for patch in range(self.tile.rows)]
         places = {(patch, j): c.target + c.pitch * patch + j * span.width for patch, j in spots}
         totals = {spot: Variable(place.load(span)) for spot, place in places.items()}
@@ -203,7 +206,7 @@ def _at_point(index: int, terms: Sequence[Value]) -> Value:
     return square.times_plus(point, linear).times_plus(point, constant) if point else constant
 
 
-def _pitch(size: int, channels: int) -> int:
+def _patch_pitch(size: int, channels: int) -> int:
     """From one patch to the next: an odd number of cache lines."""
     return (size**2 * round_up(channels, 16) // 16 | 1) * 16
 
@@ -254,7 +257,7 @@ def launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
     positions = size**2
     columns, channels = w.shape[:2]
     reads, writes = _patches(size, m, layer.shape, x.strides, tuple(before for before, _ in layer.core.window.pads))
-    pitch = _pitch(size, channels)
+    pitch = _patch_pitch(size, channels)
     arguments: dict[str, Argument] = {
         "x": x,
         "weights": machine.weights.packed(
@@ -262,14 +265,10 @@ def launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
         ),
         "reads": reads,
         "writes": writes,
-        "channels": channels,
-        "padded_channels": round_up(channels, 16),
-        "pitch": pitch,
     }
     epilogue = Epilogue.bound(placed, channels_last, 0, arguments)
     unroll = unroll_for(channels, FLOAT, tile, machine.isa)
-    fixed = size, m, tile, unroll, channels % lanes, columns % lanes, epilogue
-    kernel = LeanWinograd(*fixed, channels) if is_lean else Winograd(*fixed)
+    kernel = (LeanWinograd if is_lean else Winograd)(size, m, tile, unroll, channels, columns % lanes, epilogue)
 
     patch_bytes, column_bytes = (
         4 * (pitch + positions * tile.columns + lanes),
