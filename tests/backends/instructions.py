@@ -5,7 +5,7 @@ from dataclasses import replace
 from halfstep.backends.cpu.code import Span, Variable
 from halfstep.backends.cpu.convert import convert
 from halfstep.backends.cpu.isa import Isa
-from halfstep.backends.cpu.kernels import products
+from halfstep.backends.cpu.kernels import amx, products
 from halfstep.layers.tensor import I8, I32, I64, U8
 
 
@@ -17,9 +17,9 @@ def emulating(isa, features, monkeypatch):
             return feature in features or super().has(feature)
 
     monkeypatch.setitem(products._MULTIPLY_ADD, "u8s8", _dot)
-    monkeypatch.setattr(products, "on_tiles", _on_tiles)
-    monkeypatch.setattr(products.TileProduct, "begin", lambda _, code: setattr(code, "tiles", code.stack(I32, 8 * 256)))
-    monkeypatch.setattr(products.TileProduct, "end", lambda _, code: None)
+    monkeypatch.setattr(amx, "on_tiles", _on_tiles)
+    monkeypatch.setattr(amx.TileProduct, "begin", lambda _, code: setattr(code, "tiles", code.stack(I32, 8 * 256)))
+    monkeypatch.setattr(amx.TileProduct, "end", lambda _, code: None)
     return Emulated(**vars(replace(isa, name="-".join([isa.name, *features]))))
 
 

@@ -6,7 +6,7 @@ import pytest
 import halfstep
 from halfstep.backends.cpu import compiler, jit, peak
 from halfstep.backends.cpu.isa import host_isas, x86_family
-from halfstep.backends.cpu.kernels.products import products_for
+from halfstep.backends.cpu.kernels.choices import products_for
 from halfstep.backends.cpu.program import CpuProgram
 from halfstep.layers.tensor import BF16, F32, U8
 from halfstep.measure.roofline import measure_roofline

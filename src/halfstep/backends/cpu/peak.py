@@ -10,7 +10,9 @@ from llvmlite import ir
 from halfstep.backends.cpu.code import Span, Value, Variable
 from halfstep.backends.cpu.image import Image, Piece
 from halfstep.backends.cpu.isa import Isa
-from halfstep.backends.cpu.kernels.products import FLOAT, Product, TileProduct, on_tiles, products_for
+from halfstep.backends.cpu.kernels.amx import TileProduct, on_tiles
+from halfstep.backends.cpu.kernels.choices import products_for
+from halfstep.backends.cpu.kernels.products import FLOAT, Product
 from halfstep.backends.cpu.launch import Argument, Kernel, KernelCode, Launch
 from halfstep.backends.cpu.pool import borrow_team, run_slice
 from halfstep.backends.cpu.weights import aligned_bytes

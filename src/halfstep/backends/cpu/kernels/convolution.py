@@ -9,20 +9,17 @@ from typing import NamedTuple
 import numpy as np
 
 from halfstep.backends.cpu.isa import Isa, level2_bytes
-from halfstep.backends.cpu.kernels import winograd
+from halfstep.backends.cpu.kernels.amx import TileProduct
 from halfstep.backends.cpu.kernels.blocking import Problem, cut
+from halfstep.backends.cpu.kernels.choices import unroll_for
 from halfstep.backends.cpu.kernels.epilogue import Epilogue, bind
+from halfstep.backends.cpu.kernels.folded import FoldedProduct
 from halfstep.backends.cpu.kernels.gemm import Gemm
 from halfstep.backends.cpu.kernels.planner import Planner
-from halfstep.backends.cpu.kernels.products import (
-    FoldedProduct,
-    Product,
-    TileProduct,
-    staged_pitch,
-    unroll_for,
-)
+from halfstep.backends.cpu.kernels.products import Product, staged_pitch
 from halfstep.backends.cpu.kernels.tactics import Tactic, tactics_of
 from halfstep.backends.cpu.kernels.window import halo_of, tap_offsets, window_origins
+from halfstep.backends.cpu.kernels.winograd import plan as winograd
 from halfstep.backends.cpu.launch import Argument, Launch, Machine, offsets_along, round_up
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided, merged_axes

@@ -4,15 +4,14 @@ A tile is MR rows of A against a panel of NR columns of B. A panel is packed [K 
 how many products one instruction adds into a lane.
 """
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from llvmlite import ir
 
-from halfstep.backends.cpu.code import CACHE_LINE, Code, Pointer, Span, Value, Variable, joined, llvm_type
+from halfstep.backends.cpu.code import CACHE_LINE, Code, Pointer, Span, Value, Variable
 from halfstep.backends.cpu.convert import bfloat_type, convert
 from halfstep.backends.cpu.isa import Isa
 from halfstep.backends.cpu.launch import round_up
@@ -23,7 +22,6 @@ _TILE_SHAPES = {
     32: ((6, 4), (8, 3), (10, 2), (7, 2), (14, 2), (5, 4), (14, 1), (12, 1), (10, 1)),
     16: ((6, 2), (4, 3), (10, 1)),
 }
-_MOST_UNROLLED = 128  # Multiplies. A run with no more needs no loop.
 
 
 class Tile(NamedTuple):
@@ -165,57 +163,6 @@ class Product:
                 (sums.target + sums.pitch * i + j * c_value.width).store(c_value)
 
 
-@dataclass(frozen=True)
-class FoldedProduct(Product):
-    """For few columns: each takes `depth` lanes, which share out K and are added up at the end.
-
-    That fills a vector that they would not, or spreads them over two, so that each load of A serves two multiplies.
-
-    A run's last `singles` values make no whole group. Each meets its weight in `depth` equal parts, in an unrolled run.
-    """
-
-    vectors: int = 1
-    singles: int = 0
-
-    def needs_staging(self, dtype: np.dtype, run: int) -> bool:
-        return False
-
-    def columns_in_vector(self, isa: Isa) -> int:
-        return isa.lanes // self.depth
-
-    def padded_run(self, run: int) -> int:
-        return run + self.singles * (self.depth - 1)
-
-    def padded_weights(self, weights: np.ndarray, run: int) -> np.ndarray:
-        groups, singles = np.split(weights, [weights.shape[-1] - self.singles], axis=-1)
-        return np.concatenate([groups, np.repeat(singles / self.depth, self.depth, axis=-1)], axis=-1)
-
-    def tiles(self, isa: Isa) -> list[Tile]:
-        heights = (14, 12, 8) if isa.registers == 32 else (12, 7) if self.vectors == 1 else (6, 4)
-        return [Tile(rows, self.vectors * self.columns_in_vector(isa)) for rows in heights]
-
-    def multiply_add(self, c: Value, a: Value, b: Value) -> Value:
-        return a.times_plus(b, c)
-
-    def _broadcast(self, a: Pointer, step: int, steps: int) -> Value:
-        lanes, groups = a.code.isa.lanes, steps - self.singles
-        if step >= groups:
-            return a[groups * self.depth + step - groups].spread(lanes)
-        pairs = (a + step * self.depth).of(I64).load(Span(self.depth // 2))
-        return pairs.lanes([lane % pairs.width for lane in range(lanes // 2)]).bits_as(F32)
-
-    def _store(self, c: list[list[Value]], sums: Sums) -> None:
-        """Whole rows lie end to end, so every `depth` vectors make one."""
-        width = len(c[0]) * c[0][0].width // self.depth
-        stretches = [[each for row in c for each in row]] if width == sums.pitch else c
-        for i, c_row in enumerate(stretches):
-            for first in range(0, len(c_row), self.depth):
-                totals = joined(c_row[first : first + self.depth])
-                for _ in range(self.depth.bit_length() - 1):
-                    totals = totals.lanes(range(0, totals.width, 2)) + totals.lanes(range(1, totals.width, 2))
-                (sums.target + sums.pitch * i + first * c_row[0].width // self.depth).store(totals)
-
-
 def _dot_bytes(c: Value, a: Value, b: Value) -> Value:
     return c.like(c.code.call(f"llvm.x86.avx512.vpdpbusd.{32 * c.width}", c.raw.type, c, a, b))
 
@@ -273,131 +220,15 @@ _MULTIPLY_ADD: dict[str, Callable[[Value, Value, Value], Value]] = {
 }
 
 
-@dataclass(frozen=True)
-class TileProduct(Product):
-    """AMX: up to four 16 x 16 blocks of sums in tile registers 0 to 3, A in 4 and 5, and B in 6 and 7."""
-
-    instruction: str = ""
-    streams_rows: bool = True
-    """Whether A passes through the first-level cache without staying, so that B can stay. Otherwise B does."""
-    is_direct: bool = False
-    """Whether A is read where it lies. Rows and runs are then rounded up to whole tiles, past their ends."""
-
-    @property
-    def k_multiple(self) -> int:
-        return 16 * self.depth
-
-    def needs_staging(self, dtype: np.dtype, run: int) -> bool:
-        return not self.is_direct
-
-    def tiles(self, isa: Isa) -> list[Tile]:
-        return [Tile(32, 32), Tile(32, 16), Tile(32, 64)]
-
-    def heights(self, tile: Tile) -> list[int]:
-        return [16, 32]
-
-    def begin(self, code: Code) -> None:
-        palette, row_bytes, rows = [1] + [0] * 15, [64, 0] * 8 + [0] * 16, [16] * 8 + [0] * 8
-        shapes = ir.GlobalVariable(code.module, llvm_type(U8, 64), "tile_shapes")
-        shapes.initializer = ir.Constant(shapes.value_type, palette + row_bytes + rows)
-        shapes.global_constant, shapes.linkage = True, "private"
-        code.call("llvm.x86.ldtilecfg", ir.VoidType(), shapes)
-
-    def end(self, code: Code) -> None:
-        code.call("llvm.x86.tilerelease", ir.VoidType())
-
-    def multiply(self, tile: Tile, a: Left, b: Right, sums: Sums, unroll: int = 1) -> None:
-        for column in range(0, tile.columns, 32):
-            part = Tile(tile.rows, min(32, tile.columns - column))
-            right = Right(b.panel + column * self.depth, b.columns, None if column else b.ahead)
-            self._square(
-                part, a, right, sums._replace(target=sums.target + column, start=sums.start and sums.start + column)
-            )
-
-    def _square(self, tile: Tile, a: Left, b: Right, sums: Sums) -> None:
-        code, firsts = b.panel.code, (0, a.split)
-        assert a.pitch is not None
-        blocks = [(i, j) for i in range(tile.rows // 16) for j in range(tile.columns // 16)]
-        for i, j in blocks:
-            start = sums.start and sums.start + code.value(firsts[i], I64) * sums.start_pitch + 16 * j
-            on_tiles(code, "tileloadd64" if start else "tilezero", [2 * i + j], start, sums.start_pitch)
-        rows = [a.row(first) for first in firsts[: tile.rows // 16]]
-        load_a, load_b = ("tileloaddt164", "tileloadd64")[:: 1 if self.streams_rows else -1]
-        for tap in code.range(a.taps):
-            offset = a.tap_offsets[tap] if a.tap_offsets else 0
-            for step in code.range(0, a.run, self.k_multiple):
-                k = tap * a.run + step
-                for i, j in blocks:
-                    if j == 0:
-                        on_tiles(code, load_a, [4 + i], rows[i] + offset + step, a.pitch)
-                    if i == 0:
-                        on_tiles(
-                            code, load_b, [6 + j], b.panel + k * b.columns + 16 * j * self.depth, b.columns * self.depth
-                        )
-                    on_tiles(code, self.instruction, [2 * i + j, 4 + i, 6 + j])
-                if b.ahead:
-                    for line in code.range(
-                        k * b.ahead.per_value, (k + self.k_multiple) * b.ahead.per_value, CACHE_LINE
-                    ):
-                        (b.ahead.start + line).prefetch(level=2)
-                if sums.meanwhile:
-                    sums.meanwhile()
-        for i, j in blocks:
-            first = code.value(firsts[i], I64)
-            on_tiles(code, "tilestored64", [2 * i + j], sums.target + first * sums.pitch + 16 * j, sums.pitch)
-
-
-def on_tiles(
-    code: Code, name: str, registers: Sequence[int], at: Pointer | None = None, stride: Value | int = 0
-) -> None:
-    place = [at, code.value(stride, I64) * at.dtype.itemsize] if at else []
-    code.call(f"llvm.x86.{name}", ir.VoidType(), *map(ir.IntType(8), registers), *place)
-
-
 FLOAT = Product("f32", F32, F32, F32, 1, 2)
-_PAIRS = Product("s16s8", I16, I8, I32, 2, 3)
+PAIRS = Product("s16s8", I16, I8, I32, 2, 3)
 VNNI = Product("u8s8", U8, I8, I32, 4, 8)
-_NEON_DOT = Product("s8s8", I8, I8, I32, 4, 8)
-_HALF = Product("f16", F16, F16, F32, 2, 2)
-_BFLOAT = Product("bf16", BF16, BF16, F32, 2, 4)
-_AMX_BYTES = TileProduct("u8s8tile", U8, I8, I32, 4, 32, "tdpbusd")
-_AMX_BFLOAT = TileProduct("bf16tile", BF16, BF16, F32, 2, 16, "tdpbf16ps")
-
-
-def products_for(left: np.dtype, right: np.dtype, isa: Isa) -> list[Product]:
-    """The ways to multiply two types, the likeliest to be fastest first."""
-    if left == I8 and isa.has("dotprod"):
-        return [_NEON_DOT]
-    if left in BYTES:
-        in_registers = VNNI if isa.has("avx512vnni") or isa.has("avxvnni") else _PAIRS
-        return [_AMX_BYTES, in_registers] if isa.has("amx-int8") else [in_registers]
-    if left == right == BF16 and isa.has("avx512bf16"):
-        return [_AMX_BFLOAT if isa.has("amx-bf16") else _BFLOAT]
-    return [_HALF, FLOAT] if left == right == F16 and isa.has("fp16fml") else [FLOAT]
-
-
-def folded_for(columns: int, isa: Isa) -> list[Product]:
-    """The ways in which so many columns of floats take one vector or two."""
-    counts = {depth: math.ceil(columns * depth / isa.lanes) for depth in (4, 2)}
-    depths = sorted((depth for depth in counts if counts[depth] <= 2), key=lambda depth: counts[depth])
-    return [
-        FoldedProduct(f"f32x{depth}", F32, F32, F32, depth, 2 * depth / counts[depth], counts[depth])
-        for depth in depths
-    ]
+NEON_DOT = Product("s8s8", I8, I8, I32, 4, 8)
+HALF = Product("f16", F16, F16, F32, 2, 2)
+BFLOAT = Product("bf16", BF16, BF16, F32, 2, 4)
 
 
 def staged_pitch(k: int, product: Product) -> int:
     """An odd number of cache lines, so that rows spread over the cache's sets, with room for a vector past the end."""
     lines = round_up(k, product.k_multiple) * product.left.itemsize // CACHE_LINE + 1
     return (lines | 1) * CACHE_LINE // product.left.itemsize
-
-
-def unroll_for(steps: int, product: Product, tile: Tile, isa: Isa) -> int:
-    """Enough steps in each turn of the loop to hide its overhead. Unrolled integer adds get regrouped, and spill."""
-    vectors = tile.rows * tile.columns // product.columns_in_vector(isa)
-    if isinstance(product, FoldedProduct) and product.singles:
-        return steps
-    if product is not _PAIRS and steps * vectors <= _MOST_UNROLLED and not isinstance(product, TileProduct):
-        return steps
-    most = 1 if vectors >= 20 or product is _PAIRS else 2 if vectors > 12 else 4
-    return next(each for each in range(most, 0, -1) if steps % each == 0)

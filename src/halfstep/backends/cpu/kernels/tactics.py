@@ -8,7 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from halfstep.backends.cpu.isa import Isa, level2_bytes
-from halfstep.backends.cpu.kernels.products import FoldedProduct, Product, Tile, TileProduct, folded_for, products_for
+from halfstep.backends.cpu.kernels.amx import TileProduct
+from halfstep.backends.cpu.kernels.choices import products_for
+from halfstep.backends.cpu.kernels.folded import FoldedProduct, folded_for
+from halfstep.backends.cpu.kernels.products import Product, Tile
 from halfstep.backends.cpu.launch import round_up
 from halfstep.layers.kinds import Convolution, Layer
 from halfstep.layers.tensor import BYTES, F32

@@ -14,9 +14,10 @@ from halfstep.backends.cpu.code import Pointer, Span, Value, Variable
 from halfstep.backends.cpu.convert import convert
 from halfstep.backends.cpu.formulas import maximum
 from halfstep.backends.cpu.isa import Isa
+from halfstep.backends.cpu.kernels.choices import products_for
 from halfstep.backends.cpu.kernels.epilogue import Epilogue
 from halfstep.backends.cpu.kernels.planner import Planner
-from halfstep.backends.cpu.kernels.products import FLOAT, VNNI, Product, products_for
+from halfstep.backends.cpu.kernels.products import FLOAT, VNNI, Product
 from halfstep.backends.cpu.launch import (
     Argument,
     KernelCode,
