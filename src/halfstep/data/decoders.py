@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from halfstep.data.columns import format_shape, is_float
+from halfstep.data.columns import is_float
 from halfstep.data.images import Placement
 from halfstep.errors import DataError
+from halfstep.model.feeds import format_shape
 from halfstep.model.graph import Feed
 
 COCO_CATEGORIES = tuple(sorted(set(range(1, 91)) - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83}))
