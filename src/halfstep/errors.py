@@ -28,7 +28,7 @@ class OutputError(HalfstepError):
 
 
 class TacticError(DeviceError):
-    """One way of running a layer has failed. Tuning drops it, and takes another."""
+    """One way of running a layer has failed. Another takes its place."""
 
 
 def check_choice(option: str, value: str, choices: Collection[str]) -> str:

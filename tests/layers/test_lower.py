@@ -24,6 +24,16 @@ def test_the_manual_lists_exactly_the_native_operators():
     assert sorted(re.findall(r"`(\w+)`", " ".join(cells))) == sorted(TRANSLATORS)
 
 
+@pytest.mark.parametrize("x", [(3, 1), (1, 5), ()])
+def test_a_uniform_constant_still_widens_what_it_meets(net, x):
+    y = net.Add(net.input("x", x), np.full((3, 5), 2, F32))
+    lowered(net, net.Softmax(y), net.ReduceSum(y, [-1]), net.MatMul(y, net.weight(5, 4)), y)
+
+
+def test_a_constant_of_both_zeros_is_not_uniform(net):
+    lowered(net, net.Tanh(net.Div(net.input("x", [2, 2]), np.array([[0, -0.0], [0, 0]], F32))))
+
+
 def test_foreign_nodes_that_do_not_wait_for_each_other_share_a_segment(net):
     x = net.Relu(net.input("x", [3, 4]))
     first = net.Exp(net.Atan(x, name="odd"))

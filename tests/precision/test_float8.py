@@ -7,7 +7,7 @@ import pytest
 import halfstep
 from halfstep.backends.reference.backend import ReferenceBackend
 from halfstep.engine.introspect import describe_layers, file_of
-from halfstep.errors import ModelError, UsageError
+from halfstep.errors import HalfstepError, ModelError, UsageError
 from halfstep.layers.tensor import F8
 from halfstep.model.proto import to_proto
 from halfstep.precision.apply import apply_plan
@@ -134,6 +134,23 @@ def test_it_stays_fp32_if_a_tensor_nears_an_end_of_fp16(size):
     assert error_of(graph, apply_plan(graph, plan), axis=-1) < 0.03
 
 
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_it_stays_fp32_if_a_mask_that_calibration_never_met_reaches_a_product(precision):
+    net = Net()
+    x, keep = net.input("x", [2, 6, 32]), net.input("keep", [2, 6, 1])
+    hidden = net.LayerNormalization(net.MatMul(x, net.weight(32, 32)), np.ones(32, np.float32))
+    masked = net.Add(hidden, net.Mul(net.Sub(1.0, keep), -1e9))
+    y = net.Mul(net.MatMul(masked, net.weight(32, 32)), keep)
+    graph, whole = net.graph(y), net.feed() | {"keep": np.ones((2, 6, 1), np.float32)}
+    padded = whole | {"keep": whole["keep"] * (np.arange(6) < 4)[:, None]}
+
+    plan = Planner(graph, calibrate(graph, [whole]), fast_fp16=True).plan(precision)
+
+    result = run_onnxruntime(to_proto(apply_plan(graph, plan)), padded)[y]
+    assert relative_error(result, run_onnxruntime(net.model(y), padded)[y]) < 0.1
+    assert plan.storage == "fp32" and any("a mask's huge constant" in each.reason for each in plan.nodes.values())
+
+
 def test_diff_names_what_fp8_clips():
     graph = cnn()
     model, feed = to_proto(graph), feed_for(graph)
@@ -147,6 +164,15 @@ def test_diff_names_what_fp8_clips():
     assert first.code == "clipping" and "to_c" in first.nodes
 
 
+def test_diff_blames_fp8_on_a_device_that_holds_it_in_fp16():
+    model, feed = to_proto(cnn()), feed_for(cnn())
+    engine = halfstep.build(model, precision="fp8", calib=feed, device="reference")
+
+    rows = {row.name: row.precision for row in halfstep.diff(model, engine, data=feed, device="reference").layers}
+
+    assert (rows["to_stem"], rows["to_dense"]) == ("fp16", "fp8")
+
+
 def test_optimize_tries_fp8_where_it_is_fast(monkeypatch):
     monkeypatch.setattr(ReferenceBackend, "fast_precisions", ("fp32", "fp8"))
     pretend_speeds(monkeypatch, fp32=2, fp8=1)
@@ -157,6 +183,13 @@ def test_optimize_tries_fp8_where_it_is_fast(monkeypatch):
     )
 
     assert result.chosen == "fp8"
+
+
+def test_the_dla_refuses_it_for_its_type():
+    graph = parse("(float[1,16,4,4] x) => (float[1,16,4,4] y) { y = Conv(x, w) }", w=(16, 16, 1, 1))
+    engine = halfstep.build(to_proto(graph), precision="fp8", calib=feed_for(graph, samples=1), device="reference")
+    with pytest.raises(HalfstepError, match="float8_e4m3fn, and the DLA has only FP16 and INT8"):
+        describe_layers(halfstep.load(engine, device="dla-sim"))
 
 
 def test_export_refuses_it_plainly(tmp_path):

@@ -66,7 +66,7 @@ def _finding(message: str, group: Sequence[Blame], planned_by_us: bool) -> Findi
     if planned_by_us:
         how = " ".join(f"--layer-precision {shlex.quote(f'{name}=fp32')}" for name in _union(e.widen for e in group))
     else:
-        how = f"{'nodes_to_exclude' if first.precision == 'int8' else 'node_block_list'}={list(nodes)!r}"
+        how = f"{'nodes_to_exclude' if first.precision in ('int8', 'fp8') else 'node_block_list'}={list(nodes)!r}"
     keep = f"{_REMEDIES[first.code]}, or keep" if first.code in _REMEDIES else "Keep"
     return Finding(first.code, message, f"{keep} this in FP32{PASTE}{how}", nodes)
 

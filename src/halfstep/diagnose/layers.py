@@ -19,6 +19,7 @@ from halfstep.errors import DataError
 from halfstep.layers.kinds import Attention, Convolution, Depthwise, Layer, MatMul, Normalization
 from halfstep.layers.tensor import Tensor
 from halfstep.model.graph import Feed, Node
+from halfstep.precision.narrow_models import own_precision
 from halfstep.spread import Job
 
 
@@ -94,7 +95,9 @@ class LayerComparison:
 
     def _tally(self, aligned: Alignment, layer: Layer) -> _Tally:
         if layer.name not in self._tallies:
-            figures = LayerError(layer.name, user_names(layer), layer.core.kind, layer.precision)
+            # A device without FP8 holds those values in FP16, but it is FP8 that rounded them.
+            is_fp8 = any(own_precision(self._pair.graph_b, node) == "fp8" for node in layer.nodes)
+            figures = LayerError(layer.name, user_names(layer), layer.core.kind, "fp8" if is_fp8 else layer.precision)
             self._tallies[layer.name] = _Tally(figures, aligned.nodes_behind(layer))
         return self._tallies[layer.name]
 

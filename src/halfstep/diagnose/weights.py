@@ -28,9 +28,10 @@ def _faults_in_weights(pair: Pair, row: Row) -> Iterator[Cause]:
     in_a = {node.name: node for node in pair.graph_a.nodes}
     for node, twin in zip(row.nodes, pair.twins(row.nodes), strict=True):
         layer = as_weighted(pair.graph_a, in_a[twin.name]) if twin.name in in_a and node.op in PRODUCTS else None
-        if layer and own_precision(pair.graph_b, node) == "fp16":
+        precision = own_precision(pair.graph_b, node)
+        if layer and precision == "fp16":
             yield from _outside_fp16(layer)
-        elif layer and (scale := _weight_scale(pair.graph_b, node)) is not None:
+        elif layer and precision != "fp8" and (scale := _weight_scale(pair.graph_b, node)) is not None:
             yield from _uneven(layer, scale)
 
 

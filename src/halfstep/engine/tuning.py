@@ -9,7 +9,7 @@ from halfstep.backends.base import SCHEDULE, Accelerator, Backend, Program
 from halfstep.engine.finals import fastest_first, fastest_schedule, has_schedules, rerank_in_context
 from halfstep.engine.timing_cache import TimingCache
 from halfstep.engine.trials import Trial, departure, isolated, network_signature, signature, without_epilogue
-from halfstep.errors import DeviceError, TacticError
+from halfstep.errors import DeviceError
 from halfstep.layers.kinds import Concat, Layer, Network, Segment
 from halfstep.progress import track
 
@@ -109,14 +109,13 @@ def _faults(backend: Backend, trial: Trial, programs: dict[str, Program]) -> dic
     samples, expected = trial.spot_check()
     tf32 = isinstance(backend, Accelerator) and backend.tf32
 
-    def fault(program: Program) -> str:
-        try:
-            results = [result[samples] if result.ndim else result for result in program.run(trial.inputs).values()]
-        except TacticError as error:
-            return str(error)
+    def fault(tactic: str, program: Program) -> str:
+        results = [result[samples] if result.ndim else result for result in program.run(trial.inputs).values()]
+        if isinstance(backend, Accelerator) and dict(program.layers).get(trial.layer, tactic) != tactic:
+            return "it cannot run here, and another took its place"
         return departure(trial.layer, results, expected, tf32)
 
-    return {tactic: fault(program) for tactic, program in programs.items()}
+    return {tactic: fault(tactic, program) for tactic, program in programs.items()}
 
 
 def _race(contests: list[tuple[Trial, list[_Entrant]]]) -> None:

@@ -94,7 +94,7 @@ class _Draft:
         self.quantised = is_quantised(structure.graph)
         self.nodes: dict[str, Decision] = {}
         wants_fp16 = precision == "fp8" or (precision == "int8" and self.per_row and planner.fast_fp16)
-        self.bar_to_fp16 = why_not_stored_in_fp16(observed.magnitudes) if wants_fp16 else ""
+        self.bar_to_fp16 = why_not_stored_in_fp16(structure, observed.magnitudes) if wants_fp16 else ""
         self.storage = "fp16" if wants_fp16 and observed.magnitudes and not self.bar_to_fp16 else "fp32"
 
     def plan(self, precision: str, overrides: Mapping[str, str], patterns: Mapping[Layer, str]) -> Plan:

@@ -48,8 +48,11 @@ def why_no_fp8_form(layer: Weighted) -> str:
     return ""
 
 
-def why_not_stored_in_fp16(magnitudes: Mapping[str, float]) -> str:
-    """`magnitudes` are those in calibration of the tensors between layers."""
+def why_not_stored_in_fp16(structure: Structure, magnitudes: Mapping[str, float]) -> str:
+    """`magnitudes` are those in calibration of the tensors between layers. It may have met no padding."""
+    for layer in structure.weighted.values():
+        if layer.source in structure.masked and layer.source in structure.downstream:
+            return f"{layer.source!r} can hold a mask's huge constant, which FP16 cannot"
     for tensor, magnitude in magnitudes.items():
         if magnitude and not _FP16_SMALLEST_NORMAL * _FP16_MARGIN <= magnitude <= _FP16_LARGEST / _FP16_MARGIN:
             return f"{tensor!r} reached {magnitude:.3g} in calibration, which is too near an end of FP16's range"

@@ -38,7 +38,9 @@ class Structure:
         self.attention = [chain for node in graph.nodes if (chain := self._attention_around(node))]
         self.layer_of = self._fuse()
         self.layers = list(dict.fromkeys(self.layer_of[node] for node in graph.nodes))
-        self.features = self._find_features()
+        carried = self._find_features()
+        self.masked = masked_tensors(graph, self.roles, carried)
+        self.features = carried - self.masked
         """FP32 tensors that carry what weighted layers computed, as opposed to masks, indices and statistics."""
         self.downstream = self._find_downstream()
         """Every tensor that depends on a feature, in whatever way."""
@@ -140,4 +142,4 @@ class Structure:
         for node, role in self.roles.items():
             if role in (Role.WEIGHTED, Role.EMBEDDING) or features.intersection(data_inputs(node, role)):
                 features.update(node.outputs if node.op == "Split" else node.outputs[:1])
-        return features - masked_tensors(self.graph, self.roles, features)
+        return features

@@ -133,6 +133,7 @@ _BUILDERS = {
     "library-linear-bf16": partial(cases.linear, x=(140, 512), columns=256, dtype=BF16),
     "library-linear-int8": partial(cases.linear, x=(140, 512), columns=256, dtype=I8),
     "library-linear-fp8": partial(linear_fp8, rows=200),
+    "library-deep-fp8": partial(linear_fp8, rows=130, depth=4096, columns=256),
     "library-3x3-fp32": partial(cases.convolution, x=(1, 64, 23, 20), outputs=128, kernel=(3, 3), group=2, **_SAME),
     "library-stem-fp32": partial(cases.convolution, x=(2, 3, 70, 60), outputs=64, kernel=(7, 7), strides=[2, 2]),
 }

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import halfstep
+from halfstep.backends.cuda import libraries
 from halfstep.backends.cuda.backend import CudaBackend
 from halfstep.engine.introspect import describe_layers
 from halfstep.errors import DataError, DeviceError
@@ -117,6 +118,29 @@ def test_a_library_keeps_fp32_whatever_pytorch_is_set_to(torch, library, monkeyp
     assert torch.backends.cuda.matmul.fp32_precision == "tf32"
     for feed, result in zip(feeds, results, strict=True):
         assert relative_error(result, run_onnxruntime(model, feed)[y]) < 1e-5
+
+
+def test_a_library_that_fails_while_it_is_recorded_leaves_the_stream_usable(torch, monkeypatch):
+    run, calls = libraries.run, []
+
+    def run_once(*given):
+        run(*given)
+        calls.append(given[1].library)
+        if len(calls) > 1:
+            raise torch.OutOfMemoryError("no room for the workspace")
+
+    def tune(backend, network, cache, seed):
+        return {layer.name: "cublaslt" for layer in network.layers}
+
+    monkeypatch.setattr(libraries, "run", run_once)
+    monkeypatch.setattr("halfstep.engine.tuning.tune", tune)
+    net, model = linear(256)
+    feed = net.feed(batch=512)
+
+    result = halfstep.build(model, device="cuda", shapes={"x": (512, 256)}).run(feed)["y"]
+
+    assert calls == ["cublaslt"] * 2
+    assert relative_error(result, run_onnxruntime(model, feed)["y"]) < 1e-5
 
 
 def test_running_out_of_memory_is_explained():

@@ -71,6 +71,11 @@ def test_a_kernel_that_does_not_compile_is_explained():
         compiler.compile_kernels([TRIVIAL._replace(source="def broken(a0):\n    missing(a0)\n")], 80, 1)
 
 
+def test_an_overlapped_kernel_whose_instructions_differ_is_told_apart():
+    with pytest.raises(compiler.OverlapError, match="not the instructions"):
+        compiler.compile_kernels([TRIVIAL._replace(source=TRIVIAL.source + "    # hs.overlapped_int8_dot\n")], 90, 1)
+
+
 def test_no_load_is_filled_with_an_integer_that_triton_would_spread_wrongly():
     sources = [each.kernel.source for each in launches_of("vectors-max-pool-int8", CARDS["H100"])]
     assert any("-128" in text for text in sources) and not any("other=-128" in text for text in sources)

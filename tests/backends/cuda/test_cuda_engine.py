@@ -9,8 +9,8 @@ import pytest
 import halfstep
 from halfstep.backends.cuda import backend, compiler, driver, libraries, transfers
 from halfstep.backends.cuda.kernels import library
-from halfstep.engine.introspect import describe_layers, profile_layers
-from halfstep.errors import DataError, DeviceError, TacticError, UsageError
+from halfstep.engine.introspect import describe_layers, file_of, profile_layers
+from halfstep.errors import DataError, DeviceError, UsageError
 from halfstep.model.proto import to_proto
 from tests.backends.cuda.models import classifier, embedding, linear, with_segment
 from tests.models import Net, relative_error, run_onnxruntime
@@ -110,21 +110,88 @@ def test_top_k_stays_on_the_card(card):
         np.testing.assert_array_equal(results[name], expected)
 
 
-def test_a_library_that_fails_is_dropped_by_tuning(emulated, monkeypatch):
+@pytest.fixture
+def library_attempts(monkeypatch):
+    """Offers the libraries for any product, with a PyTorch that cannot start. Lists the attempts to start it."""
     attempts = []
 
-    def record(call, addresses, stream):
-        attempts.append(call.library)
-        raise TacticError("not supported")
+    def cuda_torch():
+        attempts.append("start")
+        raise OSError("libcudnn.so: cannot open shared object file")
 
     monkeypatch.setattr(libraries, "are_installed", lambda: True)
-    monkeypatch.setattr(libraries, "record", record)
+    monkeypatch.setattr(libraries, "cuda_torch", cuda_torch)
     monkeypatch.setattr(library, "_FEWEST_MACS", 0)
-    _, model = linear(16)
+    return attempts
 
-    engine = halfstep.build(model, device="cuda", shapes={"x": (3, 16)})
 
-    assert attempts == ["cublaslt"] and describe_layers(engine)[0].tactic.startswith("gemm")
+def prefer_libraries(monkeypatch):
+    """As if tuning, here or elsewhere, had chosen them."""
+
+    def tune(backend, network, cache, seed):
+        return {layer.name: backend.tactics(layer)[-1] for layer in network.layers}
+
+    monkeypatch.setattr("halfstep.engine.tuning.tune", tune)
+
+
+def test_a_library_that_fails_is_dropped_by_tuning(card, library_attempts, tmp_path, monkeypatch):
+    tactics = backend.CudaBackend.tactics
+    monkeypatch.setattr(backend.CudaBackend, "tactics", lambda *given: [tactics(*given)[at] for at in (0, -1)])
+
+    engine = halfstep.build(linear(16)[1], device="cuda", shapes={"x": (3, 16)}, timing_cache=tmp_path / "timings")
+
+    (chosen,) = file_of(engine).metadata.tactics.values()
+    assert len(library_attempts) == 1 and "cublaslt" not in chosen.values()
+
+
+def test_a_chosen_library_that_fails_yields_to_our_kernels(card, library_attempts, monkeypatch):
+    prefer_libraries(monkeypatch)
+    net, model = linear(16)
+    engine, feed = halfstep.build(model, device="cuda", shapes={"x": (3, 16)}), net.feed(batch=3)
+
+    results = [engine.run(feed)["y"] for _ in range(2)]
+
+    assert len(library_attempts) == 1 and profile_layers(engine, feed, 1)[0][0].tactic.startswith("gemm")
+    assert relative_error(results[1], run_onnxruntime(model, feed)["y"]) < 1e-5
+
+
+def test_a_library_whose_sums_do_not_fit_yields_to_our_kernels(emulated, library_attempts, tmp_path, monkeypatch):
+    prefer_libraries(monkeypatch)
+    net = Net()
+    product = net.MatMul(net.input("x", [256, 16]), net.weight(16, 256))
+    model, feed = net.model(net.Cast(product, to=10, outputs=["y"])), net.feed()
+    halfstep.build(model, tmp_path / "engine.onnx", device="cuda")
+    library_attempts.clear()
+    gc.collect()
+    engine = halfstep.load(tmp_path / "engine.onnx", device="cuda")
+    emulated.capacity = emulated.allocated + 350_000  # The result takes 128 kB twice, and FP32 sums 256 kB more.
+
+    assert relative_error(engine.run(feed)["y"], run_onnxruntime(model, feed)["y"]) < 1e-3
+    assert not library_attempts
+
+
+def test_int8_products_are_plain_if_triton_cannot_overlap_them(card, monkeypatch):
+    compile_kernels, refusals = backend.compile_kernels, []
+
+    def refuse(kernels, *job):
+        if any(kernel.overlaps_int8 for kernel in kernels):
+            refusals.append(kernels)
+            raise compiler.OverlapError("not as expected")
+        return compile_kernels(kernels, *job)
+
+    tactics = backend.CudaBackend.tactics
+    monkeypatch.setattr(backend.CudaBackend, "tactics", lambda *given: tactics(*given)[:1])
+    monkeypatch.setattr(backend, "compile_kernels", refuse)
+    monkeypatch.setattr(card, "hardware", card.hardware._replace(processors=2))
+    net = Net()
+    weights = net.random.integers(-128, 128, (256, 128)).astype(np.int8)
+    model = net.model(net.MatMulInteger(net.input("x", [128, 256], np.int8), weights, outputs=["y"]))
+    x = net.random.integers(-128, 128, (128, 256)).astype(np.int8)
+
+    result = halfstep.build(model, device="cuda").run({"x": x})["y"]
+
+    np.testing.assert_array_equal(result, x.astype(np.int32) @ weights)
+    assert len(refusals) == (card.hardware.capability == 90)
 
 
 def test_a_segment_runs_between_two_graphs_and_is_reported(card):
@@ -236,7 +303,7 @@ def test_a_missing_extra_is_explained(monkeypatch):
         raise compiler.metadata.PackageNotFoundError(name)
 
     monkeypatch.setattr(compiler.metadata, "version", refuse)
-    with pytest.raises(DeviceError, match=r"halfstep\[cuda\]"):
+    with pytest.raises(DeviceError, match=r"pip install .*\[cuda\]"):
         compiler.triton_version.__wrapped__()
 
 

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from halfstep.backends.cuda import source
+from halfstep.backends.cuda import libraries, source
 from halfstep.backends.cuda.backend import CudaBackend
 from halfstep.backends.segments import Segments
 from halfstep.layers.lower import Lowerer
@@ -27,6 +27,7 @@ SLOW_TO_INTERPRET = (
 def check(card, monkeypatch):
     """The interpreter is slow, so it tries only the choice by rule, unless a case is about the others."""
     monkeypatch.setattr(checks, "case_named", case_named)
+    monkeypatch.setattr(libraries, "TacticError", AssertionError)  # Or our kernels would stand in for a library.
     tactics = CudaBackend.tactics
 
     def check(name, precision="fp32", **options):

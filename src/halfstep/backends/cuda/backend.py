@@ -10,7 +10,7 @@ import numpy as np
 from halfstep.backends.base import chosen_tactic
 from halfstep.backends.cuda import libraries
 from halfstep.backends.cuda.arena import Arenas
-from halfstep.backends.cuda.compiler import compile_kernels, triton_version
+from halfstep.backends.cuda.compiler import OverlapError, compile_kernels, triton_version
 from halfstep.backends.cuda.driver import Card, upload
 from halfstep.backends.cuda.graph import Function, KernelCall, load_function
 from halfstep.backends.cuda.kernels import PLANNERS, library
@@ -82,11 +82,16 @@ class CudaBackend:
             )
             for each in planned
         ]
+        our_own = {name: tactic for name, tactic in tactics.items() if tactic not in library.TACTICS}
+        without_libraries = partial(self.compile, network, our_own)
         with self._card:
-            return CudaProgram(network, placed, works, self._card, self._arenas, self._weights)
+            return CudaProgram(network, placed, works, self._card, self._arenas, self._weights, without_libraries)
 
     def precompile(self, choices: Iterable[tuple[Network, Mapping[str, str]]]) -> None:
+        machine, choices = self._machine, list(choices)
         self._load(each for network, tactics in choices for each in self.plan(network, tactics)[1])
+        if self._machine != machine:
+            self.precompile(choices)
 
     def resident(self, array: np.ndarray) -> Resident:
         with self._card:
@@ -124,11 +129,16 @@ class CudaBackend:
         )
 
     def _load(self, planned: Iterable[Planned]) -> bool:
-        """Compile the kernels and put them on the card. False if some do not fit it."""
+        """Compile the kernels and put them on the card. False if their layers must be planned again."""
         hardware = self._machine.hardware
         kernels = {kernel for each in planned for kernel in each.kernels} - self._functions.keys()
+        try:
+            binaries = compile_kernels(kernels, hardware.capability, self._processes)
+        except OverlapError:
+            self._machine = self._machine._replace(overlaps_int8=False)
+            return False
         with self._card:
-            for kernel, binary in compile_kernels(kernels, hardware.capability, self._processes).items():
+            for kernel, binary in binaries.items():
                 if binary.shared_bytes > hardware.shared_bytes:
                     self._too_large.add(kernel)
                 else:

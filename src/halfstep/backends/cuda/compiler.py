@@ -24,6 +24,10 @@ _OLDEST_TRITON = (3, 6)
 _MOST_PROCESSES = 32
 
 
+class OverlapError(DeviceError):
+    """A kernel with overlapped INT8 products did not compile. Plain products give the same sums."""
+
+
 class Binary(NamedTuple):
     name: str
     cubin: bytes
@@ -59,7 +63,7 @@ def compile_kernels(kernels: Iterable[Kernel], capability: int, processes: int) 
     if missing := sorted((kernel for kernel, record in records.items() if not record), key=lambda k: -k.warps):
         for position, record in track(_compile(missing, capability, processes), "Compiling kernels", len(missing)):
             if "error" in record:
-                raise DeviceError(
+                raise (OverlapError if missing[position].overlaps_int8 else DeviceError)(
                     f"Triton {triton_version()} could not compile a kernel for sm_{capability} ({record['error']}). "
                     "This is a fault in Halfstep or in Triton. Use another version of Triton, and report it."
                 )

@@ -12,6 +12,9 @@ from halfstep.backends.strided import Buffer, Strided, dense_strides
 from halfstep.layers.kinds import Window
 from halfstep.model.graph import Shape
 
+LONGEST_FP8_SUM = 3072
+"""Longer ones are flushed to FP32. Hopper's tensor cores keep about 14 bits, so their error grows with the length."""
+
 
 class Machine(NamedTuple):
     hardware: Hardware
@@ -19,6 +22,8 @@ class Machine(NamedTuple):
     """The engine's."""
     has_libraries: bool = False
     """Whether cuBLASLt and cuDNN are there to be called."""
+    overlaps_int8: bool = True
+    """Whether this Triton compiles `intrinsics.overlapped_int8_dot`."""
 
 
 class Parameter(NamedTuple):
@@ -37,6 +42,10 @@ class Kernel(NamedTuple):
     stages: int
     registers: int | None
     """The most that a thread may use."""
+
+    @property
+    def overlaps_int8(self) -> bool:
+        return "hs.overlapped_int8_dot" in self.source
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,10 +10,10 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from halfstep.backends.cuda.driver import Stream
-from halfstep.backends.cuda.launch import LibraryCall
+from halfstep.backends.cuda.launch import LONGEST_FP8_SUM, LibraryCall
 from halfstep.backends.cuda.tensors import cuda_torch
 from halfstep.backends.strided import Buffer, Strided
-from halfstep.errors import DeviceError, TacticError
+from halfstep.errors import TacticError
 from halfstep.timer import collector_paused
 
 _recording = threading.Lock()  # PyTorch's settings are the whole process's.
@@ -35,36 +35,27 @@ def are_installed() -> bool:
 def record(call: LibraryCall, addresses: Mapping[Buffer, int], stream: Stream) -> Recording:
     """It also runs once, on whatever its tensors hold. Calls that may overlap need a stream each, for its workspace."""
     try:
-        torch, index = cuda_torch(), stream.card.index
-    except DeviceError:
-        raise TacticError(
-            f"{call.library} needs a PyTorch that can use this card. Build the engine again here."
-        ) from None
-    graph = torch.cuda.CUDAGraph(keep_graph=True)
-    try:
-        with (
-            _recording,
-            _own_settings(torch, call.tf32),
-            torch.cuda.stream(torch.cuda.ExternalStream(stream.handle, index)),
-        ):
-            tensors = [_tensor_at(torch, addresses[place.buffer], place, index) for place in call.places]
-            run(torch, call, *tensors)
-            stream.finish()
-            with collector_paused():
-                graph.capture_begin(capture_error_mode="relaxed")
-                try:
-                    run(torch, call, *tensors)
-                finally:
-                    graph.capture_end()
-    except torch.OutOfMemoryError:
-        raise TacticError(
-            f"cuda:{index} is out of memory for the workspace of {call.library}. Use a smaller batch."
-        ) from None
-    except RuntimeError as error:
-        raise TacticError(
-            f"PyTorch could not run a layer in {call.library} ({str(error).splitlines()[0]}). "
-            "Build the engine again here, for these shapes."
-        ) from None
+        return _record(cuda_torch(), call, addresses, stream)
+    except Exception as error:  # A broken or old PyTorch, or a full card, may raise anything.
+        raise TacticError(f"PyTorch could not run {call.library}: {error!r}") from error
+
+
+def _record(torch: Any, call: LibraryCall, addresses: Mapping[Buffer, int], stream: Stream) -> Recording:
+    graph, index = torch.cuda.CUDAGraph(keep_graph=True), stream.card.index
+    with (
+        _recording,
+        _own_settings(torch, call.tf32),
+        torch.cuda.stream(torch.cuda.ExternalStream(stream.handle, index)),
+    ):
+        tensors = [_tensor_at(torch, addresses[place.buffer], place, index) for place in call.places]
+        run(torch, call, *tensors)
+        stream.finish()
+        with collector_paused():
+            graph.capture_begin(capture_error_mode="relaxed")
+            try:
+                run(torch, call, *tensors)
+            finally:
+                graph.capture_end()
     return Recording(graph.raw_cuda_graph(), graph)
 
 
@@ -84,8 +75,8 @@ def run(torch: Any, call: LibraryCall, x: Any, weights: Any, sums: Any) -> None:
     elif x.dtype.itemsize == 2:
         torch.mm(x, weights.T, torch.float32, out=sums)
     else:
-        one = sums.new_ones(())
-        torch._scaled_mm(x, weights.T, one, one, out_dtype=torch.float32, use_fast_accum=True, out=sums)
+        one, is_short = sums.new_ones(()), x.shape[-1] <= LONGEST_FP8_SUM
+        torch._scaled_mm(x, weights.T, one, one, out_dtype=torch.float32, use_fast_accum=is_short, out=sums)
 
 
 @contextmanager

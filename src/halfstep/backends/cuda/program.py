@@ -3,9 +3,9 @@
 import copy
 import itertools
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -21,8 +21,11 @@ from halfstep.backends.layout import PlacedLayer, PlacedNetwork
 from halfstep.backends.memory import plan_arena
 from halfstep.backends.segments import SegmentCall
 from halfstep.backends.strided import Buffer
+from halfstep.errors import DeviceError, TacticError
 from halfstep.layers.kinds import Network
 from halfstep.layers.tensor import Tensor
+
+T = TypeVar("T")
 
 _WORTH_A_GRAPH = 16  # Layers.
 
@@ -70,8 +73,17 @@ class _Call(NamedTuple):
 
 class CudaProgram:
     def __init__(
-        self, network: Network, placed: PlacedNetwork, works: list[Work], card: Card, arenas: Arenas, store: WeightStore
+        self,
+        network: Network,
+        placed: PlacedNetwork,
+        works: list[Work],
+        card: Card,
+        arenas: Arenas,
+        store: WeightStore,
+        without_libraries: Callable[[], "CudaProgram"],
     ) -> None:
+        self._without_libraries = without_libraries
+        self._stand_in: CudaProgram | None = None
         self.layers = [(work.placed.layer, work.tactic) for work in works]
         self._works, self.card, self._arenas = works, card, arenas
         self.kernels = sum(len(work.calls) for work in works)
@@ -101,6 +113,26 @@ class CudaProgram:
 
     def run(self, inputs: Sequence[Any], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """With any input on the card, the work is queued on the caller's stream and the results stay on the card."""
+        return self._attempt(CudaProgram._run, inputs, out)
+
+    def profile(self, inputs: Sequence[Any]) -> list[float]:
+        return self._attempt(CudaProgram._profile, inputs)
+
+    def breakdown(self, inputs: Sequence[np.ndarray]) -> Breakdown:
+        """The graphs run on whatever the arena holds, and ONNX Runtime's segments do not run."""
+        return self._attempt(CudaProgram._breakdown, inputs)
+
+    def _attempt(self, action: Callable[..., T], *arguments: Any) -> T:
+        """A library fails before any of the call's work is queued. Our own kernels then take its place for good."""
+        if self._stand_in is None:
+            try:
+                return action(self, *arguments)
+            except TacticError:
+                self._stand_in = self._without_libraries()
+                self.layers, self.kernels = self._stand_in.layers, self._stand_in.kernels
+        return action(self._stand_in, *arguments)
+
+    def _run(self, inputs: Sequence[Any], out: Mapping[str, Any] | None) -> dict[str, Any]:
         on_card = any(map(tensors.is_on_card, inputs))
         with self._borrowed(on_card or any(map(tensors.is_on_card, (out or {}).values()))) as (arena, stream):
             call = self._begin(arena, stream, inputs)
@@ -115,7 +147,7 @@ class CudaProgram:
                     arena.indices_checked.record(stream)
             return self._results(call, targets, unbound, out, on_card)
 
-    def profile(self, inputs: Sequence[Any]) -> list[float]:
+    def _profile(self, inputs: Sequence[Any]) -> list[float]:
         with self._borrowed(any(map(tensors.is_on_card, inputs))) as (arena, stream):
             call = self._begin(arena, stream, inputs)
             self._bind_outputs(call, {})
@@ -123,8 +155,7 @@ class CudaProgram:
             self._finish(call)
             return seconds
 
-    def breakdown(self, inputs: Sequence[np.ndarray]) -> Breakdown:
-        """The graphs run on whatever the arena holds, and ONNX Runtime's segments do not run."""
+    def _breakdown(self, inputs: Sequence[np.ndarray]) -> Breakdown:
         with self._borrowed(False) as (arena, stream):
             start, end = Event(self.card), Event(self.card)
             start.record(stream)
@@ -156,7 +187,12 @@ class CudaProgram:
                 self._arenas.give_back(arena, stream)
 
     def _bind(self, arena: Arena) -> Binding:
-        base = arena.reserve(self._arena_bytes).address
+        try:
+            base = arena.reserve(self._arena_bytes).address
+        except DeviceError as error:
+            if self._library_calls:
+                raise TacticError("there is no room for a library's wide sums") from error
+            raise
         homes = {buffer: base + offset for buffer, offset in self._offsets.items()}
         homes |= {buffer: weights.address for buffer, weights in self._weights.items()}
         binding = Binding(self.card, homes, list(self._checks))

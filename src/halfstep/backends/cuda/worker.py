@@ -22,15 +22,27 @@ from triton.runtime import cache
 from halfstep.backends.cuda import intrinsics
 
 _FP8_PRODUCT = re.compile(r"(wgmma\.mma_async\S*)\.f32\.e4m3\.e4m3([^;]*), 1, 1;")
-_make_ptx = CUDABackend.make_ptx
+_NEVER_FLUSHED = 1 << 30
 
 
-def _with_int8_products(*arguments: Any) -> str:
-    """See `intrinsics.overlapped_int8_dot`. The integer instruction lacks the last two operands, which are signs."""
-    ptx, count = _FP8_PRODUCT.subn(r"\1.s32.s8.s8\2;", _make_ptx(*arguments))
-    if not count or re.search(r"mma\S*\.f32", ptx):
+def _compile_with_int8_products(code: ASTSource, target: GPUTarget, options: dict[str, Any]) -> Any:
+    """See `intrinsics.overlapped_int8_dot`. This leans on Triton's insides, and fails if they are not as expected."""
+    make_ptx = CUDABackend.make_ptx
+    if CUDABackend(target).parse_options(options).max_num_imprecise_acc_default < _NEVER_FLUSHED:
+        raise ValueError("it would add the integer sums as floats")
+
+    def swapped(*arguments: Any) -> str:
+        """The integer instruction lacks the last two operands, which are signs."""
+        return _FP8_PRODUCT.sub(r"\1.s32.s8.s8\2;", make_ptx(*arguments))
+
+    CUDABackend.make_ptx = swapped
+    try:
+        compiled = triton.compile(code, target, options)
+    finally:
+        CUDABackend.make_ptx = make_ptx
+    if ".s32.s8.s8" not in compiled.asm["ptx"] or re.search(r"mma\S*\.f32", compiled.asm["ptx"]):
         raise ValueError("its products are not the instructions that were expected")
-    return ptx
+    return compiled
 
 
 def define(source: str) -> Any:
@@ -48,8 +60,8 @@ def compile_kernel(capability: int, source: str, parameters: list, warps: int, s
     hints = {(at,): [["tt.divisibility", multiple]] for at, (_, multiple) in enumerate(parameters) if multiple > 1}
     options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers}
     options |= {"enable_fp_fusion": False, "enable_reflect_ftz": False, "sanitize_overflow": False}
-    CUDABackend.make_ptx = _with_int8_products if "hs.overlapped_int8_dot" in source else _make_ptx
-    return triton.compile(ASTSource(function, signature, {}, hints), GPUTarget("cuda", capability, 32), options)
+    build = _compile_with_int8_products if "hs.overlapped_int8_dot" in source else triton.compile
+    return build(ASTSource(function, signature, {}, hints), GPUTarget("cuda", capability, 32), options)
 
 
 def _binary(capability: int, kernel: list) -> dict[str, Any]:

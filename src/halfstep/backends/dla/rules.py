@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from halfstep.backends.dla.sites import CONVERSIONS, LINEAR, Site
+from halfstep.layers.tensor import F8
 from halfstep.model.graph import Shape
 
 DOCUMENTED, SECOND_HAND = "documented", "second-hand"
@@ -89,6 +90,8 @@ def _other_type(site: Site) -> str:
     allowed = {"float32", "float16"} | ({"int8", "uint8"} if site.node.op.endswith("izeLinear") else set())
     allowed |= {"bool"} if site.node.op in _COMPARISONS else set()
     others = sorted({site.model.inferred.types[name].dtype.name for name in site.activations} - allowed)
+    stored = (site.model.inferred.dtypes.get(each.node.inputs[0]) for each in site.dequantizers)
+    others += [F8.name] * any(dtype == F8 for dtype in stored if dtype is not None)
     return f"it works on {others[0]}, and the DLA has only FP16 and INT8" if others else ""
 
 

@@ -95,7 +95,8 @@ def _compact(x: Expr) -> Expr:
     known = x.constant
     if known is None or known.ndim < 2 or known.size < 2 or known.flat[0] != known.flat[-1]:
         return x
-    return parameter(known.flat[0], x.dtype) if (known == known.flat[0]).all() else x
+    bits = known.view(f"u{known.itemsize}")  # The two zeros differ.
+    return parameter(known.flat[0], x.dtype) if (bits == bits.flat[0]).all() else x
 
 
 @operator("Clip")

@@ -9,7 +9,7 @@ from halfstep.backends.cuda.formulas import Rendering, outputs_of
 from halfstep.backends.cuda.kernels.dot import Dot
 from halfstep.backends.cuda.kernels.taps import Taps
 from halfstep.backends.cuda.kernels.tiling import Tiling
-from halfstep.backends.cuda.launch import Launch, Machine, Matrix, Pointer, disguised, divide_up
+from halfstep.backends.cuda.launch import LONGEST_FP8_SUM, Launch, Machine, Matrix, Pointer, disguised, divide_up
 from halfstep.backends.cuda.source import Source
 from halfstep.backends.cuda.tile import Tile, Walk, all_of, block_walk, sum_of, without_axes
 from halfstep.backends.layout import PlacedLayer
@@ -18,7 +18,6 @@ from halfstep.layers.tensor import BOOL, F8, I8
 
 PADDING_SPREAD = 1 << 15
 """Padded taps read the zero point from this many bytes, as one address would queue them all at one slice of L2."""
-_LONGEST_FP8_SUM = 3072  # Hopper's tensor cores keep about 14 bits of such a sum, so its error grows with its length.
 _REGISTERS = 1 << 16  # Of a processor.
 _MOST_BYTES_PRELOADED = 64  # Of each thread's registers.
 
@@ -46,11 +45,11 @@ class Gemm:
         self._placed, self._product, self._tiling = placed, product, tiling
         self._dot = Dot.of(placed.layer.inputs, machine)
         uses_warp_groups = machine.hardware.capability == 90 and tiling.rows >= 64 and tiling.warps >= 4
-        if self._dot.dtype == I8 and uses_warp_groups:
+        if self._dot.dtype == I8 and uses_warp_groups and machine.overlaps_int8:
             self._dot = self._dot._replace(is_overlapped=True)
             padding = product.padding and disguised(product.padding, F8)
             self._product = replace(product, a=disguised(product.a, F8), b=disguised(product.b, F8), padding=padding)
-        if self._dot.dtype == F8 and product.b.shape[-1] > _LONGEST_FP8_SUM:
+        if self._dot.dtype == F8 and product.b.shape[-1] > LONGEST_FP8_SUM:
             self._dot = self._dot._replace(flushed_every=tiling.depth)
         self._source = Source(placed.layer.core.kind, machine, [*placed.places, product.a, product.b])
         self._shape = product.arrange(outputs_of(placed)[0]).shape
