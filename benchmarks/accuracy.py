@@ -15,8 +15,8 @@ from benchmarks import models
 from benchmarks.cases import add_case_options, chosen_cases
 from benchmarks.loaders import onnxruntime_runner
 from benchmarks.processes import run_jobs
-from benchmarks.race import layer_times
 from halfstep.data.outputs import run_dataset
+from halfstep.engine.introspect import profile_layers
 
 CALIBRATION_SAMPLES = 200
 
@@ -25,9 +25,8 @@ def match(case, options):
     feed = next(case.feeds(1))
     engine = halfstep.build(case.path, threads=options.threads, shapes={name: x.shape for name, x in feed.items()})
     error = case.error(engine.run(feed), onnxruntime_runner(case.path, options.threads)(feed))
-    layers = layer_times(engine, feed, repeats=3)
-    ours = sum(layer["ms"] for layer in layers if layer["backend"] != "onnxruntime")
-    share = 100 * ours / sum(layer["ms"] for layer in layers)
+    layers = profile_layers(engine, feed, repeats=3)
+    share = 100 * sum(ms for layer, ms in layers if layer.backend != "onnxruntime") / sum(ms for _, ms in layers)
     print(f"{case.name:24} relative L2 {error:.1e}, {share:5.1f}% of the time in our kernels", flush=True)
     return {"model": case.name, "relative_l2": error, "native_share": share}
 

@@ -17,6 +17,7 @@ from tests.models import Net
 
 _NOISE = {F32: 3e-6, F16: 1.5e-3, np.dtype(np.float64): 1e-12}
 _ROUGH_SIGMOID = 2e-4  # What a backend may use before it quantises.
+_ERF_ROUNDING = 2e-7
 _MOST_DRIFT = 40  # In multiples of the largest noise that went in.
 _MOST_ELEMENTS = 6000
 
@@ -127,6 +128,8 @@ class RandomNet(Net):
             if value.size > _MOST_ELEMENTS or any(each.shape != value.shape for each in noisy):
                 raise RejectedError
             own = max(_NOISE.get(value.dtype, 0), _ROUGH_SIGMOID * (node.op_type == "Sigmoid"))
+            if node.op_type == "Gelu" and value.size:  # Far below zero, 1 + erf cancels and leaves erf's rounding.
+                own = max(own, _ERF_ROUNDING * reads[node.input[0]].largest / (float(np.abs(value).max()) + 0.01))
             noise = max(own, *(each.noise for each in reads.values()))
             known = Known(value, tuple(noisy), noise if value.dtype in _NOISE else 0)
             if not (known.largest < 1e4 and known.drift <= _MOST_DRIFT * known.noise * known.largest):

@@ -65,5 +65,10 @@ def test_a_random_graph_in_a_narrow_precision_agrees_with_onnx_runtime(device, s
 
     for name, expected in Session(narrow, threads=1, optimize=False).run(net.given).items():
         known = net.known[name]
-        rounding = np.abs(expected - known.value).max(initial=0)
+        rounding = np.abs(expected.astype(np.float64) - known.value).max(initial=0)
         np.testing.assert_allclose(results[name], expected, 0, 2 * rounding + known.tolerance, err_msg=name)
+
+
+@pytest.mark.parametrize("seed", [1022, 3346], ids=["the tail of a GELU", "an empty tensor quantised by channel"])
+def test_rare_graphs_agree_too(seed):
+    test_a_random_graph_agrees_with_onnx_runtime("cpu", seed)

@@ -108,7 +108,7 @@ def test_a_range_is_never_invented():
 
 
 def planned_for_a_card(graph):
-    return Planner(graph, calibrate(graph, [feed_for(graph)]), fast_fp16=True).plan("int8")
+    return Planner(graph, calibrate(graph, [feed_for(graph)]), fast_half="fp16").plan("int8")
 
 
 def test_on_a_card_what_an_int8_transformer_leaves_in_float_is_fp16():
@@ -120,6 +120,18 @@ def test_on_a_card_what_an_int8_transformer_leaves_in_float_is_fp16():
     assert {"q", "v", "context", "hidden"} <= rounded_tensors(explicit) and "x" not in rounded_tensors(explicit)
     assert error_of(graph, explicit, axis=-1) < 0.03
     assert narrow(graph)[0].storage == "fp32"
+
+
+def test_on_a_processor_with_bf16_only_the_attention_of_an_int8_transformer_takes_it():
+    graph = transformer()
+    planner = Planner(graph, calibrate(graph, [feed_for(graph)]), fast_half="bf16")
+    plan = planner.plan("int8")
+    explicit = apply_plan(graph, plan)
+
+    assert (plan.storage, plan.nodes["to_shares"].precision) == ("fp32", "bf16")
+    assert {"q", "v"} <= rounded_tensors(explicit) and not {"x", "context", "hidden"} & rounded_tensors(explicit)
+    assert error_of(graph, explicit, axis=-1) < 0.03
+    assert planner.plan("fp32").nodes["to_shares"].precision == "fp32"
 
 
 @pytest.mark.parametrize("size", [1e4, 1e-5])

@@ -143,8 +143,8 @@ class Builder:
 
     def planner(self, statistics: Statistics | None) -> Planner:
         kind = DlaPlanner if self.target.device == DLA else Planner
-        settings, on_card = self.settings, self.target.card is not None
-        return kind(self.graph, statistics, settings.calibrator, settings.scheme, settings.overrides, on_card)
+        settings, half = self.settings, self.target.fast_half
+        return kind(self.graph, statistics, settings.calibrator, settings.scheme, settings.overrides, half)
 
     def plan(self, precision: str, statistics: Statistics | None) -> Plan:
         with progress.step(f"Planning {precision}"):

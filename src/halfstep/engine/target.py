@@ -45,6 +45,15 @@ class Target:
         return int(found[1] or 0) if found else None
 
     @property
+    def fast_half(self) -> str:
+        """The 16-bit format that the device multiplies faster than FP32, if it has one."""
+        if self.device == "cpu":
+            from halfstep.backends.cpu.isa import current_isa
+
+            return "bf16" if current_isa().has("avx512bf16") else ""
+        return "" if self.card is None else "fp16"
+
+    @property
     def thread_count(self) -> int:
         return self.threads or allowed_cores()
 

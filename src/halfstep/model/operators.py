@@ -250,7 +250,7 @@ def _gather_elements(node: Node, shapes: Sequence[Any], values: Values, result: 
 def _quantization(node: Node, shapes: Sequence[Any], values: Values, result: Any) -> Any:
     parts = [tuple(size for size in shape if size != 1) for shape in shapes[1:] if shape and None not in shape]
     if any(0 in part for part in parts) and 0 not in shapes[0] and None not in shapes[0]:
-        raise InvalidNodeError("its scale or zero point is empty")
+        raise MisfitError("its scale or zero point is empty, and its input is not")
     if len(set(filter(None, parts))) > 1:
         raise InvalidNodeError("its zero points do not fit its scales")
     return result

@@ -63,10 +63,13 @@ class Planner:
         calibrator: str | None = None,
         scheme: str | None = None,
         overrides: Mapping[str, str] | None = None,
-        fast_fp16: bool = False,
+        fast_half: str = "",
     ) -> None:
-        """With `fast_fp16`, what an INT8 transformer leaves in float is FP16 and not FP32."""
-        self.fast_fp16 = fast_fp16
+        """`fast_half` is the 16-bit format that the device multiplies quickly, if any.
+
+        An INT8 transformer then has its attention in that format, and if it is FP16 its other float tensors too.
+        """
+        self.fast_half = fast_half
         self.structure = Structure(graph)
         self.statistics = statistics
         self.calibrator = check_choice("--calibrator", calibrator or DEFAULT_CALIBRATOR, CALIBRATORS)
@@ -81,6 +84,10 @@ class Planner:
         return _Draft(self, tweaks or Tweaks(), precision).plan(precision, self.overrides, self.patterns)
 
 
+def _is_attention(layer: Layer) -> bool:
+    return layer.role is Role.PRODUCT and any(node.op == "Softmax" for node in layer.nodes)
+
+
 class _Draft:
     def __init__(self, planner: Planner, tweaks: Tweaks, precision: str) -> None:
         self.structure = structure = planner.structure
@@ -93,7 +100,8 @@ class _Draft:
         self.per_row = structure.is_transformer and scheme != "tensorrt"
         self.quantised = is_quantised(structure.graph)
         self.nodes: dict[str, Decision] = {}
-        wants_fp16 = precision == "fp8" or (precision == "int8" and self.per_row and planner.fast_fp16)
+        wants_fp16 = precision == "fp8" or (precision == "int8" and self.per_row and planner.fast_half == "fp16")
+        self.attends_in_bf16 = precision == "int8" and self.per_row and planner.fast_half == "bf16"
         self.bar_to_fp16 = why_not_stored_in_fp16(structure, observed.magnitudes) if wants_fp16 else ""
         self.storage = "fp16" if wants_fp16 and observed.magnitudes and not self.bar_to_fp16 else "fp32"
 
@@ -158,6 +166,8 @@ class _Draft:
             return replace(decision, reason="; ".join(filter(None, [decision.reason, self.bar_to_fp16])))
         if layer.role is Role.EMBEDDING:
             return self._decide_table(layer.anchor, wanted)
+        if self.attends_in_bf16 and wanted.precision == "int8" and _is_attention(layer):
+            return Decision("bf16", "attention stays float in INT8 engines, and this processor is quickest at BF16")
         if layer.role is not Role.WEIGHTED:
             return wanted
         if layer.anchor in self.structure.statistic_products:
