@@ -156,7 +156,7 @@ def test_it_stays_fp32_if_a_mask_that_calibration_never_met_reaches_a_product(pr
     graph, whole = net.graph(y), net.feed() | {"keep": np.ones((2, 6, 1), np.float32)}
     padded = whole | {"keep": whole["keep"] * (np.arange(6) < 4)[:, None]}
 
-    plan = Planner(graph, calibrate(graph, [whole]), fast_fp16=True).plan(precision)
+    plan = Planner(graph, calibrate(graph, [whole]), fast_half="fp16").plan(precision)
 
     result = run_onnxruntime(to_proto(apply_plan(graph, plan)), padded)[y]
     assert relative_error(result, run_onnxruntime(net.model(y), padded)[y]) < 0.1
