@@ -77,16 +77,17 @@ def _joined(family: Sequence[Layer], derived: Derived) -> Layer | None:
 
 
 def _epilogue_of(layer: Layer) -> Expr:
-    """With each constant term or factor on the right."""
+    """With each constant term or factor on the right. Static INT8 keeps its exact steps."""
     done: dict[Expr, Expr] = {}
     for x in walk(unflatten(layer.epilogue, layer.operands, ())):
         args = tuple(done[arg] for arg in x.args)
         done[x] = replace(x, args=args[::-1] if x.op in ("add", "mul") and args[0].constant is not None else args)
-    return _folded(done[x])
+    is_static_int8 = layer.precision == "int8" and not layer.is_scaled_by_row
+    return done[x] if is_static_int8 else _folded(done[x])
 
 
 def _folded(x: Expr) -> Expr:
-    """(y * a + b) * c as y * (a * c) + b * c, which saves loading a vector. Static INT8 keeps its exact steps."""
+    """(y * a + b) * c as y * (a * c) + b * c, which saves loading a vector."""
     if x.op == "cast":
         return replace(x, args=(_folded(x.args[0]),))
     y, constants = x, list[np.ndarray]()

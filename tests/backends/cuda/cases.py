@@ -78,6 +78,13 @@ def siblings(c, dtype):
     c.keep(c.Softmax(q), c.Softmax(k), c.Softmax(v))
 
 
+def static_siblings(c):
+    """Their float results have the CPU's bits, however many constants follow the product."""
+    x = c.activation((9, 32), I8)
+    products = (c.Mul(c.MatMul(x, c.weights((32, 16), I8, 1)), c.weight(16)) for _ in range(2))
+    c.keep(c.Concat(*(c.Mul(c.Add(each, c.weight(16)), 0.3) for each in products), axis=0))
+
+
 def rows_in_pieces(c):
     x = c.floats(23, 384, dtype=F16)
     c.keep(c.LayerNormalization(x, c.weight(384), c.weight(384)), c.ReduceMin(x, [-1]))
@@ -89,6 +96,8 @@ def top_k(c):
     tied[0, :6] = np.nan, np.inf, -np.inf, -0.0, np.nan, 0.0
     c.keep(*c.node("TopK", c.array(tied), [170], outputs=2))
     c.keep(*c.node("TopK", c.floats(2, 5, 3, dtype=F16), [2], axis=1, largest=0, outputs=2))
+    c.keep(*c.node("TopK", c.array(tied[:, :33].copy()), [33], largest=0, sorted=0, outputs=2))
+    c.keep(*c.node("TopK", c.floats(3, 1), [1], outputs=2))
 
 
 _BUILDERS = {
@@ -122,6 +131,7 @@ _BUILDERS = {
     "rounding-to-fp8": rounding_to_fp8,
     "siblings-fp16": partial(siblings, dtype=F16),
     "siblings-int8": partial(siblings, dtype=I8),
+    "siblings-static-int8": static_siblings,
     "rows-in-pieces": rows_in_pieces,
     "top-k": top_k,
     "split-small-fp16": partial(cases.linear, x=(1, 70, 1536), columns=64, dtype=F16),
