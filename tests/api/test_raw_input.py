@@ -132,9 +132,9 @@ def test_the_dla_runs_it(folder):
 @pytest.mark.parametrize("format", ["qdq", "cache"])
 def test_an_export_casts_first_as_tensorrt_demands(folder, format, tmp_path):
     result = halfstep.export(folder / "raw.onnx", tmp_path / "out.onnx", format=format)
-    assert onnx.load(result.model).graph.node[0].op_type == "Cast"
+    assert onnx.load(result.output).graph.node[0].op_type == "Cast"
     expected = run_onnxruntime(model(), {"x": floats()})["y"]
-    assert relative_error(run_onnxruntime(result.model, {"x": PIXELS})["y"], expected) < 3e-2
+    assert relative_error(run_onnxruntime(result.output, {"x": PIXELS})["y"], expected) < 3e-2
     assert format == "qdq" or "\nx/normalized: " in (tmp_path / "out.cache").read_text()
 
 
