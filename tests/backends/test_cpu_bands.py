@@ -17,6 +17,7 @@ from halfstep.precision.apply import apply_plan
 from halfstep.precision.calibrate import calibrate
 from halfstep.precision.planner import make_plan
 from tests.engine.test_random_graphs import spoiled_bytes
+from tests.engines import engine_of
 from tests.models import Net
 
 NETWORKS = int(os.environ.get("HALFSTEP_TEST_GRAPHS", "10"))
@@ -112,6 +113,25 @@ def test_pixels_that_no_window_reads_are_not_computed(monkeypatch):
     monkeypatch.setattr(parts, "_WORTH_TRIMMING", 0)
     np.testing.assert_array_equal(trimmed, *compiled(graph, feed, 1).run([feed["x"]]).values())
     assert (2, 5, 11, 14) in shapes
+
+
+def test_filling_a_halo_does_not_spoil_a_residual():
+    """The residual and the sum lie alike, each in a concatenation with a halo. Five channels make no whole vectors."""
+    net = Net()
+
+    def pointwise(x):
+        return net.Conv(x, net.weight(5, 5, 1, 1))
+
+    def joined(first, second):
+        return net.Conv(net.Concat(first, second, axis=1), net.weight(5, 10, 3, 3), pads=[1] * 4)
+
+    x = net.input("x", [1, 5, 6, 6])
+    residual = pointwise(x)
+    y = joined(residual, pointwise(x))
+    z = joined(net.Add(pointwise(y), residual), pointwise(y))
+    model, feed = net.model(z), net.feed()
+
+    np.testing.assert_allclose(engine_of(model).run(feed)[z], engine_of(model, "reference").run(feed)[z], atol=1e-5)
 
 
 def test_the_fastest_schedule_is_kept_in_the_engine_and_the_timing_cache(tmp_path, monkeypatch):

@@ -49,14 +49,16 @@ def overwritable(network: PlacedNetwork, layers: Sequence[PlacedLayer], able: Co
     """The buffers that can take the place of another: a product's result, that of the residual that it adds.
 
     The layers at the indices `able` compute each element once, and read its operands before they store it.
+    A buffer with a halo, such as a concatenation's, takes no place: filling the halo would spoil the residual.
     """
     ends = {place.buffer for place in (*network.inputs, *network.outputs.values()) if place}
+    barred = ends | {place.buffer for place in network.haloed}
     first_use = {place.buffer: each for each in reversed(layers) for place in each.places}
     last_use = {place.buffer: each for each in layers for place in each.places}
     hosts: dict[Buffer, Buffer] = {}
     for each in (layers[index] for index in sorted(able)):
         result = each.outputs[0] if isinstance(each.layer.core, Convolution | MatMul) else None
-        if not result or result.halo or result.buffer in ends or first_use[result.buffer] is not each:
+        if not result or result.buffer in barred or first_use[result.buffer] is not each:
             continue
         for operand in each.operands:
             buffer = operand.buffer
