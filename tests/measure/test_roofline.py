@@ -78,6 +78,19 @@ def test_limits_follow_from_the_rates(monkeypatch):
     assert [(each.kind, each.share_of_peak) for each in roofline.kinds] == [("matmul", pytest.approx(26.25))]
 
 
+def test_pixels_that_are_not_computed_are_not_work(monkeypatch):
+    net = Net()
+    y = net.Conv(net.input("x", [1, 5, 14, 14]), net.weight(4, 5, 3, 3), pads=[1] * 4, name="conv")
+    model = net.model(net.MaxPool(y, kernel_shape=[3, 3], strides=[3, 3]))
+    monkeypatch.setattr(peak, "product_probe", lambda *_: lambda: 1e9)
+    monkeypatch.setattr(peak, "bandwidth_probes", lambda sizes, *_: [lambda: 1e9] * len(sizes))
+    monkeypatch.setattr(CpuProgram, "profile", lambda self, _: [1e-4] * len(self.layers))
+    roofline = measure_roofline(engine_of(model), net.feed(), rounds=1)
+
+    (convolution,) = (layer for layer in roofline.layers if layer.name == "conv")
+    assert convolution.share_of_peak == pytest.approx(100 * (12 * 12 * 4 * 5 * 3 * 3) / 1e5)
+
+
 @pytest.mark.parametrize("device", ["cpu", "reference"])
 def test_bench_shows_limits_only_where_they_are_measured(device, tmp_path):
     result = halfstep.bench(classifier(), profile=True, rounds=6, threads=1, device=device, report=tmp_path / "r.html")

@@ -1,15 +1,18 @@
 """Each layer against the least time that this machine's measured limits allow it."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from halfstep import progress
+from halfstep.backends.base import Program
 from halfstep.backends.cpu import peak
 from halfstep.backends.cpu.backend import CpuBackend
 from halfstep.backends.cpu.isa import Isa
 from halfstep.backends.cpu.kernels.products import Product
+from halfstep.backends.cpu.program import CpuProgram
 from halfstep.engine.engine import Engine
 from halfstep.layers.kinds import Concat, Gather, Layer, Segment
 from halfstep.measure.figures import Bandwidth, KindLimit, LayerLimit, Roofline
@@ -35,7 +38,7 @@ def measure_roofline(engine: Engine, feed: Feed, rounds: int = _ROUNDS) -> Roofl
         return None
     isa, (program, arrays) = backend._machine.isa, engine._prepare(feed)
     demands = {
-        index: _demand(layer, tactic, isa)
+        index: _demand(layer, tactic, isa, _share_computed(program, index))
         for index, (layer, tactic) in enumerate(program.layers)
         if not isinstance(layer.core, Segment | Concat)
     }
@@ -69,11 +72,17 @@ def measure_roofline(engine: Engine, feed: Feed, rounds: int = _ROUNDS) -> Roofl
     )
 
 
-def _demand(layer: Layer, tactic: str, isa: Isa) -> _Demand:
+def _share_computed(program: Program, index: int) -> float:
+    assert isinstance(program, CpuProgram)
+    whole, computed = program.layers[index][0].shape, program.computed_shapes[index]
+    return math.prod(computed) / max(math.prod(whole), 1)
+
+
+def _demand(layer: Layer, tactic: str, isa: Isa, share: float) -> _Demand:
     product, macs = peak.multiplies_of(layer, tactic, isa) if layer.macs else (None, 0)
     read_whole = () if isinstance(layer.core, Gather) else layer.reads
     weights = sum(tensor.nbytes for tensor in read_whole if tensor.value is not None)
-    return _Demand(product, macs, weights, layer.bytes_moved - weights)
+    return _Demand(product, macs * share, weights, round((layer.bytes_moved - weights) * share))
 
 
 def _size_class(nbytes: int) -> int:

@@ -20,6 +20,7 @@ from halfstep.backends.segments import SegmentCall
 from halfstep.backends.strided import Buffer, Strided
 from halfstep.layers.kinds import Layer, Network
 from halfstep.layers.tensor import BF16, BYTES, I64, Tensor
+from halfstep.model.graph import Shape
 
 _WORTH_BINDING = 64 << 10  # Copying a smaller input or output is quicker than pointing the kernels at it.
 _PAGE = 4096
@@ -30,6 +31,8 @@ class Agenda(NamedTuple):
     """`segments` are by the index of their layer. `hosts` has the buffers that take the place of others."""
 
     layers: list[tuple[Layer, str]]
+    computed_shapes: list[Shape]
+    """Each layer's shape, less the pixels that nothing reads."""
     works: list[Work]
     segments: dict[int, tuple[PlacedLayer, SegmentCall]]
     hosts: dict[Buffer, Buffer]
@@ -40,7 +43,7 @@ class CpuProgram:
         self, network: Network, placed: PlacedNetwork, agenda: Agenda, machine: Machine, arenas: list[Arena]
     ) -> None:
         """`arenas` are the idle ones, which all of an engine's programs share."""
-        self.layers, works, self._segments, hosts = agenda
+        self.layers, self.computed_shapes, works, self._segments, hosts = agenda
         self._arenas, self._threads = arenas, machine.threads
         self._chains = [(work.layers, work.ticks) for work in works if work.ticks is not None]
         self._inputs = list(zip(network.inputs, placed.inputs, strict=True))

@@ -13,7 +13,7 @@ from halfstep.backends.cpu.kernels import chain as chain_kernel
 from halfstep.backends.cpu.kernels import planner_of
 from halfstep.backends.cpu.kernels.fill import fill_halo
 from halfstep.backends.cpu.launch import SLACK, Launch, Machine
-from halfstep.backends.cpu.parts import has_samples, sample_of, sample_strides, without_unread_edges
+from halfstep.backends.cpu.parts import has_samples, sample_of, sample_strides
 from halfstep.backends.layout import PlacedLayer, PlacedNetwork
 from halfstep.backends.memory import plan_arena
 from halfstep.backends.strided import Buffer, Strided
@@ -34,7 +34,7 @@ class Work(NamedTuple):
 def plan_works(
     network: PlacedNetwork, layers: Sequence[PlacedLayer], tactics: Sequence[str], machine: Machine, in_bands: bool
 ) -> list[Work]:
-    return _Planner(network, without_unread_edges(network, layers), tactics, machine).works(in_bands)
+    return _Planner(network, layers, tactics, machine).works(in_bands)
 
 
 class _Planner:
