@@ -58,6 +58,8 @@ def test_a_random_graph_in_a_narrow_precision_agrees_with_onnx_runtime(device, s
         run_onnxruntime(net.model(*outputs), net.given)
     except Exception:
         pytest.skip("ONNX Runtime runs each node but cannot load the whole graph, so there is no calibration")
+    if not all(array.size for array in net.given.values()):
+        pytest.skip("An empty input gives no calibration")
     graph, precision = net.graph(*outputs), ("int8", "fp16", "bf16")[seed % 3]
     narrow = apply_plan(graph, make_plan(graph, precision, calibrate(graph, [net.given], threads=1)))
 
