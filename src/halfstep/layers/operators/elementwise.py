@@ -91,9 +91,12 @@ def elementwise(b: Builder) -> Value:
 
 
 def _compact(x: Expr) -> Expr:
-    """A constant that is the same everywhere, as exporters leave for a mask that hides nothing, becomes one value."""
+    """A constant that is the same everywhere, as exporters leave for a mask that hides nothing, becomes one value.
+
+    One by channel stays, as its axes keep the result in the layout that a convolution reads.
+    """
     known = x.constant
-    if known is None or known.ndim < 2 or known.size < 2 or known.flat[0] != known.flat[-1]:
+    if known is None or known.ndim < 2 or known.shape[-1] < 2 or not known.size or known.flat[0] != known.flat[-1]:
         return x
     bits = known.view(f"u{known.itemsize}")  # The two zeros differ.
     return parameter(known.flat[0], x.dtype) if (bits == bits.flat[0]).all() else x
