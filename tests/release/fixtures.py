@@ -75,6 +75,10 @@ def write_everything(monkeypatch):
     build("int8", precision="int8", save_plan="plan.json")
     build("int8-mixed", precision="int8", layer_precision="head=fp32")
     build("int8-per-row", transformer(), tokens, precision="int8")
+    for half in ("fp16", "bf16"):  # As it is built on a GPU, and on a processor with BF16.
+        with monkeypatch.context() as patch:
+            patch.setattr("halfstep.engine.target.Target.fast_half", half)
+            build(f"int8-per-row-{half}", transformer(), tokens, precision="int8")
     build("raw-input", samples=pixels, precision="int8", task="imagenet", channel_order="bgr", raw_input=True)
     dla = {"dla": "xavier", "dla_arithmetic": "fp16-rescale", "dla_max_batch": 2, "allow_gpu_fallback": True}
     symmetric = build("dla", precision="int8", device="dla-sim", **dla)

@@ -17,6 +17,7 @@ from tests.release.surface import ROOT, json_records
 ENGINES = sorted(path.stem for path in FOLDER.glob("*.npz"))
 FLOAT_MODEL = FOLDER / "float-model.onnx"
 ERRORS = {"fp16": 2e-3, "bf16": 2e-2, "fp8": 2e-2, "int8-per-row": 1e-2}
+ERRORS |= {"int8-per-row-fp16": 1e-2, "int8-per-row-bf16": 2e-2}
 """Where a sum in another order can tip a rounding. The others allow only FP32's own error."""
 each_engine = pytest.mark.parametrize("name", ENGINES)
 
@@ -47,7 +48,7 @@ def holds(new, old):
 
 
 def test_no_fixture_is_lost():
-    assert len(ENGINES) >= 14
+    assert len(ENGINES) >= 16
 
 
 @each_engine
