@@ -1,4 +1,4 @@
-"""Layers that go depth-first, or are trimmed, must give the very bits that they give one whole layer at a time."""
+"""Layers that go depth-first must give the very bits that they give one whole layer at a time."""
 
 import os
 
@@ -7,7 +7,7 @@ import pytest
 
 import halfstep
 from halfstep.backends.base import SCHEDULE
-from halfstep.backends.cpu import chaining, parts, works
+from halfstep.backends.cpu import chaining, works
 from halfstep.backends.cpu.backend import CpuBackend
 from halfstep.backends.cpu.program import CpuProgram
 from halfstep.backends.segments import Segments
@@ -94,25 +94,6 @@ def test_bands_give_the_bits_of_whole_layers(seed, monkeypatch):
     seconds = program.profile([feed["x"]])
     layers, _ = program._chains[0]
     assert seconds[layers[0]] > 0 and seconds[layers[-1]] > 0
-
-
-def test_pixels_that_no_window_reads_are_not_computed(monkeypatch):
-    net = Net()
-    feed = {"x": net.random.standard_normal((2, 3, 11, 14)).astype(F32)}
-    y = net.Conv(net.input("x", feed["x"].shape), net.weight(5, 3, 3, 3), pads=[1] * 4)
-    graph = net.graph(net.MaxPool(y, kernel_shape=[3, 3], strides=[3, 3]))
-    shapes = []
-    launches = works._Planner._launches
-    monkeypatch.setattr(
-        works._Planner, "_launches", lambda *args: shapes.append(args[2].layer.shape) or launches(*args)
-    )
-
-    (trimmed,) = compiled(graph, feed, 1).run([feed["x"]]).values()
-    assert (2, 5, 9, 12) in shapes and (2, 5, 11, 14) not in shapes
-
-    monkeypatch.setattr(parts, "_WORTH_TRIMMING", 0)
-    np.testing.assert_array_equal(trimmed, *compiled(graph, feed, 1).run([feed["x"]]).values())
-    assert (2, 5, 11, 14) in shapes
 
 
 def test_filling_a_halo_does_not_spoil_a_residual():

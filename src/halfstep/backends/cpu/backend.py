@@ -12,9 +12,10 @@ from halfstep.backends.cpu.handover import Handover
 from halfstep.backends.cpu.isa import Isa, current_isa, processor_name
 from halfstep.backends.cpu.kernels import planner_of
 from halfstep.backends.cpu.launch import Machine
-from halfstep.backends.cpu.parts import WINDOWED, without_unread_edges
+from halfstep.backends.cpu.parts import WINDOWED
 from halfstep.backends.cpu.program import Agenda, CpuProgram
 from halfstep.backends.cpu.reuse import merge_neighbours, overwritable
+from halfstep.backends.cpu.trimming import trimmed
 from halfstep.backends.cpu.weights import WeightStore
 from halfstep.backends.cpu.works import plan_works
 from halfstep.backends.layout import place_network
@@ -76,8 +77,8 @@ class CpuBackend:
         chosen = [chosen_tactic(self, each.layer, tactics) for each in layers]
         coarseness, has_bands = _SCHEDULES.get(tactics.get(SCHEDULE, ""), _BY_RULE)
         machine = replace(self._machine, coarseness=coarseness)
-        trimmed = without_unread_edges(placed, layers)
-        works = plan_works(placed, trimmed, chosen, machine, has_bands)
+        parts = trimmed(placed, layers)
+        works = plan_works(placed, parts, chosen, machine, has_bands)
         calls = {
             index: (each, self._segments.call_for(each.layer))
             for index, each in enumerate(layers)
@@ -85,5 +86,5 @@ class CpuBackend:
         }
         hosts = overwritable(placed, layers, {work.layers.start for work in works if len(work.layers) == 1})
         described = [(each.layer, tactic) for each, tactic in zip(layers, chosen, strict=True)]
-        agenda = Agenda(described, [each.layer.shape for each in trimmed], works, calls, hosts)
+        agenda = Agenda(described, [each.layer.shape for each in parts], works, calls, hosts)
         return CpuProgram(network, placed, agenda, machine, self._arenas)

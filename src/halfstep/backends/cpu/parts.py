@@ -1,20 +1,26 @@
-"""Parts of a placed layer: one sample, or a range of its pixels. A part is a smaller layer on the same memory."""
+"""Parts of a placed layer: one sample, or some pixels or rows. A part is a smaller layer on the same memory."""
 
-import math
-from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
 
-from halfstep.backends.layout import PlacedLayer, PlacedNetwork
+from halfstep.backends.layout import PlacedLayer
 from halfstep.backends.strided import Buffer, Strided
-from halfstep.layers.kinds import Convolution, Depthwise, Elementwise, Pool, Reduction, Resample
+from halfstep.layers.kinds import (
+    Attention,
+    Convolution,
+    Depthwise,
+    Elementwise,
+    MatMul,
+    Normalization,
+    Pool,
+    Reduction,
+    Resample,
+)
 from halfstep.layers.tensor import constant
 from halfstep.model.graph import Shape
 
 ROWS = 2
 """The first spatial axis."""
 WINDOWED = Convolution | Depthwise | Pool
-_WORTH_TRIMMING = 0.97
 
 
 def has_samples(placed: PlacedLayer) -> bool:
@@ -80,25 +86,29 @@ def part_of(placed: PlacedLayer, axis: int, span: range) -> PlacedLayer:
     return replace(part, layer=layer, inputs=(_within(x, axis, read), *placed.inputs[1:]))
 
 
-def without_unread_edges(network: PlacedNetwork, layers: Sequence[PlacedLayer]) -> list[PlacedLayer]:
-    """A window whose steps do not come out even leaves its input's last pixels unread, so they are not computed."""
-    ends = [place for place in network.outputs.values() if place]
-    uses = Counter(place.buffer for place in (*ends, *(place for each in layers for place in each.places)))
-    readers = {each.inputs[0]: each for each in layers if isinstance(each.layer.core, WINDOWED)}
+def has_independent_rows(placed: PlacedLayer, axis: int) -> bool:
+    """Whether `rows_of` can take it: results along that axis come from the same positions of what it reads."""
+    core, rank = placed.layer.core, len(placed.layer.shape)
+    if isinstance(core, MatMul):
+        return axis == rank - 2 or (axis < rank - 2 and len(placed.layer.inputs[1].shape) == 2)
+    if isinstance(core, Attention):
+        return axis == rank - 2
+    return isinstance(core, Elementwise | Normalization) and axis < rank - 1
 
-    def trimmed(placed: PlacedLayer) -> PlacedLayer:
-        if not isinstance(placed.layer.core, WINDOWED) or len(placed.outputs) > 1:
-            return placed
-        (result,), part = placed.outputs, placed
-        if result is None or result not in readers or uses[result.buffer] > 2:
-            return placed
-        for axis in range(ROWS, len(result.shape)):
-            read = part_of(readers[result], axis, range(readers[result].layer.shape[axis])).inputs[0]
-            assert read is not None
-            part = part_of(part, axis, range(read.shape[axis]))
-        return part if math.prod(part.layer.shape) < _WORTH_TRIMMING * math.prod(result.shape) else placed
 
-    return [trimmed(placed) for placed in layers]
+def rows_of(placed: PlacedLayer, axis: int, span: range) -> PlacedLayer:
+    """The results in a range of an axis, such as some tokens. Weights, keys and values stay whole."""
+    whole = (1, 2) if isinstance(placed.layer.core, Attention) else (1,)
+    back = axis - len(placed.layer.shape)
+
+    def cut(place: Strided) -> Strided:
+        if -back > len(place.shape) or place.shape[back] == 1:
+            return place
+        part = _within(place, len(place.shape) + back, span)
+        return part.with_axes(part.shape, part.strides)
+
+    inputs = tuple(place if index in whole else place and cut(place) for index, place in enumerate(placed.inputs))
+    return replace(_results_within(placed, axis, span), inputs=inputs)
 
 
 def _resized(shape: Shape, axis: int, size: int) -> Shape:

@@ -32,7 +32,7 @@ class Agenda(NamedTuple):
 
     layers: list[tuple[Layer, str]]
     computed_shapes: list[Shape]
-    """Each layer's shape, less the pixels that nothing reads."""
+    """Each layer's shape, less the results that nothing reads."""
     works: list[Work]
     segments: dict[int, tuple[PlacedLayer, SegmentCall]]
     hosts: dict[Buffer, Buffer]
