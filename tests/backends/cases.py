@@ -97,6 +97,18 @@ def largest_sums(c, k, op):
             c.keep(c.ConvInteger(images, taps, np.uint8(zero), group=3))
 
 
+def extreme_patches(c, channels):
+    """The largest transformed patches and filters. With 115 channels, a sum passes 2**25."""
+    c.exact = True
+    signs = np.array([[1, 1, 1, 1, 1, 1], [0, 0, 0, 0, 0, 0], [1, 0, 0, 1, 1, 0], [1, 1, 0, 0, 1, 1]])
+    images = np.stack([a[:, None] == b for a in signs for b in signs] + [np.zeros((6, 6), bool)])
+    x = np.repeat(images[:, None] * np.uint8(255), channels, axis=1)
+    taps = np.array([[1, 1, 1], [1, 0, 1], [0, 1, 0], [0, 0, 0]])
+    filters = np.stack([np.where(a[:, None] == b, -128, 127) for a in taps for b in taps]).astype(I8)
+    w = np.repeat(filters[:, None], channels, axis=1)
+    c.keep(*(c.ConvInteger(c.array(x, True), w, np.uint8(zero)) for zero in (0, 255)))
+
+
 def row_counts(c, dtype):
     """One kernel, with every number of rows in its last tile."""
     w = c.weights((12, 24), dtype, 1)
@@ -328,9 +340,11 @@ _add("conv-narrow", convolution, (2, 3, 7, 15), 2, (3, 3), residual=True, **_SAM
 _add("conv-one-vector", convolution, (2, 3, 5, 15), 13, (3, 3), strides=[1, 2], **_SAME)
 _add("conv-narrow-deep", convolution, (2, 44, 3, 9), 4, (3, 1), strides=[1, 2])
 _add("conv-threads", convolution, (3, 64, 14, 14), 96, (3, 3), dtypes=(U8,), zero=5, **_SAME)
-_add("winograd-edges", convolution, (2, 17, 9, 7), 33, (3, 3), residual=True, **_SAME)
+_add("winograd-edges", convolution, (2, 17, 9, 7), 33, (3, 3), dtypes=(F32, U8, I8), zero=9, residual=True, **_SAME)
 _add("winograd-threads", convolution, (2, 32, 22, 18), 16, (3, 3))
 _add("winograd-wide", convolution, (1, 128, 6, 9), 130, (3, 3), **_SAME)
+_add("winograd-extremes", extreme_patches, 114)
+_add("winograd-past-its-range", extreme_patches, 115)
 _add("linear-deep", linear, (19, 1024), 70, dtypes=(F32, U8, BF16), zero=3)
 _add("linear", linear, (2, 7, 67), 47, dtypes=(F32, U8, F16, BF16), zero=200)
 _add("linear-one-row", linear, (1, 1), 3, dtypes=(F32, I8), zero=127)
@@ -407,6 +421,7 @@ CASE_NAMES = tuple(_BUILDERS)
 BY_INSTRUCTION_SET = (
     *("conv-pointwise-uint8", "linear-largest-sums", "linear-fp16", "linear-bf16", "depthwise-largest-sums"),
     *("transposes-uint8", "exact-functions", "conversions-fp16", "conversions-bf16", "quantisation"),
+    "winograd-edges-uint8",
 )
 """The cases whose code differs most among instruction sets."""
 

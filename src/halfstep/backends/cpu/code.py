@@ -151,7 +151,7 @@ class Value:
 
     def times_plus(self, factor: Operand, addend: Operand) -> Value:
         """Fused where the processor can. Epilogue arithmetic must not use it."""
-        return self.intrinsic("fmuladd", factor, addend)
+        return self.intrinsic("fmuladd", factor, addend) if self.dtype == F32 else self * factor + addend
 
     def spread(self, width: int) -> Value:
         if self.width or not width:

@@ -12,7 +12,7 @@ from halfstep.backends.cpu.image import Image, Piece
 from halfstep.backends.cpu.isa import Isa
 from halfstep.backends.cpu.kernels.amx import TileProduct, on_tiles
 from halfstep.backends.cpu.kernels.choices import products_for
-from halfstep.backends.cpu.kernels.products import FLOAT, Product
+from halfstep.backends.cpu.kernels.products import FLOAT, WORDS, Product
 from halfstep.backends.cpu.launch import Argument, Kernel, KernelCode, Launch
 from halfstep.backends.cpu.pool import borrow_team, run_slice
 from halfstep.backends.cpu.weights import aligned_bytes
@@ -162,7 +162,7 @@ def multiplies_of(layer: Layer, tactic: str, isa: Isa) -> tuple[Product, float]:
     """What a layer multiplies with, and how often. Winograd's patches take fewer products than the definition does."""
     products = products_for(layer.inputs[0].dtype, layer.inputs[1].dtype, isa)
     unnamed = FLOAT if isinstance(layer.core, Depthwise) else products[0]
-    product = next((each for each in (*products, FLOAT) if each.name in tactic.split("_")), unnamed)
+    product = next((each for each in (*products, FLOAT, WORDS) if each.name in tactic.split("_")), unnamed)
     if winograd := re.match(r"winograd(\d+)", tactic):
         outputs, side = int(winograd[1]), layer.inputs[1].shape[-1]
         return product, layer.macs * ((outputs + side - 1) / (outputs * side)) ** 2

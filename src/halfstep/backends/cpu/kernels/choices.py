@@ -28,7 +28,7 @@ def unroll_for(steps: int, product: Product, tile: Tile, isa: Isa) -> int:
     vectors = tile.rows * tile.columns // product.columns_in_vector(isa)
     if isinstance(product, FoldedProduct) and product.singles:
         return steps
-    if product is not PAIRS and steps * vectors <= _MOST_UNROLLED and not isinstance(product, TileProduct):
+    if not product.adds_apart(isa) and steps * vectors <= _MOST_UNROLLED and not isinstance(product, TileProduct):
         return steps
-    most = 1 if vectors >= 20 or product is PAIRS else 2 if vectors > 12 else 4
+    most = 1 if vectors >= 20 or product.adds_apart(isa) else 2 if vectors > 12 else 4
     return next(each for each in range(most, 0, -1) if steps % each == 0)

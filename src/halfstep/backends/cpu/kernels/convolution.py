@@ -50,7 +50,8 @@ def _launch_convolution(placed: PlacedLayer, tactic: str, machine: Machine) -> L
     core, w = layer.core, layer.inputs[1].array
     assert isinstance(core, Convolution) and x is not None
     if tactic not in tactics_of(layer, machine.isa):
-        return winograd.launch(placed, tactic, machine)
+        first = next(iter(tactics_of(layer, machine.isa)))
+        return winograd.launch(placed, tactic, machine) or _launch_convolution(placed, first, machine)
 
     def by_group(place: Strided) -> Strided:
         (n, channels, *sizes), (batch_stride, stride, *strides) = place.shape, place.strides

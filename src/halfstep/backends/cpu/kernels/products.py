@@ -91,6 +91,10 @@ class Product:
         """A run is read in whole groups. Zero weights cancel the bytes past its end, but not a float that is NaN."""
         return dtype != self.left or (dtype not in BYTES and run % self.depth > 0)
 
+    def adds_apart(self, isa: Isa) -> bool:
+        """Whether products pass through a register of their own on the way to the sums."""
+        return self.left == I16 and not (isa.has("avx512vnni") or isa.has("avxvnni"))
+
     def columns_in_vector(self, isa: Isa) -> int:
         return isa.lanes
 
@@ -106,7 +110,7 @@ class Product:
     def tiles(self, isa: Isa) -> list[Tile]:
         """The best first. A tile's sums, one row of B and a broadcast of A must all fit the registers."""
         shapes = _TILE_SHAPES[isa.registers]
-        spare = isa.registers - (2 if self.left == I16 else 1)
+        spare = isa.registers - (2 if self.adds_apart(isa) else 1)
         return [Tile(rows - ((rows + 1) * vectors > spare), vectors * isa.lanes) for rows, vectors in shapes]
 
     def heights(self, tile: Tile) -> list[int]:
@@ -187,6 +191,12 @@ def _dot_pairs(c: Value, a: Value, b: Value) -> Value:
     return c + (products.lanes(range(0, a.width, 2)) + products.lanes(range(1, a.width, 2)))
 
 
+def _dot_words(c: Value, a: Value, b: Value) -> Value:
+    if WORDS.adds_apart(c.code.isa):
+        return _dot_pairs(c, a, b)
+    return c.like(c.code.call(f"llvm.x86.avx512.vpdpwssd.{32 * c.width}", c.raw.type, c, a, b))
+
+
 def _dot_halves(c: Value, a: Value, b: Value) -> Value:
     """FMLAL multiplies FP16 values exactly, and sums in FP32."""
     a, b = (each.like(c.code.builder.bitcast(each.raw, ir.VectorType(ir.HalfType(), 8))) for each in (a, b))
@@ -215,6 +225,7 @@ _MULTIPLY_ADD: dict[str, Callable[[Value, Value, Value], Value]] = {
     "u8s8": _dot_bytes,
     "s8s8": _dot_signed_bytes,
     "s16s8": _dot_pairs,
+    "s16s16": _dot_words,
     "bf16": _dot_bfloats,
     "f16": _dot_halves,
 }
@@ -222,6 +233,7 @@ _MULTIPLY_ADD: dict[str, Callable[[Value, Value, Value], Value]] = {
 
 FLOAT = Product("f32", F32, F32, F32, 1, 2)
 PAIRS = Product("s16s8", I16, I8, I32, 2, 3)
+WORDS = Product("s16s16", I16, I16, I32, 2, 4)
 VNNI = Product("u8s8", U8, I8, I32, 4, 8)
 NEON_DOT = Product("s8s8", I8, I8, I32, 4, 8)
 HALF = Product("f16", F16, F16, F32, 2, 2)

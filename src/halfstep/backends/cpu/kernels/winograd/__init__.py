@@ -1,4 +1,4 @@
-"""Winograd's convolution in FP32: Y = At [(G w Gt) * (Bt x B)] A, where a size x size patch gives m x m outputs.
+"""Winograd's convolution: Y = At [(G w Gt) * (Bt x B)] A, where a size x size patch gives m x m outputs.
 
 A task transforms a block of patches into scratch memory. Then for each panel it does one matrix product for every
 position in the patch, and transforms the sums back straight into the epilogue.

@@ -23,9 +23,9 @@ class LeanWinograd(Winograd):
     G's rows are then (1, p, p squared) for each point p, as the patches take its divisors.
     """
 
-    def _input_matrix(self) -> Matrix:
-        b, g, _ = transforms(self.size, self.m)
-        return (np.array(b) * np.append(g[:-1, 0], 1)[:, None]).tolist()
+    def _matrices(self) -> tuple[Matrix, Matrix]:
+        b, g, a = transforms(self.size, self.m)
+        return (np.array(b) * np.append(g[:-1, 0], 1)[:, None]).tolist(), a
 
     def _multiply(self, code: KernelCode, panel: Value, count: Value, patches: Pointer, sums: Sums) -> None:
         lanes, rows = code.isa.lanes, self.tile.rows

@@ -13,16 +13,21 @@ Matrix = Sequence[Sequence[float]]
 POINTS = {4: (0, 1, -1), 5: (0, 1, -1, 2), 6: (0, 0.625, -0.625, 1.5, -1.5)}
 
 
-@lru_cache
-def transforms(size: int, m: int) -> tuple[Matrix, np.ndarray, Matrix]:
-    """Bt, G and At, by the Toom-Cook construction."""
-    points = np.array(POINTS[size], np.float64)
+def toom_cook(at: Sequence[float], m: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Bt, G and At for m outputs, and what each row of G is still to be divided by."""
+    points, taps = np.array(at, np.float64), len(at) + 2 - m
     others = [np.delete(points, index) for index in range(len(points))]
     b = [[*np.poly(roots)[::-1], 0] for roots in others] + [np.poly(points)[::-1].tolist()]
-    divisors = np.array([np.prod(point - roots) for point, roots in zip(points, others, strict=True)])
-    g = np.vstack([np.vander(points, size - m + 1, increasing=True) / divisors[:, None], np.eye(size - m + 1)[-1]])
-    a = np.vstack([np.vander(points, m, increasing=True), np.eye(m)[-1]]).T
-    return np.array(b).tolist(), g, a.tolist()
+    divisors = [np.prod(point - roots) for point, roots in zip(points, others, strict=True)]
+    g, a = (np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]]) for count in (taps, m))
+    return np.array(b), g, a.T, np.array([*divisors, 1])
+
+
+@lru_cache
+def transforms(size: int, m: int) -> tuple[Matrix, np.ndarray, Matrix]:
+    """Bt, G and At for floats."""
+    b, g, a, divisors = toom_cook(POINTS[size], m)
+    return b.tolist(), g / divisors[:, None], a.tolist()
 
 
 def _apply(matrix: Matrix, vector: Sequence[Value]) -> list[Value]:
@@ -41,7 +46,9 @@ def _apply(matrix: Matrix, vector: Sequence[Value]) -> list[Value]:
     return [reduce(Value.__add__, filter(None, both)) for both in halves]
 
 
-def apply_both_ways(matrix: Matrix, square: Sequence[Sequence[Value]]) -> list[list[Value]]:
-    rows = [_apply(matrix, row) for row in square]
+def apply_both_ways(matrix: Matrix, square: Sequence[Value]) -> list[Value]:
+    """Both squares are given row after row."""
+    side = len(matrix[0])
+    rows = [_apply(matrix, square[start : start + side]) for start in range(0, len(square), side)]
     columns = [_apply(matrix, column) for column in zip(*rows, strict=True)]
-    return [list(row) for row in zip(*columns, strict=True)]
+    return [value for row in zip(*columns, strict=True) for value in row]

@@ -1,46 +1,70 @@
 """Which layers it suits, the packing of their filters, and the kernel's tables."""
 
-import math
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import NamedTuple
 
 import numpy as np
 
 from halfstep.backends.cpu.isa import Isa, level2_bytes
 from halfstep.backends.cpu.kernels.blocking import Problem, cut
-from halfstep.backends.cpu.kernels.choices import unroll_for
+from halfstep.backends.cpu.kernels.choices import products_for, unroll_for
 from halfstep.backends.cpu.kernels.epilogue import Epilogue
-from halfstep.backends.cpu.kernels.products import FLOAT, Tile
+from halfstep.backends.cpu.kernels.products import FLOAT, PAIRS, VNNI, WORDS, Product, Tile
+from halfstep.backends.cpu.kernels.winograd import exact
 from halfstep.backends.cpu.kernels.winograd.kernel import Winograd, patch_pitch
 from halfstep.backends.cpu.kernels.winograd.lean import CHANNELS_AT_ONCE, LeanWinograd
 from halfstep.backends.cpu.kernels.winograd.matrices import POINTS, transforms
 from halfstep.backends.cpu.launch import Argument, Launch, Machine, channels_last, round_up
 from halfstep.backends.layout import PlacedLayer
 from halfstep.layers.kinds import Convolution, Layer
-from halfstep.layers.tensor import F32
+from halfstep.layers.tensor import BYTES, F32, I8, I32
+from halfstep.model.graph import Shape
 
-# By the kernel's side. With fewer, the transforms cost more than the products that they save.
-_FEWEST_CHANNELS = {3: 8, 5: 8}
+_FEWEST_CHANNELS = 8  # With fewer, the transforms cost more than the products that they save.
+_FEWEST_BYTE_CHANNELS = 16
 _FEWEST_LEAN_FILTERS = 128 * 128
+_MOST_FILTERS_BESIDE_VNNI = 256 * 256  # More take longer to fetch, at eight times their size, than they save.
 _MOST_ROWS = 10  # The kernel has a loop for each height up to its tile's.
 
 
-def _offered(layer: Layer, isa: Isa) -> dict[str, tuple[int, Tile, bool]]:
-    """For each tactic: m, the tile, and whether it is lean."""
+class _Tactic(NamedTuple):
+    product: Product
+    m: int
+    tile: Tile
+    is_lean: bool = False
+
+
+def _offered(layer: Layer, isa: Isa) -> dict[str, _Tactic]:
     core, (x, w) = layer.core, layer.inputs
     assert isinstance(core, Convolution)
     window = core.window
     side = window.kernel[0]
     is_plain = (window.kernel, window.strides, window.dilations, core.groups) == ((side, side), (1, 1), (1, 1), 1)
-    if not is_plain or x.dtype != F32 or w.dtype != F32 or min(w.shape[:2]) < _FEWEST_CHANNELS.get(side, math.inf):
+    if not is_plain or side not in (3, 5) or min(w.shape[:2]) < _FEWEST_CHANNELS:
         return {}
-    fitting = [tile for tile in FLOAT.tiles(isa) if tile.rows <= _MOST_ROWS]
+    if x.dtype == w.dtype == F32:
+        product, sizes = FLOAT, [size for size in POINTS if size > side]
+    else:
+        product, sizes = WORDS, _sizes_for_bytes(x.dtype, w.shape, isa) if x.dtype in BYTES and side == 3 else []
+    fitting = [tile for tile in product.tiles(isa) if tile.rows <= _MOST_ROWS]
     tiles = sorted(fitting, key=lambda tile: round_up(w.shape[0], tile.columns))[: 1 + (w.shape[0] > 32)]
-    outputs = [size - side + 1 for size in POINTS if size > side]
-    offered = {f"winograd{m}_f32_{t.rows}x{t.columns}_{isa.name}": (m, t, False) for m in outputs for t in tiles}
+    ways = (_Tactic(product, size - side + 1, tile) for size in sizes for tile in tiles)
+    offered = {f"winograd{way.m}_{product.name}_{way.tile.rows}x{way.tile.columns}_{isa.name}": way for way in ways}
     is_wide = w.shape[0] * w.shape[1] >= _FEWEST_LEAN_FILTERS and w.shape[1] % CHANNELS_AT_ONCE == 0
-    if side == 3 and is_wide and isa.registers == 32:
-        offered[f"winograd4_f32_lean_{isa.name}"] = 4, Tile(4, isa.lanes), True
+    if product is FLOAT and side == 3 and is_wide and isa.registers == 32:
+        offered[f"winograd4_f32_lean_{isa.name}"] = _Tactic(FLOAT, 4, Tile(4, isa.lanes), True)
     return offered
+
+
+def _sizes_for_bytes(dtype: np.dtype, shape: Shape, isa: Isa) -> list[int]:
+    """Products of 16 bits run at half the rate of VNNI's, and at a quarter or less of AMX's and of Arm's `sdot`."""
+    rival = products_for(dtype, I8, isa)[0]
+    if min(shape[:2]) < _FEWEST_BYTE_CHANNELS:
+        return []
+    if rival is VNNI and shape[0] * shape[1] <= _MOST_FILTERS_BESIDE_VNNI:
+        return [max(exact.POINTS)]
+    return list(exact.POINTS) if rival is PAIRS else []
 
 
 def tactics(layer: Layer, isa: Isa) -> list[str]:
@@ -48,47 +72,51 @@ def tactics(layer: Layer, isa: Isa) -> list[str]:
 
 
 def granule(layer: Layer, tactic: str, isa: Isa) -> int:
-    return _offered(layer, isa).get(tactic, (1,))[0]
+    offered = _offered(layer, isa)
+    return offered[tactic].m if tactic in offered else 1
 
 
-def _pack(w: np.ndarray, m: int, width: int, is_lean: bool) -> np.ndarray:
-    """[panel, position, C, NR], or if lean [panel, C, tap, NR]."""
-    g = transforms(m + w.shape[2] - 1, m)[1]
-    padded = np.pad(w, ((0, -len(w) % width), (0, 0), (0, 0), (0, 0))) if len(w) % width else w
-    taps = padded.reshape(-1, width, w.shape[1], w[0, 0].size).transpose(0, 3, 2, 1)
+def _pack(w: np.ndarray, tactic: _Tactic) -> np.ndarray:
+    """[panel, position, C / depth, NR, depth], or if lean [panel, C, tap, NR]."""
+    product, m, (_, width), is_lean = tactic
+    size, depth = m + w.shape[2] - 1, product.depth
+    missing = -len(w) % width, -w.shape[1] % depth
+    padded = np.pad(w, ((0, missing[0]), (0, missing[1]), (0, 0), (0, 0))) if any(missing) else w
+    taps = padded.reshape(-1, width, padded.shape[1] // depth, depth, w[0, 0].size).transpose(0, 4, 2, 1, 3)
     if is_lean:
-        return taps.transpose(0, 2, 1, 3)
-    return np.stack([(np.kron(g, g) @ panel.reshape(len(panel), -1)).astype(F32) for panel in taps])
+        return taps[..., 0].transpose(0, 2, 1, 3)
+    g = transforms(size, m)[1] if product is FLOAT else exact.whole_transforms(size).g.astype(F32)
+    return np.stack([(np.kron(g, g) @ panel.reshape(len(panel), -1)).astype(product.right) for panel in taps])
 
 
-def launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
-    layer, x, lanes = placed.layer, placed.inputs[0], machine.isa.lanes
-    assert isinstance(layer.core, Convolution) and x is not None
-    m, tile, is_lean = _offered(layer, machine.isa)[tactic]
+def launch(placed: PlacedLayer, name: str, machine: Machine) -> Launch | None:
+    """None where the weights are so large that some input's sums would not be exact."""
+    layer, core, x, lanes = placed.layer, placed.layer.core, placed.inputs[0], machine.isa.lanes
+    assert isinstance(core, Convolution) and x is not None
+    product, m, tile, is_lean = tactic = _offered(layer, machine.isa)[name]
     w = layer.inputs[1].array
     size = m + w.shape[2] - 1
     positions = size**2
     columns, channels = w.shape[:2]
-    reads, writes = _patches(size, m, layer.shape, x.strides, tuple(before for before, _ in layer.core.window.pads))
-    pitch = patch_pitch(size, channels)
-    arguments: dict[str, Argument] = {
-        "x": x,
-        "weights": machine.weights.packed(
-            w, ("winograd", m, tile.columns, is_lean), lambda: _pack(w, m, tile.columns, is_lean)
-        ),
-        "reads": reads,
-        "writes": writes,
-    }
+    reads, writes = _patches(size, m, layer.shape, x.strides, tuple(before for before, _ in core.window.pads))
+    arguments: dict[str, Argument] = {"x": x, "reads": reads, "writes": writes}
+    kind: Callable[..., Winograd] = LeanWinograd if is_lean else Winograd
+    if product is WORDS:
+        arguments["totals"] = totals = machine.weights.packed(w, "totals", lambda: exact.signed_totals(w))
+        if not exact.holds_every_sum(totals, x.dtype, core.zero_point, size):
+            return None
+        arguments["starts"] = np.pad(totals.sum(axis=0) * -core.zero_point, (0, lanes)).astype(I32)
+        kind = partial(exact.ExactWinograd, source=x.dtype, has_starts=core.zero_point != 0)
+    arguments["weights"] = machine.weights.packed(w, ("winograd", m, tile.columns, is_lean), lambda: _pack(w, tactic))
     epilogue = Epilogue.bound(placed, channels_last, 0, arguments)
-    unroll = unroll_for(channels, FLOAT, tile, machine.isa)
-    kernel = (LeanWinograd if is_lean else Winograd)(size, m, tile, unroll, channels, columns % lanes, epilogue)
+    unroll = unroll_for(product.padded_run(channels) // product.depth, product, tile, machine.isa)
+    kernel = kind(product, size, m, tile, unroll, channels, columns % lanes, epilogue)
 
-    patch_bytes, column_bytes = (
-        4 * (pitch + positions * tile.columns + lanes),
-        4 * (9 if is_lean else positions) * channels,
-    )
-    cycles = (positions * (channels / 2 + 4) + m * m * epilogue.cycles) / lanes
-    problem = Problem(1, len(reads), columns, cycles, 4 * pitch, column_bytes)
+    row_bytes = patch_pitch(size, channels, product) * product.left.itemsize
+    patch_bytes = row_bytes + (positions * tile.columns + lanes) * product.sums.itemsize
+    column_bytes = (9 if is_lean else positions) * channels * product.right.itemsize
+    cycles = (positions * (channels / product.macs_per_lane_cycle + 4) + m * m * epilogue.cycles) / lanes
+    problem = Problem(1, len(reads), columns, cycles, row_bytes, column_bytes)
     # Weights that do not stay in cache are fetched again for each block, so then blocks are larger.
     budget = (
         level2_bytes() // 4
