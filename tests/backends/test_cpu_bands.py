@@ -9,8 +9,8 @@ import halfstep
 from halfstep.backends.base import SCHEDULE
 from halfstep.backends.cpu import chaining, works
 from halfstep.backends.cpu.backend import CpuBackend
-from halfstep.backends.cpu.program import CpuProgram
 from halfstep.backends.segments import Segments
+from halfstep.engine import finals
 from halfstep.layers.lower import Lowerer
 from halfstep.layers.tensor import F32
 from halfstep.precision.apply import apply_plan
@@ -118,12 +118,12 @@ def test_filling_a_halo_does_not_spoil_a_residual():
 def test_the_fastest_schedule_is_kept_in_the_engine_and_the_timing_cache(tmp_path, monkeypatch):
     net = Net()
     y = net.Conv(net.Relu(net.Conv(net.input("x", [4, 3, 9, 9]), net.weight(4, 3, 3, 3))), net.weight(4, 4, 3, 3))
-    profile, options = CpuProgram.profile, {"threads": 2, "timing_cache": tmp_path / "timings"}
+    options = {"threads": 2, "timing_cache": tmp_path / "timings"}
     monkeypatch.setattr(chaining, "_CYCLES_PER_LAUNCH", -1e6)
-    monkeypatch.setattr(CpuProgram, "profile", lambda self, x: [1 - len(self._chains) / 2 for _ in profile(self, x)])
+    monkeypatch.setattr(finals, "_seconds_per_call", lambda program, _: 1 - bool(program._chains) / 2)
 
     halfstep.build(net.model(y), **options).save(tmp_path / "engine.onnx")
-    monkeypatch.setattr(CpuProgram, "profile", None)
+    monkeypatch.setattr(finals, "_seconds_per_call", None)
 
     assert halfstep.load(tmp_path / "engine.onnx", threads=2)._first._chains
     assert halfstep.build(net.model(y), **options)._first._chains

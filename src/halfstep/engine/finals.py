@@ -5,13 +5,14 @@ heavy instructions.
 """
 
 import statistics
+import time
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 
 import numpy as np
 
-from halfstep.backends.base import SCHEDULE, Backend, Scheduler
+from halfstep.backends.base import SCHEDULE, Backend, Program, Scheduler
 from halfstep.deadline import OutOfTimeError
 from halfstep.engine.trials import noise
 from halfstep.errors import DataError
@@ -20,6 +21,7 @@ from halfstep.progress import track
 
 _FINALISTS = 4
 _ROUNDS = 5
+_TURN_SECONDS = 0.001
 _WORTH_A_CHANGE = 0.98  # A tactic must beat the one ahead of it in line by more than noise.
 # Each finalist packs the weights once more and runs the whole network, so large ones have no final.
 _MOST_WEIGHT_BYTES = 128 << 20
@@ -78,6 +80,7 @@ def has_schedules(backend: Backend, network: Network) -> bool:
 
 
 def fastest_schedule(backend: Backend, network: Network, tactics: Mapping[str, str], rng: np.random.Generator) -> str:
+    """Whole calls are timed, as a small network can lose more in calling on other threads than they save it."""
     assert isinstance(backend, Scheduler)
     programs = {name: backend.compile(network, {**tactics, SCHEDULE: name}) for name in backend.schedules(network)}
     inputs = [noise(tensor, rng) for tensor in network.inputs]
@@ -85,7 +88,16 @@ def fastest_schedule(backend: Backend, network: Network, tactics: Mapping[str, s
     with suppress(DataError, OutOfTimeError):
         for _ in track(range(_ROUNDS), "Timing the schedules"):
             for name, program in programs.items():
-                program.run(inputs)
-                seconds[name].append(sum(program.profile(inputs)))
+                seconds[name].append(_seconds_per_call(program, inputs))
         return fastest_first(seconds)[0]
     return next(iter(programs))
+
+
+def _seconds_per_call(program: Program, inputs: list[np.ndarray]) -> float:
+    program.run(inputs)
+    times: list[float] = []
+    while sum(times) < _TURN_SECONDS:
+        started = time.perf_counter()
+        program.run(inputs)
+        times.append(time.perf_counter() - started)
+    return statistics.median(times)
