@@ -1,4 +1,4 @@
-"""Set HALFSTEP_TEST_GRAPHS to run more graphs than the quick sets."""
+"""Set HALFSTEP_TEST_GRAPHS to a count, or to seeds such as 500:1000, to run other graphs than the quick sets."""
 
 import os
 
@@ -18,12 +18,12 @@ from tests.engine.random_moves import MOVES, SMOOTH_MOVES
 from tests.engines import engine_of
 from tests.models import run_onnxruntime
 
-GRAPHS = int(os.environ.get("HALFSTEP_TEST_GRAPHS", "0"))
+GRAPHS = range(*map(int, os.environ.get("HALFSTEP_TEST_GRAPHS", "0").split(":")))
 
 
 def seeds(reference, cpu):
-    counts = {"reference": GRAPHS or reference, "cpu": GRAPHS or cpu}
-    return pytest.mark.parametrize(("device", "seed"), [(key, seed) for key in counts for seed in range(counts[key])])
+    chosen = {"reference": GRAPHS or range(reference), "cpu": GRAPHS or range(cpu)}
+    return pytest.mark.parametrize(("device", "seed"), [(key, seed) for key in chosen for seed in chosen[key]])
 
 
 @pytest.fixture(autouse=True)
