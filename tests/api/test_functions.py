@@ -124,3 +124,19 @@ def test_run_stacks_samples_first_wherever_the_model_has_its_batch(model_batch, 
     model = net.model(net.Transpose(net.input("x", [model_batch, 3, 4]), perm=[1, 0, 2], outputs=["y"]))
     x = np.arange(7 * 12, dtype=np.float32).reshape(7, 3, 4)
     np.testing.assert_equal(halfstep.run(model, {"x": x}, batch=batch).outputs, {"y": x})
+
+
+@pytest.mark.parametrize(("model_batch", "batch", "calls"), [("batch", 2, 3), ("batch", 3, 2), (2, None, 3)])
+def test_run_does_not_take_an_axis_for_the_batch_because_it_is_as_long(model_batch, batch, calls):
+    net, anchors = Net(), np.float32([[1, 2, 3], [4, 5, 6]])
+    model = net.model(net.Neg(net.input("x", [model_batch, 4])), net.Identity(anchors, outputs=["anchors"]))
+    outputs = halfstep.run(model, {"x": np.ones((5, 4), np.float32)}, batch=batch, device="reference").outputs
+    np.testing.assert_array_equal(outputs["anchors"], [anchors] * calls)
+
+
+def test_a_model_with_a_free_batch_can_be_held_against_one_with_a_fixed_batch():
+    models, options = (classifier(), classifier(batch=4)), {"data": samples(10), "device": "reference"}
+    assert [each.metrics["top1"] for each in halfstep.eval(*models, **options).engines] == [100, 100]
+    assert halfstep.diff(*models, **options).outputs.agreement == 100
+    assert [each.shapes for each in halfstep.bench(*models, rounds=6, **options).engines] == [{"x": (4, 3, 8, 8)}] * 2
+    assert halfstep.repro(*models, check=True, **options).passed

@@ -7,7 +7,7 @@ from halfstep.api.checks import FilePath, check_amount, check_count, check_gate,
 from halfstep.api.options import Options, Shapes, parse_shapes
 from halfstep.api.raw_input import folded_task, shapes_for
 from halfstep.api.samples import Data, find_task, first_feed, shapes_of
-from halfstep.api.sources import EngineLike, Source, read_sources
+from halfstep.api.sources import EngineLike, Source, read_sources, shared_inputs
 from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.backends.dla.options import NO_SPEED
 from halfstep.data.batching import batching_of
@@ -135,8 +135,9 @@ def _time(
 
 def _real_feeds(sources: Sequence[Source], data: Data, task: Task | None, batch: int | None) -> list[Feed]:
     """Beside a raw engine, a float one gets the same pixels normalised beforehand."""
-    first = next((source.file for source in sources if source.file.metadata.raw_input), sources[0].file)
-    feed = first_feed(open_data(data, first.graph.inputs, task=task), batch)
+    raw_first = sorted(sources, key=lambda source: not source.file.metadata.raw_input)
+    first = raw_first[0].file
+    feed = first_feed(open_data(data, shared_inputs(raw_first), task=task), batch)
     feeds: list[Feed] = []
     for file in (source.file for source in sources):
         own = {ours: feed[theirs] for theirs, ours in paired_names(first.graph.inputs, file.graph.inputs).items()}

@@ -9,7 +9,7 @@ from halfstep.api.options import Options
 from halfstep.api.raw_input import taking_pixels_like
 from halfstep.api.samples import Data, find_task
 from halfstep.api.saved import EngineOrOutputs, engines_among, open_entrants
-from halfstep.api.sources import read_sources
+from halfstep.api.sources import read_sources, shared_inputs
 from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.data.dataset import Dataset
 from halfstep.data.open import open_data
@@ -60,7 +60,7 @@ def diff(
     float_model = None if fp32_model is None else read_engine_file(fp32_model)
     float_model = float_model and taking_pixels_like(float_model, (source.file for source in sources))
     found_task = find_task(task, options, {source.name: source.file for source in sources})
-    inputs = sources[0].file.graph.inputs
+    inputs = shared_inputs(sources)
     dataset = open_data(data, inputs, labels=labels, task=found_task)
     findings = [] if calib is None else _about_data(open_data(calib, inputs, task=found_task), dataset)
 

@@ -6,7 +6,7 @@ from halfstep.api.cluster import on_ray
 from halfstep.api.options import Options
 from halfstep.api.samples import Data, find_task
 from halfstep.api.saved import EngineOrOutputs, engines_among, open_entrants
-from halfstep.api.sources import read_sources
+from halfstep.api.sources import read_sources, shared_inputs
 from halfstep.data.open import open_data
 from halfstep.errors import UsageError
 from halfstep.measure.evaluation import Scoring, evaluate, has_metric
@@ -41,7 +41,7 @@ def eval(
     check_count("--seed", seed, 0)
     sources = read_sources(engines_among(engines), device, threads, options)
     found_task = find_task(task, options, {source.name: source.file for source in sources})
-    dataset = open_data(data, sources[0].file.graph.inputs, labels=labels, task=found_task)
+    dataset = open_data(data, shared_inputs(sources), labels=labels, task=found_task)
     entrants = open_entrants(engines, sources, dataset, batch)
     if len(entrants) == 1 and not has_metric(entrants[0], dataset, found_task):
         cause = "labels that do not fit its outputs" if dataset.labelled else "no labels"

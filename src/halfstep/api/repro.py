@@ -11,7 +11,7 @@ from halfstep import progress
 from halfstep.api.checks import FilePath, check_amount, check_count
 from halfstep.api.options import Options, Shapes, parse_shapes
 from halfstep.api.samples import Data, find_task
-from halfstep.api.sources import EngineLike, Source, read_sources
+from halfstep.api.sources import EngineLike, Source, read_sources, shared_inputs
 from halfstep.data.arrays import file_format, open_arrays
 from halfstep.data.open import open_data
 from halfstep.data.tasks import Task
@@ -68,7 +68,7 @@ def repro(
     sources = read_sources([a, b], device, threads, options, beside=(device_a, device_b))
     first, second = sources = [source.on(own) for source, own in zip(sources, (device_a, device_b), strict=True)]
     shared = _shared_outputs(first, second)
-    graph = first.file.graph
+    graph = replace(first.file.graph, inputs=shared_inputs(sources))
     if data is None:
         feeds = guessed_feeds(graph, default_shapes(graph, given or second.file.metadata.shapes), seed, fixed=given)
     else:

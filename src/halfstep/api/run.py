@@ -17,7 +17,7 @@ from halfstep.api.options import Options
 from halfstep.api.samples import Data, find_task
 from halfstep.api.sources import EngineLike, read_sources
 from halfstep.data.open import open_data
-from halfstep.data.outputs import batch_first, later_batch_axes, run_dataset
+from halfstep.data.outputs import batch_first, batchless_outputs, later_batch_axes, real_rows
 from halfstep.errors import OutputError
 from halfstep.files import atomic_write
 from halfstep.findings import Finding
@@ -52,10 +52,12 @@ def run(
             for spec in opened.outputs
         }
         axes = later_batch_axes(source.file.graph, dataset)
-        batches = run_dataset(lambda feed: batch_first(opened.run(feed), axes), dataset, batch)
-        for each, outputs in progress.track(batches, "Running", len(dataset), lambda done: done[0].count):
-            for name, value in outputs.items():
-                columns[name].add(np.asarray(value), each.count)
+        whole = batchless_outputs(source.file.graph, dataset) - set(axes)
+        for each in progress.track(dataset.batches(batch), "Running", len(dataset), lambda done: done.count):
+            outputs = batch_first(opened.run(each.feed), axes)
+            for name, rows in real_rows(outputs, each).items():
+                value = outputs[name][np.newaxis] if name in whole else rows
+                columns[name].add(np.asarray(value), 1 if name in whole else each.count)
         arrays = {tensor.name: (tensor, pieces) for column in columns.values() for tensor, pieces in column.arrays()}
         if output is not None:
             _write_npz(output, arrays)

@@ -20,7 +20,8 @@ from halfstep.engine.file import EngineFile, Metadata, read_engine_file
 from halfstep.engine.introspect import dla_options, file_of
 from halfstep.engine.target import Target
 from halfstep.errors import UsageError
-from halfstep.model.graph import Shape
+from halfstep.measure.entrants import paired_names
+from halfstep.model.graph import Shape, TensorSpec
 
 EngineLike: TypeAlias = FilePath | Engine | onnx.ModelProto
 
@@ -102,6 +103,20 @@ def read_sources(
         dla = replace(baseline.target.dla, gpu_fallback=True)
         sources[0] = replace(baseline, target=replace(baseline.target, dla=dla))
     return sources
+
+
+def shared_inputs(sources: Sequence[Source]) -> tuple[TensorSpec, ...]:
+    """The first's inputs, with the sizes that another has fixed, so that one feed fits them all."""
+    inputs = {spec.name: spec for spec in sources[0].file.graph.inputs}
+    for source in sources[1:]:
+        own = {spec.name: spec for spec in source.file.graph.inputs}
+        for theirs, ours in paired_names(list(inputs.values()), list(own.values())).items():
+            spec, other = inputs[theirs], own[ours]
+            if spec.shape and other.shape and (len(spec.shape), spec.dtype) == (len(other.shape), other.dtype):
+                sizes = zip(spec.shape, other.shape, strict=True)
+                shape = tuple(b if isinstance(a, str) and isinstance(b, int) else a for a, b in sizes)
+                inputs[theirs] = replace(spec, shape=shape)
+    return tuple(inputs.values())
 
 
 def _names(engines: Sequence[EngineLike]) -> list[str]:

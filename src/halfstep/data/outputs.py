@@ -39,6 +39,17 @@ def later_batch_axes(graph: Graph, dataset: Dataset) -> dict[str, int]:
     return axes
 
 
+def batchless_outputs(graph: Graph, dataset: Dataset) -> set[str]:
+    """Those whose first axis cannot count samples, even in a call that has as many."""
+    is_free = dataset.batching.has_axis and not dataset.batching.fixed
+    return {
+        spec.name
+        for spec in graph.outputs
+        if spec.shape and isinstance(spec.shape[0], int) and spec.shape[0] > 1
+        if is_free or spec.name in graph.constants
+    }
+
+
 def real_rows(outputs: Feed, batch: Batch) -> dict[str, np.ndarray]:
     """The outputs without the rows that only filled the batch. A model with no batch axis is given one."""
     if not batch.batching.has_axis:
