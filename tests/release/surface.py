@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import inspect
+import json
 import re
 import textwrap
 import typing
@@ -12,10 +13,18 @@ import typer
 
 import halfstep
 from halfstep import cli
+from halfstep.api.export import FORMATS
+from halfstep.backends.cpu.isa import arm_family, portable, x86_family
 from halfstep.backends.dla.options import ARITHMETICS, CHIPS
+from halfstep.compat.tao.inputs import NETWORKS
 from halfstep.compat.trtexec import flags as trtexec
+from halfstep.data import preprocessing
 from halfstep.engine.target import DEVICES
+from halfstep.measure import benchmark
+from halfstep.measure.classification import Classification
+from halfstep.measure.detection import Detection
 from halfstep.measure.verdicts import Budget, Verdict
+from halfstep.model.graph import TensorSpec
 from halfstep.precision.calibrators import CALIBRATORS
 from halfstep.precision.plan import PRECISIONS, SCHEMES
 from halfstep.report import results
@@ -30,18 +39,39 @@ HEADER = """\
 
 def surface():
     """Words by heading."""
-    values = {"device": DEVICES, "precision": PRECISIONS, "scheme": SCHEMES, "calibrator": CALIBRATORS}
-    values |= {"dla": CHIPS, "dla-arithmetic": ARITHMETICS}
-    values |= {"verdict": typing.get_args(Verdict), "budget": typing.get_args(Budget)}
     trtexec_flags = [*trtexec._SWITCHES.split(), *trtexec._VALUED.split(), *trtexec._NOTES]
     return {
         **python_names(),
         **{f"command {name}": flags_of(command) for name, command in commands().items()},
         "command trtexec": [f"--{name}" for name in trtexec_flags],
-        **{f"values of {name}": list(each) for name, each in values.items()},
+        **{f"values of {name}": [word for word in each if word] for name, each in values().items()},
         "environment": sorted(set(re.findall(r'environ\.get\("(HALFSTEP_\w+)"', sources()))),
         "finding codes": finding_codes(),
         **{f"json {path}": keys for path, keys in json_records().items()},
+    }
+
+
+def values():
+    """What an option takes, what a JSON key holds, and the keys of a JSON mapping."""
+    scored = Classification()
+    scored.add(range(10), 0)
+    return {
+        "device": DEVICES,
+        "precision": PRECISIONS,
+        "scheme": SCHEMES,
+        "calibrator": CALIBRATORS,
+        "dla": CHIPS,
+        "dla-arithmetic": ARITHMETICS,
+        "task": json.loads((ROOT / "src/halfstep/data/presets.json").read_text()),
+        "channel-order": preprocessing._CHOICES["channel_order"],
+        "layout": preprocessing._CHOICES["layout"],
+        "format": FORMATS,
+        "NETWORK": NETWORKS,
+        "HALFSTEP_ISA": [isa.name for isa in (portable(""), *arm_family(""), *x86_family(""))],
+        "verdict": typing.get_args(Verdict),
+        "budget": typing.get_args(Budget),
+        "metrics": [*scored.values(), Detection.name],
+        "percentiles_ms": benchmark._PERCENTILES,
     }
 
 
@@ -57,7 +87,9 @@ def python_names():
             found[f"python {name}, besides its JSON keys"] = fields
     members = {name: value for name, value in vars(halfstep.Engine).items() if not name.startswith("_")}
     methods = {f"python Engine.{name}()": arguments_of(each) for name, each in members.items() if callable(each)}
-    return found | {"python Engine": list(members)} | methods
+    records = {"Engine.inputs[], Engine.outputs[]": TensorSpec, "Finding": halfstep.Finding}
+    shown = {f"python {name}": [f.name for f in dataclasses.fields(kind) if f.repr] for name, kind in records.items()}
+    return found | {"python Engine": list(members)} | methods | shown
 
 
 def arguments_of(function):

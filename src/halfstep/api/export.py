@@ -22,6 +22,8 @@ from halfstep.precision.narrow_models import is_quantised
 from halfstep.precision.plan import HALVES, Plan
 from halfstep.report.results import ExportResult
 
+FORMATS = ("qdq", "cache")
+
 _REBUILD = "Build it from the float model with --precision int8 --scheme tensorrt."
 
 
@@ -30,7 +32,7 @@ def export(
 ) -> ExportResult:
     """Write an engine for TensorRT: as a Q/DQ model (`qdq`), or as a float model and a calibration cache (`cache`)."""
     if format is not None:
-        check_choice("--format", format, ("qdq", "cache"))
+        check_choice("--format", format, FORMATS)
     format = format or ("qdq" if calib_cache is None else "cache")
     if format == "qdq" and calib_cache is not None:
         raise UsageError("A Q/DQ model holds its own scales. Leave out --calib-cache, or use --format cache.")

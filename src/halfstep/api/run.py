@@ -21,11 +21,11 @@ from halfstep.data.outputs import batch_first, batchless_outputs, later_batch_ax
 from halfstep.errors import OutputError
 from halfstep.files import atomic_write
 from halfstep.findings import Finding
-from halfstep.report.results import RunResult, Tensor
+from halfstep.report.results import RunResult, StackedArray
 
 _SPOOL_BYTES = 16 << 20
 
-Array = tuple[Tensor, Iterator[np.ndarray]]
+Array = tuple[StackedArray, Iterator[np.ndarray]]
 """What an array will be, and its pieces along the first axis."""
 
 
@@ -115,11 +115,11 @@ class _Column:
         )
         rows = [(shape[1:], shape[0] * count) for shape, _, count in runs]
         if len({shape for shape, _ in rows}) == 1:
-            yield Tensor(self._name, type_name, (sum(count for _, count in rows), *rows[0][0])), pieces
+            yield StackedArray(self._name, type_name, (sum(count for _, count in rows), *rows[0][0])), pieces
             return
         values = (row for piece in pieces for row in piece)
         for number, shape in enumerate(shape for shape, count in rows for _ in range(count)):
-            yield Tensor(f"{self._name}/{number}", type_name, shape), islice(values, 1)
+            yield StackedArray(f"{self._name}/{number}", type_name, shape), islice(values, 1)
 
 
 def _write_npz(path: FilePath, arrays: Mapping[str, Array]) -> None:

@@ -44,8 +44,15 @@ class Tensor:
     name: str
     dtype: str
     shape: tuple[int | str, ...] | None
-    min_shape: tuple[int, ...] | None = None
-    max_shape: tuple[int, ...] | None = None
+    min_shape: tuple[int, ...] | None
+    max_shape: tuple[int, ...] | None
+
+
+@dataclass(frozen=True)
+class StackedArray:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +83,7 @@ class BuildResult(InspectResult):
 class RunResult(Result):
     samples: int
     output: str | None
-    arrays: tuple[Tensor, ...]
+    arrays: tuple[StackedArray, ...]
     outputs: dict[str, np.ndarray] = field(repr=False, compare=False, metadata=PYTHON_ONLY)
     """Empty if they went to a file instead."""
 
