@@ -25,7 +25,6 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
 class Placement:
     """Where an image lies in its tensor. Pairs are (x, y), and tensor = image * scale + offset."""
 
-    image_size: tuple[int, int]
     tensor_size: tuple[int, int]
     scale: tuple[float, float] = (1.0, 1.0)
     offset: tuple[int, int] = (0, 0)
@@ -148,11 +147,11 @@ def _fit(image: Image.Image, recipe: Recipe, size: tuple[int, int]) -> tuple[Ima
         canvas = Image.new(image.mode, size, (recipe.fill,) * len(image.mode))
         inner = (max(int(image.width * ratio), 1), max(int(image.height * ratio), 1))
         canvas.paste(_resized(image, inner, recipe.interpolation))
-        return canvas, Placement(image.size, size, (ratio, ratio))
+        return canvas, Placement(size, (ratio, ratio))
     width, height = _size_before_crop(image, recipe, size) if recipe.fit == "crop" else size
     left, top = (width - size[0]) // 2, (height - size[1]) // 2
     fitted = _resized(image, (width, height), recipe.interpolation).crop((left, top, left + size[0], top + size[1]))
-    return fitted, Placement(image.size, size, (width / image.width, height / image.height), (-left, -top))
+    return fitted, Placement(size, (width / image.width, height / image.height), (-left, -top))
 
 
 def _size_before_crop(image: Image.Image, recipe: Recipe, crop: tuple[int, int]) -> tuple[int, int]:

@@ -147,4 +147,4 @@ def _unmoved(sample: Sample) -> Placement:
     if len(shape) < 3:
         raise DataError("A detection task needs a model that takes images. Choose another --task.")
     height, width = shape[-3:-1] if shape[-1] < shape[-3] else shape[-2:]
-    return Placement((width, height), (width, height))
+    return Placement((width, height))
