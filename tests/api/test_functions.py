@@ -113,9 +113,10 @@ def test_a_plans_scales_are_refused_for_other_weights(tmp_path):
     assert halfstep.build(classifier(seed=1), plan=halfstep.build(classifier(), precision="fp16")).precision == "fp16"
 
 
-def test_calibration_data_without_a_finite_value_is_refused():
-    with pytest.raises(halfstep.DataError, match="'x' is all NaN"):
-        halfstep.build(classifier(), precision="int8", calib={"x": np.full((4, 3, 8, 8), np.nan, np.float32)})
+@pytest.mark.parametrize(("value", "cause"), [(np.nan, "'x' is all NaN"), (0, "all zeros")])
+def test_calibration_data_that_gives_no_range_is_refused(value, cause):
+    with pytest.raises(halfstep.DataError, match=cause):
+        halfstep.build(classifier(), precision="int8", calib={"x": np.full((4, 3, 8, 8), value, np.float32)})
 
 
 @pytest.mark.parametrize(("model_batch", "batch"), [("batch", 1), ("batch", 3), ("batch", 4), ("batch", 7), (2, None)])

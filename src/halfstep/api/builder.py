@@ -28,7 +28,7 @@ from halfstep.engine.file import EngineFile, read_engine_file
 from halfstep.engine.introspect import dla_options, file_of
 from halfstep.engine.ranges import with_ranges
 from halfstep.engine.target import Target
-from halfstep.errors import UsageError, check_choice
+from halfstep.errors import DataError, UsageError, check_choice
 from halfstep.measure.fingerprint import attach_fingerprint
 from halfstep.model.graph import Feed, Graph, Shape
 from halfstep.model.load import load_model
@@ -139,7 +139,11 @@ class Builder:
                 if time.monotonic() > deadline:
                     return
 
-        return calibrate(self.graph, feeds(), threads=self.target.thread_count)
+        statistics = calibrate(self.graph, feeds(), threads=self.target.thread_count)
+        inputs = [statistics.tensors.get(spec.name) for spec in self.graph.inputs]
+        if statistics.samples >= len(dataset) and all(seen and seen.magnitude == 0 for seen in inputs):
+            raise DataError("The calibration data is all zeros, so it gives no ranges. Give real samples.")
+        return statistics
 
     def planner(self, statistics: Statistics | None) -> Planner:
         kind = DlaPlanner if self.target.device == DLA else Planner
