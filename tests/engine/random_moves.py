@@ -231,7 +231,9 @@ def window(n, kernel):
     rank = len(kernel)
     options = {"strides": n.integers(1, n.pick(1, 2, 3), rank)}
     if n.chance(0.2):
-        return options | {"auto_pad": n.pick("SAME_UPPER", "SAME_LOWER", "VALID")}
+        mode = n.pick("SAME_UPPER", "SAME_LOWER", "VALID")
+        may_crop = any(stride > extent + 1 for stride, extent in zip(options["strides"], kernel, strict=True))
+        return options | {"auto_pad": "VALID" if may_crop else mode}  # ONNX Runtime's SAME would pad negatively.
     pads = [n.integer(0, extent - 1) for extent in kernel * 2]
     return options | {"pads": pads, "dilations": n.integers(1, n.pick(1, 1, 2), rank)}
 

@@ -193,3 +193,12 @@ def test_deep_graphs_need_neither_deep_recursion_nor_exponential_work(net, step,
 @pytest.mark.parametrize("op", ["Sum", "Mean", "Max"])
 def test_an_operator_may_have_any_number_of_inputs(net, op):
     lowered(net, net.node(op, *(net.input(f"x{index}", [3]) for index in range(1200))), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("mode", ["SAME_UPPER", "SAME_LOWER"])
+@pytest.mark.parametrize("op", ["Conv", "AveragePool", "MaxPool"])
+def test_same_padding_is_never_negative(net, op, mode):
+    x = np.arange(12, dtype=np.float32).reshape(1, 1, 12)
+    weights = [np.ones((1, 1, 1), np.float32)] if op == "Conv" else []
+    y = net.node(op, net.input("x", x.shape), *weights, kernel_shape=[1], strides=[6], auto_pad=mode)
+    assert engine_of(net.model(y), "reference").run({"x": x})[y].ravel().tolist() == [0, 6]
