@@ -134,6 +134,22 @@ def test_on_a_processor_with_bf16_only_the_attention_of_an_int8_transformer_take
     assert planner.plan("fp32").nodes["to_shares"].precision == "fp32"
 
 
+@pytest.mark.parametrize(("bias", "precision"), [(3, "bf16"), (100, "fp32")])
+def test_attention_stays_fp32_if_bf16_would_drown_its_scores_in_a_bias(bias, precision):
+    net = Net()
+    x, offsets = net.input("x", [2, 9, 32]), np.float32(bias) * (np.arange(32) % 16 == 0)
+    q, k = (net.Add(net.MatMul(x, net.weight(32, 32)), offsets * share) for share in (np.float32(0.3), np.float32(1)))
+    shares = net.Softmax(net.Div(net.MatMul(q, net.Transpose(k, perm=[0, 2, 1])), 32**0.5), name="shares")
+    model, feed = net.model(y := net.MatMul(shares, net.MatMul(x, net.weight(32, 32)))), net.feed()
+    graph = net.graph(y)
+
+    plan = Planner(graph, calibrate(graph, [feed]), fast_half="bf16").plan("int8")
+
+    assert plan.nodes["shares"].precision == precision
+    narrowed = run_onnxruntime(to_proto(apply_plan(graph, plan)), feed)[y]
+    assert relative_error(narrowed, run_onnxruntime(model, feed)[y]) < 0.08
+
+
 @pytest.mark.parametrize("size", [1e4, 1e-5])
 def test_it_stays_fp32_if_a_tensor_nears_an_end_of_fp16(size):
     graph = transformer()

@@ -28,6 +28,7 @@ from halfstep.precision.plan import (
 from halfstep.precision.reasons import (
     why_layer_reads_floats,
     why_no_fp8_form,
+    why_not_attending_in_bf16,
     why_not_narrow,
     why_not_stored_in_fp16,
     why_weights_stay_float,
@@ -102,6 +103,7 @@ class _Draft:
         self.nodes: dict[str, Decision] = {}
         wants_fp16 = precision == "fp8" or (precision == "int8" and self.per_row and planner.fast_half == "fp16")
         self.attends_in_bf16 = precision == "int8" and self.per_row and planner.fast_half == "bf16"
+        self.magnitudes = observed.magnitudes
         self.bar_to_fp16 = why_not_stored_in_fp16(structure, observed.magnitudes) if wants_fp16 else ""
         self.storage = "fp16" if wants_fp16 and observed.magnitudes and not self.bar_to_fp16 else "fp32"
 
@@ -167,6 +169,8 @@ class _Draft:
         if layer.role is Role.EMBEDDING:
             return self._decide_table(layer.anchor, wanted)
         if self.attends_in_bf16 and wanted.precision == "int8" and _is_attention(layer):
+            if obstacle := why_not_attending_in_bf16(self.structure, layer, self.magnitudes):
+                return Decision("fp32", obstacle)
             return Decision("bf16", "attention stays float in INT8 engines, and this processor is quickest at BF16")
         if layer.role is not Role.WEIGHTED:
             return wanted

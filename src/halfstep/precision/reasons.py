@@ -1,6 +1,8 @@
 """What keeps a layer out of a narrow precision, in words. An empty string means that nothing does."""
 
+import math
 from collections.abc import Mapping
+from itertools import takewhile
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from halfstep.precision.weighted import PRODUCTS, WEIGHT_LEVELS, Weighted
 _FP16_LARGEST = float(np.finfo(np.float16).max)
 _FP16_SMALLEST_NORMAL = float(np.finfo(np.float16).smallest_normal)
 _FP16_MARGIN = 8
+_LARGEST_BF16_SCORE_TERM = 64  # Rounding one of its factors then moves a score by up to a quarter.
 _FEWEST_FP8_CHANNELS = 16
 _LARGEST_WEIGHT_SUM = (2**31 - 1) // 255
 
@@ -56,6 +59,18 @@ def why_not_stored_in_fp16(structure: Structure, magnitudes: Mapping[str, float]
     for tensor, magnitude in magnitudes.items():
         if magnitude and not _FP16_SMALLEST_NORMAL * _FP16_MARGIN <= magnitude <= _FP16_LARGEST / _FP16_MARGIN:
             return f"{tensor!r} reached {magnitude:.3g} in calibration, which is too near an end of FP16's range"
+    return ""
+
+
+def why_not_attending_in_bf16(structure: Structure, layer: Layer, magnitudes: Mapping[str, float]) -> str:
+    """A softmax feels its scores' absolute errors, so a large bias that cancels in FP32 drowns the rest in BF16."""
+    term = math.prod(magnitudes.get(tensor, 0) for tensor in layer.anchor.inputs[:2])
+    for node in takewhile(lambda node: node.op != "Softmax", layer.nodes):
+        for value in map(structure.graph.constants.get, node.inputs):
+            if node.op in ("Mul", "Div") and value is not None and value.size == 1 and value.any():
+                term *= abs(value.item()) ** (1 if node.op == "Mul" else -1)
+    if term > _LARGEST_BF16_SCORE_TERM:
+        return f"a query times a key could reach {term:.3g} in calibration, where BF16 is too coarse for a softmax"
     return ""
 
 
