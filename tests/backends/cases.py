@@ -340,9 +340,19 @@ _add("conv-narrow", convolution, (2, 3, 7, 15), 2, (3, 3), residual=True, **_SAM
 _add("conv-one-vector", convolution, (2, 3, 5, 15), 13, (3, 3), strides=[1, 2], **_SAME)
 _add("conv-narrow-deep", convolution, (2, 44, 3, 9), 4, (3, 1), strides=[1, 2])
 _add("conv-threads", convolution, (3, 64, 14, 14), 96, (3, 3), dtypes=(U8,), zero=5, **_SAME)
-_add("winograd-edges", convolution, (2, 17, 9, 7), 33, (3, 3), dtypes=(F32, U8, I8), zero=9, residual=True, **_SAME)
+_add(
+    "winograd-edges",
+    convolution,
+    (2, 17, 9, 7),
+    33,
+    (3, 3),
+    dtypes=(F32, F16, BF16, U8, I8),
+    zero=9,
+    residual=True,
+    **_SAME,
+)
 _add("winograd-threads", convolution, (2, 32, 22, 18), 16, (3, 3))
-_add("winograd-wide", convolution, (1, 128, 6, 9), 130, (3, 3), **_SAME)
+_add("winograd-wide", convolution, (1, 128, 6, 9), 130, (3, 3), dtypes=(F32, F16), **_SAME)
 _add("winograd-extremes", extreme_patches, 114)
 _add("winograd-past-its-range", extreme_patches, 115)
 _add("linear-deep", linear, (19, 1024), 70, dtypes=(F32, U8, BF16), zero=3)

@@ -63,7 +63,6 @@ def holds_every_sum(totals: np.ndarray, dtype: np.dtype, zero_point: int, size: 
 
 @dataclass(frozen=True)
 class ExactWinograd(Winograd):
-    source: np.dtype
     has_starts: bool
 
     def _matrices(self) -> tuple[Matrix, Matrix]:

@@ -3,7 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from halfstep.backends.cpu.code import CACHE_LINE, Pointer, Span, Value
+from halfstep.backends.cpu.convert import convert
 from halfstep.backends.cpu.kernels.epilogue import Epilogue
 from halfstep.backends.cpu.kernels.gemm import my_block
 from halfstep.backends.cpu.kernels.products import Ahead, Left, Product, Right, Sums, Tile
@@ -14,6 +17,7 @@ from halfstep.layers.tensor import F32, I64
 
 @dataclass(frozen=True)
 class Winograd:
+    source: np.dtype
     product: Product
     size: int
     m: int
@@ -67,11 +71,11 @@ class Winograd:
 
     def _squares(self, code: KernelCode, spots: Pointer) -> Iterator[tuple[Value, list[Value]]]:
         """A patch, one vector of channels at a time."""
-        x, lanes = code.pointer("x", F32), code.isa.lanes
+        x, lanes = code.pointer("x", self.source), code.isa.lanes
         for lane, span in code.spans(self.channels, lanes):
-            if span.width < lanes and code.isa.has("avx2"):
+            if span.width < lanes and code.isa.has("avx2") and self.source == F32:
                 span = code.first_lanes(code.value(span.width, I64), lanes)
-            yield lane, [(x + lane + spots[spot]).load(span) for spot in range(self.size**2)]
+            yield lane, [convert((x + lane + spots[spot]).load(span), F32) for spot in range(self.size**2)]
 
     def _cores(self, code: KernelCode, column: Value, results: list[Value]) -> list[Value]:
         return results

@@ -1,5 +1,6 @@
 """Which layers it suits, the packing of their filters, and the kernel's tables."""
 
+import itertools
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import NamedTuple
@@ -16,15 +17,17 @@ from halfstep.backends.cpu.kernels.winograd.kernel import Winograd, patch_pitch
 from halfstep.backends.cpu.kernels.winograd.lean import CHANNELS_AT_ONCE, LeanWinograd
 from halfstep.backends.cpu.kernels.winograd.matrices import POINTS, transforms
 from halfstep.backends.cpu.launch import Argument, Launch, Machine, channels_last, round_up
+from halfstep.backends.cpu.weights import Allocator
 from halfstep.backends.layout import PlacedLayer
 from halfstep.layers.kinds import Convolution, Layer
-from halfstep.layers.tensor import BYTES, F32, I8, I32
+from halfstep.layers.tensor import F32, I32
 from halfstep.model.graph import Shape
 
 _FEWEST_CHANNELS = 8  # With fewer, the transforms cost more than the products that they save.
 _FEWEST_BYTE_CHANNELS = 16
 _FEWEST_LEAN_FILTERS = 128 * 128
 _MOST_FILTERS_BESIDE_VNNI = 256 * 256  # More take longer to fetch, at eight times their size, than they save.
+_GROUPS_PACKED_AT_ONCE = 32
 _MOST_ROWS = 10  # The kernel has a loop for each height up to its tile's.
 
 
@@ -43,10 +46,11 @@ def _offered(layer: Layer, isa: Isa) -> dict[str, _Tactic]:
     is_plain = (window.kernel, window.strides, window.dilations, core.groups) == ((side, side), (1, 1), (1, 1), 1)
     if not is_plain or side not in (3, 5) or min(w.shape[:2]) < _FEWEST_CHANNELS:
         return {}
-    if x.dtype == w.dtype == F32:
+    rival = products_for(x.dtype, w.dtype, isa)[0]
+    if rival is FLOAT:
         product, sizes = FLOAT, [size for size in POINTS if size > side]
     else:
-        product, sizes = WORDS, _sizes_for_bytes(x.dtype, w.shape, isa) if x.dtype in BYTES and side == 3 else []
+        product, sizes = WORDS, _sizes_for_bytes(rival, w.shape) if side == 3 else []
     fitting = [tile for tile in product.tiles(isa) if tile.rows <= _MOST_ROWS]
     tiles = sorted(fitting, key=lambda tile: round_up(w.shape[0], tile.columns))[: 1 + (w.shape[0] > 32)]
     ways = (_Tactic(product, size - side + 1, tile) for size in sizes for tile in tiles)
@@ -57,9 +61,8 @@ def _offered(layer: Layer, isa: Isa) -> dict[str, _Tactic]:
     return offered
 
 
-def _sizes_for_bytes(dtype: np.dtype, shape: Shape, isa: Isa) -> list[int]:
+def _sizes_for_bytes(rival: Product, shape: Shape) -> list[int]:
     """Products of 16 bits run at half the rate of VNNI's, and at a quarter or less of AMX's and of Arm's `sdot`."""
-    rival = products_for(dtype, I8, isa)[0]
     if min(shape[:2]) < _FEWEST_BYTE_CHANNELS:
         return []
     if rival is VNNI and shape[0] * shape[1] <= _MOST_FILTERS_BESIDE_VNNI:
@@ -76,7 +79,7 @@ def granule(layer: Layer, tactic: str, isa: Isa) -> int:
     return offered[tactic].m if tactic in offered else 1
 
 
-def _pack(w: np.ndarray, tactic: _Tactic) -> np.ndarray:
+def _pack(w: np.ndarray, tactic: _Tactic, allocate: Allocator) -> np.ndarray:
     """[panel, position, C / depth, NR, depth], or if lean [panel, C, tap, NR]."""
     product, m, (_, width), is_lean = tactic
     size, depth = m + w.shape[2] - 1, product.depth
@@ -84,9 +87,15 @@ def _pack(w: np.ndarray, tactic: _Tactic) -> np.ndarray:
     padded = np.pad(w, ((0, missing[0]), (0, missing[1]), (0, 0), (0, 0))) if any(missing) else w
     taps = padded.reshape(-1, width, padded.shape[1] // depth, depth, w[0, 0].size).transpose(0, 4, 2, 1, 3)
     if is_lean:
-        return taps[..., 0].transpose(0, 2, 1, 3)
+        packed = allocate((len(taps), w.shape[1], taps.shape[1], width), F32)
+        packed[...] = taps[..., 0].transpose(0, 2, 1, 3)
+        return packed
     g = transforms(size, m)[1] if product is FLOAT else exact.whole_transforms(size).g.astype(F32)
-    return np.stack([(np.kron(g, g) @ panel.reshape(len(panel), -1)).astype(product.right) for panel in taps])
+    both_ways, packed = np.kron(g, g), allocate((len(taps), size**2, *taps.shape[2:]), product.right)
+    for panel, first in itertools.product(range(len(taps)), range(0, taps.shape[2], _GROUPS_PACKED_AT_ONCE)):
+        piece = panel, slice(None), slice(first, first + _GROUPS_PACKED_AT_ONCE)
+        packed[piece] = np.tensordot(both_ways, taps[piece].astype(g.dtype), 1)
+    return packed
 
 
 def launch(placed: PlacedLayer, name: str, machine: Machine) -> Launch | None:
@@ -106,11 +115,12 @@ def launch(placed: PlacedLayer, name: str, machine: Machine) -> Launch | None:
         if not exact.holds_every_sum(totals, x.dtype, core.zero_point, size):
             return None
         arguments["starts"] = np.pad(totals.sum(axis=0) * -core.zero_point, (0, lanes)).astype(I32)
-        kind = partial(exact.ExactWinograd, source=x.dtype, has_starts=core.zero_point != 0)
-    arguments["weights"] = machine.weights.packed(w, ("winograd", m, tile.columns, is_lean), lambda: _pack(w, tactic))
+        kind = partial(exact.ExactWinograd, has_starts=core.zero_point != 0)
+    layout = "winograd", product.name, m, tile.columns, is_lean
+    arguments["weights"] = machine.weights.packed_in_place(w, layout, partial(_pack, w, tactic))
     epilogue = Epilogue.bound(placed, channels_last, 0, arguments)
     unroll = unroll_for(product.padded_run(channels) // product.depth, product, tile, machine.isa)
-    kernel = kind(product, size, m, tile, unroll, channels, columns % lanes, epilogue)
+    kernel = kind(x.dtype, product, size, m, tile, unroll, channels, columns % lanes, epilogue)
 
     row_bytes = patch_pitch(size, channels, product) * product.left.itemsize
     patch_bytes = row_bytes + (positions * tile.columns + lanes) * product.sums.itemsize
