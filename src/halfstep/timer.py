@@ -102,6 +102,7 @@ def _resume_collector() -> None:
     """The thread that paused it does not exist in a forked child."""
     if _pauses:
         _pauses.clear()
+        gc.freeze()  # The pause may be what keeps the child from collecting its parent's garbage.
         gc.enable()
 
 
