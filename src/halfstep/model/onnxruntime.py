@@ -22,6 +22,7 @@ from halfstep.model.tensors import is_packed, numpy_type, onnx_type, to_array, t
 # Smaller constants stay in the message, where ONNX Runtime's shape inference can read them.
 _INLINE_BYTES = 1 << 16
 _FATAL_ONLY = 4
+_SPIN_MICROSECONDS = 500
 # In ONNX Runtime 1.32 it ends the process on some float16 graphs, such as a convolution before an LSTM.
 _CRASHING_OPTIMISERS = ["FuseFp16InitializerToFp32NodeTransformer"]
 _FOREIGN_TYPE = re.compile(r"tensor\((bfloat16|float[468]e|u?int[24]\))")
@@ -32,7 +33,7 @@ class Session:
 
     With `fuse_quantised`, the optimiser may merge and move quantisation steps, which changes results and breaks some
     graphs. With the optimiser off, MatMulInteger saturates on processors without VNNI. With `spin`, its threads
-    wait for work busily during a run, which would fight ours for the cores if both had work.
+    wait for work busily for a moment, which would fight ours for the cores if both had work.
     """
 
     def __init__(
@@ -175,7 +176,7 @@ def _options(threads: int | None, optimize: bool, spin: bool) -> Any:
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spin)))
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.intra_op.spin_duration_us", str(_SPIN_MICROSECONDS))
     options.add_session_config_entry("session.inter_op.allow_spinning", "0")
     options.add_session_config_entry("session.x64quantprecision", "1")  # Without VNNI, its INT8 sums would saturate.
     return options
