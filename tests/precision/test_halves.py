@@ -77,6 +77,30 @@ def test_an_input_seen_to_overflow_fp16_stays_fp32():
     assert "65504" in narrow(graph, "fp16", {"x": np.full((1, 4), 1e5, "f")})[0].reasons["to_y"]
 
 
+@pytest.mark.parametrize(
+    "between",
+    [
+        "small = LayerNormalization(huge, ones)",
+        "mean = GlobalAveragePool(huge) small = Tanh(mean)",
+        "unit = Tanh(x) side = Conv(unit, w) sum = Add(side, huge) small = LayerNormalization(sum, ones)",
+        "pooled = MaxPool<kernel_shape=[2,2]>(huge) small = Tanh(pooled)",
+    ],
+)
+def test_no_kind_of_layer_reads_in_fp16_what_was_seen_to_overflow(between):
+    graph = parse(
+        f"(float[N,4,4,4] x) => (float[N,4,H,W] y) {{ huge = Conv(x, large) {between} y = Conv(small, w) }}",
+        large=np.eye(4, dtype="f").reshape(4, 4, 1, 1) * 5000,
+        w=(4, 4, 1, 1),
+        ones=np.ones(4, "f"),
+    )
+    feed = {"x": np.random.default_rng(0).normal(0, 100, (2, 4, 4, 4)).astype("f")}
+    plan, narrowed = narrow(graph, "fp16", feed)
+
+    assert any("65504" in reason for reason in plan.reasons.values())
+    assert plan.nodes["to_y"].precision == "fp16"
+    assert error_of(graph, narrowed, feed) < 0.01
+
+
 @pytest.mark.parametrize("precision", ["fp32", "tf32"])
 def test_wide_precisions_change_nothing(precision):
     graph = transformer()

@@ -30,6 +30,7 @@ from halfstep.precision.reasons import (
     why_no_fp8_form,
     why_not_attending_in_bf16,
     why_not_narrow,
+    why_not_read_in_fp16,
     why_not_stored_in_fp16,
     why_weights_stay_float,
 )
@@ -166,6 +167,8 @@ class _Draft:
         if wanted.precision == "fp8" and (obstacle := self._why_not_fp8(layer)):
             decision = self._decide(layer, Decision(self.storage, obstacle))
             return replace(decision, reason="; ".join(filter(None, [decision.reason, self.bar_to_fp16])))
+        if wanted.precision == "fp16" and (obstacle := why_not_read_in_fp16(self.structure, layer, self.magnitudes)):
+            return Decision("fp32", obstacle)
         if layer.role is Role.EMBEDDING:
             return self._decide_table(layer.anchor, wanted)
         if self.attends_in_bf16 and wanted.precision == "int8" and _is_attention(layer):

@@ -25,8 +25,8 @@ def why_not_narrow(
 ) -> str:
     if reason := why_weights_stay_float(layer.weight, wanted.precision):
         return reason
-    if wanted.precision == "fp16" and source and source.magnitude > _FP16_LARGEST:
-        return f"its input reached {source.magnitude:.3g} in calibration, and FP16 ends at {_FP16_LARGEST:.0f}"
+    if wanted.precision == "fp16" and source and (reason := _why_too_large(source.magnitude)):
+        return reason
     if wanted.precision not in ("int8", "fp8"):
         return ""
     if wanted.precision == "int8" and _sum_may_overflow(layer):
@@ -41,6 +41,12 @@ def why_not_narrow(
     if origin := unseen.get(layer.source):
         return f"its input depends on {origin!r}, which was zero throughout calibration, so its range is unknown"
     return ""
+
+
+def why_not_read_in_fp16(structure: Structure, layer: Layer, magnitudes: Mapping[str, float]) -> str:
+    """For any of a layer's inputs, such as a residual or what a normalisation reads."""
+    sizes = (magnitudes.get(tensor, 0) for node in layer.nodes for tensor in structure.stored_data(node))
+    return _why_too_large(max(sizes, default=0))
 
 
 def why_no_fp8_form(layer: Weighted) -> str:
@@ -101,6 +107,12 @@ def why_layer_reads_floats(structure: Structure, layer: Layer, precision: str) -
     if structure.features.isdisjoint(name for member in layer.nodes for name in member.inputs):
         return "it works on inputs, masks, indices or statistics, which are not rounded"
     return f"it is not between two {name} layers, so rounding here would lose accuracy and save nothing"
+
+
+def _why_too_large(magnitude: float) -> str:
+    if magnitude > _FP16_LARGEST:
+        return f"its input reached {magnitude:.3g} in calibration, and FP16 ends at {_FP16_LARGEST:.0f}"
+    return ""
 
 
 def _sum_may_overflow(layer: Weighted) -> bool:
