@@ -138,7 +138,8 @@ class RandomNet(Net):
                 sizes = [np.abs(value) + known.largest / 4]
                 if node.op_type in _SUMS:  # The terms of a sum may be far larger than it is.
                     sizes.append(reads[node.input[0]].largest / 4)
-                jolt = self.random.choice([-1, 1], value.shape) * own * sum(sizes)
+                least = float(np.finfo(value.dtype).smallest_subnormal) * (known.largest > 0)
+                jolt = self.random.choice([-1, 1], value.shape) * np.maximum(own * sum(sizes), least)
                 pairs = zip(noisy, (jolt, -jolt), strict=True)
                 known = known._replace(noisy=tuple(np.asarray(a + b).astype(value.dtype) for a, b in pairs))
             self.known[name] = known

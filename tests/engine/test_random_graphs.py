@@ -78,6 +78,8 @@ def test_an_attention_that_only_lowering_finds_agrees_too():
     test_a_random_graph_in_a_narrow_precision_agrees_with_onnx_runtime("reference", 4358)
 
 
-@pytest.mark.parametrize("seed", [1022, 3346], ids=["the tail of a GELU", "an empty tensor quantised by channel"])
+@pytest.mark.parametrize(
+    "seed", [1022, 3346, 5713], ids=["the tail of a GELU", "an empty tensor quantised by channel", "FP16's subnormals"]
+)
 def test_rare_graphs_agree_too(seed):
     test_a_random_graph_agrees_with_onnx_runtime("cpu", seed)
