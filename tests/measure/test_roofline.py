@@ -1,4 +1,5 @@
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -48,6 +49,13 @@ def test_every_probe_runs(isa):
     products = {product for dtype in (F32, U8, BF16) for product in products_for(dtype, dtype, isa)}
     probes = [*(peak.product_probe(each, isa, 2) for each in products), *peak.bandwidth_probes([1, 1 << 20], isa, 3)]
     assert all(probe() > 0 for probe in probes)
+
+
+@pytest.mark.parametrize(("first", "second", "counted"), [(3, 1, 1), (1, 1.25, 1.25), (1, 9, 1)])
+def test_a_probe_counts_its_second_burst_unless_that_lost_its_core(first, second, counted, monkeypatch):
+    (probe,) = peak.bandwidth_probes([1 << 20], host_isas()[-1], 1)
+    monkeypatch.setattr(peak, "time", SimpleNamespace(perf_counter=iter([0, first, 0, second]).__next__))
+    assert probe() == (32 << 20) / counted
 
 
 def test_a_layer_counts_the_products_and_the_unit_of_its_tactic():

@@ -21,6 +21,7 @@ from halfstep.layers.tensor import BYTES, I32
 
 _BURST_CYCLES = 4e6
 _BURST_BYTES = 32 << 20
+_INTERRUPTED = 1.5  # A burst that takes this many times as long as the one before lost its core to another process.
 _TILE_VALUES = 16 * 16
 _VECTORS_READ = 8
 _RESULT_BYTES = 4 * _TILE_VALUES * 4
@@ -115,14 +116,18 @@ class Probe:
     def __call__(self) -> float:
         run, address = run_slice(), self._words.ctypes.data + 8 * self._call.start
         team = borrow_team(self._threads) if self._threads > 1 else None
+
+        def burst() -> float:
+            started = time.perf_counter()
+            run(address, team.address if team else 0)
+            return time.perf_counter() - started
+
         try:
-            for _ in range(2):  # The first burst wakes the threads, fills the caches and lets the clock settle.
-                started = time.perf_counter()
-                run(address, team.address if team else 0)
-            return self._work / (time.perf_counter() - started)
+            first, second = burst(), burst()  # The first wakes the threads, fills the caches and lets the clock settle.
         finally:
             if team:
                 team.give_back()
+        return self._work / (first if second > _INTERRUPTED * first else second)
 
 
 def peak_kernel(product: Product) -> RegisterPeak | TilePeak:
