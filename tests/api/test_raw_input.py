@@ -155,6 +155,8 @@ def test_mistakes_are_named(folder, tmp_path):
         halfstep.run(folder / "raw.onnx", folder / "images", mean=0.1)
     with pytest.raises(DataError, match="has type uint8"):
         halfstep.run(folder / "raw.onnx", {"x": floats()})
+    with pytest.raises(DataError, match="normalises them itself"):
+        halfstep.load(folder / "raw.onnx", threads=1).run({"x": floats()})
     with pytest.raises(UsageError, match="allow-gpu-fallback"):
         build("int8", device="dla-sim")
     net = Net()

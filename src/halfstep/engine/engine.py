@@ -99,6 +99,7 @@ class Engine:
     def _prepare(self, feed: Mapping[str, Any]) -> tuple[Program, list[Any]]:
         if self._stranded is not None:
             raise DeviceError("A GPU engine cannot run in a forked process. Start processes with `spawn` instead.")
+        self._refuse_normalised_pixels(feed)
         tensors, blanks = self._on_card(feed)
         checked = check_feed(self.inputs, {**feed, **blanks} if blanks else feed)
         shapes = {spec.name: checked[spec.name].shape for spec in self.inputs if spec.onnx_type is None}
@@ -108,6 +109,15 @@ class Engine:
             with self._lock:  # A tensor's type is not NumPy's, so it needs a key of its own.
                 self._keep(tuple((tuple(array.shape), array.dtype) for array in arrays), program)
         return program, arrays
+
+    def _refuse_normalised_pixels(self, feed: Mapping[str, Any]) -> None:
+        """The usual advice, to convert the type, would turn them into a picture of nothing."""
+        for name in self._compiler.file.metadata.raw_input if isinstance(feed, Mapping) else ():
+            if "float" in str(dtype := getattr(feed.get(name), "dtype", "")):
+                raise DataError(
+                    f"Input {name!r} has type {dtype}, but the engine takes uint8 pixels and normalises them itself. "
+                    "Give the image as it was before any scaling: RGB values from 0 to 255, in NHWC order."
+                )
 
     def _on_card(self, feed: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         if self._card is None or not isinstance(feed, Mapping):
