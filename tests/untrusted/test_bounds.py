@@ -1,12 +1,16 @@
 """No CPU kernel leaves its buffers, or the process ends. HALFSTEP_FUZZ multiplies the number of models."""
 
 import os
+from functools import partial
 
 import numpy as np
 import pytest
 
 import halfstep
+from halfstep.backends.cpu.backend import CpuBackend
 from halfstep.layers.tensor import F32, Tensor
+from tests.backends.cases import CASE_NAMES
+from tests.backends.checks import check_case
 from tests.models import Net
 from tests.untrusted import kernels
 
@@ -25,6 +29,13 @@ def test_damaged_models(name, monkeypatch):
 def test_wild_positions(name, side, monkeypatch):
     kernels.guard_buffers(monkeypatch, side)
     kernels.check_wild_positions(name, "cpu")
+
+
+@pytest.mark.parametrize("side", ["before", "after"])
+@pytest.mark.parametrize("name", [name for name in CASE_NAMES if name.startswith("winograd-edges")])
+def test_patches_that_overhang_an_image(name, side, monkeypatch):
+    kernels.guard_buffers(monkeypatch, side)
+    check_case(name, partial(CpuBackend, threads=1))
 
 
 @pytest.mark.parametrize(
