@@ -21,6 +21,7 @@ from halfstep.engine.introspect import dla_options, file_of
 from halfstep.engine.target import Target
 from halfstep.errors import UsageError
 from halfstep.measure.entrants import paired_names
+from halfstep.model.feeds import format_shape
 from halfstep.model.graph import Shape, TensorSpec
 
 EngineLike: TypeAlias = FilePath | Engine | onnx.ModelProto
@@ -115,6 +116,11 @@ def shared_inputs(sources: Sequence[Source]) -> tuple[TensorSpec, ...]:
             if spec.shape and other.shape and (len(spec.shape), spec.dtype) == (len(other.shape), other.dtype):
                 sizes = zip(spec.shape, other.shape, strict=True)
                 shape = tuple(b if isinstance(a, str) and isinstance(b, int) else a for a, b in sizes)
+                if any(isinstance(b, int) and a != b for a, b in zip(shape, other.shape, strict=True)):
+                    raise UsageError(
+                        f"{source.name} takes '{ours}' as {format_shape(other.shape)}, but the engines before it take "
+                        f"{format_shape(spec.shape)}, so no feed fits them all. Give each in a command of its own."
+                    )
                 inputs[theirs] = replace(spec, shape=shape)
     return tuple(inputs.values())
 
