@@ -111,3 +111,22 @@ def test_one_score_for_each_sample_is_a_binary_classifier(last, shape):
     assert evaluate(model, data={"x": x, "labels": labels}, batch=7).engines[0].metrics == {"top1": 90}
     regression = evaluate(model, model, data={"x": x, "labels": np.arange(50)})
     assert (regression.engines[0].metrics, regression.findings[0].code) == ({}, "labels-unused")
+
+
+@pytest.mark.parametrize("shift", [0, 5])
+def test_a_baseline_that_guesses_is_doubted(shift):
+    data, model, options = samples(80), classifier(), {"device": "reference"}
+    data["labels"] = (data["labels"] + shift) % 10
+    for result in (
+        halfstep.eval(model, model, data=data, **options),
+        halfstep.diff(model, model, data=data, **options),
+        halfstep.optimize(model, data, **options),
+    ):
+        assert ("low-baseline" in [finding.code for finding in result.findings]) == bool(shift)
+
+
+def test_engines_with_inputs_in_different_layouts_are_named():
+    net = Net()
+    channels_last = net.model(net.Flatten(net.input("pixels", ["batch", 8, 8, 3])))
+    with pytest.raises(halfstep.UsageError, match=r"model #2 takes 'pixels' as batchx8x8x3.*batchx3x8x8"):
+        evaluate(classifier(), channels_last, data=samples(4))

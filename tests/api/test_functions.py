@@ -141,3 +141,16 @@ def test_a_model_with_a_free_batch_can_be_held_against_one_with_a_fixed_batch():
     assert halfstep.diff(*models, **options).outputs.agreement == 100
     assert [each.shapes for each in halfstep.bench(*models, rounds=6, **options).engines] == [{"x": (4, 3, 8, 8)}] * 2
     assert halfstep.repro(*models, check=True, **options).passed
+
+
+def test_fp16_without_data_says_so_and_run_reports_the_overflow():
+    def codes(result):
+        return {finding.code for finding in result.findings} - {"no-native-precision", "float-fallback"}
+
+    data = {"x": samples(4)["x"] * 1e5}
+    blind = halfstep.build(classifier(), precision="fp16", device="reference")
+    assert "unchecked-ranges" in codes(halfstep.inspect(blind))
+    assert codes(halfstep.run(blind, data)) == {"non-finite"}
+    checked = halfstep.build(classifier(), precision="fp16", calib=data, device="reference")
+    assert "unchecked-ranges" not in codes(halfstep.inspect(checked))
+    assert codes(halfstep.run(checked, data)) == set()

@@ -9,8 +9,10 @@ from halfstep.api.plans import PlanLike, read_plan, write_plan
 from halfstep.api.ranges import build_with_ranges, gather_ranges
 from halfstep.api.raw_input import finish_engine
 from halfstep.api.samples import Data
+from halfstep.compat.range_notes import UNCHECKED
 from halfstep.data.open import open_data
 from halfstep.engine.engine import Engine
+from halfstep.engine.introspect import attach_evidence
 from halfstep.errors import UsageError, check_choice
 from halfstep.precision.plan import PRECISIONS, Plan
 
@@ -69,6 +71,8 @@ def build(
     else:
         engine = builder.build(given or (builder.plan(precision, statistics) if changes_precision else None))
     engine = finish_engine(engine, builder.task, builder.target)
+    if calib is None and "fp16" in (precision, *settings.overrides.values()) and not given:
+        attach_evidence(engine, {UNCHECKED: True})
     if output is not None:
         engine.save(output)
     write_plan(engine, save_plan)

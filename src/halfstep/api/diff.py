@@ -3,6 +3,7 @@ from typing import Any, Unpack
 import onnx
 
 from halfstep.api.across import drift_between, few_samples, fit_saved, simulation_notes
+from halfstep.api.baseline import doubt_baseline
 from halfstep.api.checks import FilePath, check_count, check_output
 from halfstep.api.cluster import on_ray
 from halfstep.api.options import Options
@@ -76,6 +77,7 @@ def diff(
         diagnosis = diagnose(first.engine, second.engine, dataset, outputs, samples=samples, batch=batch)
         if diagnosis.layers and is_across:
             drift = drift_between(sources, (first.engine, second.engine), float_model, dataset, batch)
+    findings += doubt_baseline(first.name, evaluation.engines[0].metrics, evaluation.samples)
     findings += simulation_notes(entrants)
     findings += diagnosis.findings
     findings += [trace_non_finite(diagnosis.layers, f) if f.code == "non-finite" else f for f in evaluation.findings]

@@ -1,6 +1,7 @@
 from typing import Any, Unpack
 
 from halfstep.api.across import simulation_notes
+from halfstep.api.baseline import doubt_baseline
 from halfstep.api.checks import FilePath, check_amount, check_count, check_gate, check_output
 from halfstep.api.cluster import on_ray
 from halfstep.api.options import Options
@@ -48,6 +49,7 @@ def eval(
         remedy = "a --task that decodes them" if dataset.labelled else "--labels"
         raise UsageError(f"One engine and {cause} leave nothing to score. Give {remedy}, or a second engine.")
     evaluation = evaluate(entrants, dataset, Scoring(found_task, batch, margin, max_drop, seed))
+    doubts = doubt_baseline(entrants[0].name, evaluation.engines[0].metrics, evaluation.samples)
     result = EvalResult(
         samples=evaluation.samples,
         duplicates=evaluation.duplicates,
@@ -57,7 +59,7 @@ def eval(
         max_drop=max_drop,
         passed=all(passes(comparison.budget, strict) for comparison in evaluation.comparisons),
         saved=evaluation.saved,
-        findings=ranked([*evaluation.findings, *simulation_notes(entrants)]),
+        findings=ranked([*evaluation.findings, *doubts, *simulation_notes(entrants)]),
     )
     write_report(result, report)
     return result

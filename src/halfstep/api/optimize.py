@@ -4,6 +4,7 @@ import time
 from dataclasses import replace
 from typing import Any, Unpack
 
+from halfstep.api.baseline import doubt_baseline
 from halfstep.api.builder import Builder, Settings
 from halfstep.api.checks import FilePath, check_amount, check_count, check_outputs
 from halfstep.api.cluster import on_ray
@@ -25,6 +26,7 @@ from halfstep.measure.verdicts import ACCURACY_MARGIN
 from halfstep.model.shapes import default_shapes
 from halfstep.report.html import write_report
 from halfstep.report.json import plain
+from halfstep.report.ranking import ranked
 from halfstep.report.results import OptimizeResult
 from halfstep.report.sentences import evidence_summary
 
@@ -89,7 +91,9 @@ def optimize(
     else:
         contest = Contest(builder, holdout, feed, scoring, strict, deadline)
         result = hold_contest(contest, diagnose_always=report is not None)
-    result = replace(result, engine=finish_engine(result.engine, builder.task, builder.target))
+    baseline = result.candidates[0]
+    findings = ranked([*result.findings, *doubt_baseline(baseline.name, baseline.metrics, result.samples)])
+    result = replace(result, engine=finish_engine(result.engine, builder.task, builder.target), findings=findings)
     attach_evidence(result.engine, _evidence(result))
     if output is not None:
         result.engine.save(output)

@@ -22,6 +22,7 @@ from halfstep.errors import OutputError
 from halfstep.files import atomic_write
 from halfstep.findings import Finding
 from halfstep.report.results import RunResult, StackedArray
+from halfstep.report.sentences import counted
 
 _SPOOL_BYTES = 16 << 20
 
@@ -42,6 +43,8 @@ def run(
 ) -> RunResult:
     """Run every sample. The stacked outputs go to the .npz file `output`, or without one into the result."""
     check_output(output, engine, input)
+    if output is not None and os.fspath(output).lower().endswith(".npy"):
+        raise OutputError(f"Cannot write {output}: the outputs are an archive of arrays by name. End the name in .npz.")
     check_count("--batch", batch)
     (source,) = read_sources([engine], device, threads, options)
     dataset = open_data(input, source.file.graph.inputs, task=find_task(task, options, {source.name: source.file}))
@@ -67,7 +70,10 @@ def run(
         output=None if output is None else os.fspath(output),
         arrays=tuple(tensor for tensor, _ in arrays.values()),
         outputs=stacked,
-        findings=tuple(_ragged(name) for name in columns if name not in arrays),
+        findings=(
+            *(_non_finite(name, column.non_finite) for name, column in columns.items() if column.non_finite),
+            *(_ragged(name) for name in columns if name not in arrays),
+        ),
     )
 
 
@@ -87,11 +93,14 @@ class _Column:
         self._name, self._spool = name, spool
         self._runs: list[_Run] = []
         self._has_rows = True
+        self.non_finite = 0
 
     def add(self, value: np.ndarray, samples: int) -> None:
         value = value.astype(str) if value.dtype.hasobject else value
         value = value if value.dtype.kind != "V" else value.astype(np.float32)  # .npy has no bfloat16 or float8.
         self._has_rows &= value.shape[:1] == (samples,)
+        if value.dtype.kind == "f":
+            self.non_finite += value.size - int(np.count_nonzero(np.isfinite(value)))
         if not self._runs or (self._runs[-1].shape, self._runs[-1].dtype) != (value.shape, value.dtype):
             self._runs.append(_Run(value.shape, value.dtype))
         self._runs[-1].count += 1
@@ -137,6 +146,11 @@ def _as_stream_unless_regular(file: IO[bytes]) -> Any:
     return (
         file if stat.S_ISREG(os.fstat(file.fileno()).st_mode) else SimpleNamespace(write=file.write, flush=file.flush)
     )
+
+
+def _non_finite(name: str, count: int) -> Finding:
+    message = f"The output '{name}' has NaN or infinity in {counted(count, 'place')}."
+    return Finding("non-finite", message, "Check the data for NaN. `halfstep diff` finds a layer that overflows.")
 
 
 def _ragged(name: str) -> Finding:

@@ -9,7 +9,12 @@ from halfstep.cli.options import option, required
 @command(
     required("output", "ENGINE", "Where to save the engine.", short="-o"),
     option("precision", str, "NAME", "fp32, tf32, fp16, bf16, fp8 or int8.", "fp32"),
-    option("calib", str | None, "DATA", f"Samples to calibrate INT8 or FP8 on: {options.DATA_FORMS}."),
+    option(
+        "calib",
+        str | None,
+        "DATA",
+        f"Samples to calibrate INT8 or FP8 on, or to check FP16's range: {options.DATA_FORMS}.",
+    ),
     option("calib_cache", str | None, "FILE", "INT8 ranges from a TensorRT cache, or from another tool's table."),
     option("plan", str | None, "FILE", "Build by a saved plan, or by another engine's. It needs no data."),
     options.SAVE_PLAN,
