@@ -19,7 +19,7 @@ from tests.engines import engine_of
 from tests.models import run_onnxruntime
 
 GRAPHS = range(*map(int, os.environ.get("HALFSTEP_TEST_GRAPHS", "0").split(":")))
-HALF_STEPS = {"fp16": 2**-12, "bf16": 2**-9}
+HALF_STEPS = {"int8": 2**-9, "fp16": 2**-12, "bf16": 2**-9}
 """The least that counts as rounding: in an output of a few values, ONNX Runtime's own roundings may cancel."""
 
 
@@ -70,12 +70,17 @@ def test_a_random_graph_in_a_narrow_precision_agrees_with_onnx_runtime(device, s
     for name, expected in Session(narrow, threads=1, optimize=False).run(net.given).items():
         known = net.known[name]
         rounding = np.abs(expected.astype(np.float64) - known.value).max(initial=0)
-        rounding = max(rounding, HALF_STEPS.get(precision, 0) * known.largest)
+        rounding = max(rounding, HALF_STEPS[precision] * known.largest)
         np.testing.assert_allclose(results[name], expected, 0, 2 * rounding + known.tolerance, err_msg=name)
 
 
-def test_an_attention_that_only_lowering_finds_agrees_too():
-    test_a_random_graph_in_a_narrow_precision_agrees_with_onnx_runtime("reference", 4358)
+@pytest.mark.parametrize(
+    "seed",
+    [4358, 5535, 6093],
+    ids=["an attention that only lowering finds", "a pool that drops its last window", "a tie after a sigmoid"],
+)
+def test_rare_narrow_graphs_agree_too(seed):
+    test_a_random_graph_in_a_narrow_precision_agrees_with_onnx_runtime("cpu", seed)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from halfstep.model.prepare.fused import expand_fused
 from halfstep.model.prepare.layer_norm import recognise_layer_norm
 from halfstep.model.prepare.opsets import OPSET, raise_opset
 from halfstep.model.prepare.quantised import expand_quantised
-from halfstep.model.prepare.simplify import merge_duplicates, simplify, unflatten_softmax
+from halfstep.model.prepare.simplify import drop_idle_ceil_mode, merge_duplicates, simplify, unflatten_softmax
 from halfstep.model.prepare.weights import fold_into_weights, fold_padding, transpose_narrow_weight
 from halfstep.model.structure import without_dead_nodes
 
@@ -27,6 +27,7 @@ def prepare(graph: Graph) -> Graph:
         for rule in (
             simplify,
             unflatten_softmax,
+            drop_idle_ceil_mode,
             merge_duplicates(),  # Before recognition: exporters write x - mean(x) twice.
             recognise_layer_norm,
             recognise_activation,

@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from halfstep.model.evaluate import is_repeatable
 from halfstep.model.graph import Node
 from halfstep.model.operators import signature
@@ -97,6 +99,21 @@ def unflatten_softmax(editor: Editor, node: Node) -> Sequence[Node] | None:
         return None
     axis = -1 if long_axes[0] == len(shape) - 1 else long_axes[0]
     return [replace(softmax, inputs=(source,), outputs=node.outputs, attributes={"axis": axis})]
+
+
+def drop_idle_ceil_mode(editor: Editor, node: Node) -> Sequence[Node] | None:
+    """ONNX's shape inference counts a last window that no runtime computes, and may then refuse the graph."""
+    given = node.attributes
+    if node.op not in ("AveragePool", "LpPool", "MaxPool") or not given.get("ceil_mode"):
+        return None
+    source, result = (editor.known.shape(name) for name in (node.inputs[0], node.outputs[0]))
+    if not source or not result or None in source[2:] or given.get("auto_pad", "NOTSET") != "NOTSET":
+        return None
+    rank = len(source) - 2
+    padded = np.array(source[2:]) + np.reshape(given.get("pads", [0] * 2 * rank), (2, rank)).sum(axis=0)
+    extent = (np.array(given["kernel_shape"]) - 1) * given.get("dilations", 1) + 1
+    rounded_down = (padded - extent) // given.get("strides", 1) + 1
+    return [replace(node, attributes={**given, "ceil_mode": 0})] if tuple(rounded_down) == result[2:] else None
 
 
 def merge_duplicates() -> Rule:
