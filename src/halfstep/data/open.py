@@ -92,8 +92,8 @@ def _open_path(path: Path, inputs: Inputs, task: Task | None, labels: Any) -> tu
         return _open_files(path.parent, [path.name], inputs, task or PLAIN_IMAGES), [path.name]
     if kind is None:
         raise DataError(
-            f"{path} is not an .npz, .npy or IDX file, or an image. Save samples with numpy.savez; pickles are never "
-            "loaded. A list of labels goes to --labels, and a calibration cache to --calib-cache."
+            f"{path} is not an .npz, .npy or IDX file, nor named as an image. Save samples with numpy.savez; pickles "
+            "are never loaded. A list of labels goes to --labels, and a calibration cache to --calib-cache."
         )
     arrays = open_arrays(path)
     if kind == "idx" and arrays[UNNAMED].dtype == np.uint8:
