@@ -213,3 +213,10 @@ def assert_matches(net, outputs):
         known = net.known[name]
         assert (got.shape, got.dtype) == (known.value.shape, known.value.dtype), name
         np.testing.assert_allclose(got, known.value, 0, known.tolerance, err_msg=name)
+
+
+def is_misinferred(net, outputs):
+    """Whether ONNX's shape inference gives any tensor a size that it does not have."""
+    inferred = onnx.shape_inference.infer_shapes(net.model(*outputs)).graph.value_info
+    pairs = (zip(each.type.tensor_type.shape.dim, net.shape(each.name), strict=False) for each in inferred)
+    return any(dim.HasField("dim_value") and dim.dim_value != size for sizes in pairs for dim, size in sizes)

@@ -9,11 +9,12 @@ from halfstep.backends.cpu.weights import aligned_bytes
 from halfstep.engine.engine import open_engine
 from halfstep.engine.file import EngineFile, Metadata
 from halfstep.engine.target import Target
+from halfstep.errors import ModelError
 from halfstep.model.onnxruntime import Session
 from halfstep.precision.apply import apply_plan
 from halfstep.precision.calibrate import calibrate
 from halfstep.precision.planner import make_plan
-from tests.engine.random_graphs import assert_matches, random_graph
+from tests.engine.random_graphs import assert_matches, is_misinferred, random_graph
 from tests.engine.random_moves import MOVES, SMOOTH_MOVES
 from tests.engines import engine_of
 from tests.models import run_onnxruntime
@@ -67,7 +68,13 @@ def test_a_random_graph_in_a_narrow_precision_agrees_with_onnx_runtime(device, s
 
     results = open_engine(EngineFile(narrow, Metadata()), Target(device, 1 + seed % 2)).run(net.given)
 
-    for name, expected in Session(narrow, threads=1, optimize=False).run(net.given).items():
+    try:
+        session = Session(narrow, threads=1, optimize=False)
+    except ModelError:
+        if is_misinferred(net, outputs):
+            pytest.skip("ONNX infers a wrong shape in the source, so ONNX Runtime cannot load the engine")
+        raise
+    for name, expected in session.run(net.given).items():
         known = net.known[name]
         rounding = np.abs(expected.astype(np.float64) - known.value).max(initial=0)
         rounding = max(rounding, HALF_STEPS[precision] * known.largest)
