@@ -153,7 +153,7 @@ def test_optimize(folder, capsys, tmp_path):
 def test_mistakes_are_named(folder, tmp_path):
     with pytest.raises(UsageError, match="--mean is built in"):
         halfstep.run(folder / "raw.onnx", folder / "images", mean=0.1)
-    with pytest.raises(DataError, match="has type uint8"):
+    with pytest.raises(DataError, match=r"has type uint8.*before any normalising"):
         halfstep.run(folder / "raw.onnx", {"x": floats()})
     with pytest.raises(DataError, match="normalises them itself"):
         halfstep.load(folder / "raw.onnx", threads=1).run({"x": floats()})

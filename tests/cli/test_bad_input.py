@@ -119,3 +119,7 @@ def test_bad_data(refused, command, file, causes):
 )
 def test_bad_usage(refused, command, cause):
     refused(command, cause)
+
+
+def test_numbers_parted_by_spaces_are_not_taken_for_engines(refused):
+    refused("eval model.onnx --data data.npz --json kept --mean 0.485 0.456 0.406", "0.456", "commas")

@@ -185,6 +185,11 @@ def test_unescaped_profile_names(read):
     assert ([layer.name for layer in result.runs[0].layers], codes(result)) == (['a"b\\c'], [])
 
 
+def test_a_profile_record_with_no_name_keeps_its_time(read):
+    result = read(profile='[{"count": 2}, {"name": "a", "averageMs": 1}, {"averageMs": 3}]')
+    assert [layer.time_ms for layer in result.runs[0].layers] == [1, 3]
+
+
 @pytest.mark.parametrize("text", ["", "Dear reader,\nnothing here.\n", '{"a": 1}', "[{}]", "42\n"])
 def test_only_a_file_with_nothing_known_is_an_error(read, text):
     with pytest.raises(DataError, match="holds nothing"):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from halfstep.errors import DataError
-from halfstep.model.feeds import check_feed
+from halfstep.model.feeds import check_feed, format_shape
 from halfstep.model.graph import TensorSpec
 
 SPECS = [
@@ -39,3 +39,7 @@ def test_inputs_come_back_ordered_converted_and_contiguous():
 def test_a_wrong_feed_is_explained(feed, message):
     with pytest.raises(DataError, match=message):
         check_feed(SPECS, feed)
+
+
+def test_a_shape_is_spaced_out_where_its_names_hold_an_x():
+    assert [format_shape(each) for each in (("batch", 3), ("x_dim0", None, 3))] == ["batchx3", "x_dim0 x ? x 3"]

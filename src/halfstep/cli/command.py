@@ -2,14 +2,17 @@
 
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext, redirect_stdout
+from pathlib import Path
 from typing import Any
 
 from halfstep import progress
 from halfstep.cli.options import REPORTING
 from halfstep.cli.streams import write
+from halfstep.errors import UsageError
 
 _PATH_OPTIONS = (
     *("model", "engine", "engines", "data", "calib", "input", "labels", "plan"),
@@ -24,6 +27,7 @@ def command(*options: inspect.Parameter) -> Callable[[Callable[..., Any]], Calla
     def decorate(work: Callable[..., Any]) -> Callable[..., int]:
         @functools.wraps(work)
         def perform(*, json: str | None, quiet: bool, **given: Any) -> int:
+            _refuse_stray_numbers(given[argument.name])
             if json not in (None, "-"):
                 _check_json_path(json, given)
             # A task's own code may print, and standard output is for the result alone.
@@ -39,6 +43,13 @@ def command(*options: inspect.Parameter) -> Callable[[Callable[..., Any]], Calla
         return perform
 
     return decorate
+
+
+def _refuse_stray_numbers(paths: Any) -> None:
+    """`--mean 0.5 0.4 0.3` leaves two numbers among the engines."""
+    for path in map(str, paths if isinstance(paths, list) else []):
+        if re.fullmatch(r"\d*\.?\d+,?", path) and not Path(path).exists():
+            raise UsageError(f"{path} is not a file. Join an option's numbers with commas, as in --mean 0.5,0.4,0.3.")
 
 
 def _check_json_path(path: Any, given: dict[str, Any]) -> None:

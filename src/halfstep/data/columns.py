@@ -117,6 +117,8 @@ def _check_type(dtype: np.dtype, spec: TensorSpec, origin: str) -> None:
         convertible = dtype.kind in family
     if not convertible:
         scaling = ", scaled as the model expects" if is_float(spec.dtype) and dtype.kind in "iu" else ""
+        if spec.dtype == np.uint8 and is_float(dtype):
+            scaling = ": for an image, its pixels from 0 to 255, before any normalising"
         raise DataError(
             f"Input '{spec.name}' has type {spec.dtype}, but {origin} holds {dtype} for it. "
             f"Save the samples as {spec.dtype}{scaling}."

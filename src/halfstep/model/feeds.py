@@ -53,7 +53,8 @@ def check_shape(spec: TensorSpec, shape: Shape, sizes: dict[str, tuple[int, str]
 
 
 def format_shape(shape: Sequence[int | str | None]) -> str:
-    return "x".join("?" if size is None else str(size) for size in shape) or "scalar"
+    separator = " x " if any(isinstance(size, str) and "x" in size for size in shape) else "x"
+    return separator.join("?" if size is None else str(size) for size in shape) or "scalar"
 
 
 def _expected(specs: Sequence[TensorSpec]) -> str:

@@ -84,8 +84,10 @@ def _read_trace(run: Run, records: list[dict[str, Any]]) -> None:
 
 def _read_profile(run: Run, records: list[dict[str, Any]]) -> None:
     run.exports.append("profile")
-    for record in (record for record in records if "name" in record):
-        layer = run.layer(str(record["name"]))
+    for place, record in enumerate(records):
+        if "name" not in record and "averageMs" not in record:
+            continue
+        layer = run.layer(str(record.get("name", f"(record {place + 1}, with no name)")))
         layer.time_ms = (layer.time_ms or 0) + _time(record["averageMs"])
 
 
