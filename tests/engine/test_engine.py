@@ -9,6 +9,7 @@ from halfstep.engine.file import read_engine_file
 from halfstep.engine.introspect import describe_layers, file_of, profile_layers
 from halfstep.engine.target import Target, allowed_cores
 from halfstep.errors import DataError, ModelError, UsageError
+from halfstep.precision.calibrate import calibrate
 from tests.engines import engine_of
 from tests.models import Net, relative_error, run_onnxruntime
 
@@ -193,6 +194,20 @@ def test_a_segment_is_reported_and_can_be_forbidden():
     assert len(describe_layers(engine_of(net.model(y), min_segment_size=2))) == 1
     with pytest.raises(ModelError, match=r"--no-fallback.*odd \(Atan\)"):
         engine_of(net.model(y), fallback=False)
+
+
+@devices
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
+@pytest.mark.parametrize("height", [4, "height"])
+def test_a_pool_may_be_larger_than_its_image(device, op, height):
+    """In ONNX Runtime's blocked layout it divides by zero."""
+    net = Net()
+    features = net.Conv(net.input("x", [1, 16, height, 8]), net.weight(16, 16, 1, 1))
+    y = net.Sigmoid(getattr(net, op)(features, kernel_shape=[5, 3]), outputs=["y"])
+    feed = {"x": np.ones((1, 16, 4, 8), np.float32)}
+
+    assert engine_of(net.model(y), device).run(feed)["y"].shape == (1, 16, 0, 6)
+    assert calibrate(net.graph(y), [feed], threads=1).samples == 1
 
 
 @devices

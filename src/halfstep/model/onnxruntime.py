@@ -33,7 +33,8 @@ class Session:
 
     With `fuse_quantised`, the optimiser may merge and move quantisation steps, which changes results and breaks some
     graphs. With the optimiser off, MatMulInteger saturates on processors without VNNI. With `spin`, its threads
-    wait for work busily for a moment, which would fight ours for the cores if both had work.
+    wait for work busily for a moment, which would fight ours for the cores if both had work. With `block_channels`,
+    it may use its fast layout for images, in which a pool with an empty result ends the process.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class Session:
         optimize: bool = True,
         fuse_quantised: bool = True,
         spin: bool = False,
+        block_channels: bool = True,
     ) -> None:
         import onnxruntime
 
@@ -71,7 +73,7 @@ class Session:
                 options,
                 providers=["CPUExecutionProvider"],
                 enable_fallback=False,
-                disabled_optimizers=_CRASHING_OPTIMISERS,
+                disabled_optimizers=_CRASHING_OPTIMISERS + ([] if block_channels else ["NchwcTransformer"]),
             )
             self._session = self._open()
         except Exception as error:

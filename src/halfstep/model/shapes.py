@@ -1,7 +1,7 @@
 """Shapes, and the values that follow from them, by one forward walk."""
 
 import math
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -69,6 +69,12 @@ def declared_shapes(graph: Graph) -> dict[str, PartialShape | None]:
         with suppress(MisfitError, InvalidNodeError):
             walk.visit(node, _SHAPE_VALUE_BYTES)
     return {name: known.shape for name, known in walk.types.items()}
+
+
+def pools_keep_pixels(nodes: Iterable[Node], shapes: Mapping[str, PartialShape | None]) -> bool:
+    """Whether `shapes` rules out a pool whose window is larger than its image, which leaves an empty result."""
+    results = (shapes.get(node.outputs[0]) for node in nodes if node.op in ("MaxPool", "AveragePool"))
+    return all(shape is not None and all(shape[2:]) for shape in results)
 
 
 def default_shapes(graph: Graph, given: Mapping[str, Sequence[int]] | None = None) -> dict[str, Shape]:

@@ -12,6 +12,7 @@ from halfstep.errors import DataError
 from halfstep.model.feeds import check_feed
 from halfstep.model.graph import Feed, Graph, TensorSpec
 from halfstep.model.onnxruntime import Session
+from halfstep.model.shapes import declared_shapes, pools_keep_pixels
 from halfstep.precision.filler import PaddedFeed
 from halfstep.precision.narrow_models import is_quantised
 from halfstep.precision.operators import Role
@@ -89,7 +90,10 @@ class _Watch:
     @cached_property
     def _session(self) -> Session | None:
         computed = [name for name in dict.fromkeys([*self.blanks, *self.sized]) if name in self.graph.producers]
-        return Session(self.graph, outputs=computed, threads=self.threads) if computed else None
+        if not computed:
+            return None
+        is_safe = pools_keep_pixels(self.graph.nodes, declared_shapes(self.graph))
+        return Session(self.graph, outputs=computed, threads=self.threads, block_channels=is_safe)
 
 
 def _observe(observers: dict[str, TensorObserver], values: dict[str, np.ndarray], padded: PaddedFeed | None) -> None:
