@@ -47,7 +47,7 @@ def run(
         raise OutputError(f"Cannot write {output}: the outputs are an archive of arrays by name. End the name in .npz.")
     check_count("--batch", batch)
     (source,) = read_sources([engine], device, threads, options)
-    dataset = open_data(input, source.file.graph.inputs, task=find_task(task, options, {source.name: source.file}))
+    dataset = open_data(input, source.file.graph, task=find_task(task, options, {source.name: source.file}))
     opened = source.open()
     with ExitStack() as files:
         columns = {

@@ -1,17 +1,18 @@
 """The task and the inputs that a command's options ask for."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
 from halfstep.api.options import Options
 from halfstep.api.raw_input import folded_task
+from halfstep.api.sources import Source, shared_inputs
 from halfstep.data.dataset import Dataset
 from halfstep.data.preprocessing import Preprocessing
 from halfstep.data.tasks import Task, resolve_task
 from halfstep.engine.file import EngineFile
 from halfstep.errors import UsageError
-from halfstep.model.graph import Feed, Shape
+from halfstep.model.graph import Feed, Graph, Shape
 
 Data = Any
 """A path, arrays stacked by input name, or an iterable of feeds."""
@@ -40,6 +41,11 @@ def _check_normalisation(engine: str, folded: Task, overrides: Preprocessing) ->
         if getattr(asked, option) != getattr(folded.recipe, option):
             flag = option.replace("_", "-")
             raise UsageError(f"{engine} takes raw pixels, so its --{flag} is built in. Leave it out, or build again.")
+
+
+def shared_graph(sources: Sequence[Source]) -> Graph:
+    """The first's graph, taking only feeds that fit them all."""
+    return replace(sources[0].file.graph, inputs=shared_inputs(sources))
 
 
 def first_feed(dataset: Dataset, batch: int | None) -> Feed:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from halfstep.model.graph import TensorSpec
+from halfstep.model.graph import Graph, Shape, TensorSpec
 
 _WITHIN_A_SAMPLE = re.compile(
     r"(n_|num_)?(seq(uence)?|time(steps)?|tokens|nodes|edges|points|height|width)(_?len(gth)?)?|len(gth)?", re.I
@@ -27,6 +27,10 @@ class Batching:
 def unbatched(inputs: Sequence[TensorSpec]) -> Batching:
     """Every sample is a whole feed."""
     return Batching(dict.fromkeys(spec.name for spec in inputs), fixed=1)
+
+
+def batching_by_shapes(graph: Graph, shapes: Mapping[str, Shape]) -> Batching:
+    return batching_of(graph.inputs)
 
 
 def batching_of(inputs: Sequence[TensorSpec]) -> Batching:

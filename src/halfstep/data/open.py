@@ -29,7 +29,7 @@ from halfstep.data.labels import Labels, label_key, labels_from_folders, labels_
 from halfstep.data.pixels import Normalisation
 from halfstep.data.tasks import PLAIN_IMAGES, Task, call_user_code
 from halfstep.errors import DataError
-from halfstep.model.graph import TensorSpec
+from halfstep.model.graph import Graph, TensorSpec
 
 Inputs = Sequence[TensorSpec]
 Names = Sequence[str] | range
@@ -37,8 +37,9 @@ Prepare = Callable[[int], tuple[Any, Any]]
 """From a sample's number to its feed and its decoder's context."""
 
 
-def open_data(source: Any, inputs: Inputs, *, labels: Any = None, task: Task | None = None) -> Dataset:
+def open_data(source: Any, graph: Graph | Inputs, *, labels: Any = None, task: Task | None = None) -> Dataset:
     """`source` is a path, stacked arrays or an iterable of feeds. `labels`, a path or a list, replace its own."""
+    inputs = graph.inputs if isinstance(graph, Graph) else graph
     if task and task.raw_input and not task.code:
         return _open_pixels(source, inputs, labels, task)
     return _open(source, inputs, labels, task)
