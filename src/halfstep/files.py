@@ -23,6 +23,17 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
         file.write(text.encode())
 
 
+def check_unnamed(path: str | os.PathLike[str], content: bytes, advice: str) -> None:
+    """A file whose name the user did not give may be made, but not changed."""
+    with suppress(OSError):
+        target = Path(path)
+        if not os.path.lexists(path) or (
+            target.is_file() and target.stat().st_size == len(content) and target.read_bytes() == content
+        ):
+            return
+    raise OutputError(f"Cannot write {path}: it holds something else, and no option names it. {advice}")
+
+
 @contextmanager
 def atomic_write(path: str | os.PathLike[str], durable: bool = True) -> Iterator[BinaryIO]:
     """Open a file that replaces `path` only once it is complete.

@@ -1,14 +1,53 @@
 """Cheap checks of options, made before any long work."""
 
+import functools
+import inspect
 import math
 import numbers
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import ParamSpec, TypeVar
 
 from halfstep.errors import OutputError, UsageError
+from halfstep.overwrites import one_command, reserve_output
 
 FilePath = str | os.PathLike[str]
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def writes(*outputs: str) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
+    """Mark a command, and name its parameters that are output files. None may replace anything that it reads."""
+
+    def decorate(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+        signature = inspect.signature(function)
+
+        @functools.wraps(function)
+        def call(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+            with one_command():
+                given = signature.bind(*arguments, **keywords).arguments
+                for name in outputs:
+                    claim_output(given.get(name), name)
+                return function(*arguments, **keywords)
+
+        return call
+
+    return decorate
+
+
+def claim_output(path: FilePath | None, purpose: str) -> None:
+    """Refuse a path that cannot be written, or that the command reads or writes for another `purpose`."""
+    if path is None:
+        return
+    try:
+        problem = _obstacle(Path(os.path.realpath(path)))
+    except OSError as error:
+        problem = error.strerror
+    if problem:
+        raise OutputError(f"Cannot write {path}: {problem}. Choose another path.")
+    reserve_output(path, purpose)
 
 
 def check_output(path: FilePath | None, *in_use: object) -> None:

@@ -7,13 +7,14 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, TypedDict
 
-from halfstep.api.checks import FilePath, check_output
+from halfstep.api.checks import FilePath, claim_output
 from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.backends.dla.options import DlaOptions
 from halfstep.engine.target import Target
 from halfstep.errors import UsageError
 from halfstep.model.graph import Shape
 from halfstep.model.importers.older import with_import_options
+from halfstep.overwrites import reserve_output
 
 Shapes = Mapping[str, Sequence[int]] | str | Sequence[str]
 LayerPrecision = Mapping[str, str] | str | Sequence[str]
@@ -64,8 +65,8 @@ def make_target(
     if unknown := sorted(options.keys() - known.__optional_keys__):
         raise UsageError(f"There is no option {unknown[0]!r}. Check its spelling.")
     cache = options.get("timing_cache")
-    if cache is not None and not Path(cache).is_file():
-        check_output(cache)
+    if cache is not None:  # One that holds every choice already is only read, so it may be read-only.
+        (reserve_output if Path(cache).is_file() else claim_output)(cache, "timing_cache")
     if DLA not in (device, *beside) and (given := [name for name in _DLA_FIELDS if options.get(name)]):
         raise UsageError(f"--{given[0].replace('_', '-')} is for the DLA. Add --device {DLA}.")
     return Target(

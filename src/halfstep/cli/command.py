@@ -13,12 +13,7 @@ from halfstep import progress
 from halfstep.cli.options import REPORTING
 from halfstep.cli.streams import write
 from halfstep.errors import UsageError
-
-_PATH_OPTIONS = (
-    *("model", "engine", "engines", "data", "calib", "input", "labels", "plan"),
-    *("files", "experiment_spec", "calib_cache", "weights", "fp32_model"),
-    *("output", "report", "save_plan", "timing_cache"),
-)
+from halfstep.overwrites import one_command
 
 
 def command(*options: inspect.Parameter) -> Callable[[Callable[..., Any]], Callable[..., int]]:
@@ -28,10 +23,9 @@ def command(*options: inspect.Parameter) -> Callable[[Callable[..., Any]], Calla
         @functools.wraps(work)
         def perform(*, json: str | None, quiet: bool, **given: Any) -> int:
             _refuse_stray_numbers(given[argument.name])
-            if json not in (None, "-"):
-                _check_json_path(json, given)
             # A task's own code may print, and standard output is for the result alone.
-            with redirect_stdout(sys.stderr), nullcontext() if quiet else progress.shown():
+            with one_command(), redirect_stdout(sys.stderr), nullcontext() if quiet else progress.shown():
+                _claim_json(json)
                 result = work(**given)
             _report(result, json)
             return 0 if getattr(result, "passed", True) else 1
@@ -52,11 +46,11 @@ def _refuse_stray_numbers(paths: Any) -> None:
             raise UsageError(f"{path} is not a file. Join an option's numbers with commas, as in --mean 0.5,0.4,0.3.")
 
 
-def _check_json_path(path: Any, given: dict[str, Any]) -> None:
-    from halfstep.api.checks import check_output
+def _claim_json(path: str | None) -> None:
+    if path not in (None, "-"):
+        from halfstep.api.checks import claim_output
 
-    values = [given.get(name) for name in _PATH_OPTIONS]
-    check_output(path, *(item for value in values for item in (value if isinstance(value, list) else [value])))
+        claim_output(path, "json")
 
 
 def _report(result: Any, json: str | None) -> None:

@@ -16,6 +16,7 @@ from halfstep.model import wire
 from halfstep.model.external import data_folders, locate
 from halfstep.model.limits import check_nesting, check_node_count
 from halfstep.model.tensors import stored_size
+from halfstep.overwrites import note_read
 from halfstep.text import LFS_POINTER, read_bytes
 
 _ONNX_START = b"\x08"
@@ -54,6 +55,7 @@ def read_stored(source: str | os.PathLike[str]) -> StoredModel:
             raise ModelError(f"{path} is a folder. Name an ONNX file" + (f" in it: {found}." if found else "."))
         if path.exists() and not path.is_file():
             raise ModelError(f"{path} is not a regular file. Save the model to a file first.")
+        note_read(path)
         stored = _parse(path)
         _load_external_data(stored, data_folders(path))
     return stored
@@ -175,6 +177,7 @@ def _take_external(tensor: onnx.TensorProto, folders: Sequence[Path]) -> np.ndar
     """Read a tensor's external bytes, and strike out its reference to them."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     path = locate(tensor.name, str(entries.get("location", "")), folders)
+    note_read(path)
     size, offset = stored_size(tensor), entries.get("offset") or "0"
     if not (offset.isascii() and offset.isdigit() and len(offset) < 20):
         raise ModelError(f"Tensor {tensor.name!r} has the offset {offset!r} in {path}. Export the model again.")
