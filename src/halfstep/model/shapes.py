@@ -64,11 +64,15 @@ def infer(graph: Graph, shapes: Mapping[str, Shape], unfolded: Container[Node] =
 
 def declared_shapes(graph: Graph) -> dict[str, PartialShape | None]:
     """What holds of each tensor's shape whatever sizes the free dimensions take."""
+    return {name: known.shape for name, known in declared_types(graph).items()}
+
+
+def declared_types(graph: Graph) -> dict[str, PartialType]:
     walk = Walk(graph, {})
     for node in graph.nodes:
         with suppress(MisfitError, InvalidNodeError):
             walk.visit(node, _SHAPE_VALUE_BYTES)
-    return {name: known.shape for name, known in walk.types.items()}
+    return walk.types
 
 
 def pools_keep_pixels(nodes: Iterable[Node], shapes: Mapping[str, PartialShape | None]) -> bool:

@@ -15,11 +15,12 @@ from halfstep.model.prepare.quantised import expand_quantised
 from halfstep.model.prepare.simplify import drop_idle_ceil_mode, merge_duplicates, simplify, unflatten_softmax
 from halfstep.model.prepare.weights import fold_into_weights, fold_padding, transpose_narrow_weight
 from halfstep.model.structure import without_dead_nodes
+from halfstep.model.unsigned import with_signed_weights
 
 
 def prepare(graph: Graph) -> Graph:
     """Only constants and idle nodes are removed from a graph whose opset cannot be raised."""
-    graph = without_dead_nodes(graph)
+    graph = without_dead_nodes(with_signed_weights(graph))
     check_operators(graph)
     editor = _simplified(narrow_stray_doubles(raise_opset(graph)))
     if editor.opset >= OPSET:
