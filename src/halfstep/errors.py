@@ -19,6 +19,18 @@ class DataError(HalfstepError):
     """Samples, labels or inputs cannot be read, or do not fit the model."""
 
 
+class Fp16OverflowError(DataError):
+    """A finite value was rounded to infinity.
+
+    `nodes` are the user's nodes in the layer that rounded it, or its `readers` if the layer only converts a tensor.
+    `readers` are those in the layers that take the rounded tensor.
+    """
+
+    def __init__(self, message: str, nodes: tuple[str, ...] = (), readers: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.nodes, self.readers = nodes, readers
+
+
 class DeviceError(HalfstepError):
     """The device is absent, or cannot do what was asked."""
 
