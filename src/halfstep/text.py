@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from halfstep.errors import DataError, HalfstepError
+from halfstep.overwrites import note_read
 
 Failure = type[HalfstepError]
 
@@ -99,6 +100,7 @@ def parse_table(text: str, path: str | os.PathLike[str], failure: Failure = Data
 
 @contextmanager
 def _opened(path: str | os.PathLike[str], failure: Failure) -> Iterator[BinaryIO]:
+    note_read(path)
     try:
         with Path(path).open("rb") as file:
             if file.peek().startswith(LFS_POINTER):

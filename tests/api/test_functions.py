@@ -127,12 +127,12 @@ def test_run_stacks_samples_first_wherever_the_model_has_its_batch(model_batch, 
     np.testing.assert_equal(halfstep.run(model, {"x": x}, batch=batch).outputs, {"y": x})
 
 
-@pytest.mark.parametrize(("model_batch", "batch", "calls"), [("batch", 2, 3), ("batch", 3, 2), (2, None, 3)])
-def test_run_does_not_take_an_axis_for_the_batch_because_it_is_as_long(model_batch, batch, calls):
+@pytest.mark.parametrize(("model_batch", "batch"), [("batch", 2), ("batch", 3), (2, None)])
+def test_run_does_not_take_an_axis_for_the_batch_because_it_is_as_long(model_batch, batch):
     net, anchors = Net(), np.float32([[1, 2, 3], [4, 5, 6]])
     model = net.model(net.Neg(net.input("x", [model_batch, 4])), net.Identity(anchors, outputs=["anchors"]))
     outputs = halfstep.run(model, {"x": np.ones((5, 4), np.float32)}, batch=batch, device="reference").outputs
-    np.testing.assert_array_equal(outputs["anchors"], [anchors] * calls)
+    np.testing.assert_array_equal(outputs["anchors"], [anchors] * 5)
 
 
 def test_a_model_with_a_free_batch_can_be_held_against_one_with_a_fixed_batch():

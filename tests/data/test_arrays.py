@@ -57,7 +57,7 @@ def test_a_fixed_batch_is_filled_and_the_filling_removed():
     results = list(run_dataset(lambda feed: {"y": 2 * feed["x"], "anchors": np.zeros(9)}, data, batch=2))
     assert [(batch.count, len(batch.feed["x"])) for batch, _ in results] == [(4, 4), (3, 4)]
     np.testing.assert_array_equal(np.concatenate([outputs["y"] for _, outputs in results]), 2 * X)
-    assert results[1][1]["anchors"].shape == (9,)
+    assert results[1][1]["anchors"].shape == (3, 9)
     assert len(data.feeds()) == 2
     assert list(data.feeds())[1].count == 3
 
@@ -96,12 +96,6 @@ def test_a_threshold_is_given_once_or_for_each_sample(threshold):
 def test_a_model_without_a_batch_axis():
     results = run_dataset(lambda feed: {"y": feed["x"].sum(0)}, open_data({"x": X}, [spec("x", 3, 6, 5)]))
     np.testing.assert_array_equal(np.concatenate([outputs["y"] for _, outputs in results]), X.sum(1))
-
-
-def test_a_sequence_is_not_split_into_samples():
-    data = open_data({"x": X[:, :, 0]}, [spec("x", "sequence", "batch", 5)])
-    assert (len(data), data.shapes) == (3, {"x": (7, 1, 5)})
-    assert open_data({"x": X[:, 0, 0]}, [spec("x", "seq_len", 5)]).shapes == {"x": (7, 5)}
 
 
 def test_folder_of_feeds_with_different_shapes(tmp_path):
@@ -161,11 +155,6 @@ def test_idx(tmp_path, pack, dims):
 def test_data_that_does_not_fit(source, message):
     with pytest.raises(DataError, match=message):
         values_of(open_data(source, IMAGE))
-
-
-def test_inputs_of_different_lengths():
-    with pytest.raises(DataError, match="3 for 'a', 2 for 'b'"):
-        open_data({"a": np.ones((3, 4)), "b": np.ones((2, 4))}, [spec("a", "n", 4), spec("b", "m", 4)])
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 import os
 
-from halfstep.api.checks import FilePath, check_output
+from halfstep.api.checks import FilePath, writes
 from halfstep.compat.explain.compare import Named, compare_runs
 from halfstep.compat.explain.figures import figures_of
 from halfstep.compat.explain.gather import gather_runs
@@ -11,11 +11,11 @@ from halfstep.report.ranking import about, ranked
 from halfstep.report.results import ExplainResult
 
 
+@writes("report")
 def explain(*files: FilePath, report: FilePath | None = None) -> ExplainResult:
     """Say what TensorRT's logs and exports show, and judge each run against the first. It needs no GPU."""
     if not files:
         raise UsageError("No file was given. Give a log, an export of trtexec, or a list of times.")
-    check_output(report, *files)
     runs = [Named(*each) for each in gather_runs([os.fspath(file) for file in files]).items()]
     comparisons = []
     findings: list[Finding] = []

@@ -12,12 +12,12 @@ from typing import IO, Any, Unpack
 import numpy as np
 
 from halfstep import progress
-from halfstep.api.checks import FilePath, check_count, check_output
+from halfstep.api.checks import FilePath, check_count, writes
 from halfstep.api.options import Options
 from halfstep.api.samples import Data, find_task
 from halfstep.api.sources import EngineLike, read_sources
 from halfstep.data.open import open_data
-from halfstep.data.outputs import batch_first, batchless_outputs, later_batch_axes, real_rows
+from halfstep.data.outputs import real_rows
 from halfstep.errors import OutputError
 from halfstep.files import atomic_write
 from halfstep.findings import Finding
@@ -30,6 +30,7 @@ Array = tuple[StackedArray, Iterator[np.ndarray]]
 """What an array will be, and its pieces along the first axis."""
 
 
+@writes("output")
 def run(
     engine: EngineLike,
     input: Data,
@@ -42,7 +43,6 @@ def run(
     **options: Unpack[Options],
 ) -> RunResult:
     """Run every sample. The stacked outputs go to the .npz file `output`, or without one into the result."""
-    check_output(output, engine, input)
     if output is not None and os.fspath(output).lower().endswith(".npy"):
         raise OutputError(f"Cannot write {output}: the outputs are an archive of arrays by name. End the name in .npz.")
     check_count("--batch", batch)
@@ -54,13 +54,9 @@ def run(
             spec.name: _Column(spec.name, files.enter_context(tempfile.SpooledTemporaryFile(_SPOOL_BYTES)))
             for spec in opened.outputs
         }
-        axes = later_batch_axes(source.file.graph, dataset)
-        whole = batchless_outputs(source.file.graph, dataset) - set(axes)
         for each in progress.track(dataset.batches(batch), "Running", len(dataset), lambda done: done.count):
-            outputs = batch_first(opened.run(each.feed), axes)
-            for name, rows in real_rows(outputs, each).items():
-                value = outputs[name][np.newaxis] if name in whole else rows
-                columns[name].add(np.asarray(value), 1 if name in whole else each.count)
+            for name, rows in real_rows(opened.run(each.feed), each).items():
+                columns[name].add(rows if isinstance(rows, np.ndarray) else _as_rows(rows, each.count))
         arrays = {tensor.name: (tensor, pieces) for column in columns.values() for tensor, pieces in column.arrays()}
         if output is not None:
             _write_npz(output, arrays)
@@ -75,6 +71,12 @@ def run(
             *(_ragged(name) for name in columns if name not in arrays),
         ),
     )
+
+
+def _as_rows(container: Any, samples: int) -> np.ndarray:
+    """An output that is a sequence or a map."""
+    value = np.asarray(container)
+    return value if value.shape[:1] == (samples,) else np.broadcast_to(value, (samples, *value.shape))
 
 
 @dataclass
@@ -92,13 +94,11 @@ class _Column:
     def __init__(self, name: str, spool: IO[bytes]) -> None:
         self._name, self._spool = name, spool
         self._runs: list[_Run] = []
-        self._has_rows = True
         self.non_finite = 0
 
-    def add(self, value: np.ndarray, samples: int) -> None:
+    def add(self, value: np.ndarray) -> None:
         value = value.astype(str) if value.dtype.hasobject else value
         value = value if value.dtype.kind != "V" else value.astype(np.float32)  # .npy has no bfloat16 or float8.
-        self._has_rows &= value.shape[:1] == (samples,)
         if value.dtype.kind == "f":
             self.non_finite += value.size - int(np.count_nonzero(np.isfinite(value)))
         if not self._runs or (self._runs[-1].shape, self._runs[-1].dtype) != (value.shape, value.dtype):
@@ -112,11 +112,11 @@ class _Column:
             ) from error
 
     def arrays(self) -> Iterator[Array]:
-        """Samples stacked; or calls, if it has no batch axis; or, if their shapes differ, an array for each."""
+        """Samples stacked or, if their shapes differ, an array for each."""
         self._spool.seek(0)
         dtype = np.result_type(*{run.dtype for run in self._runs})
         type_name = dtype.str if dtype.kind == "U" else dtype.name
-        runs = [(run.shape if self._has_rows else (1, *run.shape), run.dtype, run.count) for run in self._runs]
+        runs = [(run.shape, run.dtype, run.count) for run in self._runs]
         pieces = (
             np.frombuffer(self._spool.read(int(np.prod(shape)) * own.itemsize), own).reshape(shape).astype(dtype)
             for shape, own, count in runs

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from halfstep import progress
-from halfstep.api.checks import FilePath, check_count, check_output
+from halfstep.api.checks import FilePath, check_count, claim_output, writes
 from halfstep.api.cluster import on_ray
 from halfstep.api.options import make_target
 from halfstep.compat.devices import default_device
@@ -41,6 +41,7 @@ _CACHE = f"{CALIBRATION}.cal_cache_file"
 _DATA_TYPE = f"{TENSORRT}.data_type"
 
 
+@writes()
 @on_ray
 def tao(
     network: str,
@@ -62,7 +63,7 @@ def tao(
     spec = Spec(experiment_spec, [*(f"{name}={value}" for name, value in options.items() if value), *overrides])
     if (precision := spec[_DATA_TYPE].lower()) not in ("fp32", "fp16", "bf16", "int8"):
         raise spec.error(_DATA_TYPE, f"must be fp32, fp16, bf16 or int8, not {spec[_DATA_TYPE]!r}")
-    cache = _check_files(spec, experiment_spec, precision)
+    cache = _check_files(spec, precision)
     cached = read_ranges(cache) if cache and os.path.lexists(cache) else None
     images = calibration_images(spec, seed) if cache and not cached else []
     device = device or default_device(spec[f"{ROOT}.gpu_id"])
@@ -110,7 +111,7 @@ def tao(
     )
 
 
-def _check_files(spec: Spec, spec_file: FilePath, precision: str) -> str | None:
+def _check_files(spec: Spec, precision: str) -> str | None:
     """Makes the outputs' folders, as TAO does, and returns the cache's path if one is needed."""
     needed = [f"{ROOT}.onnx_file", f"{ROOT}.trt_engine", *[_CACHE] * (precision == "int8")]
     if precision == "int8" and not os.path.lexists(spec[_CACHE] or ""):
@@ -122,9 +123,9 @@ def _check_files(spec: Spec, spec_file: FilePath, precision: str) -> str | None:
     for path in filter(None, (engine, cache)):
         with suppress(OSError):
             Path(path).parent.mkdir(parents=True, exist_ok=True)
-    check_output(engine, model, cache, spec_file)
+    claim_output(engine, "trt_engine")
     if cache and not os.path.lexists(cache):
-        check_output(cache)
+        claim_output(cache, "cal_cache_file")
     return cache
 
 

@@ -64,7 +64,7 @@ TARGET = (
     option("weights", str | None, "FILE", "For a Caffe .prototxt. Default: the .caffemodel of the same name."),
 )
 TASK = (
-    option("task", str | None, "NAME", "imagenet, yolox, detr or FILE.py:NAME: how to read images and score."),
+    option("task", str | None, "NAME", "imagenet, yolox, detr, dino or FILE.py:NAME: how to read images and score."),
     option("resize", str | None, "SIZE", "Scale the short side to N pixels, or the image to HxW."),
     option("crop", str | None, "SIZE", "Cut N or HxW pixels from the centre."),
     option("letterbox/--no-letterbox", bool | None, None, "Keep the image's proportions, and pad the rest."),

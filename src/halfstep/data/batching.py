@@ -1,27 +1,30 @@
-"""Which axis of each input counts samples, and how many the model takes at once."""
+"""Which axis of each input and output counts samples, and how many the model takes at once."""
 
-import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice, product
 
+from halfstep.model.batch_axes import Axes, trace_batch
 from halfstep.model.graph import Graph, Shape, TensorSpec
 
-_WITHIN_A_SAMPLE = re.compile(
-    r"(n_|num_)?(seq(uence)?|time(steps)?|tokens|nodes|edges|points|height|width)(_?len(gth)?)?|len(gth)?", re.I
-)
-"""Names of free dimensions that are surely not a batch."""
+_MOST_FOR_ONE_AXIS = 8
 
 
 @dataclass(frozen=True)
 class Batching:
-    axes: Mapping[str, int | None]
+    axes: Axes
     """None for an input without a batch axis, such as a threshold."""
     fixed: int | None = None
     least: int = 1
+    outputs: Axes = field(default_factory=dict)
+    """None for an output without a batch axis, such as anchors or a list of detections."""
 
     @property
     def has_axis(self) -> bool:
         return any(axis is not None for axis in self.axes.values())
+
+    def output_axis(self, name: str) -> int | None:
+        return self.outputs.get(name, 0 if self.has_axis else None)
 
 
 def unbatched(inputs: Sequence[TensorSpec]) -> Batching:
@@ -29,39 +32,68 @@ def unbatched(inputs: Sequence[TensorSpec]) -> Batching:
     return Batching(dict.fromkeys(spec.name for spec in inputs), fixed=1)
 
 
-def batching_by_shapes(graph: Graph, shapes: Mapping[str, Shape]) -> Batching:
-    return batching_of(graph.inputs)
+def possible_batchings(inputs: Sequence[TensorSpec]) -> list[Batching]:
+    """What the declared shapes allow, likeliest first. Only the model's behaviour can choose among them."""
+    if not inputs:
+        return []
+    lead, *others = sorted(inputs, key=lambda spec: (0 not in _free_axes(spec), -len(_dims(spec))))
+    places = [(lead, axis) for axis in range(len(_dims(lead))) if _may_count_samples(lead, axis)]
+    places += [(spec, axis) for spec in others for axis in _free_axes(spec)[:1] if axis == 0]
+    places += [(spec, 0) for spec in others if _dims(spec)[:1] == (1,) and len(_dims(spec)) > 1]
+    found = (each for spec, axis in places for each in islice(_led_by(spec, axis, inputs), _MOST_FOR_ONE_AXIS))
+    return list({tuple(each.axes.values()): each for each in found}.values())
 
 
 def batching_of(inputs: Sequence[TensorSpec]) -> Batching:
-    lead = max(inputs, key=lambda spec: (_free_axis(spec) == 0, len(spec.shape or ())), default=None)
-    if lead is None or lead.shape == ():
-        return unbatched(inputs)
-    if (lead_axis := _free_axis(lead)) is not None:
-        axes = {spec.name: _free_axis(spec, beside_free_batch=True) for spec in inputs}
-        return Batching(axes, least=max(lead.min_shape[lead_axis], 1) if lead.min_shape else 1)
-    assert lead.shape
-    size = lead.shape[0]
-    if not isinstance(size, int) or size == 0:
-        return unbatched(inputs)
-    axes = {spec.name: 0 if spec is lead or _has_rows(spec, size) else None for spec in inputs}
-    return Batching(axes, fixed=size)
+    return next(iter(possible_batchings(inputs)), unbatched(inputs))
 
 
-def _free_axis(spec: TensorSpec, beside_free_batch: bool = False) -> int | None:
-    if spec.shape is None:
-        return 0
-    free = {axis: dim for axis, dim in enumerate(spec.shape) if isinstance(dim, str)}
-    candidates = [axis for axis, name in free.items() if not _WITHIN_A_SAMPLE.fullmatch(name)]
-    for axis in candidates:
-        if re.fullmatch(r"batch(_?size)?", free[axis], re.I):
-            return axis
-    if 0 in candidates:
-        return 0
-    # A recurrent state is [layers, batch, width].
-    return candidates[0] if beside_free_batch and len(free) == len(candidates) == 1 else None
+def batching_by_shapes(graph: Graph, shapes: Mapping[str, Shape]) -> Batching:
+    """For made-up inputs, whose results nobody reads: the first that shapes prove, or else do not rule out."""
+    undecided = []
+    for each in possible_batchings(graph.inputs):
+        if each.fixed == 1:
+            undecided.append(each)
+            break
+        if (trace := trace_batch(graph, shapes, each.axes)).outputs is not None:
+            return each
+        if not trace.is_sequence:
+            undecided.append(each)
+    return next(iter(undecided), unbatched(graph.inputs))
 
 
-def _has_rows(spec: TensorSpec, size: int) -> bool:
-    """An input of shape [1] is a setting, which may be given once for all samples."""
-    return bool(spec.shape and spec.shape != (1,) and (spec.shape[0] == size or _free_axis(spec) == 0))
+def _dims(spec: TensorSpec) -> tuple[int | str, ...]:
+    """An input of unknown rank may have a batch first."""
+    return (spec.name,) if spec.shape is None else spec.shape
+
+
+def _free_axes(spec: TensorSpec) -> list[int]:
+    return [axis for axis, dim in enumerate(_dims(spec)) if isinstance(dim, str)]
+
+
+def _may_count_samples(spec: TensorSpec, axis: int) -> bool:
+    """A fixed batch is the first axis, or follows time."""
+    dims = _dims(spec)
+    return axis in _free_axes(spec) or (dims[axis] != 0 and (axis == 0 or (axis == 1 and len(dims) == 3)))
+
+
+def _led_by(lead: TensorSpec, axis: int, inputs: Sequence[TensorSpec]) -> Iterator[Batching]:
+    dim = _dims(lead)[axis]
+    if isinstance(dim, str) and any(_dims(spec).count(dim) > 1 for spec in inputs):  # Such as a graph's nodes.
+        return
+    least = max(lead.min_shape[axis], 1) if lead.min_shape and isinstance(dim, str) else 1
+    for axes in product(*([axis] if spec is lead else _axes_beside(spec, dim, _dims(lead)) for spec in inputs)):
+        named = {spec.name: each for spec, each in zip(inputs, axes, strict=True)}
+        yield Batching(named, dim if isinstance(dim, int) else None, least)
+
+
+def _axes_beside(spec: TensorSpec, batch: int | str, lead: Sequence[int | str]) -> list[int | None]:
+    """Dimensions that share a name are equal. An input of shape [1] is a setting, which may be given once for all."""
+    dims = _dims(spec)
+    if isinstance(batch, str) and batch in dims:
+        return [dims.index(batch)]
+    if isinstance(batch, str):
+        return [*(axis for axis in _free_axes(spec) if dims[axis] not in lead), None]
+    if batch == 1:
+        return [0 if dims[:1] == (1,) and len(dims) > 1 else None]
+    return [*(axis for axis, dim in enumerate(dims[:2]) if dim == batch), None]

@@ -77,6 +77,8 @@ class Dataset:
     labelled: bool = False
     classes: tuple[str, ...] | None = None
     """Class names in the order of their indices, where the labels were given as names."""
+    feed_sizes: frozenset[int] = frozenset({1})
+    """How many samples the user's feeds hold."""
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -97,7 +99,7 @@ class Dataset:
         waiting: list[Sample] = []
         for index in self.indices:
             sample = self.read(index)
-            if waiting and not self._can_share_batch(waiting[0], sample):
+            if waiting and not self.can_share_batch(waiting[0], sample):
                 yield Batch(waiting, self.batching, max(len(waiting), least))
                 waiting = []
             waiting.append(sample)
@@ -111,7 +113,7 @@ class Dataset:
         """Calibration feeds. They can be counted, and read more than once."""
         return _Feeds(self)
 
-    def _can_share_batch(self, first: Sample, other: Sample) -> bool:
+    def can_share_batch(self, first: Sample, other: Sample) -> bool:
         return all(
             np.array_equal(first.values[name], other.values[name])
             if axis is None

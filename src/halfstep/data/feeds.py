@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from halfstep.data.arrays import UNNAMED, Array, StoredArray
-from halfstep.data.batching import Batching, batching_of, unbatched
+from halfstep.data.batching import Batching
 from halfstep.data.columns import fit_column
 from halfstep.data.dataset import Dataset, Sample
 from halfstep.data.labels import label_key, labels_in_array
@@ -36,7 +36,7 @@ class Block:
             counts = ", ".join(f"{length} for '{name}'" for name, length in lengths.items())
             raise DataError(f"{origin} holds different numbers of samples: {counts}. Give every input as many.")
         self.count = next(iter(lengths.values()), 1)
-        if self.count == 0:
+        if self.count == 0 or {bound[spec.name].shape[:1] for spec in inputs} == {(0,)}:
             raise DataError(f"{origin} is empty: it holds no samples. Give at least one.")
         key = label_key(name for name in arrays if name not in self._columns)
         self.label = labels_in_array(arrays[key], self.count, origin) if key else None
@@ -59,16 +59,20 @@ def bind_inputs(arrays: Arrays, inputs: Sequence[TensorSpec], origin: str) -> Ar
     return arrays
 
 
-def open_stack(arrays: Arrays, inputs: Sequence[TensorSpec], origin: str) -> Dataset:
-    batching, block = _first_block(arrays, inputs, origin, is_one_feed=False)
-    return Dataset(lambda index: block.sample(index, str(index)), range(block.count), batching, bool(block.label))
+def open_stack(arrays: Arrays, inputs: Sequence[TensorSpec], batching: Batching, origin: str) -> Dataset:
+    block = Block(arrays, inputs, batching, origin)
+
+    def read(index: int) -> Sample:
+        return block.sample(index, str(index))
+
+    return Dataset(read, range(block.count), batching, bool(block.label), feed_sizes=frozenset({block.count}))
 
 
 def open_feeds(
-    load: Callable[[int], Arrays], names: Sequence[str], inputs: Sequence[TensorSpec]
+    load: Callable[[int], Arrays], names: Sequence[str], inputs: Sequence[TensorSpec], batching: Batching
 ) -> tuple[Dataset, list[str]]:
     """Every feed is checked now and read later. Also gives the name of each sample's feed."""
-    batching, first = _first_block(load(0), inputs, names[0], is_one_feed=True)
+    first = Block(load(0), inputs, batching, names[0])
 
     @lru_cache(maxsize=1)
     def block_at(number: int) -> Block:
@@ -86,19 +90,19 @@ def open_feeds(
         return block_at(number).sample(row, names[number] if counts[number] == 1 else f"{names[number]}[{row}]")
 
     owners = [name for name, count in zip(names, counts, strict=True) for _ in range(count)]
-    return Dataset(read, range(starts[-1]), batching, bool(first.label)), owners
+    return Dataset(read, range(starts[-1]), batching, bool(first.label), feed_sizes=frozenset(counts)), owners
 
 
 def readable_twice(source: Any) -> Any:
-    return _Spool(source) if isinstance(source, Iterator) else source
+    is_stream = isinstance(source, Iterable) and not isinstance(source, Sequence | Mapping)
+    return _Spool(source) if is_stream and not hasattr(source, "__array__") else source
 
 
-def open_iterable(feeds: Iterable[Any], inputs: Sequence[TensorSpec]) -> Dataset:
-    kept = feeds if isinstance(feeds, Sequence) else _Spool(feeds)
-    if not len(kept):
+def open_sequence(feeds: Sequence[Any], inputs: Sequence[TensorSpec], batching: Batching) -> Dataset:
+    if not len(feeds):
         raise DataError("The data is empty: it gave no feeds. Give at least one; a generator can be read only once.")
-    names = [f"feed {number}" for number in range(len(kept))]
-    return open_feeds(lambda number: as_arrays(kept[number]), names, inputs)[0]
+    names = [f"feed {number}" for number in range(len(feeds))]
+    return open_feeds(lambda number: as_arrays(feeds[number]), names, inputs, batching)[0]
 
 
 def as_arrays(feed: Any) -> dict[str, Array]:
@@ -117,23 +121,6 @@ def _as_array(value: Any, name: str) -> Array:
         raise DataError(
             f"'{name}' is not an array ({error}). Give samples of different shapes as a list of feeds."
         ) from error
-
-
-def _first_block(
-    arrays: Arrays, inputs: Sequence[TensorSpec], origin: str, is_one_feed: bool
-) -> tuple[Batching, Block]:
-    """A first axis is taken for the batch unless the data shows that it is part of a sample."""
-    batching = batching_of(inputs)
-    try:
-        return batching, Block(arrays, inputs, batching, origin)
-    except DataError as error:
-        leads = [spec.shape[axis] for spec in inputs if spec.shape and (axis := batching.axes[spec.name]) is not None]
-        if batching.fixed is None and not (is_one_feed and len(set(leads)) > 1):
-            raise
-        try:
-            return unbatched(inputs), Block(arrays, inputs, unbatched(inputs), origin)
-        except DataError:
-            raise error from None
 
 
 class _Spool(Sequence):

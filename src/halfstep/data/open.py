@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,10 +12,10 @@ import numpy as np
 from PIL import Image
 
 from halfstep.data.arrays import UNNAMED, Array, file_format, open_arrays
-from halfstep.data.batching import batching_of, unbatched
+from halfstep.data.batching import Batching
 from halfstep.data.columns import MAX_CHANNELS, is_float
 from halfstep.data.dataset import Dataset, Sample
-from halfstep.data.feeds import Block, as_arrays, bind_inputs, open_feeds, open_iterable, open_stack, readable_twice
+from halfstep.data.feeds import Block, as_arrays, bind_inputs, open_feeds, open_sequence, open_stack, readable_twice
 from halfstep.data.folders import (
     ARRAY_SUFFIXES,
     IMAGE_SUFFIXES,
@@ -27,9 +27,11 @@ from halfstep.data.folders import (
 from halfstep.data.images import ImageInput, image_from_pixels, open_image, to_tensor
 from halfstep.data.labels import Labels, label_key, labels_from_folders, labels_in_array, read_labels
 from halfstep.data.pixels import Normalisation
+from halfstep.data.splitting import split_into_samples
 from halfstep.data.tasks import PLAIN_IMAGES, Task, call_user_code
 from halfstep.errors import DataError
 from halfstep.model.graph import Graph, TensorSpec
+from halfstep.overwrites import note_read
 
 Inputs = Sequence[TensorSpec]
 Names = Sequence[str] | range
@@ -39,24 +41,24 @@ Prepare = Callable[[int], tuple[Any, Any]]
 
 def open_data(source: Any, graph: Graph | Inputs, *, labels: Any = None, task: Task | None = None) -> Dataset:
     """`source` is a path, stacked arrays or an iterable of feeds. `labels`, a path or a list, replace its own."""
-    inputs = graph.inputs if isinstance(graph, Graph) else graph
-    if task and task.raw_input and not task.code:
-        return _open_pixels(source, inputs, labels, task)
-    return _open(source, inputs, labels, task)
+    model = graph if isinstance(graph, Graph) else Graph((), tuple(graph), (), {}, {})
+    source = readable_twice(source)
+    opener = _open_pixels if task and task.raw_input and not task.code else _open
+    return split_into_samples(model, lambda batching: opener(source, model.inputs, batching, labels, task))
 
 
-def _open_pixels(source: Any, inputs: Inputs, labels: Any, task: Task) -> Dataset:
+def _open_pixels(source: Any, inputs: Inputs, batching: Batching, labels: Any, task: Task | None) -> Dataset:
     """A model that still takes floats gets the pixels as the engine will normalise them, or its own floats."""
+    assert task
     plain = replace(task, recipe=replace(task.recipe, channel_order="rgb", layout="nhwc"))
     if any(spec.dtype == np.uint8 and len(spec.shape or ()) == 4 for spec in inputs):
-        return _open(source, inputs, labels, plain)
+        return _open(source, inputs, batching, labels, plain)
     normalisation = Normalisation.of(inputs, task.recipe)
-    source = readable_twice(source)
     try:
-        pixels = _open(source, normalisation.pixel_inputs(inputs), labels, plain)
+        pixels = _open(source, normalisation.pixel_inputs(inputs), batching, labels, plain)
     except DataError as error:
         try:
-            return _open(source, inputs, labels, replace(task, raw_input=False))
+            return _open(source, inputs, batching, labels, replace(task, raw_input=False))
         except DataError:
             raise error from None
 
@@ -67,14 +69,14 @@ def _open_pixels(source: Any, inputs: Inputs, labels: Any, task: Task) -> Datase
     return replace(pixels, read=read)
 
 
-def _open(source: Any, inputs: Inputs, labels: Any, task: Task | None) -> Dataset:
+def _open(source: Any, inputs: Inputs, batching: Batching, labels: Any, task: Task | None) -> Dataset:
     files: list[str] | None = None
     if isinstance(source, str | os.PathLike):
-        dataset, files = _open_path(Path(source), inputs, task, labels)
+        dataset, files = _open_path(Path(source), inputs, batching, task, labels)
     elif isinstance(source, Mapping) or hasattr(source, "__array__"):
-        dataset = _open_arrays(as_arrays(source), inputs, task, "the data")
-    elif isinstance(source, Iterable):
-        dataset = open_iterable(source, inputs)
+        dataset = _open_arrays(as_arrays(source), inputs, batching, task, "the data")
+    elif isinstance(source, Sequence):
+        dataset = open_sequence(source, inputs, batching)
     else:
         raise DataError(
             f"A {type(source).__name__} is not data. Give a path, arrays by input name, or a list of those."
@@ -84,13 +86,17 @@ def _open(source: Any, inputs: Inputs, labels: Any, task: Task | None) -> Datase
     return _labelled(dataset, labels_from_folders(files)) if files and not dataset.labelled else dataset
 
 
-def _open_path(path: Path, inputs: Inputs, task: Task | None, labels: Any) -> tuple[Dataset, list[str] | None]:
+def _open_path(
+    path: Path, inputs: Inputs, batching: Batching, task: Task | None, labels: Any
+) -> tuple[Dataset, list[str] | None]:
     if path.is_dir():
         skipped = Path(labels).resolve() if isinstance(labels, str | os.PathLike) else None
-        return _open_folder(path, [file for file in list_files(path) if path.resolve() / file != skipped], inputs, task)
+        return _open_folder(
+            path, [file for file in list_files(path) if path.resolve() / file != skipped], inputs, batching, task
+        )
     kind = file_format(path)
     if kind is None and (with_suffix([path.name], IMAGE_SUFFIXES) or (task and task.code)):
-        return _open_files(path.parent, [path.name], inputs, task or PLAIN_IMAGES), [path.name]
+        return _open_files(path.parent, [path.name], inputs, batching, task or PLAIN_IMAGES), [path.name]
     if kind is None:
         raise DataError(
             f"{path} is not an .npz, .npy or IDX file, nor named as an image. Save samples with numpy.savez; pickles "
@@ -98,11 +104,13 @@ def _open_path(path: Path, inputs: Inputs, task: Task | None, labels: Any) -> tu
         )
     arrays = open_arrays(path)
     if kind == "idx" and arrays[UNNAMED].dtype == np.uint8:
-        return _open_idx(arrays, inputs, task, str(path)), None
-    return _open_arrays(arrays, inputs, task, str(path)), None
+        return _open_idx(arrays, inputs, batching, task, str(path)), None
+    return _open_arrays(arrays, inputs, batching, task, str(path)), None
 
 
-def _open_folder(folder: Path, files: list[str], inputs: Inputs, task: Task | None) -> tuple[Dataset, list[str]]:
+def _open_folder(
+    folder: Path, files: list[str], inputs: Inputs, batching: Batching, task: Task | None
+) -> tuple[Dataset, list[str]]:
     feeds, images = with_suffix(files, ARRAY_SUFFIXES), with_suffix(files, IMAGE_SUFFIXES)
     if feeds and images:
         raise DataError(f"{folder} holds both arrays ({feeds[0]}) and images ({images[0]}). Keep one kind in it.")
@@ -110,25 +118,30 @@ def _open_folder(folder: Path, files: list[str], inputs: Inputs, task: Task | No
     if not feeds and not own_code and (unread := with_suffix(files, UNREAD_IMAGE_SUFFIXES)):
         raise DataError(f"{folder / unread[0]} is in an image format that cannot be read. Convert it to JPEG or PNG.")
     chosen = in_order(feeds or images or (files if own_code else []))
+    note_read(*(folder / name for name in chosen))
     if not chosen:
         raise DataError(f"{folder} is empty of data: it holds no .npz files and no images. Check the path.")
     if feeds and not (own_code and not with_suffix(feeds, frozenset({".npz"}))):
-        return open_feeds(lambda number: open_arrays(folder / chosen[number]), chosen, inputs)
-    return _open_files(folder, chosen, inputs, task or PLAIN_IMAGES), chosen
+        return open_feeds(lambda number: open_arrays(folder / chosen[number]), chosen, inputs, batching)
+    return _open_files(folder, chosen, inputs, batching, task or PLAIN_IMAGES), chosen
 
 
-def _open_files(folder: Path, files: Sequence[str], inputs: Inputs, task: Task) -> Dataset:
+def _open_files(folder: Path, files: Sequence[str], inputs: Inputs, batching: Batching, task: Task) -> Dataset:
     if not (code := task.code):
-        return _open_images(lambda number, channels: open_image(folder / files[number], channels), files, inputs, task)
+        return _open_images(
+            lambda number, channels: open_image(folder / files[number], channels), files, inputs, batching, task
+        )
 
     def prepare(number: int) -> tuple[Any, Any]:
         result = call_user_code(lambda: code.preprocess(folder / files[number]), f"read {files[number]}", task.name)
         return result if isinstance(result, tuple) and len(result) == 2 else (result, None)
 
-    return _open_prepared(prepare, files, inputs)
+    return _open_prepared(prepare, files, inputs, batching)
 
 
-def _open_images(load: Callable[[int, int], Image.Image], names: Names, inputs: Inputs, task: Task) -> Dataset:
+def _open_images(
+    load: Callable[[int, int], Image.Image], names: Names, inputs: Inputs, batching: Batching, task: Task
+) -> Dataset:
     spec = max(inputs, key=lambda spec: math.inf if spec.shape is None else len(spec.shape), default=None)
     masks = [other for other in inputs if other is not spec]
     if spec is None or any(other.name != "pixel_mask" for other in masks):
@@ -144,7 +157,7 @@ def _open_images(load: Callable[[int, int], Image.Image], names: Names, inputs: 
             mask.name: _full_mask(mask, placement.tensor_size) for mask in masks
         }, placement
 
-    return _open_prepared(prepare, names, inputs)
+    return _open_prepared(prepare, names, inputs, batching)
 
 
 def _full_mask(spec: TensorSpec, size: tuple[int, int]) -> np.ndarray:
@@ -154,9 +167,7 @@ def _full_mask(spec: TensorSpec, size: tuple[int, int]) -> np.ndarray:
     return np.ones((1, *sides), spec.dtype)
 
 
-def _open_prepared(prepare: Prepare, names: Names, inputs: Inputs) -> Dataset:
-    batching = batching_of(inputs)
-
+def _open_prepared(prepare: Prepare, names: Names, inputs: Inputs, batching: Batching) -> Dataset:
     def block_of(number: int) -> tuple[Block, Any]:
         feed, context = prepare(number)
         return Block(as_arrays(feed), inputs, batching, f"the sample made from {names[number]}"), context
@@ -169,30 +180,30 @@ def _open_prepared(prepare: Prepare, names: Names, inputs: Inputs) -> Dataset:
             )
         return replace(block.sample(0, str(names[number])), context=context)
 
-    if batching.fixed and block_of(0)[0].count == batching.fixed > 1:  # The first axis is the channels.
-        batching = unbatched(inputs)
     read(0)
     return Dataset(read, range(len(names)), batching)
 
 
-def _open_arrays(arrays: Mapping[str, Array], inputs: Inputs, task: Task | None, origin: str) -> Dataset:
+def _open_arrays(
+    arrays: Mapping[str, Array], inputs: Inputs, batching: Batching, task: Task | None, origin: str
+) -> Dataset:
     """Under a preset, a stack of uint8 pixels for a float input is preprocessed like image files.
 
     So is one for a raw input, unless the engine can take it as it is.
     """
     if task and task.raw_input:
         with suppress(DataError):
-            return open_stack(arrays, inputs, origin)
+            return open_stack(arrays, inputs, batching, origin)
     if task and not task.code and len(inputs) == 1 and (is_float(inputs[0].dtype) or task.raw_input):
         pixels = bind_inputs(arrays, inputs, origin)[inputs[0].name]
         if pixels.dtype == np.uint8 and _is_image_stack(pixels):
             names = range(pixels.shape[0])
             dataset = _open_images(
-                lambda number, channels: image_from_pixels(pixels[number], channels), names, inputs, task
+                lambda number, channels: image_from_pixels(pixels[number], channels), names, inputs, batching, task
             )
             key = label_key(arrays)
             return _labelled(dataset, Labels(labels_in_array(arrays[key], len(names), origin)) if key else None)
-    return open_stack(arrays, inputs, origin)
+    return open_stack(arrays, inputs, batching, origin)
 
 
 def _is_image_stack(array: Array) -> bool:
@@ -200,23 +211,25 @@ def _is_image_stack(array: Array) -> bool:
     return 0 not in shape and (len(shape) == 3 or (len(shape) == 4 and shape[3] <= MAX_CHANNELS))
 
 
-def _open_idx(arrays: Mapping[str, Array], inputs: Inputs, task: Task | None, origin: str) -> Dataset:
+def _open_idx(
+    arrays: Mapping[str, Array], inputs: Inputs, batching: Batching, task: Task | None, origin: str
+) -> Dataset:
     """Pixels / 255, flattened for a model that takes rows."""
     pixels = arrays[UNNAMED]
     if len(pixels.shape) < 2:
         raise DataError(f"{origin} holds labels, not images. Give it to --labels, and the images as the data.")
     if len(inputs) != 1 or not is_float(inputs[0].dtype) or 0 in pixels.shape:
-        return open_stack(arrays, inputs, origin)
+        return open_stack(arrays, inputs, batching, origin)
     dims = inputs[0].shape
     if _is_image_stack(pixels) and (dims is None or len(dims) > 2):
-        return _open_arrays(arrays, inputs, task if task and not task.code else PLAIN_IMAGES, origin)
+        return _open_arrays(arrays, inputs, batching, task if task and not task.code else PLAIN_IMAGES, origin)
     recipe = (task or PLAIN_IMAGES).recipe
 
     def prepare(number: int) -> tuple[Any, Any]:
         row = pixels[number].reshape(1, -1) / np.float32(recipe.divisor)
         return (row - recipe.mean[0]) / recipe.std[0], None
 
-    return _open_prepared(prepare, range(pixels.shape[0]), inputs)
+    return _open_prepared(prepare, range(pixels.shape[0]), inputs, batching)
 
 
 def _labelled(dataset: Dataset, labels: Labels | None) -> Dataset:

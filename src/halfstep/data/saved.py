@@ -20,7 +20,9 @@ from halfstep.model.graph import Feed
 from halfstep.text import read_bytes, read_text
 
 _SUFFIXES = frozenset({".npz", ".npy", ".json", ".raw"})
-_RAW_NAME = re.compile(r"(?P<name>.+)\.(?P<side>input|output)(?P<sizes>(?:\.\d+)*)\.(?P<type>\w+)\.raw", re.IGNORECASE)
+_RAW_NAME = re.compile(
+    r"(?P<name>.+)\.(?P<side>input|output)(?P<sizes>(?:\.\d+)*)\.\.?(?P<type>\w+)\.raw", re.IGNORECASE
+)
 _RAW_TYPES = {"fp32": np.float32, "fp16": np.float16, "bf16": ml_dtypes.bfloat16, "bool": np.bool_}
 _RAW_TYPES |= {name: np.dtype(name).type for name in ("int8", "uint8", "int32", "int64")}
 _C_SPECIALS = re.compile(r"(?<=[\[,\s])(-?)(nan|inf)(?=\s*[,\]])")

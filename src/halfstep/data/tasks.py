@@ -17,6 +17,7 @@ from halfstep.data.images import Placement
 from halfstep.data.preprocessing import Preprocessing, Recipe
 from halfstep.errors import DataError, HalfstepError, ModelError, UsageError
 from halfstep.model.graph import Feed
+from halfstep.overwrites import note_read, noting_opened_files
 
 Decoded = np.ndarray | Detections
 
@@ -95,7 +96,8 @@ def resolve_task(
 
 def call_user_code(call: Callable[[], Any], purpose: str, task_name: str) -> Any:
     try:
-        return call()
+        with noting_opened_files():
+            return call()
     except HalfstepError:
         raise
     except Exception as error:
@@ -122,6 +124,7 @@ def _load_user_task(name: str) -> Task:
     file, _, attribute = name.rpartition(":")
     if not Path(file).is_file():
         raise UsageError(f"The task file {file} does not exist. Check the path.")
+    note_read(file)
     namespace = call_user_code(lambda: runpy.run_path(file, run_name="halfstep_task"), "load", name)
     if attribute not in namespace:
         raise UsageError(f"{file} defines no '{attribute}'. Name a function or class in it.")

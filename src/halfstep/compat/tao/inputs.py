@@ -14,6 +14,7 @@ from halfstep.data.preprocessing import Recipe
 from halfstep.data.tasks import Task
 from halfstep.errors import DataError, ModelError
 from halfstep.model.graph import Feed, Graph, Shape, TensorSpec
+from halfstep.overwrites import note_read
 
 NETWORKS = ("dino", "deformable_detr", "ml_recog")
 DETR_STD = 0.224
@@ -75,6 +76,7 @@ def calibration_images(spec: Spec, seed: int) -> list[Path]:
         raise DataError(
             f"{key} holds {len(images)} images, fewer than one batch of {size}. Add images, or lower cal_batch_size."
         )
+    note_read(*images)
     random.Random(seed).shuffle(images)
     return images[: size * min(spec.count(f"{CALIBRATION}.cal_batches"), len(images) // size)]
 

@@ -1,0 +1,207 @@
+"""Whether a model keeps a data set's samples apart, and where its outputs hold them.
+
+Shapes prove it for most models. The others run two of the samples, alone and together.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx
+
+from halfstep.data.batching import Batching
+from halfstep.data.columns import is_float
+from halfstep.data.dataset import Batch, Dataset, Sample
+from halfstep.errors import DataError, ModelError
+from halfstep.model.batch_axes import Axes, trace_batch, with_batch
+from halfstep.model.graph import Graph, Node, Shape, TensorSpec
+from halfstep.model.onnxruntime import Session
+from halfstep.model.shapes import declared_shapes
+from halfstep.model.stored import all_nodes
+
+_SELECTING = {"NonZero", "Compress", "Unique", "NonMaxSuppression", "Loop"}
+_RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+_QUANTISING = {"QuantizeLinear", "DynamicQuantizeLinear"}
+_TOGETHER = 3
+_NOISE = (1e-3, 1e-5)
+"""How far a sample's output may move in a batch: a share of its distance from another's, plus one of its size."""
+_NARROW_NOISE = (0.1, 5e-3)
+
+
+class Independence:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+
+    def confirm(self, dataset: Dataset) -> Batching | None:
+        """The data set's batching with its outputs' axes, or None if a sample affects another."""
+        batching, shapes = dataset.batching, dataset.shapes
+        if batching.fixed == 1:
+            return self.one_at_a_time(dataset)
+        trace = trace_batch(self._graph, shapes, batching.axes)
+        if trace.outputs is not None:
+            return replace(batching, outputs=trace.outputs)
+        if trace.is_sequence:
+            return None
+        try:
+            return self._try_out(dataset)
+        except DataError:
+            return None
+        except ModelError:  # ONNX Runtime lacks some of the narrow types that engines run.
+            return self.in_calls_of(dataset, batching.fixed or batching.least)
+
+    def one_at_a_time(self, dataset: Dataset) -> Batching:
+        """An output's first axis is the batch if its size is 1 whatever the data."""
+        batching = dataset.batching
+        free = {dim for spec in self._graph.inputs for dim in spec.shape or () if isinstance(dim, str)}
+        within, lists = free - self._batch_dims(batching), self.sized_by_data(dataset)
+        outputs = {
+            spec.name: None if spec.name in lists or (spec.shape and spec.shape[0] in within) else 0
+            for spec in self._graph.outputs
+        }
+        return replace(batching, fixed=1, outputs=outputs)
+
+    def in_calls_of(self, dataset: Dataset, size: int) -> Batching:
+        """For samples that must run in groups, though they may affect one another."""
+        if size == 1:
+            return self.one_at_a_time(dataset)
+        shapes, lists = self._shapes(dataset, size), self.sized_by_data(dataset)
+        outputs: dict[str, int | None] = {}
+        for name in (spec.name for spec in self._graph.outputs):
+            shape = shapes.get(name) or (None,)
+            axis = shape.index(size) if size in shape else 0
+            outputs[name] = axis if shape[axis] in (size, None) and name in self._varying - lists else None
+        return replace(dataset.batching, fixed=size, outputs=outputs)
+
+    def sized_by_data(self, dataset: Dataset) -> set[str]:
+        """The outputs that list what was found, such as detections, in as many rows as there happen to be."""
+        selected, batch = self._after(_SELECTING), self._batch_dims(dataset.batching)
+        names = {
+            spec.name
+            for spec in self._graph.outputs
+            if spec.name in selected and not (spec.shape and spec.shape[0] in batch)
+        }
+        shapes = self._shapes(dataset, dataset.batching.fixed or 1) if names else {}
+        return {name for name in names if (shapes.get(name) or (None,))[0] is None}
+
+    def _try_out(self, dataset: Dataset) -> Batching | None:
+        batching, (first, second) = dataset.batching, _two_samples(dataset)
+        size, least = batching.fixed or _TOGETHER, batching.fixed or 1
+        alone = [self._session.run(Batch([each], batching, least).feed) for each in (first, second)]
+        together = self._session.run(Batch([first, *[second] * (size - 1)], batching, size).feed)
+        lists, detections = self.sized_by_data(dataset), self._after({"NonMaxSuppression"})
+        axes: dict[str, int | None] = {}
+        unstacked: dict[str, None] = {}
+        for name, value in together.items():
+            own = [each[name] for each in alone]
+            if not isinstance(value, np.ndarray):
+                continue
+            if name not in self._varying and np.array_equal(value, own[0]):
+                axes[name] = None
+            elif name not in lists and (axis := self._axis_of_rows(name, value, own, size, least)) is not None:
+                axes[name] = axis
+            elif name not in detections and not self._is_joined(value, own, size):
+                return None
+            elif {each.shape[:1] for each in own} != {(1,)} or value.shape[:1] != (size,):
+                unstacked[name] = None
+        if len(axes) == len(together):
+            return replace(batching, outputs=axes)
+        if batching.fixed or batching.least > 1:
+            return None
+        single = self.one_at_a_time(dataset)
+        return replace(single, outputs={**single.outputs, **axes, **unstacked})
+
+    def _axis_of_rows(self, name: str, value: np.ndarray, own: list[np.ndarray], size: int, least: int) -> int | None:
+        for axis in (axis for axis, length in enumerate(value.shape) if length == size):
+            rows = np.moveaxis(value, axis, 0)
+            if any(each.size != least * rows[0].size or (least > 1 and each.shape != value.shape) for each in own):
+                continue
+            first, second = (np.take(each, 0, axis) if least > 1 else each.reshape(rows.shape[1:]) for each in own)
+            if name in self._after(_RANDOM) or self._agree(
+                rows, np.stack([first, *[second] * (size - 1)]), first, second
+            ):
+                return axis
+        return None
+
+    def _is_joined(self, value: np.ndarray, own: list[np.ndarray], size: int) -> bool:
+        """Whether the output is each sample's rows, one sample after another."""
+        if not value.ndim or any(each.ndim != value.ndim or each.shape[1:] != value.shape[1:] for each in own):
+            return False
+        joined = np.concatenate([own[0], *[own[1]] * (size - 1)])
+        return joined.shape == value.shape and self._agree(value, joined, joined, np.zeros_like(joined))
+
+    def _agree(self, found: np.ndarray, expected: np.ndarray, first: np.ndarray, second: np.ndarray) -> bool:
+        if not is_float(found.dtype):
+            return np.array_equal(found, expected)
+        of_distance, of_size = _NARROW_NOISE if self._is_narrow else _NOISE
+        return _distance(found, expected) <= of_distance * _distance(first, second) + of_size * _distance(expected, 0)
+
+    @cached_property
+    def _session(self) -> Session:
+        return Session(self._graph, threads=1, optimize=False)
+
+    @cached_property
+    def _is_narrow(self) -> bool:
+        halves = (is_float(value.dtype) and value.itemsize < 4 for value in self._graph.constants.values())
+        return any(halves) or bool(self._after(_QUANTISING))
+
+    @cached_property
+    def _varying(self) -> set[str]:
+        """The tensors that depend on the inputs' values."""
+        return _reached(self._graph, (spec.name for spec in self._graph.inputs))
+
+    def _after(self, ops: Collection[str]) -> set[str]:
+        nodes = [node for node in self._graph.nodes if not _ops_in(node).isdisjoint(ops)]
+        made = [name for node in nodes for name in node.outputs if name]
+        return _reached(self._graph, made, through_sizes=True) if made else set()
+
+    def _batch_dims(self, batching: Batching) -> set[int | str]:
+        axes: Axes = batching.axes
+        dims = {spec.shape[axis] for spec in self._graph.inputs if spec.shape and (axis := axes[spec.name]) is not None}
+        return dims | {1}
+
+    def _shapes(self, dataset: Dataset, size: int) -> Mapping[str, Any]:
+        given: Mapping[str, Shape] = with_batch(dataset.shapes, dataset.batching.axes, size)
+        inputs = tuple(
+            TensorSpec(spec.name, spec.dtype, given[spec.name]) if spec.onnx_type is None else spec
+            for spec in self._graph.inputs
+        )
+        return declared_shapes(replace(self._graph, inputs=inputs))
+
+
+def _ops_in(node: Node) -> set[str]:
+    bodies = [value for value in node.attributes.values() if isinstance(value, onnx.GraphProto)]
+    return {node.op, *(inner.op_type for body in bodies for inner in all_nodes(body.node))}
+
+
+def _reached(graph: Graph, sources: Iterable[str], through_sizes: bool = False) -> set[str]:
+    reached = set(sources)
+    for node in graph.nodes:
+        if (through_sizes or node.op not in ("Shape", "Size")) and not reached.isdisjoint(node.reads):
+            reached.update(node.outputs)
+    return reached
+
+
+def _two_samples(dataset: Dataset) -> tuple[Sample, Sample]:
+    """They fit one batch and differ in every input of it, so that any mixing shows."""
+    first, last = (dataset.read(dataset.indices[place]) for place in (0, -1))
+    values, rng = dict(first.values), np.random.default_rng(0)
+    for name, value in first.values.items():
+        if dataset.batching.axes[name] is None:
+            continue
+        if dataset.can_share_batch(first, last) and not np.array_equal(value, last.values[name]):
+            values[name] = last.values[name]
+        elif is_float(value.dtype):
+            values[name] = np.asarray(
+                value + rng.random(value.shape) * (np.abs(value).max(initial=0) or 1), value.dtype
+            )
+        else:
+            values[name] = np.roll(value, 1)
+    return first, replace(first, values=values)
+
+
+def _distance(a: Any, b: Any) -> float:
+    """Over the finite values."""
+    a, b = (np.nan_to_num(np.asarray(each, np.float64), posinf=0, neginf=0) for each in (a, b))
+    return float(np.linalg.norm((a - b).ravel()))
