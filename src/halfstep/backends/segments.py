@@ -14,7 +14,7 @@ from halfstep.model.graph import Graph
 from halfstep.model.mapped import in_memory
 from halfstep.model.onnxruntime import Session, subgraph
 from halfstep.model.operators import PartialShape
-from halfstep.model.shapes import declared_shapes, pools_keep_pixels
+from halfstep.model.shapes import declared_shapes
 
 SegmentCall = Callable[[Sequence[Any]], list[Any]]
 
@@ -63,11 +63,5 @@ class Segments:
             part = subgraph(self._graph, segment.nodes, named, segment.output_names, {}, self._shapes)
             is_whole_model = len(segment.nodes) == len(self._graph.nodes)
             part = replace(part, constants={name: in_memory(value) for name, value in part.constants.items()})
-            self._sessions[key] = Session(
-                part,
-                threads=self._threads,
-                fuse_quantised=False,
-                spin=is_whole_model,
-                block_channels=pools_keep_pixels(segment.nodes, self._shapes),
-            )
+            self._sessions[key] = Session(part, threads=self._threads, fuse_quantised=False, spin=is_whole_model)
         return self._sessions[key]

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from halfstep.errors import HalfstepError
+from halfstep.model.bare_session import BareSession
+from halfstep.model.fragile import is_fatal
 from halfstep.model.graph import Graph, Node, TensorSpec
-from halfstep.model.onnxruntime import Session
 from halfstep.model.proto import untyped
 from halfstep.model.tensors import numpy_type
 
@@ -38,11 +39,13 @@ def evaluate(node: Node, inputs: Sequence[Array | None], opsets: Mapping[str, in
                 return [np.asarray(part, order="C") for part in parts]
         except (NotImplementedError, TypeError, ValueError):
             pass
+    if is_fatal(node, inputs):
+        return None
     feed = {name: value for name, value in zip(node.inputs, inputs, strict=True) if value is not None}
     specs = tuple(TensorSpec(name, value.dtype, value.shape) for name, value in feed.items())
     graph = Graph((node,), specs, tuple(untyped(name) for name in node.outputs if name), {}, opsets)
     try:
-        results = Session(graph, threads=1, optimize=False).run(feed)
+        results = dict(zip(filter(None, node.outputs), BareSession(graph).run(feed), strict=True))
     except HalfstepError:
         return None
     return [results.get(name, np.empty(0)) for name in node.outputs]

@@ -1,7 +1,7 @@
 """Shapes, and the values that follow from them, by one forward walk."""
 
 import math
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -70,15 +70,8 @@ def declared_shapes(graph: Graph) -> dict[str, PartialShape | None]:
 def declared_types(graph: Graph) -> dict[str, PartialType]:
     walk = Walk(graph, {})
     for node in graph.nodes:
-        with suppress(MisfitError, InvalidNodeError):
-            walk.visit(node, _SHAPE_VALUE_BYTES)
+        walk.visit_if_valid(node)
     return walk.types
-
-
-def pools_keep_pixels(nodes: Iterable[Node], shapes: Mapping[str, PartialShape | None]) -> bool:
-    """Whether `shapes` rules out a pool whose window is larger than its image, which leaves an empty result."""
-    results = (shapes.get(node.outputs[0]) for node in nodes if node.op in ("MaxPool", "AveragePool"))
-    return all(shape is not None and all(shape[2:]) for shape in results)
 
 
 def default_shapes(graph: Graph, given: Mapping[str, Sequence[int]] | None = None) -> dict[str, Shape]:
@@ -169,6 +162,11 @@ class Walk:
         for name, value in zip(node.outputs, results or (), strict=False):
             if name:
                 self.set_value(name, value)
+
+    def visit_if_valid(self, node: Node) -> None:
+        """Only values small enough to be shapes are found."""
+        with suppress(MisfitError, InvalidNodeError):
+            self.visit(node, _SHAPE_VALUE_BYTES)
 
     def _from_shape(self, node: Node) -> list[np.ndarray] | None:
         if node.domain:

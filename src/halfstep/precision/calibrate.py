@@ -12,7 +12,6 @@ from halfstep.errors import DataError
 from halfstep.model.feeds import check_feed
 from halfstep.model.graph import Feed, Graph, TensorSpec
 from halfstep.model.onnxruntime import Session
-from halfstep.model.shapes import declared_shapes, pools_keep_pixels
 from halfstep.precision.filler import PaddedFeed
 from halfstep.precision.narrow_models import is_quantised
 from halfstep.precision.operators import Role
@@ -92,8 +91,7 @@ class _Watch:
         computed = [name for name in dict.fromkeys([*self.blanks, *self.sized]) if name in self.graph.producers]
         if not computed:
             return None
-        is_safe = pools_keep_pixels(self.graph.nodes, declared_shapes(self.graph))
-        return Session(self.graph, outputs=computed, threads=self.threads, block_channels=is_safe)
+        return Session(self.graph, outputs=computed, threads=self.threads, fuse_quantised=False)
 
 
 def _observe(observers: dict[str, TensorObserver], values: dict[str, np.ndarray], padded: PaddedFeed | None) -> None:

@@ -13,6 +13,7 @@ from halfstep.errors import ModelError, how_to_install
 from halfstep.model.importers.assembly import check_outputs
 from halfstep.model.importers.messages import Binary
 from halfstep.model.stored import StoredModel, read_stored
+from halfstep.overwrites import note_read
 from halfstep.text import read_bytes
 
 _OPSET = 17
@@ -42,6 +43,7 @@ def import_frozen_graph(path: Path, outputs: Sequence[str]) -> StoredModel:
 
 def import_saved_model(folder: Path, outputs: Sequence[str]) -> StoredModel:
     """`outputs` are keys of the serving signature."""
+    note_read(*(folder / "variables").glob("*"), *(folder / "assets").glob("*"))  # Another process reads them.
     for meta_graph in Binary(read_bytes(folder / "saved_model.pb", ModelError)).children(2):
         _refuse_unsafe(folder, meta_graph.child(2), _REACH_OUTSIDE)
     stored = _convert(folder, f"--saved-model={folder}")
