@@ -4,6 +4,7 @@ import os
 import threading
 import weakref
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,16 +14,19 @@ from halfstep.engine.compiler import Compiler
 from halfstep.engine.file import EngineFile, write_engine_file
 from halfstep.engine.forks import unlock_cached_properties
 from halfstep.engine.notes import engine_findings
+from halfstep.engine.overlaps import apart_from_outputs
 from halfstep.engine.target import Target
 from halfstep.errors import DataError, DeviceError
 from halfstep.findings import Finding
 from halfstep.layers.kinds import Network
+from halfstep.model.defaults import with_defaults_fed
 from halfstep.model.feeds import check_feed, format_shape
 from halfstep.model.graph import Shape, TensorSpec
 from halfstep.model.mapped import check_unchanged
 from halfstep.timer import collector_paused
 
 _MOST_PROGRAMS = 256
+_MOST_OVERRIDES = 8
 _engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
@@ -37,6 +41,8 @@ class Engine:
         self._programs: dict[tuple, Program] = {}
         self._stranded: dict[tuple, Program] | None = None
         """A GPU's programs after a fork, which the child can neither run nor free."""
+        self._overridden: dict[frozenset[str], Engine] = {}
+        """For each set of inputs whose defaults a feed has overridden, the engine that takes them."""
         self._lock = threading.Lock()
         _engines.add(self)
         # The first program is never dropped, so the weights that it packed serve every later one.
@@ -70,6 +76,7 @@ class Engine:
     def run(self, feed: Mapping[str, Any], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """The outputs by name, which are the caller's to keep. Arrays in `out` are filled and returned instead.
 
+        An input that has a default value is not among `inputs`, and may be fed or left out.
         On a GPU, CUDA tensors in give CUDA tensors out, and the work is queued on PyTorch's current stream.
         """
         try:
@@ -79,10 +86,13 @@ class Engine:
         except (LookupError, AttributeError, TypeError, ValueError):
             known = False
         if not known:
+            if overriding := self._overriding(feed):
+                return overriding.run(feed, out)
             program, arrays = self._prepare(feed)
         if out is not None:
             self._check_out(out)
-        return program.run(arrays, out)
+            return program.run(apart_from_outputs(arrays, out, self._card), out)
+        return program.run(arrays, None)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         write_engine_file(self._compiler.file, path)
@@ -96,7 +106,23 @@ class Engine:
         inputs = ", ".join(f"{spec.name}: {format_shape(spec.shape or ())}" for spec in self.inputs)
         return f"<Engine {self.precision} on {self.device}, {inputs}>"
 
+    def _overriding(self, feed: Mapping[str, Any]) -> "Engine | None":
+        """None unless the feed has an input that has a default."""
+        file = self._compiler.file
+        if not file.graph.header.inputs_with_defaults or not isinstance(feed, Mapping) or self._stranded is not None:
+            return None
+        names = frozenset(feed).intersection(file.graph.header.inputs_with_defaults).difference(self._names)
+        with self._lock:
+            if names and names not in self._overridden:
+                if len(self._overridden) >= _MOST_OVERRIDES:
+                    del self._overridden[next(iter(self._overridden))]
+                graph = with_defaults_fed(file.graph, names)
+                self._overridden[names] = Engine(Compiler(replace(file, graph=graph), self._compiler.target), None)
+            return self._overridden.get(names)
+
     def _prepare(self, feed: Mapping[str, Any]) -> tuple[Program, list[Any]]:
+        if overriding := self._overriding(feed):
+            return overriding._prepare(feed)
         if self._stranded is not None:
             raise DeviceError("A GPU engine cannot run in a forked process. Start processes with `spawn` instead.")
         self._refuse_normalised_pixels(feed)

@@ -17,13 +17,12 @@ import onnx
 from halfstep.backends.dla.options import DlaOptions
 from halfstep.errors import ModelError, UsageError
 from halfstep.files import atomic_write, sole_writer
-from halfstep.model.graph import Graph, Shape
+from halfstep.model.graph import Graph, Header, Shape
 from halfstep.model.limits import MAX_RANK
-from halfstep.model.load import open_source
+from halfstep.model.load import open_source, prepared
 from halfstep.model.mapped import in_memory, reading, with_others_in_memory
-from halfstep.model.prepare import prepare
-from halfstep.model.proto import from_stored, to_stored
-from halfstep.model.stored import StoredModel
+from halfstep.model.proto import from_stored, to_file_form
+from halfstep.model.stored import ONNX_START, StoredModel
 from halfstep.model.wire import write_model
 
 FORMAT_VERSION = 1
@@ -71,7 +70,7 @@ def read_engine_file(source: Any) -> EngineFile:
     # Any one mark will do, so that damage to another cannot make an engine pass for a plain model.
     if stored.proto.producer_name != _PRODUCER and entries.keys().isdisjoint((_VERSION_KEY, _CHECKSUM_KEY)):
         stored.raw.update({name: in_memory(raw) for name, raw in stored.raw.items()})
-        return EngineFile(prepare(from_stored(stored)))
+        return EngineFile(prepared(stored))
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else "The engine"
     version = str(entries.get(_VERSION_KEY))
     if re.fullmatch("[0-9]{1,9}", version) and int(version) > FORMAT_VERSION:
@@ -89,7 +88,7 @@ def read_engine_file(source: Any) -> EngineFile:
 
 def write_engine_file(file: EngineFile, path: str | os.PathLike[str]) -> None:
     """Whenever this stops, `path` is the old engine or the new one."""
-    stored = to_stored(file.graph, {name for name, value in file.graph.constants.items() if value.dtype != object})
+    stored = to_file_form(file.graph)
     model = stored.proto
     model.producer_name = _PRODUCER
     model.metadata_props.add(key=_VERSION_KEY, value=str(FORMAT_VERSION))
@@ -145,19 +144,21 @@ def _move_weights_out(stored: StoredModel, path: Path) -> None:
 
 
 def _remove_stale_data(engine: Path) -> None:
-    """Weights that the engine does not name: an older engine's, or those of a writer that failed or was killed."""
+    """An older engine's weights, or those of a writer that failed or was killed, unless a copy still needs them."""
     pattern = re.compile(re.escape(engine.name) + r"\.[0-9a-f]{16}\.data")
     with suppress(OSError, ValueError):
-        for sibling in engine.parent.iterdir():
-            if pattern.fullmatch(sibling.name) and not _names(engine, sibling):
-                sibling.unlink()
+        for data in engine.parent.iterdir():
+            if pattern.fullmatch(data.name) and not any(
+                _names(each, data) for each in (engine, *data.parent.iterdir())
+            ):
+                data.unlink()
 
 
-def _names(engine: Path, data: Path) -> bool:
-    if not engine.is_file():
+def _names(model: Path, data: Path) -> bool:
+    if not model.is_file() or not os.access(model, os.R_OK) or not 0 < model.stat().st_size < 2**31:
         return False
-    with engine.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return content.find(os.fsencode(data.name)) >= 0
+    with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return content[:1] == ONNX_START and content.find(os.fsencode(data.name)) >= 0
 
 
 def _open_latest(source: Any) -> StoredModel:
@@ -181,9 +182,10 @@ def _identity(source: Any) -> tuple[int, int] | None:
 
 
 def _encode(file: EngineFile) -> dict[str, Any]:
-    inputs = file.graph.inputs
+    inputs, header = file.graph.inputs, file.graph.header
     return vars(file.metadata) | {
         "dla": file.metadata.dla and vars(file.metadata.dla),
+        "source": {key: getattr(header, key) for key in ("opset", "operators", "inputs_with_defaults")},
         "min_shapes": {spec.name: spec.min_shape for spec in inputs if spec.min_shape is not None},
         "max_shapes": {spec.name: spec.max_shape for spec in inputs if spec.max_shape is not None},
     }
@@ -217,4 +219,14 @@ def _decode(graph: Graph, saved: dict[str, Any]) -> EngineFile:
     tables.append(metadata.raw_input)
     if not isinstance(metadata.precision, str) or not all(isinstance(table, dict) for table in tables):
         raise TypeError("an entry has the wrong type")
-    return EngineFile(replace(graph, inputs=inputs), metadata)
+    return EngineFile(
+        replace(graph, inputs=inputs, header=_with_source(graph.header, saved.get("source", {}))), metadata
+    )
+
+
+def _with_source(header: Header, source: dict[str, Any]) -> Header:
+    """The engine's own opset and operators say nothing of the model that it was built from."""
+    if (opset := source.get("opset")) is not None and type(opset) is not int:
+        raise TypeError("the opset is not a number")
+    operators, defaults = (tuple(map(str, source.get(key, ()))) for key in ("operators", "inputs_with_defaults"))
+    return replace(header, opset=opset, operators=operators, inputs_with_defaults=defaults)

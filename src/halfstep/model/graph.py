@@ -51,6 +51,23 @@ class Node:
         return (self.name,) if self.origins is None else self.origins
 
 
+@dataclass(frozen=True)
+class Header:
+    """What the user's model says of itself, and how it was written."""
+
+    properties: Mapping[str, str] = field(default_factory=dict)
+    """Its `metadata_props`."""
+    doc_string: str = ""
+    domain: str = ""
+    model_version: int = 0
+    graph_name: str = "main"
+    graph_doc_string: str = ""
+    opset: int | None = None
+    """None for an engine that does not record it."""
+    operators: tuple[str, ...] = ()
+    inputs_with_defaults: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     """Nodes are in topological order and have unique names."""
@@ -60,6 +77,9 @@ class Graph:
     outputs: tuple[TensorSpec, ...]
     constants: Mapping[str, np.ndarray]
     opsets: Mapping[str, int]
+    defaults: tuple[TensorSpec, ...] = ()
+    """Inputs that a feed may leave out. They are not among `inputs`, and their values are among `constants`."""
+    header: Header = field(default_factory=Header)
 
     @cached_property
     def producers(self) -> dict[str, Node]:

@@ -2,11 +2,13 @@
 
 import os
 import sys
+from dataclasses import replace
 from typing import Any
 
 import onnx
 
 from halfstep.errors import ModelError, UsageError
+from halfstep.model.defaults import keeping_defaults
 from halfstep.model.graph import Graph
 from halfstep.model.importers.older import import_older, is_older
 from halfstep.model.prepare import prepare
@@ -16,7 +18,12 @@ from halfstep.model.stored import StoredModel, read_stored, split_proto
 
 def load_model(source: Any, example_inputs: Any = None) -> Graph:
     """The prepared graph of a model file, a `ModelProto`, or a PyTorch module with example inputs."""
-    return prepare(from_stored(open_source(source, example_inputs)))
+    return prepared(open_source(source, example_inputs))
+
+
+def prepared(stored: StoredModel) -> Graph:
+    graph = from_stored(stored)
+    return replace(keeping_defaults(prepare, graph), header=graph.header)
 
 
 def open_source(source: Any, example_inputs: Any = None) -> StoredModel:

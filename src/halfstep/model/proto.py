@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -9,7 +10,8 @@ from onnx import helper, numpy_helper
 
 from halfstep.errors import ModelError
 from halfstep.model import deformable
-from halfstep.model.graph import Graph, TensorSpec
+from halfstep.model.defaults import overridable
+from halfstep.model.graph import Graph, Header, TensorSpec
 from halfstep.model.limits import check_node_count, check_tensor_size
 from halfstep.model.nodes import node_from_proto, node_to_proto, standard_domain
 from halfstep.model.stored import StoredModel, all_nodes, split_proto
@@ -17,6 +19,9 @@ from halfstep.model.structure import name_nodes, sort_nodes
 from halfstep.model.tensors import numpy_type, onnx_type, to_array, to_dense, to_raw
 
 _NODE_METADATA_IR_VERSION = 10
+_DEFAULTS_IR_VERSION = 4
+"""Before it, every initializer had to be listed as an input."""
+_OWN_KEYS = "halfstep."
 _ANONYMOUS_DIMENSIONS = ("", "?", "-1", "None", "none", "*")
 
 
@@ -43,12 +48,38 @@ def from_stored(stored: StoredModel) -> Graph:
     outputs = {value.name: _read_spec(value) for value in model.graph.output}
     nodes = name_nodes([node_from_proto(node) for node in model.graph.node])
     order = sort_nodes(nodes, {*inputs, *constants}, outputs)
-    return Graph(order, tuple(inputs.values()), tuple(outputs.values()), constants, _opsets(model, domains))
+    opsets = _opsets(model, domains)
+    listed = model.graph.input if stored.proto.ir_version >= _DEFAULTS_IR_VERSION else ()
+    defaults = {value.name: _read_default(value, constants[value.name]) for value in listed if value.name in constants}
+    header = replace(
+        _read_header(stored.proto),
+        opset=opsets[""],
+        operators=tuple(sorted({node.op_type for node in all_nodes(model.graph.node)})),
+        inputs_with_defaults=tuple(defaults),
+    )
+    ends = tuple(inputs.values()), tuple(outputs.values())
+    return Graph(order, *ends, constants, opsets, tuple(defaults.values()), header)
 
 
 def to_stored(graph: Graph, apart: Collection[str]) -> StoredModel:
     """The constants named in `apart` are kept out of the message, and are not copied."""
     return StoredModel(_model(graph, apart), {name: to_raw(graph.constants[name]) for name in apart})
+
+
+def to_file_form(graph: Graph) -> StoredModel:
+    """With what only a file needs: the header, and the inputs that have defaults."""
+    stored = to_stored(graph, {name for name, value in graph.constants.items() if value.dtype != object})
+    model, header = stored.proto, graph.header
+    model.graph.input.extend(map(_write_spec, overridable(graph)))
+    helper.set_model_props(model, dict(header.properties))
+    for message, fields in (
+        (model, {"doc_string": header.doc_string, "domain": header.domain, "model_version": header.model_version}),
+        (model.graph, {"name": header.graph_name, "doc_string": header.graph_doc_string}),
+    ):
+        for name, value in fields.items():
+            if value:
+                setattr(message, name, value)
+    return stored
 
 
 def untyped(name: str) -> TensorSpec:
@@ -71,6 +102,33 @@ def _opsets(model: onnx.ModelProto, used: Collection[str]) -> dict[str, int]:
     if not all(0 < version < 1000 for version in opsets.values()):
         raise ModelError(f"The model's opsets, {opsets}, do not exist. Export it again.")
     return opsets
+
+
+def _read_header(model: onnx.ModelProto) -> Header:
+    def text(value: str | bytes) -> str:
+        """Protobuf gives bytes for a string that is not UTF-8, and refuses to write them."""
+        return value if isinstance(value, str) else value.decode(errors="replace")
+
+    properties = {text(entry.key): text(entry.value) for entry in model.metadata_props}
+    return Header(
+        properties={key: value for key, value in properties.items() if not key.startswith(_OWN_KEYS)},
+        doc_string=text(model.doc_string),
+        domain=text(model.domain),
+        model_version=model.model_version,
+        graph_name=text(model.graph.name),
+        graph_doc_string=text(model.graph.doc_string),
+    )
+
+
+def _read_default(value: onnx.ValueInfoProto, default: np.ndarray) -> TensorSpec:
+    """Tools that edit weights often leave their declarations as they were, and then the value is right."""
+    shape = _read_spec(value).shape
+    fits = shape is not None and len(shape) == default.ndim
+    if not fits or any(
+        isinstance(said, int) and said != size for said, size in zip(shape or (), default.shape, strict=True)
+    ):
+        shape = default.shape
+    return TensorSpec(value.name, default.dtype, shape)
 
 
 def _read_input(value: onnx.ValueInfoProto) -> TensorSpec:

@@ -19,7 +19,7 @@ from halfstep.model.tensors import stored_size
 from halfstep.overwrites import note_read
 from halfstep.text import LFS_POINTER, read_bytes
 
-_ONNX_START = b"\x08"
+ONNX_START = b"\x08"
 """Every ONNX writer starts with the IR version."""
 _PLAN_MARKS = (b"ftrt", b"ptrt")
 _PLAN_HEADER_BYTES = 1 << 16
@@ -129,7 +129,7 @@ def _parse(path: Path) -> StoredModel:
             problem = "is cut short or damaged"
         except DecodeError as error:
             problem = "nests subgraphs deeper than the limit" if "depth" in str(error).lower() else "is damaged"
-    if not start.startswith(_ONNX_START):
+    if not start.startswith(ONNX_START):
         if any(mark in start for mark in _PLAN_MARKS):
             raise ModelError(
                 f"{path} is a TensorRT plan file: GPU code for one TensorRT version, with no model in it that can be "

@@ -1,0 +1,57 @@
+"""Arrays in `out` that share memory with each other, or with an input."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from halfstep.errors import DataError
+
+
+def apart_from_outputs(inputs: Sequence[Any], out: Mapping[str, Any], gpu: int | None) -> Sequence[Any]:
+    """The inputs, with a copy in place of each that an output would overwrite. Overlapping outputs are refused."""
+    arrays = [*out.values(), *inputs]
+    if all(type(each) is np.ndarray and each.base is None for each in arrays) and (
+        len(set(map(id, arrays))) == len(arrays)
+    ):
+        return inputs
+    names = list(out)
+    if gpu is not None:
+        from halfstep.backends.cuda.tensors import as_tensor, is_on_card
+
+        labels = [*names, *["input"] * len(inputs)]
+        arrays = [
+            as_tensor(each, label, gpu) if is_on_card(each) else each
+            for label, each in zip(labels, arrays, strict=True)
+        ]
+    apart = list(inputs)
+    for first, second in _close_pairs(arrays):
+        if second < len(names):
+            if not isinstance(arrays[first], np.ndarray) or np.shares_memory(arrays[first], arrays[second]):
+                raise DataError(
+                    f"out[{names[first]!r}] and out[{names[second]!r}] share memory. Give each output its own array."
+                )
+        elif first < len(names):
+            array = arrays[second]
+            apart[second - len(names)] = array.copy() if isinstance(array, np.ndarray) else array.clone()
+    return apart
+
+
+def _close_pairs(arrays: Sequence[Any]) -> Iterator[tuple[int, int]]:
+    """The places, lower first, of each two arrays whose spans of addresses meet."""
+    open_spans: list[tuple[int, int]] = []
+    for start, end, place in sorted((*_span(array), place) for place, array in enumerate(arrays)):
+        if start < end:
+            open_spans = [span for span in open_spans if span[0] > start]
+            yield from ((min(place, other), max(place, other)) for _, other in open_spans)
+            open_spans.append((end, place))
+
+
+def _span(array: Any) -> tuple[int, int]:
+    """A strided tensor has none, as a GPU program reads a dense copy of it. Nor has a sequence or a map."""
+    if isinstance(array, np.ndarray):
+        return byte_bounds(array) if array.size else (0, 0)
+    if hasattr(array, "data_ptr") and array.is_contiguous():
+        return array.data_ptr(), array.data_ptr() + array.nbytes
+    return 0, 0
