@@ -100,7 +100,7 @@ def test_an_operator_that_needs_a_newer_opset_is_named(tmp_path):
     net = Net()
     model = net.model(net.Mish(net.Conv(net.input("x", [8, 3, 8, 8]), net.weight(2, 3, 1, 1)), name="mish"))
     result = halfstep.export(build(model), tmp_path / "qdq.onnx")
-    assert (result.opset, result.findings[0].nodes) == (21, ("mish",))
+    assert (result.opset, result.findings[0].nodes) == (18, ("mish",))
 
 
 def test_other_schemes_are_refused_and_nothing_is_written(tmp_path):

@@ -29,7 +29,7 @@ def with_gain_and_bias():
 
 
 def with_listed_weights(ir_version):
-    body = "a = MatMul(x, w1) b = Mul(a, gain) c = Relu(b) y = MatMul(c, w2)"
+    body = "t = Transpose(w1) a = MatMul(x, t) b = Mul(a, gain) c = Relu(b) y = MatMul(c, w2)"
     inputs = "float[16,16] w1, float[16,16] w2, float[1] gain"
     return model(inputs, body, ir_version, gain=np.float32([2]), **WEIGHTS)
 

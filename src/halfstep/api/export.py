@@ -4,18 +4,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from halfstep.api.checks import FilePath, check_output
+from halfstep.api.checks import FilePath, claim_output, writes
 from halfstep.api.options import TargetOptions
 from halfstep.api.raw_input import folded_task, with_raw_input, without_raw_input
 from halfstep.api.sources import EngineLike, read_sources
-from halfstep.compat.export.files import layer_precisions, precision_flags, shape_flags, write_plain_model
+from halfstep.compat.export.files import layer_precisions, precision_flags, shape_flags, with_parts, write_plain_model
 from halfstep.compat.export.graphs import float_graph, qdq_graph
-from halfstep.compat.export.opset import OLD_OPSET, lower_opset
+from halfstep.compat.export.opset import OLD_OPSET, valid_at_oldest_opset, with_ranks
 from halfstep.compat.export.rules import broken_rules
-from halfstep.compat.range_files import write_cache
+from halfstep.compat.export.spelling import spell_out
+from halfstep.compat.range_files import cache_text
 from halfstep.compat.range_plans import ranges_of
 from halfstep.engine.file import EngineFile
 from halfstep.errors import ModelError, UsageError, check_choice
+from halfstep.files import check_unnamed, write_text
 from halfstep.findings import Finding
 from halfstep.model.graph import Graph, Node
 from halfstep.precision.narrow_models import is_quantised
@@ -27,6 +29,7 @@ FORMATS = ("qdq", "cache")
 _REBUILD = "Build it from the float model with --precision int8 --scheme tensorrt."
 
 
+@writes("output")
 def export(
     engine: EngineLike, output: FilePath, *, format: str | None = None, calib_cache: FilePath | None = None
 ) -> ExportResult:
@@ -37,8 +40,7 @@ def export(
     if format == "qdq" and calib_cache is not None:
         raise UsageError("A Q/DQ model holds its own scales. Leave out --calib-cache, or use --format cache.")
     cache = None if format == "qdq" else os.fspath(calib_cache or Path(output).parent / f"{Path(output).stem}.cache")
-    check_output(output, engine)
-    check_output(cache, engine, output)
+    claim_output(cache, "calib_cache")
     (source,) = read_sources([engine], None, None, {}, TargetOptions)
     metadata = source.file.metadata
     plan = Plan.from_json(metadata.plan) if metadata.plan else Plan("fp32", {})
@@ -48,16 +50,21 @@ def export(
         tensors = {raw.metadata.raw_input.get(name, name): encoding for name, encoding in plan.tensors.items()}
         graph, plan = raw.graph, replace(plan, tensors=tensors)
     precisions = layer_precisions(graph, plan)
+    graph, parts = spell_out(with_ranks(graph, metadata.shapes))
+    precisions = with_parts(precisions, parts)
     flags = [f"--onnx={os.fspath(output)}", *shape_flags(graph, metadata.shapes)]
     if is_quantised(graph):
         flags += ["--int8", *(f"--{half}" for half in HALVES if half in precisions.values())]
     else:
         flags += precision_flags(precisions if set(precisions.values()) != {"fp32"} else {})
-    graph, obstacles = lower_opset(graph)
-    if cache:
-        write_cache(ranges_of(plan), cache)
-        flags.append(f"--calib={cache}")
+    graph, obstacles = valid_at_oldest_opset(graph, source.name)
+    scales = cache_text(ranges_of(plan)) if cache else ""
+    if cache and calib_cache is None:
+        check_unnamed(cache, scales.encode(), f"Add --calib-cache {cache} to replace it, or name another file.")
     write_plain_model(graph, output)
+    if cache:
+        write_text(cache, scales)
+        flags.append(f"--calib={cache}")
     return ExportResult(
         format=format,
         output=os.fspath(output),
@@ -88,11 +95,12 @@ def _exported_graph(name: str, graph: Graph, plan: Plan, format: str) -> Graph:
 
 
 def _findings(graph: Graph, precisions: set[str], obstacles: Sequence[Node]) -> Iterator[Finding]:
-    if obstacles:
+    if graph.opsets[""] > OLD_OPSET:
         ops = ", ".join(dict.fromkeys(node.op for node in obstacles))
+        cause = f"its {ops} nodes" if obstacles else "its types"
         yield Finding(
             "newer-opset",
-            f"The model stays at opset {graph.opsets['']}, as its {ops} nodes cannot be written at opset {OLD_OPSET}.",
+            f"The model is at opset {graph.opsets['']}, as {cause} cannot be written at opset {OLD_OPSET}.",
             "Use TensorRT 10 or later.",
             tuple(node.name for node in obstacles),
         )

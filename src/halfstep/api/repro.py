@@ -120,7 +120,7 @@ def _feeds(data: Data, graph: Graph, task: Task | None, batch: int | None) -> It
             return iter(
                 [check_feed(graph.inputs, {name: np.asarray(v[...]) for name, v in open_arrays(Path(data)).items()})]
             )
-    return (check_feed(graph.inputs, each.feed) for each in open_data(data, graph.inputs, task=task).batches(batch))
+    return (check_feed(graph.inputs, each.feed) for each in open_data(data, graph, task=task).batches(batch))
 
 
 def _first_accepted(judge: Judge, guesses: Iterator[Case]) -> Case:

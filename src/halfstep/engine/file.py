@@ -23,6 +23,7 @@ from halfstep.model.load import open_source, prepared
 from halfstep.model.mapped import in_memory, reading, with_others_in_memory
 from halfstep.model.proto import from_stored, to_file_form
 from halfstep.model.stored import ONNX_START, StoredModel
+from halfstep.model.unsigned import with_signed_weights, with_unsigned_weights
 from halfstep.model.wire import write_model
 
 FORMAT_VERSION = 1
@@ -81,14 +82,15 @@ def read_engine_file(source: Any) -> EngineFile:
     if entries.get(_CHECKSUM_KEY) != _checksum(stored):
         raise ModelError(f"{name} is damaged or was edited: its checksum does not match. Copy or build it again.")
     try:
-        return _decode(with_others_in_memory(from_stored(stored)), json.loads(entries[_METADATA_KEY]))
+        graph = with_signed_weights(from_stored(stored))
+        return _decode(with_others_in_memory(graph), json.loads(entries[_METADATA_KEY]))
     except (KeyError, ValueError, TypeError, AttributeError, RecursionError, UsageError) as error:
         raise ModelError(f"{name} has metadata that cannot be read ({error!r}). Build it again.") from error
 
 
 def write_engine_file(file: EngineFile, path: str | os.PathLike[str]) -> None:
     """Whenever this stops, `path` is the old engine or the new one."""
-    stored = to_file_form(file.graph)
+    stored = to_file_form(with_unsigned_weights(file.graph))
     model = stored.proto
     model.producer_name = _PRODUCER
     model.metadata_props.add(key=_VERSION_KEY, value=str(FORMAT_VERSION))

@@ -1,42 +1,50 @@
 """The exported model, and the trtexec line that builds it."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from onnx import helper
 
-from halfstep.compat.export.opset import OLD_OPSET
 from halfstep.errors import OutputError
 from halfstep.files import atomic_write
 from halfstep.model import deformable
-from halfstep.model.graph import Graph, Shape
-from halfstep.model.proto import to_stored
+from halfstep.model.graph import Graph, Node, Shape
+from halfstep.model.proto import to_file_form
 from halfstep.model.shapes import default_shapes
+from halfstep.model.stored import StoredModel, all_nodes
 from halfstep.model.wire import write_model
 from halfstep.precision.plan import Plan
 from halfstep.precision.weighted import PRODUCTS
 
-_OLD_IR_VERSION = 8
+_OLDEST_IR_VERSION = 4
+"""The first in which a weight need not be an input."""
 _MOST_BYTES = 2**31 - 2**24
 _TENSORRT_TYPES = {"fp32": "fp32", "tf32": "fp32", "fp16": "fp16", "bf16": "bf16", "int8": "int8"}
 
 
-def write_plain_model(graph: Graph, path: str | os.PathLike[str]) -> None:
+def plain_model(graph: Graph) -> StoredModel:
     """With none of an engine's metadata, and with deformable attention left to TensorRT's plugin."""
-    graph = replace(graph, nodes=tuple(replace(node, origins=None) for node in graph.nodes))
-    if sum(value.nbytes for value in graph.constants.values()) > _MOST_BYTES:
-        raise OutputError(f"Cannot write {path}: its float weights exceed the 2 GB of one ONNX file. Split the model.")
-    model, raw = to_stored(graph, {name for name, value in graph.constants.items() if value.dtype != object})
+    stored = to_file_form(replace(graph, nodes=tuple(replace(node, origins=None) for node in graph.nodes)))
+    model = stored.proto
     model.ClearField("functions")
     for node in model.graph.node:
         if node.op_type == deformable.OP:
             identity = {"name": deformable.OP, "namespace": "", "version": "1"}
             node.attribute.extend(helper.make_attribute(key, value) for key, value in identity.items())
-    if graph.opsets[""] <= OLD_OPSET:
-        model.ir_version = _OLD_IR_VERSION
+    domains = {"", *(node.domain for node in all_nodes(model.graph.node))}
+    imports = [entry for entry in model.opset_import if entry.domain in domains]
+    model.ClearField("opset_import")
+    model.opset_import.extend(imports)
+    model.ir_version = max(helper.find_min_ir_version_for(imports, ignore_unknown=True), _OLDEST_IR_VERSION)
+    return stored
+
+
+def write_plain_model(graph: Graph, path: str | os.PathLike[str]) -> None:
+    if sum(value.nbytes for value in graph.constants.values()) > _MOST_BYTES:
+        raise OutputError(f"Cannot write {path}: its float weights exceed the 2 GB of one ONNX file. Split the model.")
     with atomic_write(path) as file:
-        write_model(file, model, raw)
+        write_model(file, *plain_model(graph))
 
 
 def shape_flags(graph: Graph, tuned: Mapping[str, Shape]) -> Iterator[str]:
@@ -61,6 +69,17 @@ def layer_precisions(graph: Graph, plan: Plan) -> dict[str, str]:
         for node, decision in decisions.items()
         if decision.precision in _TENSORRT_TYPES and (node.op in PRODUCTS or "layer pattern" in decision.reason)
     }
+
+
+def with_parts(precisions: Mapping[str, str], parts: Mapping[Node, Sequence[str]]) -> dict[str, str]:
+    """A spelled-out node's parts have its precision. A norm's are FP32 beside FP16 layers, or its squares overflow."""
+    spread = dict(precisions)
+    for node, names in parts.items():
+        if node.op == "LayerNormalization" and "fp16" in precisions.values():
+            spread |= dict.fromkeys(names, "fp32")
+        elif node.name in precisions:
+            spread |= dict.fromkeys(names, precisions[node.name])
+    return spread
 
 
 def precision_flags(precisions: Mapping[str, str]) -> Iterator[str]:

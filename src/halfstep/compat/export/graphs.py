@@ -21,7 +21,7 @@ def qdq_graph(graph: Graph) -> Graph:
     fresh = Names([*graph.constants, *graph.producers, *(each.name for each in graph.nodes + graph.inputs)]).fresh
     nodes, constants = [], dict(graph.constants)
     for node in graph.nodes:
-        if node.op == "DequantizeLinear" and _is_int8_constant(graph, node.inputs[0]):
+        if node.op == "DequantizeLinear" and _widens_int8_weight(graph, node):
             weight, narrow = fresh(f"{node.inputs[0]}/float"), fresh(f"{node.inputs[0]}/quantized")
             constants[weight] = _widened(graph, node)
             nodes.append(Node("QuantizeLinear", narrow, (weight, *node.inputs[1:]), (narrow,), node.attributes))
@@ -30,8 +30,11 @@ def qdq_graph(graph: Graph) -> Graph:
     return without_dead_nodes(replace(graph, nodes=tuple(nodes), constants=constants))
 
 
-def _is_int8_constant(graph: Graph, name: str) -> bool:
-    return name in graph.constants and graph.constants[name].dtype == np.int8
+def _widens_int8_weight(graph: Graph, node: Node) -> bool:
+    """To FP32. Scales in half precision or by blocks need a TensorRT that takes int8 weights as they are."""
+    if node.attributes.get("block_size") or not all(name in graph.constants for name in node.reads):
+        return False
+    return [graph.constants[name].dtype for name in node.inputs[:2]] == [np.int8, np.float32]
 
 
 def _without(graph: Graph, ops: tuple[str, ...]) -> Graph:

@@ -1,90 +1,68 @@
-"""Back to opset 17, the newest that TensorRT 8 reads, where a graph has no operator that needs a newer one."""
+"""The opset of an export: the user's own, but at most the newest that TensorRT 8 reads, unless a node needs more."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import replace
 
-import numpy as np
 import onnx
 
-from halfstep.model.graph import Graph, Node
-from halfstep.model.nodes import find_schema
-from halfstep.model.structure import without_dead_nodes
-from halfstep.precision.writer import GraphWriter
+from halfstep.compat.export.files import plain_model
+from halfstep.compat.export.older_nodes import at_opset
+from halfstep.errors import ModelError
+from halfstep.model.graph import Graph, Node, Shape, TensorSpec
+from halfstep.model.proto import free_dimension
+from halfstep.model.shapes import declared_shapes, default_shapes, infer
 
 OLD_OPSET = 17
-_GRID_MODES = {"linear": "bilinear", "cubic": "bicubic", "nearest": "nearest"}
-_IDLE_ATTRIBUTES = {
-    "antialias": 0,
-    "block_size": 0,
-    "keep_aspect_ratio_policy": "stretch",
-    "noop_with_empty_axes": 0,
-    "output_dtype": 0,
-    "saturate": 1,
-}
-_CHANGED_MEANING = ("DFT", "GroupNormalization")
+_OLDEST_OPSET = 7
+_USUAL_OPSET = 13
+"""For an engine that does not record its model's. Every TensorRT 8 reads it."""
+_MOST_CHECKED_ELEMENTS = 4096
 
 
-def lower_opset(graph: Graph) -> tuple[Graph, list[Node]]:
-    """The graph at the old opset; or as it is, with the nodes that prevent that."""
-    if graph.opsets[""] <= OLD_OPSET:
-        return graph, []
-    writer = GraphWriter(graph)
-    for node in graph.nodes:
-        if node.op == "Gelu" and not node.domain:
-            _spell_out_gelu(writer, node)
-        else:
-            writer.keep(node if node.domain else _older(graph, node))
-    lowered = without_dead_nodes(replace(writer.finish(), opsets={**graph.opsets, "": OLD_OPSET}))
-    obstacles = [node for node in lowered.nodes if not node.domain and not _fits(node)]
-    return (graph, obstacles) if obstacles else (lowered, [])
-
-
-def _older(graph: Graph, node: Node) -> Node:
-    attributes = {
-        key: value
-        for key, value in node.attributes.items()
-        if not (key in _IDLE_ATTRIBUTES and value == _IDLE_ATTRIBUTES[key]) and key != "num_outputs"
-    }
-    inputs = node.inputs
-    if node.op.startswith("Reduce") and node.op != "ReduceSum" and inputs[-1] in graph.constants and len(inputs) == 2:
-        axes, inputs = tuple(graph.constants[inputs[1]].tolist()), inputs[:1]
-        attributes |= {"axes": axes} if axes else {}
-    elif node.op == "GridSample":
-        attributes["mode"] = _GRID_MODES[attributes.get("mode", "linear")]
-    elif node.op == "AveragePool" and set(attributes.get("dilations", ())) == {1}:
-        del attributes["dilations"]
-    return replace(node, inputs=inputs, attributes=attributes)
-
-
-def _fits(node: Node) -> bool:
-    schema = find_schema(node.op, "", OLD_OPSET)
-    return (
-        schema is not None
-        and node.op not in _CHANGED_MEANING
-        and node.attributes.keys() <= schema.attributes.keys()
-        and len(node.inputs) <= schema.max_input
-        and not any(_newer_values(node))
+def valid_at_oldest_opset(graph: Graph, name: str) -> tuple[Graph, list[Node]]:
+    """A graph that passes ONNX's full checker, and the nodes that keep it above `OLD_OPSET`."""
+    own, shapes = graph.opsets[""], declared_shapes(graph)
+    wanted = min(max(graph.header.opset or _USUAL_OPSET, _OLDEST_OPSET), OLD_OPSET, own)
+    too_new: list[Node] = []
+    problem = None
+    for opset in range(wanted, own + 1):
+        lowered, obstacles = at_opset(graph, opset, shapes)
+        if (opset == own or not obstacles) and not (problem := _checker_problem(lowered)):
+            return lowered, too_new
+        too_new = obstacles if opset == OLD_OPSET else too_new
+    raise ModelError(
+        f"{name} cannot be exported, as ONNX's checker would refuse it: {problem} "
+        "Make the original model pass `onnx.checker.check_model(model, full_check=True)`, and build it again."
     )
 
 
-def _newer_values(node: Node) -> Iterator[bool]:
-    for value in node.attributes.values():
-        yield isinstance(value, onnx.GraphProto) or (
-            isinstance(value, str) and value in ("wrap", "half_pixel_symmetric", "min", "max")
-        )
+def with_ranks(graph: Graph, tuned: Mapping[str, Shape]) -> Graph:
+    """The checker wants the rank of every input and output. An unknown one is as it is at the tuned shapes."""
+    if all(spec.shape is not None or spec.onnx_type for spec in graph.inputs + graph.outputs):
+        return graph
+    types = infer(graph, default_shapes(graph, tuned)).types
+
+    def ranked(spec: TensorSpec) -> TensorSpec:
+        if spec.shape is not None or spec.name not in types:
+            return spec
+        dtype, sizes = types[spec.name]
+        shape = tuple(free_dimension(spec.name, axis) for axis in range(len(sizes)))
+        return replace(spec, dtype=dtype, shape=shape, onnx_type=None)
+
+    return replace(graph, inputs=tuple(map(ranked, graph.inputs)), outputs=tuple(map(ranked, graph.outputs)))
 
 
-def _spell_out_gelu(writer: GraphWriter, node: Node) -> None:
-    def step(op: str, *operands: str | float) -> str:
-        names = (each if isinstance(each, str) else writer.constant("gelu", np.float32(each)) for each in operands)
-        return writer.insert(op, f"{node.name}/{op}", *names)
-
-    x = node.inputs[0]
-    if node.attributes.get("approximate") == "tanh":
-        cubic = step("Add", x, step("Mul", step("Pow", x, 3), 0.044715))
-        gate = step("Tanh", step("Mul", cubic, math.sqrt(2 / math.pi)))
-    else:
-        gate = step("Erf", step("Div", x, math.sqrt(2)))
-    inputs = step("Mul", x, step("Add", gate, 1)), writer.constant("gelu", np.float32(0.5))
-    writer.keep(replace(node, op="Mul", inputs=inputs, attributes={}))
+def _checker_problem(graph: Graph) -> str | None:
+    """Large weights are checked as inputs of their type and shape, which spares two copies of them."""
+    large = {name: value for name, value in graph.constants.items() if value.size > _MOST_CHECKED_ELEMENTS}
+    inputs = (*graph.inputs, *(TensorSpec(name, value.dtype, value.shape) for name, value in large.items()))
+    constants = {name: value for name, value in graph.constants.items() if name not in large}
+    model, raw = plain_model(replace(graph, inputs=inputs, constants=constants))
+    for tensor in model.graph.initializer:
+        if tensor.name in raw:
+            tensor.raw_data = raw[tensor.name].tobytes()
+    try:
+        onnx.checker.check_model(model, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
+        return f"{str(error).strip().splitlines()[0].rstrip('. ')}."
+    return None
