@@ -4,10 +4,14 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from onnx import numpy_helper
+from onnx import numpy_helper, parser
 
 import halfstep
 from halfstep.engine.introspect import file_of
+from halfstep.measure.synthetic import synthetic_feed
+from halfstep.model.load import load_model
+from halfstep.model.shapes import default_shapes
+from halfstep.model.stored import all_nodes
 from tests.models import Net, relative_error, run_onnxruntime
 
 SAMPLES = {"x": np.random.default_rng(0).standard_normal((8, 3, 8, 8), np.float32)}
@@ -119,3 +123,125 @@ def test_the_command_prints_its_line_unbroken(halfstep):
     halfstep("build model.onnx -o e --precision int8 --scheme tensorrt --calib calib.npz --device reference")
     lines = halfstep("export e -o out.onnx --format cache").out.splitlines()
     assert shlex.split(next(line for line in lines if "trtexec --onnx" in line))[-1] == "--calib=out.cache"
+
+
+def parsed(opset, text, **constants):
+    model = parser.parse_model(f'<ir_version: 9, opset_import: ["": {opset}]> {text}')
+    model.graph.initializer.extend(numpy_helper.from_array(np.asarray(v), name) for name, v in constants.items())
+    return model
+
+
+def operators(model):
+    return {node.op_type for node in all_nodes(model.graph.node)}
+
+
+def check_export(folder, model, x, tolerance=1e-5, **options):
+    """Through an engine's file. The export must be valid, and compute what the model does."""
+    halfstep.build(model, folder / "engine", device="reference", **options)
+    result = halfstep.export(folder / "engine", folder / "out.onnx")
+    exported = onnx.load(result.output)
+    onnx.checker.check_model(exported, full_check=True)
+    assert relative_error(*(run_onnxruntime(each, {"x": x})["y"] for each in (exported, model))) < tolerance
+    return result, exported
+
+
+def spelled_out_block(opset, dtype=np.float32):
+    kind = {np.float32: "float", np.float16: "float16"}[dtype]
+    body = """
+        m = ReduceMean<axes=[-1]>(x) c = Sub(x, m) q = Pow(c, two) v = ReduceMean<axes=[-1]>(q) e = Add(v, epsilon)
+        d = Sqrt(e) n = Div(c, d) scaled = Mul(n, gamma) norm = Add(scaled, gamma) h = MatMul(norm, w)
+        a = Div(h, root) erf = Erf(a) gate = Add(erf, one) p = Mul(h, gate) gelu = Mul(p, half)
+        shifted = Add(gelu, three) clipped = Clip(shifted, zero, six) times = Mul(gelu, clipped) swish = Div(times, six)
+        y = Reshape(swish, rows)"""
+    random = np.random.default_rng(0)
+    numbers = {"zero": 0, "half": 0.5, "one": 1, "root": 2**0.5, "two": 2, "three": 3, "six": 6, "epsilon": 1e-3}
+    numbers |= {"gamma": random.uniform(0.5, 1, 8), "w": random.standard_normal((8, 8))}
+    constants = {name: np.asarray(value, dtype) for name, value in numbers.items()}
+    return parsed(opset, f"g({kind}[N,8] x) => ({kind}[?,4] y) {{{body}}}", rows=np.int64([-1, 4]), **constants)
+
+
+@pytest.mark.parametrize(("opset", "dtype"), [(11, np.float32), (13, np.float32), (17, np.float32), (17, np.float16)])
+def test_spelled_out_operators_do_not_come_back_fused(tmp_path, opset, dtype):
+    model, x = spelled_out_block(opset, dtype), SAMPLES["x"][0, 0].astype(dtype)
+    result, exported = check_export(tmp_path, model, x, 10 * np.finfo(dtype).eps)
+    engine = onnx.load(tmp_path / "engine")
+    assert {"LayerNormalization", "Gelu", "HardSwish"} <= operators(engine)
+    assert (result.opset, operators(exported) - {"Cast"}) == (opset, operators(model))
+    assert [each.name for each in exported.graph.node[-1].attribute] == ["allowzero"] * (opset >= 14)
+
+
+def test_scales_by_channel_raise_the_opset_to_13_and_no_further(tmp_path):
+    x = SAMPLES["x"].reshape(-1, 8)
+    options = {"precision": "int8", "scheme": "tensorrt", "calib": {"x": x}}
+    result, exported = check_export(tmp_path, spelled_out_block(11), x, 0.05, **options)
+    assert (result.opset, check_explicit_rules(exported)) == (13, 1)
+
+
+def test_a_spelled_out_norm_is_kept_in_fp32_by_the_flags(tmp_path):
+    result, exported = check_export(tmp_path, spelled_out_block(13), SAMPLES["x"][0, 0], 0.01, precision="fp16")
+    (square,) = (node.name for node in exported.graph.node if node.op_type == "Pow")
+    assert f"{square}:fp32" in result.command
+
+
+def test_a_fused_norm_stays_fused_but_hard_swish_does_not(tmp_path):
+    text = "g(float[8,8] x) => (float[8,8] y) {n = LayerNormalization(x, scale) y = HardSwish(n)}"
+    _, exported = check_export(tmp_path, parsed(17, text, scale=np.ones(8, np.float32)), SAMPLES["x"][0, 0])
+    assert operators(exported) == {"LayerNormalization", "HardSigmoid", "Mul"}
+
+
+@pytest.mark.parametrize(
+    ("opset", "body"),
+    [
+        (7, 'a = Upsample<scales=[1.0, 1.0, 2.0, 2.0]>(x) y = Pad<pads=[0,0,1,0,0,0,0,1], value=2.0>(a)'),
+        (9, "a = Clip<min=-1.0>(x) b = Slice<starts=[1], ends=[3], axes=[2]>(a) c, i = TopK<k=2>(b) y = Softmax(c)"),
+        (10, 'y = Resize<mode="linear">(x, scales)'),
+        (11, "a = Resize(x, none, scales) b, c = Split<axis=2>(a) d = ReduceSum<axes=[1]>(c) y = Softmax<axis=2>(d)"),
+        (
+            12,
+            """s = ReduceMax<keepdims=0>(x) t = ReduceMin<keepdims=0>(x) is = Greater(s, t) y = If(is) <
+            then_branch = a() => (float[?,?,?,?] u) {v = ReduceSum<axes=[0]>(x) u = Softmax(v)},
+            else_branch = b() => (float[?,?,?,?] r) {r = Resize(x, none, scales)}>""",
+        ),
+    ],
+)
+def test_an_old_model_is_exported_at_its_own_opset(tmp_path, opset, body):
+    text = f"g(float[8,3,8,8] x) => (float[?,?,?,?] y) {{{body}}}"
+    model = parsed(opset, text, scales=np.float32([1, 1, 2, 2]), none=np.float32([]))
+    assert check_export(tmp_path, model, SAMPLES["x"])[0].opset == opset
+
+
+def test_what_needs_a_newer_opset_gets_the_oldest_that_will_do(tmp_path):
+    uneven = parsed(21, "g(float[N] x) => (float[?] y) {a, b, y = Split<num_outputs=3>(x)}")
+    assert check_export(tmp_path, uneven, np.arange(8, dtype=np.float32))[0].opset == 18
+    body = "q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) v = DequantizeLinear(w, s, z) y = MatMul(d, v)"
+    constants = {"s": np.float16(0.05), "z": np.int8(0), "w": np.eye(8, dtype=np.int8)}
+    halves = parsed(21, f"g(float16[8,8] x) => (float16[8,8] y) {{{body}}}", **constants)
+    result, _ = check_export(tmp_path, halves, SAMPLES["x"][0, 0].astype(np.float16), 1e-3)
+    assert (result.opset, [each.code for each in result.findings]) == (19, ["newer-opset"])
+
+
+def test_what_the_checker_refuses_is_not_written(tmp_path):
+    text = "g(float[2,8] x) => (float[2,8] y) {y = SimplifiedLayerNormalization(x, x)}"
+    model = parsed(17, text)
+    with pytest.raises(halfstep.ModelError, match="checker would refuse"):
+        halfstep.export(model, tmp_path / "out.onnx")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["fp32", "fp16", "imported-ranges", "dla"])
+def test_an_engine_that_does_not_record_its_opset_is_exported(tmp_path, name):
+    result = halfstep.export(Path(__file__).parents[1] / f"release/format1/{name}.onnx", tmp_path / "out.onnx")
+    onnx.checker.check_model(result.output, full_check=True)
+    assert result.opset <= 17
+
+
+@pytest.mark.parametrize("name", ["ppocr_mobile_v2_cls", "selfie_segmentation", "ultraface_rfb_320"])
+def test_real_models_keep_their_opset_operators_and_results(shared, tmp_path, name):
+    path = shared / f"data/models/{name}.onnx"
+    model, result = onnx.load(path), halfstep.export(path, tmp_path / "out.onnx")
+    assert result.opset == next(each.version for each in model.opset_import if not each.domain)
+    assert operators(onnx.load(result.output)) <= operators(model)
+    graph = load_model(path)
+    feed = synthetic_feed(graph, default_shapes(graph), 0)
+    got = run_onnxruntime(result.output, feed)
+    assert all(relative_error(got[key], value) < 1e-4 for key, value in run_onnxruntime(path, feed).items())

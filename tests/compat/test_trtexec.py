@@ -160,6 +160,7 @@ def test_layer_precisions_need_constraints_and_an_exact_name_wins(halfstep):
         ("--memPoolSize=workspace:1024MiB", "is 1024 bytes"),
         ("--calib=data.npz", "--calib is not used"),
         ("--layerPrecisions=conv:fp16", "is ignored"),
+        ("--safe --consistency", "--consistency asks for a check that is not made"),
         ("--dumpProfile", "--separateProfileRun"),
         ("--timingCacheFile=data.npz", "neither read nor written"),
     ],
@@ -190,6 +191,13 @@ def test_traps_are_warned_of(halfstep, flags, warning):
         ("--onnx=model.onnx --useProfile=1", "names no --profile"),
         ("--onnx=model.onnx --uffInput=y,3,8,8", "--uffInput names 'y'"),
         ("--onnx=model.onnx --shapes=x:0x3x8x8", "1 or more"),
+        ("--onnx=model.onnx --loadRefOutputs=scores:c", "Add --accuracyThreshold"),
+        ("--onnx=model.onnx --accuracyThreshold=1", "nothing to check"),
+        ("--onnx=model.onnx --loadRefOutputs=scores:c --accuracyThreshold=1 --skipInference", "inference is skipped"),
+        ("--onnx=model.onnx --loadRefOutputs=y:c --accuracyThreshold=1", "outputs are 'scores'"),
+        ("--onnx=model.onnx --loadRefOutputs=scores:c --accuracyThreshold=1 --exportTimes=c", "also uses that file"),
+        ("--onnx=model.onnx --dryRun", "build routes"),
+        ("--onnx=model.onnx --enableUInt8AsymmetricQuantizationDLA", "mean --uint8AsymmetricQuantizationDLA?"),
         ("--loadEngine=plan", "is a TensorRT plan file"),
         (
             "--onnx=model.onnx --int8 --calib=c --precisionConstraints=obey --layerPrecisions=he*:int8",
@@ -205,3 +213,51 @@ def test_a_failure_is_one_error_line_and_failed(halfstep, flags, message):
     assert (outcome.status, message in error) == (2, True)
     assert outcome.out.splitlines()[-1].startswith("&&&& FAILED TensorRT.trtexec")
     onnx.load("model.onnx")
+
+
+def test_flags_of_other_versions_are_taken_with_a_note(halfstep):
+    flags = "--pi --ni --nativeInstanceNorm --uint8AsymmetricQuantizationDLA --dumpKernelText --setBuildRoute=-a=on"
+    outcome = halfstep(f"{BUILD} --skipInference {flags}")
+    assert (outcome.status, outcome.out.count("has no effect here")) == (0, 6)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "loss"), [("l0", 0.25), ("l1", 0.5), ("l2", 1), ("lInf", 2), ("cos", 1 - 6 / 48**0.5)]
+)
+def test_outputs_are_checked_against_references(halfstep, algorithm, loss):
+    net = Net()
+    onnx.save(net.model(net.Relu(net.input("x", [4]), outputs=["y"])), "relu.onnx")
+    for name, values in {"ones": [1, 1, 1, 1], "off": [1, 1, 1, 3], "nan": [1, 1, 1, np.nan]}.items():
+        np.float32(values).tofile(name)
+
+    def status(threshold, *pairs):
+        flags = (f"--refPair={n} --loadInputs=x:{x} --loadRefOutputs=y:{y}" for n, (x, y) in enumerate(pairs))
+        limit = f"--accuracyAlgorithm={algorithm} --accuracyThreshold={threshold}"
+        return halfstep(f"{QUICK} --onnx=relu.onnx {limit} {' '.join(flags)}").status
+
+    assert status(0, ("ones", "ones"), ("off", "off")) == 0
+    assert status(loss * 1.01, ("ones", "off")) == 0
+    assert status(loss * 0.99, ("ones", "off"), ("off", "off")) == 2
+    assert status(100, ("ones", "nan")) == 2
+
+
+def test_a_refit_takes_the_other_models_weights(halfstep):
+    for name in ("old", "new"):
+        net = Net()
+        weight = np.eye(4, dtype=np.float32) * (name == "new")
+        onnx.save(net.model(net.MatMul(net.input("x", [1, 4]), weight, outputs=["y"])), name)
+    halfstep(f"{QUICK} --onnx=old --fp16 --saveEngine=e --skipInference")
+    engine = package.trtexec("--loadEngine=e", "--refitFromOnnx=new", "--skipInference", "--device=reference").engine
+    assert (engine.precision, engine.run({"x": [[1, 2, 3, 4]]})["y"].tolist()) == ("fp16", [[1, 2, 3, 4]])
+    assert "other inputs" in halfstep(f"{QUICK} --loadEngine=e --refitFromOnnx=model.onnx").err
+
+
+def test_raw_dumps_name_scalars_and_change_no_file(halfstep):
+    net = Net()
+    onnx.save(net.model(net.Neg(net.input("s", []), outputs=["y"])), "scalar.onnx")
+    command = f"{QUICK} --onnx=scalar.onnx --dumpRawBindingsToFile"
+    assert halfstep(command).status == halfstep(f"{command} --loadInputs=s:s.input..fp32.raw").status == 0
+    assert np.fromfile("y.output..fp32.raw", np.float32) == -np.fromfile("s.input..fp32.raw", np.float32)
+    Path("y.output..fp32.raw").write_bytes(b"mine")
+    assert "no option names it" in halfstep(command).err
+    assert Path("y.output..fp32.raw").read_bytes() == b"mine"

@@ -2,13 +2,14 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
+from itertools import chain, count
 from pathlib import Path
 from typing import Unpack
 
 import numpy as np
 
 from halfstep import progress
-from halfstep.api.checks import FilePath, check_amount, check_count
+from halfstep.api.checks import FilePath, check_amount, check_count, writes
 from halfstep.api.options import Options, Shapes, parse_shapes
 from halfstep.api.samples import Data, find_task
 from halfstep.api.sources import EngineLike, Source, read_sources, shared_inputs
@@ -21,11 +22,12 @@ from halfstep.diagnose.repro.runner import Runner
 from halfstep.diagnose.repro.scramble import scramble as scramble_case
 from halfstep.diagnose.repro.shrink import shrink
 from halfstep.diagnose.repro.trial import Judge, Symptom
+from halfstep.engine.file import EngineFile
 from halfstep.errors import DataError, UsageError
 from halfstep.findings import Finding
 from halfstep.measure.guesses import guessed_feeds
 from halfstep.model.feeds import check_feed
-from halfstep.model.graph import Feed, Graph
+from halfstep.model.graph import Feed, Graph, Header
 from halfstep.model.shapes import default_shapes
 from halfstep.report.results import ReproResult
 
@@ -34,10 +36,11 @@ _TOLERANCES = {"tf32": 0.5, "fp16": 0.5, "bf16": 4.0}
 _FINEST_TOLERANCE = 0.01
 
 
+@writes()
 def repro(
     a: EngineLike,
     b: EngineLike,
-    output: FilePath = "repro",
+    output: FilePath | None = None,
     *,
     data: Data = None,
     tolerance: float | None = None,
@@ -55,6 +58,7 @@ def repro(
 ) -> ReproResult:
     """Shrink a difference between A and B, or a crash, and write it to the folder `output`.
 
+    That is by default `repro`, or the first of `repro-2`, `repro-3` and so on that is free.
     With `check`, only run both: nothing is written, and a difference or crash clears `passed`.
     """
     check_amount("--tolerance", tolerance)
@@ -63,6 +67,7 @@ def repro(
     given = parse_shapes("--shapes", shapes)
     if given and data is not None:
         raise UsageError("--shapes and --data both set the inputs' sizes. Give one of them.")
+    output = _free_folder() if output is None else output
     if not check:
         check_folder(Path(output))
     sources = read_sources([a, b], device, threads, options, beside=(device_a, device_b))
@@ -78,7 +83,7 @@ def repro(
 
     with closing(Runner(first.target)) as runs_a, closing(Runner(second.target)) as runs_b:
         judge = Judge(runs_a, runs_b, tolerance)
-        cases = (Case(first.file, second.file, feed) for feed in feeds)
+        cases = (Case(_unlabelled(first.file), _unlabelled(second.file), feed) for feed in feeds)
         found = _first_symptom(judge, [_first_accepted(judge, cases)] if data is None else cases, shared)
         result = _described(found, found, sources, tolerance)
         if check or not result.found:
@@ -97,6 +102,16 @@ def repro(
         scrambled=private == (),
         findings=tuple(_privacy(private)),
     )
+
+
+def _free_folder() -> str:
+    names = chain(["repro"], (f"repro-{number}" for number in count(2)))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def _unlabelled(file: EngineFile) -> EngineFile:
+    """A repro goes to strangers, who need none of what the model says of itself."""
+    return replace(file, graph=replace(file.graph, defaults=(), header=Header()))
 
 
 def _shared_outputs(a: Source, b: Source) -> list[str]:

@@ -1,17 +1,18 @@
 import re
 
 import halfstep
-from halfstep.api.checks import check_output
+from halfstep.api.checks import claim_output, writes
 from halfstep.compat.trtexec.engines import MODEL_FLAGS
 from halfstep.compat.trtexec.flags import Flags
 from halfstep.compat.trtexec.log import Log
 from halfstep.compat.trtexec.session import Session
 from halfstep.errors import HalfstepError
+from halfstep.overwrites import note_read
 from halfstep.report.json import write_json
 from halfstep.report.ranking import ranked
 from halfstep.report.results import TrtexecResult
 
-_READ = (*MODEL_FLAGS, "model", "calib")
+_READ = (*MODEL_FLAGS, "model", "calib", "refitFromOnnx")
 _WRITTEN = ("saveEngine", "timingCacheFile", "exportTimes", "exportProfile", "exportLayerInfo", "exportOutput", "json")
 _THEIR_NAMES = {
     "--min-shapes": "--minShapes",
@@ -27,6 +28,7 @@ def trtexec(*flags: str) -> TrtexecResult:
     return run_logged(flags, Log())
 
 
+@writes()
 def run_logged(arguments: tuple[str, ...], log: Log) -> TrtexecResult:
     """A failure is logged as trtexec logs it, and raised too."""
     banner = f"TensorRT.trtexec [Halfstep v{halfstep.__version__}] # {' '.join(['halfstep trtexec', *arguments])}"
@@ -62,8 +64,9 @@ def _in_trtexec_flags(message: str) -> str:
 
 
 def _check_outputs(flags: Flags) -> None:
-    used = [*map(flags.text, _READ), *flags.pairs("loadInputs").values()]
-    for path in map(flags.text, _WRITTEN):
-        if path != "-":
-            check_output(path, *used)
-            used.append(path)
+    """Some inputs are read only after the build, which is too late to refuse."""
+    listed = (each.pairs(name) for each in flags.reference_pairs() for name in ("loadInputs", "loadRefOutputs"))
+    note_read(*filter(None, map(flags.text, _READ)), *(path for files in listed for path in files.values()))
+    for name in _WRITTEN:
+        if (name, flags.text(name)) != ("json", "-"):
+            claim_output(flags.text(name), name)

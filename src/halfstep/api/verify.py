@@ -4,6 +4,7 @@ from halfstep.api.checks import check_count
 from halfstep.api.options import Shapes, TargetOptions, parse_shapes
 from halfstep.api.samples import shapes_of
 from halfstep.api.sources import EngineLike, read_sources
+from halfstep.backends.overflow import overflow_ignored
 from halfstep.diagnose.verification import verify_engine
 from halfstep.engine.introspect import target_name
 from halfstep.errors import DataError
@@ -13,6 +14,7 @@ from halfstep.report.ranking import ranked
 from halfstep.report.results import VerifyResult
 
 
+@overflow_ignored()
 def verify(
     engine: EngineLike,
     *,

@@ -7,7 +7,7 @@ from halfstep.cli.options import flag, option
 
 
 @command(
-    option("output", str, "FOLDER", "Where to write the repro.", "repro", short="-o"),
+    option("output", str | None, "FOLDER", "Where to write it. Default: repro, or repro-2 if that exists.", short="-o"),
     option("data", str | None, "DATA", f"Samples that show it: {options.DATA_FORMS}. Default: made-up inputs."),
     option("tolerance", float | None, "X", "Per cent of output error that is no difference. Default: by precision."),
     flag("scramble", "Replace weights and data with random values, where the symptom survives that."),

@@ -24,6 +24,7 @@ def trtexec(flags: _Flags) -> int:
     Device:     --device=N --useDLACore=N --allowGPUFallback
     Timing:     --warmUp=MS --duration=S --iterations=N --infStreams=N
                 --loadInputs=NAME:F --noDataTransfers --percentile=P
+    Accuracy:   --loadRefOutputs=NAME:F --accuracyThreshold=X --accuracyAlgorithm=
     Reports:    --dumpOutput --dumpProfile --dumpLayerInfo --exportOutput=F
                 --exportProfile=F --exportLayerInfo=F --exportTimes=F --verbose
     Halfstep's: --device=cpu|cuda|reference --dla=xavier|orin --json=F

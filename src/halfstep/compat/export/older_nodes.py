@@ -172,6 +172,14 @@ class _Lowerer:
     def dft(self, node: Node) -> Node:
         return node if any(node.inputs[2:]) else _with(node, axis=-2)
 
+    def mod(self, node: Node) -> Node:
+        """Floats used to need `fmod`."""
+        _require(node.attributes.get("fmod"))
+        return node
+
+    def scatter(self, node: Node) -> Node:
+        return replace(node, op="Scatter")
+
     def refuse(self, node: Node) -> Node:
         raise _NoOlderFormError
 
@@ -204,11 +212,13 @@ _CHANGES: dict[str, tuple[int, Callable[[_Lowerer, Node], Node] | None]] = {
     "GroupNormalization": (21, _Lowerer.refuse),
     "Hardmax": (13, _Lowerer.softmax),
     "LogSoftmax": (13, _Lowerer.softmax),
+    "Mod": (28, _Lowerer.mod),
     "QuantizeLinear": (13, _Lowerer.quantisation),
     "Reshape": (14, _Lowerer.reshape),
     "Resize": (13, _Lowerer.resize),
     "RoiAlign": (16, _Lowerer.roi_align),
     "Scan": (9, _Lowerer.refuse),
+    "ScatterElements": (11, _Lowerer.scatter),
     "Softmax": (13, _Lowerer.softmax),
     "Split": (18, _Lowerer.split),
 }

@@ -23,7 +23,7 @@ def spell_out(graph: Graph) -> tuple[Graph, dict[Node, list[str]]]:
         if node.op == "Gelu":
             _gelu(steps, node, dtype)
         elif node.op == "HardSwish":
-            steps.add("Mul", node.inputs[0], steps.add("HardSigmoid", node.inputs[0], alpha=1 / 6, beta=0.5))
+            _hard_swish(steps, node, dtype, graph.header)
         elif node.op == "LayerNormalization" and not _was_fused(node, graph.header) and (axes := _axes(editor, node)):
             _layer_norm(steps, node, dtype, axes)
         else:
@@ -62,6 +62,15 @@ def _gelu(steps: Steps, node: Node, dtype: np.dtype) -> None:
     else:
         gate = step("Erf", step("Div", x, math.sqrt(2)))
     step("Mul", step("Mul", x, step("Add", gate, 1)), 0.5)
+
+
+def _hard_swish(steps: Steps, node: Node, dtype: np.dtype, header: Header) -> None:
+    x = node.inputs[0]
+    if "Clip" in header.operators and {"HardSigmoid", "HardSwish"}.isdisjoint(header.operators):
+        zero, three, six = (steps.constant(each, dtype) for each in (0, 3, 6))
+        steps.add("Div", steps.add("Mul", x, steps.add("Clip", steps.add("Add", x, three), zero, six)), six)
+    else:
+        steps.add("Mul", x, steps.add("HardSigmoid", x, alpha=1 / 6, beta=0.5))
 
 
 def _layer_norm(steps: Steps, node: Node, dtype: np.dtype, axes: range) -> None:

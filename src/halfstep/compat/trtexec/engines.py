@@ -7,7 +7,7 @@ from dataclasses import replace
 from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.backends.dla.options import DlaOptions
 from halfstep.compat.devices import default_device
-from halfstep.compat.range_notes import range_findings
+from halfstep.compat.range_notes import IMPORTED, INVENTED, UNCHECKED, range_findings
 from halfstep.compat.trtexec.flags import Flags
 from halfstep.compat.trtexec.log import Log
 from halfstep.compat.trtexec.plans import plan_for
@@ -15,11 +15,13 @@ from halfstep.compat.trtexec.shapes import build_profile
 from halfstep.engine.build import build_engine
 from halfstep.engine.engine import Engine, open_engine
 from halfstep.engine.file import Metadata, read_engine_file
-from halfstep.engine.introspect import attach_evidence, file_of
+from halfstep.engine.introspect import attach_evidence, dla_options, file_of
 from halfstep.engine.target import Target
 from halfstep.errors import DeviceError, UsageError
 from halfstep.measure.fingerprint import attach_fingerprint
 from halfstep.model.importers.older import with_import_options
+from halfstep.model.load import load_model
+from halfstep.precision.plan import Plan
 from halfstep.text import read_bytes
 
 MODEL_FLAGS = ("onnx", "uff", "deploy", "loadEngine")
@@ -64,6 +66,9 @@ def obtain_engine(flags: Flags, target: Target, log: Log) -> Engine:
     else:
         engine = _build(flags, target, log)
         log.info(f"Engine built in {time.perf_counter() - start:g} sec.")
+    if path := flags.text("refitFromOnnx"):
+        engine = _refitted(engine, path, target)
+        log.info(f"Engine refitted from {path}.")
     for finding in range_findings(file_of(engine).metadata.evidence):
         log.report(finding, "W" if finding.nodes or finding.code == "invented-ranges" else "I")
         if finding.nodes:
@@ -83,6 +88,26 @@ def _load(path: str, target: Target, flags: Flags) -> Engine:
         fallback = built.gpu_fallback or target.dla.gpu_fallback
         target = replace(target, dla=replace(built, chip=flags.text("dla") or built.chip, gpu_fallback=fallback))
     return open_engine(file, target)
+
+
+def _refitted(engine: Engine, path: str, target: Target) -> Engine:
+    """Built again from the model's weights, with the same precisions, scales and shapes."""
+    old, graph = file_of(engine), load_model(path)
+    inputs = [[(spec.name, spec.dtype, spec.shape) for spec in each.inputs] for each in (old.graph, graph)]
+    if inputs[0] != inputs[1]:
+        raise UsageError(f"{path} has other inputs than the engine, so it cannot refit it. Give it to --onnx.")
+    plan = Plan.from_json(old.metadata.plan) if old.metadata.plan else None
+    graph, target = replace(graph, inputs=old.graph.inputs), replace(target, dla=dla_options(engine))
+    try:
+        refitted = build_engine(graph, target, plan=plan, shapes=old.metadata.shapes, task=old.metadata.task)
+    except UsageError as error:
+        raise UsageError(
+            f"{path} cannot refit the engine, whose precisions or scales are for other layers or weights. "
+            "Give it to --onnx."
+        ) from error
+    evidence = old.metadata.evidence
+    attach_evidence(refitted, {key: evidence[key] for key in (IMPORTED, INVENTED, UNCHECKED) if key in evidence})
+    return refitted
 
 
 def _build(flags: Flags, target: Target, log: Log) -> Engine:

@@ -1,6 +1,7 @@
 """What the --dump and --export flags write, in trtexec's layouts."""
 
 import json
+import os
 import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,9 +13,11 @@ from halfstep.compat.timings import Query
 from halfstep.compat.trtexec.log import Log
 from halfstep.engine.engine import Engine
 from halfstep.engine.introspect import describe_layers, profile_layers
-from halfstep.files import atomic_write, write_text
+from halfstep.errors import OutputError
+from halfstep.files import atomic_write, check_unnamed, write_text
 from halfstep.layers.tensor import Tensor
 from halfstep.model.graph import Feed, Shape
+from halfstep.overwrites import reserve_output
 
 Record = dict[str, Any]
 
@@ -60,14 +63,28 @@ def log_outputs(log: Log, outputs: Feed) -> None:
         log.info(f"{name}: ({dimensions(value)})", " ".join(values))
 
 
-def write_raw_bindings(log: Log, feed: Feed, outputs: Feed) -> None:
+def raw_bindings(feed: Feed, outputs: Feed) -> dict[str, tuple[str, bytes]]:
+    """By file name, what each file stands for and its bytes. Raises if one would replace something else."""
+    files: dict[str, tuple[str, bytes]] = {}
     for role, arrays in (("input", feed), ("output", outputs)):
         for name, value in arrays.items():
-            array = np.asarray(value)
-            path = ".".join([re.sub(r"[^\w-]", "_", name), role, *map(str, array.shape), type_name(array), "raw"])
-            with atomic_write(path) as file:
-                file.write(array.tobytes())
-            log.info(f"Writing file for {role} binding {name} to {path}")
+            array, binding = np.asarray(value), f"{role} binding {name}"
+            sizes = ".".join(map(str, array.shape))
+            path = ".".join([re.sub(r"[^\w-]", "_", name), role, sizes, type_name(array), "raw"])
+            if path in files:
+                raise OutputError(f"Cannot write {path} for both {files[path][0]} and {binding}. Use --exportOutput.")
+            files[path] = binding, array.tobytes()
+            check_unnamed(path, files[path][1], "Move or delete it, or run in another folder.")
+            if not os.path.lexists(path):
+                reserve_output(path, binding)
+    return files
+
+
+def write_raw_bindings(log: Log, files: Mapping[str, tuple[str, bytes]]) -> None:
+    for path, (binding, content) in files.items():
+        with atomic_write(path) as file:
+            file.write(content)
+        log.info(f"Writing file for {binding} to {path}")
 
 
 def dimensions(value: Any) -> str:

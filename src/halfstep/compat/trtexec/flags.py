@@ -17,7 +17,7 @@ _VALUED = """
     layerDeviceTypes inputIOFormats outputIOFormats memPoolSize timingCacheFile sparsity profilingVerbosity useDLACore
     device warmUp duration iterations sleepTime idleTime streams infStreams loadInputs percentile avgRuns exportOutput
     exportProfile exportLayerInfo exportTimes deploy model output uff uffInput batch maxBatch dla json
-    nvtxMode profile useProfile
+    nvtxMode profile useProfile loadRefOutputs refPair accuracyThreshold accuracyAlgorithm atol rtol refitFromOnnx
 """
 _WITHOUT_EFFECT = {
     "Halfstep plans memory itself": """
@@ -26,17 +26,18 @@ _WITHOUT_EFFECT = {
     """,
     "Halfstep times its own tactics": """
         builderOptimizationLevel avgTiming minTiming tacticSources heuristic maxTactics noBuilderCache maxAuxStreams
-        noCompilationCache errorOnTimingCacheMiss tilingOptimizationLevel preview decomposableAttentions
-        distributiveIndependence remoteAutoTuningConfig
+        noCompilationCache tilingOptimizationLevel preview decomposableAttentions
+        distributiveIndependence remoteAutoTuningConfig setBuildRoute tuneBuildRoutes tuneBuildRouteFile tuningSearch
+        tuningTimeOut tuningCacheFile saveAllEngines
     """,
     "TensorRT's plugins are not loaded, and deformable attention is built in": """
         plugins staticPlugins dynamicPlugins setPluginsToSerialize ignoreParsedPluginLibs pluginInstanceNorm
-        enablePluginOverride
+        pi nativeInstanceNorm ni enablePluginOverride safetyPlugins
     """,
     "a Halfstep engine loads on any machine, and holds its weights": """
         versionCompatible vc hardwareCompatibilityLevel runtimePlatform excludeLeanRuntime leanDLLPath useRuntime
-        tempdir tempfileControls refit stripWeights stripAllWeights weightless timeRefit dumpRefit safe restricted
-        consistency timeDeserialize getPlanVersionOnly asyncFileReader cpuOnly
+        tempdir tempfileControls refit stripWeights stripAllWeights weightless timeRefit dumpRefit
+        dumpKernelText timeDeserialize getPlanVersionOnly asyncFileReader cpuOnly
     """,
     "on a GPU, Halfstep always replays a CUDA graph, and waits for each query before the next": """
         useCudaGraph noCudaGraph useSpinWait noSpinWait exposeDMA
@@ -45,8 +46,7 @@ _WITHOUT_EFFECT = {
         minShapesCalib optShapesCalib maxShapesCalib calibProfile dumpOptimizationProfile
     """,
     "the model says its own shapes, layouts and types": """
-        explicitBatch explicitPrecision uffNHWC directIO enableUInt8AsymmetricQuantizationDLA reportCapabilityDLA
-        adjustForDLA
+        explicitBatch explicitPrecision uffNHWC directIO uint8AsymmetricQuantizationDLA adjustForDLA
     """,
     "a tensor is stored in the types that its readers need; --layerPrecisions sets those": """
         layerOutputTypes strictTypes
@@ -56,6 +56,16 @@ _WITHOUT_EFFECT = {
     """,
 }
 _NOTES = {name: reason for reason, names in _WITHOUT_EFFECT.items() for name in names.split()}
+UNMADE_CHECKS = {
+    "safe": "Only TensorRT can tell whether its safety runtime takes the model.",
+    "restricted": "Only TensorRT can tell whether its safety runtime takes the model.",
+    "consistency": "`halfstep verify` checks an engine's layers against their definitions.",
+    "errorOnTimingCacheMiss": "Layers that the cache lacks are timed, and added to it.",
+    "reportCapabilityDLA": "With --useDLACore and --allowGPUFallback, the log lists the layers on each device.",
+}
+"""Flags that ask for a check that is not made here, each with its advice."""
+_FOR_TENSORRTS_TUNER = ("continue", "dryRun", "helpBuildRoute")
+_PAIRED_FLAGS = ("--loadInputs=", "--loadRefOutputs=")
 _PROFILE_FLAGS = ("minShapes", "optShapes", "maxShapes")
 _ITEM = re.compile(r"\s*(?:'([^']*)'|\"([^\"]*)\"|(.*)):(.*?)\s*", re.DOTALL)
 
@@ -68,12 +78,16 @@ class Flags:
 
     def __init__(self, arguments: Sequence[str]) -> None:
         self._values: dict[str, list[str]] = {}
-        switches, valued = _SWITCHES.split(), _VALUED.split()
+        self._arguments = arguments
+        valued = _VALUED.split()
+        known = [*_SWITCHES.split(), *valued, *_NOTES, *UNMADE_CHECKS]
         used = next((each.partition("=")[2] for each in reversed(arguments) if each.startswith("--useProfile=")), "0")
         for argument in arguments:
             flag, _, value = argument.partition("=")
-            if not flag.startswith("--") or (name := flag[2:]) not in (*switches, *valued, *_NOTES):
-                close = get_close_matches(flag.lstrip("-"), [*switches, *valued, *_NOTES], n=1)
+            if flag.removeprefix("--") in _FOR_TENSORRTS_TUNER:
+                raise UsageError(f"{flag} is for TensorRT's build routes, and Halfstep has none. Leave it out.")
+            if not flag.startswith("--") or (name := flag[2:]) not in known:
+                close = get_close_matches(flag.lstrip("-"), known, n=1)
                 advice = f"Did you mean --{close[0]}?" if close else "Write each flag as --flag or --flag=value."
                 raise UsageError(f"Unknown option: {flag} {value}".rstrip() + f". {advice}")
             if name in valued and not value:
@@ -130,6 +144,17 @@ class Flags:
             if 0 in shapes[key] and name != "minShapes":
                 raise UsageError(f"--{name} gives {key!r} the shape {text!r}, which is empty. Give sizes of 1 or more.")
         return shapes
+
+    def reference_pairs(self) -> list["Flags"]:
+        """For each --refPair, the flags with only the inputs and reference outputs that follow it."""
+        shared = [each for each in self._arguments if not each.startswith(_PAIRED_FLAGS)]
+        groups: list[list[str]] = [[]]
+        for argument in self._arguments:
+            if argument.startswith("--refPair="):
+                groups.append([])
+            elif argument.startswith(_PAIRED_FLAGS):
+                groups[-1].append(argument)
+        return [Flags([*shared, *group]) for group in (groups if groups[0] or len(groups) == 1 else groups[1:])]
 
     def notes(self) -> Iterator[str]:
         return (f"--{name} has no effect here: {_NOTES[name]}." for name in self._values if name in _NOTES)

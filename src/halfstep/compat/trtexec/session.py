@@ -6,20 +6,23 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from halfstep.backends.dla.options import DEVICE as DLA
+from halfstep.backends.overflow import overflow_ignored
 from halfstep.compat.timings import PERCENTILES, Summary
 from halfstep.compat.trtexec import exports
+from halfstep.compat.trtexec.accuracy import AccuracyCheck
 from halfstep.compat.trtexec.engines import model_flag, obtain_engine, target_for
 from halfstep.compat.trtexec.flags import Flags
 from halfstep.compat.trtexec.inputs import make_feed
 from halfstep.compat.trtexec.log import Log
 from halfstep.compat.trtexec.plans import permitted
-from halfstep.compat.trtexec.shapes import run_shapes, runs_batch
+from halfstep.compat.trtexec.shapes import by_input, run_shapes, runs_batch
 from halfstep.compat.trtexec.summary import log_summary, log_trace
 from halfstep.compat.trtexec.timing import Schedule, time_queries
 from halfstep.compat.trtexec.traps import check_flags
 from halfstep.engine.engine import Engine
 from halfstep.engine.introspect import describe_layers, file_of
 from halfstep.engine.target import Target
+from halfstep.errors import Fp16OverflowError
 from halfstep.files import write_text
 from halfstep.model.graph import Feed, Shape
 
@@ -47,6 +50,8 @@ class Session:
         levels = ("layer_names_only", "none", "default", "detailed", "verbose")
         self._detailed = flags.choice(verbosity, *levels) in ("detailed", "verbose")
         flags.shapes("shapes")
+        self._infers = not any(name in flags for name in _STOPS_AFTER_BUILD)
+        self._accuracy = AccuracyCheck(flags, self._infers)
         check_flags(flags, log)
         self._target = target_for(flags, log)
 
@@ -59,11 +64,12 @@ class Session:
             log.info(f"Engine precision: {engine.precision.upper()}")
         shapes = run_shapes(flags, file.graph, file.metadata.shapes, log)
         self._report_layers(engine, shapes)
-        if any(name in flags for name in _STOPS_AFTER_BUILD):
+        if not self._infers:
             log.info("Skipped inference phase since --skipInference is added.")
             return Outcome(engine, shapes, None)
-        feed = make_feed(flags, file.graph, shapes, log)
-        outputs = engine.run(feed)
+        feed = make_feed(flags.reference_pairs()[0], file.graph, shapes, log)
+        outputs = self._first_outputs(engine, feed)
+        dumps = exports.raw_bindings(feed, outputs) if "dumpRawBindingsToFile" in flags else {}
         for role, arrays in (("Input", feed), ("Output", outputs)):
             for name, value in arrays.items():
                 size, kind = exports.dimensions(value), exports.type_name(value)
@@ -76,8 +82,22 @@ class Session:
         else:
             summary = self._time(engine, feed, shapes)
             self._report_profile(engine, feed)
-        self._report_outputs(feed, outputs)
+        self._report_outputs(outputs)
+        exports.write_raw_bindings(log, dumps)
+        self._accuracy.run(engine, shapes, log)
         return Outcome(engine, shapes, summary)
+
+    def _first_outputs(self, engine: Engine, feed: Feed) -> Feed:
+        """Random inputs are only for timing, so an overflow on them is no failure."""
+        try:
+            return engine.run(feed)
+        except Fp16OverflowError as error:
+            if by_input("loadInputs", self._flags.pairs("loadInputs"), file_of(engine).graph).keys() >= feed.keys():
+                raise
+            message = f"On the random inputs the times hold, but the outputs do not. {error}"
+            self._log.warn("overflow-on-random-inputs", message, "Give real inputs with --loadInputs.")
+        with overflow_ignored():
+            return engine.run(feed)
 
     def _log_options(self) -> None:
         flags, schedule = self._flags, self._schedule
@@ -143,13 +163,11 @@ class Session:
         if path:
             exports.write_records(path, records)
 
-    def _report_outputs(self, feed: Feed, outputs: Feed) -> None:
+    def _report_outputs(self, outputs: Feed) -> None:
         if "dumpOutput" in self._flags:
             exports.log_outputs(self._log, outputs)
         if path := self._flags.text("exportOutput"):
             exports.write_records(path, exports.output_records(outputs))
-        if "dumpRawBindingsToFile" in self._flags:
-            exports.write_raw_bindings(self._log, feed, outputs)
 
 
 def _device_name(target: Target) -> str:

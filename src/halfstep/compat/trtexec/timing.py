@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
+from halfstep.backends.overflow import overflow_ignored
 from halfstep.compat.timings import Query, Span
 from halfstep.compat.trtexec.flags import Flags
 from halfstep.engine.engine import Engine
@@ -45,6 +46,7 @@ class Schedule:
         )
 
 
+@overflow_ignored()
 def time_queries(engine: Engine, feed: Feed, schedule: Schedule, card: int | None) -> tuple[int, list[Query]]:
     """How many queries warmed up, and those that count. Each stream has a thread."""
     origin = time.perf_counter()
@@ -69,6 +71,7 @@ def time_queries(engine: Engine, feed: Feed, schedule: Schedule, card: int | Non
     return len(queries) - len(kept), kept
 
 
+@overflow_ignored()  # Again, as each stream has its own thread.
 def _repeat(ask: Ask, schedule: Schedule, stop: threading.Event) -> list[Query]:
     queries: list[Query] = []
     kept, end = 0, math.inf

@@ -2,7 +2,7 @@
 
 import re
 
-from halfstep.compat.trtexec.flags import Flags
+from halfstep.compat.trtexec.flags import UNMADE_CHECKS, Flags
 from halfstep.compat.trtexec.log import Log
 from halfstep.errors import UsageError
 
@@ -15,6 +15,9 @@ _FOR_BUILDING = ("fp16", "bf16", "int8", "best", "calib", "layerPrecisions", "mi
 def check_flags(flags: Flags, log: Log) -> None:
     for note in flags.notes():
         log.info(f"Note: {note}")
+    for name, advice in UNMADE_CHECKS.items():
+        if name in flags:
+            log.warn("flag-ignored", f"--{name} asks for a check that is not made here, so PASSED omits it.", advice)
     for given in flags.switches_given_values():
         log.warn("switch-with-value", f"{given} turns the switch on, as its value is ignored.", "Leave it out for off.")
     _check_memory_pools(flags, log)
