@@ -192,7 +192,7 @@ def test_a_fused_norm_stays_fused_but_hard_swish_does_not(tmp_path):
 @pytest.mark.parametrize(
     ("opset", "body"),
     [
-        (7, 'a = Upsample<scales=[1.0, 1.0, 2.0, 2.0]>(x) y = Pad<pads=[0,0,1,0,0,0,0,1], value=2.0>(a)'),
+        (7, "a = Upsample<scales=[1.0, 1.0, 2.0, 2.0]>(x) y = Pad<pads=[0,0,1,0,0,0,0,1], value=2.0>(a)"),
         (9, "a = Clip<min=-1.0>(x) b = Slice<starts=[1], ends=[3], axes=[2]>(a) c, i = TopK<k=2>(b) y = Softmax(c)"),
         (10, 'y = Resize<mode="linear">(x, scales)'),
         (11, "a = Resize(x, none, scales) b, c = Split<axis=2>(a) d = ReduceSum<axes=[1]>(c) y = Softmax<axis=2>(d)"),
@@ -221,8 +221,8 @@ def test_what_needs_a_newer_opset_gets_the_oldest_that_will_do(tmp_path):
 
 
 def test_what_the_checker_refuses_is_not_written(tmp_path):
-    text = "g(float[2,8] x) => (float[2,8] y) {y = SimplifiedLayerNormalization(x, x)}"
-    model = parsed(17, text)
+    model = parsed(17, "g(float[2,8] x, int64[N] to) => (float[] y) {y = Reshape(x, to)}")
+    model.graph.input[1].type.tensor_type.ClearField("shape")
     with pytest.raises(halfstep.ModelError, match="checker would refuse"):
         halfstep.export(model, tmp_path / "out.onnx")
     assert not list(tmp_path.iterdir())

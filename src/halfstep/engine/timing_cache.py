@@ -54,6 +54,13 @@ class TimingCache:
             ) from error
 
 
+def is_foreign(path: str | os.PathLike[str]) -> bool:
+    """Whether the file holds something that is not JSON, as TensorRT's timing cache does."""
+    with suppress(OSError), Path(path).open("rb") as file:
+        return file.read(64).lstrip()[:1] not in (b"", b"{")
+    return False
+
+
 def _parse(text: bytes) -> _Choices:
     saved = json.loads(text)
     if saved["format_version"] > FORMAT_VERSION:

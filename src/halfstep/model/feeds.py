@@ -73,8 +73,9 @@ def _check_names(specs: Sequence[TensorSpec], feed: Mapping[str, Any]) -> None:
 
 def _as_type(spec: TensorSpec, value: Any) -> np.ndarray:
     try:
-        array = np.asarray(value, order="C")
-    except (ValueError, TypeError, RuntimeError) as error:
+        is_only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
+        array = np.asarray(np.from_dlpack(value) if is_only_dlpack else value, order="C")
+    except (BufferError, ValueError, TypeError, RuntimeError) as error:
         raise DataError(f"Input {spec.name!r} is not an array: {error}") from error
     if array.dtype == spec.dtype:
         return array if array.flags.aligned else array.copy()

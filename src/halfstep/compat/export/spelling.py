@@ -68,7 +68,8 @@ def _hard_swish(steps: Steps, node: Node, dtype: np.dtype, header: Header) -> No
     x = node.inputs[0]
     if "Clip" in header.operators and {"HardSigmoid", "HardSwish"}.isdisjoint(header.operators):
         zero, three, six = (steps.constant(each, dtype) for each in (0, 3, 6))
-        steps.add("Div", steps.add("Mul", x, steps.add("Clip", steps.add("Add", x, three), zero, six)), six)
+        gate = steps.add("Clip", steps.add("Add", x, three), zero, six)
+        steps.add("Mul", steps.add("Mul", x, gate), steps.constant(1 / 6, dtype))
     else:
         steps.add("Mul", x, steps.add("HardSigmoid", x, alpha=1 / 6, beta=0.5))
 

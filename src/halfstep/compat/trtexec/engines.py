@@ -1,6 +1,5 @@
 """Builds or loads the engine that the flags name."""
 
-import os
 import time
 from dataclasses import replace
 
@@ -17,12 +16,12 @@ from halfstep.engine.engine import Engine, open_engine
 from halfstep.engine.file import Metadata, read_engine_file
 from halfstep.engine.introspect import attach_evidence, dla_options, file_of
 from halfstep.engine.target import Target
+from halfstep.engine.timing_cache import is_foreign
 from halfstep.errors import DeviceError, UsageError
 from halfstep.measure.fingerprint import attach_fingerprint
 from halfstep.model.importers.older import with_import_options
 from halfstep.model.load import load_model
 from halfstep.precision.plan import Plan
-from halfstep.text import read_bytes
 
 MODEL_FLAGS = ("onnx", "uff", "deploy", "loadEngine")
 
@@ -44,7 +43,7 @@ def model_flag(flags: Flags) -> str:
 def target_for(flags: Flags, log: Log) -> Target:
     """--device is a CUDA device's number, or one of Halfstep's own device names."""
     cache = flags.text("timingCacheFile")
-    if cache and os.path.lexists(cache) and read_bytes(cache, UsageError, 64).lstrip()[:1] not in (b"", b"{"):
+    if cache and is_foreign(cache):
         message = f"{cache} is not a Halfstep timing cache, so it is neither read nor written."
         log.warn("flag-ignored", message, "TensorRT's timings say nothing of Halfstep's kernels. Name another file.")
         cache = None
