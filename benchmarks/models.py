@@ -50,6 +50,22 @@ def bert_base(pretrained):
     return randomised(BertModel, BertConfig())
 
 
+def dinov2(pretrained):
+    from transformers import Dinov2Config, Dinov2Model
+
+    if pretrained:
+        return Dinov2Model.from_pretrained("facebook/dinov2-small")
+    return randomised(Dinov2Model, Dinov2Config(hidden_size=384, num_attention_heads=6))
+
+
+def wav2vec2(pretrained):
+    from transformers import Wav2Vec2Config, Wav2Vec2ForCTC
+
+    if pretrained:
+        return Wav2Vec2ForCTC.from_pretrained("facebook/wav2vec2-base-960h")
+    return randomised(Wav2Vec2ForCTC, Wav2Vec2Config())
+
+
 def detr(pretrained):
     from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file
@@ -122,6 +138,8 @@ RECIPES = {
     "detr": Recipe(detr, IMAGE, (3, 480, 640), ("logits", "pred_boxes")),
     "deformable_detr": Recipe(deformable_detr, IMAGE, (3, 544, 960), ("logits", "pred_boxes"), ()),
     "bert_base": Recipe(bert_base, TEXT, (128,), ("last_hidden_state",), ("batch", "sequence")),
+    "dinov2": Recipe(dinov2, IMAGE, (3, 224, 224), ("last_hidden_state", "pooler_output")),
+    "wav2vec2": Recipe(wav2vec2, ("input_values",), (16000,), ("logits",), ("batch", "samples")),
 }
 NAMES = [*RECIPES, MINILM, *(name + DYNAMO_SUFFIX for name in RECIPES)]
 
