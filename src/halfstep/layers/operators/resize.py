@@ -15,6 +15,7 @@ from halfstep.layers.value import Value
 
 _HALF = Fraction(1, 2)
 _LARGEST_DENOMINATOR = 4096
+_IDLE_WEIGHT = 2.0**-28  # Lost in FP32's rounding. Zero would turn an infinity into NaN.
 
 
 class Taps(NamedTuple):
@@ -106,7 +107,14 @@ def _taps(b: Builder, slope: Fraction, start: Fraction, size: int, new_size: int
     if b.attribute("exclude_outside"):
         weights = weights * ((indices >= 0) & (indices < size))
         weights /= weights.sum(axis=1, keepdims=True)
-    return Taps(np.clip(indices, 0, size - 1), weights)
+    return _without_idle_taps(np.clip(indices, 0, size - 1), weights)
+
+
+def _without_idle_taps(indices: np.ndarray, weights: np.ndarray) -> Taps:
+    """A tap with no weight reads the heaviest tap's pixel, as zero would not cancel a NaN in its own."""
+    is_idle = np.abs(weights) < _IDLE_WEIGHT
+    heaviest = np.take_along_axis(indices, weights.argmax(axis=1)[:, None], axis=1)
+    return Taps(np.where(is_idle, heaviest, indices), np.where(is_idle, _IDLE_WEIGHT, weights))
 
 
 def _cubic(d: np.ndarray, a: float) -> np.ndarray:
