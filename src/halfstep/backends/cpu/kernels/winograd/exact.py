@@ -6,7 +6,6 @@ cost as many of the high bits.
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -15,9 +14,10 @@ import numpy as np
 
 from halfstep.backends.cpu.code import Pointer, Span, Value
 from halfstep.backends.cpu.convert import convert
-from halfstep.backends.cpu.kernels.winograd.kernel import Winograd
+from halfstep.backends.cpu.kernels.winograd.kernel import Held, Winograd
 from halfstep.backends.cpu.kernels.winograd.matrices import Matrix, toom_cook
-from halfstep.backends.cpu.launch import KernelCode, round_up
+from halfstep.backends.cpu.kernels.winograd.outliers import Patch
+from halfstep.backends.cpu.launch import round_up
 from halfstep.layers.tensor import I16, I32, I64
 
 POINTS = {4: (0, 1, -1), 6: (0, 1, -1, 2, -2)}
@@ -69,17 +69,19 @@ class ExactWinograd(Winograd):
         whole = whole_transforms(self.size)
         return whole.b, whole.a
 
-    def _squares(self, code: KernelCode, spots: Pointer) -> Iterator[tuple[Value, list[Value]]]:
-        """The bytes past the last channel meet zero weights."""
-        x, width = code.pointer("x", self.source), 2 * code.isa.lanes
-        for lane in code.range(0, round_up(self.channels, width), width):
-            yield lane, [convert((x + lane + spots[spot]).load(Span(width)), I16) for spot in range(self.size**2)]
+    def _transform_input(self, patch: Patch, target: Pointer, is_direct: Pointer) -> None:
+        """No patch is computed directly, as nothing is rounded. The bytes past the last channel meet zero weights."""
+        width = 2 * patch.code.isa.lanes
+        for lane in patch.code.range(0, round_up(self.channels, width), width):
+            pixels = (patch.x + lane + patch.reads[spot] for spot in range(self.size**2))
+            self._store_transformed([convert(each.load(Span(width)), I16) for each in pixels], target + lane)
 
-    def _cores(self, code: KernelCode, column: Value, results: list[Value]) -> list[Value]:
-        whole = whole_transforms(self.size)
+    def _cores(self, patch: Patch, column: Value, held: Held, results: Pointer) -> None:
+        code, whole = patch.code, whole_transforms(self.size)
         inverse = (pow(whole.odd, -1, 2**32) + 2**31) % 2**32 - 2**31
-        results = [each * inverse for each in results]
+        cores = [each * inverse for each in self._transformed_back(held.sums)]
         if self.has_starts:
             start = (code.pointer("starts", I32) + column).load(Span(code.isa.lanes)) << whole.twos
-            results = [each + start for each in results]
-        return [each.shifted_right(whole.twos) for each in results]
+            cores = [each + start for each in cores]
+        for index, each in enumerate(cores):
+            (results + index * code.isa.lanes).store(each.shifted_right(whole.twos))

@@ -1,18 +1,26 @@
 """The kernel whose filters are transformed ahead of time."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from halfstep.backends.cpu.code import CACHE_LINE, Pointer, Span, Value
-from halfstep.backends.cpu.convert import convert
 from halfstep.backends.cpu.kernels.epilogue import Epilogue
 from halfstep.backends.cpu.kernels.gemm import my_block
 from halfstep.backends.cpu.kernels.products import Ahead, Left, Product, Right, Sums, Tile
 from halfstep.backends.cpu.kernels.winograd.matrices import Matrix, apply_both_ways, transforms
+from halfstep.backends.cpu.kernels.winograd.outliers import Energies, Patch, convolve_directly, stage_untransformed
 from halfstep.backends.cpu.launch import KernelCode, round_up
-from halfstep.layers.tensor import F32, I64
+from halfstep.layers.tensor import BOOL, F32, I64
+
+
+class Held(NamedTuple):
+    """What scratch memory holds of one patch."""
+
+    pixels: Pointer
+    sums: Pointer
+    is_direct: Value
 
 
 @dataclass(frozen=True)
@@ -35,19 +43,22 @@ class Winograd:
         tile, number, positions = self.tile, code.number, self.size**2
         _, (first, end), (first_panel, end_panel) = my_block(code, tile.rows)
         count, pitch = end - first, self._pitch
-        # Scratch: the patches as [patch][position][channel], then one panel's sums as [patch][position][NR].
+        # Scratch: the patches as [patch][position][channel], then one panel's sums as [patch][position][NR],
+        # then whether each patch is computed by the definition.
         patches = code.scratch.of(self.product.left)
         sums = (patches + number("most_rows") * pitch).of(self.product.sums)
         sums_pitch = positions * tile.columns + code.isa.lanes
-        for patch in code.range(count):
-            self._transform_input(code, first + patch, patches + patch * pitch)
+        are_direct = (sums + number("most_rows") * sums_pitch).of(BOOL)
+        for row in code.range(count):
+            self._transform_input(self._patch(code, first + row), patches + row * pitch, are_direct + row)
 
         for panel in code.range(first_panel, end_panel):
             self._multiply(code, panel, count, patches, Sums(sums, sums_pitch))
             column = panel * tile.columns
-            for patch in code.range(count):
+            for row in code.range(count):
                 for lane in code.range(0, (number("columns") - column).at_most(tile.columns), code.isa.lanes):
-                    self._transform_output(code, first + patch, column + lane, sums + patch * sums_pitch + lane)
+                    held = Held(patches + row * pitch, sums + row * sums_pitch + lane, are_direct[row])
+                    self._finish(self._patch(code, first + row), column + lane, held)
 
     def _multiply(self, code: KernelCode, panel: Value, count: Value, patches: Pointer, sums: Sums) -> None:
         product, tile, pitch = self.product, self.tile, self._pitch
@@ -69,32 +80,47 @@ class Winograd:
         """Bt and At."""
         return transforms(self.size, self.m)[::2]
 
-    def _squares(self, code: KernelCode, spots: Pointer) -> Iterator[tuple[Value, list[Value]]]:
-        """A patch, one vector of channels at a time."""
-        x, lanes = code.pointer("x", self.source), code.isa.lanes
-        for lane, span in code.spans(self.channels, lanes):
-            if span.width < lanes and code.isa.has("avx2") and self.source == F32:
-                span = code.first_lanes(code.value(span.width, I64), lanes)
-            yield lane, [convert((x + lane + spots[spot]).load(span), F32) for spot in range(self.size**2)]
+    def _patch(self, code: KernelCode, index: Value) -> Patch:
+        reads, writes = code.pointer("reads") + index * self.size**2, code.pointer("writes") + index * self.m**2
+        return Patch(code, code.pointer("x", self.source), reads, writes, self.size, self.m, self.channels)
 
-    def _cores(self, code: KernelCode, column: Value, results: list[Value]) -> list[Value]:
-        return results
+    def _transform_input(self, patch: Patch, target: Pointer, is_direct: Pointer) -> None:
+        energies = Energies(patch)
+        for lane, span in patch.spans():
+            square = [patch.pixel(spot, lane, span) for spot in range(self.size**2)]
+            energies.add(lane, square)
+            self._store_transformed(square, target + lane)
+        is_direct.store(has_outlier := energies.has_outlier())
+        with patch.code.when(has_outlier):
+            stage_untransformed(patch, target)
 
-    def _transform_input(self, code: KernelCode, patch: Value, target: Pointer) -> None:
-        for lane, square in self._squares(code, code.pointer("reads") + patch * self.size**2):
-            for position, value in enumerate(apply_both_ways(self._matrices()[0], square)):
-                (target + lane + position * position_pitch(self.channels, self.product)).store(value)
+    def _store_transformed(self, square: list[Value], target: Pointer) -> None:
+        for position, value in enumerate(apply_both_ways(self._matrices()[0], square)):
+            (target + position * position_pitch(self.channels, self.product)).store(value)
 
-    def _transform_output(self, code: KernelCode, patch: Value, column: Value, sums: Pointer) -> None:
-        lanes = code.isa.lanes
-        square = [(sums + position * self.tile.columns).load(Span(lanes)) for position in range(self.size**2)]
+    def _transformed_back(self, sums: Pointer) -> list[Value]:
+        span = Span(sums.code.isa.lanes)
+        square = [(sums + position * self.tile.columns).load(span) for position in range(self.size**2)]
+        return apply_both_ways(self._matrices()[1], square)
+
+    def _cores(self, patch: Patch, column: Value, held: Held, results: Pointer) -> None:
+        """Store a patch's sums for one vector of output channels, as [output][lanes]."""
+        code = patch.code
+        with code.when(held.is_direct):
+            filters = code.pointer("plain_weights", F32) + column * (self.channels * patch.side**2)
+            convolve_directly(patch, held.pixels, filters, results)
+        with code.when(~held.is_direct):
+            for index, value in enumerate(self._transformed_back(held.sums)):
+                (results + index * code.isa.lanes).store(value)
+
+    def _finish(self, patch: Patch, column: Value, held: Held) -> None:
+        code, lanes = patch.code, patch.code.isa.lanes
         results = code.stack(self.product.sums, self.m**2 * lanes)
-        for index, value in enumerate(self._cores(code, column, apply_both_ways(self._matrices()[1], square))):
-            (results + index * lanes).store(value)
+        self._cores(patch, column, held, results)
         for width in code.cases(code.number("columns") - column, [self.last_columns or lanes, lanes]):
             finisher = self.epilogue.along(code, code.value(0, I64), column, Span(width))
             for first in code.range(0, self.m**2, self.m):
-                writes, line = code.pointer("writes") + patch * self.m**2 + first, results + first * lanes
+                writes, line = patch.writes + first, results + first * lanes
                 with code.when(writes[0] >= 0):
                     spots = [(writes[spot] >= 0).choose(spot, 0) for spot in range(self.m)]
                     cores = [(line + spot * lanes).load(Span(width)) for spot in spots]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from halfstep.backends.cpu.code import CACHE_LINE
 from halfstep.backends.cpu.isa import Isa, level2_bytes
 from halfstep.backends.cpu.kernels.blocking import Problem, cut
 from halfstep.backends.cpu.kernels.choices import products_for, unroll_for
@@ -16,6 +17,7 @@ from halfstep.backends.cpu.kernels.winograd import exact
 from halfstep.backends.cpu.kernels.winograd.kernel import Winograd, patch_pitch
 from halfstep.backends.cpu.kernels.winograd.lean import CHANNELS_AT_ONCE, LeanWinograd
 from halfstep.backends.cpu.kernels.winograd.matrices import POINTS, transforms
+from halfstep.backends.cpu.kernels.winograd.outliers import channel_gains
 from halfstep.backends.cpu.launch import Argument, Launch, Machine, channels_last, round_up
 from halfstep.backends.cpu.weights import Allocator
 from halfstep.backends.layout import PlacedLayer
@@ -79,17 +81,27 @@ def granule(layer: Layer, tactic: str, isa: Isa) -> int:
     return offered[tactic].m if tactic in offered else 1
 
 
-def _pack(w: np.ndarray, tactic: _Tactic, allocate: Allocator) -> np.ndarray:
-    """[panel, position, C / depth, NR, depth], or if lean [panel, C, tap, NR]."""
-    product, m, (_, width), is_lean = tactic
-    size, depth = m + w.shape[2] - 1, product.depth
+def _in_panels(w: np.ndarray, width: int, depth: int) -> np.ndarray:
+    """[panel, tap, C / depth, NR, depth]"""
     missing = -len(w) % width, -w.shape[1] % depth
     padded = np.pad(w, ((0, missing[0]), (0, missing[1]), (0, 0), (0, 0))) if any(missing) else w
-    taps = padded.reshape(-1, width, padded.shape[1] // depth, depth, w[0, 0].size).transpose(0, 4, 2, 1, 3)
+    return padded.reshape(-1, width, padded.shape[1] // depth, depth, w[0, 0].size).transpose(0, 4, 2, 1, 3)
+
+
+def _pack_plain(w: np.ndarray, lanes: int, allocate: Allocator) -> np.ndarray:
+    """[panel, C, tap, lanes]"""
+    taps = _in_panels(w, lanes, 1)[..., 0].transpose(0, 2, 1, 3)
+    packed = allocate(taps.shape, F32)
+    packed[...] = taps
+    return packed
+
+
+def _pack(w: np.ndarray, tactic: _Tactic, allocate: Allocator) -> np.ndarray:
+    """[panel, position, C / depth, NR, depth], unless it is lean."""
+    product, m, (_, width), is_lean = tactic
     if is_lean:
-        packed = allocate((len(taps), w.shape[1], taps.shape[1], width), F32)
-        packed[...] = taps[..., 0].transpose(0, 2, 1, 3)
-        return packed
+        return _pack_plain(w, width, allocate)
+    size, taps = m + w.shape[2] - 1, _in_panels(w, width, product.depth)
     g = transforms(size, m)[1] if product is FLOAT else exact.whole_transforms(size).g.astype(F32)
     both_ways, packed = np.kron(g, g), allocate((len(taps), size**2, *taps.shape[2:]), product.right)
     for panel, first in itertools.product(range(len(taps)), range(0, taps.shape[2], _GROUPS_PACKED_AT_ONCE)):
@@ -118,6 +130,14 @@ def launch(placed: PlacedLayer, name: str, machine: Machine) -> Launch | None:
         kind = partial(exact.ExactWinograd, has_starts=core.zero_point != 0)
     layout = "winograd", product.name, m, tile.columns, is_lean
     arguments["weights"] = machine.weights.packed_in_place(w, layout, partial(_pack, w, tactic))
+    if product is FLOAT:
+        arguments["gains"] = machine.weights.packed(w, ("gains", lanes), lambda: np.pad(channel_gains(w), (0, lanes)))
+        # Plain weights are seldom read, so they lie apart from those that each run streams through.
+        arguments["plain_weights"] = (
+            arguments["weights"]
+            if is_lean
+            else machine.weights.packed_in_place(w, ("plain", lanes), lambda _: _pack_plain(w, lanes, np.empty))
+        )
     epilogue = Epilogue.bound(placed, channels_last, 0, arguments)
     unroll = unroll_for(product.padded_run(channels) // product.depth, product, tile, machine.isa)
     kernel = kind(x.dtype, product, size, m, tile, unroll, channels, columns % lanes, epilogue)
@@ -135,7 +155,8 @@ def launch(placed: PlacedLayer, name: str, machine: Machine) -> Launch | None:
     )
     blocks = cut(problem, tile, budget // patch_bytes, machine.workers_for(problem.cycles))
     arguments |= blocks.arguments | {"most_rows": blocks.most_rows}
-    return Launch(kernel, arguments, blocks.tasks, problem.cycles, blocks.most_rows * patch_bytes)
+    scratch = blocks.most_rows * patch_bytes + round_up(blocks.most_rows, CACHE_LINE)
+    return Launch(kernel, arguments, blocks.tasks, problem.cycles, scratch)
 
 
 @lru_cache(maxsize=64)
