@@ -1,7 +1,9 @@
-"""Convolutions. A transposed one becomes an ordinary one with an output channel for each phase of the stride."""
+"""Convolutions. A transposed one becomes ordinary ones, with an output channel for each phase of the stride."""
 
+import itertools
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -71,6 +73,14 @@ def _convolve(b: Builder, product: Product, window: Window, groups: int, shape: 
     return product.scaled(sums, _per_channel(shape))
 
 
+class _Phases(NamedTuple):
+    """Phases of a stride that read the same inputs. Position q of phase r is output q * stride + r."""
+
+    phases: range
+    shifts: range
+    """Position q reads the input at q less each of these."""
+
+
 @operator("ConvTranspose")
 def transposed_convolution(b: Builder) -> Value:
     x, w, groups = b.input(0), b.input(1), b.attribute("group", 1)
@@ -80,38 +90,70 @@ def transposed_convolution(b: Builder) -> Value:
     strides, dilations = strides_and_dilations(b, rank)
     reach = [(extent - 1) * dilation + 1 for extent, dilation in zip(w.shape[2:], dilations, strict=True)]
     crops = _leading_crops(b, x.shape[2:], reach, strides)
+    require(min(crops) >= 0, "its padding is negative")
 
     product = product_of(b, x, w, 1)
     if product.weight_zero is not None:
         product = Product(b.floats(x), b.floats(w))
-    weights, phases = product.weights.array, math.prod(strides)
-    split = b.derived.get(
-        ("phases", groups, strides, dilations), [weights], lambda: _phases(weights, groups, strides, dilations)
-    )
-    scale = None if product.scale is None else np.tile(product.scale, groups * phases)
-    product = replace(product, weights=constant(split, w.tensor.name), scale=scale)
+    # Only the positions that survive the crop are computed.
+    positions = [
+        range(crop // stride, -(-(crop + size) // stride))
+        for crop, size, stride in zip(crops, b.shape[2:], strides, strict=True)
+    ]
+    divide = _phases_together if product.dtype == I32 else _phases_by_taps
+    divisions = [divide(*axis) for axis in zip(w.shape[2:], strides, dilations, strict=True)]
 
-    # Position q of phase r is output q * stride + r. Only the positions that survive the crop are computed.
-    taps = split.shape[2:]
-    firsts = [crop // stride for crop, stride in zip(crops, strides, strict=True)]
-    ends = [-(-(crop + size) // stride) for crop, size, stride in zip(crops, b.shape[2:], strides, strict=True)]
-    pads = tuple(
-        (tap - 1 - first, max(end - size, 0))
-        for tap, first, end, size in zip(taps, firsts, ends, x.shape[2:], strict=True)
-    )
-    require(min(crops) >= 0, "its padding is negative")
-    require(min(before for before, _ in pads) >= 0, "its padding is wider than its kernel")
-    counts = [end - first for first, end in zip(firsts, ends, strict=True)]
-    shape = (x.shape[0], split.shape[0], *counts)
-    sums = _convolve(b, product, Window(taps, (1,) * rank, (1,) * rank, pads), groups, shape)
-    result = b.result(_with_bias(b, sums, phases), shape).tensor
+    def joined(chosen: tuple[_Phases, ...]) -> Tensor:
+        if len(chosen) == rank:
+            return _convolve_phases(b, product, chosen, positions)
+        return b.concat([joined((*chosen, each)) for each in divisions[len(chosen)]], 2 + 2 * len(chosen))
 
-    interleaved = [0, 1, 2 + rank] + [axis for each in range(rank) for axis in (3 + rank + each, 2 + each)]
-    result = result.reshape((x.shape[0], groups, *strides, w.shape[1], *counts)).transpose(interleaved)
-    result = result.reshape((*b.shape[:2], *(count * stride for count, stride in zip(counts, strides, strict=True))))
+    sizes = (len(each) * stride for each, stride in zip(positions, strides, strict=True))
+    result = joined(()).reshape((x.shape[0], *sizes, b.shape[1])).transpose([0, rank + 1, *range(1, rank + 1)])
     for axis, (crop, stride) in enumerate(zip(crops, strides, strict=True), start=2):
         result = result.slice(axis, range(crop % stride, crop % stride + b.shape[axis]))
     return plain(result)
+
+
+def _phases_together(extent: int, stride: int, dilation: int) -> list[_Phases]:
+    """A phase gets weights of zero where it has no tap. They cancel any byte, but not an infinity or a NaN."""
+    return [_Phases(range(stride), range((extent - 1) * dilation // stride + 1))]
+
+
+def _phases_by_taps(extent: int, stride: int, dilation: int) -> list[_Phases]:
+    shifts, step = [range(0)] * stride, dilation // math.gcd(stride, dilation)
+    for tap in range(extent):
+        shift, phase = divmod(tap * dilation, stride)
+        shifts[phase] = range(shifts[phase].start if shifts[phase] else shift, shift + 1, step)
+    alike = (list(phases) for _, phases in itertools.groupby(range(stride), shifts.__getitem__))
+    return [_Phases(range(phases[0], phases[-1] + 1), shifts[phases[0]]) for phases in alike]
+
+
+def _convolve_phases(b: Builder, product: Product, chosen: tuple[_Phases, ...], positions: list[range]) -> Tensor:
+    """The results of some phases, as [N, position, phase, position, phase..., groups, M / groups]."""
+    x, weights, groups, rank = product.x, product.weights.array, b.attribute("group", 1), len(chosen)
+    counts, phases = [len(each) for each in positions], [len(each.phases) for each in chosen]
+    repeats = math.prod(phases)
+    shape = (x.shape[0], repeats * b.shape[1], *counts)
+    axes = list(zip(chosen, positions, x.shape[2:], strict=True))
+    if all(each.shifts and wanted[0] - each.shifts[-1] < size for each, wanted, size in axes):
+        pads = []
+        for axis, (each, wanted, size) in enumerate(axes, start=2):
+            first, last = wanted[0] - each.shifts[-1], wanted[-1] - each.shifts[0]
+            x = x.slice(axis, range(first, size)) if first > 0 else x
+            pads.append((max(-first, 0), max(last + 1 - size, 0)))
+        geometry = groups, *strides_and_dilations(b, rank), chosen
+        split = b.derived.get(("phases", *geometry), [weights], lambda: _weights_of_phases(weights, *geometry))
+        scale = None if product.scale is None else np.tile(product.scale, groups * repeats)
+        product = replace(product, x=x, weights=constant(split, product.weights.name), scale=scale)
+        gaps = tuple(each.shifts.step if len(each.shifts) > 1 else 1 for each in chosen)
+        sums = _convolve(b, product, Window(split.shape[2:], (1,) * rank, gaps, tuple(pads)), groups, shape)
+    else:
+        sums = parameter(np.zeros((1, shape[1], *[1] * rank)))
+    result = b.result(_with_bias(b, sums, repeats), shape).tensor
+    interleaved = [axis for each in range(rank) for axis in (3 + rank + each, 2 + each)]
+    result = result.reshape((shape[0], groups, *phases, weights.shape[1], *counts))
+    return result.transpose([0, *interleaved, 1, 2 + rank])
 
 
 def _leading_crops(b: Builder, sizes: Shape, reach: list[int], strides: Shape) -> list[int]:
@@ -126,21 +168,16 @@ def _leading_crops(b: Builder, sizes: Shape, reach: list[int], strides: Shape) -
     return [before for before, _ in stated_pads(b, totals)]
 
 
-def _phases(weights: np.ndarray, groups: int, strides: Shape, dilations: Shape) -> np.ndarray:
+def _weights_of_phases(
+    weights: np.ndarray, groups: int, strides: Shape, dilations: Shape, chosen: tuple[_Phases, ...]
+) -> np.ndarray:
     """[C, M / groups, kernel...] as [(groups, phases..., M / groups), C / groups, taps...]."""
-    channels, outputs, *kernel = weights.shape
-    taps = [
-        (extent - 1) * dilation // stride + 1
-        for extent, dilation, stride in zip(kernel, dilations, strides, strict=True)
-    ]
-    spread = np.zeros((channels, outputs, *np.multiply(taps, strides)), weights.dtype)
-    spots = (
-        slice(0, (extent - 1) * dilation + 1, dilation) for extent, dilation in zip(kernel, dilations, strict=True)
-    )
-    spread[(slice(None), slice(None), *spots)] = weights
-    spread = spread.reshape(
-        groups, channels // groups, outputs, *(n for pair in zip(taps, strides, strict=True) for n in pair)
-    )
-    tap_axes, phase_axes = range(3, spread.ndim, 2), range(4, spread.ndim, 2)
-    ordered = np.flip(spread, tuple(tap_axes)).transpose(0, *phase_axes, 2, 1, *tap_axes)
-    return np.ascontiguousarray(ordered).reshape(-1, channels // groups, *taps)
+    channels = len(weights)
+    picked = weights.reshape(groups, channels // groups, *weights.shape[1:])
+    for index, (each, stride, dilation) in enumerate(zip(chosen, strides, dilations, strict=True)):
+        taps, misses = np.divmod(np.add.outer(each.phases, np.multiply(each.shifts[::-1], stride)), dilation)
+        exists = (misses == 0) & (taps < weights.shape[2 + index])
+        picked = np.take(picked, np.where(exists, taps, 0), axis=3 + 2 * index)
+        picked[(*[slice(None)] * (3 + 2 * index), ~exists)] = 0
+    ordered = picked.transpose(0, *range(3, picked.ndim, 2), 2, 1, *range(4, picked.ndim, 2))
+    return np.ascontiguousarray(ordered).reshape(-1, channels // groups, *picked.shape[4::2])

@@ -1,0 +1,101 @@
+"""A huge, infinite or NaN pixel changes only the outputs that read it."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+from halfstep.backends.cpu.backend import CpuBackend
+from halfstep.backends.cpu.kernels.winograd import plan
+from halfstep.backends.reference.backend import ReferenceBackend
+from halfstep.layers.tensor import BF16, F16, F32
+from tests.backends.checks import runs_of
+from tests.backends.outliers import (
+    CONVOLUTIONS,
+    check_convolution,
+    check_named_convolution,
+    convolution,
+    random_weights,
+    with_fills,
+)
+from tests.models import Net
+
+BACKENDS = {"reference": ReferenceBackend, "cpu": partial(CpuBackend, threads=1)}
+SAME = {"pads": [1] * 4}
+
+
+class WinogradOrFirst(CpuBackend):
+    def __init__(self, segments, threads=1):
+        super().__init__(segments, threads)
+
+    def tactics(self, layer):
+        offered = super().tactics(layer)
+        return [each for each in offered if each.startswith("winograd")] or offered[:1]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_convolutions(name, backend):
+    check_named_convolution(name, WinogradOrFirst if backend == "cpu" and "transposed" in name else BACKENDS[backend])
+
+
+@pytest.mark.parametrize(
+    ("shape", "weights", "dtype"),
+    [
+        ((17, 10, 9), (19, 17, 3, 3), F32),
+        ((8, 9, 7), (8, 8, 5, 5), F32),
+        ((9, 9, 6), (8, 9, 3, 3), F16),
+        ((128, 6, 9), (130, 128, 3, 3), F32),
+    ],
+)
+def test_winograd(shape, weights, dtype):
+    x = with_fills(shape, dtype)
+    tactics = check_convolution(WinogradOrFirst, "Conv", x, random_weights(*weights), **SAME)
+    assert any(each.startswith("winograd") for each in tactics)
+
+
+@pytest.mark.parametrize("isa", ["generic", "avx2"])
+def test_winograd_with_narrow_vectors_and_bfloat16(isa, monkeypatch):
+    monkeypatch.setenv("HALFSTEP_ISA", isa)
+    check_convolution(WinogradOrFirst, "Conv", with_fills((11, 7, 9), BF16), random_weights(9, 11, 3, 3), **SAME)
+
+
+def test_a_channel_in_large_units_hides_no_outlier_in_another():
+    x, weights = with_fills((17, 10, 9), fills=[1e5]), random_weights(19, 17, 3, 3)
+    x[:, 0], weights[:, 0] = 1e6, weights[:, 0] / 1e6
+    check_convolution(WinogradOrFirst, "Conv", x, weights, **SAME)
+
+
+def test_a_lone_outlier_that_meets_a_weight_of_zero_leaves_no_trace():
+    weights = random_weights(19, 17, 3, 3) * np.tri(3, dtype=F32)
+    x = with_fills((17, 10, 9), fills=[1e7, 1e12] * 4)[1::4]
+    check_convolution(WinogradOrFirst, "Conv", x, weights, **SAME)
+
+
+def test_threads_do_not_change_which_patches_are_computed_directly():
+    x = with_fills((17, 10, 9))
+    graph = convolution("Conv", x, random_weights(19, 17, 3, 3), **SAME)
+    alone, shared = (runs_of(graph, {"x": x}, partial(WinogradOrFirst, threads=count)) for count in (1, 3))
+    for (_, want), (_, got) in zip(alone, shared, strict=True):
+        np.testing.assert_array_equal(got["y"], want["y"])
+
+
+def test_sparse_activations_are_not_computed_directly(monkeypatch):
+    """With NaN for the plain weights, each patch that is computed directly shows."""
+    monkeypatch.setattr(plan, "_pack_plain", lambda w, *_: np.full(2 * w.size, np.nan, F32))
+    x = np.maximum(np.random.default_rng(0).standard_normal((33, 17, 10, 9), F32) - 0.5, 0)
+    x[0, 0, 4, 4] = 1e7
+    for _, outputs in runs_of(convolution("Conv", x, random_weights(19, 17, 3, 3), **SAME), {"x": x}, WinogradOrFirst):
+        assert np.isnan(outputs["y"][0]).any() and not np.isnan(outputs["y"][1:]).any()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
+def test_pools(op, backend):
+    x, net = with_fills((3, 7, 9)), Net()
+    graph = net.graph(net.node(op, net.input("x", x.shape), outputs=["y"], kernel_shape=[2, 3], strides=[2, 2]))
+    windows = np.lib.stride_tricks.sliding_window_view(x.astype(np.float64), (2, 3), (2, 3))[:, :, ::2, ::2]
+    is_clean = (np.abs(windows) < 10).all(axis=(4, 5))
+    want = (np.max if op == "MaxPool" else np.mean)(windows[is_clean], axis=(1, 2))
+    for _, outputs in runs_of(graph, {"x": x}, BACKENDS[backend]):
+        np.testing.assert_allclose(outputs["y"][is_clean], want, atol=1e-6)
