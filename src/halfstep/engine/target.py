@@ -68,10 +68,12 @@ class Target:
 
             return DlaBackend(segments, self.thread_count, self.dla, precision)
         if self.card is not None:
-            from halfstep.backends.cuda import driver
+            from halfstep.backends.cuda import compiler, driver
             from halfstep.backends.cuda.backend import CudaBackend
 
-            return CudaBackend(segments, driver.open_card(self.card), precision, allowed_cores())
+            card = driver.open_card(self.card)
+            compiler.check_driver(card)
+            return CudaBackend(segments, card, precision, allowed_cores())
         from halfstep.backends.cpu.backend import CpuBackend
 
         return CpuBackend(segments, self.thread_count)

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -15,12 +16,15 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from halfstep.backends.cuda.driver import Card
 from halfstep.backends.cuda.launch import Kernel
 from halfstep.cache import cache_folder, read_entry, write_entry
 from halfstep.errors import DeviceError, how_to_install
 from halfstep.progress import track
 
-_OLDEST_TRITON = (3, 6)
+_OLDEST_TRITON, _NEWEST_TRITON = (3, 6), (3, 9)  # The worker leans on Triton's insides. As in pyproject.toml.
+_TRITON_WITH_CUDA_13_ON_HOPPER = (3, 9)
+_HOPPER, _BLACKWELL = 90, 100
 _MOST_PROCESSES = 32
 
 
@@ -46,15 +50,51 @@ def triton_version() -> str:
         version = metadata.version("triton")
     except metadata.PackageNotFoundError:
         raise DeviceError(f"--device cuda needs Triton, which is not installed. {install}") from None
-    if tuple(map(int, version.split(".")[:2])) < _OLDEST_TRITON:
-        raise DeviceError(f"--device cuda needs Triton 3.6 or newer, and {version} is installed. {install}")
+    if not _OLDEST_TRITON <= _release(version) <= _NEWEST_TRITON:
+        tested = " to ".join("{}.{}".format(*each) for each in (_OLDEST_TRITON, _NEWEST_TRITON))
+        raise DeviceError(f"--device cuda needs a Triton from {tested}, and {version} is installed. {install}")
     return version
 
 
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def _assembler_release(capability: int) -> tuple[int, ...]:
+    """The CUDA release of the ptxas that Triton uses for a card. Empty if it is not where Triton's wheels keep it."""
+    first_for_newer = _BLACKWELL if _release(triton_version()) < _TRITON_WITH_CUDA_13_ON_HOPPER else _HOPPER
+    name = "ptxas-blackwell" if capability >= first_for_newer else "ptxas"
+    bundled = metadata.distribution("triton").locate_file(f"triton/backends/nvidia/bin/{name}")
+    chosen = os.environ.get(f"TRITON_{name.upper().replace('-', '_')}_PATH")
+    return (_ptxas_release(chosen) if chosen else ()) or _ptxas_release(str(bundled))
+
+
 @cache
-def _compiler_digest() -> bytes:
+def _ptxas_release(path: str) -> tuple[int, ...]:
+    try:
+        banner = subprocess.run([path, "--version"], capture_output=True, text=True, errors="replace").stdout
+    except OSError:
+        return ()
+    return _release(banner.partition("release")[2])
+
+
+def check_driver(card: Card) -> None:
+    """A driver loads the machine code of any CUDA release up to the last of its own major version."""
+    capability, driver = card.hardware.capability, card.driver_version // 1000
+    if (assembler := _assembler_release(capability)) and assembler[0] > driver:
+        needed = f"CUDA {assembler[0]}" + " (driver 580 or newer)" * (assembler[0] == 13)
+        has_older = _release(triton_version()) >= _TRITON_WITH_CUDA_13_ON_HOPPER and _HOPPER <= capability < _BLACKWELL
+        raise DeviceError(
+            f"The NVIDIA driver is too old for Triton {triton_version()}, which assembles kernels for the {card.name} "
+            f"with CUDA {assembler[0]}.{assembler[1]}. The driver runs only those of CUDA {driver}. "
+            f"Update it to one for {needed}, " + "install 'triton<3.9', " * has_older + "or use --device cpu."
+        )
+
+
+@cache
+def _compiler_digest(capability: int) -> bytes:
     texts = (Path(__file__).with_name(name).read_bytes() for name in ("intrinsics.py", "worker.py"))
-    return hashlib.sha256(triton_version().encode() + b"".join(texts)).digest()
+    return hashlib.sha256(f"{triton_version()} {_assembler_release(capability)}".encode() + b"".join(texts)).digest()
 
 
 def compile_kernels(kernels: Iterable[Kernel], capability: int, processes: int) -> dict[Kernel, Binary]:
@@ -73,7 +113,7 @@ def compile_kernels(kernels: Iterable[Kernel], capability: int, processes: int) 
 
 
 def _path(kernel: Kernel, capability: int) -> Path:
-    name = hashlib.sha256(_compiler_digest() + repr(kernel).encode()).hexdigest()[:40]
+    name = hashlib.sha256(_compiler_digest(capability) + repr(kernel).encode()).hexdigest()[:40]
     return cache_folder() / "cuda" / f"sm_{capability}" / name
 
 

@@ -9,6 +9,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from halfstep.backends.cuda.driver import Stream
 from halfstep.backends.cuda.launch import LONGEST_FP8_SUM, LibraryCall
 from halfstep.backends.cuda.tensors import cuda_torch
@@ -33,7 +35,7 @@ def are_installed() -> bool:
 
 
 def record(call: LibraryCall, addresses: Mapping[Buffer, int], stream: Stream) -> Recording:
-    """It also runs once, on whatever its tensors hold. Calls that may overlap need a stream each, for its workspace."""
+    """It also runs, and overwrites its tensors. Calls that may overlap need a stream each, for its workspace."""
     try:
         return _record(cuda_torch(), call, addresses, stream)
     except Exception as error:  # A broken or old PyTorch, or a full card, may raise anything.
@@ -49,6 +51,8 @@ def _record(torch: Any, call: LibraryCall, addresses: Mapping[Buffer, int], stre
     ):
         tensors = [_tensor_at(torch, addresses[place.buffer], place, index) for place in call.places]
         run(torch, call, *tensors)
+        if call.window and not keeps_windows(torch, call, *tensors):
+            raise ValueError("its algorithm for this shape mixes pixels beyond a window, as Winograd's and an FFT do")
         stream.finish()
         with collector_paused():
             graph.capture_begin(capture_error_mode="relaxed")
@@ -77,6 +81,21 @@ def run(torch: Any, call: LibraryCall, x: Any, weights: Any, sums: Any) -> None:
     else:
         one, is_short = sums.new_ones(()), x.shape[-1] <= LONGEST_FP8_SUM
         torch._scaled_mm(x, weights.T, one, one, out_dtype=torch.float32, use_fast_accum=is_short, out=sums)
+
+
+def keeps_windows(torch: Any, call: LibraryCall, x: Any, weights: Any, sums: Any) -> bool:
+    """Whether a NaN reaches only the outputs that read it. PyTorch does not tell which algorithm cuDNN picks."""
+    assert call.window
+    window, filters = call.window, sums.shape[1] * weights.shape[1] // x.shape[1]
+    axes = zip(sums.shape[2:], window.strides, window.kernel, window.dilations, window.pads, strict=True)
+    reads = [np.add.outer(np.arange(n) * step, np.arange(k) * gap) - pads[0] for n, step, k, gap, pads in axes]
+    for spot in range(2):  # The first pixel of a patch reaches only its first output, even through a transform.
+        row, column = (min(spot, size - 1) for size in x.shape[2:])
+        x.zero_()[0, 0, row, column] = np.nan
+        run(torch, call, x, weights, sums)
+        if sums[0].isnan().sum().item() > filters * np.sum(reads[0] == row) * np.sum(reads[1] == column):
+            return False
+    return True
 
 
 @contextmanager

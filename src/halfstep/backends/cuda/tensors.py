@@ -1,5 +1,6 @@
 """The caller's arrays on the card. PyTorch speaks DLPack for us, and is imported only once such an array is met."""
 
+import ctypes
 import sys
 from collections.abc import Mapping
 from functools import cache
@@ -12,7 +13,10 @@ import numpy as np
 from halfstep.errors import DataError, DeviceError, how_to_install
 from halfstep.layers.tensor import BF16
 
-_DLPACK_ON_CARD = (2, 13)  # kDLCUDA and kDLCUDAManaged
+_DLPACK_CUDA, _DLPACK_MANAGED = _DLPACK_ON_CARD = 2, 13  # DLDeviceType
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 class Resident(NamedTuple):
@@ -20,6 +24,22 @@ class Resident(NamedTuple):
 
     address: int
     owner: Any
+
+
+class _ManagedArray(NamedTuple):
+    """PyTorch refuses managed memory. Every card can address it, so it is passed off as the memory of one."""
+
+    array: Any
+    card: int
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CUDA, self.card
+
+    def __dlpack__(self, stream: int | None = None, **_: Any) -> Any:
+        capsule = self.array.__dlpack__(stream=stream)
+        device = _capsule_pointer(capsule, b"dltensor") + ctypes.sizeof(ctypes.c_void_p)  # It follows the data pointer.
+        (ctypes.c_int32 * 2).from_address(device)[:] = self.__dlpack_device__()
+        return capsule
 
 
 def is_on_card(value: Any) -> bool:
@@ -49,10 +69,22 @@ def _numpy_dtype(dtype: Any) -> np.dtype:
 def as_tensor(value: Any, name: str, index: int) -> Any:
     """The same memory as a PyTorch tensor, in order with PyTorch's current stream."""
     torch = cuda_torch()
-    tensor = value if isinstance(value, torch.Tensor) else torch.from_dlpack(value)
+    tensor = value if isinstance(value, torch.Tensor) else _from_dlpack(torch, value, name, index)
     if tensor.get_device() != index:
         raise DataError(f"{name!r} is on {tensor.device}, but the engine is on cuda:{index}. Move it there.")
     return tensor
+
+
+def _from_dlpack(torch: Any, value: Any, name: str, index: int) -> Any:
+    if min(getattr(value, "strides", None) or [0]) < 0:  # PyTorch would end the process.
+        raise DataError(f"{name!r} has a negative stride, as a reversed view does. Pass a contiguous copy.")
+    try:
+        is_managed = value.__dlpack_device__()[0] == _DLPACK_MANAGED
+        return torch.from_dlpack(_ManagedArray(value, index) if is_managed else value)
+    except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise DataError(
+            f"{name!r} cannot be shared through DLPack ({error}). Pass a PyTorch tensor or a NumPy array."
+        ) from error
 
 
 def resident(value: Any, name: str, index: int) -> Resident:

@@ -10,7 +10,7 @@ from halfstep.backends.cuda.launch import Launch, LibraryCall, Machine, packed
 from halfstep.backends.layout import Copy, PlacedLayer
 from halfstep.backends.strided import Order, Strided, allocate, dense_strides
 from halfstep.layers.formula import Formula, Step
-from halfstep.layers.kinds import Convolution, Layer, MatMul
+from halfstep.layers.kinds import Convolution, Layer, MatMul, Window
 from halfstep.layers.tensor import F32, I8, I32
 
 TACTICS = CUBLASLT, CUDNN = "cublaslt", "cudnn"
@@ -25,12 +25,18 @@ def tactics(layer: Layer, machine: Machine) -> list[str]:
     if not machine.has_libraries or weights.value is None or x.dtype != weights.dtype or layer.macs < _FEWEST_MACS:
         return []
     if isinstance(core, Convolution):
-        is_even = all(before == after for before, after in core.window.pads)
-        return [CUDNN] if x.dtype == F32 and len(x.shape) == 4 and is_even else []
+        return [CUDNN] if x.dtype == F32 and len(x.shape) == 4 and _is_padded_evenly(layer, core.window) else []
     assert isinstance(core, MatMul)
     is_aligned = x.dtype == F32 or not any(size % _ALIGNED for size in weights.shape)
     has_rows = x.dtype != I8 or math.prod(x.shape[:-1]) > _ALIGNED
     return [CUBLASLT] if len(weights.shape) == 2 and not core.zero_point and is_aligned and has_rows else []
+
+
+def _is_padded_evenly(layer: Layer, window: Window) -> bool:
+    """cuDNN takes one pad for both sides, and gives every output that fits."""
+    axes = zip(layer.inputs[0].shape[2:], window.pads, window.kernel, window.dilations, window.strides, strict=True)
+    fitting = tuple((size + sum(pads) - (k - 1) * gap - 1) // stride + 1 for size, pads, k, gap, stride in axes)
+    return fitting == layer.shape[2:] and all(before == after for before, after in window.pads)
 
 
 def launches(placed: PlacedLayer, machine: Machine) -> list[Launch | LibraryCall]:
@@ -57,8 +63,8 @@ def _matrix(dense: Strided) -> Strided:
 
 
 def _dense(x: Strided, order: Order, layer: Layer, machine: Machine) -> tuple[Strided, list[Launch]]:
-    """The input with no gaps, and the copy that makes it so, if one is needed."""
-    if x.strides == dense_strides(x.shape, order) and x.offset % _ALIGNED == 0:
+    """The input in the arena with no gaps, and the copy that makes it so, if one is needed."""
+    if x.strides == dense_strides(x.shape, order) and x.offset % _ALIGNED == 0 and x.buffer.data is None:
         return x, []
     copy = allocate(x.shape, x.dtype, order)
     moving = replace(layer, core=Copy(), shape=x.shape, epilogue=Formula((Step("load", (), x.dtype),), (0,)))
