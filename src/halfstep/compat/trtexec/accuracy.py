@@ -40,7 +40,7 @@ class AccuracyCheck:
                 if not isinstance(got := outputs.get(name), np.ndarray):
                     known = ", ".join(map(repr, outputs))
                     raise UsageError(f"--loadRefOutputs names {name!r}, but the model's outputs are {known}.")
-                wanted = read_raw("loadRefOutputs", path, TensorSpec(name, got.dtype, got.shape), got.shape, log)
+                wanted = read_raw("loadRefOutputs", path, TensorSpec(name, got.dtype, got.shape), got.shape)
                 loss = self._loss(got.astype(np.float64).ravel(), wanted.astype(np.float64).ravel())
                 log.info(f"Accuracy loss ({self._algorithm}) of {name} against {path}: {loss:g}")
                 failures += [] if loss <= self._threshold else [f"{loss:g} for {name} against {path}"]

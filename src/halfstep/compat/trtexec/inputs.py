@@ -32,7 +32,7 @@ def make_feed(flags: Flags, graph: Graph, shapes: Mapping[str, Shape], log: Log)
         if spec.name in files:
             log.info(f"Using values loaded from {files[spec.name]} for input {spec.name}")
             stored = replace(spec, dtype=_stored_type(written, spec))
-            feed[spec.name] = read_raw("loadInputs", files[spec.name], stored, shapes[spec.name], log).astype(
+            feed[spec.name] = read_raw("loadInputs", files[spec.name], stored, shapes[spec.name]).astype(
                 spec.dtype
             )
             continue
@@ -55,14 +55,11 @@ def _stored_type(io_format: str, spec: TensorSpec) -> np.dtype:
     )
 
 
-def read_raw(flag: str, path: str, spec: TensorSpec, shape: Shape, log: Log) -> np.ndarray:
+def read_raw(flag: str, path: str, spec: TensorSpec, shape: Shape) -> np.ndarray:
     content, size = read_bytes(path), math.prod(shape) * spec.dtype.itemsize
     needs = f"{spec.name!r} takes {size:,} ({format_shape(shape)} of {spec.dtype})"
     if content.startswith(b"\x93NUMPY"):
         raise DataError(f"{path} is a .npy file, but --{flag} takes bytes with no header. Write it with `tofile`.")
-    if len(content) not in (size, 2 * size):
-        raise DataError(f"{path} has {len(content):,} bytes, but {needs}. Check its shape and type.")
     if len(content) != size:
-        message = f"{path} has {len(content):,} bytes, but {needs}, so only its first half is read."
-        log.warn("input-size", message, "If it holds a wider type, these values are nonsense: convert it.")
-    return np.frombuffer(content[:size], spec.dtype).reshape(shape)
+        raise DataError(f"{path} has {len(content):,} bytes, but {needs}. Check its shape and type.")
+    return np.frombuffer(content, spec.dtype).reshape(shape)
