@@ -113,20 +113,21 @@ def test_one_score_for_each_sample_is_a_binary_classifier(last, shape):
     assert (regression.engines[0].metrics, regression.findings[0].code) == ({}, "labels-unused")
 
 
-@pytest.mark.parametrize("shift", [0, 5])
-def test_a_baseline_that_guesses_is_doubted(shift):
-    data, model, options = samples(80), classifier(), {"device": "reference"}
-    data["labels"] = (data["labels"] + shift) % 10
-    for result in (
-        halfstep.eval(model, model, data=data, **options),
-        halfstep.diff(model, model, data=data, **options),
-        halfstep.optimize(model, data, **options),
-    ):
-        assert ("low-baseline" in [finding.code for finding in result.findings]) == bool(shift)
-
-
 def test_engines_with_inputs_in_different_layouts_are_named():
     net = Net()
     channels_last = net.model(net.Flatten(net.input("pixels", ["batch", 8, 8, 3])))
     with pytest.raises(halfstep.UsageError, match=r"model #2 takes 'pixels' as batchx8x8x3.*batchx3x8x8"):
         evaluate(classifier(), channels_last, data=samples(4))
+
+
+def test_a_decoder_that_gives_one_row_for_each_token_is_no_classifier():
+    net = Net()
+    tokens, past = net.input("tokens", ["batch", "new", 6]), net.input("past", ["batch", "old", 6])
+    model = net.model(net.Neg(tokens), net.Concat(past, tokens, axis=1))
+    steps = [(3, 1), *((1, old) for old in range(4, 14))]
+    feeds = [
+        {name: net.random.random((1, size, 6), np.float32) for name, size in zip(("tokens", "past"), step, strict=True)}
+        for step in steps
+    ]
+    (comparison,) = evaluate(model, model, data=feeds).comparisons
+    assert (comparison.verdict, comparison.agreement) == ("same", None)

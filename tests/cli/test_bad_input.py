@@ -107,7 +107,6 @@ def test_bad_data(refused, command, file, causes):
         ("eval model.onnx --data classes.npz", "0 to 9"),
         ("eval model.onnx --data data.npz --labels five.txt", "5 labels"),
         ("eval model.onnx --data data.npz --max-drop 1", "--max-drop"),
-        ("eval model.onnx other.onnx --data data.npz --strict", "--max-drop"),
         ("eval model.onnx other.onnx --data data.npz --margin nan", "--margin"),
         ("bench model.onnx --rounds 2", "--rounds"),
         ("bench model.onnx --batch 2 --shapes x:4x3x8x8", "--batch"),

@@ -86,15 +86,15 @@ def test_eval(halfstep):
     ("arguments", "status", "budget"),
     [
         ("other.onnx --max-drop 1", 1, "missed"),
-        ("model.onnx --max-drop 1", 0, "unproven"),
-        ("model.onnx --max-drop 1 --strict", 1, "unproven"),
+        ("model.onnx --max-drop 1 --no-strict", 0, "unproven"),
+        ("model.onnx --max-drop 1", 1, "unproven"),
         ("model.onnx --max-drop 5 --strict", 0, "met"),
     ],
 )
 def test_eval_is_a_gate(halfstep, arguments, status, budget):
     outcome = halfstep(f"eval model.onnx {arguments} --data data.npz")
     assert outcome.status == status
-    assert f" is {budget}." in outcome.words
+    assert f" is {budget}" in outcome.words
 
 
 def test_optimize_stores_its_evidence(halfstep, monkeypatch):

@@ -3,7 +3,7 @@ import pytest
 
 from halfstep.data.open import open_data
 from halfstep.diagnose.inputs import compare_inputs
-from halfstep.model.graph import TensorSpec
+from halfstep.model.graph import Graph, TensorSpec
 from tests.diagnose.faults import chain, codes, diff, int8, noise
 
 MEAN, STD = (np.array(each, np.float32).reshape(3, 1, 1) for each in ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))
@@ -26,7 +26,9 @@ def centred(images):
 
 def messages(calibration, data):
     specs = [TensorSpec("x", np.dtype(np.float32), ("batch", 3, 8, 8))]
-    findings = compare_inputs(*(open_data({"x": each}, specs) for each in (calibration, data)))
+    findings = compare_inputs(
+        *(open_data({"x": each}, Graph((), tuple(specs), (), {}, {})) for each in (calibration, data))
+    )
     assert all((finding.code, finding.nodes) == ("data-mismatch", ()) for finding in findings)
     return [finding.message for finding in findings]
 

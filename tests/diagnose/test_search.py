@@ -77,10 +77,11 @@ def test_with_labels_each_miss_leads_to_a_safer_plan(monkeypatch):
     model = net.model(net.Flatten(net.GlobalAveragePool(model.graph.output[0].name), outputs=["scores"]))
     data = noise(200, seed=1)
     data["labels"] = run_onnxruntime(model, data)["scores"].argmax(axis=1)
-    result = optimize(model, data, max_drop=5)
+    result = optimize(model, data, max_drop=6)
     *missed, winner = result.candidates[1:]
     assert (winner.name, result.plans_scored) == (result.chosen, len(missed) + 1)
-    assert {each.eval.budget for each in missed} == {"missed"}
+    assert {each.eval.budget for each in missed} == {"missed", "unproven"}
+    assert (result.budget, result.unproven) == ("met", missed[-1].name)
     assert set(winner.widened[:2]) == {"conv3", "conv7"}
     assert all(winner.widened[: len(each.widened)] == each.widened for each in missed)
 

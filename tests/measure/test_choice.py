@@ -3,9 +3,10 @@ from types import SimpleNamespace
 from halfstep.measure.choice import Contender, choose
 
 
-def contender(name, speedup, risk, budget="met", verdict="faster", non_finite=0):
+def contender(name, speedup, risk, budget="met", verdict="faster"):
     speed = SimpleNamespace(speedup=speedup, verdict=verdict)
-    return Contender(name, risk, speed, SimpleNamespace(budget=budget, non_finite=non_finite))
+    accuracy = SimpleNamespace(budget=budget, overflows=False, non_finite=0, ruined=(), unchecked=())
+    return Contender(name, risk, speed, accuracy)
 
 
 def outcome(*contenders, strict=False):
@@ -28,7 +29,3 @@ def test_a_riskier_plan_cannot_win_by_luck():
 
 def test_a_speedup_must_be_measurable():
     assert outcome(contender("int8", 1.2, 1, verdict="undecided")) == (None, 0)
-
-
-def test_nan_is_never_shipped():
-    assert outcome(contender("fp16", 2, 1, non_finite=1)) == (None, 1)

@@ -9,6 +9,7 @@ from halfstep import progress
 from halfstep.api.sources import Source
 from halfstep.backends.dla.options import ARITHMETICS
 from halfstep.backends.dla.options import DEVICE as DLA
+from halfstep.backends.overflow import overflow_ignored
 from halfstep.data.dataset import Dataset
 from halfstep.data.outputs import run_dataset
 from halfstep.data.saved import SavedOutputs
@@ -35,6 +36,7 @@ def few_samples(engine: Engine, dataset: Dataset) -> int | None:
     return size if values > VALUES_COMPARED else None
 
 
+@overflow_ignored()
 def drift_between(
     sources: Sequence[Source],
     engines: Sequence[Engine],
@@ -55,6 +57,7 @@ def drift_between(
     return measure_drift(sides, ((each.feed, each.count) for each in batches))
 
 
+@overflow_ignored()
 def fit_saved(
     source: Source,
     live: Engine,

@@ -1,16 +1,18 @@
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Unpack
 
-from halfstep.api.checks import FilePath, check_amount, check_count, check_gate, check_output
+from halfstep.api.checks import FilePath, check_amount, check_count, writes
+from halfstep.api.gate import check_gate
 from halfstep.api.options import Options, Shapes, parse_shapes
 from halfstep.api.raw_input import folded_task, shapes_for
-from halfstep.api.samples import Data, find_task, first_feed, shapes_of
-from halfstep.api.sources import EngineLike, Source, read_sources, shared_inputs
+from halfstep.api.samples import Data, find_task, first_feed, shapes_of, shared_graph
+from halfstep.api.sources import EngineLike, Source, read_sources
 from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.backends.dla.options import NO_SPEED
-from halfstep.data.batching import batching_of
+from halfstep.backends.overflow import overflow_ignored
+from halfstep.data.batching import batching_by_shapes
 from halfstep.data.open import open_data
 from halfstep.data.pixels import Normalisation
 from halfstep.data.tasks import Task
@@ -39,10 +41,11 @@ from halfstep.timer import Timing
 _PROFILE_REPEATS = 10
 
 
+@writes("report")
 def bench(
     *engines: EngineLike,
     min_speedup: float | None = None,
-    strict: bool = False,
+    strict: bool = True,
     margin: float = TIME_MARGIN,
     rounds: int | None = None,
     data: Data = None,
@@ -57,9 +60,8 @@ def bench(
     seed: int = 0,
     **options: Unpack[Options],
 ) -> BenchResult:
-    """Time the engines in interleaved rounds, and judge each against the first. A missed speed-up clears `passed`."""
-    check_output(report, *engines, data, options.get("timing_cache"))
-    check_gate("--min-speedup", min_speedup, strict, len(engines))
+    """Time the engines in interleaved rounds, and judge each against the first. An unmet speed-up clears `passed`."""
+    check_gate("--min-speedup", min_speedup, len(engines))
     check_amount("--margin", margin)
     check_count("--rounds", rounds, MIN_ROUNDS)
     check_count("--batch", batch)
@@ -87,16 +89,18 @@ def bench(
         Entrant(each.name, each.open_tuned(shapes_of(feed), seed)) for each, feed in zip(sources, feeds, strict=True)
     ]
     try:
-        timings, paces = _time(entrants, feeds, rounds, streams)
+        with overflow_ignored() if data is None else nullcontext():
+            timings, paces = _time(entrants, feeds, rounds, streams)
     except (DataError, ModelError) as error:
         if data is None:
             raise type(error)(f"Made-up inputs failed, so give --shapes or --data. {error}") from error
         raise
     findings, speeds = [*_different_shapes(entrants, feeds), *find_instability(paces)], []
     for entrant, feed, timing, pace in zip(entrants, feeds, timings, paces, strict=True):
-        layers, found = time_layers(entrant.engine, feed, _PROFILE_REPEATS)
-        gpu, bounds = time_on_gpu(entrant.engine, feed)
-        roofline = measure_roofline(entrant.engine, feed) if profile else None
+        with overflow_ignored():
+            layers, found = time_layers(entrant.engine, feed, _PROFILE_REPEATS)
+            gpu, bounds = time_on_gpu(entrant.engine, feed)
+            roofline = measure_roofline(entrant.engine, feed) if profile else None
         speed = engine_speed(entrant, feed, timing, layers, pace if streams else None)
         speeds.append(replace(speed, gpu=gpu, roofline=roofline))
         found += bounds
@@ -116,6 +120,7 @@ def bench(
         profile=profile,
         streams=streams,
         passed=all(passes(comparison.budget, strict) for comparison in comparisons),
+        strict=strict,
         findings=ranked(findings),
     )
     write_report(result, report)
@@ -137,7 +142,7 @@ def _real_feeds(sources: Sequence[Source], data: Data, task: Task | None, batch:
     """Beside a raw engine, a float one gets the same pixels normalised beforehand."""
     raw_first = sorted(sources, key=lambda source: not source.file.metadata.raw_input)
     first = raw_first[0].file
-    feed = first_feed(open_data(data, shared_inputs(raw_first), task=task), batch)
+    feed = first_feed(open_data(data, shared_graph(raw_first), task=task), batch)
     feeds: list[Feed] = []
     for file in (source.file for source in sources):
         own = {ours: feed[theirs] for theirs, ours in paired_names(first.graph.inputs, file.graph.inputs).items()}
@@ -163,7 +168,7 @@ def _shapes(
 
 
 def _with_batch(graph: Graph, shapes: dict[str, Shape], batch: int | None) -> dict[str, Shape]:
-    batching = batching_of(graph.inputs)
+    batching = batching_by_shapes(graph, shapes)
     if batch is None or batch == batching.fixed:
         return shapes
     if batching.fixed:
@@ -177,7 +182,7 @@ def _with_batch(graph: Graph, shapes: dict[str, Shape], batch: int | None) -> di
 
 def _unit_sizes(graph: Graph, feed: Feed, given: Mapping[str, Shape]) -> list[Finding]:
     """Nobody runs a sentence of one token, or an image of one pixel."""
-    batch_axes = batching_of(graph.inputs).axes
+    batch_axes = batching_by_shapes(graph, shapes_of(feed)).axes
     free = dict.fromkeys(
         size
         for spec in graph.inputs

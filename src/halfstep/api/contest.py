@@ -4,12 +4,14 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from halfstep import progress
 from halfstep.api.builder import Builder
+from halfstep.api.gate import check_baseline, check_baseline_early
 from halfstep.api.samples import shapes_of
+from halfstep.backends.overflow import overflow_ignored
 from halfstep.data.dataset import Dataset
 from halfstep.deadline import OutOfTimeError, part_way, until
 from halfstep.diagnose.costs import measure_costs
@@ -18,9 +20,9 @@ from halfstep.diagnose.search import Ladder
 from halfstep.diagnose.steering import Steering
 from halfstep.diagnose.timings import KeptTimings, Table
 from halfstep.measure.benchmark import SECONDS_EACH, time_entrants
-from halfstep.measure.choice import Choice, Contender, choose
+from halfstep.measure.choice import Choice, Contender, choose, veto
 from halfstep.measure.entrants import Entrant
-from halfstep.measure.evaluation import Evaluation, Memory, Scoring, evaluate, has_metric
+from halfstep.measure.evaluation import Evaluation, Memory, Scoring, evaluate, find_meaning
 from halfstep.measure.holdout import Holdout
 from halfstep.measure.speed import MIN_ROUNDS, compare_speed
 from halfstep.model.graph import Feed
@@ -60,18 +62,27 @@ class Standings:
     contenders: Sequence[Contender]
     choice: Choice
 
+    @property
+    def unproven(self) -> Contender | None:
+        """The winner had the choice not been strict, if that is another."""
+        lenient = choose(self.contenders, strict=False).winner
+        return None if lenient is self.choice.winner else lenient
+
 
 class Contest:
     def __init__(
         self, builder: Builder, holdout: Holdout, feed: Feed, scoring: Scoring, strict: bool, deadline: float
     ) -> None:
-        self.holdout, self.feed, self.scoring = holdout, feed, scoring
+        self.holdout, self.feed = holdout, feed
         self._builder, self._strict = builder, strict
         is_narrow = any(own_precision(builder.graph, node) for node in builder.graph.nodes)
         start = time.monotonic()
         self.baseline = Entrant("original" if is_narrow else "fp32", builder.build(None, part_way(deadline, _TUNING)))
         self._build_s = time.monotonic() - start
-        self._by_metric = has_metric(self.baseline, holdout.scoring, scoring.task)
+        meaning = find_meaning(self.baseline, holdout.scoring, scoring.task)
+        self.scoring, self._by_metric = replace(scoring, meaning=meaning), meaning.new_metric is not None
+        if deadline == math.inf:
+            check_baseline_early(self.baseline, holdout.scoring, self.scoring)
         self._run_s = self._time_one_run()
         self.deadline = deadline - _CLOSING_RUNS * self._run_s
         self._scored = holdout.scoring
@@ -96,7 +107,10 @@ class Contest:
             if self._standings is None and self._ladders:
                 with suppress(KeyboardInterrupt, OutOfTimeError):
                     self._judge(self._tops())
-        return self._standings or self._judge([])
+        standings = self._standings or self._judge([])
+        if standings.proposals:
+            check_baseline(standings.evaluation)
+        return standings
 
     @property
     def seconds_left(self) -> float:
@@ -105,6 +119,7 @@ class Contest:
     def rounds_that_fit(self, engines: int, seconds: float, least: int, most: int) -> int:
         return max(int(min(seconds / (engines * self._run_s), most)), least)
 
+    @overflow_ignored()
     def _time_one_run(self) -> float:
         start = time.perf_counter()
         self.baseline.engine.run(self.feed)
@@ -134,14 +149,25 @@ class Contest:
         except OutOfTimeError:
             self.cut_short = True
         self.cut_short |= steering.hurried
-        standings = self._judge(self._tops())
+        standings = self._descend(self._judge(self._tops()), planner)
+        if len(self._scored) < len(self.holdout.scoring):
+            standings = self._score_further(standings)
+            if self._demands_proof(standings):
+                self._descend(standings, planner)
+        self.cut_short |= steering.hurried
+
+    def _descend(self, standings: Standings, planner: Planner) -> Standings:
+        """Down the ladders, until no plan could beat the winner."""
         try:
             while drafts := list(self._next_drafts(standings, planner)):
                 standings = self._judge(drafts)
         except OutOfTimeError:
             self.cut_short = True
-        self.cut_short |= steering.hurried
-        self._score_further(standings)
+        return standings
+
+    def _demands_proof(self, standings: Standings) -> bool:
+        """An unproven plan calls for a safer one only if no samples are left to score, and these could prove any."""
+        return self._strict and standings.evaluation.can_prove and len(self._scored) == len(self.holdout.scoring)
 
     def _tops(self) -> list[tuple[Ladder, Draft]]:
         return [(ladder, ladder.top) for ladder in self._ladders]
@@ -149,8 +175,10 @@ class Contest:
     def _next_drafts(self, standings: Standings, planner: Planner) -> Iterator[tuple[Ladder, Draft]]:
         """From each ladder, a plan that could beat the present winner."""
         results = list(zip(standings.proposals, standings.contenders, strict=True))
-        to_beat = standings.choice.winner.speed.speedup if standings.choice.winner else 1.0
-        sound = [(p, c) for p, c in results if c.speed.verdict == "faster" and c.accuracy.budget != "missed"]
+        strict = self._demands_proof(standings)
+        winner = choose(standings.contenders, strict).winner
+        to_beat = winner.speed.speedup if winner else 1.0
+        sound = [(p, c) for p, c in results if c.speed.verdict == "faster" and not veto(c.accuracy, strict)]
         halves = [p for p, _ in sound if p.draft is p.ladder.top and p.engine.precision in HALVES]
         for ladder in self._ladders:
             ours = [(proposal, contender) for proposal, contender in results if proposal.ladder is ladder]
@@ -159,7 +187,7 @@ class Contest:
             failed = latest.speed.verdict == "faster" and latest.speed.speedup > to_beat
             if failed or top.draft.noise is not None:
                 costs = partial(measure_costs, top.engine, wide.engine, top.draft.plan, planner.structure)
-                with until(self.deadline):
+                with until(self.deadline), overflow_ignored():
                     ladder.order_layers(wide.engine.precision, partial(costs, self.feed, self._kept), self.deadline)
                 longest = first.speed.speedup / to_beat
                 draft = ladder.faster(min(longest, 1), self.deadline)
@@ -195,6 +223,7 @@ class Contest:
             self._built[name] = Proposal(name, engine, draft=draft, ladder=ladder)
         return self._built[name]
 
+    @overflow_ignored()
     def _time(self, entrants: Sequence[Entrant]) -> tuple[list[Timing], bool]:
         """Only a cache that the user named answers for whole engines: the default one would keep a bad day for ever."""
 
@@ -228,13 +257,13 @@ class Contest:
         self._scored = self._scored.subset(range(found.visited))
         return found
 
-    def _score_further(self, standings: Standings) -> None:
+    def _score_further(self, standings: Standings) -> Standings:
         """On as much of the remaining data as there is time for."""
         data, scored = self.holdout.scoring, standings.evaluation.samples
-        if len(self._scored) < len(data):
-            with until(self.deadline):
-                found = self._evaluate(standings.proposals, data, part_way(self.deadline, 0.8), scored)
-            self._rank(standings.proposals, found)
+        with until(self.deadline):
+            found = self._evaluate(standings.proposals, data, part_way(self.deadline, 0.8), scored)
+        self._scored = data.subset(range(found.visited))
+        return self._rank(standings.proposals, found)
 
     def _evaluate(
         self, rivals: Sequence[Proposal], data: Dataset, enough: float = math.inf, least: int = 1

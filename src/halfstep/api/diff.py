@@ -3,14 +3,14 @@ from typing import Any, Unpack
 import onnx
 
 from halfstep.api.across import drift_between, few_samples, fit_saved, simulation_notes
-from halfstep.api.baseline import doubt_baseline
-from halfstep.api.checks import FilePath, check_count, check_output
+from halfstep.api.checks import FilePath, check_count, writes
 from halfstep.api.cluster import on_ray
+from halfstep.api.gate import doubt_baseline
 from halfstep.api.options import Options
 from halfstep.api.raw_input import taking_pixels_like
-from halfstep.api.samples import Data, find_task
+from halfstep.api.samples import Data, find_task, shared_graph
 from halfstep.api.saved import EngineOrOutputs, engines_among, open_entrants
-from halfstep.api.sources import read_sources, shared_inputs
+from halfstep.api.sources import read_sources
 from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.data.dataset import Dataset
 from halfstep.data.open import open_data
@@ -28,6 +28,7 @@ from halfstep.report.ranking import ranked
 from halfstep.report.results import DiffResult
 
 
+@writes("report")
 @on_ray
 def diff(
     a: EngineOrOutputs,
@@ -50,7 +51,6 @@ def diff(
     **options: Unpack[Options],
 ) -> DiffResult:
     """Find where B departs from A, layer by layer, and why."""
-    check_output(report, a, b, data, labels, calib, fp32_model, options.get("timing_cache"))
     check_count("--samples", samples)
     check_count("--batch", batch)
     check_count("--seed", seed, 0)
@@ -61,9 +61,9 @@ def diff(
     float_model = None if fp32_model is None else read_engine_file(fp32_model)
     float_model = float_model and taking_pixels_like(float_model, (source.file for source in sources))
     found_task = find_task(task, options, {source.name: source.file for source in sources})
-    inputs = shared_inputs(sources)
-    dataset = open_data(data, inputs, labels=labels, task=found_task)
-    findings = [] if calib is None else _about_data(open_data(calib, inputs, task=found_task), dataset)
+    graph = shared_graph(sources)
+    dataset = open_data(data, graph, labels=labels, task=found_task)
+    findings = [] if calib is None else _about_data(open_data(calib, graph, task=found_task), dataset)
 
     first, second = entrants = open_entrants([a, b], sources, dataset, batch)
     evaluation = evaluate(entrants, dataset, Scoring(found_task, batch, seed=seed))
@@ -77,10 +77,15 @@ def diff(
         diagnosis = diagnose(first.engine, second.engine, dataset, outputs, samples=samples, batch=batch)
         if diagnosis.layers and is_across:
             drift = drift_between(sources, (first.engine, second.engine), float_model, dataset, batch)
-    findings += doubt_baseline(first.name, evaluation.engines[0].metrics, evaluation.samples)
+    findings += doubt_baseline(evaluation)
     findings += simulation_notes(entrants)
     findings += diagnosis.findings
-    findings += [trace_non_finite(diagnosis.layers, f) if f.code == "non-finite" else f for f in evaluation.findings]
+    explained = {finding.code for finding in diagnosis.findings}
+    findings += [
+        trace_non_finite(diagnosis.layers, each) if each.code == "non-finite" else each
+        for each in evaluation.findings
+        if each.code not in explained
+    ]
     result = DiffResult(
         engines=evaluation.engines,
         devices=("saved" if first.saved else first.engine.device, "saved" if second.saved else second.engine.device),

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from halfstep.api.builder import Builder
 from halfstep.api.contest import draft_name
+from halfstep.api.gate import check_baseline, check_baseline_early, doubt_baseline
 from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.backends.dla.placement import AssignedLayer, forbid_fallback
 from halfstep.backends.dla.subgraphs import share
@@ -21,7 +22,8 @@ from halfstep.engine.introspect import file_of, layers_of
 from halfstep.findings import Finding
 from halfstep.measure.choice import veto
 from halfstep.measure.entrants import Entrant
-from halfstep.measure.evaluation import Evaluation, Memory, Scoring, evaluate, has_metric
+from halfstep.measure.evaluation import Evaluation, Memory, Scoring, evaluate, find_meaning
+from halfstep.measure.figures import AccuracyComparison
 from halfstep.measure.holdout import Holdout
 from halfstep.measure.profile import list_layers
 from halfstep.precision.structure import Layer
@@ -51,12 +53,18 @@ class _Entry:
 
 class DlaContest:
     def __init__(self, builder: Builder, holdout: Holdout, scoring: Scoring, strict: bool, deadline: float) -> None:
-        self._holdout, self._scoring, self._strict, self._deadline = holdout, scoring, strict, deadline
+        self._holdout, self._strict, self._deadline = holdout, strict, deadline
         self._target = builder.target
         self._may_fall_back = builder.target.dla.gpu_fallback
         lenient = replace(builder.target.dla, gpu_fallback=True)  # So that misfits can be listed, and FP32 run at all.
         self._builder = replace(builder, target=replace(builder.target, dla=lenient))
         self._baseline = self._entry(None, None)
+        meaning = find_meaning(self._baseline.entrant, holdout.scoring, scoring.task)
+        self._scoring, self._by_metric = replace(scoring, meaning=meaning), meaning.new_metric is not None
+        if deadline == math.inf:
+            check_baseline_early(self._baseline.entrant, holdout.scoring, self._scoring)
+        self._unproven: AccuracyComparison | None = None
+        """Of the first plan that only `strict` refused."""
         self._memory = Memory()
         self._evaluation: Evaluation | None = None
         self._candidates: list[DlaCandidate] = []
@@ -75,11 +83,13 @@ class DlaContest:
         except KeyboardInterrupt:
             findings.append(Finding("interrupted", "No plan had passed yet.", "Run it again to the end."))
         else:
-            if not winner and self._candidates:
+            if not winner and self._candidates and not self._unproven:
                 advice = "Raise --max-drop" + ("." if self._may_fall_back else ", or add --allow-gpu-fallback.")
                 findings.append(Finding("budget-missed", "No plan for the DLA is within the budget.", advice))
         evaluation = self._evaluation or self._evaluate([])
-        reason = "is the baseline" if winner else "is all that is within the budget"
+        reason = (
+            "is the baseline" if winner else f"is all that is {'proven to be ' * bool(self._unproven)}within the budget"
+        )
         baseline = self._candidate(
             self._baseline, replace(evaluation, engines=evaluation.engines[:1], comparisons=()), reason
         )
@@ -105,7 +115,9 @@ class DlaContest:
             culprits=(),
             output=None,
             engine=engine,
-            findings=ranked([*findings, *evaluation.findings, *chosen.engine.findings]),
+            unproven=self._unproven.name if self._unproven else None,
+            samples_to_prove=self._unproven.samples_to_prove if self._unproven else None,
+            findings=ranked([*findings, *evaluation.findings, *doubt_baseline(evaluation), *chosen.engine.findings]),
         )
 
     def _search(self) -> _Entry | None:
@@ -119,11 +131,16 @@ class DlaContest:
                 self._candidates.append(self._candidate(entry, None, f"needs --allow-gpu-fallback for {entry.refusal}"))
                 continue
             evaluation = self._evaluation = self._evaluate([entry.entrant])
+            check_baseline(evaluation)
             objection = veto(evaluation.comparisons[0], self._strict)
             reason = objection or "keeps most on the DLA within the budget"
             self._candidates.append(self._candidate(entry, evaluation, reason))
             if not objection:
                 return entry
+            if evaluation.comparisons[0].budget == "unproven":
+                self._unproven = self._unproven or evaluation.comparisons[0]
+                if not evaluation.can_prove:
+                    break
             waiting += self._safer(entry)
         return None
 
@@ -133,7 +150,7 @@ class DlaContest:
         self._calibrated = min(statistics.samples, len(calibration))
         planner = builder.planner(statistics)
         steering = Steering(baseline, planner.structure, calibration)
-        budget = None if has_metric(baseline, self._holdout.scoring, self._scoring.task) else self._scoring.max_drop
+        budget = None if self._by_metric else self._scoring.max_drop
         for precision in _WIDER:
             if (ladder := Ladder(precision, planner, steering, budget)).narrows:
                 with suppress(OutOfTimeError):

@@ -1,29 +1,30 @@
 from typing import Any, Unpack
 
 from halfstep.api.across import simulation_notes
-from halfstep.api.baseline import doubt_baseline
-from halfstep.api.checks import FilePath, check_amount, check_count, check_gate, check_output
+from halfstep.api.checks import FilePath, check_amount, check_count, writes
 from halfstep.api.cluster import on_ray
+from halfstep.api.gate import check_baseline, check_gate, doubt_baseline
 from halfstep.api.options import Options
-from halfstep.api.samples import Data, find_task
+from halfstep.api.samples import Data, find_task, shared_graph
 from halfstep.api.saved import EngineOrOutputs, engines_among, open_entrants
-from halfstep.api.sources import read_sources, shared_inputs
+from halfstep.api.sources import read_sources
 from halfstep.data.open import open_data
 from halfstep.errors import UsageError
-from halfstep.measure.evaluation import Scoring, evaluate, has_metric
+from halfstep.measure.evaluation import Scoring, evaluate, find_meaning
 from halfstep.measure.verdicts import ACCURACY_MARGIN, passes
 from halfstep.report.html import write_report
 from halfstep.report.ranking import ranked
 from halfstep.report.results import EvalResult
 
 
+@writes("report")
 @on_ray
 def eval(
     *engines: EngineOrOutputs,
     data: Data,
     labels: Any = None,
     max_drop: float | None = None,
-    strict: bool = False,
+    strict: bool = True,
     margin: float = ACCURACY_MARGIN,
     batch: int | None = None,
     report: FilePath | None = None,
@@ -34,22 +35,22 @@ def eval(
     ray: str | None = None,
     **options: Unpack[Options],
 ) -> EvalResult:
-    """Score the engines on the same samples, and judge each against the first. A missed budget clears `passed`."""
-    check_output(report, *engines, data, labels, options.get("timing_cache"))
-    check_gate("--max-drop", max_drop, strict, len(engines))
+    """Score the engines on the same samples, and judge each against the first. An unmet budget clears `passed`."""
+    check_gate("--max-drop", max_drop, len(engines))
     check_amount("--margin", margin)
     check_count("--batch", batch)
     check_count("--seed", seed, 0)
     sources = read_sources(engines_among(engines), device, threads, options)
     found_task = find_task(task, options, {source.name: source.file for source in sources})
-    dataset = open_data(data, shared_inputs(sources), labels=labels, task=found_task)
+    dataset = open_data(data, shared_graph(sources), labels=labels, task=found_task)
     entrants = open_entrants(engines, sources, dataset, batch)
-    if len(entrants) == 1 and not has_metric(entrants[0], dataset, found_task):
+    if len(entrants) == 1 and not find_meaning(entrants[0], dataset, found_task).new_metric:
         cause = "labels that do not fit its outputs" if dataset.labelled else "no labels"
         remedy = "a --task that decodes them" if dataset.labelled else "--labels"
         raise UsageError(f"One engine and {cause} leave nothing to score. Give {remedy}, or a second engine.")
     evaluation = evaluate(entrants, dataset, Scoring(found_task, batch, margin, max_drop, seed))
-    doubts = doubt_baseline(entrants[0].name, evaluation.engines[0].metrics, evaluation.samples)
+    if max_drop is not None:
+        check_baseline(evaluation)
     result = EvalResult(
         samples=evaluation.samples,
         duplicates=evaluation.duplicates,
@@ -58,8 +59,9 @@ def eval(
         margin=margin,
         max_drop=max_drop,
         passed=all(passes(comparison.budget, strict) for comparison in evaluation.comparisons),
+        strict=strict,
         saved=evaluation.saved,
-        findings=ranked([*evaluation.findings, *doubts, *simulation_notes(entrants)]),
+        findings=ranked([*evaluation.findings, *doubt_baseline(evaluation), *simulation_notes(entrants)]),
     )
     write_report(result, report)
     return result

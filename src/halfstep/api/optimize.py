@@ -4,9 +4,8 @@ import time
 from dataclasses import replace
 from typing import Any, Unpack
 
-from halfstep.api.baseline import doubt_baseline
 from halfstep.api.builder import Builder, Settings
-from halfstep.api.checks import FilePath, check_amount, check_count, check_outputs
+from halfstep.api.checks import FilePath, check_amount, check_count, writes
 from halfstep.api.cluster import on_ray
 from halfstep.api.contest import Contest
 from halfstep.api.dla_contest import DlaContest
@@ -26,13 +25,13 @@ from halfstep.measure.verdicts import ACCURACY_MARGIN
 from halfstep.model.shapes import default_shapes
 from halfstep.report.html import write_report
 from halfstep.report.json import plain
-from halfstep.report.ranking import ranked
 from halfstep.report.results import OptimizeResult
 from halfstep.report.sentences import evidence_summary
 
 _SHARE_FOR_READING = 0.05
 
 
+@writes("output", "save_plan", "report")
 @on_ray
 def optimize(
     model: Any,
@@ -44,7 +43,7 @@ def optimize(
     save_plan: FilePath | None = None,
     report: FilePath | None = None,
     max_drop: float = 1.0,
-    strict: bool = False,
+    strict: bool = True,
     margin: float = ACCURACY_MARGIN,
     time_limit: float | None = None,
     batch: int | None = None,
@@ -64,7 +63,6 @@ def optimize(
     **options: Unpack[Options],
 ) -> OptimizeResult:
     """Find the fastest engine that loses at most `max_drop` on `data`. The result holds it as `engine`."""
-    check_outputs([output, save_plan, report], model, data, labels, calib, options.get("timing_cache"))
     check_amount("--max-drop", max_drop)
     check_amount("--margin", margin)
     check_amount("--time-limit", time_limit, zero=False)
@@ -77,8 +75,8 @@ def optimize(
     )
     saving_s = 0 if output is None else time.monotonic() - start  # About as long as reading took.
     deadline = start + (time_limit or math.inf) - saving_s
-    dataset = open_data(data, builder.graph.inputs, labels=labels, task=builder.task)
-    calibration = None if calib is None else open_data(calib, builder.graph.inputs, task=builder.task)
+    dataset = open_data(data, builder.graph, labels=labels, task=builder.task)
+    calibration = None if calib is None else open_data(calib, builder.graph, task=builder.task)
     holdout = hold_out(dataset, calibration, seed, part_way(deadline, _SHARE_FOR_READING))
     feed = first_feed(holdout.calibration, batch)
     if any(feed[name].shape != shape for name, shape in settings.shapes.items()):
@@ -91,9 +89,7 @@ def optimize(
     else:
         contest = Contest(builder, holdout, feed, scoring, strict, deadline)
         result = hold_contest(contest, diagnose_always=report is not None)
-    baseline = result.candidates[0]
-    findings = ranked([*result.findings, *doubt_baseline(baseline.name, baseline.metrics, result.samples)])
-    result = replace(result, engine=finish_engine(result.engine, builder.task, builder.target), findings=findings)
+    result = replace(result, engine=finish_engine(result.engine, builder.task, builder.target))
     attach_evidence(result.engine, _evidence(result))
     if output is not None:
         result.engine.save(output)

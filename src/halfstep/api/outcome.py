@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from halfstep.api.contest import Contest, Proposal, Standings
+from halfstep.api.gate import doubt_baseline
 from halfstep.api.samples import shapes_of
 from halfstep.deadline import OutOfTimeError, part_way, until
 from halfstep.diagnose.diagnosis import Diagnosis, diagnose
 from halfstep.diagnose.inputs import compare_inputs
 from halfstep.findings import Finding
-from halfstep.measure.choice import Contender
+from halfstep.measure.choice import MISSES, Contender, veto
 from halfstep.measure.figures import Profile
 from halfstep.measure.holdout import overlap_finding
 from halfstep.measure.profile import time_layers
@@ -45,6 +46,7 @@ def hold_contest(contest: Contest, diagnose_always: bool) -> OptimizeResult:
         *profiles[winner.name][1],
         *find_instability(standings.timings),
     ]
+    unproven = standings.unproven
     return OptimizeResult(
         chosen=winner.name,
         budget=(choice.winner and choice.winner.accuracy.budget) or "met",
@@ -63,6 +65,8 @@ def hold_contest(contest: Contest, diagnose_always: bool) -> OptimizeResult:
         culprits=diagnosis.culprits,
         output=None,
         engine=winner.engine,
+        unproven=unproven.name if unproven else None,
+        samples_to_prove=unproven.accuracy.samples_to_prove if unproven else None,
         findings=ranked(findings),
     )
 
@@ -126,7 +130,8 @@ def _baseline_reason(contest: Contest, standings: Standings) -> str:
     if standings.choice.winner:
         return f"is slower than {standings.choice.winner.name}"
     if any(each.speed.verdict == "faster" for each in standings.contenders):
-        return "nothing faster is within the budget"
+        is_unsure = standings.unproven or any(each.accuracy.unchecked for each in standings.contenders)
+        return f"nothing faster is {'proven to be ' * bool(is_unsure)}within the budget"
     if standings.contenders:
         return "nothing narrow is faster"
     was_stopped = contest.cut_short or contest.interrupted
@@ -135,7 +140,9 @@ def _baseline_reason(contest: Contest, standings: Standings) -> str:
 
 def _data_findings(contest: Contest, standings: Standings) -> list[Finding]:
     holdout, evaluation = contest.holdout, standings.evaluation
-    findings = [*holdout.findings, *evaluation.findings]
+    # One fault recurs in every plan of a ladder, so it is told of the first alone.
+    first_of_each = {each.code: each for each in reversed(evaluation.findings)}
+    findings = [*holdout.findings, *reversed(first_of_each.values()), *doubt_baseline(evaluation)]
     if evaluation.skipped and not holdout.is_split:
         findings.append(
             overlap_finding(f"{counted(evaluation.skipped, 'sample')} of --data, also in --calib, went unscored.")
@@ -154,14 +161,14 @@ def _data_findings(contest: Contest, standings: Standings) -> list[Finding]:
 def _rejections(standings: Standings, profiles: _Profiles) -> Iterator[Finding]:
     """Only if the baseline stays: otherwise the table of candidates says enough."""
     for proposal, each in zip(standings.proposals, standings.contenders, strict=True):
-        if standings.choice.winner or proposal.draft.tweaks.widened:
+        if standings.choice.winner or standings.unproven or proposal.draft.tweaks.widened:
             continue
         if each.speed.verdict != "faster":
             message = f"{each.name} runs at {each.speed.speedup:.2f}x the speed of {each.speed.baseline}."
             advice = "Narrow formats pay when there is much arithmetic in each call. Try a larger --batch."
             yield Finding("no-speedup", message, advice)
             yield from about(each.name, profiles[each.name][1])
-        elif each.accuracy.budget == "missed":
+        elif each.accuracy.budget == "missed" and veto(each.accuracy, strict=False) == MISSES:
             message = (
                 f"{each.name} is {each.speed.speedup:.2f}x as fast, but loses more than --max-drop allows, "
                 "and no plan with some layers widened was both faster and within the budget."

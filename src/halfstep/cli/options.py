@@ -33,7 +33,7 @@ REPORT = option("report", str | None, "R.html", "Also write a report: one HTML f
 SAVE_PLAN = option("save_plan", str | None, "PLAN.json", "Also write the precision plan, for `build --plan`.")
 SEED = option("seed", int, "N", "Seeds whatever is random.", 0)
 RAY = option("ray", str | None, "ADDRESS", "Share calibration and scoring with a Ray cluster. local starts one.")
-STRICT = flag("strict", "Demand that the whole 95% interval passes, not only the estimate.")
+STRICT = option("strict/--no-strict", bool, None, "The whole 95% interval must pass, not just the estimate.", True)
 RAW_INPUT = flag("raw_input", "Take uint8 RGB pixels in NHWC order, and normalise them in the engine.")
 SHAPES = option("shapes", list[str] | None, "NAME:1x3x224x224", "Sizes for free dimensions. Repeat, or use commas.")
 

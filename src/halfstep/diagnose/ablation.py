@@ -7,6 +7,7 @@ import numpy as np
 
 from halfstep import progress
 from halfstep.data.dataset import Dataset
+from halfstep.diagnose.channels import channel_axis
 from halfstep.diagnose.damage import Damage
 from halfstep.diagnose.gauges import OutputSquares
 from halfstep.diagnose.layers import outputs_with
@@ -17,7 +18,7 @@ from halfstep.engine.probe import Probe, Stored, exposing, variant
 from halfstep.layers.tensor import F32
 from halfstep.model.feeds import check_feed
 from halfstep.model.graph import Feed, Graph, Node, Shape, TensorSpec
-from halfstep.model.shapes import infer
+from halfstep.model.shapes import declared_shapes, infer
 from halfstep.model.structure import Names
 
 
@@ -31,7 +32,12 @@ class Ablation:
 
 
 def try_roundings(a: Engine, roundings: Sequence[Rounding], dataset: Dataset, batch: int | None) -> list[Ablation]:
-    ablations = [Ablation(each, Damage(each), OutputSquares(a.outputs), OutputSquares(a.outputs)) for each in roundings]
+    graph = file_of(a).graph
+    declared = declared_shapes(graph) if roundings else {}
+    damages = {each: Damage(each, _channel_axes(graph, each.tensor, declared.get(each.tensor))) for each in roundings}
+    ablations = [
+        Ablation(each, damages[each], OutputSquares(a.outputs), OutputSquares(a.outputs)) for each in roundings
+    ]
     bench: _Bench | None = None
     batches = dataset.batches(batch) if roundings else ()
     for feed in (
@@ -43,6 +49,13 @@ def try_roundings(a: Engine, roundings: Sequence[Rounding], dataset: Dataset, ba
         with np.errstate(all="ignore"):
             bench.measure(check_feed(a.inputs, feed), ablations)
     return ablations
+
+
+def _channel_axes(graph: Graph, tensor: str, declared: Sequence[object] | None) -> list[int]:
+    """Where no node tells, a rank of 3 may have them on either axis, if its size is fixed."""
+    if axis := channel_axis(graph, tensor):
+        return [axis]
+    return [axis for axis in (1, 2) if isinstance(declared[axis], int)] if declared and len(declared) == 3 else [1]
 
 
 class _Bench:

@@ -1,5 +1,6 @@
 """What one rounding does to a tensor's values, and so what kind of fault it is."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import ml_dtypes
@@ -28,7 +29,9 @@ class Cause(NamedTuple):
 
 
 class Damage:
-    def __init__(self, rounding: Rounding) -> None:
+    def __init__(self, rounding: Rounding, channel_axes: Sequence[int]) -> None:
+        """`channel_axes` are those that may hold the channels."""
+        self._channel_axes = channel_axes
         self._rounding, self._has_even_steps = rounding, rounding.precision == "int8"
         self._counts = np.zeros(BINS, np.int64)
         self._low, self._high = np.inf, -np.inf
@@ -55,7 +58,7 @@ class Damage:
         self._error += channel_squares(errors, None)[0]
         if self._has_even_steps and step is not None and values.ndim > 1:
             steps = np.abs(values) / step
-            for axis in {1, values.ndim - 1} if values.ndim == 3 else {1}:
+            for axis in {axis % values.ndim for axis in self._channel_axes}:
                 spans = steps.max(axis=tuple(other for other in range(values.ndim) if other != axis))
                 self._spans[axis, len(spans)] = np.maximum(self._spans.get((axis, len(spans)), 0), spans)
 
@@ -122,7 +125,8 @@ class Damage:
         low, high = self._limits
         steps = "its scales cover" if self._rounding.limits[0].size > 1 else "one scale covers"
         covers = f"{steps} {range_text(low, high)}"
-        live = [spans[spans > 0] for spans in self._spans.values() if spans.any()]
+        axes = [axis for axis, _ in self._spans]  # An axis whose size changes with the data is a length.
+        live = [each[each > 0] for (axis, _), each in self._spans.items() if each.any() and axes.count(axis) == 1]
         spans = max(live, key=lambda each: np.mean(each < FEW_STEPS), default=np.zeros(0))
         narrow = spans[spans < FEW_STEPS]
         if narrow.size and len(narrow) / len(spans) >= MANY_CHANNELS:

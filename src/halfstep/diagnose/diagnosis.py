@@ -9,6 +9,7 @@ from itertools import chain, islice, zip_longest
 import numpy as np
 
 from halfstep import progress
+from halfstep.backends.overflow import overflow_ignored
 from halfstep.data.dataset import Dataset
 from halfstep.diagnose.alignment import Pair
 from halfstep.diagnose.culprits import Blame, find_culprits
@@ -21,6 +22,7 @@ from halfstep.engine.engine import Engine
 from halfstep.engine.introspect import file_of
 from halfstep.findings import Finding
 from halfstep.measure.figures import AccuracyComparison, ChangedSample
+from halfstep.measure.noise import random_nodes
 
 _MOST_BATCHES = 32
 _RUNS_FOR_ERRORS = 1
@@ -40,6 +42,7 @@ class Diagnosis:
     effect_samples: int = 0
 
 
+@overflow_ignored()
 def diagnose(
     a: Engine,
     b: Engine,
@@ -51,6 +54,8 @@ def diagnose(
     deadline: float = math.inf,
 ) -> Diagnosis:
     """`outputs` compares the two on all of `dataset`. `samples` overrides the counts that are picked by cost."""
+    if outputs.incomparable and not (outputs.non_finite or outputs.overflows):
+        return Diagnosis()  # Any layer's rounding would seem to cause that difference.
     pair = Pair(a, b)
     dataset = dataset.subset(_telling_order(len(dataset), outputs.changed)[:samples])
     first = next(dataset.batches(batch))
@@ -72,6 +77,10 @@ def diagnose(
     telling = dataset.subset(range(sum(counts[:with_effects])))
     overall = Effect(outputs.mean_divergence, outputs.divergence)
     blamed = find_culprits(pair, rows, comparison.signal, overall, telling, batch)
+    noisy = {*random_nodes(pair.graph_a), *random_nodes(pair.graph_b)}
+    blamed = [each for each in blamed if each.culprit.tensor or noisy.isdisjoint(each.culprit.nodes)]
+    if outputs.incomparable:
+        blamed = [each for each in blamed if each.culprit.code == "overflow"]
     if _are_other_models(rows, blamed):
         return _not_aligned("their tensors share names, but most layers compute unrelated values from the same inputs")
     return Diagnosis(

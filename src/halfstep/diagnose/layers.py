@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from halfstep.diagnose.alignment import Alignment, Link, Pair
+from halfstep.diagnose.channels import channel_axis
 from halfstep.diagnose.figures import LayerError
 from halfstep.diagnose.gauges import OutputSquares, TensorError
 from halfstep.engine.notes import user_names
@@ -105,7 +106,9 @@ class LayerComparison:
         self, tally: _Tally, layer: Layer, results: Mapping[Link, np.ndarray], in_a: Stored, whole: Stored
     ) -> None:
         for link, result in results.items():
-            error = tally.tensors.setdefault(link.original, TensorError(_channel_axis(layer, result.ndim)))
+            if (error := tally.tensors.get(link.original)) is None:
+                axis = _channel_axis(layer, result.ndim, channel_axis(self._pair.graph_a, link.original))
+                error = tally.tensors[link.original] = TensorError(axis)
             error.add(link.expected(in_a), result, link.b.real(whole) if self._inherited else None)
 
     def _figures(self, tally: _Tally) -> LayerError:
@@ -143,9 +146,11 @@ def outputs_with(probe: Probe, changes: Stored, stored: Stored) -> dict[str, Any
         return {}
 
 
-def _channel_axis(layer: Layer, rank: int) -> int | None:
+def _channel_axis(layer: Layer, rank: int, by_neighbours: int | None) -> int | None:
     if rank < 2:
         return None
+    if by_neighbours:
+        return by_neighbours
     if isinstance(layer.core, MatMul | Attention | Normalization):
         return -1
     return 1 if rank > 3 or isinstance(layer.core, Convolution | Depthwise) else -1

@@ -9,6 +9,7 @@ from onnx import GraphProto
 
 from halfstep import progress
 from halfstep.backends.dla.options import DEVICE as DLA
+from halfstep.backends.overflow import overflow_ignored
 from halfstep.backends.reference.backend import read
 from halfstep.engine.engine import Engine
 from halfstep.engine.introspect import describe_layers, file_of, target_name
@@ -73,6 +74,7 @@ class Verification:
     findings: tuple[Finding, ...]
 
 
+@overflow_ignored()
 def verify_engine(engine: Engine, feed: Feed, whole: Feed) -> Verification:
     """`whole` is what the engine gives for `feed`."""
     shapes = {name: value.shape for name, value in feed.items()}

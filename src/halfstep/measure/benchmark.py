@@ -6,7 +6,8 @@ from itertools import chain
 
 import numpy as np
 
-from halfstep.data.batching import batching_of
+from halfstep.data.batching import batching_by_shapes
+from halfstep.engine.introspect import file_of
 from halfstep.measure.entrants import Entrant
 from halfstep.measure.figures import EngineSpeed, Profile
 from halfstep.measure.speed import rate_of
@@ -31,7 +32,8 @@ def engine_speed(
     engine = entrant.engine
     calls_ms = 1000 * np.fromiter(chain.from_iterable(timing.rounds), float)
     percentiles = dict(zip(_PERCENTILES, np.percentile(calls_ms, list(_PERCENTILES.values())).tolist(), strict=True))
-    axes = batching_of(engine.inputs).axes
+    shapes = {name: value.shape for name, value in feed.items()}
+    axes = batching_by_shapes(file_of(engine).graph, shapes).axes
     samples = next((feed[name].shape[axis] for name, axis in axes.items() if axis is not None), 1)
     throughput, interval = rate_of(pace, samples) if pace else (samples / timing.median, None)
     return EngineSpeed(
@@ -40,7 +42,7 @@ def engine_speed(
         precision=engine.precision,
         device=engine.device,
         threads=engine.threads,
-        shapes={name: value.shape for name, value in feed.items()},
+        shapes=shapes,
         median_ms=1000 * timing.median,
         percentiles_ms=percentiles,
         throughput=throughput,

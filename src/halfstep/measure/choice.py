@@ -7,9 +7,10 @@ pick the best of many scores would be to pick the luckiest.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from halfstep.measure.figures import AccuracyComparison, SpeedComparison
+from halfstep.measure.figures import AccuracyComparison, SpeedComparison, outputs_text
 from halfstep.measure.verdicts import passes
 
+MISSES = "misses the budget"
 _NOT_FASTER = {"same": "is no faster", "slower": "is slower", "undecided": "is not measurably faster"}
 
 
@@ -52,8 +53,14 @@ def choose(contenders: Sequence[Contender], strict: bool) -> Choice:
 
 
 def veto(accuracy: AccuracyComparison, strict: bool) -> str:
-    if accuracy.budget == "missed":
-        return "misses the budget"
+    if passes(accuracy.budget, strict):
+        return ""
+    if accuracy.overflows:
+        return "overflows FP16"
     if accuracy.non_finite:
         return "gives NaN or infinity where the baseline does not"
-    return "" if passes(accuracy.budget, strict) else "is not proven to meet the budget, as --strict demands"
+    if accuracy.ruined:
+        return f"ruins {outputs_text(accuracy.ruined)}"
+    if accuracy.unchecked:
+        return "cannot be compared"
+    return MISSES if accuracy.budget == "missed" else "is not proven to meet the budget"

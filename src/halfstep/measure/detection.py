@@ -17,6 +17,7 @@ from halfstep.measure.paired import Change, change_from_bootstrap, resampling_we
 
 _REPLICATES = 400
 _MAX_DETECTIONS = 100
+_NEAR_ZERO = 2.0
 
 
 class Detection:
@@ -42,6 +43,13 @@ class Detection:
         weights = resampling_weights(len(self._truth), _REPLICATES, seed)
         replicates = self.weighted_map(weights) - baseline.weighted_map(weights)
         return change_from_bootstrap(self.values()["map"] - baseline.values()["map"], replicates, len(self._truth))
+
+    def no_change(self) -> Change:
+        return change_from_bootstrap(0, np.zeros(_REPLICATES), len(self._truth))
+
+    def guessing(self) -> str:
+        score = self.values()["map"]
+        return f"scores only {score:.2f}% mAP on {len(self._truth):,} images" if score < _NEAR_ZERO else ""
 
     def weighted_map(self, weights: np.ndarray) -> np.ndarray:
         """The mAP if each image counted as often as each row of `weights` says."""

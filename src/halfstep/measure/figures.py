@@ -1,9 +1,12 @@
 """What measurements return. Field names are JSON keys."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from halfstep.measure.verdicts import Budget, Interval, Verdict
+
+_NAMES_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -119,6 +122,8 @@ class SpeedComparison:
     verdict: Verdict
     rounds_to_settle: int | None
     budget: Budget | None
+    rounds_to_prove: int | None = None
+    """About how many rounds like these would turn an `unproven` budget into `met`."""
 
 
 @dataclass(frozen=True)
@@ -164,3 +169,20 @@ class AccuracyComparison:
     """The same error, as a quadratic mean over the channels of the worst output."""
     changed: tuple[ChangedSample, ...] = ()
     """The samples that changed most: first those whose class did."""
+    samples_to_prove: int | None = None
+    """About how many samples like these would turn an `unproven` budget into `met`."""
+    overflows: bool = False
+    """Whether a call overflowed FP16, which misses the budget."""
+    ruined: tuple[str, ...] = ()
+    """Outputs that are not finite, or that the metric does not read and are ruined. Any of them misses the budget."""
+    incomparable: tuple[str, ...] = ()
+    """Outputs whose divergence says nothing about the engine, as their shapes differ or they hold noise."""
+    unchecked: tuple[str, ...] = ()
+    """Those of them that no metric answers for, so that a budget cannot be met."""
+    obstacle: str | None = None
+    """Why they cannot be compared, in words."""
+
+
+def outputs_text(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return f"the output{'s' * (len(names) > 1)} {', '.join(f'{name!r}' for name in names[:_NAMES_SHOWN])}{more}"

@@ -6,6 +6,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
+from halfstep.backends.overflow import overflow_ignored
 from halfstep.engine.engine import Engine
 from halfstep.engine.introspect import file_of
 from halfstep.errors import DataError
@@ -20,6 +21,7 @@ _ROOMY_SIZE = 16
 _LARGEST_GROWN_INPUT = 1 << 22
 
 
+@overflow_ignored()
 def accepted_feed(
     engine: Engine, shapes: Mapping[str, Shape], seed: int, fixed: Collection[str] = (), roomy: bool = False
 ) -> tuple[Feed, dict[str, Any]]:

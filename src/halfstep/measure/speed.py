@@ -8,7 +8,15 @@ from scipy.special import stdtrit
 
 from halfstep.findings import Finding
 from halfstep.measure.figures import SpeedComparison
-from halfstep.measure.verdicts import TIME_MARGIN, Interval, count_to_settle, judge, judge_budget, shrinking
+from halfstep.measure.verdicts import (
+    TIME_MARGIN,
+    Interval,
+    count_to_prove,
+    count_to_settle,
+    judge,
+    judge_budget,
+    shrinking,
+)
 from halfstep.timer import Timing
 
 _BLOCKS = 10
@@ -33,6 +41,10 @@ def compare_speed(
     log_interval = (centre - half_width, centre + half_width)
     log_interval_at = shrinking(centre, log_interval, len(log_ratios))
     speedup, interval = math.exp(centre), (math.exp(log_interval[0]), math.exp(log_interval[1]))
+    budget = None if min_speedup is None else judge_budget(speedup, interval, min_speedup)
+    to_prove = None
+    if min_speedup and budget == "unproven":
+        to_prove = count_to_prove(log_interval_at, len(log_ratios), math.log(min_speedup))
     return SpeedComparison(
         name=names[1],
         baseline=names[0],
@@ -40,7 +52,8 @@ def compare_speed(
         interval=interval,
         verdict=judge(_in_per_cent(log_interval), margin, "faster", "slower"),
         rounds_to_settle=count_to_settle(lambda rounds: _in_per_cent(log_interval_at(rounds)), len(log_ratios), margin),
-        budget=None if min_speedup is None else judge_budget(speedup, interval, min_speedup),
+        budget=budget,
+        rounds_to_prove=to_prove,
     )
 
 

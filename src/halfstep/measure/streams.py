@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
@@ -73,7 +74,7 @@ def _turn(pool: ThreadPoolExecutor, calls: Sequence[Call]) -> list[list[float]]:
             stop.set()
 
     try:
-        for future in [pool.submit(stream, call) for call in calls]:
+        for future in [pool.submit(copy_context().run, stream, call) for call in calls]:
             future.result()
     finally:
         stop.set()

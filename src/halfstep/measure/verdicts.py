@@ -11,7 +11,7 @@ Budget = Literal["met", "unproven", "missed"]
 ACCURACY_MARGIN = 0.5
 TIME_MARGIN = 2.0
 
-_MAX_COUNT = 10**9
+_MAX_COUNT = 10**8
 _ROUNDING = 1e-9
 """A loss of exactly the budget is within it, however the subtraction rounded."""
 
@@ -37,17 +37,12 @@ def passes(budget: Budget | None, strict: bool) -> bool:
 
 def count_to_settle(interval_at: Callable[[int], Interval], count: int, margin: float) -> int | None:
     """About how many samples or rounds like these would end an `undecided`. None if it has ended, or never would."""
+    return _count_until(lambda trial: judge(interval_at(trial), margin) != "undecided", count)
 
-    def undecided(trial: int) -> bool:
-        return judge(interval_at(trial), margin) == "undecided"
 
-    if not undecided(count):
-        return None
-    while count < _MAX_COUNT:
-        count = _round_up(count * 1.1)
-        if not undecided(count):
-            return count
-    return None
+def count_to_prove(interval_at: Callable[[int], Interval], count: int, floor: float) -> int | None:
+    """The same for an `unproven`: the count at which the whole interval would be within the budget."""
+    return _count_until(lambda trial: interval_at(trial)[0] >= floor - _ROUNDING, count)
 
 
 def shrinking(estimate: float, interval: Interval, count: int) -> Callable[[int], Interval]:
@@ -58,6 +53,16 @@ def shrinking(estimate: float, interval: Interval, count: int) -> Callable[[int]
         return estimate + (interval[0] - estimate) * factor, estimate + (interval[1] - estimate) * factor
 
     return interval_at
+
+
+def _count_until(is_settled: Callable[[int], bool], count: int) -> int | None:
+    if is_settled(count):
+        return None
+    while count < _MAX_COUNT:
+        count = _round_up(count * 1.1)
+        if is_settled(count):
+            return count
+    return None
 
 
 def _round_up(count: float) -> int:

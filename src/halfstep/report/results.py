@@ -96,6 +96,7 @@ class BenchResult(Result):
     margin: float
     min_speedup: float | None
     passed: bool
+    strict: bool = True
     profile: bool = False
     streams: int | None = None
     """If given, times are under the load of this many callers, and speed-ups are of throughput."""
@@ -111,6 +112,7 @@ class EvalResult(Result):
     margin: float
     max_drop: float | None
     passed: bool
+    strict: bool = True
     saved: tuple[RowCheck, ...] = ()
     """For each file of saved outputs, which rows are not their sample's."""
 
@@ -155,6 +157,10 @@ class OptimizeResult(Result):
     culprits: tuple[Culprit, ...]
     output: str | None
     engine: Engine = field(repr=False, compare=False, metadata=PYTHON_ONLY)
+    unproven: str | None = None
+    """The candidate that would have been chosen without `strict`, if that is another."""
+    samples_to_prove: int | None = None
+    """About how many held-out samples would prove its budget."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,8 +5,16 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from halfstep.findings import PASTE
-from halfstep.measure.figures import AccuracyComparison, EngineSpeed, SpeedComparison
-from halfstep.report.results import BenchResult, DiffResult, DlaCandidate, EvalResult, InspectResult, OptimizeResult
+from halfstep.measure.figures import AccuracyComparison, EngineSpeed, SpeedComparison, outputs_text
+from halfstep.report.results import (
+    BenchResult,
+    Candidate,
+    DiffResult,
+    DlaCandidate,
+    EvalResult,
+    InspectResult,
+    OptimizeResult,
+)
 
 METRIC_NAMES = {"top1": "top-1", "top5": "top-5", "map": "mAP"}
 _NAMES_SHOWN = 4
@@ -64,8 +72,7 @@ def bench_verdicts(result: BenchResult) -> list[str]:
                 f"in all (95% interval {throughput_range(engine)}), at {figure(engine.median_ms)} ms a call."
             ]
         return [f"{engine.name} takes {figure(engine.median_ms)} ms a call: {figure(engine.throughput)} samples/s."]
-    required = f"The required speed-up of {result.min_speedup or 0:g}x"
-    return [_speed_verdict(each, result.margin) + _gate(required, each.budget) for each in result.comparisons]
+    return [_speed_verdict(each, result.margin) + _speed_gate(each, result) for each in result.comparisons]
 
 
 def eval_verdicts(result: EvalResult) -> list[str]:
@@ -73,31 +80,45 @@ def eval_verdicts(result: EvalResult) -> list[str]:
         (engine,) = result.engines
         scores = " and ".join(f"{value:.2f}% {METRIC_NAMES.get(name, name)}" for name, value in engine.metrics.items())
         return [f"{engine.name} scores {scores} on {counted(result.samples, 'sample')}."]
-    return [
-        _accuracy_verdict(each, result.margin) + _gate(f"The {_budget(result.max_drop or 0, each)}", each.budget)
-        for each in result.comparisons
-    ]
+    return [_accuracy_verdict(each, result.margin) + _accuracy_gate(each, result) for each in result.comparisons]
 
 
 def optimize_verdict(result: OptimizeResult) -> str:
     baseline, *rivals = result.candidates
-    chosen = next(candidate for candidate in result.candidates if candidate.name == result.chosen)
-    if not chosen.eval:
-        details = "; ".join(f"{rival.name} {rival.reason}" for rival in rivals)
-        return f"Keep {baseline.name}: {baseline.reason}{f' ({details})' if details else ''}."
-    proof = "met" if result.budget == "met" else "unproven: the estimate is inside it, but the interval is not"
-    gain = f"is {chosen.bench.speedup:.2f}x as fast as {baseline.name}" if chosen.bench else ""
-    if isinstance(chosen, DlaCandidate):
-        gain = f"keeps {chosen.dla_share:.0f}% of the arithmetic on the DLA"
-    return (
-        f"Ship {chosen.name}: it {gain}, and "
-        f"{_change(chosen.eval)}. The {_budget(result.max_drop, chosen.eval)} is {proof}."
-    )
+    by_name = {each.name: each for each in result.candidates}
+    chosen, runner_up = by_name[result.chosen], by_name.get(result.unproven or "")
+    if chosen.eval:
+        proof = "met" if result.budget == "met" else f"unproven: {_doubt(chosen.eval)}"
+        verdict = (
+            f"Ship {chosen.name}: it {_gain(chosen)}, and "
+            f"{_change(chosen.eval)}. The {_budget(result.max_drop, chosen.eval)} is {proof}."
+        )
+    else:
+        details = "" if runner_up else "; ".join(f"{rival.name} {rival.reason}" for rival in rivals)
+        verdict = f"Keep {baseline.name}: {baseline.reason}{f' ({details})' if details else ''}."
+        if blind := next((each.eval for each in rivals if each.eval and _is_blind(each.eval)), None):
+            verdict = f"{_cannot_compare(blind)} {verdict}"
+    if runner_up and runner_up.eval:
+        verdict += (
+            f" {runner_up.name} {_gain(runner_up)}, and {_change(runner_up.eval)}, but the "
+            f"{_budget(result.max_drop, runner_up.eval)} is unproven on {counted(result.samples, 'held-out sample')}"
+            f"{_way_out(runner_up.eval, 'takes')}"
+        )
+    return verdict
+
+
+def _gain(candidate: Candidate) -> str:
+    if isinstance(candidate, DlaCandidate):
+        return f"keeps {candidate.dla_share:.0f}% of the arithmetic on the DLA"
+    return f"is {candidate.bench.speedup:.2f}x as fast as {candidate.bench.baseline}" if candidate.bench else ""
 
 
 def diff_verdict(result: DiffResult) -> str:
     outputs = result.outputs
     b, a = outputs.name, outputs.baseline
+    if outputs.incomparable and not result.culprits:
+        scores = "" if outputs.metric == "divergence" else f" Against the labels, {_change(outputs)}."
+        return _cannot_compare(outputs) + scores
     if not outputs.divergence:
         return f"{b} gives the same outputs as {a} on {counted(result.samples, 'sample')}."
     if outputs.metric == "divergence" and math.isfinite(outputs.divergence):
@@ -184,7 +205,7 @@ def _speed_verdict(comparison: SpeedComparison, margin: float) -> str:
     name, baseline, (low, high) = comparison.name, comparison.baseline, comparison.interval
     ratio = f"{comparison.speedup:.2f}x the speed (95% interval {low:.2f} to {high:.2f})"
     if comparison.verdict == "undecided":
-        rounds = comparison.rounds_to_settle
+        rounds = None if comparison.budget == "unproven" else comparison.rounds_to_settle
         settle = f" About {rounds:,} rounds would settle it (--rounds {rounds})." if rounds else ""
         return f"It is undecided whether {name} is faster than {baseline}: {ratio}.{settle}"
     if comparison.verdict == "same":
@@ -194,8 +215,16 @@ def _speed_verdict(comparison: SpeedComparison, margin: float) -> str:
 
 def _accuracy_verdict(comparison: AccuracyComparison, margin: float) -> str:
     name, baseline, change = comparison.name, comparison.baseline, _change(comparison)
+    if _is_blind(comparison):
+        return _cannot_compare(comparison)
+    if comparison.overflows:
+        return f"{name} overflows FP16 on these samples, where {baseline} runs."
+    if comparison.ruined:
+        how = "gives NaN or infinity in" if comparison.non_finite else "ruins"
+        scores = "" if comparison.metric == "divergence" else f", and {change}"
+        return f"{name} {how} {outputs_text(comparison.ruined)}{scores}."
     if comparison.verdict == "undecided":
-        samples = comparison.samples_to_settle
+        samples = None if comparison.budget == "unproven" else comparison.samples_to_settle
         settle = f" About {samples:,} samples would settle it." if samples else ""
         return f"It is undecided whether {name} differs from {baseline}: {change}.{settle}"
     if comparison.verdict == "same":
@@ -212,6 +241,8 @@ def _change(comparison: AccuracyComparison) -> str:
         return (
             f"{metric} changes by {points(comparison.difference)} points (95% interval {points(low)} to {points(high)})"
         )
+    if comparison.overflows:
+        return "it overflows FP16"
     if math.isinf(comparison.divergence):
         return "some of its outputs are not finite or have another shape"
     if not comparison.divergence:
@@ -228,5 +259,49 @@ def _budget(max_drop: float, comparison: AccuracyComparison) -> str:
     return f"budget of {_amount(max_drop, comparison)}"
 
 
-def _gate(subject: str, budget: str | None) -> str:
-    return f" {subject} is {budget}." if budget else ""
+def _is_blind(comparison: AccuracyComparison) -> bool:
+    """Whether the figures say nothing, as there are only outputs to go by, and those cannot be compared."""
+    return comparison.metric == "divergence" and bool(comparison.unchecked)
+
+
+def _cannot_compare(comparison: AccuracyComparison) -> str:
+    return (
+        f"{comparison.name} cannot be compared with {comparison.baseline} in {outputs_text(comparison.incomparable)}: "
+        f"{comparison.obstacle}."
+    )
+
+
+def _doubt(comparison: AccuracyComparison) -> str:
+    if comparison.unchecked:
+        return f"{outputs_text(comparison.unchecked)} cannot be compared, as {comparison.obstacle}"
+    return "the estimate is inside it, but the interval is not"
+
+
+def _way_out(comparison: AccuracyComparison, verb: str) -> str:
+    """The end of a sentence that calls a budget unproven, and what to do then."""
+    if comparison.unchecked:
+        return f": {_doubt(comparison)}. --no-strict {verb} it now."
+    count = f"About {comparison.samples_to_prove:,}" if comparison.samples_to_prove else "Only more"
+    return f". {count} samples would settle it, and --no-strict {verb} it now."
+
+
+def _accuracy_gate(comparison: AccuracyComparison, result: EvalResult) -> str:
+    if not comparison.budget:
+        return ""
+    subject = f" The {_budget(result.max_drop or 0, comparison)}"
+    if _is_blind(comparison):
+        return f"{subject} cannot be checked, and counts as missed."
+    if comparison.budget != "unproven":
+        return f"{subject} is {comparison.budget}."
+    return f"{subject} is unproven" + (_way_out(comparison, "passes") if result.strict else f": {_doubt(comparison)}.")
+
+
+def _speed_gate(comparison: SpeedComparison, result: BenchResult) -> str:
+    if not comparison.budget:
+        return ""
+    gate = f" The required speed-up of {result.min_speedup or 0:g}x is {comparison.budget}."
+    if comparison.budget == "unproven" and result.strict:
+        rounds = comparison.rounds_to_prove
+        count = f"About {rounds:,} rounds (--rounds {rounds})" if rounds else "Only more rounds"
+        gate += f" {count} would settle it, and --no-strict passes it now."
+    return gate

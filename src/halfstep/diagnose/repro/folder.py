@@ -22,6 +22,7 @@ from halfstep.engine.target import Target
 from halfstep.errors import OutputError
 from halfstep.files import atomic_write, write_text
 from halfstep.measure.fingerprint import is_numeric
+from halfstep.overwrites import reserve_output
 
 _MODELS, _OUTPUTS = ("a.onnx", "b.onnx"), ("outputs_a.npz", "outputs_b.npz")
 _INPUT, _VERSIONS, _COMMAND = "input.npz", "versions.json", "rerun.sh"
@@ -41,6 +42,8 @@ def check_folder(folder: Path) -> None:
         problem = str(error.strerror)
     if problem:
         raise OutputError(f"Cannot write a repro to the folder {folder}: {problem}. Choose another with -o.")
+    for name in _FILES:
+        reserve_output(folder / name, "repro")
 
 
 def rerun_command(a: Target, b: Target, tolerance: float) -> str:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any
 
+from halfstep.backends.overflow import overflow_ignored
 from halfstep.engine.engine import open_engine
 from halfstep.engine.file import EngineFile
 from halfstep.engine.introspect import target_name
@@ -98,6 +99,7 @@ def _serve(pipe: Connection, parents_end: Connection, target: Target) -> None:
         return
 
 
+@overflow_ignored()
 def _attempt(file: EngineFile, target: Target, feed: Feed) -> Outcome:
     try:
         try:

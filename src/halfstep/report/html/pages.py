@@ -43,12 +43,13 @@ def _optimize(result: OptimizeResult) -> Page:
     if chosen.bench and chosen.eval:
         budget = Tile("Budget", result.budget, f"--max-drop {result.max_drop:g}", TONES[result.budget])
         tiles += [_speed_tile(chosen.bench), _accuracy_tile(chosen.eval), budget]
+    tiles += _unproven_tiles(result)
     context = f"{target_text(result.device, result.threads)}, {shapes_text(result.shapes)}"
     return Page(
         "optimize",
         f"{context}, {counted(result.samples, 'held-out sample')}",
         [sentences.optimize_verdict(result)],
-        TONES[result.budget] if chosen is not baseline else "",
+        "doubt" if result.unproven else TONES[result.budget] if chosen is not baseline else "",
         tiles,
         [
             _candidates(result),
@@ -77,8 +78,8 @@ def _optimize_for_dla(result: DlaOptimizeResult) -> Page:
         "optimize",
         f"{result.device}, {shapes_text(result.shapes)}, {counted(result.samples, 'held-out sample')}",
         [sentences.optimize_verdict(result)],
-        TONES[result.budget] if chosen.eval else "",
-        tiles + ([_accuracy_tile(chosen.eval)] if chosen.eval else []),
+        "doubt" if result.unproven else TONES[result.budget] if chosen.eval else "",
+        tiles + ([_accuracy_tile(chosen.eval)] if chosen.eval else []) + _unproven_tiles(result),
         [
             _grid_section(devices.shares_grid(result)),
             Section("Accuracy", table=table, notes=sentences.search_notes(result)),
@@ -228,6 +229,11 @@ def _candidates(result: OptimizeResult) -> Section:
         figures.append(Figure(charts.trade_off(points, -result.max_drop, sections.change_unit(first))))
     lead = "Bars are 95% intervals, paired with the baseline by sample and by round."
     return Section("Accuracy against latency", lead, figures, (), Table(headers, rows), sentences.search_notes(result))
+
+
+def _unproven_tiles(result: OptimizeResult) -> list[Tile]:
+    needs = f"needs about {result.samples_to_prove:,} samples, or" if result.samples_to_prove else "needs"
+    return [Tile("Unproven", result.unproven, f"{needs} --no-strict", "doubt")] if result.unproven else []
 
 
 def _point(each: Candidate, baseline: Candidate, is_chosen: bool) -> Point:
