@@ -9,6 +9,8 @@ import halfstep as package
 from halfstep.compat.range_files import read_ranges
 from halfstep.compat.tao.inputs import calibration_feeds, profile_of, task_of
 from halfstep.compat.tao.spec import Spec
+from halfstep.data.tasks import resolve_task
+from halfstep.engine.file import read_engine_file
 from halfstep.model.load import load_model
 from tests.models import Net
 
@@ -70,6 +72,15 @@ def test_it_calibrates_whole_batches_once_and_then_reads_the_cache(project):
     assert project("run out/e.engine --input images -o o.npz --device reference").status == 0
 
 
+def test_the_engine_keeps_the_specs_statistics_and_its_decoder(project):
+    statistics = "dataset.augmentation.input_mean=[0.1,0.2,0.3] dataset.augmentation.input_std=[0.5,0.25,1]"
+    assert project(f"{COMMAND} {statistics}").status == 0
+    stored = read_engine_file("out/e.engine").metadata.task
+    for task in (resolve_task(name, None, stored) for name in (None, "dino")):
+        assert (task.decoder, task.recipe.mean, task.recipe.std) == ("dino", (0.1, 0.2, 0.3), (0.5, 0.25, 1))
+    assert "input_std cannot hold 0" in project(f"{COMMAND} dataset.augmentation.input_std=[0]").err
+
+
 def test_references_see_taos_defaults_and_never_a_null(project):
     engine = "gen_trt_engine.trt_engine"
     spec = Spec("spec.yaml", ["gen_trt_engine.results_dir=null", f"{engine}=${{gen_trt_engine.results_dir}}/e"])
@@ -101,13 +112,13 @@ def test_nvidias_spec_gives_a_cache_that_trtexec_builds_from(project, real):
         *(f"gen_trt_engine.{each}" for each in overrides),
     )
     assert outcome.json["shapes"] == {"inputs": [1, 3, 544, 960]}
-    assert {"tao-std", "unfilled-keys"} <= {each["code"] for each in outcome.json["findings"]}
+    assert "unfilled-keys" in {each["code"] for each in outcome.json["findings"]}
     quick = "trtexec --device=reference --duration=0 --warmUp=0 --iterations=1"
     assert project(f"{quick} --onnx=detr.onnx --saveEngine=E --best --calib=c --skipInference").status == 0
     assert "Engine precision: INT8" in project(f"{quick} --loadEngine=E --shapes=inputs:1x3x544x960").out
 
 
-@pytest.mark.parametrize(("network", "std"), [("deformable_detr", 0.224), ("ml_recog", 0.226)])
+@pytest.mark.parametrize(("network", "std"), [("deformable_detr", (0.229, 0.224, 0.225)), ("ml_recog", 0.226)])
 def test_preprocessing(project, network, std):
     pixels = np.zeros((160, 240, 3), np.uint8)
     pixels[:, :8] = 255

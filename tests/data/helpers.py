@@ -1,6 +1,12 @@
 import numpy as np
 
-from halfstep.model.graph import TensorSpec
+from halfstep.data.open import open_data
+from halfstep.model.graph import Graph, TensorSpec
+
+
+def open_for(source, inputs, **options):
+    """For a model that has these inputs and does nothing."""
+    return open_data(source, Graph((), tuple(inputs), (), {}, {}), **options)
 
 
 def spec(name, *shape, dtype="f4"):

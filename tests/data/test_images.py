@@ -1,15 +1,16 @@
 import json
+import struct
+import zlib
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from halfstep.data import images
-from halfstep.data.open import open_data
+from halfstep.data import image_files
 from halfstep.data.preprocessing import Preprocessing
 from halfstep.data.tasks import resolve_task
 from halfstep.errors import DataError, ModelError, UsageError
-from tests.data.helpers import spec, values_of
+from tests.data.helpers import open_for, spec, values_of
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
 GREY = np.repeat(PIXELS[..., :1], 3, axis=2)
@@ -17,7 +18,7 @@ GREY = np.repeat(PIXELS[..., :1], 3, axis=2)
 
 def tensor(folder, pixels, dims, task=None, **options):
     Image.fromarray(pixels).save(folder / "a.png")
-    data = open_data(folder, [spec("x", 1, *dims)], task=resolve_task(task, Preprocessing(**options)))
+    data = open_for(folder, [spec("x", 1, *dims)], task=resolve_task(task, Preprocessing(**options)))
     return values_of(data)[0]
 
 
@@ -43,7 +44,7 @@ def test_images_as_people_save_them(tmp_path, image, name, options, expected):
     image.save(tmp_path / name, **options)
     for stray in (".DS_Store", "._a.png", "Thumbs.db", "notes.txt"):
         (tmp_path / stray).write_text("stray")
-    values = values_of(open_data(tmp_path, [spec("x", "n", 6, 8, 3)]))
+    values = values_of(open_for(tmp_path, [spec("x", "n", 6, 8, 3)]))
     np.testing.assert_array_equal(values, expected[None] / np.float32(255))
 
 
@@ -51,14 +52,71 @@ def test_images_as_people_save_them(tmp_path, image, name, options, expected):
 def test_deep_pixels_whose_white_is_unknown(tmp_path, pixels):
     Image.fromarray(pixels).save(tmp_path / "a.tiff")
     with pytest.raises(DataError, match="what stands for white is unknown"):
-        open_data(tmp_path, [spec("x", "n", 6, 8, 3)])
+        open_for(tmp_path, [spec("x", "n", 6, 8, 3)])
+
+
+def deep_png(pixels):
+    height, width, channels = pixels.shape
+    header = struct.pack(">2I5B", width, height, 16, {2: 4, 3: 2, 4: 6}[channels], 0, 0, 0)
+    rows = np.pad(pixels.astype(">u2", order="C").view(np.uint8).reshape(height, -1), [(0, 0), (1, 0)])
+    chunks = b"IHDR" + header, b"IDAT" + zlib.compress(rows.tobytes()), b"IEND"
+    framed = (struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+def deep_tiff(pixels, compress=False):
+    strip = pixels.astype("<u2").tobytes()
+    strip = zlib.compress(strip) if compress else strip
+    height, width, channels = pixels.shape
+    tags = {256: width, 257: height, 258: 16, 259: 8 if compress else 1, 262: 2 if channels > 1 else 0, 273: 8}
+    tags |= {277: channels, 278: height, 279: len(strip)}
+    entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
+    return b"II*\0" + struct.pack("<I", 8 + len(strip)) + strip + struct.pack("<H", len(tags)) + entries + bytes(4)
+
+
+def opaque(pixels):
+    return np.dstack([pixels, np.full(pixels.shape[:2], 65535)])
+
+
+DEEP_FILES = {
+    "rgb.png": deep_png,
+    "rgba.png": lambda pixels: deep_png(opaque(pixels)),
+    "grey-alpha.png": lambda pixels: deep_png(opaque(pixels[..., :1])),
+    "rgb.tif": deep_tiff,
+    "deflated.tif": lambda pixels: deep_tiff(pixels, compress=True),
+    "rgb.ppm": lambda pixels: b"P6 8 6 65535\n" + pixels.astype(">u2").tobytes(),
+    "grey.pgm": lambda pixels: b"P5 8 6 65535\n" + pixels[..., 0].astype(">u2").tobytes(),
+}
+
+
+@pytest.mark.parametrize("name", DEEP_FILES)
+def test_16_bits_in_every_mode(tmp_path, name):
+    def read(factor):
+        (tmp_path / name).write_bytes(DEEP_FILES[name](GREY.astype(int) * factor))
+        return values_of(open_for(tmp_path, [spec("x", "n", 6, 8, 3)]))[0]
+
+    np.testing.assert_array_equal(read(257), GREY / np.float32(255))
+    assert not read(0).any()
+    with pytest.raises(DataError, match="what stands for white is unknown"):
+        read(1)
+
+
+def test_a_16_bit_tiff_in_which_zero_is_white(tmp_path):
+    (tmp_path / "a.tif").write_bytes(deep_tiff(65535 - GREY[..., :1].astype(int) * 257))
+    np.testing.assert_array_equal(values_of(open_for(tmp_path, [spec("x", "n", 6, 8, 3)]))[0], GREY / np.float32(255))
+
+
+@pytest.mark.parametrize(("side", "left"), [(7, 0), (5, 2), (3, 2), (1, 4)])
+def test_a_crops_offset_is_rounded_half_to_even(tmp_path, side, left):
+    result = tensor(tmp_path, PIXELS, (6, side, 3), resize=6, crop=(6, side), layout="nhwc")
+    np.testing.assert_array_equal(result, PIXELS[:, left : left + side] / np.float32(255))
 
 
 def test_a_photograph_that_cannot_be_read_is_no_stray_file(tmp_path):
     Image.fromarray(PIXELS).save(tmp_path / "a.png")
     (tmp_path / "b.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
     with pytest.raises(DataError, match=r"b\.HEIC.*Convert it"):
-        open_data(tmp_path, [spec("x", "n", 6, 8, 3)])
+        open_for(tmp_path, [spec("x", "n", 6, 8, 3)])
 
 
 def test_imagenet_crops_the_centre_and_normalises(tmp_path):
@@ -96,7 +154,7 @@ def test_overrides(tmp_path):
 
 def test_pixel_arrays_are_preprocessed_under_a_task():
     task = resolve_task(None, Preprocessing(mean=0.5, std=0.5))
-    values = values_of(open_data({"x": PIXELS[None]}, [spec("x", "n", 6, 8, 3)], task=task))
+    values = values_of(open_for({"x": PIXELS[None]}, [spec("x", "n", 6, 8, 3)], task=task))
     np.testing.assert_allclose(values[0], PIXELS / 127.5 - 1, atol=1e-6)
 
 
@@ -137,14 +195,14 @@ def test_images_that_cannot_be_used(tmp_path, monkeypatch):
     (tmp_path / "b.png").write_bytes((tmp_path / "a.png").read_bytes()[:80])
     with pytest.raises(DataError, match=r"b\.png is damaged"):
         tensor(tmp_path, PIXELS, (3, 6, 8))
-    monkeypatch.setattr(images, "MAX_PIXELS", 40)
+    monkeypatch.setattr(image_files, "MAX_PIXELS", 40)
     with pytest.raises(DataError, match="the limit"):
         tensor(tmp_path, PIXELS, (3, 6, 8))
 
 
 def decode(folder, task, outputs):
     Image.new("RGB", (128, 64)).save(folder / "a.png")
-    batch = next(open_data(folder, [spec("x", 1, 3, 64, 64)], task=task).batches())
+    batch = next(open_for(folder, [spec("x", 1, 3, 64, 64)], task=task).batches())
     return task.decode(outputs, batch)[0]
 
 
@@ -170,6 +228,15 @@ def test_detr_decodes_to_the_original_image(tmp_path):
     np.testing.assert_allclose(found.boxes, [[32, 24, 96, 40]])
 
 
+def test_dino_keeps_the_best_100_of_queries_by_classes(tmp_path):
+    logits, boxes = np.full((1, 60, 3), -5.0), np.full((1, 60, 4), 0.5)
+    logits[0, 7], boxes[0, 7] = (-9, 0, np.log(3)), (0.9, 0.5, 0.5, 0.25)
+    found = decode(tmp_path, resolve_task("dino"), {"pred_logits": logits, "pred_boxes": boxes})
+    assert (len(found.scores), found.categories[:2].tolist()) == (100, [2, 1])
+    np.testing.assert_allclose(found.scores[:2], [0.75, 0.5], rtol=1e-6)
+    np.testing.assert_allclose(found.boxes[:2], [[83.2, 24, 128, 40]] * 2, rtol=1e-6)
+
+
 def test_a_users_task(tmp_path):
     (tmp_path / "task.py").write_text(
         "import numpy as np\n"
@@ -180,9 +247,9 @@ def test_a_users_task(tmp_path):
     (tmp_path / "data").mkdir()
     (tmp_path / "data/a.txt").write_text("1 2 3")
     task = resolve_task(f"{tmp_path}/task.py:Rows")
-    batch = next(open_data(tmp_path / "data", [spec("x", "n", 3)], task=task).batches())
+    batch = next(open_for(tmp_path / "data", [spec("x", "n", 3)], task=task).batches())
     assert task.decode({"y": batch.feed["x"]}, batch)[0].tolist() == [10, 20, 30]
     assert task.to_json() is None
     (tmp_path / "data/a.txt").write_text("words")
     with pytest.raises(DataError, match=r"failed to read a\.txt: ValueError"):
-        open_data(tmp_path / "data", [spec("x", "n", 3)], task=task)
+        open_for(tmp_path / "data", [spec("x", "n", 3)], task=task)

@@ -5,9 +5,8 @@ import pytest
 from PIL import Image
 
 from halfstep.data.labels import check_class_labels
-from halfstep.data.open import open_data
 from halfstep.errors import DataError
-from tests.data.helpers import labels_of, spec
+from tests.data.helpers import labels_of, open_for, spec
 
 INPUTS = [spec("x", "n", 3, 4, 4)]
 STACK = {"x": np.zeros((3, 3, 4, 4), np.float32)}
@@ -27,13 +26,19 @@ def images(tmp_path):
 
 def read(source, folder, text, encoding="utf-8"):
     (folder / "labels.txt").write_bytes(text.encode(encoding))
-    return labels_of(open_data(source, INPUTS, labels=folder / "labels.txt"))
+    return labels_of(open_for(source, INPUTS, labels=folder / "labels.txt"))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_encodings_and_line_endings(images, tmp_path, encoding, newline):
     assert read(images, tmp_path, "c.PNG 5\na.png 7\nb é.png 0\n".replace("\n", newline), encoding) == [7, 0, 5]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "utf-16-be"])
+def test_other_text_is_not_guessed_at(images, tmp_path, encoding):
+    with pytest.raises(DataError, match="save it as UTF-8"):
+        read(images, tmp_path, "c.PNG 5\na.png 7\nb é.png 0\n", encoding)
 
 
 @pytest.mark.parametrize(
@@ -98,16 +103,16 @@ def test_lists_that_cannot_be_used(images, tmp_path, text, message):
 @pytest.mark.parametrize("labels", [[7, 0, 5], [[7], [0], [5]], [7.0, 0.0, 5.0], np.eye(8)[[7, 0, 5]]])
 def test_label_arrays(tmp_path, labels):
     np.save(tmp_path / "labels.npy", labels)
-    assert labels_of(open_data(STACK, INPUTS, labels=tmp_path / "labels.npy")) == [7, 0, 5]
-    assert labels_of(open_data(STACK | {"labels": labels}, INPUTS)) == [7, 0, 5]
+    assert labels_of(open_for(STACK, INPUTS, labels=tmp_path / "labels.npy")) == [7, 0, 5]
+    assert labels_of(open_for(STACK | {"labels": labels}, INPUTS)) == [7, 0, 5]
 
 
 def test_class_folders(tmp_path):
-    named = open_data(image_folder(tmp_path / "named", "dog/1.png", "cat/2.png", "cat/1.png"), INPUTS)
+    named = open_for(image_folder(tmp_path / "named", "dog/1.png", "cat/2.png", "cat/1.png"), INPUTS)
     assert (labels_of(named), named.classes) == ([0, 0, 1], ("cat", "dog"))
-    numbered = open_data(image_folder(tmp_path / "numbered", "10/1.png", "2/1.png"), INPUTS)
+    numbered = open_for(image_folder(tmp_path / "numbered", "10/1.png", "2/1.png"), INPUTS)
     assert (labels_of(numbered), numbered.classes) == ([2, 10], None)
-    assert not open_data(image_folder(tmp_path / "plain", "images/1.png"), INPUTS).labelled
+    assert not open_for(image_folder(tmp_path / "plain", "images/1.png"), INPUTS).labelled
 
 
 def test_coco_annotations(images, tmp_path):

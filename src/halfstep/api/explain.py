@@ -1,10 +1,10 @@
 import os
 
 from halfstep.api.checks import FilePath, writes
-from halfstep.compat.explain.compare import Named, compare_runs
+from halfstep.compat.explain.compare import Named, compare_runs, hides_cause
 from halfstep.compat.explain.figures import figures_of
 from halfstep.compat.explain.gather import gather_runs
-from halfstep.compat.explain.notes import run_findings
+from halfstep.compat.explain.notes import layers_unknown, run_findings
 from halfstep.errors import UsageError
 from halfstep.findings import Finding
 from halfstep.report.ranking import about, ranked
@@ -19,12 +19,15 @@ def explain(*files: FilePath, report: FilePath | None = None) -> ExplainResult:
     runs = [Named(*each) for each in gather_runs([os.fspath(file) for file in files]).items()]
     comparisons = []
     findings: list[Finding] = []
+    own = {name: list(run_findings(run)) for name, run in runs}
     for rival in runs[1:]:
         comparison, found = compare_runs(runs[0], rival)
         comparisons += [comparison] if comparison.verdict or comparison.accuracy_verdict else []
         findings += found
-    for name, run in runs:
-        findings += about(name, run_findings(run)) if len(runs) > 1 else run_findings(run)
+        own[rival.name] += [layers_unknown()] * hides_cause(rival.run, comparison)
+    for finding in dict.fromkeys(each for found in own.values() for each in found):
+        names = ", ".join(name for name in own if finding in own[name])
+        findings += about(names, [finding]) if len(runs) > 1 else [finding]
     result = ExplainResult(
         runs=tuple(figures_of(*each) for each in runs), comparisons=tuple(comparisons), findings=ranked(findings)
     )

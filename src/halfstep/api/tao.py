@@ -13,7 +13,6 @@ from halfstep.compat.range_files import Ranges, read_ranges, write_cache
 from halfstep.compat.range_notes import range_findings
 from halfstep.compat.range_plans import RangedPlan, plan_with_ranges, ranges_of
 from halfstep.compat.tao.inputs import (
-    DETR_STD,
     NETWORKS,
     Profile,
     calibration_feeds,
@@ -97,7 +96,7 @@ def tao(
     attach_evidence(engine, planned.evidence)
     attach_fingerprint(engine)
     engine.save(spec[f"{ROOT}.trt_engine"])
-    findings = [*range_findings(planned.evidence), *engine.findings, *_spec_findings(spec, network, bool(images))]
+    findings = [*range_findings(planned.evidence), *engine.findings, *_spec_findings(spec)]
     return TaoResult(
         output=spec[f"{ROOT}.trt_engine"],
         precision=precision,
@@ -150,13 +149,9 @@ def _layer_precisions(spec: Spec) -> dict[str, str]:
     return {name: precision.lower() for name, _, precision in pairs}
 
 
-def _spec_findings(spec: Spec, network: str, calibrated: bool) -> Iterator[Finding]:
+def _spec_findings(spec: Spec) -> Iterator[Finding]:
     if unfilled := spec.unfilled():
         yield Finding("unfilled-keys", f"Still ???, but not needed here: {', '.join(unfilled)}.", "TAO may need them.")
     if not spec[_DATA_TYPE].islower() and spec[_DATA_TYPE].lower() != "fp32":
         message = f"data_type is {spec[_DATA_TYPE]}, for which TAO 5.1 builds FP32 without a word."
         yield Finding("tao-data-type", message, "Write it in lower case.")
-    std = spec["dataset.augmentation.input_std"]
-    if calibrated and network != "ml_recog" and std and any(value != DETR_STD for value in std):
-        message = f"The images were divided by {DETR_STD} in every channel, as TAO does, and not by input_std {std}."
-        yield Finding("tao-std", message, "To calibrate with other values, use `halfstep build --calib DATA --std`.")

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from halfstep.data.folders import FileIndex
+from halfstep.data.folders import IMAGE_SUFFIXES, FileIndex, with_suffix
+from halfstep.data.image_files import image_sizes
 from halfstep.data.label_lists import as_index
 from halfstep.errors import DataError
 
@@ -24,6 +25,8 @@ class Annotations:
     crowd: np.ndarray
     all_categories: tuple[int, ...]
     """The file's category ids, ascending."""
+    size: tuple[int, int] | None = None
+    """The image's width and height, if the file lists them."""
 
 
 def annotations_for(
@@ -38,13 +41,49 @@ def annotations_for(
             objects.get(_image_id(entry["image_id"]), []).append(entry)
         categories = tuple(sorted(int(category["id"]) for category in content["categories"]))
         ids = list(objects) if files is None else _ids_of(files, content["images"], path)
-        labels = [_annotations(image_id, objects[image_id], categories) for image_id in ids]
+        sizes = {_image_id(image["id"]): _listed_size(image) for image in content["images"]}
+        labels = [_annotations(image_id, objects[image_id], categories, sizes[image_id]) for image_id in ids]
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         cause = f"an entry has no {error}" if isinstance(error, KeyError) else error
         raise DataError(f"{path} is not a COCO detection file: {cause}. Give an instances file.") from error
     if len(labels) != count:
         raise DataError(f"{path} labels {len(labels)} images, but there are {count} samples. Give the image folder.")
     return labels
+
+
+def check_listed_size(label: Annotations, image: Path, own_reader: bool) -> None:
+    """Either the boxes or only the listed size may be out of date, so neither is mended.
+
+    A user's own reader may or may not apply EXIF rotation.
+    """
+    if label.size is None or not with_suffix([image.name], IMAGE_SUFFIXES):
+        return
+    upright, stored = image_sizes(image)
+    if label.size == upright or (own_reader and label.size == stored):
+        return
+    if label.size == stored:
+        raise DataError(
+            f"The labels list {image} as {_sides(stored)}, but its EXIF rotation makes it {_sides(upright)}. Remove "
+            "the EXIF orientation if the boxes were drawn without it, or else list the upright size."
+        )
+    raise other_size(label.size, str(image), upright)
+
+
+def other_size(listed: tuple[int, int], name: str, size: tuple[int, int]) -> DataError:
+    return DataError(
+        f"The labels list {name} as {_sides(listed)} (width x height), but it is {_sides(size)}, so the boxes may not "
+        "fit it. Give the images that were labelled, or make the listed sizes and the boxes match these."
+    )
+
+
+def _sides(size: tuple[int, int]) -> str:
+    return f"{size[0]}x{size[1]}"
+
+
+def _listed_size(image: Mapping[str, Any]) -> tuple[int, int] | None:
+    """Converters that do not know a size leave it out, or write 0 or -1."""
+    width, height = (as_index(str(image.get(side))) or 0 for side in ("width", "height"))
+    return (width, height) if min(width, height) > 0 else None
 
 
 def _image_id(written: Any) -> int | str:
@@ -69,7 +108,9 @@ def _ids_of(files: Sequence[str], images: Sequence[Any], path: Path) -> list[Any
     return [ids[file] for file in files]
 
 
-def _annotations(image_id: Any, objects: Sequence[Any], categories: tuple[int, ...]) -> Annotations:
+def _annotations(
+    image_id: Any, objects: Sequence[Any], categories: tuple[int, ...], size: tuple[int, int] | None
+) -> Annotations:
     boxes = np.array([entry["bbox"] for entry in objects], np.float64).reshape(len(objects), 4)
     if not np.isfinite(boxes).all():
         raise ValueError(f"a box of image {image_id} is not four numbers")
@@ -82,4 +123,5 @@ def _annotations(image_id: Any, objects: Sequence[Any], categories: tuple[int, .
         np.array([entry.get("area", box[2] * box[3]) for entry, box in zip(objects, boxes, strict=True)], np.float64),
         np.array([bool(int(entry.get("iscrowd", 0))) for entry in objects], bool),
         categories,
+        size,
     )

@@ -1,24 +1,16 @@
-"""Opens an image of any common kind, and fits it to a model's input."""
+"""Fits an image to a model's input."""
 
-import warnings
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from halfstep.data.columns import Dims, is_float
+from halfstep.data.image_files import MAX_PIXELS, MODES
 from halfstep.data.preprocessing import Recipe, Size
 from halfstep.errors import DataError
 from halfstep.model.feeds import format_shape
 from halfstep.model.graph import TensorSpec
-from halfstep.text import read_bytes
-
-MAX_PIXELS = 150_000_000
-
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
-"""Pillow knows others, and hands some of them to outside programs."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +18,7 @@ class Placement:
     """Where an image lies in its tensor. Pairs are (x, y), and tensor = image * scale + offset."""
 
     tensor_size: tuple[int, int]
+    image_size: tuple[int, int]
     scale: tuple[float, float] = (1.0, 1.0)
     offset: tuple[int, int] = (0, 0)
 
@@ -62,29 +55,13 @@ class ImageInput:
 
 
 def _is_channels(dim: int | str) -> bool:
-    return dim in _MODES
-
-
-def open_image(path: Path, channels: int) -> Image.Image:
-    """Upright, with 8 bits a channel. Alpha is dropped unless the model takes it, as training loaders do."""
-    read_bytes(path, limit=64)
-    too_large = DataError(f"{path} has over {MAX_PIXELS // 10**6} million pixels, the limit. Shrink or remove it.")
-    try:
-        Image.init()
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_known_formats()) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise too_large
-            return _eight_bit(ImageOps.exif_transpose(image), path).convert(_MODES[channels])
-    except Image.DecompressionBombError as error:
-        raise too_large from error
-    except (OSError, ValueError, SyntaxError, EOFError, TypeError, MemoryError) as error:
-        raise DataError(f"{path} is damaged or is not an image ({error}). Replace or remove it.") from error
+    return dim in MODES
 
 
 def image_from_pixels(pixels: np.ndarray, channels: int) -> Image.Image:
     """From uint8 rows, columns and perhaps RGB channels."""
     grey = pixels.ndim == 3 and pixels.shape[2] == 1
-    return Image.fromarray(pixels[..., 0] if grey else pixels).convert(_MODES[channels])
+    return Image.fromarray(pixels[..., 0] if grey else pixels).convert(MODES[channels])
 
 
 def to_tensor(image: Image.Image, recipe: Recipe, target: ImageInput, name: str) -> tuple[np.ndarray, Placement]:
@@ -101,26 +78,6 @@ def to_tensor(image: Image.Image, recipe: Recipe, target: ImageInput, name: str)
         mean, std = (np.array(values, np.float32) for values in (recipe.mean, recipe.std))
         pixels = (pixels / np.float32(recipe.divisor) - mean) / std
     return pixels if target.channels_last else pixels.transpose(2, 0, 1), placement
-
-
-def _known_formats() -> list[str]:
-    return [name for name in _FORMATS if name in Image.OPEN]
-
-
-def _eight_bit(image: Image.Image, path: Path) -> Image.Image:
-    """Pillow's own conversion clips deeper greys at 255."""
-    if image.mode == "F":
-        raise ValueError("its pixels are floats of unknown range; save such data as arrays")
-    if not image.mode.startswith("I"):
-        return image
-    pixels = np.asarray(image)
-    low, high = pixels.min(), pixels.max()
-    if low < 0 or high > 65535 or 0 < high <= 255:
-        raise DataError(
-            f"{path} has more than 8 bits a pixel, and values from {low} to {high}, so what stands for white is "
-            "unknown. Save it with 8 bits, or scale it to 16."
-        )
-    return Image.fromarray(np.rint(pixels / 257).astype(np.uint8))
 
 
 def _pair(size: Size) -> tuple[int, int]:
@@ -147,11 +104,11 @@ def _fit(image: Image.Image, recipe: Recipe, size: tuple[int, int]) -> tuple[Ima
         canvas = Image.new(image.mode, size, (recipe.fill,) * len(image.mode))
         inner = (max(int(image.width * ratio), 1), max(int(image.height * ratio), 1))
         canvas.paste(_resized(image, inner, recipe.interpolation))
-        return canvas, Placement(size, (ratio, ratio))
+        return canvas, Placement(size, image.size, (ratio, ratio))
     width, height = _size_before_crop(image, recipe, size) if recipe.fit == "crop" else size
-    left, top = (width - size[0]) // 2, (height - size[1]) // 2
+    left, top = round((width - size[0]) / 2), round((height - size[1]) / 2)  # Halves to even, as in torchvision.
     fitted = _resized(image, (width, height), recipe.interpolation).crop((left, top, left + size[0], top + size[1]))
-    return fitted, Placement(size, (width / image.width, height / image.height), (-left, -top))
+    return fitted, Placement(size, image.size, (width / image.width, height / image.height), (-left, -top))
 
 
 def _size_before_crop(image: Image.Image, recipe: Recipe, crop: tuple[int, int]) -> tuple[int, int]:

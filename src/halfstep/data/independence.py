@@ -129,7 +129,7 @@ class Independence:
         if not value.ndim or any(each.ndim != value.ndim or each.shape[1:] != value.shape[1:] for each in own):
             return False
         joined = np.concatenate([own[0], *[own[1]] * (size - 1)])
-        return joined.shape == value.shape and self._agree(value, joined, joined, np.zeros_like(joined))
+        return joined.shape == value.shape and self._agree(value, joined, joined, np.roll(joined, 1, 0))
 
     def _agree(self, found: np.ndarray, expected: np.ndarray, first: np.ndarray, second: np.ndarray) -> bool:
         if not is_float(found.dtype):

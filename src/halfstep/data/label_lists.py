@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from halfstep.data.folders import ARRAY_SUFFIXES, IMAGE_SUFFIXES, FileIndex, with_suffix
+from halfstep.data.tables import Row
 from halfstep.errors import DataError
-from halfstep.text import Row
 
 _LABEL_HEADING = re.compile(r"(true|gt)?(labels?|class(es)?|category|target|y|digit|groundtruth)(id|idx|index|name)?")
 _SAMPLE_HEADING = re.compile(r"(image|img|sample|row)?(id|index|file|filename|path)", re.I)

@@ -4,6 +4,7 @@ import os
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,8 +13,9 @@ import numpy as np
 from halfstep.data.arrays import Array, file_format, open_arrays
 from halfstep.data.coco import annotations_for
 from halfstep.data.label_lists import as_index, labels_in_table
+from halfstep.data.tables import Row, parse_table
 from halfstep.errors import DataError
-from halfstep.text import Row, parse_json, parse_table, read_text
+from halfstep.text import parse_json, read_text
 
 Label = Callable[[int], Any]
 
@@ -21,6 +23,10 @@ Label = Callable[[int], Any]
 class Labels(NamedTuple):
     of: Label
     classes: tuple[str, ...] | None = None
+
+
+LabelSource = Callable[[int, Sequence[str] | None], Labels]
+"""From the number of samples, and each one's file where they have files."""
 
 
 def label_key(names: Iterable[str]) -> str | None:
@@ -54,24 +60,26 @@ def labels_from_folders(files: Sequence[str]) -> Labels | None:
     return _indexed(folders) if len(set(folders)) > 1 or as_index(folders[0]) is not None else None
 
 
-def read_labels(source: Any, count: int, files: Sequence[str] | None) -> Labels:
-    """`files` names each sample's file, where samples have files."""
+def read_labels(source: Any) -> LabelSource:
+    """A path or a list, read once, to be matched with samples later."""
     if not isinstance(source, str | os.PathLike):
-        return Labels(labels_in_array(np.asarray(source), count, "the list of labels"))
+        return lambda count, files: Labels(labels_in_array(np.asarray(source), count, "the list of labels"))
     path = Path(source)
     if not path.is_fifo() and file_format(path):  # A pipe can be read only once.
         arrays = open_arrays(path)
         key = label_key(arrays) if len(arrays) > 1 else next(iter(arrays))
         if key is None:
             raise DataError(f"{path} has no array named 'labels', only {', '.join(arrays)}. Save them under that name.")
-        return Labels(labels_in_array(arrays[key], count, str(path)))
-    if (text := read_text(path)).lstrip().startswith(("{", "[")):
-        content = parse_json(text, path)
-        if isinstance(content, Mapping) and "images" in content:
-            return Labels(annotations_for(content, count, files, path).__getitem__)
-        rows = _json_rows(content)
-    else:
-        rows = parse_table(text, path)
+        return lambda count, files: Labels(labels_in_array(arrays[key], count, str(path)))
+    if not (text := read_text(path)).lstrip().startswith(("{", "[")):
+        return partial(_labels_in_rows, parse_table(text), path)
+    content = parse_json(text, path)
+    if isinstance(content, Mapping) and "images" in content:
+        return lambda count, files: Labels(annotations_for(content, count, files, path).__getitem__)
+    return partial(_labels_in_rows, _json_rows(content), path)
+
+
+def _labels_in_rows(rows: Sequence[Row], path: Path, count: int, files: Sequence[str] | None) -> Labels:
     cells = labels_in_table(rows, count, files, path)
     _check_count(len(cells), count, str(path))
     return _indexed(_spelled_alike(cells))

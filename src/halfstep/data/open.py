@@ -13,6 +13,7 @@ from PIL import Image
 
 from halfstep.data.arrays import UNNAMED, Array, file_format, open_arrays
 from halfstep.data.batching import Batching
+from halfstep.data.coco import Annotations, check_listed_size
 from halfstep.data.columns import MAX_CHANNELS, is_float
 from halfstep.data.dataset import Dataset, Sample
 from halfstep.data.feeds import Block, as_arrays, bind_inputs, open_feeds, open_sequence, open_stack, readable_twice
@@ -24,7 +25,8 @@ from halfstep.data.folders import (
     list_files,
     with_suffix,
 )
-from halfstep.data.images import ImageInput, image_from_pixels, open_image, to_tensor
+from halfstep.data.image_files import open_image
+from halfstep.data.images import ImageInput, image_from_pixels, to_tensor
 from halfstep.data.labels import Labels, label_key, labels_from_folders, labels_in_array, read_labels
 from halfstep.data.pixels import Normalisation
 from halfstep.data.splitting import split_into_samples
@@ -37,28 +39,44 @@ Inputs = Sequence[TensorSpec]
 Names = Sequence[str] | range
 Prepare = Callable[[int], tuple[Any, Any]]
 """From a sample's number to its feed and its decoder's context."""
+Opened = tuple[Dataset, list[str] | None]
+"""With each sample's file, where they have files."""
 
 
 def open_data(source: Any, graph: Graph | Inputs, *, labels: Any = None, task: Task | None = None) -> Dataset:
     """`source` is a path, stacked arrays or an iterable of feeds. `labels`, a path or a list, replace its own."""
     model = graph if isinstance(graph, Graph) else Graph((), tuple(graph), (), {}, {})
-    source = readable_twice(source)
-    opener = _open_pixels if task and task.raw_input and not task.code else _open
-    return split_into_samples(model, lambda batching: opener(source, model.inputs, batching, labels, task))
+    source, given = readable_twice(source), None if labels is None else read_labels(labels)
+    skipped = Path(labels).resolve() if isinstance(labels, str | os.PathLike) else None
+
+    def read(batching: Batching) -> Dataset:
+        if task and task.raw_input and not task.code:
+            dataset, files = _open_pixels(source, model.inputs, batching, task, skipped)
+        else:
+            dataset, files = _open(source, model.inputs, batching, task, skipped)
+        if not given:
+            return _labelled(dataset, labels_from_folders(files)) if files and not dataset.labelled else dataset
+        found = given(len(dataset), files)
+        if files and isinstance(found.of(0), Annotations):
+            folder = Path(source) if Path(source).is_dir() else Path(source).parent
+            for number, file in enumerate(files):
+                check_listed_size(found.of(number), folder / file, own_reader=bool(task and task.code))
+        return _labelled(dataset, found)
+
+    return split_into_samples(model, read)
 
 
-def _open_pixels(source: Any, inputs: Inputs, batching: Batching, labels: Any, task: Task | None) -> Dataset:
+def _open_pixels(source: Any, inputs: Inputs, batching: Batching, task: Task, skipped: Path | None) -> Opened:
     """A model that still takes floats gets the pixels as the engine will normalise them, or its own floats."""
-    assert task
     plain = replace(task, recipe=replace(task.recipe, channel_order="rgb", layout="nhwc"))
     if any(spec.dtype == np.uint8 and len(spec.shape or ()) == 4 for spec in inputs):
-        return _open(source, inputs, batching, labels, plain)
+        return _open(source, inputs, batching, plain, skipped)
     normalisation = Normalisation.of(inputs, task.recipe)
     try:
-        pixels = _open(source, normalisation.pixel_inputs(inputs), batching, labels, plain)
+        pixels, files = _open(source, normalisation.pixel_inputs(inputs), batching, plain, skipped)
     except DataError as error:
         try:
-            return _open(source, inputs, batching, labels, replace(task, raw_input=False))
+            return _open(source, inputs, batching, replace(task, raw_input=False), skipped)
         except DataError:
             raise error from None
 
@@ -66,31 +84,22 @@ def _open_pixels(source: Any, inputs: Inputs, batching: Batching, labels: Any, t
         sample, name = pixels.read(index), normalisation.name
         return replace(sample, values={**sample.values, name: normalisation.apply(sample.values[name])})
 
-    return replace(pixels, read=read)
+    return replace(pixels, read=read), files
 
 
-def _open(source: Any, inputs: Inputs, batching: Batching, labels: Any, task: Task | None) -> Dataset:
-    files: list[str] | None = None
+def _open(source: Any, inputs: Inputs, batching: Batching, task: Task | None, skipped: Path | None) -> Opened:
+    """`skipped` is the file of labels, which may lie among the samples."""
     if isinstance(source, str | os.PathLike):
-        dataset, files = _open_path(Path(source), inputs, batching, task, labels)
-    elif isinstance(source, Mapping) or hasattr(source, "__array__"):
-        dataset = _open_arrays(as_arrays(source), inputs, batching, task, "the data")
-    elif isinstance(source, Sequence):
-        dataset = open_sequence(source, inputs, batching)
-    else:
-        raise DataError(
-            f"A {type(source).__name__} is not data. Give a path, arrays by input name, or a list of those."
-        )
-    if labels is not None:
-        return _labelled(dataset, read_labels(labels, len(dataset), files))
-    return _labelled(dataset, labels_from_folders(files)) if files and not dataset.labelled else dataset
+        return _open_path(Path(source), inputs, batching, task, skipped)
+    if isinstance(source, Mapping) or hasattr(source, "__array__"):
+        return _open_arrays(as_arrays(source), inputs, batching, task, "the data"), None
+    if isinstance(source, Sequence):
+        return open_sequence(source, inputs, batching), None
+    raise DataError(f"A {type(source).__name__} is not data. Give a path, arrays by input name, or a list of those.")
 
 
-def _open_path(
-    path: Path, inputs: Inputs, batching: Batching, task: Task | None, labels: Any
-) -> tuple[Dataset, list[str] | None]:
+def _open_path(path: Path, inputs: Inputs, batching: Batching, task: Task | None, skipped: Path | None) -> Opened:
     if path.is_dir():
-        skipped = Path(labels).resolve() if isinstance(labels, str | os.PathLike) else None
         return _open_folder(
             path, [file for file in list_files(path) if path.resolve() / file != skipped], inputs, batching, task
         )

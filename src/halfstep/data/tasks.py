@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from halfstep.data.coco import Annotations
+from halfstep.data.coco import Annotations, other_size
 from halfstep.data.dataset import Batch, Sample
 from halfstep.data.decoders import DETECTORS, Detections, class_scores
 from halfstep.data.images import Placement
@@ -49,10 +49,8 @@ class Task:
 
     def decode(self, outputs: Feed, batch: Batch) -> list[Decoded]:
         """Each sample's class scores or detections, from outputs that have one row for each."""
-        rows = {name: value for name, value in outputs.items() if value.shape[:1] == (batch.count,)}
-        whole = {name: value for name, value in outputs.items() if name not in rows}
         decoded = [
-            self._decode_sample({name: value[row] for name, value in rows.items()} | whole, sample)
+            self._decode_sample({name: value[row] for name, value in outputs.items()}, sample)
             for row, sample in enumerate(batch.samples)
         ]
         return decoded if self.threshold is None else [np.r_[self.threshold, each] for each in decoded]
@@ -65,8 +63,20 @@ class Task:
             )
         if self.decoder not in DETECTORS:
             return class_scores(outputs)
-        categories = sample.label.all_categories if isinstance(sample.label, Annotations) else ()
-        return DETECTORS[self.decoder](outputs, sample.context or _unmoved(sample), categories)
+        placement = sample.context or _unmoved(sample)
+        categories: tuple[int, ...] = ()
+        if isinstance(sample.label, Annotations):
+            categories = sample.label.all_categories
+            self._check_size(sample, sample.label.size, placement)
+        return DETECTORS[self.decoder](outputs, placement, categories)
+
+    def _check_size(self, sample: Sample, listed: tuple[int, int] | None, placement: Placement) -> None:
+        """An array may hold an image that its letterbox only filled out."""
+        if listed is None or listed == placement.image_size:
+            return
+        is_filled = self.recipe.fit == "letterbox" and min(np.divide(placement.image_size, listed)) == 1
+        if not is_filled:
+            raise other_size(listed, f"sample {sample.name}", placement.image_size)
 
 
 PLAIN_IMAGES = Task("images", Recipe())
@@ -150,4 +160,4 @@ def _unmoved(sample: Sample) -> Placement:
     if len(shape) < 3:
         raise DataError("A detection task needs a model that takes images. Choose another --task.")
     height, width = shape[-3:-1] if shape[-1] < shape[-3] else shape[-2:]
-    return Placement((width, height))
+    return Placement((width, height), (width, height))

@@ -10,7 +10,6 @@ import numpy as np
 from scipy.special import stdtrit
 
 from halfstep.compat.explain.figures import RunComparison, typical_times
-from halfstep.compat.explain.notes import layers_unknown
 from halfstep.compat.explain.runs import NARROWEST_FIRST, Run
 from halfstep.findings import Finding
 from halfstep.measure.verdicts import ACCURACY_MARGIN, TIME_MARGIN, Interval, Verdict, count_to_settle, judge, shrinking
@@ -40,6 +39,11 @@ def compare_runs(baseline: Named, rival: Named) -> tuple[RunComparison, list[Fin
     comparison = _with_accuracy(comparison, baseline.run, rival.run)
     findings = [*_unlike(baseline, rival, comparison), *_no_speedup(baseline, rival, comparison)]
     return comparison, [*_unrelated_outputs(baseline, rival), *_unrelated_outputs(rival, baseline), *findings]
+
+
+def hides_cause(rival: Run, comparison: RunComparison) -> bool:
+    """Whether a run is no faster, and its log does not say in what precision."""
+    return comparison.verdict not in (None, "faster") and rival.is_trtexec_log and rival.precision is None
 
 
 def _with_speed(comparison: RunComparison, baseline: Run, rival: Run) -> RunComparison:
@@ -153,8 +157,6 @@ def _scored(run: Run) -> str:
 
 def _no_speedup(baseline: Named, rival: Named, comparison: RunComparison) -> Iterator[Finding]:
     precisions = [each.run.precision for each in (baseline, rival)]
-    if comparison.verdict not in (None, "faster") and rival.run.is_trtexec_log and precisions[1] is None:
-        yield layers_unknown()
     if comparison.speedup is None or None in precisions or precisions[0] == precisions[1]:
         return
     rival_is_narrower = NARROWEST_FIRST.index(precisions[1] or "") < NARROWEST_FIRST.index(precisions[0] or "")

@@ -4,6 +4,7 @@ import re
 from itertools import takewhile, zip_longest
 
 from halfstep.compat.explain.runs import NUMBER, PRECISION, Run, precision_named
+from halfstep.data.tables import cells_of, separator_of
 from halfstep.errors import DataError
 
 _UNIT = r"(?:[mu\u00b5\u03bc]?s|m?sec|(?:milli|micro)?seconds)"
@@ -76,9 +77,9 @@ def _columns(path: str, lines: list[str]) -> dict[str, list[float]]:
 
 def _table(lines: list[str]) -> tuple[list[str], list[list[str]]]:
     """Its header, which may be empty, and its rows. Nothing for one list, or for a list to a line."""
-    mark = next((mark for mark in "\t;|," if 2 * sum(mark in line for line in lines) > len(lines)), None)
+    mark = separator_of(lines)
     bare = (_TIME.sub(r"\1", line).strip("|") for line in lines)
-    table = [[cell.strip(' "') for cell in line.split(mark)] for line in bare]
+    table = [cells_of(line, mark) for line in bare]
     has_times = [_is_mostly_times(row) for row in table]
     if sum(has_times) < _LEAST_TIMES:
         return [], []

@@ -17,9 +17,7 @@ _COPIES = {"h2d": "inputs to the GPU", "d2h": "outputs from the GPU"}
 
 def run_findings(run: Run) -> Iterator[Finding]:
     yield from _completeness(run)
-    if run.invented_ranges:
-        message = "It ran in INT8 with no calibration, so trtexec invented the ranges: its outputs mean nothing."
-        yield Finding("invented-ranges", message, "Use it for timing only, or give --calib or a Q/DQ model.")
+    yield from _invented_ranges(run)
     if run.summary:
         yield from _bounds(run.summary)
     yield from _launch_cost(run)
@@ -51,6 +49,27 @@ def _completeness(run: Run) -> Iterator[Finding]:
         yield Finding("not-timed", "The run passed, but has no Performance summary.", advice)
     elif not (run.status or typical_ms(run) or run.metrics or run.exports):
         yield Finding("incomplete-log", "This is a part of a log, with no times in it.", "Copy the whole of it.")
+
+
+def _invented_ranges(run: Run) -> Iterator[Finding]:
+    """They do harm only in an engine that was built, and in its INT8 layers."""
+    if not run.invented_ranges or (run.status == "failed" and not run.has_speed):
+        return
+    layers = run.layers.values()
+    if any(layer.precision == "int8" for layer in layers):
+        message = "It has INT8 layers and no calibration, so trtexec invented the ranges: its outputs mean nothing."
+    elif run.status == "cut" or not any(layer.precision for layer in layers) or any(map(_may_be_int8, layers)):
+        message = (
+            "It allows INT8 with no calibration, so trtexec invented the ranges: "
+            "if any layer is INT8, its outputs mean nothing."
+        )
+    else:
+        return
+    yield Finding("invented-ranges", message, "Use it for timing only, or give --calib or a Q/DQ model.")
+
+
+def _may_be_int8(layer: Layer) -> bool:
+    return not layer.precision and (layer.multiplies or layer.is_opaque or layer.kind is None)
 
 
 def _bounds(summary: Summary) -> Iterator[Finding]:

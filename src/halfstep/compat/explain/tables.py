@@ -1,9 +1,9 @@
 """Undoes what spreadsheets do to a table of figures: quotes, decimal commas, and separators between thousands."""
 
-import csv
 import re
 
 from halfstep.compat.explain.words import figure_named
+from halfstep.data.tables import cells_of, separator_of
 from halfstep.errors import DataError
 
 _NUMERIC_CELL = re.compile(r"(?P<number>[0-9]{1,3}(?:[ .,'\u202f][0-9]{3})*(?:[.,][0-9]+)?|[0-9]+[.,][0-9]+) ?[a-z%]*")
@@ -17,7 +17,7 @@ def plain_table(path: str, text: str) -> str:
     lines = text.split("\n")
     if not (mark := _separator(lines)):
         return text
-    rows = [_cells(line, mark) for line in lines]
+    rows = [cells_of(line, mark) for line in lines]
     numbers = [found["number"] for row in rows for cell in row if (found := _NUMERIC_CELL.fullmatch(cell))]
     decimal = _decimal_mark(path, numbers, mark)
 
@@ -40,14 +40,7 @@ def _separator(lines: list[str]) -> str | None:
     numeric = [line for line in lines if line[0].isdigit()]
     if all(map(_LONE_NUMBER.fullmatch, numeric)) and any(re.search(r"^[^,]*$|,0", line) for line in numeric):
         return "\t"
-    return next((mark for mark in "\t;|," if 2 * sum(mark in line for line in lines) > len(lines)), None)
-
-
-def _cells(line: str, mark: str) -> list[str]:
-    try:
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=mark, skipinitialspace=True, strict=True))]
-    except csv.Error:
-        return line.split(mark)
+    return separator_of(lines)
 
 
 def _decimal_mark(path: str, numbers: list[str], separator: str) -> str:

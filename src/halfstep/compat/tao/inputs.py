@@ -1,6 +1,7 @@
 """The shapes, preprocessing and calibration images that a spec asks for."""
 
 import random
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,8 @@ import numpy as np
 
 from halfstep.compat.tao.spec import CALIBRATION, ROOT, TENSORRT, Spec
 from halfstep.data.folders import list_files, with_suffix
-from halfstep.data.images import ImageInput, open_image, to_tensor
+from halfstep.data.image_files import open_image
+from halfstep.data.images import ImageInput, to_tensor
 from halfstep.data.preprocessing import Recipe
 from halfstep.data.tasks import Task
 from halfstep.errors import DataError, ModelError
@@ -17,10 +19,7 @@ from halfstep.model.graph import Feed, Graph, Shape, TensorSpec
 from halfstep.overwrites import note_read
 
 NETWORKS = ("dino", "deformable_detr", "ml_recog")
-DETR_STD = 0.224
-"""TAO uses this for every channel, whatever the spec says."""
 
-_DETR_MEAN = (0.485, 0.456, 0.406)
 _RECOGNITION_MARGIN = 1.14
 _SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".bmp"})
 
@@ -58,7 +57,8 @@ def profile_of(graph: Graph, spec: Spec) -> Profile:
 def task_of(network: str, spec: Spec, profile: Profile) -> Task:
     size = profile.image[1:]
     if network != "ml_recog":
-        return Task(f"tao-{network}", Recipe(size, "stretch", interpolation="linear", mean=_DETR_MEAN, std=(DETR_STD,)))
+        mean, std = (_numbers(spec, f"dataset.augmentation.input_{name}", profile.image[0]) for name in ("mean", "std"))
+        return Task("dino", Recipe(size, "stretch", interpolation="linear", mean=mean, std=std), "dino")
     larger = tuple(int(side * _RECOGNITION_MARGIN) for side in size)
     mean, std = (_numbers(spec, f"dataset.pixel_{name}", profile.image[0]) for name in ("mean", "std"))
     return Task(f"tao-{network}", Recipe(size, "crop", resize=larger, crop=size, mean=mean, std=std))
@@ -93,6 +93,9 @@ def calibration_feeds(images: Sequence[Path], task: Task, profile: Profile) -> I
 
 def _numbers(spec: Spec, key: str, channels: int) -> tuple[float, ...]:
     values = spec[key]
-    if len(values) not in (1, channels) or not all(isinstance(value, int | float) for value in values):
+    are_numbers = all(type(value) in (int, float) and abs(value) <= sys.float_info.max for value in values)
+    if len(values) not in (1, channels) or not are_numbers:
         raise spec.error(key, f"must be {channels} numbers, not {values!r}")
+    if key.endswith("std") and 0 in values:
+        raise spec.error(key, "cannot hold 0, as pixels are divided by it")
     return tuple(map(float, values))

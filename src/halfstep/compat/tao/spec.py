@@ -47,7 +47,7 @@ _DEFAULTS: dict[str, dict[str, tuple[type, Any]]] = {
         "cal_batches": (int, 1),
     },
     "dataset": {"pixel_mean": (list, [0.485, 0.456, 0.406]), "pixel_std": (list, [0.226, 0.226, 0.226])},
-    "dataset.augmentation": {"input_mean": (list, None), "input_std": (list, None)},
+    "dataset.augmentation": {"input_mean": (list, [0.485, 0.456, 0.406]), "input_std": (list, [0.229, 0.224, 0.225])},
 }
 _KEYS = {f"{section}.{key}".lstrip("."): entry for section, keys in _DEFAULTS.items() for key, entry in keys.items()}
 _OTHER_SECTIONS = (
