@@ -12,7 +12,7 @@ from benchmarks import models
 from halfstep.data.open import open_data
 from halfstep.data.preprocessing import Preprocessing
 from halfstep.data.tasks import resolve_task
-from halfstep.model.graph import TensorSpec
+from halfstep.model.graph import Graph, TensorSpec
 
 MNIST = "mnist-8"
 SMALL = ("yolox_nano", "ultraface_rfb_320", "ppocr_mobile_v2_cls", "selfie_segmentation")
@@ -143,7 +143,7 @@ class Case:
 
             source = list(feeds(source, padding="max_length", max_length=TOKENS))
         specs = [TensorSpec(name, np.dtype(spec["dtype"]), tuple(spec["shape"])) for name, spec in self.inputs.items()]
-        return open_data(source, specs, labels=labels, task=self.task)
+        return open_data(source, Graph((), tuple(specs), (), {}, {}), labels=labels, task=self.task)
 
 
 def _input(shape, dtype, bounds):

@@ -39,3 +39,8 @@ def test_invented_ranges_matter_only_to_int8_layers(tmp_path, options, claim):
 def test_a_finding_that_several_runs_share_is_given_once_and_names_them(tmp_path):
     (message,) = messages(tmp_path, "layers-unknown", log(1.0, ["Int8"]), log(2.0), log(4.0))
     assert message.startswith("1.log, 2.log: ")
+
+
+def test_a_row_of_units_does_not_take_the_runs_names(tmp_path):
+    (tmp_path / "times.csv").write_text("FP32,INT8\nms,ms\n2.5,1.25\n2.6,1.3\n2.4,1.2\n")
+    assert [run.name for run in halfstep.explain(tmp_path / "times.csv").runs] == ["FP32", "INT8"]

@@ -7,6 +7,7 @@ from halfstep.data.batching import batching_by_shapes
 from halfstep.data.open import open_data
 from halfstep.data.outputs import run_dataset
 from halfstep.errors import DataError
+from halfstep.model.batch_axes import trace_batch
 from halfstep.model.load import load_model
 from tests.models import Net, run_onnxruntime
 
@@ -74,6 +75,13 @@ def test_a_feed_runs_whole_if_its_rows_affect_one_another(kind, rows):
     close(run(model, feed, batch=2).outputs[y].reshape(expected.shape), expected)
 
 
+@pytest.mark.parametrize("dims", [("n", "features"), ("n", 3, 4), ("n", 3, "height", "width")])
+def test_channels_and_pixels_are_no_batch_for_being_independent(dims):
+    net = Net()
+    model, feed = net.model(y := MIXING["centred"](net, net.input("x", dims))), net.feed(n=7)
+    close(run(model, feed).outputs[y][0], run_onnxruntime(model, feed)[y])
+
+
 def test_labels_for_rows_that_affect_one_another():
     net = Net()
     graph = net.graph(MIXING["centred"](net, net.input("x", ["n", 4])))
@@ -138,6 +146,24 @@ def test_shapes_alone_settle_attention_with_merged_heads(monkeypatch):
     graph = net.graph(y := net.Reshape(net.Transpose(mixed, perm=[1, 0, 2]), [5, -1, 4]))
     batching = open_data(net.feed(n=4), graph).batching
     assert (batching.axes, batching.outputs) == ({"x": 0}, {y: 1})
+
+
+@pytest.mark.parametrize(("step", "is_apart"), [(3, True), (2, False)])
+def test_shapes_follow_a_gather_from_a_flattened_batch(step, is_apart):
+    net = Net()
+    x = net.input("x", ["n", 3])
+    starts = net.Mul(net.Range(0, net.Squeeze(net.Shape(x, end=1)), 1), step)
+    graph = net.graph(net.Gather(net.Reshape(x, [-1]), net.Add(net.Unsqueeze(starts, [1]), [2, 0])))
+    assert (trace_batch(graph, {"x": (1, 3)}, {"x": 0}).outputs is not None) == is_apart
+
+
+def test_data_overrides_an_inputs_default():
+    net = Net()
+    net.constant(2.0, net.input("gain", []))
+    model = net.model(y := net.Mul(net.input("x", ["n", 4]), "gain"))
+    x = np.ones((3, 4), np.float32)
+    close(run(model, {"x": x}, batch=2).outputs[y], 2 * x)
+    close(run(model, {"x": x, "gain": np.float32(5)}, batch=2).outputs[y], 5 * x)
 
 
 def test_runs_settle_a_fixed_batch_that_the_model_spells_out():

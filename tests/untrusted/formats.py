@@ -17,7 +17,6 @@ import halfstep
 from halfstep.api.plans import read_plan
 from halfstep.compat.range_files import read_ranges
 from halfstep.compat.tao.spec import Spec
-from halfstep.data.open import open_data
 from halfstep.data.saved import read_saved
 from halfstep.engine.timing_cache import TimingCache
 from halfstep.report.json import json_text
@@ -26,7 +25,7 @@ from tests.commands import classifier, samples
 from tests.compat.test_explain_pasted import both
 from tests.compat.test_ranges import flatbuffer
 from tests.compat.test_tao import SPEC
-from tests.data.helpers import spec
+from tests.data.helpers import open_for, spec
 from tests.model.importers import test_caffe, test_uff
 from tests.models import Net
 from tests.untrusted.damage import as_engine, damaged_bytes, damaged_text, damaged_value, metadata_of
@@ -89,7 +88,7 @@ def _npy(content, random):
 
 
 def read_data(path, labels=None):
-    dataset = open_data(path, INPUTS, labels=labels)
+    dataset = open_for(path, INPUTS, labels=labels)
     return [dataset.read(index) for index in range(min(len(dataset), 3))]
 
 

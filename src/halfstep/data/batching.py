@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, product
 
-from halfstep.model.batch_axes import Axes, trace_batch
+from halfstep.model.batch_axes import RECURRENT, Axes, trace_batch
 from halfstep.model.graph import Graph, Shape, TensorSpec
 
 _MOST_FOR_ONE_AXIS = 8
@@ -32,12 +32,13 @@ def unbatched(inputs: Sequence[TensorSpec]) -> Batching:
     return Batching(dict.fromkeys(spec.name for spec in inputs), fixed=1)
 
 
-def possible_batchings(inputs: Sequence[TensorSpec]) -> list[Batching]:
+def possible_batchings(graph: Graph) -> list[Batching]:
     """What the declared shapes allow, likeliest first. Only the model's behaviour can choose among them."""
-    if not inputs:
+    if not (inputs := graph.inputs):
         return []
     lead, *others = sorted(inputs, key=lambda spec: (0 not in _free_axes(spec), -len(_dims(spec))))
-    places = [(lead, axis) for axis in range(len(_dims(lead))) if _may_count_samples(lead, axis)]
+    is_recurrent = any(node.op in RECURRENT for node in graph.nodes)
+    places = [(lead, axis) for axis in range(len(_dims(lead))) if _may_count_samples(lead, axis, is_recurrent)]
     places += [(spec, axis) for spec in others for axis in _free_axes(spec)[:1] if axis == 0]
     places += [(spec, 0) for spec in others if _dims(spec)[:1] == (1,) and len(_dims(spec)) > 1]
     found = (each for spec, axis in places for each in islice(_led_by(spec, axis, inputs), _MOST_FOR_ONE_AXIS))
@@ -45,13 +46,13 @@ def possible_batchings(inputs: Sequence[TensorSpec]) -> list[Batching]:
 
 
 def batching_of(inputs: Sequence[TensorSpec]) -> Batching:
-    return next(iter(possible_batchings(inputs)), unbatched(inputs))
+    return next(iter(possible_batchings(Graph((), tuple(inputs), (), {}, {}))), unbatched(inputs))
 
 
 def batching_by_shapes(graph: Graph, shapes: Mapping[str, Shape]) -> Batching:
     """For made-up inputs, whose results nobody reads: the first that shapes prove, or else do not rule out."""
     undecided = []
-    for each in possible_batchings(graph.inputs):
+    for each in possible_batchings(graph):
         if each.fixed == 1:
             undecided.append(each)
             break
@@ -71,10 +72,13 @@ def _free_axes(spec: TensorSpec) -> list[int]:
     return [axis for axis, dim in enumerate(_dims(spec)) if isinstance(dim, str)]
 
 
-def _may_count_samples(spec: TensorSpec, axis: int) -> bool:
-    """A fixed batch is the first axis, or follows time."""
-    dims = _dims(spec)
-    return axis in _free_axes(spec) or (dims[axis] != 0 and (axis == 0 or (axis == 1 and len(dims) == 3)))
+def _may_count_samples(spec: TensorSpec, axis: int, is_recurrent: bool) -> bool:
+    """The first axis, the first free one, or the one after time. Channels and pixels may be independent too."""
+    dims, free = _dims(spec), _free_axes(spec)
+    if axis == 0 or free[:1] == [axis]:
+        return dims[axis] != 0
+    has_features = len(dims) > 2 or spec.dtype.kind in "iu"
+    return axis == 1 and has_features and (axis in free or is_recurrent)
 
 
 def _led_by(lead: TensorSpec, axis: int, inputs: Sequence[TensorSpec]) -> Iterator[Batching]:

@@ -79,6 +79,8 @@ class Dataset:
     """Class names in the order of their indices, where the labels were given as names."""
     feed_sizes: frozenset[int] = frozenset({1})
     """How many samples the user's feeds hold."""
+    array_names: frozenset[str] = frozenset()
+    """Of all the arrays in the user's feeds, whether or not an input takes them."""
 
     def __len__(self) -> int:
         return len(self.indices)

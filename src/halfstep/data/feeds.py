@@ -6,6 +6,7 @@ import weakref
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any
@@ -28,6 +29,7 @@ class Block:
 
     def __init__(self, arrays: Arrays, inputs: Sequence[TensorSpec], batching: Batching, origin: str) -> None:
         bound = bind_inputs(arrays, inputs, origin)
+        self.names = frozenset(arrays)
         self._columns = {
             spec.name: fit_column(bound[spec.name], spec, batching.axes[spec.name], origin) for spec in inputs
         }
@@ -65,7 +67,8 @@ def open_stack(arrays: Arrays, inputs: Sequence[TensorSpec], batching: Batching,
     def read(index: int) -> Sample:
         return block.sample(index, str(index))
 
-    return Dataset(read, range(block.count), batching, bool(block.label), feed_sizes=frozenset({block.count}))
+    dataset = Dataset(read, range(block.count), batching, bool(block.label))
+    return replace(dataset, feed_sizes=frozenset({block.count}), array_names=block.names)
 
 
 def open_feeds(
@@ -81,7 +84,11 @@ def open_feeds(
             raise DataError(f"Only one of {names[0]} and {names[number]} has labels. Give them in all feeds or none.")
         return block
 
-    counts = [block_at(number).count for number in range(len(names))]
+    counts: list[int] = []
+    held: set[str] = set()
+    for block in map(block_at, range(len(names))):
+        counts.append(block.count)
+        held |= block.names
     starts = [0, *accumulate(counts)]
 
     def read(index: int) -> Sample:
@@ -90,7 +97,8 @@ def open_feeds(
         return block_at(number).sample(row, names[number] if counts[number] == 1 else f"{names[number]}[{row}]")
 
     owners = [name for name, count in zip(names, counts, strict=True) for _ in range(count)]
-    return Dataset(read, range(starts[-1]), batching, bool(first.label), feed_sizes=frozenset(counts)), owners
+    dataset = Dataset(read, range(starts[-1]), batching, bool(first.label))
+    return replace(dataset, feed_sizes=frozenset(counts), array_names=frozenset(held)), owners
 
 
 def readable_twice(source: Any) -> Any:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,7 @@ from halfstep.data.pixels import Normalisation
 from halfstep.data.splitting import split_into_samples
 from halfstep.data.tasks import PLAIN_IMAGES, Task, call_user_code
 from halfstep.errors import DataError
+from halfstep.model.defaults import with_defaults_fed
 from halfstep.model.graph import Graph, TensorSpec
 from halfstep.overwrites import note_read
 
@@ -49,11 +51,11 @@ def open_data(source: Any, graph: Graph | Inputs, *, labels: Any = None, task: T
     source, given = readable_twice(source), None if labels is None else read_labels(labels)
     skipped = Path(labels).resolve() if isinstance(labels, str | os.PathLike) else None
 
-    def read(batching: Batching) -> Dataset:
+    def read(inputs: Inputs, batching: Batching) -> Dataset:
         if task and task.raw_input and not task.code:
-            dataset, files = _open_pixels(source, model.inputs, batching, task, skipped)
+            dataset, files = _open_pixels(source, inputs, batching, task, skipped)
         else:
-            dataset, files = _open(source, model.inputs, batching, task, skipped)
+            dataset, files = _open(source, inputs, batching, task, skipped)
         if not given:
             return _labelled(dataset, labels_from_folders(files)) if files and not dataset.labelled else dataset
         found = given(len(dataset), files)
@@ -63,7 +65,9 @@ def open_data(source: Any, graph: Graph | Inputs, *, labels: Any = None, task: T
                 check_listed_size(found.of(number), folder / file, own_reader=bool(task and task.code))
         return _labelled(dataset, found)
 
-    return split_into_samples(model, read)
+    dataset = split_into_samples(model, partial(read, model.inputs))
+    fed = with_defaults_fed(model, dataset.array_names)
+    return dataset if fed is model else split_into_samples(fed, partial(read, fed.inputs))
 
 
 def _open_pixels(source: Any, inputs: Inputs, batching: Batching, task: Task, skipped: Path | None) -> Opened:
@@ -179,18 +183,18 @@ def _full_mask(spec: TensorSpec, size: tuple[int, int]) -> np.ndarray:
 def _open_prepared(prepare: Prepare, names: Names, inputs: Inputs, batching: Batching) -> Dataset:
     def block_of(number: int) -> tuple[Block, Any]:
         feed, context = prepare(number)
-        return Block(as_arrays(feed), inputs, batching, f"the sample made from {names[number]}"), context
-
-    def read(number: int) -> Sample:
-        block, context = block_of(number)
+        block = Block(as_arrays(feed), inputs, batching, f"the sample made from {names[number]}")
         if block.count != 1:
             raise DataError(
                 f"The task made {block.count} samples from {names[number]}. It must make one from each file."
             )
+        return block, context
+
+    def read(number: int) -> Sample:
+        block, context = block_of(number)
         return replace(block.sample(0, str(names[number])), context=context)
 
-    read(0)
-    return Dataset(read, range(len(names)), batching)
+    return Dataset(read, range(len(names)), batching, array_names=block_of(0)[0].names)
 
 
 def _open_arrays(

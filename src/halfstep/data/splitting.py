@@ -19,7 +19,7 @@ def split_into_samples(graph: Graph, read: Callable[[Batching], Dataset]) -> Dat
     independence, confirmed = Independence(graph), _confirmed.setdefault(graph, {})
     errors: list[DataError] = []
     mixed: list[Dataset] = []
-    for batching in possible_batchings(graph.inputs):
+    for batching in possible_batchings(graph):
         try:
             dataset = read(batching)
         except DataError as error:

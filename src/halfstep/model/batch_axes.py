@@ -34,7 +34,7 @@ _MIXING_SHOWS_IN_SHAPES = _POINTWISE | _names(
 )
 _RESHAPES = _names("Flatten Reshape Squeeze Unsqueeze")
 _WINDOWS = _names("AveragePool Conv ConvInteger ConvTranspose LpPool MaxPool QLinearConv")
-_RECURRENT = _names("GRU LSTM RNN")
+RECURRENT = _names("GRU LSTM RNN")
 _BATCH_FIRST = _WINDOWS | _names(
     """BatchNormalization DepthToSpace GlobalAveragePool GlobalLpPool GlobalMaxPool GroupNormalization
     InstanceNormalization LRN Resize SpaceToDepth"""
@@ -89,6 +89,9 @@ class _Tracer:
             return True
         if not all(map(self._is_known, (*node.reads, *made))):
             return False
+        if node.op == "Gather" and not node.domain and self._gathers_own_rows(node):
+            self._rows[made[0]] = _Rows(0, 1)
+            return True
         data = node.reads[:1] if node.op in _TAKE_SIZES else node.reads
         if not all(map(self._is_same_for_all, data)) or any(name in self._rows for name in node.reads[len(data) :]):
             return False
@@ -116,10 +119,10 @@ class _Tracer:
         return axes
 
     def steps_along_batch(self, node: Node) -> bool:
-        if node.domain or node.op not in _RECURRENT | _WINDOWS or not self._is_known(node.inputs[0]):
+        if node.domain or node.op not in RECURRENT | _WINDOWS or not self._is_known(node.inputs[0]):
             return False
         growing = self._growing(node.inputs[0])
-        return node.attributes.get("layout", 0) in growing if node.op in _RECURRENT else max(growing, default=0) > 1
+        return node.attributes.get("layout", 0) in growing if node.op in RECURRENT else max(growing, default=0) > 1
 
     def _is_known(self, name: str) -> bool:
         large, small = (each.types.get(name) for each in (self._large, self._small))
@@ -175,7 +178,7 @@ class _Tracer:
             return all(self._axis(name) == 0 for name in batched)
         if (axis := self._axis(node.inputs[0])) is None:
             return node.op == "Gather"
-        if node.op in _RECURRENT:
+        if node.op in RECURRENT:
             return bool(axis == 1 - node.attributes.get("layout", 0))
         if node.op in _DEFAULT_AXES:
             return bool(node.attributes.get("axis", _DEFAULT_AXES[node.op]) % len(self._shape(node.inputs[0])) != axis)
@@ -197,6 +200,18 @@ class _Tracer:
             case "Slice", _, _, np.ndarray() as sliced, *_:
                 return axis not in sliced % rank
         return False
+
+    def _gathers_own_rows(self, node: Node) -> bool:
+        """Whether each sample takes the same places from its own part of a flattened batch, as masks are made."""
+        data, indices = node.inputs
+        rows = self._rows.get(data)
+        if not rows or rows.axis or node.attributes.get("axis", 0) or indices not in self._large.values:
+            return False
+        if self._axis(indices) != 0 or self._shape(indices)[0] != self._batch:
+            return False
+        tables = (each.values[indices] for each in (self._large, self._small))
+        places = np.array([row - sample * rows.run for table in tables for sample, row in enumerate(table)])
+        return bool((places == places[0]).all() and ((places >= 0) & (places < rows.run)).all())
 
     def _repeats_one_row(self, node: Node) -> bool:
         return all(self._shape(node.inputs[0])[axis] == 1 for axis in self._growing(node.outputs[0]))

@@ -91,7 +91,8 @@ def _table(lines: list[str]) -> tuple[list[str], list[list[str]]]:
         is_whole = all(len(row) == width and None not in map(_time, row) for row in rows)
         is_plain = is_whole and len(rows) > width and not re.search(r"[\[(]", lines[0])
         return [], rows if is_plain and width <= _MOST_UNNAMED_COLUMNS else []
-    headers = (table[first - 1], re.split(r"\s{2,}", lines[first - 1]), PRECISION.findall(lines[first - 1]))
+    above = first - 2 if first > 1 and all(map(_NO_VALUE.fullmatch, table[first - 1])) else first - 1  # Past units.
+    headers = (table[above], re.split(r"\s{2,}", lines[above]), PRECISION.findall(lines[above]))
     header = next((each for each in headers if len(each) == width or (mark and len(each) > width)), [])
     return header, rows if header else []
 
