@@ -64,10 +64,14 @@ def atomic_write(path: str | os.PathLike[str], durable: bool = True) -> Iterator
         raise OutputError(f"Cannot write {path}: {error.strerror or error}. {advice}.") from error
 
 
+def is_partial(name: str) -> bool:
+    return bool(_PARTIAL.fullmatch(name))
+
+
 def remove_abandoned(folder: Path) -> None:
     """A writer locks its partial file, and the system unlocks it however the writer dies."""
     with suppress(OSError):
-        for name in filter(_PARTIAL.fullmatch, os.listdir(folder)):  # noqa: PTH208 - A folder may hold millions.
+        for name in filter(is_partial, os.listdir(folder)):  # noqa: PTH208 - A folder may hold millions.
             with suppress(OSError), _opened(folder / name, os.O_RDWR | os.O_NOFOLLOW) as descriptor:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 (folder / name).unlink()

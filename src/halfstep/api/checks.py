@@ -83,15 +83,6 @@ def check_amount(option: str, value: object, *, zero: bool = True) -> None:
         raise UsageError(f"{option} must be a number {'of 0 or more' if zero else 'above 0'}, not {value!r}.")
 
 
-def check_gate(option: str, threshold: float | None, strict: bool, engines: int) -> None:
-    """A gate with nothing to judge would pass silently."""
-    check_amount(option, threshold)
-    if strict and threshold is None:
-        raise UsageError(f"--strict has nothing to check. Add {option}.")
-    if threshold is not None and engines < 2:
-        raise UsageError(f"{option} judges engines against the first. Give the baseline and at least one more.")
-
-
 def _obstacle(target: Path) -> str | None:
     if target.is_dir():
         return "it is a folder"

@@ -14,6 +14,7 @@ from halfstep.api.options import Options, Shapes, parse_shapes
 from halfstep.api.samples import Data, find_task
 from halfstep.api.sources import EngineLike, Source, read_sources, shared_inputs
 from halfstep.data.arrays import file_format, open_arrays
+from halfstep.data.feeds import readable_twice
 from halfstep.data.open import open_data
 from halfstep.data.tasks import Task
 from halfstep.diagnose.repro.cases import Case
@@ -72,12 +73,16 @@ def repro(
         check_folder(Path(output))
     sources = read_sources([a, b], device, threads, options, beside=(device_a, device_b))
     first, second = sources = [source.on(own) for source, own in zip(sources, (device_a, device_b), strict=True)]
+    found_task = None if data is None else find_task(task, options, {each.name: each.file for each in sources})
+    if data is not None and any(each.file.graph.defaults for each in sources):
+        names = open_data(data := readable_twice(data), first.file.graph, task=found_task).array_names
+        first, second = sources = [source.fed(names) for source in sources]
     shared = _shared_outputs(first, second)
     graph = replace(first.file.graph, inputs=shared_inputs(sources))
     if data is None:
         feeds = guessed_feeds(graph, default_shapes(graph, given or second.file.metadata.shapes), seed, fixed=given)
     else:
-        feeds = _feeds(data, graph, find_task(task, options, {each.name: each.file for each in sources}), batch)
+        feeds = _feeds(data, graph, found_task, batch)
     if tolerance is None:
         tolerance = min(_TOLERANCES.get(each.file.metadata.precision, _FINEST_TOLERANCE) for each in sources)
 

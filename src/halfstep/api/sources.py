@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -21,6 +21,7 @@ from halfstep.engine.introspect import dla_options, file_of
 from halfstep.engine.target import Target
 from halfstep.errors import UsageError
 from halfstep.measure.entrants import paired_names
+from halfstep.model.defaults import with_defaults_fed
 from halfstep.model.feeds import format_shape
 from halfstep.model.graph import Shape, TensorSpec
 
@@ -40,6 +41,11 @@ class Source:
         if device is None or device == self.target.device:
             return self
         return replace(self, target=replace(self.target, device=device), ready=None)
+
+    def fed(self, names: Container[str]) -> "Source":
+        """With those of the named inputs that have defaults as ordinary inputs."""
+        graph = with_defaults_fed(self.file.graph, names)
+        return self if graph is self.file.graph else replace(self, file=replace(self.file, graph=graph), ready=None)
 
     def open(self) -> Engine:
         if self.ready:

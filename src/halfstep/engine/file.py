@@ -16,7 +16,7 @@ import onnx
 
 from halfstep.backends.dla.options import DlaOptions
 from halfstep.errors import ModelError, UsageError
-from halfstep.files import atomic_write, sole_writer
+from halfstep.files import atomic_write, is_partial, sole_writer
 from halfstep.model.graph import Graph, Header, Shape
 from halfstep.model.limits import MAX_RANK
 from halfstep.model.load import open_source, prepared
@@ -149,10 +149,9 @@ def _remove_stale_data(engine: Path) -> None:
     """An older engine's weights, or those of a writer that failed or was killed, unless a copy still needs them."""
     pattern = re.compile(re.escape(engine.name) + r"\.[0-9a-f]{16}\.data")
     with suppress(OSError, ValueError):
-        for data in engine.parent.iterdir():
-            if pattern.fullmatch(data.name) and not any(
-                _names(each, data) for each in (engine, *data.parent.iterdir())
-            ):
+        siblings = [path for path in engine.parent.iterdir() if not is_partial(path.name)]
+        for data in siblings:
+            if pattern.fullmatch(data.name) and not any(_names(model, data) for model in (engine, *siblings)):
                 data.unlink()
 
 
