@@ -44,7 +44,7 @@ def _without(graph: Graph, ops: tuple[str, ...]) -> Graph:
         node = replace(node, inputs=tuple(originals.get(name, name) for name in node.inputs))
         if node.origins != () or node.op not in ops:
             nodes.append(node)
-        elif node.inputs[0] in graph.constants:
+        elif node.inputs[0] in graph.constants and node.inputs[0] not in graph.header.inputs_with_defaults:
             constants[node.outputs[0]] = _widened(graph, node)
         else:
             originals[node.outputs[0]] = node.inputs[0]
