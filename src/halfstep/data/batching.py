@@ -45,10 +45,6 @@ def possible_batchings(graph: Graph) -> list[Batching]:
     return list({tuple(each.axes.values()): each for each in found}.values())
 
 
-def batching_of(inputs: Sequence[TensorSpec]) -> Batching:
-    return next(iter(possible_batchings(Graph((), tuple(inputs), (), {}, {}))), unbatched(inputs))
-
-
 def batching_by_shapes(graph: Graph, shapes: Mapping[str, Shape]) -> Batching:
     """For made-up inputs, whose results nobody reads: the first that shapes prove, or else do not rule out."""
     undecided = []
