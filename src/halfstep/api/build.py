@@ -2,21 +2,23 @@ from collections.abc import Mapping
 from typing import Any, Unpack
 
 from halfstep.api.builder import Builder, Settings
-from halfstep.api.checks import FilePath, check_count, check_outputs
+from halfstep.api.checks import FilePath, check_count, writes
 from halfstep.api.cluster import on_ray
 from halfstep.api.options import LayerPrecision, Options, Shapes, make_target
 from halfstep.api.plans import PlanLike, read_plan, write_plan
 from halfstep.api.ranges import build_with_ranges, gather_ranges
 from halfstep.api.raw_input import finish_engine
 from halfstep.api.samples import Data
-from halfstep.compat.range_notes import UNCHECKED
 from halfstep.data.open import open_data
 from halfstep.engine.engine import Engine
 from halfstep.engine.introspect import attach_evidence
+from halfstep.engine.notes import UNCHECKED, unused_evidence
 from halfstep.errors import UsageError, check_choice
+from halfstep.measure.ruin import LIMITS
 from halfstep.precision.plan import PRECISIONS, Plan
 
 
+@writes("output", "save_plan")
 @on_ray
 def build(
     model: Any,
@@ -37,6 +39,7 @@ def build(
     example_inputs: Any = None,
     task: str | None = None,
     raw_input: bool = False,
+    no_check: bool = False,
     device: str = "cpu",
     threads: int | None = None,
     seed: int = 0,
@@ -44,9 +47,6 @@ def build(
     **options: Unpack[Options],
 ) -> Engine:
     """Compile a path, a `ModelProto`, or a PyTorch module with `example_inputs`. Save it too if `output` is given."""
-    check_outputs(
-        [output, save_plan], model, calib, calib_cache, plan, options.get("weights"), options.get("timing_cache")
-    )
     check_choice("--precision", precision, PRECISIONS)
     check_count("--seed", seed, 0)
     settings = Settings.parse(shapes, min_shapes, max_shapes, calibrator, scheme, layer_precision)
@@ -61,22 +61,35 @@ def build(
         raise UsageError(
             f"This is already an {own} engine, so its precision cannot change. Build from the original model."
         )
-    statistics = None
-    if calib is not None:
-        dataset = open_data(calib, builder.graph.inputs, task=builder.task)
-        builder = builder.tuned_for(dataset.shapes)
-        statistics = builder.calibrate(dataset) if changes_precision and not given else None
+    dataset = None if calib is None else open_data(calib, builder.graph, task=builder.task)
+    builder = builder if dataset is None else builder.tuned_for(dataset.shapes)
+    plans = changes_precision and not given
+    statistics = builder.calibrate(dataset) if dataset is not None and plans else None
     if imported:
         engine = build_with_ranges(builder, precision, imported, statistics)
+    elif plans and dataset is not None and not no_check:
+        engine = builder.build_checked(precision, statistics, dataset)
     else:
-        engine = builder.build(given or (builder.plan(precision, statistics) if changes_precision else None))
+        engine = builder.build(builder.plan(precision, statistics) if plans else given)
     engine = finish_engine(engine, builder.task, builder.target)
-    if calib is None and "fp16" in (precision, *settings.overrides.values()) and not given:
+    asked = {precision, *settings.overrides.values()}
+    if calib is None and "fp16" in asked and not given:
         attach_evidence(engine, {UNCHECKED: True})
+    attach_evidence(engine, unused_evidence(_unused_options(asked, settings, calib is not None, given is not None)))
     if output is not None:
         engine.save(output)
     write_plan(engine, save_plan)
     return engine
+
+
+def _unused_options(precisions: set[str], settings: Settings, has_samples: bool, has_plan: bool) -> list[str]:
+    """Whoever gives them most likely forgot --precision. Samples still give the shapes to tune for."""
+    unused = {
+        "--calib": has_samples and (has_plan or precisions.isdisjoint(LIMITS)),
+        "--calibrator": settings.calibrator and "int8" not in precisions,
+        "--scheme": settings.scheme and "int8" not in precisions,
+    }
+    return [option for option, is_unused in unused.items() if is_unused]
 
 
 def _given_plan(source: PlanLike, precision: str, settings: Settings) -> Plan:

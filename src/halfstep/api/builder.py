@@ -2,11 +2,12 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from halfstep import progress
+from halfstep.api.checked_build import CheckedBuild
 from halfstep.api.options import (
     LayerPrecision,
     Options,
@@ -154,6 +155,13 @@ class Builder:
         with progress.step(f"Planning {precision}"):
             return self.planner(statistics).plan(precision)
 
+    def build_checked(self, precision: str, statistics: Statistics | None, dataset: Dataset) -> Engine:
+        with progress.step(f"Planning {precision}"):
+            planner = self.planner(statistics)
+            plan = planner.plan(precision)
+        any_calibrator = self.settings.calibrator is None
+        return CheckedBuild(planner, _Feeds(dataset), self.build, self.target, self.seed, any_calibrator).run(plan)
+
     def build(self, plan: Plan | None, deadline: float = math.inf) -> Engine:
         """With no plan, the model runs as it is. Tuning is given up at the deadline."""
         metadata = self.file.metadata
@@ -167,3 +175,15 @@ class Builder:
                 )
         attach_fingerprint(engine)
         return engine
+
+
+class _Feeds(Sequence[Feed]):
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset, self._size = dataset, dataset.batching.fixed or dataset.batching.least
+
+    def __len__(self) -> int:
+        return -(-len(self._dataset) // self._size)
+
+    def __getitem__(self, place: Any) -> Any:
+        start = range(0, len(self._dataset), self._size)[place]
+        return next(iter(self._dataset.subset(range(start, min(start + self._size, len(self._dataset)))).feeds()))

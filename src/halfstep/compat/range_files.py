@@ -74,13 +74,17 @@ def given_ranges(ranges: Mapping[str, Any]) -> Ranges:
 
 
 def write_cache(ranges: Ranges, path: str | os.PathLike[str]) -> None:
+    write_text(path, cache_text(ranges))
+
+
+def cache_text(ranges: Ranges) -> str:
     if name := next((name for name in ranges.scales if name != name.strip() or not name.isprintable()), None):
         raise OutputError(f"A calibration cache cannot hold the tensor name {name!r}. Rename it in the model.")
     scales = dict(ranges.scales)
     if ranges.calibrator != _calibrator_of(ranges.header):
         scales[f"(Calibrator* {ranges.calibrator or _UNKNOWN})"] = np.float32(1 / LEVELS)
     lines = (f"{name}: {int(scale.view(np.uint32)):08x}" for name, scale in scales.items())
-    write_text(path, "\n".join([ranges.header, *lines, ""]))
+    return "\n".join([ranges.header, *lines, ""])
 
 
 def _read_lines(name: str, lines: list[tuple[int, str]]) -> Ranges:

@@ -1,4 +1,4 @@
-"""What an engine remembers of ranges that were imported, invented or never seen."""
+"""What an engine remembers of ranges that were imported or invented."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,13 +9,6 @@ from halfstep.findings import Finding
 
 INVENTED = "invented_ranges"
 IMPORTED = "imported_ranges"
-UNCHECKED = "unchecked_ranges"
-
-_UNCHECKED = Finding(
-    "unchecked-ranges",
-    "No data was seen, so a tensor may pass FP16's largest value, 65504, and turn the outputs to NaN.",
-    "Build with --calib, which keeps such layers in FP32, or check the engine with `halfstep diff`.",
-)
 
 
 def refuse_invented_ranges(name: str, metadata: Metadata) -> None:
@@ -27,10 +20,6 @@ def refuse_invented_ranges(name: str, metadata: Metadata) -> None:
 
 
 def range_findings(evidence: Mapping[str, Any]) -> list[Finding]:
-    return [*_int8_findings(evidence), *([_UNCHECKED] if evidence.get(UNCHECKED) else [])]
-
-
-def _int8_findings(evidence: Mapping[str, Any]) -> list[Finding]:
     if evidence.get(INVENTED):
         message = "The INT8 ranges are invented, so this engine is for timing only: `run` and `eval` refuse it."
         return [Finding("invented-ranges", message, "Give a calibration cache, or calibrate with `halfstep build`.")]

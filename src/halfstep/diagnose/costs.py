@@ -7,12 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from halfstep import progress
+from halfstep.diagnose.effort import work_of
 from halfstep.diagnose.timings import KeptTimings, Table
 from halfstep.engine.engine import Engine
-from halfstep.engine.introspect import profile_layers
+from halfstep.engine.introspect import describe_layers, profile_layers
 from halfstep.engine.probe import variant
 from halfstep.layers.tensor import F32
-from halfstep.model.graph import Feed, Graph, Node, TensorSpec
+from halfstep.model.graph import Feed, Graph, Node, Shape, TensorSpec
 from halfstep.model.shapes import infer
 from halfstep.precision.operators import Role
 from halfstep.precision.plan import Plan
@@ -35,6 +36,13 @@ class Costs:
 
     def of(self, layer: Layer, widened: Collection[Layer]) -> float:
         return self.extra[layer] + sum(-ms if other in widened else ms for other, ms in self.edges[layer].items())
+
+
+def estimate_costs(wide: Engine, shapes: Mapping[str, Shape], layers: Sequence[Layer]) -> Costs:
+    """In work instead of time."""
+    by_node = {name: work_of(info) for info in describe_layers(wide, shapes) for name in info.nodes}
+    extra = {layer: max((by_node.get(name, 0) for name in layer.anchor.user_names), default=0) for layer in layers}
+    return Costs(sum(extra.values()), extra, {layer: {} for layer in layers})
 
 
 def measure_costs(

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from halfstep.engine.engine import Engine
-from halfstep.engine.introspect import describe_layers
+from halfstep.engine.introspect import LayerInfo, describe_layers
 from halfstep.model.graph import Shape
 
 _BUDGET = 6e11
@@ -12,7 +12,11 @@ _PER_BYTE = 8
 _PER_LAYER = 2e6
 
 
+def work_of(layer: LayerInfo) -> float:
+    return layer.macs + _PER_BYTE * layer.bytes_moved
+
+
 def affordable(engine: Engine, shapes: Mapping[str, Shape], runs: float, least: int, most: int) -> int:
     """The number of batches, if each takes `runs` runs of the engine."""
-    work = sum(layer.macs + _PER_BYTE * layer.bytes_moved + _PER_LAYER for layer in describe_layers(engine, shapes))
+    work = sum(work_of(layer) + _PER_LAYER for layer in describe_layers(engine, shapes))
     return min(max(int(_BUDGET / max(work * runs, 1)), least), most)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from halfstep.diagnose.figures import Repair
-from halfstep.diagnose.steering import Divergence, Noise, Steering
+from halfstep.diagnose.steering import Divergence, Gauge, Noise
 from halfstep.precision.calibrators import CALIBRATORS
 from halfstep.precision.plan import Plan
 from halfstep.precision.planner import Planner
@@ -43,7 +43,7 @@ class Draft:
     repairs: tuple[Repair, ...] = ()
 
 
-def repair(draft: Draft, planner: Planner, steering: Steering, calibrators: bool, deadline: float) -> Iterator[Draft]:
+def repair(draft: Draft, planner: Planner, steering: Gauge, calibrators: bool, deadline: float) -> Iterator[Draft]:
     """Better and better drafts. `calibrators` allows others than the planner's."""
     for kind in _kinds(planner, calibrators):
         if better := _try(kind, draft, planner, steering, deadline):
@@ -56,6 +56,7 @@ def _kinds(planner: Planner, calibrators: bool) -> Iterator[_Kind]:
         yield _Kind("channel scales", ("tensor",), {"balanced": True})
         yield _Kind("smoothing", ("row",), {"balanced": True})
         yield _Kind("no smoothing", ("row",), {"balanced": False})
+        yield _Kind("scales by row", ("tensor", "channel"), {"by_row": True})
     for name in CALIBRATORS if calibrators else ():
         if name != planner.calibrator:
             yield _Kind(f"{name} calibration", ("tensor",), {"calibrator": name})
@@ -63,7 +64,7 @@ def _kinds(planner: Planner, calibrators: bool) -> Iterator[_Kind]:
         yield _Kind("no bias correction", ("tensor", "channel"), {"corrected": False})
 
 
-def _try(kind: _Kind, draft: Draft, planner: Planner, steering: Steering, deadline: float) -> Draft | None:
+def _try(kind: _Kind, draft: Draft, planner: Planner, steering: Gauge, deadline: float) -> Draft | None:
     noise, before = draft.noise or {}, draft.divergence
     assert before is not None
     readers = _readers(kind, draft, planner)

@@ -13,8 +13,7 @@ from functools import cache, partial
 from halfstep.diagnose.costs import Costs
 from halfstep.diagnose.repairs import Draft, repair
 from halfstep.diagnose.steering import Steering
-from halfstep.diagnose.widening import Step, widening_order
-from halfstep.precision.plan import Decision
+from halfstep.diagnose.widening import Step, widened_by, widening_order
 from halfstep.precision.planner import Planner
 from halfstep.precision.structure import Layer
 from halfstep.precision.tweaks import Tweaks
@@ -101,11 +100,8 @@ class Ladder:
             self.top = replace(self.top, noise=self._steering.noise(self.top.plan, deadline, effects=True))
 
     def _widened(self, count: int, deadline: float) -> Draft:
-        precision, widened, left = self.top.plan.precision, {}, 1.0
-        for step in (self._steps or [])[:count]:
-            share, left = left - step.error_left, step.error_left
-            reason = f"widened by the search, as it made {share:.1%} of the outputs' squared error in {precision}"
-            widened[step.layer.anchor.name] = Decision(self._wide, reason)
+        precision = self.top.plan.precision
+        widened = widened_by((self._steps or [])[:count], self._wide, precision, "the search")
         tweaks = replace(self.top.tweaks, widened=widened)
         plan = self._planner.plan(precision, tweaks)
         return Draft(plan, tweaks, self._steering.divergence(plan, deadline), repairs=self.top.repairs)

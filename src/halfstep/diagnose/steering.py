@@ -1,19 +1,23 @@
 """Measures plans on calibration data, without labels. It is all that the search ever sees."""
 
 import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from halfstep import progress
+from halfstep.backends.overflow import overflow_ignored
 from halfstep.data.dataset import Dataset
 from halfstep.deadline import check_time, part_way, until
 from halfstep.diagnose.alignment import Pair
 from halfstep.diagnose.effort import affordable
 from halfstep.diagnose.layers import LayerComparison
+from halfstep.engine.engine import Engine
 from halfstep.engine.probe import exposing, variant
 from halfstep.measure.entrants import Entrant
 from halfstep.measure.evaluation import Memory, Scoring, evaluate
+from halfstep.model.graph import Feed, Graph, Shape
 from halfstep.precision.apply import apply_plan
 from halfstep.precision.operators import Role
 from halfstep.precision.plan import Plan
@@ -39,6 +43,14 @@ class Noise:
     effect: float
 
 
+class Gauge(Protocol):
+    """What repairs are judged by."""
+
+    def divergence(self, plan: Plan, deadline: float) -> Divergence: ...
+
+    def noise(self, plan: Plan, deadline: float, *, effects: bool) -> dict[Layer, Noise]: ...
+
+
 class Steering:
     def __init__(self, baseline: Entrant, structure: Structure, calibration: Dataset) -> None:
         self.baseline, self.structure = baseline, structure
@@ -46,12 +58,15 @@ class Steering:
         per_batch = next(calibration.batches()).size
         engine = baseline.engine
         count = per_batch * affordable(engine, self.shapes, 2, _MOST_LAYER_SAMPLES, _MOST_SAMPLES)
-        self._samples = calibration.subset(range(min(count, len(calibration))))
-        self._layer_batches = affordable(engine, self.shapes, 8, 4, _MOST_LAYER_SAMPLES)
-        self._effect_batches = affordable(engine, self.shapes, len(structure.weighted), 2, self._layer_batches)
+        self._samples = samples = calibration.subset(range(min(count, len(calibration))))
+        self._layer_noise = LayerNoise(engine, structure, self.shapes, lambda: (b.feed for b in samples.batches()))
         self._memory = Memory()
-        self.hurried = False
 
+    @property
+    def hurried(self) -> bool:
+        return self._layer_noise.hurried
+
+    @overflow_ignored()
     def divergence(self, plan: Plan, deadline: float) -> Divergence:
         with until(deadline):
             check_time()
@@ -62,23 +77,44 @@ class Steering:
 
     def noise(self, plan: Plan, deadline: float, *, effects: bool) -> dict[Layer, Noise]:
         """For each layer that multiplies in the plan's precision."""
-        with until(deadline):
-            check_time()
-            return self._measure_noise(plan, effects, part_way(deadline, _SHARE_FOR_LAYERS))
-
-    def _measure_noise(self, plan: Plan, effects: bool, enough: float) -> dict[Layer, Noise]:
-        layers = {
-            layer.anchor.name: layer
+        layers = [
+            layer
             for layer in self.structure.layers
             if layer.role in (Role.WEIGHTED, Role.PRODUCT) and plan.nodes[layer.anchor.name].precision == plan.precision
-        }
+        ]
+        return self._layer_noise.measure(plan, layers, deadline, effects=effects)
+
+
+class LayerNoise:
+    def __init__(
+        self,
+        baseline: Engine,
+        structure: Structure,
+        shapes: Mapping[str, Shape],
+        feeds: Callable[[], Iterable[Feed]],
+        view: Callable[[Graph], Graph] = lambda graph: graph,
+    ) -> None:
+        """`view` does to a plan's graph whatever was done to the baseline's."""
+        self._baseline, self._structure, self._feeds, self._view = baseline, structure, feeds, view
+        self._layer_batches = affordable(baseline, shapes, 8, 4, _MOST_LAYER_SAMPLES)
+        self._effect_batches = affordable(baseline, shapes, len(structure.weighted), 2, self._layer_batches)
+        self.hurried = False
+
+    @overflow_ignored()
+    def measure(self, plan: Plan, layers: Sequence[Layer], deadline: float, *, effects: bool) -> dict[Layer, Noise]:
+        with until(deadline):
+            check_time()
+            by_name = {layer.anchor.name: layer for layer in layers}
+            return self._measure(plan, by_name, effects, part_way(deadline, _SHARE_FOR_LAYERS))
+
+    def _measure(self, plan: Plan, layers: Mapping[str, Layer], effects: bool, enough: float) -> dict[Layer, Noise]:
         # With float results kept, the rounding of a tensor is charged to its readers, whose widening would end it.
-        results = [name for layer in layers.values() for name in self._results(layer)]
-        graph = exposing(apply_plan(self.structure.graph, plan), results)
-        pair = Pair(self.baseline.engine, variant(self.baseline.engine, graph, plan.precision))
+        graph = self._view(apply_plan(self._structure.graph, plan))
+        results = [name for layer in layers.values() for name in self._results(layer) if name in graph.producers]
+        pair = Pair(self._baseline, variant(self._baseline, exposing(graph, results), plan.precision))
         comparison = LayerComparison(pair, inherited=False)
-        batches = islice(self._samples.batches(), self._layer_batches)
-        feeds = ((batch.feed, effects and index < self._effect_batches) for index, batch in enumerate(batches))
+        batches = islice(self._feeds(), self._layer_batches)
+        feeds = ((feed, effects and index < self._effect_batches) for index, feed in enumerate(batches))
         for index, _ in enumerate(progress.track(comparison.add_each(feeds), "Measuring layers", self._layer_batches)):
             if time.monotonic() > enough and index + 1 < self._layer_batches:
                 # Later plans are measured on as few, or their errors could not be compared with these.
@@ -92,11 +128,11 @@ class Steering:
         return found
 
     def _results(self, layer: Layer) -> list[str]:
-        consumers = self.structure.graph.consumers
+        consumers = self._structure.graph.consumers
         return [
             name
             for node in layer.nodes
             for name in node.outputs
-            if name in self.structure.features
-            and any(self.structure.is_stored_for(r, name) for r in consumers.get(name, ()))
+            if name in self._structure.features
+            and any(self._structure.is_stored_for(r, name) for r in consumers.get(name, ()))
         ]

@@ -1,11 +1,12 @@
 """The order in which to widen layers: most error removed for each millisecond added."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from statistics import median
 from typing import NamedTuple
 
 from halfstep.diagnose.costs import Costs
+from halfstep.precision.plan import Decision
 from halfstep.precision.structure import Layer
 
 _LEAST_COST = 1e-4
@@ -21,6 +22,16 @@ class Step(NamedTuple):
     """The share of the outputs' squared error that remains once this layer and those before it are wide."""
     time: float
     """The engine's predicted time then, as a multiple of its time with none widened."""
+
+
+def widened_by(steps: Iterable[Step], wide: str, precision: str, chooser: str) -> dict[str, Decision]:
+    """The first steps of an order, as a plan's tweaks take them."""
+    widened, left = {}, 1.0
+    for step in steps:
+        share, left = left - step.error_left, step.error_left
+        reason = f"widened by {chooser}, as it made {share:.1%} of the outputs' squared error in {precision}"
+        widened[step.layer.anchor.name] = Decision(wide, reason)
+    return widened
 
 
 def widening_order(effects: Mapping[Layer, float], costs: Costs) -> list[Step]:

@@ -1,12 +1,28 @@
 """What a user should know about how an engine was laid on its device."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
 
 from halfstep.backends.base import Simulator
 from halfstep.engine.compiler import Compiler
 from halfstep.engine.file import Metadata
+from halfstep.errors import ModelError
 from halfstep.findings import Finding
 from halfstep.layers.kinds import Attention, Layer, Segment
+
+UNCHECKED = "unchecked_ranges"
+_CHECK = "check"
+_UNUSED = "unused_options"
+
+
+def check_evidence(samples: int, findings: Sequence[Finding]) -> dict[str, Any]:
+    """What an engine remembers of the check that its build made."""
+    return {_CHECK: {"samples": samples, "findings": [asdict(each) | {"nodes": list(each.nodes)} for each in findings]}}
+
+
+def unused_evidence(options: Sequence[str]) -> dict[str, Any]:
+    return {_UNUSED: list(options)} if options else {}
 
 
 def user_names(layer: Layer) -> tuple[str, ...]:
@@ -31,9 +47,32 @@ def reason_for(layer: Layer, metadata: Metadata) -> str:
     return "its two sides are not both narrow" if layer.macs else "it reads and writes no narrow tensor"
 
 
+def _build_findings(metadata: Metadata) -> list[Finding]:
+    evidence = metadata.evidence
+    try:
+        findings = [
+            Finding(str(each["code"]), str(each["message"]), str(each["advice"]), tuple(map(str, each["nodes"])))
+            for each in evidence.get(_CHECK, {}).get("findings", ())
+        ]
+        unused = ", ".join(evidence.get(_UNUSED, ()))
+    except (AttributeError, KeyError, TypeError) as error:
+        raise ModelError(f"The engine's record of its build cannot be read ({error!r}). Build it again.") from error
+    if evidence.get(UNCHECKED):
+        message = (
+            "The build saw no samples, so it could not check itself. A tensor that passes FP16's largest value, 65504, "
+            "will make the call fail, and one that is too small for FP16 will lose its digits."
+        )
+        findings.append(Finding("unchecked-ranges", message, "Build with --calib, which keeps such layers in FP32."))
+    if unused:
+        message = f"These options changed no precision or scale in this {metadata.precision.upper()} engine: {unused}."
+        findings.append(Finding("unused-options", message, "Leave them out, or build with --precision int8."))
+    return findings
+
+
 def engine_findings(compiler: Compiler, layers: Sequence[Layer]) -> Iterator[Finding]:
     metadata, backend = compiler.file.metadata, compiler.backend
     precision = metadata.precision
+    yield from _build_findings(metadata)
     if isinstance(backend, Simulator):
         yield from backend.findings(layers)
     elif precision not in backend.fast_precisions:

@@ -8,7 +8,7 @@ from halfstep.model.graph import Graph, Node
 from halfstep.precision.operators import Role
 
 _HUGE = 1e3
-_CARRIERS = frozenset(("Add", "Sub", "Mul", "Neg", "Cast", "Where"))
+_CARRIERS = frozenset(("Add", "Sub", "Mul", "Neg", "Cast", "Where", "ReduceMax", "ReduceMin"))
 
 
 def masked_tensors(graph: Graph, roles: Mapping[Node, Role], features: set[str]) -> set[str]:

@@ -1,8 +1,10 @@
 """Decide each node's precision, and say why wherever it is not the one asked for."""
 
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import replace
 from functools import partial
+from typing import Self
 
 import numpy as np
 
@@ -26,6 +28,7 @@ from halfstep.precision.plan import (
     Vector,
 )
 from halfstep.precision.reasons import (
+    why_exact_input_is_needed,
     why_layer_reads_floats,
     why_no_fp8_form,
     why_not_attending_in_bf16,
@@ -80,6 +83,11 @@ class Planner:
         self.patterns = match_overrides(self.structure, self.overrides)
         """The layers whose precision the user has set."""
         self.memo = Memo()
+
+    def with_statistics(self, statistics: Statistics) -> Self:
+        other = copy(self)
+        other.statistics, other.memo = statistics, Memo()
+        return other
 
     def plan(self, precision: str, tweaks: Tweaks | None = None) -> Plan:
         check_choice("--precision", precision, PRECISIONS)
@@ -167,6 +175,8 @@ class _Draft:
         if wanted.precision == "fp8" and (obstacle := self._why_not_fp8(layer)):
             decision = self._decide(layer, Decision(self.storage, obstacle))
             return replace(decision, reason="; ".join(filter(None, [decision.reason, self.bar_to_fp16])))
+        if obstacle := why_exact_input_is_needed(self.structure, layer):
+            return Decision("fp32", obstacle)
         if wanted.precision == "fp16" and (obstacle := why_not_read_in_fp16(self.structure, layer, self.magnitudes)):
             return Decision("fp32", obstacle)
         if layer.role is Role.EMBEDDING:
@@ -186,7 +196,8 @@ class _Draft:
                 "Give typical inputs with --calib, or choose fp16, bf16 or fp32."
             )
         if wanted.precision == "int8":
-            wanted = replace(wanted, scaling="row" if self.per_row and weighted.is_linear else "tensor")
+            by_row = self.per_row or self.tweaks.treatment(weighted.source).by_row
+            wanted = replace(wanted, scaling="row" if by_row and weighted.is_linear else "tensor")
         obstacle = why_not_narrow(weighted, wanted, self.scaler.observed.get(weighted.source), self.scaler.unseen)
         return Decision("fp32", obstacle) if obstacle else wanted
 

@@ -25,7 +25,11 @@ def why_not_narrow(
 ) -> str:
     if reason := why_weights_stay_float(layer.weight, wanted.precision):
         return reason
-    if wanted.precision == "fp16" and source and (reason := _why_too_large(source.magnitude)):
+    if (
+        wanted.precision == "fp16"
+        and source
+        and (reason := _why_too_large(source.magnitude) or _why_too_small(source.magnitude))
+    ):
         return reason
     if wanted.precision not in ("int8", "fp8"):
         return ""
@@ -43,10 +47,23 @@ def why_not_narrow(
     return ""
 
 
+def why_exact_input_is_needed(structure: Structure, layer: Layer) -> str:
+    """Whatever calibration saw: it may have met no empty sample, and only the first positions."""
+    if (weighted := structure.weighted.get(layer.anchor)) is None:
+        return ""
+    if weighted.source in structure.masked and weighted.source in structure.downstream:
+        return (
+            f"its input {weighted.source!r} can hold a mask's huge constant, which no narrow format holds beside data"
+        )
+    if weighted.source not in structure.downstream and _feeds_a_wave(structure, layer):
+        return "it turns positions into angles, and a sine feels their absolute error"
+    return ""
+
+
 def why_not_read_in_fp16(structure: Structure, layer: Layer, magnitudes: Mapping[str, float]) -> str:
     """For any of a layer's inputs, such as a residual or what a normalisation reads."""
-    sizes = (magnitudes.get(tensor, 0) for node in layer.nodes for tensor in structure.stored_data(node))
-    return _why_too_large(max(sizes, default=0))
+    sizes = [magnitudes.get(tensor, 0) for node in layer.nodes for tensor in structure.stored_data(node)]
+    return _why_too_large(max(sizes, default=0)) or _why_too_small(max(sizes, default=0))
 
 
 def why_no_fp8_form(layer: Weighted) -> str:
@@ -113,6 +130,24 @@ def _why_too_large(magnitude: float) -> str:
     if magnitude > _FP16_LARGEST:
         return f"its input reached {magnitude:.3g} in calibration, and FP16 ends at {_FP16_LARGEST:.0f}"
     return ""
+
+
+def _why_too_small(magnitude: float) -> str:
+    if 0 < magnitude < _FP16_SMALLEST_NORMAL:
+        return f"its input stayed below {magnitude:.3g} in calibration, where FP16 loses digits"
+    return ""
+
+
+def _feeds_a_wave(structure: Structure, layer: Layer) -> bool:
+    waiting, seen = [layer.anchor], set()
+    while waiting:
+        for reader in (each for name in waiting.pop().outputs for each in structure.graph.consumers.get(name, ())):
+            if reader.op in ("Sin", "Cos"):
+                return True
+            if reader not in seen and structure.roles[reader] in (Role.ELEMENTWISE, Role.MOVE):
+                seen.add(reader)
+                waiting.append(reader)
+    return False
 
 
 def _sum_may_overflow(layer: Weighted) -> bool:

@@ -191,3 +191,8 @@ class _RowSample:
         kept = np.unique(keys, return_index=True)[1][:_SAMPLED_ROWS]
         self.keys = keys[kept]
         self.rows = (rows if self.rows is None else np.concatenate([self.rows, rows]))[kept]
+
+
+def finite_magnitude(values: np.ndarray) -> float:
+    largest = np.maximum(-values.min(initial=0), values.max(initial=0))
+    return float(largest if np.isfinite(largest) else np.abs(values).max(where=np.isfinite(values), initial=0))

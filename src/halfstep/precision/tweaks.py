@@ -18,6 +18,8 @@ class Treatment:
     """Whether its channels are evened out: by scales of their own, or by smoothing if its rows are scaled."""
     corrected: bool = True
     """Whether its readers' biases are corrected."""
+    by_row: bool = False
+    """Whether the linear layers that read it find each row's scale at run time, as a transformer's do."""
 
 
 @dataclass(frozen=True)

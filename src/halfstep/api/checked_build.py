@@ -1,0 +1,130 @@
+"""A narrow build that checks itself against FP32, and mends what is ruined before anything is written."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from halfstep.backends.dla.options import DEVICE as DLA
+from halfstep.diagnose.mending import Mender
+from halfstep.diagnose.odd_samples import find_odd_samples
+from halfstep.diagnose.repairs import Draft
+from halfstep.diagnose.self_check import SelfCheck
+from halfstep.engine.engine import Engine
+from halfstep.engine.introspect import attach_evidence
+from halfstep.engine.notes import check_evidence
+from halfstep.engine.target import Target
+from halfstep.errors import ModelError
+from halfstep.findings import Finding
+from halfstep.measure.ruin import LIMITS, Harm
+from halfstep.model.graph import Feed
+from halfstep.precision.calibrate import calibrate
+from halfstep.precision.plan import HALVES, Plan
+from halfstep.precision.planner import Planner
+
+_MOST_WIDENED_FOR_ODD_SAMPLES = 0.5
+"""If serving them would take more of the work out of the narrow format, they are left out of the ranges."""
+_NAMED_LAYERS = 3
+
+
+@dataclass(frozen=True)
+class CheckedBuild:
+    planner: Planner
+    feeds: Sequence[Feed]
+    """Those that it was calibrated on."""
+    build: Callable[[Plan], Engine]
+    target: Target
+    seed: int
+    other_calibrators: bool
+    """Whether a repair may use others than the planner's."""
+
+    def run(self, plan: Plan) -> Engine:
+        engine = self.build(plan)
+        formats = LIMITS.keys() & {decision.precision for decision in plan.nodes.values()}
+        if not formats:
+            return engine
+        check = SelfCheck(
+            self.planner.structure, self.feeds, max(formats, key=LIMITS.__getitem__), self.target, self.seed
+        )
+        findings: list[Finding] = []
+        if (before := check.first_look(engine)).ruined:
+            draft, left_out = self._mend(check, plan, engine)
+            engine = engine if draft.plan == plan else self.build(draft.plan)
+            findings = list(self._findings(check, draft, left_out, before, check.harm(engine)))
+        attach_evidence(engine, check_evidence(len(check.cases) + len(check.apart), findings))
+        return engine
+
+    def _mend(self, check: SelfCheck, plan: Plan, engine: Engine) -> tuple[Draft, list[int]]:
+        """The mended plan, and the samples that its ranges leave out."""
+        graph, threads = check.structure.graph, self.target.thread_count
+        odd = find_odd_samples(graph, self.feeds, [*plan.tensors, *plan.channels, *plan.fp8_scales], threads)
+        check.set_apart(odd)
+        worst_first = check.worst_first(engine)
+        mender = Mender(check, self.planner, plan, worst_first)
+        draft = mender.mend(self.other_calibrators, self._widths(plan))
+        if odd and mender.share_widened(draft) > _MOST_WIDENED_FOR_ODD_SAMPLES:
+            usual = (feed for place, feed in enumerate(self.feeds) if place not in odd)
+            planner = self.planner.with_statistics(calibrate(graph, usual, threads))
+            check.set_apart([])
+            without = Mender(check, planner, planner.plan(plan.precision), worst_first)
+            other = without.mend(self.other_calibrators, self._widths(plan))
+            if without.share_widened(other) < mender.share_widened(draft) / 2:
+                return other, odd
+        return draft, []
+
+    def _widths(self, plan: Plan) -> list[str]:
+        if self.target.device == DLA and plan.precision not in HALVES:
+            return ["fp16"]
+        return [self.target.fast_half, "fp32"] if self.target.fast_half and plan.precision not in HALVES else ["fp32"]
+
+    def _findings(
+        self, check: SelfCheck, draft: Draft, left_out: Sequence[int], before: Harm, after: Harm
+    ) -> Iterator[Finding]:
+        name, structure = draft.plan.precision.upper(), check.structure
+        fault = f"In plain {name}, {self._subject(before)} {before.description} on the calibration data"
+        if after.ruined and not self.planner.patterns:
+            raise ModelError(
+                f"{fault}, and no repair mends it: it still {after.description}. "
+                "Choose a wider --precision, or add --no-check to build it anyway."
+            )
+        if after.ruined:
+            yield Finding(
+                "ruined-output",
+                f"With the precisions that you set by layer, {self._subject(after)} {after.description} on the "
+                "calibration data.",
+                "Leave those layers to the build, which then widens the ones that need it.",
+                tuple(each for layer in self.planner.patterns for each in layer.anchor.user_names),
+            )
+        if left_out:
+            places = ", ".join(str(place + 1) for place in left_out[:10]) + (" and more" if len(left_out) > 10 else "")
+            yield Finding(
+                "odd-samples",
+                f"{fault}, because {len(left_out)} of its {len(self.feeds)} feeds (number {places}) reach values far "
+                "beyond all the others. The ranges now leave those out, so inputs like them are clipped.",
+                "If such inputs are real and must be answered rightly, build in fp16, bf16 or fp32.",
+            )
+        repaired = {tensor for each in draft.repairs for tensor in each.tensors}
+        rescaled = [node for node, layer in structure.weighted.items() if layer.source in repaired]
+        widened = [node for node in structure.graph.nodes if node.name in draft.tweaks.widened]
+        rescaled = [node for node in rescaled if node not in widened]
+        changes = []
+        if rescaled:
+            kinds = ", ".join(each.kind for each in draft.repairs)
+            changes.append(f"repaired {_some([node.name for node in rescaled])} ({kinds})")
+        if widened:
+            wide = draft.plan.nodes[widened[0].name].precision.upper()
+            changes.append(f"widened {_some(list(draft.tweaks.widened))} to {wide}")
+        if changes:
+            now = f" At worst, {self._subject(after)} now {after.description}." if after.output else ""
+            yield Finding(
+                "repaired",
+                f"{fault}, so the build {' and '.join(changes)}.{now}",
+                "`halfstep optimize` weighs speed against your own metric instead. --no-check builds the plain engine.",
+                tuple(each for node in widened + rescaled for each in node.user_names),
+            )
+
+    def _subject(self, harm: Harm) -> str:
+        return f"the {'output' if harm.output in self.planner.structure.outputs else 'tensor'} {harm.output!r}"
+
+
+def _some(names: Sequence[str]) -> str:
+    listed = ", ".join(map(repr, names[:_NAMED_LAYERS]))
+    return listed if len(names) <= _NAMED_LAYERS else f"{listed} and {len(names) - _NAMED_LAYERS} more layers"
