@@ -9,6 +9,7 @@ import numpy as np
 from halfstep.backends.base import Simulator
 from halfstep.backends.dla.options import DlaOptions
 from halfstep.backends.layout import Copy
+from halfstep.backends.overflow import overflow_ignored
 from halfstep.engine.engine import Engine
 from halfstep.engine.file import EngineFile
 from halfstep.engine.notes import reason_for, user_names
@@ -65,7 +66,8 @@ def describe_layers(engine: Engine, shapes: Mapping[str, Shape] | None = None) -
 def profile_layers(engine: Engine, feed: Feed, repeats: int = 10) -> list[tuple[LayerInfo, float]]:
     """Each layer's median time in milliseconds, measured inside whole runs."""
     program, arrays = engine._prepare(feed)
-    program.run(arrays)
+    with overflow_ignored():
+        program.run(arrays)
     times = np.median([program.profile(arrays) for _ in range(repeats)], axis=0) * 1e3
     layers = (_describe(layer, tactic, engine) for layer, tactic in program.layers)
     return list(zip(layers, times.tolist(), strict=True))

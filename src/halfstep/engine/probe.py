@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from halfstep.backends.base import Accelerator, Program
+from halfstep.backends.overflow import overflow_ignored
 from halfstep.backends.reference.backend import read
 from halfstep.deadline import check_time
 from halfstep.engine.compiler import Compiler
@@ -56,7 +57,9 @@ class Probe:
             stored |= self.run_layer(layer, stored)
         return stored
 
+    @overflow_ignored()
     def run_layer(self, layer: Layer, stored: Stored) -> dict[Tensor, Any]:
+        """An overflow gives its infinity, for the caller to see."""
         check_time()
         program, reads, turned = self._steps[layer]
         results = program.run([stored[t].transpose(_CHANNELS_LAST) if t in turned else stored[t] for t in reads])

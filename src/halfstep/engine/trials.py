@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from halfstep.backends.overflow import overflow_ignored
 from halfstep.backends.reference.backend import run_layer
 from halfstep.layers.formula import Formula
 from halfstep.layers.kinds import Attention, Convolution, Depthwise, Layer, MatMul, Network, Pool
@@ -68,9 +69,11 @@ class Trial:
     def layer(self) -> Layer:
         return self.network.layers[0]
 
+    @overflow_ignored()
     def expected(self) -> list[np.ndarray]:
         return run_layer(self.layer, dict(zip(self.network.inputs, self.inputs, strict=True)))
 
+    @overflow_ignored()
     def spot_check(self) -> tuple[slice, list[np.ndarray]]:
         """Which samples to check, and what they should be. Of a batch, the first and the last are enough."""
         layer = self.layer

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from halfstep.backends.base import SCHEDULE, Accelerator, Backend, Program
+from halfstep.backends.overflow import overflow_ignored
 from halfstep.engine.finals import fastest_first, fastest_schedule, has_schedules, rerank_in_context
 from halfstep.engine.timing_cache import TimingCache
 from halfstep.engine.trials import Trial, departure, isolated, network_signature, signature, without_epilogue
@@ -29,6 +30,7 @@ class _Entrant:
     seconds: list[float] = field(default_factory=list)
 
 
+@overflow_ignored()
 def tune(backend: Backend, network: Network, cache: TimingCache, seed: int) -> dict[str, str]:
     """The tactic of each layer that has a choice. On an accelerator, whose compiler is not ours, all are checked."""
     fewest = 1 if isinstance(backend, Accelerator) else 2

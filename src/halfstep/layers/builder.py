@@ -7,10 +7,11 @@ import numpy as np
 
 from halfstep.layers.abilities import Abilities
 from halfstep.layers.derived import Derived
-from halfstep.layers.expression import ROW_OPS, Expr, cast, load, parameter, substitute, walk
+from halfstep.layers.expression import ROW_OPS, Expr, Watch, cast, load, needed_watch, parameter, substitute, walk
 from halfstep.layers.fusion import Fuser
 from halfstep.layers.kinds import Concat, Core, Segment
-from halfstep.layers.tensor import F32, FLOATS, I8, Tensor, constant
+from halfstep.layers.overflow import Watches
+from halfstep.layers.tensor import F16, F32, FLOATS, I8, Tensor, constant
 from halfstep.layers.value import Value, plain
 from halfstep.model.graph import Graph, Node, Shape
 from halfstep.model.shapes import Inferred
@@ -34,7 +35,13 @@ def require_type(dtype: np.dtype, allowed: Container[np.dtype]) -> None:
 
 class Builder:
     def __init__(
-        self, graph: Graph, inferred: Inferred, byte_dtype: np.dtype, abilities: Abilities, derived: Derived
+        self,
+        graph: Graph,
+        inferred: Inferred,
+        byte_dtype: np.dtype,
+        abilities: Abilities,
+        derived: Derived,
+        watches: Watches,
     ) -> None:
         self.graph = graph
         self.inferred = inferred
@@ -46,6 +53,7 @@ class Builder:
         self.node: Node
         """The node being translated."""
         self.derived = derived
+        self.watches = watches
         self._made: dict[Hashable, Tensor] = {}
         self._origins: dict[Tensor, Value] = {}
 
@@ -86,6 +94,11 @@ class Builder:
     def dtype(self) -> np.dtype:
         return self.inferred.types[self.node.outputs[0]].dtype
 
+    @property
+    def watch(self) -> Watch:
+        """For the rounding of the node's result."""
+        return self.watches.of(self.node) if self.dtype == F16 else Watch.NOTHING
+
     def shift_of(self, dtype: np.dtype) -> int:
         """What is added to bytes of a type, and to their zero point, to store them in the backend's type."""
         return 0 if dtype == self.byte_dtype else 128 if dtype == I8 else -128
@@ -115,7 +128,7 @@ class Builder:
         result_shape, views = expr.shape if shape is None else shape, []
         if tensor := _sole_view(expr):
             source = tensor
-            while source.source and source.view and self._lifts_through(source, source.source):
+            while source.source and source.view and self._lifts_through(source, source.source, expr):
                 views.append(source.view)
                 source = source.source
             expr = substitute(expr, lambda t: load(source) if t is tensor else parameter(t.array.reshape(()), t.dtype))
@@ -124,18 +137,22 @@ class Builder:
             result = result.viewed(view)
         return result.expand(result_shape)
 
-    def _lifts_through(self, view: Tensor, source: Tensor) -> bool:
-        """What a slice drops is computed in vain, which pays only if it is little and a layer is saved."""
+    def _lifts_through(self, view: Tensor, source: Tensor, expr: Expr) -> bool:
+        """What a slice drops is computed in vain, which pays only if it is little and a layer is saved.
+
+        It is never watched, as its overflow would be no fault.
+        """
         if view.size >= source.size:
             return True
+        if expr.op == "cast" and needed_watch(expr.args[0], expr.number):
+            return False
         draft = self.fuser.producers.get(source.root)
         return 2 * view.size > source.size and draft is not None and not isinstance(draft.core, Concat | Segment)
 
     def result(self, expr: Expr, shape: Shape | None = None) -> Value:
         """The node's output, in its type."""
-        return plain(
-            self.compute(cast(expr, self.dtype, only_for_storing=True), self.shape if shape is None else shape)
-        )
+        narrowed = cast(expr, self.dtype, only_for_storing=True, watch=self.watch)
+        return plain(self.compute(narrowed, self.shape if shape is None else shape))
 
     def shallow(self, value: Value) -> Value:
         """The value copied, if it is at the end of so many views that following them would be slow.
@@ -149,7 +166,7 @@ class Builder:
             return value
         return value.over(self.fuser.compute(load(tensor), tensor.shape, tensor.name))
 
-    def stored(self, value: Value, dtype: np.dtype | None = None) -> Tensor:
+    def stored(self, value: Value, dtype: np.dtype | None = None, watch: Watch = Watch.BOTH_SIGNS) -> Tensor:
         """A tensor that holds the value itself, with no scale or zero point left to apply."""
         dtype = dtype or value.dtype
         if value.tensor.dtype == dtype and value.scale is None and value.zero_point is None:
@@ -157,8 +174,8 @@ class Builder:
         if (weights := value.tensor.value) is not None:
             decoded = self.derived.get((dtype, value.encoding), [weights], lambda: value.decode(weights).astype(dtype))
             return constant(decoded, value.tensor.name)
-        key = value.tensor, value.encoding, dtype
-        tensor = self.once(key, lambda: self.compute(cast(value.expression(), dtype), value.shape))
+        key = value.tensor, value.encoding, dtype, watch
+        tensor = self.once(key, lambda: self.compute(cast(value.expression(), dtype, watch=watch), value.shape))
         self._origins[tensor] = value
         return tensor
 

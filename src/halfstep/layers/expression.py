@@ -3,7 +3,7 @@
 Arithmetic is in float32, int32 or int64. Narrow types appear only as loads, casts and `quantize`.
 
     core, load, literal    the layer's own result, a tensor broadcast to the layer's shape, a number
-    cast                   floats round to nearest even, and truncate towards an integer
+    cast                   floats round to nearest even, and truncate towards an integer; its number is a `Watch`
     add sub mul div pow max min neg abs floor ceil round sqrt exp log tanh erf sigmoid sin cos
     at_least, at_most      one-sided clamps, which pass a NaN in their first argument
     shift_right            of integers, keeping the sign
@@ -14,18 +14,29 @@ Arithmetic is in float32, int32 or int64. Narrow types appear only as loads, cas
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from halfstep.layers.tensor import BOOL, F32, FLOATS, Tensor, constant
+from halfstep.layers.tensor import BOOL, BYTES, F16, F32, FLOATS, Tensor, constant
 from halfstep.model.graph import Shape
 
 ROW_OPS = ("row_sum", "row_max", "row_min")
 _PREDICATES = ("less", "less_equal", "equal", "is_nan")
+_AT_MOST_ONE = ("sigmoid", "tanh", "erf", "sin", "cos")
+_LARGEST_F16 = 65504.0
 
 broadcast_shapes: Callable[..., Shape] = lru_cache(maxsize=4096)(np.broadcast_shapes)
+
+
+class Watch(IntEnum):
+    """The finite values for which a cast to FP16 must report that they became infinite."""
+
+    NOTHING = 0
+    POSITIVE = 1
+    BOTH_SIGNS = 2
 
 
 @dataclass(eq=False, slots=True)
@@ -92,14 +103,37 @@ def apply(op: str, *args: Expr | float) -> Expr:
     return Expr(op, terms, BOOL if op in _PREDICATES else dtype, broadcast_shapes(*[term.shape for term in terms]))
 
 
-def cast(x: Expr, dtype: np.dtype, only_for_storing: bool = False) -> Expr:
+def cast(x: Expr, dtype: np.dtype, only_for_storing: bool = False, watch: Watch = Watch.NOTHING) -> Expr:
     if x.dtype == dtype:
         return x
     if x.only_for_storing and dtype == F32:
         return x.args[0]
-    if x.constant is not None:
+    watch = watch if dtype == F16 and x.dtype == F32 else Watch.NOTHING
+    if x.constant is not None and not needed_watch(x, watch):
         return parameter(x.constant, dtype)
-    return Expr("cast", (x,), dtype, x.shape, only_for_storing=only_for_storing and x.dtype == F32 and dtype in FLOATS)
+    only_for_storing = only_for_storing and x.dtype == F32 and dtype in FLOATS
+    return Expr("cast", (x,), dtype, x.shape, number=int(watch), only_for_storing=only_for_storing)
+
+
+def needed_watch(x: Expr, watch: float) -> Watch:
+    """The watch on a cast of `x`, less the signs that cannot overflow. Fusion can change them."""
+    below, above = _may_leave_fp16(x) if watch else (False, False)
+    return Watch.BOTH_SIGNS if below and watch == Watch.BOTH_SIGNS else Watch.POSITIVE if above else Watch.NOTHING
+
+
+def _may_leave_fp16(x: Expr) -> tuple[bool, bool]:
+    """Whether a finite value may lie below FP16's range, and above it."""
+    if (known := x.constant) is not None:
+        finite = known[np.isfinite(known)]
+        return bool(np.any(finite < -_LARGEST_F16)), bool(np.any(finite > _LARGEST_F16))
+    if x.op in _AT_MOST_ONE or (x.op == "cast" and x.args[0].dtype in (F16, BOOL, *BYTES)):
+        return False, False
+    if x.op in ("at_least", "at_most") and (bound := x.args[1].constant) is not None:
+        below, above = _may_leave_fp16(x.args[0])
+        if np.all(np.abs(bound) <= _LARGEST_F16):
+            return below and x.op == "at_most", above and x.op == "at_least"
+    is_silu = x.op == "mul" and x.args[1].op == "sigmoid" and x.args[1].args[0] is x.args[0]
+    return not is_silu and x.op not in ("exp", "abs", "sqrt"), True
 
 
 def along_rows(op: str, x: Expr) -> Expr:
@@ -139,7 +173,7 @@ def substitute(root: Expr, replacement: Callable[[Tensor], Expr | None], new_cor
         elif (args := tuple([done[arg] for arg in expr.args])) == expr.args:
             done[expr] = expr
         elif expr.op == "cast":
-            done[expr] = cast(args[0], expr.dtype, expr.only_for_storing)
+            done[expr] = cast(args[0], expr.dtype, expr.only_for_storing, Watch(int(expr.number)))
         else:
             shape = broadcast_shapes(*[arg.shape for arg in args])
             done[expr] = Expr(expr.op, args, expr.dtype, (*shape[:-1], 1) if expr.op in ROW_OPS else shape)

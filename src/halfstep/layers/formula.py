@@ -6,17 +6,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from halfstep.layers.expression import Expr, walk
+from halfstep.layers.expression import Expr, Watch, needed_watch, walk
 from halfstep.layers.tensor import Tensor
 
 
 class Step(NamedTuple):
-    """`args` are earlier steps. `number` is a literal's value, or the position of the operand that a load reads."""
+    """`args` are earlier steps. `number` is a literal's value, the position of a load's operand, or a cast's watch."""
 
     op: str
     args: tuple[int, ...]
     dtype: np.dtype
     number: float = 0
+
+    @property
+    def watch(self) -> Watch:
+        return Watch(int(self.number)) if self.op == "cast" else Watch.NOTHING
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ def flatten(results: Sequence[Expr]) -> tuple[Formula, tuple[Tensor, ...]]:
     position: dict[Expr, int] = {}
     for expr in walk(results):
         number = expr.number if expr.tensor is None else operands.setdefault(expr.tensor, len(operands))
+        number = int(needed_watch(expr.args[0], number)) if number and expr.op == "cast" else number
         step = (expr.op, tuple([position[arg] for arg in expr.args]), expr.dtype, number)
         position[expr] = steps.setdefault(step, len(steps))
     return Formula(tuple(map(Step._make, steps)), tuple(position[result] for result in results)), tuple(operands)

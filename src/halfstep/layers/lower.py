@@ -17,6 +17,7 @@ from halfstep.layers.formula import flatten
 from halfstep.layers.fusion import Draft
 from halfstep.layers.kinds import Elementwise, Layer, Network, Normalization, Segment
 from halfstep.layers.operators import TRANSLATORS, why_foreign
+from halfstep.layers.overflow import Watches, is_planned_rounding, overflowing_casts, overflows
 from halfstep.layers.partition import in_phases, small_islands
 from halfstep.layers.siblings import join_products
 from halfstep.layers.tensor import F8, NATIVE_DTYPES, U8, Tensor, constant
@@ -53,6 +54,8 @@ class Lowerer:
     def lower(self, shapes: Mapping[str, Shape], apart: Container[Node] = ()) -> Network:
         """The nodes in `apart` are for another processor: none of them joins a layer that another node began."""
         inferred = infer(self.graph, shapes, self._narrow_weights)
+        if unfolded := overflowing_casts(self.graph, inferred.values):
+            inferred = infer(self.graph, shapes, self._narrow_weights | unfolded)
         nodes = _nodes_to_run(self.graph, inferred)
         obstacles = {node: why for node in nodes if (why := _obstacle(node, self.graph, inferred, self.abilities))}
         foreign = {node: why for node, why in obstacles.items() if node in self._varying}
@@ -63,6 +66,10 @@ class Lowerer:
 
     def joined(self, network: Network) -> Network:
         return join_products(network, self._derived)
+
+    @cached_property
+    def _watches(self) -> Watches:
+        return Watches(self.graph)
 
     @cached_property
     def _varying(self) -> set[Node]:
@@ -93,7 +100,7 @@ class Lowerer:
         apart: Container[Node],
     ) -> "_Attempt":
         foreign = foreign | small_islands(nodes, foreign, self.min_segment_size, inferred)
-        builder = Builder(self.graph, inferred, self.byte_dtype, self.abilities, self._derived)
+        builder = Builder(self.graph, inferred, self.byte_dtype, self.abilities, self._derived, self._watches)
         attempt = _Attempt(builder, nodes, obstacles)
         for index, phase in enumerate(in_phases(nodes, foreign) if foreign else [nodes]):
             if index % 2:
@@ -209,6 +216,8 @@ class _Attempt:
                 results = self._translated(node)
                 if all(result.tensor.value is not None for result in results):
                     return results
+                if is_planned_rounding(node) and overflows(builder.input(0).tensor.array, builder.watch):
+                    return results
         read = sum(builder.value(name).tensor.size for name in node.reads)
         if sum(math.prod(types[name].shape) for name in node.outputs) > _MOST_GROWTH * read:
             return None
@@ -236,7 +245,8 @@ class _Attempt:
             causes.setdefault(reasons[node], node)
         why = "; ".join(f"{node.name} ({node.op}): {reason}" for reason, node in causes.items())
         inputs = [builder.stored(builder.value(name)) for name in input_names]
-        draft = builder.fuser.add_draft(Segment(tuple(reasons), input_names, output_names, why), inputs, ())
+        segment = builder.watches.in_segment(Segment(tuple(reasons), input_names, output_names, why))
+        draft = builder.fuser.add_draft(segment, inputs, ())
         for name in output_names:
             tensor = self._given(name)
             builder.fuser.add_output(draft, tensor, core(tensor.dtype, ()))

@@ -124,7 +124,10 @@ class _Joiner:
             return self._with_idle_steps(exprs)
         if first.tensor and first.tensor.shape[-1:] not in ((), (1,)):
             raise _UnlikeError
-        return replace(first, args=tuple(map(self.join, zip(*(each.args for each in exprs), strict=True))))
+        args = tuple(map(self.join, zip(*(each.args for each in exprs), strict=True)))
+        if first.op == "cast" and any(each.number != first.number for each in exprs):
+            raise _UnlikeError
+        return replace(first, args=args)
 
     def _along_columns(self, exprs: tuple[Expr, ...]) -> Expr:
         arrays = [np.asarray(each.constant) for each in exprs]

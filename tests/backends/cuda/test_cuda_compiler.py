@@ -33,9 +33,13 @@ OTHERS = (
 TRIVIAL = Kernel("def trivial(a0):\n    tl.store(a0, 1)\n", (("*i32", 16),), 1, 1, None)
 
 
+def backend_for(hardware):
+    return CudaBackend(None, SimpleNamespace(hardware=hardware, name="card", driver_version=13000), "fp32", 1)
+
+
 def launches_of(name, hardware):
     case, graph = case_named(name)
-    backend = CudaBackend(None, SimpleNamespace(hardware=hardware, name="card", driver_version=13000), "fp32", 1)
+    backend = backend_for(hardware)
     network = Lowerer(graph, backend.byte_dtype, abilities=backend.abilities).lower(
         {key: array.shape for key, array in case.given.items()}
     )

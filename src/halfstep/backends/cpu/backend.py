@@ -19,9 +19,12 @@ from halfstep.backends.cpu.trimming import trimmed
 from halfstep.backends.cpu.weights import WeightStore
 from halfstep.backends.cpu.works import plan_works
 from halfstep.backends.layout import place_network
+from halfstep.backends.overflow import watched_call
 from halfstep.backends.segments import Segments
+from halfstep.backends.strided import allocate
 from halfstep.layers.kinds import Concat, Layer, Network, Segment
-from halfstep.layers.tensor import I8, U8
+from halfstep.layers.overflow import is_watched
+from halfstep.layers.tensor import I8, I64, U8
 
 
 class _Schedule(NamedTuple):
@@ -69,7 +72,7 @@ class CpuBackend:
         ]
 
     def compile(self, network: Network, tactics: Mapping[str, str]) -> Program:
-        if Handover.suits(network):
+        if Handover.suits(network) and not is_watched(network.layers[0]):
             return Handover(network, self._segments)
         self._machine.weights.start_afresh()
         placed = place_network(network, lambda layer: planner_of(layer).needs(layer))
@@ -78,13 +81,21 @@ class CpuBackend:
         coarseness, has_bands = _SCHEDULES.get(tactics.get(SCHEDULE, ""), _BY_RULE)
         machine = replace(self._machine, coarseness=coarseness)
         parts = trimmed(placed, layers)
-        works = plan_works(placed, parts, chosen, machine, has_bands)
+        overflow = allocate((1,), I64, (0,))
+        works = plan_works(placed, parts, chosen, machine, has_bands, overflow)
         calls = {
-            index: (each, self._segments.call_for(each.layer))
+            index: (each, watched_call(self._segments, each.layer, network.layers))
             for index, each in enumerate(layers)
             if isinstance(each.layer.core, Segment)
         }
         hosts = overwritable(placed, layers, {work.layers.start for work in works if len(work.layers) == 1})
         described = [(each.layer, tactic) for each, tactic in zip(layers, chosen, strict=True)]
-        agenda = Agenda(described, [each.layer.shape for each in parts], works, calls, hosts)
+        agenda = Agenda(
+            described,
+            [each.layer.shape for each in parts],
+            works,
+            calls,
+            hosts,
+            overflow if any(map(is_watched, network.layers)) else None,
+        )
         return CpuProgram(network, placed, agenda, machine, self._arenas)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from halfstep.backends.cpu import maths
 from halfstep.backends.cpu.code import Code, Value
 from halfstep.backends.cpu.convert import convert, quantize
+from halfstep.backends.cpu.launch import KernelCode
 from halfstep.layers.formula import Formula
 from halfstep.layers.tensor import F32
 
@@ -61,9 +62,15 @@ class Rendering:
     """The values of a formula's steps at one place in the code. Each is emitted when it is first asked for."""
 
     def __init__(
-        self, code: Code, formula: Formula, operand: Callable[[int], Value], core: Value | None = None
+        self,
+        code: Code,
+        formula: Formula,
+        operand: Callable[[int], Value],
+        core: Value | None = None,
+        real: Value | None = None,
     ) -> None:
-        self._code, self._formula, self._operand, self._core = code, formula, operand, core
+        """Where some lanes hold no element, `real` marks the others."""
+        self._code, self._formula, self._operand, self._core, self._real = code, formula, operand, core, real
         self.values: dict[int, Value] = {}
 
     def __getitem__(self, position: int) -> Value:
@@ -81,6 +88,9 @@ class Rendering:
             return self._operand(int(number))
         if op == "literal":
             return self._code.value(number, dtype)
+        if watch := steps[position].watch:
+            assert isinstance(self._code, KernelCode) and self._code.overflow
+            self._code.overflow.see(self[args[0]], watch, self._real)
         if op == "core" or (op == "cast" and steps[args[0]].op == "core"):
             assert self._core is not None
             # A kernel may hold whole sums as floats, and then a cast to float is no work.

@@ -9,6 +9,7 @@ import numpy as np
 
 from halfstep.backends.cpu.code import Code, Pointer, Value
 from halfstep.backends.cpu.isa import Isa
+from halfstep.backends.cpu.overflow import OverflowWatch
 from halfstep.backends.cpu.weights import WeightStore
 from halfstep.backends.strided import Strided
 from halfstep.layers.tensor import I64, U8
@@ -32,6 +33,12 @@ class KernelCode(Code):
         self._arguments = self.pointer_at(self.parameters[0], I64)
         self.task = self.parameters[1]
         self.scratch = self.pointer_at(self.parameters[2], U8)
+        self.overflow = OverflowWatch(self) if "overflow" in self._names else None
+
+    def finish(self) -> str:
+        if self.overflow:
+            self.overflow.report(self.pointer("overflow"), self.number("overflow.rank"))
+        return super().finish()
 
     def number(self, name: str) -> Value:
         value = self._arguments[self._names.index(name)]

@@ -16,6 +16,7 @@ from halfstep.backends.cpu.scheduler import Slice
 from halfstep.backends.cpu.works import Work
 from halfstep.backends.layout import PlacedLayer, PlacedNetwork
 from halfstep.backends.memory import plan_arena
+from halfstep.backends.overflow import is_overflow_ignored, overflow_error, overflow_ignored
 from halfstep.backends.segments import SegmentCall
 from halfstep.backends.strided import Buffer, Strided
 from halfstep.layers.kinds import Layer, Network
@@ -36,6 +37,8 @@ class Agenda(NamedTuple):
     works: list[Work]
     segments: dict[int, tuple[PlacedLayer, SegmentCall]]
     hosts: dict[Buffer, Buffer]
+    overflow: Strided | None
+    """See `plan_works`. None if no layer is watched."""
 
 
 class CpuProgram:
@@ -43,7 +46,8 @@ class CpuProgram:
         self, network: Network, placed: PlacedNetwork, agenda: Agenda, machine: Machine, arenas: list[Arena]
     ) -> None:
         """`arenas` are the idle ones, which all of an engine's programs share."""
-        self.layers, self.computed_shapes, works, self._segments, hosts = agenda
+        self.layers, self.computed_shapes, works, self._segments, hosts, self._overflow = agenda
+        self._network = network
         self._arenas, self._threads = arenas, machine.threads
         self._chains = [(work.layers, work.ticks) for work in works if work.ticks is not None]
         self._inputs = list(zip(network.inputs, placed.inputs, strict=True))
@@ -57,6 +61,7 @@ class CpuProgram:
 
         ends = [[place.buffer for place in places if place] for places in (placed.inputs, placed.outputs.values())]
         statuses = [status.buffer for _, status in self._checks]
+        statuses += [self._overflow.buffer] if self._overflow else []
         uses = [ends[0] + statuses, *(work.buffers for work in works), ends[1] + statuses]
         self._offsets, tensor_bytes = plan_arena([[hosts.get(b, b) for b in used] for used in uses], 64, SLACK)
         self._offsets |= {buffer: self._offsets[host] for buffer, host in hosts.items()}
@@ -107,7 +112,11 @@ class CpuProgram:
             binding = arena.bindings.get(id(self)) or self._bind(arena)
             for index, view in enumerate(binding.inputs):
                 view[...] = inputs[index]
+            overflow = binding.overflow
+            overflow[0] = 0
             self._native(binding.address, 0)
+            if overflow[0]:
+                self._check(binding)
             return {name: view.copy() for name, view in binding.outputs.items()}
         finally:
             self._arenas.append(arena)
@@ -118,6 +127,7 @@ class CpuProgram:
         except IndexError:
             return Arena()
 
+    @overflow_ignored()
     def profile(self, inputs: Sequence[Any]) -> list[float]:
         seconds = [0.0] * len(self.layers)
         for _, ticks in self._chains:
@@ -144,6 +154,7 @@ class CpuProgram:
                 self._point_at_caller(binding, held, out)
             for status in binding.statuses:
                 status[...] = 0
+            binding.overflow[0] = 0
 
             for stage in self._stages:
                 if isinstance(stage, int):
@@ -153,13 +164,13 @@ class CpuProgram:
                 else:
                     self._run_native(stage, binding, seconds)
 
+            if self._checks or binding.overflow[0]:
+                self._check(binding)
             results = {}
             for name, view in binding.outputs.items():
                 result = self._unplaced(name, held) if view is None else view
                 kept = deliver(name, result, out) if out else result
                 results[name] = view.copy() if kept is view and view is not None else kept
-            if self._checks:
-                self._check_indices(binding)
             return results
         finally:
             self._arenas.append(arena)
@@ -170,6 +181,8 @@ class CpuProgram:
         binding.inputs = [self._copied_through(binding, place) for _, place in self._inputs]
         binding.outputs = {name: self._copied_through(binding, place) for name, (_, place) in self._outputs.items()}
         binding.statuses = [binding.view(status) for _, status in self._checks]
+        if self._overflow:
+            binding.overflow = memoryview(binding.view(self._overflow))
         for buffer in self._direct:
             binding.make_movable(buffer, self._image.mentions[buffer])
         arena.bindings[id(self)] = binding
@@ -223,7 +236,7 @@ class CpuProgram:
 
     def _run_segment(self, index: int, binding: Binding, held: dict[Tensor, Any], seconds: list[float] | None) -> None:
         started = time.perf_counter()
-        self._check_indices(binding)
+        self._check(binding)
         placed, call = self._segments[index]
         inputs = [
             binding.view(place) if place else held[tensor] if tensor.value is None else tensor.value
@@ -237,7 +250,10 @@ class CpuProgram:
         if seconds is not None:
             seconds[index] += time.perf_counter() - started
 
-    def _check_indices(self, binding: Binding) -> None:
+    def _check(self, binding: Binding) -> None:
+        """Raise what the kernels have reported so far."""
         for (layer, _), status in zip(self._checks, binding.statuses, strict=True):
             if status:
                 raise index_error(layer)
+        if (rank := binding.overflow[0]) and not is_overflow_ignored():
+            raise overflow_error(self.layers[-rank][0], self._network.layers)

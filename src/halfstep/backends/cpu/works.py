@@ -12,12 +12,13 @@ from halfstep.backends.cpu.code import CACHE_LINE
 from halfstep.backends.cpu.kernels import chain as chain_kernel
 from halfstep.backends.cpu.kernels import planner_of
 from halfstep.backends.cpu.kernels.fill import fill_halo
-from halfstep.backends.cpu.launch import SLACK, Launch, Machine
+from halfstep.backends.cpu.launch import SLACK, Argument, Launch, Machine
 from halfstep.backends.cpu.parts import has_samples, sample_of, sample_strides
 from halfstep.backends.layout import PlacedLayer, PlacedNetwork
 from halfstep.backends.memory import plan_arena
 from halfstep.backends.strided import Buffer, Strided
 from halfstep.layers.kinds import Concat, Segment
+from halfstep.layers.overflow import is_watched
 from halfstep.layers.tensor import I64
 
 
@@ -32,16 +33,27 @@ class Work(NamedTuple):
 
 
 def plan_works(
-    network: PlacedNetwork, layers: Sequence[PlacedLayer], tactics: Sequence[str], machine: Machine, in_bands: bool
+    network: PlacedNetwork,
+    layers: Sequence[PlacedLayer],
+    tactics: Sequence[str],
+    machine: Machine,
+    in_bands: bool,
+    overflow: Strided,
 ) -> list[Work]:
-    return _Planner(network, layers, tactics, machine).works(in_bands)
+    """`overflow` is the word in which kernels leave the first layer that overflowed, counted from the end."""
+    return _Planner(network, layers, tactics, machine, overflow).works(in_bands)
 
 
 class _Planner:
     def __init__(
-        self, network: PlacedNetwork, layers: Sequence[PlacedLayer], tactics: Sequence[str], machine: Machine
+        self,
+        network: PlacedNetwork,
+        layers: Sequence[PlacedLayer],
+        tactics: Sequence[str],
+        machine: Machine,
+        overflow: Strided,
     ) -> None:
-        self._layers, self._tactics, self._machine = layers, tactics, machine
+        self._layers, self._tactics, self._machine, self._overflow = layers, tactics, machine, overflow
         self._unfilled = {place.buffer: place for place in network.haloed}
         self._links: list[Link | None] = []
         uses = [
@@ -71,7 +83,11 @@ class _Planner:
     def _launches(self, index: int, part: PlacedLayer, machine: Machine) -> list[Launch]:
         if isinstance(part.layer.core, Concat | Segment):
             return []
-        return [planner_of(part.layer).launch(part, self._tactics[index], machine)]
+        launch = planner_of(part.layer).launch(part, self._tactics[index], machine)
+        if is_watched(part.layer):
+            watch: dict[str, Argument] = {"overflow": self._overflow, "overflow.rank": len(self._layers) - index}
+            launch = replace(launch, arguments=launch.arguments | watch)
+        return [launch]
 
     def _fills(self, layer: PlacedLayer) -> list[Launch]:
         """A halo is filled just before the first write to its buffer."""

@@ -2,9 +2,14 @@
 
 import threading
 import weakref
+from functools import cached_property
 from typing import Any
 
-from halfstep.backends.cuda.driver import Card, Event, Memory, Pinned, Stream
+import numpy as np
+
+from halfstep.backends.cuda.driver import Card, Event, Memory, Pinned, Stream, upload
+from halfstep.backends.cuda.launch import OVERFLOW
+from halfstep.backends.cuda.overflow import Report
 
 _MOST_QUEUED = 4  # Past this many arenas, a call on another stream waits on the card for one to be free.
 
@@ -19,6 +24,18 @@ class Arena:
         """What each program has made for this memory."""
         self.last_stream: int | None = None
         self.last_use, self.indices_checked = Event(card, timed=False), Event(card, timed=False)
+
+    @cached_property
+    def overflow_word(self) -> Memory:
+        return upload(self._card, np.zeros(OVERFLOW.size, OVERFLOW.dtype))
+
+    @cached_property
+    def awaited_report(self) -> Report:
+        return Report(self._card)
+
+    @cached_property
+    def ignored_report(self) -> Report:
+        return Report(self._card)
 
     def reserve(self, nbytes: int) -> Memory:
         """Growing frees the old memory, which waits for the card to finish with it."""

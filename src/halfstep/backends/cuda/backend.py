@@ -16,11 +16,13 @@ from halfstep.backends.cuda.graph import Function, KernelCall, load_function
 from halfstep.backends.cuda.kernels import PLANNERS, library
 from halfstep.backends.cuda.kernels.products import convolution_launches
 from halfstep.backends.cuda.kernels.stem import is_stem
-from halfstep.backends.cuda.launch import Kernel, Launch, LibraryCall, Machine
-from halfstep.backends.cuda.program import CudaProgram, Work
+from halfstep.backends.cuda.launch import OVERFLOW, Kernel, Launch, LibraryCall, Machine
+from halfstep.backends.cuda.overflow import Overflows, spoilable_outputs, verdict_launch, with_ticket
+from halfstep.backends.cuda.program import CudaProgram, Watching, Work
 from halfstep.backends.cuda.tensors import Resident
 from halfstep.backends.cuda.weights import WeightStore
 from halfstep.backends.layout import PlacedLayer, PlacedNetwork, place_network
+from halfstep.backends.overflow import watched_call
 from halfstep.backends.segments import Segments
 from halfstep.errors import DeviceError
 from halfstep.layers.abilities import Abilities
@@ -58,6 +60,7 @@ class CudaBackend:
         self._machine = Machine(card.hardware, precision, libraries.are_installed())
         self._segments, self._card, self._processes = segments, card, processes
         self._arenas, self._weights = Arenas(card), WeightStore(card)
+        self._overflows = Overflows(card)
         self._functions: dict[Kernel, Function] = {}
         self._too_large: set[Kernel] = set()
 
@@ -68,28 +71,39 @@ class CudaBackend:
 
     def compile(self, network: Network, tactics: Mapping[str, str]) -> CudaProgram:
         placed, planned = self.plan(network, tactics)
-        while not self._load(planned):
+        while not self._load(self._kernels(placed, planned)):
             placed, planned = self.plan(network, tactics)
+        first_ticket = self._overflows.first_ticket([each.placed.layer for each in planned])
         works = [
             Work(
                 each.placed,
                 each.tactic,
                 [
-                    KernelCall(call, self._functions[call.kernel]) if isinstance(call, Launch) else call
+                    KernelCall(with_ticket(call, ticket), self._functions[call.kernel])
+                    if isinstance(call, Launch)
+                    else call
                     for call in each.launches
                 ],
-                self._segments.call_for(each.placed.layer) if isinstance(each.placed.layer.core, Segment) else None,
+                watched_call(self._segments, each.placed.layer, network.layers)
+                if isinstance(each.placed.layer.core, Segment)
+                else None,
             )
-            for each in planned
+            for ticket, each in enumerate(planned, first_ticket)
         ]
+        verdict = self._verdict(placed, planned)
+        watch = Watching(
+            self._overflows, first_ticket, verdict and KernelCall(verdict, self._functions[verdict.kernel])
+        )
         our_own = {name: tactic for name, tactic in tactics.items() if tactic not in library.TACTICS}
         without_libraries = partial(self.compile, network, our_own)
         with self._card:
-            return CudaProgram(network, placed, works, self._card, self._arenas, self._weights, without_libraries)
+            return CudaProgram(
+                network, placed, works, self._card, self._arenas, self._weights, watch, without_libraries
+            )
 
     def precompile(self, choices: Iterable[tuple[Network, Mapping[str, str]]]) -> None:
         machine, choices = self._machine, list(choices)
-        self._load(each for network, tactics in choices for each in self.plan(network, tactics)[1])
+        self._load({kernel for network, tactics in choices for kernel in self._kernels(*self.plan(network, tactics))})
         if self._machine != machine:
             self.precompile(choices)
 
@@ -128,10 +142,18 @@ class CudaBackend:
             "Use a narrower precision or another card, and report it."
         )
 
-    def _load(self, planned: Iterable[Planned]) -> bool:
+    def _verdict(self, placed: PlacedNetwork, planned: Sequence[Planned]) -> Launch | None:
+        is_needed = any(OVERFLOW in launch.buffers for each in planned for launch in each.launches)
+        return verdict_launch(spoilable_outputs(placed), self._machine) if is_needed else None
+
+    def _kernels(self, placed: PlacedNetwork, planned: Sequence[Planned]) -> set[Kernel]:
+        verdict = self._verdict(placed, planned)
+        return {kernel for each in planned for kernel in each.kernels} | ({verdict.kernel} if verdict else set())
+
+    def _load(self, wanted: set[Kernel]) -> bool:
         """Compile the kernels and put them on the card. False if their layers must be planned again."""
         hardware = self._machine.hardware
-        kernels = {kernel for each in planned for kernel in each.kernels} - self._functions.keys()
+        kernels = wanted - self._functions.keys()
         try:
             binaries = compile_kernels(kernels, hardware.capability, self._processes)
         except OverlapError:

@@ -9,7 +9,9 @@ from halfstep.backends.cuda.source import TYPES, Source
 from halfstep.backends.cuda.tile import Tile
 from halfstep.backends.layout import PlacedLayer
 from halfstep.backends.strided import Strided
+from halfstep.layers.expression import Watch
 from halfstep.layers.formula import Formula, Step
+from halfstep.layers.overflow import LEAST_OVERFLOW
 from halfstep.layers.tensor import BF16, BOOL, BYTES, F8, F16, F32, FLOATS, I8, I32, LARGEST_F8
 
 COMBINERS = {"sum": "{0} + {1}", "max": "hs.maximum({0}, {1})", "min": "hs.minimum({0}, {1})"}
@@ -73,10 +75,16 @@ class Rendering:
     """The values of a formula's steps at one place in a kernel. Each is written when it is first asked for."""
 
     def __init__(
-        self, source: Source, formula: Formula, operands: Sequence[Strided], load: Callable[[Strided], str]
+        self,
+        source: Source,
+        formula: Formula,
+        operands: Sequence[Strided],
+        load: Callable[[Strided], str],
+        masks: Sequence[str],
     ) -> None:
+        """`masks` are each false in some of the lanes that hold no element."""
         self._source, self._steps, self._results = source, formula.steps, formula.results
-        self._operands, self._load = operands, load
+        self._operands, self._load, self._masks = operands, load, masks
         self._is_rough = source.machine.precision != "fp32" and formula.uses("erf", "row_sum")
         self.may_contract = self._is_rough
         """Whether it need not be exact, so that a multiply and an add may be one instruction."""
@@ -102,6 +110,8 @@ class Rendering:
         if op == "load":
             scalar = scalar_in(place := self._operands[int(number)])
             return self._load(place) if scalar is None else self._source.constant(place, scalar)
+        if step.watch:
+            return self._watched_half(self[args[0]], step.watch)
         if op == "cast" and dtype == F32 and self._is_small(args[0]):
             return self._source.let(f"hs.small_to_float({self[args[0]]})")
         if op == "cast" and dtype == F8 and (found := self._match(args[0], _FP8_CLAMP)):
@@ -118,6 +128,12 @@ class Rendering:
         if op in _CLAMPS and self._is_finite(args[1]):
             op = _CLAMPS[op]
         return self._source.let(_OPS[op].format(*(self[arg] for arg in args)))
+
+    def _watched_half(self, x: str, watch: Watch) -> str:
+        limit, (word, ticket) = self._source.full(LEAST_OVERFLOW, F32), self._source.overflow
+        for mask in self._masks:
+            limit = self._source.let(f"hs.limit_within({x}, {limit}, {mask})")
+        return self._source.let(f"hs.watched_half({x}, {limit}, {word}, {ticket}, {watch is Watch.BOTH_SIGNS})")
 
     def _rough(self, position: int) -> str:
         if found := self._match(position, _GELU):
@@ -191,7 +207,7 @@ class Rendering:
 
 def finish(tile: Tile, placed: PlacedLayer, core: str = "", dtype: np.dtype = F32) -> None:
     """Apply the layer's epilogue to the tile's core, which has the given type, and store the results."""
-    results = Rendering(tile.source, placed.layer.epilogue, placed.operands, tile.load).results(core, dtype)
+    results = Rendering(tile.source, placed.layer.epilogue, placed.operands, tile.load, tile.masks).results(core, dtype)
     for place, value in zip(outputs_of(placed), results, strict=True):
         tile.store(place, value)
 

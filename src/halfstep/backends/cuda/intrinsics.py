@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from triton.language.extra import cuda, libdevice
 
+_IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
 
 @triton.jit
 def follow_previous_kernel():
@@ -148,3 +150,59 @@ def to_tf32(x):
     """Rounded to nearest. Tensor cores would truncate, which shrinks every sum."""
     rounded = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
     return tl.where(x == x, rounded, x)
+
+
+@triton.jit
+def limit_within(x, limit, mask):
+    """No limit outside the mask. A mask along an axis that `x` lacks says nothing about `x`."""
+    widened, _ = tl.broadcast(x, mask)
+    return tl.where(mask, limit, float("inf")) if widened.numel == x.numel else limit
+
+
+@triton.jit
+def watched_half(x, limit, word, ticket, BOTH_SIGNS: tl.constexpr):
+    """`x` in FP16. If a finite value reaches its limit and the word is still 0, the word is set to the ticket."""
+    PACK: tl.constexpr = 1 if _IS_INTERPRETED else _pack_for(x.numel // cuda.num_threads())
+    if PACK > 1:
+        return tl.inline_asm_elementwise(
+            _watching_assembly(PACK, BOTH_SIGNS),
+            _watching_constraints(PACK),
+            [x, limit, word.to(tl.int64), ticket],
+            dtype=tl.float16,
+            is_pure=True,
+            pack=PACK,
+        )
+    else:
+        size = tl.abs(x) if BOTH_SIGNS else x
+        is_over, earlier = (size >= limit) & (size < float("inf")), tl.load(word)
+        tl.store(word + is_over.to(tl.int32) * 0, tl.where(earlier == 0, ticket, earlier), mask=is_over)
+        return x.to(tl.float16)
+
+
+@triton.constexpr_function
+def _pack_for(per_thread):
+    return min(per_thread, 16)
+
+
+@triton.constexpr_function
+def _watching_constraints(pack):
+    return ",".join(["=r"] * (pack // 2) + ["r"] * 2 * pack + ["l"] * pack + ["r"] * pack)
+
+
+@triton.constexpr_function
+def _watching_assembly(pack, both_signs):
+    """A sum of products of the results is finite only if they all are, and takes one instruction for four values.
+
+    Only if it is not are the values tried one by one. x * 0 + x is NaN for an infinity, which so does not count.
+    """
+    pairs = [f"${at}" for at in range(pack // 2)]
+    xs, limits, words, tickets = ([f"${len(pairs) + part * pack + at}" for at in range(pack)] for part in range(4))
+    lines = [f"cvt.rn.f16x2.f32 {pair}, {xs[2 * at + 1]}, {xs[2 * at]};" for at, pair in enumerate(pairs)]
+    lines += [f"mov.b32 t, {pairs[-1]};"]
+    lines += [f"fma.rn.f16x2 t, {a}, {b}, t;" for a, b in zip(pairs[::2], pairs[1::2], strict=False)]
+    lines += ["abs.f16x2 t, t; mov.b32 u, 0x7C007C00; setp.lt.f16x2 p|q, t, u; and.pred p, p, q; @p bra DONE;"]
+    for x, limit in zip(xs, limits, strict=True):
+        lines += [f"fma.rn.f32 t, {x}, 0f00000000, {x};", "abs.f32 t, t;" * both_signs]
+        lines += [f"setp.ge.or.f32 p, t, {limit}, p;"]
+    lines += [f"@p atom.global.cas.b32 t, [{words[0]}], 0, {tickets[0]};"]
+    return "{ .reg .b32 t, u; .reg .pred p, q;\n" + "\n".join(lines) + "\nDONE: }"

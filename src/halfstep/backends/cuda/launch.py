@@ -10,6 +10,7 @@ import numpy as np
 from halfstep.backends.cuda.driver import Hardware
 from halfstep.backends.strided import Buffer, Strided, dense_strides
 from halfstep.layers.kinds import Window
+from halfstep.layers.tensor import I32
 from halfstep.model.graph import Shape
 
 LONGEST_FP8_SUM = 3072
@@ -59,6 +60,10 @@ class Packed(Buffer):
 @dataclass(frozen=True, eq=False)
 class Status(Buffer):
     """A word in the host's memory, which a kernel sets when it meets a bad index."""
+
+
+OVERFLOW = Buffer(I32, 1)
+"""The word that a kernel sets when FP16 overflows. The argument after it is what to write, its layer's ticket."""
 
 
 @dataclass(frozen=True, eq=False)

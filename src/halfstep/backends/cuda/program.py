@@ -14,11 +14,14 @@ from halfstep.backends.cuda import tensors
 from halfstep.backends.cuda.arena import Arena, Arenas
 from halfstep.backends.cuda.binding import Binding, Calls, seconds_on_card
 from halfstep.backends.cuda.driver import Card, Event, Stream
-from halfstep.backends.cuda.launch import LibraryCall, Status
+from halfstep.backends.cuda.graph import KernelCall
+from halfstep.backends.cuda.launch import OVERFLOW, LibraryCall, Status
+from halfstep.backends.cuda.overflow import REPORT, Overflows, Report, spoilable_outputs
 from halfstep.backends.cuda.transfers import ALIGNMENT, Ports, Transfers
 from halfstep.backends.cuda.weights import WeightStore
 from halfstep.backends.layout import PlacedLayer, PlacedNetwork
 from halfstep.backends.memory import plan_arena
+from halfstep.backends.overflow import is_overflow_ignored, overflow_error, overflow_ignored
 from halfstep.backends.segments import SegmentCall
 from halfstep.backends.strided import Buffer
 from halfstep.errors import DeviceError, TacticError
@@ -54,6 +57,14 @@ def _stages_of(works: Sequence[Work]) -> list[Work | Calls]:
     return stages
 
 
+class Watching(NamedTuple):
+    """A program's part in reporting overflows. It has no verdict if none of its kernels can meet one."""
+
+    overflows: Overflows
+    first_ticket: int
+    verdict: KernelCall | None
+
+
 class Breakdown(NamedTuple):
     """In seconds: the host's to launch the graphs, then the card's."""
 
@@ -69,6 +80,8 @@ class _Call(NamedTuple):
     indices_checked: Event
     held: dict[Tensor, Any]
     """The tensors that only ONNX Runtime handles."""
+    awaited: Report | None = None
+    """Where the call will look for an overflow before it returns."""
 
 
 class CudaProgram:
@@ -80,13 +93,17 @@ class CudaProgram:
         card: Card,
         arenas: Arenas,
         store: WeightStore,
+        watching: Watching,
         without_libraries: Callable[[], "CudaProgram"],
     ) -> None:
         self._without_libraries = without_libraries
         self._stand_in: CudaProgram | None = None
         self.layers = [(work.placed.layer, work.tactic) for work in works]
         self._works, self.card, self._arenas = works, card, arenas
-        self.kernels = sum(len(work.calls) for work in works)
+        self._overflows, self._first_ticket, self._verdict = watching
+        self._network_layers, self._placed_layers = network.layers, [layer for layer, _ in self.layers]
+        self._may_return_early = bool(spoilable_outputs(placed)) and not any(work.segment for work in works)
+        self.kernels = sum(len(work.calls) for work in works) + bool(self._verdict)
         self._inputs = list(zip(network.inputs, placed.inputs, strict=True))
         self._outputs = {name: (tensor, placed.outputs[name]) for name, tensor in network.outputs.items()}
         self._checks = {each: work.placed.layer for work in works for each in work.buffers if isinstance(each, Status)}
@@ -110,11 +127,16 @@ class CudaProgram:
         self._stages = _stages_of(works[:checked])
         self._last_to_check = len(self._stages) - 1 if self._checks else None
         self._stages += _stages_of(works[checked:])
+        for at, (stage, following) in enumerate(itertools.zip_longest(self._stages, self._stages[1:])):
+            if self._verdict and not isinstance(stage, Work) and isinstance(following, Work | None):
+                self._stages[at] = [*stage, self._verdict]
 
     def run(self, inputs: Sequence[Any], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """With any input on the card, the work is queued on the caller's stream and the results stay on the card."""
+        self._raise_late_overflow()
         return self._attempt(CudaProgram._run, inputs, out)
 
+    @overflow_ignored()
     def profile(self, inputs: Sequence[Any]) -> list[float]:
         return self._attempt(CudaProgram._profile, inputs)
 
@@ -138,6 +160,10 @@ class CudaProgram:
             call = self._begin(arena, stream, inputs)
             targets = self._targets(out or {}, on_card)
             unbound = self._bind_outputs(call, targets)
+            if self._verdict and not is_overflow_ignored():
+                call = self._heeding_overflow(call, arena, targets)
+            elif self._verdict:
+                call.binding.move(REPORT, None)
             for key, stage in enumerate(self._stages):
                 if isinstance(stage, Work):
                     self._run_segment(stage, call)
@@ -151,7 +177,12 @@ class CudaProgram:
         with self._borrowed(any(map(tensors.is_on_card, inputs))) as (arena, stream):
             call = self._begin(arena, stream, inputs)
             self._bind_outputs(call, {})
-            seconds = [self._time(key, work, call) for key, work in enumerate(self._works)]
+            call.binding.move(REPORT, None)
+            try:
+                seconds = [self._time(key, work, call) for key, work in enumerate(self._works)]
+            finally:
+                if self._verdict:  # It clears the word for the next call.
+                    call.binding.graph(len(self._stages), [self._verdict]).launch(stream)
             self._finish(call)
             return seconds
 
@@ -161,6 +192,7 @@ class CudaProgram:
             start.record(stream)
             call = self._begin(arena, stream, inputs)
             self._bind_outputs(call, {})
+            call.binding.move(REPORT, None)
             for place in filter(None, (place for _, place in self._outputs.values())):
                 call.transfers.download(place).copy()
             end.record(stream)
@@ -195,6 +227,8 @@ class CudaProgram:
             raise
         homes = {buffer: base + offset for buffer, offset in self._offsets.items()}
         homes |= {buffer: weights.address for buffer, weights in self._weights.items()}
+        homes[REPORT] = arena.ignored_report.address if self._verdict else 0
+        homes[OVERFLOW] = arena.overflow_word.address if self._verdict else 0
         binding = Binding(self.card, homes, list(self._checks))
         if self._library_calls:
             arena.last_use.wait()
@@ -216,6 +250,17 @@ class CudaProgram:
                 transfers.bind(place, None)
                 transfers.upload(place, value)
         return _Call(binding, stream, transfers, arena.indices_checked, held)
+
+    def _heeding_overflow(self, call: _Call, arena: Arena, targets: Mapping[str, Any]) -> _Call:
+        """Point the verdict at the call's own report if the call will wait, and otherwise at the engine's."""
+        stays_on_card = all(name in targets for name, (_, place) in self._outputs.items() if place)
+        if self._may_return_early and stays_on_card and not call.transfers.uses_host:
+            report = self._overflows.late_report(self._first_ticket, self._placed_layers, self._network_layers)
+            call.binding.move(REPORT, report.address)
+            return call
+        arena.awaited_report.take()  # A call that ended in another error may have left one.
+        call.binding.move(REPORT, arena.awaited_report.address)
+        return call._replace(awaited=arena.awaited_report)
 
     def _targets(self, out: Mapping[str, Any], on_card: bool) -> dict[str, Any]:
         """The arrays on the card that are to hold results."""
@@ -252,7 +297,7 @@ class CudaProgram:
                 call.transfers.copy_out(place, unbound[name])
             elif place and name not in targets:
                 staged[name] = call.transfers.download(place)
-        if call.transfers.uses_host:
+        if call.transfers.uses_host or call.awaited:
             self._finish(call)
         elif self._checks:
             call.indices_checked.wait()
@@ -274,6 +319,13 @@ class CudaProgram:
     def _finish(self, call: _Call) -> None:
         call.stream.finish()
         self._report_bad_index(call)
+        self._raise_late_overflow()
+        if call.awaited and (ticket := call.awaited.take()):
+            raise overflow_error(self._placed_layers[ticket - self._first_ticket], self._network_layers)
+
+    def _raise_late_overflow(self) -> None:
+        if not is_overflow_ignored():
+            self._overflows.raise_if_any_was_late()
 
     def _report_bad_index(self, call: _Call) -> None:
         if self._checks and call.binding.statuses.any():

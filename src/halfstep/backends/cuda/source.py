@@ -3,10 +3,12 @@
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 
 import numpy as np
 
 from halfstep.backends.cuda.launch import (
+    OVERFLOW,
     Argument,
     Disguised,
     Kernel,
@@ -68,6 +70,13 @@ class Source:
         self._depth -= 1
 
     @contextmanager
+    def when(self, condition: str) -> Iterator[None]:
+        self.line(f"if {condition}:")
+        self._depth += 1
+        yield
+        self._depth -= 1
+
+    @contextmanager
     def repeat(self, count: int, unrolled: bool = False) -> Iterator[str]:
         """A loop, unless it would run only once."""
         if count == 1:
@@ -95,6 +104,11 @@ class Source:
             parameter = Parameter(f"*{_STORED[pointer.buffer.dtype]}", math.gcd(pointer.offset, _WIDEST_ACCESS))
             self._pointers[pointer] = self._add(parameter, pointer)
         return self._pointers[pointer]
+
+    @cached_property
+    def overflow(self) -> tuple[str, str]:
+        """The word for reporting an overflow, and the ticket, which `with_ticket` fills in."""
+        return self._pointer(Pointer(OVERFLOW, 0)), self.scalar(np.zeros((), I32))
 
     def matrix(self, matrix: Matrix, block: tuple[int, int]) -> str:
         return self._add(Parameter(f"tensordesc<{_STORED[matrix.start.buffer.dtype]}{list(block)}>"), matrix)

@@ -78,8 +78,12 @@ class Tile:
         return f"{self.source.pointer(place)} + ({sum_of([self.offset(strides), *idle])})"
 
     @property
+    def masks(self) -> list[str]:
+        return [walk.mask for walk in self.walks if walk.mask]
+
+    @property
     def mask(self) -> str:
-        return all_of(walk.mask for walk in self.walks)
+        return all_of(self.masks)
 
     def load(self, place: Strided) -> str:
         """Lanes past the end hold anything."""

@@ -35,7 +35,7 @@ def simulated(layer: Layer, options: DlaOptions) -> Layer:
         return layer
     is_int8 = any(tensor.dtype in BYTES for tensor in layer.reads)
     rule = _INT8_RULES[options.arithmetic] if is_int8 else _fp16_rule(options.chip)
-    results = map(_rewriter(rule), unflatten(layer.epilogue, layer.operands, layer.shape))
+    results = map(_rewriter(rule), map(_saturating, unflatten(layer.epilogue, layer.operands, layer.shape)))
     epilogue, operands = flatten([_stored(result) for result in results])
     return replace(layer, epilogue=epilogue, operands=operands)
 
@@ -56,6 +56,17 @@ def _rewriter(rule: _Rule) -> Callable[[Expr], Expr]:
 def _half(x: Expr) -> Expr:
     """NVDLA saturates where a GPU gives infinity."""
     return cast(apply("at_most", apply("at_least", x, -_LARGEST_HALF), _LARGEST_HALF), F16)
+
+
+def _saturating(result: Expr) -> Expr:
+    """With the roundings inside an epilogue saturating too."""
+
+    @cache
+    def rewrite(x: Expr) -> Expr:
+        args = tuple(map(rewrite, x.args))
+        return _half(args[0]) if x.op == "cast" and x.number and x is not result else replace(x, args=args)
+
+    return rewrite(result)
 
 
 def _rounded_to_half(x: Expr) -> Expr:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from halfstep.backends.base import deliver, index_error
+from halfstep.backends.overflow import overflow_error, overflow_ignored, watched_call
 from halfstep.backends.reference.cores import compute_core
 from halfstep.backends.reference.formulas import evaluate
 from halfstep.backends.segments import Segments
@@ -37,7 +38,11 @@ def run_layer(layer: Layer, stored: Mapping[Tensor, Any]) -> list[np.ndarray]:
 class ReferenceProgram:
     def __init__(self, network: Network, segments: Segments) -> None:
         self._network = network
-        self._calls = {layer: segments.call_for(layer) for layer in network.layers if isinstance(layer.core, Segment)}
+        self._calls = {
+            layer: watched_call(segments, layer, network.layers)
+            for layer in network.layers
+            if isinstance(layer.core, Segment)
+        }
         self.layers = [(layer, "onnxruntime" if layer in self._calls else "numpy") for layer in network.layers]
         self._last_readers = {tensor.root: layer for layer in network.layers for tensor in layer.reads}
         for tensor in network.outputs.values():
@@ -49,7 +54,10 @@ class ReferenceProgram:
             if layer in self._calls:
                 results = self._calls[layer]([read(tensor, stored) for tensor in layer.inputs])
             else:
-                results = run_layer(layer, stored)
+                try:
+                    results = run_layer(layer, stored)
+                except OverflowError:
+                    raise overflow_error(layer, self._network.layers) from None
             stored.update(zip(layer.outputs, results, strict=True))
             for tensor in layer.reads:
                 if self._last_readers.get(tensor.root) is layer:
@@ -64,6 +72,7 @@ class ReferenceProgram:
         owned = {name: each.copy() if isinstance(each, np.ndarray) else each for name, each in results.items()}
         return {name: deliver(name, result, out) for name, result in owned.items()}
 
+    @overflow_ignored()
     def profile(self, inputs: Sequence[Any]) -> list[float]:
         start = time.perf_counter()
         return np.diff([start, *(time.perf_counter() for _ in self._steps(inputs, {}))]).tolist()

@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from halfstep.backends.overflow import is_overflow_ignored
 from halfstep.layers.formula import Formula, Step
+from halfstep.layers.overflow import overflows
 
 
 def _erf(x: np.ndarray) -> np.ndarray:
@@ -71,6 +73,7 @@ def _quantize(x: np.ndarray, zero: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def evaluate(formula: Formula, operands: Sequence[np.ndarray], core: np.ndarray | None = None) -> list[np.ndarray]:
+    """A watched cast that overflows raises OverflowError."""
     values: list[np.ndarray] = []
 
     def compute(step: Step) -> np.ndarray | float | None:
@@ -81,6 +84,8 @@ def evaluate(formula: Formula, operands: Sequence[np.ndarray], core: np.ndarray 
             return operands[int(step.number)]
         if step.op == "literal":
             return step.number
+        if step.watch and not is_overflow_ignored() and overflows(args[0], step.watch):
+            raise OverflowError
         return _quantize(args[0], args[1], step.dtype) if step.op == "quantize" else _FUNCTIONS[step.op](*args)
 
     with np.errstate(all="ignore"):

@@ -132,6 +132,6 @@ def convert(b: Builder) -> Value:
     require(x.dtype not in FLOATS or b.dtype not in BYTES, "it casts floats to bytes")
     if x.dtype in FLOATS and b.dtype in FLOATS and (pieces := b.pieces_of(x.tensor)):
         axis, tensors = pieces
-        return Value(b.concat([b.stored(x.over(piece), b.dtype) for piece in tensors], axis), b.dtype)
+        return Value(b.concat([b.stored(x.over(piece), b.dtype, b.watch) for piece in tensors], axis), b.dtype)
     wide = x.expression()
-    return plain(b.compute(cast(cast(wide, F32) if b.dtype in FLOATS else wide, b.dtype), b.shape))
+    return plain(b.compute(cast(cast(wide, F32) if b.dtype in FLOATS else wide, b.dtype, watch=b.watch), b.shape))

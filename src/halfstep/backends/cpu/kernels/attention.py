@@ -96,7 +96,8 @@ class FusedAttention:
         peak = Variable(code.value(-math.inf, F32).spread(width))
         for lane, span in code.spans(code.number("length"), width):
             loaded = [each.load(mask, lane, span) for each, mask in zip(self.masks, masks, strict=True)]
-            (x,) = Rendering(code, self.scores, loaded.__getitem__, (scores + lane).load(Span(width))).results()
+            products = (scores + lane).load(Span(width))
+            (x,) = Rendering(code, self.scores, loaded.__getitem__, products, span.mask).results()
             x = span.mask.choose(x, -math.inf) if span.mask else x
             if span.mask or len(self.scores.steps) > 1:
                 (scores + lane).store(x, Span(width))

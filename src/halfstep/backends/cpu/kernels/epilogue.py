@@ -18,7 +18,7 @@ from halfstep.backends.cpu.launch import Argument, KernelCode, offsets_along
 from halfstep.backends.layout import PlacedLayer
 from halfstep.backends.strided import Strided
 from halfstep.layers.formula import Formula
-from halfstep.layers.tensor import I64
+from halfstep.layers.tensor import BOOL, I64
 
 _CHAINS = 4  # Registers of results that an epilogue works on at once.
 _MOST_IN_A_GROUP = 12
@@ -155,6 +155,12 @@ class Finisher:
     def _shared(self) -> dict[Access, Value]:
         return {each: self._load(each, self._starts[each]) for each in self._epilogue.operands if not each.by_row}
 
+    def _real_lanes(self, rows: int) -> Value | None:
+        code, (width, mask) = self._code, self._span
+        if not code.overflow or (mask is None and width == self._width):
+            return None
+        return joined([(mask or code.value(True, BOOL).spread(width)).filled_out()] * rows)
+
     def _finish(self, shared: dict[Access, Value], rows: list[Value], cores: list[Value]) -> None:
         width, pitch = self._span.width, self._width
 
@@ -175,7 +181,7 @@ class Finisher:
             return together([self._load(each, pointer) for pointer in pointers(each)])
 
         core = together([each.filled_out() for each in cores])
-        results = Rendering(self._code, self._epilogue.formula, operand, core).results()
+        results = Rendering(self._code, self._epilogue.formula, operand, core, self._real_lanes(len(rows))).results()
         for output, result in zip(self._epilogue.outputs, results, strict=True):
             for index, pointer in enumerate(pointers(output)):
                 first = index * pitch if result.width > pitch else 0

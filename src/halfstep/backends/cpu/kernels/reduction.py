@@ -46,7 +46,7 @@ class Reduce:
         loaded = [
             each.load(each.row_of(start, row), lane, span) for each, start in zip(self.operands, starts, strict=True)
         ]
-        return Rendering(code, self.terms, loaded.__getitem__).results()[0].spread(span.width)
+        return Rendering(code, self.terms, loaded.__getitem__, real=span.mask).results()[0].spread(span.width)
 
     def _start(self, code: KernelCode, width: int) -> Variable:
         return Variable(code.value(IDENTITIES[self.op], self.terms.steps[self.terms.results[0]].dtype).spread(width))

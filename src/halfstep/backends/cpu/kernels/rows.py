@@ -72,7 +72,7 @@ class RowPasses:
         stashed: list[int] = []
 
         def rendering(lane: Value, span: Span) -> Rendering:
-            values = Rendering(code, self._formula, lambda i: (operands[i][0] + lane).load(span))
+            values = Rendering(code, self._formula, lambda i: (operands[i][0] + lane).load(span), real=span.mask)
             values.values = uniform.values | {
                 position: (slots[position] + lane).load(Span(span.width)) for position in stashed
             }

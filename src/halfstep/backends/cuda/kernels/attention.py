@@ -204,7 +204,7 @@ class _Attention:
             k = keys.k or self._load_keys(f"{piece} * {depth}", walk)
             source.line(f"{products} = {self._dot.product(q, k, products)}")
         tile = self._tile(self._queries, self._keys, self._rows, walk)
-        (scores,) = Rendering(source, self._core.scores, self._operands, tile.load).results(products)
+        (scores,) = Rendering(source, self._core.scores, self._operands, tile.load, tile.masks).results(products)
         return source.let(f'tl.where({walk.mask}, {scores}, float("-inf"))') if walk.mask else scores
 
     def _base(self, highest: str) -> str:

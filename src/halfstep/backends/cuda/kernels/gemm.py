@@ -214,7 +214,7 @@ class Gemm:
                 return self._source.let(f"{matrix}.load({_corner(self._first_row, first_column)})")
             return tile.load(place)
 
-        rendering = Rendering(self._source, placed.layer.epilogue, placed.operands, load)
+        rendering = Rendering(self._source, placed.layer.epilogue, placed.operands, load, tile.masks)
         rendering.may_contract |= placed.layer.is_scaled_by_row
         rendering.packs_bytes = tiling.per_thread // tiling.pieces >= 4
         return rendering

@@ -80,7 +80,8 @@ def _reduce(
     with source.repeat(steps) as step:
         start = f"({step} * {splits} + {source.program} % {splits}) * {terms}"
         columns = block_walk(source, start, terms, reduced, str(length), "[None, :]")
-        (value,) = Rendering(source, core.terms, inputs, Tile(source, core.extent, (rows, columns)).load).results()
+        tile = Tile(source, core.extent, (rows, columns))
+        (value,) = Rendering(source, core.terms, inputs, tile.load, tile.masks).results()
         source.line(f"{total} = {COMBINERS[core.op].format(total, f'tl.where({columns.mask}, {value}, {identity})')}")
     store(Tile(source, core.extent, (rows,)), source.let(f"hs.row_{core.op}({total})"))
     return source.launch(divide_up(count, results) * splits)

@@ -86,7 +86,7 @@ class _Rows:
             """A vector is loaded again for every row, or Triton would move the rows between threads to meet it."""
             return tile.load_whole(place) if tile.arranged(place).strides[-1] else tile.load(place)
 
-        return tile, Rendering(self._source, self._placed.layer.epilogue, self._placed.operands, load)
+        return tile, Rendering(self._source, self._placed.layer.epilogue, self._placed.operands, load, tile.masks)
 
     def _pieces(self) -> Iterator[tuple[Tile, Rendering]]:
         """Each piece that is held, or else one piece inside a loop."""

@@ -89,7 +89,8 @@ def _copy(
 
         if channel >= shape[1]:
             return fill
-        return source.let(f"tl.where({inside}, {Rendering(source, formula, operands, load).results()[0]}, {fill})")
+        (value,) = Rendering(source, formula, operands, load, [*tile.masks, inside]).results()
+        return source.let(f"tl.where({inside}, {value}, {fill})")
 
     (walk,) = tile.walks
     rows = Walk(f"{walk.position}[:, None]", (0, *range(2, len(pixels))), f"{walk.mask}[:, None]")

@@ -1,0 +1,112 @@
+"""How an overflow in FP16 gets from a kernel to the caller.
+
+The first kernel to meet one leaves its layer's ticket in a word on the card. The last kernel of a graph, the verdict,
+moves that to a report in the host's memory. If the caller is not waiting for it, it also spoils the call's outputs.
+"""
+
+import math
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+
+from halfstep.backends.cuda.driver import Card, Pinned
+from halfstep.backends.cuda.launch import OVERFLOW, Launch, Machine, Pointer
+from halfstep.backends.cuda.source import Source
+from halfstep.backends.cuda.tile import Tile, block_walk
+from halfstep.backends.layout import PlacedNetwork
+from halfstep.backends.overflow import overflow_error
+from halfstep.backends.strided import Buffer, Strided
+from halfstep.layers.kinds import Layer
+from halfstep.layers.tensor import FLOATS, I32
+
+REPORT = Buffer(I32, 2)
+"""The ticket, and whether outputs are to be spoiled."""
+
+_MOST_SPOILED = 64  # Each takes two of the verdict's arguments.
+_BLOCK = 128
+
+
+def with_ticket(launch: Launch, ticket: int) -> Launch:
+    if (word := Pointer(OVERFLOW, 0)) not in (
+        pointers := [each if isinstance(each, Pointer) else None for each in launch.arguments]
+    ):
+        return launch
+    at = pointers.index(word) + 1
+    return launch._replace(arguments=(*launch.arguments[:at], np.int32(ticket), *launch.arguments[at + 1 :]))
+
+
+def spoilable_outputs(network: PlacedNetwork) -> list[Strided]:
+    """None if no NaN could show an overflow, and then a call waits for the verdict."""
+    places = [place for place in dict.fromkeys(network.outputs.values()) if place and place.buffer.data is None]
+    return places if len(places) <= _MOST_SPOILED and any(place.dtype in FLOATS for place in places) else []
+
+
+def verdict_launch(outputs: Sequence[Strided], machine: Machine) -> Launch:
+    source = Source("overflow_verdict", machine, outputs)
+    word, report = (source.pointer(Strided(buffer, 0, (), ())) for buffer in (OVERFLOW, REPORT))
+    ticket = source.let(f"tl.load({word})")
+    with source.when(f"{ticket} != 0"):
+        source.line("tl.debug_barrier()")  # Each thread must have read the word before one clears it.
+        source.line(f"tl.store({word}, 0)")
+        source.line(f"tl.store({report}, {ticket})")
+        for place in outputs:
+            with source.when(f"tl.load({report} + 1) != 0"):
+                _spoil(source, place)
+    return source.launch(1, warps=1)
+
+
+def _spoil(source: Source, place: Strided) -> None:
+    """With NaN, or else -1 or 0."""
+    size = math.prod(place.shape)
+    fill = source.full(math.nan if place.dtype in FLOATS else -(place.dtype.kind == "i"), place.dtype)
+    count = source.count(size)
+    with source.loop(f"range(0, {count}, {_BLOCK})") as start:
+        tile = Tile(source, (size,), (block_walk(source, start, _BLOCK, [0], count),))
+        tile.store(place.with_axes([size], [1]), fill)
+
+
+class Report:
+    def __init__(self, card: Card, spoils: bool = False) -> None:
+        self._words = Pinned(card, REPORT.nbytes).view(0, (REPORT.size,), I32)
+        self._words[...] = 0, spoils
+        self.address = self._words.ctypes.data
+
+    def take(self) -> int:
+        """The ticket, or 0 if nothing has overflowed since the last time."""
+        if ticket := self._words.item(0):
+            self._words[0] = 0
+        return ticket
+
+
+class Overflows:
+    """An engine's tickets, and the report of its calls that returned before their work was done."""
+
+    def __init__(self, card: Card) -> None:
+        self._card, self._lock = card, threading.Lock()
+        self._firsts: dict[tuple[str, ...], int] = {}
+        self._issued = 0
+        self._unheard: dict[int, tuple[Sequence[Layer], Sequence[Layer]]] = {}
+        self._late: Report | None = None
+
+    def first_ticket(self, layers: Sequence[Layer]) -> int:
+        """The others follow it. Programs for other input shapes mostly have the same layers, and share them."""
+        with self._lock:
+            if (names := tuple(layer.name for layer in layers)) not in self._firsts:
+                self._firsts[names] = self._issued + 1
+                self._issued += len(names)
+            return self._firsts[names]
+
+    def late_report(self, first_ticket: int, placed: Sequence[Layer], network: Sequence[Layer]) -> Report:
+        with self._lock:
+            self._unheard[first_ticket] = placed, network
+            self._late = self._late or Report(self._card, spoils=True)
+            return self._late
+
+    def raise_if_any_was_late(self) -> None:
+        if self._late and (ticket := self._late.take()):
+            with self._lock:
+                first = max(each for each in self._unheard if each <= ticket)
+            placed, network = self._unheard[first]
+            preface = "An earlier call failed after it had returned, and its outputs were set to NaN. "
+            raise overflow_error(placed[ticket - first], network, preface)
