@@ -134,9 +134,10 @@ def test_a_single_logit_is_found_after_features():
 
 
 def test_two_heads_that_both_fit_are_an_error():
-    twins = model(f"float[N,4] twin, {SCORES}", "twin = Add(scores, tilt)", tilt=np.float32([0.5, 0, 0, 0]))
+    tilt = np.float32([0.5, 0, 0, 0])
+    twins = model(f"float[N,4] twin, {SCORES}", "twin = Add(scores, tilt)", tilt=tilt)
     labels = LABELLED["labels"].copy()
-    changed = np.flatnonzero((LOGITS + [0.5, 0, 0, 0]).argmax(axis=1) != labels)
+    changed = np.flatnonzero((LOGITS + tilt).argmax(axis=1) != labels)
     labels[changed[::2]] = 0
     with pytest.raises(halfstep.UsageError, match=r"outputs 'scores', 'twin' about equally"):
         gate(twins, twins, data={"x": X, "labels": labels})

@@ -1,3 +1,4 @@
+import math
 from types import SimpleNamespace
 
 from halfstep.measure.choice import Contender, choose
@@ -29,3 +30,7 @@ def test_a_riskier_plan_cannot_win_by_luck():
 
 def test_a_speedup_must_be_measurable():
     assert outcome(contender("int8", 1.2, 1, verdict="undecided")) == (None, 0)
+
+
+def test_a_failed_plan_of_unknown_risk_bars_no_other():
+    assert outcome(contender("int8", 3, math.inf, "missed"), contender("bf16", 2, math.inf)) == ("bf16", 2)

@@ -206,8 +206,13 @@ class Contest:
     def _rank(self, proposals: tuple[Proposal, ...], evaluation: Evaluation) -> Standings:
         timings, cached = self._timed[len(proposals)]
         contenders = [
-            Contender(p.name, p.ladder.risk(p.draft), compare_speed((self.baseline.name, p.name), timings[0], t), found)
-            for p, t, found in zip(proposals, timings[1:], evaluation.comparisons, strict=True)
+            Contender(
+                each.name,
+                math.inf if accuracy.incomparable else each.ladder.risk(each.draft),
+                compare_speed((self.baseline.name, each.name), timings[0], timing),
+                accuracy,
+            )
+            for each, timing, accuracy in zip(proposals, timings[1:], evaluation.comparisons, strict=True)
         ]
         self._standings = Standings(
             proposals, timings, cached, evaluation, contenders, choose(contenders, self._strict)

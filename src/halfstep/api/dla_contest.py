@@ -1,6 +1,7 @@
 """`optimize` for the DLA. Nothing is timed: plans are ranked by the work that they keep on it, and then in INT8."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -162,11 +163,13 @@ class DlaContest:
         wide = _WIDER[entry.ladder.top.plan.precision]
         if wide == "fp32" and not self._may_fall_back:
             return []
-        work = {node.name: float(layer.macs) for layer in self._baseline.layers for node in layer.nodes}
+        work: Counter[str] = Counter()
+        for each in self._baseline.layers:
+            work.update({node.name: each.macs for node in each.nodes})
 
         def costs(layers: Sequence[Layer]) -> Costs:
             """In multiplications, where other devices have milliseconds."""
-            extra = {layer: work.get(layer.anchor.name, 0) for layer in layers}
+            extra = {layer: float(work[layer.anchor.name]) for layer in layers}
             return Costs(sum(extra.values()), extra, {layer: {} for layer in layers})
 
         entry.ladder.order_layers(wide, costs, self._deadline)

@@ -4,6 +4,7 @@ The order of trial is fixed by speed and by divergence on calibration data. Scor
 pick the best of many scores would be to pick the luckiest.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -18,7 +19,7 @@ _NOT_FASTER = {"same": "is no faster", "slower": "is slower", "undecided": "is n
 class Contender:
     name: str
     risk: float
-    """Divergence from the baseline on calibration data."""
+    """Divergence from the baseline on calibration data. Infinite if that cannot be told, which bars no other plan."""
     speed: SpeedComparison
     accuracy: AccuracyComparison
 
@@ -34,13 +35,13 @@ class Choice:
 def choose(contenders: Sequence[Contender], strict: bool) -> Choice:
     """The fastest that is measurably faster; if it misses the budget, the fastest of those that are safer."""
     winner, scored, reasons = None, 0, {}
-    failed_risk: float | None = None
+    failed_risk = math.inf
     for contender in sorted(contenders, key=lambda each: -each.speed.speedup):
         if contender.speed.verdict != "faster":
             reason = _NOT_FASTER[contender.speed.verdict]
         elif winner:
             reason = f"is slower than {winner.name}"
-        elif failed_risk is not None and not contender.risk < failed_risk:
+        elif math.isfinite(failed_risk) and not contender.risk < failed_risk:
             reason = "is no safer than a plan that failed"
         else:
             scored += 1

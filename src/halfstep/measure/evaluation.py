@@ -266,7 +266,7 @@ def _as_tensor(output: Any) -> np.ndarray:
     """A sequence of maps, as ZipMap gives, has a row for each. Any other sequence is one long row."""
     if isinstance(output, np.ndarray):
         return output
-    items = [] if output is None else [output] if isinstance(output, dict) else output
+    items: list[Any] = [] if output is None else [output] if isinstance(output, dict) else output
     if items and isinstance(items[0], dict):
         return np.array([[each[key] for key in sorted(each)] for each in items])
     return np.concatenate([np.ravel(each) for each in items] or [np.zeros(0)])[np.newaxis]

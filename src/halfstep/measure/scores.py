@@ -84,7 +84,8 @@ def scored_output(rows: Mapping[str, int], probes: Iterable[Probe], class_names:
 
 
 def _fits(class_count: int, labels: Sequence[int], class_names: Sequence[str] | None) -> bool:
-    return len(class_names) == class_count if class_names else max(labels) < class_count
+    """Labels that are counted from 1 fit, so that the metric can say what is wrong with them."""
+    return len(class_names) == class_count if class_names else max(labels) - (min(labels) > 0) < class_count
 
 
 def _as_classes(answers: Sequence[float], length: int) -> np.ndarray:
