@@ -73,8 +73,9 @@ def test_raising_the_opset_keeps_meaning_and_names(form):
 
 
 def test_an_opset_is_kept_if_raising_would_change_the_meaning():
-    net = Net(opset=10)
-    assert prepared(net, net.Resize(net.input("x", [1, 1, 5, 5]), [1.0, 1.0, 0.7, 1.5])).opsets[""] == 10
+    net, each_value = Net(opset=7), np.full((2, 3), 0.5, np.float32)
+    y = net.BatchNormalization(net.input("x", [1, 2, 3]), *[each_value] * 4, spatial=0)
+    assert prepared(net, y).opsets[""] == 7
 
 
 def test_onnxs_default_opset_is_lowered_to_one_that_runs():

@@ -16,7 +16,9 @@ from halfstep.model.tensors import numpy_type
 Array = np.ndarray
 # The functions below read their axes from inputs, as operators have since this opset.
 _OLDEST_OPSET = 18
-_FLOAT_NAMES = ("float16", "float32", "float64", "bfloat16")
+_HALF_NAMES = ("float16", "bfloat16")
+_FLOAT_NAMES = (*_HALF_NAMES, "float32", "float64")
+_ACCUMULATING = ("CumSum", "LayerNormalization", "MatMul", "ReduceMean", "ReduceProd", "ReduceSum", "Softmax", "Sum")
 _RANDOM = {"Bernoulli", "Dropout", "Multinomial"} | {
     f"Random{a}{b}" for a in ("Normal", "Uniform") for b in ("", "Like")
 }
@@ -33,7 +35,7 @@ def evaluate(node: Node, inputs: Sequence[Array | None], opsets: Mapping[str, in
     if function:
         try:
             with np.errstate(all="ignore"):
-                result = function(*inputs, **node.attributes)
+                result = (_in_fp32(function) if node.op in _ACCUMULATING else function)(*inputs, **node.attributes)
             parts = result if isinstance(result, list) else [result]
             if not any(node.outputs[len(parts) :]):
                 return [np.asarray(part, order="C") for part in parts]
@@ -49,6 +51,18 @@ def evaluate(node: Node, inputs: Sequence[Array | None], opsets: Mapping[str, in
     except HalfstepError:
         return None
     return [results.get(name, np.empty(0)) for name in node.outputs]
+
+
+def _in_fp32(function: Callable[..., Any]) -> Callable[..., Any]:
+    """NumPy would round a float16 or bfloat16 sum after every term."""
+
+    def apply(*inputs: Any, **attributes: Any) -> Any:
+        if (dtype := inputs[0].dtype).name not in _HALF_NAMES:
+            return function(*inputs, **attributes)
+        wide = (each.astype(np.float32) if each is not None and each.dtype == dtype else each for each in inputs)
+        return function(*wide, **attributes).astype(dtype)
+
+    return apply
 
 
 def slice_along(start: int, end: int, step: int, size: int) -> slice:

@@ -45,6 +45,7 @@ _SIZED_BY_SHAPES_ALONE = _BROADCASTING | {"Gather", "Concat", "Cast", "QuantizeL
 _UNTRUSTED = {"If", "Loop", "Scan", "SequenceMap", "MaxUnpool", "STFT"}
 _MOST = dict.fromkeys(("axis", "axes", "perm", "batch_dims"), MAX_RANK)
 _MOST |= dict.fromkeys(("kernel_shape", "strides", "dilations", "pads", "output_padding", "blocksize"), MAX_WINDOW)
+_PLAIN_TYPES = {"tensor(float)": np.dtype(np.float32), "tensor(int64)": np.dtype(np.int64)}
 _MAX_SIZING_ELEMENTS = 4096
 _MAX_REMEMBERED = 50_000
 _remembered: dict[Hashable, Types] = {}
@@ -103,6 +104,7 @@ def _derive(node: Node, types: Types, values: Values, opsets: Mapping[str, int])
     if node.op == "Pad":  # Its axes may be INT32, which onnx's rule cannot read.
         values = [*values[:3], *(None if axes is None else axes.astype(np.int64) for axes in values[3:])]
     _check_magnitudes(node)
+    _check_element_types(node, schema, types)
     results = _ask_onnx(schema, node, types, values, opsets)
     shapes: list[Any] = [known and known.shape for known in types]
     if node.op in ("LayerNormalization", "RMSNormalization"):
@@ -122,6 +124,16 @@ def _check_magnitudes(node: Node) -> None:
             raise InvalidNodeError(f"its attribute {key!r} is {value}, and the limit is {_MOST[key]:,}")
 
 
+def _check_element_types(node: Node, schema: Any, types: Types) -> None:
+    """Of the inputs that take one type only, which onnx's rules read before they check it."""
+    for formal, name, known in zip(schema.inputs, node.inputs, types, strict=False):
+        wanted = _PLAIN_TYPES.get(formal.type_str)
+        if known and wanted is not None and known.dtype != wanted:
+            raise InvalidNodeError(
+                f"it reads {name!r}, of type {known.dtype}, as its {formal.name}, which must be {wanted}"
+            )
+
+
 def _ask_onnx(schema: Any, node: Node, types: Types, values: Values, opsets: Mapping[str, int]) -> Types:
     proto = node_to_proto(node, opsets)
     proto.input[:] = names = [name and f"input {index}" for index, name in enumerate(node.inputs)]
@@ -138,7 +150,8 @@ def _ask_onnx(schema: Any, node: Node, types: Types, values: Values, opsets: Map
     except onnx.checker.ValidationError as error:
         raise InvalidNodeError(str(error).splitlines()[0]) from error
     except (onnx.shape_inference.InferenceError, ValueError, RuntimeError, IndexError) as error:
-        raise MisfitError(str(error).splitlines()[0].split("] ", 1)[-1]) from error
+        kind = InvalidNodeError if "[TypeInferenceError]" in str(error) else MisfitError
+        raise kind(str(error).splitlines()[0].split("] ", 1)[-1]) from error
     return [_read_type(found.get(name)) for name in node.outputs]
 
 

@@ -47,6 +47,10 @@ def infer(graph: Graph, shapes: Mapping[str, Shape], unfolded: Container[Node] =
         except MisfitError as error:
             given = ", ".join(f"{name} {format_shape(shape)}" for name, shape in shapes.items())
             reads = ", ".join(format_shape(walk.shape(name) or ()) for name in node.inputs if name)
+            if _fails_for_any_sizes(graph, node):
+                raise ModelError(
+                    f"Node {describe(node)} is not valid: it gets {reads}, and fails: {error}. Export the model again."
+                ) from error
             raise DataError(
                 f"The input shapes ({given}) do not fit the model: node {describe(node)} gets {reads}, and fails: "
                 f"{error}. Give shapes that the model was exported for, in the data or with --shapes."
@@ -60,6 +64,17 @@ def infer(graph: Graph, shapes: Mapping[str, Shape], unfolded: Container[Node] =
         check_tensor_size(distinct[each], each.dtype, each.shape, DataError)
     types = {name: found for name, each in known.items() if (found := static.get(each))}
     return Inferred(types, walk.values, {name: each.dtype for name, each in known.items()})
+
+
+def _fails_for_any_sizes(graph: Graph, culprit: Node) -> bool:
+    walk = Walk(graph, {})
+    for node in graph.nodes[: graph.nodes.index(culprit)]:
+        walk.visit_if_valid(node)
+    try:
+        walk.visit(culprit, _MAX_VALUE_BYTES)
+    except (MisfitError, InvalidNodeError):
+        return True
+    return False
 
 
 def declared_shapes(graph: Graph) -> dict[str, PartialShape | None]:

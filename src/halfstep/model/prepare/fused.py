@@ -3,8 +3,10 @@
 Forms that are not simple to write out stay for ONNX Runtime.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -41,8 +43,16 @@ def _gelu(editor: Editor, node: Node, steps: Steps) -> str:
 
 def _swish(editor: Editor, node: Node, steps: Steps) -> str:
     x, alpha = node.inputs[0], node.attributes.get("alpha", 1.702 if node.op == "QuickGelu" else 1)
-    scaled = x if alpha == 1 else steps.add("Mul", x, steps.constant(alpha, editor.dtype(x)))
-    return steps.add("Mul", x, steps.add("Sigmoid", scaled))
+    return steps.add("Mul", x, steps.add("Sigmoid", _times(steps, x, alpha, editor.dtype(x))))
+
+
+def _times(steps: Steps, x: str, factor: float, dtype: Any) -> str:
+    """A factor that would be subnormal or infinite in `dtype` is applied in steps, the first of them powers of two."""
+    limits = np.finfo(dtype)
+    while factor and math.isfinite(factor) and not float(limits.tiny) <= abs(factor) <= float(limits.max):
+        step = float(limits.tiny) ** (1 if abs(factor) < 1 else -1)
+        x, factor = steps.add("Mul", x, steps.constant(step, dtype)), factor / step
+    return x if factor == 1 else steps.add("Mul", x, steps.constant(factor, dtype))
 
 
 def _fused_matmul(editor: Editor, node: Node, steps: Steps) -> str | None:
@@ -56,8 +66,7 @@ def _fused_matmul(editor: Editor, node: Node, steps: Steps) -> str | None:
             name = steps.add("Transpose", name, perm=(*range(rank - 2), rank - 1, rank - 2))
         operands.append(name)
     product = steps.add("MatMul", *operands)
-    if (alpha := node.attributes.get("alpha", 1)) != 1:
-        steps.add("Mul", product, steps.constant(alpha, editor.dtype(node.inputs[0])))
+    _times(steps, product, node.attributes.get("alpha", 1), editor.dtype(node.inputs[0]))
     return product
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from halfstep.model.graph import Node
 from halfstep.model.prepare.editor import Editor
+from halfstep.model.prepare.weights import stored_as
 
 
 class _Statistics(NamedTuple):
@@ -101,8 +102,10 @@ def _with_scale(editor: Editor, node: Node) -> list[Node] | None:
             if found := _normalised(editor, inner):
                 return _layer_norm(editor, node, found, editor.constants[operand])
         elif (scale := _parameter_for(editor, inner, node, operand)) is not None and not any(inner.inputs[2:]):
-            product = editor.constant(f"{inner.name}/scale", editor.constants[inner.inputs[1]] * scale)
-            return [replace(inner, inputs=(inner.inputs[0], product), outputs=node.outputs)]
+            product = stored_as(editor.constants[inner.inputs[1]] * scale.astype(np.float64), scale.dtype)
+            if product is not None:
+                inputs = inner.inputs[0], editor.constant(f"{inner.name}/scale", product)
+                return [replace(inner, inputs=inputs, outputs=node.outputs)]
     return None
 
 

@@ -162,15 +162,20 @@ class _Raiser:
         return Node("Reshape", name, inputs, node.outputs, {"allowzero": 1}, origins=node.user_names)
 
     def resize(self, node: Node) -> Node:
-        """Nearest used to round down when enlarging, and up when shrinking."""
+        """Nearest used to round down when enlarging, and up when shrinking. Where it may do both, it is two nodes."""
         mode = node.attributes.get("mode", "nearest").replace("bilinear", "linear")
         attributes = {"mode": mode, "coordinate_transformation_mode": "asymmetric"}
+        source, scales = node.inputs[0], node.inputs[-1]
         if mode == "nearest":
-            scales = self._values.get(node.inputs[-1], np.ones(1))
-            if (scales < 1).any() and (scales > 1).any():
-                raise _CannotRaiseError
-            attributes["nearest_mode"] = "ceil" if (scales < 1).any() else "floor"
-        return replace(node, op="Resize", inputs=(node.inputs[0], "", node.inputs[-1]), attributes=attributes)
+            known = self._values.get(scales)
+            may_shrink = node.op == "Resize" and (known is None or (known < 1).any())
+            may_enlarge = known is None or (known > 1).any()
+            if may_shrink and may_enlarge:
+                one = self._add(node, "Constant", value=np.array(1, np.float32))
+                shrinking, scales = (self._add(node, op, scales, one) for op in ("Min", "Max"))
+                source = self._add(node, "Resize", source, "", shrinking, nearest_mode="ceil", **attributes)
+            attributes["nearest_mode"] = "ceil" if may_shrink and not may_enlarge else "floor"
+        return replace(node, op="Resize", inputs=(source, "", scales), attributes=attributes)
 
     def resize_inputs(self, node: Node) -> Node:
         if self._opset < 11:
@@ -188,6 +193,15 @@ class _Raiser:
         if node.attributes.get("spatial", 1) != 1 or any(node.outputs[1:]):
             raise _CannotRaiseError
         return replace(_with(node, spatial=None), outputs=node.outputs[:1])
+
+    def dropout(self, node: Node) -> Node:
+        """Its mask used to have the type of its data."""
+        if not any(node.outputs[1:]):
+            return node
+        flags = self._names.fresh(f"{node.name}_mask")
+        self._added.append(replace(node, outputs=(node.outputs[0], flags)))
+        name = self._names.fresh(f"{node.name}/CastLike")
+        return Node("CastLike", name, (flags, node.inputs[0]), node.outputs[1:], origins=node.user_names)
 
     def grid_sample(self, node: Node) -> Node:
         return _with(node, mode=node.attributes.get("mode", "linear").removeprefix("bi"))
@@ -220,6 +234,7 @@ def _with(node: Node, **changes: Any) -> Node:
 _CHANGES: dict[str, tuple[int, Callable[[_Raiser, Node], Node] | None]] = {
     "BatchNormalization": (14, _Raiser.batch_norm),
     "DFT": (20, _Raiser.dft),
+    "Dropout": (10, _Raiser.dropout),
     "GridSample": (20, _Raiser.grid_sample),
     "GroupNormalization": (21, _Raiser.group_norm),
     "Hardmax": (13, _Raiser.softmax),

@@ -50,6 +50,10 @@ def expand_quantised(editor: Editor, node: Node) -> Sequence[Node] | None:
         scale = scale * np.float32(node.attributes.get("alpha", 1))
         floats.append(steps.add("Mul", steps.add("Cast", bias, to=1), steps.constant(scale, np.float32)))
     attributes = {key: value for key, value in node.attributes.items() if key not in ("channels_last", "opset")}
+    if op == "AveragePool" and attributes.get("ceil_mode") and attributes.get("count_include_pad"):
+        if (pads := _pads_with_overhang(editor, node)) is None:
+            return None
+        attributes |= {"pads": pads, "ceil_mode": 0}
     result = steps.add(op, *inputs[: op == "Where"], *floats, **attributes)
     if output_scale:
         _convert(editor, steps, "QuantizeLinear", result, output_scale, output_zero or steps.constant(0, dtype), 1)
@@ -60,6 +64,25 @@ def _has_plain_meaning(editor: Editor, node: Node) -> bool:
     if node.op == "QLinearSoftmax" and node.attributes.get("opset", 13) < 13:
         return node.attributes.get("axis", -1) in (-1, (editor.rank(node.inputs[0]) or 0) - 1)
     return not node.attributes.get("channels_last")
+
+
+def _pads_with_overhang(editor: Editor, pool: Node) -> tuple[int, ...] | None:
+    """Unlike AveragePool, the quantised pool counts the part of a last window that hangs over the padding."""
+    shape, kernel = editor.known.shape(pool.inputs[0]), pool.attributes.get("kernel_shape", ())
+    pads = list(pool.attributes.get("pads") or [0] * 2 * len(kernel))
+    strides = pool.attributes.get("strides") or [1] * len(kernel)
+    if not shape or pool.attributes.get("auto_pad", "NOTSET") != "NOTSET" or min(strides, default=0) < 1:
+        return None
+    if not len(shape) - 2 == len(kernel) == len(strides) == len(pads) // 2:
+        return None
+    for axis, (size, width, stride) in enumerate(zip(shape[2:], kernel, strides, strict=True)):
+        if size is None:
+            return None
+        after = axis + len(kernel)
+        overhang = (width - size - pads[axis] - pads[after]) % stride
+        if pads[after] + overhang < width:  # Or that window would lie wholly in the padding, and is dropped.
+            pads[after] += overhang
+    return tuple(pads)
 
 
 def _is_usable(editor: Editor, scale: str, zero: str) -> bool:

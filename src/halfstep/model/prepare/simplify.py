@@ -72,6 +72,10 @@ def _changes_nothing(editor: Editor, node: Node) -> bool:
         case "Transpose":
             order = node.attributes.get("perm")
             return order is not None and order == tuple(range(len(order)))
+        case "Resize":
+            scales = editor.constants.get(node.inputs[2]) if len(node.inputs) == 3 else None
+            is_aligned = node.attributes.get("coordinate_transformation_mode") == "asymmetric"
+            return is_aligned and scales is not None and scales.size > 0 and bool((scales == 1).all())
         case "Reshape" | "Expand" | "Flatten":
             return source is not None and source == result and source.shape is not None and None not in source.shape
     return False

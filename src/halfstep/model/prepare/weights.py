@@ -59,6 +59,13 @@ def fold_into_weights(editor: Editor, node: Node) -> Sequence[Node] | None:
         return fold_batch_norm(editor, node) or fold_scale_and_shift(editor, node)
 
 
+def stored_as(folded: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
+    """None if it overflows, or if float16 would round it. Left unfolded, its parts meet in an FP32 epilogue."""
+    with np.errstate(all="ignore"):
+        stored = folded.astype(dtype, copy=False)
+    return stored if np.isfinite(stored).all() and (dtype.itemsize > 2 or np.array_equal(stored, folded)) else None
+
+
 def _float_layer(editor: Editor, tensor: str) -> Node | None:
     layer = editor.sole_producer(tensor, *_LAYERS)
     if not layer or not all(name in editor.constants for name in layer.inputs[1:] if name):
@@ -68,7 +75,7 @@ def _float_layer(editor: Editor, tensor: str) -> Node | None:
 
 
 def _rescaled(editor: Editor, layer: Node, last: Node, scale: np.ndarray, shift: np.ndarray) -> list[Node] | None:
-    """`layer * scale + shift` as one node, unless that would overflow or add channels."""
+    """`layer * scale + shift` as one node, unless that would lose accuracy or add channels."""
     weight = editor.constants[layer.inputs[1]]
     groups = layer.attributes.get("group", 1)
     view: np.ndarray
@@ -84,16 +91,15 @@ def _rescaled(editor: Editor, layer: Node, last: Node, scale: np.ndarray, shift:
         return None
     scale = np.broadcast_to(scale, channels)
     old_bias = editor.constants[layer.inputs[2]] if any(layer.inputs[2:]) else np.zeros(channels)
-    bias = (old_bias * scale * layer.attributes.get("beta", 1.0) + shift).astype(weight.dtype)
+    bias = stored_as(old_bias * scale * layer.attributes.get("beta", 1.0) + shift, weight.dtype)
+    if bias is None:
+        return None
     weight_name = layer.inputs[1]
     if (scale != 1).any():
-        wide = np.promote_types(weight.dtype, np.float32)
-        scaled = (view * scale.reshape(layout[: view.ndim]).astype(wide)).astype(weight.dtype, copy=False)
-        if not np.isfinite(scaled).all():
+        wide = np.float32 if weight.dtype == np.float32 else np.float64
+        if (scaled := stored_as(view * scale.reshape(layout[: view.ndim]).astype(wide), weight.dtype)) is None:
             return None
         weight_name = editor.constant(f"{layer.name}/weight", scaled.reshape(weight.shape))
-    if not np.isfinite(bias).all():
-        return None
     inputs = (layer.inputs[0], weight_name, editor.constant(f"{layer.name}/bias", bias))
     attributes = {key: value for key, value in layer.attributes.items() if key != "beta"}
     return [replace(layer, inputs=inputs, outputs=last.outputs[:1], attributes=attributes)]
