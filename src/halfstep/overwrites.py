@@ -58,7 +58,7 @@ def note_read(*paths: FilePath) -> None:
     """Of files that the command reads, now or later."""
     if (files := _command.get()) is None:
         return
-    for source in map(os.fspath, paths):
+    for source in [os.fspath(path) for path in paths]:
         if source not in files.read:
             for output in files.replaced:
                 _refuse_same(output, source)

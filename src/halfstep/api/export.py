@@ -20,6 +20,7 @@ from halfstep.engine.file import EngineFile
 from halfstep.errors import ModelError, UsageError, check_choice
 from halfstep.files import check_unnamed, write_text
 from halfstep.findings import Finding
+from halfstep.model.defaults import without_stray_defaults
 from halfstep.model.graph import Graph, Node
 from halfstep.precision.narrow_models import is_quantised
 from halfstep.precision.plan import HALVES, Plan
@@ -51,7 +52,7 @@ def export(
         tensors = {raw.metadata.raw_input.get(name, name): encoding for name, encoding in plan.tensors.items()}
         graph, plan = raw.graph, replace(plan, tensors=tensors)
     precisions = layer_precisions(graph, plan)
-    graph, parts = spell_out(with_ranks(graph, metadata.shapes))
+    graph, parts = spell_out(with_ranks(without_stray_defaults(graph), metadata.shapes))
     precisions = with_parts(precisions, parts)
     flags = [f"--onnx={os.fspath(output)}", *shape_flags(graph, metadata.shapes)]
     if is_quantised(graph):

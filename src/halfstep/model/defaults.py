@@ -64,6 +64,18 @@ def keeping_defaults(rewrite: Callable[[Graph], Graph], graph: Graph) -> Graph:
     return _read_through_copies(restored, names)
 
 
+def without_stray_defaults(graph: Graph) -> Graph:
+    """For a plain model. If only some of a model's listed weights are left, a reader would take them for settings."""
+    left = overridable(graph)
+    if len(left) == len(graph.header.inputs_with_defaults):
+        return graph
+    readers = {spec.name: graph.consumers.get(spec.name, []) for spec in left}
+    is_weight = {
+        name: any(name in node.inputs and node.user_names for node in nodes) for name, nodes in readers.items()
+    }
+    return replace(graph, defaults=tuple(spec for spec in left if not is_weight[spec.name]))
+
+
 def _lists_its_weights(graph: Graph, listed: Collection[str]) -> bool:
     weights = set()
     for node in graph.nodes:

@@ -4,7 +4,7 @@ Nothing edits a graph in place, so the candidates built from one model share its
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -45,6 +45,11 @@ class Node:
     @cached_property
     def reads(self) -> tuple[str, ...]:
         return tuple(name for name in self.inputs + self.captures if name)
+
+    def with_attributes(self, **changes: Any) -> "Node":
+        """An attribute that is given as None is removed."""
+        merged = {**self.attributes, **changes}
+        return replace(self, attributes={key: value for key, value in merged.items() if value is not None})
 
     @property
     def user_names(self) -> tuple[str, ...]:

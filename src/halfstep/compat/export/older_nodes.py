@@ -67,7 +67,7 @@ class _Lowerer:
 
     def _with_lowered_bodies(self, node: Node) -> Node:
         bodies = {key: self._body(each) for key, each in node.attributes.items() if isinstance(each, onnx.GraphProto)}
-        return node_from_proto(node_to_proto(_with(node, **bodies), self.opsets)) if bodies else node
+        return node_from_proto(node_to_proto(node.with_attributes(**bodies), self.opsets)) if bodies else node
 
     def _body(self, original: onnx.GraphProto) -> onnx.GraphProto:
         self._values = self._values.new_child({tensor.name: to_array(tensor) for tensor in original.initializer})
@@ -100,9 +100,9 @@ class _Lowerer:
                 _require(self._opset >= _VALUES_SINCE.get((key, value), 0))
             if key not in old.attributes:
                 _require(_is_idle(new, key, value))
-                node = _with(node, **{key: None})
+                node = node.with_attributes(**{key: None})
         if node.op == "Reshape" and "allowzero" in old.attributes:  # TensorRT 8.0 and 8.2 take no default for it.
-            node = _with(node, allowzero=node.attributes.get("allowzero", 0))
+            node = node.with_attributes(allowzero=node.attributes.get("allowzero", 0))
         _require(len(node.inputs) >= old.min_input)
         return node
 
@@ -116,11 +116,11 @@ class _Lowerer:
             key = "scales" if node.op == "Upsample" else _ATTRIBUTE_NAMES.get(formal.name, formal.name)
             if key not in old.attributes:
                 _require(key == "steps" and (value == 1).all())
-            elif old.attributes[key].type.name.endswith("S"):
+            elif int(old.attributes[key].type) in (onnx.AttributeProto.INTS, onnx.AttributeProto.FLOATS):
                 attributes[key] = tuple(value.ravel().tolist()) or None
             else:
                 attributes[key] = value.item()
-        return replace(_with(node, **attributes), inputs=node.inputs[: old.max_input])
+        return replace(node.with_attributes(**attributes), inputs=node.inputs[: old.max_input])
 
     def softmax(self, node: Node) -> Node:
         """It used to work on all axes from `axis` on, as one."""
@@ -128,7 +128,7 @@ class _Lowerer:
         if shape:
             axis %= len(shape)
         _require(all(size == 1 for size in shape[axis + 1 :]) if shape else axis == -1)
-        return _with(node, axis=axis)
+        return node.with_attributes(axis=axis)
 
     def resize(self, node: Node) -> Node:
         """Absent inputs used to be empty ones. Before opset 11 there was one way to place and round pixels."""
@@ -147,7 +147,11 @@ class _Lowerer:
     def reshape(self, node: Node) -> Node:
         """A model that is older than `allowzero` has it only where a Softmax's result gets its input's shape back."""
         shape = self._values.get(node.inputs[1])
-        return _with(node, allowzero=None) if self._users_opset < 14 or (shape is not None and shape.all()) else node
+        return (
+            node.with_attributes(allowzero=None)
+            if self._users_opset < 14 or (shape is not None and shape.all())
+            else node
+        )
 
     def split(self, node: Node) -> Node:
         """The pieces used to have to be equal."""
@@ -155,22 +159,22 @@ class _Lowerer:
             shape = self._shapes.get(node.inputs[0])
             size = shape[node.attributes.get("axis", 0)] if shape else None
             _require(size % count == 0 if isinstance(size, int) else self._users_opset < 18)
-        return _with(node, num_outputs=None)
+        return node.with_attributes(num_outputs=None)
 
     def quantisation(self, node: Node) -> Node:
         _require(node.inputs[1] in self._values and self._values[node.inputs[1]].ndim == 0)
-        return _with(node, axis=None)
+        return node.with_attributes(axis=None)
 
     def roi_align(self, node: Node) -> Node:
         _require(node.attributes.get("coordinate_transformation_mode") == "output_half_pixel")
-        return _with(node, coordinate_transformation_mode=None)
+        return node.with_attributes(coordinate_transformation_mode=None)
 
     def grid_sample(self, node: Node) -> Node:
         mode = node.attributes.get("mode", "linear")
-        return _with(node, mode=_GRID_MODES.get(mode, mode))
+        return node.with_attributes(mode=_GRID_MODES.get(mode, mode))
 
     def dft(self, node: Node) -> Node:
-        return node if any(node.inputs[2:]) else _with(node, axis=-2)
+        return node if any(node.inputs[2:]) else node.with_attributes(axis=-2)
 
     def mod(self, node: Node) -> Node:
         """Floats used to need `fmod`."""
@@ -187,12 +191,6 @@ class _Lowerer:
 def _require(condition: object) -> None:
     if not condition:
         raise _NoOlderFormError
-
-
-def _with(node: Node, **changes: Any) -> Node:
-    """The node with attributes changed, or removed where None."""
-    merged = {**node.attributes, **changes}
-    return replace(node, attributes={key: value for key, value in merged.items() if value is not None})
 
 
 def _is_idle(schema: onnx.defs.OpSchema, key: str, value: Any) -> bool:
