@@ -23,6 +23,7 @@ OPTIONS = {
 
 def measure(case, options, scratch):
     command = [sys.executable, "-m", "halfstep", "optimize", case.path.resolve(), *OPTIONS[case.family].split()]
+    command.append("--no-strict")  # The data sets are too small to prove one point.
     command += ["--threads", str(options.threads), "--json", scratch / "result.json", "-o", scratch / "engine.onnx"]
     if options.reports:
         command += ["--report", options.reports.resolve() / f"{case.name}.html"]

@@ -81,6 +81,13 @@ def test_a_detector_is_scored_by_map(shared, tmp_path):
     result = halfstep.eval(engine, engine, data=tmp_path, labels=coco / "instances_val.json", task="yolox")
     assert 15 < result.engines[0].metrics["map"] < 60
     assert (result.comparisons[0].metric, result.comparisons[0].verdict) == ("map", "same")
+    labels = json.loads((coco / "instances_val.json").read_text())
+    ids = [each["id"] for each in labels["categories"]]
+    for box in labels["annotations"]:
+        box["category_id"] = ids[ids.index(box["category_id"]) - 1]
+    (wrong := tmp_path / "labels.json").write_text(json.dumps(labels))
+    with pytest.raises(halfstep.DataError, match=r"mAP on 12 images.*the class map is wrong"):
+        halfstep.eval(engine, engine, data=tmp_path, labels=wrong, task="yolox", max_drop=1)
 
 
 def test_the_states_of_a_single_token_are_not_taken_for_class_scores():

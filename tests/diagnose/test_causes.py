@@ -168,3 +168,18 @@ def test_clipping_that_the_outputs_do_not_feel_is_not_the_cause():
 def test_another_tools_int8_model_is_not_said_to_be_built_for_fp32(tmp_path):
     result = halfstep.inspect(quantised(chain(2), noise(8), tmp_path), threads=1)
     assert inspect_verdict(result, "It").startswith("It keeps the model's own precisions")
+
+
+@pytest.mark.parametrize("length", [400, "time"])
+def test_quiet_stretches_of_a_signal_are_not_counted_as_channels(length):
+    net = Net()
+    x = net.input("x", ["batch", 8, length])
+    for _ in range(2):
+        x = net.Relu(net.Conv(x, net.weight(8, 8, 1)))
+    model = net.model(net.LpNormalization(net.Conv(x, net.weight(8, 8, 1)), axis=1))
+    data = noise(8, shape=(8, 400))
+    data["x"][..., 100:] *= 0.01
+    engine = int8(model, data, layer_precision="*=int8", no_check=True)
+    evidence = [culprit.evidence for culprit in diff(model, engine, data).culprits]
+    assert evidence
+    assert not any("400 channels" in each for each in evidence)

@@ -21,7 +21,7 @@ from halfstep.engine.introspect import file_of
 from halfstep.engine.target import allowed_cores
 from halfstep.errors import DataError, DeviceError, ModelError, UsageError
 from halfstep.findings import Finding
-from halfstep.measure.benchmark import engine_speed, time_entrants
+from halfstep.measure.benchmark import engine_speed, samples_in, time_entrants
 from halfstep.measure.entrants import Entrant, paired_names
 from halfstep.measure.gpu import time_on_gpu
 from halfstep.measure.profile import time_layers
@@ -88,6 +88,8 @@ def bench(
     entrants = [
         Entrant(each.name, each.open_tuned(shapes_of(feed), seed)) for each, feed in zip(sources, feeds, strict=True)
     ]
+    if min_speedup is not None:
+        _check_equal_batches(entrants, feeds)
     try:
         with overflow_ignored() if data is None else nullcontext():
             timings, paces = _time(entrants, feeds, rounds, streams)
@@ -125,6 +127,14 @@ def bench(
     )
     write_report(result, report)
     return result
+
+
+def _check_equal_batches(entrants: Sequence[Entrant], feeds: Sequence[Feed]) -> None:
+    """A call with fewer samples is quicker, and would pass the gate for that alone."""
+    batches = {each.name: samples_in(each.engine, feed) for each, feed in zip(entrants, feeds, strict=True)}
+    if len(set(batches.values())) > 1:
+        listed = ", ".join(f"{name} takes {count}" for name, count in batches.items())
+        raise UsageError(f"--min-speedup needs equal batches, but {listed}. Build the engines for one batch size.")
 
 
 def _time(

@@ -63,6 +63,7 @@ def diff(
     found_task = find_task(task, options, {source.name: source.file for source in sources})
     graph = shared_graph(sources)
     dataset = open_data(data, graph, labels=labels, task=found_task)
+    sources = [source.fed(dataset.array_names) for source in sources]
     findings = [] if calib is None else _about_data(open_data(calib, graph, task=found_task), dataset)
 
     first, second = entrants = open_entrants([a, b], sources, dataset, batch)

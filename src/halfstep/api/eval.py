@@ -43,6 +43,7 @@ def eval(
     sources = read_sources(engines_among(engines), device, threads, options)
     found_task = find_task(task, options, {source.name: source.file for source in sources})
     dataset = open_data(data, shared_graph(sources), labels=labels, task=found_task)
+    sources = [source.fed(dataset.array_names) for source in sources]
     entrants = open_entrants(engines, sources, dataset, batch)
     if len(entrants) == 1 and not find_meaning(entrants[0], dataset, found_task).new_metric:
         cause = "labels that do not fit its outputs" if dataset.labelled else "no labels"

@@ -8,6 +8,7 @@ from halfstep.api.builder import Builder, Settings
 from halfstep.api.checks import FilePath, check_amount, check_count, writes
 from halfstep.api.cluster import on_ray
 from halfstep.api.contest import Contest
+from halfstep.api.defaults import fed_by, with_defaults_restored
 from halfstep.api.dla_contest import DlaContest
 from halfstep.api.options import LayerPrecision, Options, Shapes, make_target
 from halfstep.api.outcome import hold_contest
@@ -77,6 +78,7 @@ def optimize(
     deadline = start + (time_limit or math.inf) - saving_s
     dataset = open_data(data, builder.graph, labels=labels, task=builder.task)
     calibration = None if calib is None else open_data(calib, builder.graph, task=builder.task)
+    original, builder = builder, fed_by(builder, dataset)
     holdout = hold_out(dataset, calibration, seed, part_way(deadline, _SHARE_FOR_READING))
     feed = first_feed(holdout.calibration, batch)
     if any(feed[name].shape != shape for name, shape in settings.shapes.items()):
@@ -89,7 +91,8 @@ def optimize(
     else:
         contest = Contest(builder, holdout, feed, scoring, strict, deadline)
         result = hold_contest(contest, diagnose_always=report is not None)
-    result = replace(result, engine=finish_engine(result.engine, builder.task, builder.target))
+    engine = with_defaults_restored(result.engine, original)
+    result = replace(result, engine=finish_engine(engine, builder.task, builder.target))
     attach_evidence(result.engine, _evidence(result))
     if output is not None:
         result.engine.save(output)

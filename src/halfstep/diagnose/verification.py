@@ -22,6 +22,7 @@ from halfstep.layers.tensor import BF16, BYTES, F8, F16, Tensor
 from halfstep.measure.fingerprint import SEED, Fingerprint, digest, distance, sketch_outputs, stored_fingerprints
 from halfstep.measure.guesses import guessed_feeds
 from halfstep.model.graph import Feed, Graph
+from halfstep.model.randomness import draws_noise
 from halfstep.model.shapes import default_shapes
 
 # How far rounding alone may move a whole model's outputs, in per cent.
@@ -31,12 +32,9 @@ _EXACT_STEPS = frozenset(
     ("core", "load", "literal", "cast", "add", "sub", "mul", "div", "at_least", "at_most", "quantize", "shift_right")
 )
 _UNSTEADY = frozenset(
-    (
-        *("ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "NonZero", "Unique", "Hardmax", "Sign", "Round"),
-        *("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
-    )
+    ("ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "NonZero", "Unique", "Hardmax", "Sign", "Round")
 )
-"""Operators through which one rounding, or chance, can change an output altogether."""
+"""Operators through which one rounding can change an output altogether."""
 _BRANCHES = frozenset(("If", "Loop"))
 _THRESHOLDS = frozenset(("Less", "LessOrEqual", "Greater", "GreaterOrEqual"))
 
@@ -112,7 +110,7 @@ def _departure(layer: Layer, stored: Stored, tf32: bool) -> str:
 
 def _allowance(graph: Graph, network: Network, precision: str) -> float | None:
     ops = {op for node in graph.nodes if node.user_names for op in (node.op, *_inner_ops(node.attributes.values()))}
-    if ops & _UNSTEADY or (ops & _BRANCHES and ops & _THRESHOLDS):
+    if ops & _UNSTEADY or (ops & _BRANCHES and ops & _THRESHOLDS) or any(map(draws_noise, graph.nodes)):
         return None
     stores = {tensor.dtype for layer in network.layers for tensor in layer.outputs}
     if precision == "fp8" or F8 in stores or _can_tip_a_step(network):

@@ -7,6 +7,7 @@ from itertools import chain
 import numpy as np
 
 from halfstep.data.batching import batching_by_shapes
+from halfstep.engine.engine import Engine
 from halfstep.engine.introspect import file_of
 from halfstep.measure.entrants import Entrant
 from halfstep.measure.figures import EngineSpeed, Profile
@@ -25,6 +26,11 @@ def time_entrants(
     return time_interleaved(calls, seconds=seconds_each * len(calls), rounds=rounds)
 
 
+def samples_in(engine: Engine, feed: Feed) -> int:
+    axes = batching_by_shapes(file_of(engine).graph, {name: value.shape for name, value in feed.items()}).axes
+    return next((feed[name].shape[axis] for name, axis in axes.items() if axis is not None), 1)
+
+
 def engine_speed(
     entrant: Entrant, feed: Feed, timing: Timing, profile: Profile, pace: Timing | None = None
 ) -> EngineSpeed:
@@ -32,9 +38,7 @@ def engine_speed(
     engine = entrant.engine
     calls_ms = 1000 * np.fromiter(chain.from_iterable(timing.rounds), float)
     percentiles = dict(zip(_PERCENTILES, np.percentile(calls_ms, list(_PERCENTILES.values())).tolist(), strict=True))
-    shapes = {name: value.shape for name, value in feed.items()}
-    axes = batching_by_shapes(file_of(engine).graph, shapes).axes
-    samples = next((feed[name].shape[axis] for name, axis in axes.items() if axis is not None), 1)
+    samples = samples_in(engine, feed)
     throughput, interval = rate_of(pace, samples) if pace else (samples / timing.median, None)
     return EngineSpeed(
         **vars(profile),
@@ -42,7 +46,7 @@ def engine_speed(
         precision=engine.precision,
         device=engine.device,
         threads=engine.threads,
-        shapes=shapes,
+        shapes={name: value.shape for name, value in feed.items()},
         median_ms=1000 * timing.median,
         percentiles_ms=percentiles,
         throughput=throughput,

@@ -18,6 +18,8 @@ from halfstep.measure.paired import Change, change_from_bootstrap, resampling_we
 _REPLICATES = 400
 _MAX_DETECTIONS = 100
 _NEAR_ZERO = 2.0
+_LOW, _MOSTLY = 10.0, 0.75
+"""A wrong class map can still get a few categories right, so a low mAP is as bad if most of them are near zero."""
 
 
 class Detection:
@@ -49,7 +51,15 @@ class Detection:
 
     def guessing(self) -> str:
         score = self.values()["map"]
-        return f"scores only {score:.2f}% mAP on {len(self._truth):,} images" if score < _NEAR_ZERO else ""
+        by_category = 100 * self._evaluator.eval["precision"].mean(axis=(0, 1)).ravel()
+        present = by_category[by_category >= 0]
+        unfound = int(np.count_nonzero(present < _NEAR_ZERO))
+        if score >= _LOW or (score >= _NEAR_ZERO and unfound <= _MOSTLY * len(present)):
+            return ""
+        return (
+            f"scores only {score:.2f}% mAP on {len(self._truth):,} images, "
+            f"and next to nothing in {unfound} of {len(present)} categories"
+        )
 
     def weighted_map(self, weights: np.ndarray) -> np.ndarray:
         """The mAP if each image counted as often as each row of `weights` says."""

@@ -1,28 +1,20 @@
 """Models that draw random numbers, and so differ even from themselves."""
 
-from collections.abc import Iterator, Sequence
-
-from onnx import GraphProto
+from collections.abc import Sequence
 
 from halfstep.findings import Finding
 from halfstep.model.graph import Graph
-from halfstep.model.stored import all_nodes
+from halfstep.model.randomness import draws_noise, inner_random_nodes
 
 _NODES_SHOWN = 3
 
 
 def random_nodes(graph: Graph) -> tuple[str, ...]:
     """The user's nodes that may draw noise. One inside a branch or loop comes with the node that holds it."""
-
-    def names() -> Iterator[str]:
-        for node in graph.nodes:
-            bodies = (each for each in node.attributes.values() if isinstance(each, GraphProto))
-            inner = [each for body in bodies for each in all_nodes(body.node) if _draws(each.op_type, each.input)]
-            if inner or _draws(node.op, node.inputs):
-                yield from (each.name for each in inner if each.name)
-                yield from node.user_names
-
-    return tuple(dict.fromkeys(names()))
+    names: list[str] = []
+    for node in filter(draws_noise, graph.nodes):
+        names += [*(each.name for each in inner_random_nodes(node) if each.name), *node.user_names]
+    return tuple(dict.fromkeys(names))
 
 
 def drawn_at(nodes: Sequence[str]) -> str:
@@ -38,8 +30,3 @@ def noise_finding(name: str, nodes: tuple[str, ...], per_cent: float) -> Finding
         "Export the model in evaluation mode, or with the noise as an input.",
         nodes,
     )
-
-
-def _draws(op: str, inputs: Sequence[str]) -> bool:
-    is_training_dropout = op.endswith("Dropout") and any(inputs[2:])
-    return is_training_dropout or op.startswith("Random") or op in ("Bernoulli", "Multinomial", "Sampling")
