@@ -58,7 +58,7 @@ def test_a_fixed_batch_is_filled_and_the_filling_removed():
     np.testing.assert_array_equal(np.concatenate([outputs["y"] for _, outputs in results]), 2 * X)
     assert results[1][1]["anchors"].shape == (3, 9)
     assert len(data.feeds()) == 2
-    assert list(data.feeds())[1].count == 3
+    assert list(data.feeds())[1].count == data.feeds()[-1].count == 3
 
 
 def test_a_free_batch_is_never_filled():

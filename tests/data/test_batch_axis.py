@@ -166,6 +166,16 @@ def test_data_overrides_an_inputs_default():
     close(run(model, {"x": x, "gain": np.float32(5)}, batch=2).outputs[y], 5 * x)
 
 
+@pytest.mark.parametrize("rows", ["n", 2])
+def test_runs_settle_an_output_of_strings(rows):
+    net = Net()
+    classes = net.ArgMax(net.input("x", [rows, 2]), axis=1, keepdims=0)
+    net.opsets["ai.onnx.ml"] = 2
+    y = net.LabelEncoder(classes, keys_int64s=[0, 1], values_strings=["cat", "dog"], domain="ai.onnx.ml")
+    x = np.float32([[1, 0], [0, 1], [0, 1]])
+    assert run(net.model(y), x, batch=2).outputs[y].tolist() == ["cat", "dog", "dog"]
+
+
 def test_runs_settle_a_fixed_batch_that_the_model_spells_out():
     net = Net()
     model = net.model(y := net.Transpose(net.Reshape(net.input("x", [4, 2, 2]), [4, 4])))

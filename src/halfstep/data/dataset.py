@@ -111,8 +111,8 @@ class Dataset:
         if waiting:
             yield Batch(waiting, self.batching, max(len(waiting), least))
 
-    def feeds(self) -> Iterable[Feed]:
-        """Calibration feeds. They can be counted, and read more than once."""
+    def feeds(self) -> Sequence[Feed]:
+        """Calibration feeds. They are read as they are needed."""
         return _Feeds(self)
 
     def can_share_batch(self, first: Sample, other: Sample) -> bool:
@@ -125,7 +125,7 @@ class Dataset:
 
 
 @dataclass(frozen=True)
-class _Feeds:
+class _Feeds(Sequence[Feed]):
     dataset: Dataset
 
     def __iter__(self) -> Iterator[Feed]:
@@ -133,5 +133,13 @@ class _Feeds:
             yield batch.feed if batch.count == batch.size else PaddedFeed(batch.feed, batch.count, batch.size)
 
     def __len__(self) -> int:
-        batching = self.dataset.batching
-        return -(-len(self.dataset) // (batching.fixed or batching.least))
+        return -(-len(self.dataset) // self._size)
+
+    def __getitem__(self, place: Any) -> Any:
+        samples = range(len(self.dataset))
+        start = samples[:: self._size][place]
+        return next(iter(self.dataset.subset(samples[start : start + self._size]).feeds()))
+
+    @property
+    def _size(self) -> int:
+        return self.dataset.batching.fixed or self.dataset.batching.least

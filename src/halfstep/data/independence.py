@@ -18,11 +18,11 @@ from halfstep.errors import DataError, ModelError
 from halfstep.model.batch_axes import Axes, trace_batch, with_batch
 from halfstep.model.graph import Graph, Node, Shape, TensorSpec
 from halfstep.model.onnxruntime import Session
+from halfstep.model.randomness import draws_noise
 from halfstep.model.shapes import declared_shapes
 from halfstep.model.stored import all_nodes
 
 _SELECTING = {"NonZero", "Compress", "Unique", "NonMaxSuppression", "Loop"}
-_RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 _QUANTISING = {"QuantizeLinear", "DynamicQuantizeLinear"}
 _TOGETHER = 3
 _NOISE = (1e-3, 1e-5)
@@ -115,12 +115,10 @@ class Independence:
     def _axis_of_rows(self, name: str, value: np.ndarray, own: list[np.ndarray], size: int, least: int) -> int | None:
         for axis in (axis for axis, length in enumerate(value.shape) if length == size):
             rows = np.moveaxis(value, axis, 0)
-            if any(each.size != least * rows[0].size or (least > 1 and each.shape != value.shape) for each in own):
+            if any(each.size != least * rows[:1].size or (least > 1 and each.shape != value.shape) for each in own):
                 continue
             first, second = (np.take(each, 0, axis) if least > 1 else each.reshape(rows.shape[1:]) for each in own)
-            if name in self._after(_RANDOM) or self._agree(
-                rows, np.stack([first, *[second] * (size - 1)]), first, second
-            ):
+            if name in self._noisy or self._agree(rows, np.stack([first, *[second] * (size - 1)]), first, second):
                 return axis
         return None
 
@@ -150,6 +148,11 @@ class Independence:
     def _varying(self) -> set[str]:
         """The tensors that depend on the inputs' values."""
         return _reached(self._graph, (spec.name for spec in self._graph.inputs))
+
+    @cached_property
+    def _noisy(self) -> set[str]:
+        sources = (name for node in filter(draws_noise, self._graph.nodes) for name in node.outputs if name)
+        return _reached(self._graph, sources)
 
     def _after(self, ops: Collection[str]) -> set[str]:
         nodes = [node for node in self._graph.nodes if not _ops_in(node).isdisjoint(ops)]

@@ -45,9 +45,8 @@ Opened = tuple[Dataset, list[str] | None]
 """With each sample's file, where they have files."""
 
 
-def open_data(source: Any, graph: Graph | Inputs, *, labels: Any = None, task: Task | None = None) -> Dataset:
+def open_data(source: Any, graph: Graph, *, labels: Any = None, task: Task | None = None) -> Dataset:
     """`source` is a path, stacked arrays or an iterable of feeds. `labels`, a path or a list, replace its own."""
-    model = graph if isinstance(graph, Graph) else Graph((), tuple(graph), (), {}, {})
     source, given = readable_twice(source), None if labels is None else read_labels(labels)
     skipped = Path(labels).resolve() if isinstance(labels, str | os.PathLike) else None
 
@@ -65,9 +64,9 @@ def open_data(source: Any, graph: Graph | Inputs, *, labels: Any = None, task: T
                 check_listed_size(found.of(number), folder / file, own_reader=bool(task and task.code))
         return _labelled(dataset, found)
 
-    dataset = split_into_samples(model, partial(read, model.inputs))
-    fed = with_defaults_fed(model, dataset.array_names)
-    return dataset if fed is model else split_into_samples(fed, partial(read, fed.inputs))
+    dataset = split_into_samples(graph, partial(read, graph.inputs))
+    fed = with_defaults_fed(graph, dataset.array_names)
+    return dataset if fed is graph else split_into_samples(fed, partial(read, fed.inputs))
 
 
 def _open_pixels(source: Any, inputs: Inputs, batching: Batching, task: Task, skipped: Path | None) -> Opened:
