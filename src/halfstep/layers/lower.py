@@ -295,6 +295,10 @@ class _Attempt:
                     owners[node] = heir
             if node in owners:
                 members[owners[node]].append(node)
+        for draft, nodes in members.items():  # A transposed convolution may be several layers, each for some phases.
+            maker = self.graph.producers.get(next(iter(draft.outputs)).name)
+            if not nodes and maker and maker.op == "ConvTranspose":
+                nodes.append(maker)
         return members
 
 

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Literal
 
+import numpy as np
+
 from halfstep.layers.builder import Builder, require, require_type
 from halfstep.layers.expression import Expr, along_rows, apply, cast, literal, load, parameter, softmax, substitute
 from halfstep.layers.formula import flatten
@@ -133,13 +135,19 @@ def layer_norm(b: Builder) -> Value:
 
 @operator("BatchNormalization")
 def batch_norm(b: Builder) -> Value:
-    """Most are folded into the layer before them when the model is prepared."""
+    """In an FP32 model, most are folded into the layer before them when the model is prepared."""
     require(not b.attribute("training_mode") and not b.uses_later_outputs(), "it is in training mode")
     x, parts = _floats(b), [b.uniform(_floats(b, position)) for position in range(1, 5)]
     require(len(x.shape) > 1 and all(part.shape == x.shape[1:2] for part in parts), "its scales are not per channel")
     shape = (x.shape[1], *[1] * (len(x.shape) - 2))
     gain, bias, mean, variance = (part.over(part.tensor.reshape(shape)).expression() for part in parts)
-    return b.result((x.expression() - mean) * load(b.compute(_inverse_deviation(b, variance) * gain)) + bias)
+    if all(part.tensor.value is not None for part in parts):
+        gains, variances = (parts[at].decode(parts[at].tensor.array).astype(np.float64) for at in (0, 3))
+        with np.errstate(all="ignore"):
+            factor = parameter((gains / np.sqrt(variances + b.attribute("epsilon", 1e-5))).reshape(shape))
+    else:
+        factor = load(b.compute(_inverse_deviation(b, variance) * gain))
+    return b.result((x.expression() - mean) * factor + bias)
 
 
 @operator("InstanceNormalization", "GroupNormalization")
