@@ -130,10 +130,10 @@ class Rendering:
         return self._source.let(_OPS[op].format(*(self[arg] for arg in args)))
 
     def _watched_half(self, x: str, watch: Watch) -> str:
-        limit, (word, ticket) = self._source.full(LEAST_OVERFLOW, F32), self._source.overflow
+        limit = self._source.full(LEAST_OVERFLOW, F32)
         for mask in self._masks:
             limit = self._source.let(f"hs.limit_within({x}, {limit}, {mask})")
-        return self._source.let(f"hs.watched_half({x}, {limit}, {word}, {ticket}, {watch is Watch.BOTH_SIGNS})")
+        return self._source.watched_half(x, limit, watch is Watch.BOTH_SIGNS)
 
     def _rough(self, position: int) -> str:
         if found := self._match(position, _GELU):

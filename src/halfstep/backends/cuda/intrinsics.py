@@ -6,6 +6,7 @@ import triton.language as tl
 from triton.language.extra import cuda, libdevice
 
 _IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+_MOST_HELD = tl.constexpr(32)  # Values, in each thread.
 
 
 @triton.jit
@@ -160,16 +161,16 @@ def limit_within(x, limit, mask):
 
 
 @triton.jit
-def watched_half(x, limit, word, ticket, BOTH_SIGNS: tl.constexpr):
+def watched_half(x, limit, word, ticket, BOTH_SIGNS: tl.constexpr, AT_THE_END: tl.constexpr = False):
     """`x` in FP16. If a finite value reaches its limit and the word is still 0, the word is set to the ticket."""
-    PACK: tl.constexpr = 1 if _IS_INTERPRETED else _pack_for(x.numel // cuda.num_threads())
+    PACK: tl.constexpr = 1 if _IS_INTERPRETED else _pack_for(x.numel // cuda.num_threads(), AT_THE_END)
     if PACK > 1:
         return tl.inline_asm_elementwise(
             _watching_assembly(PACK, BOTH_SIGNS),
             _watching_constraints(PACK),
             [x, limit, word.to(tl.int64), ticket],
             dtype=tl.float16,
-            is_pure=True,
+            is_pure=not AT_THE_END,
             pack=PACK,
         )
     else:
@@ -179,9 +180,27 @@ def watched_half(x, limit, word, ticket, BOTH_SIGNS: tl.constexpr):
         return x.to(tl.float16)
 
 
+@triton.jit
+def last_half(x, limit, word, ticket, BOTH_SIGNS: tl.constexpr):
+    """A kernel's last `watched_half`. If registers can hold `x` until the end, `last_watch` does the watching there.
+
+    A jump over the code for an overflow then becomes an exit, which spares a short kernel a wait for instructions.
+    """
+    if _IS_INTERPRETED or x.numel <= _MOST_HELD * cuda.num_threads():
+        return x.to(tl.float16)
+    else:
+        return watched_half(x, limit, word, ticket, BOTH_SIGNS)
+
+
+@triton.jit
+def last_watch(x, limit, word, ticket, BOTH_SIGNS: tl.constexpr):
+    if _IS_INTERPRETED or x.numel <= _MOST_HELD * cuda.num_threads():
+        watched_half(x, limit, word, ticket, BOTH_SIGNS, True)
+
+
 @triton.constexpr_function
-def _pack_for(per_thread):
-    return min(per_thread, 16)
+def _pack_for(per_thread, at_the_end):
+    return per_thread if at_the_end else min(per_thread, 16)
 
 
 @triton.constexpr_function

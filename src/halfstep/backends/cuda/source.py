@@ -51,6 +51,7 @@ class Source:
         self._arguments: list[Argument] = []
         self._pointers: dict[Pointer, str] = {}
         self._constants: dict[Strided, str] = {}
+        self._last_watch: tuple[int, str] | None = None
 
     def line(self, text: str) -> None:
         self._lines.append("    " * self._depth + text)
@@ -105,10 +106,15 @@ class Source:
             self._pointers[pointer] = self._add(parameter, pointer)
         return self._pointers[pointer]
 
+    def watched_half(self, x: str, limit: str, both_signs: bool) -> str:
+        arguments = f"{x}, {limit}, {self._word_and_ticket}, {both_signs}"
+        self._last_watch = (len(self._lines), arguments) if self._depth == 1 else None
+        return self.let(f"hs.watched_half({arguments})")
+
     @cached_property
-    def overflow(self) -> tuple[str, str]:
-        """The word for reporting an overflow, and the ticket, which `with_ticket` fills in."""
-        return self._pointer(Pointer(OVERFLOW, 0)), self.scalar(np.zeros((), I32))
+    def _word_and_ticket(self) -> str:
+        """`with_ticket` fills in the ticket."""
+        return f"{self._pointer(Pointer(OVERFLOW, 0))}, {self.scalar(np.zeros((), I32))}"
 
     def matrix(self, matrix: Matrix, block: tuple[int, int]) -> str:
         return self._add(Parameter(f"tensordesc<{_STORED[matrix.start.buffer.dtype]}{list(block)}>"), matrix)
@@ -131,6 +137,10 @@ class Source:
         return name if passed == value.dtype else f"{name}.to({TYPES[value.dtype]})"
 
     def launch(self, programs: int, warps: int = 4, stages: int = 1, registers: int | None = None) -> Launch:
+        if self._last_watch:
+            at, arguments = self._last_watch
+            self._lines[at] = self._lines[at].replace("watched_half", "last_half")
+            self.line(f"hs.last_watch({arguments})")
         opening = [f"    {line}" for line in self._opening(programs, 32 * warps)]
         names = ", ".join(f"a{position}" for position in range(len(self._parameters)))
         text = "\n".join([f"def {self._name}({names}):", *opening, *self._lines, ""])

@@ -32,9 +32,7 @@ def make_feed(flags: Flags, graph: Graph, shapes: Mapping[str, Shape], log: Log)
         if spec.name in files:
             log.info(f"Using values loaded from {files[spec.name]} for input {spec.name}")
             stored = replace(spec, dtype=_stored_type(written, spec))
-            feed[spec.name] = read_raw("loadInputs", files[spec.name], stored, shapes[spec.name]).astype(
-                spec.dtype
-            )
+            feed[spec.name] = read_raw("loadInputs", files[spec.name], stored, shapes[spec.name]).astype(spec.dtype)
             continue
         log.info(f"Using random values for input {spec.name}")
         if "float" in spec.dtype.name:
