@@ -5,9 +5,11 @@ from functools import partial
 import numpy as np
 import pytest
 
+import halfstep
 from halfstep.backends.cpu.backend import CpuBackend
 from halfstep.backends.cpu.kernels.winograd import plan
 from halfstep.backends.reference.backend import ReferenceBackend
+from halfstep.engine.introspect import describe_layers
 from halfstep.layers.tensor import BF16, F16, F32
 from tests.backends.checks import runs_of
 from tests.backends.outliers import (
@@ -99,3 +101,21 @@ def test_pools(op, backend):
     want = (np.max if op == "MaxPool" else np.mean)(windows[is_clean], axis=(1, 2))
     for _, outputs in runs_of(graph, {"x": x}, BACKENDS[backend]):
         np.testing.assert_allclose(outputs["y"][is_clean], want, atol=1e-6)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_a_resized_pixel_that_falls_on_a_pixel_reads_no_other(mode, backend):
+    x, net = with_fills((3, 5, 6)), Net()
+    scales, corner = [1.0, 1.0, 2.0, 3.0], {"coordinate_transformation_mode": "asymmetric"}
+    graph = net.graph(net.Resize(net.input("x", x.shape), None, scales, outputs=["y"], mode=mode, **corner))
+    for _, outputs in runs_of(graph, {"x": x}, BACKENDS[backend]):
+        np.testing.assert_array_equal(outputs["y"][:, :, ::2, ::3], x)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_each_layer_of_a_transposed_convolution_stands_for_its_node(precision):
+    net = Net()
+    y = net.ConvTranspose(net.input("x", [1, 4, 5, 5]), net.weight(4, 3, 3, 3), strides=[2, 2], name="up")
+    layers = describe_layers(halfstep.build(net.model(y), precision=precision, device="reference"))
+    assert [layer.nodes for layer in layers if layer.kind == "convolution"] == [("up",)] * 4

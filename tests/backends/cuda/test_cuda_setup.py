@@ -98,3 +98,10 @@ def test_a_pinned_tensor_is_read_as_host_memory():
     engine, feed = halfstep.load(model, device="cuda"), net.feed()
     pinned = torch.from_numpy(feed["x"]).pin_memory()
     np.testing.assert_array_equal(engine.run({"x": pinned})["y"], engine.run(feed)["y"])
+
+
+def test_a_host_array_that_speaks_only_dlpack_is_taken(card):
+    net, model = linear(16)
+    engine, x = halfstep.load(model, device="cuda"), net.feed()["x"]
+    foreign = SimpleNamespace(__dlpack__=x.__dlpack__, __dlpack_device__=x.__dlpack_device__)
+    np.testing.assert_array_equal(engine.run({"x": foreign})["y"], engine.run({"x": x})["y"])

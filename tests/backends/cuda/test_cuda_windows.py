@@ -9,7 +9,8 @@ from halfstep.backends.cuda import libraries
 from halfstep.backends.cuda.backend import CudaBackend
 from halfstep.backends.cuda.launch import LibraryCall
 from halfstep.layers.kinds import Window
-from tests.backends.outliers import CONVOLUTIONS, check_convolution, check_named_convolution, random_weights, with_fills
+from tests.backends.checks import runs_of
+from tests.backends.outliers import CONVOLUTIONS, check_named_convolution, convolution, random_weights
 
 
 class FirstTactic(CudaBackend):
@@ -30,12 +31,16 @@ def test_convolutions(name, card):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("channels", "size", "side"), [(64, 28, 3), (256, 14, 3), (512, 7, 3), (32, 32, 7)])
+@pytest.mark.parametrize(("batch", "channels", "size"), [(1, 64, 28), (64, 128, 28), (64, 256, 14)])
 @pytest.mark.parametrize("card", ["real"], indirect=True)
-def test_cudnn_or_what_stands_in_for_it(channels, size, side, card):
-    x, weights = with_fills((channels, size, size), fills=[1e7, np.nan]), random_weights(channels, channels, side, side)
-    open_backend = partial(CudnnFirst, card=card, precision="fp32", processes=4)
-    check_convolution(open_backend, "Conv", x, weights, pads=[side // 2] * 4)
+def test_cudnn_or_what_stands_in_for_it(batch, channels, size, card):
+    """On Hopper, cuDNN picks an algorithm that mixes pixels for the large batches."""
+    x = np.random.default_rng(0).standard_normal((batch, channels, size, size), np.float32)
+    x[0, 0, 9, 9], reads_it = np.nan, np.zeros(x.shape, bool)
+    reads_it[0, :, 8:11, 8:11] = True
+    graph = convolution("Conv", x, random_weights(channels, channels, 3, 3), pads=[1] * 4)
+    for _, outputs in runs_of(graph, {"x": x}, partial(CudnnFirst, card=card, precision="fp32", processes=4)):
+        assert np.array_equal(np.isnan(outputs["y"]), reads_it)
 
 
 @pytest.mark.parametrize("pad", [0, 1])

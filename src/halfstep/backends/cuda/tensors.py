@@ -38,7 +38,7 @@ class _ManagedArray(NamedTuple):
     def __dlpack__(self, stream: int | None = None, **_: Any) -> Any:
         capsule = self.array.__dlpack__(stream=stream)
         device = _capsule_pointer(capsule, b"dltensor") + ctypes.sizeof(ctypes.c_void_p)  # It follows the data pointer.
-        (ctypes.c_int32 * 2).from_address(device)[:] = self.__dlpack_device__()
+        (ctypes.c_int32 * 2).from_address(device)[:] = [*self.__dlpack_device__()]
         return capsule
 
 
