@@ -11,6 +11,7 @@ from halfstep.model.bare_session import BareSession
 from halfstep.model.fragile import is_fatal
 from halfstep.model.graph import Graph, Node, TensorSpec
 from halfstep.model.proto import untyped
+from halfstep.model.randomness import draws_noise
 from halfstep.model.tensors import numpy_type
 
 Array = np.ndarray
@@ -19,14 +20,11 @@ _OLDEST_OPSET = 18
 _HALF_NAMES = ("float16", "bfloat16")
 _FLOAT_NAMES = (*_HALF_NAMES, "float32", "float64")
 _ACCUMULATING = ("CumSum", "LayerNormalization", "MatMul", "ReduceMean", "ReduceProd", "ReduceSum", "Softmax", "Sum")
-_RANDOM = {"Bernoulli", "Dropout", "Multinomial"} | {
-    f"Random{a}{b}" for a in ("Normal", "Uniform") for b in ("", "Like")
-}
 
 
 def is_repeatable(node: Node) -> bool:
     """Whether equal inputs surely give equal outputs. A subgraph may hold a random node, or never end."""
-    return not node.domain and node.op not in _RANDOM and node.op not in ("If", "Loop", "Scan", "SequenceMap")
+    return not node.domain and node.op not in ("If", "Loop", "Scan", "SequenceMap") and not draws_noise(node)
 
 
 def evaluate(node: Node, inputs: Sequence[Array | None], opsets: Mapping[str, int]) -> list[Array] | None:

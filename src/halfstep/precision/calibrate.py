@@ -18,7 +18,7 @@ from halfstep.precision.operators import Role
 from halfstep.precision.placement import place_rounding
 from halfstep.precision.plan import Decision
 from halfstep.precision.silent import branch_ends
-from halfstep.precision.statistics import Statistics, TensorObserver
+from halfstep.precision.statistics import Statistics, TensorObserver, finite_magnitude
 from halfstep.precision.structure import Structure
 from halfstep.spread import Job, is_shared
 
@@ -81,7 +81,7 @@ class _Watch:
             padded = given if isinstance(given, PaddedFeed) else None
             values = feed | (self._session.run(feed) if self._session else {})
             _observe(observers, values, padded)
-            sizes = {name: max(size, _magnitude(values[name])) for name, size in sizes.items()}
+            sizes = {name: max(size, finite_magnitude(values[name])) for name, size in sizes.items()}
             del values  # Or two feeds' tensors would be held at once.
             samples += padded.count if padded else next((len(value) for value in feed.values() if value.ndim), 1)
         return samples, observers, sizes
@@ -97,12 +97,6 @@ class _Watch:
 def _observe(observers: dict[str, TensorObserver], values: dict[str, np.ndarray], padded: PaddedFeed | None) -> None:
     for name, observer in observers.items():
         observer.observe(padded.without_filler(values[name], observer.channel_axis) if padded else values[name])
-
-
-def _magnitude(values: np.ndarray) -> float:
-    """Of the finite ones."""
-    largest = np.maximum(-values.min(initial=0), values.max(initial=0))
-    return float(largest if np.isfinite(largest) else np.abs(values).max(where=np.isfinite(values), initial=0))
 
 
 def _stored_between_layers(structure: Structure) -> list[str]:
