@@ -56,7 +56,8 @@ def _of_microsoft_operator(node: Node, inputs: Inputs) -> list[Any] | None:
 
 def _recurrent(node: Node, inputs: Inputs) -> list[Any]:
     """With no steps to take, the last states are the first."""
-    x, weights, recurrences, _, _, *initial = (*inputs, None, None, None, None)[:7]
+    x, weights, recurrences = inputs[:3]
+    initial = (*inputs[5:], None, None)[:2]
     is_batch_first = node.attributes.get("layout", 0)
     (steps, batch, features), (directions, _, hidden) = x.shape, recurrences.shape
     if is_batch_first:

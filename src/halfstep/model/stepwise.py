@@ -67,7 +67,7 @@ class _Run:
         return [values[name] for name in outputs]
 
     def _node(self, node: Node, values: Mapping[str, Any], constants: Mapping[str, np.ndarray]) -> list[Any]:
-        inputs = [values[name] if name else None for name in node.inputs]
+        inputs: list[Any] = [values[name] if name else None for name in node.inputs]
         has_empty = any(map(is_empty, inputs))
         self.met_empty |= has_empty
         reads = {name: values[name] for name in node.reads}
