@@ -47,7 +47,7 @@ def test_a_batch_norm_is_exact_and_still_joins_its_convolution(dtype):
     gain, shift, mean, variance = (part.astype(float).reshape(8, 1, 1) for part in parts)
     y = net.Relu(net.BatchNormalization(result, *parts))
     assert_rounded_once(net, y, feed, np.maximum((sums - mean) / np.sqrt(variance + 1e-5) * gain + shift, 0))
-    assert kinds_of(network_of(net.graph(y)))[-1] == "convolution"
+    assert kinds_of(network_of(net.graph(y))) == ["convolution"]
 
 
 def test_an_exact_fold_is_still_made():
