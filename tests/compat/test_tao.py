@@ -7,7 +7,7 @@ from PIL import Image
 
 import halfstep as package
 from halfstep.compat.range_files import read_ranges
-from halfstep.compat.tao.inputs import calibration_feeds, profile_of, task_of
+from halfstep.compat.tao.inputs import CalibrationFeeds, profile_of, task_of
 from halfstep.compat.tao.spec import Spec
 from halfstep.data.tasks import resolve_task
 from halfstep.engine.file import read_engine_file
@@ -125,7 +125,7 @@ def test_preprocessing(project, network, std):
     Image.fromarray(pixels).save("edge.png")
     spec = Spec("spec.yaml", [])
     profile = profile_of(load_model("detr.onnx"), spec)
-    (feed,) = calibration_feeds([Path("edge.png")], task_of(network, spec, profile), profile)
+    (feed,) = CalibrationFeeds([Path("edge.png")], task_of(network, spec, profile), profile)
     black = -np.array([0.485, 0.456, 0.406]) / std
     np.testing.assert_allclose(feed["inputs"][0, :, 8, 12], black, rtol=1e-5)
     assert (feed["inputs"][0, 0, 8, 0] > 2) == (network != "ml_recog")  # Its crop cuts the white edge off.

@@ -4,6 +4,7 @@ from typing import Any, Unpack
 from halfstep.api.builder import Builder, Settings
 from halfstep.api.checks import FilePath, check_count, writes
 from halfstep.api.cluster import on_ray
+from halfstep.api.defaults import fed_by, with_defaults_restored
 from halfstep.api.options import LayerPrecision, Options, Shapes, make_target
 from halfstep.api.plans import PlanLike, read_plan, write_plan
 from halfstep.api.ranges import build_with_ranges, gather_ranges
@@ -62,7 +63,7 @@ def build(
             f"This is already an {own} engine, so its precision cannot change. Build from the original model."
         )
     dataset = None if calib is None else open_data(calib, builder.graph, task=builder.task)
-    builder = builder if dataset is None else builder.tuned_for(dataset.shapes)
+    original, builder = builder, builder if dataset is None else fed_by(builder, dataset).tuned_for(dataset.shapes)
     plans = changes_precision and not given
     statistics = builder.calibrate(dataset) if dataset is not None and plans else None
     if imported:
@@ -71,7 +72,7 @@ def build(
         engine = builder.build_checked(precision, statistics, dataset)
     else:
         engine = builder.build(builder.plan(precision, statistics) if plans else given)
-    engine = finish_engine(engine, builder.task, builder.target)
+    engine = finish_engine(with_defaults_restored(engine, original), builder.task, builder.target)
     asked = {precision, *settings.overrides.values()}
     if calib is None and "fp16" in asked and not given:
         attach_evidence(engine, {UNCHECKED: True})

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -38,7 +38,7 @@ from halfstep.precision.calibrate import calibrate
 from halfstep.precision.calibrators import CALIBRATORS
 from halfstep.precision.dla import DlaPlanner
 from halfstep.precision.overrides import match_overrides
-from halfstep.precision.plan import SCHEMES, Plan
+from halfstep.precision.plan import HALVES, SCHEMES, Plan
 from halfstep.precision.planner import Planner
 from halfstep.precision.statistics import Statistics
 from halfstep.precision.structure import Structure
@@ -159,8 +159,12 @@ class Builder:
         with progress.step(f"Planning {precision}"):
             planner = self.planner(statistics)
             plan = planner.plan(precision)
+        quick = "" if precision in HALVES else self.target.fast_half
+        widths = ("fp16",) if self.target.device == DLA and precision != "fp16" else (*filter(None, [quick]), "fp32")
         any_calibrator = self.settings.calibrator is None
-        return CheckedBuild(planner, _Feeds(dataset), self.build, self.target, self.seed, any_calibrator).run(plan)
+        return CheckedBuild(planner, dataset.feeds(), self.build, self.target, self.seed, any_calibrator, widths).run(
+            plan
+        )
 
     def build(self, plan: Plan | None, deadline: float = math.inf) -> Engine:
         """With no plan, the model runs as it is. Tuning is given up at the deadline."""
@@ -175,15 +179,3 @@ class Builder:
                 )
         attach_fingerprint(engine)
         return engine
-
-
-class _Feeds(Sequence[Feed]):
-    def __init__(self, dataset: Dataset) -> None:
-        self._dataset, self._size = dataset, dataset.batching.fixed or dataset.batching.least
-
-    def __len__(self) -> int:
-        return -(-len(self._dataset) // self._size)
-
-    def __getitem__(self, place: Any) -> Any:
-        start = range(0, len(self._dataset), self._size)[place]
-        return next(iter(self._dataset.subset(range(start, min(start + self._size, len(self._dataset)))).feeds()))

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.diagnose.mending import Mender
 from halfstep.diagnose.odd_samples import find_odd_samples
 from halfstep.diagnose.repairs import Draft
@@ -17,7 +16,7 @@ from halfstep.findings import Finding
 from halfstep.measure.ruin import LIMITS, Harm
 from halfstep.model.graph import Feed
 from halfstep.precision.calibrate import calibrate
-from halfstep.precision.plan import HALVES, Plan
+from halfstep.precision.plan import Plan
 from halfstep.precision.planner import Planner
 
 _MOST_WIDENED_FOR_ODD_SAMPLES = 0.5
@@ -35,6 +34,8 @@ class CheckedBuild:
     seed: int
     other_calibrators: bool
     """Whether a repair may use others than the planner's."""
+    widths: Sequence[str]
+    """The formats that a layer may be widened to, the quickest first."""
 
     def run(self, plan: Plan) -> Engine:
         engine = self.build(plan)
@@ -44,12 +45,11 @@ class CheckedBuild:
         check = SelfCheck(
             self.planner.structure, self.feeds, max(formats, key=LIMITS.__getitem__), self.target, self.seed
         )
-        findings: list[Finding] = []
         if (before := check.first_look(engine)).ruined:
             draft, left_out = self._mend(check, plan, engine)
             engine = engine if draft.plan == plan else self.build(draft.plan)
-            findings = list(self._findings(check, draft, left_out, before, check.harm(engine)))
-        attach_evidence(engine, check_evidence(len(check.cases) + len(check.apart), findings))
+            findings = self._findings(check, draft, left_out, before, check.harm(engine))
+            attach_evidence(engine, check_evidence(list(findings)))
         return engine
 
     def _mend(self, check: SelfCheck, plan: Plan, engine: Engine) -> tuple[Draft, list[int]]:
@@ -57,23 +57,18 @@ class CheckedBuild:
         graph, threads = check.structure.graph, self.target.thread_count
         odd = find_odd_samples(graph, self.feeds, [*plan.tensors, *plan.channels, *plan.fp8_scales], threads)
         check.set_apart(odd)
-        worst_first = check.worst_first(engine)
-        mender = Mender(check, self.planner, plan, worst_first)
-        draft = mender.mend(self.other_calibrators, self._widths(plan))
+        trouble = check.trouble_in(engine)
+        mender = Mender(check, self.planner, plan, trouble)
+        draft = mender.mend(self.other_calibrators, self.widths)
         if odd and mender.share_widened(draft) > _MOST_WIDENED_FOR_ODD_SAMPLES:
             usual = (feed for place, feed in enumerate(self.feeds) if place not in odd)
             planner = self.planner.with_statistics(calibrate(graph, usual, threads))
             check.set_apart([])
-            without = Mender(check, planner, planner.plan(plan.precision), worst_first)
-            other = without.mend(self.other_calibrators, self._widths(plan))
+            without = Mender(check, planner, planner.plan(plan.precision), trouble)
+            other = without.mend(self.other_calibrators, self.widths)
             if without.share_widened(other) < mender.share_widened(draft) / 2:
                 return other, odd
         return draft, []
-
-    def _widths(self, plan: Plan) -> list[str]:
-        if self.target.device == DLA and plan.precision not in HALVES:
-            return ["fp16"]
-        return [self.target.fast_half, "fp32"] if self.target.fast_half and plan.precision not in HALVES else ["fp32"]
 
     def _findings(
         self, check: SelfCheck, draft: Draft, left_out: Sequence[int], before: Harm, after: Harm
@@ -103,7 +98,10 @@ class CheckedBuild:
             )
         repaired = {tensor for each in draft.repairs for tensor in each.tensors}
         rescaled = [node for node, layer in structure.weighted.items() if layer.source in repaired]
-        widened = [node for node in structure.graph.nodes if node.name in draft.tweaks.widened]
+        anchors = {layer.anchor.name: layer.anchor for layer in structure.layers}
+        widened = sorted(
+            map(anchors.__getitem__, draft.tweaks.widened), key=lambda node: node not in structure.weighted
+        )
         rescaled = [node for node in rescaled if node not in widened]
         changes = []
         if rescaled:
@@ -111,9 +109,9 @@ class CheckedBuild:
             changes.append(f"repaired {_some([node.name for node in rescaled])} ({kinds})")
         if widened:
             wide = draft.plan.nodes[widened[0].name].precision.upper()
-            changes.append(f"widened {_some(list(draft.tweaks.widened))} to {wide}")
+            changes.append(f"widened {_some([node.name for node in widened])} to {wide}")
         if changes:
-            now = f" At worst, {self._subject(after)} now {after.description}." if after.output else ""
+            now = f" Now, at worst, {self._subject(after)} {after.description}." if after.output else ""
             yield Finding(
                 "repaired",
                 f"{fault}, so the build {' and '.join(changes)}.{now}",

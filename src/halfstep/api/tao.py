@@ -1,36 +1,32 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from halfstep import progress
 from halfstep.api.checks import FilePath, check_count, claim_output, writes
 from halfstep.api.cluster import on_ray
 from halfstep.api.options import make_target
+from halfstep.api.tao_calibration import Calibration
 from halfstep.compat.devices import default_device
 from halfstep.compat.range_files import Ranges, read_ranges, write_cache
 from halfstep.compat.range_notes import range_findings
-from halfstep.compat.range_plans import RangedPlan, plan_with_ranges, ranges_of
+from halfstep.compat.range_plans import RangedPlan, plan_with_ranges
 from halfstep.compat.tao.inputs import (
     NETWORKS,
-    Profile,
-    calibration_feeds,
+    CalibrationFeeds,
     calibration_images,
     profile_of,
     task_of,
 )
 from halfstep.compat.tao.spec import CALIBRATION, ROOT, TENSORRT, Spec
-from halfstep.data.tasks import Task
 from halfstep.engine.build import build_engine
-from halfstep.engine.introspect import attach_evidence
-from halfstep.engine.target import Target
-from halfstep.errors import DataError, check_choice
+from halfstep.engine.engine import Engine
+from halfstep.engine.introspect import attach_evidence, file_of
+from halfstep.errors import check_choice
 from halfstep.findings import Finding
 from halfstep.measure.fingerprint import attach_fingerprint
-from halfstep.model.graph import Graph
 from halfstep.model.load import load_model
-from halfstep.precision.calibrate import calibrate
 from halfstep.precision.narrow_models import is_quantised
 from halfstep.precision.planner import make_plan
 from halfstep.report.ranking import ranked
@@ -49,6 +45,7 @@ def tao(
     experiment_spec: FilePath,
     results_dir: FilePath | None = None,
     key: str | None = None,
+    no_check: bool = False,
     device: str | None = None,
     threads: int | None = None,
     seed: int = 0,
@@ -71,32 +68,38 @@ def tao(
         graph = load_model(spec[f"{ROOT}.onnx_file"])
     profile = profile_of(graph, spec)
     task = task_of(network, spec, profile)
-    if cache and not is_quantised(graph):
-        ranges = cached or _calibrate(graph, images, task, profile, target, cache)
-        otherwise = "fp32" if device == "cpu" else "fp16"
-        planned = plan_with_ranges(graph, ranges, overrides=_layer_precisions(spec), otherwise=otherwise)
+    overridden, otherwise = _layer_precisions(spec), "fp32" if device == "cpu" else "fp16"
+    least, usual, most = map(profile.shapes, range(3))
+
+    def build(planned: RangedPlan) -> Engine:
+        with progress.step(f"Building {precision}"):
+            engine = build_engine(
+                graph,
+                target,
+                plan=planned.plan,
+                shapes=usual,
+                min_shapes=least,
+                max_shapes=most,
+                task=task.to_json(),
+                seed=seed,
+            )
+        attach_evidence(engine, planned.evidence)
+        return engine
+
+    def build_by(ranges: Ranges) -> Engine:
+        return build(plan_with_ranges(graph, ranges, overrides=overridden, otherwise=otherwise))
+
+    if not cache or is_quantised(graph):
+        engine, cache, images = build(RangedPlan(make_plan(graph, precision, overrides=overridden), {})), None, []
+    elif cached:
+        engine = build_by(cached)
     else:
-        planned, cache, images = (
-            RangedPlan(make_plan(graph, precision, overrides=_layer_precisions(spec)), {}),
-            None,
-            [],
-        )
-    with progress.step(f"Building {precision}"):
-        least, usual, most = map(profile.shapes, range(3))
-        engine = build_engine(
-            graph,
-            target,
-            plan=planned.plan,
-            shapes=usual,
-            min_shapes=least,
-            max_shapes=most,
-            task=task.to_json(),
-            seed=seed,
-        )
-    attach_evidence(engine, planned.evidence)
+        calibration = Calibration(graph, CalibrationFeeds(images, task, profile), target, overridden, cache)
+        engine = build_by(calibration.ranges) if no_check else calibration.build_checked(build_by, otherwise, seed)
+        write_cache(calibration.ranges, cache)
     attach_fingerprint(engine)
     engine.save(spec[f"{ROOT}.trt_engine"])
-    findings = [*range_findings(planned.evidence), *engine.findings, *_spec_findings(spec)]
+    findings = [*range_findings(file_of(engine).metadata.evidence), *engine.findings, *_spec_findings(spec)]
     return TaoResult(
         output=spec[f"{ROOT}.trt_engine"],
         precision=precision,
@@ -126,19 +129,6 @@ def _check_files(spec: Spec, precision: str) -> str | None:
     if cache and not os.path.lexists(cache):
         claim_output(cache, "cal_cache_file")
     return cache
-
-
-def _calibrate(graph: Graph, images: list[Path], task: Task, profile: Profile, target: Target, cache: str) -> Ranges:
-    calls = -(-len(images) // profile.batches[0])
-    feeds = progress.track(calibration_feeds(images, task, profile), "Calibrating", calls)
-    statistics = calibrate(graph, feeds, threads=target.thread_count)
-    with progress.step("Finding the ranges"):
-        plan = make_plan(graph, "int8", statistics, "entropy", "tensorrt")
-    if not plan.tensors:
-        raise DataError("Calibration found no layer that can run in INT8. Set data_type to fp16 or fp32.")
-    ranges = replace(ranges_of(plan), source=cache)
-    write_cache(ranges, cache)
-    return ranges
 
 
 def _layer_precisions(spec: Spec) -> dict[str, str]:

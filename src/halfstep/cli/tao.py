@@ -25,6 +25,7 @@ _Results = Annotated[
     Parameter("experiment_spec", Parameter.KEYWORD_ONLY, annotation=_Spec),
     Parameter("results_dir", Parameter.KEYWORD_ONLY, default=None, annotation=_Results),
     option("key", str | None, "KEY", "Sets encryption_key, which an ONNX file does not need.", short="-k"),
+    options.flag("no_check", "Do not check an INT8 engine against FP32 on the calibration images."),
     option("device", str | None, "NAME", "Default: the GPU if there is one, or else cpu."),
     option("threads", int | None, "N", "Default: every allowed core."),
     options.SEED,

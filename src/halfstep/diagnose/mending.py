@@ -9,14 +9,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
+import numpy as np
+
 from halfstep import progress
 from halfstep.diagnose.costs import estimate_costs
 from halfstep.diagnose.repairs import Draft, repair
-from halfstep.diagnose.self_check import SelfCheck
-from halfstep.diagnose.steering import Divergence, LayerNoise, Noise
+from halfstep.diagnose.self_check import SelfCheck, Trouble
+from halfstep.diagnose.steering import Divergence, LayerNoise, Noise, ending_at
 from halfstep.diagnose.widening import Step, widened_by, widening_order
+from halfstep.engine.probe import variant
 from halfstep.measure.ruin import LIMITS
-from halfstep.model.graph import Feed
+from halfstep.model.graph import Graph
 from halfstep.precision.apply import apply_plan
 from halfstep.precision.plan import Plan
 from halfstep.precision.planner import Planner
@@ -31,19 +34,20 @@ _NEVER = math.inf
 
 
 class Mender:
-    def __init__(self, check: SelfCheck, planner: Planner, plan: Plan, feeds: Sequence[Feed]) -> None:
-        """Layers are measured on the first of `feeds`."""
+    def __init__(self, check: SelfCheck, planner: Planner, plan: Plan, trouble: Trouble) -> None:
+        def view(graph: Graph) -> Graph:
+            return ending_at(trouble.outputs, check.comparable.view(graph))
+
         self._check, self._planner, self._plan = check, planner, plan
-        self._shapes = {name: value.shape for name, value in feeds[0].items()}
-        self._layer_noise = LayerNoise(
-            check.baseline, check.structure, self._shapes, lambda: feeds, check.comparable.view
-        )
+        shapes = {name: np.shape(value) for name, value in trouble.feeds[0].items()}
+        baseline = variant(check.baseline, view(check.structure.graph))
+        self._layer_noise = LayerNoise(baseline, check.structure, shapes, lambda: trouble.feeds, view)
         self._layers = [
             layer
             for layer in check.structure.layers
             if plan.nodes[layer.anchor.name].precision in LIMITS and layer not in planner.patterns
         ]
-        self._costs = estimate_costs(check.baseline, self._shapes, self._layers)
+        self._costs = estimate_costs(check.baseline, shapes, self._layers)
 
     def mend(self, other_calibrators: bool, widths: Sequence[str]) -> Draft:
         """`widths` are the formats that a layer may be widened to, the quickest first."""

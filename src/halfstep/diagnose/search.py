@@ -55,6 +55,12 @@ class Ladder:
             for draft in repair(self.top, self._planner, self._steering, other_calibrators, deadline):
                 self.top = draft
 
+    def steer_by(self, steering: Steering, deadline: float) -> None:
+        """Measure in another way from now on, unless the layers have been ordered already."""
+        if self._steps is None:
+            self._steering = steering
+            self.top = replace(self.top, divergence=steering.divergence(self.top.plan, deadline), noise=None)
+
     def order_layers(self, wide: str, costs: Callable[[Sequence[Layer]], Costs], deadline: float) -> None:
         """Only the first call counts."""
         if self._steps is None:

@@ -21,7 +21,7 @@ from halfstep.engine.target import Target
 from halfstep.errors import DataError, Fp16OverflowError
 from halfstep.measure.ruin import Harm, Ruin
 from halfstep.model.feeds import check_feed
-from halfstep.model.graph import Feed, Graph
+from halfstep.model.graph import Feed, Graph, TensorSpec
 from halfstep.model.onnxruntime import Session
 from halfstep.precision.structure import Structure
 
@@ -36,6 +36,14 @@ class Case(NamedTuple):
     feed: Feed
     """With the tensors that are held to FP32's values."""
     expected: Feed
+
+
+class Trouble(NamedTuple):
+    """Where to look for the layers at fault."""
+
+    feeds: Sequence[Feed]
+    """The worst first."""
+    outputs: tuple[TensorSpec, ...]
 
 
 class SelfCheck:
@@ -72,10 +80,14 @@ class SelfCheck:
     def harm_of_graph(self, graph: Graph, precision: str) -> Harm:
         return self._harm(variant(self.baseline, self.comparable.view(graph), precision))
 
-    def worst_first(self, engine: Engine) -> list[Feed]:
+    def trouble_in(self, engine: Engine) -> Trouble:
         engine = self._stand_in(engine)
         cases = sorted(self.cases.values(), key=lambda case: -self._harm_in(engine, [case]).ratio)
-        return [case.feed for case in cases]
+        ruin = Ruin(self.comparable.outputs, self.precision)
+        _measure(engine, cases, ruin)
+        ruined = {harm.output for harm in ruin.harms if harm.ruined}
+        outputs = tuple(spec for spec in self.comparable.outputs if spec.name in ruined)
+        return Trouble([case.feed for case in cases], outputs or self.comparable.outputs)
 
     def set_apart(self, places: Iterable[int]) -> None:
         self.apart = {place: self.cases.pop(place, None) or self._case(place) for place in places}

@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import NamedTuple, Protocol
 
@@ -17,7 +18,8 @@ from halfstep.engine.engine import Engine
 from halfstep.engine.probe import exposing, variant
 from halfstep.measure.entrants import Entrant
 from halfstep.measure.evaluation import Memory, Scoring, evaluate
-from halfstep.model.graph import Feed, Graph, Shape
+from halfstep.model.graph import Feed, Graph, Shape, TensorSpec
+from halfstep.model.structure import without_dead_nodes
 from halfstep.precision.apply import apply_plan
 from halfstep.precision.operators import Role
 from halfstep.precision.plan import Plan
@@ -52,14 +54,22 @@ class Gauge(Protocol):
 
 
 class Steering:
-    def __init__(self, baseline: Entrant, structure: Structure, calibration: Dataset) -> None:
+    def __init__(
+        self, baseline: Entrant, structure: Structure, calibration: Dataset, focus: tuple[TensorSpec, ...] = ()
+    ) -> None:
+        """With a `focus`, plans are measured at those tensors, in place of the model's outputs."""
+        self._view = partial(ending_at, focus)
+        if focus:
+            baseline = Entrant(baseline.name, variant(baseline.engine, self._view(structure.graph)))
         self.baseline, self.structure = baseline, structure
         self.shapes = calibration.shapes
         per_batch = next(calibration.batches()).size
         engine = baseline.engine
         count = per_batch * affordable(engine, self.shapes, 2, _MOST_LAYER_SAMPLES, _MOST_SAMPLES)
         self._samples = samples = calibration.subset(range(min(count, len(calibration))))
-        self._layer_noise = LayerNoise(engine, structure, self.shapes, lambda: (b.feed for b in samples.batches()))
+        self._layer_noise = LayerNoise(
+            engine, structure, self.shapes, lambda: (each.feed for each in samples.batches()), self._view
+        )
         self._memory = Memory()
 
     @property
@@ -70,7 +80,7 @@ class Steering:
     def divergence(self, plan: Plan, deadline: float) -> Divergence:
         with until(deadline):
             check_time()
-            engine = variant(self.baseline.engine, apply_plan(self.structure.graph, plan), plan.precision)
+            engine = variant(self.baseline.engine, self._view(apply_plan(self.structure.graph, plan)), plan.precision)
             entrants = [self.baseline, Entrant(plan.precision, engine)]
             trial = evaluate(entrants, self._samples, Scoring(decode=False), memory=self._memory)
         return Divergence(trial.comparisons[0].mean_divergence, trial.comparisons[0].divergence)
@@ -83,6 +93,10 @@ class Steering:
             if layer.role in (Role.WEIGHTED, Role.PRODUCT) and plan.nodes[layer.anchor.name].precision == plan.precision
         ]
         return self._layer_noise.measure(plan, layers, deadline, effects=effects)
+
+
+def ending_at(focus: tuple[TensorSpec, ...], graph: Graph) -> Graph:
+    return without_dead_nodes(replace(graph, outputs=focus)) if focus else graph
 
 
 class LayerNoise:

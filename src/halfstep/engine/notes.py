@@ -12,13 +12,13 @@ from halfstep.findings import Finding
 from halfstep.layers.kinds import Attention, Layer, Segment
 
 UNCHECKED = "unchecked_ranges"
-_CHECK = "check"
+_CHECK = "check_findings"
 _UNUSED = "unused_options"
 
 
-def check_evidence(samples: int, findings: Sequence[Finding]) -> dict[str, Any]:
+def check_evidence(findings: Sequence[Finding]) -> dict[str, Any]:
     """What an engine remembers of the check that its build made."""
-    return {_CHECK: {"samples": samples, "findings": [asdict(each) | {"nodes": list(each.nodes)} for each in findings]}}
+    return {_CHECK: [asdict(each) | {"nodes": list(each.nodes)} for each in findings]}
 
 
 def unused_evidence(options: Sequence[str]) -> dict[str, Any]:
@@ -52,10 +52,10 @@ def _build_findings(metadata: Metadata) -> list[Finding]:
     try:
         findings = [
             Finding(str(each["code"]), str(each["message"]), str(each["advice"]), tuple(map(str, each["nodes"])))
-            for each in evidence.get(_CHECK, {}).get("findings", ())
+            for each in evidence.get(_CHECK, ())
         ]
         unused = ", ".join(evidence.get(_UNUSED, ()))
-    except (AttributeError, KeyError, TypeError) as error:
+    except (KeyError, TypeError) as error:
         raise ModelError(f"The engine's record of its build cannot be read ({error!r}). Build it again.") from error
     if evidence.get(UNCHECKED):
         message = (

@@ -76,6 +76,8 @@ class _Output:
         self._parts: dict[str, _RelativeError] = {}
         self._channels: dict[int | None, _Channels] = {}
         self._answers = _Answers()
+        self._levels = _RelativeError()
+        """Of small integers, which may be pixels or audio, where one level more or less is no harm."""
         self._table: _Candidates | None = None
         self._samples = self._non_finite = self._discrete = self._changed = 0
 
@@ -84,6 +86,8 @@ class _Output:
         if expected.dtype.kind in "biuOSU":
             self._discrete += expected.size
             self._changed += int(np.count_nonzero(expected != got))
+            if expected.dtype.kind in "iu" and expected.itemsize <= 2:
+                self._levels.add(expected.astype(np.float64), got.astype(np.float64))
             return
         expected, got = _comparable(expected, got)
         if not np.isfinite(got).all():
@@ -107,8 +111,11 @@ class _Output:
         if self._non_finite:
             yield Harm(name, f"holds NaN or infinity in {self._non_finite} of {self._samples} samples", math.inf)
         if self._discrete:
-            share = 100 * self._changed / self._discrete
-            yield Harm(name, f"differs in {share:.0f}% of its values", share / _MOST_CHANGED_VALUES)
+            share, is_one_answer = 100 * self._changed / self._discrete, self._discrete == self._samples
+            beyond_chance = 100 * max(self._changed - 1, 0) / self._discrete
+            ratio = beyond_chance / (_MOST_CHANGED_ANSWERS if is_one_answer else _MOST_CHANGED_VALUES)
+            ratio = min(ratio, self._levels.result()[0] / limit or ratio)
+            yield Harm(name, f"differs in {share:.0f}% of its values", ratio)
         for part, measured in self._parts.items():
             (error, doubt), allowed = measured.result(), limit * (_DETECTION_FACTOR if part else 1)
             where = part and f" in the {part} of its detections"

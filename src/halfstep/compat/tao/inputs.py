@@ -2,9 +2,10 @@
 
 import random
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -81,14 +82,26 @@ def calibration_images(spec: Spec, seed: int) -> list[Path]:
     return images[: size * min(spec.count(f"{CALIBRATION}.cal_batches"), len(images) // size)]
 
 
-def calibration_feeds(images: Sequence[Path], task: Task, profile: Profile) -> Iterator[Feed]:
+@dataclass(frozen=True)
+class CalibrationFeeds(Sequence[Feed]):
     """The scales do not depend on the batching, so the smallest batch serves."""
-    target = ImageInput(profile.input, profile.image[0], False, *profile.image[1:])
-    size = profile.batches[0]
-    for start in range(0, len(images), size):
-        paths = (images[index % len(images)] for index in range(start, start + size))
-        tensors = [to_tensor(open_image(path, target.channels), task.recipe, target, str(path))[0] for path in paths]
-        yield {profile.input.name: np.stack(tensors)}
+
+    images: Sequence[Path]
+    task: Task
+    profile: Profile
+
+    def __len__(self) -> int:
+        return -(-len(self.images) // self.profile.batches[0])
+
+    def __getitem__(self, place: Any) -> Any:
+        profile, size = self.profile, self.profile.batches[0]
+        target = ImageInput(profile.input, profile.image[0], False, *profile.image[1:])
+        start = range(0, len(self.images), size)[place]
+        paths = (self.images[index % len(self.images)] for index in range(start, start + size))
+        tensors = [
+            to_tensor(open_image(path, target.channels), self.task.recipe, target, str(path))[0] for path in paths
+        ]
+        return {profile.input.name: np.stack(tensors)}
 
 
 def _numbers(spec: Spec, key: str, channels: int) -> tuple[float, ...]:
