@@ -18,9 +18,10 @@ class FirstTactic(CudaBackend):
         return super().tactics(layer)[:1]
 
 
-class CudnnFirst(CudaBackend):
+class FirstAndCudnn(CudaBackend):
     def tactics(self, layer):
-        return sorted(super().tactics(layer), key=lambda tactic: tactic != "cudnn")[:2]
+        first, *others = super().tactics(layer)
+        return [first, *(each for each in others if each == "cudnn")]
 
 
 @pytest.mark.parametrize("name", CONVOLUTIONS)
@@ -39,7 +40,7 @@ def test_cudnn_or_what_stands_in_for_it(batch, channels, size, card):
     x[0, 0, 9, 9], reads_it = np.nan, np.zeros(x.shape, bool)
     reads_it[0, :, 8:11, 8:11] = True
     graph = convolution("Conv", x, random_weights(channels, channels, 3, 3), pads=[1] * 4)
-    for _, outputs in runs_of(graph, {"x": x}, partial(CudnnFirst, card=card, precision="fp32", processes=4)):
+    for _, outputs in runs_of(graph, {"x": x}, partial(FirstAndCudnn, card=card, precision="fp32", processes=4)):
         assert np.array_equal(np.isnan(outputs["y"]), reads_it)
 
 
