@@ -75,6 +75,8 @@ def test_a_listed_weight_is_overridden_unless_it_was_folded(tmp_path):
     halfstep.build(original, tmp_path / "e.onnx", threads=1)
     engine, feed = halfstep.load(tmp_path / "e.onnx", threads=1), {"x": X, "w2": WEIGHTS["w1"]}
     assert relative_error(engine.run(feed)["y"], run_onnxruntime(original, feed)["y"]) < 1e-5
+    exported = onnx.load(halfstep.export(engine, tmp_path / "out.onnx").output)
+    assert [value.name for value in exported.graph.input] == ["x"]
     narrow = halfstep.build(original, precision="fp16", threads=1)
     for each, name in ((engine, "w1"), (narrow, "w2")):
         with pytest.raises(halfstep.DataError, match=f"'{name}' has a default value"):
@@ -97,3 +99,33 @@ def test_the_models_metadata_stays_in_its_engines_and_exports(tmp_path):
         assert entries == list(properties.items())
         assert (saved.doc_string, saved.domain, saved.model_version) == ("Tells cats from dogs", "org.example", 7)
         assert (saved.graph.name, saved.graph.doc_string) == ("g", "Two layers")
+
+
+FED = {"x": X, "gain": np.float32([8])}
+QUICK = {"device": "reference"}
+
+
+def test_run_feeds_a_default_from_its_data():
+    got = halfstep.run(with_gain_and_bias(), FED, **QUICK).outputs["y"]
+    assert relative_error(got, run_onnxruntime(with_gain_and_bias(), FED)["y"]) < 1e-5
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp16"])
+def test_calibration_sees_the_value_that_its_data_gives(tmp_path, precision):
+    engine = halfstep.build(with_gain_and_bias(), precision=precision, scheme="tensorrt", calib=FED, **QUICK)
+    exported = halfstep.export(engine, tmp_path / "out.onnx").output
+    assert relative_error(run_onnxruntime(exported, FED)["y"], engine.run(FED)["y"]) < 0.02
+    assert relative_error(engine.run(FED)["y"], run_onnxruntime(with_gain_and_bias(), FED)["y"]) < 0.05
+    assert [spec.name for spec in engine.inputs] == ["x"]
+
+
+def test_diff_and_repro_take_such_data(tmp_path):
+    narrow = halfstep.build(with_gain_and_bias(), precision="bf16", **QUICK)
+    assert halfstep.diff(with_gain_and_bias(), narrow, data=FED, device_a="cpu", threads=1).layers
+    assert halfstep.repro(with_gain_and_bias(), narrow, tmp_path / "r", data=FED).found
+
+
+def test_optimize_and_bench_take_such_data():
+    result = halfstep.optimize(with_gain_and_bias(), FED, time_limit=20, threads=1, strict=False)
+    assert relative_error(result.engine.run(FED)["y"], run_onnxruntime(with_gain_and_bias(), FED)["y"]) < 0.05
+    assert halfstep.bench(result.engine, data=FED).engines

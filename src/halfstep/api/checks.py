@@ -5,7 +5,7 @@ import inspect
 import math
 import numbers
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
@@ -48,27 +48,6 @@ def claim_output(path: FilePath | None, purpose: str) -> None:
     if problem:
         raise OutputError(f"Cannot write {path}: {problem}. Choose another path.")
     reserve_output(path, purpose)
-
-
-def check_output(path: FilePath | None, *in_use: object) -> None:
-    """Refuse a path that cannot be written, or that is one of the files `in_use`."""
-    if path is None:
-        return
-    target = Path(os.path.realpath(path))
-    try:
-        problem = _obstacle(target)
-    except OSError as error:
-        problem = error.strerror
-    used = {Path(os.path.realpath(other)) for other in in_use if isinstance(other, str | os.PathLike)}
-    if not problem and target in used and not target.is_char_device():
-        problem = "this command also uses that file for something else"
-    if problem:
-        raise OutputError(f"Cannot write {path}: {problem}. Choose another path.")
-
-
-def check_outputs(paths: Sequence[FilePath | None], *in_use: object) -> None:
-    for index, path in enumerate(paths):
-        check_output(path, *paths[:index], *in_use)
 
 
 def check_count(option: str, value: object, least: int = 1) -> None:

@@ -1,6 +1,5 @@
 import os
 import shlex
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +13,7 @@ from halfstep.compat.export.graphs import float_graph, qdq_graph
 from halfstep.compat.export.opset import OLD_OPSET, valid_at_oldest_opset, with_ranks
 from halfstep.compat.export.rules import broken_rules
 from halfstep.compat.export.spelling import spell_out
-from halfstep.compat.range_files import Ranges, write_cache
+from halfstep.compat.range_files import cache_text
 from halfstep.compat.range_plans import ranges_of
 from halfstep.engine.file import EngineFile
 from halfstep.errors import ModelError, UsageError, check_choice
@@ -76,12 +75,6 @@ def export(
         layer_precisions=precisions,
         findings=tuple(_findings(graph, set(precisions.values()), obstacles)),
     )
-
-
-def cache_text(ranges: Ranges) -> str:
-    with tempfile.TemporaryDirectory() as folder:
-        write_cache(ranges, path := Path(folder) / "cache")
-        return path.read_text("utf-8")
 
 
 def _exported_graph(name: str, graph: Graph, plan: Plan, format: str) -> Graph:
