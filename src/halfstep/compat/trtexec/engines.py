@@ -6,7 +6,7 @@ from dataclasses import replace
 from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.backends.dla.options import DlaOptions
 from halfstep.compat.devices import default_device
-from halfstep.compat.range_notes import IMPORTED, INVENTED, UNCHECKED, range_findings
+from halfstep.compat.range_notes import IMPORTED, INVENTED, range_findings
 from halfstep.compat.trtexec.flags import Flags
 from halfstep.compat.trtexec.log import Log
 from halfstep.compat.trtexec.plans import plan_for
@@ -105,7 +105,7 @@ def _refitted(engine: Engine, path: str, target: Target) -> Engine:
             "Give it to --onnx."
         ) from error
     evidence = old.metadata.evidence
-    attach_evidence(refitted, {key: evidence[key] for key in (IMPORTED, INVENTED, UNCHECKED) if key in evidence})
+    attach_evidence(refitted, {key: evidence[key] for key in (IMPORTED, INVENTED) if key in evidence})
     return refitted
 
 
