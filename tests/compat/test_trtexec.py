@@ -261,3 +261,13 @@ def test_raw_dumps_name_scalars_and_change_no_file(halfstep):
     Path("y.output..fp32.raw").write_bytes(b"mine")
     assert "no option names it" in halfstep(command).err
     assert Path("y.output..fp32.raw").read_bytes() == b"mine"
+
+
+def test_an_overflow_on_random_inputs_is_timed_and_one_on_real_inputs_fails(halfstep):
+    net, large = Net(), np.eye(8, dtype=np.float32) * 6e4
+    onnx.save(net.model(net.MatMul(net.MatMul(net.MatMul(net.input("x", [1, 8]), large), large), large)), "large")
+    command = "trtexec --onnx=large --fp16 --device=cpu --warmUp=0 --duration=0 --infStreams=2"
+    outcome = halfstep(command)
+    assert (outcome.status, "Throughput:" in outcome.out, "the times hold" in outcome.err) == (0, True, True)
+    np.ones(8, np.float32).tofile("x.bin")
+    assert halfstep(f"{command} --loadInputs=x:x.bin").status == 2

@@ -126,6 +126,6 @@ def test_diff_and_repro_take_such_data(tmp_path):
 
 
 def test_optimize_and_bench_take_such_data():
-    result = halfstep.optimize(with_gain_and_bias(), FED, time_limit=20, threads=1, strict=False)
+    result = halfstep.optimize(with_gain_and_bias(), FED, time_limit=3, threads=1, strict=False)
     assert relative_error(result.engine.run(FED)["y"], run_onnxruntime(with_gain_and_bias(), FED)["y"]) < 0.05
     assert halfstep.bench(result.engine, data=FED).engines
