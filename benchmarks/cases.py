@@ -2,6 +2,7 @@
 
 import json
 import os
+import wave
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -15,11 +16,12 @@ from halfstep.data.tasks import resolve_task
 from halfstep.model.graph import Graph, TensorSpec
 
 MNIST = "mnist-8"
+YOLOV5 = "yolov5n"
 SMALL = ("yolox_nano", "ultraface_rfb_320", "ppocr_mobile_v2_cls", "selfie_segmentation")
 CONTROL_FLOW = ("silero_vad", "blazeface_nms")
 ALREADY_NARROW = ("mobilenetv2_qdq", "squeezenet_fp16")
 LARGE = ("resnet50", "vit_b", "distilbert", "detr", "deformable_detr")
-TRANSFORMERS = ("vit_b", "distilbert", "detr", "deformable_detr", "bert_base", models.MINILM)
+TRANSFORMERS = ("vit_b", "distilbert", "detr", "deformable_detr", "bert_base", "dinov2", models.MINILM)
 GROUPS = {
     "small": SMALL,
     "mobile": (*SMALL, *CONTROL_FLOW, *ALREADY_NARROW),
@@ -43,6 +45,10 @@ _DATA = {  # Calibration samples, test samples and test labels, under the data f
     "ultraface_rfb_320": ("coco/calib", None, None),
     "ppocr_mobile_v2_cls": ("coco/calib", None, None),
     "selfie_segmentation": ("coco/calib", None, None),
+    YOLOV5: ("coco/calib", None, None),
+    "dinov2": ("imagenet/calib", None, None),
+    "wav2vec2": ("speech/calib", None, None),
+    models.MINILM: ("sst2/calib.tsv", None, None),
     "distilbert": ("sst2/calib.tsv", "sst2/dev.tsv", None),
 }
 _TASKS = {
@@ -50,6 +56,8 @@ _TASKS = {
     "vit_b": resolve_task("imagenet", Preprocessing(mean=0.5, std=0.5)),
     "yolox_nano": resolve_task("yolox"),
     "detr": resolve_task("detr"),
+    "dinov2": resolve_task("imagenet"),
+    YOLOV5: resolve_task(None, Preprocessing(letterbox=True)),
     "ultraface_rfb_320": resolve_task(None, Preprocessing(resize=(240, 320), mean=127, std=128)),
     "ppocr_mobile_v2_cls": resolve_task(None, Preprocessing(resize=(48, 192), mean=0.5, std=0.5, channel_order="bgr")),
     "selfie_segmentation": resolve_task(None, Preprocessing(resize=256)),
@@ -93,6 +101,8 @@ class Case:
         """Each input's shape at batch 1, type and plausible range."""
         if self.name == MNIST:
             return {"Input3": _input((1, 1, 28, 28), "float32", (0, 1))}
+        if self.name == YOLOV5:
+            return {"images": _input((1, 3, 416, 416), "float32", (0, 1))}
         if self.name == models.MINILM:
             return {name: _input((1, TOKENS), "int64", bounds) for name, bounds in _TEXT_RANGES.items()}
         if recipe := models.RECIPES.get(self.family):
@@ -107,7 +117,9 @@ class Case:
 
     def feeds(self, count, batch=1):
         """For calibration and timing."""
-        if self.has_samples:
+        if self.has_samples and self.family == "wav2vec2":
+            singles = map(speech_feed, sorted((self.data / "speech/calib").glob("*.wav"))[:count])
+        elif self.has_samples:
             samples = self._open(_DATA[self.family][0], None)
             repeated = samples.subset(index % len(samples) for index in range(min(count, len(samples)) * batch))
             singles = (each.feed for each in repeated.batches())
@@ -121,6 +133,9 @@ class Case:
     def labels(self):
         file = _DATA[self.family][2]
         return file and self.data / file
+
+    def other_feeds(self, samples):
+        return self._open(samples, None).feeds()
 
     def test_set(self):
         return self._open(_DATA[self.family][1], self.labels)
@@ -142,8 +157,20 @@ class Case:
             from examples.sst2.tokenise import feeds
 
             source = list(feeds(source, padding="max_length", max_length=TOKENS))
+            if "token_type_ids" in self.inputs:
+                source = [feed | {"token_type_ids": 0 * feed["input_ids"]} for feed in source]
         specs = [TensorSpec(name, np.dtype(spec["dtype"]), tuple(spec["shape"])) for name, spec in self.inputs.items()]
         return open_data(source, Graph((), tuple(specs), (), {}, {}), labels=labels, task=self.task)
+
+
+def speech_feed(path):
+    """A mono 16-bit clip at 16 kHz, with a mean of 0 and a deviation of 1."""
+    from scipy.signal import resample_poly
+
+    with wave.open(str(path)) as clip:
+        sound = np.frombuffer(clip.readframes(clip.getnframes()), "<i2").astype(np.float32)
+        sound = resample_poly(sound, 16000, clip.getframerate()).astype(np.float32)
+    return {"input_values": ((sound - sound.mean()) / sound.std())[None]}
 
 
 def _input(shape, dtype, bounds):
@@ -168,7 +195,7 @@ def add_case_options(parser, default):
 def chosen_cases(parser, options):
     """Models that the data folder should hold and does not are left out, with a note."""
     names = dict.fromkeys(name for given in options.models for name in GROUPS.get(given, [given]))
-    known = dict.fromkeys([*GROUPS["all"], *models.NAMES])
+    known = dict.fromkeys([*GROUPS["all"], YOLOV5, *models.NAMES])
     if unknown := [name for name in names if name not in known]:
         parser.error(f"unknown model {unknown[0]}; choose from {', '.join([*GROUPS, *known])}")
     cases = [Case(name, options.folder, options.data, options.random_weights) for name in names]
