@@ -94,6 +94,20 @@ def test_the_error_names_the_layer_and_a_way_out_that_works(device, value, place
     assert flags == {readers: "fp32"} and np.isfinite(widened.run(feed)["y"]).all()
 
 
+def test_an_overflow_in_fp32_is_not_blamed_on_fp16():
+    net = Net()
+    x = net.input("x", ["batch", 16])
+    tamed = net.Reciprocal(net.Exp(net.MatMul(x, np.eye(16, dtype=F32))))
+    engine = fp16(net.model(net.MatMul(tamed, np.eye(16, dtype=F32), outputs=["y"])))
+
+    for batch in (3, 3, 2000):
+        feed = rows_of(100, batch)
+        result = engine.run(feed, out={"y": feed["x"]})["y"]
+        np.testing.assert_allclose(result[[0, -1], 0], [np.exp(-1), 0], atol=1e-3)
+        with pytest.raises(Fp16OverflowError):
+            engine.run(rows_of(-12, batch))
+
+
 def test_a_saved_engine_is_watched_too(tmp_path):
     fp16(perceptron()[1]).save(tmp_path / "engine.onnx")
     with pytest.raises(Fp16OverflowError):

@@ -8,7 +8,8 @@ import numpy as np
 
 from halfstep.backends.cpu.isa import Isa
 from halfstep.backends.cpu.jit import kernel_address
-from halfstep.backends.cpu.launch import Argument, Launch
+from halfstep.backends.cpu.launch import Argument, Kernel, Launch
+from halfstep.backends.cpu.overflow import BY_FLAG, BY_VALUES
 from halfstep.backends.cpu.scheduler import Slice, Step
 from halfstep.backends.strided import Buffer, Strided
 from halfstep.layers.tensor import I64
@@ -46,6 +47,8 @@ class Image:
         self.mentions: dict[Buffer, list[int]] = defaultdict(list)
         """The words that point into each buffer."""
         self._arrays: dict[int, tuple[np.ndarray, int]] = {}
+        self._flagged: dict[int, list[tuple[int, Kernel, tuple[str, ...]]]] = defaultdict(list)
+        """By a layer's rank: where its kernels that go by the overflow flag are named, and their arguments."""
 
     def add(self, pieces: Sequence[Piece]) -> Iterator[Call]:
         group: list[Piece] = []
@@ -64,13 +67,20 @@ class Image:
         words[self._in_arena] += arena
         return words
 
+    def watch_values(self, words: np.ndarray, rank: int) -> None:
+        """In relocated words, give a layer the kernels that look at each value for overflow."""
+        for position, kernel, names in self._flagged.get(rank, ()):
+            words[position] = kernel_address(
+                kernel, [BY_VALUES if each == BY_FLAG else each for each in names], self._isa
+            )
+
     def _add_call(self, pieces: list[Piece]) -> Call:
         start = len(self._words)
         self._in_arena.append(start + Slice.SCRATCH)
         self._words += [len(Slice), len(pieces), *self._scratch, 0] + [0] * len(Step) * len(pieces)
         for index, (_, launch, tasks, threads) in enumerate(pieces):
             step = start + len(Slice) + index * len(Step)
-            kernel = self._word(launch)
+            kernel = self._kernel(launch, step + Step.KERNEL)
             self._words[step : step + len(Step)] = kernel, len(self._words) - step, tasks.start, tasks.stop, threads
             self._add_block(list(launch.all_arguments.values()))
         return Call(start, [piece.owner for piece in pieces], any(piece.threads > 1 for piece in pieces))
@@ -86,7 +96,7 @@ class Image:
 
     def _word(self, argument: int | np.ndarray | Strided | Launch) -> int:
         if isinstance(argument, Launch):
-            return kernel_address(argument.kernel, tuple(argument.all_arguments), self._isa)
+            return self._kernel(argument, len(self._words))
         if isinstance(argument, np.ndarray):
             return self._address(argument)
         if not isinstance(argument, Strided):
@@ -97,6 +107,12 @@ class Image:
         self._in_arena.append(len(self._words))
         self.mentions[buffer].append(len(self._words))
         return self._buffer_offsets[buffer] + offset
+
+    def _kernel(self, launch: Launch, position: int) -> int:
+        names = tuple(launch.all_arguments)
+        if isinstance(rank := launch.arguments.get(BY_FLAG), int):
+            self._flagged[rank].append((position, launch.kernel, names))
+        return kernel_address(launch.kernel, names, self._isa)
 
     def _address(self, array: np.ndarray) -> int:
         """The array is kept alive for as long as the image is."""

@@ -1,7 +1,7 @@
 """What a layer becomes on the CPU: kernels, each with its arguments and a number of tasks."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Protocol, TypeAlias
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from halfstep.backends.cpu.code import Code, Pointer, Value
 from halfstep.backends.cpu.isa import Isa
-from halfstep.backends.cpu.overflow import OverflowWatch
+from halfstep.backends.cpu.overflow import BY_FLAG, BY_VALUES, WORD, FlagWatch, ValueWatch
 from halfstep.backends.cpu.weights import WeightStore
 from halfstep.backends.strided import Strided
 from halfstep.layers.tensor import I64, U8
@@ -33,11 +33,14 @@ class KernelCode(Code):
         self._arguments = self.pointer_at(self.parameters[0], I64)
         self.task = self.parameters[1]
         self.scratch = self.pointer_at(self.parameters[2], U8)
-        self.overflow = OverflowWatch(self) if "overflow" in self._names else None
+        self.overflow: FlagWatch | ValueWatch | None = None
+        if WORD in self._names:
+            watch, rank = (FlagWatch, BY_FLAG) if BY_FLAG in self._names else (ValueWatch, BY_VALUES)
+            self.overflow = watch(self, self.pointer(WORD), self.number(rank))
 
     def finish(self) -> str:
         if self.overflow:
-            self.overflow.report(self.pointer("overflow"), self.number("overflow.rank"))
+            self.overflow.end_task()
         return super().finish()
 
     def number(self, name: str) -> Value:
@@ -90,6 +93,8 @@ class Machine:
     weights: WeightStore
     coarseness: float = 1
     """How many times more work than a task's a layer needs before threads share it."""
+    suspects: set[str] = field(default_factory=set, compare=False)
+    """The names of the layers that have set the overflow flag."""
 
     def workers_for(self, cycles: float) -> int:
         shares = int(2 * cycles // _CYCLES_PER_TASK)

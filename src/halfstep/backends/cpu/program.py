@@ -41,13 +41,17 @@ class Agenda(NamedTuple):
     """See `plan_works`. None if no layer is watched."""
 
 
+class _SuspicionError(Exception):
+    """A layer may have overflowed. Its kernels have been changed so that another run will tell."""
+
+
 class CpuProgram:
     def __init__(
         self, network: Network, placed: PlacedNetwork, agenda: Agenda, machine: Machine, arenas: list[Arena]
     ) -> None:
         """`arenas` are the idle ones, which all of an engine's programs share."""
         self.layers, self.computed_shapes, works, self._segments, hosts, self._overflow = agenda
-        self._network = network
+        self._network, self._suspects = network, machine.suspects
         self._arenas, self._threads = arenas, machine.threads
         self._chains = [(work.layers, work.ticks) for work in works if work.ticks is not None]
         self._inputs = list(zip(network.inputs, placed.inputs, strict=True))
@@ -104,22 +108,28 @@ class CpuProgram:
         }
 
     def run(self, inputs: Sequence[Any], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        if out or not self._is_one_plain_call:
-            return self._execute(inputs, out, None)
-        # Such a model runs in microseconds, where each line of Python shows.
-        arena = self._borrow_arena()
-        try:
-            binding = arena.bindings.get(id(self)) or self._bind(arena)
-            for index, view in enumerate(binding.inputs):
-                view[...] = inputs[index]
-            overflow = binding.overflow
-            overflow[0] = 0
-            self._native(binding.address, 0)
-            if overflow[0]:
-                self._check(binding)
-            return {name: view.copy() for name, view in binding.outputs.items()}
-        finally:
-            self._arenas.append(arena)
+        while True:
+            if out or not self._is_one_plain_call:
+                try:
+                    return self._execute(inputs, out, None)
+                except _SuspicionError:
+                    continue
+            # Such a model runs in microseconds, where each line of Python shows.
+            arena = self._borrow_arena()
+            try:
+                binding = arena.bindings.get(id(self)) or self._bind(arena)
+                for index, view in enumerate(binding.inputs):
+                    view[...] = inputs[index]
+                overflow = binding.overflow
+                overflow[0] = 0
+                self._native(binding.address, 0)
+                if overflow[0]:
+                    self._check(binding)
+                return {name: view.copy() for name, view in binding.outputs.items()}
+            except _SuspicionError:
+                continue
+            finally:
+                self._arenas.append(arena)
 
     def _borrow_arena(self) -> Arena:
         try:
@@ -151,7 +161,7 @@ class CpuProgram:
                 else:
                     view[...] = array
             if self._direct:
-                self._point_at_caller(binding, held, out)
+                self._point_at_caller(binding, held, inputs, out)
             for status in binding.statuses:
                 status[...] = 0
             binding.overflow[0] = 0
@@ -183,6 +193,9 @@ class CpuProgram:
         binding.statuses = [binding.view(status) for _, status in self._checks]
         if self._overflow:
             binding.overflow = memoryview(binding.view(self._overflow))
+            for position, (layer, _) in enumerate(self.layers if self._suspects else ()):
+                if layer.name in self._suspects:
+                    self._image.watch_values(binding.words, 2 * (len(self.layers) - position))
         for buffer in self._direct:
             binding.make_movable(buffer, self._image.mentions[buffer])
         arena.bindings[id(self)] = binding
@@ -192,7 +205,10 @@ class CpuProgram:
     def _copied_through(self, binding: Binding, place: Strided | None) -> np.ndarray | None:
         return binding.view(place) if place and place.buffer not in self._direct else None
 
-    def _point_at_caller(self, binding: Binding, held: dict[Tensor, Any], out: Mapping[str, Any] | None) -> None:
+    def _point_at_caller(
+        self, binding: Binding, held: dict[Tensor, Any], inputs: Sequence[Any], out: Mapping[str, Any] | None
+    ) -> None:
+        """No input is overwritten, as the call may have to be run again."""
         for tensor, place in self._inputs:
             if place and place.buffer in self._direct:
                 held[tensor] = np.ascontiguousarray(held[tensor])
@@ -202,7 +218,8 @@ class CpuProgram:
                 array = out.get(name) if out else None
                 usable = array is not None and array.shape == place.shape and array.flags.c_contiguous
                 if not usable or any(
-                    isinstance(other, np.ndarray) and np.may_share_memory(array, other) for other in held.values()
+                    isinstance(other, np.ndarray) and np.may_share_memory(array, other)
+                    for other in (*inputs, *held.values())
                 ):
                     array = np.empty(place.shape, place.dtype)
                 held[tensor] = array
@@ -255,5 +272,11 @@ class CpuProgram:
         for (layer, _), status in zip(self._checks, binding.statuses, strict=True):
             if status:
                 raise index_error(layer)
-        if (rank := binding.overflow[0]) and not is_overflow_ignored():
-            raise overflow_error(self.layers[-rank][0], self._network.layers)
+        if binding.overflow[0] and not is_overflow_ignored():
+            from_end, is_suspicion = divmod(binding.overflow[0], 2)
+            layer, _ = self.layers[-from_end]
+            if not is_suspicion:
+                raise overflow_error(layer, self._network.layers)
+            self._suspects.add(layer.name)
+            self._image.watch_values(binding.words, 2 * from_end)
+            raise _SuspicionError

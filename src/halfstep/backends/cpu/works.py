@@ -13,11 +13,12 @@ from halfstep.backends.cpu.kernels import chain as chain_kernel
 from halfstep.backends.cpu.kernels import planner_of
 from halfstep.backends.cpu.kernels.fill import fill_halo
 from halfstep.backends.cpu.launch import SLACK, Argument, Launch, Machine
+from halfstep.backends.cpu.overflow import BY_FLAG, BY_VALUES, WORD, has_overflow_flag
 from halfstep.backends.cpu.parts import has_samples, sample_of, sample_strides
 from halfstep.backends.layout import PlacedLayer, PlacedNetwork
 from halfstep.backends.memory import plan_arena
 from halfstep.backends.strided import Buffer, Strided
-from halfstep.layers.kinds import Concat, Segment
+from halfstep.layers.kinds import Attention, Concat, Segment
 from halfstep.layers.overflow import is_watched
 from halfstep.layers.tensor import I64
 
@@ -40,7 +41,7 @@ def plan_works(
     in_bands: bool,
     overflow: Strided,
 ) -> list[Work]:
-    """`overflow` is the word in which kernels leave the first layer that overflowed, counted from the end."""
+    """`overflow` is the word in which kernels report one."""
     return _Planner(network, layers, tactics, machine, overflow).works(in_bands)
 
 
@@ -85,7 +86,10 @@ class _Planner:
             return []
         launch = planner_of(part.layer).launch(part, self._tactics[index], machine)
         if is_watched(part.layer):
-            watch: dict[str, Argument] = {"overflow": self._overflow, "overflow.rank": len(self._layers) - index}
+            # An attention would set the flag whenever it scaled a mask's huge constant.
+            by_flag = has_overflow_flag(machine.isa) and not isinstance(part.layer.core, Attention)
+            rank = 2 * (len(self._layers) - index)
+            watch: dict[str, Argument] = {WORD: self._overflow, BY_FLAG if by_flag else BY_VALUES: rank}
             launch = replace(launch, arguments=launch.arguments | watch)
         return [launch]
 
