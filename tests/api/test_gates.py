@@ -8,6 +8,8 @@ import halfstep
 from halfstep.report.json import plain
 from halfstep.report.terminal import terminal_text
 from tests.commands import classifier, pretend_speeds, samples
+from tests.diagnose.test_search import pretend
+from tests.models import Net
 
 RANDOM = np.random.default_rng(0)
 X, HIDDEN, HEAD, SIDE = (RANDOM.standard_normal(size, np.float32) for size in [(200, 6), (6, 12), (12, 4), (12, 3)])
@@ -219,3 +221,87 @@ def test_counts_that_differ_are_told_first_and_no_layer_is_blamed():
     for result in (judged, compared):
         assert codes(result)[0] == "shape-mismatch"
         assert words(result).startswith("model #2 cannot be compared with model #1 in the output 'found': the shapes")
+
+
+def test_data_that_overrides_a_default_is_scored_with_it():
+    flipped = model(SCORES, head=-HEAD)
+    flipped.graph.input.append(parser.parse_graph("g(float[12,4] head) => () {}").input[0])
+    feeds = [{"x": X[[at]], "head": HEAD, "labels": LABELLED["labels"][[at]]} for at in range(20)]
+    assert gate(flipped, data=feeds, max_drop=None).engines[0].metrics["top1"] == 100
+
+
+def test_an_overflow_fails_its_own_engine_even_if_the_answers_stay():
+    saturating = model(
+        f"{SCORES}, float[N,3] gate",
+        "big = MatMul(features, side) t = MatMul(big, mix) gate = Tanh(t)",
+        side=SIDE * np.float32(1e5),
+        mix=np.eye(3, dtype=np.float32),
+    )
+    half = halfstep.build(saturating, precision="fp16", threads=1)
+    result = gate(saturating, half, saturating, device=None, threads=1, strict=False)
+    assert [(each.overflows, each.budget) for each in result.comparisons] == [(True, "missed"), (False, "met")]
+    assert (codes(result)[0], bool(result.findings[0].nodes)) == ("overflow", True)
+    assert codes(halfstep.diff(saturating, half, data=LABELLED, threads=1))[0] == "overflow"
+    assert halfstep.bench(half, rounds=6, streams=2).engines[0].median_ms > 0
+    with pytest.raises(halfstep.DataError, match="FP16"):
+        halfstep.bench(half, data=LABELLED, batch=50, rounds=6)
+
+
+def test_optimize_goes_on_past_a_candidate_that_overflows(monkeypatch):
+    pretend(monkeypatch, halves=("fp16",))
+    pretend_speeds(monkeypatch, fp32=3, fp16=1, int8=2)
+    x = X.copy()
+    x[0] *= 1e5
+    result = halfstep.optimize(model(SCORES), LABELLED | {"x": x}, calib={"x": -X}, max_drop=20, threads=1)
+    assert {each.name: each.reason for each in result.candidates}["fp16"] == "overflows FP16"
+    assert result.engine.precision != "fp16"
+
+
+def with_a_fragile_head(finish):
+    """A sturdy classifier, and a second head whose twin channels all but cancel. `finish` makes outputs of both."""
+    net = Net()
+    random, x = net.random, net.input("x", ["batch", 16])
+    for index in range(5):
+        x = net.Add(
+            x, net.Relu(net.MatMul(x, 0.05 * random.standard_normal((16, 16), np.float32), name=f"trunk{index}"))
+        )
+    twins = np.repeat(random.standard_normal((16, 16), np.float32), 2, axis=1)
+    twins[:, 1::2] += 0.002 * random.standard_normal((16, 16), np.float32)
+    signs = np.repeat(random.standard_normal((16, 4), np.float32), 2, axis=0) * np.float32([[1], [-1]] * 16)
+    value = net.MatMul(net.Relu(net.MatMul(x, twins, name="twins")), signs, name="value")
+    logits = net.MatMul(x, np.eye(16, 4, dtype=np.float32), name="head", outputs=["logits"])
+    labels = random.integers(0, 4, 300)
+    inputs = random.standard_normal((300, 16), np.float32) + 8 * np.eye(16, dtype=np.float32)[labels]
+    return net.model(*finish(net, logits, value)), {"x": inputs, "labels": labels}
+
+
+def test_the_search_widens_just_the_layers_that_ruin_an_unread_output(monkeypatch):
+    pretend(monkeypatch, cost=lambda name: 0.05)
+    fragile, data = with_a_fragile_head(lambda net, logits, value: [logits, net.Add(value, np.float32(20))])
+    result = halfstep.optimize(fragile, data, max_drop=3, batch=30, threads=1)
+    assert result.candidates[1].reason.startswith("ruins the output")
+    assert (result.chosen, set(result.candidates[-1].widened)) == ("int8+2xfp32", {"twins", "value"})
+
+
+def test_the_search_is_steered_by_what_comes_before_a_count_that_varies(monkeypatch, tmp_path):
+    def positives(net, logits, value):
+        return [
+            net.Compress(net.Reshape(net.Neg(logits), [-1]), net.Reshape(net.Greater(value, np.float32(0)), [-1])),
+            value,
+        ]
+
+    pretend(monkeypatch, cost=lambda name: 0.05)
+    fragile, data = with_a_fragile_head(positives)
+    names = [each.name for each in fragile.graph.output]
+    data["labels"] = halfstep.load(fragile).run({"x": data["x"]})[names[1]].argmax(axis=1)
+    task = tmp_path / "task.py"
+    decode = f"o[{names[1]!r}] + 1e-9 * o[{names[0]!r}].sum()"
+    task.write_text(f"class T:\n  preprocess = print\n  def decode(self, o, _): return {decode}")
+    result = halfstep.optimize(fragile, data, task=f"{task}:T", max_drop=25, threads=1)
+    assert set(result.candidates[-1].widened[:2]) == {"twins", "value"}
+    assert (result.chosen, result.culprits) == (result.candidates[-1].name, ())
+
+
+def test_a_smaller_batch_cannot_pass_for_a_speedup():
+    with pytest.raises(halfstep.UsageError, match=r"equal batches, but model #1 takes 8, model #2 takes 1"):
+        halfstep.bench(classifier(batch=8), classifier(batch=1), min_speedup=2, device="reference")

@@ -15,6 +15,7 @@ from halfstep.backends.overflow import overflow_ignored
 from halfstep.data.dataset import Dataset
 from halfstep.deadline import OutOfTimeError, part_way, until
 from halfstep.diagnose.costs import measure_costs
+from halfstep.diagnose.focus import before_decisions, ruined_alone
 from halfstep.diagnose.repairs import Draft
 from halfstep.diagnose.search import Ladder
 from halfstep.diagnose.steering import Steering
@@ -135,7 +136,8 @@ class Contest:
         self.calibration_samples = min(statistics.samples, len(calibration))
         self.cut_short = statistics.samples < self.holdout.offered
         planner = self._builder.planner(statistics)
-        steering = Steering(self.baseline, planner.structure, calibration)
+        focus = before_decisions(planner.structure, calibration.shapes) if self._by_metric else ()
+        steering = Steering(self.baseline, planner.structure, calibration, focus)
         fast = self._builder.target.open_backend(self._builder.graph).fast_precisions
         budget = None if self._by_metric else self.scoring.max_drop
         with until(self.deadline):
@@ -185,6 +187,10 @@ class Contest:
             (top, first), (_, latest) = ours[0], ours[-1]
             wide = halves[0] if halves and top.engine.precision not in HALVES else self.baseline
             failed = latest.speed.verdict == "faster" and latest.speed.speedup > to_beat
+            ruined = ruined_alone(planner.structure.graph, first.accuracy, self.scoring.max_drop or 0)
+            if failed and ruined and latest is first:
+                steering = Steering(self.baseline, planner.structure, self.holdout.calibration, ruined)
+                ladder.steer_by(steering, self.deadline)
             if failed or top.draft.noise is not None:
                 costs = partial(measure_costs, top.engine, wide.engine, top.draft.plan, planner.structure)
                 with until(self.deadline), overflow_ignored():
@@ -208,7 +214,7 @@ class Contest:
         contenders = [
             Contender(
                 each.name,
-                math.inf if accuracy.incomparable else each.ladder.risk(each.draft),
+                math.inf if accuracy.incomparable or accuracy.ruined else each.ladder.risk(each.draft),
                 compare_speed((self.baseline.name, each.name), timings[0], timing),
                 accuracy,
             )

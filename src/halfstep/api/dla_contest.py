@@ -14,6 +14,7 @@ from halfstep.backends.dla.placement import AssignedLayer, forbid_fallback
 from halfstep.backends.dla.subgraphs import share
 from halfstep.deadline import OutOfTimeError, part_way
 from halfstep.diagnose.costs import Costs
+from halfstep.diagnose.focus import before_decisions
 from halfstep.diagnose.inputs import compare_inputs
 from halfstep.diagnose.repairs import Draft
 from halfstep.diagnose.search import Ladder
@@ -150,7 +151,8 @@ class DlaContest:
         statistics = builder.calibrate(calibration, part_way(self._deadline, 0.25))
         self._calibrated = min(statistics.samples, len(calibration))
         planner = builder.planner(statistics)
-        steering = Steering(baseline, planner.structure, calibration)
+        focus = before_decisions(planner.structure, calibration.shapes) if self._by_metric else ()
+        steering = Steering(baseline, planner.structure, calibration, focus)
         budget = None if self._by_metric else self._scoring.max_drop
         for precision in _WIDER:
             if (ladder := Ladder(precision, planner, steering, budget)).narrows:
