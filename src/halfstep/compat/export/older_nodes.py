@@ -18,6 +18,8 @@ Shapes = Mapping[str, tuple[Any, ...] | None]
 
 _ATTRIBUTE_NAMES = {"constant_value": "value", "K": "k"}
 """Of the inputs that were attributes under another name."""
+_SINGLE_NUMBERS = ("axis", "k", "max", "min", "ratio", "value")
+"""Of those attributes. The rest are lists."""
 _GRID_MODES = {"linear": "bilinear", "cubic": "bicubic"}
 _VALUES_SINCE = {
     ("reduction", "min"): 18,
@@ -116,7 +118,7 @@ class _Lowerer:
             key = "scales" if node.op == "Upsample" else _ATTRIBUTE_NAMES.get(formal.name, formal.name)
             if key not in old.attributes:
                 _require(key == "steps" and (value == 1).all())
-            elif int(old.attributes[key].type) in (onnx.AttributeProto.INTS, onnx.AttributeProto.FLOATS):
+            elif key not in _SINGLE_NUMBERS:
                 attributes[key] = tuple(value.ravel().tolist()) or None
             else:
                 attributes[key] = value.item()

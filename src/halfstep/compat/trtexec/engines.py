@@ -15,6 +15,7 @@ from halfstep.engine.build import build_engine
 from halfstep.engine.engine import Engine, open_engine
 from halfstep.engine.file import Metadata, read_engine_file
 from halfstep.engine.introspect import attach_evidence, dla_options, file_of
+from halfstep.engine.notes import UNCHECKED
 from halfstep.engine.target import Target
 from halfstep.engine.timing_cache import is_foreign
 from halfstep.errors import DeviceError, UsageError
@@ -105,7 +106,7 @@ def _refitted(engine: Engine, path: str, target: Target) -> Engine:
             "Give it to --onnx."
         ) from error
     evidence = old.metadata.evidence
-    attach_evidence(refitted, {key: evidence[key] for key in (IMPORTED, INVENTED) if key in evidence})
+    attach_evidence(refitted, {key: evidence[key] for key in (IMPORTED, INVENTED, UNCHECKED) if key in evidence})
     return refitted
 
 
