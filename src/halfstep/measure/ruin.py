@@ -17,7 +17,7 @@ LIMITS = {"fp16": 2.0, "bf16": 8.0, "int8": 10.0, "fp8": 15.0}
 """The relative error, in per cent, above which an output of each format is ruined."""
 _CHANNEL_FACTOR = 5
 """The worst of many channels may err this many times more than the whole output."""
-_DETECTION_FACTOR = 2
+_DETECTION_FACTOR, _MOST_IN_DETECTIONS = 2.5, 25.0
 """Neighbouring boxes trade their scores, which suppression then hides."""
 _MOST_OF_SPREAD = 50.0
 _MOST_CHANGED_ANSWERS = 10.0
@@ -117,7 +117,8 @@ class _Output:
             ratio = min(ratio, self._levels.result()[0] / limit or ratio)
             yield Harm(name, f"differs in {share:.0f}% of its values", ratio)
         for part, measured in self._parts.items():
-            (error, doubt), allowed = measured.result(), limit * (_DETECTION_FACTOR if part else 1)
+            error, doubt = measured.result()
+            allowed = min(_DETECTION_FACTOR * limit, _MOST_IN_DETECTIONS) if part else limit
             where = part and f" in the {part} of its detections"
             yield Harm(name, f"is {_percent(error)} wrong{where}", error / allowed, doubt / allowed)
         floor = _FAINT_PROBABILITY if "" in self._parts and self._parts[""].holds_probabilities else 0
