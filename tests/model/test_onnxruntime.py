@@ -117,3 +117,20 @@ def test_a_float16_recurrent_model_does_not_crash_the_optimiser():
     graph, feed = net.graph(y), {"x": np.arange(10).reshape(2, 5)}
 
     np.testing.assert_allclose(Session(graph).run(feed)[y], Session(graph, optimize=False).run(feed)[y], atol=0.01)
+
+
+@pytest.mark.parametrize(("size", "stride"), [("length", 1), (9, 2), (10, 3)])
+@pytest.mark.parametrize("mode", ["SAME_UPPER", "SAME_LOWER"])
+def test_a_dilated_pool_is_padded_for_its_whole_window(size, stride, mode):
+    net = Net()
+    x = net.input("x", [1, 2, size])
+    graph = net.graph(net.MaxPool(x, kernel_shape=[3], dilations=[2], strides=[stride], auto_pad=mode))
+    feed = net.feed(length=7)
+    length = feed["x"].shape[2]
+    count = -(-length // stride)
+    total = (count - 1) * stride + 5 - length
+    before = total // 2 if mode == "SAME_UPPER" else total - total // 2
+    padded = np.pad(feed["x"], [(0, 0), (0, 0), (before, total - before)], constant_values=-np.inf)
+    expected = np.stack([padded[..., at * stride : at * stride + 5 : 2].max(axis=2) for at in range(count)], axis=2)
+    (got,) = Session(graph, threads=1).run(feed).values()
+    np.testing.assert_array_equal(got, expected)

@@ -90,7 +90,7 @@ class SelfCheck:
         return Trouble([case.feed for case in cases], outputs or self.comparable.outputs)
 
     def set_apart(self, places: Iterable[int]) -> None:
-        self.apart = {place: self.cases.pop(place, None) or self._case(place) for place in places}
+        self.apart = {place: self.cases.pop(place) if place in self.cases else self._case(place) for place in places}
 
     @cached_property
     def _session(self) -> Session:

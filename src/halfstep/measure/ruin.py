@@ -101,7 +101,7 @@ class _Output:
             return
         self._parts.setdefault("", _RelativeError()).add(expected, got)
         axes = channel_axes(self._spec, expected.shape)
-        for axis in axes or [None]:
+        for axis in axes or (None,):
             self._channels.setdefault(axis, _Channels()).add(_in_rows(expected, axis), _in_rows(got, axis))
         if axes:
             self._answers.add(_in_rows(expected, axes[-1]), _in_rows(got, axes[-1]))

@@ -1,4 +1,4 @@
-"""Rewrites a graph so that ONNX Runtime fails cleanly, or not at all, where it would end the process."""
+"""Rewrites a graph so that ONNX Runtime fails cleanly, or not at all, where it would end the process or err."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
+from halfstep.errors import ModelError
 from halfstep.model.bodies import bodies_of, body_graph
 from halfstep.model.fragile import fragile_inputs
 from halfstep.model.graph import Graph, Node
-from halfstep.model.nodes import node_to_proto
+from halfstep.model.nodes import describe, node_to_proto
 from halfstep.model.shapes import Walk
 
 _GUARD = "halfstep_guard"
@@ -37,7 +38,7 @@ def is_tripped(error: Exception) -> bool:
 
 
 def _may_need_guard(node: Node) -> bool:
-    return node.op in (*_POOLS, *_DIVISIONS, "Resize") or bool(fragile_inputs(node) or bodies_of(node))
+    return node.op in (*_POOLS, *_DIVISIONS, "LpPool", "Resize") or bool(fragile_inputs(node) or bodies_of(node))
 
 
 class _Guard:
@@ -54,6 +55,7 @@ class _Guard:
             known.visit_if_valid(node)
             self.block_channels &= _suits_blocked_layout(node, known)
             node = self._with_tripwires(self._with_guarded_bodies(node, known), known)
+            node = _with_dilated_padding(node, known)
             is_division = node.op in _DIVISIONS and not node.domain and len(node.inputs) == 2
             node = self._without_overflow(node, known) if is_division else node
             self._nodes.append(node)
@@ -110,6 +112,25 @@ class _Guard:
         name = f"{_GUARD}_{self._count}"
         self._nodes.append(Node(op, name, inputs, (name,), attributes))
         return name
+
+
+def _with_dilated_padding(node: Node, known: Walk) -> Node:
+    """ONNX Runtime finds a pool's SAME padding without its dilation."""
+    mode, dilations = node.attributes.get("auto_pad", ""), node.attributes.get("dilations", ())
+    if node.op not in (*_POOLS, "LpPool") or not mode.startswith("SAME") or max(dilations, default=1) == 1:
+        return node
+    sizes = (known.shape(node.inputs[0]) or (None,) * (2 + len(dilations)))[2:]
+    strides, totals = node.attributes.get("strides", (1,) * len(dilations)), []
+    for size, kernel, stride, dilation in zip(sizes, node.attributes["kernel_shape"], strides, dilations, strict=True):
+        if size is None and stride > 1:
+            raise ModelError(
+                f"Node {describe(node)} has auto_pad={mode}, a stride and a dilation, which ONNX Runtime pads wrongly "
+                "where the image's size is free. Export the model with explicit pads, or with a fixed size."
+            )
+        totals.append(max((kernel - 1) * dilation - ((size or 1) - 1) % stride, 0))
+    less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
+    pads = (*less, *more) if mode == "SAME_UPPER" else (*more, *less)
+    return replace(node, attributes={**node.attributes, "auto_pad": "NOTSET", "pads": pads, "ceil_mode": 0})
 
 
 def _suits_blocked_layout(node: Node, known: Walk) -> bool:
