@@ -105,7 +105,9 @@ def test_other_arithmetic_and_chance_are_no_failure():
 def test_a_model_that_amplifies_any_rounding_is_allowed_to():
     net = Net()
     y = net.Sin(net.Mul(net.MatMul(net.input("x", [1, 16]), net.weight(16, 16)), 1000.0))
-    result = halfstep.verify(halfstep.build(net.model(y), precision="fp16", device="reference"))
+    result = halfstep.verify(
+        halfstep.build(net.model(y), precision="fp16", layer_precision="*=fp16", device="reference")
+    )
     assert result.passed and result.outputs[0].allowance > 30
 
 

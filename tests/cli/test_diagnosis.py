@@ -22,7 +22,7 @@ def test_diff_prints_a_verdict_and_writes_json(halfstep):
 def test_names_stay_text_and_advice_stays_on_one_line(halfstep):
     onnx.save(chain(edit=one_huge_channel, prefix=HOSTILE), "=a\x1b[2J.onnx")
     np.savez("noise.npz", **noise(16))
-    halfstep("build --precision int8 --scheme tensorrt --calib noise.npz -o b.onnx", "=a\x1b[2J.onnx")
+    halfstep("build --precision int8 --scheme tensorrt --calib noise.npz --no-check -o b.onnx", "=a\x1b[2J.onnx")
     outcome = halfstep("diff --data noise.npz --batch 16", "=a\x1b[2J.onnx", "b.onnx")
     assert "\x1b" not in outcome.out + outcome.err
     (line,) = [line for line in outcome.out.splitlines() if "--layer-precision" in line]

@@ -1,4 +1,4 @@
-"""The commands and Python examples of the README and of the main pages run as written, on fewer samples."""
+"""The commands and Python examples of the README and of the main pages run as written."""
 
 import re
 import shlex
@@ -24,8 +24,8 @@ def folder(tmp_path, monkeypatch):
     pretend_speeds(monkeypatch, fp32=2, int8=1)
     for name in ("model.onnx", "examples/mnist/lenet.onnx"):
         shutil.copy(LENET, name)
-    for name in ("val.npz", "examples/mnist/digits.npz"):
-        np.savez(name, **digits(80))
+    np.savez("val.npz", **digits(80))
+    shutil.copy(LENET.with_name("digits.npz"), "examples/mnist")  # The pages' gates need them all to be proven.
     return tmp_path
 
 

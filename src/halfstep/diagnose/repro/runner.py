@@ -29,10 +29,7 @@ class Outcome:
     refusal: HalfstepError | None = None
     """The device is absent, or its rules forbid the model."""
     target: str | None = None
-
-    @property
-    def is_bad_input(self) -> bool:
-        return self.crash == DataError.__name__
+    is_bad_input: bool = False
 
     @property
     def failure(self) -> str | None:
@@ -108,4 +105,4 @@ def _attempt(file: EngineFile, target: Target, feed: Feed) -> Outcome:
             return Outcome(refusal=refusal)
         return Outcome(engine.run(feed), target=target_name(engine))
     except Exception as error:
-        return Outcome(crash=type(error).__name__, detail=str(error))
+        return Outcome(crash=type(error).__name__, detail=str(error), is_bad_input=isinstance(error, DataError))
