@@ -56,6 +56,11 @@ MIXING = {
     "attention": lambda net, x: net.MatMul(net.MatMul(x, net.Transpose(x)), x),
     "reversed": lambda net, x: net.Slice(x, [-1], [-99], [0], [-1]),
     "shifted": lambda net, x: net.Pad(x, [1, 0, -1, 0]),
+    "delayed": lambda net, x: net.Add(x, net.Slice(net.Pad(x, [5, 0, 0, 0]), [0], [-5])),
+    "delayed by a history": lambda net, x: net.Add(
+        x, net.Slice(net.Concat(np.zeros((5, 4), np.float32), x, axis=0), [0], net.Shape(x, end=1))
+    ),
+    "rolled": lambda net, x: net.Concat(net.Slice(x, [-5], [2**62]), net.Slice(x, [0], [-5]), axis=0),
     "running sum": lambda net, x: net.CumSum(x, 0),
     "size": lambda net, x: net.Div(x, net.Cast(net.Shape(x, end=1), to=1)),
     "places": lambda net, x: net.Add(x, net.Slice(net.weight(9, 4), [0], net.Shape(x, end=1))),

@@ -45,7 +45,7 @@ class Independence:
         if trace.is_sequence:
             return None
         try:
-            return self._try_out(dataset)
+            return self._try_out(dataset, _TOGETHER + min(trace.reach, len(dataset)))
         except DataError:
             return None
         except ModelError:  # ONNX Runtime lacks some of the narrow types that engines run.
@@ -85,9 +85,9 @@ class Independence:
         shapes = self._shapes(dataset, dataset.batching.fixed or 1) if names else {}
         return {name for name in names if (shapes.get(name) or (None,))[0] is None}
 
-    def _try_out(self, dataset: Dataset) -> Batching | None:
+    def _try_out(self, dataset: Dataset, rows: int) -> Batching | None:
         batching, (first, second) = dataset.batching, _two_samples(dataset)
-        size, least = batching.fixed or _TOGETHER, batching.fixed or 1
+        size, least = batching.fixed or rows, batching.fixed or 1
         alone = [self._session.run(Batch([each], batching, least).feed) for each in (first, second)]
         together = self._session.run(Batch([first, *[second] * (size - 1)], batching, size).feed)
         lists, detections = self.sized_by_data(dataset), self._after({"NonMaxSuppression"})

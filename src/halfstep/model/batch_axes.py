@@ -43,6 +43,8 @@ _ALL_BATCH_FIRST = frozenset({"Attention", "GridSample", "RotaryEmbedding", defo
 _DEFAULT_AXES = dict.fromkeys(_names("Concat Gather GatherElements ScatterElements Split"), 0)
 _DEFAULT_AXES |= dict.fromkeys(_names("Hardmax LogSoftmax LpNormalization Softmax TopK"), -1)
 _TAKE_SIZES = _names("Expand Reshape Resize Slice Tile")
+_OPEN_END = 9999
+"""Exporters write a slice that runs to the end with a bound at least this large."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class Trace:
     """None unless the shapes prove that no sample affects another."""
     is_sequence: bool = False
     """Whether a recurrence or a window surely runs along the axis, so that it is time or space."""
+    reach: int = 0
+    """How far a slice or a padding moves rows along the axis. A batch of fewer rows may not show that they mix."""
 
 
 class _Rows(NamedTuple):
@@ -72,7 +76,8 @@ def trace_batch(graph: Graph, shapes: Mapping[str, Shape], axes: Axes, batch: in
         tracer = _Tracer(graph, shapes, axes, max(batch, 3))
         if all(map(tracer.follow, graph.nodes)):
             return Trace(tracer.output_axes())
-        return Trace(is_sequence=any(map(tracer.steps_along_batch, graph.nodes)))
+        is_sequence = any(map(tracer.steps_along_batch, graph.nodes))
+        return Trace(is_sequence=is_sequence, reach=max(map(tracer.reach_along_batch, graph.nodes)))
     return Trace()
 
 
@@ -123,6 +128,23 @@ class _Tracer:
             return False
         growing = self._growing(node.inputs[0])
         return node.attributes.get("layout", 0) in growing if node.op in RECURRENT else max(growing, default=0) > 1
+
+    def reach_along_batch(self, node: Node) -> int:
+        if node.domain or node.op not in ("Concat", "Pad", "Slice"):
+            return 0
+        if not all(self._is_known(name) for name in (*node.inputs, *node.outputs) if name):
+            return 0
+        if node.op != "Slice":
+            large, small = (each.types[node.outputs[0]].shape for each in (self._large, self._small))
+            steps = {axis: (large[axis] - small[axis]) // (self._batch - 2) for axis in self._growing(node.outputs[0])}
+            return max((abs(small[axis] // step - 2) for axis, step in steps.items() if step > 0), default=0)
+        starts, ends, axes = (self._large.values.get(name) for name in (*node.inputs, "")[1:4])
+        if starts is None or ends is None:
+            return 0
+        rank, growing = len(self._shape(node.inputs[0])), self._growing(node.inputs[0])
+        sliced = np.arange(starts.size) if axes is None else axes % rank
+        bounds = (abs(int(bound)) for each in (starts, ends) for bound in each[np.isin(sliced, growing)])
+        return max((bound for bound in bounds if bound < _OPEN_END), default=0)
 
     def _is_known(self, name: str) -> bool:
         large, small = (each.types.get(name) for each in (self._large, self._small))
