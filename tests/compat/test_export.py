@@ -221,11 +221,31 @@ def test_what_needs_a_newer_opset_gets_the_oldest_that_will_do(tmp_path):
 
 
 def test_what_the_checker_refuses_is_not_written(tmp_path):
-    model = parsed(17, "g(float[2,8] x, int64[N] to) => (float[] y) {y = Reshape(x, to)}")
-    model.graph.input[1].type.tensor_type.ClearField("shape")
+    model = parsed(17, 'g(float[2,8] x, float[2,8] z) => (int32[2,8] y) {y = BitShift<direction="LEFT">(x, z)}')
     with pytest.raises(halfstep.ModelError, match="checker would refuse"):
         halfstep.export(model, tmp_path / "out.onnx")
     assert not list(tmp_path.iterdir())
+
+
+def test_an_input_of_unknown_rank_takes_that_of_the_builds_shapes(tmp_path):
+    model = parsed(17, "g(float[] x) => (float[] y) {y = Relu(x)}")
+    with pytest.raises(halfstep.ModelError, match=r"input 'x'.*--shapes"):
+        halfstep.export(model, tmp_path / "out.onnx")
+    _, exported = check_export(tmp_path, model, SAMPLES["x"][0], shapes={"x": SAMPLES["x"][0].shape})
+    assert len(exported.graph.input[0].type.tensor_type.shape.dim) == 3
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "n = NonZero(x) c = Cast<to=1>(n) y = Squeeze(c)",
+        """s = ReduceSum<keepdims=0>(x) is = Greater(s, s) y = If(is) <
+        then_branch = a() => (float[] u) {u = Relu(x)}, else_branch = b() => (float[] v) {v = Neg(x)}>""",
+    ],
+)
+def test_an_output_gets_its_rank_from_a_run_if_shapes_do_not_give_it(tmp_path, body):
+    _, exported = check_export(tmp_path, parsed(17, f"g(float[8,8] x) => (float[] y) {{{body}}}"), SAMPLES["x"][0, 0])
+    assert len(exported.graph.output[0].type.tensor_type.shape.dim) == 2
 
 
 @pytest.mark.parametrize("name", ["fp32", "fp16", "imported-ranges", "dla"])

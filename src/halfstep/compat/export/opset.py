@@ -1,16 +1,20 @@
 """The opset of an export: the user's own, but at most the newest that TensorRT 8 reads, unless a node needs more."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
+import numpy as np
 import onnx
 
 from halfstep.compat.export.files import plain_model
 from halfstep.compat.export.older_nodes import at_opset
-from halfstep.errors import ModelError
+from halfstep.errors import DataError, ModelError
+from halfstep.measure.guesses import guessed_feeds
 from halfstep.model.graph import Graph, Node, Shape, TensorSpec
+from halfstep.model.onnxruntime import Session
 from halfstep.model.proto import free_dimension
-from halfstep.model.shapes import declared_shapes, default_shapes, infer
+from halfstep.model.shapes import TensorType, declared_shapes, default_shapes, infer
 
 OLD_OPSET = 17
 _OLDEST_OPSET = 7
@@ -40,7 +44,15 @@ def with_ranks(graph: Graph, tuned: Mapping[str, Shape]) -> Graph:
     """The checker wants the rank of every input and output. An unknown one is as it is at the tuned shapes."""
     if all(spec.shape is not None or spec.onnx_type for spec in graph.inputs + graph.outputs):
         return graph
-    types = infer(graph, default_shapes(graph, tuned)).types
+    shapes = default_shapes(graph, tuned)
+    if unknown := [spec.name for spec in graph.inputs if spec.name not in shapes and spec.dtype != object]:
+        raise ModelError(
+            f"The model does not say what rank the input {unknown[0]!r} has, which ONNX's checker and TensorRT need. "
+            "Build it with --shapes, and export that engine."
+        )
+    types = infer(graph, shapes).types
+    if unranked := [spec.name for spec in graph.outputs if spec.shape is None and spec.name not in types]:
+        types |= _types_in_a_run(graph, shapes, unranked)
 
     def ranked(spec: TensorSpec) -> TensorSpec:
         if spec.shape is not None or spec.name not in types:
@@ -50,6 +62,21 @@ def with_ranks(graph: Graph, tuned: Mapping[str, Shape]) -> Graph:
         return replace(spec, dtype=dtype, shape=shape, onnx_type=None)
 
     return replace(graph, inputs=tuple(map(ranked, graph.inputs)), outputs=tuple(map(ranked, graph.outputs)))
+
+
+def _types_in_a_run(graph: Graph, shapes: Mapping[str, Shape], outputs: Sequence[str]) -> dict[str, TensorType]:
+    """Empty if the model takes no made-up inputs."""
+    with suppress(DataError, ModelError):
+        session = Session(graph, outputs, threads=1, optimize=False)
+        for feed in guessed_feeds(graph, shapes, seed=0):
+            with suppress(DataError):
+                results = session.run(feed).items()
+                return {
+                    name: TensorType(value.dtype, value.shape)
+                    for name, value in results
+                    if isinstance(value, np.ndarray)
+                }
+    return {}
 
 
 def _checker_problem(graph: Graph) -> str | None:
