@@ -128,4 +128,14 @@ def test_diff_and_repro_take_such_data(tmp_path):
 def test_optimize_and_bench_take_such_data():
     result = halfstep.optimize(with_gain_and_bias(), FED, time_limit=3, threads=1, strict=False)
     assert relative_error(result.engine.run(FED)["y"], run_onnxruntime(with_gain_and_bias(), FED)["y"]) < 0.05
-    assert halfstep.bench(result.engine, data=FED).engines
+    timed = halfstep.bench(with_gain_and_bias(), result.engine, data=FED, rounds=30).engines
+    assert [each.shapes for each in timed] == [{"x": (1, 16), "gain": (1,)}] * 2
+
+
+@pytest.mark.parametrize("form", ["list", "folder"])
+def test_a_feed_that_leaves_a_default_out_gets_it(tmp_path, form):
+    feeds = [{"x": X[:2]}, {**FED, "x": X[2:4]}, {"x": X[4:6]}]
+    for number, feed in enumerate(feeds):
+        np.savez(tmp_path / f"{number}.npz", **feed)
+    got = halfstep.run(with_gain_and_bias(), feeds if form == "list" else tmp_path, batch=4, **QUICK).outputs["y"]
+    assert relative_error(got, np.concatenate([run_onnxruntime(with_gain_and_bias(), f)["y"] for f in feeds])) < 1e-5

@@ -15,7 +15,6 @@ from halfstep.backends.overflow import overflow_ignored
 from halfstep.data.batching import batching_by_shapes
 from halfstep.data.open import open_data
 from halfstep.data.pixels import Normalisation
-from halfstep.data.tasks import Task
 from halfstep.engine.engine import Engine
 from halfstep.engine.introspect import file_of
 from halfstep.engine.target import allowed_cores
@@ -84,7 +83,9 @@ def bench(
     if data is None:
         feeds = [synthetic_feed(each.file.graph, _shapes(each, sources, given, batch), seed) for each in sources]
     else:
-        feeds = _real_feeds(sources, data, found_task, batch)
+        dataset = open_data(data, shared_graph(_raw_first(sources)), task=found_task)
+        sources = [source.fed(dataset.array_names) for source in sources]
+        feeds = _real_feeds(sources, first_feed(dataset, batch))
     entrants = [
         Entrant(each.name, each.open_tuned(shapes_of(feed), seed)) for each, feed in zip(sources, feeds, strict=True)
     ]
@@ -148,11 +149,13 @@ def _time(
     return [load.latency for load in loads], [load.pace for load in loads]
 
 
-def _real_feeds(sources: Sequence[Source], data: Data, task: Task | None, batch: int | None) -> list[Feed]:
+def _raw_first(sources: Sequence[Source]) -> list[Source]:
+    return sorted(sources, key=lambda source: not source.file.metadata.raw_input)
+
+
+def _real_feeds(sources: Sequence[Source], feed: Feed) -> list[Feed]:
     """Beside a raw engine, a float one gets the same pixels normalised beforehand."""
-    raw_first = sorted(sources, key=lambda source: not source.file.metadata.raw_input)
-    first = raw_first[0].file
-    feed = first_feed(open_data(data, shared_graph(raw_first), task=task), batch)
+    first = _raw_first(sources)[0].file
     feeds: list[Feed] = []
     for file in (source.file for source in sources):
         own = {ours: feed[theirs] for theirs, ours in paired_names(first.graph.inputs, file.graph.inputs).items()}

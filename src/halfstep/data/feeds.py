@@ -6,7 +6,7 @@ import weakref
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any
@@ -24,11 +24,20 @@ from halfstep.model.graph import TensorSpec
 Arrays = Mapping[str, Array]
 
 
+@dataclass(frozen=True)
+class OptionalInput(TensorSpec):
+    """An input with a default value, which a feed may leave out."""
+
+    default: np.ndarray = field(kw_only=True, compare=False)
+
+
 class Block:
     """The samples of one set of named arrays."""
 
     def __init__(self, arrays: Arrays, inputs: Sequence[TensorSpec], batching: Batching, origin: str) -> None:
-        bound = bind_inputs(arrays, inputs, origin)
+        defaults = {spec.name: spec.default for spec in inputs if isinstance(spec, OptionalInput)}
+        bound = {**defaults, **bind_inputs(arrays, [spec for spec in inputs if spec.name not in defaults], origin)}
+        bound |= {name: arrays[name] for name in defaults if name in arrays}
         self.names = frozenset(arrays)
         self._columns = {
             spec.name: fit_column(bound[spec.name], spec, batching.axes[spec.name], origin) for spec in inputs

@@ -17,7 +17,16 @@ from halfstep.data.batching import Batching
 from halfstep.data.coco import Annotations, check_listed_size
 from halfstep.data.columns import MAX_CHANNELS, is_float
 from halfstep.data.dataset import Dataset, Sample
-from halfstep.data.feeds import Block, as_arrays, bind_inputs, open_feeds, open_sequence, open_stack, readable_twice
+from halfstep.data.feeds import (
+    Block,
+    OptionalInput,
+    as_arrays,
+    bind_inputs,
+    open_feeds,
+    open_sequence,
+    open_stack,
+    readable_twice,
+)
 from halfstep.data.folders import (
     ARRAY_SUFFIXES,
     IMAGE_SUFFIXES,
@@ -66,7 +75,12 @@ def open_data(source: Any, graph: Graph, *, labels: Any = None, task: Task | Non
 
     dataset = split_into_samples(graph, partial(read, graph.inputs))
     fed = with_defaults_fed(graph, dataset.array_names)
-    return dataset if fed is graph else split_into_samples(fed, partial(read, fed.inputs))
+    if fed is graph:
+        return dataset
+    optional = (
+        OptionalInput(**vars(spec), default=graph.constants[spec.name]) for spec in fed.inputs[len(graph.inputs) :]
+    )
+    return split_into_samples(fed, partial(read, (*graph.inputs, *optional)))
 
 
 def _open_pixels(source: Any, inputs: Inputs, batching: Batching, task: Task, skipped: Path | None) -> Opened:
