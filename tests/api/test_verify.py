@@ -11,6 +11,7 @@ from halfstep.engine.introspect import file_of
 from halfstep.measure.fingerprint import distance, sketch
 from tests.commands import call
 from tests.devices import LENET, chain, chain_engine, digits, lenet, noise, plant_fault
+from tests.diagnose.faults import all_fp16
 from tests.models import Net
 
 
@@ -105,9 +106,7 @@ def test_other_arithmetic_and_chance_are_no_failure():
 def test_a_model_that_amplifies_any_rounding_is_allowed_to():
     net = Net()
     y = net.Sin(net.Mul(net.MatMul(net.input("x", [1, 16]), net.weight(16, 16)), 1000.0))
-    result = halfstep.verify(
-        halfstep.build(net.model(y), precision="fp16", layer_precision="*=fp16", device="reference")
-    )
+    result = halfstep.verify(halfstep.build(all_fp16(net.model(y)), device="reference"))
     assert result.passed and result.outputs[0].allowance > 30
 
 
