@@ -198,6 +198,16 @@ def test_fp16_tensors_in_an_fp8_engine_are_watched():
         engine.run({"x": net.feed()["x"] * 1e6})
 
 
+def test_fp16_tensors_in_an_int8_engine_are_watched():
+    net, model = perceptron()
+    engine = halfstep.build(
+        model, precision="int8", calib=[net.feed(batch=8)], layer_precision={"first": "fp16"}, threads=1
+    )
+
+    with pytest.raises(Fp16OverflowError, match="'first'"):
+        engine.run(rows_of(1e5))
+
+
 def test_the_dla_saturates_and_what_is_beside_it_does_not():
     engine = fp16(perceptron()[1], "dla-sim")
 

@@ -87,7 +87,7 @@ def _describe(layer: Layer, tactic: str, engine: Engine) -> LayerInfo:
         precision=layer.precision,
         backend=device,
         tactic=tactic,
-        reason=refusal or reason_for(layer, file_of(engine).metadata),
+        reason=refusal or reason_for(layer, engine._compiler.file.metadata),
         macs=layer.macs,
         bytes_moved=layer.bytes_moved,
         conversion=converts or isinstance(layer.core, Copy),

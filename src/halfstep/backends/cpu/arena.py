@@ -41,7 +41,7 @@ class Binding:
         self.outputs: dict[str, Any] = {}
         """Each is an array in the arena, or None where the tensor is not copied through it."""
         self.statuses: list[np.ndarray] = []
-        self.overflow = memoryview(np.zeros(1, np.int64))
+        self.overflow = np.zeros(1, np.int64).data
         """The word in which kernels report it. Python reaches a memoryview in a third of the time of an array."""
         self._views: dict[Strided, np.ndarray] = {}
         self._movable: dict[Buffer, tuple[np.ndarray, np.ndarray]] = {}

@@ -192,7 +192,7 @@ class CpuProgram:
         binding.outputs = {name: self._copied_through(binding, place) for name, (_, place) in self._outputs.items()}
         binding.statuses = [binding.view(status) for _, status in self._checks]
         if self._overflow:
-            binding.overflow = memoryview(binding.view(self._overflow))
+            binding.overflow = binding.view(self._overflow).data
             for position, (layer, _) in enumerate(self.layers if self._suspects else ()):
                 if layer.name in self._suspects:
                     self._image.watch_values(binding.words, 2 * (len(self.layers) - position))
