@@ -101,6 +101,22 @@ def test_every_output_counts(kind, data):
         assert "model #3 ruins the output 'extra'" in words(result)
 
 
+@pytest.mark.parametrize("data", [LABELLED, {"x": X}], ids=["labelled", "unlabelled"])
+def test_an_output_that_an_engine_lacks_leaves_the_budget_unproven(data):
+    pair = model(f"{SCORES}, float[N,12] features"), model(SCORES)
+    result = gate(*pair, data=data)
+    assert (result.passed, result.comparisons[0].unchecked) == (False, ("features",))
+    assert "model #2 gives no such output. --no-strict passes it now." in words(result)
+    assert gate(*pair, data=data, strict=False).passed
+
+
+@pytest.mark.parametrize(("unit", "gains"), [(1e-9, (1.001, 0)), (0, (2, 1))])
+def test_an_output_of_tiny_values_counts_without_labels(unit, gains):
+    text = f"{SCORES}, float[N,6] extra", "extra = Mul(x, unit)"
+    result = gate(*(model(*text, unit=np.float32(unit * gain)) for gain in (1, *gains)), data={"x": X})
+    assert [each.budget for each in result.comparisons] == ["met", "missed" if unit else "met"]
+
+
 def test_one_infinity_fails_even_a_lenient_gate():
     text = f"{SCORES}, float[N,6] extra", "d = Sub(x, pole) extra = Reciprocal(d)"
     result = gate(model(*text, pole=X[7] + np.float32(1e-3)), model(*text, pole=X[7]), strict=False)

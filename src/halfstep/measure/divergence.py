@@ -14,7 +14,7 @@ from halfstep.measure.paired import Change, resampling_weights
 from halfstep.measure.verdicts import shrinking
 from halfstep.model.graph import Shape, TensorSpec
 
-_RMS_FLOOR = 1e-6
+RMS_FLOOR = 1e-6
 _GROUPS = 64
 """Samples are summed into this many groups, which the bootstrap then resamples."""
 _REPLICATES = 400
@@ -31,7 +31,7 @@ class _Sums:
         self.count = np.zeros((_GROUPS, 1))
 
     def channel_errors(self, weights: np.ndarray) -> np.ndarray:
-        floor = np.maximum(weights @ self.count, 1) * _RMS_FLOOR**2
+        floor = np.maximum(weights @ self.count, 1) * RMS_FLOOR**2
         return 100 * (weights @ self.error / np.maximum(weights @ self.signal, floor)) ** self._power
 
 
@@ -154,7 +154,7 @@ def sample_divergence(baseline: Mapping[str, np.ndarray], rival: Mapping[str, np
             signal, values = _as_numbers(baseline[name], values)
             defined = np.isfinite(signal)
             signal, errors = signal[defined], values[defined] - signal[defined]
-            error = math.sqrt(np.square(errors).sum() / max(np.square(signal).sum(), values.size * _RMS_FLOOR**2))
+            error = math.sqrt(np.square(errors).sum() / max(np.square(signal).sum(), values.size * RMS_FLOOR**2))
             worst = max(worst, 100 * error if math.isfinite(error) else math.inf)
     return worst
 

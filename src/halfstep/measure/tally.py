@@ -144,6 +144,9 @@ class Tally:
         is_blind = bool(obstacles) and not self._metric and not is_broken
         if is_blind:
             unchecked = tuple(obstacles)
+        elif budget == "met" and self._missing and not is_broken:
+            obstacles |= dict.fromkeys(self._missing, f"{self.name} gives no such output")
+            unchecked += tuple(self._missing)
         budget = budget and _lowered(budget, is_broken or is_blind, bool(unchecked))
         changed = [each if self._classifies else replace(each, before=None, after=None) for each in self._changed]
         is_short = budget == "unproven" and not unchecked

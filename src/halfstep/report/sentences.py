@@ -261,7 +261,7 @@ def _budget(max_drop: float, comparison: AccuracyComparison) -> str:
 
 def _is_blind(comparison: AccuracyComparison) -> bool:
     """Whether the figures say nothing, as there are only outputs to go by, and those cannot be compared."""
-    return comparison.metric == "divergence" and bool(comparison.unchecked)
+    return comparison.metric == "divergence" and bool(comparison.unchecked) and comparison.budget != "unproven"
 
 
 def _cannot_compare(comparison: AccuracyComparison) -> str:
