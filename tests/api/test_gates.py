@@ -1,5 +1,7 @@
 """A gate passes only on evidence: a proven budget, every output, and a baseline that is right itself."""
 
+import json
+
 import numpy as np
 import pytest
 from onnx import numpy_helper, parser
@@ -115,6 +117,27 @@ def test_an_output_of_tiny_values_counts_without_labels(unit, gains):
     text = f"{SCORES}, float[N,6] extra", "extra = Mul(x, unit)"
     result = gate(*(model(*text, unit=np.float32(unit * gain)) for gain in (1, *gains)), data={"x": X})
     assert [each.budget for each in result.comparisons] == ["met", "missed" if unit else "met"]
+
+
+def test_a_narrow_detector_with_ruined_scores_fails_the_gate_and_not_the_command(tmp_path):
+    pytest.importorskip("pycocotools")
+
+    def detector(first, others):
+        net = Net()
+        zero = net.Reshape(net.Mul(net.ReduceMean(net.input("x", [1, 3, 8, 8])), 0.0), [1, 1, 1])
+        logits, boxes = np.float32([[first, *[others] * 19]]), np.full((1, 20, 4), 0.5, np.float32)
+        return net.model(net.Add(zero, logits, outputs=["logits"]), net.Add(zero, boxes, outputs=["boxes"]))
+
+    objects = [{"image_id": n, "category_id": 1, "bbox": [2, 2, 4, 4]} for n in range(12)]
+    coco = {"images": [{"id": n} for n in range(12)], "annotations": objects, "categories": [{"id": 1}]}
+    (tmp_path / "coco.json").write_text(json.dumps(coco))
+    pixels = np.random.default_rng(0).integers(0, 256, (12, 8, 8, 3), np.uint8)
+    options = {"data": pixels, "labels": tmp_path / "coco.json", "task": "detr", "batch": 1}
+    right, ruined = detector([-5, 4, -1], [-5, -4, 5]), detector([-4, -5, -6], [-4, -5, -6])
+    result = gate(right, halfstep.build(ruined, precision="bf16", device="reference"), **options)
+    assert ([each.metrics["map"] for each in result.engines], result.passed) == (pytest.approx([100, 0]), False)
+    with pytest.raises(halfstep.DataError, match="--task dino"):
+        gate(right, ruined, **options)
 
 
 def test_one_infinity_fails_even_a_lenient_gate():

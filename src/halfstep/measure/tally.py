@@ -7,9 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from halfstep.data.dataset import Batch, Sample
+from halfstep.data.decoders import DETECTORS, Detections
+from halfstep.data.tasks import Decoded
 from halfstep.engine.engine import Engine
 from halfstep.engine.introspect import file_of
-from halfstep.errors import UsageError
+from halfstep.errors import DataError, UsageError
 from halfstep.findings import Finding
 from halfstep.measure.classification import NO_CLASS, predicted_class
 from halfstep.measure.divergence import Divergence, sample_divergence
@@ -89,7 +91,7 @@ class Tally:
             self._classifies = self._classifies and baseline._classifies and self._has_scores(outputs)
         if not (self._metric or self._classifies):
             return
-        decoded = self._meaning.decode(outputs, one)
+        decoded = self._decode(outputs, one, baseline)
         if self._metric:
             self._metric.add(decoded, one.samples[0].label)
         if isinstance(decoded, np.ndarray):
@@ -198,6 +200,17 @@ class Tally:
         if self._missing:
             message = f"{name} lacks {outputs_text(self._missing)}, so only the others were compared."
             yield Finding("missing-output", message, "Keep every output that your program reads.")
+
+    def _decode(self, outputs: Feed, one: Batch, baseline: "Tally") -> Decoded:
+        """Ruined scores can look like another kind of detector's. A narrowed engine has then found nothing."""
+        try:
+            return self._meaning.decode(outputs, one)
+        except DataError:
+            task, precision = self._meaning.task, self._entrant.engine.precision
+            is_narrowed = precision not in ("fp32", baseline._entrant.engine.precision)
+            if task and not task.code and task.decoder in DETECTORS and is_narrowed:
+                return Detections(np.zeros((0, 4)), np.zeros(0), np.zeros(0, np.int64))
+            raise
 
     def _has_scores(self, outputs: Feed) -> bool:
         """Without labels, one sample that is no such row shows that the model is no classifier."""
