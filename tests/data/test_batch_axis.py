@@ -186,3 +186,29 @@ def test_runs_settle_a_fixed_batch_that_the_model_spells_out():
     model = net.model(y := net.Transpose(net.Reshape(net.input("x", [4, 2, 2]), [4, 4])))
     x = np.arange(24, dtype=np.float32).reshape(6, 2, 2)
     close(run(model, x).outputs[y], x.reshape(6, 4))
+
+
+ONE_ROW = {
+    "reshaped": lambda net, x: net.Reshape(x, [1, 4]),
+    "flattened": lambda net, x: net.Reshape(x, [1, -1]),
+    "first row": lambda net, x: net.Gather(x, np.int64(0)),
+    "first rows": lambda net, x: net.Slice(x, [0], [1]),
+}
+
+
+@pytest.mark.parametrize("batch", [None, 4])
+@pytest.mark.parametrize("kind", ONE_ROW)
+def test_a_free_batch_that_the_model_holds_at_one(kind, batch):
+    net, weight = Net(), np.arange(12, dtype=np.float32).reshape(4, 3) % 5
+    model = net.model(net.MatMul(ONE_ROW[kind](net, net.input("x", ["n", 4])), weight, outputs=["y"]))
+    feed = net.feed(n=7)
+    close(run(model, feed, batch).outputs["y"], feed["x"] @ weight)
+    data = {**feed, "labels": (feed["x"] @ weight).argmax(axis=1)}
+    assert halfstep.eval(model, data=data, batch=batch, device="reference").engines[0].metrics["top1"] == 100
+
+
+def test_a_sequence_that_fits_one_table_runs_whole_though_one_row_would_broadcast():
+    net, table = Net(), np.arange(28, dtype=np.float32).reshape(7, 4)
+    model = net.model(net.Add(net.input("x", ["n", 4]), table, outputs=["y"]))
+    feed = net.feed(n=7)
+    close(run(model, feed).outputs["y"][0], feed["x"] + table)

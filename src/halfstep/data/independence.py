@@ -4,6 +4,7 @@ Shapes prove it for most models. The others run two of the samples, alone and to
 """
 
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -16,10 +17,10 @@ from halfstep.data.columns import is_float
 from halfstep.data.dataset import Batch, Dataset, Sample
 from halfstep.errors import DataError, ModelError
 from halfstep.model.batch_axes import Axes, trace_batch, with_batch
-from halfstep.model.graph import Graph, Node, Shape, TensorSpec
+from halfstep.model.graph import Feed, Graph, Node, Shape, TensorSpec
 from halfstep.model.onnxruntime import Session
 from halfstep.model.randomness import draws_noise
-from halfstep.model.shapes import declared_shapes
+from halfstep.model.shapes import declared_shapes, infer
 from halfstep.model.stored import all_nodes
 
 _SELECTING = {"NonZero", "Compress", "Unique", "NonMaxSuppression", "Loop"}
@@ -62,6 +63,13 @@ class Independence:
         }
         return replace(batching, fixed=1, outputs=outputs)
 
+    def takes_only_one(self, dataset: Dataset) -> bool:
+        """Whether the model calls its batch free and yet refuses all but 1, as it does after a traced reshape."""
+        shared = (spec.shape or () for spec in self._graph.inputs if dataset.batching.axes[spec.name] is None)
+        if any(isinstance(dim, str) for shape in shared for dim in shape):  # One row would broadcast to any of these.
+            return False
+        return all(self._takes(dataset, size) == (size == 1) for size in (2, *sorted({1, *dataset.feed_sizes})))
+
     def in_calls_of(self, dataset: Dataset, size: int) -> Batching:
         """For samples that must run in groups, though they may affect one another."""
         if size == 1:
@@ -85,11 +93,40 @@ class Independence:
         shapes = self._shapes(dataset, dataset.batching.fixed or 1) if names else {}
         return {name for name in names if (shapes.get(name) or (None,))[0] is None}
 
+    def _takes(self, dataset: Dataset, size: int) -> bool:
+        try:
+            types = infer(self._graph, with_batch(dataset.shapes, dataset.batching.axes, size)).types
+            if any(spec.name not in types for spec in self._graph.outputs) or self._after({"If", "Loop", "Scan"}):
+                with suppress(ModelError):
+                    self._session.run(Batch([dataset.read(dataset.indices[0])], dataset.batching, size).feed)
+        except DataError:
+            return False
+        return True
+
+    def _reads_only_the_first(self, batching: Batching, pair: tuple[Sample, Sample], alone: list[Feed]) -> bool:
+        """As a detector does that was traced on `images[0]`. Run whole, it would drop the other samples."""
+
+        def same(a: Feed, b: Feed) -> bool:
+            return all(
+                isinstance(value, np.ndarray)
+                and value.shape == b[name].shape
+                and self._agree(value, b[name], value, value)
+                for name, value in a.items()
+            )
+
+        orders = (Batch(order, batching, 2).feed for order in (pair, pair[::-1]))
+        return not same(*alone) and all(map(same, alone, map(self._session.run, orders)))
+
     def _try_out(self, dataset: Dataset, rows: int) -> Batching | None:
         batching, (first, second) = dataset.batching, _two_samples(dataset)
         size, least = batching.fixed or rows, batching.fixed or 1
         alone = [self._session.run(Batch([each], batching, least).feed) for each in (first, second)]
         together = self._session.run(Batch([first, *[second] * (size - 1)], batching, size).feed)
+        has_one_size = all(
+            getattr(value, "shape", None) == getattr(alone[0][name], "shape", ()) for name, value in together.items()
+        )
+        if not batching.fixed and has_one_size and self._reads_only_the_first(batching, (first, second), alone):
+            return self.one_at_a_time(dataset)
         lists, detections = self.sized_by_data(dataset), self._after({"NonMaxSuppression"})
         axes: dict[str, int | None] = {}
         unstacked: dict[str, None] = {}

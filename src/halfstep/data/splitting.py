@@ -29,7 +29,8 @@ def split_into_samples(graph: Graph, read: Callable[[Batching], Dataset]) -> Dat
         if found := confirmed.get(key) or independence.confirm(dataset):
             confirmed[key] = found
             return replace(dataset, batching=found)
-        if dataset.feed_sizes == {1} and not batching.fixed and batching.least == 1:
+        is_free = not batching.fixed and batching.least == 1
+        if is_free and (dataset.feed_sizes == {1} or independence.takes_only_one(dataset)):
             return replace(dataset, batching=independence.one_at_a_time(dataset))
         mixed.append(dataset)
     try:
