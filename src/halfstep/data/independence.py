@@ -3,7 +3,7 @@
 Shapes prove it for most models. The others run two of the samples, alone and together.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -103,7 +103,7 @@ class Independence:
             return False
         return True
 
-    def _reads_only_the_first(self, batching: Batching, pair: tuple[Sample, Sample], alone: list[Feed]) -> bool:
+    def _reads_only_the_first(self, batching: Batching, pair: tuple[Sample, Sample], alone: Sequence[Feed]) -> bool:
         """As a detector does that was traced on `images[0]`. Run whole, it would drop the other samples."""
 
         def same(a: Feed, b: Feed) -> bool:
