@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from halfstep.data.batching import Batching
 from halfstep.errors import UsageError
 from halfstep.model.graph import Feed, Shape
 from halfstep.precision.filler import PaddedFeed
+
+_MOST_EMPTY_SAMPLES = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +90,11 @@ class Dataset:
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:
-        return {name: value.shape for name, value in next(self.batches()).feed.items()}
+        """Of the first sample that is not empty, as no kernel can be tuned on an empty one."""
+        first = next(batches := self.batches()).feed
+        feeds = chain([first], (batch.feed for batch in islice(batches, _MOST_EMPTY_SAMPLES)))
+        feed = next((each for each in feeds if all(value.size for value in each.values())), first)
+        return {name: value.shape for name, value in feed.items()}
 
     def subset(self, indices: Iterable[int]) -> "Dataset":
         return replace(self, indices=[self.indices[index] for index in indices])
