@@ -192,3 +192,62 @@ def test_options_that_change_nothing_are_named():
     assert "--calib, --scheme" in finding(build(model, data, "fp32", scheme="tensorrt"), "unused-options").message
     assert finding(build(model, data, "int8", scheme="tensorrt"), "unused-options") is None
     assert finding(halfstep.build(model, precision="fp16", threads=1), "unchecked-ranges")
+
+
+@pytest.mark.parametrize(("batch", "samples"), [(16, 16), ("n", 2)])
+def test_a_huge_image_hides_no_others_in_a_fixed_batch_or_a_pair(batch, samples):
+    net = Net()
+    x = net.Relu(net.Conv(net.input("x", [batch, 3, 8, 8]), net.weight(16, 3, 3, 3)))
+    model, data = net.model(net.Conv(x, net.weight(8, 16, 3, 3))), net.feed(n=samples)
+    data["x"][0] *= 300
+    assert error(build(model, data, no_check=True), model, data, rows=slice(1, None)) > 0.5
+    assert error(build(model, data), model, data, rows=slice(1, None)) < 0.03
+
+
+@pytest.mark.parametrize("kind", ["sequence", "maps"])
+def test_outputs_that_are_not_tensors_are_checked(kind):
+    net = Net()
+    scores = cancelling(net, net.input("x", ["n", 32]))
+    if kind == "sequence":
+        output = net.SplitToSequence(scores, np.array(8), axis=1)
+    else:
+        output = net.ZipMap(scores, domain="ai.onnx.ml", classlabels_int64s=list(range(16)))
+    assert precisions(build(net.model(output), net.feed(n=32)))["pairs"] == "fp32"
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_an_id_that_a_product_computes_stays_the_same_id(precision):
+    net = Net()
+    ids = net.MatMul(net.input("digits", ["n", 3]), [[100.0], [10.0], [1.0]])
+    model = net.model(net.Gather(net.weight(1100, 8), net.Cast(ids, to=onnx.TensorProto.INT64)))
+    data = {"digits": net.random.integers(0, 10, (64, 3)).astype("f")}
+    assert error(build(model, data, precision, no_check=True), model, data) > 0.5
+    assert error(build(model, data, precision), model, data) < 0.01
+
+
+def test_class_scores_that_a_pool_makes_alike_are_left_alone():
+    net = Net()
+    x = net.Relu(net.Conv(net.input("x", ["n", 3, 32, 32]), net.weight(32, 3, 3, 3)))
+    pooled = net.Flatten(net.GlobalAveragePool(net.Relu(net.Conv(x, net.weight(32, 32, 1, 1)))))
+    model = net.model(net.MatMul(pooled, net.weight(32, 10)))
+    assert finding(build(model, net.feed(n=32), "fp8"), "repaired") is None
+
+
+def test_decisions_given_as_floats_are_not_taken_for_ruin():
+    net = Net()
+    scores = net.MatMul(net.Relu(net.MatMul(net.input("x", ["n", 32]), net.weight(32, 32))), net.weight(32, 8))
+    model = net.model(net.Where(net.Greater(scores, 1.0), 1.0, 0.0), net.Sign(scores), net.Hardmax(scores))
+    assert set(precisions(build(model, net.feed(n=64))).values()) == {"int8"}
+
+
+def test_an_empty_first_sample_does_not_set_the_shapes_to_tune_for():
+    net = Net()
+    model = net.model(net.MatMul(net.input("x", ["n", "t", 32]), net.weight(32, 8), name="layer"))
+    assert precisions(build(model, [net.feed(n=1, t=length) for length in (0, 5, 7)])) == {"layer": "int8"}
+
+
+def test_a_ruined_faint_channel_is_found_behind_a_pool_too():
+    net = Net()
+    pooled = net.ReduceMean(net.MatMul(net.input("x", ["n", 4, 32]), net.weight(32, 32)), [1], keepdims=0)
+    model = net.model(net.Concat(net.MatMul(pooled, net.weight(32, 24)), cancelling(net, pooled), axis=1))
+    assert precisions(build(model, net.feed(n=64)))["pairs"] != "int8"

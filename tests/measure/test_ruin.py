@@ -62,3 +62,16 @@ def test_a_detector_is_judged_on_its_objects_and_not_on_its_background(random, t
     scores[:, :10, 4:] *= 0.6
     assert not worst(turn(table), turn(background)).ruined
     assert worst(turn(table), turn(scores)).ruined
+
+
+@pytest.mark.parametrize(("samples", "least"), [(10, -np.inf), (64, 0)])
+def test_a_faint_channel_counts_in_few_samples_and_after_a_relu(random, samples, least):
+    expected = random.standard_normal((samples, 100))
+    expected[:, 7] *= 1e-3
+    got = expected + 5e-3 * random.standard_normal(expected.shape)
+    assert worst(np.maximum(expected, least), np.maximum(got, least)).ruined
+
+
+def test_a_large_negative_result_is_no_mask(random):
+    expected = -3e4 + 1e3 * random.standard_normal((32, 1))
+    assert worst(expected, 0.6 * expected).ruined

@@ -90,10 +90,11 @@ class CheckedBuild:
             )
         if left_out:
             places = ", ".join(str(place + 1) for place in left_out[:10]) + (" and more" if len(left_out) > 10 else "")
+            which = f"(number {places}) reaches" if len(left_out) == 1 else f"(numbers {places}) reach"
             yield Finding(
                 "odd-samples",
-                f"{fault}, because {len(left_out)} of its {len(self.feeds)} feeds (number {places}) reach values far "
-                "beyond all the others. The ranges now leave those out, so inputs like them are clipped.",
+                f"{fault}, because {len(left_out)} of its {len(self.feeds)} feeds {which} values far beyond all the "
+                "others. The ranges now leave such values out, so inputs that have them are clipped.",
                 "If such inputs are real and must be answered rightly, build in fp16, bf16 or fp32.",
             )
         repaired = {tensor for each in draft.repairs for tensor in each.tensors}
@@ -111,7 +112,7 @@ class CheckedBuild:
             wide = draft.plan.nodes[widened[0].name].precision.upper()
             changes.append(f"widened {_some([node.name for node in widened])} to {wide}")
         if changes:
-            now = f" Now, at worst, {self._subject(after)} {after.description}." if after.output else ""
+            now = f" Now, at worst, {self._subject(after)} {after.description}." if after.ratio else ""
             yield Finding(
                 "repaired",
                 f"{fault}, so the build {' and '.join(changes)}.{now}",

@@ -6,6 +6,8 @@ noise as inputs, and is judged on the scores that they were made from and on all
 
 from dataclasses import replace
 
+import numpy as np
+
 from halfstep.layers.tensor import F32
 from halfstep.model.graph import Graph, Node, TensorSpec
 from halfstep.model.randomness import draws_noise
@@ -14,6 +16,9 @@ from halfstep.model.structure import Names, without_dead_nodes
 from halfstep.precision.structure import Structure
 
 _IGNORE_ROUNDING = ("Shape", "Size", "IsNaN", "IsInf")
+_DECIDE_IN_FLOATS = ("Sign", "Hardmax")
+_ROUNDS = ("Round", "Floor", "Ceil")
+_GLOBAL_POOLS = ("GlobalAveragePool", "GlobalMaxPool", "ReduceMean")
 
 
 class Comparable:
@@ -23,15 +28,29 @@ class Comparable:
         rounded = {name for name in structure.downstream if name in types and types[name].dtype == F32}
         held: list[str] = []
         scores: list[str] = []
+        whole_by_rounding: set[str] = set()
+        self.indexes: set[str] = set()
+        """Floats that are cast to ids or positions. Where the model rounds them itself, any format moves some."""
+        self.pooled: set[str] = set()
+        """Tensors that every feature reaches through a global pool."""
         for node in graph.nodes:
+            if node.op in _ROUNDS or not whole_by_rounding.isdisjoint(node.reads):
+                whole_by_rounding.update(node.outputs)
+            features = structure.downstream.intersection(node.reads)
+            if features and (node.op in _GLOBAL_POOLS or features <= self.pooled):
+                self.pooled.update(node.outputs)
             results = [name for name in node.outputs if name in types]
             discrete = [name for name in results if types[name].dtype.kind in "biuOSU"]
+            if node.op in _DECIDE_IN_FLOATS and not structure.outputs.isdisjoint(results):
+                discrete = results
             read = [name for name in node.reads if name in rounded]
             if draws_noise(node):
                 held += results
             elif discrete and read and node.op not in _IGNORE_ROUNDING and not _only_selects(structure, node):
                 held += discrete
                 scores += read
+                if node.op == "Cast" and types[discrete[0]].dtype in (np.int32, np.int64):
+                    self.indexes.update(set(read) - whole_by_rounding)
         self.held = tuple(TensorSpec(name, types[name].dtype, None) for name in held)
         """The tensors that both sides take from FP32."""
         outputs = {spec.name: spec for spec in graph.outputs}
@@ -51,6 +70,8 @@ class Comparable:
 
 
 def _only_selects(structure: Structure, node: Node) -> bool:
-    """A comparison that picks a branch for each value, as in a spelled-out activation."""
+    """A comparison that picks a branch for each value, as in a spelled-out activation, and not just a constant."""
     readers = [reader for name in node.outputs for reader in structure.graph.consumers.get(name, ())]
-    return structure.outputs.isdisjoint(node.outputs) and all(reader.op == "Where" for reader in readers)
+    return structure.outputs.isdisjoint(node.outputs) and all(
+        reader.op == "Where" and not structure.downstream.isdisjoint(reader.inputs[1:]) for reader in readers
+    )

@@ -66,7 +66,7 @@ class SelfCheck:
     def first_look(self, engine: Engine) -> Harm:
         """Samples are added until the engine is clearly sound, or there are enough to steer repairs by."""
         count = affordable(engine, file_of(engine).metadata.shapes, _RUNS_FOR_EFFORT, _FEWEST, _MOST)
-        engine, ruin, harm = self._stand_in(engine), Ruin(self.comparable.outputs, self.precision), Harm()
+        engine, ruin, harm = self._stand_in(engine), self._ruin(), Harm()
         while added := self._add_cases(count):
             harm = _measure(engine, progress.track(added, "Checking against FP32"), ruin)
             if harm.ratio + _STANDARD_ERRORS * harm.doubt < 1 or harm.ratio == math.inf:
@@ -83,7 +83,7 @@ class SelfCheck:
     def trouble_in(self, engine: Engine) -> Trouble:
         engine = self._stand_in(engine)
         cases = sorted(self.cases.values(), key=lambda case: -self._harm_in(engine, [case]).ratio)
-        ruin = Ruin(self.comparable.outputs, self.precision)
+        ruin = self._ruin()
         _measure(engine, cases, ruin)
         ruined = {harm.output for harm in ruin.harms if harm.ruined}
         outputs = tuple(spec for spec in self.comparable.outputs if spec.name in ruined)
@@ -96,6 +96,9 @@ class SelfCheck:
     def _session(self) -> Session:
         names = [spec.name for spec in self.comparable.outputs + self.comparable.held]
         return Session(self.structure.graph, names, self._target.thread_count)
+
+    def _ruin(self) -> Ruin:
+        return Ruin(self.comparable.outputs, self.precision, self.comparable.indexes, self.comparable.pooled)
 
     def _case(self, place: int) -> Case:
         feed = check_feed(self.structure.graph.inputs, self.feeds[place])
@@ -121,7 +124,7 @@ class SelfCheck:
         return max(harms, key=lambda harm: harm.ratio)
 
     def _harm_in(self, engine: Engine, cases: Iterable[Case]) -> Harm:
-        return _measure(engine, cases, Ruin(self.comparable.outputs, self.precision))
+        return _measure(engine, cases, self._ruin())
 
 
 def _measure(engine: Engine, cases: Iterable[Case], ruin: Ruin) -> Harm:

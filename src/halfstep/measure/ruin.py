@@ -4,7 +4,7 @@ Each test gives an error and the limit for it. docs/precision.md has the measure
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,12 +22,16 @@ _DETECTION_FACTOR, _MOST_IN_DETECTIONS = 2.5, 25.0
 _MOST_OF_SPREAD = 50.0
 _MOST_CHANGED_ANSWERS = 10.0
 _MOST_CHANGED_VALUES = 25.0
+_MOST_CHANGED_INDEXES = 1.0
 _FEW_CHANNELS = 16
-_VALUES_FOR_A_CHANNEL = 32
+_FEWEST_VALUES, _VALUES_FOR_A_CHANNEL = 8, 32
+"""Between the two, a channel's limits grow as its values get fewer, since chance can then make it look faint."""
+_LEAST_ALIVE = 0.25
 _FAINT_PROBABILITY = 0.05
 _CONFIDENT = 0.25
 _FEWEST_CANDIDATES = 256
-_MASK_CONSTANT = -1e4
+_MASK_CONSTANT, _SURELY_A_MASK = -1e4, -1e9
+_MASK_FACTOR = 10
 
 
 @dataclass(frozen=True)
@@ -48,14 +52,17 @@ class Harm:
 class Ruin:
     """Holds a rival's `outputs` against FP32's. A rival in no narrow format gets INT8's limits."""
 
-    def __init__(self, outputs: Sequence[TensorSpec], precision: str) -> None:
+    def __init__(
+        self, outputs: Sequence[TensorSpec], precision: str, indexes: Collection[str] = (), pooled: Collection[str] = ()
+    ) -> None:
+        """`indexes` are floats that the model casts to integers. `pooled` outputs follow a global pool."""
         limit = LIMITS.get(precision, LIMITS["int8"])
-        self._outputs = {spec.name: _Output(spec, limit) for spec in outputs if spec.onnx_type is None}
+        self._outputs = {spec.name: _Output(spec, limit, spec.name in indexes, spec.name in pooled) for spec in outputs}
 
     def add(self, baseline: Mapping[str, Any], rival: Mapping[str, Any]) -> None:
         """Count one sample, whose outputs keep their batch axis. Outputs that differ in shape are left out."""
         for name, output in self._outputs.items():
-            expected, got = baseline[name], rival[name]
+            expected, got = _as_array(baseline[name]), _as_array(rival[name])
             if isinstance(expected, np.ndarray) and expected.size and expected.shape == np.shape(got):
                 output.add(expected, got)
 
@@ -71,8 +78,11 @@ class Ruin:
 
 
 class _Output:
-    def __init__(self, spec: TensorSpec, limit: float) -> None:
-        self._spec, self._limit = spec, limit
+    def __init__(self, spec: TensorSpec, limit: float, is_index: bool, is_pooled: bool) -> None:
+        self._spec, self._limit, self._is_pooled = spec, limit, is_pooled
+        self._is_whole = is_index
+        """While FP32 gives only whole numbers, they are ids or positions, and the next one is another thing."""
+        self._whole = self._moved = 0
         self._parts: dict[str, _RelativeError] = {}
         self._channels: dict[int | None, _Channels] = {}
         self._answers = _Answers()
@@ -93,13 +103,17 @@ class _Output:
         if not np.isfinite(got).all():
             self._non_finite += 1
             return
+        self._is_whole = self._is_whole and bool(np.all(expected == np.trunc(expected)))
+        if self._is_whole:
+            self._whole += expected.size
+            self._moved += int(np.count_nonzero(expected != np.trunc(got)))
         if self._samples == 1:
             self._table = _Candidates.find(expected)
         if self._table and self._table.fits(expected):
             for part, pair in self._table.confident(expected, got).items():
                 self._parts.setdefault(part, _RelativeError()).add(*pair)
             return
-        self._parts.setdefault("", _RelativeError()).add(expected, got)
+        self._parts.setdefault("", _RelativeError()).add_batch(expected, got)
         axes = channel_axes(self._spec, expected.shape)
         for axis in axes or (None,):
             self._channels.setdefault(axis, _Channels()).add(_in_rows(expected, axis), _in_rows(got, axis))
@@ -116,6 +130,9 @@ class _Output:
             ratio = beyond_chance / (_MOST_CHANGED_ANSWERS if is_one_answer else _MOST_CHANGED_VALUES)
             ratio = min(ratio, self._levels.result()[0] / limit or ratio)
             yield Harm(name, f"differs in {share:.0f}% of its values", ratio)
+        if self._is_whole and self._moved:
+            share = 100 * self._moved / self._whole
+            yield Harm(name, f"has {_percent(share)} of its whole numbers changed", share / _MOST_CHANGED_INDEXES)
         for part, measured in self._parts.items():
             error, doubt = measured.result()
             allowed = min(_DETECTION_FACTOR * limit, _MOST_IN_DETECTIONS) if part else limit
@@ -123,10 +140,11 @@ class _Output:
             yield Harm(name, f"is {_percent(error)} wrong{where}", error / allowed, doubt / allowed)
         floor = _FAINT_PROBABILITY if "" in self._parts and self._parts[""].holds_probabilities else 0
         for channels in self._channels.values():
-            if error := channels.worst_error(floor):
-                yield Harm(name, f"is {_percent(error)} wrong in one channel", error / (_CHANNEL_FACTOR * limit))
-            if error := channels.worst_share_of_spread(floor):
-                allowed = min(_CHANNEL_FACTOR * limit, _MOST_OF_SPREAD)
+            if error := channels.worst_error(floor, self._is_pooled):
+                allowed = _CHANNEL_FACTOR * limit * channels.leeway(_VALUES_FOR_A_CHANNEL)
+                yield Harm(name, f"is {_percent(error)} wrong in one channel", error / allowed)
+            if error := channels.worst_share_of_spread(floor, 1 if self._is_pooled else _FEW_CHANNELS):
+                allowed = min(_CHANNEL_FACTOR * limit, _MOST_OF_SPREAD) * channels.leeway(_VALUES_FOR_A_CHANNEL // 2)
                 yield Harm(name, f"errs by {_percent(error)} of what its values vary by", error / allowed)
         if self._answers.changed:
             share, error = self._answers.result()
@@ -144,10 +162,15 @@ class _RelativeError:
         self._low, self._high = math.inf, -math.inf
 
     def add(self, expected: np.ndarray, got: np.ndarray) -> None:
+        self.add_batch(expected[None], got[None])
+
+    def add_batch(self, expected: np.ndarray, got: np.ndarray) -> None:
+        """A model with a fixed batch gets several samples in one feed."""
         if expected.size:
-            self._errors.append(float(np.mean(np.square(got - expected))))
-            self._powers.append(float(np.mean(np.square(expected))))
-            self._counts.append(expected.size)
+            expected, got = (each.reshape(len(each) if each.ndim else 1, -1) for each in (expected, got))
+            self._errors += np.mean(np.square(got - expected), axis=1).tolist()
+            self._powers += np.mean(np.square(expected), axis=1).tolist()
+            self._counts += [expected.shape[1]] * len(expected)
             self._low, self._high = min(self._low, expected.min()), max(self._high, expected.max())
 
     @property
@@ -164,7 +187,7 @@ class _RelativeError:
         if self.holds_probabilities:  # None can be huge, and many masks are rightly empty.
             ratios = errors * counts / np.mean(powers * counts)
         else:
-            ratios = errors / np.maximum(powers, np.median(powers[powers > 0]))
+            ratios = errors / np.maximum(powers, np.quantile(powers[powers > 0], 0.5, method="lower"))
         error = math.sqrt(ratios.mean())
         return 100 * error, 100 * float(ratios.std()) / math.sqrt(len(ratios)) / (2 * error)
 
@@ -187,21 +210,35 @@ class _Channels:
             self._sums += [each.sum(axis=0) for each in (np.square(got - expected), moved, moved**2, expected == 0)]
             self._rows += len(expected)
 
-    def worst_error(self, floor: float) -> float:
-        """Against each channel's RMS. One that is ever zero may be all but dead, and is left out."""
-        if self._is_length or self._rows < _VALUES_FOR_A_CHANNEL:
-            return 0.0
-        error, mean, variance = self._moments()
-        steady = self._sums[3] == 0
-        return _largest_ratio(error[steady], np.maximum(mean**2 + variance, floor**2)[steady])
+    def leeway(self, enough: int) -> float:
+        return max(enough / self._rows, 1)
 
-    def worst_share_of_spread(self, floor: float) -> float:
-        """For a few channels, such as a regression's, whose offsets can make a useless output look close."""
-        if self._is_length or self._rows < _VALUES_FOR_A_CHANNEL / 2 or self._sums.shape[1] > _FEW_CHANNELS:
+    def worst_error(self, floor: float, is_pooled: bool) -> float:
+        """Against each channel's RMS. A pooled score that sits near zero by chance gets the others' usual offset."""
+        if self._is_length or self._rows < _FEWEST_VALUES:
             return 0.0
         error, mean, variance = self._moments()
-        varies = (variance > 1e-8 * mean**2) & (self._sums[3] == 0)
+        steady = self._alive()
+        power = mean**2 + variance
+        if is_pooled and (varies := variance > 1e-8 * power).any():
+            power = np.maximum(power, variance * np.quantile(power[varies] / variance[varies], 0.5, method="lower"))
+        return _largest_ratio(error[steady], np.maximum(power, floor**2)[steady])
+
+    def worst_share_of_spread(self, floor: float, most_channels: int) -> float:
+        """For a few channels, such as a regression's, whose offsets can make a useless output look close.
+
+        A global pool gives nearly the same class scores for samples that are alike, so their spread is no yardstick.
+        """
+        if self._is_length or self._rows < _FEWEST_VALUES or self._sums.shape[1] > most_channels:
+            return 0.0
+        error, mean, variance = self._moments()
+        varies = (variance > 1e-8 * mean**2) & self._alive()
         return _largest_ratio(error[varies], np.maximum(variance, floor**2)[varies])
+
+    def _alive(self) -> np.ndarray:
+        """A channel that is mostly zero may be all but dead, and is left out."""
+        needed = min(self._rows, max(_LEAST_ALIVE * self._rows, _VALUES_FOR_A_CHANNEL / 2))
+        return np.asarray(self._rows - self._sums[3] >= needed)
 
     def _moments(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         error, shift, square, _ = self._sums / self._rows
@@ -268,8 +305,20 @@ def _comparable(expected: np.ndarray, got: np.ndarray) -> tuple[np.ndarray, np.n
     expected, got = expected.astype(np.float64), got.astype(np.float64)
     ignored = ~np.isfinite(expected)
     if (least := expected.min(where=~ignored, initial=0)) <= _MASK_CONSTANT:
-        ignored |= np.isclose(expected, least, rtol=1e-2) & (got <= least / 2)
+        masked = np.isclose(expected, least, rtol=1e-2)
+        rest = np.abs(expected[~masked & ~ignored])
+        if least <= _SURELY_A_MASK or (rest.size and _MASK_FACTOR * rest.max() < -least):
+            ignored |= masked & (got <= least / 2)
     return (np.where(ignored, 0, expected), np.where(ignored, 0, got)) if ignored.any() else (expected, got)
+
+
+def _as_array(value: Any) -> Any:
+    """A sequence of tensors becomes one row, and ZipMap's sequence of maps becomes its scores again."""
+    if not isinstance(value, list) or not value:
+        return value
+    if isinstance(value[0], dict):
+        return np.array([list(row.values()) for row in value])
+    return np.concatenate([np.ravel(each) for each in value])[None]
 
 
 def _in_rows(values: np.ndarray, axis: int | None) -> np.ndarray:
