@@ -150,7 +150,8 @@ def test_fp16_without_data_says_so_and_run_reports_the_overflow():
     data = {"x": samples(4)["x"] * 1e5}
     blind = halfstep.build(classifier(), precision="fp16", device="reference")
     assert "unchecked-ranges" in codes(halfstep.inspect(blind))
-    assert codes(halfstep.run(blind, data)) == {"non-finite"}
+    with pytest.raises(halfstep.DataError, match="FP16 overflow in the input of layer 'conv'"):
+        halfstep.run(blind, data)
     checked = halfstep.build(classifier(), precision="fp16", calib=data, device="reference")
     assert "unchecked-ranges" not in codes(halfstep.inspect(checked))
     assert codes(halfstep.run(checked, data)) == set()
