@@ -251,3 +251,13 @@ def test_a_ruined_faint_channel_is_found_behind_a_pool_too():
     pooled = net.ReduceMean(net.MatMul(net.input("x", ["n", 4, 32]), net.weight(32, 32)), [1], keepdims=0)
     model = net.model(net.Concat(net.MatMul(pooled, net.weight(32, 24)), cancelling(net, pooled), axis=1))
     assert precisions(build(model, net.feed(n=64)))["pairs"] != "int8"
+
+
+def test_a_precision_set_by_name_is_obeyed_for_positions_too():
+    net = Net()
+    places = net.Cast(net.input("positions", ["n", 1], np.int64), to=onnx.TensorProto.FLOAT)
+    angles = net.MatMul(places, (10000.0 ** -np.linspace(0, 1, 16, dtype="f"))[None], name="angles")
+    data = {"positions": np.arange(5001, 5033)[:, None]}
+    engine = build(net.model(net.Cos(angles)), data, "fp16", layer_precision={"angles": "fp16"})
+    assert precisions(engine) == {"angles": "fp16"}
+    assert finding(engine, "ruined-output").nodes == ("angles",)

@@ -91,7 +91,7 @@ class Planner:
 
     def plan(self, precision: str, tweaks: Tweaks | None = None) -> Plan:
         check_choice("--precision", precision, PRECISIONS)
-        return _Draft(self, tweaks or Tweaks(), precision).plan(precision, self.overrides, self.patterns)
+        return _Draft(self, tweaks or Tweaks(), precision).plan(precision, self.overrides)
 
 
 def _is_attention(layer: Layer) -> bool:
@@ -100,6 +100,7 @@ def _is_attention(layer: Layer) -> bool:
 
 class _Draft:
     def __init__(self, planner: Planner, tweaks: Tweaks, precision: str) -> None:
+        self.patterns = planner.patterns
         self.structure = structure = planner.structure
         self.statistics = planner.statistics
         self.calibrator = planner.calibrator
@@ -116,7 +117,8 @@ class _Draft:
         self.bar_to_fp16 = why_not_stored_in_fp16(structure, observed.magnitudes) if wants_fp16 else ""
         self.storage = "fp16" if wants_fp16 and observed.magnitudes and not self.bar_to_fp16 else "fp32"
 
-    def plan(self, precision: str, overrides: Mapping[str, str], patterns: Mapping[Layer, str]) -> Plan:
+    def plan(self, precision: str, overrides: Mapping[str, str]) -> Plan:
+        patterns = self.patterns
         for layer in self.structure.layers:
             wanted = overrides[patterns[layer]] if layer in patterns else precision
             reason = f"set by the layer pattern {patterns[layer]!r}" if wanted != precision else ""
@@ -175,7 +177,7 @@ class _Draft:
         if wanted.precision == "fp8" and (obstacle := self._why_not_fp8(layer)):
             decision = self._decide(layer, Decision(self.storage, obstacle))
             return replace(decision, reason="; ".join(filter(None, [decision.reason, self.bar_to_fp16])))
-        if obstacle := why_exact_input_is_needed(self.structure, layer):
+        if layer not in self.patterns and (obstacle := why_exact_input_is_needed(self.structure, layer)):
             return Decision("fp32", obstacle)
         if wanted.precision == "fp16" and (obstacle := why_not_read_in_fp16(self.structure, layer, self.magnitudes)):
             return Decision("fp32", obstacle)
