@@ -125,7 +125,7 @@ def sources():
 
 
 def finding_codes():
-    return sorted(set(re.findall(r'\b(?:Finding|Cause|log\.warn)\(\s*"([a-z-]+)"', sources())))
+    return sorted(set(re.findall(r'\b(?:Finding|Cause|_?log\.warn)\(\s*"([a-z-]+)"', sources())))
 
 
 def json_records():
