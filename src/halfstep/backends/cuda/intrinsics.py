@@ -6,7 +6,7 @@ import triton.language as tl
 from triton.language.extra import cuda, libdevice
 
 _IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-_MOST_HELD = tl.constexpr(32)  # Values, in each thread.
+_MOST_HELD = tl.constexpr(64)  # Values, in each thread.
 
 
 @triton.jit
@@ -161,16 +161,18 @@ def limit_within(x, limit, mask):
 
 
 @triton.jit
-def watched_half(x, limit, word, ticket, BOTH_SIGNS: tl.constexpr, AT_THE_END: tl.constexpr = False):
+def watched_half(
+    x, limit, word, ticket, BOTH_SIGNS: tl.constexpr, MOST_AT_ONCE: tl.constexpr, IS_PURE: tl.constexpr = True
+):
     """`x` in FP16. If a finite value reaches its limit and the word is still 0, the word is set to the ticket."""
-    PACK: tl.constexpr = 1 if _IS_INTERPRETED else _pack_for(x.numel // cuda.num_threads(), AT_THE_END)
+    PACK: tl.constexpr = 1 if _IS_INTERPRETED else _least(x.numel // cuda.num_threads(), MOST_AT_ONCE)
     if PACK > 1:
         return tl.inline_asm_elementwise(
             _watching_assembly(PACK, BOTH_SIGNS),
             _watching_constraints(PACK),
             [x, limit, word.to(tl.int64), ticket],
             dtype=tl.float16,
-            is_pure=not AT_THE_END,
+            is_pure=IS_PURE,
             pack=PACK,
         )
     else:
@@ -181,7 +183,7 @@ def watched_half(x, limit, word, ticket, BOTH_SIGNS: tl.constexpr, AT_THE_END: t
 
 
 @triton.jit
-def last_half(x, limit, word, ticket, BOTH_SIGNS: tl.constexpr):
+def last_half(x, limit, word, ticket, BOTH_SIGNS: tl.constexpr, MOST_AT_ONCE: tl.constexpr):
     """A kernel's last `watched_half`. If registers can hold `x` until the end, `last_watch` does the watching there.
 
     A jump over the code for an overflow then becomes an exit, which spares a short kernel a wait for instructions.
@@ -189,18 +191,18 @@ def last_half(x, limit, word, ticket, BOTH_SIGNS: tl.constexpr):
     if _IS_INTERPRETED or x.numel <= _MOST_HELD * cuda.num_threads():
         return x.to(tl.float16)
     else:
-        return watched_half(x, limit, word, ticket, BOTH_SIGNS)
+        return watched_half(x, limit, word, ticket, BOTH_SIGNS, MOST_AT_ONCE)
 
 
 @triton.jit
 def last_watch(x, limit, word, ticket, BOTH_SIGNS: tl.constexpr):
     if _IS_INTERPRETED or x.numel <= _MOST_HELD * cuda.num_threads():
-        watched_half(x, limit, word, ticket, BOTH_SIGNS, True)
+        watched_half(x, limit, word, ticket, BOTH_SIGNS, _MOST_HELD, False)
 
 
 @triton.constexpr_function
-def _pack_for(per_thread, at_the_end):
-    return per_thread if at_the_end else min(per_thread, 16)
+def _least(a, b):
+    return min(a, b)
 
 
 @triton.constexpr_function

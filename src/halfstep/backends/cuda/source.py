@@ -29,6 +29,8 @@ _STORED[F8] = "fp8e4nv"
 _MOST_BYTES_PREFETCHED = 16 << 20
 _MOST_WAVES_TO_PREFETCH = 8  # In a longer kernel, the first wait for memory counts for nothing.
 _WIDEST_ACCESS = 16
+# Values of one thread that share a test for overflow. More take registers, but branches slow a persistent GEMM.
+_WATCHED_AT_ONCE, _WATCHED_IN_A_LOOP = 16, 64
 MOST_NARROW_INDEX = 2**31 - 2**24
 """Tensors up to this size are indexed in 32 bits. The margin is for tiles that overhang."""
 
@@ -109,7 +111,7 @@ class Source:
     def watched_half(self, x: str, limit: str, both_signs: bool) -> str:
         arguments = f"{x}, {limit}, {self._word_and_ticket}, {both_signs}"
         self._last_watch = (len(self._lines), arguments) if self._depth == 1 else None
-        return self.let(f"hs.watched_half({arguments})")
+        return self.let(f"hs.watched_half({arguments}, {_WATCHED_AT_ONCE if self._depth == 1 else _WATCHED_IN_A_LOOP})")
 
     @cached_property
     def _word_and_ticket(self) -> str:
