@@ -21,8 +21,8 @@ from benchmarks.cases import add_case_options, chosen_cases
 from benchmarks.loaders import onnxruntime_runner
 from benchmarks.peers import preprocessed
 from halfstep.data.outputs import run_dataset
-from halfstep.measure.classification import Classification
-from halfstep.measure.detection import Detection
+from halfstep.measure.accuracy.classification import Classification
+from halfstep.measure.accuracy.detection import Detection
 
 ROUNDS = 3
 RECOVERED = 0.8

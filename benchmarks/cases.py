@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import models
-from halfstep.data.open import open_data
+from halfstep.arguments.data import open_data
 from halfstep.data.preprocessing import Preprocessing
-from halfstep.data.tasks import resolve_task
-from halfstep.model.graph import Graph, TensorSpec
+from halfstep.ir.graph import Graph, TensorSpec
+from halfstep.tasks.task import resolve_task
 
 MNIST = "mnist-8"
 YOLOV5 = "yolov5n"

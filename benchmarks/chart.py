@@ -11,7 +11,8 @@ from typing import NamedTuple
 from benchmarks.cases import SMALL
 from benchmarks.race import OURS, UNCAPPED
 from halfstep.files import atomic_write
-from halfstep.report.sentences import counted, figure
+from halfstep.findings import counted
+from halfstep.report.sentences import figure
 
 TITLES = {
     "resnet50": "ResNet-50",

@@ -17,7 +17,7 @@ import onnx
 import halfstep
 from benchmarks.processes import in_fresh_process
 from benchmarks.resident import memory_mb
-from halfstep.engine import file as engine_file
+from halfstep.runtime import file as engine_file
 from tests.models import Net, relative_error, run_onnxruntime
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "mnist"

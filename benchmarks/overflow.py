@@ -9,8 +9,8 @@ from functools import partial
 import halfstep
 from benchmarks.cases import add_case_options, chosen_cases
 from halfstep.backends.base import Accelerator
-from halfstep.engine.engine import Engine
-from halfstep.layers.kinds import Attention, Reduction
+from halfstep.lowering.kinds import Attention, Reduction
+from halfstep.runtime.engine import Engine
 from halfstep.timer import time_interleaved
 
 MOST_COST = 0.02

@@ -14,12 +14,12 @@ import halfstep
 from benchmarks import models
 from benchmarks.cases import YOLOV5, add_case_options, chosen_cases, speech_feed
 from benchmarks.race import time_in_turns
-from halfstep.diagnose.self_check import SelfCheck
-from halfstep.engine.introspect import describe_layers, file_of
-from halfstep.engine.target import Target
-from halfstep.measure.speed import compare_speed
-from halfstep.model.load import load_model
-from halfstep.precision.structure import Structure
+from halfstep.build.check.self_check import SelfCheck
+from halfstep.measure.speed.speedup import compare_speed
+from halfstep.passes.load import load_model
+from halfstep.quantize.planning.structure import Structure
+from halfstep.runtime.introspect import describe_layers, file_of
+from halfstep.runtime.target import Target
 
 HEALTHY = ["resnet50", "vit_b", "distilbert", models.MINILM, "dinov2", "yolox_nano", YOLOV5]
 RUINED = ["selfie_segmentation", "wav2vec2"]

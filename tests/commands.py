@@ -38,7 +38,7 @@ def pretend_speeds(monkeypatch, **milliseconds):
     def time_entrants(entrants, feeds, **_):
         return [Timing([1, 1], [[milliseconds.get(each.name, 99) / 1000]] * 30) for each in entrants]
 
-    monkeypatch.setattr("halfstep.api.contest.time_entrants", time_entrants)
+    monkeypatch.setattr("halfstep.search.search.time_entrants", time_entrants)
 
 
 @dataclass

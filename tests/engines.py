@@ -1,10 +1,10 @@
 """Engines and networks of test models, with no tuning."""
 
-from halfstep.engine.engine import open_engine
-from halfstep.engine.file import read_engine_file
-from halfstep.engine.target import Target
-from halfstep.layers.lower import Lowerer
-from halfstep.model.shapes import default_shapes
+from halfstep.lowering.lower import Lowerer
+from halfstep.ops.shapes import default_shapes
+from halfstep.runtime.engine import open_engine
+from halfstep.runtime.file import read_engine_file
+from halfstep.runtime.target import Target
 
 
 def engine_of(model, device="cpu", threads=1, **options):

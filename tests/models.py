@@ -14,7 +14,7 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from halfstep.model.load import load_model
+from halfstep.passes.load import load_model
 
 
 class Net:

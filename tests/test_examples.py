@@ -17,7 +17,7 @@ ANSWERS = {
 def test_an_example_answers_its_question(script, capsys, monkeypatch):
     monkeypatch.syspath_prepend(script.parent)
     monkeypatch.setattr("sys.argv", [script.name, "--small"])
-    monkeypatch.setattr("halfstep.engine.target.allowed_cores", lambda: 1)
+    monkeypatch.setattr("halfstep.runtime.target.allowed_cores", lambda: 1)
     monkeypatch.setenv("HALFSTEP_ISA", "")
     runpy.run_path(str(script))
     printed = " ".join(capsys.readouterr().out.split())

@@ -20,9 +20,8 @@ if TYPE_CHECKING:
     from halfstep.api.tao import tao
     from halfstep.api.trtexec import trtexec
     from halfstep.api.verify import verify
-    from halfstep.engine.engine import Engine
     from halfstep.findings import Finding
-    from halfstep.report.results import (
+    from halfstep.results import (
         BenchResult,
         DiffResult,
         EvalResult,
@@ -36,6 +35,7 @@ if TYPE_CHECKING:
         TrtexecResult,
         VerifyResult,
     )
+    from halfstep.runtime.engine import Engine
 
 __version__ = "0.1.0"
 
@@ -77,15 +77,19 @@ __all__ = [
 ]
 
 if not TYPE_CHECKING:  # Hidden from type checkers, which would otherwise accept any name.
+    # Python binds a folder to its name here when it is first imported. These two names belong to the functions.
+    for _folder in ("build", "export"):
+        _import_module(f"halfstep.{_folder}")
+        del globals()[_folder]
 
     def __getattr__(name):
         """Import on first use, so that `import halfstep` loads nothing heavy."""
         if name not in __all__:
             raise AttributeError(f"module 'halfstep' has no attribute {name!r}")
         if name.endswith("Result"):
-            module = "report.results"
+            module = "results"
         else:
-            module = {"Engine": "engine.engine", "Finding": "findings"}.get(name, f"api.{name}")
+            module = {"Engine": "runtime.engine", "Finding": "findings"}.get(name, f"api.{name}")
         globals()[name] = getattr(_import_module(f"halfstep.{module}"), name)
         return globals()[name]
 

@@ -12,3 +12,7 @@ class Finding:
     message: str
     advice: str
     nodes: tuple[str, ...] = ()
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

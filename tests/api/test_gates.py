@@ -10,8 +10,8 @@ import halfstep
 from halfstep.report.json import plain
 from halfstep.report.terminal import terminal_text
 from tests.commands import classifier, pretend_speeds, samples
-from tests.diagnose.test_search import pretend
 from tests.models import Net
+from tests.search.test_search import pretend
 
 RANDOM = np.random.default_rng(0)
 X, HIDDEN, HEAD, SIDE = (RANDOM.standard_normal(size, np.float32) for size in [(200, 6), (6, 12), (12, 4), (12, 3)])

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import halfstep
-from halfstep.api.builder import Builder
+from halfstep.build.pipeline import Builder
 from tests.commands import classifier, pretend_speeds, samples
 from tests.models import Net
 

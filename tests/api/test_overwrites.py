@@ -11,7 +11,7 @@ import onnx
 import pytest
 
 import halfstep
-from halfstep.engine import file as engine_file
+from halfstep.runtime import file as engine_file
 from tests.commands import call
 from tests.models import Net
 

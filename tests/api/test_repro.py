@@ -10,8 +10,8 @@ import pytest
 
 import halfstep
 from halfstep.backends.cpu.backend import CpuBackend
-from halfstep.engine.file import read_engine_file
-from halfstep.engine.introspect import file_of
+from halfstep.runtime.file import read_engine_file
+from halfstep.runtime.introspect import file_of
 from halfstep.timer import collector_paused
 from tests.commands import call
 from tests.devices import chain, chain_engine, noise, plant_fault

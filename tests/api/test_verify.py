@@ -6,9 +6,9 @@ import pytest
 
 import halfstep
 from halfstep.backends.cpu.isa import host_isas
-from halfstep.engine.file import EngineFile, read_engine_file, write_engine_file
-from halfstep.engine.introspect import file_of
-from halfstep.measure.fingerprint import distance, sketch
+from halfstep.runtime.file import EngineFile, read_engine_file, write_engine_file
+from halfstep.runtime.fingerprint import distance, sketch
+from halfstep.runtime.introspect import file_of
 from tests.commands import call
 from tests.devices import LENET, chain, chain_engine, digits, lenet, noise, plant_fault
 from tests.diagnose.faults import all_fp16

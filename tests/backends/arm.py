@@ -20,8 +20,9 @@ import llvmlite.binding as llvm
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from halfstep.backends.cpu import compiler, image, jit, program, scheduler
+from halfstep.backends.cpu.codegen import compiler, jit
 from halfstep.backends.cpu.isa import AT_HWCAP, arm_isas, portable
+from halfstep.backends.cpu.runtime import launch_table, layer_loop, program
 
 TRIPLE = "aarch64-unknown-linux-gnu"
 C_LIBRARY = ("memcpy", "memmove", "memset", "powf", "sinf", "cosf", "sincosf", "sched_yield")
@@ -94,7 +95,7 @@ class Guest:
         names = (*C_LIBRARY, "getauxval", "pthread_create", "pthread_join")
         self._library = {name: self.call(dlsym, 0, self._place(name.encode() + b"\0")) for name in names}
         self.isas = arm_isas(TRIPLE, self.call(self._library["getauxval"], AT_HWCAP))
-        loops = (build(self.isas[0], build.__name__) for build in (scheduler.caller_loop, scheduler.worker_loop))
+        loops = (build(self.isas[0], build.__name__) for build in (layer_loop.caller_loop, layer_loop.worker_loop))
         self._caller, self._worker = self._link(list(loops))
 
     def _start(self, processor, descriptor):
@@ -118,7 +119,7 @@ class Guest:
 
     def take_over(self, monkeypatch, threads=1):
         """Programs compiled from now on run here."""
-        monkeypatch.setattr(image, "kernel_address", self._kernel_address)
+        monkeypatch.setattr(launch_table, "kernel_address", self._kernel_address)
         monkeypatch.setattr(program, "run_slice", lambda: lambda address, team: self._run(address, threads))
         monkeypatch.setattr(program, "borrow_team", lambda size: None)
 
@@ -195,15 +196,15 @@ class Guest:
             self.call(self._caller, job, 0)
             return
         free = self._free
-        team = self._place(bytes(8 * scheduler.team_words(threads)))
+        team = self._place(bytes(8 * layer_loop.team_words(threads)))
         shared = self._words[(team - _BASE) // 8 :]
-        shared[scheduler.Team.SIZE], shared[scheduler.Team.BUSY] = threads, 1
+        shared[layer_loop.Team.SIZE], shared[layer_loop.Team.BUSY] = threads, 1
         handles = [self._place(bytes(8)) for _ in range(1, threads)]
         for thread, handle in enumerate(handles, start=1):
             work = self._place(np.array([self._worker, team, thread, 0, 0, 0]))
             assert self.call(self._library["pthread_create"], handle, 0, self._invoke, work) % 2**32 == 0
         self.call(self._caller, job, team)
-        shared[scheduler.Team.BUSY] = 0
+        shared[layer_loop.Team.BUSY] = 0
         for handle in handles:
             self.call(self._library["pthread_join"], self._words[(handle - _BASE) // 8], 0)
         self._free = free

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from halfstep.backends.cpu.code import Span, Variable
-from halfstep.backends.cpu.convert import convert
+from halfstep.backends.cpu.codegen.code import Span, Variable
+from halfstep.backends.cpu.codegen.convert import convert
 from halfstep.backends.cpu.isa import Isa
-from halfstep.backends.cpu.kernels import amx, products
-from halfstep.layers.tensor import I8, I32, I64, U8
+from halfstep.backends.cpu.kernels import amx, microkernel
+from halfstep.lowering.tensor import I8, I32, I64, U8
 
 
 def emulating(isa, features, monkeypatch):
@@ -16,7 +16,7 @@ def emulating(isa, features, monkeypatch):
         def has(self, feature):
             return feature in features or super().has(feature)
 
-    monkeypatch.setitem(products._MULTIPLY_ADD, "u8s8", _dot)
+    monkeypatch.setitem(microkernel._MULTIPLY_ADD, "u8s8", _dot)
     monkeypatch.setattr(amx, "on_tiles", _on_tiles)
     monkeypatch.setattr(amx.TileProduct, "begin", lambda _, code: setattr(code, "tiles", code.stack(I32, 8 * 256)))
     monkeypatch.setattr(amx.TileProduct, "end", lambda _, code: None)

@@ -7,7 +7,7 @@ import pytest
 
 from halfstep.backends.cpu.backend import CpuBackend
 from halfstep.backends.segments import Segments
-from halfstep.layers.lower import Lowerer
+from halfstep.lowering.lower import Lowerer
 from tests.backends import arm
 from tests.backends.cases import BY_INSTRUCTION_SET, CASE_NAMES, case_named
 from tests.backends.checks import check_case

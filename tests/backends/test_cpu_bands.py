@@ -7,18 +7,19 @@ import pytest
 
 import halfstep
 from halfstep.backends.base import SCHEDULE
-from halfstep.backends.cpu import chaining, works
 from halfstep.backends.cpu.backend import CpuBackend
+from halfstep.backends.cpu.schedule import chaining
+from halfstep.backends.cpu.schedule import launches as works
 from halfstep.backends.segments import Segments
-from halfstep.engine import finals
-from halfstep.layers.lower import Lowerer
-from halfstep.layers.tensor import F32
-from halfstep.precision.apply import apply_plan
-from halfstep.precision.calibrate import calibrate
-from halfstep.precision.planner import make_plan
-from tests.engine.test_random_graphs import spoiled_bytes
+from halfstep.lowering.lower import Lowerer
+from halfstep.lowering.tensor import F32
+from halfstep.quantize.apply import apply_plan
+from halfstep.quantize.calibration.calibrate import calibrate
+from halfstep.quantize.planning.planner import make_plan
+from halfstep.runtime.tuning import whole_runs
 from tests.engines import engine_of
 from tests.models import Net
+from tests.runtime.test_random_graphs import spoiled_bytes
 
 NETWORKS = int(os.environ.get("HALFSTEP_TEST_GRAPHS", "10"))
 
@@ -78,7 +79,7 @@ def compiled(graph, feed, threads, schedule="layers"):
 
 @pytest.mark.parametrize("seed", range(NETWORKS))
 def test_bands_give_the_bits_of_whole_layers(seed, monkeypatch):
-    monkeypatch.setattr("halfstep.backends.cpu.arena.aligned_bytes", spoiled_bytes)
+    monkeypatch.setattr("halfstep.backends.cpu.runtime.arena.aligned_bytes", spoiled_bytes)
     graph, feed = random_network(seed)
     expected = compiled(graph, feed, 1).run([feed["x"]])
 
@@ -120,10 +121,10 @@ def test_the_fastest_schedule_is_kept_in_the_engine_and_the_timing_cache(tmp_pat
     y = net.Conv(net.Relu(net.Conv(net.input("x", [4, 3, 9, 9]), net.weight(4, 3, 3, 3))), net.weight(4, 4, 3, 3))
     options = {"threads": 2, "timing_cache": tmp_path / "timings"}
     monkeypatch.setattr(chaining, "_CYCLES_PER_LAUNCH", -1e6)
-    monkeypatch.setattr(finals, "_seconds_per_call", lambda program, _: 1 - bool(program._chains) / 2)
+    monkeypatch.setattr(whole_runs, "_seconds_per_call", lambda program, _: 1 - bool(program._chains) / 2)
 
     halfstep.build(net.model(y), **options).save(tmp_path / "engine.onnx")
-    monkeypatch.setattr(finals, "_seconds_per_call", None)
+    monkeypatch.setattr(whole_runs, "_seconds_per_call", None)
 
     assert halfstep.load(tmp_path / "engine.onnx", threads=2)._first._chains
     assert halfstep.build(net.model(y), **options)._first._chains

@@ -3,11 +3,12 @@ from functools import partial
 
 import pytest
 
-from halfstep.backends.cpu import compiler, image, jit
 from halfstep.backends.cpu.backend import CpuBackend
+from halfstep.backends.cpu.codegen import compiler, jit
 from halfstep.backends.cpu.isa import Isa, host_isas, portable, x86_family
+from halfstep.backends.cpu.runtime import launch_table
 from halfstep.backends.segments import Segments
-from halfstep.layers.lower import Lowerer
+from halfstep.lowering.lower import Lowerer
 from tests.backends.cases import BY_INSTRUCTION_SET, CASE_NAMES, case_named
 from tests.backends.checks import check_case
 from tests.backends.instructions import emulating
@@ -73,7 +74,9 @@ def undefined_symbols(assembly):
 @pytest.mark.parametrize("isa", FOREIGN, ids=lambda isa: f"{isa.triple.partition('-')[0]}-{isa.name}")
 def test_kernels_compile_for_other_processors_and_call_only_the_c_library(isa, monkeypatch):
     kernels = {}
-    monkeypatch.setattr(image, "kernel_address", lambda kernel, names, isa: kernels.setdefault((kernel, names), 0))
+    monkeypatch.setattr(
+        launch_table, "kernel_address", lambda kernel, names, isa: kernels.setdefault((kernel, names), 0)
+    )
     for name in ("linear-uint8", "linear-bf16", "linear-gated", "max-pool-fp16", "conversions-bf16", "powers"):
         case, graph = case_named(name)
         network = Lowerer(graph).lower({key: array.shape for key, array in case.given.items()})

@@ -5,14 +5,14 @@ import os
 import numpy as np
 import pytest
 
-from halfstep.backends.cpu import trimming
-from halfstep.layers.tensor import F32
-from halfstep.precision.apply import apply_plan
-from halfstep.precision.calibrate import calibrate
-from halfstep.precision.planner import make_plan
+from halfstep.backends.cpu.schedule import trimming
+from halfstep.lowering.tensor import F32
+from halfstep.quantize.apply import apply_plan
+from halfstep.quantize.calibration.calibrate import calibrate
+from halfstep.quantize.planning.planner import make_plan
 from tests.backends.test_cpu_bands import compiled
-from tests.engine.test_random_graphs import spoiled_bytes
 from tests.models import Net
+from tests.runtime.test_random_graphs import spoiled_bytes
 
 NETWORKS = int(os.environ.get("HALFSTEP_TEST_GRAPHS", "12"))
 WIDTH, HEADS = 32, 2
@@ -21,7 +21,7 @@ WIDTH, HEADS = 32, 2
 @pytest.fixture
 def computed_shapes(monkeypatch):
     """Runs a graph trimmed and whole, in memory that is full of NaN, and gives the trimmed layers' shapes by kind."""
-    monkeypatch.setattr("halfstep.backends.cpu.arena.aligned_bytes", spoiled_bytes)
+    monkeypatch.setattr("halfstep.backends.cpu.runtime.arena.aligned_bytes", spoiled_bytes)
 
     def check(graph, feed, threads=1, schedule="layers"):
         program = compiled(graph, feed, threads, schedule)

@@ -11,20 +11,21 @@ from onnx import TensorProto
 
 import halfstep
 from halfstep.backends.base import SCHEDULE
-from halfstep.backends.cpu import chaining, works
 from halfstep.backends.cpu.backend import CpuBackend
 from halfstep.backends.cpu.isa import host_isas
+from halfstep.backends.cpu.schedule import chaining
+from halfstep.backends.cpu.schedule import launches as works
 from halfstep.backends.overflow import overflow_ignored
 from halfstep.backends.reference.backend import ReferenceBackend
 from halfstep.backends.segments import Segments
-from halfstep.engine.introspect import describe_layers, profile_layers
-from halfstep.engine.probe import Probe
 from halfstep.errors import DataError, Fp16OverflowError
-from halfstep.layers.lower import Lowerer
-from halfstep.layers.overflow import is_watched
-from halfstep.layers.tensor import F16, F32
-from halfstep.precision.apply import apply_plan
-from halfstep.precision.planner import make_plan
+from halfstep.lowering.lower import Lowerer
+from halfstep.lowering.overflow import is_watched
+from halfstep.lowering.tensor import F16, F32
+from halfstep.quantize.apply import apply_plan
+from halfstep.quantize.planning.planner import make_plan
+from halfstep.runtime.introspect import describe_layers, profile_layers
+from halfstep.runtime.probe import Probe
 from tests.backends import arm
 from tests.backends.overflows import CORES, check_model, perceptron, planned, programs_of, rows_of
 from tests.engines import engine_of, network_of
@@ -144,7 +145,7 @@ def test_a_chain_names_its_first_layer_to_overflow(monkeypatch):
     monkeypatch.setattr(works, "is_worth_planning", lambda *_: True)
     monkeypatch.setattr(chaining, "_spill", lambda size, beside=0: 0 if beside else size**2)
     monkeypatch.setattr(chaining._Planner, "band_counts", lambda self, end: {4} if self._links[end - 1] else set())
-    monkeypatch.setattr("halfstep.backends.cpu.arena.aligned_bytes", lambda size: np.full(size, 0x7B, np.uint8))
+    monkeypatch.setattr("halfstep.backends.cpu.runtime.arena.aligned_bytes", lambda size: np.full(size, 0x7B, np.uint8))
     net = Net()
     x = net.input("x", [2, 8, 40, 6])
     for name in "abc":

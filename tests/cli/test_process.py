@@ -7,7 +7,8 @@ from importlib.metadata import version
 import pytest
 
 import halfstep as package
-from halfstep.api.options import Options
+from halfstep.arguments.options import Options
+from halfstep.build import pipeline
 from halfstep.cli import _app
 
 HEAVY = {"numpy", "onnx", "onnx_ir", "onnxruntime", "llvmlite", "scipy", "rich", "PIL", "torch"}
@@ -28,7 +29,7 @@ def test_help_loads_nothing_heavy(arguments):
 def test_running_an_engine_loads_no_compiler_front_end(halfstep):
     halfstep("build model.onnx -o engine.onnx")
     loaded = modules_after("from halfstep.cli import main; main('run engine.onnx --input data.npz -o o.npz'.split())")
-    assert "halfstep.engine.engine" in loaded
+    assert "halfstep.runtime.engine" in loaded
     assert not loaded & {"onnx_ir", "onnxruntime", "scipy", "torch"}
 
 
@@ -65,7 +66,7 @@ def test_no_traceback(halfstep, monkeypatch, error, status, message):
         raise error
 
     monkeypatch.delenv("HALFSTEP_DEBUG")
-    monkeypatch.setattr("halfstep.api.builder.read_engine_file", fail)
+    monkeypatch.setattr(pipeline, "read_engine_file", fail)
     outcome = halfstep("build model.onnx -o engine.onnx")
     assert (outcome.status, outcome.out, outcome.err.count("\n")) == (status, "", 1)
     assert message in outcome.err

@@ -12,10 +12,10 @@ import onnx
 import pytest
 
 import halfstep
-from halfstep.api.cluster import on_ray
+from halfstep.arguments.ray import on_ray
 from halfstep.cluster.connection import kept_to_this_machine
-from halfstep.engine.introspect import file_of
-from halfstep.spread import Job
+from halfstep.jobs import Job
+from halfstep.runtime.introspect import file_of
 from tests.cluster.work import square
 from tests.commands import call, classifier, pretend_speeds, samples
 

@@ -1,7 +1,7 @@
 import numpy as np
 
-from halfstep.data.open import open_data
-from halfstep.model.graph import Graph, TensorSpec
+from halfstep.arguments.data import open_data
+from halfstep.ir.graph import Graph, TensorSpec
 
 
 def open_for(source, inputs, **options):

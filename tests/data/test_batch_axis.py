@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 
 import halfstep
+from halfstep.arguments.data import open_data
 from halfstep.data import independence
 from halfstep.data.batching import batching_by_shapes
-from halfstep.data.open import open_data
 from halfstep.data.outputs import run_dataset
 from halfstep.errors import DataError
-from halfstep.model.batch_axes import trace_batch
-from halfstep.model.load import load_model
+from halfstep.ops.batch_axes import trace_batch
+from halfstep.passes.load import load_model
 from tests.models import Net, run_onnxruntime
 
 

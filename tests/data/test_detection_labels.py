@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from halfstep.data.tasks import resolve_task
 from halfstep.errors import DataError
+from halfstep.tasks.task import resolve_task
 from tests.data.helpers import open_for, spec
 
 INPUTS = [spec("x", 1, 3, 16, 16)]

@@ -8,8 +8,8 @@ from PIL import Image
 
 from halfstep.data import image_files
 from halfstep.data.preprocessing import Preprocessing
-from halfstep.data.tasks import resolve_task
 from halfstep.errors import DataError, ModelError, UsageError
+from halfstep.tasks.task import resolve_task
 from tests.data.helpers import open_for, spec, values_of
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)

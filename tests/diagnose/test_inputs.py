@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from halfstep.data.open import open_data
-from halfstep.diagnose.inputs import compare_inputs
-from halfstep.model.graph import Graph, TensorSpec
+from halfstep.arguments.data import open_data
+from halfstep.diagnose.diff.data_mismatch import compare_inputs
+from halfstep.ir.graph import Graph, TensorSpec
 from tests.diagnose.faults import chain, codes, diff, int8, noise
 
 MEAN, STD = (np.array(each, np.float32).reshape(3, 1, 1) for each in ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))

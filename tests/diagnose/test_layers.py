@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import halfstep
-from halfstep.engine.introspect import describe_layers
+from halfstep.runtime.introspect import describe_layers
 from tests.commands import classifier, samples
 from tests.diagnose.faults import chain, codes, diff, int8, noise
 from tests.models import Net

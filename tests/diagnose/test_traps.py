@@ -8,7 +8,7 @@ from onnxruntime.quantization import CalibrationMethod, QuantFormat, QuantType
 import halfstep
 from tests.commands import pretend_speeds
 from tests.diagnose.faults import all_fp16, codes, quantised
-from tests.precision.models import worst_channel_error
+from tests.quantize.models import worst_channel_error
 
 REPAIRED = {
     "boxes_and_scores": "mixed-ranges",

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from halfstep.measure.classification import guessing_rate
+from halfstep.measure.accuracy.classification import guessing_rate
 
 
 def trial(seed, shares, count, skill):

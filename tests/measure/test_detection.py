@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from halfstep.data.coco import Annotations
-from halfstep.data.decoders import Detections
-from halfstep.measure.detection import Detection
+from halfstep.measure.accuracy.detection import Detection
 from halfstep.measure.verdicts import judge
+from halfstep.tasks.decoders import Detections
 
 pytest.importorskip("pycocotools")
 

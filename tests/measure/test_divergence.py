@@ -3,9 +3,9 @@ import math
 import numpy as np
 import pytest
 
-from halfstep.measure.divergence import Divergence
+from halfstep.ir.graph import TensorSpec
+from halfstep.measure.accuracy.divergence import Divergence
 from halfstep.measure.verdicts import judge
-from halfstep.model.graph import TensorSpec
 
 
 def diverge(baseline, rival):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from halfstep.findings import Finding
-from halfstep.measure.profile import time_layers
-from halfstep.measure.synthetic import synthetic_feed
+from halfstep.measure.speed.profile import time_layers
+from halfstep.runtime.synthetic_inputs import synthetic_feed
 from tests.models import Net
 
 
@@ -21,7 +21,7 @@ def test_shares_and_findings(monkeypatch, copy_ms, codes):
         (layer("copy", "int8", conversion=True), copy_ms),
         (layer("lstm", "fp32", "onnxruntime"), 3),
     ]
-    monkeypatch.setattr("halfstep.measure.profile.profile_layers", lambda *_: timed)
+    monkeypatch.setattr("halfstep.measure.speed.profile.profile_layers", lambda *_: timed)
     engine = SimpleNamespace(findings=[Finding("float-fallback", "One layer is wide.", "", ("lstm",))])
     profile, (fallback, *others) = time_layers(engine, {}, 1)
     assert profile.time_by_precision == {"int8": 70, "fp32": 30}

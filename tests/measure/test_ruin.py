@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from halfstep.measure.ruin import Ruin
-from halfstep.model.graph import TensorSpec
+from halfstep.ir.graph import TensorSpec
+from halfstep.measure.accuracy.ruin import Ruin
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import pytest
 
 import halfstep
 from halfstep.errors import DataError, UsageError
-from halfstep.measure import streams
 from halfstep.measure.entrants import Entrant
+from halfstep.measure.speed import streams
 from halfstep.report.terminal import terminal_text
 from tests.commands import classifier
 

@@ -16,7 +16,7 @@ import pytest
 
 import halfstep
 from halfstep.backends.base import SCHEDULE
-from halfstep.engine.file import read_engine_file, write_engine_file
+from halfstep.runtime.file import read_engine_file, write_engine_file
 from tests.commands import pretend_speeds
 from tests.models import Net
 
@@ -77,7 +77,7 @@ def write_everything(monkeypatch):
     build("int8-per-row", transformer(), tokens, precision="int8")
     for half in ("fp16", "bf16"):  # As it is built on a GPU, and on a processor with BF16.
         with monkeypatch.context() as patch:
-            patch.setattr("halfstep.engine.target.Target.fast_half", half)
+            patch.setattr("halfstep.runtime.target.Target.fast_half", half)
             build(f"int8-per-row-{half}", transformer(), tokens, precision="int8")
     build("raw-input", samples=pixels, precision="int8", task="imagenet", channel_order="bgr", raw_input=True)
     dla = {"dla": "xavier", "dla_arithmetic": "fp16-rescale", "dla_max_batch": 2, "allow_gpu_fallback": True}
@@ -93,8 +93,8 @@ def write_everything(monkeypatch):
     write_engine_file(replace(file, metadata=replace(file.metadata, tactics=unknown)), "unknown-tactics.onnx")
     shutil.copy("fp32.npz", "unknown-tactics.npz")
 
-    monkeypatch.setattr("halfstep.engine.file._MAX_MESSAGE_BYTES", 0)
-    monkeypatch.setattr("halfstep.engine.file._MIN_EXTERNAL_BYTES", 2000)
+    monkeypatch.setattr("halfstep.runtime.file._MAX_MESSAGE_BYTES", 0)
+    monkeypatch.setattr("halfstep.runtime.file._MIN_EXTERNAL_BYTES", 2000)
     build("external-weights")
 
 

@@ -12,22 +12,21 @@ from pathlib import Path
 import typer
 
 import halfstep
-from halfstep import cli
+from halfstep import cli, results
 from halfstep.api.export import FORMATS
 from halfstep.backends.cpu.isa import arm_family, portable, x86_family
 from halfstep.backends.dla.options import ARITHMETICS, CHIPS
-from halfstep.compat.tao.inputs import NETWORKS
-from halfstep.compat.trtexec import flags as trtexec
 from halfstep.data import preprocessing
-from halfstep.engine.target import DEVICES
-from halfstep.measure import benchmark
-from halfstep.measure.classification import Classification
-from halfstep.measure.detection import Detection
+from halfstep.ir.graph import TensorSpec
+from halfstep.measure.accuracy.classification import Classification
+from halfstep.measure.accuracy.detection import Detection
+from halfstep.measure.speed import latency
 from halfstep.measure.verdicts import Budget, Verdict
-from halfstep.model.graph import TensorSpec
-from halfstep.precision.calibrators import CALIBRATORS
-from halfstep.precision.plan import PRECISIONS, SCHEMES
-from halfstep.report import results
+from halfstep.quantize.calibration.calibrators import CALIBRATORS
+from halfstep.quantize.plan import PRECISIONS, SCHEMES
+from halfstep.runtime.target import DEVICES
+from halfstep.tensorrt.tao.inputs import NETWORKS
+from halfstep.tensorrt.trtexec import flags as trtexec
 
 ROOT = Path(__file__).parents[2]
 PROMISES = Path(__file__).with_suffix(".txt")
@@ -71,7 +70,7 @@ def values():
         "verdict": typing.get_args(Verdict),
         "budget": typing.get_args(Budget),
         "metrics": [*scored.values(), Detection.name],
-        "percentiles_ms": benchmark._PERCENTILES,
+        "percentiles_ms": latency._PERCENTILES,
     }
 
 

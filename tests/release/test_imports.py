@@ -16,9 +16,9 @@ ENTRY_POINTS = {"__init__", "__main__"}
 HOMES = {
     "llvmlite": ("halfstep.backends.cpu.",),
     "triton": ("halfstep.backends.cuda.",),
-    "torch": ("halfstep.backends.cuda.", "halfstep.model.importers.", "halfstep.compat."),
-    "onnxruntime": ("halfstep.model.",),
-    "onnx_ir": ("halfstep.model.",),
+    "torch": ("halfstep.backends.cuda.", "halfstep.frontend.", "halfstep.tensorrt."),
+    "onnxruntime": ("halfstep.ops.onnxruntime.",),
+    "onnx_ir": ("halfstep.ir.", "halfstep.passes.", "halfstep.frontend."),
     "ray": ("halfstep.cluster.",),
     "typer": ("halfstep.cli.",),
     "jinja2": ("halfstep.report.html.",),

@@ -20,7 +20,7 @@ def folder(tmp_path, monkeypatch):
     (tmp_path / "examples/mnist").mkdir(parents=True)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HALFSTEP_DEBUG", "1")
-    monkeypatch.setattr("halfstep.engine.target.allowed_cores", lambda: 1)
+    monkeypatch.setattr("halfstep.runtime.target.allowed_cores", lambda: 1)
     pretend_speeds(monkeypatch, fp32=2, int8=1)
     for name in ("model.onnx", "examples/mnist/lenet.onnx"):
         shutil.copy(LENET, name)

@@ -5,8 +5,8 @@ import pytest
 
 from halfstep import progress
 from halfstep.findings import Finding
+from halfstep.ranking import ranked
 from halfstep.report.json import json_text
-from halfstep.report.ranking import ranked
 from halfstep.report.sentences import figure, points
 from halfstep.report.widgets import finding_block, render, table
 

@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from halfstep.engine import file as engine_file
-from halfstep.model.stored import split_proto
+from halfstep.ir.onnx.stored import split_proto
+from halfstep.runtime import file as engine_file
 
 INTEGERS = [0, 1, -1, 2, -2, 3, 5, 7, 64, -64, 2**15, 2**24 + 1, 2**31 - 1, 2**31, -(2**31), 2**32 + 1, 2**62]
 INTEGERS += [2**63 - 1, -(2**63)]

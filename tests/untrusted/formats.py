@@ -14,20 +14,20 @@ import onnx
 from PIL import Image
 
 import halfstep
-from halfstep.api.plans import read_plan
-from halfstep.compat.range_files import read_ranges
-from halfstep.compat.tao.spec import Spec
+from halfstep.build.plan_files import read_plan
 from halfstep.data.saved import read_saved
-from halfstep.engine.timing_cache import TimingCache
 from halfstep.report.json import json_text
 from halfstep.report.terminal import terminal_text
+from halfstep.runtime.tuning.timing_cache import TimingCache
+from halfstep.tensorrt.ranges.files import read_ranges
+from halfstep.tensorrt.tao.spec import Spec
 from tests.commands import classifier, samples
-from tests.compat.test_explain_pasted import both
-from tests.compat.test_ranges import flatbuffer
-from tests.compat.test_tao import SPEC
 from tests.data.helpers import open_for, spec
-from tests.model.importers import test_caffe, test_uff
+from tests.frontend import test_caffe, test_uff
 from tests.models import Net
+from tests.tensorrt.test_explain_pasted import both
+from tests.tensorrt.test_ranges import flatbuffer
+from tests.tensorrt.test_tao import SPEC
 from tests.untrusted.damage import as_engine, damaged_bytes, damaged_text, damaged_value, metadata_of
 
 X = np.arange(36, dtype=np.float32).reshape(3, 3, 2, 2)

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 import halfstep
-from halfstep.backends.cpu import arena, program
 from halfstep.backends.cpu.launch import round_up
-from halfstep.engine.introspect import target_name
-from halfstep.model.proto import from_proto
-from halfstep.model.shapes import infer
-from halfstep.model.tensors import numpy_type
+from halfstep.backends.cpu.runtime import arena, program
+from halfstep.ir.onnx.proto import from_proto
+from halfstep.ir.tensors import numpy_type
+from halfstep.ops.shapes import infer
+from halfstep.runtime.introspect import target_name
 from tests.models import Net, run_onnxruntime
 from tests.untrusted.damage import FLOATS, INTEGERS, as_engine, damaged_model
 

@@ -18,9 +18,9 @@ from onnx import helper
 
 import halfstep
 from halfstep.data.arrays import MAX_ARRAYS
-from halfstep.model.limits import MAX_NESTING, MAX_NODES, MAX_RANK, MAX_WINDOW
+from halfstep.ir.limits import MAX_NESTING, MAX_NODES, MAX_RANK, MAX_WINDOW
 from tests.commands import classifier
-from tests.model.importers.wire import message
+from tests.frontend.wire import message
 from tests.models import Net
 from tests.untrusted.damage import as_engine
 

@@ -3,38 +3,39 @@ from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Unpack
 
-from halfstep.api.checks import FilePath, check_amount, check_count, writes
-from halfstep.api.gate import check_gate
-from halfstep.api.options import Options, Shapes, parse_shapes
-from halfstep.api.raw_input import folded_task, shapes_for
-from halfstep.api.samples import Data, find_task, first_feed, shapes_of, shared_graph
-from halfstep.api.sources import EngineLike, Source, read_sources
+from halfstep.arguments.checks import FilePath, check_amount, check_count, writes
+from halfstep.arguments.data import open_data
+from halfstep.arguments.engines import EngineLike, Source, read_sources
+from halfstep.arguments.options import Options, Shapes, parse_shapes
+from halfstep.arguments.task import Data, find_task, first_feed, shapes_of, shared_graph
 from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.backends.dla.options import NO_SPEED
 from halfstep.backends.overflow import overflow_ignored
 from halfstep.data.batching import batching_by_shapes
-from halfstep.data.open import open_data
 from halfstep.data.pixels import Normalisation
-from halfstep.engine.engine import Engine
-from halfstep.engine.introspect import file_of
-from halfstep.engine.target import allowed_cores
 from halfstep.errors import DataError, DeviceError, ModelError, UsageError
 from halfstep.findings import Finding
-from halfstep.measure.benchmark import engine_speed, samples_in, time_entrants
-from halfstep.measure.entrants import Entrant, paired_names
-from halfstep.measure.gpu import time_on_gpu
-from halfstep.measure.profile import time_layers
-from halfstep.measure.roofline import measure_roofline
-from halfstep.measure.speed import MIN_ROUNDS, compare_speed, find_instability
-from halfstep.measure.streams import MOST_STREAMS, time_under_load
-from halfstep.measure.synthetic import synthetic_feed
+from halfstep.ir.feeds import paired_names
+from halfstep.ir.graph import Feed, Graph, Shape
+from halfstep.measure.entrants import Entrant
+from halfstep.measure.gate import check_gate
+from halfstep.measure.speed.gpu import time_on_gpu
+from halfstep.measure.speed.latency import engine_speed, samples_in, time_entrants
+from halfstep.measure.speed.profile import time_layers
+from halfstep.measure.speed.roofline import measure_roofline
+from halfstep.measure.speed.speedup import MIN_ROUNDS, compare_speed, find_instability
+from halfstep.measure.speed.streams import MOST_STREAMS, time_under_load
 from halfstep.measure.verdicts import TIME_MARGIN, passes
-from halfstep.model.graph import Feed, Graph, Shape
-from halfstep.model.shapes import default_shapes
+from halfstep.ops.shapes import default_shapes
+from halfstep.ranking import about, ranked
 from halfstep.report.html import write_report
-from halfstep.report.ranking import about, ranked
-from halfstep.report.results import BenchResult
 from halfstep.report.sentences import shapes_text
+from halfstep.results import BenchResult
+from halfstep.runtime.engine import Engine
+from halfstep.runtime.introspect import file_of
+from halfstep.runtime.synthetic_inputs import synthetic_feed
+from halfstep.runtime.target import allowed_cores
+from halfstep.tasks.raw_input import folded_task, shapes_for
 from halfstep.timer import Timing
 
 _PROFILE_REPEATS = 10

@@ -1,22 +1,22 @@
 from collections.abc import Mapping
 from typing import Any, Unpack
 
-from halfstep.api.builder import Builder, Settings
-from halfstep.api.checks import FilePath, check_count, writes
-from halfstep.api.cluster import on_ray
-from halfstep.api.defaults import fed_by, with_defaults_restored
-from halfstep.api.options import LayerPrecision, Options, Shapes, make_target
-from halfstep.api.plans import PlanLike, read_plan, write_plan
-from halfstep.api.ranges import build_with_ranges, gather_ranges
-from halfstep.api.raw_input import finish_engine
-from halfstep.api.samples import Data
-from halfstep.data.open import open_data
-from halfstep.engine.engine import Engine
-from halfstep.engine.introspect import attach_evidence
-from halfstep.engine.notes import UNCHECKED, unused_evidence
+from halfstep.arguments.checks import FilePath, check_count, writes
+from halfstep.arguments.data import open_data
+from halfstep.arguments.options import LayerPrecision, Options, Shapes, make_target
+from halfstep.arguments.ray import on_ray
+from halfstep.arguments.task import Data
+from halfstep.build.default_inputs import fed_by, with_defaults_restored
+from halfstep.build.pipeline import Builder, Settings
+from halfstep.build.plan_files import PlanLike, read_plan, write_plan
 from halfstep.errors import UsageError, check_choice
-from halfstep.measure.ruin import LIMITS
-from halfstep.precision.plan import PRECISIONS, Plan
+from halfstep.measure.accuracy.ruin import LIMITS
+from halfstep.quantize.plan import PRECISIONS, Plan
+from halfstep.runtime.engine import Engine
+from halfstep.runtime.findings import UNCHECKED, unused_evidence
+from halfstep.runtime.introspect import attach_evidence
+from halfstep.tasks.raw_input import finish_engine
+from halfstep.tensorrt.ranges.build import build_with_ranges, gather_ranges
 
 
 @writes("output", "save_plan")

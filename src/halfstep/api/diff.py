@@ -2,30 +2,30 @@ from typing import Any, Unpack
 
 import onnx
 
-from halfstep.api.across import drift_between, few_samples, fit_saved, simulation_notes
-from halfstep.api.checks import FilePath, check_count, writes
-from halfstep.api.cluster import on_ray
-from halfstep.api.gate import doubt_baseline
-from halfstep.api.options import Options
-from halfstep.api.raw_input import taking_pixels_like
-from halfstep.api.samples import Data, find_task, shared_graph
-from halfstep.api.saved import EngineOrOutputs, engines_among, open_entrants
-from halfstep.api.sources import read_sources
+from halfstep.arguments.checks import FilePath, check_count, writes
+from halfstep.arguments.data import open_data
+from halfstep.arguments.engines import read_sources
+from halfstep.arguments.options import Options
+from halfstep.arguments.ray import on_ray
+from halfstep.arguments.task import Data, find_task, shared_graph
 from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.data.dataset import Dataset
-from halfstep.data.open import open_data
 from halfstep.data.saved import is_saved
-from halfstep.diagnose.diagnosis import Diagnosis, diagnose
-from halfstep.diagnose.explain import trace_non_finite
-from halfstep.diagnose.inputs import compare_inputs
-from halfstep.engine.file import read_engine_file
-from halfstep.engine.introspect import target_name
+from halfstep.diagnose.diff.data_mismatch import compare_inputs
+from halfstep.diagnose.diff.devices import drift_between, few_samples, fit_saved, simulation_notes
+from halfstep.diagnose.diff.diagnosis import Diagnosis, diagnose
+from halfstep.diagnose.diff.findings import trace_non_finite
 from halfstep.findings import Finding
-from halfstep.measure.evaluation import Scoring, evaluate
-from halfstep.measure.holdout import digests, overlap_finding
+from halfstep.measure.accuracy.evaluation import Scoring, evaluate
+from halfstep.measure.accuracy.saved_outputs import EngineOrOutputs, engines_among, open_entrants
+from halfstep.measure.gate import doubt_baseline
+from halfstep.ranking import ranked
 from halfstep.report.html import write_report
-from halfstep.report.ranking import ranked
-from halfstep.report.results import DiffResult
+from halfstep.results import DiffResult
+from halfstep.runtime.file import read_engine_file
+from halfstep.runtime.introspect import target_name
+from halfstep.search.holdout import digests, overlap_finding
+from halfstep.tasks.raw_input import taking_pixels_like
 
 
 @writes("report")

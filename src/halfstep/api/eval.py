@@ -1,20 +1,20 @@
 from typing import Any, Unpack
 
-from halfstep.api.across import simulation_notes
-from halfstep.api.checks import FilePath, check_amount, check_count, writes
-from halfstep.api.cluster import on_ray
-from halfstep.api.gate import check_baseline, check_gate, doubt_baseline
-from halfstep.api.options import Options
-from halfstep.api.samples import Data, find_task, shared_graph
-from halfstep.api.saved import EngineOrOutputs, engines_among, open_entrants
-from halfstep.api.sources import read_sources
-from halfstep.data.open import open_data
+from halfstep.arguments.checks import FilePath, check_amount, check_count, writes
+from halfstep.arguments.data import open_data
+from halfstep.arguments.engines import read_sources
+from halfstep.arguments.options import Options
+from halfstep.arguments.ray import on_ray
+from halfstep.arguments.task import Data, find_task, shared_graph
+from halfstep.diagnose.diff.devices import simulation_notes
 from halfstep.errors import UsageError
-from halfstep.measure.evaluation import Scoring, evaluate, find_meaning
+from halfstep.measure.accuracy.evaluation import Scoring, evaluate, find_meaning
+from halfstep.measure.accuracy.saved_outputs import EngineOrOutputs, engines_among, open_entrants
+from halfstep.measure.gate import check_baseline, check_gate, doubt_baseline
 from halfstep.measure.verdicts import ACCURACY_MARGIN, passes
+from halfstep.ranking import ranked
 from halfstep.report.html import write_report
-from halfstep.report.ranking import ranked
-from halfstep.report.results import EvalResult
+from halfstep.results import EvalResult
 
 
 @writes("report")

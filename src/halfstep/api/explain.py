@@ -1,14 +1,14 @@
 import os
 
-from halfstep.api.checks import FilePath, writes
-from halfstep.compat.explain.compare import Named, compare_runs, hides_cause
-from halfstep.compat.explain.figures import figures_of
-from halfstep.compat.explain.gather import gather_runs
-from halfstep.compat.explain.notes import layers_unknown, run_findings
+from halfstep.arguments.checks import FilePath, writes
 from halfstep.errors import UsageError
 from halfstep.findings import Finding
-from halfstep.report.ranking import about, ranked
-from halfstep.report.results import ExplainResult
+from halfstep.ranking import about, ranked
+from halfstep.results import ExplainResult
+from halfstep.tensorrt.logs.compare import Named, compare_runs, hides_cause
+from halfstep.tensorrt.logs.figures import figures_of
+from halfstep.tensorrt.logs.findings import layers_unknown, run_findings
+from halfstep.tensorrt.logs.gather import gather_runs
 
 
 @writes("report")

@@ -4,26 +4,26 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from halfstep.api.checks import FilePath, claim_output, writes
-from halfstep.api.options import TargetOptions
-from halfstep.api.raw_input import folded_task, with_raw_input, without_raw_input
-from halfstep.api.sources import EngineLike, read_sources
-from halfstep.compat.export.files import layer_precisions, precision_flags, shape_flags, with_parts, write_plain_model
-from halfstep.compat.export.graphs import float_graph, qdq_graph
-from halfstep.compat.export.opset import OLD_OPSET, valid_at_oldest_opset, with_ranks
-from halfstep.compat.export.rules import broken_rules
-from halfstep.compat.export.spelling import spell_out
-from halfstep.compat.range_files import cache_text
-from halfstep.compat.range_plans import ranges_of
-from halfstep.engine.file import EngineFile
+from halfstep.arguments.checks import FilePath, claim_output, writes
+from halfstep.arguments.engines import EngineLike, read_sources
+from halfstep.arguments.options import TargetOptions
 from halfstep.errors import ModelError, UsageError, check_choice
+from halfstep.export.tensorrt.files import layer_precisions, precision_flags, shape_flags, with_parts, write_plain_model
+from halfstep.export.tensorrt.graphs import float_graph, qdq_graph
+from halfstep.export.tensorrt.opset import OLD_OPSET, valid_at_oldest_opset, with_ranks
+from halfstep.export.tensorrt.rules import broken_rules
+from halfstep.export.tensorrt.spelling import spell_out
 from halfstep.files import check_unnamed, write_text
 from halfstep.findings import Finding
-from halfstep.model.defaults import without_stray_defaults
-from halfstep.model.graph import Graph, Node
-from halfstep.precision.narrow_models import is_quantised
-from halfstep.precision.plan import HALVES, Plan
-from halfstep.report.results import ExportResult
+from halfstep.ir.default_inputs import without_stray_defaults
+from halfstep.ir.graph import Graph, Node
+from halfstep.quantize.formats.narrow_models import is_quantised
+from halfstep.quantize.plan import HALVES, Plan
+from halfstep.results import ExportResult
+from halfstep.runtime.file import EngineFile
+from halfstep.tasks.raw_input import folded_task, with_raw_input, without_raw_input
+from halfstep.tensorrt.ranges.files import cache_text
+from halfstep.tensorrt.ranges.plans import ranges_of
 
 FORMATS = ("qdq", "cache")
 

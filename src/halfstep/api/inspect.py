@@ -2,23 +2,23 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
-from halfstep.api.checks import FilePath, check_count
-from halfstep.api.options import Shapes, TargetOptions, parse_shapes
-from halfstep.api.sources import EngineLike, read_sources
+from halfstep.arguments.checks import FilePath, check_count
+from halfstep.arguments.engines import EngineLike, read_sources
+from halfstep.arguments.options import Shapes, TargetOptions, parse_shapes
 from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.backends.dla.subgraphs import partition
-from halfstep.compat.range_notes import range_findings
-from halfstep.engine.engine import Engine
-from halfstep.engine.introspect import file_of, layers_of
 from halfstep.errors import DataError, ModelError
 from halfstep.findings import Finding
+from halfstep.ir.graph import Shape, TensorSpec
 from halfstep.measure.figures import Profile
-from halfstep.measure.profile import list_layers, time_layers
-from halfstep.measure.synthetic import synthetic_feed
-from halfstep.model.graph import Shape, TensorSpec
-from halfstep.model.shapes import default_shapes
-from halfstep.report.ranking import ranked
-from halfstep.report.results import BuildResult, InspectResult, Tensor
+from halfstep.measure.speed.profile import list_layers, time_layers
+from halfstep.ops.shapes import default_shapes
+from halfstep.ranking import ranked
+from halfstep.results import BuildResult, InspectResult, Tensor
+from halfstep.runtime.engine import Engine
+from halfstep.runtime.introspect import file_of, layers_of
+from halfstep.runtime.range_evidence import range_findings
+from halfstep.runtime.synthetic_inputs import synthetic_feed
 
 _REPEATS = 5
 

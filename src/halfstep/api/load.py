@@ -1,10 +1,10 @@
 from contextlib import nullcontext
 from typing import Unpack
 
-from halfstep.api.options import TargetOptions
-from halfstep.api.sources import EngineLike, read_sources
-from halfstep.engine.engine import Engine
-from halfstep.model.mapped import leaving_weights_in_files
+from halfstep.arguments.engines import EngineLike, read_sources
+from halfstep.arguments.options import TargetOptions
+from halfstep.ir.onnx.mapped import leaving_weights_in_files
+from halfstep.runtime.engine import Engine
 
 
 def load(

@@ -4,30 +4,30 @@ import time
 from dataclasses import replace
 from typing import Any, Unpack
 
-from halfstep.api.builder import Builder, Settings
-from halfstep.api.checks import FilePath, check_amount, check_count, writes
-from halfstep.api.cluster import on_ray
-from halfstep.api.contest import Contest
-from halfstep.api.defaults import fed_by, with_defaults_restored
-from halfstep.api.dla_contest import DlaContest
-from halfstep.api.options import LayerPrecision, Options, Shapes, make_target
-from halfstep.api.outcome import hold_contest
-from halfstep.api.plans import write_plan
-from halfstep.api.raw_input import finish_engine
-from halfstep.api.samples import Data, first_feed, shapes_of
+from halfstep.arguments.checks import FilePath, check_amount, check_count, writes
+from halfstep.arguments.data import open_data
+from halfstep.arguments.options import LayerPrecision, Options, Shapes, make_target
+from halfstep.arguments.ray import on_ray
+from halfstep.arguments.task import Data, first_feed, shapes_of
 from halfstep.backends.dla.options import DEVICE as DLA
-from halfstep.data.open import open_data
+from halfstep.build.default_inputs import fed_by, with_defaults_restored
+from halfstep.build.pipeline import Builder, Settings
+from halfstep.build.plan_files import write_plan
 from halfstep.deadline import part_way
-from halfstep.engine.introspect import attach_evidence
-from halfstep.measure.evaluation import Scoring
-from halfstep.measure.holdout import hold_out
-from halfstep.measure.synthetic import synthetic_feed
+from halfstep.measure.accuracy.evaluation import Scoring
 from halfstep.measure.verdicts import ACCURACY_MARGIN
-from halfstep.model.shapes import default_shapes
+from halfstep.ops.shapes import default_shapes
 from halfstep.report.html import write_report
 from halfstep.report.json import plain
-from halfstep.report.results import OptimizeResult
 from halfstep.report.sentences import evidence_summary
+from halfstep.results import OptimizeResult
+from halfstep.runtime.introspect import attach_evidence
+from halfstep.runtime.synthetic_inputs import synthetic_feed
+from halfstep.search.dla import DlaContest
+from halfstep.search.holdout import hold_out
+from halfstep.search.outcome import hold_contest
+from halfstep.search.search import Contest
+from halfstep.tasks.raw_input import finish_engine
 
 _SHARE_FOR_READING = 0.05
 

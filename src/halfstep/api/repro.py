@@ -9,28 +9,28 @@ from typing import Unpack
 import numpy as np
 
 from halfstep import progress
-from halfstep.api.checks import FilePath, check_amount, check_count, writes
-from halfstep.api.options import Options, Shapes, parse_shapes
-from halfstep.api.samples import Data, find_task
-from halfstep.api.sources import EngineLike, Source, read_sources, shared_inputs
+from halfstep.arguments.checks import FilePath, check_amount, check_count, writes
+from halfstep.arguments.data import open_data
+from halfstep.arguments.engines import EngineLike, Source, read_sources, shared_inputs
+from halfstep.arguments.options import Options, Shapes, parse_shapes
+from halfstep.arguments.task import Data, find_task
 from halfstep.data.arrays import file_format, open_arrays
 from halfstep.data.feeds import readable_twice
-from halfstep.data.open import open_data
-from halfstep.data.tasks import Task
 from halfstep.diagnose.repro.cases import Case
 from halfstep.diagnose.repro.folder import check_folder, rerun_command, write_folder
 from halfstep.diagnose.repro.runner import Runner
 from halfstep.diagnose.repro.scramble import scramble as scramble_case
 from halfstep.diagnose.repro.shrink import shrink
 from halfstep.diagnose.repro.trial import Judge, Symptom
-from halfstep.engine.file import EngineFile
 from halfstep.errors import DataError, UsageError
 from halfstep.findings import Finding
-from halfstep.measure.guesses import guessed_feeds
-from halfstep.model.feeds import check_feed
-from halfstep.model.graph import Feed, Graph, Header
-from halfstep.model.shapes import default_shapes
-from halfstep.report.results import ReproResult
+from halfstep.ir.feeds import check_feed
+from halfstep.ir.graph import Feed, Graph, Header
+from halfstep.ops.shapes import default_shapes
+from halfstep.results import ReproResult
+from halfstep.runtime.accepted_inputs import guessed_feeds
+from halfstep.runtime.file import EngineFile
+from halfstep.tasks.task import Task
 
 _TOLERANCES = {"tf32": 0.5, "fp16": 0.5, "bf16": 4.0}
 """In per cent, when both sides are in that precision: more than the order of a sum explains."""

@@ -12,17 +12,16 @@ from typing import IO, Any, Unpack
 import numpy as np
 
 from halfstep import progress
-from halfstep.api.checks import FilePath, check_count, writes
-from halfstep.api.options import Options
-from halfstep.api.samples import Data, find_task
-from halfstep.api.sources import EngineLike, read_sources
-from halfstep.data.open import open_data
+from halfstep.arguments.checks import FilePath, check_count, writes
+from halfstep.arguments.data import open_data
+from halfstep.arguments.engines import EngineLike, read_sources
+from halfstep.arguments.options import Options
+from halfstep.arguments.task import Data, find_task
 from halfstep.data.outputs import real_rows
 from halfstep.errors import OutputError
 from halfstep.files import atomic_write
-from halfstep.findings import Finding
-from halfstep.report.results import RunResult, StackedArray
-from halfstep.report.sentences import counted
+from halfstep.findings import Finding, counted
+from halfstep.results import RunResult, StackedArray
 
 _SPOOL_BYTES = 16 << 20
 

@@ -4,33 +4,33 @@ from contextlib import suppress
 from pathlib import Path
 
 from halfstep import progress
-from halfstep.api.checks import FilePath, check_count, claim_output, writes
-from halfstep.api.cluster import on_ray
-from halfstep.api.options import make_target
-from halfstep.api.tao_calibration import Calibration
-from halfstep.compat.devices import default_device
-from halfstep.compat.range_files import Ranges, read_ranges, write_cache
-from halfstep.compat.range_notes import range_findings
-from halfstep.compat.range_plans import RangedPlan, plan_with_ranges
-from halfstep.compat.tao.inputs import (
+from halfstep.arguments.checks import FilePath, check_count, claim_output, writes
+from halfstep.arguments.options import make_target
+from halfstep.arguments.ray import on_ray
+from halfstep.errors import check_choice
+from halfstep.findings import Finding
+from halfstep.passes.load import load_model
+from halfstep.quantize.formats.narrow_models import is_quantised
+from halfstep.quantize.planning.planner import make_plan
+from halfstep.ranking import ranked
+from halfstep.results import TaoResult
+from halfstep.runtime.engine import Engine
+from halfstep.runtime.fingerprint import attach_fingerprint
+from halfstep.runtime.introspect import attach_evidence, file_of
+from halfstep.runtime.range_evidence import range_findings
+from halfstep.runtime.tuning.tuned_engine import build_engine
+from halfstep.tensorrt.default_device import default_device
+from halfstep.tensorrt.ranges.files import Ranges, read_ranges, write_cache
+from halfstep.tensorrt.ranges.plans import RangedPlan, plan_with_ranges
+from halfstep.tensorrt.tao.calibration import Calibration
+from halfstep.tensorrt.tao.inputs import (
     NETWORKS,
     CalibrationFeeds,
     calibration_images,
     profile_of,
     task_of,
 )
-from halfstep.compat.tao.spec import CALIBRATION, ROOT, TENSORRT, Spec
-from halfstep.engine.build import build_engine
-from halfstep.engine.engine import Engine
-from halfstep.engine.introspect import attach_evidence, file_of
-from halfstep.errors import check_choice
-from halfstep.findings import Finding
-from halfstep.measure.fingerprint import attach_fingerprint
-from halfstep.model.load import load_model
-from halfstep.precision.narrow_models import is_quantised
-from halfstep.precision.planner import make_plan
-from halfstep.report.ranking import ranked
-from halfstep.report.results import TaoResult
+from halfstep.tensorrt.tao.spec import CALIBRATION, ROOT, TENSORRT, Spec
 
 _CACHE = f"{CALIBRATION}.cal_cache_file"
 _DATA_TYPE = f"{TENSORRT}.data_type"

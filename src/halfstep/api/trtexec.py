@@ -1,16 +1,16 @@
 import re
 
 import halfstep
-from halfstep.api.checks import claim_output, writes
-from halfstep.compat.trtexec.engines import MODEL_FLAGS
-from halfstep.compat.trtexec.flags import Flags
-from halfstep.compat.trtexec.log import Log
-from halfstep.compat.trtexec.session import Session
+from halfstep.arguments.checks import claim_output, writes
 from halfstep.errors import HalfstepError
 from halfstep.overwrites import note_read
+from halfstep.ranking import ranked
 from halfstep.report.json import write_json
-from halfstep.report.ranking import ranked
-from halfstep.report.results import TrtexecResult
+from halfstep.results import TrtexecResult
+from halfstep.tensorrt.trtexec.engines import MODEL_FLAGS
+from halfstep.tensorrt.trtexec.flags import Flags
+from halfstep.tensorrt.trtexec.log import Log
+from halfstep.tensorrt.trtexec.session import Session
 
 _READ = (*MODEL_FLAGS, "model", "calib", "refitFromOnnx")
 _WRITTEN = ("saveEngine", "timingCacheFile", "exportTimes", "exportProfile", "exportLayerInfo", "exportOutput", "json")

@@ -1,17 +1,17 @@
 from typing import Unpack
 
-from halfstep.api.checks import check_count
-from halfstep.api.options import Shapes, TargetOptions, parse_shapes
-from halfstep.api.samples import shapes_of
-from halfstep.api.sources import EngineLike, read_sources
+from halfstep.arguments.checks import check_count
+from halfstep.arguments.engines import EngineLike, read_sources
+from halfstep.arguments.options import Shapes, TargetOptions, parse_shapes
+from halfstep.arguments.task import shapes_of
 from halfstep.backends.overflow import overflow_ignored
-from halfstep.diagnose.verification import verify_engine
-from halfstep.engine.introspect import target_name
+from halfstep.diagnose.verify.verification import verify_engine
 from halfstep.errors import DataError
-from halfstep.measure.guesses import accepted_feed
-from halfstep.model.shapes import default_shapes
-from halfstep.report.ranking import ranked
-from halfstep.report.results import VerifyResult
+from halfstep.ops.shapes import default_shapes
+from halfstep.ranking import ranked
+from halfstep.results import VerifyResult
+from halfstep.runtime.accepted_inputs import accepted_feed
+from halfstep.runtime.introspect import target_name
 
 
 @overflow_ignored()

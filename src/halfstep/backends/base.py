@@ -7,12 +7,12 @@ import numpy as np
 
 from halfstep.errors import DataError
 from halfstep.findings import Finding
-from halfstep.layers.abilities import Abilities
-from halfstep.layers.kinds import Layer, Network
-from halfstep.model.graph import Shape
+from halfstep.ir.graph import Shape
+from halfstep.lowering.abilities import Abilities
+from halfstep.lowering.kinds import Layer, Network
 
 if TYPE_CHECKING:
-    from halfstep.layers.lower import Lowerer
+    from halfstep.lowering.lower import Lowerer
 
 
 class Program(Protocol):

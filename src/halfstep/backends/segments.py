@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from halfstep.errors import DataError
-from halfstep.layers.kinds import Layer, Segment
-from halfstep.model.feeds import format_shape
-from halfstep.model.graph import Graph
-from halfstep.model.mapped import in_memory
-from halfstep.model.onnxruntime import Session, subgraph
-from halfstep.model.operators import PartialShape
-from halfstep.model.shapes import declared_shapes
+from halfstep.ir.feeds import format_shape
+from halfstep.ir.graph import Graph
+from halfstep.ir.onnx.mapped import in_memory
+from halfstep.lowering.kinds import Layer, Segment
+from halfstep.ops.onnxruntime.session import Session, subgraph
+from halfstep.ops.shapes import declared_shapes
+from halfstep.ops.types import PartialShape
 
 SegmentCall = Callable[[Sequence[Any]], list[Any]]
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from halfstep.layers.tensor import View
-from halfstep.model.graph import Shape
-from halfstep.model.mapped import in_memory
+from halfstep.ir.graph import Shape
+from halfstep.ir.onnx.mapped import in_memory
+from halfstep.lowering.tensor import View
 
 Order = tuple[int, ...]
 """Axes from the outermost in memory to the innermost."""

@@ -48,7 +48,7 @@ def _refuse_stray_numbers(paths: Any) -> None:
 
 def _claim_json(path: str | None) -> None:
     if path not in (None, "-"):
-        from halfstep.api.checks import claim_output
+        from halfstep.arguments.checks import claim_output
 
         claim_output(path, "json")
 

@@ -32,8 +32,8 @@ def trtexec(flags: _Flags) -> int:
     The other flags of versions 8 to 11 are accepted too, with a note if they mean nothing here.
     """
     from halfstep.api.trtexec import run_logged
-    from halfstep.compat.trtexec.log import Log
     from halfstep.report.json import json_text
+    from halfstep.tensorrt.trtexec.log import Log
 
     only_json = "--json=-" in flags
 

@@ -14,8 +14,8 @@ from typing import Any
 from unittest import mock
 from urllib.parse import urlsplit
 
-from halfstep.engine.target import allowed_cores
 from halfstep.errors import DeviceError, UsageError, how_to_install
+from halfstep.runtime.target import allowed_cores
 
 _REACH_S = 10.0
 _CLIENT_PORT = 10001

@@ -21,11 +21,11 @@ from halfstep.cluster.parcels import Blueprint, Order, UnfitError, digest_of_arr
 from halfstep.cluster.release import release
 from halfstep.cluster.worker import Answer
 from halfstep.deadline import check_time
-from halfstep.engine.engine import Engine
 from halfstep.errors import DeviceError
-from halfstep.model.graph import Graph
+from halfstep.ir.graph import Graph
+from halfstep.jobs import Job
 from halfstep.progress import printable
-from halfstep.spread import Job
+from halfstep.runtime.engine import Engine
 
 _TASK_S = 0.1
 _TASK_BYTES = 8 << 20

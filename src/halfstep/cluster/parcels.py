@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from halfstep.backends.cpu.isa import current_isa
-from halfstep.engine.engine import Engine
-from halfstep.engine.file import EngineFile, Metadata
-from halfstep.engine.target import Target
-from halfstep.model.graph import Graph
+from halfstep.ir.graph import Graph
+from halfstep.runtime.engine import Engine
+from halfstep.runtime.file import EngineFile, Metadata
+from halfstep.runtime.target import Target
 
 
 class UnfitError(Exception):

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import ray
 
-from halfstep.backends.cpu import pool
 from halfstep.backends.cpu.isa import current_isa
+from halfstep.backends.cpu.runtime import thread_pool
 from halfstep.cluster.parcels import Blueprint, Order, UnfitError, digest_of_arrays, unpack
-from halfstep.engine.compiler import Compiler
-from halfstep.engine.engine import Engine
-from halfstep.model.graph import Graph
+from halfstep.ir.graph import Graph
+from halfstep.runtime.compiler import Compiler
+from halfstep.runtime.engine import Engine
 
 
 class Answer(NamedTuple):
@@ -53,7 +53,7 @@ def answer(order: Any, arguments: list[bytes]) -> Answer | str:
 
 def _take_up(order: Order) -> None:
     # Ray gave this task one core. The work is still cut up for the driver's threads, so that it rounds as there.
-    pool.work_alone()
+    thread_pool.work_alone()
     _desk.name, _desk.work = "", None
     _desk.parts = {name: part for name, part in _desk.parts.items() if name in order.parts}
     for name in order.parts.keys() - _desk.parts.keys():

@@ -1,1 +1,1 @@
-"""Data sets, labels, tasks and preprocessing."""
+"""Samples, labels and preprocessing."""

@@ -19,8 +19,8 @@ from typing import IO, Any, Literal
 import numpy as np
 
 from halfstep.errors import DataError
-from halfstep.model.graph import Shape
-from halfstep.model.limits import MAX_RANK
+from halfstep.ir.graph import Shape
+from halfstep.ir.limits import MAX_RANK
 from halfstep.text import read_bytes
 
 IN_MEMORY_BYTES = 16 << 20

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, product
 
-from halfstep.model.batch_axes import RECURRENT, Axes, trace_batch
-from halfstep.model.graph import Graph, Shape, TensorSpec
+from halfstep.ir.graph import Graph, Shape, TensorSpec
+from halfstep.ops.batch_axes import RECURRENT, Axes, trace_batch
 
 _MOST_FOR_ONE_AXIS = 8
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from halfstep.data.arrays import Array
 from halfstep.errors import DataError
-from halfstep.model.feeds import format_shape
-from halfstep.model.graph import Shape, TensorSpec
+from halfstep.ir.feeds import format_shape
+from halfstep.ir.graph import Shape, TensorSpec
 
 Dims = Sequence[int | str]
 Change = Callable[[np.ndarray], np.ndarray]

@@ -11,8 +11,8 @@ import numpy as np
 
 from halfstep.data.batching import Batching
 from halfstep.errors import UsageError
-from halfstep.model.graph import Feed, Shape
-from halfstep.precision.filler import PaddedFeed
+from halfstep.ir.graph import Feed, Shape
+from halfstep.quantize.calibration.batch_padding import PaddedFeed
 
 _MOST_EMPTY_SAMPLES = 16
 

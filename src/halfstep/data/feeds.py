@@ -19,7 +19,7 @@ from halfstep.data.columns import fit_column
 from halfstep.data.dataset import Dataset, Sample
 from halfstep.data.labels import label_key, labels_in_array
 from halfstep.errors import DataError
-from halfstep.model.graph import TensorSpec
+from halfstep.ir.graph import TensorSpec
 
 Arrays = Mapping[str, Array]
 

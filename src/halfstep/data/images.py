@@ -9,8 +9,8 @@ from halfstep.data.columns import Dims, is_float
 from halfstep.data.image_files import MAX_PIXELS, MODES
 from halfstep.data.preprocessing import Recipe, Size
 from halfstep.errors import DataError
-from halfstep.model.feeds import format_shape
-from halfstep.model.graph import TensorSpec
+from halfstep.ir.feeds import format_shape
+from halfstep.ir.graph import TensorSpec
 
 
 @dataclass(frozen=True)

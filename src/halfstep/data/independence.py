@@ -16,12 +16,12 @@ from halfstep.data.batching import Batching
 from halfstep.data.columns import is_float
 from halfstep.data.dataset import Batch, Dataset, Sample
 from halfstep.errors import DataError, ModelError
-from halfstep.model.batch_axes import Axes, trace_batch, with_batch
-from halfstep.model.graph import Feed, Graph, Node, Shape, TensorSpec
-from halfstep.model.onnxruntime import Session
-from halfstep.model.randomness import draws_noise
-from halfstep.model.shapes import declared_shapes, infer
-from halfstep.model.stored import all_nodes
+from halfstep.ir.graph import Feed, Graph, Node, Shape, TensorSpec
+from halfstep.ir.onnx.stored import all_nodes
+from halfstep.ops.batch_axes import Axes, trace_batch, with_batch
+from halfstep.ops.onnxruntime.session import Session
+from halfstep.ops.randomness import draws_noise
+from halfstep.ops.shapes import declared_shapes, infer
 
 _SELECTING = {"NonZero", "Compress", "Unique", "NonMaxSuppression", "Loop"}
 _QUANTISING = {"QuantizeLinear", "DynamicQuantizeLinear"}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from halfstep.data.dataset import Batch, Dataset
-from halfstep.model.graph import Feed
+from halfstep.ir.graph import Feed
 
 
 def run_dataset(

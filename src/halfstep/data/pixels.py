@@ -10,8 +10,8 @@ from halfstep.data.columns import is_float
 from halfstep.data.images import ImageInput
 from halfstep.data.preprocessing import Recipe
 from halfstep.errors import DataError, ModelError, UsageError
-from halfstep.model.feeds import format_shape
-from halfstep.model.graph import Shape, TensorSpec
+from halfstep.ir.feeds import format_shape
+from halfstep.ir.graph import Shape, TensorSpec
 
 Dims = TypeVar("Dims", bound=tuple)
 

@@ -15,8 +15,8 @@ import numpy as np
 from halfstep.data.arrays import open_arrays
 from halfstep.data.folders import in_order, list_files, with_suffix
 from halfstep.errors import DataError
-from halfstep.model.feeds import format_shape
-from halfstep.model.graph import Feed
+from halfstep.ir.feeds import format_shape
+from halfstep.ir.graph import Feed
 from halfstep.text import read_bytes, read_text
 
 _SUFFIXES = frozenset({".npz", ".npy", ".json", ".raw"})

@@ -8,8 +8,8 @@ from halfstep.data.batching import Batching, possible_batchings, unbatched
 from halfstep.data.dataset import Dataset
 from halfstep.data.independence import Independence
 from halfstep.errors import DataError
-from halfstep.model.graph import Graph
-from halfstep.model.shapes import infer
+from halfstep.ir.graph import Graph
+from halfstep.ops.shapes import infer
 
 _confirmed: WeakKeyDictionary[Graph, dict[tuple, Batching]] = WeakKeyDictionary()
 

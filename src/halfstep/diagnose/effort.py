@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from halfstep.engine.engine import Engine
-from halfstep.engine.introspect import LayerInfo, describe_layers
-from halfstep.model.graph import Shape
+from halfstep.ir.graph import Shape
+from halfstep.runtime.engine import Engine
+from halfstep.runtime.introspect import LayerInfo, describe_layers
 
 _BUDGET = 6e11
 """Multiply-adds for one experiment: some ten seconds of one core."""

@@ -1,12 +1,11 @@
 """The engines in a comparison. The first is the baseline, and the others answer to its input and output names."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from halfstep.data.saved import SavedOutputs
-from halfstep.engine.engine import Engine
 from halfstep.errors import UsageError
-from halfstep.model.graph import TensorSpec
+from halfstep.ir.feeds import paired_names
+from halfstep.runtime.engine import Engine
 
 
 @dataclass(frozen=True)
@@ -31,14 +30,6 @@ def output_names(entrant: Entrant, baseline: Entrant) -> dict[str, str]:
     if not names:
         raise _unrelated("outputs", entrant, baseline)
     return names
-
-
-def paired_names(theirs: Sequence[TensorSpec], ours: Sequence[TensorSpec]) -> dict[str, str]:
-    """By name, and then by position if as many are left on both sides."""
-    shared = {spec.name for spec in theirs} & {spec.name for spec in ours}
-    left = [[spec.name for spec in specs if spec.name not in shared] for specs in (theirs, ours)]
-    renamed = dict(zip(*left, strict=True)) if len(left[0]) == len(left[1]) else {}
-    return {spec.name: renamed.get(spec.name, spec.name) for spec in theirs if spec.name in shared | set(renamed)}
 
 
 def _unrelated(side: str, entrant: Entrant, baseline: Entrant) -> UsageError:

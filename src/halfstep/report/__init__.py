@@ -1,1 +1,1 @@
-"""The commands' results, and their forms for a terminal and for JSON."""
+"""The commands' results for a terminal, as JSON and as HTML."""

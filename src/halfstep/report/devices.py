@@ -7,12 +7,13 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from halfstep.backends.dla.options import ARITHMETICS
-from halfstep.report.results import DiffResult, DlaOptimizeResult, InspectResult, ReproResult, VerifyResult
-from halfstep.report.sentences import counted, error_text, figure, shapes_text
+from halfstep.findings import counted
+from halfstep.report.sentences import error_text, figure, shapes_text
+from halfstep.results import DiffResult, DlaOptimizeResult, InspectResult, ReproResult, VerifyResult
 
 if TYPE_CHECKING:
-    from halfstep.diagnose.drift import Drift
-    from halfstep.diagnose.fit import Fit
+    from halfstep.diagnose.diff.arithmetic_fit import Fit
+    from halfstep.diagnose.diff.drift import Drift
 
 _MOST_DEPTHS = 24
 _NODES_SHOWN = 6

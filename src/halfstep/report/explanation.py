@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from halfstep.compat.explain.figures import LoggedLayer, LoggedRun, RunComparison
-from halfstep.report.results import ExplainResult
-from halfstep.report.sentences import METRIC_NAMES, counted, figure, points
+from halfstep.findings import counted
+from halfstep.report.sentences import METRIC_NAMES, figure, points
+from halfstep.results import ExplainResult
+from halfstep.tensorrt.logs.figures import LoggedLayer, LoggedRun, RunComparison
 
 
 class Listing(NamedTuple):

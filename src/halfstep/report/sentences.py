@@ -4,9 +4,9 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from halfstep.findings import PASTE
+from halfstep.findings import PASTE, counted
 from halfstep.measure.figures import AccuracyComparison, EngineSpeed, SpeedComparison, outputs_text
-from halfstep.report.results import (
+from halfstep.results import (
     BenchResult,
     Candidate,
     DiffResult,
@@ -19,10 +19,6 @@ from halfstep.report.results import (
 METRIC_NAMES = {"top1": "top-1", "top5": "top-5", "map": "mAP"}
 _NAMES_SHOWN = 4
 _RUINED = 9999
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def figure(value: float) -> str:

@@ -5,21 +5,15 @@ from collections.abc import Mapping, Sequence
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from halfstep.findings import counted
 from halfstep.measure.figures import AccuracyComparison, EngineSpeed, LayerFigures, Profile, SpeedComparison
 from halfstep.report import sentences
-from halfstep.report.results import (
+from halfstep.report.sentences import METRIC_NAMES, figure, points, shape_text, shapes_text
+from halfstep.report.widgets import table, text, verdict
+from halfstep.results import (
     InspectResult,
     Tensor,
 )
-from halfstep.report.sentences import (
-    METRIC_NAMES,
-    counted,
-    figure,
-    points,
-    shape_text,
-    shapes_text,
-)
-from halfstep.report.widgets import table, text, verdict
 
 
 def timing_caption(target: str, shapes: Mapping[str, Sequence[int]], rounds: int) -> str:

@@ -7,10 +7,14 @@ from itertools import starmap
 from rich.console import Group, RenderableType
 from rich.segment import Segment, Segments
 
+from halfstep.findings import counted
 from halfstep.progress import printable
 from halfstep.report import devices, sentences, tables, widgets
 from halfstep.report.explanation import explain_listings, explain_verdicts
-from halfstep.report.results import (
+from halfstep.report.roofline import roofline_grids
+from halfstep.report.sentences import error_text, figure, shape_text, shapes_text, target_text
+from halfstep.report.widgets import headline, table, text
+from halfstep.results import (
     BenchResult,
     BuildResult,
     DiffResult,
@@ -26,16 +30,6 @@ from halfstep.report.results import (
     TaoResult,
     VerifyResult,
 )
-from halfstep.report.roofline import roofline_grids
-from halfstep.report.sentences import (
-    counted,
-    error_text,
-    figure,
-    shape_text,
-    shapes_text,
-    target_text,
-)
-from halfstep.report.widgets import headline, table, text
 
 Blocks = Iterator[RenderableType]
 

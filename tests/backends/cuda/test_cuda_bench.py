@@ -2,7 +2,7 @@ import pytest
 
 import halfstep
 from halfstep.measure.figures import GpuTime
-from halfstep.measure.gpu import find_bounds, time_on_gpu
+from halfstep.measure.speed.gpu import find_bounds, time_on_gpu
 from tests.backends.cuda.models import embedding
 
 TERABYTE = 1e12

@@ -9,14 +9,14 @@ import pytest
 import halfstep
 from halfstep.backends.cuda import libraries
 from halfstep.backends.cuda.backend import CudaBackend
-from halfstep.engine.introspect import describe_layers
 from halfstep.errors import DataError, DeviceError
+from halfstep.runtime.introspect import describe_layers
 from tests.backends.cuda.models import embedding, linear, with_segment
 from tests.diagnose.faults import quantised
 from tests.diagnose.test_traps import Trap
 from tests.models import Net, relative_error, run_onnxruntime
-from tests.precision.models import worst_channel_error
-from tests.precision.test_traps import CASES
+from tests.quantize.models import worst_channel_error
+from tests.quantize.test_traps import CASES
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("real")]
 
@@ -133,7 +133,7 @@ def test_a_library_that_fails_while_it_is_recorded_leaves_the_stream_usable(torc
         return {layer.name: "cublaslt" for layer in network.layers}
 
     monkeypatch.setattr(libraries, "run", run_once)
-    monkeypatch.setattr("halfstep.engine.tuning.tune", tune)
+    monkeypatch.setattr("halfstep.runtime.tuning.tactics.tune", tune)
     net, model = linear(256)
     feed = net.feed(batch=512)
 

@@ -9,7 +9,7 @@ from halfstep.backends.cuda.backend import CudaBackend
 from halfstep.backends.cuda.driver import Hardware
 from halfstep.backends.cuda.launch import Kernel, Matrix
 from halfstep.errors import DeviceError
-from halfstep.layers.lower import Lowerer
+from halfstep.lowering.lower import Lowerer
 from tests.backends.cuda.cases import case_named
 
 pytest.importorskip("triton")

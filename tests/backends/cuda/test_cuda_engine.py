@@ -9,12 +9,12 @@ import pytest
 import halfstep
 from halfstep.backends.cuda import backend, compiler, driver, libraries, transfers
 from halfstep.backends.cuda.kernels import library
-from halfstep.engine.introspect import describe_layers, file_of, profile_layers
 from halfstep.errors import DataError, DeviceError, UsageError
-from halfstep.model.proto import to_proto
+from halfstep.ir.onnx.proto import to_proto
+from halfstep.runtime.introspect import describe_layers, file_of, profile_layers
 from tests.backends.cuda.models import classifier, embedding, linear, with_segment
 from tests.models import Net, relative_error, run_onnxruntime
-from tests.precision.models import feed_for, transformer
+from tests.quantize.models import feed_for, transformer
 
 
 def test_int8_gives_the_cpus_bits(card, tmp_path, monkeypatch):
@@ -131,7 +131,7 @@ def prefer_libraries(monkeypatch):
     def tune(backend, network, cache, seed):
         return {layer.name: backend.tactics(layer)[-1] for layer in network.layers}
 
-    monkeypatch.setattr("halfstep.engine.tuning.tune", tune)
+    monkeypatch.setattr("halfstep.runtime.tuning.tactics.tune", tune)
 
 
 def test_a_library_that_fails_is_dropped_by_tuning(card, library_attempts, tmp_path, monkeypatch):

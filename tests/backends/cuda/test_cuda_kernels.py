@@ -7,7 +7,7 @@ import pytest
 from halfstep.backends.cuda import libraries, source
 from halfstep.backends.cuda.backend import CudaBackend
 from halfstep.backends.segments import Segments
-from halfstep.layers.lower import Lowerer
+from halfstep.lowering.lower import Lowerer
 from tests.backends import checks
 from tests.backends.cuda.cases import CASE_NAMES, CUDA_CASE_NAMES, case_named
 

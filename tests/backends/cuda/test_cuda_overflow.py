@@ -10,12 +10,12 @@ import halfstep
 from halfstep.backends.cuda import compiler, driver, tensors, transfers
 from halfstep.backends.cuda.backend import CudaBackend
 from halfstep.backends.overflow import overflow_ignored
-from halfstep.engine.engine import open_engine
-from halfstep.engine.introspect import file_of, profile_layers
-from halfstep.engine.target import Target
 from halfstep.errors import Fp16OverflowError
-from halfstep.layers.lower import Lowerer
-from halfstep.layers.tensor import F32
+from halfstep.lowering.lower import Lowerer
+from halfstep.lowering.tensor import F32
+from halfstep.runtime.engine import open_engine
+from halfstep.runtime.introspect import file_of, profile_layers
+from halfstep.runtime.target import Target
 from tests.backends.cuda.test_cuda_compiler import CARDS, backend_for
 from tests.backends.overflows import CORES, check_model, model_named, perceptron, rows_of
 from tests.models import Net

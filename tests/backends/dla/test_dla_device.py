@@ -8,7 +8,7 @@ import pytest
 import halfstep
 from halfstep.backends.cpu.backend import CpuBackend
 from halfstep.backends.dla.options import DlaOptions
-from halfstep.engine.introspect import dla_options, file_of
+from halfstep.runtime.introspect import dla_options, file_of
 from tests.commands import call
 from tests.devices import LENET, chain, digits, lenet, noise
 from tests.models import Net, relative_error, run_onnxruntime

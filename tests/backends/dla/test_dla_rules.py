@@ -6,8 +6,8 @@ import pytest
 from halfstep.backends.dla.options import DlaOptions
 from halfstep.backends.dla.placement import refused_nodes
 from halfstep.backends.dla.rules import RULES
-from halfstep.engine.ranges import with_ranges
-from halfstep.model.shapes import default_shapes
+from halfstep.ops.shapes import default_shapes
+from halfstep.runtime.shape_ranges import with_ranges
 from tests.models import Net
 
 

@@ -7,24 +7,24 @@ from typing import NamedTuple
 import numpy as np
 
 from halfstep.backends.base import SCHEDULE, Program, chosen_tactic
-from halfstep.backends.cpu.arena import Arena
-from halfstep.backends.cpu.handover import Handover
 from halfstep.backends.cpu.isa import Isa, current_isa, processor_name
 from halfstep.backends.cpu.kernels import planner_of
 from halfstep.backends.cpu.launch import Machine
-from halfstep.backends.cpu.parts import WINDOWED
-from halfstep.backends.cpu.program import Agenda, CpuProgram
-from halfstep.backends.cpu.reuse import merge_neighbours, overwritable
-from halfstep.backends.cpu.trimming import trimmed
+from halfstep.backends.cpu.runtime.arena import Arena
+from halfstep.backends.cpu.runtime.onnxruntime_program import Handover
+from halfstep.backends.cpu.runtime.program import Agenda, CpuProgram
+from halfstep.backends.cpu.schedule.buffer_reuse import merge_neighbours, overwritable
+from halfstep.backends.cpu.schedule.launches import plan_works
+from halfstep.backends.cpu.schedule.layer_slices import WINDOWED
+from halfstep.backends.cpu.schedule.trimming import trimmed
 from halfstep.backends.cpu.weights import WeightStore
-from halfstep.backends.cpu.works import plan_works
 from halfstep.backends.layout import place_network
 from halfstep.backends.overflow import watched_call
 from halfstep.backends.segments import Segments
 from halfstep.backends.strided import allocate
-from halfstep.layers.kinds import Concat, Layer, Network, Segment
-from halfstep.layers.overflow import is_watched
-from halfstep.layers.tensor import I8, I64, U8
+from halfstep.lowering.kinds import Concat, Layer, Network, Segment
+from halfstep.lowering.overflow import is_watched
+from halfstep.lowering.tensor import I8, I64, U8
 
 
 class _Schedule(NamedTuple):

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 import numpy as np
 from llvmlite import ir
 
-from halfstep.backends.cpu.code import Span, Value, Variable
-from halfstep.backends.cpu.image import Image, Piece
+from halfstep.backends.cpu.codegen.code import Span, Value, Variable
 from halfstep.backends.cpu.isa import Isa
 from halfstep.backends.cpu.kernels.amx import TileProduct, on_tiles
 from halfstep.backends.cpu.kernels.choices import products_for
-from halfstep.backends.cpu.kernels.products import FLOAT, WORDS, Product
+from halfstep.backends.cpu.kernels.microkernel import FLOAT, WORDS, Product
 from halfstep.backends.cpu.launch import Argument, Kernel, KernelCode, Launch
-from halfstep.backends.cpu.pool import borrow_team, run_slice
+from halfstep.backends.cpu.runtime.launch_table import Image, Piece
+from halfstep.backends.cpu.runtime.thread_pool import borrow_team, run_slice
 from halfstep.backends.cpu.weights import aligned_bytes
-from halfstep.layers.kinds import Depthwise, Layer
-from halfstep.layers.tensor import BYTES, I32
+from halfstep.lowering.kinds import Depthwise, Layer
+from halfstep.lowering.tensor import BYTES, I32
 
 _BURST_CYCLES = 4e6
 _BURST_BYTES = 32 << 20

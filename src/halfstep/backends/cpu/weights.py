@@ -6,10 +6,10 @@ from collections.abc import Callable, Hashable
 
 import numpy as np
 
-from halfstep.backends.cpu.code import CACHE_LINE
-from halfstep.layers.tensor import identity_of
-from halfstep.model.graph import Shape
-from halfstep.model.mapped import reading
+from halfstep.backends.cpu.codegen.code import CACHE_LINE
+from halfstep.ir.graph import Shape
+from halfstep.ir.onnx.mapped import reading
+from halfstep.lowering.tensor import identity_of
 
 Allocator = Callable[[Shape, np.dtype], np.ndarray]
 

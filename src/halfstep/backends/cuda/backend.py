@@ -14,7 +14,7 @@ from halfstep.backends.cuda.compiler import OverlapError, compile_kernels, trito
 from halfstep.backends.cuda.driver import Card, upload
 from halfstep.backends.cuda.graph import Function, KernelCall, load_function
 from halfstep.backends.cuda.kernels import PLANNERS, library
-from halfstep.backends.cuda.kernels.products import convolution_launches
+from halfstep.backends.cuda.kernels.gemm_tactics import convolution_launches
 from halfstep.backends.cuda.kernels.stem import is_stem
 from halfstep.backends.cuda.launch import OVERFLOW, Kernel, Launch, LibraryCall, Machine
 from halfstep.backends.cuda.overflow import Overflows, spoilable_outputs, verdict_launch, with_ticket
@@ -25,9 +25,9 @@ from halfstep.backends.layout import PlacedLayer, PlacedNetwork, place_network
 from halfstep.backends.overflow import watched_call
 from halfstep.backends.segments import Segments
 from halfstep.errors import DeviceError
-from halfstep.layers.abilities import Abilities
-from halfstep.layers.kinds import Concat, Elementwise, Layer, Network, Segment
-from halfstep.layers.tensor import I8
+from halfstep.lowering.abilities import Abilities
+from halfstep.lowering.kinds import Concat, Elementwise, Layer, Network, Segment
+from halfstep.lowering.tensor import I8
 
 
 class Planned(NamedTuple):

@@ -20,9 +20,9 @@ from halfstep.backends.dla.subgraphs import dla_findings
 from halfstep.backends.segments import Segments
 from halfstep.errors import DataError, DeviceError, ModelError
 from halfstep.findings import Finding
-from halfstep.layers.kinds import Layer, Network
-from halfstep.layers.lower import Lowerer
-from halfstep.model.graph import Shape
+from halfstep.ir.graph import Shape
+from halfstep.lowering.kinds import Layer, Network
+from halfstep.lowering.lower import Lowerer
 
 
 class DlaBackend:

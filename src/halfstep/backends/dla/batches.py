@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from halfstep.backends.base import Program
-from halfstep.layers.kinds import Network
-from halfstep.model.batch_axes import trace_batch
-from halfstep.model.graph import Graph, Shape
+from halfstep.ir.graph import Graph, Shape
+from halfstep.lowering.kinds import Network
+from halfstep.ops.batch_axes import trace_batch
 
 
 @dataclass(frozen=True, eq=False)

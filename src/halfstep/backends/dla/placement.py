@@ -8,10 +8,10 @@ from halfstep.backends.dla.options import DEVICE, GPU, DlaOptions
 from halfstep.backends.dla.rules import cite, why_refused
 from halfstep.backends.dla.sites import CONVERSIONS, Model, Site
 from halfstep.errors import DeviceError
-from halfstep.layers.kinds import Layer, Network
-from halfstep.layers.tensor import BYTES, F16, Tensor
-from halfstep.model.graph import Graph, Node, Shape
-from halfstep.model.shapes import infer
+from halfstep.ir.graph import Graph, Node, Shape
+from halfstep.lowering.kinds import Layer, Network
+from halfstep.lowering.tensor import BYTES, F16, Tensor
+from halfstep.ops.shapes import infer
 
 _NARROW = ("fp16", "int8")
 

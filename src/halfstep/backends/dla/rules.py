@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from halfstep.backends.dla.sites import CONVERSIONS, LINEAR, Site
-from halfstep.layers.tensor import F8
-from halfstep.model.graph import Shape
+from halfstep.ir.graph import Shape
+from halfstep.lowering.tensor import F8
 
 DOCUMENTED, SECOND_HAND = "documented", "second-hand"
 

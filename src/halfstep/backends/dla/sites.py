@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from halfstep.backends.dla.options import DlaOptions
-from halfstep.model.graph import Graph, Node, Shape
-from halfstep.model.shapes import Inferred
+from halfstep.ir.graph import Graph, Node, Shape
+from halfstep.ops.shapes import Inferred
 
 LINEAR = ("Gemm", "MatMul")
 CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "Cast", "Identity")

@@ -7,8 +7,8 @@ from functools import reduce, singledispatch
 import numpy as np
 
 from halfstep.backends.reference.formulas import evaluate
-from halfstep.layers import kinds
-from halfstep.model.graph import Shape
+from halfstep.ir.graph import Shape
+from halfstep.lowering import kinds
 
 _Inputs = Sequence[np.ndarray]
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from halfstep.backends.overflow import is_overflow_ignored
-from halfstep.layers.formula import Formula, Step
-from halfstep.layers.overflow import overflows
+from halfstep.lowering.formula import Formula, Step
+from halfstep.lowering.overflow import overflows
 
 
 def _erf(x: np.ndarray) -> np.ndarray:

@@ -7,12 +7,12 @@ from itertools import groupby
 
 import numpy as np
 
-from halfstep.diagnose.names import only_converts
-from halfstep.engine.file import EngineFile, Metadata
-from halfstep.layers.lower import Lowerer
-from halfstep.model.graph import Feed, Graph, Node, Shape, TensorSpec
-from halfstep.model.shapes import Inferred, infer
-from halfstep.model.structure import without_dead_nodes
+from halfstep.diagnose.diff.tensor_names import only_converts
+from halfstep.ir.graph import Feed, Graph, Node, Shape, TensorSpec
+from halfstep.ir.structure import without_dead_nodes
+from halfstep.lowering.lower import Lowerer
+from halfstep.ops.shapes import Inferred, infer
+from halfstep.runtime.file import EngineFile, Metadata
 
 
 @dataclass(frozen=True)

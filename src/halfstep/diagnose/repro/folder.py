@@ -17,12 +17,12 @@ import numpy as np
 from halfstep.backends.cpu.isa import current_isa, processor_name
 from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.diagnose.repro.trial import Symptom
-from halfstep.engine.file import write_engine_file
-from halfstep.engine.target import Target
 from halfstep.errors import OutputError
 from halfstep.files import atomic_write, write_text
-from halfstep.measure.fingerprint import is_numeric
 from halfstep.overwrites import reserve_output
+from halfstep.runtime.file import write_engine_file
+from halfstep.runtime.fingerprint import is_numeric
+from halfstep.runtime.target import Target
 
 _MODELS, _OUTPUTS = ("a.onnx", "b.onnx"), ("outputs_a.npz", "outputs_b.npz")
 _INPUT, _VERSIONS, _COMMAND = "input.npz", "versions.json", "rerun.sh"

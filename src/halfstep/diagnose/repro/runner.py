@@ -11,12 +11,12 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from halfstep.backends.overflow import overflow_ignored
-from halfstep.engine.engine import open_engine
-from halfstep.engine.file import EngineFile
-from halfstep.engine.introspect import target_name
-from halfstep.engine.target import Target
 from halfstep.errors import DataError, DeviceError, HalfstepError, UsageError
-from halfstep.model.graph import Feed
+from halfstep.ir.graph import Feed
+from halfstep.runtime.engine import open_engine
+from halfstep.runtime.file import EngineFile
+from halfstep.runtime.introspect import target_name
+from halfstep.runtime.target import Target
 from halfstep.timer import collector_paused
 
 

@@ -9,7 +9,7 @@ from onnx import GraphProto
 
 from halfstep.diagnose.repro.cases import Case
 from halfstep.diagnose.repro.trial import Judge, Symptom
-from halfstep.model.graph import Graph, Node
+from halfstep.ir.graph import Graph, Node
 
 _READ_SETTINGS = ("Resize", "Upsample", "QuantizeLinear", "DequantizeLinear", "Cast")
 _INTEGER_PRODUCTS = ("MatMulInteger", "ConvInteger")

@@ -9,7 +9,7 @@ import numpy as np
 from halfstep import progress
 from halfstep.diagnose.repro.cases import Case
 from halfstep.diagnose.repro.trial import Judge, Symptom
-from halfstep.model.graph import Feed
+from halfstep.ir.graph import Feed
 
 
 def shrink(symptom: Symptom, judge: Judge) -> Symptom:

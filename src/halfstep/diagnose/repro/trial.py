@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from halfstep.diagnose.repro.cases import Case
 from halfstep.diagnose.repro.runner import Outcome, Runner
 from halfstep.errors import DataError, ModelError
-from halfstep.measure.fingerprint import distance
+from halfstep.runtime.fingerprint import distance
 
 _FAINTEST_SHARE = 0.1
 """A smaller case must keep this much of the difference, or it may show some other one."""

@@ -3,7 +3,7 @@
 import os
 
 from halfstep.files import write_text
-from halfstep.report.results import Result
+from halfstep.results import Result
 
 
 def write_report(result: Result, path: str | os.PathLike[str] | None) -> None:

@@ -1,12 +1,13 @@
 """The report of `explain`."""
 
+from halfstep.findings import counted
 from halfstep.measure.figures import LayerFigures
 from halfstep.measure.verdicts import TIME_MARGIN
 from halfstep.report.explanation import Listing, explain_listings, explain_verdicts
 from halfstep.report.html import charts
 from halfstep.report.html.parts import TONES, Cell, Figure, Page, Row, Section, Table, Tile
-from halfstep.report.results import ExplainResult
-from halfstep.report.sentences import counted, figure
+from halfstep.report.sentences import figure
+from halfstep.results import ExplainResult
 
 _TILES = 4
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from functools import singledispatch
 
+from halfstep.findings import counted
 from halfstep.measure.figures import AccuracyComparison, EngineSpeed, SpeedComparison
 from halfstep.report import devices, sentences
 from halfstep.report.html import charts, sections
@@ -11,7 +12,9 @@ from halfstep.report.html.charts import Estimate, Point
 from halfstep.report.html.explanation import explain_page
 from halfstep.report.html.parts import TONES, Cell, Figure, Page, Row, Section, Table, Tile, badge
 from halfstep.report.html.sections import accuracy_cells, accuracy_headers, milliseconds, number, speed_cells
-from halfstep.report.results import (
+from halfstep.report.roofline import roofline_grids
+from halfstep.report.sentences import METRIC_NAMES, error_text, figure, shapes_text, target_text
+from halfstep.results import (
     BenchResult,
     Candidate,
     DiffResult,
@@ -20,8 +23,6 @@ from halfstep.report.results import (
     OptimizeResult,
     Result,
 )
-from halfstep.report.roofline import roofline_grids
-from halfstep.report.sentences import METRIC_NAMES, counted, error_text, figure, shapes_text, target_text
 
 _TILES = 4
 

@@ -10,8 +10,8 @@ from markupsafe import Markup
 import halfstep
 from halfstep.progress import printable
 from halfstep.report.html.pages import page_of
-from halfstep.report.results import Result
 from halfstep.report.sentences import split_advice
+from halfstep.results import Result
 
 
 def html_text(result: Result) -> str:

@@ -5,22 +5,22 @@ import math
 from dataclasses import dataclass
 from functools import partial
 
-from halfstep.backends.cpu.code import CACHE_LINE, Pointer, Span, Value, Variable
-from halfstep.backends.cpu.convert import convert
-from halfstep.backends.cpu.formulas import Rendering
+from halfstep.backends.cpu.codegen.code import CACHE_LINE, Pointer, Span, Value, Variable
+from halfstep.backends.cpu.codegen.convert import convert
+from halfstep.backends.cpu.codegen.formulas import Rendering
+from halfstep.backends.cpu.codegen.maths import exp_of_negative
 from halfstep.backends.cpu.kernels.batched import Multiplier, bind_right, with_batch
 from halfstep.backends.cpu.kernels.blocking import Problem, cut
 from halfstep.backends.cpu.kernels.epilogue import Access, Epilogue, bind
 from halfstep.backends.cpu.kernels.gemm import my_block
+from halfstep.backends.cpu.kernels.microkernel import staged_pitch
 from halfstep.backends.cpu.kernels.planner import Planner, only_tactic
-from halfstep.backends.cpu.kernels.products import staged_pitch
 from halfstep.backends.cpu.kernels.staging import padded_length, stage_transposed
 from halfstep.backends.cpu.launch import Argument, KernelCode, Launch, Machine, round_up
-from halfstep.backends.cpu.maths import exp_of_negative
 from halfstep.backends.layout import Need, Needs, PlacedLayer
-from halfstep.layers.formula import Formula
-from halfstep.layers.kinds import Attention, Layer
-from halfstep.layers.tensor import F32, I64
+from halfstep.lowering.formula import Formula
+from halfstep.lowering.kinds import Attention, Layer
+from halfstep.lowering.tensor import F32, I64
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,14 @@
 import math
 from dataclasses import dataclass
 
-from halfstep.backends.cpu.code import Pointer, Span, Value
+from halfstep.backends.cpu.codegen.code import Pointer, Span, Value
 from halfstep.backends.cpu.isa import Isa
 from halfstep.backends.cpu.kernels.blocking import Problem, cut
 from halfstep.backends.cpu.kernels.choices import products_for
 from halfstep.backends.cpu.kernels.epilogue import Access, Epilogue, bind
 from halfstep.backends.cpu.kernels.gemm import my_block
+from halfstep.backends.cpu.kernels.microkernel import Left, Product, Right, Sums, Tile, staged_pitch
 from halfstep.backends.cpu.kernels.planner import Planner, only_tactic
-from halfstep.backends.cpu.kernels.products import Left, Product, Right, Sums, Tile, staged_pitch
 from halfstep.backends.cpu.kernels.staging import clear_padding, padded_length, stage_panel, stage_run
 from halfstep.backends.cpu.launch import Argument, KernelCode, Launch, Machine, offsets_along, round_up
 from halfstep.backends.layout import Need, Needs, PlacedLayer

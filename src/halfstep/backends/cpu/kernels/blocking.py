@@ -4,7 +4,7 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
-from halfstep.backends.cpu.kernels.products import Tile
+from halfstep.backends.cpu.kernels.microkernel import Tile
 from halfstep.backends.cpu.launch import Argument
 
 _BYTES_PER_CYCLE = 8  # What a core gets from beyond its own caches.

@@ -15,17 +15,17 @@ from halfstep.backends.cpu.kernels.choices import unroll_for
 from halfstep.backends.cpu.kernels.epilogue import Epilogue, bind
 from halfstep.backends.cpu.kernels.folded import FoldedProduct
 from halfstep.backends.cpu.kernels.gemm import Gemm
+from halfstep.backends.cpu.kernels.microkernel import Product, staged_pitch
 from halfstep.backends.cpu.kernels.planner import Planner
-from halfstep.backends.cpu.kernels.products import Product, staged_pitch
 from halfstep.backends.cpu.kernels.tactics import Tactic, tactics_of
 from halfstep.backends.cpu.kernels.window import halo_of, tap_offsets, window_origins
 from halfstep.backends.cpu.kernels.winograd import plan as winograd
 from halfstep.backends.cpu.launch import Argument, Launch, Machine, offsets_along, round_up
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided, merged_axes
-from halfstep.layers.kinds import Convolution, Layer, MatMul
-from halfstep.layers.tensor import F32, I32
-from halfstep.model.graph import Shape
+from halfstep.ir.graph import Shape
+from halfstep.lowering.kinds import Convolution, Layer, MatMul
+from halfstep.lowering.tensor import F32, I32
 
 _PREFETCH_ROWS = 16
 _MOST_ROW_POINTERS = 6  # More than this leave the loop short of integer registers.

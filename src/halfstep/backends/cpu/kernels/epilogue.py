@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from halfstep.backends.cpu.code import CACHE_LINE, SCALAR, Pointer, Span, Value, Variable, joined, power_of_two
-from halfstep.backends.cpu.formulas import Rendering
+from halfstep.backends.cpu.codegen.code import CACHE_LINE, SCALAR, Pointer, Span, Value, Variable, joined, power_of_two
+from halfstep.backends.cpu.codegen.formulas import Rendering
 from halfstep.backends.cpu.launch import Argument, KernelCode, offsets_along
 from halfstep.backends.layout import PlacedLayer
 from halfstep.backends.strided import Strided
-from halfstep.layers.formula import Formula
-from halfstep.layers.tensor import BOOL, I64
+from halfstep.lowering.formula import Formula
+from halfstep.lowering.tensor import BOOL, I64
 
 _CHAINS = 4  # Registers of results that an epilogue works on at once.
 _MOST_IN_A_GROUP = 12

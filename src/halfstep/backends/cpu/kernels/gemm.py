@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from halfstep.backends.cpu.code import Pointer, Span, Value, Variable
+from halfstep.backends.cpu.codegen.code import Pointer, Span, Value, Variable
 from halfstep.backends.cpu.kernels.amx import TileProduct
 from halfstep.backends.cpu.kernels.epilogue import Access, Epilogue, Finisher
 from halfstep.backends.cpu.kernels.folded import FoldedProduct
-from halfstep.backends.cpu.kernels.products import Ahead, Left, Product, Right, Sums, Tile
+from halfstep.backends.cpu.kernels.microkernel import Ahead, Left, Product, Right, Sums, Tile
 from halfstep.backends.cpu.kernels.staging import clear_padding, padded_length, stage_run
 from halfstep.backends.cpu.launch import KernelCode, round_up
-from halfstep.layers.tensor import BOOL, I64
+from halfstep.lowering.tensor import BOOL, I64
 
 
 class _Block(NamedTuple):

@@ -6,14 +6,14 @@ from functools import reduce
 
 import numpy as np
 
-from halfstep.backends.cpu.code import Pointer, Span, Value
-from halfstep.backends.cpu.convert import convert
+from halfstep.backends.cpu.codegen.code import Pointer, Span, Value
+from halfstep.backends.cpu.codegen.convert import convert
 from halfstep.backends.cpu.kernels.epilogue import Epilogue
 from halfstep.backends.cpu.kernels.planner import Planner, only_tactic
 from halfstep.backends.cpu.launch import Argument, KernelCode, Launch, Machine
 from halfstep.backends.layout import Need, Needs, PlacedLayer
-from halfstep.layers.kinds import Layer, Resample
-from halfstep.layers.tensor import F32, I64
+from halfstep.lowering.kinds import Layer, Resample
+from halfstep.lowering.tensor import F32, I64
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ from halfstep.backends.cpu.isa import Isa, level2_bytes
 from halfstep.backends.cpu.kernels.amx import TileProduct
 from halfstep.backends.cpu.kernels.choices import products_for
 from halfstep.backends.cpu.kernels.folded import FoldedProduct, folded_for
-from halfstep.backends.cpu.kernels.products import Product, Tile
+from halfstep.backends.cpu.kernels.microkernel import Product, Tile
 from halfstep.backends.cpu.launch import round_up
-from halfstep.layers.kinds import Convolution, Layer
-from halfstep.layers.tensor import BYTES, F32
-from halfstep.model.graph import Shape
+from halfstep.ir.graph import Shape
+from halfstep.lowering.kinds import Convolution, Layer
+from halfstep.lowering.tensor import BYTES, F32
 
 _TILES_TRIED = 4
 _LONGEST_UNEVEN_RUN = 20  # Such a run is unrolled whole.

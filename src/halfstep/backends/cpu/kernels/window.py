@@ -10,14 +10,14 @@ from functools import lru_cache, reduce
 
 import numpy as np
 
-from halfstep.backends.cpu.code import Pointer, Span, Value, Variable
-from halfstep.backends.cpu.convert import convert
-from halfstep.backends.cpu.formulas import maximum
+from halfstep.backends.cpu.codegen.code import Pointer, Span, Value, Variable
+from halfstep.backends.cpu.codegen.convert import convert
+from halfstep.backends.cpu.codegen.formulas import maximum
 from halfstep.backends.cpu.isa import Isa
 from halfstep.backends.cpu.kernels.choices import products_for
 from halfstep.backends.cpu.kernels.epilogue import Epilogue
+from halfstep.backends.cpu.kernels.microkernel import FLOAT, VNNI, Product
 from halfstep.backends.cpu.kernels.planner import Planner
-from halfstep.backends.cpu.kernels.products import FLOAT, VNNI, Product
 from halfstep.backends.cpu.launch import (
     Argument,
     KernelCode,
@@ -29,8 +29,8 @@ from halfstep.backends.cpu.launch import (
 )
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Halo, Strided
-from halfstep.layers.kinds import Depthwise, Layer, Pool, Window
-from halfstep.layers.tensor import BYTES, I8, I32, I64, U8
+from halfstep.lowering.kinds import Depthwise, Layer, Pool, Window
+from halfstep.lowering.tensor import BYTES, I8, I32, I64, U8
 
 _MOST_UNROLLED_TAPS = 13
 

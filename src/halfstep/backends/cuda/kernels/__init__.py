@@ -4,7 +4,7 @@ from halfstep.backends.cuda.kernels import (
     attention,
     elementwise,
     gather,
-    products,
+    gemm_tactics,
     reduction,
     resample,
     rows,
@@ -14,17 +14,17 @@ from halfstep.backends.cuda.kernels import (
 )
 from halfstep.backends.cuda.kernels.planner import Planner
 from halfstep.backends.layout import Copy
-from halfstep.layers import kinds
+from halfstep.lowering import kinds
 
 PLANNERS: dict[type[kinds.Core], Planner] = {
     kinds.Attention: attention.PLANNER,
-    kinds.Convolution: products.CONVOLUTION_PLANNER,
+    kinds.Convolution: gemm_tactics.CONVOLUTION_PLANNER,
     kinds.DeformableAttention: sampling.DEFORMABLE_PLANNER,
     kinds.Depthwise: window.PLANNER,
     kinds.Elementwise: elementwise.PLANNER,
     kinds.Gather: gather.PLANNER,
     kinds.GridSample: sampling.GRID_PLANNER,
-    kinds.MatMul: products.MATMUL_PLANNER,
+    kinds.MatMul: gemm_tactics.MATMUL_PLANNER,
     kinds.Normalization: rows.PLANNER,
     kinds.Pool: window.PLANNER,
     kinds.Reduction: reduction.PLANNER,

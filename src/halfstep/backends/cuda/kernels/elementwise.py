@@ -9,7 +9,7 @@ from halfstep.backends.cuda.source import Source
 from halfstep.backends.cuda.tile import Tile, block_walk, flat_tile, sum_of
 from halfstep.backends.layout import Needs, PlacedLayer
 from halfstep.backends.strided import Strided
-from halfstep.model.graph import Shape
+from halfstep.ir.graph import Shape
 
 _TRANSPOSED_TILE = 1024
 _WIDEST_TRANSPOSED = 32

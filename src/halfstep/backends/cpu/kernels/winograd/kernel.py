@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from halfstep.backends.cpu.code import CACHE_LINE, Pointer, Span, Value
+from halfstep.backends.cpu.codegen.code import CACHE_LINE, Pointer, Span, Value
 from halfstep.backends.cpu.kernels.epilogue import Epilogue
 from halfstep.backends.cpu.kernels.gemm import my_block
-from halfstep.backends.cpu.kernels.products import Ahead, Left, Product, Right, Sums, Tile
+from halfstep.backends.cpu.kernels.microkernel import Ahead, Left, Product, Right, Sums, Tile
 from halfstep.backends.cpu.kernels.winograd.matrices import Matrix, apply_both_ways, transforms
 from halfstep.backends.cpu.kernels.winograd.outliers import Energies, Patch, convolve_directly, stage_untransformed
 from halfstep.backends.cpu.launch import KernelCode, round_up
-from halfstep.layers.tensor import BOOL, F32, I64
+from halfstep.lowering.tensor import BOOL, F32, I64
 
 
 class Held(NamedTuple):

@@ -6,7 +6,7 @@ from functools import lru_cache, reduce
 
 import numpy as np
 
-from halfstep.backends.cpu.code import Value
+from halfstep.backends.cpu.codegen.code import Value
 
 Matrix = Sequence[Sequence[float]]
 # Where a patch of each size is evaluated, beside infinity. These keep the rounding error low.

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from halfstep.backends.cpu.code import CACHE_LINE
+from halfstep.backends.cpu.codegen.code import CACHE_LINE
 from halfstep.backends.cpu.isa import Isa, level2_bytes
 from halfstep.backends.cpu.kernels.blocking import Problem, cut
 from halfstep.backends.cpu.kernels.choices import products_for, unroll_for
 from halfstep.backends.cpu.kernels.epilogue import Epilogue
-from halfstep.backends.cpu.kernels.products import FLOAT, PAIRS, VNNI, WORDS, Product, Tile
+from halfstep.backends.cpu.kernels.microkernel import FLOAT, PAIRS, VNNI, WORDS, Product, Tile
 from halfstep.backends.cpu.kernels.winograd import exact
 from halfstep.backends.cpu.kernels.winograd.kernel import Winograd, patch_pitch
 from halfstep.backends.cpu.kernels.winograd.lean import CHANNELS_AT_ONCE, LeanWinograd
@@ -21,9 +21,9 @@ from halfstep.backends.cpu.kernels.winograd.outliers import channel_gains
 from halfstep.backends.cpu.launch import Argument, Launch, Machine, channels_last, round_up
 from halfstep.backends.cpu.weights import Allocator
 from halfstep.backends.layout import PlacedLayer
-from halfstep.layers.kinds import Convolution, Layer
-from halfstep.layers.tensor import F32, I32
-from halfstep.model.graph import Shape
+from halfstep.ir.graph import Shape
+from halfstep.lowering.kinds import Convolution, Layer
+from halfstep.lowering.tensor import F32, I32
 
 _FEWEST_CHANNELS = 8  # With fewer, the transforms cost more than the products that they save.
 _FEWEST_BYTE_CHANNELS = 16

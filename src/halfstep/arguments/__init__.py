@@ -1,0 +1,1 @@
+"""Turns the public functions' arguments into engines, data, tasks and targets."""

@@ -1,0 +1,268 @@
+"""Opens every form of data as a `Dataset`."""
+
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from halfstep.data.arrays import UNNAMED, Array, file_format, open_arrays
+from halfstep.data.batching import Batching
+from halfstep.data.coco import Annotations, check_listed_size
+from halfstep.data.columns import MAX_CHANNELS, is_float
+from halfstep.data.dataset import Dataset, Sample
+from halfstep.data.feeds import (
+    Block,
+    OptionalInput,
+    as_arrays,
+    bind_inputs,
+    open_feeds,
+    open_sequence,
+    open_stack,
+    readable_twice,
+)
+from halfstep.data.folders import (
+    ARRAY_SUFFIXES,
+    IMAGE_SUFFIXES,
+    UNREAD_IMAGE_SUFFIXES,
+    in_order,
+    list_files,
+    with_suffix,
+)
+from halfstep.data.image_files import open_image
+from halfstep.data.images import ImageInput, image_from_pixels, to_tensor
+from halfstep.data.labels import Labels, label_key, labels_from_folders, labels_in_array, read_labels
+from halfstep.data.pixels import Normalisation
+from halfstep.data.splitting import split_into_samples
+from halfstep.errors import DataError
+from halfstep.ir.default_inputs import with_defaults_fed
+from halfstep.ir.graph import Graph, TensorSpec
+from halfstep.overwrites import note_read
+from halfstep.tasks.task import PLAIN_IMAGES, Task, call_user_code
+
+Inputs = Sequence[TensorSpec]
+Names = Sequence[str] | range
+Prepare = Callable[[int], tuple[Any, Any]]
+"""From a sample's number to its feed and its decoder's context."""
+Opened = tuple[Dataset, list[str] | None]
+"""With each sample's file, where they have files."""
+
+
+def open_data(source: Any, graph: Graph, *, labels: Any = None, task: Task | None = None) -> Dataset:
+    """`source` is a path, stacked arrays or an iterable of feeds. `labels`, a path or a list, replace its own."""
+    source, given = readable_twice(source), None if labels is None else read_labels(labels)
+    skipped = Path(labels).resolve() if isinstance(labels, str | os.PathLike) else None
+
+    def read(inputs: Inputs, batching: Batching) -> Dataset:
+        if task and task.raw_input and not task.code:
+            dataset, files = _open_pixels(source, inputs, batching, task, skipped)
+        else:
+            dataset, files = _open(source, inputs, batching, task, skipped)
+        if not given:
+            return _labelled(dataset, labels_from_folders(files)) if files and not dataset.labelled else dataset
+        found = given(len(dataset), files)
+        if files and isinstance(found.of(0), Annotations):
+            folder = Path(source) if Path(source).is_dir() else Path(source).parent
+            for number, file in enumerate(files):
+                check_listed_size(found.of(number), folder / file, own_reader=bool(task and task.code))
+        return _labelled(dataset, found)
+
+    dataset = split_into_samples(graph, partial(read, graph.inputs))
+    fed = with_defaults_fed(graph, dataset.array_names)
+    if fed is graph:
+        return dataset
+    optional = (
+        OptionalInput(**vars(spec), default=graph.constants[spec.name]) for spec in fed.inputs[len(graph.inputs) :]
+    )
+    return split_into_samples(fed, partial(read, (*graph.inputs, *optional)))
+
+
+def _open_pixels(source: Any, inputs: Inputs, batching: Batching, task: Task, skipped: Path | None) -> Opened:
+    """A model that still takes floats gets the pixels as the engine will normalise them, or its own floats."""
+    plain = replace(task, recipe=replace(task.recipe, channel_order="rgb", layout="nhwc"))
+    if any(spec.dtype == np.uint8 and len(spec.shape or ()) == 4 for spec in inputs):
+        return _open(source, inputs, batching, plain, skipped)
+    normalisation = Normalisation.of(inputs, task.recipe)
+    try:
+        pixels, files = _open(source, normalisation.pixel_inputs(inputs), batching, plain, skipped)
+    except DataError as error:
+        try:
+            return _open(source, inputs, batching, replace(task, raw_input=False), skipped)
+        except DataError:
+            raise error from None
+
+    def read(index: int) -> Sample:
+        sample, name = pixels.read(index), normalisation.name
+        return replace(sample, values={**sample.values, name: normalisation.apply(sample.values[name])})
+
+    return replace(pixels, read=read), files
+
+
+def _open(source: Any, inputs: Inputs, batching: Batching, task: Task | None, skipped: Path | None) -> Opened:
+    """`skipped` is the file of labels, which may lie among the samples."""
+    if isinstance(source, str | os.PathLike):
+        return _open_path(Path(source), inputs, batching, task, skipped)
+    if isinstance(source, Mapping) or hasattr(source, "__array__"):
+        return _open_arrays(as_arrays(source), inputs, batching, task, "the data"), None
+    if isinstance(source, Sequence):
+        return open_sequence(source, inputs, batching), None
+    raise DataError(f"A {type(source).__name__} is not data. Give a path, arrays by input name, or a list of those.")
+
+
+def _open_path(path: Path, inputs: Inputs, batching: Batching, task: Task | None, skipped: Path | None) -> Opened:
+    if path.is_dir():
+        return _open_folder(
+            path, [file for file in list_files(path) if path.resolve() / file != skipped], inputs, batching, task
+        )
+    kind = file_format(path)
+    if kind is None and (with_suffix([path.name], IMAGE_SUFFIXES) or (task and task.code)):
+        return _open_files(path.parent, [path.name], inputs, batching, task or PLAIN_IMAGES), [path.name]
+    if kind is None:
+        raise DataError(
+            f"{path} is not an .npz, .npy or IDX file, nor named as an image. Save samples with numpy.savez; pickles "
+            "are never loaded. A list of labels goes to --labels, and a calibration cache to --calib-cache."
+        )
+    arrays = open_arrays(path)
+    if kind == "idx" and arrays[UNNAMED].dtype == np.uint8:
+        return _open_idx(arrays, inputs, batching, task, str(path)), None
+    return _open_arrays(arrays, inputs, batching, task, str(path)), None
+
+
+def _open_folder(
+    folder: Path, files: list[str], inputs: Inputs, batching: Batching, task: Task | None
+) -> tuple[Dataset, list[str]]:
+    feeds, images = with_suffix(files, ARRAY_SUFFIXES), with_suffix(files, IMAGE_SUFFIXES)
+    if feeds and images:
+        raise DataError(f"{folder} holds both arrays ({feeds[0]}) and images ({images[0]}). Keep one kind in it.")
+    own_code = task is not None and task.code is not None
+    if not feeds and not own_code and (unread := with_suffix(files, UNREAD_IMAGE_SUFFIXES)):
+        raise DataError(f"{folder / unread[0]} is in an image format that cannot be read. Convert it to JPEG or PNG.")
+    chosen = in_order(feeds or images or (files if own_code else []))
+    note_read(*(folder / name for name in chosen))
+    if not chosen:
+        raise DataError(f"{folder} is empty of data: it holds no .npz files and no images. Check the path.")
+    if feeds and not (own_code and not with_suffix(feeds, frozenset({".npz"}))):
+        return open_feeds(lambda number: open_arrays(folder / chosen[number]), chosen, inputs, batching)
+    return _open_files(folder, chosen, inputs, batching, task or PLAIN_IMAGES), chosen
+
+
+def _open_files(folder: Path, files: Sequence[str], inputs: Inputs, batching: Batching, task: Task) -> Dataset:
+    if not (code := task.code):
+        return _open_images(
+            lambda number, channels: open_image(folder / files[number], channels), files, inputs, batching, task
+        )
+
+    def prepare(number: int) -> tuple[Any, Any]:
+        result = call_user_code(lambda: code.preprocess(folder / files[number]), f"read {files[number]}", task.name)
+        return result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+
+    return _open_prepared(prepare, files, inputs, batching)
+
+
+def _open_images(
+    load: Callable[[int, int], Image.Image], names: Names, inputs: Inputs, batching: Batching, task: Task
+) -> Dataset:
+    spec = max(inputs, key=lambda spec: math.inf if spec.shape is None else len(spec.shape), default=None)
+    masks = [other for other in inputs if other is not spec]
+    if spec is None or any(other.name != "pixel_mask" for other in masks):
+        raise DataError(
+            f"An image fills one input, but the model has {len(inputs)}: {', '.join(each.name for each in inputs)}. "
+            "Give .npz feeds, or prepare the files with --task FILE.py:NAME."
+        )
+    target = ImageInput.of(spec, task.recipe.layout)
+
+    def prepare(number: int) -> tuple[Any, Any]:
+        tensor, placement = to_tensor(load(number, target.channels), task.recipe, target, str(names[number]))
+        return {spec.name: tensor[np.newaxis]} | {
+            mask.name: _full_mask(mask, placement.tensor_size) for mask in masks
+        }, placement
+
+    return _open_prepared(prepare, names, inputs, batching)
+
+
+def _full_mask(spec: TensorSpec, size: tuple[int, int]) -> np.ndarray:
+    """Hugging Face's DETR exports ask which pixels are real."""
+    dims = (spec.shape or ("", ""))[-2:]
+    sides = [dim if isinstance(dim, int) else side for dim, side in zip(dims, size[::-1], strict=False)]
+    return np.ones((1, *sides), spec.dtype)
+
+
+def _open_prepared(prepare: Prepare, names: Names, inputs: Inputs, batching: Batching) -> Dataset:
+    def block_of(number: int) -> tuple[Block, Any]:
+        feed, context = prepare(number)
+        block = Block(as_arrays(feed), inputs, batching, f"the sample made from {names[number]}")
+        if block.count != 1:
+            raise DataError(
+                f"The task made {block.count} samples from {names[number]}. It must make one from each file."
+            )
+        return block, context
+
+    def read(number: int) -> Sample:
+        block, context = block_of(number)
+        return replace(block.sample(0, str(names[number])), context=context)
+
+    return Dataset(read, range(len(names)), batching, array_names=block_of(0)[0].names)
+
+
+def _open_arrays(
+    arrays: Mapping[str, Array], inputs: Inputs, batching: Batching, task: Task | None, origin: str
+) -> Dataset:
+    """Under a preset, a stack of uint8 pixels for a float input is preprocessed like image files.
+
+    So is one for a raw input, unless the engine can take it as it is.
+    """
+    if task and task.raw_input:
+        with suppress(DataError):
+            return open_stack(arrays, inputs, batching, origin)
+    if task and not task.code and len(inputs) == 1 and (is_float(inputs[0].dtype) or task.raw_input):
+        pixels = bind_inputs(arrays, inputs, origin)[inputs[0].name]
+        if pixels.dtype == np.uint8 and _is_image_stack(pixels):
+            names = range(pixels.shape[0])
+            dataset = _open_images(
+                lambda number, channels: image_from_pixels(pixels[number], channels), names, inputs, batching, task
+            )
+            key = label_key(arrays)
+            return _labelled(dataset, Labels(labels_in_array(arrays[key], len(names), origin)) if key else None)
+    return open_stack(arrays, inputs, batching, origin)
+
+
+def _is_image_stack(array: Array) -> bool:
+    shape = array.shape
+    return 0 not in shape and (len(shape) == 3 or (len(shape) == 4 and shape[3] <= MAX_CHANNELS))
+
+
+def _open_idx(
+    arrays: Mapping[str, Array], inputs: Inputs, batching: Batching, task: Task | None, origin: str
+) -> Dataset:
+    """Pixels / 255, flattened for a model that takes rows."""
+    pixels = arrays[UNNAMED]
+    if len(pixels.shape) < 2:
+        raise DataError(f"{origin} holds labels, not images. Give it to --labels, and the images as the data.")
+    if len(inputs) != 1 or not is_float(inputs[0].dtype) or 0 in pixels.shape:
+        return open_stack(arrays, inputs, batching, origin)
+    dims = inputs[0].shape
+    if _is_image_stack(pixels) and (dims is None or len(dims) > 2):
+        return _open_arrays(arrays, inputs, batching, task if task and not task.code else PLAIN_IMAGES, origin)
+    recipe = (task or PLAIN_IMAGES).recipe
+
+    def prepare(number: int) -> tuple[Any, Any]:
+        row = pixels[number].reshape(1, -1) / np.float32(recipe.divisor)
+        return (row - recipe.mean[0]) / recipe.std[0], None
+
+    return _open_prepared(prepare, range(pixels.shape[0]), inputs, batching)
+
+
+def _labelled(dataset: Dataset, labels: Labels | None) -> Dataset:
+    if labels is None:
+        return dataset
+
+    def read(index: int) -> Sample:
+        return replace(dataset.read(index), label=labels.of(index))
+
+    return replace(dataset, read=read, labelled=True, classes=labels.classes)

@@ -1,0 +1,142 @@
+"""Whatever a caller may give as an engine: a path or `ModelProto` of an engine or a plain model, or an `Engine`."""
+
+import os
+from collections import Counter
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import onnx
+
+from halfstep import progress
+from halfstep.arguments.checks import FilePath
+from halfstep.arguments.options import Options, TargetOptions, make_target, told_models, with_dla_options
+from halfstep.backends.dla.options import DEVICE as DLA
+from halfstep.errors import UsageError
+from halfstep.ir.default_inputs import with_defaults_fed
+from halfstep.ir.feeds import format_shape, paired_names
+from halfstep.ir.graph import Shape, TensorSpec
+from halfstep.runtime.engine import Engine, open_engine
+from halfstep.runtime.file import EngineFile, Metadata, read_engine_file
+from halfstep.runtime.introspect import dla_options, file_of
+from halfstep.runtime.range_evidence import refuse_invented_ranges
+from halfstep.runtime.target import Target
+from halfstep.runtime.tuning.tuned_engine import build_engine
+
+EngineLike: TypeAlias = FilePath | Engine | onnx.ModelProto
+
+
+@dataclass(frozen=True)
+class Source:
+    """Read, but not yet compiled, so that data can be checked against its inputs first."""
+
+    name: str
+    file: EngineFile
+    target: Target
+    ready: Engine | None
+
+    def on(self, device: str | None) -> "Source":
+        if device is None or device == self.target.device:
+            return self
+        return replace(self, target=replace(self.target, device=device), ready=None)
+
+    def fed(self, names: Container[str]) -> "Source":
+        """With those of the named inputs that have defaults as ordinary inputs."""
+        graph = with_defaults_fed(self.file.graph, names)
+        return self if graph is self.file.graph else replace(self, file=replace(self.file, graph=graph), ready=None)
+
+    def open(self) -> Engine:
+        if self.ready:
+            return self.ready
+        with progress.step(f"Loading {self.name}"):
+            return open_engine(self.file, self.target)
+
+    def open_tuned(self, shapes: Mapping[str, Shape], seed: int) -> Engine:
+        """A plain model is tuned first, or any engine would look fast beside it."""
+        if self.ready or self.file.metadata != Metadata():
+            return self.open()
+        with progress.step(f"Building {self.name}"):
+            return build_engine(self.file.graph, self.target, shapes=shapes, seed=seed)
+
+
+def read_sources(
+    engines: Sequence[EngineLike],
+    device: str | None,
+    threads: int | None,
+    options: TargetOptions,
+    known: Any = Options,
+    *,
+    for_timing: bool = False,
+    beside: Sequence[str | None] = (),
+) -> list[Source]:
+    """An `Engine` keeps its target unless another is asked for, and files then take the first one's.
+
+    The DLA's options are as given, or else as the engine was loaded or built with.
+    """
+    if not engines:
+        raise UsageError("No engine was given. Give at least one engine or ONNX model.")
+    first = next((engine for engine in engines if isinstance(engine, Engine)), None)
+    beside = [*beside, *(engine.device for engine in engines if isinstance(engine, Engine))]
+    sources = []
+    for name, engine in zip(_names(engines), told_models(engines, options), strict=True):
+        like = engine if isinstance(engine, Engine) else first
+        target = make_target(device, threads, options, known, beside)
+        if like:
+            dla = with_dla_options(dla_options(like), options)
+            target = replace(target, device=device or like.device, threads=threads or like.threads, dla=dla)
+        if isinstance(engine, Engine):
+            fits = target == Target(engine.device, engine.threads, dla=dla_options(engine))
+            sources.append(Source(name, file_of(engine), target, engine if fits else None))
+        else:
+            with progress.step(f"Reading {name}"):
+                file = read_engine_file(engine)
+            dla = with_dla_options(file.metadata.dla or target.dla, options)
+            sources.append(Source(name, file, replace(target, dla=dla), None))
+        if not for_timing:
+            refuse_invented_ranges(name, sources[-1].file.metadata)
+    if len(sources) > 1 and not for_timing:
+        from halfstep.tasks.raw_input import taking_pixels_like
+
+        files = [taking_pixels_like(source.file, (each.file for each in sources)) for source in sources]
+        sources = [
+            source if file is source.file else replace(source, file=file, ready=None)
+            for source, file in zip(sources, files, strict=True)
+        ]
+    baseline = sources[0]
+    if len(sources) > 1 and baseline.target.device == DLA and baseline.file.metadata.precision == "fp32":
+        # No DLA runs FP32, so a float baseline is the GPU's.
+        dla = replace(baseline.target.dla, gpu_fallback=True)
+        sources[0] = replace(baseline, target=replace(baseline.target, dla=dla))
+    return sources
+
+
+def shared_inputs(sources: Sequence[Source]) -> tuple[TensorSpec, ...]:
+    """The first's inputs, with the sizes that another has fixed, so that one feed fits them all."""
+    inputs = {spec.name: spec for spec in sources[0].file.graph.inputs}
+    for source in sources[1:]:
+        own = {spec.name: spec for spec in source.file.graph.inputs}
+        for theirs, ours in paired_names(list(inputs.values()), list(own.values())).items():
+            spec, other = inputs[theirs], own[ours]
+            if spec.shape and other.shape and (len(spec.shape), spec.dtype) == (len(other.shape), other.dtype):
+                sizes = zip(spec.shape, other.shape, strict=True)
+                shape = tuple(b if isinstance(a, str) and isinstance(b, int) else a for a, b in sizes)
+                if any(isinstance(b, int) and a != b for a, b in zip(shape, other.shape, strict=True)):
+                    raise UsageError(
+                        f"{source.name} takes '{ours}' as {format_shape(other.shape)}, but the engines before it take "
+                        f"{format_shape(spec.shape)}, so no feed fits them all. Give each in a command of its own."
+                    )
+                inputs[theirs] = replace(spec, shape=shape)
+    return tuple(inputs.values())
+
+
+def _names(engines: Sequence[EngineLike]) -> list[str]:
+    """The shortest that tell them apart: file names, whole paths, or those with a number."""
+    paths = [os.fspath(each) if isinstance(each, str | os.PathLike) else None for each in engines]
+    fallbacks = [each.precision if isinstance(each, Engine) else "model" for each in engines]
+    files = Counter(Path(path).name for path in set(paths) if path)
+    names = [
+        fallback if not path else Path(path).name if files[Path(path).name] == 1 else path
+        for path, fallback in zip(paths, fallbacks, strict=True)
+    ]
+    return [name if names.count(name) == 1 else f"{name} #{place}" for place, name in enumerate(names, start=1)]

@@ -1,0 +1,1 @@
+"""Builds LLVM IR through typed values, compiles it and loads it."""

@@ -1,0 +1,133 @@
+"""Smooth functions on vectors, good to a few units in the last place. Coefficients run from the constant term up."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from llvmlite import ir
+
+from halfstep.backends.cpu.codegen.code import Value
+from halfstep.backends.cpu.codegen.convert import by_register, convert
+from halfstep.lowering.tensor import F32, I32
+
+_ROUNDER = 1.5 * 2**23  # Adding it rounds to a whole number, which is left in the low bits.
+_LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440e-4  # The first has so few bits that its multiples are exact.
+
+# Minimax fits of f(x) / x as a ratio of polynomials in x squared, up to where f rounds to 1.
+_ERF = (
+    3.9,
+    (1.12837915, 0.189668049, 0.0526682464, 0.00373839888, 0.000285063424, 2.06646444e-06),
+    (1.0, 0.501421714, 0.113819466, 0.014914383, 0.00115738903, 3.82699933e-05),
+)
+_TANH = (
+    8.7,
+    (1.0, 0.134004677, 0.00351874531, 2.09938556e-05, 1.3897665e-08),
+    (1.0, 0.467337879, 0.0259648987, 0.000332365017, 7.99654081e-07),
+)
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    result = x.code.value(coefficients[-1], F32)
+    for coefficient in reversed(coefficients[:-1]):
+        result = result.times_plus(x, coefficient)
+    return result
+
+
+def _fit(function: Callable[[np.ndarray], np.ndarray], low: float, high: float, degree: int) -> list[float]:
+    """Interpolation at Chebyshev's points, which is close to the best polynomial."""
+    series = np.polynomial.Chebyshev.interpolate(function, degree, (low, high))
+    return list(series.convert(kind=np.polynomial.Polynomial).coef.real)
+
+
+def _power_of_two(rounded: Value) -> Value:
+    return (rounded.bits_as(I32) << 23).bits_as(F32)
+
+
+def exp(x: Value) -> Value:
+    """2**(n - 1) * 2 exp(r), for x = n ln 2 + r. It reaches infinity, and gives zero where it would be subnormal."""
+    x = x.at_least(-87.5).at_most(89.2)
+    rounded = x.times_plus(math.log2(math.e), _ROUNDER + 126)
+    n = rounded - (_ROUNDER + 126)
+    r = n.times_plus(-_LN2_LOW, n.times_plus(-_LN2_HIGH, x))
+    return _polynomial(r, [2, *_fit(lambda r: 2 * np.expm1(r) / r, -0.347, 0.347, 5)]) * _power_of_two(rounded)
+
+
+def exp_of_negative(x: Value, degree: int) -> Value:
+    """For a softmax. What is under 2**-64 is zero, as subnormal numbers are slow to make and to multiply."""
+    y = x * math.log2(math.e)
+    if _has_estimates(x):
+        return by_register(lambda part: (part < -64).choose(0, _scaled_power(part, degree)), y)
+    rounded = y + (_ROUNDER + 127)
+    fraction = y - (rounded - (_ROUNDER + 127))
+    return (y < -64).choose(0, _polynomial(fraction, _fit(np.exp2, -0.5, 0.5, degree)) * _power_of_two(rounded))
+
+
+def _one_plus_exp_of_minus(x: Value, degree: int) -> Value:
+    if _has_estimates(x):
+        return by_register(lambda y: _scaled_power(y, degree), x * -math.log2(math.e)) + 1
+    x = x.at_least(-83).at_most(69)
+    rounded = x.times_plus(-math.log2(math.e), _ROUNDER + 127)
+    fraction = x.times_plus(-math.log2(math.e), x.code.value(_ROUNDER + 127, F32) - rounded)
+    return _polynomial(fraction, _fit(np.exp2, -0.5, 0.5, degree)).times_plus(_power_of_two(rounded), 1)
+
+
+def _scaled_power(y: Value, degree: int) -> Value:
+    """2**y, by AVX-512's instructions for the fraction above the floor and for scaling by 2**floor."""
+    code, every_lane, rounding = y.code, ir.IntType(16)(-1), ir.IntType(32)(4)
+    round_quietly, round_down_quietly = ir.IntType(32)(8), ir.IntType(32)(9)  # They set no flags.
+    fraction = y.like(
+        code.call("llvm.x86.avx512.mask.reduce.ps.512", y.raw.type, y, round_down_quietly, y, every_lane, rounding)
+    )
+    power = _polynomial(fraction, _fit(np.exp2, 0, 1, degree))
+    return y.like(code.call("llvm.x86.avx512.mask.scalef.ps.512", y.raw.type, power, y, y, every_lane, round_quietly))
+
+
+def sigmoid(x: Value) -> Value:
+    denominator = _one_plus_exp_of_minus(x, 5)
+    if not _has_estimates(x):
+        return x.code.value(1, F32) / denominator
+    # One step of Newton's method takes a third of the time of a division. An infinity makes its error NaN.
+    estimate = by_register(_rough_reciprocal, denominator)
+    error = (-denominator).times_plus(estimate, 1)
+    return estimate.times_plus((error < 1).choose(error, 1), estimate)
+
+
+def rough_sigmoid(x: Value) -> Value:
+    """Good to 2e-4 of its value, which is a twentieth of an INT8 step."""
+    denominator = _one_plus_exp_of_minus(x, 3)
+    return by_register(_rough_reciprocal, denominator) if _has_estimates(x) else x.code.value(1, F32) / denominator
+
+
+def _has_estimates(x: Value) -> bool:
+    return x.width > 0 and x.code.isa.has("avx512dq")
+
+
+def _rough_reciprocal(x: Value) -> Value:
+    return x.like(x.code.call("llvm.x86.avx512.rcp14.ps.512", x.raw.type, x, x, ir.IntType(16)(-1)))
+
+
+def _odd_and_saturating(x: Value, limit: float, top: Sequence[float], bottom: Sequence[float]) -> Value:
+    square = x * x
+    ratio = x * _polynomial(square, top) / _polynomial(square, bottom)
+    return (square > limit**2).choose(x.code.value(1, F32).intrinsic("copysign", x), ratio)
+
+
+def erf(x: Value) -> Value:
+    return _odd_and_saturating(x, *_ERF)
+
+
+def tanh(x: Value) -> Value:
+    return _odd_and_saturating(x, *_TANH)
+
+
+def log(x: Value) -> Value:
+    """n ln 2 + 2 atanh((m - 1) / (m + 1)), for x = 2**n * m with m within a factor of the square root of 2 of 1."""
+    is_subnormal = x < 2.0**-126
+    bits = is_subnormal.choose(x * 2.0**24, x).bits_as(I32)
+    exponent = (bits + (0x3F800000 - 0x3F3504F3)) >> 23
+    m = (bits - ((exponent - 127) << 23)).bits_as(F32)
+    n = convert(exponent - is_subnormal.choose(x.code.value(127 + 24, I32), 127), F32)
+    z = (m - 1) / (m + 1)
+    result = n.times_plus(_LN2_HIGH, n.times_plus(_LN2_LOW, z * _polynomial(z * z, [2 / k for k in (1, 3, 5, 7, 9)])))
+    special = x.compare("==", 0).choose(-math.inf, (x < 0).choose(math.nan, x))
+    return ((x > 0) & (x < math.inf)).choose(result, special)

@@ -1,0 +1,246 @@
+"""The innermost loop of every matrix product, and the small part of it that differs between instruction sets.
+
+A tile is MR rows of A against a panel of NR columns of B. A panel is packed [K / depth][NR][depth], where depth is
+how many products one instruction adds into a lane.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from llvmlite import ir
+
+from halfstep.backends.cpu.codegen.code import CACHE_LINE, Code, Pointer, Span, Value, Variable
+from halfstep.backends.cpu.codegen.convert import bfloat_type, convert
+from halfstep.backends.cpu.isa import Isa
+from halfstep.backends.cpu.launch import round_up
+from halfstep.lowering.tensor import BF16, BYTES, F16, F32, I8, I16, I32, I64, U8
+
+# Rows and vectors, by the number of vector registers.
+_TILE_SHAPES = {
+    32: ((6, 4), (8, 3), (10, 2), (7, 2), (14, 2), (5, 4), (14, 1), (12, 1), (10, 1)),
+    16: ((6, 2), (4, 3), (10, 1)),
+}
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+
+
+class Left(NamedTuple):
+    """The rows of A. Each is `taps` runs of `run` values, which start at `tap_offsets` from the row's pointer.
+
+    AMX takes them 16 at a time, `pitch` apart: from row 0, and from row `split`. Any between are dropped.
+    """
+
+    row: Callable[[Value | int], Pointer]
+    run: Value
+    pitch: Value | None = None
+    taps: Value | int = 1
+    tap_offsets: Pointer | None = None
+    split: Value | int = 16
+
+
+class Ahead(NamedTuple):
+    """Bytes to bring in from memory during a tile: from `start`, `per_value` of them for each value of K."""
+
+    start: Pointer
+    per_value: Value
+
+    @staticmethod
+    def shared(panel: Pointer, k: Value, columns: int, tiles: Value) -> Callable[[Value], "Ahead"]:
+        """Each of the tiles that use one panel fetches its share of another."""
+        per_value = (tiles + (columns * panel.dtype.itemsize - 1)) // tiles
+        return lambda tile: Ahead(panel.of(U8) + tile * k * per_value, per_value)
+
+
+class Right(NamedTuple):
+    panel: Pointer
+    columns: int
+    ahead: Ahead | None = None
+
+
+class Sums(NamedTuple):
+    """target[MR][pitch] = start + A @ B. Where the multiplier is a unit of its own, each step also runs `meanwhile`."""
+
+    target: Pointer
+    pitch: Value | int
+    start: Pointer | None = None
+    start_pitch: Value | int = 0
+    meanwhile: Callable[[], None] | None = None
+
+
+@dataclass(frozen=True)
+class Product:
+    """A way to multiply in vector registers."""
+
+    name: str
+    left: np.dtype
+    right: np.dtype
+    sums: np.dtype
+    depth: int
+    macs_per_lane_cycle: float
+
+    @property
+    def k_multiple(self) -> int:
+        return self.depth
+
+    def needs_staging(self, dtype: np.dtype, run: int) -> bool:
+        """A run is read in whole groups. Zero weights cancel the bytes past its end, but not a float that is NaN."""
+        return dtype != self.left or (dtype not in BYTES and run % self.depth > 0)
+
+    def adds_apart(self, isa: Isa) -> bool:
+        """Whether products pass through a register of their own on the way to the sums."""
+        return self.left == I16 and not (isa.has("avx512vnni") or isa.has("avxvnni"))
+
+    def columns_in_vector(self, isa: Isa) -> int:
+        return isa.lanes
+
+    def padded_run(self, run: int) -> int:
+        """The length of a run that is read where it lies, and so of its packed weights."""
+        return round_up(run, self.k_multiple)
+
+    def padded_weights(self, weights: np.ndarray, run: int) -> np.ndarray:
+        """With the last axis made that long."""
+        missing = run - weights.shape[-1]
+        return np.pad(weights, [(0, 0)] * (weights.ndim - 1) + [(0, missing)]) if missing else weights
+
+    def tiles(self, isa: Isa) -> list[Tile]:
+        """The best first. A tile's sums, one row of B and a broadcast of A must all fit the registers."""
+        shapes = _TILE_SHAPES[isa.registers]
+        spare = isa.registers - (2 if self.adds_apart(isa) else 1)
+        return [Tile(rows - ((rows + 1) * vectors > spare), vectors * isa.lanes) for rows, vectors in shapes]
+
+    def heights(self, tile: Tile) -> list[int]:
+        """Shorter tiles for the last rows."""
+        return [1, tile.rows // 2, tile.rows]
+
+    def multiply_add(self, c: Value, a: Value, b: Value) -> Value:
+        return _MULTIPLY_ADD[self.name](c, a, b)
+
+    def begin(self, code: Code) -> None:
+        """Called at the start of a task."""
+
+    def end(self, code: Code) -> None:
+        """Called at the end of a task."""
+
+    def multiply(self, tile: Tile, a: Left, b: Right, sums: Sums, unroll: int = 1) -> None:
+        """`unroll` divides the number of steps in a run."""
+        code, lanes = b.panel.code, b.panel.code.isa.lanes
+        width = self.columns_in_vector(code.isa)
+        columns, step_size = range(0, tile.columns, width), self.depth * b.columns
+        zeros = code.value(0, self.sums).spread(lanes)
+        starts = [sums.start and sums.start + sums.start_pitch * i for i in range(tile.rows)]
+        c = [[Variable((start + j).load(Span(lanes)) if start else zeros) for j in columns] for start in starts]
+        rows = [a.row(i) for i in range(tile.rows)]
+        read, fetched = Variable(code.value(0, I64)), Variable(code.value(0, I64))
+
+        is_whole = getattr(a.run.raw, "constant", None) == unroll * self.depth
+
+        for tap in code.range(a.taps):
+            offset = a.tap_offsets[tap] if a.tap_offsets else code.value(0, I64)
+            for turn in code.range(0, a.run, unroll * self.depth) if not is_whole else [code.value(0, I64)]:
+                k = offset + turn
+                if b.ahead:
+                    (b.ahead.start + fetched.get()).prefetch(level=2)
+                    fetched.set(fetched.get() + b.ahead.per_value * (unroll * self.depth))
+                for step in range(unroll):
+                    packed = b.panel + read.get() + step * step_size
+                    b_row = [(packed + j * self.depth).load(Span(width * self.depth)) for j in columns]
+                    for row, c_row in zip(rows, c, strict=True):
+                        a_value = self._broadcast(row + k, step, unroll)
+                        for c_value, b_value in zip(c_row, b_row, strict=True):
+                            c_value.set(self.multiply_add(c_value.get(), a_value, b_value))
+                        code.keep_order()
+                read.set(read.get() + unroll * step_size)
+        self._store([[each.get() for each in c_row] for c_row in c], sums)
+
+    def _broadcast(self, a: Pointer, step: int, steps: int) -> Value:
+        group = (a + step * self.depth).of(self.sums if self.depth == 1 else I32).load()
+        return group.spread(a.code.isa.lanes).bits_as(self.left)
+
+    def _store(self, c: list[list[Value]], sums: Sums) -> None:
+        for i, c_row in enumerate(c):
+            for j, c_value in enumerate(c_row):
+                (sums.target + sums.pitch * i + j * c_value.width).store(c_value)
+
+
+def _dot_bytes(c: Value, a: Value, b: Value) -> Value:
+    return c.like(c.code.call(f"llvm.x86.avx512.vpdpbusd.{32 * c.width}", c.raw.type, c, a, b))
+
+
+def _dot_signed_bytes(c: Value, a: Value, b: Value) -> Value:
+    return c.like(c.code.call("llvm.aarch64.neon.sdot.v4i32.v16i8", c.raw.type, c, a, b))
+
+
+def _dot_pairs(c: Value, a: Value, b: Value) -> Value:
+    """Bytes are widened to 16 bits first, as vpmaddubsw would saturate."""
+    isa = c.code.isa
+    if isa.has("neon"):
+        (first, second), b = _pair_of(a), convert(_unzipped(b), I16)
+        for value, half in ((first, b.lanes(range(4))), (second, b.lanes(range(4, 8)))):
+            c += c.like(c.code.call("llvm.aarch64.neon.smull.v4i32", c.raw.type, half, value.lanes(range(4))))
+        return c
+    b = convert(b, I16)
+    if isa.has("avx2"):
+        name = "llvm.x86.avx512.pmaddw.d.512" if c.width == 16 and isa.has("avx512bw") else "llvm.x86.avx2.pmadd.wd"
+        return c + c.like(c.code.call(name, c.raw.type, a, b))
+    products = convert(a, I32) * convert(b, I32)
+    return c + (products.lanes(range(0, a.width, 2)) + products.lanes(range(1, a.width, 2)))
+
+
+def _dot_words(c: Value, a: Value, b: Value) -> Value:
+    if WORDS.adds_apart(c.code.isa):
+        return _dot_pairs(c, a, b)
+    return c.like(c.code.call(f"llvm.x86.avx512.vpdpwssd.{32 * c.width}", c.raw.type, c, a, b))
+
+
+def _dot_halves(c: Value, a: Value, b: Value) -> Value:
+    """FMLAL multiplies FP16 values exactly, and sums in FP32."""
+    a, b = (each.like(c.code.builder.bitcast(each.raw, ir.VectorType(ir.HalfType(), 8))) for each in (a, b))
+    for name, value in zip(("fmlal", "fmlal2"), _pair_of(a), strict=True):
+        c = c.like(c.code.call(f"llvm.aarch64.neon.{name}.v4f32.v8f16", c.raw.type, c, _unzipped(b), value))
+    return c
+
+
+def _pair_of(a: Value) -> tuple[Value, Value]:
+    """Each value of a broadcast pair in all lanes, which NEON's multiplies take from one lane at no cost."""
+    return a.lanes([0] * 8), a.lanes([1] * 8)
+
+
+def _unzipped(b: Value) -> Value:
+    """The first of each column's pair, and then the second. All of a tile's rows share the shuffle."""
+    return b.lanes([0, 2, 4, 6, 1, 3, 5, 7])
+
+
+def _dot_bfloats(c: Value, a: Value, b: Value) -> Value:
+    pairs = (c.code.builder.bitcast(each.raw, bfloat_type(each.width)) for each in (a, b))
+    return c.like(c.code.call("llvm.x86.avx512bf16.dpbf16ps.512", c.raw.type, c, *pairs))
+
+
+_MULTIPLY_ADD: dict[str, Callable[[Value, Value, Value], Value]] = {
+    "f32": lambda c, a, b: a.times_plus(b, c),
+    "u8s8": _dot_bytes,
+    "s8s8": _dot_signed_bytes,
+    "s16s8": _dot_pairs,
+    "s16s16": _dot_words,
+    "bf16": _dot_bfloats,
+    "f16": _dot_halves,
+}
+
+
+FLOAT = Product("f32", F32, F32, F32, 1, 2)
+PAIRS = Product("s16s8", I16, I8, I32, 2, 3)
+WORDS = Product("s16s16", I16, I16, I32, 2, 4)
+VNNI = Product("u8s8", U8, I8, I32, 4, 8)
+NEON_DOT = Product("s8s8", I8, I8, I32, 4, 8)
+HALF = Product("f16", F16, F16, F32, 2, 2)
+BFLOAT = Product("bf16", BF16, BF16, F32, 2, 4)
+
+
+def staged_pitch(k: int, product: Product) -> int:
+    """An odd number of cache lines, so that rows spread over the cache's sets, with room for a vector past the end."""
+    lines = round_up(k, product.k_multiple) * product.left.itemsize // CACHE_LINE + 1
+    return (lines | 1) * CACHE_LINE // product.left.itemsize

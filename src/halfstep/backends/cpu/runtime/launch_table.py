@@ -1,0 +1,133 @@
+"""Assembles launches into the words that the native layer loop reads."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from halfstep.backends.cpu.codegen.jit import kernel_address
+from halfstep.backends.cpu.isa import Isa
+from halfstep.backends.cpu.launch import Argument, Kernel, Launch
+from halfstep.backends.cpu.overflow import BY_FLAG, BY_VALUES
+from halfstep.backends.cpu.runtime.layer_loop import Slice, Step
+from halfstep.backends.strided import Buffer, Strided
+from halfstep.lowering.tensor import I64
+
+_CYCLES_PER_SLICE = 2e8  # Python sees Ctrl-C only between native calls.
+
+
+class Piece(NamedTuple):
+    """Some of a launch's tasks. `owner` is the index of its layer."""
+
+    owner: int
+    launch: Launch
+    tasks: range
+    threads: int
+
+
+class Call(NamedTuple):
+    """One native call: where its words start, and the layer of each of its steps."""
+
+    start: int
+    owners: list[int]
+    is_parallel: bool
+
+
+class Image:
+    """Addresses in the arena stand as offsets until `relocated` is given the arena."""
+
+    def __init__(
+        self, isa: Isa, buffer_offsets: Mapping[Buffer, int], scratch_offset: int, scratch_stride: int
+    ) -> None:
+        self._isa, self._buffer_offsets = isa, buffer_offsets
+        self._scratch = scratch_offset, scratch_stride
+        self._words: list[int] = []
+        self._in_arena: list[int] = []
+        self.mentions: dict[Buffer, list[int]] = defaultdict(list)
+        """The words that point into each buffer."""
+        self._arrays: dict[int, tuple[np.ndarray, int]] = {}
+        self._flagged: dict[int, list[tuple[int, Kernel, tuple[str, ...]]]] = defaultdict(list)
+        """By a layer's rank: where its kernels that go by the overflow flag are named, and their arguments."""
+
+    def add(self, pieces: Sequence[Piece]) -> Iterator[Call]:
+        group: list[Piece] = []
+        cycles = 0.0
+        for piece in (part for each in pieces for part in _bounded(each)):
+            group.append(piece)
+            cycles += _cycles(piece)
+            if cycles >= _CYCLES_PER_SLICE:
+                yield self._add_call(group)
+                group, cycles = [], 0.0
+        if group:
+            yield self._add_call(group)
+
+    def relocated(self, arena: int) -> np.ndarray:
+        words = np.array(self._words, I64)
+        words[self._in_arena] += arena
+        return words
+
+    def watch_values(self, words: np.ndarray, rank: int) -> None:
+        """In relocated words, give a layer the kernels that look at each value for overflow."""
+        for position, kernel, names in self._flagged.get(rank, ()):
+            words[position] = kernel_address(
+                kernel, [BY_VALUES if each == BY_FLAG else each for each in names], self._isa
+            )
+
+    def _add_call(self, pieces: list[Piece]) -> Call:
+        start = len(self._words)
+        self._in_arena.append(start + Slice.SCRATCH)
+        self._words += [len(Slice), len(pieces), *self._scratch, 0] + [0] * len(Step) * len(pieces)
+        for index, (_, launch, tasks, threads) in enumerate(pieces):
+            step = start + len(Slice) + index * len(Step)
+            kernel = self._kernel(launch, step + Step.KERNEL)
+            self._words[step : step + len(Step)] = kernel, len(self._words) - step, tasks.start, tasks.stop, threads
+            self._add_block(list(launch.all_arguments.values()))
+        return Call(start, [piece.owner for piece in pieces], any(piece.threads > 1 for piece in pieces))
+
+    def _add_block(self, arguments: list[Argument]) -> None:
+        start = len(self._words)
+        for argument in arguments:
+            self._words.append(0 if isinstance(argument, list) else self._word(argument))
+        for index, argument in enumerate(arguments):
+            if isinstance(argument, list):
+                self._words[start + index] = len(self._words) - start
+                self._add_block(argument)
+
+    def _word(self, argument: int | np.ndarray | Strided | Launch) -> int:
+        if isinstance(argument, Launch):
+            return self._kernel(argument, len(self._words))
+        if isinstance(argument, np.ndarray):
+            return self._address(argument)
+        if not isinstance(argument, Strided):
+            return argument
+        buffer, offset = argument.buffer, argument.offset * argument.dtype.itemsize
+        if buffer.data is not None:
+            return self._address(buffer.data) + offset
+        self._in_arena.append(len(self._words))
+        self.mentions[buffer].append(len(self._words))
+        return self._buffer_offsets[buffer] + offset
+
+    def _kernel(self, launch: Launch, position: int) -> int:
+        names = tuple(launch.all_arguments)
+        if isinstance(rank := launch.arguments.get(BY_FLAG), int):
+            self._flagged[rank].append((position, launch.kernel, names))
+        return kernel_address(launch.kernel, names, self._isa)
+
+    def _address(self, array: np.ndarray) -> int:
+        """The array is kept alive for as long as the image is."""
+        if id(array) not in self._arrays:
+            assert array.flags.c_contiguous
+            self._arrays[id(array)] = array, array.ctypes.data
+        return self._arrays[id(array)][1]
+
+
+def _cycles(piece: Piece) -> float:
+    return piece.launch.cycles * len(piece.tasks) / piece.launch.tasks / piece.threads
+
+
+def _bounded(piece: Piece) -> list[Piece]:
+    """A long launch in parts that each fit a slice."""
+    count = len(piece.tasks)
+    step = piece.threads * max(1, int(count / piece.threads * _CYCLES_PER_SLICE / max(_cycles(piece), 1)))
+    return [piece._replace(tasks=piece.tasks[start : start + step]) for start in range(0, count, step)]

@@ -1,0 +1,173 @@
+"""The native layer loop, and the loop that workers run beside it.
+
+For each step the caller deals the tasks out in one contiguous range a thread, so that a thread meets the same rows
+layer after layer. Each takes from its own range and then from the others'. The caller takes tasks too, so a step
+ends even if no worker ever turns up.
+"""
+
+from enum import IntEnum
+
+from llvmlite import ir
+
+from halfstep.backends.cpu.codegen.code import Code, Pointer, Value, Variable, llvm_type
+from halfstep.backends.cpu.isa import Isa
+from halfstep.lowering.tensor import I64
+
+_LINE = 16  # Words between values that different threads write: two cache lines, as they are fetched in pairs.
+_SPINS_BEFORE_SLEEP = 6000  # A few hundred microseconds: enough to bridge the Python between two calls.
+_SPINS_BEFORE_YIELD = 1024
+
+
+class Slice(IntEnum):
+    """The words that describe one native call. STEPS and each step's ARGUMENTS count words from where they stand."""
+
+    STEPS = 0
+    COUNT = 1
+    SCRATCH = 2
+    SCRATCH_STRIDE = 3
+    CLOCK = 4
+    """Zero, or the address at which to write the cycle counter before the first step and after each."""
+
+
+class Step(IntEnum):
+    KERNEL = 0
+    ARGUMENTS = 1
+    FIRST_TASK = 2
+    END_TASK = 3
+    THREADS = 4
+
+
+class Team(IntEnum):
+    """The words that a caller shares with its workers."""
+
+    SIZE = 0
+    BUSY = 1
+    STEP = _LINE
+    SLICE = _LINE + 1
+    DONE = 2 * _LINE
+    RANGES = 3 * _LINE
+    """One a thread: its next task in the low half, and the end of its range in the high half."""
+
+
+def team_words(size: int) -> int:
+    return Team.RANGES + size * _LINE
+
+
+def caller_loop(isa: Isa, name: str) -> Code:
+    """run(slice, team), where the team may be null."""
+    code = Code(isa, name, 2)
+    job, team = (code.pointer_at(address, I64) for address in code.parameters)
+    _read_clock(job, code.value(0, I64))
+    for index in code.range(job[Slice.COUNT]):
+        step = job + job[Slice.STEPS] + index * len(Step)
+        shared = (step[Step.THREADS] > 1) & code.parameters[1].compare("!=", 0)
+        with code.when(shared):
+            _share_step(job, step, team)
+        with code.when(~shared):
+            for task in code.range(step[Step.FIRST_TASK], step[Step.END_TASK]):
+                _run_task(job, step, task, code.value(0, I64))
+        _read_clock(job, index + 1)
+    return code
+
+
+def worker_loop(isa: Isa, name: str) -> Code:
+    """work(team, thread), which returns when there has been nothing to do for a while."""
+    code = Code(isa, name, 2)
+    team, thread = code.pointer_at(code.parameters[0], I64), code.parameters[1]
+    idle = Variable(code.value(0, I64))
+    with code.repeat_while(lambda: (idle.get() < _SPINS_BEFORE_SLEEP) | (_load(team + Team.BUSY) > 0)):
+        _relax(idle)
+        with code.when(_has_task(_load(_range_of(team, thread)))):
+            _take_tasks(team, thread)
+            idle.set(code.value(0, I64))
+    return code
+
+
+def _share_step(job: Pointer, step: Pointer, team: Pointer) -> None:
+    code = team.code
+    first, threads = step[Step.FIRST_TASK], step[Step.THREADS]
+    count = step[Step.END_TASK] - first
+    for word, value in ((Team.STEP, address_of(step)), (Team.SLICE, address_of(job)), (Team.DONE, code.value(0, I64))):
+        _store(team + word, value)
+    for thread in code.range(threads):
+        start, end = (first + count * each // threads for each in (thread, thread + 1))
+        _store(_range_of(team, thread), start | end << 32)
+    _take_tasks(team, code.value(0, I64))
+    waited = Variable(code.value(0, I64))
+    with code.repeat_while(lambda: _load(team + Team.DONE) < count):
+        _relax(waited)
+
+
+def _take_tasks(team: Pointer, thread: Value) -> None:
+    """A claim that succeeds holds its step open until it is counted, so the step is read only after each claim."""
+    code, size = team.code, team[Team.SIZE]
+    for turn in code.range(size):
+        owner = thread + turn
+        tasks = _range_of(team, (owner < size).choose(owner, owner - size))
+        finished = Variable(code.value(0, I64))
+        with code.repeat_while(lambda tasks=tasks: _has_task(_load(tasks))):  # type: ignore[misc]
+            claim = add_atomically(tasks, code.value(1, I64))
+            with code.when(_has_task(claim)):
+                job, step = (code.pointer_at(_load(team + word), I64) for word in (Team.SLICE, Team.STEP))
+                _run_task(job, step, claim & 0xFFFFFFFF, thread)
+                finished.set(finished.get() + 1)
+        with code.when(finished.get() > 0):
+            add_atomically(team + Team.DONE, finished.get())
+
+
+def _run_task(job: Pointer, step: Pointer, task: Value, thread: Value) -> None:
+    scratch = job[Slice.SCRATCH] + thread * job[Slice.SCRATCH_STRIDE]
+    call_kernel(step[Step.KERNEL], step + step[Step.ARGUMENTS], task, scratch)
+
+
+def call_kernel(address: Value, arguments: Pointer, task: Value, scratch: Value) -> None:
+    builder = address.code.builder
+    kernel = builder.inttoptr(address.raw, ir.FunctionType(ir.VoidType(), [llvm_type(I64)] * 3).as_pointer())
+    builder.call(kernel, [address_of(arguments).raw, task.raw, scratch.raw])
+
+
+def _range_of(team: Pointer, thread: Value) -> Pointer:
+    return team + Team.RANGES + thread * _LINE
+
+
+def _has_task(tasks: Value) -> Value:
+    return (tasks & 0xFFFFFFFF) < (tasks >> 32)
+
+
+def _relax(spins: Variable) -> None:
+    """Wait a moment. Now and then give the core away, in case the thread being waited for needs it."""
+    code = spins.get().code
+    if code.isa.triple.startswith("x86_64"):
+        code.call("llvm.x86.sse2.pause", ir.VoidType())
+    elif code.isa.has("neon"):
+        code.call("llvm.aarch64.isb", ir.VoidType(), ir.IntType(32)(15))
+    spins.set(spins.get() + 1)
+    with code.when((spins.get() % _SPINS_BEFORE_YIELD).compare("==", 0)):
+        code.call("sched_yield", ir.IntType(32))
+
+
+def _read_clock(job: Pointer, index: Value) -> None:
+    code = job.code
+    with code.when(job[Slice.CLOCK].compare("!=", 0)):
+        (code.pointer_at(job[Slice.CLOCK], I64) + index).store(cycle_count(code))
+
+
+def cycle_count(code: Code) -> Value:
+    return Value(code, code.call("llvm.readcyclecounter", llvm_type(I64)), I64)
+
+
+def address_of(pointer: Pointer) -> Value:
+    return Value(pointer.code, pointer.code.builder.ptrtoint(pointer.raw, llvm_type(I64)), I64)
+
+
+def _load(word: Pointer) -> Value:
+    return Value(word.code, word.code.builder.load_atomic(word.raw, "acquire", 8, typ=llvm_type(I64)), I64)
+
+
+def _store(word: Pointer, value: Value) -> None:
+    builder = word.code.builder
+    builder._insert(ir.instructions.StoreAtomicInstr(builder.block, value.raw, word.raw, "release", 8))
+
+
+def add_atomically(word: Pointer, amount: Value) -> Value:
+    return amount.like(word.code.builder.atomic_rmw("add", word.raw, amount.raw, "acq_rel"))

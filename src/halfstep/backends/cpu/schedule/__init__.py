@@ -1,0 +1,1 @@
+"""Turns placed layers into kernel launches, layer by layer or depth-first."""

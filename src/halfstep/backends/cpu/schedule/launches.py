@@ -1,0 +1,151 @@
+"""Turns placed layers into launches: each on its own, or several as a chain."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from halfstep.backends.cpu.codegen.code import CACHE_LINE
+from halfstep.backends.cpu.kernels import chain as chain_kernel
+from halfstep.backends.cpu.kernels import planner_of
+from halfstep.backends.cpu.kernels.fill import fill_halo
+from halfstep.backends.cpu.launch import SLACK, Argument, Launch, Machine
+from halfstep.backends.cpu.overflow import BY_FLAG, BY_VALUES, WORD, has_overflow_flag
+from halfstep.backends.cpu.schedule.bands import Chain, Link, backwards, touched
+from halfstep.backends.cpu.schedule.chaining import Candidate, choose_chains, is_worth_planning
+from halfstep.backends.cpu.schedule.layer_slices import has_samples, sample_of, sample_strides
+from halfstep.backends.layout import PlacedLayer, PlacedNetwork
+from halfstep.backends.memory import plan_arena
+from halfstep.backends.strided import Buffer, Strided
+from halfstep.lowering.kinds import Attention, Concat, Segment
+from halfstep.lowering.overflow import is_watched
+from halfstep.lowering.tensor import I64
+
+
+class Work(NamedTuple):
+    """What some neighbouring layers do, and the buffers of the arena that they use."""
+
+    layers: range
+    launches: list[Launch]
+    buffers: list[Buffer]
+    ticks: np.ndarray | None = None
+    """A chain's count of each layer's cycles."""
+
+
+def plan_works(
+    network: PlacedNetwork,
+    layers: Sequence[PlacedLayer],
+    tactics: Sequence[str],
+    machine: Machine,
+    in_bands: bool,
+    overflow: Strided,
+) -> list[Work]:
+    """`overflow` is the word in which kernels report one."""
+    return _Planner(network, layers, tactics, machine, overflow).works(in_bands)
+
+
+class _Planner:
+    def __init__(
+        self,
+        network: PlacedNetwork,
+        layers: Sequence[PlacedLayer],
+        tactics: Sequence[str],
+        machine: Machine,
+        overflow: Strided,
+    ) -> None:
+        self._layers, self._tactics, self._machine, self._overflow = layers, tactics, machine, overflow
+        self._unfilled = {place.buffer: place for place in network.haloed}
+        self._links: list[Link | None] = []
+        uses = [
+            (place.buffer, index)
+            for index, each in enumerate(layers)
+            if not isinstance(each.layer.core, Concat)
+            for place in each.places
+        ]
+        firsts = dict(reversed(uses)) | {place.buffer: -1 for place in network.inputs if place}
+        lasts = dict(uses) | {place.buffer: len(layers) for place in network.outputs.values() if place}
+        self._lives = {buffer: range(firsts[buffer], lasts[buffer] + 1) for buffer, _ in uses}
+
+    def works(self, in_bands: bool) -> list[Work]:
+        alone = [self._launches(index, each, self._machine) for index, each in enumerate(self._layers)]
+        chains = {chain.layers.start: chain for chain in self._chains(alone)} if in_bands else {}
+        works: list[Work] = []
+        while (index := works[-1].layers.stop if works else 0) < len(alone):
+            if index in chains:
+                works.append(self._chained(chains[index]))
+            elif isinstance((layer := self._layers[index]).layer.core, Concat):
+                works.append(Work(range(index, index + 1), [], []))
+            else:
+                buffers = [place.buffer for place in layer.places]
+                works.append(Work(range(index, index + 1), self._fills(layer) + alone[index], buffers))
+        return works
+
+    def _launches(self, index: int, part: PlacedLayer, machine: Machine) -> list[Launch]:
+        if isinstance(part.layer.core, Concat | Segment):
+            return []
+        launch = planner_of(part.layer).launch(part, self._tactics[index], machine)
+        if is_watched(part.layer):
+            # An attention would set the flag whenever it scaled a mask's huge constant.
+            by_flag = has_overflow_flag(machine.isa) and not isinstance(part.layer.core, Attention)
+            rank = 2 * (len(self._layers) - index)
+            watch: dict[str, Argument] = {WORD: self._overflow, BY_FLAG if by_flag else BY_VALUES: rank}
+            launch = replace(launch, arguments=launch.arguments | watch)
+        return [launch]
+
+    def _fills(self, layer: PlacedLayer) -> list[Launch]:
+        """A halo is filled just before the first write to its buffer."""
+        haloed = (self._unfilled.pop(place.buffer, None) for place in layer.outputs if place)
+        return [fill_halo(place, self._machine) for place in haloed if place]
+
+    def _chains(self, alone: list[list[Launch]]) -> list[Chain]:
+        if not is_worth_planning(self._layers, self._machine.threads):
+            return []
+        self._links = [
+            Link(sample_of(each), planner_of(each.layer).granule(each.layer, tactic, self._machine.isa))
+            if has_samples(each)
+            else None
+            for each, tactic in zip(self._layers, self._tactics, strict=True)
+        ]
+        cycles = (sum(each.cycles for each in launches) for launches in alone)
+        candidates = list(map(Candidate, self._layers, self._links, cycles))
+        return choose_chains(candidates, self._lives, self._machine)
+
+    def _chained(self, chain: Chain) -> Work:
+        layers = [self._layers[index] for index in chain.layers if self._links[index]]
+        buffers = dict.fromkeys(place.buffer for each in layers for place in each.places)
+        own = {
+            buffer: self._unfilled.pop(buffer, None)
+            for buffer in buffers
+            if buffer.data is None and all(self._lives[buffer][end] in chain.layers for end in (0, -1))
+        }
+        fills = [fill for each in layers for fill in self._fills(each)]
+        bands = [self._band(chain, band, own) for band in range(chain.bands)]
+        strides = {buffer: stride for each in layers for buffer, stride in sample_strides(each)}
+        ticks = np.zeros(1 + len(chain.layers), I64)
+        launch = chain_kernel.launch(bands, layers[0].layer.shape[0], strides, ticks)
+        return Work(chain.layers, [*fills, launch], [buffer for buffer in buffers if buffer not in own], ticks)
+
+    def _band(self, chain: Chain, band: int, own: Mapping[Buffer, Strided | None]) -> chain_kernel.Band:
+        """`own` has the buffers that only the chain uses, each with its tensor if that has a halo."""
+        found = backwards(self._links, chain.layers.stop, band, chain.bands, self._lives)
+        parts = {index: part for _, (index, part) in zip(chain.layers, found, strict=False) if part}
+        parts = dict(sorted(parts.items()))
+        # A stretch starts on the cache line that it would in the whole buffer, so its pixels are as well aligned.
+        stretches = {
+            buffer: range(span.start - span.start % (CACHE_LINE // buffer.dtype.itemsize), span.stop)
+            for buffer, span in touched(list(parts.values())).items()
+            if buffer in own
+        }
+        pieces = {buffer: Buffer(buffer.dtype, len(span)) for buffer, span in stretches.items()}
+        uses = [[pieces[place.buffer] for place in part.places if place.buffer in own] for part in parts.values()]
+        offsets, size = plan_arena(uses, CACHE_LINE, SLACK)
+
+        one_thread, unfilled = replace(self._machine, threads=1), dict(own)
+        launches = []
+        for index, part in parts.items():
+            haloed = (unfilled.pop(place.buffer, None) for place in part.places)
+            fills = [fill_halo(place, one_thread, stretches[place.buffer]) for place in haloed if place]
+            launches += [(index - chain.layers.start, each) for each in fills + self._launches(index, part, one_thread)]
+        starts = {b: offsets[pieces[b]] - span.start * b.dtype.itemsize for b, span in stretches.items()}
+        return chain_kernel.Band(launches, starts, size)

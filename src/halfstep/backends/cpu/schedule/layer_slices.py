@@ -1,0 +1,132 @@
+"""Parts of a placed layer: one sample, or some pixels or rows. A part is a smaller layer on the same memory."""
+
+from dataclasses import replace
+
+from halfstep.backends.layout import PlacedLayer
+from halfstep.backends.strided import Buffer, Strided
+from halfstep.ir.graph import Shape
+from halfstep.lowering.kinds import (
+    Attention,
+    Convolution,
+    Depthwise,
+    Elementwise,
+    MatMul,
+    Normalization,
+    Pool,
+    Reduction,
+    Resample,
+)
+from halfstep.lowering.tensor import constant
+
+ROWS = 2
+"""The first spatial axis."""
+WINDOWED = Convolution | Depthwise | Pool
+
+
+def has_samples(placed: PlacedLayer) -> bool:
+    """Whether `sample_of` can take it."""
+    core = placed.layer.core
+    mixes_samples = isinstance(core, Reduction | Resample) and 0 in core.axes
+    is_known = isinstance(core, WINDOWED | Elementwise | Reduction | Resample)
+    return is_known and not mixes_samples and len(placed.layer.shape) > 1 and all(placed.outputs)
+
+
+def has_rows(placed: PlacedLayer) -> bool:
+    """Whether `part_of` can take it too."""
+    return len(placed.layer.shape) > ROWS and not isinstance(placed.layer.core, Reduction)
+
+
+def sample_of(placed: PlacedLayer) -> PlacedLayer:
+    """The first sample's."""
+    core, inputs = placed.layer.core, placed.inputs
+    if isinstance(core, Reduction):
+        inputs = tuple(place and place.broadcast(core.extent) for place in inputs)
+        core = replace(core, extent=(1, *core.extent[1:]))
+    part = _results_within(placed, 0, range(1))
+    firsts = tuple(place and _within(place, 0, range(1)) for place in inputs)
+    return replace(part, layer=replace(part.layer, core=core), inputs=firsts)
+
+
+def sample_strides(placed: PlacedLayer) -> list[tuple[Buffer, int]]:
+    """How far each tensor moves in its buffer from one sample to the next."""
+    core, shape = placed.layer.core, placed.layer.shape
+    inputs = [
+        place.broadcast(core.extent) if isinstance(core, Reduction) else place for place in placed.inputs if place
+    ]
+    places = inputs + [place.broadcast(shape) for place in placed.operands + placed.outputs if place]
+    return [(place.buffer, place.strides[0]) for place in places]
+
+
+def part_of(placed: PlacedLayer, axis: int, span: range) -> PlacedLayer:
+    """The results in a range of a spatial axis. Its input is cut to what they read."""
+    if len(span) == placed.layer.shape[axis] and not isinstance(placed.layer.core, WINDOWED):
+        return placed
+    part = _results_within(placed, axis, span)
+    layer, core = part.layer, part.layer.core
+    if isinstance(core, Elementwise):
+        return part
+    x = placed.inputs[0]
+    assert x is not None
+    if isinstance(core, WINDOWED):
+        window, side = core.window, axis - ROWS
+        first = span.start * window.strides[side] - window.pads[side][0]
+        end = first + (len(span) - 1) * window.strides[side] + (window.kernel[side] - 1) * window.dilations[side] + 1
+        start = min(max(first, 0), x.shape[axis] - 1)
+        read = range(start, max(min(end, x.shape[axis]), start + 1))
+        pads = (*window.pads[:side], (read.start - first, end - read.stop), *window.pads[side + 1 :])
+        layer = replace(layer, core=replace(core, window=replace(window, pads=pads)))
+    elif isinstance(core, Resample) and axis in core.axes:
+        at = 1 + 2 * core.axes.index(axis)
+        indices, weights = (table.array[span.start : span.stop] for table in layer.inputs[at : at + 2])
+        read = range(int(indices.min()), int(indices.max()) + 1)
+        tables = constant(indices - read.start), constant(weights)
+        layer = replace(layer, inputs=(*layer.inputs[:at], *tables, *layer.inputs[at + 2 :]))
+    else:
+        read = span
+    return replace(part, layer=layer, inputs=(_within(x, axis, read), *placed.inputs[1:]))
+
+
+def has_independent_rows(placed: PlacedLayer, axis: int) -> bool:
+    """Whether `rows_of` can take it: results along that axis come from the same positions of what it reads."""
+    core, rank = placed.layer.core, len(placed.layer.shape)
+    if isinstance(core, MatMul):
+        return axis == rank - 2 or (axis < rank - 2 and len(placed.layer.inputs[1].shape) == 2)
+    if isinstance(core, Attention):
+        return axis == rank - 2
+    return isinstance(core, Elementwise | Normalization) and axis < rank - 1
+
+
+def rows_of(placed: PlacedLayer, axis: int, span: range) -> PlacedLayer:
+    """The results in a range of an axis, such as some tokens. Weights, keys and values stay whole."""
+    whole = (1, 2) if isinstance(placed.layer.core, Attention) else (1,)
+    back = axis - len(placed.layer.shape)
+
+    def cut(place: Strided) -> Strided:
+        if -back > len(place.shape) or place.shape[back] == 1:
+            return place
+        part = _within(place, len(place.shape) + back, span)
+        return part.with_axes(part.shape, part.strides)
+
+    inputs = tuple(place if index in whole else place and cut(place) for index, place in enumerate(placed.inputs))
+    return replace(_results_within(placed, axis, span), inputs=inputs)
+
+
+def _resized(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def _within(place: Strided, axis: int, span: range) -> Strided:
+    """The strides stay, as a window follows them into the halo."""
+    offset = place.offset + span.start * place.strides[axis]
+    return place._replace(offset=offset, shape=_resized(place.shape, axis, len(span)))
+
+
+def _results_within(placed: PlacedLayer, axis: int, span: range) -> PlacedLayer:
+    layer = placed.layer
+
+    def cut(place: Strided) -> Strided:
+        part = _within(place.broadcast(layer.shape), axis, span)
+        return part.with_axes(part.shape, part.strides)
+
+    operands, outputs = tuple(map(cut, placed.operands)), tuple(place and cut(place) for place in placed.outputs)
+    return PlacedLayer(replace(layer, shape=_resized(layer.shape, axis, len(span))), placed.inputs, operands, outputs)

@@ -1,0 +1,79 @@
+"""Leaves out the results that nothing reads. A trimmed layer is a smaller one on the same memory."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+from halfstep.backends.cpu.schedule.layer_slices import ROWS, WINDOWED, has_independent_rows, part_of, rows_of
+from halfstep.backends.layout import PlacedLayer, PlacedNetwork
+from halfstep.backends.strided import Buffer, Strided
+
+_WORTH_TRIMMING = 0.97
+
+
+def trimmed(network: PlacedNetwork, layers: Sequence[PlacedLayer]) -> list[PlacedLayer]:
+    ends = [place for place in network.outputs.values() if place]
+    return _without_unread_rows(_without_unread_edges(layers, ends), ends)
+
+
+def _without_unread_edges(layers: Sequence[PlacedLayer], ends: list[Strided]) -> list[PlacedLayer]:
+    """A window whose steps do not come out even leaves its input's last pixels unread."""
+    uses = Counter(place.buffer for place in (*ends, *(place for each in layers for place in each.places)))
+    readers = {each.inputs[0]: each for each in layers if isinstance(each.layer.core, WINDOWED)}
+
+    def trim(placed: PlacedLayer) -> PlacedLayer:
+        if not isinstance(placed.layer.core, WINDOWED) or len(placed.outputs) > 1:
+            return placed
+        (result,), part = placed.outputs, placed
+        if result is None or result not in readers or uses[result.buffer] > 2:
+            return placed
+        for axis in range(ROWS, len(result.shape)):
+            read = part_of(readers[result], axis, range(readers[result].layer.shape[axis])).inputs[0]
+            assert read is not None
+            part = part_of(part, axis, range(read.shape[axis]))
+        return part if math.prod(part.layer.shape) < _WORTH_TRIMMING * math.prod(result.shape) else placed
+
+    return [trim(placed) for placed in layers]
+
+
+def _without_unread_rows(layers: Sequence[PlacedLayer], ends: list[Strided]) -> list[PlacedLayer]:
+    """A head that reads one token needs only that row of each layer back to the last keys and values."""
+    reads: dict[Buffer, list[Strided]] = defaultdict(list)
+    for place in ends:
+        reads[place.buffer].append(place)
+    parts = []
+    for placed in reversed(layers):
+        for axis, size in enumerate(placed.layer.shape):
+            if size > 1 and all(placed.outputs) and has_independent_rows(placed, axis):
+                results = (place.broadcast(placed.layer.shape) for place in placed.outputs if place)
+                span = _hull(_positions(place, axis, reads[place.buffer]) for place in results)
+                if 0 < len(span) < _WORTH_TRIMMING * size:
+                    placed = rows_of(placed, axis, span)
+        parts.append(placed)
+        for place in filter(None, placed.inputs + placed.operands):
+            reads[place.buffer].append(place)
+    return parts[::-1]
+
+
+def _positions(result: Strided, axis: int, reads: list[Strided]) -> range:
+    """The positions along an axis of a result that the reads of its buffer may touch."""
+    size, stride = result.shape[axis], result.strides[axis]
+    if stride <= 0:
+        return range(size)
+
+    def reached(place: Strided) -> range:
+        """A step by a multiple of the whole axis does not move along it."""
+        period = size * stride
+        moves = [(count - 1) * step for count, step in zip(place.shape, place.strides, strict=True) if step % period]
+        low = (place.offset - result.offset + sum(move for move in moves if move < 0)) % period
+        high = low + sum(map(abs, moves))
+        return range(low // stride, high // stride + 1) if high < period else range(size)
+
+    span = _hull(map(reached, reads))
+    first = result._replace(shape=(*result.shape[:axis], 1, *result.shape[axis + 1 :]))
+    return span if len(span) < size and reached(first) == range(1) else range(size)
+
+
+def _hull(spans: Iterable[range]) -> range:
+    some = [span for span in spans if span]
+    return range(min(span.start for span in some), max(span.stop for span in some)) if some else range(0)

@@ -1,0 +1,1 @@
+"""The build pipeline: calibrate, plan, check and tune."""

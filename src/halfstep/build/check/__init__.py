@@ -1,0 +1,1 @@
+"""A narrow build's check of itself against FP32."""

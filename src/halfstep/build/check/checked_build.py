@@ -1,0 +1,129 @@
+"""A narrow build that checks itself against FP32, and mends what is ruined before anything is written."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from halfstep.build.check.mending import Mender
+from halfstep.build.check.odd_samples import find_odd_samples
+from halfstep.build.check.self_check import SelfCheck
+from halfstep.build.repair.repairs import Draft
+from halfstep.errors import ModelError
+from halfstep.findings import Finding
+from halfstep.ir.graph import Feed
+from halfstep.measure.accuracy.ruin import LIMITS, Harm
+from halfstep.quantize.calibration.calibrate import calibrate
+from halfstep.quantize.plan import Plan
+from halfstep.quantize.planning.planner import Planner
+from halfstep.runtime.engine import Engine
+from halfstep.runtime.findings import check_evidence
+from halfstep.runtime.introspect import attach_evidence
+from halfstep.runtime.target import Target
+
+_MOST_WIDENED_FOR_ODD_SAMPLES = 0.5
+"""If serving them would take more of the work out of the narrow format, they are left out of the ranges."""
+_NAMED_LAYERS = 3
+
+
+@dataclass(frozen=True)
+class CheckedBuild:
+    planner: Planner
+    feeds: Sequence[Feed]
+    """Those that it was calibrated on."""
+    build: Callable[[Plan], Engine]
+    target: Target
+    seed: int
+    other_calibrators: bool
+    """Whether a repair may use others than the planner's."""
+    widths: Sequence[str]
+    """The formats that a layer may be widened to, the quickest first."""
+
+    def run(self, plan: Plan) -> Engine:
+        engine = self.build(plan)
+        formats = LIMITS.keys() & {decision.precision for decision in plan.nodes.values()}
+        if not formats:
+            return engine
+        check = SelfCheck(
+            self.planner.structure, self.feeds, max(formats, key=LIMITS.__getitem__), self.target, self.seed
+        )
+        if (before := check.first_look(engine)).ruined:
+            draft, left_out = self._mend(check, plan, engine)
+            engine = engine if draft.plan == plan else self.build(draft.plan)
+            findings = self._findings(check, draft, left_out, before, check.harm(engine))
+            attach_evidence(engine, check_evidence(list(findings)))
+        return engine
+
+    def _mend(self, check: SelfCheck, plan: Plan, engine: Engine) -> tuple[Draft, list[int]]:
+        """The mended plan, and the samples that its ranges leave out."""
+        graph, threads = check.structure.graph, self.target.thread_count
+        odd = find_odd_samples(graph, self.feeds, [*plan.tensors, *plan.channels, *plan.fp8_scales], threads)
+        check.set_apart(odd)
+        trouble = check.trouble_in(engine)
+        mender = Mender(check, self.planner, plan, trouble)
+        draft = mender.mend(self.other_calibrators, self.widths)
+        if odd and mender.share_widened(draft) > _MOST_WIDENED_FOR_ODD_SAMPLES:
+            usual = (feed for place, feed in enumerate(self.feeds) if place not in odd)
+            planner = self.planner.with_statistics(calibrate(graph, usual, threads))
+            check.set_apart([])
+            without = Mender(check, planner, planner.plan(plan.precision), trouble)
+            other = without.mend(self.other_calibrators, self.widths)
+            if without.share_widened(other) < mender.share_widened(draft) / 2:
+                return other, odd
+        return draft, []
+
+    def _findings(
+        self, check: SelfCheck, draft: Draft, left_out: Sequence[int], before: Harm, after: Harm
+    ) -> Iterator[Finding]:
+        name, structure = draft.plan.precision.upper(), check.structure
+        fault = f"In plain {name}, {self._subject(before)} {before.description} on the calibration data"
+        if after.ruined and not self.planner.patterns:
+            raise ModelError(
+                f"{fault}, and no repair mends it: it still {after.description}. "
+                "Choose a wider --precision, or add --no-check to build it anyway."
+            )
+        if after.ruined:
+            yield Finding(
+                "ruined-output",
+                f"With the precisions that you set by layer, {self._subject(after)} {after.description} on the "
+                "calibration data.",
+                "Leave those layers to the build, which then widens the ones that need it.",
+                tuple(each for layer in self.planner.patterns for each in layer.anchor.user_names),
+            )
+        if left_out:
+            places = ", ".join(str(place + 1) for place in left_out[:10]) + (" and more" if len(left_out) > 10 else "")
+            which = f"(number {places}) reaches" if len(left_out) == 1 else f"(numbers {places}) reach"
+            yield Finding(
+                "odd-samples",
+                f"{fault}, because {len(left_out)} of its {len(self.feeds)} feeds {which} values far beyond all the "
+                "others. The ranges now leave such values out, so inputs that have them are clipped.",
+                "If such inputs are real and must be answered rightly, build in fp16, bf16 or fp32.",
+            )
+        repaired = {tensor for each in draft.repairs for tensor in each.tensors}
+        rescaled = [node for node, layer in structure.weighted.items() if layer.source in repaired]
+        anchors = {layer.anchor.name: layer.anchor for layer in structure.layers}
+        widened = sorted(
+            map(anchors.__getitem__, draft.tweaks.widened), key=lambda node: node not in structure.weighted
+        )
+        rescaled = [node for node in rescaled if node not in widened]
+        changes = []
+        if rescaled:
+            kinds = ", ".join(each.kind for each in draft.repairs)
+            changes.append(f"repaired {_some([node.name for node in rescaled])} ({kinds})")
+        if widened:
+            wide = draft.plan.nodes[widened[0].name].precision.upper()
+            changes.append(f"widened {_some([node.name for node in widened])} to {wide}")
+        if changes:
+            now = f" Now, at worst, {self._subject(after)} {after.description}." if after.ratio else ""
+            yield Finding(
+                "repaired",
+                f"{fault}, so the build {' and '.join(changes)}.{now}",
+                "`halfstep optimize` weighs speed against your own metric instead. --no-check builds the plain engine.",
+                tuple(each for node in widened + rescaled for each in node.user_names),
+            )
+
+    def _subject(self, harm: Harm) -> str:
+        return f"the {'output' if harm.output in self.planner.structure.outputs else 'tensor'} {harm.output!r}"
+
+
+def _some(names: Sequence[str]) -> str:
+    listed = ", ".join(map(repr, names[:_NAMED_LAYERS]))
+    return listed if len(names) <= _NAMED_LAYERS else f"{listed} and {len(names) - _NAMED_LAYERS} more layers"

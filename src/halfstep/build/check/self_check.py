@@ -1,0 +1,141 @@
+"""Holds a narrow build against FP32, on some of its own samples. FP32's side runs in ONNX Runtime."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from halfstep import progress
+from halfstep.backends.dla.options import DEVICE as DLA
+from halfstep.build.check.comparable import Comparable
+from halfstep.diagnose.effort import affordable
+from halfstep.errors import DataError, Fp16OverflowError
+from halfstep.ir.feeds import check_feed
+from halfstep.ir.graph import Feed, Graph, TensorSpec
+from halfstep.measure.accuracy.ruin import Harm, Ruin
+from halfstep.ops.onnxruntime.session import Session
+from halfstep.quantize.planning.structure import Structure
+from halfstep.runtime.compiler import Compiler
+from halfstep.runtime.engine import Engine
+from halfstep.runtime.file import EngineFile
+from halfstep.runtime.introspect import file_of
+from halfstep.runtime.probe import variant
+from halfstep.runtime.target import Target
+
+_FEWEST, _USUAL, _MOST = 8, 64, 256
+"""A costly model is checked on few samples unless they leave doubt, and a cheap one on many."""
+_RUNS_FOR_EFFORT = 60
+_MOST_KEPT_BYTES = 1 << 29
+_STANDARD_ERRORS = 3
+
+
+class Case(NamedTuple):
+    feed: Feed
+    """With the tensors that are held to FP32's values."""
+    expected: Feed
+
+
+class Trouble(NamedTuple):
+    """Where to look for the layers at fault."""
+
+    feeds: Sequence[Feed]
+    """The worst first."""
+    outputs: tuple[TensorSpec, ...]
+
+
+class SelfCheck:
+    def __init__(self, structure: Structure, feeds: Sequence[Feed], precision: str, target: Target, seed: int) -> None:
+        """`precision` sets the limits."""
+        self.structure, self.feeds, self.precision = structure, feeds, precision
+        self.comparable = Comparable(structure)
+        self._target = replace(target, device="cpu", fallback=True)
+        self._waiting = np.random.default_rng(seed).permutation(len(feeds)).tolist()
+        self.cases: dict[int, Case] = {}
+        """By place among the feeds."""
+        self.apart: dict[int, Case] = {}
+        """Odd samples. They are judged on their own, as a few of them would vanish in a mean."""
+
+    @cached_property
+    def baseline(self) -> Engine:
+        """FP32 on the CPU. Trial plans run there whatever the device, as it rounds alike and compiles sooner."""
+        return Engine(Compiler(EngineFile(self.comparable.view(self.structure.graph)), self._target), None)
+
+    def first_look(self, engine: Engine) -> Harm:
+        """Samples are added until the engine is clearly sound, or there are enough to steer repairs by."""
+        count = affordable(engine, file_of(engine).metadata.shapes, _RUNS_FOR_EFFORT, _FEWEST, _MOST)
+        engine, ruin, harm = self._stand_in(engine), self._ruin(), Harm()
+        while added := self._add_cases(count):
+            harm = _measure(engine, progress.track(added, "Checking against FP32"), ruin)
+            if harm.ratio + _STANDARD_ERRORS * harm.doubt < 1 or harm.ratio == math.inf:
+                break
+            count = max(count, min(2 * count, _USUAL))
+        return harm
+
+    def harm(self, engine: Engine) -> Harm:
+        return self._harm(self._stand_in(engine))
+
+    def harm_of_graph(self, graph: Graph, precision: str) -> Harm:
+        return self._harm(variant(self.baseline, self.comparable.view(graph), precision))
+
+    def trouble_in(self, engine: Engine) -> Trouble:
+        engine = self._stand_in(engine)
+        cases = sorted(self.cases.values(), key=lambda case: -self._harm_in(engine, [case]).ratio)
+        ruin = self._ruin()
+        _measure(engine, cases, ruin)
+        ruined = {harm.output for harm in ruin.harms if harm.ruined}
+        outputs = tuple(spec for spec in self.comparable.outputs if spec.name in ruined)
+        return Trouble([case.feed for case in cases], outputs or self.comparable.outputs)
+
+    def set_apart(self, places: Iterable[int]) -> None:
+        self.apart = {place: self.cases.pop(place) if place in self.cases else self._case(place) for place in places}
+
+    @cached_property
+    def _session(self) -> Session:
+        names = [spec.name for spec in self.comparable.outputs + self.comparable.held]
+        return Session(self.structure.graph, names, self._target.thread_count)
+
+    def _ruin(self) -> Ruin:
+        return Ruin(self.comparable.outputs, self.precision, self.comparable.indexes, self.comparable.pooled)
+
+    def _case(self, place: int) -> Case:
+        feed = check_feed(self.structure.graph.inputs, self.feeds[place])
+        results = self._session.run(feed)
+        return Case(feed | {spec.name: results.pop(spec.name) for spec in self.comparable.held}, results)
+
+    def _add_cases(self, count: int) -> list[Case]:
+        added = []
+        while self._waiting and len(self.cases) < count and _bytes_in(self.cases.values()) < _MOST_KEPT_BYTES:
+            place = self._waiting.pop()
+            self.cases[place] = self._case(place)
+            added.append(self.cases[place])
+        return added
+
+    def _stand_in(self, engine: Engine) -> Engine:
+        """The engine itself where it can serve. A model of the DLA's arithmetic is no part of the plan."""
+        if self.comparable.held or engine.device == DLA:
+            return variant(self.baseline, self.comparable.view(file_of(engine).graph), engine.precision)
+        return engine
+
+    def _harm(self, engine: Engine) -> Harm:
+        harms = (self._harm_in(engine, cases.values()) for cases in (self.cases, self.apart))
+        return max(harms, key=lambda harm: harm.ratio)
+
+    def _harm_in(self, engine: Engine, cases: Iterable[Case]) -> Harm:
+        return _measure(engine, cases, self._ruin())
+
+
+def _measure(engine: Engine, cases: Iterable[Case], ruin: Ruin) -> Harm:
+    for feed, expected in cases:
+        try:
+            ruin.add(expected, engine.run(feed))
+        except DataError as error:
+            cause = "a tensor overflows FP16" if isinstance(error, Fp16OverflowError) else "the engine fails"
+            return Harm(next(iter(expected), ""), f"cannot be computed, as {cause}", math.inf)
+    return ruin.worst
+
+
+def _bytes_in(cases: Iterable[Case]) -> int:
+    return sum(getattr(value, "nbytes", 0) for case in cases for side in case for value in side.values())

@@ -1,0 +1,53 @@
+"""Plans as files, which a user may save, edit and build from."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from halfstep.arguments.checks import FilePath
+from halfstep.errors import UsageError
+from halfstep.files import write_text
+from halfstep.quantize.plan import Plan
+from halfstep.quantize.planning.planner import make_plan
+from halfstep.runtime.engine import Engine
+from halfstep.runtime.file import EngineFile, read_engine_file
+from halfstep.runtime.introspect import file_of
+from halfstep.runtime.range_evidence import refuse_invented_ranges
+from halfstep.tasks.raw_input import without_raw_input
+from halfstep.text import read_json
+
+PlanLike = FilePath | Mapping[str, Any] | Engine
+
+
+def read_plan(source: PlanLike) -> Plan:
+    """From a JSON file or its content, or from an engine."""
+    if isinstance(source, Engine):
+        return _plan_of(file_of(source))
+    if not isinstance(source, str | os.PathLike):
+        return Plan.from_json(source)
+    if re.search(r"\.(onnx|engine)$", os.fspath(source), re.IGNORECASE):
+        return _plan_of(read_engine_file(source))
+    return Plan.from_json(read_json(source, UsageError))
+
+
+def write_plan(engine: Engine, path: FilePath | None) -> None:
+    """With a line for each node and tensor, so that it is easy to edit and to compare."""
+    if path is None:
+        return
+    sections = []
+    for key, value in _plan_of(file_of(engine)).to_json().items():
+        if value and isinstance(value, dict):
+            entries = ",\n".join(f"    {json.dumps(name)}: {json.dumps(entry)}" for name, entry in value.items())
+            sections.append(f'  "{key}": {{\n{entries}\n  }}')
+        else:
+            sections.append(f'  "{key}": {json.dumps(value)}')
+    write_text(path, "{\n" + ",\n".join(sections) + "\n}\n")
+
+
+def _plan_of(file: EngineFile) -> Plan:
+    refuse_invented_ranges("The engine", file.metadata)
+    return (
+        Plan.from_json(file.metadata.plan) if file.metadata.plan else make_plan(without_raw_input(file).graph, "fp32")
+    )

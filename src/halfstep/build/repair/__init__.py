@@ -1,0 +1,1 @@
+"""Finds the layers that cost a plan most accuracy, and repairs or widens them."""

@@ -1,0 +1,152 @@
+"""Measures plans on calibration data, without labels. It is all that the search ever sees."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from typing import NamedTuple, Protocol
+
+from halfstep import progress
+from halfstep.backends.overflow import overflow_ignored
+from halfstep.data.dataset import Dataset
+from halfstep.deadline import check_time, part_way, until
+from halfstep.diagnose.diff.alignment import Pair
+from halfstep.diagnose.diff.layers import LayerComparison
+from halfstep.diagnose.effort import affordable
+from halfstep.ir.graph import Feed, Graph, Shape, TensorSpec
+from halfstep.ir.structure import without_dead_nodes
+from halfstep.measure.accuracy.evaluation import Memory, Scoring, evaluate
+from halfstep.measure.entrants import Entrant
+from halfstep.quantize.apply import apply_plan
+from halfstep.quantize.plan import Plan
+from halfstep.quantize.planning.roles import Role
+from halfstep.quantize.planning.structure import Layer, Structure
+from halfstep.runtime.engine import Engine
+from halfstep.runtime.probe import exposing, variant
+
+_MOST_SAMPLES = 64
+_MOST_LAYER_SAMPLES = 16
+_SHARE_FOR_LAYERS = 0.3
+
+
+class Divergence(NamedTuple):
+    """Of the outputs from the baseline's, in per cent."""
+
+    typical: float
+    worst: float
+
+
+@dataclass(frozen=True)
+class Noise:
+    """What rounding one layer's input and weights does, with all else in float."""
+
+    own: float
+    effect: float
+
+
+class Gauge(Protocol):
+    """What repairs are judged by."""
+
+    def divergence(self, plan: Plan, deadline: float) -> Divergence: ...
+
+    def noise(self, plan: Plan, deadline: float, *, effects: bool) -> dict[Layer, Noise]: ...
+
+
+class Steering:
+    def __init__(
+        self, baseline: Entrant, structure: Structure, calibration: Dataset, focus: tuple[TensorSpec, ...] = ()
+    ) -> None:
+        """With a `focus`, plans are measured at those tensors, in place of the model's outputs."""
+        self._view = partial(ending_at, focus)
+        if focus:
+            baseline = Entrant(baseline.name, variant(baseline.engine, self._view(structure.graph)))
+        self.baseline, self.structure = baseline, structure
+        self.shapes = calibration.shapes
+        per_batch = next(calibration.batches()).size
+        engine = baseline.engine
+        count = per_batch * affordable(engine, self.shapes, 2, _MOST_LAYER_SAMPLES, _MOST_SAMPLES)
+        self._samples = samples = calibration.subset(range(min(count, len(calibration))))
+        self._layer_noise = LayerNoise(
+            engine, structure, self.shapes, lambda: (each.feed for each in samples.batches()), self._view
+        )
+        self._memory = Memory()
+
+    @property
+    def hurried(self) -> bool:
+        return self._layer_noise.hurried
+
+    @overflow_ignored()
+    def divergence(self, plan: Plan, deadline: float) -> Divergence:
+        with until(deadline):
+            check_time()
+            engine = variant(self.baseline.engine, self._view(apply_plan(self.structure.graph, plan)), plan.precision)
+            entrants = [self.baseline, Entrant(plan.precision, engine)]
+            trial = evaluate(entrants, self._samples, Scoring(decode=False), memory=self._memory)
+        return Divergence(trial.comparisons[0].mean_divergence, trial.comparisons[0].divergence)
+
+    def noise(self, plan: Plan, deadline: float, *, effects: bool) -> dict[Layer, Noise]:
+        """For each layer that multiplies in the plan's precision."""
+        layers = [
+            layer
+            for layer in self.structure.layers
+            if layer.role in (Role.WEIGHTED, Role.PRODUCT) and plan.nodes[layer.anchor.name].precision == plan.precision
+        ]
+        return self._layer_noise.measure(plan, layers, deadline, effects=effects)
+
+
+def ending_at(focus: tuple[TensorSpec, ...], graph: Graph) -> Graph:
+    return without_dead_nodes(replace(graph, outputs=focus)) if focus else graph
+
+
+class LayerNoise:
+    def __init__(
+        self,
+        baseline: Engine,
+        structure: Structure,
+        shapes: Mapping[str, Shape],
+        feeds: Callable[[], Iterable[Feed]],
+        view: Callable[[Graph], Graph] = lambda graph: graph,
+    ) -> None:
+        """`view` does to a plan's graph whatever was done to the baseline's."""
+        self._baseline, self._structure, self._feeds, self._view = baseline, structure, feeds, view
+        self._layer_batches = affordable(baseline, shapes, 8, 4, _MOST_LAYER_SAMPLES)
+        self._effect_batches = affordable(baseline, shapes, len(structure.weighted), 2, self._layer_batches)
+        self.hurried = False
+
+    @overflow_ignored()
+    def measure(self, plan: Plan, layers: Sequence[Layer], deadline: float, *, effects: bool) -> dict[Layer, Noise]:
+        with until(deadline):
+            check_time()
+            by_name = {layer.anchor.name: layer for layer in layers}
+            return self._measure(plan, by_name, effects, part_way(deadline, _SHARE_FOR_LAYERS))
+
+    def _measure(self, plan: Plan, layers: Mapping[str, Layer], effects: bool, enough: float) -> dict[Layer, Noise]:
+        # With float results kept, the rounding of a tensor is charged to its readers, whose widening would end it.
+        graph = self._view(apply_plan(self._structure.graph, plan))
+        results = [name for layer in layers.values() for name in self._results(layer) if name in graph.producers]
+        pair = Pair(self._baseline, variant(self._baseline, exposing(graph, results), plan.precision))
+        comparison = LayerComparison(pair, inherited=False)
+        batches = islice(self._feeds(), self._layer_batches)
+        feeds = ((feed, effects and index < self._effect_batches) for index, feed in enumerate(batches))
+        for index, _ in enumerate(progress.track(comparison.add_each(feeds), "Measuring layers", self._layer_batches)):
+            if time.monotonic() > enough and index + 1 < self._layer_batches:
+                # Later plans are measured on as few, or their errors could not be compared with these.
+                self._layer_batches, self.hurried = index + 1, True
+                break
+        found: dict[Layer, Noise] = {}
+        for row in comparison.rows():
+            for layer in (layers[node.name] for node in row.nodes if node.name in layers):
+                if row.figures.own is not None:
+                    found.setdefault(layer, Noise(row.figures.own, row.figures.effect or 0))
+        return found
+
+    def _results(self, layer: Layer) -> list[str]:
+        consumers = self._structure.graph.consumers
+        return [
+            name
+            for node in layer.nodes
+            for name in node.outputs
+            if name in self._structure.features
+            and any(self._structure.is_stored_for(r, name) for r in consumers.get(name, ()))
+        ]

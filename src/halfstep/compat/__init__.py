@@ -1,1 +1,0 @@
-"""What TensorRT's users already have: command lines, caches, specs and logs, and models to take back."""

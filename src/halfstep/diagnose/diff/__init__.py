@@ -1,0 +1,1 @@
+"""Where and why one engine departs from another."""

@@ -1,0 +1,1 @@
+"""Checks that an engine computes on this machine what it should."""

@@ -1,0 +1,179 @@
+"""Checks an engine on this machine: each layer against the reference, and the whole against how it ran when built."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import GraphProto
+
+from halfstep import progress
+from halfstep.backends.dla.options import DEVICE as DLA
+from halfstep.backends.overflow import overflow_ignored
+from halfstep.backends.reference.backend import read
+from halfstep.findings import Finding
+from halfstep.ir.graph import Feed, Graph
+from halfstep.lowering.kinds import Layer, Network, Segment
+from halfstep.lowering.tensor import BF16, BYTES, F8, F16, Tensor
+from halfstep.ops.randomness import draws_noise
+from halfstep.ops.shapes import default_shapes
+from halfstep.runtime.accepted_inputs import guessed_feeds
+from halfstep.runtime.engine import Engine
+from halfstep.runtime.findings import user_names
+from halfstep.runtime.fingerprint import SEED, Fingerprint, digest, distance, sketch_outputs, stored_fingerprints
+from halfstep.runtime.introspect import describe_layers, file_of, target_name
+from halfstep.runtime.probe import Probe, Stored
+from halfstep.runtime.tuning.trials import Trial, departure, isolated
+
+# How far rounding alone may move a whole model's outputs, in per cent.
+_FP32_ALLOWANCE, _HALF_ALLOWANCE, _BF16_ALLOWANCE, _TIPPED_STEPS_ALLOWANCE = 0.1, 2.0, 10.0, 30.0
+_NUDGE, _JITTERS = 2.0**-10, 3
+_EXACT_STEPS = frozenset(
+    ("core", "load", "literal", "cast", "add", "sub", "mul", "div", "at_least", "at_most", "quantize", "shift_right")
+)
+_UNSTEADY = frozenset(
+    ("ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "NonZero", "Unique", "Hardmax", "Sign", "Round")
+)
+"""Operators through which one rounding can change an output altogether."""
+_BRANCHES = frozenset(("If", "Loop"))
+_THRESHOLDS = frozenset(("Less", "LessOrEqual", "Greater", "GreaterOrEqual"))
+
+
+@dataclass(frozen=True)
+class LayerCheck:
+    name: str
+    nodes: tuple[str, ...]
+    kind: str
+    precision: str
+    tactic: str
+    departure: str | None
+    """How it breaks the numerical rules, given the same input bytes as the reference."""
+
+
+@dataclass(frozen=True)
+class OutputCheck:
+    against: str
+    """The target that the engine was built on, or `layers` for its own layers run one at a time."""
+    output: str
+    error: float
+    """Of the output that has most, in per cent."""
+    allowance: float | None
+    """None where any error can be honest."""
+
+    @property
+    def passed(self) -> bool:
+        return self.allowance is None or self.error <= self.allowance
+
+
+@dataclass(frozen=True)
+class Verification:
+    layers: tuple[LayerCheck, ...]
+    outputs: tuple[OutputCheck, ...]
+    findings: tuple[Finding, ...]
+
+
+@overflow_ignored()
+def verify_engine(engine: Engine, feed: Feed, whole: Feed) -> Verification:
+    """`whole` is what the engine gives for `feed`."""
+    shapes = {name: value.shape for name, value in feed.items()}
+    file, probe = file_of(engine), Probe(engine, shapes)
+    stored, layers = probe.inputs(feed), []
+    infos = {info.name: info for info in describe_layers(engine, shapes)}
+    last_readers = {tensor.root: layer for layer in probe.network.layers for tensor in layer.reads}
+    kept = {tensor.root for tensor in probe.network.outputs.values()}
+    for layer in progress.track(probe.network.layers, "Checking layers"):
+        stored |= probe.run_layer(layer, stored)
+        if not isinstance(layer.core, Segment):
+            tactic = infos[layer.name].tactic if layer.name in infos else ""
+            wrong = _departure(layer, stored, engine.precision == "tf32") or None
+            layers.append(LayerCheck(layer.name, user_names(layer), layer.core.kind, layer.precision, tactic, wrong))
+        for root in {tensor.root for tensor in layer.reads if last_readers[tensor.root] is layer} - kept:
+            stored.pop(root, None)
+
+    allowance = _allowance(file.graph, probe.network, engine.precision)
+    if allowance is not None and allowance > _FP32_ALLOWANCE:
+        allowance = max(allowance, _JITTERS * _jitter(engine, feed, whole))
+    error, output = distance(probe.outputs(stored), whole)
+    prints = stored_fingerprints(file.metadata.evidence)
+    against_stored = [check for each in prints if (check := _against(each, engine, allowance))]
+    outputs = (OutputCheck("layers", output, error, allowance), *against_stored)
+    findings = [*_failures(layers, outputs, target_name(engine)), *([] if against_stored else [_no_evidence(prints)])]
+    return Verification(tuple(layers), outputs, tuple(findings))
+
+
+def _departure(layer: Layer, stored: Stored, tf32: bool) -> str:
+    given = dict.fromkeys(tensor for tensor in layer.reads if tensor.value is None)
+    samples, expected = Trial(isolated(layer), [read(tensor, stored) for tensor in given]).spot_check()
+    results = [np.asarray(stored[tensor]) for tensor in layer.outputs]
+    return departure(layer, [result[samples] if result.ndim else result for result in results], expected, tf32)
+
+
+def _allowance(graph: Graph, network: Network, precision: str) -> float | None:
+    ops = {op for node in graph.nodes if node.user_names for op in (node.op, *_inner_ops(node.attributes.values()))}
+    if ops & _UNSTEADY or (ops & _BRANCHES and ops & _THRESHOLDS) or any(map(draws_noise, graph.nodes)):
+        return None
+    stores = {tensor.dtype for layer in network.layers for tensor in layer.outputs}
+    if precision == "fp8" or F8 in stores or _can_tip_a_step(network):
+        return _TIPPED_STEPS_ALLOWANCE
+    if BF16 in stores:
+        return _BF16_ALLOWANCE
+    return _HALF_ALLOWANCE if F16 in stores or precision == "tf32" else _FP32_ALLOWANCE
+
+
+def _inner_ops(attributes: Iterable[object]) -> Iterator[str]:
+    for node in (node for each in attributes if isinstance(each, GraphProto) for node in each.node):
+        yield node.op_type
+        yield from _inner_ops(attribute.g for attribute in node.attribute)
+
+
+def _jitter(engine: Engine, feed: Feed, outputs: Feed) -> float:
+    """How far a rounding of the inputs moves the outputs. Some narrow models amplify one without limit."""
+    nudged = {name: np.asarray(x * (1 + _NUDGE), x.dtype) if x.dtype.kind == "f" else x for name, x in feed.items()}
+    return distance(outputs, engine.run(nudged))[0]
+
+
+def _can_tip_a_step(network: Network) -> bool:
+    """Whether something that differs between devices by a rounding is then quantised. Such steps compound."""
+    inexact: set[Tensor] = set()
+    for layer in network.layers:
+        has_float_core = any(tensor.dtype not in BYTES for tensor in layer.inputs)
+        is_smooth = any(step.op not in _EXACT_STEPS for step in layer.epilogue.steps)
+        if has_float_core or is_smooth or any(tensor.root in inexact for tensor in layer.reads):
+            inexact.update(layer.outputs)
+    return any(tensor.dtype in BYTES for tensor in inexact)
+
+
+def _against(stored: Fingerprint, engine: Engine, allowance: float | None) -> OutputCheck | None:
+    default_shapes(file_of(engine).graph, stored.shapes)  # It refuses shapes that the model cannot take.
+    guesses = guessed_feeds(file_of(engine).graph, stored.shapes, SEED, fixed=stored.shapes)
+    if (feed := next((each for each in guesses if digest(each) == stored.inputs), None)) is None:
+        return None
+    error, output = distance(stored.outputs, sketch_outputs(engine.run(feed)))
+    here = target_name(engine)
+    is_other_arithmetic = stored.target != here and any(each.startswith(DLA) for each in (stored.target, here))
+    return OutputCheck(stored.target, output, error, None if is_other_arithmetic else allowance)
+
+
+def _failures(layers: list[LayerCheck], outputs: tuple[OutputCheck, ...], target: str) -> Iterator[Finding]:
+    advice = "Shrink it for a report with `halfstep repro ENGINE ENGINE --device-a reference`."
+    if wrong := [layer for layer in layers if layer.departure]:
+        first, more = wrong[0], f" So do {len(wrong) - 1} later ones." if len(wrong) > 1 else ""
+        message = f"Layer {first.name} with tactic {first.tactic} departs from the reference on {target}"
+        retune = "`halfstep build ENGINE` with a new --timing-cache checks each tactic again."
+        yield Finding("layer-departs", f"{message}: {first.departure}.{more}", f"{advice} {retune}", first.nodes)
+    for check in outputs:
+        if not check.passed:
+            source = "its layers give one at a time" if check.against == "layers" else f"it gave on {check.against}"
+            size = f"by {check.error:.3g}%" if math.isfinite(check.error) else "in its shape, NaNs or infinities"
+            message = f"Output '{check.output}' differs {size} from what {source}."
+            yield Finding("outputs-depart", f"{message} Rounding explains up to {check.allowance:.3g}%.", advice)
+
+
+def _no_evidence(prints: list[Fingerprint]) -> Finding:
+    cause = (
+        "This installation makes other inputs from the stored seed"
+        if prints
+        else "The file holds no outputs from a build"
+    )
+    message = f"{cause}, so it was compared only with the reference."
+    return Finding("no-evidence", message, "`halfstep build` stores them, on the machine that you trust.")

@@ -1,1 +1,0 @@
-"""Engines: building, tuning, saving and running them."""

@@ -1,0 +1,1 @@
+"""Models from other formats, brought to ONNX."""

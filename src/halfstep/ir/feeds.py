@@ -1,0 +1,132 @@
+"""Check one call's inputs against a model's."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from halfstep.errors import DataError
+from halfstep.ir.graph import Shape, TensorSpec
+
+
+def check_feed(specs: Sequence[TensorSpec], feed: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """The inputs in the model's order and types, each C-contiguous and aligned.
+
+    Floats are rounded to the model's float type and integers converted to its integer type, if they fit. Any other
+    change of type is refused, as it is more often a mistake (pixels that were never scaled, say) than meant.
+    """
+    if not isinstance(feed, Mapping):
+        raise DataError(f"Inputs must be a dictionary of arrays, not {type(feed).__name__}. {_expected(specs)}")
+    if len(feed) != len(specs) or any(spec.name not in feed for spec in specs):
+        _check_names(specs, feed)
+    checked: dict[str, Any] = {}
+    sizes: dict[str, tuple[int, str]] = {}
+    for spec in specs:
+        if spec.onnx_type is not None:
+            checked[spec.name] = feed.get(spec.name)
+        else:
+            checked[spec.name] = array = _as_type(spec, feed[spec.name])
+            check_shape(spec, array.shape, sizes)
+    return checked
+
+
+def check_shape(spec: TensorSpec, shape: Shape, sizes: dict[str, tuple[int, str]]) -> None:
+    """`sizes` gathers each free dimension's size, and the input that set it, so that tied dimensions agree."""
+    if spec.shape is not None and shape != spec.shape:
+        if len(shape) != len(spec.shape):
+            raise _wrong_shape(spec, shape)
+        for wanted, size in zip(spec.shape, shape, strict=True):
+            if isinstance(wanted, str):
+                first, owner = sizes.setdefault(wanted, (size, spec.name))
+                if first != size:
+                    raise DataError(
+                        f"Dimension {wanted!r} is {first} in input {owner!r} but {size} in input {spec.name!r}. "
+                        "The model needs them equal."
+                    )
+            elif wanted != size:
+                raise _wrong_shape(spec, shape)
+    if spec.min_shape is not None and any(size < low for size, low in zip(shape, spec.min_shape, strict=False)):
+        raise _out_of_range(spec.name, shape, "below the engine's minimum", spec.min_shape, "smaller --min-shapes")
+    if spec.max_shape is not None and any(size > high for size, high in zip(shape, spec.max_shape, strict=False)):
+        raise _out_of_range(spec.name, shape, "above the engine's maximum", spec.max_shape, "larger --max-shapes")
+
+
+def format_shape(shape: Sequence[int | str | None]) -> str:
+    separator = " x " if any(isinstance(size, str) and "x" in size for size in shape) else "x"
+    return separator.join("?" if size is None else str(size) for size in shape) or "scalar"
+
+
+def _expected(specs: Sequence[TensorSpec]) -> str:
+    return f"The model's inputs are: {', '.join(repr(spec.name) for spec in specs) or 'none'}."
+
+
+def _check_names(specs: Sequence[TensorSpec], feed: Mapping[str, Any]) -> None:
+    names = {spec.name for spec in specs}
+    for name in feed:
+        if name not in names:
+            raise DataError(f"The model has no input named {name!r}. {_expected(specs)}")
+    for spec in specs:
+        if spec.name not in feed and not onnx.TypeProto.FromString(spec.onnx_type or b"").HasField("optional_type"):
+            raise DataError(f"Input {spec.name!r} is missing. {_expected(specs)}")
+
+
+def _as_type(spec: TensorSpec, value: Any) -> np.ndarray:
+    try:
+        is_only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
+        array = np.asarray(np.from_dlpack(value) if is_only_dlpack else value, order="C")
+    except (BufferError, ValueError, TypeError, RuntimeError) as error:
+        raise DataError(f"Input {spec.name!r} is not an array: {error}") from error
+    if array.dtype == spec.dtype:
+        return array if array.flags.aligned else array.copy()
+    have, want = _kind(array.dtype), _kind(spec.dtype)
+    plain_numbers = isinstance(value, int | list | tuple) and (have, want) == ("integer", "float")
+    if have != want and not plain_numbers:
+        raise DataError(f"Input {spec.name!r} has type {array.dtype}, but the model takes {spec.dtype}. Convert it.")
+    if want == "string":
+        return array.astype(str).astype(object)
+    with np.errstate(over="ignore"):
+        converted = array.astype(spec.dtype)
+    kept = np.isfinite(converted) == np.isfinite(array) if want == "float" else converted == array
+    if not kept.all():
+        raise DataError(f"Input {spec.name!r} has {array.dtype} values that do not fit the model's {spec.dtype}.")
+    return converted
+
+
+def _kind(dtype: np.dtype) -> str:
+    if dtype.kind in "OUST":
+        return "string"
+    return "float" if "float" in dtype.name else "integer" if "int" in dtype.name else dtype.kind
+
+
+def _wrong_shape(spec: TensorSpec, shape: Shape) -> DataError:
+    wanted = spec.shape or ()
+
+    def fits(candidate: Shape) -> bool:
+        pairs = zip(wanted, candidate, strict=False)
+        return len(candidate) == len(wanted) and all(isinstance(a, str) or a == b for a, b in pairs)
+
+    hint = ""
+    if fits((1, *shape)):
+        hint = " Add a batch axis."
+    elif len(shape) == 4 and fits((shape[0], shape[3], *shape[1:3])):
+        hint = " It looks channels-last: transpose it to NCHW."
+    elif len(shape) == 4 and fits((shape[0], *shape[2:], shape[1])):
+        hint = " It looks channels-first: transpose it to NHWC."
+    return DataError(
+        f"Input {spec.name!r} has shape {format_shape(shape)}, but the model takes {format_shape(wanted)}.{hint}"
+    )
+
+
+def _out_of_range(name: str, shape: Shape, side: str, limit: Shape, remedy: str) -> DataError:
+    return DataError(
+        f"Input {name!r} has shape {format_shape(shape)}, {side} of {format_shape(limit)}. Rebuild it with {remedy}."
+    )
+
+
+def paired_names(theirs: Sequence[TensorSpec], ours: Sequence[TensorSpec]) -> dict[str, str]:
+    """By name, and then by position if as many are left on both sides."""
+    shared = {spec.name for spec in theirs} & {spec.name for spec in ours}
+    left = [[spec.name for spec in specs if spec.name not in shared] for specs in (theirs, ours)]
+    renamed = dict(zip(*left, strict=True)) if len(left[0]) == len(left[1]) else {}
+    return {spec.name: renamed.get(spec.name, spec.name) for spec in theirs if spec.name in shared | set(renamed)}

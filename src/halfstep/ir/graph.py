@@ -1,0 +1,101 @@
+"""The form in which a model travels between stages: ONNX's meaning, with weights as NumPy arrays.
+
+Nothing edits a graph in place, so the candidates built from one model share its weights.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+OPSET = 21
+"""That of every prepared graph."""
+Shape = tuple[int, ...]
+Feed = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An input or output. A dimension is a size or the name of a free one; `shape` is None if the rank is unknown."""
+
+    name: str
+    dtype: np.dtype
+    shape: tuple[int | str, ...] | None
+    min_shape: Shape | None = None
+    max_shape: Shape | None = None
+    onnx_type: bytes | None = field(default=None, repr=False)
+    """For a sequence, map or optional, whose `dtype` is object: its serialised `TypeProto`. Empty if not known."""
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """An absent optional input or output is "". Attributes are numbers, strings, tuples, arrays or `GraphProto`s."""
+
+    op: str
+    name: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    domain: str = ""
+    captures: tuple[str, ...] = ()
+    """Outer tensors that the node's subgraphs read."""
+    origins: tuple[str, ...] | None = None
+    """The user's nodes that this one stands for: None for just itself, empty for a node that a plan inserted."""
+
+    @cached_property
+    def reads(self) -> tuple[str, ...]:
+        return tuple(name for name in self.inputs + self.captures if name)
+
+    def with_attributes(self, **changes: Any) -> "Node":
+        """An attribute that is given as None is removed."""
+        merged = {**self.attributes, **changes}
+        return replace(self, attributes={key: value for key, value in merged.items() if value is not None})
+
+    @property
+    def user_names(self) -> tuple[str, ...]:
+        return (self.name,) if self.origins is None else self.origins
+
+
+@dataclass(frozen=True)
+class Header:
+    """What the user's model says of itself, and how it was written."""
+
+    properties: Mapping[str, str] = field(default_factory=dict)
+    """Its `metadata_props`."""
+    doc_string: str = ""
+    domain: str = ""
+    model_version: int = 0
+    graph_name: str = "main"
+    graph_doc_string: str = ""
+    opset: int | None = None
+    """None for an engine that does not record it."""
+    operators: tuple[str, ...] = ()
+    inputs_with_defaults: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Nodes are in topological order and have unique names."""
+
+    nodes: tuple[Node, ...]
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    constants: Mapping[str, np.ndarray]
+    opsets: Mapping[str, int]
+    defaults: tuple[TensorSpec, ...] = ()
+    """Inputs that a feed may leave out. They are not among `inputs`, and their values are among `constants`."""
+    header: Header = field(default_factory=Header)
+
+    @cached_property
+    def producers(self) -> dict[str, Node]:
+        return {name: node for node in self.nodes for name in node.outputs if name}
+
+    @cached_property
+    def consumers(self) -> dict[str, list[Node]]:
+        readers: dict[str, list[Node]] = {}
+        for node in self.nodes:
+            for name in dict.fromkeys(node.reads):
+                readers.setdefault(name, []).append(node)
+        return readers

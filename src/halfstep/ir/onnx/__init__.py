@@ -1,0 +1,1 @@
+"""Graphs as ONNX's messages and files, and back."""

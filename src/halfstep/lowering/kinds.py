@@ -1,0 +1,235 @@
+"""The kinds of fused layer. A layer computes its core, then its epilogue on the core's result.
+
+Float inputs may be float32, float16, bfloat16 or, in a product, FP8; the core is float32. A core that multiplies
+bytes is the exact int32 sum of (input - zero_point) * weight. Scales appear only in epilogues.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from halfstep.ir.graph import Node, Shape
+from halfstep.lowering.formula import Formula
+from halfstep.lowering.tensor import BF16, BYTES, F8, F16, F32, Tensor
+from halfstep.lowering.value import Value
+
+_NARROW = dict.fromkeys(BYTES, "int8") | {F8: "fp8", F16: "fp16", BF16: "bf16"}
+
+
+@dataclass(frozen=True)
+class Window:
+    """Pads are (before, after) on each spatial axis, and cover every position that the output needs."""
+
+    kernel: Shape
+    strides: Shape
+    dilations: Shape
+    pads: tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True)
+class Core:
+    kind: ClassVar[str]
+
+
+@dataclass(frozen=True)
+class Convolution(Core):
+    """Inputs: x [N, C, ...], constant weights [M, C / groups, ...]. Padding holds the zero point."""
+
+    kind = "convolution"
+    window: Window
+    groups: int = 1
+    zero_point: int = 0
+
+
+@dataclass(frozen=True)
+class Depthwise(Core):
+    """Inputs: x [N, C, ...], constant weights [C, 1, ...], which for bytes are int8 or int16."""
+
+    kind = "depthwise"
+    window: Window
+    zero_point: int = 0
+
+
+@dataclass(frozen=True)
+class MatMul(Core):
+    """Inputs: a [..., M, K], b [..., K, N], with leading axes that broadcast. For bytes, b is constant int8."""
+
+    kind = "matmul"
+    zero_point: int = 0
+
+
+@dataclass(frozen=True)
+class Attention(Core):
+    """softmax(scores(q @ k)) @ v. Inputs: q [..., M, D], k [..., D, S], v [..., S, E], then what `scores` loads."""
+
+    kind = "attention"
+    scores: Formula
+    zero_nan: bool = False
+    """A row whose softmax is NaN, as when all of it is masked with -inf, attends to nothing."""
+
+
+@dataclass(frozen=True)
+class Pool(Core):
+    """Input: x [N, C, ...], padded with `fill`. On bytes, a max gives bytes and a sum int32."""
+
+    kind = "pooling"
+    op: Literal["max", "sum"]
+    window: Window
+    fill: float
+
+
+@dataclass(frozen=True)
+class Reduction(Core):
+    """Reduces `terms`, a formula of the inputs broadcast to `extent`, over `axes`, which are kept."""
+
+    kind = "reduction"
+    op: Literal["sum", "max", "min"]
+    axes: tuple[int, ...]
+    extent: Shape
+    terms: Formula
+
+
+@dataclass(frozen=True)
+class Elementwise(Core):
+    """No core: the epilogue is all."""
+
+    kind = "elementwise"
+
+
+@dataclass(frozen=True)
+class Normalization(Core):
+    """No core, and an epilogue with row operations. An output has the layer's shape, or one value a row."""
+
+    kind = "normalization"
+
+
+@dataclass(frozen=True)
+class Concat(Core):
+    """Joins the inputs into the one output. It has no epilogue."""
+
+    kind = "concat"
+    axis: int
+
+
+@dataclass(frozen=True)
+class Gather(Core):
+    """NumPy's take_along_axis. Inputs: data, and indices whose last axis has size 1 and is not `axis`."""
+
+    kind = "gather"
+    axis: int
+
+
+@dataclass(frozen=True)
+class TopK(Core):
+    """Input: x [..., N]. Result: the positions [..., K] of each row's largest or least, in order.
+
+    Of equal values the earlier comes first, and NaN is the largest.
+    """
+
+    kind = "top k"
+    largest: bool
+
+
+@dataclass(frozen=True)
+class Resample(Core):
+    """Inputs: x, then constant indices [size, taps] and weights [size, taps] for each of `axes`.
+
+    Each output position is the weighted sum of its taps. With `nearest`, values are copied from the one tap.
+    At least one axis is left alone.
+    """
+
+    kind = "resize"
+    axes: tuple[int, ...]
+    nearest: bool
+
+
+@dataclass(frozen=True)
+class GridSample(Core):
+    """Inputs: x [N, C, H, W], grid [N, H', W', 2], as in ONNX."""
+
+    kind = "grid sample"
+    nearest: bool
+    padding: Literal["zeros", "border"]
+    align_corners: bool
+
+
+@dataclass(frozen=True)
+class DeformableAttention(Core):
+    """Inputs: value [N, S, M, D], locations [N, Q, M, L, P, 2], weights [N, Q, M, L, P]. Result: [N, Q, M, D]."""
+
+    kind = "deformable attention"
+    levels: tuple[tuple[int, int, int], ...]
+    """The height, width and first row in S of each level."""
+
+
+@dataclass(frozen=True)
+class Segment(Core):
+    """Nodes that ONNX Runtime runs. The names are those of the layer's inputs and outputs inside them."""
+
+    kind = "segment"
+    nodes: tuple[Node, ...]
+    input_names: tuple[str, ...]
+    output_names: tuple[str, ...]
+    reason: str
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    name: str
+    nodes: tuple[Node, ...]
+    core: Core
+    inputs: tuple[Tensor, ...]
+    shape: Shape
+    epilogue: Formula
+    operands: tuple[Tensor, ...]
+    """What the epilogue loads."""
+    outputs: tuple[Tensor, ...]
+
+    @property
+    def reads(self) -> tuple[Tensor, ...]:
+        return self.inputs + self.operands
+
+    @property
+    def precision(self) -> str:
+        """The type of what the layer multiplies, or else the narrowest that it reads or writes."""
+        if self.macs:
+            dtypes = {tensor.dtype for tensor in self.inputs[:2]}
+            return "int8" if dtypes & set(BYTES) else _NARROW.get(dtypes.pop(), "fp32") if len(dtypes) == 1 else "fp32"
+        dtypes = {tensor.dtype for tensor in self.reads + self.outputs}
+        return next((name for dtype, name in _NARROW.items() if dtype in dtypes), "fp32")
+
+    @property
+    def is_scaled_by_row(self) -> bool:
+        """Whether it is an INT8 matmul with float results and scales that are found at run time. It is not static."""
+        if not isinstance(self.core, MatMul) or self.inputs[0].dtype not in BYTES or self.epilogue.uses("quantize"):
+            return False
+        return any(each.value is None and each.dtype == F32 and each.shape[-1:] == (1,) for each in self.operands)
+
+    @property
+    def macs(self) -> int:
+        size = math.prod(self.shape)
+        if isinstance(self.core, Convolution | Depthwise):
+            return size * math.prod(self.inputs[1].shape[1:])
+        if isinstance(self.core, MatMul):
+            return size * self.inputs[0].shape[-1]
+        if isinstance(self.core, Attention):
+            depth, length = self.inputs[1].shape[-2:]
+            return size // self.shape[-1] * length * (depth + self.shape[-1])
+        return 0
+
+    @property
+    def bytes_moved(self) -> int:
+        """The least traffic that the layer needs. A gather reads only the rows that it picks."""
+        reads = self.reads[1:] + self.outputs[:1] if isinstance(self.core, Gather) else self.reads
+        return sum(tensor.nbytes for tensor in reads + self.outputs)
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    """A graph lowered for one set of input shapes. Layers are in running order."""
+
+    inputs: tuple[Tensor, ...]
+    layers: tuple[Layer, ...]
+    outputs: dict[str, Tensor]
+    tensors: dict[str, Value]
+    """Where each ONNX tensor that survived fusion is to be found."""

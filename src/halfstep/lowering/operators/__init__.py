@@ -1,0 +1,18 @@
+"""One translator for each native ONNX operator. Importing a module registers its operators."""
+
+from halfstep.lowering.operators import (  # noqa: F401
+    convolution,
+    elementwise,
+    matmul,
+    movement,
+    normalization,
+    pooling,
+    quantization,
+    resize,
+    sampling,
+    selection,
+    views,
+)
+from halfstep.lowering.operators.registry import TRANSLATORS, why_foreign
+
+__all__ = ["TRANSLATORS", "why_foreign"]

@@ -1,0 +1,71 @@
+"""Matrix products."""
+
+import numpy as np
+
+from halfstep.ir.graph import Shape
+from halfstep.lowering.builder import Builder, require
+from halfstep.lowering.expression import Expr, broadcast_shapes, load, parameter
+from halfstep.lowering.kinds import MatMul
+from halfstep.lowering.operators.attention import attention
+from halfstep.lowering.operators.products import Product, integer_product_of, product_of
+from halfstep.lowering.operators.registry import operator
+from halfstep.lowering.operators.views import transposed
+from halfstep.lowering.tensor import I8, I32, constant
+from halfstep.lowering.value import Value, plain
+
+
+def _multiply(b: Builder, product: Product, shape: Shape) -> Expr:
+    core, x, w = MatMul(product.zero_point), product.x, product.weights
+    require(x.shape[-1] == w.shape[-2], "its two sides do not fit")
+    if product.weight_zero is None:
+        return product.scaled(load(b.layer(core, (x, w), shape, product.dtype)), (-1,))
+    # A weight zero point z takes z * sum(x - zero_point) off each result.
+    totals = b.layer(core, (x, constant(np.ones((x.shape[-1], 1), I8))), (*x.shape[:-1], 1), I32)
+    return product.scaled(
+        load(b.layer(core, (x, w), shape, I32)) - load(totals) * parameter(product.weight_zero, I32), (-1,)
+    )
+
+
+@operator("MatMul")
+def matmul(b: Builder) -> Value:
+    x, w = b.input(0), b.input(1)
+    if len(x.shape) == 1:
+        x = b.uniform(x)
+        x = x.over(x.tensor.reshape((1, *x.shape)))
+    if len(w.shape) == 1:
+        w = b.uniform(w)
+        w = w.over(w.tensor.reshape((*w.shape, 1)))
+    shape = (*broadcast_shapes(x.shape[:-2], w.shape[:-2]), x.shape[-2], w.shape[-1])
+    result = attention(b, w, shape) or _multiply(b, product_of(b, x, w, -1), shape)
+    return plain(b.result(result, shape).tensor.reshape(b.shape))
+
+
+@operator("MatMulInteger")
+def matmul_integer(b: Builder) -> Value:
+    require(min(len(b.input(0).shape), len(b.input(1).shape)) >= 2, "it multiplies a vector")
+    if not b.has_input(2) or b.input(2).tensor.value is not None:
+        return b.result(_multiply(b, integer_product_of(b, -1, b.constant_input(2)), b.shape))
+    # A zero point that is found at run time takes itself times the weights' sum off each result.
+    zero, product = b.input(2), integer_product_of(b, -1, None)
+    require(zero.tensor.size == 1, "it has a zero point for each row")
+    weights = product.weights.array
+    totals = b.derived.get("totals", [weights], lambda: weights.sum(axis=-2, keepdims=True, dtype=I32))
+    totals = totals if product.weight_zero is None else totals - product.weight_zero * weights.shape[-2]
+    correction = zero.over(zero.tensor.reshape(())).expression() * parameter(totals, I32)
+    return b.result(_multiply(b, product, b.shape) - correction)
+
+
+@operator("Gemm")
+def gemm(b: Builder) -> Value:
+    x, w = (
+        transposed(b.input(i), [1, 0] if b.attribute(flag) else [0, 1]) for i, flag in enumerate(("transA", "transB"))
+    )
+    alpha, beta = b.attribute("alpha", 1.0), b.attribute("beta", 1.0)
+    result = _multiply(b, product_of(b, x, w, -1), b.shape)
+    if alpha != 1:
+        result = result * parameter(alpha)
+    if b.has_input(2) and beta:
+        bias = b.input(2).expression()
+        require(np.broadcast_shapes(bias.shape, b.shape) == b.shape, "its bias does not fit its result")
+        result = result + (bias if beta == 1 else bias * parameter(beta))
+    return b.result(result)

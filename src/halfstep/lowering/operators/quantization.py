@@ -1,0 +1,101 @@
+"""QuantizeLinear, DequantizeLinear and DynamicQuantizeLinear."""
+
+from functools import partial
+from typing import Literal
+
+import numpy as np
+
+from halfstep.lowering.builder import Builder, require, require_type
+from halfstep.lowering.expression import Expr, apply, cast, load, parameter
+from halfstep.lowering.operators import float8
+from halfstep.lowering.operators.normalization import reduced
+from halfstep.lowering.operators.registry import operator
+from halfstep.lowering.requantize import quantize
+from halfstep.lowering.tensor import BYTES, F8, F32, I32, NATIVE_DTYPES, U8, Tensor, constant
+from halfstep.lowering.value import Value, plain
+
+_MOST_CONCAT_LEVELS = 4  # How far a Q is pushed up into nested concatenations, whose pieces each gain an output.
+
+
+def _scale_and_zero(b: Builder) -> tuple[np.ndarray, np.ndarray]:
+    """Both as scalars, or both shaped to broadcast along the operator's axis."""
+    require(not b.attribute("block_size"), "its scales are per block")
+    scale, zero = np.asarray(b.constant_input(1), F32), b.constant_input(2)
+    zero = np.zeros((), I32) if zero is None else zero.astype(I32)
+    require(zero.size in (1, scale.size), "its zero points do not fit its scales")
+    if scale.size == 1:
+        return scale.reshape(()), zero.reshape(())
+    shape, axis = [1] * len(b.shape), b.attribute("axis", 1)
+    require(-len(shape) <= axis < len(shape) and scale.shape == (b.shape[axis],), "its scales do not fit its axis")
+    shape[axis] = scale.size
+    return scale.reshape(shape), np.broadcast_to(zero, scale.shape).reshape(shape)
+
+
+@operator("DequantizeLinear")
+def dequantize(b: Builder) -> Value:
+    x = b.input(0)
+    require_type(x.dtype, (*NATIVE_DTYPES, F8))
+    scale, zero = _scale_and_zero(b)
+    if x.dtype == F8:
+        return float8.dequantized(b, scale)
+    if x.dtype in BYTES and (scale > 0 if scale.ndim == 0 else x.tensor.value is not None):
+        zero = np.asarray(zero + x.zero, I32)
+        return Value(x.tensor, b.dtype, scale, zero if zero.any() else None)
+    return b.result((cast(x.expression(), F32) - parameter(zero)) * parameter(scale))
+
+
+@operator("QuantizeLinear")
+def quantize_linear(b: Builder) -> Value:
+    require_type(b.dtype, (*BYTES, F8))
+    scale, zero = _scale_and_zero(b)
+    require(np.all(np.isfinite(scale) & (scale > 0)), "a scale is not positive")
+    if b.dtype == F8:
+        return float8.quantized(b, scale)
+    return _as_output(b, _quantized(b, b.input(0), scale, np.asarray(zero + b.shift_of(b.dtype))))
+
+
+@operator("DynamicQuantizeLinear")
+def quantize_dynamically(b: Builder) -> list[Value]:
+    x = b.input(0)
+    real, leading = x.expression(), tuple(range(len(x.shape) - 1))
+
+    def extreme(op: Literal["min", "max"]) -> Expr:
+        """Along rows first, which fuses into a norm."""
+        rows = b.compute(reduced(b, op, real, x.shape, (len(leading),)[: len(x.shape)]))
+        return apply(op, reduced(b, op, load(rows), (*x.shape[:-1], 1), leading), 0)
+
+    low, high = extreme("min"), extreme("max")
+    scale = b.compute(apply("where", apply("equal", low, high), 1, (high - low) / 255))
+    zero = b.compute(apply("round", apply("at_most", apply("neg", low) / load(scale), 255)))
+    scale, zero = scale.reshape(()), zero.reshape(())
+    steps = Expr("quantize", (real / load(scale), load(zero) + b.shift_of(U8)), b.byte_dtype, real.shape)
+    return [_as_output(b, b.compute(steps, x.shape)), plain(scale), plain(b.compute(cast(cast(load(zero), I32), U8)))]
+
+
+def _as_output(b: Builder, stored: Tensor) -> Value:
+    shift = b.shift_of(b.dtype)
+    return Value(stored, b.dtype, zero_point=np.array(shift, I32) if shift else None)
+
+
+def _quantized(b: Builder, x: Value, scale: np.ndarray, zero: np.ndarray, levels: int = _MOST_CONCAT_LEVELS) -> Tensor:
+    tensor, finish = x.tensor, partial(quantize, scale=scale, zero_point=zero, dtype=b.byte_dtype)
+    if tensor.value is not None:
+        limits = np.iinfo(b.byte_dtype)
+        steps = np.rint(x.decode(tensor.value).astype(F32) / scale) + zero
+        return constant(np.clip(steps, limits.min, limits.max).astype(b.byte_dtype), tensor.name)
+    if scale.ndim:
+        return b.fuser.compute(cast(x.expression(), F32), x.shape, tensor.name, finish)
+    if tensor.dtype == b.byte_dtype and x.scale == scale and x.zero == zero:
+        return tensor
+    if tensor.source and tensor.view and tensor.view.op != "slice":
+        return _quantized(b, x.over(tensor.source), scale, zero, levels).viewed(tensor.view)
+
+    def make() -> Tensor:
+        if levels and (pieces := b.pieces_of(tensor)):
+            axis, tensors = pieces
+            return b.concat(
+                [_quantized(b, b.origin_of(x.over(each)), scale, zero, levels - 1) for each in tensors], axis
+            )
+        return b.compute(cast(x.expression(), F32), x.shape, finish)
+
+    return b.once((tensor, x.encoding, float(scale), int(zero)), make)

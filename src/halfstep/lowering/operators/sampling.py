@@ -1,0 +1,90 @@
+"""Operators that read a map at computed positions."""
+
+import itertools
+
+from halfstep.lowering.builder import Builder, require
+from halfstep.lowering.expression import cast, load, walk
+from halfstep.lowering.fusion import Draft
+from halfstep.lowering.kinds import DeformableAttention, GridSample
+from halfstep.lowering.operators.registry import operator
+from halfstep.lowering.tensor import F32, FLOATS, Tensor
+from halfstep.lowering.value import Value, plain
+
+_PLAIN_SAMPLING = GridSample(nearest=False, padding="zeros", align_corners=False)
+
+
+@operator("GridSample")
+def grid_sample(b: Builder) -> Value:
+    mode, padding = b.attribute("mode", "linear"), b.attribute("padding_mode", "zeros")
+    require(len(b.shape) == 4, "it is not two-dimensional")
+    require(mode in ("linear", "bilinear", "nearest"), f"its mode is {mode}")
+    require(padding in ("zeros", "border"), f"its padding is {padding}")
+    x, grid = b.floats(b.input(0)), b.floats(b.input(1))
+    require(grid.shape[0] == x.shape[0] and grid.shape[3] == 2, "its grid does not fit its input")
+    core = GridSample(mode == "nearest", padding, bool(b.attribute("align_corners")))
+    return b.result(load(b.layer(core, (x, grid), b.shape)))
+
+
+@operator("MultiscaleDeformableAttnPlugin_TRT")
+def deformable_attention(b: Builder) -> Value:
+    value, locations, weights = (b.floats(b.input(position)) for position in (0, 3, 4))
+    sizes, starts = b.constant_input(1), b.constant_input(2)
+    assert sizes is not None and starts is not None
+    levels = tuple(
+        (height, width, start) for (height, width), start in zip(sizes.tolist(), starts.tolist(), strict=True)
+    )
+    fit = all(
+        min(height, width) > 0 and 0 <= start <= value.shape[1] - height * width for height, width, start in levels
+    )
+    require(fit and weights.shape[3] == len(levels), "its levels do not fit its values")
+    require(locations.shape == (*weights.shape, 2) and value.shape[::2] == weights.shape[:3:2], "its shapes disagree")
+    return b.result(load(b.layer(DeformableAttention(levels), (value, locations, weights), b.shape)))
+
+
+def weighted_samples(b: Builder) -> Value | None:
+    """This sum over the last axis as one layer, if it is deformable attention spelled out.
+
+    That is: samples [N, C, Q, P] of each level, joined to [N, C, Q, L * P], times weights [N, 1, Q, L * P].
+    """
+    product = b.graph.producers.get(b.node.inputs[0])
+    if product is None or product.op != "Mul" or product.domain or len(shape := b.input(0).shape) != 4:
+        return None
+    count, channels, queries, length = shape
+    for samples, weights in itertools.permutations(map(b.values.get, product.inputs)):
+        fit = samples and weights and samples.shape == shape and weights.shape == (count, 1, queries, length)
+        levels = _sampled_levels(b, samples.tensor) if samples and fit else []
+        if weights and len({level.inputs[0].dtype for level in levels}) == 1:
+            maps, grids = ([level.inputs[side] for level in levels] for side in (0, 1))
+            sums = b.result(load(_deformable(b, maps, grids, b.floats(weights))), (count, queries, 1, channels)).tensor
+            return plain(sums.reshape((count, queries, channels)).transpose((0, 2, 1)).reshape(b.shape))
+    return None
+
+
+def _sampled_levels(b: Builder, joined: Tensor) -> list[Draft]:
+    """The bilinear grid samples, of one shape, that are joined along the last axis. Empty for anything else."""
+    whole = joined.before_reshape
+    axis, pieces = b.pieces_of(whole) or (3, (whole,))
+    if axis != 3 or whole.shape[:3] != joined.shape[:3]:
+        return []
+    levels = []
+    shape = (*joined.shape[:3], joined.shape[3] // len(pieces))
+    for piece in (each.before_reshape for each in pieces):
+        draft = b.fuser.producers.get(piece)
+        if draft is None or draft.core != _PLAIN_SAMPLING or draft.shape != shape:
+            return []
+        if not all(part.op in ("core", "cast") and part.dtype in FLOATS for part in walk([draft.outputs[piece]])):
+            return []
+        levels.append(draft)
+    return levels
+
+
+def _deformable(b: Builder, maps: list[Tensor], grids: list[Tensor], weights: Tensor) -> Tensor:
+    """Each sample counts as a head of its own."""
+    (count, queries, points, _), channels = grids[0].shape, maps[0].shape[1]
+    rows = [each.transpose((0, 2, 3, 1)).reshape((count, each.shape[2] * each.shape[3], 1, channels)) for each in maps]
+    starts = itertools.accumulate((each.shape[1] for each in rows), initial=0)
+    levels = tuple((each.shape[2], each.shape[3], start) for each, start in zip(maps, starts, strict=False))
+    units = [b.compute(cast(load(grid), F32) * 0.5 + 0.5, grid.shape) for grid in grids]
+    locations = b.concat([each.reshape((count, queries, 1, 1, points, 2)) for each in units], 3)
+    inputs = b.concat(rows, 1), locations, weights.reshape(locations.shape[:-1])
+    return b.layer(DeformableAttention(levels), inputs, (count, queries, 1, channels))

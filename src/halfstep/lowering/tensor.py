@@ -1,0 +1,140 @@
+"""Tensors as layers see them: constants, stored results, and views that cost nothing.
+
+Axes keep ONNX's order throughout. Where the bytes lie is a backend's choice. A view that would reach outside its
+source is a ValueError, as kernels trust every view.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Literal
+
+import ml_dtypes
+import numpy as np
+
+from halfstep.ir.graph import Shape
+
+BOOL = np.dtype(np.bool_)
+U8, I8, I16 = np.dtype(np.uint8), np.dtype(np.int8), np.dtype(np.int16)
+I32, I64 = np.dtype(np.int32), np.dtype(np.int64)
+F16, BF16, F32 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16), np.dtype(np.float32)
+F8, LARGEST_F8 = np.dtype(ml_dtypes.float8_e4m3fn), 448.0
+"""Only a QuantizeLinear makes it, and only products and conversions read it."""
+FLOATS = (F32, F16, BF16)
+BYTES = (U8, I8)
+NATIVE_DTYPES = (*FLOATS, *BYTES, I32, I64, BOOL)
+
+
+@dataclass(frozen=True)
+class View:
+    """`detail` is a transpose's axes, or a slice's range on each axis. The others need only the new shape."""
+
+    op: Literal["reshape", "transpose", "slice", "expand"]
+    shape: Shape
+    detail: tuple = ()
+
+    def apply(self, array: np.ndarray) -> np.ndarray:
+        if self.op == "reshape":
+            return array.reshape(self.shape)
+        if self.op == "transpose":
+            return array.transpose(self.detail)
+        if self.op == "expand":
+            return np.broadcast_to(array, self.shape)
+        return array[tuple(slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in self.detail)]
+
+
+@dataclass(eq=False)
+class Tensor:
+    """A constant has a `value`; a view has a `source` and a `view`; any other tensor is stored. None ever changes."""
+
+    name: str
+    shape: Shape
+    dtype: np.dtype
+    value: np.ndarray | None = None
+    source: "Tensor | None" = None
+    view: View | None = None
+    opaque: bool = False
+    """Only ONNX Runtime handles it: its shape depends on the data, or it is of a type that no kernel reads."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def root(self) -> "Tensor":
+        tensor = self
+        while tensor.source is not None:
+            tensor = tensor.source
+        return tensor
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        """The views that lead from the root to this tensor."""
+        views, tensor = [], self
+        while tensor.source and tensor.view:
+            views.append(tensor.view)
+            tensor = tensor.source
+        return tuple(views[::-1])
+
+    @property
+    def before_reshape(self) -> "Tensor":
+        return self.source if self.source and self.view and self.view.op == "reshape" else self
+
+    @property
+    def array(self) -> np.ndarray:
+        assert self.value is not None, f"{self.name} is not a constant"
+        return self.value
+
+    def viewed(self, view: View) -> "Tensor":
+        if self.value is not None:
+            return constant(view.apply(self.value), self.name)
+        return Tensor(self.name, view.shape, self.dtype, source=self, view=view)
+
+    def reshape(self, shape: Sequence[int]) -> "Tensor":
+        shape = tuple(shape)
+        if shape == self.shape:
+            return self
+        if math.prod(shape) != self.size:
+            raise ValueError(f"{self.shape} cannot be reshaped to {shape}")
+        source = self.before_reshape
+        return source if shape == source.shape else source.viewed(View("reshape", shape))
+
+    def transpose(self, axes: Sequence[int]) -> "Tensor":
+        if sorted(axes) != list(range(len(self.shape))):
+            raise ValueError(f"{tuple(axes)} is no order of the axes of {self.shape}")
+        if list(axes) == sorted(axes):
+            return self
+        if self.source and self.view and self.view.op == "transpose":
+            return self.source.transpose([self.view.detail[axis] for axis in axes])
+        return self.viewed(View("transpose", tuple(self.shape[axis] for axis in axes), tuple(axes)))
+
+    def expand(self, shape: Sequence[int]) -> "Tensor":
+        if tuple(shape) == self.shape:
+            return self
+        pairs = zip_longest(self.shape[::-1], shape[::-1])
+        if any(new is None or old not in (None, 1, new) for old, new in pairs):
+            raise ValueError(f"{self.shape} cannot be expanded to {tuple(shape)}")
+        return self.viewed(View("expand", tuple(shape)))
+
+    def slice(self, axis: int, indices: range) -> "Tensor":
+        if indices == range(self.shape[axis]):
+            return self
+        if indices and not (0 <= indices[0] < self.shape[axis] and 0 <= indices[-1] < self.shape[axis]):
+            raise ValueError(f"{indices} is outside axis {axis} of {self.shape}")
+        ranges = tuple(indices if each == axis else range(size) for each, size in enumerate(self.shape))
+        return self.viewed(View("slice", tuple(map(len, ranges)), ranges))
+
+
+def constant(array: np.ndarray, name: str = "") -> Tensor:
+    array = np.asarray(array)
+    return Tensor(name, array.shape, array.dtype, value=array)
+
+
+def identity_of(array: np.ndarray) -> tuple:
+    """A key that views of the same weights share, good for as long as the array is kept alive."""
+    return array.__array_interface__["data"][0], array.shape, array.strides, array.dtype

@@ -1,0 +1,76 @@
+"""What an ONNX tensor is lowered to."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import numpy as np
+
+from halfstep.lowering.expression import Expr, cast, load, parameter
+from halfstep.lowering.tensor import BYTES, F32, FLOATS, I8, I32, Tensor
+
+
+@dataclass(eq=False)
+class Value:
+    """(tensor - zero_point) * scale, which ONNX sees as `dtype`.
+
+    So a DequantizeLinear or a widening Cast needs no layer: its readers take the narrow tensor. Only a constant has
+    more than one scale or zero point, and those have its rank.
+    """
+
+    tensor: Tensor
+    dtype: np.dtype
+    scale: np.ndarray | None = None
+    zero_point: np.ndarray | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.tensor.shape
+
+    @property
+    def is_plain(self) -> bool:
+        return self.tensor.dtype == self.dtype and self.scale is None and self.zero_point is None
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.scale is not None and self.tensor.dtype in BYTES
+
+    @property
+    def is_uniform(self) -> bool:
+        return all(part is None or part.ndim == 0 for part in (self.scale, self.zero_point))
+
+    @property
+    def zero(self) -> int:
+        return 0 if self.zero_point is None else int(self.zero_point)
+
+    @property
+    def encoding(self) -> Hashable:
+        """Equal for values in which the same stored bytes mean the same."""
+        parts = (None if part is None else (part.shape, part.tobytes()) for part in (self.scale, self.zero_point))
+        return self.tensor.dtype, self.dtype, *parts
+
+    def over(self, tensor: Tensor) -> "Value":
+        return Value(tensor, self.dtype, self.scale, self.zero_point)
+
+    def decode(self, stored: np.ndarray) -> np.ndarray:
+        real = stored if self.zero_point is None else stored.astype(I32) - self.zero_point
+        return (real if self.scale is None else real.astype(F32) * self.scale).astype(self.dtype, copy=False)
+
+    def expression(self) -> Expr:
+        """The value in the type that arithmetic on it uses."""
+        if self.tensor.dtype == F32 and self.scale is None:
+            return load(self.tensor)
+        wide = F32 if self.dtype in FLOATS else I32 if self.dtype in BYTES else self.dtype
+        if self.tensor.value is not None and not self.is_plain:
+            return parameter(self.decode(self.tensor.value), wide)
+        stored, zero = load(self.tensor), self.zero
+        if self.tensor.dtype == I8 and self.scale is not None:
+            # Folding rounds the zero point into other constants, so it must not depend on how a backend stores bytes.
+            stored, zero = cast(stored, I32) + 128, zero + 128
+        real = cast(stored, wide)
+        if zero:
+            real = real - parameter(zero, wide)
+        return real if self.scale is None else real * parameter(self.scale)
+
+
+def plain(tensor: Tensor) -> Value:
+    return Value(tensor, tensor.dtype)

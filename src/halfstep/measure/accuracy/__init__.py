@@ -1,0 +1,1 @@
+"""Scores engines on the same samples."""

@@ -1,0 +1,92 @@
+"""Top-1 and top-5 accuracy."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from halfstep.data.labels import check_class_labels
+from halfstep.measure.statistics import Change, change_in_hits
+
+NO_CLASS = -1
+_TOP = 5
+_LEAST_SKILL, _PLAIN_SKILL = 0.05, 0.5
+"""Cohen's kappa: the share of guessing's errors that a model avoids. Between these, it must also be significant."""
+_SIGNIFICANT = 2.5
+"""Standard deviations of the hits that shuffled labels would give."""
+
+
+def predicted_class(scores: np.ndarray) -> int:
+    """`argmax` would pick the first NaN, and so be right by luck."""
+    return int(scores.argmax()) if scores.max() < np.inf else NO_CLASS
+
+
+def guessing_rate(predictions: Sequence[int], labels: Sequence[int], class_count: int) -> float | None:
+    """The share of hits that the same answers would score on shuffled labels, or None if they clearly beat that.
+
+    So always naming the commonest class is guessing, however common it is. Labels of one class cannot be shuffled, and
+    are held against an even guess.
+    """
+    count, hits = len(labels), int(np.equal(predictions, labels).sum())
+    said, true = Counter(predictions), Counter(labels)
+    if len(true) == 1:
+        chance = 1 / class_count
+        variance = chance * (1 - chance)
+    else:
+        shares = [(said[label] / count, times / count) for label, times in true.items()]
+        chance = sum(p * q for p, q in shares)
+        variance = chance + chance**2 - sum(p * q * (p + q) for p, q in shares)
+    lead = hits - chance * count
+    skill = lead / (count * (1 - chance))
+    is_significant = lead - 0.5 > _SIGNIFICANT * math.sqrt(max(variance, 0) * count)
+    return None if skill >= (_LEAST_SKILL if is_significant else _PLAIN_SKILL) else chance
+
+
+class Classification:
+    name = "top1"
+
+    def __init__(self, class_names: Sequence[str] | None = None) -> None:
+        self._class_names = class_names
+        self._class_count = 0
+        self._labels: list[int] = []
+        self._predictions: list[int] = []
+        self._top5_hits = 0
+
+    def add(self, decoded: Any, label: Any) -> None:
+        scores, label = np.asarray(decoded, np.float64), int(label)
+        self._class_count = len(scores)
+        self._labels.append(label)
+        self._predictions.append(predicted_class(scores))
+        if self._predictions[-1] != NO_CLASS and 0 <= label < len(scores):
+            # Ties go to the lower index, as in `argmax`, so equal scores are not five hits.
+            ahead = np.count_nonzero(scores[:label] >= scores[label]) + np.count_nonzero(scores[label:] > scores[label])
+            self._top5_hits += bool(ahead < _TOP)
+
+    def values(self) -> dict[str, float]:
+        check_class_labels(np.array(self._labels), np.array(self._predictions), self._class_count, self._class_names)
+        values = {"top1": 100 * int(self._hits().sum()) / len(self._labels)}
+        if self._class_count > _TOP:
+            values["top5"] = 100 * self._top5_hits / len(self._labels)
+        return values
+
+    def change_from(self, baseline: "Classification", seed: int) -> Change:
+        hits, baseline_hits = self._hits(), baseline._hits()
+        return change_in_hits(int((hits > baseline_hits).sum()), int((hits < baseline_hits).sum()), len(hits))
+
+    def no_change(self) -> Change:
+        return change_in_hits(0, 0, len(self._labels))
+
+    def guessing(self) -> str:
+        if (chance := guessing_rate(self._predictions, self._labels, self._class_count)) is None:
+            return ""
+        answers = set(self._predictions)
+        habit = f"answers class {min(answers)} every time, and " if len(answers) == 1 and min(answers) >= 0 else ""
+        return (
+            f"{habit}scores {self.values()['top1']:.2f}% top-1 on {len(self._labels):,} samples, "
+            f"which cannot be told from guessing ({100 * chance:.2f}%)"
+        )
+
+    def _hits(self) -> np.ndarray:
+        return np.equal(self._predictions, self._labels)

@@ -1,0 +1,240 @@
+"""What is kept of an engine's outputs while it is scored: its metric, its divergence and what changed most."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from halfstep.data.dataset import Batch, Sample
+from halfstep.errors import DataError, UsageError
+from halfstep.findings import Finding
+from halfstep.ir.graph import Feed
+from halfstep.measure.accuracy.classification import NO_CLASS, predicted_class
+from halfstep.measure.accuracy.divergence import Divergence, sample_divergence
+from halfstep.measure.accuracy.metrics import Meaning
+from halfstep.measure.accuracy.noise import drawn_at, noise_finding, random_nodes
+from halfstep.measure.accuracy.scores import Probe
+from halfstep.measure.accuracy.unread_outputs import UnreadOutputs
+from halfstep.measure.accuracy.unrelated_outputs import RowChecker
+from halfstep.measure.entrants import Entrant, input_names, output_names
+from halfstep.measure.figures import AccuracyComparison, ChangedSample, EngineAccuracy, outputs_text
+from halfstep.measure.verdicts import Budget, count_to_prove, count_to_settle, judge, judge_budget
+from halfstep.runtime.engine import Engine
+from halfstep.runtime.introspect import file_of
+from halfstep.tasks.decoders import DETECTORS, Detections
+from halfstep.tasks.task import Decoded
+
+_CHANGED_KEPT = 20
+_NEGLIGIBLE_NOISE = 0.1
+"""Noise under this share of an output's divergence leaves it comparable."""
+
+
+class Runner(NamedTuple):
+    """An engine under the baseline's names."""
+
+    engine: Engine
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+
+    def run(self, feed: Feed) -> Feed:
+        results = self.engine.run({ours: feed[theirs] for theirs, ours in self.inputs.items()})
+        return {theirs: results[ours] for theirs, ours in self.outputs.items()}
+
+
+class Tally:
+    """All that is kept of one engine's outputs."""
+
+    def __init__(self, entrant: Entrant, baseline: Entrant, meaning: Meaning) -> None:
+        self._entrant, self._meaning, self.name = entrant, meaning, entrant.name
+        self._metric = meaning.new_metric() if meaning.new_metric else None
+        self.runner = Runner(entrant.engine, input_names(entrant, baseline), output_names(entrant, baseline))
+        self._outputs = self.runner.outputs
+        self._missing = [spec.name for spec in baseline.engine.outputs if spec.name not in self._outputs]
+        if lacked := [name for name in meaning.read if name in self._missing]:
+            raise UsageError(
+                f"{self.name} lacks {outputs_text(lacked)}, which is scored. Compare engines of one model."
+            )
+        specs = [spec for spec in baseline.engine.outputs if spec.name in self._outputs]
+        self._divergence, self._noise = Divergence(specs), Divergence(specs)
+        self._unread = UnreadOutputs(baseline, entrant, specs, meaning)
+        self.random_nodes = () if entrant.saved else random_nodes(file_of(entrant.engine).graph)
+        self._classifies = bool(meaning.classes) and set(meaning.given) <= set(self._outputs)
+        self._prediction = NO_CLASS
+        self._agreed = self._unclassified = 0
+        self._has_values = False
+        self._overflow: Finding | None = None
+        self._changed: list[ChangedSample] = []
+        self.checker = entrant.saved and RowChecker(entrant.name, entrant.saved.rows, entrant.saved.batch)
+
+    def find_threshold(self, probes: Iterable[Probe]) -> None:
+        self._meaning = self._meaning.with_threshold(probes)
+
+    def replay(self, start: int, stop: int) -> dict[str, np.ndarray]:
+        """Empty unless the outputs were saved."""
+        saved = self._entrant.saved
+        return {theirs: saved.rows[ours][start:stop] for theirs, ours in self._outputs.items()} if saved else {}
+
+    def check_row(self, position: int, outputs: Feed, live: "Tally", expected: Feed) -> None:
+        """Hold the saved row that was just counted against a running engine's."""
+        if self.checker:
+            self.checker.add(position, expected, outputs, self._prediction != live._prediction)
+
+    def add(self, one: Batch, outputs: Feed, baseline: "Tally", baseline_outputs: Feed) -> None:
+        """Count a batch of one sample, which the baseline has already counted."""
+        if self is baseline:
+            self._has_values = self._has_values or any(map(_has_values, outputs.values()))
+        else:
+            self._divergence.add(baseline_outputs, outputs)
+            self._unread.add(one, baseline_outputs, outputs)
+        if not self._metric:
+            self._classifies = self._classifies and baseline._classifies and self._has_scores(outputs)
+        if not (self._metric or self._classifies):
+            return
+        decoded = self._decode(outputs, one, baseline)
+        if self._metric:
+            self._metric.add(decoded, one.samples[0].label)
+        if isinstance(decoded, np.ndarray):
+            self._prediction = predicted_class(decoded)
+            self._agreed += self._prediction == baseline._prediction
+            self._unclassified += self._prediction == NO_CLASS
+
+    def add_second_run(self, outputs: Feed, again: Feed) -> None:
+        self._noise.add(outputs, again)
+
+    def note_overflow(self, finding: Finding) -> None:
+        """The engine refused a call, so it fails whatever its outputs would have been."""
+        self._overflow = self._overflow or replace(finding, message=f"{self.name}: {finding.message}")
+        self._divergence.has_failed = True
+
+    def note_change(self, sample: Sample, position: int, outputs: Feed, baseline: "Tally", expected: Feed) -> None:
+        """Keep the sample that was just counted, if it is among those that changed most."""
+        if not (divergence := sample_divergence(expected, outputs)):
+            return
+        before, after = (baseline._prediction, self._prediction) if self._classifies else (None, None)
+        label = int(sample.label) if isinstance(sample.label, int | np.integer) else None
+        self._changed.append(ChangedSample(sample.name, position, divergence, before, after, label))
+        self._changed.sort(key=lambda each: (each.before == each.after, -each.divergence))
+        del self._changed[_CHANGED_KEPT:]
+
+    def figures(self) -> EngineAccuracy:
+        metrics = self._metric.values() if self._metric else {}
+        return EngineAccuracy(self._entrant.name, "saved" if self.checker else self._entrant.engine.precision, metrics)
+
+    def fault_as_baseline(self) -> str:
+        if self._metric:
+            return self._metric.guessing()
+        return "" if self._has_values else "gives outputs that are empty or not finite on every sample"
+
+    def can_prove(self, max_drop: float | None) -> bool:
+        """Whether an engine with the very same answers would meet the budget on these samples."""
+        if max_drop is None or not self._metric:
+            return True
+        return judge_budget(0, self._metric.no_change().interval, -max_drop) == "met"
+
+    def against(self, baseline: "Tally", margin: float, max_drop: float | None, seed: int) -> AccuracyComparison:
+        if self._metric and baseline._metric:
+            change = self._metric.change_from(baseline._metric, seed)
+        else:
+            change = self._divergence.as_change(seed)
+        interval = change.interval
+        budget = None if max_drop is None else judge_budget(change.estimate, interval, -max_drop)
+        harms, unchecked = self._unread.judge(self._divergence, baseline._noise)
+        ruined = (*self._divergence.non_finite, *harms)
+        obstacles = self._obstacles(baseline, change.samples) if self._metric or unchecked or budget != "met" else {}
+        is_broken = bool(ruined or self._overflow)
+        is_blind = bool(obstacles) and not self._metric and not is_broken
+        if is_blind:
+            unchecked = tuple(obstacles)
+        elif budget == "met" and self._missing and not is_broken:
+            obstacles |= dict.fromkeys(self._missing, f"{self.name} gives no such output")
+            unchecked += tuple(self._missing)
+        budget = budget and _lowered(budget, is_broken or is_blind, bool(unchecked))
+        changed = [each if self._classifies else replace(each, before=None, after=None) for each in self._changed]
+        is_short = budget == "unproven" and not unchecked
+        return AccuracyComparison(
+            name=self._entrant.name,
+            baseline=baseline._entrant.name,
+            metric=self._metric.name if self._metric else "divergence",
+            difference=change.estimate,
+            interval=interval,
+            p_value=change.p_value,
+            verdict="undecided" if is_blind else "worse" if is_broken else judge(interval, margin),
+            samples_to_settle=None
+            if is_blind or is_broken
+            else count_to_settle(change.interval_at, change.samples, margin),
+            budget=budget,
+            agreement=100 * self._agreed / change.samples if self._classifies else None,
+            non_finite=max(self._divergence.non_finite.values(), default=0),
+            divergence=self._divergence.worst,
+            mean_divergence=self._divergence.mean,
+            changed=tuple(changed),
+            samples_to_prove=count_to_prove(change.interval_at, change.samples, -(max_drop or 0)) if is_short else None,
+            overflows=bool(self._overflow),
+            ruined=ruined,
+            incomparable=tuple(obstacles),
+            unchecked=unchecked,
+            obstacle=", and ".join(dict.fromkeys(obstacles.values())) or None,
+        )
+
+    def findings(self, baseline: "Tally", samples: int) -> Iterator[Finding]:
+        name = self._entrant.name
+        if self._overflow:
+            yield self._overflow
+        if self._noise.worst and (self is baseline or not set(self.random_nodes) <= set(baseline.random_nodes)):
+            yield noise_finding(name, self.random_nodes, self._noise.worst)
+        if count := max([self._unclassified if self._classifies else 0, *self._divergence.non_finite.values()]):
+            where = f" in {outputs_text(list(self._divergence.non_finite))}" if self._divergence.non_finite else ""
+            message = f"{name} gives NaN or infinity{where} on {count:,} of {samples:,} samples. They count as wrong."
+            advice = "Check the data for NaN, and keep layers that overflow wide with --layer-precision 'PATTERN=fp32'."
+            yield Finding("non-finite", message, advice)
+        if misshapen := self._divergence.misshapen:
+            message = (
+                f"{name} gives another shape in {outputs_text(list(misshapen))} on up to {max(misshapen.values()):,} "
+                f"of {samples:,} samples, so their values cannot be paired there. No layer is blamed for that."
+            )
+            cut = "compare models that end before the node that picks or counts, such as NonMaxSuppression."
+            advice = f"For layers, {cut}" if self._metric else f"Give labels and a --task to score both, or {cut}"
+            yield Finding("shape-mismatch", message, advice)
+        yield from self._unread.judge(self._divergence, baseline._noise).findings(name)
+        if self._missing:
+            message = f"{name} lacks {outputs_text(self._missing)}, so only the others were compared."
+            yield Finding("missing-output", message, "Keep every output that your program reads.")
+
+    def _decode(self, outputs: Feed, one: Batch, baseline: "Tally") -> Decoded:
+        """Ruined scores can look like another kind of detector's. A narrowed engine has then found nothing."""
+        try:
+            return self._meaning.decode(outputs, one)
+        except DataError:
+            task, precision = self._meaning.task, self._entrant.engine.precision
+            is_narrowed = precision not in ("fp32", baseline._entrant.engine.precision)
+            if task and not task.code and task.decoder in DETECTORS and is_narrowed:
+                return Detections(np.zeros((0, 4)), np.zeros(0), np.zeros(0, np.int64))
+            raise
+
+    def _has_scores(self, outputs: Feed) -> bool:
+        """Without labels, one sample that is no such row shows that the model is no classifier."""
+        task, given = self._meaning.task, self._meaning.given
+        if task and task.code and task.code.decode:
+            return True
+        return outputs[given[0]].size == self._meaning.classes and outputs[given[0]].squeeze().ndim == 1
+
+    def _obstacles(self, baseline: "Tally", samples: int) -> dict[str, str]:
+        """The outputs whose divergence says nothing about the engine, each with the reason."""
+        misshapen, obstacles = self._divergence.misshapen, {}
+        for output in self._outputs:
+            floor = _NEGLIGIBLE_NOISE * self._divergence.worst_in(output)
+            noisy = (each for each in (baseline, self) if 0 < floor <= each._noise.worst_in(output))
+            if source := next(noisy, None):
+                obstacles[output] = f"{source.name} {drawn_at(source.random_nodes)}"
+            elif output in misshapen:
+                obstacles[output] = f"the shapes differ on {max(misshapen.values()):,} of {samples:,} samples"
+        return obstacles
+
+
+def _lowered(budget: Budget, has_failed: bool, has_doubt: bool) -> Budget:
+    return "missed" if has_failed else "unproven" if has_doubt and budget == "met" else budget
+
+
+def _has_values(output: np.ndarray) -> bool:
+    return bool(output.size if output.dtype.kind in "OSU" else np.isfinite(output).any())

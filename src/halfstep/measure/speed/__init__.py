@@ -1,0 +1,1 @@
+"""Times engines in interleaved rounds."""

@@ -1,0 +1,131 @@
+"""Each layer against the least time that this machine's measured limits allow it."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from halfstep import progress
+from halfstep.backends.base import Program
+from halfstep.backends.cpu import peak
+from halfstep.backends.cpu.backend import CpuBackend
+from halfstep.backends.cpu.isa import Isa
+from halfstep.backends.cpu.kernels.microkernel import Product
+from halfstep.backends.cpu.runtime.program import CpuProgram
+from halfstep.ir.graph import Feed
+from halfstep.lowering.kinds import Concat, Gather, Layer, Segment
+from halfstep.measure.figures import Bandwidth, KindLimit, LayerLimit, Roofline
+from halfstep.runtime.engine import Engine
+
+_ROUNDS = 11
+_SMALLEST_READ, _LARGEST_READ = 16 << 10, 256 << 20
+
+
+class _Demand(NamedTuple):
+    """`weights` and `activations` are in bytes."""
+
+    product: Product | None
+    macs: float
+    weights: int
+    activations: int
+
+
+def measure_roofline(engine: Engine, feed: Feed, rounds: int = _ROUNDS) -> Roofline | None:
+    """Nothing, on a device whose limits are not measured. Limits and layers are timed in turn, as machines drift."""
+    backend = engine._compiler.backend
+    if not isinstance(backend, CpuBackend):
+        return None
+    isa, (program, arrays) = backend._machine.isa, engine._prepare(feed)
+    demands = {
+        index: _demand(layer, tactic, isa, _share_computed(program, index))
+        for index, (layer, tactic) in enumerate(program.layers)
+        if not isinstance(layer.core, Segment | Concat)
+    }
+    # A run passes over all the weights before it comes back to any. A layer's activations have only just been used.
+    all_weights = _size_class(sum(each.weights for each in demands.values()))
+    sizes = sorted({all_weights, *(_size_class(each.activations) for each in demands.values())})
+    products = list(dict.fromkeys(each.product for each in demands.values() if each.product))
+    probes = [peak.product_probe(product, isa, engine.threads) for product in products]
+    probes += peak.bandwidth_probes(sizes, isa, engine.threads)
+
+    times, rates = [], []
+    for _ in progress.track(range(rounds), "Profiling"):
+        program.run(arrays)  # The probes have emptied the caches.
+        times.append(program.profile(arrays))
+        rates.append([probe() for probe in probes])
+    seconds, medians = np.median(times, axis=0).tolist(), np.median(rates, axis=0).tolist()
+    peaks = dict(zip(products, medians, strict=False))
+    bandwidths = dict(zip(sizes, medians[len(products) :], strict=True))
+
+    layers = [
+        _limit(*program.layers[index], seconds[index], demand, peaks, bandwidths, all_weights)
+        for index, demand in demands.items()
+        if seconds[index] > 0
+    ]
+    return Roofline(
+        isa.name,
+        {product.name: rate / 1e9 for product, rate in peaks.items()},
+        tuple(Bandwidth(size, rate / 1e9) for size, rate in bandwidths.items()),
+        _by_kind(layers),
+        tuple(sorted(layers, key=lambda layer: -layer.to_win_ms)),
+    )
+
+
+def _share_computed(program: Program, index: int) -> float:
+    assert isinstance(program, CpuProgram)
+    whole, computed = program.layers[index][0].shape, program.computed_shapes[index]
+    return math.prod(computed) / max(math.prod(whole), 1)
+
+
+def _demand(layer: Layer, tactic: str, isa: Isa, share: float) -> _Demand:
+    product, macs = peak.multiplies_of(layer, tactic, isa) if layer.macs else (None, 0)
+    read_whole = () if isinstance(layer.core, Gather) else layer.reads
+    weights = sum(tensor.nbytes for tensor in read_whole if tensor.value is not None)
+    return _Demand(product, macs * share, weights, round((layer.bytes_moved - weights) * share))
+
+
+def _size_class(nbytes: int) -> int:
+    """The power of two below, as less data is read no slower."""
+    return 1 << min(max(nbytes, _SMALLEST_READ), _LARGEST_READ).bit_length() - 1
+
+
+def _limit(
+    layer: Layer,
+    tactic: str,
+    seconds: float,
+    demand: _Demand,
+    peaks: Mapping[Product, float],
+    bandwidths: Mapping[int, float],
+    all_weights: int,
+) -> LayerLimit:
+    multiplying = demand.macs / peaks[demand.product] if demand.product else 0
+    moving = demand.weights / bandwidths[all_weights] + demand.activations / bandwidths[_size_class(demand.activations)]
+    least = max(multiplying, moving)
+    return LayerLimit(
+        name=layer.name,
+        kind=layer.core.kind,
+        precision=layer.precision,
+        tactic=tactic,
+        time_ms=1000 * seconds,
+        product=demand.product.name if demand.product else None,
+        share_of_peak=100 * multiplying / seconds if demand.product else None,
+        share_of_bandwidth=100 * moving / seconds,
+        bound="compute" if multiplying > moving else "memory",
+        least_ms=1000 * least,
+        to_win_ms=1000 * max(seconds - least, 0),
+    )
+
+
+def _by_kind(layers: Iterable[LayerLimit]) -> tuple[KindLimit, ...]:
+    groups: dict[tuple[str, str], list[LayerLimit]] = {}
+    for layer in layers:
+        groups.setdefault((layer.kind, layer.precision), []).append(layer)
+    kinds = []
+    for (kind, precision), group in groups.items():
+        time_ms = sum(each.time_ms for each in group)
+        share = sum(each.time_ms * (each.share_of_peak or 0) for each in group) / time_ms
+        kinds.append(
+            KindLimit(kind, precision, len(group), time_ms, share or None, sum(each.to_win_ms for each in group))
+        )
+    return tuple(sorted(kinds, key=lambda each: -each.to_win_ms))

@@ -1,1 +1,0 @@
-"""ONNX models: loading, preparing, shapes, and evaluation through ONNX Runtime."""

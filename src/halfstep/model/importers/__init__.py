@@ -1,1 +1,0 @@
-"""Models from frameworks, brought to ONNX by their own exporters."""

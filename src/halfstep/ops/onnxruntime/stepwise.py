@@ -1,0 +1,178 @@
+"""Runs a graph in ONNX Runtime one node at a time, and answers for the nodes that cannot take their empty tensors."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from itertools import count
+from typing import Any
+
+import numpy as np
+from onnx import helper
+
+from halfstep.errors import DataError, HalfstepError, ModelError
+from halfstep.ir.feeds import format_shape
+from halfstep.ir.graph import Graph, Node, TensorSpec
+from halfstep.ir.onnx.bodies import body_graph
+from halfstep.ir.onnx.nodes import describe
+from halfstep.ir.onnx.proto import untyped
+from halfstep.ir.tensors import numpy_type, onnx_type
+from halfstep.ops.onnxruntime.bare_session import BareSession
+from halfstep.ops.onnxruntime.empty_results import results_on_empty
+from halfstep.ops.onnxruntime.fragile_inputs import is_empty, is_fatal
+from halfstep.ops.onnxruntime.guards import guarded, is_tripped
+
+_SCAN_OPSET = 9  # Before it, a Scan has a batch axis of its own.
+
+
+class Stepwise:
+    """Each node's session is made when it is first needed."""
+
+    def __init__(self, graph: Graph, optimize: bool) -> None:
+        self._graph, self._optimize = graph, optimize
+        self._made: dict[Hashable, Any] = {}
+
+    def run(self, given: Mapping[str, Any], failure: DataError | None = None) -> list[Any]:
+        """`failure` is how the whole graph failed on these inputs. It stands, unless an empty tensor explains it."""
+        run = _Run(self._graph.opsets, self._optimize, dict(self._made))
+        values = {name: np.asarray(value) if isinstance(value, np.generic) else value for name, value in given.items()}
+        try:
+            results = run.graph(self._graph, values, {})
+        except HalfstepError:
+            if failure is None or run.met_empty or is_tripped(failure):
+                raise
+            raise failure from failure.__cause__
+        if failure and not run.met_empty:
+            raise failure
+        self._made = run.made
+        return [deepcopy(result) for result in results]  # A body may hand an input or a constant on as it is.
+
+
+class _Run:
+    def __init__(self, opsets: Mapping[str, int], optimize: bool, made: dict[Hashable, Any]) -> None:
+        self._opsets, self._optimize = opsets, optimize
+        self.made = made
+        """Sessions, and bodies as graphs."""
+        self.met_empty = False
+
+    def graph(self, graph: Graph, given: Mapping[str, Any], outer_constants: Mapping[str, np.ndarray]) -> list[Any]:
+        constants = {**outer_constants, **graph.constants}
+        values = {**constants, **given}
+        outputs = [spec.name for spec in graph.outputs]
+        for node in graph.nodes:
+            results = self._node(node, values, constants)
+            values.update((name, result) for name, result in zip(node.outputs, results, strict=False) if name)
+            for name in set(node.reads).difference(outputs):
+                if graph.consumers[name][-1] is node:
+                    del values[name]
+        return [values[name] for name in outputs]
+
+    def _node(self, node: Node, values: Mapping[str, Any], constants: Mapping[str, np.ndarray]) -> list[Any]:
+        inputs: list[Any] = [values[name] if name else None for name in node.inputs]
+        has_empty = any(map(is_empty, inputs))
+        self.met_empty |= has_empty
+        reads = {name: values[name] for name in node.reads}
+        fixed = {name: value for name, value in reads.items() if name in constants and constants[name] is value}
+        try:
+            if not node.domain and node.op == "If":
+                return self._body(node, "then_branch" if inputs[0].item() else "else_branch", [], reads, fixed)
+            if not node.domain and node.op == "Loop":
+                return self._loop(node, inputs, reads, fixed)
+            if not node.domain and node.op == "Scan" and self._opsets[""] >= _SCAN_OPSET:
+                return self._scan(node, inputs, reads, fixed)
+        except (ValueError, IndexError) as error:
+            raise DataError(f"Node {describe(node)} cannot run on these inputs: {error}.") from error
+        if not has_empty:
+            return self._in_onnxruntime(node, reads, fixed)
+        if not is_fatal(node, inputs):
+            with suppress(DataError, ModelError):
+                return self._in_onnxruntime(node, reads, fixed)
+        if (results := results_on_empty(node, inputs, self._opsets)) is None:
+            raise _refusal(node, inputs)
+        return results
+
+    def _in_onnxruntime(self, node: Node, reads: Mapping[str, Any], fixed: Mapping[str, np.ndarray]) -> list[Any]:
+        feed = {name: value for name, value in reads.items() if name not in fixed}
+        element = next((value.dtype for value in reads.values() if isinstance(value, np.ndarray)), np.dtype("f"))
+        specs = tuple(_spec_of(name, value, element) for name, value in feed.items())
+        outputs = list(filter(None, node.outputs))
+        if (node, specs) not in self.made:
+            alone = guarded(Graph((node,), specs, tuple(map(untyped, outputs)), fixed, self._opsets)).graph
+            self.made[node, specs] = BareSession(alone, optimize=self._optimize)
+        try:
+            results = dict(zip(outputs, self.made[node, specs].run(feed), strict=True))
+        except DataError as error:
+            if is_tripped(error):
+                raise DataError(f"A node within {describe(node)} cannot take the empty tensor that it gets.") from error
+            raise
+        return [results.get(name) for name in node.outputs]
+
+    def _body(
+        self, node: Node, key: str, inputs: Sequence[Any], reads: Mapping[str, Any], fixed: Mapping[str, np.ndarray]
+    ) -> list[Any]:
+        if (node, key) not in self.made:
+            self.made[node, key] = body_graph(node, node.attributes[key], self._opsets)
+        body: Graph = self.made[node, key]
+        captured = {name: reads[name] for name in node.captures if name not in body.constants}
+        return self.graph(body, captured | dict(zip((spec.name for spec in body.inputs), inputs, strict=True)), fixed)
+
+    def _loop(self, node: Node, inputs: Sequence[Any], *scope: Mapping[str, Any]) -> list[Any]:
+        limit, condition, *states = inputs
+        condition, steps = np.array(True) if condition is None else condition, []
+        for index in count() if limit is None else range(limit.item()):
+            if not condition.item():
+                break
+            condition, *results = self._body(node, "body", [np.array(index, np.int64), condition, *states], *scope)
+            states = results[: len(states)]
+            steps.append(results[len(states) :])
+        return [*states, *self._stacked(node, steps, 1 + len(states))]
+
+    def _scan(self, node: Node, inputs: Sequence[Any], *scope: Mapping[str, Any]) -> list[Any]:
+        def setting(key: str, at: int) -> int:
+            return int(node.attributes[key][at]) if node.attributes.get(key) else 0
+
+        def directed(sequence: np.ndarray, key: str, at: int) -> np.ndarray:
+            return sequence[::-1] if setting(key, at) else sequence
+
+        states, steps = list(inputs[: len(inputs) - node.attributes["num_scan_inputs"]]), []
+        sequences = [
+            directed(np.moveaxis(value, setting("scan_input_axes", at), 0), "scan_input_directions", at)
+            for at, value in enumerate(inputs[len(states) :])
+        ]
+        for items in zip(*sequences, strict=True):
+            results = self._body(node, "body", [*states, *(np.array(item, order="C") for item in items)], *scope)
+            states = results[: len(states)]
+            steps.append(results[len(states) :])
+        scanned = [
+            np.moveaxis(directed(stack, "scan_output_directions", at), 0, setting("scan_output_axes", at)).copy()
+            for at, stack in enumerate(self._stacked(node, steps, len(states)))
+        ]
+        return [*states, *scanned]
+
+    def _stacked(self, node: Node, steps: Sequence[Sequence[Any]], first: int) -> list[np.ndarray]:
+        """The body's outputs from `first` on. After no steps, they are as it declares them, with 0 for a free size."""
+        if steps:
+            return [np.stack(each) for each in zip(*steps, strict=True)]
+        declared = (value.type.tensor_type for value in node.attributes["body"].output[first:])
+        return [
+            np.empty((0, *(max(size.dim_value, 0) for size in each.shape.dim)), numpy_type(each.elem_type))
+            for each in declared
+        ]
+
+
+def _spec_of(name: str, value: Any, element: np.dtype) -> TensorSpec:
+    """An empty sequence, or an absent optional, is taken to hold `element`."""
+    if isinstance(value, np.ndarray):
+        return TensorSpec(name, value.dtype, tuple(f"{name}_{axis}" for axis in range(value.ndim)))
+    if value is not None and not (isinstance(value, list) and all(isinstance(item, np.ndarray) for item in value)):
+        raise DataError(f"A model that reads a map, as {name!r} is, cannot take the empty tensor that it gets.")
+    tensor = helper.make_tensor_type_proto(onnx_type(value[0].dtype if value else element), None)
+    kind = helper.make_optional_type_proto(tensor) if value is None else helper.make_sequence_type_proto(tensor)
+    return TensorSpec(name, np.dtype(object), None, onnx_type=kind.SerializeToString())
+
+
+def _refusal(node: Node, inputs: Sequence[Any]) -> DataError:
+    shapes = ", ".join(format_shape(value.shape) for value in inputs if isinstance(value, np.ndarray))
+    return DataError(
+        f"Node {describe(node)} has no result for its inputs of {shapes}, of which one is empty. "
+        "Give inputs that leave it something to work on."
+    )

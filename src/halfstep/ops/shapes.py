@@ -1,0 +1,223 @@
+"""Shapes, and the values that follow from them, by one forward walk."""
+
+import math
+from collections.abc import Container, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from halfstep.errors import DataError, ModelError
+from halfstep.ir.feeds import check_shape, format_shape
+from halfstep.ir.graph import Graph, Node, Shape
+from halfstep.ir.limits import check_tensor_size
+from halfstep.ir.onnx.nodes import describe
+from halfstep.ops.evaluate import evaluate, is_repeatable
+from halfstep.ops.types import InvalidNodeError, MisfitError, PartialShape, PartialType, Types, output_types
+
+_SMALL_WEIGHT_ELEMENTS = 1024
+# A larger result is left for run time, unless it is no larger than what it is made from.
+_MAX_VALUE_BYTES = 1 << 29
+_SHAPE_VALUE_BYTES = 1 << 10
+_DEFAULT_SIZES = (1, 64, 256, 1024)
+
+
+class TensorType(NamedTuple):
+    dtype: np.dtype
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class Inferred:
+    types: dict[str, TensorType]
+    """The tensors whose shape is fully known."""
+    values: dict[str, np.ndarray]
+    """The constants, and what depends only on them and on the inputs' shapes. Large narrow weights are not widened."""
+    dtypes: dict[str, np.dtype]
+    """The tensors whose element type is known, whether or not their shape is."""
+
+
+def infer(graph: Graph, shapes: Mapping[str, Shape], unfolded: Container[Node] = ()) -> Inferred:
+    """An input that `shapes` leaves out has its declared shape, as far as that is fixed. `unfolded` get no values."""
+    walk = Walk(graph, shapes)
+    for node in graph.nodes:
+        try:
+            walk.visit(node, None if node in unfolded else _MAX_VALUE_BYTES)
+        except MisfitError as error:
+            given = ", ".join(f"{name} {format_shape(shape)}" for name, shape in shapes.items())
+            reads = ", ".join(format_shape(walk.shape(name) or ()) for name in node.inputs if name)
+            if _fails_for_any_sizes(graph, node):
+                raise ModelError(
+                    f"Node {describe(node)} is not valid: it gets {reads}, and fails: {error}. Export the model again."
+                ) from error
+            raise DataError(
+                f"The input shapes ({given}) do not fit the model: node {describe(node)} gets {reads}, and fails: "
+                f"{error}. Give shapes that the model was exported for, in the data or with --shapes."
+            ) from error
+        except InvalidNodeError as error:
+            raise ModelError(f"Node {describe(node)} is not valid: {error}. Export the model again.") from error
+    known: dict[str, Any] = walk.types
+    distinct = {each: name for name, each in reversed(known.items())}
+    static = {each: TensorType(*each) for each in distinct if _is_static(each)}
+    for each in static:
+        check_tensor_size(distinct[each], each.dtype, each.shape, DataError)
+    types = {name: found for name, each in known.items() if (found := static.get(each))}
+    return Inferred(types, walk.values, {name: each.dtype for name, each in known.items()})
+
+
+def _fails_for_any_sizes(graph: Graph, culprit: Node) -> bool:
+    walk = Walk(graph, {})
+    for node in graph.nodes[: graph.nodes.index(culprit)]:
+        walk.visit_if_valid(node)
+    try:
+        walk.visit(culprit, _MAX_VALUE_BYTES)
+    except (MisfitError, InvalidNodeError):
+        return True
+    return False
+
+
+def declared_shapes(graph: Graph) -> dict[str, PartialShape | None]:
+    """What holds of each tensor's shape whatever sizes the free dimensions take."""
+    return {name: known.shape for name, known in declared_types(graph).items()}
+
+
+def declared_types(graph: Graph) -> dict[str, PartialType]:
+    walk = Walk(graph, {})
+    for node in graph.nodes:
+        walk.visit_if_valid(node)
+    return walk.types
+
+
+def default_shapes(graph: Graph, given: Mapping[str, Sequence[int]] | None = None) -> dict[str, Shape]:
+    """A free dimension is as given, or as its namesake, or the least allowed. An unknown rank is left out.
+
+    Where the model cannot take that, as a CNN cannot take one pixel, the free dimensions after the first grow.
+    """
+    specs = {spec.name: spec for spec in graph.inputs}
+    chosen = {name: tuple(map(int, shape)) for name, shape in (given or {}).items()}
+    sizes: dict[str, tuple[int, str]] = {}
+    for name, shape in chosen.items():
+        if name not in specs:
+            raise DataError(f"The model has no input named {name!r}. Its inputs are: {', '.join(map(repr, specs))}.")
+        check_shape(specs[name], shape, sizes)
+    settled = {dimension: size for dimension, (size, _) in sizes.items()}
+    options = [_filled_in(graph, chosen, settled, size) for size in _DEFAULT_SIZES]
+    if options[0] == options[-1]:
+        return options[0]
+    return next((shapes for shapes in options if _fits(graph, shapes)), options[0])
+
+
+def _filled_in(graph: Graph, chosen: Mapping[str, Shape], settled: Mapping[str, int], size: int) -> dict[str, Shape]:
+    leading = {spec.shape[0] for spec in graph.inputs if spec.shape}
+    free: dict[int | str, int] = {
+        dimension: 1 if dimension in leading else size for spec in graph.inputs for dimension in spec.shape or ()
+    }
+    for spec in graph.inputs:
+        for dimension, high in zip(spec.shape or (), spec.max_shape or (), strict=False):
+            free[dimension] = max(min(free[dimension], high), 1)
+        for dimension, low in zip(spec.shape or (), spec.min_shape or (), strict=False):
+            free[dimension] = max(free[dimension], low)
+    return {
+        spec.name: chosen.get(spec.name)
+        or tuple(each if isinstance(each, int) else settled.get(each, free[each]) for each in spec.shape or ())
+        for spec in graph.inputs
+        if spec.name in chosen or spec.shape is not None
+    }
+
+
+def _fits(graph: Graph, shapes: Mapping[str, Shape]) -> bool:
+    walk = Walk(graph, shapes)
+    try:
+        for node in graph.nodes:
+            walk.visit(node, _SHAPE_VALUE_BYTES)
+    except (MisfitError, InvalidNodeError):
+        return False
+    return True
+
+
+class Walk:
+    """What is known of each tensor, as the nodes are visited in order."""
+
+    def __init__(self, graph: Graph, shapes: Mapping[str, Shape]) -> None:
+        self.opsets = graph.opsets
+        self.values: dict[str, np.ndarray] = {}
+        self.types: dict[str, PartialType] = {}
+        for name, value in graph.constants.items():
+            self.set_value(name, value)
+        for spec in graph.inputs:
+            if spec.name in shapes and spec.onnx_type is None:
+                self.types[spec.name] = PartialType(spec.dtype, tuple(map(int, shapes[spec.name])))
+            elif spec.onnx_type is None:
+                shape = tuple(size if isinstance(size, int) else None for size in spec.shape or ())
+                self.types[spec.name] = PartialType(spec.dtype, None if spec.shape is None else shape)
+
+    def shape(self, name: str) -> tuple[int | None, ...] | None:
+        return self.types[name].shape if name in self.types else None
+
+    def set_value(self, name: str, value: np.ndarray) -> None:
+        self.values[name] = value
+        self.types[name] = PartialType(value.dtype, value.shape)
+
+    def visit(self, node: Node, max_bytes: int | None) -> None:
+        """Find the outputs' types, and their values if they take at most `max_bytes` more than the inputs."""
+        results = self._from_shape(node) if node.op in ("Shape", "Size", "Constant") else None
+        if results is None:
+            values = list(map(self.values.get, node.inputs))
+            types = output_types(node, list(map(self.types.get, node.inputs)), values, self.opsets)
+            for name, found in zip(node.outputs, types, strict=True):
+                if name and found:
+                    self.types[name] = found
+            is_known = all(map(self.values.__contains__, node.reads))
+            if is_known and max_bytes is not None and self._is_worth_evaluating(node, types, max_bytes):
+                try:
+                    results = evaluate(node, values, self.opsets)
+                except IndexError as error:
+                    raise MisfitError(str(error)) from error
+        for name, value in zip(node.outputs, results or (), strict=False):
+            if name:
+                self.set_value(name, value)
+
+    def visit_if_valid(self, node: Node) -> None:
+        """Only values small enough to be shapes are found."""
+        with suppress(MisfitError, InvalidNodeError):
+            self.visit(node, _SHAPE_VALUE_BYTES)
+
+    def _from_shape(self, node: Node) -> list[np.ndarray] | None:
+        if node.domain:
+            return None
+        if node.op == "Constant":
+            return evaluate(node, (), self.opsets)
+        if not node.inputs or (shape := self.shape(node.inputs[0])) is None:
+            return None
+        sizes: Any = shape[node.attributes.get("start", 0) : node.attributes.get("end")]
+        return None if None in sizes else [np.array(sizes if node.op == "Shape" else math.prod(sizes), np.int64)]
+
+    def _is_worth_evaluating(self, node: Node, types: Types, max_bytes: int) -> bool:
+        results = [found for name, found in zip(node.outputs, types, strict=True) if name]
+        if not is_repeatable(node) or not node.reads or not results or None in results:
+            return False
+        known: Any = results
+        first = self.values[node.reads[0]]
+        if widens(node, first.dtype, known[0].dtype) and first.ndim > 1 and first.size > _SMALL_WEIGHT_ELEMENTS:
+            return False
+        if not all(map(_is_static, known)):
+            return node.op in ("NonZero", "Unique", "Compress", "Range")
+        size = sum(math.prod(found.shape) * found.dtype.itemsize for found in known)
+        return size <= max_bytes or size <= max_bytes + sum(self.values[name].nbytes for name in node.reads)
+
+
+def widens(node: Node, source: np.dtype, result: np.dtype) -> bool:
+    """Whether the node turns narrow numbers into the floats that they stand for."""
+    if node.op != "Cast":
+        return node.op == "DequantizeLinear"
+    return (
+        source.kind != "b"
+        and source.itemsize <= 2
+        and result.itemsize > source.itemsize
+        and "float" in result.type.__name__
+    )
+
+
+def _is_static(known: PartialType) -> bool:
+    return known.shape is not None and None not in known.shape

@@ -1,0 +1,79 @@
+"""Refuse nodes that nothing can run, and put right what a model declares about its outputs."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx
+
+from halfstep.errors import ModelError
+from halfstep.ir.graph import Graph, Node, TensorSpec
+from halfstep.ir.onnx import deformable
+from halfstep.ir.onnx.nodes import describe, schema_of
+from halfstep.ir.onnx.proto import free_dimension
+from halfstep.ops.onnxruntime.session import known_operators
+from halfstep.ops.shapes import Walk
+from halfstep.ops.types import PartialType
+
+_KINDS = {"INT": int, "FLOAT": float, "STRING": str, "TENSOR": np.ndarray, "GRAPH": onnx.GraphProto}
+_SIZED_BY_DATA = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
+
+
+def check_operators(graph: Graph) -> None:
+    for node in graph.nodes:
+        if schema := schema_of(node, graph.opsets):
+            declared: dict[str, Any] = schema.attributes
+            required = [name for name, attribute in declared.items() if attribute.required]
+            if missing := [name for name in required if name not in node.attributes]:
+                raise _invalid(node, f"lacks the attribute {missing[0]!r}")
+            for key in node.attributes.keys() & declared.keys():
+                if not _is_of_kind(node.attributes[key], declared[key].type.name):
+                    raise _invalid(node, f"has the wrong kind of value for the attribute {key!r}")
+            if not schema.min_input <= len(node.inputs) <= schema.max_input:
+                raise _invalid(node, f"cannot take {len(node.inputs)} inputs")
+            if not schema.min_output <= len(node.outputs) <= schema.max_output:
+                raise _invalid(node, f"cannot give {len(node.outputs)} outputs")
+        elif node.op != deformable.OP and (node.domain, node.op) not in known_operators():
+            raise ModelError(
+                f"Nothing can run node {describe(node)}: neither Halfstep nor ONNX Runtime has that operator. "
+                "Export the model with standard ONNX operators in its place."
+            )
+
+
+def _is_of_kind(value: object, kind: str) -> bool:
+    if kind.endswith("S"):
+        return isinstance(value, tuple) and all(_is_of_kind(item, kind[:-1]) for item in value)
+    return isinstance(value, _KINDS.get(kind, object))
+
+
+def _invalid(node: Node, problem: str) -> ModelError:
+    return ModelError(f"Node {describe(node)} is not valid: it {problem}. Export the model again.")
+
+
+def with_true_outputs(graph: Graph, known: Walk) -> Graph:
+    """A declared size becomes free if inference finds another, or if it depends on the data."""
+    varying: set[str] = set()
+    for node in graph.nodes:
+        if node.op in _SIZED_BY_DATA or not varying.isdisjoint(node.reads):
+            varying.update(node.outputs)
+    outputs = (_true_output(spec, known.types.get(spec.name), spec.name in varying) for spec in graph.outputs)
+    return replace(graph, outputs=tuple(outputs))
+
+
+def _true_output(spec: TensorSpec, found: PartialType | None, varies: bool) -> TensorSpec:
+    if spec.onnx_type or (spec.onnx_type is not None and found is None):
+        return spec
+    dtype, inferred = found or (spec.dtype, None)
+    if inferred is None:
+        if spec.shape is None:
+            return TensorSpec(spec.name, dtype, None)
+        inferred = (None,) * len(spec.shape)
+    declared = spec.shape if spec.shape is not None and len(spec.shape) == len(inferred) else (None,) * len(inferred)
+    shape: list[int | str] = []
+    for axis, (size, said) in enumerate(zip(inferred, declared, strict=True)):
+        free = free_dimension(spec.name, axis)
+        if isinstance(said, int):
+            shape.append(said if size == said or (size is None and not varies) else free)
+        else:
+            shape.append((said or free) if size is None else size)
+    return TensorSpec(spec.name, dtype, tuple(shape))

@@ -1,0 +1,179 @@
+"""Rewrite a graph by rules, in time linear in its size."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from halfstep.ir.graph import Graph, Node
+from halfstep.ir.structure import Names, without_dead_nodes
+from halfstep.ops.shapes import Walk
+from halfstep.ops.types import InvalidNodeError, MisfitError
+
+# Folding may grow the file by this much for each node. What is larger is worked out when the engine is loaded.
+_MAX_GROWTH_BYTES = 1 << 16
+
+Rule = Callable[["Editor", Node], Sequence[Node] | None]
+"""Returns nodes that compute the given node's outputs, or None to leave it alone."""
+
+
+class Editor:
+    """A rule sees the graph above its node as already rewritten. Nodes that lose their last reader go at once, and
+    their names join the `origins` of the node that replaced them."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph = without_dead_nodes(graph)
+        self._nodes: list[Node | None] = list(graph.nodes)
+        self._places: dict[str, int] = {}
+        self._aliases: dict[str, str] = {}
+        self._absorbed: dict[str, list[str]] = {}
+        self._pinned = {spec.name for spec in graph.outputs} | {name for node in graph.nodes for name in node.captures}
+        self._readers = Counter(name for node in graph.nodes for name in node.reads)
+        self._readers.update(spec.name for spec in graph.outputs)
+        self.tensor_names = Names([*graph.producers, *graph.constants, *(spec.name for spec in graph.inputs)])
+        self.node_names = Names(node.name for node in graph.nodes)
+        self.constants = dict(graph.constants)
+        self.opset = graph.opsets[""]
+        self.known = Walk(graph, {})
+
+    def apply(self, rule: Rule, domains: Collection[str] = ("",)) -> None:
+        """Offer the rule each valid node of those domains, in order."""
+        nodes, self._nodes, self._places = self._nodes, [], {}
+        for node in filter(None, nodes):
+            if not self._aliases.keys().isdisjoint(node.inputs):
+                node = replace(node, inputs=tuple(self._aliases.get(name, name) for name in node.inputs))
+            is_valid = self.learn(node)
+            replacement = rule(self, node) if is_valid and node.domain in domains else None
+            if replacement is None:
+                self._append(node)
+            else:
+                self._replace(node, replacement)
+
+    def finish(self) -> Graph:
+        nodes = []
+        for node in filter(None, self._nodes):
+            origins = tuple(dict.fromkeys((*node.user_names, *self._absorbed.get(node.name, ()))))
+            nodes.append(node if origins == node.user_names else replace(node, origins=origins))
+        return without_dead_nodes(replace(self._graph, nodes=tuple(nodes), constants=self.constants))
+
+    def producer(self, tensor: str, *ops: str) -> Node | None:
+        """The node that makes a tensor, if it is one of the standard operators `ops`, or if none is named."""
+        node = self._nodes[self._places[tensor]] if tensor in self._places else None
+        return node if node and (not ops or (node.op in ops and not node.domain)) else None
+
+    def sole_producer(self, tensor: str, *ops: str) -> Node | None:
+        """As `producer`, if the tensor is read just once and the node makes nothing else that is."""
+        node = self.producer(tensor, *ops)
+        return node if node and sum(self._readers[name] for name in node.outputs) == 1 else None
+
+    def is_read(self, tensor: str) -> bool:
+        return self._readers[tensor] > 0
+
+    def is_pinned(self, tensor: str) -> bool:
+        """Whether the tensor's name must stay, as an output's or one that a subgraph reads."""
+        return tensor in self._pinned
+
+    def dtype(self, tensor: str) -> np.dtype | None:
+        return self.known.types[tensor].dtype if tensor in self.known.types else None
+
+    def rank(self, tensor: str) -> int | None:
+        shape = self.known.shape(tensor)
+        return None if shape is None else len(shape)
+
+    def scalar(self, tensor: str) -> float | None:
+        value = self.constants.get(tensor)
+        return float(value.item()) if value is not None and value.size == 1 and value.dtype.kind in "fiub" else None
+
+    def constant(self, name: str, value: Any, dtype: Any = None) -> str:
+        name = self.tensor_names.fresh(name)
+        self.constants[name] = np.asarray(value, dtype, order="C")
+        self.known.set_value(name, self.constants[name])
+        return name
+
+    def node(self, op: str, origin: Node, *inputs: str, **attributes: Any) -> Node:
+        """A new node with one new output, which does part of `origin`'s work."""
+        name = self.node_names.fresh(f"{origin.name}/{op}")
+        output = self.tensor_names.fresh(f"{name}_output")
+        return Node(op, name, inputs, (output,), attributes, origins=origin.user_names)
+
+    def alias(self, node: Node, sources: Sequence[str]) -> list[Node]:
+        """Have the readers of a node's outputs read `sources` instead. The result is the node's replacement."""
+        for name, source in zip(node.outputs, sources, strict=False):
+            if name:
+                self._aliases[name] = source
+                self._readers[source] += self._readers.pop(name, 0)
+        if survivor := self.producer(sources[0]):
+            self._absorb(survivor, [node])
+        return []
+
+    def learn(self, node: Node) -> bool:
+        """A node that fails here is left for `infer` to report, once the inputs' shapes are known."""
+        if any(name in self.known.values for name in node.outputs):
+            return True
+        with suppress(MisfitError, InvalidNodeError):
+            self.known.visit(node, _MAX_GROWTH_BYTES)
+            return True
+        return False
+
+    def _append(self, node: Node) -> None:
+        self._places.update((name, len(self._nodes)) for name in node.outputs if name)
+        self._nodes.append(node)
+
+    def _replace(self, old: Node, new: Sequence[Node]) -> None:
+        self._readers.update(name for node in new for name in node.reads)
+        gone = self._release(old)
+        if new:
+            self._absorb(next((node for node in new if node.name == old.name), new[-1]), reversed(gone))
+        for node in new:
+            self.learn(node)
+            self._append(node)
+
+    def _absorb(self, survivor: Node, gone: Iterable[Node]) -> None:
+        names = self._absorbed.setdefault(survivor.name, [])
+        for node in gone:
+            names += node.user_names
+            if node.name != survivor.name:
+                names += self._absorbed.pop(node.name, ())
+
+    def _release(self, first: Node) -> list[Node]:
+        """Drop what only `first` read, and return every node that goes."""
+        gone = [first]
+        for node in gone:
+            for name in node.reads:
+                self._readers[name] -= 1
+                if self._readers[name] == 0:
+                    self.constants.pop(name, None)
+                    self.known.values.pop(name, None)
+                    if (source := self.producer(name)) and not any(map(self.is_read, source.outputs)):
+                        self._nodes[self._places[name]] = None
+                        gone.append(source)
+        return gone
+
+
+class Steps:
+    """The nodes that replace one node, written one after the other."""
+
+    def __init__(self, editor: Editor, origin: Node) -> None:
+        self._editor, self._origin = editor, origin
+        self._nodes: list[Node] = []
+
+    def add(self, op: str, *inputs: str, **attributes: Any) -> str:
+        self._nodes.append(self._editor.node(op, self._origin, *inputs, **attributes))
+        return self._nodes[-1].outputs[0]
+
+    def constant(self, value: Any, dtype: Any) -> str:
+        return self._editor.constant(f"{self._origin.name}/constant", value, dtype)
+
+    def rename_last(self, output: str) -> str:
+        self._nodes[-1] = replace(self._nodes[-1], outputs=(output,))
+        return output
+
+    def finish(self, main: str | None = None) -> list[Node]:
+        """The last step makes the old node's output. The one that makes `main`, or else the last, takes its name."""
+        main = main or self._nodes[-1].outputs[0]
+        name, origins = self._origin.name, self._origin.origins
+        nodes = [replace(node, name=name, origins=origins) if main in node.outputs else node for node in self._nodes]
+        return [*nodes[:-1], replace(nodes[-1], outputs=self._origin.outputs[:1])]

@@ -1,0 +1,141 @@
+"""Write fused operators, ONNX's newer ones and ONNX Runtime's own, as the plain nodes that lowering fuses itself.
+
+Forms that are not simple to write out stay for ONNX Runtime.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from halfstep.ir.graph import Node
+from halfstep.ir.tensors import onnx_type
+from halfstep.passes.attention import expand_attention
+from halfstep.passes.editor import Editor, Steps
+from halfstep.passes.einsum import expand_einsum
+from halfstep.passes.rotary import expand_rotary
+
+_MICROSOFT = "com.microsoft"
+_FLOATS = (np.float32, np.float16)
+
+Expansion = Callable[[Editor, Node, Steps], str | None]
+"""Adds the steps and returns the main one's output, or returns None to leave the node alone."""
+
+
+def expand_fused(editor: Editor, node: Node) -> Sequence[Node] | None:
+    if node.domain == _MICROSOFT and node.op in ("QuantizeLinear", "DequantizeLinear"):
+        return [replace(node, domain="")]
+    expansion = _EXPANSIONS.get((node.domain, node.op))
+    if not expansion or not node.inputs or editor.dtype(node.inputs[0]) not in _FLOATS:
+        return None
+    steps = Steps(editor, node)
+    replacement = steps.finish(main) if (main := expansion(editor, node, steps)) else []
+    made = {name for step in replacement for name in step.outputs}
+    return replacement if main and not any(map(editor.is_read, set(node.outputs) - made)) else None
+
+
+def _gelu(editor: Editor, node: Node, steps: Steps) -> str:
+    x = steps.add("Add", *node.inputs) if any(node.inputs[1:]) else node.inputs[0]
+    return steps.add("Gelu", x, approximate="tanh" if node.op == "FastGelu" else "none")
+
+
+def _swish(editor: Editor, node: Node, steps: Steps) -> str:
+    x, alpha = node.inputs[0], node.attributes.get("alpha", 1.702 if node.op == "QuickGelu" else 1)
+    return steps.add("Mul", x, steps.add("Sigmoid", _times(steps, x, alpha, editor.dtype(x))))
+
+
+def _times(steps: Steps, x: str, factor: float, dtype: Any) -> str:
+    """A factor that would be subnormal or infinite in `dtype` is applied in steps, the first of them powers of two."""
+    limits = np.finfo(dtype)
+    while factor and math.isfinite(factor) and not float(limits.tiny) <= abs(factor) <= float(limits.max):
+        step = float(limits.tiny) ** (1 if abs(factor) < 1 else -1)
+        x, factor = steps.add("Mul", x, steps.constant(step, dtype)), factor / step
+    return x if factor == 1 else steps.add("Mul", x, steps.constant(factor, dtype))
+
+
+def _fused_matmul(editor: Editor, node: Node, steps: Steps) -> str | None:
+    if node.attributes.get("transBatchA") or node.attributes.get("transBatchB"):
+        return None
+    operands = []
+    for name, key in zip(node.inputs, ("transA", "transB"), strict=False):
+        if node.attributes.get(key) and (rank := editor.rank(name)) != 1:
+            if rank is None:
+                return None
+            name = steps.add("Transpose", name, perm=(*range(rank - 2), rank - 1, rank - 2))
+        operands.append(name)
+    product = steps.add("MatMul", *operands)
+    _times(steps, product, node.attributes.get("alpha", 1), editor.dtype(node.inputs[0]))
+    return product
+
+
+def _with_activation(editor: Editor, node: Node, steps: Steps) -> str | None:
+    """FusedConv, whose fourth input is added before the activation, and FusedGemm."""
+    activation = node.attributes.get("activation")
+    parameters = node.attributes.get("activation_params") or tuple(
+        node.attributes[key] for key in ("activation_alpha", "activation_beta") if key in node.attributes
+    )
+    if activation not in (None, "Relu", "Tanh", "Sigmoid", "LeakyRelu", "HardSigmoid", "Clip"):
+        return None
+    attributes = {key: value for key, value in node.attributes.items() if not key.startswith("activation")}
+    layer = steps.add(node.op.removeprefix("Fused"), *node.inputs[:3], **attributes)
+    total = steps.add("Add", layer, node.inputs[3]) if any(node.inputs[3:]) else layer
+    if activation == "Clip":
+        steps.add("Clip", total, *(steps.constant(bound, editor.dtype(node.inputs[0])) for bound in parameters))
+    elif activation:
+        keys = {"LeakyRelu": ("alpha",), "HardSigmoid": ("alpha", "beta")}.get(activation, ())
+        steps.add(activation, total, **dict(zip(keys, parameters, strict=False)))
+    return layer
+
+
+def _rms_norm(editor: Editor, node: Node, steps: Steps) -> str | None:
+    x, axis = node.inputs[0], node.attributes.get("axis", -1)
+    if (rank := editor.rank(x)) is None and axis >= 0:
+        return None
+    if len(node.inputs) != 2 or editor.dtype(node.inputs[1]) != editor.dtype(x):
+        return None
+    axes = range(axis - (rank or 0) if axis >= 0 else axis, 0)
+    return _scale_by_rms(steps, x, node.inputs[1], list(axes), node.attributes.get("epsilon", 1e-5), editor.dtype(x))
+
+
+def _scale_by_rms(steps: Steps, x: str, scale: str, axes: list[int], epsilon: float, dtype: np.dtype | None) -> str:
+    wide = steps.add("Cast", x, to=onnx_type(np.dtype(np.float32)))
+    mean_square = steps.add("ReduceMean", steps.add("Mul", wide, wide), steps.constant(axes, np.int64))
+    root = steps.add("Sqrt", steps.add("Add", mean_square, steps.constant(epsilon, np.float32)))
+    return steps.add("Mul", steps.add("Cast", steps.add("Div", wide, root), to=onnx_type(np.dtype(dtype))), scale)
+
+
+def _skip_norm(editor: Editor, node: Node, steps: Steps) -> str | None:
+    """The fourth output is the sum before it is normalised."""
+    if len(node.inputs) < 3:
+        return None
+    is_rms = node.op == "SkipSimplifiedLayerNormalization"
+    x, skip, scale, *rest = (*node.inputs, "", "")
+    shift, bias = ("", rest[0]) if is_rms else rest[:2]
+    total = steps.add("Add", steps.add("Add", x, bias) if bias else x, skip)
+    if any(node.outputs[3:]):
+        total = steps.rename_last(node.outputs[3])
+    epsilon = node.attributes.get("epsilon", 1e-12)
+    if is_rms:
+        return _scale_by_rms(steps, total, scale, [-1], epsilon, editor.dtype(x))
+    return steps.add("LayerNormalization", *filter(None, (total, scale, shift)), axis=-1, epsilon=epsilon)
+
+
+_EXPANSIONS: dict[tuple[str, str], Expansion] = {
+    ("", "Attention"): expand_attention,
+    ("", "Einsum"): expand_einsum,
+    ("", "RMSNormalization"): _rms_norm,
+    ("", "RotaryEmbedding"): expand_rotary,
+    ("", "SimplifiedLayerNormalization"): _rms_norm,
+    ("", "Swish"): _swish,
+    (_MICROSOFT, "BiasGelu"): _gelu,
+    (_MICROSOFT, "FastGelu"): _gelu,
+    (_MICROSOFT, "FusedConv"): _with_activation,
+    (_MICROSOFT, "FusedGemm"): _with_activation,
+    (_MICROSOFT, "FusedMatMul"): _fused_matmul,
+    (_MICROSOFT, "Gelu"): _gelu,
+    (_MICROSOFT, "QuickGelu"): _swish,
+    (_MICROSOFT, "SkipLayerNormalization"): _skip_norm,
+    (_MICROSOFT, "SkipSimplifiedLayerNormalization"): _skip_norm,
+}

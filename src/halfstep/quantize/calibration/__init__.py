@@ -1,0 +1,1 @@
+"""What samples show about the ranges of tensors."""

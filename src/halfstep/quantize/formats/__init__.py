@@ -1,0 +1,1 @@
+"""How each narrow format is planned, written into a graph and recognised."""

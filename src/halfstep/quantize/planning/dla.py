@@ -1,0 +1,27 @@
+"""Plans for the DLA, whose pooling and concatenation cannot change an INT8 scale."""
+
+from dataclasses import replace
+
+from halfstep.quantize.plan import Plan
+from halfstep.quantize.planning.adjustments import Tweaks
+from halfstep.quantize.planning.planner import Planner
+from halfstep.quantize.planning.roles import Role
+
+_ONE_SCALE = ("Concat", "MaxPool", "AveragePool")
+
+
+class DlaPlanner(Planner):
+    def plan(self, precision: str, tweaks: Tweaks | None = None) -> Plan:
+        """Tensors that must share a scale get the largest of theirs, so that none is clipped more."""
+        plan = super().plan(precision, tweaks)
+        groups = {name: {name} for name in plan.tensors}
+        for node, role in self.structure.roles.items():
+            names = [name for name in node.inputs + node.outputs if name in groups]
+            is_free_move = role is Role.MOVE and len({plan.tensors[name] for name in names}) == 1
+            if is_free_move or (node.op in _ONE_SCALE and plan.nodes[node.name].precision == "int8"):
+                merged = set[str]().union(*(groups[name] for name in names))
+                groups |= dict.fromkeys(merged, merged)
+        tied = {
+            name: max(map(plan.tensors.__getitem__, group), key=lambda e: e.scale) for name, group in groups.items()
+        }
+        return replace(plan, tensors=tied)

@@ -1,0 +1,97 @@
+"""Whether a plan, perhaps edited or made for another model, can be applied to a graph."""
+
+import hashlib
+from dataclasses import replace
+
+import numpy as np
+
+from halfstep.errors import UsageError
+from halfstep.ir.graph import Graph
+from halfstep.quantize.plan import Plan, did_you_mean
+from halfstep.quantize.planning.reasons import why_no_fp8_form, why_weights_stay_float
+from halfstep.quantize.planning.roles import Role, role_of
+from halfstep.quantize.planning.structure import Structure
+from halfstep.quantize.weighted import Weighted
+
+_REMAKE = "Make the plan again from this model."
+
+
+def check_fit(structure: Structure, plan: Plan) -> None:
+    graph = structure.graph
+    nodes = [node.name for node in graph.nodes]
+    tensors = [*(spec.name for spec in graph.inputs), *graph.producers]
+    _check_known("node", [*plan.nodes, *plan.corrections], nodes)
+    _check_known("tensor", [*plan.tensors, *plan.channels, *plan.smoothing, *plan.fp8_scales], tensors)
+    for name in nodes:
+        if name not in plan.nodes:
+            raise UsageError(f"The plan gives no precision for the node {name!r}. {_REMAKE}")
+    for tensor, encoding in plan.channels.items():
+        layers = [structure.weighted[node] for node in graph.consumers.get(tensor, []) if node in structure.weighted]
+        if (len(encoding.scales), encoding.axis) not in [(each.input_channels, each.channel_axis) for each in layers]:
+            raise UsageError(f"The plan's channel scales for {tensor!r} fit no weighted layer that reads it. {_REMAKE}")
+    for layer in structure.weighted.values():
+        if problem := _misfit(layer, plan):
+            precision = plan.nodes[layer.node.name].precision
+            raise UsageError(
+                f"The plan puts {layer.node.name!r} in {precision}, but {problem}. Mend that, or make the node fp32."
+            )
+
+
+def tied_to_weights(plan: Plan, graph: Graph) -> Plan:
+    """The plan with the digest of these weights, if it has scales. Scales that were found for others are refused."""
+    if not plan.has_scales:
+        return plan
+    digest = _digest_weights(graph)
+    if plan.weights not in (None, digest):
+        raise UsageError(
+            "The plan's scales were found for other weights than this model's, and may clip or blur its values. "
+            'Make the plan again from this model with --calib, or delete its "weights" entry to use it anyway.'
+        )
+    return replace(plan, weights=digest)
+
+
+def _digest_weights(graph: Graph) -> str:
+    """Other tables are left out: the last bits of folded sines and cosines can differ between machines."""
+    weights: dict[str, np.ndarray] = {}
+    for node in graph.nodes:
+        is_learned = role_of(graph, node) in (Role.WEIGHTED, Role.EMBEDDING)
+        for name in node.inputs:
+            value = graph.constants.get(name)
+            if value is not None and value.dtype.kind == "f" and (is_learned or value.squeeze().ndim < 2):
+                weights[name] = value
+    digest = hashlib.sha256()
+    for value in weights.values():
+        digest.update(np.ascontiguousarray(value).data)
+    return f"sha256:{digest.hexdigest()}"
+
+
+def _check_known(kind: str, names: list[str], known: list[str]) -> None:
+    if unknown := sorted(set(names).difference(known)):
+        advice = did_you_mean(unknown[0], known) or f" {_REMAKE}"
+        raise UsageError(f"The plan names the {kind} {unknown[0]!r}, which the model does not have.{advice}")
+
+
+def _misfit(layer: Weighted, plan: Plan) -> str:
+    decision, tensor = plan.nodes[layer.node.name], layer.source
+    if decision.precision == "fp8":
+        unscaled = "" if tensor in plan.fp8_scales else f"its input {tensor!r} has no scale in 'fp8_scales'"
+        return why_no_fp8_form(layer) or unscaled or why_weights_stay_float(layer.weight, "fp8")
+    if decision.precision != "int8":
+        return why_weights_stay_float(layer.weight, "fp16") if decision.precision == "fp16" else ""
+    correction = plan.corrections.get(layer.node.name)
+    if correction and len(correction) != layer.output_channels:
+        return f"its correction does not have {layer.output_channels} values"
+    if decision.scaling == "row":
+        if not layer.is_linear:
+            return "only Gemm and MatMul can be scaled by row"
+        if tensor in plan.smoothing and len(plan.smoothing[tensor]) != layer.input_channels:
+            return f"the smoothing of its input {tensor!r} does not have {layer.input_channels} values"
+    elif decision.scaling == "channel":
+        encoding = plan.channels.get(tensor)
+        if encoding is None or (len(encoding.scales), encoding.axis) != (layer.input_channels, layer.channel_axis):
+            return (
+                f"its input {tensor!r} needs {layer.input_channels} scales on axis {layer.channel_axis} in 'channels'"
+            )
+    elif tensor not in plan.tensors:
+        return f"its input {tensor!r} has no scale in 'tensors'"
+    return why_weights_stay_float(layer.weight, "int8")

@@ -1,0 +1,1 @@
+"""Engines, their file and their targets."""

@@ -1,0 +1,115 @@
+"""What a user should know about how an engine was laid on its device."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from halfstep.backends.base import Simulator
+from halfstep.errors import ModelError
+from halfstep.findings import Finding
+from halfstep.lowering.kinds import Attention, Layer, Segment
+from halfstep.runtime.compiler import Compiler
+from halfstep.runtime.file import Metadata
+
+UNCHECKED = "unchecked_ranges"
+_CHECK = "check_findings"
+_UNUSED = "unused_options"
+
+
+def check_evidence(findings: Sequence[Finding]) -> dict[str, Any]:
+    """What an engine remembers of the check that its build made."""
+    return {_CHECK: [asdict(each) | {"nodes": list(each.nodes)} for each in findings]}
+
+
+def unused_evidence(options: Sequence[str]) -> dict[str, Any]:
+    return {_UNUSED: list(options)} if options else {}
+
+
+def user_names(layer: Layer) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for node in layer.nodes for name in node.user_names))
+
+
+def reason_for(layer: Layer, metadata: Metadata) -> str:
+    """Why a layer is not native, or not in the precision that was asked for. Empty if it is both."""
+    if isinstance(layer.core, Segment):
+        return layer.core.reason
+    if layer.precision == metadata.precision or (layer.precision, metadata.precision) == ("fp32", "tf32"):
+        return ""
+    if isinstance(layer.core, Attention) and metadata.precision == "int8":
+        return "attention multiplies two activations, and stays float"
+    if layer.precision == "fp16" and metadata.precision == "fp8" and not metadata.reasons.get(layer.name):
+        return "this device holds its FP8 values in FP16" if layer.macs else "it reads and writes no FP8 tensor"
+    nodes = sorted(layer.nodes, key=lambda node: node.name != layer.name)
+    if planned := next((metadata.reasons[node.name] for node in nodes if metadata.reasons.get(node.name)), ""):
+        return planned
+    if metadata.precision == "fp32":
+        return f"the model itself is {layer.precision.upper()} here"
+    return "its two sides are not both narrow" if layer.macs else "it reads and writes no narrow tensor"
+
+
+def _build_findings(metadata: Metadata) -> list[Finding]:
+    evidence = metadata.evidence
+    try:
+        findings = [
+            Finding(str(each["code"]), str(each["message"]), str(each["advice"]), tuple(map(str, each["nodes"])))
+            for each in evidence.get(_CHECK, ())
+        ]
+        unused = ", ".join(evidence.get(_UNUSED, ()))
+    except (KeyError, TypeError) as error:
+        raise ModelError(f"The engine's record of its build cannot be read ({error!r}). Build it again.") from error
+    if evidence.get(UNCHECKED):
+        message = (
+            "The build saw no samples, so it could not check itself. A tensor that passes FP16's largest value, 65504, "
+            "will make the call fail, and one that is too small for FP16 will lose its digits."
+        )
+        findings.append(Finding("unchecked-ranges", message, "Build with --calib, which keeps such layers in FP32."))
+    if unused:
+        message = f"These options changed no precision or scale in this {metadata.precision.upper()} engine: {unused}."
+        findings.append(Finding("unused-options", message, "Leave them out, or build with --precision int8."))
+    return findings
+
+
+def engine_findings(compiler: Compiler, layers: Sequence[Layer]) -> Iterator[Finding]:
+    metadata, backend = compiler.file.metadata, compiler.backend
+    precision = metadata.precision
+    yield from _build_findings(metadata)
+    if isinstance(backend, Simulator):
+        yield from backend.findings(layers)
+    elif precision not in backend.fast_precisions:
+        yield Finding(
+            "no-native-precision",
+            f"This device has no {precision.upper()} arithmetic, so there is no speed-up to be had. "
+            "Values are still rounded as on a device that has it.",
+            f"For speed here, use one of: {', '.join(backend.fast_precisions)}.",
+        )
+
+    products = [layer for layer in layers if layer.macs]
+    wide = [layer for layer in products if reason_for(layer, metadata) and precision != "fp32"]
+    if wide and (precision != "fp8" or precision in backend.fast_precisions):
+        share = sum(layer.macs for layer in wide) / sum(layer.macs for layer in products)
+        largest = max(wide, key=lambda layer: layer.macs)
+        yield Finding(
+            "float-fallback",
+            f"{len(wide)} of {len(products)} convolution, matmul and attention layers, with {share:.0%} of the "
+            f"arithmetic, are not in {precision.upper()}. "
+            f"The largest is {largest.name}: {reason_for(largest, metadata)}.",
+            "`halfstep inspect` gives the reason for each.",
+            tuple(name for layer in wide for name in user_names(layer)),
+        )
+
+    if segments := [layer for layer in layers if isinstance(layer.core, Segment)]:
+        nodes = tuple(name for layer in segments for name in user_names(layer))
+        yield Finding(
+            "onnxruntime-segment",
+            f"ONNX Runtime runs {len(nodes)} of the model's nodes, in {len(segments)} "
+            f"segment{'s' * (len(segments) > 1)}. {reason_for(segments[0], metadata)}.",
+            "`halfstep bench` shows the time spent there. --no-fallback makes this an error.",
+            nodes,
+        )
+
+    if backend.target not in metadata.tactics and any(len(backend.tactics(layer)) > 1 for layer in products):
+        yield Finding(
+            "untuned-target",
+            f"The tactics were picked by rule, as none were timed for this target ({backend.target}).",
+            "Run `halfstep build` on this file here to time them. An engine's precision plan is kept.",
+        )

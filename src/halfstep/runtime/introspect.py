@@ -1,0 +1,94 @@
+"""A look inside an engine, for the commands. None of it is public."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from halfstep.backends.base import Simulator
+from halfstep.backends.dla.options import DlaOptions
+from halfstep.backends.layout import Copy
+from halfstep.backends.overflow import overflow_ignored
+from halfstep.ir.graph import Feed, Shape
+from halfstep.ir.onnx.mapped import check_unchanged
+from halfstep.lowering.kinds import Elementwise, Layer, Segment
+from halfstep.ops.shapes import default_shapes
+from halfstep.runtime.engine import Engine
+from halfstep.runtime.file import EngineFile
+from halfstep.runtime.findings import reason_for, user_names
+
+
+@dataclass(frozen=True)
+class LayerInfo:
+    name: str
+    nodes: tuple[str, ...]
+    kind: str
+    precision: str
+    backend: str
+    tactic: str
+    reason: str
+    macs: int
+    bytes_moved: int
+    conversion: bool
+    """Whether the layer only changes a tensor's type or layout."""
+
+
+def file_of(engine: Engine) -> EngineFile:
+    check_unchanged(engine._compiler.file.graph.constants.values())
+    return engine._compiler.file
+
+
+def target_name(engine: Engine) -> str:
+    return engine._compiler.backend.target
+
+
+def dla_options(engine: Engine) -> DlaOptions:
+    return engine._compiler.target.dla
+
+
+def attach_evidence(engine: Engine, evidence: dict[str, Any]) -> None:
+    file = file_of(engine)
+    engine._compiler.file = replace(file, metadata=replace(file.metadata, evidence=file.metadata.evidence | evidence))
+
+
+def layers_of(engine: Engine, shapes: Mapping[str, Shape] | None = None) -> list[tuple[Layer, str]]:
+    """Each with its tactic."""
+    file = file_of(engine)
+    program = engine._program_for(default_shapes(file.graph, file.metadata.shapes if shapes is None else shapes))
+    return program.layers
+
+
+def describe_layers(engine: Engine, shapes: Mapping[str, Shape] | None = None) -> list[LayerInfo]:
+    return [_describe(layer, tactic, engine) for layer, tactic in layers_of(engine, shapes)]
+
+
+def profile_layers(engine: Engine, feed: Feed, repeats: int = 10) -> list[tuple[LayerInfo, float]]:
+    """Each layer's median time in milliseconds, measured inside whole runs."""
+    program, arrays = engine._prepare(feed)
+    with overflow_ignored():
+        program.run(arrays)
+    times = np.median([program.profile(arrays) for _ in range(repeats)], axis=0) * 1e3
+    layers = (_describe(layer, tactic, engine) for layer, tactic in program.layers)
+    return list(zip(layers, times.tolist(), strict=True))
+
+
+def _describe(layer: Layer, tactic: str, engine: Engine) -> LayerInfo:
+    backend = engine._compiler.backend
+    device = "onnxruntime" if isinstance(layer.core, Segment) else engine.device
+    device, refusal = backend.placement(layer) if isinstance(backend, Simulator) else (device, "")
+    converts = isinstance(layer.core, Elementwise) and all(
+        not node.user_names or node.op in ("QuantizeLinear", "DequantizeLinear", "Cast") for node in layer.nodes
+    )
+    return LayerInfo(
+        name=layer.name,
+        nodes=user_names(layer),
+        kind=layer.core.kind,
+        precision=layer.precision,
+        backend=device,
+        tactic=tactic,
+        reason=refusal or reason_for(layer, engine._compiler.file.metadata),
+        macs=layer.macs,
+        bytes_moved=layer.bytes_moved,
+        conversion=converts or isinstance(layer.core, Copy),
+    )

@@ -1,0 +1,1 @@
+"""Times each layer's tactics on the target."""

@@ -1,0 +1,137 @@
+"""One layer on its own with seeded inputs, and the check of a backend's results against the reference."""
+
+import hashlib
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from halfstep.backends.overflow import overflow_ignored
+from halfstep.backends.reference.backend import run_layer
+from halfstep.lowering.formula import Formula
+from halfstep.lowering.kinds import Attention, Convolution, Depthwise, Layer, MatMul, Network, Pool
+from halfstep.lowering.tensor import BF16, BYTES, F8, F16, F32, FLOATS, Tensor
+
+_SMOOTH = ("exp", "log", "tanh", "erf", "sigmoid", "sin", "cos", "pow", "row_sum")
+_FLOAT_TOLERANCE = {F32: 2e-5, F16: 1e-3, BF16: 8e-3, F8: 3e-2}  # Relative L2 error.
+_FP8_SUM_TOLERANCE = 4e-3  # Tensor cores keep fewer bits of a sum of FP8 products than FP32 has.
+_LONG_SUM = 1 << 14  # Past this many terms, the tolerance grows with the rounding error of a float32 sum.
+_NEAR_SUBNORMAL = 1e-30
+_TF32_TOLERANCE = 1e-3
+_LONGEST_NOISE = 1_000_003  # A prime, so that its repeats fall on no axis.
+_MOST_TIES = 0.02  # The share of bytes that float rounding may tip by one step.
+
+
+def signature(layer: Layer, tactics: list[str]) -> str:
+    """Equal for layers that differ only in names and weights, and have the same choice of tactics."""
+    tensors = [(t.shape, t.dtype.name, t.value is None) for t in layer.reads + layer.outputs]
+    steps = [(step.op, step.args) for step in layer.epilogue.steps]
+    core = {name: value for name, value in vars(layer.core).items() if name != "zero_point"}
+    return hashlib.sha256(repr((layer.core.kind, core, tensors, steps, tactics)).encode()).hexdigest()[:24]
+
+
+def network_signature(network: Network) -> str:
+    layers = [(layer.core.kind, layer.shape, layer.bytes_moved) for layer in network.layers]
+    return hashlib.sha256(repr(layers).encode()).hexdigest()[:24]
+
+
+def isolated(layer: Layer) -> Network:
+    """A network of this layer alone."""
+    fresh = {t: Tensor(t.name, t.shape, t.dtype) for t in layer.reads if t.value is None}
+    alone = replace(
+        layer,
+        inputs=tuple(fresh.get(t, t) for t in layer.inputs),
+        operands=tuple(fresh.get(t, t) for t in layer.operands),
+    )
+    outputs = {str(index): tensor for index, tensor in enumerate(layer.outputs)}
+    return Network(tuple(fresh.values()), (alone,), outputs, {})
+
+
+def without_epilogue(layer: Layer) -> Layer | None:
+    """A layer that stores the core's result as it is. None if it has no core."""
+    core = next((step for step in layer.epilogue.steps if step.op == "core"), None)
+    if core is None:
+        return None
+    result = Tensor(layer.name, layer.shape, core.dtype)
+    return replace(layer, epilogue=Formula((core,), (0,)), operands=(), outputs=(result,))
+
+
+@dataclass(frozen=True)
+class Trial:
+    network: Network
+    inputs: list[np.ndarray]
+
+    @staticmethod
+    def of(layer: Layer, rng: np.random.Generator) -> "Trial":
+        network = isolated(layer)
+        return Trial(network, [noise(tensor, rng) for tensor in network.inputs])
+
+    @property
+    def layer(self) -> Layer:
+        return self.network.layers[0]
+
+    @overflow_ignored()
+    def expected(self) -> list[np.ndarray]:
+        return run_layer(self.layer, dict(zip(self.network.inputs, self.inputs, strict=True)))
+
+    @overflow_ignored()
+    def spot_check(self) -> tuple[slice, list[np.ndarray]]:
+        """Which samples to check, and what they should be. Of a batch, the first and the last are enough."""
+        layer = self.layer
+        has_samples = isinstance(layer.core, Attention | Convolution | Depthwise | MatMul | Pool)
+        if not has_samples or len(layer.shape) < 3 or (count := layer.shape[0]) < 3:
+            return slice(None), self.expected()
+        weights = layer.inputs[1:] if isinstance(layer.core, Convolution | Depthwise) else ()
+
+        def ends(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            return tuple(
+                t.slice(0, range(0, count, count - 1))
+                if len(t.shape) == len(layer.shape) and t.shape[0] == count and t not in weights
+                else t
+                for t in tensors
+            )
+
+        parts = {name: ends(getattr(layer, name)) for name in ("inputs", "operands", "outputs")}
+        short = replace(layer, shape=(2, *layer.shape[1:]), **parts)  # type: ignore[arg-type]
+        return slice(0, count, count - 1), run_layer(short, dict(zip(self.network.inputs, self.inputs, strict=True)))
+
+
+def noise(tensor: Tensor, rng: np.random.Generator) -> np.ndarray:
+    if tensor.size > _LONGEST_NOISE:
+        return np.resize(noise(replace(tensor, shape=(_LONGEST_NOISE,)), rng), tensor.shape)
+    if tensor.dtype in (*FLOATS, F8):
+        return rng.standard_normal(tensor.shape, F32).astype(tensor.dtype, copy=False)
+    low, high = (np.iinfo(tensor.dtype).min, np.iinfo(tensor.dtype).max) if tensor.dtype in BYTES else (0, 1)
+    return rng.integers(low, high, tensor.shape, tensor.dtype, endpoint=True)
+
+
+def departure(layer: Layer, results: list[np.ndarray], expected: list[np.ndarray], tf32: bool = False) -> str:
+    """How a layer's results break the numerical rules. Empty if they keep them."""
+    exact = bool(layer.inputs) and layer.inputs[0].dtype in BYTES and not layer.epilogue.uses(*_SMOOTH)
+    exact = exact and not layer.is_scaled_by_row
+    for tensor, got, want in zip(layer.outputs, results, expected, strict=True):
+        if np.array_equal(got, want):
+            continue
+        got, want = got.astype(np.float64), want.astype(np.float64)
+        finite = np.isfinite(want)
+        with np.errstate(all="ignore"):
+            wrong = (got != want) & ~(np.isnan(got) & np.isnan(want))
+            errors = np.where(finite & np.isfinite(got), np.abs(got - want), 0)
+        if exact and wrong.any():
+            return f"{wrong.sum()} of {wrong.size} values differ where INT8 must be exact"
+        if tensor.dtype not in (*FLOATS, F8):
+            if errors.max() > 1 or wrong.sum() > _MOST_TIES * wrong.size + 1:
+                return f"{wrong.sum()} of {wrong.size} values differ, by up to {errors.max():.0f} steps"
+            continue
+        if (wrong & ~(finite & np.isfinite(got))).sum() > 1e-3 * wrong.size:
+            return "NaN or infinity is in other places"
+        narrow = [step.dtype for step in layer.epilogue.steps] + [t.dtype for t in layer.inputs if t.dtype != F8]
+        tolerance = max(
+            tf32 * _TF32_TOLERANCE,
+            (layer.precision == "fp8") * _FP8_SUM_TOLERANCE,
+            *(_FLOAT_TOLERANCE.get(dtype, 0) for dtype in (F32, *narrow)),
+        )
+        tolerance *= max(1, layer.macs / got.size / _LONG_SUM) ** 0.5
+        error, size = float(np.linalg.norm(errors)), max(float(np.linalg.norm(want[finite])), _NEAR_SUBNORMAL)
+        if error > tolerance * size:
+            return f"the relative error is {error / size:.1e}"
+    return ""

@@ -1,0 +1,113 @@
+"""The plans of one narrow precision, from the fastest to the safest.
+
+Which plans there are, and their order, follow from calibration data and timings alone. Held-out scores only decide how
+far down the ladder to go.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, partial
+
+from halfstep.build.repair.costs import Costs
+from halfstep.build.repair.repairs import Draft, repair
+from halfstep.build.repair.steering import Steering
+from halfstep.build.repair.widening import Step, widened_by, widening_order
+from halfstep.quantize.planning.adjustments import Tweaks
+from halfstep.quantize.planning.planner import Planner
+from halfstep.quantize.planning.structure import Layer
+
+_ERROR_KEPT = 0.55
+"""The share of a failed plan's squared error that the next may keep, when the budget is in a metric."""
+_HEADROOM = 0.9
+"""When the budget is in divergence: the share of it, or of a failed plan's, that the next plan aims for."""
+_WORTHWHILE_SAVING = 0.05
+_MOST_RUNGS = 6
+
+
+class Ladder:
+    def __init__(self, precision: str, planner: Planner, steering: Steering, budget: float | None) -> None:
+        """`budget` is the divergence allowed, or None if the budget is in a metric, which calibration data lacks."""
+        self._planner, self._steering, self._budget = planner, steering, budget
+        self.top = Draft(planner.plan(precision), Tweaks())
+        """The best plan so far that widens nothing."""
+        self._latest: Draft | None = None
+        self._steps: list[Step] | None = None
+        self._wide = "fp32"
+        self._rungs = 1
+
+    @property
+    def narrows(self) -> bool:
+        plan = self.top.plan
+        return any(decision.precision == plan.precision for decision in plan.nodes.values())
+
+    def risk(self, draft: Draft) -> float:
+        if draft.divergence is None:
+            return math.inf
+        return draft.divergence.typical if self._budget is None else draft.divergence.worst
+
+    def repair(self, other_calibrators: bool, deadline: float) -> None:
+        """However this ends, `top` is the best that was found."""
+        self.top = replace(self.top, divergence=self._steering.divergence(self.top.plan, deadline))
+        if self.top.plan.precision == "int8":
+            self._measure_layers(deadline)
+            for draft in repair(self.top, self._planner, self._steering, other_calibrators, deadline):
+                self.top = draft
+
+    def steer_by(self, steering: Steering, deadline: float) -> None:
+        """Measure in another way from now on, unless the layers have been ordered already."""
+        if self._steps is None:
+            self._steering = steering
+            self.top = replace(self.top, divergence=steering.divergence(self.top.plan, deadline), noise=None)
+
+    def order_layers(self, wide: str, costs: Callable[[Sequence[Layer]], Costs], deadline: float) -> None:
+        """Only the first call counts."""
+        if self._steps is None:
+            self._measure_layers(deadline)
+            noise = self.top.noise or {}
+            effects = {layer: each.effect for layer, each in noise.items() if layer not in self._planner.patterns}
+            self._wide, self._steps = wide, widening_order(effects, costs(list(effects))) if effects else []
+
+    def faster(self, longest: float, deadline: float) -> Draft | None:
+        """The top plan without the layers that are slower narrow, if it would take well under `longest` of its time."""
+        steps = self._steps or []
+        count = min(range(len(steps)), key=lambda index: steps[index].time, default=-1) + 1
+        if self._latest or not 0 < count < len(steps) or steps[count - 1].time > longest - _WORTHWHILE_SAVING:
+            return None
+        self._latest = self._widened(count, deadline)
+        return self._latest
+
+    def safer(self, longest: float, deadline: float) -> Draft | None:
+        """The next plan after a failure, unless it would take `longest` times the top plan's time, or more."""
+        failed, steps = self._latest or self.top, self._steps or []
+        done = len(failed.tweaks.widened)
+        counts = [count for count in range(done + 1, len(steps)) if steps[count - 1].time < longest]
+        if self._rungs == _MOST_RUNGS or not counts:
+            return None
+        widened = cache(partial(self._widened, deadline=deadline))
+        if self._budget is None:
+            aim = _ERROR_KEPT * (steps[done - 1].error_left if done else 1)
+            index = bisect_left(counts, True, key=lambda count: steps[count - 1].error_left <= aim)
+            index = min(index, len(counts) - 1)
+        else:
+            aim = _HEADROOM * min(self._budget, self.risk(failed))
+            if self.risk(widened(counts[-1])) > aim:
+                return None
+            index = bisect_left(counts, True, key=lambda count: self.risk(widened(count)) <= aim)
+        # Noise can make a plan that widens a little more look no safer.
+        tried = (widened(count) for count in counts[index :: max(len(counts) // _MOST_RUNGS, 1)])
+        if found := next((draft for draft in tried if self.risk(draft) < self.risk(failed)), None):
+            self._latest, self._rungs = found, self._rungs + 1
+        return found
+
+    def _measure_layers(self, deadline: float) -> None:
+        if self.top.noise is None:
+            self.top = replace(self.top, noise=self._steering.noise(self.top.plan, deadline, effects=True))
+
+    def _widened(self, count: int, deadline: float) -> Draft:
+        precision = self.top.plan.precision
+        widened = widened_by((self._steps or [])[:count], self._wide, precision, "the search")
+        tweaks = replace(self.top.tweaks, widened=widened)
+        plan = self._planner.plan(precision, tweaks)
+        return Draft(plan, tweaks, self._steering.divergence(plan, deadline), repairs=self.top.repairs)

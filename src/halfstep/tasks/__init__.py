@@ -1,0 +1,1 @@
+"""How a file becomes a sample, and what the outputs mean."""

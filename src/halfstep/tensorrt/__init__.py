@@ -1,0 +1,1 @@
+"""What TensorRT's users already have: command lines, caches, specs and logs."""

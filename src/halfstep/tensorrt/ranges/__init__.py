@@ -1,0 +1,1 @@
+"""INT8 ranges from calibration caches and other tools."""

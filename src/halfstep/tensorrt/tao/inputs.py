@@ -1,0 +1,114 @@
+"""The shapes, preprocessing and calibration images that a spec asks for."""
+
+import random
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from halfstep.data.folders import list_files, with_suffix
+from halfstep.data.image_files import open_image
+from halfstep.data.images import ImageInput, to_tensor
+from halfstep.data.preprocessing import Recipe
+from halfstep.errors import DataError, ModelError
+from halfstep.ir.graph import Feed, Graph, Shape, TensorSpec
+from halfstep.overwrites import note_read
+from halfstep.tasks.task import Task
+from halfstep.tensorrt.tao.spec import CALIBRATION, ROOT, TENSORRT, Spec
+
+NETWORKS = ("dino", "deformable_detr", "ml_recog")
+
+_RECOGNITION_MARGIN = 1.14
+_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".bmp"})
+
+
+@dataclass(frozen=True)
+class Profile:
+    input: TensorSpec
+    image: Shape
+    """Channels, height and width."""
+    batches: tuple[int, int, int]
+    """The least, the usual and the most."""
+
+    def shapes(self, index: int) -> dict[str, Shape]:
+        return {self.input.name: (self.batches[index], *self.image)}
+
+
+def profile_of(graph: Graph, spec: Spec) -> Profile:
+    """The model's own sizes come first."""
+    if len(graph.inputs) != 1 or len(shape := graph.inputs[0].shape or ()) != 4:
+        raise ModelError(
+            f"{spec[f'{ROOT}.onnx_file']} does not take one batch of images, as TAO's models do. Use `halfstep build`."
+        )
+    image = tuple(
+        size if isinstance(size, int) else spec.count(f"{ROOT}.input_{name}")
+        for size, name in zip(shape[1:], ("channel", "height", "width"), strict=True)
+    )
+    if (fixed := shape[0] if isinstance(shape[0], int) else spec[f"{ROOT}.batch_size"]) > 0:
+        return Profile(graph.inputs[0], image, (fixed, fixed, fixed))
+    least, usual, most = (spec.count(f"{TENSORRT}.{name}_batch_size") for name in ("min", "opt", "max"))
+    if not least <= usual <= most:
+        raise spec.error(f"{TENSORRT}.opt_batch_size", f"is {usual}, outside the batch sizes {least} to {most}")
+    return Profile(graph.inputs[0], image, (least, usual, most))
+
+
+def task_of(network: str, spec: Spec, profile: Profile) -> Task:
+    size = profile.image[1:]
+    if network != "ml_recog":
+        mean, std = (_numbers(spec, f"dataset.augmentation.input_{name}", profile.image[0]) for name in ("mean", "std"))
+        return Task("dino", Recipe(size, "stretch", interpolation="linear", mean=mean, std=std), "dino")
+    larger = tuple(int(side * _RECOGNITION_MARGIN) for side in size)
+    mean, std = (_numbers(spec, f"dataset.pixel_{name}", profile.image[0]) for name in ("mean", "std"))
+    return Task(f"tao-{network}", Recipe(size, "crop", resize=larger, crop=size, mean=mean, std=std))
+
+
+def calibration_images(spec: Spec, seed: int) -> list[Path]:
+    """A shuffled choice of whole batches, as in TAO, but the same one every time."""
+    key, size = f"{CALIBRATION}.cal_image_dir", spec.count(f"{CALIBRATION}.cal_batch_size")
+    images = []
+    for folder in map(Path, map(str, spec[key])):
+        if not folder.is_dir():
+            raise spec.error(key, f"names {folder}, which is not a folder")
+        images += [folder / name for name in sorted(with_suffix(list_files(folder), _SUFFIXES))]
+    if len(images) < size:
+        raise DataError(
+            f"{key} holds {len(images)} images, fewer than one batch of {size}. Add images, or lower cal_batch_size."
+        )
+    note_read(*images)
+    random.Random(seed).shuffle(images)
+    return images[: size * min(spec.count(f"{CALIBRATION}.cal_batches"), len(images) // size)]
+
+
+@dataclass(frozen=True)
+class CalibrationFeeds(Sequence[Feed]):
+    """The scales do not depend on the batching, so the smallest batch serves."""
+
+    images: Sequence[Path]
+    task: Task
+    profile: Profile
+
+    def __len__(self) -> int:
+        return -(-len(self.images) // self.profile.batches[0])
+
+    def __getitem__(self, place: Any) -> Any:
+        profile, size = self.profile, self.profile.batches[0]
+        target = ImageInput(profile.input, profile.image[0], False, *profile.image[1:])
+        start = range(0, len(self.images), size)[place]
+        paths = (self.images[index % len(self.images)] for index in range(start, start + size))
+        tensors = [
+            to_tensor(open_image(path, target.channels), self.task.recipe, target, str(path))[0] for path in paths
+        ]
+        return {profile.input.name: np.stack(tensors)}
+
+
+def _numbers(spec: Spec, key: str, channels: int) -> tuple[float, ...]:
+    values = spec[key]
+    are_numbers = all(type(value) in (int, float) and abs(value) <= sys.float_info.max for value in values)
+    if len(values) not in (1, channels) or not are_numbers:
+        raise spec.error(key, f"must be {channels} numbers, not {values!r}")
+    if key.endswith("std") and 0 in values:
+        raise spec.error(key, "cannot hold 0, as pixels are divided by it")
+    return tuple(map(float, values))
