@@ -96,7 +96,7 @@ def diff(a, b, data=None, **options):
 
 
 def int8(model, calib=None, **options):
-    return halfstep.build(model, precision="int8", calib=calib or noise(32), threads=1, **options)
+    return halfstep.build(model, precision="int8", calib=calib or noise(32), threads=1, no_check=True, **options)
 
 
 def codes(result):

@@ -65,7 +65,7 @@ def test_diff_names_the_culprit_in_onnxruntimes_model(shared, tmp_path, name, wa
 )
 def test_diff_names_the_culprit_where_our_own_build_is_wrong(shared, name, options):
     trap = Trap(shared, name)
-    engine = halfstep.build(trap.model, precision="int8", calib=trap.calib, threads=1, **options)
+    engine = halfstep.build(trap.model, precision="int8", calib=trap.calib, threads=1, no_check=True, **options)
     assert not trap.is_within(engine)
     trap.check_named(engine, REPAIRED[name])
 

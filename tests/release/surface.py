@@ -61,7 +61,7 @@ def values():
         "calibrator": CALIBRATORS,
         "dla": CHIPS,
         "dla-arithmetic": ARITHMETICS,
-        "task": json.loads((ROOT / "src/halfstep/data/presets.json").read_text()),
+        "task": json.loads((ROOT / "src/halfstep/tasks/presets.json").read_text()),
         "channel-order": preprocessing._CHOICES["channel_order"],
         "layout": preprocessing._CHOICES["layout"],
         "format": FORMATS,

@@ -124,7 +124,7 @@ def test_a_cache_filled_ahead_serves_another_user_read_only_at_another_path(run_
     first = run_script(HALFSTEP_CACHE=str(tmp_path / "cache"), PYTHONHASHSEED="1")
     as_another_user = """
 import os
-from halfstep.backends.cpu import jit
+from halfstep.backends.cpu.codegen import jit
 
 def read_as_nobody(path, read=jit.read_entry):
     if os.getuid() == 0:  # Only for this, as the installation may be private.
