@@ -5,7 +5,6 @@ import os
 import re
 import secrets
 import stat
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from errno import EDQUOT, ENOSPC
@@ -15,7 +14,6 @@ from typing import BinaryIO
 from halfstep.errors import OutputError
 
 _PARTIAL = re.compile(r"\..*\.[0-9a-f]{8}\.halfstep-partial", re.DOTALL)
-_POLL_S = 0.01
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:
@@ -80,17 +78,15 @@ def remove_abandoned(folder: Path) -> None:
 @contextmanager
 def sole_writer(path: str | os.PathLike[str], patience_s: float) -> Iterator[None]:
     """Keep others who ask out of `path`. If there are no locks, or another keeps it too long, go on without."""
+    from filelock import FileLock  # Loading an engine writes nothing, and is spared its import.
+
     target = Path(os.path.realpath(path))
-    lock, deadline = target.with_name(f".{target.name[:50]}.halfstep-lock"), time.monotonic() + patience_s
+    lock = target.with_name(f".{target.name[:50]}.halfstep-lock")
     with ExitStack() as held:
-        with suppress(OSError):
-            while not _is_stream(target) and time.monotonic() < deadline:
-                descriptor = held.enter_context(_opened(lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW))
-                if _claim(descriptor, lock):
-                    held.callback(_remove, lock)
-                    break
-                held.close()
-                time.sleep(_POLL_S)
+        if not _is_stream(target) and target.parent.is_dir():
+            with suppress(OSError, NotImplementedError):
+                held.enter_context(FileLock(lock, patience_s, fallback_to_soft=False))
+                held.callback(_remove, lock)
         yield
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
+from onnxruntime.capi import onnxruntime_pybind11_state as state
 
 from halfstep.lowering.tensor import BOOL, F16, F32, I8, I32, I64, U8
 from tests.models import Net
@@ -20,6 +21,9 @@ _ROUGH_SIGMOID = 2e-4  # What a backend may use before it quantises.
 _ERF_ROUNDING = 2e-7
 _MOST_DRIFT = 40  # In multiples of the largest noise that went in.
 _MOST_ELEMENTS = 6000
+
+REFUSALS = (state.Fail, state.InvalidArgument, state.InvalidGraph, state.NotImplemented, state.RuntimeException)
+"""ONNX Runtime's ways to refuse a node. Any other exception is a fault in a move, and fails the test."""
 
 
 class RejectedError(Exception):
@@ -176,7 +180,7 @@ def _run_alone(node, feeds):
     try:
         session = onnxruntime.InferenceSession(model.SerializeToString(), options, enable_fallback=False)
         return [session.run(None, feed) for feed in feeds]
-    except Exception as error:
+    except REFUSALS as error:
         raise RejectedError from error
 
 

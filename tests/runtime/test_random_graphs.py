@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 import pytest
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 from halfstep.backends.cpu.weights import aligned_bytes
 from halfstep.errors import ModelError
@@ -59,8 +60,10 @@ def test_a_random_graph_in_a_narrow_precision_agrees_with_onnx_runtime(device, s
     net, outputs = random_graph(seed, SMOOTH_MOVES, np.dtype(np.float32))
     try:
         run_onnxruntime(net.model(*outputs), net.given)
-    except Exception:
-        pytest.skip("ONNX Runtime runs each node but cannot load the whole graph, so there is no calibration")
+    except Fail:
+        if is_misinferred(net, outputs):
+            pytest.skip("ONNX infers a wrong shape in the source, so there is no calibration")
+        raise
     if not all(array.size for array in net.given.values()):
         pytest.skip("An empty input gives no calibration")
     graph, precision = net.graph(*outputs), ("int8", "fp16", "bf16")[seed % 3]
