@@ -9,7 +9,7 @@ from functools import partial
 import halfstep
 from benchmarks.cases import add_case_options, chosen_cases
 from halfstep.backends.base import Accelerator
-from halfstep.lowering.kinds import Attention, Reduction
+from halfstep.layers.kinds import Attention, Reduction
 from halfstep.runtime.engine import Engine
 from halfstep.timer import time_interleaved
 

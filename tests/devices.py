@@ -8,8 +8,8 @@ import numpy as np
 
 import halfstep
 from halfstep.backends.cpu.backend import CpuBackend
-from halfstep.lowering.formula import flatten, unflatten
-from halfstep.lowering.tensor import F32
+from halfstep.layers.formula import flatten, unflatten
+from halfstep.layers.tensor import F32
 from tests.models import Net
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

@@ -11,7 +11,7 @@ from functools import cache, partial
 import numpy as np
 from onnx import helper
 
-from halfstep.lowering.tensor import BF16, BOOL, F16, F32, I8, I32, I64, U8
+from halfstep.layers.tensor import BF16, BOOL, F16, F32, I8, I32, I64, U8
 from tests.models import Net
 
 

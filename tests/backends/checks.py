@@ -4,10 +4,9 @@ import numpy as np
 
 from halfstep.backends.reference.backend import ReferenceBackend
 from halfstep.backends.segments import Segments
-from halfstep.lowering.abilities import Abilities
-from halfstep.lowering.kinds import Segment
+from halfstep.layers.kinds import Abilities, Segment
+from halfstep.layers.tensor import BF16, F16, F32, FLOATS
 from halfstep.lowering.lower import Lowerer
-from halfstep.lowering.tensor import BF16, F16, F32, FLOATS
 from tests.backends.cases import case_named
 
 _TOLERANCES = {F32: 2e-5, F16: 2e-3, BF16: 2e-2}

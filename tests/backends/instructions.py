@@ -6,7 +6,7 @@ from halfstep.backends.cpu.codegen.code import Span, Variable
 from halfstep.backends.cpu.codegen.convert import convert
 from halfstep.backends.cpu.isa import Isa
 from halfstep.backends.cpu.kernels import amx, microkernel
-from halfstep.lowering.tensor import I8, I32, I64, U8
+from halfstep.layers.tensor import I8, I32, I64, U8
 
 
 def emulating(isa, features, monkeypatch):

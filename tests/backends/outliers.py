@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from halfstep.lowering.tensor import F32
+from halfstep.layers.tensor import F32
 from tests.backends.checks import runs_of
 from tests.models import Net
 

@@ -16,9 +16,9 @@ from onnx import TensorProto
 from halfstep.backends.segments import Segments
 from halfstep.errors import Fp16OverflowError
 from halfstep.ir.graph import Graph
-from halfstep.lowering.abilities import Abilities
+from halfstep.layers.kinds import Abilities
+from halfstep.layers.tensor import F16, F32
 from halfstep.lowering.lower import Lowerer
-from halfstep.lowering.tensor import F16, F32
 from tests.models import Net
 
 PEAK = 1e5

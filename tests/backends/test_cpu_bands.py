@@ -11,8 +11,8 @@ from halfstep.backends.cpu.backend import CpuBackend
 from halfstep.backends.cpu.schedule import chaining
 from halfstep.backends.cpu.schedule import launches as works
 from halfstep.backends.segments import Segments
+from halfstep.layers.tensor import F32
 from halfstep.lowering.lower import Lowerer
-from halfstep.lowering.tensor import F32
 from halfstep.quantize.apply import apply_plan
 from halfstep.quantize.calibration.calibrate import calibrate
 from halfstep.quantize.planning.planner import make_plan

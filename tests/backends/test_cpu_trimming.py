@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from halfstep.backends.cpu.schedule import trimming
-from halfstep.lowering.tensor import F32
+from halfstep.layers.tensor import F32
 from halfstep.quantize.apply import apply_plan
 from halfstep.quantize.calibration.calibrate import calibrate
 from halfstep.quantize.planning.planner import make_plan

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from halfstep.backends.memory import plan_arena
 from halfstep.backends.strided import Buffer, allocate
-from halfstep.lowering.tensor import F32, U8
+from halfstep.layers.tensor import F32, U8
 from halfstep.runtime.introspect import describe_layers
 from tests.engines import engine_of
 from tests.models import Net, relative_error, run_onnxruntime

@@ -19,9 +19,9 @@ from halfstep.backends.overflow import overflow_ignored
 from halfstep.backends.reference.backend import ReferenceBackend
 from halfstep.backends.segments import Segments
 from halfstep.errors import DataError, Fp16OverflowError
+from halfstep.layers.tensor import F16, F32
 from halfstep.lowering.lower import Lowerer
 from halfstep.lowering.overflow import is_watched
-from halfstep.lowering.tensor import F16, F32
 from halfstep.quantize.apply import apply_plan
 from halfstep.quantize.planning.planner import make_plan
 from halfstep.runtime.introspect import describe_layers, profile_layers

@@ -9,7 +9,7 @@ import halfstep
 from halfstep.backends.cpu.backend import CpuBackend
 from halfstep.backends.cpu.kernels.winograd import plan
 from halfstep.backends.reference.backend import ReferenceBackend
-from halfstep.lowering.tensor import BF16, F16, F32
+from halfstep.layers.tensor import BF16, F16, F32
 from halfstep.runtime.introspect import describe_layers
 from tests.backends.checks import runs_of
 from tests.backends.outliers import (

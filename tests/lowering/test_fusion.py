@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from halfstep.lowering.tensor import F16, F32, I8, U8
+from halfstep.layers.tensor import F16, F32, I8, U8
 from tests.engines import engine_of, kinds_of
 from tests.lowering.checks import lowered, rounded
 

@@ -8,10 +8,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from halfstep.lowering.derived import Derived
+from halfstep.layers.derived import Derived
+from halfstep.layers.tensor import F16, F32, I8, identity_of
 from halfstep.lowering.lower import Lowerer
-from halfstep.lowering.operators import TRANSLATORS
-from halfstep.lowering.tensor import F16, F32, I8, identity_of
+from halfstep.ops.operators import TRANSLATORS
 from tests.engines import engine_of, kinds_of, network_of
 from tests.lowering.checks import lowered, rounded
 from tests.models import relative_error, run_onnxruntime

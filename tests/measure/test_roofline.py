@@ -10,7 +10,7 @@ from halfstep.backends.cpu.codegen import compiler, jit
 from halfstep.backends.cpu.isa import host_isas, x86_family
 from halfstep.backends.cpu.kernels.choices import products_for
 from halfstep.backends.cpu.runtime.program import CpuProgram
-from halfstep.lowering.tensor import BF16, F32, U8
+from halfstep.layers.tensor import BF16, F32, U8
 from halfstep.measure.speed.roofline import measure_roofline
 from halfstep.report.json import plain
 from halfstep.report.terminal import terminal_text

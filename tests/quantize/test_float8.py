@@ -8,7 +8,7 @@ import halfstep
 from halfstep.backends.reference.backend import ReferenceBackend
 from halfstep.errors import HalfstepError, ModelError, UsageError
 from halfstep.ir.onnx.proto import to_proto
-from halfstep.lowering.tensor import F8
+from halfstep.layers.tensor import F8
 from halfstep.quantize.apply import apply_plan
 from halfstep.quantize.calibration.calibrate import calibrate
 from halfstep.quantize.plan import Plan

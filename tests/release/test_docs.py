@@ -5,7 +5,7 @@ import re
 import pytest
 
 import halfstep
-from halfstep.lowering.operators import TRANSLATORS
+from halfstep.ops.operators import TRANSLATORS
 from tests.release.surface import ROOT, commands, finding_codes, json_records, python_names
 
 PAGES = sorted(

@@ -13,7 +13,7 @@ import onnxruntime
 from onnx import helper, numpy_helper
 from onnxruntime.capi import onnxruntime_pybind11_state as state
 
-from halfstep.lowering.tensor import BOOL, F16, F32, I8, I32, I64, U8
+from halfstep.layers.tensor import BOOL, F16, F32, I8, I32, I64, U8
 from tests.models import Net
 
 _NOISE = {F32: 3e-6, F16: 1.5e-3, np.dtype(np.float64): 1e-12}

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from onnx import helper
 
-from halfstep.lowering.tensor import BOOL, F16, F32, I8, I32, I64, U8
+from halfstep.layers.tensor import BOOL, F16, F32, I8, I32, I64, U8
 from tests.runtime.random_graphs import RejectedError
 
 MOVES = []

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import halfstep
-from halfstep.lowering.tensor import F32, Tensor
+from halfstep.layers.tensor import F32, Tensor
 from halfstep.runtime.probe import Probe, overwritten
 from tests.models import Net
 

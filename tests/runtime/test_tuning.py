@@ -7,7 +7,7 @@ import halfstep
 from halfstep.backends.reference.backend import ReferenceBackend
 from halfstep.backends.segments import Segments
 from halfstep.errors import DeviceError, UsageError
-from halfstep.lowering.tensor import I8, U8
+from halfstep.layers.tensor import I8, U8
 from halfstep.runtime.tuning.tactics import tune
 from halfstep.runtime.tuning.timing_cache import TimingCache
 from tests.engines import network_of

@@ -8,7 +8,7 @@ import pytest
 
 import halfstep
 from halfstep.backends.cpu.backend import CpuBackend
-from halfstep.lowering.tensor import F32, Tensor
+from halfstep.layers.tensor import F32, Tensor
 from tests.backends.cases import CASE_NAMES
 from tests.backends.checks import check_case
 from tests.models import Net

@@ -8,8 +8,7 @@ import numpy as np
 from halfstep.errors import DataError
 from halfstep.findings import Finding
 from halfstep.ir.graph import Shape
-from halfstep.lowering.abilities import Abilities
-from halfstep.lowering.kinds import Layer, Network
+from halfstep.layers.kinds import Abilities, Layer, Network
 
 if TYPE_CHECKING:
     from halfstep.lowering.lower import Lowerer

@@ -11,9 +11,9 @@ from functools import lru_cache, reduce
 from typing import NamedTuple
 
 from halfstep.backends.strided import Halo, Order, Strided, allocate, of_constant
-from halfstep.lowering.formula import Formula, Step
-from halfstep.lowering.kinds import Concat, Elementwise, Layer, Network, Segment
-from halfstep.lowering.tensor import Tensor
+from halfstep.layers.formula import Formula, Step
+from halfstep.layers.kinds import Concat, Elementwise, Layer, Network, Segment
+from halfstep.layers.tensor import Tensor
 
 
 class Need(NamedTuple):

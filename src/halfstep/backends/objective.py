@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from halfstep.findings import Finding
-from halfstep.lowering.kinds import Layer
+from halfstep.layers.kinds import Layer
 
 
 class Objective(Protocol):

@@ -8,9 +8,9 @@ from typing import Any
 
 from halfstep.backends.segments import SegmentCall, Segments
 from halfstep.errors import Fp16OverflowError
-from halfstep.lowering.kinds import Concat, Layer
+from halfstep.layers.kinds import Concat, Layer
+from halfstep.layers.tensor import F16
 from halfstep.lowering.overflow import WatchedSegment, is_planned_rounding, overflows
-from halfstep.lowering.tensor import F16
 
 _is_ignored = ContextVar("overflow_is_ignored", default=False)
 is_overflow_ignored = _is_ignored.get

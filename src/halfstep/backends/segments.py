@@ -11,7 +11,7 @@ from halfstep.errors import DataError
 from halfstep.ir.feeds import format_shape
 from halfstep.ir.graph import Graph
 from halfstep.ir.onnx.mapped import in_memory
-from halfstep.lowering.kinds import Layer, Segment
+from halfstep.layers.kinds import Layer, Segment
 from halfstep.ops.onnxruntime.session import Session, subgraph
 from halfstep.ops.shapes import declared_shapes
 from halfstep.ops.types import PartialShape

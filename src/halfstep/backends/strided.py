@@ -9,7 +9,7 @@ import numpy as np
 
 from halfstep.ir.graph import Shape
 from halfstep.ir.onnx.mapped import in_memory
-from halfstep.lowering.tensor import View
+from halfstep.layers.tensor import View
 
 Order = tuple[int, ...]
 """Axes from the outermost in memory to the innermost."""

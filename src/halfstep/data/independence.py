@@ -19,8 +19,8 @@ from halfstep.errors import DataError, ModelError
 from halfstep.ir.graph import Feed, Graph, Node, Shape, TensorSpec
 from halfstep.ir.onnx.stored import all_nodes
 from halfstep.ops.batch_axes import Axes, trace_batch, with_batch
+from halfstep.ops.evaluate import draws_noise
 from halfstep.ops.onnxruntime.session import Session
-from halfstep.ops.randomness import draws_noise
 from halfstep.ops.shapes import declared_shapes, infer
 
 _SELECTING = {"NonZero", "Compress", "Unique", "NonMaxSuppression", "Loop"}

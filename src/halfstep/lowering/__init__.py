@@ -1,1 +1,1 @@
-"""Fused layers, and the lowering of a graph to them."""
+"""The lowering of a graph to fused layers."""

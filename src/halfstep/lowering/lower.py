@@ -10,21 +10,21 @@ from functools import cached_property
 import numpy as np
 
 from halfstep.ir.graph import Graph, Node, Shape
-from halfstep.lowering.abilities import Abilities
-from halfstep.lowering.builder import Builder, UnsupportedError
-from halfstep.lowering.derived import Derived
-from halfstep.lowering.expression import ROW_OPS, core
-from halfstep.lowering.formula import flatten
-from halfstep.lowering.fusion import Draft
-from halfstep.lowering.kinds import Elementwise, Layer, Network, Normalization, Segment
-from halfstep.lowering.operators import TRANSLATORS, why_foreign
+from halfstep.layers.derived import Derived
+from halfstep.layers.expression import ROW_OPS, core
+from halfstep.layers.formula import flatten
+from halfstep.layers.fusion import Draft
+from halfstep.layers.kinds import Abilities, Elementwise, Layer, Network, Normalization, Segment
+from halfstep.layers.tensor import F8, NATIVE_DTYPES, U8, Tensor, constant
+from halfstep.layers.value import Value, plain
 from halfstep.lowering.overflow import Watches, is_planned_rounding, overflowing_casts, overflows
 from halfstep.lowering.partition import in_phases, small_islands
 from halfstep.lowering.siblings import join_products
-from halfstep.lowering.tensor import F8, NATIVE_DTYPES, U8, Tensor, constant
-from halfstep.lowering.value import Value, plain
+from halfstep.ops.builder import Builder, UnsupportedError
 from halfstep.ops.evaluate import evaluate, is_repeatable
-from halfstep.ops.shapes import Inferred, infer
+from halfstep.ops.operators import TRANSLATORS, why_foreign
+from halfstep.ops.shapes import infer
+from halfstep.ops.types import Inferred
 
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _KEEP_NARROW = (
@@ -100,8 +100,8 @@ class Lowerer:
         apart: Container[Node],
     ) -> "_Attempt":
         foreign = foreign | small_islands(nodes, foreign, self.min_segment_size, inferred)
-        builder = Builder(self.graph, inferred, self.byte_dtype, self.abilities, self._derived, self._watches)
-        attempt = _Attempt(builder, nodes, obstacles)
+        builder = Builder(self.graph, inferred, self.byte_dtype, self.abilities, self._derived, self._watches.of)
+        attempt = _Attempt(builder, nodes, obstacles, self._watches)
         for index, phase in enumerate(in_phases(nodes, foreign) if foreign else [nodes]):
             if index % 2:
                 attempt.add_segment({node: foreign[node] for node in phase})
@@ -153,10 +153,10 @@ def _is_only_dequantized(name: str, graph: Graph) -> bool:
 
 
 class _Attempt:
-    def __init__(self, builder: Builder, nodes: list[Node], obstacles: dict[Node, str]) -> None:
+    def __init__(self, builder: Builder, nodes: list[Node], obstacles: dict[Node, str], watches: Watches) -> None:
         self.builder, self.graph, self.nodes = builder, builder.graph, nodes
         self.refused: dict[Node, str] = {}
-        self._obstacles = obstacles
+        self._obstacles, self._watches = obstacles, watches
         self._owners: dict[Node, Draft] = {}
         self._output_names = {output.name for output in self.graph.outputs}
         self._inputs = tuple(self._given(spec.name) for spec in self.graph.inputs)
@@ -245,7 +245,7 @@ class _Attempt:
             causes.setdefault(reasons[node], node)
         why = "; ".join(f"{node.name} ({node.op}): {reason}" for reason, node in causes.items())
         inputs = [builder.stored(builder.value(name)) for name in input_names]
-        segment = builder.watches.in_segment(Segment(tuple(reasons), input_names, output_names, why))
+        segment = self._watches.in_segment(Segment(tuple(reasons), input_names, output_names, why))
         draft = builder.fuser.add_draft(segment, inputs, ())
         for name in output_names:
             tensor = self._given(name)

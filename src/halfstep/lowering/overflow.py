@@ -11,9 +11,9 @@ from functools import cached_property
 import numpy as np
 
 from halfstep.ir.graph import Graph, Node
-from halfstep.lowering.expression import Watch
-from halfstep.lowering.kinds import Attention, Layer, Reduction, Segment
-from halfstep.lowering.tensor import FLOATS
+from halfstep.layers.expression import Watch
+from halfstep.layers.kinds import Attention, Layer, Reduction, Segment
+from halfstep.layers.tensor import FLOATS
 
 LEAST_OVERFLOW = 65520.0
 """Half a step past FP16's largest value: the least that rounds to infinity."""

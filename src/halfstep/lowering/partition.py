@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from halfstep.ir.graph import Node
-from halfstep.ops.shapes import Inferred
+from halfstep.ops.types import Inferred
 
 
 def in_phases(nodes: Sequence[Node], foreign: Mapping[Node, str]) -> list[list[Node]]:

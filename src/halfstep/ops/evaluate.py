@@ -5,14 +5,15 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
+from onnx import GraphProto, NodeProto
 
 from halfstep.errors import HalfstepError
 from halfstep.ir.graph import Graph, Node, TensorSpec
 from halfstep.ir.onnx.proto import untyped
+from halfstep.ir.onnx.stored import all_nodes
 from halfstep.ir.tensors import numpy_type
 from halfstep.ops.onnxruntime.bare_session import BareSession
 from halfstep.ops.onnxruntime.fragile_inputs import is_fatal
-from halfstep.ops.randomness import draws_noise
 
 Array = np.ndarray
 # The functions below read their axes from inputs, as operators have since this opset.
@@ -20,6 +21,21 @@ _OLDEST_OPSET = 18
 _HALF_NAMES = ("float16", "bfloat16")
 _FLOAT_NAMES = (*_HALF_NAMES, "float32", "float64")
 _ACCUMULATING = ("CumSum", "LayerNormalization", "MatMul", "ReduceMean", "ReduceProd", "ReduceSum", "Softmax", "Sum")
+
+
+def draws_noise(node: Node) -> bool:
+    """Itself, or inside a branch or loop."""
+    return _draws(node.op, node.inputs) or bool(inner_random_nodes(node))
+
+
+def inner_random_nodes(node: Node) -> list[NodeProto]:
+    bodies = (each for each in node.attributes.values() if isinstance(each, GraphProto))
+    return [each for body in bodies for each in all_nodes(body.node) if _draws(each.op_type, each.input)]
+
+
+def _draws(op: str, inputs: Sequence[str]) -> bool:
+    is_training_dropout = op.endswith("Dropout") and any(inputs[2:])
+    return is_training_dropout or op.startswith("Random") or op in ("Bernoulli", "Multinomial", "Sampling")
 
 
 def is_repeatable(node: Node) -> bool:

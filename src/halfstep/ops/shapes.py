@@ -3,8 +3,7 @@
 import math
 from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,28 +13,22 @@ from halfstep.ir.graph import Graph, Node, Shape
 from halfstep.ir.limits import check_tensor_size
 from halfstep.ir.onnx.nodes import describe
 from halfstep.ops.evaluate import evaluate, is_repeatable
-from halfstep.ops.types import InvalidNodeError, MisfitError, PartialShape, PartialType, Types, output_types
+from halfstep.ops.types import (
+    Inferred,
+    InvalidNodeError,
+    MisfitError,
+    PartialShape,
+    PartialType,
+    TensorType,
+    Types,
+    output_types,
+)
 
 _SMALL_WEIGHT_ELEMENTS = 1024
 # A larger result is left for run time, unless it is no larger than what it is made from.
 _MAX_VALUE_BYTES = 1 << 29
 _SHAPE_VALUE_BYTES = 1 << 10
 _DEFAULT_SIZES = (1, 64, 256, 1024)
-
-
-class TensorType(NamedTuple):
-    dtype: np.dtype
-    shape: Shape
-
-
-@dataclass(frozen=True)
-class Inferred:
-    types: dict[str, TensorType]
-    """The tensors whose shape is fully known."""
-    values: dict[str, np.ndarray]
-    """The constants, and what depends only on them and on the inputs' shapes. Large narrow weights are not widened."""
-    dtypes: dict[str, np.dtype]
-    """The tensors whose element type is known, whether or not their shape is."""
 
 
 def infer(graph: Graph, shapes: Mapping[str, Shape], unfolded: Container[Node] = ()) -> Inferred:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from halfstep.ir.feeds import format_shape
-from halfstep.ir.graph import Node
+from halfstep.ir.graph import Node, Shape
 from halfstep.ir.limits import MAX_RANK, MAX_WINDOW
 from halfstep.ir.onnx import deformable
 from halfstep.ir.onnx.nodes import node_to_proto, schema_of
@@ -25,6 +26,21 @@ class PartialType(NamedTuple):
 
     dtype: np.dtype
     shape: PartialShape | None
+
+
+class TensorType(NamedTuple):
+    dtype: np.dtype
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class Inferred:
+    types: dict[str, TensorType]
+    """The tensors whose shape is fully known."""
+    values: dict[str, np.ndarray]
+    """The constants, and what depends only on them and on the inputs' shapes. Large narrow weights are not widened."""
+    dtypes: dict[str, np.dtype]
+    """The tensors whose element type is known, whether or not their shape is."""
 
 
 class MisfitError(ValueError):

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from halfstep.backends.base import Accelerator, Program, Simulator
 from halfstep.errors import DataError, ModelError
 from halfstep.ir.graph import Shape
-from halfstep.lowering.abilities import Abilities
-from halfstep.lowering.kinds import Network, Segment
+from halfstep.layers.kinds import Abilities, Network, Segment
 from halfstep.lowering.lower import Lowerer
 from halfstep.ops.shapes import default_shapes
 from halfstep.runtime.file import EngineFile

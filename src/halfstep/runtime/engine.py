@@ -16,7 +16,7 @@ from halfstep.ir.default_inputs import with_defaults_fed
 from halfstep.ir.feeds import check_feed, format_shape
 from halfstep.ir.graph import Shape, TensorSpec
 from halfstep.ir.onnx.mapped import check_unchanged
-from halfstep.lowering.kinds import Network
+from halfstep.layers.kinds import Network
 from halfstep.runtime.compiler import Compiler
 from halfstep.runtime.file import EngineFile, write_engine_file
 from halfstep.runtime.findings import engine_findings

@@ -7,7 +7,7 @@ from typing import Any
 from halfstep.backends.base import Simulator
 from halfstep.errors import ModelError
 from halfstep.findings import Finding
-from halfstep.lowering.kinds import Attention, Layer, Segment
+from halfstep.layers.kinds import Attention, Layer, Segment
 from halfstep.runtime.compiler import Compiler
 from halfstep.runtime.file import Metadata
 

@@ -12,7 +12,7 @@ from halfstep.backends.layout import Copy
 from halfstep.backends.overflow import overflow_ignored
 from halfstep.ir.graph import Feed, Shape
 from halfstep.ir.onnx.mapped import check_unchanged
-from halfstep.lowering.kinds import Elementwise, Layer, Segment
+from halfstep.layers.kinds import Elementwise, Layer, Segment
 from halfstep.ops.shapes import default_shapes
 from halfstep.runtime.engine import Engine
 from halfstep.runtime.file import EngineFile

@@ -13,8 +13,8 @@ from halfstep.backends.overflow import overflow_ignored
 from halfstep.backends.reference.backend import read
 from halfstep.deadline import check_time
 from halfstep.ir.graph import Feed, Graph, Shape, TensorSpec
-from halfstep.lowering.kinds import Attention, Layer, MatMul, Network, Normalization, Segment
-from halfstep.lowering.tensor import F32, Tensor
+from halfstep.layers.kinds import Attention, Layer, MatMul, Network, Normalization, Segment
+from halfstep.layers.tensor import F32, Tensor
 from halfstep.runtime.compiler import Compiler
 from halfstep.runtime.engine import Engine
 from halfstep.runtime.file import EngineFile

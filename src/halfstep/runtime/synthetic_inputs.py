@@ -8,7 +8,8 @@ import numpy as np
 
 from halfstep.errors import DataError
 from halfstep.ir.graph import Graph, Node, Shape, TensorSpec
-from halfstep.ops.shapes import Inferred, infer
+from halfstep.ops.shapes import infer
+from halfstep.ops.types import Inferred
 
 _KEEP_VALUES = {"Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
 _A_FEW = 4

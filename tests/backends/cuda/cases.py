@@ -4,7 +4,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from halfstep.lowering.tensor import BF16, F8, F16, F32, I8, U8
+from halfstep.layers.tensor import BF16, F8, F16, F32, I8, U8
 from tests.backends import cases
 
 _SAME = {"pads": [1, 1, 1, 1]}

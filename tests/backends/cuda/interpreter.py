@@ -10,7 +10,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from halfstep.backends.cuda import intrinsics
 from halfstep.backends.cuda.worker import define
-from halfstep.lowering.tensor import BF16, F8, F32, LARGEST_F8
+from halfstep.layers.tensor import BF16, F8, F32, LARGEST_F8
 
 _defined = cache(define)
 _NOT_IN_NUMPY = {"bf16": BF16, "fp8e4nv": F8}

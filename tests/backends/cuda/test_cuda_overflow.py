@@ -11,8 +11,8 @@ from halfstep.backends.cuda import compiler, driver, tensors, transfers
 from halfstep.backends.cuda.backend import CudaBackend
 from halfstep.backends.overflow import overflow_ignored
 from halfstep.errors import Fp16OverflowError
+from halfstep.layers.tensor import F32
 from halfstep.lowering.lower import Lowerer
-from halfstep.lowering.tensor import F32
 from halfstep.runtime.engine import open_engine
 from halfstep.runtime.introspect import file_of, profile_layers
 from halfstep.runtime.target import Target

@@ -8,7 +8,7 @@ import pytest
 from halfstep.backends.cuda import libraries
 from halfstep.backends.cuda.backend import CudaBackend
 from halfstep.backends.cuda.launch import LibraryCall
-from halfstep.lowering.kinds import Window
+from halfstep.layers.kinds import Window
 from tests.backends.checks import runs_of
 from tests.backends.outliers import CONVOLUTIONS, check_named_convolution, convolution, random_weights
 

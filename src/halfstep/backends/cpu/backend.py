@@ -22,9 +22,9 @@ from halfstep.backends.layout import place_network
 from halfstep.backends.overflow import watched_call
 from halfstep.backends.segments import Segments
 from halfstep.backends.strided import allocate
-from halfstep.lowering.kinds import Concat, Layer, Network, Segment
+from halfstep.layers.kinds import Concat, Layer, Network, Segment
+from halfstep.layers.tensor import I8, I64, U8
 from halfstep.lowering.overflow import is_watched
-from halfstep.lowering.tensor import I8, I64, U8
 
 
 class _Schedule(NamedTuple):

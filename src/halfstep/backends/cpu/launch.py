@@ -12,7 +12,7 @@ from halfstep.backends.cpu.isa import Isa
 from halfstep.backends.cpu.overflow import BY_FLAG, BY_VALUES, WORD, FlagWatch, ValueWatch
 from halfstep.backends.cpu.weights import WeightStore
 from halfstep.backends.strided import Strided
-from halfstep.lowering.tensor import I64, U8
+from halfstep.layers.tensor import I64, U8
 
 Argument: TypeAlias = "int | np.ndarray | Strided | Launch | list[Argument]"
 """A number; the address of a constant array, of a tensor or of a launch's kernel; or a block of these."""

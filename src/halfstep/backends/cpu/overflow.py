@@ -14,9 +14,9 @@ from llvmlite import ir
 
 from halfstep.backends.cpu.codegen.code import Code, Pointer, Value, Variable
 from halfstep.backends.cpu.isa import Isa
-from halfstep.lowering.expression import Watch
+from halfstep.layers.expression import Watch
+from halfstep.layers.tensor import F32, I32
 from halfstep.lowering.overflow import LEAST_OVERFLOW
-from halfstep.lowering.tensor import F32, I32
 
 WORD, BY_VALUES, BY_FLAG = "overflow", "overflow.rank", "overflow.suspect"
 """The names of a kernel's arguments: the word, and its layer's rank under one of the other two."""

@@ -16,8 +16,8 @@ from halfstep.backends.cpu.launch import Argument, Kernel, KernelCode, Launch
 from halfstep.backends.cpu.runtime.launch_table import Image, Piece
 from halfstep.backends.cpu.runtime.thread_pool import borrow_team, run_slice
 from halfstep.backends.cpu.weights import aligned_bytes
-from halfstep.lowering.kinds import Depthwise, Layer
-from halfstep.lowering.tensor import BYTES, I32
+from halfstep.layers.kinds import Depthwise, Layer
+from halfstep.layers.tensor import BYTES, I32
 
 _BURST_CYCLES = 4e6
 _BURST_BYTES = 32 << 20

@@ -9,7 +9,7 @@ import numpy as np
 from halfstep.backends.cpu.codegen.code import CACHE_LINE
 from halfstep.ir.graph import Shape
 from halfstep.ir.onnx.mapped import reading
-from halfstep.lowering.tensor import identity_of
+from halfstep.layers.tensor import identity_of
 
 Allocator = Callable[[Shape, np.dtype], np.ndarray]
 

@@ -25,9 +25,8 @@ from halfstep.backends.layout import PlacedLayer, PlacedNetwork, place_network
 from halfstep.backends.overflow import watched_call
 from halfstep.backends.segments import Segments
 from halfstep.errors import DeviceError
-from halfstep.lowering.abilities import Abilities
-from halfstep.lowering.kinds import Concat, Elementwise, Layer, Network, Segment
-from halfstep.lowering.tensor import I8
+from halfstep.layers.kinds import Abilities, Concat, Elementwise, Layer, Network, Segment
+from halfstep.layers.tensor import I8
 
 
 class Planned(NamedTuple):

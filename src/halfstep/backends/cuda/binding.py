@@ -9,7 +9,7 @@ from halfstep.backends.cuda.driver import Card, Event, Pinned, Stream
 from halfstep.backends.cuda.graph import Graph, KernelCall
 from halfstep.backends.cuda.launch import LibraryCall
 from halfstep.backends.strided import Buffer, Strided
-from halfstep.lowering.tensor import I32
+from halfstep.layers.tensor import I32
 
 Calls = Sequence[KernelCall | LibraryCall]
 

@@ -9,10 +9,10 @@ from halfstep.backends.cuda.source import TYPES, Source
 from halfstep.backends.cuda.tile import Tile
 from halfstep.backends.layout import PlacedLayer
 from halfstep.backends.strided import Strided
-from halfstep.lowering.expression import Watch
-from halfstep.lowering.formula import Formula, Step
+from halfstep.layers.expression import Watch
+from halfstep.layers.formula import Formula, Step
+from halfstep.layers.tensor import BF16, BOOL, BYTES, F8, F16, F32, FLOATS, I8, I32, LARGEST_F8
 from halfstep.lowering.overflow import LEAST_OVERFLOW
-from halfstep.lowering.tensor import BF16, BOOL, BYTES, F8, F16, F32, FLOATS, I8, I32, LARGEST_F8
 
 COMBINERS = {"sum": "{0} + {1}", "max": "hs.maximum({0}, {1})", "min": "hs.minimum({0}, {1})"}
 

@@ -10,8 +10,8 @@ import numpy as np
 from halfstep.backends.cuda.driver import Hardware
 from halfstep.backends.strided import Buffer, Strided, dense_strides
 from halfstep.ir.graph import Shape
-from halfstep.lowering.kinds import Window
-from halfstep.lowering.tensor import I32
+from halfstep.layers.kinds import Window
+from halfstep.layers.tensor import I32
 
 LONGEST_FP8_SUM = 3072
 """Longer ones are flushed to FP32. Hopper's tensor cores keep about 14 bits, so their error grows with the length."""

@@ -17,8 +17,8 @@ from halfstep.backends.cuda.tile import Tile, block_walk
 from halfstep.backends.layout import PlacedNetwork
 from halfstep.backends.overflow import overflow_error
 from halfstep.backends.strided import Buffer, Strided
-from halfstep.lowering.kinds import Layer
-from halfstep.lowering.tensor import FLOATS, I32
+from halfstep.layers.kinds import Layer
+from halfstep.layers.tensor import FLOATS, I32
 
 REPORT = Buffer(I32, 2)
 """The ticket, and whether outputs are to be spoiled."""

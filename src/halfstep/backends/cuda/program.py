@@ -25,8 +25,8 @@ from halfstep.backends.overflow import is_overflow_ignored, overflow_error, over
 from halfstep.backends.segments import SegmentCall
 from halfstep.backends.strided import Buffer
 from halfstep.errors import DeviceError, TacticError
-from halfstep.lowering.kinds import Network
-from halfstep.lowering.tensor import Tensor
+from halfstep.layers.kinds import Network
+from halfstep.layers.tensor import Tensor
 
 T = TypeVar("T")
 

@@ -20,7 +20,7 @@ from halfstep.backends.cuda.launch import (
     buffers_of,
 )
 from halfstep.backends.strided import Strided
-from halfstep.lowering.tensor import BF16, BOOL, F8, F16, F32, FLOATS, I8, I16, I32, I64, U8
+from halfstep.layers.tensor import BF16, BOOL, F8, F16, F32, FLOATS, I8, I16, I32, I64, U8
 
 TYPES = {BOOL: "tl.int1", BF16: "tl.bfloat16", F8: "tl.float8e4nv"}
 TYPES |= {each: f"tl.{each}" for each in (F32, F16, I8, U8, I16, I32, I64)}

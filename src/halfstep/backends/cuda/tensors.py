@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from halfstep.errors import DataError, DeviceError, how_to_install
-from halfstep.lowering.tensor import BF16
+from halfstep.layers.tensor import BF16
 
 _DLPACK_CUDA, _DLPACK_MANAGED = _DLPACK_ON_CARD = 2, 13  # DLDeviceType
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(

@@ -12,7 +12,7 @@ from halfstep.backends.cuda.launch import divide_up, power_of_two
 from halfstep.backends.cuda.source import Source, number_text
 from halfstep.backends.strided import Strided, merged_axes
 from halfstep.ir.graph import Shape
-from halfstep.lowering.tensor import BOOL, FLOATS
+from halfstep.layers.tensor import BOOL, FLOATS
 
 _THREADS = 128
 _PROGRAMS_PER_PROCESSOR = 4

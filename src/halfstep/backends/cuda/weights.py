@@ -8,7 +8,7 @@ import numpy as np
 from halfstep.backends.cuda.driver import Card, Memory, upload
 from halfstep.backends.cuda.launch import Packed
 from halfstep.backends.strided import Buffer
-from halfstep.lowering.tensor import identity_of
+from halfstep.layers.tensor import identity_of
 
 
 class Weights:

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from halfstep.backends.dla.options import GPU, DlaOptions
-from halfstep.lowering.expression import Expr, apply, cast, parameter
-from halfstep.lowering.formula import flatten, unflatten
-from halfstep.lowering.kinds import Concat, Layer, Segment
-from halfstep.lowering.tensor import BYTES, F16, F32, I32, I64
+from halfstep.layers.expression import Expr, apply, cast, parameter
+from halfstep.layers.formula import flatten, unflatten
+from halfstep.layers.kinds import Concat, Layer, Segment
+from halfstep.layers.tensor import BYTES, F16, F32, I32, I64
 
 _LARGEST_HALF = 65504.0
 _HALF_DIGITS = 11

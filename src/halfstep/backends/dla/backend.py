@@ -21,7 +21,7 @@ from halfstep.backends.segments import Segments
 from halfstep.errors import DataError, DeviceError, ModelError
 from halfstep.findings import Finding
 from halfstep.ir.graph import Shape
-from halfstep.lowering.kinds import Layer, Network
+from halfstep.layers.kinds import Layer, Network
 from halfstep.lowering.lower import Lowerer
 
 

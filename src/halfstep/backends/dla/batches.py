@@ -8,7 +8,7 @@ import numpy as np
 
 from halfstep.backends.base import Program
 from halfstep.ir.graph import Graph, Shape
-from halfstep.lowering.kinds import Network
+from halfstep.layers.kinds import Network
 from halfstep.ops.batch_axes import trace_batch
 
 

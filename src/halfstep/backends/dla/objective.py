@@ -6,7 +6,7 @@ from halfstep.backends.dla.options import DEVICE, DlaOptions
 from halfstep.backends.dla.placement import AssignedLayer, forbid_fallback
 from halfstep.backends.dla.subgraphs import share
 from halfstep.findings import Finding
-from halfstep.lowering.kinds import Layer
+from halfstep.layers.kinds import Layer
 
 
 class DlaObjective:

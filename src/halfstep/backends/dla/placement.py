@@ -9,8 +9,8 @@ from halfstep.backends.dla.rules import cite, why_refused
 from halfstep.backends.dla.sites import CONVERSIONS, Model, Site
 from halfstep.errors import DeviceError
 from halfstep.ir.graph import Graph, Node, Shape
-from halfstep.lowering.kinds import Layer, Network
-from halfstep.lowering.tensor import BYTES, F16, Tensor
+from halfstep.layers.kinds import Layer, Network
+from halfstep.layers.tensor import BYTES, F16, Tensor
 from halfstep.ops.shapes import infer
 
 _NARROW = ("fp16", "int8")

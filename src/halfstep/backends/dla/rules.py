@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from halfstep.backends.dla.sites import CONVERSIONS, LINEAR, Site
 from halfstep.ir.graph import Shape
-from halfstep.lowering.tensor import F8
+from halfstep.layers.tensor import F8
 
 DOCUMENTED, SECOND_HAND = "documented", "second-hand"
 

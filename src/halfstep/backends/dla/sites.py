@@ -8,7 +8,7 @@ import numpy as np
 
 from halfstep.backends.dla.options import DlaOptions
 from halfstep.ir.graph import Graph, Node, Shape
-from halfstep.ops.shapes import Inferred
+from halfstep.ops.types import Inferred
 
 LINEAR = ("Gemm", "MatMul")
 CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "Cast", "Identity")

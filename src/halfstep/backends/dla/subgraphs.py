@@ -8,8 +8,8 @@ import numpy as np
 from halfstep.backends.dla.options import ARITHMETICS, DEVICE, DlaOptions
 from halfstep.backends.dla.placement import AssignedLayer
 from halfstep.findings import Finding
-from halfstep.lowering.kinds import Layer
-from halfstep.lowering.tensor import F16, F32, I8, U8, Tensor
+from halfstep.layers.kinds import Layer
+from halfstep.layers.tensor import F16, F32, I8, U8, Tensor
 
 _MOST_LOADABLES = 16
 _ON_THE_DLA: dict[np.dtype, np.dtype] = {F32: F16, U8: I8}

@@ -11,8 +11,8 @@ from halfstep.backends.overflow import overflow_error, overflow_ignored, watched
 from halfstep.backends.reference.cores import compute_core
 from halfstep.backends.reference.formulas import evaluate
 from halfstep.backends.segments import Segments
-from halfstep.lowering.kinds import Layer, Network, Segment
-from halfstep.lowering.tensor import U8, Tensor
+from halfstep.layers.kinds import Layer, Network, Segment
+from halfstep.layers.tensor import U8, Tensor
 
 
 def read(tensor: Tensor, stored: Mapping[Tensor, Any]) -> Any:

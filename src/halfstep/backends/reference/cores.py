@@ -8,7 +8,7 @@ import numpy as np
 
 from halfstep.backends.reference.formulas import evaluate
 from halfstep.ir.graph import Shape
-from halfstep.lowering import kinds
+from halfstep.layers import kinds
 
 _Inputs = Sequence[np.ndarray]
 

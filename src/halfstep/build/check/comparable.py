@@ -10,8 +10,8 @@ import numpy as np
 
 from halfstep.ir.graph import Graph, Node, TensorSpec
 from halfstep.ir.structure import Names, without_dead_nodes
-from halfstep.lowering.tensor import F32
-from halfstep.ops.randomness import draws_noise
+from halfstep.layers.tensor import F32
+from halfstep.ops.evaluate import draws_noise
 from halfstep.ops.shapes import declared_types
 from halfstep.quantize.planning.structure import Structure
 

@@ -10,7 +10,7 @@ from halfstep import progress
 from halfstep.build.repair.kept_timings import KeptTimings, Table
 from halfstep.diagnose.effort import work_of
 from halfstep.ir.graph import Feed, Graph, Node, Shape, TensorSpec
-from halfstep.lowering.tensor import F32
+from halfstep.layers.tensor import F32
 from halfstep.ops.shapes import infer
 from halfstep.quantize.plan import Plan
 from halfstep.quantize.planning.roles import Role

@@ -15,7 +15,7 @@ from halfstep.diagnose.diff.rounding import Rounding
 from halfstep.ir.feeds import check_feed
 from halfstep.ir.graph import Feed, Graph, Node, Shape, TensorSpec
 from halfstep.ir.structure import Names
-from halfstep.lowering.tensor import F32
+from halfstep.layers.tensor import F32
 from halfstep.ops.shapes import declared_shapes, infer
 from halfstep.runtime.engine import Engine
 from halfstep.runtime.introspect import file_of

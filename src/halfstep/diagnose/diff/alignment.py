@@ -10,9 +10,9 @@ from halfstep.backends.reference.backend import read
 from halfstep.diagnose.diff.tensor_names import Meaning, match_names, twin_in_a
 from halfstep.ir.feeds import check_feed, paired_names
 from halfstep.ir.graph import Feed, Node, Shape
-from halfstep.lowering.kinds import Concat, Layer, Network
-from halfstep.lowering.tensor import BYTES, F8, F32, FLOATS, LARGEST_F8, Tensor
-from halfstep.lowering.value import Value, plain
+from halfstep.layers.kinds import Concat, Layer, Network
+from halfstep.layers.tensor import BYTES, F8, F32, FLOATS, LARGEST_F8, Tensor
+from halfstep.layers.value import Value, plain
 from halfstep.runtime.engine import Engine
 from halfstep.runtime.introspect import file_of
 from halfstep.runtime.probe import Probe, Stored, overwritten

@@ -17,8 +17,8 @@ from halfstep.diagnose.figures import LayerError
 from halfstep.errors import DataError
 from halfstep.ir.graph import Feed, Node
 from halfstep.jobs import Job
-from halfstep.lowering.kinds import Attention, Convolution, Depthwise, Layer, MatMul, Normalization
-from halfstep.lowering.tensor import Tensor
+from halfstep.layers.kinds import Attention, Convolution, Depthwise, Layer, MatMul, Normalization
+from halfstep.layers.tensor import Tensor
 from halfstep.quantize.formats.narrow_models import own_precision
 from halfstep.runtime.findings import user_names
 from halfstep.runtime.probe import Probe, Stored

@@ -9,8 +9,9 @@ import numpy as np
 from halfstep.diagnose.diff.alignment import Pair
 from halfstep.diagnose.diff.tensor_names import Meaning, names_in_a, only_converts
 from halfstep.ir.graph import Graph, Node, Shape
-from halfstep.lowering.tensor import BF16, BYTES, F8, F16, F32, LARGEST_F8
-from halfstep.ops.shapes import Inferred, infer
+from halfstep.layers.tensor import BF16, BYTES, F8, F16, F32, LARGEST_F8
+from halfstep.ops.shapes import infer
+from halfstep.ops.types import Inferred
 
 _HALVES = {F16: "fp16", BF16: "bf16"}
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Max", "Min", "Where")

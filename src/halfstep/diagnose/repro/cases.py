@@ -11,7 +11,8 @@ from halfstep.diagnose.diff.tensor_names import only_converts
 from halfstep.ir.graph import Feed, Graph, Node, Shape, TensorSpec
 from halfstep.ir.structure import without_dead_nodes
 from halfstep.lowering.lower import Lowerer
-from halfstep.ops.shapes import Inferred, infer
+from halfstep.ops.shapes import infer
+from halfstep.ops.types import Inferred
 from halfstep.runtime.file import EngineFile, Metadata
 
 

@@ -13,9 +13,9 @@ from halfstep.backends.overflow import overflow_ignored
 from halfstep.backends.reference.backend import read
 from halfstep.findings import Finding
 from halfstep.ir.graph import Feed, Graph
-from halfstep.lowering.kinds import Layer, Network, Segment
-from halfstep.lowering.tensor import BF16, BYTES, F8, F16, Tensor
-from halfstep.ops.randomness import draws_noise
+from halfstep.layers.kinds import Layer, Network, Segment
+from halfstep.layers.tensor import BF16, BYTES, F8, F16, Tensor
+from halfstep.ops.evaluate import draws_noise
 from halfstep.ops.shapes import default_shapes
 from halfstep.runtime.accepted_inputs import guessed_feeds
 from halfstep.runtime.engine import Engine

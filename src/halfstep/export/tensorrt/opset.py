@@ -13,7 +13,8 @@ from halfstep.export.tensorrt.older_nodes import at_opset
 from halfstep.ir.graph import Graph, Node, Shape, TensorSpec
 from halfstep.ir.onnx.proto import free_dimension
 from halfstep.ops.onnxruntime.session import Session
-from halfstep.ops.shapes import TensorType, declared_shapes, default_shapes, infer
+from halfstep.ops.shapes import declared_shapes, default_shapes, infer
+from halfstep.ops.types import TensorType
 from halfstep.runtime.accepted_inputs import guessed_feeds
 
 OLD_OPSET = 17

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from halfstep.findings import Finding
 from halfstep.ir.graph import Graph
-from halfstep.ops.randomness import draws_noise, inner_random_nodes
+from halfstep.ops.evaluate import draws_noise, inner_random_nodes
 
 _NODES_SHOWN = 3
 

@@ -14,7 +14,7 @@ from halfstep.backends.cpu.isa import Isa
 from halfstep.backends.cpu.kernels.microkernel import Product
 from halfstep.backends.cpu.runtime.program import CpuProgram
 from halfstep.ir.graph import Feed
-from halfstep.lowering.kinds import Concat, Gather, Layer, Segment
+from halfstep.layers.kinds import Concat, Gather, Layer, Segment
 from halfstep.measure.figures import Bandwidth, KindLimit, LayerLimit, Roofline
 from halfstep.runtime.engine import Engine
 

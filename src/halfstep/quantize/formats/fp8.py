@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from onnx import TensorProto
 
-from halfstep.lowering.tensor import F8, LARGEST_F8
+from halfstep.layers.tensor import F8, LARGEST_F8
 from halfstep.quantize.weighted import SMALLEST_SCALE, Weighted
 from halfstep.quantize.writer import GraphWriter
 

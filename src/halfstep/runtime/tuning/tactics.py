@@ -8,7 +8,7 @@ import numpy as np
 from halfstep.backends.base import SCHEDULE, Accelerator, Backend, Program
 from halfstep.backends.overflow import overflow_ignored
 from halfstep.errors import DeviceError
-from halfstep.lowering.kinds import Concat, Layer, Network, Segment
+from halfstep.layers.kinds import Concat, Layer, Network, Segment
 from halfstep.progress import track
 from halfstep.runtime.tuning.timing_cache import TimingCache
 from halfstep.runtime.tuning.trials import Trial, departure, isolated, network_signature, signature, without_epilogue

@@ -7,9 +7,9 @@ import numpy as np
 
 from halfstep.backends.overflow import overflow_ignored
 from halfstep.backends.reference.backend import run_layer
-from halfstep.lowering.formula import Formula
-from halfstep.lowering.kinds import Attention, Convolution, Depthwise, Layer, MatMul, Network, Pool
-from halfstep.lowering.tensor import BF16, BYTES, F8, F16, F32, FLOATS, Tensor
+from halfstep.layers.formula import Formula
+from halfstep.layers.kinds import Attention, Convolution, Depthwise, Layer, MatMul, Network, Pool
+from halfstep.layers.tensor import BF16, BYTES, F8, F16, F32, FLOATS, Tensor
 
 _SMOOTH = ("exp", "log", "tanh", "erf", "sigmoid", "sin", "cos", "pow", "row_sum")
 _FLOAT_TOLERANCE = {F32: 2e-5, F16: 1e-3, BF16: 8e-3, F8: 3e-2}  # Relative L2 error.

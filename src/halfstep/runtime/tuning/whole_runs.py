@@ -15,7 +15,7 @@ import numpy as np
 from halfstep.backends.base import SCHEDULE, Backend, Program, Scheduler
 from halfstep.deadline import OutOfTimeError
 from halfstep.errors import DataError
-from halfstep.lowering.kinds import Concat, Layer, Network, Segment
+from halfstep.layers.kinds import Concat, Layer, Network, Segment
 from halfstep.progress import track
 from halfstep.runtime.tuning.trials import noise
 

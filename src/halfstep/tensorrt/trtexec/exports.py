@@ -12,7 +12,7 @@ import numpy as np
 from halfstep.errors import OutputError
 from halfstep.files import atomic_write, check_unnamed, write_text
 from halfstep.ir.graph import Feed, Shape
-from halfstep.lowering.tensor import Tensor
+from halfstep.layers.tensor import Tensor
 from halfstep.overwrites import reserve_output
 from halfstep.runtime.engine import Engine
 from halfstep.runtime.introspect import describe_layers, profile_layers

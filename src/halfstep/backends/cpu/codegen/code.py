@@ -11,7 +11,7 @@ import numpy as np
 from llvmlite import ir
 
 from halfstep.backends.cpu.isa import Isa
-from halfstep.lowering.tensor import BOOL, F32, I32, I64, U8
+from halfstep.layers.tensor import BOOL, F32, I32, I64, U8
 
 POINTER = ir.PointerType()
 CACHE_LINE = 64

@@ -6,7 +6,7 @@ import numpy as np
 from llvmlite import ir
 
 from halfstep.backends.cpu.codegen.code import Value, joined, llvm_type, suffix
-from halfstep.lowering.tensor import BF16, BOOL, F16, F32, I16, I32
+from halfstep.layers.tensor import BF16, BOOL, F16, F32, I16, I32
 
 
 def convert(x: Value, dtype: np.dtype) -> Value:

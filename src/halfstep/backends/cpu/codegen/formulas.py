@@ -7,8 +7,8 @@ from halfstep.backends.cpu.codegen import maths
 from halfstep.backends.cpu.codegen.code import Code, Value
 from halfstep.backends.cpu.codegen.convert import convert, quantize
 from halfstep.backends.cpu.launch import KernelCode
-from halfstep.lowering.formula import Formula
-from halfstep.lowering.tensor import F32
+from halfstep.layers.formula import Formula
+from halfstep.layers.tensor import F32
 
 
 def maximum(a: Value, b: Value) -> Value:

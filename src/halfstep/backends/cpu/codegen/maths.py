@@ -8,7 +8,7 @@ from llvmlite import ir
 
 from halfstep.backends.cpu.codegen.code import Value
 from halfstep.backends.cpu.codegen.convert import by_register, convert
-from halfstep.lowering.tensor import F32, I32
+from halfstep.layers.tensor import F32, I32
 
 _ROUNDER = 1.5 * 2**23  # Adding it rounds to a whole number, which is left in the low bits.
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440e-4  # The first has so few bits that its multiples are exact.

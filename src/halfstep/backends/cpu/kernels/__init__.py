@@ -14,7 +14,7 @@ from halfstep.backends.cpu.kernels import (
 )
 from halfstep.backends.cpu.kernels.planner import Planner
 from halfstep.backends.layout import Copy
-from halfstep.lowering import kinds
+from halfstep.layers import kinds
 
 _PLANNERS: dict[type[kinds.Core], Planner] = {
     kinds.Attention: attention.PLANNER,

@@ -9,7 +9,7 @@ from llvmlite import ir
 from halfstep.backends.cpu.codegen.code import CACHE_LINE, Code, Pointer, Value, llvm_type
 from halfstep.backends.cpu.isa import Isa
 from halfstep.backends.cpu.kernels.microkernel import Left, Product, Right, Sums, Tile
-from halfstep.lowering.tensor import BF16, F32, I8, I32, I64, U8
+from halfstep.layers.tensor import BF16, F32, I8, I32, I64, U8
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,9 @@ from halfstep.backends.cpu.kernels.planner import Planner, only_tactic
 from halfstep.backends.cpu.kernels.staging import padded_length, stage_transposed
 from halfstep.backends.cpu.launch import Argument, KernelCode, Launch, Machine, round_up
 from halfstep.backends.layout import Need, Needs, PlacedLayer
-from halfstep.lowering.formula import Formula
-from halfstep.lowering.kinds import Attention, Layer
-from halfstep.lowering.tensor import F32, I64
+from halfstep.layers.formula import Formula
+from halfstep.layers.kinds import Attention, Layer
+from halfstep.layers.tensor import F32, I64
 
 
 @dataclass(frozen=True)

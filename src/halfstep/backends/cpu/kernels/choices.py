@@ -6,7 +6,7 @@ from halfstep.backends.cpu.isa import Isa
 from halfstep.backends.cpu.kernels.amx import AMX_BFLOAT, AMX_BYTES, TileProduct
 from halfstep.backends.cpu.kernels.folded import FoldedProduct
 from halfstep.backends.cpu.kernels.microkernel import BFLOAT, FLOAT, HALF, NEON_DOT, PAIRS, VNNI, Product, Tile
-from halfstep.lowering.tensor import BF16, BYTES, F16, I8
+from halfstep.layers.tensor import BF16, BYTES, F16, I8
 
 _MOST_UNROLLED = 128  # Multiplies. A run with no more needs no loop.
 

@@ -24,8 +24,8 @@ from halfstep.backends.cpu.launch import Argument, Launch, Machine, offsets_alon
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided, merged_axes
 from halfstep.ir.graph import Shape
-from halfstep.lowering.kinds import Convolution, Layer, MatMul
-from halfstep.lowering.tensor import F32, I32
+from halfstep.layers.kinds import Convolution, Layer, MatMul
+from halfstep.layers.tensor import F32, I32
 
 _PREFETCH_ROWS = 16
 _MOST_ROW_POINTERS = 6  # More than this leave the loop short of integer registers.

@@ -19,7 +19,7 @@ from halfstep.backends.cpu.kernels.planner import Planner, only_tactic
 from halfstep.backends.cpu.launch import Argument, KernelCode, Launch, Machine, offsets
 from halfstep.backends.layout import Needs, PlacedLayer
 from halfstep.backends.strided import Strided, merged_axes
-from halfstep.lowering.formula import Formula
+from halfstep.layers.formula import Formula
 
 _NEAR = 4  # Elements up to this far apart are loaded as one vector and picked out.
 _CELL = 4096  # Elements in a unit of work. A transpose's cell is square, so that both sides stay in cache.

@@ -17,8 +17,8 @@ from halfstep.backends.cpu.codegen.formulas import Rendering
 from halfstep.backends.cpu.launch import Argument, KernelCode, offsets_along
 from halfstep.backends.layout import PlacedLayer
 from halfstep.backends.strided import Strided
-from halfstep.lowering.formula import Formula
-from halfstep.lowering.tensor import BOOL, I64
+from halfstep.layers.formula import Formula
+from halfstep.layers.tensor import BOOL, I64
 
 _CHAINS = 4  # Registers of results that an epilogue works on at once.
 _MOST_IN_A_GROUP = 12

@@ -8,7 +8,7 @@ import numpy as np
 from halfstep.backends.cpu.codegen.code import Span
 from halfstep.backends.cpu.launch import Argument, KernelCode, Launch, Machine, offsets
 from halfstep.backends.strided import Strided, merged_axes
-from halfstep.lowering.tensor import I64, U8
+from halfstep.layers.tensor import I64, U8
 
 
 @dataclass(frozen=True)

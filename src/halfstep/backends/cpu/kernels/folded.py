@@ -8,7 +8,7 @@ import numpy as np
 from halfstep.backends.cpu.codegen.code import Pointer, Span, Value, joined
 from halfstep.backends.cpu.isa import Isa
 from halfstep.backends.cpu.kernels.microkernel import Product, Sums, Tile
-from halfstep.lowering.tensor import F32, I64
+from halfstep.layers.tensor import F32, I64
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from halfstep.backends.cpu.kernels.planner import Planner, only_tactic
 from halfstep.backends.cpu.launch import Argument, KernelCode, Launch, Machine
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import allocate
-from halfstep.lowering.kinds import Gather
-from halfstep.lowering.tensor import I64
+from halfstep.layers.kinds import Gather
+from halfstep.layers.tensor import I64
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from halfstep.backends.cpu.kernels.folded import FoldedProduct
 from halfstep.backends.cpu.kernels.microkernel import Ahead, Left, Product, Right, Sums, Tile
 from halfstep.backends.cpu.kernels.staging import clear_padding, padded_length, stage_run
 from halfstep.backends.cpu.launch import KernelCode, round_up
-from halfstep.lowering.tensor import BOOL, I64
+from halfstep.layers.tensor import BOOL, I64
 
 
 class _Block(NamedTuple):

@@ -15,7 +15,7 @@ from halfstep.backends.cpu.codegen.code import CACHE_LINE, Code, Pointer, Span, 
 from halfstep.backends.cpu.codegen.convert import bfloat_type, convert
 from halfstep.backends.cpu.isa import Isa
 from halfstep.backends.cpu.launch import round_up
-from halfstep.lowering.tensor import BF16, BYTES, F16, F32, I8, I16, I32, I64, U8
+from halfstep.layers.tensor import BF16, BYTES, F16, F32, I8, I16, I32, I64, U8
 
 # Rows and vectors, by the number of vector registers.
 _TILE_SHAPES = {

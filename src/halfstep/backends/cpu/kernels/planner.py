@@ -6,7 +6,7 @@ from typing import NamedTuple
 from halfstep.backends.cpu.isa import Isa
 from halfstep.backends.cpu.launch import Launch, Machine
 from halfstep.backends.layout import Needs, PlacedLayer
-from halfstep.lowering.kinds import Layer
+from halfstep.layers.kinds import Layer
 
 
 class Planner(NamedTuple):

@@ -10,9 +10,9 @@ from halfstep.backends.cpu.kernels.planner import Planner, only_tactic
 from halfstep.backends.cpu.launch import Argument, KernelCode, Launch, Machine
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided
-from halfstep.lowering.formula import Formula
-from halfstep.lowering.kinds import Reduction
-from halfstep.lowering.tensor import I64
+from halfstep.layers.formula import Formula
+from halfstep.layers.kinds import Reduction
+from halfstep.layers.tensor import I64
 
 _PARTIALS = 4  # Independent totals hide the latency of an add.
 

@@ -12,8 +12,8 @@ from halfstep.backends.cpu.kernels.epilogue import Epilogue
 from halfstep.backends.cpu.kernels.planner import Planner, only_tactic
 from halfstep.backends.cpu.launch import Argument, KernelCode, Launch, Machine
 from halfstep.backends.layout import Need, Needs, PlacedLayer
-from halfstep.lowering.kinds import Layer, Resample
-from halfstep.lowering.tensor import F32, I64
+from halfstep.layers.kinds import Layer, Resample
+from halfstep.layers.tensor import F32, I64
 
 
 @dataclass(frozen=True)

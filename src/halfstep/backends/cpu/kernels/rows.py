@@ -18,9 +18,9 @@ from halfstep.backends.cpu.kernels.planner import Planner, only_tactic
 from halfstep.backends.cpu.kernels.row_forms import varying_steps, with_early_extremes, written_out
 from halfstep.backends.cpu.launch import Argument, KernelCode, Launch, Machine, round_up
 from halfstep.backends.layout import Needs, PlacedLayer
-from halfstep.lowering.expression import ROW_OPS
-from halfstep.lowering.formula import Formula
-from halfstep.lowering.tensor import F32, I64
+from halfstep.layers.expression import ROW_OPS
+from halfstep.layers.formula import Formula
+from halfstep.layers.tensor import F32, I64
 
 _WIDEST = 64
 _SHORTEST = 4  # Many rows no longer than this go side by side in the lanes.

@@ -15,8 +15,8 @@ from halfstep.backends.cpu.kernels.planner import Planner, only_tactic
 from halfstep.backends.cpu.launch import Argument, KernelCode, Launch, Machine, channels_last, offsets_along
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided
-from halfstep.lowering.kinds import DeformableAttention, GridSample
-from halfstep.lowering.tensor import F32, I32, I64
+from halfstep.layers.kinds import DeformableAttention, GridSample
+from halfstep.layers.tensor import F32, I32, I64
 
 _OUTSIDE = -(2**62)
 

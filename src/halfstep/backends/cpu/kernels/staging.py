@@ -7,7 +7,7 @@ from halfstep.backends.cpu.codegen.code import Pointer, Span, Value, joined
 from halfstep.backends.cpu.codegen.convert import convert
 from halfstep.backends.cpu.kernels.microkernel import Product
 from halfstep.backends.cpu.launch import round_up
-from halfstep.lowering.tensor import BYTES, I32
+from halfstep.layers.tensor import BYTES, I32
 
 
 def stage_run(source: Pointer, target: Pointer, count: Value) -> None:

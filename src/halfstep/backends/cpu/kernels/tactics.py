@@ -14,8 +14,8 @@ from halfstep.backends.cpu.kernels.folded import FoldedProduct, folded_for
 from halfstep.backends.cpu.kernels.microkernel import Product, Tile
 from halfstep.backends.cpu.launch import round_up
 from halfstep.ir.graph import Shape
-from halfstep.lowering.kinds import Convolution, Layer
-from halfstep.lowering.tensor import BYTES, F32
+from halfstep.layers.kinds import Convolution, Layer
+from halfstep.layers.tensor import BYTES, F32
 
 _TILES_TRIED = 4
 _LONGEST_UNEVEN_RUN = 20  # Such a run is unrolled whole.

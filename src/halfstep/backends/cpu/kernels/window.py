@@ -29,8 +29,8 @@ from halfstep.backends.cpu.launch import (
 )
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Halo, Strided
-from halfstep.lowering.kinds import Depthwise, Layer, Pool, Window
-from halfstep.lowering.tensor import BYTES, I8, I32, I64, U8
+from halfstep.layers.kinds import Depthwise, Layer, Pool, Window
+from halfstep.layers.tensor import BYTES, I8, I32, I64, U8
 
 _MOST_UNROLLED_TAPS = 13
 

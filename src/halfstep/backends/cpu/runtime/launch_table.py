@@ -12,7 +12,7 @@ from halfstep.backends.cpu.launch import Argument, Kernel, Launch
 from halfstep.backends.cpu.overflow import BY_FLAG, BY_VALUES
 from halfstep.backends.cpu.runtime.layer_loop import Slice, Step
 from halfstep.backends.strided import Buffer, Strided
-from halfstep.lowering.tensor import I64
+from halfstep.layers.tensor import I64
 
 _CYCLES_PER_SLICE = 2e8  # Python sees Ctrl-C only between native calls.
 

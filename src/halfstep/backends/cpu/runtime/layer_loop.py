@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from halfstep.backends.cpu.codegen.code import Code, Pointer, Value, Variable, llvm_type
 from halfstep.backends.cpu.isa import Isa
-from halfstep.lowering.tensor import I64
+from halfstep.layers.tensor import I64
 
 _LINE = 16  # Words between values that different threads write: two cache lines, as they are fetched in pairs.
 _SPINS_BEFORE_SLEEP = 6000  # A few hundred microseconds: enough to bridge the Python between two calls.

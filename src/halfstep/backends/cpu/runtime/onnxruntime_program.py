@@ -6,7 +6,7 @@ from typing import Any
 
 from halfstep.backends.base import deliver
 from halfstep.backends.segments import Segments
-from halfstep.lowering.kinds import Network, Segment
+from halfstep.layers.kinds import Network, Segment
 
 
 class Handover:

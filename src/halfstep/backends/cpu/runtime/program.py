@@ -20,8 +20,8 @@ from halfstep.backends.overflow import is_overflow_ignored, overflow_error, over
 from halfstep.backends.segments import SegmentCall
 from halfstep.backends.strided import Buffer, Strided
 from halfstep.ir.graph import Shape
-from halfstep.lowering.kinds import Layer, Network
-from halfstep.lowering.tensor import BF16, BYTES, I64, Tensor
+from halfstep.layers.kinds import Layer, Network
+from halfstep.layers.tensor import BF16, BYTES, I64, Tensor
 
 _WORTH_BINDING = 64 << 10  # Copying a smaller input or output is quicker than pointing the kernels at it.
 _PAGE = 4096

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from halfstep.backends.layout import PlacedLayer, PlacedNetwork
 from halfstep.backends.strided import Buffer
-from halfstep.lowering.formula import Formula
-from halfstep.lowering.kinds import Convolution, Elementwise, MatMul
+from halfstep.layers.formula import Formula
+from halfstep.layers.kinds import Convolution, Elementwise, MatMul
 
 _MOST_MERGED_OUTPUTS = 8
 

@@ -11,7 +11,7 @@ from halfstep.backends.cpu.schedule.layer_slices import ROWS, WINDOWED, has_rows
 from halfstep.backends.layout import PlacedLayer
 from halfstep.backends.strided import Buffer
 from halfstep.ir.graph import Shape
-from halfstep.lowering.kinds import Concat
+from halfstep.layers.kinds import Concat
 
 _CYCLES_PER_MISSED_BYTE = 0.1
 _CACHE_SHARE = 0.4  # Of the second level. Tensors start to miss it beyond this, and a band's take a little less.

@@ -18,9 +18,9 @@ from halfstep.backends.cpu.schedule.layer_slices import has_samples, sample_of, 
 from halfstep.backends.layout import PlacedLayer, PlacedNetwork
 from halfstep.backends.memory import plan_arena
 from halfstep.backends.strided import Buffer, Strided
-from halfstep.lowering.kinds import Attention, Concat, Segment
+from halfstep.layers.kinds import Attention, Concat, Segment
+from halfstep.layers.tensor import I64
 from halfstep.lowering.overflow import is_watched
-from halfstep.lowering.tensor import I64
 
 
 class Work(NamedTuple):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from halfstep.backends.layout import PlacedLayer
 from halfstep.backends.strided import Buffer, Strided
 from halfstep.ir.graph import Shape
-from halfstep.lowering.kinds import (
+from halfstep.layers.kinds import (
     Attention,
     Convolution,
     Depthwise,
@@ -16,7 +16,7 @@ from halfstep.lowering.kinds import (
     Reduction,
     Resample,
 )
-from halfstep.lowering.tensor import constant
+from halfstep.layers.tensor import constant
 
 ROWS = 2
 """The first spatial axis."""

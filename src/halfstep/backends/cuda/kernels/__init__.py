@@ -14,7 +14,7 @@ from halfstep.backends.cuda.kernels import (
 )
 from halfstep.backends.cuda.kernels.planner import Planner
 from halfstep.backends.layout import Copy
-from halfstep.lowering import kinds
+from halfstep.layers import kinds
 
 PLANNERS: dict[type[kinds.Core], Planner] = {
     kinds.Attention: attention.PLANNER,

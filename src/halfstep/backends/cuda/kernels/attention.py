@@ -15,8 +15,8 @@ from halfstep.backends.cuda.source import Source
 from halfstep.backends.cuda.tile import Tile, Walk, block_walk, sum_of
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided
-from halfstep.lowering.kinds import Attention, Layer
-from halfstep.lowering.tensor import F32
+from halfstep.layers.kinds import Attention, Layer
+from halfstep.layers.tensor import F32
 
 _WIDEST = 128  # Deeper heads are taken in pieces.
 _LOG2_E = math.log2(math.e)

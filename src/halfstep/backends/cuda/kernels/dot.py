@@ -7,7 +7,7 @@ import numpy as np
 
 from halfstep.backends.cuda.formulas import converted
 from halfstep.backends.cuda.launch import Machine
-from halfstep.lowering.tensor import BYTES, F32, I32, Tensor
+from halfstep.layers.tensor import BYTES, F32, I32, Tensor
 
 
 class Dot(NamedTuple):

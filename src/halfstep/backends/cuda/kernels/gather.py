@@ -9,8 +9,8 @@ from halfstep.backends.cuda.source import Source
 from halfstep.backends.cuda.tile import flat_tile, without_axes
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided
-from halfstep.lowering.kinds import Gather
-from halfstep.lowering.tensor import I32
+from halfstep.layers.kinds import Gather
+from halfstep.layers.tensor import I32
 
 
 def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch]:

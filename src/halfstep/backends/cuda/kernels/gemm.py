@@ -14,7 +14,7 @@ from halfstep.backends.cuda.source import Source
 from halfstep.backends.cuda.tile import Tile, Walk, all_of, block_walk, sum_of, without_axes
 from halfstep.backends.layout import PlacedLayer
 from halfstep.backends.strided import Strided, merged_axes
-from halfstep.lowering.tensor import BOOL, F8, I8
+from halfstep.layers.tensor import BOOL, F8, I8
 
 PADDING_SPREAD = 1 << 15
 """Padded taps read the zero point from this many bytes, as one address would queue them all at one slice of L2."""

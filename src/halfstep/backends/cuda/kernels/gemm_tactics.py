@@ -17,9 +17,9 @@ from halfstep.backends.cuda.launch import Launch, Machine, packed, round_up
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided, allocate
 from halfstep.ir.graph import Shape
-from halfstep.lowering.formula import Formula, Step
-from halfstep.lowering.kinds import Convolution, Layer, MatMul
-from halfstep.lowering.tensor import I32
+from halfstep.layers.formula import Formula, Step
+from halfstep.layers.kinds import Convolution, Layer, MatMul
+from halfstep.layers.tensor import I32
 
 
 def _problem(layer: Layer, machine: Machine) -> Problem:

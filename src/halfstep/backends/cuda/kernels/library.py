@@ -9,9 +9,9 @@ from halfstep.backends.cuda.kernels.elementwise import elementwise_launch
 from halfstep.backends.cuda.launch import Launch, LibraryCall, Machine, packed
 from halfstep.backends.layout import Copy, PlacedLayer
 from halfstep.backends.strided import Order, Strided, allocate, dense_strides
-from halfstep.lowering.formula import Formula, Step
-from halfstep.lowering.kinds import Convolution, Layer, MatMul, Window
-from halfstep.lowering.tensor import F32, I8, I32
+from halfstep.layers.formula import Formula, Step
+from halfstep.layers.kinds import Convolution, Layer, MatMul, Window
+from halfstep.layers.tensor import F32, I8, I32
 
 TACTICS = CUBLASLT, CUDNN = "cublaslt", "cudnn"
 _CHANNELS_LAST = (0, 2, 3, 1)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from halfstep.backends.cuda.launch import Launch, Machine
 from halfstep.backends.layout import Needs, PlacedLayer
-from halfstep.lowering.kinds import Layer
+from halfstep.layers.kinds import Layer
 
 
 class Planner(NamedTuple):

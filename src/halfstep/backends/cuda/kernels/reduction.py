@@ -13,8 +13,8 @@ from halfstep.backends.cuda.source import Source
 from halfstep.backends.cuda.tile import Tile, Walk, block_walk
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided, allocate
-from halfstep.lowering.formula import Formula, Step
-from halfstep.lowering.kinds import Reduction
+from halfstep.layers.formula import Formula, Step
+from halfstep.layers.kinds import Reduction
 
 _TILE = 2048
 _RESULTS_ABREAST = 64

@@ -9,8 +9,8 @@ from halfstep.backends.cuda.source import Source
 from halfstep.backends.cuda.tile import digits, flat_tile, sum_of, without_axes
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided
-from halfstep.lowering.kinds import Resample
-from halfstep.lowering.tensor import F32
+from halfstep.layers.kinds import Resample
+from halfstep.layers.tensor import F32
 
 _MOST_UNROLLED = 8
 

@@ -15,8 +15,8 @@ from halfstep.backends.cuda.source import Source
 from halfstep.backends.cuda.tile import Tile, block_walk
 from halfstep.backends.layout import Needs, PlacedLayer
 from halfstep.backends.strided import Strided
-from halfstep.lowering.expression import ROW_OPS
-from halfstep.lowering.kinds import Layer
+from halfstep.layers.expression import ROW_OPS
+from halfstep.layers.kinds import Layer
 
 LONGEST_IN_REGISTERS = 8192
 _MOST_PIECES, _SHORTEST_PIECE = 7, 128

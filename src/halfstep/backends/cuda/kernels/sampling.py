@@ -10,8 +10,8 @@ from halfstep.backends.cuda.source import Source
 from halfstep.backends.cuda.tile import Tile, flat_tile, without_axes
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided
-from halfstep.lowering.kinds import DeformableAttention, GridSample
-from halfstep.lowering.tensor import F32
+from halfstep.layers.kinds import DeformableAttention, GridSample
+from halfstep.layers.tensor import F32
 
 
 class _Map(NamedTuple):

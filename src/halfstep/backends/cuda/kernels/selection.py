@@ -8,8 +8,8 @@ from halfstep.backends.cuda.launch import Launch, Machine, divide_up, power_of_t
 from halfstep.backends.cuda.source import Source
 from halfstep.backends.cuda.tile import Tile, Walk, all_of, block_walk
 from halfstep.backends.layout import Need, Needs, PlacedLayer
-from halfstep.lowering.kinds import TopK
-from halfstep.lowering.tensor import F32, I32
+from halfstep.layers.kinds import TopK
+from halfstep.layers.tensor import F32, I32
 
 _CANDIDATES, _RIVALS = 32, 256
 

@@ -15,9 +15,9 @@ from halfstep.backends.cuda.source import Source
 from halfstep.backends.cuda.tile import Tile, Walk, all_of, flat_tile
 from halfstep.backends.layout import PlacedLayer
 from halfstep.backends.strided import Strided, allocate
-from halfstep.lowering.formula import Formula, Step
-from halfstep.lowering.kinds import Convolution, Layer, Window
-from halfstep.lowering.tensor import BYTES
+from halfstep.layers.formula import Formula, Step
+from halfstep.layers.kinds import Convolution, Layer, Window
+from halfstep.layers.tensor import BYTES
 
 _MOST_CHANNELS = 12
 _QUAD = 4

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from halfstep.backends.cuda.tile import Tile, all_of, digits, sum_of
 from halfstep.backends.strided import Strided
 from halfstep.ir.graph import Shape
-from halfstep.lowering.kinds import Window
+from halfstep.layers.kinds import Window
 
 
 class Taps(NamedTuple):

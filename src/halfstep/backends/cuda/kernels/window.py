@@ -12,8 +12,8 @@ from halfstep.backends.cuda.source import Source
 from halfstep.backends.cuda.tile import flat_tile
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided
-from halfstep.lowering.kinds import Depthwise, Layer, Pool
-from halfstep.lowering.tensor import BYTES, F32, I32
+from halfstep.layers.kinds import Depthwise, Layer, Pool
+from halfstep.layers.tensor import BYTES, F32, I32
 
 _MOST_UNROLLED = 25
 

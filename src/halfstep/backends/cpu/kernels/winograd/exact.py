@@ -18,7 +18,7 @@ from halfstep.backends.cpu.kernels.winograd.kernel import Held, Winograd
 from halfstep.backends.cpu.kernels.winograd.matrices import Matrix, toom_cook
 from halfstep.backends.cpu.kernels.winograd.outliers import Patch
 from halfstep.backends.cpu.launch import round_up
-from halfstep.lowering.tensor import I16, I32, I64
+from halfstep.layers.tensor import I16, I32, I64
 
 POINTS = {4: (0, 1, -1), 6: (0, 1, -1, 2, -2)}
 _MOST_IN_A_ROW_OF_G = 15  # A byte times its square fits 16 bits.

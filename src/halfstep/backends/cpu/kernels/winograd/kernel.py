@@ -12,7 +12,7 @@ from halfstep.backends.cpu.kernels.microkernel import Ahead, Left, Product, Righ
 from halfstep.backends.cpu.kernels.winograd.matrices import Matrix, apply_both_ways, transforms
 from halfstep.backends.cpu.kernels.winograd.outliers import Energies, Patch, convolve_directly, stage_untransformed
 from halfstep.backends.cpu.launch import KernelCode, round_up
-from halfstep.lowering.tensor import BOOL, F32, I64
+from halfstep.layers.tensor import BOOL, F32, I64
 
 
 class Held(NamedTuple):

@@ -10,7 +10,7 @@ from halfstep.backends.cpu.kernels.microkernel import Sums
 from halfstep.backends.cpu.kernels.winograd.kernel import Winograd
 from halfstep.backends.cpu.kernels.winograd.matrices import POINTS, Matrix, transforms
 from halfstep.backends.cpu.launch import KernelCode
-from halfstep.lowering.tensor import F32, I64
+from halfstep.layers.tensor import F32, I64
 
 CHANNELS_AT_ONCE = 32  # Their filters stay in the first-level cache.
 

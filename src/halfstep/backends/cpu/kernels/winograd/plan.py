@@ -22,8 +22,8 @@ from halfstep.backends.cpu.launch import Argument, Launch, Machine, channels_las
 from halfstep.backends.cpu.weights import Allocator
 from halfstep.backends.layout import PlacedLayer
 from halfstep.ir.graph import Shape
-from halfstep.lowering.kinds import Convolution, Layer
-from halfstep.lowering.tensor import F32, I32
+from halfstep.layers.kinds import Convolution, Layer
+from halfstep.layers.tensor import F32, I32
 
 _FEWEST_CHANNELS = 8  # With fewer, the transforms cost more than the products that they save.
 _FEWEST_BYTE_CHANNELS = 16

@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from halfstep.ir.graph import Shape
-from halfstep.lowering.builder import Builder, require
-from halfstep.lowering.expression import Expr, load, parameter
-from halfstep.lowering.kinds import Convolution, Depthwise, Window
-from halfstep.lowering.operators.products import Product, integer_product_of, product_of
-from halfstep.lowering.operators.registry import operator
-from halfstep.lowering.operators.window import stated_pads, strides_and_dilations, window_of
-from halfstep.lowering.tensor import I8, I16, I32, Tensor, constant
-from halfstep.lowering.value import Value, plain
+from halfstep.layers.expression import Expr, load, parameter
+from halfstep.layers.kinds import Convolution, Depthwise, Window
+from halfstep.layers.tensor import I8, I16, I32, Tensor, constant
+from halfstep.layers.value import Value, plain
+from halfstep.ops.builder import Builder, require
+from halfstep.ops.operators.products import Product, integer_product_of, product_of
+from halfstep.ops.operators.registry import operator
+from halfstep.ops.operators.window import stated_pads, strides_and_dilations, window_of
 
 _MOST_DEPTHWISE_TAPS = 256  # Kernels may sum bytes in float32, which is exact below 2**24.
 

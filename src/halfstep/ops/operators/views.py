@@ -4,10 +4,10 @@ import itertools
 
 import numpy as np
 
-from halfstep.lowering.builder import Builder, require
-from halfstep.lowering.operators.attention import split_scores
-from halfstep.lowering.operators.registry import operator
-from halfstep.lowering.value import Value
+from halfstep.layers.value import Value
+from halfstep.ops.builder import Builder, require
+from halfstep.ops.operators.attention import split_scores
+from halfstep.ops.operators.registry import operator
 
 
 @operator("Identity")

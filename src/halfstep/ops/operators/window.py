@@ -2,8 +2,8 @@
 
 from halfstep.ir.graph import Shape
 from halfstep.ir.limits import check_tensor_size
-from halfstep.lowering.builder import Builder, require
-from halfstep.lowering.kinds import Window
+from halfstep.layers.kinds import Window
+from halfstep.ops.builder import Builder, require
 
 
 def stated_pads(b: Builder, totals: list[int]) -> list[tuple[int, int]]:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from halfstep.lowering.expression import Expr, cast, load, parameter
-from halfstep.lowering.tensor import BYTES, F32, FLOATS, I8, I32, Tensor
+from halfstep.layers.expression import Expr, cast, load, parameter
+from halfstep.layers.tensor import BYTES, F32, FLOATS, I8, I32, Tensor
 
 
 @dataclass(eq=False)

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from halfstep.lowering.builder import Builder, require
-from halfstep.lowering.expression import load
-from halfstep.lowering.kinds import Resample
-from halfstep.lowering.operators.registry import operator
-from halfstep.lowering.tensor import F32, I64, constant
-from halfstep.lowering.value import Value
+from halfstep.layers.expression import load
+from halfstep.layers.kinds import Resample
+from halfstep.layers.tensor import F32, I64, constant
+from halfstep.layers.value import Value
+from halfstep.ops.builder import Builder, require
+from halfstep.ops.operators.registry import operator
 
 _HALF = Fraction(1, 2)
 _LARGEST_DENOMINATOR = 4096

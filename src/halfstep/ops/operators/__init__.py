@@ -1,6 +1,6 @@
 """One translator for each native ONNX operator. Importing a module registers its operators."""
 
-from halfstep.lowering.operators import (  # noqa: F401
+from halfstep.ops.operators import (  # noqa: F401
     convolution,
     elementwise,
     matmul,
@@ -13,6 +13,6 @@ from halfstep.lowering.operators import (  # noqa: F401
     selection,
     views,
 )
-from halfstep.lowering.operators.registry import TRANSLATORS, why_foreign
+from halfstep.ops.operators.registry import TRANSLATORS, why_foreign
 
 __all__ = ["TRANSLATORS", "why_foreign"]

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from halfstep.ir.graph import Node
-from halfstep.lowering.builder import Builder
-from halfstep.lowering.value import Value
+from halfstep.layers.value import Value
+from halfstep.ops.builder import Builder
 
 Translator = Callable[[Builder], Value | Sequence[Value]]
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from halfstep.lowering.builder import Builder, require
-from halfstep.lowering.expression import Expr, cast, load, parameter
-from halfstep.lowering.tensor import BYTES, F8, F16, F32, I8, I32, Tensor, constant
-from halfstep.lowering.value import Value
+from halfstep.layers.expression import Expr, cast, load, parameter
+from halfstep.layers.tensor import BYTES, F8, F16, F32, I8, I32, Tensor, constant
+from halfstep.layers.value import Value
+from halfstep.ops.builder import Builder, require
 
 _LONGEST_EXACT_SUM = 2**31 // (255 * 128)
 

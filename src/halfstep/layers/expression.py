@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from halfstep.ir.graph import Shape
-from halfstep.lowering.tensor import BOOL, BYTES, F16, F32, FLOATS, Tensor, constant
+from halfstep.layers.tensor import BOOL, BYTES, F16, F32, FLOATS, Tensor, constant
 
 ROW_OPS = ("row_sum", "row_max", "row_min")
 _PREDICATES = ("less", "less_equal", "equal", "is_nan")

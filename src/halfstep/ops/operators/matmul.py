@@ -3,15 +3,15 @@
 import numpy as np
 
 from halfstep.ir.graph import Shape
-from halfstep.lowering.builder import Builder, require
-from halfstep.lowering.expression import Expr, broadcast_shapes, load, parameter
-from halfstep.lowering.kinds import MatMul
-from halfstep.lowering.operators.attention import attention
-from halfstep.lowering.operators.products import Product, integer_product_of, product_of
-from halfstep.lowering.operators.registry import operator
-from halfstep.lowering.operators.views import transposed
-from halfstep.lowering.tensor import I8, I32, constant
-from halfstep.lowering.value import Value, plain
+from halfstep.layers.expression import Expr, broadcast_shapes, load, parameter
+from halfstep.layers.kinds import MatMul
+from halfstep.layers.tensor import I8, I32, constant
+from halfstep.layers.value import Value, plain
+from halfstep.ops.builder import Builder, require
+from halfstep.ops.operators.attention import attention
+from halfstep.ops.operators.products import Product, integer_product_of, product_of
+from halfstep.ops.operators.registry import operator
+from halfstep.ops.operators.views import transposed
 
 
 def _multiply(b: Builder, product: Product, shape: Shape) -> Expr:

@@ -1,10 +1,10 @@
 """TopK."""
 
-from halfstep.lowering.builder import Builder, require, require_type
-from halfstep.lowering.kinds import Gather, TopK
-from halfstep.lowering.operators.registry import operator
-from halfstep.lowering.tensor import FLOATS, I64
-from halfstep.lowering.value import Value, plain
+from halfstep.layers.kinds import Gather, TopK
+from halfstep.layers.tensor import FLOATS, I64
+from halfstep.layers.value import Value, plain
+from halfstep.ops.builder import Builder, require, require_type
+from halfstep.ops.operators.registry import operator
 
 _LONGEST_AXIS = 1 << 16  # The kernel compares every pair of elements.
 

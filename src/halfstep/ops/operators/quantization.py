@@ -5,14 +5,14 @@ from typing import Literal
 
 import numpy as np
 
-from halfstep.lowering.builder import Builder, require, require_type
-from halfstep.lowering.expression import Expr, apply, cast, load, parameter
-from halfstep.lowering.operators import float8
-from halfstep.lowering.operators.normalization import reduced
-from halfstep.lowering.operators.registry import operator
-from halfstep.lowering.requantize import quantize
-from halfstep.lowering.tensor import BYTES, F8, F32, I32, NATIVE_DTYPES, U8, Tensor, constant
-from halfstep.lowering.value import Value, plain
+from halfstep.layers.expression import Expr, apply, cast, load, parameter
+from halfstep.layers.requantize import quantize
+from halfstep.layers.tensor import BYTES, F8, F32, I32, NATIVE_DTYPES, U8, Tensor, constant
+from halfstep.layers.value import Value, plain
+from halfstep.ops.builder import Builder, require, require_type
+from halfstep.ops.operators import float8
+from halfstep.ops.operators.normalization import reduced
+from halfstep.ops.operators.registry import operator
 
 _MOST_CONCAT_LEVELS = 4  # How far a Q is pushed up into nested concatenations, whose pieces each gain an output.
 

@@ -6,14 +6,25 @@ bytes is the exact int32 sum of (input - zero_point) * weight. Scales appear onl
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 from halfstep.ir.graph import Node, Shape
-from halfstep.lowering.formula import Formula
-from halfstep.lowering.tensor import BF16, BYTES, F8, F16, F32, Tensor
-from halfstep.lowering.value import Value
+from halfstep.layers.formula import Formula
+from halfstep.layers.tensor import BF16, BYTES, F8, F16, F32, Tensor
+from halfstep.layers.value import Value
 
 _NARROW = dict.fromkeys(BYTES, "int8") | {F8: "fp8", F16: "fp16", BF16: "bf16"}
+
+
+class Abilities(NamedTuple):
+    """What lowering may ask of a backend, beyond the layers that all of them run."""
+
+    fp8: bool = False
+    """Whether it stores and multiplies FP8. If not, FP8 values are held in FP16, which has them all."""
+    top_k: bool = False
+    """Whether it has a kernel for TopK. If not, ONNX Runtime runs that."""
+    joins_products: bool = False
+    """Whether products that share their left side are quicker as one."""
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from halfstep.lowering.builder import Builder, require, require_type
-from halfstep.lowering.kinds import Gather
-from halfstep.lowering.operators.registry import operator
-from halfstep.lowering.operators.resize import Taps, resampled
-from halfstep.lowering.tensor import I32, I64, Tensor, constant
-from halfstep.lowering.value import Value, plain
+from halfstep.layers.kinds import Gather
+from halfstep.layers.tensor import I32, I64, Tensor, constant
+from halfstep.layers.value import Value, plain
+from halfstep.ops.builder import Builder, require, require_type
+from halfstep.ops.operators.registry import operator
+from halfstep.ops.operators.resize import Taps, resampled
 
 
 @operator("Concat")

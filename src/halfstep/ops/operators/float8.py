@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from halfstep.lowering.builder import Builder, require
-from halfstep.lowering.expression import Expr, apply, cast, load, parameter
-from halfstep.lowering.tensor import F8, F16, F32, LARGEST_F8, Tensor, constant
-from halfstep.lowering.value import Value
+from halfstep.layers.expression import Expr, apply, cast, load, parameter
+from halfstep.layers.tensor import F8, F16, F32, LARGEST_F8, Tensor, constant
+from halfstep.layers.value import Value
+from halfstep.ops.builder import Builder, require
 
 _PRODUCTS = ("Conv", "Gemm", "MatMul")
 _SMALLEST_NORMAL = 2.0**-6

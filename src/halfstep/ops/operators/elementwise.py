@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable
 from functools import partial, reduce
 
-from halfstep.lowering.builder import Builder, require, require_type
-from halfstep.lowering.expression import Expr, apply, cast, literal, load, parameter
-from halfstep.lowering.operators.registry import operator
-from halfstep.lowering.tensor import BOOL, BYTES, F32, FLOATS, NATIVE_DTYPES
-from halfstep.lowering.value import Value, plain
+from halfstep.layers.expression import Expr, apply, cast, literal, load, parameter
+from halfstep.layers.tensor import BOOL, BYTES, F32, FLOATS, NATIVE_DTYPES
+from halfstep.layers.value import Value, plain
+from halfstep.ops.builder import Builder, require, require_type
+from halfstep.ops.operators.registry import operator
 
 _MOST_TERMS = 16  # A Sum, Mean, Max or Min of more is taken in parts.
 

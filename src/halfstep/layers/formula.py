@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from halfstep.lowering.expression import Expr, Watch, needed_watch, walk
-from halfstep.lowering.tensor import Tensor
+from halfstep.layers.expression import Expr, Watch, needed_watch, walk
+from halfstep.layers.tensor import Tensor
 
 
 class Step(NamedTuple):

@@ -2,13 +2,13 @@
 
 import itertools
 
-from halfstep.lowering.builder import Builder, require
-from halfstep.lowering.expression import cast, load, walk
-from halfstep.lowering.fusion import Draft
-from halfstep.lowering.kinds import DeformableAttention, GridSample
-from halfstep.lowering.operators.registry import operator
-from halfstep.lowering.tensor import F32, FLOATS, Tensor
-from halfstep.lowering.value import Value, plain
+from halfstep.layers.expression import cast, load, walk
+from halfstep.layers.fusion import Draft
+from halfstep.layers.kinds import DeformableAttention, GridSample
+from halfstep.layers.tensor import F32, FLOATS, Tensor
+from halfstep.layers.value import Value, plain
+from halfstep.ops.builder import Builder, require
+from halfstep.ops.operators.registry import operator
 
 _PLAIN_SAMPLING = GridSample(nearest=False, padding="zeros", align_corners=False)
 

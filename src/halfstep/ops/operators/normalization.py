@@ -7,14 +7,14 @@ from typing import Literal
 import numpy as np
 
 from halfstep.ir.graph import Shape
-from halfstep.lowering.builder import Builder, require, require_type
-from halfstep.lowering.expression import Expr, along_rows, apply, cast, literal, load, parameter, softmax, substitute
-from halfstep.lowering.formula import flatten
-from halfstep.lowering.kinds import Reduction
-from halfstep.lowering.operators.registry import operator
-from halfstep.lowering.operators.sampling import weighted_samples
-from halfstep.lowering.tensor import F32, FLOATS, I32
-from halfstep.lowering.value import Value, plain
+from halfstep.layers.expression import Expr, along_rows, apply, cast, literal, load, parameter, softmax, substitute
+from halfstep.layers.formula import flatten
+from halfstep.layers.kinds import Reduction
+from halfstep.layers.tensor import F32, FLOATS, I32
+from halfstep.layers.value import Value, plain
+from halfstep.ops.builder import Builder, require, require_type
+from halfstep.ops.operators.registry import operator
+from halfstep.ops.operators.sampling import weighted_samples
 
 _Op = Literal["sum", "max", "min"]
 _MOST_BYTES_IN_A_SUM = 2**31 // 255

@@ -8,9 +8,9 @@ from operator import attrgetter
 import numpy as np
 
 from halfstep.ir.graph import Shape
-from halfstep.lowering.expression import ROW_OPS, Expr, broadcast_shapes, core, load, substitute, walk
-from halfstep.lowering.kinds import Concat, Core, Elementwise, MatMul, Normalization, Segment
-from halfstep.lowering.tensor import FLOATS, Tensor
+from halfstep.layers.expression import ROW_OPS, Expr, broadcast_shapes, core, load, substitute, walk
+from halfstep.layers.kinds import Concat, Core, Elementwise, MatMul, Normalization, Segment
+from halfstep.layers.tensor import FLOATS, Tensor
 
 _MOST_STEPS = 80  # Past this, an epilogue spills registers and compiles slowly.
 _position = attrgetter("position")

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from halfstep.ir.onnx.mapped import reading
-from halfstep.lowering.tensor import identity_of
+from halfstep.layers.tensor import identity_of
 
 T = TypeVar("T")
 

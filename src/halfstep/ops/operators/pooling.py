@@ -6,14 +6,14 @@ from functools import reduce
 import numpy as np
 
 from halfstep.ir.graph import Shape
-from halfstep.lowering.builder import Builder, require
-from halfstep.lowering.expression import Expr, cast, load, parameter
-from halfstep.lowering.kinds import Pool, Window
-from halfstep.lowering.operators.normalization import mean_of, reduced
-from halfstep.lowering.operators.registry import operator
-from halfstep.lowering.operators.window import window_of
-from halfstep.lowering.tensor import BYTES, F32, I32, Tensor
-from halfstep.lowering.value import Value
+from halfstep.layers.expression import Expr, cast, load, parameter
+from halfstep.layers.kinds import Pool, Window
+from halfstep.layers.tensor import BYTES, F32, I32, Tensor
+from halfstep.layers.value import Value
+from halfstep.ops.builder import Builder, require
+from halfstep.ops.operators.normalization import mean_of, reduced
+from halfstep.ops.operators.registry import operator
+from halfstep.ops.operators.window import window_of
 
 _WIDEST_IN_ONE_PASS = 25  # Taps. A larger max is cheaper one axis at a time.
 

@@ -6,15 +6,13 @@ from typing import Any
 import numpy as np
 
 from halfstep.ir.graph import Graph, Node, Shape
-from halfstep.lowering.abilities import Abilities
-from halfstep.lowering.derived import Derived
-from halfstep.lowering.expression import ROW_OPS, Expr, Watch, cast, load, needed_watch, parameter, substitute, walk
-from halfstep.lowering.fusion import Fuser
-from halfstep.lowering.kinds import Concat, Core, Segment
-from halfstep.lowering.overflow import Watches
-from halfstep.lowering.tensor import F16, F32, FLOATS, I8, Tensor, constant
-from halfstep.lowering.value import Value, plain
-from halfstep.ops.shapes import Inferred
+from halfstep.layers.derived import Derived
+from halfstep.layers.expression import ROW_OPS, Expr, Watch, cast, load, needed_watch, parameter, substitute, walk
+from halfstep.layers.fusion import Fuser
+from halfstep.layers.kinds import Abilities, Concat, Core, Segment
+from halfstep.layers.tensor import F16, F32, FLOATS, I8, Tensor, constant
+from halfstep.layers.value import Value, plain
+from halfstep.ops.types import Inferred
 
 _MOST_VIEWS = 32
 
@@ -41,7 +39,7 @@ class Builder:
         byte_dtype: np.dtype,
         abilities: Abilities,
         derived: Derived,
-        watches: Watches,
+        watch_of: Callable[[Node], Watch],
     ) -> None:
         self.graph = graph
         self.inferred = inferred
@@ -53,7 +51,7 @@ class Builder:
         self.node: Node
         """The node being translated."""
         self.derived = derived
-        self.watches = watches
+        self._watch_of = watch_of
         self._made: dict[Hashable, Tensor] = {}
         self._origins: dict[Tensor, Value] = {}
 
@@ -97,7 +95,7 @@ class Builder:
     @property
     def watch(self) -> Watch:
         """For the rounding of the node's result."""
-        return self.watches.of(self.node) if self.dtype == F16 else Watch.NOTHING
+        return self._watch_of(self.node) if self.dtype == F16 else Watch.NOTHING
 
     def shift_of(self, dtype: np.dtype) -> int:
         """What is added to bytes of a type, and to their zero point, to store them in the backend's type."""

@@ -1,12 +1,12 @@
 """Finds the attention that two matrix products make with a softmax between."""
 
 from halfstep.ir.graph import Node, Shape
-from halfstep.lowering.builder import Builder
-from halfstep.lowering.expression import Expr, cast, load, substitute
-from halfstep.lowering.formula import flatten
-from halfstep.lowering.kinds import Attention
-from halfstep.lowering.tensor import F32, FLOATS, Tensor
-from halfstep.lowering.value import Value
+from halfstep.layers.expression import Expr, cast, load, substitute
+from halfstep.layers.formula import flatten
+from halfstep.layers.kinds import Attention
+from halfstep.layers.tensor import F32, FLOATS, Tensor
+from halfstep.layers.value import Value
+from halfstep.ops.builder import Builder
 
 
 def attention(b: Builder, values: Value, shape: Shape) -> Expr | None:

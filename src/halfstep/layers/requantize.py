@@ -9,8 +9,8 @@ from functools import reduce
 
 import numpy as np
 
-from halfstep.lowering.expression import Expr, apply, broadcast_shapes, literal, parameter, walk
-from halfstep.lowering.tensor import F32
+from halfstep.layers.expression import Expr, apply, broadcast_shapes, literal, parameter, walk
+from halfstep.layers.tensor import F32
 
 _Terms = list[tuple[Expr, np.ndarray]]
 _LARGEST_SPREAD = 256  # A larger multiplier, such as a mask's, would swamp the other terms before its own cancel.
