@@ -1,9 +1,51 @@
-"""What Halfstep has to tell the user about an engine or a measurement."""
+"""What Halfstep has to tell the user about an engine or a measurement, and in what order."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 PASTE = " with: "
 """What follows this in a finding's advice is code, which reports keep on one line."""
+_CAUSES = ("overflow", "underflow", "mixed-ranges", "clipping", "sensitive-layer", "layer-differs")
+"""A diagnosis's causes share one rank, as it has already sorted them by harm."""
+_ORDER = (
+    "run-failed",
+    "layer-departs",
+    "outputs-depart",
+    "random-outputs",
+    "shape-mismatch",
+    "invented-ranges",
+    "unrelated-outputs",
+    "data-mismatch",
+    _CAUSES[0],
+    "non-finite",
+    "ruined-output",
+    "odd-samples",
+    "low-baseline",
+    "not-aligned",
+    "missing-output",
+    "data-overlap",
+    "labels-unused",
+    "unchecked-ranges",
+    "unused-options",
+    "repaired",
+    "different-samples",
+    "different-shapes",
+    "unit-shapes",
+    "time-limit",
+    "interrupted",
+    "budget-missed",
+    "no-speedup",
+    "launch-cost",
+    "enqueue-bound",
+    "no-native-precision",
+    "gpu-fallback",
+    "float-fallback",
+    "onnxruntime-segment",
+    "conversion-overhead",
+    None,
+    "unstable-timing",
+)
+"""Wrong answers, then doubts about the evidence, then speed. None stands for every other code."""
 
 
 @dataclass(frozen=True)
@@ -14,5 +56,23 @@ class Finding:
     nodes: tuple[str, ...] = ()
 
 
+def ranked(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    def rank(finding: Finding) -> int:
+        code = _CAUSES[0] if finding.code in _CAUSES else finding.code
+        return _ORDER.index(code if code in _ORDER else None)
+
+    return tuple(sorted(findings, key=rank))
+
+
+def about(name: str, findings: Iterable[Finding]) -> list[Finding]:
+    """For a result that covers several engines."""
+    return [replace(finding, message=f"{name}: {finding.message}") for finding in findings]
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(names: Sequence[str], most: int) -> str:
+    """The first few names, and a count of the rest."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from halfstep.tensorrt.timings import Summary
 
 PYTHON_ONLY = {"json": False}
+UNLESS_NONE = {"unless_none": True}
+"""Marks a field whose JSON key is left out, and not null, when it has no value."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,6 +136,9 @@ class Candidate:
     widened: tuple[str, ...] = ()
     """The layers that the search took out of `precision`, most worthwhile first."""
     layers: tuple[LayerFigures, ...] = ()
+    dla_share: float | None = field(default=None, metadata=UNLESS_NONE)
+    int8_share: float | None = field(default=None, metadata=UNLESS_NONE)
+    """Both are in per cent of the multiplications, on a simulator. There `median_ms` is NaN and `bench` is None."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -163,17 +168,8 @@ class OptimizeResult(Result):
     """About how many held-out samples would prove its budget."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class DlaCandidate(Candidate):
-    """Its time is NaN, and it has no `bench`. The shares are in per cent of its multiplications."""
-
-    dla_share: float
-    int8_share: float
-
-
-@dataclass(frozen=True, kw_only=True)
-class DlaOptimizeResult(OptimizeResult):
-    candidates: tuple[DlaCandidate, ...]
+DlaCandidate = Candidate
+DlaOptimizeResult = OptimizeResult
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,11 +10,11 @@ from typing import Any
 from halfstep.files import write_text
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> Any:
     """Only what JSON can hold. It has no NaN or infinity, so they become null."""
     if dataclasses.is_dataclass(value):
-        fields = [field.name for field in dataclasses.fields(value) if field.metadata.get("json", True)]
-        return {name: plain(getattr(value, name)) for name in fields}
+        items = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+        return {field.name: plain(item) for field, item in items if _has_key(field.metadata, item)}
     if isinstance(value, Mapping):
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -22,6 +22,10 @@ def plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return plain(value.tolist())
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _has_key(marks: Mapping[str, bool], item: object) -> bool:
+    return marks.get("json", True) and not (item is None and marks.get("unless_none"))
 
 
 def json_text(result: object) -> str:

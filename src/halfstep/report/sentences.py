@@ -10,7 +10,6 @@ from halfstep.results import (
     BenchResult,
     Candidate,
     DiffResult,
-    DlaCandidate,
     EvalResult,
     InspectResult,
     OptimizeResult,
@@ -104,7 +103,7 @@ def optimize_verdict(result: OptimizeResult) -> str:
 
 
 def _gain(candidate: Candidate) -> str:
-    if isinstance(candidate, DlaCandidate):
+    if candidate.dla_share is not None:
         return f"keeps {candidate.dla_share:.0f}% of the arithmetic on the DLA"
     return f"is {candidate.bench.speedup:.2f}x as fast as {candidate.bench.baseline}" if candidate.bench else ""
 

@@ -18,7 +18,6 @@ from halfstep.results import (
     BenchResult,
     BuildResult,
     DiffResult,
-    DlaOptimizeResult,
     EvalResult,
     ExplainResult,
     ExportResult,
@@ -126,7 +125,7 @@ def _optimize(result: OptimizeResult) -> Blocks:
     candidates = result.candidates
     yield headline([sentences.optimize_verdict(result)])
     caption = tables.timing_caption(target_text(result.device, result.threads), result.shapes, result.rounds)
-    if isinstance(result, DlaOptimizeResult):
+    if candidates[0].dla_share is not None:
         yield table(*devices.shares_grid(result))
     else:
         times = [(each.name, each.median_ms) for each in candidates]

@@ -37,6 +37,8 @@ page_of.register(explain_page)
 
 @page_of.register
 def _optimize(result: OptimizeResult) -> Page:
+    if result.candidates[0].dla_share is not None:
+        return _optimize_for_dla(result)
     baseline, by_name = result.candidates[0], {each.name: each for each in result.candidates}
     chosen = by_name[result.chosen]
     diagnosed = by_name[result.diagnosed] if result.diagnosed else chosen
@@ -62,7 +64,6 @@ def _optimize(result: OptimizeResult) -> Page:
     )
 
 
-@page_of.register
 def _optimize_for_dla(result: DlaOptimizeResult) -> Page:
     chosen, metrics = (
         next(each for each in result.candidates if each.name == result.chosen),
