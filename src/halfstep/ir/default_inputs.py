@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Container
 from dataclasses import replace
 
 from halfstep.errors import DataError
-from halfstep.ir.graph import Graph, Node, TensorSpec
-from halfstep.ir.structure import Names
+from halfstep.ir.graph import Graph, TensorSpec
+from halfstep.ir.writer import GraphWriter
 
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN", "QLinearConv", "QLinearMatMul")
 _BEFORE_A_WEIGHT = ("Cast", "DequantizeLinear", "Identity", "QuantizeLinear", "Reshape", "Transpose")
@@ -101,8 +101,9 @@ def _is_untouched(name: str, before: Graph, after: Graph) -> bool:
 
 def _read_through_copies(graph: Graph, names: Collection[str]) -> Graph:
     """A plan rounds and rescales the constants that a layer reads, and takes a node's result for data."""
-    fresh = Names([*graph.constants, *graph.producers, *(each.name for each in graph.inputs + graph.nodes)]).fresh
-    copies = {name: fresh(f"{name}/value") for name in names if any(name in node.inputs for node in graph.nodes)}
-    first = (Node("Identity", copy, (name,), (copy,), origins=()) for name, copy in copies.items())
-    rest = (replace(node, inputs=tuple(copies.get(name, name) for name in node.inputs)) for node in graph.nodes)
-    return replace(graph, nodes=(*first, *rest))
+    writer = GraphWriter(graph)
+    read = [name for name in names if any(name in node.inputs for node in graph.nodes)]
+    copies = {name: writer.insert("Identity", f"{name}/value", name) for name in read}
+    for node in graph.nodes:
+        writer.keep(node.reading(copies))
+    return writer.graph()

@@ -3,17 +3,19 @@
 Nothing edits a graph in place, so the candidates built from one model share its weights.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from onnx import GraphProto
 
 OPSET = 21
 """That of every prepared graph."""
 Shape = tuple[int, ...]
 Feed = Mapping[str, np.ndarray]
+Attribute = int | float | str | np.ndarray | GraphProto | Sequence["Attribute"]
 
 
 @dataclass(frozen=True)
@@ -31,13 +33,14 @@ class TensorSpec:
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """An absent optional input or output is "". Attributes are numbers, strings, tuples, arrays or `GraphProto`s."""
+    """An absent optional input or output is ""."""
 
     op: str
     name: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     attributes: Mapping[str, Any] = field(default_factory=dict)
+    """Each is an `Attribute` of the kind that the operator's schema gives it, which is checked on loading."""
     domain: str = ""
     captures: tuple[str, ...] = ()
     """Outer tensors that the node's subgraphs read."""
@@ -48,7 +51,22 @@ class Node:
     def reads(self) -> tuple[str, ...]:
         return tuple(name for name in self.inputs + self.captures if name)
 
-    def with_attributes(self, **changes: Any) -> "Node":
+    @property
+    def bodies(self) -> dict[str, GraphProto]:
+        """The subgraphs of an If, Loop or Scan, by attribute."""
+        return {key: value for key, value in self.attributes.items() if isinstance(value, GraphProto)}
+
+    def reading(self, renamed: Mapping[str, str]) -> "Node":
+        """With those inputs renamed. It is this very node if it has none of them."""
+        if renamed.keys().isdisjoint(self.inputs):
+            return self
+        return replace(self, inputs=tuple(renamed.get(name, name) for name in self.inputs))
+
+    def writing(self, renamed: Mapping[str, str]) -> "Node":
+        """With those outputs renamed."""
+        return replace(self, outputs=tuple(renamed.get(name, name) for name in self.outputs))
+
+    def with_attributes(self, **changes: Attribute | None) -> "Node":
         """An attribute that is given as None is removed."""
         merged = {**self.attributes, **changes}
         return replace(self, attributes={key: value for key, value in merged.items() if value is not None})
@@ -87,6 +105,10 @@ class Graph:
     defaults: tuple[TensorSpec, ...] = ()
     """Inputs that a feed may leave out. They are not among `inputs`, and their values are among `constants`."""
     header: Header = field(default_factory=Header)
+
+    @property
+    def tensor_names(self) -> set[str]:
+        return {*self.constants, *self.producers, *(spec.name for spec in self.inputs)}
 
     @cached_property
     def producers(self) -> dict[str, Node]:

@@ -68,16 +68,23 @@ def sort_nodes(nodes: Sequence[Node], given: Collection[str], outputs: Iterable[
     return tuple(order)
 
 
-def without_dead_nodes(graph: Graph) -> Graph:
-    """Only the nodes and constants that the outputs need."""
-    needed = {spec.name for spec in graph.outputs}
-    live = []
-    for node in reversed(graph.nodes):
+def live_nodes(nodes: Sequence[Node], outputs: Iterable[str]) -> tuple[Node, ...]:
+    """The nodes that the outputs need."""
+    needed, live = set(outputs), []
+    for node in reversed(nodes):
         if not needed.isdisjoint(node.outputs):
             needed.update(node.reads)
             live.append(node)
+    return tuple(reversed(live))
+
+
+def without_dead_nodes(graph: Graph) -> Graph:
+    """Only the nodes and constants that the outputs need."""
+    outputs = {spec.name for spec in graph.outputs}
+    nodes = live_nodes(graph.nodes, outputs)
+    needed = outputs.union(*(node.reads for node in nodes))
     constants = {name: value for name, value in graph.constants.items() if name in needed}
-    return replace(graph, nodes=tuple(reversed(live)), constants=constants)
+    return replace(graph, nodes=nodes, constants=constants)
 
 
 def _sources(nodes: Sequence[Node], given: Collection[str]) -> dict[str, int]:

@@ -1,20 +1,36 @@
-"""The body of an If, Loop or Scan as a graph."""
+"""Reading and rewriting the bodies of If, Loop and Scan."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 import onnx
 
 from halfstep.ir.graph import Graph, Node
-from halfstep.ir.onnx.nodes import node_from_proto
+from halfstep.ir.onnx.nodes import node_from_proto, node_to_proto
 from halfstep.ir.onnx.proto import untyped
+from halfstep.ir.onnx.stored import all_nodes
 from halfstep.ir.structure import name_nodes, sort_nodes
 from halfstep.ir.tensors import to_array, to_dense
 
 
-def bodies_of(node: Node) -> dict[str, onnx.GraphProto]:
-    """By attribute."""
-    return {key: value for key, value in node.attributes.items() if isinstance(value, onnx.GraphProto)}
+def inner_nodes(node: Node) -> Iterator[onnx.NodeProto]:
+    """The nodes of its bodies, at any depth."""
+    for body in node.bodies.values():
+        yield from all_nodes(body.node)
+
+
+def with_bodies_rewritten(
+    node: Node, rewrite: Callable[[onnx.GraphProto], Iterable[Node] | None], opsets: Mapping[str, int]
+) -> Node:
+    """`rewrite` gives a body's new nodes, or None to leave it alone. Deeper bodies are its own business."""
+    changed = {}
+    for key, body in node.bodies.items():
+        if (nodes := rewrite(body)) is not None:
+            changed[key] = copy = onnx.GraphProto()
+            copy.CopyFrom(body)
+            copy.ClearField("node")
+            copy.node.extend(node_to_proto(each, opsets) for each in nodes)
+    return node.with_attributes(**changed) if changed else node
 
 
 def body_graph(owner: Node, body: onnx.GraphProto, opsets: Mapping[str, int]) -> Graph:

@@ -1,15 +1,18 @@
 """Rewrites a graph so that ONNX Runtime fails cleanly, or not at all, where it would end the process or err."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import onnx
+from numpy.typing import DTypeLike
 
 from halfstep.errors import ModelError
-from halfstep.ir.graph import Graph, Node
-from halfstep.ir.onnx.bodies import bodies_of, body_graph
-from halfstep.ir.onnx.nodes import describe, node_to_proto
+from halfstep.ir.graph import Attribute, Graph, Node
+from halfstep.ir.onnx.bodies import body_graph, with_bodies_rewritten
+from halfstep.ir.onnx.nodes import describe
+from halfstep.ir.writer import GraphWriter
 from halfstep.ops.onnxruntime.fragile_inputs import fragile_inputs
 from halfstep.ops.shapes import Walk
 
@@ -28,7 +31,7 @@ class Guarded(NamedTuple):
 
 def guarded(graph: Graph) -> Guarded:
     """A fragile input that may be empty first passes a tripwire: a Reshape that fails on it and copies nothing."""
-    guard = _Guard(graph.opsets[""])
+    guard = _Guard(graph)
     nodes = guard.rewrite(graph, Walk(graph, {}))
     return Guarded(replace(graph, nodes=nodes), guard.block_channels)
 
@@ -38,44 +41,34 @@ def is_tripped(error: Exception) -> bool:
 
 
 def _may_need_guard(node: Node) -> bool:
-    return node.op in (*_POOLS, *_DIVISIONS, "LpPool", "Resize") or bool(fragile_inputs(node) or bodies_of(node))
+    return node.op in (*_POOLS, *_DIVISIONS, "LpPool", "Resize") or bool(fragile_inputs(node) or node.bodies)
 
 
 class _Guard:
-    def __init__(self, opset: int) -> None:
+    def __init__(self, graph: Graph) -> None:
         self.block_channels = True
-        self._opset = opset
-        self._count = 0
-        self._nodes: list[Node] = []
+        self._opset = graph.opsets[""]
+        self._writer = GraphWriter(graph)
 
     def rewrite(self, graph: Graph, known: Walk) -> tuple[Node, ...]:
         last = max((at for at, node in enumerate(graph.nodes) if _may_need_guard(node)), default=-1)
-        outer, self._nodes = self._nodes, []
-        for node in graph.nodes[: last + 1]:
-            known.visit_if_valid(node)
-            self.block_channels &= _suits_blocked_layout(node, known)
-            node = self._with_tripwires(self._with_guarded_bodies(node, known), known)
-            node = _with_dilated_padding(node, known)
-            is_division = node.op in _DIVISIONS and not node.domain and len(node.inputs) == 2
-            node = self._without_overflow(node, known) if is_division else node
-            self._nodes.append(node)
-        nodes, self._nodes = self._nodes, outer
+        with self._writer.scope() as nodes:
+            for node in graph.nodes[: last + 1]:
+                known.visit_if_valid(node)
+                self.block_channels &= _suits_blocked_layout(node, known)
+                node = with_bodies_rewritten(node, partial(self._guarded_body, node, known), graph.opsets)
+                node = _with_dilated_padding(self._with_tripwires(node, known), known)
+                is_division = node.op in _DIVISIONS and not node.domain and len(node.inputs) == 2
+                self._writer.keep(self._without_overflow(node, known) if is_division else node)
         return (*nodes, *graph.nodes[last + 1 :])
 
-    def _with_guarded_bodies(self, node: Node, outer: Walk) -> Node:
-        changed = {}
-        for key, body in bodies_of(node).items():
-            graph = body_graph(node, body, outer.opsets)
-            known, own = Walk(graph, {}), {*graph.constants, *graph.producers, *(spec.name for spec in graph.inputs)}
-            captures = set(node.captures) - own
-            known.types |= {name: outer.types[name] for name in captures if name in outer.types}
-            known.values |= {name: outer.values[name] for name in captures if name in outer.values}
-            if (nodes := self.rewrite(graph, known)) != graph.nodes:
-                changed[key] = copy = onnx.GraphProto()
-                copy.CopyFrom(body)
-                copy.ClearField("node")
-                copy.node.extend(node_to_proto(each, graph.opsets) for each in nodes)
-        return replace(node, attributes={**node.attributes, **changed}) if changed else node
+    def _guarded_body(self, owner: Node, outer: Walk, body: onnx.GraphProto) -> tuple[Node, ...] | None:
+        graph = body_graph(owner, body, outer.opsets)
+        known, captures = Walk(graph, {}), set(owner.captures) - graph.tensor_names
+        known.types |= {name: outer.types[name] for name in captures if name in outer.types}
+        known.values |= {name: outer.values[name] for name in captures if name in outer.values}
+        nodes = self.rewrite(graph, known)
+        return None if nodes == graph.nodes else nodes
 
     def _with_tripwires(self, node: Node, known: Walk) -> Node:
         inputs = list(node.inputs)
@@ -97,21 +90,18 @@ class _Guard:
         dividend, divisor = node.inputs
         dtype = next((known.types[name].dtype for name in node.inputs if name in known.types), None)
         is_safe = divisor in known.values and not (known.values[divisor] == -1).any()
-        if dtype not in (np.int32, np.int64) or is_safe or self._opset < _WHERE_OPSET:
+        if dtype is None or dtype not in (np.int32, np.int64) or is_safe or self._opset < _WHERE_OPSET:
             return node
         is_negation = self._add("Equal", divisor, self._constant(-1, dtype))
         if node.op == "Div":
             dividend = self._add("Where", is_negation, self._add("Neg", dividend), dividend)
         return replace(node, inputs=(dividend, self._add("Where", is_negation, self._constant(1, dtype), divisor)))
 
-    def _constant(self, value: int, dtype: Any) -> str:
+    def _constant(self, value: int, dtype: DTypeLike) -> str:
         return self._add("Constant", value=np.array(value, dtype))
 
-    def _add(self, op: str, *inputs: str, **attributes: Any) -> str:
-        self._count += 1
-        name = f"{_GUARD}_{self._count}"
-        self._nodes.append(Node(op, name, inputs, (name,), attributes))
-        return name
+    def _add(self, op: str, *inputs: str, **attributes: Attribute) -> str:
+        return self._writer.insert(op, _GUARD, *inputs, **attributes)
 
 
 def _with_dilated_padding(node: Node, known: Walk) -> Node:
@@ -130,7 +120,7 @@ def _with_dilated_padding(node: Node, known: Walk) -> Node:
         totals.append(max((kernel - 1) * dilation - ((size or 1) - 1) % stride, 0))
     less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
     pads = (*less, *more) if mode == "SAME_UPPER" else (*more, *less)
-    return replace(node, attributes={**node.attributes, "auto_pad": "NOTSET", "pads": pads, "ceil_mode": 0})
+    return node.with_attributes(auto_pad="NOTSET", pads=pads, ceil_mode=0)
 
 
 def _suits_blocked_layout(node: Node, known: Walk) -> bool:
