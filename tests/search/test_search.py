@@ -35,7 +35,7 @@ def pretend(monkeypatch, cost=lambda name: 0.1, halves=()):
             return 1.6
         if entrant.engine.precision != "int8":
             return 2
-        widened = entrant.draft.tweaks.widened
+        widened = entrant.draft.adjustments.widened
         return 1 + sum(map(cost, widened))
 
     def pretended_costs(*arguments):

@@ -207,7 +207,7 @@ class DlaContest:
             eval=evaluation.comparisons[0] if evaluation and evaluation.comparisons else None,
             reason=reason,
             repairs=draft.repairs if draft else (),
-            widened=tuple(draft.tweaks.widened) if draft else (),
+            widened=tuple(draft.adjustments.widened) if draft else (),
             layers=list_layers(entry.entrant.engine)[0].layers,
             dla_share=on_dla,
             int8_share=in_int8,

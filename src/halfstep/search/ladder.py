@@ -14,7 +14,7 @@ from halfstep.build.repair.costs import Costs
 from halfstep.build.repair.repairs import Draft, repair
 from halfstep.build.repair.steering import Steering
 from halfstep.build.repair.widening import Step, widened_by, widening_order
-from halfstep.quantize.planning.adjustments import Tweaks
+from halfstep.quantize.planning.adjustments import Adjustments
 from halfstep.quantize.planning.planner import Planner
 from halfstep.quantize.planning.structure import Layer
 
@@ -30,7 +30,7 @@ class Ladder:
     def __init__(self, precision: str, planner: Planner, steering: Steering, budget: float | None) -> None:
         """`budget` is the divergence allowed, or None if the budget is in a metric, which calibration data lacks."""
         self._planner, self._steering, self._budget = planner, steering, budget
-        self.top = Draft(planner.plan(precision), Tweaks())
+        self.top = Draft(planner.plan(precision), Adjustments())
         """The best plan so far that widens nothing."""
         self._latest: Draft | None = None
         self._steps: list[Step] | None = None
@@ -81,7 +81,7 @@ class Ladder:
     def safer(self, longest: float, deadline: float) -> Draft | None:
         """The next plan after a failure, unless it would take `longest` times the top plan's time, or more."""
         failed, steps = self._latest or self.top, self._steps or []
-        done = len(failed.tweaks.widened)
+        done = len(failed.adjustments.widened)
         counts = [count for count in range(done + 1, len(steps)) if steps[count - 1].time < longest]
         if self._rungs == _MOST_RUNGS or not counts:
             return None
@@ -108,6 +108,6 @@ class Ladder:
     def _widened(self, count: int, deadline: float) -> Draft:
         precision = self.top.plan.precision
         widened = widened_by((self._steps or [])[:count], self._wide, precision, "the search")
-        tweaks = replace(self.top.tweaks, widened=widened)
-        plan = self._planner.plan(precision, tweaks)
-        return Draft(plan, tweaks, self._steering.divergence(plan, deadline), repairs=self.top.repairs)
+        adjustments = replace(self.top.adjustments, widened=widened)
+        plan = self._planner.plan(precision, adjustments)
+        return Draft(plan, adjustments, self._steering.divergence(plan, deadline), repairs=self.top.repairs)

@@ -118,7 +118,7 @@ def _candidates(contest: Contest, standings: Standings, profiles: _Profiles) -> 
             eval=contender.accuracy,
             reason=standings.choice.reasons[score.name],
             repairs=proposal.draft.repairs,
-            widened=tuple(proposal.draft.tweaks.widened),
+            widened=tuple(proposal.draft.adjustments.widened),
             layers=profiles[score.name][0].layers,
         )
         for proposal, contender, score, timing in rivals
@@ -160,7 +160,7 @@ def _data_findings(contest: Contest, standings: Standings) -> list[Finding]:
 def _rejections(standings: Standings, profiles: _Profiles) -> Iterator[Finding]:
     """Only if the baseline stays: otherwise the table of candidates says enough."""
     for proposal, each in zip(standings.proposals, standings.contenders, strict=True):
-        if standings.choice.winner or standings.unproven or proposal.draft.tweaks.widened:
+        if standings.choice.winner or standings.unproven or proposal.draft.adjustments.widened:
             continue
         if each.speed.verdict != "faster":
             message = f"{each.name} runs at {each.speed.speedup:.2f}x the speed of {each.speed.baseline}."

@@ -284,6 +284,6 @@ class Contest:
 
 
 def draft_name(draft: Draft) -> str:
-    widened = draft.tweaks.widened
+    widened = draft.adjustments.widened
     wide = next((decision.precision for decision in widened.values()), "")
     return f"{draft.plan.precision}+{len(widened)}x{wide}" if widened else draft.plan.precision

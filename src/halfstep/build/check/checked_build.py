@@ -101,7 +101,7 @@ class CheckedBuild:
         rescaled = [node for node, layer in structure.weighted.items() if layer.source in repaired]
         anchors = {layer.anchor.name: layer.anchor for layer in structure.layers}
         widened = sorted(
-            map(anchors.__getitem__, draft.tweaks.widened), key=lambda node: node not in structure.weighted
+            map(anchors.__getitem__, draft.adjustments.widened), key=lambda node: node not in structure.weighted
         )
         rescaled = [node for node in rescaled if node not in widened]
         changes = []

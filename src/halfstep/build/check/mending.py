@@ -21,7 +21,7 @@ from halfstep.ir.graph import Graph
 from halfstep.measure.accuracy.ruin import LIMITS
 from halfstep.quantize.apply import apply_plan
 from halfstep.quantize.plan import Plan
-from halfstep.quantize.planning.adjustments import Tweaks
+from halfstep.quantize.planning.adjustments import Adjustments
 from halfstep.quantize.planning.planner import Planner
 from halfstep.quantize.planning.structure import Layer
 from halfstep.runtime.probe import variant
@@ -51,7 +51,7 @@ class Mender:
 
     def mend(self, other_calibrators: bool, widths: Sequence[str]) -> Draft:
         """`widths` are the formats that a layer may be widened to, the quickest first."""
-        draft = Draft(self._plan, Tweaks(), self.divergence(self._plan, _NEVER))
+        draft = Draft(self._plan, Adjustments(), self.divergence(self._plan, _NEVER))
         if self._harm(draft) <= _AIM or not self._layers:
             return draft
         draft = replace(draft, noise=self.noise(self._plan, _NEVER, effects=True))
@@ -63,7 +63,7 @@ class Mender:
 
     def share_widened(self, draft: Draft) -> float:
         """Of the work in the layers that were narrow."""
-        widened = [layer for layer in self._layers if layer.anchor.name in draft.tweaks.widened]
+        widened = [layer for layer in self._layers if layer.anchor.name in draft.adjustments.widened]
         return sum(self._costs.extra[layer] for layer in widened) / (self._costs.total or 1)
 
     def divergence(self, plan: Plan, deadline: float) -> Divergence:
@@ -84,9 +84,11 @@ class Mender:
         @cache
         def widened(count: int, wide: str = widths[-1]) -> Draft:
             precision = draft.plan.precision
-            tweaks = replace(draft.tweaks, widened=widened_by(steps[:count], wide, precision, "the build's check"))
-            plan = self._planner.plan(precision, tweaks)
-            return Draft(plan, tweaks, self.divergence(plan, _NEVER), repairs=draft.repairs)
+            adjustments = replace(
+                draft.adjustments, widened=widened_by(steps[:count], wide, precision, "the build's check")
+            )
+            plan = self._planner.plan(precision, adjustments)
+            return Draft(plan, adjustments, self.divergence(plan, _NEVER), repairs=draft.repairs)
 
         aim = max(_AIM, _SLACK * self._harm(widened(len(steps)))) if self._planner.patterns else _AIM
         if self._harm(draft) <= aim:

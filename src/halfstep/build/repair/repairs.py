@@ -12,7 +12,7 @@ from halfstep.build.repair.steering import Divergence, Gauge, Noise
 from halfstep.diagnose.figures import Repair
 from halfstep.quantize.calibration.calibrators import CALIBRATORS
 from halfstep.quantize.plan import Plan
-from halfstep.quantize.planning.adjustments import Tweaks
+from halfstep.quantize.planning.adjustments import Adjustments
 from halfstep.quantize.planning.planner import Planner
 from halfstep.quantize.planning.structure import Layer
 
@@ -37,7 +37,7 @@ class Draft:
     """A plan with all that is known of it."""
 
     plan: Plan
-    tweaks: Tweaks
+    adjustments: Adjustments
     divergence: Divergence | None = None
     noise: Mapping[Layer, Noise] | None = None
     repairs: tuple[Repair, ...] = ()
@@ -71,7 +71,7 @@ def _try(kind: _Kind, draft: Draft, planner: Planner, steering: Gauge, deadline:
     total = sum(each.effect**2 for each in noise.values())
     if sum(noise[layer].effect ** 2 for layers in readers.values() for layer in layers) <= _WORTH_A_TRIAL * total:
         return None
-    everywhere = planner.plan(draft.plan.precision, _treated(draft.tweaks, kind, list(readers)))
+    everywhere = planner.plan(draft.plan.precision, _treated(draft.adjustments, kind, list(readers)))
     if everywhere == draft.plan:
         return None
     tried = steering.noise(everywhere, deadline, effects=False)
@@ -84,14 +84,14 @@ def _try(kind: _Kind, draft: Draft, planner: Planner, steering: Gauge, deadline:
 
     if not (tensors := [tensor for tensor, layers in readers.items() if helps(layers)]):
         return None
-    tweaks = _treated(draft.tweaks, kind, tensors)
-    plan = planner.plan(draft.plan.precision, tweaks)
+    adjustments = _treated(draft.adjustments, kind, tensors)
+    plan = planner.plan(draft.plan.precision, adjustments)
     found = steering.divergence(plan, deadline)
     if not (found.typical < before.typical * (1 - _LEAST_GAIN) and found.worst < before.worst * _WORST_CHANNEL_SLACK):
         return None
     mended = {layer: after.get(layer, noise[layer]) for tensor in tensors for layer in readers[tensor]}
     done = Repair(kind.name, tuple(tensors), before.typical, found.typical)
-    return Draft(plan, tweaks, found, {**noise, **mended}, (*draft.repairs, done))
+    return Draft(plan, adjustments, found, {**noise, **mended}, (*draft.repairs, done))
 
 
 def _readers(kind: _Kind, draft: Draft, planner: Planner) -> dict[str, list[Layer]]:
@@ -104,9 +104,9 @@ def _readers(kind: _Kind, draft: Draft, planner: Planner) -> dict[str, list[Laye
     return readers
 
 
-def _treated(tweaks: Tweaks, kind: _Kind, tensors: list[str]) -> Tweaks:
-    changed = {tensor: replace(tweaks.treatment(tensor), **kind.change) for tensor in tensors}
-    return replace(tweaks, treatments={**tweaks.treatments, **changed})
+def _treated(adjustments: Adjustments, kind: _Kind, tensors: list[str]) -> Adjustments:
+    changed = {tensor: replace(adjustments.treatment(tensor), **kind.change) for tensor in tensors}
+    return replace(adjustments, treatments={**adjustments.treatments, **changed})
 
 
 def _rescaled(noise: Noise, own: float) -> Noise:

@@ -25,7 +25,7 @@ class Step(NamedTuple):
 
 
 def widened_by(steps: Iterable[Step], wide: str, precision: str, chooser: str) -> dict[str, Decision]:
-    """The first steps of an order, as a plan's tweaks take them."""
+    """The first steps of an order, as a plan's adjustments take them."""
     widened, left = {}, 1.0
     for step in steps:
         share, left = left - step.error_left, step.error_left

@@ -7,6 +7,7 @@ import numpy as np
 
 from halfstep import progress
 from halfstep.data.dataset import Dataset
+from halfstep.deadline import check_time
 from halfstep.diagnose.diff.channels import channel_axis
 from halfstep.diagnose.diff.damage import Damage
 from halfstep.diagnose.diff.error_sums import OutputSquares
@@ -40,9 +41,9 @@ def try_roundings(a: Engine, roundings: Sequence[Rounding], dataset: Dataset, ba
     ]
     bench: _Bench | None = None
     batches = dataset.batches(batch) if roundings else ()
-    for feed in (
-        each.feed for each in progress.track(batches, "Finding causes", len(dataset), lambda each: each.count)
-    ):
+    for samples in progress.track(batches, "Finding causes", len(dataset), lambda each: each.count):
+        check_time()
+        feed = samples.feed
         shapes = {name: np.shape(value) for name, value in feed.items()}
         if bench is None or bench.shapes != shapes:
             bench = _Bench(a, [each.tensor for each in roundings], shapes)

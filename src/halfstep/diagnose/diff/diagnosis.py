@@ -11,6 +11,7 @@ import numpy as np
 from halfstep import progress
 from halfstep.backends.overflow import overflow_ignored
 from halfstep.data.dataset import Dataset
+from halfstep.deadline import check_time
 from halfstep.diagnose.diff.alignment import Pair
 from halfstep.diagnose.diff.culprits import Blame, find_culprits
 from halfstep.diagnose.diff.error_sums import Effect
@@ -69,6 +70,7 @@ def diagnose(
     comparison, counts = LayerComparison(pair), list[int]()
     total = min(batches, -(-len(dataset) // first.count))
     for each in progress.track(islice(dataset.batches(batch), batches), "Comparing layers", total):
+        check_time()
         comparison.add(each.feed, effects=len(counts) < with_effects)
         counts.append(each.count)
         if time.monotonic() > deadline:

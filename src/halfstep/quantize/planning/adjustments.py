@@ -23,7 +23,7 @@ class Treatment:
 
 
 @dataclass(frozen=True)
-class Tweaks:
+class Adjustments:
     treatments: Mapping[str, Treatment] = field(default_factory=dict)
     """By tensor."""
     widened: Mapping[str, Decision] = field(default_factory=dict)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from halfstep.quantize.plan import Plan
-from halfstep.quantize.planning.adjustments import Tweaks
+from halfstep.quantize.planning.adjustments import Adjustments
 from halfstep.quantize.planning.planner import Planner
 from halfstep.quantize.planning.roles import Role
 
@@ -11,9 +11,9 @@ _ONE_SCALE = ("Concat", "MaxPool", "AveragePool")
 
 
 class DlaPlanner(Planner):
-    def plan(self, precision: str, tweaks: Tweaks | None = None) -> Plan:
+    def plan(self, precision: str, adjustments: Adjustments | None = None) -> Plan:
         """Tensors that must share a scale get the largest of theirs, so that none is clipped more."""
-        plan = super().plan(precision, tweaks)
+        plan = super().plan(precision, adjustments)
         groups = {name: {name} for name in plan.tensors}
         for node, role in self.structure.roles.items():
             names = [name for name in node.inputs + node.outputs if name in groups]

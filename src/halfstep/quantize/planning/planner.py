@@ -24,7 +24,7 @@ from halfstep.quantize.plan import (
     Plan,
     Vector,
 )
-from halfstep.quantize.planning.adjustments import Memo, Tweaks
+from halfstep.quantize.planning.adjustments import Memo, Adjustments
 from halfstep.quantize.planning.bias_correction import bias_correction
 from halfstep.quantize.planning.overrides import match_overrides
 from halfstep.quantize.planning.placement import Placement, place_rounding
@@ -89,9 +89,9 @@ class Planner:
         other.statistics, other.memo = statistics, Memo()
         return other
 
-    def plan(self, precision: str, tweaks: Tweaks | None = None) -> Plan:
+    def plan(self, precision: str, adjustments: Adjustments | None = None) -> Plan:
         check_choice("--precision", precision, PRECISIONS)
-        return _Draft(self, tweaks or Tweaks(), precision).plan(precision, self.overrides)
+        return _Draft(self, adjustments or Adjustments(), precision).plan(precision, self.overrides)
 
 
 def _is_attention(layer: Layer) -> bool:
@@ -99,15 +99,17 @@ def _is_attention(layer: Layer) -> bool:
 
 
 class _Draft:
-    def __init__(self, planner: Planner, tweaks: Tweaks, precision: str) -> None:
+    def __init__(self, planner: Planner, adjustments: Adjustments, precision: str) -> None:
         self.patterns = planner.patterns
         self.structure = structure = planner.structure
         self.statistics = planner.statistics
         self.calibrator = planner.calibrator
         self.scheme = scheme = planner.scheme
-        self.tweaks, self.memo = tweaks, planner.memo
+        self.adjustments, self.memo = adjustments, planner.memo
         observed = self.statistics or Statistics({})
-        self.scaler = Scaler(structure, observed, self.calibrator, tweaks, self.memo, symmetric=scheme == "tensorrt")
+        self.scaler = Scaler(
+            structure, observed, self.calibrator, adjustments, self.memo, symmetric=scheme == "tensorrt"
+        )
         self.per_row = structure.is_transformer and scheme != "tensorrt"
         self.quantised = is_quantised(structure.graph)
         self.nodes: dict[str, Decision] = {}
@@ -122,7 +124,7 @@ class _Draft:
         for layer in self.structure.layers:
             wanted = overrides[patterns[layer]] if layer in patterns else precision
             reason = f"set by the layer pattern {patterns[layer]!r}" if wanted != precision else ""
-            decision = self._decide(layer, self.tweaks.widened.get(layer.anchor.name, Decision(wanted, reason)))
+            decision = self._decide(layer, self.adjustments.widened.get(layer.anchor.name, Decision(wanted, reason)))
             if layer in patterns and decision.precision == AS_IT_IS and decision.reason:
                 raise UsageError(
                     f"The layer pattern {patterns[layer]!r} cannot make {layer.anchor.name!r} {wanted}: "
@@ -198,7 +200,7 @@ class _Draft:
                 "Give typical inputs with --calib, or choose fp16, bf16 or fp32."
             )
         if wanted.precision == "int8":
-            by_row = self.per_row or self.tweaks.treatment(weighted.source).by_row
+            by_row = self.per_row or self.adjustments.treatment(weighted.source).by_row
             wanted = replace(wanted, scaling="row" if by_row and weighted.is_linear else "tensor")
         obstacle = why_not_narrow(weighted, wanted, self.scaler.observed.get(weighted.source), self.scaler.unseen)
         return Decision("fp32", obstacle) if obstacle else wanted
@@ -226,7 +228,7 @@ class _Draft:
     def _scale_channels(self) -> dict[str, ChannelEncoding]:
         encodings = {}
         for tensor, readers in self._readers("tensor").items():
-            treatment = self.tweaks.treatment(tensor)
+            treatment = self.adjustments.treatment(tensor)
             key = "channels", *readers, treatment.calibrator, treatment.balanced
             if found := self.memo.recall(key, partial(self.scaler.channel_encoding, tensor, readers)):
                 encodings[tensor], users = found
@@ -237,7 +239,7 @@ class _Draft:
     def _smooth(self) -> dict[str, Vector]:
         smoothing = {}
         for tensor, readers in self._readers("row").items():
-            balanced = self.tweaks.treatment(tensor).balanced
+            balanced = self.adjustments.treatment(tensor).balanced
             if self.scaler.has_range(tensor) and balanced is not False:
                 best = self.memo.recall(("rows", *readers), partial(smooth_rows, self.scaler.observed[tensor], readers))
                 if best and (balanced or best.pays):
@@ -249,7 +251,7 @@ class _Draft:
         corrections = {}
         for node, layer in self.structure.weighted.items():
             scaling = self.nodes[node.name].scaling
-            wanted = self.scheme != "tensorrt" and self.tweaks.treatment(layer.source).corrected
+            wanted = self.scheme != "tensorrt" and self.adjustments.treatment(layer.source).corrected
             if scaling in ("tensor", "channel") and wanted:
                 channels = self.scaler.observed[layer.source].channels
                 scales = encodings[layer.source].scales if scaling == "channel" else None

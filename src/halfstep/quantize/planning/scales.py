@@ -11,7 +11,7 @@ from halfstep.quantize.calibration.calibrators import Range, choose_range
 from halfstep.quantize.calibration.statistics import ChannelStatistics, Statistics
 from halfstep.quantize.calibration.unseen_ranges import find_unseen
 from halfstep.quantize.plan import ChannelEncoding, Decision, Encoding, Vector
-from halfstep.quantize.planning.adjustments import Memo, Tweaks
+from halfstep.quantize.planning.adjustments import Memo, Adjustments
 from halfstep.quantize.planning.placement import Placement, pools_by_channel
 from halfstep.quantize.planning.roles import Role
 from halfstep.quantize.planning.smoothing import depthwise_scales, equalise, static_error
@@ -40,7 +40,7 @@ class Scaler:
         structure: Structure,
         statistics: Statistics,
         calibrator: str,
-        tweaks: Tweaks,
+        adjustments: Adjustments,
         memo: Memo,
         *,
         symmetric: bool,
@@ -49,10 +49,10 @@ class Scaler:
         self.observed = statistics.tensors
         self.unseen = memo.recall(("unseen",), lambda: find_unseen(structure, self.observed))
         self.symmetric = symmetric
-        self._calibrator, self._tweaks, self._memo = calibrator, tweaks, memo
+        self._calibrator, self._adjustments, self._memo = calibrator, adjustments, memo
 
     def range_of(self, tensor: str) -> Range:
-        calibrator = self._tweaks.treatment(tensor).calibrator or self._calibrator
+        calibrator = self._adjustments.treatment(tensor).calibrator or self._calibrator
         return self._memo.recall(
             ("range", tensor, calibrator),
             lambda: choose_range(self.observed[tensor], calibrator, symmetric=self.symmetric),
@@ -63,7 +63,7 @@ class Scaler:
 
     def channel_encoding(self, tensor: str, readers: list[Weighted]) -> tuple[ChannelEncoding, list[Weighted]] | None:
         """Scales per channel, and the readers to use them: depthwise ones, and others that gain much."""
-        channels, balanced = self.observed[tensor].channels, self._tweaks.treatment(tensor).balanced
+        channels, balanced = self.observed[tensor].channels, self._adjustments.treatment(tensor).balanced
         if channels is None or self.symmetric or balanced is False:
             return None
         readers = [reader for reader in readers if reader.channel_axis == channels.axis]
