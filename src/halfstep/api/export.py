@@ -8,11 +8,10 @@ from halfstep.arguments.checks import FilePath, claim_output, writes
 from halfstep.arguments.engines import EngineLike, read_sources
 from halfstep.arguments.options import TargetOptions
 from halfstep.errors import ModelError, UsageError, check_choice
+from halfstep.export.tensorrt.decompose import decompose
 from halfstep.export.tensorrt.files import layer_precisions, precision_flags, shape_flags, with_parts, write_plain_model
-from halfstep.export.tensorrt.graphs import float_graph, qdq_graph
+from halfstep.export.tensorrt.graphs import broken_rules, float_graph, qdq_graph
 from halfstep.export.tensorrt.opset import OLD_OPSET, valid_at_oldest_opset, with_ranks
-from halfstep.export.tensorrt.rules import broken_rules
-from halfstep.export.tensorrt.spelling import spell_out
 from halfstep.files import check_unnamed, write_text
 from halfstep.findings import Finding
 from halfstep.ir.default_inputs import without_stray_defaults
@@ -51,7 +50,7 @@ def export(
         tensors = {raw.metadata.raw_input.get(name, name): encoding for name, encoding in plan.tensors.items()}
         graph, plan = raw.graph, replace(plan, tensors=tensors)
     precisions = layer_precisions(graph, plan)
-    graph, parts = spell_out(with_ranks(without_stray_defaults(graph), metadata.shapes))
+    graph, parts = decompose(with_ranks(without_stray_defaults(graph), metadata.shapes))
     precisions = with_parts(precisions, parts)
     flags = [f"--onnx={os.fspath(output)}", *shape_flags(graph, metadata.shapes)]
     if is_quantised(graph):

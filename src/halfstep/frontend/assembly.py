@@ -1,21 +1,24 @@
 """Collects the ONNX nodes that stand for another format's layers."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from halfstep.errors import ModelError, UsageError
-from halfstep.ir.graph import OPSET, Graph, Node, TensorSpec
+from halfstep.ir.graph import OPSET, Attribute, Graph, Node, TensorSpec
 from halfstep.ir.onnx.proto import free_dimension, to_stored, untyped
 from halfstep.ir.onnx.stored import StoredModel
 from halfstep.ir.structure import Names
+from halfstep.ir.writer import GraphWriter
 
 Operand = str | np.ndarray
+END = np.iinfo(np.int64).max
+"""As the end of a Slice, the end of its axis."""
 
 
 class UnsupportedError(Exception):
@@ -26,17 +29,15 @@ class Assembly:
     def __init__(self, path: Path, reserved: Iterable[str]) -> None:
         """`reserved` are the names that the model gives its own layers and tensors."""
         self._path = path
-        self._fresh = Names(reserved).fresh
-        self._node_names = Names(())
-        self._nodes: list[Node] = []
+        self._writer = GraphWriter(Graph((), (), (), {}, {"": OPSET}), reserved)
+        self._layer_names = Names(())
         self._inputs: list[TensorSpec] = []
-        self._constants: dict[str, np.ndarray] = {}
         self._layer = ""
 
     @contextmanager
     def layer(self, name: str, kind: str) -> Iterator[None]:
         """Nodes added inside belong to this layer, and any fault is told as its own."""
-        self._layer = name
+        self._layer, self._writer.origins = name, (name,)
         try:
             yield
         except UnsupportedError as error:
@@ -50,21 +51,19 @@ class Assembly:
                 f"({error}). Check that the files belong together."
             ) from error
 
-    def input(self, name: str, shape: Sequence[int], dtype: Any = np.float32) -> None:
+    def input(self, name: str, shape: Sequence[int], dtype: DTypeLike = np.float32) -> None:
         """The batch is made free, as TensorRT's parsers make it."""
         sizes = [size if size > 0 else free_dimension(name, axis) for axis, size in enumerate(shape)]
         self._inputs.append(TensorSpec(name, np.dtype(dtype), ("batch", *sizes[1:]) if len(sizes) > 1 else (*sizes,)))
 
-    def step(self, op: str, *operands: Operand, **attributes: Any) -> str:
+    def step(self, op: str, *operands: Operand, **attributes: Attribute) -> str:
         """A node that does a part of the layer's work."""
-        name = self._fresh(f"{self._layer}/{op}")
-        self._nodes.append(Node(op, name, self._named(operands), (name,), attributes, origins=(self._layer,)))
-        return name
+        return self._writer.insert(op, f"{self._layer}/{op}", *map(self._tensor, operands), **attributes)
 
-    def main(self, op: str, *operands: Operand, **attributes: Any) -> str:
+    def main(self, op: str, *operands: Operand, **attributes: Attribute) -> str:
         """The node that bears the layer's name."""
         result = self.step(op, *operands, **attributes)
-        self._nodes[-1] = replace(self._nodes[-1], name=self._node_names.fresh(self._layer), origins=None)
+        self._writer.keep(replace(self._writer.nodes.pop(), name=self._layer_names.fresh(self._layer), origins=None))
         return result
 
     def finish(self, names: dict[str, str], outputs: Sequence[str]) -> StoredModel:
@@ -75,23 +74,20 @@ class Assembly:
             if names[name] not in inputs and names[name] not in renamed and name not in inputs:
                 renamed[names[name]] = name
             elif name in outputs and name not in inputs:
-                self._nodes.append(Node("Identity", self._fresh(f"{name}/output"), (names[name],), (name,), origins=()))
+                copy = Node("Identity", self._writer.fresh(f"{name}/output"), (names[name],), (name,), origins=())
+                self._writer.keep(copy)
+        graph = replace(
+            self._writer.graph(),
+            nodes=tuple(node.reading(renamed).writing(renamed) for node in self._writer.nodes),
+            inputs=tuple(self._inputs),
+            outputs=tuple(untyped(names[name] if name in inputs else name) for name in outputs),
+        )
+        return to_stored(graph, graph.constants)
 
-        def rename(tensors: Sequence[str]) -> tuple[str, ...]:
-            return tuple(renamed.get(tensor, tensor) for tensor in tensors)
-
-        nodes = tuple(replace(node, inputs=rename(node.inputs), outputs=rename(node.outputs)) for node in self._nodes)
-        results = [names[name] if name in inputs else name for name in outputs]
-        graph = Graph(nodes, tuple(self._inputs), tuple(map(untyped, results)), self._constants, {"": OPSET})
-        return to_stored(graph, self._constants)
-
-    def _named(self, operands: Sequence[Operand]) -> tuple[str, ...]:
-        return tuple(each if isinstance(each, str) else self._constant(each) for each in operands)
-
-    def _constant(self, value: np.ndarray) -> str:
-        name = self._fresh(f"{self._layer}/constant")
-        self._constants[name] = np.array(value, order="C")
-        return name
+    def _tensor(self, operand: Operand) -> str:
+        if isinstance(operand, str):
+            return operand
+        return self._writer.new_constant(f"{self._layer}/constant", np.array(operand, order="C"))
 
 
 def integers(*values: int) -> np.ndarray:
@@ -100,6 +96,17 @@ def integers(*values: int) -> np.ndarray:
 
 def real(value: float) -> np.ndarray:
     return np.array(value, np.float32)
+
+
+def needed_layers(outputs: Iterable[str], inputs_of: Callable[[str], list[str]]) -> dict[str, list[str]]:
+    """The layers that the outputs need, each with its inputs, in a format whose layers read each other by name."""
+    needed: dict[str, list[str]] = {}
+    waiting = list(outputs)
+    while waiting:
+        if (name := waiting.pop()) not in needed:
+            needed[name] = inputs_of(name)
+            waiting += needed[name]
+    return needed
 
 
 def check_outputs(path: Path, wanted: Iterable[str], known: Sequence[str]) -> None:

@@ -5,15 +5,14 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from halfstep.errors import ModelError
-from halfstep.frontend.assembly import Assembly, Operand, UnsupportedError, integers, real
+from halfstep.frontend.assembly import END, Assembly, Operand, UnsupportedError, integers, real
 from halfstep.frontend.messages import Text
-
-_END = np.iinfo(np.int64).max
+from halfstep.ir.graph import Attribute
 
 
 class Blob(NamedTuple):
@@ -51,7 +50,7 @@ class Layer:
     def along(self, vector: np.ndarray, axis: int) -> np.ndarray:
         return vector.reshape(-1, *[1] * (self.rank - 1 - axis % self.rank))
 
-    def main(self, op: str, *operands: Operand, **attributes: Any) -> list[Blob]:
+    def main(self, op: str, *operands: Operand, **attributes: Attribute) -> list[Blob]:
         """One node that reads the first bottom, and keeps its rank."""
         return [Blob(self.assembly.main(op, self.source, *operands, **attributes), self.rank)]
 
@@ -201,7 +200,7 @@ def _slice(layer: Layer) -> list[Blob]:
     if not bounds:
         width = assembly.step("Div", assembly.step("Shape", layer.source, start=axis, end=axis + 1), integers(count))
         bounds = [assembly.step("Mul", width, integers(place)) for place in range(1, count)]
-    pieces = pairwise([integers(0), *bounds, integers(_END)])
+    pieces = pairwise([integers(0), *bounds, integers(END)])
     return [layer.main("Slice", start, end, integers(axis))[0] for start, end in pieces]
 
 

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from halfstep.ir.limits import MAX_NESTING
 
@@ -12,6 +13,7 @@ _VARINT, _DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
 _TOKEN = re.compile(r"""#.*|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|[\w.+-]+|\S""")
 _CLOSERS = {"{": "}", "<": ">"}
+_Scalar = TypeVar("_Scalar", bool, int, float, str)
 
 
 class MalformedError(ValueError):
@@ -22,7 +24,7 @@ class Binary:
     """Fields by number. A repeated number may be packed or not."""
 
     def __init__(self, data: bytes | memoryview) -> None:
-        self.fields: dict[int, list[Any]] = {}
+        self.fields: dict[int, list[int | memoryview]] = {}
         for number, value in _fields(memoryview(data)):
             self.fields.setdefault(number, []).append(value)
 
@@ -30,7 +32,7 @@ class Binary:
         values = self.fields.get(number, [])
         if any(isinstance(value, int) for value in values):
             raise MalformedError(f"field {number} holds a number")
-        return values
+        return [value for value in values if isinstance(value, memoryview)]
 
     def children(self, number: int) -> list["Binary"]:
         return [Binary(blob) for blob in self.blobs(number)]
@@ -48,7 +50,7 @@ class Binary:
         values = self.fields.get(number, [])
         return [each for value in values for each in ([value] if isinstance(value, int) else _packed(value))]
 
-    def array(self, number: int, dtype: Any) -> np.ndarray:
+    def array(self, number: int, dtype: DTypeLike) -> np.ndarray:
         return np.frombuffer(b"".join(self.blobs(number)), dtype)
 
 
@@ -77,11 +79,12 @@ class Text:
     def integers(self, name: str) -> list[int]:
         return [int(value) for value in self.all(name)]
 
-    def get(self, name: str, default: Any) -> Any:
+    def get(self, name: str, default: _Scalar) -> _Scalar:
         """The value in the type of `default`."""
         if not (values := self.all(name)):
             return default
-        return values[-1].lower() in ("true", "t", "1") if isinstance(default, bool) else type(default)(values[-1])
+        value: str = values[-1]
+        return value.lower() in ("true", "t", "1") if isinstance(default, bool) else type(default)(value)
 
 
 def _fields(data: memoryview) -> Iterator[tuple[int, int | memoryview]]:

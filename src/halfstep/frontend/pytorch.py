@@ -16,7 +16,7 @@ from halfstep.errors import ModelError, UsageError
 from halfstep.ir.onnx.stored import StoredModel, read_stored
 
 
-def export_module(module: torch.nn.Module, example_inputs: Any) -> StoredModel:
+def export_module(module: torch.nn.Module, example_inputs: object) -> StoredModel:
     """Inputs are named after `forward`'s parameters, and outputs after the keys of its result, if it has keys.
 
     The first axis is free if every input has the same size there, and the module also runs with twice as many.
@@ -52,7 +52,7 @@ class _Flattened(torch.nn.Module):
         return tuple(self.named_outputs(tensors).values())
 
 
-def _leaves(result: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
+def _leaves(result: object, name: str) -> Iterator[tuple[str, torch.Tensor]]:
     if isinstance(result, torch.Tensor):
         yield name or "output", result
     elif isinstance(result, Mapping) or hasattr(result, "_asdict"):
@@ -63,7 +63,7 @@ def _leaves(result: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
             yield from _leaves(value, f"{name or 'output'}_{index}")
 
 
-def _named_inputs(module: torch.nn.Module, examples: Any) -> dict[str, torch.Tensor]:
+def _named_inputs(module: torch.nn.Module, examples: object) -> dict[str, torch.Tensor]:
     if examples is None:
         raise UsageError("A PyTorch module needs example inputs: a tensor, a tuple of them, or a dictionary by name.")
     if not isinstance(examples, Mapping):

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from halfstep.errors import ModelError, how_to_install
-from halfstep.frontend.assembly import check_outputs
+from halfstep.frontend.assembly import check_outputs, needed_layers
 from halfstep.frontend.messages import Binary
 from halfstep.ir.onnx.stored import StoredModel, read_stored
 from halfstep.overwrites import note_read
@@ -32,7 +32,7 @@ def import_frozen_graph(path: Path, outputs: Sequence[str]) -> StoredModel:
     _refuse_unsafe(path, graph, _REACH_OUTSIDE, _WRITES_CHECKPOINTS)
     check_outputs(path, map(_node_name, outputs), list(nodes))
     outputs = outputs or _unread(nodes)
-    needed = _ancestors(nodes, outputs)
+    needed = needed_layers(map(_node_name, outputs), lambda name: list(map(_node_name, nodes[name].texts(3))))
     if variable := next((name for name in needed if nodes[name].text(2).startswith(("Variable", "VarHandle"))), None):
         raise ModelError(f"{path} is not frozen: {variable!r} is a variable. Freeze it, or give a SavedModel.")
     inputs = [name for name, node in nodes.items() if name in needed and node.text(2) == "Placeholder"]
@@ -66,16 +66,6 @@ def _tensors(names: Sequence[str]) -> str:
 def _unread(nodes: dict[str, Binary]) -> list[str]:
     read = {_node_name(name) for node in nodes.values() for name in node.texts(3) if not name.startswith("^")}
     return [name for name, node in nodes.items() if name not in read and not _NEVER_RESULTS.fullmatch(node.text(2))]
-
-
-def _ancestors(nodes: dict[str, Binary], outputs: Sequence[str]) -> set[str]:
-    found: set[str] = set()
-    waiting = list(outputs)
-    while waiting:
-        if (name := _node_name(waiting.pop())) not in found:
-            found.add(name)
-            waiting += nodes[name].texts(3)
-    return found
 
 
 def _refuse_unsafe(path: Path, graph: Binary, *patterns: re.Pattern[str]) -> None:

@@ -1,14 +1,14 @@
 """UFF, in which TensorRT up to version 8 took TensorFlow's graphs. It is a protobuf message."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from graphlib import TopologicalSorter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from halfstep.errors import ModelError
-from halfstep.frontend.assembly import Assembly, UnsupportedError, check_outputs
+from halfstep.frontend.assembly import Assembly, UnsupportedError, check_outputs, needed_layers
 from halfstep.frontend.messages import Binary
 from halfstep.frontend.uff_layers import CONVERTERS, Layer, Value, as_written
 from halfstep.ir.onnx.stored import StoredModel
@@ -38,7 +38,7 @@ def import_uff(path: Path, outputs: Sequence[str]) -> StoredModel:
     assembly = Assembly(path, nodes)
     values: dict[str, Value] = {}
     results: dict[str, str] = {}
-    for name in _in_order(nodes, outputs):
+    for name in TopologicalSorter(needed_layers(outputs, lambda name: nodes[name].inputs)).static_order():
         node = nodes[name]
         with assembly.layer(name, node.operation.lstrip("_")):
             fields = {key: value for key, data in node.fields.items() if (value := _decode(data)) is not None}
@@ -82,18 +82,7 @@ def _entries(message: Binary, number: int) -> dict[str, Binary]:
     return {entry.text(1): entry.child(2) for entry in message.children(number)}
 
 
-def _in_order(nodes: Mapping[str, _Node], outputs: Sequence[str]) -> list[str]:
-    """The nodes that the outputs need, each after its inputs."""
-    needed: dict[str, list[str]] = {}
-    waiting = list(outputs)
-    while waiting:
-        if (name := waiting.pop()) not in needed:
-            needed[name] = nodes[name].inputs
-            waiting += needed[name]
-    return list(TopologicalSorter(needed).static_order())
-
-
-def _decode(data: Binary) -> Any:
+def _decode(data: Binary) -> object:
     match next(iter(data.fields), None):
         case 1:
             return data.text(1)

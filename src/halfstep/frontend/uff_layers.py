@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from halfstep.frontend.assembly import Assembly, Operand, UnsupportedError, integers, real
+from halfstep.frontend.assembly import END, Assembly, Operand, UnsupportedError, integers, real
+from halfstep.ir.graph import Attribute
 
 _TO_FIRST, _TO_LAST = (0, 3, 1, 2), (0, 2, 3, 1)
 _LAST = "0+1"
-_END = np.iinfo(np.int64).max
 _BINARY = {name.lower(): name for name in ("Add", "Sub", "Mul", "Div", "Min", "Max", "Pow")}
 _UNARY = {
     name.lower(): name
@@ -55,7 +55,7 @@ class Layer:
             raise UnsupportedError(f"its input {index + 1} is not a constant")
         return content
 
-    def on_image(self, op: str, *operands: Operand, **attributes: Any) -> Value:
+    def on_image(self, op: str, *operands: Operand, **attributes: Attribute) -> Value:
         """A node that needs its first input channels-first."""
         if self.rank != 4:
             raise UnsupportedError("its input is not a batch of images")
@@ -63,7 +63,7 @@ class Layer:
         image = _channels_first(self.assembly, self.inputs[0]) if last else self.written()
         return Value(self.assembly.main(op, image, *operands, **attributes), 4, last)
 
-    def in_place(self, op: str, *operands: Operand, **attributes: Any) -> Value:
+    def in_place(self, op: str, *operands: Operand, **attributes: Attribute) -> Value:
         """A node that keeps its first input's rank and layout."""
         source = self.inputs[0]
         return source._replace(content=self.assembly.main(op, source.content, *operands, **attributes))
@@ -215,9 +215,9 @@ def _strided_slice(layer: Layer) -> Value:
         (layer.fields.get(f"{name}_mask", 0) >> np.arange(len(starts))) % 2 == 1
         for name in ("begin", "end", "shrink_axis")
     )
-    starts = np.where(from_start & ~dropped, np.where(steps > 0, 0, _END), starts)
-    ends = np.where(to_end, np.where(steps > 0, _END, -_END), ends)
-    ends, steps = np.where(dropped, np.where(starts == -1, _END, starts + 1), ends), np.where(dropped, 1, steps)
+    starts = np.where(from_start & ~dropped, np.where(steps > 0, 0, END), starts)
+    ends = np.where(to_end, np.where(steps > 0, END, -END), ends)
+    ends, steps = np.where(dropped, np.where(starts == -1, END, starts + 1), ends), np.where(dropped, 1, steps)
     result = layer.assembly.main("Slice", layer.written(), starts, ends, integers(*range(len(starts))), steps)
     if dropped.any():
         result = layer.assembly.step("Squeeze", result, integers(*np.flatnonzero(dropped)))
@@ -238,7 +238,7 @@ def _lrn(layer: Layer) -> Value:
     return Value(layer.assembly.main("LRN", image, **attributes), 4, moved=True)
 
 
-def _plain(layer: Layer, op: str, rank: int, *operands: Operand, **attributes: Any) -> Value:
+def _plain(layer: Layer, op: str, rank: int, *operands: Operand, **attributes: Attribute) -> Value:
     return Value(layer.assembly.main(op, layer.written(), *operands, **attributes), rank)
 
 

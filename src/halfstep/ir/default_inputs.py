@@ -8,10 +8,11 @@ from dataclasses import replace
 
 from halfstep.errors import DataError
 from halfstep.ir.graph import Graph, TensorSpec
+from halfstep.ir.quantization import CONVERSION_OPS
 from halfstep.ir.writer import GraphWriter
 
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN", "QLinearConv", "QLinearMatMul")
-_BEFORE_A_WEIGHT = ("Cast", "DequantizeLinear", "Identity", "QuantizeLinear", "Reshape", "Transpose")
+_BEFORE_A_WEIGHT = (*CONVERSION_OPS, "Identity", "Reshape", "Transpose")
 _SIZED_BY_FLOATS = ("Cast", "OneHot", "Range", "Resize", "Upsample")
 
 

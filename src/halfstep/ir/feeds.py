@@ -10,7 +10,7 @@ from halfstep.errors import DataError
 from halfstep.ir.graph import Shape, TensorSpec
 
 
-def check_feed(specs: Sequence[TensorSpec], feed: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def check_feed(specs: Sequence[TensorSpec], feed: Mapping[str, object]) -> dict[str, np.ndarray]:
     """The inputs in the model's order and types, each C-contiguous and aligned.
 
     Floats are rounded to the model's float type and integers converted to its integer type, if they fit. Any other
@@ -61,7 +61,7 @@ def _expected(specs: Sequence[TensorSpec]) -> str:
     return f"The model's inputs are: {', '.join(repr(spec.name) for spec in specs) or 'none'}."
 
 
-def _check_names(specs: Sequence[TensorSpec], feed: Mapping[str, Any]) -> None:
+def _check_names(specs: Sequence[TensorSpec], feed: Mapping[str, object]) -> None:
     names = {spec.name for spec in specs}
     for name in feed:
         if name not in names:

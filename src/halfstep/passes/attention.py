@@ -1,9 +1,11 @@
-"""Spell out ONNX's Attention operator, in the form that exporters wrote before there was one."""
+"""Spell out ONNX's Attention and RotaryEmbedding, in the forms that exporters wrote before those operators."""
 
 import numpy as np
 
 from halfstep.ir.graph import Node
 from halfstep.passes.editor import Editor, Steps
+
+_END = np.iinfo(np.int64).max
 
 
 def expand_attention(editor: Editor, node: Node, steps: Steps) -> str | None:
@@ -16,13 +18,11 @@ def expand_attention(editor: Editor, node: Node, steps: Steps) -> str | None:
     if (rank := editor.rank(query)) not in (3, 4) or (mask and not _is_whole_mask(editor, mask, key)):
         return None
 
-    def integers(*values: int) -> str:
-        return steps.constant(values, np.int64)
-
     if rank == 3:
         counts = [options.get(name, 0) for name in ("q_num_heads", "kv_num_heads", "kv_num_heads")]
         splits = (
-            steps.add("Reshape", x, integers(0, 0, n, -1)) for x, n in zip((query, key, value), counts, strict=True)
+            steps.add("Reshape", x, steps.integers(0, 0, n, -1))
+            for x, n in zip((query, key, value), counts, strict=True)
         )
         query, key, value = (steps.add("Transpose", x, perm=(0, 2, 1, 3)) for x in splits)
     else:
@@ -36,7 +36,7 @@ def expand_attention(editor: Editor, node: Node, steps: Steps) -> str | None:
         weights = steps.add("Where", steps.add("IsNaN", softmax), steps.constant(0, np.float32), softmax)
     result = steps.add("MatMul", weights, value)
     if rank == 3:
-        steps.add("Reshape", steps.add("Transpose", result, perm=(0, 2, 1, 3)), integers(0, 0, -1))
+        steps.add("Reshape", steps.add("Transpose", result, perm=(0, 2, 1, 3)), steps.integers(0, 0, -1))
     return softmax
 
 
@@ -74,3 +74,30 @@ def _repeat_heads(steps: Steps, x: str, query: str) -> str:
     wanted, present = (steps.add("Squeeze", steps.add("Shape", name, start=1, end=2)) for name in (query, x))
     heads = steps.add("Range", steps.constant(0, np.int64), wanted, steps.constant(1, np.int64))
     return steps.add("Gather", x, steps.add("Div", heads, steps.add("Div", wanted, present)), axis=1)
+
+
+def expand_rotary(editor: Editor, node: Node, steps: Steps) -> str | None:
+    """Where the two halves of a whole head are rotated against each other."""
+    x, cos, sin, positions, *_ = (*node.inputs, "")
+    options, shape = node.attributes, editor.known.shape(x)
+    if options.get("interleaved") or shape is None or len(shape) not in (3, 4):
+        return None
+    heads = options.get("num_heads") if len(shape) == 3 else 1
+    rotated = options.get("rotary_embedding_dim")
+    if not heads or (rotated and rotated * heads != shape[-1]):
+        return None
+
+    half = steps.add("Shape", cos, start=-1)
+    if positions:
+        cos, sin = (steps.add("Gather", table, positions) for table in (cos, sin))
+    cos, sin = (steps.add("Unsqueeze", angles, steps.integers(1 if len(shape) == 4 else 2)) for angles in (cos, sin))
+    if len(shape) == 3:
+        x = steps.add("Reshape", x, steps.integers(0, 0, heads, -1))
+    first = steps.add("Slice", x, steps.integers(0), half, steps.integers(-1))
+    second = steps.add("Slice", x, half, steps.integers(_END), steps.integers(-1))
+    real = steps.add("Sub", steps.add("Mul", first, cos), steps.add("Mul", second, sin))
+    imaginary = steps.add("Add", steps.add("Mul", first, sin), steps.add("Mul", second, cos))
+    result = steps.add("Concat", real, imaginary, axis=-1)
+    if len(shape) == 3:
+        steps.add("Reshape", result, steps.integers(0, 0, -1))
+    return result

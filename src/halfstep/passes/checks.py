@@ -1,28 +1,30 @@
-"""Refuse nodes that nothing can run, and put right what a model declares about its outputs."""
+"""Refuse nodes that nothing can run, and correct the types and shapes that an exporter got wrong."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import onnx
 
 from halfstep.errors import ModelError
-from halfstep.ir.graph import Graph, Node, TensorSpec
+from halfstep.ir.graph import Attribute, Graph, Node, TensorSpec
 from halfstep.ir.onnx import deformable
 from halfstep.ir.onnx.nodes import describe, schema_of
 from halfstep.ir.onnx.proto import free_dimension
 from halfstep.ops.onnxruntime.session import known_operators
 from halfstep.ops.shapes import Walk
 from halfstep.ops.types import PartialType
+from halfstep.passes.editor import Editor
 
 _KINDS = {"INT": int, "FLOAT": float, "STRING": str, "TENSOR": np.ndarray, "GRAPH": onnx.GraphProto}
 _SIZED_BY_DATA = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
+_DOUBLE, _FLOAT = onnx.TensorProto.DOUBLE, onnx.TensorProto.FLOAT
+_TYPE_ATTRIBUTES = ("to", "dtype")
 
 
 def check_operators(graph: Graph) -> None:
     for node in graph.nodes:
         if schema := schema_of(node, graph.opsets):
-            declared: dict[str, Any] = schema.attributes
+            declared: dict[str, onnx.defs.OpSchema.Attribute] = schema.attributes
             required = [name for name, attribute in declared.items() if attribute.required]
             if missing := [name for name in required if name not in node.attributes]:
                 raise _invalid(node, f"lacks the attribute {missing[0]!r}")
@@ -77,3 +79,51 @@ def _true_output(spec: TensorSpec, found: PartialType | None, varies: bool) -> T
         else:
             shape.append((said or free) if size is None else size)
     return TensorSpec(spec.name, dtype, tuple(shape))
+
+
+def narrow_stray_doubles(graph: Graph) -> Graph:
+    """Where FP64 meets FP32 in a node that needs them alike, FP64 was never meant, and all of it becomes FP32.
+
+    A model that takes FP64, or that keeps the two apart with casts, is left alone.
+    """
+    if any(spec.dtype == np.float64 for spec in graph.inputs) or not _mentions_doubles(graph):
+        return graph
+    editor = Editor(graph)
+    editor.apply(lambda editor, node: None)
+    if not any(_mixes_floats(editor, node) for node in graph.nodes):
+        return graph
+    nodes = tuple(
+        replace(node, attributes={key: _narrowed(value, key) for key, value in node.attributes.items()})
+        for node in graph.nodes
+    )
+    outputs = tuple(
+        replace(spec, dtype=np.dtype(np.float32)) if spec.dtype == np.float64 else spec for spec in graph.outputs
+    )
+    constants = {name: _as_float32(value) if _is_double(value) else value for name, value in graph.constants.items()}
+    return replace(graph, nodes=nodes, outputs=outputs, constants=constants)
+
+
+def _is_double(value: Attribute, key: str = "") -> bool:
+    return value.dtype == np.float64 if isinstance(value, np.ndarray) else key in _TYPE_ATTRIBUTES and value == _DOUBLE
+
+
+def _narrowed(value: Attribute, key: str) -> Attribute:
+    if not _is_double(value, key):
+        return value
+    return _as_float32(value) if isinstance(value, np.ndarray) else _FLOAT
+
+
+def _as_float32(value: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return value.astype(np.float32)
+
+
+def _mentions_doubles(graph: Graph) -> bool:
+    attributes = (_is_double(value, key) for node in graph.nodes for key, value in node.attributes.items())
+    return any(map(_is_double, graph.constants.values())) or any(attributes)
+
+
+def _mixes_floats(editor: Editor, node: Node) -> bool:
+    """ONNX lets a GridSample's two inputs differ, and ONNX Runtime does not."""
+    names = {dtype.name for name in node.inputs if (dtype := editor.dtype(name)) is not None}
+    return names >= {"float32", "float64"} and (node.op in ("GridSample", deformable.OP) or not editor.learn(node))

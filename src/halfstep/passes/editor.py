@@ -4,12 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
-from halfstep.ir.graph import Graph, Node
+from halfstep.ir.graph import Attribute, Graph, Node
 from halfstep.ir.structure import Names, without_dead_nodes
+from halfstep.ir.writer import GraphWriter
 from halfstep.ops.shapes import Walk
 from halfstep.ops.types import InvalidNodeError, MisfitError
 
@@ -20,48 +21,48 @@ Rule = Callable[["Editor", Node], Sequence[Node] | None]
 """Returns nodes that compute the given node's outputs, or None to leave it alone."""
 
 
-class Editor:
+class Editor(GraphWriter):
     """A rule sees the graph above its node as already rewritten. Nodes that lose their last reader go at once, and
     their names join the `origins` of the node that replaced them."""
 
     def __init__(self, graph: Graph) -> None:
-        self._graph = graph = without_dead_nodes(graph)
-        self._nodes: list[Node | None] = list(graph.nodes)
-        self._places: dict[str, int] = {}
+        graph = without_dead_nodes(graph)
+        super().__init__(graph)
+        self.nodes = list(graph.nodes)
+        self.fresh, self.fresh_node_name = Names(graph.tensor_names).fresh, Names(n.name for n in graph.nodes).fresh
+        self._producers: dict[str, Node] = {}
+        self._dropped: set[Node] = set()
         self._aliases: dict[str, str] = {}
         self._absorbed: dict[str, list[str]] = {}
         self._pinned = {spec.name for spec in graph.outputs} | {name for node in graph.nodes for name in node.captures}
         self._readers = Counter(name for node in graph.nodes for name in node.reads)
         self._readers.update(spec.name for spec in graph.outputs)
-        self.tensor_names = Names([*graph.producers, *graph.constants, *(spec.name for spec in graph.inputs)])
-        self.node_names = Names(node.name for node in graph.nodes)
-        self.constants = dict(graph.constants)
         self.opset = graph.opsets[""]
         self.known = Walk(graph, {})
 
     def apply(self, rule: Rule, domains: Collection[str] = ("",)) -> None:
         """Offer the rule each valid node of those domains, in order."""
-        nodes, self._nodes, self._places = self._nodes, [], {}
-        for node in filter(None, nodes):
-            if not self._aliases.keys().isdisjoint(node.inputs):
-                node = replace(node, inputs=tuple(self._aliases.get(name, name) for name in node.inputs))
+        nodes = self._remaining()
+        self.nodes, self._producers, self._dropped = [], {}, set()
+        for original in nodes:
+            node = original.reading(self._aliases)
             is_valid = self.learn(node)
             replacement = rule(self, node) if is_valid and node.domain in domains else None
             if replacement is None:
-                self._append(node)
+                self.keep(node)
             else:
                 self._replace(node, replacement)
 
     def finish(self) -> Graph:
         nodes = []
-        for node in filter(None, self._nodes):
+        for node in self._remaining():
             origins = tuple(dict.fromkeys((*node.user_names, *self._absorbed.get(node.name, ()))))
             nodes.append(node if origins == node.user_names else replace(node, origins=origins))
-        return without_dead_nodes(replace(self._graph, nodes=tuple(nodes), constants=self.constants))
+        return without_dead_nodes(replace(self.graph(), nodes=tuple(nodes)))
 
     def producer(self, tensor: str, *ops: str) -> Node | None:
         """The node that makes a tensor, if it is one of the standard operators `ops`, or if none is named."""
-        node = self._nodes[self._places[tensor]] if tensor in self._places else None
+        node = self._producers.get(tensor)
         return node if node and (not ops or (node.op in ops and not node.domain)) else None
 
     def sole_producer(self, tensor: str, *ops: str) -> Node | None:
@@ -87,17 +88,14 @@ class Editor:
         value = self.constants.get(tensor)
         return float(value.item()) if value is not None and value.size == 1 and value.dtype.kind in "fiub" else None
 
-    def constant(self, name: str, value: Any, dtype: Any = None) -> str:
-        name = self.tensor_names.fresh(name)
-        self.constants[name] = np.asarray(value, dtype, order="C")
+    def new_constant(self, hint: str, value: ArrayLike, dtype: DTypeLike | None = None) -> str:
+        name = super().new_constant(hint, np.asarray(value, dtype, order="C"))
         self.known.set_value(name, self.constants[name])
         return name
 
-    def node(self, op: str, origin: Node, *inputs: str, **attributes: Any) -> Node:
-        """A new node with one new output, which does part of `origin`'s work."""
-        name = self.node_names.fresh(f"{origin.name}/{op}")
-        output = self.tensor_names.fresh(f"{name}_output")
-        return Node(op, name, inputs, (output,), attributes, origins=origin.user_names)
+    def keep(self, node: Node) -> None:
+        self._producers.update((name, node) for name in node.outputs if name)
+        super().keep(node)
 
     def alias(self, node: Node, sources: Sequence[str]) -> list[Node]:
         """Have the readers of a node's outputs read `sources` instead. The result is the node's replacement."""
@@ -118,9 +116,8 @@ class Editor:
             return True
         return False
 
-    def _append(self, node: Node) -> None:
-        self._places.update((name, len(self._nodes)) for name in node.outputs if name)
-        self._nodes.append(node)
+    def _remaining(self) -> list[Node]:
+        return [node for node in self.nodes if node not in self._dropped]
 
     def _replace(self, old: Node, new: Sequence[Node]) -> None:
         self._readers.update(name for node in new for name in node.reads)
@@ -129,7 +126,7 @@ class Editor:
             self._absorb(next((node for node in new if node.name == old.name), new[-1]), reversed(gone))
         for node in new:
             self.learn(node)
-            self._append(node)
+            self.keep(node)
 
     def _absorb(self, survivor: Node, gone: Iterable[Node]) -> None:
         names = self._absorbed.setdefault(survivor.name, [])
@@ -148,7 +145,9 @@ class Editor:
                     self.constants.pop(name, None)
                     self.known.values.pop(name, None)
                     if (source := self.producer(name)) and not any(map(self.is_read, source.outputs)):
-                        self._nodes[self._places[name]] = None
+                        self._dropped.add(source)
+                        for output in source.outputs:
+                            self._producers.pop(output, None)
                         gone.append(source)
         return gone
 
@@ -160,12 +159,15 @@ class Steps:
         self._editor, self._origin = editor, origin
         self._nodes: list[Node] = []
 
-    def add(self, op: str, *inputs: str, **attributes: Any) -> str:
-        self._nodes.append(self._editor.node(op, self._origin, *inputs, **attributes))
+    def add(self, op: str, *inputs: str, **attributes: Attribute) -> str:
+        self._nodes.append(self._editor.part_of(self._origin, op, *inputs, **attributes))
         return self._nodes[-1].outputs[0]
 
-    def constant(self, value: Any, dtype: Any) -> str:
-        return self._editor.constant(f"{self._origin.name}/constant", value, dtype)
+    def constant(self, value: ArrayLike, dtype: DTypeLike | None) -> str:
+        return self._editor.new_constant(f"{self._origin.name}/constant", value, dtype)
+
+    def integers(self, *values: int) -> str:
+        return self.constant(values, np.int64)
 
     def rename_last(self, output: str) -> str:
         self._nodes[-1] = replace(self._nodes[-1], outputs=(output,))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -104,7 +104,7 @@ def _with_scale(editor: Editor, node: Node) -> list[Node] | None:
         elif (scale := _parameter_for(editor, inner, node, operand)) is not None and not any(inner.inputs[2:]):
             product = stored_as(editor.constants[inner.inputs[1]] * scale.astype(np.float64), scale.dtype)
             if product is not None:
-                inputs = inner.inputs[0], editor.constant(f"{inner.name}/scale", product)
+                inputs = inner.inputs[0], editor.new_constant(f"{inner.name}/scale", product)
                 return [replace(inner, inputs=inputs, outputs=node.outputs)]
     return None
 
@@ -113,7 +113,7 @@ def _with_bias(editor: Editor, node: Node) -> list[Node] | None:
     for normalised, operand in _either_order(node):
         norm = editor.sole_producer(normalised, "LayerNormalization")
         if norm and not any(norm.inputs[2:]) and (bias := _parameter_for(editor, norm, node, operand)) is not None:
-            inputs = (*norm.inputs[:2], editor.constant(f"{norm.name}/bias", bias))
+            inputs = (*norm.inputs[:2], editor.new_constant(f"{norm.name}/bias", bias))
             return [replace(norm, inputs=inputs, outputs=node.outputs)]
     return None
 
@@ -122,7 +122,7 @@ def _tensorflow_form(editor: Editor, node: Node) -> list[Node] | None:
     """Matches x * k + (bias - mean * k), where k is scale / deviation. Keras 3 writes -mean * k + bias."""
     for product, offset in _either_order(node):
         for source, factor in _either_order(editor.sole_producer(product, "Mul")):
-            scalings: list[tuple[str, Any]] = [(factor, None)]
+            scalings: list[tuple[str, np.ndarray | None]] = [(factor, None)]
             pairs = _either_order(editor.producer(factor, "Mul"))
             scalings += [(inverse, editor.constants[name]) for inverse, name in pairs if name in editor.constants]
             for inverse, scale in scalings:
@@ -149,10 +149,10 @@ def _parameter_for(editor: Editor, norm: Node, user: Node, operand: str) -> np.n
     scale, value = editor.constants.get(norm.inputs[1]), editor.constants.get(operand)
     if scale is None or value is None or norm.outputs[0] not in user.inputs:
         return None
-    return _spread(value, scale.shape) if editor.rank(user.outputs[0]) == editor.rank(norm.inputs[0]) else None
+    return _broadcast(value, scale.shape) if editor.rank(user.outputs[0]) == editor.rank(norm.inputs[0]) else None
 
 
-def _spread(value: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
+def _broadcast(value: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
     """The value with one element for each normalised one, if it varies along no other axis."""
     try:
         return np.broadcast_to(value.reshape(value.shape[max(value.ndim - len(shape), 0) :]), shape)
@@ -163,15 +163,17 @@ def _spread(value: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
 def _layer_norm(
     editor: Editor, last: Node, found: _Statistics, scale: np.ndarray | None = None, bias: np.ndarray | None = None
 ) -> list[Node] | None:
-    shape: Any = (editor.known.shape(found.source) or (None,) * found.axes)[-found.axes :]
+    shape = (editor.known.shape(found.source) or (None,) * found.axes)[-found.axes :]
     if None in shape and scale is not None and scale.ndim >= found.axes and 1 not in scale.shape[-found.axes :]:
         shape = scale.shape[-found.axes :]
     if None in shape or editor.rank(last.outputs[0]) != editor.rank(found.source):
         return None
+    sizes = tuple(size for size in shape if size is not None)
     given = {"scale": np.ones((), editor.dtype(found.source)) if scale is None else scale, "bias": bias}
-    parameters = {key: _spread(value, shape) for key, value in given.items() if value is not None}
-    if any(value is None for value in parameters.values()):
+    parameters = {key: _broadcast(value, sizes) for key, value in given.items() if value is not None}
+    arrays = {key: value for key, value in parameters.items() if value is not None}
+    if len(arrays) < len(parameters):
         return None
-    inputs = (found.source, *(editor.constant(f"{last.name}/{key}", value) for key, value in parameters.items()))
+    inputs = (found.source, *(editor.new_constant(f"{last.name}/{key}", value) for key, value in arrays.items()))
     attributes = {"axis": -found.axes, "epsilon": found.epsilon}
     return [replace(last, op="LayerNormalization", inputs=inputs, attributes=attributes)]

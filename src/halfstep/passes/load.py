@@ -1,32 +1,42 @@
-"""Read a model, from whatever form it comes in."""
+"""Read a model, from whatever form it comes in, and run the passes over it in order."""
 
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import onnx
 
 from halfstep.errors import ModelError, UsageError
 from halfstep.frontend.detect import import_older, is_older
 from halfstep.ir.default_inputs import keeping_defaults
-from halfstep.ir.graph import Graph
+from halfstep.ir.graph import OPSET, Graph, Node
 from halfstep.ir.onnx.proto import from_stored
 from halfstep.ir.onnx.stored import StoredModel, read_stored, split_proto
-from halfstep.passes import prepare
+from halfstep.ir.structure import without_dead_nodes
+from halfstep.passes.activations import recognise_activation
+from halfstep.passes.checks import check_operators, narrow_stray_doubles, with_true_outputs
+from halfstep.passes.editor import Editor
+from halfstep.passes.fused import expand_fused
+from halfstep.passes.layer_norm import recognise_layer_norm
+from halfstep.passes.opsets import raise_opset
+from halfstep.passes.quantised import expand_quantised
+from halfstep.passes.simplify import drop_idle_ceil_mode, merge_duplicates, simplified, simplify, unflatten_softmax
+from halfstep.passes.unsigned_weights import with_signed_weights
+from halfstep.passes.weights import fold_into_weights, fold_padding, transpose_narrow_weight
 
 
-def load_model(source: Any, example_inputs: Any = None) -> Graph:
+def load_model(source: object, example_inputs: object = None) -> Graph:
     """The prepared graph of a model file, a `ModelProto`, or a PyTorch module with example inputs."""
     return prepared(open_source(source, example_inputs))
 
 
 def prepared(stored: StoredModel) -> Graph:
     graph = from_stored(stored)
-    return replace(keeping_defaults(prepare, graph), header=graph.header)
+    return replace(keeping_defaults(_prepare, graph), header=graph.header)
 
 
-def open_source(source: Any, example_inputs: Any = None) -> StoredModel:
+def open_source(source: object, example_inputs: object = None) -> StoredModel:
     if "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module):
         from halfstep.frontend.pytorch import export_module
 
@@ -38,3 +48,30 @@ def open_source(source: Any, example_inputs: Any = None) -> StoredModel:
     if isinstance(source, str | os.PathLike):
         return import_older(source) if is_older(source) else read_stored(source)
     raise ModelError(f"A model is a path, an onnx.ModelProto or a torch.nn.Module, not {type(source).__name__}.")
+
+
+def _prepare(graph: Graph) -> Graph:
+    """Only constants and idle nodes are removed from a graph whose opset cannot be raised."""
+    graph = without_dead_nodes(with_signed_weights(graph))
+    check_operators(graph)
+    editor = simplified(narrow_stray_doubles(raise_opset(graph)))
+    if editor.opset >= OPSET:
+        editor.apply(_expand, domains=("", "com.microsoft"))
+        for rule in (
+            simplify,
+            unflatten_softmax,
+            drop_idle_ceil_mode,
+            merge_duplicates(),  # Before recognition: exporters write x - mean(x) twice.
+            recognise_layer_norm,
+            recognise_activation,
+            fold_padding,
+            fold_into_weights,
+            transpose_narrow_weight,
+        ):
+            editor.apply(rule)
+    return with_true_outputs(editor.finish(), editor.known)
+
+
+def _expand(editor: Editor, node: Node) -> Sequence[Node] | None:
+    """Quantised and fused operators share a sweep, as the types below such a node are known once it is expanded."""
+    return expand_quantised(editor, node) or expand_fused(editor, node)

@@ -4,20 +4,19 @@ Few operators changed their form or meaning after opset 7, and they are all here
 models: it renames tensors, changes what a Resize of opset 10 computes, and fails on some quantised models.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import onnx
 import onnx.version_converter
 
 from halfstep.errors import HalfstepError
-from halfstep.ir.graph import OPSET, Graph, Node
-from halfstep.ir.onnx.nodes import find_schema, node_from_proto, node_to_proto
+from halfstep.ir.graph import OPSET, Attribute, Graph, Node
+from halfstep.ir.onnx.bodies import inner_nodes, with_bodies_rewritten
+from halfstep.ir.onnx.nodes import find_schema, node_from_proto
 from halfstep.ir.onnx.proto import from_proto, to_proto
-from halfstep.ir.onnx.stored import all_nodes, subgraphs
-from halfstep.ir.structure import Names
+from halfstep.ir.writer import GraphWriter
 
 _OLDEST_OPSET = 7
 # onnx writes opsets that ONNX Runtime does not yet accept, even for operators that have not changed since this one.
@@ -58,16 +57,10 @@ def raise_opset(graph: Graph) -> Graph:
     return replace(graph, nodes=tuple(nodes), opsets={**graph.opsets, "": OPSET})
 
 
-def _bodies(graph: Graph) -> list[onnx.GraphProto]:
-    """Every subgraph, at any depth."""
-    top = [value for node in graph.nodes for value in node.attributes.values() if isinstance(value, onnx.GraphProto)]
-    return top + [inner for body in top for node in all_nodes(body.node) for inner in subgraphs(node)]
-
-
 def _with_accepted_opset(graph: Graph) -> Graph:
     if (opset := graph.opsets[""]) <= _WIDELY_ACCEPTED_OPSET or opset > onnx.defs.onnx_opset_version():
         return graph
-    ops = {node.op for node in graph.nodes} | {node.op_type for body in _bodies(graph) for node in body.node}
+    ops = {node.op for node in graph.nodes} | {inner.op_type for node in graph.nodes for inner in inner_nodes(node)}
     versions = [schema.since_version for op in ops if (schema := find_schema(op, "", opset))]
     return replace(graph, opsets={**graph.opsets, "": max([_WIDELY_ACCEPTED_OPSET, *versions])})
 
@@ -89,32 +82,18 @@ class _Raiser:
     def __init__(self, graph: Graph) -> None:
         self._opset = graph.opsets[""]
         self._opsets = {**graph.opsets, "": OPSET}
-        taken = [*graph.producers, *graph.constants, *(each.name for each in graph.inputs + graph.nodes)]
-        for body in _bodies(graph):
-            taken += [name for node in body.node for name in (node.name, *node.output)]
-        self._names = Names(taken)
+        inner = (each for node in graph.nodes for each in inner_nodes(node))
+        self._writer = GraphWriter(graph, (name for each in inner for name in (each.name, *each.output)))
         self._values = dict(graph.constants)
-        self._added: list[Node] = []
 
     def raise_all(self, nodes: Iterable[Node]) -> list[Node]:
-        outer, self._added = self._added, []
-        for node in nodes:
-            raised = self._raise(self._raise_bodies(node))
-            self._added.append(raised)
-        result, self._added = self._added, outer
-        return result
+        with self._writer.scope() as raised:
+            for node in nodes:
+                self._writer.keep(self._raise(with_bodies_rewritten(node, self._raise_body, self._opsets)))
+        return raised
 
-    def _raise_bodies(self, node: Node) -> Node:
-        bodies = {}
-        for key, value in node.attributes.items():
-            if isinstance(value, onnx.GraphProto):
-                bodies[key] = body = onnx.GraphProto()
-                body.CopyFrom(value)
-                body.ClearField("node")
-                body.node.extend(
-                    node_to_proto(n, self._opsets) for n in self.raise_all(map(node_from_proto, value.node))
-                )
-        return _with(node, **bodies) if bodies else node
+    def _raise_body(self, body: onnx.GraphProto) -> list[Node]:
+        return self.raise_all(map(node_from_proto, body.node))
 
     def _raise(self, node: Node) -> Node:
         if node.domain or not node.inputs:
@@ -126,7 +105,7 @@ class _Raiser:
             inputs = [self._as_input(node, key) for key in keys]
             while inputs and not inputs[-1]:
                 inputs.pop()
-            node = replace(_with(node, **dict.fromkeys(keys)), inputs=(node.inputs[0], *inputs))
+            node = replace(node.with_attributes(**dict.fromkeys(keys)), inputs=(node.inputs[0], *inputs))
         since, change = _CHANGES.get(node.op, (0, None))
         if change and self._opset < since:
             return change(self, node)
@@ -134,11 +113,9 @@ class _Raiser:
             raise _CannotRaiseError
         return node
 
-    def _add(self, origin: Node, op: str, *inputs: str, **attributes: Any) -> str:
-        name = self._names.fresh(f"{origin.name}/{op}")
-        output = self._names.fresh(f"{name}_output")
-        self._added.append(Node(op, name, inputs, (output,), attributes, origins=origin.user_names))
-        return output
+    def _add(self, origin: Node, op: str, *inputs: str, **attributes: Attribute) -> str:
+        self._writer.keep(part := self._writer.part_of(origin, op, *inputs, **attributes))
+        return part.outputs[0]
 
     def _as_input(self, node: Node, key: str) -> str:
         value = node.attributes.get(key)
@@ -154,11 +131,10 @@ class _Raiser:
         if (axis := node.attributes.get("axis", 1)) == -1:
             return node
         flat = self._add(node, "Flatten", node.inputs[0], axis=axis)
-        rows = self._names.fresh(f"{node.name}_rows")
-        self._added.append(replace(node, inputs=(flat,), outputs=(rows,), attributes={"axis": -1}))
+        rows = self._writer.fresh(f"{node.name}_rows")
+        self._writer.keep(replace(node, inputs=(flat,), outputs=(rows,), attributes={"axis": -1}))
         inputs = rows, self._add(node, "Shape", node.inputs[0])
-        name = self._names.fresh(f"{node.name}/Reshape")
-        return Node("Reshape", name, inputs, node.outputs, {"allowzero": 1}, origins=node.user_names)
+        return replace(self._writer.part_of(node, "Reshape", *inputs, allowzero=1), outputs=node.outputs)
 
     def resize(self, node: Node) -> Node:
         """Nearest used to round down when enlarging, and up when shrinking. Where it may do both, it is two nodes."""
@@ -186,28 +162,27 @@ class _Raiser:
         return replace(node, inputs=(node.inputs[0], *kept))
 
     def split(self, node: Node) -> Node:
-        return node if any(node.inputs[1:]) else _with(node, num_outputs=len(node.outputs))
+        return node if any(node.inputs[1:]) else node.with_attributes(num_outputs=len(node.outputs))
 
     def batch_norm(self, node: Node) -> Node:
         if node.attributes.get("spatial", 1) != 1 or any(node.outputs[1:]):
             raise _CannotRaiseError
-        return replace(_with(node, spatial=None), outputs=node.outputs[:1])
+        return replace(node.with_attributes(spatial=None), outputs=node.outputs[:1])
 
     def dropout(self, node: Node) -> Node:
         """Its mask used to have the type of its data."""
         if not any(node.outputs[1:]):
             return node
-        flags = self._names.fresh(f"{node.name}_mask")
-        self._added.append(replace(node, outputs=(node.outputs[0], flags)))
-        name = self._names.fresh(f"{node.name}/CastLike")
-        return Node("CastLike", name, (flags, node.inputs[0]), node.outputs[1:], origins=node.user_names)
+        flags = self._writer.fresh(f"{node.name}_mask")
+        self._writer.keep(replace(node, outputs=(node.outputs[0], flags)))
+        return replace(self._writer.part_of(node, "CastLike", flags, node.inputs[0]), outputs=node.outputs[1:])
 
     def grid_sample(self, node: Node) -> Node:
-        return _with(node, mode=node.attributes.get("mode", "linear").removeprefix("bi"))
+        return node.with_attributes(mode=node.attributes.get("mode", "linear").removeprefix("bi"))
 
     def dft(self, node: Node) -> Node:
         axis = self._add(node, "Constant", value=np.array(node.attributes.get("axis", 1), np.int64))
-        return replace(_with(node, axis=None), inputs=(*(*node.inputs, "")[:2], axis))
+        return replace(node.with_attributes(axis=None), inputs=(*(*node.inputs, "")[:2], axis))
 
     def group_norm(self, node: Node) -> Node:
         """Its scale and bias used to have one value for each group, and now have one for each channel."""
@@ -223,12 +198,6 @@ class _Raiser:
         raise _CannotRaiseError
 
 
-def _with(node: Node, **changes: Any) -> Node:
-    """The node with attributes changed, or removed where None."""
-    merged: Mapping[str, Any] = {**node.attributes, **changes}
-    return replace(node, attributes={key: value for key, value in merged.items() if value is not None})
-
-
 # The opset in which each operator changed, and how to write its older form in the newer.
 _CHANGES: dict[str, tuple[int, Callable[[_Raiser, Node], Node] | None]] = {
     "BatchNormalization": (14, _Raiser.batch_norm),
@@ -239,7 +208,7 @@ _CHANGES: dict[str, tuple[int, Callable[[_Raiser, Node], Node] | None]] = {
     "Hardmax": (13, _Raiser.softmax),
     "LogSoftmax": (13, _Raiser.softmax),
     "Resize": (13, _Raiser.resize_inputs),
-    "RoiAlign": (16, lambda _, node: _with(node, coordinate_transformation_mode="output_half_pixel")),
+    "RoiAlign": (16, lambda _, node: node.with_attributes(coordinate_transformation_mode="output_half_pixel")),
     "Scan": (9, _Raiser.refuse),
     "Scatter": (OPSET, lambda _, node: replace(node, op="ScatterElements")),
     "Softmax": (13, _Raiser.softmax),

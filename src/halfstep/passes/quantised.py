@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from halfstep.ir.graph import Node
+from halfstep.ir.quantization import DEQUANTIZE, QUANTIZE
 from halfstep.passes.editor import Editor, Steps
 
 _MICROSOFT = "com.microsoft"
@@ -44,7 +45,7 @@ def expand_quantised(editor: Editor, node: Node) -> Sequence[Node] | None:
 
     steps = Steps(editor, node)
     channel_axis = 0 if op == "Conv" or node.attributes.get("transB") else 1 if op == "Gemm" else -1
-    floats = [_convert(editor, steps, "DequantizeLinear", x, scale, zero, channel_axis) for x, scale, zero in operands]
+    floats = [_convert(editor, steps, DEQUANTIZE, x, scale, zero, channel_axis) for x, scale, zero in operands]
     if op in _BIAS_POSITIONS and (bias := inputs[_BIAS_POSITIONS[op]]):
         scale = editor.constants[operands[0][1]].ravel() * editor.constants[operands[1][1]].ravel()
         scale = scale * np.float32(node.attributes.get("alpha", 1))
@@ -56,7 +57,7 @@ def expand_quantised(editor: Editor, node: Node) -> Sequence[Node] | None:
         attributes |= {"pads": pads, "ceil_mode": 0}
     result = steps.add(op, *inputs[: op == "Where"], *floats, **attributes)
     if output_scale:
-        _convert(editor, steps, "QuantizeLinear", result, output_scale, output_zero or steps.constant(0, dtype), 1)
+        _convert(editor, steps, QUANTIZE, result, output_scale, output_zero or steps.constant(0, dtype), 1)
     return steps.finish(result)
 
 

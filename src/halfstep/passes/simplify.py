@@ -1,12 +1,17 @@
-"""Rules that remove work: constants, nodes that change nothing, and duplicates."""
+"""Rules that remove work: constants, nodes that change nothing, duplicates, and branches that are never taken."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+import onnx
 
-from halfstep.ir.graph import Node
-from halfstep.ir.tensors import onnx_type
+from halfstep.ir.graph import Graph, Node
+from halfstep.ir.onnx.nodes import node_from_proto
+from halfstep.ir.onnx.stored import all_nodes, subgraphs
+from halfstep.ir.quantization import WIDENING_OPS
+from halfstep.ir.structure import name_nodes, sort_nodes
+from halfstep.ir.tensors import onnx_type, to_array
 from halfstep.ops.evaluate import is_repeatable
 from halfstep.ops.shapes import widens
 from halfstep.ops.types import signature
@@ -15,8 +20,19 @@ from halfstep.passes.editor import Editor, Rule
 _MAX_COMPARED_ELEMENTS = 64
 
 
+def simplified(graph: Graph) -> Editor:
+    """Each round inlines one more level of Ifs with known conditions."""
+    while True:
+        editor = Editor(graph)
+        editor.apply(simplify)
+        if not any(_taken_branch(editor, node) for node in editor.finish().nodes):
+            return editor
+        editor.apply(_inline_branch)
+        graph = editor.finish()
+
+
 def simplify(editor: Editor, node: Node) -> Sequence[Node] | None:
-    """These go together in one sweep, as each makes work for the others."""
+    """Folds constants and drops no-ops in one sweep, as each makes work for the other."""
     if node.op == "CastLike" and (dtype := editor.dtype(node.inputs[1])) is not None:
         cast = replace(node, op="Cast", inputs=node.inputs[:1], attributes={**node.attributes, "to": onnx_type(dtype)})
         editor.learn(cast)
@@ -36,8 +52,8 @@ def simplify(editor: Editor, node: Node) -> Sequence[Node] | None:
 def _with_scalar_bounds(editor: Editor, node: Node) -> list[Node] | None:
     """ONNX Runtime runs a Range on vectors of one element, but refuses to load one whose vectors are constants."""
     vectors = [name for name in node.inputs if name in editor.constants and editor.constants[name].shape == (1,)]
-    scalars = {name: editor.constant(f"{name}/scalar", editor.constants[name].reshape(())) for name in vectors}
-    return [replace(node, inputs=tuple(scalars.get(name, name) for name in node.inputs))] if scalars else None
+    scalars = {name: editor.new_constant(f"{name}/scalar", editor.constants[name].reshape(())) for name in vectors}
+    return [node.reading(scalars)] if scalars else None
 
 
 def _is_foldable(editor: Editor, node: Node) -> bool:
@@ -49,7 +65,7 @@ def _is_foldable(editor: Editor, node: Node) -> bool:
         return True
     if not all(name in editor.constants for name in node.reads):
         return False
-    if node.op not in ("Cast", "DequantizeLinear"):
+    if node.op not in WIDENING_OPS:
         return True
     source = values[node.inputs[0]]
     return node.op == "Cast" and (source.ndim < 2 or not widens(node, source.dtype, values[node.outputs[0]].dtype))
@@ -117,7 +133,7 @@ def drop_idle_ceil_mode(editor: Editor, node: Node) -> Sequence[Node] | None:
     padded = np.array(source[2:]) + np.reshape(given.get("pads", [0] * 2 * rank), (2, rank)).sum(axis=0)
     extent = (np.array(given["kernel_shape"]) - 1) * given.get("dilations", 1) + 1
     rounded_down = (padded - extent) // given.get("strides", 1) + 1
-    return [replace(node, attributes={**given, "ceil_mode": 0})] if tuple(rounded_down) == result[2:] else None
+    return [node.with_attributes(ceil_mode=0)] if tuple(rounded_down) == result[2:] else None
 
 
 def merge_duplicates() -> Rule:
@@ -139,3 +155,44 @@ def merge_duplicates() -> Rule:
         return editor.alias(node, first.outputs)
 
     return rule
+
+
+def _taken_branch(editor: Editor, node: Node) -> onnx.GraphProto | None:
+    condition = editor.known.values.get(node.inputs[0]) if node.op == "If" and not node.domain else None
+    if condition is None or condition.size != 1:
+        return None
+    branch = node.attributes["then_branch" if condition.item() else "else_branch"]
+    return branch if len(branch.output) == len(node.outputs) and not branch.sparse_initializer else None
+
+
+def _inline_branch(editor: Editor, node: Node) -> Sequence[Node] | None:
+    """Replaces an If by the branch that it takes.
+
+    The branch's tensors get the If's name before theirs, as other branches may use the same names.
+    """
+    if (original := _taken_branch(editor, node)) is None:
+        return None
+    branch = onnx.GraphProto()
+    branch.CopyFrom(original)
+    names = {each.name: editor.new_constant(f"{node.name}/{each.name}", to_array(each)) for each in branch.initializer}
+    names |= {name: editor.fresh(f"{node.name}/{name}") for n in branch.node for name in n.output if name}
+    _rename(branch, names)
+    results = [value.name for value in branch.output]
+    inner = name_nodes([node_from_proto(each) for each in branch.node])
+    ordered = sort_nodes(inner, {*node.captures, *(names[each.name] for each in original.initializer)}, results)
+    nodes = [replace(each, name=editor.fresh_node_name(each.name)) for each in ordered]
+    for result, name in zip(results, node.outputs, strict=True):
+        if name:
+            nodes.append(replace(editor.part_of(node, "Identity", result), outputs=(name,)))
+    return nodes
+
+
+def _rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
+    graphs = [graph]
+    for node in all_nodes(graph.node):
+        graphs += subgraphs(node)
+        node.input[:] = [names.get(name, name) for name in node.input]
+        node.output[:] = [names.get(name, name) for name in node.output]
+    for each in graphs:
+        for value in (*each.input, *each.output, *each.initializer, *each.value_info):
+            value.name = names.get(value.name, value.name)

@@ -10,30 +10,48 @@ import numpy as np
 from onnx import TensorProto
 
 from halfstep.ir.graph import Graph, Node
-from halfstep.ir.structure import Names, without_dead_nodes
+from halfstep.ir.quantization import DEQUANTIZE
+from halfstep.ir.structure import without_dead_nodes
+from halfstep.ir.writer import GraphWriter
 from halfstep.ops.shapes import declared_types
 
 _SHIFT = 128
 _SUFFIX = "/unsigned"
 # Where each operator has its weights and their zero point.
 _POSITIONS = {
-    "DequantizeLinear": (0, 2),
+    DEQUANTIZE: (0, 2),
     "ConvInteger": (1, 3),
     "MatMulInteger": (1, 3),
     "QLinearConv": (3, 5),
     "QLinearMatMul": (3, 5),
 }
-_FLOAT_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_FLOAT_GEMMS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 def with_unsigned_weights(graph: Graph) -> Graph:
-    """The same numbers, with 128 added to each product's int8 weights and to their zero points."""
+    """The same numbers, with 128 added to each GEMM's int8 weights and to their zero points."""
     if not (readers := _readers_of_signed_weights(graph)):
         return graph
-    writer = _ShiftWriter(graph)
+    writer = GraphWriter(graph)
+    amount = writer.new_constant("unsigned_shift", _SHIFT, np.int32)
+    shifted: dict[str, str] = {}
+
+    def unsigned(node: Node) -> Node:
+        weight, zero = _operands(node)
+        if weight not in shifted:
+            wide = writer.insert("Cast", f"{weight}/int32", weight, to=TensorProto.INT32)
+            total = writer.insert("Add", f"{weight}/shifted", wide, amount)
+            shifted[weight] = writer.insert("Cast", weight + _SUFFIX, total, to=TensorProto.UINT8)
+        if zero:
+            zero = writer.constant(zero + _SUFFIX, graph.constants[zero].view(np.uint8) ^ _SHIFT)
+        else:
+            shape = graph.constants[node.inputs[1]].shape if node.op == DEQUANTIZE else ()
+            zero = writer.new_constant(f"{weight}/zero_point", np.full(shape, _SHIFT, np.uint8))
+        return _with_operands(node, shifted[weight], zero)
+
     for node in graph.nodes:
-        writer.nodes.append(writer.shift(node) if node in readers else node)
-    return without_dead_nodes(replace(graph, nodes=tuple(writer.nodes), constants=writer.constants))
+        writer.keep(unsigned(node) if node in readers else node)
+    return without_dead_nodes(writer.graph())
 
 
 def with_signed_weights(graph: Graph) -> Graph:
@@ -41,69 +59,35 @@ def with_signed_weights(graph: Graph) -> Graph:
     weights = {node: weight for node in graph.nodes if (weight := _weight_before_shift(graph, node))}
     if not weights:
         return graph
-    constants, names = dict(graph.constants), _names_in(graph)
-    signed_zeros: dict[str, str] = {}
+    writer = GraphWriter(graph)
 
-    def restored(node: Node) -> Node:
+    def signed(node: Node) -> Node:
         zero = _operands(node)[1]
-        if not zero.endswith(_SUFFIX) and (constants[zero] == _SHIFT).all():
+        if not zero.endswith(_SUFFIX) and (graph.constants[zero] == _SHIFT).all():
             return _with_operands(node, weights[node], "")
-        if zero not in signed_zeros:
-            signed_zeros[zero] = names.fresh(zero.removesuffix(_SUFFIX))
-            constants[signed_zeros[zero]] = np.asarray(constants[zero] ^ _SHIFT).view(np.int8)
-        return _with_operands(node, weights[node], signed_zeros[zero])
+        zero = writer.constant(zero.removesuffix(_SUFFIX), (graph.constants[zero] ^ _SHIFT).view(np.int8))
+        return _with_operands(node, weights[node], zero)
 
-    nodes = tuple(restored(node) if node in weights else node for node in graph.nodes)
-    return without_dead_nodes(replace(graph, nodes=nodes, constants=constants))
-
-
-class _ShiftWriter:
-    def __init__(self, graph: Graph) -> None:
-        self.nodes: list[Node] = []
-        self.constants = dict(graph.constants)
-        self._names = _names_in(graph)
-        self._shifted: dict[str, str] = {}
-        self._amount = self._constant("unsigned_shift", np.array(_SHIFT, np.int32))
-
-    def shift(self, node: Node) -> Node:
-        weight, zero = _operands(node)
-        if weight not in self._shifted:
-            wide = self._add("Cast", f"{weight}/int32", weight, to=TensorProto.INT32)
-            total = self._add("Add", f"{weight}/shifted", wide, self._amount)
-            self._shifted[weight] = self._add("Cast", weight + _SUFFIX, total, to=TensorProto.UINT8)
-        if not zero:
-            shape = self.constants[node.inputs[1]].shape if node.op == "DequantizeLinear" else ()
-            zero = self._constant(f"{weight}/zero_point", np.full(shape, _SHIFT, np.uint8))
-            return _with_operands(node, self._shifted[weight], zero)
-        if (key := zero + _SUFFIX) not in self._shifted:
-            self._shifted[key] = self._constant(key, np.asarray(self.constants[zero].view(np.uint8) ^ _SHIFT))
-        return _with_operands(node, self._shifted[weight], self._shifted[key])
-
-    def _constant(self, hint: str, value: np.ndarray) -> str:
-        self.constants[name := self._names.fresh(hint)] = value
-        return name
-
-    def _add(self, op: str, hint: str, *inputs: str, **attributes: int) -> str:
-        name = self._names.fresh(hint)
-        self.nodes.append(Node(op, name, inputs, (name,), attributes, origins=()))
-        return name
+    for node in graph.nodes:
+        writer.keep(signed(node) if node in weights else node)
+    return without_dead_nodes(writer.graph())
 
 
 def _readers_of_signed_weights(graph: Graph) -> set[Node]:
-    """An integer product of int8 by int8 is exact as it is, and ONNX Runtime has none of int8 by uint8."""
+    """An integer GEMM of int8 by int8 is exact as it is, and ONNX Runtime has none of int8 by uint8."""
     readers = set()
     for node in graph.nodes:
         weight, zero = _operands(node)
         if _is_constant(graph, weight, np.int8) and (not zero or _is_constant(graph, zero, np.int8)):
             readers.add(node)
-    integer_products = {node for node in readers if node.op != "DequantizeLinear"}
-    types = declared_types(graph) if integer_products else {}
+    integer_gemms = {node for node in readers if node.op != DEQUANTIZE}
+    types = declared_types(graph) if integer_gemms else {}
     return {
         node
         for node in readers
         if (
             (node.inputs[0] not in types or types[node.inputs[0]].dtype == np.uint8)
-            if node in integer_products
+            if node in integer_gemms
             else node.inputs[1] in graph.constants and _is_multiplied(graph, node.outputs[0])
         )
     }
@@ -114,7 +98,7 @@ def _is_multiplied(graph: Graph, tensor: str) -> bool:
     return any(
         _is_multiplied(graph, node.outputs[0])
         if node.op in ("Transpose", "Reshape", "Squeeze", "Unsqueeze", "Slice", "Identity")
-        else node.op in _FLOAT_PRODUCTS or bool(node.captures)
+        else node.op in _FLOAT_GEMMS or bool(node.captures)
         for node in graph.consumers.get(tensor, ())
     )
 
@@ -155,7 +139,3 @@ def _with_operands(node: Node, weight: str, zero: str) -> Node:
     while not inputs[-1]:
         inputs.pop()
     return replace(node, inputs=tuple(inputs))
-
-
-def _names_in(graph: Graph) -> Names:
-    return Names([*graph.constants, *graph.producers, *(each.name for each in graph.inputs + graph.nodes)])

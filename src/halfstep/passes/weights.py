@@ -6,12 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from halfstep.ir.graph import Node
+from halfstep.ir.quantization import WIDENING_OPS, parse_qdq
 from halfstep.passes.editor import Editor, Steps
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm")
 
 
-def fold_batch_norm(editor: Editor, node: Node) -> Sequence[Node] | None:
+def _fold_batch_norm(editor: Editor, node: Node) -> Sequence[Node] | None:
     """Into the layer before it, or else into a Mul and an Add."""
     if node.op != "BatchNormalization" or node.attributes.get("training_mode") or any(node.outputs[1:]):
         return None
@@ -33,7 +34,7 @@ def fold_batch_norm(editor: Editor, node: Node) -> Sequence[Node] | None:
     return steps.finish(scaled)
 
 
-def fold_scale_and_shift(editor: Editor, node: Node) -> Sequence[Node] | None:
+def _fold_scale_and_shift(editor: Editor, node: Node) -> Sequence[Node] | None:
     """A constant for each channel, or one for all, after a layer that nothing else reads."""
     if node.op not in ("Mul", "Add", "Sub", "Div"):
         return None
@@ -54,9 +55,9 @@ def fold_scale_and_shift(editor: Editor, node: Node) -> Sequence[Node] | None:
 
 
 def fold_into_weights(editor: Editor, node: Node) -> Sequence[Node] | None:
-    """One sweep, so that any chain of the two folds."""
+    """Batch norms, scales and shifts share a sweep, so that any chain of them folds."""
     with np.errstate(all="ignore"):
-        return fold_batch_norm(editor, node) or fold_scale_and_shift(editor, node)
+        return _fold_batch_norm(editor, node) or _fold_scale_and_shift(editor, node)
 
 
 def stored_as(folded: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
@@ -99,10 +100,9 @@ def _rescaled(editor: Editor, layer: Node, last: Node, scale: np.ndarray, shift:
         wide = np.float32 if weight.dtype == np.float32 else np.float64
         if (scaled := stored_as(view * scale.reshape(layout[: view.ndim]).astype(wide), weight.dtype)) is None:
             return None
-        weight_name = editor.constant(f"{layer.name}/weight", scaled.reshape(weight.shape))
-    inputs = (layer.inputs[0], weight_name, editor.constant(f"{layer.name}/bias", bias))
-    attributes = {key: value for key, value in layer.attributes.items() if key != "beta"}
-    return [replace(layer, inputs=inputs, outputs=last.outputs[:1], attributes=attributes)]
+        weight_name = editor.new_constant(f"{layer.name}/weight", scaled.reshape(weight.shape))
+    inputs = (layer.inputs[0], weight_name, editor.new_constant(f"{layer.name}/bias", bias))
+    return [replace(layer.with_attributes(beta=None), inputs=inputs, outputs=last.outputs[:1])]
 
 
 def fold_padding(editor: Editor, node: Node) -> Sequence[Node] | None:
@@ -124,19 +124,17 @@ def fold_padding(editor: Editor, node: Node) -> Sequence[Node] | None:
     if sides[:, :2].any() or (sides < 0).any():
         return None
     pads = tuple((sides[:, 2:].ravel() + np.array(node.attributes.get("pads") or 0)).tolist())
-    attributes = {key: value for key, value in node.attributes.items() if key != "auto_pad"} | {"pads": pads}
-    return [replace(node, inputs=(pad.inputs[0], *node.inputs[1:]), attributes=attributes)]
+    return [replace(node.with_attributes(auto_pad=None, pads=pads), inputs=(pad.inputs[0], *node.inputs[1:]))]
 
 
 def transpose_narrow_weight(editor: Editor, node: Node) -> Sequence[Node] | None:
     """Transpose a narrow weight as it is stored, so that its layer reads the DequantizeLinear or Cast directly."""
-    widening = editor.sole_producer(node.inputs[0], "DequantizeLinear", "Cast") if node.op == "Transpose" else None
+    widening = editor.sole_producer(node.inputs[0], *WIDENING_OPS) if node.op == "Transpose" else None
     if not widening or widening.inputs[0] not in editor.constants or widening.attributes.get("block_size"):
         return None
     weight = editor.constants[widening.inputs[0]]
     order = list(node.attributes.get("perm") or reversed(range(weight.ndim)))
-    attributes = dict(widening.attributes)
-    if widening.op == "DequantizeLinear" and order:
-        attributes["axis"] = order.index(attributes.get("axis", 1) % weight.ndim)
-    transposed = editor.constant(f"{widening.inputs[0]}/transposed", weight.transpose(order))
-    return [replace(widening, inputs=(transposed, *widening.inputs[1:]), outputs=node.outputs, attributes=attributes)]
+    if (dequantizer := parse_qdq(widening, editor.constants)) and order:
+        widening = widening.with_attributes(axis=order.index(dequantizer.axis % weight.ndim))
+    transposed = editor.new_constant(f"{widening.inputs[0]}/transposed", weight.transpose(order))
+    return [replace(widening, inputs=(transposed, *widening.inputs[1:]), outputs=node.outputs)]

@@ -12,8 +12,10 @@ from onnx import TensorProto, helper
 from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.data.pixels import TO_NCHW, TO_NHWC, Normalisation, fitted, permuted, transposed
 from halfstep.errors import ModelError, UsageError
-from halfstep.ir.graph import Graph, Node, Shape
-from halfstep.ir.structure import Names, without_dead_nodes
+from halfstep.ir.graph import Attribute, Graph, Node, Shape
+from halfstep.ir.quantization import DEQUANTIZE, parse_qdq
+from halfstep.ir.structure import without_dead_nodes
+from halfstep.ir.writer import GraphWriter
 from halfstep.runtime import fingerprint
 from halfstep.runtime.engine import Engine, open_engine
 from halfstep.runtime.file import EngineFile, Metadata
@@ -21,7 +23,7 @@ from halfstep.runtime.introspect import file_of
 from halfstep.runtime.target import Target
 from halfstep.tasks.task import PLAIN_IMAGES, Task, resolve_task
 
-_Step = tuple[str, tuple[np.ndarray, ...], dict]
+_Step = tuple[str, tuple[np.ndarray, ...], dict[str, Attribute]]
 """An operator, its constant inputs, and its attributes."""
 
 
@@ -61,25 +63,20 @@ def with_raw_input(file: EngineFile, task: Task, *, casts_first: bool = False) -
     graph = file.graph
     normalisation = _normalisation(graph, task)
     name = normalisation.name
-    fresh = Names([*graph.constants, *graph.producers, *(each.name for each in graph.inputs + graph.nodes)]).fresh
     moves, arithmetic = _moves(normalisation), _arithmetic(graph, normalisation)
     steps = [*moves, *(_as_bytes(graph, normalisation) or arithmetic)]
     if casts_first:
         steps = [("Cast", (), {"to": TensorProto.FLOAT}), *moves, *arithmetic[1:]]
 
-    nodes, constants, tensor = [], dict(graph.constants), name
+    writer, tensor = GraphWriter(graph), name
     for place, (op, operands, attributes) in enumerate(steps, start=1):
-        node = fresh(f"{name}/raw/{op}")
-        named = {fresh(f"{node}/operand"): value for value in operands}
-        result = fresh(f"{name}/normalized" if place == len(steps) else f"{node}/result")
-        nodes.append(Node(op, node, (tensor, *named), (result,), attributes, origins=()))
-        constants, tensor = constants | named, result
-    graph = replace(
-        graph,
-        nodes=(*nodes, *_reading(graph.nodes, name, tensor)),
-        inputs=normalisation.pixel_inputs(graph.inputs),
-        constants=constants,
-    )
+        step = writer.fresh(f"{name}/raw/{op}")
+        inputs = tensor, *(writer.new_constant(f"{step}/operand", value) for value in operands)
+        tensor = writer.fresh(f"{name}/normalized" if place == len(steps) else f"{step}/result")
+        writer.keep(Node(op, step, inputs, (tensor,), attributes, origins=()))
+    for node in graph.nodes:
+        writer.keep(node.reading({name: tensor}))
+    graph = replace(writer.graph(), inputs=normalisation.pixel_inputs(graph.inputs))
     axes = None if normalisation.image.channels_last else TO_NHWC
     metadata = replace(file.metadata, raw_input={name: tensor}, task=task.to_json())
     return EngineFile(graph, _for_layout(metadata, name, axes))
@@ -108,7 +105,7 @@ def without_raw_input(file: EngineFile) -> EngineFile:
             replace(transposed(spec, axes) if axes else spec, dtype=dtype) if spec.name == name else spec
             for spec in graph.inputs
         ]
-        nodes = _reading(tuple(node for node in graph.nodes if node not in added), tensor, name)
+        nodes = tuple(node.reading({tensor: name}) for node in graph.nodes if node not in added)
         graph = without_dead_nodes(replace(graph, nodes=nodes, inputs=tuple(inputs)))
         metadata = _for_layout(replace(metadata, raw_input={}), name, axes)
     return EngineFile(graph, metadata)
@@ -146,7 +143,7 @@ def _arithmetic(graph: Graph, normalisation: Normalisation) -> list[_Step]:
     image = normalisation.image
     shape = (image.channels,) if image.channels_last else (image.channels, 1, 1)
     offsets, factors = (np.resize(each, shape) for each in (normalisation.offsets, normalisation.factors))
-    steps: list[_Step] = [("DequantizeLinear", (np.array(1, np.float32), np.array(0, np.uint8)), {})]
+    steps: list[_Step] = [(DEQUANTIZE, (np.array(1, np.float32), np.array(0, np.uint8)), {})]
     steps += [("Sub", (offsets,), {})] if offsets.any() else []
     is_cut_up = all(node.op == "Slice" for node in graph.consumers.get(normalisation.name, ()))
     steps += [] if is_cut_up and (factors == 1).all() else [("Mul", (factors,), {})]
@@ -157,23 +154,15 @@ def _arithmetic(graph: Graph, normalisation: Normalisation) -> list[_Step]:
 def _as_bytes(graph: Graph, normalisation: Normalisation) -> list[_Step]:
     """If the input is only quantised, and that gives every pixel back: a DQ with the same scale, which cancels it."""
     readers = graph.consumers.get(normalisation.name, [])
-    if [reader.op for reader in readers] != ["QuantizeLinear"] or normalisation.image.spec.dtype != np.float32:
+    qdq = parse_qdq(readers[0], graph.constants) if len(readers) == 1 else None
+    if not qdq or not qdq.quantizes or not any(qdq.node.inputs[2:]) or normalisation.image.spec.dtype != np.float32:
         return []
-    scale, zero = (graph.constants.get(name) for name in (*readers[0].inputs, "")[1:3])
+    scale, zero = qdq.scale, qdq.zero_point
     if scale is None or zero is None or scale.size > 1 or zero.dtype != np.uint8:
         return []
     pixels = np.arange(256, dtype=np.uint8)[:, None]
     steps = np.rint((pixels - normalisation.offsets) * normalisation.factors / scale) + zero
-    return [("DequantizeLinear", (scale, zero), {})] if (steps.clip(0, 255) == pixels).all() else []
-
-
-def _reading(nodes: tuple[Node, ...], old: str, new: str) -> tuple[Node, ...]:
-    return tuple(
-        replace(node, inputs=tuple(new if name == old else name for name in node.inputs))
-        if old in node.inputs
-        else node
-        for node in nodes
-    )
+    return [(DEQUANTIZE, (scale, zero), {})] if (steps.clip(0, 255) == pixels).all() else []
 
 
 def _for_layout(metadata: Metadata, name: str, axes: Shape | None) -> Metadata:

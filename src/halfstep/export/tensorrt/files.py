@@ -62,7 +62,7 @@ def shape_flags(graph: Graph, tuned: Mapping[str, Shape]) -> Iterator[str]:
 
 
 def layer_precisions(graph: Graph, plan: Plan) -> dict[str, str]:
-    """Of the convolutions and products, and of whatever the user set. TensorRT fuses the rest into those."""
+    """Of the convolutions and GEMMs, and of whatever the user set. TensorRT fuses the rest into those."""
     decisions = {node: plan.nodes[node.name] for node in graph.nodes if node.name in plan.nodes}
     return {
         node.name: _TENSORRT_TYPES[decision.precision]
@@ -72,14 +72,14 @@ def layer_precisions(graph: Graph, plan: Plan) -> dict[str, str]:
 
 
 def with_parts(precisions: Mapping[str, str], parts: Mapping[Node, Sequence[str]]) -> dict[str, str]:
-    """A spelled-out node's parts have its precision. A norm's are FP32 beside FP16 layers, or its squares overflow."""
-    spread = dict(precisions)
+    """A decomposed node's parts have its precision. A norm's are FP32 beside FP16 layers, or its squares overflow."""
+    extended = dict(precisions)
     for node, names in parts.items():
         if node.op == "LayerNormalization" and "fp16" in precisions.values():
-            spread |= dict.fromkeys(names, "fp32")
+            extended |= dict.fromkeys(names, "fp32")
         elif node.name in precisions:
-            spread |= dict.fromkeys(names, precisions[node.name])
-    return spread
+            extended |= dict.fromkeys(names, precisions[node.name])
+    return extended
 
 
 def precision_flags(precisions: Mapping[str, str]) -> Iterator[str]:

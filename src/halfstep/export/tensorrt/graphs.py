@@ -1,60 +1,90 @@
 """An engine's graph as a float model, or with Q/DQ pairs where TensorRT expects them."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from halfstep.ir.graph import Graph, Node
-from halfstep.ir.structure import Names, without_dead_nodes
+from halfstep.ir.quantization import CONVERSION_OPS, QUANTIZE, Qdq, parse_qdq
+from halfstep.ir.structure import without_dead_nodes
+from halfstep.ir.writer import GraphWriter
 
-_ROUNDING = ("QuantizeLinear", "DequantizeLinear", "Cast")
+_INTEGER_OPS = ("QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger", "DynamicQuantizeLinear")
 
 
 def float_graph(graph: Graph) -> Graph:
     """Without the rounding that a plan added. Weights keep their rounded values, so they round to the same again."""
-    return _without(graph, _ROUNDING)
+    return _without(graph, CONVERSION_OPS)
 
 
 def qdq_graph(graph: Graph) -> Graph:
     """Weights are float, and pass through a Q and a DQ. Half precision is left to TensorRT's own flags."""
     graph = _without(graph, ("Cast",))
-    fresh = Names([*graph.constants, *graph.producers, *(each.name for each in graph.nodes + graph.inputs)]).fresh
-    nodes, constants = [], dict(graph.constants)
+    writer = GraphWriter(graph)
     for node in graph.nodes:
-        if node.op == "DequantizeLinear" and _widens_int8_weight(graph, node):
-            weight, narrow = fresh(f"{node.inputs[0]}/float"), fresh(f"{node.inputs[0]}/quantized")
-            constants[weight] = _widened(graph, node)
-            nodes.append(Node("QuantizeLinear", narrow, (weight, *node.inputs[1:]), (narrow,), node.attributes))
-            node = replace(node, inputs=(narrow, *node.inputs[1:]))
-        nodes.append(node)
-    return without_dead_nodes(replace(graph, nodes=tuple(nodes), constants=constants))
+        if _widens_int8_weight(graph, node):
+            stored, *encoding = node.inputs
+            weight = writer.new_constant(f"{stored}/float", _widened(graph, node))
+            narrow = writer.insert(QUANTIZE, f"{stored}/quantized", weight, *encoding, **node.attributes)
+            node = replace(node, inputs=(narrow, *encoding))
+        writer.keep(node)
+    return without_dead_nodes(writer.graph())
 
 
 def _widens_int8_weight(graph: Graph, node: Node) -> bool:
     """To FP32. Scales in half precision or by blocks need a TensorRT that takes int8 weights as they are."""
-    if node.attributes.get("block_size") or not all(name in graph.constants for name in node.reads):
+    qdq = parse_qdq(node, graph.constants)
+    if not qdq or qdq.quantizes or qdq.block_size or not all(name in graph.constants for name in node.reads):
         return False
     return [graph.constants[name].dtype for name in node.inputs[:2]] == [np.int8, np.float32]
 
 
 def _without(graph: Graph, ops: tuple[str, ...]) -> Graph:
-    nodes, constants = [], dict(graph.constants)
+    writer = GraphWriter(graph)
     originals: dict[str, str] = {}
     for node in graph.nodes:
-        node = replace(node, inputs=tuple(originals.get(name, name) for name in node.inputs))
+        node = node.reading(originals)
         if node.origins != () or node.op not in ops:
-            nodes.append(node)
+            writer.keep(node)
         elif node.inputs[0] in graph.constants and node.inputs[0] not in graph.header.inputs_with_defaults:
-            constants[node.outputs[0]] = _widened(graph, node)
+            writer.constants[node.outputs[0]] = _widened(graph, node)
         else:
             originals[node.outputs[0]] = node.inputs[0]
-    return without_dead_nodes(replace(graph, nodes=tuple(nodes), constants=constants))
+    return without_dead_nodes(writer.graph())
 
 
 def _widened(graph: Graph, node: Node) -> np.ndarray:
-    weight, *encoding = (graph.constants[name].astype(np.float32) for name in node.inputs if name)
-    if not encoding:
+    weight = graph.constants[node.inputs[0]].astype(np.float32)
+    qdq = parse_qdq(node, graph.constants)
+    if not qdq or not (encoding := qdq.broadcast(weight.ndim)):
         return weight
-    trailing = weight.ndim - 1 - node.attributes.get("axis", 1) % max(weight.ndim, 1)
-    scale, *zero_point = (each.reshape(-1, *[1] * trailing) if each.ndim else each for each in encoding)
-    return (weight - sum(zero_point)) * scale
+    scale, zero_point = encoding
+    return (weight - zero_point) * scale
+
+
+def broken_rules(graph: Graph) -> Iterator[str]:
+    """What TensorRT would refuse in a model with Q/DQ nodes."""
+    for node in graph.nodes:
+        if node.op in _INTEGER_OPS:
+            yield f"node {node.name!r} is a {node.op}"
+        elif (qdq := parse_qdq(node, graph.constants)) and (problem := _broken_rule(graph, qdq)):
+            yield f"node {node.name!r} {problem}"
+
+
+def _broken_rule(graph: Graph, qdq: Qdq) -> str:
+    node, scale, zero_point = qdq.node, qdq.scale, qdq.zero_point
+    if scale is None or not (np.isfinite(scale) & (scale > 0)).all():
+        return "has a scale that is not a positive constant"
+    if zero_point is None or zero_point.dtype != np.int8 or zero_point.any():
+        return "has a zero point that is not an int8 0"
+    if qdq.quantizes:
+        return "scales an activation by channel" if scale.size > 1 and node.inputs[0] not in graph.constants else ""
+    readers = graph.consumers.get(node.outputs[0], ())
+    if scale.size > 1 and any(_output_axis(reader) not in (None, qdq.axis) for reader in readers):
+        return "scales a weight along an axis that is not the output channels"
+    return ""
+
+
+def _output_axis(node: Node) -> int | None:
+    return {"Conv": 0, "ConvTranspose": 1, "Gemm": 0 if node.attributes.get("transB") else 1}.get(node.op)

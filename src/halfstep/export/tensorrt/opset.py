@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 
 from halfstep.errors import DataError, ModelError
+from halfstep.export.tensorrt.downgrade import at_opset
 from halfstep.export.tensorrt.files import plain_model
-from halfstep.export.tensorrt.older_nodes import at_opset
 from halfstep.ir.graph import Graph, Node, Shape, TensorSpec
 from halfstep.ir.onnx.proto import free_dimension
 from halfstep.ops.onnxruntime.session import Session
@@ -31,9 +31,9 @@ def valid_at_oldest_opset(graph: Graph, name: str) -> tuple[Graph, list[Node]]:
     too_new: list[Node] = []
     problem = None
     for opset in range(wanted, own + 1):
-        lowered, obstacles = at_opset(graph, opset, shapes)
-        if (opset == own or not obstacles) and not (problem := _checker_problem(lowered)):
-            return lowered, too_new
+        older, obstacles = at_opset(graph, opset, shapes)
+        if (opset == own or not obstacles) and not (problem := _checker_problem(older)):
+            return older, too_new
         too_new = obstacles if opset == OLD_OPSET else too_new
     raise ModelError(
         f"{name} cannot be exported, as ONNX's checker would refuse it: {problem} "

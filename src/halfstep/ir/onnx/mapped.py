@@ -16,9 +16,10 @@ import numpy as np
 
 from halfstep.errors import ModelError
 from halfstep.ir.graph import Graph
+from halfstep.ir.quantization import WIDENING_OPS
 
 _SMALLEST = 128 << 10
-_PRODUCTS = ("Conv", "ConvInteger", "Gemm", "MatMul", "MatMulInteger")
+_GEMMS = ("Conv", "ConvInteger", "Gemm", "MatMul", "MatMulInteger")
 
 
 class _MappedFile(mmap.mmap):
@@ -69,13 +70,13 @@ def mapped_bytes(file: BinaryIO, count: int) -> np.ndarray | None:
 
 
 def with_others_in_memory(graph: Graph) -> Graph:
-    """Only the weights of products stay in the file, as nothing reads them while an engine runs."""
+    """Only the weights of GEMMs and convolutions stay in the file, as nothing reads them while an engine runs."""
 
     def is_only_multiplied(name: str) -> bool:
         return all(spec.name != name for spec in graph.outputs) and all(
             is_only_multiplied(node.outputs[0])
-            if node.op in ("Cast", "DequantizeLinear")
-            else node.op in _PRODUCTS and name not in (node.inputs[0], *node.inputs[2:])
+            if node.op in WIDENING_OPS
+            else node.op in _GEMMS and name not in (node.inputs[0], *node.inputs[2:])
             for node in graph.consumers.get(name, [])
         )
 

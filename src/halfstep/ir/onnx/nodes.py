@@ -10,7 +10,7 @@ import onnx
 from onnx import AttributeProto, helper, numpy_helper
 
 from halfstep.errors import ModelError
-from halfstep.ir.graph import Node
+from halfstep.ir.graph import Attribute, Node
 from halfstep.ir.onnx import deformable
 from halfstep.ir.onnx.stored import subgraphs
 from halfstep.ir.tensors import to_array, to_dense
@@ -91,14 +91,14 @@ def _outer_names(graph: onnx.GraphProto) -> list[str]:
     return [name for name in read if name not in own]
 
 
-def _read_attribute(attribute: AttributeProto, node: str) -> Any:
+def _read_attribute(attribute: AttributeProto, node: str) -> Attribute:
     if attribute.type == AttributeProto.UNDEFINED or attribute.ref_attr_name or not isinstance(attribute.name, str):
         raise ModelError(f"Attribute {attribute.name!r} of node {node!r} has no value. Export the model again.")
     value = helper.get_attribute_value(attribute)
     return tuple(map(_plain, value)) if isinstance(value, list) else _plain(value)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Attribute | onnx.TensorProto | onnx.SparseTensorProto) -> Attribute:
     if isinstance(value, bytes):
         return value.decode(errors="surrogateescape")
     if isinstance(value, onnx.TensorProto):
@@ -107,12 +107,12 @@ def _plain(value: Any) -> Any:
 
 
 @lru_cache(maxsize=4096)
-def _attribute_types(op: str, domain: str, version: int) -> dict[str, Any]:
+def _attribute_types(op: str, domain: str, version: int) -> dict[str, AttributeProto.AttributeType]:
     schema: Any = find_schema(op, domain, version)
     return {name: attribute.type.value for name, attribute in schema.attributes.items()} if schema else {}
 
 
-def _write_attribute(key: str, value: Any, declared: Any) -> AttributeProto:
+def _write_attribute(key: str, value: Attribute, declared: AttributeProto.AttributeType | None) -> AttributeProto:
     if key == "sparse_value":
         key, declared = "value", None
     if isinstance(value, tuple | list):
@@ -125,7 +125,7 @@ def _write_attribute(key: str, value: Any, declared: Any) -> AttributeProto:
     return helper.make_attribute(key, _stored(value))
 
 
-def _stored(value: Any) -> Any:
+def _stored(value: Attribute) -> Attribute | onnx.TensorProto:
     if isinstance(value, str):
         return value.encode(errors="surrogateescape")
     return numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value

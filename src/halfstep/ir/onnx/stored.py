@@ -14,7 +14,6 @@ from google.protobuf.message import DecodeError, Message
 from halfstep.errors import ModelError
 from halfstep.ir.limits import check_nesting, check_node_count
 from halfstep.ir.onnx import wire
-from halfstep.ir.onnx.external import data_folders, locate
 from halfstep.ir.tensors import stored_size
 from halfstep.overwrites import note_read
 from halfstep.text import LFS_POINTER, read_bytes
@@ -38,6 +37,7 @@ _LOOKALIKES = {
     b"<!doctype": "is a web page, not a model. Download the raw file.",
     b"<html": "is a web page, not a model. Download the raw file.",
 }
+_SHARED_STORE_MARK = ".huggingface-shared-blobs"
 
 
 class StoredModel(NamedTuple):
@@ -57,7 +57,7 @@ def read_stored(source: str | os.PathLike[str]) -> StoredModel:
             raise ModelError(f"{path} is not a regular file. Save the model to a file first.")
         note_read(path)
         stored = _parse(path)
-        _load_external_data(stored, data_folders(path))
+        _load_external_data(stored, _data_folders(path))
     return stored
 
 
@@ -176,7 +176,7 @@ def _with_defaults(function: onnx.FunctionProto) -> list[Any]:
 def _take_external(tensor: onnx.TensorProto, folders: Sequence[Path]) -> np.ndarray:
     """Read a tensor's external bytes, and strike out its reference to them."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    path = locate(tensor.name, str(entries.get("location", "")), folders)
+    path = _locate(tensor.name, str(entries.get("location", "")), folders)
     note_read(path)
     size, offset = stored_size(tensor), entries.get("offset") or "0"
     if not (offset.isascii() and offset.isdigit() and len(offset) < 20):
@@ -193,3 +193,34 @@ def _take_external(tensor: onnx.TensorProto, folders: Sequence[Path]) -> np.ndar
     tensor.ClearField("external_data")
     tensor.ClearField("data_location")
     return data
+
+
+def _data_folders(model: Path) -> list[Path]:
+    """The model's folder, and those that it links into, as a Hugging Face download is all links.
+
+    They lead to the repository's folder `blobs`, and some from there to a store that repositories share.
+    """
+    folders = [model.parent, model.resolve().parent]
+    if model.is_symlink() and (blobs := (model.parent / model.readlink()).parent.resolve()).name == "blobs":
+        store = blobs.parent.parent / "blobs"
+        folders += [blobs, store] if (store / _SHARED_STORE_MARK).is_file() else []
+    return folders
+
+
+def _locate(tensor: str, location: str, folders: Sequence[Path]) -> Path:
+    """The name must stay inside a folder, and so must the file that it links to."""
+    if not folders:
+        raise ModelError(f"Tensor {tensor!r} is in the external data file {location!r}. Pass the model's path instead.")
+    if not location or "\0" in location:
+        raise ModelError(f"Tensor {tensor!r} is external, but names no valid file. Export the model again.")
+    allowed = [Path(os.path.realpath(folder)) for folder in folders]
+    for folder, real_folder in zip(folders[:2], allowed, strict=False):
+        named, target = Path(os.path.normpath(real_folder / location)), Path(os.path.realpath(folder / location))
+        if not named.is_relative_to(real_folder) or not any(target.is_relative_to(root) for root in allowed):
+            raise ModelError(
+                f"The external data file {location!r} lies outside the model's folder, so it is not read. "
+                "Keep it beside the model, under a relative name."
+            )
+        if target.is_file():
+            return folder / location
+    raise ModelError(f"The external data file {folders[0] / location} is missing. Put it beside the model.")

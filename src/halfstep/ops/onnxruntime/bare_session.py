@@ -6,7 +6,7 @@ import re
 import weakref
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx
@@ -17,6 +17,9 @@ from halfstep.ir.onnx.nodes import describe
 from halfstep.ir.onnx.proto import to_stored
 from halfstep.ir.tensors import is_packed, numpy_type, onnx_type, to_array, to_raw
 from halfstep.ops.onnxruntime.optimisers import disabled_optimisers
+
+if TYPE_CHECKING:
+    from onnxruntime import OrtValue, SessionOptions
 
 # Smaller constants stay in the message, where ONNX Runtime's shape inference can read them.
 _INLINE_BYTES = 1 << 16
@@ -72,10 +75,10 @@ class BareSession:
             _threaded.add(self)
         self._has_foreign_outputs = any(_FOREIGN_TYPE.match(output.type) for output in self._session.get_outputs())
 
-    def run(self, feed: Mapping[str, Any]) -> list[Any]:
+    def run(self, feed: Mapping[str, object]) -> list[Any]:
         return self.run_as_given({name: _to_input(value) for name, value in feed.items()})
 
-    def run_as_given(self, given: Mapping[str, Any]) -> list[Any]:
+    def run_as_given(self, given: Mapping[str, object]) -> list[Any]:
         """The outputs in order, with no work spent on the inputs."""
         try:
             self._session = self._session or self._open()
@@ -89,21 +92,24 @@ class BareSession:
             kind = NodeFailedError if "while running" in str(error) else DataError
             raise kind(f"The model cannot run on these inputs. ONNX Runtime says: {_gist(error)}") from error
 
+    def abandon(self) -> None:
+        """After a fork, the next run opens a new session. Freeing the old one would wait for ever for its threads."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._session))
+        self._session = None
+
 
 _threaded: weakref.WeakSet[BareSession] = weakref.WeakSet()
 
 
 def _reopen_after_fork() -> None:
-    """A session's threads do not exist in the child, and freeing it would wait for them for ever."""
     for session in _threaded:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session._session))
-        session._session = None
+        session.abandon()
 
 
 os.register_at_fork(after_in_child=_reopen_after_fork)
 
 
-def _options(threads: int | None, optimize: bool, spin: bool) -> Any:
+def _options(threads: int | None, optimize: bool, spin: bool) -> "SessionOptions":
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -127,13 +133,13 @@ def is_foreign(dtype: np.dtype) -> bool:
     return dtype.isbuiltin == 2
 
 
-def _to_input(value: Any) -> Any:
+def _to_input(value: object) -> object:
     if isinstance(value, np.generic):
         value = np.asarray(value)
     return _to_ort_value(value) if isinstance(value, np.ndarray) and is_foreign(value.dtype) else value
 
 
-def _to_ort_value(array: np.ndarray) -> Any:
+def _to_ort_value(array: np.ndarray) -> "OrtValue":
     from onnxruntime import OrtValue
 
     if not is_foreign(array.dtype):
@@ -147,7 +153,7 @@ def _to_ort_value(array: np.ndarray) -> Any:
     return value
 
 
-def _from_ort_value(value: Any) -> np.ndarray:
+def _from_ort_value(value: "OrtValue") -> np.ndarray:
     if not is_foreign(numpy_type(value.element_type())):
         return value.numpy().copy()
     raw = np.empty(value.tensor_size_in_bytes(), np.uint8)

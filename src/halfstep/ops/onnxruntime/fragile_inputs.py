@@ -5,7 +5,6 @@ Any other standard operator either runs on empty tensors or fails cleanly.
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
 
@@ -64,11 +63,11 @@ def fragile_inputs(node: Node) -> list[int]:
     return [at for at in positions if any(node.inputs[at : at + 1])]
 
 
-def is_empty(value: Any) -> bool:
+def is_empty(value: object) -> bool:
     return isinstance(value, np.ndarray) and not value.size
 
 
-def is_fatal(node: Node, inputs: Sequence[Any]) -> bool:
+def is_fatal(node: Node, inputs: Sequence[object]) -> bool:
     return any(is_empty(inputs[at]) for at in fragile_inputs(node))
 
 

@@ -1,7 +1,7 @@
 """Which of ONNX Runtime's graph rewrites a session may use.
 
 Its pattern fusions go by a pattern's operators and check few of its constants, axes or shapes, so they also take
-arithmetic that only resembles a layer norm or a GELU. `prepare` has already recognised the true ones. ONNX Runtime
+arithmetic that only resembles a layer norm or a GELU. The passes have already recognised the true ones. ONNX Runtime
 takes only a list of rewrites to leave out, so all are named here, and a test fails when a release adds one.
 """
 

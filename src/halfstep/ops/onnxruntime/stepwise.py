@@ -88,7 +88,7 @@ class _Run:
                 return self._in_onnxruntime(node, reads, fixed)
         if (results := results_on_empty(node, inputs, self._opsets)) is None:
             raise _refusal(node, inputs)
-        return results
+        return list(results)
 
     def _in_onnxruntime(self, node: Node, reads: Mapping[str, Any], fixed: Mapping[str, np.ndarray]) -> list[Any]:
         feed = {name: value for name, value in reads.items() if name not in fixed}
@@ -159,7 +159,7 @@ class _Run:
         ]
 
 
-def _spec_of(name: str, value: Any, element: np.dtype) -> TensorSpec:
+def _spec_of(name: str, value: object, element: np.dtype) -> TensorSpec:
     """An empty sequence, or an absent optional, is taken to hold `element`."""
     if isinstance(value, np.ndarray):
         return TensorSpec(name, value.dtype, tuple(f"{name}_{axis}" for axis in range(value.ndim)))
@@ -170,7 +170,7 @@ def _spec_of(name: str, value: Any, element: np.dtype) -> TensorSpec:
     return TensorSpec(name, np.dtype(object), None, onnx_type=kind.SerializeToString())
 
 
-def _refusal(node: Node, inputs: Sequence[Any]) -> DataError:
+def _refusal(node: Node, inputs: Sequence[object]) -> DataError:
     shapes = ", ".join(format_shape(value.shape) for value in inputs if isinstance(value, np.ndarray))
     return DataError(
         f"Node {describe(node)} has no result for its inputs of {shapes}, of which one is empty. "

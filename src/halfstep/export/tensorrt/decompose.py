@@ -12,7 +12,7 @@ from halfstep.passes.editor import Editor, Steps
 _LAYER_NORM_OPSET = 17
 
 
-def spell_out(graph: Graph) -> tuple[Graph, dict[Node, list[str]]]:
+def decompose(graph: Graph) -> tuple[Graph, dict[Node, list[str]]]:
     """Also gives the names of the nodes that each fused one became. The last of them keeps its name."""
     parts: dict[Node, list[str]] = {}
 
@@ -80,7 +80,7 @@ def _layer_norm(steps: Steps, node: Node, dtype: np.dtype, axes: range) -> None:
     wide = np.dtype(np.float32) if dtype.itemsize < 4 else dtype
     if wide != dtype:
         x = steps.add("Cast", x, to=onnx_type(wide))
-    along = steps.constant(list(axes), np.int64)
+    along = steps.integers(*axes)
     centred = steps.add("Sub", x, steps.add("ReduceMean", x, along))
     variance = steps.add("ReduceMean", steps.add("Pow", centred, steps.constant(2, wide)), along)
     guarded = steps.add("Add", variance, steps.constant(node.attributes.get("epsilon", 1e-5), wide))

@@ -1,20 +1,22 @@
 """A graph's nodes as an older opset writes them."""
 
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper
 
-from halfstep.ir.graph import Graph, Node
+from halfstep.ir.graph import Attribute, Graph, Node
+from halfstep.ir.onnx.bodies import with_bodies_rewritten
 from halfstep.ir.onnx.nodes import find_schema, node_from_proto, node_to_proto
-from halfstep.ir.structure import Names, without_dead_nodes
+from halfstep.ir.quantization import QDQ_OPS
+from halfstep.ir.structure import live_nodes, without_dead_nodes
 from halfstep.ir.tensors import to_array
+from halfstep.ir.writer import GraphWriter
 
-Shapes = Mapping[str, tuple[Any, ...] | None]
+Shapes = Mapping[str, Sequence[object] | None]
 
 _ATTRIBUTE_NAMES = {"constant_value": "value", "K": "k"}
 """Of the inputs that were attributes under another name."""
@@ -35,61 +37,51 @@ class _NoOlderFormError(Exception):
 
 def at_opset(graph: Graph, opset: int, shapes: Shapes) -> tuple[Graph, list[Node]]:
     """The graph, and the nodes that have no form at that opset. Types are left for ONNX's checker to judge."""
-    lowerer = _Lowerer(graph, opset, shapes)
-    nodes = lowerer.lower_all(graph.nodes)
-    constants = {**graph.constants, **lowerer.added}
-    lowered = without_dead_nodes(replace(graph, nodes=tuple(nodes), constants=constants, opsets=lowerer.opsets))
-    return lowered, [node for node in lowered.nodes if node in lowerer.obstacles]
+    downgrader = _Downgrader(graph, opset, shapes)
+    nodes = downgrader.downgrade_all(graph.nodes)
+    older = without_dead_nodes(replace(downgrader.writer.graph(), nodes=tuple(nodes), opsets=downgrader.opsets))
+    return older, [node for node in older.nodes if node in downgrader.obstacles]
 
 
-class _Lowerer:
+class _Downgrader:
     def __init__(self, graph: Graph, opset: int, shapes: Shapes) -> None:
         self._graph, self._opset, self._shapes = graph, opset, shapes
         self._users_opset = graph.header.opset or graph.opsets[""]
         self._values: ChainMap[str, np.ndarray] = ChainMap(dict(graph.constants))
-        self._empty = Names([*graph.constants, *graph.producers, *(spec.name for spec in graph.inputs)]).fresh("empty")
-        self.added = {self._empty: np.empty(0, np.float32)}
+        self.writer = GraphWriter(graph)
+        self._empty = self.writer.new_constant("empty", (), np.float32)
         self.opsets = {**graph.opsets, "": opset}
         self.obstacles: set[Node] = set()
 
-    def lower_all(self, nodes: Iterable[Node]) -> list[Node]:
-        lowered = []
+    def downgrade_all(self, nodes: Iterable[Node]) -> list[Node]:
+        older = []
         for node in nodes:
             if node.op == "Constant" and "value" in node.attributes:
                 self._values[node.outputs[0]] = node.attributes["value"]
             elif node.op == "CastLike" and node.inputs[0] in self._values:  # Raising an opset writes Clip's bounds so.
                 self._values[node.outputs[0]] = self._values[node.inputs[0]]
             try:
-                node = self._with_lowered_bodies(replace(node, origins=None))
-                node = node if node.domain else self._lower(node)
+                node = self._with_older_bodies(replace(node, origins=None))
+                node = node if node.domain else self._downgrade(node)
             except _NoOlderFormError:
                 self.obstacles.add(node)
-            lowered.append(node)
-        return lowered
+            older.append(node)
+        return older
 
-    def _with_lowered_bodies(self, node: Node) -> Node:
-        bodies = {key: self._body(each) for key, each in node.attributes.items() if isinstance(each, onnx.GraphProto)}
-        return node_from_proto(node_to_proto(node.with_attributes(**bodies), self.opsets)) if bodies else node
+    def _with_older_bodies(self, node: Node) -> Node:
+        rewritten = with_bodies_rewritten(node, self._body, self.opsets)
+        # Reading the node back updates its captures, as the bodies may now read other outer tensors.
+        return node_from_proto(node_to_proto(rewritten, self.opsets)) if node.bodies else node
 
-    def _body(self, original: onnx.GraphProto) -> onnx.GraphProto:
+    def _body(self, original: onnx.GraphProto) -> tuple[Node, ...]:
         self._values = self._values.new_child({tensor.name: to_array(tensor) for tensor in original.initializer})
-        nodes = self.lower_all(map(node_from_proto, original.node))
+        nodes = self.downgrade_all(map(node_from_proto, original.node))
         self._values = self._values.parents
-        needed = {value.name for value in original.output}
-        live: list[Node] = []
-        for node in reversed(nodes):
-            if not needed.isdisjoint(node.outputs):
-                needed.update(node.reads)
-                live.append(node)
-        if not self.obstacles.isdisjoint(live):
-            raise _NoOlderFormError
-        body = onnx.GraphProto()
-        body.CopyFrom(original)
-        body.ClearField("node")
-        body.node.extend(node_to_proto(node, self.opsets) for node in reversed(live))
-        return body
+        live = live_nodes(nodes, (value.name for value in original.output))
+        _require(self.obstacles.isdisjoint(live))
+        return live
 
-    def _lower(self, node: Node) -> Node:
+    def _downgrade(self, node: Node) -> Node:
         since, change = _CHANGES.get(node.op, (0, None))
         new = find_schema(node.op, "", self._graph.opsets[""])
         if change and self._opset < since <= self._graph.opsets[""]:
@@ -109,7 +101,7 @@ class _Lowerer:
         return node
 
     def _with_inputs_as_attributes(self, node: Node, new: onnx.defs.OpSchema, old: onnx.defs.OpSchema) -> Node:
-        attributes: dict[str, Any] = {}
+        attributes: dict[str, Attribute | None] = {}
         for name, formal in list(zip(node.inputs, new.inputs, strict=False))[old.max_input :]:
             if not name:
                 continue
@@ -195,9 +187,9 @@ def _require(condition: object) -> None:
         raise _NoOlderFormError
 
 
-def _is_idle(schema: onnx.defs.OpSchema, key: str, value: Any) -> bool:
+def _is_idle(schema: onnx.defs.OpSchema, key: str, value: Attribute) -> bool:
     if key == "dilations":
-        return set(value) <= {1}
+        return bool((np.array(value) == 1).all())
     if key not in schema.attributes or not (default := schema.attributes[key].default_value).type:
         return False
     usual = helper.get_attribute_value(default)
@@ -205,20 +197,19 @@ def _is_idle(schema: onnx.defs.OpSchema, key: str, value: Any) -> bool:
 
 
 # The opset in which each operator changed by more than new attributes, and how to write its newer form in the older.
-_CHANGES: dict[str, tuple[int, Callable[[_Lowerer, Node], Node] | None]] = {
-    "DequantizeLinear": (13, _Lowerer.quantisation),
-    "DFT": (20, _Lowerer.dft),
-    "GridSample": (20, _Lowerer.grid_sample),
-    "GroupNormalization": (21, _Lowerer.refuse),
-    "Hardmax": (13, _Lowerer.softmax),
-    "LogSoftmax": (13, _Lowerer.softmax),
-    "Mod": (28, _Lowerer.mod),
-    "QuantizeLinear": (13, _Lowerer.quantisation),
-    "Reshape": (14, _Lowerer.reshape),
-    "Resize": (13, _Lowerer.resize),
-    "RoiAlign": (16, _Lowerer.roi_align),
-    "Scan": (9, _Lowerer.refuse),
-    "ScatterElements": (11, _Lowerer.scatter),
-    "Softmax": (13, _Lowerer.softmax),
-    "Split": (18, _Lowerer.split),
+_CHANGES: dict[str, tuple[int, Callable[[_Downgrader, Node], Node] | None]] = {
+    **dict.fromkeys(QDQ_OPS, (13, _Downgrader.quantisation)),
+    "DFT": (20, _Downgrader.dft),
+    "GridSample": (20, _Downgrader.grid_sample),
+    "GroupNormalization": (21, _Downgrader.refuse),
+    "Hardmax": (13, _Downgrader.softmax),
+    "LogSoftmax": (13, _Downgrader.softmax),
+    "Mod": (28, _Downgrader.mod),
+    "Reshape": (14, _Downgrader.reshape),
+    "Resize": (13, _Downgrader.resize),
+    "RoiAlign": (16, _Downgrader.roi_align),
+    "Scan": (9, _Downgrader.refuse),
+    "ScatterElements": (11, _Downgrader.scatter),
+    "Softmax": (13, _Downgrader.softmax),
+    "Split": (18, _Downgrader.split),
 }
