@@ -1,6 +1,7 @@
 """Refuse nodes that nothing can run, and correct the types and shapes that an exporter got wrong."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx
@@ -24,7 +25,7 @@ _TYPE_ATTRIBUTES = ("to", "dtype")
 def check_operators(graph: Graph) -> None:
     for node in graph.nodes:
         if schema := schema_of(node, graph.opsets):
-            declared: dict[str, onnx.defs.OpSchema.Attribute] = schema.attributes
+            declared: dict[str, Any] = schema.attributes
             required = [name for name, attribute in declared.items() if attribute.required]
             if missing := [name for name in required if name not in node.attributes]:
                 raise _invalid(node, f"lacks the attribute {missing[0]!r}")
