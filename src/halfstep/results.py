@@ -140,6 +140,11 @@ class Candidate:
     int8_share: float | None = field(default=None, metadata=UNLESS_NONE)
     """Both are in per cent of the multiplications, on a simulator. There `median_ms` is NaN and `bench` is None."""
 
+    @property
+    def placement(self) -> str:
+        """What ranks a candidate that was not timed, in words. Empty for one that was."""
+        return "" if self.dla_share is None else f"{self.dla_share:.0f}% of the arithmetic on the DLA"
+
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizeResult(Result):

@@ -1,14 +1,15 @@
 import json
+import re
 
 import numpy as np
 import pytest
 
 from halfstep import progress
-from halfstep.findings import Finding
-from halfstep.ranking import ranked
+from halfstep.findings import Finding, ranked
+from halfstep.report import html, terminal
+from halfstep.report.document import Chart, Code, Document, Paragraph, Section, Table, Text
 from halfstep.report.json import json_text
 from halfstep.report.sentences import figure, points
-from halfstep.report.widgets import finding_block, render, table
 
 HOSTILE = "[bold red]\x1b]0;title\x07\u202e:smile:\n"
 
@@ -20,13 +21,33 @@ def test_json_is_strict():
 
 
 def test_markup_and_escapes_stay_text():
-    blocks = [table(HOSTILE, ["Name"], [[HOSTILE]]), finding_block(Finding("code", HOSTILE, HOSTILE, (HOSTILE,)))]
-    assert render(blocks).count(r"[bold red]\x1b]0;title\x07\u202e:smile:\n") == 5
+    blocks = [Table(HOSTILE, ["Name"], [[HOSTILE]], footnotes=[HOSTILE]), Paragraph([HOSTILE]), Code(HOSTILE)]
+    document = Document([HOSTILE], blocks, findings=[Finding("code", HOSTILE, HOSTILE, (HOSTILE,))])
+    for drawn in (terminal.render(document), html.render(document, "diff")):
+        assert drawn.count(r"[bold red]\x1b]0;title\x07\u202e:smile:\n") == 9
+
+
+def test_each_medium_leaves_out_what_is_for_the_other():
+    table = Table("Both", ["Layer", ">Wide"], [["conv", Text("12345", only="html")]])
+    blocks = [Section("Panel", [table, Paragraph(["Kept", Text("Typed", only="terminal")])])]
+    blocks += [Table("Long", ["Layer"], [["relu"]], only="html"), Table("Brief", ["Layer"], [["add"]], only="terminal")]
+    page = html.render(Document(["Verdict"], blocks), "diff")
+    text = terminal.render(Document(["Verdict"], [*blocks, Chart(pytest.fail)]))
+    words = ["Both", "Kept", "Panel", "Wide", "12345", "Long", "Typed", "Brief"]
+    assert [word for word in words if word in text] == ["Both", "Kept", "Typed", "Brief"]
+    assert [word for word in words if f">{word}<" in page] == ["Both", "Kept", "Panel", "Wide", "12345", "Long"]
+
+
+def test_a_page_sorts_figures_by_their_value():
+    cells = ["-0.12 to +0.34", "0", "+2e-07", "<0.01%", "1.50x", "12,346 ms", "ruined"]
+    page = html.render(Document([], [Table("", [">Value"], [[cell] for cell in cells])]), "diff")
+    assert list(map(float, re.findall(r'data-order="(.*?)"', page))) == [-0.12, 0, 2e-07, 0.01, 1.5, 12346, 1e30]
 
 
 def test_long_names_fold_and_figures_stay_whole(monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
-    shown = render([table("", ["Layer", ">95% interval", "Unused"], [["z" * 200, "-0.12 to +0.34"]])])
+    table = Table("", ["Layer", ">95% interval", "Unused"], [["z" * 200, "-0.12 to +0.34"]])
+    shown = terminal.render(Document([], [table]))
     assert max(map(len, shown.splitlines())) <= 80
     assert (shown.count("z"), "-0.12 to +0.34" in shown, "Unused" in shown) == (200, True, False)
 

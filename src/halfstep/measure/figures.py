@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from halfstep.findings import listed
 from halfstep.measure.verdicts import Budget, Interval, Verdict
 
 _NAMES_SHOWN = 3
@@ -86,7 +87,7 @@ class Roofline:
 
     isa: str
     peak_gmacs: dict[str, float]
-    """Billions of multiply-adds a second, for each product that the layers use."""
+    """Billions of multiply-adds a second, for each pair of operand types that the layers multiply."""
     bandwidths: tuple[Bandwidth, ...]
     kinds: tuple[KindLimit, ...]
     layers: tuple[LayerLimit, ...]
@@ -184,5 +185,4 @@ class AccuracyComparison:
 
 
 def outputs_text(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-    return f"the output{'s' * (len(names) > 1)} {', '.join(f'{name!r}' for name in names[:_NAMES_SHOWN])}{more}"
+    return f"the output{'s' * (len(names) > 1)} {listed(list(map(repr, names)), _NAMES_SHOWN)}"

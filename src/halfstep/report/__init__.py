@@ -1,1 +1,1 @@
-"""The commands' results for a terminal, as JSON and as HTML."""
+"""Results as JSON, and as documents that are drawn for a terminal or as HTML."""

@@ -22,6 +22,11 @@ class LoggedLayer:
     reformat: bool
     time_ms: float | None
 
+    @property
+    def category(self) -> str:
+        """What its time counts towards: its precision, `reformat` or `unknown`."""
+        return "reformat" if self.reformat else self.precision or "unknown"
+
 
 @dataclass(frozen=True)
 class LoggedRun:

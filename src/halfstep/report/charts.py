@@ -1,4 +1,4 @@
-"""The report's charts."""
+"""The charts of an HTML report."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -7,10 +7,9 @@ from typing import NamedTuple
 from markupsafe import Markup
 
 from halfstep.diagnose.figures import Distribution, LayerError
-from halfstep.measure.figures import LayerFigures
 from halfstep.measure.verdicts import Interval
-from halfstep.report.html.svg import WIDTH, Canvas, Scale, padded
 from halfstep.report.sentences import error_text, figure
+from halfstep.report.svg import WIDTH, Canvas, Scale, padded
 
 _LEFT, _RIGHT = 56, WIDTH - 12
 _LONGEST_LABEL = 34
@@ -25,6 +24,12 @@ class Estimate(NamedTuple):
     value: float
     interval: Interval
     tone: str
+
+
+class LayerTime(NamedTuple):
+    name: str
+    precision: str
+    ms: float
 
 
 class Point(NamedTuple):
@@ -107,14 +112,14 @@ def errors_by_depth(layers: Sequence[LayerError], culprits: Collection[str]) -> 
     return canvas.markup()
 
 
-def time_by_layer(layers: Sequence[LayerFigures], longest_ms: float) -> Markup:
+def time_by_layer(layers: Sequence[LayerTime], longest_ms: float) -> Markup:
     canvas = Canvas("Time by layer", 153)
     x, y = Scale(0.5, len(layers) + 0.5, _LEFT, _RIGHT), Scale(0, longest_ms * 1.05 or 1, 112, 8)
     canvas.grid_across(x, y, "{:g}".format, 3)
     half = _half_bar(x)
     for depth, each in enumerate(layers, start=1):
-        canvas.box(x(depth) - half, y(each.time_ms or 0), x(depth) + half, y.start, f"bar {each.precision}")
-        hint = f"{each.name}, {each.precision}, {figure(each.time_ms or 0)} ms"
+        canvas.box(x(depth) - half, y(each.ms), x(depth) + half, y.start, f"bar {each.precision}")
+        hint = f"{each.name}, {each.precision}, {figure(each.ms)} ms"
         canvas.box(x(depth - 0.5), y.end, x(depth + 0.5), y.start, "hover", hint)
     _depth_axis(canvas, x, y.start)
     return canvas.markup()

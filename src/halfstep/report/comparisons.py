@@ -1,0 +1,137 @@
+"""Engines against their baseline, in speed and in accuracy, as tables, tiles and charts."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+
+from halfstep.findings import counted
+from halfstep.measure.figures import AccuracyComparison, ChangedSample, SpeedComparison
+from halfstep.report import charts
+from halfstep.report.document import TONES, Cell, Chart, Medium, Section, Table, Text, Tile, badge
+from halfstep.report.sentences import METRIC_NAMES, error_text, figure, per_cent, points, shapes_text
+
+MOST_TILES = 4
+
+
+def tone_of(comparison: AccuracyComparison | SpeedComparison) -> str:
+    return TONES[comparison.budget or comparison.verdict]
+
+
+def interval_chart(
+    title: str, estimates: Sequence[charts.Estimate], neutral: float, margin: float, gate: float | None, suffix: str
+) -> Chart:
+    legend = [("region", "Within the margin"), *[("limit", "The gate")] * (gate is not None)]
+    return Chart(partial(charts.intervals, estimates, neutral, margin, gate, suffix), title, legend=legend)
+
+
+def timing_caption(target: str, shapes: Mapping[str, Sequence[int]], rounds: int) -> str:
+    return f"Speed on {target} at {shapes_text(shapes)}, over {counted(rounds, 'round')}"
+
+
+def speed_table(
+    caption: str, times: Sequence[tuple[str, float, SpeedComparison | None]], chosen: str | None = None
+) -> Table:
+    """`times` has each engine's name, its median in ms, and its comparison."""
+    rows = []
+    for name, median_ms, each in times:
+        row: list[Cell] = [engine_name(name, chosen), f"{figure(median_ms)} ms"]
+        if each:
+            row += [f"{each.speedup:.2f}x", _speed_interval(each), badge(each.verdict), badge(each.budget)]
+        rows.append(row)
+    return Table(caption, ["Engine", ">Median", ">Speed-up", ">95% interval", "Verdict", "Required"], rows)
+
+
+def speed_tile(each: SpeedComparison, *, named: bool = False) -> Tile:
+    label = f"Speed-up of {each.name}" if named else "Speed-up"
+    return Tile(label, f"{each.speedup:.2f}x", f"95% interval {_speed_interval(each)}", tone_of(each))
+
+
+def _speed_interval(each: SpeedComparison) -> str:
+    return "{:.2f} to {:.2f}".format(*each.interval)
+
+
+def engine_name(name: str, chosen: str | None = None) -> Text:
+    return Text(name, "name chosen" if name == chosen else "name")
+
+
+def accuracy_table(
+    caption: str,
+    scores: Sequence[tuple[str, Mapping[str, float], AccuracyComparison | None]],
+    *,
+    brief: bool = False,
+    chosen: str | None = None,
+    only: Medium | None = None,
+) -> Table:
+    """`scores` has each engine's name, metrics and comparison. If `brief`, a terminal shows one metric."""
+    baseline, metrics, _ = scores[0]
+    caption += "" if metrics else f", without labels: outputs against {baseline}"
+    headers = [
+        "Engine",
+        *(">" + METRIC_NAMES.get(name, name).replace("top", "Top") for name in metrics),
+        ">Change" if metrics else ">Worst channel",
+        *(">95% interval", ">p", ">Agreement", "Verdict", "Budget"),
+    ]
+    rows = []
+    for name, values, each in scores:
+        cells = [Text(per_cent(v), only="html" if brief and index else None) for index, v in enumerate(values.values())]
+        if values or each:
+            rows.append([engine_name(name, chosen), *cells, *(_change_cells(each) if each else [])])
+    return Table(caption, headers, rows, only=only)
+
+
+def _change_cells(each: AccuracyComparison) -> list[Cell]:
+    cells: list[Cell]
+    if each.p_value is None:
+        cells = [f"{figure(each.divergence)}%", _accuracy_interval(each), "", per_cent(each.agreement)]
+    else:
+        p_value = f"{each.p_value:.2g}" if each.p_value >= 0.001 else "<0.001"
+        agreement = Text(per_cent(each.agreement), only="html")
+        cells = [points(each.difference), _accuracy_interval(each), p_value, agreement]
+    return [*cells, badge(each.verdict), badge(each.budget)]
+
+
+def accuracy_tile(each: AccuracyComparison, *, named: bool = False) -> Tile:
+    if each.metric == "divergence":
+        label, change = "Worst output channel", error_text(each.divergence)
+    else:
+        label, change = f"Change in {METRIC_NAMES.get(each.metric, each.metric)}", points(each.difference)
+    interval = f"95% interval {_accuracy_interval(each)}" if math.isfinite(each.interval[0]) else ""
+    return Tile(f"{label} of {each.name}", change, interval, tone_of(each)) if named else Tile(label, change, interval)
+
+
+def _accuracy_interval(each: AccuracyComparison) -> str:
+    low, high = each.interval
+    if each.metric == "divergence":
+        return f"{figure(abs(high))} to {figure(abs(low))}"
+    return f"{points(low)} to {points(high)}"
+
+
+def change_unit(each: AccuracyComparison) -> str:
+    if each.metric == "divergence":
+        return "Error of the worst output channel, in per cent, as a loss"
+    return f"Change in {METRIC_NAMES.get(each.metric, each.metric)}, in points"
+
+
+def changed_samples(each: AccuracyComparison | None) -> Iterator[Section]:
+    if each is None or not each.changed:
+        return
+    headers = ["Sample", ">Label", f">Class in {each.baseline}", f">Class in {each.name}", "Outcome", ">Output error"]
+    rows: list[list[Cell]] = [
+        [
+            Text(sample.name, "name"),
+            *("" if value is None else str(value) for value in (sample.label, sample.before, sample.after)),
+            _outcome(sample),
+            error_text(sample.divergence),
+        ]
+        for sample in each.changed
+    ]
+    lead = "Those whose class changed come first." if each.agreement is not None else ""
+    yield Section(f"The samples that {each.name} changed most", [Table("", headers, rows)], lead, only="html")
+
+
+def _outcome(sample: ChangedSample) -> Cell:
+    if sample.before == sample.after:
+        return ""
+    if sample.after == sample.label:
+        return Text("now right", "badge", "good")
+    return Text("now wrong", "badge", "bad") if sample.before == sample.label else Text("changed", "badge", "doubt")
