@@ -8,9 +8,9 @@ from functools import partial
 
 import halfstep
 from benchmarks.cases import add_case_options, chosen_cases
-from halfstep.backends.base import Accelerator
 from halfstep.layers.kinds import Attention, Reduction
-from halfstep.runtime.engine import Engine
+from halfstep.runtime.compiler import Compiler
+from halfstep.runtime.engine import Engine, compiler_of
 from halfstep.timer import time_interleaved
 
 MOST_COST = 0.02
@@ -46,9 +46,9 @@ def queued(engine, feed):
 
 def measure(engine, feed, seconds):
     """The milliseconds without the watch, its cost as a share of that, and the quartiles of that cost by round."""
-    compiler = engine._compiler
-    without = Engine(compiler, unwatched(compiler.first_network()))
-    is_gpu = isinstance(compiler.backend, Accelerator)
+    compiler = compiler_of(engine)
+    without = Engine(Compiler(compiler.file, compiler.target), unwatched(compiler.first_network()))
+    is_gpu = compiler.backend.has_own_memory
     calls = [queued(each, feed) if is_gpu else partial(each.run, feed) for each in (engine, without)]
     ours, plain = time_interleaved(calls, seconds=seconds)
     costs = [a / b - 1 for a, b in zip(ours.round_medians, plain.round_medians, strict=True)]

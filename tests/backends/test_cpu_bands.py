@@ -16,6 +16,7 @@ from halfstep.lowering.lower import Lowerer
 from halfstep.quantize.apply import apply_plan
 from halfstep.quantize.calibration.calibrate import calibrate
 from halfstep.quantize.planning.planner import make_plan
+from halfstep.runtime.engine import compiler_of
 from halfstep.runtime.tuning import whole_runs
 from tests.engines import engine_of
 from tests.models import Net
@@ -126,6 +127,6 @@ def test_the_fastest_schedule_is_kept_in_the_engine_and_the_timing_cache(tmp_pat
     halfstep.build(net.model(y), **options).save(tmp_path / "engine.onnx")
     monkeypatch.setattr(whole_runs, "_seconds_per_call", None)
 
-    assert halfstep.load(tmp_path / "engine.onnx", threads=2)._first._chains
-    assert halfstep.build(net.model(y), **options)._first._chains
-    assert not halfstep.load(tmp_path / "engine.onnx", threads=1)._first._chains
+    assert compiler_of(halfstep.load(tmp_path / "engine.onnx", threads=2)).first_program._chains
+    assert compiler_of(halfstep.build(net.model(y), **options)).first_program._chains
+    assert not compiler_of(halfstep.load(tmp_path / "engine.onnx", threads=1)).first_program._chains

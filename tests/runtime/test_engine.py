@@ -5,7 +5,7 @@ import halfstep
 from halfstep.backends.cpu.codegen import jit
 from halfstep.errors import DataError, ModelError, UsageError
 from halfstep.quantize.calibration.calibrate import calibrate
-from halfstep.runtime.engine import open_engine
+from halfstep.runtime.engine import compiler_of, open_engine
 from halfstep.runtime.file import read_engine_file
 from halfstep.runtime.introspect import describe_layers, file_of, profile_layers
 from halfstep.runtime.target import Target, allowed_cores
@@ -48,14 +48,14 @@ def test_one_engine_takes_every_size(model, device):
 def test_a_new_size_compiles_and_packs_nothing(model):
     engine = engine_of(model)
     engine.run({"x": rows_of(2)})
-    kernels, packed = len(jit._addresses), set(engine._compiler.backend._machine.weights._packed)
+    kernels, packed = len(jit._addresses), set(compiler_of(engine).backend._machine.weights._packed)
     for count in range(3, 40):
         engine.run({"x": rows_of(count)})
-    assert (len(jit._addresses), set(engine._compiler.backend._machine.weights._packed)) == (kernels, packed)
+    assert (len(jit._addresses), set(compiler_of(engine).backend._machine.weights._packed)) == (kernels, packed)
 
 
 def test_programs_that_were_dropped_are_made_again(model, monkeypatch):
-    monkeypatch.setattr("halfstep.runtime.engine._MOST_PROGRAMS", 3)
+    monkeypatch.setattr("halfstep.runtime.compiler._MOST_PROGRAMS", 3)
     engine = engine_of(model)
     for count in [*range(1, 9)] * 2:
         assert_right(model, {"x": rows_of(count)}, engine.run({"x": rows_of(count)}))

@@ -16,6 +16,7 @@ import halfstep
 from halfstep.backends.cpu.codegen import elf_loader, jit
 from halfstep.errors import ModelError
 from halfstep.ir.onnx.mapped import _file_of
+from halfstep.runtime.engine import compiler_of
 from tests.models import Net
 
 pytestmark = pytest.mark.skipif(not hasattr(mmap, "MADV_DONTNEED"), reason="weights are mapped only on POSIX systems")
@@ -32,7 +33,7 @@ def saved(tmp_path):
 
 
 def test_only_the_weights_of_products_stay_in_the_file(saved):
-    constants = halfstep.load(saved[0])._compiler.file.graph.constants.values()
+    constants = compiler_of(halfstep.load(saved[0])).file.graph.constants.values()
     assert [value.shape for value in constants if _file_of(value)] == [(256, 160)]
 
 

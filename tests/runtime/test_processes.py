@@ -17,8 +17,10 @@ import pytest
 
 import halfstep
 from halfstep import cache, files
+from halfstep.backends.cuda.backend import CudaBackend
 from halfstep.ir.graph import Graph
 from halfstep.runtime import file as engine_file
+from halfstep.runtime.engine import compiler_of
 from halfstep.runtime.file import EngineFile, read_engine_file, write_engine_file
 from halfstep.runtime.tuning.timing_cache import TimingCache
 from halfstep.timer import collector_paused
@@ -88,7 +90,7 @@ def test_a_fork_amid_another_threads_compiling_leaves_nothing_locked_or_paused()
     assert isinstance(Graph.producers, cached_property)
 
     def compile_slowly():
-        with engine._lock, collector_paused(), getattr(Graph.producers, "lock", threading.Lock()):
+        with compiler_of(engine)._lock, collector_paused(), getattr(Graph.producers, "lock", threading.Lock()):
             inside.set()
             done.wait()
 
@@ -106,7 +108,7 @@ def test_a_fork_amid_another_threads_compiling_leaves_nothing_locked_or_paused()
 
 def test_a_gpu_engine_says_that_it_cannot_be_forked():
     engine = engine_of(classifier())
-    engine._card = 0
+    compiler_of(engine).backend.fork_refusal = CudaBackend.fork_refusal
 
     def child():
         with pytest.raises(halfstep.DeviceError, match="spawn"):

@@ -1,17 +1,28 @@
-"""What every backend offers."""
+"""What a device is asked, and the answers that hold for most devices."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+# ruff: noqa: B027
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 
+from halfstep.backends.objective import Objective
+from halfstep.backends.segments import Segments
 from halfstep.errors import DataError
 from halfstep.findings import Finding
-from halfstep.ir.graph import Shape
+from halfstep.ir.graph import Shape, TensorSpec
 from halfstep.layers.kinds import Abilities, Layer, Network
 
 if TYPE_CHECKING:
     from halfstep.lowering.lower import Lowerer
+    from halfstep.quantize.plan import Plan
+    from halfstep.quantize.planning.structure import Structure
+
+SCHEDULE = "(schedule)"
+"""Among the tactics, which are by layer name, the key of the one for the whole network."""
 
 
 class Program(Protocol):
@@ -27,67 +38,189 @@ class Program(Protocol):
         """Run once, and give the seconds that each of `layers` took."""
 
 
-class Backend(Protocol):
-    """One engine's view of a device. It owns what the engine's programs share, such as packed weights."""
+class Limits(Protocol):
+    """Measures the two roofs of a device's roofline. A probe runs for a few milliseconds, and gives a rate."""
 
     name: str
+    """Of the instruction set."""
+
+    def multiplies(self, layer: Layer, tactic: str) -> tuple[str, float]:
+        """The kind of multiply-add that a layer uses, and how many it does."""
+
+    def share_computed(self, program: Program, index: int) -> float:
+        """Of a layer's results, as a program may skip those that nothing reads."""
+
+    def compute_probe(self, kind: str) -> Callable[[], float]:
+        """In multiply-adds a second, for a kind that `multiplies` gave."""
+
+    def bandwidth_probes(self, sizes: Sequence[int]) -> Sequence[Callable[[], float]]:
+        """In bytes a second, for data of each size."""
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """A run of layers on one of a device's units. Field names are JSON keys."""
+
+    backend: str
+    layers: tuple[str, ...]
+    share: float
+    """Its per cent of the engine's multiplications."""
+
+
+@dataclass(frozen=True)
+class Transition:
+    """A tensor that crosses between units. Field names are JSON keys."""
+
+    tensor: str
+    source: int
+    destination: int
+    """Both are positions in the list of subgraphs."""
+    dtype: str
+    bytes: int
+
+
+class Request(NamedTuple):
+    """What an engine asks of a device as it opens it."""
+
+    precision: str
+    threads: int
+    cores: int
+    """All that the process may use, however few threads the engine has."""
+    ordinal: int
+    """Which one, where a machine can have several of the device."""
+    options: object
+    """The device's own."""
+
+
+class Backend(ABC):
+    """The class answers what is known of a device without touching it, and an instance is one engine's use of it.
+
+    The instance owns what the engine's programs share, such as packed weights.
+    """
+
+    name: ClassVar[str]
+    is_simulated: ClassVar[bool] = False
+    """Whether it is a model of other hardware's rules and arithmetic, and so cannot be timed."""
+    has_own_memory: ClassVar[bool] = False
+    maps_weights: ClassVar[bool] = False
+    """Whether a loaded engine can leave its weights in its file."""
+    widest: ClassVar[str] = "fp32"
+    """The widest precision that it runs."""
+    arithmetics: ClassVar[Mapping[str, str]] = {}
+    """A simulator's models of the hardware's arithmetic, each with how much is known of it."""
+    fork_refusal: ClassVar[str] = ""
+    """Why its engines cannot run in a forked child. Empty if they can."""
+
     target: str
-    """Names the hardware and settings that a timed choice of tactics holds for."""
+    """Names the hardware and settings that a timed choice of tactics holds for. It starts with `name`."""
     byte_dtype: np.dtype
     """How it stores quantised activations."""
     fast_precisions: tuple[str, ...]
     """The precisions that the device has arithmetic for."""
+    abilities = Abilities()
+    tf32 = False
+    """Whether FP32 values are rounded to TF32 before they are multiplied."""
+    objective: Objective | None = None
+    limits: Limits | None = None
 
+    @classmethod
+    @abstractmethod
+    def open(cls, segments: Segments, request: Request) -> Self: ...
+
+    @classmethod
+    def check_timeable(cls) -> None:
+        """Raise `DeviceError` if the device has no speed to measure."""
+
+    # Planning
+
+    @classmethod
+    def fast_half(cls) -> str:
+        """The 16-bit format that the device multiplies faster than FP32, if it has one."""
+        return ""
+
+    @classmethod
+    def widths(cls, precision: str) -> tuple[str, ...]:
+        """What a layer in this precision may be widened to, the quickest first."""
+        from halfstep.quantize.plan import HALVES
+
+        return ("fp32",) if precision in HALVES or not cls.fast_half() else (cls.fast_half(), "fp32")
+
+    @classmethod
+    def scheme(cls, asked: str | None) -> str | None:
+        """The scheme to plan in. One that the device cannot run is refused."""
+        return asked
+
+    @classmethod
+    def constrain(cls, plan: "Plan", structure: "Structure") -> "Plan":
+        """The nearest plan that the device can run."""
+        return plan
+
+    @classmethod
+    def check_raw_input(cls, may_fall_back: bool) -> None:
+        """Raise `UsageError` if an engine here cannot take uint8 pixels."""
+
+    # Compiling
+
+    def lower(self, lowerer: "Lowerer", shapes: Mapping[str, Shape]) -> Network:
+        return lowerer.lower(shapes)
+
+    @abstractmethod
     def tactics(self, layer: Layer) -> list[str]:
         """The ways to run a layer. The first is the choice by rule."""
 
+    def chosen_tactic(self, layer: Layer, tactics: Mapping[str, str]) -> str:
+        offered = self.tactics(layer)
+        return tactics[layer.name] if tactics.get(layer.name) in offered else offered[0]
+
+    def schedules(self, network: Network) -> list[str]:
+        """The ways to order a network's launches, which all give the same results. The first is the choice by rule."""
+        return []
+
+    def precompile(self, choices: Iterable[tuple[Network, Mapping[str, str]]]) -> None:
+        """Compile in parallel what `compile` would need for each network and its tactics, where that is quicker."""
+
+    @abstractmethod
     def compile(self, network: Network, tactics: Mapping[str, str]) -> Program:
         """`tactics` is by layer name. A layer with none there that it can use gets the choice by rule."""
 
+    # Describing an engine
 
-@runtime_checkable
-class Accelerator(Protocol):
-    """What tuning needs from a backend that has its own memory and a slow compiler."""
+    def placement(self, layer: Layer) -> tuple[str, str] | None:
+        """On a device of several units: the one that runs a layer, and the reason if that is a fallback."""
+        return None
 
-    abilities: Abilities
-    tf32: bool
-    """Whether products of FP32 values are rounded to TF32 first."""
+    def partition(self, layers: Iterable[Layer]) -> tuple[tuple[Subgraph, ...], tuple[Transition, ...]]:
+        return (), ()
 
-    def precompile(self, choices: Iterable[tuple[Network, Mapping[str, str]]]) -> None:
-        """Compile in parallel what `compile` would need for each network and its tactics."""
+    def findings(self, layers: Sequence[Layer]) -> Iterable[Finding]:
+        return ()
 
-    def resident(self, array: np.ndarray) -> Any:
-        """A copy on the device, which programs take in the array's place."""
+    # The caller's arrays
 
+    def device_inputs(self, feed: Mapping[str, Any], specs: Sequence[TensorSpec]) -> dict[str, Any]:
+        """Those of the inputs that are in the device's own memory, as programs take them, with their types checked."""
+        return {}
 
-SCHEDULE = "(schedule)"
-"""Among the tactics, which are by layer name, the key of the one for the whole network."""
+    def as_array(self, value: object, name: str) -> Any:
+        """An array in the device's own memory as programs take it, and anything else as it is."""
+        return value
 
+    def check_fillable(self, value: object, spec: TensorSpec) -> None:
+        """Raise `DataError` unless a program can write this output into the value."""
+        if not is_writable(value, spec.dtype):
+            raise DataError(f"out[{spec.name!r}] must be a writable array of {spec.dtype}.")
 
-@runtime_checkable
-class Scheduler(Protocol):
-    """A backend with several ways to order a network's work and to share it among threads."""
-
-    def schedules(self, network: Network) -> list[str]:
-        """The first is the choice by rule. All give the same results."""
-
-
-@runtime_checkable
-class Simulator(Protocol):
-    """A backend that stands in for hardware with its own rules and arithmetic. It cannot be timed."""
-
-    def place(self, lowerer: "Lowerer", shapes: Mapping[str, Shape]) -> Network:
-        """The network as that hardware would run it."""
-
-    def placement(self, layer: Layer) -> tuple[str, str]:
-        """Where a layer runs, and the reason if that is a fallback."""
-
-    def findings(self, layers: Sequence[Layer]) -> Iterable[Finding]: ...
+    def resident(self, array: np.ndarray) -> object:
+        """The array in the device's own memory, which programs take in its place."""
+        return array
 
 
-def chosen_tactic(backend: Backend, layer: Layer, tactics: Mapping[str, str]) -> str:
-    offered = backend.tactics(layer)
-    return tactics[layer.name] if tactics.get(layer.name) in offered else offered[0]
+class Simulator(Backend):
+    """Goes once runtime/findings.py asks `is_simulated`."""
+
+
+def is_writable(value: object, dtype: np.dtype) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype == dtype and value.flags.writeable
 
 
 def index_error(layer: Layer) -> DataError:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from halfstep.errors import DataError
 from halfstep.ir.feeds import format_shape
 from halfstep.ir.graph import Graph
+from halfstep.ir.lazy import cached_property
 from halfstep.ir.onnx.mapped import in_memory
 from halfstep.layers.kinds import Layer, Segment
 from halfstep.ops.onnxruntime.session import Session, subgraph

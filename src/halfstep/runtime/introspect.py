@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from halfstep.backends.base import Simulator
+from halfstep.backends.base import Backend
 from halfstep.backends.dla.options import DlaOptions
 from halfstep.backends.layout import Copy
 from halfstep.backends.overflow import overflow_ignored
@@ -14,9 +14,10 @@ from halfstep.ir.graph import Feed, Shape
 from halfstep.ir.onnx.mapped import check_unchanged
 from halfstep.layers.kinds import Elementwise, Layer, Segment
 from halfstep.ops.shapes import default_shapes
-from halfstep.runtime.engine import Engine
+from halfstep.runtime.engine import Engine, compiler_of
 from halfstep.runtime.file import EngineFile
 from halfstep.runtime.findings import reason_for, user_names
+from halfstep.runtime.target import Target
 
 
 @dataclass(frozen=True)
@@ -35,27 +36,40 @@ class LayerInfo:
 
 
 def file_of(engine: Engine) -> EngineFile:
-    check_unchanged(engine._compiler.file.graph.constants.values())
-    return engine._compiler.file
+    file = compiler_of(engine).file
+    check_unchanged(file.graph.constants.values())
+    return file
+
+
+def target_of(engine: Engine) -> Target:
+    return compiler_of(engine).target
+
+
+def backend_of(engine: Engine) -> Backend:
+    return compiler_of(engine).backend
 
 
 def target_name(engine: Engine) -> str:
-    return engine._compiler.backend.target
+    return backend_of(engine).target
 
 
 def dla_options(engine: Engine) -> DlaOptions:
-    return engine._compiler.target.dla
+    return compiler_of(engine).target.dla
 
 
 def attach_evidence(engine: Engine, evidence: dict[str, Any]) -> None:
     file = file_of(engine)
-    engine._compiler.file = replace(file, metadata=replace(file.metadata, evidence=file.metadata.evidence | evidence))
+    compiler_of(engine).file = replace(
+        file, metadata=replace(file.metadata, evidence=file.metadata.evidence | evidence)
+    )
 
 
 def layers_of(engine: Engine, shapes: Mapping[str, Shape] | None = None) -> list[tuple[Layer, str]]:
     """Each with its tactic."""
     file = file_of(engine)
-    program = engine._program_for(default_shapes(file.graph, file.metadata.shapes if shapes is None else shapes))
+    program = compiler_of(engine).program_for(
+        default_shapes(file.graph, file.metadata.shapes if shapes is None else shapes)
+    )
     return program.layers
 
 
@@ -65,7 +79,7 @@ def describe_layers(engine: Engine, shapes: Mapping[str, Shape] | None = None) -
 
 def profile_layers(engine: Engine, feed: Feed, repeats: int = 10) -> list[tuple[LayerInfo, float]]:
     """Each layer's median time in milliseconds, measured inside whole runs."""
-    program, arrays = engine._prepare(feed)
+    program, arrays = compiler_of(engine).prepare(feed)
     with overflow_ignored():
         program.run(arrays)
     times = np.median([program.profile(arrays) for _ in range(repeats)], axis=0) * 1e3
@@ -74,9 +88,8 @@ def profile_layers(engine: Engine, feed: Feed, repeats: int = 10) -> list[tuple[
 
 
 def _describe(layer: Layer, tactic: str, engine: Engine) -> LayerInfo:
-    backend = engine._compiler.backend
     device = "onnxruntime" if isinstance(layer.core, Segment) else engine.device
-    device, refusal = backend.placement(layer) if isinstance(backend, Simulator) else (device, "")
+    device, refusal = backend_of(engine).placement(layer) or (device, "")
     converts = isinstance(layer.core, Elementwise) and all(
         not node.user_names or node.op in ("QuantizeLinear", "DequantizeLinear", "Cast") for node in layer.nodes
     )
@@ -87,7 +100,7 @@ def _describe(layer: Layer, tactic: str, engine: Engine) -> LayerInfo:
         precision=layer.precision,
         backend=device,
         tactic=tactic,
-        reason=refusal or reason_for(layer, engine._compiler.file.metadata),
+        reason=refusal or reason_for(layer, compiler_of(engine).file.metadata),
         macs=layer.macs,
         bytes_moved=layer.bytes_moved,
         conversion=converts or isinstance(layer.core, Copy),

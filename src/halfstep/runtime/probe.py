@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from halfstep.backends.base import Accelerator, Program
+from halfstep.backends.base import Program
 from halfstep.backends.overflow import overflow_ignored
 from halfstep.backends.reference.backend import read
 from halfstep.deadline import check_time
@@ -16,7 +16,7 @@ from halfstep.ir.graph import Feed, Graph, Shape, TensorSpec
 from halfstep.layers.kinds import Attention, Layer, MatMul, Network, Normalization, Segment
 from halfstep.layers.tensor import F32, Tensor
 from halfstep.runtime.compiler import Compiler
-from halfstep.runtime.engine import Engine
+from halfstep.runtime.engine import Engine, compiler_of
 from halfstep.runtime.file import EngineFile
 
 Stored = Mapping[Tensor, Any]
@@ -35,11 +35,10 @@ class _Step(NamedTuple):
 class Probe:
     def __init__(self, engine: Engine, shapes: Mapping[str, Shape], joined: bool = True) -> None:
         """Unless `joined`, products that the engine runs as one are kept apart, so that each has its own result."""
-        self._compiler = engine._compiler
+        self._compiler = compiler_of(engine)
         self.network = self._compiler.lower(shapes, joined)
         parts = {layer: _alone(layer) for layer in self.network.layers}
-        if isinstance(backend := self._compiler.backend, Accelerator):
-            backend.precompile((network, self._compiler.tactics) for network, _, _ in parts.values())
+        self._compiler.backend.precompile((network, self._compiler.tactics) for network, _, _ in parts.values())
         self._steps: dict[Layer, _Step] = {}
         for layer, (network, reads, turned) in parts.items():
             check_time()
@@ -112,7 +111,7 @@ def overwritten(tensor: Tensor, content: np.ndarray, stored: Stored) -> np.ndarr
 
 def variant(engine: Engine, graph: Graph, precision: str | None = None) -> Engine:
     """Another form of the engine's graph on the same target, untuned. In one precision they share packed weights."""
-    original = engine._compiler
+    original = compiler_of(engine)
     metadata = replace(original.file.metadata, precision=precision or engine.precision)
     compiler = Compiler(EngineFile(graph, metadata), original.target)
     if metadata.precision == engine.precision:

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 
 import numpy as np
 
 from halfstep.errors import DataError
 from halfstep.ir.graph import Graph, Node, Shape, TensorSpec
+from halfstep.ir.lazy import cached_property
 from halfstep.ops.shapes import infer
 from halfstep.ops.types import Inferred
 

@@ -3,18 +3,28 @@
 import math
 import os
 import re
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from pkgutil import resolve_name
+from typing import Self
 
-from halfstep.backends.base import Backend
-from halfstep.backends.dla.options import DEVICE as DLA
-from halfstep.backends.dla.options import DlaOptions
+from halfstep.backends.base import Backend, Request
+from halfstep.backends.dla.options import ARITHMETICS, KEYWORDS, DlaOptions
+from halfstep.backends.dla.options import DEVICE as SIMULATOR
 from halfstep.backends.segments import Segments
 from halfstep.errors import UsageError
 from halfstep.ir.graph import Graph
+from halfstep.runtime.file import EngineFile, Metadata
 
-DEVICES = ("cpu", "cuda", DLA, "reference")
+DEVICES = {
+    "cpu": "halfstep.backends.cpu.backend:CpuBackend",
+    "cuda": "halfstep.backends.cuda.backend:CudaBackend",
+    SIMULATOR: "halfstep.backends.dla.backend:DlaBackend",
+    "reference": "halfstep.backends.reference.backend:ReferenceBackend",
+}
+"""A backend is imported only when its device is asked for."""
 _MOST_THREADS = 256
 
 
@@ -29,7 +39,7 @@ class Target:
     dla: DlaOptions = field(default_factory=DlaOptions)
 
     def __post_init__(self) -> None:
-        if self.device not in DEVICES and self.card is None:
+        if self.device not in tuple(DEVICES) and self.gpu is None:
             raise UsageError(
                 f"There is no device {self.device!r}. Choose from: {', '.join(DEVICES)}, or cuda:N for card N."
             )
@@ -39,44 +49,60 @@ class Target:
             raise UsageError(f"--min-segment-size must be at least 1, not {self.min_segment_size}.")
 
     @property
-    def card(self) -> int | None:
-        """Which NVIDIA card, if the device is one."""
+    def gpu(self) -> int | None:
+        """Which NVIDIA GPU, if the device is one."""
         found = re.fullmatch(r"cuda(?::([0-9]{1,4}))?", self.device) if isinstance(self.device, str) else None
         return int(found[1] or 0) if found else None
 
     @property
-    def fast_half(self) -> str:
-        """The 16-bit format that the device multiplies faster than FP32, if it has one."""
-        if self.device == "cpu":
-            from halfstep.backends.cpu.isa import current_isa
+    def card(self) -> int | None:
+        return self.gpu
 
-            return "bf16" if current_isa().has("avx512bf16") else ""
-        return "" if self.card is None else "fp16"
+    @property
+    def fast_half(self) -> str:
+        return self.backend.fast_half()
+
+    @property
+    def backend(self) -> type[Backend]:
+        return resolve_name(DEVICES[self.device.partition(":")[0]])
 
     @property
     def thread_count(self) -> int:
         return self.threads or allowed_cores()
 
+    @property
+    def may_fall_back(self) -> bool:
+        """Whether the GPU may take the layers that the device refuses."""
+        return self.dla.gpu_fallback
+
+    @property
+    def lenient(self) -> Self:
+        """The same target, made to run any layer, as a float baseline needs."""
+        return replace(self, dla=replace(self.dla, gpu_fallback=True)) if self.device == SIMULATOR else self
+
     def open_backend(self, graph: Graph, precision: str = "fp32") -> Backend:
-        segments = Segments(graph, self.thread_count)
-        if self.device == "reference":
-            from halfstep.backends.reference.backend import ReferenceBackend
+        request = Request(precision, self.thread_count, allowed_cores(), self.gpu or 0, self.dla)
+        return self.backend.open(Segments(graph, request.threads), request)
 
-            return ReferenceBackend(segments)
-        if self.device == DLA:
-            from halfstep.backends.dla.backend import DlaBackend
+    def with_device_options(self, keywords: Mapping[str, object], like: "Target | Metadata | None" = None) -> Self:
+        """The devices' own options as the keywords give them, or else as `like` has them, or else as they are."""
+        return replace(self, dla=((like and like.dla) or self.dla).updated(keywords))
 
-            return DlaBackend(segments, self.thread_count, self.dla, precision)
-        if self.card is not None:
-            from halfstep.backends.cuda import compiler, driver
-            from halfstep.backends.cuda.backend import CudaBackend
+    def recorded_in(self, file: EngineFile, alone: bool = False) -> EngineFile:
+        """The file with this device's own options. Those of another device are kept, unless `alone`."""
+        options = self.dla if self.device == SIMULATOR else None if alone else file.metadata.dla
+        return replace(file, metadata=replace(file.metadata, dla=options))
 
-            card = driver.open_card(self.card)
-            compiler.check_driver(card)
-            return CudaBackend(segments, card, precision, allowed_cores())
-        from halfstep.backends.cpu.backend import CpuBackend
+    def simulations(self) -> dict[str, Self]:
+        """A lenient target on the simulator for each of its arithmetics."""
+        simulator = replace(self, device=SIMULATOR).lenient
+        return {name: replace(simulator, dla=replace(simulator.dla, arithmetic=name)) for name in ARITHMETICS}
 
-        return CpuBackend(segments, self.thread_count)
+
+def check_device_options(keywords: Mapping[str, object], devices: Iterable[str | None]) -> None:
+    """Refuse an option that belongs to none of the devices in use."""
+    if SIMULATOR not in devices and (given := [name for name in KEYWORDS if keywords.get(name)]):
+        raise UsageError(f"--{given[0].replace('_', '-')} is for the DLA. Add --device {SIMULATOR}.")
 
 
 def allowed_cores(root: Path = Path("/")) -> int:

@@ -11,6 +11,7 @@ from halfstep.backends.cuda import backend, compiler, driver, libraries, transfe
 from halfstep.backends.cuda.kernels import library
 from halfstep.errors import DataError, DeviceError, UsageError
 from halfstep.ir.onnx.proto import to_proto
+from halfstep.runtime.engine import compiler_of
 from halfstep.runtime.introspect import describe_layers, file_of, profile_layers
 from tests.backends.cuda.models import classifier, embedding, linear, with_segment
 from tests.models import Net, relative_error, run_onnxruntime
@@ -222,9 +223,9 @@ def test_kernels_read_an_input_where_it_lies_on_the_card(card, monkeypatch):
     net = Net()
     model = net.model(net.MatMul(net.input("x", [24, 64]), net.weight(64, 40), outputs=["y"]))
     engine, feeds = halfstep.load(model, device="cuda"), [net.feed() for _ in range(3)]
-    program = engine._prepare(feeds[0])[0]
+    program = compiler_of(engine).prepare(feeds[0])[0]
     monkeypatch.setattr("halfstep.backends.cuda.tensors.current_stream", lambda index: None)
-    residents = [engine._compiler.backend.resident(feed["x"]) for feed in feeds[:2]]
+    residents = [compiler_of(engine).backend.resident(feed["x"]) for feed in feeds[:2]]
 
     for feed, given in zip(feeds, [*residents, feeds[2]["x"]], strict=True):
         result = program.run([given], {"y": np.empty((24, 40), np.float32)})["y"]

@@ -13,7 +13,7 @@ from halfstep.backends.overflow import overflow_ignored
 from halfstep.errors import Fp16OverflowError
 from halfstep.layers.tensor import F32
 from halfstep.lowering.lower import Lowerer
-from halfstep.runtime.engine import open_engine
+from halfstep.runtime.engine import compiler_of, open_engine
 from halfstep.runtime.introspect import file_of, profile_layers
 from halfstep.runtime.target import Target
 from tests.backends.cuda.test_cuda_compiler import CARDS, backend_for
@@ -86,7 +86,7 @@ def queued(emulated, monkeypatch):
     card = driver.open_card(0)
 
     def run(engine, feed):
-        backend, made = engine._compiler.backend, {}
+        backend, made = compiler_of(engine).backend, {}
 
         def empty(shape, dtype, index):
             array = np.zeros(shape, dtype)
@@ -94,7 +94,7 @@ def queued(emulated, monkeypatch):
             return resident
 
         monkeypatch.setattr(tensors, "empty", empty)
-        results = engine._program_for({"x": feed["x"].shape}).run([backend.resident(feed["x"])])
+        results = compiler_of(engine).program_for({"x": feed["x"].shape}).run([backend.resident(feed["x"])])
         with card:
             for resident, array in made.items():
                 driver.Stream(card).copy(array.ctypes.data, resident.address, array.nbytes)

@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-import numpy as np
-
-from halfstep.backends.base import SCHEDULE, Program, chosen_tactic
+from halfstep.backends.base import SCHEDULE, Backend, Program, Request
 from halfstep.backends.cpu.isa import Isa, current_isa, processor_name
 from halfstep.backends.cpu.kernels import planner_of
 from halfstep.backends.cpu.launch import Machine
+from halfstep.backends.cpu.peak import CpuLimits
 from halfstep.backends.cpu.runtime.arena import Arena
 from halfstep.backends.cpu.runtime.onnxruntime_program import Handover
 from halfstep.backends.cpu.runtime.program import Agenda, CpuProgram
@@ -44,17 +43,27 @@ _BY_RULE = _SCHEDULES["layers"]  # Bands take long to plan, so they must be seen
 _SMALL_LAYER_MACS = 3e7
 
 
-class CpuBackend:
+class CpuBackend(Backend):
     name = "cpu"
+    maps_weights = True
 
     def __init__(self, segments: Segments, threads: int, isa: Isa | None = None) -> None:
         isa = isa or current_isa()
         self.target = f"cpu {processor_name()} {isa.name} x{threads}"
-        self.fast_precisions: tuple[str, ...] = ("fp32", "int8", "bf16") if isa.has("avx512bf16") else ("fp32", "int8")
-        self.byte_dtype: np.dtype = I8 if isa.has("dotprod") else U8
+        self.fast_precisions = ("fp32", "int8", "bf16") if isa.has("avx512bf16") else ("fp32", "int8")
+        self.byte_dtype = I8 if isa.has("dotprod") else U8
+        self.limits = CpuLimits(isa, threads)
         self._machine = Machine(isa, threads, WeightStore())
         self._segments = segments
         self._arenas: list[Arena] = []
+
+    @classmethod
+    def open(cls, segments: Segments, request: Request) -> Self:
+        return cls(segments, request.threads)
+
+    @classmethod
+    def fast_half(cls) -> str:
+        return "bf16" if current_isa().has("avx512bf16") else ""
 
     def tactics(self, layer: Layer) -> list[str]:
         if isinstance(layer.core, Segment | Concat):
@@ -77,7 +86,7 @@ class CpuBackend:
         self._machine.weights.start_afresh()
         placed = place_network(network, lambda layer: planner_of(layer).needs(layer))
         layers = merge_neighbours(placed.layers)
-        chosen = [chosen_tactic(self, each.layer, tactics) for each in layers]
+        chosen = [self.chosen_tactic(each.layer, tactics) for each in layers]
         coarseness, has_bands = _SCHEDULES.get(tactics.get(SCHEDULE, ""), _BY_RULE)
         machine = replace(self._machine, coarseness=coarseness)
         parts = trimmed(placed, layers)

@@ -1,12 +1,15 @@
 """The most that this machine can multiply and read in a second, measured on the threads that run the layers."""
 
+import math
 import re
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from llvmlite import ir
 
+from halfstep.backends.base import Program
 from halfstep.backends.cpu.codegen.code import Span, Value, Variable
 from halfstep.backends.cpu.isa import Isa
 from halfstep.backends.cpu.kernels.amx import TileProduct, on_tiles
@@ -14,6 +17,7 @@ from halfstep.backends.cpu.kernels.choices import products_for
 from halfstep.backends.cpu.kernels.microkernel import FLOAT, WORDS, Product
 from halfstep.backends.cpu.launch import Argument, Kernel, KernelCode, Launch
 from halfstep.backends.cpu.runtime.launch_table import Image, Piece
+from halfstep.backends.cpu.runtime.program import CpuProgram
 from halfstep.backends.cpu.runtime.thread_pool import borrow_team, run_slice
 from halfstep.backends.cpu.weights import aligned_bytes
 from halfstep.layers.kinds import Depthwise, Layer
@@ -144,7 +148,7 @@ def product_probe(product: Product, isa: Isa, threads: int) -> Probe:
     return Probe(kernel, {"values": values, "turns": turns}, turns * kernel.macs_per_turn(isa), isa, threads)
 
 
-def bandwidth_probes(sizes: list[int], isa: Isa, threads: int) -> list[Probe]:
+def bandwidth_probes(sizes: Sequence[int], isa: Isa, threads: int) -> list[Probe]:
     """In bytes a second, for data of each size that is read over and over, and so stays in any cache that holds it."""
     step = _VECTORS_READ * isa.lanes * 4
     shares = [max(size // threads // step, 1) * step for size in sizes]
@@ -172,3 +176,25 @@ def multiplies_of(layer: Layer, tactic: str, isa: Isa) -> tuple[Product, float]:
         outputs, side = int(winograd[1]), layer.inputs[1].shape[-1]
         return product, layer.macs * ((outputs + side - 1) / (outputs * side)) ** 2
     return product, layer.macs
+
+
+class CpuLimits:
+    def __init__(self, isa: Isa, threads: int) -> None:
+        self.name, self._isa, self._threads = isa.name, isa, threads
+        self._products: dict[str, Product] = {}
+
+    def multiplies(self, layer: Layer, tactic: str) -> tuple[str, float]:
+        product, macs = multiplies_of(layer, tactic, self._isa)
+        self._products[product.name] = product
+        return product.name, macs
+
+    def share_computed(self, program: Program, index: int) -> float:
+        assert isinstance(program, CpuProgram)
+        whole, computed = program.layers[index][0].shape, program.computed_shapes[index]
+        return math.prod(computed) / max(math.prod(whole), 1)
+
+    def compute_probe(self, kind: str) -> Probe:
+        return product_probe(self._products[kind], self._isa, self._threads)
+
+    def bandwidth_probes(self, sizes: Sequence[int]) -> list[Probe]:
+        return bandwidth_probes(sizes, self._isa, self._threads)

@@ -2,7 +2,6 @@
 
 import threading
 import weakref
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from halfstep.backends.cuda.driver import Card, Event, Memory, Pinned, Stream, upload
 from halfstep.backends.cuda.launch import OVERFLOW
 from halfstep.backends.cuda.overflow import Report
+from halfstep.ir.lazy import cached_property
 
 _MOST_QUEUED = 4  # Past this many arenas, a call on another stream waits on the card for one to be free.
 

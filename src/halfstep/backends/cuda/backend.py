@@ -3,14 +3,14 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from halfstep.backends.base import chosen_tactic
-from halfstep.backends.cuda import libraries
+from halfstep.backends.base import Backend, Request, is_writable
+from halfstep.backends.cuda import driver, libraries, tensors
 from halfstep.backends.cuda.arena import Arenas
-from halfstep.backends.cuda.compiler import OverlapError, compile_kernels, triton_version
+from halfstep.backends.cuda.compiler import OverlapError, check_driver, compile_kernels, triton_version
 from halfstep.backends.cuda.driver import Card, upload
 from halfstep.backends.cuda.graph import Function, KernelCall, load_function
 from halfstep.backends.cuda.kernels import PLANNERS, library
@@ -24,7 +24,8 @@ from halfstep.backends.cuda.weights import WeightStore
 from halfstep.backends.layout import PlacedLayer, PlacedNetwork, place_network
 from halfstep.backends.overflow import watched_call
 from halfstep.backends.segments import Segments
-from halfstep.errors import DeviceError
+from halfstep.errors import DataError, DeviceError
+from halfstep.ir.graph import TensorSpec
 from halfstep.layers.kinds import Abilities, Concat, Elementwise, Layer, Network, Segment
 from halfstep.layers.tensor import I8
 
@@ -39,8 +40,10 @@ class Planned(NamedTuple):
         return [each.kernel for each in self.launches if isinstance(each, Launch)]
 
 
-class CudaBackend:
+class CudaBackend(Backend):
     name = "cuda"
+    has_own_memory = True
+    fork_refusal = "A GPU engine cannot run in a forked process. Start processes with `spawn` instead."
     byte_dtype = I8
 
     def __init__(self, segments: Segments, card: Card, precision: str, processes: int) -> None:
@@ -51,17 +54,27 @@ class CudaBackend:
                 f"The {card.name} has no FP8 arithmetic, which needs compute capability 8.9 (Ada or Hopper) or newer. "
                 "Build the model with --precision int8 or fp16, or use another card."
             )
-        self.fast_precisions: tuple[str, ...] = ("fp32", "tf32", "fp16", "bf16", *["fp8"] * has_fp8, "int8")
+        self.fast_precisions = ("fp32", "tf32", "fp16", "bf16", *["fp8"] * has_fp8, "int8")
         self.abilities = Abilities(fp8=has_fp8, top_k=True, joins_products=True)
         self.tf32 = precision == "tf32"
-        driver = f"{card.driver_version // 1000}.{card.driver_version % 1000 // 10}"
-        self.target = f"cuda {card.name} driver {driver} triton {triton_version()} {precision}"
+        version = f"{card.driver_version // 1000}.{card.driver_version % 1000 // 10}"
+        self.target = f"cuda {card.name} driver {version} triton {triton_version()} {precision}"
         self._machine = Machine(card.hardware, precision, libraries.are_installed())
         self._segments, self._card, self._processes = segments, card, processes
         self._arenas, self._weights = Arenas(card), WeightStore(card)
         self._overflows = Overflows(card)
         self._functions: dict[Kernel, Function] = {}
         self._too_large: set[Kernel] = set()
+
+    @classmethod
+    def open(cls, segments: Segments, request: Request) -> Self:
+        card = driver.open_card(request.ordinal)
+        check_driver(card)
+        return cls(segments, card, request.precision, request.cores)
+
+    @classmethod
+    def fast_half(cls) -> str:
+        return "fp16"
 
     def tactics(self, layer: Layer) -> list[str]:
         if isinstance(layer.core, Segment | Concat):
@@ -106,6 +119,20 @@ class CudaBackend:
         if self._machine != machine:
             self.precompile(choices)
 
+    def device_inputs(self, feed: Mapping[str, Any], specs: Sequence[TensorSpec]) -> dict[str, Any]:
+        return tensors.inputs_on_card(feed, {spec.name: spec.dtype for spec in specs}, self._card.index)
+
+    def as_array(self, value: object, name: str) -> Any:
+        return tensors.as_tensor(value, name, self._card.index) if tensors.is_on_card(value) else value
+
+    def check_fillable(self, value: object, spec: TensorSpec) -> None:
+        if not (
+            is_writable(value, spec.dtype) or tensors.can_be_filled(value, spec.name, spec.dtype, self._card.index)
+        ):
+            raise DataError(
+                f"out[{spec.name!r}] must be a writable array of {spec.dtype}, or a contiguous one on the card."
+            )
+
     def resident(self, array: np.ndarray) -> Resident:
         with self._card:
             memory = upload(self._card, array)
@@ -116,7 +143,7 @@ class CudaBackend:
         makers = _stem_makers(placed)
         planned: list[Planned] = []
         for position, each in enumerate(placed.layers):
-            if position - 1 in makers and chosen_tactic(self, each.layer, tactics) != library.CUDNN:
+            if position - 1 in makers and self.chosen_tactic(each.layer, tactics) != library.CUDNN:
                 maker = planned.pop().placed
                 _, tactic, (staging, *launches) = self._plan_layer(each, tactics, maker)
                 planned += [Planned(maker, "stem_input", [staging]), Planned(each, tactic, launches)]
@@ -126,7 +153,7 @@ class CudaBackend:
 
     def _plan_layer(self, placed: PlacedLayer, tactics: Mapping[str, str], maker: PlacedLayer | None = None) -> Planned:
         """Only the compiler knows how much shared memory a tactic takes. One that took too much yields to the next."""
-        layer, chosen = placed.layer, chosen_tactic(self, placed.layer, tactics)
+        layer, chosen = placed.layer, self.chosen_tactic(placed.layer, tactics)
         if isinstance(layer.core, Segment | Concat):
             return Planned(placed, chosen, [])
         if chosen in library.TACTICS:

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from halfstep.backends.cuda.driver import Card
 from halfstep.backends.cuda.launch import Kernel
 from halfstep.cache import cache_folder, read_entry, write_entry
+from halfstep.deadline import check_time
 from halfstep.errors import DeviceError, how_to_install
 from halfstep.progress import track
 
@@ -102,6 +103,7 @@ def compile_kernels(kernels: Iterable[Kernel], capability: int, processes: int) 
     records = {kernel: _read(path) for kernel, path in paths.items()}
     if missing := sorted((kernel for kernel, record in records.items() if not record), key=lambda k: -k.warps):
         for position, record in track(_compile(missing, capability, processes), "Compiling kernels", len(missing)):
+            check_time()
             if "error" in record:
                 raise (OverlapError if missing[position].overlaps_int8 else DeviceError)(
                     f"Triton {triton_version()} could not compile a kernel for sm_{capability} ({record['error']}). "

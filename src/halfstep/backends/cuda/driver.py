@@ -13,7 +13,7 @@ from halfstep.errors import DeviceError
 _OLDEST_DRIVER = 12040
 _OLDEST_CAPABILITY = 80
 _OUT_OF_MEMORY, _NO_DEVICE, _NOT_READY = 2, 100, 600
-_PROCESSORS, _MAJOR, _MINOR, _SHARED_BYTES = 16, 75, 76, 97  # CUdevice_attribute
+_SM_COUNT, _MAJOR, _MINOR, _SHARED_BYTES = 16, 75, 76, 97  # CUdevice_attribute
 _MEMORY_KILOHERTZ, _BUS_BITS = 36, 37
 _NON_BLOCKING, _UNTIMED, _MAPPED = 1, 2, 2  # Flags of a stream, an event and pinned memory.
 _USE_THE_CPU = "Use --device cpu, or a machine with an NVIDIA card and its driver."
@@ -22,9 +22,13 @@ _USE_THE_CPU = "Use --device cpu, or a machine with an NVIDIA card and its drive
 class Hardware(NamedTuple):
     capability: int
     """90 for compute capability 9.0."""
-    processors: int
+    sm_count: int
     shared_bytes: int
     """The most shared memory that one program can have."""
+
+    @property
+    def processors(self) -> int:
+        return self.sm_count
 
     @property
     def is_hopper_or_newer(self) -> bool:
@@ -53,10 +57,10 @@ class Card:
 
         self._device = device = self.result("cuDeviceGet", index)
         self.name = self._text("cuDeviceGetName").decode(errors="replace")
-        major, minor, processors, shared_bytes = (
-            self.result("cuDeviceGetAttribute", each, device) for each in (_MAJOR, _MINOR, _PROCESSORS, _SHARED_BYTES)
+        major, minor, sm_count, shared_bytes = (
+            self.result("cuDeviceGetAttribute", each, device) for each in (_MAJOR, _MINOR, _SM_COUNT, _SHARED_BYTES)
         )
-        self.hardware = Hardware(major * 10 + minor, processors, shared_bytes)
+        self.hardware = Hardware(major * 10 + minor, sm_count, shared_bytes)
         if self.hardware.capability < _OLDEST_CAPABILITY:
             raise DeviceError(
                 f"The {self.name} has compute capability {major}.{minor}, and the kernels need 8.0 (Ampere) or newer. "

@@ -121,15 +121,12 @@ def to_card(result: Any, index: int) -> Any:
     return cuda_torch().tensor(result, device=index)
 
 
-def inputs_on_card(
-    feed: Mapping[str, Any], dtypes: Mapping[str, np.dtype], index: int
-) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """Those inputs as tensors, and a blank host array like each, so that the feed can be checked like any other."""
+def inputs_on_card(feed: Mapping[str, Any], dtypes: Mapping[str, np.dtype], index: int) -> dict[str, Any]:
     found = {name: as_tensor(feed[name], name, index) for name in dtypes if is_on_card(feed.get(name))}
     for name, tensor in found.items():
         if _numpy_dtype(tensor.dtype) != dtypes[name]:
             raise DataError(f"Input {name!r} has type {tensor.dtype}, but the model takes {dtypes[name]}. Convert it.")
-    return found, {name: np.empty(tuple(tensor.shape), dtypes[name]) for name, tensor in found.items()}
+    return found
 
 
 def can_be_filled(value: Any, name: str, dtype: np.dtype, index: int) -> bool:

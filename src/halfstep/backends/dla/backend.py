@@ -1,10 +1,10 @@
 """The `dla-sim` backend: it places a network by the DLA's rules, and runs it on the CPU's kernels."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
-from halfstep.backends.base import deliver
+from halfstep.backends.base import Request, Simulator, Subgraph, Transition, deliver
 from halfstep.backends.cpu.backend import CpuBackend
 from halfstep.backends.dla.batches import (
     SplitNetwork,
@@ -14,27 +14,70 @@ from halfstep.backends.dla.batches import (
     run_in_pieces,
     with_batch,
 )
-from halfstep.backends.dla.options import DEVICE, GPU, NO_SPEED, DlaOptions
+from halfstep.backends.dla.objective import DlaObjective
+from halfstep.backends.dla.options import ARITHMETICS, DEVICE, GPU, DlaOptions
 from halfstep.backends.dla.placement import AssignedLayer, assigned, refused_nodes
-from halfstep.backends.dla.subgraphs import dla_findings
+from halfstep.backends.dla.subgraphs import dla_findings, partition
 from halfstep.backends.segments import Segments
-from halfstep.errors import DataError, DeviceError, ModelError
+from halfstep.errors import DataError, DeviceError, ModelError, UsageError
 from halfstep.findings import Finding
 from halfstep.ir.graph import Shape
 from halfstep.layers.kinds import Layer, Network
 from halfstep.lowering.lower import Lowerer
 
+if TYPE_CHECKING:
+    from halfstep.quantize.plan import Plan
+    from halfstep.quantize.planning.structure import Structure
 
-class DlaBackend:
+_NO_SPEED = "dla-sim runs on the CPU, so it has no speed to report. Time the engine on a Jetson, or on cpu or cuda."
+
+
+class DlaBackend(Simulator):
     name = DEVICE
-    fast_precisions: tuple[str, ...] = ("fp16", "int8")
+    is_simulated = True
+    widest = "fp16"
+    arithmetics = ARITHMETICS
+    fast_precisions = ("fp16", "int8")
 
     def __init__(self, segments: Segments, threads: int, options: DlaOptions, precision: str) -> None:
         self.target = f"{DEVICE} {options.chip} {options.arithmetic}"
         self._cpu, self._options, self._precision = CpuBackend(segments, threads), options, precision
         self.byte_dtype = self._cpu.byte_dtype
+        self.objective = DlaObjective(options)
 
-    def place(self, lowerer: Lowerer, shapes: Mapping[str, Shape]) -> Network:
+    @classmethod
+    def open(cls, segments: Segments, request: Request) -> Self:
+        assert isinstance(request.options, DlaOptions)
+        return cls(segments, request.threads, request.options, request.precision)
+
+    @classmethod
+    def check_timeable(cls) -> None:
+        raise DeviceError(_NO_SPEED)
+
+    @classmethod
+    def widths(cls, precision: str) -> tuple[str, ...]:
+        return ("fp32",) if precision == "fp16" else ("fp16",)
+
+    @classmethod
+    def scheme(cls, asked: str | None) -> str:
+        if asked not in (None, "tensorrt"):
+            raise UsageError(f"The DLA takes only --scheme tensorrt. Leave out --scheme {asked}.")
+        return "tensorrt"
+
+    @classmethod
+    def constrain(cls, plan: "Plan", structure: "Structure") -> "Plan":
+        from halfstep.backends.dla.shared_scales import with_shared_scales
+
+        return with_shared_scales(plan, structure)
+
+    @classmethod
+    def check_raw_input(cls, may_fall_back: bool) -> None:
+        if not may_fall_back:
+            raise UsageError(
+                "The DLA cannot read uint8, so the GPU must normalise a raw input. Add --allow-gpu-fallback."
+            )
+
+    def lower(self, lowerer: Lowerer, shapes: Mapping[str, Shape]) -> Network:
         batch, limit = batch_of(lowerer.graph, shapes), self._options.max_batch
         if batch > limit:
             with suppress(DataError, ModelError):  # A model may hold its batch in a constant.
@@ -62,6 +105,9 @@ class DlaBackend:
             return DEVICE, ""
         return layer.unit, layer.refusal or ("it only prepares a tensor for the GPU" if layer.unit == GPU else "")
 
+    def partition(self, layers: Iterable[Layer]) -> tuple[tuple[Subgraph, ...], tuple[Transition, ...]]:
+        return partition(layers)
+
     def findings(self, layers: Sequence[Layer]) -> Iterator[Finding]:
         return dla_findings(layers, self._options)
 
@@ -88,4 +134,4 @@ class DlaProgram:
         return {name: deliver(name, result, out) for name, result in results.items()}
 
     def profile(self, inputs: Sequence[Any]) -> list[float]:
-        raise DeviceError(NO_SPEED)
+        raise DeviceError(_NO_SPEED)

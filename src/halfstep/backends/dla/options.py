@@ -1,7 +1,9 @@
 """Which DLA is simulated, and how."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from numbers import Integral
+from typing import Any, Self
 
 from halfstep.errors import UsageError, check_choice
 
@@ -18,6 +20,13 @@ ARITHMETICS = {
 }
 """Each model of the arithmetic, and how much is known of it."""
 NO_SPEED = "dla-sim runs on the CPU, so it has no speed to report. Time the engine on a Jetson, or on cpu or cuda."
+KEYWORDS = {
+    "dla": "chip",
+    "dla_arithmetic": "arithmetic",
+    "dla_max_batch": "max_batch",
+    "allow_gpu_fallback": "gpu_fallback",
+}
+"""The public name of each option."""
 
 
 @dataclass(frozen=True)
@@ -34,3 +43,7 @@ class DlaOptions:
             raise UsageError(
                 f"--dla-max-batch must be a whole number from 1 to {LARGEST_BATCH}, not {self.max_batch!r}."
             )
+
+    def updated(self, keywords: Mapping[str, Any]) -> Self:
+        """Keywords that are None, or are not the DLA's, change nothing."""
+        return replace(self, **{KEYWORDS[name]: keywords[name] for name in KEYWORDS if keywords.get(name) is not None})

@@ -1,10 +1,11 @@
-"""Runs of layers on one unit, and the tensors that cross between them. Field names are JSON keys."""
+"""Runs of layers on one unit, and the tensors that cross between them."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
+from halfstep.backends.base import Subgraph as Subgraph
+from halfstep.backends.base import Transition as Transition
 from halfstep.backends.dla.options import ARITHMETICS, DEVICE, DlaOptions
 from halfstep.backends.dla.placement import AssignedLayer
 from halfstep.findings import Finding
@@ -16,26 +17,8 @@ _ON_THE_DLA: dict[np.dtype, np.dtype] = {F32: F16, U8: I8}
 """The types in which the DLA would hold what the CPU's kernels store."""
 
 
-@dataclass(frozen=True)
-class Subgraph:
-    backend: str
-    layers: tuple[str, ...]
-    share: float
-    """Its per cent of the engine's multiplications."""
-
-
-@dataclass(frozen=True)
-class Transition:
-    tensor: str
-    source: int
-    destination: int
-    """Both are positions in the list of subgraphs."""
-    dtype: str
-    bytes: int
-
-
 def partition(layers: Iterable[Layer]) -> tuple[tuple[Subgraph, ...], tuple[Transition, ...]]:
-    """Each layer joins the earliest subgraph of its unit that has all its inputs. Empty on any other device."""
+    """Each layer joins the earliest subgraph of its unit that has all its inputs."""
     placed = [layer for layer in layers if isinstance(layer, AssignedLayer)]
     groups: list[list[AssignedLayer]] = []
     made_in: dict[Tensor, int] = {}

@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from halfstep.backends.base import deliver, index_error
+from halfstep.backends.base import Backend, Request, deliver, index_error
 from halfstep.backends.overflow import overflow_error, overflow_ignored, watched_call
 from halfstep.backends.reference.cores import compute_core
 from halfstep.backends.reference.formulas import evaluate
@@ -78,13 +78,17 @@ class ReferenceProgram:
         return np.diff([start, *(time.perf_counter() for _ in self._steps(inputs, {}))]).tolist()
 
 
-class ReferenceBackend:
+class ReferenceBackend(Backend):
     name = target = "reference"
     byte_dtype = U8
-    fast_precisions: tuple[str, ...] = ("fp32",)
+    fast_precisions = ("fp32",)
 
     def __init__(self, segments: Segments) -> None:
         self._segments = segments
+
+    @classmethod
+    def open(cls, segments: Segments, request: Request) -> Self:
+        return cls(segments)
 
     def tactics(self, layer: Layer) -> list[str]:
         return ["numpy"]

@@ -8,7 +8,7 @@ from halfstep.backends.cuda.program import CudaProgram
 from halfstep.findings import Finding
 from halfstep.ir.graph import Feed
 from halfstep.measure.figures import GpuTime
-from halfstep.runtime.engine import Engine
+from halfstep.runtime.engine import Engine, compiler_of
 from halfstep.runtime.introspect import profile_layers
 
 _REPEATS = 15
@@ -20,7 +20,7 @@ _STREAMING = 0.5
 
 def time_on_gpu(engine: Engine, feed: Feed) -> tuple[GpuTime | None, list[Finding]]:
     """Nothing, for an engine on another device."""
-    program, arrays = engine._prepare(feed)
+    program, arrays = compiler_of(engine).prepare(feed)
     if not isinstance(program, CudaProgram):
         return None, []
     samples = [program.breakdown(arrays) for _ in range(_REPEATS)]

@@ -1,22 +1,16 @@
 """Each layer against the least time that this machine's measured limits allow it."""
 
-import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from halfstep import progress
-from halfstep.backends.base import Program
-from halfstep.backends.cpu import peak
-from halfstep.backends.cpu.backend import CpuBackend
-from halfstep.backends.cpu.isa import Isa
-from halfstep.backends.cpu.kernels.microkernel import Product
-from halfstep.backends.cpu.runtime.program import CpuProgram
+from halfstep.backends.base import Limits
 from halfstep.ir.graph import Feed
 from halfstep.layers.kinds import Concat, Gather, Layer, Segment
 from halfstep.measure.figures import Bandwidth, KindLimit, LayerLimit, Roofline
-from halfstep.runtime.engine import Engine
+from halfstep.runtime.engine import Engine, compiler_of
 
 _ROUNDS = 11
 _SMALLEST_READ, _LARGEST_READ = 16 << 10, 256 << 20
@@ -25,7 +19,7 @@ _SMALLEST_READ, _LARGEST_READ = 16 << 10, 256 << 20
 class _Demand(NamedTuple):
     """`weights` and `activations` are in bytes."""
 
-    product: Product | None
+    product: str | None
     macs: float
     weights: int
     activations: int
@@ -33,12 +27,12 @@ class _Demand(NamedTuple):
 
 def measure_roofline(engine: Engine, feed: Feed, rounds: int = _ROUNDS) -> Roofline | None:
     """Nothing, on a device whose limits are not measured. Limits and layers are timed in turn, as machines drift."""
-    backend = engine._compiler.backend
-    if not isinstance(backend, CpuBackend):
+    compiler = compiler_of(engine)
+    if (limits := compiler.backend.limits) is None:
         return None
-    isa, (program, arrays) = backend._machine.isa, engine._prepare(feed)
+    program, arrays = compiler.prepare(feed)
     demands = {
-        index: _demand(layer, tactic, isa, _share_computed(program, index))
+        index: _demand(layer, tactic, limits, limits.share_computed(program, index))
         for index, (layer, tactic) in enumerate(program.layers)
         if not isinstance(layer.core, Segment | Concat)
     }
@@ -46,8 +40,7 @@ def measure_roofline(engine: Engine, feed: Feed, rounds: int = _ROUNDS) -> Roofl
     all_weights = _size_class(sum(each.weights for each in demands.values()))
     sizes = sorted({all_weights, *(_size_class(each.activations) for each in demands.values())})
     products = list(dict.fromkeys(each.product for each in demands.values() if each.product))
-    probes = [peak.product_probe(product, isa, engine.threads) for product in products]
-    probes += peak.bandwidth_probes(sizes, isa, engine.threads)
+    probes = [*map(limits.compute_probe, products), *limits.bandwidth_probes(sizes)]
 
     times, rates = [], []
     for _ in progress.track(range(rounds), "Profiling"):
@@ -64,22 +57,16 @@ def measure_roofline(engine: Engine, feed: Feed, rounds: int = _ROUNDS) -> Roofl
         if seconds[index] > 0
     ]
     return Roofline(
-        isa.name,
-        {product.name: rate / 1e9 for product, rate in peaks.items()},
+        limits.name,
+        {product: rate / 1e9 for product, rate in peaks.items()},
         tuple(Bandwidth(size, rate / 1e9) for size, rate in bandwidths.items()),
         _by_kind(layers),
         tuple(sorted(layers, key=lambda layer: -layer.to_win_ms)),
     )
 
 
-def _share_computed(program: Program, index: int) -> float:
-    assert isinstance(program, CpuProgram)
-    whole, computed = program.layers[index][0].shape, program.computed_shapes[index]
-    return math.prod(computed) / max(math.prod(whole), 1)
-
-
-def _demand(layer: Layer, tactic: str, isa: Isa, share: float) -> _Demand:
-    product, macs = peak.multiplies_of(layer, tactic, isa) if layer.macs else (None, 0)
+def _demand(layer: Layer, tactic: str, limits: Limits, share: float) -> _Demand:
+    product, macs = limits.multiplies(layer, tactic) if layer.macs else (None, 0)
     read_whole = () if isinstance(layer.core, Gather) else layer.reads
     weights = sum(tensor.nbytes for tensor in read_whole if tensor.value is not None)
     return _Demand(product, macs * share, weights, round((layer.bytes_moved - weights) * share))
@@ -95,7 +82,7 @@ def _limit(
     tactic: str,
     seconds: float,
     demand: _Demand,
-    peaks: Mapping[Product, float],
+    peaks: Mapping[str, float],
     bandwidths: Mapping[int, float],
     all_weights: int,
 ) -> LayerLimit:
@@ -108,7 +95,7 @@ def _limit(
         precision=layer.precision,
         tactic=tactic,
         time_ms=1000 * seconds,
-        product=demand.product.name if demand.product else None,
+        product=demand.product,
         share_of_peak=100 * multiplying / seconds if demand.product else None,
         share_of_bandwidth=100 * moving / seconds,
         bound="compute" if multiplying > moving else "memory",

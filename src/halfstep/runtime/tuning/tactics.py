@@ -1,11 +1,11 @@
 """Picks each layer's tactic: check against the reference, then time."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from halfstep.backends.base import SCHEDULE, Accelerator, Backend, Program
+from halfstep.backends.base import SCHEDULE, Backend, Program
 from halfstep.backends.overflow import overflow_ignored
 from halfstep.errors import DeviceError
 from halfstep.layers.kinds import Concat, Layer, Network, Segment
@@ -33,20 +33,19 @@ class _Entrant:
 @overflow_ignored()
 def tune(backend: Backend, network: Network, cache: TimingCache, seed: int) -> dict[str, str]:
     """The tactic of each layer that has a choice. On an accelerator, whose compiler is not ours, all are checked."""
-    fewest = 1 if isinstance(backend, Accelerator) else 2
+    fewest = 1 if backend.has_own_memory else 2
     kernels = (layer for layer in network.layers if not isinstance(layer.core, Segment | Concat))
     offered = {layer: tactics for layer in kernels if len(tactics := backend.tactics(layer)) >= fewest}
     keys = {layer: signature(layer, tactics) for layer, tactics in offered.items()}
     unknown = {key: layer for layer, key in keys.items() if cache.choices.get(key) not in offered[layer]}
     rng = np.random.default_rng(seed)
     rankings: dict[str, list[str]] = {}
-    if isinstance(backend, Accelerator):
-        choices = ((layer, tactic) for layer in unknown.values() for tactic in offered[layer])
-        backend.precompile((isolated(layer), {layer.name: tactic}) for layer, tactic in choices)
+    choices = ((layer, tactic) for layer in unknown.values() for tactic in offered[layer])
+    backend.precompile((isolated(layer), {layer.name: tactic}) for layer, tactic in choices)
     for group in _groups(list(unknown.values())):
         rankings |= zip((keys[layer] for layer in group), _rank(backend, group, rng), strict=True)
     if rankings:
-        if not isinstance(backend, Accelerator):
+        if not backend.has_own_memory:
             known = {key: [cache.choices[key]] for key in keys.values() if key not in rankings}
             rankings |= rerank_in_context(backend, network, keys, known | rankings, rng)
         cache.add({key: ranking[0] for key, ranking in rankings.items()})
@@ -62,9 +61,7 @@ def _rank(backend: Backend, layers: list[Layer], rng: np.random.Generator) -> li
     """For each layer on its own, the tactics that are right and not far behind, the fastest first."""
     trials = [Trial.of(layer, rng) for layer in layers]
     contests = [(trial, _checked_entrants(backend, trial, rng)) for trial in track(trials, "Checking kernels")]
-    if isinstance(backend, Accelerator):
-        contests = [(replace(t, inputs=[*map(backend.resident, t.inputs)]), entrants) for t, entrants in contests]
-    _race(contests)
+    _race([(trial.layer, [*map(backend.resident, trial.inputs)], entrants) for trial, entrants in contests])
     return [fastest_first({entrant.tactic: entrant.seconds for entrant in entrants}) for _, entrants in contests]
 
 
@@ -109,28 +106,27 @@ def _checked_entrants(backend: Backend, trial: Trial, rng: np.random.Generator) 
 
 def _faults(backend: Backend, trial: Trial, programs: dict[str, Program]) -> dict[str, str]:
     samples, expected = trial.spot_check()
-    tf32 = isinstance(backend, Accelerator) and backend.tf32
 
     def fault(tactic: str, program: Program) -> str:
         results = [result[samples] if result.ndim else result for result in program.run(trial.inputs).values()]
-        if isinstance(backend, Accelerator) and dict(program.layers).get(trial.layer, tactic) != tactic:
+        if backend.has_own_memory and dict(program.layers).get(trial.layer, tactic) != tactic:
             return "it cannot run here, and another took its place"
-        return departure(trial.layer, results, expected, tf32)
+        return departure(trial.layer, results, expected, backend.tf32)
 
     return {tactic: fault(tactic, program) for tactic, program in programs.items()}
 
 
-def _race(contests: list[tuple[Trial, list[_Entrant]]]) -> None:
+def _race(contests: list[tuple[Layer, list[object], list[_Entrant]]]) -> None:
     """Every other layer runs between two runs of one, so each meets its weights as cold as in a whole model."""
     for done in track(range(1, _ROUNDS + 1), "Timing kernels"):
-        for turn in range(max(len(entrants) for _, entrants in contests)):
-            for trial, entrants in contests:
+        for turn in range(max(len(entrants) for *_, entrants in contests)):
+            for timed, inputs, entrants in contests:
                 if len(entrants) > max(turn, 1) and (done <= _FEWEST_ROUNDS or entrants[0].seconds[0] < _LONG_SECONDS):
                     entrant = entrants[(turn + done) % len(entrants)]
-                    times = zip(entrant.program.layers, entrant.program.profile(trial.inputs), strict=True)
-                    entrant.seconds.append(sum(seconds for (layer, _), seconds in times if layer is trial.layer))
+                    times = zip(entrant.program.layers, entrant.program.profile(inputs), strict=True)
+                    entrant.seconds.append(sum(seconds for (layer, _), seconds in times if layer is timed))
         if done >= _ROUNDS_BEFORE_PRUNING:
-            for _, entrants in contests:
+            for *_, entrants in contests:
                 if len(entrants) > 1:
                     best = min(min(entrant.seconds) for entrant in entrants)
                     entrants[:] = [entrant for entrant in entrants if min(entrant.seconds) <= best * _HOPELESS]

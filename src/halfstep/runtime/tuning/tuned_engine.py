@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.deadline import OutOfTimeError
 from halfstep.ir.graph import Graph, Shape
 from halfstep.ops.shapes import default_shapes
@@ -49,8 +48,7 @@ def tune_engine(file: EngineFile, target: Target, seed: int = 0) -> Engine:
     from halfstep.runtime.tuning.tactics import tune
     from halfstep.runtime.tuning.timing_cache import TimingCache
 
-    if target.device == DLA:
-        file = replace(file, metadata=replace(file.metadata, dla=target.dla))
+    file = target.recorded_in(file)
     compiler = Compiler(file, target)
     network = compiler.first_network()
     if network is not None:

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from halfstep.backends.base import SCHEDULE, Backend, Program, Scheduler
+from halfstep.backends.base import SCHEDULE, Backend, Program
 from halfstep.deadline import OutOfTimeError
 from halfstep.errors import DataError
 from halfstep.layers.kinds import Concat, Layer, Network, Segment
@@ -72,7 +72,7 @@ def rerank_in_context(
 
 def has_schedules(backend: Backend, network: Network) -> bool:
     """Whether there is a choice, and whole runs on noise are quick enough to time it."""
-    if not isinstance(backend, Scheduler) or any(tensor.opaque for tensor in network.inputs):
+    if any(tensor.opaque for tensor in network.inputs):
         return False
     kernels = [layer for layer in network.layers if not isinstance(layer.core, Segment | Concat)]
     is_quick = sum(layer.macs for layer in kernels) <= _MOST_MACS
@@ -81,7 +81,6 @@ def has_schedules(backend: Backend, network: Network) -> bool:
 
 def fastest_schedule(backend: Backend, network: Network, tactics: Mapping[str, str], rng: np.random.Generator) -> str:
     """Whole calls are timed, as a small network can lose more in calling on other threads than they save it."""
-    assert isinstance(backend, Scheduler)
     programs = {name: backend.compile(network, {**tactics, SCHEDULE: name}) for name in backend.schedules(network)}
     inputs = [noise(tensor, rng) for tensor in network.inputs]
     seconds: dict[str, list[float]] = {name: [] for name in programs}

@@ -3,7 +3,8 @@ import pytest
 from onnx import parser
 
 import halfstep
-from halfstep.runtime.overlaps import apart_from_outputs
+from halfstep.backends.reference.backend import ReferenceBackend
+from halfstep.runtime.out_arrays import apart_from_outputs
 
 MODEL = """<ir_version: 9, opset_import: ["": 18]>
 g(float[N,64] x) => (float[N,64] y, float[N,64] z, float[N,64] same) {y = Relu(x) z = Neg(x) same = Identity(x)}"""
@@ -38,7 +39,8 @@ def test_an_output_may_overwrite_an_input(engine, rows, shift):
 
 def test_tensors_are_compared_by_address():
     buffer = pytest.importorskip("torch").arange(12.0)
-    first, second = apart_from_outputs([buffer[:4], buffer[8:]], {"y": buffer[3:7]}, None)
+    backend = ReferenceBackend(None)
+    first, second = apart_from_outputs([buffer[:4], buffer[8:]], {"y": buffer[3:7]}, backend)
     assert (first.data_ptr() == buffer.data_ptr(), second.data_ptr() == buffer[8:].data_ptr()) == (False, True)
     with pytest.raises(halfstep.DataError, match="share memory"):
-        apart_from_outputs([], {"y": buffer[:4], "z": buffer[3:7]}, None)
+        apart_from_outputs([], {"y": buffer[:4], "z": buffer[3:7]}, backend)

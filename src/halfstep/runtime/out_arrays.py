@@ -1,4 +1,4 @@
-"""Arrays in `out` that share memory with each other, or with an input."""
+"""Checks the arrays in `out`: their types, and whether they share memory with each other or with an input."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -6,10 +6,23 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from halfstep.backends.base import Backend
 from halfstep.errors import DataError
+from halfstep.ir.graph import TensorSpec
 
 
-def apart_from_outputs(inputs: Sequence[Any], out: Mapping[str, Any], gpu: int | None) -> Sequence[Any]:
+def check_out(out: Mapping[str, Any], outputs: Sequence[TensorSpec], backend: Backend) -> None:
+    if not isinstance(out, Mapping):
+        raise DataError(f"`out` must be a dictionary of arrays, as `run` returns, not {type(out).__name__}.")
+    specs = {spec.name: spec for spec in outputs}
+    for name, array in out.items():
+        if name not in specs:
+            raise DataError(f"The model has no output named {name!r}. It has: {', '.join(map(repr, specs))}.")
+        if specs[name].onnx_type is None:
+            backend.check_fillable(array, specs[name])
+
+
+def apart_from_outputs(inputs: list[Any], out: Mapping[str, Any], backend: Backend) -> list[Any]:
     """The inputs, with a copy in place of each that an output would overwrite. Overlapping outputs are refused."""
     arrays = [*out.values(), *inputs]
     if all(type(each) is np.ndarray and each.base is None for each in arrays) and (
@@ -17,14 +30,8 @@ def apart_from_outputs(inputs: Sequence[Any], out: Mapping[str, Any], gpu: int |
     ):
         return inputs
     names = list(out)
-    if gpu is not None:
-        from halfstep.backends.cuda.tensors import as_tensor, is_on_card
-
-        labels = [*names, *["input"] * len(inputs)]
-        arrays = [
-            as_tensor(each, label, gpu) if is_on_card(each) else each
-            for label, each in zip(labels, arrays, strict=True)
-        ]
+    labels = [*names, *["input"] * len(inputs)]
+    arrays = [backend.as_array(each, label) for label, each in zip(labels, arrays, strict=True)]
     apart = list(inputs)
     for first, second in _close_pairs(arrays):
         if second < len(names):
