@@ -11,7 +11,7 @@ from halfstep.ir.onnx.proto import to_proto
 from halfstep.layers.tensor import F8
 from halfstep.quantize.apply import apply_plan
 from halfstep.quantize.calibration.calibrate import calibrate
-from halfstep.quantize.plan import Plan
+from halfstep.quantize.plan_reader import plan_from_json
 from halfstep.quantize.planning.planner import Planner, make_plan
 from halfstep.runtime.introspect import describe_layers, file_of
 from tests.commands import pretend_speeds
@@ -183,7 +183,7 @@ def test_diff_names_what_fp8_clips():
     graph = cnn()
     model, feed = to_proto(graph), feed_for(graph)
     engine = halfstep.build(model, precision="fp8", calib=feed, device="reference")
-    plan = Plan.from_json(file_of(engine).metadata.plan)
+    plan = plan_from_json(file_of(engine).metadata.plan)
     plan = replace(plan, fp8_scales=plan.fp8_scales | {"b": plan.fp8_scales["b"] / 64})
 
     rival = halfstep.build(model, plan=plan.to_json(), device="reference")

@@ -12,7 +12,8 @@ from halfstep.ir.onnx.proto import to_proto
 from halfstep.passes.load import load_model
 from halfstep.quantize.apply import apply_plan
 from halfstep.quantize.calibration.calibrate import calibrate
-from halfstep.quantize.plan import PRECISIONS, Plan
+from halfstep.quantize.formats.table import PRECISIONS
+from halfstep.quantize.plan_reader import plan_from_json
 from halfstep.quantize.planning.planner import make_plan
 from tests.quantize.models import error_of, feed_for, narrow, parse, residual_cnn, rounded_tensors, transformer
 
@@ -68,7 +69,7 @@ def test_any_mix_of_precisions_runs_and_survives_json(calibrated, data):
     plan = make_plan(graph, precision, statistics, overrides=data.draw(st.dictionaries(names, precisions)))
     explicit = apply_plan(graph, plan)
 
-    assert Plan.from_json(json.loads(json.dumps(plan.to_json(), allow_nan=False))) == plan
+    assert plan_from_json(json.loads(json.dumps(plan.to_json(), allow_nan=False))) == plan
     assert set(plan.tensors) <= rounded_tensors(explicit)
     assert all(name in plan.reasons for name, decision in plan.nodes.items() if decision.precision != precision)
     assert error_of(graph, explicit, axis=-1) < (0.1 if plan.fp8_scales else 0.03)
@@ -79,7 +80,7 @@ def test_a_node_edited_to_fp32_reads_floats():
     data = narrow(graph)[0].to_json()
     data["nodes"]["to_b"] = {"precision": "fp32"}
 
-    explicit = apply_plan(graph, Plan.from_json(data))
+    explicit = apply_plan(graph, plan_from_json(data))
 
     assert explicit.producers["b"].inputs == ("pooled", "w2")
     assert error_of(graph, explicit) < 0.01
@@ -119,7 +120,7 @@ def test_a_bad_edit_is_named(path, value, message):
         parent[path[-1]] = value
 
     with pytest.raises(UsageError, match=message):
-        apply_plan(graph, Plan.from_json(data))
+        apply_plan(graph, plan_from_json(data))
 
 
 @pytest.mark.parametrize("model", [residual_cnn, transformer])

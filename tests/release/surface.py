@@ -23,7 +23,8 @@ from halfstep.measure.accuracy.detection import Detection
 from halfstep.measure.speed import latency
 from halfstep.measure.verdicts import Budget, Verdict
 from halfstep.quantize.calibration.calibrators import CALIBRATORS
-from halfstep.quantize.plan import PRECISIONS, SCHEMES
+from halfstep.quantize.formats.table import PRECISIONS
+from halfstep.quantize.plan import SCHEMES
 from halfstep.runtime.target import DEVICES
 from halfstep.tensorrt.tao.inputs import NETWORKS
 from halfstep.tensorrt.trtexec import flags as trtexec

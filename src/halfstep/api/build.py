@@ -11,7 +11,8 @@ from halfstep.build.pipeline import Builder, Settings
 from halfstep.build.plan_files import PlanLike, read_plan, write_plan
 from halfstep.errors import UsageError, check_choice
 from halfstep.measure.accuracy.ruin import LIMITS
-from halfstep.quantize.plan import PRECISIONS, Plan
+from halfstep.quantize.formats.table import PRECISIONS
+from halfstep.quantize.plan import Plan
 from halfstep.runtime.engine import Engine
 from halfstep.runtime.findings import UNCHECKED, unused_evidence
 from halfstep.runtime.introspect import attach_evidence

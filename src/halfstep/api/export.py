@@ -17,7 +17,9 @@ from halfstep.findings import Finding
 from halfstep.ir.default_inputs import without_stray_defaults
 from halfstep.ir.graph import Graph, Node
 from halfstep.quantize.formats.narrow_models import is_quantised
-from halfstep.quantize.plan import HALVES, Plan
+from halfstep.quantize.formats.table import HALVES
+from halfstep.quantize.plan import Plan
+from halfstep.quantize.plan_reader import plan_from_json
 from halfstep.results import ExportResult
 from halfstep.runtime.file import EngineFile
 from halfstep.tasks.raw_input import folded_task, with_raw_input, without_raw_input
@@ -43,7 +45,7 @@ def export(
     claim_output(cache, "calib_cache")
     (source,) = read_sources([engine], None, None, {}, TargetOptions)
     metadata = source.file.metadata
-    plan = Plan.from_json(metadata.plan) if metadata.plan else Plan("fp32", {})
+    plan = plan_from_json(metadata.plan) if metadata.plan else Plan("fp32", {})
     graph = _exported_graph(source.name, without_raw_input(source.file).graph, plan, format)
     if metadata.raw_input:
         raw = with_raw_input(EngineFile(graph), folded_task(source.file), casts_first=True)

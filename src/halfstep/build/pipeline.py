@@ -28,7 +28,8 @@ from halfstep.passes.load import load_model
 from halfstep.quantize.calibration.calibrate import calibrate
 from halfstep.quantize.calibration.calibrators import CALIBRATORS
 from halfstep.quantize.calibration.statistics import Statistics
-from halfstep.quantize.plan import HALVES, SCHEMES, Plan
+from halfstep.quantize.formats.table import HALVES
+from halfstep.quantize.plan import SCHEMES, Plan
 from halfstep.quantize.planning.dla import DlaPlanner
 from halfstep.quantize.planning.overrides import match_overrides
 from halfstep.quantize.planning.planner import Planner

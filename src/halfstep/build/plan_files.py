@@ -10,6 +10,7 @@ from halfstep.arguments.checks import FilePath
 from halfstep.errors import UsageError
 from halfstep.files import write_text
 from halfstep.quantize.plan import Plan
+from halfstep.quantize.plan_reader import plan_from_json
 from halfstep.quantize.planning.planner import make_plan
 from halfstep.runtime.engine import Engine
 from halfstep.runtime.file import EngineFile, read_engine_file
@@ -26,10 +27,10 @@ def read_plan(source: PlanLike) -> Plan:
     if isinstance(source, Engine):
         return _plan_of(file_of(source))
     if not isinstance(source, str | os.PathLike):
-        return Plan.from_json(source)
+        return plan_from_json(source)
     if re.search(r"\.(onnx|engine)$", os.fspath(source), re.IGNORECASE):
         return _plan_of(read_engine_file(source))
-    return Plan.from_json(read_json(source, UsageError))
+    return plan_from_json(read_json(source, UsageError))
 
 
 def write_plan(engine: Engine, path: FilePath | None) -> None:
@@ -49,5 +50,5 @@ def write_plan(engine: Engine, path: FilePath | None) -> None:
 def _plan_of(file: EngineFile) -> Plan:
     refuse_invented_ranges("The engine", file.metadata)
     return (
-        Plan.from_json(file.metadata.plan) if file.metadata.plan else make_plan(without_raw_input(file).graph, "fp32")
+        plan_from_json(file.metadata.plan) if file.metadata.plan else make_plan(without_raw_input(file).graph, "fp32")
     )

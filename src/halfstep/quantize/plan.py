@@ -1,23 +1,20 @@
 """A precision plan: plain data that says where a model rounds, and to what."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
 
-from halfstep.errors import UsageError
+from halfstep.quantize.weighted import SMALLEST_SCALE
 
-PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "fp8", "int8")
-HALVES = ("fp16", "bf16")
 AS_IT_IS = "model"
 """The precision of a node that the model itself has already narrowed."""
 SCHEMES = ("halfstep", "tensorrt")
 SCALINGS = ("tensor", "channel", "row")
 STORAGES = ("fp32", "fp16")
-_VERSION = 1
-_FP32 = np.finfo(np.float32)
+VERSION = 1
 
 Vector = tuple[float, ...]
 
@@ -76,7 +73,7 @@ class Plan:
 
     def to_json(self) -> dict[str, Any]:
         return {
-            "version": _VERSION,
+            "version": VERSION,
             "precision": self.precision,
             "scheme": self.scheme,
             "calibrator": self.calibrator,
@@ -93,115 +90,16 @@ class Plan:
             "fp8_scales": dict(self.fp8_scales),
         }
 
-    @classmethod
-    def from_json(cls, data: Any) -> "Plan":
-        """Read what `to_json` wrote, and a user may since have edited."""
-        sections = ("tensors", "channels", "smoothing", "corrections", "fp8_scales")
-        optional = ("scheme", "calibrator", "storage", "weights", *sections)
-        plan = _Field(data, "the plan").record(("version", "precision", "nodes"), optional)
-        if plan["version"].value != _VERSION:
-            raise plan["version"].error(f"{_VERSION}, the only version that this Halfstep reads")
-        scheme = plan["scheme"].choice(SCHEMES) if "scheme" in plan else SCHEMES[0]
-        tensors, channels, smoothing, corrections, fp8_scales = (
-            plan[key].entries() if key in plan else {} for key in sections
-        )
-        nodes = {name: _read_decision(entry, scheme) for name, entry in plan["nodes"].entries().items()}
-        return cls(
-            plan["precision"].choice(PRECISIONS),
-            nodes,
-            {name: _read_encoding(entry, scheme) for name, entry in tensors.items()},
-            {name: _read_channel_encoding(entry, scheme) for name, entry in channels.items()},
-            {name: entry.vector(_Field.scale) for name, entry in smoothing.items()},
-            {name: entry.vector(_Field.number) for name, entry in corrections.items()},
-            scheme,
-            plan["calibrator"].text() if "calibrator" in plan else None,
-            {name: entry.scale() for name, entry in fp8_scales.items()},
-            plan["storage"].choice(STORAGES) if "storage" in plan else STORAGES[0],
-            plan["weights"].text() if "weights" in plan else None,
-        )
+
+def as_vector(values: np.ndarray) -> Vector:
+    return tuple(short_scale(value) for value in values)
+
+
+def short_scale(scale: float) -> float:
+    """The number with the fewest digits that gives the same FP32 scale."""
+    return float(str(np.float32(max(scale, SMALLEST_SCALE))))
 
 
 def did_you_mean(name: str, known: Sequence[str]) -> str:
     close = get_close_matches(name, known, n=3)
     return f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
-
-
-@dataclass(frozen=True)
-class _Field:
-    """A JSON value that knows where it stands."""
-
-    value: Any
-    place: str
-
-    def error(self, expected: str) -> UsageError:
-        return UsageError(f"Bad precision plan: {self.place} is {self.value!r:.60}. It must be {expected}.")
-
-    def entries(self) -> dict[str, "_Field"]:
-        if not isinstance(self.value, Mapping):
-            raise self.error("an object")
-        return {key: _Field(value, f"{key!r} of {self.place}") for key, value in self.value.items()}
-
-    def record(self, required: Sequence[str], optional: Sequence[str] = ()) -> dict[str, "_Field"]:
-        known = [*required, *optional]
-        entries = {key: entry for key, entry in self.entries().items() if entry.value is not None}
-        for key in entries:
-            if key not in known:
-                raise UsageError(f"Bad precision plan: {self.place} has an unknown key {key!r}. Its keys are {known}.")
-        for key in required:
-            if key not in entries:
-                raise UsageError(f"Bad precision plan: {self.place} has no {key!r}. Add it.")
-        return entries
-
-    def text(self) -> str:
-        if not isinstance(self.value, str):
-            raise self.error("text")
-        return self.value
-
-    def choice(self, choices: Sequence[str]) -> str:
-        if (value := str(self.value).strip().lower()) not in choices:
-            raise self.error(f"one of {', '.join(choices)}")
-        return value
-
-    def integer(self, low: int, high: int) -> int:
-        if type(self.value) not in (int, float) or not low <= self.value <= high or self.value % 1:
-            raise self.error(str(low) if low == high else f"a whole number from {low} to {high}")
-        return int(self.value)
-
-    def number(self) -> float:
-        if type(self.value) not in (int, float) or not abs(self.value) <= float(_FP32.max):
-            raise self.error("a finite number that FP32 can hold")
-        return float(self.value)
-
-    def scale(self) -> float:
-        if self.number() < float(_FP32.tiny):
-            raise self.error("positive")
-        return float(self.value)
-
-    def vector(self, read: Callable[["_Field"], float]) -> Vector:
-        if not isinstance(self.value, list | tuple) or not self.value:
-            raise self.error("a list of numbers")
-        return tuple(read(_Field(value, f"item {index} of {self.place}")) for index, value in enumerate(self.value))
-
-    def zero_point(self, scheme: str) -> int:
-        return self.integer(0, 0 if scheme == "tensorrt" else 255)
-
-
-def _read_decision(entry: _Field, scheme: str) -> Decision:
-    keys = entry.record(("precision",), ("reason", "scaling"))
-    return Decision(
-        keys["precision"].choice((*PRECISIONS, AS_IT_IS)),
-        keys["reason"].text() if "reason" in keys else "",
-        keys["scaling"].choice(SCALINGS[:1] if scheme == "tensorrt" else SCALINGS) if "scaling" in keys else None,
-    )
-
-
-def _read_encoding(entry: _Field, scheme: str) -> Encoding:
-    keys = entry.record(("scale", "zero_point"))
-    return Encoding(keys["scale"].scale(), keys["zero_point"].zero_point(scheme))
-
-
-def _read_channel_encoding(entry: _Field, scheme: str) -> ChannelEncoding:
-    keys = entry.record(("scales", "zero_point", "axis"))
-    return ChannelEncoding(
-        keys["scales"].vector(_Field.scale), keys["zero_point"].zero_point(scheme), keys["axis"].integer(-8, -1)
-    )

@@ -24,7 +24,7 @@ from halfstep.measure.gate import check_baseline, check_baseline_early
 from halfstep.measure.speed.latency import SECONDS_EACH, time_entrants
 from halfstep.measure.speed.speedup import MIN_ROUNDS, compare_speed
 from halfstep.quantize.formats.narrow_models import own_precision
-from halfstep.quantize.plan import HALVES
+from halfstep.quantize.formats.table import HALVES
 from halfstep.quantize.planning.planner import Planner
 from halfstep.search.choice import Choice, Contender, choose, veto
 from halfstep.search.focus import before_decisions, ruined_alone

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
 from halfstep.errors import UsageError, check_choice
-from halfstep.quantize.plan import PRECISIONS, did_you_mean
+from halfstep.quantize.formats.table import PRECISIONS
+from halfstep.quantize.plan import did_you_mean
 from halfstep.quantize.planning.structure import Layer, Structure
 
 

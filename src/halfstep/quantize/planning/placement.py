@@ -8,12 +8,11 @@ from collections.abc import Callable, Mapping
 from enum import Enum, auto
 
 from halfstep.ir.graph import Node
-from halfstep.quantize.plan import HALVES, Decision
+from halfstep.quantize.formats.base import Placement
+from halfstep.quantize.formats.table import format_named
+from halfstep.quantize.plan import Decision
 from halfstep.quantize.planning.roles import Role, data_inputs
 from halfstep.quantize.planning.structure import Structure
-
-Placement = dict[str, dict[Node, str]]
-"""By tensor: its narrow readers, and the precision in which each reads."""
 
 
 class _Wish(Enum):
@@ -28,15 +27,6 @@ def place_rounding(
     structure: Structure, nodes: Mapping[str, Decision], has_range: Callable[[str], bool], storage: str = "fp32"
 ) -> Placement:
     return _Placer(structure, nodes, has_range, storage).place()
-
-
-def pools_by_channel(nodes: Mapping[str, Decision], placement: Placement, node: Node) -> bool:
-    """Whether the node is a max pooling whose input has the channel scales that its readers want."""
-    return (
-        node.op == "MaxPool"
-        and placement.get(node.inputs[0], {}).get(node) == "int8"
-        and any(nodes[reader.name].scaling == "channel" for reader in placement[node.outputs[0]])
-    )
 
 
 class _Placer:
@@ -83,7 +73,9 @@ class _Placer:
         role, precision = self.structure.roles[node], self._precision(node)
         if not self._is_narrow(node) or (node, tensor) not in self.structure.stored_reads:
             return _Wish.FLOAT
-        if self.nodes[node.name].scaling == "row":  # What comes straight from an input may have any size.
+        decision = self.nodes[node.name]
+        if node in self.structure.weighted and not format_named(decision.precision).rounds_input(decision):
+            # What comes straight from a model's input may be too large for the storage type.
             return _Wish.PREFER if tensor in self.structure.downstream else _Wish.FLOAT
         if role in (Role.WEIGHTED, Role.PRODUCT):
             return _Wish.MUST
@@ -91,36 +83,38 @@ class _Placer:
             return _Wish.FLOAT
         if role is Role.MOVE:
             return _Wish.PREFER if self._results_are_read_as(node, precision) else _Wish.FLOAT
-        if precision == "int8" and not self.has_range(tensor):
+        if format_named(precision).is_integer and not self.has_range(tensor):
             return _Wish.FLOAT
         return _Wish.PREFER if precision in self.leads_to.get(node.outputs[0], ()) else _Wish.TOLERATE
 
     def _trace(self, node: Node) -> None:
         role = self.structure.roles[node]
         if role in (Role.WEIGHTED, Role.PRODUCT):
-            precision = self.storage if self._precision(node) == "fp8" else self._precision(node)
-            precisions = {precision} if self._is_narrow(node) else set()
+            precision = self._precision(node)
+            stored = self.storage if format_named(precision).weighted_only else precision
+            precisions = {stored} if self._is_narrow(node) else set()
         else:
             precisions = {precision for tensor in node.outputs for precision in self.leads_to.get(tensor, ())}
         if role is Role.NORMALISATION:
-            precisions.discard("int8")
+            precisions = {each for each in precisions if not format_named(each).is_integer}
         for tensor in data_inputs(node, role):
             self.leads_to.setdefault(tensor, set()).update(precisions)
 
     def _precision(self, node: Node) -> str:
         """The format in which the node would take its inputs."""
         precision, anchor = self.nodes[node.name].precision, self.structure.layer_of[node].anchor
-        is_by_row = precision == "int8" and self.nodes[anchor.name].scaling == "row"
-        return self.storage if is_by_row or (precision == "fp8" and node not in self.structure.weighted) else precision
+        format = format_named(precision)
+        has_form = node in self.structure.weighted or not format.weighted_only
+        return precision if has_form and format.rounds_input(self.nodes[anchor.name]) else self.storage
 
     def _is_narrow(self, node: Node) -> bool:
         """Whether the node takes its inputs in a format that is fixed before it runs."""
-        layer = self.structure.layer_of[node]
-        if self._precision(node) == "int8":
+        layer, format = self.structure.layer_of[node], format_named(self._precision(node))
+        if format.is_integer:
             return layer.role not in (Role.NORMALISATION, Role.PRODUCT)
         if self.structure.roles[node] is Role.PRODUCT and not self.structure.has_feature_operands(layer):
             return False
-        return self._precision(node) in (*HALVES, "fp8")
+        return format.is_narrow
 
     def _results_are_read_as(self, node: Node, precision: str) -> bool:
         reads = [read for tensor in node.outputs for read in self.placement.get(tensor, {}).items()]
@@ -128,7 +122,10 @@ class _Placer:
             bool(reads)
             and self.kept_float.isdisjoint(node.outputs)
             and all(read == precision for _, read in reads)
-            and (precision != "int8" or self._takes_one_encoding(node, [reader for reader, _ in reads]))
+            and (
+                not format_named(precision).is_integer
+                or self._takes_one_encoding(node, [reader for reader, _ in reads])
+            )
         )
 
     def _takes_one_encoding(self, move: Node, readers: list[Node]) -> bool:

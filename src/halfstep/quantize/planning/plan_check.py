@@ -7,11 +7,10 @@ import numpy as np
 
 from halfstep.errors import UsageError
 from halfstep.ir.graph import Graph
+from halfstep.quantize.formats.table import format_named
 from halfstep.quantize.plan import Plan, did_you_mean
-from halfstep.quantize.planning.reasons import why_no_fp8_form, why_weights_stay_float
 from halfstep.quantize.planning.roles import Role, role_of
 from halfstep.quantize.planning.structure import Structure
-from halfstep.quantize.weighted import Weighted
 
 _REMAKE = "Make the plan again from this model."
 
@@ -30,8 +29,8 @@ def check_fit(structure: Structure, plan: Plan) -> None:
         if (len(encoding.scales), encoding.axis) not in [(each.input_channels, each.channel_axis) for each in layers]:
             raise UsageError(f"The plan's channel scales for {tensor!r} fit no weighted layer that reads it. {_REMAKE}")
     for layer in structure.weighted.values():
-        if problem := _misfit(layer, plan):
-            precision = plan.nodes[layer.node.name].precision
+        precision = plan.nodes[layer.node.name].precision
+        if problem := format_named(precision).why_plan_misfits(layer, plan):
             raise UsageError(
                 f"The plan puts {layer.node.name!r} in {precision}, but {problem}. Mend that, or make the node fp32."
             )
@@ -69,29 +68,3 @@ def _check_known(kind: str, names: list[str], known: list[str]) -> None:
     if unknown := sorted(set(names).difference(known)):
         advice = did_you_mean(unknown[0], known) or f" {_REMAKE}"
         raise UsageError(f"The plan names the {kind} {unknown[0]!r}, which the model does not have.{advice}")
-
-
-def _misfit(layer: Weighted, plan: Plan) -> str:
-    decision, tensor = plan.nodes[layer.node.name], layer.source
-    if decision.precision == "fp8":
-        unscaled = "" if tensor in plan.fp8_scales else f"its input {tensor!r} has no scale in 'fp8_scales'"
-        return why_no_fp8_form(layer) or unscaled or why_weights_stay_float(layer.weight, "fp8")
-    if decision.precision != "int8":
-        return why_weights_stay_float(layer.weight, "fp16") if decision.precision == "fp16" else ""
-    correction = plan.corrections.get(layer.node.name)
-    if correction and len(correction) != layer.output_channels:
-        return f"its correction does not have {layer.output_channels} values"
-    if decision.scaling == "row":
-        if not layer.is_linear:
-            return "only Gemm and MatMul can be scaled by row"
-        if tensor in plan.smoothing and len(plan.smoothing[tensor]) != layer.input_channels:
-            return f"the smoothing of its input {tensor!r} does not have {layer.input_channels} values"
-    elif decision.scaling == "channel":
-        encoding = plan.channels.get(tensor)
-        if encoding is None or (len(encoding.scales), encoding.axis) != (layer.input_channels, layer.channel_axis):
-            return (
-                f"its input {tensor!r} needs {layer.input_channels} scales on axis {layer.channel_axis} in 'channels'"
-            )
-    elif tensor not in plan.tensors:
-        return f"its input {tensor!r} has no scale in 'tensors'"
-    return why_weights_stay_float(layer.weight, "int8")

@@ -10,10 +10,9 @@ from halfstep.errors import DataError, UsageError
 from halfstep.ir.graph import Graph
 from halfstep.quantize.calibration.statistics import Statistics, TensorStatistics
 from halfstep.quantize.formats.narrow_models import is_quantised
-from halfstep.quantize.plan import Encoding, Plan
+from halfstep.quantize.plan import Encoding, Plan, as_vector
 from halfstep.quantize.planning.planner import make_plan
 from halfstep.quantize.planning.roles import RESHAPES, Role
-from halfstep.quantize.planning.scales import as_vector
 from halfstep.quantize.planning.structure import Structure
 from halfstep.runtime.range_evidence import IMPORTED, INVENTED
 from halfstep.tensorrt.ranges.files import LEVELS, Ranges

@@ -8,7 +8,7 @@ from halfstep.backends.dla.options import DlaOptions
 from halfstep.errors import DeviceError, UsageError
 from halfstep.frontend.detect import with_import_options
 from halfstep.passes.load import load_model
-from halfstep.quantize.plan import Plan
+from halfstep.quantize.plan_reader import plan_from_json
 from halfstep.runtime.engine import Engine, open_engine
 from halfstep.runtime.file import Metadata, read_engine_file
 from halfstep.runtime.findings import UNCHECKED
@@ -96,7 +96,7 @@ def _refitted(engine: Engine, path: str, target: Target) -> Engine:
     inputs = [[(spec.name, spec.dtype, spec.shape) for spec in each.inputs] for each in (old.graph, graph)]
     if inputs[0] != inputs[1]:
         raise UsageError(f"{path} has other inputs than the engine, so it cannot refit it. Give it to --onnx.")
-    plan = Plan.from_json(old.metadata.plan) if old.metadata.plan else None
+    plan = plan_from_json(old.metadata.plan) if old.metadata.plan else None
     graph, target = replace(graph, inputs=old.graph.inputs), replace(target, dla=dla_options(engine))
     try:
         refitted = build_engine(graph, target, plan=plan, shapes=old.metadata.shapes, task=old.metadata.task)

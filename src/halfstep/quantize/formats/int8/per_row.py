@@ -2,9 +2,9 @@
 
 A row x is held as `scale * (q + centre)`, where q is int8 and `centre` is a whole number, so zero is exact. With
 c the column sums of Wq, `x @ W = (q @ Wq + centre * c) * scale * weight_scales`. It is written as
-`(q @ Wq / c + centre) * scale * (c * weight_scales)`, in which every step follows the product and so fuses into it.
+`(q @ Wq / c + centre) * scale * (c * weight_scales)`, in which every step follows the GEMM and so fuses into it.
 
-The bytes are signed because ONNX Runtime's uint8 by int8 product saturates on processors without VNNI.
+The bytes are signed because ONNX Runtime's uint8 by int8 GEMM saturates on CPUs without VNNI.
 """
 
 from dataclasses import replace
@@ -13,8 +13,9 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto
 
+from halfstep.ir.quantization import QUANTIZE
+from halfstep.ir.writer import GraphWriter
 from halfstep.quantize.weighted import SMALLEST_SCALE, Weighted
-from halfstep.quantize.writer import GraphWriter
 
 _NEGLIGIBLE_SUM = 2.0**-20
 
@@ -45,7 +46,7 @@ def write_rows(writer: GraphWriter, tensor: str, stored: str, divisors: np.ndarr
     lowest = insert("Round", "row_lowest_level", insert("Div", "row_low_in_steps", low, scale))
     centre = insert("Add", "row_centre", lowest, 128.0)
     centred = insert("Sub", "centred", insert("Div", "in_steps", rows, scale), centre)
-    values = insert("QuantizeLinear", "int8", centred, 1.0, writer.constant("row/zero_point", np.int8(0)))
+    values = insert(QUANTIZE, "int8", centred, 1.0, writer.constant("row/zero_point", np.int8(0)))
     return Rows(values, scale, centre)
 
 

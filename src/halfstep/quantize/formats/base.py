@@ -1,0 +1,162 @@
+"""What a precision is: its facts, and its part in planning, checking and writing a plan."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property
+from typing import ClassVar
+
+import ml_dtypes
+import numpy as np
+
+from halfstep.ir.graph import Node
+from halfstep.ir.writer import GraphWriter
+from halfstep.quantize.calibration.statistics import Statistics
+from halfstep.quantize.calibration.unseen_ranges import find_unseen
+from halfstep.quantize.plan import Decision, Plan
+from halfstep.quantize.planning.adjustments import Adjustments, Memo
+from halfstep.quantize.planning.structure import Layer, Structure
+from halfstep.quantize.weighted import Weighted
+
+Placement = dict[str, dict[Node, str]]
+"""By tensor: its narrow readers, and the precision in which each reads."""
+
+
+@dataclass(frozen=True, eq=False)
+class Planning:
+    """What is known while one plan is made."""
+
+    structure: Structure
+    precision: str
+    """The one that was asked for. Single layers may want others."""
+    statistics: Statistics
+    calibrator: str
+    scheme: str
+    fast_half: str
+    """The 16-bit format that the device multiplies quickly, if any."""
+    adjustments: Adjustments
+    memo: Memo
+    nodes: dict[str, Decision] = field(default_factory=dict)
+    """The decisions so far."""
+
+    def has_range(self, tensor: str) -> bool:
+        return not self.why_no_range(tensor)
+
+    def why_no_range(self, tensor: str) -> str:
+        if (seen := self.statistics.tensors.get(tensor)) is None:
+            return f"calibration gave no range for its input {tensor!r}"
+        if seen.magnitude == 0:
+            state = "zero or not finite" if seen.non_finite else "zero"
+            return f"its input {tensor!r} was {state} throughout calibration, so its range is unknown"
+        if origin := self._unseen.get(tensor):
+            return f"its input depends on {origin!r}, which was zero throughout calibration, so its range is unknown"
+        return ""
+
+    @cached_property
+    def _unseen(self) -> dict[str, str]:
+        return self.memo.recall(("unseen",), lambda: find_unseen(self.structure, self.statistics.tensors))
+
+
+@dataclass(frozen=True, eq=False)
+class Rewrite:
+    """A graph into which a plan is being written."""
+
+    structure: Structure
+    plan: Plan
+    placement: Placement
+    writer: GraphWriter
+    formats: Mapping[str, "Format"]
+    memo: Memo = field(default_factory=Memo)
+
+    def rounded(self, tensor: str, precision: str) -> str:
+        """A copy of the tensor in that precision. It is written when it is first read, and then shared."""
+        return self.memo.recall((tensor, precision), lambda: self.formats[precision].write_copy(self, tensor))
+
+    def read(self, node: Node, tensor: str) -> str:
+        """The tensor, or the rounded copy that the node is to read."""
+        precision = self.placement.get(tensor, {}).get(node)
+        return self.rounded(tensor, precision) if precision else tensor
+
+
+@dataclass(frozen=True)
+class Format:
+    """This base class rounds nothing, and so serves FP32 and TF32 as it is. Errors are relative, in per cent.
+
+    Each `why_` method gives a reason in words, or "" if there is none.
+    """
+
+    name: str
+    dtype: np.dtype
+    """That of its weights."""
+    _: KW_ONLY
+    ruin_limit: float = 0.0
+    """The error above which an output is ruined. docs/precision.md has the measurements behind it."""
+    kernel_tolerance: float = 0.01
+    """More than the order of a sum explains between two engines of this precision: `repro`'s default."""
+    device_tolerance: float = 0.1
+    """How far rounding alone may move a whole model's outputs on another machine: `verify`'s allowance."""
+    tensorrt_type: str | None = None
+    """Its name in trtexec's flags. None if `export` cannot write it."""
+
+    needs_calibration: ClassVar[bool] = False
+    is_integer: ClassVar[bool] = False
+    """Whether its steps are even. A tensor then needs a range, and a layer's error can be repaired by other scales."""
+    weighted_only: ClassVar[bool] = False
+    """Whether only layers with constant weights have this format. The other nodes read the plan's storage type."""
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.dtype != np.float32
+
+    def rounds_input(self, decision: Decision) -> bool:
+        """Whether a layer reads a stored copy of its input in this format. If not, it reads the storage type."""
+        return True
+
+    def prefers_fp16_storage(self, planning: Planning) -> bool:
+        """Whether the tensors that stay float should be FP16, in an engine of this precision."""
+        return False
+
+    def why_no_form(self, structure: Structure, layer: Layer) -> str:
+        """Why the layer cannot be written in this format at all. It is then offered the storage type."""
+        return ""
+
+    def decide(self, planning: Planning, layer: Layer, wanted: Decision) -> Decision:
+        """The wanted decision with its details, or one for another precision with its reason."""
+        return wanted
+
+    def why_weights_stay_float(self, weight: np.ndarray) -> str:
+        return "" if np.isfinite(magnitude(weight)) else "its weights are not all finite"
+
+    def why_layer_stays_float(self, planning: Planning, layer: Weighted, decision: Decision) -> str:
+        return self.why_weights_stay_float(layer.weight)
+
+    def before_placement(self, planning: Planning, plan: Plan) -> Plan:
+        """The plan with any scales that bear on where tensors are rounded."""
+        return plan
+
+    def after_placement(self, planning: Planning, plan: Plan, placement: Placement) -> Plan:
+        """The plan with the rest of this format's scales."""
+        return plan
+
+    def why_plan_misfits(self, layer: Weighted, plan: Plan) -> str:
+        """Why a plan, perhaps edited, cannot put the layer in this format."""
+        return ""
+
+    def write_node(self, rewrite: Rewrite, node: Node) -> None:
+        rewrite.writer.keep(replace(node, inputs=tuple(rewrite.read(node, tensor) for tensor in node.inputs)))
+
+    def write_copy(self, rewrite: Rewrite, tensor: str) -> str:
+        """Round a tensor and widen it again, and return the result's name."""
+        return tensor
+
+    def levels(self, dtype: np.dtype) -> tuple[float, float]:
+        """The least and the greatest stored number. `dtype` is one of this precision's types."""
+        largest = float(ml_dtypes.finfo(dtype).max)
+        return -largest, largest
+
+    def quantize(self, steps: np.ndarray, dtype: np.dtype, zero_point: np.ndarray | int) -> np.ndarray:
+        """What a Q stores for values that have been divided by their scale."""
+        return np.clip(steps, *self.levels(dtype)).astype(dtype)
+
+
+def magnitude(values: np.ndarray) -> float:
+    return float(np.maximum(-values.min(initial=0), values.max(initial=0)))

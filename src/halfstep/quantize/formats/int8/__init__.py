@@ -1,0 +1,1 @@
+"""INT8: its format, its scales and how they are written."""

@@ -1,0 +1,195 @@
+"""From statistics to the INT8 scales, zero points, smoothing and bias corrections of a plan."""
+
+from collections.abc import Container, Mapping
+from dataclasses import replace
+from functools import partial, reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from halfstep.ir.graph import Node
+from halfstep.quantize.calibration.calibrators import Range, choose_range
+from halfstep.quantize.calibration.statistics import ChannelStatistics
+from halfstep.quantize.formats.base import Placement, Planning
+from halfstep.quantize.formats.int8.smoothing import depthwise_scales, equalise, smooth_rows, static_error
+from halfstep.quantize.plan import ChannelEncoding, Decision, Encoding, Vector, as_vector, short_scale
+from halfstep.quantize.planning.roles import Role
+from halfstep.quantize.weighted import SMALLEST_SCALE, Weighted
+
+_MOST_WIDENING = 2.0
+"""A tensor gives up at most one bit to share its bytes with others."""
+_MEAN_LEVELS = 1 << 12
+
+
+class _Group(NamedTuple):
+    """Tensors with one encoding."""
+
+    tensors: frozenset[str]
+    covered: Range
+    narrowest: float
+
+    def merge(self, other: "_Group") -> "_Group":
+        covered = self.covered.union(other.covered)
+        return _Group(self.tensors | other.tensors, covered, min(self.narrowest, other.narrowest))
+
+
+def pools_by_channel(nodes: Mapping[str, Decision], placement: Placement, node: Node) -> bool:
+    """Whether the node is a max pooling whose input has the channel scales that its readers want."""
+    return (
+        node.op == "MaxPool"
+        and placement.get(node.inputs[0], {}).get(node) == "int8"
+        and any(nodes[reader.name].scaling == "channel" for reader in placement[node.outputs[0]])
+    )
+
+
+class Scaler:
+    def __init__(self, planning: Planning) -> None:
+        self.planning, self.structure, self.nodes = planning, planning.structure, planning.nodes
+        self.adjustments, self.memo = planning.adjustments, planning.memo
+        self.observed = planning.statistics.tensors
+        self.symmetric = planning.scheme == "tensorrt"
+
+    def scale_channels(self) -> dict[str, ChannelEncoding]:
+        """The readers that are to use them are marked so in the decisions."""
+        encodings = {}
+        for tensor, readers in self._readers("tensor").items():
+            treatment = self.adjustments.treatment(tensor)
+            key = "channels", *readers, treatment.calibrator, treatment.balanced
+            if found := self.memo.recall(key, partial(self._channel_encoding, tensor, readers)):
+                encodings[tensor], users = found
+                for user in users:
+                    self.nodes[user.node.name] = replace(self.nodes[user.node.name], scaling="channel")
+        return encodings
+
+    def smoothing(self) -> dict[str, Vector]:
+        smoothing = {}
+        for tensor, readers in self._readers("row").items():
+            balanced = self.adjustments.treatment(tensor).balanced
+            if self.planning.has_range(tensor) and balanced is not False:
+                best = self.memo.recall(("rows", *readers), partial(smooth_rows, self.observed[tensor], readers))
+                if best and (balanced or best.pays):
+                    smoothing[tensor] = as_vector(best.factors)
+        return smoothing
+
+    def bias_corrections(self, encodings: Mapping[str, ChannelEncoding]) -> dict[str, Vector]:
+        """Not in the `tensorrt` scheme, whose plans must come back whole from a calibration cache."""
+        corrections = {}
+        for node, layer in self.structure.weighted.items():
+            scaling = self.nodes[node.name].scaling
+            wanted = not self.symmetric and self.adjustments.treatment(layer.source).corrected
+            if scaling in ("tensor", "channel") and wanted:
+                channels = self.observed[layer.source].channels
+                scales = encodings[layer.source].scales if scaling == "channel" else None
+                factors = None if scales is None else np.array(scales, np.float32)
+                if channels and channels.axis == layer.channel_axis:
+                    corrections[node.name] = self.memo.recall(
+                        ("bias", layer, scales), partial(_bias_correction, layer, channels, factors)
+                    )
+        return corrections
+
+    def tensor_encodings(self, placement: Placement, by_channel: Container[str]) -> dict[str, Encoding]:
+        """Values that are only moved keep one encoding from their producer to their readers."""
+        graph, nodes = self.structure.graph, self.nodes
+        tensors = [*(spec.name for spec in graph.inputs), *graph.producers]
+        groups: dict[str, _Group] = {}
+        for tensor in reversed(tensors):
+            readers = [
+                node
+                for node, precision in placement.get(tensor, {}).items()
+                if precision == "int8"
+                and nodes[node.name].scaling != "channel"
+                and not pools_by_channel(nodes, placement, node)
+            ]
+            served = tensor in by_channel and all(self.structure.roles[node] is Role.ELEMENTWISE for node in readers)
+            if readers and not served:
+                self._join(tensor, readers, groups)
+        return {tensor: self._encode(groups[tensor].covered) for tensor in tensors if tensor in groups}
+
+    def _readers(self, scaling: str) -> dict[str, list[Weighted]]:
+        readers: dict[str, list[Weighted]] = {}
+        for node, weighted in self.structure.weighted.items():
+            if self.nodes[node.name].scaling == scaling:
+                readers.setdefault(weighted.source, []).append(weighted)
+        return readers
+
+    def _range_of(self, tensor: str) -> Range:
+        calibrator = self.adjustments.treatment(tensor).calibrator or self.planning.calibrator
+        return self.memo.recall(
+            ("range", tensor, calibrator),
+            lambda: choose_range(self.observed[tensor], calibrator, symmetric=self.symmetric),
+        )
+
+    def _channel_encoding(self, tensor: str, readers: list[Weighted]) -> tuple[ChannelEncoding, list[Weighted]] | None:
+        """Scales per channel, and the readers to use them: depthwise ones, and others that gain much."""
+        channels, balanced = self.observed[tensor].channels, self.adjustments.treatment(tensor).balanced
+        if channels is None or self.symmetric or balanced is False:
+            return None
+        readers = [reader for reader in readers if reader.channel_axis == channels.axis]
+        if not readers:
+            return None
+        zero_point, needed = _channel_scales(channels)
+        one_scale = self._encode(self._range_of(tensor)).scale
+        if any(reader.is_depthwise for reader in readers):
+            scales = depthwise_scales(channels, needed)
+            readers = [
+                reader
+                for reader in readers
+                if reader.is_depthwise
+                or static_error(channels, reader, scales) <= static_error(channels, reader, one_scale)
+            ]
+        elif (best := equalise(channels, needed, readers, one_scale)).pays or balanced:
+            scales = best.factors
+        else:
+            return None
+        return ChannelEncoding(as_vector(scales), zero_point, channels.axis), readers
+
+    def _join(self, tensor: str, readers: list[Node], groups: dict[str, _Group]) -> None:
+        """Group the tensor with those that it is moved into, unless their ranges are too far apart."""
+        moves = [node for node in readers if self._is_move(node)]
+        moved = [name for node in moves for name in node.outputs if name in groups]
+        if len(moves) == len(readers):
+            covered = reduce(Range.union, (groups[name].covered for name in moved))
+        elif self._range_of(tensor).high > 0 and all(node.op == "Relu" for node in readers):
+            covered = Range(0.0, self._range_of(tensor).high)
+        else:
+            covered = self._range_of(tensor)
+        groups[tensor] = _Group(frozenset([tensor]), covered, covered.width)
+        for name in moved:
+            merged = groups[tensor].merge(groups[name])
+            if merged.covered.width <= _MOST_WIDENING * merged.narrowest:
+                groups |= dict.fromkeys(merged.tensors, merged)
+
+    def _is_move(self, node: Node) -> bool:
+        return self.structure.roles[node] is Role.MOVE
+
+    def _encode(self, covered: Range) -> Encoding:
+        if self.symmetric:
+            return Encoding(short_scale(max(-covered.low, covered.high) / 127), 0)
+        zero_point = round(-255 * covered.low / covered.width)
+        return Encoding(short_scale(covered.width / 255), zero_point)
+
+
+def _channel_scales(channels: ChannelStatistics) -> tuple[int, np.ndarray]:
+    """The one zero point that wastes the fewest bits over all channels, and the scale that each then needs."""
+    below, above = np.maximum(-channels.low, 0).astype(np.float64), np.maximum(channels.high, 0).astype(np.float64)
+    zero_points = np.arange(int(below.any()), 256 - int(above.any()))[:, None]
+    needed = np.maximum(below / np.maximum(zero_points, 1), above / np.maximum(255 - zero_points, 1))
+    best = int(np.argmin(np.log(needed[:, below + above > 0]).sum(axis=1)))
+    return int(zero_points[best, 0]), needed[best]
+
+
+def _bias_correction(layer: Weighted, channels: ChannelStatistics, factors: np.ndarray | None) -> Vector:
+    """Rounding the weights, with `factors` folded in, shifts each output's mean. This is what shifts it back."""
+    blocks, scales = layer.quantize(factors)
+    # Rounding the means hides the last bits, which depend on how the data was batched.
+    step = np.maximum(channels.magnitude / _MEAN_LEVELS, SMALLEST_SCALE)
+    mean = np.rint(channels.mean / step) * step
+
+    def response(weights: np.ndarray, inputs: np.ndarray) -> np.ndarray:
+        return np.einsum("goi,gi->go", weights.sum(axis=3, dtype=np.float64), inputs.reshape(layer.groups, -1)).ravel()
+
+    shift = response(layer.blocks, mean) - response(blocks, mean if factors is None else mean / factors) * scales
+    shift *= layer.node.attributes.get("alpha", 1)
+    if layer.node.op == "ConvTranspose":  # Each output meets only this share of the taps.
+        shift /= np.prod(layer.node.attributes.get("strides", 1))
+    return tuple(float(f"{value:.2e}") for value in shift)
