@@ -9,7 +9,6 @@ import pwd
 import resource
 import signal
 import threading
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -87,12 +86,16 @@ def test_a_forked_child_runs_and_drops_an_engine_with_a_segment():
 def test_a_fork_amid_another_threads_compiling_leaves_nothing_locked_or_paused():
     inside, done = threading.Event(), threading.Event()
     engine = engine_of(classifier())
-    assert isinstance(Graph.producers, cached_property)
 
-    def compile_slowly():
-        with compiler_of(engine)._lock, collector_paused(), getattr(Graph.producers, "lock", threading.Lock()):
+    class SlowNodes:
+        def __iter__(self):
             inside.set()
             done.wait()
+            return iter(())
+
+    def compile_slowly():
+        with compiler_of(engine)._lock, collector_paused():
+            assert Graph(SlowNodes(), (), (), {}, {}).producers == {}
 
     def child():
         assert gc.isenabled() and Graph((), (), (), {}, {}).producers == {}

@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, Literal
 
@@ -20,6 +20,7 @@ import numpy as np
 
 from halfstep.errors import DataError
 from halfstep.ir.graph import Shape
+from halfstep.ir.lazy import cached_property
 from halfstep.ir.limits import MAX_RANK
 from halfstep.text import read_bytes
 

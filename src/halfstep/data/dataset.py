@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import chain, islice
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 from halfstep.data.batching import Batching
 from halfstep.errors import UsageError
 from halfstep.ir.graph import Feed, Shape
+from halfstep.ir.lazy import cached_property
 from halfstep.quantize.calibration.batch_padding import PaddedFeed
 
 _MOST_EMPTY_SAMPLES = 16

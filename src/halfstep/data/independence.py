@@ -6,7 +6,6 @@ Shapes prove it for most models. The others run two of the samples, alone and to
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from halfstep.data.columns import is_float
 from halfstep.data.dataset import Batch, Dataset, Sample
 from halfstep.errors import DataError, ModelError
 from halfstep.ir.graph import Feed, Graph, Node, Shape, TensorSpec
+from halfstep.ir.lazy import cached_property
 from halfstep.ir.onnx.stored import all_nodes
 from halfstep.ops.batch_axes import Axes, trace_batch, with_batch
 from halfstep.ops.evaluate import draws_noise

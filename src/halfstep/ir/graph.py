@@ -5,11 +5,12 @@ Nothing edits a graph in place, so the candidates built from one model share its
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from onnx import GraphProto
+
+from halfstep.ir.lazy import cached_property
 
 OPSET = 21
 """That of every prepared graph."""

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from halfstep.diagnose.effort import affordable
 from halfstep.errors import DataError, Fp16OverflowError
 from halfstep.ir.feeds import check_feed
 from halfstep.ir.graph import Feed, Graph, TensorSpec
+from halfstep.ir.lazy import cached_property
 from halfstep.measure.accuracy.ruin import Harm, Ruin
 from halfstep.ops.onnxruntime.session import Session
 from halfstep.quantize.planning.structure import Structure

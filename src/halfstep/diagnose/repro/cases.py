@@ -2,13 +2,13 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import groupby
 
 import numpy as np
 
 from halfstep.diagnose.diff.tensor_names import only_converts
 from halfstep.ir.graph import Feed, Graph, Node, Shape, TensorSpec
+from halfstep.ir.lazy import cached_property
 from halfstep.ir.structure import without_dead_nodes
 from halfstep.lowering.lower import Lowerer
 from halfstep.ops.shapes import infer

@@ -3,7 +3,6 @@
 import io
 from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
-from functools import cached_property
 from importlib.util import find_spec
 from itertools import groupby
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 
 from halfstep.data.coco import Annotations
 from halfstep.errors import DataError, UsageError, how_to_install
+from halfstep.ir.lazy import cached_property
 from halfstep.measure.statistics import Change, change_from_bootstrap, resampling_weights
 from halfstep.tasks.decoders import Detections
 

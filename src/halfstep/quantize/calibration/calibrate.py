@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 from halfstep.errors import DataError
 from halfstep.ir.feeds import check_feed
 from halfstep.ir.graph import Feed, Graph, TensorSpec
+from halfstep.ir.lazy import cached_property
 from halfstep.jobs import Job, is_shared
 from halfstep.ops.onnxruntime.session import Session
 from halfstep.quantize.calibration.batch_padding import PaddedFeed
