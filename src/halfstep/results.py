@@ -173,10 +173,6 @@ class OptimizeResult(Result):
     """About how many held-out samples would prove its budget."""
 
 
-DlaCandidate = Candidate
-DlaOptimizeResult = OptimizeResult
-
-
 @dataclass(frozen=True, kw_only=True)
 class VerifyResult(Result):
     name: str

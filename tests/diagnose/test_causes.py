@@ -7,7 +7,8 @@ import pytest
 from onnxruntime.quantization import QuantFormat, QuantType
 
 import halfstep
-from halfstep.report.sentences import inspect_verdict, split_advice
+from halfstep.report.commands.inspect import inspect_verdict
+from halfstep.report.sentences import split_advice
 from tests.diagnose.faults import (
     IMAGE,
     all_fp16,

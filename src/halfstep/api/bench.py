@@ -14,7 +14,7 @@ from halfstep.backends.overflow import overflow_ignored
 from halfstep.data.batching import batching_by_shapes
 from halfstep.data.pixels import Normalisation
 from halfstep.errors import DataError, DeviceError, ModelError, UsageError
-from halfstep.findings import Finding
+from halfstep.findings import Finding, about, ranked
 from halfstep.ir.feeds import paired_names
 from halfstep.ir.graph import Feed, Graph, Shape
 from halfstep.measure.entrants import Entrant
@@ -27,7 +27,6 @@ from halfstep.measure.speed.speedup import MIN_ROUNDS, compare_speed, find_insta
 from halfstep.measure.speed.streams import MOST_STREAMS, time_under_load
 from halfstep.measure.verdicts import TIME_MARGIN, passes
 from halfstep.ops.shapes import default_shapes
-from halfstep.ranking import about, ranked
 from halfstep.report.html import write_report
 from halfstep.report.sentences import shapes_text
 from halfstep.results import BenchResult

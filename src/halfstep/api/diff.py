@@ -15,11 +15,10 @@ from halfstep.diagnose.diff.data_mismatch import compare_inputs
 from halfstep.diagnose.diff.devices import drift_between, few_samples, fit_saved, simulation_notes
 from halfstep.diagnose.diff.diagnosis import Diagnosis, diagnose
 from halfstep.diagnose.diff.findings import trace_non_finite
-from halfstep.findings import Finding
+from halfstep.findings import Finding, ranked
 from halfstep.measure.accuracy.evaluation import Scoring, evaluate
 from halfstep.measure.accuracy.saved_outputs import EngineOrOutputs, engines_among, open_entrants
 from halfstep.measure.gate import doubt_baseline
-from halfstep.ranking import ranked
 from halfstep.report.html import write_report
 from halfstep.results import DiffResult
 from halfstep.runtime.file import read_engine_file

@@ -8,11 +8,11 @@ from halfstep.arguments.ray import on_ray
 from halfstep.arguments.task import Data, find_task, shared_graph
 from halfstep.diagnose.diff.devices import simulation_notes
 from halfstep.errors import UsageError
+from halfstep.findings import ranked
 from halfstep.measure.accuracy.evaluation import Scoring, evaluate, find_meaning
 from halfstep.measure.accuracy.saved_outputs import EngineOrOutputs, engines_among, open_entrants
 from halfstep.measure.gate import check_baseline, check_gate, doubt_baseline
 from halfstep.measure.verdicts import ACCURACY_MARGIN, passes
-from halfstep.ranking import ranked
 from halfstep.report.html import write_report
 from halfstep.results import EvalResult
 

@@ -2,13 +2,12 @@ import os
 
 from halfstep.arguments.checks import FilePath, writes
 from halfstep.errors import UsageError
-from halfstep.findings import Finding
-from halfstep.ranking import about, ranked
+from halfstep.findings import Finding, about, ranked
 from halfstep.results import ExplainResult
-from halfstep.tensorrt.logs.compare import Named, compare_runs, hides_cause
+from halfstep.tensorrt.logs.comparison import compare_runs, hides_cause
 from halfstep.tensorrt.logs.figures import figures_of
 from halfstep.tensorrt.logs.findings import layers_unknown, run_findings
-from halfstep.tensorrt.logs.gather import gather_runs
+from halfstep.tensorrt.logs.reader import read_runs
 
 
 @writes("report")
@@ -16,21 +15,19 @@ def explain(*files: FilePath, report: FilePath | None = None) -> ExplainResult:
     """Say what TensorRT's logs and exports show, and judge each run against the first. It needs no GPU."""
     if not files:
         raise UsageError("No file was given. Give a log, an export of trtexec, or a list of times.")
-    runs = [Named(*each) for each in gather_runs([os.fspath(file) for file in files]).items()]
+    runs = read_runs([os.fspath(file) for file in files])
     comparisons = []
     findings: list[Finding] = []
-    own = {name: list(run_findings(run)) for name, run in runs}
+    own = {run.name: list(run_findings(run)) for run in runs}
     for rival in runs[1:]:
         comparison, found = compare_runs(runs[0], rival)
         comparisons += [comparison] if comparison.verdict or comparison.accuracy_verdict else []
         findings += found
-        own[rival.name] += [layers_unknown()] * hides_cause(rival.run, comparison)
+        own[rival.name] += [layers_unknown()] * hides_cause(rival, comparison)
     for finding in dict.fromkeys(each for found in own.values() for each in found):
         names = ", ".join(name for name in own if finding in own[name])
         findings += about(names, [finding]) if len(runs) > 1 else [finding]
-    result = ExplainResult(
-        runs=tuple(figures_of(*each) for each in runs), comparisons=tuple(comparisons), findings=ranked(findings)
-    )
+    result = ExplainResult(runs=tuple(map(figures_of, runs)), comparisons=tuple(comparisons), findings=ranked(findings))
     if report is not None:
         from halfstep.report.html import write_report
 

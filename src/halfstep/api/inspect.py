@@ -8,12 +8,11 @@ from halfstep.arguments.options import Shapes, TargetOptions, parse_shapes
 from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.backends.dla.subgraphs import partition
 from halfstep.errors import DataError, ModelError
-from halfstep.findings import Finding
+from halfstep.findings import Finding, ranked
 from halfstep.ir.graph import Shape, TensorSpec
 from halfstep.measure.figures import Profile
 from halfstep.measure.speed.profile import list_layers, time_layers
 from halfstep.ops.shapes import default_shapes
-from halfstep.ranking import ranked
 from halfstep.results import BuildResult, InspectResult, Tensor
 from halfstep.runtime.engine import Engine
 from halfstep.runtime.introspect import file_of, layers_of

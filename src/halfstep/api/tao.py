@@ -8,11 +8,10 @@ from halfstep.arguments.checks import FilePath, check_count, claim_output, write
 from halfstep.arguments.options import make_target
 from halfstep.arguments.ray import on_ray
 from halfstep.errors import check_choice
-from halfstep.findings import Finding
+from halfstep.findings import Finding, ranked
 from halfstep.passes.load import load_model
 from halfstep.quantize.formats.narrow_models import is_quantised
 from halfstep.quantize.planning.planner import make_plan
-from halfstep.ranking import ranked
 from halfstep.results import TaoResult
 from halfstep.runtime.engine import Engine
 from halfstep.runtime.fingerprint import attach_fingerprint

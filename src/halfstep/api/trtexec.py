@@ -3,8 +3,8 @@ import re
 import halfstep
 from halfstep.arguments.checks import claim_output, writes
 from halfstep.errors import HalfstepError
+from halfstep.findings import ranked
 from halfstep.overwrites import note_read
-from halfstep.ranking import ranked
 from halfstep.report.json import write_json
 from halfstep.results import TrtexecResult
 from halfstep.tensorrt.trtexec.engines import MODEL_FLAGS

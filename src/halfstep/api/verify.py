@@ -7,8 +7,8 @@ from halfstep.arguments.task import shapes_of
 from halfstep.backends.overflow import overflow_ignored
 from halfstep.diagnose.verify.verification import verify_engine
 from halfstep.errors import DataError
+from halfstep.findings import ranked
 from halfstep.ops.shapes import default_shapes
-from halfstep.ranking import ranked
 from halfstep.results import VerifyResult
 from halfstep.runtime.accepted_inputs import accepted_feed
 from halfstep.runtime.introspect import target_name

@@ -1,12 +1,11 @@
 """Numbers in words, and the phrases that several reports share."""
 
 import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from halfstep.findings import PASTE, counted
 from halfstep.measure.figures import AccuracyComparison, outputs_text
-from halfstep.results import Candidate, InspectResult, OptimizeResult
+from halfstep.results import Candidate, OptimizeResult
 
 METRIC_NAMES = {"top1": "top-1", "top5": "top-5", "map": "mAP"}
 _RUINED = 9999
@@ -147,18 +146,3 @@ def evidence_summary(result: OptimizeResult) -> str:
     """What a chosen engine stores of its report."""
     where = target_text(result.device, result.threads)
     return f"{optimize_verdict(result)} Measured on {where}, with {counted(result.samples, 'held-out sample')}."
-
-
-def inspect_verdict(result: InspectResult, subject: str) -> str:
-    precisions = Counter(layer.precision for layer in result.layers)
-    split = ", ".join(
-        f"{count if len(precisions) > 1 else 'all'} in {precision}" for precision, count in precisions.most_common()
-    )
-    segments = sum(layer.backend == "onnxruntime" for layer in result.layers)
-    sets_its_own = result.precision == "fp32" and precisions.keys() - {"fp32"}
-    origin = "keeps the model's own precisions" if sets_its_own else f"is built for {result.precision}"
-    return (
-        f"{subject} {origin} and runs on {target_text(result.device, result.threads)} as "
-        f"{counted(len(result.layers), 'layer')}{f' ({split})' if split else ''}."
-        + (f" ONNX Runtime runs {segments} of them." if segments else "")
-    )

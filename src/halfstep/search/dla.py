@@ -15,15 +15,14 @@ from halfstep.build.repair.repairs import Draft
 from halfstep.build.repair.steering import Steering
 from halfstep.deadline import OutOfTimeError, part_way
 from halfstep.diagnose.diff.data_mismatch import compare_inputs
-from halfstep.findings import Finding
+from halfstep.findings import Finding, ranked
 from halfstep.measure.accuracy.evaluation import Evaluation, Memory, Scoring, evaluate, find_meaning
 from halfstep.measure.entrants import Entrant
 from halfstep.measure.figures import AccuracyComparison
 from halfstep.measure.gate import check_baseline, check_baseline_early, doubt_baseline
 from halfstep.measure.speed.profile import list_layers
 from halfstep.quantize.planning.structure import Layer
-from halfstep.ranking import ranked
-from halfstep.results import DlaCandidate, DlaOptimizeResult
+from halfstep.results import Candidate, OptimizeResult
 from halfstep.runtime.introspect import file_of, layers_of
 from halfstep.runtime.tuning.tuned_engine import tune_engine
 from halfstep.search.choice import veto
@@ -69,10 +68,10 @@ class DlaContest:
         """Of the first plan that only `strict` refused."""
         self._memory = Memory()
         self._evaluation: Evaluation | None = None
-        self._candidates: list[DlaCandidate] = []
+        self._candidates: list[Candidate] = []
         self._calibrated = 0
 
-    def run(self) -> DlaOptimizeResult:
+    def run(self) -> OptimizeResult:
         holdout, winner = self._holdout, None
         findings = [
             *holdout.findings,
@@ -99,7 +98,7 @@ class DlaContest:
         # The winner is stored with the user's options. FP32 runs only with the fallback.
         engine = tune_engine(file_of(chosen.engine), self._target) if winner else chosen.engine
         accuracy = self._candidates[-1].eval if winner else None
-        return DlaOptimizeResult(
+        return OptimizeResult(
             chosen=chosen.name,
             budget=(accuracy and accuracy.budget) or "met",
             candidates=(baseline, *self._candidates),
@@ -195,9 +194,9 @@ class DlaContest:
             raise OutOfTimeError
         return found
 
-    def _candidate(self, entry: _Entry, evaluation: Evaluation | None, reason: str) -> DlaCandidate:
+    def _candidate(self, entry: _Entry, evaluation: Evaluation | None, reason: str) -> Candidate:
         draft, (on_dla, in_int8) = entry.draft, entry.shares
-        return DlaCandidate(
+        return Candidate(
             name=entry.entrant.name,
             precision=entry.entrant.engine.precision,
             calibrator=draft.plan.calibrator if draft else None,

@@ -7,12 +7,11 @@ from halfstep.arguments.task import shapes_of
 from halfstep.deadline import OutOfTimeError, part_way, until
 from halfstep.diagnose.diff.data_mismatch import compare_inputs
 from halfstep.diagnose.diff.diagnosis import Diagnosis, diagnose
-from halfstep.findings import Finding, counted
+from halfstep.findings import Finding, about, counted, ranked
 from halfstep.measure.figures import Profile
 from halfstep.measure.gate import doubt_baseline
 from halfstep.measure.speed.profile import time_layers
 from halfstep.measure.speed.speedup import find_instability
-from halfstep.ranking import about, ranked
 from halfstep.results import Candidate, OptimizeResult
 from halfstep.search.choice import MISSES, Contender, veto
 from halfstep.search.holdout import overlap_finding

@@ -1,10 +1,12 @@
 """The reports of `inspect` and `build`."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from halfstep.findings import counted
 from halfstep.report.document import Block, Document, Paragraph, Table
 from halfstep.report.layers import time_shares, time_table
-from halfstep.report.sentences import inspect_verdict, shape_text, shapes_text
+from halfstep.report.sentences import shape_text, shapes_text, target_text
 from halfstep.results import BuildResult, InspectResult, Tensor
 
 
@@ -15,6 +17,21 @@ def document(result: InspectResult) -> Document:
 def build_document(result: BuildResult) -> Document:
     verdicts = [f"Wrote {result.name}.", inspect_verdict(result, "It")]
     return Document(verdicts, [_interface(result), *_raw_input(result)])
+
+
+def inspect_verdict(result: InspectResult, subject: str) -> str:
+    precisions = Counter(layer.precision for layer in result.layers)
+    split = ", ".join(
+        f"{count if len(precisions) > 1 else 'all'} in {precision}" for precision, count in precisions.most_common()
+    )
+    segments = sum(layer.backend == "onnxruntime" for layer in result.layers)
+    sets_its_own = result.precision == "fp32" and precisions.keys() - {"fp32"}
+    origin = "keeps the model's own precisions" if sets_its_own else f"is built for {result.precision}"
+    return (
+        f"{subject} {origin} and runs on {target_text(result.device, result.threads)} as "
+        f"{counted(len(result.layers), 'layer')}{f' ({split})' if split else ''}."
+        + (f" ONNX Runtime runs {segments} of them." if segments else "")
+    )
 
 
 def _blocks(result: InspectResult) -> Iterator[Block]:

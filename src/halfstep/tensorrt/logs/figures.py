@@ -1,7 +1,7 @@
 """What `explain` returns. Field names are JSON keys."""
 
-import statistics
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -70,51 +70,27 @@ class RunComparison:
     same_samples: bool | None = None
 
 
-def figures_of(name: str, run: Run) -> LoggedRun:
+def figures_of(run: Run) -> LoggedRun:
     summary = run.summary or (summarise({"compute": np.array(run.times)}, None) if run.times else None)
-    timed = [layer for layer in run.layers.values() if layer.time_ms is not None]
+    layers = tuple(map(_logged, run.layers.values()))
+    timed = [layer for layer in layers if layer.time_ms is not None]
     return LoggedRun(
-        name=name,
+        name=run.name,
         files=tuple(run.files),
         version=run.version,
         device=run.device,
         status=run.status,
         precision=run.precision,
-        median_ms=typical_ms(run),
+        median_ms=run.typical_ms,
         summary=summary,
         bound=_bound(run.summary),
         metrics=run.metrics,
         samples=run.samples,
         scored=run.scored,
-        layers=tuple(
-            LoggedLayer(each.name, each.kind, _precision(each), each.device, each.is_reformat, each.time_ms)
-            for each in run.layers.values()
-        ),
-        time_by_precision=_time_by_precision(timed),
-        reformat_ms=sum(layer.time_ms or 0 for layer in timed if layer.is_reformat) if timed else None,
+        layers=layers,
+        time_by_precision=_time_by_category(timed),
+        reformat_ms=sum(layer.time_ms or 0 for layer in timed if layer.reformat) if timed else None,
     )
-
-
-def typical_times(run: Run) -> dict[str, float]:
-    """In ms, by what was measured, the best guide to an engine's speed first."""
-    summary, measured = run.summary or Summary({}), run.times or run.averages
-    times = {
-        "compute": summary.median("compute") or (statistics.median(measured) if measured else None),
-        "latency": summary.median("latency"),
-        "throughput": 1000 / summary.throughput if summary.throughput else None,
-        "image": run.ms_per_image,
-        "layers": sum(layer.time_ms or 0 for layer in run.layers.values()),
-    }
-    return {name: ms for name, ms in times.items() if ms}
-
-
-def typical_ms(run: Run) -> float | None:
-    return next(iter(typical_times(run).values()), None)
-
-
-def share_of_time(run: Run, layers: list[Layer]) -> float | None:
-    total = sum(layer.time_ms or 0 for layer in run.layers.values())
-    return 100 * sum(layer.time_ms or 0 for layer in layers) / total if total else None
 
 
 def _bound(summary: Summary | None) -> str | None:
@@ -123,13 +99,14 @@ def _bound(summary: Summary | None) -> str | None:
     return next((_BOUNDS[stage] for stage in summary.bounds()), "compute")
 
 
-def _precision(layer: Layer) -> str | None:
-    return None if layer.is_opaque else layer.precision
+def _logged(layer: Layer) -> LoggedLayer:
+    precision = None if layer.is_opaque else layer.precision
+    return LoggedLayer(layer.name, layer.kind, precision, layer.device, layer.is_reformat, layer.time_ms)
 
 
-def _time_by_precision(layers: list[Layer]) -> dict[str, float]:
+def _time_by_category(layers: Iterable[LoggedLayer]) -> dict[str, float]:
     totals: dict[str, float] = defaultdict(float)
     for layer in layers:
-        totals["reformat" if layer.is_reformat else _precision(layer) or "unknown"] += layer.time_ms or 0
+        totals[layer.category] += layer.time_ms or 0
     whole = sum(totals.values())
     return {name: 100 * ms / whole for name, ms in sorted(totals.items(), key=lambda item: -item[1]) if ms}

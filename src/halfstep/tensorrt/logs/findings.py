@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from halfstep.findings import Finding
-from halfstep.tensorrt.logs.figures import share_of_time, typical_ms
-from halfstep.tensorrt.logs.runs import NARROWEST_FIRST, Layer, Run
+from halfstep.tensorrt.logs.runs import NARROWEST_FIRST, Layer, Run, total_ms
 from halfstep.tensorrt.timings import UNSTABLE_VARIATION, Summary
 
 _REFORMAT_SHARE = 10
@@ -47,12 +46,12 @@ def _completeness(run: Run) -> Iterator[Finding]:
     elif run.status == "passed" and not (run.has_speed or run.metrics):
         advice = "Leave out --buildOnly and --skipInference, and add --separateProfileRun to any profile."
         yield Finding("not-timed", "The run passed, but has no Performance summary.", advice)
-    elif not (run.status or typical_ms(run) or run.metrics or run.exports):
+    elif not (run.status or run.typical_ms or run.metrics or run.exports):
         yield Finding("incomplete-log", "This is a part of a log, with no times in it.", "Copy the whole of it.")
 
 
 def _invented_ranges(run: Run) -> Iterator[Finding]:
-    """They do harm only in an engine that was built, and in its INT8 layers."""
+    """Invented ranges do harm only in an engine that was built, and in its INT8 layers."""
     if not run.invented_ranges or (run.status == "failed" and not run.has_speed):
         return
     layers = run.layers.values()
@@ -69,7 +68,7 @@ def _invented_ranges(run: Run) -> Iterator[Finding]:
 
 
 def _may_be_int8(layer: Layer) -> bool:
-    return not layer.precision and (layer.multiplies or layer.is_opaque or layer.kind is None)
+    return not layer.precision and (layer.is_gemm or layer.is_opaque or layer.kind is None)
 
 
 def _bounds(summary: Summary) -> Iterator[Finding]:
@@ -93,7 +92,7 @@ def _bounds(summary: Summary) -> Iterator[Finding]:
 
 
 def _launch_cost(run: Run) -> Iterator[Finding]:
-    typical = typical_ms(run) or 0
+    typical = run.typical_ms or 0
     if not run.summary and 0 < len(run.times) <= _FEW_RUNS and typical < _LAUNCH_MS:
         yield Finding(
             "launch-cost",
@@ -117,13 +116,13 @@ def _float_fallbacks(run: Run) -> Iterator[Finding]:
             "Without Q/DQ nodes, TensorRT runs a transformer's blocks there in float. Try `halfstep export`.",
             _nodes(opaque),
         )
-    products = [layer for layer in layers if layer.multiplies and layer.precision]
+    gemms = [layer for layer in layers if layer.is_gemm and layer.precision]
     if wide := [
-        layer for layer in products if NARROWEST_FIRST.index(layer.precision or "") > NARROWEST_FIRST.index(wanted)
+        layer for layer in gemms if NARROWEST_FIRST.index(layer.precision or "") > NARROWEST_FIRST.index(wanted)
     ]:
         yield Finding(
             "float-fallback",
-            f"{len(wide)} of {len(products)} convolution and matmul layers are not in {wanted.upper()}."
+            f"{len(wide)} of {len(gemms)} convolution and matmul layers are not in {wanted.upper()}."
             + _cost(run, wide),
             "A flag only permits a precision: TensorRT keeps a wider one where that is faster, or a scale is missing.",
             _nodes(wide),
@@ -148,7 +147,7 @@ def _dla_fallbacks(run: Run) -> Iterator[Finding]:
 
 def _reformats(run: Run) -> Iterator[Finding]:
     reformats = [layer for layer in run.layers.values() if layer.is_reformat]
-    if (share_of_time(run, reformats) or 0) > _REFORMAT_SHARE:
+    if (_share_of_time(run, reformats) or 0) > _REFORMAT_SHARE:
         yield Finding(
             "conversion-overhead",
             f"{len(reformats)} of {len(run.layers)} layers only change a tensor's type or layout."
@@ -158,8 +157,13 @@ def _reformats(run: Run) -> Iterator[Finding]:
         )
 
 
+def _share_of_time(run: Run, layers: list[Layer]) -> float | None:
+    whole = total_ms(run.layers.values())
+    return 100 * total_ms(layers) / whole if whole else None
+
+
 def _cost(run: Run, layers: list[Layer]) -> str:
-    share = share_of_time(run, layers)
+    share = _share_of_time(run, layers)
     return "" if share is None else f" They take {share:.1f}% of the time."
 
 

@@ -1,11 +1,22 @@
 """One run, as far as its files tell of it."""
 
 import re
+import statistics
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from halfstep.tensorrt.timings import Summary
 
-NARROWEST_FIRST = ("int4", "int8", "fp8", "fp16", "bf16", "fp32")
+_SPELLINGS = {
+    "int4": "int4",
+    "int8": "int8",
+    "fp8": "fp8",
+    "fp16": "fp16|half",
+    "bf16": "bf16|bfloat",
+    "fp32": "fp32|float",
+}
+"""How TensorRT writes each precision, as patterns."""
+NARROWEST_FIRST = tuple(_SPELLINGS)
 NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?"
 PRECISION = re.compile(r"(?i)(?<![a-z])(fp32|fp16|bf16|fp8|int8)(?!\d)")
 
@@ -30,7 +41,7 @@ class Layer:
         return self.device != "dla" and (self.kind == "Myelin" or self.name.startswith("{ForeignNode"))
 
     @property
-    def multiplies(self) -> bool:
+    def is_gemm(self) -> bool:
         return bool(re.search("conv|gemm|mat_?mul|matrixmul|fullyconn|depthwise|attention", self.kind or "", re.I))
 
 
@@ -48,6 +59,8 @@ class Run:
     files: list[str]
     label: str = ""
     """What its file calls it, if the file holds several runs."""
+    name: str = ""
+    """What tells it from the other runs, once all files are read."""
     exports: list[str] = field(default_factory=list)
     """Which of `layers` and `profile` it has a file for."""
     command: str = ""
@@ -101,12 +114,33 @@ class Run:
         return next((name for name in NARROWEST_FIRST if name in known), None)
 
     @property
+    def typical_times(self) -> dict[str, float]:
+        """In ms, by what was measured, the best guide to an engine's speed first."""
+        summary, measured = self.summary or Summary({}), self.times or self.averages
+        times = {
+            "compute": summary.median("compute") or (statistics.median(measured) if measured else None),
+            "latency": summary.median("latency"),
+            "throughput": 1000 / summary.throughput if summary.throughput else None,
+            "image": self.ms_per_image,
+            "layers": total_ms(self.layers.values()),
+        }
+        return {name: ms for name, ms in times.items() if ms}
+
+    @property
+    def typical_ms(self) -> float | None:
+        return next(iter(self.typical_times.values()), None)
+
+    @property
     def scored(self) -> tuple[int, int] | None:
         """The first image and the last. A batch that was cut down shows only in the number of images."""
         if not self.window or not self.window.batches:
             return None
         size = self.samples // self.window.batches if self.samples else self.window.batch_size
         return self.window.skipped * size, (self.window.skipped + self.window.batches) * size - 1
+
+
+def total_ms(layers: Iterable[Layer]) -> float:
+    return sum(layer.time_ms or 0 for layer in layers)
 
 
 def precision_named(text: str) -> str | None:
@@ -118,19 +152,7 @@ def as_per_cent(score: float, has_sign: bool) -> float:
     return score if has_sign or score > 1 else round(100 * score, 6)
 
 
-def precision_of(datatype: str) -> str | None:
-    """From a bare `Half`, or from prose such as `Channel major FP16 format`. None for indices and masks."""
-    spellings = {
-        "int8": "int8",
-        "int4": "int4",
-        "fp8": "fp8",
-        "bf16": "bf16|bfloat",
-        "fp16": "fp16|half",
-        "fp32": "fp32|float",
-    }
-    return next((name for name, pattern in spellings.items() if re.search(pattern, datatype, re.I)), None)
-
-
 def layer_precision(*datatypes: str) -> str | None:
-    """The first that is a float or INT8, of the weights' type, the inputs' and the outputs'."""
-    return next(filter(None, map(precision_of, datatypes)), None)
+    """The first precision that a layer's types name, as a bare `Half` or in prose. Indices and masks name none."""
+    named = (name for each in datatypes for name, pattern in _SPELLINGS.items() if re.search(pattern, each, re.I))
+    return next(named, None)

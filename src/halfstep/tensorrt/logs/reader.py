@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from halfstep.errors import DataError
-from halfstep.tensorrt.logs.exports import read_export
-from halfstep.tensorrt.logs.parser import read_log
-from halfstep.tensorrt.logs.pasted import pasted_lines
+from halfstep.tensorrt.logs.cleanup import figures_in_table, pasted_lines, plain_table
+from halfstep.tensorrt.logs.json_exports import read_export
+from halfstep.tensorrt.logs.log_parser import read_log
 from halfstep.tensorrt.logs.runs import Run, precision_named
-from halfstep.tensorrt.logs.tables import figures_in_table, plain_table
 from halfstep.tensorrt.logs.time_lists import read_lists
 from halfstep.tensorrt.logs.typed_figures import figure_named, read_words
 from halfstep.text import read_text
@@ -23,15 +22,15 @@ _FEWEST_IN_A_LIST = 3
 """Ten lines of `Latency: 0.6 ms` are one list, and two are two summaries."""
 
 
-def gather_runs(paths: Sequence[str]) -> dict[str, Run]:
-    """By name, in the order of their first files."""
+def read_runs(paths: Sequence[str]) -> list[Run]:
+    """The runs, each with a name of its own, in the order of their first files."""
     runs: list[Run] = []
     parts: list[Run] = []
     for path in paths:
         text = read_text(path)
         if exported := read_export(path, text):
             parts += exported
-        elif found := _read_runs(path, text):
+        elif found := _runs_in_text(path, text):
             runs += found
         else:
             raise DataError(
@@ -47,10 +46,12 @@ def gather_runs(paths: Sequence[str]) -> dict[str, Run]:
     for run in runs:
         named = precision_named(run.label) or precision_named(" ".join([Path(run.files[0]).name, *_engine(run)]))
         run.permitted = run.permitted or ((named,) if named and not run.precision else ())
-    return dict(zip(_names(runs), runs, strict=True))
+    for run, name in zip(runs, _names(runs), strict=True):
+        run.name = name
+    return runs
 
 
-def _read_runs(path: str, text: str) -> list[Run]:
+def _runs_in_text(path: str, text: str) -> list[Run]:
     lines = pasted_lines(text)
     plain = "\n".join(line.text for line in lines)
     if any(line.prefix for line in lines) or _ONLY_IN_LOGS.search(plain):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from halfstep.tensorrt.logs.pasted import Line
+from halfstep.tensorrt.logs.cleanup import Line
 from halfstep.tensorrt.logs.runs import NARROWEST_FIRST, NUMBER, PRECISION, Run, Window, as_per_cent, layer_precision
 from halfstep.tensorrt.timings import Summary
 

@@ -23,7 +23,7 @@ _LIST_START = re.compile(r'\s*(?:\{\s*"Layers"\s*:\s*)?\[\s*(?=[{"])')
 
 
 def read_export(path: str, text: str) -> list[Run]:
-    """Empty if the text is none of them."""
+    """Empty if the text is no export."""
     items, whole = _items(text)
     run = Run([path], status=None if whole else "cut")
     records = [item for item in items if isinstance(item, dict)]
@@ -61,7 +61,7 @@ def _leading_items(text: str, position: int) -> Iterator[Any]:
             position = found.start() if (found := start.search(text, position)) else len(text)
 
 
-def _time(value: Any) -> float:
+def _time(value: float | str) -> float:
     if not 0 <= float(value) < math.inf:
         raise ValueError(value)
     return float(value)

@@ -11,7 +11,7 @@ from scipy.special import stdtrit
 
 from halfstep.findings import Finding
 from halfstep.measure.verdicts import ACCURACY_MARGIN, TIME_MARGIN, Interval, Verdict, count_to_settle, judge, shrinking
-from halfstep.tensorrt.logs.figures import RunComparison, typical_times
+from halfstep.tensorrt.logs.figures import RunComparison
 from halfstep.tensorrt.logs.runs import NARROWEST_FIRST, Run
 
 _BLOCKS = 10
@@ -22,21 +22,16 @@ _CLEAR_RATIO = 1.1
 _Z = NormalDist().inv_cdf(0.975)
 
 
-class Named(NamedTuple):
-    name: str
-    run: Run
-
-
-class _Error(NamedTuple):
+class _Variance(NamedTuple):
     """Of the logarithm of a run's typical time."""
 
     variance: float
     freedom: int
 
 
-def compare_runs(baseline: Named, rival: Named) -> tuple[RunComparison, list[Finding]]:
-    comparison = _with_speed(RunComparison(rival.name, baseline.name), baseline.run, rival.run)
-    comparison = _with_accuracy(comparison, baseline.run, rival.run)
+def compare_runs(baseline: Run, rival: Run) -> tuple[RunComparison, list[Finding]]:
+    comparison = _with_speed(RunComparison(rival.name, baseline.name), baseline, rival)
+    comparison = _with_accuracy(comparison, baseline, rival)
     findings = [*_unlike(baseline, rival, comparison), *_no_speedup(baseline, rival, comparison)]
     return comparison, [*_unrelated_outputs(baseline, rival), *_unrelated_outputs(rival, baseline), *findings]
 
@@ -48,12 +43,12 @@ def hides_cause(rival: Run, comparison: RunComparison) -> bool:
 
 def _with_speed(comparison: RunComparison, baseline: Run, rival: Run) -> RunComparison:
     """Only like is held against like. Streams that share a device slow each other, so then throughput comes first."""
-    before, after = typical_times(baseline), typical_times(rival)
+    before, after = baseline.typical_times, rival.typical_times
     measures = ["throughput"] * (baseline.several_streams or rival.several_streams) + list(before)
     if not (measure := next((name for name in measures if name in before and name in after), None)):
         return comparison
     speedup = before[measure] / after[measure]
-    first, second = (_error(run) if measure == "compute" else None for run in (baseline, rival))
+    first, second = (_variance(run) if measure == "compute" else None for run in (baseline, rival))
     if first is None or second is None:
         clear = max(speedup, 1 / speedup) >= _CLEAR_RATIO
         verdict: Verdict = "undecided" if not clear else "faster" if speedup > 1 else "slower"
@@ -73,13 +68,13 @@ def _to_settle(estimate: float, interval: Interval, count: int, margin: float) -
     return count_to_settle(shrinking(estimate, interval, count), count, margin)
 
 
-def _error(run: Run) -> _Error | None:
+def _variance(run: Run) -> _Variance | None:
     """From the times themselves, or else from how far the summary's lowest percentile lies above its median."""
     values = np.log([each for each in run.times or run.averages if each > 0])
     if len(values) >= _FEWEST_FOR_BLOCKS:
         values = np.array([np.median(block) for block in np.array_split(values, _BLOCKS)])
     if len(values) > 1:
-        return _Error(float(values.var(ddof=1)) / len(values), len(values) - 1)
+        return _Variance(float(values.var(ddof=1)) / len(values), len(values) - 1)
     compute = run.summary.stages.get("compute", {}) if run.summary else {}
     tails = sorted(
         (float(key[1:]), value) for key, value in compute.items() if key[0] == "p" and 75 <= float(key[1:]) < 100
@@ -87,7 +82,7 @@ def _error(run: Run) -> _Error | None:
     if not tails or not 0 < compute.get("median", 0) <= tails[0][1]:
         return None
     deviation = math.log(tails[0][1] / compute["median"]) / NormalDist().inv_cdf(tails[0][0] / 100)
-    return _Error(deviation**2 / _BLOCKS, _BLOCKS - 1)
+    return _Variance(deviation**2 / _BLOCKS, _BLOCKS - 1)
 
 
 def _with_accuracy(comparison: RunComparison, baseline: Run, rival: Run) -> RunComparison:
@@ -127,26 +122,25 @@ def _wilson(share: float, count: int) -> Interval:
     return (centre - half_width) / (1 + _Z**2 / count), (centre + half_width) / (1 + _Z**2 / count)
 
 
-def _unlike(baseline: Named, rival: Named, comparison: RunComparison) -> Iterator[Finding]:
-    first, second = baseline.run, rival.run
+def _unlike(baseline: Run, rival: Run, comparison: RunComparison) -> Iterator[Finding]:
     if comparison.same_samples is False:
         yield Finding(
             "different-samples",
-            f"The samples differ: {baseline.name} scored {_scored(first)}, and {rival.name} {_scored(second)}. "
+            f"The samples differ: {baseline.name} scored {_scored(baseline)}, and {rival.name} {_scored(rival)}. "
             "So the difference in accuracy may lie in the data.",
             "Score both on the same samples, as `halfstep eval` does. In sampleINT8, give both the same batch=.",
         )
     if comparison.speedup is None:
-        if first.has_speed and second.has_speed:
+        if baseline.has_speed and rival.has_speed:
             message = f"{baseline.name} and {rival.name} give no time of the same kind, so they are not compared."
             yield Finding("different-measures", message, "Give the whole Performance summary of each.")
         return
-    if first.shapes and second.shapes and sorted(first.shapes.values()) != sorted(second.shapes.values()):
-        sizes = " against ".join(", ".join(run.shapes.values()) for run in (first, second))
+    if baseline.shapes and rival.shapes and sorted(baseline.shapes.values()) != sorted(rival.shapes.values()):
+        sizes = " against ".join(", ".join(run.shapes.values()) for run in (baseline, rival))
         message = f"{baseline.name} and {rival.name} ran on inputs of different sizes: {sizes}."
         yield Finding("different-shapes", message, "Give both the same --shapes.")
-    if first.device and second.device and first.device != second.device:
-        message = f"{baseline.name} ran on {first.device}, and {rival.name} on {second.device}."
+    if baseline.device and rival.device and baseline.device != rival.device:
+        message = f"{baseline.name} ran on {baseline.device}, and {rival.name} on {rival.device}."
         yield Finding("different-devices", message, "To compare the engines, run both on one device.")
 
 
@@ -155,8 +149,8 @@ def _scored(run: Run) -> str:
     return f"{run.samples:,} images{window}" if run.samples else f"images{window}"
 
 
-def _no_speedup(baseline: Named, rival: Named, comparison: RunComparison) -> Iterator[Finding]:
-    precisions = [each.run.precision for each in (baseline, rival)]
+def _no_speedup(baseline: Run, rival: Run, comparison: RunComparison) -> Iterator[Finding]:
+    precisions = [baseline.precision, rival.precision]
     if comparison.speedup is None or None in precisions or precisions[0] == precisions[1]:
         return
     rival_is_narrower = NARROWEST_FIRST.index(precisions[1] or "") < NARROWEST_FIRST.index(precisions[0] or "")
@@ -167,12 +161,12 @@ def _no_speedup(baseline: Named, rival: Named, comparison: RunComparison) -> Ite
         yield Finding("no-speedup", message, "Look at what bounds the time, and at which layers are really narrow.")
 
 
-def _unrelated_outputs(good: Named, bad: Named) -> Iterator[Finding]:
+def _unrelated_outputs(good: Run, bad: Run) -> Iterator[Finding]:
     """Rounding swaps near ties. It can push out of the top five only a label that was not already first."""
-    first, second = good.run.metrics, bad.run.metrics
+    first, second = good.metrics, bad.metrics
     if len(first) < 2 or len(second) < 2:
         return
-    interval = _difference_interval(good.run, bad.run, "top5")
+    interval = _difference_interval(good, bad, "top5")
     loss, at_risk = first["top5"] - second["top5"], first["top5"] - first["top1"]
     if (-interval[1] if interval else loss) > max(at_risk, ACCURACY_MARGIN):
         yield Finding(
