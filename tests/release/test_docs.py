@@ -5,7 +5,7 @@ import re
 import pytest
 
 import halfstep
-from halfstep.ops.operators import TRANSLATORS
+from halfstep.ops.operators import OPS
 from tests.release.surface import ROOT, commands, finding_codes, json_records, python_names
 
 PAGES = sorted(
@@ -115,4 +115,6 @@ def test_the_findings_page_has_exactly_the_codes():
 
 
 def test_the_operators_page_has_exactly_the_native_operators():
-    assert {name for row in rows(read("operators.md")) for name in quoted(row[0])} == set(TRANSLATORS)
+    assert {name for row in rows(read("operators.md")) for name in quoted(row[0])} == {
+        name for name, op in OPS.items() if op.translate
+    }

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from itertools import islice, product
 
 from halfstep.ir.graph import Graph, Shape, TensorSpec
-from halfstep.ops.batch_axes import RECURRENT, Axes, trace_batch
+from halfstep.ops.batch_axes import Axes, trace_batch
+from halfstep.ops.op import BatchRule
+from halfstep.ops.operators import op_of
 
 _MOST_FOR_ONE_AXIS = 8
 
@@ -37,7 +39,7 @@ def possible_batchings(graph: Graph) -> list[Batching]:
     if not (inputs := graph.inputs):
         return []
     lead, *others = sorted(inputs, key=lambda spec: (0 not in _free_axes(spec), -len(_dims(spec))))
-    is_recurrent = any(node.op in RECURRENT for node in graph.nodes)
+    is_recurrent = any(op_of(node).batch_rule is BatchRule.RECURRENT for node in graph.nodes)
     places = [(lead, axis) for axis in range(len(_dims(lead))) if _may_count_samples(lead, axis, is_recurrent)]
     places += [(spec, axis) for spec in others for axis in _free_axes(spec)[:1] if axis == 0]
     places += [(spec, 0) for spec in others if _dims(spec)[:1] == (1,) and len(_dims(spec)) > 1]

@@ -24,7 +24,9 @@ class Abilities(NamedTuple):
     top_k: bool = False
     """Whether it has a kernel for TopK. If not, ONNX Runtime runs that."""
     joins_products: bool = False
-    """Whether products that share their left side are quicker as one."""
+    """Whether GEMMs that share their left side are quicker as one."""
+    zero_taps: bool = False
+    """Whether a float transposed convolution may be one layer, with weights of zero for missing taps, as in INT8."""
 
 
 @dataclass(frozen=True)

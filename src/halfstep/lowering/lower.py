@@ -10,6 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from halfstep.ir.graph import Graph, Node, Shape
+from halfstep.ir.quantization import DEQUANTIZE, QUANTIZE, WIDENING_OPS
 from halfstep.layers.derived import Derived
 from halfstep.layers.expression import ROW_OPS, core
 from halfstep.layers.formula import flatten
@@ -22,22 +23,11 @@ from halfstep.lowering.partition import in_phases, small_islands
 from halfstep.lowering.siblings import join_products
 from halfstep.ops.builder import Builder, UnsupportedError
 from halfstep.ops.evaluate import evaluate, is_repeatable
-from halfstep.ops.operators import TRANSLATORS, why_foreign
+from halfstep.ops.operators import op_of
 from halfstep.ops.shapes import infer
 from halfstep.ops.types import Inferred
 
-_WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-_KEEP_NARROW = (
-    "DequantizeLinear",
-    "Cast",
-    "Identity",
-    "Transpose",
-    "Reshape",
-    "Squeeze",
-    "Unsqueeze",
-    "Slice",
-    "Gather",
-)
+_OLDEST_OPSET = 21  # Translators know only the forms that operators have from here on.
 _MOST_GROWTH = 8  # A node of constants is folded unless its result has this many times the elements of its inputs.
 
 
@@ -85,11 +75,9 @@ class Lowerer:
     def _narrow_weights(self) -> frozenset[Node]:
         """The nodes that widen a layer's weights. However small, they are not folded, as that would widen the layer."""
         graph = self.graph
-        weights = (node.inputs[1] for node in graph.nodes if node.op in _WEIGHTED and not node.domain)
+        weights = (node.inputs[1] for node in graph.nodes if op_of(node).has_weights)
         writers = (graph.producers[name] for name in weights if name in graph.producers)
-        return frozenset(
-            node for node in writers if node.op in ("DequantizeLinear", "Cast") and node not in self._varying
-        )
+        return frozenset(node for node in writers if node.op in WIDENING_OPS and node not in self._varying)
 
     def _attempt(
         self,
@@ -126,9 +114,12 @@ def _nodes_to_run(graph: Graph, inferred: Inferred) -> list[Node]:
 
 def _obstacle(node: Node, graph: Graph, inferred: Inferred, abilities: Abilities) -> str:
     """Why a node cannot be native, as far as its operator and types tell."""
-    if why := why_foreign(node, graph.opsets):
-        return why
-    if node.op == "TopK" and not abilities.top_k:
+    op = op_of(node)
+    if op.translate is None:
+        return "there is no native layer for this operator"
+    if (opset := graph.opsets.get("", _OLDEST_OPSET)) < _OLDEST_OPSET:
+        return f"the model could not be raised from opset {opset}"
+    if not op.is_offered(abilities):
         return "there is no native layer for this operator on this device"
     for name in node.reads + node.outputs:
         if name and name not in inferred.values:
@@ -145,10 +136,10 @@ def _obstacle(node: Node, graph: Graph, inferred: Inferred, abilities: Abilities
 def _is_only_dequantized(name: str, graph: Graph) -> bool:
     """Whether native layers are sure to be all that meet an FP8 tensor, as not every backend stores it as such."""
     writer = graph.producers.get(name)
-    if (writer and writer.op != "QuantizeLinear") or any(name == spec.name for spec in graph.inputs + graph.outputs):
+    if (writer and writer.op != QUANTIZE) or any(name == spec.name for spec in graph.inputs + graph.outputs):
         return False
     readers = graph.consumers.get(name, [])
-    scales = [graph.constants.get(node.inputs[1]) if node.op == "DequantizeLinear" else None for node in readers]
+    scales = [graph.constants.get(node.inputs[1]) if node.op == DEQUANTIZE else None for node in readers]
     return all(scale is not None and (scale.size == 1 or writer is None) for scale in scales)
 
 
@@ -186,10 +177,11 @@ class _Attempt:
             self._owners[node] = builder.fuser.last
 
     def _translated(self, node: Node) -> Sequence[Value]:
-        if node in self._obstacles:
+        translate = op_of(node).translate
+        if translate is None or node in self._obstacles:
             raise UnsupportedError(self._obstacles[node])
         try:
-            results = TRANSLATORS[node.op](self.builder)
+            results = translate(self.builder)
         except (ValueError, IndexError) as error:  # onnx's shape rules let many an invalid node pass.
             raise UnsupportedError(f"its inputs and attributes do not fit each other: {error}") from error
         results = [results] if isinstance(results, Value) else results
@@ -211,7 +203,7 @@ class _Attempt:
                 return None
         if not is_repeatable(node) or not all(name in types for name in node.outputs):
             return None
-        if node.op in _KEEP_NARROW:
+        if _only_relabels(node) or node.op == "Gather":
             with suppress(UnsupportedError):
                 results = self._translated(node)
                 if all(result.tensor.value is not None for result in results):
@@ -313,7 +305,11 @@ _HEADS = (
     "LayerNormalization",
     "GridSample",
 )
-_MINOR = ("DequantizeLinear", "Cast", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Slice")
+
+
+def _only_relabels(node: Node) -> bool:
+    """Whether the node's result can be the stored bytes of its input, read in another way."""
+    return op_of(node).is_view or node.op in WIDENING_OPS
 
 
 def _layer_name(nodes: list[Node], outputs: tuple[Tensor, ...]) -> str:
@@ -322,6 +318,6 @@ def _layer_name(nodes: list[Node], outputs: tuple[Tensor, ...]) -> str:
         return outputs[0].name
 
     def rank(node: Node) -> tuple[bool, int, bool]:
-        return not node.user_names, _HEADS.index(node.op) if node.op in _HEADS else len(_HEADS), node.op in _MINOR
+        return not node.user_names, _HEADS.index(node.op) if node.op in _HEADS else len(_HEADS), _only_relabels(node)
 
     return min(nodes, key=rank).name

@@ -14,13 +14,14 @@ from halfstep.ir.graph import Graph, Node
 from halfstep.layers.expression import Watch
 from halfstep.layers.kinds import Attention, Layer, Reduction, Segment
 from halfstep.layers.tensor import FLOATS
+from halfstep.ops.operators import OPS, op_of
 
 LEAST_OVERFLOW = 65520.0
 """Half a step past FP16's largest value: the least that rounds to infinity."""
 
 _ONNX_FLOAT16 = 10
 _MASK_LIMIT = -1e4
-_MOVES = frozenset(("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Concat"))
+_MOVES = frozenset(name for name, op in OPS.items() if op.is_view) | {"Split", "Concat"}
 _COPIES = frozenset(("Expand", "Tile", "Gather", "Trilu", "Pad", "Where", "Cast", "CastLike"))
 _CARRIERS = _MOVES | _COPIES | {"Add", "Sum", "Sub", "Mul", "Div", "Max", "Min", "Clip"}
 _SOFTMAXES = frozenset(("Softmax", "LogSoftmax"))
@@ -89,7 +90,7 @@ class Watches:
         elsewhere = set(barred)
         for node in reversed(self._graph.nodes):
             is_carried = node.op in through and elsewhere.isdisjoint(node.outputs)
-            if not is_carried and node not in ends and node.op not in ("Shape", "Size"):
+            if not is_carried and node not in ends and not op_of(node).reads_only_shapes:
                 elsewhere.update(node.reads)
         return self._graph.producers.keys() - elsewhere
 

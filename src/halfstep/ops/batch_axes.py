@@ -10,39 +10,13 @@ import numpy as np
 
 from halfstep.errors import DataError, ModelError
 from halfstep.ir.graph import Graph, Node, Shape
-from halfstep.ir.onnx import deformable
+from halfstep.ops.op import BatchRule
+from halfstep.ops.operators import op_of
 from halfstep.ops.shapes import infer
 
 Axes = Mapping[str, int | None]
 """The batch axis of each tensor, or None for one that all samples share."""
 
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_POINTWISE = _names(
-    """Abs Acos Acosh Add And Asin Asinh Atan Atanh Bernoulli BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast
-    CastLike Ceil Celu Clip Cos Cosh DequantizeLinear Div Dropout Elu Equal Erf Exp Floor Gelu Greater GreaterOrEqual
-    HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Less LessOrEqual Log Max Mean Min Mish Mod Mul Neg Not Or Pow
-    PRelu QuantizeLinear RandomNormalLike RandomUniformLike Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh
-    Softplus Softsign Sqrt Sub Sum Swish Tan Tanh ThresholdedRelu Where Xor"""
-)
-_MIXING_SHOWS_IN_SHAPES = _POINTWISE | _names(
-    """ArgMax ArgMin DynamicQuantizeLinear Expand Gemm MatMul MatMulInteger OneHot QLinearMatMul ReduceL1 ReduceL2
-    ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Tile Transpose"""
-)
-_RESHAPES = _names("Flatten Reshape Squeeze Unsqueeze")
-_WINDOWS = _names("AveragePool Conv ConvInteger ConvTranspose LpPool MaxPool QLinearConv")
-RECURRENT = _names("GRU LSTM RNN")
-_BATCH_FIRST = _WINDOWS | _names(
-    """BatchNormalization DepthToSpace GlobalAveragePool GlobalLpPool GlobalMaxPool GroupNormalization
-    InstanceNormalization LRN Resize SpaceToDepth"""
-)
-_ALL_BATCH_FIRST = frozenset({"Attention", "GridSample", "RotaryEmbedding", deformable.OP})
-_DEFAULT_AXES = dict.fromkeys(_names("Concat Gather GatherElements ScatterElements Split"), 0)
-_DEFAULT_AXES |= dict.fromkeys(_names("Hardmax LogSoftmax LpNormalization Softmax TopK"), -1)
-_TAKE_SIZES = _names("Expand Reshape Resize Slice Tile")
 _OPEN_END = 9999
 """Exporters write a slice that runs to the end with a bound at least this large."""
 
@@ -97,7 +71,7 @@ class _Tracer:
         if node.op == "Gather" and not node.domain and self._gathers_own_rows(node):
             self._rows[made[0]] = _Rows(0, 1)
             return True
-        data = node.reads[:1] if node.op in _TAKE_SIZES else node.reads
+        data = node.reads[:1] if op_of(node).takes_sizes else node.reads
         if not all(map(self._is_same_for_all, data)) or any(name in self._rows for name in node.reads[len(data) :]):
             return False
         batched = [name for name in data if self._growing(name)]
@@ -124,10 +98,13 @@ class _Tracer:
         return axes
 
     def steps_along_batch(self, node: Node) -> bool:
-        if node.domain or node.op not in RECURRENT | _WINDOWS or not self._is_known(node.inputs[0]):
+        batch_rule = op_of(node).batch_rule
+        if batch_rule not in (BatchRule.RECURRENT, BatchRule.WINDOW) or not self._is_known(node.inputs[0]):
             return False
         growing = self._growing(node.inputs[0])
-        return node.attributes.get("layout", 0) in growing if node.op in RECURRENT else max(growing, default=0) > 1
+        if batch_rule is BatchRule.RECURRENT:
+            return node.attributes.get("layout", 0) in growing
+        return max(growing, default=0) > 1
 
     def reach_along_batch(self, node: Node) -> int:
         if node.domain or node.op not in ("Concat", "Pad", "Slice"):
@@ -180,7 +157,7 @@ class _Tracer:
         if not sources:
             return _Rows(axis, shape[axis] // self._batch)
         source, rows = next(iter(sources.items()))
-        if node.op in _RESHAPES:
+        if op_of(node).batch_rule is BatchRule.RESHAPE:
             run, rest = divmod(
                 rows.run * math.prod(self._shape(source)[rows.axis + 1 :]), math.prod(shape[axis + 1 :]) or 1
             )
@@ -190,25 +167,26 @@ class _Tracer:
 
     def _keeps_apart(self, node: Node, batched: list[str]) -> bool:
         """Whether the node does the same to each place along the batch axis, on its own."""
-        if node.domain and node.op != deformable.OP:
+        op = op_of(node)
+        if node.domain and op.batch_rule is BatchRule.UNKNOWN:
             return False
         if not batched:
             return node.op == "Expand" or (node.op == "Tile" and self._repeats_one_row(node))
-        if node.op in _MIXING_SHOWS_IN_SHAPES | _RESHAPES:
+        if op.batch_rule in (BatchRule.SHOWN_BY_SHAPES, BatchRule.RESHAPE):
             return True
-        if node.op in _ALL_BATCH_FIRST:
+        if op.batch_rule is BatchRule.FIRST_AXIS_OF_ALL:
             return all(self._axis(name) == 0 for name in batched)
         if (axis := self._axis(node.inputs[0])) is None:
             return node.op == "Gather"
-        if node.op in RECURRENT:
+        if op.batch_rule is BatchRule.RECURRENT:
             return bool(axis == 1 - node.attributes.get("layout", 0))
-        if node.op in _DEFAULT_AXES:
-            return bool(node.attributes.get("axis", _DEFAULT_AXES[node.op]) % len(self._shape(node.inputs[0])) != axis)
+        if op.default_axis is not None:
+            return bool(node.attributes.get("axis", op.default_axis) % len(self._shape(node.inputs[0])) != axis)
         return len(batched) == 1 and self._passes_over(node, axis)
 
     def _passes_over(self, node: Node, axis: int) -> bool:
         rank, settings = len(self._shape(node.inputs[0])), [self._large.values.get(name) for name in node.inputs[1:]]
-        if node.op in _BATCH_FIRST:
+        if op_of(node).batch_rule in (BatchRule.FIRST_AXIS, BatchRule.WINDOW):
             return axis == 0 and not node.attributes.get("training_mode")
         match node.op, *settings:
             case "LayerNormalization" | "RMSNormalization", *_:

@@ -12,17 +12,10 @@ from halfstep.ir.feeds import check_shape, format_shape
 from halfstep.ir.graph import Graph, Node, Shape
 from halfstep.ir.limits import check_tensor_size
 from halfstep.ir.onnx.nodes import describe
-from halfstep.ops.evaluate import evaluate, is_repeatable
-from halfstep.ops.types import (
-    Inferred,
-    InvalidNodeError,
-    MisfitError,
-    PartialShape,
-    PartialType,
-    TensorType,
-    Types,
-    output_types,
-)
+from halfstep.ir.quantization import DEQUANTIZE
+from halfstep.ops.evaluate import evaluate, is_repeatable, output_types
+from halfstep.ops.operators import op_of
+from halfstep.ops.types import Inferred, InvalidNodeError, MisfitError, PartialShape, PartialType, TensorType, Types
 
 _SMALL_WEIGHT_ELEMENTS = 1024
 # A larger result is left for run time, unless it is no larger than what it is made from.
@@ -154,7 +147,7 @@ class Walk:
 
     def visit(self, node: Node, max_bytes: int | None) -> None:
         """Find the outputs' types, and their values if they take at most `max_bytes` more than the inputs."""
-        results = self._from_shape(node) if node.op in ("Shape", "Size", "Constant") else None
+        results = self._from_shape(node) if op_of(node).reads_only_shapes or node.op == "Constant" else None
         if results is None:
             values = list(map(self.values.get, node.inputs))
             types = output_types(node, list(map(self.types.get, node.inputs)), values, self.opsets)
@@ -195,7 +188,7 @@ class Walk:
         if widens(node, first.dtype, known[0].dtype) and first.ndim > 1 and first.size > _SMALL_WEIGHT_ELEMENTS:
             return False
         if not all(map(_is_static, known)):
-            return node.op in ("NonZero", "Unique", "Compress", "Range")
+            return op_of(node).is_sized_by_data
         size = sum(math.prod(found.shape) * found.dtype.itemsize for found in known)
         return size <= max_bytes or size <= max_bytes + sum(self.values[name].nbytes for name in node.reads)
 
@@ -203,7 +196,7 @@ class Walk:
 def widens(node: Node, source: np.dtype, result: np.dtype) -> bool:
     """Whether the node turns narrow numbers into the floats that they stand for."""
     if node.op != "Cast":
-        return node.op == "DequantizeLinear"
+        return node.op == DEQUANTIZE
     return (
         source.kind != "b"
         and source.itemsize <= 2

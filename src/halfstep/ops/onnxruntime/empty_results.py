@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from halfstep.ir.graph import Node
-from halfstep.ops.types import InvalidNodeError, MisfitError, PartialType, output_types
+from halfstep.ops.evaluate import output_types
+from halfstep.ops.types import InvalidNodeError, MisfitError, PartialType
 
 Inputs = Sequence[Any]
 """Arrays, with None for an absent one."""

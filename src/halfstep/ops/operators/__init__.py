@@ -1,18 +1,40 @@
-"""One translator for each native ONNX operator. Importing a module registers its operators."""
+"""Each operator's `Op` record, in the `OPS` list of its family's module."""
 
-from halfstep.ops.operators import (  # noqa: F401
+from halfstep.ir.graph import Node
+from halfstep.ops.op import Op
+from halfstep.ops.operators import (
     convolution,
     elementwise,
+    foreign,
     matmul,
     movement,
     normalization,
     pooling,
-    quantization,
+    quantization_records,
     resize,
     sampling,
-    selection,
     views,
 )
-from halfstep.ops.operators.registry import TRANSLATORS, why_foreign
 
-__all__ = ["TRANSLATORS", "why_foreign"]
+_FAMILIES = (
+    convolution,
+    elementwise,
+    foreign,
+    matmul,
+    movement,
+    normalization,
+    pooling,
+    quantization_records,
+    resize,
+    sampling,
+    views,
+)
+_UNKNOWN = Op("")
+
+OPS: dict[str, Op] = {op.name: op for family in _FAMILIES for op in family.OPS}
+
+
+def op_of(node: Node) -> Op:
+    """TensorRT's plugins are known by name, in any domain."""
+    is_plain = not node.domain or node.op.endswith("_TRT")
+    return OPS.get(node.op if is_plain else f"{node.domain}::{node.op}", _UNKNOWN)

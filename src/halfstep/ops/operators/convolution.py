@@ -3,24 +3,26 @@
 import itertools
 import math
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from halfstep.ir.graph import Shape
+from halfstep.ir.feeds import format_shape
+from halfstep.ir.graph import Node, Shape
 from halfstep.layers.expression import Expr, load, parameter
 from halfstep.layers.kinds import Convolution, Depthwise, Window
 from halfstep.layers.tensor import I8, I16, I32, Tensor, constant
 from halfstep.layers.value import Value, plain
 from halfstep.ops.builder import Builder, require
+from halfstep.ops.op import BatchRule, Op
 from halfstep.ops.operators.products import Product, integer_product_of, product_of
-from halfstep.ops.operators.registry import operator
-from halfstep.ops.operators.window import stated_pads, strides_and_dilations, window_of
+from halfstep.ops.operators.window import stated_pads, strides_and_dilations, window_axes, window_of
+from halfstep.ops.types import MaybeShape, MisfitError, PartialShape, Shapes, Values, differ
 
 _MOST_DEPTHWISE_TAPS = 256  # Kernels may sum bytes in float32, which is exact below 2**24.
 
 
-@operator("Conv", "ConvInteger")
 def convolution(b: Builder) -> Value:
     x, w, groups = b.input(0), b.input(1), b.attribute("group", 1)
     require(w.tensor.value is not None, "its weights are not constant")
@@ -81,7 +83,6 @@ class _Phases(NamedTuple):
     """Position q reads the input at q less each of these."""
 
 
-@operator("ConvTranspose")
 def transposed_convolution(b: Builder) -> Value:
     x, w, groups = b.input(0), b.input(1), b.attribute("group", 1)
     require(w.tensor.value is not None, "its weights are not constant")
@@ -100,7 +101,7 @@ def transposed_convolution(b: Builder) -> Value:
         range(crop // stride, -(-(crop + size) // stride))
         for crop, size, stride in zip(crops, b.shape[2:], strides, strict=True)
     ]
-    divide = _phases_together if product.dtype == I32 else _phases_by_taps
+    divide = _phases_together if product.dtype == I32 or b.abilities.zero_taps else _phases_by_taps
     divisions = [divide(*axis) for axis in zip(w.shape[2:], strides, dilations, strict=True)]
 
     def joined(chosen: tuple[_Phases, ...]) -> Tensor:
@@ -181,3 +182,48 @@ def _weights_of_phases(
         picked[(*[slice(None)] * (3 + 2 * index), ~exists)] = 0
     ordered = picked.transpose(0, *range(3, picked.ndim, 2), 2, 1, *range(4, picked.ndim, 2))
     return np.ascontiguousarray(ordered).reshape(-1, channels // groups, *picked.shape[4::2])
+
+
+def _convolution_shape(node: Node, shapes: Shapes, values: Values, result: MaybeShape) -> MaybeShape:
+    if shapes[1] is None or result is None:
+        return result
+    if len(shapes[0]) != len(shapes[1]) or len(shapes[0]) < 3:
+        raise MisfitError(f"its input has {len(shapes[0])} axes, and its weights have {len(shapes[1])}")
+    if (groups := node.attributes.get("group", 1)) < 1 or (shapes[1][0] or 0) % groups:
+        raise MisfitError(f"its weights of {format_shape(shapes[1])} do not divide into {groups} groups")
+    per_group = shapes[1][1] and shapes[1][1] * node.attributes.get("group", 1)
+    wanted = per_group if node.op == "Conv" else shapes[1][0]
+    if differ(shapes[0][1], wanted):
+        raise MisfitError(f"its input has {shapes[0][1]} channels, and its weights are for {wanted}")
+    if len(shapes) > 2 and shapes[2] is not None and (len(shapes[2]) != 1 or differ(shapes[2][0], result[1])):
+        raise MisfitError(f"its bias does not have one value for each of its {result[1]} channels")
+    if node.op == "Conv" and not node.attributes.get("auto_pad", "").startswith("SAME"):
+        for size, reach, before, after, _ in window_axes(node, shapes[0], shapes[1][2:]):
+            if None not in (size, reach) and size + before + after < reach:
+                raise MisfitError("its input is smaller than its kernel")
+    if node.op == "ConvTranspose" and node.attributes.get("auto_pad", "").startswith("SAME"):
+        return _same_transposed(node, shapes, result)
+    return result
+
+
+def _same_transposed(node: Node, shapes: Shapes, result: PartialShape) -> PartialShape:
+    """At most the stride times the input's size, to which onnx's rule would add the output padding."""
+    if "output_shape" in node.attributes or None in shapes[1]:
+        return result
+    axes = window_axes(node, shapes[0], shapes[1][2:])
+    extras = node.attributes.get("output_padding") or [0] * len(axes)
+    sizes = (
+        size and (size - 1) * stride + min(stride, reach + extra)
+        for (size, reach, _, _, stride), extra in zip(axes, extras, strict=False)
+    )
+    return (*result[:2], *sizes)
+
+
+_convolution = partial(Op, shape_rule=_convolution_shape, has_weights=True, batch_rule=BatchRule.WINDOW, channel_axis=1)
+
+OPS = [
+    _convolution("Conv", convolution),
+    _convolution("ConvTranspose", transposed_convolution),
+    Op("ConvInteger", convolution, batch_rule=BatchRule.WINDOW),
+    Op("QLinearConv", batch_rule=BatchRule.WINDOW),
+]

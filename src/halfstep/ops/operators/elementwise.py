@@ -1,15 +1,27 @@
 """Elementwise operators, as formulas."""
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from dataclasses import replace
 from functools import partial, reduce
+from typing import TypeVar
 
+import numpy as np
+
+from halfstep.ir.graph import Node
+from halfstep.ir.tensors import numpy_type
 from halfstep.layers.expression import Expr, apply, cast, literal, load, parameter
 from halfstep.layers.tensor import BOOL, BYTES, F32, FLOATS, NATIVE_DTYPES
 from halfstep.layers.value import Value, plain
 from halfstep.ops.builder import Builder, require, require_type
-from halfstep.ops.operators.registry import operator
+from halfstep.ops.op import ALL_INPUTS, BatchRule, NumPyFunction, Op, Role, Translator, in_fp32
+from halfstep.ops.types import InvalidNodeError, MaybeShape, MisfitError, Shapes, Values, differ
 
+T = TypeVar("T")
+
+_SELU_ALPHA, _SELU_GAMMA = 1.67326319217681884765625, 1.05070102214813232421875
+_NUMPY_FLOATS = ("float16", "bfloat16", "float32", "float64")
 _MOST_TERMS = 16  # A Sum, Mean, Max or Min of more is taken in parts.
 
 exp, log, tanh, erf, sigmoid, sqrt = (partial(apply, op) for op in ("exp", "log", "tanh", "erf", "sigmoid", "sqrt"))
@@ -37,56 +49,28 @@ def elu(x: Expr, alpha: float = 1.0) -> Expr:
     return where(less(x, 0), where(less(x, -1e-2), exp(x) - 1, series) * alpha, x)
 
 
-# A function's keyword arguments are the operator's attributes, with ONNX's defaults.
-_ON_FLOATS: dict[str, Callable[..., Expr]] = {
-    **{op: partial(apply, op.lower()) for op in ("Exp", "Log", "Sqrt", "Tanh", "Erf", "Sigmoid", "Sin", "Cos")},
-    **{op: partial(apply, op.lower()) for op in ("Div", "Floor", "Ceil", "Round")},
-    "Celu": lambda x, alpha=1.0: elu(x / alpha) * alpha,
-    "Elu": elu,
-    "Gelu": gelu,
-    "HardSigmoid": hard_sigmoid,
-    "HardSwish": lambda x: x * hard_sigmoid(x, 1 / 6),
-    "IsInf": lambda x, detect_negative=1, detect_positive=1: apply(
-        "or",
-        apply("equal", x, -math.inf) if detect_negative else literal(False, BOOL),
-        apply("equal", x, math.inf) if detect_positive else literal(False, BOOL),
-    ),
-    "IsNaN": partial(apply, "is_nan"),
-    "LeakyRelu": lambda x, alpha=0.01: where(less(x, 0), x * alpha, x),
-    "Mean": lambda *terms: reduce(Expr.__add__, terms),
-    "Mish": lambda x: x * tanh(softplus(x)),
-    "PRelu": lambda x, slope: where(less(x, 0), x * slope, x),
-    "Reciprocal": lambda x: literal(1) / x,
-    "Selu": lambda x, alpha=1.67326319217681884765625, gamma=1.05070102214813232421875: elu(x, alpha) * gamma,
-    "Softplus": softplus,
-    "Softsign": lambda x: x / (apply("abs", x) + 1),
-    "Swish": lambda x, alpha=1.0: x * sigmoid(x * alpha),
-    "ThresholdedRelu": lambda x, alpha=1.0: where(less(alpha, x), x, 0),
-}
-_ON_ANY: dict[str, Callable[..., Expr]] = {
-    **{op: partial(apply, op.lower()) for op in ("Add", "Sub", "Mul", "Neg", "Abs", "Less", "Equal", "Where")},
-    **{op: partial(apply, op.lower()) for op in ("And", "Or", "Xor", "Not")},
-    "Greater": lambda a, b: less(b, a),
-    "GreaterOrEqual": lambda a, b: apply("less_equal", b, a),
-    "LessOrEqual": partial(apply, "less_equal"),
-    "Max": lambda *terms: reduce(partial(apply, "max"), terms),
-    "Min": lambda *terms: reduce(partial(apply, "min"), terms),
-    "Relu": lambda x: at_least(x, 0),
-    "Sign": lambda x: where(less(0, x), 1, where(less(x, 0), -1, x)),
-    "Sum": lambda *terms: reduce(Expr.__add__, terms),
-}
+def leaky_relu(x: Expr, alpha: Expr | float = 0.01) -> Expr:
+    return where(less(x, 0), x * alpha, x)
 
 
-@operator(*_ON_FLOATS, *_ON_ANY)
-def elementwise(b: Builder) -> Value:
+def sign(x: Expr) -> Expr:
+    return where(less(0, x), 1, where(less(x, 0), -1, x))
+
+
+def is_inf(x: Expr, detect_negative: int = 1, detect_positive: int = 1) -> Expr:
+    below = apply("equal", x, -math.inf) if detect_negative else literal(False, BOOL)
+    above = apply("equal", x, math.inf) if detect_positive else literal(False, BOOL)
+    return apply("or", below, above)
+
+
+def _translate(formula: Callable[..., Expr], dtypes: Container[np.dtype] | None, b: Builder) -> Value:
     inputs = [b.value(name) for name in b.node.inputs]
-    if b.node.op in _ON_FLOATS:
-        require_type(inputs[0].dtype, FLOATS)
-    function = _ON_FLOATS.get(b.node.op) or _ON_ANY[b.node.op]
+    if dtypes:
+        require_type(inputs[0].dtype, dtypes)
     terms = [_compact(value.expression()) for value in inputs]
     while len(terms) > _MOST_TERMS:
-        terms[:_MOST_TERMS] = [load(b.compute(function(*terms[:_MOST_TERMS])))]
-    result = function(*terms, **b.node.attributes)
+        terms[:_MOST_TERMS] = [load(b.compute(formula(*terms[:_MOST_TERMS])))]
+    result = formula(*terms, **b.node.attributes)
     return b.result(result / len(inputs) if b.node.op == "Mean" else result)
 
 
@@ -102,7 +86,6 @@ def _compact(x: Expr) -> Expr:
     return parameter(known.flat[0], x.dtype) if (bits == bits.flat[0]).all() else x
 
 
-@operator("Clip")
 def clip(b: Builder) -> Value:
     x = b.input(0).expression()
     for position, clamp in ((1, at_least), (2, at_most)):
@@ -113,7 +96,6 @@ def clip(b: Builder) -> Value:
     return b.result(x)
 
 
-@operator("Pow")
 def power(b: Builder) -> Value:
     require_type(b.dtype, FLOATS)
     x, exponent = b.input(0).expression(), cast(b.input(1).expression(), F32)
@@ -123,7 +105,6 @@ def power(b: Builder) -> Value:
     return b.result(shortcut or apply("pow", x, exponent))
 
 
-@operator("Cast", "CastLike")
 def convert(b: Builder) -> Value:
     x = b.input(0)
     require_type(x.dtype, NATIVE_DTYPES)
@@ -135,3 +116,136 @@ def convert(b: Builder) -> Value:
         return Value(b.concat([b.stored(x.over(piece), b.dtype, b.watch) for piece in tensors], axis), b.dtype)
     wide = x.expression()
     return plain(b.compute(cast(cast(wide, F32) if b.dtype in FLOATS else wide, b.dtype, watch=b.watch), b.shape))
+
+
+def _compute_cast(x: np.ndarray, to: int, **_: object) -> np.ndarray:
+    dtype = numpy_type(to)
+    if not all(side.kind in "iub" or side.type.__name__ in _NUMPY_FLOATS for side in (x.dtype, dtype)):
+        raise NotImplementedError
+    return x.astype(dtype, copy=False)
+
+
+def _compute_divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return (a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b
+
+
+def _compute_clip(x: np.ndarray, low: np.ndarray | None = None, high: np.ndarray | None = None) -> np.ndarray:
+    x = x if low is None else np.maximum(x, low.reshape(()))
+    return x if high is None else np.minimum(x, high.reshape(()))
+
+
+def _clip_shape(node: Node, shapes: Shapes, values: Values, result: MaybeShape) -> MaybeShape:
+    if any(differ(size, 1) for bound in shapes[1:] for size in bound or ()):
+        raise InvalidNodeError("its bounds must be single numbers")
+    return result
+
+
+def _prelu_shape(node: Node, shapes: Shapes, values: Values, result: MaybeShape) -> MaybeShape:
+    """Runtimes broadcast both ways."""
+    if shapes[1] is None:
+        return result
+    pairs = list(itertools.zip_longest(shapes[0][::-1], shapes[1][::-1], fillvalue=1))[::-1]
+    if any(1 not in pair and differ(*pair) for pair in pairs):
+        raise MisfitError("its slopes do not fit its input")
+    return tuple(slopes if size == 1 else size for size, slopes in pairs)
+
+
+def elementwise(
+    name: str, translate: Translator | None = None, compute: NumPyFunction | None = None, data_inputs: int = 0
+) -> Op:
+    """An operator that treats each position on its own. With a translator it fuses, and takes its layer's precision."""
+    role = Role.ELEMENTWISE if translate else Role.OTHER
+    return Op(
+        name,
+        translate,
+        compute,
+        sized_by="shapes",
+        role=role,
+        data_inputs=data_inputs,
+        batch_rule=BatchRule.SHOWN_BY_SHAPES,
+    )
+
+
+def _on_floats(
+    name: str, formula: Callable[..., Expr], compute: NumPyFunction | None = None, data_inputs: int = 0
+) -> Op:
+    return elementwise(name, partial(_translate, formula, FLOATS), compute, data_inputs)
+
+
+def _on_any(name: str, formula: Callable[..., Expr], compute: NumPyFunction | None = None, data_inputs: int = 0) -> Op:
+    return elementwise(name, partial(_translate, formula, None), compute, data_inputs)
+
+
+def _activation(name: str, formula: Callable[..., Expr], compute: NumPyFunction | None = None) -> Op:
+    """A function of floats whose input may be rounded."""
+    return _on_floats(name, formula, compute, data_inputs=1)
+
+
+def _step(op: str) -> Callable[..., Expr]:
+    return partial(apply, op)
+
+
+def _folding(function: Callable[[T, T], T]) -> Callable[..., T]:
+    return lambda *terms: reduce(function, terms)
+
+
+# A formula's keyword arguments are the operator's attributes, with ONNX's defaults.
+OPS = [
+    _activation("Celu", lambda x, alpha=1.0: elu(x / alpha) * alpha),
+    _activation("Elu", elu),
+    _activation("Gelu", gelu),
+    _activation("HardSigmoid", hard_sigmoid),
+    _activation("HardSwish", lambda x: x * hard_sigmoid(x, 1 / 6)),
+    _activation("LeakyRelu", leaky_relu),
+    _activation("Mish", lambda x: x * tanh(softplus(x))),
+    _activation("Selu", lambda x, alpha=_SELU_ALPHA, gamma=_SELU_GAMMA: elu(x, alpha) * gamma),
+    _activation("Sigmoid", sigmoid, lambda x: (1 / (1 + np.exp(-x.astype(np.float64)))).astype(x.dtype)),
+    _activation("Softplus", softplus),
+    _activation("Softsign", lambda x: x / (apply("abs", x) + 1)),
+    _activation("Swish", lambda x, alpha=1.0: x * sigmoid(x * alpha)),
+    _activation("Tanh", tanh, np.tanh),
+    _activation("ThresholdedRelu", lambda x, alpha=1.0: where(less(alpha, x), x, 0)),
+    replace(_activation("PRelu", leaky_relu), shape_rule=_prelu_shape),
+    _on_floats("Ceil", _step("ceil"), np.ceil),
+    _on_floats("Cos", _step("cos"), np.cos),
+    _on_floats("Div", _step("div"), _compute_divide, data_inputs=1),
+    _on_floats("Erf", erf),
+    _on_floats("Exp", exp, np.exp),
+    _on_floats("Floor", _step("floor"), np.floor),
+    _on_floats("IsInf", is_inf),
+    _on_floats("IsNaN", _step("is_nan"), np.isnan),
+    _on_floats("Log", log, np.log),
+    _on_floats("Mean", _folding(Expr.__add__), data_inputs=ALL_INPUTS),
+    _on_floats("Reciprocal", lambda x: literal(1) / x, np.reciprocal),
+    _on_floats("Sin", _step("sin"), np.sin),
+    _on_floats("Sqrt", sqrt, np.sqrt),
+    replace(_on_floats("Round", _step("round"), np.round), is_discontinuous=True),
+    _on_any("Abs", _step("abs"), np.abs, data_inputs=1),
+    _on_any("Neg", _step("neg"), np.negative, data_inputs=1),
+    _on_any("Relu", lambda x: at_least(x, 0), lambda x: np.maximum(x, x.dtype.type(0)), data_inputs=1),
+    _on_any("Add", _step("add"), np.add, ALL_INPUTS),
+    _on_any("Sub", _step("sub"), np.subtract, ALL_INPUTS),
+    _on_any("Mul", _step("mul"), np.multiply, ALL_INPUTS),
+    _on_any("Max", _folding(_step("max")), _folding(np.maximum), ALL_INPUTS),
+    _on_any("Min", _folding(_step("min")), _folding(np.minimum), ALL_INPUTS),
+    _on_any("Sum", _folding(Expr.__add__), in_fp32(_folding(np.add)), ALL_INPUTS),
+    _on_any("Equal", _step("equal"), np.equal),
+    _on_any("Greater", lambda a, b: less(b, a), np.greater),
+    _on_any("GreaterOrEqual", lambda a, b: apply("less_equal", b, a), np.greater_equal),
+    _on_any("Less", less, np.less),
+    _on_any("LessOrEqual", _step("less_equal"), np.less_equal),
+    _on_any("And", _step("and"), np.logical_and),
+    _on_any("Not", _step("not"), np.logical_not),
+    _on_any("Or", _step("or"), np.logical_or),
+    _on_any("Xor", _step("xor"), np.logical_xor),
+    _on_any("Where", where, np.where),
+    replace(_on_any("Sign", sign, np.sign), is_discontinuous=True),
+    elementwise("Cast", convert, _compute_cast),
+    elementwise("CastLike", convert),
+    elementwise("Pow", power, lambda a, b: np.power(a, b).astype(a.dtype)),
+    replace(elementwise("Clip", clip, _compute_clip, data_inputs=1), shape_rule=_clip_shape),
+    elementwise("Mod", compute=lambda a, b, fmod=0: np.fmod(a, b) if fmod else np.mod(a, b)),
+    *map(elementwise, ("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Sinh", "Tan", "Shrink", "Dropout")),
+    *map(elementwise, ("BitShift", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor")),
+    *(replace(elementwise(name), draws_noise=True) for name in ("Bernoulli", "RandomNormalLike", "RandomUniformLike")),
+]

@@ -1,17 +1,20 @@
 """Matrix products."""
 
+from functools import partial
+
 import numpy as np
 
-from halfstep.ir.graph import Shape
+from halfstep.ir.graph import Node, Shape
 from halfstep.layers.expression import Expr, broadcast_shapes, load, parameter
 from halfstep.layers.kinds import MatMul
 from halfstep.layers.tensor import I8, I32, constant
 from halfstep.layers.value import Value, plain
 from halfstep.ops.builder import Builder, require
+from halfstep.ops.op import BatchRule, Op, Role, in_fp32
 from halfstep.ops.operators.attention import attention
 from halfstep.ops.operators.products import Product, integer_product_of, product_of
-from halfstep.ops.operators.registry import operator
 from halfstep.ops.operators.views import transposed
+from halfstep.ops.types import MaybeShape, MisfitError, Shapes, Values, check_broadcast, differ
 
 
 def _multiply(b: Builder, product: Product, shape: Shape) -> Expr:
@@ -26,7 +29,6 @@ def _multiply(b: Builder, product: Product, shape: Shape) -> Expr:
     )
 
 
-@operator("MatMul")
 def matmul(b: Builder) -> Value:
     x, w = b.input(0), b.input(1)
     if len(x.shape) == 1:
@@ -40,7 +42,6 @@ def matmul(b: Builder) -> Value:
     return plain(b.result(result, shape).tensor.reshape(b.shape))
 
 
-@operator("MatMulInteger")
 def matmul_integer(b: Builder) -> Value:
     require(min(len(b.input(0).shape), len(b.input(1).shape)) >= 2, "it multiplies a vector")
     if not b.has_input(2) or b.input(2).tensor.value is not None:
@@ -55,7 +56,6 @@ def matmul_integer(b: Builder) -> Value:
     return b.result(_multiply(b, product, b.shape) - correction)
 
 
-@operator("Gemm")
 def gemm(b: Builder) -> Value:
     x, w = (
         transposed(b.input(i), [1, 0] if b.attribute(flag) else [0, 1]) for i, flag in enumerate(("transA", "transB"))
@@ -69,3 +69,34 @@ def gemm(b: Builder) -> Value:
         require(np.broadcast_shapes(bias.shape, b.shape) == b.shape, "its bias does not fit its result")
         result = result + (bias if beta == 1 else bias * parameter(beta))
     return b.result(result)
+
+
+def _compute_multiply_integers(
+    a: np.ndarray, b: np.ndarray, a_zero: np.ndarray | None = None, b_zero: np.ndarray | None = None
+) -> np.ndarray:
+    """Exact, where ONNX Runtime's sums can saturate."""
+    if a_zero is not None and a_zero.size > 1:
+        raise NotImplementedError
+    left, right = (x.astype(np.float64) - (0 if zero is None else zero) for x, zero in ((a, a_zero), (b, b_zero)))
+    return np.matmul(left, right).astype(np.int32)
+
+
+def _gemm_shape(node: Node, shapes: Shapes, values: Values, result: MaybeShape) -> MaybeShape:
+    check_broadcast(shapes[2:], result)
+    if shapes[1] is not None and len(shapes[0]) == len(shapes[1]) == 2:
+        depths = shapes[0][0 if node.attributes.get("transA") else 1], shapes[1][node.attributes.get("transB", 0) != 0]
+        if differ(*depths):
+            raise MisfitError(f"it cannot multiply rows of {depths[0]} by columns of {depths[1]}")
+    return result
+
+
+_matmul = partial(Op, batch_rule=BatchRule.SHOWN_BY_SHAPES)
+
+OPS = [
+    _matmul("Gemm", gemm, shape_rule=_gemm_shape, has_weights=True, channel_axis=-1),
+    _matmul(
+        "MatMul", matmul, in_fp32(lambda a, b: np.matmul(a, b).astype(a.dtype)), role=Role.PRODUCT, has_weights=True
+    ),
+    _matmul("MatMulInteger", matmul_integer, _compute_multiply_integers),
+    _matmul("QLinearMatMul"),
+]

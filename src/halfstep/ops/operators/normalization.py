@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 import numpy as np
 
-from halfstep.ir.graph import Shape
+from halfstep.ir.graph import Graph, Node, Shape
 from halfstep.layers.expression import Expr, along_rows, apply, cast, literal, load, parameter, softmax, substitute
 from halfstep.layers.formula import flatten
 from halfstep.layers.kinds import Reduction
 from halfstep.layers.tensor import F32, FLOATS, I32
 from halfstep.layers.value import Value, plain
 from halfstep.ops.builder import Builder, require, require_type
-from halfstep.ops.operators.registry import operator
+from halfstep.ops.op import BatchRule, Op, Role, in_fp32
 from halfstep.ops.operators.sampling import weighted_samples
+from halfstep.ops.types import OnnxRule, Types, Values, check_broadcast
 
 _Op = Literal["sum", "max", "min"]
 _MOST_BYTES_IN_A_SUM = 2**31 // 255
@@ -44,39 +46,42 @@ def mean_of(b: Builder, x: Value, axes: tuple[int, ...]) -> Expr:
     return cast(sums, F32) * parameter(float(x.scale) / count)
 
 
-_BEFORE_AND_AFTER: dict[str, tuple[_Op, Callable[[Expr], Expr], Callable[[Expr], Expr]]] = {
-    "ReduceSum": ("sum", lambda x: x, lambda total: total),
-    "ReduceMax": ("max", lambda x: x, lambda total: total),
-    "ReduceMin": ("min", lambda x: x, lambda total: total),
-    "ReduceL1": ("sum", lambda x: apply("abs", x), lambda total: total),
-    "ReduceL2": ("sum", lambda x: x * x, lambda total: apply("sqrt", total)),
-    "ReduceSumSquare": ("sum", lambda x: x * x, lambda total: total),
-    "ReduceLogSum": ("sum", lambda x: x, lambda total: apply("log", total)),
-}
-
-
 def _floats(b: Builder, position: int = 0) -> Value:
     x = b.input(position)
     require_type(x.dtype, FLOATS)
     return x
 
 
-@operator("ReduceMean", *_BEFORE_AND_AFTER)
-def reduction(b: Builder) -> Value:
-    x = _floats(b)
-    given = b.constant_input(1)
+def _input_and_axes(b: Builder) -> tuple[Value, tuple[int, ...]]:
+    x, given = _floats(b), b.constant_input(1)
     listed = b.attribute("axes", ()) if given is None else given.ravel().tolist()
     everything = () if b.attribute("noop_with_empty_axes") else range(len(x.shape))
-    axes = tuple(sorted({axis % len(x.shape) for axis in listed or everything}))
-    if b.node.op == "ReduceSum" and axes == (3,) and (sampled := weighted_samples(b)):
-        return sampled
-    if b.node.op == "ReduceMean":
-        result = mean_of(b, x, axes)
-    else:
-        op, before, after = _BEFORE_AND_AFTER[b.node.op]
-        result = after(reduced(b, op, before(x.expression()), x.shape, axes))
-    kept = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    return x, tuple(sorted({axis % len(x.shape) for axis in listed or everything}))
+
+
+def _reduction_result(b: Builder, result: Expr, shape: Shape, axes: tuple[int, ...]) -> Value:
+    kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
     return plain(b.result(result, kept).tensor.reshape(b.shape))
+
+
+def _reducing(
+    op: _Op, before: Callable[[Expr], Expr] = lambda x: x, after: Callable[[Expr], Expr] = lambda x: x
+) -> Callable[[Builder], Value]:
+    def translate(b: Builder) -> Value:
+        x, axes = _input_and_axes(b)
+        return _reduction_result(b, after(reduced(b, op, before(x.expression()), x.shape, axes)), x.shape, axes)
+
+    return translate
+
+
+def reduce_sum(b: Builder) -> Value:
+    _, axes = _input_and_axes(b)
+    return (weighted_samples(b) if axes == (3,) else None) or _reducing("sum")(b)
+
+
+def reduce_mean(b: Builder) -> Value:
+    x, axes = _input_and_axes(b)
+    return _reduction_result(b, mean_of(b, x, axes), x.shape, axes)
 
 
 def _along_axis(b: Builder, function: Callable[[Expr], Expr]) -> Value:
@@ -100,12 +105,6 @@ def _log_softmax(x: Expr) -> Expr:
     return shifted - apply("log", along_rows("row_sum", apply("exp", shifted)))
 
 
-@operator("Softmax", "LogSoftmax")
-def softmax_along_axis(b: Builder) -> Value:
-    return _along_axis(b, softmax if b.node.op == "Softmax" else _log_softmax)
-
-
-@operator("LpNormalization")
 def lp_normalization(b: Builder) -> Value:
     def normalized(x: Expr) -> Expr:
         is_l1 = b.attribute("p", 2) == 1
@@ -119,7 +118,6 @@ def _inverse_deviation(b: Builder, mean_square: Expr) -> Expr:
     return literal(1) / apply("sqrt", mean_square + parameter(b.attribute("epsilon", 1e-5)))
 
 
-@operator("LayerNormalization", "RMSNormalization")
 def layer_norm(b: Builder) -> Value:
     require(not b.uses_later_outputs(), "it returns its statistics")
     x = _floats(b)
@@ -133,7 +131,6 @@ def layer_norm(b: Builder) -> Value:
     return b.result(result)
 
 
-@operator("BatchNormalization")
 def batch_norm(b: Builder) -> Value:
     """In an FP32 model, most are folded into the layer before them when the model is prepared."""
     require(not b.attribute("training_mode") and not b.uses_later_outputs(), "it is in training mode")
@@ -150,7 +147,6 @@ def batch_norm(b: Builder) -> Value:
     return b.result((x.expression() - mean) * factor + bias)
 
 
-@operator("InstanceNormalization", "GroupNormalization")
 def group_norm(b: Builder) -> Value:
     x = _floats(b)
     require(len(x.shape) > 1, "its input has no channels")
@@ -171,3 +167,68 @@ def group_norm(b: Builder) -> Value:
     gain_expr, bias_expr = (each.over(each.tensor.reshape((channels, *ones))).expression() for each in (gain, bias))
     factor = b.compute(_inverse_deviation(b, group_mean(centred * centred)) * gain_expr, (n, channels, *ones))
     return b.result(centred * load(factor) + bias_expr)
+
+
+def _compute_softmax(x: np.ndarray, axis: int = -1) -> np.ndarray:
+    powers = np.exp(x - x.max(axis, keepdims=True), dtype=np.promote_types(x.dtype, np.float32))
+    return (powers / powers.sum(axis, keepdims=True)).astype(x.dtype)
+
+
+def _compute_layer_norm(
+    x: np.ndarray, scale: np.ndarray, bias: np.ndarray | None = None, *, axis: int = -1, epsilon: float = 1e-5, **_: int
+) -> np.ndarray:
+    axes = tuple(range(axis % x.ndim, x.ndim))
+    centred = x - x.mean(axes, np.float64, keepdims=True)
+    scaled = centred / np.sqrt(np.mean(centred**2, axes, keepdims=True) + epsilon) * scale
+    return (scaled if bias is None else scaled + bias).astype(x.dtype)
+
+
+def _numpy_reduction(function: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
+    def apply(
+        x: np.ndarray, axes: np.ndarray | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+    ) -> np.ndarray:
+        chosen = () if axes is None else tuple(axes.tolist())
+        if not chosen and noop_with_empty_axes:
+            return x
+        return np.asarray(function(x, axis=chosen or None, keepdims=bool(keepdims))).astype(x.dtype)
+
+    return apply
+
+
+def _layer_norm_types(node: Node, types: Types, values: Values, onnx_rule: OnnxRule) -> Types | None:
+    if results := onnx_rule(types, values):
+        whole, *parts = (known.shape if known else None for known in types)
+        check_broadcast(parts, whole)
+    return results
+
+
+def _mean_role(graph: Graph, node: Node) -> Role:
+    """A mean over one axis is taken for a statistic, and over several for pooling."""
+    axes = graph.constants.get(node.inputs[1], ()) if len(node.inputs) > 1 else node.attributes.get("axes", ())
+    return Role.AVERAGE if len(axes) > 1 else Role.OTHER
+
+
+_reduction = partial(Op, batch_rule=BatchRule.SHOWN_BY_SHAPES)
+_layer_norm = partial(Op, type_rule=_layer_norm_types, role=Role.NORMALISATION, channel_axis=-1)
+_channel_norm = partial(Op, role=Role.NORMALISATION, batch_rule=BatchRule.FIRST_AXIS, channel_axis=1)
+
+OPS = [
+    _reduction("ReduceL1", _reducing("sum", before=partial(apply, "abs"))),
+    _reduction("ReduceL2", _reducing("sum", before=lambda x: x * x, after=partial(apply, "sqrt"))),
+    _reduction("ReduceLogSum", _reducing("sum", after=partial(apply, "log"))),
+    _reduction("ReduceLogSumExp"),
+    _reduction("ReduceMax", _reducing("max"), _numpy_reduction(np.max)),
+    _reduction("ReduceMean", reduce_mean, in_fp32(_numpy_reduction(np.mean)), role=_mean_role),
+    _reduction("ReduceMin", _reducing("min"), _numpy_reduction(np.min)),
+    _reduction("ReduceProd", compute=in_fp32(_numpy_reduction(np.prod))),
+    _reduction("ReduceSum", reduce_sum, in_fp32(_numpy_reduction(np.sum))),
+    _reduction("ReduceSumSquare", _reducing("sum", before=lambda x: x * x)),
+    Op("LogSoftmax", lambda b: _along_axis(b, _log_softmax), default_axis=-1),
+    Op("LpNormalization", lp_normalization, default_axis=-1),
+    Op("Softmax", lambda b: _along_axis(b, softmax), in_fp32(_compute_softmax), default_axis=-1),
+    _layer_norm("LayerNormalization", layer_norm, in_fp32(_compute_layer_norm)),
+    _layer_norm("RMSNormalization", layer_norm),
+    _channel_norm("BatchNormalization", batch_norm, role=Role.ELEMENTWISE),
+    _channel_norm("GroupNormalization", group_norm),
+    _channel_norm("InstanceNormalization", group_norm),
+]

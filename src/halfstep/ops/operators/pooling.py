@@ -1,24 +1,24 @@
 """Pooling. Bytes stay bytes through a max, and an average is their integer sum times one multiplier."""
 
 import math
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
-from halfstep.ir.graph import Shape
+from halfstep.ir.graph import Graph, Node, Shape
 from halfstep.layers.expression import Expr, cast, load, parameter
 from halfstep.layers.kinds import Pool, Window
 from halfstep.layers.tensor import BYTES, F32, I32, Tensor
 from halfstep.layers.value import Value
 from halfstep.ops.builder import Builder, require
+from halfstep.ops.op import BatchRule, Op, Role
 from halfstep.ops.operators.normalization import mean_of, reduced
-from halfstep.ops.operators.registry import operator
-from halfstep.ops.operators.window import window_of
+from halfstep.ops.operators.window import window_axes, window_of
+from halfstep.ops.types import MaybeShape, Shapes, Values
 
 _WIDEST_IN_ONE_PASS = 25  # Taps. A larger max is cheaper one axis at a time.
 
 
-@operator("MaxPool")
 def max_pool(b: Builder) -> Value:
     require(not b.uses_later_outputs(), "it returns indices")
     x = b.uniform(b.input(0))
@@ -45,7 +45,6 @@ def _passes(window: Window, start: Shape, end: Shape) -> list[tuple[Window, Shap
     return [(along(axis), end[: axis + 3] + start[axis + 3 :]) for axis in range(len(window.kernel))]
 
 
-@operator("AveragePool")
 def average_pool(b: Builder) -> Value:
     x = b.uniform(b.input(0))
     window, stated = window_of(b, x.shape[2:], tuple(b.attribute("kernel_shape")))
@@ -74,10 +73,40 @@ def _counts(window: Window, sizes: Shape, outputs: Shape, counted: list[tuple[in
     return np.maximum(reduce(np.multiply.outer, along_axes), 1)
 
 
-@operator("GlobalAveragePool", "GlobalMaxPool")
 def global_pool(b: Builder) -> Value:
     x = b.uniform(b.input(0))
     axes = tuple(range(2, len(x.shape)))
     if b.node.op == "GlobalMaxPool":
         return b.result(reduced(b, "max", x.expression(), x.shape, axes))
     return b.result(mean_of(b, x, axes))
+
+
+def _pool_shape(node: Node, shapes: Shapes, values: Values, result: MaybeShape) -> MaybeShape:
+    """A window that would start in the padding is dropped, which onnx's rule does only from opset 22."""
+    if result is None or not node.attributes.get("ceil_mode"):
+        return result
+    axes = window_axes(node, shapes[0], node.attributes["kernel_shape"])
+    if node.attributes.get("auto_pad", "").startswith("SAME"):
+        return (*result[:2], *(size and -(-size // stride) for size, *_, stride in axes))
+    counts = []
+    for size, reach, before, after, stride in axes:
+        count = None if size is None else -((reach - size - before - after) // stride) + 1
+        counts.append(count - 1 if count and (count - 1) * stride >= size + before else count)
+    return (*result[:2], *counts)
+
+
+def _max_pool_role(graph: Graph, node: Node) -> Role:
+    return Role.OTHER if any(node.outputs[1:]) else Role.MOVE
+
+
+_pool = partial(Op, shape_rule=_pool_shape, batch_rule=BatchRule.WINDOW, channel_axis=1)
+_global_pool = partial(Op, batch_rule=BatchRule.FIRST_AXIS, channel_axis=1)
+
+OPS = [
+    _pool("AveragePool", average_pool, role=Role.AVERAGE),
+    _pool("LpPool"),
+    _pool("MaxPool", max_pool, role=_max_pool_role),
+    _global_pool("GlobalAveragePool", global_pool, role=Role.AVERAGE),
+    _global_pool("GlobalLpPool"),
+    _global_pool("GlobalMaxPool", global_pool, role=Role.MOVE),
+]

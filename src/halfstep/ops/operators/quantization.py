@@ -12,7 +12,6 @@ from halfstep.layers.value import Value, plain
 from halfstep.ops.builder import Builder, require, require_type
 from halfstep.ops.operators import float8
 from halfstep.ops.operators.normalization import reduced
-from halfstep.ops.operators.registry import operator
 
 _MOST_CONCAT_LEVELS = 4  # How far a Q is pushed up into nested concatenations, whose pieces each gain an output.
 
@@ -31,7 +30,6 @@ def _scale_and_zero(b: Builder) -> tuple[np.ndarray, np.ndarray]:
     return scale.reshape(shape), np.broadcast_to(zero, scale.shape).reshape(shape)
 
 
-@operator("DequantizeLinear")
 def dequantize(b: Builder) -> Value:
     x = b.input(0)
     require_type(x.dtype, (*NATIVE_DTYPES, F8))
@@ -44,7 +42,6 @@ def dequantize(b: Builder) -> Value:
     return b.result((cast(x.expression(), F32) - parameter(zero)) * parameter(scale))
 
 
-@operator("QuantizeLinear")
 def quantize_linear(b: Builder) -> Value:
     require_type(b.dtype, (*BYTES, F8))
     scale, zero = _scale_and_zero(b)
@@ -54,7 +51,6 @@ def quantize_linear(b: Builder) -> Value:
     return _as_output(b, _quantized(b, b.input(0), scale, np.asarray(zero + b.shift_of(b.dtype))))
 
 
-@operator("DynamicQuantizeLinear")
 def quantize_dynamically(b: Builder) -> list[Value]:
     x = b.input(0)
     real, leading = x.expression(), tuple(range(len(x.shape) - 1))

@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from halfstep.ir.graph import Graph, Node
 from halfstep.layers.expression import load
 from halfstep.layers.kinds import Resample
 from halfstep.layers.tensor import F32, I64, constant
 from halfstep.layers.value import Value
 from halfstep.ops.builder import Builder, require
-from halfstep.ops.operators.registry import operator
+from halfstep.ops.op import BatchRule, Op, Role
+from halfstep.ops.types import MaybeShape, Shapes, Values
 
 _HALF = Fraction(1, 2)
 _LARGEST_DENOMINATOR = 4096
@@ -42,7 +44,6 @@ def resampled(b: Builder, x: Value, taps: dict[int, Taps]) -> Value:
     return x.over(result) if nearest else b.result(load(result))
 
 
-@operator("Resize")
 def resize(b: Builder) -> Value:
     x = b.uniform(b.input(0))
     require(not b.attribute("antialias"), "it is antialiased")
@@ -119,3 +120,53 @@ def _without_idle_taps(indices: np.ndarray, weights: np.ndarray) -> Taps:
 
 def _cubic(d: np.ndarray, a: float) -> np.ndarray:
     return np.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4))
+
+
+def _compute_resize(
+    x: np.ndarray,
+    roi: np.ndarray | None,
+    scales: np.ndarray | None = None,
+    sizes: np.ndarray | None = None,
+    **options: object,
+) -> np.ndarray:
+    """Only the form in which PyTorch shrinks a mask."""
+    form = [options.get(key) for key in ("coordinate_transformation_mode", "nearest_mode", "axes")]
+    is_stretched = options.get("keep_aspect_ratio_policy", "stretch") == "stretch"
+    if (
+        sizes is None
+        or form != ["asymmetric", "floor", None]
+        or options.get("mode", "nearest") != "nearest"
+        or not is_stretched
+    ):
+        raise NotImplementedError
+    return x[np.ix_(*(np.arange(new) * old // new for old, new in zip(x.shape, sizes.tolist(), strict=True)))]
+
+
+def _resize_shape(node: Node, shapes: Shapes, values: Values, result: MaybeShape) -> MaybeShape:
+    """Runtimes multiply by a scale in FP32, where 10 x 0.7 is 7. In FP64 it is a little less."""
+    scales = values[2] if len(values) > 2 else None
+    if scales is None or not scales.size or result is None:
+        return result or (None,) * len(shapes[0])
+    shape = list(shapes[0])
+    for axis, scale in zip(node.attributes.get("axes") or range(len(shape)), scales, strict=False):
+        shape[axis] = shape[axis] and int(np.float32(shape[axis]) * scale)
+    return tuple(shape)
+
+
+def _resize_role(graph: Graph, node: Node) -> Role:
+    return Role.MOVE if node.attributes.get("mode", "nearest") == "nearest" else Role.AVERAGE
+
+
+OPS = [
+    Op(
+        "Resize",
+        resize,
+        _compute_resize,
+        shape_rule=_resize_shape,
+        sized_by="numbers",
+        role=_resize_role,
+        batch_rule=BatchRule.FIRST_AXIS,
+        takes_sizes=True,
+    ),
+    Op("Upsample", sized_by="numbers"),
+]

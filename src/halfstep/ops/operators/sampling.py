@@ -2,18 +2,20 @@
 
 import itertools
 
+from halfstep.ir.graph import Node
+from halfstep.ir.onnx import deformable
 from halfstep.layers.expression import cast, load, walk
 from halfstep.layers.fusion import Draft
 from halfstep.layers.kinds import DeformableAttention, GridSample
 from halfstep.layers.tensor import F32, FLOATS, Tensor
 from halfstep.layers.value import Value, plain
 from halfstep.ops.builder import Builder, require
-from halfstep.ops.operators.registry import operator
+from halfstep.ops.op import BatchRule, Op
+from halfstep.ops.types import InvalidNodeError, MisfitError, OnnxRule, PartialType, Types, Values, differ
 
 _PLAIN_SAMPLING = GridSample(nearest=False, padding="zeros", align_corners=False)
 
 
-@operator("GridSample")
 def grid_sample(b: Builder) -> Value:
     mode, padding = b.attribute("mode", "linear"), b.attribute("padding_mode", "zeros")
     require(len(b.shape) == 4, "it is not two-dimensional")
@@ -25,7 +27,6 @@ def grid_sample(b: Builder) -> Value:
     return b.result(load(b.layer(core, (x, grid), b.shape)))
 
 
-@operator("MultiscaleDeformableAttnPlugin_TRT")
 def deformable_attention(b: Builder) -> Value:
     value, locations, weights = (b.floats(b.input(position)) for position in (0, 3, 4))
     sizes, starts = b.constant_input(1), b.constant_input(2)
@@ -88,3 +89,27 @@ def _deformable(b: Builder, maps: list[Tensor], grids: list[Tensor], weights: Te
     locations = b.concat([each.reshape((count, queries, 1, 1, points, 2)) for each in units], 3)
     inputs = b.concat(rows, 1), locations, weights.reshape(locations.shape[:-1])
     return b.layer(DeformableAttention(levels), inputs, (count, queries, 1, channels))
+
+
+def _deformable_types(node: Node, types: Types, values: Values, onnx_rule: OnnxRule) -> Types:
+    if len(types) != 5 or len(node.outputs) != 1 or types[0] is None or None in types:
+        raise InvalidNodeError("it takes five inputs and gives one output")
+    if any(known and known.dtype.kind != "i" for known in types[1:3]):
+        raise InvalidNodeError("its levels' sizes and starts must be integers")
+    ranks = (4, 2, 1, 6, 5)
+    shapes = [
+        known.shape if known and known.shape is not None else (None,) * n for known, n in zip(types, ranks, strict=True)
+    ]
+    if tuple(map(len, shapes)) != ranks:
+        raise MisfitError(f"its inputs must have the ranks {ranks}")
+    (batch, _, heads, channels), sizes, starts, locations, weights = shapes
+    wanted = (batch, None, heads, sizes[0], None, 2)
+    if any(map(differ, wanted, locations, (*weights, sizes[1]))) or differ(sizes[0], starts[0]):
+        raise MisfitError("its inputs disagree on the batch, queries, heads, levels or points")
+    return [PartialType(types[0].dtype, (batch, locations[1], heads, channels))]
+
+
+OPS = [
+    Op("GridSample", grid_sample, batch_rule=BatchRule.FIRST_AXIS_OF_ALL),
+    Op(deformable.OP, deformable_attention, type_rule=_deformable_types, batch_rule=BatchRule.FIRST_AXIS_OF_ALL),
+]

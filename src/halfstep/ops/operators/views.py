@@ -1,27 +1,30 @@
 """Operators that only change how a tensor is read."""
 
 import itertools
+import math
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 
+from halfstep.ir.feeds import format_shape
+from halfstep.ir.graph import Node, Shape
 from halfstep.layers.value import Value
 from halfstep.ops.builder import Builder, require
+from halfstep.ops.op import BatchRule, Op, Role
 from halfstep.ops.operators.attention import split_scores
-from halfstep.ops.operators.registry import operator
+from halfstep.ops.types import MaybeShape, MisfitError, Shapes, Values
 
 
-@operator("Identity")
 def identity(b: Builder) -> Value:
     return b.input(0)
 
 
-@operator("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 def reshape(b: Builder) -> Value:
     x = b.uniform(b.input(0))
     return x.over(split_scores(b, x.tensor) or x.tensor.reshape(b.shape))
 
 
-@operator("Expand")
 def expand(b: Builder) -> Value:
     x = b.uniform(b.input(0))
     return x.over(x.tensor.expand(b.shape))
@@ -32,12 +35,10 @@ def transposed(x: Value, axes: list[int]) -> Value:
     return Value(x.tensor.transpose(axes), x.dtype, scale, zero)
 
 
-@operator("Transpose")
 def transpose(b: Builder) -> Value:
     return transposed(b.input(0), list(b.attribute("perm", reversed(range(len(b.shape))))))
 
 
-@operator("Slice")
 def slice_(b: Builder) -> Value:
     x = b.uniform(b.input(0))
     starts, _, axes, steps = (b.constant_input(position) for position in range(1, 5))
@@ -54,7 +55,6 @@ def slice_(b: Builder) -> Value:
     return x.over(tensor)
 
 
-@operator("Split")
 def split(b: Builder) -> list[Value]:
     x = b.uniform(b.input(0))
     require(all(b.node.outputs), "an output is left out")
@@ -64,7 +64,6 @@ def split(b: Builder) -> list[Value]:
     return [x.over(x.tensor.slice(axis, range(start, end))) for start, end in itertools.pairwise(ends)]
 
 
-@operator("Tile")
 def tile(b: Builder) -> Value:
     x = b.uniform(b.input(0))
     spaced = [each for size in x.shape for each in (1, size)]
@@ -72,7 +71,6 @@ def tile(b: Builder) -> Value:
     return x.over(x.tensor.reshape(spaced).expand(repeated).reshape(b.shape))
 
 
-@operator("DepthToSpace")
 def depth_to_space(b: Builder) -> Value:
     x, block = b.uniform(b.input(0)), b.attribute("blocksize")
     n, _, height, width = x.shape
@@ -83,9 +81,96 @@ def depth_to_space(b: Builder) -> Value:
     return x.over(blocks.reshape(b.shape))
 
 
-@operator("SpaceToDepth")
 def space_to_depth(b: Builder) -> Value:
     x, block = b.uniform(b.input(0)), b.attribute("blocksize")
     blocks = x.tensor.reshape((*x.shape[:2], b.shape[2], block, b.shape[3], block))
     order = (0, 3, 5, 1, 2, 4) if b.attribute("mode", "DCR") == "DCR" else (0, 1, 3, 5, 2, 4)
     return x.over(blocks.transpose(order).reshape(b.shape))
+
+
+def _slice_along(start: int, end: int, step: int, size: int) -> slice:
+    """ONNX clamps a backward slice's start to the first element, where Python would give nothing."""
+    if step < 0 and end in (2**31 - 1, 2**63 - 1):  # ONNX Runtime reads these as "to the end", in either direction.
+        end = -size - 1
+    return slice(max(start, -size), end, step)
+
+
+def _compute_reshape(x: np.ndarray, shape: np.ndarray, allowzero: int = 0) -> np.ndarray:
+    return x.reshape(
+        [x.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(shape.tolist())]
+    )
+
+
+def _compute_slice(
+    x: np.ndarray, starts: np.ndarray, ends: np.ndarray, axes: np.ndarray | None = None, steps: np.ndarray | None = None
+) -> np.ndarray:
+    index = [slice(None)] * x.ndim
+    for i, axis in enumerate(range(len(starts)) if axes is None else axes.tolist()):
+        index[axis] = _slice_along(int(starts[i]), int(ends[i]), 1 if steps is None else int(steps[i]), x.shape[axis])
+    return x[tuple(index)]
+
+
+def _compute_split(
+    x: np.ndarray, sizes: np.ndarray | None = None, *, axis: int = 0, num_outputs: int = 1
+) -> list[np.ndarray]:
+    ends = np.arange(1, num_outputs + 1) * -(-x.shape[axis] // num_outputs) if sizes is None else np.cumsum(sizes)
+    return np.split(x, ends[:-1], axis)
+
+
+def _reshape_shape(node: Node, shapes: Shapes, values: Values, result: MaybeShape) -> MaybeShape:
+    if result is None:
+        return (None,) * shapes[1][0] if shapes[1] and shapes[1][0] is not None and shapes[1][0] <= 64 else None
+    if None not in shapes[0] and None not in result and math.prod(shapes[0]) != math.prod(cast(Shape, result)):
+        raise MisfitError(f"{format_shape(shapes[0])} cannot be reshaped to {format_shape(result)}")
+    return result
+
+
+def _slice_shape(node: Node, shapes: Shapes, values: Values, result: MaybeShape) -> MaybeShape:
+    padded: list[Any] = [*values, None, None]
+    starts, ends, axes, steps = padded[1:5]
+    known = [value is not None or not name for name, value in zip(node.inputs, values, strict=True)] + [True, True]
+    if not known[3] or (axes is None and starts is None):
+        return (None,) * len(shapes[0])
+    shape = list(shapes[0])
+    for i, axis in enumerate(range(starts.size) if axes is None else axes.ravel().tolist()):
+        if not -len(shape) <= axis < len(shape):
+            raise MisfitError(f"it has no axis {axis}")
+        if all(known[1:]) and (size := shape[axis]) is not None:
+            step = 1 if steps is None else steps.item(i)
+            shape[axis] = len(range(size)[_slice_along(starts.item(i), ends.item(i), step, size)])
+        else:
+            shape[axis] = None
+    return tuple(shape)
+
+
+def _compute_flatten(x: np.ndarray, axis: int = 1) -> np.ndarray:
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
+def _compute_squeeze(x: np.ndarray, axes: np.ndarray | None = None) -> np.ndarray:
+    return np.squeeze(x, None if axes is None else tuple(axes.ravel().tolist()) or None)
+
+
+def _compute_expand(x: np.ndarray, shape: np.ndarray) -> np.ndarray:
+    return np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(shape.tolist())))
+
+
+_move = partial(Op, role=Role.MOVE)
+_rearrangement = partial(_move, is_view=True, rearranges=True, batch_rule=BatchRule.SHOWN_BY_SHAPES)
+_reshape = partial(_rearrangement, batch_rule=BatchRule.RESHAPE)
+_repetition = partial(_move, batch_rule=BatchRule.SHOWN_BY_SHAPES, takes_sizes=True)
+
+OPS = [
+    _rearrangement("Identity", identity, lambda x: x),
+    _rearrangement("Transpose", transpose, lambda x, perm=None: np.transpose(x, perm)),
+    _reshape("Flatten", reshape, _compute_flatten),
+    _reshape("Reshape", reshape, _compute_reshape, shape_rule=_reshape_shape, takes_sizes=True),
+    _reshape("Squeeze", reshape, _compute_squeeze),
+    _reshape("Unsqueeze", reshape, lambda x, axes: np.expand_dims(x, tuple(axes.ravel().tolist()))),
+    _repetition("Expand", expand, _compute_expand),
+    _repetition("Tile", tile, lambda x, repeats: np.tile(x, repeats.tolist())),
+    _move("Slice", slice_, _compute_slice, shape_rule=_slice_shape, is_view=True, takes_sizes=True),
+    _move("Split", split, _compute_split, default_axis=0),
+    _move("DepthToSpace", depth_to_space, batch_rule=BatchRule.FIRST_AXIS),
+    _move("SpaceToDepth", space_to_depth, batch_rule=BatchRule.FIRST_AXIS),
+]

@@ -1,9 +1,12 @@
 """The geometry that convolution and pooling share."""
 
-from halfstep.ir.graph import Shape
+from typing import Any
+
+from halfstep.ir.graph import Node, Shape
 from halfstep.ir.limits import check_tensor_size
 from halfstep.layers.kinds import Window
 from halfstep.ops.builder import Builder, require
+from halfstep.ops.types import PartialShape
 
 
 def stated_pads(b: Builder, totals: list[int]) -> list[tuple[int, int]]:
@@ -34,3 +37,12 @@ def window_of(b: Builder, sizes: Shape, kernel: Shape) -> tuple[Window, list[tup
     padded = (size + before + after for size, (before, after) in zip(sizes, pads, strict=True))
     check_tensor_size(f"{b.node.inputs[0]}, padded", b.input(0).tensor.dtype, (*b.input(0).shape[:2], *padded))
     return Window(kernel, strides, dilations, pads), stated
+
+
+def window_axes(node: Node, shape: PartialShape, kernel: PartialShape) -> list[tuple[Any, ...]]:
+    """For each spatial axis: its size, the dilated kernel's, the padding before and after, and the stride."""
+    rank = len(kernel)
+    pads = node.attributes.get("pads") or (0,) * 2 * rank
+    strides, dilations = (node.attributes.get(key) or (1,) * rank for key in ("strides", "dilations"))
+    reaches = [size and (size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=False)]
+    return list(zip(shape[2:], reaches, pads[:rank], pads[rank:], strides, strict=False))

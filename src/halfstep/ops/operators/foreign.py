@@ -1,0 +1,86 @@
+"""Operators that have no native layer. They are folded where their inputs are known, and otherwise go to a segment."""
+
+import numpy as np
+
+from halfstep.ir.graph import Node
+from halfstep.ops.op import BatchRule, Op, Role, in_fp32
+from halfstep.ops.types import OnnxRule, PartialType, Types, Values
+
+
+def _compute_constant(**attributes: object) -> np.ndarray:
+    ((key, value),) = attributes.items()
+    return np.asarray(value, {"f": np.float32, "i": np.int64, "s": object}.get(key.partition("_")[2][:1]))
+
+
+def _compute_fill(shape: np.ndarray, value: np.ndarray | None = None) -> np.ndarray:
+    return np.zeros(shape.tolist(), np.float32) if value is None else np.full(shape.tolist(), value.reshape(()))
+
+
+def _compute_range(start: np.ndarray, limit: np.ndarray, delta: np.ndarray, **_: object) -> np.ndarray:
+    if start.dtype.itemsize < 4 or delta == 0:
+        raise NotImplementedError
+    count = max(int(np.ceil((limit.item() - start.item()) / delta.item())), 0)
+    steps = np.full(count, delta.item(), start.dtype)
+    steps[:1] = start.item()
+    return np.cumsum(steps, dtype=start.dtype)  # Repeated addition, which is how ONNX defines it.
+
+
+def _compute_cumulative_sum(x: np.ndarray, axis: np.ndarray, exclusive: int = 0, reverse: int = 0) -> np.ndarray:
+    if exclusive or reverse:
+        raise NotImplementedError
+    return np.cumsum(x, axis.item(), x.dtype)
+
+
+def _compute_scatter_nd(x: np.ndarray, indices: np.ndarray, updates: np.ndarray, reduction: str = "none") -> np.ndarray:
+    if reduction != "none":
+        raise NotImplementedError
+    result = x.copy()
+    result[tuple(np.moveaxis(indices, -1, 0))] = updates
+    return result
+
+
+def _compute_trilu(x: np.ndarray, k: np.ndarray | None = None, *, upper: int = 1) -> np.ndarray:
+    return (np.triu if upper else np.tril)(x, 0 if k is None else k.item())
+
+
+def _range_types(node: Node, types: Types, values: Values, onnx_rule: OnnxRule) -> Types | None:
+    """Exporters also give a Range vectors of one element, which runtimes take."""
+    scalars = [None if value is None or value.size != 1 else value.reshape(()) for value in values]
+    return onnx_rule([known and PartialType(known.dtype, ()) for known in types], scalars)
+
+
+def _unknown_types(node: Node, types: Types, values: Values, onnx_rule: OnnxRule) -> None:
+    """For an operator whose rule in onnx disagrees with what ONNX Runtime computes."""
+
+
+OPS = [
+    Op("Constant", compute=_compute_constant),
+    Op("ConstantOfShape", compute=_compute_fill),
+    Op("CumSum", compute=in_fp32(_compute_cumulative_sum)),
+    Op("Range", compute=_compute_range, type_rule=_range_types, sized_by="numbers", is_sized_by_data=True),
+    Op("ScatterND", compute=_compute_scatter_nd),
+    Op("Trilu", compute=_compute_trilu),
+    Op("Shape", reads_only_shapes=True),
+    Op("Size", reads_only_shapes=True),
+    Op("ArgMax", is_discontinuous=True, batch_rule=BatchRule.SHOWN_BY_SHAPES),
+    Op("ArgMin", is_discontinuous=True, batch_rule=BatchRule.SHOWN_BY_SHAPES),
+    Op("Compress", is_sized_by_data=True),
+    Op("Hardmax", is_discontinuous=True, default_axis=-1),
+    Op("NonMaxSuppression", is_discontinuous=True),
+    Op("NonZero", compute=lambda x: np.array(np.nonzero(x), np.int64), is_sized_by_data=True, is_discontinuous=True),
+    Op("Unique", is_sized_by_data=True, is_discontinuous=True),
+    Op("Attention", role=Role.PRODUCT, batch_rule=BatchRule.FIRST_AXIS_OF_ALL),
+    Op("LRN", batch_rule=BatchRule.FIRST_AXIS),
+    Op("MaxRoiPool", channel_axis=1),
+    Op("MaxUnpool", type_rule=_unknown_types),
+    Op("OneHot", sized_by="numbers", batch_rule=BatchRule.SHOWN_BY_SHAPES),
+    Op("RotaryEmbedding", batch_rule=BatchRule.FIRST_AXIS_OF_ALL),
+    Op("ScatterElements", default_axis=0),
+    Op("STFT", type_rule=_unknown_types),
+    *(Op(name, batch_rule=BatchRule.RECURRENT, channel_axis=-1) for name in ("GRU", "LSTM", "RNN")),
+    *(Op(name, has_bodies=True) for name in ("If", "Loop", "Scan", "SequenceMap")),
+    *(
+        Op(name, draws_noise=True)
+        for name in ("Multinomial", "RandomNormal", "RandomUniform", "com.microsoft::Sampling")
+    ),
+]
