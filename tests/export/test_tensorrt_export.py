@@ -12,6 +12,7 @@ from halfstep.ops.shapes import default_shapes
 from halfstep.passes.load import load_model
 from halfstep.runtime.introspect import file_of
 from halfstep.runtime.synthetic_inputs import synthetic_feed
+from tests.commands import call, write_workspace
 from tests.models import Net, relative_error, run_onnxruntime
 
 SAMPLES = {"x": np.random.default_rng(0).standard_normal((8, 3, 8, 8), np.float32)}
@@ -119,9 +120,12 @@ def test_other_schemes_are_refused_and_nothing_is_written(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_the_command_prints_its_line_unbroken(halfstep):
-    halfstep("build model.onnx -o e --precision int8 --scheme tensorrt --calib calib.npz --device reference")
-    lines = halfstep("export e -o out.onnx --format cache").out.splitlines()
+def test_the_command_prints_its_line_unbroken(tmp_path, monkeypatch, capsys):
+    write_workspace(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "80")
+    call(capsys, "build model.onnx -o e --precision int8 --scheme tensorrt --calib calib.npz --device reference")
+    lines = call(capsys, "export e -o out.onnx --format cache").out.splitlines()
     assert shlex.split(next(line for line in lines if "trtexec --onnx" in line))[-1] == "--calib=out.cache"
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from halfstep.arguments.checks import FilePath, claim_output, writes
 from halfstep.arguments.engines import EngineLike, read_sources
 from halfstep.arguments.options import TargetOptions
-from halfstep.errors import ModelError, UsageError, check_choice
+from halfstep.errors import UsageError, check_choice
 from halfstep.export.tensorrt.decompose import decompose
 from halfstep.export.tensorrt.files import layer_precisions, precision_flags, shape_flags, with_parts, write_plain_model
-from halfstep.export.tensorrt.graphs import broken_rules, float_graph, qdq_graph
+from halfstep.export.tensorrt.graphs import exported_graph
 from halfstep.export.tensorrt.opset import OLD_OPSET, valid_at_oldest_opset, with_ranks
 from halfstep.files import check_unnamed, write_text
 from halfstep.findings import Finding
@@ -28,8 +28,6 @@ from halfstep.tensorrt.ranges.plans import ranges_of
 
 FORMATS = ("qdq", "cache")
 
-_REBUILD = "Build it from the float model with --precision int8 --scheme tensorrt."
-
 
 @writes("output")
 def export(
@@ -46,7 +44,7 @@ def export(
     (source,) = read_sources([engine], None, None, {}, TargetOptions)
     metadata = source.file.metadata
     plan = plan_from_json(metadata.plan) if metadata.plan else Plan("fp32", {})
-    graph = _exported_graph(source.name, without_raw_input(source.file).graph, plan, format)
+    graph = exported_graph(source.name, without_raw_input(source.file).graph, plan, format)
     if metadata.raw_input:
         raw = with_raw_input(EngineFile(graph), folded_task(source.file), casts_first=True)
         tensors = {raw.metadata.raw_input.get(name, name): encoding for name, encoding in plan.tensors.items()}
@@ -76,24 +74,6 @@ def export(
         layer_precisions=precisions,
         findings=tuple(_findings(graph, set(precisions.values()), obstacles)),
     )
-
-
-def _exported_graph(name: str, graph: Graph, plan: Plan, format: str) -> Graph:
-    if plan.fp8_scales:
-        raise ModelError(
-            f"{name} is an FP8 engine, which `export` cannot write. "
-            "Build it in fp16, or in int8 with --scheme tensorrt."
-        )
-    if plan.scheme != "tensorrt" and any(decision.precision == "int8" for decision in plan.nodes.values()):
-        raise ModelError(f"{name} has INT8 scales of kinds that TensorRT does not take. {_REBUILD}")
-    if format == "cache":
-        if not plan.tensors:
-            raise ModelError(f"{name} has no calibrated INT8 scales to put in a cache. {_REBUILD}")
-        return float_graph(graph)
-    graph = qdq_graph(graph)
-    if problem := next(broken_rules(graph), None):
-        raise ModelError(f"TensorRT would refuse {name}: {problem}. {_REBUILD}")
-    return graph
 
 
 def _findings(graph: Graph, precisions: set[str], obstacles: Sequence[Node]) -> Iterator[Finding]:

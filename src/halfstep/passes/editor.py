@@ -29,7 +29,8 @@ class Editor(GraphWriter):
         graph = without_dead_nodes(graph)
         super().__init__(graph)
         self.nodes = list(graph.nodes)
-        self.fresh, self.fresh_node_name = Names(graph.tensor_names).fresh, Names(n.name for n in graph.nodes).fresh
+        self.fresh = Names(graph.tensor_names).fresh
+        self.fresh_node_name = Names(node.name for node in graph.nodes).fresh
         self._producers: dict[str, Node] = {}
         self._dropped: set[Node] = set()
         self._aliases: dict[str, str] = {}

@@ -9,7 +9,6 @@ from dataclasses import replace
 import numpy as np
 from onnx import TensorProto, helper
 
-from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.data.pixels import TO_NCHW, TO_NHWC, Normalisation, fitted, permuted, transposed
 from halfstep.errors import ModelError, UsageError
 from halfstep.ir.graph import Attribute, Graph, Node, Shape
@@ -44,8 +43,7 @@ def raw_task(graph: Graph, task: Task | None, target: Target) -> Task:
             f"--raw-input cannot put the code of {task.name} in an engine. "
             "Describe the normalisation with a preset, or with --mean, --std and --channel-order."
         )
-    if target.device == DLA and not target.dla.gpu_fallback:
-        raise UsageError("The DLA cannot read uint8, so the GPU must normalise a raw input. Add --allow-gpu-fallback.")
+    target.backend.check_raw_input(target.may_fall_back)
     _normalisation(graph, task)
     return replace(task, raw_input=True)
 

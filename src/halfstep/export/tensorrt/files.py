@@ -14,13 +14,13 @@ from halfstep.ir.onnx.proto import to_file_form
 from halfstep.ir.onnx.stored import StoredModel, all_nodes
 from halfstep.ir.onnx.wire import write_model
 from halfstep.ops.shapes import default_shapes
+from halfstep.quantize.formats.table import FORMATS
 from halfstep.quantize.plan import Plan
 from halfstep.quantize.weighted import PRODUCTS
 
 _OLDEST_IR_VERSION = 4
 """The first in which a weight need not be an input."""
 _MOST_BYTES = 2**31 - 2**24
-_TENSORRT_TYPES = {"fp32": "fp32", "tf32": "fp32", "fp16": "fp16", "bf16": "bf16", "int8": "int8"}
 
 
 def plain_model(graph: Graph) -> StoredModel:
@@ -63,12 +63,14 @@ def shape_flags(graph: Graph, tuned: Mapping[str, Shape]) -> Iterator[str]:
 
 def layer_precisions(graph: Graph, plan: Plan) -> dict[str, str]:
     """Of the convolutions and GEMMs, and of whatever the user set. TensorRT fuses the rest into those."""
-    decisions = {node: plan.nodes[node.name] for node in graph.nodes if node.name in plan.nodes}
-    return {
-        node.name: _TENSORRT_TYPES[decision.precision]
-        for node, decision in decisions.items()
-        if decision.precision in _TENSORRT_TYPES and (node.op in PRODUCTS or "layer pattern" in decision.reason)
-    }
+    precisions = {}
+    for node in graph.nodes:
+        decision = plan.nodes.get(node.name)
+        if decision and (node.op in PRODUCTS or "layer pattern" in decision.reason):
+            precision = FORMATS.get(decision.precision)
+            if precision and precision.tensorrt_type:
+                precisions[node.name] = precision.tensorrt_type
+    return precisions
 
 
 def with_parts(precisions: Mapping[str, str], parts: Mapping[Node, Sequence[str]]) -> dict[str, str]:
@@ -86,7 +88,7 @@ def precision_flags(precisions: Mapping[str, str]) -> Iterator[str]:
     """A flag cannot hold a comma in a name, but its one wildcard can stand for it."""
     if not precisions:
         return
-    yield from (f"--{name}" for name in ("fp16", "bf16", "int8") if name in precisions.values())
+    yield from (f"--{name}" for name, each in FORMATS.items() if each.is_narrow and name in precisions.values())
     yield "--precisionConstraints=prefer"
     patterns = (f"{name.split(',')[0]}*{name.split(',')[-1]}" if "," in name else name for name in precisions)
     yield "--layerPrecisions=" + ",".join(map(":".join, zip(patterns, precisions.values(), strict=True)))

@@ -5,20 +5,44 @@ from dataclasses import replace
 
 import numpy as np
 
+from halfstep.errors import ModelError
 from halfstep.ir.graph import Graph, Node
 from halfstep.ir.quantization import CONVERSION_OPS, QUANTIZE, Qdq, parse_qdq
 from halfstep.ir.structure import without_dead_nodes
 from halfstep.ir.writer import GraphWriter
+from halfstep.quantize.formats.table import format_named
+from halfstep.quantize.plan import Plan
 
+_REBUILD = "Build it from the float model with --precision int8 --scheme tensorrt."
 _INTEGER_OPS = ("QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger", "DynamicQuantizeLinear")
 
 
-def float_graph(graph: Graph) -> Graph:
+def exported_graph(name: str, graph: Graph, plan: Plan, format: str) -> Graph:
+    """`name` is the engine's, for messages, and `format` is `qdq` or `cache`."""
+    formats = [format_named(decision.precision) for decision in plan.nodes.values()]
+    if unwritable := next((each for each in formats if not each.tensorrt_type), None):
+        raise ModelError(
+            f"{name} is an {unwritable.name.upper()} engine, which `export` cannot write. "
+            "Build it in fp16, or in int8 with --scheme tensorrt."
+        )
+    if plan.scheme != "tensorrt" and any(each.is_integer for each in formats):
+        raise ModelError(f"{name} has INT8 scales of kinds that TensorRT does not take. {_REBUILD}")
+    if format == "cache":
+        if not plan.tensors:
+            raise ModelError(f"{name} has no calibrated INT8 scales to put in a cache. {_REBUILD}")
+        return _float_graph(graph)
+    graph = _qdq_graph(graph)
+    if problem := next(_broken_rules(graph), None):
+        raise ModelError(f"TensorRT would refuse {name}: {problem}. {_REBUILD}")
+    return graph
+
+
+def _float_graph(graph: Graph) -> Graph:
     """Without the rounding that a plan added. Weights keep their rounded values, so they round to the same again."""
     return _without(graph, CONVERSION_OPS)
 
 
-def qdq_graph(graph: Graph) -> Graph:
+def _qdq_graph(graph: Graph) -> Graph:
     """Weights are float, and pass through a Q and a DQ. Half precision is left to TensorRT's own flags."""
     graph = _without(graph, ("Cast",))
     writer = GraphWriter(graph)
@@ -63,7 +87,7 @@ def _widened(graph: Graph, node: Node) -> np.ndarray:
     return (weight - zero_point) * scale
 
 
-def broken_rules(graph: Graph) -> Iterator[str]:
+def _broken_rules(graph: Graph) -> Iterator[str]:
     """What TensorRT would refuse in a model with Q/DQ nodes."""
     for node in graph.nodes:
         if node.op in _INTEGER_OPS:
