@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks import models
 from halfstep.arguments.data import open_data
-from halfstep.data.preprocessing import Preprocessing
+from halfstep.arguments.options import Preprocessing
 from halfstep.ir.graph import Graph, TensorSpec
 from halfstep.tasks.task import resolve_task
 

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 import halfstep
-from halfstep.arguments.options import parse_layer_precision, parse_shapes
+from halfstep.arguments.text_forms import parse_layer_precision, parse_shapes
 from tests.commands import classifier, samples
 from tests.models import Net, relative_error, run_onnxruntime
 

@@ -7,7 +7,6 @@ from importlib.metadata import version
 import pytest
 
 import halfstep as package
-from halfstep.arguments.options import Options
 from halfstep.build import pipeline
 from halfstep.cli import _app
 
@@ -42,7 +41,7 @@ def test_each_option_is_a_keyword_of_the_function_with_the_same_default(command)
     keywords = inspect.signature(getattr(package, command.callback.__name__)).parameters
     pair = ["engines"] if {"a", "b"} <= keywords.keys() else []
     for name, option in inspect.signature(command.callback).parameters.items():
-        assert name in {*keywords, *pair, *Options.__optional_keys__, "json", "quiet"}
+        assert name in {*keywords, *pair, "json", "quiet"}
         if name in keywords and name != "device" and option.default is not option.empty:
             assert option.default == keywords[name].default, name
 

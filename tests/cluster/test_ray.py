@@ -12,7 +12,7 @@ import onnx
 import pytest
 
 import halfstep
-from halfstep.arguments.ray import on_ray
+from halfstep.arguments.command import on_ray
 from halfstep.cluster.connection import kept_to_this_machine
 from halfstep.jobs import Job
 from halfstep.runtime.introspect import file_of
@@ -80,8 +80,8 @@ def test_odd_nodes_are_left_out_or_named_and_reading_ahead_is_bounded(
 ):
     read = []
 
-    @on_ray
-    def squares(numbers, ray):
+    @on_ray(cluster.address)
+    def squares(numbers):
         job = Job("Squaring", square, argument=lambda item: item, trial=lambda item: item)
         for done, (number, result) in enumerate(job.results(read.append(each) or each for each in numbers)):
             assert result == number**2 and len(read) - done <= 4 * dispatch._MOST_PER_TASK
@@ -89,7 +89,7 @@ def test_odd_nodes_are_left_out_or_named_and_reading_ahead_is_bounded(
 
     second_node(ROUNDING="1e-9")
     with pytest.raises(halfstep.DataError, match="-1 is negative"):
-        squares([*range(1500), -1, 5], ray=cluster.address)
+        squares([*range(1500), -1, 5])
     assert answers and "because it rounds differently" in caplog.text
 
     (tmp_path / "halfstep").mkdir()
@@ -171,12 +171,12 @@ def test_bad_addresses_and_a_missing_ray_get_one_message(monkeypatch):
 def test_a_private_cluster_keeps_to_loopback_and_leaves_nothing_behind(cluster):
     before = dict(os.environ)
 
-    @on_ray
-    def look(ray):
+    @on_ray("local")
+    def look():
         node = sys.modules["ray"]._private.worker.global_worker.node
         return node.node_ip_address, dict(node.all_processes), Path(node.temp_dir)
 
-    address, processes, folder = look(ray="local")
+    address, processes, folder = look()
     assert address == "127.0.0.1" and "raylet" in processes and "dashboard" not in processes
     assert all(each.process.poll() is not None for group in processes.values() for each in group)
     assert not folder.exists() and dict(os.environ) == before

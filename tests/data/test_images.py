@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from halfstep.arguments.options import Preprocessing
 from halfstep.data import image_files
-from halfstep.data.preprocessing import Preprocessing
 from halfstep.errors import DataError, ModelError, UsageError
 from halfstep.tasks.task import resolve_task
 from tests.data.helpers import open_for, spec, values_of

@@ -14,6 +14,7 @@ import typer
 import halfstep
 from halfstep import cli, results
 from halfstep.api.export import FORMATS
+from halfstep.arguments.options import Preprocessing, TargetOptions
 from halfstep.backends.cpu.isa import arm_family, portable, x86_family
 from halfstep.backends.dla.options import ARITHMETICS, CHIPS
 from halfstep.data import preprocessing
@@ -35,6 +36,7 @@ HEADER = """\
 # What every later release must keep. `python -m tests.release.surface` adds to this list, and never removes.
 # `2:output=None` is the second positional argument, with its default. `!` marks what must be given.
 """
+DEFAULT_LISTED_BY_FLAG = {*TargetOptions.__annotations__, *Preprocessing.__annotations__} - {"device", "threads"}
 
 
 def surface():
@@ -97,8 +99,8 @@ def arguments_of(function):
     parameters = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
     for position, each in enumerate(parameters, 1):
         default = "!" if each.default is each.empty else f"={each.default!r}"
-        if each.kind == each.VAR_KEYWORD:
-            words += typing.get_args(each.annotation)[0].__annotations__
+        if each.name in DEFAULT_LISTED_BY_FLAG and each.kind == each.KEYWORD_ONLY:
+            words.append(each.name)
         elif each.kind == each.VAR_POSITIONAL:
             words.append(f"*{each.name}")
         else:

@@ -10,7 +10,7 @@ from halfstep.passes.load import load_model
 from halfstep.runtime.file import read_engine_file
 from halfstep.tasks.task import resolve_task
 from halfstep.tensorrt.ranges.files import read_ranges
-from halfstep.tensorrt.tao.inputs import CalibrationFeeds, profile_of, task_of
+from halfstep.tensorrt.tao.inputs import calibration_data, profile_of, task_of
 from halfstep.tensorrt.tao.spec import Spec
 from tests.models import Net
 
@@ -125,7 +125,7 @@ def test_preprocessing(project, network, std):
     Image.fromarray(pixels).save("edge.png")
     spec = Spec("spec.yaml", [])
     profile = profile_of(load_model("detr.onnx"), spec)
-    (feed,) = CalibrationFeeds([Path("edge.png")], task_of(network, spec, profile), profile)
+    (feed,) = calibration_data([Path("edge.png")], task_of(network, spec, profile), profile).feeds()
     black = -np.array([0.485, 0.456, 0.406]) / std
     np.testing.assert_allclose(feed["inputs"][0, :, 8, 12], black, rtol=1e-5)
     assert (feed["inputs"][0, 0, 8, 0] > 2) == (network != "ml_recog")  # Its crop cuts the white edge off.

@@ -3,14 +3,17 @@ from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Unpack
 
-from halfstep.arguments.checks import FilePath, check_amount, check_count, writes
+from halfstep.arguments.checks import check_count
+from halfstep.arguments.command import command
 from halfstep.arguments.data import open_data
 from halfstep.arguments.engines import EngineLike, Source, read_sources
-from halfstep.arguments.options import Options, Shapes, parse_shapes
-from halfstep.arguments.task import Data, find_task, first_feed, shapes_of, shared_graph
+from halfstep.arguments.options import BenchOptions
+from halfstep.arguments.task import find_task, first_feed, shapes_of, shared_graph
+from halfstep.arguments.text_forms import parse_shapes
 from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.backends.dla.options import NO_SPEED
 from halfstep.backends.overflow import overflow_ignored
+from halfstep.build.pipeline import open_tuned
 from halfstep.data.batching import batching_by_shapes
 from halfstep.data.pixels import Normalisation
 from halfstep.errors import DataError, DeviceError, ModelError, UsageError
@@ -25,7 +28,7 @@ from halfstep.measure.speed.profile import time_layers
 from halfstep.measure.speed.roofline import measure_roofline
 from halfstep.measure.speed.speedup import MIN_ROUNDS, compare_speed, find_instability
 from halfstep.measure.speed.streams import MOST_STREAMS, time_under_load
-from halfstep.measure.verdicts import TIME_MARGIN, passes
+from halfstep.measure.verdicts import passes
 from halfstep.ops.shapes import default_shapes
 from halfstep.report.html import write_report
 from halfstep.report.sentences import shapes_text
@@ -40,45 +43,26 @@ from halfstep.timer import Timing
 _PROFILE_REPEATS = 10
 
 
-@writes("report")
-def bench(
-    *engines: EngineLike,
-    min_speedup: float | None = None,
-    strict: bool = True,
-    margin: float = TIME_MARGIN,
-    rounds: int | None = None,
-    data: Data = None,
-    batch: int | None = None,
-    shapes: Shapes | None = None,
-    streams: int | None = None,
-    profile: bool = False,
-    report: FilePath | None = None,
-    task: str | None = None,
-    device: str | None = None,
-    threads: int | None = None,
-    seed: int = 0,
-    **options: Unpack[Options],
-) -> BenchResult:
+@command
+def bench(*engines: EngineLike, **options: Unpack[BenchOptions]) -> BenchResult:
     """Time the engines in interleaved rounds, and judge each against the first. An unmet speed-up clears `passed`."""
+    data, batch, streams, seed = options["data"], options["batch"], options["streams"], options["seed"]
+    min_speedup, margin, strict = options["min_speedup"], options["margin"], options["strict"]
     check_gate("--min-speedup", min_speedup, len(engines))
-    check_amount("--margin", margin)
-    check_count("--rounds", rounds, MIN_ROUNDS)
-    check_count("--batch", batch)
-    check_count("--streams", streams)
+    check_count("--rounds", options["rounds"], MIN_ROUNDS)
     if streams and streams > MOST_STREAMS:
         raise UsageError(f"--streams can be at most {MOST_STREAMS}, not {streams}.")
-    if streams and threads is None and not any(isinstance(engine, Engine) for engine in engines):
-        threads = max(1, allowed_cores() // streams)
-    check_count("--seed", seed, 0)
-    given = parse_shapes("--shapes", shapes)
+    if streams and options["threads"] is None and not any(isinstance(engine, Engine) for engine in engines):
+        options["threads"] = max(1, allowed_cores() // streams)
+    given = parse_shapes("--shapes", options["shapes"])
     if given and (data is not None or batch):
         raise UsageError(
             f"--shapes and {'--batch' if batch else '--data'} both set the inputs' sizes. Give one of them."
         )
-    sources = read_sources(engines, device, threads, options, for_timing=True)
+    sources = read_sources(engines, options, for_timing=True)
     if any(source.target.device == DLA for source in sources):
         raise DeviceError(NO_SPEED)
-    found_task = find_task(task, options, {source.name: source.file for source in sources})
+    found_task = find_task(options, {source.name: source.file for source in sources})
     feeds: Sequence[Feed]
     if data is None:
         feeds = [synthetic_feed(each.file.graph, _shapes(each, sources, given, batch), seed) for each in sources]
@@ -87,13 +71,13 @@ def bench(
         sources = [source.fed(dataset.array_names) for source in sources]
         feeds = _real_feeds(sources, first_feed(dataset, batch))
     entrants = [
-        Entrant(each.name, each.open_tuned(shapes_of(feed), seed)) for each, feed in zip(sources, feeds, strict=True)
+        Entrant(each.name, open_tuned(each, shapes_of(feed), seed)) for each, feed in zip(sources, feeds, strict=True)
     ]
     if min_speedup is not None:
         _check_equal_batches(entrants, feeds)
     try:
         with overflow_ignored() if data is None else nullcontext():
-            timings, paces = _time(entrants, feeds, rounds, streams)
+            timings, paces = _time(entrants, feeds, options["rounds"], streams)
     except (DataError, ModelError) as error:
         if data is None:
             raise type(error)(f"Made-up inputs failed, so give --shapes or --data. {error}") from error
@@ -103,7 +87,7 @@ def bench(
         with overflow_ignored():
             layers, found = time_layers(entrant.engine, feed, _PROFILE_REPEATS)
             gpu, bounds = time_on_gpu(entrant.engine, feed)
-            roofline = measure_roofline(entrant.engine, feed) if profile else None
+            roofline = measure_roofline(entrant.engine, feed) if options["profile"] else None
         speed = engine_speed(entrant, feed, timing, layers, pace if streams else None)
         speeds.append(replace(speed, gpu=gpu, roofline=roofline))
         found += bounds
@@ -120,13 +104,13 @@ def bench(
         rounds=len(timings[0].rounds),
         margin=margin,
         min_speedup=min_speedup,
-        profile=profile,
+        profile=options["profile"],
         streams=streams,
         passed=all(passes(comparison.budget, strict) for comparison in comparisons),
         strict=strict,
         findings=ranked(findings),
     )
-    write_report(result, report)
+    write_report(result, options["report"])
     return result
 
 

@@ -1,15 +1,13 @@
-from typing import Any, Unpack
+from typing import Unpack
 
-import onnx
-
-from halfstep.arguments.checks import FilePath, check_count, writes
+from halfstep.arguments.command import command
 from halfstep.arguments.data import open_data
 from halfstep.arguments.engines import read_sources
-from halfstep.arguments.options import Options
-from halfstep.arguments.ray import on_ray
-from halfstep.arguments.task import Data, find_task, shared_graph
+from halfstep.arguments.options import DiffOptions
+from halfstep.arguments.task import find_task, shared_graph
 from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.data.dataset import Dataset
+from halfstep.data.feeds import Data
 from halfstep.data.saved import is_saved
 from halfstep.diagnose.diff.data_mismatch import compare_inputs
 from halfstep.diagnose.diff.devices import drift_between, few_samples, fit_saved, simulation_notes
@@ -27,46 +25,24 @@ from halfstep.search.holdout import digests, overlap_finding
 from halfstep.tasks.raw_input import taking_pixels_like
 
 
-@writes("report")
-@on_ray
-def diff(
-    a: EngineOrOutputs,
-    b: EngineOrOutputs,
-    *,
-    data: Data,
-    labels: Any = None,
-    calib: Data = None,
-    samples: int | None = None,
-    batch: int | None = None,
-    report: FilePath | None = None,
-    task: str | None = None,
-    device: str | None = None,
-    device_a: str | None = None,
-    device_b: str | None = None,
-    fp32_model: FilePath | onnx.ModelProto | None = None,
-    threads: int | None = None,
-    seed: int = 0,
-    ray: str | None = None,
-    **options: Unpack[Options],
-) -> DiffResult:
+@command
+def diff(a: EngineOrOutputs, b: EngineOrOutputs, *, data: Data, **options: Unpack[DiffOptions]) -> DiffResult:
     """Find where B departs from A, layer by layer, and why."""
-    check_count("--samples", samples)
-    check_count("--batch", batch)
-    check_count("--seed", seed, 0)
-    devices = [own for each, own in ((a, device_a), (b, device_b)) if not is_saved(each)]
+    calib, samples, batch, fp32_model = options["calib"], options["samples"], options["batch"], options["fp32_model"]
+    devices = [own for each, own in ((a, options["device_a"]), (b, options["device_b"])) if not is_saved(each)]
     beside = devices if len(devices) == 2 else [DLA]  # Saved outputs are held against the DLA's arithmetics.
-    sources = read_sources(engines_among([a, b]), device, threads, options, beside=beside)
+    sources = read_sources(engines_among([a, b]), options, beside=beside)
     sources = [source.on(own) for source, own in zip(sources, devices, strict=True)]
     float_model = None if fp32_model is None else read_engine_file(fp32_model)
     float_model = float_model and taking_pixels_like(float_model, (source.file for source in sources))
-    found_task = find_task(task, options, {source.name: source.file for source in sources})
+    found_task = find_task(options, {source.name: source.file for source in sources})
     graph = shared_graph(sources)
-    dataset = open_data(data, graph, labels=labels, task=found_task)
+    dataset = open_data(data, graph, labels=options["labels"], task=found_task)
     sources = [source.fed(dataset.array_names) for source in sources]
     findings = [] if calib is None else _about_data(open_data(calib, graph, task=found_task), dataset)
 
     first, second = entrants = open_entrants([a, b], sources, dataset, batch)
-    evaluation = evaluate(entrants, dataset, Scoring(found_task, batch, seed=seed))
+    evaluation = evaluate(entrants, dataset, Scoring(found_task, batch, seed=options["seed"]))
     (outputs,) = evaluation.comparisons
     diagnosis, drift, fit = Diagnosis(), None, None
     if saved := first.saved or second.saved:
@@ -99,7 +75,7 @@ def diff(
         fit=fit,
         findings=ranked(findings),
     )
-    write_report(result, report)
+    write_report(result, options["report"])
     return result
 
 

@@ -1,8 +1,11 @@
 import os
+from typing import Unpack
 
-from halfstep.arguments.checks import FilePath, writes
+from halfstep.arguments.command import command
+from halfstep.arguments.options import ExplainOptions
 from halfstep.errors import UsageError
 from halfstep.findings import Finding, about, ranked
+from halfstep.overwrites import FilePath
 from halfstep.results import ExplainResult
 from halfstep.tensorrt.logs.comparison import compare_runs, hides_cause
 from halfstep.tensorrt.logs.figures import figures_of
@@ -10,8 +13,8 @@ from halfstep.tensorrt.logs.findings import layers_unknown, run_findings
 from halfstep.tensorrt.logs.reader import read_runs
 
 
-@writes("report")
-def explain(*files: FilePath, report: FilePath | None = None) -> ExplainResult:
+@command
+def explain(*files: FilePath, **options: Unpack[ExplainOptions]) -> ExplainResult:
     """Say what TensorRT's logs and exports show, and judge each run against the first. It needs no GPU."""
     if not files:
         raise UsageError("No file was given. Give a log, an export of trtexec, or a list of times.")
@@ -28,8 +31,8 @@ def explain(*files: FilePath, report: FilePath | None = None) -> ExplainResult:
         names = ", ".join(name for name in own if finding in own[name])
         findings += about(names, [finding]) if len(runs) > 1 else [finding]
     result = ExplainResult(runs=tuple(map(figures_of, runs)), comparisons=tuple(comparisons), findings=ranked(findings))
-    if report is not None:
+    if options["report"] is not None:
         from halfstep.report.html import write_report
 
-        write_report(result, report)
+        write_report(result, options["report"])
     return result

@@ -3,10 +3,13 @@ import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Unpack
 
-from halfstep.arguments.checks import FilePath, claim_output, writes
+from halfstep.arguments.checks import claim_output
+from halfstep.arguments.command import command
+from halfstep.arguments.declaration import completed
 from halfstep.arguments.engines import EngineLike, read_sources
-from halfstep.arguments.options import TargetOptions
+from halfstep.arguments.options import ExportOptions, TargetOptions
 from halfstep.errors import UsageError, check_choice
 from halfstep.export.tensorrt.decompose import decompose
 from halfstep.export.tensorrt.files import layer_precisions, precision_flags, shape_flags, with_parts, write_plain_model
@@ -16,6 +19,7 @@ from halfstep.files import check_unnamed, write_text
 from halfstep.findings import Finding
 from halfstep.ir.default_inputs import without_stray_defaults
 from halfstep.ir.graph import Graph, Node
+from halfstep.overwrites import FilePath
 from halfstep.quantize.formats.narrow_models import is_quantised
 from halfstep.quantize.formats.table import HALVES
 from halfstep.quantize.plan import Plan
@@ -29,11 +33,11 @@ from halfstep.tensorrt.ranges.plans import ranges_of
 FORMATS = ("qdq", "cache")
 
 
-@writes("output")
-def export(
-    engine: EngineLike, output: FilePath, *, format: str | None = None, calib_cache: FilePath | None = None
-) -> ExportResult:
+@command
+def export(engine: EngineLike, output: FilePath, **options: Unpack[ExportOptions]) -> ExportResult:
     """Write an engine for TensorRT: as a Q/DQ model (`qdq`), or as a float model and a calibration cache (`cache`)."""
+    claim_output(output, "output")
+    format, calib_cache = options["format"], options["calib_cache"]
     if format is not None:
         check_choice("--format", format, FORMATS)
     format = format or ("qdq" if calib_cache is None else "cache")
@@ -41,7 +45,7 @@ def export(
         raise UsageError("A Q/DQ model holds its own scales. Leave out --calib-cache, or use --format cache.")
     cache = None if format == "qdq" else os.fspath(calib_cache or Path(output).parent / f"{Path(output).stem}.cache")
     claim_output(cache, "calib_cache")
-    (source,) = read_sources([engine], None, None, {}, TargetOptions)
+    (source,) = read_sources([engine], completed(TargetOptions, {}))
     metadata = source.file.metadata
     plan = plan_from_json(metadata.plan) if metadata.plan else Plan("fp32", {})
     graph = exported_graph(source.name, without_raw_input(source.file).graph, plan, format)

@@ -1,157 +1,25 @@
 import os
-import stat
-import tempfile
-import zipfile
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
-from dataclasses import dataclass
-from itertools import islice
-from types import SimpleNamespace
-from typing import IO, Any, Unpack
+from typing import Unpack
 
-import numpy as np
-
-from halfstep import progress
-from halfstep.arguments.checks import FilePath, check_count, writes
+from halfstep.arguments.checks import claim_output
+from halfstep.arguments.command import command
 from halfstep.arguments.data import open_data
 from halfstep.arguments.engines import EngineLike, read_sources
-from halfstep.arguments.options import Options
-from halfstep.arguments.task import Data, find_task
-from halfstep.data.outputs import real_rows
+from halfstep.arguments.options import RunOptions
+from halfstep.arguments.task import find_task
+from halfstep.data.feeds import Data
 from halfstep.errors import OutputError
-from halfstep.files import atomic_write
-from halfstep.findings import Finding, counted
-from halfstep.results import RunResult, StackedArray
-
-_SPOOL_BYTES = 16 << 20
-
-Array = tuple[StackedArray, Iterator[np.ndarray]]
-"""What an array will be, and its pieces along the first axis."""
+from halfstep.overwrites import FilePath
+from halfstep.report.arrays import run_and_stack
+from halfstep.results import RunResult
 
 
-@writes("output")
-def run(
-    engine: EngineLike,
-    input: Data,
-    output: FilePath | None = None,
-    *,
-    batch: int | None = None,
-    task: str | None = None,
-    device: str | None = None,
-    threads: int | None = None,
-    **options: Unpack[Options],
-) -> RunResult:
+@command
+def run(engine: EngineLike, input: Data, output: FilePath | None = None, **options: Unpack[RunOptions]) -> RunResult:
     """Run every sample. The stacked outputs go to the .npz file `output`, or without one into the result."""
+    claim_output(output, "output")
     if output is not None and os.fspath(output).lower().endswith(".npy"):
         raise OutputError(f"Cannot write {output}: the outputs are an archive of arrays by name. End the name in .npz.")
-    check_count("--batch", batch)
-    (source,) = read_sources([engine], device, threads, options)
-    dataset = open_data(input, source.file.graph, task=find_task(task, options, {source.name: source.file}))
-    opened = source.open()
-    with ExitStack() as files:
-        columns = {
-            spec.name: _Column(spec.name, files.enter_context(tempfile.SpooledTemporaryFile(_SPOOL_BYTES)))
-            for spec in opened.outputs
-        }
-        for each in progress.track(dataset.batches(batch), "Running", len(dataset), lambda done: done.count):
-            for name, rows in real_rows(opened.run(each.feed), each).items():
-                columns[name].add(rows if isinstance(rows, np.ndarray) else _as_rows(rows, each.count))
-        arrays = {tensor.name: (tensor, pieces) for column in columns.values() for tensor, pieces in column.arrays()}
-        if output is not None:
-            _write_npz(output, arrays)
-        stacked = {name: np.concatenate(list(pieces)) for name, (_, pieces) in arrays.items() if output is None}
-    return RunResult(
-        samples=len(dataset),
-        output=None if output is None else os.fspath(output),
-        arrays=tuple(tensor for tensor, _ in arrays.values()),
-        outputs=stacked,
-        findings=(
-            *(_non_finite(name, column.non_finite) for name, column in columns.items() if column.non_finite),
-            *(_ragged(name) for name in columns if name not in arrays),
-        ),
-    )
-
-
-def _as_rows(container: Any, samples: int) -> np.ndarray:
-    """An output that is a sequence or a map."""
-    value = np.asarray(container)
-    return value if value.shape[:1] == (samples,) else np.broadcast_to(value, (samples, *value.shape))
-
-
-@dataclass
-class _Run:
-    """Calls in a row whose results are alike."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    count: int = 0
-
-
-class _Column:
-    """One output's values, kept on disk so that memory does not grow with the data."""
-
-    def __init__(self, name: str, spool: IO[bytes]) -> None:
-        self._name, self._spool = name, spool
-        self._runs: list[_Run] = []
-        self.non_finite = 0
-
-    def add(self, value: np.ndarray) -> None:
-        value = value.astype(str) if value.dtype.hasobject else value
-        value = value if value.dtype.kind != "V" else value.astype(np.float32)  # .npy has no bfloat16 or float8.
-        if value.dtype.kind == "f":
-            self.non_finite += value.size - int(np.count_nonzero(np.isfinite(value)))
-        if not self._runs or (self._runs[-1].shape, self._runs[-1].dtype) != (value.shape, value.dtype):
-            self._runs.append(_Run(value.shape, value.dtype))
-        self._runs[-1].count += 1
-        try:
-            self._spool.write(value.tobytes())
-        except OSError as error:
-            raise OutputError(
-                f"Cannot keep the outputs in {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR."
-            ) from error
-
-    def arrays(self) -> Iterator[Array]:
-        """Samples stacked or, if their shapes differ, an array for each."""
-        self._spool.seek(0)
-        dtype = np.result_type(*{run.dtype for run in self._runs})
-        type_name = dtype.str if dtype.kind == "U" else dtype.name
-        runs = [(run.shape, run.dtype, run.count) for run in self._runs]
-        pieces = (
-            np.frombuffer(self._spool.read(int(np.prod(shape)) * own.itemsize), own).reshape(shape).astype(dtype)
-            for shape, own, count in runs
-            for _ in range(count)
-        )
-        rows = [(shape[1:], shape[0] * count) for shape, _, count in runs]
-        if len({shape for shape, _ in rows}) == 1:
-            yield StackedArray(self._name, type_name, (sum(count for _, count in rows), *rows[0][0])), pieces
-            return
-        values = (row for piece in pieces for row in piece)
-        for number, shape in enumerate(shape for shape, count in rows for _ in range(count)):
-            yield StackedArray(f"{self._name}/{number}", type_name, shape), islice(values, 1)
-
-
-def _write_npz(path: FilePath, arrays: Mapping[str, Array]) -> None:
-    with atomic_write(path) as file, zipfile.ZipFile(_as_stream_unless_regular(file), "w") as archive:
-        for name, (tensor, pieces) in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                header = {"descr": np.dtype(tensor.dtype).str, "fortran_order": False, "shape": tensor.shape}
-                np.lib.format.write_array_header_1_0(member, header)
-                for piece in pieces:
-                    member.write(piece.tobytes())
-
-
-def _as_stream_unless_regular(file: IO[bytes]) -> Any:
-    """/dev/null claims to seek, but is always at 0, which breaks an archive's offsets."""
-    return (
-        file if stat.S_ISREG(os.fstat(file.fileno()).st_mode) else SimpleNamespace(write=file.write, flush=file.flush)
-    )
-
-
-def _non_finite(name: str, count: int) -> Finding:
-    message = f"The output '{name}' has NaN or infinity in {counted(count, 'place')}."
-    return Finding("non-finite", message, "Check the data for NaN. `halfstep diff` finds a layer that overflows.")
-
-
-def _ragged(name: str) -> Finding:
-    message = f"The output '{name}' changes shape with the data, so it cannot be stacked."
-    return Finding("ragged-output", message, f"Read the arrays '{name}/0', '{name}/1' and so on.")
+    (source,) = read_sources([engine], options)
+    dataset = open_data(input, source.file.graph, task=find_task(options, {source.name: source.file}))
+    return run_and_stack(source.open(), dataset, options["batch"], output)

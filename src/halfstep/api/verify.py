@@ -1,9 +1,10 @@
 from typing import Unpack
 
-from halfstep.arguments.checks import check_count
+from halfstep.arguments.command import command
 from halfstep.arguments.engines import EngineLike, read_sources
-from halfstep.arguments.options import Shapes, TargetOptions, parse_shapes
+from halfstep.arguments.options import InspectOptions
 from halfstep.arguments.task import shapes_of
+from halfstep.arguments.text_forms import parse_shapes
 from halfstep.backends.overflow import overflow_ignored
 from halfstep.diagnose.verify.verification import verify_engine
 from halfstep.errors import DataError
@@ -14,24 +15,16 @@ from halfstep.runtime.accepted_inputs import accepted_feed
 from halfstep.runtime.introspect import target_name
 
 
+@command
 @overflow_ignored()
-def verify(
-    engine: EngineLike,
-    *,
-    shapes: Shapes | None = None,
-    device: str | None = None,
-    threads: int | None = None,
-    seed: int = 0,
-    **options: Unpack[TargetOptions],
-) -> VerifyResult:
+def verify(engine: EngineLike, **options: Unpack[InspectOptions]) -> VerifyResult:
     """Check on made-up inputs that an engine computes here what it should. A departure clears `passed`."""
-    check_count("--seed", seed, 0)
-    given = parse_shapes("--shapes", shapes)
-    (source,) = read_sources([engine], device, threads, options, TargetOptions)
+    given = parse_shapes("--shapes", options["shapes"])
+    (source,) = read_sources([engine], options)
     chosen = default_shapes(source.file.graph, given or source.file.metadata.shapes)
     opened = source.open()
     try:
-        feed, outputs = accepted_feed(opened, chosen, seed, fixed=given, roomy=True)
+        feed, outputs = accepted_feed(opened, chosen, options["seed"], fixed=given, roomy=True)
     except DataError as error:
         raise DataError(
             f"{source.name} refuses every made-up input. {error} Give --shapes, or check it on your own data with "

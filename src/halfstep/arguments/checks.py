@@ -1,40 +1,12 @@
 """Cheap checks of options, made before any long work."""
 
-import functools
-import inspect
 import math
 import numbers
 import os
-from collections.abc import Callable
 from pathlib import Path
-from typing import ParamSpec, TypeVar
 
 from halfstep.errors import OutputError, UsageError
-from halfstep.overwrites import one_command, reserve_output
-
-FilePath = str | os.PathLike[str]
-
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
-
-
-def writes(*outputs: str) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
-    """Mark a command, and name its parameters that are output files. None may replace anything that it reads."""
-
-    def decorate(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-        signature = inspect.signature(function)
-
-        @functools.wraps(function)
-        def call(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
-            with one_command():
-                given = signature.bind(*arguments, **keywords).arguments
-                for name in outputs:
-                    claim_output(given.get(name), name)
-                return function(*arguments, **keywords)
-
-        return call
-
-    return decorate
+from halfstep.overwrites import FilePath, reserve_output
 
 
 def claim_output(path: FilePath | None, purpose: str) -> None:

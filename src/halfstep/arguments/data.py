@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import numpy as np
 from PIL import Image
@@ -19,6 +19,8 @@ from halfstep.data.columns import MAX_CHANNELS, is_float
 from halfstep.data.dataset import Dataset, Sample
 from halfstep.data.feeds import (
     Block,
+    Data,
+    FeedLike,
     OptionalInput,
     as_arrays,
     bind_inputs,
@@ -37,7 +39,7 @@ from halfstep.data.folders import (
 )
 from halfstep.data.image_files import open_image
 from halfstep.data.images import ImageInput, image_from_pixels, to_tensor
-from halfstep.data.labels import Labels, label_key, labels_from_folders, labels_in_array, read_labels
+from halfstep.data.labels import Labels, LabelsLike, label_key, labels_from_folders, labels_in_array, read_labels
 from halfstep.data.pixels import Normalisation
 from halfstep.data.splitting import split_into_samples
 from halfstep.errors import DataError
@@ -48,13 +50,13 @@ from halfstep.tasks.task import PLAIN_IMAGES, Task, call_user_code
 
 Inputs = Sequence[TensorSpec]
 Names = Sequence[str] | range
-Prepare = Callable[[int], tuple[Any, Any]]
+Prepare = Callable[[int], tuple[object, object]]
 """From a sample's number to its feed and its decoder's context."""
 Opened = tuple[Dataset, list[str] | None]
 """With each sample's file, where they have files."""
 
 
-def open_data(source: Any, graph: Graph, *, labels: Any = None, task: Task | None = None) -> Dataset:
+def open_data(source: Data, graph: Graph, *, labels: LabelsLike | None = None, task: Task | None = None) -> Dataset:
     """`source` is a path, stacked arrays or an iterable of feeds. `labels`, a path or a list, replace its own."""
     source, given = readable_twice(source), None if labels is None else read_labels(labels)
     skipped = Path(labels).resolve() if isinstance(labels, str | os.PathLike) else None
@@ -67,7 +69,7 @@ def open_data(source: Any, graph: Graph, *, labels: Any = None, task: Task | Non
         if not given:
             return _labelled(dataset, labels_from_folders(files)) if files and not dataset.labelled else dataset
         found = given(len(dataset), files)
-        if files and isinstance(found.of(0), Annotations):
+        if files and isinstance(source, str | os.PathLike) and isinstance(found.of(0), Annotations):
             folder = Path(source) if Path(source).is_dir() else Path(source).parent
             for number, file in enumerate(files):
                 check_listed_size(found.of(number), folder / file, own_reader=bool(task and task.code))
@@ -83,7 +85,7 @@ def open_data(source: Any, graph: Graph, *, labels: Any = None, task: Task | Non
     return split_into_samples(fed, partial(read, (*graph.inputs, *optional)))
 
 
-def _open_pixels(source: Any, inputs: Inputs, batching: Batching, task: Task, skipped: Path | None) -> Opened:
+def _open_pixels(source: Data, inputs: Inputs, batching: Batching, task: Task, skipped: Path | None) -> Opened:
     """A model that still takes floats gets the pixels as the engine will normalise them, or its own floats."""
     plain = replace(task, recipe=replace(task.recipe, channel_order="rgb", layout="nhwc"))
     if any(spec.dtype == np.uint8 and len(spec.shape or ()) == 4 for spec in inputs):
@@ -104,14 +106,14 @@ def _open_pixels(source: Any, inputs: Inputs, batching: Batching, task: Task, sk
     return replace(pixels, read=read), files
 
 
-def _open(source: Any, inputs: Inputs, batching: Batching, task: Task | None, skipped: Path | None) -> Opened:
+def _open(source: Data, inputs: Inputs, batching: Batching, task: Task | None, skipped: Path | None) -> Opened:
     """`skipped` is the file of labels, which may lie among the samples."""
     if isinstance(source, str | os.PathLike):
         return _open_path(Path(source), inputs, batching, task, skipped)
     if isinstance(source, Mapping) or hasattr(source, "__array__"):
         return _open_arrays(as_arrays(source), inputs, batching, task, "the data"), None
     if isinstance(source, Sequence):
-        return open_sequence(source, inputs, batching), None
+        return open_sequence(cast(Sequence[FeedLike], source), inputs, batching), None
     raise DataError(f"A {type(source).__name__} is not data. Give a path, arrays by input name, or a list of those.")
 
 
@@ -158,7 +160,7 @@ def _open_files(folder: Path, files: Sequence[str], inputs: Inputs, batching: Ba
             lambda number, channels: open_image(folder / files[number], channels), files, inputs, batching, task
         )
 
-    def prepare(number: int) -> tuple[Any, Any]:
+    def prepare(number: int) -> tuple[object, object]:
         result = call_user_code(lambda: code.preprocess(folder / files[number]), f"read {files[number]}", task.name)
         return result if isinstance(result, tuple) and len(result) == 2 else (result, None)
 
@@ -177,7 +179,7 @@ def _open_images(
         )
     target = ImageInput.of(spec, task.recipe.layout)
 
-    def prepare(number: int) -> tuple[Any, Any]:
+    def prepare(number: int) -> tuple[object, object]:
         tensor, placement = to_tensor(load(number, target.channels), task.recipe, target, str(names[number]))
         return {spec.name: tensor[np.newaxis]} | {
             mask.name: _full_mask(mask, placement.tensor_size) for mask in masks
@@ -194,7 +196,7 @@ def _full_mask(spec: TensorSpec, size: tuple[int, int]) -> np.ndarray:
 
 
 def _open_prepared(prepare: Prepare, names: Names, inputs: Inputs, batching: Batching) -> Dataset:
-    def block_of(number: int) -> tuple[Block, Any]:
+    def block_of(number: int) -> tuple[Block, object]:
         feed, context = prepare(number)
         block = Block(as_arrays(feed), inputs, batching, f"the sample made from {names[number]}")
         if block.count != 1:
@@ -251,7 +253,7 @@ def _open_idx(
         return _open_arrays(arrays, inputs, batching, task if task and not task.code else PLAIN_IMAGES, origin)
     recipe = (task or PLAIN_IMAGES).recipe
 
-    def prepare(number: int) -> tuple[Any, Any]:
+    def prepare(number: int) -> tuple[object, object]:
         row = pixels[number].reshape(1, -1) / np.float32(recipe.divisor)
         return (row - recipe.mean[0]) / recipe.std[0], None
 

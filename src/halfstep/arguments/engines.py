@@ -5,26 +5,46 @@ from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeAlias
-
-import onnx
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from halfstep import progress
-from halfstep.arguments.checks import FilePath
-from halfstep.arguments.options import Options, TargetOptions, make_target, told_models, with_dla_options
+from halfstep.arguments.checks import claim_output
+from halfstep.arguments.declaration import flag_of
+from halfstep.arguments.options import TargetOptions
+from halfstep.arguments.text_forms import texts_of
 from halfstep.backends.dla.options import DEVICE as DLA
+from halfstep.backends.dla.options import DlaOptions
 from halfstep.errors import UsageError
+from halfstep.frontend.detect import with_import_options
 from halfstep.ir.default_inputs import with_defaults_fed
 from halfstep.ir.feeds import format_shape, paired_names
-from halfstep.ir.graph import Shape, TensorSpec
+from halfstep.ir.graph import TensorSpec
+from halfstep.overwrites import reserve_output
 from halfstep.runtime.engine import Engine, open_engine
-from halfstep.runtime.file import EngineFile, Metadata, read_engine_file
+from halfstep.runtime.file import EngineFile, ModelFile, read_engine_file
 from halfstep.runtime.introspect import dla_options, file_of
 from halfstep.runtime.range_evidence import refuse_invented_ranges
 from halfstep.runtime.target import Target
-from halfstep.runtime.tuning.tuned_engine import build_engine
 
-EngineLike: TypeAlias = FilePath | Engine | onnx.ModelProto
+
+class TorchModule(Protocol):
+    """A `torch.nn.Module`, named without importing PyTorch."""
+
+    training: bool
+
+    def state_dict(self) -> Mapping[str, object]: ...
+
+
+EngineLike: TypeAlias = ModelFile | Engine
+ModelLike: TypeAlias = EngineLike | TorchModule
+
+_Model = TypeVar("_Model", bound=ModelLike)
+_DLA_FIELDS = {
+    "dla": "chip",
+    "dla_arithmetic": "arithmetic",
+    "dla_max_batch": "max_batch",
+    "allow_gpu_fallback": "gpu_fallback",
+}
 
 
 @dataclass(frozen=True)
@@ -52,20 +72,38 @@ class Source:
         with progress.step(f"Loading {self.name}"):
             return open_engine(self.file, self.target)
 
-    def open_tuned(self, shapes: Mapping[str, Shape], seed: int) -> Engine:
-        """A plain model is tuned first, or any engine would look fast beside it."""
-        if self.ready or self.file.metadata != Metadata():
-            return self.open()
-        with progress.step(f"Building {self.name}"):
-            return build_engine(self.file.graph, self.target, shapes=shapes, seed=seed)
+
+def make_target(options: TargetOptions, beside: Sequence[str | None] = ()) -> Target:
+    """`beside` are the other devices that the options serve."""
+    device, cache = options["device"], options["timing_cache"]
+    if cache is not None:  # A timing cache that holds every choice already is only read, so it may be read-only.
+        (reserve_output if Path(cache).is_file() else claim_output)(cache, "timing_cache")
+    if DLA not in (device, *beside) and (given := [name for name in _DLA_FIELDS if options.get(name)]):
+        raise UsageError(f"{flag_of(given[0])} is for the DLA. Add --device {DLA}.")
+    return Target(
+        device="cpu" if device is None else device,
+        threads=options["threads"],
+        timing_cache=None if cache is None else Path(cache),
+        min_segment_size=options["min_segment_size"],
+        fallback=not options["no_fallback"],
+        dla=with_dla_options(DlaOptions(), options),
+    )
+
+
+def with_dla_options(base: DlaOptions, options: Mapping[str, Any]) -> DlaOptions:
+    given = {field: value for name, field in _DLA_FIELDS.items() if (value := options.get(name)) is not None}
+    return replace(base, **given)
+
+
+def for_importers(models: Sequence[_Model], options: TargetOptions) -> list[_Model]:
+    """The models, with --outputs and --weights attached to those that are imported from an older format."""
+    outputs = tuple(name.strip() for text in texts_of(options["outputs"]) for name in text.split(","))
+    return with_import_options(models, outputs, options["weights"])
 
 
 def read_sources(
     engines: Sequence[EngineLike],
-    device: str | None,
-    threads: int | None,
     options: TargetOptions,
-    known: Any = Options,
     *,
     for_timing: bool = False,
     beside: Sequence[str | None] = (),
@@ -78,10 +116,10 @@ def read_sources(
         raise UsageError("No engine was given. Give at least one engine or ONNX model.")
     first = next((engine for engine in engines if isinstance(engine, Engine)), None)
     beside = [*beside, *(engine.device for engine in engines if isinstance(engine, Engine))]
-    sources = []
-    for name, engine in zip(_names(engines), told_models(engines, options), strict=True):
+    device, threads, sources = options["device"], options["threads"], []
+    for name, engine in zip(_names(engines), for_importers(engines, options), strict=True):
         like = engine if isinstance(engine, Engine) else first
-        target = make_target(device, threads, options, known, beside)
+        target = make_target(options, beside)
         if like:
             dla = with_dla_options(dla_options(like), options)
             target = replace(target, device=device or like.device, threads=threads or like.threads, dla=dla)

@@ -1,128 +1,308 @@
-"""Options that several functions share, and their text forms."""
+"""Every option, declared once: its keyword, type, default, check, flag and help.
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
+A command's function and its command line both take `**options: Unpack[SomeOptions]`. The keys' order, bases first, is
+that of `--help`. A key with no `Option` is for Python alone. This module imports nothing heavy, as `--help` reads it.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from numbers import Integral
-from pathlib import Path
-from typing import Any, TypedDict
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, TypedDict
 
-from halfstep.arguments.checks import FilePath, claim_output
-from halfstep.backends.dla.options import DEVICE as DLA
-from halfstep.backends.dla.options import DlaOptions
-from halfstep.errors import UsageError
-from halfstep.frontend.detect import with_import_options
-from halfstep.ir.graph import Shape
-from halfstep.overwrites import reserve_output
-from halfstep.runtime.target import Target
+from halfstep.arguments.checks import check_amount, check_count
+from halfstep.arguments.declaration import Operand, Option, output_file, switch
+from halfstep.overwrites import FilePath
+
+if TYPE_CHECKING:
+    from halfstep.data.feeds import Data
+    from halfstep.data.labels import LabelsLike
+    from halfstep.runtime.engine import Engine
+    from halfstep.runtime.file import ModelFile
 
 Shapes = Mapping[str, Sequence[int]] | str | Sequence[str]
 LayerPrecision = Mapping[str, str] | str | Sequence[str]
+TensorRanges = Mapping[str, float | Sequence[float]]
 
-_NAMED_SHAPE = re.compile(r"\s*(.+?):(\d+(?:[xX]\d+)*)\s*(?:,|$)", re.ASCII)
-"""The shape follows the last colon, since names such as `input:0` hold colons too."""
+DATA_FORMS = "an .npz, .npy or IDX file, or a folder of .npz feeds or of images"
 
-_DLA_FIELDS = {
-    "dla": "chip",
-    "dla_arithmetic": "arithmetic",
-    "dla_max_batch": "max_batch",
-    "allow_gpu_fallback": "gpu_fallback",
-}
+MODEL = Operand("MODEL", "An ONNX model.")
+ENGINE = Operand("ENGINE", "An engine, or a plain ONNX model.")
+ENGINES = Operand("A [B ...]", "Engines or ONNX models. A is the baseline.")
+PAIR = Operand("A B", "Engines or ONNX models. A is taken as right.")
+
+_ACCURACY_MARGIN = Option("X", "Accuracy within this many points is the same.", 0.5, check=check_amount)
+_BATCH = Option("N", "Samples in each call. Default: the model's fixed batch, or 1.", check=check_count)
+_DEVICE = Option("NAME", "cpu, cuda, cuda:N, dla-sim, or reference for plain NumPy.", flag_default="cpu")
+_LABELS = Option("FILE", "Labels for --data: IDX, a text or CSV list, or COCO JSON.")
+_RAY = Option("ADDRESS", "Share calibration and scoring with a Ray cluster. local starts one.")
+_REPORT = output_file("R.html", "Also write a report: one HTML file that works offline.")
+_SAVE_PLAN = output_file("PLAN.json", "Also write the precision plan, for `build --plan`.")
+_SEED = Option("N", "Seeds whatever is random.", 0, check=partial(check_count, least=0))
+_SHAPES = Option("NAME:1x3x224x224", "Sizes for free dimensions. Repeat, or use commas.", repeats=True)
+_STRICT = Option(None, "The whole 95% interval must pass, not just the estimate.", True, flags="--strict/--no-strict")
+_THREADS = Option("N", "Default: every allowed core.")
+
+
+# Groups that several commands share.
 
 
 class TargetOptions(TypedDict, total=False):
-    timing_cache: FilePath | None
-    min_segment_size: int
-    no_fallback: bool
-    dla: str | None
-    dla_arithmetic: str | None
-    dla_max_batch: int | None
-    allow_gpu_fallback: bool | None
-    outputs: str | Sequence[str] | None
-    weights: FilePath | None
+    """Where an engine runs, and how its model is read."""
+
+    device: Annotated[str | None, _DEVICE]
+    threads: Annotated[int | None, _THREADS]
+    timing_cache: Annotated[FilePath | None, Option("FILE", "Keeps the fastest tactics between builds.")]
+    min_segment_size: Annotated[int, Option("N", "Leave native islands of fewer nodes to ONNX Runtime.", 1)]
+    no_fallback: Annotated[bool, switch("Fail rather than let ONNX Runtime run a node.")]
+    dla: Annotated[str | None, Option("xavier|orin", "For dla-sim: whose layer rules. Default: as built, or orin.")]
+    dla_arithmetic: Annotated[
+        str | None, Option("NAME", "nvdla (the default), gpu, fp16-rescale or int16-accumulator.")
+    ]
+    dla_max_batch: Annotated[int | None, Option("N", "Larger batches are split. Default: 4096; early Xavier had 32.")]
+    allow_gpu_fallback: Annotated[
+        bool | None,
+        Option(None, "Give layers that the DLA refuses to the GPU.", flags="--allow-gpu-fallback/--no-gpu-fallback"),
+    ]
+    outputs: Annotated[
+        str | Sequence[str] | None,
+        Option("NAME", "For a TensorFlow, UFF or Caffe model: its outputs. Repeat.", repeats=True),
+    ]
+    weights: Annotated[
+        FilePath | None, Option("FILE", "For a Caffe .prototxt. Default: the .caffemodel of the same name.")
+    ]
 
 
-class Options(TargetOptions, total=False):
-    """The target's options, and those that override a task's preprocessing."""
-
-    resize: int | Sequence[int] | str | None
-    crop: int | Sequence[int] | str | None
-    letterbox: bool | None
-    mean: float | Sequence[float] | str | None
-    std: float | Sequence[float] | str | None
-    channel_order: str | None
-    layout: str | None
+class _Task(TypedDict, total=False):
+    task: Annotated[
+        str | None, Option("NAME", "imagenet, yolox, detr, dino or FILE.py:NAME: how to read images and score.")
+    ]
 
 
-def make_target(
-    device: str | None,
-    threads: int | None,
-    options: TargetOptions,
-    known: Any = Options,
-    beside: Sequence[str | None] = (),
-) -> Target:
-    """Also refuses any keyword that the `known` options lack. `beside` are the other devices that the options serve."""
-    if unknown := sorted(options.keys() - known.__optional_keys__):
-        raise UsageError(f"There is no option {unknown[0]!r}. Check its spelling.")
-    cache = options.get("timing_cache")
-    if cache is not None:  # One that holds every choice already is only read, so it may be read-only.
-        (reserve_output if Path(cache).is_file() else claim_output)(cache, "timing_cache")
-    if DLA not in (device, *beside) and (given := [name for name in _DLA_FIELDS if options.get(name)]):
-        raise UsageError(f"--{given[0].replace('_', '-')} is for the DLA. Add --device {DLA}.")
-    return Target(
-        device="cpu" if device is None else device,
-        threads=threads,
-        timing_cache=None if cache is None else Path(cache),
-        min_segment_size=options.get("min_segment_size", 1),
-        fallback=not options.get("no_fallback", False),
-        dla=with_dla_options(DlaOptions(), options),
-    )
+class Preprocessing(TypedDict, total=False):
+    """Overrides of a task's recipe."""
+
+    resize: Annotated[
+        int | Sequence[int] | str | None, Option("SIZE", "Scale the short side to N pixels, or the image to HxW.")
+    ]
+    crop: Annotated[int | Sequence[int] | str | None, Option("SIZE", "Cut N or HxW pixels from the centre.")]
+    letterbox: Annotated[
+        bool | None, Option(None, "Keep the image's proportions, and pad the rest.", flags="--letterbox/--no-letterbox")
+    ]
+    mean: Annotated[float | Sequence[float] | str | None, Option("R,G,B", "Subtracted from each channel.")]
+    std: Annotated[float | Sequence[float] | str | None, Option("R,G,B", "Divides each channel.")]
+    channel_order: Annotated[str | None, Option("rgb|bgr", "The order of the model's colour channels.")]
+    layout: Annotated[str | None, Option("nchw|nhwc", "The order of the model's input axes.")]
 
 
-def with_dla_options(base: DlaOptions, options: Mapping[str, Any]) -> DlaOptions:
-    given = {field: value for name, field in _DLA_FIELDS.items() if (value := options.get(name)) is not None}
-    return replace(base, **given)
+class TaskOptions(_Task, Preprocessing, total=False):
+    pass
 
 
-def told_models(models: Sequence[Any], options: TargetOptions) -> list[Any]:
-    """The models, with --outputs and --weights attached to those that are imported from an older format."""
-    outputs = tuple(name.strip() for text in _texts(options.get("outputs")) for name in text.split(","))
-    return with_import_options(models, outputs, options.get("weights"))
+class _Shapes(TypedDict, total=False):
+    shapes: Annotated[Shapes | None, _SHAPES]
 
 
-def parse_shapes(option: str, given: Shapes | None) -> dict[str, Shape]:
-    low = 0 if option == "--min-shapes" else 1  # An engine may take an empty input, but cannot be tuned on one.
-    if not isinstance(given, Mapping):
-        given = dict(pair for text in _texts(given) for pair in _shapes_in(option, text))
-    for name, shape in given.items():
-        if not isinstance(shape, Iterable) or not all(
-            isinstance(size, Integral) and int(size) >= low for size in shape
-        ):
-            raise UsageError(f"{option} gives '{name}' the shape {shape!r}. Give whole numbers of {low} or more.")
-    return {name: tuple(map(int, shape)) for name, shape in given.items()}
+class _ShapeRange(_Shapes, total=False):
+    min_shapes: Annotated[
+        Shapes | None, Option("NAME:SHAPE", "The smallest inputs that the engine accepts.", repeats=True)
+    ]
+    max_shapes: Annotated[
+        Shapes | None, Option("NAME:SHAPE", "The largest inputs that the engine accepts.", repeats=True)
+    ]
 
 
-def parse_layer_precision(given: LayerPrecision | None) -> dict[str, str]:
-    if isinstance(given, Mapping):
-        return dict(given)
-    overrides: dict[str, str] = {}
-    for text in _texts(given):
-        pattern, _, precision = text.rpartition("=")
-        if not pattern:
-            raise UsageError(f"--layer-precision cannot be {text!r}. Write PATTERN=PRECISION, such as 'head*=fp32'.")
-        overrides.pop(pattern, None)  # The last one given wins, so it must come last.
-        overrides[pattern] = precision.strip().lower()
-    return overrides
+class _Quantization(TypedDict, total=False):
+    calibrator: Annotated[str | None, Option("NAME", "minmax, percentile, entropy or mse: how INT8 ranges are found.")]
+    scheme: Annotated[str | None, Option("NAME", "tensorrt keeps INT8 to static symmetric per-tensor scales.")]
+    layer_precision: Annotated[
+        LayerPrecision | None, Option("PATTERN=fp32", "A precision for layers whose nodes match. Repeat.", repeats=True)
+    ]
 
 
-def _texts(given: str | Sequence[str] | None) -> list[str]:
-    return [given] if isinstance(given, str) else [str(each) for each in given or ()]
+class _ModelInputs(TypedDict, total=False):
+    example_inputs: object
+    raw_input: Annotated[bool, switch("Take uint8 RGB pixels in NHWC order, and normalise them in the engine.")]
 
 
-def _shapes_in(option: str, text: str) -> Iterable[tuple[str, Shape]]:
-    start = 0
-    while start < len(text) or not start:
-        if not (match := _NAMED_SHAPE.match(text, start)):
-            raise UsageError(f"{option} cannot be {text!r}. Write NAME:SHAPE, such as images:1x3x224x224.")
-        yield match[1].strip("'\""), tuple(map(int, match[2].lower().split("x")))
-        start = match.end()
+class PipelineOptions(_ShapeRange, _Quantization, TaskOptions, _ModelInputs, TargetOptions, total=False):
+    """What the build pipeline reads, for `build` and `optimize` alike."""
+
+    device: Annotated[str | None, replace(_DEVICE, default="cpu")]
+    seed: Annotated[int, _SEED]
+    ray: Annotated[str | None, _RAY]
+
+
+class _Sides(TypedDict, total=False):
+    device_a: Annotated[str | None, Option("NAME", "The device for A alone.")]
+    device_b: Annotated[str | None, Option("NAME", "The device for B alone.")]
+
+
+# Each command's own options, and then all that it takes.
+
+
+class _Build(TypedDict, total=False):
+    precision: Annotated[str, Option("NAME", "fp32, tf32, fp16, bf16, fp8 or int8.", "fp32")]
+    calib: Annotated[
+        "Data | None",
+        Option("DATA", f"Samples to calibrate a narrow engine on, and to check it against FP32: {DATA_FORMS}."),
+    ]
+    calib_cache: Annotated[
+        FilePath | None, Option("FILE", "INT8 ranges from a TensorRT cache, or from another tool's table.")
+    ]
+    ranges: TensorRanges | None
+    plan: Annotated[
+        "FilePath | Mapping[str, Any] | Engine | None",
+        Option("FILE", "Build by a saved plan, or by another engine's. It needs no data."),
+    ]
+    no_check: Annotated[bool, switch("Do not check the engine against FP32 on --calib, nor repair what is ruined.")]
+    save_plan: Annotated[FilePath | None, _SAVE_PLAN]
+
+
+class BuildOptions(_Build, _Quantization, PipelineOptions, total=False):
+    pass
+
+
+class _Optimize(TypedDict, total=False):
+    labels: Annotated["LabelsLike | None", _LABELS]
+    calib: Annotated["Data | None", Option("DATA", "Samples to calibrate on. Default: a part of --data, set aside.")]
+    output: Annotated[FilePath | None, output_file("ENGINE", "Where to save the chosen engine.", flags="-o --output")]
+    save_plan: Annotated[FilePath | None, _SAVE_PLAN]
+    report: Annotated[FilePath | None, _REPORT]
+    max_drop: Annotated[
+        float,
+        Option("X", "Points of accuracy to spend; without labels, per cent of output error.", 1.0, check=check_amount),
+    ]
+    strict: Annotated[bool, _STRICT]
+    margin: Annotated[float, _ACCURACY_MARGIN]
+    time_limit: Annotated[
+        float | None,
+        Option(
+            "SECONDS",
+            "Try fewer plans and samples, so as to end in about this time.",
+            check=partial(check_amount, zero=False),
+        ),
+    ]
+    batch: Annotated[int | None, _BATCH]
+
+
+class OptimizeOptions(_Optimize, PipelineOptions, total=False):
+    pass
+
+
+class _Run(TypedDict, total=False):
+    batch: Annotated[int | None, _BATCH]
+
+
+class RunOptions(_Run, TaskOptions, TargetOptions, total=False):
+    pass
+
+
+class _Bench(TypedDict, total=False):
+    min_speedup: Annotated[float | None, Option("X", "Exit with 1 unless each engine is X times as fast as A.")]
+    strict: Annotated[bool, _STRICT]
+    margin: Annotated[float, Option("X", "Speeds within this many per cent are the same.", 2.0, check=check_amount)]
+    rounds: Annotated[int | None, Option("N", "Default: as many as fit in 1.5 s for each engine, and at least 30.")]
+    data: Annotated["Data | None", Option("DATA", "Time on the first batch of these samples. Default: made-up inputs.")]
+    batch: Annotated[int | None, _BATCH]
+    shapes: Annotated[Shapes | None, _SHAPES]
+    streams: Annotated[
+        int | None,
+        Option("N", "Time N callers at once, and judge throughput. They share out the cores.", check=check_count),
+    ]
+    profile: Annotated[bool, switch("List every layer: on the CPU against measured limits, by the time to be won.")]
+    report: Annotated[FilePath | None, _REPORT]
+
+
+class BenchOptions(_Bench, TaskOptions, TargetOptions, total=False):
+    seed: Annotated[int, _SEED]
+
+
+class _Eval(TypedDict, total=False):
+    labels: Annotated["LabelsLike | None", _LABELS]
+    max_drop: Annotated[
+        float | None, Option("X", "Exit with 1 if an engine loses more points; without labels, per cent.")
+    ]
+    strict: Annotated[bool, _STRICT]
+    margin: Annotated[float, _ACCURACY_MARGIN]
+    batch: Annotated[int | None, _BATCH]
+    report: Annotated[FilePath | None, _REPORT]
+
+
+class EvalOptions(_Eval, TaskOptions, TargetOptions, total=False):
+    seed: Annotated[int, _SEED]
+    ray: Annotated[str | None, _RAY]
+
+
+class _Diff(TypedDict, total=False):
+    labels: Annotated["LabelsLike | None", _LABELS]
+    calib: Annotated["Data | None", Option("DATA", "What B was calibrated on, to check that it is like --data.")]
+    samples: Annotated[
+        int | None,
+        Option("N", "Samples to compare layers on. Default: up to 32, fewer for a large model.", check=check_count),
+    ]
+    batch: Annotated[int | None, _BATCH]
+    report: Annotated[FilePath | None, _REPORT]
+
+
+class _FloatModel(TypedDict, total=False):
+    fp32_model: Annotated[
+        "ModelFile | None", Option("MODEL", "Across devices: the float model, to hold both sides against.")
+    ]
+
+
+class DiffOptions(_Diff, _Sides, _FloatModel, TaskOptions, TargetOptions, total=False):
+    seed: Annotated[int, _SEED]
+    ray: Annotated[str | None, _RAY]
+
+
+class InspectOptions(_Shapes, TargetOptions, total=False):
+    """For `verify` too."""
+
+    seed: Annotated[int, _SEED]
+
+
+class _Repro(TypedDict, total=False):
+    data: Annotated["Data | None", Option("DATA", f"Samples that show it: {DATA_FORMS}. Default: made-up inputs.")]
+    tolerance: Annotated[
+        float | None,
+        Option("X", "Per cent of output error that is no difference. Default: by precision.", check=check_amount),
+    ]
+    scramble: Annotated[bool, switch("Replace weights and data with random values, where the symptom survives that.")]
+    check: Annotated[bool, switch("Only run both, and exit with 1 if they differ or one crashes.")]
+    batch: Annotated[int | None, _BATCH]
+
+
+class ReproOptions(_Repro, _Shapes, _Sides, TaskOptions, TargetOptions, total=False):
+    seed: Annotated[int, _SEED]
+
+
+class ExportOptions(TypedDict, total=False):
+    format: Annotated[
+        str | None, Option("qdq|cache", "A Q/DQ model (the default), or a float model and a calibration cache.")
+    ]
+    calib_cache: Annotated[FilePath | None, Option("FILE", "Where to write the cache. Default: beside the model.")]
+
+
+class ExplainOptions(TypedDict, total=False):
+    report: Annotated[FilePath | None, _REPORT]
+
+
+class TaoOptions(TypedDict, total=False):
+    results_dir: Annotated[
+        FilePath | None, Option("FOLDER", "Sets results_dir.", flags="-r --results-dir --results_dir")
+    ]
+    key: Annotated[
+        str | None, Option("KEY", "Sets encryption_key, which an ONNX file does not need.", flags="-k --key")
+    ]
+    no_check: Annotated[bool, switch("Do not check an INT8 engine against FP32 on the calibration images.")]
+    device: Annotated[str | None, Option("NAME", "Default: the GPU if there is one, or else cpu.")]
+    threads: Annotated[int | None, _THREADS]
+    seed: Annotated[int, _SEED]
+    ray: Annotated[str | None, _RAY]
+
+
+class ReportingOptions(TypedDict, total=False):
+    """For the command line alone."""
+
+    json: Annotated[str | None, Option("FILE", "Also write the result as JSON. With -, print only the JSON.")]
+    quiet: Annotated[bool, Option(None, "Show no progress.", False, flags="-q --quiet")]

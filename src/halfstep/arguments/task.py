@@ -1,27 +1,22 @@
 """The task and the inputs that a command's options ask for."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
-from typing import Any
+from dataclasses import replace
 
+from halfstep.arguments.declaration import flag_of
 from halfstep.arguments.engines import Source, shared_inputs
-from halfstep.arguments.options import Options
+from halfstep.arguments.options import Preprocessing, TaskOptions
 from halfstep.data.dataset import Dataset
-from halfstep.data.preprocessing import Preprocessing
 from halfstep.errors import UsageError
 from halfstep.ir.graph import Feed, Graph, Shape
 from halfstep.runtime.file import EngineFile
 from halfstep.tasks.raw_input import folded_task
 from halfstep.tasks.task import Task, resolve_task
 
-Data = Any
-"""A path, arrays stacked by input name, or an iterable of feeds."""
 
-
-def find_task(name: str | None, options: Options, files: Mapping[str, EngineFile]) -> Task | None:
+def find_task(options: TaskOptions, files: Mapping[str, EngineFile]) -> Task | None:
     """All engines see the same tensors, so those that store their preprocessing must agree on it."""
-    given: Mapping[str, Any] = options
-    overrides = Preprocessing(**{field.name: given.get(field.name) for field in fields(Preprocessing)})
+    name, overrides = options["task"], {key: options.get(key) for key in Preprocessing.__annotations__}
     stored = {engine: file.metadata.task for engine, file in files.items() if file.metadata.task}
     first = next(iter(stored.values()), None)
     agreed = all(task == first for task in stored.values())
@@ -35,12 +30,12 @@ def find_task(name: str | None, options: Options, files: Mapping[str, EngineFile
     return task
 
 
-def _check_normalisation(engine: str, folded: Task, overrides: Preprocessing) -> None:
+def _check_normalisation(engine: str, folded: Task, overrides: Mapping[str, object]) -> None:
     asked = folded.recipe.overridden(overrides)
     for option in ("mean", "std", "channel_order", "layout"):
         if getattr(asked, option) != getattr(folded.recipe, option):
-            flag = option.replace("_", "-")
-            raise UsageError(f"{engine} takes raw pixels, so its --{flag} is built in. Leave it out, or build again.")
+            flag = flag_of(option)
+            raise UsageError(f"{engine} takes raw pixels, so its {flag} is built in. Leave it out, or build again.")
 
 
 def shared_graph(sources: Sequence[Source]) -> Graph:

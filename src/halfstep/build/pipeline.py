@@ -1,30 +1,27 @@
-"""All that `build` and `optimize` hold fixed while they make engines of one model."""
+"""The one way from a model to an engine: read, calibrate, plan, check, tune and finish."""
 
 import math
 import time
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from halfstep import progress
-from halfstep.arguments.options import (
-    LayerPrecision,
-    Options,
-    Shapes,
-    parse_layer_precision,
-    parse_shapes,
-    told_models,
-    with_dla_options,
-)
+from halfstep.arguments.declaration import completed
+from halfstep.arguments.engines import ModelLike, Source, for_importers, make_target, with_dla_options
+from halfstep.arguments.options import PipelineOptions
 from halfstep.arguments.task import find_task
+from halfstep.arguments.text_forms import parse_layer_precision, parse_shapes
 from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.build.check.checked_build import CheckedBuild
 from halfstep.data.dataset import Dataset
 from halfstep.deadline import until
 from halfstep.errors import DataError, UsageError, check_choice
+from halfstep.ir.default_inputs import overridable, with_defaults_fed
 from halfstep.ir.graph import Feed, Graph, Shape
 from halfstep.ops.shapes import default_shapes
 from halfstep.passes.load import load_model
+from halfstep.quantize.apply import apply_plan
 from halfstep.quantize.calibration.calibrate import calibrate
 from halfstep.quantize.calibration.calibrators import CALIBRATORS
 from halfstep.quantize.calibration.statistics import Statistics
@@ -32,107 +29,109 @@ from halfstep.quantize.formats.table import HALVES
 from halfstep.quantize.plan import SCHEMES, Plan
 from halfstep.quantize.planning.dla import DlaPlanner
 from halfstep.quantize.planning.overrides import match_overrides
+from halfstep.quantize.planning.plan_check import tied_to_weights
 from halfstep.quantize.planning.planner import Planner
 from halfstep.quantize.planning.structure import Structure
-from halfstep.runtime.engine import Engine
-from halfstep.runtime.file import EngineFile, read_engine_file
+from halfstep.runtime import fingerprint
+from halfstep.runtime.engine import Engine, open_engine
+from halfstep.runtime.file import EngineFile, Metadata, read_engine_file
 from halfstep.runtime.fingerprint import attach_fingerprint
 from halfstep.runtime.introspect import dla_options, file_of
 from halfstep.runtime.shape_ranges import with_ranges
 from halfstep.runtime.target import Target
-from halfstep.runtime.tuning.tuned_engine import build_engine, tune_engine
-from halfstep.tasks.raw_input import raw_task, shapes_for, without_raw_input
+from halfstep.runtime.tuning.tuned_engine import tune_engine
+from halfstep.tasks.raw_input import finish_engine, raw_task, shapes_for, without_raw_input
 from halfstep.tasks.task import Task
 
 
 @dataclass(frozen=True)
-class Settings:
-    """Checked as far as they can be without the model."""
-
-    shapes: Mapping[str, Shape]
-    min_shapes: Mapping[str, Shape]
-    max_shapes: Mapping[str, Shape]
-    calibrator: str | None
-    scheme: str | None
-    overrides: Mapping[str, str]
-
-    @classmethod
-    def parse(
-        cls,
-        shapes: Shapes | None,
-        min_shapes: Shapes | None,
-        max_shapes: Shapes | None,
-        calibrator: str | None,
-        scheme: str | None,
-        layer_precision: LayerPrecision | None,
-    ) -> "Settings":
-        return cls(
-            parse_shapes("--shapes", shapes),
-            parse_shapes("--min-shapes", min_shapes),
-            parse_shapes("--max-shapes", max_shapes),
-            calibrator and check_choice("--calibrator", calibrator, CALIBRATORS),
-            scheme and check_choice("--scheme", scheme, SCHEMES),
-            parse_layer_precision(layer_precision),
-        )
-
-    def in_layout_of(self, graph: Graph) -> "Settings":
-        tuned, least, most = (shapes_for(graph, each) for each in (self.shapes, self.min_shapes, self.max_shapes))
-        return replace(self, shapes=tuned, min_shapes=least, max_shapes=most)
-
-
-@dataclass(frozen=True)
 class Builder:
+    """All that stays fixed while engines of one model are made."""
+
     file: EngineFile
-    """The model, with its ranges and task. An engine keeps whatever the options do not change."""
+    """The model, with its shape ranges and task. An engine keeps whatever the options do not change."""
     target: Target
-    settings: Settings
-    task: Task | None
-    seed: int
+    options: PipelineOptions
+    shapes: Mapping[str, Shape]
+    """To tune for. Without any, the file's own serve."""
+    overrides: Mapping[str, str] = field(default_factory=dict)
+    """Precisions by pattern of node names."""
+    task: Task | None = None
+    unfed: Graph | None = None
+    """The graph before `fed_by`."""
 
     @classmethod
-    def read(
-        cls,
-        model: Any,
-        example_inputs: Any,
-        target: Target,
-        settings: Settings,
-        task: str | None,
-        options: Options,
-        seed: int,
-        raw_input: bool = False,
-    ) -> "Builder":
+    def of(cls, file: EngineFile, target: Target, shapes: Mapping[str, Shape], seed: int = 0) -> Self:
+        """For a model that has been read, with every other option at its default."""
+        return cls(file, target, completed(PipelineOptions, {"seed": seed}), shapes)
+
+    @classmethod
+    def read(cls, model: ModelLike, options: PipelineOptions) -> Self:
         """Also refuses names that the model lacks, before any long work."""
+        shapes = parse_shapes("--shapes", options["shapes"])
+        least = parse_shapes("--min-shapes", options["min_shapes"])
+        most = parse_shapes("--max-shapes", options["max_shapes"])
+        if options["calibrator"]:
+            check_choice("--calibrator", options["calibrator"], CALIBRATORS)
+        scheme = options["scheme"] and check_choice("--scheme", options["scheme"], SCHEMES)
+        overrides, target = parse_layer_precision(options["layer_precision"]), make_target(options)
         if target.device == DLA:
-            if settings.scheme not in (None, "tensorrt"):
-                raise UsageError(f"The DLA takes only --scheme tensorrt. Leave out --scheme {settings.scheme}.")
-            settings = replace(settings, scheme="tensorrt")
-        (model,) = told_models([model], options)
+            if scheme not in (None, "tensorrt"):
+                raise UsageError(f"The DLA takes only --scheme tensorrt. Leave out --scheme {scheme}.")
+            options = options | {"scheme": "tensorrt"}
+        (model,) = for_importers([model], options)
         with progress.step("Reading the model"):
-            if example_inputs is not None:
-                file = EngineFile(load_model(model, example_inputs))
+            if options["example_inputs"] is not None:
+                file = EngineFile(load_model(model, options["example_inputs"]))
             else:
                 file = file_of(model) if isinstance(model, Engine) else read_engine_file(model)
         stored = dla_options(model) if isinstance(model, Engine) else file.metadata.dla
         target = replace(target, dla=with_dla_options(stored or target.dla, options))
-        if raw_input := raw_input or bool(file.metadata.raw_input):
+        if raw_input := options["raw_input"] or bool(file.metadata.raw_input):
             file = without_raw_input(file)
-            settings = settings.in_layout_of(file.graph)
-        graph = with_ranges(file.graph, settings.min_shapes, settings.max_shapes)
-        default_shapes(graph, settings.shapes)
-        if settings.overrides:
-            match_overrides(Structure(graph), settings.overrides)
-        found = find_task(task, options, {"The model": file})
+            shapes, least, most = (shapes_for(file.graph, each) for each in (shapes, least, most))
+        graph = with_ranges(file.graph, least, most)
+        default_shapes(graph, shapes)
+        if overrides:
+            match_overrides(Structure(graph), overrides)
+        found = find_task(options, {"The model": file})
         found = raw_task(graph, found, target) if raw_input else found
         metadata = replace(file.metadata, task=found.to_json() if found else None)
-        return cls(EngineFile(graph, metadata), target, settings, found, seed)
+        return cls(EngineFile(graph, metadata), target, options, shapes, overrides, found)
 
     @property
     def graph(self) -> Graph:
         return self.file.graph
 
-    def tuned_for(self, shapes: Mapping[str, Shape]) -> "Builder":
+    @property
+    def calibrator(self) -> str | None:
+        """None lets a repair use any."""
+        return self.options["calibrator"]
+
+    @property
+    def settings(self) -> Self:
+        return self
+
+    def fed_by(self, dataset: Dataset) -> Self:
+        """An input whose default the data overrides is an ordinary one until `finish`."""
+        graph = with_defaults_fed(self.graph, dataset.array_names)
+        return replace(self, file=replace(self.file, graph=graph), unfed=self.graph)
+
+    def tuned_for(self, shapes: Mapping[str, Shape]) -> Self:
         """The data's shapes serve where the user gave none."""
-        return replace(self, settings=replace(self.settings, shapes=self.settings.shapes or shapes))
+        return replace(self, shapes=self.shapes or shapes)
+
+    def build_in(self, precision: str, dataset: Dataset | None, check: bool) -> Engine:
+        """Calibrate, plan, check and tune. Without samples there is only planning and tuning."""
+        statistics = None if dataset is None else self.calibrate(dataset)
+        with progress.step(f"Planning {precision}"):
+            planner = self.planner(statistics)
+            plan = planner.plan(precision)
+        if dataset is None or not check:
+            return self.build(plan)
+        quick = "" if precision in HALVES else self.target.fast_half
+        widths = ("fp16",) if self.target.device == DLA and precision != "fp16" else (*filter(None, [quick]), "fp32")
+        return self.build_checked(planner, plan, dataset, widths, self.build)
 
     def calibrate(self, dataset: Dataset, deadline: float = math.inf) -> Statistics:
         def feeds() -> Iterator[Feed]:
@@ -149,34 +148,66 @@ class Builder:
 
     def planner(self, statistics: Statistics | None) -> Planner:
         kind = DlaPlanner if self.target.device == DLA else Planner
-        settings, half = self.settings, self.target.fast_half
-        return kind(self.graph, statistics, settings.calibrator, settings.scheme, settings.overrides, half)
-
-    def plan(self, precision: str, statistics: Statistics | None) -> Plan:
-        with progress.step(f"Planning {precision}"):
-            return self.planner(statistics).plan(precision)
-
-    def build_checked(self, precision: str, statistics: Statistics | None, dataset: Dataset) -> Engine:
-        with progress.step(f"Planning {precision}"):
-            planner = self.planner(statistics)
-            plan = planner.plan(precision)
-        quick = "" if precision in HALVES else self.target.fast_half
-        widths = ("fp16",) if self.target.device == DLA and precision != "fp16" else (*filter(None, [quick]), "fp32")
-        any_calibrator = self.settings.calibrator is None
-        return CheckedBuild(planner, dataset.feeds(), self.build, self.target, self.seed, any_calibrator, widths).run(
-            plan
+        return kind(
+            self.graph, statistics, self.calibrator, self.options["scheme"], self.overrides, self.target.fast_half
         )
 
+    def build_checked(
+        self, planner: Planner, plan: Plan, dataset: Dataset, widths: Sequence[str], build: Callable[[Plan], Engine]
+    ) -> Engine:
+        """Compare the engine with FP32, and repair it or widen it to one of `widths` if it is ruined."""
+        seed, any_calibrator = self.options["seed"], self.calibrator is None
+        return CheckedBuild(planner, dataset.feeds(), build, self.target, seed, any_calibrator, widths).run(plan)
+
     def build(self, plan: Plan | None, deadline: float = math.inf) -> Engine:
-        """With no plan, the model runs as it is. Tuning is given up at the deadline."""
-        metadata = self.file.metadata
-        shapes = dict(self.settings.shapes or metadata.shapes)
-        with progress.step(f"Building {(plan or metadata).precision}"), until(deadline):
-            if plan is None:
-                engine = tune_engine(EngineFile(self.graph, replace(metadata, shapes=shapes)), self.target, self.seed)
-            else:
-                engine = build_engine(
-                    self.graph, self.target, plan=plan, shapes=shapes, task=metadata.task, seed=self.seed
-                )
+        """Tune until the deadline, and record the engine's fingerprint."""
+        with until(deadline):
+            engine = self.tune(plan)
         attach_fingerprint(engine)
         return engine
+
+    def tune(self, plan: Plan | None, name: str = "") -> Engine:
+        """Write the plan into the graph, or with no plan take the model as it is, and time its tactics."""
+        graph, metadata = self.graph, self.file.metadata
+        shapes = dict(self.shapes or metadata.shapes)
+        with progress.step(f"Building {name or (plan or metadata).precision}"):
+            if plan is not None:
+                graph, plan = apply_plan(graph, plan), tied_to_weights(plan, graph)
+                metadata = Metadata(
+                    precision=plan.precision, plan=plan.to_json(), reasons=plan.reasons, task=metadata.task
+                )
+            return tune_engine(EngineFile(graph, replace(metadata, shapes=shapes)), self.target, self.options["seed"])
+
+    def finish(self, engine: Engine) -> Engine:
+        """Give the engine the inputs that the user asked for: defaults, and raw pixels. It keeps its tactics."""
+        restored = _with_defaults_restored(engine, self.unfed or self.graph, self.target)
+        return finish_engine(restored, self.task, self.target)
+
+
+def open_tuned(source: Source, shapes: Mapping[str, Shape], seed: int) -> Engine:
+    """A plain model is tuned first, or any engine would look fast beside it."""
+    if source.ready or source.file.metadata != Metadata():
+        return source.open()
+    return Builder.of(source.file, source.target, shapes, seed).tune(None, source.name)
+
+
+def _with_defaults_restored(engine: Engine, original: Graph, target: Target) -> Engine:
+    file = file_of(engine)
+    graph, metadata = file.graph, file.metadata
+    fed = {spec.name for spec in graph.inputs} & {spec.name for spec in overridable(original)}
+    if not fed:
+        return engine
+    graph = replace(
+        graph,
+        inputs=tuple(spec for spec in graph.inputs if spec.name not in fed),
+        constants={**graph.constants, **{name: original.constants[name] for name in sorted(fed)}},
+        defaults=original.defaults,
+    )
+    metadata = replace(
+        metadata,
+        shapes={name: shape for name, shape in metadata.shapes.items() if name not in fed},
+        evidence={key: value for key, value in metadata.evidence.items() if key != fingerprint.KEY},
+    )
+    restored = open_engine(EngineFile(graph, metadata), target)
+    attach_fingerprint(restored)
+    return restored

@@ -6,9 +6,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from halfstep.arguments.checks import FilePath
+from halfstep.arguments.options import BuildOptions
 from halfstep.errors import UsageError
 from halfstep.files import write_text
+from halfstep.overwrites import FilePath
 from halfstep.quantize.plan import Plan
 from halfstep.quantize.plan_reader import plan_from_json
 from halfstep.quantize.planning.planner import make_plan
@@ -19,10 +20,23 @@ from halfstep.runtime.range_evidence import refuse_invented_ranges
 from halfstep.tasks.raw_input import without_raw_input
 from halfstep.text import read_json
 
-PlanLike = FilePath | Mapping[str, Any] | Engine
+
+def given_plan(options: BuildOptions) -> Plan | None:
+    if options["plan"] is None:
+        return None
+    plan = read_plan(options["plan"])
+    clashes = {
+        "--precision": options["precision"] not in ("fp32", plan.precision),
+        "--calibrator": options["calibrator"],
+        "--scheme": options["scheme"],
+        "--layer-precision": options["layer_precision"],
+    }
+    if flag := next((flag for flag, given in clashes.items() if given), None):
+        raise UsageError(f"--plan already sets every precision and scale. Leave out {flag}, or edit the plan.")
+    return plan
 
 
-def read_plan(source: PlanLike) -> Plan:
+def read_plan(source: FilePath | Mapping[str, Any] | Engine) -> Plan:
     """From a JSON file or its content, or from an engine."""
     if isinstance(source, Engine):
         return _plan_of(file_of(source))

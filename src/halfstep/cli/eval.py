@@ -1,27 +1,17 @@
-from typing import Any
+from typing import Annotated, Unpack
 
 import halfstep
-from halfstep.cli import options
-from halfstep.cli.command import command
-from halfstep.cli.options import option, required
+from halfstep.arguments.declaration import Option
+from halfstep.arguments.options import DATA_FORMS, ENGINES, EvalOptions
 
 
-@command(
-    required("data", "DATA", f"Samples to score on: {options.DATA_FORMS}."),
-    options.LABELS,
-    option("max_drop", float | None, "X", "Exit with 1 if an engine loses more points; without labels, per cent."),
-    options.STRICT,
-    option("margin", float, "X", "Accuracy within this many points is the same.", 0.5),
-    options.BATCH,
-    options.REPORT,
-    *options.TASK,
-    *options.TARGET,
-    options.SEED,
-    options.RAY,
-)
-def eval(engines: options.Engines, **given: Any) -> object:
+def eval(
+    engines: Annotated[list[str], ENGINES],
+    data: Annotated[str, Option("DATA", f"Samples to score on: {DATA_FORMS}.")],
+    **options: Unpack[EvalOptions],
+) -> object:
     """Score engines, and judge each against the first.
 
     Outputs saved on a device (an .npz, or trtexec's JSON or raw files) can stand in for an engine.
     """
-    return halfstep.eval(*engines, **given)
+    return halfstep.eval(*engines, data=data, **options)

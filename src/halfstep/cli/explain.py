@@ -1,18 +1,12 @@
-from typing import Annotated, Any
-
-import typer
+from typing import Annotated, Unpack
 
 import halfstep
-from halfstep.cli import options
-from halfstep.cli.command import command
+from halfstep.arguments.declaration import Operand
+from halfstep.arguments.options import ExplainOptions
 
-_Files = Annotated[
-    list[str],
-    typer.Argument(metavar="FILE...", help="Logs of trtexec or sampleINT8, trtexec's JSON exports, or lists of ms."),
-]
+_FILES = Operand("FILE...", "Logs of trtexec or sampleINT8, trtexec's JSON exports, or lists of ms.")
 
 
-@command(options.REPORT)
-def explain(files: _Files, **given: Any) -> object:
+def explain(files: Annotated[list[str], _FILES], **options: Unpack[ExplainOptions]) -> object:
     """Say what TensorRT's logs show, and compare runs."""
-    return halfstep.explain(*files, **given)
+    return halfstep.explain(*files, **options)

@@ -1,16 +1,14 @@
-from typing import Any
+from typing import Annotated, Unpack
 
 import halfstep
-from halfstep.cli import options
-from halfstep.cli.command import command
-from halfstep.cli.options import option, required
+from halfstep.arguments.declaration import Option
+from halfstep.arguments.options import ENGINE, ExportOptions
 
 
-@command(
-    required("output", "MODEL.onnx", "Where to write the model.", short="-o"),
-    option("format", str | None, "qdq|cache", "A Q/DQ model (the default), or a float model and a calibration cache."),
-    option("calib_cache", str | None, "FILE", "Where to write the cache. Default: beside the model."),
-)
-def export(engine: options.Engine, **given: Any) -> object:
+def export(
+    engine: Annotated[str, ENGINE],
+    output: Annotated[str, Option("MODEL.onnx", "Where to write the model.", flags="-o --output")],
+    **options: Unpack[ExportOptions],
+) -> object:
     """Write a --scheme tensorrt engine for TensorRT."""
-    return halfstep.export(engine, **given)
+    return halfstep.export(engine, output, **options)

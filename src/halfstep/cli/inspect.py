@@ -1,11 +1,9 @@
-from typing import Any
+from typing import Annotated, Unpack
 
 import halfstep
-from halfstep.cli import options
-from halfstep.cli.command import command
+from halfstep.arguments.options import ENGINE, InspectOptions
 
 
-@command(options.SHAPES, *options.TARGET, options.SEED)
-def inspect(engine: options.Engine, **given: Any) -> object:
+def inspect(engine: Annotated[str, ENGINE], **options: Unpack[InspectOptions]) -> object:
     """Show an engine's layers, fallbacks and evidence."""
-    return halfstep.inspect(engine, **given)
+    return halfstep.inspect(engine, **options)

@@ -1,26 +1,16 @@
-from typing import Any
+from typing import Annotated, Unpack
 
 import halfstep
-from halfstep.cli import options
-from halfstep.cli.command import command
-from halfstep.cli.options import flag, option
+from halfstep.arguments.declaration import Option
+from halfstep.arguments.options import PAIR, ReproOptions
+
+_OUTPUT = Option("FOLDER", "Where to write it. Default: repro, or repro-2 if that exists.", flags="-o --output")
 
 
-@command(
-    option("output", str | None, "FOLDER", "Where to write it. Default: repro, or repro-2 if that exists.", short="-o"),
-    option("data", str | None, "DATA", f"Samples that show it: {options.DATA_FORMS}. Default: made-up inputs."),
-    option("tolerance", float | None, "X", "Per cent of output error that is no difference. Default: by precision."),
-    flag("scramble", "Replace weights and data with random values, where the symptom survives that."),
-    flag("check", "Only run both, and exit with 1 if they differ or one crashes."),
-    options.BATCH,
-    options.SHAPES,
-    *options.SIDES,
-    *options.TASK,
-    *options.TARGET,
-    options.SEED,
-)
-def repro(engines: options.Pair, **given: Any) -> object:
+def repro(
+    engines: Annotated[list[str], PAIR], output: Annotated[str | None, _OUTPUT] = None, **options: Unpack[ReproOptions]
+) -> object:
     """Shrink a difference or a crash to a small case."""
     if len(engines) != 2:
         raise halfstep.UsageError(f"repro compares two engines, and was given {len(engines)}. They may be one file.")
-    return halfstep.repro(*engines, **given)
+    return halfstep.repro(engines[0], engines[1], output, **options)

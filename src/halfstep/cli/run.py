@@ -1,18 +1,17 @@
-from typing import Any
+from typing import Annotated, Unpack
 
 import halfstep
-from halfstep.cli import options
-from halfstep.cli.command import command
-from halfstep.cli.options import required
+from halfstep.arguments.declaration import Option
+from halfstep.arguments.options import DATA_FORMS, ENGINE, RunOptions
+
+_OUTPUT = Option("OUT.npz", "Where to write one array for each output, samples stacked.", flags="-o --output")
 
 
-@command(
-    required("input", "DATA", f"The samples: {options.DATA_FORMS}."),
-    required("output", "OUT.npz", "Where to write one array for each output, samples stacked.", short="-o"),
-    options.BATCH,
-    *options.TASK,
-    *options.TARGET,
-)
-def run(engine: options.Engine, **given: Any) -> object:
+def run(
+    engine: Annotated[str, ENGINE],
+    input: Annotated[str, Option("DATA", f"The samples: {DATA_FORMS}.")],
+    output: Annotated[str, _OUTPUT],
+    **options: Unpack[RunOptions],
+) -> object:
     """Run an engine on data and save its outputs."""
-    return halfstep.run(engine, **given)
+    return halfstep.run(engine, input, output, **options)

@@ -1,37 +1,16 @@
-from inspect import Parameter
-from typing import Annotated, Any
-
-import typer
+from typing import Annotated, Unpack
 
 import halfstep
-from halfstep.cli import options
-from halfstep.cli.command import command
-from halfstep.cli.options import option
-
-_Network = Annotated[str, typer.Argument(metavar="NETWORK", help="dino, deformable_detr or ml_recog.")]
-_Action = Annotated[
-    list[str], typer.Argument(metavar="gen_trt_engine [KEY=VALUE ...]", help="The action, and overrides of the spec.")
-]
-_Spec = Annotated[
-    str, typer.Option("-e", "--experiment-spec", "--experiment_spec", metavar="SPEC", help="TAO's YAML spec.")
-]
-_Results = Annotated[
-    str | None, typer.Option("-r", "--results-dir", "--results_dir", metavar="FOLDER", help="Sets results_dir.")
-]
+from halfstep.arguments.declaration import Operand, Option
+from halfstep.arguments.options import TaoOptions
 
 
-@command(
-    Parameter("action", Parameter.KEYWORD_ONLY, annotation=_Action),
-    Parameter("experiment_spec", Parameter.KEYWORD_ONLY, annotation=_Spec),
-    Parameter("results_dir", Parameter.KEYWORD_ONLY, default=None, annotation=_Results),
-    option("key", str | None, "KEY", "Sets encryption_key, which an ONNX file does not need.", short="-k"),
-    options.flag("no_check", "Do not check an INT8 engine against FP32 on the calibration images."),
-    option("device", str | None, "NAME", "Default: the GPU if there is one, or else cpu."),
-    option("threads", int | None, "N", "Default: every allowed core."),
-    options.SEED,
-    options.RAY,
-)
-def tao(network: _Network, *, action: list[str], **given: Any) -> object:
+def tao(
+    network: Annotated[str, Operand("NETWORK", "dino, deformable_detr or ml_recog.")],
+    action: Annotated[list[str], Operand("gen_trt_engine [KEY=VALUE ...]", "The action, and overrides of the spec.")],
+    experiment_spec: Annotated[str, Option("SPEC", "TAO's YAML spec.", flags="-e --experiment-spec --experiment_spec")],
+    **options: Unpack[TaoOptions],
+) -> object:
     """Build an engine from a TAO Deploy spec."""
     words = action if network == "deploy" and len(action) > 1 else [network, *action]  # As TAO's launcher has it.
-    return halfstep.tao(*words, **given)
+    return halfstep.tao(*words, experiment_spec=experiment_spec, **options)

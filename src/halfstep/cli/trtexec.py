@@ -3,8 +3,8 @@ from typing import Annotated
 
 import typer
 
-from halfstep.cli.streams import write
 from halfstep.errors import HalfstepError
+from halfstep.report.streams import write
 
 SETTINGS = {"ignore_unknown_options": True}
 """The flags are trtexec's to parse."""

@@ -1,11 +1,9 @@
-from typing import Any
+from typing import Annotated, Unpack
 
 import halfstep
-from halfstep.cli import options
-from halfstep.cli.command import command
+from halfstep.arguments.options import ENGINE, InspectOptions
 
 
-@command(options.SHAPES, *options.TARGET, options.SEED)
-def verify(engine: options.Engine, **given: Any) -> object:
+def verify(engine: Annotated[str, ENGINE], **options: Unpack[InspectOptions]) -> object:
     """Check that an engine computes here what it should."""
-    return halfstep.verify(engine, **given)
+    return halfstep.verify(engine, **options)

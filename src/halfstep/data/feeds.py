@@ -9,9 +9,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from halfstep.data.arrays import UNNAMED, Array, StoredArray
 from halfstep.data.batching import Batching
@@ -20,8 +21,19 @@ from halfstep.data.dataset import Dataset, Sample
 from halfstep.data.labels import label_key, labels_in_array
 from halfstep.errors import DataError
 from halfstep.ir.graph import TensorSpec
+from halfstep.overwrites import FilePath
+
+
+class SupportsArray(Protocol):
+    """A NumPy array, a PyTorch tensor, or the like."""
+
+    def __array__(self) -> np.ndarray: ...
+
 
 Arrays = Mapping[str, Array]
+FeedLike: TypeAlias = Mapping[str, ArrayLike] | SupportsArray
+Data: TypeAlias = FilePath | FeedLike | Iterable[FeedLike]
+"""A path, arrays stacked by input name, or an iterable of feeds."""
 
 
 @dataclass(frozen=True)
@@ -110,26 +122,27 @@ def open_feeds(
     return replace(dataset, feed_sizes=frozenset(counts), array_names=frozenset(held)), owners
 
 
-def readable_twice(source: Any) -> Any:
-    is_stream = isinstance(source, Iterable) and not isinstance(source, Sequence | Mapping)
-    return _Spool(source) if is_stream and not hasattr(source, "__array__") else source
+def readable_twice(source: Data) -> Data:
+    if isinstance(source, Sequence | Mapping) or hasattr(source, "__array__") or not isinstance(source, Iterable):
+        return source
+    return _Spool(source)
 
 
-def open_sequence(feeds: Sequence[Any], inputs: Sequence[TensorSpec], batching: Batching) -> Dataset:
+def open_sequence(feeds: Sequence[FeedLike], inputs: Sequence[TensorSpec], batching: Batching) -> Dataset:
     if not len(feeds):
         raise DataError("The data is empty: it gave no feeds. Give at least one; a generator can be read only once.")
     names = [f"feed {number}" for number in range(len(feeds))]
     return open_feeds(lambda number: as_arrays(feeds[number]), names, inputs, batching)[0]
 
 
-def as_arrays(feed: Any) -> dict[str, Array]:
+def as_arrays(feed: object) -> dict[str, Array]:
     if not isinstance(feed, Mapping) and not hasattr(feed, "__array__"):
         raise DataError(f"A feed must map input names to arrays, but this one is a {type(feed).__name__}.")
     named = feed if isinstance(feed, Mapping) else {UNNAMED: feed}
     return {str(name): _as_array(value, name) for name, value in named.items()}
 
 
-def _as_array(value: Any, name: str) -> Array:
+def _as_array(value: object, name: str) -> Array:
     if isinstance(value, StoredArray):
         return value
     try:
@@ -143,7 +156,7 @@ def _as_array(value: Any, name: str) -> Array:
 class _Spool(Sequence):
     """Feeds that can be read only once, kept in a file that has no name, and so outlives no kill."""
 
-    def __init__(self, feeds: Iterable[Any]) -> None:
+    def __init__(self, feeds: Iterable[FeedLike]) -> None:
         with _spooling():
             self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - It lives as long as the spool.
         weakref.finalize(self, self._file.close)

@@ -6,17 +6,21 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from halfstep.data.arrays import Array, file_format, open_arrays
 from halfstep.data.coco import annotations_for
 from halfstep.data.label_lists import as_index, labels_in_table
 from halfstep.data.tables import Row, parse_table
 from halfstep.errors import DataError
+from halfstep.overwrites import FilePath
 from halfstep.text import parse_json, read_text
 
+LabelsLike: TypeAlias = FilePath | ArrayLike
+"""A path, or a label for each sample."""
 Label = Callable[[int], Any]
 
 
@@ -60,7 +64,7 @@ def labels_from_folders(files: Sequence[str]) -> Labels | None:
     return _indexed(folders) if len(set(folders)) > 1 or as_index(folders[0]) is not None else None
 
 
-def read_labels(source: Any) -> LabelSource:
+def read_labels(source: LabelsLike) -> LabelSource:
     """A path or a list, read once, to be matched with samples later."""
     if not isinstance(source, str | os.PathLike):
         return lambda count, files: Labels(labels_in_array(np.asarray(source), count, "the list of labels"))

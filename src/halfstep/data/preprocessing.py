@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from halfstep.errors import UsageError
@@ -20,19 +20,6 @@ _CHOICES = {
 _LARGEST_SIDE = 16384
 _LARGEST_UNIT_STATISTIC = 2
 """A mean or standard deviation above this is in pixel values, 0 to 255, and not in fractions of white."""
-
-
-@dataclass(frozen=True)
-class Preprocessing:
-    """A user's overrides; None keeps the preset's value. Sizes and numbers may be text: "480x640", "0.5,0.5,0.5"."""
-
-    resize: int | Sequence[int] | str | None = None
-    crop: int | Sequence[int] | str | None = None
-    letterbox: bool | None = None
-    mean: float | Sequence[float] | str | None = None
-    std: float | Sequence[float] | str | None = None
-    channel_order: str | None = None
-    layout: str | None = None
 
 
 @dataclass(frozen=True)
@@ -69,8 +56,9 @@ class Recipe:
     def from_json(cls, content: Mapping[str, Any]) -> "Recipe":
         return cls(**_parsed(content))
 
-    def overridden(self, options: Preprocessing) -> "Recipe":
-        given = _parsed({field.name: getattr(options, field.name) for field in fields(options)})
+    def overridden(self, options: Mapping[str, object]) -> "Recipe":
+        """An option of None keeps the recipe's value. Sizes and numbers may be text: "480x640", "0.5,0.5,0.5"."""
+        given = _parsed(options)
         letterbox = given.pop("letterbox", None)
         if letterbox and "crop" in given:
             raise UsageError("--crop and --letterbox exclude each other. Give one of them.")

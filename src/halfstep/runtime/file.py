@@ -38,6 +38,8 @@ _EXTERNAL_ALIGNMENT = 4096
 _PATIENCE_S = 600.0
 _REREADS = 20
 
+ModelFile = str | os.PathLike[str] | onnx.ModelProto
+
 
 @dataclass(frozen=True)
 class Metadata:

@@ -13,7 +13,7 @@ import numpy as np
 from halfstep.data.coco import Annotations, other_size
 from halfstep.data.dataset import Batch, Sample
 from halfstep.data.images import Placement
-from halfstep.data.preprocessing import Preprocessing, Recipe
+from halfstep.data.preprocessing import Recipe
 from halfstep.errors import DataError, HalfstepError, ModelError, UsageError
 from halfstep.ir.graph import Feed
 from halfstep.overwrites import note_read, noting_opened_files
@@ -84,11 +84,11 @@ PLAIN_IMAGES = Task("images", Recipe())
 
 
 def resolve_task(
-    name: str | None, overrides: Preprocessing | None = None, stored: Mapping[str, Any] | None = None
+    name: str | None, overrides: Mapping[str, object] | None = None, stored: Mapping[str, Any] | None = None
 ) -> Task | None:
     """The named task, or else the one stored in an engine, with the user's overrides."""
-    overrides = overrides or Preprocessing()
-    overridden = any(value is not None for value in vars(overrides).values())
+    overrides = overrides or {}
+    overridden = any(value is not None for value in overrides.values())
     if name and name.rpartition(":")[0].lower().endswith(".py"):
         if overridden:
             raise UsageError(f"Preprocessing options change a preset, and {name} is your own code. Change them there.")

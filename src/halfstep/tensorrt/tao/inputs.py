@@ -5,16 +5,15 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
+from halfstep.data.batching import Batching
+from halfstep.data.dataset import Dataset, Sample
 from halfstep.data.folders import list_files, with_suffix
 from halfstep.data.image_files import open_image
 from halfstep.data.images import ImageInput, to_tensor
 from halfstep.data.preprocessing import Recipe
 from halfstep.errors import DataError, ModelError
-from halfstep.ir.graph import Feed, Graph, Shape, TensorSpec
+from halfstep.ir.graph import Graph, Shape, TensorSpec
 from halfstep.overwrites import note_read
 from halfstep.tasks.task import Task
 from halfstep.tensorrt.tao.spec import CALIBRATION, ROOT, TENSORRT, Spec
@@ -82,26 +81,18 @@ def calibration_images(spec: Spec, seed: int) -> list[Path]:
     return images[: size * min(spec.count(f"{CALIBRATION}.cal_batches"), len(images) // size)]
 
 
-@dataclass(frozen=True)
-class CalibrationFeeds(Sequence[Feed]):
-    """The scales do not depend on the batching, so the smallest batch serves."""
+def calibration_data(images: Sequence[Path], task: Task, profile: Profile) -> Dataset:
+    """The scales do not depend on the batching, so the smallest batch serves. The first images fill the last batch."""
+    name, size = profile.input.name, profile.batches[0]
+    target = ImageInput(profile.input, profile.image[0], False, *profile.image[1:])
 
-    images: Sequence[Path]
-    task: Task
-    profile: Profile
+    def read(index: int) -> Sample:
+        path = images[index % len(images)]
+        return Sample(
+            str(path), {name: to_tensor(open_image(path, target.channels), task.recipe, target, str(path))[0]}
+        )
 
-    def __len__(self) -> int:
-        return -(-len(self.images) // self.profile.batches[0])
-
-    def __getitem__(self, place: Any) -> Any:
-        profile, size = self.profile, self.profile.batches[0]
-        target = ImageInput(profile.input, profile.image[0], False, *profile.image[1:])
-        start = range(0, len(self.images), size)[place]
-        paths = (self.images[index % len(self.images)] for index in range(start, start + size))
-        tensors = [
-            to_tensor(open_image(path, target.channels), self.task.recipe, target, str(path))[0] for path in paths
-        ]
-        return {profile.input.name: np.stack(tensors)}
+    return Dataset(read, range(-(-len(images) // size) * size), Batching({name: 0}, fixed=size))
 
 
 def _numbers(spec: Spec, key: str, channels: int) -> tuple[float, ...]:

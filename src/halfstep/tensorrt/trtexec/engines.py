@@ -5,19 +5,20 @@ from dataclasses import replace
 
 from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.backends.dla.options import DlaOptions
+from halfstep.build.pipeline import Builder
 from halfstep.errors import DeviceError, UsageError
 from halfstep.frontend.detect import with_import_options
 from halfstep.passes.load import load_model
 from halfstep.quantize.plan_reader import plan_from_json
 from halfstep.runtime.engine import Engine, open_engine
-from halfstep.runtime.file import Metadata, read_engine_file
+from halfstep.runtime.file import EngineFile, Metadata, read_engine_file
 from halfstep.runtime.findings import UNCHECKED
 from halfstep.runtime.fingerprint import attach_fingerprint
 from halfstep.runtime.introspect import attach_evidence, dla_options, file_of
 from halfstep.runtime.range_evidence import IMPORTED, INVENTED, range_findings
+from halfstep.runtime.shape_ranges import with_ranges
 from halfstep.runtime.target import Target
 from halfstep.runtime.tuning.timing_cache import is_foreign
-from halfstep.runtime.tuning.tuned_engine import build_engine
 from halfstep.tensorrt.default_device import default_device
 from halfstep.tensorrt.trtexec.flags import Flags
 from halfstep.tensorrt.trtexec.log import Log
@@ -98,8 +99,9 @@ def _refitted(engine: Engine, path: str, target: Target) -> Engine:
         raise UsageError(f"{path} has other inputs than the engine, so it cannot refit it. Give it to --onnx.")
     plan = plan_from_json(old.metadata.plan) if old.metadata.plan else None
     graph, target = replace(graph, inputs=old.graph.inputs), replace(target, dla=dla_options(engine))
+    builder = Builder.of(EngineFile(graph, Metadata(task=old.metadata.task)), target, old.metadata.shapes)
     try:
-        refitted = build_engine(graph, target, plan=plan, shapes=old.metadata.shapes, task=old.metadata.task)
+        refitted = builder.tune(plan)
     except UsageError as error:
         raise UsageError(
             f"{path} cannot refit the engine, whose precisions or scales are for other layers or weights. "
@@ -120,6 +122,6 @@ def _build(flags: Flags, target: Target, log: Log) -> Engine:
     log.info("Finished parsing network model.")
     least, usual, most = build_profile(flags, file.graph, log)
     planned = plan_for(flags, file.graph, target.device, log)
-    engine = build_engine(file.graph, target, plan=planned.plan, shapes=usual, min_shapes=least, max_shapes=most)
+    engine = Builder.of(EngineFile(with_ranges(file.graph, least, most)), target, usual).tune(planned.plan)
     attach_evidence(engine, planned.evidence)
     return engine

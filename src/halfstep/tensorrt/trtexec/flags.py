@@ -68,6 +68,13 @@ _FOR_TENSORRTS_TUNER = ("continue", "dryRun", "helpBuildRoute")
 _PAIRED_FLAGS = ("--loadInputs=", "--loadRefOutputs=")
 _PROFILE_FLAGS = ("minShapes", "optShapes", "maxShapes")
 _ITEM = re.compile(r"\s*(?:'([^']*)'|\"([^\"]*)\"|(.*)):(.*?)\s*", re.DOTALL)
+_THEIR_NAMES = {
+    "--min-shapes": "--minShapes",
+    "--max-shapes": "--maxShapes",
+    "--outputs": "--output",
+    "--weights": "--model",
+    "--allow-gpu-fallback": "--allowGPUFallback",
+}
 
 
 class Flags:
@@ -180,3 +187,7 @@ def _number(name: str, text: str, least: float, most: float) -> float:
         span = f"of {least:g} or more" if most == math.inf else f"from {least:g} to {most:g}"
         raise UsageError(f"--{name} cannot be {text!r}. Give a number {span}.")
     return value
+
+
+def in_trtexec_flags(message: str) -> str:
+    return re.sub(r"--[a-z-]+\b", lambda flag: _THEIR_NAMES.get(flag[0], flag[0]), message)

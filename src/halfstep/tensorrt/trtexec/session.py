@@ -5,18 +5,20 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from halfstep.arguments.checks import claim_output
 from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.backends.overflow import overflow_ignored
 from halfstep.errors import Fp16OverflowError
 from halfstep.files import write_text
 from halfstep.ir.graph import Feed, Shape
+from halfstep.overwrites import note_read
 from halfstep.runtime.engine import Engine
 from halfstep.runtime.introspect import describe_layers, file_of
 from halfstep.runtime.target import Target
 from halfstep.tensorrt.timings import PERCENTILES, Summary
 from halfstep.tensorrt.trtexec import exports
 from halfstep.tensorrt.trtexec.accuracy import AccuracyCheck
-from halfstep.tensorrt.trtexec.engines import model_flag, obtain_engine, target_for
+from halfstep.tensorrt.trtexec.engines import MODEL_FLAGS, model_flag, obtain_engine, target_for
 from halfstep.tensorrt.trtexec.flags import Flags
 from halfstep.tensorrt.trtexec.inputs import make_feed
 from halfstep.tensorrt.trtexec.log import Log
@@ -27,6 +29,8 @@ from halfstep.tensorrt.trtexec.summary import log_summary, log_trace
 from halfstep.tensorrt.trtexec.timing import Schedule, time_queries
 
 _FORMATS = {"onnx": "ONNX", "uff": "UFF", "deploy": "Caffe", "loadEngine": "*"}
+_READ = (*MODEL_FLAGS, "model", "calib", "refitFromOnnx")
+_WRITTEN = ("saveEngine", "timingCacheFile", "exportTimes", "exportProfile", "exportLayerInfo", "exportOutput", "json")
 _STOPS_AFTER_BUILD = ("buildOnly", "skipInference", "buildDLAStandalone")
 
 
@@ -42,6 +46,7 @@ class Session:
 
     def __init__(self, flags: Flags, log: Log) -> None:
         self._flags, self._log = flags, log
+        _check_outputs(flags)
         self._model = model_flag(flags)
         self._schedule = Schedule.of(flags)
         self._percentiles = flags.percentiles(PERCENTILES)
@@ -180,3 +185,12 @@ def _device_name(target: Target) -> str:
     from halfstep.backends.cuda import driver
 
     return f"{driver.open_card(target.card).name} ({target.device})"
+
+
+def _check_outputs(flags: Flags) -> None:
+    """Some inputs are read only after the build, which is too late to refuse."""
+    listed = (each.pairs(name) for each in flags.reference_pairs() for name in ("loadInputs", "loadRefOutputs"))
+    note_read(*filter(None, map(flags.text, _READ)), *(path for files in listed for path in files.values()))
+    for name in _WRITTEN:
+        if (name, flags.text(name)) != ("json", "-"):
+            claim_output(flags.text(name), name)

@@ -1,0 +1,50 @@
+"""What `inspect` and `build` say of an engine."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from halfstep.backends.dla.subgraphs import partition
+from halfstep.findings import Finding, ranked
+from halfstep.ir.graph import Shape, TensorSpec
+from halfstep.measure.figures import Profile
+from halfstep.measure.speed.profile import list_layers
+from halfstep.ops.shapes import default_shapes
+from halfstep.overwrites import FilePath
+from halfstep.results import BuildResult, Tensor
+from halfstep.runtime.engine import Engine
+from halfstep.runtime.introspect import file_of, layers_of
+from halfstep.runtime.range_evidence import range_findings
+
+
+def describe_build(engine: Engine, output: FilePath) -> BuildResult:
+    """What the `build` command reports."""
+    file = file_of(engine)
+    shapes = default_shapes(file.graph, file.metadata.shapes)
+    return BuildResult(**description(os.fspath(output), engine, shapes, *list_layers(engine)))
+
+
+def description(
+    name: str, engine: Engine, shapes: Mapping[str, Shape], profile: Profile, findings: Sequence[Finding]
+) -> dict[str, Any]:
+    metadata = file_of(engine).metadata
+    subgraphs, transitions = partition(layer for layer, _ in (layers_of(engine, shapes) if profile.layers else ()))
+    return vars(profile) | {
+        "subgraphs": subgraphs,
+        "transitions": transitions,
+        "name": name,
+        "precision": engine.precision,
+        "device": engine.device,
+        "threads": engine.threads,
+        "inputs": tuple(map(_tensor, engine.inputs)),
+        "outputs": tuple(map(_tensor, engine.outputs)),
+        "shapes": dict(shapes),
+        "task": metadata.task,
+        "raw_input": bool(metadata.raw_input),
+        "evidence": metadata.evidence,
+        "findings": ranked([*findings, *range_findings(metadata.evidence)]),
+    }
+
+
+def _tensor(spec: TensorSpec) -> Tensor:
+    return Tensor(spec.name, spec.dtype.name, spec.shape, spec.min_shape, spec.max_shape)
