@@ -50,7 +50,7 @@ def test_each_option_is_a_keyword_of_the_function_with_the_same_default(command)
 def test_a_closed_pipe_keeps_the_status_and_says_nothing(halfstep, rival, status):
     reader, writer = os.pipe()
     os.close(reader)
-    command = f"-m halfstep eval model.onnx {rival} --data data.npz --max-drop 1 --quiet --device reference"
+    command = f"-m halfstep eval model.onnx {rival} --data data.npz --max-drop 5 --quiet --device reference"
     finished = subprocess.run([sys.executable, *command.split()], stdout=writer, stderr=subprocess.PIPE, check=False)
     os.close(writer)
     assert (finished.returncode, finished.stderr) == (status, b"")
