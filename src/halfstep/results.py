@@ -20,7 +20,7 @@ from halfstep.measure.verdicts import Budget
 if TYPE_CHECKING:
     import numpy as np
 
-    from halfstep.backends.dla.subgraphs import Subgraph, Transition
+    from halfstep.backends.base import Subgraph, Transition
     from halfstep.diagnose.diff.arithmetic_fit import Fit
     from halfstep.diagnose.diff.drift import Drift
     from halfstep.diagnose.verify.verification import LayerCheck, OutputCheck
@@ -73,7 +73,7 @@ class InspectResult(Profile, Result):
     raw_input: bool = False
     """Whether it takes uint8 RGB pixels in NHWC order, and normalises them as `task` says."""
     subgraphs: tuple[Subgraph, ...] = ()
-    """On dla-sim: the runs of layers on the DLA and on the GPU."""
+    """On a device of several units: the runs of layers that each unit takes."""
     transitions: tuple[Transition, ...] = ()
 
 
