@@ -1,46 +1,50 @@
 """Renders a formula as Triton source. Each step is rounded on its own, as the reference rounds it."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
-from halfstep.backends.cuda.source import TYPES, Source
+from halfstep.backends.cuda.source import Source
 from halfstep.backends.cuda.tile import Tile
+from halfstep.backends.cuda.values import Value, call, fma, maximum, minimum, where
 from halfstep.backends.layout import PlacedLayer
 from halfstep.backends.strided import Strided
 from halfstep.layers.expression import Watch
 from halfstep.layers.formula import Formula, Step
-from halfstep.layers.tensor import BF16, BOOL, BYTES, F8, F16, F32, FLOATS, I8, I32, LARGEST_F8
+from halfstep.layers.tensor import BYTES, F8, F32, FLOATS, I8, I32, LARGEST_F8
 from halfstep.lowering.overflow import LEAST_OVERFLOW
 
-COMBINERS = {"sum": "{0} + {1}", "max": "hs.maximum({0}, {1})", "min": "hs.minimum({0}, {1})"}
+COMBINERS: dict[str, Callable[[Value, Value], Value]] = {"sum": operator.add, "max": maximum, "min": minimum}
+ROW_REDUCERS: dict[str, Callable[[Value], Value]] = {op: partial(call, f"hs.row_{op}") for op in COMBINERS}
 
-_OPS = {
-    "add": "{0} + {1}",
-    "sub": "{0} - {1}",
-    "mul": "{0} * {1}",
-    "div": "tl.div_rn({0}, {1})",
-    "neg": "{0} * -1",
-    "max": COMBINERS["max"],
-    "min": COMBINERS["min"],
-    "at_least": "tl.where({0} < {1}, {1}, {0})",
-    "at_most": "tl.where({0} > {1}, {1}, {0})",
-    **{op: f"tl.{op}({{0}})" for op in ("abs", "floor", "ceil", "exp", "log", "erf", "sin", "cos")},
-    "round": "hs.rint({0})",
-    "sqrt": "tl.sqrt_rn({0})",
-    "pow": "hs.power({0}, {1})",
-    "tanh": "hs.tanh({0})",
-    "sigmoid": "1.0 / (1.0 + tl.exp(-{0}))",
-    "less": "{0} < {1}",
-    "less_equal": "{0} <= {1}",
-    "equal": "{0} == {1}",
-    "is_nan": "{0} != {0}",
-    "and": "{0} & {1}",
-    "or": "{0} | {1}",
-    "xor": "{0} ^ {1}",
-    "not": "{0} == 0",
-    "where": "tl.where({0}, {1}, {2})",
+_OPS: dict[str, Callable[..., Value]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": partial(call, "tl.div_rn"),
+    "neg": lambda x: x * -1,
+    "max": maximum,
+    "min": minimum,
+    "at_least": lambda x, bound: where(x < bound, bound, x),
+    "at_most": lambda x, bound: where(x > bound, bound, x),
+    **{op: partial(call, f"tl.{op}") for op in ("abs", "floor", "ceil", "exp", "log", "erf", "sin", "cos")},
+    "round": partial(call, "hs.rint"),
+    "sqrt": partial(call, "tl.sqrt_rn"),
+    "pow": partial(call, "hs.power"),
+    "tanh": partial(call, "hs.tanh"),
+    "sigmoid": lambda x: 1.0 / (1.0 + call("tl.exp", -x)),
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "equal": Value.equals,
+    "is_nan": lambda x: x.differs_from(x),
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "not": lambda x: x.equals(0),
+    "where": where,
 }
 _CLAMPS = {"at_least": "max", "at_most": "min"}
 _GELU = "mul", "x", ("add", ("mul", ("erf", ("mul", "x", math.sqrt(0.5))), 0.5), 0.5)
@@ -55,17 +59,7 @@ def identity_for(op: str, dtype: np.dtype) -> float:
     return {"sum": 0, "max": lowest, "min": highest}[op]
 
 
-def converted(value: str, have: np.dtype, want: np.dtype) -> str:
-    if have == want:
-        return value
-    if have in BYTES and want == F32:
-        return f"hs.small_to_float({value})"
-    if have in (F8, F16, BF16) and want != F32:
-        value = f"{value}.to(tl.float32)"
-    return f"({value} != 0)" if want == BOOL else f"{value}.to({TYPES[want]})"
-
-
-def scalar_in(place: Strided) -> np.ndarray | None:
+def _scalar_in(place: Strided) -> np.ndarray | None:
     """The one value of a constant that has only one."""
     data = place.buffer.data
     return None if data is None or any(place.strides) else np.asarray(data.reshape(-1)[place.offset])
@@ -79,67 +73,74 @@ class Rendering:
         source: Source,
         formula: Formula,
         operands: Sequence[Strided],
-        load: Callable[[Strided], str],
-        masks: Sequence[str],
+        load: Callable[[Strided], Value],
+        masks: Sequence[Value],
     ) -> None:
         """`masks` are each false in some of the lanes that hold no element."""
         self._source, self._steps, self._results = source, formula.steps, formula.results
         self._operands, self._load, self._masks = operands, load, masks
         self._is_rough = source.machine.precision != "fp32" and formula.uses("erf", "row_sum")
         self.may_contract = self._is_rough
-        """Whether it need not be exact, so that a multiply and an add may be one instruction."""
-        self.values: dict[int, str] = {}
+        """Whether the formula need not be exact, so that a multiply and an add may be one instruction."""
+        self.values: dict[int, Value] = {}
         self.packs_bytes = False
         """Whether each thread has the core's values in fours."""
 
-    def __getitem__(self, position: int) -> str:
+    def __getitem__(self, position: int) -> Value:
         if position not in self.values:
             self.values[position] = self._write(position)
         return self.values[position]
 
-    def results(self, core: str = "", dtype: np.dtype = F32) -> list[str]:
+    def results(self, core: Value | None = None) -> list[Value]:
         for position, step in enumerate(self._steps):
-            if step.op == "core":
-                self.values[position] = converted(core, dtype, step.dtype)
+            if core and step.op == "core":
+                self.values[position] = core.converted(step.dtype)
         return [self[result] for result in self._results]
 
-    def _write(self, position: int) -> str:
+    def _write(self, position: int) -> Value:
         step = op, args, dtype, number = self._steps[position]
         if op == "literal":
             return self._source.full(number, dtype)
         if op == "load":
-            scalar = scalar_in(place := self._operands[int(number)])
+            scalar = _scalar_in(place := self._operands[int(number)])
             return self._load(place) if scalar is None else self._source.constant(place, scalar)
         if step.watch:
             return self._watched_half(self[args[0]], step.watch)
-        if op == "cast" and dtype == F32 and self._is_small(args[0]):
-            return self._source.let(f"hs.small_to_float({self[args[0]]})")
-        if op == "cast" and dtype == F8 and (found := self._match(args[0], _FP8_CLAMP)):
-            return self._source.let(converted(self[found["x"]], F32, F8))  # The instruction saturates.
+        return self._source.let(self._computed(position))
+
+    def _computed(self, position: int) -> Value:
+        step = op, args, dtype, _ = self._steps[position]
         if op == "cast":
-            return self._source.let(converted(self[args[0]], self._steps[args[0]].dtype, dtype))
+            return self._cast(args[0], dtype)
         if op == "quantize":
-            return self._source.let(self._quantized(step))
+            return self._quantized(step)
         if self._is_rough and dtype == F32 and (rough := self._rough(position)):
-            return self._source.let(rough)
+            return rough
         for pattern in _MULTIPLY_ADDS if self.may_contract and dtype == F32 else ():
             if found := self._match(position, pattern):
-                return self._source.let("tl.fma({}, {}, {})".format(*(self[found[name]] for name in "abc")))
+                return fma(*(self[found[name]] for name in "abc"))
         if op in _CLAMPS and self._is_finite(args[1]):
             op = _CLAMPS[op]
-        return self._source.let(_OPS[op].format(*(self[arg] for arg in args)))
+        return _OPS[op](*(self[arg] for arg in args))
 
-    def _watched_half(self, x: str, watch: Watch) -> str:
+    def _cast(self, position: int, dtype: np.dtype) -> Value:
+        if dtype == F32 and self._is_small(position):
+            return call("hs.small_to_float", self[position], returns=F32)
+        if dtype == F8 and (found := self._match(position, _FP8_CLAMP)):
+            return self[found["x"]].to(F8)  # The instruction saturates.
+        return self[position].converted(dtype)
+
+    def _watched_half(self, x: Value, watch: Watch) -> Value:
         limit = self._source.full(LEAST_OVERFLOW, F32)
         for mask in self._masks:
-            limit = self._source.let(f"hs.limit_within({x}, {limit}, {mask})")
+            limit = self._source.let(call("hs.limit_within", x, limit, mask, returns=F32))
         return self._source.watched_half(x, limit, watch is Watch.BOTH_SIGNS)
 
-    def _rough(self, position: int) -> str:
+    def _rough(self, position: int) -> Value | None:
         if found := self._match(position, _GELU):
-            return f"hs.rough_gelu({self[found['x']]})"
+            return call("hs.rough_gelu", self[found["x"]])
         op, args, _, _ = self._steps[position]
-        return f"hs.rough_erf({self[args[0]]})" if op == "erf" and self._is_shifted(position) else ""
+        return call("hs.rough_erf", self[args[0]]) if op == "erf" and self._is_shifted(position) else None
 
     def _match(self, position: int, pattern: tuple | str | float) -> dict[str, int] | None:
         """The step that each name stands for, in a pattern of (op, arguments...), names and numbers."""
@@ -156,14 +157,14 @@ class Rendering:
                 return None
         return found
 
-    def _quantized(self, step: Step) -> str:
+    def _quantized(self, step: Step) -> Value:
         x, zero = step.args
         if self.packs_bytes and step.dtype == I8 and self._has_core(x) and self._is_finite(x):
             known = self._constant(zero)
             for usual in (0, -128):
                 if known is not None and np.all(known == usual):
-                    return f"hs.saturate({self[x]}, {usual})"
-        return f"hs.quantize({self[x]}, {self[zero]}, {np.iinfo(step.dtype).min}).to({TYPES[step.dtype]})"
+                    return call("hs.saturate", self[x], usual, returns=I8)
+        return call("hs.quantize", self[x], self[zero], np.iinfo(step.dtype).min, returns=I32).to(step.dtype)
 
     def _constant(self, position: int) -> np.ndarray | None:
         op, _, _, number = self._steps[position]
@@ -205,9 +206,9 @@ class Rendering:
         )
 
 
-def finish(tile: Tile, placed: PlacedLayer, core: str = "", dtype: np.dtype = F32) -> None:
-    """Apply the layer's epilogue to the tile's core, which has the given type, and store the results."""
-    results = Rendering(tile.source, placed.layer.epilogue, placed.operands, tile.load, tile.masks).results(core, dtype)
+def finish(tile: Tile, placed: PlacedLayer, core: Value | None = None) -> None:
+    """Apply the layer's epilogue to the tile's core, and store the results."""
+    results = Rendering(tile.source, placed.layer.epilogue, placed.operands, tile.load, tile.masks).results(core)
     for place, value in zip(outputs_of(placed), results, strict=True):
         tile.store(place, value)
 

@@ -26,7 +26,7 @@ def prefetch(start, nbytes, THREADS: tl.constexpr):
 
 @triton.jit
 def overlapped_int8_dot(a, b, total):
-    """Triton lets a Hopper product run on behind the next step only if its sums are FP32.
+    """Triton lets a Hopper dot run on behind the next step only if its sums are FP32.
 
     FP8's instruction has the same shapes and layouts as INT8's, so the bytes are passed off as FP8 and the integer
     sums as FP32, and `worker.py` puts the integer instruction in its place.
@@ -126,7 +126,7 @@ def quantize(x, zero, LOWEST: tl.constexpr):
 
 @triton.jit
 def saturate(x, ZERO: tl.constexpr):
-    """Quantises to int8 with a zero point of 0 or -128, two lanes to an instruction. It is wrong for NaN."""
+    """Quantises to int8 with a zero point of 0 or -128, two lanes to an instruction. The result is wrong for NaN."""
     PACK: tl.constexpr = "cvt.pack.sat.u8.s32.b32" if ZERO else "cvt.pack.sat.s8.s32.b32"
     FLIP: tl.constexpr = "0x80808080" if ZERO else "0"
     return tl.inline_asm_elementwise(

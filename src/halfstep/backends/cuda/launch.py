@@ -14,13 +14,13 @@ from halfstep.layers.kinds import Window
 from halfstep.layers.tensor import I32
 
 LONGEST_FP8_SUM = 3072
-"""Longer ones are flushed to FP32. Hopper's tensor cores keep about 14 bits, so their error grows with the length."""
+"""Longer sums are flushed to FP32. Hopper's tensor cores keep about 14 bits, so their error grows with the length."""
 
 
 class Machine(NamedTuple):
     hardware: Hardware
     precision: str
-    """The engine's."""
+    """The engine's precision."""
     has_libraries: bool = False
     """Whether cuBLASLt and cuDNN are there to be called."""
     overlaps_int8: bool = True
@@ -29,7 +29,7 @@ class Machine(NamedTuple):
 
 class Parameter(NamedTuple):
     type: str
-    """As Triton writes it."""
+    """The type in Triton's notation, such as *fp16."""
     multiple_of: int = 1
     """What the number, or the address in bytes, is always a multiple of."""
 
@@ -51,7 +51,7 @@ class Kernel(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Packed(Buffer):
-    """Constants that `pack` makes from `data`. It is called only if the card does not hold that `layout` already."""
+    """Constants that `pack` makes from `data`. It is called only if the GPU does not hold that `layout` already."""
 
     layout: Hashable = None
     pack: Callable[[], np.ndarray] = field(kw_only=True)
@@ -91,7 +91,7 @@ class Pointer(NamedTuple):
 
 
 class Matrix(NamedTuple):
-    """A matrix that the tensor copy engine reads or writes a block at a time."""
+    """A matrix that the tensor memory accelerator (TMA) reads or writes a block at a time."""
 
     start: Pointer
     rows: int
@@ -113,7 +113,7 @@ class Launch(NamedTuple):
 
 
 class LibraryCall(NamedTuple):
-    """A product by cuBLASLt, or with a window by cuDNN. The places are the input, the weights and the sums."""
+    """A GEMM by cuBLASLt, or a convolution by cuDNN. The places are the input, the weights and the sums."""
 
     library: str
     places: tuple[Strided, Strided, Strided]
@@ -139,5 +139,5 @@ def round_up(count: int, multiple: int) -> int:
 
 
 def power_of_two(count: int) -> int:
-    """The least that is no smaller."""
+    """The least power of two that is not below `count`."""
     return 1 << (max(count, 1) - 1).bit_length()

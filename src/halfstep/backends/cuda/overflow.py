@@ -1,6 +1,6 @@
 """How an overflow in FP16 gets from a kernel to the caller.
 
-The first kernel to meet one leaves its layer's ticket in a word on the card. The last kernel of a graph, the verdict,
+The first kernel to meet one leaves its layer's ticket in a word on the GPU. The last kernel of a graph, the verdict,
 moves that to a report in the host's memory. If the caller is not waiting for it, it also spoils the call's outputs.
 """
 
@@ -37,7 +37,7 @@ def with_ticket(launch: Launch, ticket: int) -> Launch:
 
 
 def spoilable_outputs(network: PlacedNetwork) -> list[Strided]:
-    """None if no NaN could show an overflow, and then a call waits for the verdict."""
+    """Empty if no NaN could show an overflow, and then a call waits for the verdict."""
     places = [place for place in dict.fromkeys(network.outputs.values()) if place and place.buffer.data is None]
     return places if len(places) <= _MOST_SPOILED and any(place.dtype in FLOATS for place in places) else []
 
@@ -45,23 +45,23 @@ def spoilable_outputs(network: PlacedNetwork) -> list[Strided]:
 def verdict_launch(outputs: Sequence[Strided], machine: Machine) -> Launch:
     source = Source("overflow_verdict", machine, outputs)
     word, report = (source.pointer(Strided(buffer, 0, (), ())) for buffer in (OVERFLOW, REPORT))
-    ticket = source.let(f"tl.load({word})")
-    with source.when(f"{ticket} != 0"):
-        source.line("tl.debug_barrier()")  # Each thread must have read the word before one clears it.
-        source.line(f"tl.store({word}, 0)")
-        source.line(f"tl.store({report}, {ticket})")
+    ticket = source.let(word.load())
+    with source.when(ticket.differs_from(0)):
+        source.run("tl.debug_barrier")  # Each thread must have read the word before one clears it.
+        source.run("tl.store", word, 0)
+        source.run("tl.store", report, ticket)
         for place in outputs:
-            with source.when(f"tl.load({report} + 1) != 0"):
+            with source.when((report + 1).load().differs_from(0)):
                 _spoil(source, place)
     return source.launch(1, warps=1)
 
 
 def _spoil(source: Source, place: Strided) -> None:
-    """With NaN, or else -1 or 0."""
+    """Fill an output with NaN, or with -1 or 0 if its type has none."""
     size = math.prod(place.shape)
     fill = source.full(math.nan if place.dtype in FLOATS else -(place.dtype.kind == "i"), place.dtype)
     count = source.count(size)
-    with source.loop(f"range(0, {count}, {_BLOCK})") as start:
+    with source.loop(0, count, _BLOCK) as start:
         tile = Tile(source, (size,), (block_walk(source, start, _BLOCK, [0], count),))
         tile.store(place.with_axes([size], [1]), fill)
 
@@ -90,7 +90,7 @@ class Overflows:
         self._late: Report | None = None
 
     def first_ticket(self, layers: Sequence[Layer]) -> int:
-        """The others follow it. Programs for other input shapes mostly have the same layers, and share them."""
+        """Later layers count on from it. Programs for other input shapes mostly have the same layers and tickets."""
         with self._lock:
             if (names := tuple(layer.name for layer in layers)) not in self._firsts:
                 self._firsts[names] = self._issued + 1

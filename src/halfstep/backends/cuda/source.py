@@ -1,9 +1,10 @@
-"""Writes a kernel in Triton's Python. Every name in it is made here, so nothing from a model can reach the text."""
+"""Writes a kernel in Triton's Python: its statements, loops and parameters."""
 
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,11 +20,23 @@ from halfstep.backends.cuda.launch import (
     Pointer,
     buffers_of,
 )
+from halfstep.backends.cuda.values import (
+    Address,
+    E,
+    Mask,
+    Operand,
+    Term,
+    Value,
+    call,
+    call_text,
+    cast,
+    literal,
+    number_of,
+    where,
+)
 from halfstep.backends.strided import Strided
 from halfstep.layers.tensor import BF16, BOOL, F8, F16, F32, FLOATS, I8, I16, I32, I64, U8
 
-TYPES = {BOOL: "tl.int1", BF16: "tl.bfloat16", F8: "tl.float8e4nv"}
-TYPES |= {each: f"tl.{each}" for each in (F32, F16, I8, U8, I16, I32, I64)}
 _STORED = {BOOL: "i8", F32: "fp32", F16: "fp16", BF16: "bf16", I8: "i8", U8: "u8", I16: "i16", I32: "i32", I64: "i64"}
 _STORED[F8] = "fp8e4nv"
 _MOST_BYTES_PREFETCHED = 16 << 20
@@ -34,11 +47,7 @@ _WATCHED_AT_ONCE, _WATCHED_IN_A_LOOP = 16, 64
 MOST_NARROW_INDEX = 2**31 - 2**24
 """Tensors up to this size are indexed in 32 bits. The margin is for tiles that overhang."""
 
-
-def number_text(number: float, dtype: np.dtype) -> str:
-    if dtype not in (*FLOATS, F8):
-        return str(int(number))
-    return repr(float(number)) if math.isfinite(number) else f'float("{float(number)}")'
+PROGRAM_COUNT = Value("tl.num_programs(0)", I32)
 
 
 class Source:
@@ -46,124 +55,167 @@ class Source:
         """`places` decide how wide the indices must be. A window's may start in its padding, before its buffer."""
         self.machine, self._name = machine, name
         reaches = (max(each.buffer.size - min(each.offset, 0), math.prod(each.shape)) for each in places)
-        self._is_wide = any(reach > MOST_NARROW_INDEX for reach in reaches)
+        self._index_dtype = I64 if any(reach > MOST_NARROW_INDEX for reach in reaches) else I32
+        self.program = self.index(Value("tl.program_id(0)", I32))
         self._lines: list[str] = []
         self._depth = 1
         self._parameters: list[Parameter] = []
         self._arguments: list[Argument] = []
-        self._pointers: dict[Pointer, str] = {}
-        self._constants: dict[Strided, str] = {}
-        self._last_watch: tuple[int, str] | None = None
+        self._pointers: dict[Pointer, Address] = {}
+        self._descriptors: dict[tuple[Matrix, tuple[int, int]], Descriptor] = {}
+        self._constants: dict[Strided, Value] = {}
+        self._last_watch: tuple[int, tuple[Term, ...]] | None = None
 
-    def line(self, text: str) -> None:
-        self._lines.append("    " * self._depth + text)
+    def let(self, expression: E) -> E:
+        """A new variable. A later line may `assign` to it, as to a loop's running total."""
+        variable = expression.like(f"v{len(self._lines)}")
+        self.assign(variable, expression)
+        return variable
 
-    def let(self, expression: str) -> str:
-        """A new variable. A later line may assign to it again, as a loop's running total."""
-        name = f"v{len(self._lines)}"
-        self.line(f"{name} = {expression}")
-        return name
+    def assign(self, variable: E, expression: E) -> None:
+        self._line(f"{variable.text} = {expression.text}")
+
+    def increase(self, variable: Value, amount: Value) -> None:
+        self._line(f"{variable.text} += {amount.text}")
+
+    def run(self, function: str, *arguments: Term, **options: Term) -> None:
+        """Call a function that has no result."""
+        self._line(call_text(function, *arguments, **options))
+
+    def full(self, number: float, dtype: np.dtype, shape: tuple[int, ...] = ()) -> Value:
+        return self.let(Value(call_text("tl.full", shape, number_of(number, dtype), dtype), dtype))
+
+    def load(self, address: Address, mask: Mask, fill: float | None = None) -> Value:
+        """Lanes outside the mask hold `fill`, or anything if there is none."""
+        if fill and mask and address.dtype not in FLOATS:
+            # Triton 3.6 gives a narrow integer's fill to only one lane of each word, and its sign to the others.
+            return self.let(where(mask, self.load(address, mask), self.full(fill, address.dtype)))
+        return self.let(address.load(mask, fill))
+
+    def store(self, address: Address, value: Value, mask: Mask) -> None:
+        assert value.dtype == address.dtype, f"{value.dtype} stored as {address.dtype}"
+        self.run("tl.store", address, value, mask=mask)
+
+    def when(self, condition: Value) -> AbstractContextManager[None]:
+        return self._indented(f"if {condition.text}:")
 
     @contextmanager
-    def loop(self, steps: str) -> Iterator[str]:
-        name = f"i{len(self._lines)}"
-        self.line(f"for {name} in {steps}:")
-        self._depth += 1
-        yield self.index(name)
-        self._depth -= 1
+    def loop(self, *bounds: Operand, kind: str = "range", **options: Term) -> Iterator[Value]:
+        """A loop in the generated code, over `range` or one of Triton's own ranges. The Python body runs once."""
+        counter = Value(f"i{len(self._lines)}", I32)
+        with self._indented(f"for {counter.text} in {call_text(kind, *bounds, **options)}:"):
+            yield self.index(counter)
 
     @contextmanager
-    def when(self, condition: str) -> Iterator[None]:
-        self.line(f"if {condition}:")
-        self._depth += 1
-        yield
-        self._depth -= 1
-
-    @contextmanager
-    def repeat(self, count: int, unrolled: bool = False) -> Iterator[str]:
+    def repeat(self, count: int, unrolled: bool = False) -> Iterator[Value]:
         """A loop, unless it would run only once."""
         if count == 1:
-            yield "0"
+            yield literal(0)
             return
-        with self.loop(f"tl.static_range({count})" if unrolled else f"range({count})") as index:
+        with self.loop(count, kind="tl.static_range" if unrolled else "range") as index:
             yield index
 
-    def index(self, expression: str) -> str:
+    def index(self, number: Value) -> Value:
         """The number in a type that can address every tensor."""
-        return f"tl.cast({expression}, tl.int64)" if self._is_wide else expression
+        return cast(number, I64) if self._index_dtype == I64 else number
 
-    @property
-    def program(self) -> str:
-        return self.index("tl.program_id(0)")
-
-    def full(self, number: float, dtype: np.dtype, shape: tuple[int, ...] = ()) -> str:
-        return self.let(f"tl.full({list(shape)}, {number_text(number, dtype)}, {TYPES[dtype]})")
-
-    def pointer(self, place: Strided) -> str:
+    def pointer(self, place: Strided) -> Address:
         return self._pointer(Pointer(place.buffer, place.offset * place.dtype.itemsize))
 
-    def _pointer(self, pointer: Pointer) -> str:
-        if pointer not in self._pointers:
-            parameter = Parameter(f"*{_STORED[pointer.buffer.dtype]}", math.gcd(pointer.offset, _WIDEST_ACCESS))
-            self._pointers[pointer] = self._add(parameter, pointer)
-        return self._pointers[pointer]
+    def descriptor(self, matrix: Matrix, block: tuple[int, int]) -> "Descriptor":
+        if (matrix, block) not in self._descriptors:
+            dtype = matrix.start.buffer.dtype
+            name = self._add(Parameter(f"tensordesc<{_STORED[dtype]}{list(block)}>"), matrix)
+            self._descriptors[matrix, block] = Descriptor(self, name, dtype, block)
+        return self._descriptors[matrix, block]
 
-    def watched_half(self, x: str, limit: str, both_signs: bool) -> str:
-        arguments = f"{x}, {limit}, {self._word_and_ticket}, {both_signs}"
-        self._last_watch = (len(self._lines), arguments) if self._depth == 1 else None
-        return self.let(f"hs.watched_half({arguments}, {_WATCHED_AT_ONCE if self._depth == 1 else _WATCHED_IN_A_LOOP})")
-
-    @cached_property
-    def _word_and_ticket(self) -> str:
-        """`with_ticket` fills in the ticket."""
-        return f"{self._pointer(Pointer(OVERFLOW, 0))}, {self.scalar(np.zeros((), I32))}"
-
-    def matrix(self, matrix: Matrix, block: tuple[int, int]) -> str:
-        return self._add(Parameter(f"tensordesc<{_STORED[matrix.start.buffer.dtype]}{list(block)}>"), matrix)
-
-    def count(self, value: int, multiple_of: int = 1) -> str:
+    def count(self, value: int, multiple_of: int = 1) -> Value:
         """A size that is passed at run time, so that other batch sizes share the kernel."""
-        dtype = I64 if self._is_wide else I32
-        return self._add(Parameter(_STORED[dtype], math.gcd(multiple_of, _WIDEST_ACCESS)), dtype.type(value))
+        dtype = self._index_dtype
+        parameter = Parameter(_STORED[dtype], math.gcd(multiple_of, _WIDEST_ACCESS))
+        return Value(self._add(parameter, dtype.type(value)), dtype)
 
-    def constant(self, place: Strided, value: np.ndarray) -> str:
+    def constant(self, place: Strided, value: np.ndarray) -> Value:
         """The one value in a place. Its uses share an argument, so that the compiler can merge equal steps."""
         if place not in self._constants:
             self._constants[place] = self.scalar(value)
         return self._constants[place]
 
-    def scalar(self, value: np.ndarray) -> str:
+    def scalar(self, value: np.ndarray) -> Value:
         """A constant that is passed at run time, so that layers with other scales share the kernel."""
         passed = F32 if value.dtype in (*FLOATS, F8) else I64 if value.dtype == I64 else I32
-        name = self._add(Parameter(_STORED[passed]), passed.type(value.astype(passed)))
-        return name if passed == value.dtype else f"{name}.to({TYPES[value.dtype]})"
+        argument = Value(self._add(Parameter(_STORED[passed]), passed.type(value.astype(passed))), passed)
+        return argument if passed == value.dtype else argument.to(value.dtype)
+
+    def watched_half(self, x: Value, limit: Value, both_signs: bool) -> Value:
+        """`x` in FP16. The layer reports an overflow if a finite lane reaches its limit."""
+        others, is_outermost = (limit, *self._word_and_ticket, both_signs), self._depth == 1
+        self._last_watch = (len(self._lines), (x, *others)) if is_outermost else None
+        at_once = _WATCHED_AT_ONCE if is_outermost else _WATCHED_IN_A_LOOP
+        return self.let(call("hs.watched_half", x, *others, at_once, returns=F16))
 
     def launch(self, programs: int, warps: int = 4, stages: int = 1, registers: int | None = None) -> Launch:
         if self._last_watch:
             at, arguments = self._last_watch
             self._lines[at] = self._lines[at].replace("watched_half", "last_half")
-            self.line(f"hs.last_watch({arguments})")
-        opening = [f"    {line}" for line in self._opening(programs, 32 * warps)]
+            self.run("hs.last_watch", *arguments)
+        body, self._lines = self._lines, []
+        if self.machine.hardware.is_hopper_or_newer:
+            self._start_early(programs, 32 * warps)
         names = ", ".join(f"a{position}" for position in range(len(self._parameters)))
-        text = "\n".join([f"def {self._name}({names}):", *opening, *self._lines, ""])
+        text = "\n".join([f"def {self._name}({names}):", *self._lines, *body, ""])
         kernel = Kernel(text, tuple(self._parameters), warps, stages, registers)
         return Launch(kernel, programs, tuple(self._arguments))
 
-    def _opening(self, programs: int, threads: int) -> Iterator[str]:
-        """A kernel that starts early has its constants fetched while it waits for the one before."""
-        hardware = self.machine.hardware
-        if not hardware.is_hopper_or_newer:
-            return
-        if programs <= _MOST_WAVES_TO_PREFETCH * hardware.processors:
+    def _start_early(self, programs: int, threads: int) -> None:
+        """The kernel has its constants fetched while it waits for the one before."""
+        if programs <= _MOST_WAVES_TO_PREFETCH * self.machine.hardware.sm_count:
             for buffer in dict.fromkeys(buffers_of(self._arguments)):
                 if buffer.data is not None and buffer.nbytes <= _MOST_BYTES_PREFETCHED:
-                    yield f"hs.prefetch({self._pointer(Pointer(buffer, 0))}, {buffer.nbytes}, {threads})"
-        yield "hs.follow_previous_kernel()"
+                    self.run("hs.prefetch", self._pointer(Pointer(buffer, 0)), buffer.nbytes, threads)
+        self.run("hs.follow_previous_kernel")
+
+    def _line(self, text: str) -> None:
+        self._lines.append("    " * self._depth + text)
+
+    @contextmanager
+    def _indented(self, header: str) -> Iterator[None]:
+        self._line(header)
+        self._depth += 1
+        yield
+        self._depth -= 1
+
+    @cached_property
+    def _word_and_ticket(self) -> tuple[Address, Value]:
+        """`overflow.with_ticket` fills in the ticket."""
+        return self._pointer(Pointer(OVERFLOW, 0)), self.scalar(np.zeros((), I32))
+
+    def _pointer(self, pointer: Pointer) -> Address:
+        if pointer not in self._pointers:
+            parameter = Parameter(f"*{_STORED[pointer.buffer.dtype]}", math.gcd(pointer.offset, _WIDEST_ACCESS))
+            self._pointers[pointer] = Address(self._add(parameter, pointer), pointer.buffer.dtype)
+        return self._pointers[pointer]
 
     def _add(self, parameter: Parameter, argument: Argument) -> str:
         self._parameters.append(parameter)
         self._arguments.append(_undisguised(argument))
         return f"a{len(self._arguments) - 1}"
+
+
+class Descriptor(NamedTuple):
+    """A matrix whose blocks the tensor memory accelerator (TMA) moves. It needs no masks at the matrix's edges."""
+
+    source: Source
+    name: str
+    dtype: np.dtype
+    block: tuple[int, int]
+
+    def load(self, row: Value, column: Value) -> Value:
+        return Value(call_text(f"{self.name}.load", [cast(row, I32), cast(column, I32)]), self.dtype)
+
+    def store(self, row: Value, column: Value, value: Value) -> None:
+        whole = call("tl.broadcast_to", value, self.block)
+        self.source.run(f"{self.name}.store", [cast(row, I32), cast(column, I32)], whole)
 
 
 def _undisguised(argument: Argument) -> Argument:

@@ -5,42 +5,34 @@ Sizes and strides are written into the source. From them Triton works out which 
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from halfstep.backends.cuda.launch import divide_up, power_of_two
-from halfstep.backends.cuda.source import Source, number_text
+from halfstep.backends.cuda.source import Source
+from halfstep.backends.cuda.values import Address, Mask, Operand, Spread, Value, all_of, arange, literal, sum_of
 from halfstep.backends.strided import Strided, merged_axes
 from halfstep.ir.graph import Shape
-from halfstep.layers.tensor import BOOL, FLOATS
 
 _THREADS = 128
-_PROGRAMS_PER_PROCESSOR = 4
+_PROGRAMS_PER_SM = 4
 
 
 class Walk(NamedTuple):
     """One index that counts through several axes, the last of them fastest. `mask` is false past the end."""
 
-    position: str
+    position: Value
     axes: tuple[int, ...]
-    mask: str = ""
+    mask: Mask = None
 
 
-def all_of(masks: Iterable[str]) -> str:
-    return " & ".join(f"({mask})" for mask in masks if mask)
-
-
-def sum_of(terms: Iterable[str]) -> str:
-    return " + ".join(term for term in terms if term and term != "0") or "0"
-
-
-def digits(index: str, sizes: Sequence[int]) -> list[str]:
+def digits(index: Value, sizes: Sequence[int]) -> list[Value]:
     """The coordinates that an index stands for. The first is not wrapped, so its size is not in the source."""
     coordinates = []
     for position, size in enumerate(sizes):
         inner = math.prod(sizes[position + 1 :])
-        text = index if inner == 1 else f"{index} // {inner}"
-        coordinates.append("0" if size == 1 else f"({text} % {size})" if position else f"({text})")
+        quotient = index if inner == 1 else index // inner
+        coordinates.append(literal(0) if size == 1 else quotient % size if position else quotient)
     return coordinates
 
 
@@ -55,57 +47,37 @@ class Tile:
     def arranged(self, place: Strided) -> Strided:
         return self.arrange(place) if self.arrange else place.broadcast(self.shape)
 
-    def plain(self) -> "Tile":
-        """For places that have the tile's axes already."""
-        return replace(self, arrange=None)
-
-    def coordinate(self, axis: int) -> str:
+    def coordinate(self, axis: int) -> Value:
         walk = next(walk for walk in self.walks if axis in walk.axes)
         return digits(walk.position, [self.shape[each] for each in walk.axes])[walk.axes.index(axis)]
 
-    def offset(self, strides: Sequence[int]) -> str:
-        terms = []
+    def address(self, place: Strided, whole: bool = False) -> Address:
+        """The address is broadcast along the walks that do not move through the tensor, unless it is to be `whole`."""
+        strides, terms = self.arranged(place).strides, []
         for walk in self.walks:
             runs = merged_axes([self.shape[axis] for axis in walk.axes], [[strides[axis] for axis in walk.axes]])
             for digit, (_, (stride,)) in zip(digits(walk.position, [size for size, _ in runs]), runs, strict=True):
-                terms.append("" if not stride else digit if stride == 1 else f"{digit} * {stride}")
-        return sum_of(terms)
-
-    def address(self, place: Strided, whole: bool = False) -> str:
-        """It is broadcast along the walks that do not move through the tensor, unless it is to be `whole`."""
-        strides = self.arranged(place).strides
-        idle = [f"{walk.position} * 0" for walk in self.walks if whole and not _moves(walk, strides)]
-        return f"{self.source.pointer(place)} + ({sum_of([self.offset(strides), *idle])})"
+                if stride:
+                    terms.append(digit if stride == 1 else digit * stride)
+        terms += [walk.position * 0 for walk in self.walks if whole and not _moves(walk, strides)]
+        return self.source.pointer(place) + sum_of(terms)
 
     @property
-    def masks(self) -> list[str]:
+    def masks(self) -> list[Value]:
         return [walk.mask for walk in self.walks if walk.mask]
 
-    @property
-    def mask(self) -> str:
-        return all_of(self.masks)
-
-    def load(self, place: Strided) -> str:
+    def load(self, place: Strided) -> Value:
         """Lanes past the end hold anything."""
         strides = self.arranged(place).strides
-        return self.read(place, self.address(place), all_of(w.mask for w in self.walks if _moves(w, strides)))
+        return self.source.load(self.address(place), all_of(walk.mask for walk in self.walks if _moves(walk, strides)))
 
-    def load_whole(self, place: Strided, shift: str = "", inside: str = "", fill: float = 0) -> str:
+    def load_whole(self, place: Strided, shift: Operand | None = None, inside: Mask = None, fill: float = 0) -> Value:
         """The elements `shift` further on. Lanes past the end, or not `inside`, hold `fill`."""
-        address = sum_of([self.address(place, whole=True), shift and f"({shift})"])
-        return self.read(place, address, all_of([self.mask, inside]), fill)
+        address = self.address(place, whole=True)
+        return self.source.load(address if shift is None else address + shift, all_of([*self.masks, inside]), fill)
 
-    def read(self, place: Strided, address: str, mask: str, fill: float | None = None) -> str:
-        if fill and mask and place.dtype not in FLOATS:
-            # Triton 3.6 gives a narrow integer's fill to only one lane of each word, and its sign to the others.
-            loaded, filler = self.read(place, address, mask), self.source.full(fill, place.dtype)
-            return self.source.let(f"tl.where({mask}, {loaded}, {filler})")
-        other = "" if fill is None else f", other={number_text(fill, place.dtype)}"
-        text = f"tl.load({address}, mask={mask}{other})" if mask else f"tl.load({address})"
-        return self.source.let(f"{text} != 0" if place.dtype == BOOL else text)
-
-    def store(self, place: Strided, value: str) -> None:
-        self.source.line(f"tl.store({self.address(place, whole=True)}, {value}, mask={self.mask or None})")
+    def store(self, place: Strided, value: Value) -> None:
+        self.source.store(self.address(place, whole=True), value, all_of(self.masks))
 
 
 def _moves(walk: Walk, strides: Sequence[int]) -> bool:
@@ -118,23 +90,27 @@ def without_axes(place: Strided, shape: Shape, axes: Iterable[int]) -> Strided:
     return place.with_axes(shape, [0 if axis in still else stride for axis, stride in enumerate(place.strides)])
 
 
-def block_walk(source: Source, start: str, block: int, axes: Sequence[int], end: str | int, spread: str = "") -> Walk:
-    """`block` indices from `start`, up to `end`. `spread` gives them their axis in a tile of several."""
-    index = source.let(f"({start} + tl.arange(0, {block})){spread}")
+def block_walk(
+    source: Source, start: Value | int, block: int, axes: Sequence[int], end: Value | int, spread: Spread = ()
+) -> Walk:
+    """`block` indices from `start`, up to `end`. `spread` gives them their axis in a tile of several.
+
+    The walk has no mask if `end` is a Python number that whole blocks reach. A `literal` end always gets one.
+    """
+    indices = start + arange(block)
+    position = source.let(indices[spread] if spread else indices)
     is_whole = isinstance(end, int) and end % block == 0
-    return Walk(index, tuple(axes), "" if is_whole else source.let(f"{index} < {end}"))
-
-
-def flat_block(source: Source, size: int, per_thread: int) -> int:
-    """Each thread takes up to `per_thread` elements, and fewer where that is needed to keep the card busy."""
-    share = divide_up(size, _THREADS * _PROGRAMS_PER_PROCESSOR * source.machine.hardware.processors)
-    return _THREADS * min(per_thread, power_of_two(share))
+    return Walk(position, tuple(axes), None if is_whole else source.let(position < end))
 
 
 def flat_tile(source: Source, shape: Shape, order: Sequence[int], per_thread: int) -> tuple[Tile, int, int]:
-    """A run of elements in the given order of axes. Also gives its length, and the number of programs."""
+    """A run of elements in the given order of axes. Also gives its length, and the number of programs.
+
+    Each thread takes up to `per_thread` elements, and fewer where that is needed to keep the GPU busy.
+    """
     size = math.prod(shape)
-    block = flat_block(source, size, per_thread)
+    share = divide_up(size, _THREADS * _PROGRAMS_PER_SM * source.machine.hardware.sm_count)
+    block = _THREADS * min(per_thread, power_of_two(share))
     sample = math.prod(shape[1:]) if len(shape) > 1 else size
-    walk = block_walk(source, f"{source.program} * {block}", block, order, source.count(size, sample))
+    walk = block_walk(source, source.program * block, block, order, source.count(size, sample))
     return Tile(source, shape, (walk,)), block, divide_up(size, block)

@@ -9,26 +9,27 @@ from halfstep.backends.cuda.kernels import (
     resample,
     rows,
     sampling,
-    selection,
+    top_k,
     window,
 )
-from halfstep.backends.cuda.kernels.planner import Planner
+from halfstep.backends.cuda.kernels.generator import KernelGenerator
 from halfstep.backends.layout import Copy
 from halfstep.layers import kinds
 
-PLANNERS: dict[type[kinds.Core], Planner] = {
-    kinds.Attention: attention.PLANNER,
-    kinds.Convolution: gemm_tactics.CONVOLUTION_PLANNER,
-    kinds.DeformableAttention: sampling.DEFORMABLE_PLANNER,
-    kinds.Depthwise: window.PLANNER,
-    kinds.Elementwise: elementwise.PLANNER,
-    kinds.Gather: gather.PLANNER,
-    kinds.GridSample: sampling.GRID_PLANNER,
-    kinds.MatMul: gemm_tactics.MATMUL_PLANNER,
-    kinds.Normalization: rows.PLANNER,
-    kinds.Pool: window.PLANNER,
-    kinds.Reduction: reduction.PLANNER,
-    kinds.Resample: resample.PLANNER,
-    kinds.TopK: selection.PLANNER,
-    Copy: elementwise.PLANNER,
+GENERATORS: dict[type[kinds.Core], KernelGenerator] = {
+    kinds.Attention: attention.GENERATOR,
+    kinds.Convolution: gemm_tactics.CONVOLUTION_GENERATOR,
+    kinds.DeformableAttention: sampling.DEFORMABLE_GENERATOR,
+    kinds.Depthwise: window.GENERATOR,
+    kinds.Elementwise: elementwise.GENERATOR,
+    kinds.Gather: gather.GENERATOR,
+    kinds.GridSample: sampling.GRID_GENERATOR,
+    kinds.MatMul: gemm_tactics.MATMUL_GENERATOR,
+    kinds.Normalization: rows.GENERATOR,
+    kinds.Pool: window.GENERATOR,
+    kinds.Reduction: reduction.GENERATOR,
+    kinds.Resample: resample.GENERATOR,
+    kinds.TopK: top_k.GENERATOR,
+    Copy: elementwise.GENERATOR,
 }
+PLANNERS = GENERATORS

@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from halfstep.backends.cuda.formulas import Rendering, finish
 from halfstep.backends.cuda.kernels.dot import Dot
-from halfstep.backends.cuda.kernels.planner import Planner
+from halfstep.backends.cuda.kernels.generator import KernelGenerator
 from halfstep.backends.cuda.launch import Launch, Machine, divide_up, power_of_two, round_up
 from halfstep.backends.cuda.source import Source
-from halfstep.backends.cuda.tile import Tile, Walk, block_walk, sum_of
+from halfstep.backends.cuda.tile import Tile, Walk, block_walk
+from halfstep.backends.cuda.values import ACROSS, DOWN, Spread, Value, call, fma, literal, sum_of, where
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided
 from halfstep.layers.kinds import Attention, Layer
@@ -81,20 +82,20 @@ def _choices(layer: Layer, machine: Machine) -> dict[str, _Blocks]:
 
 
 class _Keys(NamedTuple):
-    """A block of keys and their values. `k` is empty if the keys are too deep to hold."""
+    """A block of keys and their values. `k` is None if the keys are too deep to hold."""
 
     walk: Walk
     length: int
-    k: str
-    v: str
+    k: Value | None
+    v: Value
 
 
 class _Running(NamedTuple):
     """For each query, over the keys so far: the highest score, and the sums of weights and of weighted values."""
 
-    highest: str
-    sum: str
-    total: str
+    highest: Value
+    sum: Value
+    total: Value
 
 
 class _Attention:
@@ -112,10 +113,9 @@ class _Attention:
         width, self._strips = _width(self._values), divide_up(self._queries, blocks.queries)
         shares, panels = 1 if blocks.whole_heads else self._strips, divide_up(self._values, width)
         self._programs = math.prod(self._leading) * shares * panels
-        self._head = Walk(source.let(f"{source.program} // {shares * panels}"), tuple(range(axis)))
-        self._strip = f"{source.program} // {panels} % {shares}"
-        first_column = f"{source.program} % {panels} * {width}"
-        self._columns = block_walk(source, first_column, width, [axis + 1], self._values, "[None, :]")
+        self._head = Walk(source.let(source.program // (shares * panels)), tuple(range(axis)))
+        self._strip = source.program // panels % shares
+        self._columns = self._walk(source.program % panels * width, width, self._values, ACROSS)
         self._result_shape = blocks.queries, width
 
     def launch(self) -> Launch:
@@ -134,12 +134,12 @@ class _Attention:
         steps, rest = divmod(self._keys, block)
         short, tail = max(power_of_two(rest), 16), None
         if rest and short < block:  # A short last block is asked for first, so that the loop hides the wait.
-            tail = self._fetch(str(steps * block), short, str(self._keys))
+            tail = self._fetch(steps * block, short, literal(self._keys))
         elif rest:
             steps += 1
         if steps:
             with source.repeat(steps) as step:
-                self._attend(self._fetch(f"{step} * {block}", block, min(steps * block, self._keys)), state)
+                self._attend(self._fetch(step * block, block, min(steps * block, self._keys)), state)
         if tail:
             self._attend(tail, state)
         self._finish(state.total, state.sum)
@@ -149,85 +149,90 @@ class _Attention:
         source, let, pieces, start = self._source, self._source.let, [], 0
         while start < self._keys:
             length = power_of_two(round_up(self._keys - start, 16) + 1) // 2
-            end = start + length if start + length <= self._keys else str(self._keys)
-            pieces.append(self._fetch(str(start), length, end))
+            end = start + length if start + length <= self._keys else literal(self._keys)
+            pieces.append(self._fetch(start, length, end))
             start += length
         with source.repeat(self._strips if self._blocks.whole_heads else 1) as strip:
             self._take_queries(strip if self._blocks.whole_heads else self._strip)
             scores = [self._scores(keys) for keys in pieces]
-            highest = (f"tl.max({each}, 1, keep_dims=True)" for each in scores)
-            base = self._base(let(reduce("tl.maximum({}, {})".format, highest)))
+            base = self._base(let(reduce(_higher, map(_row_highest, scores))))
             weights = [self._power(each, base) for each in scores]
             total = source.full(0, F32, self._result_shape)
             for each, keys in zip(weights, pieces, strict=True):
-                total = let(self._dot.product(self._dot.side(each, F32), keys.v, total))
-            self._finish(total, let(sum_of(f"hs.row_sum({each})" for each in weights)))
+                total = let(self._dot.multiply_add(self._dot.side(each), keys.v, total))
+            self._finish(total, let(sum_of(call("hs.row_sum", each) for each in weights)))
 
-    def _take_queries(self, strip: str) -> None:
-        count = self._blocks.queries
-        self._rows = block_walk(self._source, f"{strip} * {count}", count, [self._axis], self._queries, "[:, None]")
-        self._held_queries = self._load_queries("0") if self._depth <= _WIDEST else ""
+    def _take_queries(self, strip: Value) -> None:
+        self._rows = self._walk(strip * self._blocks.queries, self._blocks.queries, self._queries, DOWN)
+        self._held_queries = self._load_queries(0) if self._depth <= _WIDEST else None
 
-    def _finish(self, total: str, weight: str) -> None:
+    def _finish(self, total: Value, weight: Value) -> None:
         """`total` is the weighted sum of the values, and `weight` the sum of the weights."""
-        result = f"{total} * (1.0 / {weight})"
-        result = self._source.let(f"tl.where({weight} > 0, {result}, 0.0)" if self._core.zero_nan else result)
+        result = total * (1.0 / weight)
+        result = self._source.let(where(weight > 0, result, 0.0) if self._core.zero_nan else result)
         finish(self._tile(self._queries, self._values, self._rows, self._columns), self._placed, result)
 
     def _tile(self, height: int, width: int, rows: Walk, columns: Walk) -> Tile:
         return Tile(self._source, (*self._leading, height, width), (self._head, rows, columns))
 
-    def _walk(self, start: str, block: int, end: str | int, across: bool) -> Walk:
-        spread = "[None, :]" if across else "[:, None]"
-        return block_walk(self._source, start, block, [self._axis + across], end, spread)
+    def _walk(self, start: Value | int, block: int, end: Value | int, spread: Spread) -> Walk:
+        return block_walk(self._source, start, block, [self._axis + (spread == ACROSS)], end, spread)
 
-    def _side(self, place: Strided, rows: Walk, columns: Walk) -> str:
+    def _side(self, place: Strided, rows: Walk, columns: Walk) -> Value:
         tile = self._tile(place.shape[-2], place.shape[-1], rows, columns)
-        return self._source.let(self._dot.side(tile.load_whole(place), place.dtype))
+        return self._source.let(self._dot.side(tile.load_whole(place)))
 
-    def _load_queries(self, start: str) -> str:
-        return self._side(self._q, self._rows, self._walk(start, _width(self._depth), self._depth, across=True))
+    def _load_queries(self, start: Value | int) -> Value:
+        return self._side(self._q, self._rows, self._walk(start, _width(self._depth), self._depth, ACROSS))
 
-    def _load_keys(self, start: str, keys: Walk) -> str:
-        return self._side(self._k, self._walk(start, _width(self._depth), self._depth, across=False), keys)
+    def _load_keys(self, start: Value | int, keys: Walk) -> Value:
+        return self._side(self._k, self._walk(start, _width(self._depth), self._depth, DOWN), keys)
 
-    def _fetch(self, start: str, count: int, end: str | int) -> _Keys:
-        walk = self._walk(start, count, end, across=True)
-        k = self._load_keys("0", walk) if self._depth <= _WIDEST else ""
-        return _Keys(walk, count, k, self._side(self._v, self._walk(start, count, end, across=False), self._columns))
+    def _fetch(self, start: Value | int, count: int, end: Value | int) -> _Keys:
+        walk = self._walk(start, count, end, ACROSS)
+        k = self._load_keys(0, walk) if self._depth <= _WIDEST else None
+        return _Keys(walk, count, k, self._side(self._v, self._walk(start, count, end, DOWN), self._columns))
 
-    def _scores(self, keys: _Keys) -> str:
+    def _scores(self, keys: _Keys) -> Value:
         source, depth, walk = self._source, _width(self._depth), keys.walk
-        products = source.full(0, F32, (self._blocks.queries, keys.length))
+        dots = source.full(0, F32, (self._blocks.queries, keys.length))
         with source.repeat(divide_up(self._depth, depth)) as piece:
-            q = self._held_queries or self._load_queries(f"{piece} * {depth}")
-            k = keys.k or self._load_keys(f"{piece} * {depth}", walk)
-            source.line(f"{products} = {self._dot.product(q, k, products)}")
+            q = self._held_queries or self._load_queries(piece * depth)
+            k = keys.k or self._load_keys(piece * depth, walk)
+            source.assign(dots, self._dot.multiply_add(q, k, dots))
         tile = self._tile(self._queries, self._keys, self._rows, walk)
-        (scores,) = Rendering(source, self._core.scores, self._operands, tile.load, tile.masks).results(products)
-        return source.let(f'tl.where({walk.mask}, {scores}, float("-inf"))') if walk.mask else scores
+        (scores,) = Rendering(source, self._core.scores, self._operands, tile.load, tile.masks).results(dots)
+        return source.let(where(walk.mask, scores, -math.inf)) if walk.mask else scores
 
-    def _base(self, highest: str) -> str:
+    def _base(self, highest: Value) -> Value:
         """Until a row meets a key that is not masked, its weights must come out as 0 and not as NaN."""
-        return self._source.let(f'tl.where({highest} == float("-inf"), 0.0, {highest})')
+        return self._source.let(where(highest.equals(-math.inf), literal(0.0), highest))
 
-    def _power(self, scores: str, base: str) -> str:
-        return self._source.let(f"hs.rough_exp2(({scores} - {base}) * {_LOG2_E})")
+    def _power(self, scores: Value, base: Value) -> Value:
+        return self._source.let(call("hs.rough_exp2", (scores - base) * _LOG2_E, returns=F32))
 
     def _attend(self, keys: _Keys, state: _Running) -> None:
-        line, scores = self._source.line, self._scores(keys)
-        highest = self._source.let(f"tl.maximum({state.highest}, tl.max({scores}, 1, keep_dims=True))")
+        source, dot, scores = self._source, self._dot, self._scores(keys)
+        highest = source.let(_higher(state.highest, _row_highest(scores)))
         base = self._base(highest)
         weights, fading = self._power(scores, base), self._power(state.highest, base)
-        line(f"{state.highest} = {highest}")
-        line(f"{state.sum} = tl.fma({state.sum}, {fading}, hs.row_sum({weights}))")
-        line(f"{state.total} = {self._dot.product(self._dot.side(weights, F32), keys.v, f'{state.total} * {fading}')}")
+        source.assign(state.highest, highest)
+        source.assign(state.sum, fma(state.sum, fading, call("hs.row_sum", weights)))
+        source.assign(state.total, dot.multiply_add(dot.side(weights), keys.v, state.total * fading))
+
+
+def _higher(a: Value, b: Value) -> Value:
+    return call("tl.maximum", a, b)
+
+
+def _row_highest(scores: Value) -> Value:
+    return call("tl.max", scores, 1, keep_dims=True)
 
 
 def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch]:
     return [_Attention(placed, _choices(placed.layer, machine)[tactic], machine).launch()]
 
 
-PLANNER = Planner(
+GENERATOR = KernelGenerator(
     lambda layer: Needs(-1, (Need(),) * len(layer.inputs)), lambda *given: list(_choices(*given)), _launches
 )

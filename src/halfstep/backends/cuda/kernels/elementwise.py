@@ -3,10 +3,11 @@
 import math
 
 from halfstep.backends.cuda.formulas import finish, outputs_of
-from halfstep.backends.cuda.kernels.planner import Planner, only_tactic
+from halfstep.backends.cuda.kernels.generator import KernelGenerator, only_tactic
 from halfstep.backends.cuda.launch import Launch, Machine, divide_up, power_of_two
 from halfstep.backends.cuda.source import Source
-from halfstep.backends.cuda.tile import Tile, block_walk, flat_tile, sum_of
+from halfstep.backends.cuda.tile import Tile, block_walk, flat_tile
+from halfstep.backends.cuda.values import ACROSS, DOWN, sum_of
 from halfstep.backends.layout import Needs, PlacedLayer
 from halfstep.backends.strided import Strided
 from halfstep.ir.graph import Shape
@@ -27,10 +28,7 @@ def elementwise_launch(placed: PlacedLayer, machine: Machine, *shares: Strided) 
         tile, _, programs = flat_tile(source, shape, order, max(16 // narrowest, 4))
     else:
         tile, programs = _transposing_tile(source, shape, order, across)
-    if shares:
-        finish(tile, placed, source.let(sum_of(map(tile.load, shares))), shares[0].dtype)
-    else:
-        finish(tile, placed)
+    finish(tile, placed, source.let(sum_of(map(tile.load, shares))) if shares else None)
     return source.launch(programs)
 
 
@@ -42,13 +40,13 @@ def _transposing_tile(source: Source, shape: Shape, order: Shape, across: int) -
     outer = (*(axis for axis in order[:-1] if axis != across), across)
     count = source.count(height, shape[across])
     walks = (
-        block_walk(source, f"{source.program} // {strips} * {rows}", rows, outer, count, "[:, None]"),
-        block_walk(source, f"{source.program} % {strips} * {columns}", columns, order[-1:], width, "[None, :]"),
+        block_walk(source, source.program // strips * rows, rows, outer, count, DOWN),
+        block_walk(source, source.program % strips * columns, columns, order[-1:], width, ACROSS),
     )
     return Tile(source, shape, walks), divide_up(height, rows) * strips
 
 
-PLANNER = Planner(
+GENERATOR = KernelGenerator(
     lambda layer: Needs(None, ()),
     only_tactic("elementwise"),
     lambda placed, _, machine: [elementwise_launch(placed, machine)],

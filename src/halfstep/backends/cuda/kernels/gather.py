@@ -3,10 +3,11 @@
 import numpy as np
 
 from halfstep.backends.cuda.formulas import finish, outputs_of
-from halfstep.backends.cuda.kernels.planner import Planner, only_tactic
+from halfstep.backends.cuda.kernels.generator import KernelGenerator, only_tactic
 from halfstep.backends.cuda.launch import Launch, Machine, Status
 from halfstep.backends.cuda.source import Source
 from halfstep.backends.cuda.tile import flat_tile, without_axes
+from halfstep.backends.cuda.values import literal, where
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided
 from halfstep.layers.kinds import Gather
@@ -20,16 +21,16 @@ def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch
     source, size = Source("gather", machine, placed.places), data.shape[core.axis]
     tile, _, programs = flat_tile(source, shape, outputs_of(placed)[0].order, 8)
     given = tile.load_whole(indices)
-    index = source.let(source.index(f"tl.where({given} < 0, {given} + {size}, {given})"))
-    inside = source.let(f"({index} >= 0) & ({index} < {size})")
+    index = source.let(source.index(where(given < 0, given + size, given)))
+    inside = source.let((index >= 0) & (index < size))
 
     known = indices.buffer.data
     if known is None or np.any((known < -size) | (known >= size)):
         status = source.pointer(Strided(Status(I32, 1), 0, (), ()))
-        source.line(f"tl.store({status} + {tile.walks[0].position} * 0, 1, mask=~{inside})")
-    rows = tile.load_whole(without_axes(data, shape, [core.axis]), f"{index} * {data.strides[core.axis]}", inside)
-    finish(tile, placed, rows, data.dtype)
+        source.store(status + tile.walks[0].position * 0, literal(1), ~inside)
+    rows = tile.load_whole(without_axes(data, shape, [core.axis]), index * data.strides[core.axis], inside)
+    finish(tile, placed, rows)
     return [source.launch(programs)]
 
 
-PLANNER = Planner(lambda layer: Needs(-1, (Need(), Need())), only_tactic("gather"), _launches)
+GENERATOR = KernelGenerator(lambda layer: Needs(-1, (Need(), Need())), only_tactic("gather"), _launches)

@@ -1,4 +1,4 @@
-"""Convolutions and matmuls as matrix products, and their weights, which are packed with the depth contiguous."""
+"""Convolutions and matmuls as GEMMs, and their weights, which are packed with the depth contiguous."""
 
 import math
 from collections.abc import Callable
@@ -9,8 +9,8 @@ import numpy as np
 from halfstep.backends.cuda.kernels import library, stem
 from halfstep.backends.cuda.kernels.dot import Dot
 from halfstep.backends.cuda.kernels.elementwise import elementwise_launch
-from halfstep.backends.cuda.kernels.gemm import PADDING_SPREAD, Gemm, Product
-from halfstep.backends.cuda.kernels.planner import Planner, channel_axis
+from halfstep.backends.cuda.kernels.gemm import PADDING_SPREAD, Gemm, GemmInputs
+from halfstep.backends.cuda.kernels.generator import KernelGenerator, channel_axis
 from halfstep.backends.cuda.kernels.taps import Taps
 from halfstep.backends.cuda.kernels.tiling import Problem, Tiling, tilings
 from halfstep.backends.cuda.launch import Launch, Machine, packed, round_up
@@ -25,19 +25,19 @@ from halfstep.layers.tensor import I32
 def _problem(layer: Layer, machine: Machine) -> Problem:
     core, weights = layer.core, layer.inputs[1]
     if isinstance(core, Convolution):
-        count, columns, depth = core.groups, layer.shape[1] // core.groups, math.prod(weights.shape[1:])
+        batch, columns, depth = core.groups, layer.shape[1] // core.groups, math.prod(weights.shape[1:])
         if stem.is_stem(layer):
             depth = math.prod(core.window.kernel[:-1]) * stem.run_length(layer)
         is_plain = _is_pointwise(core) and max(core.window.strides) == 1
     else:
-        count, columns, depth = math.prod(layer.shape[: _outer_axes(layer)]), layer.shape[-1], weights.shape[-2]
+        batch, columns, depth = math.prod(layer.shape[: _outer_axes(layer)]), layer.shape[-1], weights.shape[-2]
         is_plain = weights.value is not None
-    dot, rows = Dot.of(layer.inputs, machine), math.prod(layer.shape) // (count * columns)
-    is_plain = is_plain and count == 1 and depth * dot.dtype.itemsize % 16 == 0
+    dot, rows = Dot.of(layer.inputs, machine), math.prod(layer.shape) // (batch * columns)
+    is_plain = is_plain and batch == 1 and depth * dot.dtype.itemsize % 16 == 0
     can_split = is_plain and isinstance(core, MatMul) and not core.zero_point
     whole = [tensor for tensor in layer.operands + layer.outputs if tensor.shape == layer.shape]
     return Problem(
-        count, rows, columns, depth, dot, sum(tensor.dtype.itemsize for tensor in whole), is_plain, can_split
+        batch, rows, columns, depth, dot, sum(tensor.dtype.itemsize for tensor in whole), is_plain, can_split
     )
 
 
@@ -84,21 +84,21 @@ def _matmul_launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list
         b = b.transposed([*range(len(leading)), -1, -2])
     b = b.broadcast((*layer.shape[:-2], columns, depth)) if outer else b.with_axes(b.shape[-2:], b.strides[-2:])
     a = a.broadcast((*layer.shape[:-1], depth))
-    product = Product(outer, lambda place: place.broadcast(layer.shape), a, b, correction=correction)
+    inputs = GemmInputs(outer, lambda place: place.broadcast(layer.shape), a, b, correction=correction)
     tiling = _tilings(layer, machine)[tactic]
     if tiling.splits > 1:
-        return _split_launches(placed, product, tiling, machine)
-    return [Gemm(placed, product, tiling, machine).launch()]
+        return _split_launches(placed, inputs, tiling, machine)
+    return [Gemm(placed, inputs, tiling, machine).launch()]
 
 
-def _split_launches(placed: PlacedLayer, product: Product, tiling: Tiling, machine: Machine) -> list[Launch]:
+def _split_launches(placed: PlacedLayer, inputs: GemmInputs, tiling: Tiling, machine: Machine) -> list[Launch]:
     """Each share of the depth writes its sums to columns of its own."""
     *rows, columns = placed.layer.shape
     shape, dtype = (*rows, tiling.splits * columns), Dot.of(placed.layer.inputs, machine).sum_dtype
     sums = allocate(shape, dtype, tuple(range(len(shape))))
     bare = replace(placed.layer, shape=shape, epilogue=Formula((Step("core", (), dtype),), (0,)), operands=())
     gemm = Gemm(
-        PlacedLayer(bare, placed.inputs, (), (sums,)), replace(product, arrange=lambda place: place), tiling, machine
+        PlacedLayer(bare, placed.inputs, (), (sums,)), replace(inputs, arrange=lambda place: place), tiling, machine
     )
     shares = (sums.sliced([*map(range, rows), range(at, at + columns)]) for at in range(0, shape[-1], columns))
     return [gemm.launch(), elementwise_launch(placed, machine, *shares)]
@@ -127,7 +127,7 @@ def convolution_launches(
 
     length = PADDING_SPREAD + x.shape[1]
     padding = packed(array, core.zero_point, (length,), x.dtype, lambda: np.full(length, core.zero_point, x.dtype))
-    product = Product(
+    inputs = GemmInputs(
         1,
         lambda place: grouped(place.broadcast(layer.shape)),
         grouped(taps.corner),
@@ -136,7 +136,7 @@ def convolution_launches(
         padding if core.zero_point else None,
         sums and sums.reshaped((layer.shape[1], *[1] * (len(layer.shape) - 2))),
     )
-    launch = Gemm(placed, product, _tilings(layer, machine)[tactic], machine).launch()
+    launch = Gemm(placed, inputs, _tilings(layer, machine)[tactic], machine).launch()
     return [staged.launch, launch] if staged else [launch]
 
 
@@ -152,5 +152,5 @@ def _tactics(layer: Layer, machine: Machine) -> list[str]:
     return [*_tilings(layer, machine), *library.tactics(layer, machine)]
 
 
-CONVOLUTION_PLANNER = Planner(_convolution_needs, _tactics, convolution_launches)
-MATMUL_PLANNER = Planner(_matmul_needs, _tactics, _matmul_launches)
+CONVOLUTION_GENERATOR = KernelGenerator(_convolution_needs, _tactics, convolution_launches)
+MATMUL_GENERATOR = KernelGenerator(_matmul_needs, _tactics, _matmul_launches)

@@ -1,4 +1,4 @@
-"""Products that cuBLASLt or cuDNN can make. The library writes the sums, and a kernel of ours applies the epilogue."""
+"""GEMMs and convolutions by cuBLASLt or cuDNN. The library writes the sums, and our kernel applies the epilogue."""
 
 import math
 from dataclasses import replace

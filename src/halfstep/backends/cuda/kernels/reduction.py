@@ -6,11 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from halfstep.backends.cuda.formulas import COMBINERS, Rendering, finish, identity_for
-from halfstep.backends.cuda.kernels.planner import Planner, only_tactic
+from halfstep.backends.cuda.formulas import COMBINERS, ROW_REDUCERS, Rendering, finish, identity_for
+from halfstep.backends.cuda.kernels.generator import KernelGenerator, only_tactic
 from halfstep.backends.cuda.launch import Launch, Machine, divide_up, power_of_two
 from halfstep.backends.cuda.source import Source
 from halfstep.backends.cuda.tile import Tile, Walk, block_walk
+from halfstep.backends.cuda.values import ACROSS, DOWN, Value, literal, where
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided, allocate
 from halfstep.layers.formula import Formula, Step
@@ -30,8 +31,8 @@ def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch
     _, terms = _block(core, inputs)
     splits = min(math.prod(core.extent[axis] for axis in core.axes) // (terms * _STEPS_PER_SPLIT), _MOST_SPLITS)
 
-    def epilogue(tile: Tile, total: str) -> None:
-        finish(tile, placed, total, dtype)
+    def epilogue(tile: Tile, total: Value) -> None:
+        finish(tile, placed, total)
 
     if splits < 2:
         return [_reduce(Source("reduction", machine, placed.places + inputs), core, inputs, 1, epilogue)]
@@ -40,8 +41,8 @@ def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch
     shape = tuple(splits if axis == core.axes[0] else size for axis, size in enumerate(placed.layer.shape))
     partials = allocate(shape, dtype, _order(core, inputs))
 
-    def keep(tile: Tile, total: str) -> None:
-        split = Walk(tile.source.let(f"{tile.source.program} % {splits}"), core.axes[:1])
+    def keep(tile: Tile, total: Value) -> None:
+        split = Walk(tile.source.let(tile.source.program % splits), core.axes[:1])
         Tile(tile.source, shape, (*tile.walks, split)).store(partials, total)
 
     joining = replace(core, extent=shape, terms=Formula((Step("load", (), dtype),), (0,)))
@@ -52,7 +53,7 @@ def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch
 
 
 def _order(core: Reduction, inputs: list[Strided]) -> tuple[int, ...]:
-    """That of the input that moves along the most axes."""
+    """The order of the input that moves along the most axes."""
     fullest = max(inputs, key=lambda place: np.count_nonzero(place.strides), default=None)
     return fullest.order if fullest else tuple(range(len(core.extent)))
 
@@ -66,25 +67,27 @@ def _block(core: Reduction, inputs: list[Strided]) -> tuple[int, int]:
 
 
 def _reduce(
-    source: Source, core: Reduction, inputs: list[Strided], splits: int, store: Callable[[Tile, str], None]
+    source: Source, core: Reduction, inputs: list[Strided], splits: int, store: Callable[[Tile, Value], None]
 ) -> Launch:
     order, (results, terms) = _order(core, inputs), _block(core, inputs)
     kept, reduced = [axis for axis in order if axis not in core.axes], [axis for axis in order if axis in core.axes]
     count, length = (math.prod(core.extent[axis] for axis in axes) for axes in (kept, reduced))
     steps, dtype = divide_up(length, terms * splits), core.terms.steps[core.terms.results[0]].dtype
     end = source.count(count, core.extent[kept[-1]] if len(kept) > 1 else 1)
-    rows = block_walk(source, f"{source.program} // {splits} * {results}", results, kept, end, "[:, None]")
+    rows = block_walk(source, source.program // splits * results, results, kept, end, DOWN)
 
     identity = source.full(identity_for(core.op, dtype), dtype, (results, terms))
     total = source.let(identity)
     with source.repeat(steps) as step:
-        start = f"({step} * {splits} + {source.program} % {splits}) * {terms}"
-        columns = block_walk(source, start, terms, reduced, str(length), "[None, :]")
+        start = (step * splits + source.program % splits) * terms
+        columns = block_walk(source, start, terms, reduced, literal(length), ACROSS)
         tile = Tile(source, core.extent, (rows, columns))
         (value,) = Rendering(source, core.terms, inputs, tile.load, tile.masks).results()
-        source.line(f"{total} = {COMBINERS[core.op].format(total, f'tl.where({columns.mask}, {value}, {identity})')}")
-    store(Tile(source, core.extent, (rows,)), source.let(f"hs.row_{core.op}({total})"))
+        source.assign(total, COMBINERS[core.op](total, where(columns.mask, value, identity)))
+    store(Tile(source, core.extent, (rows,)), source.let(ROW_REDUCERS[core.op](total)))
     return source.launch(divide_up(count, results) * splits)
 
 
-PLANNER = Planner(lambda layer: Needs(None, (Need(),) * len(layer.inputs)), only_tactic("reduction"), _launches)
+GENERATOR = KernelGenerator(
+    lambda layer: Needs(None, (Need(),) * len(layer.inputs)), only_tactic("reduction"), _launches
+)

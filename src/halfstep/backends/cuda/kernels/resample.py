@@ -1,12 +1,15 @@
 """Resizing and padding by tables of taps."""
 
 import math
+import operator
+from functools import reduce
 
-from halfstep.backends.cuda.formulas import converted, finish, outputs_of
-from halfstep.backends.cuda.kernels.planner import Planner, only_tactic
+from halfstep.backends.cuda.formulas import finish, outputs_of
+from halfstep.backends.cuda.kernels.generator import KernelGenerator, only_tactic
 from halfstep.backends.cuda.launch import Launch, Machine
 from halfstep.backends.cuda.source import Source
-from halfstep.backends.cuda.tile import digits, flat_tile, sum_of, without_axes
+from halfstep.backends.cuda.tile import digits, flat_tile, without_axes
+from halfstep.backends.cuda.values import Value, fma, literal, sum_of
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided
 from halfstep.layers.kinds import Resample
@@ -22,27 +25,27 @@ def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch
     source = Source("resize", machine, placed.places)
     tile, block, programs = flat_tile(source, shape, outputs_of(placed)[0].order, 8)
 
-    def entries(chosen: list[Strided], taps: list[str]) -> list[str]:
+    def entries(chosen: list[Strided], taps: list[Value]) -> list[Value]:
         values = []
         for axis, table, tap in zip(core.axes, chosen, taps, strict=True):
             along = table.with_axes(shape, [table.strides[0] * (each == axis) for each in range(len(shape))])
-            values.append(tile.load_whole(along, f"{tap} * {table.strides[1]}"))
+            values.append(tile.load_whole(along, tap * table.strides[1]))
         return values
 
-    def seen(taps: list[str]) -> str:
+    def seen(taps: list[Value]) -> Value:
         spots = zip(core.axes, entries(tables[::2], taps), strict=True)
-        return tile.load_whole(without_axes(x, shape, core.axes), sum_of(f"{i} * {x.strides[a]}" for a, i in spots))
+        return tile.load_whole(without_axes(x, shape, core.axes), sum_of(at * x.strides[axis] for axis, at in spots))
 
     if core.nearest:
-        finish(tile, placed, seen(["0"] * len(core.axes)), x.dtype)
+        finish(tile, placed, seen([literal(0)] * len(core.axes)))
         return [source.launch(programs)]
     counts, total = [table.shape[1] for table in tables[::2]], source.full(0, F32, (block,))
     with source.repeat(math.prod(counts), unrolled=math.prod(counts) <= _MOST_UNROLLED) as tap:
         taps = digits(tap, counts)
-        value, weight = converted(seen(taps), x.dtype, F32), " * ".join(entries(tables[1::2], taps))
-        source.line(f"{total} = tl.fma({value}, {weight}, {total})")
+        value, weight = seen(taps).converted(F32), reduce(operator.mul, entries(tables[1::2], taps))
+        source.assign(total, fma(value, weight, total))
     finish(tile, placed, total)
     return [source.launch(programs)]
 
 
-PLANNER = Planner(lambda layer: Needs(None, (Need(),) * len(layer.inputs)), only_tactic("resize"), _launches)
+GENERATOR = KernelGenerator(lambda layer: Needs(None, (Need(),) * len(layer.inputs)), only_tactic("resize"), _launches)

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from functools import reduce
 from typing import NamedTuple
 
-from halfstep.backends.cuda.formulas import COMBINERS, Rendering, identity_for, outputs_of
-from halfstep.backends.cuda.kernels.planner import Planner
+from halfstep.backends.cuda.formulas import COMBINERS, ROW_REDUCERS, Rendering, identity_for, outputs_of
+from halfstep.backends.cuda.kernels.generator import KernelGenerator
 from halfstep.backends.cuda.launch import Launch, Machine, divide_up, power_of_two
-from halfstep.backends.cuda.source import Source
+from halfstep.backends.cuda.source import PROGRAM_COUNT, Source
 from halfstep.backends.cuda.tile import Tile, block_walk
+from halfstep.backends.cuda.values import ACROSS, DOWN, Value, where
 from halfstep.backends.layout import Needs, PlacedLayer
 from halfstep.backends.strided import Strided
 from halfstep.layers.expression import ROW_OPS
@@ -42,7 +43,7 @@ def _piece_length(length: int) -> int:
 
 def _choices(layer: Layer, machine: Machine) -> dict[str, _Blocks]:
     held, piece = min(power_of_two(layer.shape[-1]), LONGEST_IN_REGISTERS), _piece_length(layer.shape[-1])
-    are_many = math.prod(layer.shape[:-1]) * held >= 8192 * machine.hardware.processors
+    are_many = math.prod(layer.shape[:-1]) * held >= 8192 * machine.hardware.sm_count
     choices = []
     for per_warp, fewest in _IF_MANY if are_many else _IF_FEW:
         warps = min(max(held // per_warp, fewest), _MOST_WARPS)
@@ -59,11 +60,11 @@ class _Rows:
         count, self._length = math.prod(self._shape[:-1]), self._shape[-1]
         self._columns, self._programs = blocks.columns, divide_up(count, blocks.rows)
         # From the last row to the first: what the kernel before wrote last is still in the cache.
-        start, axes = f"(tl.num_programs(0) - 1 - {source.program}) * {blocks.rows}", range(len(self._shape) - 1)
-        self._walk = block_walk(source, start, blocks.rows, axes, source.count(count), "[:, None]")
-        self._statistics: dict[int, str] = {}
+        start, axes = (PROGRAM_COUNT - 1 - source.program) * blocks.rows, range(len(self._shape) - 1)
+        self._walk = block_walk(source, start, blocks.rows, axes, source.count(count), DOWN)
+        self._statistics: dict[int, Value] = {}
         starts = range(0, self._length, self._columns) if self._length <= LONGEST_IN_REGISTERS else ()
-        self._held = [self._piece(str(start)) for start in starts]
+        self._held = [self._piece(start) for start in starts]
 
     def launch(self) -> Launch:
         formula = self._placed.layer.epilogue
@@ -78,11 +79,11 @@ class _Rows:
                     Tile(self._source, self._shape, (self._walk,)).store(place, rendering[result])
         return self._source.launch(self._programs, self._blocks.warps)
 
-    def _piece(self, start: str) -> tuple[Tile, Rendering]:
-        columns = block_walk(self._source, start, self._columns, [len(self._shape) - 1], self._length, "[None, :]")
+    def _piece(self, start: Value | int) -> tuple[Tile, Rendering]:
+        columns = block_walk(self._source, start, self._columns, [len(self._shape) - 1], self._length, ACROSS)
         tile = Tile(self._source, self._shape, (self._walk, columns))
 
-        def load(place: Strided) -> str:
+        def load(place: Strided) -> Value:
             """A vector is loaded again for every row, or Triton would move the rows between threads to meet it."""
             return tile.load_whole(place) if tile.arranged(place).strides[-1] else tile.load(place)
 
@@ -91,28 +92,25 @@ class _Rows:
     def _pieces(self) -> Iterator[tuple[Tile, Rendering]]:
         """Each piece that is held, or else one piece inside a loop."""
         with self._source.repeat(1 if self._held else divide_up(self._length, self._columns)) as piece:
-            for tile, rendering in self._held or [self._piece(f"{piece} * {self._columns}")]:
+            for tile, rendering in self._held or [self._piece(piece * self._columns)]:
                 rendering.values |= self._statistics
                 yield tile, rendering
 
-    def _reduce(self, op: str, position: int) -> str:
+    def _reduce(self, op: str, position: int) -> Value:
         source, dtype = self._source, self._placed.layer.epilogue.steps[position].dtype
         identity = source.full(identity_for(op, dtype), dtype, (self._blocks.rows, self._columns))
-        terms = (
-            source.let(f"tl.where({tile.walks[1].mask or True}, {rendering[position]}, {identity})")
-            for tile, rendering in self._pieces()
-        )
+        terms = (source.let(where(tile.walks[1].mask, values[position], identity)) for tile, values in self._pieces())
         if self._held:
-            total = reduce(lambda a, b: source.let(COMBINERS[op].format(a, b)), terms)
+            total = reduce(lambda a, b: source.let(COMBINERS[op](a, b)), terms)
         else:
             total = source.let(identity)
             for term in terms:
-                source.line(f"{total} = {COMBINERS[op].format(total, term)}")
-        return source.let(f"hs.row_{op}({total})")
+                source.assign(total, COMBINERS[op](total, term))
+        return source.let(ROW_REDUCERS[op](total))
 
 
 def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch]:
     return [_Rows(placed, _choices(placed.layer, machine)[tactic], machine).launch()]
 
 
-PLANNER = Planner(lambda layer: Needs(None, ()), lambda *given: list(_choices(*given)), _launches)
+GENERATOR = KernelGenerator(lambda layer: Needs(None, ()), lambda *given: list(_choices(*given)), _launches)

@@ -3,15 +3,16 @@
 import itertools
 from typing import NamedTuple
 
-from halfstep.backends.cuda.formulas import converted, finish, outputs_of
-from halfstep.backends.cuda.kernels.planner import Planner, only_tactic
+from halfstep.backends.cuda.formulas import finish, outputs_of
+from halfstep.backends.cuda.kernels.generator import KernelGenerator, only_tactic
 from halfstep.backends.cuda.launch import Launch, Machine
 from halfstep.backends.cuda.source import Source
 from halfstep.backends.cuda.tile import Tile, flat_tile, without_axes
+from halfstep.backends.cuda.values import Operand, Value, call, fma, maximum, minimum
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided
 from halfstep.layers.kinds import DeformableAttention, GridSample
-from halfstep.layers.tensor import F32
+from halfstep.layers.tensor import F32, I32
 
 
 class _Map(NamedTuple):
@@ -22,28 +23,21 @@ class _Map(NamedTuple):
     sizes: tuple[int, int]
     strides: tuple[int, int]
 
-    def pixel(self, x: str, y: str) -> str:
+    def pixel(self, x: Value, y: Value) -> Value:
         """The value at a whole position, and zero outside."""
         source, (width, height) = self.tile.source, self.sizes
-        inside = source.let(f"({x} >= 0) & ({x} < {width}) & ({y} >= 0) & ({y} < {height})")
-        column, row = (source.index(f"{each}.to(tl.int32)") for each in (x, y))
-        shift = f"{column} * {self.strides[0]} + {row} * {self.strides[1]}"
-        return converted(self.tile.load_whole(self.origin, shift, inside), self.origin.dtype, F32)
+        inside = source.let((x >= 0) & (x < width) & (y >= 0) & (y < height))
+        shift = source.index(x.to(I32)) * self.strides[0] + source.index(y.to(I32)) * self.strides[1]
+        return self.tile.load_whole(self.origin, shift, inside).converted(F32)
 
-    def add_bilinear(self, total: str, x: str, y: str, weight: str = "1.0") -> None:
-        let = self.tile.source.let
-        sides = []
+    def add_bilinear(self, total: Value, x: Value, y: Value, weight: Operand = 1.0) -> None:
+        source, sides = self.tile.source, []
         for position in (x, y):
-            low = let(f"tl.floor({position})")
-            share = let(f"{position} - {low}")
-            sides.append([(low, let(f"1.0 - {share}")), (let(f"{low} + 1.0"), share)])
+            low = source.let(call("tl.floor", position))
+            share = source.let(position - low)
+            sides.append([(low, source.let(1.0 - share)), (source.let(low + 1.0), share)])
         for (column, across), (row, down) in itertools.product(*sides):
-            value = self.pixel(column, row)
-            self.tile.source.line(f"{total} = tl.fma({value}, {across} * {down} * {weight}, {total})")
-
-
-def _floats(tile: Tile, place: Strided, shift: str) -> str:
-    return converted(tile.load_whole(place, shift), place.dtype, F32)
+            source.assign(total, fma(self.pixel(column, row), across * down * weight, total))
 
 
 def _grid_launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch]:
@@ -57,11 +51,11 @@ def _grid_launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[L
 
     positions = []
     for axis, size in enumerate(pixels.sizes):
-        unit = _floats(tile, points, str(axis * grid.strides[3]))
-        text = f"({unit} + 1.0) * {(size - 1) / 2}" if core.align_corners else f"(({unit} + 1.0) * {size} - 1.0) * 0.5"
+        unit = tile.load_whole(points, axis * grid.strides[3]).converted(F32)
+        position = (unit + 1.0) * ((size - 1) / 2) if core.align_corners else ((unit + 1.0) * size - 1.0) * 0.5
         if core.padding == "border":
-            text = f"hs.minimum(hs.maximum({text}, 0.0), {size - 1.0})"
-        positions.append(source.let(f"hs.rint({text})" if core.nearest else text))
+            position = minimum(maximum(position, 0.0), size - 1.0)
+        positions.append(source.let(call("hs.rint", position) if core.nearest else position))
     if core.nearest:
         total = pixels.pixel(*positions)
     else:
@@ -78,15 +72,15 @@ def _deformable_launches(placed: PlacedLayer, tactic: str, machine: Machine) -> 
     tile, block, programs = flat_tile(source, shape, range(4), 16 // value.dtype.itemsize)
     total, step = source.full(0, F32, (block,)), value.strides[1]
 
-    def of_point(place: Strided, level: int, point: str, extra: int = 0) -> str:
+    def of_point(place: Strided, level: int, point: Value, extra: int = 0) -> Value:
         heads = place.with_axes(shape, (*place.strides[:3], 0))
-        return _floats(tile, heads, f"{point} * {place.strides[4]} + {level * place.strides[3] + extra}")
+        return tile.load_whole(heads, point * place.strides[4] + (level * place.strides[3] + extra)).converted(F32)
 
     with source.repeat(weights.shape[4]) as point:
         for level, (height, width, start) in enumerate(core.levels):
             origin = without_axes(value, shape, [1])._replace(offset=value.offset + start * step)
             x, y = (
-                source.let(f"tl.fma({of_point(locations, level, point, axis * locations.strides[5])}, {size}.0, -0.5)")
+                source.let(fma(of_point(locations, level, point, axis * locations.strides[5]), float(size), -0.5))
                 for axis, size in enumerate((width, height))
             )
             pixels = _Map(tile, origin, (width, height), (step, width * step))
@@ -95,7 +89,9 @@ def _deformable_launches(placed: PlacedLayer, tactic: str, machine: Machine) -> 
     return [source.launch(programs)]
 
 
-GRID_PLANNER = Planner(lambda layer: Needs(-3, (Need(-3), Need())), only_tactic("grid_sample"), _grid_launches)
-DEFORMABLE_PLANNER = Planner(
+GRID_GENERATOR = KernelGenerator(
+    lambda layer: Needs(-3, (Need(-3), Need())), only_tactic("grid_sample"), _grid_launches
+)
+DEFORMABLE_GENERATOR = KernelGenerator(
     lambda layer: Needs(-1, (Need(-1), Need(), Need())), only_tactic("deformable_attention"), _deformable_launches
 )

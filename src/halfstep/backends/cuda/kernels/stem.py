@@ -4,6 +4,8 @@ For that the input is first copied with its padding, and with its channels made 
 """
 
 import math
+import operator
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +14,8 @@ from halfstep.backends.cuda.formulas import Rendering
 from halfstep.backends.cuda.kernels.taps import Taps
 from halfstep.backends.cuda.launch import Launch, Machine, round_up
 from halfstep.backends.cuda.source import Source
-from halfstep.backends.cuda.tile import Tile, Walk, all_of, flat_tile
+from halfstep.backends.cuda.tile import Tile, Walk, flat_tile
+from halfstep.backends.cuda.values import ACROSS, DOWN, Value, arange, call, where
 from halfstep.backends.layout import PlacedLayer
 from halfstep.backends.strided import Strided, allocate
 from halfstep.layers.formula import Formula, Step
@@ -77,26 +80,27 @@ def _copy(
     pixels = (copy.shape[0], 1, *copy.shape[2:])
     tile, block, programs = flat_tile(source, pixels, range(len(pixels)), 4)
     befores = [before for before, _ in core.window.pads]
-    spots = [source.let(f"{tile.coordinate(2 + axis)} - {before}") for axis, before in enumerate(befores)]
-    inside = source.let(all_of(f"({spot} >= 0) & ({spot} < {n})" for spot, n in zip(spots, shape[2:], strict=True)))
-    fill = source.let(f"tl.broadcast_to({source.scalar(np.asarray(core.zero_point, copy.dtype))}, [{block}])")
+    spots = [source.let(tile.coordinate(2 + axis) - before) for axis, before in enumerate(befores)]
+    within = [(spot >= 0) & (spot < size) for spot, size in zip(spots, shape[2:], strict=True)]
+    inside = source.let(reduce(operator.and_, within))
+    fill = source.let(call("tl.broadcast_to", source.scalar(np.asarray(core.zero_point, copy.dtype)), [block]))
 
-    def value_of(channel: int) -> str:
-        def load(place: Strided) -> str:
+    def value_of(channel: int) -> Value:
+        def load(place: Strided) -> Value:
             corner = sum(before * stride for before, stride in zip(befores, place.strides[2:], strict=True))
             shifted = place.with_axes(pixels, place.strides)
-            return tile.load_whole(shifted, str(channel * place.strides[1] - corner), inside)
+            return tile.load_whole(shifted, channel * place.strides[1] - corner, inside)
 
         if channel >= shape[1]:
             return fill
         (value,) = Rendering(source, formula, operands, load, [*tile.masks, inside]).results()
-        return source.let(f"tl.where({inside}, {value}, {fill})")
+        return source.let(where(inside, value, fill))
 
     (walk,) = tile.walks
-    rows = Walk(f"{walk.position}[:, None]", (0, *range(2, len(pixels))), f"{walk.mask}[:, None]")
+    rows = Walk(walk.position[DOWN], (0, *range(2, len(pixels))), walk.mask and walk.mask[DOWN])
     for first in range(0, copy.shape[1], _QUAD):
         a, b, c, d = map(value_of, range(first, first + _QUAD))
-        quad = f"tl.reshape(tl.join(tl.join({a}, {c}), tl.join({b}, {d})), [{block}, {_QUAD}])"
-        channels = Walk(source.let(f"{first} + tl.arange(0, {_QUAD})[None, :]"), (1,))
+        quad = call("tl.reshape", call("tl.join", call("tl.join", a, c), call("tl.join", b, d)), [block, _QUAD])
+        channels = Walk(source.let(first + arange(_QUAD)[ACROSS]), (1,))
         Tile(source, copy.shape, (rows, channels)).store(copy, quad)
     return source.launch(programs)

@@ -1,15 +1,16 @@
-"""The tilings that a matrix product can be run with, and the choice among them by rule."""
+"""The tilings that a GEMM can be run with, and the choice among them by rule."""
 
 from typing import NamedTuple
 
 from halfstep.backends.cuda.driver import Hardware
 from halfstep.backends.cuda.kernels.dot import Dot
 from halfstep.backends.cuda.launch import divide_up, power_of_two
+from halfstep.backends.cuda.values import InputPrecision
 
 _MOST_OFFERED = 12
 _RESERVED_SHARED = 2048
-_DEEP_BYTES = 256  # Below this depth, starting the copy engine costs more than it saves.
-_VERY_DEEP_BYTES = 768  # From here on, nothing else has beaten it.
+_DEEP_BYTES = 256  # Below this depth, starting the TMA costs more than it saves.
+_VERY_DEEP_BYTES = 768  # From here on, nothing else has beaten the TMA.
 _SPLIT_BYTES = 2048
 
 
@@ -19,20 +20,20 @@ class Tiling(NamedTuple):
     depth: int
     warps: int
     stages: int
-    copy_engine: bool = False
-    """Whether the tensor copy engine moves the blocks, where they are plain matrices."""
+    tma: bool = False
+    """Whether the tensor memory accelerator moves the blocks, where they are plain matrices."""
     persistent: bool = False
-    """Whether each processor gets one program, which loads its next tile while it finishes the last."""
+    """Whether each SM gets one program, which loads its next tile while it finishes the last."""
     pieces: int = 1
     """The epilogue takes the tile's columns in so many pieces, each of which needs fewer registers."""
     together: int = 1
-    """So many programs are to share a processor, where one's epilogue runs beside another's products."""
+    """So many programs are to share an SM, where one's epilogue runs beside another's main loop."""
     splits: int = 1
     """So many programs share each tile's depth, and a second kernel adds their sums."""
 
     @property
     def is_direct(self) -> bool:
-        """A tile too small for a block product has its depth spread over the threads, and summed at the end."""
+        """A tile too small for `tl.dot` has its depth spread over the threads, and summed at the end."""
         return self.rows < 16
 
     @property
@@ -41,29 +42,29 @@ class Tiling(NamedTuple):
 
     @property
     def name(self) -> str:
-        suffix = "_tma" * self.copy_engine + "_persistent" * self.persistent
+        suffix = "_tma" * self.tma + "_persistent" * self.persistent
         suffix += f"_p{self.pieces}" * (self.pieces > 1) + f"_x{self.together}" * (self.together > 1)
         suffix += f"_split{self.splits}" * (self.splits > 1)
         return f"gemm_{self.rows}x{self.columns}x{self.depth}_w{self.warps}s{self.stages}{suffix}"
 
 
 class Problem(NamedTuple):
-    """So many products of [rows, depth] by [depth, columns]."""
+    """A batch of GEMMs of [rows, depth] by [depth, columns]."""
 
-    products: int
+    batch: int
     rows: int
     columns: int
     depth: int
     dot: Dot
     output_bytes: int
-    """Of each result, over all the outputs."""
+    """The bytes of one element, summed over all the outputs."""
     is_plain: bool
     """Whether both sides are ordinary matrices, with no window."""
     can_split: bool
 
 
 # Largest first. Depths are in bytes here.
-_BY_COPY_ENGINE = (
+_BY_TMA = (
     Tiling(128, 128, 128, 4, 3, True),
     Tiling(128, 128, 128, 8, 3, True, persistent=True, pieces=4, together=2),
     Tiling(128, 128, 128, 4, 3, True, persistent=True, pieces=4, together=2),
@@ -105,9 +106,10 @@ _DIRECT = (Tiling(4, 16, 256, 4, 1), Tiling(2, 8, 1024, 4, 1))
 
 
 def tilings(problem: Problem, hardware: Hardware) -> dict[str, Tiling]:
-    """Those that suit the problem's size, by name. The first is the largest that still keeps the card busy."""
-    depth_bytes, in_float32 = problem.depth * problem.dot.dtype.itemsize, problem.dot.method in ("ieee", "tf32x3")
-    can_copy = hardware.is_hopper_or_newer and problem.is_plain and not problem.dot.method
+    """The tilings that suit the problem's size, by name. The first is the largest that still keeps the GPU busy."""
+    depth_bytes = problem.depth * problem.dot.dtype.itemsize
+    in_float32 = problem.dot.fp32_precision in (InputPrecision.IEEE, InputPrecision.TF32X3)
+    can_use_tma = hardware.is_hopper_or_newer and problem.is_plain and not problem.dot.fp32_precision
 
     def fitting(menu: tuple[Tiling, ...]) -> list[Tiling]:
         fitted = filter(None, (_fitted(each, problem, hardware) for each in menu))
@@ -115,18 +117,18 @@ def tilings(problem: Problem, hardware: Hardware) -> dict[str, Tiling]:
 
     def waves(tiling: Tiling) -> float:
         tiles = divide_up(problem.rows, tiling.rows) * divide_up(problem.columns, tiling.columns)
-        return problem.products * tiles * tiling.splits / hardware.processors
+        return problem.batch * tiles * tiling.splits / hardware.sm_count
 
     def area(tiling: Tiling) -> int:
         return tiling.rows * tiling.columns
 
-    copied, loaded = fitting(_BY_COPY_ENGINE * can_copy), fitting(_IN_FLOAT32 if in_float32 else _BY_THREADS)
+    copied, loaded = fitting(_BY_TMA * can_use_tma), fitting(_IN_FLOAT32 if in_float32 else _BY_THREADS)
     liked = copied if copied and depth_bytes >= _DEEP_BYTES else loaded
     rule = next((each for each in liked if waves(each) >= (0.7 if area(each) > 64 * 64 else 0.35)), liked[-1])
     rivals = copied if copied and depth_bytes >= _VERY_DEEP_BYTES and problem.rows >= 64 else copied + loaded
     least = area(rule) / (2 if waves(rule) > 2 else 4)
     offered = [rule, *(each for each in rivals if least <= area(each) <= area(rule) * 4 and each != rule)]
-    if can_copy and depth_bytes >= _SPLIT_BYTES:
+    if can_use_tma and depth_bytes >= _SPLIT_BYTES:
         offered[1:1] = [each for each in fitting(_SPLIT) if waves(each) <= 1.5]
     if in_float32 and waves(rule) < 0.5:
         offered += fitting(_DIRECT)
@@ -147,7 +149,7 @@ def _fitted(tiling: Tiling, problem: Problem, hardware: Hardware) -> Tiling | No
         not problem.can_split or problem.columns % columns or problem.depth % (depth * tiling.splits)
     ):
         return None
-    stages = min(tiling.stages, room // ((rows + columns) * depth * itemsize) - bool(problem.dot.method))
+    stages = min(tiling.stages, room // ((rows + columns) * depth * itemsize) - bool(problem.dot.fp32_precision))
     if stages < min(tiling.stages, 3) - (rows * columns <= 64 * 64) or staged_output > room:
         return None
     if not tiling.persistent:

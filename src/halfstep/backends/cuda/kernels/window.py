@@ -4,12 +4,13 @@ import math
 
 import numpy as np
 
-from halfstep.backends.cuda.formulas import COMBINERS, converted, finish, identity_for, outputs_of
-from halfstep.backends.cuda.kernels.planner import Planner, channel_axis
+from halfstep.backends.cuda.formulas import COMBINERS, finish, identity_for, outputs_of
+from halfstep.backends.cuda.kernels.generator import KernelGenerator, channel_axis
 from halfstep.backends.cuda.kernels.taps import Taps
 from halfstep.backends.cuda.launch import Launch, Machine, packed
 from halfstep.backends.cuda.source import Source
 from halfstep.backends.cuda.tile import flat_tile
+from halfstep.backends.cuda.values import fma, where
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided
 from halfstep.layers.kinds import Depthwise, Layer, Pool
@@ -27,22 +28,20 @@ def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch
     source = Source(core.kind, machine, [*placed.places, taps.corner])
     tile, block, programs = flat_tile(source, layer.shape, outputs_of(placed)[0].order, max(16 // x.dtype.itemsize, 4))
     firsts = taps.firsts(tile, 2)
-    zero = source.scalar(np.asarray(fill, I32)) if isinstance(core, Depthwise) and fill else ""
+    zero = source.scalar(np.asarray(fill, I32)) if isinstance(core, Depthwise) and fill else None
 
     total = source.full(identity_for(op, dtype), dtype, (block,))
     with source.repeat(count, unrolled=count <= _MOST_UNROLLED) as tap:
         inside = taps.inside(firsts, tap)
-        term = converted(tile.load_whole(taps.corner, taps.shift(tap), inside, 0 if zero else fill), x.dtype, dtype)
+        term = tile.load_whole(taps.corner, taps.shift(tap), inside, 0 if zero else fill).converted(dtype)
         if zero:
-            term = source.let(f"tl.where({inside or True}, {term} - {zero}, 0)")
+            term = source.let(where(inside, term - zero, 0))
         if isinstance(core, Depthwise):
-            weights = _weights(layer)
-            weight = converted(tile.load_whole(weights, f"{tap} * {layer.shape[1]}"), weights.dtype, dtype)
-            update = f"tl.fma({term}, {weight}, {total})" if dtype == F32 else f"{total} + {term} * {weight}"
+            weight = tile.load_whole(_weights(layer), tap * layer.shape[1]).converted(dtype)
+            source.assign(total, fma(term, weight, total) if dtype == F32 else total + term * weight)
         else:
-            update = COMBINERS[op].format(total, term)
-        source.line(f"{total} = {update}")
-    finish(tile, placed, total, dtype)
+            source.assign(total, COMBINERS[op](total, term))
+    finish(tile, placed, total)
     return [source.launch(programs)]
 
 
@@ -58,4 +57,4 @@ def _needs(layer: Layer) -> Needs:
     return Needs(channel_axis(layer), (Need(channel_axis(layer)), None)[: len(layer.inputs)])
 
 
-PLANNER = Planner(_needs, lambda layer, machine: [layer.core.kind], _launches)
+GENERATOR = KernelGenerator(_needs, lambda layer, machine: [layer.core.kind], _launches)

@@ -1,4 +1,4 @@
-"""How a kind of layer is put on the card."""
+"""What the backend asks of each kind of layer: the layout that it needs, its tactics and their kernels."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from halfstep.backends.layout import Needs, PlacedLayer
 from halfstep.layers.kinds import Layer
 
 
-class Planner(NamedTuple):
+class KernelGenerator(NamedTuple):
     needs: Callable[[Layer], Needs]
     tactics: Callable[[Layer, Machine], list[str]]
     """The first is the choice by rule. Weights are packed alike for all, so they may depend on the batch size."""
