@@ -45,7 +45,7 @@ def _write(address, value, dtype=np.uint64):
 
 class Driver:
     def __init__(self):
-        self.hardware = Hardware(capability=90, processors=2, shared_bytes=227 << 10)
+        self.hardware = Hardware(capability=90, sm_count=2, shared_bytes=227 << 10)
         self.version, self.cards, self.capacity = 13000, 2, 1 << 30
         self.calls = Counter()
         self.open_card = cache(lambda index: Card(self, index))
@@ -102,8 +102,8 @@ class Driver:
         ctypes.memmove(result, b"Emulated card\0", 14)
 
     def _DeviceGetAttribute(self, result, attribute, device):
-        capability, processors, shared_bytes = self.hardware
-        values = {16: processors, 36: 1000, 37: 64, 75: capability // 10, 76: capability % 10, 97: shared_bytes}
+        capability, sm_count, shared_bytes = self.hardware
+        values = {16: sm_count, 36: 1000, 37: 64, 75: capability // 10, 76: capability % 10, 97: shared_bytes}
         _write(result, values[attribute], np.int32)
 
     _DevicePrimaryCtxRetain = _StreamCreate = _EventCreate = _new

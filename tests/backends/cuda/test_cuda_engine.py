@@ -183,7 +183,7 @@ def test_int8_products_are_plain_if_triton_cannot_overlap_them(card, monkeypatch
     tactics = backend.CudaBackend.tactics
     monkeypatch.setattr(backend.CudaBackend, "tactics", lambda *given: tactics(*given)[:1])
     monkeypatch.setattr(backend, "compile_kernels", refuse)
-    monkeypatch.setattr(card, "hardware", card.hardware._replace(processors=2))
+    monkeypatch.setattr(card, "hardware", card.hardware._replace(sm_count=2))
     net = Net()
     weights = net.random.integers(-128, 128, (256, 128)).astype(np.int8)
     model = net.model(net.MatMulInteger(net.input("x", [128, 256], np.int8), weights, outputs=["y"]))

@@ -54,13 +54,11 @@ def compile_every_tactic(name, open_backend):
 
 @pytest.mark.parametrize("name", CASE_NAMES)
 def test_every_tactic_agrees_with_the_reference(name, check, card, monkeypatch):
-    if name in CUDA_CASE_NAMES:  # With few processors, small layers get the large tiles.
+    if name in CUDA_CASE_NAMES:  # With few SMs, small layers get the large tiles.
         monkeypatch.setattr(
             card,
             "hardware",
-            card.hardware._replace(
-                processors=16 if "split" in name or "direct" in name else 4 if "small" in name else 2
-            ),
+            card.hardware._replace(sm_count=16 if "split" in name or "direct" in name else 4 if "small" in name else 2),
         )
     check(name)
 
@@ -77,7 +75,7 @@ def test_every_tactic_agrees_with_the_reference(name, check, card, monkeypatch):
     ],
 )
 def test_tactics_that_no_rule_picks_agree_too(name, part, emulated, monkeypatch):
-    emulated.hardware = emulated.hardware._replace(processors=16 if "small" in name else 2)
+    emulated.hardware = emulated.hardware._replace(sm_count=16 if "small" in name else 2)
     tactics, used = CudaBackend.tactics, []
 
     def only_that(*given):

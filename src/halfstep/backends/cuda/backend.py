@@ -13,7 +13,7 @@ from halfstep.backends.cuda.arena import Arenas
 from halfstep.backends.cuda.compiler import OverlapError, check_driver, compile_kernels, triton_version
 from halfstep.backends.cuda.driver import Card, upload
 from halfstep.backends.cuda.graph import Function, KernelCall, load_function
-from halfstep.backends.cuda.kernels import PLANNERS, library
+from halfstep.backends.cuda.kernels import GENERATORS, library
 from halfstep.backends.cuda.kernels.gemm_tactics import convolution_launches
 from halfstep.backends.cuda.kernels.stem import is_stem
 from halfstep.backends.cuda.launch import OVERFLOW, Kernel, Launch, LibraryCall, Machine
@@ -79,7 +79,7 @@ class CudaBackend(Backend):
     def tactics(self, layer: Layer) -> list[str]:
         if isinstance(layer.core, Segment | Concat):
             return ["onnxruntime" if isinstance(layer.core, Segment) else "in_place"]
-        return PLANNERS[type(layer.core)].tactics(layer, self._machine)
+        return GENERATORS[type(layer.core)].tactics(layer, self._machine)
 
     def compile(self, network: Network, tactics: Mapping[str, str]) -> CudaProgram:
         placed, planned = self.plan(network, tactics)
@@ -139,7 +139,7 @@ class CudaBackend(Backend):
         return Resident(memory.address, memory)
 
     def plan(self, network: Network, tactics: Mapping[str, str]) -> tuple[PlacedNetwork, list[Planned]]:
-        placed = place_network(network, lambda layer: PLANNERS[type(layer.core)].needs(layer))
+        placed = place_network(network, lambda layer: GENERATORS[type(layer.core)].needs(layer))
         makers = _stem_makers(placed)
         planned: list[Planned] = []
         for position, each in enumerate(placed.layers):
@@ -158,7 +158,7 @@ class CudaBackend(Backend):
             return Planned(placed, chosen, [])
         if chosen in library.TACTICS:
             return Planned(placed, chosen, library.launches(placed, self._machine))
-        write = partial(convolution_launches, maker=maker) if maker else PLANNERS[type(layer.core)].launches
+        write = partial(convolution_launches, maker=maker) if maker else GENERATORS[type(layer.core)].launches
         for tactic in (chosen, *(each for each in self.tactics(layer) if each not in library.TACTICS)):
             launches = write(placed, tactic, self._machine)
             if self._too_large.isdisjoint(launch.kernel for launch in launches):

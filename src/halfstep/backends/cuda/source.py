@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +34,7 @@ from halfstep.backends.cuda.values import (
     where,
 )
 from halfstep.backends.strided import Strided
+from halfstep.ir.lazy import cached_property
 from halfstep.layers.tensor import BF16, BOOL, F8, F16, F32, FLOATS, I8, I16, I32, I64, U8
 
 _STORED = {BOOL: "i8", F32: "fp32", F16: "fp16", BF16: "bf16", I8: "i8", U8: "u8", I16: "i16", I32: "i32", I64: "i64"}

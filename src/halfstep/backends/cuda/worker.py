@@ -10,30 +10,29 @@ import multiprocessing
 import re
 import sys
 from concurrent.futures import ProcessPoolExecutor, as_completed
-from typing import Any
 
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
-from triton.compiler import ASTSource
-from triton.runtime import cache
+from triton.compiler import ASTSource, CompiledKernel
+from triton.runtime import JITFunction, cache
 
 from halfstep.backends.cuda import intrinsics
 
-_FP8_PRODUCT = re.compile(r"(wgmma\.mma_async\S*)\.f32\.e4m3\.e4m3([^;]*), 1, 1;")
+_FP8_DOT = re.compile(r"(wgmma\.mma_async\S*)\.f32\.e4m3\.e4m3([^;]*), 1, 1;")
 _NEVER_FLUSHED = 1 << 30
 
 
-def _compile_with_int8_products(code: ASTSource, target: GPUTarget, options: dict[str, Any]) -> Any:
+def _compile_with_int8_dots(code: ASTSource, target: GPUTarget, options: dict[str, object]) -> CompiledKernel:
     """See `intrinsics.overlapped_int8_dot`. This leans on Triton's insides, and fails if they are not as expected."""
     make_ptx = CUDABackend.make_ptx
     if CUDABackend(target).parse_options(options).max_num_imprecise_acc_default < _NEVER_FLUSHED:
         raise ValueError("it would add the integer sums as floats")
 
-    def swapped(*arguments: Any) -> str:
+    def swapped(*arguments: object) -> str:
         """The integer instruction lacks the last two operands, which are signs."""
-        return _FP8_PRODUCT.sub(r"\1.s32.s8.s8\2;", make_ptx(*arguments))
+        return _FP8_DOT.sub(r"\1.s32.s8.s8\2;", make_ptx(*arguments))
 
     CUDABackend.make_ptx = swapped
     try:
@@ -45,26 +44,28 @@ def _compile_with_int8_products(code: ASTSource, target: GPUTarget, options: dic
     return compiled
 
 
-def define(source: str) -> Any:
+def define(source: str) -> JITFunction:
     """Triton reads a function's text back through `inspect`, which looks in the line cache."""
     filename = f"<kernel {hash(source)}>"
     linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
-    names: dict[str, Any] = {"__name__": "kernel", "tl": tl, "hs": intrinsics}
+    names: dict[str, object] = {"__name__": "kernel", "tl": tl, "hs": intrinsics}
     exec(compile(source, filename, "exec"), names)
     return triton.jit(names[source[len("def ") : source.index("(")]])
 
 
-def compile_kernel(capability: int, source: str, parameters: list, warps: int, stages: int, registers: Any) -> Any:
+def compile_kernel(
+    capability: int, source: str, parameters: list[tuple[str, int]], warps: int, stages: int, registers: int | None
+) -> CompiledKernel:
     function = define(source)
     signature = {name: type for name, (type, _) in zip(function.arg_names, parameters, strict=True)}
     hints = {(at,): [["tt.divisibility", multiple]] for at, (_, multiple) in enumerate(parameters) if multiple > 1}
-    options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers}
+    options: dict[str, object] = {"num_warps": warps, "num_stages": stages, "maxnreg": registers}
     options |= {"enable_fp_fusion": False, "enable_reflect_ftz": False, "sanitize_overflow": False}
-    build = _compile_with_int8_products if "hs.overlapped_int8_dot" in source else triton.compile
+    build = _compile_with_int8_dots if "hs.overlapped_int8_dot" in source else triton.compile
     return build(ASTSource(function, signature, {}, hints), GPUTarget("cuda", capability, 32), options)
 
 
-def _binary(capability: int, kernel: list) -> dict[str, Any]:
+def _binary(capability: int, kernel: list) -> dict[str, object]:
     try:
         compiled = compile_kernel(capability, *kernel)
     except Exception as error:

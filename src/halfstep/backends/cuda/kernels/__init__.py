@@ -32,4 +32,3 @@ GENERATORS: dict[type[kinds.Core], KernelGenerator] = {
     kinds.TopK: top_k.GENERATOR,
     Copy: elementwise.GENERATOR,
 }
-PLANNERS = GENERATORS
