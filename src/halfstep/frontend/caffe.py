@@ -82,7 +82,7 @@ def _needed(layers: Sequence[Text], outputs: Sequence[str]) -> list[Text]:
 
 
 def _read_weights(path: Path) -> dict[str, list[np.ndarray]]:
-    """Flat, as older files pad their shapes to four axes."""
+    """Each layer's weights. They are flat, as older files pad their shapes to four axes."""
     content = read_bytes(path, ModelError)
     try:
         net = Binary(content)

@@ -101,7 +101,7 @@ def _is_untouched(name: str, before: Graph, after: Graph) -> bool:
 
 
 def _read_through_copies(graph: Graph, names: Collection[str]) -> Graph:
-    """A plan rounds and rescales the constants that a layer reads, and takes a node's result for data."""
+    """An Identity hides each default from plans, which round and rescale the constants that a layer reads."""
     writer = GraphWriter(graph)
     read = [name for name in names if any(name in node.inputs for node in graph.nodes)]
     copies = {name: writer.insert("Identity", f"{name}/value", name) for name in read}

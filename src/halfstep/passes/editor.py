@@ -109,7 +109,10 @@ class Editor(GraphWriter):
         return []
 
     def learn(self, node: Node) -> bool:
-        """A node that fails here is left for `infer` to report, once the inputs' shapes are known."""
+        """Infers its types, and says whether that worked.
+
+        A node that fails here is left for `infer` to report, once the inputs' shapes are known.
+        """
         if any(name in self.known.values for name in node.outputs):
             return True
         with suppress(MisfitError, InvalidNodeError):

@@ -127,7 +127,7 @@ class _Raiser:
         return self._add(node, "CastLike", name, node.inputs[0]) if key in ("min", "max", "value") else name
 
     def softmax(self, node: Node) -> Node:
-        """It used to work on all axes from `axis` on, as one."""
+        """Softmax used to work on all axes from `axis` on, as one."""
         if (axis := node.attributes.get("axis", 1)) == -1:
             return node
         flat = self._add(node, "Flatten", node.inputs[0], axis=axis)
@@ -170,7 +170,7 @@ class _Raiser:
         return replace(node.with_attributes(spatial=None), outputs=node.outputs[:1])
 
     def dropout(self, node: Node) -> Node:
-        """Its mask used to have the type of its data."""
+        """Dropout's mask used to have the type of its data."""
         if not any(node.outputs[1:]):
             return node
         flags = self._writer.fresh(f"{node.name}_mask")
@@ -185,7 +185,7 @@ class _Raiser:
         return replace(node.with_attributes(axis=None), inputs=(*(*node.inputs, "")[:2], axis))
 
     def group_norm(self, node: Node) -> Node:
-        """Its scale and bias used to have one value for each group, and now have one for each channel."""
+        """The scale and the bias used to have one value for each group, and now have one for each channel."""
         channels = self._add(node, "Shape", node.inputs[0], start=1, end=2)
         groups = self._add(node, "Constant", value=np.array([node.attributes.get("num_groups", 1)], np.int64))
         last = self._add(node, "Constant", value=np.array([-1], np.int64))

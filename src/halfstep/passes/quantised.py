@@ -1,4 +1,4 @@
-"""Write operators that take and give integers as DequantizeLinear, the float operator, and QuantizeLinear."""
+"""Write operators that take and give integers as DQ, the float operator, and Q."""
 
 from collections.abc import Sequence
 

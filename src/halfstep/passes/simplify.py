@@ -13,6 +13,7 @@ from halfstep.ir.quantization import WIDENING_OPS
 from halfstep.ir.structure import name_nodes, sort_nodes
 from halfstep.ir.tensors import onnx_type, to_array
 from halfstep.ops.evaluate import is_repeatable
+from halfstep.ops.operators import op_of
 from halfstep.ops.shapes import widens
 from halfstep.ops.types import signature
 from halfstep.passes.editor import Editor, Rule
@@ -61,7 +62,7 @@ def _is_foldable(editor: Editor, node: Node) -> bool:
     values = editor.known.values
     if not node.outputs or not all(name in values for name in node.outputs if name):
         return False
-    if node.op in ("Shape", "Size", "Constant"):
+    if op_of(node).reads_only_shapes or node.op == "Constant":
         return True
     if not all(name in editor.constants for name in node.reads):
         return False

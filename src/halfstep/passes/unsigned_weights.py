@@ -13,6 +13,7 @@ from halfstep.ir.graph import Graph, Node
 from halfstep.ir.quantization import DEQUANTIZE
 from halfstep.ir.structure import without_dead_nodes
 from halfstep.ir.writer import GraphWriter
+from halfstep.ops.operators import op_of
 from halfstep.ops.shapes import declared_types
 
 _SHIFT = 128
@@ -25,7 +26,6 @@ _POSITIONS = {
     "QLinearConv": (3, 5),
     "QLinearMatMul": (3, 5),
 }
-_FLOAT_GEMMS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 def with_unsigned_weights(graph: Graph) -> Graph:
@@ -94,11 +94,11 @@ def _readers_of_signed_weights(graph: Graph) -> set[Node]:
 
 
 def _is_multiplied(graph: Graph, tensor: str) -> bool:
-    """Also through a change of shape, which ONNX Runtime moves before the DequantizeLinear."""
+    """Also through a change of shape, which ONNX Runtime moves before the DQ."""
     return any(
         _is_multiplied(graph, node.outputs[0])
         if node.op in ("Transpose", "Reshape", "Squeeze", "Unsqueeze", "Slice", "Identity")
-        else node.op in _FLOAT_GEMMS or bool(node.captures)
+        else op_of(node).has_weights or bool(node.captures)
         for node in graph.consumers.get(tensor, ())
     )
 

@@ -128,7 +128,7 @@ def fold_padding(editor: Editor, node: Node) -> Sequence[Node] | None:
 
 
 def transpose_narrow_weight(editor: Editor, node: Node) -> Sequence[Node] | None:
-    """Transpose a narrow weight as it is stored, so that its layer reads the DequantizeLinear or Cast directly."""
+    """Transpose a narrow weight as it is stored, so that its layer reads the DQ or Cast directly."""
     widening = editor.sole_producer(node.inputs[0], *WIDENING_OPS) if node.op == "Transpose" else None
     if not widening or widening.inputs[0] not in editor.constants or widening.attributes.get("block_size"):
         return None

@@ -133,7 +133,7 @@ def _moves(normalisation: Normalisation) -> list[_Step]:
 
 
 def _arithmetic(graph: Graph, normalisation: Normalisation) -> list[_Step]:
-    """It comes before the first layer's padding, whose zeros stand for the mean and not for black.
+    """Normalising comes before the first layer's padding, whose zeros stand for the mean and not for black.
 
     With a constant for each channel, lowering does it all in one layer, which also swaps the channels. So even a
     factor of 1 is written, unless the model begins by cutting the image up, which is quicker on bytes.

@@ -117,7 +117,7 @@ class _Downgrader:
         return replace(node.with_attributes(**attributes), inputs=node.inputs[: old.max_input])
 
     def softmax(self, node: Node) -> Node:
-        """It used to work on all axes from `axis` on, as one."""
+        """Softmax used to work on all axes from `axis` on, as one."""
         axis, shape = node.attributes.get("axis", -1), self._shapes.get(node.inputs[0])
         if shape:
             axis %= len(shape)

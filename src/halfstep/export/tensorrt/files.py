@@ -13,10 +13,10 @@ from halfstep.ir.onnx import deformable
 from halfstep.ir.onnx.proto import to_file_form
 from halfstep.ir.onnx.stored import StoredModel, all_nodes
 from halfstep.ir.onnx.wire import write_model
+from halfstep.ops.operators import op_of
 from halfstep.ops.shapes import default_shapes
 from halfstep.quantize.formats.table import FORMATS
 from halfstep.quantize.plan import Plan
-from halfstep.quantize.weighted import PRODUCTS
 
 _OLDEST_IR_VERSION = 4
 """The first in which a weight need not be an input."""
@@ -66,7 +66,7 @@ def layer_precisions(graph: Graph, plan: Plan) -> dict[str, str]:
     precisions = {}
     for node in graph.nodes:
         decision = plan.nodes.get(node.name)
-        if decision and (node.op in PRODUCTS or "layer pattern" in decision.reason):
+        if decision and (op_of(node).has_weights or "layer pattern" in decision.reason):
             precision = FORMATS.get(decision.precision)
             if precision and precision.tensorrt_type:
                 precisions[node.name] = precision.tensorrt_type

@@ -10,6 +10,7 @@ from halfstep.ir.graph import Graph, Node
 from halfstep.ir.quantization import CONVERSION_OPS, QUANTIZE, Qdq, parse_qdq
 from halfstep.ir.structure import without_dead_nodes
 from halfstep.ir.writer import GraphWriter
+from halfstep.ops.operators import op_of
 from halfstep.quantize.formats.table import format_named
 from halfstep.quantize.plan import Plan
 
@@ -19,13 +20,14 @@ _INTEGER_OPS = ("QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger", 
 
 def exported_graph(name: str, graph: Graph, plan: Plan, format: str) -> Graph:
     """`name` is the engine's, for messages, and `format` is `qdq` or `cache`."""
-    formats = [format_named(decision.precision) for decision in plan.nodes.values()]
-    if unwritable := next((each for each in formats if not each.tensorrt_type), None):
+    formats = {name: format_named(decision.precision) for name, decision in plan.nodes.items()}
+    weighted = (formats[node.name] for node in graph.nodes if op_of(node).has_weights and node.name in formats)
+    if unwritable := next((each for each in weighted if not each.tensorrt_type), None):
         raise ModelError(
             f"{name} is an {unwritable.name.upper()} engine, which `export` cannot write. "
             "Build it in fp16, or in int8 with --scheme tensorrt."
         )
-    if plan.scheme != "tensorrt" and any(each.is_integer for each in formats):
+    if plan.scheme != "tensorrt" and any(each.is_integer for each in formats.values()):
         raise ModelError(f"{name} has INT8 scales of kinds that TensorRT does not take. {_REBUILD}")
     if format == "cache":
         if not plan.tensors:

@@ -66,7 +66,7 @@ def with_ranks(graph: Graph, tuned: Mapping[str, Shape]) -> Graph:
 
 
 def _types_in_a_run(graph: Graph, shapes: Mapping[str, Shape], outputs: Sequence[str]) -> dict[str, TensorType]:
-    """Empty if the model takes no made-up inputs."""
+    """Empty if the model fails on synthetic inputs."""
     with suppress(DataError, ModelError):
         session = Session(graph, outputs, threads=1, optimize=False)
         for feed in guessed_feeds(graph, shapes, seed=0):

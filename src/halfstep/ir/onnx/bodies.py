@@ -14,7 +14,7 @@ from halfstep.ir.tensors import to_array, to_dense
 
 
 def inner_nodes(node: Node) -> Iterator[onnx.NodeProto]:
-    """The nodes of its bodies, at any depth."""
+    """The nodes of a node's bodies, at any depth."""
     for body in node.bodies.values():
         yield from all_nodes(body.node)
 
@@ -34,7 +34,7 @@ def with_bodies_rewritten(
 
 
 def body_graph(owner: Node, body: onnx.GraphProto, opsets: Mapping[str, int]) -> Graph:
-    """Its nodes also read the owner's captures. Its inputs have no types, as runtimes do not hold them to any."""
+    """The body also reads the owner's captures. Its inputs have no types, as runtimes do not hold them to any."""
     constants: dict[str, np.ndarray] = {tensor.name: to_array(tensor) for tensor in body.initializer}
     constants |= {sparse.values.name: to_dense(sparse) for sparse in body.sparse_initializer}
     inputs = [value.name for value in body.input if value.name not in constants]

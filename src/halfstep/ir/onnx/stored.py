@@ -169,7 +169,7 @@ def _inner_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
 
 
 def _with_defaults(function: onnx.FunctionProto) -> list[Any]:
-    """Its nodes, and a stand-in for one more that holds its attributes' default values, which may be graphs."""
+    """The function's nodes, and a stand-in node that holds its attributes' defaults, which may be graphs."""
     return [*function.node, SimpleNamespace(attribute=function.attribute_proto)]
 
 

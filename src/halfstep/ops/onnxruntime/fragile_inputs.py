@@ -54,7 +54,7 @@ _MICROSOFT = {
 
 
 def fragile_inputs(node: Node) -> list[int]:
-    """Their positions."""
+    """The positions of the node's inputs that must not be empty."""
     positions: Sequence[int]
     if node.domain:
         positions = _MICROSOFT.get(node.op, (0,)) if node.domain == "com.microsoft" else ()

@@ -124,7 +124,7 @@ def _with_dilated_padding(node: Node, known: Walk) -> Node:
 
 
 def _suits_blocked_layout(node: Node, known: Walk) -> bool:
-    """There, a pool with an empty result divides by zero, and a Resize ignores two of its attributes."""
+    """In the blocked layout, a pool with an empty result divides by zero, and a Resize ignores two attributes."""
     if node.op == "Resize":
         return "axes" not in node.attributes and node.attributes.get("keep_aspect_ratio_policy", "stretch") == "stretch"
     return node.op not in _POOLS or ((shape := known.shape(node.outputs[0])) is not None and all(shape[2:]))

@@ -20,7 +20,7 @@ class Session:
     """`outputs` may name any tensors. Only what they need is run, and only the inputs that they need are read.
 
     With `fuse_quantised`, the optimiser may merge and move quantisation steps, which changes results and breaks some
-    graphs. With the optimiser off, MatMulInteger saturates on processors without VNNI. With `spin`, its threads
+    graphs. With the optimiser off, MatMulInteger saturates on CPUs without VNNI. With `spin`, its threads
     wait for work busily for a moment, which would fight ours for the cores if both had work.
 
     A call in which ONNX Runtime cannot take an empty tensor is run again, one node at a time.
@@ -55,7 +55,7 @@ class Session:
         except KeyError as missing:
             raise DataError(f"Input {missing} is missing.") from None
         try:
-            results = self._whole.run(given) if self._whole else self._stepwise.run(given)
+            results: list[Any] = self._whole.run(given) if self._whole else self._stepwise.run(given)
         except NodeFailedError as error:
             results = self._stepwise.run(given, error)
         return dict(zip(self._outputs, results, strict=True))

@@ -1,10 +1,10 @@
 """Runs a graph in ONNX Runtime one node at a time, and answers for the nodes that cannot take their empty tensors."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from itertools import count
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from onnx import helper
@@ -23,17 +23,26 @@ from halfstep.ops.onnxruntime.guards import guarded, is_tripped
 
 _SCAN_OPSET = 9  # Before it, a Scan has a batch axis of its own.
 
+Value = np.ndarray | list[np.ndarray] | dict[int | str, object] | None
+"""A tensor, a sequence, a map, or an absent optional."""
+
+
+class _Cache(NamedTuple):
+    sessions: dict[tuple[Node, tuple[TensorSpec, ...]], BareSession]
+    bodies: dict[tuple[Node, str], Graph]
+
 
 class Stepwise:
     """Each node's session is made when it is first needed."""
 
     def __init__(self, graph: Graph, optimize: bool) -> None:
         self._graph, self._optimize = graph, optimize
-        self._made: dict[Hashable, Any] = {}
+        self._cache = _Cache({}, {})
 
-    def run(self, given: Mapping[str, Any], failure: DataError | None = None) -> list[Any]:
+    def run(self, given: Mapping[str, Value], failure: DataError | None = None) -> list[Value]:
         """`failure` is how the whole graph failed on these inputs. It stands, unless an empty tensor explains it."""
-        run = _Run(self._graph.opsets, self._optimize, dict(self._made))
+        cache = _Cache(dict(self._cache.sessions), dict(self._cache.bodies))
+        run = _Run(self._graph.opsets, self._optimize, cache)
         values = {name: np.asarray(value) if isinstance(value, np.generic) else value for name, value in given.items()}
         try:
             results = run.graph(self._graph, values, {})
@@ -43,18 +52,17 @@ class Stepwise:
             raise failure from failure.__cause__
         if failure and not run.met_empty:
             raise failure
-        self._made = run.made
+        self._cache = cache
         return [deepcopy(result) for result in results]  # A body may hand an input or a constant on as it is.
 
 
 class _Run:
-    def __init__(self, opsets: Mapping[str, int], optimize: bool, made: dict[Hashable, Any]) -> None:
+    def __init__(self, opsets: Mapping[str, int], optimize: bool, cache: _Cache) -> None:
         self._opsets, self._optimize = opsets, optimize
-        self.made = made
-        """Sessions, and bodies as graphs."""
+        self._sessions, self._bodies = cache
         self.met_empty = False
 
-    def graph(self, graph: Graph, given: Mapping[str, Any], outer_constants: Mapping[str, np.ndarray]) -> list[Any]:
+    def graph(self, graph: Graph, given: Mapping[str, Value], outer_constants: Mapping[str, np.ndarray]) -> list[Value]:
         constants = {**outer_constants, **graph.constants}
         values = {**constants, **given}
         outputs = [spec.name for spec in graph.outputs]
@@ -66,15 +74,17 @@ class _Run:
                     del values[name]
         return [values[name] for name in outputs]
 
-    def _node(self, node: Node, values: Mapping[str, Any], constants: Mapping[str, np.ndarray]) -> list[Any]:
-        inputs: list[Any] = [values[name] if name else None for name in node.inputs]
+    def _node(self, node: Node, values: Mapping[str, Value], constants: Mapping[str, np.ndarray]) -> list[Value]:
+        inputs = [values[name] if name else None for name in node.inputs]
         has_empty = any(map(is_empty, inputs))
         self.met_empty |= has_empty
         reads = {name: values[name] for name in node.reads}
         fixed = {name: value for name, value in reads.items() if name in constants and constants[name] is value}
         try:
             if not node.domain and node.op == "If":
-                return self._body(node, "then_branch" if inputs[0].item() else "else_branch", [], reads, fixed)
+                return self._body(
+                    node, "then_branch" if np.asarray(inputs[0]).item() else "else_branch", [], reads, fixed
+                )
             if not node.domain and node.op == "Loop":
                 return self._loop(node, inputs, reads, fixed)
             if not node.domain and node.op == "Scan" and self._opsets[""] >= _SCAN_OPSET:
@@ -90,16 +100,16 @@ class _Run:
             raise _refusal(node, inputs)
         return list(results)
 
-    def _in_onnxruntime(self, node: Node, reads: Mapping[str, Any], fixed: Mapping[str, np.ndarray]) -> list[Any]:
+    def _in_onnxruntime(self, node: Node, reads: Mapping[str, Value], fixed: Mapping[str, np.ndarray]) -> list[Value]:
         feed = {name: value for name, value in reads.items() if name not in fixed}
         element = next((value.dtype for value in reads.values() if isinstance(value, np.ndarray)), np.dtype("f"))
         specs = tuple(_spec_of(name, value, element) for name, value in feed.items())
         outputs = list(filter(None, node.outputs))
-        if (node, specs) not in self.made:
+        if (node, specs) not in self._sessions:
             alone = guarded(Graph((node,), specs, tuple(map(untyped, outputs)), fixed, self._opsets)).graph
-            self.made[node, specs] = BareSession(alone, optimize=self._optimize)
+            self._sessions[node, specs] = BareSession(alone, optimize=self._optimize)
         try:
-            results = dict(zip(outputs, self.made[node, specs].run(feed), strict=True))
+            results = dict(zip(outputs, self._sessions[node, specs].run(feed), strict=True))
         except DataError as error:
             if is_tripped(error):
                 raise DataError(f"A node within {describe(node)} cannot take the empty tensor that it gets.") from error
@@ -107,26 +117,32 @@ class _Run:
         return [results.get(name) for name in node.outputs]
 
     def _body(
-        self, node: Node, key: str, inputs: Sequence[Any], reads: Mapping[str, Any], fixed: Mapping[str, np.ndarray]
-    ) -> list[Any]:
-        if (node, key) not in self.made:
-            self.made[node, key] = body_graph(node, node.attributes[key], self._opsets)
-        body: Graph = self.made[node, key]
+        self, node: Node, key: str, inputs: Sequence[Value], reads: Mapping[str, Value], fixed: Mapping[str, np.ndarray]
+    ) -> list[Value]:
+        if (node, key) not in self._bodies:
+            self._bodies[node, key] = body_graph(node, node.attributes[key], self._opsets)
+        body = self._bodies[node, key]
         captured = {name: reads[name] for name in node.captures if name not in body.constants}
         return self.graph(body, captured | dict(zip((spec.name for spec in body.inputs), inputs, strict=True)), fixed)
 
-    def _loop(self, node: Node, inputs: Sequence[Any], *scope: Mapping[str, Any]) -> list[Any]:
+    def _loop(
+        self, node: Node, inputs: Sequence[Value], reads: Mapping[str, Value], fixed: Mapping[str, np.ndarray]
+    ) -> list[Value]:
         limit, condition, *states = inputs
         condition, steps = np.array(True) if condition is None else condition, []
-        for index in count() if limit is None else range(limit.item()):
-            if not condition.item():
+        for index in count() if limit is None else range(np.asarray(limit).item()):
+            if not np.asarray(condition).item():
                 break
-            condition, *results = self._body(node, "body", [np.array(index, np.int64), condition, *states], *scope)
+            condition, *results = self._body(
+                node, "body", [np.array(index, np.int64), condition, *states], reads, fixed
+            )
             states = results[: len(states)]
             steps.append(results[len(states) :])
         return [*states, *self._stacked(node, steps, 1 + len(states))]
 
-    def _scan(self, node: Node, inputs: Sequence[Any], *scope: Mapping[str, Any]) -> list[Any]:
+    def _scan(
+        self, node: Node, inputs: Sequence[Value], reads: Mapping[str, Value], fixed: Mapping[str, np.ndarray]
+    ) -> list[Value]:
         def setting(key: str, at: int) -> int:
             return int(node.attributes[key][at]) if node.attributes.get(key) else 0
 
@@ -135,11 +151,11 @@ class _Run:
 
         states, steps = list(inputs[: len(inputs) - node.attributes["num_scan_inputs"]]), []
         sequences = [
-            directed(np.moveaxis(value, setting("scan_input_axes", at), 0), "scan_input_directions", at)
+            directed(np.moveaxis(np.asarray(value), setting("scan_input_axes", at), 0), "scan_input_directions", at)
             for at, value in enumerate(inputs[len(states) :])
         ]
         for items in zip(*sequences, strict=True):
-            results = self._body(node, "body", [*states, *(np.array(item, order="C") for item in items)], *scope)
+            results = self._body(node, "body", [*states, *(np.array(item, order="C") for item in items)], reads, fixed)
             states = results[: len(states)]
             steps.append(results[len(states) :])
         scanned = [
@@ -148,7 +164,7 @@ class _Run:
         ]
         return [*states, *scanned]
 
-    def _stacked(self, node: Node, steps: Sequence[Sequence[Any]], first: int) -> list[np.ndarray]:
+    def _stacked(self, node: Node, steps: Sequence[Sequence[Value]], first: int) -> list[np.ndarray]:
         """The body's outputs from `first` on. After no steps, they are as it declares them, with 0 for a free size."""
         if steps:
             return [np.stack(each) for each in zip(*steps, strict=True)]
