@@ -15,7 +15,7 @@ from benchmarks import models
 from benchmarks.cases import add_case_options, chosen_cases
 from benchmarks.loaders import onnxruntime_runner
 from benchmarks.processes import run_jobs
-from halfstep.data.outputs import run_dataset
+from halfstep.data.dataset import run_dataset
 from halfstep.runtime.introspect import profile_layers
 
 CALIBRATION_SAMPLES = 200

@@ -20,7 +20,7 @@ import halfstep
 from benchmarks.cases import add_case_options, chosen_cases
 from benchmarks.loaders import onnxruntime_runner
 from benchmarks.peers import preprocessed
-from halfstep.data.outputs import run_dataset
+from halfstep.data.dataset import run_dataset
 from halfstep.measure.accuracy.classification import Classification
 from halfstep.measure.accuracy.detection import Detection
 

@@ -13,7 +13,7 @@ from benchmarks import models
 from halfstep.arguments.data import open_data
 from halfstep.arguments.options import Preprocessing
 from halfstep.ir.graph import Graph, TensorSpec
-from halfstep.tasks.task import resolve_task
+from halfstep.tasks.presets import resolve_task
 
 MNIST = "mnist-8"
 YOLOV5 = "yolov5n"

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from halfstep.data import arrays
-from halfstep.data.outputs import run_dataset
+from halfstep.data.dataset import run_dataset
 from halfstep.errors import DataError, UsageError
 from tests.data.helpers import labels_of, open_for, spec, values_of
 

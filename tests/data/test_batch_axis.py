@@ -5,7 +5,7 @@ import halfstep
 from halfstep.arguments.data import open_data
 from halfstep.data import independence
 from halfstep.data.batching import batching_by_shapes
-from halfstep.data.outputs import run_dataset
+from halfstep.data.dataset import run_dataset
 from halfstep.errors import DataError
 from halfstep.ops.batch_axes import trace_batch
 from halfstep.passes.load import load_model

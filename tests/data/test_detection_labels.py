@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from halfstep.errors import DataError
-from halfstep.tasks.task import resolve_task
+from halfstep.tasks.presets import resolve_task
 from tests.data.helpers import open_for, spec
 
 INPUTS = [spec("x", 1, 3, 16, 16)]

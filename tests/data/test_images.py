@@ -9,7 +9,7 @@ from PIL import Image
 from halfstep.arguments.options import Preprocessing
 from halfstep.data import image_files
 from halfstep.errors import DataError, ModelError, UsageError
-from halfstep.tasks.task import resolve_task
+from halfstep.tasks.presets import resolve_task
 from tests.data.helpers import open_for, spec, values_of
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)

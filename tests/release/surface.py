@@ -3,7 +3,6 @@
 import ast
 import dataclasses
 import inspect
-import json
 import re
 import textwrap
 import typing
@@ -27,6 +26,7 @@ from halfstep.quantize.calibration.calibrators import CALIBRATORS
 from halfstep.quantize.formats.table import PRECISIONS
 from halfstep.quantize.plan import SCHEMES
 from halfstep.runtime.target import DEVICES
+from halfstep.tasks.presets import PRESETS
 from halfstep.tensorrt.tao.inputs import NETWORKS
 from halfstep.tensorrt.trtexec import flags as trtexec
 
@@ -64,7 +64,7 @@ def values():
         "calibrator": CALIBRATORS,
         "dla": CHIPS,
         "dla-arithmetic": ARITHMETICS,
-        "task": json.loads((ROOT / "src/halfstep/tasks/presets.json").read_text()),
+        "task": PRESETS,
         "channel-order": preprocessing._CHOICES["channel_order"],
         "layout": preprocessing._CHOICES["layout"],
         "format": FORMATS,
@@ -135,13 +135,12 @@ def json_records():
     names, records = names_for_types(results), {}
 
     def visit(path, kind):
-        for record in [kind, *(each for each in kind.__subclasses__() if each.__name__.startswith("Dla"))]:
-            types = typing.get_type_hints(record, localns=names if record.__module__ == results.__name__ else None)
-            keys = [field.name for field in fields_of(record, in_json=True)]
-            records[path] = list(dict.fromkeys(records.get(path, []) + keys))
-            for key in keys:
-                for inner in filter(dataclasses.is_dataclass, [types[key], *typing.get_args(types[key])]):
-                    visit(f"{path}.{key}{'[]' if typing.get_origin(types[key]) is tuple else ''}", inner)
+        types = typing.get_type_hints(kind, localns=names if kind.__module__ == results.__name__ else None)
+        keys = [field.name for field in fields_of(kind, in_json=True)]
+        records[path] = keys
+        for key in keys:
+            for inner in filter(dataclasses.is_dataclass, [types[key], *typing.get_args(types[key])]):
+                visit(f"{path}.{key}{'[]' if typing.get_origin(types[key]) is tuple else ''}", inner)
 
     for name in halfstep.__all__:
         if name.endswith("Result"):

@@ -8,7 +8,7 @@ from PIL import Image
 import halfstep as package
 from halfstep.passes.load import load_model
 from halfstep.runtime.file import read_engine_file
-from halfstep.tasks.task import resolve_task
+from halfstep.tasks.presets import resolve_task
 from halfstep.tensorrt.ranges.files import read_ranges
 from halfstep.tensorrt.tao.inputs import calibration_data, profile_of, task_of
 from halfstep.tensorrt.tao.spec import Spec
@@ -87,6 +87,14 @@ def test_references_see_taos_defaults_and_never_a_null(project):
     assert spec[engine] == "out/gen_trt_engine/e"
     with pytest.raises(package.UsageError, match="has no value"):
         Spec("spec.yaml", ["results_dir=null"])[engine]
+
+
+def test_a_reference_reads_only_keys_and_leaves_other_text_alone(project, monkeypatch):
+    monkeypatch.setenv("FOLDER", "elsewhere")
+    engine = "gen_trt_engine.trt_engine"
+    with pytest.raises(package.UsageError, match="has no value"):
+        Spec("spec.yaml", ["results_dir=${oc.env:FOLDER}"])[engine]
+    assert Spec("spec.yaml", [rf"{engine}=C:\runs\${{results_dir}}"])[engine] == r"C:\runs\out"
 
 
 def test_a_spec_copied_from_a_web_page(project):

@@ -10,13 +10,11 @@ from halfstep.arguments.engines import EngineLike, Source, read_sources
 from halfstep.arguments.options import BenchOptions
 from halfstep.arguments.task import find_task, first_feed, shapes_of, shared_graph
 from halfstep.arguments.text_forms import parse_shapes
-from halfstep.backends.dla.options import DEVICE as DLA
-from halfstep.backends.dla.options import NO_SPEED
 from halfstep.backends.overflow import overflow_ignored
 from halfstep.build.pipeline import open_tuned
 from halfstep.data.batching import batching_by_shapes
 from halfstep.data.pixels import Normalisation
-from halfstep.errors import DataError, DeviceError, ModelError, UsageError
+from halfstep.errors import DataError, ModelError, UsageError
 from halfstep.findings import Finding, about, ranked
 from halfstep.ir.feeds import paired_names
 from halfstep.ir.graph import Feed, Graph, Shape
@@ -60,8 +58,8 @@ def bench(*engines: EngineLike, **options: Unpack[BenchOptions]) -> BenchResult:
             f"--shapes and {'--batch' if batch else '--data'} both set the inputs' sizes. Give one of them."
         )
     sources = read_sources(engines, options, for_timing=True)
-    if any(source.target.device == DLA for source in sources):
-        raise DeviceError(NO_SPEED)
+    for source in sources:
+        source.target.backend.check_timeable()
     found_task = find_task(options, {source.name: source.file for source in sources})
     feeds: Sequence[Feed]
     if data is None:

@@ -8,9 +8,8 @@ from halfstep.arguments.options import BuildOptions
 from halfstep.build.pipeline import Builder
 from halfstep.build.plan_files import given_plan, write_plan
 from halfstep.errors import UsageError, check_choice
-from halfstep.measure.accuracy.ruin import LIMITS
 from halfstep.overwrites import FilePath
-from halfstep.quantize.formats.table import PRECISIONS
+from halfstep.quantize.formats.table import PRECISIONS, format_named
 from halfstep.runtime.engine import Engine
 from halfstep.runtime.findings import UNCHECKED, unused_evidence
 from halfstep.runtime.introspect import attach_evidence
@@ -51,8 +50,9 @@ def build(model: ModelLike, output: FilePath | None = None, **options: Unpack[Bu
 
 def _unused_flags(options: BuildOptions, precisions: set[str]) -> list[str]:
     """Whoever gives them most likely forgot --precision. Samples still give the shapes to tune for."""
+    is_narrow = any(format_named(each).is_narrow for each in precisions)
     unused = {
-        "--calib": options["calib"] is not None and (options["plan"] is not None or precisions.isdisjoint(LIMITS)),
+        "--calib": options["calib"] is not None and (options["plan"] is not None or not is_narrow),
         "--calibrator": options["calibrator"] and "int8" not in precisions,
         "--scheme": options["scheme"] and "int8" not in precisions,
     }

@@ -5,7 +5,6 @@ from halfstep.arguments.data import open_data
 from halfstep.arguments.engines import read_sources
 from halfstep.arguments.options import DiffOptions
 from halfstep.arguments.task import find_task, shared_graph
-from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.data.dataset import Dataset
 from halfstep.data.feeds import Data
 from halfstep.data.saved import is_saved
@@ -21,6 +20,7 @@ from halfstep.report.html import write_report
 from halfstep.results import DiffResult
 from halfstep.runtime.file import read_engine_file
 from halfstep.runtime.introspect import target_name
+from halfstep.runtime.target import SIMULATOR
 from halfstep.search.holdout import digests, overlap_finding
 from halfstep.tasks.raw_input import taking_pixels_like
 
@@ -30,7 +30,7 @@ def diff(a: EngineOrOutputs, b: EngineOrOutputs, *, data: Data, **options: Unpac
     """Find where B departs from A, layer by layer, and why."""
     calib, samples, batch, fp32_model = options["calib"], options["samples"], options["batch"], options["fp32_model"]
     devices = [own for each, own in ((a, options["device_a"]), (b, options["device_b"])) if not is_saved(each)]
-    beside = devices if len(devices) == 2 else [DLA]  # Saved outputs are held against the DLA's arithmetics.
+    beside = devices if len(devices) == 2 else [SIMULATOR]  # Saved outputs are held against its arithmetics.
     sources = read_sources(engines_among([a, b]), options, beside=beside)
     sources = [source.on(own) for source, own in zip(sources, devices, strict=True)]
     float_model = None if fp32_model is None else read_engine_file(fp32_model)

@@ -4,7 +4,6 @@ from halfstep.arguments.command import command
 from halfstep.arguments.engines import EngineLike, read_sources
 from halfstep.arguments.options import InspectOptions
 from halfstep.arguments.text_forms import parse_shapes
-from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.errors import DataError, ModelError
 from halfstep.findings import Finding
 from halfstep.measure.speed.profile import list_layers, time_layers
@@ -23,7 +22,7 @@ def inspect(engine: EngineLike, **options: Unpack[InspectOptions]) -> InspectRes
     (source,) = read_sources([engine], options, for_timing=True)
     chosen = default_shapes(source.file.graph, given or source.file.metadata.shapes)
     opened = source.open()
-    if opened.device == DLA:
+    if source.target.backend.is_simulated:
         return InspectResult(**description(source.name, opened, chosen, *list_layers(opened, chosen)))
     try:
         profile, findings = time_layers(opened, synthetic_feed(source.file.graph, chosen, options["seed"]), _REPEATS)

@@ -16,7 +16,6 @@ from halfstep.data.feeds import readable_twice
 from halfstep.diagnose.repro.cases import Case
 from halfstep.diagnose.repro.first_case import (
     anonymous,
-    default_tolerance,
     feeds_in,
     first_accepted,
     first_symptom,
@@ -32,6 +31,7 @@ from halfstep.diagnose.repro.trial import Judge, Symptom
 from halfstep.errors import UsageError
 from halfstep.ops.shapes import default_shapes
 from halfstep.overwrites import FilePath
+from halfstep.quantize.formats.table import format_named
 from halfstep.results import ReproResult
 from halfstep.runtime.accepted_inputs import guessed_feeds
 
@@ -64,7 +64,7 @@ def repro(a: EngineLike, b: EngineLike, output: FilePath | None = None, **option
     else:
         feeds = feeds_in(data, graph, found_task, options["batch"])
     if tolerance is None:
-        tolerance = default_tolerance(sources)
+        tolerance = min(format_named(each.file.metadata.precision).kernel_tolerance for each in sources)
 
     with closing(Runner(first.target)) as runs_a, closing(Runner(second.target)) as runs_b:
         judge = Judge(runs_a, runs_b, tolerance)

@@ -1,6 +1,5 @@
 """Opens every form of data as a `Dataset`."""
 
-import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -10,7 +9,6 @@ from pathlib import Path
 from typing import cast
 
 import numpy as np
-from PIL import Image
 
 from halfstep.data.arrays import UNNAMED, Array, file_format, open_arrays
 from halfstep.data.batching import Batching
@@ -37,8 +35,7 @@ from halfstep.data.folders import (
     list_files,
     with_suffix,
 )
-from halfstep.data.image_files import open_image
-from halfstep.data.images import ImageInput, image_from_pixels, to_tensor
+from halfstep.data.images import image_from_pixels
 from halfstep.data.labels import Labels, LabelsLike, label_key, labels_from_folders, labels_in_array, read_labels
 from halfstep.data.pixels import Normalisation
 from halfstep.data.splitting import split_into_samples
@@ -46,12 +43,11 @@ from halfstep.errors import DataError
 from halfstep.ir.default_inputs import with_defaults_fed
 from halfstep.ir.graph import Graph, TensorSpec
 from halfstep.overwrites import note_read
-from halfstep.tasks.task import PLAIN_IMAGES, Task, call_user_code
+from halfstep.tasks.classification import PLAIN_IMAGES
+from halfstep.tasks.task import Prepared, Task
 
 Inputs = Sequence[TensorSpec]
 Names = Sequence[str] | range
-Prepare = Callable[[int], tuple[object, object]]
-"""From a sample's number to its feed and its decoder's context."""
 Opened = tuple[Dataset, list[str] | None]
 """With each sample's file, where they have files."""
 
@@ -62,7 +58,7 @@ def open_data(source: Data, graph: Graph, *, labels: LabelsLike | None = None, t
     skipped = Path(labels).resolve() if isinstance(labels, str | os.PathLike) else None
 
     def read(inputs: Inputs, batching: Batching) -> Dataset:
-        if task and task.raw_input and not task.code:
+        if task and task.raw_input and not task.is_user_code:
             dataset, files = _open_pixels(source, inputs, batching, task, skipped)
         else:
             dataset, files = _open(source, inputs, batching, task, skipped)
@@ -72,7 +68,7 @@ def open_data(source: Data, graph: Graph, *, labels: LabelsLike | None = None, t
         if files and isinstance(source, str | os.PathLike) and isinstance(found.of(0), Annotations):
             folder = Path(source) if Path(source).is_dir() else Path(source).parent
             for number, file in enumerate(files):
-                check_listed_size(found.of(number), folder / file, own_reader=bool(task and task.code))
+                check_listed_size(found.of(number), folder / file, own_reader=bool(task and task.is_user_code))
         return _labelled(dataset, found)
 
     dataset = split_into_samples(graph, partial(read, graph.inputs))
@@ -123,7 +119,7 @@ def _open_path(path: Path, inputs: Inputs, batching: Batching, task: Task | None
             path, [file for file in list_files(path) if path.resolve() / file != skipped], inputs, batching, task
         )
     kind = file_format(path)
-    if kind is None and (with_suffix([path.name], IMAGE_SUFFIXES) or (task and task.code)):
+    if kind is None and (with_suffix([path.name], IMAGE_SUFFIXES) or (task and task.is_user_code)):
         return _open_files(path.parent, [path.name], inputs, batching, task or PLAIN_IMAGES), [path.name]
     if kind is None:
         raise DataError(
@@ -142,7 +138,7 @@ def _open_folder(
     feeds, images = with_suffix(files, ARRAY_SUFFIXES), with_suffix(files, IMAGE_SUFFIXES)
     if feeds and images:
         raise DataError(f"{folder} holds both arrays ({feeds[0]}) and images ({images[0]}). Keep one kind in it.")
-    own_code = task is not None and task.code is not None
+    own_code = task is not None and task.is_user_code
     if not feeds and not own_code and (unread := with_suffix(files, UNREAD_IMAGE_SUFFIXES)):
         raise DataError(f"{folder / unread[0]} is in an image format that cannot be read. Convert it to JPEG or PNG.")
     chosen = in_order(feeds or images or (files if own_code else []))
@@ -155,47 +151,12 @@ def _open_folder(
 
 
 def _open_files(folder: Path, files: Sequence[str], inputs: Inputs, batching: Batching, task: Task) -> Dataset:
-    if not (code := task.code):
-        return _open_images(
-            lambda number, channels: open_image(folder / files[number], channels), files, inputs, batching, task
-        )
-
-    def prepare(number: int) -> tuple[object, object]:
-        result = call_user_code(lambda: code.preprocess(folder / files[number]), f"read {files[number]}", task.name)
-        return result if isinstance(result, tuple) and len(result) == 2 else (result, None)
-
-    return _open_prepared(prepare, files, inputs, batching)
+    return _open_prepared(
+        lambda number: task.preprocess(folder / files[number], inputs, files[number]), files, inputs, batching
+    )
 
 
-def _open_images(
-    load: Callable[[int, int], Image.Image], names: Names, inputs: Inputs, batching: Batching, task: Task
-) -> Dataset:
-    spec = max(inputs, key=lambda spec: math.inf if spec.shape is None else len(spec.shape), default=None)
-    masks = [other for other in inputs if other is not spec]
-    if spec is None or any(other.name != "pixel_mask" for other in masks):
-        raise DataError(
-            f"An image fills one input, but the model has {len(inputs)}: {', '.join(each.name for each in inputs)}. "
-            "Give .npz feeds, or prepare the files with --task FILE.py:NAME."
-        )
-    target = ImageInput.of(spec, task.recipe.layout)
-
-    def prepare(number: int) -> tuple[object, object]:
-        tensor, placement = to_tensor(load(number, target.channels), task.recipe, target, str(names[number]))
-        return {spec.name: tensor[np.newaxis]} | {
-            mask.name: _full_mask(mask, placement.tensor_size) for mask in masks
-        }, placement
-
-    return _open_prepared(prepare, names, inputs, batching)
-
-
-def _full_mask(spec: TensorSpec, size: tuple[int, int]) -> np.ndarray:
-    """Hugging Face's DETR exports ask which pixels are real."""
-    dims = (spec.shape or ("", ""))[-2:]
-    sides = [dim if isinstance(dim, int) else side for dim, side in zip(dims, size[::-1], strict=False)]
-    return np.ones((1, *sides), spec.dtype)
-
-
-def _open_prepared(prepare: Prepare, names: Names, inputs: Inputs, batching: Batching) -> Dataset:
+def _open_prepared(prepare: Callable[[int], Prepared], names: Names, inputs: Inputs, batching: Batching) -> Dataset:
     def block_of(number: int) -> tuple[Block, object]:
         feed, context = prepare(number)
         block = Block(as_arrays(feed), inputs, batching, f"the sample made from {names[number]}")
@@ -222,12 +183,15 @@ def _open_arrays(
     if task and task.raw_input:
         with suppress(DataError):
             return open_stack(arrays, inputs, batching, origin)
-    if task and not task.code and len(inputs) == 1 and (is_float(inputs[0].dtype) or task.raw_input):
+    if task and not task.is_user_code and len(inputs) == 1 and (is_float(inputs[0].dtype) or task.raw_input):
         pixels = bind_inputs(arrays, inputs, origin)[inputs[0].name]
         if pixels.dtype == np.uint8 and _is_image_stack(pixels):
             names = range(pixels.shape[0])
-            dataset = _open_images(
-                lambda number, channels: image_from_pixels(pixels[number], channels), names, inputs, batching, task
+            dataset = _open_prepared(
+                lambda number: task.preprocess_image(partial(image_from_pixels, pixels[number]), inputs, str(number)),
+                names,
+                inputs,
+                batching,
             )
             key = label_key(arrays)
             return _labelled(dataset, Labels(labels_in_array(arrays[key], len(names), origin)) if key else None)
@@ -250,10 +214,10 @@ def _open_idx(
         return open_stack(arrays, inputs, batching, origin)
     dims = inputs[0].shape
     if _is_image_stack(pixels) and (dims is None or len(dims) > 2):
-        return _open_arrays(arrays, inputs, batching, task if task and not task.code else PLAIN_IMAGES, origin)
+        return _open_arrays(arrays, inputs, batching, task if task and not task.is_user_code else PLAIN_IMAGES, origin)
     recipe = (task or PLAIN_IMAGES).recipe
 
-    def prepare(number: int) -> tuple[object, object]:
+    def prepare(number: int) -> Prepared:
         row = pixels[number].reshape(1, -1) / np.float32(recipe.divisor)
         return (row - recipe.mean[0]) / recipe.std[0], None
 

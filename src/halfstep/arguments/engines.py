@@ -5,15 +5,12 @@ from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Protocol, TypeAlias, TypeVar
 
 from halfstep import progress
 from halfstep.arguments.checks import claim_output
-from halfstep.arguments.declaration import flag_of
 from halfstep.arguments.options import TargetOptions
 from halfstep.arguments.text_forms import texts_of
-from halfstep.backends.dla.options import DEVICE as DLA
-from halfstep.backends.dla.options import DlaOptions
 from halfstep.errors import UsageError
 from halfstep.frontend.detect import with_import_options
 from halfstep.ir.default_inputs import with_defaults_fed
@@ -22,9 +19,9 @@ from halfstep.ir.graph import TensorSpec
 from halfstep.overwrites import reserve_output
 from halfstep.runtime.engine import Engine, open_engine
 from halfstep.runtime.file import EngineFile, ModelFile, read_engine_file
-from halfstep.runtime.introspect import dla_options, file_of
+from halfstep.runtime.introspect import file_of, target_of
 from halfstep.runtime.range_evidence import refuse_invented_ranges
-from halfstep.runtime.target import Target
+from halfstep.runtime.target import Target, check_device_options
 
 
 class TorchModule(Protocol):
@@ -39,12 +36,6 @@ EngineLike: TypeAlias = ModelFile | Engine
 ModelLike: TypeAlias = EngineLike | TorchModule
 
 _Model = TypeVar("_Model", bound=ModelLike)
-_DLA_FIELDS = {
-    "dla": "chip",
-    "dla_arithmetic": "arithmetic",
-    "dla_max_batch": "max_batch",
-    "allow_gpu_fallback": "gpu_fallback",
-}
 
 
 @dataclass(frozen=True)
@@ -78,21 +69,14 @@ def make_target(options: TargetOptions, beside: Sequence[str | None] = ()) -> Ta
     device, cache = options["device"], options["timing_cache"]
     if cache is not None:  # A timing cache that holds every choice already is only read, so it may be read-only.
         (reserve_output if Path(cache).is_file() else claim_output)(cache, "timing_cache")
-    if DLA not in (device, *beside) and (given := [name for name in _DLA_FIELDS if options.get(name)]):
-        raise UsageError(f"{flag_of(given[0])} is for the DLA. Add --device {DLA}.")
+    check_device_options(options, (device, *beside))
     return Target(
         device="cpu" if device is None else device,
         threads=options["threads"],
         timing_cache=None if cache is None else Path(cache),
         min_segment_size=options["min_segment_size"],
         fallback=not options["no_fallback"],
-        dla=with_dla_options(DlaOptions(), options),
-    )
-
-
-def with_dla_options(base: DlaOptions, options: Mapping[str, Any]) -> DlaOptions:
-    given = {field: value for name, field in _DLA_FIELDS.items() if (value := options.get(name)) is not None}
-    return replace(base, **given)
+    ).with_device_options(options)
 
 
 def for_importers(models: Sequence[_Model], options: TargetOptions) -> list[_Model]:
@@ -110,7 +94,7 @@ def read_sources(
 ) -> list[Source]:
     """An `Engine` keeps its target unless another is asked for, and files then take the first one's.
 
-    The DLA's options are as given, or else as the engine was loaded or built with.
+    A device's own options are as given, or else as the engine was loaded or built with.
     """
     if not engines:
         raise UsageError("No engine was given. Give at least one engine or ONNX model.")
@@ -121,16 +105,15 @@ def read_sources(
         like = engine if isinstance(engine, Engine) else first
         target = make_target(options, beside)
         if like:
-            dla = with_dla_options(dla_options(like), options)
-            target = replace(target, device=device or like.device, threads=threads or like.threads, dla=dla)
+            target = replace(target, device=device or like.device, threads=threads or like.threads)
+            target = target.with_device_options(options, target_of(like))
         if isinstance(engine, Engine):
-            fits = target == Target(engine.device, engine.threads, dla=dla_options(engine))
+            fits = target == Target(engine.device, engine.threads).with_device_options({}, target_of(engine))
             sources.append(Source(name, file_of(engine), target, engine if fits else None))
         else:
             with progress.step(f"Reading {name}"):
                 file = read_engine_file(engine)
-            dla = with_dla_options(file.metadata.dla or target.dla, options)
-            sources.append(Source(name, file, replace(target, dla=dla), None))
+            sources.append(Source(name, file, target.with_device_options(options, file.metadata), None))
         if not for_timing:
             refuse_invented_ranges(name, sources[-1].file.metadata)
     if len(sources) > 1 and not for_timing:
@@ -142,10 +125,8 @@ def read_sources(
             for source, file in zip(sources, files, strict=True)
         ]
     baseline = sources[0]
-    if len(sources) > 1 and baseline.target.device == DLA and baseline.file.metadata.precision == "fp32":
-        # No DLA runs FP32, so a float baseline is the GPU's.
-        dla = replace(baseline.target.dla, gpu_fallback=True)
-        sources[0] = replace(baseline, target=replace(baseline.target, dla=dla))
+    if len(sources) > 1 and baseline.file.metadata.precision == "fp32":  # Not every device can run FP32 by itself.
+        sources[0] = replace(baseline, target=baseline.target.lenient)
     return sources
 
 

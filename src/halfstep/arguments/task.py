@@ -10,8 +10,9 @@ from halfstep.data.dataset import Dataset
 from halfstep.errors import UsageError
 from halfstep.ir.graph import Feed, Graph, Shape
 from halfstep.runtime.file import EngineFile
+from halfstep.tasks.presets import resolve_task
 from halfstep.tasks.raw_input import folded_task
-from halfstep.tasks.task import Task, resolve_task
+from halfstep.tasks.task import Task
 
 
 def find_task(options: TaskOptions, files: Mapping[str, EngineFile]) -> Task | None:

@@ -8,7 +8,7 @@ from typing import Self
 
 from halfstep import progress
 from halfstep.arguments.declaration import completed
-from halfstep.arguments.engines import ModelLike, Source, for_importers, make_target, with_dla_options
+from halfstep.arguments.engines import ModelLike, Source, for_importers, make_target
 from halfstep.arguments.options import PipelineOptions
 from halfstep.arguments.task import find_task
 from halfstep.arguments.text_forms import parse_layer_precision, parse_shapes
@@ -16,7 +16,7 @@ from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.build.check.checked_build import CheckedBuild
 from halfstep.data.dataset import Dataset
 from halfstep.deadline import until
-from halfstep.errors import DataError, UsageError, check_choice
+from halfstep.errors import DataError, check_choice
 from halfstep.ir.default_inputs import overridable, with_defaults_fed
 from halfstep.ir.graph import Feed, Graph, Shape
 from halfstep.ops.shapes import default_shapes
@@ -25,7 +25,6 @@ from halfstep.quantize.apply import apply_plan
 from halfstep.quantize.calibration.calibrate import calibrate
 from halfstep.quantize.calibration.calibrators import CALIBRATORS
 from halfstep.quantize.calibration.statistics import Statistics
-from halfstep.quantize.formats.table import HALVES
 from halfstep.quantize.plan import SCHEMES, Plan
 from halfstep.quantize.planning.dla import DlaPlanner
 from halfstep.quantize.planning.overrides import match_overrides
@@ -36,7 +35,7 @@ from halfstep.runtime import fingerprint
 from halfstep.runtime.engine import Engine, open_engine
 from halfstep.runtime.file import EngineFile, Metadata, read_engine_file
 from halfstep.runtime.fingerprint import attach_fingerprint
-from halfstep.runtime.introspect import dla_options, file_of
+from halfstep.runtime.introspect import file_of, target_of
 from halfstep.runtime.shape_ranges import with_ranges
 from halfstep.runtime.target import Target
 from halfstep.runtime.tuning.tuned_engine import tune_engine
@@ -75,18 +74,14 @@ class Builder:
             check_choice("--calibrator", options["calibrator"], CALIBRATORS)
         scheme = options["scheme"] and check_choice("--scheme", options["scheme"], SCHEMES)
         overrides, target = parse_layer_precision(options["layer_precision"]), make_target(options)
-        if target.device == DLA:
-            if scheme not in (None, "tensorrt"):
-                raise UsageError(f"The DLA takes only --scheme tensorrt. Leave out --scheme {scheme}.")
-            options = options | {"scheme": "tensorrt"}
+        options = options | {"scheme": target.backend.scheme(scheme)}
         (model,) = for_importers([model], options)
         with progress.step("Reading the model"):
             if options["example_inputs"] is not None:
                 file = EngineFile(load_model(model, options["example_inputs"]))
             else:
                 file = file_of(model) if isinstance(model, Engine) else read_engine_file(model)
-        stored = dla_options(model) if isinstance(model, Engine) else file.metadata.dla
-        target = replace(target, dla=with_dla_options(stored or target.dla, options))
+        target = target.with_device_options(options, target_of(model) if isinstance(model, Engine) else file.metadata)
         if raw_input := options["raw_input"] or bool(file.metadata.raw_input):
             file = without_raw_input(file)
             shapes, least, most = (shapes_for(file.graph, each) for each in (shapes, least, most))
@@ -129,9 +124,7 @@ class Builder:
             plan = planner.plan(precision)
         if dataset is None or not check:
             return self.build(plan)
-        quick = "" if precision in HALVES else self.target.fast_half
-        widths = ("fp16",) if self.target.device == DLA and precision != "fp16" else (*filter(None, [quick]), "fp32")
-        return self.build_checked(planner, plan, dataset, widths, self.build)
+        return self.build_checked(planner, plan, dataset, self.target.backend.widths(precision), self.build)
 
     def calibrate(self, dataset: Dataset, deadline: float = math.inf) -> Statistics:
         def feeds() -> Iterator[Feed]:
@@ -149,7 +142,12 @@ class Builder:
     def planner(self, statistics: Statistics | None) -> Planner:
         kind = DlaPlanner if self.target.device == DLA else Planner
         return kind(
-            self.graph, statistics, self.calibrator, self.options["scheme"], self.overrides, self.target.fast_half
+            self.graph,
+            statistics,
+            self.calibrator,
+            self.options["scheme"],
+            self.overrides,
+            self.target.backend.fast_half(),
         )
 
     def build_checked(

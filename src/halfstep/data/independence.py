@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import onnx
 
 from halfstep.data.batching import Batching
 from halfstep.data.columns import is_float
@@ -17,10 +16,11 @@ from halfstep.data.dataset import Batch, Dataset, Sample
 from halfstep.errors import DataError, ModelError
 from halfstep.ir.graph import Feed, Graph, Node, Shape, TensorSpec
 from halfstep.ir.lazy import cached_property
-from halfstep.ir.onnx.stored import all_nodes
+from halfstep.ir.onnx.bodies import inner_nodes
 from halfstep.ops.batch_axes import Axes, trace_batch, with_batch
 from halfstep.ops.evaluate import draws_noise
 from halfstep.ops.onnxruntime.session import Session
+from halfstep.ops.operators import op_of
 from halfstep.ops.shapes import declared_shapes, infer
 
 _SELECTING = {"NonZero", "Compress", "Unique", "NonMaxSuppression", "Loop"}
@@ -211,14 +211,13 @@ class Independence:
 
 
 def _ops_in(node: Node) -> set[str]:
-    bodies = [value for value in node.attributes.values() if isinstance(value, onnx.GraphProto)]
-    return {node.op, *(inner.op_type for body in bodies for inner in all_nodes(body.node))}
+    return {node.op, *(inner.op_type for inner in inner_nodes(node))}
 
 
 def _reached(graph: Graph, sources: Iterable[str], through_sizes: bool = False) -> set[str]:
     reached = set(sources)
     for node in graph.nodes:
-        if (through_sizes or node.op not in ("Shape", "Size")) and not reached.isdisjoint(node.reads):
+        if (through_sizes or not op_of(node).reads_only_shapes) and not reached.isdisjoint(node.reads):
             reached.update(node.outputs)
     return reached
 

@@ -14,8 +14,7 @@ from typing import IO, Any
 import numpy as np
 
 from halfstep import progress
-from halfstep.data.dataset import Dataset
-from halfstep.data.outputs import real_rows
+from halfstep.data.dataset import Dataset, real_rows
 from halfstep.errors import OutputError
 from halfstep.files import atomic_write
 from halfstep.findings import Finding, counted

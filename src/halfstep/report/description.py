@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from halfstep.backends.dla.subgraphs import partition
 from halfstep.findings import Finding, ranked
 from halfstep.ir.graph import Shape, TensorSpec
 from halfstep.measure.figures import Profile
@@ -13,7 +12,7 @@ from halfstep.ops.shapes import default_shapes
 from halfstep.overwrites import FilePath
 from halfstep.results import BuildResult, Tensor
 from halfstep.runtime.engine import Engine
-from halfstep.runtime.introspect import file_of, layers_of
+from halfstep.runtime.introspect import backend_of, file_of, layers_of
 from halfstep.runtime.range_evidence import range_findings
 
 
@@ -28,7 +27,8 @@ def description(
     name: str, engine: Engine, shapes: Mapping[str, Shape], profile: Profile, findings: Sequence[Finding]
 ) -> dict[str, Any]:
     metadata = file_of(engine).metadata
-    subgraphs, transitions = partition(layer for layer, _ in (layers_of(engine, shapes) if profile.layers else ()))
+    layers = layers_of(engine, shapes) if profile.layers else []
+    subgraphs, transitions = backend_of(engine).partition(layer for layer, _ in layers)
     return vars(profile) | {
         "subgraphs": subgraphs,
         "transitions": transitions,

@@ -20,7 +20,9 @@ from halfstep.runtime.engine import Engine, open_engine
 from halfstep.runtime.file import EngineFile, Metadata
 from halfstep.runtime.introspect import file_of
 from halfstep.runtime.target import Target
-from halfstep.tasks.task import PLAIN_IMAGES, Task, resolve_task
+from halfstep.tasks.classification import PLAIN_IMAGES
+from halfstep.tasks.presets import resolve_task
+from halfstep.tasks.task import Task
 
 _Step = tuple[str, tuple[np.ndarray, ...], dict[str, Attribute]]
 """An operator, its constant inputs, and its attributes."""
@@ -38,7 +40,7 @@ def finish_engine(engine: Engine, task: Task | None, target: Target) -> Engine:
 def raw_task(graph: Graph, task: Task | None, target: Target) -> Task:
     """Checks, before any long work, that the model can be given a raw input."""
     task = task or PLAIN_IMAGES
-    if task.code:
+    if task.is_user_code:
         raise UsageError(
             f"--raw-input cannot put the code of {task.name} in an engine. "
             "Describe the normalisation with a preset, or with --mean, --std and --channel-order."

@@ -1,163 +1,105 @@
-"""A task says how a file becomes a sample, and what the outputs mean: a preset, or a user's Python object."""
+"""A task says how a file becomes a sample, and what the outputs mean."""
 
 import json
-import runpy
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, replace
-from importlib import resources
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
+from PIL import Image
 
-from halfstep.data.coco import Annotations, other_size
 from halfstep.data.dataset import Batch, Sample
-from halfstep.data.images import Placement
+from halfstep.data.image_files import open_image
+from halfstep.data.images import ImageInput, to_tensor
 from halfstep.data.preprocessing import Recipe
-from halfstep.errors import DataError, HalfstepError, ModelError, UsageError
-from halfstep.ir.graph import Feed
-from halfstep.overwrites import note_read, noting_opened_files
-from halfstep.tasks.decoders import DETECTORS, Detections, class_scores
+from halfstep.errors import DataError
+from halfstep.ir.feeds import format_shape
+from halfstep.ir.graph import Feed, TensorSpec
+
+
+@dataclass(frozen=True, eq=False)
+class Detections:
+    boxes: np.ndarray
+    """Left, top, right and bottom, in the pixels of the original image."""
+    scores: np.ndarray
+    categories: np.ndarray
+    """The ids that the labels use."""
+
 
 Decoded = np.ndarray | Detections
+Prepared = tuple[object, object]
+"""A sample's feed, and the context that its decoder gets."""
 
 
 @dataclass(frozen=True)
-class UserCode:
-    preprocess: Callable[[Path], Any]
-    decode: Callable[[Feed, Any], Any] | None
-
-
-@dataclass(frozen=True)
-class Task:
+class Task(ABC):
     name: str
     recipe: Recipe
-    decoder: str = "classes"
-    code: UserCode | None = None
     threshold: float | None = None
     """For a model that gives one score: above this, the class is 1. The threshold serves as the score of class 0."""
     raw_input: bool = False
     """Whether an engine does the normalising, so that samples are its uint8 RGB pixels, channels last."""
 
+    decoder: ClassVar[str]
+    """The name under which an engine stores this class."""
+    is_user_code: ClassVar[bool] = False
+    """A user's code reads any kind of file, and is never stored in an engine."""
+
+    @property
+    def picks_outputs(self) -> bool:
+        """Whether `decode` finds what it needs among all the outputs. If not, scoring chooses the one to give it."""
+        return True
+
     def to_json(self) -> dict[str, Any] | None:
-        """None for a user's code, which is never stored."""
-        if self.code:
+        if self.is_user_code:
             return None
         return json.loads(
             json.dumps({"name": self.name, "decoder": self.decoder, "preprocessing": asdict(self.recipe)})
         )
 
+    def preprocess(self, path: Path, inputs: Sequence[TensorSpec], name: str) -> Prepared:
+        return self.preprocess_image(partial(open_image, path), inputs, name)
+
+    def preprocess_image(self, load: Callable[[int], Image.Image], inputs: Sequence[TensorSpec], name: str) -> Prepared:
+        """`load` takes the number of channels."""
+        spec = max(inputs, key=lambda spec: math.inf if spec.shape is None else len(spec.shape), default=None)
+        masks = [other for other in inputs if other is not spec]
+        if spec is None or any(other.name != "pixel_mask" for other in masks):
+            raise DataError(
+                f"An image fills one input, but the model has {len(inputs)}: "
+                f"{', '.join(each.name for each in inputs)}. "
+                "Give .npz feeds, or prepare the files with --task FILE.py:NAME."
+            )
+        target = ImageInput.of(spec, self.recipe.layout)
+        tensor, placement = to_tensor(load(target.channels), self.recipe, target, name)
+        feed = {spec.name: tensor[np.newaxis]} | {mask.name: _full_mask(mask, placement.tensor_size) for mask in masks}
+        return feed, placement
+
     def decode(self, outputs: Feed, batch: Batch) -> list[Decoded]:
         """Each sample's class scores or detections, from outputs that have one row for each."""
         decoded = [
-            self._decode_sample({name: value[row] for name, value in outputs.items()}, sample)
+            self.decode_sample({name: value[row] for name, value in outputs.items()}, sample)
             for row, sample in enumerate(batch.samples)
         ]
         return decoded if self.threshold is None else [np.r_[self.threshold, each] for each in decoded]
 
-    def _decode_sample(self, outputs: Feed, sample: Sample) -> Decoded:
-        if self.code and self.code.decode:
-            decode = self.code.decode
-            return call_user_code(
-                lambda: _as_decoded(decode(outputs, sample.context)), f"decode {sample.name}", self.name
-            )
-        if self.decoder not in DETECTORS:
-            return class_scores(outputs)
-        placement = sample.context or _unmoved(sample)
-        categories: tuple[int, ...] = ()
-        if isinstance(sample.label, Annotations):
-            categories = sample.label.all_categories
-            self._check_size(sample, sample.label.size, placement)
-        return DETECTORS[self.decoder](outputs, placement, categories)
-
-    def _check_size(self, sample: Sample, listed: tuple[int, int] | None, placement: Placement) -> None:
-        """An array may hold an image that its letterbox only filled out."""
-        if listed is None or listed == placement.image_size:
-            return
-        is_filled = self.recipe.fit == "letterbox" and min(np.divide(placement.image_size, listed)) == 1
-        if not is_filled:
-            raise other_size(listed, f"sample {sample.name}", placement.image_size)
+    @abstractmethod
+    def decode_sample(self, outputs: Feed, sample: Sample) -> Decoded: ...
 
 
-PLAIN_IMAGES = Task("images", Recipe())
-"""Without a task, images must have the model's size already, and become RGB / 255."""
+def unfit_outputs(outputs: Feed, expected: str) -> DataError:
+    shapes = ", ".join(f"'{name}' {format_shape(value.shape)}" for name, value in outputs.items())
+    return DataError(
+        f"A sample's outputs ({shapes}) are not {expected}. Choose another --task, or decode them with FILE.py:NAME."
+    )
 
 
-def resolve_task(
-    name: str | None, overrides: Mapping[str, object] | None = None, stored: Mapping[str, Any] | None = None
-) -> Task | None:
-    """The named task, or else the one stored in an engine, with the user's overrides."""
-    overrides = overrides or {}
-    overridden = any(value is not None for value in overrides.values())
-    if name and name.rpartition(":")[0].lower().endswith(".py"):
-        if overridden:
-            raise UsageError(f"Preprocessing options change a preset, and {name} is your own code. Change them there.")
-        return _load_user_task(name)
-    if stored and (not name or (isinstance(stored, Mapping) and name.lower() == stored.get("name"))):
-        task = _stored_task(stored)
-    elif name:
-        task = _preset(name)
-    elif overridden:
-        task = PLAIN_IMAGES
-    else:
-        return None
-    return replace(task, recipe=task.recipe.overridden(overrides))
-
-
-def call_user_code(call: Callable[[], Any], purpose: str, task_name: str) -> Any:
-    try:
-        with noting_opened_files():
-            return call()
-    except HalfstepError:
-        raise
-    except Exception as error:
-        raise DataError(f"The task {task_name} failed to {purpose}: {type(error).__name__}: {error}") from error
-
-
-def _preset(name: str) -> Task:
-    presets = json.loads(resources.files("halfstep.tasks").joinpath("presets.json").read_text("utf-8"))
-    if name.lower() not in presets:
-        raise UsageError(f"There is no task '{name}'. Use {', '.join(presets)} or FILE.py:NAME.")
-    return _stored_task({"name": name.lower(), **presets[name.lower()]})
-
-
-def _stored_task(content: Mapping[str, Any]) -> Task:
-    try:
-        if content["decoder"] not in ("classes", *DETECTORS):
-            raise ValueError(f"unknown decoder {content['decoder']!r}")
-        return Task(str(content["name"]), Recipe.from_json(content["preprocessing"]), content["decoder"])
-    except (KeyError, TypeError, ValueError, AttributeError, UsageError) as error:
-        raise ModelError(f"The engine's stored task is not valid ({error}). Build the engine again.") from error
-
-
-def _load_user_task(name: str) -> Task:
-    file, _, attribute = name.rpartition(":")
-    if not Path(file).is_file():
-        raise UsageError(f"The task file {file} does not exist. Check the path.")
-    note_read(file)
-    namespace = call_user_code(lambda: runpy.run_path(file, run_name="halfstep_task"), "load", name)
-    if attribute not in namespace:
-        raise UsageError(f"{file} defines no '{attribute}'. Name a function or class in it.")
-    found = namespace[attribute]
-    found = call_user_code(found, "start", name) if isinstance(found, type) else found
-    preprocess = getattr(found, "preprocess", found)
-    if not callable(preprocess):
-        raise UsageError(f"{name} must be a function of a file's path, or have a method preprocess(path).")
-    return Task(name, Recipe(), code=UserCode(preprocess, getattr(found, "decode", None)))
-
-
-def _as_decoded(result: Any) -> Decoded:
-    if not isinstance(result, Mapping):
-        return np.asarray(result, np.float64).reshape(-1)
-    scores = np.asarray(result["scores"], np.float64).reshape(-1)
-    boxes = np.asarray(result["boxes"], np.float64).reshape(len(scores), 4)
-    return Detections(boxes, scores, np.asarray(result["categories"], np.int64).reshape(len(scores)))
-
-
-def _unmoved(sample: Sample) -> Placement:
-    """For a sample that came as an array, boxes stay in the tensor's pixels."""
-    shape = max((value.shape for value in sample.values.values()), key=len)
-    if len(shape) < 3:
-        raise DataError("A detection task needs a model that takes images. Choose another --task.")
-    height, width = shape[-3:-1] if shape[-1] < shape[-3] else shape[-2:]
-    return Placement((width, height), (width, height))
+def _full_mask(spec: TensorSpec, size: tuple[int, int]) -> np.ndarray:
+    """Hugging Face's DETR exports ask which pixels are real."""
+    dims = (spec.shape or ("", ""))[-2:]
+    sides = [dim if isinstance(dim, int) else side for dim, side in zip(dims, size[::-1], strict=False)]
+    return np.ones((1, *sides), spec.dtype)

@@ -7,12 +7,12 @@ from importlib.util import find_spec
 from halfstep.errors import DeviceError
 
 
-def default_device(card: int = 0) -> str:
+def default_device(gpu: int = 0) -> str:
     """That GPU, or the CPU on a machine that has none."""
     if _has_gpu():
-        return f"cuda:{card}" if card else "cuda"
-    if card:
-        raise DeviceError(f"There is no CUDA device {card} that Halfstep can use. Ask for device 0 to use the CPU.")
+        return f"cuda:{gpu}" if gpu else "cuda"
+    if gpu:
+        raise DeviceError(f"There is no CUDA device {gpu} that Halfstep can use. Ask for device 0 to use the CPU.")
     return "cpu"
 
 

@@ -10,8 +10,7 @@ from halfstep.arguments.engines import Source
 from halfstep.backends.dla.options import ARITHMETICS
 from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.backends.overflow import overflow_ignored
-from halfstep.data.dataset import Dataset
-from halfstep.data.outputs import run_dataset
+from halfstep.data.dataset import Dataset, run_dataset
 from halfstep.data.saved import SavedOutputs
 from halfstep.diagnose.diff.arithmetic_fit import Fit, fit_arithmetics
 from halfstep.diagnose.diff.drift import VALUES_COMPARED, Drift, Sides, measure_drift, without_rounding

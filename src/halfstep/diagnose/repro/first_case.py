@@ -1,7 +1,7 @@
 """From a repro's arguments to the first case that shows the symptom."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, count
@@ -22,14 +22,6 @@ from halfstep.ir.feeds import check_feed
 from halfstep.ir.graph import Feed, Graph, Header
 from halfstep.runtime.file import EngineFile
 from halfstep.tasks.task import Task
-
-_TOLERANCES = {"tf32": 0.5, "fp16": 0.5, "bf16": 4.0}
-"""In per cent, when both sides are in that precision: more than the order of a sum explains."""
-_FINEST_TOLERANCE = 0.01
-
-
-def default_tolerance(sources: Sequence[Source]) -> float:
-    return min(_TOLERANCES.get(each.file.metadata.precision, _FINEST_TOLERANCE) for each in sources)
 
 
 def free_folder() -> str:

@@ -13,7 +13,7 @@ from halfstep.data.coco import Annotations
 from halfstep.errors import DataError, UsageError, how_to_install
 from halfstep.ir.lazy import cached_property
 from halfstep.measure.statistics import Change, change_from_bootstrap, resampling_weights
-from halfstep.tasks.decoders import Detections
+from halfstep.tasks.task import Detections
 
 _REPLICATES = 400
 _MAX_DETECTIONS = 100

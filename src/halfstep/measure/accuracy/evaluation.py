@@ -12,8 +12,7 @@ import numpy as np
 
 from halfstep import progress
 from halfstep.backends.overflow import overflow_ignored
-from halfstep.data.dataset import Batch, Dataset
-from halfstep.data.outputs import real_rows
+from halfstep.data.dataset import Batch, Dataset, real_rows
 from halfstep.errors import Fp16OverflowError
 from halfstep.findings import Finding
 from halfstep.ir.graph import Feed

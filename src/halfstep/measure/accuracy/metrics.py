@@ -16,8 +16,8 @@ from halfstep.measure.accuracy.classification import Classification
 from halfstep.measure.accuracy.detection import Detection
 from halfstep.measure.accuracy.scores import PROBED_SCORES, Probe, binary_threshold, rows_of_scores, scored_output
 from halfstep.measure.statistics import Change
-from halfstep.tasks.decoders import Detections
-from halfstep.tasks.task import PLAIN_IMAGES, Decoded, Task
+from halfstep.tasks.classification import PLAIN_IMAGES
+from halfstep.tasks.task import Decoded, Detections, Task
 
 
 class Metric(Protocol):
@@ -72,7 +72,7 @@ def interpret(largest: Probe, probes: Callable[[], Iterator[Probe]], dataset: Da
     (one, outputs), task = largest, task or PLAIN_IMAGES
     label = one.samples[0].label
     has_class = isinstance(label, int | np.integer)
-    if (task.code and task.code.decode) or task.decoder != PLAIN_IMAGES.decoder:
+    if task.picks_outputs:
         meaning = Meaning(task, tuple(outputs))
         decoded = meaning.decode(outputs, one)
     elif rows := rows_of_scores(outputs):

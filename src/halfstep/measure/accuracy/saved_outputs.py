@@ -8,8 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from halfstep.arguments.engines import EngineLike, Source
-from halfstep.data.dataset import Dataset
-from halfstep.data.outputs import real_rows
+from halfstep.data.dataset import Dataset, real_rows
 from halfstep.data.saved import is_saved, read_saved
 from halfstep.errors import UsageError
 from halfstep.measure.entrants import Entrant

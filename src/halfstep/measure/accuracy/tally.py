@@ -22,8 +22,8 @@ from halfstep.measure.figures import AccuracyComparison, ChangedSample, EngineAc
 from halfstep.measure.verdicts import Budget, count_to_prove, count_to_settle, judge, judge_budget
 from halfstep.runtime.engine import Engine
 from halfstep.runtime.introspect import file_of
-from halfstep.tasks.decoders import DETECTORS, Detections
-from halfstep.tasks.task import Decoded
+from halfstep.tasks.detection import Detector
+from halfstep.tasks.task import Decoded, Detections
 
 _CHANGED_KEPT = 20
 _NEGLIGIBLE_NOISE = 0.1
@@ -208,14 +208,14 @@ class Tally:
         except DataError:
             task, precision = self._meaning.task, self._entrant.engine.precision
             is_narrowed = precision not in ("fp32", baseline._entrant.engine.precision)
-            if task and not task.code and task.decoder in DETECTORS and is_narrowed:
+            if isinstance(task, Detector) and is_narrowed:
                 return Detections(np.zeros((0, 4)), np.zeros(0), np.zeros(0, np.int64))
             raise
 
     def _has_scores(self, outputs: Feed) -> bool:
         """Without labels, one sample that is no such row shows that the model is no classifier."""
         task, given = self._meaning.task, self._meaning.given
-        if task and task.code and task.code.decode:
+        if task and task.is_user_code and task.picks_outputs:
             return True
         return outputs[given[0]].size == self._meaning.classes and outputs[given[0]].squeeze().ndim == 1
 

@@ -3,7 +3,6 @@
 from halfstep import progress
 from halfstep.arguments.options import BuildOptions
 from halfstep.arguments.text_forms import parse_layer_precision
-from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.build.pipeline import Builder
 from halfstep.data.dataset import Dataset
 from halfstep.errors import UsageError
@@ -35,14 +34,13 @@ def gather_ranges(options: BuildOptions) -> Ranges | None:
 
 def build_with_ranges(builder: Builder, precision: str, ranges: Ranges, dataset: Dataset | None) -> Engine:
     statistics = None if dataset is None else builder.calibrate(dataset)
-    otherwise = "fp16" if builder.target.device == DLA else "fp32"
     with progress.step(f"Planning {precision}"):
         planned = plan_with_ranges(
             builder.graph,
             ranges,
             precision,
             builder.overrides,
-            otherwise=otherwise,
+            otherwise=builder.target.backend.widest,
             statistics=statistics,
             calibrator=builder.options["calibrator"],
         )

@@ -37,7 +37,7 @@ def plan_with_ranges(
     statistics: Statistics | None = None,
     calibrator: str | None = None,
 ) -> RangedPlan:
-    """The ranges are used as they are, and come before `statistics`. Products that cannot be INT8 are `otherwise`."""
+    """The ranges are used as they are, and come before `statistics`. GEMMs that cannot be INT8 are `otherwise`."""
     if is_quantised(graph):
         raise UsageError(f"The model has its own Q/DQ scales, so {ranges.source} cannot be used. Leave it out.")
     structure, matched = Structure(graph), _matched(graph, ranges)

@@ -15,6 +15,8 @@ from halfstep.data.preprocessing import Recipe
 from halfstep.errors import DataError, ModelError
 from halfstep.ir.graph import Graph, Shape, TensorSpec
 from halfstep.overwrites import note_read
+from halfstep.tasks.classification import Classifier
+from halfstep.tasks.detr import Dino
 from halfstep.tasks.task import Task
 from halfstep.tensorrt.tao.spec import CALIBRATION, ROOT, TENSORRT, Spec
 
@@ -58,10 +60,10 @@ def task_of(network: str, spec: Spec, profile: Profile) -> Task:
     size = profile.image[1:]
     if network != "ml_recog":
         mean, std = (_numbers(spec, f"dataset.augmentation.input_{name}", profile.image[0]) for name in ("mean", "std"))
-        return Task("dino", Recipe(size, "stretch", interpolation="linear", mean=mean, std=std), "dino")
+        return Dino("dino", Recipe(size, "stretch", interpolation="linear", mean=mean, std=std))
     larger = tuple(int(side * _RECOGNITION_MARGIN) for side in size)
     mean, std = (_numbers(spec, f"dataset.pixel_{name}", profile.image[0]) for name in ("mean", "std"))
-    return Task(f"tao-{network}", Recipe(size, "crop", resize=larger, crop=size, mean=mean, std=std))
+    return Classifier(f"tao-{network}", Recipe(size, "crop", resize=larger, crop=size, mean=mean, std=std))
 
 
 def calibration_images(spec: Spec, seed: int) -> list[Path]:

@@ -14,7 +14,7 @@ from halfstep.runtime.engine import Engine, open_engine
 from halfstep.runtime.file import EngineFile, Metadata, read_engine_file
 from halfstep.runtime.findings import UNCHECKED
 from halfstep.runtime.fingerprint import attach_fingerprint
-from halfstep.runtime.introspect import attach_evidence, dla_options, file_of
+from halfstep.runtime.introspect import attach_evidence, file_of, target_of
 from halfstep.runtime.range_evidence import IMPORTED, INVENTED, range_findings
 from halfstep.runtime.shape_ranges import with_ranges
 from halfstep.runtime.target import Target
@@ -98,7 +98,7 @@ def _refitted(engine: Engine, path: str, target: Target) -> Engine:
     if inputs[0] != inputs[1]:
         raise UsageError(f"{path} has other inputs than the engine, so it cannot refit it. Give it to --onnx.")
     plan = plan_from_json(old.metadata.plan) if old.metadata.plan else None
-    graph, target = replace(graph, inputs=old.graph.inputs), replace(target, dla=dla_options(engine))
+    graph, target = replace(graph, inputs=old.graph.inputs), replace(target, dla=target_of(engine).dla)
     builder = Builder.of(EngineFile(graph, Metadata(task=old.metadata.task)), target, old.metadata.shapes)
     try:
         refitted = builder.tune(plan)

@@ -11,16 +11,16 @@ from halfstep.tensorrt.timings import Query, Span
 
 
 class GpuStream:
-    def __init__(self, engine: Engine, feed: Feed, card: int, transfers: bool, now: Callable[[], float]) -> None:
+    def __init__(self, engine: Engine, feed: Feed, gpu: int, transfers: bool, now: Callable[[], float]) -> None:
         self._engine, self._transfers, self._now = engine, transfers, now
-        self._stream = torch.cuda.Stream(card)
+        self._stream = torch.cuda.Stream(gpu)
         self._events = [torch.cuda.Event(enable_timing=True) for _ in range(4)]
         try:
             self._host_inputs = {name: torch.from_numpy(value).pin_memory() for name, value in feed.items()}
         except TypeError as error:
             raise DeviceError(f"An input cannot be put on the GPU: {error}. Use `halfstep bench`.") from error
         with torch.cuda.stream(self._stream):
-            self._inputs = {name: value.to(f"cuda:{card}") for name, value in self._host_inputs.items()}
+            self._inputs = {name: value.to(f"cuda:{gpu}") for name, value in self._host_inputs.items()}
             outputs = engine.run(self._inputs)
         self._stream.synchronize()
         self._host_outputs = {

@@ -148,9 +148,9 @@ class Session:
 
     def _time(self, engine: Engine, feed: Feed, shapes: Mapping[str, Shape]) -> Summary:
         flags, log, schedule = self._flags, self._log, self._schedule
-        if self._target.card is None:
+        if self._target.gpu is None:
             log.info("No GPU ran: GPU Compute Time is the time of the whole call, and nothing is queued or copied.")
-        warm_ups, queries = time_queries(engine, feed, schedule, self._target.card)
+        warm_ups, queries = time_queries(engine, feed, schedule, self._target.gpu)
         log_trace(log, queries, warm_ups, schedule, self._group)
         if path := flags.text("exportTimes"):
             exports.write_records(path, exports.time_records(queries))
@@ -176,7 +176,7 @@ class Session:
 
 
 def _device_name(target: Target) -> str:
-    if target.card is None:
+    if target.gpu is None:
         return (
             f"cpu with {target.thread_count} thread{'s' * (target.thread_count > 1)}"
             if target.device == "cpu"
@@ -184,7 +184,7 @@ def _device_name(target: Target) -> str:
         )
     from halfstep.backends.cuda import driver
 
-    return f"{driver.open_card(target.card).name} ({target.device})"
+    return f"{driver.open_card(target.gpu).name} ({target.device})"
 
 
 def _check_outputs(flags: Flags) -> None:

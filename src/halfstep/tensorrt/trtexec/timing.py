@@ -47,19 +47,19 @@ class Schedule:
 
 
 @overflow_ignored()
-def time_queries(engine: Engine, feed: Feed, schedule: Schedule, card: int | None) -> tuple[int, list[Query]]:
+def time_queries(engine: Engine, feed: Feed, schedule: Schedule, gpu: int | None) -> tuple[int, list[Query]]:
     """How many queries warmed up, and those that count. Each stream has a thread."""
     origin = time.perf_counter()
 
     def now() -> float:
         return 1000 * (time.perf_counter() - origin)
 
-    if card is None:
+    if gpu is None:
         asks: list[Ask] = [partial(_ask_host, engine, feed, now)] * schedule.streams
     else:
         from halfstep.tensorrt.trtexec.gpu import GpuStream
 
-        asks = [GpuStream(engine, feed, card, schedule.transfers, now).ask for _ in range(schedule.streams)]
+        asks = [GpuStream(engine, feed, gpu, schedule.transfers, now).ask for _ in range(schedule.streams)]
     origin, stop = time.perf_counter(), threading.Event()
     with ThreadPoolExecutor(max(schedule.streams - 1, 1)) as pool:
         others = [pool.submit(_repeat, ask, schedule, stop) for ask in asks[1:]]

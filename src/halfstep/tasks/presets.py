@@ -1,0 +1,52 @@
+"""Finds a task by its name, or from what an engine stores."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from halfstep.data.preprocessing import Recipe
+from halfstep.errors import ModelError, UsageError
+from halfstep.tasks.classification import IMAGENET, PLAIN_IMAGES
+from halfstep.tasks.detr import DETR, DINO
+from halfstep.tasks.task import Task
+from halfstep.tasks.user_code import load_user_task
+from halfstep.tasks.yolox import YOLOX
+
+PRESETS = {task.name: task for task in (IMAGENET, YOLOX, DETR, DINO)}
+_BY_DECODER = {task.decoder: type(task) for task in PRESETS.values()}
+
+
+def resolve_task(
+    name: str | None, overrides: Mapping[str, object] | None = None, stored: Mapping[str, Any] | None = None
+) -> Task | None:
+    """The named task, or else the one stored in an engine, with the user's overrides."""
+    overrides = overrides or {}
+    overridden = any(value is not None for value in overrides.values())
+    if name and name.rpartition(":")[0].lower().endswith(".py"):
+        if overridden:
+            raise UsageError(f"Preprocessing options change a preset, and {name} is your own code. Change them there.")
+        return load_user_task(name)
+    if stored and (not name or (isinstance(stored, Mapping) and name.lower() == stored.get("name"))):
+        task = _stored_task(stored)
+    elif name:
+        task = _preset(name)
+    elif overridden:
+        task = PLAIN_IMAGES
+    else:
+        return None
+    return replace(task, recipe=task.recipe.overridden(overrides))
+
+
+def _preset(name: str) -> Task:
+    if name.lower() not in PRESETS:
+        raise UsageError(f"There is no task '{name}'. Use {', '.join(PRESETS)} or FILE.py:NAME.")
+    return PRESETS[name.lower()]
+
+
+def _stored_task(content: Mapping[str, Any]) -> Task:
+    try:
+        if content["decoder"] not in tuple(_BY_DECODER):
+            raise ValueError(f"unknown decoder {content['decoder']!r}")
+        return _BY_DECODER[content["decoder"]](str(content["name"]), Recipe.from_json(content["preprocessing"]))
+    except (KeyError, TypeError, ValueError, AttributeError, UsageError) as error:
+        raise ModelError(f"The engine's stored task is not valid ({error}). Build the engine again.") from error
