@@ -7,8 +7,8 @@ import pytest
 from onnxruntime.quantization import QuantFormat, QuantType
 
 import halfstep
-from halfstep.report.commands.inspect import inspect_verdict
 from halfstep.report.sentences import split_advice
+from halfstep.report.terminal import terminal_text
 from tests.diagnose.faults import (
     IMAGE,
     all_fp16,
@@ -168,7 +168,7 @@ def test_clipping_that_the_outputs_do_not_feel_is_not_the_cause():
 
 def test_another_tools_int8_model_is_not_said_to_be_built_for_fp32(tmp_path):
     result = halfstep.inspect(quantised(chain(2), noise(8), tmp_path), threads=1)
-    assert inspect_verdict(result, "It").startswith("It keeps the model's own precisions")
+    assert "keeps the model's own precisions" in " ".join(terminal_text(result).split())
 
 
 @pytest.mark.parametrize("length", [400, "time"])

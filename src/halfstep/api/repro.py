@@ -24,10 +24,9 @@ from halfstep.diagnose.repro.first_case import (
     shared_outputs,
 )
 from halfstep.diagnose.repro.folder import check_folder, rerun_command, write_folder
-from halfstep.diagnose.repro.runner import Runner
 from halfstep.diagnose.repro.scramble import scramble
 from halfstep.diagnose.repro.shrink import shrink
-from halfstep.diagnose.repro.trial import Judge, Symptom
+from halfstep.diagnose.repro.trial import Judge, Runner, Symptom
 from halfstep.errors import UsageError
 from halfstep.ops.shapes import default_shapes
 from halfstep.overwrites import FilePath

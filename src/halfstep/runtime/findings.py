@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from halfstep.backends.base import Simulator
 from halfstep.errors import ModelError
 from halfstep.findings import Finding
+from halfstep.ir.quantization import FLOAT8, PRECISION_OF
 from halfstep.layers.kinds import Attention, Layer, Segment
 from halfstep.runtime.compiler import Compiler
 from halfstep.runtime.file import Metadata
@@ -14,6 +14,8 @@ from halfstep.runtime.file import Metadata
 UNCHECKED = "unchecked_ranges"
 _CHECK = "check_findings"
 _UNUSED = "unused_options"
+_EMULATED_IN_FP16 = {PRECISION_OF[dtype] for dtype in FLOAT8}
+"""The precisions whose values a device that lacks them holds in FP16."""
 
 
 def check_evidence(findings: Sequence[Finding]) -> dict[str, Any]:
@@ -37,7 +39,7 @@ def reason_for(layer: Layer, metadata: Metadata) -> str:
         return ""
     if isinstance(layer.core, Attention) and metadata.precision == "int8":
         return "attention multiplies two activations, and stays float"
-    if layer.precision == "fp16" and metadata.precision == "fp8" and not metadata.reasons.get(layer.name):
+    if layer.precision == "fp16" and metadata.precision in _EMULATED_IN_FP16 and not metadata.reasons.get(layer.name):
         return "this device holds its FP8 values in FP16" if layer.macs else "it reads and writes no FP8 tensor"
     nodes = sorted(layer.nodes, key=lambda node: node.name != layer.name)
     if planned := next((metadata.reasons[node.name] for node in nodes if metadata.reasons.get(node.name)), ""):
@@ -73,7 +75,7 @@ def engine_findings(compiler: Compiler, layers: Sequence[Layer]) -> Iterator[Fin
     metadata, backend = compiler.file.metadata, compiler.backend
     precision = metadata.precision
     yield from _build_findings(metadata)
-    if isinstance(backend, Simulator):
+    if backend.is_simulated:
         yield from backend.findings(layers)
     elif precision not in backend.fast_precisions:
         yield Finding(
@@ -83,14 +85,14 @@ def engine_findings(compiler: Compiler, layers: Sequence[Layer]) -> Iterator[Fin
             f"For speed here, use one of: {', '.join(backend.fast_precisions)}.",
         )
 
-    products = [layer for layer in layers if layer.macs]
-    wide = [layer for layer in products if reason_for(layer, metadata) and precision != "fp32"]
-    if wide and (precision != "fp8" or precision in backend.fast_precisions):
-        share = sum(layer.macs for layer in wide) / sum(layer.macs for layer in products)
+    gemms = [layer for layer in layers if layer.macs]
+    wide = [layer for layer in gemms if reason_for(layer, metadata) and precision != "fp32"]
+    if wide and (precision not in _EMULATED_IN_FP16 or precision in backend.fast_precisions):
+        share = sum(layer.macs for layer in wide) / sum(layer.macs for layer in gemms)
         largest = max(wide, key=lambda layer: layer.macs)
         yield Finding(
             "float-fallback",
-            f"{len(wide)} of {len(products)} convolution, matmul and attention layers, with {share:.0%} of the "
+            f"{len(wide)} of {len(gemms)} convolution, matmul and attention layers, with {share:.0%} of the "
             f"arithmetic, are not in {precision.upper()}. "
             f"The largest is {largest.name}: {reason_for(largest, metadata)}.",
             "`halfstep inspect` gives the reason for each.",
@@ -107,7 +109,7 @@ def engine_findings(compiler: Compiler, layers: Sequence[Layer]) -> Iterator[Fin
             nodes,
         )
 
-    if backend.target not in metadata.tactics and any(len(backend.tactics(layer)) > 1 for layer in products):
+    if backend.target not in metadata.tactics and any(len(backend.tactics(layer)) > 1 for layer in gemms):
         yield Finding(
             "untuned-target",
             f"The tactics were picked by rule, as none were timed for this target ({backend.target}).",

@@ -10,7 +10,7 @@ import numpy as np
 from halfstep import progress
 from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.build.check.comparable import Comparable
-from halfstep.diagnose.effort import affordable
+from halfstep.diagnose.sample_budget import affordable
 from halfstep.errors import DataError, Fp16OverflowError
 from halfstep.ir.feeds import check_feed
 from halfstep.ir.graph import Feed, Graph, TensorSpec

@@ -8,7 +8,7 @@ import numpy as np
 
 from halfstep import progress
 from halfstep.build.repair.kept_timings import KeptTimings, Table
-from halfstep.diagnose.effort import work_of
+from halfstep.diagnose.sample_budget import work_of
 from halfstep.ir.graph import Feed, Graph, Node, Shape, TensorSpec
 from halfstep.layers.tensor import F32
 from halfstep.ops.shapes import infer

@@ -13,7 +13,7 @@ from halfstep.data.dataset import Dataset
 from halfstep.deadline import check_time, part_way, until
 from halfstep.diagnose.diff.alignment import Pair
 from halfstep.diagnose.diff.layers import LayerComparison
-from halfstep.diagnose.effort import affordable
+from halfstep.diagnose.sample_budget import affordable
 from halfstep.ir.graph import Feed, Graph, Shape, TensorSpec
 from halfstep.ir.structure import without_dead_nodes
 from halfstep.measure.accuracy.evaluation import Memory, Scoring, evaluate

@@ -8,14 +8,13 @@ import numpy as np
 from halfstep import progress
 from halfstep.data.dataset import Dataset
 from halfstep.deadline import check_time
-from halfstep.diagnose.diff.channels import channel_axis
-from halfstep.diagnose.diff.damage import Damage
-from halfstep.diagnose.diff.error_sums import OutputSquares
+from halfstep.diagnose.diff.causes import RoundingStatistics
+from halfstep.diagnose.diff.error_sums import OutputSquares, channel_axis
 from halfstep.diagnose.diff.layers import outputs_with
 from halfstep.diagnose.diff.rounding import Rounding
 from halfstep.ir.feeds import check_feed
 from halfstep.ir.graph import Feed, Graph, Node, Shape, TensorSpec
-from halfstep.ir.structure import Names
+from halfstep.ir.writer import GraphWriter
 from halfstep.layers.tensor import F32
 from halfstep.ops.shapes import declared_shapes, infer
 from halfstep.runtime.engine import Engine
@@ -26,7 +25,7 @@ from halfstep.runtime.probe import Probe, Stored, exposing, variant
 @dataclass(frozen=True, eq=False)
 class Ablation:
     rounding: Rounding
-    damage: Damage
+    statistics: RoundingStatistics
     output_errors: OutputSquares
     clipping_errors: OutputSquares
     """The same if values were only clipped to the scale's range, and not rounded."""
@@ -35,20 +34,25 @@ class Ablation:
 def try_roundings(a: Engine, roundings: Sequence[Rounding], dataset: Dataset, batch: int | None) -> list[Ablation]:
     graph = file_of(a).graph
     declared = declared_shapes(graph) if roundings else {}
-    damages = {each: Damage(each, _channel_axes(graph, each.tensor, declared.get(each.tensor))) for each in roundings}
     ablations = [
-        Ablation(each, damages[each], OutputSquares(a.outputs), OutputSquares(a.outputs)) for each in roundings
+        Ablation(
+            each,
+            RoundingStatistics(each, _channel_axes(graph, each.tensor, declared.get(each.tensor))),
+            OutputSquares(a.outputs),
+            OutputSquares(a.outputs),
+        )
+        for each in roundings
     ]
-    bench: _Bench | None = None
+    model: _OffsetModel | None = None
     batches = dataset.batches(batch) if roundings else ()
     for samples in progress.track(batches, "Finding causes", len(dataset), lambda each: each.count):
         check_time()
         feed = samples.feed
         shapes = {name: np.shape(value) for name, value in feed.items()}
-        if bench is None or bench.shapes != shapes:
-            bench = _Bench(a, [each.tensor for each in roundings], shapes)
+        if model is None or model.shapes != shapes:
+            model = _OffsetModel(a, [each.tensor for each in roundings], shapes)
         with np.errstate(all="ignore"):
-            bench.measure(check_feed(a.inputs, feed), ablations)
+            model.measure(check_feed(a.inputs, feed), ablations)
     return ablations
 
 
@@ -59,7 +63,7 @@ def _channel_axes(graph: Graph, tensor: str, declared: Sequence[object] | None) 
     return [axis for axis in (1, 2) if isinstance(declared[axis], int)] if declared and len(declared) == 3 else [1]
 
 
-class _Bench:
+class _OffsetModel:
     """A, with an extra input added to each tensor under test. Fusion would otherwise hide most of them."""
 
     def __init__(self, a: Engine, tensors: Sequence[str], shapes: Mapping[str, Shape]) -> None:
@@ -80,7 +84,7 @@ class _Bench:
             name = each.rounding.tensor
             values = np.asarray(clean[self._results[name]])
             rounded = each.rounding.apply(values)
-            each.damage.add(values, rounded)
+            each.statistics.add(values, rounded)
             each.output_errors.add(clean, self._outputs_with(name, values, rounded, stored))
             clipped = values if each.rounding.scale is None else each.rounding.clip(values)
             each.clipping_errors.add(clean, self._outputs_with(name, values, clipped, stored))
@@ -92,21 +96,15 @@ class _Bench:
 
 def _with_offsets(graph: Graph, sizes: Mapping[str, Shape]) -> tuple[Graph, dict[str, str], dict[str, str]]:
     """The graph, and for each tensor the names of its offset and of the sum that its readers now get."""
-    fresh = Names([*graph.producers, *graph.constants, *(each.name for each in graph.inputs + graph.nodes)]).fresh
-    offsets = {name: fresh(f"{name}/offset") for name in sizes}
-    sums = {name: fresh(f"{name}/tried") for name in sizes}
-    plain = {name: fresh(f"{name}/plain") for name in sizes if name in graph.producers}
-
-    def add(name: str) -> Node:
-        result = name if name in plain else sums[name]
-        return Node("Add", sums[name], (plain.get(name, name), offsets[name]), (result,), origins=())
-
-    given = {name: sums[name] for name in sizes if name not in plain}
-    nodes = [add(name) for name in given]
+    writer = GraphWriter(graph)
+    offsets = {name: writer.fresh(f"{name}/offset") for name in sizes}
+    inputs = [name for name in sizes if name not in graph.producers]
+    given = {name: writer.insert("Add", f"{name}/tried", name, offsets[name]) for name in inputs}
     for node in graph.nodes:
-        inputs = tuple(given.get(name, name) for name in node.inputs)
-        nodes.append(replace(node, inputs=inputs, outputs=tuple(plain.get(name, name) for name in node.outputs)))
-        nodes += [add(name) for name in node.outputs if name in plain]
+        plain = {name: writer.fresh(f"{name}/plain") for name in node.outputs if name in sizes}
+        writer.keep(node.reading(given).writing(plain))
+        for name in plain:
+            writer.keep(Node("Add", writer.fresh(f"{name}/tried"), (plain[name], offsets[name]), (name,), origins=()))
     specs = tuple(TensorSpec(offsets[name], F32, shape) for name, shape in sizes.items())
     results = {name: given.get(name, name) for name in sizes}
-    return replace(graph, nodes=tuple(nodes), inputs=graph.inputs + specs), offsets, results
+    return replace(writer.graph(), inputs=graph.inputs + specs), offsets, results

@@ -2,17 +2,19 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from types import EllipsisType
 
 import numpy as np
 
 from halfstep.backends.reference.backend import read
-from halfstep.diagnose.diff.tensor_names import Meaning, match_names, twin_in_a
+from halfstep.diagnose.diff.tensor_names import Meanings, match_names, twin_in_a
 from halfstep.ir.feeds import check_feed, paired_names
 from halfstep.ir.graph import Feed, Node, Shape
+from halfstep.ir.quantization import FLOAT8
 from halfstep.layers.kinds import Concat, Layer, Network
-from halfstep.layers.tensor import BYTES, F8, F32, FLOATS, LARGEST_F8, Tensor
+from halfstep.layers.tensor import F32, FLOATS, Tensor
 from halfstep.layers.value import Value, plain
+from halfstep.quantize.formats.table import format_of_type
 from halfstep.runtime.engine import Engine
 from halfstep.runtime.introspect import file_of
 from halfstep.runtime.probe import Probe, Stored, overwritten
@@ -25,6 +27,8 @@ class Copy:
     name: str
     value: Value
     factor: np.ndarray | None
+    rounded_to: np.dtype
+    """The stored type, or the FP8 type whose values a device holds in FP16."""
 
     @property
     def root(self) -> Tensor:
@@ -36,15 +40,11 @@ class Copy:
 
     def holding(self, real: np.ndarray, stored: Stored) -> np.ndarray:
         """The root's content, once this copy has rounded `real` in its own way."""
-        value, dtype = self.value, self.value.tensor.dtype
+        value = self.value
         content = real if self.factor is None else real / self.factor
-        if value.scale is not None and dtype not in BYTES:
-            content = np.clip(content / value.scale, -LARGEST_F8, LARGEST_F8).astype(F8)
-        elif value.scale is not None:
-            limits = np.iinfo(dtype)
-            steps = np.rint(content / value.scale) + value.zero
-            content = np.fmax(np.fmin(steps, limits.max), limits.min)
-        return overwritten(value.tensor, np.asarray(content).astype(dtype, copy=False), stored)
+        if value.scale is not None:
+            content = format_of_type(self.rounded_to).quantize(content / value.scale, self.rounded_to, value.zero)
+        return overwritten(value.tensor, np.asarray(content).astype(value.tensor.dtype, copy=False), stored)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +54,7 @@ class Link:
     original: str
     a: Copy
     b: Copy
-    part: Any = ...
+    part: tuple[slice, ...] | EllipsisType = ...
     """Where B's copy lies in A's, if it is a piece of a concatenation."""
 
     def expected(self, stored: Stored) -> np.ndarray:
@@ -68,19 +68,21 @@ class Pair:
         self.a, self.b = a, b
         self.graph_a, self.graph_b = file_of(a).graph, file_of(b).graph
         self.inputs = paired_names(a.inputs, b.inputs)
-        self.names = match_names(self.graph_a, self.graph_b, self.inputs)
+        self.meanings_a, self.meanings_b = match_names(self.graph_a, self.graph_b, self.inputs)
         self._latest: Alignment | None = None
 
-    def __reduce__(self) -> tuple:
+    def __reduce__(self) -> tuple[type["Pair"], tuple[Engine, Engine]]:
         return Pair, (self.a, self.b)
 
-    def feeds(self, feed: Feed) -> tuple[Feed, Feed]:
-        for_b = {ours: feed[theirs] for theirs, ours in self.inputs.items()}
-        return check_feed(self.a.inputs, feed), check_feed(self.b.inputs, for_b)
+    def feed_for_b(self, feed: Feed) -> Feed:
+        return check_feed(self.b.inputs, {ours: feed[theirs] for theirs, ours in self.inputs.items()})
+
+    def shapes_for_b(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+        return {ours: shapes[theirs] for theirs, ours in self.inputs.items()}
 
     def twins(self, nodes: Iterable[Node]) -> list[Node]:
         """For each of B's nodes, the node of A that it stands for, or itself if its result does not tell."""
-        return [twin_in_a(self.graph_a, self.graph_b, self.names.b, node) or node for node in nodes]
+        return [twin_in_a(self.graph_a, self.graph_b, self.meanings_b, node) or node for node in nodes]
 
     def at(self, feed: Feed) -> "Alignment":
         shapes = {name: np.shape(value) for name, value in feed.items()}
@@ -93,14 +95,14 @@ class Alignment:
     def __init__(self, pair: Pair, shapes: Mapping[str, Shape]) -> None:
         self.shapes = shapes
         self.a = Probe(pair.a, shapes, joined=False)
-        self.b = Probe(pair.b, {ours: shapes[theirs] for theirs, ours in pair.inputs.items()}, joined=False)
+        self.b = Probe(pair.b, pair.shapes_for_b(shapes), joined=False)
         self._copies_in_a: dict[str, list[Copy]] = {}
-        for original, copy in copies(self.a.network, pair.names.a):
+        for original, copy in copies(self.a.network, pair.meanings_a):
             self._copies_in_a.setdefault(original, []).append(copy)
         self._writers = {tensor: layer for layer in self.b.network.layers for tensor in layer.outputs}
         self.links: dict[Tensor, Link] = {}
         """By the tensor that a layer of B writes."""
-        for original, copy in copies(self.b.network, pair.names.b):
+        for original, copy in copies(self.b.network, pair.meanings_b):
             self._link(original, copy)
         for layer in reversed(self.b.network.layers):
             if isinstance(layer.core, Concat):
@@ -157,10 +159,12 @@ class Alignment:
                 self.links[piece.root] = Link(whole.original, whole.a, copy, part)
 
 
-def copies(network: Network, meanings: Mapping[str, Meaning]) -> Iterator[tuple[str, Copy]]:
+def copies(network: Network, meanings: Meanings) -> Iterator[tuple[str, Copy]]:
     outputs = [(name, plain(tensor)) for name, tensor in network.outputs.items()]  # Decoding one leaves it no name.
+    float8 = {value.tensor.root: value.dtype for value in network.tensors.values() if value.dtype in FLOAT8}
     for name, value in (*network.tensors.items(), *outputs):
         tensor = value.tensor
         is_stored = tensor.value is None and not tensor.root.opaque and all(v.op != "expand" for v in tensor.views)
         if is_stored and value.dtype in FLOATS and name in meanings:
-            yield meanings[name].original, Copy(name, value, meanings[name].factor)
+            original, factor = meanings[name]
+            yield original, Copy(name, value, factor, float8.get(tensor.root, tensor.dtype))

@@ -1,11 +1,12 @@
 """Which model of the arithmetic gives the outputs that were saved on a real device."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from halfstep.backends.dla.options import ARITHMETICS
+from halfstep.diagnose.diff.error_sums import absolute_sums
 from halfstep.ir.graph import Feed
 
 # Errors are sums of |error| over the sum of |result|, in per cent.
@@ -37,15 +38,17 @@ class Fit:
     a_from_fp32: float | None
 
 
-def fit_arithmetics(saved: Feed, simulated: Mapping[str, Feed], a: Feed, fp32: Feed | None) -> Fit:
-    """All hold the same samples. Each simulation is first rounded to whatever format the saved values are in."""
+def fit_arithmetics(
+    saved: Feed, simulated: Mapping[str, Feed], standings: Mapping[str, str], a: Feed, fp32: Feed | None
+) -> Fit:
+    """All feeds hold the same samples. Each simulation is first rounded to whatever format the saved values are in."""
     stored = {name: {key: _stored_like(rows[key], saved[key]) for key in saved} for name, rows in simulated.items()}
     fits = []
     for name, rows in stored.items():
         gaps = [gap for other in stored.values() if (gap := _error(rows, other)) > _EXACT]
         limit = max(_EXACT, min([_LOOSEST_FIT, *(gap / _CLOSER_THAN_RIVALS for gap in gaps)]))
         error = _error(rows, saved)
-        fits.append(ArithmeticFit(name, ARITHMETICS[name], error, error <= limit))
+        fits.append(ArithmeticFit(name, standings[name], error, error <= limit))
     fits.sort(key=lambda each: each.error)
     best = next((each.arithmetic for each in fits if each.fits), None)
     distances = [None if fp32 is None else _error(fp32, rows) for rows in (saved, a)]
@@ -56,10 +59,10 @@ def _error(expected: Feed, got: Feed) -> float:
     """Of the output that has most."""
     errors = [0.0]
     for name, value in got.items():
-        right, found = np.asarray(expected[name], np.float64), np.asarray(value, np.float64)
-        defined = np.isfinite(right)
-        error = np.nan_to_num(np.abs(found[defined] - right[defined]), nan=np.inf, posinf=np.inf).sum()
-        errors.append(100 * float(error / (np.abs(right[defined]).sum() or 1)))
+        right = np.asarray(expected[name], np.float64)
+        with np.errstate(invalid="ignore"):
+            error, size = absolute_sums(right, np.asarray(value, np.float64) - right).tolist()
+        errors.append(math.inf if math.isnan(error) else 100 * (error / (size or 1)))
     return max(errors)
 
 

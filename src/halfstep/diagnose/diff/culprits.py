@@ -6,13 +6,14 @@ from typing import NamedTuple
 from halfstep.data.dataset import Dataset
 from halfstep.diagnose.diff.ablation import Ablation, try_roundings
 from halfstep.diagnose.diff.alignment import Pair
+from halfstep.diagnose.diff.causes import cause_in_layer
 from halfstep.diagnose.diff.error_sums import Effect, OutputSquares
 from halfstep.diagnose.diff.layers import Row
 from halfstep.diagnose.diff.rounding import Rounding, find_roundings
 from halfstep.diagnose.diff.tensor_names import names_in_a
-from halfstep.diagnose.diff.weights import cause_in_layer
 from halfstep.diagnose.figures import Culprit
 from halfstep.ir.graph import Graph
+from halfstep.quantize.formats.table import format_named
 
 _LEAST_HARM = {"sensitive-layer": 8.0, "mixed-ranges": 4.0, "clipping": 3.0, "layer-differs": 0.1}
 _LEAST_HARM_OF_A_FAULT = 1.0
@@ -124,7 +125,8 @@ def _suspects(rows: Sequence[Row], ceiling: float) -> list[Row]:
 
     def matters(row: Row) -> bool:
         harm = _harm(_effect_of(row))
-        least = _least_harm({"fp32": "layer-differs", "int8": "clipping"}.get(row.figures.precision, "overflow"))
+        format = format_named(row.figures.precision)
+        least = _least_harm("clipping" if format.is_integer else "overflow" if format.is_narrow else "layer-differs")
         return min(harm, ceiling) >= least and harm * _OVERSHADOWED >= worst
 
     return list(filter(matters, ranked))
@@ -133,10 +135,10 @@ def _suspects(rows: Sequence[Row], ceiling: float) -> list[Row]:
 def _blame_rounding(ablation: Ablation, signal: OutputSquares, is_input: bool) -> Blame:
     rounding, effect = ablation.rounding, ablation.output_errors.against(signal)
     whole, of_clipping = (min(_harm(each), 100) for each in (effect, ablation.clipping_errors.against(signal)))
-    code, evidence, is_common = ablation.damage.cause(is_input, (of_clipping / whole) ** 2 if whole else 0)
+    code, evidence, is_common = ablation.statistics.cause(is_input, (of_clipping / whole) ** 2 if whole else 0)
     nodes = () if code == "data-mismatch" else rounding.nodes
-    histogram = ablation.damage.distribution()
-    culprit = Culprit(code, nodes, rounding.tensor, rounding.precision, *effect, evidence, histogram)
+    histogram = ablation.statistics.distribution()
+    culprit = Culprit(code, nodes, rounding.tensor, rounding.format.name, *effect, evidence, histogram)
     return Blame(culprit, rounding.readers or nodes, _least_harm("sensitive-layer" if is_common else code))
 
 

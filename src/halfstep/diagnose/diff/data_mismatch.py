@@ -10,7 +10,7 @@ import numpy as np
 from halfstep import progress
 from halfstep.data.dataset import Dataset
 from halfstep.deadline import part_way
-from halfstep.diagnose.diff.damage import range_text
+from halfstep.diagnose.diff.causes import range_text
 from halfstep.findings import Finding
 
 _SAMPLES = 128

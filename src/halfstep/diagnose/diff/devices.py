@@ -1,20 +1,17 @@
 """What `diff` adds when its two sides ran on different devices."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from halfstep import progress
 from halfstep.arguments.engines import Source
-from halfstep.backends.dla.options import ARITHMETICS
-from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.backends.overflow import overflow_ignored
 from halfstep.data.dataset import Dataset, run_dataset
 from halfstep.data.saved import SavedOutputs
 from halfstep.diagnose.diff.arithmetic_fit import Fit, fit_arithmetics
 from halfstep.diagnose.diff.drift import VALUES_COMPARED, Drift, Sides, measure_drift, without_rounding
-from halfstep.diagnose.effort import affordable
+from halfstep.diagnose.sample_budget import affordable
 from halfstep.findings import Finding
 from halfstep.ir.graph import Feed
 from halfstep.measure.entrants import Entrant
@@ -43,13 +40,13 @@ def drift_between(
     dataset: Dataset,
     batch: int | None,
 ) -> Drift:
-    """If just one side is the DLA, that side is run under each arithmetic too."""
+    """If just one side is simulated, that side is run under each arithmetic too."""
     a, b = engines
     arithmetics = {}
-    if (a.device == DLA) != (b.device == DLA):
-        source, engine = (sources[0], a) if a.device == DLA else (sources[1], b)
-        for name in ARITHMETICS:
-            other = engine if name == source.target.dla.arithmetic else _simulation(source, name)
+    if len(simulated := [side for side, source in enumerate(sources) if source.target.backend.is_simulated]) == 1:
+        source, engine = sources[simulated[0]], engines[simulated[0]]
+        for name, target in source.target.simulations().items():
+            other = engine if target == source.target.lenient else open_engine(source.file, target)
             arithmetics[name] = (other, b) if engine is a else (a, other)
     sides = Sides(a, b, *_fp32(sources, float_model), arithmetics)
     batches = dataset.subset(range(min(len(dataset), max(_MOST_DRIFT_SAMPLES, batch or 1)))).batches(batch)
@@ -66,8 +63,9 @@ def fit_saved(
     left_out: Sequence[int],
 ) -> Fit | None:
     """Rows that are `left_out` are unrelated to their inputs, and say nothing of arithmetic."""
+    targets = source.target.simulations()
     usable = np.setdiff1d(np.arange(len(dataset)), left_out)
-    chosen = usable[: affordable(live, dataset.shapes, 2 * len(ARITHMETICS), 1, _MOST_FIT_SAMPLES)].tolist()
+    chosen = usable[: affordable(live, dataset.shapes, 2 * len(targets), 1, _MOST_FIT_SAMPLES)].tolist()
     rows = {name: values[chosen] for name, values in saved.rows.items() if is_numeric(values)}
     if not chosen or not rows:
         return None
@@ -76,21 +74,23 @@ def fit_saved(
         results = [each for _, each in run_dataset(engine.run, dataset.subset(chosen))]
         return {name: np.concatenate([each[name] for each in results]) for name in rows}
 
-    simulated = {name: outputs(_simulation(source, name)) for name in progress.track(ARITHMETICS, "Trying arithmetics")}
+    simulated = {
+        name: outputs(open_engine(source.file, targets[name])) for name in progress.track(targets, "Trying arithmetics")
+    }
+    standings = {name: target.backend.arithmetics[name] for name, target in targets.items()}
     fp32, _ = _fp32([source], float_model)
-    return fit_arithmetics(rows, simulated, outputs(live), outputs(fp32) if fp32 else None)
+    return fit_arithmetics(rows, simulated, standings, outputs(live), outputs(fp32) if fp32 else None)
 
 
 def simulation_notes(entrants: Sequence[Entrant]) -> list[Finding]:
-    """What the reader of figures from dla-sim must know. An FP32 baseline is on the GPU as a matter of course."""
-    engines = [each.engine for each in entrants if each.engine.device == DLA and each.engine.precision != "fp32"]
+    """What the reader of figures from a simulator must know. An FP32 baseline is on the GPU as a matter of course."""
+    engines = [
+        each.engine
+        for each in entrants
+        if Target(each.engine.device).backend.is_simulated and each.engine.precision != "fp32"
+    ]
     notes = (note for engine in engines for note in engine.findings if note.code in ("gpu-fallback", "simulated"))
     return list(dict.fromkeys(notes))
-
-
-def _simulation(source: Source, arithmetic: str) -> Engine:
-    dla = replace(source.target.dla, arithmetic=arithmetic, gpu_fallback=True)
-    return open_engine(source.file, replace(source.target, device=DLA, dla=dla))
 
 
 def _fp32(sources: Sequence[Source], float_model: EngineFile | None) -> tuple[Engine | None, str | None]:

@@ -17,8 +17,8 @@ from halfstep.diagnose.diff.culprits import Blame, find_culprits
 from halfstep.diagnose.diff.error_sums import Effect
 from halfstep.diagnose.diff.findings import explain
 from halfstep.diagnose.diff.layers import LayerComparison, Row
-from halfstep.diagnose.effort import affordable
 from halfstep.diagnose.figures import Culprit, LayerError
+from halfstep.diagnose.sample_budget import affordable
 from halfstep.findings import Finding
 from halfstep.measure.accuracy.noise import random_nodes
 from halfstep.measure.figures import AccuracyComparison, ChangedSample
@@ -104,7 +104,7 @@ def _telling_order(count: int, changed: Sequence[ChangedSample]) -> list[int]:
 def _why_not_aligned(pair: Pair) -> str:
     a, b = pair.graph_a, pair.graph_b
     ends = {spec.name for spec in a.inputs + a.outputs}
-    shares_a_tensor = any(meaning.original not in ends for meaning in pair.names.b.values())
+    shares_a_tensor = any(meaning.original not in ends for meaning in pair.meanings_b.values())
     shares_a_node = not {(node.name, node.op) for node in a.nodes}.isdisjoint((node.name, node.op) for node in b.nodes)
     return "" if shares_a_tensor or shares_a_node else "they share no node or tensor name between inputs and outputs"
 

@@ -2,19 +2,19 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from halfstep import progress
-from halfstep.diagnose.diff.alignment import Copy, copies
-from halfstep.diagnose.diff.tensor_names import match_names, only_converts
-from halfstep.ir.feeds import check_feed, paired_names
+from halfstep.diagnose.diff.alignment import Copy, Pair, copies
+from halfstep.diagnose.diff.error_sums import Sums, absolute_sums
+from halfstep.diagnose.diff.tensor_names import only_converts
 from halfstep.ir.graph import Feed, Graph, Node, Shape
+from halfstep.ir.quantization import QUANTIZE, WIDENING_OPS
 from halfstep.ir.structure import without_dead_nodes
 from halfstep.runtime.engine import Engine
-from halfstep.runtime.introspect import file_of
-from halfstep.runtime.probe import Probe
+from halfstep.runtime.probe import Probe, Stored
 
 _STEP_BINS = ("0", "1", "2", "3-4", "5-8", "9+")
 _STEP_LIMITS = (0.5, 1.5, 2.5, 4.5, 8.5)
@@ -36,7 +36,7 @@ class DepthDrift:
     a_from_fp32: float | None
     b_from_fp32: float | None
     by_arithmetic: dict[str, float]
-    """The drift between the two sides when the DLA has each arithmetic."""
+    """The drift between the two sides when the simulated one has each of its arithmetics."""
 
 
 @dataclass(frozen=True)
@@ -64,10 +64,10 @@ def without_rounding(graph: Graph) -> Graph | None:
         return None
 
     def unrounded(node: Node) -> Node:
-        writer = graph.producers.get(node.inputs[0]) if node.op in ("DequantizeLinear", "Cast") else None
+        writer = graph.producers.get(node.inputs[0]) if node.op in WIDENING_OPS else None
         if not writer or writer.inputs[0] in graph.constants or not only_converts(node):
             return node
-        is_pair = writer.op == "QuantizeLinear" if node.op != "Cast" else writer.op == "Cast" and not writer.user_names
+        is_pair = writer.op == QUANTIZE if node.op != "Cast" else writer.op == "Cast" and not writer.user_names
         return replace(node, op="Identity", inputs=writer.inputs[:1], attributes={}) if is_pair else node
 
     return without_dead_nodes(replace(graph, nodes=tuple(map(unrounded, graph.nodes))))
@@ -77,18 +77,17 @@ class _Side:
     """An engine, and where it stores each tensor that A has a name for."""
 
     def __init__(self, engine: Engine, a: Engine, shapes: Mapping[str, Shape]) -> None:
-        self._engine, self._inputs = engine, paired_names(a.inputs, engine.inputs)
-        self.probe = Probe(engine, {ours: shapes[theirs] for theirs, ours in self._inputs.items()}, joined=False)
-        meanings = match_names(file_of(a).graph, file_of(engine).graph, self._inputs).b
+        self._pair = Pair(a, engine)
+        self.probe = Probe(engine, self._pair.shapes_for_b(shapes), joined=False)
+        meanings = self._pair.meanings_b
         found = sorted(copies(self.probe.network, meanings), key=lambda each: -each[1].root.dtype.itemsize)
         self.copies: dict[str, Copy] = dict(found)
         """The narrowest of each."""
-        self._stored: dict = {}
+        self._stored: Stored = {}
 
     def run(self, feed: Feed) -> None:
         self._stored = {}
-        own = {ours: feed[theirs] for theirs, ours in self._inputs.items()}
-        self._stored = self.probe.run(check_feed(self._engine.inputs, own))
+        self._stored = self.probe.run(self._pair.feed_for_b(feed))
 
     def real(self, tensor: str) -> np.ndarray | None:
         return self.copies[tensor].real(self._stored) if tensor in self.copies else None
@@ -102,29 +101,23 @@ class _Side:
                 yield layer.name, names[-1]
 
 
-@dataclass
-class _Sums:
-    layer: str
-    errors: dict[str, np.ndarray] = field(default_factory=dict)
-    """By what is compared: the sums of |error| and of |result|."""
-    steps: np.ndarray | None = None
+class _TensorDrift:
+    def __init__(self, layer: str) -> None:
+        self.layer = layer
+        self.errors: Sums[str] = Sums()
+        """By what is compared: the sums of |error| and of |result|."""
+        self.steps = np.zeros(len(_STEP_BINS), np.int64)
 
     def add(self, key: str, expected: np.ndarray | None, got: np.ndarray | None) -> np.ndarray | None:
         if expected is None or got is None or expected.shape != got.shape:
             return None
-        error, size = np.abs(got - expected), np.abs(expected)
-        sums = np.array([error.sum(), size.sum()], np.float64)
-        if not np.isfinite(sums).all():  # A mask's infinities count for nothing, where both sides have them.
-            defined = np.isfinite(expected)
-            sums = np.array([part[defined].sum(dtype=np.float64) for part in (error, size)])
-        self.errors[key] = self.errors.get(key, 0) + sums
-        return error
+        self.errors.add(key, absolute_sums(expected, errors := got - expected))
+        return errors
 
-    def count_steps(self, error: np.ndarray, copy: Copy) -> None:
-        if copy.value.is_quantized:
-            steps = error / (copy.value.scale * (1 if copy.factor is None else np.abs(copy.factor)))  # type: ignore[operator]
-            counts = np.diff([0, *(np.count_nonzero(steps < limit) for limit in _STEP_LIMITS), steps.size])
-            self.steps = counts if self.steps is None else self.steps + counts
+    def count_steps(self, errors: np.ndarray, copy: Copy) -> None:
+        if copy.value.is_quantized and copy.value.scale is not None:
+            steps = np.abs(errors / (copy.value.scale * (1 if copy.factor is None else copy.factor)))
+            self.steps += np.diff([0, *(np.count_nonzero(steps < limit) for limit in _STEP_LIMITS), steps.size])
 
     def ratio(self, key: str) -> float | None:
         if key not in self.errors:
@@ -136,7 +129,7 @@ class _Sums:
 def measure_drift(sides: Sides, batches: Iterable[tuple[Feed, int]]) -> Drift:
     """`batches` are feeds, each with its count of samples."""
     engines = dict.fromkeys([sides.a, sides.b, sides.fp32, *(e for pair in sides.arithmetics.values() for e in pair)])
-    sums: dict[str, _Sums] = {}
+    sums: dict[str, _TensorDrift] = {}
     probes: dict[Engine | None, _Side] = {}
     shapes: dict[str, Shape] = {}
     samples = values = 0
@@ -147,7 +140,7 @@ def measure_drift(sides: Sides, batches: Iterable[tuple[Feed, int]]) -> Drift:
             side.run(feed)
         with np.errstate(all="ignore"):
             for layer, tensor in probes[sides.b].results():
-                values += _compare(sums.setdefault(tensor, _Sums(layer)), tensor, sides, probes)
+                values += _compare(sums.setdefault(tensor, _TensorDrift(layer)), tensor, sides, probes)
         samples += count
         if values > VALUES_COMPARED:
             break
@@ -156,7 +149,7 @@ def measure_drift(sides: Sides, batches: Iterable[tuple[Feed, int]]) -> Drift:
     return Drift(layers, samples, sides.fp32_kind, _worse(layers))
 
 
-def _compare(sums: _Sums, tensor: str, sides: Sides, probes: Mapping[Engine | None, _Side]) -> int:
+def _compare(sums: _TensorDrift, tensor: str, sides: Sides, probes: Mapping[Engine | None, _Side]) -> int:
     real = {engine: side.real(tensor) for engine, side in probes.items()}
     if (error := sums.add("drift", real[sides.a], real[sides.b])) is None:
         return 0
@@ -168,12 +161,9 @@ def _compare(sums: _Sums, tensor: str, sides: Sides, probes: Mapping[Engine | No
     return error.size
 
 
-def _row(depth: int, tensor: str, sums: _Sums, arithmetics: Sequence[str]) -> DepthDrift:
-    steps = (
-        None
-        if sums.steps is None
-        else dict(zip(_STEP_BINS, (100 * sums.steps / sums.steps.sum()).tolist(), strict=True))
-    )
+def _row(depth: int, tensor: str, sums: _TensorDrift, arithmetics: Sequence[str]) -> DepthDrift:
+    total = sums.steps.sum()
+    steps = dict(zip(_STEP_BINS, (100 * sums.steps / total).tolist(), strict=True)) if total else None
     by_arithmetic = {name: ratio for name in arithmetics if (ratio := sums.ratio(name)) is not None}
     drift = sums.ratio("drift") or 0.0
     return DepthDrift(depth, sums.layer, tensor, drift, steps, sums.ratio("a"), sums.ratio("b"), by_arithmetic)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from halfstep.diagnose.diff.culprits import Blame
 from halfstep.diagnose.figures import Culprit, LayerError
 from halfstep.findings import PASTE, Finding
+from halfstep.quantize.formats.table import format_named
 
 _PLACES_SPELLED_OUT = 4
 _NODES_IN_A_PLACE = 4
@@ -66,7 +67,8 @@ def _finding(message: str, group: Sequence[Blame], planned_by_us: bool) -> Findi
     if planned_by_us:
         how = " ".join(f"--layer-precision {shlex.quote(f'{name}=fp32')}" for name in _union(e.widen for e in group))
     else:
-        how = f"{'nodes_to_exclude' if first.precision in ('int8', 'fp8') else 'node_block_list'}={list(nodes)!r}"
+        keyword = "nodes_to_exclude" if format_named(first.precision).has_scales else "node_block_list"
+        how = f"{keyword}={list(nodes)!r}"
     keep = f"{_REMEDIES[first.code]}, or keep" if first.code in _REMEDIES else "Keep"
     return Finding(first.code, message, f"{keep} this in FP32{PASTE}{how}", nodes)
 

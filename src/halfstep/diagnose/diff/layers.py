@@ -6,20 +6,21 @@ Only one batch's tensors are kept at a time.
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from halfstep.diagnose.diff.alignment import Alignment, Link, Pair
-from halfstep.diagnose.diff.channels import channel_axis
-from halfstep.diagnose.diff.error_sums import OutputSquares, TensorError
+from halfstep.diagnose.diff.error_sums import OutputSquares, TensorError, channel_axis
 from halfstep.diagnose.figures import LayerError
 from halfstep.errors import DataError
+from halfstep.ir.feeds import check_feed
 from halfstep.ir.graph import Feed, Node
+from halfstep.ir.quantization import FLOAT8
 from halfstep.jobs import Job
 from halfstep.layers.kinds import Attention, Convolution, Depthwise, Layer, MatMul, Normalization
 from halfstep.layers.tensor import Tensor
 from halfstep.quantize.formats.narrow_models import own_precision
+from halfstep.quantize.formats.table import format_named
 from halfstep.runtime.findings import user_names
 from halfstep.runtime.probe import Probe, Stored
 
@@ -50,13 +51,13 @@ class _Tally:
 class LayerComparison:
     def __init__(self, pair: Pair, *, inherited: bool = True) -> None:
         self._pair, self._inherited = pair, inherited
-        self._tallies: dict[str, _Tally] = {}
+        self.tallies: dict[str, _Tally] = {}
         self.signal = OutputSquares(pair.a.outputs)
         """A's outputs, which effects are relative to."""
 
     def add(self, feed: Feed, *, effects: bool) -> None:
         aligned = self._pair.at(feed)
-        feed_a, feed_b = self._pair.feeds(feed)
+        feed_a, feed_b = check_feed(self._pair.a.inputs, feed), self._pair.feed_for_b(feed)
         in_a = aligned.a.run(feed_a)
         outputs = aligned.a.outputs(in_a)
         own, whole = aligned.b.inputs(feed_b), aligned.b.inputs(feed_b)
@@ -88,19 +89,20 @@ class LayerComparison:
         for _, (tallies, signal) in job.results(feeds):
             self.signal.merge(signal)
             for name, tally in tallies.items():
-                self._tallies[name] = self._tallies[name].merged(tally) if name in self._tallies else tally
+                self.tallies[name] = self.tallies[name].merged(tally) if name in self.tallies else tally
             yield
 
     def rows(self) -> list[Row]:
-        return [Row(self._figures(tally), tally.nodes) for tally in self._tallies.values()]
+        return [Row(self._figures(tally), tally.nodes) for tally in self.tallies.values()]
 
     def _tally(self, aligned: Alignment, layer: Layer) -> _Tally:
-        if layer.name not in self._tallies:
+        if layer.name not in self.tallies:
             # A device without FP8 holds those values in FP16, but it is FP8 that rounded them.
-            is_fp8 = any(own_precision(self._pair.graph_b, node) == "fp8" for node in layer.nodes)
-            figures = LayerError(layer.name, user_names(layer), layer.core.kind, "fp8" if is_fp8 else layer.precision)
-            self._tallies[layer.name] = _Tally(figures, aligned.nodes_behind(layer))
-        return self._tallies[layer.name]
+            formats = (format_named(own_precision(self._pair.graph_b, node)) for node in layer.nodes)
+            precision = next((each.name for each in formats if each.dtype in FLOAT8), layer.precision)
+            figures = LayerError(layer.name, user_names(layer), layer.core.kind, precision)
+            self.tallies[layer.name] = _Tally(figures, aligned.nodes_behind(layer))
+        return self.tallies[layer.name]
 
     def _count_errors(
         self, tally: _Tally, layer: Layer, results: Mapping[Link, np.ndarray], in_a: Stored, whole: Stored
@@ -134,10 +136,10 @@ class LayerComparison:
 def _compare_one(pair: Pair, inherited: bool, item: tuple[Feed, bool]) -> tuple[dict[str, _Tally], OutputSquares]:
     alone = LayerComparison(pair, inherited=inherited)
     alone.add(item[0], effects=item[1])
-    return alone._tallies, alone.signal
+    return alone.tallies, alone.signal
 
 
-def outputs_with(probe: Probe, changes: Stored, stored: Stored) -> dict[str, Any]:
+def outputs_with(probe: Probe, changes: Stored, stored: Stored) -> Feed:
     """No outputs, if the change makes the model fail, as a ruined index can."""
     changes = {t: content for t, content in changes.items() if not np.array_equal(content, stored[t])}
     try:
@@ -156,7 +158,7 @@ def _channel_axis(layer: Layer, rank: int, by_neighbours: int | None) -> int | N
     return 1 if rank > 3 or isinstance(layer.core, Convolution | Depthwise) else -1
 
 
-def _forget(tensors: Collection[Tensor], stores: Iterable[dict[Tensor, Any]]) -> None:
+def _forget(tensors: Collection[Tensor], stores: Iterable[dict[Tensor, np.ndarray]]) -> None:
     for store in stores:
         for tensor in tensors:
             store.pop(tensor, None)

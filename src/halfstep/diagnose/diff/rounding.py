@@ -3,17 +3,18 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from halfstep.diagnose.diff.alignment import Pair
 from halfstep.diagnose.diff.tensor_names import Meaning, names_in_a, only_converts
 from halfstep.ir.graph import Graph, Node, Shape
-from halfstep.layers.tensor import BF16, BYTES, F8, F16, F32, LARGEST_F8
+from halfstep.ir.quantization import parse_qdq
+from halfstep.layers.tensor import F32
 from halfstep.ops.shapes import infer
 from halfstep.ops.types import Inferred
+from halfstep.quantize.formats.base import Format
+from halfstep.quantize.formats.table import HALVES, format_of_type
 
-_HALVES = {F16: "fp16", BF16: "bf16"}
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Max", "Min", "Where")
 
 
@@ -29,33 +30,27 @@ class Rounding:
     """The user's nodes after it. In a plan of ours, widening them is enough."""
     dtype: np.dtype
     scale: np.ndarray | None = None
-    zero_point: np.ndarray | None = None
+    zero_point: np.ndarray | int = 0
     constant: np.ndarray | None = None
     """What B holds, if the tensor is a constant."""
 
     @property
-    def precision(self) -> str:
-        return "fp8" if self.dtype == F8 else _HALVES.get(self.dtype, "int8")
+    def format(self) -> Format:
+        return format_of_type(self.dtype)
 
     @property
     def limits(self) -> tuple[np.ndarray, np.ndarray]:
         """The least and the greatest value that survive."""
-        if self.scale is None or self.zero_point is None:
-            largest = np.array(ml_dtypes.finfo(self.dtype).max, F32)
-            return -largest, largest
-        if self.dtype == F8:
-            return -LARGEST_F8 * self.scale, LARGEST_F8 * self.scale
-        levels = np.iinfo(self.dtype)
-        return (levels.min - self.zero_point) * self.scale, (levels.max - self.zero_point) * self.scale
+        low, high = (np.array(level, F32) - self.zero_point for level in self.format.levels(self.dtype))
+        return (low, high) if self.scale is None else (low * self.scale, high * self.scale)
 
     def apply(self, values: np.ndarray) -> np.ndarray:
         if self.constant is not None:
             return self.constant
         if self.scale is None:
             return values.astype(self.dtype).astype(F32)
-        if self.dtype == F8:
-            return (self.clip(values) / self.scale).astype(F8).astype(F32) * self.scale
-        return self.clip(np.rint(values / self.scale) * self.scale)
+        stored = self.format.quantize(self.clip(values) / self.scale, self.dtype, self.zero_point)
+        return (stored.astype(F32) - self.zero_point) * self.scale
 
     def clip(self, values: np.ndarray) -> np.ndarray:
         low, high = self.limits
@@ -64,7 +59,7 @@ class Rounding:
 
 def find_roundings(pair: Pair, shapes: Mapping[str, Shape]) -> list[Rounding]:
     in_a = infer(pair.graph_a, shapes)
-    in_b = infer(pair.graph_b, {ours: shapes[theirs] for theirs, ours in pair.inputs.items()})
+    in_b = infer(pair.graph_b, pair.shapes_for_b(shapes))
     found: dict[tuple, Rounding] = {}
     for rounding in (*_of_activations(pair, in_b), *_of_constants(pair, in_a, in_b)):
         known = in_a.types.get(rounding.tensor)
@@ -77,12 +72,12 @@ def find_roundings(pair: Pair, shapes: Mapping[str, Shape]) -> list[Rounding]:
 def _of_activations(pair: Pair, inferred: Inferred) -> Iterator[Rounding]:
     graph = pair.graph_b
     for name, node in graph.producers.items():
-        meaning = pair.names.b.get(name)
+        meaning = pair.meanings_b.get(name)
         if meaning is None or name not in inferred.types:
             continue
         dtype, shape = inferred.types[name]
         encoding = _encoding(node, inferred, len(shape), meaning)
-        if encoding or dtype in _HALVES:
+        if encoding or _is_half(dtype):
             yield Rounding(*_place(pair, meaning.original, name), *(encoding or (dtype,)))
 
 
@@ -97,27 +92,24 @@ def _of_constants(pair: Pair, in_a: Inferred, in_b: Inferred) -> Iterator[Roundi
                 continue
             writer = pair.graph_b.producers.get(ours)
             encoding = writer and _encoding(writer, in_b, held.ndim, Meaning(theirs))
-            if encoding or held.dtype in _HALVES:
-                dtype, scale, zero_point = encoding or (held.dtype, None, None)
+            if encoding or _is_half(held.dtype):
+                dtype, scale, zero_point = encoding or (held.dtype, None, 0)
                 yield Rounding(*_place(pair, theirs, ours), dtype, scale, zero_point, held.astype(F32))
 
 
 def _encoding(
     node: Node, inferred: Inferred, rank: int, meaning: Meaning
 ) -> tuple[np.dtype, np.ndarray, np.ndarray] | None:
-    """The type, step and zero point of a conversion to or from bytes or FP8 whose scale is fixed."""
-    if node.op not in ("QuantizeLinear", "DequantizeLinear") or node.attributes.get("block_size"):
+    """The type, step and zero point of a Q or DQ in one of our formats, if its scale is fixed."""
+    qdq = parse_qdq(node, inferred.values, inferred.dtypes)
+    if not qdq or qdq.dtype is None or not format_of_type(qdq.dtype).has_scales or not (found := qdq.broadcast(rank)):
         return None
-    narrow = node.outputs[0] if node.op == "QuantizeLinear" else node.inputs[0]
-    dtype, scale = inferred.dtypes.get(narrow), inferred.values.get(node.inputs[1])
-    zero_point = inferred.values.get(node.inputs[2]) if any(node.inputs[2:]) else np.zeros(())
-    if dtype is None or dtype not in (*BYTES, F8) or scale is None or zero_point is None:
-        return None
-    trailing = rank - 1 - node.attributes.get("axis", 1) % max(rank, 1)
-    scale, zero_point = (
-        each.astype(F32).reshape(() if each.size == 1 else (-1, *[1] * trailing)) for each in (scale, zero_point)
-    )
-    return dtype, np.asarray(scale if meaning.factor is None else scale * meaning.factor), zero_point
+    scale, zero_point = found
+    return qdq.dtype, np.asarray(scale if meaning.factor is None else scale * meaning.factor), zero_point
+
+
+def _is_half(dtype: np.dtype) -> bool:
+    return format_of_type(dtype).name in HALVES
 
 
 def _place(pair: Pair, theirs: str, ours: str) -> tuple[str, tuple[str, ...], frozenset[Node], tuple[str, ...]]:

@@ -1,14 +1,14 @@
 """Which tensors of two graphs stand for the same values. Rounded and rescaled copies stand for their original."""
 
-import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from onnx import TensorProto
 
 from halfstep.ir.graph import Graph, Node
+from halfstep.ir.quantization import QDQ_OPS
+from halfstep.quantize.formats.int8.writing import channel_factors, counts_steps
 
 _FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _QUANTISED_SUFFIX = "_quantized"
@@ -16,7 +16,6 @@ _QUANTISED_SUFFIX = "_quantized"
 _OPERATOR_SUFFIX = "_quant"
 """What it adds to a node's name where it puts a QLinear operator in the node's place."""
 _CLAMPS = ("Relu", "Clip")
-_PLANS_OWN = re.compile(r"/(before_\w+|in_steps(_\d+)?)$")
 
 
 class Meaning(NamedTuple):
@@ -26,14 +25,11 @@ class Meaning(NamedTuple):
     factor: np.ndarray | None = None
 
 
-@dataclass(frozen=True)
-class Names:
-    a: Mapping[str, Meaning]
-    b: Mapping[str, Meaning]
+Meanings = Mapping[str, Meaning]
 
 
-def match_names(a: Graph, b: Graph, inputs: Mapping[str, str]) -> Names:
-    """`inputs` maps A's input names to B's."""
+def match_names(a: Graph, b: Graph, inputs: Mapping[str, str]) -> tuple[Meanings, Meanings]:
+    """The meanings of A's tensors and of B's. `inputs` maps A's input names to B's."""
     known = _model_tensors(a)
     ours = _model_tensors(b)
     to_a = {name: theirs for name in ours if (theirs := name.removesuffix(_QUANTISED_SUFFIX)) in known}
@@ -45,7 +41,7 @@ def match_names(a: Graph, b: Graph, inputs: Mapping[str, str]) -> Names:
             pairs = zip(node.outputs, twin.outputs, strict=False)
             to_a |= {name: other for name, other in pairs if name in only_b and other in only_a}
     to_a |= {name: theirs for theirs, name in inputs.items()}
-    return Names(_meanings(a, {name: name for name in to_a.values()}), _meanings(b, to_a))
+    return _meanings(a, {name: name for name in to_a.values()}), _meanings(b, to_a)
 
 
 def names_in_a(a: Graph, nodes: Iterable[Node]) -> tuple[str, ...]:
@@ -56,7 +52,7 @@ def names_in_a(a: Graph, nodes: Iterable[Node]) -> tuple[str, ...]:
     return tuple(name for name in known if name in wanted)
 
 
-def twin_in_a(a: Graph, b: Graph, meanings: Mapping[str, Meaning], node: Node) -> Node | None:
+def twin_in_a(a: Graph, b: Graph, meanings: Meanings, node: Node) -> Node | None:
     """By the tensor that B's node writes, since nameless nodes get names by their position, which differs."""
     if not node.user_names or only_converts(node):
         return None
@@ -70,7 +66,7 @@ def twin_in_a(a: Graph, b: Graph, meanings: Mapping[str, Meaning], node: Node) -
 
 def only_converts(node: Node) -> bool:
     is_float_cast = node.op == "Cast" and node.attributes["to"] in _FLOAT_TYPES
-    return is_float_cast or node.op in ("QuantizeLinear", "DequantizeLinear", "Identity")
+    return is_float_cast or node.op in (*QDQ_OPS, "Identity")
 
 
 def _past_absorbed_clamps(a: Graph, to_a: Mapping[str, str]) -> dict[str, str]:
@@ -86,12 +82,22 @@ def _past_absorbed_clamps(a: Graph, to_a: Mapping[str, str]) -> dict[str, str]:
 
 def _model_tensors(graph: Graph) -> set[str]:
     """Without those that a plan added, whose meaning depends on that plan's scales."""
-    computed = {
-        name
-        for name, node in graph.producers.items()
-        if (node.user_names or node.name != name) and not _PLANS_OWN.search(name)
-    }
+    inserted = {name for name, node in graph.producers.items() if not node.user_names and node.name == name}
+    added = inserted | _unfinished_results(graph)
+    computed = {name for name in graph.producers if name not in added and not counts_steps(graph, name)}
     return computed | {spec.name for spec in graph.inputs}
+
+
+def _unfinished_results(graph: Graph) -> set[str]:
+    """What a plan passes through further nodes, such as a correction, before it is the result of the user's node."""
+    results, unfinished = set[str](), set[str]()
+    for node in graph.nodes:
+        if node.user_names:
+            results.update(node.outputs)
+        elif node.op != "Identity" and node.name not in node.outputs and node.inputs and node.inputs[0] in results:
+            unfinished.add(node.inputs[0])
+            results.update(node.outputs)
+    return unfinished
 
 
 def _meanings(graph: Graph, to_a: Mapping[str, str]) -> dict[str, Meaning]:
@@ -100,14 +106,8 @@ def _meanings(graph: Graph, to_a: Mapping[str, str]) -> dict[str, Meaning]:
         source = meanings.get(node.inputs[0]) if node.inputs else None
         if source and only_converts(node):
             meanings[node.outputs[0]] = source
-        elif source and (scales := _rescaling(graph, node)) is not None:
+        elif source and (scales := channel_factors(graph, node)) is not None:
             meanings[node.outputs[0]] = Meaning(
                 source.original, (1 if source.factor is None else source.factor) / scales
             )
     return meanings
-
-
-def _rescaling(graph: Graph, node: Node) -> np.ndarray | None:
-    """The constant by which a plan multiplies a copy of a tensor, to give each channel its own scale."""
-    is_inserted = node.op == "Mul" and not node.user_names and node.name == node.outputs[0]
-    return graph.constants.get(node.inputs[1]) if is_inserted else None

@@ -5,20 +5,18 @@ import os
 import platform
 import shlex
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from halfstep.backends.cpu.isa import current_isa, processor_name
-from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.diagnose.repro.trial import Symptom
 from halfstep.errors import OutputError
 from halfstep.files import atomic_write, write_text
+from halfstep.ir.graph import Feed
 from halfstep.overwrites import reserve_output
 from halfstep.runtime.file import write_engine_file
 from halfstep.runtime.fingerprint import is_numeric
@@ -68,8 +66,7 @@ def write_folder(folder: Path, symptom: Symptom, targets: Sequence[Target], comm
     with suppress(OSError):
         (folder / _COMMAND).chmod(0o755)
     for name, file, target in zip(_MODELS, symptom.case.files, targets, strict=True):
-        dla = target.dla if target.device == DLA else None
-        write_engine_file(replace(file, metadata=replace(file.metadata, dla=dla)), folder / name)
+        write_engine_file(target.recorded_in(file, alone=True), folder / name)
     _write_arrays(folder / _INPUT, symptom.case.feed)
     for name, outcome in zip(_OUTPUTS, (symptom.a, symptom.b), strict=True):
         if not outcome.crash:
@@ -78,8 +75,8 @@ def write_folder(folder: Path, symptom: Symptom, targets: Sequence[Target], comm
     return tuple(name for name in _FILES if (folder / name).exists())
 
 
-def _versions(symptom: Symptom, targets: Sequence[Target]) -> dict[str, Any]:
-    versions: dict[str, Any] = {"python": platform.python_version(), "system": platform.platform()}
+def _versions(symptom: Symptom, targets: Sequence[Target]) -> dict[str, object]:
+    versions: dict[str, object] = {"python": platform.python_version(), "system": platform.platform()}
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
@@ -89,7 +86,7 @@ def _versions(symptom: Symptom, targets: Sequence[Target]) -> dict[str, Any]:
     return versions
 
 
-def _write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+def _write_arrays(path: Path, arrays: Feed) -> None:
     """Not by `np.savez`, which cannot store an array named `file`."""
     with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, value in arrays.items():

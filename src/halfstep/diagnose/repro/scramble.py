@@ -10,9 +10,10 @@ from onnx import GraphProto
 from halfstep.diagnose.repro.cases import Case
 from halfstep.diagnose.repro.trial import Judge, Symptom
 from halfstep.ir.graph import Graph, Node
+from halfstep.ir.quantization import CONVERSION_OPS, Qdq, dequantizer_of
 
-_READ_SETTINGS = ("Resize", "Upsample", "QuantizeLinear", "DequantizeLinear", "Cast")
-_INTEGER_PRODUCTS = ("MatMulInteger", "ConvInteger")
+_READ_SETTINGS = ("Resize", "Upsample", *CONVERSION_OPS)
+_INTEGER_GEMMS = ("MatMulInteger", "ConvInteger")
 _READ_SIZES = (
     *("Reshape", "Expand", "Tile", "Slice", "Split", "Squeeze", "Unsqueeze", "Pad", "Resize", "Upsample"),
     *(f"Reduce{kind}" for kind in ("Mean", "Sum", "Max", "Min", "Prod", "L1", "L2", "SumSquare", "LogSumExp")),
@@ -23,7 +24,7 @@ _LONGEST_SETTING = 16
 
 class _Weight(NamedTuple):
     constant: str
-    dequantizer: Node | None
+    dequantizer: Qdq | None
 
 
 _Slot = tuple[str, int]
@@ -94,12 +95,12 @@ def _slots(graph: Graph) -> dict[_Slot, _Weight]:
 def _weight_behind(graph: Graph, tensor: str, reader: Node) -> _Weight | None:
     """Single numbers, and integers that are sizes or indices, are structure and not weights."""
     writer = graph.producers.get(tensor)
-    if writer and writer.op in ("Cast", "DequantizeLinear", "QuantizeLinear"):
-        if writer.op != "DequantizeLinear" or writer.inputs[0] not in graph.constants:
-            return _weight_behind(graph, writer.inputs[0], reader)
-        return _Weight(writer.inputs[0], writer)
+    if writer and writer.op in CONVERSION_OPS:
+        if writer.inputs[0] in graph.constants and (dequantizer := dequantizer_of(graph, tensor)):
+            return _Weight(writer.inputs[0], dequantizer)
+        return _weight_behind(graph, writer.inputs[0], reader)
     value = graph.constants.get(tensor)
-    is_weight = value is not None and value.size > 1 and ("float" in value.dtype.name or reader.op in _INTEGER_PRODUCTS)
+    is_weight = value is not None and value.size > 1 and ("float" in value.dtype.name or reader.op in _INTEGER_GEMMS)
     return _Weight(tensor, None) if is_weight else None
 
 
@@ -120,39 +121,31 @@ def _scrambled(case: Case, items: Collection[_Slot | str], seed: int) -> Case:
     return Case(files[0], files[1], feed)
 
 
-def _scale_and_zero(graph: Graph, node: Node, rank: int) -> tuple[np.ndarray, np.ndarray]:
-    scale, zero = (np.asarray(graph.constants.get(name, 0), np.float32) for name in (*node.inputs, "")[1:3])
-    shape = [-1 if axis == node.attributes.get("axis", 1) % max(rank, 1) else 1 for axis in range(rank)]
-    return scale.reshape(shape), zero.reshape(shape)
-
-
-def _is_decodable(graph: Graph, weight: _Weight) -> bool:
-    node = weight.dequantizer
-    return bool(node and node.inputs[1] in graph.constants and not node.attributes.get("block_size")) and (
-        graph.constants[weight.constant].dtype.kind in "iu"
-    )
+def _integer_encoding(graph: Graph, weight: _Weight) -> tuple[np.ndarray, np.ndarray] | None:
+    stored = graph.constants[weight.constant]
+    return weight.dequantizer.broadcast(stored.ndim) if weight.dequantizer and stored.dtype.kind in "iu" else None
 
 
 def _real(graph: Graph, weight: _Weight) -> np.ndarray:
     stored = graph.constants[weight.constant]
-    if not (weight.dequantizer and _is_decodable(graph, weight)):
+    if not (encoding := _integer_encoding(graph, weight)):
         return stored
-    scale, zero = _scale_and_zero(graph, weight.dequantizer, stored.ndim)
+    scale, zero = encoding
     return (stored.astype(np.float32) - zero) * scale
 
 
 def _encoded(graph: Graph, weight: _Weight, real: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
     """Channels' scales and zero points tell of the real weights too, so they are made afresh."""
-    stored, node = graph.constants[weight.constant], weight.dequantizer
-    if node and _is_decodable(graph, weight):
-        (scale, zero), limits = _scale_and_zero(graph, node, stored.ndim), np.iinfo(stored.dtype)
+    stored, dequantizer = graph.constants[weight.constant], weight.dequantizer
+    if dequantizer and (encoding := _integer_encoding(graph, weight)):
+        (scale, zero), limits, inputs = encoding, np.iinfo(stored.dtype), dequantizer.node.inputs
         if scale.size > 1:
-            others = tuple(axis for axis, size in enumerate(scale.shape) if size == 1)
+            others = tuple(axis for axis in range(stored.ndim) if axis != dequantizer.axis % stored.ndim)
             scale = np.maximum(np.abs(real).max(axis=others, keepdims=True), 1e-30) / 127
             if _is_table(zero):
                 zero = np.full_like(zero, (limits.min + limits.max + 1) // 2)
-                yield node.inputs[2], zero.ravel().astype(stored.dtype)
-            yield node.inputs[1], scale.ravel().astype(graph.constants[node.inputs[1]].dtype)
+                yield inputs[2], zero.ravel().astype(stored.dtype)
+            yield inputs[1], scale.ravel().astype(graph.constants[inputs[1]].dtype)
         real = np.clip(np.rint(real.astype(np.float64) / scale) + zero, limits.min, limits.max)
     yield weight.constant, real.astype(stored.dtype)
 

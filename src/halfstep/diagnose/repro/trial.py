@@ -1,15 +1,45 @@
-"""Whether a case shows the symptom."""
+"""Whether a case shows the symptom. Each side runs in a process of its own, so that a crash is a result too."""
 
+import faulthandler
+import gc
 import math
-from dataclasses import dataclass
+import multiprocessing
+import signal
+import sys
+import warnings
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 
+from halfstep.backends.overflow import overflow_ignored
 from halfstep.diagnose.repro.cases import Case
-from halfstep.diagnose.repro.runner import Outcome, Runner
-from halfstep.errors import DataError, ModelError
+from halfstep.errors import DataError, DeviceError, HalfstepError, ModelError, UsageError
+from halfstep.ir.graph import Feed
+from halfstep.runtime.engine import open_engine
+from halfstep.runtime.file import EngineFile
 from halfstep.runtime.fingerprint import distance
+from halfstep.runtime.introspect import target_name
+from halfstep.runtime.target import Target
+from halfstep.timer import collector_paused
 
 _FAINTEST_SHARE = 0.1
 """A smaller case must keep this much of the difference, or it may show some other one."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    outputs: Feed = field(default_factory=dict)
+    crash: str = ""
+    """The exception's type or the signal's name, which stays the same as the model shrinks."""
+    detail: str = ""
+    refusal: HalfstepError | None = None
+    """The device is absent, or its rules forbid the model."""
+    target: str | None = None
+    is_bad_input: bool = False
+
+    @property
+    def failure(self) -> str | None:
+        return f"{self.crash}: {self.detail}" if self.crash else None
 
 
 @dataclass(frozen=True)
@@ -27,6 +57,52 @@ class Symptom:
 
     def is_as_plain_as(self, earlier: "Symptom") -> bool:
         return self.difference > _FAINTEST_SHARE * min(earlier.difference, 100)
+
+
+class Runner:
+    """The process lives until it crashes or `close` is called."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._worker: tuple[BaseProcess, Connection] | None = None
+
+    def run(self, file: EngineFile, feed: Feed) -> Outcome:
+        if not self._can_fork():
+            return _attempt(file, self._target, feed)
+        process, pipe = self._worker = self._worker or self._start()
+        try:
+            pipe.send((file, feed))
+            outcome: Outcome = pipe.recv()
+        except (EOFError, OSError):
+            process.join()
+            code = process.exitcode or 0
+            cause = signal.Signals(-code).name if code < 0 else f"exit status {code}"
+            outcome = Outcome(crash=cause, detail="the process died")
+        if outcome.crash and not outcome.is_bad_input:  # The crash may have left the device unusable.
+            self.close()
+        return outcome
+
+    def close(self) -> None:
+        if self._worker:
+            (process, pipe), self._worker = self._worker, None
+            pipe.close()
+            process.kill()
+            process.join()
+
+    def _can_fork(self) -> bool:
+        """CUDA does not work in the child of a process that has loaded it."""
+        has_cuda = self._target.gpu is not None and "torch" in sys.modules
+        return sys.platform == "linux" and not has_cuda
+
+    def _start(self) -> tuple[BaseProcess, Connection]:
+        context = multiprocessing.get_context("fork")
+        ours, theirs = context.Pipe()
+        process = context.Process(target=_serve, args=(theirs, ours, self._target))
+        # Python warns of forking with threads, but the CPU backend starts its workers afresh in a child.
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning), collector_paused():
+            process.start()
+        theirs.close()
+        return process, ours
 
 
 @dataclass(frozen=True)
@@ -56,3 +132,29 @@ class Judge:
             return None
         found = self.observe(case)
         return found if found.crashes == earlier.crashes and found.difference > self.tolerance else None
+
+
+def _serve(pipe: Connection, parents_end: Connection, target: Target) -> None:
+    gc.freeze()  # Collecting one of the parent's ONNX Runtime sessions would wait for threads that are not here.
+    gc.enable()
+    parents_end.close()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    faulthandler.disable()
+    try:
+        while True:
+            file, feed = pipe.recv()
+            pipe.send(_attempt(file, target, feed))
+    except (EOFError, OSError):
+        return
+
+
+@overflow_ignored()
+def _attempt(file: EngineFile, target: Target, feed: Feed) -> Outcome:
+    try:
+        try:
+            engine = open_engine(file, target)
+        except (DeviceError, UsageError) as refusal:
+            return Outcome(refusal=refusal)
+        return Outcome(engine.run(feed), target=target_name(engine))
+    except Exception as error:
+        return Outcome(crash=type(error).__name__, detail=str(error), is_bad_input=isinstance(error, DataError))

@@ -1,32 +1,33 @@
 """Checks an engine on this machine: each layer against the reference, and the whole against how it ran when built."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import GraphProto
 
 from halfstep import progress
-from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.backends.overflow import overflow_ignored
 from halfstep.backends.reference.backend import read
 from halfstep.findings import Finding
 from halfstep.ir.graph import Feed, Graph
+from halfstep.ir.onnx.bodies import inner_nodes
 from halfstep.layers.kinds import Layer, Network, Segment
-from halfstep.layers.tensor import BF16, BYTES, F8, F16, Tensor
+from halfstep.layers.tensor import BYTES, Tensor
 from halfstep.ops.evaluate import draws_noise
 from halfstep.ops.shapes import default_shapes
+from halfstep.quantize.formats.table import FORMATS, HALVES, format_named, format_of_type
 from halfstep.runtime.accepted_inputs import guessed_feeds
 from halfstep.runtime.engine import Engine
 from halfstep.runtime.findings import user_names
 from halfstep.runtime.fingerprint import SEED, Fingerprint, digest, distance, sketch_outputs, stored_fingerprints
 from halfstep.runtime.introspect import describe_layers, file_of, target_name
 from halfstep.runtime.probe import Probe, Stored
+from halfstep.runtime.target import DEVICES, Target
 from halfstep.runtime.tuning.trials import Trial, departure, isolated
 
-# How far rounding alone may move a whole model's outputs, in per cent.
-_FP32_ALLOWANCE, _HALF_ALLOWANCE, _BF16_ALLOWANCE, _TIPPED_STEPS_ALLOWANCE = 0.1, 2.0, 10.0, 30.0
+_TIPPED_STEPS_ALLOWANCE = 30.0
+"""How far a whole model's outputs may move, in per cent, where a rounding can tip an INT8 step."""
 _NUDGE, _JITTERS = 2.0**-10, 3
 _EXACT_STEPS = frozenset(
     ("core", "load", "literal", "cast", "add", "sub", "mul", "div", "at_least", "at_most", "quantize", "shift_right")
@@ -91,7 +92,7 @@ def verify_engine(engine: Engine, feed: Feed, whole: Feed) -> Verification:
             stored.pop(root, None)
 
     allowance = _allowance(file.graph, probe.network, engine.precision)
-    if allowance is not None and allowance > _FP32_ALLOWANCE:
+    if allowance is not None and allowance > FORMATS["fp32"].device_tolerance:
         allowance = max(allowance, _JITTERS * _jitter(engine, feed, whole))
     error, output = distance(probe.outputs(stored), whole)
     prints = stored_fingerprints(file.metadata.evidence)
@@ -109,21 +110,16 @@ def _departure(layer: Layer, stored: Stored, tf32: bool) -> str:
 
 
 def _allowance(graph: Graph, network: Network, precision: str) -> float | None:
-    ops = {op for node in graph.nodes if node.user_names for op in (node.op, *_inner_ops(node.attributes.values()))}
+    nodes = [node for node in graph.nodes if node.user_names]
+    ops = {node.op for node in nodes} | {inner.op_type for node in nodes for inner in inner_nodes(node)}
     if ops & _UNSTEADY or (ops & _BRANCHES and ops & _THRESHOLDS) or any(map(draws_noise, graph.nodes)):
         return None
-    stores = {tensor.dtype for layer in network.layers for tensor in layer.outputs}
-    if precision == "fp8" or F8 in stores or _can_tip_a_step(network):
+    if _can_tip_a_step(network):
         return _TIPPED_STEPS_ALLOWANCE
-    if BF16 in stores:
-        return _BF16_ALLOWANCE
-    return _HALF_ALLOWANCE if F16 in stores or precision == "tf32" else _FP32_ALLOWANCE
-
-
-def _inner_ops(attributes: Iterable[object]) -> Iterator[str]:
-    for node in (node for each in attributes if isinstance(each, GraphProto) for node in each.node):
-        yield node.op_type
-        yield from _inner_ops(attribute.g for attribute in node.attribute)
+    formats = [format_of_type(tensor.dtype) for layer in network.layers for tensor in layer.outputs]
+    # A half precision shows in the stored types, but TF32 and emulated FP8 do not.
+    formats.append(format_named(None if precision in HALVES else precision))
+    return max(each.device_tolerance for each in formats)
 
 
 def _jitter(engine: Engine, feed: Feed, outputs: Feed) -> float:
@@ -150,8 +146,12 @@ def _against(stored: Fingerprint, engine: Engine, allowance: float | None) -> Ou
         return None
     error, output = distance(stored.outputs, sketch_outputs(engine.run(feed)))
     here = target_name(engine)
-    is_other_arithmetic = stored.target != here and any(each.startswith(DLA) for each in (stored.target, here))
+    is_other_arithmetic = stored.target != here and any(map(_is_simulated, (stored.target, here)))
     return OutputCheck(stored.target, output, error, None if is_other_arithmetic else allowance)
+
+
+def _is_simulated(target: str) -> bool:
+    return any(target.startswith(device) and Target(device).backend.is_simulated for device in DEVICES)
 
 
 def _failures(layers: list[LayerCheck], outputs: tuple[OutputCheck, ...], target: str) -> Iterator[Finding]:

@@ -98,6 +98,8 @@ class Format:
     """Its name in trtexec's flags. None if `export` cannot write it."""
 
     needs_calibration: ClassVar[bool] = False
+    has_scales: ClassVar[bool] = False
+    """Whether it is written with Q and DQ nodes, and not with casts."""
     is_integer: ClassVar[bool] = False
     """Whether its steps are even. A tensor then needs a range, and a layer's error can be repaired by other scales."""
     weighted_only: ClassVar[bool] = False

@@ -21,6 +21,7 @@ _HEADROOM = 2
 
 class Float8(Format):
     needs_calibration = True
+    has_scales = True
     weighted_only = True
 
     def prefers_fp16_storage(self, planning: Planning) -> bool:

@@ -24,6 +24,7 @@ class Int8(Format):
     """A transformer has its attention in the device's fast half, and if that is FP16 its other float tensors too."""
 
     needs_calibration = True
+    has_scales = True
     is_integer = True
 
     def rounds_input(self, decision: Decision) -> bool:

@@ -1,24 +1,34 @@
-"""What one rounding does to a tensor's values, and so what kind of fault it is."""
+"""The kind of a fault: from what a rounding does to a tensor's values, or else from a layer's weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 
+from halfstep.diagnose.diff.alignment import Pair
 from halfstep.diagnose.diff.error_sums import channel_squares
+from halfstep.diagnose.diff.layers import Row
 from halfstep.diagnose.diff.rounding import Rounding
+from halfstep.diagnose.diff.tensor_names import only_converts
 from halfstep.diagnose.figures import Distribution
+from halfstep.ir.graph import Graph, Node
+from halfstep.ir.quantization import FLOAT8, dequantizer_of
 from halfstep.quantize.calibration.histogram import BINS, Histogram, add_counts
+from halfstep.quantize.formats.int8.writing import counts_steps
+from halfstep.quantize.formats.narrow_models import own_precision
+from halfstep.quantize.formats.table import format_named
+from halfstep.quantize.weighted import PRODUCTS, Weighted, as_weighted
 
-FEW_STEPS = 16
+_FEW_STEPS = 16
 """A channel that spans fewer steps than this keeps under four of its eight bits."""
-MANY_CHANNELS = 0.2
+_MANY_CHANNELS = 0.2
 _MOSTLY = 0.5
 _UNUSED_RANGE = 8
 _UNEVEN = 3
 _MUCH_CLIPPED = 0.1
 _BINS_SHOWN = 64
+_FP16 = np.finfo(np.float16)
 
 
 class Cause(NamedTuple):
@@ -28,11 +38,13 @@ class Cause(NamedTuple):
     """Whether healthy tensors often show as much, so that it counts for no more than plain rounding."""
 
 
-class Damage:
+class RoundingStatistics:
+    """What one rounding does to the values of a tensor."""
+
     def __init__(self, rounding: Rounding, channel_axes: Sequence[int]) -> None:
         """`channel_axes` are those that may hold the channels."""
         self._channel_axes = channel_axes
-        self._rounding, self._has_even_steps = rounding, rounding.precision == "int8"
+        self._rounding, self._has_even_steps = rounding, rounding.format.is_integer
         self._counts = np.zeros(BINS, np.int64)
         self._low, self._high = np.inf, -np.inf
         self._values = self._non_zero = self._lost = self._beyond = 0
@@ -101,7 +113,7 @@ class Damage:
         return self._lost / max(self._non_zero, 1)
 
     def _cause_in_halves(self) -> Cause:
-        name, limits = self._rounding.precision.upper(), ml_dtypes.finfo(self._rounding.dtype)
+        name, limits = self._rounding.format.name.upper(), ml_dtypes.finfo(self._rounding.dtype)
         peak = max(self._low, self._high, key=abs)
         if self._beyond:
             share = _per_cent(self._beyond / self._values)
@@ -127,15 +139,15 @@ class Damage:
         covers = f"{steps} {range_text(low, high)}"
         axes = [axis for axis, _ in self._spans]  # An axis whose size changes with the data is a length.
         live = [each[each > 0] for (axis, _), each in self._spans.items() if each.any() and axes.count(axis) == 1]
-        spans = max(live, key=lambda each: np.mean(each < FEW_STEPS), default=np.zeros(0))
-        narrow = spans[spans < FEW_STEPS]
-        if narrow.size and len(narrow) / len(spans) >= MANY_CHANNELS:
+        spans = max(live, key=lambda each: np.mean(each < _FEW_STEPS), default=np.zeros(0))
+        narrow = spans[spans < _FEW_STEPS]
+        if narrow.size and len(narrow) / len(spans) >= _MANY_CHANNELS:
             return Cause(
                 "mixed-ranges",
                 f"has channels of very different size, and {covers}: {len(narrow):,} of {len(spans):,} channels "
-                f"use under {FEW_STEPS} of its 256 levels",
+                f"use under {_FEW_STEPS} of its 256 levels",
             )
-        if self._lost_share > MANY_CHANNELS:
+        if self._lost_share > _MANY_CHANNELS:
             lost = _per_cent(self._lost_share)
             return Cause(
                 "mixed-ranges", f"holds values of very different size, and {covers}: {lost} of them become zero"
@@ -147,7 +159,61 @@ class Damage:
 
     def _plain_rounding(self) -> Cause:
         error = _per_cent(np.sqrt(self._error / (self._signal or 1)))
-        return Cause("sensitive-layer", f"changes by {error} in {self._rounding.precision.upper()}, within its range")
+        return Cause("sensitive-layer", f"changes by {error} in {self._rounding.format.name.upper()}, within its range")
+
+
+def cause_in_layer(pair: Pair, row: Row) -> Cause:
+    """For a layer whose error the rounding of the tensors around it does not explain."""
+    own = f"{row.figures.own:.3g}%"
+    known = {node.op for node in pair.graph_a.nodes}
+    if row.figures.precision == "fp32" and all(node.op in known and not only_converts(node) for node in row.nodes):
+        return Cause("layer-differs", f"is off by {own} given the right inputs, though it rounds nothing")
+    plain = Cause("sensitive-layer", f"is off by {own} in {row.figures.precision.upper()}, given the right inputs")
+    return next(_faults_in_weights(pair, row), plain)
+
+
+def _faults_in_weights(pair: Pair, row: Row) -> Iterator[Cause]:
+    in_a = {node.name: node for node in pair.graph_a.nodes}
+    for node, twin in zip(row.nodes, pair.twins(row.nodes), strict=True):
+        layer = as_weighted(pair.graph_a, in_a[twin.name]) if twin.name in in_a and node.op in PRODUCTS else None
+        precision = own_precision(pair.graph_b, node)
+        if layer and precision == "fp16":
+            yield from _outside_fp16(layer)
+        elif layer and format_named(precision).dtype not in FLOAT8:
+            yield from _uneven(layer, _weight_scale(pair.graph_b, node))
+
+
+def _outside_fp16(layer: Weighted) -> Iterator[Cause]:
+    peaks = np.abs(layer.blocks).max(axis=(2, 3)).ravel()
+    if peaks.max() > _FP16.max:
+        yield Cause("overflow", f"has weights of up to {peaks.max():.3g}, and FP16 ends at {_FP16.max:.0f}")
+    elif faint := np.count_nonzero((peaks > 0) & (peaks < _FP16.smallest_normal)):
+        yield Cause(
+            "underflow",
+            f"has {faint:,} of {len(peaks):,} channels whose weights are all below {_FP16.smallest_normal:.2g}, "
+            "where FP16 runs out of digits",
+        )
+
+
+def _uneven(layer: Weighted, scale: np.ndarray | None) -> Iterator[Cause]:
+    if scale is None or scale.size not in (1, layer.output_channels):
+        return
+    scales = np.broadcast_to(scale.ravel(), layer.output_channels).reshape(layer.groups, -1, 1)
+    steps = np.abs(layer.blocks).max(axis=3) / scales
+    for side, spans in (("output", steps.max(axis=2).ravel()), ("input", steps.max(axis=1).ravel())):
+        narrow = np.count_nonzero((spans > 0) & (spans < _FEW_STEPS))
+        if narrow > _MANY_CHANNELS * len(spans):
+            yield Cause(
+                "mixed-ranges",
+                f"has weights of very different size under one scale: those of {narrow:,} of {len(spans):,} "
+                f"{side} channels use under {_FEW_STEPS} of the 256 levels",
+            )
+
+
+def _weight_scale(graph: Graph, node: Node) -> np.ndarray | None:
+    """None too if a plan has folded the input's channel scales into the weights, which are then not A's."""
+    dequantizer = dequantizer_of(graph, node.inputs[1])
+    return None if dequantizer is None or counts_steps(graph, node.inputs[0]) else dequantizer.scale
 
 
 def _per_cent(share: float) -> str:
