@@ -180,7 +180,7 @@ def test_quiet_stretches_of_a_signal_are_not_counted_as_channels(length):
     model = net.model(net.LpNormalization(net.Conv(x, net.weight(8, 8, 1)), axis=1))
     data = noise(8, shape=(8, 400))
     data["x"][..., 100:] *= 0.01
-    engine = int8(model, data, layer_precision="*=int8", no_check=True)
+    engine = int8(model, data, layer_precision="*=int8")
     evidence = [culprit.evidence for culprit in diff(model, engine, data).culprits]
     assert evidence
     assert not any("400 channels" in each for each in evidence)

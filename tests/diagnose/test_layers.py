@@ -102,6 +102,14 @@ def renamed(model):
     return model
 
 
+@pytest.mark.parametrize("suffix", ["/before_relu", "/in_steps"])
+def test_a_models_tensor_is_compared_though_it_is_named_like_a_plans(suffix):
+    model = chain(depth=2)
+    name = model.graph.node[1].output[0]
+    model.graph.node[1].output[0] = model.graph.node[2].input[0] = name + suffix
+    assert by_name(diff(model, int8(model)))["conv0"].tensor == name + suffix
+
+
 def test_tensors_are_paired_by_their_nodes_when_renamed():
     result = diff(classifier(), renamed(classifier()), samples(8))
     assert [layer.own for layer in result.layers] == [0, 0]

@@ -50,7 +50,7 @@ def cnn():
     )
 
 
-def test_only_dense_products_are_fp8_and_the_rest_say_why():
+def test_only_dense_gemms_are_fp8_and_the_rest_say_why():
     plan, explicit = narrow(cnn(), "fp8")
 
     weighted = ("to_stem", "to_dense", "to_each", "to_y")
@@ -111,7 +111,7 @@ def planned_for_a_card(graph):
     return Planner(graph, calibrate(graph, [feed_for(graph)]), fast_half="fp16").plan("int8")
 
 
-def test_on_a_card_what_an_int8_transformer_leaves_in_float_is_fp16():
+def test_on_a_gpu_what_an_int8_transformer_leaves_in_float_is_fp16():
     graph = transformer()
     plan = planned_for_a_card(graph)
     explicit = apply_plan(graph, plan)
@@ -122,7 +122,7 @@ def test_on_a_card_what_an_int8_transformer_leaves_in_float_is_fp16():
     assert narrow(graph)[0].storage == "fp32"
 
 
-def test_on_a_processor_with_bf16_only_the_attention_of_an_int8_transformer_takes_it():
+def test_on_a_cpu_with_bf16_only_the_attention_of_an_int8_transformer_takes_it():
     graph = transformer()
     planner = Planner(graph, calibrate(graph, [feed_for(graph)]), fast_half="bf16")
     plan = planner.plan("int8")
@@ -163,7 +163,7 @@ def test_it_stays_fp32_if_a_tensor_nears_an_end_of_fp16(size):
 
 
 @pytest.mark.parametrize("precision", ["int8", "fp8"])
-def test_it_stays_fp32_if_a_mask_that_calibration_never_met_reaches_a_product(precision):
+def test_it_stays_fp32_if_a_mask_that_calibration_never_met_reaches_a_gemm(precision):
     net = Net()
     x, keep = net.input("x", [2, 6, 32]), net.input("keep", [2, 6, 1])
     hidden = net.LayerNormalization(net.MatMul(x, net.weight(32, 32)), np.ones(32, np.float32))

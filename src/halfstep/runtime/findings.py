@@ -75,9 +75,8 @@ def engine_findings(compiler: Compiler, layers: Sequence[Layer]) -> Iterator[Fin
     metadata, backend = compiler.file.metadata, compiler.backend
     precision = metadata.precision
     yield from _build_findings(metadata)
-    if backend.is_simulated:
-        yield from backend.findings(layers)
-    elif precision not in backend.fast_precisions:
+    yield from backend.findings(layers)
+    if not backend.is_simulated and precision not in backend.fast_precisions:
         yield Finding(
             "no-native-precision",
             f"This device has no {precision.upper()} arithmetic, so there is no speed-up to be had. "

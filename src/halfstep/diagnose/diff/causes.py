@@ -14,11 +14,12 @@ from halfstep.diagnose.diff.tensor_names import only_converts
 from halfstep.diagnose.figures import Distribution
 from halfstep.ir.graph import Graph, Node
 from halfstep.ir.quantization import FLOAT8, dequantizer_of
+from halfstep.ops.operators import op_of
 from halfstep.quantize.calibration.histogram import BINS, Histogram, add_counts
 from halfstep.quantize.formats.int8.writing import counts_steps
 from halfstep.quantize.formats.narrow_models import own_precision
 from halfstep.quantize.formats.table import format_named
-from halfstep.quantize.weighted import PRODUCTS, Weighted, as_weighted
+from halfstep.quantize.weighted import Weighted, as_weighted
 
 _FEW_STEPS = 16
 """A channel that spans fewer steps than this keeps under four of its eight bits."""
@@ -175,7 +176,7 @@ def cause_in_layer(pair: Pair, row: Row) -> Cause:
 def _faults_in_weights(pair: Pair, row: Row) -> Iterator[Cause]:
     in_a = {node.name: node for node in pair.graph_a.nodes}
     for node, twin in zip(row.nodes, pair.twins(row.nodes), strict=True):
-        layer = as_weighted(pair.graph_a, in_a[twin.name]) if twin.name in in_a and node.op in PRODUCTS else None
+        layer = as_weighted(pair.graph_a, in_a[twin.name]) if twin.name in in_a and op_of(node).has_weights else None
         precision = own_precision(pair.graph_b, node)
         if layer and precision == "fp16":
             yield from _outside_fp16(layer)

@@ -7,14 +7,13 @@ import numpy as np
 
 from halfstep.ir.graph import Feed, Graph, Node, TensorSpec
 from halfstep.measure.accuracy.divergence import channel_axes
+from halfstep.ops.operators import op_of
 
 _RUINED = 1e4
 """The squared relative error that stands for NaN, infinity or another shape."""
 _FLOOR = 1e-12
 _FAINT = 1e-4
 """A channel with less than this share of the median's energy is all but dead, and its relative error says little."""
-_CHANNELS_FIRST = ("Conv", "ConvTranspose", "BatchNormalization", "InstanceNormalization", "GroupNormalization")
-_CHANNELS_LAST = ("LayerNormalization", "RMSNormalization", "Gemm", "LSTM", "GRU", "RNN")
 _MOVE_AXES = ("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Gather", "Einsum", "MatMul", "Shape", "Size")
 _MOST_STEPS = 8
 
@@ -188,7 +187,4 @@ def channel_axis(graph: Graph, tensor: str) -> int | None:
 
 
 def _axis_of(graph: Graph, node: Node) -> int | None:
-    if node.op in _CHANNELS_FIRST or node.op.endswith("Pool"):
-        return 1
-    has_weights = node.op == "MatMul" and node.inputs[1] in graph.constants
-    return -1 if has_weights or node.op in _CHANNELS_LAST else None
+    return -1 if node.op == "MatMul" and node.inputs[1] in graph.constants else op_of(node).channel_axis

@@ -10,6 +10,7 @@ from halfstep.diagnose.diff.tensor_names import Meaning, names_in_a, only_conver
 from halfstep.ir.graph import Graph, Node, Shape
 from halfstep.ir.quantization import parse_qdq
 from halfstep.layers.tensor import F32
+from halfstep.ops.operators import op_of
 from halfstep.ops.shapes import infer
 from halfstep.ops.types import Inferred
 from halfstep.quantize.formats.base import Format
@@ -130,7 +131,7 @@ def _readers(graph: Graph, tensor: str) -> Iterator[Node]:
     for node in graph.consumers.get(tensor, ()):
         if _is_plumbing(node) and node.inputs[0] == tensor:
             yield from _readers(graph, node.outputs[0])
-        elif node.op not in ("Shape", "Size"):
+        elif not op_of(node).reads_only_shapes:
             yield node
 
 

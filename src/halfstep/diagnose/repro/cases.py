@@ -11,6 +11,7 @@ from halfstep.ir.graph import Feed, Graph, Node, Shape, TensorSpec
 from halfstep.ir.lazy import cached_property
 from halfstep.ir.structure import without_dead_nodes
 from halfstep.lowering.lower import Lowerer
+from halfstep.ops.operators import op_of
 from halfstep.ops.shapes import infer
 from halfstep.ops.types import Inferred
 from halfstep.runtime.file import EngineFile, Metadata
@@ -105,7 +106,7 @@ class Case:
 
 def _cut(graph: Graph, inferred: Inferred, given: Mapping[str, np.ndarray], outputs: list[str]) -> Graph:
     """What follows from the inputs' shapes alone becomes a constant, so that it keeps no earlier tensor alive."""
-    shapes = {node.outputs[0] for node in graph.nodes if node.op in ("Shape", "Size")} & inferred.values.keys()
+    shapes = {node.outputs[0] for node in graph.nodes if op_of(node).reads_only_shapes} & inferred.values.keys()
     known = {*given, *shapes}
     nodes = tuple(
         replace(node, outputs=tuple(f"{name}/unused" if name in known else name for name in node.outputs))

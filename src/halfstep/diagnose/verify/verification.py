@@ -15,6 +15,7 @@ from halfstep.ir.onnx.bodies import inner_nodes
 from halfstep.layers.kinds import Layer, Network, Segment
 from halfstep.layers.tensor import BYTES, Tensor
 from halfstep.ops.evaluate import draws_noise
+from halfstep.ops.operators import OPS
 from halfstep.ops.shapes import default_shapes
 from halfstep.quantize.formats.table import FORMATS, HALVES, format_named, format_of_type
 from halfstep.runtime.accepted_inputs import guessed_feeds
@@ -23,7 +24,7 @@ from halfstep.runtime.findings import user_names
 from halfstep.runtime.fingerprint import SEED, Fingerprint, digest, distance, sketch_outputs, stored_fingerprints
 from halfstep.runtime.introspect import describe_layers, file_of, target_name
 from halfstep.runtime.probe import Probe, Stored
-from halfstep.runtime.target import DEVICES, Target
+from halfstep.runtime.target import SIMULATOR
 from halfstep.runtime.tuning.trials import Trial, departure, isolated
 
 _TIPPED_STEPS_ALLOWANCE = 30.0
@@ -32,10 +33,6 @@ _NUDGE, _JITTERS = 2.0**-10, 3
 _EXACT_STEPS = frozenset(
     ("core", "load", "literal", "cast", "add", "sub", "mul", "div", "at_least", "at_most", "quantize", "shift_right")
 )
-_UNSTEADY = frozenset(
-    ("ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "NonZero", "Unique", "Hardmax", "Sign", "Round")
-)
-"""Operators through which one rounding can change an output altogether."""
 _BRANCHES = frozenset(("If", "Loop"))
 _THRESHOLDS = frozenset(("Less", "LessOrEqual", "Greater", "GreaterOrEqual"))
 
@@ -112,7 +109,8 @@ def _departure(layer: Layer, stored: Stored, tf32: bool) -> str:
 def _allowance(graph: Graph, network: Network, precision: str) -> float | None:
     nodes = [node for node in graph.nodes if node.user_names]
     ops = {node.op for node in nodes} | {inner.op_type for node in nodes for inner in inner_nodes(node)}
-    if ops & _UNSTEADY or (ops & _BRANCHES and ops & _THRESHOLDS) or any(map(draws_noise, graph.nodes)):
+    is_discontinuous = any(name in OPS and OPS[name].is_discontinuous for name in ops)
+    if is_discontinuous or (ops & _BRANCHES and ops & _THRESHOLDS) or any(map(draws_noise, graph.nodes)):
         return None
     if _can_tip_a_step(network):
         return _TIPPED_STEPS_ALLOWANCE
@@ -146,12 +144,8 @@ def _against(stored: Fingerprint, engine: Engine, allowance: float | None) -> Ou
         return None
     error, output = distance(stored.outputs, sketch_outputs(engine.run(feed)))
     here = target_name(engine)
-    is_other_arithmetic = stored.target != here and any(map(_is_simulated, (stored.target, here)))
+    is_other_arithmetic = stored.target != here and any(each.startswith(SIMULATOR) for each in (stored.target, here))
     return OutputCheck(stored.target, output, error, None if is_other_arithmetic else allowance)
-
-
-def _is_simulated(target: str) -> bool:
-    return any(target.startswith(device) and Target(device).backend.is_simulated for device in DEVICES)
 
 
 def _failures(layers: list[LayerCheck], outputs: tuple[OutputCheck, ...], target: str) -> Iterator[Finding]:

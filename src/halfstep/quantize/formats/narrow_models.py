@@ -2,7 +2,7 @@
 
 from halfstep.ir.graph import Graph, Node
 from halfstep.ir.quantization import PRECISION_OF, WIDENING_OPS, dequantizer_of
-from halfstep.quantize.weighted import PRODUCTS
+from halfstep.ops.operators import op_of
 
 _INTEGER_GEMMS = frozenset({"MatMulInteger", "ConvInteger", "QLinearConv", "QLinearMatMul"})
 
@@ -11,7 +11,7 @@ def is_quantised(graph: Graph) -> bool:
     """Whether another tool has already decided which layers run in integers."""
     return any(
         node.op in _INTEGER_GEMMS
-        or (node.op in PRODUCTS and all(dequantizer_of(graph, name) for name in node.inputs[:2]))
+        or (op_of(node).has_weights and all(dequantizer_of(graph, name) for name in node.inputs[:2]))
         for node in graph.nodes
     )
 
@@ -20,7 +20,7 @@ def own_precision(graph: Graph, node: Node) -> str | None:
     """The narrow format that the model gives a convolution's or a GEMM's weights, if any."""
     if node.op in _INTEGER_GEMMS:
         return "int8"
-    if node.op not in PRODUCTS or node.domain:
+    if not op_of(node).has_weights:
         return None
     name = node.inputs[1]
     is_dequantised = dequantizer_of(graph, name) is not None

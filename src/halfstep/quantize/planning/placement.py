@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from enum import Enum, auto
 
 from halfstep.ir.graph import Node
+from halfstep.ops.operators import op_of
 from halfstep.quantize.formats.base import Placement
 from halfstep.quantize.formats.table import format_named
 from halfstep.quantize.plan import Decision
@@ -58,7 +59,7 @@ class _Placer:
         wishes = {
             node: self._wish(node, tensor)
             for node in self.graph.consumers.get(tensor, [])
-            if self.structure.is_stored_for(node, tensor) and node.op not in ("Shape", "Size")
+            if self.structure.is_stored_for(node, tensor) and not op_of(node).reads_only_shapes
         }
         made = {self._precision(node) for node, wish in wishes.items() if wish in (_Wish.PREFER, _Wish.MUST)}
         if tensor in self.structure.outputs or any(

@@ -1,6 +1,6 @@
 """Decide each node's precision, and say why wherever it is not the one asked for."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import replace
 from typing import Self
@@ -44,9 +44,10 @@ class Planner:
         scheme: str | None = None,
         overrides: Mapping[str, str] | None = None,
         fast_half: str = "",
+        constrain: Callable[[Plan, Structure], Plan] = lambda plan, _: plan,
     ) -> None:
-        """`fast_half` is the 16-bit format that the device multiplies quickly, if any."""
-        self.fast_half = fast_half
+        """`fast_half` and `constrain` are the device's, as its `Backend` gives them."""
+        self.fast_half, self.constrain = fast_half, constrain
         self.structure = Structure(graph)
         self.statistics = statistics
         self.calibrator = check_choice("--calibrator", calibrator or DEFAULT_CALIBRATOR, CALIBRATORS)
@@ -74,7 +75,7 @@ class Planner:
             adjustments or Adjustments(),
             self.memo,
         )
-        return _Decider(self, planning).plan()
+        return self.constrain(_Decider(self, planning).plan(), self.structure)
 
 
 class _Decider:

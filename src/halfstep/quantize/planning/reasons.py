@@ -1,9 +1,9 @@
 """What keeps a layer out of any narrow precision, in words. An empty string means that nothing does."""
 
+from halfstep.ops.operators import op_of
 from halfstep.quantize.formats.table import format_named
 from halfstep.quantize.planning.roles import Role
 from halfstep.quantize.planning.structure import Layer, Structure
-from halfstep.quantize.weighted import PRODUCTS
 
 
 def why_exact_input_is_needed(structure: Structure, layer: Layer) -> str:
@@ -31,7 +31,7 @@ def why_layer_reads_floats(structure: Structure, layer: Layer, precision: str) -
     if layer.role is Role.NORMALISATION:
         return "normalisation reads floats, and keeps its statistics in FP32"
     if layer.role is Role.OTHER:
-        if node.op in PRODUCTS:
+        if op_of(node).has_weights:
             return "only a product of an untransposed input with constant FP32 weights is narrowed"
         return f"{node.op} has no {name} form"
     if structure.features.isdisjoint(name for member in layer.nodes for name in member.inputs):
