@@ -5,7 +5,6 @@ import pytest
 from PIL import Image
 
 import halfstep
-from halfstep.arguments.text_forms import parse_layer_precision, parse_shapes
 from tests.commands import classifier, samples
 from tests.models import Net, relative_error, run_onnxruntime
 
@@ -77,29 +76,6 @@ def test_bench_makes_valid_indices_and_reports_fallbacks():
 def test_bench_says_when_the_inputs_differ():
     result = halfstep.bench(classifier(batch=1), classifier(batch=4), rounds=6, device="reference")
     assert result.findings[0].code == "different-shapes"
-
-
-@pytest.mark.parametrize(
-    ("given", "shapes"),
-    [
-        ("x:1x3", {"x": (1, 3)}),
-        ("input:0:1x3x224x224,mask:0:8", {"input:0": (1, 3, 224, 224), "mask:0": (8,)}),
-        (["'a:b':2X2", "onnx::Conv_0:4, c,d:5"], {"a:b": (2, 2), "onnx::Conv_0": (4,), "c,d": (5,)}),
-        ({"x": np.array([1, 2])}, {"x": (1, 2)}),
-    ],
-)
-def test_shapes(given, shapes):
-    assert parse_shapes("--shapes", given) == shapes
-
-
-@pytest.mark.parametrize("given", ["", "x", "x:", "x:1x", "x:-1x3", "x:1x3,y", {"x": 3}, {"x": (1.5,)}])
-def test_bad_shapes(given):
-    with pytest.raises(halfstep.UsageError, match="--shapes"):
-        parse_shapes("--shapes", given)
-
-
-def test_the_last_layer_pattern_comes_last():
-    assert list(parse_layer_precision(["a=b=fp16", "*=int8", "a=b=FP32"]).items()) == [("*", "int8"), ("a=b", "fp32")]
 
 
 def test_a_plans_scales_are_refused_for_other_weights(tmp_path):

@@ -12,7 +12,6 @@ from halfstep.arguments.engines import ModelLike, Source, for_importers, make_ta
 from halfstep.arguments.options import PipelineOptions
 from halfstep.arguments.task import find_task
 from halfstep.arguments.text_forms import parse_layer_precision, parse_shapes
-from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.build.check.checked_build import CheckedBuild
 from halfstep.data.dataset import Dataset
 from halfstep.deadline import until
@@ -26,7 +25,6 @@ from halfstep.quantize.calibration.calibrate import calibrate
 from halfstep.quantize.calibration.calibrators import CALIBRATORS
 from halfstep.quantize.calibration.statistics import Statistics
 from halfstep.quantize.plan import SCHEMES, Plan
-from halfstep.quantize.planning.dla import DlaPlanner
 from halfstep.quantize.planning.overrides import match_overrides
 from halfstep.quantize.planning.plan_check import tied_to_weights
 from halfstep.quantize.planning.planner import Planner
@@ -140,14 +138,9 @@ class Builder:
         return statistics
 
     def planner(self, statistics: Statistics | None) -> Planner:
-        kind = DlaPlanner if self.target.device == DLA else Planner
-        return kind(
-            self.graph,
-            statistics,
-            self.calibrator,
-            self.options["scheme"],
-            self.overrides,
-            self.target.backend.fast_half(),
+        backend, scheme = self.target.backend, self.options["scheme"]
+        return Planner(
+            self.graph, statistics, self.calibrator, scheme, self.overrides, backend.fast_half(), backend.constrain
         )
 
     def build_checked(

@@ -34,7 +34,7 @@ def annotations_for(
 ) -> list[Annotations]:
     """Images are found by name. Samples without names follow the order of the file's images."""
     try:
-        objects: dict[Any, list[Any]] = {_image_id(image["id"]): [] for image in content["images"]}
+        objects: dict[int | str, list[Any]] = {_image_id(image["id"]): [] for image in content["images"]}
         if len(objects) < len(content["images"]):
             raise ValueError("two images have the same id")
         for entry in content["annotations"]:
@@ -86,15 +86,15 @@ def _listed_size(image: Mapping[str, Any]) -> tuple[int, int] | None:
     return (width, height) if min(width, height) > 0 else None
 
 
-def _image_id(written: Any) -> int | str:
+def _image_id(written: object) -> int | str:
     """Converters write 7, 7.0 and "7" for one image."""
     number = written if isinstance(written, int) else as_index(str(written))
     return str(written) if number is None else number
 
 
-def _ids_of(files: Sequence[str], images: Sequence[Any], path: Path) -> list[Any]:
+def _ids_of(files: Sequence[str], images: Sequence[Any], path: Path) -> list[int | str]:
     index = FileIndex(files)
-    ids: dict[str, Any] = {}
+    ids: dict[str, int | str] = {}
     for image in images:
         if file := index.find(image["file_name"]):
             if file in ids:
@@ -109,7 +109,7 @@ def _ids_of(files: Sequence[str], images: Sequence[Any], path: Path) -> list[Any
 
 
 def _annotations(
-    image_id: Any, objects: Sequence[Any], categories: tuple[int, ...], size: tuple[int, int] | None
+    image_id: int | str, objects: Sequence[Any], categories: tuple[int, ...], size: tuple[int, int] | None
 ) -> Annotations:
     boxes = np.array([entry["bbox"] for entry in objects], np.float64).reshape(len(objects), 4)
     if not np.isfinite(boxes).all():

@@ -56,7 +56,7 @@ class Batch:
         }
 
     @property
-    def labels(self) -> Any:
+    def labels(self) -> np.ndarray | list[Any] | None:
         """An array of class indices, a list of any other labels (`Annotations`, arrays), or None."""
         labels = [sample.label for sample in self.samples]
         if labels[0] is None:

@@ -64,7 +64,7 @@ class Recipe:
             raise UsageError("--crop and --letterbox exclude each other. Give one of them.")
         return replace(self, **(given | self._refit(given, letterbox) | self._units(given)))
 
-    def _refit(self, given: Mapping[str, Any], letterbox: bool | None) -> dict[str, Any]:
+    def _refit(self, given: Mapping[str, object], letterbox: bool | None) -> dict[str, Any]:
         if "crop" in given:
             return {"fit": "crop"}
         if letterbox or (self.fit == "letterbox" and letterbox is None):
@@ -99,7 +99,7 @@ def _parsed(values: Mapping[str, Any]) -> dict[str, Any]:
     return parsed
 
 
-def _size(value: Any, name: str) -> Size:
+def _size(value: object, name: str) -> Size:
     form = f"a side such as 256, or height x width such as 480x640, up to {_LARGEST_SIDE}"
     sides = _numbers(value, name, (1, 2), form)
     if not all(side.is_integer() and 1 <= side <= _LARGEST_SIDE for side in sides):
@@ -107,7 +107,7 @@ def _size(value: Any, name: str) -> Size:
     return int(sides[0]) if len(sides) == 1 else tuple(map(int, sides))
 
 
-def _numbers(value: Any, name: str, counts: Sequence[int], form: str) -> tuple[float, ...]:
+def _numbers(value: object, name: str, counts: Sequence[int], form: str) -> tuple[float, ...]:
     parts: Any = re.split(r"[\sxX,;]+", value.strip(" ()[]")) if isinstance(value, str) else value
     try:
         numbers = tuple(map(float, parts if hasattr(parts, "__len__") else [parts]))

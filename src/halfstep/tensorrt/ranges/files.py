@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from halfstep.arguments.options import TensorRanges
 from halfstep.errors import DataError, OutputError, UsageError
 from halfstep.files import write_text
 from halfstep.text import decode_text, parse_json, read_bytes
@@ -66,7 +67,7 @@ def read_ranges(path: str | os.PathLike[str]) -> Ranges:
     return ranges
 
 
-def given_ranges(ranges: Mapping[str, Any]) -> Ranges:
+def given_ranges(ranges: TensorRanges) -> Ranges:
     """Each is a magnitude, or a minimum and a maximum as `setDynamicRange` takes them."""
     if not isinstance(ranges, Mapping) or not ranges:
         raise UsageError("`ranges` must map tensor names to (min, max) or to a magnitude. Give at least one.")
