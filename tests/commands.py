@@ -35,10 +35,10 @@ def write_workspace(folder):
 def pretend_speeds(monkeypatch, **milliseconds):
     """Make `optimize` see these times by candidate. Any other candidate is too slow to matter."""
 
-    def time_entrants(entrants, feeds, **_):
-        return [Timing([1, 1], [[milliseconds.get(each.name, 99) / 1000]] * 30) for each in entrants]
+    def time_engines(engines, feeds, **_):
+        return [Timing([1, 1], [[milliseconds.get(each.name, 99) / 1000]] * 30) for each in engines]
 
-    monkeypatch.setattr("halfstep.search.search.time_entrants", time_entrants)
+    monkeypatch.setattr("halfstep.search.timing.time_engines", time_engines)
 
 
 @dataclass

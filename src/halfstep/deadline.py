@@ -15,7 +15,7 @@ class OutOfTimeError(Exception):
 
 @contextmanager
 def until(deadline: float) -> Iterator[None]:
-    """Inside, every loop that shows progress stops with `OutOfTimeError` once the deadline has passed."""
+    """The deadline for each `check_time` inside, and so for the tuning, timing and scoring that call it."""
     token = _deadline.set(min(deadline, _deadline.get()))
     try:
         yield
@@ -23,8 +23,9 @@ def until(deadline: float) -> Iterator[None]:
         _deadline.reset(token)
 
 
-def check_time() -> None:
-    if time.monotonic() > _deadline.get():
+def check_time(deadline: float = math.inf) -> None:
+    """Marks a place where work may stop: it raises once `deadline`, or that of an enclosing `until`, has passed."""
+    if time.monotonic() > min(deadline, _deadline.get()):
         raise OutOfTimeError
 
 

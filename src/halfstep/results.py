@@ -15,7 +15,7 @@ from halfstep.measure.figures import (
     Profile,
     SpeedComparison,
 )
-from halfstep.measure.verdicts import Budget
+from halfstep.measure.statistics import Budget
 
 if TYPE_CHECKING:
     import numpy as np

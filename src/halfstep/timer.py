@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from halfstep import progress
+from halfstep.deadline import check_time
 
 Call = Callable[[], object]
 Clock = Callable[[], float]
@@ -59,6 +60,7 @@ def time_interleaved(
             rounds = max(min_rounds, min(int(seconds / round_s), _MAX_ROUNDS))
             rounds += -rounds % len(calls)
         for index in progress.track(range(rounds), "Timing"):
+            check_time()
             for place in range(len(calls)):
                 rival = (index + place) % len(calls)
                 timings[rival].rounds.append([_time(calls[rival], clock) for _ in range(counts[rival])])
@@ -85,7 +87,7 @@ _pauses: list[None] = []
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Only the thread that turned it off touches it again, or two could leave it off for ever."""
+    """Pause the garbage collector. Only the thread that paused it resumes it, or two could leave it off for ever."""
     if not gc.isenabled():
         yield
         return
@@ -99,7 +101,7 @@ def collector_paused() -> Iterator[None]:
 
 
 def _resume_collector() -> None:
-    """The thread that paused it does not exist in a forked child."""
+    """The thread that paused the garbage collector does not exist in a forked child."""
     if _pauses:
         _pauses.clear()
         gc.freeze()  # The pause may be what keeps the child from collecting its parent's garbage.

@@ -141,7 +141,7 @@ def test_a_plan_is_obeyed():
 
 def test_nothing_is_written_if_no_repair_helps(monkeypatch, tmp_path):
     model, data = two_heads()
-    monkeypatch.setattr(Mender, "_widen", lambda self, draft, widths: draft)
+    monkeypatch.setattr(Mender, "_widen", lambda self, plan, widths: plan)
     with pytest.raises(halfstep.ModelError, match="no repair mends it"):
         build(model, data, output=tmp_path / "e.onnx")
     assert not list(tmp_path.iterdir())

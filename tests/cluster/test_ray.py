@@ -23,7 +23,7 @@ ray = pytest.importorskip("ray")
 
 from ray.cluster_utils import Cluster  # noqa: E402
 
-from halfstep.cluster import dispatch, parcels, worker  # noqa: E402
+from halfstep.cluster import dispatch, serialization, worker  # noqa: E402
 
 ROOT = Path(__file__).parents[2]
 TASK = """
@@ -70,8 +70,10 @@ def second_node(cluster):
 def answers(monkeypatch):
     """The name of the job of each task that a worker did."""
     monkeypatch.setattr(dispatch, "_PATIENCE_S", 120)
-    names, pace = [], dispatch._Shift._pace
-    monkeypatch.setattr(dispatch._Shift, "_pace", lambda self, *rest: (names.append(self._job.name), pace(self, *rest)))
+    names, pace = [], dispatch._RunningJob._pace
+    monkeypatch.setattr(
+        dispatch._RunningJob, "_pace", lambda self, *rest: (names.append(self._job.name), pace(self, *rest))
+    )
     return names
 
 
@@ -119,7 +121,10 @@ def test_scales_scores_and_the_search_are_those_of_one_process_even_if_a_node_di
         return file_of(result.engine).metadata.plan, result.chosen, result.samples, scores
 
     alone = figures()
-    node, collect = second_node(HALFSTEP_ISA="generic", HALFSTEP_CACHE=str(tmp_path / "own")), dispatch._Shift._collect
+    node, collect = (
+        second_node(HALFSTEP_ISA="generic", HALFSTEP_CACHE=str(tmp_path / "own")),
+        dispatch._RunningJob._collect,
+    )
 
     def kill_while_scoring(self, task):
         if answers.count("Measuring layers") and answers[-3:] == ["Scoring"] * 3 and node in cluster.worker_nodes:
@@ -127,7 +132,7 @@ def test_scales_scores_and_the_search_are_those_of_one_process_even_if_a_node_di
             monkeypatch.setattr(dispatch, "_PATIENCE_S", 3)
         return collect(self, task)
 
-    monkeypatch.setattr(dispatch._Shift, "_collect", kill_while_scoring)
+    monkeypatch.setattr(dispatch._RunningJob, "_collect", kill_while_scoring)
     assert figures(ray=cluster.address) == alone
     assert alone[1] == "int8" and not cluster.worker_nodes and not ray.is_initialized()
     assert set(answers) == {"Calibration", "Measuring layers", "Scoring"}
@@ -136,11 +141,11 @@ def test_scales_scores_and_the_search_are_those_of_one_process_even_if_a_node_di
 def test_a_worker_without_the_drivers_instruction_set_declines(monkeypatch):
     from tests.engines import engine_of
 
-    blueprint = parcels.Blueprint.of(engine_of(classifier()))
+    spec = serialization.EngineSpec.of(engine_of(classifier()))
     monkeypatch.setenv("HALFSTEP_ISA", "")
     monkeypatch.setattr(worker, "current_isa", lambda: type("Isa", (), {"name": "older"}))
-    with pytest.raises(parcels.UnfitError, match=f"lacks {blueprint.isa}"):
-        worker._replica(blueprint)
+    with pytest.raises(serialization.UnfitError, match=f"lacks {spec.isa}"):
+        worker._replica(spec)
 
 
 def answer_as_a_web_server(server):

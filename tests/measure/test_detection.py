@@ -3,7 +3,7 @@ import pytest
 
 from halfstep.data.coco import Annotations
 from halfstep.measure.accuracy.detection import Detection
-from halfstep.measure.verdicts import judge
+from halfstep.measure.statistics import judge
 from halfstep.tasks.task import Detections
 
 pytest.importorskip("pycocotools")

@@ -5,7 +5,7 @@ import pytest
 
 from halfstep.ir.graph import TensorSpec
 from halfstep.measure.accuracy.divergence import Divergence
-from halfstep.measure.verdicts import judge
+from halfstep.measure.statistics import judge
 
 
 def diverge(baseline, rival):

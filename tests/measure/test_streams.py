@@ -6,7 +6,7 @@ import pytest
 
 import halfstep
 from halfstep.errors import DataError, UsageError
-from halfstep.measure.entrants import Entrant
+from halfstep.measure.named_engines import NamedEngine
 from halfstep.measure.speed import streams
 from halfstep.report.terminal import terminal_text
 from tests.commands import classifier
@@ -14,8 +14,8 @@ from tests.commands import classifier
 FEED = {"x": np.zeros(1)}
 
 
-def entrant(run):
-    return Entrant("engine", SimpleNamespace(run=run))
+def named(run):
+    return NamedEngine("engine", SimpleNamespace(run=run))
 
 
 def test_throughput_is_the_sum_of_the_streams_rates(monkeypatch):
@@ -25,7 +25,7 @@ def test_throughput_is_the_sum_of_the_streams_rates(monkeypatch):
     def taking(seconds):
         return lambda feed: setattr(clock, "now", getattr(clock, "now", 0) + seconds)
 
-    slow, fast = streams.time_under_load([entrant(taking(0.25)), entrant(taking(2**-7))], [FEED] * 2, 3, rounds=2)
+    slow, fast = streams.time_under_load([named(taking(0.25)), named(taking(2**-7))], [FEED] * 2, 3, rounds=2)
     assert (slow.latency.median, fast.latency.median) == (0.25, 2**-7)
     assert (slow.pace.round_medians, fast.pace.median) == (pytest.approx([0.25 / 3] * 2), pytest.approx(2**-7 / 3))
 
@@ -38,7 +38,7 @@ def test_calls_overlap_and_each_has_its_own_inputs():
             seen.add(id(feed["x"]))
             together.wait()
 
-    streams.time_under_load([entrant(run)], [FEED], 3, rounds=1)
+    streams.time_under_load([named(run)], [FEED], 3, rounds=1)
     assert len(seen) == 3
 
 
@@ -50,7 +50,7 @@ def test_one_streams_error_stops_them_all():
             raise DataError("Bad index.")
 
     with pytest.raises(DataError, match="Bad index"):
-        streams.time_under_load([entrant(run)], [FEED], 4, rounds=1)
+        streams.time_under_load([named(run)], [FEED], 4, rounds=1)
 
 
 def test_bench_shares_out_the_cores_and_gives_an_interval(monkeypatch, tmp_path):

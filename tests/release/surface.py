@@ -21,7 +21,7 @@ from halfstep.ir.graph import TensorSpec
 from halfstep.measure.accuracy.classification import Classification
 from halfstep.measure.accuracy.detection import Detection
 from halfstep.measure.speed import latency
-from halfstep.measure.verdicts import Budget, Verdict
+from halfstep.measure.statistics import Budget, Verdict
 from halfstep.quantize.calibration.calibrators import CALIBRATORS
 from halfstep.quantize.formats.table import PRECISIONS
 from halfstep.quantize.plan import SCHEMES

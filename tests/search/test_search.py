@@ -8,12 +8,11 @@ import pytest
 import halfstep
 from halfstep.backends.cpu.backend import CpuBackend
 from halfstep.backends.cpu.runtime.program import CpuProgram
-from halfstep.build.repair import costs
-from halfstep.build.repair.costs import Costs
+from halfstep.build.pipeline import Builder
 from halfstep.build.repair.steering import Steering
-from halfstep.build.repair.widening import widening_order
+from halfstep.build.repair.widening import Costs, widening_order
 from halfstep.runtime.introspect import file_of
-from halfstep.search import search as contest
+from halfstep.search import by_speed, search, timing
 from halfstep.timer import Timing
 from tests.diagnose.faults import cancelled_offsets, codes, noise
 from tests.models import Net, run_onnxruntime
@@ -30,24 +29,24 @@ def pretend(monkeypatch, cost=lambda name: 0.1, halves=()):
         initialise(backend, *arguments, **options)
         backend.fast_precisions = ("fp32", "int8", *halves)
 
-    def milliseconds(entrant):
-        if entrant.engine.precision in halves:
+    def milliseconds(candidate):
+        if candidate.engine.precision in halves:
             return 1.6
-        if entrant.engine.precision != "int8":
+        if candidate.engine.precision != "int8":
             return 2
-        widened = entrant.draft.adjustments.widened
+        widened = candidate.measured.adjustments.widened
         return 1 + sum(map(cost, widened))
 
     def pretended_costs(*arguments):
         layers = arguments[-1]
         return Costs(1, {layer: cost(layer.anchor.name) for layer in layers}, {layer: {} for layer in layers})
 
-    def timings(entrants, feeds, **_):
-        return [Timing([], [[milliseconds(each) / 1000]] * 30) for each in entrants]
+    def timings(engines, feeds, **_):
+        return [Timing([], [[milliseconds(each) / 1000]] * 30) for each in engines]
 
     monkeypatch.setattr(CpuBackend, "__init__", with_halves)
-    monkeypatch.setattr(contest, "measure_costs", pretended_costs)
-    monkeypatch.setattr(contest, "time_entrants", timings)
+    monkeypatch.setattr(timing.SearchTimer, "layer_costs", pretended_costs)
+    monkeypatch.setattr(timing, "time_engines", timings)
 
 
 def optimize(model, data=None, **options):
@@ -135,9 +134,9 @@ def test_a_cheap_layer_that_hardly_matters_waits_for_the_one_at_fault():
 
 def test_rounding_rows_counts_as_time_of_the_layer_that_reads_them(monkeypatch):
     timed = [(SimpleNamespace(nodes=nodes), ms) for nodes, ms in [((), 1), (("a",), 4), (("b",), 2)]]
-    monkeypatch.setattr(costs, "profile_layers", lambda *_: timed)
+    monkeypatch.setattr(timing, "profile_layers", lambda *_: timed)
     layers = [SimpleNamespace(anchor=SimpleNamespace(user_names=(name,))) for name in "ab"]
-    assert costs._layer_times(None, layers, {}) == [5, 2, 7]
+    assert timing._layer_times(None, layers, {}) == [5, 2, 7]
 
 
 def outliers(bound):
@@ -190,10 +189,10 @@ def interrupt(monkeypatch, owner, name, after):
 @pytest.mark.parametrize(
     ("owner", "name", "after", "kept"),
     [
-        (contest.Builder, "calibrate", 0, "fp32"),
+        (Builder, "calibrate", 0, "fp32"),
         (Steering, "noise", 1, "int8"),
-        (contest, "evaluate", 0, "int8"),
-        (contest, "measure_costs", 0, "int8"),
+        (search, "evaluate", 0, "int8"),
+        (timing.SearchTimer, "layer_costs", 0, "int8"),
     ],
 )
 def test_ctrl_c_keeps_the_best_so_far(monkeypatch, tmp_path, owner, name, after, kept):
@@ -216,13 +215,13 @@ def test_repairs_that_run_out_of_time_leave_a_plan_to_judge(monkeypatch):
 
 def test_the_same_seed_and_timing_cache_give_the_same_plan_whatever_the_clock_says(monkeypatch, tmp_path):
     model, results = cancelled_offsets(2, depth=6), []
-    monkeypatch.setattr(contest, "HALVES", ())
+    monkeypatch.setattr(by_speed, "FORMATS", {"int8": by_speed.FORMATS["int8"]})
     for run, int8_ms in enumerate((0.001, 3)):
 
-        def timings(entrants, feeds, int8_ms=int8_ms, **_):
-            return [Timing([], [[int8_ms if each.engine.precision == "int8" else 2]] * 30) for each in entrants]
+        def timings(engines, feeds, int8_ms=int8_ms, **_):
+            return [Timing([], [[int8_ms if each.engine.precision == "int8" else 2]] * 30) for each in engines]
 
-        monkeypatch.setattr(contest, "time_entrants", timings)
+        monkeypatch.setattr(timing, "time_engines", timings)
         options = {"timing_cache": tmp_path / "times.json", "save_plan": tmp_path / f"{run}.json", "seed": 7}
         results.append(optimize(model, noise(96), calib=None, max_drop=8, **options))
     assert "conv3" in chosen(results[0]).widened

@@ -18,15 +18,15 @@ from halfstep.errors import DataError, ModelError, UsageError
 from halfstep.findings import Finding, about, ranked
 from halfstep.ir.feeds import paired_names
 from halfstep.ir.graph import Feed, Graph, Shape
-from halfstep.measure.entrants import Entrant
 from halfstep.measure.gate import check_gate
+from halfstep.measure.named_engines import NamedEngine
 from halfstep.measure.speed.gpu import time_on_gpu
-from halfstep.measure.speed.latency import engine_speed, samples_in, time_entrants
+from halfstep.measure.speed.latency import engine_speed, samples_in, time_engines
 from halfstep.measure.speed.profile import time_layers
 from halfstep.measure.speed.roofline import measure_roofline
-from halfstep.measure.speed.speedup import MIN_ROUNDS, compare_speed, find_instability
+from halfstep.measure.speed.speedup import compare_speed, find_instability
 from halfstep.measure.speed.streams import MOST_STREAMS, time_under_load
-from halfstep.measure.verdicts import passes
+from halfstep.measure.statistics import MIN_ROUNDS, passes
 from halfstep.ops.shapes import default_shapes
 from halfstep.report.html import write_report
 from halfstep.report.sentences import shapes_text
@@ -68,33 +68,34 @@ def bench(*engines: EngineLike, **options: Unpack[BenchOptions]) -> BenchResult:
         dataset = open_data(data, shared_graph(_raw_first(sources)), task=found_task)
         sources = [source.fed(dataset.array_names) for source in sources]
         feeds = _real_feeds(sources, first_feed(dataset, batch))
-    entrants = [
-        Entrant(each.name, open_tuned(each, shapes_of(feed), seed)) for each, feed in zip(sources, feeds, strict=True)
+    compared = [
+        NamedEngine(each.name, open_tuned(each, shapes_of(feed), seed))
+        for each, feed in zip(sources, feeds, strict=True)
     ]
     if min_speedup is not None:
-        _check_equal_batches(entrants, feeds)
+        _check_equal_batches(compared, feeds)
     try:
         with overflow_ignored() if data is None else nullcontext():
-            timings, paces = _time(entrants, feeds, options["rounds"], streams)
+            timings, paces = _time(compared, feeds, options["rounds"], streams)
     except (DataError, ModelError) as error:
         if data is None:
             raise type(error)(f"Made-up inputs failed, so give --shapes or --data. {error}") from error
         raise
-    findings, speeds = [*_different_shapes(entrants, feeds), *find_instability(paces)], []
-    for entrant, feed, timing, pace in zip(entrants, feeds, timings, paces, strict=True):
+    findings, speeds = [*_different_shapes(compared, feeds), *find_instability(paces)], []
+    for named, feed, timing, pace in zip(compared, feeds, timings, paces, strict=True):
         with overflow_ignored():
-            layers, found = time_layers(entrant.engine, feed, _PROFILE_REPEATS)
-            gpu, bounds = time_on_gpu(entrant.engine, feed)
-            roofline = measure_roofline(entrant.engine, feed) if options["profile"] else None
-        speed = engine_speed(entrant, feed, timing, layers, pace if streams else None)
+            layers, found = time_layers(named.engine, feed, _PROFILE_REPEATS)
+            gpu, bounds = time_on_gpu(named.engine, feed)
+            roofline = measure_roofline(named.engine, feed) if options["profile"] else None
+        speed = engine_speed(named, feed, timing, layers, pace if streams else None)
         speeds.append(replace(speed, gpu=gpu, roofline=roofline))
         found += bounds
-        findings += about(entrant.name, found) if len(entrants) > 1 else found
+        findings += about(named.name, found) if len(compared) > 1 else found
     if data is None:
         findings += _unit_sizes(sources[0].file.graph, feeds[0], given)
     comparisons = tuple(
-        compare_speed((entrants[0].name, entrant.name), paces[0], pace, margin, min_speedup)
-        for entrant, pace in zip(entrants[1:], paces[1:], strict=True)
+        compare_speed((compared[0].name, named.name), paces[0], pace, margin, min_speedup)
+        for named, pace in zip(compared[1:], paces[1:], strict=True)
     )
     result = BenchResult(
         engines=tuple(speeds),
@@ -112,22 +113,22 @@ def bench(*engines: EngineLike, **options: Unpack[BenchOptions]) -> BenchResult:
     return result
 
 
-def _check_equal_batches(entrants: Sequence[Entrant], feeds: Sequence[Feed]) -> None:
+def _check_equal_batches(compared: Sequence[NamedEngine], feeds: Sequence[Feed]) -> None:
     """A call with fewer samples is quicker, and would pass the gate for that alone."""
-    batches = {each.name: samples_in(each.engine, feed) for each, feed in zip(entrants, feeds, strict=True)}
+    batches = {each.name: samples_in(each.engine, feed) for each, feed in zip(compared, feeds, strict=True)}
     if len(set(batches.values())) > 1:
         listed = ", ".join(f"{name} takes {count}" for name, count in batches.items())
         raise UsageError(f"--min-speedup needs equal batches, but {listed}. Build the engines for one batch size.")
 
 
 def _time(
-    entrants: Sequence[Entrant], feeds: Sequence[Feed], rounds: int | None, streams: int | None
+    compared: Sequence[NamedEngine], feeds: Sequence[Feed], rounds: int | None, streams: int | None
 ) -> tuple[list[Timing], list[Timing]]:
     """Each engine's latencies, and its times between results, which for one caller are the same."""
     if streams is None:
-        timings = time_entrants(entrants, feeds, rounds)
+        timings = time_engines(compared, feeds, rounds)
         return timings, timings
-    loads = time_under_load(entrants, feeds, streams, rounds)
+    loads = time_under_load(compared, feeds, streams, rounds)
     return [load.latency for load in loads], [load.pace for load in loads]
 
 
@@ -190,13 +191,13 @@ def _unit_sizes(graph: Graph, feed: Feed, given: Mapping[str, Shape]) -> list[Fi
     return [Finding("unit-shapes", message, "Give real sizes with --shapes, or real samples with --data.")]
 
 
-def _different_shapes(entrants: Sequence[Entrant], feeds: Sequence[Feed]) -> list[Finding]:
-    first = file_of(entrants[0].engine).graph  # A raw engine has the same images in another layout.
+def _different_shapes(compared: Sequence[NamedEngine], feeds: Sequence[Feed]) -> list[Finding]:
+    first = file_of(compared[0].engine).graph  # A raw engine has the same images in another layout.
     sizes = [sorted(shapes_for(first, shapes_of(feed)).values()) for feed in feeds]
     if all(each == sizes[0] for each in sizes):
         return []
     listed = "; ".join(
-        f"{each.name} {shapes_text(shapes_of(feed))}" for each, feed in zip(entrants, feeds, strict=True)
+        f"{each.name} {shapes_text(shapes_of(feed))}" for each, feed in zip(compared, feeds, strict=True)
     )
     message = f"The engines were timed on inputs of different sizes ({listed})."
     return [Finding("different-shapes", message, "Compare their throughput, or build them for the same shapes.")]

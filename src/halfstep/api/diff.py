@@ -14,8 +14,8 @@ from halfstep.diagnose.diff.diagnosis import Diagnosis, diagnose
 from halfstep.diagnose.diff.findings import trace_non_finite
 from halfstep.findings import Finding, ranked
 from halfstep.measure.accuracy.evaluation import Scoring, evaluate
-from halfstep.measure.accuracy.saved_outputs import EngineOrOutputs, engines_among, open_entrants
 from halfstep.measure.gate import doubt_baseline
+from halfstep.measure.named_engines import EngineOrOutputs, engines_among, open_compared
 from halfstep.report.html import write_report
 from halfstep.results import DiffResult
 from halfstep.runtime.file import read_engine_file
@@ -41,8 +41,8 @@ def diff(a: EngineOrOutputs, b: EngineOrOutputs, *, data: Data, **options: Unpac
     sources = [source.fed(dataset.array_names) for source in sources]
     findings = [] if calib is None else _about_data(open_data(calib, graph, task=found_task), dataset)
 
-    first, second = entrants = open_entrants([a, b], sources, dataset, batch)
-    evaluation = evaluate(entrants, dataset, Scoring(found_task, batch, seed=options["seed"]))
+    first, second = compared = open_compared([a, b], sources, dataset, batch)
+    evaluation = evaluate(compared, dataset, Scoring(found_task, batch, seed=options["seed"]))
     (outputs,) = evaluation.comparisons
     diagnosis, drift, fit = Diagnosis(), None, None
     if saved := first.saved or second.saved:
@@ -54,7 +54,7 @@ def diff(a: EngineOrOutputs, b: EngineOrOutputs, *, data: Data, **options: Unpac
         if diagnosis.layers and is_across:
             drift = drift_between(sources, (first.engine, second.engine), float_model, dataset, batch)
     findings += doubt_baseline(evaluation)
-    findings += simulation_notes(entrants)
+    findings += simulation_notes(compared)
     findings += diagnosis.findings
     explained = {finding.code for finding in diagnosis.findings}
     findings += [

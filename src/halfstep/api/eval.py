@@ -10,9 +10,9 @@ from halfstep.diagnose.diff.devices import simulation_notes
 from halfstep.errors import UsageError
 from halfstep.findings import ranked
 from halfstep.measure.accuracy.evaluation import Scoring, evaluate, find_meaning
-from halfstep.measure.accuracy.saved_outputs import EngineOrOutputs, engines_among, open_entrants
 from halfstep.measure.gate import check_baseline, check_gate, doubt_baseline
-from halfstep.measure.verdicts import passes
+from halfstep.measure.named_engines import EngineOrOutputs, engines_among, open_compared
+from halfstep.measure.statistics import passes
 from halfstep.report.html import write_report
 from halfstep.results import EvalResult
 
@@ -26,12 +26,12 @@ def eval(*engines: EngineOrOutputs, data: Data, **options: Unpack[EvalOptions]) 
     found_task = find_task(options, {source.name: source.file for source in sources})
     dataset = open_data(data, shared_graph(sources), labels=options["labels"], task=found_task)
     sources = [source.fed(dataset.array_names) for source in sources]
-    entrants = open_entrants(engines, sources, dataset, batch)
-    if len(entrants) == 1 and not find_meaning(entrants[0], dataset, found_task).new_metric:
+    compared = open_compared(engines, sources, dataset, batch)
+    if len(compared) == 1 and not find_meaning(compared[0], dataset, found_task).new_metric:
         cause = "labels that do not fit its outputs" if dataset.labelled else "no labels"
         remedy = "a --task that decodes them" if dataset.labelled else "--labels"
         raise UsageError(f"One engine and {cause} leave nothing to score. Give {remedy}, or a second engine.")
-    evaluation = evaluate(entrants, dataset, Scoring(found_task, batch, margin, max_drop, options["seed"]))
+    evaluation = evaluate(compared, dataset, Scoring(found_task, batch, margin, max_drop, options["seed"]))
     if max_drop is not None:
         check_baseline(evaluation)
     result = EvalResult(
@@ -44,7 +44,7 @@ def eval(*engines: EngineOrOutputs, data: Data, **options: Unpack[EvalOptions]) 
         passed=all(passes(comparison.budget, strict) for comparison in evaluation.comparisons),
         strict=strict,
         saved=evaluation.saved,
-        findings=ranked([*evaluation.findings, *doubt_baseline(evaluation), *simulation_notes(entrants)]),
+        findings=ranked([*evaluation.findings, *doubt_baseline(evaluation), *simulation_notes(compared)]),
     )
     write_report(result, options["report"])
     return result

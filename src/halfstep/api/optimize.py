@@ -8,52 +8,28 @@ from halfstep.arguments.command import command
 from halfstep.arguments.data import open_data
 from halfstep.arguments.engines import ModelLike
 from halfstep.arguments.options import OptimizeOptions
-from halfstep.arguments.task import first_feed, shapes_of
-from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.build.pipeline import Builder
 from halfstep.build.plan_files import write_plan
 from halfstep.data.feeds import Data
-from halfstep.deadline import part_way
-from halfstep.measure.accuracy.evaluation import Scoring
-from halfstep.ops.shapes import default_shapes
 from halfstep.report.html import write_report
 from halfstep.report.json import plain
 from halfstep.report.sentences import evidence_summary
 from halfstep.results import OptimizeResult
 from halfstep.runtime.introspect import attach_evidence
-from halfstep.runtime.synthetic_inputs import synthetic_feed
-from halfstep.search.dla import DlaContest
-from halfstep.search.holdout import hold_out
-from halfstep.search.outcome import hold_contest
-from halfstep.search.search import Contest
-
-_SHARE_FOR_READING = 0.05
+from halfstep.search.optimize import find_engine
 
 
 @command
 def optimize(model: ModelLike, data: Data, **options: Unpack[OptimizeOptions]) -> OptimizeResult:
     """Find the fastest engine that loses at most `max_drop` on `data`. The result holds it as `engine`."""
     start = time.monotonic()
-    calib, output, batch, seed = options["calib"], options["output"], options["batch"], options["seed"]
+    calib, output = options["calib"], options["output"]
     builder = Builder.read(model, options)
     saving_s = 0 if output is None else time.monotonic() - start  # About as long as reading took.
     deadline = start + (options["time_limit"] or math.inf) - saving_s
     dataset = open_data(data, builder.graph, labels=options["labels"], task=builder.task)
     calibration = None if calib is None else open_data(calib, builder.graph, task=builder.task)
-    builder = builder.fed_by(dataset)
-    holdout = hold_out(dataset, calibration, seed, part_way(deadline, _SHARE_FOR_READING))
-    feed = first_feed(holdout.calibration, batch)
-    if any(feed[name].shape != shape for name, shape in builder.shapes.items()):
-        feed = synthetic_feed(builder.graph, default_shapes(builder.graph, builder.shapes), seed)
-    scoring = Scoring(builder.task, batch, options["margin"], options["max_drop"], seed)
-    builder = builder.tuned_for(shapes_of(feed))
-    result: OptimizeResult
-    if builder.target.device == DLA:
-        result = DlaContest(builder, holdout, scoring, options["strict"], deadline).run()
-    else:
-        contest = Contest(builder, holdout, feed, scoring, options["strict"], deadline)
-        result = hold_contest(contest, diagnose_always=options["report"] is not None)
-    result = replace(result, engine=builder.finish(result.engine))
+    result = find_engine(builder, dataset, calibration, options, deadline)
     attach_evidence(result.engine, _evidence(result))
     if output is not None:
         result.engine.save(output)

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 import ray
 
-from halfstep.cluster.parcels import Blueprint, Order, UnfitError, digest_of_arrays, pack
 from halfstep.cluster.release import release
+from halfstep.cluster.serialization import EngineSpec, PackedJob, UnfitError, digest_of_arrays, pack
 from halfstep.cluster.worker import Answer
 from halfstep.deadline import check_time
 from halfstep.errors import DeviceError
@@ -69,12 +69,12 @@ class Cluster:
         items = iter(items)
         for first in items:
             try:
-                shift = _Shift(self, job, first)
+                running = _RunningJob(self, job, first)
             except UnfitError as error:
                 self.warn(f"{job.name} stays in this process, because {error}.")
                 yield from job.run_here(chain([first], items))
             else:
-                yield from shift.results(chain([first], items))
+                yield from running.results(chain([first], items))
 
     def nodes(self) -> dict[str, _Node]:
         found = {
@@ -88,16 +88,16 @@ class Cluster:
     def name_of(self, node: str) -> str:
         return self._names.get(node, node[:8])
 
-    def order(self, work: Any, trial: Any) -> Any:
+    def put(self, work: Any, trial: Any) -> Any:
         parts = {}
 
         def send(part: Engine | Graph) -> str:
             if part not in self._sent:
-                self._sent[part] = ray.put(Blueprint.of(part) if isinstance(part, Engine) else part)
+                self._sent[part] = ray.put(EngineSpec.of(part) if isinstance(part, Engine) else part)
             parts[self._sent[part].hex()] = self._sent[part]
             return self._sent[part].hex()
 
-        return ray.put(Order(pack(work, send), parts, trial))
+        return ray.put(PackedJob(pack(work, send), parts, trial))
 
     def check_release(self, node: str, theirs: str | None) -> None:
         if theirs != release():
@@ -125,12 +125,12 @@ class Cluster:
                 self.check_release(*ray.get(reply)[:2])
 
 
-class _Shift:
+class _RunningJob:
     """One job on the cluster."""
 
     def __init__(self, cluster: Cluster, job: Job, first: Any) -> None:
         self._cluster, self._job, self._trial = cluster, job, job.trial(first)
-        self._order = cluster.order(job.work, self._trial)
+        self._packed = cluster.put(job.work, self._trial)
         self._expected = b""
         self._unfit: set[str] = set()
         self._tasks: deque[_Task] = deque()
@@ -182,7 +182,7 @@ class _Shift:
             return None
         elsewhere = {"ray.io/node-id": f"!in({','.join(sorted(self._unfit))})"}
         remote = self._cluster.remote.options(label_selector=elsewhere) if self._unfit else self._cluster.remote
-        task.reply = remote.remote(release(), [self._order], arguments)
+        task.reply = remote.remote(release(), [self._packed], arguments)
         return task
 
     def _collect(self, task: _Task) -> Answer | None:
@@ -241,7 +241,7 @@ def _cancel(replies: Iterable[Any]) -> None:
 def _entry_point() -> Callable[..., tuple[str, str | None, Any]]:
     """Ray sends a nested function as code, so it runs even where Halfstep is absent or different."""
 
-    def halfstep_task(wanted: str, orders: list[Any], arguments: list[bytes]) -> tuple[str, str | None, Any]:
+    def halfstep_task(wanted: str, jobs: list[Any], arguments: list[bytes]) -> tuple[str, str | None, Any]:
         """The node, its release, and an answer: or why it is unfit, or None if the arguments are at fault."""
         node = ray.get_runtime_context().get_node_id()
         try:
@@ -252,12 +252,12 @@ def _entry_point() -> Callable[..., tuple[str, str | None, Any]]:
             from halfstep.cluster.release import release
         except Exception:
             return node, getattr(halfstep, "__version__", None), None
-        if release() != wanted or not orders:
+        if release() != wanted or not jobs:
             return node, release(), None
         try:
             from halfstep.cluster.worker import answer
 
-            return node, wanted, answer(orders[0], arguments)
+            return node, wanted, answer(jobs[0], arguments)
         except halfstep.DataError:
             return node, wanted, None
         except Exception as error:

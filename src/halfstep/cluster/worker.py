@@ -11,7 +11,7 @@ import ray
 
 from halfstep.backends.cpu.isa import current_isa
 from halfstep.backends.cpu.runtime import thread_pool
-from halfstep.cluster.parcels import Blueprint, Order, UnfitError, digest_of_arrays, unpack
+from halfstep.cluster.serialization import EngineSpec, PackedJob, UnfitError, digest_of_arrays, unpack
 from halfstep.ir.graph import Graph
 from halfstep.runtime.compiler import Compiler
 from halfstep.runtime.engine import Engine
@@ -25,7 +25,7 @@ class Answer(NamedTuple):
 
 
 @dataclass
-class _Desk:
+class _LoadedJob:
     """The latest job, which the next task is likely to belong to."""
 
     name: str = ""
@@ -34,40 +34,40 @@ class _Desk:
     parts: dict[str, Engine | Graph] = field(default_factory=dict)
 
 
-_desk = _Desk()
+_loaded = _LoadedJob()
 
 
-def answer(order: Any, arguments: list[bytes]) -> Answer | str:
-    """`order` is Ray's reference to it. A text says why this worker cannot do the job."""
-    if _desk.name != order.hex():
+def answer(job: Any, arguments: list[bytes]) -> Answer | str:
+    """`job` is Ray's reference to a `PackedJob`. A text says why this worker cannot do the job."""
+    if _loaded.name != job.hex():
         try:
-            _take_up(ray.get(order))
+            _load(ray.get(job))
         except UnfitError as error:
             return str(error)
-        _desk.name = order.hex()
-    assert _desk.work
+        _loaded.name = job.hex()
+    assert _loaded.work
     start = time.perf_counter()
-    results = [pickle.dumps(_desk.work(pickle.loads(argument))) for argument in arguments]
-    return Answer(results, time.perf_counter() - start, _desk.trial)
+    results = [pickle.dumps(_loaded.work(pickle.loads(argument))) for argument in arguments]
+    return Answer(results, time.perf_counter() - start, _loaded.trial)
 
 
-def _take_up(order: Order) -> None:
+def _load(job: PackedJob) -> None:
     # Ray gave this task one core. The work is still cut up for the driver's threads, so that it rounds as there.
     thread_pool.work_alone()
-    _desk.name, _desk.work = "", None
-    _desk.parts = {name: part for name, part in _desk.parts.items() if name in order.parts}
-    for name in order.parts.keys() - _desk.parts.keys():
-        part = ray.get(order.parts[name])
-        _desk.parts[name] = _replica(part) if isinstance(part, Blueprint) else part
-    _desk.work = work = unpack(order.work, _desk.parts)
-    _desk.trial = digest_of_arrays(work(order.trial))
+    _loaded.name, _loaded.work = "", None
+    _loaded.parts = {name: part for name, part in _loaded.parts.items() if name in job.parts}
+    for name in job.parts.keys() - _loaded.parts.keys():
+        part = ray.get(job.parts[name])
+        _loaded.parts[name] = _replica(part) if isinstance(part, EngineSpec) else part
+    _loaded.work = work = unpack(job.work, _loaded.parts)
+    _loaded.trial = digest_of_arrays(work(job.trial))
 
 
-def _replica(blueprint: Blueprint) -> Engine:
-    os.environ["HALFSTEP_ISA"] = blueprint.isa
-    if current_isa().name != blueprint.isa:
-        raise UnfitError(f"its processor lacks {blueprint.isa}")
-    compiler = Compiler(blueprint.file, blueprint.target)
-    metadata = replace(blueprint.file.metadata, tactics={compiler.backend.target: blueprint.tactics})
-    compiler.file = replace(blueprint.file, metadata=metadata)
+def _replica(spec: EngineSpec) -> Engine:
+    os.environ["HALFSTEP_ISA"] = spec.isa
+    if current_isa().name != spec.isa:
+        raise UnfitError(f"its processor lacks {spec.isa}")
+    compiler = Compiler(spec.file, spec.target)
+    metadata = replace(spec.file.metadata, tactics={compiler.backend.target: spec.tactics})
+    compiler.file = replace(spec.file, metadata=metadata)
     return Engine(compiler, None)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from halfstep.findings import listed
-from halfstep.measure.verdicts import Budget, Interval, Verdict
+from halfstep.measure.statistics import Budget, Interval, Verdict
 
 _NAMES_SHOWN = 3
 

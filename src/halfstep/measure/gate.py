@@ -7,7 +7,7 @@ from halfstep.data.dataset import Dataset
 from halfstep.errors import DataError, UsageError
 from halfstep.findings import Finding
 from halfstep.measure.accuracy.evaluation import Evaluation, Scoring, evaluate
-from halfstep.measure.entrants import Entrant
+from halfstep.measure.named_engines import NamedEngine
 
 _LOW = {"top1": ("top-1", 15.0), "map": ("mAP", 5.0)}
 """Scores that beat guessing, but that few working models have."""
@@ -43,7 +43,7 @@ def check_baseline(evaluation: Evaluation) -> None:
         raise DataError(f"{_fault(evaluation)}, so it can prove nothing about another engine. {_causes(evaluation)}")
 
 
-def check_baseline_early(baseline: Entrant, dataset: Dataset, scoring: Scoring) -> None:
+def check_baseline_early(baseline: NamedEngine, dataset: Dataset, scoring: Scoring) -> None:
     """Before a long search. `dataset` is shuffled, and all of it is scored only if its first samples look wrong."""
     with suppress(DataError):  # A few images may hold no objects to score.
         if not evaluate([baseline], dataset.subset(range(min(_FIRST_LOOK, len(dataset)))), scoring).baseline_fault:

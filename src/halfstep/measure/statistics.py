@@ -1,18 +1,76 @@
-"""The change in a metric between two engines that saw the same samples."""
+"""95% intervals on the change between two engines, and the verdicts that they give. A positive change is a gain.
+
+SciPy is imported where it is used, since running an engine needs these types but must not load it.
+"""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
-from scipy.special import bdtr, betaincinv, ndtri
 
-from halfstep.measure.verdicts import Interval, shrinking
+Interval = tuple[float, float]
+Verdict = Literal["same", "better", "worse", "faster", "slower", "undecided"]
+Budget = Literal["met", "unproven", "missed"]
+
+ACCURACY_MARGIN = 0.5
+TIME_MARGIN = 2.0
 
 _TAIL = 0.025
-_Z = float(ndtri(1 - _TAIL))
+_Z = 1.959963984540054
+"""The normal distribution's quantile for that tail."""
 _BISECTIONS = 50
 _MIN_RESAMPLED = 10
+_BLOCKS = 10
+"""Neighbouring rounds are correlated, so the interval is over this many long runs of rounds."""
+_MIN_BLOCK = 3
+"""The fewest rounds whose median ignores one that lost its core to another process."""
+MIN_ROUNDS = 2 * _MIN_BLOCK
+_MAX_CORRELATION = 0.6
+"""Ten blocks estimate their own correlation too roughly to trust a larger value."""
+_MAX_COUNT = 10**8
+_ROUNDING = 1e-9
+"""A loss of exactly the budget is within it, however the subtraction rounded."""
+
+
+def judge(interval: Interval, margin: float, gain: Verdict = "better", loss: Verdict = "worse") -> Verdict:
+    low, high = interval
+    if -margin <= low and high <= margin:
+        return "same"
+    if low > 0:
+        return gain
+    return loss if high < 0 else "undecided"
+
+
+def judge_budget(estimate: float, interval: Interval, floor: float) -> Budget:
+    if interval[0] >= floor - _ROUNDING:
+        return "met"
+    return "unproven" if estimate >= floor - _ROUNDING else "missed"
+
+
+def passes(budget: Budget | None, strict: bool) -> bool:
+    return budget != "missed" and not (strict and budget == "unproven")
+
+
+def count_to_settle(interval_at: Callable[[int], Interval], count: int, margin: float) -> int | None:
+    """About how many samples or rounds like these would end an `undecided`. None if it has ended, or never would."""
+    return _count_until(lambda trial: judge(interval_at(trial), margin) != "undecided", count)
+
+
+def count_to_prove(interval_at: Callable[[int], Interval], count: int, floor: float) -> int | None:
+    """The same for an `unproven`: the count at which the whole interval would be within the budget."""
+    return _count_until(lambda trial: interval_at(trial)[0] >= floor - _ROUNDING, count)
+
+
+def shrinking(estimate: float, interval: Interval, count: int) -> Callable[[int], Interval]:
+    """The interval at other counts, if its width goes as one over the count's root."""
+
+    def interval_at(trial: int) -> Interval:
+        factor = math.sqrt(count / trial)
+        return estimate + (interval[0] - estimate) * factor, estimate + (interval[1] - estimate) * factor
+
+    return interval_at
 
 
 @dataclass(frozen=True)
@@ -42,6 +100,8 @@ def change_in_hits(gained: int, lost: int, samples: int) -> Change:
 
 def mcnemar(gained: int, lost: int) -> float:
     """The exact two-sided p-value."""
+    from scipy.special import bdtr
+
     return min(1.0, 2 * float(bdtr(min(gained, lost), gained + lost, 0.5))) if gained + lost else 1.0
 
 
@@ -65,12 +125,51 @@ def resampling_weights(samples: int, replicates: int, seed: int) -> np.ndarray:
     return np.random.default_rng(seed).multinomial(samples, np.full(samples, 1 / samples), replicates)
 
 
+def small_sample_widening(samples: int) -> float:
+    """A bootstrap of few samples is too narrow, by about as much as Student's t is wider than the normal."""
+    return math.sqrt(samples / (samples - 1)) * (_student(samples) / _Z)
+
+
+def block_interval(rounds: np.ndarray) -> tuple[float, float]:
+    """The centre and half-width for values that were measured one after another."""
+    blocks = np.array([np.median(block) for block in np.array_split(rounds, min(_BLOCKS, len(rounds) // _MIN_BLOCK))])
+    deviations = blocks - blocks.mean()
+    squares = float(deviations @ deviations)
+    observed = float(deviations[1:] @ deviations[:-1]) / squares if squares else 0.0
+    correlation = min(max(observed + 1 / len(blocks), 0), _MAX_CORRELATION)  # Centring biases it by that much.
+    variance = squares / (len(blocks) - 1) / len(blocks) * (1 + correlation) / (1 - correlation)
+    return float(blocks.mean()), _student(len(blocks)) * math.sqrt(variance)
+
+
+def _student(samples: int) -> float:
+    from scipy.special import stdtrit
+
+    return float(stdtrit(samples - 1, 1 - _TAIL))
+
+
+def _count_until(is_settled: Callable[[int], bool], count: int) -> int | None:
+    if is_settled(count):
+        return None
+    while count < _MAX_COUNT:
+        count = _round_up(count * 1.1)
+        if is_settled(count):
+            return count
+    return None
+
+
+def _round_up(count: float) -> int:
+    unit = 10 ** max(0, math.floor(math.log10(count)) - 1)
+    return math.ceil(count / unit) * unit
+
+
 def _lower_bound(gained: float, lost: float, samples: int) -> float:
     """Tango's score bound, which covers close to 95% even when few samples differ.
 
     Just short of significance it clears zero where the exact test does not. There the exact bound, conditional on the
     number of samples that differ, takes its place.
     """
+    from scipy.special import betaincinv
+
     score = _score_bound(gained, lost, samples)
     least_share = float(betaincinv(gained, lost + 1, _TAIL)) if gained else 0.0
     exact = (gained + lost) / samples * (2 * least_share - 1)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from markupsafe import Markup
 
 from halfstep.diagnose.figures import Distribution, LayerError
-from halfstep.measure.verdicts import Interval
+from halfstep.measure.statistics import Interval
 from halfstep.report.sentences import error_text, figure
 from halfstep.report.svg import WIDTH, Canvas, Scale, padded
 

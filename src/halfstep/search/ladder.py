@@ -8,12 +8,11 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
 
-from halfstep.build.repair.costs import Costs
-from halfstep.build.repair.repairs import Draft, repair
+from halfstep.build.repair.repairs import MeasuredPlan, repair
 from halfstep.build.repair.steering import Steering
-from halfstep.build.repair.widening import Step, widened_by, widening_order
+from halfstep.build.repair.widening import Costs, Widening, widening_order
+from halfstep.quantize.formats.table import FORMATS
 from halfstep.quantize.planning.adjustments import Adjustments
 from halfstep.quantize.planning.planner import Planner
 from halfstep.quantize.planning.structure import Layer
@@ -30,11 +29,11 @@ class Ladder:
     def __init__(self, precision: str, planner: Planner, steering: Steering, budget: float | None) -> None:
         """`budget` is the divergence allowed, or None if the budget is in a metric, which calibration data lacks."""
         self._planner, self._steering, self._budget = planner, steering, budget
-        self.top = Draft(planner.plan(precision), Adjustments())
+        self.structure = planner.structure
+        self.top = MeasuredPlan(planner.plan(precision), Adjustments())
         """The best plan so far that widens nothing."""
-        self._latest: Draft | None = None
-        self._steps: list[Step] | None = None
-        self._wide = "fp32"
+        self._latest: MeasuredPlan | None = None
+        self._widening: Widening | None = None
         self._rungs = 1
 
     @property
@@ -42,72 +41,71 @@ class Ladder:
         plan = self.top.plan
         return any(decision.precision == plan.precision for decision in plan.nodes.values())
 
-    def risk(self, draft: Draft) -> float:
-        if draft.divergence is None:
+    @property
+    def hurried(self) -> bool:
+        return self._steering.hurried
+
+    def risk(self, measured: MeasuredPlan) -> float:
+        if measured.divergence is None:
             return math.inf
-        return draft.divergence.typical if self._budget is None else draft.divergence.worst
+        return measured.divergence.typical if self._budget is None else measured.divergence.worst
 
     def repair(self, other_calibrators: bool, deadline: float) -> None:
         """However this ends, `top` is the best that was found."""
         self.top = replace(self.top, divergence=self._steering.divergence(self.top.plan, deadline))
-        if self.top.plan.precision == "int8":
+        if FORMATS[self.top.plan.precision].is_integer:
             self._measure_layers(deadline)
-            for draft in repair(self.top, self._planner, self._steering, other_calibrators, deadline):
-                self.top = draft
+            for measured in repair(self.top, self._planner, self._steering, other_calibrators, deadline):
+                self.top = measured
 
     def steer_by(self, steering: Steering, deadline: float) -> None:
         """Measure in another way from now on, unless the layers have been ordered already."""
-        if self._steps is None:
+        if self._widening is None:
             self._steering = steering
             self.top = replace(self.top, divergence=steering.divergence(self.top.plan, deadline), noise=None)
 
     def order_layers(self, wide: str, costs: Callable[[Sequence[Layer]], Costs], deadline: float) -> None:
         """Only the first call counts."""
-        if self._steps is None:
+        if self._widening is None:
             self._measure_layers(deadline)
             noise = self.top.noise or {}
             effects = {layer: each.effect for layer, each in noise.items() if layer not in self._planner.patterns}
-            self._wide, self._steps = wide, widening_order(effects, costs(list(effects))) if effects else []
+            steps = widening_order(effects, costs(list(effects))) if effects else []
+            self._widening = Widening(self.top, steps, wide, self._planner, self._steering, "the search")
 
-    def faster(self, longest: float, deadline: float) -> Draft | None:
+    def faster(self, longest: float, deadline: float) -> MeasuredPlan | None:
         """The top plan without the layers that are slower narrow, if it would take well under `longest` of its time."""
-        steps = self._steps or []
+        assert self._widening
+        steps = self._widening.steps
         count = min(range(len(steps)), key=lambda index: steps[index].time, default=-1) + 1
         if self._latest or not 0 < count < len(steps) or steps[count - 1].time > longest - _WORTHWHILE_SAVING:
             return None
-        self._latest = self._widened(count, deadline)
+        self._latest = self._widening.plan(count, deadline)
         return self._latest
 
-    def safer(self, longest: float, deadline: float) -> Draft | None:
+    def safer(self, longest: float, deadline: float) -> MeasuredPlan | None:
         """The next plan after a failure, unless it would take `longest` times the top plan's time, or more."""
-        failed, steps = self._latest or self.top, self._steps or []
+        widening = self._widening
+        assert widening
+        failed, steps = self._latest or self.top, widening.steps
         done = len(failed.adjustments.widened)
         counts = [count for count in range(done + 1, len(steps)) if steps[count - 1].time < longest]
         if self._rungs == _MOST_RUNGS or not counts:
             return None
-        widened = cache(partial(self._widened, deadline=deadline))
         if self._budget is None:
             aim = _ERROR_KEPT * (steps[done - 1].error_left if done else 1)
-            index = bisect_left(counts, True, key=lambda count: steps[count - 1].error_left <= aim)
-            index = min(index, len(counts) - 1)
+            index = min(bisect_left(counts, widening.predicted_count(aim)), len(counts) - 1)
         else:
             aim = _HEADROOM * min(self._budget, self.risk(failed))
-            if self.risk(widened(counts[-1])) > aim:
+            if self.risk(widening.plan(counts[-1], deadline)) > aim:
                 return None
-            index = bisect_left(counts, True, key=lambda count: self.risk(widened(count)) <= aim)
+            index = widening.bisect(counts, lambda plan: self.risk(plan) <= aim, deadline)
         # Noise can make a plan that widens a little more look no safer.
-        tried = (widened(count) for count in counts[index :: max(len(counts) // _MOST_RUNGS, 1)])
-        if found := next((draft for draft in tried if self.risk(draft) < self.risk(failed)), None):
+        tried = (widening.plan(count, deadline) for count in counts[index :: max(len(counts) // _MOST_RUNGS, 1)])
+        if found := next((measured for measured in tried if self.risk(measured) < self.risk(failed)), None):
             self._latest, self._rungs = found, self._rungs + 1
         return found
 
     def _measure_layers(self, deadline: float) -> None:
         if self.top.noise is None:
             self.top = replace(self.top, noise=self._steering.noise(self.top.plan, deadline, effects=True))
-
-    def _widened(self, count: int, deadline: float) -> Draft:
-        precision = self.top.plan.precision
-        widened = widened_by((self._steps or [])[:count], self._wide, precision, "the search")
-        adjustments = replace(self.top.adjustments, widened=widened)
-        plan = self._planner.plan(precision, adjustments)
-        return Draft(plan, adjustments, self._steering.divergence(plan, deadline), repairs=self.top.repairs)

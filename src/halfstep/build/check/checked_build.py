@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from halfstep.build.check.mending import Mender
 from halfstep.build.check.odd_samples import find_odd_samples
 from halfstep.build.check.self_check import SelfCheck
-from halfstep.build.repair.repairs import Draft
+from halfstep.build.repair.repairs import MeasuredPlan
 from halfstep.errors import ModelError
-from halfstep.findings import Finding
+from halfstep.findings import Finding, listed
 from halfstep.ir.graph import Feed
-from halfstep.measure.accuracy.ruin import LIMITS, Harm
+from halfstep.measure.accuracy.ruin import Harm
 from halfstep.quantize.calibration.calibrate import calibrate
+from halfstep.quantize.formats.table import format_named
 from halfstep.quantize.plan import Plan
 from halfstep.quantize.planning.planner import Planner
 from halfstep.runtime.engine import Engine
@@ -39,41 +40,40 @@ class CheckedBuild:
 
     def run(self, plan: Plan) -> Engine:
         engine = self.build(plan)
-        formats = LIMITS.keys() & {decision.precision for decision in plan.nodes.values()}
-        if not formats:
+        formats = [format_named(decision.precision) for decision in plan.nodes.values()]
+        if not any(each.is_narrow for each in formats):
             return engine
-        check = SelfCheck(
-            self.planner.structure, self.feeds, max(formats, key=LIMITS.__getitem__), self.target, self.seed
-        )
+        coarsest = max(formats, key=lambda each: each.ruin_limit)
+        check = SelfCheck(self.planner.structure, self.feeds, coarsest.name, self.target, self.seed)
         if (before := check.first_look(engine)).ruined:
-            draft, left_out = self._mend(check, plan, engine)
-            engine = engine if draft.plan == plan else self.build(draft.plan)
-            findings = self._findings(check, draft, left_out, before, check.harm(engine))
+            measured, left_out = self._mend(check, plan, engine)
+            engine = engine if measured.plan == plan else self.build(measured.plan)
+            findings = self._findings(check, measured, left_out, before, check.harm(engine))
             attach_evidence(engine, check_evidence(list(findings)))
         return engine
 
-    def _mend(self, check: SelfCheck, plan: Plan, engine: Engine) -> tuple[Draft, list[int]]:
+    def _mend(self, check: SelfCheck, plan: Plan, engine: Engine) -> tuple[MeasuredPlan, list[int]]:
         """The mended plan, and the samples that its ranges leave out."""
         graph, threads = check.structure.graph, self.target.thread_count
         odd = find_odd_samples(graph, self.feeds, [*plan.tensors, *plan.channels, *plan.fp8_scales], threads)
         check.set_apart(odd)
         trouble = check.trouble_in(engine)
         mender = Mender(check, self.planner, plan, trouble)
-        draft = mender.mend(self.other_calibrators, self.widths)
-        if odd and mender.share_widened(draft) > _MOST_WIDENED_FOR_ODD_SAMPLES:
+        measured = mender.mend(self.other_calibrators, self.widths)
+        if odd and mender.share_widened(measured) > _MOST_WIDENED_FOR_ODD_SAMPLES:
             usual = (feed for place, feed in enumerate(self.feeds) if place not in odd)
             planner = self.planner.with_statistics(calibrate(graph, usual, threads))
             check.set_apart([])
             without = Mender(check, planner, planner.plan(plan.precision), trouble)
             other = without.mend(self.other_calibrators, self.widths)
-            if without.share_widened(other) < mender.share_widened(draft) / 2:
+            if without.share_widened(other) < mender.share_widened(measured) / 2:
                 return other, odd
-        return draft, []
+        return measured, []
 
     def _findings(
-        self, check: SelfCheck, draft: Draft, left_out: Sequence[int], before: Harm, after: Harm
+        self, check: SelfCheck, measured: MeasuredPlan, left_out: Sequence[int], before: Harm, after: Harm
     ) -> Iterator[Finding]:
-        name, structure = draft.plan.precision.upper(), check.structure
+        name, structure = measured.plan.precision.upper(), check.structure
         fault = f"In plain {name}, {self._subject(before)} {before.description} on the calibration data"
         if after.ruined and not self.planner.patterns:
             raise ModelError(
@@ -97,19 +97,19 @@ class CheckedBuild:
                 "others. The ranges now leave such values out, so inputs that have them are clipped.",
                 "If such inputs are real and must be answered rightly, build in fp16, bf16 or fp32.",
             )
-        repaired = {tensor for each in draft.repairs for tensor in each.tensors}
+        repaired = {tensor for each in measured.repairs for tensor in each.tensors}
         rescaled = [node for node, layer in structure.weighted.items() if layer.source in repaired]
         anchors = {layer.anchor.name: layer.anchor for layer in structure.layers}
         widened = sorted(
-            map(anchors.__getitem__, draft.adjustments.widened), key=lambda node: node not in structure.weighted
+            map(anchors.__getitem__, measured.adjustments.widened), key=lambda node: node not in structure.weighted
         )
         rescaled = [node for node in rescaled if node not in widened]
         changes = []
         if rescaled:
-            kinds = ", ".join(each.kind for each in draft.repairs)
+            kinds = ", ".join(each.kind for each in measured.repairs)
             changes.append(f"repaired {_some([node.name for node in rescaled])} ({kinds})")
         if widened:
-            wide = draft.plan.nodes[widened[0].name].precision.upper()
+            wide = measured.plan.nodes[widened[0].name].precision.upper()
             changes.append(f"widened {_some([node.name for node in widened])} to {wide}")
         if changes:
             now = f" Now, at worst, {self._subject(after)} {after.description}." if after.ratio else ""
@@ -125,5 +125,4 @@ class CheckedBuild:
 
 
 def _some(names: Sequence[str]) -> str:
-    listed = ", ".join(map(repr, names[:_NAMED_LAYERS]))
-    return listed if len(names) <= _NAMED_LAYERS else f"{listed} and {len(names) - _NAMED_LAYERS} more layers"
+    return listed([*map(repr, names)], _NAMED_LAYERS) + " layers" * (len(names) > _NAMED_LAYERS)

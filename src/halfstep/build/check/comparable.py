@@ -4,15 +4,16 @@ The least rounding can reorder a TopK or change what NMS keeps. So the narrow si
 noise as inputs, and is judged on the scores that they were made from and on all that follows them.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
-from halfstep.ir.graph import Graph, Node, TensorSpec
+from halfstep.ir.graph import Graph, Node, Shape, TensorSpec
 from halfstep.ir.structure import Names, without_dead_nodes
 from halfstep.layers.tensor import F32
 from halfstep.ops.evaluate import draws_noise
-from halfstep.ops.shapes import declared_types
+from halfstep.ops.shapes import declared_types, infer
 from halfstep.quantize.planning.structure import Structure
 
 _IGNORE_ROUNDING = ("Shape", "Size", "IsNaN", "IsInf")
@@ -61,12 +62,29 @@ class Comparable:
         """Of the model, or of the model with a plan applied."""
         if not self.held:
             return graph
-        fresh = Names([*graph.producers, *graph.constants, *(spec.name for spec in graph.inputs)]).fresh
+        fresh = Names(graph.tensor_names).fresh
         unread = {spec.name: fresh(f"{spec.name}/unread") for spec in self.held}
-        nodes = (replace(node, outputs=tuple(unread.get(name, name) for name in node.outputs)) for node in graph.nodes)
+        nodes = (node.writing(unread) for node in graph.nodes)
         return without_dead_nodes(
             replace(graph, nodes=tuple(nodes), inputs=graph.inputs + self.held, outputs=self.outputs)
         )
+
+
+def steady_outputs(structure: Structure, shapes: Mapping[str, Shape]) -> tuple[TensorSpec, ...]:
+    """Where to measure a model that is not given FP32's decisions and noise: the last tensors before them.
+
+    Empty if the model's own outputs will do, as they hold no noise and have no sizes that the data decides.
+    """
+    graph = structure.graph
+    sized = infer(graph, shapes).types
+    if all(spec.name in sized for spec in graph.outputs) and not any(map(draws_noise, graph.nodes)):
+        return ()
+    comparable = Comparable(structure)
+    unsteady = {spec.name for spec in comparable.held}
+    for node in graph.nodes:
+        if not unsteady.isdisjoint(node.reads):
+            unsteady.update(node.outputs)
+    return tuple(spec for spec in comparable.outputs if spec.name not in unsteady) if unsteady else ()
 
 
 def _only_selects(structure: Structure, node: Node) -> bool:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from halfstep import progress
-from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.build.check.comparable import Comparable
 from halfstep.diagnose.sample_budget import affordable
 from halfstep.errors import DataError, Fp16OverflowError
@@ -21,7 +20,7 @@ from halfstep.quantize.planning.structure import Structure
 from halfstep.runtime.compiler import Compiler
 from halfstep.runtime.engine import Engine
 from halfstep.runtime.file import EngineFile
-from halfstep.runtime.introspect import file_of
+from halfstep.runtime.introspect import backend_of, file_of
 from halfstep.runtime.probe import variant
 from halfstep.runtime.target import Target
 
@@ -114,8 +113,8 @@ class SelfCheck:
         return added
 
     def _stand_in(self, engine: Engine) -> Engine:
-        """The engine itself where it can serve. A model of the DLA's arithmetic is no part of the plan."""
-        if self.comparable.held or engine.device == DLA:
+        """The engine itself where it can serve. A simulated device's arithmetic is no part of the plan."""
+        if self.comparable.held or backend_of(engine).is_simulated:
             return variant(self.baseline, self.comparable.view(file_of(engine).graph), engine.precision)
         return engine
 

@@ -33,8 +33,8 @@ class _Kind(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Draft:
-    """A plan with all that is known of it."""
+class MeasuredPlan:
+    """A plan, with what calibration data shows of it."""
 
     plan: Plan
     adjustments: Adjustments
@@ -43,12 +43,14 @@ class Draft:
     repairs: tuple[Repair, ...] = ()
 
 
-def repair(draft: Draft, planner: Planner, steering: Gauge, calibrators: bool, deadline: float) -> Iterator[Draft]:
-    """Better and better drafts. `calibrators` allows others than the planner's."""
+def repair(
+    measured: MeasuredPlan, planner: Planner, steering: Gauge, calibrators: bool, deadline: float
+) -> Iterator[MeasuredPlan]:
+    """Better and better plans. `calibrators` allows others than the planner's."""
     for kind in _kinds(planner, calibrators):
-        if better := _try(kind, draft, planner, steering, deadline):
-            draft = better
-            yield draft
+        if better := _try(kind, measured, planner, steering, deadline):
+            measured = better
+            yield measured
 
 
 def _kinds(planner: Planner, calibrators: bool) -> Iterator[_Kind]:
@@ -64,15 +66,17 @@ def _kinds(planner: Planner, calibrators: bool) -> Iterator[_Kind]:
         yield _Kind("no bias correction", ("tensor", "channel"), {"corrected": False})
 
 
-def _try(kind: _Kind, draft: Draft, planner: Planner, steering: Gauge, deadline: float) -> Draft | None:
-    noise, before = draft.noise or {}, draft.divergence
+def _try(
+    kind: _Kind, measured: MeasuredPlan, planner: Planner, steering: Gauge, deadline: float
+) -> MeasuredPlan | None:
+    noise, before = measured.noise or {}, measured.divergence
     assert before is not None
-    readers = _readers(kind, draft, planner)
+    readers = _readers(kind, measured, planner)
     total = sum(each.effect**2 for each in noise.values())
     if sum(noise[layer].effect ** 2 for layers in readers.values() for layer in layers) <= _WORTH_A_TRIAL * total:
         return None
-    everywhere = planner.plan(draft.plan.precision, _treated(draft.adjustments, kind, list(readers)))
-    if everywhere == draft.plan:
+    everywhere = planner.plan(measured.plan.precision, _treated(measured.adjustments, kind, list(readers)))
+    if everywhere == measured.plan:
         return None
     tried = steering.noise(everywhere, deadline, effects=False)
     after = {layer: _rescaled(noise[layer], tried[layer].own) for layer in noise if layer in tried}
@@ -84,20 +88,20 @@ def _try(kind: _Kind, draft: Draft, planner: Planner, steering: Gauge, deadline:
 
     if not (tensors := [tensor for tensor, layers in readers.items() if helps(layers)]):
         return None
-    adjustments = _treated(draft.adjustments, kind, tensors)
-    plan = planner.plan(draft.plan.precision, adjustments)
+    adjustments = _treated(measured.adjustments, kind, tensors)
+    plan = planner.plan(measured.plan.precision, adjustments)
     found = steering.divergence(plan, deadline)
     if not (found.typical < before.typical * (1 - _LEAST_GAIN) and found.worst < before.worst * _WORST_CHANNEL_SLACK):
         return None
     mended = {layer: after.get(layer, noise[layer]) for tensor in tensors for layer in readers[tensor]}
     done = Repair(kind.name, tuple(tensors), before.typical, found.typical)
-    return Draft(plan, adjustments, found, {**noise, **mended}, (*draft.repairs, done))
+    return MeasuredPlan(plan, adjustments, found, {**noise, **mended}, (*measured.repairs, done))
 
 
-def _readers(kind: _Kind, draft: Draft, planner: Planner) -> dict[str, list[Layer]]:
+def _readers(kind: _Kind, measured: MeasuredPlan, planner: Planner) -> dict[str, list[Layer]]:
     readers: dict[str, list[Layer]] = {}
-    for layer in draft.noise or ():
-        if draft.plan.nodes[layer.anchor.name].scaling in kind.scalings:
+    for layer in measured.noise or ():
+        if measured.plan.nodes[layer.anchor.name].scaling in kind.scalings:
             weighted = planner.structure.weighted[layer.anchor]
             if weighted.input_channels > 1 or "balanced" not in kind.change:
                 readers.setdefault(weighted.source, []).append(layer)

@@ -17,7 +17,7 @@ from halfstep.diagnose.sample_budget import affordable
 from halfstep.ir.graph import Feed, Graph, Shape, TensorSpec
 from halfstep.ir.structure import without_dead_nodes
 from halfstep.measure.accuracy.evaluation import Memory, Scoring, evaluate
-from halfstep.measure.entrants import Entrant
+from halfstep.measure.named_engines import NamedEngine
 from halfstep.quantize.apply import apply_plan
 from halfstep.quantize.plan import Plan
 from halfstep.quantize.planning.roles import Role
@@ -55,12 +55,12 @@ class Gauge(Protocol):
 
 class Steering:
     def __init__(
-        self, baseline: Entrant, structure: Structure, calibration: Dataset, focus: tuple[TensorSpec, ...] = ()
+        self, baseline: NamedEngine, structure: Structure, calibration: Dataset, focus: tuple[TensorSpec, ...] = ()
     ) -> None:
         """With a `focus`, plans are measured at those tensors, in place of the model's outputs."""
         self._view = partial(ending_at, focus)
         if focus:
-            baseline = Entrant(baseline.name, variant(baseline.engine, self._view(structure.graph)))
+            baseline = NamedEngine(baseline.name, variant(baseline.engine, self._view(structure.graph)))
         self.baseline, self.structure = baseline, structure
         self.shapes = calibration.shapes
         per_batch = next(calibration.batches()).size
@@ -81,8 +81,8 @@ class Steering:
         with until(deadline):
             check_time()
             engine = variant(self.baseline.engine, self._view(apply_plan(self.structure.graph, plan)), plan.precision)
-            entrants = [self.baseline, Entrant(plan.precision, engine)]
-            trial = evaluate(entrants, self._samples, Scoring(decode=False), memory=self._memory)
+            engines = [self.baseline, NamedEngine(plan.precision, engine)]
+            trial = evaluate(engines, self._samples, Scoring(decode=False), memory=self._memory)
         return Divergence(trial.comparisons[0].mean_divergence, trial.comparisons[0].divergence)
 
     def noise(self, plan: Plan, deadline: float, *, effects: bool) -> dict[Layer, Noise]:
@@ -130,6 +130,7 @@ class LayerNoise:
         batches = islice(self._feeds(), self._layer_batches)
         feeds = ((feed, effects and index < self._effect_batches) for index, feed in enumerate(batches))
         for index, _ in enumerate(progress.track(comparison.add_each(feeds), "Measuring layers", self._layer_batches)):
+            check_time()
             if time.monotonic() > enough and index + 1 < self._layer_batches:
                 # Later plans are measured on as few, or their errors could not be compared with these.
                 self._layer_batches, self.hurried = index + 1, True

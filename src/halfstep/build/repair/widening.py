@@ -1,12 +1,17 @@
-"""The order in which to widen layers: most error removed for each millisecond added."""
+"""Widens a plan's layers in the order of most error removed for each unit of cost added."""
 
-from collections.abc import Iterable, Mapping
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import median
 from typing import NamedTuple
 
-from halfstep.build.repair.costs import Costs
+from halfstep.build.repair.repairs import MeasuredPlan
+from halfstep.build.repair.steering import Gauge
 from halfstep.quantize.plan import Decision
+from halfstep.quantize.planning.planner import Planner
 from halfstep.quantize.planning.structure import Layer
 
 _LEAST_COST = 1e-4
@@ -14,6 +19,25 @@ _NOISE = 0.2
 """A cost under the first share of the engine's time, or the second of a typical layer's cost, is noise."""
 _NEGLIGIBLE = 0.1
 """A layer waits while another has so much more error, however cheap it is: alone it would not end the search."""
+
+
+@dataclass(frozen=True)
+class Costs:
+    """What widening costs: in milliseconds, or in work where nothing is timed."""
+
+    total: float
+    """Of all layers, when none is widened."""
+    extra: Mapping[Layer, float]
+    """Each layer's wide time less its narrow time."""
+    edges: Mapping[Layer, Mapping[Layer, float]]
+    """For neighbours that pass a narrow tensor: the time to convert it, once they differ in precision."""
+
+    @classmethod
+    def in_work(cls, work: Mapping[Layer, float]) -> "Costs":
+        return cls(sum(work.values()), work, {layer: {} for layer in work})
+
+    def of(self, layer: Layer, widened: Collection[Layer]) -> float:
+        return self.extra[layer] + sum(-ms if other in widened else ms for other, ms in self.edges[layer].items())
 
 
 class Step(NamedTuple):
@@ -24,14 +48,44 @@ class Step(NamedTuple):
     """The engine's predicted time then, as a multiple of its time with none widened."""
 
 
-def widened_by(steps: Iterable[Step], wide: str, precision: str, chooser: str) -> dict[str, Decision]:
-    """The first steps of an order, as a plan's adjustments take them."""
-    widened, left = {}, 1.0
-    for step in steps:
-        share, left = left - step.error_left, step.error_left
-        reason = f"widened by {chooser}, as it made {share:.1%} of the outputs' squared error in {precision}"
-        widened[step.layer.anchor.name] = Decision(wide, reason)
-    return widened
+class Widening:
+    """The plans that widen the first so many layers of one order. Each is made and measured once."""
+
+    def __init__(
+        self, base: MeasuredPlan, steps: Sequence[Step], wide: str, planner: Planner, gauge: Gauge, chooser: str
+    ) -> None:
+        """`chooser` is named in each widened layer's reason."""
+        self.steps = steps
+        self._base, self._wide, self._planner, self._gauge, self._chooser = base, wide, planner, gauge, chooser
+        self._plans: dict[tuple[int, str], MeasuredPlan] = {}
+
+    def plan(self, count: int, deadline: float = math.inf, wide: str = "") -> MeasuredPlan:
+        wide, base = wide or self._wide, self._base
+        if (count, wide) not in self._plans:
+            adjustments = replace(base.adjustments, widened=self._decisions(count, wide))
+            plan = self._planner.plan(base.plan.precision, adjustments)
+            divergence = self._gauge.divergence(plan, deadline)
+            self._plans[count, wide] = MeasuredPlan(plan, adjustments, divergence, repairs=base.repairs)
+        return self._plans[count, wide]
+
+    def predicted_count(self, error_left: float) -> int:
+        """How many layers should bring the squared error down to this share of what it is."""
+        enough = (count for count, step in enumerate(self.steps, start=1) if step.error_left <= error_left)
+        return next(enough, len(self.steps))
+
+    def bisect(
+        self, counts: Sequence[int], is_enough: Callable[[MeasuredPlan], bool], deadline: float = math.inf
+    ) -> int:
+        """The index of the first of `counts` whose plan is measured to be good enough, or their length."""
+        return bisect_left(counts, True, key=lambda count: is_enough(self.plan(count, deadline)))
+
+    def _decisions(self, count: int, wide: str) -> dict[str, Decision]:
+        widened, left, precision = {}, 1.0, self._base.plan.precision
+        for step in self.steps[:count]:
+            share, left = left - step.error_left, step.error_left
+            reason = f"widened by {self._chooser}, as it made {share:.1%} of the outputs' squared error in {precision}"
+            widened[step.layer.anchor.name] = Decision(wide, reason)
+        return widened
 
 
 def widening_order(effects: Mapping[Layer, float], costs: Costs) -> list[Step]:

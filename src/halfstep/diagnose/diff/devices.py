@@ -14,7 +14,7 @@ from halfstep.diagnose.diff.drift import VALUES_COMPARED, Drift, Sides, measure_
 from halfstep.diagnose.sample_budget import affordable
 from halfstep.findings import Finding
 from halfstep.ir.graph import Feed
-from halfstep.measure.entrants import Entrant
+from halfstep.measure.named_engines import NamedEngine
 from halfstep.runtime.engine import Engine, open_engine
 from halfstep.runtime.file import EngineFile
 from halfstep.runtime.fingerprint import is_numeric
@@ -82,11 +82,11 @@ def fit_saved(
     return fit_arithmetics(rows, simulated, standings, outputs(live), outputs(fp32) if fp32 else None)
 
 
-def simulation_notes(entrants: Sequence[Entrant]) -> list[Finding]:
+def simulation_notes(compared: Sequence[NamedEngine]) -> list[Finding]:
     """What the reader of figures from a simulator must know. An FP32 baseline is on the GPU as a matter of course."""
     engines = [
         each.engine
-        for each in entrants
+        for each in compared
         if Target(each.engine.device).backend.is_simulated and each.engine.precision != "fp32"
     ]
     notes = (note for engine in engines for note in engine.findings if note.code in ("gpu-fallback", "simulated"))

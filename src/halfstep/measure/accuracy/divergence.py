@@ -6,13 +6,12 @@ the divergence is that of the worst channel of the worst output. The error of st
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
-from scipy.special import ndtri, stdtrit
 
 from halfstep.ir.graph import Shape, TensorSpec
-from halfstep.measure.statistics import Change, resampling_weights
-from halfstep.measure.verdicts import shrinking
+from halfstep.measure.statistics import Change, resampling_weights, shrinking, small_sample_widening
 
 RMS_FLOOR = 1e-6
 _GROUPS = 64
@@ -103,8 +102,7 @@ class Divergence:
         elif groups > 1:
             weights = np.pad(resampling_weights(groups, _REPLICATES, seed), ((0, 0), (0, _GROUPS - groups)))
             low, high = (float(bound) for bound in np.percentile(self._worst(weights), [2.5, 97.5]))
-            # A bootstrap of few samples is too narrow, by about as much as Student's t is wider than the normal.
-            widening = math.sqrt(groups / (groups - 1)) * float(stdtrit(groups - 1, 0.975) / ndtri(0.975))
+            widening = small_sample_widening(groups)
             low, high = max(worst - (worst - low) * widening, 0), worst + (high - worst) * widening
         interval = (0.0 - max(high, worst), 0.0 - min(low, worst))
         interval_at = shrinking(-worst, interval, self._samples) if math.isfinite(high) else lambda _: interval
@@ -157,6 +155,16 @@ def sample_divergence(baseline: Mapping[str, np.ndarray], rival: Mapping[str, np
             error = math.sqrt(np.square(errors).sum() / max(np.square(signal).sum(), values.size * RMS_FLOOR**2))
             worst = max(worst, 100 * error if math.isfinite(error) else math.inf)
     return worst
+
+
+def as_tensor(output: Any) -> np.ndarray:
+    """A sequence of maps, as ZipMap gives, has a row for each. Any other sequence is one long row."""
+    if isinstance(output, np.ndarray):
+        return output
+    items: list[Any] = [] if output is None else [output] if isinstance(output, dict) else output
+    if items and isinstance(items[0], dict):
+        return np.array([[each[key] for key in sorted(each)] for each in items])
+    return np.concatenate([np.ravel(each) for each in items] or [np.zeros(0)])[np.newaxis]
 
 
 def is_text(values: np.ndarray) -> bool:

@@ -3,27 +3,29 @@
 import math
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from halfstep import progress
 from halfstep.backends.overflow import overflow_ignored
 from halfstep.data.dataset import Batch, Dataset, real_rows
+from halfstep.deadline import check_time
 from halfstep.errors import Fp16OverflowError
 from halfstep.findings import Finding
 from halfstep.ir.graph import Feed
 from halfstep.jobs import Job
+from halfstep.measure.accuracy.divergence import as_tensor
 from halfstep.measure.accuracy.metrics import Meaning, interpret
 from halfstep.measure.accuracy.scores import Probe
-from halfstep.measure.accuracy.tally import Runner, Tally
+from halfstep.measure.accuracy.tally import Tally
 from halfstep.measure.accuracy.unrelated_outputs import RowCheck
-from halfstep.measure.entrants import Entrant
 from halfstep.measure.figures import AccuracyComparison, EngineAccuracy
-from halfstep.measure.verdicts import ACCURACY_MARGIN
+from halfstep.measure.named_engines import NamedEngine, Runner
+from halfstep.measure.statistics import ACCURACY_MARGIN
 from halfstep.tasks.task import Task
 
 _PROBED = 8
@@ -68,22 +70,13 @@ class Evaluation:
     def visited(self) -> int:
         return self.samples + self.duplicates + self.skipped
 
-    def joined(self, later: "Evaluation") -> "Evaluation":
-        """With the rivals of another pass over the same samples, against the same baseline."""
-        return replace(
-            self,
-            engines=self.engines + later.engines[1:],
-            comparisons=self.comparisons + later.comparisons,
-            findings=tuple(dict.fromkeys(self.findings + later.findings)),
-        )
-
 
 class Memory:
     """Outputs from earlier passes over the same data, as far as they fit: the baseline's, and if asked its rivals'."""
 
     def __init__(self, *, rivals: bool = False) -> None:
         self._rivals = rivals
-        self._outputs: dict[tuple, dict[str, np.ndarray]] = {}
+        self._outputs: dict[tuple[str | bytes, ...], dict[str, np.ndarray]] = {}
         self._bytes = 0
 
     def recall(self, name: str, batch: Batch) -> dict[str, np.ndarray]:
@@ -101,7 +94,7 @@ class _Visit(NamedTuple):
     fresh: list[int]
     """The rows of samples that are neither repeats nor to be skipped."""
     outputs: list[dict[str, np.ndarray]]
-    """Each entrant's. Empty where its engine has yet to run."""
+    """Each engine's. Empty where it has yet to run."""
 
     @property
     def to_run(self) -> list[int]:
@@ -109,7 +102,7 @@ class _Visit(NamedTuple):
 
 
 def evaluate(
-    entrants: Sequence[Entrant],
+    engines: Sequence[NamedEngine],
     dataset: Dataset,
     scoring: Scoring,
     *,
@@ -119,18 +112,19 @@ def evaluate(
     memory: Memory | None = None,
 ) -> Evaluation:
     """Passes over samples whose digests are in `skip`. Stops at `deadline`, once it has scored `least`."""
-    meaning = scoring.meaning or (find_meaning(entrants[0], dataset, scoring.task) if scoring.decode else Meaning())
-    baseline, *rivals = tallies = [Tally(entrant, entrants[0], meaning) for entrant in entrants]
+    meaning = scoring.meaning or (find_meaning(engines[0], dataset, scoring.task) if scoring.decode else Meaning())
+    baseline, *rivals = tallies = [Tally(named, engines[0], meaning) for named in engines]
     for tally in tallies if scoring.meaning is None else ():
         tally.find_threshold(_probes(partial(_outputs_at, tally), dataset))
     rerun = [place for place, tally in enumerate(tallies) if tally.random_nodes and rivals and scoring.decode]
-    live = next(place for place, entrant in enumerate(entrants) if not entrant.saved)
+    live = next(place for place, named in enumerate(engines) if not named.saved)
     scored = visited = skipped = 0
     visits = _visits(dataset.batches(scoring.batch), tallies, skip, memory)
     description = "Scoring" if scoring.decode else "Comparing outputs"
     for batch, start, fresh, outputs in progress.track(
         _completed(visits, tallies, memory), description, len(dataset), lambda each: each.batch.count
     ):
+        check_time()
         scored += len(fresh)
         visited += batch.count
         skipped += sum(digest in skip for digest in batch.digests)
@@ -152,14 +146,13 @@ def evaluate(
         findings.append(_LABELS_UNUSED)
     checks = [tally.checker.conclude() for tally in tallies if tally.checker]
     findings += [finding for _, found in checks for finding in found]
-    engines = tuple(tally.figures() for tally in tallies)
     comparisons = tuple(rival.against(baseline, scoring.margin, scoring.max_drop, scoring.seed) for rival in rivals)
     saved = tuple(check for check, _ in checks)
     return Evaluation(
         samples=scored,
         duplicates=visited - skipped - scored,
         skipped=skipped,
-        engines=engines,
+        engines=tuple(tally.figures() for tally in tallies),
         comparisons=comparisons,
         findings=tuple(findings),
         saved=saved,
@@ -168,7 +161,7 @@ def evaluate(
     )
 
 
-def find_meaning(baseline: Entrant, dataset: Dataset, task: Task | None) -> Meaning:
+def find_meaning(baseline: NamedEngine, dataset: Dataset, task: Task | None) -> Meaning:
     """It runs the model, and so fails early on a task that does not fit."""
     tensors = [spec.name for spec in baseline.engine.outputs if spec.onnx_type is None]
 
@@ -217,7 +210,7 @@ def _visits(
 
 
 def _completed(visits: Iterable[_Visit], tallies: Sequence[Tally], memory: Memory | None) -> Iterator[_Visit]:
-    """With every entrant's outputs. Only this part is shared with a cluster: they are counted here, in order."""
+    """With every engine's outputs. Only this part is shared with a cluster: they are counted here, in order."""
     job: Job[_Visit, list[tuple[Feed, Finding | None]]] = Job(
         "Scoring",
         partial(_run_engines, [tally.runner for tally in tallies]),
@@ -254,18 +247,8 @@ def _alone(batch: Batch, index: int) -> Batch:
 
 def _row(outputs: Feed, batch: Batch, index: int) -> Feed:
     """One sample's outputs, as a batch of one. An output without a row for each sample is shared by all."""
-    tensors = {name: _as_tensor(value) for name, value in outputs.items()}
+    tensors = {name: as_tensor(value) for name, value in outputs.items()}
     return {
         name: value[index : index + 1] if value.shape[:1] == (batch.count,) else value
         for name, value in tensors.items()
     }
-
-
-def _as_tensor(output: Any) -> np.ndarray:
-    """A sequence of maps, as ZipMap gives, has a row for each. Any other sequence is one long row."""
-    if isinstance(output, np.ndarray):
-        return output
-    items: list[Any] = [] if output is None else [output] if isinstance(output, dict) else output
-    if items and isinstance(items[0], dict):
-        return np.array([[each[key] for key in sorted(each)] for each in items])
-    return np.concatenate([np.ravel(each) for each in items] or [np.zeros(0)])[np.newaxis]

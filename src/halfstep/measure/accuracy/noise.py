@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from halfstep.findings import Finding
+from halfstep.findings import Finding, listed
 from halfstep.ir.graph import Graph
 from halfstep.ops.evaluate import draws_noise, inner_random_nodes
 
@@ -18,8 +18,7 @@ def random_nodes(graph: Graph) -> tuple[str, ...]:
 
 
 def drawn_at(nodes: Sequence[str]) -> str:
-    more = f" and {len(nodes) - _NODES_SHOWN} more" if len(nodes) > _NODES_SHOWN else ""
-    return f"draws random numbers at {', '.join(nodes[:_NODES_SHOWN])}{more}"
+    return f"draws random numbers at {listed(nodes, _NODES_SHOWN)}"
 
 
 def noise_finding(name: str, nodes: tuple[str, ...], per_cent: float) -> Finding:

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from halfstep.ir.graph import TensorSpec
-from halfstep.measure.accuracy.divergence import channel_axes
+from halfstep.measure.accuracy.divergence import as_tensor, channel_axes
+from halfstep.quantize.formats.table import FORMATS, format_named
 
-LIMITS = {"fp16": 2.0, "bf16": 8.0, "int8": 10.0, "fp8": 15.0}
-"""The relative error, in per cent, above which an output of each format is ruined."""
 _CHANNEL_FACTOR = 5
 """The worst of many channels may err this many times more than the whole output."""
 _DETECTION_FACTOR, _MOST_IN_DETECTIONS = 2.5, 25.0
@@ -56,14 +55,14 @@ class Ruin:
         self, outputs: Sequence[TensorSpec], precision: str, indexes: Collection[str] = (), pooled: Collection[str] = ()
     ) -> None:
         """`indexes` are floats that the model casts to integers. `pooled` outputs follow a global pool."""
-        limit = LIMITS.get(precision, LIMITS["int8"])
+        limit = format_named(precision).ruin_limit or FORMATS["int8"].ruin_limit
         self._outputs = {spec.name: _Output(spec, limit, spec.name in indexes, spec.name in pooled) for spec in outputs}
 
     def add(self, baseline: Mapping[str, Any], rival: Mapping[str, Any]) -> None:
         """Count one sample, whose outputs keep their batch axis. Outputs that differ in shape are left out."""
         for name, output in self._outputs.items():
-            expected, got = _as_array(baseline[name]), _as_array(rival[name])
-            if isinstance(expected, np.ndarray) and expected.size and expected.shape == np.shape(got):
+            expected, got = as_tensor(baseline[name]), as_tensor(rival[name])
+            if expected.size and expected.shape == got.shape:
                 output.add(expected, got)
 
     @property
@@ -310,15 +309,6 @@ def _comparable(expected: np.ndarray, got: np.ndarray) -> tuple[np.ndarray, np.n
         if least <= _SURELY_A_MASK or (rest.size and _MASK_FACTOR * rest.max() < -least):
             ignored |= masked & (got <= least / 2)
     return (np.where(ignored, 0, expected), np.where(ignored, 0, got)) if ignored.any() else (expected, got)
-
-
-def _as_array(value: Any) -> Any:
-    """A sequence of tensors becomes one row, and ZipMap's sequence of maps becomes its scores again."""
-    if not isinstance(value, list) or not value:
-        return value
-    if isinstance(value[0], dict):
-        return np.array([list(row.values()) for row in value])
-    return np.concatenate([np.ravel(each) for each in value])[None]
 
 
 def _in_rows(values: np.ndarray, axis: int | None) -> np.ndarray:

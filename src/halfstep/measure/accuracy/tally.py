@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -17,10 +16,9 @@ from halfstep.measure.accuracy.noise import drawn_at, noise_finding, random_node
 from halfstep.measure.accuracy.scores import Probe
 from halfstep.measure.accuracy.unread_outputs import UnreadOutputs
 from halfstep.measure.accuracy.unrelated_outputs import RowChecker
-from halfstep.measure.entrants import Entrant, input_names, output_names
 from halfstep.measure.figures import AccuracyComparison, ChangedSample, EngineAccuracy, outputs_text
-from halfstep.measure.verdicts import Budget, count_to_prove, count_to_settle, judge, judge_budget
-from halfstep.runtime.engine import Engine
+from halfstep.measure.named_engines import NamedEngine, Runner
+from halfstep.measure.statistics import Budget, count_to_prove, count_to_settle, judge, judge_budget
 from halfstep.runtime.introspect import file_of
 from halfstep.tasks.detection import Detector
 from halfstep.tasks.task import Decoded, Detections
@@ -30,25 +28,13 @@ _NEGLIGIBLE_NOISE = 0.1
 """Noise under this share of an output's divergence leaves it comparable."""
 
 
-class Runner(NamedTuple):
-    """An engine under the baseline's names."""
-
-    engine: Engine
-    inputs: dict[str, str]
-    outputs: dict[str, str]
-
-    def run(self, feed: Feed) -> Feed:
-        results = self.engine.run({ours: feed[theirs] for theirs, ours in self.inputs.items()})
-        return {theirs: results[ours] for theirs, ours in self.outputs.items()}
-
-
 class Tally:
     """All that is kept of one engine's outputs."""
 
-    def __init__(self, entrant: Entrant, baseline: Entrant, meaning: Meaning) -> None:
-        self._entrant, self._meaning, self.name = entrant, meaning, entrant.name
+    def __init__(self, named: NamedEngine, baseline: NamedEngine, meaning: Meaning) -> None:
+        self.name, self._saved, self._meaning = named.name, named.saved, meaning
         self._metric = meaning.new_metric() if meaning.new_metric else None
-        self.runner = Runner(entrant.engine, input_names(entrant, baseline), output_names(entrant, baseline))
+        self.runner = Runner.of(named, baseline)
         self._outputs = self.runner.outputs
         self._missing = [spec.name for spec in baseline.engine.outputs if spec.name not in self._outputs]
         if lacked := [name for name in meaning.read if name in self._missing]:
@@ -57,22 +43,22 @@ class Tally:
             )
         specs = [spec for spec in baseline.engine.outputs if spec.name in self._outputs]
         self._divergence, self._noise = Divergence(specs), Divergence(specs)
-        self._unread = UnreadOutputs(baseline, entrant, specs, meaning)
-        self.random_nodes = () if entrant.saved else random_nodes(file_of(entrant.engine).graph)
+        self._unread = UnreadOutputs(baseline, named, specs, meaning)
+        self.random_nodes = () if named.saved else random_nodes(file_of(named.engine).graph)
         self._classifies = bool(meaning.classes) and set(meaning.given) <= set(self._outputs)
         self._prediction = NO_CLASS
         self._agreed = self._unclassified = 0
         self._has_values = False
         self._overflow: Finding | None = None
         self._changed: list[ChangedSample] = []
-        self.checker = entrant.saved and RowChecker(entrant.name, entrant.saved.rows, entrant.saved.batch)
+        self.checker = named.saved and RowChecker(named.name, named.saved.rows, named.saved.batch)
 
     def find_threshold(self, probes: Iterable[Probe]) -> None:
         self._meaning = self._meaning.with_threshold(probes)
 
     def replay(self, start: int, stop: int) -> dict[str, np.ndarray]:
         """Empty unless the outputs were saved."""
-        saved = self._entrant.saved
+        saved = self._saved
         return {theirs: saved.rows[ours][start:stop] for theirs, ours in self._outputs.items()} if saved else {}
 
     def check_row(self, position: int, outputs: Feed, live: "Tally", expected: Feed) -> None:
@@ -119,7 +105,7 @@ class Tally:
 
     def figures(self) -> EngineAccuracy:
         metrics = self._metric.values() if self._metric else {}
-        return EngineAccuracy(self._entrant.name, "saved" if self.checker else self._entrant.engine.precision, metrics)
+        return EngineAccuracy(self.name, "saved" if self.checker else self.runner.engine.precision, metrics)
 
     def fault_as_baseline(self) -> str:
         if self._metric:
@@ -153,8 +139,8 @@ class Tally:
         changed = [each if self._classifies else replace(each, before=None, after=None) for each in self._changed]
         is_short = budget == "unproven" and not unchecked
         return AccuracyComparison(
-            name=self._entrant.name,
-            baseline=baseline._entrant.name,
+            name=self.name,
+            baseline=baseline.name,
             metric=self._metric.name if self._metric else "divergence",
             difference=change.estimate,
             interval=interval,
@@ -178,7 +164,7 @@ class Tally:
         )
 
     def findings(self, baseline: "Tally", samples: int) -> Iterator[Finding]:
-        name = self._entrant.name
+        name = self.name
         if self._overflow:
             yield self._overflow
         if self._noise.worst and (self is baseline or not set(self.random_nodes) <= set(baseline.random_nodes)):
@@ -206,8 +192,8 @@ class Tally:
         try:
             return self._meaning.decode(outputs, one)
         except DataError:
-            task, precision = self._meaning.task, self._entrant.engine.precision
-            is_narrowed = precision not in ("fp32", baseline._entrant.engine.precision)
+            task, precision = self._meaning.task, self.runner.engine.precision
+            is_narrowed = precision not in ("fp32", baseline.runner.engine.precision)
             if isinstance(task, Detector) and is_narrowed:
                 return Detections(np.zeros((0, 4)), np.zeros(0), np.zeros(0, np.int64))
             raise

@@ -12,7 +12,7 @@ from halfstep.ir.graph import Feed, Shape, TensorSpec
 from halfstep.measure.accuracy.divergence import RMS_FLOOR, Divergence
 from halfstep.measure.accuracy.metrics import Meaning
 from halfstep.measure.accuracy.ruin import Ruin
-from halfstep.measure.entrants import Entrant
+from halfstep.measure.named_engines import NamedEngine
 from halfstep.ops.shapes import infer
 from halfstep.runtime.introspect import file_of
 
@@ -34,7 +34,9 @@ class Judgement(NamedTuple):
 
 
 class UnreadOutputs:
-    def __init__(self, baseline: Entrant, rival: Entrant, outputs: Sequence[TensorSpec], meaning: Meaning) -> None:
+    def __init__(
+        self, baseline: NamedEngine, rival: NamedEngine, outputs: Sequence[TensorSpec], meaning: Meaning
+    ) -> None:
         unread = [spec for spec in outputs if not _is_read(spec, meaning)]
         self._baseline, self._names = baseline.engine, [spec.name for spec in unread]
         # Sequences and maps have become tensors by now.

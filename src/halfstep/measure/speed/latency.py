@@ -8,8 +8,8 @@ import numpy as np
 
 from halfstep.data.batching import batching_by_shapes
 from halfstep.ir.graph import Feed
-from halfstep.measure.entrants import Entrant
 from halfstep.measure.figures import EngineSpeed, Profile
+from halfstep.measure.named_engines import NamedEngine
 from halfstep.measure.speed.speedup import rate_of
 from halfstep.runtime.engine import Engine
 from halfstep.runtime.introspect import file_of
@@ -19,10 +19,10 @@ SECONDS_EACH = 1.5
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p95": 95, "p99": 99, "max": 100}
 
 
-def time_entrants(
-    entrants: Sequence[Entrant], feeds: Sequence[Feed], rounds: int | None = None, seconds_each: float = SECONDS_EACH
+def time_engines(
+    engines: Sequence[NamedEngine], feeds: Sequence[Feed], rounds: int | None = None, seconds_each: float = SECONDS_EACH
 ) -> list[Timing]:
-    calls = [partial(entrant.engine.run, feed) for entrant, feed in zip(entrants, feeds, strict=True)]
+    calls = [partial(named.engine.run, feed) for named, feed in zip(engines, feeds, strict=True)]
     return time_interleaved(calls, seconds=seconds_each * len(calls), rounds=rounds)
 
 
@@ -32,17 +32,17 @@ def samples_in(engine: Engine, feed: Feed) -> int:
 
 
 def engine_speed(
-    entrant: Entrant, feed: Feed, timing: Timing, profile: Profile, pace: Timing | None = None
+    named: NamedEngine, feed: Feed, timing: Timing, profile: Profile, pace: Timing | None = None
 ) -> EngineSpeed:
     """`pace` is the time between results, where calls overlap."""
-    engine = entrant.engine
+    engine = named.engine
     calls_ms = 1000 * np.fromiter(chain.from_iterable(timing.rounds), float)
     percentiles = dict(zip(_PERCENTILES, np.percentile(calls_ms, list(_PERCENTILES.values())).tolist(), strict=True))
     samples = samples_in(engine, feed)
     throughput, interval = rate_of(pace, samples) if pace else (samples / timing.median, None)
     return EngineSpeed(
         **vars(profile),
-        name=entrant.name,
+        name=named.name,
         precision=engine.precision,
         device=engine.device,
         threads=engine.threads,

@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.special import stdtrit
 
 from halfstep.findings import Finding
 from halfstep.measure.figures import SpeedComparison
-from halfstep.measure.verdicts import (
+from halfstep.measure.statistics import (
     TIME_MARGIN,
     Interval,
+    block_interval,
     count_to_prove,
     count_to_settle,
     judge,
@@ -19,13 +19,6 @@ from halfstep.measure.verdicts import (
 )
 from halfstep.timer import Timing
 
-_BLOCKS = 10
-"""Neighbouring rounds are correlated, so the interval is over this many long runs of rounds."""
-_MIN_BLOCK = 3
-"""The fewest rounds whose median ignores one that lost its core to another process."""
-MIN_ROUNDS = 2 * _MIN_BLOCK
-_MAX_CORRELATION = 0.6
-"""Ten blocks estimate their own correlation too roughly to trust a larger value."""
 _UNSTABLE_SPREAD = 1.3
 
 
@@ -37,7 +30,7 @@ def compare_speed(
     min_speedup: float | None = None,
 ) -> SpeedComparison:
     log_ratios = np.log(baseline.round_medians) - np.log(rival.round_medians)
-    centre, half_width = _block_interval(log_ratios)
+    centre, half_width = block_interval(log_ratios)
     log_interval = (centre - half_width, centre + half_width)
     log_interval_at = shrinking(centre, log_interval, len(log_ratios))
     speedup, interval = math.exp(centre), (math.exp(log_interval[0]), math.exp(log_interval[1]))
@@ -59,7 +52,7 @@ def compare_speed(
 
 def rate_of(timing: Timing, work: float) -> tuple[float, Interval]:
     """How much is done in a second if each time is that of `work`, with its interval."""
-    centre, half_width = _block_interval(np.log(work) - np.log(timing.round_medians))
+    centre, half_width = block_interval(np.log(work) - np.log(timing.round_medians))
     return math.exp(centre), (math.exp(centre - half_width), math.exp(centre + half_width))
 
 
@@ -72,16 +65,6 @@ def find_instability(timings: Sequence[Timing]) -> list[Finding]:
     if len(timings) > 1:
         message += " Speed-ups are paired by round, and their intervals include this noise."
     return [Finding("unstable-timing", message, "Stop other work on this machine, or lower --threads.")]
-
-
-def _block_interval(values: np.ndarray) -> tuple[float, float]:
-    blocks = np.array([np.median(block) for block in np.array_split(values, min(_BLOCKS, len(values) // _MIN_BLOCK))])
-    deviations = blocks - blocks.mean()
-    squares = float(deviations @ deviations)
-    observed = float(deviations[1:] @ deviations[:-1]) / squares if squares else 0.0
-    correlation = min(max(observed + 1 / len(blocks), 0), _MAX_CORRELATION)  # Centring biases it by that much.
-    variance = squares / (len(blocks) - 1) / len(blocks) * (1 + correlation) / (1 - correlation)
-    return float(blocks.mean()), float(stdtrit(len(blocks) - 1, 0.975)) * math.sqrt(variance)
 
 
 def _in_per_cent(log_interval: Interval) -> Interval:

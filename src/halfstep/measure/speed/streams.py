@@ -12,7 +12,7 @@ from itertools import pairwise
 
 from halfstep import progress
 from halfstep.ir.graph import Feed
-from halfstep.measure.entrants import Entrant
+from halfstep.measure.named_engines import NamedEngine
 from halfstep.measure.speed.latency import SECONDS_EACH
 from halfstep.timer import Call, Timing, collector_paused
 
@@ -31,12 +31,12 @@ class Load:
 
 
 def time_under_load(
-    entrants: Sequence[Entrant], feeds: Sequence[Feed], streams: int, rounds: int | None = None
+    engines: Sequence[NamedEngine], feeds: Sequence[Feed], streams: int, rounds: int | None = None
 ) -> list[Load]:
     """As `time_interleaved`, with all the streams on one engine in each turn. Each stream has its own inputs."""
     rivals = [
-        [partial(entrant.engine.run, {name: value.copy() for name, value in feed.items()}) for _ in range(streams)]
-        for entrant, feed in zip(entrants, feeds, strict=True)
+        [partial(named.engine.run, {name: value.copy() for name, value in feed.items()}) for _ in range(streams)]
+        for named, feed in zip(engines, feeds, strict=True)
     ]
     with collector_paused(), ThreadPoolExecutor(streams, "halfstep-stream") as pool:
         loads = [Load(Timing([seconds for stream in _turn(pool, calls) for seconds in stream])) for calls in rivals]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from halfstep.findings import counted
-from halfstep.measure.verdicts import TIME_MARGIN
+from halfstep.measure.statistics import TIME_MARGIN
 from halfstep.report.charts import Estimate, LayerTime, time_by_layer
 from halfstep.report.comparisons import MOST_TILES, interval_chart
 from halfstep.report.document import TONES, Chart, Document, Section, Table, Tile, worst_tone

@@ -10,7 +10,15 @@ import numpy as np
 from scipy.special import stdtrit
 
 from halfstep.findings import Finding
-from halfstep.measure.verdicts import ACCURACY_MARGIN, TIME_MARGIN, Interval, Verdict, count_to_settle, judge, shrinking
+from halfstep.measure.statistics import (
+    ACCURACY_MARGIN,
+    TIME_MARGIN,
+    Interval,
+    Verdict,
+    count_to_settle,
+    judge,
+    shrinking,
+)
 from halfstep.tensorrt.logs.figures import RunComparison
 from halfstep.tensorrt.logs.runs import NARROWEST_FIRST, Run
 

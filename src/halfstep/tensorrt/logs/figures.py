@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from halfstep.measure.verdicts import Interval, Verdict
+from halfstep.measure.statistics import Interval, Verdict
 from halfstep.tensorrt.logs.runs import Layer, Run
 from halfstep.tensorrt.timings import Summary, summarise
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from halfstep.backends.cpu.isa import current_isa
 from halfstep.ir.graph import Graph
-from halfstep.runtime.engine import Engine
+from halfstep.runtime.engine import Engine, compiler_of
 from halfstep.runtime.file import EngineFile, Metadata
 from halfstep.runtime.target import Target
 
@@ -21,7 +21,7 @@ class UnfitError(Exception):
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class EngineSpec:
     """An engine, with all that decides how it rounds."""
 
     file: EngineFile
@@ -30,9 +30,9 @@ class Blueprint:
     isa: str
 
     @classmethod
-    def of(cls, engine: Engine) -> "Blueprint":
-        compiler = engine._compiler
-        if compiler.target.card is not None:
+    def of(cls, engine: Engine) -> "EngineSpec":
+        compiler = compiler_of(engine)
+        if compiler.backend.has_own_memory:
             raise UnfitError("its engines run on this machine's GPU")
         file = EngineFile(compiler.file.graph, Metadata(precision=engine.precision))
         target = replace(compiler.target, threads=engine.threads, timing_cache=None)
@@ -40,12 +40,12 @@ class Blueprint:
 
 
 @dataclass(frozen=True)
-class Order:
+class PackedJob:
     """A job, as a worker gets it."""
 
     work: bytes
     parts: dict[str, Any]
-    """Ray's references to the graphs and blueprints that `work` names."""
+    """Ray's references to the graphs and engine specs that `work` names."""
     trial: Any
 
 

@@ -1,0 +1,227 @@
+"""The strategy for a device that can be timed: the fastest candidate within the budget wins.
+
+The order of trial is fixed by speed and by divergence on calibration data. Scores on held-out data can only veto: to
+pick the best of many scores would be to pick the luckiest.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from halfstep.arguments.task import shapes_of
+from halfstep.backends.overflow import overflow_ignored
+from halfstep.build.repair.repairs import MeasuredPlan
+from halfstep.build.repair.steering import Steering
+from halfstep.deadline import OutOfTimeError, part_way, until
+from halfstep.diagnose.diff.diagnosis import Diagnosis, diagnose
+from halfstep.findings import Finding, about, counted
+from halfstep.ir.graph import TensorSpec
+from halfstep.measure.figures import Profile, SpeedComparison
+from halfstep.measure.gate import doubt_baseline
+from halfstep.measure.speed.speedup import compare_speed, find_instability
+from halfstep.quantize.formats.table import FORMATS, HALVES
+from halfstep.results import OptimizeResult
+from halfstep.runtime.engine import Engine
+from halfstep.search.candidates import MISSES, Candidate, ScoredCandidate, veto
+from halfstep.search.holdout import overlap_finding
+from halfstep.search.ladder import Ladder
+from halfstep.search.search import Search
+from halfstep.search.timing import SearchTimer
+
+_NOT_FASTER = {"same": "is no faster", "slower": "is slower", "undecided": "is not measurably faster"}
+_DIAGNOSIS = 1 / 3
+"""The share of the time left that comparing layers may take."""
+
+Speeds = Mapping[str, SpeedComparison]
+"""By candidate."""
+
+
+class Choice(NamedTuple):
+    winner: ScoredCandidate | None
+    """None if the baseline stays."""
+    plans_scored: int
+    reasons: dict[str, str]
+
+
+def choose(candidates: Sequence[ScoredCandidate], speeds: Speeds, strict: bool) -> Choice:
+    """The fastest that is measurably faster; if it misses the budget, the fastest of those that are safer."""
+    winner, scored, reasons = None, 0, {}
+    failed_risk = math.inf
+    for candidate in sorted(candidates, key=lambda each: -speeds[each.name].speedup):
+        if (verdict := speeds[candidate.name].verdict) != "faster":
+            reason = _NOT_FASTER[verdict]
+        elif winner:
+            reason = f"is slower than {winner.name}"
+        elif math.isfinite(failed_risk) and not candidate.risk < failed_risk:
+            reason = "is no safer than a plan that failed"
+        else:
+            scored += 1
+            if reason := veto(candidate.accuracy, strict):
+                failed_risk = candidate.risk
+            else:
+                winner, reason = candidate, "is the fastest within the budget"
+        reasons[candidate.name] = reason
+    return Choice(winner, scored, reasons)
+
+
+class BySpeed:
+    def __init__(self, search: Search, fast_precisions: Sequence[str], diagnose_always: bool) -> None:
+        """A plan that misses the budget is diagnosed in any case."""
+        self._search, self._diagnose_always = search, diagnose_always
+        formats = [
+            each for each in FORMATS.values() if each.is_integer or (each.is_narrow and each.name in fast_precisions)
+        ]
+        formats.sort(key=lambda each: (each.dtype.itemsize, not each.is_integer))
+        self.precisions: Sequence[str] = [each.name for each in formats]
+        self._timer = SearchTimer(search)
+
+    def next_candidates(self) -> list[Candidate]:
+        """First the top of every ladder. They are timed together with all the earlier ones."""
+        search = self._search
+        plans = list(self._promising_plans()) if search.rounds else [(each, each.top) for each in search.ladders]
+        if candidates := [search.build(ladder, plan) for ladder, plan in plans]:
+            with until(search.deadline):
+                self._timer.time([*search.scored, *candidates])
+        return candidates
+
+    def result(self) -> OptimizeResult:
+        search, speeds = self._search, self._speeds()
+        timings, cached = self._timer.time(search.scored)
+        winner, plans_scored, reasons = choose(search.scored, speeds, search.strict)
+        lenient_winner = choose(search.scored, speeds, strict=False).winner
+        unproven = None if lenient_winner is winner else lenient_winner
+        engines = [search.baseline, *search.scored]
+        profiles = self._timer.profile(engines)
+        subject, diagnosis = self._diagnosis(winner)
+        reasons[search.baseline.name] = self._baseline_reason(winner, unproven, speeds)
+        candidates = [
+            replace(
+                search.figures(each, reasons[each.name], profiles[each.name][0].layers),
+                median_ms=1000 * timing.median,
+                bench=speeds.get(each.name),
+            )
+            for each, timing in zip(engines, timings, strict=True)
+        ]
+        causes = [each for each in diagnosis.findings if not (search.mismatches and each.code == "data-mismatch")]
+        findings = [
+            *(search.mismatches if search.scored else []),
+            *about(subject or "", causes),
+            *self._data_findings(),
+            *search.early_stop(),
+            *([] if winner or unproven else self._rejections(speeds, profiles)),
+            *profiles[(winner or search.baseline).name][1],
+            *find_instability(timings),
+        ]
+        return replace(
+            search.result(winner, unproven, candidates, findings),
+            plans_scored=plans_scored,
+            rounds=len(timings[0].rounds),
+            timings_cached=cached,
+            shapes=shapes_of(search.feed),
+            diagnosed=subject,
+            layers=diagnosis.layers,
+            culprits=diagnosis.culprits,
+        )
+
+    def _speeds(self) -> Speeds:
+        search = self._search
+        (baseline, *timings), _ = self._timer.time(search.scored)
+        return {
+            each.name: compare_speed((search.baseline.name, each.name), baseline, timing)
+            for each, timing in zip(search.scored, timings, strict=True)
+        }
+
+    def _promising_plans(self) -> Iterator[tuple[Ladder, MeasuredPlan]]:
+        """From each ladder, a plan that could beat the present winner."""
+        search, speeds = self._search, self._speeds()
+        strict, deadline = search.demands_proof, search.deadline
+        winner = choose(search.scored, speeds, strict).winner
+        to_beat = speeds[winner.name].speedup if winner else 1.0
+        faster = [each for each in search.scored if speeds[each.name].verdict == "faster"]
+        sound_tops = [each for each in faster if each.measured is each.ladder.top and not veto(each.accuracy, strict)]
+        half = next((each for each in sound_tops if each.engine.precision in HALVES), search.baseline)
+        for ladder in search.ladders:
+            rungs = [each for each in search.scored if each.ladder is ladder]
+            top, latest = rungs[0], rungs[-1]
+            failed = speeds[latest.name].verdict == "faster" and speeds[latest.name].speedup > to_beat
+            if failed and latest is top and (ruined := self._ruined_alone(top)):
+                ladder.steer_by(
+                    Steering(search.baseline, ladder.structure, search.holdout.calibration, ruined), deadline
+                )
+            if failed or top.measured.noise is not None:
+                self._order_layers(top, (search.baseline if top.engine.precision in HALVES else half).engine)
+                longest = speeds[top.name].speedup / to_beat
+                plan = ladder.faster(min(longest, 1), deadline)
+                if plan := plan or (ladder.safer(longest, deadline) if failed else None):
+                    yield ladder, plan
+
+    @overflow_ignored()
+    def _order_layers(self, top: Candidate, wide: Engine) -> None:
+        with until(self._search.deadline):
+            top.ladder.order_layers(wide.precision, partial(self._timer.layer_costs, top, wide), self._search.deadline)
+
+    def _ruined_alone(self, candidate: ScoredCandidate) -> tuple[TensorSpec, ...]:
+        """The ruined outputs of a plan whose score is good enough, as only those then need mending."""
+        accuracy, outputs = candidate.accuracy, candidate.ladder.structure.graph.outputs
+        if accuracy.metric == "divergence" or accuracy.difference < -(self._search.scoring.max_drop or 0):
+            return ()
+        return tuple(spec for spec in outputs if spec.name in accuracy.ruined and spec.dtype.kind not in "OSU")
+
+    def _diagnosis(self, winner: ScoredCandidate | None) -> tuple[str | None, Diagnosis]:
+        """Of the first plan that missed the budget, or else of the winner. After the choice, --data may be seen."""
+        search = self._search
+        if search.scored and not search.interrupted and search.seconds_left:
+            subject = max(search.scored, key=lambda each: (each.accuracy.budget == "missed", each is winner))
+            if self._diagnose_always or subject.accuracy.budget == "missed":
+                engines, enough = (search.baseline.engine, subject.engine), part_way(search.deadline, _DIAGNOSIS)
+                try:
+                    with until(search.deadline):
+                        found = diagnose(*engines, search.holdout.scoring, subject.accuracy, deadline=enough)
+                    return subject.name, found
+                except OutOfTimeError:
+                    search.cut_short = True
+                except KeyboardInterrupt:
+                    search.interrupted = True
+        return None, Diagnosis()
+
+    def _baseline_reason(self, winner: ScoredCandidate | None, unproven: ScoredCandidate | None, speeds: Speeds) -> str:
+        search = self._search
+        if winner:
+            return f"is slower than {winner.name}"
+        if any(speed.verdict == "faster" for speed in speeds.values()):
+            is_unsure = unproven or any(each.accuracy.unchecked for each in search.scored)
+            return f"nothing faster is {'proven to be ' * bool(is_unsure)}within the budget"
+        if speeds:
+            return "nothing narrow is faster"
+        was_stopped = search.cut_short or search.interrupted
+        return "there was no time to try another" if was_stopped else "no layer can be made narrower"
+
+    def _data_findings(self) -> list[Finding]:
+        holdout, evaluation = self._search.holdout, self._search.evaluation
+        # One fault recurs in every plan of a ladder, so it is told of the first alone.
+        found = dict.fromkeys(finding for each in self._search.rounds for finding in each.evaluation.findings)
+        first_of_each = {each.code: each for each in reversed(found)}
+        findings = [*holdout.findings, *reversed(first_of_each.values()), *doubt_baseline(evaluation)]
+        if evaluation.skipped and not holdout.is_split:
+            findings.append(
+                overlap_finding(f"{counted(evaluation.skipped, 'sample')} of --data, also in --calib, went unscored.")
+            )
+        return findings
+
+    def _rejections(self, speeds: Speeds, profiles: Mapping[str, tuple[Profile, list[Finding]]]) -> Iterator[Finding]:
+        """Why the baseline stays. With a winner, the table of candidates says enough."""
+        for top in (each for each in self._search.scored if not each.measured.adjustments.widened):
+            speed = speeds[top.name]
+            if speed.verdict != "faster":
+                message = f"{top.name} runs at {speed.speedup:.2f}x the speed of {speed.baseline}."
+                advice = "Narrow formats pay when there is much arithmetic in each call. Try a larger --batch."
+                yield Finding("no-speedup", message, advice)
+                yield from about(top.name, profiles[top.name][1])
+            elif veto(top.accuracy, strict=False) == MISSES:
+                message = (
+                    f"{top.name} is {speed.speedup:.2f}x as fast, but loses more than --max-drop allows, "
+                    "and no plan with some layers widened was both faster and within the budget."
+                )
+                yield Finding("budget-missed", message, "Calibrate on data like that in use, or raise --max-drop.")

@@ -1,0 +1,39 @@
+"""All of `optimize` between its arguments and its files: hold data out, pick the strategy, and search."""
+
+from dataclasses import replace
+
+from halfstep.arguments.options import OptimizeOptions
+from halfstep.arguments.task import first_feed, shapes_of
+from halfstep.build.pipeline import Builder
+from halfstep.data.dataset import Dataset
+from halfstep.deadline import part_way
+from halfstep.measure.accuracy.evaluation import Scoring
+from halfstep.ops.shapes import default_shapes
+from halfstep.results import OptimizeResult
+from halfstep.runtime.synthetic_inputs import synthetic_feed
+from halfstep.search.by_objective import ByObjective
+from halfstep.search.by_speed import BySpeed
+from halfstep.search.holdout import hold_out
+from halfstep.search.search import Search
+
+_SHARE_FOR_READING = 0.05
+
+
+def find_engine(
+    builder: Builder, data: Dataset, calibration: Dataset | None, options: OptimizeOptions, deadline: float
+) -> OptimizeResult:
+    """The best engine within the budget, with the figures of every candidate."""
+    builder, target, seed = builder.fed_by(data), builder.target, options["seed"]
+    holdout = hold_out(data, calibration, seed, part_way(deadline, _SHARE_FOR_READING))
+    feed = first_feed(holdout.calibration, options["batch"])
+    if any(feed[name].shape != shape for name, shape in builder.shapes.items()):
+        feed = synthetic_feed(builder.graph, default_shapes(builder.graph, builder.shapes), seed)
+    builder = builder.tuned_for(shapes_of(feed))
+    scoring = Scoring(builder.task, options["batch"], options["margin"], options["max_drop"], seed)
+    search = Search(replace(builder, target=target.lenient), holdout, feed, scoring, options["strict"], deadline)
+    backend = target.open_backend(builder.graph)
+    if backend.objective:
+        result = search.run(ByObjective(search, backend.objective, target))
+    else:
+        result = search.run(BySpeed(search, backend.fast_precisions, diagnose_always=options["report"] is not None))
+    return replace(result, engine=builder.finish(result.engine))
