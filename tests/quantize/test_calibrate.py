@@ -51,8 +51,8 @@ def test_the_filler_of_a_fixed_batch_does_not_change_a_plan(model):
 )
 def test_filler_is_found_wherever_the_batch_went(move):
     values, padded = np.random.default_rng(0).normal(size=(4, 4, 4)), PaddedFeed({}, 3, 4)
-    np.testing.assert_array_equal(padded.without_filler(move(values[[0, 1, 2, 0]]), -1), move(values[:3]))
-    np.testing.assert_array_equal(padded.without_filler(move(values), -1), move(values))
+    np.testing.assert_array_equal(padded.without_padding(move(values[[0, 1, 2, 0]]), -1), move(values[:3]))
+    np.testing.assert_array_equal(padded.without_padding(move(values), -1), move(values))
 
 
 def test_feeds_are_not_kept():

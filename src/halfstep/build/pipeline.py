@@ -25,9 +25,8 @@ from halfstep.quantize.calibration.calibrate import calibrate
 from halfstep.quantize.calibration.calibrators import CALIBRATORS
 from halfstep.quantize.calibration.statistics import Statistics
 from halfstep.quantize.plan import SCHEMES, Plan
-from halfstep.quantize.planning.overrides import match_overrides
 from halfstep.quantize.planning.plan_check import tied_to_weights
-from halfstep.quantize.planning.planner import Planner
+from halfstep.quantize.planning.planner import Planner, match_overrides
 from halfstep.quantize.planning.structure import Structure
 from halfstep.runtime import fingerprint
 from halfstep.runtime.engine import Engine, open_engine

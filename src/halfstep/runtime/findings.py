@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from typing import Any
 
 from halfstep.errors import ModelError
 from halfstep.findings import Finding
@@ -18,12 +17,12 @@ _EMULATED_IN_FP16 = {PRECISION_OF[dtype] for dtype in FLOAT8}
 """The precisions whose values a device that lacks them holds in FP16."""
 
 
-def check_evidence(findings: Sequence[Finding]) -> dict[str, Any]:
+def check_evidence(findings: Sequence[Finding]) -> dict[str, object]:
     """What an engine remembers of the check that its build made."""
     return {_CHECK: [asdict(each) | {"nodes": list(each.nodes)} for each in findings]}
 
 
-def unused_evidence(options: Sequence[str]) -> dict[str, Any]:
+def unused_evidence(options: Sequence[str]) -> dict[str, object]:
     return {_UNUSED: list(options)} if options else {}
 
 

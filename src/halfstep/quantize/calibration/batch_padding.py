@@ -10,13 +10,13 @@ _ROUNDING = 1e-5
 
 
 class PaddedFeed(dict[str, np.ndarray]):
-    """Of its `size` rows only the first `count` are samples; the others repeat them in turn."""
+    """Of this batch's `size` rows, only the first `count` are samples; the others repeat them in turn."""
 
     def __init__(self, feed: Feed, count: int, size: int) -> None:
         super().__init__(feed)
         self.count, self.size = count, size
 
-    def without_filler(self, values: np.ndarray, channel_axis: int | None) -> np.ndarray:
+    def without_padding(self, values: np.ndarray, channel_axis: int | None) -> np.ndarray:
         """A model may move its batch axis or merge it with another, so it is found by where the values repeat."""
         repeated = np.arange(self.count, self.size) % self.count
         noise = _ROUNDING * float(np.abs(values).max(where=np.isfinite(values), initial=0))

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 
@@ -26,7 +25,7 @@ _MOST_COLOURS = 4
 _GROUP = 8
 """Feeds are summed in groups of this many with or without a cluster, so that the sums round alike."""
 
-_Seen = tuple[int, dict[str, TensorObserver], dict[str, float]]
+_Observed = tuple[int, dict[str, TensorObserver], dict[str, float]]
 
 
 def calibrate(graph: Graph, feeds: Iterable[Feed], threads: int | None = None) -> Statistics:
@@ -37,8 +36,12 @@ def calibrate(graph: Graph, feeds: Iterable[Feed], threads: int | None = None) -
         structure = Structure(graph)
         observers |= _observers_for_plans(structure)
         magnitudes = dict.fromkeys(_stored_between_layers(structure), 0.0)
-    watch = _Watch(graph, {name: observer.blank() for name, observer in observers.items()}, list(magnitudes), threads)
-    job: Job[Any, _Seen] = Job("Calibration", watch, argument=lambda group: group, trial=lambda group: group[:1])
+    observe_group = _GroupObserver(
+        graph, {name: observer.blank() for name, observer in observers.items()}, list(magnitudes), threads
+    )
+    job: Job[Iterable[Feed], _Observed] = Job(
+        "Calibration", observe_group, argument=lambda group: group, trial=lambda group: group[:1]
+    )
     samples = 0
     for _, (count, found, sizes) in job.results(_in_groups(feeds)):
         samples += count
@@ -64,8 +67,8 @@ def _in_groups(feeds: Iterable[Feed]) -> Iterator[Iterable[Feed]]:
 
 
 @dataclass
-class _Watch:
-    """Observes a group of feeds afresh."""
+class _GroupObserver:
+    """Observes one group of feeds with fresh observers, here or on a cluster's worker."""
 
     graph: Graph
     blanks: dict[str, TensorObserver]
@@ -73,7 +76,7 @@ class _Watch:
     """The tensors of which only the magnitude is wanted."""
     threads: int | None
 
-    def __call__(self, feeds: Iterable[Feed]) -> _Seen:
+    def __call__(self, feeds: Iterable[Feed]) -> _Observed:
         samples, observers = 0, {name: blank.blank() for name, blank in self.blanks.items()}
         sizes = dict.fromkeys(self.sized, 0.0)
         for given in feeds:
@@ -96,7 +99,7 @@ class _Watch:
 
 def _observe(observers: dict[str, TensorObserver], values: dict[str, np.ndarray], padded: PaddedFeed | None) -> None:
     for name, observer in observers.items():
-        observer.observe(padded.without_filler(values[name], observer.channel_axis) if padded else values[name])
+        observer.observe(padded.without_padding(values[name], observer.channel_axis) if padded else values[name])
 
 
 def _stored_between_layers(structure: Structure) -> list[str]:

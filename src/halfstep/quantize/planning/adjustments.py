@@ -1,4 +1,4 @@
-"""Departures from the planner's own choices, which a search makes where it has measured better ones."""
+"""A search's departures from the planner's own choices, and the results that all its plans share."""
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
@@ -34,7 +34,7 @@ class Adjustments:
 
 
 class Memo(dict[Hashable, Any]):
-    """The costly parts of planning, which most plans for one model share."""
+    """Results that are made once for each key, such as the costly parts of planning that most plans share."""
 
     def recall(self, key: Hashable, make: Callable[[], T]) -> T:
         if key not in self:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from typing import Self
 
 from halfstep.errors import UsageError, check_choice
@@ -13,9 +14,8 @@ from halfstep.quantize.formats.base import Format, Placement, Planning
 from halfstep.quantize.formats.half import why_not_stored_in_fp16
 from halfstep.quantize.formats.narrow_models import is_quantised, own_precision
 from halfstep.quantize.formats.table import FORMATS, HALVES, PRECISIONS, format_named
-from halfstep.quantize.plan import AS_IT_IS, SCHEMES, Decision, Plan
+from halfstep.quantize.plan import AS_IT_IS, SCHEMES, Decision, Plan, did_you_mean
 from halfstep.quantize.planning.adjustments import Adjustments, Memo
-from halfstep.quantize.planning.overrides import match_overrides
 from halfstep.quantize.planning.placement import place_rounding
 from halfstep.quantize.planning.reasons import why_exact_input_is_needed, why_layer_reads_floats
 from halfstep.quantize.planning.roles import Role
@@ -76,6 +76,25 @@ class Planner:
             self.memo,
         )
         return self.constrain(_Decider(self, planning).plan(), self.structure)
+
+
+def match_overrides(structure: Structure, overrides: Mapping[str, str]) -> dict[Layer, str]:
+    """The `--layer-precision` pattern that governs each layer: the last to match one of its nodes."""
+    names = {
+        layer: [name for node in layer.nodes for name in (node.name, *node.user_names)] for layer in structure.layers
+    }
+    known = list(dict.fromkeys(name for group in names.values() for name in group))
+    governed: dict[Layer, str] = {}
+    for pattern, precision in overrides.items():
+        check_choice(f"The precision for {pattern!r}", precision, PRECISIONS)
+        matched = {pattern} if pattern in known else {name for name in known if fnmatchcase(name, pattern)}
+        if not matched:
+            raise UsageError(
+                f"The layer pattern {pattern!r} matches no node.{did_you_mean(pattern, known)} "
+                "`halfstep inspect` lists the nodes, and * stands for any text."
+            )
+        governed |= {layer: pattern for layer, group in names.items() if matched.intersection(group)}
+    return governed
 
 
 class _Decider:
