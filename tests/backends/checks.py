@@ -18,7 +18,7 @@ def runs_of(graph, feed, open_backend, abilities=None):
     abilities = abilities or getattr(backend, "abilities", Abilities())
     lowerer = Lowerer(graph, backend.byte_dtype, abilities=abilities)
     network = lowerer.lower({name: array.shape for name, array in feed.items()})
-    network = lowerer.joined(network) if abilities.joins_products else network
+    network = lowerer.joined(network) if abilities.joins_gemms else network
     assert not [layer.core.reason for layer in network.layers if isinstance(layer.core, Segment)]
     offered = {layer.name: backend.tactics(layer) for layer in network.layers}
     for turn in range(max(map(len, offered.values()), default=1)):

@@ -16,7 +16,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
@@ -96,7 +95,7 @@ def parameter(values: np.ndarray | float, dtype: np.dtype = F32) -> Expr:
 
 def apply(op: str, *args: Expr | float) -> Expr:
     """Plain numbers take the type of the last expression among the arguments."""
-    terms: Any = tuple([arg for arg in args if isinstance(arg, Expr)])
+    terms = tuple([arg for arg in args if isinstance(arg, Expr)])
     dtype = terms[-1].dtype
     if len(terms) < len(args):
         terms = tuple([arg if isinstance(arg, Expr) else literal(arg, dtype) for arg in args])

@@ -23,7 +23,7 @@ class Abilities(NamedTuple):
     """Whether it stores and multiplies FP8. If not, FP8 values are held in FP16, which has them all."""
     top_k: bool = False
     """Whether it has a kernel for TopK. If not, ONNX Runtime runs that."""
-    joins_products: bool = False
+    joins_gemms: bool = False
     """Whether GEMMs that share their left side are quicker as one."""
     zero_taps: bool = False
     """Whether a float transposed convolution may be one layer, with weights of zero for missing taps, as in INT8."""

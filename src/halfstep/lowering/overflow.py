@@ -6,11 +6,11 @@ gives the infinity that ONNX defines, and so does a tensor in which the model ex
 
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from halfstep.ir.graph import Graph, Node
+from halfstep.ir.lazy import cached_property
 from halfstep.layers.expression import Watch
 from halfstep.layers.kinds import Attention, Layer, Reduction, Segment
 from halfstep.layers.tensor import FLOATS

@@ -1,1 +1,1 @@
-"""What each ONNX operator is: its shapes, its meaning, and how ONNX Runtime runs it."""
+"""One record for each operator, the shapes that follow from them, and ONNX Runtime."""

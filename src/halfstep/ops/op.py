@@ -21,7 +21,10 @@ NumPyFunction = Callable[..., np.ndarray | list[np.ndarray]]
 
 
 class Role(Enum):
-    """What a node does to the precision of the values that pass through it. A layer has its nodes' first role."""
+    """What a node does to the precision of the values that pass through it.
+
+    A layer of several nodes takes whichever of their roles is listed first.
+    """
 
     WEIGHTED = auto()
     """A convolution or linear layer with constant FP32 weights."""

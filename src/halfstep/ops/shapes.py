@@ -3,7 +3,6 @@
 import math
 from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,16 @@ from halfstep.ir.onnx.nodes import describe
 from halfstep.ir.quantization import DEQUANTIZE
 from halfstep.ops.evaluate import evaluate, is_repeatable, output_types
 from halfstep.ops.operators import op_of
-from halfstep.ops.types import Inferred, InvalidNodeError, MisfitError, PartialShape, PartialType, TensorType, Types
+from halfstep.ops.types import (
+    Inferred,
+    InvalidNodeError,
+    MisfitError,
+    PartialShape,
+    PartialType,
+    TensorType,
+    Types,
+    is_static,
+)
 
 _SMALL_WEIGHT_ELEMENTS = 1024
 # A larger result is left for run time, unless it is no larger than what it is made from.
@@ -43,11 +51,11 @@ def infer(graph: Graph, shapes: Mapping[str, Shape], unfolded: Container[Node] =
             ) from error
         except InvalidNodeError as error:
             raise ModelError(f"Node {describe(node)} is not valid: {error}. Export the model again.") from error
-    known: dict[str, Any] = walk.types
+    known = walk.types
     distinct = {each: name for name, each in reversed(known.items())}
-    static = {each: TensorType(*each) for each in distinct if _is_static(each)}
-    for each in static:
-        check_tensor_size(distinct[each], each.dtype, each.shape, DataError)
+    static = {each: found for each in distinct if (found := _static(each))}
+    for each, (dtype, shape) in static.items():
+        check_tensor_size(distinct[each], dtype, shape, DataError)
     types = {name: found for name, each in known.items() if (found := static.get(each))}
     return Inferred(types, walk.values, {name: each.dtype for name, each in known.items()})
 
@@ -176,20 +184,23 @@ class Walk:
             return evaluate(node, (), self.opsets)
         if not node.inputs or (shape := self.shape(node.inputs[0])) is None:
             return None
-        sizes: Any = shape[node.attributes.get("start", 0) : node.attributes.get("end")]
-        return None if None in sizes else [np.array(sizes if node.op == "Shape" else math.prod(sizes), np.int64)]
+        sizes = shape[node.attributes.get("start", 0) : node.attributes.get("end")]
+        if not is_static(sizes):
+            return None
+        return [np.array(sizes if node.op == "Shape" else math.prod(sizes), np.int64)]
 
     def _is_worth_evaluating(self, node: Node, types: Types, max_bytes: int) -> bool:
         results = [found for name, found in zip(node.outputs, types, strict=True) if name]
         if not is_repeatable(node) or not node.reads or not results or None in results:
             return False
-        known: Any = results
+        known = list(filter(None, results))
         first = self.values[node.reads[0]]
         if widens(node, first.dtype, known[0].dtype) and first.ndim > 1 and first.size > _SMALL_WEIGHT_ELEMENTS:
             return False
-        if not all(map(_is_static, known)):
+        static = list(filter(None, map(_static, known)))
+        if len(static) < len(known):
             return op_of(node).is_sized_by_data
-        size = sum(math.prod(found.shape) * found.dtype.itemsize for found in known)
+        size = sum(math.prod(found.shape) * found.dtype.itemsize for found in static)
         return size <= max_bytes or size <= max_bytes + sum(self.values[name].nbytes for name in node.reads)
 
 
@@ -205,5 +216,5 @@ def widens(node: Node, source: np.dtype, result: np.dtype) -> bool:
     )
 
 
-def _is_static(known: PartialType) -> bool:
-    return known.shape is not None and None not in known.shape
+def _static(known: PartialType) -> TensorType | None:
+    return TensorType(known.dtype, known.shape) if is_static(known.shape) else None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -65,6 +65,10 @@ def _hashable(value: Attribute) -> Hashable:
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype, value.shape, tuple(value.flat) if value.dtype == object else value.tobytes()
     return tuple(map(_hashable, value)) if isinstance(value, Sequence) else value.SerializeToString()
+
+
+def is_static(shape: MaybeShape) -> TypeGuard[Shape]:
+    return shape is not None and None not in shape
 
 
 def differ(*sizes: int | None) -> bool:

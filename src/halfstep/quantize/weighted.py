@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from halfstep.ir.graph import Graph, Node
+from halfstep.ops.operators import op_of
 
 CONVOLUTIONS = frozenset({"Conv", "ConvTranspose"})
 PRODUCTS = CONVOLUTIONS | {"Gemm", "MatMul"}
@@ -75,7 +76,7 @@ class Weighted:
 
 
 def as_weighted(graph: Graph, node: Node) -> Weighted | None:
-    if node.domain or node.op not in PRODUCTS or node.attributes.get("transA"):
+    if not op_of(node).has_weights or node.attributes.get("transA"):
         return None
     weight = graph.constants.get(node.inputs[1])
     if weight is None or weight.dtype != np.float32 or not weight.size or node.inputs[0] in graph.constants:

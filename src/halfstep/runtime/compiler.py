@@ -51,7 +51,7 @@ class Compiler:
     def lower(self, shapes: Mapping[str, Shape], joined: bool = True) -> Network:
         lowerer = self._lowerer
         network = self.backend.lower(lowerer, shapes)
-        if joined and lowerer.abilities.joins_products:
+        if joined and lowerer.abilities.joins_gemms:
             network = lowerer.joined(network)
         for layer in network.layers:
             if isinstance(layer.core, Segment) and not self.target.fallback:

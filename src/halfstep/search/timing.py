@@ -24,8 +24,8 @@ from halfstep.measure.named_engines import NamedEngine
 from halfstep.measure.speed.latency import SECONDS_EACH, time_engines
 from halfstep.measure.speed.profile import time_layers
 from halfstep.measure.statistics import MIN_ROUNDS
+from halfstep.ops.op import Role
 from halfstep.ops.shapes import infer
-from halfstep.quantize.planning.roles import Role
 from halfstep.quantize.planning.structure import Layer, Structure
 from halfstep.runtime.engine import Engine
 from halfstep.runtime.introspect import describe_layers, profile_layers

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from halfstep.ops.op import Role
 from halfstep.quantize.plan import Plan
-from halfstep.quantize.planning.roles import Role
 from halfstep.quantize.planning.structure import Structure
 
 _ONE_SCALE = ("Concat", "MaxPool", "AveragePool")

@@ -18,9 +18,9 @@ from halfstep.ir.graph import Feed, Graph, Shape, TensorSpec
 from halfstep.ir.structure import without_dead_nodes
 from halfstep.measure.accuracy.evaluation import Memory, Scoring, evaluate
 from halfstep.measure.named_engines import NamedEngine
+from halfstep.ops.op import Role
 from halfstep.quantize.apply import apply_plan
 from halfstep.quantize.plan import Plan
-from halfstep.quantize.planning.roles import Role
 from halfstep.quantize.planning.structure import Layer, Structure
 from halfstep.runtime.engine import Engine
 from halfstep.runtime.probe import exposing, variant

@@ -1,26 +1,68 @@
-"""Convolutions. A transposed one becomes ordinary ones, with an output channel for each phase of the stride."""
+"""Convolutions, and the windows that pooling shares with them.
+
+A transposed convolution becomes ordinary ones, with an output channel for each phase of the stride.
+"""
 
 import itertools
 import math
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from halfstep.ir.feeds import format_shape
 from halfstep.ir.graph import Node, Shape
+from halfstep.ir.limits import check_tensor_size
 from halfstep.layers.expression import Expr, load, parameter
 from halfstep.layers.kinds import Convolution, Depthwise, Window
 from halfstep.layers.tensor import I8, I16, I32, Tensor, constant
 from halfstep.layers.value import Value, plain
 from halfstep.ops.builder import Builder, require
 from halfstep.ops.op import BatchRule, Op
-from halfstep.ops.operators.products import Product, integer_product_of, product_of
-from halfstep.ops.operators.window import stated_pads, strides_and_dilations, window_axes, window_of
+from halfstep.ops.operators.gemm_operands import Operands, integer_operands_of, operands_of
 from halfstep.ops.types import MaybeShape, MisfitError, PartialShape, Shapes, Values, differ
 
 _MOST_DEPTHWISE_TAPS = 256  # Kernels may sum bytes in float32, which is exact below 2**24.
+
+
+def stated_pads(b: Builder, totals: list[int]) -> list[tuple[int, int]]:
+    """The node's padding. `totals` is how much each axis needs when that is left to `auto_pad`."""
+    mode = b.attribute("auto_pad", "NOTSET")
+    if mode == "SAME_UPPER":
+        return [(total // 2, total - total // 2) for total in totals]
+    if mode == "SAME_LOWER":
+        return [(total - total // 2, total // 2) for total in totals]
+    pads = b.attribute("pads") if mode != "VALID" and b.attribute("pads") else [0] * 2 * len(totals)
+    return list(zip(pads[: len(totals)], pads[len(totals) :], strict=True))
+
+
+def strides_and_dilations(b: Builder, rank: int) -> tuple[Shape, Shape]:
+    return tuple(b.attribute("strides") or [1] * rank), tuple(b.attribute("dilations") or [1] * rank)
+
+
+def window_of(b: Builder, sizes: Shape, kernel: Shape) -> tuple[Window, list[tuple[int, int]]]:
+    """The window that gives the node's output, and the padding that the node states."""
+    strides, dilations = strides_and_dilations(b, len(kernel))
+    totals = [
+        (count - 1) * stride + (extent - 1) * dilation + 1 - size
+        for size, count, extent, stride, dilation in zip(sizes, b.shape[2:], kernel, strides, dilations, strict=True)
+    ]
+    stated = stated_pads(b, [max(total, 0) for total in totals])
+    require(min(min(pair) for pair in stated) >= 0, "its padding is negative")
+    pads = tuple((before, max(total - before, 0)) for (before, _), total in zip(stated, totals, strict=True))
+    padded = (size + before + after for size, (before, after) in zip(sizes, pads, strict=True))
+    check_tensor_size(f"{b.node.inputs[0]}, padded", b.input(0).tensor.dtype, (*b.input(0).shape[:2], *padded))
+    return Window(kernel, strides, dilations, pads), stated
+
+
+def window_axes(node: Node, shape: PartialShape, kernel: PartialShape) -> list[tuple[Any, ...]]:
+    """For each spatial axis: its size, the dilated kernel's, the padding before and after, and the stride."""
+    rank = len(kernel)
+    pads = node.attributes.get("pads") or (0,) * 2 * rank
+    strides, dilations = (node.attributes.get(key) or (1,) * rank for key in ("strides", "dilations"))
+    reaches = [size and (size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=False)]
+    return list(zip(shape[2:], reaches, pads[:rank], pads[rank:], strides, strict=False))
 
 
 def convolution(b: Builder) -> Value:
@@ -30,8 +72,8 @@ def convolution(b: Builder) -> Value:
     require(tuple(b.attribute("kernel_shape", w.shape[2:])) == w.shape[2:], "its weights do not fit its kernel_shape")
     window, _ = window_of(b, x.shape[2:], w.shape[2:])
     if b.node.op == "ConvInteger":
-        return b.result(_convolve(b, integer_product_of(b, 0, b.constant_input(2)), window, groups, b.shape))
-    return b.result(_with_bias(b, _convolve(b, product_of(b, x, w, 0), window, groups, b.shape)))
+        return b.result(_convolve(b, integer_operands_of(b, 0, b.constant_input(2)), window, groups, b.shape))
+    return b.result(_with_bias(b, _convolve(b, operands_of(b, x, w, 0), window, groups, b.shape)))
 
 
 def _per_channel(shape: Shape) -> Shape:
@@ -55,24 +97,24 @@ def _repeat_channels(x: Tensor, times: int) -> Tensor:
     return x.reshape((n, channels, 1, *rest)).expand((n, channels, times, *rest)).reshape((n, channels * times, *rest))
 
 
-def _convolve(b: Builder, product: Product, window: Window, groups: int, shape: Shape) -> Expr:
-    x, w, zeros = product.x, product.weights, product.weight_zero
+def _convolve(b: Builder, operands: Operands, window: Window, groups: int, shape: Shape) -> Expr:
+    x, w, zeros = operands.x, operands.weights, operands.weight_zero
     if groups > 1 and w.shape[1] == 1 and math.prod(window.kernel) <= _MOST_DEPTHWISE_TAPS:
         if zeros is not None:
             stored, offsets = w.array, zeros.astype(I16).reshape(_per_channel((1, *w.shape)))
             w = constant(b.derived.get(("centred", offsets.tobytes()), [stored], lambda: stored - offsets))
         inputs = _repeat_channels(x, w.shape[0] // groups), w
-        sums = load(b.layer(Depthwise(window, product.zero_point), inputs, shape, product.dtype))
-        return product.scaled(sums, _per_channel(shape))
+        sums = load(b.layer(Depthwise(window, operands.zero_point), inputs, shape, operands.dtype))
+        return operands.scaled(sums, _per_channel(shape))
 
-    core = Convolution(window, groups, product.zero_point)
+    core = Convolution(window, groups, operands.zero_point)
     if zeros is None:
-        return product.scaled(load(b.layer(core, (x, w), shape, product.dtype)), _per_channel(shape))
+        return operands.scaled(load(b.layer(core, (x, w), shape, operands.dtype)), _per_channel(shape))
     # A weight zero point z takes z * sum(x - zero_point) off each result.
     totals = b.layer(core, (x, constant(np.ones((groups, *w.shape[1:]), I8))), (shape[0], groups, *shape[2:]), I32)
     totals = totals if groups == 1 else _repeat_channels(totals, shape[1] // groups)
     sums = load(b.layer(core, (x, w), shape, I32)) - load(totals) * parameter(zeros.reshape(_per_channel(shape)), I32)
-    return product.scaled(sums, _per_channel(shape))
+    return operands.scaled(sums, _per_channel(shape))
 
 
 class _Phases(NamedTuple):
@@ -93,20 +135,20 @@ def transposed_convolution(b: Builder) -> Value:
     crops = _leading_crops(b, x.shape[2:], reach, strides)
     require(min(crops) >= 0, "its padding is negative")
 
-    product = product_of(b, x, w, 1)
-    if product.weight_zero is not None:
-        product = Product(b.floats(x), b.floats(w))
+    operands = operands_of(b, x, w, 1)
+    if operands.weight_zero is not None:
+        operands = Operands(b.floats(x), b.floats(w))
     # Only the positions that survive the crop are computed.
     positions = [
         range(crop // stride, -(-(crop + size) // stride))
         for crop, size, stride in zip(crops, b.shape[2:], strides, strict=True)
     ]
-    divide = _phases_together if product.dtype == I32 or b.abilities.zero_taps else _phases_by_taps
+    divide = _phases_together if operands.dtype == I32 or b.abilities.zero_taps else _phases_by_taps
     divisions = [divide(*axis) for axis in zip(w.shape[2:], strides, dilations, strict=True)]
 
     def joined(chosen: tuple[_Phases, ...]) -> Tensor:
         if len(chosen) == rank:
-            return _convolve_phases(b, product, chosen, positions)
+            return _convolve_phases(b, operands, chosen, positions)
         return b.concat([joined((*chosen, each)) for each in divisions[len(chosen)]], 2 + 2 * len(chosen))
 
     sizes = (len(each) * stride for each, stride in zip(positions, strides, strict=True))
@@ -130,9 +172,9 @@ def _phases_by_taps(extent: int, stride: int, dilation: int) -> list[_Phases]:
     return [_Phases(range(phases[0], phases[-1] + 1), shifts[phases[0]]) for phases in alike]
 
 
-def _convolve_phases(b: Builder, product: Product, chosen: tuple[_Phases, ...], positions: list[range]) -> Tensor:
+def _convolve_phases(b: Builder, operands: Operands, chosen: tuple[_Phases, ...], positions: list[range]) -> Tensor:
     """The results of some phases, as [N, position, phase, position, phase..., groups, M / groups]."""
-    x, weights, groups, rank = product.x, product.weights.array, b.attribute("group", 1), len(chosen)
+    x, weights, groups, rank = operands.x, operands.weights.array, b.attribute("group", 1), len(chosen)
     counts, phases = [len(each) for each in positions], [len(each.phases) for each in chosen]
     repeats = math.prod(phases)
     shape = (x.shape[0], repeats * b.shape[1], *counts)
@@ -145,10 +187,10 @@ def _convolve_phases(b: Builder, product: Product, chosen: tuple[_Phases, ...], 
             pads.append((max(-first, 0), max(last + 1 - size, 0)))
         geometry = groups, *strides_and_dilations(b, rank), chosen
         split = b.derived.get(("phases", *geometry), [weights], lambda: _weights_of_phases(weights, *geometry))
-        scale = None if product.scale is None else np.tile(product.scale, groups * repeats)
-        product = replace(product, x=x, weights=constant(split, product.weights.name), scale=scale)
+        scale = None if operands.scale is None else np.tile(operands.scale, groups * repeats)
+        operands = replace(operands, x=x, weights=constant(split, operands.weights.name), scale=scale)
         gaps = tuple(each.shifts.step if len(each.shifts) > 1 else 1 for each in chosen)
-        sums = _convolve(b, product, Window(split.shape[2:], (1,) * rank, gaps, tuple(pads)), groups, shape)
+        sums = _convolve(b, operands, Window(split.shape[2:], (1,) * rank, gaps, tuple(pads)), groups, shape)
     else:
         sums = parameter(np.zeros((1, shape[1], *[1] * rank)))
     result = b.result(_with_bias(b, sums, repeats), shape).tensor

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matrix multiplications."""
 
 from functools import partial
 
@@ -12,20 +12,20 @@ from halfstep.layers.value import Value, plain
 from halfstep.ops.builder import Builder, require
 from halfstep.ops.op import BatchRule, Op, Role, in_fp32
 from halfstep.ops.operators.attention import attention
-from halfstep.ops.operators.products import Product, integer_product_of, product_of
+from halfstep.ops.operators.gemm_operands import Operands, integer_operands_of, operands_of
 from halfstep.ops.operators.views import transposed
 from halfstep.ops.types import MaybeShape, MisfitError, Shapes, Values, check_broadcast, differ
 
 
-def _multiply(b: Builder, product: Product, shape: Shape) -> Expr:
-    core, x, w = MatMul(product.zero_point), product.x, product.weights
+def _multiply(b: Builder, operands: Operands, shape: Shape) -> Expr:
+    core, x, w = MatMul(operands.zero_point), operands.x, operands.weights
     require(x.shape[-1] == w.shape[-2], "its two sides do not fit")
-    if product.weight_zero is None:
-        return product.scaled(load(b.layer(core, (x, w), shape, product.dtype)), (-1,))
+    if operands.weight_zero is None:
+        return operands.scaled(load(b.layer(core, (x, w), shape, operands.dtype)), (-1,))
     # A weight zero point z takes z * sum(x - zero_point) off each result.
     totals = b.layer(core, (x, constant(np.ones((x.shape[-1], 1), I8))), (*x.shape[:-1], 1), I32)
-    return product.scaled(
-        load(b.layer(core, (x, w), shape, I32)) - load(totals) * parameter(product.weight_zero, I32), (-1,)
+    return operands.scaled(
+        load(b.layer(core, (x, w), shape, I32)) - load(totals) * parameter(operands.weight_zero, I32), (-1,)
     )
 
 
@@ -38,22 +38,22 @@ def matmul(b: Builder) -> Value:
         w = b.uniform(w)
         w = w.over(w.tensor.reshape((*w.shape, 1)))
     shape = (*broadcast_shapes(x.shape[:-2], w.shape[:-2]), x.shape[-2], w.shape[-1])
-    result = attention(b, w, shape) or _multiply(b, product_of(b, x, w, -1), shape)
+    result = attention(b, w, shape) or _multiply(b, operands_of(b, x, w, -1), shape)
     return plain(b.result(result, shape).tensor.reshape(b.shape))
 
 
 def matmul_integer(b: Builder) -> Value:
     require(min(len(b.input(0).shape), len(b.input(1).shape)) >= 2, "it multiplies a vector")
     if not b.has_input(2) or b.input(2).tensor.value is not None:
-        return b.result(_multiply(b, integer_product_of(b, -1, b.constant_input(2)), b.shape))
+        return b.result(_multiply(b, integer_operands_of(b, -1, b.constant_input(2)), b.shape))
     # A zero point that is found at run time takes itself times the weights' sum off each result.
-    zero, product = b.input(2), integer_product_of(b, -1, None)
+    zero, operands = b.input(2), integer_operands_of(b, -1, None)
     require(zero.tensor.size == 1, "it has a zero point for each row")
-    weights = product.weights.array
+    weights = operands.weights.array
     totals = b.derived.get("totals", [weights], lambda: weights.sum(axis=-2, keepdims=True, dtype=I32))
-    totals = totals if product.weight_zero is None else totals - product.weight_zero * weights.shape[-2]
+    totals = totals if operands.weight_zero is None else totals - operands.weight_zero * weights.shape[-2]
     correction = zero.over(zero.tensor.reshape(())).expression() * parameter(totals, I32)
-    return b.result(_multiply(b, product, b.shape) - correction)
+    return b.result(_multiply(b, operands, b.shape) - correction)
 
 
 def gemm(b: Builder) -> Value:
@@ -61,7 +61,7 @@ def gemm(b: Builder) -> Value:
         transposed(b.input(i), [1, 0] if b.attribute(flag) else [0, 1]) for i, flag in enumerate(("transA", "transB"))
     )
     alpha, beta = b.attribute("alpha", 1.0), b.attribute("beta", 1.0)
-    result = _multiply(b, product_of(b, x, w, -1), b.shape)
+    result = _multiply(b, operands_of(b, x, w, -1), b.shape)
     if alpha != 1:
         result = result * parameter(alpha)
     if b.has_input(2) and beta:

@@ -3,17 +3,17 @@
 import itertools
 import math
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from halfstep.ir.feeds import format_shape
-from halfstep.ir.graph import Node, Shape
+from halfstep.ir.graph import Node
 from halfstep.layers.value import Value
 from halfstep.ops.builder import Builder, require
 from halfstep.ops.op import BatchRule, Op, Role
 from halfstep.ops.operators.attention import split_scores
-from halfstep.ops.types import MaybeShape, MisfitError, Shapes, Values
+from halfstep.ops.types import MaybeShape, MisfitError, Shapes, Values, is_static
 
 
 def identity(b: Builder) -> Value:
@@ -120,7 +120,7 @@ def _compute_split(
 def _reshape_shape(node: Node, shapes: Shapes, values: Values, result: MaybeShape) -> MaybeShape:
     if result is None:
         return (None,) * shapes[1][0] if shapes[1] and shapes[1][0] is not None and shapes[1][0] <= 64 else None
-    if None not in shapes[0] and None not in result and math.prod(shapes[0]) != math.prod(cast(Shape, result)):
+    if is_static(shapes[0]) and is_static(result) and math.prod(shapes[0]) != math.prod(result):
         raise MisfitError(f"{format_shape(shapes[0])} cannot be reshaped to {format_shape(result)}")
     return result
 

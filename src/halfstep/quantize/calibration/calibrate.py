@@ -12,13 +12,13 @@ from halfstep.ir.graph import Feed, Graph, TensorSpec
 from halfstep.ir.lazy import cached_property
 from halfstep.jobs import Job, is_shared
 from halfstep.ops.onnxruntime.session import Session
+from halfstep.ops.op import Role
 from halfstep.quantize.calibration.batch_padding import PaddedFeed
 from halfstep.quantize.calibration.statistics import Statistics, TensorObserver, finite_magnitude
 from halfstep.quantize.calibration.unseen_ranges import branch_ends
 from halfstep.quantize.formats.narrow_models import is_quantised
 from halfstep.quantize.plan import Decision
 from halfstep.quantize.planning.placement import place_rounding
-from halfstep.quantize.planning.roles import Role
 from halfstep.quantize.planning.structure import Structure
 
 _MOST_COLOURS = 4

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 
 from halfstep.ir.graph import Node
+from halfstep.ops.op import Role
 from halfstep.quantize.calibration.statistics import TensorStatistics
-from halfstep.quantize.planning.roles import Role, data_inputs
-from halfstep.quantize.planning.structure import Structure
+from halfstep.quantize.planning.structure import Structure, data_inputs
 
 _KEEP_MAGNITUDES = (Role.ELEMENTWISE, Role.MOVE, Role.AVERAGE)
 _RECTIFIERS = ("Relu", "Clip", "ThresholdedRelu")

@@ -9,9 +9,9 @@ from onnx import TensorProto
 from halfstep.ir.graph import Node
 from halfstep.ir.tensors import onnx_type
 from halfstep.layers.tensor import BF16, F16
+from halfstep.ops.op import Role
 from halfstep.quantize.formats.base import Format, Planning, Rewrite, magnitude
 from halfstep.quantize.plan import Decision, Plan
-from halfstep.quantize.planning.roles import Role
 from halfstep.quantize.planning.structure import Layer, Structure
 from halfstep.quantize.weighted import Weighted
 

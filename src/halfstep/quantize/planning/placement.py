@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping
 from enum import Enum, auto
 
 from halfstep.ir.graph import Node
+from halfstep.ops.op import Role
 from halfstep.ops.operators import op_of
 from halfstep.quantize.formats.base import Placement
 from halfstep.quantize.formats.table import format_named
 from halfstep.quantize.plan import Decision
-from halfstep.quantize.planning.roles import Role, data_inputs
-from halfstep.quantize.planning.structure import Structure
+from halfstep.quantize.planning.structure import Structure, data_inputs
 
 
 class _Wish(Enum):

@@ -7,10 +7,10 @@ import numpy as np
 
 from halfstep.errors import UsageError
 from halfstep.ir.graph import Graph
+from halfstep.ops.op import Role
 from halfstep.quantize.formats.table import format_named
 from halfstep.quantize.plan import Plan, did_you_mean
-from halfstep.quantize.planning.roles import Role, role_of
-from halfstep.quantize.planning.structure import Structure
+from halfstep.quantize.planning.structure import Structure, role_of
 
 _REMAKE = "Make the plan again from this model."
 

@@ -8,6 +8,7 @@ from typing import Self
 
 from halfstep.errors import UsageError, check_choice
 from halfstep.ir.graph import Graph
+from halfstep.ops.op import Role
 from halfstep.quantize.calibration.calibrators import CALIBRATORS, DEFAULT_CALIBRATOR
 from halfstep.quantize.calibration.statistics import Statistics
 from halfstep.quantize.formats.base import Format, Placement, Planning
@@ -18,7 +19,6 @@ from halfstep.quantize.plan import AS_IT_IS, SCHEMES, Decision, Plan, did_you_me
 from halfstep.quantize.planning.adjustments import Adjustments, Memo
 from halfstep.quantize.planning.placement import place_rounding
 from halfstep.quantize.planning.reasons import why_exact_input_is_needed, why_layer_reads_floats
-from halfstep.quantize.planning.roles import Role
 from halfstep.quantize.planning.structure import Layer, Structure
 
 

@@ -1,8 +1,8 @@
 """What keeps a layer out of any narrow precision, in words. An empty string means that nothing does."""
 
+from halfstep.ops.op import Role
 from halfstep.ops.operators import op_of
 from halfstep.quantize.formats.table import format_named
-from halfstep.quantize.planning.roles import Role
 from halfstep.quantize.planning.structure import Layer, Structure
 
 

@@ -1,43 +1,55 @@
-"""A graph's fused layers, as far as precision needs to foresee them, and the tensors that may be rounded."""
+"""The layers that a plan gives precisions to, and the tensors that it may round.
+
+They are lowering's fused layers, but for three choices about precision. A move, such as a max pooling, stands alone,
+as it can work on narrow values. So does a weighted node with its epilogue. An attention is one layer even where
+lowering cannot fuse it.
+"""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from halfstep.ir.graph import Graph, Node
-from halfstep.quantize.planning.masks import masked_tensors
-from halfstep.quantize.planning.norms import statistic_products
-from halfstep.quantize.planning.roles import RESHAPES, Role, data_inputs, role_of
+from halfstep.ir.lazy import cached_property
+from halfstep.ir.quantization import QDQ_OPS
+from halfstep.lowering.grouping import Grouping, grouping_of
+from halfstep.ops.op import Role
+from halfstep.ops.operators import op_of
+from halfstep.quantize.planning.exact_values import masked_tensors, statistic_products
 from halfstep.quantize.weighted import Weighted, as_weighted
 
-_LONGEST_ATTENTION_CHAIN = 8
+
+def role_of(graph: Graph, node: Node) -> Role:
+    if as_weighted(graph, node):
+        return Role.WEIGHTED
+    role = op_of(node).role
+    return role if isinstance(role, Role) else role(graph, node)
+
+
+def data_inputs(node: Node, role: Role) -> tuple[str, ...]:
+    """The inputs in which a small error stays small: no index, size, condition, divisor, exponent or square."""
+    if role in (Role.OTHER, Role.EMBEDDING) or (node.op == "Mul" and len(set(node.inputs)) == 1):
+        return ()
+    return node.inputs[: 3 if role is Role.PRODUCT else op_of(node).data_inputs]
 
 
 @dataclass(eq=False)
 class Layer:
-    """A node, and the elementwise nodes that run before its result is stored."""
+    """Nodes that share one precision, as nothing is stored between them."""
 
+    anchor: Node
+    """The node that gives the layer its role, and its name in a plan."""
     role: Role
-    position: int
     nodes: list[Node] = field(default_factory=list)
-
-    @property
-    def anchor(self) -> Node:
-        return self.nodes[0]
 
 
 class Structure:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.outputs = frozenset(spec.name for spec in graph.outputs)
-        self.roles = {node: role_of(graph, node) for node in graph.nodes}
         self.weighted: dict[Node, Weighted] = {
             node: weighted for node in graph.nodes if (weighted := as_weighted(graph, node))
         }
+        self.roles = {node: role_of(graph, node) for node in graph.nodes}
         self.statistic_products = statistic_products(graph, self.roles)
-        self._mark_fusing_reshapes()
-        self.attention = [chain for node in graph.nodes if (chain := self._attention_around(node))]
-        self.layer_of = self._fuse()
-        self.layers = list(dict.fromkeys(self.layer_of[node] for node in graph.nodes))
         carried = self._find_features()
         self.masked = masked_tensors(graph, self.roles, carried)
         self.features = carried - self.masked
@@ -45,22 +57,40 @@ class Structure:
         self.downstream = self._find_downstream()
         """Every tensor that depends on a feature, in whatever way."""
 
+        # Another tool's rounding points are already fixed, and lowering its model could decode all the weights.
+        self._grouping = Grouping() if any(node.op in QDQ_OPS for node in graph.nodes) else grouping_of(graph)
+        self.roles |= {node: Role.ELEMENTWISE for node in self._grouping.layers if op_of(node).rearranges}
+        self.layer_of: dict[Node, Layer] = {}
+        self._take_lowered_layers()
+        for softmax in (node for node in graph.nodes if node.op == "Softmax"):
+            self._join_attention(self.layer_of[softmax])
+        self.layers = list(dict.fromkeys(self.layer_of.values()))
+
     @cached_property
     def is_transformer(self) -> bool:
         marks = ("LayerNormalization", "RMSNormalization", "Attention")
-        return bool(self.attention) or any(node.op in marks for node in self.graph.nodes)
+        return any(node.op in marks for node in self.graph.nodes) or any(map(self._is_attention, self.layers))
 
     def is_stored_for(self, node: Node, tensor: str) -> bool:
         """Whether the node reads the tensor from memory, and not from the registers of its own layer."""
         producer = self.graph.producers.get(tensor)
         return producer is None or self.layer_of[producer] is not self.layer_of[node]
 
+    def is_looked_up(self, tensor: str) -> bool:
+        """Whether the tensor holds rows of an embedding table."""
+        producer = self.graph.producers.get(tensor)
+        return producer is not None and self.layer_of[producer].role is Role.EMBEDDING
+
     def stored_data(self, node: Node) -> list[str]:
         """The inputs that the node could read in a narrow format."""
         layer = self.layer_of[node]
         if layer.role is Role.OTHER or (layer.role is Role.PRODUCT and self.roles[node] is not Role.PRODUCT):
             return []
-        return [name for name in data_inputs(node, self.roles[node]) if self.is_stored_for(node, name)]
+        stored = [name for name in data_inputs(node, self.roles[node]) if self.is_stored_for(node, name)]
+        if layer.role is not Role.WEIGHTED and self.roles[node] is Role.ELEMENTWISE:
+            # Rounding a broadcast operand, such as a gate for each channel, would save nothing.
+            return [name for name in stored if (node, name) not in self._grouping.broadcasts or self.is_looked_up(name)]
+        return stored
 
     @cached_property
     def stored_reads(self) -> frozenset[tuple[Node, str]]:
@@ -71,69 +101,52 @@ class Structure:
         products = [node for node in layer.nodes if self.roles[node] is Role.PRODUCT]
         return all(self.features.issuperset(self.stored_data(node)) for node in products)
 
-    def _mark_fusing_reshapes(self) -> None:
-        """Reshapes on the way to a multiplication by a scalar do not end a layer, as lowering hoists it."""
-        for node in reversed(self.graph.nodes):
-            readers = self._readers_of_values(node.outputs[0]) if node.op in RESHAPES else []
-            if len(readers) != 1 or len(self._readers_of_values(node.inputs[0])) != 1:
-                continue
-            reader = readers[0]
-            operands = [self.graph.constants.get(name) for name in reader.inputs if name != node.outputs[0]]
-            scales = reader.op in ("Mul", "Div") and all(value is not None and value.size == 1 for value in operands)
-            if self.roles[reader] is Role.ELEMENTWISE and (scales or reader.op in RESHAPES):
-                self.roles[node] = Role.ELEMENTWISE
+    def _take_lowered_layers(self) -> None:
+        by_number: dict[int, Layer] = {}
+        for node, role in self.roles.items():
+            layer, number = Layer(node, role), self._grouping.layers.get(node)
+            if number is None:
+                layer = self._host_without_lowering(node) or layer
+            elif role is Role.WEIGHTED:
+                by_number[number] = layer
+            elif role is not Role.MOVE:
+                layer = by_number.setdefault(number, layer)
+            if role.value < layer.role.value:
+                layer.anchor, layer.role = node, role
+            layer.nodes.append(node)
+            self.layer_of[node] = layer
 
-    def _readers_of_values(self, tensor: str) -> list[Node]:
-        return [node for node in self.graph.consumers.get(tensor, []) if node.op not in ("Shape", "Size")]
+    def _host_without_lowering(self, node: Node) -> Layer | None:
+        """An elementwise node that lowering gave no layer follows its latest input, or scores if it reads those."""
+        sources = self._sources([node]) if self.roles[node] is Role.ELEMENTWISE else []
+        host = max(sources, key=lambda layer: (layer.role is Role.PRODUCT, self._positions[layer.anchor]), default=None)
+        return host if host and host.role is not Role.MOVE else None
 
-    def _attention_around(self, softmax: Node) -> list[Node]:
-        if softmax.op != "Softmax":
-            return []
-        before = self._path_to_product(softmax, upstream=True)
-        after = self._path_to_product(softmax, upstream=False)
-        return [*reversed(before), softmax, *after] if before and after else []
+    def _join_attention(self, middle: Layer) -> None:
+        """Join the layer of a softmax to the products on both sides of it, if lowering left them apart."""
+        first = next((layer for layer in self._sources(middle.nodes) if layer.role is Role.PRODUCT), None)
+        readers = (reader for node in middle.nodes for reader in self.graph.consumers.get(node.outputs[0], ()))
+        last = next((self.layer_of[reader] for reader in readers if self.roles[reader] is Role.PRODUCT), None)
+        if first and last and middle.role is Role.OTHER:
+            first.nodes = sorted({*first.nodes, *middle.nodes, *last.nodes}, key=self._positions.__getitem__)
+            self.layer_of |= dict.fromkeys(first.nodes, first)
 
-    def _path_to_product(self, start: Node, *, upstream: bool) -> list[Node]:
-        """The shortest run of elementwise nodes from `start` that ends in a product."""
-        paths = {start: list[Node]()}
-        for _ in range(_LONGEST_ATTENTION_CHAIN):
-            paths = {
-                neighbour: [*path, neighbour]
-                for node, path in paths.items()
-                for neighbour in self._neighbours(node, upstream=upstream)
-                if self.roles[neighbour] in (Role.ELEMENTWISE, Role.PRODUCT)
-            }
-            for node, path in paths.items():
-                if self.roles[node] is Role.PRODUCT:
-                    return path
-        return []
+    def _is_attention(self, layer: Layer) -> bool:
+        products = sum(self.roles[node] is Role.PRODUCT for node in layer.nodes)
+        return products > 1 and any(node.op == "Softmax" for node in layer.nodes)
 
-    def _neighbours(self, node: Node, *, upstream: bool) -> list[Node]:
-        if upstream:
-            inputs = node.inputs[:1] if node.op in RESHAPES else node.inputs
-            return [self.graph.producers[name] for name in inputs if name in self.graph.producers]
-        return self.graph.consumers.get(node.outputs[0], [])
+    def _sources(self, nodes: list[Node]) -> list[Layer]:
+        producers = self.graph.producers
+        return [self.layer_of[producers[name]] for node in nodes for name in node.inputs if name in producers]
 
-    def _fuse(self) -> dict[Node, Layer]:
-        positions = {node: position for position, node in enumerate(self.graph.nodes)}
-        layer_of: dict[Node, Layer] = {}
-        for chain in self.attention:
-            layer_of |= dict.fromkeys(chain, Layer(Role.PRODUCT, positions[chain[-1]]))
-        for node, position in positions.items():
-            if node not in layer_of:
-                feeders = [layer_of[producer] for producer in self._neighbours(node, upstream=True)]
-                latest = max(feeders, key=lambda layer: layer.position, default=None)
-                if self.roles[node] is Role.ELEMENTWISE and latest and latest.role is not Role.MOVE:
-                    layer_of[node] = latest
-                else:
-                    layer_of[node] = Layer(self.roles[node], position)
-            layer_of[node].nodes.append(node)
-        return layer_of
+    @cached_property
+    def _positions(self) -> dict[Node, int]:
+        return {node: position for position, node in enumerate(self.graph.nodes)}
 
     def _find_downstream(self) -> set[str]:
         found = set(self.features)
         for node in self.graph.nodes:
-            if node.op not in ("Shape", "Size") and not found.isdisjoint(node.reads):
+            if not op_of(node).reads_only_shapes and not found.isdisjoint(node.reads):
                 found.update(filter(None, node.outputs))
         return found
 

@@ -8,11 +8,12 @@ import numpy as np
 
 from halfstep.errors import DataError, UsageError
 from halfstep.ir.graph import Graph
+from halfstep.ops.op import Role
+from halfstep.ops.operators import op_of
 from halfstep.quantize.calibration.statistics import Statistics, TensorStatistics
 from halfstep.quantize.formats.narrow_models import is_quantised
 from halfstep.quantize.plan import Encoding, Plan, as_vector
 from halfstep.quantize.planning.planner import make_plan
-from halfstep.quantize.planning.roles import RESHAPES, Role
 from halfstep.quantize.planning.structure import Structure
 from halfstep.runtime.range_evidence import IMPORTED, INVENTED
 from halfstep.tensorrt.ranges.files import LEVELS, Ranges
@@ -110,7 +111,7 @@ def _matched(graph: Graph, ranges: Ranges) -> dict[str, np.float32]:
 def _through_added_reshapes(graph: Graph, scales: dict[str, np.float32]) -> dict[str, np.float32]:
     """No cache can name a tensor that an importer made, but a reshaped tensor keeps its range."""
     for node in graph.nodes:
-        if node.op in RESHAPES and node.origins is not None and node.inputs[0] in scales:
+        if op_of(node).rearranges and node.origins is not None and node.inputs[0] in scales:
             scales.setdefault(node.outputs[0], scales[node.inputs[0]])
     return scales
 

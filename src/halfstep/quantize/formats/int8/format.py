@@ -8,11 +8,11 @@ import numpy as np
 
 from halfstep.ir.graph import Node
 from halfstep.layers.tensor import I8
+from halfstep.ops.op import Role
 from halfstep.quantize.formats.base import Format, Placement, Planning, Rewrite
 from halfstep.quantize.formats.int8.scales import Scaler
 from halfstep.quantize.formats.int8.writing import Int8Writer
 from halfstep.quantize.plan import Decision, Plan
-from halfstep.quantize.planning.roles import Role
 from halfstep.quantize.planning.structure import Layer
 from halfstep.quantize.weighted import WEIGHT_LEVELS, Weighted
 

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from halfstep.ir.graph import Node
+from halfstep.ops.op import Role
 from halfstep.quantize.calibration.calibrators import Range, choose_range
 from halfstep.quantize.calibration.statistics import ChannelStatistics
 from halfstep.quantize.formats.base import Placement, Planning
 from halfstep.quantize.formats.int8.smoothing import depthwise_scales, equalise, smooth_rows, static_error
 from halfstep.quantize.plan import ChannelEncoding, Decision, Encoding, Vector, as_vector, short_scale
-from halfstep.quantize.planning.roles import Role
 from halfstep.quantize.weighted import SMALLEST_SCALE, Weighted
 
 _MOST_WIDENING = 2.0

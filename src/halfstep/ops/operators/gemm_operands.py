@@ -13,7 +13,7 @@ _LONGEST_EXACT_SUM = 2**31 // (255 * 128)
 
 
 @dataclass(frozen=True)
-class Product:
+class Operands:
     """result = sum((x - zero_point) * (weights - weight_zero)) * scale. The last two have an entry for each output."""
 
     x: Tensor
@@ -30,7 +30,7 @@ class Product:
         return sums if self.scale is None else cast(sums, F32) * parameter(self.scale.reshape(channel_shape))
 
 
-def product_of(b: Builder, x: Value, w: Value, output_axis: int) -> Product:
+def operands_of(b: Builder, x: Value, w: Value, output_axis: int) -> Operands:
     """In INT8 or FP8 where both sides are dequantised from it and each output has one scale. Otherwise in float."""
     output_axis %= len(w.shape)
     outputs = w.shape[output_axis]
@@ -40,15 +40,15 @@ def product_of(b: Builder, x: Value, w: Value, output_axis: int) -> Product:
     is_int8 = x.is_quantized and w.is_quantized and w.tensor.size // outputs <= _LONGEST_EXACT_SUM
     is_fp8 = x.scale is not None and x.tensor.dtype == w.tensor.dtype in (F8, F16)
     if not (per_output and x.tensor.value is None and w.tensor.value is not None and (is_int8 or is_fp8)):
-        return Product(b.floats(x), b.floats(w))
+        return Operands(b.floats(x), b.floats(w))
     assert x.scale is not None and w.scale is not None
     scale = np.broadcast_to(x.scale.astype(np.float64) * w.scale.ravel(), outputs)
     if is_fp8:
-        return Product(x.tensor, w.tensor, scale=scale)
+        return Operands(x.tensor, w.tensor, scale=scale)
     return _on_bytes(b, x, w.tensor, np.zeros(()) if w.zero_point is None else w.zero_point, outputs, scale)
 
 
-def integer_product_of(b: Builder, output_axis: int, x_zero: np.ndarray | None) -> Product:
+def integer_operands_of(b: Builder, output_axis: int, x_zero: np.ndarray | None) -> Operands:
     """For ConvInteger and MatMulInteger, whose zero points are inputs."""
     x, w = b.input(0), b.stored(b.input(1))
     require(w.value is not None and x.tensor.value is None, "it does not multiply an activation by constant weights")
@@ -58,7 +58,7 @@ def integer_product_of(b: Builder, output_axis: int, x_zero: np.ndarray | None) 
     return _on_bytes(b, shifted, w, w_zero, w.shape[output_axis], None)
 
 
-def _on_bytes(b: Builder, x: Value, w: Tensor, w_zero: np.ndarray, outputs: int, scale: np.ndarray | None) -> Product:
+def _on_bytes(b: Builder, x: Value, w: Tensor, w_zero: np.ndarray, outputs: int, scale: np.ndarray | None) -> Operands:
     tensor, zero_point = x.tensor, x.zero
     if tensor.dtype != b.byte_dtype:
         shift = b.shift_of(tensor.dtype)
@@ -67,4 +67,4 @@ def _on_bytes(b: Builder, x: Value, w: Tensor, w_zero: np.ndarray, outputs: int,
     if w.dtype != I8:
         unsigned = w.array
         w, zeros = constant(b.derived.get("signed", [unsigned], lambda: (unsigned ^ 128).view(I8)), w.name), zeros - 128
-    return Product(tensor, w, zero_point, zeros if zeros.any() else None, scale)
+    return Operands(tensor, w, zero_point, zeros if zeros.any() else None, scale)

@@ -1,4 +1,4 @@
-"""Joins matrix products that share their left side, as an attention's queries, keys and values do.
+"""Joins GEMMs that share their left side, as an attention's queries, keys and values do.
 
 Their weights are laid side by side, each constant of their epilogues becomes a vector along the columns, and each
 result becomes a slice of the one. No rounding point moves.
@@ -24,7 +24,7 @@ class _UnlikeError(Exception):
     """The epilogues differ by more than their constants."""
 
 
-def join_products(network: Network, derived: Derived) -> Network:
+def join_gemms(network: Network, derived: Derived) -> Network:
     results = {tensor.root for tensor in network.outputs.values()}
     families: dict[tuple, list[Layer]] = defaultdict(list)
     for layer in network.layers:

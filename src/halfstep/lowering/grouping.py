@@ -1,0 +1,92 @@
+"""Which nodes share a layer, for a planner whose plan must serve every device and every input shape."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+from halfstep.errors import DataError, ModelError
+from halfstep.ir.graph import Graph, Node, Shape
+from halfstep.layers.kinds import Abilities, Segment
+from halfstep.lowering.lower import Lowerer
+from halfstep.lowering.translation import Translation
+from halfstep.ops.op import Role
+from halfstep.ops.operators import op_of
+
+# A size of 1 comes last, as it hides which operands are broadcast.
+_FREE_SIZES = (128, 256, 1024, 16, 1)
+_BATCHES = (2, 1)
+
+
+@dataclass(frozen=True)
+class Grouping:
+    layers: Mapping[Node, int] = field(default_factory=dict)
+    """The number of the native layer that computes each node, or whose epilogue passes through it.
+
+    Other views are left out, as are nodes that are folded, go to a segment, or have unknown shapes.
+    """
+    broadcasts: frozenset[tuple[Node, str]] = frozenset()
+    """Each of those nodes with each input that is smaller than its result."""
+
+
+_groupings: WeakKeyDictionary[Graph, Grouping] = WeakKeyDictionary()
+
+
+def grouping_of(graph: Graph) -> Grouping:
+    """The graph is lowered once, at sizes that follow from the graph alone."""
+    if graph not in _groupings:
+        _groupings[graph] = _lower_at_typical_sizes(graph)
+    return _groupings[graph]
+
+
+def _lower_at_typical_sizes(graph: Graph) -> Grouping:
+    lowerer = Lowerer(graph, abilities=Abilities(zero_taps=True))
+    for shapes in _typical_shapes(graph):
+        with suppress(DataError, ModelError):  # The build reports a model that fits no shapes.
+            return _read_grouping(lowerer.translate(shapes))
+    return Grouping()
+
+
+def _typical_shapes(graph: Graph) -> Iterator[dict[str, Shape]]:
+    """An input's first dimension is taken for the batch."""
+    declared = {spec.name: spec.shape for spec in graph.inputs if spec.shape}
+    leading = {shape[0] for shape in declared.values()}
+    tried = []
+    for size in _FREE_SIZES:
+        for batch in _BATCHES:
+            shapes = {
+                name: tuple(each if isinstance(each, int) else batch if each in leading else size for each in shape)
+                for name, shape in declared.items()
+            }
+            if shapes not in tried:
+                tried.append(shapes)
+                yield shapes
+
+
+def _read_grouping(translation: Translation) -> Grouping:
+    """Readers come first, as a node whose result is never stored belongs to the layer that reads it."""
+    live, stored = translation.finish()
+    graph, values = translation.graph, translation.builder.values
+    layers: dict[Node, int] = {}
+    lifted: set[Node] = set()
+    """The nodes whose formula lowering has moved up through the views that they read."""
+    for node in reversed(translation.nodes):
+        draft = translation.owners.get(node)
+        if (draft and isinstance(draft.core, Segment)) or node.outputs[0] not in values:
+            continue
+        result = values[node.outputs[0]].tensor
+        readers = [each for each in graph.consumers.get(node.outputs[0], ()) if not op_of(each).reads_only_shapes]
+        heirs = [layers[each] for each in readers if each in layers]
+        if draft in live:
+            layers[node] = draft.position
+            if op_of(node).role is Role.ELEMENTWISE and any(view.op != "expand" for view in result.views):
+                lifted.add(node)
+        elif op_of(node).rearranges and lifted.issuperset(readers) and len(set(heirs)) == 1:
+            layers[node] = heirs[0]
+            lifted.add(node)
+        elif heirs and result.value is None and result.root not in stored:
+            layers[node] = heirs[0]
+    sizes = {name: math.prod(value.shape) for name, value in values.items()}
+    reads = ((node, name) for node in layers for name in node.reads if name in sizes)
+    return Grouping(layers, frozenset((node, name) for node, name in reads if sizes[name] < sizes[node.outputs[0]]))
