@@ -3,13 +3,15 @@
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sized
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from functools import partial
+from typing import TypeVar
 
 from halfstep.deadline import check_time
 
 Item = TypeVar("Item")
+_Advance = Callable[[int], None]
 
 _LOG_EVERY_S = 10.0
 
@@ -33,17 +35,16 @@ class _Bars:
             redirect_stdout=False,
         )
 
-    def begin(self, description: str, total: int | None) -> Any:
+    @contextmanager
+    def task(self, description: str, total: int | None) -> Iterator[_Advance]:
         self._bars.start()
-        return self._bars.add_task(description, total=total)
-
-    def advance(self, task: Any, amount: int) -> None:
-        self._bars.advance(task, amount)
-
-    def end(self, task: Any) -> None:
-        self._bars.remove_task(task)
-        if not self._bars.tasks:
-            self.close()
+        task = self._bars.add_task(description, total=total)
+        try:
+            yield partial(self._bars.advance, task)
+        finally:
+            self._bars.remove_task(task)
+            if not self._bars.tasks:
+                self.close()
 
     def close(self) -> None:
         if self._bars.live.is_started:
@@ -56,23 +57,23 @@ class _Log:
     def __init__(self) -> None:
         self._printed_at: float | None = None
 
-    def begin(self, description: str, total: int | None) -> Any:
-        task = {"description": description, "total": total, "done": 0}
-        self.advance(task, 0)
-        return task
+    @contextmanager
+    def task(self, description: str, total: int | None) -> Iterator[_Advance]:
+        done = 0
 
-    def advance(self, task: Any, amount: int) -> None:
-        task["done"] += amount
-        now = time.monotonic()
-        self._printed_at = self._printed_at or now
-        if now - self._printed_at >= _LOG_EVERY_S:
-            self._printed_at = now
-            count = f": {task['done']:,} of {task['total']:,}" if task["total"] and task["done"] else ""
-            with suppress(OSError):
-                print(task["description"] + count, file=sys.stderr, flush=True)
+        def advance(amount: int) -> None:
+            nonlocal done
+            done += amount
+            now = time.monotonic()
+            self._printed_at = self._printed_at or now
+            if now - self._printed_at >= _LOG_EVERY_S:
+                self._printed_at = now
+                count = f": {done:,} of {total:,}" if total and done else ""
+                with suppress(OSError):
+                    print(description + count, file=sys.stderr, flush=True)
 
-    def end(self, task: Any) -> None:
-        """A log has nothing to take down."""
+        advance(0)
+        yield advance
 
     def close(self) -> None:
         """A log has nothing to take down."""
@@ -96,31 +97,19 @@ def track(
     items: Iterable[Item], description: str, total: int | None = None, size: Callable[[Item], int] = lambda _: 1
 ) -> Iterator[Item]:
     """Yield `items`, counting the `size` of each as done when the next is asked for."""
-    display = _display.get()
     if total is None and isinstance(items, Sized):
         total = len(items)
-    task = display.begin(printable(description), total) if display else None
-    try:
+    with step(description, total) as advance:
         for item in items:
             check_time()
             yield item
-            if display:
-                display.advance(task, size(item))
-    finally:
-        if display:
-            display.end(task)
+            advance(size(item))
 
 
-@contextmanager
-def step(description: str) -> Iterator[None]:
-    """Show that work of unknown length is going on."""
+def step(description: str, total: int | None = None) -> AbstractContextManager[_Advance]:
+    """Show that work is going on. Without a `total`, its length is unknown."""
     display = _display.get()
-    task = display.begin(printable(description), None) if display else None
-    try:
-        yield
-    finally:
-        if display:
-            display.end(task)
+    return display.task(printable(description), total) if display else nullcontext(lambda _: None)
 
 
 def printable(text: str) -> str:

@@ -59,12 +59,16 @@ def time_interleaved(
             round_s = sum(count * latency for count, latency in zip(counts, latencies, strict=True))
             rounds = max(min_rounds, min(int(seconds / round_s), _MAX_ROUNDS))
             rounds += -rounds % len(calls)
-        for index in progress.track(range(rounds), "Timing"):
+        for rival in turns(rounds, len(calls)):
             check_time()
-            for place in range(len(calls)):
-                rival = (index + place) % len(calls)
-                timings[rival].rounds.append([_time(calls[rival], clock) for _ in range(counts[rival])])
+            timings[rival].rounds.append([_time(calls[rival], clock) for _ in range(counts[rival])])
     return timings
+
+
+def turns(rounds: int, rivals: int) -> Iterator[int]:
+    """Whose turn it is. Each round starts one rival later, so that none is always first."""
+    for index in progress.track(range(rounds), "Timing"):
+        yield from ((index + place) % rivals for place in range(rivals))
 
 
 def _warm_up(call: Call, seconds: float, clock: Clock) -> list[float]:

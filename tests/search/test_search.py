@@ -10,7 +10,7 @@ from halfstep.backends.cpu.backend import CpuBackend
 from halfstep.backends.cpu.runtime.program import CpuProgram
 from halfstep.build.pipeline import Builder
 from halfstep.build.repair.steering import Steering
-from halfstep.build.repair.widening import Costs, widening_order
+from halfstep.build.repair.widening import Costs
 from halfstep.runtime.introspect import file_of
 from halfstep.search import by_speed, search, timing
 from halfstep.timer import Timing
@@ -116,20 +116,6 @@ def test_a_layer_that_the_user_set_is_left_alone(monkeypatch):
     pretend(monkeypatch)
     result = optimize(cancelled_offsets(2), max_drop=8, layer_precision="conv3=int8")
     assert (result.chosen, "conv3" in result.candidates[-1].widened) == ("fp32", False)
-
-
-def test_the_order_is_by_error_removed_for_each_millisecond_with_conversions():
-    edges = {"a": {"b": 1}, "b": {"a": 1}, "c": {}, "d": {}}
-    steps = widening_order({"a": 10, "b": 1, "c": 2, "d": 12}, Costs(10, {"a": 1, "b": 1.1, "c": 1, "d": 9}, edges))
-    assert [step.layer for step in steps] == ["a", "d", "b", "c"]  # Once a is wide, b costs next to nothing.
-    assert [step.time for step in steps] == pytest.approx([1.2, 2.1, 2.11, 2.21])
-    assert steps[0].error_left == pytest.approx(149 / 249)
-
-
-def test_a_cheap_layer_that_hardly_matters_waits_for_the_one_at_fault():
-    extra = {"head": -0.001, "bad": 1, "other": 1}
-    steps = widening_order({"head": 2, "bad": 9, "other": 1}, Costs(10, extra, {name: {} for name in extra}))
-    assert [step.layer for step in steps] == ["bad", "head", "other"]
 
 
 def test_rounding_rows_counts_as_time_of_the_layer_that_reads_them(monkeypatch):

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -28,8 +28,8 @@ class NamedEngine:
     """Outputs to score in place of the engine's, which then only describes them."""
 
 
-def engines_among(given: Sequence[EngineOrOutputs]) -> list[Any]:
-    engines = [each for each in given if not is_saved(each)]
+def engines_among(given: Sequence[EngineOrOutputs]) -> list[EngineLike]:
+    engines = [each for each in given if not (isinstance(each, Mapping) or is_saved(each))]
     if given and not engines:
         raise UsageError("Saved outputs need the model that they came from. Give it, or its engine, before them.")
     return engines

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from halfstep.build.check.mending import Mender
-from halfstep.build.check.odd_samples import find_odd_samples
 from halfstep.build.check.self_check import SelfCheck
 from halfstep.build.repair.repairs import MeasuredPlan
 from halfstep.errors import ModelError
@@ -29,7 +28,7 @@ _NAMED_LAYERS = 3
 class CheckedBuild:
     planner: Planner
     feeds: Sequence[Feed]
-    """Those that it was calibrated on."""
+    """The feeds that the planner was calibrated on."""
     build: Callable[[Plan], Engine]
     target: Target
     seed: int
@@ -46,34 +45,34 @@ class CheckedBuild:
         coarsest = max(formats, key=lambda each: each.ruin_limit)
         check = SelfCheck(self.planner.structure, self.feeds, coarsest.name, self.target, self.seed)
         if (before := check.first_look(engine)).ruined:
-            measured, left_out = self._mend(check, plan, engine)
-            engine = engine if measured.plan == plan else self.build(measured.plan)
-            findings = self._findings(check, measured, left_out, before, check.harm(engine))
+            mended, left_out = self._mend(check, plan, engine)
+            engine = engine if mended.plan == plan else self.build(mended.plan)
+            findings = self._findings(check, mended, left_out, before, check.harm(engine))
             attach_evidence(engine, check_evidence(list(findings)))
         return engine
 
     def _mend(self, check: SelfCheck, plan: Plan, engine: Engine) -> tuple[MeasuredPlan, list[int]]:
         """The mended plan, and the samples that its ranges leave out."""
         graph, threads = check.structure.graph, self.target.thread_count
-        odd = find_odd_samples(graph, self.feeds, [*plan.tensors, *plan.channels, *plan.fp8_scales], threads)
+        odd = check.find_odd_samples([*plan.tensors, *plan.channels, *plan.fp8_scales])
         check.set_apart(odd)
         trouble = check.trouble_in(engine)
         mender = Mender(check, self.planner, plan, trouble)
-        measured = mender.mend(self.other_calibrators, self.widths)
-        if odd and mender.share_widened(measured) > _MOST_WIDENED_FOR_ODD_SAMPLES:
+        mended = mender.mend(self.other_calibrators, self.widths)
+        if odd and mender.share_widened(mended) > _MOST_WIDENED_FOR_ODD_SAMPLES:
             usual = (feed for place, feed in enumerate(self.feeds) if place not in odd)
             planner = self.planner.with_statistics(calibrate(graph, usual, threads))
             check.set_apart([])
             without = Mender(check, planner, planner.plan(plan.precision), trouble)
             other = without.mend(self.other_calibrators, self.widths)
-            if without.share_widened(other) < mender.share_widened(measured) / 2:
+            if without.share_widened(other) < mender.share_widened(mended) / 2:
                 return other, odd
-        return measured, []
+        return mended, []
 
     def _findings(
-        self, check: SelfCheck, measured: MeasuredPlan, left_out: Sequence[int], before: Harm, after: Harm
+        self, check: SelfCheck, mended: MeasuredPlan, left_out: Sequence[int], before: Harm, after: Harm
     ) -> Iterator[Finding]:
-        name, structure = measured.plan.precision.upper(), check.structure
+        name, structure = mended.plan.precision.upper(), check.structure
         fault = f"In plain {name}, {self._subject(before)} {before.description} on the calibration data"
         if after.ruined and not self.planner.patterns:
             raise ModelError(
@@ -97,19 +96,19 @@ class CheckedBuild:
                 "others. The ranges now leave such values out, so inputs that have them are clipped.",
                 "If such inputs are real and must be answered rightly, build in fp16, bf16 or fp32.",
             )
-        repaired = {tensor for each in measured.repairs for tensor in each.tensors}
+        repaired = {tensor for each in mended.repairs for tensor in each.tensors}
         rescaled = [node for node, layer in structure.weighted.items() if layer.source in repaired]
         anchors = {layer.anchor.name: layer.anchor for layer in structure.layers}
         widened = sorted(
-            map(anchors.__getitem__, measured.adjustments.widened), key=lambda node: node not in structure.weighted
+            map(anchors.__getitem__, mended.adjustments.widened), key=lambda node: node not in structure.weighted
         )
         rescaled = [node for node in rescaled if node not in widened]
         changes = []
         if rescaled:
-            kinds = ", ".join(each.kind for each in measured.repairs)
+            kinds = ", ".join(each.kind for each in mended.repairs)
             changes.append(f"repaired {_some([node.name for node in rescaled])} ({kinds})")
         if widened:
-            wide = measured.plan.nodes[widened[0].name].precision.upper()
+            wide = mended.plan.nodes[widened[0].name].precision.upper()
             changes.append(f"widened {_some([node.name for node in widened])} to {wide}")
         if changes:
             now = f" Now, at worst, {self._subject(after)} {after.description}." if after.ratio else ""

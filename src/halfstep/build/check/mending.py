@@ -26,9 +26,9 @@ from halfstep.runtime.introspect import describe_layers
 from halfstep.runtime.probe import variant
 
 _AIM = 0.7
-"""Of the limit. Repairs are chosen on the check's own samples, so other samples fare a little worse."""
+"""The share of the ruin limit to get under. Repairs are chosen on the check's samples, so others fare worse."""
 _SLACK = 1.1
-"""Over the harm that the layers which the user has set do on their own."""
+"""The factor allowed over the harm that the layers which the user has set do on their own."""
 
 
 class Mender:
@@ -68,7 +68,7 @@ class Mender:
         return sum(self._costs.extra[layer] for layer in widened) / (self._costs.total or 1)
 
     def divergence(self, plan: Plan, deadline: float = math.inf) -> Divergence:
-        """The check's own figure stands in for it, so that a repair is kept only if it helps there."""
+        """The check's own figure stands in for divergence, so that a repair is kept only if it helps there."""
         with progress.step("Trying a repair"):
             ratio = self._check.harm_of_graph(apply_plan(self._check.structure.graph, plan), plan.precision).ratio
         return Divergence(ratio, ratio)

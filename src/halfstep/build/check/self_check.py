@@ -1,7 +1,7 @@
 """Holds a narrow build against FP32, on some of its own samples. FP32's side runs in ONNX Runtime."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from halfstep.ir.graph import Feed, Graph, TensorSpec
 from halfstep.ir.lazy import cached_property
 from halfstep.measure.accuracy.ruin import Harm, Ruin
 from halfstep.ops.onnxruntime.session import Session
+from halfstep.quantize.calibration.statistics import finite_magnitude
 from halfstep.quantize.planning.structure import Structure
 from halfstep.runtime.compiler import Compiler
 from halfstep.runtime.engine import Engine
@@ -29,6 +30,9 @@ _FEWEST, _USUAL, _MOST = 8, 64, 256
 _RUNS_FOR_EFFORT = 60
 _MOST_KEPT_BYTES = 1 << 29
 _STANDARD_ERRORS = 3
+_ODD_STRETCH = 4
+"""A sample that stretches a range this much costs the others two bits."""
+_FEWEST_FOR_ODD, _MOST_ODD_SHARE = 4, 0.05
 
 
 class Case(NamedTuple):
@@ -87,6 +91,24 @@ class SelfCheck:
         ruined = {harm.output for harm in ruin.harms if harm.ruined}
         outputs = tuple(spec for spec in self.comparable.outputs if spec.name in ruined)
         return Trouble([case.feed for case in cases], outputs or self.comparable.outputs)
+
+    def find_odd_samples(self, tensors: Collection[str]) -> list[int]:
+        """The places of the few feeds that stretch the range of one of `tensors` far beyond what all others need."""
+        graph = self.structure.graph
+        if len(self.feeds) < _FEWEST_FOR_ODD or not tensors:
+            return []
+        session = Session(graph, [name for name in tensors if name in graph.producers], self._target.thread_count)
+
+        def magnitudes(feed: Feed) -> list[float]:
+            values = check_feed(graph.inputs, feed)
+            values |= session.run(values)
+            return [finite_magnitude(values[name]) for name in tensors]
+
+        peaks = np.array([magnitudes(feed) for feed in progress.track(self.feeds, "Looking for odd samples")])
+        most = max(int(_MOST_ODD_SHARE * len(self.feeds)), 1)
+        usual = np.sort(peaks, axis=0)[-most - 1]
+        stretch = (peaks / np.where(usual > 0, usual, np.inf)).max(axis=1)
+        return sorted(int(place) for place in np.argsort(-stretch)[:most] if stretch[place] > _ODD_STRETCH)
 
     def set_apart(self, places: Iterable[int]) -> None:
         self.apart = {place: self.cases.pop(place) if place in self.cases else self._case(place) for place in places}

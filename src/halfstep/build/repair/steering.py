@@ -1,4 +1,4 @@
-"""Measures plans on calibration data, without labels. It is all that the search ever sees."""
+"""Measures plans on calibration data, without labels. Repairs and widening see no other data."""
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence

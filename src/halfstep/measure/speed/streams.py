@@ -10,11 +10,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 
-from halfstep import progress
 from halfstep.ir.graph import Feed
 from halfstep.measure.named_engines import NamedEngine
 from halfstep.measure.speed.latency import SECONDS_EACH
-from halfstep.timer import Call, Timing, collector_paused
+from halfstep.timer import Call, Timing, collector_paused, turns
 
 MOST_STREAMS = 256
 _TURN_S = 0.04
@@ -46,12 +45,10 @@ def time_under_load(
                 _turn(pool, calls)
             rounds = max(_MIN_ROUNDS, int(SECONDS_EACH * len(rivals) / (time.perf_counter() - started)))
             rounds += -rounds % len(rivals)
-        for index in progress.track(range(rounds), "Timing"):
-            for place in range(len(rivals)):
-                rival = (index + place) % len(rivals)
-                latencies = _turn(pool, rivals[rival])
-                loads[rival].latency.rounds.append([seconds for stream in latencies for seconds in stream])
-                loads[rival].pace.rounds.append([1 / sum(len(stream) / math.fsum(stream) for stream in latencies)])
+        for rival in turns(rounds, len(rivals)):
+            latencies = _turn(pool, rivals[rival])
+            loads[rival].latency.rounds.append([seconds for stream in latencies for seconds in stream])
+            loads[rival].pace.rounds.append([1 / sum(len(stream) / math.fsum(stream) for stream in latencies)])
     return loads
 
 
