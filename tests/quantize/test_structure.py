@@ -100,6 +100,14 @@ def test_a_gate_is_not_rounded_though_it_is_stored():
     assert gate not in rounded_tensors(narrow(graph)[1])
 
 
+def test_rows_of_tables_are_summed_as_floats_in_int8():
+    net = Net()
+    rows = [net.Gather(net.weight(4, CHANNELS), net.input(name, ["batch", 3], np.int64)) for name in "ab"]
+    total = net.Add(*rows)
+    graph = net.graph(net.MatMul(total, net.weight(CHANNELS, 4)))
+    assert rounded_tensors(narrow(graph, feed=net.feed(batch=16))[1]) == {total}
+
+
 def test_a_transposed_convolution_keeps_its_activation_as_it_does_in_int8():
     net = Net()
     x = net.input("x", ["batch", CHANNELS, 4, 4])

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -13,10 +13,10 @@ T = TypeVar("T")
 
 
 class Derived:
-    """A result goes when any of its sources does, as those that follow from one input shape soon do."""
+    """A cache that drops a result when one of its source arrays is freed, as those of one input shape soon are."""
 
     def __init__(self) -> None:
-        self._entries: dict[Hashable, tuple[Any, list[weakref.ref]]] = {}
+        self._entries: dict[Hashable, tuple[object, list[weakref.ref]]] = {}
 
     def get(self, how: Hashable, sources: Sequence[np.ndarray], make: Callable[[], T]) -> T:
         key = how, *map(identity_of, sources)
@@ -30,7 +30,7 @@ class Derived:
             with reading(sources):
                 made = make()
             entry = self._entries[key] = made, [weakref.ref(_owner(source), forget) for source in sources]
-        return entry[0]
+        return cast(T, entry[0])
 
 
 def _owner(array: np.ndarray) -> np.ndarray:

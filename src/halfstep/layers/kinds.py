@@ -1,7 +1,7 @@
 """The kinds of fused layer. A layer computes its core, then its epilogue on the core's result.
 
-Float inputs may be float32, float16, bfloat16 or, in a product, FP8; the core is float32. A core that multiplies
-bytes is the exact int32 sum of (input - zero_point) * weight. Scales appear only in epilogues.
+Float inputs may be float32, float16, bfloat16 or, in a GEMM or convolution, FP8; the core is float32. A core that
+multiplies bytes is the exact int32 sum of (input - zero_point) * weight. Scales appear only in epilogues.
 """
 
 import math

@@ -27,7 +27,7 @@ class Grouping:
     Other views are left out, as are nodes that are folded, go to a segment, or have unknown shapes.
     """
     broadcasts: frozenset[tuple[Node, str]] = frozenset()
-    """Each of those nodes with each input that is smaller than its result."""
+    """Each of those nodes with each activation that it reads which is smaller than its result."""
 
 
 _groupings: WeakKeyDictionary[Graph, Grouping] = WeakKeyDictionary()
@@ -87,6 +87,8 @@ def _read_grouping(translation: Translation) -> Grouping:
             lifted.add(node)
         elif heirs and result.value is None and result.root not in stored:
             layers[node] = heirs[0]
-    sizes = {name: math.prod(value.shape) for name, value in values.items()}
+    sizes = {name: math.prod(value.shape) for name, value in values.items() if value.tensor.value is None}
     reads = ((node, name) for node in layers for name in node.reads if name in sizes)
-    return Grouping(layers, frozenset((node, name) for node, name in reads if sizes[name] < sizes[node.outputs[0]]))
+    return Grouping(
+        layers, frozenset((node, name) for node, name in reads if sizes[name] < sizes.get(node.outputs[0], 0))
+    )

@@ -7,8 +7,6 @@ import numpy as np
 from halfstep.ir.graph import Graph, Node
 from halfstep.ops.operators import op_of
 
-CONVOLUTIONS = frozenset({"Conv", "ConvTranspose"})
-PRODUCTS = CONVOLUTIONS | {"Gemm", "MatMul"}
 WEIGHT_LEVELS = 127
 SMALLEST_SCALE = 2.0**-60
 """The product of two scales is then still a normal FP32 number."""
@@ -27,7 +25,7 @@ class Weighted:
 
     @property
     def is_linear(self) -> bool:
-        return self.node.op not in CONVOLUTIONS
+        return self.node.op in ("Gemm", "MatMul")
 
     @property
     def groups(self) -> int:

@@ -1,4 +1,4 @@
-"""Finds the attention that two matrix products make with a softmax between."""
+"""Finds the attention that two GEMMs make with a softmax between."""
 
 from halfstep.ir.graph import Node, Shape
 from halfstep.layers.expression import Expr, cast, load, substitute
@@ -31,9 +31,9 @@ def attention(b: Builder, values: Value, shape: Shape) -> Expr | None:
 
 
 def split_scores(b: Builder, scores: Tensor) -> Tensor | None:
-    """The node's reshape as a product of its own, if it splits the batch of scores, as into samples and heads.
+    """The node's reshape as a GEMM of its own, if it splits the batch of scores, as into samples and heads.
 
-    A mask of the new shape can then join that product's epilogue.
+    A mask of the new shape can then join that GEMM's epilogue.
     """
     first = b.fuser.producers.get(scores)
     if first is None or not first.is_scores or len(b.graph.consumers[b.node.inputs[0]]) > 1:

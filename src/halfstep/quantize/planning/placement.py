@@ -84,7 +84,7 @@ class _Placer:
             return _Wish.FLOAT
         if role is Role.MOVE:
             return _Wish.PREFER if self._results_are_read_as(node, precision) else _Wish.FLOAT
-        if format_named(precision).is_integer and not self.has_range(tensor):
+        if format_named(precision).is_integer and (not self.has_range(tensor) or self.structure.is_looked_up(tensor)):
             return _Wish.FLOAT
         return _Wish.PREFER if precision in self.leads_to.get(node.outputs[0], ()) else _Wish.TOLERATE
 
