@@ -2,7 +2,7 @@ import math
 import os
 import time
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Unpack
 
 from halfstep.arguments.command import command
 from halfstep.arguments.data import open_data
@@ -11,9 +11,8 @@ from halfstep.arguments.options import OptimizeOptions
 from halfstep.build.pipeline import Builder
 from halfstep.build.plan_files import write_plan
 from halfstep.data.feeds import Data
+from halfstep.report.description import stored_evidence
 from halfstep.report.html import write_report
-from halfstep.report.json import plain
-from halfstep.report.sentences import evidence_summary
 from halfstep.results import OptimizeResult
 from halfstep.runtime.introspect import attach_evidence
 from halfstep.search.optimize import find_engine
@@ -30,19 +29,10 @@ def optimize(model: ModelLike, data: Data, **options: Unpack[OptimizeOptions]) -
     dataset = open_data(data, builder.graph, labels=options["labels"], task=builder.task)
     calibration = None if calib is None else open_data(calib, builder.graph, task=builder.task)
     result = find_engine(builder, dataset, calibration, options, deadline)
-    attach_evidence(result.engine, _evidence(result))
+    attach_evidence(result.engine, stored_evidence(result))
     if output is not None:
         result.engine.save(output)
         result = replace(result, output=os.fspath(output))
     write_plan(result.engine, options["save_plan"])
     write_report(result, options["report"])
     return result
-
-
-def _evidence(result: OptimizeResult) -> dict[str, Any]:
-    """Without the long tables, and without the names of the user's samples and files."""
-    candidates = tuple(
-        replace(each, layers=(), eval=each.eval and replace(each.eval, changed=())) for each in result.candidates
-    )
-    brief = replace(result, candidates=candidates, diagnosed=None, layers=(), culprits=(), output=None)
-    return {"summary": evidence_summary(result)} | plain(brief)

@@ -100,10 +100,6 @@ class Builder:
         """None lets a repair use any."""
         return self.options["calibrator"]
 
-    @property
-    def settings(self) -> Self:
-        return self
-
     def fed_by(self, dataset: Dataset) -> Self:
         """An input whose default the data overrides is an ordinary one until `finish`."""
         graph = with_defaults_fed(self.graph, dataset.array_names)

@@ -1,7 +1,8 @@
-"""What `inspect` and `build` say of an engine."""
+"""What `inspect` and `build` say of an engine, and what it remembers of `optimize`."""
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from halfstep.findings import Finding, ranked
@@ -10,7 +11,9 @@ from halfstep.measure.figures import Profile
 from halfstep.measure.speed.profile import list_layers
 from halfstep.ops.shapes import default_shapes
 from halfstep.overwrites import FilePath
-from halfstep.results import BuildResult, Tensor
+from halfstep.report.json import plain
+from halfstep.report.sentences import evidence_summary
+from halfstep.results import BuildResult, OptimizeResult, Tensor
 from halfstep.runtime.engine import Engine
 from halfstep.runtime.introspect import backend_of, file_of, layers_of
 from halfstep.runtime.range_evidence import range_findings
@@ -44,6 +47,15 @@ def description(
         "evidence": metadata.evidence,
         "findings": ranked([*findings, *range_findings(metadata.evidence)]),
     }
+
+
+def stored_evidence(result: OptimizeResult) -> dict[str, Any]:
+    """Without the long tables, and without the names of the user's samples and files."""
+    candidates = tuple(
+        replace(each, layers=(), eval=each.eval and replace(each.eval, changed=())) for each in result.candidates
+    )
+    brief = replace(result, candidates=candidates, diagnosed=None, layers=(), culprits=(), output=None)
+    return {"summary": evidence_summary(result)} | plain(brief)
 
 
 def _tensor(spec: TensorSpec) -> Tensor:
