@@ -8,8 +8,7 @@ import pytest
 import halfstep
 from halfstep.backends.base import SCHEDULE
 from halfstep.backends.cpu.backend import CpuBackend
-from halfstep.backends.cpu.schedule import chaining
-from halfstep.backends.cpu.schedule import launches as works
+from halfstep.backends.cpu.schedule import chaining, launches
 from halfstep.backends.segments import Segments
 from halfstep.layers.tensor import F32
 from halfstep.lowering.lower import Lowerer
@@ -84,10 +83,10 @@ def test_bands_give_the_bits_of_whole_layers(seed, monkeypatch):
     graph, feed = random_network(seed)
     expected = compiled(graph, feed, 1).run([feed["x"]])
 
-    monkeypatch.setattr(works, "is_worth_planning", lambda *_: True)
+    monkeypatch.setattr(launches, "is_worth_planning", lambda *_: True)
     monkeypatch.setattr(chaining, "_spill", lambda size, beside=0: 0 if beside else size**2)
     counts = {(2, 3, 7, 1, 4)[seed % 5], 4}
-    monkeypatch.setattr(chaining._Planner, "band_counts", lambda self, end: counts if self._links[end - 1] else set())
+    monkeypatch.setattr(chaining._CostModel, "band_counts", lambda self, end: counts if self._links[end - 1] else set())
     program = compiled(graph, feed, 1 + seed % 4 // 2, "bands")
 
     assert program._chains

@@ -7,7 +7,7 @@ import pytest
 
 import halfstep
 from halfstep.backends.cpu.backend import CpuBackend
-from halfstep.backends.cpu.kernels.winograd import plan
+from halfstep.backends.cpu.kernels.winograd import launches
 from halfstep.backends.reference.backend import ReferenceBackend
 from halfstep.layers.tensor import BF16, F16, F32
 from halfstep.runtime.introspect import describe_layers
@@ -84,7 +84,7 @@ def test_threads_do_not_change_which_patches_are_computed_directly():
 
 def test_sparse_activations_are_not_computed_directly(monkeypatch):
     """With NaN for the plain weights, each patch that is computed directly shows."""
-    monkeypatch.setattr(plan, "_pack_plain", lambda w, *_: np.full(2 * w.size, np.nan, F32))
+    monkeypatch.setattr(launches, "_pack_plain", lambda w, *_: np.full(2 * w.size, np.nan, F32))
     x = np.maximum(np.random.default_rng(0).standard_normal((33, 17, 10, 9), F32) - 0.5, 0)
     x[0, 0, 4, 4] = 1e7
     for _, outputs in runs_of(convolution("Conv", x, random_weights(19, 17, 3, 3), **SAME), {"x": x}, WinogradOrFirst):

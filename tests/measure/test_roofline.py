@@ -8,7 +8,7 @@ import halfstep
 from halfstep.backends.cpu import peak
 from halfstep.backends.cpu.codegen import compiler, jit
 from halfstep.backends.cpu.isa import host_isas, x86_family
-from halfstep.backends.cpu.kernels.choices import products_for
+from halfstep.backends.cpu.kernels.instruction_choice import products_for
 from halfstep.backends.cpu.runtime.program import CpuProgram
 from halfstep.layers.tensor import BF16, F32, U8
 from halfstep.measure.speed.roofline import measure_roofline

@@ -9,7 +9,6 @@ from halfstep.runtime.engine import compiler_of, open_engine
 from halfstep.runtime.file import read_engine_file
 from halfstep.runtime.introspect import describe_layers, file_of, profile_layers
 from halfstep.runtime.target import Target, allowed_cores
-from halfstep.runtime.tuning.tuned_engine import build_engine
 from tests.engines import engine_of
 from tests.models import Net, relative_error, run_onnxruntime
 
@@ -63,9 +62,7 @@ def test_programs_that_were_dropped_are_made_again(model, monkeypatch):
 
 def test_a_range_of_shapes_holds_after_saving(tmp_path):
     net, y = linear()
-    build_engine(net.graph(y), Target(threads=1), min_shapes={"x": (2, 16)}, max_shapes={"x": (4, 16)}).save(
-        tmp_path / "e"
-    )
+    halfstep.build(net.model(y), tmp_path / "e", threads=1, min_shapes={"x": (2, 16)}, max_shapes={"x": (4, 16)})
     engine = engine_of(tmp_path / "e")
 
     assert [len(engine.run({"x": rows_of(count)})["y"]) for count in (2, 4)] == [2, 4]
@@ -221,7 +218,7 @@ def test_a_profile_times_every_layer(device):
 def test_a_saved_engine_keeps_its_tactics_and_results(tmp_path):
     net, y = linear()
     feed, target = net.feed(rows=9), Target(threads=1)
-    built = build_engine(net.graph(y), target, shapes={"x": (9, 16)})
+    built = halfstep.build(net.model(y), threads=1, shapes={"x": (9, 16)})
     built.save(tmp_path / "engine.onnx")
 
     loaded = open_engine(read_engine_file(tmp_path / "engine.onnx"), target)

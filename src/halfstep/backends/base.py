@@ -141,7 +141,7 @@ class Backend(ABC):
     @classmethod
     def widths(cls, precision: str) -> tuple[str, ...]:
         """What a layer in this precision may be widened to, the quickest first."""
-        from halfstep.quantize.plan import HALVES
+        from halfstep.quantize.formats.table import HALVES
 
         return ("fp32",) if precision in HALVES or not cls.fast_half() else (cls.fast_half(), "fp32")
 
@@ -206,31 +206,9 @@ class Backend(ABC):
         return value
 
     def check_fillable(self, value: object, spec: TensorSpec) -> None:
-        """Raise `DataError` unless a program can write this output into the value."""
-        if not is_writable(value, spec.dtype):
-            raise DataError(f"out[{spec.name!r}] must be a writable array of {spec.dtype}.")
+        """Raise `DataError` unless programs can write this output into a value that is no writable host array."""
+        raise DataError(f"out[{spec.name!r}] must be a writable array of {spec.dtype}.")
 
     def resident(self, array: np.ndarray) -> object:
         """The array in the device's own memory, which programs take in its place."""
         return array
-
-
-class Simulator(Backend):
-    """Goes once runtime/findings.py asks `is_simulated`."""
-
-
-def is_writable(value: object, dtype: np.dtype) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype == dtype and value.flags.writeable
-
-
-def index_error(layer: Layer) -> DataError:
-    return DataError(f"Node {layer.name!r} was given an index outside its data. Check the model's integer inputs.")
-
-
-def deliver(name: str, result: Any, out: Mapping[str, Any] | None) -> Any:
-    """The caller's array filled with a result, or the result itself where there is no such array or it cannot fit."""
-    target = out.get(name) if out else None
-    if not isinstance(target, np.ndarray) or not isinstance(result, np.ndarray) or target.shape != result.shape:
-        return result
-    target[...] = result
-    return target

@@ -63,6 +63,14 @@ class PlacedNetwork:
     haloed: list[Strided]
     """The tensors with a border, which must be filled before anything else is written to their buffers."""
 
+    @property
+    def ends(self) -> list[Strided]:
+        return [place for place in (*self.inputs, *self.outputs.values()) if place]
+
+    @property
+    def in_segments(self) -> list[Strided]:
+        return [place for each in self.layers if isinstance(each.layer.core, Segment) for place in each.places]
+
 
 _DENSE = Need(dense=True)
 

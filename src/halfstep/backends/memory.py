@@ -1,16 +1,92 @@
-"""Packs buffers into one arena. Buffers that are never live together share bytes."""
+"""A device's memory: the arenas that calls work in, how buffers are packed into one, and the weights."""
 
+import threading
+import weakref
+from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Generic, TypeVar
+
+import numpy as np
 
 from halfstep.backends.strided import Buffer
+from halfstep.ir.onnx.mapped import reading
+from halfstep.layers.tensor import identity_of
+
+T = TypeVar("T")
+
+
+class Arena(ABC, Generic[T]):
+    """The memory of one call in progress. It grows to the largest program that it has served."""
+
+    def __init__(self) -> None:
+        self.address = self.nbytes = 0
+        self.bindings: dict[int, T] = {}
+        """What each program has made for this memory, by the program's id."""
+
+    def reserve(self, nbytes: int) -> None:
+        if nbytes > self.nbytes or not self.address:
+            self.bindings.clear()
+            before, self.address, self.nbytes = self.nbytes, 0, 0
+            self.address, self.nbytes = self._reallocate(nbytes, before)
+
+    def bind(self, program: object, binding: T) -> T:
+        """The binding is dropped with the program, so it must not refer to the program."""
+        self.bindings[id(program)] = binding
+        weakref.finalize(program, self.bindings.pop, id(program), None).atexit = False
+        return binding
+
+    @abstractmethod
+    def _reallocate(self, least: int, before: int) -> tuple[int, int]:
+        """Replace the memory, which had `before` bytes. Gives the new address and size."""
+
+
+class ArenaPool(Generic[T]):
+    """An engine's idle arenas, which its programs share. It has as many as it has had calls under way at once."""
+
+    def __init__(self, new: Callable[[], T]) -> None:
+        self._new, self._lock = new, threading.Lock()
+        self._idle: list[T] = []
+        self.give_back = self._idle.append
+
+    def borrow(self) -> T:
+        """The one used last, which is the likeliest to be in cache."""
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return self._new()
+
+    def borrow_chosen(self, choose: Callable[[Sequence[T]], T | None]) -> T:
+        """A new one, if none is chosen. A pool is borrowed from either in this way or with `borrow`."""
+        with self._lock:
+            if arena := choose(self._idle):
+                self._idle.remove(arena)
+        return arena or self._new()
+
+
+class WeightStore(Generic[T]):
+    """Packed weights. All the programs of an engine share them, and each lasts as long as a program uses it."""
+
+    def __init__(self) -> None:
+        self._packed: dict[Hashable, weakref.ref[T]] = {}
+
+    def hold(self, source: np.ndarray, layout: Hashable, pack: Callable[[], T]) -> T:
+        key = identity_of(source), layout
+        known = self._packed.get(key)
+        packed = known() if known else None
+        if packed is None:
+            with reading([source]):
+                packed = pack()
+            # The callback keeps the source alive, so that its address cannot come to mean other weights.
+            self._packed[key] = weakref.ref(packed, lambda _, kept=source: self._packed.pop(key, None))  # type: ignore[misc]
+        return packed
 
 
 def plan_arena(uses: Sequence[Iterable[Buffer]], alignment: int, slack: int = 0) -> tuple[dict[Buffer, int], int]:
     """Each buffer's offset, and the arena's size. `uses` lists what each step touches; `slack` follows each buffer.
 
-    The largest go first, each into the lowest gap that is free for its whole life. Low addresses are thus used again
-    and again, and stay in cache.
+    Buffers that are never live together share bytes. The largest go first, each into the lowest gap that is free for
+    its whole life. Low addresses are thus used again and again, and stay in cache.
     """
     lives: dict[Buffer, range] = {}
     for step, buffers in enumerate(uses):

@@ -59,6 +59,10 @@ class Strided(NamedTuple):
         return self.buffer.dtype
 
     @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
     def is_dense(self) -> bool:
         return self.strides == dense_strides(self.shape, tuple(range(len(self.shape))))
 

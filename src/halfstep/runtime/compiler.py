@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Mapping
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,12 @@ from halfstep.layers.kinds import Network, Segment
 from halfstep.lowering.lower import Lowerer
 from halfstep.ops.shapes import default_shapes
 from halfstep.runtime.file import EngineFile
-from halfstep.runtime.forks import unlock_cached_properties
 from halfstep.runtime.target import Target
 from halfstep.timer import collector_paused
 
 _MOST_PROGRAMS = 256
 _MOST_OVERRIDES = 8
+_shape_and_type = attrgetter("shape", "dtype")
 _compilers: "weakref.WeakSet[Compiler]" = weakref.WeakSet()
 
 
@@ -92,8 +93,8 @@ class Compiler:
     def prepare(self, feed: Mapping[str, Any]) -> tuple[Program, list[Any]]:
         """The program for a feed, and its inputs in order. A feed like an earlier one needs no checks."""
         try:
-            arrays = [feed[name] for name in self._input_names]
-            program = self._programs[tuple([(array.shape, array.dtype) for array in arrays])]
+            arrays = [*map(feed.__getitem__, self._input_names)]
+            program = self._programs[tuple(map(_shape_and_type, arrays))]
             if len(feed) == len(arrays):
                 return program, arrays
         except (LookupError, AttributeError, TypeError, ValueError):
@@ -158,7 +159,6 @@ class Compiler:
 
 
 def _after_fork() -> None:
-    unlock_cached_properties()
     for compiler in _compilers:
         compiler.after_fork()
 

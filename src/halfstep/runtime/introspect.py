@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from halfstep.backends.base import Backend
-from halfstep.backends.dla.options import DlaOptions
 from halfstep.backends.layout import Copy
 from halfstep.backends.overflow import overflow_ignored
 from halfstep.ir.graph import Feed, Shape
 from halfstep.ir.onnx.mapped import check_unchanged
+from halfstep.ir.quantization import CONVERSION_OPS
 from halfstep.layers.kinds import Elementwise, Layer, Segment
 from halfstep.ops.shapes import default_shapes
 from halfstep.runtime.engine import Engine, compiler_of
@@ -53,10 +53,6 @@ def target_name(engine: Engine) -> str:
     return backend_of(engine).target
 
 
-def dla_options(engine: Engine) -> DlaOptions:
-    return compiler_of(engine).target.dla
-
-
 def attach_evidence(engine: Engine, evidence: dict[str, Any]) -> None:
     file = file_of(engine)
     compiler_of(engine).file = replace(
@@ -91,7 +87,7 @@ def _describe(layer: Layer, tactic: str, engine: Engine) -> LayerInfo:
     device = "onnxruntime" if isinstance(layer.core, Segment) else engine.device
     device, refusal = backend_of(engine).placement(layer) or (device, "")
     converts = isinstance(layer.core, Elementwise) and all(
-        not node.user_names or node.op in ("QuantizeLinear", "DequantizeLinear", "Cast") for node in layer.nodes
+        not node.user_names or node.op in CONVERSION_OPS for node in layer.nodes
     )
     return LayerInfo(
         name=layer.name,

@@ -18,8 +18,10 @@ def check_out(out: Mapping[str, Any], outputs: Sequence[TensorSpec], backend: Ba
     for name, array in out.items():
         if name not in specs:
             raise DataError(f"The model has no output named {name!r}. It has: {', '.join(map(repr, specs))}.")
-        if specs[name].onnx_type is None:
-            backend.check_fillable(array, specs[name])
+        spec = specs[name]
+        fits = isinstance(array, np.ndarray) and array.dtype == spec.dtype and array.flags.writeable
+        if not fits and spec.onnx_type is None:
+            backend.check_fillable(array, spec)
 
 
 def apart_from_outputs(inputs: list[Any], out: Mapping[str, Any], backend: Backend) -> list[Any]:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from halfstep.backends.base import Program
+from halfstep.backends.executor import read
 from halfstep.backends.overflow import overflow_ignored
-from halfstep.backends.reference.backend import read
 from halfstep.deadline import check_time
 from halfstep.ir.graph import Feed, Graph, Shape, TensorSpec
 from halfstep.layers.kinds import Attention, Layer, MatMul, Network, Normalization, Segment

@@ -8,10 +8,10 @@ import numpy as np
 from halfstep.errors import DataError
 from halfstep.ir.graph import Graph, Node, Shape, TensorSpec
 from halfstep.ir.lazy import cached_property
+from halfstep.ops.operators import op_of
 from halfstep.ops.shapes import infer
 from halfstep.ops.types import Inferred
 
-_KEEP_VALUES = {"Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
 _A_FEW = 4
 
 
@@ -26,7 +26,7 @@ def synthetic_feed(graph: Graph, shapes: Mapping[str, Shape], seed: int, filler:
 def uses(graph: Graph, tensor: str) -> Iterator[tuple[Node, int]]:
     """The nodes that get the tensor's values, however they were rearranged, and as which input."""
     for node in graph.consumers.get(tensor, ()):
-        if node.op == "Concat" or (node.op in _KEEP_VALUES and node.inputs[0] == tensor):
+        if node.op == "Concat" or ((op_of(node).is_view or node.op in ("Cast", "Expand")) and node.inputs[0] == tensor):
             yield from uses(graph, node.outputs[0])
         yield from ((node, position) for position, name in enumerate(node.inputs) if name == tensor)
 

@@ -11,13 +11,13 @@ from pkgutil import resolve_name
 from typing import Self
 
 from halfstep.backends.base import Backend, Request
-from halfstep.backends.dla.options import ARITHMETICS, KEYWORDS, DlaOptions
-from halfstep.backends.dla.options import DEVICE as SIMULATOR
+from halfstep.backends.dla.options import ARITHMETICS, DEVICE, KEYWORDS, DlaOptions
 from halfstep.backends.segments import Segments
 from halfstep.errors import UsageError
 from halfstep.ir.graph import Graph
 from halfstep.runtime.file import EngineFile, Metadata
 
+SIMULATOR = DEVICE
 DEVICES = {
     "cpu": "halfstep.backends.cpu.backend:CpuBackend",
     "cuda": "halfstep.backends.cuda.backend:CudaBackend",
@@ -53,14 +53,6 @@ class Target:
         """Which NVIDIA GPU, if the device is one."""
         found = re.fullmatch(r"cuda(?::([0-9]{1,4}))?", self.device) if isinstance(self.device, str) else None
         return int(found[1] or 0) if found else None
-
-    @property
-    def card(self) -> int | None:
-        return self.gpu
-
-    @property
-    def fast_half(self) -> str:
-        return self.backend.fast_half()
 
     @property
     def backend(self) -> type[Backend]:

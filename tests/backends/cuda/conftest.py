@@ -12,12 +12,12 @@ os.environ["TRITON_INTERPRET"] = "1"
 
 @pytest.fixture
 def emulated(monkeypatch):
-    """Makes `cuda` an emulated card, whose kernels run in Triton's interpreter. Gives its driver."""
+    """Makes `cuda` an emulated GPU, whose kernels run in Triton's interpreter. Gives its driver."""
     pytest.importorskip("triton", "3.9", "older interpreters fail on loops under NumPy 2.4")
     from tests.backends.cuda import emulator, interpreter
 
     library = emulator.Driver()
-    monkeypatch.setattr(driver, "open_card", library.open_card)
+    monkeypatch.setattr(driver, "open_gpu", library.open_gpu)
     monkeypatch.setattr(backend, "compile_kernels", emulator.compile_kernels)
     monkeypatch.setattr(libraries, "are_installed", lambda: False)
     interpreter.mend(monkeypatch, library.check_access)
@@ -28,12 +28,12 @@ def emulated(monkeypatch):
 def real():
     try:
         triton_version()
-        driver.open_card(0)
+        driver.open_gpu(0)
     except DeviceError as error:
         pytest.skip(str(error))
 
 
 @pytest.fixture(params=["emulated", pytest.param("real", marks=pytest.mark.gpu)])
-def card(request):
+def gpu(request):
     request.getfixturevalue(request.param)
-    return driver.open_card(0)
+    return driver.open_gpu(0)

@@ -1,4 +1,4 @@
-"""A stand-in for the CUDA driver library. Its card's memory is the host's, and its work is done as it is queued."""
+"""A stand-in for the CUDA driver library. Its GPU's memory is the host's, and its work is done as it is queued."""
 
 import ctypes
 import itertools
@@ -12,7 +12,7 @@ from functools import cache
 import numpy as np
 
 from halfstep.backends.cuda.compiler import Binary
-from halfstep.backends.cuda.driver import Card, Hardware
+from halfstep.backends.cuda.driver import Gpu, Hardware
 from halfstep.backends.cuda.graph import NodeParameters
 from tests.backends.cuda.interpreter import interpret
 
@@ -46,9 +46,9 @@ def _write(address, value, dtype=np.uint64):
 class Driver:
     def __init__(self):
         self.hardware = Hardware(capability=90, sm_count=2, shared_bytes=227 << 10)
-        self.version, self.cards, self.capacity = 13000, 2, 1 << 30
+        self.version, self.gpus, self.capacity = 13000, 2, 1 << 30
         self.calls = Counter()
-        self.open_card = cache(lambda index: Card(self, index))
+        self.open_gpu = cache(lambda index: Gpu(self, index))
         self._objects, self._handles = {}, itertools.count(1)
         self._blocks, self._lock, self._thread = {}, threading.RLock(), threading.local()
 
@@ -96,7 +96,7 @@ class Driver:
         _write(result, self.version, np.int32)
 
     def _DeviceGetCount(self, result):
-        _write(result, self.cards, np.int32)
+        _write(result, self.gpus, np.int32)
 
     def _DeviceGetName(self, result, size, device):
         ctypes.memmove(result, b"Emulated card\0", 14)

@@ -18,11 +18,11 @@ TERABYTE = 1e12
     ],
 )
 def test_what_bounds_the_time_is_named(copies_ms, compute_ms, bytes_moved, codes):
-    time = GpuTime("card", 0.005, copies_ms, compute_ms, 8, None)
+    time = GpuTime("gpu", 0.005, copies_ms, compute_ms, 8, None)
     assert [each.code for each in find_bounds(time, [(bytes_moved, compute_ms)], TERABYTE)] == codes
 
 
-def test_a_call_is_taken_apart_and_leaves_the_engine_sound(card):
+def test_a_call_is_taken_apart_and_leaves_the_engine_sound(gpu):
     net, model = embedding()
     engine, feed = halfstep.load(model, device="cuda"), net.feed()
     before = engine.run(feed)["y"]

@@ -1,4 +1,4 @@
-"""No kernel leaves its buffers. The emulated card checks every address."""
+"""No kernel leaves its buffers. The emulated GPU checks every address."""
 
 import numpy as np
 import pytest

@@ -35,7 +35,7 @@ GOVERNED = "a governor that moves it between 306 and 1300 MHz (`jetson_clocks` s
     ],
 )
 def test_the_clock_and_what_holds_it_down_are_read(tmp_path, monkeypatch, changes, expected):
-    monkeypatch.setattr(clocks, "_from_nvml", lambda card: None)
+    monkeypatch.setattr(clocks, "_from_nvml", lambda gpu: None)
     for name, text in (PINNED | changes).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")

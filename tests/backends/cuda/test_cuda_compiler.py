@@ -1,4 +1,4 @@
-"""Kernels compile for each card that is supported, with no card here."""
+"""Kernels compile for each GPU that is supported, with no GPU here."""
 
 from types import SimpleNamespace
 
@@ -14,7 +14,7 @@ from tests.backends.cuda.cases import case_named
 
 pytest.importorskip("triton")
 
-CARDS = {
+GPUS = {
     "A100": Hardware(80, 2, 163 << 10),
     "Orin": Hardware(87, 2, 163 << 10),
     "L4": Hardware(89, 2, 99 << 10),
@@ -34,7 +34,7 @@ TRIVIAL = Kernel("def trivial(a0):\n    tl.store(a0, 1)\n", (("*i32", 16),), 1, 
 
 
 def backend_for(hardware):
-    return CudaBackend(None, SimpleNamespace(hardware=hardware, name="card", driver_version=13000), "fp32", 1)
+    return CudaBackend(None, SimpleNamespace(hardware=hardware, name="gpu", driver_version=13000), "fp32", 1)
 
 
 def launches_of(name, hardware):
@@ -46,10 +46,10 @@ def launches_of(name, hardware):
     return [launch for layer in backend.plan(network, {})[1] for launch in layer.launches]
 
 
-@pytest.mark.parametrize("card", CARDS)
-def test_the_choices_by_rule_compile_and_fit(card):
-    hardware = CARDS[card]
-    launches = [each for name in PRODUCTS + OTHERS * (card == "H100") for each in launches_of(name, hardware)]
+@pytest.mark.parametrize("gpu", GPUS)
+def test_the_choices_by_rule_compile_and_fit(gpu):
+    hardware = GPUS[gpu]
+    launches = [each for name in PRODUCTS + OTHERS * (gpu == "H100") for each in launches_of(name, hardware)]
 
     binaries = compiler.compile_kernels((each.kernel for each in launches), hardware.capability, 2)
 
@@ -81,11 +81,11 @@ def test_an_overlapped_kernel_whose_instructions_differ_is_told_apart():
 
 
 def test_no_load_is_filled_with_an_integer_that_triton_would_spread_wrongly():
-    sources = [each.kernel.source for each in launches_of("vectors-max-pool-int8", CARDS["H100"])]
+    sources = [each.kernel.source for each in launches_of("vectors-max-pool-int8", GPUS["H100"])]
     assert any("-128" in text for text in sources) and not any("other=-128" in text for text in sources)
 
 
 def test_no_name_from_a_model_reaches_a_kernel():
     case, graph = case_named("stem-int8")
-    text = "".join(each.kernel.source for each in launches_of("stem-int8", CARDS["H100"]))
+    text = "".join(each.kernel.source for each in launches_of("stem-int8", GPUS["H100"]))
     assert not [name for name in (*case.given, *graph.constants, *(node.name for node in graph.nodes)) if name in text]

@@ -1,4 +1,4 @@
-"""Whole engines on an emulated card, and with `-m gpu` on a real one."""
+"""Whole engines on an emulated GPU, and with `-m gpu` on a real one."""
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import halfstep
-from halfstep.backends.cuda import backend, compiler, driver, libraries, transfers
+from halfstep.backends.cuda import backend, compiler, driver, libraries
 from halfstep.backends.cuda.kernels import library
 from halfstep.errors import DataError, DeviceError, UsageError
 from halfstep.ir.onnx.proto import to_proto
@@ -18,7 +18,7 @@ from tests.models import Net, relative_error, run_onnxruntime
 from tests.quantize.models import feed_for, transformer
 
 
-def test_int8_gives_the_cpus_bits(card, tmp_path, monkeypatch):
+def test_int8_gives_the_cpus_bits(gpu, tmp_path, monkeypatch):
     tactics = backend.CudaBackend.tactics
     monkeypatch.setattr(backend.CudaBackend, "tactics", lambda *given: tactics(*given)[:2])
     net, model = classifier()
@@ -33,7 +33,7 @@ def test_int8_gives_the_cpus_bits(card, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("precision", "least", "most"), [("fp32", 0, 2e-6), ("tf32", 5e-5, 1e-3), ("bf16", 1e-3, 1e-2)]
 )
-def test_products_are_as_precise_as_was_asked(card, precision, least, most):
+def test_products_are_as_precise_as_was_asked(gpu, precision, least, most):
     net = Net()
     model, feed = net.model(net.MatMul(net.input("x", [24, 64]), net.weight(64, 40), outputs=["y"])), net.feed()
 
@@ -42,7 +42,7 @@ def test_products_are_as_precise_as_was_asked(card, precision, least, most):
     assert least <= relative_error(result, run_onnxruntime(model, feed)["y"]) < most
 
 
-def test_shapes_share_an_engine_and_results_are_the_callers(card):
+def test_shapes_share_an_engine_and_results_are_the_callers(gpu):
     net, model = embedding()
     engine = halfstep.load(model, device="cuda")
     feeds = [net.feed(batch=batch) for batch in (2, 9, 2)]
@@ -56,7 +56,7 @@ def test_shapes_share_an_engine_and_results_are_the_callers(card):
     np.testing.assert_array_equal(kept, results[2]["y"])
 
 
-def test_a_bad_index_is_reported_and_forgotten(card):
+def test_a_bad_index_is_reported_and_forgotten(gpu):
     net, model = embedding()
     engine, feed = halfstep.load(model, device="cuda"), net.feed()
 
@@ -65,7 +65,7 @@ def test_a_bad_index_is_reported_and_forgotten(card):
     assert relative_error(engine.run(feed)["y"], run_onnxruntime(model, feed)["y"]) < 1e-5
 
 
-def test_a_bad_index_is_reported_before_a_long_model_ends(card):
+def test_a_bad_index_is_reported_before_a_long_model_ends(gpu):
     net = Net()
     y = net.Gather(net.weight(4, 16), net.input("ids", [2], np.int64))
     for _ in range(17):
@@ -79,7 +79,7 @@ def test_a_bad_index_is_reported_before_a_long_model_ends(card):
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("int8", 0.01), ("fp8", 0.03)])
-def test_a_narrow_transformer_joins_its_projections_and_agrees_with_the_cpu(card, precision, tolerance, monkeypatch):
+def test_a_narrow_transformer_joins_its_projections_and_agrees_with_the_cpu(gpu, precision, tolerance, monkeypatch):
     tactics = backend.CudaBackend.tactics
     monkeypatch.setattr(backend.CudaBackend, "tactics", lambda *given: tactics(*given)[:1])
     graph = transformer()
@@ -94,14 +94,14 @@ def test_a_narrow_transformer_joins_its_projections_and_agrees_with_the_cpu(card
     assert {"to_q", "to_k", "to_v"} <= {row.name for row in halfstep.diff(model, engine, data=feed).layers}
 
 
-def test_fp8_needs_a_card_that_has_it(emulated):
+def test_fp8_needs_a_gpu_that_has_it(emulated):
     emulated.hardware = emulated.hardware._replace(capability=87)
     graph = transformer()
     with pytest.raises(DeviceError, match=r"has no FP8 arithmetic, which needs compute capability 8\.9"):
         halfstep.build(to_proto(graph), precision="fp8", calib=feed_for(graph), device="cuda")
 
 
-def test_top_k_stays_on_the_card(card):
+def test_top_k_stays_on_the_gpu(gpu):
     net = Net()
     model, feed = net.model(*net.TopK(net.input("x", [3, 40]), [5], outputs=2)), net.feed()
 
@@ -135,7 +135,7 @@ def prefer_libraries(monkeypatch):
     monkeypatch.setattr("halfstep.runtime.tuning.tactics.tune", tune)
 
 
-def test_a_library_that_fails_is_dropped_by_tuning(card, library_attempts, tmp_path, monkeypatch):
+def test_a_library_that_fails_is_dropped_by_tuning(gpu, library_attempts, tmp_path, monkeypatch):
     tactics = backend.CudaBackend.tactics
     monkeypatch.setattr(backend.CudaBackend, "tactics", lambda *given: [tactics(*given)[at] for at in (0, -1)])
 
@@ -145,7 +145,7 @@ def test_a_library_that_fails_is_dropped_by_tuning(card, library_attempts, tmp_p
     assert len(library_attempts) == 1 and "cublaslt" not in chosen.values()
 
 
-def test_a_chosen_library_that_fails_yields_to_our_kernels(card, library_attempts, monkeypatch):
+def test_a_chosen_library_that_fails_yields_to_our_kernels(gpu, library_attempts, monkeypatch):
     prefer_libraries(monkeypatch)
     net, model = linear(16)
     engine, feed = halfstep.build(model, device="cuda", shapes={"x": (3, 16)}), net.feed(batch=3)
@@ -171,7 +171,7 @@ def test_a_library_whose_sums_do_not_fit_yields_to_our_kernels(emulated, library
     assert not library_attempts
 
 
-def test_int8_products_are_plain_if_triton_cannot_overlap_them(card, monkeypatch):
+def test_int8_products_are_plain_if_triton_cannot_overlap_them(gpu, monkeypatch):
     compile_kernels, refusals = backend.compile_kernels, []
 
     def refuse(kernels, *job):
@@ -183,7 +183,7 @@ def test_int8_products_are_plain_if_triton_cannot_overlap_them(card, monkeypatch
     tactics = backend.CudaBackend.tactics
     monkeypatch.setattr(backend.CudaBackend, "tactics", lambda *given: tactics(*given)[:1])
     monkeypatch.setattr(backend, "compile_kernels", refuse)
-    monkeypatch.setattr(card, "hardware", card.hardware._replace(sm_count=2))
+    monkeypatch.setattr(gpu, "hardware", gpu.hardware._replace(sm_count=2))
     net = Net()
     weights = net.random.integers(-128, 128, (256, 128)).astype(np.int8)
     model = net.model(net.MatMulInteger(net.input("x", [128, 256], np.int8), weights, outputs=["y"]))
@@ -192,10 +192,10 @@ def test_int8_products_are_plain_if_triton_cannot_overlap_them(card, monkeypatch
     result = halfstep.build(model, device="cuda").run({"x": x})["y"]
 
     np.testing.assert_array_equal(result, x.astype(np.int32) @ weights)
-    assert len(refusals) == (card.hardware.capability == 90)
+    assert len(refusals) == (gpu.hardware.capability == 90)
 
 
-def test_a_segment_runs_between_two_graphs_and_is_reported(card):
+def test_a_segment_runs_between_two_graphs_and_is_reported(gpu):
     net, model = with_segment()
     engine, feed = halfstep.load(model, device="cuda"), net.feed()
 
@@ -207,7 +207,7 @@ def test_a_segment_runs_between_two_graphs_and_is_reported(card):
     assert all(milliseconds > 0 for _, milliseconds in profile_layers(engine, feed, 1))
 
 
-def test_threads_share_an_engine(card):
+def test_threads_share_an_engine(gpu):
     net, model = embedding()
     engine, feeds = halfstep.load(model, device="cuda"), [net.feed(batch=2 + index % 3) for index in range(12)]
 
@@ -218,8 +218,8 @@ def test_threads_share_an_engine(card):
         np.testing.assert_array_equal(result["y"], engine.run(feed)["y"])
 
 
-def test_kernels_read_an_input_where_it_lies_on_the_card(card, monkeypatch):
-    monkeypatch.setattr(transfers, "_WORTH_BINDING", 0)
+def test_kernels_read_an_input_where_it_lies_on_the_gpu(gpu, monkeypatch):
+    monkeypatch.setattr("halfstep.backends.cuda.program._WORTH_BINDING", 0)
     net = Net()
     model = net.model(net.MatMul(net.input("x", [24, 64]), net.weight(64, 40), outputs=["y"]))
     engine, feeds = halfstep.load(model, device="cuda"), [net.feed() for _ in range(3)]
@@ -284,7 +284,7 @@ def test_a_tactic_that_needs_too_much_shared_memory_yields_to_the_next(emulated,
         ("cuda", {"_Init": lambda flags: 100}, "finds no card"),
     ],
 )
-def test_an_unusable_card_is_explained(emulated, device, change, message):
+def test_an_unusable_gpu_is_explained(emulated, device, change, message):
     vars(emulated).update(change)
     with pytest.raises(DeviceError, match=message):
         halfstep.load(embedding()[1], device=device)
@@ -296,7 +296,7 @@ def test_a_missing_driver_is_explained(monkeypatch):
 
     monkeypatch.setattr(driver.ctypes, "CDLL", refuse)
     with pytest.raises(DeviceError, match=r"no NVIDIA driver.*--device cpu"):
-        driver.open_card.__wrapped__(0)
+        driver.open_gpu.__wrapped__(0)
 
 
 def test_a_missing_extra_is_explained(monkeypatch):
@@ -315,7 +315,7 @@ def test_a_misspelt_device_is_refused(device):
 
 
 @pytest.mark.parametrize("order", ["rgb", "bgr"])
-def test_raw_pixels_give_the_cpus_results(card, order, tmp_path):
+def test_raw_pixels_give_the_cpus_results(gpu, order, tmp_path):
     net = Net()
     model = net.model(net.Conv(net.input("x", [2, 3, 6, 5]), net.weight(16, 3, 3, 3), pads=[1] * 4, outputs=["y"]))
     feed, path = {"x": net.random.integers(0, 256, (2, 6, 5, 3), np.uint8)}, tmp_path / "engine.onnx"

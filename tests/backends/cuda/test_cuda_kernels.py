@@ -1,4 +1,4 @@
-"""Every kernel against the reference: in Triton's interpreter, and with `-m gpu` on a card."""
+"""Every kernel against the reference: in Triton's interpreter, and with `-m gpu` on a GPU."""
 
 from functools import partial
 
@@ -24,15 +24,15 @@ SLOW_TO_INTERPRET = (
 
 
 @pytest.fixture
-def check(card, monkeypatch):
+def check(gpu, monkeypatch):
     """The interpreter is slow, so it tries only the choice by rule, unless a case is about the others."""
     monkeypatch.setattr(checks, "case_named", case_named)
     monkeypatch.setattr(libraries, "TacticError", AssertionError)  # Or our kernels would stand in for a library.
     tactics = CudaBackend.tactics
 
     def check(name, precision="fp32", **options):
-        open_backend = partial(CudaBackend, card=card, precision=precision, processes=4)
-        if "Emulated" not in card.name:
+        open_backend = partial(CudaBackend, gpu=gpu, precision=precision, processes=4)
+        if "Emulated" not in gpu.name:
             compile_every_tactic(name, open_backend)
         elif any(part in name for part in SLOW_TO_INTERPRET):
             pytest.skip("left to a card")
@@ -53,12 +53,12 @@ def compile_every_tactic(name, open_backend):
 
 
 @pytest.mark.parametrize("name", CASE_NAMES)
-def test_every_tactic_agrees_with_the_reference(name, check, card, monkeypatch):
+def test_every_tactic_agrees_with_the_reference(name, check, gpu, monkeypatch):
     if name in CUDA_CASE_NAMES:  # With few SMs, small layers get the large tiles.
         monkeypatch.setattr(
-            card,
+            gpu,
             "hardware",
-            card.hardware._replace(sm_count=16 if "split" in name or "direct" in name else 4 if "small" in name else 2),
+            gpu.hardware._replace(sm_count=16 if "split" in name or "direct" in name else 4 if "small" in name else 2),
         )
     check(name)
 
@@ -84,7 +84,7 @@ def test_tactics_that_no_rule_picks_agree_too(name, part, emulated, monkeypatch)
 
     monkeypatch.setattr(checks, "case_named", case_named)
     monkeypatch.setattr(CudaBackend, "tactics", only_that)
-    checks.check_case(name, partial(CudaBackend, card=emulated.open_card(0), precision="fp32", processes=1))
+    checks.check_case(name, partial(CudaBackend, gpu=emulated.open_gpu(0), precision="fp32", processes=1))
     assert used
 
 

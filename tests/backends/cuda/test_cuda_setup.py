@@ -1,4 +1,4 @@
-"""Which Tritons and drivers are taken, and arrays in memory that is not plainly the card's."""
+"""Which Tritons and drivers are taken, and arrays in memory that is not plainly the GPU's."""
 
 import ctypes
 import tomllib
@@ -54,7 +54,7 @@ def test_an_assembler_that_the_user_names_is_the_one_that_counts(emulated, monke
     assert halfstep.load(linear(16)[1], device="cuda").inputs
 
 
-def test_managed_memory_is_offered_to_pytorch_as_the_cards():
+def test_managed_memory_is_offered_to_pytorch_as_the_gpus():
     array = np.arange(3)
     capsule = tensors._ManagedArray(array, 1).__dlpack__(max_version=(1, 0))
     tensor = tensors._capsule_pointer(capsule, b"dltensor")
@@ -100,7 +100,7 @@ def test_a_pinned_tensor_is_read_as_host_memory():
     np.testing.assert_array_equal(engine.run({"x": pinned})["y"], engine.run(feed)["y"])
 
 
-def test_a_host_array_that_speaks_only_dlpack_is_taken(card):
+def test_a_host_array_that_speaks_only_dlpack_is_taken(gpu):
     net, model = linear(16)
     engine, x = halfstep.load(model, device="cuda"), net.feed()["x"]
     foreign = SimpleNamespace(__dlpack__=x.__dlpack__, __dlpack_device__=x.__dlpack_device__)

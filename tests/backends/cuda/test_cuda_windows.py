@@ -1,4 +1,4 @@
-"""On a card too, a huge, infinite or NaN pixel changes only the outputs that read it."""
+"""On a GPU too, a huge, infinite or NaN pixel changes only the outputs that read it."""
 
 from functools import partial
 
@@ -25,22 +25,22 @@ class FirstAndCudnn(CudaBackend):
 
 
 @pytest.mark.parametrize("name", CONVOLUTIONS)
-def test_convolutions(name, card):
-    is_emulated = "Emulated" in card.name
-    open_backend = partial(FirstTactic if is_emulated else CudaBackend, card=card, precision="fp32", processes=4)
+def test_convolutions(name, gpu):
+    is_emulated = "Emulated" in gpu.name
+    open_backend = partial(FirstTactic if is_emulated else CudaBackend, gpu=gpu, precision="fp32", processes=4)
     check_named_convolution(name, open_backend, **({"fills": [np.inf]} if is_emulated else {}))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("batch", "channels", "size"), [(1, 64, 28), (64, 128, 28), (64, 256, 14)])
-@pytest.mark.parametrize("card", ["real"], indirect=True)
-def test_cudnn_or_what_stands_in_for_it(batch, channels, size, card):
+@pytest.mark.parametrize("gpu", ["real"], indirect=True)
+def test_cudnn_or_what_stands_in_for_it(batch, channels, size, gpu):
     """On Hopper, cuDNN picks an algorithm that mixes pixels for the large batches."""
     x = np.random.default_rng(0).standard_normal((batch, channels, size, size), np.float32)
     x[0, 0, 9, 9], reads_it = np.nan, np.zeros(x.shape, bool)
     reads_it[0, :, 8:11, 8:11] = True
     graph = convolution("Conv", x, random_weights(channels, channels, 3, 3), pads=[1] * 4)
-    for _, outputs in runs_of(graph, {"x": x}, partial(FirstAndCudnn, card=card, precision="fp32", processes=4)):
+    for _, outputs in runs_of(graph, {"x": x}, partial(FirstAndCudnn, gpu=gpu, precision="fp32", processes=4)):
         assert np.array_equal(np.isnan(outputs["y"]), reads_it)
 
 

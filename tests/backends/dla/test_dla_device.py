@@ -8,7 +8,7 @@ import pytest
 import halfstep
 from halfstep.backends.cpu.backend import CpuBackend
 from halfstep.backends.dla.options import DlaOptions
-from halfstep.runtime.introspect import dla_options, file_of
+from halfstep.runtime.introspect import file_of, target_of
 from tests.commands import call
 from tests.devices import LENET, chain, digits, lenet, noise
 from tests.models import Net, relative_error, run_onnxruntime
@@ -195,7 +195,7 @@ def test_an_engine_remembers_its_dla_and_options_override_it(capsys, tmp_path):
     built = halfstep.build(LENET, path := tmp_path / "e.onnx", precision="fp16", **options)
     halfstep.build(path, moved := tmp_path / "moved.onnx", device="reference")
     for source in (path, moved, built, halfstep.load(path, device="reference")):
-        assert dla_options(halfstep.load(source, device="dla-sim", threads=1)) == stored
+        assert target_of(halfstep.load(source, device="dla-sim", threads=1)).dla == stored
     retuned = halfstep.build(path, device="dla-sim", dla="orin", threads=1)
     assert file_of(retuned).metadata.dla == replace(stored, chip="orin")
     assert "Xavier's DLA has no Softmax" in call(capsys, "inspect --device dla-sim", path).words
@@ -205,4 +205,4 @@ def test_an_engine_remembers_its_dla_and_options_override_it(capsys, tmp_path):
 
 def test_optimize_stores_the_options_that_it_was_given():
     result = halfstep.optimize(chain(1), noise(8), max_drop=20, device="dla-sim", dla="xavier", threads=1)
-    assert file_of(result.engine).metadata.dla == dla_options(result.engine) == DlaOptions("xavier")
+    assert file_of(result.engine).metadata.dla == target_of(result.engine).dla == DlaOptions("xavier")

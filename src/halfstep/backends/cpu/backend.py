@@ -6,18 +6,19 @@ from typing import NamedTuple, Self
 
 from halfstep.backends.base import SCHEDULE, Backend, Program, Request
 from halfstep.backends.cpu.isa import Isa, current_isa, processor_name
-from halfstep.backends.cpu.kernels import planner_of
+from halfstep.backends.cpu.kernels import generator_of
 from halfstep.backends.cpu.launch import Machine
 from halfstep.backends.cpu.peak import CpuLimits
-from halfstep.backends.cpu.runtime.arena import Arena
-from halfstep.backends.cpu.runtime.onnxruntime_program import Handover
-from halfstep.backends.cpu.runtime.program import Agenda, CpuProgram
+from halfstep.backends.cpu.runtime.arena import CpuArena
+from halfstep.backends.cpu.runtime.program import CpuProgram, Scheduled
 from halfstep.backends.cpu.schedule.buffer_reuse import merge_neighbours, overwritable
-from halfstep.backends.cpu.schedule.launches import plan_works
+from halfstep.backends.cpu.schedule.launches import schedule_launches
 from halfstep.backends.cpu.schedule.layer_slices import WINDOWED
 from halfstep.backends.cpu.schedule.trimming import trimmed
-from halfstep.backends.cpu.weights import WeightStore
+from halfstep.backends.cpu.weights import CpuWeights
+from halfstep.backends.executor import Executor, HostStep, segment_steps
 from halfstep.backends.layout import place_network
+from halfstep.backends.memory import ArenaPool
 from halfstep.backends.overflow import watched_call
 from halfstep.backends.segments import Segments
 from halfstep.backends.strided import allocate
@@ -53,9 +54,9 @@ class CpuBackend(Backend):
         self.fast_precisions = ("fp32", "int8", "bf16") if isa.has("avx512bf16") else ("fp32", "int8")
         self.byte_dtype = I8 if isa.has("dotprod") else U8
         self.limits = CpuLimits(isa, threads)
-        self._machine = Machine(isa, threads, WeightStore())
+        self._machine = Machine(isa, threads, CpuWeights())
         self._segments = segments
-        self._arenas: list[Arena] = []
+        self._arenas = ArenaPool(CpuArena)
 
     @classmethod
     def open(cls, segments: Segments, request: Request) -> Self:
@@ -68,7 +69,7 @@ class CpuBackend(Backend):
     def tactics(self, layer: Layer) -> list[str]:
         if isinstance(layer.core, Segment | Concat):
             return ["onnxruntime" if isinstance(layer.core, Segment) else "in_place"]
-        return planner_of(layer).tactics(layer, self._machine.isa)
+        return generator_of(layer).tactics(layer, self._machine.isa)
 
     def schedules(self, network: Network) -> list[str]:
         has_windows = sum(isinstance(layer.core, WINDOWED) for layer in network.layers) > 1
@@ -81,30 +82,34 @@ class CpuBackend(Backend):
         ]
 
     def compile(self, network: Network, tactics: Mapping[str, str]) -> Program:
-        if Handover.suits(network) and not is_watched(network.layers[0]):
-            return Handover(network, self._segments)
+        if _is_one_segment(network):
+            (layer,) = network.layers
+            step = HostStep.unplaced(0, layer, watched_call(self._segments, layer, network.layers))
+            return Executor(network, [(layer, "onnxruntime")], [step])
         self._machine.weights.start_afresh()
-        placed = place_network(network, lambda layer: planner_of(layer).needs(layer))
+        placed = place_network(network, lambda layer: generator_of(layer).needs(layer))
         layers = merge_neighbours(placed.layers)
         chosen = [self.chosen_tactic(each.layer, tactics) for each in layers]
         coarseness, has_bands = _SCHEDULES.get(tactics.get(SCHEDULE, ""), _BY_RULE)
         machine = replace(self._machine, coarseness=coarseness)
-        parts = trimmed(placed, layers)
+        slices = trimmed(placed, layers)
         overflow = allocate((1,), I64, (0,))
-        works = plan_works(placed, parts, chosen, machine, has_bands, overflow)
-        calls = {
-            index: (each, watched_call(self._segments, each.layer, network.layers))
-            for index, each in enumerate(layers)
-            if isinstance(each.layer.core, Segment)
-        }
-        hosts = overwritable(placed, layers, {work.layers.start for work in works if len(work.layers) == 1})
-        described = [(each.layer, tactic) for each, tactic in zip(layers, chosen, strict=True)]
-        agenda = Agenda(
-            described,
-            [each.layer.shape for each in parts],
-            works,
-            calls,
-            hosts,
+        groups = schedule_launches(placed, slices, chosen, machine, has_bands, overflow)
+        scheduled = Scheduled(
+            [(each.layer, tactic) for each, tactic in zip(layers, chosen, strict=True)],
+            [each.layer.shape for each in slices],
+            groups,
+            segment_steps(layers, network, self._segments),
+            overwritable(placed, layers, {group.layers.start for group in groups if len(group.layers) == 1}),
             overflow if any(map(is_watched, network.layers)) else None,
         )
-        return CpuProgram(network, placed, agenda, machine, self._arenas)
+        return CpuProgram(network, placed, scheduled, machine, self._arenas)
+
+
+def _is_one_segment(network: Network) -> bool:
+    """A model that ONNX Runtime runs whole needs no arena, so a call copies nothing."""
+    if len(network.layers) != 1 or not isinstance((layer := network.layers[0]).core, Segment):
+        return False
+    outputs = set(network.outputs.values())
+    are_its_own = outputs <= set(layer.outputs) and len(outputs) == len(network.outputs)
+    return are_its_own and set(layer.inputs) <= set(network.inputs)

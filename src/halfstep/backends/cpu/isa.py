@@ -103,15 +103,14 @@ def _host() -> list[str]:
 
 def _processor_key() -> str:
     """What Linux says of an x86 processor, and what NumPy found in it, which differs under an emulator. Or nothing."""
-    with suppress(OSError, AttributeError), Path("/proc/cpuinfo").open() as file:
+    with suppress(OSError), Path("/proc/cpuinfo").open() as file:
         lines = [
             line for line in takewhile(str.strip, file) if line.startswith(("vendor", "cpu family", "model", "flags"))
         ]
-        seen = np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
         if platform.machine() == "x86_64" and lines:
-            return hashlib.sha256(repr((llvmlite.__version__, platform.libc_ver(), lines, seen)).encode()).hexdigest()[
-                :32
-            ]
+            detected = np.show_config(mode="dicts").get("SIMD Extensions")
+            facts = llvmlite.__version__, platform.libc_ver(), lines, detected
+            return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
     return ""
 
 

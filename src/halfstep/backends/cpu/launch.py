@@ -1,17 +1,19 @@
 """What a layer becomes on the CPU: kernels, each with its arguments and a number of tasks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from halfstep.backends.cpu.codegen.code import Code, Pointer, Value
 from halfstep.backends.cpu.isa import Isa
 from halfstep.backends.cpu.overflow import BY_FLAG, BY_VALUES, WORD, FlagWatch, ValueWatch
-from halfstep.backends.cpu.weights import WeightStore
+from halfstep.backends.cpu.weights import CpuWeights
+from halfstep.backends.layout import Needs, PlacedLayer
 from halfstep.backends.strided import Strided
+from halfstep.layers.kinds import Layer
 from halfstep.layers.tensor import I64, U8
 
 Argument: TypeAlias = "int | np.ndarray | Strided | Launch | list[Argument]"
@@ -90,7 +92,7 @@ class Launch:
 class Machine:
     isa: Isa
     threads: int
-    weights: WeightStore
+    weights: CpuWeights
     coarseness: float = 1
     """How many times more work than a task's a layer needs before threads share it."""
     suspects: set[str] = field(default_factory=set, compare=False)
@@ -105,6 +107,21 @@ class Machine:
         workers = self.workers_for(cycles)
         each = max(1, min(_TASKS_PER_THREAD, int(cycles / workers // _CYCLES_PER_TASK)))
         return min(units, workers * each)
+
+
+class KernelGenerator(NamedTuple):
+    """How one kind of layer becomes a launch."""
+
+    needs: Callable[[Layer], Needs]
+    tactics: Callable[[Layer, Isa], list[str]]
+    """The first is the choice by rule. None may depend on a free dimension, or a new shape would repack weights."""
+    launch: Callable[[PlacedLayer, str, Machine], Launch]
+    granule: Callable[[Layer, str, Isa], int] = lambda layer, tactic, isa: 1
+    """A slice of the layer gives the whole's very bits if it starts at a multiple of this many rows."""
+
+
+def only_tactic(name: str) -> Callable[[Layer, Isa], list[str]]:
+    return lambda layer, isa: [f"{name}_{isa.name}"]
 
 
 @lru_cache(maxsize=512)

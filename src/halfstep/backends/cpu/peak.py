@@ -13,10 +13,10 @@ from halfstep.backends.base import Program
 from halfstep.backends.cpu.codegen.code import Span, Value, Variable
 from halfstep.backends.cpu.isa import Isa
 from halfstep.backends.cpu.kernels.amx import TileProduct, on_tiles
-from halfstep.backends.cpu.kernels.choices import products_for
+from halfstep.backends.cpu.kernels.instruction_choice import products_for
 from halfstep.backends.cpu.kernels.microkernel import FLOAT, WORDS, Product
 from halfstep.backends.cpu.launch import Argument, Kernel, KernelCode, Launch
-from halfstep.backends.cpu.runtime.launch_table import Image, Piece
+from halfstep.backends.cpu.runtime.launch_table import LaunchTable, TaskRange
 from halfstep.backends.cpu.runtime.program import CpuProgram
 from halfstep.backends.cpu.runtime.thread_pool import borrow_team, run_slice
 from halfstep.backends.cpu.weights import aligned_bytes
@@ -113,9 +113,9 @@ class Probe:
 
     def __init__(self, kernel: Kernel, arguments: dict[str, Argument], task_work: int, isa: Isa, threads: int) -> None:
         self._work, self._threads = task_work * threads, threads
-        self._scratch, self._image = aligned_bytes(_RESULT_BYTES * threads), Image(isa, {}, 0, _RESULT_BYTES)
-        (self._call,) = self._image.add([Piece(0, Launch(kernel, arguments, threads, 1), range(threads), threads)])
-        self._words = self._image.relocated(self._scratch.ctypes.data)
+        self._scratch, self._table = aligned_bytes(_RESULT_BYTES * threads), LaunchTable(isa, {}, 0, _RESULT_BYTES)
+        (self._call,) = self._table.add([TaskRange(0, Launch(kernel, arguments, threads, 1), range(threads), threads)])
+        self._words = self._table.relocated(self._scratch.ctypes.data)
 
     def __call__(self) -> float:
         run, address = run_slice(), self._words.ctypes.data + 8 * self._call.start

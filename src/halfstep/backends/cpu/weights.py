@@ -1,15 +1,13 @@
-"""Packed weights. All the programs of an engine share them, and each lasts as long as a program uses it."""
+"""Lays packed weights out in slabs of huge pages."""
 
 import math
-import weakref
 from collections.abc import Callable, Hashable
 
 import numpy as np
 
 from halfstep.backends.cpu.codegen.code import CACHE_LINE
+from halfstep.backends.memory import WeightStore
 from halfstep.ir.graph import Shape
-from halfstep.ir.onnx.mapped import reading
-from halfstep.layers.tensor import identity_of
 
 Allocator = Callable[[Shape, np.dtype], np.ndarray]
 
@@ -24,11 +22,11 @@ def aligned_bytes(count: int) -> np.ndarray:
     return block[start : start + count]
 
 
-class WeightStore:
+class CpuWeights(WeightStore[np.ndarray]):
     """Weights lie in the order of their layers, so a kernel that prefetches past its own warms the next layer's."""
 
     def __init__(self) -> None:
-        self._packed: dict[Hashable, weakref.ref[np.ndarray]] = {}
+        super().__init__()
         self._free = np.empty(0, np.uint8)
 
     def packed(self, source: np.ndarray, layout: Hashable, pack: Callable[[], np.ndarray]) -> np.ndarray:
@@ -44,15 +42,7 @@ class WeightStore:
         self, source: np.ndarray, layout: Hashable, pack: Callable[[Allocator], np.ndarray]
     ) -> np.ndarray:
         """`pack` allocates its result once and fills it, so no copy of that size is ever held."""
-        key = identity_of(source), layout
-        known = self._packed.get(key)
-        array = known() if known else None
-        if array is None:
-            with reading([source]):
-                array = pack(self._allocate)
-            # The callback keeps the source alive, so that its address cannot come to mean other weights.
-            self._packed[key] = weakref.ref(array, lambda _, kept=source: self._packed.pop(key, None))  # type: ignore[misc]
-        return array
+        return self.hold(source, layout, lambda: pack(self._allocate))
 
     def start_afresh(self) -> None:
         """Keep what is packed next apart from what was packed so far, so that either can be freed alone."""

@@ -1,85 +1,70 @@
-"""The memory that a call works in. An engine has as many arenas as it has had calls under way at once."""
+"""The GPU memory that a call works in, and the stream that the call is queued on."""
 
-import threading
-import weakref
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from halfstep.backends.cuda.driver import Card, Event, Memory, Pinned, Stream, upload
+from halfstep.backends.cuda.binding import Binding
+from halfstep.backends.cuda.driver import Event, Gpu, Memory, Pinned, Stream, upload
 from halfstep.backends.cuda.launch import OVERFLOW
 from halfstep.backends.cuda.overflow import Report
+from halfstep.backends.memory import Arena
 from halfstep.ir.lazy import cached_property
 
-_MOST_QUEUED = 4  # Past this many arenas, a call on another stream waits on the card for one to be free.
+_MOST_QUEUED = 4  # Past this many arenas, a call on another stream waits on the GPU for one to be free.
 
 
-class Arena:
-    def __init__(self, card: Card) -> None:
-        self._card = card
-        self.own_stream = Stream(card)
-        self.memory: Memory | None = None
+class CudaArena(Arena[Binding]):
+    """An arena comes back as soon as its call is queued, so the GPU may still be working in an idle one."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        super().__init__()
+        self._gpu = gpu
+        self.own_stream = Stream(gpu)
+        self._memory: Memory | None = None
         self._staging: Pinned | None = None
-        self.bindings: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-        """What each program has made for this memory."""
         self.last_stream: int | None = None
-        self.last_use, self.indices_checked = Event(card, timed=False), Event(card, timed=False)
+        self.last_use, self.indices_checked = Event(gpu, timed=False), Event(gpu, timed=False)
 
     @cached_property
     def overflow_word(self) -> Memory:
-        return upload(self._card, np.zeros(OVERFLOW.size, OVERFLOW.dtype))
+        return upload(self._gpu, np.zeros(OVERFLOW.size, OVERFLOW.dtype))
 
     @cached_property
     def awaited_report(self) -> Report:
-        return Report(self._card)
+        return Report(self._gpu)
 
     @cached_property
     def ignored_report(self) -> Report:
-        return Report(self._card)
-
-    def reserve(self, nbytes: int) -> Memory:
-        """Growing frees the old memory, which waits for the card to finish with it."""
-        if self.memory is None or self.memory.nbytes < nbytes:
-            self.bindings.clear()
-            self.memory = None
-            self.memory = Memory(self._card, nbytes)
-        return self.memory
+        return Report(self._gpu)
 
     def staging(self, nbytes: int) -> Pinned:
         if self._staging is None or self._staging.nbytes < nbytes:
             self._staging = None
-            self._staging = Pinned(self._card, nbytes)
+            self._staging = Pinned(self._gpu, nbytes)
         return self._staging
 
+    def enter(self, handle: int | None) -> Stream:
+        """The caller's stream, or with None the arena's own, made to wait for the arena's last call."""
+        stream = self.own_stream if handle is None else Stream(self._gpu, handle)
+        if self.last_stream not in (None, stream.handle):
+            stream.wait_for(self.last_use)
+        return stream
 
-class Arenas:
-    """An arena comes back as soon as its call is queued, so the card may still be working in an idle one."""
+    def leave(self, stream: Stream) -> None:
+        self.last_use.record(stream)
+        self.last_stream = stream.handle
 
-    def __init__(self, card: Card) -> None:
-        self._card, self._lock = card, threading.Lock()
-        self._idle: list[Arena] = []
+    def _reallocate(self, least: int, before: int) -> tuple[int, int]:
+        self._memory = None  # Freeing waits for the GPU to finish with the old memory.
+        self._memory = Memory(self._gpu, least)
+        return self._memory.address, least
 
-    def borrow(self, handle: int | None) -> tuple[Arena, Stream]:
-        """An arena that is safe to use on the caller's stream, or with None on its own."""
-        with self._lock:
-            arena = self._choose(handle)
-            if arena:
-                self._idle.remove(arena)
-        arena = arena or Arena(self._card)
-        stream = arena.own_stream if handle is None else Stream(self._card, handle)
-        if arena.last_stream not in (None, stream.handle):
-            stream.wait_for(arena.last_use)
-        return arena, stream
 
-    def _choose(self, handle: int | None) -> Arena | None:
-        for arena in reversed(self._idle):
-            if arena.last_stream == (arena.own_stream.handle if handle is None else handle):
-                return arena
-        free = next((arena for arena in self._idle if arena.last_use.has_happened), None)
-        return free or (self._idle[0] if len(self._idle) >= _MOST_QUEUED else None)
-
-    def give_back(self, arena: Arena, stream: Stream) -> None:
-        arena.last_use.record(stream)
-        arena.last_stream = stream.handle
-        with self._lock:
-            self._idle.append(arena)
+def choose_arena(handle: int | None, idle: Sequence[CudaArena]) -> CudaArena | None:
+    """For a call on this stream, one that it need not wait for, unless there are enough arenas already."""
+    for arena in reversed(idle):
+        if arena.last_stream == (arena.own_stream.handle if handle is None else handle):
+            return arena
+    free = next((arena for arena in idle if arena.last_use.has_happened), None)
+    return free or (idle[0] if len(idle) >= _MOST_QUEUED else None)

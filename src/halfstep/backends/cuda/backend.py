@@ -7,22 +7,21 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from halfstep.backends.base import Backend, Request, is_writable
+from halfstep.backends.base import Backend, Request
 from halfstep.backends.cuda import driver, libraries, tensors
-from halfstep.backends.cuda.arena import Arenas
+from halfstep.backends.cuda.binding import Calls
 from halfstep.backends.cuda.compiler import OverlapError, check_driver, compile_kernels, triton_version
-from halfstep.backends.cuda.driver import Card, upload
+from halfstep.backends.cuda.driver import Gpu, upload
 from halfstep.backends.cuda.graph import Function, KernelCall, load_function
 from halfstep.backends.cuda.kernels import GENERATORS, library
 from halfstep.backends.cuda.kernels.gemm_tactics import convolution_launches
 from halfstep.backends.cuda.kernels.stem import is_stem
 from halfstep.backends.cuda.launch import OVERFLOW, Kernel, Launch, LibraryCall, Machine
-from halfstep.backends.cuda.overflow import Overflows, spoilable_outputs, verdict_launch, with_ticket
-from halfstep.backends.cuda.program import CudaProgram, Watching, Work
+from halfstep.backends.cuda.overflow import spoilable_outputs, verdict_launch, with_ticket
+from halfstep.backends.cuda.program import Compiled, CudaProgram, Resources
 from halfstep.backends.cuda.tensors import Resident
-from halfstep.backends.cuda.weights import WeightStore
+from halfstep.backends.executor import HostStep, segment_steps
 from halfstep.backends.layout import PlacedLayer, PlacedNetwork, place_network
-from halfstep.backends.overflow import watched_call
 from halfstep.backends.segments import Segments
 from halfstep.errors import DataError, DeviceError
 from halfstep.ir.graph import TensorSpec
@@ -46,31 +45,30 @@ class CudaBackend(Backend):
     fork_refusal = "A GPU engine cannot run in a forked process. Start processes with `spawn` instead."
     byte_dtype = I8
 
-    def __init__(self, segments: Segments, card: Card, precision: str, processes: int) -> None:
+    def __init__(self, segments: Segments, gpu: Gpu, precision: str, processes: int) -> None:
         """`processes` is how many may compile at once."""
-        has_fp8 = card.hardware.has_fp8
+        has_fp8 = gpu.hardware.has_fp8
         if precision == "fp8" and not has_fp8:
             raise DeviceError(
-                f"The {card.name} has no FP8 arithmetic, which needs compute capability 8.9 (Ada or Hopper) or newer. "
+                f"The {gpu.name} has no FP8 arithmetic, which needs compute capability 8.9 (Ada or Hopper) or newer. "
                 "Build the model with --precision int8 or fp16, or use another card."
             )
         self.fast_precisions = ("fp32", "tf32", "fp16", "bf16", *["fp8"] * has_fp8, "int8")
         self.abilities = Abilities(fp8=has_fp8, top_k=True, joins_gemms=True)
         self.tf32 = precision == "tf32"
-        version = f"{card.driver_version // 1000}.{card.driver_version % 1000 // 10}"
-        self.target = f"cuda {card.name} driver {version} triton {triton_version()} {precision}"
-        self._machine = Machine(card.hardware, precision, libraries.are_installed())
-        self._segments, self._card, self._processes = segments, card, processes
-        self._arenas, self._weights = Arenas(card), WeightStore(card)
-        self._overflows = Overflows(card)
+        version = f"{gpu.driver_version // 1000}.{gpu.driver_version % 1000 // 10}"
+        self.target = f"cuda {gpu.name} driver {version} triton {triton_version()} {precision}"
+        self._machine = Machine(gpu.hardware, precision, libraries.are_installed())
+        self._segments, self._gpu, self._processes = segments, gpu, processes
+        self._resources = Resources(gpu)
         self._functions: dict[Kernel, Function] = {}
         self._too_large: set[Kernel] = set()
 
     @classmethod
     def open(cls, segments: Segments, request: Request) -> Self:
-        card = driver.open_card(request.ordinal)
-        check_driver(card)
-        return cls(segments, card, request.precision, request.cores)
+        gpu = driver.open_gpu(request.ordinal)
+        check_driver(gpu)
+        return cls(segments, gpu, request.precision, request.cores)
 
     @classmethod
     def fast_half(cls) -> str:
@@ -85,33 +83,20 @@ class CudaBackend(Backend):
         placed, planned = self.plan(network, tactics)
         while not self._load(self._kernels(placed, planned)):
             placed, planned = self.plan(network, tactics)
-        first_ticket = self._overflows.first_ticket([each.placed.layer for each in planned])
-        works = [
-            Work(
-                each.placed,
-                each.tactic,
-                [
-                    KernelCall(with_ticket(call, ticket), self._functions[call.kernel])
-                    if isinstance(call, Launch)
-                    else call
-                    for call in each.launches
-                ],
-                watched_call(self._segments, each.placed.layer, network.layers)
-                if isinstance(each.placed.layer.core, Segment)
-                else None,
-            )
-            for ticket, each in enumerate(planned, first_ticket)
+        layers = [(each.placed.layer, each.tactic) for each in planned]
+        first_ticket = self._resources.overflows.first_ticket([layer for layer, _ in layers])
+        segments = segment_steps([each.placed for each in planned], network, self._segments)
+        steps: list[HostStep | Calls] = [
+            segments.get(position) or [self._loaded(launch, first_ticket + position) for launch in each.launches]
+            for position, each in enumerate(planned)
         ]
         verdict = self._verdict(placed, planned)
-        watch = Watching(
-            self._overflows, first_ticket, verdict and KernelCall(verdict, self._functions[verdict.kernel])
+        compiled = Compiled(
+            layers, steps, first_ticket, verdict and KernelCall(verdict, self._functions[verdict.kernel])
         )
         our_own = {name: tactic for name, tactic in tactics.items() if tactic not in library.TACTICS}
-        without_libraries = partial(self.compile, network, our_own)
-        with self._card:
-            return CudaProgram(
-                network, placed, works, self._card, self._arenas, self._weights, watch, without_libraries
-            )
+        with self._gpu:
+            return CudaProgram(network, placed, compiled, self._resources, partial(self.compile, network, our_own))
 
     def precompile(self, choices: Iterable[tuple[Network, Mapping[str, str]]]) -> None:
         machine, choices = self._machine, list(choices)
@@ -120,22 +105,20 @@ class CudaBackend(Backend):
             self.precompile(choices)
 
     def device_inputs(self, feed: Mapping[str, Any], specs: Sequence[TensorSpec]) -> dict[str, Any]:
-        return tensors.inputs_on_card(feed, {spec.name: spec.dtype for spec in specs}, self._card.index)
+        return tensors.inputs_on_gpu(feed, {spec.name: spec.dtype for spec in specs}, self._gpu.index)
 
     def as_array(self, value: object, name: str) -> Any:
-        return tensors.as_tensor(value, name, self._card.index) if tensors.is_on_card(value) else value
+        return tensors.as_tensor(value, name, self._gpu.index) if tensors.is_on_gpu(value) else value
 
     def check_fillable(self, value: object, spec: TensorSpec) -> None:
-        if not (
-            is_writable(value, spec.dtype) or tensors.can_be_filled(value, spec.name, spec.dtype, self._card.index)
-        ):
+        if not tensors.can_be_filled(value, spec.name, spec.dtype, self._gpu.index):
             raise DataError(
                 f"out[{spec.name!r}] must be a writable array of {spec.dtype}, or a contiguous one on the card."
             )
 
     def resident(self, array: np.ndarray) -> Resident:
-        with self._card:
-            memory = upload(self._card, array)
+        with self._gpu:
+            memory = upload(self._gpu, array)
         return Resident(memory.address, memory)
 
     def plan(self, network: Network, tactics: Mapping[str, str]) -> tuple[PlacedNetwork, list[Planned]]:
@@ -164,9 +147,14 @@ class CudaBackend(Backend):
             if self._too_large.isdisjoint(launch.kernel for launch in launches):
                 return Planned(placed, tactic, launches)
         raise DeviceError(
-            f"No kernel for layer {layer.name!r} fits the shared memory of the {self._card.name}. "
+            f"No kernel for layer {layer.name!r} fits the shared memory of the {self._gpu.name}. "
             "Use a narrower precision or another card, and report it."
         )
+
+    def _loaded(self, launch: Launch | LibraryCall, ticket: int) -> KernelCall | LibraryCall:
+        if isinstance(launch, LibraryCall):
+            return launch
+        return KernelCall(with_ticket(launch, ticket), self._functions[launch.kernel])
 
     def _verdict(self, placed: PlacedNetwork, planned: Sequence[Planned]) -> Launch | None:
         is_needed = any(OVERFLOW in launch.buffers for each in planned for launch in each.launches)
@@ -177,7 +165,7 @@ class CudaBackend(Backend):
         return {kernel for each in planned for kernel in each.kernels} | ({verdict.kernel} if verdict else set())
 
     def _load(self, wanted: set[Kernel]) -> bool:
-        """Compile the kernels and put them on the card. False if their layers must be planned again."""
+        """Compile the kernels and put them on the GPU. False if their layers must be planned again."""
         hardware = self._machine.hardware
         kernels = wanted - self._functions.keys()
         try:
@@ -185,12 +173,12 @@ class CudaBackend(Backend):
         except OverlapError:
             self._machine = self._machine._replace(overlaps_int8=False)
             return False
-        with self._card:
+        with self._gpu:
             for kernel, binary in binaries.items():
                 if binary.shared_bytes > hardware.shared_bytes:
                     self._too_large.add(kernel)
                 else:
-                    self._functions[kernel] = load_function(self._card, binary)
+                    self._functions[kernel] = load_function(self._gpu, binary)
         return self._too_large.isdisjoint(kernels)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from halfstep.backends.cuda import libraries
-from halfstep.backends.cuda.driver import Card, Event, Pinned, Stream
+from halfstep.backends.cuda.driver import Event, Gpu, Pinned, Stream
 from halfstep.backends.cuda.graph import Graph, KernelCall
 from halfstep.backends.cuda.launch import LibraryCall
 from halfstep.backends.strided import Buffer, Strided
@@ -19,10 +19,10 @@ _STATUS_BYTES = 16  # Kernels take every buffer to be aligned.
 
 
 class Binding:
-    def __init__(self, card: Card, homes: Mapping[Buffer, int], statuses: Sequence[Buffer]) -> None:
-        self._card = card
+    def __init__(self, gpu: Gpu, homes: Mapping[Buffer, int], statuses: Sequence[Buffer]) -> None:
+        self._gpu = gpu
         shape = len(statuses), _STATUS_BYTES // I32.itemsize
-        self._words = Pinned(card, _STATUS_BYTES * len(statuses)) if statuses else None
+        self._words = Pinned(gpu, _STATUS_BYTES * len(statuses)) if statuses else None
         self.statuses = (self._words.view(0, shape, I32) if self._words else np.zeros(shape, I32))[:, 0]
         self.statuses[...] = 0
         self._homes = dict(homes)
@@ -38,7 +38,7 @@ class Binding:
 
     def _new_graph(self, calls: Calls) -> Graph:
         nodes = [self._recordings[call].graph if isinstance(call, LibraryCall) else call for call in calls]
-        return Graph(self._card, nodes, self._addresses)
+        return Graph(self._gpu, nodes, self._addresses)
 
     def address(self, place: Strided) -> int:
         return self._addresses[place.buffer] + place.offset * place.dtype.itemsize
@@ -61,15 +61,15 @@ class Binding:
         """The seconds that one layer takes when run back to back. No layer overwrites what it reads."""
         if key not in self._timed:
             once = self._new_graph(calls)
-            repeats = min(int(_SECONDS_TO_TIME / seconds_on_card(once.launch, stream)) + 1, _MOST_REPEATS)
+            repeats = min(int(_SECONDS_TO_TIME / seconds_on_gpu(once.launch, stream)) + 1, _MOST_REPEATS)
             self._timed[key] = self._new_graph([*calls] * repeats), repeats
         graph, repeats = self._timed[key]
-        return seconds_on_card(graph.launch, stream) / repeats
+        return seconds_on_gpu(graph.launch, stream) / repeats
 
 
-def seconds_on_card(enqueue: Callable[[Stream], None], stream: Stream) -> float:
-    """A first run keeps the card busy while the timed one is queued, so that the host's share is not counted."""
-    start, end = Event(stream.card), Event(stream.card)
+def seconds_on_gpu(enqueue: Callable[[Stream], None], stream: Stream) -> float:
+    """A first run keeps the GPU busy while the timed one is queued, so that the host's share is not counted."""
+    start, end = Event(stream.gpu), Event(stream.gpu)
     enqueue(stream)
     start.record(stream)
     enqueue(stream)

@@ -1,4 +1,4 @@
-"""Reads a card's clock, and what is holding it down, through NVML or a Jetson's sysfs. Nothing is ever set."""
+"""Reads a GPU's clock, and what is holding it down, through NVML or a Jetson's sysfs. Nothing is ever set."""
 
 import ctypes
 import re
@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from halfstep.backends.cuda.driver import Card
+from halfstep.backends.cuda.driver import Gpu
 
-_PROCESSOR_CLOCK = 1
+_SM_CLOCK = 1
 _THROTTLES = {0x4: "its power limit", 0x8: "a hardware slowdown", 0x60: "heat", 0x80: "a power brake"}
 _JETSON_GPU = re.compile(r"[0-9a-f]+\.(gpu|ga10b)|gpu-gpc-0")
 
@@ -20,12 +20,12 @@ class Clock(NamedTuple):
     """A Jetson's."""
 
 
-def read_clock(card: Card, root: Path = Path("/")) -> Clock | None:
+def read_clock(gpu: Gpu, root: Path = Path("/")) -> Clock | None:
     """None where nothing will say. A Jetson may have NVML, but that knows nothing of its clock."""
-    return _from_nvml(card) or _from_jetson(root)
+    return _from_nvml(gpu) or _from_jetson(root)
 
 
-def _from_nvml(card: Card) -> Clock | None:
+def _from_nvml(gpu: Gpu) -> Clock | None:
     try:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:
@@ -35,8 +35,8 @@ def _from_nvml(card: Card) -> Clock | None:
     try:
         device, megahertz, reasons = ctypes.c_void_p(), ctypes.c_uint(), ctypes.c_uint64()
         failed = (
-            nvml.nvmlDeviceGetHandleByPciBusId_v2(card.bus_address, ctypes.byref(device))
-            or nvml.nvmlDeviceGetClockInfo(device, _PROCESSOR_CLOCK, ctypes.byref(megahertz))
+            nvml.nvmlDeviceGetHandleByPciBusId_v2(gpu.bus_address, ctypes.byref(device))
+            or nvml.nvmlDeviceGetClockInfo(device, _SM_CLOCK, ctypes.byref(megahertz))
             or nvml.nvmlDeviceGetCurrentClocksThrottleReasons(device, ctypes.byref(reasons))
         )
     finally:

@@ -16,7 +16,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from halfstep.backends.cuda.driver import Card
+from halfstep.backends.cuda.driver import Gpu
 from halfstep.backends.cuda.launch import Kernel
 from halfstep.cache import cache_folder, read_entry, write_entry
 from halfstep.deadline import check_time
@@ -62,7 +62,7 @@ def _release(version: str) -> tuple[int, ...]:
 
 
 def _assembler_release(capability: int) -> tuple[int, ...]:
-    """The CUDA release of the ptxas that Triton uses for a card. Empty if it is not where Triton's wheels keep it."""
+    """The CUDA release of the ptxas that Triton uses for a GPU. Empty if it is not where Triton's wheels keep it."""
     first_for_newer = _BLACKWELL if _release(triton_version()) < _TRITON_WITH_CUDA_13_ON_HOPPER else _HOPPER
     name = "ptxas-blackwell" if capability >= first_for_newer else "ptxas"
     bundled = metadata.distribution("triton").locate_file(f"triton/backends/nvidia/bin/{name}")
@@ -79,14 +79,14 @@ def _ptxas_release(path: str) -> tuple[int, ...]:
     return _release(banner.partition("release")[2])
 
 
-def check_driver(card: Card) -> None:
+def check_driver(gpu: Gpu) -> None:
     """A driver loads the machine code of any CUDA release up to the last of its own major version."""
-    capability, driver = card.hardware.capability, card.driver_version // 1000
+    capability, driver = gpu.hardware.capability, gpu.driver_version // 1000
     if (assembler := _assembler_release(capability)) and assembler[0] > driver:
         needed = f"CUDA {assembler[0]}" + " (driver 580 or newer)" * (assembler[0] == 13)
         has_older = _release(triton_version()) >= _TRITON_WITH_CUDA_13_ON_HOPPER and _HOPPER <= capability < _BLACKWELL
         raise DeviceError(
-            f"The NVIDIA driver is too old for Triton {triton_version()}, which assembles kernels for the {card.name} "
+            f"The NVIDIA driver is too old for Triton {triton_version()}, which assembles kernels for the {gpu.name} "
             f"with CUDA {assembler[0]}.{assembler[1]}. The driver runs only those of CUDA {driver}. "
             f"Update it to one for {needed}, " + "install 'triton<3.9', " * has_older + "or use --device cpu."
         )

@@ -1,4 +1,4 @@
-"""The CUDA driver: a card, and its memory, streams and events. Each is released when it is no longer referred to."""
+"""The CUDA driver: a GPU, and its memory, streams and events. Each is released when it is no longer referred to."""
 
 import ctypes
 import weakref
@@ -27,12 +27,8 @@ class Hardware(NamedTuple):
     """The most shared memory that one program can have."""
 
     @property
-    def processors(self) -> int:
-        return self.sm_count
-
-    @property
     def is_hopper_or_newer(self) -> bool:
-        """Such a card has a tensor copy engine, and can start a kernel while the one before it finishes."""
+        """Such a GPU has a tensor copy engine, and can start a kernel while the one before it finishes."""
         return self.capability >= 90
 
     @property
@@ -40,8 +36,8 @@ class Hardware(NamedTuple):
         return self.capability >= 89
 
 
-class Card:
-    """Calls need the card to be current in the calling thread: use it as a context manager."""
+class Gpu:
+    """Calls need the GPU to be current in the calling thread: use it as a context manager."""
 
     def __init__(self, library: Any, index: int) -> None:
         self._library, self.index, self.name = library, index, "NVIDIA card"
@@ -52,8 +48,8 @@ class Card:
         if self.driver_version < _OLDEST_DRIVER:
             raise DeviceError("The NVIDIA driver is older than CUDA 12.4. Update it, or use --device cpu.")
         if index >= (count := self.result("cuDeviceGetCount")):
-            cards = ", ".join(f"cuda:{each}" for each in range(count))
-            raise DeviceError(f"There is no card cuda:{index}. This machine has: {cards}.")
+            gpus = ", ".join(f"cuda:{each}" for each in range(count))
+            raise DeviceError(f"There is no card cuda:{index}. This machine has: {gpus}.")
 
         self._device = device = self.result("cuDeviceGet", index)
         self.name = self._text("cuDeviceGetName").decode(errors="replace")
@@ -127,27 +123,27 @@ class Card:
 
 
 @cache
-def open_card(index: int) -> Card:
+def open_gpu(index: int) -> Gpu:
     try:
         library = ctypes.CDLL("libcuda.so.1")
     except OSError:
         raise DeviceError(f"There is no NVIDIA driver here (libcuda.so.1 cannot be loaded). {_USE_THE_CPU}") from None
-    return Card(library, index)
+    return Gpu(library, index)
 
 
 class Memory:
-    def __init__(self, card: Card, nbytes: int) -> None:
-        self.nbytes, self.address = nbytes, card.result("cuMemAlloc_v2", max(nbytes, 1))
-        card.release_with(self, "cuMemFree_v2", self.address)
+    def __init__(self, gpu: Gpu, nbytes: int) -> None:
+        self.nbytes, self.address = nbytes, gpu.result("cuMemAlloc_v2", max(nbytes, 1))
+        gpu.release_with(self, "cuMemFree_v2", self.address)
 
 
 class Pinned:
-    """Host memory that the card can copy to and from, and that kernels can address."""
+    """Host memory that the GPU can copy to and from, and that kernels can address."""
 
-    def __init__(self, card: Card, nbytes: int) -> None:
-        self.nbytes, self.address = nbytes, card.result("cuMemHostAlloc", max(nbytes, 1), _MAPPED)
+    def __init__(self, gpu: Gpu, nbytes: int) -> None:
+        self.nbytes, self.address = nbytes, gpu.result("cuMemHostAlloc", max(nbytes, 1), _MAPPED)
         block = (ctypes.c_uint8 * nbytes).from_address(self.address)
-        card.release_with(block, "cuMemFreeHost", self.address)
+        gpu.release_with(block, "cuMemFreeHost", self.address)
         self._bytes = np.ctypeslib.as_array(block)
 
     def view(self, offset: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -157,47 +153,47 @@ class Pinned:
 class Stream:
     """A queue of work: a new one, or the caller's if a handle is given."""
 
-    def __init__(self, card: Card, handle: int | None = None) -> None:
-        self.card = card
-        self.handle = card.result("cuStreamCreate", _NON_BLOCKING) if handle is None else handle
+    def __init__(self, gpu: Gpu, handle: int | None = None) -> None:
+        self.gpu = gpu
+        self.handle = gpu.result("cuStreamCreate", _NON_BLOCKING) if handle is None else handle
         if handle is None:
-            card.release_with(self, "cuStreamDestroy_v2", self.handle)
+            gpu.release_with(self, "cuStreamDestroy_v2", self.handle)
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
-        self.card.call("cuMemcpyAsync", target, source, nbytes, self.handle)
+        self.gpu.call("cuMemcpyAsync", target, source, nbytes, self.handle)
 
     def finish(self) -> None:
-        self.card.call("cuStreamSynchronize", self.handle)
+        self.gpu.call("cuStreamSynchronize", self.handle)
 
     def wait_for(self, event: "Event") -> None:
-        self.card.call("cuStreamWaitEvent", self.handle, event.handle, 0)
+        self.gpu.call("cuStreamWaitEvent", self.handle, event.handle, 0)
 
 
 class Event:
-    def __init__(self, card: Card, timed: bool = True) -> None:
-        self._card, self.handle = card, card.result("cuEventCreate", 0 if timed else _UNTIMED)
-        card.release_with(self, "cuEventDestroy_v2", self.handle)
+    def __init__(self, gpu: Gpu, timed: bool = True) -> None:
+        self._gpu, self.handle = gpu, gpu.result("cuEventCreate", 0 if timed else _UNTIMED)
+        gpu.release_with(self, "cuEventDestroy_v2", self.handle)
 
     def record(self, stream: Stream) -> "Event":
-        self._card.call("cuEventRecord", self.handle, stream.handle)
+        self._gpu.call("cuEventRecord", self.handle, stream.handle)
         return self
 
     def wait(self) -> None:
-        self._card.call("cuEventSynchronize", self.handle)
+        self._gpu.call("cuEventSynchronize", self.handle)
 
     @property
     def has_happened(self) -> bool:
-        return self._card.status("cuEventQuery", self.handle) != _NOT_READY
+        return self._gpu.status("cuEventQuery", self.handle) != _NOT_READY
 
     def seconds_since(self, start: "Event") -> float:
         milliseconds = ctypes.c_float()
-        self._card.call("cuEventElapsedTime", ctypes.addressof(milliseconds), start.handle, self.handle)
+        self._gpu.call("cuEventElapsedTime", ctypes.addressof(milliseconds), start.handle, self.handle)
         return milliseconds.value / 1000
 
 
-def upload(card: Card, array: np.ndarray) -> Memory:
+def upload(gpu: Gpu, array: np.ndarray) -> Memory:
     array = np.ascontiguousarray(array)
-    memory, stream = Memory(card, array.nbytes), Stream(card)
+    memory, stream = Memory(gpu, array.nbytes), Stream(gpu)
     stream.copy(memory.address, array.ctypes.data, array.nbytes)
     stream.finish()
     return memory

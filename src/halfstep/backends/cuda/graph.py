@@ -1,4 +1,4 @@
-"""Kernels on the card, and the CUDA graph that runs a row of them with one call."""
+"""Kernels on the GPU, and the CUDA graph that runs a row of them with one call."""
 
 import ctypes
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from halfstep.backends.cuda.compiler import Binary
-from halfstep.backends.cuda.driver import Card, Stream
+from halfstep.backends.cuda.driver import Gpu, Stream
 from halfstep.backends.cuda.launch import Launch, Matrix, Pointer
 from halfstep.backends.strided import Buffer
 
@@ -33,17 +33,17 @@ class KernelCall(NamedTuple):
         return self.launch.buffers
 
 
-def load_function(card: Card, binary: Binary) -> Function:
-    return Function(_loaded(card, binary.cubin, binary.name, binary.shared_bytes), binary)
+def load_function(gpu: Gpu, binary: Binary) -> Function:
+    return Function(_loaded(gpu, binary.cubin, binary.name, binary.shared_bytes), binary)
 
 
 @cache
-def _loaded(card: Card, cubin: bytes, name: str, shared_bytes: int) -> int:
-    """Code stays on the card for the life of the process, as a queued graph may still need it."""
+def _loaded(gpu: Gpu, cubin: bytes, name: str, shared_bytes: int) -> int:
+    """Code stays on the GPU for the life of the process, as a queued graph may still need it."""
     image, symbol = ctypes.create_string_buffer(cubin), ctypes.create_string_buffer(name.encode())
-    module = card.result("cuModuleLoadData", ctypes.addressof(image))
-    handle = card.result("cuModuleGetFunction", module, ctypes.addressof(symbol))
-    card.call("cuFuncSetAttribute", handle, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
+    module = gpu.result("cuModuleLoadData", ctypes.addressof(image))
+    handle = gpu.result("cuModuleGetFunction", module, ctypes.addressof(symbol))
+    gpu.call("cuFuncSetAttribute", handle, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
     return handle
 
 
@@ -63,8 +63,8 @@ class NodeParameters(ctypes.Structure):
 class _Node:
     """A launch's arguments as the driver reads them: a table of addresses, each of a slot that holds one value."""
 
-    def __init__(self, card: Card, launch: Launch, function: Function, addresses: Mapping[Buffer, int]) -> None:
-        self._card, binary = card, function.binary
+    def __init__(self, gpu: Gpu, launch: Launch, function: Function, addresses: Mapping[Buffer, int]) -> None:
+        self._gpu, binary = gpu, function.binary
         self._memory = np.zeros((binary.parameters + 1) * _MAP_BYTES, np.uint8)
         first = self._memory.ctypes.data + -self._memory.ctypes.data % _MAP_BYTES
         self._table = (ctypes.c_uint64 * binary.parameters)(*range(first, first + self._memory.size, _MAP_BYTES)[:-1])
@@ -109,47 +109,47 @@ class _Node:
             (ctypes.c_uint32 * 2)(1, 1),
         )
         geometry = _MAP_TYPES[itemsize], 2, address, *map(ctypes.addressof, arrays)
-        self._card.call("cuTensorMapEncodeTiled", slot, *geometry, 0, swizzle, _PROMOTE_128_BYTES, 0)
+        self._gpu.call("cuTensorMapEncodeTiled", slot, *geometry, 0, swizzle, _PROMOTE_128_BYTES, 0)
 
 
 class Graph:
-    def __init__(self, card: Card, calls: Sequence[KernelCall | int], addresses: Mapping[Buffer, int]) -> None:
+    def __init__(self, gpu: Gpu, calls: Sequence[KernelCall | int], addresses: Mapping[Buffer, int]) -> None:
         """A number among the calls is the handle of a graph that is to run there."""
-        self._card = card
-        self._graph = card.result("cuGraphCreate", 0)
-        card.release_with(self, "cuGraphDestroy", self._graph)
+        self._gpu = gpu
+        self._graph = gpu.result("cuGraphCreate", 0)
+        gpu.release_with(self, "cuGraphDestroy", self._graph)
         self._users: dict[Buffer, list[_Node]] = {}
         previous = 0
         for position, call in enumerate(calls):
             if isinstance(call, int):
-                handle = card.result("cuGraphAddChildGraphNode", self._graph, 0, 0, call)
+                handle = gpu.result("cuGraphAddChildGraphNode", self._graph, 0, 0, call)
             else:
                 handle = self._add_kernel(call, addresses)
             if previous:
                 self._chain(previous, handle, not isinstance(call, int) and not isinstance(calls[position - 1], int))
             previous = handle
-        self._executable = card.result("cuGraphInstantiateWithFlags", self._graph, 0)
-        card.release_with(self, "cuGraphExecDestroy", self._executable)
+        self._executable = gpu.result("cuGraphInstantiateWithFlags", self._graph, 0)
+        gpu.release_with(self, "cuGraphExecDestroy", self._executable)
 
     def _add_kernel(self, call: KernelCall, addresses: Mapping[Buffer, int]) -> int:
-        node = _Node(self._card, *call, addresses)
-        node.handle = self._card.result("cuGraphAddKernelNode_v2", self._graph, 0, 0, node.address)
+        node = _Node(self._gpu, *call, addresses)
+        node.handle = self._gpu.result("cuGraphAddKernelNode_v2", self._graph, 0, 0, node.address)
         for buffer in dict.fromkeys(call.buffers):
             self._users.setdefault(buffer, []).append(node)
         return node.handle
 
     def _chain(self, earlier: int, later: int, are_ours: bool) -> None:
-        """Where the card allows, the later kernel starts early, and itself waits for the earlier one's results."""
-        edge = _PROGRAMMATIC_EDGE if are_ours and self._card.hardware.is_hopper_or_newer else bytes(8)
+        """Where the GPU allows, the later kernel starts early, and itself waits for the earlier one's results."""
+        edge = _PROGRAMMATIC_EDGE if are_ours and self._gpu.hardware.is_hopper_or_newer else bytes(8)
         ends, data = (ctypes.c_uint64 * 2)(earlier, later), ctypes.create_string_buffer(edge)
         first = ctypes.addressof(ends)
-        self._card.call("cuGraphAddDependencies_v2", self._graph, first, first + 8, ctypes.addressof(data), 1)
+        self._gpu.call("cuGraphAddDependencies_v2", self._graph, first, first + 8, ctypes.addressof(data), 1)
 
     def move(self, buffer: Buffer, address: int) -> None:
         """Launches that are already queued keep the old address."""
         for node in self._users.get(buffer, ()):
             node.point({buffer: address})
-            self._card.call("cuGraphExecKernelNodeSetParams_v2", self._executable, node.handle, node.address)
+            self._gpu.call("cuGraphExecKernelNodeSetParams_v2", self._executable, node.handle, node.address)
 
     def launch(self, stream: Stream) -> None:
-        self._card.call("cuGraphLaunch", self._executable, stream.handle)
+        self._gpu.call("cuGraphLaunch", self._executable, stream.handle)

@@ -38,12 +38,12 @@ def record(call: LibraryCall, addresses: Mapping[Buffer, int], stream: Stream) -
     """It also runs, and overwrites its tensors. Calls that may overlap need a stream each, for its workspace."""
     try:
         return _record(cuda_torch(), call, addresses, stream)
-    except Exception as error:  # A broken or old PyTorch, or a full card, may raise anything.
+    except Exception as error:  # A broken or old PyTorch, or a full GPU, may raise anything.
         raise TacticError(f"PyTorch could not run {call.library}: {error!r}") from error
 
 
 def _record(torch: Any, call: LibraryCall, addresses: Mapping[Buffer, int], stream: Stream) -> Recording:
-    graph, index = torch.cuda.CUDAGraph(keep_graph=True), stream.card.index
+    graph, index = torch.cuda.CUDAGraph(keep_graph=True), stream.gpu.index
     with (
         _recording,
         _own_settings(torch, call.tf32),

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from halfstep.backends.cuda.driver import Card, Pinned
+from halfstep.backends.cuda.driver import Gpu, Pinned
 from halfstep.backends.cuda.launch import OVERFLOW, Launch, Machine, Pointer
 from halfstep.backends.cuda.source import Source
 from halfstep.backends.cuda.tile import Tile, block_walk
@@ -67,8 +67,8 @@ def _spoil(source: Source, place: Strided) -> None:
 
 
 class Report:
-    def __init__(self, card: Card, spoils: bool = False) -> None:
-        self._words = Pinned(card, REPORT.nbytes).view(0, (REPORT.size,), I32)
+    def __init__(self, gpu: Gpu, spoils: bool = False) -> None:
+        self._words = Pinned(gpu, REPORT.nbytes).view(0, (REPORT.size,), I32)
         self._words[...] = 0, spoils
         self.address = self._words.ctypes.data
 
@@ -82,8 +82,8 @@ class Report:
 class Overflows:
     """An engine's tickets, and the report of its calls that returned before their work was done."""
 
-    def __init__(self, card: Card) -> None:
-        self._card, self._lock = card, threading.Lock()
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu, self._lock = gpu, threading.Lock()
         self._firsts: dict[tuple[str, ...], int] = {}
         self._issued = 0
         self._unheard: dict[int, tuple[Sequence[Layer], Sequence[Layer]]] = {}
@@ -100,7 +100,7 @@ class Overflows:
     def late_report(self, first_ticket: int, placed: Sequence[Layer], network: Sequence[Layer]) -> Report:
         with self._lock:
             self._unheard[first_ticket] = placed, network
-            self._late = self._late or Report(self._card, spoils=True)
+            self._late = self._late or Report(self._gpu, spoils=True)
             return self._late
 
     def raise_if_any_was_late(self) -> None:

@@ -1,4 +1,4 @@
-"""The caller's arrays on the card. PyTorch speaks DLPack for us, and is imported only once such an array is met."""
+"""The caller's arrays on the GPU. PyTorch speaks DLPack for us, and is imported only once such an array is met."""
 
 import ctypes
 import sys
@@ -13,27 +13,27 @@ import numpy as np
 from halfstep.errors import DataError, DeviceError, how_to_install
 from halfstep.layers.tensor import BF16
 
-_DLPACK_CUDA, _DLPACK_MANAGED = _DLPACK_ON_CARD = 2, 13  # DLDeviceType
+_DLPACK_CUDA, _DLPACK_MANAGED = _DLPACK_ON_GPU = 2, 13  # DLDeviceType
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
 
 class Resident(NamedTuple):
-    """A dense array on the card, which lasts as long as its owner."""
+    """A dense array on the GPU, which lasts as long as its owner."""
 
     address: int
     owner: Any
 
 
 class _ManagedArray(NamedTuple):
-    """PyTorch refuses managed memory. Every card can address it, so it is passed off as the memory of one."""
+    """PyTorch refuses managed memory. Every GPU can address it, so it is passed off as the memory of one."""
 
     array: Any
-    card: int
+    gpu: int
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_CUDA, self.card
+        return _DLPACK_CUDA, self.gpu
 
     def __dlpack__(self, stream: int | None = None, **_: Any) -> Any:
         capsule = self.array.__dlpack__(stream=stream)
@@ -42,12 +42,12 @@ class _ManagedArray(NamedTuple):
         return capsule
 
 
-def is_on_card(value: Any) -> bool:
+def is_on_gpu(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return False
     if isinstance(value, Resident) or getattr(value, "is_cuda", False):
         return True
-    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in _DLPACK_ON_CARD
+    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in _DLPACK_ON_GPU
 
 
 @cache
@@ -114,15 +114,15 @@ def to_host(value: Any, name: str, index: int) -> np.ndarray:
     return tensor.view(cuda_torch().int16).numpy().view(BF16) if dtype == BF16 else tensor.numpy()
 
 
-def to_card(result: Any, index: int) -> Any:
+def to_gpu(result: Any, index: int) -> Any:
     """A result from the host. Strings, sequences and the like have no tensor, and stay as they are."""
     if not isinstance(result, np.ndarray) or result.dtype.kind not in "biuf":
         return result
     return cuda_torch().tensor(result, device=index)
 
 
-def inputs_on_card(feed: Mapping[str, Any], dtypes: Mapping[str, np.dtype], index: int) -> dict[str, Any]:
-    found = {name: as_tensor(feed[name], name, index) for name in dtypes if is_on_card(feed.get(name))}
+def inputs_on_gpu(feed: Mapping[str, Any], dtypes: Mapping[str, np.dtype], index: int) -> dict[str, Any]:
+    found = {name: as_tensor(feed[name], name, index) for name in dtypes if is_on_gpu(feed.get(name))}
     for name, tensor in found.items():
         if _numpy_dtype(tensor.dtype) != dtypes[name]:
             raise DataError(f"Input {name!r} has type {tensor.dtype}, but the model takes {dtypes[name]}. Convert it.")
@@ -130,7 +130,7 @@ def inputs_on_card(feed: Mapping[str, Any], dtypes: Mapping[str, np.dtype], inde
 
 
 def can_be_filled(value: Any, name: str, dtype: np.dtype, index: int) -> bool:
-    if not is_on_card(value) or not hasattr(value, "shape"):
+    if not is_on_gpu(value) or not hasattr(value, "shape"):
         return False
     tensor = as_tensor(value, name, index)
     return _numpy_dtype(tensor.dtype) == dtype and tensor.is_contiguous()

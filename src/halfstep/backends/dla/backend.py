@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self
 
-from halfstep.backends.base import Request, Simulator, Subgraph, Transition, deliver
+from halfstep.backends.base import Backend, Request, Subgraph, Transition
 from halfstep.backends.cpu.backend import CpuBackend
 from halfstep.backends.dla.batches import (
     SplitNetwork,
@@ -18,6 +18,7 @@ from halfstep.backends.dla.objective import DlaObjective
 from halfstep.backends.dla.options import ARITHMETICS, DEVICE, GPU, DlaOptions
 from halfstep.backends.dla.placement import AssignedLayer, assigned, refused_nodes
 from halfstep.backends.dla.subgraphs import dla_findings, partition
+from halfstep.backends.executor import deliver
 from halfstep.backends.segments import Segments
 from halfstep.errors import DataError, DeviceError, ModelError, UsageError
 from halfstep.findings import Finding
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 _NO_SPEED = "dla-sim runs on the CPU, so it has no speed to report. Time the engine on a Jetson, or on cpu or cuda."
 
 
-class DlaBackend(Simulator):
+class DlaBackend(Backend):
     name = DEVICE
     is_simulated = True
     widest = "fp16"

@@ -19,7 +19,6 @@ ARITHMETICS = {
     "int16-accumulator": "ruled out by NVDLA's documents, and kept for comparison",
 }
 """Each model of the arithmetic, and how much is known of it."""
-NO_SPEED = "dla-sim runs on the CPU, so it has no speed to report. Time the engine on a Jetson, or on cpu or cuda."
 KEYWORDS = {
     "dla": "chip",
     "dla_arithmetic": "arithmetic",

@@ -9,6 +9,7 @@ from halfstep.backends.dla.rules import cite, why_refused
 from halfstep.backends.dla.sites import CONVERSIONS, Model, Site
 from halfstep.errors import DeviceError
 from halfstep.ir.graph import Graph, Node, Shape
+from halfstep.ir.quantization import DEQUANTIZE
 from halfstep.layers.kinds import Layer, Network
 from halfstep.layers.tensor import BYTES, F16, Tensor
 from halfstep.ops.shapes import infer
@@ -41,7 +42,7 @@ def refused_nodes(graph: Graph, shapes: Mapping[str, Shape], options: DlaOptions
 
 
 def _is_judged(node: Node) -> bool:
-    return node.op != "DequantizeLinear" and (node.op not in CONVERSIONS or bool(node.user_names))
+    return node.op != DEQUANTIZE and (node.op not in CONVERSIONS or bool(node.user_names))
 
 
 def assigned(network: Network, refused: Mapping[Node, str], options: DlaOptions, precision: str) -> Network:

@@ -1,5 +1,7 @@
 """What the DLA accepts, as data. Rules are tried in order, so each may rely on those before it."""
 
+import numpy as np
+from halfstep.ir.quantization import QDQ_OPS, Qdq
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -87,21 +89,27 @@ def _has_no_range(site: Site) -> bool:
 
 
 def _other_type(site: Site) -> str:
-    allowed = {"float32", "float16"} | ({"int8", "uint8"} if site.node.op.endswith("izeLinear") else set())
+    allowed = {"float32", "float16"} | ({"int8", "uint8"} if site.node.op in (*QDQ_OPS, "DynamicQuantizeLinear") else set())
     allowed |= {"bool"} if site.node.op in _COMPARISONS else set()
     others = sorted({site.model.inferred.types[name].dtype.name for name in site.activations} - allowed)
-    stored = (site.model.inferred.dtypes.get(each.node.inputs[0]) for each in site.dequantizers)
+    stored = (each.dtype for each in site.dequantizers)
     others += [F8.name] * any(dtype == F8 for dtype in stored if dtype is not None)
     return f"it works on {others[0]}, and the DLA has only FP16 and INT8" if others else ""
 
 
 def _is_symmetric(site: Site) -> bool:
-    own = [site] if site.node.op == "QuantizeLinear" else []
-    return all(each.is_symmetric for each in own + site.dequantizers)
+    own = [qdq] if (qdq := site.as_qdq) and qdq.quantizes else []
+    return all((each.tensor_scale or 0) > 0 and _is_centred(each) for each in own + site.dequantizers)
 
 
 def _has_symmetric_weights(site: Site) -> bool:
-    return not (dequantizer := site.weights_dequantizer) or dequantizer.is_centred
+    return not (dequantizer := site.model.dequantizer_of(site.node.inputs[1])) or _is_centred(dequantizer)
+
+
+def _is_centred(qdq: Qdq) -> bool:
+    """Whether its zero is in the middle of a byte's range."""
+    middle = {"int8": 0, "uint8": 128}.get(str(qdq.dtype))
+    return qdq.zero_point is not None and bool(np.all(qdq.zero_point == middle))
 
 
 def _batch_rank(shape: Shape) -> int:

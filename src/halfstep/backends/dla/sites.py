@@ -1,5 +1,6 @@
 """A node with what the rules ask about it: its shapes, its window and its INT8 scales."""
 
+from halfstep.ir.quantization import CONVERSION_OPS, Qdq, parse_qdq
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ from halfstep.ir.graph import Graph, Node, Shape
 from halfstep.ops.types import Inferred
 
 LINEAR = ("Gemm", "MatMul")
-CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "Cast", "Identity")
+CONVERSIONS = (*CONVERSION_OPS, "Identity")
 
 _BANK_BYTES = 32768
 _WEIGHT_ALIGNMENT = 128
@@ -25,6 +26,13 @@ class Model:
     varying: frozenset[str]
     """The tensors that depend on an input's values."""
     options: DlaOptions
+
+    def qdq(self, node: Node | None) -> Qdq | None:
+        return parse_qdq(node, self.inferred.values, self.inferred.dtypes)
+
+    def dequantizer_of(self, tensor: str) -> Qdq | None:
+        found = self.qdq(self.graph.producers.get(tensor))
+        return found if found and not found.quantizes else None
 
 
 @dataclass(frozen=True)
@@ -126,42 +134,23 @@ class Site:
         return [after / before for before, after in zip(self.shape(), self.result_shape, strict=True)]
 
     @property
-    def dequantizers(self) -> list["Site"]:
+    def as_qdq(self) -> Qdq | None:
+        return self.model.qdq(self.node)
+
+    @property
+    def dequantizers(self) -> list[Qdq]:
         """Those of the activations that it reads."""
-        writers = (self.model.graph.producers.get(name) for name in self.node.reads if name in self.model.varying)
-        return [Site(node, self.model) for node in writers if node and node.op == "DequantizeLinear"]
+        found = (self.model.dequantizer_of(name) for name in self.node.reads if name in self.model.varying)
+        return list(filter(None, found))
 
     @property
-    def weights_dequantizer(self) -> "Site | None":
-        writer = self.model.graph.producers.get(self.node.inputs[1])
-        return Site(writer, self.model) if writer and writer.op == "DequantizeLinear" else None
+    def input_scales(self) -> set[float | None]:
+        return {each.tensor_scale for each in self.dequantizers}
 
     @property
-    def input_scales(self) -> set[float]:
-        return {each.scale for each in self.dequantizers}
-
-    @property
-    def output_scales(self) -> set[float]:
-        readers = self.model.graph.consumers.get(self.node.outputs[0], ())
-        return {Site(node, self.model).scale for node in readers if node.op == "QuantizeLinear"}
-
-    @property
-    def scale(self) -> float:
-        """Of a Q or DQ. NaN unless it is one constant."""
-        scale = self.constant(1)
-        return float(scale.item()) if scale is not None and scale.size == 1 else math.nan
-
-    @property
-    def is_symmetric(self) -> bool:
-        """Whether a Q or DQ has one scale, and its zero in the middle of a byte's range."""
-        return self.scale > 0 and self.is_centred
-
-    @property
-    def is_centred(self) -> bool:
-        narrow = self.node.outputs[0] if self.node.op == "QuantizeLinear" else self.node.inputs[0]
-        middle = {"int8": 0, "uint8": 128}.get(str(self.model.inferred.dtypes.get(narrow)))
-        zero = self.constant(2)
-        return self.is_constant(2) and bool(np.all((0 if zero is None else zero) == middle))
+    def output_scales(self) -> set[float | None]:
+        readers = map(self.model.qdq, self.model.graph.consumers.get(self.node.outputs[0], ()))
+        return {each.tensor_scale for each in readers if each and each.quantizes}
 
     def _readers(self, tensor: str) -> list[Node]:
         readers = self.model.graph.consumers.get(tensor, ())

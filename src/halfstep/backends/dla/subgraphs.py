@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from halfstep.backends.base import Subgraph as Subgraph
-from halfstep.backends.base import Transition as Transition
+from halfstep.backends.base import Subgraph, Transition
 from halfstep.backends.dla.options import ARITHMETICS, DEVICE, DlaOptions
 from halfstep.backends.dla.placement import AssignedLayer
 from halfstep.findings import Finding

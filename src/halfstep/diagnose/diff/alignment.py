@@ -6,7 +6,7 @@ from types import EllipsisType
 
 import numpy as np
 
-from halfstep.backends.reference.backend import read
+from halfstep.backends.executor import read
 from halfstep.diagnose.diff.tensor_names import Meanings, match_names, twin_in_a
 from halfstep.ir.feeds import check_feed, paired_names
 from halfstep.ir.graph import Feed, Node, Shape

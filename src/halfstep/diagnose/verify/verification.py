@@ -8,7 +8,7 @@ import numpy as np
 
 from halfstep import progress
 from halfstep.backends.overflow import overflow_ignored
-from halfstep.backends.reference.backend import read
+from halfstep.backends.executor import read
 from halfstep.findings import Finding
 from halfstep.ir.graph import Feed, Graph
 from halfstep.ir.onnx.bodies import inner_nodes

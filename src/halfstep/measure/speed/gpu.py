@@ -15,7 +15,7 @@ _REPEATS = 15
 _LAUNCH_MS = 0.0025
 """A kernel that takes no longer than this is mostly the cost of starting it."""
 _STREAMING = 0.5
-"""The share of the card's peak bandwidth from which a layer counts as waiting for memory."""
+"""The share of the GPU's peak bandwidth from which a layer counts as waiting for memory."""
 
 
 def time_on_gpu(engine: Engine, feed: Feed) -> tuple[GpuTime | None, list[Finding]]:
@@ -24,14 +24,14 @@ def time_on_gpu(engine: Engine, feed: Feed) -> tuple[GpuTime | None, list[Findin
     if not isinstance(program, CudaProgram):
         return None, []
     samples = [program.breakdown(arrays) for _ in range(_REPEATS)]
-    clock = read_clock(program.card)
+    clock = read_clock(program.gpu)
     enqueue, copies, compute = (1000 * statistics.median(each) for each in zip(*samples, strict=True))
     megahertz, mode = (clock.megahertz, clock.power_mode) if clock else (None, None)
-    time = GpuTime(program.card.name, enqueue, copies, compute, program.kernels, megahertz, mode)
+    time = GpuTime(program.gpu.name, enqueue, copies, compute, program.kernels, megahertz, mode)
     layers = [
         (layer.bytes_moved, ms) for layer, ms in profile_layers(engine, feed, 1) if layer.backend == engine.device
     ]
-    findings = list(find_bounds(time, layers, program.card.bytes_per_second))
+    findings = list(find_bounds(time, layers, program.gpu.bytes_per_second))
     if clock and clock.throttled_by:
         message = f"The card was held to {clock.megahertz} MHz by {' and '.join(clock.throttled_by)}."
         findings.append(Finding("unstable-timing", message, "Compare engines in one run, where they share its state."))

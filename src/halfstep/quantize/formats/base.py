@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
-from functools import cached_property
 from typing import ClassVar
 
 import ml_dtypes
 import numpy as np
 
 from halfstep.ir.graph import Node
+from halfstep.ir.lazy import cached_property
 from halfstep.ir.writer import GraphWriter
 from halfstep.quantize.calibration.statistics import Statistics
 from halfstep.quantize.calibration.unseen_ranges import find_unseen

@@ -7,6 +7,7 @@ import numpy as np
 
 from halfstep.backends.overflow import overflow_ignored
 from halfstep.backends.reference.backend import run_layer
+from halfstep.ir.quantization import PRECISION_OF
 from halfstep.layers.formula import Formula
 from halfstep.layers.kinds import Attention, Convolution, Depthwise, Layer, MatMul, Network, Pool
 from halfstep.layers.tensor import BF16, BYTES, F8, F16, F32, FLOATS, Tensor
@@ -127,7 +128,7 @@ def departure(layer: Layer, results: list[np.ndarray], expected: list[np.ndarray
         narrow = [step.dtype for step in layer.epilogue.steps] + [t.dtype for t in layer.inputs if t.dtype != F8]
         tolerance = max(
             tf32 * _TF32_TOLERANCE,
-            (layer.precision == "fp8") * _FP8_SUM_TOLERANCE,
+            (layer.precision == PRECISION_OF[F8]) * _FP8_SUM_TOLERANCE,
             *(_FLOAT_TOLERANCE.get(dtype, 0) for dtype in (F32, *narrow)),
         )
         tolerance *= max(1, layer.macs / got.size / _LONG_SUM) ** 0.5

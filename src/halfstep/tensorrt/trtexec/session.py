@@ -184,7 +184,7 @@ def _device_name(target: Target) -> str:
         )
     from halfstep.backends.cuda import driver
 
-    return f"{driver.open_card(target.gpu).name} ({target.device})"
+    return f"{driver.open_gpu(target.gpu).name} ({target.device})"
 
 
 def _check_outputs(flags: Flags) -> None:

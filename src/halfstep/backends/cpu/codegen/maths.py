@@ -10,8 +10,8 @@ from halfstep.backends.cpu.codegen.code import Value
 from halfstep.backends.cpu.codegen.convert import by_register, convert
 from halfstep.layers.tensor import F32, I32
 
-_ROUNDER = 1.5 * 2**23  # Adding it rounds to a whole number, which is left in the low bits.
-_LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440e-4  # The first has so few bits that its multiples are exact.
+_ROUNDER = 1.5 * 2**23  # A float plus this is rounded to a whole number, which is left in the low bits.
+_LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440e-4  # The high part of ln 2 has so few bits that its multiples are exact.
 
 # Minimax fits of f(x) / x as a ratio of polynomials in x squared, up to where f rounds to 1.
 _ERF = (

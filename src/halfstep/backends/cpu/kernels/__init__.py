@@ -12,28 +12,28 @@ from halfstep.backends.cpu.kernels import (
     sampling,
     window,
 )
-from halfstep.backends.cpu.kernels.planner import Planner
+from halfstep.backends.cpu.launch import KernelGenerator
 from halfstep.backends.layout import Copy
 from halfstep.layers import kinds
 
-_PLANNERS: dict[type[kinds.Core], Planner] = {
-    kinds.Attention: attention.PLANNER,
-    kinds.Convolution: convolution.PLANNER,
-    kinds.DeformableAttention: sampling.DEFORMABLE_PLANNER,
-    kinds.Depthwise: window.PLANNER,
-    kinds.Elementwise: elementwise.PLANNER,
-    kinds.Gather: gather.PLANNER,
-    kinds.GridSample: sampling.GRID_PLANNER,
-    kinds.MatMul: convolution.LINEAR_PLANNER,
-    kinds.Normalization: rows.PLANNER,
-    kinds.Pool: window.PLANNER,
-    kinds.Reduction: reduction.PLANNER,
-    kinds.Resample: resample.PLANNER,
-    Copy: elementwise.PLANNER,
+_GENERATORS: dict[type[kinds.Core], KernelGenerator] = {
+    kinds.Attention: attention.GENERATOR,
+    kinds.Convolution: convolution.GENERATOR,
+    kinds.DeformableAttention: sampling.DEFORMABLE_GENERATOR,
+    kinds.Depthwise: window.GENERATOR,
+    kinds.Elementwise: elementwise.GENERATOR,
+    kinds.Gather: gather.GENERATOR,
+    kinds.GridSample: sampling.GRID_GENERATOR,
+    kinds.MatMul: convolution.LINEAR_GENERATOR,
+    kinds.Normalization: rows.GENERATOR,
+    kinds.Pool: window.GENERATOR,
+    kinds.Reduction: reduction.GENERATOR,
+    kinds.Resample: resample.GENERATOR,
+    Copy: elementwise.GENERATOR,
 }
 
 
-def planner_of(layer: kinds.Layer) -> Planner:
+def generator_of(layer: kinds.Layer) -> KernelGenerator:
     if isinstance(layer.core, kinds.MatMul) and layer.inputs[1].value is None:
-        return batched.PLANNER
-    return _PLANNERS[type(layer.core)]
+        return batched.GENERATOR
+    return _GENERATORS[type(layer.core)]

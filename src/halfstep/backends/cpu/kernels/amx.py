@@ -1,4 +1,4 @@
-"""Products on AMX's tile unit."""
+"""The GEMM microkernel for AMX's tile unit."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -14,9 +14,8 @@ from halfstep.backends.cpu.kernels.blocking import Problem, cut
 from halfstep.backends.cpu.kernels.epilogue import Access, Epilogue, bind
 from halfstep.backends.cpu.kernels.gemm import my_block
 from halfstep.backends.cpu.kernels.microkernel import staged_pitch
-from halfstep.backends.cpu.kernels.planner import Planner, only_tactic
 from halfstep.backends.cpu.kernels.staging import padded_length, stage_transposed
-from halfstep.backends.cpu.launch import Argument, KernelCode, Launch, Machine, round_up
+from halfstep.backends.cpu.launch import Argument, KernelCode, KernelGenerator, Launch, Machine, only_tactic, round_up
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.layers.formula import Formula
 from halfstep.layers.kinds import Attention, Layer
@@ -169,4 +168,4 @@ def _needs(layer: Layer) -> Needs:
     return Needs(-1, (Need(-1), Need(-2), Need(-1)) + (Need(-1, loose=True),) * (len(layer.inputs) - 3))
 
 
-PLANNER = Planner(_needs, only_tactic("attention"), _launch)
+GENERATOR = KernelGenerator(_needs, only_tactic("attention"), _launch)

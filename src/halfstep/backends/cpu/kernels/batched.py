@@ -1,4 +1,4 @@
-"""The product of two activations. Each task packs the panels that it needs."""
+"""The GEMM of two activations. Each task packs the panels that it needs."""
 
 import math
 from dataclasses import dataclass
@@ -6,13 +6,21 @@ from dataclasses import dataclass
 from halfstep.backends.cpu.codegen.code import Pointer, Span, Value
 from halfstep.backends.cpu.isa import Isa
 from halfstep.backends.cpu.kernels.blocking import Problem, cut
-from halfstep.backends.cpu.kernels.choices import products_for
 from halfstep.backends.cpu.kernels.epilogue import Access, Epilogue, bind
 from halfstep.backends.cpu.kernels.gemm import my_block
+from halfstep.backends.cpu.kernels.instruction_choice import products_for
 from halfstep.backends.cpu.kernels.microkernel import Left, Product, Right, Sums, Tile, staged_pitch
-from halfstep.backends.cpu.kernels.planner import Planner, only_tactic
 from halfstep.backends.cpu.kernels.staging import clear_padding, padded_length, stage_panel, stage_run
-from halfstep.backends.cpu.launch import Argument, KernelCode, Launch, Machine, offsets_along, round_up
+from halfstep.backends.cpu.launch import (
+    Argument,
+    KernelCode,
+    KernelGenerator,
+    Launch,
+    Machine,
+    offsets_along,
+    only_tactic,
+    round_up,
+)
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided
 
@@ -130,4 +138,4 @@ def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
     return Launch(kernel, arguments | blocks.arguments, blocks.tasks, problem.cycles, scratch)
 
 
-PLANNER = Planner(lambda layer: Needs(-1, (Need(-1), Need(-1))), only_tactic("batched"), _launch)
+GENERATOR = KernelGenerator(lambda layer: Needs(-1, (Need(-1), Need(-1))), only_tactic("batched"), _launch)

@@ -1,4 +1,4 @@
-"""Cuts a matrix product into tasks."""
+"""Cuts a GEMM into tasks."""
 
 import math
 from functools import lru_cache
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from halfstep.backends.cpu.kernels.microkernel import Tile
 from halfstep.backends.cpu.launch import Argument
 
-_BYTES_PER_CYCLE = 8  # What a core gets from beyond its own caches.
+_BYTES_PER_CYCLE = 8  # A core's bandwidth from beyond its own caches.
 _CYCLES_PER_TASK = 400
 
 
@@ -46,7 +46,7 @@ def cut(problem: Problem, tile: Tile, most_rows: int, threads: int) -> Blocks:
     def duration(split: tuple[int, int]) -> float:
         waves = math.ceil(problem.outers * split[0] * split[1] / threads)
         rows, columns = math.ceil(tiles / split[0]) * tile.rows, math.ceil(panels / split[1]) * tile.columns
-        is_fine = waves > 4  # Then a thread's blocks average out, and others steal what is left.
+        is_fine = waves > 4  # Many blocks to a thread average out, and idle threads steal the rest.
         return waves * problem._cycles(
             problem.rows / split[0] if is_fine else rows, problem.columns / split[1] if is_fine else columns
         )

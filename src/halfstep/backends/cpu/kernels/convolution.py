@@ -1,4 +1,4 @@
-"""Plans convolutions and linear layers for the gemm kernel: the packing of weights, and the kernel's tables."""
+"""Convolutions and linear layers as launches of the GEMM kernel: the packing of weights, and the kernel's tables."""
 
 import math
 from collections.abc import Callable
@@ -11,16 +11,15 @@ import numpy as np
 from halfstep.backends.cpu.isa import Isa, level2_bytes
 from halfstep.backends.cpu.kernels.amx import TileProduct
 from halfstep.backends.cpu.kernels.blocking import Problem, cut
-from halfstep.backends.cpu.kernels.choices import unroll_for
 from halfstep.backends.cpu.kernels.epilogue import Epilogue, bind
 from halfstep.backends.cpu.kernels.folded import FoldedProduct
 from halfstep.backends.cpu.kernels.gemm import Gemm
+from halfstep.backends.cpu.kernels.instruction_choice import unroll_for
 from halfstep.backends.cpu.kernels.microkernel import Product, staged_pitch
-from halfstep.backends.cpu.kernels.planner import Planner
 from halfstep.backends.cpu.kernels.tactics import Tactic, tactics_of
 from halfstep.backends.cpu.kernels.window import halo_of, tap_offsets, window_origins
-from halfstep.backends.cpu.kernels.winograd import plan as winograd
-from halfstep.backends.cpu.launch import Argument, Launch, Machine, offsets_along, round_up
+from halfstep.backends.cpu.kernels.winograd import launches as winograd
+from halfstep.backends.cpu.launch import Argument, KernelGenerator, Launch, Machine, offsets_along, round_up
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided, merged_axes
 from halfstep.ir.graph import Shape
@@ -28,7 +27,7 @@ from halfstep.layers.kinds import Convolution, Layer, MatMul
 from halfstep.layers.tensor import F32, I32
 
 _PREFETCH_ROWS = 16
-_MOST_ROW_POINTERS = 6  # More than this leave the loop short of integer registers.
+_MOST_ROW_POINTERS = 6  # Beyond this count, the GEMM loop runs short of integer registers.
 _LEVEL1_BLOCK_BYTES = 20 << 10
 
 
@@ -127,7 +126,9 @@ def _launch(placed: PlacedLayer, operands: _Operands, tactic: Tactic, machine: M
     elif slice_length:
         arguments["starts"] = np.zeros(packed.size // k, product.sums)
     epilogue = Epilogue.bound(placed, operands.arrange, outer_axes, arguments)
-    if columns > tile.columns:  # Then a panel writes scattered lines, which the processor does not fetch ahead.
+    if (
+        columns > tile.columns
+    ):  # In this case a panel writes scattered cache lines, which the processor does not fetch ahead.
         epilogue = epilogue.prefetching(max(tile.rows, _PREFETCH_ROWS), arguments)
     steps = (k if is_staged else slice_length or run) // product.depth
     unroll = unroll_for(steps, product, tile, machine.isa)
@@ -213,7 +214,7 @@ def _convolution_tactics(layer: Layer, isa: Isa) -> list[str]:
     return [*tactics_of(layer, isa), *winograd.tactics(layer, isa)]
 
 
-PLANNER = Planner(_convolution_needs, _convolution_tactics, _launch_convolution, winograd.granule)
-LINEAR_PLANNER = Planner(
+GENERATOR = KernelGenerator(_convolution_needs, _convolution_tactics, _launch_convolution, winograd.granule)
+LINEAR_GENERATOR = KernelGenerator(
     lambda layer: Needs(-1, (Need(-1), None)), lambda layer, isa: list(tactics_of(layer, isa)), _launch_linear
 )

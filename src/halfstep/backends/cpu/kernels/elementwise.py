@@ -15,8 +15,7 @@ import numpy as np
 from halfstep.backends.cpu.codegen.code import Pointer, Span, Value, joined
 from halfstep.backends.cpu.codegen.formulas import Rendering
 from halfstep.backends.cpu.kernels.epilogue import formula_cycles
-from halfstep.backends.cpu.kernels.planner import Planner, only_tactic
-from halfstep.backends.cpu.launch import Argument, KernelCode, Launch, Machine, offsets
+from halfstep.backends.cpu.launch import Argument, KernelCode, KernelGenerator, Launch, Machine, offsets, only_tactic
 from halfstep.backends.layout import Needs, PlacedLayer
 from halfstep.backends.strided import Strided, merged_axes
 from halfstep.layers.formula import Formula
@@ -190,4 +189,4 @@ def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
     return Launch(kernel, arguments, machine.tasks_for(total, cycles), cycles)
 
 
-PLANNER = Planner(lambda layer: Needs(None, ()), only_tactic("map"), _launch)
+GENERATOR = KernelGenerator(lambda layer: Needs(None, ()), only_tactic("map"), _launch)

@@ -1,4 +1,4 @@
-"""A product of floats for layers with few columns."""
+"""A float GEMM microkernel for layers with few columns."""
 
 import math
 from dataclasses import dataclass

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from halfstep.backends.cpu.codegen.convert import convert
 from halfstep.backends.cpu.kernels.epilogue import Access, Epilogue, bind
-from halfstep.backends.cpu.kernels.planner import Planner, only_tactic
-from halfstep.backends.cpu.launch import Argument, KernelCode, Launch, Machine
+from halfstep.backends.cpu.launch import Argument, KernelCode, KernelGenerator, Launch, Machine, only_tactic
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import allocate
 from halfstep.layers.kinds import Gather
@@ -58,4 +57,4 @@ def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
     return Launch(kernel, arguments, machine.tasks_for(rows, cycles), cycles)
 
 
-PLANNER = Planner(lambda layer: Needs(-1, (Need(-1), Need())), only_tactic("gather"), _launch)
+GENERATOR = KernelGenerator(lambda layer: Needs(-1, (Need(-1), Need())), only_tactic("gather"), _launch)

@@ -1,4 +1,4 @@
-"""The product of activations and packed weights, which serves every convolution and linear layer.
+"""The GEMM of activations and packed weights, which serves every convolution and linear layer.
 
 A row of A is one output pixel: a table gives its first tap, and another the offset of each further tap. A task takes
 a block of rows against a range of panels. Each tile's sums pass through the stack to the epilogue, so that its code

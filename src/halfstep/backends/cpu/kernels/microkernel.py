@@ -1,4 +1,4 @@
-"""The innermost loop of every matrix product, and the small part of it that differs between instruction sets.
+"""The innermost loop of every GEMM, and the small part of it that differs between instruction sets.
 
 A tile is MR rows of A against a panel of NR columns of B. A panel is packed [K / depth][NR][depth], where depth is
 how many products one instruction adds into a lane.

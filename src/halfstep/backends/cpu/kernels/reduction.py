@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from halfstep.backends.cpu.codegen.code import Pointer, Span, Value, Variable
 from halfstep.backends.cpu.codegen.formulas import COMBINERS, IDENTITIES, Rendering
 from halfstep.backends.cpu.kernels.epilogue import Access, Epilogue, bind, formula_cycles
-from halfstep.backends.cpu.kernels.planner import Planner, only_tactic
-from halfstep.backends.cpu.launch import Argument, KernelCode, Launch, Machine
+from halfstep.backends.cpu.launch import Argument, KernelCode, KernelGenerator, Launch, Machine, only_tactic
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided
 from halfstep.layers.formula import Formula
@@ -105,4 +104,4 @@ def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
     return Launch(kernel, arguments, machine.tasks_for(units, cycles), cycles)
 
 
-PLANNER = Planner(lambda layer: Needs(None, (Need(),) * len(layer.inputs)), only_tactic("reduce"), _launch)
+GENERATOR = KernelGenerator(lambda layer: Needs(None, (Need(),) * len(layer.inputs)), only_tactic("reduce"), _launch)

@@ -9,8 +9,7 @@ import numpy as np
 from halfstep.backends.cpu.codegen.code import Pointer, Span, Value
 from halfstep.backends.cpu.codegen.convert import convert
 from halfstep.backends.cpu.kernels.epilogue import Epilogue
-from halfstep.backends.cpu.kernels.planner import Planner, only_tactic
-from halfstep.backends.cpu.launch import Argument, KernelCode, Launch, Machine
+from halfstep.backends.cpu.launch import Argument, KernelCode, KernelGenerator, Launch, Machine, only_tactic
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.layers.kinds import Layer, Resample
 from halfstep.layers.tensor import F32, I64
@@ -105,4 +104,4 @@ def _needs(layer: Layer) -> Needs:
     return Needs(axis, (Need(axis), *[None] * (len(layer.inputs) - 1)))
 
 
-PLANNER = Planner(_needs, only_tactic("resample"), _launch)
+GENERATOR = KernelGenerator(_needs, only_tactic("resample"), _launch)

@@ -14,9 +14,8 @@ from halfstep.backends.cpu.codegen.code import CACHE_LINE, Code, Pointer, Span, 
 from halfstep.backends.cpu.codegen.formulas import IDENTITIES, Rendering
 from halfstep.backends.cpu.kernels import elementwise
 from halfstep.backends.cpu.kernels.epilogue import Epilogue
-from halfstep.backends.cpu.kernels.planner import Planner, only_tactic
 from halfstep.backends.cpu.kernels.row_forms import varying_steps, with_early_extremes, written_out
-from halfstep.backends.cpu.launch import Argument, KernelCode, Launch, Machine, round_up
+from halfstep.backends.cpu.launch import Argument, KernelCode, KernelGenerator, Launch, Machine, only_tactic, round_up
 from halfstep.backends.layout import Needs, PlacedLayer
 from halfstep.layers.expression import ROW_OPS
 from halfstep.layers.formula import Formula
@@ -163,7 +162,7 @@ def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
     *leading, length = placed.layer.shape
     rows, lanes = math.prod(leading), machine.isa.lanes
     if length <= _SHORTEST and rows >= lanes:
-        return elementwise.PLANNER.launch(written_out(placed), tactic, machine)
+        return elementwise.GENERATOR.launch(written_out(placed), tactic, machine)
     arguments: dict[str, Argument] = {"rows": rows, "length": length}
     epilogue = Epilogue.bound(placed, lambda place: place, 0, arguments)
     kernel = Rows(epilogue, 4 if length <= 4 else (4 if length % (4 * lanes) == 0 else 2) * lanes)
@@ -171,4 +170,4 @@ def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
     return Launch(kernel, arguments, machine.tasks_for(rows, cycles), cycles, kernel.passes.scratch_bytes(length))
 
 
-PLANNER = Planner(lambda layer: Needs(-1, ()), only_tactic("rows"), _launch)
+GENERATOR = KernelGenerator(lambda layer: Needs(-1, ()), only_tactic("rows"), _launch)

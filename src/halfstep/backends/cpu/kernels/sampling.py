@@ -11,8 +11,16 @@ import numpy as np
 from halfstep.backends.cpu.codegen.code import Pointer, Span, Value, Variable
 from halfstep.backends.cpu.codegen.convert import convert
 from halfstep.backends.cpu.kernels.epilogue import Access, Epilogue, bind
-from halfstep.backends.cpu.kernels.planner import Planner, only_tactic
-from halfstep.backends.cpu.launch import Argument, KernelCode, Launch, Machine, channels_last, offsets_along
+from halfstep.backends.cpu.launch import (
+    Argument,
+    KernelCode,
+    KernelGenerator,
+    Launch,
+    Machine,
+    channels_last,
+    offsets_along,
+    only_tactic,
+)
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided
 from halfstep.layers.kinds import DeformableAttention, GridSample
@@ -176,8 +184,10 @@ def _launch_deformable(placed: PlacedLayer, tactic: str, machine: Machine) -> La
     return Launch(kernel, arguments, machine.tasks_for(count * heads * queries, cycles), cycles)
 
 
-GRID_PLANNER = Planner(lambda layer: Needs(-3, (Need(-3), Need(-1))), only_tactic("grid_sample"), _launch_grid)
-DEFORMABLE_PLANNER = Planner(
+GRID_GENERATOR = KernelGenerator(
+    lambda layer: Needs(-3, (Need(-3), Need(-1))), only_tactic("grid_sample"), _launch_grid
+)
+DEFORMABLE_GENERATOR = KernelGenerator(
     lambda layer: Needs(-1, (Need(-1), Need(dense=True), Need(dense=True))),
     only_tactic("deformable"),
     _launch_deformable,

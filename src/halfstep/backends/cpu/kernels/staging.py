@@ -1,4 +1,4 @@
-"""Copies the operands of a product into scratch memory, in the type and layout that it reads."""
+"""Copies the operands of a GEMM into scratch memory, in the type and layout that it reads."""
 
 import math
 from collections.abc import Callable

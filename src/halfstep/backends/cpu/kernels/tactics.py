@@ -1,4 +1,4 @@
-"""The ways that the gemm kernel can run a convolution or a linear layer, the likeliest to be fastest first."""
+"""The ways that the GEMM kernel can run a convolution or a linear layer, the likeliest to be fastest first."""
 
 import math
 from dataclasses import replace
@@ -9,8 +9,8 @@ import numpy as np
 
 from halfstep.backends.cpu.isa import Isa, level2_bytes
 from halfstep.backends.cpu.kernels.amx import TileProduct
-from halfstep.backends.cpu.kernels.choices import products_for
 from halfstep.backends.cpu.kernels.folded import FoldedProduct, folded_for
+from halfstep.backends.cpu.kernels.instruction_choice import products_for
 from halfstep.backends.cpu.kernels.microkernel import Product, Tile
 from halfstep.backends.cpu.launch import round_up
 from halfstep.ir.graph import Shape
@@ -18,7 +18,7 @@ from halfstep.layers.kinds import Convolution, Layer
 from halfstep.layers.tensor import BYTES, F32
 
 _TILES_TRIED = 4
-_LONGEST_UNEVEN_RUN = 20  # Such a run is unrolled whole.
+_LONGEST_UNEVEN_RUN = 20  # A run of K this short is unrolled whole.
 _DEEPEST_WIDE_TILE = 640  # Past this K, 64 columns of weights crowd AMX's rows out of the first-level cache.
 _SLICES = range(768, 255, -64)
 _SHORTEST_SLICED = 1024

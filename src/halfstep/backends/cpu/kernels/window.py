@@ -14,13 +14,13 @@ from halfstep.backends.cpu.codegen.code import Pointer, Span, Value, Variable
 from halfstep.backends.cpu.codegen.convert import convert
 from halfstep.backends.cpu.codegen.formulas import maximum
 from halfstep.backends.cpu.isa import Isa
-from halfstep.backends.cpu.kernels.choices import products_for
 from halfstep.backends.cpu.kernels.epilogue import Epilogue
+from halfstep.backends.cpu.kernels.instruction_choice import products_for
 from halfstep.backends.cpu.kernels.microkernel import FLOAT, VNNI, Product
-from halfstep.backends.cpu.kernels.planner import Planner
 from halfstep.backends.cpu.launch import (
     Argument,
     KernelCode,
+    KernelGenerator,
     Launch,
     Machine,
     channels_last,
@@ -233,4 +233,4 @@ def _tactics(layer: Layer, isa: Isa) -> list[str]:
     return [f"window_{VNNI.name}_{isa.name}" if _product(layer, isa) is VNNI else f"window_{isa.name}"]
 
 
-PLANNER = Planner(_needs, _tactics, _launch)
+GENERATOR = KernelGenerator(_needs, _tactics, _launch)

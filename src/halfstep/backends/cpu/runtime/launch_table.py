@@ -17,7 +17,7 @@ from halfstep.layers.tensor import I64
 _CYCLES_PER_SLICE = 2e8  # Python sees Ctrl-C only between native calls.
 
 
-class Piece(NamedTuple):
+class TaskRange(NamedTuple):
     """Some of a launch's tasks. `owner` is the index of its layer."""
 
     owner: int
@@ -26,7 +26,7 @@ class Piece(NamedTuple):
     threads: int
 
 
-class Call(NamedTuple):
+class NativeCall(NamedTuple):
     """One native call: where its words start, and the layer of each of its steps."""
 
     start: int
@@ -34,7 +34,7 @@ class Call(NamedTuple):
     is_parallel: bool
 
 
-class Image:
+class LaunchTable:
     """Addresses in the arena stand as offsets until `relocated` is given the arena."""
 
     def __init__(
@@ -50,12 +50,12 @@ class Image:
         self._flagged: dict[int, list[tuple[int, Kernel, tuple[str, ...]]]] = defaultdict(list)
         """By a layer's rank: where its kernels that go by the overflow flag are named, and their arguments."""
 
-    def add(self, pieces: Sequence[Piece]) -> Iterator[Call]:
-        group: list[Piece] = []
+    def add(self, task_ranges: Sequence[TaskRange]) -> Iterator[NativeCall]:
+        group: list[TaskRange] = []
         cycles = 0.0
-        for piece in (part for each in pieces for part in _bounded(each)):
-            group.append(piece)
-            cycles += _cycles(piece)
+        for task_range in (short for each in task_ranges for short in _bounded(each)):
+            group.append(task_range)
+            cycles += _cycles(task_range)
             if cycles >= _CYCLES_PER_SLICE:
                 yield self._add_call(group)
                 group, cycles = [], 0.0
@@ -74,16 +74,20 @@ class Image:
                 kernel, [BY_VALUES if each == BY_FLAG else each for each in names], self._isa
             )
 
-    def _add_call(self, pieces: list[Piece]) -> Call:
+    def _add_call(self, task_ranges: list[TaskRange]) -> NativeCall:
         start = len(self._words)
         self._in_arena.append(start + Slice.SCRATCH)
-        self._words += [len(Slice), len(pieces), *self._scratch, 0] + [0] * len(Step) * len(pieces)
-        for index, (_, launch, tasks, threads) in enumerate(pieces):
+        self._words += [len(Slice), len(task_ranges), *self._scratch, 0] + [0] * len(Step) * len(task_ranges)
+        for index, (_, launch, tasks, threads) in enumerate(task_ranges):
             step = start + len(Slice) + index * len(Step)
             kernel = self._kernel(launch, step + Step.KERNEL)
             self._words[step : step + len(Step)] = kernel, len(self._words) - step, tasks.start, tasks.stop, threads
             self._add_block(list(launch.all_arguments.values()))
-        return Call(start, [piece.owner for piece in pieces], any(piece.threads > 1 for piece in pieces))
+        return NativeCall(
+            start,
+            [task_range.owner for task_range in task_ranges],
+            any(task_range.threads > 1 for task_range in task_ranges),
+        )
 
     def _add_block(self, arguments: list[Argument]) -> None:
         start = len(self._words)
@@ -115,19 +119,21 @@ class Image:
         return kernel_address(launch.kernel, names, self._isa)
 
     def _address(self, array: np.ndarray) -> int:
-        """The array is kept alive for as long as the image is."""
+        """The array is kept alive for as long as the table is."""
         if id(array) not in self._arrays:
             assert array.flags.c_contiguous
             self._arrays[id(array)] = array, array.ctypes.data
         return self._arrays[id(array)][1]
 
 
-def _cycles(piece: Piece) -> float:
-    return piece.launch.cycles * len(piece.tasks) / piece.launch.tasks / piece.threads
+def _cycles(task_range: TaskRange) -> float:
+    return task_range.launch.cycles * len(task_range.tasks) / task_range.launch.tasks / task_range.threads
 
 
-def _bounded(piece: Piece) -> list[Piece]:
-    """A long launch in parts that each fit a slice."""
-    count = len(piece.tasks)
-    step = piece.threads * max(1, int(count / piece.threads * _CYCLES_PER_SLICE / max(_cycles(piece), 1)))
-    return [piece._replace(tasks=piece.tasks[start : start + step]) for start in range(0, count, step)]
+def _bounded(task_range: TaskRange) -> list[TaskRange]:
+    """A long launch in ranges that each fit one native call."""
+    count = len(task_range.tasks)
+    step = task_range.threads * max(
+        1, int(count / task_range.threads * _CYCLES_PER_SLICE / max(_cycles(task_range), 1))
+    )
+    return [task_range._replace(tasks=task_range.tasks[start : start + step]) for start in range(0, count, step)]

@@ -8,13 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from halfstep.backends.cpu.launch import round_up
-from halfstep.backends.cpu.schedule.layer_slices import ROWS, WINDOWED, part_of
+from halfstep.backends.cpu.schedule.layer_slices import ROWS, WINDOWED, slice_of
 from halfstep.backends.layout import PlacedLayer
 from halfstep.backends.strided import Buffer, Strided
 
 
 class Link(NamedTuple):
-    """A layer's part for the first sample. Its results are computed in multiples of `granule` rows."""
+    """A layer's slice for the first sample. Its results are computed in multiples of `granule` rows."""
 
     sample: PlacedLayer
     granule: int = 1
@@ -30,12 +30,12 @@ class Chain(NamedTuple):
 def backwards(
     links: Sequence[Link | None], end: int, band: int, bands: int, lives: Mapping[Buffer, range]
 ) -> Iterator[tuple[int, PlacedLayer | None]]:
-    """Each layer's part in a band, from the one before `end` back. None is for one that has nothing to do in it."""
+    """Each layer's slice in a band, from the one before `end` back. None is for one that has nothing to do in it."""
     wanted: dict[Buffer, range] = {}
     for index in range(end - 1, -1, -1):
-        link, part = links[index], None
+        link, sliced = links[index], None
         if link and bands == 1:
-            part = link.sample
+            sliced = link.sample
         elif link:
             height = link.sample.layer.shape[ROWS]
             rows = range(0)
@@ -45,10 +45,10 @@ def backwards(
                 rows = _hull(rows, _rows_within(place, wanted.get(place.buffer, range(0))))
             if rows:
                 whole = range(rows.start - rows.start % link.granule, min(round_up(rows.stop, link.granule), height))
-                part = part_of(link.sample, ROWS, whole)
-                for place in filter(None, part.inputs + part.operands):
+                sliced = slice_of(link.sample, ROWS, whole)
+                for place in filter(None, sliced.inputs + sliced.operands):
                     wanted[place.buffer] = _hull(wanted.get(place.buffer, range(0)), extent(place))
-        yield index, part
+        yield index, sliced
 
 
 def extent(place: Strided) -> range:
@@ -58,11 +58,11 @@ def extent(place: Strided) -> range:
     return range(place.offset + backward, place.offset + sum(reaches) - backward + 1)
 
 
-def touched(parts: Sequence[PlacedLayer]) -> dict[Buffer, range]:
-    """The offsets that the parts use in each buffer, with what their windows read of its halo."""
+def touched(slices: Sequence[PlacedLayer]) -> dict[Buffer, range]:
+    """The offsets that the slices use in each buffer, with what their windows read of its halo."""
     found: dict[Buffer, range] = {}
-    for part in parts:
-        core, places = part.layer.core, part.places
+    for sliced in slices:
+        core, places = sliced.layer.core, sliced.places
         if isinstance(core, WINDOWED) and (x := places[0]).halo:
             sides = zip(((0, 0), (0, 0), *core.window.pads), x.halo.pads, strict=True)
             pads = [tuple(min(max(pad, 0), most) for pad, most in zip(*side, strict=True)) for side in sides]

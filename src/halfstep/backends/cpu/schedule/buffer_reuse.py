@@ -46,12 +46,12 @@ def _merged(first: PlacedLayer, second: PlacedLayer) -> PlacedLayer:
 
 
 def overwritable(network: PlacedNetwork, layers: Sequence[PlacedLayer], able: Collection[int]) -> dict[Buffer, Buffer]:
-    """The buffers that can take the place of another: a product's result, that of the residual that it adds.
+    """The buffers that can take the place of another: a GEMM's result, that of the residual that it adds.
 
     The layers at the indices `able` compute each element once, and read its operands before they store it.
     A buffer with a halo, such as a concatenation's, takes no place: filling the halo would spoil the residual.
     """
-    ends = {place.buffer for place in (*network.inputs, *network.outputs.values()) if place}
+    ends = {place.buffer for place in network.ends}
     barred = ends | {place.buffer for place in network.haloed}
     first_use = {place.buffer: each for each in reversed(layers) for place in each.places}
     last_use = {place.buffer: each for each in layers for place in each.places}

@@ -14,9 +14,9 @@ from halfstep.ir.graph import Shape
 from halfstep.layers.kinds import Concat
 
 _CYCLES_PER_MISSED_BYTE = 0.1
-_CACHE_SHARE = 0.4  # Of the second level. Tensors start to miss it beyond this, and a band's take a little less.
+_CACHE_SHARE = 0.4  # The share of L2 beyond which tensors start to miss it. A band's get a little less.
 _BAND_SHARE = 0.3
-_CYCLES_PER_WEIGHT_BYTE = 0.25, 0.04  # When nothing hides their fetch, and when the multiplying does.
+_CYCLES_PER_WEIGHT_BYTE = 0.25, 0.04  # With the fetch of weights exposed, and hidden behind the multiplying.
 _CYCLES_PER_LAUNCH = 400
 _SPARE_PIXELS = 4
 _CYCLES_PER_BARRIER = 2000
@@ -40,13 +40,13 @@ def is_worth_planning(layers: Sequence[PlacedLayer], threads: int) -> bool:
 
 
 def choose_chains(candidates: Sequence[Candidate], lives: Mapping[Buffer, range], machine: Machine) -> list[Chain]:
-    planner = _Planner(candidates, lives, machine)
+    costs = _CostModel(candidates, lives, machine)
     best: list[tuple[float, tuple[Chain, ...]]] = [(0, ())]
     for end in range(1, len(candidates) + 1):
         options = [
             (best[chain.layers.start][0] + gain, (*best[chain.layers.start][1], chain))
-            for bands in planner.band_counts(end)
-            for chain, gain in planner.gains(end, bands)
+            for bands in costs.band_counts(end)
+            for chain, gain in costs.gains(end, bands)
         ]
         best.append(max(best[-1], *options, key=lambda option: option[0]) if options else best[-1])
     return list(best[-1][1])
@@ -63,11 +63,11 @@ def _bytes(placed: PlacedLayer) -> int:
 
 
 def _spill(size: float, beside: float = 0) -> float:
-    """The cycles lost to misses in passing once over so many bytes, while others hold part of the cache."""
+    """The cycles lost to misses in passing once over so many bytes, while others hold sliced of the cache."""
     return size * _CYCLES_PER_MISSED_BYTE * min(max((size + beside) / level2_bytes() - _CACHE_SHARE, 0), 1)
 
 
-class _Planner:
+class _CostModel:
     """All figures are cycles, summed over the threads."""
 
     def __init__(self, candidates: Sequence[Candidate], lives: Mapping[Buffer, range], machine: Machine) -> None:
@@ -102,7 +102,7 @@ class _Planner:
         crossing: dict[Buffer, int] = {}
         unevenness = round_up(tasks, threads) / tasks
         apart = together = refetching = weights = band_bytes = 0.0
-        parts = backwards(self._links, end, bands // 2, bands, self._lives)
+        slices = backwards(self._links, end, bands // 2, bands, self._lives)
         for index in range(end - 1, max(end - _LONGEST[bands == 1], 0) - 1, -1):
             placed, link, cycles = self._candidates[index]
             if not isinstance(placed.layer.core, Concat):
@@ -110,10 +110,10 @@ class _Planner:
                     return
                 if bands > 1 and not (has_rows(placed) and placed.layer.shape[ROWS] >= bands):
                     return
-            _, part = next(parts)
-            if part is None:
+            _, sliced = next(slices)
+            if sliced is None:
                 continue
-            share = math.prod(part.layer.shape) / math.prod(placed.layer.shape)
+            share = math.prod(sliced.layer.shape) / math.prod(placed.layer.shape)
             workers = self._machine.workers_for(cycles)
             apart += (
                 cycles * threads / workers + self._sharing(self._sizes[index]) * (workers > 1) + self._spills[index]

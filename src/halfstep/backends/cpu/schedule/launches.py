@@ -8,7 +8,7 @@ import numpy as np
 
 from halfstep.backends.cpu.codegen.code import CACHE_LINE
 from halfstep.backends.cpu.kernels import chain as chain_kernel
-from halfstep.backends.cpu.kernels import planner_of
+from halfstep.backends.cpu.kernels import generator_of
 from halfstep.backends.cpu.kernels.fill import fill_halo
 from halfstep.backends.cpu.launch import SLACK, Argument, Launch, Machine
 from halfstep.backends.cpu.overflow import BY_FLAG, BY_VALUES, WORD, has_overflow_flag
@@ -23,8 +23,8 @@ from halfstep.layers.tensor import I64
 from halfstep.lowering.overflow import is_watched
 
 
-class Work(NamedTuple):
-    """What some neighbouring layers do, and the buffers of the arena that they use."""
+class LaunchGroup(NamedTuple):
+    """The launches of one layer or of a chain, and the buffers of the arena that they use."""
 
     layers: range
     launches: list[Launch]
@@ -33,19 +33,19 @@ class Work(NamedTuple):
     """A chain's count of each layer's cycles."""
 
 
-def plan_works(
+def schedule_launches(
     network: PlacedNetwork,
     layers: Sequence[PlacedLayer],
     tactics: Sequence[str],
     machine: Machine,
     in_bands: bool,
     overflow: Strided,
-) -> list[Work]:
-    """`overflow` is the word in which kernels report one."""
-    return _Planner(network, layers, tactics, machine, overflow).works(in_bands)
+) -> list[LaunchGroup]:
+    """`overflow` is the word in which kernels report an FP16 overflow."""
+    return _Scheduler(network, layers, tactics, machine, overflow).groups(in_bands)
 
 
-class _Planner:
+class _Scheduler:
     def __init__(
         self,
         network: PlacedNetwork,
@@ -67,27 +67,27 @@ class _Planner:
         lasts = dict(uses) | {place.buffer: len(layers) for place in network.outputs.values() if place}
         self._lives = {buffer: range(firsts[buffer], lasts[buffer] + 1) for buffer, _ in uses}
 
-    def works(self, in_bands: bool) -> list[Work]:
+    def groups(self, in_bands: bool) -> list[LaunchGroup]:
         alone = [self._launches(index, each, self._machine) for index, each in enumerate(self._layers)]
         chains = {chain.layers.start: chain for chain in self._chains(alone)} if in_bands else {}
-        works: list[Work] = []
-        while (index := works[-1].layers.stop if works else 0) < len(alone):
+        groups: list[LaunchGroup] = []
+        while (index := groups[-1].layers.stop if groups else 0) < len(alone):
             if index in chains:
-                works.append(self._chained(chains[index]))
+                groups.append(self._chained(chains[index]))
             elif isinstance((layer := self._layers[index]).layer.core, Concat):
-                works.append(Work(range(index, index + 1), [], []))
+                groups.append(LaunchGroup(range(index, index + 1), [], []))
             else:
                 buffers = [place.buffer for place in layer.places]
-                works.append(Work(range(index, index + 1), self._fills(layer) + alone[index], buffers))
-        return works
+                groups.append(LaunchGroup(range(index, index + 1), self._fills(layer) + alone[index], buffers))
+        return groups
 
-    def _launches(self, index: int, part: PlacedLayer, machine: Machine) -> list[Launch]:
-        if isinstance(part.layer.core, Concat | Segment):
+    def _launches(self, index: int, placed: PlacedLayer, machine: Machine) -> list[Launch]:
+        if isinstance(placed.layer.core, Concat | Segment):
             return []
-        launch = planner_of(part.layer).launch(part, self._tactics[index], machine)
-        if is_watched(part.layer):
-            # An attention would set the flag whenever it scaled a mask's huge constant.
-            by_flag = has_overflow_flag(machine.isa) and not isinstance(part.layer.core, Attention)
+        launch = generator_of(placed.layer).launch(placed, self._tactics[index], machine)
+        if is_watched(placed.layer):
+            # An attention kernel would set the overflow flag whenever it scaled a mask's huge constant.
+            by_flag = has_overflow_flag(machine.isa) and not isinstance(placed.layer.core, Attention)
             rank = 2 * (len(self._layers) - index)
             watch: dict[str, Argument] = {WORD: self._overflow, BY_FLAG if by_flag else BY_VALUES: rank}
             launch = replace(launch, arguments=launch.arguments | watch)
@@ -102,7 +102,7 @@ class _Planner:
         if not is_worth_planning(self._layers, self._machine.threads):
             return []
         self._links = [
-            Link(sample_of(each), planner_of(each.layer).granule(each.layer, tactic, self._machine.isa))
+            Link(sample_of(each), generator_of(each.layer).granule(each.layer, tactic, self._machine.isa))
             if has_samples(each)
             else None
             for each, tactic in zip(self._layers, self._tactics, strict=True)
@@ -111,7 +111,7 @@ class _Planner:
         candidates = list(map(Candidate, self._layers, self._links, cycles))
         return choose_chains(candidates, self._lives, self._machine)
 
-    def _chained(self, chain: Chain) -> Work:
+    def _chained(self, chain: Chain) -> LaunchGroup:
         layers = [self._layers[index] for index in chain.layers if self._links[index]]
         buffers = dict.fromkeys(place.buffer for each in layers for place in each.places)
         own = {
@@ -124,28 +124,32 @@ class _Planner:
         strides = {buffer: stride for each in layers for buffer, stride in sample_strides(each)}
         ticks = np.zeros(1 + len(chain.layers), I64)
         launch = chain_kernel.launch(bands, layers[0].layer.shape[0], strides, ticks)
-        return Work(chain.layers, [*fills, launch], [buffer for buffer in buffers if buffer not in own], ticks)
+        return LaunchGroup(chain.layers, [*fills, launch], [buffer for buffer in buffers if buffer not in own], ticks)
 
     def _band(self, chain: Chain, band: int, own: Mapping[Buffer, Strided | None]) -> chain_kernel.Band:
         """`own` has the buffers that only the chain uses, each with its tensor if that has a halo."""
         found = backwards(self._links, chain.layers.stop, band, chain.bands, self._lives)
-        parts = {index: part for _, (index, part) in zip(chain.layers, found, strict=False) if part}
-        parts = dict(sorted(parts.items()))
+        slices = {index: placed for _, (index, placed) in zip(chain.layers, found, strict=False) if placed}
+        slices = dict(sorted(slices.items()))
         # A stretch starts on the cache line that it would in the whole buffer, so its pixels are as well aligned.
         stretches = {
             buffer: range(span.start - span.start % (CACHE_LINE // buffer.dtype.itemsize), span.stop)
-            for buffer, span in touched(list(parts.values())).items()
+            for buffer, span in touched(list(slices.values())).items()
             if buffer in own
         }
-        pieces = {buffer: Buffer(buffer.dtype, len(span)) for buffer, span in stretches.items()}
-        uses = [[pieces[place.buffer] for place in part.places if place.buffer in own] for part in parts.values()]
+        stand_ins = {buffer: Buffer(buffer.dtype, len(span)) for buffer, span in stretches.items()}
+        uses = [
+            [stand_ins[place.buffer] for place in placed.places if place.buffer in own] for placed in slices.values()
+        ]
         offsets, size = plan_arena(uses, CACHE_LINE, SLACK)
 
         one_thread, unfilled = replace(self._machine, threads=1), dict(own)
         launches = []
-        for index, part in parts.items():
-            haloed = (unfilled.pop(place.buffer, None) for place in part.places)
+        for index, placed in slices.items():
+            haloed = (unfilled.pop(place.buffer, None) for place in placed.places)
             fills = [fill_halo(place, one_thread, stretches[place.buffer]) for place in haloed if place]
-            launches += [(index - chain.layers.start, each) for each in fills + self._launches(index, part, one_thread)]
-        starts = {b: offsets[pieces[b]] - span.start * b.dtype.itemsize for b, span in stretches.items()}
+            launches += [
+                (index - chain.layers.start, each) for each in fills + self._launches(index, placed, one_thread)
+            ]
+        starts = {b: offsets[stand_ins[b]] - span.start * b.dtype.itemsize for b, span in stretches.items()}
         return chain_kernel.Band(launches, starts, size)

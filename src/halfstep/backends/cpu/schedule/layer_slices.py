@@ -1,4 +1,4 @@
-"""Parts of a placed layer: one sample, or some pixels or rows. A part is a smaller layer on the same memory."""
+"""Slices of a placed layer: one sample, or some pixels or rows. A slice is a smaller layer on the same memory."""
 
 from dataclasses import replace
 
@@ -32,7 +32,7 @@ def has_samples(placed: PlacedLayer) -> bool:
 
 
 def has_rows(placed: PlacedLayer) -> bool:
-    """Whether `part_of` can take it too."""
+    """Whether `slice_of` can take it too."""
     return len(placed.layer.shape) > ROWS and not isinstance(placed.layer.core, Reduction)
 
 
@@ -42,9 +42,9 @@ def sample_of(placed: PlacedLayer) -> PlacedLayer:
     if isinstance(core, Reduction):
         inputs = tuple(place and place.broadcast(core.extent) for place in inputs)
         core = replace(core, extent=(1, *core.extent[1:]))
-    part = _results_within(placed, 0, range(1))
+    sliced = _results_within(placed, 0, range(1))
     firsts = tuple(place and _within(place, 0, range(1)) for place in inputs)
-    return replace(part, layer=replace(part.layer, core=core), inputs=firsts)
+    return replace(sliced, layer=replace(sliced.layer, core=core), inputs=firsts)
 
 
 def sample_strides(placed: PlacedLayer) -> list[tuple[Buffer, int]]:
@@ -57,14 +57,14 @@ def sample_strides(placed: PlacedLayer) -> list[tuple[Buffer, int]]:
     return [(place.buffer, place.strides[0]) for place in places]
 
 
-def part_of(placed: PlacedLayer, axis: int, span: range) -> PlacedLayer:
+def slice_of(placed: PlacedLayer, axis: int, span: range) -> PlacedLayer:
     """The results in a range of a spatial axis. Its input is cut to what they read."""
     if len(span) == placed.layer.shape[axis] and not isinstance(placed.layer.core, WINDOWED):
         return placed
-    part = _results_within(placed, axis, span)
-    layer, core = part.layer, part.layer.core
+    sliced = _results_within(placed, axis, span)
+    layer, core = sliced.layer, sliced.layer.core
     if isinstance(core, Elementwise):
-        return part
+        return sliced
     x = placed.inputs[0]
     assert x is not None
     if isinstance(core, WINDOWED):
@@ -83,7 +83,7 @@ def part_of(placed: PlacedLayer, axis: int, span: range) -> PlacedLayer:
         layer = replace(layer, inputs=(*layer.inputs[:at], *tables, *layer.inputs[at + 2 :]))
     else:
         read = span
-    return replace(part, layer=layer, inputs=(_within(x, axis, read), *placed.inputs[1:]))
+    return replace(sliced, layer=layer, inputs=(_within(x, axis, read), *placed.inputs[1:]))
 
 
 def has_independent_rows(placed: PlacedLayer, axis: int) -> bool:
@@ -104,8 +104,8 @@ def rows_of(placed: PlacedLayer, axis: int, span: range) -> PlacedLayer:
     def cut(place: Strided) -> Strided:
         if -back > len(place.shape) or place.shape[back] == 1:
             return place
-        part = _within(place, len(place.shape) + back, span)
-        return part.with_axes(part.shape, part.strides)
+        sliced = _within(place, len(place.shape) + back, span)
+        return sliced.with_axes(sliced.shape, sliced.strides)
 
     inputs = tuple(place if index in whole else place and cut(place) for index, place in enumerate(placed.inputs))
     return replace(_results_within(placed, axis, span), inputs=inputs)
@@ -125,8 +125,8 @@ def _results_within(placed: PlacedLayer, axis: int, span: range) -> PlacedLayer:
     layer = placed.layer
 
     def cut(place: Strided) -> Strided:
-        part = _within(place.broadcast(layer.shape), axis, span)
-        return part.with_axes(part.shape, part.strides)
+        sliced = _within(place.broadcast(layer.shape), axis, span)
+        return sliced.with_axes(sliced.shape, sliced.strides)
 
     operands, outputs = tuple(map(cut, placed.operands)), tuple(place and cut(place) for place in placed.outputs)
     return PlacedLayer(replace(layer, shape=_resized(layer.shape, axis, len(span))), placed.inputs, operands, outputs)

@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from halfstep.backends.cpu.schedule.layer_slices import ROWS, WINDOWED, has_independent_rows, part_of, rows_of
+from halfstep.backends.cpu.schedule.layer_slices import ROWS, WINDOWED, has_independent_rows, rows_of, slice_of
 from halfstep.backends.layout import PlacedLayer, PlacedNetwork
 from halfstep.backends.strided import Buffer, Strided
 
@@ -24,14 +24,14 @@ def _without_unread_edges(layers: Sequence[PlacedLayer], ends: list[Strided]) ->
     def trim(placed: PlacedLayer) -> PlacedLayer:
         if not isinstance(placed.layer.core, WINDOWED) or len(placed.outputs) > 1:
             return placed
-        (result,), part = placed.outputs, placed
+        (result,), sliced = placed.outputs, placed
         if result is None or result not in readers or uses[result.buffer] > 2:
             return placed
         for axis in range(ROWS, len(result.shape)):
-            read = part_of(readers[result], axis, range(readers[result].layer.shape[axis])).inputs[0]
+            read = slice_of(readers[result], axis, range(readers[result].layer.shape[axis])).inputs[0]
             assert read is not None
-            part = part_of(part, axis, range(read.shape[axis]))
-        return part if math.prod(part.layer.shape) < _WORTH_TRIMMING * math.prod(result.shape) else placed
+            sliced = slice_of(sliced, axis, range(read.shape[axis]))
+        return sliced if math.prod(sliced.layer.shape) < _WORTH_TRIMMING * math.prod(result.shape) else placed
 
     return [trim(placed) for placed in layers]
 
@@ -41,7 +41,7 @@ def _without_unread_rows(layers: Sequence[PlacedLayer], ends: list[Strided]) -> 
     reads: dict[Buffer, list[Strided]] = defaultdict(list)
     for place in ends:
         reads[place.buffer].append(place)
-    parts = []
+    slices = []
     for placed in reversed(layers):
         for axis, size in enumerate(placed.layer.shape):
             if size > 1 and all(placed.outputs) and has_independent_rows(placed, axis):
@@ -49,10 +49,10 @@ def _without_unread_rows(layers: Sequence[PlacedLayer], ends: list[Strided]) -> 
                 span = _hull(_positions(place, axis, reads[place.buffer]) for place in results)
                 if 0 < len(span) < _WORTH_TRIMMING * size:
                     placed = rows_of(placed, axis, span)
-        parts.append(placed)
+        slices.append(placed)
         for place in filter(None, placed.inputs + placed.operands):
             reads[place.buffer].append(place)
-    return parts[::-1]
+    return slices[::-1]
 
 
 def _positions(result: Strided, axis: int, reads: list[Strided]) -> range:

@@ -1,4 +1,4 @@
-"""The kernel for bytes. Its matrices are whole numbers, so its sums are the very sums of the definition.
+"""The Winograd kernel for bytes. Its matrices are whole numbers, so its sums are the very sums of the definition.
 
 Patches and filters fit 16 bits once transformed. Their sums wrap around in 32, which does no harm: the result is a
 known multiple of the true sum, modulo 2**32. An odd factor of that multiple has an inverse, and its factors of two

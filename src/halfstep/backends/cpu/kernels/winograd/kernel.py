@@ -1,4 +1,4 @@
-"""The kernel whose filters are transformed ahead of time."""
+"""The Winograd kernel whose filters are transformed ahead of time."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

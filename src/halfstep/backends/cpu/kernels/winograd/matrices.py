@@ -1,4 +1,4 @@
-"""The transforms, and how to apply them to vectors."""
+"""Winograd's transforms, and how to apply them to vectors."""
 
 import math
 from collections.abc import Sequence

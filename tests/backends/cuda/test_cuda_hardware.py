@@ -1,4 +1,4 @@
-"""What only a real card can show: the caller's tensors and streams, and real models."""
+"""What only a real GPU can show: the caller's tensors and streams, and real models."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor

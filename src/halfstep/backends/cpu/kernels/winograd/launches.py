@@ -1,4 +1,4 @@
-"""Which layers it suits, the packing of their filters, and the kernel's tables."""
+"""Which layers Winograd's convolution suits, the packing of their filters, and the kernel's tables."""
 
 import itertools
 from collections.abc import Callable
@@ -10,8 +10,8 @@ import numpy as np
 from halfstep.backends.cpu.codegen.code import CACHE_LINE
 from halfstep.backends.cpu.isa import Isa, level2_bytes
 from halfstep.backends.cpu.kernels.blocking import Problem, cut
-from halfstep.backends.cpu.kernels.choices import products_for, unroll_for
 from halfstep.backends.cpu.kernels.epilogue import Epilogue
+from halfstep.backends.cpu.kernels.instruction_choice import products_for, unroll_for
 from halfstep.backends.cpu.kernels.microkernel import FLOAT, PAIRS, VNNI, WORDS, Product, Tile
 from halfstep.backends.cpu.kernels.winograd import exact
 from halfstep.backends.cpu.kernels.winograd.kernel import Winograd, patch_pitch
@@ -25,10 +25,10 @@ from halfstep.ir.graph import Shape
 from halfstep.layers.kinds import Convolution, Layer
 from halfstep.layers.tensor import F32, I32
 
-_FEWEST_CHANNELS = 8  # With fewer, the transforms cost more than the products that they save.
+_FEWEST_CHANNELS = 8  # With fewer channels, the transforms cost more than the multiplies that they save.
 _FEWEST_BYTE_CHANNELS = 16
 _FEWEST_LEAN_FILTERS = 128 * 128
-_MOST_FILTERS_BESIDE_VNNI = 256 * 256  # More take longer to fetch, at eight times their size, than they save.
+_MOST_FILTERS_BESIDE_VNNI = 256 * 256  # More weights take longer to fetch, at eight times their size, than they save.
 _GROUPS_PACKED_AT_ONCE = 32
 _MOST_ROWS = 10  # The kernel has a loop for each height up to its tile's.
 

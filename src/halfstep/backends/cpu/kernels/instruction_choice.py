@@ -1,4 +1,4 @@
-"""Which products suit two types on an instruction set, and how far to unroll them."""
+"""Which multiply-add instructions suit two types on an instruction set, and how far to unroll their loop."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from halfstep.backends.cpu.kernels.folded import FoldedProduct
 from halfstep.backends.cpu.kernels.microkernel import BFLOAT, FLOAT, HALF, NEON_DOT, PAIRS, VNNI, Product, Tile
 from halfstep.layers.tensor import BF16, BYTES, F16, I8
 
-_MOST_UNROLLED = 128  # Multiplies. A run with no more needs no loop.
+_MOST_UNROLLED = 128  # A run of K with no more multiplies than this is unrolled whole.
 
 
 def products_for(left: np.dtype, right: np.dtype, isa: Isa) -> list[Product]:

@@ -1,0 +1,202 @@
+"""One call on a GPU: it moves arrays between the caller and the arena, launches graphs and reads their reports."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from halfstep.backends.cuda import tensors
+from halfstep.backends.cuda.arena import CudaArena
+from halfstep.backends.cuda.binding import Binding, Calls
+from halfstep.backends.cuda.driver import Stream
+from halfstep.backends.cuda.graph import KernelCall
+from halfstep.backends.cuda.overflow import REPORT, Overflows, Report
+from halfstep.backends.executor import Call, Held, deliver, index_error
+from halfstep.backends.overflow import is_overflow_ignored, overflow_error
+from halfstep.backends.strided import Buffer, Strided
+from halfstep.layers.kinds import Layer
+from halfstep.layers.tensor import Tensor
+
+_KERNEL_ALIGNMENT = 16
+_VERDICT_ALONE = -1  # The key of a graph that has nothing else.
+
+
+class GraphStage(NamedTuple):
+    key: int
+    """Names its graph in a binding. For a stage that is timed, it is the layer's position."""
+    calls: Calls
+    ends_index_checks: bool = False
+
+
+class Ports(NamedTuple):
+    """How a program's tensors reach the outside."""
+
+    inputs: Sequence[tuple[Tensor, Strided | None]]
+    outputs: Mapping[str, Strided]
+    slots: Mapping[Strided, int]
+    """Where each dense tensor passes through pinned memory."""
+    staging_bytes: int
+    movable: set[Buffer]
+
+
+class Reporting(NamedTuple):
+    """What a program's kernels can report."""
+
+    indexed_layers: Sequence[Layer]
+    """In the order of a binding's statuses."""
+    overflows: Overflows
+    first_ticket: int
+    verdict: KernelCall | None
+    """None if no kernel can meet an overflow."""
+    layers: Sequence[Layer]
+    """By ticket."""
+    network_layers: Sequence[Layer]
+    may_return_early: bool
+    """Whether NaN outputs can show an overflow, so that a call need not wait for the verdict."""
+
+
+class CudaCall(Call[GraphStage]):
+    """With any input on the GPU, the results stay there, and the call waits only for what it must know."""
+
+    def __init__(
+        self,
+        ports: Ports,
+        reporting: Reporting,
+        arena: CudaArena,
+        binding: Binding,
+        stream: Stream,
+        give_back: Callable[[CudaArena], None],
+    ) -> None:
+        self._ports, self._reporting, self._arena, self._give_back = ports, reporting, arena, give_back
+        self.binding, self.stream, self._ordinal = binding, stream, stream.gpu.index
+        self._lent: list[tuple[int, int]] = []
+        """The spans of the caller's memory that kernels use in place."""
+        self._targets: dict[str, Any] = {}
+        """The arrays on the GPU that are to hold results."""
+        self._unbound: dict[str, int] = {}
+        """The addresses of the targets that kernels cannot write themselves."""
+        self._awaited: Report | None = None
+        """Where the call will look for an overflow before it returns."""
+        self._is_fed_on_gpu = self._uses_pinned_memory = self._was_timed = False
+
+    def start(self, held: Held, out: Mapping[str, Any] | None) -> None:
+        for tensor, place in self._ports.inputs:
+            held[tensor] = self._take_input(tensor.name, held[tensor], place)
+        for name, place in self._ports.outputs.items():
+            target = None if out is None else self._target_for(place, out.get(name))
+            address = None if target is None else tensors.resident(target, name, self._ordinal).address
+            if target is not None:
+                self._targets[name] = target
+            if not self._bind(place, address) and address:
+                self._unbound[name] = address
+        if self._reporting.verdict:
+            report = None if out is None or is_overflow_ignored() else self._choose_report()
+            self.binding.move(REPORT, report.address if report else None)
+
+    def launch(self, stage: GraphStage) -> None:
+        self.binding.graph(stage.key, stage.calls).launch(self.stream)
+        if stage.ends_index_checks:
+            self._arena.indices_checked.record(self.stream)
+
+    def time(self, stage: GraphStage, seconds: list[float]) -> None:
+        self._was_timed = True
+        seconds[stage.key] += self.binding.time(stage.key, stage.calls, self.stream)
+
+    def read(self, place: Strided) -> np.ndarray:
+        staged = self._staged(place)
+        self.stream.copy(staged.ctypes.data, self.binding.address(place), place.nbytes)
+        return staged
+
+    def write(self, place: Strided, value: np.ndarray) -> None:
+        staged = self._staged(place)
+        staged[...] = value
+        self.stream.copy(self.binding.address(place), staged.ctypes.data, place.nbytes)
+
+    def check(self) -> None:
+        reporting = self._reporting
+        self.stream.finish()
+        self._raise_bad_index()
+        if not is_overflow_ignored():
+            reporting.overflows.raise_if_any_was_late()
+        if self._awaited and (ticket := self._awaited.take()):
+            raise overflow_error(reporting.layers[ticket - reporting.first_ticket], reporting.network_layers)
+
+    def finish(self, held: Held, out: Mapping[str, Any]) -> dict[str, Any]:
+        staged = {}
+        for name, place in self._ports.outputs.items():
+            if name in self._unbound:
+                self.stream.copy(self._unbound[name], self.binding.address(place), place.nbytes)
+            elif name not in self._targets:
+                staged[name] = self.read(place)
+        if self._uses_pinned_memory or self._awaited:
+            self.check()
+        elif self._reporting.indexed_layers:
+            self._arena.indices_checked.wait()
+            self._raise_bad_index()
+        return {
+            name: deliver(name, staged[name], out, True) if name in staged else self._targets[name]
+            for name in self._ports.outputs
+        }
+
+    def exported(self, result: object) -> object:
+        return tensors.to_gpu(result, self._ordinal) if self._is_fed_on_gpu else result
+
+    def end(self) -> None:
+        if self._was_timed and self._reporting.verdict:  # The verdict clears the overflow word for the next call.
+            self.launch(GraphStage(_VERDICT_ALONE, [self._reporting.verdict]))
+            self.stream.finish()
+        self._arena.leave(self.stream)
+        self._give_back(self._arena)
+
+    def _take_input(self, name: str, value: Any, place: Strided | None) -> object:
+        """What the host is to hold: an input with no place as its own array, and any other to keep it alive."""
+        if not tensors.is_on_gpu(value):
+            if place:
+                self._bind(place, None)
+                self.write(place, value)
+            return value
+        self._is_fed_on_gpu = True
+        if place is None:
+            return tensors.to_host(value, name, self._ordinal)
+        array = tensors.resident(value, name, self._ordinal)
+        if not self._bind(place, array.address):
+            self.stream.copy(self.binding.address(place), array.address, place.nbytes)
+        return array
+
+    def _target_for(self, place: Strided, given: Any) -> object:
+        """The array on the GPU that is to hold an output, or None if the output goes to the host."""
+        if given is not None and tuple(given.shape) == place.shape:
+            return given if tensors.is_on_gpu(given) else None
+        return tensors.empty(place.shape, place.dtype, self._ordinal) if self._is_fed_on_gpu else None
+
+    def _bind(self, place: Strided, address: int | None) -> bool:
+        """Let the kernels use the caller's memory in place, if they can. Otherwise they use the arena."""
+        if place.buffer not in self._ports.movable:
+            return False
+        if address is not None:
+            start, end = address, address + place.buffer.nbytes
+            if address % _KERNEL_ALIGNMENT or any(start < last and first < end for first, last in self._lent):
+                address = None
+            else:
+                self._lent.append((start, end))
+        self.binding.move(place.buffer, address)
+        return address is not None
+
+    def _choose_report(self) -> Report:
+        """The call's own if the call will wait, and otherwise the engine's."""
+        reporting, stays_on_gpu = self._reporting, len(self._targets) == len(self._ports.outputs)
+        if reporting.may_return_early and stays_on_gpu and not self._uses_pinned_memory:
+            return reporting.overflows.late_report(reporting.first_ticket, reporting.layers, reporting.network_layers)
+        self._awaited = self._arena.awaited_report
+        self._awaited.take()  # A call that ended in another error may have left a ticket.
+        return self._awaited
+
+    def _staged(self, place: Strided) -> np.ndarray:
+        self._uses_pinned_memory = True
+        return self._arena.staging(self._ports.staging_bytes).view(self._ports.slots[place], place.shape, place.dtype)
+
+    def _raise_bad_index(self) -> None:
+        if self._reporting.indexed_layers and self.binding.statuses.any():
+            layer = self._reporting.indexed_layers[int(np.argmax(self.binding.statuses))]
+            self.binding.statuses[...] = 0
+            raise index_error(layer)
