@@ -6,9 +6,10 @@ from halfstep.backends.cpu.codegen import jit
 from halfstep.errors import DataError, ModelError, UsageError
 from halfstep.quantize.calibration.calibrate import calibrate
 from halfstep.runtime.engine import compiler_of, open_engine
-from halfstep.runtime.file import read_engine_file
+from halfstep.runtime.file import EngineFile, Metadata, read_engine_file
 from halfstep.runtime.introspect import describe_layers, file_of, profile_layers
 from halfstep.runtime.target import Target, allowed_cores
+from halfstep.runtime.tuning.tuned_engine import tune_engine
 from tests.engines import engine_of
 from tests.models import Net, relative_error, run_onnxruntime
 
@@ -218,7 +219,7 @@ def test_a_profile_times_every_layer(device):
 def test_a_saved_engine_keeps_its_tactics_and_results(tmp_path):
     net, y = linear()
     feed, target = net.feed(rows=9), Target(threads=1)
-    built = halfstep.build(net.model(y), threads=1, shapes={"x": (9, 16)})
+    built = tune_engine(EngineFile(net.graph(y), Metadata(shapes={"x": (9, 16)})), target)
     built.save(tmp_path / "engine.onnx")
 
     loaded = open_engine(read_engine_file(tmp_path / "engine.onnx"), target)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -49,7 +49,7 @@ class Value:
     """A scalar or a vector. A scalar, or a Python number, spreads to the width of what it meets."""
 
     code: Code
-    raw: Any
+    raw: ir.Value
     dtype: np.dtype
     width: int = 0
 
@@ -132,7 +132,7 @@ class Value:
     def at_most(self, bound: Operand) -> Value:
         return (self > bound).choose(bound, self)
 
-    def like(self, raw: Any) -> Value:
+    def like(self, raw: ir.Value) -> Value:
         return Value(self.code, raw, self.dtype, self.width)
 
     def converted(self, instruction: str, dtype: np.dtype) -> Value:
@@ -206,7 +206,7 @@ class Pointer:
     """Offsets count elements. Booleans are stored as bytes."""
 
     code: Code
-    raw: Any
+    raw: ir.Value
     dtype: np.dtype
 
     @property
@@ -301,7 +301,7 @@ class Code:
         width = max([width, *(each.width for each in known)])
         return [self.value(each, known[0].dtype if known else I64).spread(width) for each in operands]
 
-    def call(self, name: str, result: ir.Type, *args: Any) -> Any:
+    def call(self, name: str, result: ir.Type, *args: Value | Pointer | ir.Value) -> ir.Value:
         raw = [arg.raw if isinstance(arg, Value | Pointer) else arg for arg in args]
         function = self.module.globals.get(name)
         function = function or ir.Function(self.module, ir.FunctionType(result, [arg.type for arg in raw]), name)
@@ -310,7 +310,7 @@ class Code:
     def pointer_at(self, address: Value, dtype: np.dtype) -> Pointer:
         return Pointer(self, self.builder.inttoptr(address.raw, POINTER), dtype)
 
-    def allocate(self, kind: ir.Type, count: int = 1) -> Any:
+    def allocate(self, kind: ir.Type, count: int = 1) -> ir.Value:
         slot = self._entry.alloca(ir.ArrayType(kind, count) if count > 1 else kind)
         slot.type, slot.align = POINTER, CACHE_LINE
         slot.descr = lambda buffer: buffer.append(f"alloca [{count} x {kind}], align {CACHE_LINE}\n")

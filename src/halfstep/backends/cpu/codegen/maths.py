@@ -74,7 +74,7 @@ def _one_plus_exp_of_minus(x: Value, degree: int) -> Value:
 def _scaled_power(y: Value, degree: int) -> Value:
     """2**y, by AVX-512's instructions for the fraction above the floor and for scaling by 2**floor."""
     code, every_lane, rounding = y.code, ir.IntType(16)(-1), ir.IntType(32)(4)
-    round_quietly, round_down_quietly = ir.IntType(32)(8), ir.IntType(32)(9)  # They set no flags.
+    round_quietly, round_down_quietly = ir.IntType(32)(8), ir.IntType(32)(9)  # These modes set no flags.
     fraction = y.like(
         code.call("llvm.x86.avx512.mask.reduce.ps.512", y.raw.type, y, round_down_quietly, y, every_lane, rounding)
     )

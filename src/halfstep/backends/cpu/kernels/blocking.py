@@ -12,7 +12,7 @@ _CYCLES_PER_TASK = 400
 
 
 class Problem(NamedTuple):
-    """`outers` products of `rows` by `columns`. The bytes are those that each row and each column must fetch."""
+    """`outers` GEMMs of `rows` by `columns`. The bytes are those that each row and each column must fetch."""
 
     outers: int
     rows: int
@@ -23,9 +23,9 @@ class Problem(NamedTuple):
 
     @property
     def cycles(self) -> float:
-        return self.outers * self._cycles(self.rows, self.columns)
+        return self.outers * self.block_cycles(self.rows, self.columns)
 
-    def _cycles(self, rows: float, columns: float) -> float:
+    def block_cycles(self, rows: float, columns: float) -> float:
         fetched = rows * self.row_bytes + columns * self.column_bytes
         return rows * columns * self.cycles_per_result + fetched / _BYTES_PER_CYCLE + _CYCLES_PER_TASK
 
@@ -47,7 +47,7 @@ def cut(problem: Problem, tile: Tile, most_rows: int, threads: int) -> Blocks:
         waves = math.ceil(problem.outers * split[0] * split[1] / threads)
         rows, columns = math.ceil(tiles / split[0]) * tile.rows, math.ceil(panels / split[1]) * tile.columns
         is_fine = waves > 4  # Many blocks to a thread average out, and idle threads steal the rest.
-        return waves * problem._cycles(
+        return waves * problem.block_cycles(
             problem.rows / split[0] if is_fine else rows, problem.columns / split[1] if is_fine else columns
         )
 

@@ -27,7 +27,7 @@ from halfstep.layers.kinds import Convolution, Layer, MatMul
 from halfstep.layers.tensor import F32, I32
 
 _PREFETCH_ROWS = 16
-_MOST_ROW_POINTERS = 6  # Beyond this count, the GEMM loop runs short of integer registers.
+_MOST_ROW_POINTERS = 6  # With more row pointers, the GEMM loop runs short of integer registers.
 _LEVEL1_BLOCK_BYTES = 20 << 10
 
 
@@ -42,6 +42,16 @@ class _Operands(NamedTuple):
     """Which matrix of weights each outer index uses."""
     arrange: Callable[[Strided], Strided]
     zero_point: int
+
+
+class _Sizes(NamedTuple):
+    """`run` and `k` are padded for the instruction. Rows are staged in scratch memory, or AMX loads them directly."""
+
+    run: int
+    k: int
+    columns: int
+    is_staged: bool
+    is_direct: bool
 
 
 def _launch_convolution(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
@@ -106,29 +116,10 @@ def _launch(placed: PlacedLayer, operands: _Operands, tactic: Tactic, machine: M
     assert placed.outputs[0] is not None
     columns = operands.arrange(placed.outputs[0]).shape[-1]
 
-    source = placed.layer.inputs[1].array
-    layout = product.name, columns, tile.columns, taps, run, placed.layer.core.kind
-    packed = machine.weights.packed(source, layout, lambda: pack(operands.weights(), run, product, tile.columns))
-    matrices = operands.matrices.ravel()
-    arguments: dict[str, Argument] = {
-        "weights": packed,
-        "first_columns": matrices * round_up(columns, tile.columns),
-        "k": k,
-        "run": slice_length or run,
-        "taps": taps,
-        "tap_offsets": operands.tap_offsets,
-        "pitch": staged_pitch(k, product),
-    }
-    if operands.zero_point:
-        arguments["starts"] = machine.weights.packed(
-            source, (layout, operands.zero_point), lambda: _column_sums(packed) * np.int32(-operands.zero_point)
-        )
-    elif slice_length:
-        arguments["starts"] = np.zeros(packed.size // k, product.sums)
+    tactic, sizes = Tactic(product, tile, level, slice_length), _Sizes(run, k, columns, is_staged, is_direct)
+    arguments = _weight_arguments(placed.layer, operands, tactic, sizes, machine)
     epilogue = Epilogue.bound(placed, operands.arrange, outer_axes, arguments)
-    if (
-        columns > tile.columns
-    ):  # In this case a panel writes scattered cache lines, which the processor does not fetch ahead.
+    if columns > tile.columns:  # Each of several panels writes scattered lines, which the processor does not prefetch.
         epilogue = epilogue.prefetching(max(tile.rows, _PREFETCH_ROWS), arguments)
     steps = (k if is_staged else slice_length or run) // product.depth
     unroll = unroll_for(steps, product, tile, machine.isa)
@@ -152,16 +143,50 @@ def _launch(placed: PlacedLayer, operands: _Operands, tactic: Tactic, machine: M
         slice_length > 0,
         epilogue,
     )
+    return _in_tasks(kernel, arguments, operands, tactic, sizes, machine)
 
+
+def _weight_arguments(
+    layer: Layer, operands: _Operands, tactic: Tactic, sizes: _Sizes, machine: Machine
+) -> dict[str, Argument]:
+    (product, tile, _, slice_length), (run, k, columns, _, _) = tactic, sizes
+    taps = len(operands.tap_offsets)
+    source = layer.inputs[1].array
+    layout = product.name, columns, tile.columns, taps, run, layer.core.kind
+    packed = machine.weights.packed(source, layout, lambda: pack(operands.weights(), run, product, tile.columns))
+    arguments: dict[str, Argument] = {
+        "weights": packed,
+        "first_columns": operands.matrices.ravel() * round_up(columns, tile.columns),
+        "k": k,
+        "run": slice_length or run,
+        "taps": taps,
+        "tap_offsets": operands.tap_offsets,
+        "pitch": staged_pitch(k, product),
+    }
+    if operands.zero_point:
+        arguments["starts"] = machine.weights.packed(
+            source, (layout, operands.zero_point), lambda: _column_sums(packed) * np.int32(-operands.zero_point)
+        )
+    elif slice_length:
+        arguments["starts"] = np.zeros(packed.size // k, product.sums)
+    return arguments
+
+
+def _in_tasks(
+    kernel: Gemm, arguments: dict[str, Argument], operands: _Operands, tactic: Tactic, sizes: _Sizes, machine: Machine
+) -> Launch:
+    """Cuts the GEMM into blocks that fit the tactic's cache, and finds the scratch memory that a block needs."""
+    (product, tile, level, slice_length), (_, k, columns, is_staged, is_direct) = tactic, sizes
+    a, outer_axes, taps = operands.a, operands.matrices.ndim, len(operands.tap_offsets)
     row_bytes = k * product.left.itemsize
-    cycles = (k / product.macs_per_lane_cycle + epilogue.cycles) / machine.isa.lanes
+    cycles = (k / product.macs_per_lane_cycle + kernel.epilogue.cycles) / machine.isa.lanes
     count, scratch = math.prod(a.shape[outer_axes:-1]), 0
     if is_direct:
         starts, pitch = _blocks_of_16(a.shape[outer_axes:-1], a.strides[outer_axes:-1])
         arguments |= {"block_starts": starts, "pitch": pitch}
         count = 16 * (len(starts) - 2)
         scratch = (16 * pitch + product.k_multiple) * product.left.itemsize  # Room to read past the arena's tensors.
-    problem = Problem(len(matrices), count, columns, cycles, row_bytes, k * product.right.itemsize)
+    problem = Problem(operands.matrices.size, count, columns, cycles, row_bytes, k * product.right.itemsize)
     block_bytes = _LEVEL1_BLOCK_BYTES if level == 1 else level2_bytes() * (0.4 if is_staged or taps == 1 else 1)
     blocks = cut(
         problem,

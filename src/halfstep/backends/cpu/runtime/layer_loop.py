@@ -165,6 +165,7 @@ def _load(word: Pointer) -> Value:
 
 
 def _store(word: Pointer, value: Value) -> None:
+    """llvmlite's `store_atomic` refuses opaque pointers."""
     builder = word.code.builder
     builder._insert(ir.instructions.StoreAtomicInstr(builder.block, value.raw, word.raw, "release", 8))
 

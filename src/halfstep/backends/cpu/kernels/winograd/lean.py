@@ -12,7 +12,7 @@ from halfstep.backends.cpu.kernels.winograd.matrices import POINTS, Matrix, tran
 from halfstep.backends.cpu.launch import KernelCode
 from halfstep.layers.tensor import F32, I64
 
-CHANNELS_AT_ONCE = 32  # The filters of this many stay in the first-level cache.
+CHANNELS_AT_ONCE = 32  # The filters of this many channels stay in the first-level cache.
 
 
 @dataclass(frozen=True)
