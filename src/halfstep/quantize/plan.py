@@ -9,7 +9,6 @@ import numpy as np
 
 from halfstep.quantize.weighted import SMALLEST_SCALE
 
-HALVES = ("fp16", "bf16")
 AS_IT_IS = "model"
 """The precision of a node that the model itself has already narrowed."""
 SCHEMES = ("halfstep", "tensorrt")

@@ -40,7 +40,7 @@ def calibrate(graph: Graph, feeds: Iterable[Feed], threads: int | None = None) -
         graph, {name: observer.blank() for name, observer in observers.items()}, list(magnitudes), threads
     )
     job: Job[Iterable[Feed], _Observed] = Job(
-        "Calibration", observe_group, argument=lambda group: group, trial=lambda group: group[:1]
+        "Calibration", observe_group, argument=lambda group: group, trial=lambda group: list(group)[:1]
     )
     samples = 0
     for _, (count, found, sizes) in job.results(_in_groups(feeds)):
