@@ -25,7 +25,7 @@ from halfstep.quantize.apply import apply_plan
 from halfstep.quantize.planning.planner import make_plan
 from halfstep.runtime.introspect import describe_layers, profile_layers
 from halfstep.runtime.probe import Probe
-from tests.backends import arm
+from tests.backends.cpu import arm
 from tests.backends.overflows import CORES, check_model, perceptron, planned, programs_of, rows_of
 from tests.engines import engine_of, network_of
 from tests.models import Net, relative_error, run_onnxruntime

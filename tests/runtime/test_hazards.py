@@ -95,6 +95,7 @@ def test_an_interrupt_stops_a_long_run_midway_and_spoils_nothing(run_script):
     script = """
         large = {"x": np.ones((20000, 256), np.float32)}
         out = {"y": np.full((20000, 256), 7, np.float32)}
+        from halfstep.runtime.engine import compiler_of
         compiler_of(engine).prepare(large)
         signal.signal(signal.SIGVTALRM, signal.default_int_handler)
         signal.setitimer(signal.ITIMER_VIRTUAL, 0.1)

@@ -6,7 +6,7 @@ from PIL import Image
 import halfstep
 from halfstep.errors import DataError, ModelError, UsageError
 from halfstep.report.terminal import terminal_text
-from halfstep.runtime.introspect import describe_layers, layers_of
+from halfstep.runtime.introspect import backend_of, describe_layers, layers_of
 from tests.commands import call
 from tests.models import Net, relative_error, run_onnxruntime
 
@@ -89,7 +89,7 @@ def test_pixels_are_the_first_layers_bytes_where_that_is_exact():
     given = {"x": (PIXELS.transpose(0, 3, 1, 2) - np.float32(127)) / 128}
     plain = halfstep.build(model(pad=0), calib=given, **options)
     np.testing.assert_array_equal(raw.run({"x": PIXELS})["y"], plain.run(given)["y"])
-    if raw._compiler.backend.byte_dtype == np.uint8:
+    if backend_of(raw).byte_dtype == np.uint8:
         assert describe_layers(raw)[0].name == "stem"
     assert halfstep.diff(model(pad=0), raw, data={"x": PIXELS}).layers
 

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 
-from halfstep.backends.objective import Objective
 from halfstep.backends.segments import Segments
 from halfstep.errors import DataError
 from halfstep.findings import Finding
@@ -36,6 +35,29 @@ class Program(Protocol):
 
     def profile(self, inputs: Sequence[Any]) -> list[float]:
         """Run once, and give the seconds that each of `layers` took."""
+
+
+class Objective(Protocol):
+    """What `optimize` maximises on a device that cannot be timed. On any other, it maximises measured speed.
+
+    It ranks engines by their layers alone. The engines are built with every fallback allowed.
+    """
+
+    precisions: Mapping[str, str | None]
+    """The precisions to plan, each with the one that its layers may be widened to."""
+    goal: str
+    """What the chosen engine does best, in words that follow its name."""
+    budget_missed: Finding
+    """What to tell the user when no plan is within the budget."""
+
+    def shares(self, layers: Sequence[Layer]) -> dict[str, float]:
+        """The figures to maximise, the most important first, by their JSON keys."""
+
+    def refusal(self, layers: Sequence[Layer]) -> str:
+        """Why the user's options bar an engine with these layers. Empty if they allow it."""
+
+    def require_allowed(self, layers: Sequence[Layer]) -> None:
+        """Raise `DeviceError` if they bar it."""
 
 
 class Limits(Protocol):

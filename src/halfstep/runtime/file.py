@@ -66,7 +66,7 @@ class EngineFile:
     metadata: Metadata = field(default_factory=Metadata)
 
 
-def read_engine_file(source: Any) -> EngineFile:
+def read_engine_file(source: object) -> EngineFile:
     """An engine, verified; or any plain model, prepared and with default metadata."""
     stored = _open_latest(source)
     entries = {entry.key: entry.value for entry in stored.proto.metadata_props}
@@ -164,7 +164,7 @@ def _names(model: Path, data: Path) -> bool:
         return content[:1] == ONNX_START and content.find(os.fsencode(data.name)) >= 0
 
 
-def _open_latest(source: Any) -> StoredModel:
+def _open_latest(source: object) -> StoredModel:
     """A writer that replaces an engine removes the old one's external weights, perhaps while they are being read."""
     for _ in range(_REREADS):
         before = _identity(source)
@@ -176,7 +176,7 @@ def _open_latest(source: Any) -> StoredModel:
     return open_source(source)
 
 
-def _identity(source: Any) -> tuple[int, int] | None:
+def _identity(source: object) -> tuple[int, int] | None:
     if isinstance(source, str | os.PathLike):
         with suppress(OSError, ValueError):
             status = Path(source).stat()

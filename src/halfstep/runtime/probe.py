@@ -34,7 +34,7 @@ class _Step(NamedTuple):
 
 class Probe:
     def __init__(self, engine: Engine, shapes: Mapping[str, Shape], joined: bool = True) -> None:
-        """Unless `joined`, products that the engine runs as one are kept apart, so that each has its own result."""
+        """Unless `joined`, GEMMs that the engine runs as one are kept apart, so that each has its own result."""
         self._compiler = compiler_of(engine)
         self.network = self._compiler.lower(shapes, joined)
         parts = {layer: _alone(layer) for layer in self.network.layers}

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from halfstep import results
-from halfstep.backends.objective import Objective
+from halfstep.backends.base import Objective
 from halfstep.build.repair.widening import Costs
 from halfstep.findings import Finding
 from halfstep.layers.kinds import Layer

@@ -30,7 +30,7 @@ _MOST_PROCESSES = 32
 
 
 class OverlapError(DeviceError):
-    """A kernel with overlapped INT8 products did not compile. Plain products give the same sums."""
+    """A kernel with overlapped INT8 dots did not compile. Plain dots give the same sums."""
 
 
 class Binary(NamedTuple):

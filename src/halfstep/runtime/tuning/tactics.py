@@ -7,6 +7,7 @@ import numpy as np
 
 from halfstep.backends.base import SCHEDULE, Backend, Program
 from halfstep.backends.overflow import overflow_ignored
+from halfstep.deadline import check_time
 from halfstep.errors import DeviceError
 from halfstep.layers.kinds import Concat, Layer, Network, Segment
 from halfstep.progress import track
@@ -24,7 +25,7 @@ _BYTES_AT_ONCE = 128 << 20  # The weights and activations of the layers that are
 
 
 @dataclass
-class _Entrant:
+class _Candidate:
     tactic: str
     program: Program
     seconds: list[float] = field(default_factory=list)
@@ -60,9 +61,13 @@ def tune(backend: Backend, network: Network, cache: TimingCache, seed: int) -> d
 def _rank(backend: Backend, layers: list[Layer], rng: np.random.Generator) -> list[list[str]]:
     """For each layer on its own, the tactics that are right and not far behind, the fastest first."""
     trials = [Trial.of(layer, rng) for layer in layers]
-    contests = [(trial, _checked_entrants(backend, trial, rng)) for trial in track(trials, "Checking kernels")]
-    _race([(trial.layer, [*map(backend.resident, trial.inputs)], entrants) for trial, entrants in contests])
-    return [fastest_first({entrant.tactic: entrant.seconds for entrant in entrants}) for _, entrants in contests]
+    choices = [(trial, _checked_candidates(backend, trial, rng)) for trial in track(trials, "Checking kernels")]
+    _time_interleaved(
+        [(trial.layer, [*map(backend.resident, trial.inputs)], candidates) for trial, candidates in choices]
+    )
+    return [
+        fastest_first({candidate.tactic: candidate.seconds for candidate in candidates}) for _, candidates in choices
+    ]
 
 
 def _groups(layers: list[Layer]) -> Iterator[list[Layer]]:
@@ -76,12 +81,13 @@ def _groups(layers: list[Layer]) -> Iterator[list[Layer]]:
         yield group
 
 
-def _checked_entrants(backend: Backend, trial: Trial, rng: np.random.Generator) -> list[_Entrant]:
+def _checked_candidates(backend: Backend, trial: Trial, rng: np.random.Generator) -> list[_Candidate]:
     """The tactics that agree with the reference.
 
     On noise, an epilogue such as log(1 - sigmoid(x)), or one sum that happens to cancel, can magnify rounding past any
     tolerance. So if no tactic agrees, their cores are checked alone, on other noise.
     """
+    check_time()
     layer = trial.layer
     programs = {tactic: backend.compile(trial.network, {layer.name: tactic}) for tactic in backend.tactics(layer)}
     faults = _faults(backend, trial, programs)
@@ -101,7 +107,7 @@ def _checked_entrants(backend: Backend, trial: Trial, rng: np.random.Generator) 
             f"No kernel for layer {layer.name!r} agrees with the reference on {backend.target} ({tactic}: {fault}). "
             "This is a fault in Halfstep or in the hardware. Use another device or HALFSTEP_ISA, and report it."
         )
-    return [_Entrant(tactic, program) for tactic, program in programs.items() if not faults[tactic]]
+    return [_Candidate(tactic, program) for tactic, program in programs.items() if not faults[tactic]]
 
 
 def _faults(backend: Backend, trial: Trial, programs: dict[str, Program]) -> dict[str, str]:
@@ -116,17 +122,22 @@ def _faults(backend: Backend, trial: Trial, programs: dict[str, Program]) -> dic
     return {tactic: fault(tactic, program) for tactic, program in programs.items()}
 
 
-def _race(contests: list[tuple[Layer, list[object], list[_Entrant]]]) -> None:
+def _time_interleaved(choices: list[tuple[Layer, list[object], list[_Candidate]]]) -> None:
     """Every other layer runs between two runs of one, so each meets its weights as cold as in a whole model."""
     for done in track(range(1, _ROUNDS + 1), "Timing kernels"):
-        for turn in range(max(len(entrants) for *_, entrants in contests)):
-            for timed, inputs, entrants in contests:
-                if len(entrants) > max(turn, 1) and (done <= _FEWEST_ROUNDS or entrants[0].seconds[0] < _LONG_SECONDS):
-                    entrant = entrants[(turn + done) % len(entrants)]
-                    times = zip(entrant.program.layers, entrant.program.profile(inputs), strict=True)
-                    entrant.seconds.append(sum(seconds for (layer, _), seconds in times if layer is timed))
+        check_time()
+        for turn in range(max(len(candidates) for *_, candidates in choices)):
+            for timed, inputs, candidates in choices:
+                if len(candidates) > max(turn, 1) and (
+                    done <= _FEWEST_ROUNDS or candidates[0].seconds[0] < _LONG_SECONDS
+                ):
+                    candidate = candidates[(turn + done) % len(candidates)]
+                    times = zip(candidate.program.layers, candidate.program.profile(inputs), strict=True)
+                    candidate.seconds.append(sum(seconds for (layer, _), seconds in times if layer is timed))
         if done >= _ROUNDS_BEFORE_PRUNING:
-            for *_, entrants in contests:
-                if len(entrants) > 1:
-                    best = min(min(entrant.seconds) for entrant in entrants)
-                    entrants[:] = [entrant for entrant in entrants if min(entrant.seconds) <= best * _HOPELESS]
+            for *_, candidates in choices:
+                if len(candidates) > 1:
+                    best = min(min(candidate.seconds) for candidate in candidates)
+                    candidates[:] = [
+                        candidate for candidate in candidates if min(candidate.seconds) <= best * _HOPELESS
+                    ]

@@ -13,17 +13,17 @@ from contextlib import suppress
 import numpy as np
 
 from halfstep.backends.base import SCHEDULE, Backend, Program
-from halfstep.deadline import OutOfTimeError
+from halfstep.deadline import OutOfTimeError, check_time
 from halfstep.errors import DataError
 from halfstep.layers.kinds import Concat, Layer, Network, Segment
 from halfstep.progress import track
 from halfstep.runtime.tuning.trials import noise
 
-_FINALISTS = 4
+_MOST_RETIMED = 4
 _ROUNDS = 5
 _TURN_SECONDS = 0.001
 _WORTH_A_CHANGE = 0.98  # A tactic must beat the one ahead of it in line by more than noise.
-# Each finalist packs the weights once more and runs the whole network, so large ones have no final.
+# Each tactic that is timed again packs the weights once more and runs the whole network, so large networks skip it.
 _MOST_WEIGHT_BYTES = 128 << 20
 _MOST_MACS = 2e10
 
@@ -48,7 +48,7 @@ def rerank_in_context(
     """New rankings, by signature, or none if the network is too large or cannot run on noise."""
     weights = sum(tensor.nbytes for layer in keys for tensor in layer.inputs if tensor.value is not None)
     is_large = weights > _MOST_WEIGHT_BYTES or sum(layer.macs for layer in keys) > _MOST_MACS
-    places = min(_FINALISTS, max(map(len, rankings.values())))
+    places = min(_MOST_RETIMED, max(map(len, rankings.values())))
     if is_large or places < 2 or any(tensor.opaque for tensor in network.inputs):
         return {}
     picks = [{key: ranking[place % len(ranking)] for key, ranking in rankings.items()} for place in range(places)]
@@ -57,6 +57,7 @@ def rerank_in_context(
     seconds: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     try:
         for _ in track(range(_ROUNDS), "Timing the finalists"):
+            check_time()
             for pick, program in zip(picks, programs, strict=True):
                 program.run(inputs)  # So that the caches hold what they would in service.
                 totals = dict.fromkeys(pick, 0.0)
@@ -86,6 +87,7 @@ def fastest_schedule(backend: Backend, network: Network, tactics: Mapping[str, s
     seconds: dict[str, list[float]] = {name: [] for name in programs}
     with suppress(DataError, OutOfTimeError):
         for _ in track(range(_ROUNDS), "Timing the schedules"):
+            check_time()
             for name, program in programs.items():
                 seconds[name].append(_seconds_per_call(program, inputs))
         return fastest_first(seconds)[0]

@@ -8,9 +8,9 @@ import pytest
 from halfstep.backends.cpu.backend import CpuBackend
 from halfstep.backends.segments import Segments
 from halfstep.lowering.lower import Lowerer
-from tests.backends import arm
 from tests.backends.cases import BY_INSTRUCTION_SET, CASE_NAMES, case_named
 from tests.backends.checks import check_case
+from tests.backends.cpu import arm
 from tests.sampling import sample
 
 pytestmark = pytest.mark.skipif(not arm.IS_INSTALLED, reason="needs the Debian packages that .ci/run names")

@@ -11,7 +11,7 @@ from halfstep.backends.segments import Segments
 from halfstep.lowering.lower import Lowerer
 from tests.backends.cases import BY_INSTRUCTION_SET, CASE_NAMES, case_named
 from tests.backends.checks import check_case
-from tests.backends.instructions import emulating
+from tests.backends.cpu.instructions import emulating
 from tests.sampling import sample
 
 NEWEST = host_isas()[-1]

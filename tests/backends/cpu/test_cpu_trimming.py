@@ -10,7 +10,7 @@ from halfstep.layers.tensor import F32
 from halfstep.quantize.apply import apply_plan
 from halfstep.quantize.calibration.calibrate import calibrate
 from halfstep.quantize.planning.planner import make_plan
-from tests.backends.test_cpu_bands import compiled
+from tests.backends.cpu.test_cpu_bands import compiled
 from tests.models import Net
 from tests.runtime.test_random_graphs import spoiled_bytes
 
