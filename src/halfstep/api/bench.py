@@ -5,11 +5,11 @@ from halfstep.arguments.checks import check_count
 from halfstep.arguments.command import command
 from halfstep.arguments.engines import EngineLike, read_sources
 from halfstep.arguments.options import BenchOptions
-from halfstep.arguments.task import shapes_of
 from halfstep.arguments.text_forms import parse_shapes
 from halfstep.build.pipeline import open_tuned
 from halfstep.errors import UsageError
 from halfstep.findings import Finding, ranked
+from halfstep.ir.feeds import shapes_of
 from halfstep.ir.graph import Feed
 from halfstep.measure.gate import check_gate
 from halfstep.measure.named_engines import NamedEngine

@@ -13,7 +13,7 @@ from halfstep.quantize.formats.table import PRECISIONS, format_named
 from halfstep.runtime.engine import Engine
 from halfstep.runtime.findings import UNCHECKED, unused_evidence
 from halfstep.runtime.introspect import attach_evidence
-from halfstep.tensorrt.ranges.build import build_with_ranges, gather_ranges
+from halfstep.tensorrt.ranges.plans import build_with_ranges, gather_ranges
 
 
 @command

@@ -1,10 +1,9 @@
 from typing import Unpack
 
 from halfstep.arguments.command import command
-from halfstep.arguments.data import open_data
-from halfstep.arguments.engines import read_sources
+from halfstep.arguments.data import find_task, open_data
+from halfstep.arguments.engines import read_sources, shared_graph
 from halfstep.arguments.options import DiffOptions
-from halfstep.arguments.task import find_task, shared_graph
 from halfstep.data.dataset import Dataset
 from halfstep.data.feeds import Data
 from halfstep.data.saved import is_saved

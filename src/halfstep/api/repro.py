@@ -7,10 +7,9 @@ from typing import Unpack
 
 from halfstep import progress
 from halfstep.arguments.command import command
-from halfstep.arguments.data import open_data
-from halfstep.arguments.engines import EngineLike, Source, read_sources, shared_inputs
+from halfstep.arguments.data import find_task, open_data
+from halfstep.arguments.engines import EngineLike, Source, read_sources, shared_graph
 from halfstep.arguments.options import ReproOptions
-from halfstep.arguments.task import find_task
 from halfstep.arguments.text_forms import parse_shapes
 from halfstep.data.feeds import readable_twice
 from halfstep.diagnose.repro.cases import Case
@@ -57,7 +56,7 @@ def repro(a: EngineLike, b: EngineLike, output: FilePath | None = None, **option
         names = open_data(data := readable_twice(data), first.file.graph, task=found_task).array_names
         first, second = sources = [source.fed(names) for source in sources]
     shared = shared_outputs(first, second)
-    graph = replace(first.file.graph, inputs=shared_inputs(sources))
+    graph = shared_graph(sources)
     if data is None:
         feeds = guessed_feeds(graph, default_shapes(graph, given or second.file.metadata.shapes), seed, fixed=given)
     else:

@@ -3,10 +3,9 @@ from typing import Unpack
 
 from halfstep.arguments.checks import claim_output
 from halfstep.arguments.command import command
-from halfstep.arguments.data import open_data
+from halfstep.arguments.data import find_task, open_data
 from halfstep.arguments.engines import EngineLike, read_sources
 from halfstep.arguments.options import RunOptions
-from halfstep.arguments.task import find_task
 from halfstep.data.feeds import Data
 from halfstep.errors import OutputError
 from halfstep.overwrites import FilePath

@@ -3,12 +3,12 @@ from typing import Unpack
 from halfstep.arguments.command import command
 from halfstep.arguments.engines import EngineLike, read_sources
 from halfstep.arguments.options import InspectOptions
-from halfstep.arguments.task import shapes_of
 from halfstep.arguments.text_forms import parse_shapes
 from halfstep.backends.overflow import overflow_ignored
 from halfstep.diagnose.verify.verification import verify_engine
 from halfstep.errors import DataError
 from halfstep.findings import ranked
+from halfstep.ir.feeds import shapes_of
 from halfstep.ops.shapes import default_shapes
 from halfstep.results import VerifyResult
 from halfstep.runtime.accepted_inputs import accepted_feed

@@ -1,4 +1,4 @@
-"""Opens every form of data as a `Dataset`."""
+"""Finds the task that the options ask for, and opens every form of data as a `Dataset`."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +10,8 @@ from typing import cast
 
 import numpy as np
 
+from halfstep.arguments.declaration import flag_of
+from halfstep.arguments.options import Preprocessing, TaskOptions
 from halfstep.data.arrays import UNNAMED, Array, file_format, open_arrays
 from halfstep.data.batching import Batching
 from halfstep.data.coco import Annotations, check_listed_size
@@ -36,20 +38,47 @@ from halfstep.data.folders import (
     with_suffix,
 )
 from halfstep.data.images import image_from_pixels
+from halfstep.data.independence import split_into_samples
 from halfstep.data.labels import Labels, LabelsLike, label_key, labels_from_folders, labels_in_array, read_labels
 from halfstep.data.pixels import Normalisation
-from halfstep.data.splitting import split_into_samples
-from halfstep.errors import DataError
+from halfstep.errors import DataError, UsageError
 from halfstep.ir.default_inputs import with_defaults_fed
 from halfstep.ir.graph import Graph, TensorSpec
 from halfstep.overwrites import note_read
+from halfstep.runtime.file import EngineFile
 from halfstep.tasks.classification import PLAIN_IMAGES
+from halfstep.tasks.presets import resolve_task
+from halfstep.tasks.raw_input import folded_task
 from halfstep.tasks.task import Prepared, Task
 
 Inputs = Sequence[TensorSpec]
 Names = Sequence[str] | range
 Opened = tuple[Dataset, list[str] | None]
 """With each sample's file, where they have files."""
+
+
+def find_task(options: TaskOptions, files: Mapping[str, EngineFile]) -> Task | None:
+    """All engines see the same tensors, so those that store their preprocessing must agree on it."""
+    name, overrides = options["task"], {key: options.get(key) for key in Preprocessing.__annotations__}
+    stored = {engine: file.metadata.task for engine, file in files.items() if file.metadata.task}
+    first = next(iter(stored.values()), None)
+    agreed = all(task == first for task in stored.values())
+    if not (agreed or name):
+        raise UsageError(f"{' and '.join(stored)} store different preprocessing. Choose one for all with --task.")
+    task = resolve_task(name, overrides, first if agreed else None)
+    for engine, file in files.items():
+        if file.metadata.raw_input and task:
+            _check_normalisation(engine, folded_task(file), overrides)
+            task = replace(task, raw_input=True)
+    return task
+
+
+def _check_normalisation(engine: str, folded: Task, overrides: Mapping[str, object]) -> None:
+    asked = folded.recipe.overridden(overrides)
+    for option in ("mean", "std", "channel_order", "layout"):
+        if getattr(asked, option) != getattr(folded.recipe, option):
+            flag = flag_of(option)
+            raise UsageError(f"{engine} takes raw pixels, so its {flag} is built in. Leave it out, or build again.")
 
 
 def open_data(source: Data, graph: Graph, *, labels: LabelsLike | None = None, task: Task | None = None) -> Dataset:

@@ -15,7 +15,7 @@ from halfstep.errors import UsageError
 from halfstep.frontend.detect import with_import_options
 from halfstep.ir.default_inputs import with_defaults_fed
 from halfstep.ir.feeds import format_shape, paired_names
-from halfstep.ir.graph import TensorSpec
+from halfstep.ir.graph import Graph
 from halfstep.overwrites import reserve_output
 from halfstep.runtime.engine import Engine, open_engine
 from halfstep.runtime.file import EngineFile, ModelFile, read_engine_file
@@ -130,8 +130,8 @@ def read_sources(
     return sources
 
 
-def shared_inputs(sources: Sequence[Source]) -> tuple[TensorSpec, ...]:
-    """The first's inputs, with the sizes that another has fixed, so that one feed fits them all."""
+def shared_graph(sources: Sequence[Source]) -> Graph:
+    """The first's graph, with the input sizes that another has fixed, so that one feed fits them all."""
     inputs = {spec.name: spec for spec in sources[0].file.graph.inputs}
     for source in sources[1:]:
         own = {spec.name: spec for spec in source.file.graph.inputs}
@@ -146,7 +146,7 @@ def shared_inputs(sources: Sequence[Source]) -> tuple[TensorSpec, ...]:
                         f"{format_shape(spec.shape)}, so no feed fits them all. Give each in a command of its own."
                     )
                 inputs[theirs] = replace(spec, shape=shape)
-    return tuple(inputs.values())
+    return replace(sources[0].file.graph, inputs=tuple(inputs.values()))
 
 
 def _names(engines: Sequence[EngineLike]) -> list[str]:

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from halfstep import progress
+from halfstep.arguments.data import find_task
 from halfstep.arguments.declaration import completed
 from halfstep.arguments.engines import ModelLike, Source, for_importers, make_target
 from halfstep.arguments.options import PipelineOptions
-from halfstep.arguments.task import find_task
 from halfstep.arguments.text_forms import parse_layer_precision, parse_shapes
 from halfstep.build.check.checked_build import CheckedBuild
 from halfstep.data.dataset import Dataset

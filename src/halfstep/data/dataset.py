@@ -10,6 +10,7 @@ import numpy as np
 
 from halfstep.data.batching import Batching
 from halfstep.errors import UsageError
+from halfstep.ir.feeds import shapes_of
 from halfstep.ir.graph import Feed, Shape
 from halfstep.ir.lazy import cached_property
 from halfstep.quantize.calibration.batch_padding import PaddedFeed
@@ -93,8 +94,14 @@ class Dataset:
         """Of the first sample that is not empty, as no kernel can be tuned on an empty one."""
         first = next(batches := self.batches()).feed
         feeds = chain([first], (batch.feed for batch in islice(batches, _MOST_EMPTY_SAMPLES)))
-        feed = next((each for each in feeds if all(value.size for value in each.values())), first)
-        return {name: value.shape for name, value in feed.items()}
+        return shapes_of(next((each for each in feeds if all(value.size for value in each.values())), first))
+
+    def first_feed(self, size: int | None) -> Feed:
+        """A whole batch of the first samples, repeated if they are too few or differ in shape."""
+        first = next(self.batches(size))
+        if size and first.size < size and not self.batching.fixed:
+            return next(self.subset([row % first.count for row in range(size)]).batches(size)).feed
+        return first.feed
 
     def subset(self, indices: Iterable[int]) -> "Dataset":
         return replace(self, indices=[self.indices[index] for index in indices])

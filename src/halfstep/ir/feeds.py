@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from halfstep.errors import DataError
-from halfstep.ir.graph import Shape, TensorSpec
+from halfstep.ir.graph import Feed, Shape, TensorSpec
 
 
 def check_feed(specs: Sequence[TensorSpec], feed: Mapping[str, object]) -> dict[str, np.ndarray]:
@@ -50,6 +50,10 @@ def check_shape(spec: TensorSpec, shape: Shape, sizes: dict[str, tuple[int, str]
         raise _out_of_range(spec.name, shape, "below the engine's minimum", spec.min_shape, "smaller --min-shapes")
     if spec.max_shape is not None and any(size > high for size, high in zip(shape, spec.max_shape, strict=False)):
         raise _out_of_range(spec.name, shape, "above the engine's maximum", spec.max_shape, "larger --max-shapes")
+
+
+def shapes_of(feed: Feed) -> dict[str, Shape]:
+    return {name: value.shape for name, value in feed.items()}
 
 
 def format_shape(shape: Sequence[int | str | None]) -> str:

@@ -10,13 +10,13 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from halfstep.arguments.task import shapes_of
 from halfstep.backends.overflow import overflow_ignored
 from halfstep.build.repair.repairs import MeasuredPlan
 from halfstep.build.repair.steering import Steering
 from halfstep.deadline import OutOfTimeError, part_way, until
 from halfstep.diagnose.diff.diagnosis import Diagnosis, diagnose
 from halfstep.findings import Finding, about, counted
+from halfstep.ir.feeds import shapes_of
 from halfstep.ir.graph import TensorSpec
 from halfstep.measure.figures import Profile, SpeedComparison
 from halfstep.measure.gate import doubt_baseline

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from halfstep.arguments.options import OptimizeOptions
-from halfstep.arguments.task import first_feed, shapes_of
 from halfstep.build.pipeline import Builder
 from halfstep.data.dataset import Dataset
 from halfstep.deadline import part_way
+from halfstep.ir.feeds import shapes_of
 from halfstep.measure.accuracy.evaluation import Scoring
 from halfstep.ops.shapes import default_shapes
 from halfstep.results import OptimizeResult
@@ -25,7 +25,7 @@ def find_engine(
     """The best engine within the budget, with the figures of every candidate."""
     builder, target, seed = builder.fed_by(data), builder.target, options["seed"]
     holdout = hold_out(data, calibration, seed, part_way(deadline, _SHARE_FOR_READING))
-    feed = first_feed(holdout.calibration, options["batch"])
+    feed = holdout.calibration.first_feed(options["batch"])
     if any(feed[name].shape != shape for name, shape in builder.shapes.items()):
         feed = synthetic_feed(builder.graph, default_shapes(builder.graph, builder.shapes), seed)
     builder = builder.tuned_for(shapes_of(feed))

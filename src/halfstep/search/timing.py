@@ -12,11 +12,11 @@ from contextlib import suppress
 import numpy as np
 
 from halfstep import progress
-from halfstep.arguments.task import shapes_of
 from halfstep.backends.overflow import overflow_ignored
 from halfstep.build.repair.widening import Costs
 from halfstep.deadline import check_time
 from halfstep.findings import Finding
+from halfstep.ir.feeds import shapes_of
 from halfstep.ir.graph import Feed, Graph, Node, TensorSpec
 from halfstep.layers.tensor import F32
 from halfstep.measure.figures import Profile

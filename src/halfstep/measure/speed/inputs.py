@@ -3,15 +3,14 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from halfstep.arguments.data import open_data
-from halfstep.arguments.engines import Source
+from halfstep.arguments.data import find_task, open_data
+from halfstep.arguments.engines import Source, shared_graph
 from halfstep.arguments.options import BenchOptions
-from halfstep.arguments.task import find_task, first_feed, shapes_of, shared_graph
 from halfstep.data.batching import batching_by_shapes
 from halfstep.data.pixels import Normalisation
 from halfstep.errors import DataError, UsageError
 from halfstep.findings import Finding
-from halfstep.ir.feeds import paired_names
+from halfstep.ir.feeds import paired_names, shapes_of
 from halfstep.ir.graph import Feed, Graph, Shape
 from halfstep.ops.shapes import default_shapes
 from halfstep.runtime.synthetic_inputs import synthetic_feed
@@ -30,7 +29,7 @@ def timing_feeds(
         ]
     dataset = open_data(data, shared_graph(_raw_first(sources)), task=task)
     sources = [source.fed(dataset.array_names) for source in sources]
-    return sources, _real_feeds(sources, first_feed(dataset, batch))
+    return sources, _real_feeds(sources, dataset.first_feed(batch))
 
 
 def _raw_first(sources: Sequence[Source]) -> list[Source]:

@@ -1,4 +1,4 @@
-"""INT8 plans from ranges that were found elsewhere."""
+"""INT8 plans and engines from ranges that were found elsewhere."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -6,6 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from halfstep import progress
+from halfstep.arguments.options import BuildOptions
+from halfstep.arguments.text_forms import parse_layer_precision
+from halfstep.build.pipeline import Builder
+from halfstep.data.dataset import Dataset
 from halfstep.errors import DataError, UsageError
 from halfstep.ir.graph import Graph
 from halfstep.ops.op import Role
@@ -15,10 +20,49 @@ from halfstep.quantize.formats.narrow_models import is_quantised
 from halfstep.quantize.plan import Encoding, Plan, as_vector
 from halfstep.quantize.planning.planner import make_plan
 from halfstep.quantize.planning.structure import Structure
+from halfstep.runtime.engine import Engine
+from halfstep.runtime.introspect import attach_evidence
 from halfstep.runtime.range_evidence import IMPORTED, INVENTED
-from halfstep.tensorrt.ranges.files import LEVELS, Ranges
+from halfstep.tensorrt.ranges.files import LEVELS, Ranges, given_ranges, read_ranges
 
 _POOLS = ("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")
+
+
+def gather_ranges(options: BuildOptions) -> Ranges | None:
+    """`ranges` come before the cache's."""
+    cache, ranges = options["calib_cache"], options["ranges"]
+    if cache is None and ranges is None:
+        return None
+    option = "`ranges`" if cache is None else "--calib-cache"
+    clashes = {
+        "--plan": options["plan"] is not None,
+        "--calib": cache and options["calib"] is not None,
+        "--scheme": options["scheme"] == "halfstep",
+    }
+    if clash := next((name for name, given in clashes.items() if given), None):
+        raise UsageError(f"{option} gives symmetric per-tensor scales, which {clash} would replace. Give one of them.")
+    if "int8" not in (options["precision"], *parse_layer_precision(options["layer_precision"]).values()):
+        raise UsageError(f"{option} holds INT8 ranges, and nothing is INT8. Add --precision int8.")
+    if cache is None:
+        return given_ranges(ranges or {})
+    return read_ranges(cache) if ranges is None else read_ranges(cache).overridden(given_ranges(ranges))
+
+
+def build_with_ranges(builder: Builder, precision: str, ranges: Ranges, dataset: Dataset | None) -> Engine:
+    statistics = None if dataset is None else builder.calibrate(dataset)
+    with progress.step(f"Planning {precision}"):
+        planned = plan_with_ranges(
+            builder.graph,
+            ranges,
+            precision,
+            builder.overrides,
+            otherwise=builder.target.backend.widest,
+            statistics=statistics,
+            calibrator=builder.options["calibrator"],
+        )
+    engine = builder.build(planned.plan)
+    attach_evidence(engine, planned.evidence)
+    return engine
 
 
 @dataclass(frozen=True)

@@ -21,9 +21,9 @@ from halfstep.runtime.target import Target
 from halfstep.runtime.tuning.timing_cache import is_foreign
 from halfstep.tensorrt.default_device import default_device
 from halfstep.tensorrt.trtexec.flags import Flags
+from halfstep.tensorrt.trtexec.inputs import build_profile
 from halfstep.tensorrt.trtexec.log import Log
 from halfstep.tensorrt.trtexec.plans import plan_for
-from halfstep.tensorrt.trtexec.shapes import build_profile
 
 MODEL_FLAGS = ("onnx", "uff", "deploy", "loadEngine")
 

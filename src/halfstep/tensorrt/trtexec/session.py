@@ -20,13 +20,11 @@ from halfstep.tensorrt.trtexec import exports
 from halfstep.tensorrt.trtexec.accuracy import AccuracyCheck
 from halfstep.tensorrt.trtexec.engines import MODEL_FLAGS, model_flag, obtain_engine, target_for
 from halfstep.tensorrt.trtexec.flags import Flags
-from halfstep.tensorrt.trtexec.inputs import make_feed
+from halfstep.tensorrt.trtexec.inputs import by_input, make_feed, run_shapes, runs_batch
 from halfstep.tensorrt.trtexec.log import Log
 from halfstep.tensorrt.trtexec.misleading_flags import check_flags
 from halfstep.tensorrt.trtexec.plans import permitted
-from halfstep.tensorrt.trtexec.shapes import by_input, run_shapes, runs_batch
-from halfstep.tensorrt.trtexec.summary import log_summary, log_trace
-from halfstep.tensorrt.trtexec.timing import Schedule, time_queries
+from halfstep.tensorrt.trtexec.timing import Schedule, log_summary, log_trace, time_queries
 
 _FORMATS = {"onnx": "ONNX", "uff": "UFF", "deploy": "Caffe", "loadEngine": "*"}
 _READ = (*MODEL_FLAGS, "model", "calib", "refitFromOnnx")
