@@ -8,8 +8,6 @@ from contextvars import ContextVar
 from functools import partial
 from typing import TypeVar
 
-from halfstep.deadline import check_time
-
 Item = TypeVar("Item")
 _Advance = Callable[[int], None]
 
@@ -101,7 +99,6 @@ def track(
         total = len(items)
     with step(description, total) as advance:
         for item in items:
-            check_time()
             yield item
             advance(size(item))
 
