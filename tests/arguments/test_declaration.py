@@ -1,4 +1,5 @@
 import inspect
+import re
 from typing import Annotated, TypedDict, Unpack
 
 import pytest
@@ -6,7 +7,12 @@ import pytest
 import halfstep
 from halfstep.arguments.checks import check_count
 from halfstep.arguments.command import command
-from halfstep.arguments.declaration import Option, output_file
+from halfstep.arguments.declaration import Option, declaration_of, keywords_of, output_file
+from halfstep.arguments.options import BuildOptions
+from halfstep.quantize.calibration.calibrators import CALIBRATORS
+from halfstep.quantize.formats.table import PRECISIONS
+from halfstep.runtime.target import DEVICES
+from halfstep.tasks.presets import PRESETS
 
 
 class SliceOptions(TypedDict, total=False):
@@ -36,3 +42,12 @@ def test_a_value_is_checked_under_the_name_of_its_flag():
 def test_an_output_that_cannot_be_written_is_refused_before_the_work(tmp_path):
     with pytest.raises(halfstep.OutputError, match="it is a folder"):
         cut("rye", report=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("keyword", "choices"),
+    [("precision", PRECISIONS), ("calibrator", CALIBRATORS), ("device", DEVICES), ("task", PRESETS)],
+)
+def test_the_help_names_every_choice(keyword, choices):
+    """The help is written out, as the tables of choices import NumPy."""
+    assert set(choices) <= set(re.findall(r"[\w-]+", declaration_of(keywords_of(BuildOptions)[keyword]).help))
