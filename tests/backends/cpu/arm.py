@@ -121,7 +121,7 @@ class Guest:
     def take_over(self, monkeypatch, threads=1):
         """Programs compiled from now on run here."""
         monkeypatch.setattr(launch_table, "kernel_address", self._kernel_address)
-        monkeypatch.setattr(arena, "run_slice", lambda: lambda address, team: self._run(address, threads))
+        monkeypatch.setattr(program, "run_slice", lambda: lambda address, team: self._run(address, threads))
         monkeypatch.setattr(arena, "borrow_team", lambda size: None)
 
     def call(self, function, *arguments):

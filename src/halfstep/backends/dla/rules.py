@@ -1,14 +1,14 @@
 """What the DLA accepts, as data. Rules are tried in order, so each may rely on those before it."""
 
-import numpy as np
-from halfstep.ir.quantization import QDQ_OPS, Qdq
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+import numpy as np
+
 from halfstep.backends.dla.sites import CONVERSIONS, LINEAR, Site
 from halfstep.ir.graph import Shape
-from halfstep.layers.tensor import F8
+from halfstep.ir.quantization import FLOAT8, QDQ_OPS, Qdq
 
 DOCUMENTED, SECOND_HAND = "documented", "second-hand"
 
@@ -89,11 +89,13 @@ def _has_no_range(site: Site) -> bool:
 
 
 def _other_type(site: Site) -> str:
-    allowed = {"float32", "float16"} | ({"int8", "uint8"} if site.node.op in (*QDQ_OPS, "DynamicQuantizeLinear") else set())
+    allowed = {"float32", "float16"} | (
+        {"int8", "uint8"} if site.node.op in (*QDQ_OPS, "DynamicQuantizeLinear") else set()
+    )
     allowed |= {"bool"} if site.node.op in _COMPARISONS else set()
     others = sorted({site.model.inferred.types[name].dtype.name for name in site.activations} - allowed)
     stored = (each.dtype for each in site.dequantizers)
-    others += [F8.name] * any(dtype == F8 for dtype in stored if dtype is not None)
+    others += [dtype.name for dtype in FLOAT8 if any(each == dtype for each in stored if each is not None)]
     return f"it works on {others[0]}, and the DLA has only FP16 and INT8" if others else ""
 
 

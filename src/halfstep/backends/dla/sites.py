@@ -1,6 +1,5 @@
 """A node with what the rules ask about it: its shapes, its window and its INT8 scales."""
 
-from halfstep.ir.quantization import CONVERSION_OPS, Qdq, parse_qdq
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 
 from halfstep.backends.dla.options import DlaOptions
 from halfstep.ir.graph import Graph, Node, Shape
+from halfstep.ir.quantization import CONVERSION_OPS, Qdq, parse_qdq
 from halfstep.ops.types import Inferred
 
 LINEAR = ("Gemm", "MatMul")

@@ -10,7 +10,7 @@ import numpy as np
 from halfstep.backends.cpu.launch import Machine
 from halfstep.backends.cpu.runtime.launch_table import LaunchTable, NativeCall
 from halfstep.backends.cpu.runtime.layer_loop import Slice
-from halfstep.backends.cpu.runtime.thread_pool import borrow_team, run_slice
+from halfstep.backends.cpu.runtime.thread_pool import borrow_team
 from halfstep.backends.cpu.weights import aligned_bytes
 from halfstep.backends.executor import Call, Held, deliver, index_error
 from halfstep.backends.layout import PlacedNetwork
@@ -33,6 +33,8 @@ class Layout(NamedTuple):
     placed: PlacedNetwork
     layers: Sequence[Layer]
     table: LaunchTable
+    layer_loop: Callable[[int, int], None]
+    """Compiled with the program, so that its first call needs no compiler."""
     offsets: Mapping[Buffer, int]
     movable: set[Buffer]
     statuses: list[tuple[Layer, Strided]]
@@ -59,7 +61,7 @@ class CpuCall(Call[NativeCall]):
     ) -> None:
         self._layout, self._machine, self._arena, self._give_back = layout, machine, arena, give_back
         self._words = layout.table.relocated(arena.address)
-        self._address, self._native = self._words.ctypes.data, run_slice()
+        self._address, self._native = self._words.ctypes.data, layout.layer_loop
         self._views: dict[Strided, np.ndarray] = {}
         self._mentions = {buffer: self._words_into(buffer) for buffer in layout.movable}
 

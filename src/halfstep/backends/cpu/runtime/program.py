@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from halfstep.backends.cpu.launch import SLACK, Machine, round_up
 from halfstep.backends.cpu.runtime.arena import CpuArena, CpuCall, Layout, SuspectedOverflowError
 from halfstep.backends.cpu.runtime.launch_table import LaunchTable, NativeCall, TaskRange
+from halfstep.backends.cpu.runtime.thread_pool import run_slice
 from halfstep.backends.cpu.schedule.launches import LaunchGroup
 from halfstep.backends.executor import Executor, HostStep, movable_buffers
 from halfstep.backends.layout import PlacedNetwork
@@ -56,7 +57,7 @@ class CpuProgram(Executor[NativeCall]):
         table = LaunchTable(machine.isa, offsets, tensor_bytes, scratch)
         movable = {each for each in movable_buffers(placed, _WORTH_BINDING) if each.dtype not in _READ_PAST_THE_END}
         bare_layers = [layer for layer, _ in layers]
-        self._layout = Layout(network, placed, bare_layers, table, offsets, movable, statuses, overflow)
+        self._layout = Layout(network, placed, bare_layers, table, run_slice(), offsets, movable, statuses, overflow)
 
         stages = _stages(groups, segments, table, machine)
         super().__init__(network, layers, stages, [name for name, place in placed.outputs.items() if place])
