@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple
 
 from halfstep.ir.graph import Node, Shape
+from halfstep.ir.quantization import PRECISION_OF
 from halfstep.layers.formula import Formula
-from halfstep.layers.tensor import BF16, BYTES, F8, F16, F32, Tensor
+from halfstep.layers.tensor import BYTES, F32, Tensor
 from halfstep.layers.value import Value
-
-_NARROW = dict.fromkeys(BYTES, "int8") | {F8: "fp8", F16: "fp16", BF16: "bf16"}
 
 
 class Abilities(NamedTuple):
@@ -207,9 +206,11 @@ class Layer:
         """The type of what the layer multiplies, or else the narrowest that it reads or writes."""
         if self.macs:
             dtypes = {tensor.dtype for tensor in self.inputs[:2]}
-            return "int8" if dtypes & set(BYTES) else _NARROW.get(dtypes.pop(), "fp32") if len(dtypes) == 1 else "fp32"
+            if dtypes & set(BYTES):
+                return "int8"
+            return PRECISION_OF.get(dtypes.pop(), "fp32") if len(dtypes) == 1 else "fp32"
         dtypes = {tensor.dtype for tensor in self.reads + self.outputs}
-        return next((name for dtype, name in _NARROW.items() if dtype in dtypes), "fp32")
+        return next((name for dtype, name in PRECISION_OF.items() if dtype in dtypes), "fp32")
 
     @property
     def is_scaled_by_row(self) -> bool:

@@ -13,7 +13,7 @@ from halfstep.layers.tensor import BYTES, F32, FLOATS, I8, I32, Tensor
 class Value:
     """(tensor - zero_point) * scale, which ONNX sees as `dtype`.
 
-    So a DequantizeLinear or a widening Cast needs no layer: its readers take the narrow tensor. Only a constant has
+    So a DQ or a widening Cast needs no layer: its readers take the narrow tensor. Only a constant has
     more than one scale or zero point, and those have its rank.
     """
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from halfstep.ir.graph import Graph, Node, Shape
 from halfstep.ir.lazy import cached_property
-from halfstep.ir.quantization import DEQUANTIZE, QUANTIZE, WIDENING_OPS
+from halfstep.ir.quantization import DEQUANTIZE, FLOAT8, QUANTIZE, WIDENING_OPS
 from halfstep.layers.derived import Derived
 from halfstep.layers.kinds import Abilities, Network
-from halfstep.layers.tensor import F8, NATIVE_DTYPES, U8
+from halfstep.layers.tensor import NATIVE_DTYPES, U8
 from halfstep.lowering.overflow import Watches, overflowing_casts
 from halfstep.lowering.partition import in_phases, small_islands
 from halfstep.lowering.sibling_gemms import join_gemms
@@ -121,7 +121,7 @@ def _obstacle(node: Node, graph: Graph, inferred: Inferred, abilities: Abilities
             if name not in inferred.types:
                 return "a shape is not known until the model runs"
             dtype, shape = inferred.types[name]
-            if dtype not in NATIVE_DTYPES and not (dtype == F8 and _is_only_dequantized(name, graph)):
+            if dtype not in NATIVE_DTYPES and not (dtype in FLOAT8 and _is_only_dequantized(name, graph)):
                 return f"it works on {dtype}"
             if 0 in shape and (node.op != "Concat" or name in node.outputs):
                 return "it works on an empty tensor"

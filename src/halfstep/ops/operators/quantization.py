@@ -6,9 +6,10 @@ from typing import Literal
 import numpy as np
 
 from halfstep.ir.graph import Node
+from halfstep.ir.quantization import FLOAT8
 from halfstep.layers.expression import Expr, apply, cast, load, parameter
 from halfstep.layers.requantize import quantize
-from halfstep.layers.tensor import BYTES, F8, F32, I32, NATIVE_DTYPES, U8, Tensor, constant
+from halfstep.layers.tensor import BYTES, F32, I32, NATIVE_DTYPES, U8, Tensor, constant
 from halfstep.layers.value import Value, plain
 from halfstep.ops.builder import Builder, require, require_type
 from halfstep.ops.op import BatchRule, Op
@@ -35,9 +36,9 @@ def _scale_and_zero(b: Builder) -> tuple[np.ndarray, np.ndarray]:
 
 def dequantize(b: Builder) -> Value:
     x = b.input(0)
-    require_type(x.dtype, (*NATIVE_DTYPES, F8))
+    require_type(x.dtype, (*NATIVE_DTYPES, *FLOAT8))
     scale, zero = _scale_and_zero(b)
-    if x.dtype == F8:
+    if x.dtype in FLOAT8:
         return float8.dequantized(b, scale)
     if x.dtype in BYTES and (scale > 0 if scale.ndim == 0 else x.tensor.value is not None):
         zero = np.asarray(zero + x.zero, I32)
@@ -46,10 +47,10 @@ def dequantize(b: Builder) -> Value:
 
 
 def quantize_linear(b: Builder) -> Value:
-    require_type(b.dtype, (*BYTES, F8))
+    require_type(b.dtype, (*BYTES, *FLOAT8))
     scale, zero = _scale_and_zero(b)
     require(np.all(np.isfinite(scale) & (scale > 0)), "a scale is not positive")
-    if b.dtype == F8:
+    if b.dtype in FLOAT8:
         return float8.quantized(b, scale)
     return _as_output(b, _quantized(b, b.input(0), scale, np.asarray(zero + b.shift_of(b.dtype))))
 
