@@ -1,3 +1,0 @@
-from halfstep.findings import about, ranked
-
-__all__ = ["about", "ranked"]
