@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from halfstep import progress
-from halfstep.backends.overflow import overflow_ignored
 from halfstep.backends.executor import read
+from halfstep.backends.overflow import overflow_ignored
 from halfstep.findings import Finding
 from halfstep.ir.graph import Feed, Graph
 from halfstep.ir.onnx.bodies import inner_nodes
