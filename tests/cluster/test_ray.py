@@ -23,7 +23,7 @@ ray = pytest.importorskip("ray")
 
 from ray.cluster_utils import Cluster  # noqa: E402
 
-from halfstep.cluster import dispatch, serialization, worker  # noqa: E402
+from halfstep.cluster import dispatch, worker  # noqa: E402
 
 ROOT = Path(__file__).parents[2]
 TASK = """
@@ -141,10 +141,10 @@ def test_scales_scores_and_the_search_are_those_of_one_process_even_if_a_node_di
 def test_a_worker_without_the_drivers_instruction_set_declines(monkeypatch):
     from tests.engines import engine_of
 
-    spec = serialization.EngineSpec.of(engine_of(classifier()))
+    spec = worker.EngineSpec.of(engine_of(classifier()))
     monkeypatch.setenv("HALFSTEP_ISA", "")
     monkeypatch.setattr(worker, "current_isa", lambda: type("Isa", (), {"name": "older"}))
-    with pytest.raises(serialization.UnfitError, match=f"lacks {spec.isa}"):
+    with pytest.raises(worker.UnfitError, match=f"lacks {spec.isa}"):
         worker._replica(spec)
 
 

@@ -9,7 +9,7 @@ from halfstep.runtime.engine import compiler_of, open_engine
 from halfstep.runtime.file import EngineFile, Metadata, read_engine_file
 from halfstep.runtime.introspect import describe_layers, file_of, profile_layers
 from halfstep.runtime.target import Target, allowed_cores
-from halfstep.runtime.tuning.tuned_engine import tune_engine
+from halfstep.runtime.tuning import tune_engine
 from tests.engines import engine_of
 from tests.models import Net, relative_error, run_onnxruntime
 

@@ -21,7 +21,7 @@ from halfstep.ir.graph import Graph
 from halfstep.runtime import file as engine_file
 from halfstep.runtime.engine import compiler_of
 from halfstep.runtime.file import EngineFile, read_engine_file, write_engine_file
-from halfstep.runtime.tuning.timing_cache import TimingCache
+from halfstep.runtime.timing_cache import TimingCache
 from halfstep.timer import collector_paused
 from tests.commands import classifier, samples
 from tests.engines import engine_of

@@ -8,8 +8,8 @@ from halfstep.backends.reference.backend import ReferenceBackend
 from halfstep.backends.segments import Segments
 from halfstep.errors import DeviceError, UsageError
 from halfstep.layers.tensor import I8, U8
-from halfstep.runtime.tuning.tactics import tune
-from halfstep.runtime.tuning.timing_cache import TimingCache
+from halfstep.runtime.timing_cache import TimingCache
+from halfstep.runtime.tuning import tune
 from tests.engines import network_of
 from tests.models import Net, relative_error, run_onnxruntime
 

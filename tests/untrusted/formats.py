@@ -18,7 +18,7 @@ from halfstep.build.plan_files import read_plan
 from halfstep.data.saved import read_saved
 from halfstep.report.json import json_text
 from halfstep.report.terminal import terminal_text
-from halfstep.runtime.tuning.timing_cache import TimingCache
+from halfstep.runtime.timing_cache import TimingCache
 from halfstep.tensorrt.ranges.files import read_ranges
 from halfstep.tensorrt.tao.spec import Spec
 from tests.commands import classifier, samples

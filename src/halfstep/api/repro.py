@@ -31,7 +31,7 @@ from halfstep.ops.shapes import default_shapes
 from halfstep.overwrites import FilePath
 from halfstep.quantize.formats.table import format_named
 from halfstep.results import ReproResult
-from halfstep.runtime.accepted_inputs import guessed_feeds
+from halfstep.runtime.synthetic_inputs import guessed_feeds
 
 
 @command

@@ -6,8 +6,8 @@ from halfstep.errors import check_choice
 from halfstep.findings import ranked
 from halfstep.overwrites import FilePath
 from halfstep.results import TaoResult
+from halfstep.runtime.findings import range_findings
 from halfstep.runtime.introspect import file_of
-from halfstep.runtime.range_evidence import range_findings
 from halfstep.tensorrt.tao.engine import build_from_spec, precision_of, spec_findings
 from halfstep.tensorrt.tao.inputs import (
     NETWORKS,

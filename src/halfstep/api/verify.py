@@ -11,8 +11,8 @@ from halfstep.findings import ranked
 from halfstep.ir.feeds import shapes_of
 from halfstep.ops.shapes import default_shapes
 from halfstep.results import VerifyResult
-from halfstep.runtime.accepted_inputs import accepted_feed
 from halfstep.runtime.introspect import target_name
+from halfstep.runtime.synthetic_inputs import accepted_feed
 
 
 @command

@@ -19,8 +19,8 @@ from halfstep.ir.graph import Graph
 from halfstep.overwrites import reserve_output
 from halfstep.runtime.engine import Engine, open_engine
 from halfstep.runtime.file import EngineFile, ModelFile, read_engine_file
+from halfstep.runtime.findings import refuse_invented_ranges
 from halfstep.runtime.introspect import file_of, target_of
-from halfstep.runtime.range_evidence import refuse_invented_ranges
 from halfstep.runtime.target import Target, check_device_options
 
 

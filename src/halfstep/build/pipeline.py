@@ -35,7 +35,7 @@ from halfstep.runtime.fingerprint import attach_fingerprint
 from halfstep.runtime.introspect import file_of, target_of
 from halfstep.runtime.shape_ranges import with_ranges
 from halfstep.runtime.target import Target
-from halfstep.runtime.tuning.tuned_engine import tune_engine
+from halfstep.runtime.tuning import tune_engine
 from halfstep.tasks.raw_input import finish_engine, raw_task, shapes_for, without_raw_input
 from halfstep.tasks.task import Task
 

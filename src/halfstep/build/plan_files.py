@@ -15,8 +15,8 @@ from halfstep.quantize.plan_reader import plan_from_json
 from halfstep.quantize.planning.planner import make_plan
 from halfstep.runtime.engine import Engine
 from halfstep.runtime.file import EngineFile, read_engine_file
+from halfstep.runtime.findings import refuse_invented_ranges
 from halfstep.runtime.introspect import file_of
-from halfstep.runtime.range_evidence import refuse_invented_ranges
 from halfstep.tasks.raw_input import without_raw_input
 from halfstep.text import read_json
 

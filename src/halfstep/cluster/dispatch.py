@@ -18,8 +18,7 @@ from typing import Any, NamedTuple
 import ray
 
 from halfstep.cluster.release import release
-from halfstep.cluster.serialization import EngineSpec, PackedJob, UnfitError, digest_of_arrays, pack
-from halfstep.cluster.worker import Answer
+from halfstep.cluster.worker import Answer, EngineSpec, PackedJob, UnfitError, digest_of_arrays, pack
 from halfstep.deadline import check_time
 from halfstep.errors import DeviceError
 from halfstep.ir.graph import Graph

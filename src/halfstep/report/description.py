@@ -15,8 +15,8 @@ from halfstep.report.json import plain
 from halfstep.report.sentences import evidence_summary
 from halfstep.results import BuildResult, OptimizeResult, Tensor
 from halfstep.runtime.engine import Engine
+from halfstep.runtime.findings import range_findings
 from halfstep.runtime.introspect import backend_of, file_of, layers_of
-from halfstep.runtime.range_evidence import range_findings
 
 
 def describe_build(engine: Engine, output: FilePath) -> BuildResult:

@@ -11,10 +11,10 @@ import numpy as np
 from halfstep.errors import DataError, ModelError
 from halfstep.ir.graph import Feed, Shape
 from halfstep.ops.shapes import default_shapes
-from halfstep.runtime.accepted_inputs import accepted_feed
 from halfstep.runtime.engine import Engine
 from halfstep.runtime.file import stored_shape
 from halfstep.runtime.introspect import attach_evidence, file_of, target_name
+from halfstep.runtime.synthetic_inputs import accepted_feed
 
 KEY = "fingerprints"
 SEED = 0

@@ -1,18 +1,30 @@
-"""Made-up inputs, with values that suit what the model does with each."""
+"""Made-up inputs that suit what the model does with each, and the search for some that it accepts."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from itertools import islice
+from typing import Any
 
 import numpy as np
 
+from halfstep.backends.overflow import overflow_ignored
 from halfstep.errors import DataError
-from halfstep.ir.graph import Graph, Node, Shape, TensorSpec
+from halfstep.ir.feeds import check_shape
+from halfstep.ir.graph import Feed, Graph, Node, Shape, TensorSpec
 from halfstep.ir.lazy import cached_property
 from halfstep.ops.operators import op_of
 from halfstep.ops.shapes import infer
 from halfstep.ops.types import Inferred
+from halfstep.runtime.engine import Engine
+from halfstep.runtime.introspect import file_of
 
 _A_FEW = 4
+_MOST_GUESSES = 96
+_MOST_FILLERS = 8
+_SIZES = (2, 16, 64, 256, 512, 1024)
+_ROOMY_SIZE = 16
+_LARGEST_GROWN_INPUT = 1 << 22
 
 
 def synthetic_feed(graph: Graph, shapes: Mapping[str, Shape], seed: int, filler: int = 1) -> dict[str, np.ndarray]:
@@ -23,11 +35,11 @@ def synthetic_feed(graph: Graph, shapes: Mapping[str, Shape], seed: int, filler:
     return {spec.name: np.asarray(maker.values(spec)).astype(spec.dtype) for spec in graph.inputs}
 
 
-def uses(graph: Graph, tensor: str) -> Iterator[tuple[Node, int]]:
+def _uses(graph: Graph, tensor: str) -> Iterator[tuple[Node, int]]:
     """The nodes that get the tensor's values, however they were rearranged, and as which input."""
     for node in graph.consumers.get(tensor, ()):
         if node.op == "Concat" or ((op_of(node).is_view or node.op in ("Cast", "Expand")) and node.inputs[0] == tensor):
-            yield from uses(graph, node.outputs[0])
+            yield from _uses(graph, node.outputs[0])
         yield from ((node, position) for position, name in enumerate(node.inputs) if name == tensor)
 
 
@@ -41,7 +53,7 @@ class _Maker:
             return np.full(shape, "text")
         if spec.dtype.kind == "b":
             return np.ones(shape)
-        readers = list(uses(self._graph, spec.name))
+        readers = list(_uses(self._graph, spec.name))
         for node, position in readers:
             if (setting := self._setting(node, position, math.prod(shape))) is not None:
                 return np.resize(setting, shape)
@@ -100,3 +112,89 @@ class _Maker:
                 if scale is not None and zero is not None and zero.dtype.kind in "iu":
                     steps = np.iinfo(zero.dtype).max - zero.astype(np.int64)
                     yield float(np.max(np.maximum(steps, 1) * scale.astype(np.float64)))
+
+
+@overflow_ignored()
+def accepted_feed(
+    engine: Engine, shapes: Mapping[str, Shape], seed: int, fixed: Collection[str] = (), roomy: bool = False
+) -> tuple[Feed, dict[str, Any]]:
+    """The first guess that the engine runs on, and its outputs. If there is none, the first refusal is raised.
+
+    With `roomy`, a free size of 1 other than the batch is first made larger: attention over one token shows nothing.
+    """
+    graph, refusals = file_of(engine).graph, []
+    if roomy and (larger := _with_room(graph, shapes, fixed)):
+        with suppress(DataError):
+            return (first := synthetic_feed(graph, larger, seed)), engine.run(first)
+    for feed in guessed_feeds(graph, shapes, seed, fixed):
+        try:
+            return feed, engine.run(feed)
+        except DataError as refusal:
+            refusals.append(refusal)
+    raise refusals[0]
+
+
+def guessed_feeds(graph: Graph, shapes: Mapping[str, Shape], seed: int, fixed: Collection[str] = ()) -> Iterator[Feed]:
+    """The likeliest first. The inputs named in `fixed` keep their shapes."""
+
+    def guesses() -> Iterator[Feed]:
+        yield from _filled(graph, shapes, seed)
+        for other in _resized(graph, shapes, fixed):
+            with suppress(DataError):
+                yield from _filled(graph, other, seed)
+
+    return islice(guesses(), _MOST_GUESSES)
+
+
+def _filled(graph: Graph, shapes: Mapping[str, Shape], seed: int) -> Iterator[Feed]:
+    """An integer of unknown use may be an index, a code that the model tests for, or the size of another input."""
+    yield (first := synthetic_feed(graph, shapes, seed))
+    integers = [spec.name for spec in graph.inputs if spec.dtype.kind in "iu"]
+    codes = [
+        int(code.item())
+        for name in integers
+        for node, position in _uses(graph, name)
+        if node.op == "Equal" and (code := graph.constants.get(node.inputs[1 - position])) is not None
+        if code.size == 1 and code.dtype.kind in "iu"
+    ]
+    sizes = [size for shape in shapes.values() for size in reversed(shape)]
+    for filler in list(dict.fromkeys([1, 0, *codes, *sizes]))[1:_MOST_FILLERS] if integers else ():
+        feed = synthetic_feed(graph, shapes, seed, filler)
+        if any((feed[name] != first[name]).any() for name in integers):
+            yield feed
+
+
+def _resized(graph: Graph, shapes: Mapping[str, Shape], fixed: Collection[str]) -> Iterator[dict[str, Shape]]:
+    """The inner free dimensions at one size, then each alone, and then the batch too."""
+    inner, leading = _free_dimensions(graph, fixed)
+    groups = dict.fromkeys([inner, *((dimension,) for dimension in inner), inner + leading])
+    return filter(None, (_with_size(graph, shapes, group, size) for size in _SIZES for group in groups))
+
+
+def _with_room(graph: Graph, shapes: Mapping[str, Shape], fixed: Collection[str]) -> dict[str, Shape] | None:
+    sizes = {d: n for spec in graph.inputs for d, n in zip(spec.shape or (), shapes.get(spec.name, ()), strict=False)}
+    return _with_size(graph, shapes, [d for d in _free_dimensions(graph, fixed)[0] if sizes[d] == 1], _ROOMY_SIZE)
+
+
+def _free_dimensions(graph: Graph, fixed: Collection[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Those that lead no input, and those that do."""
+    held = {dimension for spec in graph.inputs if spec.name in fixed for dimension in spec.shape or ()}
+    free = dict.fromkeys(d for spec in graph.inputs for d in spec.shape or () if isinstance(d, str) and d not in held)
+    leading = {spec.shape[0] for spec in graph.inputs if spec.shape}
+    return tuple(d for d in free if d not in leading), tuple(d for d in free if d in leading)
+
+
+def _with_size(
+    graph: Graph, shapes: Mapping[str, Shape], dimensions: Collection[str], size: int
+) -> dict[str, Shape] | None:
+    """None if that changes nothing, is too large, or lies outside the engine's range."""
+    other = dict(shapes)
+    for spec in graph.inputs:
+        if spec.shape:
+            pairs = zip(spec.shape, shapes[spec.name], strict=True)
+            other[spec.name] = tuple(size if dimension in dimensions else old for dimension, old in pairs)
+            try:
+                check_shape(spec, other[spec.name], {})
+            except DataError:
+                return None
+    return other if other != shapes and max(map(math.prod, other.values())) <= _LARGEST_GROWN_INPUT else None

@@ -18,7 +18,7 @@ from halfstep.measure.named_engines import NamedEngine
 from halfstep.measure.speed.profile import list_layers
 from halfstep.runtime.introspect import file_of, layers_of
 from halfstep.runtime.target import Target
-from halfstep.runtime.tuning.tuned_engine import tune_engine
+from halfstep.runtime.tuning import tune_engine
 from halfstep.search.candidates import Candidate, veto
 from halfstep.search.search import Search
 

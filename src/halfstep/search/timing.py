@@ -30,7 +30,7 @@ from halfstep.quantize.planning.structure import Layer, Structure
 from halfstep.runtime.engine import Engine
 from halfstep.runtime.introspect import describe_layers, profile_layers
 from halfstep.runtime.probe import variant
-from halfstep.runtime.tuning.timing_cache import TimingCache
+from halfstep.runtime.timing_cache import TimingCache
 from halfstep.search.candidates import Candidate
 from halfstep.search.search import GRACE_S, Search
 from halfstep.timer import Timing

@@ -15,8 +15,8 @@ from halfstep.lowering.lower import Lowerer
 from halfstep.quantize.apply import apply_plan
 from halfstep.quantize.calibration.calibrate import calibrate
 from halfstep.quantize.planning.planner import make_plan
+from halfstep.runtime import tuning
 from halfstep.runtime.engine import compiler_of
-from halfstep.runtime.tuning import whole_runs
 from tests.engines import engine_of
 from tests.models import Net
 from tests.runtime.test_random_graphs import spoiled_bytes
@@ -121,10 +121,10 @@ def test_the_fastest_schedule_is_kept_in_the_engine_and_the_timing_cache(tmp_pat
     y = net.Conv(net.Relu(net.Conv(net.input("x", [4, 3, 9, 9]), net.weight(4, 3, 3, 3))), net.weight(4, 4, 3, 3))
     options = {"threads": 2, "timing_cache": tmp_path / "timings"}
     monkeypatch.setattr(chaining, "_CYCLES_PER_LAUNCH", -1e6)
-    monkeypatch.setattr(whole_runs, "_seconds_per_call", lambda program, _: 1 - bool(program._chains) / 2)
+    monkeypatch.setattr(tuning, "_seconds_per_call", lambda program, _: 1 - bool(program._chains) / 2)
 
     halfstep.build(net.model(y), **options).save(tmp_path / "engine.onnx")
-    monkeypatch.setattr(whole_runs, "_seconds_per_call", None)
+    monkeypatch.setattr(tuning, "_seconds_per_call", None)
 
     assert compiler_of(halfstep.load(tmp_path / "engine.onnx", threads=2)).first_program._chains
     assert compiler_of(halfstep.build(net.model(y), **options)).first_program._chains

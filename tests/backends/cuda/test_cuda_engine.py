@@ -132,7 +132,7 @@ def prefer_libraries(monkeypatch):
     def tune(backend, network, cache, seed):
         return {layer.name: backend.tactics(layer)[-1] for layer in network.layers}
 
-    monkeypatch.setattr("halfstep.runtime.tuning.tactics.tune", tune)
+    monkeypatch.setattr("halfstep.runtime.tuning.tune", tune)
 
 
 def test_a_library_that_fails_is_dropped_by_tuning(gpu, library_attempts, tmp_path, monkeypatch):

@@ -133,7 +133,7 @@ def test_a_library_that_fails_while_it_is_recorded_leaves_the_stream_usable(torc
         return {layer.name: "cublaslt" for layer in network.layers}
 
     monkeypatch.setattr(libraries, "run", run_once)
-    monkeypatch.setattr("halfstep.runtime.tuning.tactics.tune", tune)
+    monkeypatch.setattr("halfstep.runtime.tuning.tune", tune)
     net, model = linear(256)
     feed = net.feed(batch=512)
 

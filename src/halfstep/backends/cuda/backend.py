@@ -9,7 +9,7 @@ import numpy as np
 
 from halfstep.backends.base import Backend, Request
 from halfstep.backends.cuda import driver, libraries, tensors
-from halfstep.backends.cuda.binding import Calls
+from halfstep.backends.cuda.arena import Calls
 from halfstep.backends.cuda.compiler import OverlapError, check_driver, compile_kernels, triton_version
 from halfstep.backends.cuda.driver import Gpu, upload
 from halfstep.backends.cuda.graph import Function, KernelCall, load_function

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from halfstep.backends.cuda import tensors
-from halfstep.backends.cuda.arena import CudaArena
-from halfstep.backends.cuda.binding import Binding, Calls
+from halfstep.backends.cuda.arena import Binding, Calls, CudaArena
 from halfstep.backends.cuda.driver import Stream
 from halfstep.backends.cuda.graph import KernelCall
 from halfstep.backends.cuda.overflow import REPORT, Overflows, Report

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from halfstep.backends.cuda import tensors
-from halfstep.backends.cuda.arena import CudaArena, choose_arena
-from halfstep.backends.cuda.binding import Binding, Calls, seconds_on_gpu
+from halfstep.backends.cuda.arena import Binding, Calls, CudaArena, choose_arena, seconds_on_gpu
 from halfstep.backends.cuda.call import CudaCall, GraphStage, Ports, Reporting
 from halfstep.backends.cuda.driver import Event, Gpu, Memory, upload
 from halfstep.backends.cuda.graph import KernelCall

@@ -18,14 +18,14 @@ from halfstep.ops.evaluate import draws_noise
 from halfstep.ops.operators import OPS
 from halfstep.ops.shapes import default_shapes
 from halfstep.quantize.formats.table import FORMATS, HALVES, format_named, format_of_type
-from halfstep.runtime.accepted_inputs import guessed_feeds
 from halfstep.runtime.engine import Engine
 from halfstep.runtime.findings import user_names
 from halfstep.runtime.fingerprint import SEED, Fingerprint, digest, distance, sketch_outputs, stored_fingerprints
 from halfstep.runtime.introspect import describe_layers, file_of, target_name
 from halfstep.runtime.probe import Probe, Stored
+from halfstep.runtime.synthetic_inputs import guessed_feeds
 from halfstep.runtime.target import SIMULATOR
-from halfstep.runtime.tuning.trials import Trial, departure, isolated
+from halfstep.runtime.trials import Trial, departure, isolated
 
 _TIPPED_STEPS_ALLOWANCE = 30.0
 """How far a whole model's outputs may move, in per cent, where a rounding can tip an INT8 step."""

@@ -15,7 +15,7 @@ from halfstep.ir.onnx.proto import free_dimension
 from halfstep.ops.onnxruntime.session import Session
 from halfstep.ops.shapes import declared_shapes, default_shapes, infer
 from halfstep.ops.types import TensorType
-from halfstep.runtime.accepted_inputs import guessed_feeds
+from halfstep.runtime.synthetic_inputs import guessed_feeds
 
 OLD_OPSET = 17
 _OLDEST_OPSET = 7

@@ -21,8 +21,8 @@ from halfstep.quantize.plan import Encoding, Plan, as_vector
 from halfstep.quantize.planning.planner import make_plan
 from halfstep.quantize.planning.structure import Structure
 from halfstep.runtime.engine import Engine
+from halfstep.runtime.findings import IMPORTED, INVENTED
 from halfstep.runtime.introspect import attach_evidence
-from halfstep.runtime.range_evidence import IMPORTED, INVENTED
 from halfstep.tensorrt.ranges.files import LEVELS, Ranges, given_ranges, read_ranges
 
 _POOLS = ("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")

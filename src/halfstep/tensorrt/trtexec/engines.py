@@ -12,13 +12,12 @@ from halfstep.passes.load import load_model
 from halfstep.quantize.plan_reader import plan_from_json
 from halfstep.runtime.engine import Engine, open_engine
 from halfstep.runtime.file import EngineFile, Metadata, read_engine_file
-from halfstep.runtime.findings import UNCHECKED
+from halfstep.runtime.findings import IMPORTED, INVENTED, UNCHECKED, range_findings
 from halfstep.runtime.fingerprint import attach_fingerprint
 from halfstep.runtime.introspect import attach_evidence, file_of, target_of
-from halfstep.runtime.range_evidence import IMPORTED, INVENTED, range_findings
 from halfstep.runtime.shape_ranges import with_ranges
 from halfstep.runtime.target import Target
-from halfstep.runtime.tuning.timing_cache import is_foreign
+from halfstep.runtime.timing_cache import is_foreign
 from halfstep.tensorrt.default_device import default_device
 from halfstep.tensorrt.trtexec.flags import Flags
 from halfstep.tensorrt.trtexec.inputs import build_profile

@@ -1,19 +1,31 @@
-"""Picks each layer's tactic: check against the reference, then time."""
+"""Picks each layer's tactic: check against the reference, time alone, then time the best few in whole runs.
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+A layer timed alone misses what its neighbours do to the caches, and to a CPU that slows down under sustained heavy
+instructions.
+"""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from halfstep.backends.base import SCHEDULE, Backend, Program
 from halfstep.backends.overflow import overflow_ignored
-from halfstep.deadline import check_time
-from halfstep.errors import DeviceError
+from halfstep.deadline import OutOfTimeError, check_time
+from halfstep.errors import DataError, DeviceError
 from halfstep.layers.kinds import Concat, Layer, Network, Segment
+from halfstep.ops.shapes import default_shapes
 from halfstep.progress import track
-from halfstep.runtime.tuning.timing_cache import TimingCache
-from halfstep.runtime.tuning.trials import Trial, departure, isolated, network_signature, signature, without_epilogue
-from halfstep.runtime.tuning.whole_runs import fastest_first, fastest_schedule, has_schedules, rerank_in_context
+from halfstep.runtime.compiler import Compiler
+from halfstep.runtime.engine import Engine
+from halfstep.runtime.file import EngineFile
+from halfstep.runtime.target import Target
+from halfstep.runtime.timing_cache import TimingCache
+from halfstep.runtime.trials import Trial, departure, isolated, network_signature, noise, signature, without_epilogue
 
 _SECOND_CHANCES = 4
 _ROUNDS = 9
@@ -22,6 +34,28 @@ _LONG_SECONDS = 0.015
 _ROUNDS_BEFORE_PRUNING = 2
 _HOPELESS = 1.3  # A tactic this many times slower than the best is timed no more.
 _BYTES_AT_ONCE = 128 << 20  # The weights and activations of the layers that are timed together.
+_MOST_RETIMED = 4
+_WHOLE_RUN_ROUNDS = 5
+_TURN_SECONDS = 0.001
+_WORTH_A_CHANGE = 0.98  # A tactic must beat the one ahead of it in line by more than noise.
+# Each tactic that is timed again packs the weights once more and runs the whole network, so large networks skip it.
+_MOST_WEIGHT_BYTES = 128 << 20
+_MOST_MACS = 2e10
+
+
+def tune_engine(file: EngineFile, target: Target, seed: int = 0) -> Engine:
+    """The engine with tactics timed for this target, unless time runs out. Those of other targets are kept."""
+    file = target.recorded_in(file)
+    compiler = Compiler(file, target)
+    network = compiler.first_network()
+    if network is not None:
+        name, metadata = compiler.backend.target, file.metadata
+        tactics = metadata.tactics
+        with suppress(OutOfTimeError):
+            tactics = tactics | {name: tune(compiler.backend, network, TimingCache(target.timing_cache, name), seed)}
+        shapes = default_shapes(file.graph, metadata.shapes)
+        compiler.file = replace(file, metadata=replace(metadata, shapes=shapes, tactics=tactics))
+    return Engine(compiler, network)
 
 
 @dataclass
@@ -48,12 +82,12 @@ def tune(backend: Backend, network: Network, cache: TimingCache, seed: int) -> d
     if rankings:
         if not backend.has_own_memory:
             known = {key: [cache.choices[key]] for key in keys.values() if key not in rankings}
-            rankings |= rerank_in_context(backend, network, keys, known | rankings, rng)
+            rankings |= _rerank_in_context(backend, network, keys, known | rankings, rng)
         cache.add({key: ranking[0] for key, ranking in rankings.items()})
     chosen = {layer.name: cache.choices[key] for layer, key in keys.items()}
-    if has_schedules(backend, network):
+    if _has_schedules(backend, network):
         if (key := network_signature(network)) not in cache.choices:
-            cache.add({key: fastest_schedule(backend, network, chosen, rng)})
+            cache.add({key: _fastest_schedule(backend, network, chosen, rng)})
         chosen[SCHEDULE] = cache.choices[key]
     return chosen
 
@@ -66,7 +100,7 @@ def _rank(backend: Backend, layers: list[Layer], rng: np.random.Generator) -> li
         [(trial.layer, [*map(backend.resident, trial.inputs)], candidates) for trial, candidates in choices]
     )
     return [
-        fastest_first({candidate.tactic: candidate.seconds for candidate in candidates}) for _, candidates in choices
+        _fastest_first({candidate.tactic: candidate.seconds for candidate in candidates}) for _, candidates in choices
     ]
 
 
@@ -141,3 +175,79 @@ def _time_interleaved(choices: list[tuple[Layer, list[object], list[_Candidate]]
                     candidates[:] = [
                         candidate for candidate in candidates if min(candidate.seconds) <= best * _HOPELESS
                     ]
+
+
+def _fastest_first(seconds: Mapping[str, list[float]]) -> list[str]:
+    """By the mean of each one's fastest few runs, as other work on the machine only ever adds time."""
+    first = next(iter(seconds))
+
+    def cost(tactic: str) -> float:
+        return statistics.fmean(sorted(seconds[tactic])[:3] or [0]) * (_WORTH_A_CHANGE if tactic == first else 1)
+
+    return sorted(seconds, key=cost)
+
+
+def _rerank_in_context(
+    backend: Backend,
+    network: Network,
+    keys: Mapping[Layer, str],
+    rankings: Mapping[str, list[str]],
+    rng: np.random.Generator,
+) -> dict[str, list[str]]:
+    """New rankings, by signature, or none if the network is too large or cannot run on noise."""
+    weights = sum(tensor.nbytes for layer in keys for tensor in layer.inputs if tensor.value is not None)
+    is_large = weights > _MOST_WEIGHT_BYTES or sum(layer.macs for layer in keys) > _MOST_MACS
+    places = min(_MOST_RETIMED, max(map(len, rankings.values())))
+    if is_large or places < 2 or any(tensor.opaque for tensor in network.inputs):
+        return {}
+    picks = [{key: ranking[place % len(ranking)] for key, ranking in rankings.items()} for place in range(places)]
+    programs = [backend.compile(network, {layer.name: pick[key] for layer, key in keys.items()}) for pick in picks]
+    inputs = [noise(tensor, rng) for tensor in network.inputs]
+    seconds: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    try:
+        for _ in track(range(_WHOLE_RUN_ROUNDS), "Timing the finalists"):
+            check_time()
+            for pick, program in zip(picks, programs, strict=True):
+                program.run(inputs)  # So that the caches hold what they would in service.
+                totals = dict.fromkeys(pick, 0.0)
+                for (layer, _), taken in zip(program.layers, program.profile(inputs), strict=True):
+                    if layer in keys:
+                        totals[keys[layer]] += taken
+                for key, total in totals.items():
+                    seconds[key][pick[key]].append(total)
+    except (DataError, OutOfTimeError):
+        return {}
+    return {key: _fastest_first(each) for key, each in seconds.items()}
+
+
+def _has_schedules(backend: Backend, network: Network) -> bool:
+    """Whether there is a choice, and whole runs on noise are quick enough to time it."""
+    if any(tensor.opaque for tensor in network.inputs):
+        return False
+    kernels = [layer for layer in network.layers if not isinstance(layer.core, Segment | Concat)]
+    is_quick = sum(layer.macs for layer in kernels) <= _MOST_MACS
+    return is_quick and len(kernels) > 1 and len(backend.schedules(network)) > 1
+
+
+def _fastest_schedule(backend: Backend, network: Network, tactics: Mapping[str, str], rng: np.random.Generator) -> str:
+    """Whole calls are timed, as a small network can lose more in calling on other threads than they save it."""
+    programs = {name: backend.compile(network, {**tactics, SCHEDULE: name}) for name in backend.schedules(network)}
+    inputs = [noise(tensor, rng) for tensor in network.inputs]
+    seconds: dict[str, list[float]] = {name: [] for name in programs}
+    with suppress(DataError, OutOfTimeError):
+        for _ in track(range(_WHOLE_RUN_ROUNDS), "Timing the schedules"):
+            check_time()
+            for name, program in programs.items():
+                seconds[name].append(_seconds_per_call(program, inputs))
+        return _fastest_first(seconds)[0]
+    return next(iter(programs))
+
+
+def _seconds_per_call(program: Program, inputs: list[np.ndarray]) -> float:
+    program.run(inputs)
+    times: list[float] = []
+    while sum(times) < _TURN_SECONDS:
+        started = time.perf_counter()
+        program.run(inputs)
+        times.append(time.perf_counter() - started)
+    return statistics.median(times)

@@ -1,1 +1,0 @@
-"""Times each layer's tactics on the target."""
