@@ -8,7 +8,7 @@ import numpy as np
 
 import halfstep
 from halfstep.backends.cpu.backend import CpuBackend
-from halfstep.layers.formula import flatten, unflatten
+from halfstep.layers.expression import flatten, unflatten
 from halfstep.layers.tensor import F32
 from tests.models import Net
 

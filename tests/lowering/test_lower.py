@@ -8,8 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from halfstep.layers.derived import Derived
-from halfstep.layers.tensor import F16, F32, I8, identity_of
+from halfstep.layers.tensor import F16, F32, I8, Derived, identity_of
 from halfstep.lowering.lower import Lowerer
 from halfstep.ops.operators import OPS
 from tests.engines import engine_of, kinds_of, network_of

@@ -5,7 +5,7 @@ import onnxruntime
 import pytest
 
 from halfstep.ir.onnx.proto import from_proto
-from halfstep.ops.onnxruntime import optimisers
+from halfstep.ops.onnxruntime import known_faults
 from halfstep.ops.onnxruntime.session import Session
 from tests.engines import engine_of
 from tests.models import Net, run_onnxruntime
@@ -17,7 +17,12 @@ def test_every_rewrite_of_this_release_has_been_judged(capfd):
     onnxruntime.InferenceSession(net.model(net.Relu(net.input("x", [1]))).SerializeToString(), options)
     applied = set(re.findall(r"GraphTransformer (\w+) modified", capfd.readouterr().err))
     assert "ConstantFolding" in applied
-    assert applied <= {*optimisers.KEPT, *optimisers.BLOCKED_LAYOUT, *optimisers.QUANTISED, *optimisers.LEFT_OUT}
+    assert applied <= {
+        *known_faults.KEPT,
+        *known_faults.BLOCKED_LAYOUT,
+        *known_faults.QUANTISED,
+        *known_faults.LEFT_OUT,
+    }
 
 
 def norm(net, x, keepdims=1, power=2.0, reverse=False, axis=-1):

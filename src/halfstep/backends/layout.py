@@ -11,7 +11,7 @@ from functools import lru_cache, reduce
 from typing import NamedTuple
 
 from halfstep.backends.strided import Halo, Order, Strided, allocate, of_constant
-from halfstep.layers.formula import Formula, Step
+from halfstep.layers.expression import Formula, Step
 from halfstep.layers.kinds import Concat, Elementwise, Layer, Network, Segment
 from halfstep.layers.tensor import Tensor
 

@@ -17,7 +17,7 @@ from halfstep.data.dataset import Batch, Dataset, Sample
 from halfstep.errors import DataError, ModelError
 from halfstep.ir.graph import Feed, Graph, Node, Shape, TensorSpec
 from halfstep.ir.lazy import cached_property
-from halfstep.ir.onnx.bodies import inner_nodes
+from halfstep.ir.onnx.proto import inner_nodes
 from halfstep.ops.batch_axes import Axes, trace_batch, with_batch
 from halfstep.ops.evaluate import draws_noise
 from halfstep.ops.onnxruntime.session import Session

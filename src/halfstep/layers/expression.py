@@ -1,4 +1,4 @@
-"""Elementwise expressions, as lowering builds and rewrites them. `formula.py` flattens them for the backends.
+"""Elementwise expressions, as lowering builds and rewrites them. Backends get them flattened, as formulas.
 
 Arithmetic is in float32, int32 or int64. Narrow types appear only as loads, casts and `quantize`.
 
@@ -12,10 +12,11 @@ Arithmetic is in float32, int32 or int64. Narrow types appear only as loads, cas
     row_sum row_max row_min    along the last axis, which is kept
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -177,3 +178,49 @@ def substitute(root: Expr, replacement: Callable[[Tensor], Expr | None], new_cor
             shape = broadcast_shapes(*[arg.shape for arg in args])
             done[expr] = Expr(expr.op, args, expr.dtype, (*shape[:-1], 1) if expr.op in ROW_OPS else shape)
     return done[root]
+
+
+class Step(NamedTuple):
+    """`args` are earlier steps. `number` is a literal's value, the position of a load's operand, or a cast's watch."""
+
+    op: str
+    args: tuple[int, ...]
+    dtype: np.dtype
+    number: float = 0
+
+    @property
+    def watch(self) -> Watch:
+        return Watch(int(self.number)) if self.op == "cast" else Watch.NOTHING
+
+
+@dataclass(frozen=True)
+class Formula:
+    """Expressions flattened to steps. It names no tensor, so layers with the same formula share a kernel."""
+
+    steps: tuple[Step, ...]
+    results: tuple[int, ...]
+
+    def uses(self, *ops: str) -> bool:
+        return any(step.op in ops for step in self.steps)
+
+
+def flatten(results: Sequence[Expr]) -> tuple[Formula, tuple[Tensor, ...]]:
+    """The formula and its operands. Equal subexpressions become one step."""
+    steps: dict[tuple, int] = {}
+    operands: dict[Tensor, int] = {}
+    position: dict[Expr, int] = {}
+    for expr in walk(results):
+        number = expr.number if expr.tensor is None else operands.setdefault(expr.tensor, len(operands))
+        number = int(needed_watch(expr.args[0], number)) if number and expr.op == "cast" else number
+        step = (expr.op, tuple([position[arg] for arg in expr.args]), expr.dtype, number)
+        position[expr] = steps.setdefault(step, len(steps))
+    return Formula(tuple(map(Step._make, steps)), tuple(position[result] for result in results)), tuple(operands)
+
+
+def unflatten(formula: Formula, operands: Sequence[Tensor], shape: tuple[int, ...]) -> list[Expr]:
+    """The results as expressions of `shape` again, so that a backend can build on them."""
+    exprs: list[Expr] = []
+    for step in formula.steps:
+        tensor = operands[int(step.number)] if step.op == "load" else None
+        exprs.append(Expr(step.op, tuple(exprs[arg] for arg in step.args), step.dtype, shape, tensor, step.number))
+    return [exprs[result] for result in formula.results]

@@ -10,7 +10,7 @@ from typing import ClassVar, Literal, NamedTuple
 
 from halfstep.ir.graph import Node, Shape
 from halfstep.ir.quantization import PRECISION_OF
-from halfstep.layers.formula import Formula
+from halfstep.layers.expression import Formula
 from halfstep.layers.tensor import BYTES, F32, Tensor
 from halfstep.layers.value import Value
 

@@ -5,15 +5,17 @@ source is a ValueError, as kernels trust every view.
 """
 
 import math
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Literal
+from typing import Literal, TypeVar, cast
 
 import ml_dtypes
 import numpy as np
 
 from halfstep.ir.graph import Shape
+from halfstep.ir.onnx.mapped import reading
 
 BOOL = np.dtype(np.bool_)
 U8, I8, I16 = np.dtype(np.uint8), np.dtype(np.int8), np.dtype(np.int16)
@@ -24,6 +26,7 @@ F8, LARGEST_F8 = np.dtype(ml_dtypes.float8_e4m3fn), 448.0
 FLOATS = (F32, F16, BF16)
 BYTES = (U8, I8)
 NATIVE_DTYPES = (*FLOATS, *BYTES, I32, I64, BOOL)
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -138,3 +141,33 @@ def constant(array: np.ndarray, name: str = "") -> Tensor:
 def identity_of(array: np.ndarray) -> tuple:
     """A key that views of the same weights share, good for as long as the array is kept alive."""
     return array.__array_interface__["data"][0], array.shape, array.strides, array.dtype
+
+
+class Derived:
+    """The arrays that lowering computes from weights. Every input shape shares them, and so their packed forms.
+
+    A result is dropped when one of its source arrays is freed, as those of one input shape soon are.
+    """
+
+    def __init__(self) -> None:
+        self._entries: dict[Hashable, tuple[object, list[weakref.ref]]] = {}
+
+    def get(self, how: Hashable, sources: Sequence[np.ndarray], make: Callable[[], T]) -> T:
+        key = how, *map(identity_of, sources)
+        if (entry := self._entries.get(key)) is None:
+            store = weakref.ref(self)
+
+            def forget(_: object) -> None:
+                if alive := store():
+                    alive._entries.pop(key, None)
+
+            with reading(sources):
+                made = make()
+            entry = self._entries[key] = made, [weakref.ref(_owner(source), forget) for source in sources]
+        return cast(T, entry[0])
+
+
+def _owner(array: np.ndarray) -> np.ndarray:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array

@@ -1,6 +1,6 @@
 """What an ONNX tensor is lowered to."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,6 +50,14 @@ class Value:
 
     def over(self, tensor: Tensor) -> "Value":
         return Value(tensor, self.dtype, self.scale, self.zero_point)
+
+    def transpose(self, axes: list[int]) -> "Value":
+        parts = (x.transpose(axes) if x is not None and x.ndim else x for x in (self.scale, self.zero_point))
+        return Value(self.tensor.transpose(axes), self.dtype, *parts)
+
+    def reshape(self, shape: Sequence[int]) -> "Value":
+        """Only for a uniform value."""
+        return self.over(self.tensor.reshape(shape))
 
     def decode(self, stored: np.ndarray) -> np.ndarray:
         real = stored if self.zero_point is None else stored.astype(I32) - self.zero_point

@@ -1,26 +1,23 @@
-"""Lowers a graph, for one set of input shapes, to a network of fused layers."""
+"""Lowers a graph, for one set of input shapes, to a network of fused layers and segments for ONNX Runtime."""
 
-from collections.abc import Container, Mapping
+import math
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from halfstep.ir.graph import Graph, Node, Shape
+from halfstep.ir.graph import OPSET, Graph, Node, Shape
 from halfstep.ir.lazy import cached_property
 from halfstep.ir.quantization import DEQUANTIZE, FLOAT8, QUANTIZE, WIDENING_OPS
-from halfstep.layers.derived import Derived
 from halfstep.layers.kinds import Abilities, Network
-from halfstep.layers.tensor import NATIVE_DTYPES, U8
+from halfstep.layers.tensor import NATIVE_DTYPES, U8, Derived
 from halfstep.lowering.overflow import Watches, overflowing_casts
-from halfstep.lowering.partition import in_phases, small_islands
 from halfstep.lowering.sibling_gemms import join_gemms
 from halfstep.lowering.translation import Translation
 from halfstep.ops.builder import Builder
 from halfstep.ops.operators import op_of
 from halfstep.ops.shapes import infer
 from halfstep.ops.types import Inferred
-
-_OLDEST_OPSET = 21  # Translators know only the forms that operators have from here on.
 
 
 @dataclass
@@ -82,15 +79,15 @@ class Lowerer:
         foreign: dict[Node, str],
         apart: Container[Node],
     ) -> Translation:
-        foreign = foreign | small_islands(nodes, foreign, self.min_segment_size, inferred)
+        foreign = foreign | _small_islands(nodes, foreign, self.min_segment_size, inferred)
         builder = Builder(self.graph, inferred, self.byte_dtype, self.abilities, self._derived, self._watches.of)
         attempt = Translation(builder, nodes, obstacles, self._watches)
-        for index, phase in enumerate(in_phases(nodes, foreign) if foreign else [nodes]):
+        for index, phase in enumerate(_in_phases(nodes, foreign) if foreign else [nodes]):
             if index % 2:
                 attempt.add_segment({node: foreign[node] for node in phase})
             else:
                 for node in phase:
-                    attempt.builder.fuser.apart = node in apart
+                    builder.fuser.apart = node in apart
                     attempt.add_node(node)
         return attempt
 
@@ -112,7 +109,7 @@ def _obstacle(node: Node, graph: Graph, inferred: Inferred, abilities: Abilities
     op = op_of(node)
     if op.translate is None:
         return "there is no native layer for this operator"
-    if (opset := graph.opsets.get("", _OLDEST_OPSET)) < _OLDEST_OPSET:
+    if (opset := graph.opsets.get("", OPSET)) < OPSET:  # Translators know no older form of an operator.
         return f"the model could not be raised from opset {opset}"
     if not op.is_offered(abilities):
         return "there is no native layer for this operator on this device"
@@ -136,3 +133,55 @@ def _is_only_dequantized(name: str, graph: Graph) -> bool:
     readers = graph.consumers.get(name, [])
     scales = [graph.constants.get(node.inputs[1]) if node.op == DEQUANTIZE else None for node in readers]
     return all(scale is not None and (scale.size == 1 or writer is None) for scale in scales)
+
+
+def _in_phases(nodes: Sequence[Node], foreign: Mapping[Node, str]) -> list[list[Node]]:
+    """Even phases are native and odd ones foreign. Each node goes in the earliest that it can, to save hand-overs."""
+    ready: dict[str, int] = {}
+    phases: list[list[Node]] = []
+    for node in nodes:
+        phase = max((ready.get(name, 0) for name in node.reads), default=0)
+        phase += (phase + (node in foreign)) % 2
+        phases.extend([] for _ in range(phase + 1 - len(phases)))
+        phases[phase].append(node)
+        ready.update(dict.fromkeys(node.outputs, phase))
+    return phases
+
+
+def _small_islands(
+    nodes: Sequence[Node], foreign: Mapping[Node, str], least: int, inferred: Inferred
+) -> dict[Node, str]:
+    """The native nodes in connected groups that are not worth a hand-over, each with the reason."""
+
+    def is_single(name: str) -> bool:
+        return name in inferred.types and math.prod(inferred.types[name].shape) == 1
+
+    small: dict[Node, str] = {}
+    for phase in _in_phases(nodes, foreign)[::2] if foreign else ():
+        for island in _islands(phase):
+            if len(island) < least:
+                reason = f"its native island has {len(island)} nodes, under the minimum segment size of {least}"
+                small.update(dict.fromkeys(island, reason))
+            elif all(is_single(name) for node in island for name in node.reads + node.outputs):
+                small.update(dict.fromkeys(island, "it works on single numbers beside a segment"))
+    return small
+
+
+def _islands(nodes: list[Node]) -> list[list[Node]]:
+    producers = {name: node for node in nodes for name in node.outputs}
+    leaders = {node: node for node in nodes}
+
+    def leader(node: Node) -> Node:
+        while leaders[node] is not node:
+            leaders[node] = leaders[leaders[node]]
+            node = leaders[node]
+        return node
+
+    for node in nodes:
+        for name in node.reads:
+            if name in producers:
+                leaders[leader(node)] = leader(producers[name])
+    islands: dict[Node, list[Node]] = {}
+    for node in nodes:
+        islands.setdefault(leader(node), []).append(node)
+    return list(islands.values())

@@ -11,11 +11,9 @@ from functools import reduce
 
 import numpy as np
 
-from halfstep.layers.derived import Derived
-from halfstep.layers.expression import Expr, parameter, walk
-from halfstep.layers.formula import flatten, unflatten
+from halfstep.layers.expression import Expr, flatten, parameter, unflatten, walk
 from halfstep.layers.kinds import Layer, MatMul, Network
-from halfstep.layers.tensor import F32, Tensor, constant
+from halfstep.layers.tensor import F32, Derived, Tensor, constant
 
 _ALIGNED_COLUMNS = 16  # So that each slice is as well aligned as a tensor of its own.
 

@@ -11,8 +11,7 @@ import numpy as np
 from halfstep.ir.graph import Node
 from halfstep.ir.lazy import cached_property
 from halfstep.ir.quantization import WIDENING_OPS
-from halfstep.layers.expression import ROW_OPS, core
-from halfstep.layers.formula import Formula, flatten
+from halfstep.layers.expression import ROW_OPS, Formula, core, flatten
 from halfstep.layers.fusion import Draft
 from halfstep.layers.kinds import Elementwise, Layer, Network, Normalization, Segment
 from halfstep.layers.tensor import NATIVE_DTYPES, Tensor, constant

@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from halfstep.ir.graph import Graph, Node, Shape
-from halfstep.layers.derived import Derived
 from halfstep.layers.expression import ROW_OPS, Expr, Watch, cast, load, needed_watch, parameter, substitute, walk
 from halfstep.layers.fusion import Fuser
 from halfstep.layers.kinds import Abilities, Concat, Core, Segment
-from halfstep.layers.tensor import F16, F32, FLOATS, I8, Tensor, constant
+from halfstep.layers.tensor import F16, F32, FLOATS, I8, Derived, Tensor, constant
 from halfstep.layers.value import Value, plain
 from halfstep.ops.types import Inferred
 

@@ -14,12 +14,11 @@ from halfstep.errors import HalfstepError
 from halfstep.ir.feeds import format_shape
 from halfstep.ir.graph import Graph, Node, TensorSpec
 from halfstep.ir.limits import MAX_RANK, MAX_WINDOW
-from halfstep.ir.onnx.bodies import inner_nodes
 from halfstep.ir.onnx.nodes import node_to_proto, schema_of, standard_domain
-from halfstep.ir.onnx.proto import untyped
+from halfstep.ir.onnx.proto import inner_nodes, untyped
 from halfstep.ir.tensors import numpy_type, onnx_type
 from halfstep.ops.onnxruntime.bare_session import BareSession
-from halfstep.ops.onnxruntime.fragile_inputs import is_fatal
+from halfstep.ops.onnxruntime.known_faults import is_fatal
 from halfstep.ops.op import Op
 from halfstep.ops.operators import op_of
 from halfstep.ops.types import InvalidNodeError, MisfitError, PartialType, Types, Values, signature

@@ -14,13 +14,12 @@ from halfstep.ir.graph import OPSET, Graph, Node
 from halfstep.ir.onnx.proto import from_stored
 from halfstep.ir.onnx.stored import StoredModel, read_stored, split_proto
 from halfstep.ir.structure import without_dead_nodes
-from halfstep.passes.activations import recognise_activation
 from halfstep.passes.checks import check_operators, narrow_stray_doubles, with_true_outputs
 from halfstep.passes.editor import Editor
 from halfstep.passes.fused import expand_fused
-from halfstep.passes.layer_norm import recognise_layer_norm
 from halfstep.passes.opsets import raise_opset
 from halfstep.passes.quantised import expand_quantised
+from halfstep.passes.recognition import recognise_activation, recognise_layer_norm
 from halfstep.passes.simplify import drop_idle_ceil_mode, merge_duplicates, simplified, simplify, unflatten_softmax
 from halfstep.passes.unsigned_weights import with_signed_weights
 from halfstep.passes.weights import fold_into_weights, fold_padding, transpose_narrow_weight

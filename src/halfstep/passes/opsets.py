@@ -13,9 +13,8 @@ import onnx.version_converter
 
 from halfstep.errors import HalfstepError
 from halfstep.ir.graph import OPSET, Attribute, Graph, Node
-from halfstep.ir.onnx.bodies import inner_nodes, with_bodies_rewritten
 from halfstep.ir.onnx.nodes import find_schema, node_from_proto
-from halfstep.ir.onnx.proto import from_proto, to_proto
+from halfstep.ir.onnx.proto import from_proto, inner_nodes, to_proto, with_bodies_rewritten
 from halfstep.ir.writer import GraphWriter
 
 _OLDEST_OPSET = 7

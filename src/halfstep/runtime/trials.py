@@ -8,7 +8,7 @@ import numpy as np
 from halfstep.backends.overflow import overflow_ignored
 from halfstep.backends.reference.backend import run_layer
 from halfstep.ir.quantization import PRECISION_OF
-from halfstep.layers.formula import Formula
+from halfstep.layers.expression import Formula
 from halfstep.layers.kinds import Attention, Convolution, Depthwise, Layer, MatMul, Network, Pool
 from halfstep.layers.tensor import BF16, BYTES, F8, F16, F32, FLOATS, Tensor
 

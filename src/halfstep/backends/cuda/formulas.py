@@ -12,8 +12,7 @@ from halfstep.backends.cuda.tile import Tile
 from halfstep.backends.cuda.values import Value, call, fma, maximum, minimum, where
 from halfstep.backends.layout import PlacedLayer
 from halfstep.backends.strided import Strided
-from halfstep.layers.expression import Watch
-from halfstep.layers.formula import Formula, Step
+from halfstep.layers.expression import Formula, Step, Watch
 from halfstep.layers.tensor import BYTES, F8, F32, FLOATS, I8, I32, LARGEST_F8
 from halfstep.lowering.overflow import LEAST_OVERFLOW
 

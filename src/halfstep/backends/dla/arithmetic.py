@@ -9,8 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from halfstep.backends.dla.options import GPU, DlaOptions
-from halfstep.layers.expression import Expr, apply, cast, parameter
-from halfstep.layers.formula import flatten, unflatten
+from halfstep.layers.expression import Expr, apply, cast, flatten, parameter, unflatten
 from halfstep.layers.kinds import Concat, Layer, Segment
 from halfstep.layers.tensor import BYTES, F16, F32, I32, I64
 

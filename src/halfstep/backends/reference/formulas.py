@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from halfstep.backends.overflow import is_overflow_ignored
-from halfstep.layers.formula import Formula, Step
+from halfstep.layers.expression import Formula, Step
 from halfstep.lowering.overflow import overflows
 
 

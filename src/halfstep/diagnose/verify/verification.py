@@ -11,7 +11,7 @@ from halfstep.backends.executor import read
 from halfstep.backends.overflow import overflow_ignored
 from halfstep.findings import Finding
 from halfstep.ir.graph import Feed, Graph
-from halfstep.ir.onnx.bodies import inner_nodes
+from halfstep.ir.onnx.proto import inner_nodes
 from halfstep.layers.kinds import Layer, Network, Segment
 from halfstep.layers.tensor import BYTES, Tensor
 from halfstep.ops.evaluate import draws_noise

@@ -9,8 +9,8 @@ import onnx
 from onnx import helper
 
 from halfstep.ir.graph import Attribute, Graph, Node
-from halfstep.ir.onnx.bodies import with_bodies_rewritten
 from halfstep.ir.onnx.nodes import find_schema, node_from_proto, node_to_proto
+from halfstep.ir.onnx.proto import with_bodies_rewritten
 from halfstep.ir.quantization import QDQ_OPS
 from halfstep.ir.structure import live_nodes, without_dead_nodes
 from halfstep.ir.tensors import to_array

@@ -1,7 +1,7 @@
-"""A `Graph` as an ONNX model, and back."""
+"""A `Graph` as an ONNX model, and back. So too the bodies of If, Loop and Scan."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 
 from halfstep.errors import ModelError
 from halfstep.ir.default_inputs import overridable
-from halfstep.ir.graph import Graph, Header, TensorSpec
+from halfstep.ir.graph import OPSET, Graph, Header, Node, TensorSpec
 from halfstep.ir.limits import check_node_count, check_tensor_size
 from halfstep.ir.onnx import deformable
 from halfstep.ir.onnx.nodes import node_from_proto, node_to_proto, standard_domain
@@ -42,8 +42,7 @@ def from_stored(stored: StoredModel) -> Graph:
         model = inline_functions(model)
     domains = [_domain(node) for node in all_nodes(model.graph.node)]
     check_node_count(len(domains))
-    constants = {tensor.name: to_array(tensor, stored.raw.get(tensor.name)) for tensor in model.graph.initializer}
-    constants |= {sparse.values.name: to_dense(sparse) for sparse in model.graph.sparse_initializer}
+    constants = _read_constants(model.graph, stored.raw)
     inputs = {value.name: _read_input(value) for value in model.graph.input if value.name not in constants}
     outputs = {value.name: _read_spec(value) for value in model.graph.output}
     nodes = name_nodes([node_from_proto(node) for node in model.graph.node])
@@ -87,6 +86,42 @@ def untyped(name: str) -> TensorSpec:
     return TensorSpec(name, np.dtype(object), None, onnx_type=b"")
 
 
+def inner_nodes(node: Node) -> Iterator[onnx.NodeProto]:
+    """The nodes of a node's bodies, at any depth."""
+    for body in node.bodies.values():
+        yield from all_nodes(body.node)
+
+
+def with_bodies_rewritten(
+    node: Node, rewrite: Callable[[onnx.GraphProto], Iterable[Node] | None], opsets: Mapping[str, int]
+) -> Node:
+    """`rewrite` gives a body's new nodes, or None to leave it alone. Deeper bodies are its own business."""
+    changed = {}
+    for key, body in node.bodies.items():
+        if (nodes := rewrite(body)) is not None:
+            changed[key] = copy = onnx.GraphProto()
+            copy.CopyFrom(body)
+            copy.ClearField("node")
+            copy.node.extend(node_to_proto(each, opsets) for each in nodes)
+    return node.with_attributes(**changed) if changed else node
+
+
+def body_graph(owner: Node, body: onnx.GraphProto, opsets: Mapping[str, int]) -> Graph:
+    """The body also reads the owner's captures. Its inputs have no types, as runtimes do not hold them to any."""
+    constants = _read_constants(body, {})
+    inputs = [value.name for value in body.input if value.name not in constants]
+    outputs = [value.name for value in body.output]
+    nodes = name_nodes([node_from_proto(node) for node in body.node])
+    captures = set(owner.captures).difference(*(node.outputs for node in nodes))
+    order = sort_nodes(nodes, {*captures, *inputs, *constants}, outputs)
+    return Graph(order, tuple(map(untyped, inputs)), tuple(map(untyped, outputs)), constants, opsets)
+
+
+def _read_constants(graph: onnx.GraphProto, raw: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    dense = {tensor.name: to_array(tensor, raw.get(tensor.name)) for tensor in graph.initializer}
+    return dense | {sparse.values.name: to_dense(sparse) for sparse in graph.sparse_initializer}
+
+
 def _domain(node: onnx.NodeProto) -> str:
     if node.op_type == deformable.OP:
         node.domain = deformable.DOMAIN
@@ -98,7 +133,7 @@ def _opsets(model: onnx.ModelProto, used: Collection[str]) -> dict[str, int]:
     declared = {standard_domain(entry.domain): entry.version for entry in model.opset_import}
     if "" not in declared and "" in used and model.ir_version >= 3:
         raise ModelError("The model does not say which opset it uses. Export it again.")
-    opsets = {"": declared.get("", 1 if "" in used else 21)} | {domain: declared.get(domain, 1) for domain in used}
+    opsets = {"": declared.get("", 1 if "" in used else OPSET)} | {domain: declared.get(domain, 1) for domain in used}
     if not all(0 < version < 1000 for version in opsets.values()):
         raise ModelError(f"The model's opsets, {opsets}, do not exist. Export it again.")
     return opsets

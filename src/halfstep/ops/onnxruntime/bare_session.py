@@ -16,7 +16,7 @@ from halfstep.ir.graph import Graph
 from halfstep.ir.onnx.nodes import describe
 from halfstep.ir.onnx.proto import to_stored
 from halfstep.ir.tensors import is_packed, numpy_type, onnx_type, to_array, to_raw
-from halfstep.ops.onnxruntime.optimisers import disabled_optimisers
+from halfstep.ops.onnxruntime.known_faults import disabled_optimisers
 
 if TYPE_CHECKING:
     from onnxruntime import OrtValue, SessionOptions

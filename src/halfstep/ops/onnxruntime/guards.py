@@ -10,10 +10,10 @@ from numpy.typing import DTypeLike
 
 from halfstep.errors import ModelError
 from halfstep.ir.graph import Attribute, Graph, Node
-from halfstep.ir.onnx.bodies import body_graph, with_bodies_rewritten
 from halfstep.ir.onnx.nodes import describe
+from halfstep.ir.onnx.proto import body_graph, with_bodies_rewritten
 from halfstep.ir.writer import GraphWriter
-from halfstep.ops.onnxruntime.fragile_inputs import fragile_inputs
+from halfstep.ops.onnxruntime.known_faults import fragile_inputs
 from halfstep.ops.shapes import Walk
 
 _GUARD = "halfstep_guard"

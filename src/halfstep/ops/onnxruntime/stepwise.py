@@ -1,30 +1,35 @@
 """Runs a graph in ONNX Runtime one node at a time, and answers for the nodes that cannot take their empty tensors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from onnx import helper
 
 from halfstep.errors import DataError, HalfstepError, ModelError
 from halfstep.ir.feeds import format_shape
 from halfstep.ir.graph import Graph, Node, TensorSpec
-from halfstep.ir.onnx.bodies import body_graph
 from halfstep.ir.onnx.nodes import describe
-from halfstep.ir.onnx.proto import untyped
+from halfstep.ir.onnx.proto import body_graph, untyped
 from halfstep.ir.tensors import numpy_type, onnx_type
+from halfstep.ops.evaluate import output_types
 from halfstep.ops.onnxruntime.bare_session import BareSession
-from halfstep.ops.onnxruntime.empty_results import results_on_empty
-from halfstep.ops.onnxruntime.fragile_inputs import is_empty, is_fatal
 from halfstep.ops.onnxruntime.guards import guarded, is_tripped
+from halfstep.ops.onnxruntime.known_faults import is_empty, is_fatal
+from halfstep.ops.types import InvalidNodeError, MisfitError, PartialType
 
 _SCAN_OPSET = 9  # Before it, a Scan has a batch axis of its own.
 
 Value = np.ndarray | list[np.ndarray] | dict[int | str, object] | None
 """A tensor, a sequence, a map, or an absent optional."""
+Inputs = Sequence[Any]
+"""Arrays, with None for an absent one."""
+
+_KEEP_SHAPE = ("Inverse", "SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
 
 
 class _Cache(NamedTuple):
@@ -96,7 +101,7 @@ class _Run:
         if not is_fatal(node, inputs):
             with suppress(DataError, ModelError):
                 return self._in_onnxruntime(node, reads, fixed)
-        if (results := results_on_empty(node, inputs, self._opsets)) is None:
+        if (results := _results_on_empty(node, inputs, self._opsets)) is None:
             raise _refusal(node, inputs)
         return list(results)
 
@@ -192,3 +197,114 @@ def _refusal(node: Node, inputs: Sequence[object]) -> DataError:
         f"Node {describe(node)} has no result for its inputs of {shapes}, of which one is empty. "
         "Give inputs that leave it something to work on."
     )
+
+
+def _results_on_empty(node: Node, inputs: Inputs, opsets: Mapping[str, int]) -> Sequence[np.ndarray | None] | None:
+    """What ONNX defines as the results when an input is empty. None if it does not, or the inputs do not fit."""
+    if not all(value is None or isinstance(value, np.ndarray) for value in inputs):
+        return None
+    try:
+        if node.domain == "com.microsoft":
+            return _of_microsoft_operator(node, inputs)
+        if node.op in _WHOLE_RULES:
+            return _WHOLE_RULES[node.op](node, inputs)[: len(node.outputs)]
+        given = [None if value is None else PartialType(value.dtype, value.shape) for value in inputs]
+        types = output_types(node, given, inputs, opsets)
+        return [
+            _filled(node, inputs, at, found) if name else None
+            for at, (name, found) in enumerate(zip(node.outputs, types, strict=True))
+        ]
+    except (MisfitError, InvalidNodeError, ValueError, NotImplementedError):
+        return None
+
+
+def _filled(node: Node, inputs: Inputs, position: int, found: PartialType | None) -> np.ndarray:
+    if found is None or found.shape is None or None in found.shape:
+        raise NotImplementedError
+    result = np.empty([size for size in found.shape if size is not None], found.dtype)
+    if result.size:
+        if position or node.op not in _FILLS:
+            raise NotImplementedError
+        result[...] = _FILLS[node.op](node, [*inputs, None, None], result)
+    return result
+
+
+def _of_microsoft_operator(node: Node, inputs: Inputs) -> Sequence[np.ndarray | None] | None:
+    x = inputs[0]
+    if x is None or x.size:
+        return None
+    if node.op == "MultiHeadAttention" and len(node.outputs) == 1 and x.ndim == 3 and 0 in x.shape[:2]:
+        value = (*inputs, None, None)[2]
+        return None if value is None or value.ndim != 3 else [np.empty((*x.shape[:2], value.shape[2]), x.dtype)]
+    return [x.copy() for _ in node.outputs] if node.op in _KEEP_SHAPE and not any(node.outputs[1:3]) else None
+
+
+def _recurrent(node: Node, inputs: Inputs) -> list[np.ndarray]:
+    """With no steps to take, the last states are the first."""
+    x, weights, recurrences = inputs[:3]
+    initial = (*inputs[5:], None, None)[:2]
+    is_batch_first = node.attributes.get("layout", 0)
+    (steps, batch, features), (directions, _, hidden) = x.shape, recurrences.shape
+    if is_batch_first:
+        steps, batch = batch, steps
+    state = (batch, directions, hidden) if is_batch_first else (directions, batch, hidden)
+    if steps * batch or weights.shape[-1] != features or any(s is not None and s.shape != state for s in initial):
+        raise NotImplementedError
+    every_step = np.empty((batch, steps, directions, hidden) if is_batch_first else (steps, *state), x.dtype)
+    return [every_step, *(np.zeros(state, x.dtype) if first is None else first.copy() for first in initial)]
+
+
+def _einsum(node: Node, inputs: Inputs) -> list[np.ndarray]:
+    return [np.array(np.einsum(node.attributes["equation"], *inputs), inputs[0].dtype)]
+
+
+def _unique(node: Node, inputs: Inputs) -> list[np.ndarray]:
+    """Empty slices are all equal."""
+    x, axis = (inputs[0], node.attributes["axis"]) if "axis" in node.attributes else (inputs[0].ravel(), 0)
+    if not -x.ndim <= axis < x.ndim:
+        raise NotImplementedError
+    count = x.shape[axis]
+    first = np.zeros(min(count, 1), np.int64)
+    return [x.take(first, axis), first, np.zeros(count, np.int64), first + count]
+
+
+def _bias(node: Node, inputs: Inputs, result: np.ndarray) -> ArrayLike:
+    return 0 if inputs[2] is None else inputs[2].reshape(-1, *[1] * (result.ndim - 2))
+
+
+def _addend(node: Node, inputs: Inputs, result: np.ndarray) -> ArrayLike:
+    return 0 if inputs[2] is None else inputs[2] * node.attributes.get("beta", 1.0)
+
+
+def _without_keys(node: Node, inputs: Inputs, result: np.ndarray) -> ArrayLike:
+    if inputs[1].shape[-2] or any(node.inputs[4:6]):
+        raise NotImplementedError
+    return 0
+
+
+def _extreme(node: Node, inputs: Inputs, result: np.ndarray) -> ArrayLike:
+    is_least = node.op != "ReduceMin"
+    if result.dtype.kind in "iu":
+        return np.iinfo(result.dtype).min if is_least else np.iinfo(result.dtype).max
+    return not is_least if result.dtype.kind == "b" else -np.inf if is_least else np.inf
+
+
+_WHOLE_RULES: dict[str, Callable[[Node, Inputs], list[np.ndarray]]] = {
+    "Einsum": _einsum,
+    "GRU": _recurrent,
+    "LSTM": _recurrent,
+    "RNN": _recurrent,
+    "Unique": _unique,
+}
+_ZERO_WITH_NO_TERMS = ("ConvInteger", "MatMul", "MatMulInteger", "ReduceL1", "ReduceL2", "ReduceSum", "ReduceSumSquare")
+# What fills a result that is not empty itself. ONNX leaves the mean of nothing open, and ONNX Runtime gives 0.
+_FILLS: dict[str, Callable[[Node, Inputs, np.ndarray], ArrayLike]] = {
+    **dict.fromkeys((*_ZERO_WITH_NO_TERMS, "ReduceMean"), lambda *_: 0),
+    **dict.fromkeys(("ReduceLogSum", "ReduceLogSumExp", "ReduceMax", "ReduceMin"), _extreme),
+    "Attention": _without_keys,
+    "Conv": _bias,
+    "ConvTranspose": _bias,
+    "Gemm": _addend,
+    "QLinearMatMul": lambda _, inputs, __: inputs[7],
+    "ReduceProd": lambda *_: 1,
+}

@@ -20,7 +20,7 @@ from halfstep.layers.tensor import I8, I16, I32, Tensor, constant
 from halfstep.layers.value import Value, plain
 from halfstep.ops.builder import Builder, require
 from halfstep.ops.op import BatchRule, Op
-from halfstep.ops.operators.gemm_operands import Operands, integer_operands_of, operands_of
+from halfstep.ops.operators.matmul import Operands, integer_operands_of, operands_of
 from halfstep.ops.types import MaybeShape, MisfitError, PartialShape, Shapes, Values, differ
 
 _MOST_DEPTHWISE_TAPS = 256  # Kernels may sum bytes in float32, which is exact below 2**24.

@@ -91,8 +91,7 @@ def clip(b: Builder) -> Value:
     for position, clamp in ((1, at_least), (2, at_most)):
         if b.has_input(position):
             require(b.input(position).tensor.size == 1, "a bound is not a single number")
-            bound = b.uniform(b.input(position))
-            x = clamp(x, bound.over(bound.tensor.reshape(())).expression())
+            x = clamp(x, b.uniform(b.input(position)).reshape(()).expression())
     return b.result(x)
 
 

@@ -1,20 +1,78 @@
-"""Matrix multiplications."""
+"""Matrix multiplications, the choice of their arithmetic, and the attention that two of them make with a softmax."""
 
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from halfstep.ir.graph import Node, Shape
-from halfstep.layers.expression import Expr, broadcast_shapes, load, parameter
-from halfstep.layers.kinds import MatMul
-from halfstep.layers.tensor import I8, I32, constant
+from halfstep.layers.expression import Expr, broadcast_shapes, cast, flatten, load, parameter, substitute
+from halfstep.layers.kinds import Attention, MatMul
+from halfstep.layers.tensor import BYTES, F8, F16, F32, FLOATS, I8, I32, Tensor, constant
 from halfstep.layers.value import Value, plain
 from halfstep.ops.builder import Builder, require
 from halfstep.ops.op import BatchRule, Op, Role, in_fp32
-from halfstep.ops.operators.attention import attention
-from halfstep.ops.operators.gemm_operands import Operands, integer_operands_of, operands_of
-from halfstep.ops.operators.views import transposed
 from halfstep.ops.types import MaybeShape, MisfitError, Shapes, Values, check_broadcast, differ
+
+_LONGEST_EXACT_SUM = 2**31 // (255 * 128)
+
+
+@dataclass(frozen=True)
+class Operands:
+    """result = sum((x - zero_point) * (weights - weight_zero)) * scale. The last two have an entry for each output."""
+
+    x: Tensor
+    weights: Tensor
+    zero_point: int = 0
+    weight_zero: np.ndarray | None = None
+    scale: np.ndarray | None = None
+
+    @property
+    def dtype(self) -> np.dtype:
+        return I32 if self.x.dtype in BYTES else F32
+
+    def scaled(self, sums: Expr, channel_shape: tuple[int, ...]) -> Expr:
+        return sums if self.scale is None else cast(sums, F32) * parameter(self.scale.reshape(channel_shape))
+
+
+def operands_of(b: Builder, x: Value, w: Value, output_axis: int) -> Operands:
+    """In INT8 or FP8 where both sides are dequantised from it and each output has one scale. Otherwise in float."""
+    output_axis %= len(w.shape)
+    outputs = w.shape[output_axis]
+    per_output = w.scale is not None and all(
+        size == 1 or axis == output_axis for axis, size in enumerate(w.scale.shape)
+    )
+    is_int8 = x.is_quantized and w.is_quantized and w.tensor.size // outputs <= _LONGEST_EXACT_SUM
+    is_fp8 = x.scale is not None and x.tensor.dtype == w.tensor.dtype in (F8, F16)
+    if not (per_output and x.tensor.value is None and w.tensor.value is not None and (is_int8 or is_fp8)):
+        return Operands(b.floats(x), b.floats(w))
+    assert x.scale is not None and w.scale is not None
+    scale = np.broadcast_to(x.scale.astype(np.float64) * w.scale.ravel(), outputs)
+    if is_fp8:
+        return Operands(x.tensor, w.tensor, scale=scale)
+    return _on_bytes(b, x, w.tensor, np.zeros(()) if w.zero_point is None else w.zero_point, outputs, scale)
+
+
+def integer_operands_of(b: Builder, output_axis: int, x_zero: np.ndarray | None) -> Operands:
+    """For ConvInteger and MatMulInteger, whose zero points are inputs."""
+    x, w = b.input(0), b.stored(b.input(1))
+    require(w.value is not None and x.tensor.value is None, "it does not multiply an activation by constant weights")
+    x_zero, w_zero = (np.zeros(()) if zero is None else zero for zero in (x_zero, b.constant_input(3)))
+    require(x_zero.size == 1 and w_zero.ndim <= 1, "it has a zero point for each row")
+    shifted = Value(x.tensor, x.dtype, zero_point=np.array(x.zero + int(x_zero.item())))
+    return _on_bytes(b, shifted, w, w_zero, w.shape[output_axis], None)
+
+
+def _on_bytes(b: Builder, x: Value, w: Tensor, w_zero: np.ndarray, outputs: int, scale: np.ndarray | None) -> Operands:
+    tensor, zero_point = x.tensor, x.zero
+    if tensor.dtype != b.byte_dtype:
+        shift = b.shift_of(tensor.dtype)
+        tensor, zero_point = b.compute(cast(cast(load(tensor), I32) + shift, b.byte_dtype), x.shape), zero_point + shift
+    zeros = np.broadcast_to(w_zero.astype(I32).ravel(), outputs)
+    if w.dtype != I8:
+        unsigned = w.array
+        w, zeros = constant(b.derived.get("signed", [unsigned], lambda: (unsigned ^ 128).view(I8)), w.name), zeros - 128
+    return Operands(tensor, w, zero_point, zeros if zeros.any() else None, scale)
 
 
 def _multiply(b: Builder, operands: Operands, shape: Shape) -> Expr:
@@ -32,13 +90,11 @@ def _multiply(b: Builder, operands: Operands, shape: Shape) -> Expr:
 def matmul(b: Builder) -> Value:
     x, w = b.input(0), b.input(1)
     if len(x.shape) == 1:
-        x = b.uniform(x)
-        x = x.over(x.tensor.reshape((1, *x.shape)))
+        x = b.uniform(x).reshape((1, *x.shape))
     if len(w.shape) == 1:
-        w = b.uniform(w)
-        w = w.over(w.tensor.reshape((*w.shape, 1)))
+        w = b.uniform(w).reshape((*w.shape, 1))
     shape = (*broadcast_shapes(x.shape[:-2], w.shape[:-2]), x.shape[-2], w.shape[-1])
-    result = attention(b, w, shape) or _multiply(b, operands_of(b, x, w, -1), shape)
+    result = _attention(b, w, shape) or _multiply(b, operands_of(b, x, w, -1), shape)
     return plain(b.result(result, shape).tensor.reshape(b.shape))
 
 
@@ -52,13 +108,13 @@ def matmul_integer(b: Builder) -> Value:
     weights = operands.weights.array
     totals = b.derived.get("totals", [weights], lambda: weights.sum(axis=-2, keepdims=True, dtype=I32))
     totals = totals if operands.weight_zero is None else totals - operands.weight_zero * weights.shape[-2]
-    correction = zero.over(zero.tensor.reshape(())).expression() * parameter(totals, I32)
+    correction = zero.reshape(()).expression() * parameter(totals, I32)
     return b.result(_multiply(b, operands, b.shape) - correction)
 
 
 def gemm(b: Builder) -> Value:
     x, w = (
-        transposed(b.input(i), [1, 0] if b.attribute(flag) else [0, 1]) for i, flag in enumerate(("transA", "transB"))
+        b.input(i).transpose([1, 0] if b.attribute(flag) else [0, 1]) for i, flag in enumerate(("transA", "transB"))
     )
     alpha, beta = b.attribute("alpha", 1.0), b.attribute("beta", 1.0)
     result = _multiply(b, operands_of(b, x, w, -1), b.shape)
@@ -69,6 +125,75 @@ def gemm(b: Builder) -> Value:
         require(np.broadcast_shapes(bias.shape, b.shape) == b.shape, "its bias does not fit its result")
         result = result + (bias if beta == 1 else bias * parameter(beta))
     return b.result(result)
+
+
+def _attention(b: Builder, values: Value, shape: Shape) -> Expr | None:
+    """This node's result as one attention layer, if its left side is the softmax of another float matmul."""
+    softmax, zero_nan = _softmax_behind(b, b.node.inputs[0])
+    if softmax is None or softmax.inputs[0] not in b.values:
+        return None
+    seen = b.value(softmax.inputs[0]).tensor
+    scores = seen.before_reshape
+    first = b.fuser.producers.get(scores)
+    if first is None or not first.is_scores or scores.dtype not in FLOATS:
+        return None
+    is_along_rows = (
+        softmax.attributes.get("axis", -1) in (-1, len(seen.shape) - 1) and seen.shape[-1:] == scores.shape[-1:]
+    )
+    weights = (*shape[:-1], values.shape[-2])
+    if not is_along_rows or b.input(0).shape != weights or weights[-2:] != scores.shape[-2:]:
+        return None
+    formula, operands = flatten([cast(first.outputs[scores], F32)])
+    inputs = (*first.inputs, _regrouped(b.floats(values), shape[:-2], scores.shape[:-2]), *operands)
+    return load(b.layer(Attention(formula, zero_nan), inputs, (*scores.shape[:-1], shape[-1])).reshape(shape))
+
+
+def split_scores(b: Builder, scores: Tensor) -> Tensor | None:
+    """The node's reshape as a GEMM of its own, if it splits the batch of scores, as into samples and heads.
+
+    A mask of the new shape can then join that GEMM's epilogue.
+    """
+    first = b.fuser.producers.get(scores)
+    if first is None or not first.is_scores or len(b.graph.consumers[b.node.inputs[0]]) > 1:
+        return None
+    if len(b.shape) <= len(scores.shape) or b.shape[-2:] != scores.shape[-2:]:
+        return None
+    old, new, epilogue = scores.shape[:-2], b.shape[:-2], first.outputs[scores]
+    sums = b.layer(first.core, [_regrouped(side, old, new) for side in first.inputs], b.shape)
+    # The core becomes a load, so that fusion puts the epilogue back and sees what it reads.
+    return b.compute(substitute(epilogue, lambda operand: load(_regrouped(operand, old, new)), load(sums)), b.shape)
+
+
+def _regrouped(matrices: Tensor, old: Shape, new: Shape) -> Tensor:
+    """Matrices that broadcast against the batch `old`, for the same batch in the shape `new`."""
+    last = matrices.shape[-2:]
+    if old == new or len(matrices.shape) <= 2:
+        return matrices
+    return matrices.expand(old + last).reshape(new + last)
+
+
+def _softmax_behind(b: Builder, name: str) -> tuple[Node | None, bool]:
+    """The Softmax that makes a tensor, past reshapes, float casts and Where(IsNaN(p), 0, p); and if that is there."""
+    guarded = False
+    while (node := b.graph.producers.get(name)) and name in b.values and b.values[name].dtype in FLOATS:
+        if node.domain:
+            break
+        if node.op == "Softmax":
+            return node, guarded
+        if node.op == "Where" and _is_nan_guard(b, node):
+            name, guarded = node.inputs[2], True
+        elif node.op in ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze"):
+            name = node.inputs[0]
+        else:
+            break
+    return None, False
+
+
+def _is_nan_guard(b: Builder, where: Node) -> bool:
+    test, fill = b.graph.producers.get(where.inputs[0]), b.inferred.values.get(where.inputs[1])
+    if test is None or test.op != "IsNaN" or test.inputs[0] != where.inputs[2] or fill is None:
+        return False
+    return not fill.any() and b.values[where.outputs[0]].shape == b.value(where.inputs[2]).shape
 
 
 def _compute_multiply_integers(

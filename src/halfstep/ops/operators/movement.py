@@ -77,7 +77,7 @@ def gather_nd(b: Builder) -> Value:
         inside = (-size <= each.min() and each.max() < size for each, size in zip(positions, sizes, strict=True))
         require(all(inside), "an index is outside its data")
         indices = constant(np.asarray(np.ravel_multi_index(positions, sizes, mode="wrap"), I64))
-    return _gathered(b, x.over(x.tensor.reshape((math.prod(sizes), *x.shape[len(sizes) :]))), indices, 0)
+    return _gathered(b, x.reshape((math.prod(sizes), *x.shape[len(sizes) :])), indices, 0)
 
 
 def _gathered(b: Builder, x: Value, indices: Tensor, axis: int) -> Value:

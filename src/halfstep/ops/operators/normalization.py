@@ -8,8 +8,18 @@ from typing import Literal
 import numpy as np
 
 from halfstep.ir.graph import Graph, Node, Shape
-from halfstep.layers.expression import Expr, along_rows, apply, cast, literal, load, parameter, softmax, substitute
-from halfstep.layers.formula import flatten
+from halfstep.layers.expression import (
+    Expr,
+    along_rows,
+    apply,
+    cast,
+    flatten,
+    literal,
+    load,
+    parameter,
+    softmax,
+    substitute,
+)
 from halfstep.layers.kinds import Reduction
 from halfstep.layers.tensor import F32, FLOATS, I32
 from halfstep.layers.value import Value, plain
@@ -89,7 +99,7 @@ def _along_axis(b: Builder, function: Callable[[Expr], Expr]) -> Value:
     x = b.uniform(_floats(b))
     order = list(range(len(x.shape)))
     order.append(order.pop(b.attribute("axis", -1)))
-    rows = x.over(x.tensor.transpose(order))
+    rows = x.transpose(order)
     result = b.result(function(_whole(b, rows)), rows.shape).tensor
     return plain(result.transpose([order.index(axis) for axis in range(len(order))]))
 
@@ -137,7 +147,7 @@ def batch_norm(b: Builder) -> Value:
     x, parts = _floats(b), [b.uniform(_floats(b, position)) for position in range(1, 5)]
     require(len(x.shape) > 1 and all(part.shape == x.shape[1:2] for part in parts), "its scales are not per channel")
     shape = (x.shape[1], *[1] * (len(x.shape) - 2))
-    gain, bias, mean, variance = (part.over(part.tensor.reshape(shape)).expression() for part in parts)
+    gain, bias, mean, variance = (part.reshape(shape).expression() for part in parts)
     if all(part.tensor.value is not None for part in parts):
         gains, variances = (parts[at].decode(parts[at].tensor.array).astype(np.float64) for at in (0, 3))
         with np.errstate(all="ignore"):
@@ -164,7 +174,7 @@ def group_norm(b: Builder) -> Value:
         return load(means.expand(grouped).reshape((n, channels, *ones)))
 
     centred = _whole(b, x) - group_mean(_whole(b, x))
-    gain_expr, bias_expr = (each.over(each.tensor.reshape((channels, *ones))).expression() for each in (gain, bias))
+    gain_expr, bias_expr = (each.reshape((channels, *ones)).expression() for each in (gain, bias))
     factor = b.compute(_inverse_deviation(b, group_mean(centred * centred)) * gain_expr, (n, channels, *ones))
     return b.result(centred * load(factor) + bias_expr)
 

@@ -3,21 +3,22 @@
 from functools import partial
 from typing import Literal
 
+import ml_dtypes
 import numpy as np
 
 from halfstep.ir.graph import Node
 from halfstep.ir.quantization import FLOAT8
 from halfstep.layers.expression import Expr, apply, cast, load, parameter
 from halfstep.layers.requantize import quantize
-from halfstep.layers.tensor import BYTES, F32, I32, NATIVE_DTYPES, U8, Tensor, constant
+from halfstep.layers.tensor import BYTES, F8, F16, F32, I32, NATIVE_DTYPES, U8, Tensor, constant
 from halfstep.layers.value import Value, plain
 from halfstep.ops.builder import Builder, require, require_type
 from halfstep.ops.op import BatchRule, Op
-from halfstep.ops.operators import float8
 from halfstep.ops.operators.normalization import reduced
 from halfstep.ops.types import InvalidNodeError, MaybeShape, MisfitError, Shapes, Values
 
 _MOST_CONCAT_LEVELS = 4  # How far a Q is pushed up into nested concatenations, whose pieces each gain an output.
+_GEMMS = ("Conv", "Gemm", "MatMul")
 
 
 def _scale_and_zero(b: Builder) -> tuple[np.ndarray, np.ndarray]:
@@ -39,7 +40,7 @@ def dequantize(b: Builder) -> Value:
     require_type(x.dtype, (*NATIVE_DTYPES, *FLOAT8))
     scale, zero = _scale_and_zero(b)
     if x.dtype in FLOAT8:
-        return float8.dequantized(b, scale)
+        return _dequantize_fp8(b, scale)
     if x.dtype in BYTES and (scale > 0 if scale.ndim == 0 else x.tensor.value is not None):
         zero = np.asarray(zero + x.zero, I32)
         return Value(x.tensor, b.dtype, scale, zero if zero.any() else None)
@@ -51,7 +52,7 @@ def quantize_linear(b: Builder) -> Value:
     scale, zero = _scale_and_zero(b)
     require(np.all(np.isfinite(scale) & (scale > 0)), "a scale is not positive")
     if b.dtype in FLOAT8:
-        return float8.quantized(b, scale)
+        return _quantize_fp8(b, scale)
     return _as_output(b, _quantized(b, b.input(0), scale, np.asarray(zero + b.shift_of(b.dtype))))
 
 
@@ -99,6 +100,50 @@ def _quantized(b: Builder, x: Value, scale: np.ndarray, zero: np.ndarray, levels
         return b.compute(cast(x.expression(), F32), x.shape, finish)
 
     return b.once((tensor, x.encoding, float(scale), int(zero)), make)
+
+
+def _quantize_fp8(b: Builder, scale: np.ndarray) -> Value:
+    """A device that lacks FP8 holds its values in FP16, which has them all."""
+    require(b.attribute("saturate", 1), "its FP8 values do not saturate")
+    x, largest = b.input(0), float(ml_dtypes.finfo(b.dtype).max)
+    real = cast(x.expression(), F32)
+    is_exact = np.all(np.frexp(scale)[0] == 0.5)
+    scaled = real * parameter(1 / scale) if is_exact else real / parameter(scale)
+    clamped = apply("at_most", apply("at_least", scaled, -largest), largest)
+    if x.tensor.value is not None:
+        values = np.clip(x.decode(x.tensor.value).astype(F32) / scale, -largest, largest)
+        return Value(constant(values.astype(b.dtype), x.tensor.name), b.dtype)
+    stored = cast(clamped, b.dtype) if _has_fp8(b, b.dtype) else cast(_rounded_to_fp8(clamped, b.dtype), F16)
+    return Value(b.compute(stored, x.shape), b.dtype)
+
+
+def _dequantize_fp8(b: Builder, scale: np.ndarray) -> Value:
+    """Only GEMMs and convolutions take a float with a scale left to apply."""
+    tensor = _held_fp8(b, b.input(0).tensor)
+    readers = b.graph.consumers.get(b.node.outputs[0], ())
+    if tensor.value is not None or (scale.ndim == 0 and all(node.op in _GEMMS for node in readers)):
+        return Value(tensor, b.dtype, scale)
+    return b.result(cast(load(tensor), F32) * parameter(scale))
+
+
+def _has_fp8(b: Builder, dtype: np.dtype) -> bool:
+    return b.abilities.fp8 and dtype == F8
+
+
+def _held_fp8(b: Builder, tensor: Tensor) -> Tensor:
+    require(not tensor.opaque, f"it works on {tensor.dtype}")
+    if (weights := tensor.value) is None or _has_fp8(b, tensor.dtype):
+        return tensor
+    return constant(b.derived.get(F16, [weights], lambda: weights.astype(F16)), tensor.name)
+
+
+def _rounded_to_fp8(x: Expr, dtype: np.dtype) -> Expr:
+    """To FP8's values, ties to even, in plain arithmetic: adding a large number pushes the lower bits out."""
+    facts = ml_dtypes.finfo(dtype)
+    spread = x * (2.0**23 + 1)
+    leading_bit = apply("abs", spread - spread * (1 - 2.0**-24))  # Rump's unit in the first place.
+    large = apply("max", leading_bit, float(facts.smallest_normal)) * (1.5 * 2.0 ** (23 - facts.nmant))
+    return (x + large) - large
 
 
 def _along(parameter: np.ndarray, x: np.ndarray, axis: int) -> np.ndarray:

@@ -12,12 +12,8 @@ from halfstep.ir.graph import Node
 from halfstep.layers.value import Value
 from halfstep.ops.builder import Builder, require
 from halfstep.ops.op import BatchRule, Op, Role
-from halfstep.ops.operators.attention import split_scores
+from halfstep.ops.operators.matmul import split_scores
 from halfstep.ops.types import MaybeShape, MisfitError, Shapes, Values, is_static
-
-
-def identity(b: Builder) -> Value:
-    return b.input(0)
 
 
 def reshape(b: Builder) -> Value:
@@ -30,13 +26,8 @@ def expand(b: Builder) -> Value:
     return x.over(x.tensor.expand(b.shape))
 
 
-def transposed(x: Value, axes: list[int]) -> Value:
-    scale, zero = (part.transpose(axes) if part is not None and part.ndim else part for part in (x.scale, x.zero_point))
-    return Value(x.tensor.transpose(axes), x.dtype, scale, zero)
-
-
 def transpose(b: Builder) -> Value:
-    return transposed(b.input(0), list(b.attribute("perm", reversed(range(len(b.shape))))))
+    return b.input(0).transpose(list(b.attribute("perm", reversed(range(len(b.shape))))))
 
 
 def slice_(b: Builder) -> Value:
@@ -161,7 +152,7 @@ _reshape = partial(_rearrangement, batch_rule=BatchRule.RESHAPE)
 _repetition = partial(_move, batch_rule=BatchRule.SHOWN_BY_SHAPES, takes_sizes=True)
 
 OPS = [
-    _rearrangement("Identity", identity, lambda x: x),
+    _rearrangement("Identity", lambda b: b.input(0), lambda x: x),
     _rearrangement("Transpose", transpose, lambda x, perm=None: np.transpose(x, perm)),
     _reshape("Flatten", reshape, _compute_flatten),
     _reshape("Reshape", reshape, _compute_reshape, shape_rule=_reshape_shape, takes_sizes=True),

@@ -7,7 +7,7 @@ from halfstep.backends.cpu.codegen import maths
 from halfstep.backends.cpu.codegen.code import Code, Value
 from halfstep.backends.cpu.codegen.convert import convert, quantize
 from halfstep.backends.cpu.launch import KernelCode
-from halfstep.layers.formula import Formula
+from halfstep.layers.expression import Formula
 from halfstep.layers.tensor import F32
 
 

@@ -17,7 +17,7 @@ from halfstep.backends.cpu.kernels.microkernel import staged_pitch
 from halfstep.backends.cpu.kernels.staging import padded_length, stage_transposed
 from halfstep.backends.cpu.launch import Argument, KernelCode, KernelGenerator, Launch, Machine, only_tactic, round_up
 from halfstep.backends.layout import Need, Needs, PlacedLayer
-from halfstep.layers.formula import Formula
+from halfstep.layers.expression import Formula
 from halfstep.layers.kinds import Attention, Layer
 from halfstep.layers.tensor import F32, I64
 

@@ -18,7 +18,7 @@ from halfstep.backends.cpu.kernels.epilogue import formula_cycles
 from halfstep.backends.cpu.launch import Argument, KernelCode, KernelGenerator, Launch, Machine, offsets, only_tactic
 from halfstep.backends.layout import Needs, PlacedLayer
 from halfstep.backends.strided import Strided, merged_axes
-from halfstep.layers.formula import Formula
+from halfstep.layers.expression import Formula
 
 _NEAR = 4  # Elements up to this far apart are loaded as one vector and picked out.
 _CELL = 4096  # Elements in a unit of work. A transpose's cell is square, so that both sides stay in cache.

@@ -17,7 +17,7 @@ from halfstep.backends.cpu.codegen.formulas import Rendering
 from halfstep.backends.cpu.launch import Argument, KernelCode, offsets_along
 from halfstep.backends.layout import PlacedLayer
 from halfstep.backends.strided import Strided
-from halfstep.layers.formula import Formula
+from halfstep.layers.expression import Formula
 from halfstep.layers.tensor import BOOL, I64
 
 _CHAINS = 4  # Registers of results that an epilogue works on at once.

@@ -9,7 +9,7 @@ from halfstep.backends.cpu.kernels.epilogue import Access, Epilogue, bind, formu
 from halfstep.backends.cpu.launch import Argument, KernelCode, KernelGenerator, Launch, Machine, only_tactic
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided
-from halfstep.layers.formula import Formula
+from halfstep.layers.expression import Formula
 from halfstep.layers.kinds import Reduction
 from halfstep.layers.tensor import I64
 

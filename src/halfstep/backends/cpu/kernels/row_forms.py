@@ -5,8 +5,7 @@ from functools import lru_cache, reduce
 
 from halfstep.backends.layout import PlacedLayer
 from halfstep.backends.strided import Strided
-from halfstep.layers.expression import ROW_OPS
-from halfstep.layers.formula import Formula, Step
+from halfstep.layers.expression import ROW_OPS, Formula, Step
 
 _PAIRWISE = {"row_sum": "add", "row_max": "max", "row_min": "min"}
 

@@ -17,8 +17,7 @@ from halfstep.backends.cpu.kernels.epilogue import Epilogue
 from halfstep.backends.cpu.kernels.row_forms import varying_steps, with_early_extremes, written_out
 from halfstep.backends.cpu.launch import Argument, KernelCode, KernelGenerator, Launch, Machine, only_tactic, round_up
 from halfstep.backends.layout import Needs, PlacedLayer
-from halfstep.layers.expression import ROW_OPS
-from halfstep.layers.formula import Formula
+from halfstep.layers.expression import ROW_OPS, Formula
 from halfstep.layers.tensor import F32, I64
 
 _WIDEST = 64

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from halfstep.backends.layout import PlacedLayer, PlacedNetwork
 from halfstep.backends.strided import Buffer
-from halfstep.layers.formula import Formula
+from halfstep.layers.expression import Formula
 from halfstep.layers.kinds import Convolution, Elementwise, MatMul
 
 _MOST_MERGED_OUTPUTS = 8

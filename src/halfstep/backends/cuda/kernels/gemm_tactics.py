@@ -17,7 +17,7 @@ from halfstep.backends.cuda.launch import Launch, Machine, packed, round_up
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided, allocate
 from halfstep.ir.graph import Shape
-from halfstep.layers.formula import Formula, Step
+from halfstep.layers.expression import Formula, Step
 from halfstep.layers.kinds import Convolution, Layer, MatMul
 from halfstep.layers.tensor import I32
 

@@ -9,7 +9,7 @@ from halfstep.backends.cuda.kernels.elementwise import elementwise_launch
 from halfstep.backends.cuda.launch import Launch, LibraryCall, Machine, packed
 from halfstep.backends.layout import Copy, PlacedLayer
 from halfstep.backends.strided import Order, Strided, allocate, dense_strides
-from halfstep.layers.formula import Formula, Step
+from halfstep.layers.expression import Formula, Step
 from halfstep.layers.kinds import Convolution, Layer, MatMul, Window
 from halfstep.layers.tensor import F32, I8, I32
 

@@ -14,7 +14,7 @@ from halfstep.backends.cuda.tile import Tile, Walk, block_walk
 from halfstep.backends.cuda.values import ACROSS, DOWN, Value, literal, where
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided, allocate
-from halfstep.layers.formula import Formula, Step
+from halfstep.layers.expression import Formula, Step
 from halfstep.layers.kinds import Reduction
 
 _TILE = 2048

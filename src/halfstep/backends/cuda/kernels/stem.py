@@ -18,7 +18,7 @@ from halfstep.backends.cuda.tile import Tile, Walk, flat_tile
 from halfstep.backends.cuda.values import ACROSS, DOWN, Value, arange, call, where
 from halfstep.backends.layout import PlacedLayer
 from halfstep.backends.strided import Strided, allocate
-from halfstep.layers.formula import Formula, Step
+from halfstep.layers.expression import Formula, Step
 from halfstep.layers.kinds import Convolution, Layer, Window
 from halfstep.layers.tensor import BYTES
 
