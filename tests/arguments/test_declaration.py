@@ -6,8 +6,7 @@ import pytest
 
 import halfstep
 from halfstep.arguments.checks import check_count
-from halfstep.arguments.command import command
-from halfstep.arguments.declaration import Option, declaration_of, keywords_of, output_file
+from halfstep.arguments.declaration import Option, command, declaration_of, keywords_of, output_file
 from halfstep.arguments.options import BuildOptions
 from halfstep.quantize.calibration.calibrators import CALIBRATORS
 from halfstep.quantize.formats.table import PRECISIONS
@@ -37,6 +36,12 @@ def test_a_declaration_gives_the_keyword_its_type_and_its_default():
 def test_a_value_is_checked_under_the_name_of_its_flag():
     with pytest.raises(halfstep.UsageError, match="--slice-count must be a whole number of at least 1, not 0"):
         cut("rye", slice_count=0)
+
+
+@pytest.mark.parametrize("keyword", ["engines", "options"])
+def test_the_name_of_a_starred_parameter_is_no_option(keyword):
+    with pytest.raises(halfstep.UsageError, match=f"There is no option '{keyword}'"):
+        halfstep.bench("model.onnx", **{keyword: ["other.onnx"]})
 
 
 def test_an_output_that_cannot_be_written_is_refused_before_the_work(tmp_path):

@@ -12,7 +12,7 @@ import onnx
 import pytest
 
 import halfstep
-from halfstep.arguments.command import on_ray
+from halfstep.arguments.declaration import on_ray
 from halfstep.cluster.connection import kept_to_this_machine
 from halfstep.jobs import Job
 from halfstep.runtime.introspect import file_of

@@ -27,7 +27,7 @@ from halfstep.quantize.formats.table import PRECISIONS
 from halfstep.quantize.plan import SCHEMES
 from halfstep.runtime.target import DEVICES
 from halfstep.tasks.presets import PRESETS
-from halfstep.tensorrt.tao.inputs import NETWORKS
+from halfstep.tensorrt.tao.engine import NETWORKS
 from halfstep.tensorrt.trtexec import flags as trtexec
 
 ROOT = Path(__file__).parents[2]

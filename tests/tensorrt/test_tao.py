@@ -10,7 +10,7 @@ from halfstep.passes.load import load_model
 from halfstep.runtime.file import read_engine_file
 from halfstep.tasks.presets import resolve_task
 from halfstep.tensorrt.ranges.files import read_ranges
-from halfstep.tensorrt.tao.inputs import calibration_data, profile_of, task_of
+from halfstep.tensorrt.tao.engine import calibration_data, profile_of, task_of
 from halfstep.tensorrt.tao.spec import Spec
 from tests.models import Net
 

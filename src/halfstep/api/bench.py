@@ -1,11 +1,10 @@
 from collections.abc import Sequence
 from typing import Unpack
 
-from halfstep.arguments.checks import check_count
-from halfstep.arguments.command import command
+from halfstep.arguments.checks import check_count, parse_shapes
+from halfstep.arguments.declaration import command
 from halfstep.arguments.engines import EngineLike, read_sources
 from halfstep.arguments.options import BenchOptions
-from halfstep.arguments.text_forms import parse_shapes
 from halfstep.build.pipeline import open_tuned
 from halfstep.errors import UsageError
 from halfstep.findings import Finding, ranked

@@ -1,8 +1,8 @@
 from typing import Unpack
 
 from halfstep.arguments.checks import claim_output
-from halfstep.arguments.command import command
 from halfstep.arguments.data import open_data
+from halfstep.arguments.declaration import command
 from halfstep.arguments.engines import ModelLike
 from halfstep.arguments.options import BuildOptions
 from halfstep.build.pipeline import Builder

@@ -1,7 +1,7 @@
 from typing import Unpack
 
-from halfstep.arguments.command import command
 from halfstep.arguments.data import find_task, open_data
+from halfstep.arguments.declaration import command
 from halfstep.arguments.engines import read_sources, shared_graph
 from halfstep.arguments.options import EvalOptions
 from halfstep.data.feeds import Data

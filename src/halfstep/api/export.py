@@ -3,8 +3,7 @@ from pathlib import Path
 from typing import Unpack
 
 from halfstep.arguments.checks import claim_output
-from halfstep.arguments.command import command
-from halfstep.arguments.declaration import completed
+from halfstep.arguments.declaration import command, completed
 from halfstep.arguments.engines import EngineLike, read_sources
 from halfstep.arguments.options import ExportOptions, TargetOptions
 from halfstep.errors import UsageError, check_choice

@@ -1,9 +1,9 @@
 from typing import Unpack
 
-from halfstep.arguments.command import command
+from halfstep.arguments.checks import parse_shapes
+from halfstep.arguments.declaration import command
 from halfstep.arguments.engines import EngineLike, read_sources
 from halfstep.arguments.options import InspectOptions
-from halfstep.arguments.text_forms import parse_shapes
 from halfstep.errors import DataError, ModelError
 from halfstep.findings import Finding
 from halfstep.measure.speed.profile import list_layers, time_layers

@@ -1,7 +1,7 @@
 from contextlib import nullcontext
 from typing import Unpack
 
-from halfstep.arguments.command import command
+from halfstep.arguments.declaration import command
 from halfstep.arguments.engines import EngineLike, read_sources
 from halfstep.arguments.options import TargetOptions
 from halfstep.ir.onnx.mapped import leaving_weights_in_files

@@ -4,8 +4,8 @@ import time
 from dataclasses import replace
 from typing import Unpack
 
-from halfstep.arguments.command import command
 from halfstep.arguments.data import open_data
+from halfstep.arguments.declaration import command
 from halfstep.arguments.engines import ModelLike
 from halfstep.arguments.options import OptimizeOptions
 from halfstep.build.pipeline import Builder

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Unpack
 
 from halfstep import progress
-from halfstep.arguments.command import command
+from halfstep.arguments.checks import parse_shapes
 from halfstep.arguments.data import find_task, open_data
+from halfstep.arguments.declaration import command
 from halfstep.arguments.engines import EngineLike, Source, read_sources, shared_graph
 from halfstep.arguments.options import ReproOptions
-from halfstep.arguments.text_forms import parse_shapes
 from halfstep.data.feeds import readable_twice
 from halfstep.diagnose.repro.cases import Case
 from halfstep.diagnose.repro.first_case import (

@@ -2,8 +2,8 @@ import os
 from typing import Unpack
 
 from halfstep.arguments.checks import claim_output
-from halfstep.arguments.command import command
 from halfstep.arguments.data import find_task, open_data
+from halfstep.arguments.declaration import command
 from halfstep.arguments.engines import EngineLike, read_sources
 from halfstep.arguments.options import RunOptions
 from halfstep.data.feeds import Data

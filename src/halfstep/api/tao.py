@@ -1,6 +1,6 @@
 from typing import Unpack
 
-from halfstep.arguments.command import command
+from halfstep.arguments.declaration import command
 from halfstep.arguments.options import TaoOptions
 from halfstep.errors import check_choice
 from halfstep.findings import ranked
@@ -8,10 +8,7 @@ from halfstep.overwrites import FilePath
 from halfstep.results import TaoResult
 from halfstep.runtime.findings import range_findings
 from halfstep.runtime.introspect import file_of
-from halfstep.tensorrt.tao.engine import build_from_spec, precision_of, spec_findings
-from halfstep.tensorrt.tao.inputs import (
-    NETWORKS,
-)
+from halfstep.tensorrt.tao.engine import NETWORKS, build_from_spec, spec_findings
 from halfstep.tensorrt.tao.spec import ROOT, Spec
 
 
@@ -28,7 +25,7 @@ def tao(
     engine = built.engine
     return TaoResult(
         output=spec[f"{ROOT}.trt_engine"],
-        precision=precision_of(spec),
+        precision=built.precision,
         device=engine.device,
         threads=engine.threads,
         shapes=built.shapes,

@@ -21,13 +21,12 @@ def run_logged(arguments: tuple[str, ...], log: Log) -> TrtexecResult:
     log.bare(f"&&&& RUNNING {banner}")
     try:
         flags = Flags(arguments)
-        outcome = Session(flags, log).run()
-        engine, summary = outcome.engine, outcome.summary
+        engine, shapes, summary = Session(flags, log).run()
         result = TrtexecResult(
             precision=engine.precision,
             device=engine.device,
             threads=engine.threads,
-            shapes=outcome.shapes,
+            shapes=shapes,
             summary=summary,
             log="\n".join([*log.lines, f"&&&& PASSED {banner}", ""]),
             engine=engine,

@@ -1,9 +1,9 @@
 from typing import Unpack
 
-from halfstep.arguments.command import command
+from halfstep.arguments.checks import parse_shapes
+from halfstep.arguments.declaration import command
 from halfstep.arguments.engines import EngineLike, read_sources
 from halfstep.arguments.options import InspectOptions
-from halfstep.arguments.text_forms import parse_shapes
 from halfstep.backends.overflow import overflow_ignored
 from halfstep.diagnose.verify.verification import verify_engine
 from halfstep.errors import DataError

@@ -12,12 +12,12 @@ import numpy as np
 
 from halfstep.arguments.declaration import flag_of
 from halfstep.arguments.options import Preprocessing, TaskOptions
-from halfstep.data.arrays import UNNAMED, Array, file_format, open_arrays
+from halfstep.data.arrays import UNNAMED, Array, file_format, is_float, open_arrays
 from halfstep.data.batching import Batching
 from halfstep.data.coco import Annotations, check_listed_size
-from halfstep.data.columns import MAX_CHANNELS, is_float
 from halfstep.data.dataset import Dataset, Sample
 from halfstep.data.feeds import (
+    MAX_CHANNELS,
     Block,
     Data,
     FeedLike,
@@ -37,10 +37,10 @@ from halfstep.data.folders import (
     list_files,
     with_suffix,
 )
-from halfstep.data.images import image_from_pixels
+from halfstep.data.image_files import image_from_pixels
 from halfstep.data.independence import split_into_samples
 from halfstep.data.labels import Labels, LabelsLike, label_key, labels_from_folders, labels_in_array, read_labels
-from halfstep.data.pixels import Normalisation
+from halfstep.data.preprocessing import Normalisation
 from halfstep.errors import DataError, UsageError
 from halfstep.ir.default_inputs import with_defaults_fed
 from halfstep.ir.graph import Graph, TensorSpec

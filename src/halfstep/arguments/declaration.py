@@ -1,15 +1,21 @@
-"""How an option is declared, and how declarations become a function's keywords."""
+"""How an option is declared, and how a public function takes the declared options as its keywords."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import KW_ONLY, dataclass
-from functools import cache
+from functools import cache, wraps
 from inspect import Parameter, Signature, signature
-from typing import Annotated, Any, TypeVar, cast, get_args, get_origin
+from typing import Annotated, Any, ParamSpec, TypeVar, cast, get_args, get_origin
 
+from halfstep import progress
 from halfstep.arguments.checks import claim_output
 from halfstep.errors import UsageError
+from halfstep.jobs import shared_with
+from halfstep.overwrites import one_command
 
 _Options = TypeVar("_Options")
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -61,7 +67,7 @@ def keywords_of(options: type) -> dict[str, Parameter]:
     return keywords
 
 
-def options_of(function: Callable[..., object]) -> type:
+def _options_of(function: Callable[..., object]) -> type:
     """The TypedDict in a function's `**options: Unpack[...]`."""
     return get_args(function.__annotations__["options"])[0]
 
@@ -70,7 +76,7 @@ def full_signature(function: Callable[..., object]) -> Signature:
     """With `**options` written out as keywords."""
     written = signature(function)
     *named, _ = written.parameters.values()
-    return written.replace(parameters=[*named, *keywords_of(options_of(function)).values()])
+    return written.replace(parameters=[*named, *keywords_of(_options_of(function)).values()])
 
 
 def completed(options: type[_Options], given: Mapping[str, object]) -> _Options:
@@ -83,3 +89,42 @@ def completed(options: type[_Options], given: Mapping[str, object]) -> _Options:
         if isinstance(option := declaration_of(keyword), Option) and option.check:
             option.check(flag_of(name), values[name])
     return cast(_Options, values)
+
+
+def command(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """The function's `**options` arrive checked and complete, and its signature lists them with their defaults.
+
+    None of its outputs may replace a file that it reads, and its jobs go to the cluster that `ray` names.
+    """
+    written = signature(function).parameters.values()
+    named = {each.name for each in written if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)}
+
+    @wraps(function)
+    def call(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+        given = {name: value for name, value in keywords.items() if name not in named}
+        with one_command():
+            keywords.update(completed(_options_of(function), given))
+            with on_ray(cast(str | None, keywords.get("ray"))):
+                return function(*arguments, **keywords)
+
+    full = full_signature(function)
+    shown = [
+        each.replace(annotation=get_args(each.annotation)[0]) if declaration_of(each) else each
+        for each in full.parameters.values()
+    ]
+    call.__signature__ = full.replace(parameters=shown)  # type: ignore[attr-defined]
+    return call
+
+
+@contextmanager
+def on_ray(address: str | None) -> Iterator[None]:
+    with ExitStack() as stack:
+        if address is not None:
+            from halfstep.cluster.connection import connected
+
+            with progress.step("Connecting to Ray"):
+                stack.enter_context(connected(address))
+                from halfstep.cluster.dispatch import Cluster
+
+                stack.enter_context(shared_with(Cluster().run))
+        yield

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Protocol, TypeAlias, TypeVar
 
 from halfstep import progress
-from halfstep.arguments.checks import claim_output
+from halfstep.arguments.checks import claim_output, texts_of
 from halfstep.arguments.options import TargetOptions
-from halfstep.arguments.text_forms import texts_of
 from halfstep.errors import UsageError
 from halfstep.frontend.detect import with_import_options
 from halfstep.ir.default_inputs import with_defaults_fed

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, TypedDict
 
-from halfstep.arguments.checks import check_amount, check_count
+from halfstep.arguments.checks import LayerPrecision, Shapes, check_amount, check_count
 from halfstep.arguments.declaration import Operand, Option, output_file, switch
 from halfstep.overwrites import FilePath
 
@@ -19,8 +19,6 @@ if TYPE_CHECKING:
     from halfstep.runtime.engine import Engine
     from halfstep.runtime.file import ModelFile
 
-Shapes = Mapping[str, Sequence[int]] | str | Sequence[str]
-LayerPrecision = Mapping[str, str] | str | Sequence[str]
 TensorRanges = Mapping[str, float | Sequence[float]]
 
 DATA_FORMS = "an .npz, .npy or IDX file, or a folder of .npz feeds or of images"

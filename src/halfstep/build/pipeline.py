@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from halfstep import progress
+from halfstep.arguments.checks import parse_layer_precision, parse_shapes
 from halfstep.arguments.data import find_task
 from halfstep.arguments.declaration import completed
 from halfstep.arguments.engines import ModelLike, Source, for_importers, make_target
 from halfstep.arguments.options import PipelineOptions
-from halfstep.arguments.text_forms import parse_layer_precision, parse_shapes
 from halfstep.build.check.checked_build import CheckedBuild
 from halfstep.data.dataset import Dataset
 from halfstep.deadline import until

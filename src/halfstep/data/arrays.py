@@ -210,3 +210,7 @@ def _reading(path: Path) -> Iterator[None]:
             advice = "Check the file, and that the temporary folder has room to unpack it."
             raise DataError(f"Cannot read {path}: {error.strerror}. {advice}") from error
         raise DataError(f"{path} is cut or damaged ({error}). Write or fetch it again.") from error
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return dtype.kind == "f" or "float" in dtype.name

@@ -9,7 +9,7 @@ import numpy as np
 
 from halfstep.data.folders import IMAGE_SUFFIXES, FileIndex, with_suffix
 from halfstep.data.image_files import image_sizes
-from halfstep.data.label_lists import as_index
+from halfstep.data.tables import as_index
 from halfstep.errors import DataError
 
 

@@ -106,3 +106,9 @@ def _white_unknown(path: Path, values: str) -> DataError:
         f"{path} has more than 8 bits a channel, and values {values}, so what stands for white is unknown. "
         "Save it with 8 bits, or scale it to 16."
     )
+
+
+def image_from_pixels(pixels: np.ndarray, channels: int) -> Image.Image:
+    """From uint8 rows, columns and perhaps RGB channels."""
+    grey = pixels.ndim == 3 and pixels.shape[2] == 1
+    return Image.fromarray(pixels[..., 0] if grey else pixels).convert(MODES[channels])

@@ -11,8 +11,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from halfstep.data.arrays import is_float
 from halfstep.data.batching import Batching, possible_batchings, unbatched
-from halfstep.data.columns import is_float
 from halfstep.data.dataset import Batch, Dataset, Sample
 from halfstep.errors import DataError, ModelError
 from halfstep.ir.graph import Feed, Graph, Node, Shape, TensorSpec

@@ -56,3 +56,11 @@ def parse_table(text: str) -> list[Row]:
 
 def _unquoted(cell: str) -> str:
     return cell[1:-1] if len(cell) > 1 and cell[0] == cell[-1] == "'" else cell
+
+
+def as_index(cell: str) -> int | None:
+    """Spreadsheets and `numpy.savetxt` write 7 as 7.0, 7,0 or 7.000000e+00."""
+    if not re.fullmatch(r"[+-]?[0-9]{1,18}([.,][0-9]*)?([eE]\+?[0-9])?", re.sub(r"([eE]\+)0", r"\1", cell)):
+        return None
+    number = float(cell.replace(",", "."))
+    return int(number) if number.is_integer() and abs(number) < 2**53 else None

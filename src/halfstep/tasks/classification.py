@@ -1,6 +1,6 @@
 """Classifiers, which give a row of class scores."""
 
-from halfstep.data.columns import is_float
+from halfstep.data.arrays import is_float
 from halfstep.data.dataset import Sample
 from halfstep.data.preprocessing import Recipe
 from halfstep.ir.graph import Feed

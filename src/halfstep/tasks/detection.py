@@ -7,7 +7,7 @@ import numpy as np
 
 from halfstep.data.coco import Annotations, other_size
 from halfstep.data.dataset import Sample
-from halfstep.data.images import Placement
+from halfstep.data.preprocessing import Placement
 from halfstep.errors import DataError
 from halfstep.ir.graph import Feed
 from halfstep.tasks.task import Detections, Task

@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from halfstep.data.images import Placement
-from halfstep.data.preprocessing import Recipe
+from halfstep.data.preprocessing import Placement, Recipe
 from halfstep.errors import DataError
 from halfstep.ir.graph import Feed
 from halfstep.tasks.classification import IMAGENET_MEAN, IMAGENET_STD

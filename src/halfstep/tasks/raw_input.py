@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 from onnx import TensorProto, helper
 
-from halfstep.data.pixels import TO_NCHW, TO_NHWC, Normalisation, fitted, permuted, transposed
+from halfstep.data.preprocessing import TO_NCHW, TO_NHWC, Normalisation, fitted, permuted, transposed
 from halfstep.errors import ModelError, UsageError
 from halfstep.ir.graph import Attribute, Graph, Node, Shape
 from halfstep.ir.quantization import DEQUANTIZE, parse_qdq

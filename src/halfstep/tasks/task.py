@@ -14,8 +14,7 @@ from PIL import Image
 
 from halfstep.data.dataset import Batch, Sample
 from halfstep.data.image_files import open_image
-from halfstep.data.images import ImageInput, to_tensor
-from halfstep.data.preprocessing import Recipe
+from halfstep.data.preprocessing import ImageInput, Recipe, to_tensor
 from halfstep.errors import DataError
 from halfstep.ir.feeds import format_shape
 from halfstep.ir.graph import Feed, TensorSpec

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from halfstep.data.images import Placement
-from halfstep.data.preprocessing import Recipe
+from halfstep.data.preprocessing import Placement, Recipe
 from halfstep.ir.graph import Feed
 from halfstep.tasks.detection import Detector, category_ids, corners_of, finite, selected
 from halfstep.tasks.task import Detections, unfit_outputs

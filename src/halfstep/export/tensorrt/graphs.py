@@ -32,16 +32,11 @@ def exported_graph(name: str, graph: Graph, plan: Plan, format: str) -> Graph:
     if format == "cache":
         if not plan.tensors:
             raise ModelError(f"{name} has no calibrated INT8 scales to put in a cache. {_REBUILD}")
-        return _float_graph(graph)
+        return _without(graph, CONVERSION_OPS)  # Weights keep their rounded values, so they round to the same again.
     graph = _qdq_graph(graph)
     if problem := next(_broken_rules(graph), None):
         raise ModelError(f"TensorRT would refuse {name}: {problem}. {_REBUILD}")
     return graph
-
-
-def _float_graph(graph: Graph) -> Graph:
-    """Without the rounding that a plan added. Weights keep their rounded values, so they round to the same again."""
-    return _without(graph, CONVERSION_OPS)
 
 
 def _qdq_graph(graph: Graph) -> Graph:
@@ -67,6 +62,7 @@ def _widens_int8_weight(graph: Graph, node: Node) -> bool:
 
 
 def _without(graph: Graph, ops: tuple[str, ...]) -> Graph:
+    """Without the nodes of these operators that a plan added."""
     writer = GraphWriter(graph)
     originals: dict[str, str] = {}
     for node in graph.nodes:

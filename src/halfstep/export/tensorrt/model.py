@@ -2,21 +2,24 @@
 
 import os
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from halfstep.arguments.engines import Source
+from halfstep.errors import OutputError
 from halfstep.export.tensorrt.decompose import decompose
-from halfstep.export.tensorrt.files import layer_precisions, precision_flags, shape_flags, with_parts, write_plain_model
 from halfstep.export.tensorrt.graphs import exported_graph
-from halfstep.export.tensorrt.opset import OLD_OPSET, valid_at_oldest_opset, with_ranks
-from halfstep.files import check_unnamed, write_text
+from halfstep.export.tensorrt.opset import OLD_OPSET, plain_model, valid_at_oldest_opset, with_ranks
+from halfstep.files import atomic_write, check_unnamed, write_text
 from halfstep.findings import Finding
 from halfstep.ir.default_inputs import without_stray_defaults
-from halfstep.ir.graph import Graph, Node
+from halfstep.ir.graph import Graph, Node, Shape
+from halfstep.ir.onnx.wire import write_model
+from halfstep.ops.operators import op_of
+from halfstep.ops.shapes import default_shapes
 from halfstep.overwrites import FilePath
 from halfstep.quantize.formats.narrow_models import is_quantised
-from halfstep.quantize.formats.table import HALVES
+from halfstep.quantize.formats.table import FORMATS, HALVES
 from halfstep.quantize.plan import Plan
 from halfstep.quantize.plan_reader import plan_from_json
 from halfstep.results import ExportResult
@@ -24,6 +27,8 @@ from halfstep.runtime.file import EngineFile
 from halfstep.tasks.raw_input import folded_task, with_raw_input, without_raw_input
 from halfstep.tensorrt.ranges.files import cache_text
 from halfstep.tensorrt.ranges.plans import ranges_of
+
+_MOST_BYTES = 2**31 - 2**24
 
 
 def export_model(source: Source, output: FilePath, cache: str | None, *, cache_is_named: bool) -> ExportResult:
@@ -36,19 +41,19 @@ def export_model(source: Source, output: FilePath, cache: str | None, *, cache_i
         raw = with_raw_input(EngineFile(graph), folded_task(source.file), casts_first=True)
         tensors = {raw.metadata.raw_input.get(name, name): encoding for name, encoding in plan.tensors.items()}
         graph, plan = raw.graph, replace(plan, tensors=tensors)
-    precisions = layer_precisions(graph, plan)
+    precisions = _layer_precisions(graph, plan)
     graph, parts = decompose(with_ranks(without_stray_defaults(graph), metadata.shapes))
-    precisions = with_parts(precisions, parts)
-    flags = [f"--onnx={os.fspath(output)}", *shape_flags(graph, metadata.shapes)]
+    precisions = _with_parts(precisions, parts)
+    flags = [f"--onnx={os.fspath(output)}", *_shape_flags(graph, metadata.shapes)]
     if is_quantised(graph):
         flags += ["--int8", *(f"--{half}" for half in HALVES if half in precisions.values())]
     else:
-        flags += precision_flags(precisions if set(precisions.values()) != {"fp32"} else {})
+        flags += _precision_flags(precisions if set(precisions.values()) != {"fp32"} else {})
     graph, obstacles = valid_at_oldest_opset(graph, source.name)
     scales = cache_text(ranges_of(plan)) if cache else ""
     if cache and not cache_is_named:
         check_unnamed(cache, scales.encode(), f"Add --calib-cache {cache} to replace it, or name another file.")
-    write_plain_model(graph, output)
+    _write_plain_model(graph, output)
     if cache:
         write_text(cache, scales)
         flags.append(f"--calib={cache}")
@@ -79,3 +84,57 @@ def _findings(graph: Graph, precisions: set[str], obstacles: Sequence[Node]) -> 
             f"The {halves} layers are FP32 in the file, and only the trtexec flags narrow them.",
             "TensorRT 11 has no such flags, and will run those layers in FP32.",
         )
+
+
+def _write_plain_model(graph: Graph, path: FilePath) -> None:
+    if sum(value.nbytes for value in graph.constants.values()) > _MOST_BYTES:
+        raise OutputError(f"Cannot write {path}: its float weights exceed the 2 GB of one ONNX file. Split the model.")
+    with atomic_write(path) as file:
+        write_model(file, *plain_model(graph))
+
+
+def _shape_flags(graph: Graph, tuned: Mapping[str, Shape]) -> Iterator[str]:
+    """TensorRT needs limits, so a dimension that has none is held at the size that was tuned for."""
+    usual = default_shapes(graph, tuned)
+    free = [spec for spec in graph.inputs if spec.name in usual and spec.shape != usual[spec.name]]
+    profiles: dict[str, list[Shape | None]] = {
+        "minShapes": [spec.min_shape for spec in free],
+        "optShapes": [None for _ in free],
+        "maxShapes": [spec.max_shape for spec in free],
+    }
+    for flag, limits in profiles.items() if free else ():
+        sizes = ("x".join(map(str, limit or usual[spec.name])) for spec, limit in zip(free, limits, strict=True))
+        yield f"--{flag}=" + ",".join(f"{spec.name}:{size}" for spec, size in zip(free, sizes, strict=True))
+
+
+def _layer_precisions(graph: Graph, plan: Plan) -> dict[str, str]:
+    """Of the convolutions and GEMMs, and of whatever the user set. TensorRT fuses the rest into those."""
+    precisions = {}
+    for node in graph.nodes:
+        decision = plan.nodes.get(node.name)
+        if decision and (op_of(node).has_weights or "layer pattern" in decision.reason):
+            precision = FORMATS.get(decision.precision)
+            if precision and precision.tensorrt_type:
+                precisions[node.name] = precision.tensorrt_type
+    return precisions
+
+
+def _with_parts(precisions: Mapping[str, str], parts: Mapping[Node, Sequence[str]]) -> dict[str, str]:
+    """A decomposed node's parts have its precision. A norm's are FP32 beside FP16 layers, or its squares overflow."""
+    extended = dict(precisions)
+    for node, names in parts.items():
+        if node.op == "LayerNormalization" and "fp16" in precisions.values():
+            extended |= dict.fromkeys(names, "fp32")
+        elif node.name in precisions:
+            extended |= dict.fromkeys(names, precisions[node.name])
+    return extended
+
+
+def _precision_flags(precisions: Mapping[str, str]) -> Iterator[str]:
+    """A flag cannot hold a comma in a name, but its one wildcard can stand for it."""
+    if not precisions:
+        return
+    yield from (f"--{name}" for name, each in FORMATS.items() if each.is_narrow and name in precisions.values())
+    yield "--precisionConstraints=prefer"
+    patterns = (f"{name.split(',')[0]}*{name.split(',')[-1]}" if "," in name else name for name in precisions)
+    yield "--layerPrecisions=" + ",".join(map(":".join, zip(patterns, precisions.values(), strict=True)))

@@ -6,12 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 import onnx
+from onnx import helper
 
 from halfstep.errors import DataError, ModelError
 from halfstep.export.tensorrt.downgrade import at_opset
-from halfstep.export.tensorrt.files import plain_model
 from halfstep.ir.graph import Graph, Node, Shape, TensorSpec
-from halfstep.ir.onnx.proto import free_dimension
+from halfstep.ir.onnx import deformable
+from halfstep.ir.onnx.proto import free_dimension, to_file_form
+from halfstep.ir.onnx.stored import StoredModel, all_nodes
 from halfstep.ops.onnxruntime.session import Session
 from halfstep.ops.shapes import declared_shapes, default_shapes, infer
 from halfstep.ops.types import TensorType
@@ -22,6 +24,8 @@ _OLDEST_OPSET = 7
 _USUAL_OPSET = 13
 """For an engine that does not record its model's. Every TensorRT 8 reads it."""
 _MOST_CHECKED_ELEMENTS = 4096
+_OLDEST_IR_VERSION = 4
+"""The first in which a weight need not be an input."""
 
 
 def valid_at_oldest_opset(graph: Graph, name: str) -> tuple[Graph, list[Node]]:
@@ -78,6 +82,23 @@ def _types_in_a_run(graph: Graph, shapes: Mapping[str, Shape], outputs: Sequence
                     if isinstance(value, np.ndarray)
                 }
     return {}
+
+
+def plain_model(graph: Graph) -> StoredModel:
+    """With none of an engine's metadata, and with deformable attention left to TensorRT's plugin."""
+    stored = to_file_form(replace(graph, nodes=tuple(replace(node, origins=None) for node in graph.nodes)))
+    model = stored.proto
+    model.ClearField("functions")
+    for node in model.graph.node:
+        if node.op_type == deformable.OP:
+            identity = {"name": deformable.OP, "namespace": "", "version": "1"}
+            node.attribute.extend(helper.make_attribute(key, value) for key, value in identity.items())
+    domains = {"", *(node.domain for node in all_nodes(model.graph.node))}
+    imports = [entry for entry in model.opset_import if entry.domain in domains]
+    model.ClearField("opset_import")
+    model.opset_import.extend(imports)
+    model.ir_version = max(helper.find_min_ir_version_for(imports, ignore_unknown=True), _OLDEST_IR_VERSION)
+    return stored
 
 
 def _checker_problem(graph: Graph) -> str | None:

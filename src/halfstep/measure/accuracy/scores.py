@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from halfstep.data.columns import is_float
+from halfstep.data.arrays import is_float
 from halfstep.data.dataset import Batch
 from halfstep.errors import UsageError
 from halfstep.ir.graph import Feed

@@ -7,7 +7,7 @@ from halfstep.arguments.data import find_task, open_data
 from halfstep.arguments.engines import Source, shared_graph
 from halfstep.arguments.options import BenchOptions
 from halfstep.data.batching import batching_by_shapes
-from halfstep.data.pixels import Normalisation
+from halfstep.data.preprocessing import Normalisation
 from halfstep.errors import DataError, UsageError
 from halfstep.findings import Finding
 from halfstep.ir.feeds import paired_names, shapes_of

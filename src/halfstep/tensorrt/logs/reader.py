@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from halfstep.errors import DataError
-from halfstep.tensorrt.logs.cleanup import figures_in_table, pasted_lines, plain_table
 from halfstep.tensorrt.logs.json_exports import read_export
-from halfstep.tensorrt.logs.log_parser import read_log
+from halfstep.tensorrt.logs.log_parser import pasted_lines, read_log
 from halfstep.tensorrt.logs.runs import Run, precision_named
 from halfstep.tensorrt.logs.time_lists import read_lists
-from halfstep.tensorrt.logs.typed_figures import figure_named, read_words
+from halfstep.tensorrt.logs.typed_figures import figure_named, figures_in_table, plain_table, read_words
 from halfstep.text import read_text
 
 _SAME_MEDIAN = 1e-3
@@ -60,15 +59,12 @@ def _runs_in_text(path: str, text: str) -> list[Run]:
     if typed := read_words(path, plain):
         return typed
     lists = read_lists(path, plain)
-    if len(kinds := figures_in_table(plain) - {"images", "samples"}) > 1 and _mixes_figures(lists):
+    kinds = figures_in_table(plain) - {"images", "samples"}
+    if len(kinds) > 1 and not all(figure_named(run.label) for run in lists):
         raise DataError(
             f"{path} does not give every run one figure each of {', '.join(sorted(kinds))}. Mend the table."
         )
     return lists if any(len(run.times) >= _FEWEST_IN_A_LIST for run in lists) else read_log(path, lines) or lists
-
-
-def _mixes_figures(lists: Sequence[Run]) -> bool:
-    return any(not figure_named(run.label) for run in lists)
 
 
 def _engine(run: Run) -> list[str]:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from halfstep import progress
+from halfstep.arguments.checks import parse_layer_precision
 from halfstep.arguments.options import BuildOptions
-from halfstep.arguments.text_forms import parse_layer_precision
 from halfstep.build.pipeline import Builder
 from halfstep.data.dataset import Dataset
 from halfstep.errors import DataError, UsageError

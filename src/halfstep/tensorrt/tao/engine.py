@@ -1,9 +1,11 @@
-"""Builds the engine that a TAO spec describes, and its calibration cache."""
+"""Builds the engine that a TAO spec describes, with its shapes, its preprocessing and its calibration cache."""
 
 import os
-from collections.abc import Iterator
+import random
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,10 +15,15 @@ from halfstep.arguments.declaration import completed
 from halfstep.arguments.engines import make_target
 from halfstep.arguments.options import TaoOptions, TargetOptions
 from halfstep.build.pipeline import Builder
-from halfstep.data.dataset import Dataset
-from halfstep.errors import DataError
+from halfstep.data.batching import Batching
+from halfstep.data.dataset import Dataset, Sample
+from halfstep.data.folders import list_files, with_suffix
+from halfstep.data.image_files import open_image
+from halfstep.data.preprocessing import ImageInput, Recipe, to_tensor
+from halfstep.errors import DataError, ModelError
 from halfstep.findings import Finding
-from halfstep.ir.graph import Shape
+from halfstep.ir.graph import Graph, Shape, TensorSpec
+from halfstep.overwrites import note_read
 from halfstep.passes.load import load_model
 from halfstep.quantize.formats.narrow_models import is_quantised
 from halfstep.quantize.plan import Plan
@@ -26,39 +33,49 @@ from halfstep.runtime.file import EngineFile, Metadata
 from halfstep.runtime.fingerprint import attach_fingerprint
 from halfstep.runtime.introspect import attach_evidence
 from halfstep.runtime.shape_ranges import with_ranges
+from halfstep.tasks.classification import Classifier
+from halfstep.tasks.detr import Dino
+from halfstep.tasks.task import Task
 from halfstep.tensorrt.default_device import default_device
 from halfstep.tensorrt.ranges.files import Ranges, read_ranges, write_cache
 from halfstep.tensorrt.ranges.plans import plan_with_ranges, ranges_of
-from halfstep.tensorrt.tao.inputs import (
-    calibration_data,
-    calibration_images,
-    profile_of,
-    task_of,
-)
 from halfstep.tensorrt.tao.spec import CALIBRATION, ROOT, TENSORRT, Spec
 
 _CACHE = f"{CALIBRATION}.cal_cache_file"
 _DATA_TYPE = f"{TENSORRT}.data_type"
 
+NETWORKS = ("dino", "deformable_detr", "ml_recog")
+
+_RECOGNITION_MARGIN = 1.14
+_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".bmp"})
+
+
+@dataclass(frozen=True)
+class Profile:
+    input: TensorSpec
+    image: Shape
+    """Channels, height and width."""
+    batches: tuple[int, int, int]
+    """The least, the usual and the most."""
+
+    def shapes(self, index: int) -> dict[str, Shape]:
+        return {self.input.name: (self.batches[index], *self.image)}
+
 
 class Built(NamedTuple):
     engine: Engine
+    precision: str
     shapes: dict[str, Shape]
     cache: str | None
     calibration_samples: int
 
 
-def precision_of(spec: Spec) -> str:
+def build_from_spec(network: str, spec: Spec, options: TaoOptions) -> Built:
     if (precision := spec[_DATA_TYPE].lower()) not in ("fp32", "fp16", "bf16", "int8"):
         raise spec.error(_DATA_TYPE, f"must be fp32, fp16, bf16 or int8, not {spec[_DATA_TYPE]!r}")
-    return precision
-
-
-def build_from_spec(network: str, spec: Spec, options: TaoOptions) -> Built:
-    precision = precision_of(spec)
     cache = _check_files(spec, precision)
     cached = read_ranges(cache) if cache and os.path.lexists(cache) else None
-    images = calibration_images(spec, options["seed"]) if cache and not cached else []
+    images = _calibration_images(spec, options["seed"]) if cache and not cached else []
     device = options["device"] or default_device(spec[f"{ROOT}.gpu_id"])
     given = {"device": device, "threads": options["threads"], "timing_cache": spec[f"{ROOT}.timing_cache"]}
     target = make_target(completed(TargetOptions, given))
@@ -77,7 +94,7 @@ def build_from_spec(network: str, spec: Spec, options: TaoOptions) -> Built:
         engine = _build_calibrated(builder, calibration_data(images, task, profile), cache, not options["no_check"])
     attach_fingerprint(engine)
     engine.save(spec[f"{ROOT}.trt_engine"])
-    return Built(engine, usual, cache, len(images))
+    return Built(engine, precision, usual, cache, len(images))
 
 
 def _float_precision(builder: Builder) -> str:
@@ -155,3 +172,72 @@ def spec_findings(spec: Spec) -> Iterator[Finding]:
     if not spec[_DATA_TYPE].islower() and spec[_DATA_TYPE].lower() != "fp32":
         message = f"data_type is {spec[_DATA_TYPE]}, for which TAO 5.1 builds FP32 without a word."
         yield Finding("tao-data-type", message, "Write it in lower case.")
+
+
+def profile_of(graph: Graph, spec: Spec) -> Profile:
+    """The model's own sizes come first."""
+    if len(graph.inputs) != 1 or len(shape := graph.inputs[0].shape or ()) != 4:
+        raise ModelError(
+            f"{spec[f'{ROOT}.onnx_file']} does not take one batch of images, as TAO's models do. Use `halfstep build`."
+        )
+    image = tuple(
+        size if isinstance(size, int) else spec.count(f"{ROOT}.input_{name}")
+        for size, name in zip(shape[1:], ("channel", "height", "width"), strict=True)
+    )
+    if (fixed := shape[0] if isinstance(shape[0], int) else spec[f"{ROOT}.batch_size"]) > 0:
+        return Profile(graph.inputs[0], image, (fixed, fixed, fixed))
+    least, usual, most = (spec.count(f"{TENSORRT}.{name}_batch_size") for name in ("min", "opt", "max"))
+    if not least <= usual <= most:
+        raise spec.error(f"{TENSORRT}.opt_batch_size", f"is {usual}, outside the batch sizes {least} to {most}")
+    return Profile(graph.inputs[0], image, (least, usual, most))
+
+
+def task_of(network: str, spec: Spec, profile: Profile) -> Task:
+    size = profile.image[1:]
+    if network != "ml_recog":
+        mean, std = (_numbers(spec, f"dataset.augmentation.input_{name}", profile.image[0]) for name in ("mean", "std"))
+        return Dino("dino", Recipe(size, "stretch", interpolation="linear", mean=mean, std=std))
+    larger = tuple(int(side * _RECOGNITION_MARGIN) for side in size)
+    mean, std = (_numbers(spec, f"dataset.pixel_{name}", profile.image[0]) for name in ("mean", "std"))
+    return Classifier(f"tao-{network}", Recipe(size, "crop", resize=larger, crop=size, mean=mean, std=std))
+
+
+def _calibration_images(spec: Spec, seed: int) -> list[Path]:
+    """A shuffled choice of whole batches, as in TAO, but the same one every time."""
+    key, size = f"{CALIBRATION}.cal_image_dir", spec.count(f"{CALIBRATION}.cal_batch_size")
+    images = []
+    for folder in map(Path, map(str, spec[key])):
+        if not folder.is_dir():
+            raise spec.error(key, f"names {folder}, which is not a folder")
+        images += [folder / name for name in sorted(with_suffix(list_files(folder), _SUFFIXES))]
+    if len(images) < size:
+        raise DataError(
+            f"{key} holds {len(images)} images, fewer than one batch of {size}. Add images, or lower cal_batch_size."
+        )
+    note_read(*images)
+    random.Random(seed).shuffle(images)
+    return images[: size * min(spec.count(f"{CALIBRATION}.cal_batches"), len(images) // size)]
+
+
+def calibration_data(images: Sequence[Path], task: Task, profile: Profile) -> Dataset:
+    """The scales do not depend on the batching, so the smallest batch serves. The first images fill the last batch."""
+    name, size = profile.input.name, profile.batches[0]
+    target = ImageInput(profile.input, profile.image[0], False, *profile.image[1:])
+
+    def read(index: int) -> Sample:
+        path = images[index % len(images)]
+        return Sample(
+            str(path), {name: to_tensor(open_image(path, target.channels), task.recipe, target, str(path))[0]}
+        )
+
+    return Dataset(read, range(-(-len(images) // size) * size), Batching({name: 0}, fixed=size))
+
+
+def _numbers(spec: Spec, key: str, channels: int) -> tuple[float, ...]:
+    values = spec[key]
+    are_numbers = all(type(value) in (int, float) and abs(value) <= sys.float_info.max for value in values)
+    if len(values) not in (1, channels) or not are_numbers:
+        raise spec.error(key, f"must be {channels} numbers, not {values!r}")
+    if key.endswith("std") and 0 in values:
+        raise spec.error(key, "cannot hold 0, as pixels are divided by it")
+    return tuple(map(float, values))

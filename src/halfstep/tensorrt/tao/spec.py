@@ -1,4 +1,8 @@
-"""A TAO experiment spec: YAML with `key=value` overrides, `${key}` references and `???` for what is still to give."""
+"""A TAO experiment spec: YAML with `key=value` overrides, `${key}` references and `???` for what is still to give.
+
+References are not left to OmegaConf. Its resolvers, such as `oc.env`, can be turned off only for the whole process, it
+sets no limit on references that multiply, and it takes the backslash of a Windows path before one for an escape.
+"""
 
 import os
 import re

@@ -87,11 +87,11 @@ def write_raw_bindings(log: Log, files: Mapping[str, tuple[str, bytes]]) -> None
         log.info(f"Writing file for {binding} to {path}")
 
 
-def dimensions(value: Any) -> str:
+def dimensions(value: np.ndarray) -> str:
     return "x".join(map(str, np.shape(value)))
 
 
-def type_name(value: Any) -> str:
+def type_name(value: np.ndarray) -> str:
     name = np.asarray(value).dtype.name
     return _SHORT_TYPES.get(name, name)
 

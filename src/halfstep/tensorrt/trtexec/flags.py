@@ -1,4 +1,4 @@
-"""trtexec's command line, from version 7 to 11."""
+"""trtexec's command line, from version 7 to 11, and what to say of the flags that are not followed here."""
 
 import math
 import re
@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 
 from halfstep.errors import UsageError
+from halfstep.tensorrt.trtexec.log import Log
 
 _SWITCHES = """
     fp16 bf16 int8 fp8 int4 best noTF32 stronglyTyped allowGPUFallback buildOnly skipInference threads verbose
@@ -56,7 +57,7 @@ _WITHOUT_EFFECT = {
     """,
 }
 _NOTES = {name: reason for reason, names in _WITHOUT_EFFECT.items() for name in names.split()}
-UNMADE_CHECKS = {
+_UNMADE_CHECKS = {
     "safe": "Only TensorRT can tell whether its safety runtime takes the model.",
     "restricted": "Only TensorRT can tell whether its safety runtime takes the model.",
     "consistency": "`halfstep verify` checks an engine's layers against their definitions.",
@@ -76,6 +77,11 @@ _THEIR_NAMES = {
     "--allow-gpu-fallback": "--allowGPUFallback",
 }
 
+_POOLS = ("workspace", "dlaSRAM", "dlaLocalDRAM", "dlaGlobalDRAM", "tacticSharedMem")
+_LAYOUT = r"(?:c?d?hwc?\d*|dla_linear|dla_hwc4)"
+_IO_FORMAT = re.compile(rf"(?:(?:fp32|fp16|bf16|fp8|u?int8|int4|int32|int64|bool):)?{_LAYOUT}(?:\+{_LAYOUT})*")
+_FOR_BUILDING = ("fp16", "bf16", "int8", "best", "calib", "layerPrecisions", "minShapes", "optShapes", "maxShapes")
+
 
 class Flags:
     """The only forms are `--flag` and `--flag=value`. Of a repeated flag, the last counts.
@@ -87,7 +93,7 @@ class Flags:
         self._values: dict[str, list[str]] = {}
         self._arguments = arguments
         valued = _VALUED.split()
-        known = [*_SWITCHES.split(), *valued, *_NOTES, *UNMADE_CHECKS]
+        known = [*_SWITCHES.split(), *valued, *_NOTES, *_UNMADE_CHECKS]
         used = next((each.partition("=")[2] for each in reversed(arguments) if each.startswith("--useProfile=")), "0")
         for argument in arguments:
             flag, _, value = argument.partition("=")
@@ -108,6 +114,9 @@ class Flags:
 
     def __contains__(self, name: str) -> bool:
         return name in self._values
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
 
     def all(self, name: str) -> list[str]:
         return self._values.get(name, [])
@@ -163,12 +172,6 @@ class Flags:
                 groups[-1].append(argument)
         return [Flags([*shared, *group]) for group in (groups if groups[0] or len(groups) == 1 else groups[1:])]
 
-    def notes(self) -> Iterator[str]:
-        return (f"--{name} has no effect here: {_NOTES[name]}." for name in self._values if name in _NOTES)
-
-    def switches_given_values(self) -> Iterator[str]:
-        return (f"--{name}={value}" for name in _SWITCHES.split() if (value := self.text(name)))
-
 
 def matches(pattern: str, name: str) -> bool:
     """A pattern may hold one `*`."""
@@ -191,3 +194,54 @@ def _number(name: str, text: str, least: float, most: float) -> float:
 
 def in_trtexec_flags(message: str) -> str:
     return re.sub(r"--[a-z-]+\b", lambda flag: _THEIR_NAMES.get(flag[0], flag[0]), message)
+
+
+def check_flags(flags: Flags, log: Log) -> None:
+    """Some flags do not do what they seem to, even in trtexec, and others cannot be followed here."""
+    log.info(*(f"Note: --{name} has no effect here: {_NOTES[name]}." for name in flags if name in _NOTES))
+    for name, advice in _UNMADE_CHECKS.items():
+        if name in flags:
+            log.warn("flag-ignored", f"--{name} asks for a check that is not made here, so PASSED omits it.", advice)
+    for given in (f"--{name}={value}" for name in _SWITCHES.split() if (value := flags.text(name))):
+        log.warn("switch-with-value", f"{given} turns the switch on, as its value is ignored.", "Leave it out for off.")
+    _check_memory_pools(flags, log)
+    _check_formats(flags, log)
+    if flags.choice("sparsity", "disable", "enable", "force") == "force":
+        log.warn("flag-ignored", "--sparsity=force is not followed: the weights stay as they are.", "Leave it out.")
+    elif "sparsity" in flags:
+        log.info("Note: --sparsity has no effect here: Halfstep has no sparse kernels.")
+    if len(set(flags.all("profile"))) > 1:
+        log.info(f"Note: an engine has one range of shapes here: that of profile {flags.text('useProfile') or 0}.")
+    if "layerDeviceTypes" in flags:
+        log.info("Note: --layerDeviceTypes has no effect here: layers are placed by the DLA's rules.")
+    if "loadEngine" in flags and (unused := [f"--{name}" for name in _FOR_BUILDING if name in flags]):
+        log.warn("flag-ignored", f"{', '.join(unused)} cannot change a loaded engine.", "Build it again with --onnx.")
+    if ("dumpProfile" in flags or "exportProfile" in flags) and "separateProfileRun" not in flags:
+        log.warn(
+            "profile-hides-summary",
+            "Without --separateProfileRun, TensorRT's trtexec before 11 would print no summary and export no times.",
+            "Here the profile is always a run of its own.",
+        )
+
+
+def _check_memory_pools(flags: Flags, log: Log) -> None:
+    for pool, size in flags.pairs("memPoolSize").items():
+        if pool not in _POOLS or not (match := re.fullmatch(r"([0-9.]+)([A-Za-z]*)", size)):
+            raise UsageError(f"--memPoolSize cannot hold {pool}:{size}. Give a size for one of {', '.join(_POOLS)}.")
+        if len(match[2]) > 1:
+            log.warn(
+                "pool-size-unit",
+                f"TensorRT 10.1 and later read only the last letter of a unit, so {pool}:{size} is {match[1]} bytes.",
+                f"Write {pool}:{match[1]}{match[2][0].upper()} there.",
+            )
+    if "memPoolSize" in flags:
+        log.info("Note: --memPoolSize has no effect here: Halfstep plans memory itself.")
+
+
+def _check_formats(flags: Flags, log: Log) -> None:
+    for name in ("inputIOFormats", "outputIOFormats"):
+        formats = [each for text in flags.all(name) for each in text.split(",")]
+        if wrong := [each for each in formats if not _IO_FORMAT.fullmatch(each)]:
+            raise UsageError(f"--{name} cannot hold {wrong[0]!r}. Write TYPE:FORMAT, such as fp16:chw.")
+        if formats:
+            log.info(f"Note: --{name} has no effect here: inputs and outputs keep the model's types and layout.")

@@ -31,8 +31,8 @@ class Profile(NamedTuple):
 
 def build_profile(flags: Flags, graph: Graph, log: Log) -> Profile:
     """Missing ones are filled as trtexec fills them."""
-    least, usual, most = (_by_input(flags, name, graph) for name in ("minShapes", "optShapes", "maxShapes"))
-    running = _by_input(flags, "shapes", graph)
+    names = ("minShapes", "optShapes", "maxShapes", "shapes")
+    least, usual, most, running = (by_input(name, flags.shapes(name), graph) for name in names)
     profile = Profile({}, _with_implicit_batch(flags, graph, flags.count("maxBatch", flags.count("batch", 0))), {})
     for name in least | usual | most | running:
         low = (running | most | usual | least)[name]
@@ -48,8 +48,8 @@ def build_profile(flags: Flags, graph: Graph, log: Log) -> Profile:
 
 
 def run_shapes(flags: Flags, graph: Graph, tuned: Mapping[str, Shape], log: Log) -> dict[str, Shape]:
-    given = _with_implicit_batch(flags, graph, flags.count("batch", 0)) | _by_input(flags, "shapes", graph)
     batch = flags.count("batch", 0)
+    given = _with_implicit_batch(flags, graph, batch) | by_input("shapes", flags.shapes("shapes"), graph)
     if batch > 1 and not runs_batch(batch, {**default_shapes(graph), **given}):
         log.warn(
             "flag-ignored", f"--batch={batch} is not followed: the model or --shapes sets the batch.", "Leave it out."
@@ -76,10 +76,6 @@ def run_shapes(flags: Flags, graph: Graph, tuned: Mapping[str, Shape], log: Log)
 
 def runs_batch(batch: int, shapes: Mapping[str, Shape]) -> bool:
     return any(shape[:1] == (batch,) for shape in shapes.values())
-
-
-def _by_input(flags: Flags, flag: str, graph: Graph) -> dict[str, Shape]:
-    return by_input(flag, flags.shapes(flag), graph)
 
 
 def by_input(flag: str, given: Mapping[str, _Value], graph: Graph) -> dict[str, _Value]:

@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from halfstep.arguments.checks import claim_output
 from halfstep.backends.dla.options import DEVICE as DLA
@@ -18,29 +17,19 @@ from halfstep.runtime.target import Target
 from halfstep.tensorrt.timings import PERCENTILES, Summary
 from halfstep.tensorrt.trtexec import exports
 from halfstep.tensorrt.trtexec.accuracy import AccuracyCheck
-from halfstep.tensorrt.trtexec.engines import MODEL_FLAGS, model_flag, obtain_engine, target_for
-from halfstep.tensorrt.trtexec.flags import Flags
+from halfstep.tensorrt.trtexec.engines import MODEL_FLAGS, model_flag, obtain_engine, permitted, target_for
+from halfstep.tensorrt.trtexec.flags import Flags, check_flags
 from halfstep.tensorrt.trtexec.inputs import by_input, make_feed, run_shapes, runs_batch
 from halfstep.tensorrt.trtexec.log import Log
-from halfstep.tensorrt.trtexec.misleading_flags import check_flags
-from halfstep.tensorrt.trtexec.plans import permitted
 from halfstep.tensorrt.trtexec.timing import Schedule, log_summary, log_trace, time_queries
 
-_FORMATS = {"onnx": "ONNX", "uff": "UFF", "deploy": "Caffe", "loadEngine": "*"}
 _READ = (*MODEL_FLAGS, "model", "calib", "refitFromOnnx")
 _WRITTEN = ("saveEngine", "timingCacheFile", "exportTimes", "exportProfile", "exportLayerInfo", "exportOutput", "json")
 _STOPS_AFTER_BUILD = ("buildOnly", "skipInference", "buildDLAStandalone")
 
 
-@dataclass(frozen=True)
-class Outcome:
-    engine: Engine
-    shapes: dict[str, Shape]
-    summary: Summary | None
-
-
 class Session:
-    """Every flag is checked when it is made, before any long work."""
+    """Making a session checks every flag, before any long work."""
 
     def __init__(self, flags: Flags, log: Log) -> None:
         self._flags, self._log = flags, log
@@ -58,7 +47,8 @@ class Session:
         check_flags(flags, log)
         self._target = target_for(flags, log)
 
-    def run(self) -> Outcome:
+    def run(self) -> tuple[Engine, dict[str, Shape], Summary | None]:
+        """The engine, the shapes that it ran on, and its times if it was timed."""
         flags, log = self._flags, self._log
         self._log_options()
         engine = obtain_engine(flags, self._target, log)
@@ -67,10 +57,14 @@ class Session:
             log.info(f"Engine precision: {engine.precision.upper()}")
         shapes = run_shapes(flags, file.graph, file.metadata.shapes, log)
         self._report_layers(engine, shapes)
+        return engine, shapes, self._infer(engine, shapes)
+
+    def _infer(self, engine: Engine, shapes: Mapping[str, Shape]) -> Summary | None:
+        flags, log = self._flags, self._log
         if not self._infers:
             log.info("Skipped inference phase since --skipInference is added.")
-            return Outcome(engine, shapes, None)
-        feed = make_feed(flags.reference_pairs()[0], file.graph, shapes, log)
+            return None
+        feed = make_feed(flags.reference_pairs()[0], file_of(engine).graph, shapes, log)
         outputs = self._first_outputs(engine, feed)
         dumps = exports.raw_bindings(feed, outputs) if "dumpRawBindingsToFile" in flags else {}
         for role, arrays in (("Input", feed), ("Output", outputs)):
@@ -88,7 +82,7 @@ class Session:
         self._report_outputs(outputs)
         exports.write_raw_bindings(log, dumps)
         self._accuracy.run(engine, shapes, log)
-        return Outcome(engine, shapes, summary)
+        return summary
 
     def _first_outputs(self, engine: Engine, feed: Feed) -> Feed:
         """Random inputs are only for timing, so an overflow on them is no failure."""
@@ -108,7 +102,7 @@ class Session:
         self._log.info(
             "This is Halfstep, not TensorRT: its times say nothing of TensorRT's.",
             "=== Model Options ===",
-            f"Format: {_FORMATS[self._model]}",
+            f"Format: {MODEL_FLAGS[self._model]}",
             f"Model: {flags.text(self._model) if self._model != 'loadEngine' else ''}",
             "=== Build Options ===",
             f"Precision: {'+'.join(['fp32', *permitted(flags)]).upper()}",
@@ -174,12 +168,10 @@ class Session:
 
 
 def _device_name(target: Target) -> str:
+    if target.device == "cpu":
+        return f"cpu with {target.thread_count} thread{'s' * (target.thread_count > 1)}"
     if target.gpu is None:
-        return (
-            f"cpu with {target.thread_count} thread{'s' * (target.thread_count > 1)}"
-            if target.device == "cpu"
-            else target.device
-        )
+        return target.device
     from halfstep.backends.cuda import driver
 
     return f"{driver.open_gpu(target.gpu).name} ({target.device})"

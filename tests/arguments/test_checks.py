@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import halfstep
-from halfstep.arguments.text_forms import parse_layer_precision, parse_shapes
+from halfstep.arguments.checks import parse_layer_precision, parse_shapes
 
 
 @pytest.mark.parametrize(
