@@ -21,9 +21,7 @@ if TYPE_CHECKING:
     import numpy as np
 
     from halfstep.backends.base import Subgraph, Transition
-    from halfstep.diagnose.diff.arithmetic_fit import Fit
-    from halfstep.diagnose.diff.drift import Drift
-    from halfstep.diagnose.verify.verification import LayerCheck, OutputCheck
+    from halfstep.diagnose.figures import Drift, Fit, LayerCheck, OutputCheck
     from halfstep.measure.accuracy.unrelated_outputs import RowCheck
     from halfstep.runtime.engine import Engine
     from halfstep.tensorrt.logs.figures import LoggedRun, RunComparison

@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -11,6 +12,9 @@ from halfstep.ir.onnx.proto import to_proto
 from halfstep.layers.tensor import F8
 from halfstep.quantize.apply import apply_plan
 from halfstep.quantize.calibration.calibrate import calibrate
+from halfstep.quantize.formats.float8 import Float8
+from halfstep.quantize.formats.table import FORMATS
+from halfstep.quantize.plan import Adjustments, Decision
 from halfstep.quantize.plan_reader import plan_from_json
 from halfstep.quantize.planning.planner import Planner, make_plan
 from halfstep.runtime.introspect import describe_layers, file_of
@@ -224,3 +228,18 @@ def test_export_refuses_it_plainly(tmp_path):
     engine = halfstep.build(to_proto(cnn()), precision="fp8", calib=feed_for(cnn()), device="reference")
     with pytest.raises(ModelError, match="is an FP8 engine"):
         halfstep.export(engine, tmp_path / "out.onnx")
+
+
+def test_a_tensor_that_two_8_bit_floats_read_has_a_scale_at_which_neither_saturates(monkeypatch):
+    monkeypatch.setitem(FORMATS, "e5m2", Float8("e5m2", np.dtype(ml_dtypes.float8_e5m2)))
+    graph = parse(
+        "(float[N,32] x) => (float[N,8] y, float[N,8] z) { y = MatMul(x, w1) z = MatMul(x, w2) }",
+        w1=(32, 8),
+        w2=(32, 8),
+    )
+    planner = Planner(graph, calibrate(graph, [feed_for(graph)]))
+
+    mixed = planner.plan("fp8", Adjustments(widened={"to_z": Decision("e5m2")}))
+
+    assert [mixed.nodes[name].precision for name in ("to_y", "to_z")] == ["fp8", "e5m2"]
+    assert mixed.fp8_scales == planner.plan("fp8").fp8_scales

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 from halfstep.ir.quantization import PRECISION_OF, parse_qdq
-from halfstep.quantize.formats.int8.writing import counts_steps
-from halfstep.quantize.formats.narrow_models import own_precision
-from halfstep.quantize.formats.table import FORMATS, format_of_type
+from halfstep.quantize.formats.int8_writing import counts_steps
+from halfstep.quantize.formats.table import FORMATS, format_of_type, own_precision
 from tests.quantize.models import error_of, narrow, parse, run
 
 NARROW = [pytest.param(each, id=name) for name, each in FORMATS.items() if each.is_narrow]

@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from halfstep.quantize.planning.exact_values import masked_tensors
-from halfstep.quantize.planning.structure import Structure
+from halfstep.quantize.planning.structure import Structure, masked_tensors
 from tests.models import Net
 from tests.quantize.models import error_of, narrow
 

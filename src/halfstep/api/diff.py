@@ -9,8 +9,7 @@ from halfstep.data.feeds import Data
 from halfstep.data.saved import is_saved
 from halfstep.diagnose.diff.data_mismatch import compare_inputs
 from halfstep.diagnose.diff.devices import drift_between, few_samples, fit_saved, simulation_notes
-from halfstep.diagnose.diff.diagnosis import Diagnosis, diagnose
-from halfstep.diagnose.diff.findings import trace_non_finite
+from halfstep.diagnose.diff.diagnosis import Diagnosis, diagnose, trace_non_finite
 from halfstep.findings import Finding, ranked
 from halfstep.measure.accuracy.evaluation import Scoring, evaluate
 from halfstep.measure.gate import doubt_baseline

@@ -13,18 +13,16 @@ from halfstep.arguments.engines import EngineLike, Source, read_sources, shared_
 from halfstep.arguments.options import ReproOptions
 from halfstep.data.feeds import readable_twice
 from halfstep.diagnose.repro.cases import Case
-from halfstep.diagnose.repro.first_case import (
+from halfstep.diagnose.repro.folder import (
     anonymous,
-    feeds_in,
-    first_accepted,
-    first_symptom,
+    check_folder,
     free_folder,
     privacy_findings,
-    shared_outputs,
+    rerun_command,
+    write_folder,
 )
-from halfstep.diagnose.repro.folder import check_folder, rerun_command, write_folder
 from halfstep.diagnose.repro.scramble import scramble
-from halfstep.diagnose.repro.shrink import shrink
+from halfstep.diagnose.repro.search import feeds_in, first_accepted, first_symptom, shared_outputs, shrink
 from halfstep.diagnose.repro.trial import Judge, Runner, Symptom
 from halfstep.errors import UsageError
 from halfstep.ops.shapes import default_shapes

@@ -20,12 +20,11 @@ from halfstep.ir.default_inputs import overridable, with_defaults_fed
 from halfstep.ir.graph import Feed, Graph, Shape
 from halfstep.ops.shapes import default_shapes
 from halfstep.passes.load import load_model
-from halfstep.quantize.apply import apply_plan
+from halfstep.quantize.apply import apply_plan, tied_to_weights
 from halfstep.quantize.calibration.calibrate import calibrate
 from halfstep.quantize.calibration.calibrators import CALIBRATORS
 from halfstep.quantize.calibration.statistics import Statistics
 from halfstep.quantize.plan import SCHEMES, Plan
-from halfstep.quantize.planning.plan_check import tied_to_weights
 from halfstep.quantize.planning.planner import Planner, match_overrides
 from halfstep.quantize.planning.structure import Structure
 from halfstep.runtime import fingerprint

@@ -1,4 +1,7 @@
-"""What a diagnosis returns. Field names are JSON keys, and errors are in per cent of A's RMS."""
+"""What a diagnosis returns.
+
+Field names are JSON keys, and errors are in per cent: of A's RMS, unless said otherwise.
+"""
 
 from dataclasses import dataclass
 
@@ -63,3 +66,75 @@ class Repair:
     divergence_before: float
     divergence_after: float
     """Of a typical output channel, on calibration data."""
+
+
+@dataclass(frozen=True)
+class DepthDrift:
+    """One of B's layers, with all that it inherits. Errors are the sum of |error| over that of |result|, in %."""
+
+    depth: int
+    name: str
+    tensor: str
+    drift: float
+    """Of B from A."""
+    steps: dict[str, float] | None
+    """Where B stores INT8: the per cent of values that differ from A's by so many steps."""
+    a_from_fp32: float | None
+    b_from_fp32: float | None
+    by_arithmetic: dict[str, float]
+    """The drift between the two sides when the simulated one has each of its arithmetics."""
+
+
+@dataclass(frozen=True)
+class Drift:
+    layers: tuple[DepthDrift, ...]
+    samples: int
+    fp32: str | None
+    """`model` for the float model, `dequantised` for an engine's rounded weights with unrounded activations."""
+    worse: str | None
+    """The side that is further from FP32 at the last layer: `a`, `b` or `neither`."""
+
+
+@dataclass(frozen=True)
+class ArithmeticFit:
+    arithmetic: str
+    standing: str
+    error: float
+    fits: bool
+
+
+@dataclass(frozen=True)
+class Fit:
+    arithmetics: tuple[ArithmeticFit, ...]
+    """The closest first."""
+    best: str | None
+    """None if none fits."""
+    samples: int
+    saved_from_fp32: float | None
+    a_from_fp32: float | None
+
+
+@dataclass(frozen=True)
+class LayerCheck:
+    name: str
+    nodes: tuple[str, ...]
+    kind: str
+    precision: str
+    tactic: str
+    departure: str | None
+    """How it breaks the numerical rules, given the same input bytes as the reference."""
+
+
+@dataclass(frozen=True)
+class OutputCheck:
+    against: str
+    """The target that the engine was built on, or `layers` for its own layers run one at a time."""
+    output: str
+    error: float
+    """Of the output that has most, in per cent."""
+    allowance: float | None
+    """None where any error can be honest."""
+
+    @property
+    def passed(self) -> bool:
+        return self.allowance is None or self.error <= self.allowance

@@ -1,4 +1,4 @@
-"""A precision plan: plain data that says where a model rounds, and to what."""
+"""A precision plan: plain data that says where a model rounds, and to what. A search steers it by `Adjustments`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -103,3 +103,27 @@ def short_scale(scale: float) -> float:
 def did_you_mean(name: str, known: Sequence[str]) -> str:
     close = get_close_matches(name, known, n=3)
     return f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
+
+
+@dataclass(frozen=True)
+class Treatment:
+    """How the input of some weighted INT8 layers is rounded. None leaves a choice to the planner."""
+
+    calibrator: str | None = None
+    balanced: bool | None = None
+    """Whether its channels are evened out: by scales of their own, or by smoothing if its rows are scaled."""
+    corrected: bool = True
+    """Whether its readers' biases are corrected."""
+    by_row: bool = False
+    """Whether the linear layers that read it find each row's scale at run time, as a transformer's do."""
+
+
+@dataclass(frozen=True)
+class Adjustments:
+    treatments: Mapping[str, Treatment] = field(default_factory=dict)
+    """By tensor."""
+    widened: Mapping[str, Decision] = field(default_factory=dict)
+    """By the node that heads a layer."""
+
+    def treatment(self, tensor: str) -> Treatment:
+        return self.treatments.get(tensor, Treatment())

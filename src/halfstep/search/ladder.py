@@ -13,7 +13,7 @@ from halfstep.build.repair.repairs import MeasuredPlan, repair
 from halfstep.build.repair.steering import Steering
 from halfstep.build.repair.widening import Costs, Widening, widening_order
 from halfstep.quantize.formats.table import FORMATS
-from halfstep.quantize.planning.adjustments import Adjustments
+from halfstep.quantize.plan import Adjustments
 from halfstep.quantize.planning.planner import Planner
 from halfstep.quantize.planning.structure import Layer
 

@@ -27,7 +27,7 @@ from halfstep.measure.figures import LayerFigures
 from halfstep.measure.gate import check_baseline, check_baseline_early
 from halfstep.measure.named_engines import NamedEngine
 from halfstep.measure.statistics import MIN_ROUNDS
-from halfstep.quantize.formats.narrow_models import own_precision
+from halfstep.quantize.formats.table import own_precision
 from halfstep.search.candidates import Candidate, ScoredCandidate
 from halfstep.search.holdout import Holdout
 from halfstep.search.ladder import Ladder

@@ -18,8 +18,7 @@ from halfstep.diagnose.sample_budget import work_of
 from halfstep.ir.graph import Graph
 from halfstep.quantize.apply import apply_plan
 from halfstep.quantize.formats.table import FORMATS, format_named
-from halfstep.quantize.plan import Plan
-from halfstep.quantize.planning.adjustments import Adjustments
+from halfstep.quantize.plan import Adjustments, Plan
 from halfstep.quantize.planning.planner import Planner
 from halfstep.quantize.planning.structure import Layer
 from halfstep.runtime.introspect import describe_layers

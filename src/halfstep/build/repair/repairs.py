@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 from halfstep.build.repair.steering import Divergence, Gauge, Noise
 from halfstep.diagnose.figures import Repair
 from halfstep.quantize.calibration.calibrators import CALIBRATORS
-from halfstep.quantize.plan import Plan
-from halfstep.quantize.planning.adjustments import Adjustments
+from halfstep.quantize.plan import Adjustments, Plan
 from halfstep.quantize.planning.planner import Planner
 from halfstep.quantize.planning.structure import Layer
 

@@ -6,19 +6,17 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from halfstep.diagnose.diff.alignment import Pair
+from halfstep.diagnose.diff.alignment import Pair, only_converts
 from halfstep.diagnose.diff.error_sums import channel_squares
 from halfstep.diagnose.diff.layers import Row
 from halfstep.diagnose.diff.rounding import Rounding
-from halfstep.diagnose.diff.tensor_names import only_converts
 from halfstep.diagnose.figures import Distribution
 from halfstep.ir.graph import Graph, Node
 from halfstep.ir.quantization import FLOAT8, dequantizer_of
 from halfstep.ops.operators import op_of
-from halfstep.quantize.calibration.histogram import BINS, Histogram, add_counts
-from halfstep.quantize.formats.int8.writing import counts_steps
-from halfstep.quantize.formats.narrow_models import own_precision
-from halfstep.quantize.formats.table import format_named
+from halfstep.quantize.calibration.statistics import BINS, Histogram, add_counts
+from halfstep.quantize.formats.int8_writing import counts_steps
+from halfstep.quantize.formats.table import format_named, own_precision
 from halfstep.quantize.weighted import Weighted, as_weighted
 
 _FEW_STEPS = 16

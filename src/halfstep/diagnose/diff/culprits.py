@@ -1,19 +1,32 @@
-"""From the layers' effects to the few places that matter, each with its cause."""
+"""From the layers' effects to the few places that matter, each with its cause.
 
-from collections.abc import Iterator, Sequence
+Each of B's roundings near a suspect layer is tried alone in A, to learn which of them the outputs cannot bear.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
+from halfstep import progress
 from halfstep.data.dataset import Dataset
-from halfstep.diagnose.diff.ablation import Ablation, try_roundings
-from halfstep.diagnose.diff.alignment import Pair
-from halfstep.diagnose.diff.causes import cause_in_layer
-from halfstep.diagnose.diff.error_sums import Effect, OutputSquares
-from halfstep.diagnose.diff.layers import Row
+from halfstep.deadline import check_time
+from halfstep.diagnose.diff.alignment import Pair, names_in_a
+from halfstep.diagnose.diff.causes import RoundingStatistics, cause_in_layer
+from halfstep.diagnose.diff.error_sums import Effect, OutputSquares, channel_axis
+from halfstep.diagnose.diff.layers import Row, outputs_with
 from halfstep.diagnose.diff.rounding import Rounding, find_roundings
-from halfstep.diagnose.diff.tensor_names import names_in_a
 from halfstep.diagnose.figures import Culprit
-from halfstep.ir.graph import Graph
+from halfstep.ir.feeds import check_feed, shapes_of
+from halfstep.ir.graph import Feed, Graph, Node, Shape, TensorSpec
+from halfstep.ir.writer import GraphWriter
+from halfstep.layers.tensor import F32
+from halfstep.ops.shapes import declared_shapes, infer
 from halfstep.quantize.formats.table import format_named
+from halfstep.runtime.engine import Engine
+from halfstep.runtime.introspect import file_of
+from halfstep.runtime.probe import Probe, Stored, exposing, variant
 
 _LEAST_HARM = {"sensitive-layer": 8.0, "mixed-ranges": 4.0, "clipping": 3.0, "layer-differs": 0.1}
 _LEAST_HARM_OF_A_FAULT = 1.0
@@ -40,6 +53,15 @@ class Blame(NamedTuple):
         return _harm(Effect(self.culprit.effect, self.culprit.worst_effect))
 
 
+@dataclass(frozen=True, eq=False)
+class _Ablation:
+    rounding: Rounding
+    statistics: RoundingStatistics
+    output_errors: OutputSquares
+    clipping_errors: OutputSquares
+    """The same if values were only clipped to the scale's range, and not rounded."""
+
+
 def find_culprits(
     pair: Pair, rows: Sequence[Row], signal: OutputSquares, overall: Effect, dataset: Dataset, batch: int | None
 ) -> list[Blame]:
@@ -52,9 +74,9 @@ def find_culprits(
     dominant = _dominant(rows, overall)
     if not (suspects := _suspects(rows, ceiling) or dominant):
         return []
-    shapes = {name: value.shape for name, value in next(dataset.batches(batch)).feed.items()}
+    shapes = shapes_of(next(dataset.batches(batch)).feed)
     roundings = [each for each in find_roundings(pair, shapes) if any(_touches(each, row) for row in suspects)]
-    effects = {each: each.output_errors.against(signal) for each in try_roundings(pair.a, roundings, dataset, batch)}
+    effects = {each: each.output_errors.against(signal) for each in _try_roundings(pair.a, roundings, dataset, batch)}
     inputs = {spec.name for spec in pair.a.inputs}
     found = [_blame_rounding(each, signal, each.rounding.tensor in inputs) for each in effects]
     found += _blame_layers(pair, suspects, effects)
@@ -132,7 +154,7 @@ def _suspects(rows: Sequence[Row], ceiling: float) -> list[Row]:
     return list(filter(matters, ranked))
 
 
-def _blame_rounding(ablation: Ablation, signal: OutputSquares, is_input: bool) -> Blame:
+def _blame_rounding(ablation: _Ablation, signal: OutputSquares, is_input: bool) -> Blame:
     rounding, effect = ablation.rounding, ablation.output_errors.against(signal)
     whole, of_clipping = (min(_harm(each), 100) for each in (effect, ablation.clipping_errors.against(signal)))
     code, evidence, is_common = ablation.statistics.cause(is_input, (of_clipping / whole) ** 2 if whole else 0)
@@ -142,7 +164,7 @@ def _blame_rounding(ablation: Ablation, signal: OutputSquares, is_input: bool) -
     return Blame(culprit, rounding.readers or nodes, _least_harm("sensitive-layer" if is_common else code))
 
 
-def _blame_layers(pair: Pair, suspects: Sequence[Row], effects: dict[Ablation, Effect]) -> Iterator[Blame]:
+def _blame_layers(pair: Pair, suspects: Sequence[Row], effects: dict[_Ablation, Effect]) -> Iterator[Blame]:
     """Those whose effect is mostly left over once that of the roundings around them is taken off."""
     for row in suspects:
         around = [effect for each, effect in effects.items() if _touches(each.rounding, row)]
@@ -151,3 +173,82 @@ def _blame_layers(pair: Pair, suspects: Sequence[Row], effects: dict[Ablation, E
             code, evidence, _ = cause_in_layer(pair, row)
             nodes = names_in_a(pair.graph_a, pair.twins(row.nodes)) or (row.figures.name,)
             yield Blame(Culprit(code, nodes, None, row.figures.precision, *effect, evidence), nodes, _least_harm(code))
+
+
+def _try_roundings(a: Engine, roundings: Sequence[Rounding], dataset: Dataset, batch: int | None) -> list[_Ablation]:
+    graph = file_of(a).graph
+    declared = declared_shapes(graph) if roundings else {}
+    ablations = [
+        _Ablation(
+            each,
+            RoundingStatistics(each, _channel_axes(graph, each.tensor, declared.get(each.tensor))),
+            OutputSquares(a.outputs),
+            OutputSquares(a.outputs),
+        )
+        for each in roundings
+    ]
+    model: _OffsetModel | None = None
+    batches = dataset.batches(batch) if roundings else ()
+    for samples in progress.track(batches, "Finding causes", len(dataset), lambda each: each.count):
+        check_time()
+        feed = samples.feed
+        shapes = {name: np.shape(value) for name, value in feed.items()}
+        if model is None or model.shapes != shapes:
+            model = _OffsetModel(a, [each.tensor for each in roundings], shapes)
+        with np.errstate(all="ignore"):
+            model.measure(check_feed(a.inputs, feed), ablations)
+    return ablations
+
+
+def _channel_axes(graph: Graph, tensor: str, declared: Sequence[object] | None) -> list[int]:
+    """Where no node tells, a rank of 3 may have them on either axis, if its size is fixed."""
+    if axis := channel_axis(graph, tensor):
+        return [axis]
+    return [axis for axis in (1, 2) if isinstance(declared[axis], int)] if declared and len(declared) == 3 else [1]
+
+
+class _OffsetModel:
+    """A, with an extra input added to each tensor under test. Fusion would otherwise hide most of them."""
+
+    def __init__(self, a: Engine, tensors: Sequence[str], shapes: Mapping[str, Shape]) -> None:
+        self.shapes = shapes
+        graph = file_of(a).graph
+        types = infer(graph, shapes).types
+        self._sizes = {name: types[name].shape for name in tensors}
+        graph, self._offsets, self._results = _with_offsets(graph, self._sizes)
+        offset_shapes = {self._offsets[name]: shape for name, shape in self._sizes.items()}
+        self._probe = Probe(variant(a, exposing(graph, self._results.values())), {**shapes, **offset_shapes})
+        self._inputs = {tensor.name: tensor for tensor in self._probe.network.inputs}
+
+    def measure(self, feed: Feed, ablations: Iterable[_Ablation]) -> None:
+        zeros = {self._offsets[name]: np.zeros(shape, F32) for name, shape in self._sizes.items()}
+        stored = self._probe.run({**feed, **zeros})
+        clean = self._probe.outputs(stored)
+        for each in ablations:
+            name = each.rounding.tensor
+            values = np.asarray(clean[self._results[name]])
+            rounded = each.rounding.apply(values)
+            each.statistics.add(values, rounded)
+            each.output_errors.add(clean, self._outputs_with(name, values, rounded, stored))
+            clipped = values if each.rounding.scale is None else each.rounding.clip(values)
+            each.clipping_errors.add(clean, self._outputs_with(name, values, clipped, stored))
+
+    def _outputs_with(self, tensor: str, values: np.ndarray, changed: np.ndarray, stored: Stored) -> Feed:
+        offset = np.where(np.isfinite(values), changed - values, 0).astype(F32)
+        return outputs_with(self._probe, {self._inputs[self._offsets[tensor]]: offset}, stored)
+
+
+def _with_offsets(graph: Graph, sizes: Mapping[str, Shape]) -> tuple[Graph, dict[str, str], dict[str, str]]:
+    """The graph, and for each tensor the names of its offset and of the sum that its readers now get."""
+    writer = GraphWriter(graph)
+    offsets = {name: writer.fresh(f"{name}/offset") for name in sizes}
+    inputs = [name for name in sizes if name not in graph.producers]
+    given = {name: writer.insert("Add", f"{name}/tried", name, offsets[name]) for name in inputs}
+    for node in graph.nodes:
+        plain = {name: writer.fresh(f"{name}/plain") for name in node.outputs if name in sizes}
+        writer.keep(node.reading(given).writing(plain))
+        for name in plain:
+            writer.keep(Node("Add", writer.fresh(f"{name}/tried"), (plain[name], offsets[name]), (name,), origins=()))
+    specs = tuple(TensorSpec(offsets[name], F32, shape) for name, shape in sizes.items())
+    results = {name: given.get(name, name) for name in sizes}
+    return replace(writer.graph(), inputs=graph.inputs + specs), offsets, results

@@ -3,7 +3,7 @@
 Only one batch's tensors are kept at a time.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -18,9 +18,7 @@ from halfstep.ir.graph import Feed, Node
 from halfstep.ir.quantization import FLOAT8
 from halfstep.jobs import Job
 from halfstep.layers.kinds import Attention, Convolution, Depthwise, Layer, MatMul, Normalization
-from halfstep.layers.tensor import Tensor
-from halfstep.quantize.formats.narrow_models import own_precision
-from halfstep.quantize.formats.table import format_named
+from halfstep.quantize.formats.table import format_named, own_precision
 from halfstep.runtime.findings import user_names
 from halfstep.runtime.probe import Probe, Stored
 
@@ -76,7 +74,9 @@ class LayerComparison:
                     tally.effect.add(outputs, outputs_with(aligned.a, aligned.put_in_a(results, in_a), in_a))
                 for link in filter(None, map(aligned.links.get, layer.outputs)):
                     own[link.b.root] = link.b.holding(link.expected(in_a), own)
-                _forget([t.root for t in layer.reads if last_readers[t.root] is layer], [own, whole])
+                for root in (tensor.root for tensor in layer.reads if last_readers[tensor.root] is layer):
+                    own.pop(root, None)
+                    whole.pop(root, None)
 
     def add_each(self, feeds: Iterable[tuple[Feed, bool]]) -> Iterator[None]:
         """As `add`, for feeds and their `effects`, in a way that a cluster can share. Yields after each feed."""
@@ -156,9 +156,3 @@ def _channel_axis(layer: Layer, rank: int, by_neighbours: int | None) -> int | N
     if isinstance(layer.core, MatMul | Attention | Normalization):
         return -1
     return 1 if rank > 3 or isinstance(layer.core, Convolution | Depthwise) else -1
-
-
-def _forget(tensors: Collection[Tensor], stores: Iterable[dict[Tensor, np.ndarray]]) -> None:
-    for store in stores:
-        for tensor in tensors:
-            store.pop(tensor, None)

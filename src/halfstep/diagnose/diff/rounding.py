@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from halfstep.diagnose.diff.alignment import Pair
-from halfstep.diagnose.diff.tensor_names import Meaning, names_in_a, only_converts
+from halfstep.diagnose.diff.alignment import Meaning, Pair, names_in_a, only_converts
 from halfstep.ir.graph import Graph, Node, Shape
 from halfstep.ir.quantization import parse_qdq
 from halfstep.layers.tensor import F32

@@ -6,7 +6,7 @@ from itertools import groupby
 
 import numpy as np
 
-from halfstep.diagnose.diff.tensor_names import only_converts
+from halfstep.diagnose.diff.alignment import only_converts
 from halfstep.ir.graph import Feed, Graph, Node, Shape, TensorSpec
 from halfstep.ir.lazy import cached_property
 from halfstep.ir.structure import without_dead_nodes

@@ -5,9 +5,11 @@ import os
 import platform
 import shlex
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from importlib import metadata
+from itertools import chain, count
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +18,10 @@ from halfstep.backends.cpu.isa import current_isa, processor_name
 from halfstep.diagnose.repro.trial import Symptom
 from halfstep.errors import OutputError
 from halfstep.files import atomic_write, write_text
-from halfstep.ir.graph import Feed
+from halfstep.findings import Finding
+from halfstep.ir.graph import Feed, Header
 from halfstep.overwrites import reserve_output
-from halfstep.runtime.file import write_engine_file
+from halfstep.runtime.file import EngineFile, write_engine_file
 from halfstep.runtime.fingerprint import is_numeric
 from halfstep.runtime.target import Target
 
@@ -26,6 +29,11 @@ _MODELS, _OUTPUTS = ("a.onnx", "b.onnx"), ("outputs_a.npz", "outputs_b.npz")
 _INPUT, _VERSIONS, _COMMAND = "input.npz", "versions.json", "rerun.sh"
 _FILES = (*_MODELS, _INPUT, *_OUTPUTS, _VERSIONS, _COMMAND)
 _PACKAGES = ("halfstep", "numpy", "onnx", "onnxruntime", "llvmlite", "torch", "triton")
+
+
+def free_folder() -> str:
+    names = chain(["repro"], (f"repro-{number}" for number in count(2)))
+    return next(name for name in names if not os.path.lexists(name))
 
 
 def check_folder(folder: Path) -> None:
@@ -93,3 +101,17 @@ def _write_arrays(path: Path, arrays: Feed) -> None:
             array = value if is_numeric(value) else np.asarray(value, object).astype(str)
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array.astype(np.float32) if array.dtype.kind == "V" else array)
+
+
+def anonymous(file: EngineFile) -> EngineFile:
+    """A repro goes to strangers, who need none of what the model says of itself."""
+    return replace(file, graph=replace(file.graph, defaults=(), header=Header()))
+
+
+def privacy_findings(private: tuple[str, ...] | None) -> Iterator[Finding]:
+    if private is None:
+        message = "The folder holds some of your weights, and an input computed from your data if you gave any."
+        yield Finding("private-data", message, "Add --scramble to replace them with random values.")
+    elif private:
+        message = f"The folder holds the real values of {', '.join(private)}, which the symptom or the model needs."
+        yield Finding("private-data", message, "Check that you may share those, or try another --seed.")

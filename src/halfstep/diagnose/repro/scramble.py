@@ -11,9 +11,9 @@ from halfstep.diagnose.repro.cases import Case
 from halfstep.diagnose.repro.trial import Judge, Symptom
 from halfstep.ir.graph import Graph, Node
 from halfstep.ir.quantization import CONVERSION_OPS, Qdq, dequantizer_of
+from halfstep.quantize.formats.table import INTEGER_GEMMS
 
 _READ_SETTINGS = ("Resize", "Upsample", *CONVERSION_OPS)
-_INTEGER_GEMMS = ("MatMulInteger", "ConvInteger")
 _READ_SIZES = (
     *("Reshape", "Expand", "Tile", "Slice", "Split", "Squeeze", "Unsqueeze", "Pad", "Resize", "Upsample"),
     *(f"Reduce{kind}" for kind in ("Mean", "Sum", "Max", "Min", "Prod", "L1", "L2", "SumSquare", "LogSumExp")),
@@ -100,7 +100,7 @@ def _weight_behind(graph: Graph, tensor: str, reader: Node) -> _Weight | None:
             return _Weight(writer.inputs[0], dequantizer)
         return _weight_behind(graph, writer.inputs[0], reader)
     value = graph.constants.get(tensor)
-    is_weight = value is not None and value.size > 1 and ("float" in value.dtype.name or reader.op in _INTEGER_GEMMS)
+    is_weight = value is not None and value.size > 1 and ("float" in value.dtype.name or reader.op in INTEGER_GEMMS)
     return _Weight(tensor, None) if is_weight else None
 
 

@@ -9,7 +9,9 @@ import numpy as np
 from halfstep import progress
 from halfstep.backends.executor import read
 from halfstep.backends.overflow import overflow_ignored
+from halfstep.diagnose.figures import LayerCheck, OutputCheck
 from halfstep.findings import Finding
+from halfstep.ir.feeds import shapes_of
 from halfstep.ir.graph import Feed, Graph
 from halfstep.ir.onnx.proto import inner_nodes
 from halfstep.layers.kinds import Layer, Network, Segment
@@ -38,32 +40,6 @@ _THRESHOLDS = frozenset(("Less", "LessOrEqual", "Greater", "GreaterOrEqual"))
 
 
 @dataclass(frozen=True)
-class LayerCheck:
-    name: str
-    nodes: tuple[str, ...]
-    kind: str
-    precision: str
-    tactic: str
-    departure: str | None
-    """How it breaks the numerical rules, given the same input bytes as the reference."""
-
-
-@dataclass(frozen=True)
-class OutputCheck:
-    against: str
-    """The target that the engine was built on, or `layers` for its own layers run one at a time."""
-    output: str
-    error: float
-    """Of the output that has most, in per cent."""
-    allowance: float | None
-    """None where any error can be honest."""
-
-    @property
-    def passed(self) -> bool:
-        return self.allowance is None or self.error <= self.allowance
-
-
-@dataclass(frozen=True)
 class Verification:
     layers: tuple[LayerCheck, ...]
     outputs: tuple[OutputCheck, ...]
@@ -73,7 +49,7 @@ class Verification:
 @overflow_ignored()
 def verify_engine(engine: Engine, feed: Feed, whole: Feed) -> Verification:
     """`whole` is what the engine gives for `feed`."""
-    shapes = {name: value.shape for name, value in feed.items()}
+    shapes = shapes_of(feed)
     file, probe = file_of(engine), Probe(engine, shapes)
     stored, layers = probe.inputs(feed), []
     infos = {info.name: info for info in describe_layers(engine, shapes)}

@@ -18,8 +18,7 @@ from halfstep.ir.onnx.wire import write_model
 from halfstep.ops.operators import op_of
 from halfstep.ops.shapes import default_shapes
 from halfstep.overwrites import FilePath
-from halfstep.quantize.formats.narrow_models import is_quantised
-from halfstep.quantize.formats.table import FORMATS, HALVES
+from halfstep.quantize.formats.table import FORMATS, HALVES, is_quantised
 from halfstep.quantize.plan import Plan
 from halfstep.quantize.plan_reader import plan_from_json
 from halfstep.results import ExportResult

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from halfstep.ir.graph import Feed
+from halfstep.quantize.calibration.statistics import finite_magnitude
 
 _ROUNDING = 1e-5
 
@@ -19,7 +20,7 @@ class PaddedFeed(dict[str, np.ndarray]):
     def without_padding(self, values: np.ndarray, channel_axis: int | None) -> np.ndarray:
         """A model may move its batch axis or merge it with another, so it is found by where the values repeat."""
         repeated = np.arange(self.count, self.size) % self.count
-        noise = _ROUNDING * float(np.abs(values).max(where=np.isfinite(values), initial=0))
+        noise = _ROUNDING * finite_magnitude(values)
         for axis, length in enumerate(values.shape):
             if not values.size or length % self.size or axis - values.ndim == channel_axis:
                 continue

@@ -4,8 +4,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
-import numpy as np
-
 from halfstep.errors import DataError
 from halfstep.ir.feeds import check_feed
 from halfstep.ir.graph import Feed, Graph, TensorSpec
@@ -16,7 +14,7 @@ from halfstep.ops.op import Role
 from halfstep.quantize.calibration.batch_padding import PaddedFeed
 from halfstep.quantize.calibration.statistics import Statistics, TensorObserver, finite_magnitude
 from halfstep.quantize.calibration.unseen_ranges import branch_ends
-from halfstep.quantize.formats.narrow_models import is_quantised
+from halfstep.quantize.formats.table import is_quantised
 from halfstep.quantize.plan import Decision
 from halfstep.quantize.planning.placement import place_rounding
 from halfstep.quantize.planning.structure import Structure
@@ -83,7 +81,9 @@ class _GroupObserver:
             feed = check_feed(self.graph.inputs, given)
             padded = given if isinstance(given, PaddedFeed) else None
             values = feed | (self._session.run(feed) if self._session else {})
-            _observe(observers, values, padded)
+            for name, observer in observers.items():
+                axis = observer.channel_axis
+                observer.observe(padded.without_padding(values[name], axis) if padded else values[name])
             sizes = {name: max(size, finite_magnitude(values[name])) for name, size in sizes.items()}
             del values  # Or two feeds' tensors would be held at once.
             samples += padded.count if padded else next((len(value) for value in feed.values() if value.ndim), 1)
@@ -95,11 +95,6 @@ class _GroupObserver:
         if not computed:
             return None
         return Session(self.graph, outputs=computed, threads=self.threads, fuse_quantised=False)
-
-
-def _observe(observers: dict[str, TensorObserver], values: dict[str, np.ndarray], padded: PaddedFeed | None) -> None:
-    for name, observer in observers.items():
-        observer.observe(padded.without_padding(values[name], observer.channel_axis) if padded else values[name])
 
 
 def _stored_between_layers(structure: Structure) -> list[str]:

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from halfstep.quantize.calibration.histogram import Histogram
-from halfstep.quantize.calibration.statistics import TensorStatistics
+from halfstep.quantize.calibration.statistics import Histogram, TensorStatistics
 
 DEFAULT_CALIBRATOR = "minmax"
 _KEPT_SHARE = 0.9999

@@ -1,8 +1,8 @@
 """What a precision is: its facts, and its part in planning, checking and writing a plan."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import ml_dtypes
 import numpy as np
@@ -10,15 +10,26 @@ import numpy as np
 from halfstep.ir.graph import Node
 from halfstep.ir.lazy import cached_property
 from halfstep.ir.writer import GraphWriter
-from halfstep.quantize.calibration.statistics import Statistics
+from halfstep.quantize.calibration.statistics import Statistics, magnitude
 from halfstep.quantize.calibration.unseen_ranges import find_unseen
-from halfstep.quantize.plan import Decision, Plan
-from halfstep.quantize.planning.adjustments import Adjustments, Memo
+from halfstep.quantize.plan import Adjustments, Decision, Plan
 from halfstep.quantize.planning.structure import Layer, Structure
 from halfstep.quantize.weighted import Weighted
 
 Placement = dict[str, dict[Node, str]]
 """By tensor: its narrow readers, and the precision in which each reads."""
+
+
+T = TypeVar("T")
+
+
+class Memo(dict[Hashable, Any]):
+    """Results that are made once for each key, such as the costly parts of planning that most plans share."""
+
+    def recall(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self:
+            self[key] = make()
+        return self[key]
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,7 +169,3 @@ class Format:
     def quantize(self, steps: np.ndarray, dtype: np.dtype, zero_point: np.ndarray | int) -> np.ndarray:
         """What a Q stores for values that have been divided by their scale."""
         return np.clip(steps, *self.levels(dtype)).astype(dtype)
-
-
-def magnitude(values: np.ndarray) -> float:
-    return float(np.maximum(-values.min(initial=0), values.max(initial=0)))

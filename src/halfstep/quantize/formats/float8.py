@@ -8,7 +8,6 @@ import numpy as np
 from halfstep.ir.graph import Node
 from halfstep.ir.quantization import DEQUANTIZE, QUANTIZE
 from halfstep.ir.tensors import onnx_type
-from halfstep.layers.tensor import F8
 from halfstep.quantize.formats.base import Format, Placement, Planning, Rewrite
 from halfstep.quantize.plan import Decision, Plan
 from halfstep.quantize.planning.structure import Layer, Structure
@@ -36,14 +35,15 @@ class Float8(Format):
         return self.why_weights_stay_float(layer.weight) or planning.why_no_range(layer.source)
 
     def after_placement(self, planning: Planning, plan: Plan, placement: Placement) -> Plan:
-        scales = {
-            layer.source: self.scale_for(planning.statistics.tensors[layer.source].magnitude)
-            for node, layer in planning.structure.weighted.items()
-            if planning.nodes[node.name].precision == self.name
-        }
-        return replace(plan, fp8_scales={**plan.fp8_scales, **scales})
+        """A tensor that layers read in two 8-bit floats gets the larger scale, at which neither saturates."""
+        scales = dict(plan.fp8_scales)
+        for node, layer in planning.structure.weighted.items():
+            if planning.nodes[node.name].precision == self.name:
+                needed = self._scale_for(planning.statistics.tensors[layer.source].magnitude)
+                scales[layer.source] = max(needed, scales.get(layer.source, 0))
+        return replace(plan, fp8_scales=scales)
 
-    def scale_for(self, magnitude: float) -> float:
+    def _scale_for(self, magnitude: float) -> float:
         """A power of two, so that dividing by it is exact and every device rounds alike."""
         _, largest = self.levels(self.dtype)
         return max(2.0 ** math.ceil(math.log2(_HEADROOM * magnitude / largest)), SMALLEST_SCALE)
@@ -75,9 +75,6 @@ class Float8(Format):
         scale = writer.constant(f"{tensor}/scale", np.float32(rewrite.plan.fp8_scales[tensor]))
         narrow = writer.insert(QUANTIZE, f"{tensor}/{self.name}", tensor, scale, output_dtype=onnx_type(self.dtype))
         return writer.insert(DEQUANTIZE, f"{tensor}/dequantized", narrow, scale)
-
-
-FP8_FORMAT = Float8("fp8", F8, ruin_limit=15.0, device_tolerance=30.0)
 
 
 def _why_no_form(layer: Weighted) -> str:

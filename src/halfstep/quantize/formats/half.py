@@ -8,9 +8,10 @@ from onnx import TensorProto
 
 from halfstep.ir.graph import Node
 from halfstep.ir.tensors import onnx_type
-from halfstep.layers.tensor import BF16, F16
+from halfstep.layers.tensor import F16
 from halfstep.ops.op import Role
-from halfstep.quantize.formats.base import Format, Planning, Rewrite, magnitude
+from halfstep.quantize.calibration.statistics import magnitude
+from halfstep.quantize.formats.base import Format, Planning, Rewrite
 from halfstep.quantize.plan import Decision, Plan
 from halfstep.quantize.planning.structure import Layer, Structure
 from halfstep.quantize.weighted import Weighted
@@ -57,10 +58,6 @@ class Float16(Half):
 
     def why_plan_misfits(self, layer: Weighted, plan: Plan) -> str:
         return self.why_weights_stay_float(layer.weight)
-
-
-FP16_FORMAT = Float16("fp16", F16, ruin_limit=2.0, kernel_tolerance=0.5, device_tolerance=2.0, tensorrt_type="fp16")
-BF16_FORMAT = Half("bf16", BF16, ruin_limit=8.0, kernel_tolerance=4.0, device_tolerance=10.0, tensorrt_type="bf16")
 
 
 def why_not_stored_in_fp16(structure: Structure, magnitudes: Mapping[str, float]) -> str:

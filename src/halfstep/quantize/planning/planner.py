@@ -1,4 +1,7 @@
-"""Decide each node's precision, and say why wherever it is not the one asked for."""
+"""Decides each node's precision, and says why wherever it is not the one asked for.
+
+A `why_` function gives a reason in words, or "" if there is none.
+"""
 
 from collections.abc import Callable, Mapping
 from copy import copy
@@ -9,16 +12,14 @@ from typing import Self
 from halfstep.errors import UsageError, check_choice
 from halfstep.ir.graph import Graph
 from halfstep.ops.op import Role
+from halfstep.ops.operators import op_of
 from halfstep.quantize.calibration.calibrators import CALIBRATORS, DEFAULT_CALIBRATOR
 from halfstep.quantize.calibration.statistics import Statistics
-from halfstep.quantize.formats.base import Format, Placement, Planning
+from halfstep.quantize.formats.base import Format, Memo, Placement, Planning
 from halfstep.quantize.formats.half import why_not_stored_in_fp16
-from halfstep.quantize.formats.narrow_models import is_quantised, own_precision
-from halfstep.quantize.formats.table import FORMATS, HALVES, PRECISIONS, format_named
-from halfstep.quantize.plan import AS_IT_IS, SCHEMES, Decision, Plan, did_you_mean
-from halfstep.quantize.planning.adjustments import Adjustments, Memo
+from halfstep.quantize.formats.table import FORMATS, HALVES, PRECISIONS, format_named, is_quantised, own_precision
+from halfstep.quantize.plan import AS_IT_IS, SCHEMES, Adjustments, Decision, Plan, did_you_mean
 from halfstep.quantize.planning.placement import place_rounding
-from halfstep.quantize.planning.reasons import why_exact_input_is_needed, why_layer_reads_floats
 from halfstep.quantize.planning.structure import Layer, Structure
 
 
@@ -164,7 +165,7 @@ class _Decider:
         if obstacle := format.why_no_form(self.structure, layer):
             decision = self._decide(layer, Decision(self.storage, obstacle))
             return replace(decision, reason="; ".join(filter(None, [decision.reason, self.bar_to_fp16])))
-        if layer not in self.planner.patterns and (obstacle := why_exact_input_is_needed(self.structure, layer)):
+        if layer not in self.planner.patterns and (obstacle := _why_exact_input_is_needed(self.structure, layer)):
             return Decision("fp32", obstacle)
         decision = format.decide(self.planning, layer, wanted)
         if decision.precision == format.name and (obstacle := self._why_weights_stay_float(format, layer, decision)):
@@ -176,7 +177,7 @@ class _Decider:
             return format.why_weights_stay_float(self.structure.graph.constants[layer.anchor.inputs[0]])
         if layer.role is not Role.WEIGHTED:
             return ""
-        if layer.anchor in self.structure.statistic_products:
+        if layer.anchor in self.structure.statistic_sums:
             return "it adds up a normalisation's statistic, which stays FP32"
         if format.needs_calibration and self.planner.statistics is None:
             raise UsageError(
@@ -198,7 +199,52 @@ class _Decider:
                 stays = layer in narrow
             if not stays:
                 is_expected = self.planning.precision == "fp32"
-                reason = "" if is_expected else why_layer_reads_floats(self.structure, layer, wanted)
+                reason = "" if is_expected else _why_layer_reads_floats(self.structure, layer, wanted)
                 self._assign(layer, Decision("fp32", "; ".join(filter(None, [reason, self.bar_to_fp16]))))
                 widened.append(layer)
         return widened
+
+
+def _why_exact_input_is_needed(structure: Structure, layer: Layer) -> str:
+    """These reasons hold whatever calibration saw: it may have met no empty sample, and only the first positions."""
+    if (weighted := structure.weighted.get(layer.anchor)) is None:
+        return ""
+    if weighted.source in structure.masked and weighted.source in structure.downstream:
+        return (
+            f"its input {weighted.source!r} can hold a mask's huge constant, which no narrow format holds beside data"
+        )
+    if weighted.source not in structure.downstream and _feeds_a_wave(structure, layer):
+        return "it turns positions into angles, and a sine feels their absolute error"
+    return ""
+
+
+def _why_layer_reads_floats(structure: Structure, layer: Layer, precision: str) -> str:
+    """For a layer that has no weights to narrow, and reads no narrow tensor."""
+    node, name = layer.anchor, precision.upper()
+    if layer.role is Role.PRODUCT:
+        if format_named(precision).is_integer:
+            return f"attention, like any product with no constant weight matrix, stays float in {name} engines"
+        return "one of its operands is a constant, a mask or a statistic, and stays FP32"
+    if layer.role is Role.EMBEDDING:
+        return "its table is looked up, not multiplied, and its rows are read as floats"
+    if layer.role is Role.NORMALISATION:
+        return "normalisation reads floats, and keeps its statistics in FP32"
+    if layer.role is Role.OTHER:
+        if op_of(node).has_weights:
+            return "only a product of an untransposed input with constant FP32 weights is narrowed"
+        return f"{node.op} has no {name} form"
+    if structure.features.isdisjoint(name for member in layer.nodes for name in member.inputs):
+        return "it works on inputs, masks, indices or statistics, which are not rounded"
+    return f"it is not between two {name} layers, so rounding here would lose accuracy and save nothing"
+
+
+def _feeds_a_wave(structure: Structure, layer: Layer) -> bool:
+    waiting, seen = [layer.anchor], set()
+    while waiting:
+        for reader in (each for name in waiting.pop().outputs for each in structure.graph.consumers.get(name, ())):
+            if reader.op in ("Sin", "Cos"):
+                return True
+            if reader not in seen and structure.roles[reader] in (Role.ELEMENTWISE, Role.MOVE):
+                seen.add(reader)
+                waiting.append(reader)
+    return False

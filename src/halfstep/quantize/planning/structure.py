@@ -2,10 +2,13 @@
 
 They are lowering's fused layers, but for three choices about precision. A move, such as a max pooling, stands alone,
 as it can work on narrow values. So does a weighted node with its epilogue. An attention is one layer even where
-lowering cannot fuse it.
+lowering cannot fuse it. A mask's huge constant and a normalisation's statistic stay FP32, whatever calibration saw.
 """
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from halfstep.ir.graph import Graph, Node
 from halfstep.ir.lazy import cached_property
@@ -13,8 +16,12 @@ from halfstep.ir.quantization import QDQ_OPS
 from halfstep.lowering.grouping import Grouping, grouping_of
 from halfstep.ops.op import Role
 from halfstep.ops.operators import op_of
-from halfstep.quantize.planning.exact_values import masked_tensors, statistic_products
 from halfstep.quantize.weighted import Weighted, as_weighted
+
+_HUGE = 1e3
+_CARRIERS = frozenset(("Add", "Sub", "Mul", "Neg", "Cast", "Where", "ReduceMax", "ReduceMin"))
+_LONGEST_PATH = 8
+_SUMS = frozenset(("Add", "Sub", "Mul", "Div", "Max", "Clip", "Relu", "Cast", "ReduceSum", "ReduceMean"))
 
 
 def role_of(graph: Graph, node: Node) -> Role:
@@ -49,7 +56,8 @@ class Structure:
             node: weighted for node in graph.nodes if (weighted := as_weighted(graph, node))
         }
         self.roles = {node: role_of(graph, node) for node in graph.nodes}
-        self.statistic_products = statistic_products(graph, self.roles)
+        self.statistic_sums = _statistic_sums(graph, self.roles)
+        """The weighted nodes that add up a normalisation's statistic."""
         carried = self._find_features()
         self.masked = masked_tensors(graph, self.roles, carried)
         self.features = carried - self.masked
@@ -156,3 +164,59 @@ class Structure:
             if role in (Role.WEIGHTED, Role.EMBEDDING) or features.intersection(data_inputs(node, role)):
                 features.update(node.outputs if node.op == "Split" else node.outputs[:1])
         return features
+
+
+def masked_tensors(graph: Graph, roles: Mapping[Node, Role], features: set[str]) -> set[str]:
+    """Masks, and the sums of a mask and data, which no INT8 scale or FP16 number can hold.
+
+    `features` are the tensors that carry data.
+    """
+    masked: set[str] = set()
+    filled: set[str] = set()
+    """The masked tensors that hold data too."""
+    for node, role in roles.items():
+        if node.op in _CARRIERS or role is Role.MOVE:
+            # A large factor or offset that meets all of the data is a change of units.
+            selects = node.op == "Where" or features.isdisjoint(node.inputs)
+            has_constant = selects and any(_is_huge(graph.constants.get(name)) for name in node.inputs)
+            carries = not masked.isdisjoint(node.inputs) and (node.op != "Mul" or selects)
+            gates = [name for name in node.inputs if name not in masked and name not in graph.constants]
+            is_zeroed = node.op == "Mul" and bool(gates) and not filled.isdisjoint(node.inputs)
+            if (has_constant or carries) and not is_zeroed:
+                masked.update(node.outputs)
+                if not (features.isdisjoint(node.inputs) and filled.isdisjoint(node.inputs)):
+                    filled.update(node.outputs)
+    return masked
+
+
+def _is_huge(value: np.ndarray | None) -> bool:
+    """One huge number, perhaps among zeros."""
+    if value is None or value.dtype != np.float32 or not value.size:
+        return False
+    peak = max(value.min(), value.max(), key=abs)
+    return bool(abs(peak) >= _HUGE and ((value == peak) | (value == 0)).all())
+
+
+def _statistic_sums(graph: Graph, roles: Mapping[Node, Role]) -> set[Node]:
+    """The weighted nodes on a short path from a square or an exponential to a root or a divisor."""
+
+    def towards_power(tensor: str, passed: tuple[Node, ...]) -> Iterator[Node]:
+        node = graph.producers.get(tensor)
+        if node is None or len(passed) > _LONGEST_PATH:
+            return
+        if node.op in ("Pow", "Exp") or (node.op == "Mul" and len(set(node.inputs)) == 1):
+            yield from (each for each in passed if roles[each] is Role.WEIGHTED)
+        elif node.op in _SUMS or roles[node] in (Role.WEIGHTED, Role.MOVE, Role.AVERAGE):
+            for name in node.inputs[:2]:
+                yield from towards_power(name, (*passed, node))
+
+    ends = (tensor for node in graph.nodes if (tensor := _root_or_divisor(graph, node)))
+    return {node for tensor in ends for node in towards_power(tensor, ())}
+
+
+def _root_or_divisor(graph: Graph, node: Node) -> str | None:
+    if node.op == "Div":
+        return node.inputs[1]
+    exponent = graph.constants.get(node.inputs[1]) if node.op == "Pow" else None
+    is_root = node.op in ("Sqrt", "Reciprocal") or (exponent is not None and (exponent < 1).all())
+    return node.inputs[0] if is_root else None

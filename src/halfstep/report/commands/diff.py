@@ -15,8 +15,7 @@ from halfstep.report.simulator import NO_FIT_ADVICE, arithmetic_tables
 from halfstep.results import DiffResult
 
 if TYPE_CHECKING:
-    from halfstep.diagnose.diff.arithmetic_fit import Fit
-    from halfstep.diagnose.diff.drift import Drift
+    from halfstep.diagnose.figures import Drift, Fit
 
 _WORST_SHOWN = 10
 _MOST_DEPTHS = 24

@@ -16,7 +16,7 @@ from halfstep.ir.graph import Graph
 from halfstep.ops.op import Role
 from halfstep.ops.operators import op_of
 from halfstep.quantize.calibration.statistics import Statistics, TensorStatistics
-from halfstep.quantize.formats.narrow_models import is_quantised
+from halfstep.quantize.formats.table import is_quantised
 from halfstep.quantize.plan import Encoding, Plan, as_vector
 from halfstep.quantize.planning.planner import make_plan
 from halfstep.quantize.planning.structure import Structure

@@ -25,7 +25,7 @@ from halfstep.findings import Finding
 from halfstep.ir.graph import Graph, Shape, TensorSpec
 from halfstep.overwrites import note_read
 from halfstep.passes.load import load_model
-from halfstep.quantize.formats.narrow_models import is_quantised
+from halfstep.quantize.formats.table import is_quantised
 from halfstep.quantize.plan import Plan
 from halfstep.quantize.planning.planner import Planner, make_plan
 from halfstep.runtime.engine import Engine

@@ -13,7 +13,7 @@ from halfstep.errors import DataError, DeviceError, UsageError
 from halfstep.frontend.detect import with_import_options
 from halfstep.ir.graph import Graph
 from halfstep.passes.load import load_model
-from halfstep.quantize.formats.narrow_models import is_quantised
+from halfstep.quantize.formats.table import is_quantised
 from halfstep.quantize.plan import Plan
 from halfstep.quantize.plan_reader import plan_from_json
 from halfstep.quantize.planning.planner import make_plan

@@ -7,11 +7,10 @@ from itertools import takewhile
 import numpy as np
 
 from halfstep.ir.graph import Node
-from halfstep.layers.tensor import I8
 from halfstep.ops.op import Role
 from halfstep.quantize.formats.base import Format, Placement, Planning, Rewrite
-from halfstep.quantize.formats.int8.scales import Scaler
-from halfstep.quantize.formats.int8.writing import Int8Writer
+from halfstep.quantize.formats.int8_scales import Scaler
+from halfstep.quantize.formats.int8_writing import Int8Writer
 from halfstep.quantize.plan import Decision, Plan
 from halfstep.quantize.planning.structure import Layer
 from halfstep.quantize.weighted import WEIGHT_LEVELS, Weighted
@@ -97,9 +96,6 @@ class Int8(Format):
 
     def _writer(self, rewrite: Rewrite) -> Int8Writer:
         return rewrite.memo.recall(self.name, lambda: Int8Writer(rewrite))
-
-
-INT8_FORMAT = Int8("int8", I8, ruin_limit=10.0, tensorrt_type="int8")
 
 
 def _scales_by_row(planning: Planning) -> bool:

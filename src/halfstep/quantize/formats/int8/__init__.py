@@ -1,1 +1,0 @@
-"""INT8: its format, its scales and how they are written."""
