@@ -8,8 +8,8 @@ import halfstep
 from benchmarks import peers
 from benchmarks.cases import ALREADY_NARROW
 from benchmarks.loaders import onnxruntime_runner
+from halfstep.measure.speed.latency import compare_speed
 from halfstep.measure.speed.roofline import measure_roofline
-from halfstep.measure.speed.speedup import compare_speed
 from halfstep.timer import Timing
 
 OURS, OUR_FP32, OUR_ONE_THREAD = "halfstep", "our-fp32", "our-one-thread"

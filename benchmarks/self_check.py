@@ -15,7 +15,7 @@ from benchmarks import models
 from benchmarks.cases import YOLOV5, add_case_options, chosen_cases, speech_feed
 from benchmarks.race import time_in_turns
 from halfstep.build.check.self_check import SelfCheck
-from halfstep.measure.speed.speedup import compare_speed
+from halfstep.measure.speed.latency import compare_speed
 from halfstep.passes.load import load_model
 from halfstep.quantize.planning.structure import Structure
 from halfstep.runtime.introspect import describe_layers, file_of

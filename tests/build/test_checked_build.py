@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import halfstep
-from halfstep.build.check.mending import Mender
+from halfstep.build.check.checked_build import Mender
 from halfstep.runtime.introspect import describe_layers, file_of
 from tests.models import Net, relative_error, run_onnxruntime
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.signal import lfilter
 
-from halfstep.measure.speed.speedup import compare_speed, find_instability
+from halfstep.measure.speed.latency import compare_speed, find_instability
 from halfstep.timer import Timing, time_interleaved
 
 

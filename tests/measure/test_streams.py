@@ -7,7 +7,7 @@ import pytest
 import halfstep
 from halfstep.errors import DataError, UsageError
 from halfstep.measure.named_engines import NamedEngine
-from halfstep.measure.speed import streams
+from halfstep.measure.speed import latency
 from halfstep.report.terminal import terminal_text
 from tests.commands import classifier
 
@@ -20,14 +20,15 @@ def named(run):
 
 def test_throughput_is_the_sum_of_the_streams_rates(monkeypatch):
     clock = threading.local()
-    monkeypatch.setattr(streams, "time", SimpleNamespace(perf_counter=lambda: getattr(clock, "now", 0)))
+    monkeypatch.setattr(latency, "time", SimpleNamespace(perf_counter=lambda: getattr(clock, "now", 0)))
 
     def taking(seconds):
         return lambda feed: setattr(clock, "now", getattr(clock, "now", 0) + seconds)
 
-    slow, fast = streams.time_under_load([named(taking(0.25)), named(taking(2**-7))], [FEED] * 2, 3, rounds=2)
-    assert (slow.latency.median, fast.latency.median) == (0.25, 2**-7)
-    assert (slow.pace.round_medians, fast.pace.median) == (pytest.approx([0.25 / 3] * 2), pytest.approx(2**-7 / 3))
+    engines = [named(taking(0.25)), named(taking(2**-7))]
+    timings, (slow, fast) = latency.time_under_load(engines, [FEED] * 2, 3, rounds=2)
+    assert [each.median for each in timings] == [0.25, 2**-7]
+    assert (slow.round_medians, fast.median) == (pytest.approx([0.25 / 3] * 2), pytest.approx(2**-7 / 3))
 
 
 def test_calls_overlap_and_each_has_its_own_inputs():
@@ -38,7 +39,7 @@ def test_calls_overlap_and_each_has_its_own_inputs():
             seen.add(id(feed["x"]))
             together.wait()
 
-    streams.time_under_load([named(run)], [FEED], 3, rounds=1)
+    latency.time_under_load([named(run)], [FEED], 3, rounds=1)
     assert len(seen) == 3
 
 
@@ -50,7 +51,7 @@ def test_one_streams_error_stops_them_all():
             raise DataError("Bad index.")
 
     with pytest.raises(DataError, match="Bad index"):
-        streams.time_under_load([named(run)], [FEED], 4, rounds=1)
+        latency.time_under_load([named(run)], [FEED], 4, rounds=1)
 
 
 def test_bench_shares_out_the_cores_and_gives_an_interval(monkeypatch, tmp_path):

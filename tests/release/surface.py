@@ -20,7 +20,7 @@ from halfstep.data import preprocessing
 from halfstep.ir.graph import TensorSpec
 from halfstep.measure.accuracy.classification import Classification
 from halfstep.measure.accuracy.detection import Detection
-from halfstep.measure.speed import latency
+from halfstep.measure.speed import benchmark
 from halfstep.measure.statistics import Budget, Verdict
 from halfstep.quantize.calibration.calibrators import CALIBRATORS
 from halfstep.quantize.formats.table import PRECISIONS
@@ -73,7 +73,7 @@ def values():
         "verdict": typing.get_args(Verdict),
         "budget": typing.get_args(Budget),
         "metrics": [*scored.values(), Detection.name],
-        "percentiles_ms": latency._PERCENTILES,
+        "percentiles_ms": benchmark._PERCENTILES,
     }
 
 

@@ -12,9 +12,8 @@ from halfstep.ir.feeds import shapes_of
 from halfstep.ir.graph import Feed
 from halfstep.measure.gate import check_gate
 from halfstep.measure.named_engines import NamedEngine
-from halfstep.measure.speed.benchmark import run_benchmark
-from halfstep.measure.speed.inputs import timing_feeds, unit_size_findings
-from halfstep.measure.speed.streams import MOST_STREAMS
+from halfstep.measure.speed.benchmark import run_benchmark, timing_feeds, unit_size_findings
+from halfstep.measure.speed.latency import MOST_STREAMS
 from halfstep.measure.statistics import MIN_ROUNDS, passes
 from halfstep.report.html import write_report
 from halfstep.report.sentences import shapes_text

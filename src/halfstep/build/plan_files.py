@@ -4,7 +4,6 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from typing import Any
 
 from halfstep.arguments.options import BuildOptions
 from halfstep.errors import UsageError
@@ -36,7 +35,7 @@ def given_plan(options: BuildOptions) -> Plan | None:
     return plan
 
 
-def read_plan(source: FilePath | Mapping[str, Any] | Engine) -> Plan:
+def read_plan(source: FilePath | Mapping[str, object] | Engine) -> Plan:
     """From a JSON file or its content, or from an engine."""
     if isinstance(source, Engine):
         return _plan_of(file_of(source))

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import islice
 from types import SimpleNamespace
-from typing import IO, Any
+from typing import IO, cast
 
 import numpy as np
 
@@ -65,6 +65,7 @@ class _Run:
 
     shape: tuple[int, ...]
     dtype: np.dtype
+    nbytes: int
     count: int = 0
 
 
@@ -82,7 +83,7 @@ class _Column:
         if value.dtype.kind == "f":
             self.non_finite += value.size - int(np.count_nonzero(np.isfinite(value)))
         if not self._runs or (self._runs[-1].shape, self._runs[-1].dtype) != (value.shape, value.dtype):
-            self._runs.append(_Run(value.shape, value.dtype))
+            self._runs.append(_Run(value.shape, value.dtype, value.nbytes))
         self._runs[-1].count += 1
         try:
             self._spool.write(value.tobytes())
@@ -96,13 +97,12 @@ class _Column:
         self._spool.seek(0)
         dtype = np.result_type(*{run.dtype for run in self._runs})
         type_name = dtype.str if dtype.kind == "U" else dtype.name
-        runs = [(run.shape, run.dtype, run.count) for run in self._runs]
         pieces = (
-            np.frombuffer(self._spool.read(int(np.prod(shape)) * own.itemsize), own).reshape(shape).astype(dtype)
-            for shape, own, count in runs
-            for _ in range(count)
+            np.frombuffer(self._spool.read(run.nbytes), run.dtype).reshape(run.shape).astype(dtype)
+            for run in self._runs
+            for _ in range(run.count)
         )
-        rows = [(shape[1:], shape[0] * count) for shape, _, count in runs]
+        rows = [(run.shape[1:], run.shape[0] * run.count) for run in self._runs]
         if len({shape for shape, _ in rows}) == 1:
             yield StackedArray(self._name, type_name, (sum(count for _, count in rows), *rows[0][0])), pieces
             return
@@ -121,11 +121,11 @@ def _write_npz(path: FilePath, arrays: Mapping[str, Array]) -> None:
                     member.write(piece.tobytes())
 
 
-def _as_stream_unless_regular(file: IO[bytes]) -> Any:
+def _as_stream_unless_regular(file: IO[bytes]) -> IO[bytes]:
     """/dev/null claims to seek, but is always at 0, which breaks an archive's offsets."""
-    return (
-        file if stat.S_ISREG(os.fstat(file.fileno()).st_mode) else SimpleNamespace(write=file.write, flush=file.flush)
-    )
+    if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+        return file
+    return cast(IO[bytes], SimpleNamespace(write=file.write, flush=file.flush))
 
 
 def _non_finite(name: str, count: int) -> Finding:

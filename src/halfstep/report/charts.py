@@ -1,22 +1,100 @@
-"""The charts of an HTML report."""
+"""The charts of an HTML report, drawn as inline SVG. Colours come from the page's style sheet, by class."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
+from xml.etree import ElementTree
 
 from markupsafe import Markup
 
 from halfstep.diagnose.figures import Distribution, LayerError
 from halfstep.measure.statistics import Interval
+from halfstep.progress import printable
 from halfstep.report.sentences import error_text, figure
-from halfstep.report.svg import WIDTH, Canvas, Scale, padded
 
-_LEFT, _RIGHT = 56, WIDTH - 12
+_WIDTH = 1040
+_TICKS = 5
+_LEFT, _RIGHT = 56, _WIDTH - 12
 _LONGEST_LABEL = 34
 _LABEL_HEIGHT, _CHARACTER_WIDTH = 15, 7
 _WIDEST_BAR = 28
 _ERROR_DECADES = 4
 _LARGEST_ERROR = 1000
+
+
+@dataclass(frozen=True)
+class _Scale:
+    """From values to pixels. A value beyond either end is drawn at that end."""
+
+    low: float
+    high: float
+    start: float
+    end: float
+    logarithmic: bool = False
+
+    def __call__(self, value: float) -> float:
+        value = self.high if math.isnan(value) else min(max(value, self.low), self.high)
+        low, high, at = (math.log(each) if self.logarithmic else each for each in (self.low, self.high, value))
+        return self.start + (at - low) / ((high - low) or 1) * (self.end - self.start)
+
+    def ticks(self, count: int = _TICKS) -> list[float]:
+        if self.logarithmic:
+            powers = range(math.ceil(math.log10(self.low) - 1e-9), math.floor(math.log10(self.high) + 1e-9) + 1)
+            return [10.0**power for power in powers]
+        rough = (self.high - self.low) / count or 1
+        unit = 10.0 ** math.floor(math.log10(rough))
+        step = unit * next(each for each in (1, 2, 2.5, 5, 10) if each * unit >= rough)
+        return [index * step for index in range(math.ceil(self.low / step), math.floor(self.high / step) + 1)]
+
+
+def _padded(values: Sequence[float], share: float = 0.1) -> tuple[float, float]:
+    finite = [value for value in values if math.isfinite(value)] or [0]
+    room = (max(finite) - min(finite)) * share or 1
+    return min(finite) - room, max(finite) + room
+
+
+class _Canvas:
+    def __init__(self, description: str, height: float, width: float = _WIDTH) -> None:
+        attributes = {"viewBox": f"0 0 {width:g} {height:g}", "role": "img", "aria-label": printable(description)}
+        self._root = ElementTree.Element("svg", attributes)
+
+    def markup(self) -> Markup:
+        return Markup(ElementTree.tostring(self._root, "unicode", short_empty_elements=False))
+
+    def line(self, x1: float, y1: float, x2: float, y2: float, style: str) -> None:
+        self._add("line", style, x1=x1, y1=y1, x2=x2, y2=y2)
+
+    def path(self, points: Sequence[tuple[float, float]], style: str) -> None:
+        self._add("polyline", style, points=" ".join(f"{x:.1f},{y:.1f}" for x, y in points))
+
+    def box(self, x1: float, y1: float, x2: float, y2: float, style: str, hint: str = "") -> None:
+        self._add("rect", style, hint, x=min(x1, x2), y=min(y1, y2), width=abs(x2 - x1), height=abs(y2 - y1))
+
+    def dot(self, x: float, y: float, style: str, hint: str = "") -> None:
+        self._add("circle", style, hint, cx=x, cy=y, r=5.5)
+
+    def text(self, x: float, y: float, content: str, style: str = "") -> None:
+        self._add("text", style, x=x, y=y).text = printable(content)
+
+    def grid_across(self, x: _Scale, y: _Scale, label: Callable[[float], str], count: int = _TICKS) -> None:
+        for tick in y.ticks(count):
+            self.line(x.start, y(tick), x.end, y(tick), "grid")
+            self.text(x.start - 8, y(tick) + 4, label(tick), "tick end")
+
+    def ticks_below(self, x: _Scale, bottom: float, label: Callable[[float], str], count: int = 8) -> None:
+        self.line(x.start, bottom, x.end, bottom, "axis")
+        for tick in x.ticks(count):
+            if text := label(tick):
+                self.line(x(tick), bottom, x(tick), bottom + 4, "axis")
+                self.text(x(tick), bottom + 18, text, "tick middle")
+
+    def _add(self, tag: str, style: str, hint: str = "", **attributes: float | str) -> ElementTree.Element:
+        written = {key: value if isinstance(value, str) else f"{value:.1f}" for key, value in attributes.items()}
+        element = ElementTree.SubElement(self._root, tag, written | {"class": style})
+        if hint:
+            ElementTree.SubElement(element, "title").text = printable(hint)
+        return element
 
 
 class Estimate(NamedTuple):
@@ -39,9 +117,9 @@ class Point(NamedTuple):
 
 def trade_off(points: Sequence[Point], floor: float, unit: str) -> Markup:
     """Each candidate's change in accuracy against its latency. Below `floor` the budget is missed."""
-    canvas = Canvas("Accuracy against latency", 294)
-    x = Scale(0, padded([each.latency.interval[1] for each in points] + [0])[1], _LEFT, _RIGHT)
-    y = Scale(*padded([0, floor, *(end for each in points for end in each.change.interval)], 0.15), 250, 22)
+    canvas = _Canvas("Accuracy against latency", 294)
+    x = _Scale(0, _padded([each.latency.interval[1] for each in points] + [0])[1], _LEFT, _RIGHT)
+    y = _Scale(*_padded([0, floor, *(end for each in points for end in each.change.interval)], 0.15), 250, 22)
     canvas.box(x.start, y(floor), x.end, y.start, "region bad")
     canvas.grid_across(x, y, lambda value: f"{value:+g}" if value else "0")
     canvas.line(x.start, y(floor), x.end, y(floor), "limit")
@@ -68,10 +146,10 @@ def trade_off(points: Sequence[Point], floor: float, unit: str) -> Markup:
 def intervals(estimates: Sequence[Estimate], neutral: float, margin: float, floor: float | None, suffix: str) -> Markup:
     """One row for each estimate. The band around `neutral` counts as no difference."""
     bottom = 16 + 36 * len(estimates)
-    canvas = Canvas("Estimates with their 95% intervals", bottom + 26)
+    canvas = _Canvas("Estimates with their 95% intervals", bottom + 26)
     ends = [neutral - margin, neutral + margin, neutral if floor is None else floor]
     left = 24 + _CHARACTER_WIDTH * max(len(_shortened(each.name)) for each in estimates)
-    x = Scale(*padded(ends + [end for each in estimates for end in each.interval]), left, _RIGHT)
+    x = _Scale(*_padded(ends + [end for each in estimates for end in each.interval]), left, _RIGHT)
     canvas.box(x(neutral - margin), 4, x(neutral + margin), bottom, "region")
     canvas.line(x(neutral), 4, x(neutral), bottom, "axis")
     if floor is not None:
@@ -87,13 +165,13 @@ def intervals(estimates: Sequence[Estimate], neutral: float, margin: float, floo
 
 def errors_by_depth(layers: Sequence[LayerError], culprits: Collection[str]) -> Markup:
     """Own error as bars and inherited error as a line, over each layer's effect on the outputs."""
-    canvas = Canvas("Own and inherited error by depth", 333)
-    x = Scale(0.5, len(layers) + 0.5, _LEFT, _RIGHT)
+    canvas = _Canvas("Own and inherited error by depth", 333)
+    x = _Scale(0.5, len(layers) + 0.5, _LEFT, _RIGHT)
     peak = max((value for each in layers for value in (each.own, each.inherited) if value), default=1)
     top = 10.0 ** math.ceil(math.log10(min(peak, _LARGEST_ERROR)))
-    errors = Scale(top / 10**_ERROR_DECADES, top, 180, 22, logarithmic=True)
+    errors = _Scale(top / 10**_ERROR_DECADES, top, 180, 22, logarithmic=True)
     largest = min(max((each.effect or 0 for each in layers), default=0), _LARGEST_ERROR)
-    effects = Scale(0, largest * 1.05 or 1, 292, 216)
+    effects = _Scale(0, largest * 1.05 or 1, 292, 216)
     for scale, title, count in ((errors, "Error in the layer's result", 5), (effects, "Effect on the outputs", 3)):
         canvas.grid_across(x, scale, "{:g}%".format, count)
         canvas.text(0, scale.end - 11, title, "tick")
@@ -113,8 +191,8 @@ def errors_by_depth(layers: Sequence[LayerError], culprits: Collection[str]) -> 
 
 
 def time_by_layer(layers: Sequence[LayerTime], longest_ms: float) -> Markup:
-    canvas = Canvas("Time by layer", 153)
-    x, y = Scale(0.5, len(layers) + 0.5, _LEFT, _RIGHT), Scale(0, longest_ms * 1.05 or 1, 112, 8)
+    canvas = _Canvas("Time by layer", 153)
+    x, y = _Scale(0.5, len(layers) + 0.5, _LEFT, _RIGHT), _Scale(0, longest_ms * 1.05 or 1, 112, 8)
     canvas.grid_across(x, y, "{:g}".format, 3)
     half = _half_bar(x)
     for depth, each in enumerate(layers, start=1):
@@ -128,10 +206,10 @@ def time_by_layer(layers: Sequence[LayerTime], longest_ms: float) -> Markup:
 def histogram(values: Distribution, *, small: bool = False) -> Markup:
     """Counts on a logarithmic scale, or the rare values that set a range would not show."""
     width, bottom, top = (150, 27, 1) if small else (330, 96, 16)
-    canvas = Canvas("The tensor's values and its clip points", bottom + (1 if small else 24), width)
+    canvas = _Canvas("The tensor's values and its clip points", bottom + (1 if small else 24), width)
     room = (values.high - values.low) * 0.04
-    x = Scale(values.low - room, values.high + room, 0 if small else 12, width - (0 if small else 12))
-    y = Scale(0, math.log1p(max(values.counts)) or 1, bottom, top)
+    x = _Scale(values.low - room, values.high + room, 0 if small else 12, width - (0 if small else 12))
+    y = _Scale(0, math.log1p(max(values.counts)) or 1, bottom, top)
     step = (values.high - values.low) / len(values.counts)
     for index, count in enumerate(values.counts):
         start = values.low + index * step
@@ -149,11 +227,11 @@ def histogram(values: Distribution, *, small: bool = False) -> Markup:
     return canvas.markup()
 
 
-def _half_bar(x: Scale) -> float:
+def _half_bar(x: _Scale) -> float:
     return min((x(1.5) - x(0.5)) * 0.8, _WIDEST_BAR) / 2
 
 
-def _depth_axis(canvas: Canvas, x: Scale, bottom: float) -> None:
+def _depth_axis(canvas: _Canvas, x: _Scale, bottom: float) -> None:
     canvas.ticks_below(x, bottom, lambda depth: f"{depth:g}" if depth == int(depth) else "", 12)
     canvas.text(x.end, bottom + 35, "Layers in running order", "tick end")
 

@@ -8,7 +8,7 @@ from halfstep.findings import counted
 from halfstep.measure.figures import AccuracyComparison, ChangedSample, SpeedComparison
 from halfstep.report import charts
 from halfstep.report.document import TONES, Cell, Chart, Medium, Section, Table, Text, Tile, badge
-from halfstep.report.sentences import METRIC_NAMES, error_text, figure, per_cent, points, shapes_text
+from halfstep.report.sentences import METRIC_NAMES, error_text, figure, interval_text, per_cent, points, shapes_text
 
 MOST_TILES = 4
 
@@ -82,11 +82,11 @@ def accuracy_table(
 def _change_cells(each: AccuracyComparison) -> list[Cell]:
     cells: list[Cell]
     if each.p_value is None:
-        cells = [f"{figure(each.divergence)}%", _accuracy_interval(each), "", per_cent(each.agreement)]
+        cells = [f"{figure(each.divergence)}%", interval_text(each), "", per_cent(each.agreement)]
     else:
         p_value = f"{each.p_value:.2g}" if each.p_value >= 0.001 else "<0.001"
         agreement = Text(per_cent(each.agreement), only="html")
-        cells = [points(each.difference), _accuracy_interval(each), p_value, agreement]
+        cells = [points(each.difference), interval_text(each), p_value, agreement]
     return [*cells, badge(each.verdict), badge(each.budget)]
 
 
@@ -95,15 +95,8 @@ def accuracy_tile(each: AccuracyComparison, *, named: bool = False) -> Tile:
         label, change = "Worst output channel", error_text(each.divergence)
     else:
         label, change = f"Change in {METRIC_NAMES.get(each.metric, each.metric)}", points(each.difference)
-    interval = f"95% interval {_accuracy_interval(each)}" if math.isfinite(each.interval[0]) else ""
+    interval = f"95% interval {interval_text(each)}" if math.isfinite(each.interval[0]) else ""
     return Tile(f"{label} of {each.name}", change, interval, tone_of(each)) if named else Tile(label, change, interval)
-
-
-def _accuracy_interval(each: AccuracyComparison) -> str:
-    low, high = each.interval
-    if each.metric == "divergence":
-        return f"{figure(abs(high))} to {figure(abs(low))}"
-    return f"{points(low)} to {points(high)}"
 
 
 def change_unit(each: AccuracyComparison) -> str:

@@ -3,11 +3,11 @@
 import dataclasses
 import json
 import math
-import os
 from collections.abc import Mapping
 from typing import Any
 
 from halfstep.files import write_text
+from halfstep.overwrites import FilePath
 
 
 def plain(value: object) -> Any:
@@ -32,5 +32,5 @@ def json_text(result: object) -> str:
     return json.dumps(plain(result), indent=2, allow_nan=False) + "\n"
 
 
-def write_json(result: object, path: str | os.PathLike[str]) -> None:
+def write_json(result: object, path: FilePath) -> None:
     write_text(path, json_text(result))

@@ -61,20 +61,24 @@ def split_advice(advice: str) -> tuple[str, str]:
     return words + lead_in.rstrip(), code
 
 
-def change_text(comparison: AccuracyComparison) -> str:
+def interval_text(comparison: AccuracyComparison) -> str:
     low, high = comparison.interval
+    if comparison.metric == "divergence":
+        return f"{figure(abs(high))} to {figure(abs(low))}"
+    return f"{points(low)} to {points(high)}"
+
+
+def change_text(comparison: AccuracyComparison) -> str:
+    interval = f"95% interval {interval_text(comparison)}"
     if comparison.metric != "divergence":
         metric = METRIC_NAMES.get(comparison.metric, comparison.metric)
-        return (
-            f"{metric} changes by {points(comparison.difference)} points (95% interval {points(low)} to {points(high)})"
-        )
+        return f"{metric} changes by {points(comparison.difference)} points ({interval})"
     if comparison.overflows:
         return "it overflows FP16"
     if math.isinf(comparison.divergence):
         return "some of its outputs are not finite or have another shape"
     if not comparison.divergence:
         return "the outputs are identical"
-    interval = f"95% interval {figure(abs(high))} to {figure(abs(low))}"
     return f"its worst output channel is off by {figure(comparison.divergence)}% ({interval})"
 
 

@@ -19,8 +19,7 @@ from halfstep.measure.speed.profile import list_layers
 from halfstep.runtime.introspect import file_of, layers_of
 from halfstep.runtime.target import Target
 from halfstep.runtime.tuning import tune_engine
-from halfstep.search.candidates import Candidate, veto
-from halfstep.search.search import Search
+from halfstep.search.search import Candidate, Search, veto
 
 
 class ByObjective:

@@ -20,14 +20,13 @@ from halfstep.ir.feeds import shapes_of
 from halfstep.ir.graph import TensorSpec
 from halfstep.measure.figures import Profile, SpeedComparison
 from halfstep.measure.gate import doubt_baseline
-from halfstep.measure.speed.speedup import compare_speed, find_instability
+from halfstep.measure.speed.latency import compare_speed, find_instability
 from halfstep.quantize.formats.table import FORMATS, HALVES
 from halfstep.results import OptimizeResult
 from halfstep.runtime.engine import Engine
-from halfstep.search.candidates import MISSES, Candidate, ScoredCandidate, veto
 from halfstep.search.holdout import overlap_finding
 from halfstep.search.ladder import Ladder
-from halfstep.search.search import Search
+from halfstep.search.search import MISSES, Candidate, ScoredCandidate, Search, veto
 from halfstep.search.timing import SearchTimer
 
 _NOT_FASTER = {"same": "is no faster", "slower": "is slower", "undecided": "is not measurably faster"}

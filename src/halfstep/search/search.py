@@ -8,7 +8,7 @@ import math
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 from halfstep import progress, results
@@ -23,15 +23,15 @@ from halfstep.diagnose.diff.data_mismatch import compare_inputs
 from halfstep.findings import Finding, ranked
 from halfstep.ir.graph import Feed
 from halfstep.measure.accuracy.evaluation import Evaluation, Memory, Scoring, evaluate, find_meaning
-from halfstep.measure.figures import LayerFigures
+from halfstep.measure.figures import AccuracyComparison, LayerFigures, outputs_text
 from halfstep.measure.gate import check_baseline, check_baseline_early
 from halfstep.measure.named_engines import NamedEngine
-from halfstep.measure.statistics import MIN_ROUNDS
+from halfstep.measure.statistics import MIN_ROUNDS, passes
 from halfstep.quantize.formats.table import own_precision
-from halfstep.search.candidates import Candidate, ScoredCandidate
 from halfstep.search.holdout import Holdout
 from halfstep.search.ladder import Ladder
 
+MISSES = "misses the budget"
 GRACE_S = 10.0
 """After Ctrl-C, the time for scoring the best plans so far, if none has been scored yet."""
 _FEWEST_SCORED = 30
@@ -40,6 +40,38 @@ _CLOSING_RUNS = 5
 """Runs of the baseline that the result needs once the search has ended."""
 _TUNING, _INPUTS, _CALIBRATION, _REPAIRS, _FIRST_SCORING, _FURTHER_SCORING = 0.25, 0.05, 0.2, 0.4, 0.4, 0.8
 """The share of the time left that each stage may take."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Candidate(NamedEngine):
+    measured: MeasuredPlan
+    ladder: Ladder
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoredCandidate(Candidate):
+    metrics: dict[str, float]
+    accuracy: AccuracyComparison
+
+    @property
+    def risk(self) -> float:
+        """Divergence from the baseline on calibration data. Infinite if that cannot be told, which bars no plan."""
+        return math.inf if self.accuracy.incomparable or self.accuracy.ruined else self.ladder.risk(self.measured)
+
+
+def veto(accuracy: AccuracyComparison, strict: bool) -> str:
+    """Why a score rules its candidate out, or nothing if it does not."""
+    if passes(accuracy.budget, strict):
+        return ""
+    if accuracy.overflows:
+        return "overflows FP16"
+    if accuracy.non_finite:
+        return "gives NaN or infinity where the baseline does not"
+    if accuracy.ruined:
+        return f"ruins {outputs_text(accuracy.ruined)}"
+    if accuracy.unchecked:
+        return "cannot be compared"
+    return MISSES if accuracy.budget == "missed" else "is not proven to meet the budget"
 
 
 class Strategy(Protocol):

@@ -6,6 +6,7 @@ Times that decide a plan are kept in the timing cache, so that the same cache gi
 import hashlib
 import json
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
@@ -18,6 +19,7 @@ from halfstep.deadline import check_time
 from halfstep.findings import Finding
 from halfstep.ir.feeds import shapes_of
 from halfstep.ir.graph import Feed, Graph, Node, TensorSpec
+from halfstep.ir.quantization import QUANTIZE
 from halfstep.layers.tensor import F32
 from halfstep.measure.figures import Profile
 from halfstep.measure.named_engines import NamedEngine
@@ -31,8 +33,7 @@ from halfstep.runtime.engine import Engine
 from halfstep.runtime.introspect import describe_layers, profile_layers
 from halfstep.runtime.probe import variant
 from halfstep.runtime.timing_cache import TimingCache
-from halfstep.search.candidates import Candidate
-from halfstep.search.search import GRACE_S, Search
+from halfstep.search.search import GRACE_S, Candidate, Search
 from halfstep.timer import Timing
 
 _SHARE_FOR_TIMING = 0.2
@@ -91,6 +92,7 @@ class SearchTimer:
             per_value = _time_conversion(wide)
             return [[*row, per_value] for row in np.reshape(turns, (_TURNS, 2, -1)).min(axis=0).tolist()]
 
+        # Even the default cache answers here, so one measurement serves every search of this model.
         ((*narrow_ms, total, per_value), (*wide_ms, _, _)), _ = self._recall(f"{len(layers)} layers", engines, measure)
         types = infer(structure.graph, shapes_of(feed)).types
         edges: dict[Layer, dict[Layer, float]] = {layer: {} for layer in layers}
@@ -138,21 +140,21 @@ class SearchTimer:
 def _layer_times(engine: Engine, layers: Sequence[Layer], feed: Feed) -> list[float]:
     """With the copies and conversions made for each, and then the time of the whole engine."""
     timed = profile_layers(engine, feed, _REPEATS)
-    by_node: dict[str, float] = {}
+    by_node: dict[str, float] = defaultdict(float)
     unclaimed, heads = 0.0, {name for layer in layers for name in layer.anchor.user_names[:1]}
     for info, ms in timed:
         unclaimed += ms  # A layer with none of the user's nodes rounds the input of the next.
         joined = len(heads.intersection(info.nodes)) or 1  # A GPU runs sibling GEMMs as one layer.
         for name in info.nodes:
-            by_node[name] = by_node.get(name, 0) + unclaimed / joined
+            by_node[name] += unclaimed / joined
         unclaimed = 0 if info.nodes else unclaimed
-    times = [max((by_node.get(name, 0) for name in layer.anchor.user_names), default=0) for layer in layers]
+    times = [max((by_node[name] for name in layer.anchor.user_names), default=0) for layer in layers]
     return [*times, sum(ms for _, ms in timed)]
 
 
 def _time_conversion(like: Engine) -> float:
     """Milliseconds for each value that is rounded to a byte on the engine's device."""
-    node = Node("QuantizeLinear", "round", ("x", "scale"), ("y",))
+    node = Node(QUANTIZE, "round", ("x", "scale"), ("y",))
     x, y = TensorSpec("x", F32, (_CONVERTED_VALUES,)), TensorSpec("y", np.dtype(np.uint8), (_CONVERTED_VALUES,))
     engine = variant(like, Graph((node,), (x,), (y,), {"scale": np.array(0.5, F32)}, {"": 21}))
     timed = profile_layers(engine, {"x": np.ones(_CONVERTED_VALUES, F32)})

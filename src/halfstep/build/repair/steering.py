@@ -61,14 +61,13 @@ class Steering:
         self._view = partial(ending_at, focus)
         if focus:
             baseline = NamedEngine(baseline.name, variant(baseline.engine, self._view(structure.graph)))
-        self.baseline, self.structure = baseline, structure
-        self.shapes = calibration.shapes
+        self._baseline, self._structure = baseline, structure
+        engine, shapes = baseline.engine, calibration.shapes
         per_batch = next(calibration.batches()).size
-        engine = baseline.engine
-        count = per_batch * affordable(engine, self.shapes, 2, _MOST_LAYER_SAMPLES, _MOST_SAMPLES)
+        count = per_batch * affordable(engine, shapes, 2, _MOST_LAYER_SAMPLES, _MOST_SAMPLES)
         self._samples = samples = calibration.subset(range(min(count, len(calibration))))
         self._layer_noise = LayerNoise(
-            engine, structure, self.shapes, lambda: (each.feed for each in samples.batches()), self._view
+            engine, structure, shapes, lambda: (each.feed for each in samples.batches()), self._view
         )
         self._memory = Memory()
 
@@ -80,8 +79,8 @@ class Steering:
     def divergence(self, plan: Plan, deadline: float) -> Divergence:
         with until(deadline):
             check_time()
-            engine = variant(self.baseline.engine, self._view(apply_plan(self.structure.graph, plan)), plan.precision)
-            engines = [self.baseline, NamedEngine(plan.precision, engine)]
+            engine = variant(self._baseline.engine, self._view(apply_plan(self._structure.graph, plan)), plan.precision)
+            engines = [self._baseline, NamedEngine(plan.precision, engine)]
             trial = evaluate(engines, self._samples, Scoring(decode=False), memory=self._memory)
         return Divergence(trial.comparisons[0].mean_divergence, trial.comparisons[0].divergence)
 
@@ -89,7 +88,7 @@ class Steering:
         """For each layer that multiplies in the plan's precision."""
         layers = [
             layer
-            for layer in self.structure.layers
+            for layer in self._structure.layers
             if layer.role in (Role.WEIGHTED, Role.PRODUCT) and plan.nodes[layer.anchor.name].precision == plan.precision
         ]
         return self._layer_noise.measure(plan, layers, deadline, effects=effects)

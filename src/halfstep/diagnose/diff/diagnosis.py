@@ -21,7 +21,7 @@ from halfstep.diagnose.figures import Culprit, LayerError
 from halfstep.diagnose.sample_budget import affordable
 from halfstep.findings import PASTE, Finding
 from halfstep.ir.feeds import shapes_of
-from halfstep.measure.accuracy.noise import random_nodes
+from halfstep.measure.accuracy.tally import random_nodes
 from halfstep.measure.figures import AccuracyComparison, ChangedSample
 from halfstep.quantize.formats.table import format_named
 from halfstep.runtime.engine import Engine

@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -54,7 +53,7 @@ class Classification:
         self._predictions: list[int] = []
         self._top5_hits = 0
 
-    def add(self, decoded: Any, label: Any) -> None:
+    def add(self, decoded: np.ndarray, label: int) -> None:
         scores, label = np.asarray(decoded, np.float64), int(label)
         self._class_count = len(scores)
         self._labels.append(label)

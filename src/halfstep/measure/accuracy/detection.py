@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
 from importlib.util import find_spec
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,6 +14,10 @@ from halfstep.errors import DataError, UsageError, how_to_install
 from halfstep.ir.lazy import cached_property
 from halfstep.measure.statistics import Change, change_from_bootstrap, resampling_weights
 from halfstep.tasks.task import Detections
+
+if TYPE_CHECKING:
+    from pycocotools.coco import COCO
+    from pycocotools.cocoeval import COCOeval
 
 _REPLICATES = 400
 _MAX_DETECTIONS = 100
@@ -31,7 +35,7 @@ class Detection:
         self._found: list[Detections] = []
         self._truth: list[Annotations] = []
 
-    def add(self, decoded: Any, label: Any) -> None:
+    def add(self, decoded: Detections, label: Annotations) -> None:
         self._found.append(decoded)
         self._truth.append(label)
 
@@ -72,7 +76,7 @@ class Detection:
         return 100 * totals / np.maximum(categories, 1)
 
     @cached_property
-    def _evaluator(self) -> Any:
+    def _evaluator(self) -> "COCOeval":
         from pycocotools.cocoeval import COCOeval
 
         with redirect_stdout(io.StringIO()):
@@ -83,7 +87,7 @@ class Detection:
             evaluator.accumulate()
         return evaluator
 
-    def _as_coco(self, boxes: Iterator[dict[str, Any]]) -> Any:
+    def _as_coco(self, boxes: Iterator[dict[str, object]]) -> "COCO":
         from pycocotools.coco import COCO
 
         coco = COCO()
@@ -95,12 +99,12 @@ class Detection:
         coco.createIndex()
         return coco
 
-    def _true_boxes(self) -> Iterator[dict[str, Any]]:
+    def _true_boxes(self) -> Iterator[dict[str, object]]:
         for image, truth in enumerate(self._truth):
             for box, category, area, crowd in zip(truth.boxes, truth.categories, truth.areas, truth.crowd, strict=True):
                 yield _entry(image, category, box.tolist()) | {"area": float(area), "iscrowd": int(crowd)}
 
-    def _found_boxes(self) -> Iterator[dict[str, Any]]:
+    def _found_boxes(self) -> Iterator[dict[str, object]]:
         for image, found in enumerate(self._found):
             for box, category, score in zip(found.boxes.tolist(), found.categories, found.scores, strict=True):
                 if np.isfinite([*box, score]).all():
@@ -109,7 +113,7 @@ class Detection:
                     yield entry | {"area": width * height, "score": float(score)}
 
 
-def _entry(image: int, category: int, box: list[float]) -> dict[str, Any]:
+def _entry(image: int, category: int, box: list[float]) -> dict[str, object]:
     return {"image_id": image, "category_id": int(category), "bbox": box}
 
 

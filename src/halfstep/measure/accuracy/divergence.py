@@ -5,12 +5,13 @@ the divergence is that of the worst channel of the worst output. The error of st
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from halfstep.ir.graph import Shape, TensorSpec
+from halfstep.ir.graph import Feed, Shape, TensorSpec
 from halfstep.measure.statistics import Change, resampling_weights, shrinking, small_sample_widening
 
 RMS_FLOOR = 1e-6
@@ -18,6 +19,8 @@ _GROUPS = 64
 """Samples are summed into this many groups, which the bootstrap then resamples."""
 _REPLICATES = 400
 _MAX_CHANNELS = 65536
+
+_Map = dict[int | str, float]
 
 
 class _Sums:
@@ -66,12 +69,12 @@ class Divergence:
         self._specs = outputs
         self._outputs: dict[str, _OutputError] = {}
         self._samples = 0
-        self.non_finite: dict[str, int] = {}
-        self.misshapen: dict[str, int] = {}
+        self.non_finite: Counter[str] = Counter()
+        self.misshapen: Counter[str] = Counter()
         self.has_failed = False
         """Whether the rival refused a call."""
 
-    def add(self, baseline: Mapping[str, np.ndarray], rival: Mapping[str, np.ndarray]) -> None:
+    def add(self, baseline: Feed, rival: Feed) -> None:
         """Count one sample, whose outputs keep their batch axis."""
         for spec in self._specs:
             self._add_output(spec, baseline[spec.name], rival[spec.name])
@@ -110,9 +113,9 @@ class Divergence:
 
     def _add_output(self, spec: TensorSpec, baseline: np.ndarray, rival: np.ndarray) -> None:
         if baseline.shape != rival.shape or is_text(baseline) != is_text(rival):
-            self.misshapen[spec.name] = self.misshapen.get(spec.name, 0) + 1
+            self.misshapen[spec.name] += 1
             if _is_finite(baseline) and not _is_finite(rival):
-                self.non_finite[spec.name] = self.non_finite.get(spec.name, 0) + 1
+                self.non_finite[spec.name] += 1
             return
         if not baseline.size:
             return
@@ -120,7 +123,7 @@ class Divergence:
         if not (defined := np.isfinite(signal)).all():
             signal, values = np.where(defined, signal, 0), np.where(defined, values, 0)
         if not np.isfinite(values).all():
-            self.non_finite[spec.name] = self.non_finite.get(spec.name, 0) + 1
+            self.non_finite[spec.name] += 1
             return
         if spec.name not in self._outputs:
             self._outputs[spec.name] = _OutputError(spec, baseline.shape, is_text(baseline))
@@ -140,7 +143,7 @@ class Divergence:
         return worst
 
 
-def sample_divergence(baseline: Mapping[str, np.ndarray], rival: Mapping[str, np.ndarray]) -> float:
+def sample_divergence(baseline: Feed, rival: Feed) -> float:
     """One sample's error in its worst output, in per cent of the baseline's RMS."""
     worst = 0.0
     for name, values in rival.items():
@@ -157,7 +160,7 @@ def sample_divergence(baseline: Mapping[str, np.ndarray], rival: Mapping[str, np
     return worst
 
 
-def as_tensor(output: Any) -> np.ndarray:
+def as_tensor(output: np.ndarray | list[np.ndarray] | list[_Map] | _Map | None) -> np.ndarray:
     """A sequence of maps, as ZipMap gives, has a row for each. Any other sequence is one long row."""
     if isinstance(output, np.ndarray):
         return output

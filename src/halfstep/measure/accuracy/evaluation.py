@@ -19,8 +19,7 @@ from halfstep.findings import Finding
 from halfstep.ir.graph import Feed
 from halfstep.jobs import Job
 from halfstep.measure.accuracy.divergence import as_tensor
-from halfstep.measure.accuracy.metrics import Meaning, interpret
-from halfstep.measure.accuracy.scores import Probe
+from halfstep.measure.accuracy.metrics import Meaning, Probe, interpret
 from halfstep.measure.accuracy.tally import Tally
 from halfstep.measure.accuracy.unrelated_outputs import RowCheck
 from halfstep.measure.figures import AccuracyComparison, EngineAccuracy

@@ -4,13 +4,13 @@ Each test gives an error and the limit for it. docs/precision.md has the measure
 """
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from halfstep.ir.graph import TensorSpec
+from halfstep.ir.graph import Feed, TensorSpec
 from halfstep.measure.accuracy.divergence import as_tensor, channel_axes
 from halfstep.quantize.formats.table import FORMATS, format_named
 
@@ -58,7 +58,7 @@ class Ruin:
         limit = format_named(precision).ruin_limit or FORMATS["int8"].ruin_limit
         self._outputs = {spec.name: _Output(spec, limit, spec.name in indexes, spec.name in pooled) for spec in outputs}
 
-    def add(self, baseline: Mapping[str, Any], rival: Mapping[str, Any]) -> None:
+    def add(self, baseline: Feed, rival: Feed) -> None:
         """Count one sample, whose outputs keep their batch axis. Outputs that differ in shape are left out."""
         for name, output in self._outputs.items():
             expected, got = as_tensor(baseline[name]), as_tensor(rival[name])

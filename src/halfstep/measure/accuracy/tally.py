@@ -1,24 +1,25 @@
 """What is kept of an engine's outputs while it is scored: its metric, its divergence and what changed most."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from halfstep.data.dataset import Batch, Sample
 from halfstep.errors import DataError, UsageError
-from halfstep.findings import Finding
-from halfstep.ir.graph import Feed
+from halfstep.findings import Finding, listed
+from halfstep.ir.feeds import shapes_of
+from halfstep.ir.graph import Feed, Graph, Shape, TensorSpec
 from halfstep.measure.accuracy.classification import NO_CLASS, predicted_class
-from halfstep.measure.accuracy.divergence import Divergence, sample_divergence
-from halfstep.measure.accuracy.metrics import Meaning
-from halfstep.measure.accuracy.noise import drawn_at, noise_finding, random_nodes
-from halfstep.measure.accuracy.scores import Probe
-from halfstep.measure.accuracy.unread_outputs import UnreadOutputs
+from halfstep.measure.accuracy.divergence import RMS_FLOOR, Divergence, is_text, sample_divergence
+from halfstep.measure.accuracy.metrics import Meaning, Probe
+from halfstep.measure.accuracy.ruin import Ruin
 from halfstep.measure.accuracy.unrelated_outputs import RowChecker
 from halfstep.measure.figures import AccuracyComparison, ChangedSample, EngineAccuracy, outputs_text
 from halfstep.measure.named_engines import NamedEngine, Runner
-from halfstep.measure.statistics import Budget, count_to_prove, count_to_settle, judge, judge_budget
+from halfstep.measure.statistics import count_to_prove, count_to_settle, judge, judge_budget
+from halfstep.ops.evaluate import draws_noise, inner_random_nodes
+from halfstep.ops.shapes import infer
 from halfstep.runtime.introspect import file_of
 from halfstep.tasks.detection import Detector
 from halfstep.tasks.task import Decoded, Detections
@@ -26,11 +27,12 @@ from halfstep.tasks.task import Decoded, Detections
 _CHANGED_KEPT = 20
 _NEGLIGIBLE_NOISE = 0.1
 """Noise under this share of an output's divergence leaves it comparable."""
+_TELLING_NOISE = 1 / 3
+"""Noise of this share of an output's error could be what ruins it."""
+_NODES_SHOWN = 3
 
 
 class Tally:
-    """All that is kept of one engine's outputs."""
-
     def __init__(self, named: NamedEngine, baseline: NamedEngine, meaning: Meaning) -> None:
         self.name, self._saved, self._meaning = named.name, named.saved, meaning
         self._metric = meaning.new_metric() if meaning.new_metric else None
@@ -43,7 +45,7 @@ class Tally:
             )
         specs = [spec for spec in baseline.engine.outputs if spec.name in self._outputs]
         self._divergence, self._noise = Divergence(specs), Divergence(specs)
-        self._unread = UnreadOutputs(baseline, named, specs, meaning)
+        self._unread = _UnreadOutputs(baseline, named, specs, meaning)
         self.random_nodes = () if named.saved else random_nodes(file_of(named.engine).graph)
         self._classifies = bool(meaning.classes) and set(meaning.given) <= set(self._outputs)
         self._prediction = NO_CLASS
@@ -135,7 +137,10 @@ class Tally:
         elif budget == "met" and self._missing and not is_broken:
             obstacles |= dict.fromkeys(self._missing, f"{self.name} gives no such output")
             unchecked += tuple(self._missing)
-        budget = budget and _lowered(budget, is_broken or is_blind, bool(unchecked))
+        if budget and (is_broken or is_blind):
+            budget = "missed"
+        elif budget == "met" and unchecked:
+            budget = "unproven"
         changed = [each if self._classifies else replace(each, before=None, after=None) for each in self._changed]
         is_short = budget == "unproven" and not unchecked
         return AccuracyComparison(
@@ -167,8 +172,17 @@ class Tally:
         name = self.name
         if self._overflow:
             yield self._overflow
-        if self._noise.worst and (self is baseline or not set(self.random_nodes) <= set(baseline.random_nodes)):
-            yield noise_finding(name, self.random_nodes, self._noise.worst)
+        if (noise := self._noise.worst) and (
+            self is baseline or not set(self.random_nodes) <= set(baseline.random_nodes)
+        ):
+            size = f"by {noise:.3g}% in the worst output channel" if noise < np.inf else "in their shapes"
+            yield Finding(
+                "random-outputs",
+                f"{name} {_drawn_at(self.random_nodes)}, so two of its own runs differ {size}. "
+                "No layer is to blame for that.",
+                "Export the model in evaluation mode, or with the noise as an input.",
+                self.random_nodes,
+            )
         if count := max([self._unclassified if self._classifies else 0, *self._divergence.non_finite.values()]):
             where = f" in {outputs_text(list(self._divergence.non_finite))}" if self._divergence.non_finite else ""
             message = f"{name} gives NaN or infinity{where} on {count:,} of {samples:,} samples. They count as wrong."
@@ -182,7 +196,10 @@ class Tally:
             cut = "compare models that end before the node that picks or counts, such as NonMaxSuppression."
             advice = f"For layers, {cut}" if self._metric else f"Give labels and a --task to score both, or {cut}"
             yield Finding("shape-mismatch", message, advice)
-        yield from self._unread.judge(self._divergence, baseline._noise).findings(name)
+        for output, harm in self._unread.judge(self._divergence, baseline._noise)[0].items():
+            message = f"{name} ruins the output {output!r}: it {harm}. Every output counts, scored or not."
+            advice = "`halfstep diff` names the layers. If nothing reads this output, export the model without it."
+            yield Finding("ruined-output", message, advice)
         if self._missing:
             message = f"{name} lacks {outputs_text(self._missing)}, so only the others were compared."
             yield Finding("missing-output", message, "Keep every output that your program reads.")
@@ -212,15 +229,82 @@ class Tally:
             floor = _NEGLIGIBLE_NOISE * self._divergence.worst_in(output)
             noisy = (each for each in (baseline, self) if 0 < floor <= each._noise.worst_in(output))
             if source := next(noisy, None):
-                obstacles[output] = f"{source.name} {drawn_at(source.random_nodes)}"
+                obstacles[output] = f"{source.name} {_drawn_at(source.random_nodes)}"
             elif output in misshapen:
                 obstacles[output] = f"the shapes differ on {max(misshapen.values()):,} of {samples:,} samples"
         return obstacles
 
 
-def _lowered(budget: Budget, has_failed: bool, has_doubt: bool) -> Budget:
-    return "missed" if has_failed else "unproven" if has_doubt and budget == "met" else budget
-
-
 def _has_values(output: np.ndarray) -> bool:
-    return bool(output.size if output.dtype.kind in "OSU" else np.isfinite(output).any())
+    return bool(output.size if is_text(output) else np.isfinite(output).any())
+
+
+class _UnreadOutputs:
+    """Outputs that the metric does not read. No score would show their loss, so they must not be ruined."""
+
+    def __init__(
+        self, baseline: NamedEngine, rival: NamedEngine, outputs: Sequence[TensorSpec], meaning: Meaning
+    ) -> None:
+        unread = [spec for spec in outputs if not _is_read(spec, meaning)]
+        self._baseline, self._names = baseline.engine, [spec.name for spec in unread]
+        # Sequences and maps have become tensors by now.
+        self._ruin = Ruin([replace(spec, onnx_type=None) for spec in unread], rival.engine.precision)
+        floats = [] if meaning.new_metric else [spec for spec in outputs if spec.dtype.kind == "f"]
+        self._faint = {spec.name: Ruin([spec], rival.engine.precision) for spec in floats}
+        """The outputs that have stayed under divergence's floor, where it understates any error."""
+        self._samples = 0
+        self._odd_shapes: dict[str, Shape] = {}
+        """The inputs' shapes in a call where an output had another shape."""
+
+    def add(self, one: Batch, expected: Feed, got: Feed) -> None:
+        self._samples += 1
+        self._ruin.add(expected, got)
+        self._faint = {name: ruin for name, ruin in self._faint.items() if _is_faint(expected[name])}
+        for ruin in self._faint.values():
+            ruin.add(expected, got)
+        if not self._odd_shapes and any(expected[name].shape != got[name].shape for name in self._names):
+            self._odd_shapes = shapes_of(one.feed)
+
+    def judge(self, divergence: Divergence, noise: Divergence) -> tuple[dict[str, str], tuple[str, ...]]:
+        """The ruined outputs, each with its harm in words, and those of which it cannot be told.
+
+        `noise` is the baseline's divergence from itself. NaN and infinity are `divergence`'s to report.
+        """
+        ruins = (self._ruin, *self._faint.values())
+        harms = {harm.output: harm.description for ruin in ruins for harm in ruin.harms if harm.ruined}
+        sized_by_inputs = infer(file_of(self._baseline).graph, self._odd_shapes).types if self._odd_shapes else {}
+        ruined, unchecked = {}, []
+        faint = [name for name in self._faint if name in harms]
+        for name in (name for name in (*self._names, *faint) if name not in divergence.non_finite):
+            misshapen = divergence.misshapen[name]
+            is_noisy = noise.worst_in(name) >= _TELLING_NOISE * divergence.worst_in(name)
+            if misshapen and name in sized_by_inputs:
+                ruined[name] = "has another shape"
+            elif 2 * misshapen > self._samples or (name in harms and (misshapen or is_noisy)):
+                unchecked.append(name)
+            elif name in harms:
+                ruined[name] = harms[name]
+        return ruined, tuple(unchecked)
+
+
+def _is_faint(values: np.ndarray) -> bool:
+    return bool(np.square(values, dtype=np.float64).sum() <= values.size * RMS_FLOOR**2)
+
+
+def _is_read(spec: TensorSpec, meaning: Meaning) -> bool:
+    """Without labels, divergence reads all but wide integers. Those are ids, and a neighbouring id is not close."""
+    if meaning.new_metric:
+        return spec.name in meaning.read
+    return not (spec.dtype.kind in "iu" and spec.dtype.itemsize >= 4)
+
+
+def random_nodes(graph: Graph) -> tuple[str, ...]:
+    """The user's nodes that may draw noise. One inside a branch or loop comes with the node that holds it."""
+    names: list[str] = []
+    for node in filter(draws_noise, graph.nodes):
+        names += [*(each.name for each in inner_random_nodes(node) if each.name), *node.user_names]
+    return tuple(dict.fromkeys(names))
+
+
+def _drawn_at(nodes: Sequence[str]) -> str:
+    return f"draws random numbers at {listed(nodes, _NODES_SHOWN)}"

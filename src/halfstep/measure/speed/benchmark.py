@@ -1,26 +1,38 @@
-"""All that `bench` measures: interleaved timings, each engine's layers, and the verdicts against the first."""
+"""All that `bench` measures: timings on real or made-up inputs, each engine's layers, and the verdicts."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
+import numpy as np
+
+from halfstep.arguments.data import find_task, open_data
+from halfstep.arguments.engines import Source, shared_graph
 from halfstep.arguments.options import BenchOptions
 from halfstep.backends.overflow import overflow_ignored
+from halfstep.data.batching import batching_by_shapes
+from halfstep.data.preprocessing import Normalisation
 from halfstep.errors import DataError, ModelError, UsageError
 from halfstep.findings import Finding, about
-from halfstep.ir.graph import Feed
-from halfstep.measure.figures import EngineSpeed, SpeedComparison
+from halfstep.ir.feeds import paired_names, shapes_of
+from halfstep.ir.graph import Feed, Graph, Shape
+from halfstep.measure.figures import EngineSpeed, Profile, SpeedComparison
 from halfstep.measure.named_engines import NamedEngine
 from halfstep.measure.speed.gpu import time_on_gpu
-from halfstep.measure.speed.latency import engine_speed, samples_in, time_engines
+from halfstep.measure.speed.latency import compare_speed, find_instability, rate_of, time_engines, time_under_load
 from halfstep.measure.speed.profile import time_layers
 from halfstep.measure.speed.roofline import measure_roofline
-from halfstep.measure.speed.speedup import compare_speed, find_instability
-from halfstep.measure.speed.streams import time_under_load
+from halfstep.ops.shapes import default_shapes
+from halfstep.runtime.engine import Engine
+from halfstep.runtime.introspect import file_of
+from halfstep.runtime.synthetic_inputs import synthetic_feed
+from halfstep.tasks.raw_input import folded_task, shapes_for
 from halfstep.timer import Timing
 
 _PROFILE_REPEATS = 10
+_PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p95": 95, "p99": 99, "max": 100}
 
 
 class Benchmark(NamedTuple):
@@ -36,7 +48,10 @@ def run_benchmark(compared: Sequence[NamedEngine], feeds: Sequence[Feed], option
         _check_equal_batches(compared, feeds)
     try:
         with overflow_ignored() if is_made_up else nullcontext():
-            timings, paces = _time(compared, feeds, options["rounds"], streams)
+            if streams is None:
+                timings = paces = time_engines(compared, feeds, options["rounds"])
+            else:
+                timings, paces = time_under_load(compared, feeds, streams, options["rounds"])
     except (DataError, ModelError) as error:
         if is_made_up:
             raise type(error)(f"Made-up inputs failed, so give --shapes or --data. {error}") from error
@@ -47,7 +62,7 @@ def run_benchmark(compared: Sequence[NamedEngine], feeds: Sequence[Feed], option
             layers, found = time_layers(named.engine, feed, _PROFILE_REPEATS)
             gpu, bounds = time_on_gpu(named.engine, feed)
             roofline = measure_roofline(named.engine, feed) if options["profile"] else None
-        speed = engine_speed(named, feed, timing, layers, pace if streams else None)
+        speed = _engine_speed(named, feed, timing, layers, pace if streams else None)
         speeds.append(replace(speed, gpu=gpu, roofline=roofline))
         found += bounds
         findings += about(named.name, found) if len(compared) > 1 else found
@@ -60,18 +75,111 @@ def run_benchmark(compared: Sequence[NamedEngine], feeds: Sequence[Feed], option
 
 def _check_equal_batches(compared: Sequence[NamedEngine], feeds: Sequence[Feed]) -> None:
     """A call with fewer samples is quicker, and would pass the gate for that alone."""
-    batches = {each.name: samples_in(each.engine, feed) for each, feed in zip(compared, feeds, strict=True)}
+    batches = {each.name: _samples_in(each.engine, feed) for each, feed in zip(compared, feeds, strict=True)}
     if len(set(batches.values())) > 1:
         listed = ", ".join(f"{name} takes {count}" for name, count in batches.items())
         raise UsageError(f"--min-speedup needs equal batches, but {listed}. Build the engines for one batch size.")
 
 
-def _time(
-    compared: Sequence[NamedEngine], feeds: Sequence[Feed], rounds: int | None, streams: int | None
-) -> tuple[list[Timing], list[Timing]]:
-    """Each engine's latencies, and its times between results, which for one caller are the same."""
-    if streams is None:
-        timings = time_engines(compared, feeds, rounds)
-        return timings, timings
-    loads = time_under_load(compared, feeds, streams, rounds)
-    return [load.latency for load in loads], [load.pace for load in loads]
+def _samples_in(engine: Engine, feed: Feed) -> int:
+    axes = batching_by_shapes(file_of(engine).graph, shapes_of(feed)).axes
+    return next((feed[name].shape[axis] for name, axis in axes.items() if axis is not None), 1)
+
+
+def _engine_speed(named: NamedEngine, feed: Feed, timing: Timing, profile: Profile, pace: Timing | None) -> EngineSpeed:
+    """`pace` is the time between results, where calls overlap."""
+    engine = named.engine
+    calls_ms = 1000 * np.fromiter(chain.from_iterable(timing.rounds), float)
+    percentiles = dict(zip(_PERCENTILES, np.percentile(calls_ms, list(_PERCENTILES.values())).tolist(), strict=True))
+    samples = _samples_in(engine, feed)
+    throughput, interval = rate_of(pace, samples) if pace else (samples / timing.median, None)
+    return EngineSpeed(
+        **vars(profile),
+        name=named.name,
+        precision=engine.precision,
+        device=engine.device,
+        threads=engine.threads,
+        shapes=shapes_of(feed),
+        median_ms=1000 * timing.median,
+        percentiles_ms=percentiles,
+        throughput=throughput,
+        throughput_interval=interval,
+        calls=len(calls_ms),
+        first_call_ms=1000 * timing.warmup[0],
+        warmup_calls=len(timing.warmup),
+        warmup_ms=1000 * sum(timing.warmup),
+    )
+
+
+def timing_feeds(
+    sources: list[Source], shapes: Mapping[str, Shape], options: BenchOptions
+) -> tuple[list[Source], list[Feed]]:
+    """The data's first batch, or else made-up inputs. The sources come back taking every input that the data has."""
+    data, batch, seed = options["data"], options["batch"], options["seed"]
+    task = find_task(options, {source.name: source.file for source in sources})
+    if data is None:
+        return sources, [
+            synthetic_feed(each.file.graph, _shapes(each, sources, shapes, batch), seed) for each in sources
+        ]
+    dataset = open_data(data, shared_graph(_raw_first(sources)), task=task)
+    sources = [source.fed(dataset.array_names) for source in sources]
+    return sources, _real_feeds(sources, dataset.first_feed(batch))
+
+
+def _raw_first(sources: Sequence[Source]) -> list[Source]:
+    return sorted(sources, key=lambda source: not source.file.metadata.raw_input)
+
+
+def _real_feeds(sources: Sequence[Source], feed: Feed) -> list[Feed]:
+    """Beside a raw engine, a float one gets the same pixels normalised beforehand."""
+    first = _raw_first(sources)[0].file
+    feeds: list[Feed] = []
+    for file in (source.file for source in sources):
+        own = {ours: feed[theirs] for theirs, ours in paired_names(first.graph.inputs, file.graph.inputs).items()}
+        if first.metadata.raw_input and not file.metadata.raw_input:
+            normalisation = Normalisation.of(file.graph.inputs, folded_task(first).recipe)
+            own[normalisation.name] = normalisation.apply(own[normalisation.name])
+        feeds.append(own)
+    return feeds
+
+
+def _shapes(
+    source: Source, rivals: Sequence[Source], given: Mapping[str, Shape], batch: int | None
+) -> dict[str, Shape]:
+    """Those given, or else the first that any of the engines was tuned for and this one accepts."""
+    graph = source.file.graph
+    has_raw = any(rival.file.metadata.raw_input for rival in rivals)
+    if given:
+        return default_shapes(graph, shapes_for(graph, given) if has_raw else given)
+    for tuned in filter(None, (rival.file.metadata.shapes for rival in rivals)):
+        with suppress(DataError):
+            return _with_batch(graph, default_shapes(graph, shapes_for(graph, tuned) if has_raw else tuned), batch)
+    return _with_batch(graph, default_shapes(graph, {}), batch)
+
+
+def _with_batch(graph: Graph, shapes: dict[str, Shape], batch: int | None) -> dict[str, Shape]:
+    batching = batching_by_shapes(graph, shapes)
+    if batch is None or batch == batching.fixed:
+        return shapes
+    if batching.fixed:
+        raise UsageError(f"The model's batch is fixed at {batching.fixed}. Leave out --batch, or export a free batch.")
+    resized = {
+        name: tuple(batch if axis == batching.axes[name] else size for axis, size in enumerate(shape))
+        for name, shape in shapes.items()
+    }
+    return default_shapes(graph, resized)
+
+
+def unit_size_findings(graph: Graph, feed: Feed, given: Mapping[str, Shape]) -> list[Finding]:
+    """A free dimension that is not the batch is seldom 1 in real use."""
+    batch_axes = batching_by_shapes(graph, shapes_of(feed)).axes
+    free = dict.fromkeys(
+        size
+        for spec in graph.inputs
+        for axis, size in enumerate(spec.shape or ())
+        if isinstance(size, str) and axis != batch_axes[spec.name] and feed[spec.name].shape[axis] == 1
+    )
+    if given or not free:
+        return []
+    message = f"These free dimensions were timed at size 1: {', '.join(free)}."
+    return [Finding("unit-shapes", message, "Give real sizes with --shapes, or real samples with --data.")]

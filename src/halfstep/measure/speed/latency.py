@@ -1,22 +1,38 @@
-"""Times whole calls of engines, as a user would make them."""
+"""Times whole calls of engines in interleaved rounds, alone or under load, and puts an interval on a speed-up."""
 
+import math
+import threading
+import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from functools import partial
-from itertools import chain
+from itertools import pairwise
 
 import numpy as np
 
-from halfstep.data.batching import batching_by_shapes
+from halfstep.findings import Finding
 from halfstep.ir.graph import Feed
-from halfstep.measure.figures import EngineSpeed, Profile
+from halfstep.measure.figures import SpeedComparison
 from halfstep.measure.named_engines import NamedEngine
-from halfstep.measure.speed.speedup import rate_of
-from halfstep.runtime.engine import Engine
-from halfstep.runtime.introspect import file_of
-from halfstep.timer import Timing, time_interleaved
+from halfstep.measure.statistics import (
+    TIME_MARGIN,
+    Interval,
+    block_interval,
+    count_to_prove,
+    count_to_settle,
+    judge,
+    judge_budget,
+    shrinking,
+)
+from halfstep.timer import Call, Timing, collector_paused, time_interleaved, turns
 
 SECONDS_EACH = 1.5
-_PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p95": 95, "p99": 99, "max": 100}
+MOST_STREAMS = 256
+_TURN_S = 0.04
+"""Several of the system's time slices, so that streams which share a core all get some of it."""
+_MIN_ROUNDS = 12
+_UNSTABLE_SPREAD = 1.3
 
 
 def time_engines(
@@ -26,33 +42,104 @@ def time_engines(
     return time_interleaved(calls, seconds=seconds_each * len(calls), rounds=rounds)
 
 
-def samples_in(engine: Engine, feed: Feed) -> int:
-    axes = batching_by_shapes(file_of(engine).graph, {name: value.shape for name, value in feed.items()}).axes
-    return next((feed[name].shape[axis] for name, axis in axes.items() if axis is not None), 1)
+def time_under_load(
+    engines: Sequence[NamedEngine], feeds: Sequence[Feed], streams: int, rounds: int | None = None
+) -> tuple[list[Timing], list[Timing]]:
+    """In an engine's turn, several threads call it with their own inputs, each again as soon as it has its answer.
+
+    Gives each engine's latencies as callers saw them, and its pace: in each round, the seconds between two results.
+    """
+    rivals = [
+        [partial(named.engine.run, {name: value.copy() for name, value in feed.items()}) for _ in range(streams)]
+        for named, feed in zip(engines, feeds, strict=True)
+    ]
+    with collector_paused(), ThreadPoolExecutor(streams, "halfstep-stream") as pool:
+        timings = [Timing([seconds for stream in _turn(pool, calls) for seconds in stream]) for calls in rivals]
+        paces = [Timing([]) for _ in rivals]
+        if rounds is None:
+            started = time.perf_counter()
+            for calls in rivals:
+                _turn(pool, calls)
+            rounds = max(_MIN_ROUNDS, int(SECONDS_EACH * len(rivals) / (time.perf_counter() - started)))
+            rounds += -rounds % len(rivals)
+        for rival in turns(rounds, len(rivals)):
+            latencies = _turn(pool, rivals[rival])
+            timings[rival].rounds.append([seconds for stream in latencies for seconds in stream])
+            paces[rival].rounds.append([1 / sum(len(stream) / math.fsum(stream) for stream in latencies)])
+    return timings, paces
 
 
-def engine_speed(
-    named: NamedEngine, feed: Feed, timing: Timing, profile: Profile, pace: Timing | None = None
-) -> EngineSpeed:
-    """`pace` is the time between results, where calls overlap."""
-    engine = named.engine
-    calls_ms = 1000 * np.fromiter(chain.from_iterable(timing.rounds), float)
-    percentiles = dict(zip(_PERCENTILES, np.percentile(calls_ms, list(_PERCENTILES.values())).tolist(), strict=True))
-    samples = samples_in(engine, feed)
-    throughput, interval = rate_of(pace, samples) if pace else (samples / timing.median, None)
-    return EngineSpeed(
-        **vars(profile),
-        name=named.name,
-        precision=engine.precision,
-        device=engine.device,
-        threads=engine.threads,
-        shapes={name: value.shape for name, value in feed.items()},
-        median_ms=1000 * timing.median,
-        percentiles_ms=percentiles,
-        throughput=throughput,
-        throughput_interval=interval,
-        calls=len(calls_ms),
-        first_call_ms=1000 * timing.warmup[0],
-        warmup_calls=len(timing.warmup),
-        warmup_ms=1000 * sum(timing.warmup),
+def _turn(pool: ThreadPoolExecutor, calls: Sequence[Call]) -> list[list[float]]:
+    """Each stream's latencies. One that is done calls on uncounted, so that no call meets a lighter load."""
+    start, stop = threading.Barrier(len(calls)), threading.Event()
+    counted: list[list[float]] = []
+
+    def stream(call: Call) -> None:
+        try:
+            start.wait()
+            times = [time.perf_counter()]
+            while len(times) < 2 or (times[-1] - times[0] < _TURN_S and not stop.is_set()):
+                call()
+                times.append(time.perf_counter())
+            counted.append([end - begin for begin, end in pairwise(times)])
+            while len(counted) < len(calls) and not stop.is_set():
+                call()
+        finally:
+            stop.set()
+
+    try:
+        for future in [pool.submit(copy_context().run, stream, call) for call in calls]:
+            future.result()
+    finally:
+        stop.set()
+        start.abort()
+    return counted
+
+
+def compare_speed(
+    names: tuple[str, str],
+    baseline: Timing,
+    rival: Timing,
+    margin: float = TIME_MARGIN,
+    min_speedup: float | None = None,
+) -> SpeedComparison:
+    log_ratios = np.log(baseline.round_medians) - np.log(rival.round_medians)
+    centre, half_width = block_interval(log_ratios)
+    log_interval = (centre - half_width, centre + half_width)
+    log_interval_at = shrinking(centre, log_interval, len(log_ratios))
+    speedup, interval = math.exp(centre), (math.exp(log_interval[0]), math.exp(log_interval[1]))
+    budget = None if min_speedup is None else judge_budget(speedup, interval, min_speedup)
+    to_prove = None
+    if min_speedup and budget == "unproven":
+        to_prove = count_to_prove(log_interval_at, len(log_ratios), math.log(min_speedup))
+    return SpeedComparison(
+        name=names[1],
+        baseline=names[0],
+        speedup=speedup,
+        interval=interval,
+        verdict=judge(_in_per_cent(log_interval), margin, "faster", "slower"),
+        rounds_to_settle=count_to_settle(lambda rounds: _in_per_cent(log_interval_at(rounds)), len(log_ratios), margin),
+        budget=budget,
+        rounds_to_prove=to_prove,
     )
+
+
+def rate_of(timing: Timing, work: float) -> tuple[float, Interval]:
+    """How much is done in a second if each time is that of `work`, with its interval."""
+    centre, half_width = block_interval(np.log(work) - np.log(timing.round_medians))
+    return math.exp(centre), (math.exp(centre - half_width), math.exp(centre + half_width))
+
+
+def find_instability(timings: Sequence[Timing]) -> list[Finding]:
+    spreads = [np.percentile(timing.round_medians, [10, 90]) for timing in timings]
+    spread = max(slow / fast for fast, slow in spreads)
+    if spread <= _UNSTABLE_SPREAD:
+        return []
+    message = f"Slow rounds took {spread:.1f} times as long as fast ones, so the times in ms are rough."
+    if len(timings) > 1:
+        message += " Speed-ups are paired by round, and their intervals include this noise."
+    return [Finding("unstable-timing", message, "Stop other work on this machine, or lower --threads.")]
+
+
+def _in_per_cent(log_interval: Interval) -> Interval:
+    return 100 * math.expm1(log_interval[0]), 100 * math.expm1(log_interval[1])

@@ -1,6 +1,6 @@
 """Where an engine's time goes."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
@@ -39,9 +39,9 @@ def _figures(layer: LayerInfo, time_ms: float | None) -> LayerFigures:
 
 
 def _shares(timed: Timed, group: Callable[[LayerInfo], str]) -> dict[str, float]:
-    totals: dict[str, float] = {}
+    totals: dict[str, float] = defaultdict(float)
     for layer, ms in timed:
-        totals[group(layer)] = totals.get(group(layer), 0) + ms
+        totals[group(layer)] += ms
     return {name: _share(ms, timed) for name, ms in Counter(totals).most_common()}
 
 

@@ -19,7 +19,7 @@ _SMALLEST_READ, _LARGEST_READ = 16 << 10, 256 << 20
 class _Demand(NamedTuple):
     """`weights` and `activations` are in bytes."""
 
-    product: str | None
+    operand_types: str | None
     macs: float
     weights: int
     activations: int
@@ -39,8 +39,8 @@ def measure_roofline(engine: Engine, feed: Feed, rounds: int = _ROUNDS) -> Roofl
     # A run passes over all the weights before it comes back to any. A layer's activations have only just been used.
     all_weights = _size_class(sum(each.weights for each in demands.values()))
     sizes = sorted({all_weights, *(_size_class(each.activations) for each in demands.values())})
-    products = list(dict.fromkeys(each.product for each in demands.values() if each.product))
-    probes = [*map(limits.compute_probe, products), *limits.bandwidth_probes(sizes)]
+    multiplied = list(dict.fromkeys(each.operand_types for each in demands.values() if each.operand_types))
+    probes = [*map(limits.compute_probe, multiplied), *limits.bandwidth_probes(sizes)]
 
     times, rates = [], []
     for _ in progress.track(range(rounds), "Profiling"):
@@ -48,8 +48,8 @@ def measure_roofline(engine: Engine, feed: Feed, rounds: int = _ROUNDS) -> Roofl
         times.append(program.profile(arrays))
         rates.append([probe() for probe in probes])
     seconds, medians = np.median(times, axis=0).tolist(), np.median(rates, axis=0).tolist()
-    peaks = dict(zip(products, medians, strict=False))
-    bandwidths = dict(zip(sizes, medians[len(products) :], strict=True))
+    peaks = dict(zip(multiplied, medians, strict=False))
+    bandwidths = dict(zip(sizes, medians[len(multiplied) :], strict=True))
 
     layers = [
         _limit(*program.layers[index], seconds[index], demand, peaks, bandwidths, all_weights)
@@ -58,7 +58,7 @@ def measure_roofline(engine: Engine, feed: Feed, rounds: int = _ROUNDS) -> Roofl
     ]
     return Roofline(
         limits.name,
-        {product: rate / 1e9 for product, rate in peaks.items()},
+        {types: rate / 1e9 for types, rate in peaks.items()},
         tuple(Bandwidth(size, rate / 1e9) for size, rate in bandwidths.items()),
         _by_kind(layers),
         tuple(sorted(layers, key=lambda layer: -layer.to_win_ms)),
@@ -66,10 +66,10 @@ def measure_roofline(engine: Engine, feed: Feed, rounds: int = _ROUNDS) -> Roofl
 
 
 def _demand(layer: Layer, tactic: str, limits: Limits, share: float) -> _Demand:
-    product, macs = limits.multiplies(layer, tactic) if layer.macs else (None, 0)
+    operand_types, macs = limits.multiplies(layer, tactic) if layer.macs else (None, 0)
     read_whole = () if isinstance(layer.core, Gather) else layer.reads
     weights = sum(tensor.nbytes for tensor in read_whole if tensor.value is not None)
-    return _Demand(product, macs * share, weights, round((layer.bytes_moved - weights) * share))
+    return _Demand(operand_types, macs * share, weights, round((layer.bytes_moved - weights) * share))
 
 
 def _size_class(nbytes: int) -> int:
@@ -86,7 +86,7 @@ def _limit(
     bandwidths: Mapping[int, float],
     all_weights: int,
 ) -> LayerLimit:
-    multiplying = demand.macs / peaks[demand.product] if demand.product else 0
+    multiplying = demand.macs / peaks[demand.operand_types] if demand.operand_types else 0
     moving = demand.weights / bandwidths[all_weights] + demand.activations / bandwidths[_size_class(demand.activations)]
     least = max(multiplying, moving)
     return LayerLimit(
@@ -95,8 +95,8 @@ def _limit(
         precision=layer.precision,
         tactic=tactic,
         time_ms=1000 * seconds,
-        product=demand.product,
-        share_of_peak=100 * multiplying / seconds if demand.product else None,
+        product=demand.operand_types,
+        share_of_peak=100 * multiplying / seconds if demand.operand_types else None,
         share_of_bandwidth=100 * moving / seconds,
         bound="compute" if multiplying > moving else "memory",
         least_ms=1000 * least,

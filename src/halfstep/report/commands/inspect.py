@@ -11,15 +11,15 @@ from halfstep.results import BuildResult, InspectResult, Tensor
 
 
 def document(result: InspectResult) -> Document:
-    return Document([inspect_verdict(result, result.name)], list(_blocks(result)))
+    return Document([_verdict(result, result.name)], list(_blocks(result)))
 
 
 def build_document(result: BuildResult) -> Document:
-    verdicts = [f"Wrote {result.name}.", inspect_verdict(result, "It")]
+    verdicts = [f"Wrote {result.name}.", _verdict(result, "It")]
     return Document(verdicts, [_interface(result), *_raw_input(result)])
 
 
-def inspect_verdict(result: InspectResult, subject: str) -> str:
+def _verdict(result: InspectResult, subject: str) -> str:
     precisions = Counter(layer.precision for layer in result.layers)
     split = ", ".join(
         f"{count if len(precisions) > 1 else 'all'} in {precision}" for precision, count in precisions.most_common()

@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import os
 import re
 from dataclasses import replace
 from importlib.resources import files
@@ -11,6 +10,7 @@ from markupsafe import Markup
 
 import halfstep
 from halfstep.files import write_text
+from halfstep.overwrites import FilePath
 from halfstep.progress import printable
 from halfstep.report.commands import document_of
 from halfstep.report.document import Block, Document, Section, Table, shown_in
@@ -21,7 +21,7 @@ _LEADING_NUMBER = re.compile(r"<?([-+]?\d[\d.]*(?:e[-+]\d+)?)")
 _BEYOND_ALL_NUMBERS = 1e30
 
 
-def write_report(result: Result, path: str | os.PathLike[str] | None) -> None:
+def write_report(result: Result, path: FilePath | None) -> None:
     if path is not None:
         write_text(path, render(document_of(result), type(result).__name__.removesuffix("Result").lower()))
 
