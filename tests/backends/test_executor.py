@@ -6,8 +6,9 @@ import weakref
 import numpy as np
 import pytest
 
-from halfstep.backends.cpu.runtime import arena
+from halfstep.backends.cpu.runtime import program
 from halfstep.backends.executor import Executor, HostStep
+from halfstep.runtime.engine import compiler_of
 from tests.engines import engine_of, network_of
 from tests.models import Net, run_onnxruntime
 
@@ -52,14 +53,29 @@ def test_a_host_step_lets_go_of_what_no_later_step_reads():
     assert alive == [[], [True], [False, True]]
 
 
+def test_kernels_never_write_over_an_input_even_one_that_is_copied():
+    """A call that suspects an overflow is run again, and must then find its inputs as they were."""
+    net = Net()
+    engine = engine_of(net.model(net.Neg(net.input("x", [256, 256]), outputs=["y"])))
+    compiled, (x,) = compiler_of(engine).prepare(net.feed())
+    given = x.copy()
+    call, held = compiled._open([given.T], {}), {compiled._network.inputs[0]: given.T}
+
+    call.start(held, {"y": given})
+    call.launch(*compiled._stages)
+
+    np.testing.assert_array_equal(given, x)
+    np.testing.assert_array_equal(call.finish(held, {"y": given})["y"], -x.T)
+
+
 def test_an_arena_goes_with_its_engine(monkeypatch):
-    blocks, allocate = [], arena.aligned_bytes
+    blocks, allocate = [], program.aligned_bytes
 
     def noted(count):
         blocks.append(weakref.ref((memory := allocate(count)).base))
         return memory
 
-    monkeypatch.setattr(arena, "aligned_bytes", noted)
+    monkeypatch.setattr(program, "aligned_bytes", noted)
     net, model = mixed()
     engine = engine_of(model)
     for _ in range(2):

@@ -13,7 +13,7 @@ import halfstep
 from halfstep.backends.base import SCHEDULE
 from halfstep.backends.cpu.backend import CpuBackend
 from halfstep.backends.cpu.isa import host_isas
-from halfstep.backends.cpu.schedule import chaining, launches
+from halfstep.backends.cpu.schedule import bands, launches
 from halfstep.backends.overflow import overflow_ignored
 from halfstep.backends.reference.backend import ReferenceBackend
 from halfstep.backends.segments import Segments
@@ -142,9 +142,11 @@ def test_concurrent_calls_hear_only_of_their_own(monkeypatch):
 
 def test_a_chain_names_its_first_layer_to_overflow(monkeypatch):
     monkeypatch.setattr(launches, "is_worth_planning", lambda *_: True)
-    monkeypatch.setattr(chaining, "_spill", lambda size, beside=0: 0 if beside else size**2)
-    monkeypatch.setattr(chaining._CostModel, "band_counts", lambda self, end: {4} if self._links[end - 1] else set())
-    monkeypatch.setattr("halfstep.backends.cpu.runtime.arena.aligned_bytes", lambda size: np.full(size, 0x7B, np.uint8))
+    monkeypatch.setattr(bands, "_spill", lambda size, beside=0: 0 if beside else size**2)
+    monkeypatch.setattr(bands._CostModel, "band_counts", lambda self, end: {4} if self._links[end - 1] else set())
+    monkeypatch.setattr(
+        "halfstep.backends.cpu.runtime.program.aligned_bytes", lambda size: np.full(size, 0x7B, np.uint8)
+    )
     net = Net()
     x = net.input("x", [2, 8, 40, 6])
     for name in "abc":

@@ -8,7 +8,7 @@ import halfstep
 from halfstep.backends.cpu import peak
 from halfstep.backends.cpu.codegen import compiler, jit
 from halfstep.backends.cpu.isa import host_isas, x86_family
-from halfstep.backends.cpu.kernels.instruction_choice import products_for
+from halfstep.backends.cpu.kernels.tactics import microkernels_for
 from halfstep.backends.cpu.runtime.program import CpuProgram
 from halfstep.layers.tensor import BF16, F32, U8
 from halfstep.measure.speed.roofline import measure_roofline
@@ -36,7 +36,7 @@ X86 = {isa.name: isa for isa in x86_family("x86_64-unknown-linux-gnu")}
 )
 def test_a_peak_loop_does_the_products_that_it_counts_and_touches_no_memory(isa, dtype, instruction, macs):
     isa = X86[isa]
-    kernel = peak.peak_kernel(products_for(dtype, dtype, isa)[0])
+    kernel = peak.peak_kernel(microkernels_for(dtype, dtype, isa)[0])
     assembly = compiler.target_machine(isa).emit_assembly(
         compiler.optimized(jit.kernel_code(kernel, ["values", "turns"], isa))
     )
@@ -47,8 +47,8 @@ def test_a_peak_loop_does_the_products_that_it_counts_and_touches_no_memory(isa,
 
 @pytest.mark.parametrize("isa", host_isas(), ids=lambda isa: isa.name)
 def test_every_probe_runs(isa):
-    products = {product for dtype in (F32, U8, BF16) for product in products_for(dtype, dtype, isa)}
-    probes = [*(peak.product_probe(each, isa, 2) for each in products), *peak.bandwidth_probes([1, 1 << 20], isa, 3)]
+    products = {product for dtype in (F32, U8, BF16) for product in microkernels_for(dtype, dtype, isa)}
+    probes = [*(peak.compute_probe(each, isa, 2) for each in products), *peak.bandwidth_probes([1, 1 << 20], isa, 3)]
     assert all(probe() > 0 for probe in probes)
 
 
@@ -75,7 +75,7 @@ def test_limits_follow_from_the_rates(monkeypatch):
     net = Net()
     wide = net.MatMul(net.input("x", [100, 100]), net.weight(100, 100), name="wide")
     thin = net.MatMul(net.input("y", [1, 1000]), net.weight(1000, 50), name="thin")
-    monkeypatch.setattr(peak, "product_probe", lambda *_: lambda: 1e9)
+    monkeypatch.setattr(peak, "compute_probe", lambda *_: lambda: 1e9)
     monkeypatch.setattr(peak, "bandwidth_probes", lambda sizes, *_: [lambda: 1e9] * len(sizes))
     monkeypatch.setattr(CpuProgram, "profile", lambda self, _: [2e-3] * len(self.layers))
     roofline = measure_roofline(engine_of(net.model(wide, thin)), net.feed(), rounds=1)
@@ -91,7 +91,7 @@ def test_pixels_that_are_not_computed_are_not_work(monkeypatch):
     net = Net()
     y = net.Conv(net.input("x", [1, 5, 14, 14]), net.weight(4, 5, 3, 3), pads=[1] * 4, name="conv")
     model = net.model(net.MaxPool(y, kernel_shape=[3, 3], strides=[3, 3]))
-    monkeypatch.setattr(peak, "product_probe", lambda *_: lambda: 1e9)
+    monkeypatch.setattr(peak, "compute_probe", lambda *_: lambda: 1e9)
     monkeypatch.setattr(peak, "bandwidth_probes", lambda sizes, *_: [lambda: 1e9] * len(sizes))
     monkeypatch.setattr(CpuProgram, "profile", lambda self, _: [1e-4] * len(self.layers))
     roofline = measure_roofline(engine_of(model), net.feed(), rounds=1)

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import halfstep
-from halfstep.backends.cpu.launch import round_up
-from halfstep.backends.cpu.runtime import arena, program
+from halfstep.backends.cpu.runtime import program
+from halfstep.backends.strided import round_up
 from halfstep.ir.onnx.proto import from_proto
 from halfstep.ir.tensors import numpy_type
 from halfstep.ops.shapes import infer
@@ -158,7 +158,7 @@ def guard_buffers(monkeypatch, side):
         return memory[:count]
 
     monkeypatch.setattr(program, "plan_arena", plan_arena)
-    monkeypatch.setattr(arena, "aligned_bytes", aligned_bytes)
+    monkeypatch.setattr(program, "aligned_bytes", aligned_bytes)
 
 
 def check_wild_positions(name, device):

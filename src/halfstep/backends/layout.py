@@ -182,7 +182,8 @@ class _Chooser:
         orders = [natural.order, _c_order(tensor)]
         for view, need in readers:
             orders.append(_with_last(_c_order(tensor), need.axis if view is tensor else None))
-            orders.extend(_orders_for_transposes(view))
+            if view.views and view.views[0].op == "transpose":  # This order makes the transpose dense.
+                orders.append(view.views[0].detail)
         halos: dict[float, list[Halo]] = defaultdict(list)
         for view, need in readers:
             if halo := need.halo and _halo_of_root(view, need.halo):
@@ -199,13 +200,6 @@ def _halo_of_root(view: Tensor, halo: Halo) -> Halo | None:
             return None
         halo = halo.transposed([step.detail.index(axis) for axis in range(len(step.detail))])
     return halo
-
-
-def _orders_for_transposes(view: Tensor) -> Iterator[Order]:
-    """The order of the root that makes its transpose dense."""
-    first = view.views[0] if view.views else None
-    if first and first.op == "transpose":
-        yield first.detail
 
 
 def _order_of(tensor: Tensor, home: Strided) -> Order:

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from halfstep.backends.strided import Buffer
+from halfstep.backends.strided import Buffer, round_up
 from halfstep.ir.onnx.mapped import reading
 from halfstep.layers.tensor import identity_of
 
@@ -97,7 +97,7 @@ def plan_arena(uses: Sequence[Iterable[Buffer]], alignment: int, slack: int = 0)
     taken = _Taken(len(uses))
     offsets, total = {}, 0
     for buffer in sorted(lives, key=lambda buffer: -buffer.nbytes):
-        size = -(-(buffer.nbytes + slack) // alignment) * alignment
+        size = round_up(buffer.nbytes + slack, alignment)
         offsets[buffer] = taken.take_lowest(lives[buffer], size)
         total = max(total, offsets[buffer] + size)
     return offsets, total

@@ -119,6 +119,10 @@ class Strided(NamedTuple):
         return self.reshaped(source_shape) if view.op == "reshape" else None
 
 
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
 def dense_strides(shape: Shape, order: Order) -> Shape:
     strides, step = [0] * len(shape), 1
     for axis in reversed(order):

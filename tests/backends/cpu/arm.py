@@ -23,7 +23,7 @@ from numpy.lib.array_utils import byte_bounds
 from halfstep.backends import executor
 from halfstep.backends.cpu.codegen import compiler, jit
 from halfstep.backends.cpu.isa import AT_HWCAP, arm_isas, portable
-from halfstep.backends.cpu.runtime import arena, launch_table, layer_loop, program
+from halfstep.backends.cpu.runtime import launch_table, layer_loop, program
 
 TRIPLE = "aarch64-unknown-linux-gnu"
 C_LIBRARY = ("memcpy", "memmove", "memset", "powf", "sinf", "cosf", "sincosf", "sched_yield")
@@ -121,8 +121,8 @@ class Guest:
     def take_over(self, monkeypatch, threads=1):
         """Programs compiled from now on run here."""
         monkeypatch.setattr(launch_table, "kernel_address", self._kernel_address)
-        monkeypatch.setattr(program, "run_slice", lambda: lambda address, team: self._run(address, threads))
-        monkeypatch.setattr(arena, "borrow_team", lambda size: None)
+        monkeypatch.setattr(program, "native_loop", lambda: lambda address, team: self._run(address, threads))
+        monkeypatch.setattr(program, "borrow_team", lambda size: None)
 
     def call(self, function, *arguments):
         self._words[: 1 + len(arguments)] = function, *arguments
@@ -214,7 +214,7 @@ class Guest:
 def _stretches_in_reach():
     """The bounds of all the arrays that the calling program can reach, in order, with those that overlap joined."""
     waiting, frame = [], sys._getframe()
-    callers = [module.__name__ for module in (program, arena, executor)]
+    callers = [module.__name__ for module in (program, executor)]
     while frame := frame.f_back:
         waiting += frame.f_locals.values() if frame.f_globals["__name__"] in callers else ()
     seen, bounds = set(), []

@@ -18,8 +18,8 @@ def emulating(isa, features, monkeypatch):
 
     monkeypatch.setitem(microkernel._MULTIPLY_ADD, "u8s8", _dot)
     monkeypatch.setattr(amx, "on_tiles", _on_tiles)
-    monkeypatch.setattr(amx.TileProduct, "begin", lambda _, code: setattr(code, "tiles", code.stack(I32, 8 * 256)))
-    monkeypatch.setattr(amx.TileProduct, "end", lambda _, code: None)
+    monkeypatch.setattr(amx.AmxMicrokernel, "begin", lambda _, code: setattr(code, "tiles", code.stack(I32, 8 * 256)))
+    monkeypatch.setattr(amx.AmxMicrokernel, "end", lambda _, code: None)
     return Emulated(**vars(replace(isa, name="-".join([isa.name, *features]))))
 
 

@@ -8,7 +8,7 @@ import pytest
 import halfstep
 from halfstep.backends.base import SCHEDULE
 from halfstep.backends.cpu.backend import CpuBackend
-from halfstep.backends.cpu.schedule import chaining, launches
+from halfstep.backends.cpu.schedule import bands, launches
 from halfstep.backends.segments import Segments
 from halfstep.layers.tensor import F32
 from halfstep.lowering.lower import Lowerer
@@ -79,14 +79,14 @@ def compiled(graph, feed, threads, schedule="layers"):
 
 @pytest.mark.parametrize("seed", range(NETWORKS))
 def test_bands_give_the_bits_of_whole_layers(seed, monkeypatch):
-    monkeypatch.setattr("halfstep.backends.cpu.runtime.arena.aligned_bytes", spoiled_bytes)
+    monkeypatch.setattr("halfstep.backends.cpu.runtime.program.aligned_bytes", spoiled_bytes)
     graph, feed = random_network(seed)
     expected = compiled(graph, feed, 1).run([feed["x"]])
 
     monkeypatch.setattr(launches, "is_worth_planning", lambda *_: True)
-    monkeypatch.setattr(chaining, "_spill", lambda size, beside=0: 0 if beside else size**2)
+    monkeypatch.setattr(bands, "_spill", lambda size, beside=0: 0 if beside else size**2)
     counts = {(2, 3, 7, 1, 4)[seed % 5], 4}
-    monkeypatch.setattr(chaining._CostModel, "band_counts", lambda self, end: counts if self._links[end - 1] else set())
+    monkeypatch.setattr(bands._CostModel, "band_counts", lambda self, end: counts if self._links[end - 1] else set())
     program = compiled(graph, feed, 1 + seed % 4 // 2, "bands")
 
     assert program._chains
@@ -120,7 +120,7 @@ def test_the_fastest_schedule_is_kept_in_the_engine_and_the_timing_cache(tmp_pat
     net = Net()
     y = net.Conv(net.Relu(net.Conv(net.input("x", [4, 3, 9, 9]), net.weight(4, 3, 3, 3))), net.weight(4, 4, 3, 3))
     options = {"threads": 2, "timing_cache": tmp_path / "timings"}
-    monkeypatch.setattr(chaining, "_CYCLES_PER_LAUNCH", -1e6)
+    monkeypatch.setattr(bands, "_CYCLES_PER_LAUNCH", -1e6)
     monkeypatch.setattr(tuning, "_seconds_per_call", lambda program, _: 1 - bool(program._chains) / 2)
 
     halfstep.build(net.model(y), **options).save(tmp_path / "engine.onnx")

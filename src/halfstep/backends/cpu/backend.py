@@ -1,4 +1,4 @@
-"""The CPU backend: which kernel runs each kind of layer."""
+"""The CPU backend: the tactics and schedules that it offers, and the steps from a network to a program."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,22 +9,17 @@ from halfstep.backends.cpu.isa import Isa, current_isa, processor_name
 from halfstep.backends.cpu.kernels import generator_of
 from halfstep.backends.cpu.launch import Machine
 from halfstep.backends.cpu.peak import CpuLimits
-from halfstep.backends.cpu.runtime.arena import CpuArena
-from halfstep.backends.cpu.runtime.program import CpuProgram, Scheduled
-from halfstep.backends.cpu.schedule.buffer_reuse import merge_neighbours, overwritable
-from halfstep.backends.cpu.schedule.launches import schedule_launches
+from halfstep.backends.cpu.runtime.program import CpuArena, CpuProgram
+from halfstep.backends.cpu.schedule.buffer_reuse import merge_neighbours
 from halfstep.backends.cpu.schedule.layer_slices import WINDOWED
-from halfstep.backends.cpu.schedule.trimming import trimmed
 from halfstep.backends.cpu.weights import CpuWeights
-from halfstep.backends.executor import Executor, HostStep, segment_steps
+from halfstep.backends.executor import Executor, HostStep
 from halfstep.backends.layout import place_network
 from halfstep.backends.memory import ArenaPool
 from halfstep.backends.overflow import watched_call
 from halfstep.backends.segments import Segments
-from halfstep.backends.strided import allocate
 from halfstep.layers.kinds import Concat, Layer, Network, Segment
-from halfstep.layers.tensor import I8, I64, U8
-from halfstep.lowering.overflow import is_watched
+from halfstep.layers.tensor import I8, U8
 
 
 class _Schedule(NamedTuple):
@@ -87,23 +82,11 @@ class CpuBackend(Backend):
             step = HostStep.unplaced(0, layer, watched_call(self._segments, layer, network.layers))
             return Executor(network, [(layer, "onnxruntime")], [step])
         self._machine.weights.start_afresh()
-        placed = place_network(network, lambda layer: generator_of(layer).needs(layer))
-        layers = merge_neighbours(placed.layers)
-        chosen = [self.chosen_tactic(each.layer, tactics) for each in layers]
+        placed = merge_neighbours(place_network(network, lambda layer: generator_of(layer).needs(layer)))
+        chosen = [self.chosen_tactic(each.layer, tactics) for each in placed.layers]
         coarseness, has_bands = _SCHEDULES.get(tactics.get(SCHEDULE, ""), _BY_RULE)
         machine = replace(self._machine, coarseness=coarseness)
-        slices = trimmed(placed, layers)
-        overflow = allocate((1,), I64, (0,))
-        groups = schedule_launches(placed, slices, chosen, machine, has_bands, overflow)
-        scheduled = Scheduled(
-            [(each.layer, tactic) for each, tactic in zip(layers, chosen, strict=True)],
-            [each.layer.shape for each in slices],
-            groups,
-            segment_steps(layers, network, self._segments),
-            overwritable(placed, layers, {group.layers.start for group in groups if len(group.layers) == 1}),
-            overflow if any(map(is_watched, network.layers)) else None,
-        )
-        return CpuProgram(network, placed, scheduled, machine, self._arenas)
+        return CpuProgram(network, placed, chosen, has_bands, self._segments, machine, self._arenas)
 
 
 def _is_one_segment(network: Network) -> bool:

@@ -47,7 +47,7 @@ def portable(triple: str) -> Isa:
 
 
 def arm_family(triple: str) -> list[Isa]:
-    """Beyond plain NEON, which already converts FP16. Products with FP16 sums are of no use, so Xavier gets neither."""
+    """Beyond plain NEON, which already converts FP16. GEMMs with FP16 sums are of no use, so Xavier gets neither."""
     dot = portable(triple).extended("neondot", "dotprod")
     return [dot, dot.extended("neonfhm", "fullfp16", "fp16fml")]
 

@@ -117,7 +117,7 @@ class KernelGenerator(NamedTuple):
     """The first is the choice by rule. None may depend on a free dimension, or a new shape would repack weights."""
     launch: Callable[[PlacedLayer, str, Machine], Launch]
     granule: Callable[[Layer, str, Isa], int] = lambda layer, tactic, isa: 1
-    """A slice of the layer gives the whole's very bits if it starts at a multiple of this many rows."""
+    """A slice of the layer is bit-identical to the whole layer's rows if it starts at a multiple of this many rows."""
 
 
 def only_tactic(name: str) -> Callable[[Layer, Isa], list[str]]:
@@ -135,10 +135,6 @@ def offsets(shape: tuple[int, ...], strides: tuple[int, ...], spare: int = 0) ->
 
 def offsets_along(place: Strided, start: int, stop: int, spare: int = 0) -> np.ndarray:
     return offsets(place.shape[start:stop], place.strides[start:stop], spare)
-
-
-def round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
 
 
 def channels_last(place: Strided) -> Strided:

@@ -14,6 +14,7 @@ from llvmlite import ir
 
 from halfstep.backends.cpu.codegen.code import Code, Pointer, Value, Variable
 from halfstep.backends.cpu.isa import Isa
+from halfstep.backends.strided import round_up
 from halfstep.layers.expression import Watch
 from halfstep.layers.tensor import F32, I32
 from halfstep.lowering.overflow import LEAST_OVERFLOW
@@ -40,7 +41,7 @@ class ValueWatch:
         """`real` marks the lanes that hold elements of the tensor."""
         lanes = self._code.isa.lanes
         x = real.choose(x, 0) if real and x.width else x
-        x = x.padded(-(-x.width // lanes) * lanes) if x.width else x.spread(lanes)
+        x = x.padded(round_up(x.width, lanes)) if x.width else x.spread(lanes)
         keys = (x.intrinsic("fabs") if watch is Watch.BOTH_SIGNS else x).bits_as(I32) + _EXPONENT_STEP
         registers = [keys.lanes(range(start, start + lanes)) for start in range(0, keys.width, lanes)]
         self._largest.set(reduce(_larger, registers, self._largest.get()))

@@ -12,13 +12,13 @@ from llvmlite import ir
 from halfstep.backends.base import Program
 from halfstep.backends.cpu.codegen.code import Span, Value, Variable
 from halfstep.backends.cpu.isa import Isa
-from halfstep.backends.cpu.kernels.amx import TileProduct, on_tiles
-from halfstep.backends.cpu.kernels.instruction_choice import products_for
-from halfstep.backends.cpu.kernels.microkernel import FLOAT, WORDS, Product
+from halfstep.backends.cpu.kernels.amx import AmxMicrokernel, on_tiles
+from halfstep.backends.cpu.kernels.microkernel import FLOAT, WORDS, Microkernel
+from halfstep.backends.cpu.kernels.tactics import microkernels_for
 from halfstep.backends.cpu.launch import Argument, Kernel, KernelCode, Launch
 from halfstep.backends.cpu.runtime.launch_table import LaunchTable, TaskRange
 from halfstep.backends.cpu.runtime.program import CpuProgram
-from halfstep.backends.cpu.runtime.thread_pool import borrow_team, run_slice
+from halfstep.backends.cpu.runtime.thread_pool import borrow_team, native_loop
 from halfstep.backends.cpu.weights import aligned_bytes
 from halfstep.layers.kinds import Depthwise, Layer
 from halfstep.layers.tensor import BYTES, I32
@@ -35,48 +35,48 @@ _RESULT_BYTES = 4 * _TILE_VALUES * 4
 class RegisterPeak:
     """Multiplies into so many separate sums that none waits for the one before, and loads nothing."""
 
-    product: Product
+    ukernel: Microkernel
 
     def macs_per_turn(self, isa: Isa) -> int:
-        return _sum_count(isa) * isa.lanes * self.product.depth
+        return _sum_count(isa) * isa.lanes * self.ukernel.depth
 
     def emit(self, code: KernelCode) -> None:
-        product, lanes = self.product, code.isa.lanes
-        values = code.pointer("values", product.left)
+        ukernel, lanes = self.ukernel, code.isa.lanes
+        values = code.pointer("values", ukernel.left)
         # Operands that differ from one instruction to the next draw the power that real data does.
-        a, b = (Variable((values + 64 * each).load(Span(lanes * product.depth))) for each in range(2))
-        sums = [Variable(code.value(0, product.sums).spread(lanes)) for _ in range(_sum_count(code.isa))]
+        a, b = (Variable((values + 64 * each).load(Span(lanes * ukernel.depth))) for each in range(2))
+        sums = [Variable(code.value(0, ukernel.sums).spread(lanes)) for _ in range(_sum_count(code.isa))]
         for _ in code.range(code.number("turns")):
             for index, total in enumerate(sums):
                 left, right = (a, b) if index % 2 or code.isa.has("neon") else (b, a)
                 left.set(_opaque(left.get()))
-                total.set(product.multiply_add(total.get(), left.get(), right.get()))
+                total.set(ukernel.multiply_add(total.get(), left.get(), right.get()))
                 if code.isa.has("neon"):  # LLVM would put off the additions, and run out of registers.
                     total.set(_opaque(total.get()))
         for index, total in enumerate(sums):
-            (code.scratch.of(product.sums) + index * lanes).store(total.get())
+            (code.scratch.of(ukernel.sums) + index * lanes).store(total.get())
 
 
 @dataclass(frozen=True)
 class TilePeak:
     """AMX: two tiles of A and two of B into four of sums, which hides the latency of each."""
 
-    product: TileProduct
+    ukernel: AmxMicrokernel
 
     def macs_per_turn(self, isa: Isa) -> int:
-        return 4 * _TILE_VALUES * self.product.k_multiple
+        return 4 * _TILE_VALUES * self.ukernel.k_multiple
 
     def emit(self, code: KernelCode) -> None:
-        self.product.begin(code)
+        self.ukernel.begin(code)
         for tile in range(4):
             on_tiles(code, "tilezero", [tile])
             on_tiles(code, "tileloadd64", [4 + tile], code.pointer("values", I32) + tile * _TILE_VALUES, 16)
         for _ in code.range(code.number("turns")):
             for tile in range(4):
-                on_tiles(code, self.product.instruction, [tile, 4 + tile // 2, 6 + tile % 2])
+                on_tiles(code, self.ukernel.instruction, [tile, 4 + tile // 2, 6 + tile % 2])
         for tile in range(4):
             on_tiles(code, "tilestored64", [tile], code.scratch.of(I32) + tile * _TILE_VALUES, 16)
-        self.product.end(code)
+        self.ukernel.end(code)
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class Probe:
         self._words = self._table.relocated(self._scratch.ctypes.data)
 
     def __call__(self) -> float:
-        run, address = run_slice(), self._words.ctypes.data + 8 * self._call.start
+        run, address = native_loop(), self._words.ctypes.data + 8 * self._call.start
         team = borrow_team(self._threads) if self._threads > 1 else None
 
         def burst() -> float:
@@ -134,17 +134,17 @@ class Probe:
         return self._work / (first if second > _INTERRUPTED * first else second)
 
 
-def peak_kernel(product: Product) -> RegisterPeak | TilePeak:
-    return TilePeak(product) if isinstance(product, TileProduct) else RegisterPeak(product)
+def peak_kernel(ukernel: Microkernel) -> RegisterPeak | TilePeak:
+    return TilePeak(ukernel) if isinstance(ukernel, AmxMicrokernel) else RegisterPeak(ukernel)
 
 
-def product_probe(product: Product, isa: Isa, threads: int) -> Probe:
+def compute_probe(ukernel: Microkernel, isa: Isa, threads: int) -> Probe:
     """In multiply-adds a second."""
-    kernel, rng = peak_kernel(product), np.random.default_rng(0)
-    size = _RESULT_BYTES // product.left.itemsize
-    noise = rng.uniform(-1, 1, size) if product.sums != I32 else rng.integers(0, 256, size) - 128
-    values = noise.astype(product.left if product.left not in BYTES else np.int8)
-    turns = int(_BURST_CYCLES * product.macs_per_lane_cycle * isa.lanes / kernel.macs_per_turn(isa))
+    kernel, rng = peak_kernel(ukernel), np.random.default_rng(0)
+    size = _RESULT_BYTES // ukernel.left.itemsize
+    noise = rng.uniform(-1, 1, size) if ukernel.sums != I32 else rng.integers(0, 256, size) - 128
+    values = noise.astype(ukernel.left if ukernel.left not in BYTES else np.int8)
+    turns = int(_BURST_CYCLES * ukernel.macs_per_lane_cycle * isa.lanes / kernel.macs_per_turn(isa))
     return Probe(kernel, {"values": values, "turns": turns}, turns * kernel.macs_per_turn(isa), isa, threads)
 
 
@@ -167,26 +167,26 @@ def bandwidth_probes(sizes: Sequence[int], isa: Isa, threads: int) -> list[Probe
     return [probe(share) for share in shares]
 
 
-def multiplies_of(layer: Layer, tactic: str, isa: Isa) -> tuple[Product, float]:
-    """What a layer multiplies with, and how often. Winograd's patches take fewer products than the definition does."""
-    products = products_for(layer.inputs[0].dtype, layer.inputs[1].dtype, isa)
-    unnamed = FLOAT if isinstance(layer.core, Depthwise) else products[0]
-    product = next((each for each in (*products, FLOAT, WORDS) if each.name in tactic.split("_")), unnamed)
+def multiplies_of(layer: Layer, tactic: str, isa: Isa) -> tuple[Microkernel, float]:
+    """What a layer multiplies with, and how often. Winograd's patches take fewer multiplies than direct convolution."""
+    ukernels = microkernels_for(layer.inputs[0].dtype, layer.inputs[1].dtype, isa)
+    unnamed = FLOAT if isinstance(layer.core, Depthwise) else ukernels[0]
+    ukernel = next((each for each in (*ukernels, FLOAT, WORDS) if each.name in tactic.split("_")), unnamed)
     if winograd := re.match(r"winograd(\d+)", tactic):
         outputs, side = int(winograd[1]), layer.inputs[1].shape[-1]
-        return product, layer.macs * ((outputs + side - 1) / (outputs * side)) ** 2
-    return product, layer.macs
+        return ukernel, layer.macs * ((outputs + side - 1) / (outputs * side)) ** 2
+    return ukernel, layer.macs
 
 
 class CpuLimits:
     def __init__(self, isa: Isa, threads: int) -> None:
         self.name, self._isa, self._threads = isa.name, isa, threads
-        self._products: dict[str, Product] = {}
+        self._microkernels: dict[str, Microkernel] = {}
 
     def multiplies(self, layer: Layer, tactic: str) -> tuple[str, float]:
-        product, macs = multiplies_of(layer, tactic, self._isa)
-        self._products[product.name] = product
-        return product.name, macs
+        ukernel, macs = multiplies_of(layer, tactic, self._isa)
+        self._microkernels[ukernel.name] = ukernel
+        return ukernel.name, macs
 
     def share_computed(self, program: Program, index: int) -> float:
         assert isinstance(program, CpuProgram)
@@ -194,7 +194,7 @@ class CpuLimits:
         return math.prod(computed) / max(math.prod(whole), 1)
 
     def compute_probe(self, kind: str) -> Probe:
-        return product_probe(self._products[kind], self._isa, self._threads)
+        return compute_probe(self._microkernels[kind], self._isa, self._threads)
 
     def bandwidth_probes(self, sizes: Sequence[int]) -> list[Probe]:
         return bandwidth_probes(sizes, self._isa, self._threads)

@@ -7,9 +7,8 @@ import numpy as np
 
 from halfstep.backends.cpu.codegen.code import CACHE_LINE
 from halfstep.backends.memory import WeightStore
+from halfstep.backends.strided import round_up
 from halfstep.ir.graph import Shape
-
-Allocator = Callable[[Shape, np.dtype], np.ndarray]
 
 _HUGE_PAGE = 2 << 20
 _SLAB_BYTES = 16 << 20
@@ -30,27 +29,23 @@ class CpuWeights(WeightStore[np.ndarray]):
         self._free = np.empty(0, np.uint8)
 
     def packed(self, source: np.ndarray, layout: Hashable, pack: Callable[[], np.ndarray]) -> np.ndarray:
-        def copy(allocate: Allocator) -> np.ndarray:
+        """`pack`'s result, copied into a slab. To avoid the copy, give `hold` a function that calls `allocate`."""
+
+        def copy() -> np.ndarray:
             array = pack()
-            stored = allocate(array.shape, array.dtype)
+            stored = self.allocate(array.shape, array.dtype)
             stored[...] = array
             return stored
 
-        return self.packed_in_place(source, layout, copy)
-
-    def packed_in_place(
-        self, source: np.ndarray, layout: Hashable, pack: Callable[[Allocator], np.ndarray]
-    ) -> np.ndarray:
-        """`pack` allocates its result once and fills it, so no copy of that size is ever held."""
-        return self.hold(source, layout, lambda: pack(self._allocate))
+        return self.hold(source, layout, copy)
 
     def start_afresh(self) -> None:
         """Keep what is packed next apart from what was packed so far, so that either can be freed alone."""
         self._free = np.empty(0, np.uint8)
 
-    def _allocate(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
+    def allocate(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
         nbytes = math.prod(shape) * dtype.itemsize
-        size = -(-nbytes // CACHE_LINE) * CACHE_LINE
+        size = round_up(nbytes, CACHE_LINE)
         if size > len(self._free):
             self._free = aligned_bytes(max(size, _SLAB_BYTES))
         stored, self._free = self._free[:nbytes].view(dtype).reshape(shape), self._free[size:]

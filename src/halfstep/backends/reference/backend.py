@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from halfstep.layers.kinds import Layer, Network, Segment
 from halfstep.layers.tensor import U8, Tensor
 
 
-def run_layer(layer: Layer, stored: Mapping[Tensor, Any]) -> list[np.ndarray]:
+def run_layer(layer: Layer, stored: Mapping[Tensor, np.ndarray]) -> list[np.ndarray]:
     """A native layer's outputs, given the stored tensors that it reads."""
     return _compute(layer, [read(tensor, stored) for tensor in layer.reads])
 

@@ -181,11 +181,9 @@ class Value:
         value = self
         while value.width > 1:
             value = combine(value.lanes(range(value.width // 2)), value.lanes(range(value.width // 2, value.width)))
-        return (
-            Value(self.code, self.code.builder.extract_element(value.raw, ir.IntType(32)(0)), self.dtype)
-            if value.width
-            else value
-        )
+        if not value.width:
+            return value
+        return Value(self.code, self.code.builder.extract_element(value.raw, ir.IntType(32)(0)), self.dtype)
 
 
 Operand = Value | int | float
@@ -249,8 +247,9 @@ class Pointer:
             name = f"llvm.masked.store.{suffix(self._stored, span.width)}.p0"
             self.code.call(name, ir.VoidType(), value, self, ir.IntType(32)(1), span.mask)
 
-    def prefetch(self, level: int) -> None:
-        read, locality, data = (ir.IntType(32)(number) for number in (0, 4 - level, 1))
+    def prefetch(self) -> None:
+        """Into the L2 cache."""
+        read, locality, data = (ir.IntType(32)(number) for number in (0, 2, 1))
         self.code.call("llvm.prefetch.p0", ir.VoidType(), self, read, locality, data)
 
 

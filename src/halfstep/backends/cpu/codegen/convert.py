@@ -6,6 +6,7 @@ import numpy as np
 from llvmlite import ir
 
 from halfstep.backends.cpu.codegen.code import Value, joined, llvm_type, suffix
+from halfstep.backends.strided import round_up
 from halfstep.layers.tensor import BF16, BOOL, F16, F32, I16, I32
 
 
@@ -79,7 +80,7 @@ def _convert_register(x: Value) -> Value:
 
 def _registers(x: Value) -> list[Value]:
     lanes = x.code.isa.lanes
-    whole = x.padded(-(-x.width // lanes) * lanes)
+    whole = x.padded(round_up(x.width, lanes))
     return [whole.lanes(range(start, start + lanes)) for start in range(0, whole.width, lanes)]
 
 

@@ -8,12 +8,12 @@ from llvmlite import ir
 
 from halfstep.backends.cpu.codegen.code import CACHE_LINE, Code, Pointer, Value, llvm_type
 from halfstep.backends.cpu.isa import Isa
-from halfstep.backends.cpu.kernels.microkernel import Left, Product, Right, Sums, Tile
+from halfstep.backends.cpu.kernels.microkernel import Left, Microkernel, Right, Sums, Tile
 from halfstep.layers.tensor import BF16, F32, I8, I32, I64, U8
 
 
 @dataclass(frozen=True)
-class TileProduct(Product):
+class AmxMicrokernel(Microkernel):
     """AMX: up to four 16 x 16 blocks of sums in tile registers 0 to 3, A in 4 and 5, and B in 6 and 7."""
 
     instruction: str = ""
@@ -34,6 +34,9 @@ class TileProduct(Product):
 
     def heights(self, tile: Tile) -> list[int]:
         return [16, 32]
+
+    def unroll_for(self, steps: int, tile: Tile, isa: Isa) -> int:
+        return 1
 
     def begin(self, code: Code) -> None:
         palette, row_bytes, rows = [1] + [0] * 15, [64, 0] * 8 + [0] * 16, [16] * 8 + [0] * 8
@@ -78,7 +81,7 @@ class TileProduct(Product):
                     for line in code.range(
                         k * b.ahead.per_value, (k + self.k_multiple) * b.ahead.per_value, CACHE_LINE
                     ):
-                        (b.ahead.start + line).prefetch(level=2)
+                        (b.ahead.start + line).prefetch()
                 if sums.meanwhile:
                     sums.meanwhile()
         for i, j in blocks:
@@ -93,5 +96,5 @@ def on_tiles(
     code.call(f"llvm.x86.{name}", ir.VoidType(), *map(ir.IntType(8), registers), *place)
 
 
-AMX_BYTES = TileProduct("u8s8tile", U8, I8, I32, 4, 32, "tdpbusd")
-AMX_BFLOAT = TileProduct("bf16tile", BF16, BF16, F32, 2, 16, "tdpbf16ps")
+AMX_BYTES = AmxMicrokernel("u8s8tile", U8, I8, I32, 4, 32, "tdpbusd")
+AMX_BFLOAT = AmxMicrokernel("bf16tile", BF16, BF16, F32, 2, 16, "tdpbf16ps")

@@ -10,13 +10,12 @@ from halfstep.backends.cpu.codegen.convert import convert
 from halfstep.backends.cpu.codegen.formulas import Rendering
 from halfstep.backends.cpu.codegen.maths import exp_of_negative
 from halfstep.backends.cpu.kernels.batched import Multiplier, bind_right, with_batch
-from halfstep.backends.cpu.kernels.blocking import Problem, cut
+from halfstep.backends.cpu.kernels.blocking import Problem, cut, my_block
 from halfstep.backends.cpu.kernels.epilogue import Access, Epilogue, bind
-from halfstep.backends.cpu.kernels.gemm import my_block
-from halfstep.backends.cpu.kernels.microkernel import staged_pitch
-from halfstep.backends.cpu.kernels.staging import padded_length, stage_transposed
-from halfstep.backends.cpu.launch import Argument, KernelCode, KernelGenerator, Launch, Machine, only_tactic, round_up
+from halfstep.backends.cpu.kernels.staging import padded_length, stage_transposed, staged_pitch
+from halfstep.backends.cpu.launch import Argument, KernelCode, KernelGenerator, Launch, Machine, only_tactic
 from halfstep.backends.layout import Need, Needs, PlacedLayer
+from halfstep.backends.strided import round_up
 from halfstep.layers.expression import Formula
 from halfstep.layers.kinds import Attention, Layer
 from halfstep.layers.tensor import F32, I64
@@ -36,20 +35,20 @@ class FusedAttention:
 
     def emit(self, code: KernelCode) -> None:
         multiplier, number = self.multiplier, code.number
-        product, tile = multiplier.product, multiplier.tile
+        ukernel, tile = multiplier.ukernel, multiplier.tile
         depth, length, columns = code.value(self.depth, I64), number("length"), number("value_depth")
         keys, values, queries, weights = (
-            (code.scratch + number(name)).of(product.left) for name in ("keys", "values", "queries", "weights")
+            (code.scratch + number(name)).of(ukernel.left) for name in ("keys", "values", "queries", "weights")
         )
         scores, sums = (code.scratch + number("scores")).of(F32), code.stack(F32, tile.rows * tile.columns)
         peaks, factors = (code.stack(F32, tile.rows) for _ in range(2))
-        key_size, value_size = padded_length(depth, product), padded_length(length, product)
+        key_size, value_size = padded_length(depth, ukernel), padded_length(length, ukernel)
         outer, (first, end), _ = my_block(code, tile.rows)
 
-        product.begin(code)
+        ukernel.begin(code)
         for column in code.range(0, length, tile.columns):
             stage_transposed(
-                partial(self._key, code, outer, column), self.depth, keys + column * key_size, tile.columns, product
+                partial(self._key, code, outer, column), self.depth, keys + column * key_size, tile.columns, ukernel
             )
         for column in code.range(0, columns, tile.columns):
             multiplier.stage_panel(self.v, outer, column, columns, length, values + column * value_size)
@@ -76,7 +75,7 @@ class FusedAttention:
                 for i in code.range(count):
                     self._normalise(sums + i * tile.columns, factors[i])
                 multiplier.finish(self.epilogue, outer, row, count, column, columns - column, sums)
-        product.end(code)
+        ukernel.end(code)
 
     def _prefetch_next_head(self, code: KernelCode, outer: Value, row: Value) -> None:
         """A head's rows are short and far apart, so the processor does not fetch them ahead by itself."""
@@ -84,7 +83,7 @@ class FusedAttention:
         value = self.v.start(code, following) + key * code.number("v.stride")
         for start in (self.q.at(code, following, row), self.k.at(code, following, key), value):
             for offset in range(0, self.depth, CACHE_LINE // start.dtype.itemsize):
-                (start + offset).prefetch(level=2)
+                (start + offset).prefetch()
 
     def _key(self, code: KernelCode, outer: Value, first: Value, index: Value) -> Pointer:
         return self.k.at(code, outer, (first + index).at_most(code.number("length") - 1))
@@ -105,7 +104,7 @@ class FusedAttention:
 
     def _exponentiate(self, code: KernelCode, scores: Pointer, peak: Value, weights: Pointer) -> Value:
         """Store the softmax's numerators, and give their sum. `_mask` has filled the last vector with -inf."""
-        width = max(code.isa.lanes, self.multiplier.product.k_multiple)
+        width = max(code.isa.lanes, self.multiplier.ukernel.k_multiple)
         total = Variable(code.value(0, F32).spread(width))
         for lane in code.range(0, code.number("length"), width):
             powers = exp_of_negative((scores + lane).load(Span(width)) - peak, 5 if weights.dtype == F32 else 3)
@@ -123,11 +122,11 @@ def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
     assert isinstance(core, Attention)
     q, k, v = (with_batch(place, shape) for place in placed.inputs[:3])
     multiplier = Multiplier.of(q, k if k.dtype != q.dtype else v, machine.isa)
-    product, tile, size = multiplier.product, multiplier.tile, multiplier.product.left.itemsize
+    ukernel, tile, size = multiplier.ukernel, multiplier.tile, multiplier.ukernel.left.itemsize
     (depth, length), columns, outer_axes = k.shape[-2:], shape[-1], len(shape) - 2
     pitches = {
-        "query_pitch": staged_pitch(depth, product),
-        "weight_pitch": staged_pitch(length, product),
+        "query_pitch": staged_pitch(depth, ukernel),
+        "weight_pitch": staged_pitch(length, ukernel),
         "score_pitch": round_up(length, max(tile.columns, 2 * machine.isa.lanes)) + 16,
     }
     arguments: dict[str, Argument] = {
@@ -151,14 +150,14 @@ def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
 
     scratch = 0
     for name, nbytes in {
-        "keys": round_up(depth, product.k_multiple) * round_up(length, tile.columns) * size,
-        "values": round_up(length, product.k_multiple) * round_up(columns, tile.columns) * size,
+        "keys": round_up(depth, ukernel.k_multiple) * round_up(length, tile.columns) * size,
+        "values": round_up(length, ukernel.k_multiple) * round_up(columns, tile.columns) * size,
         "queries": tile.rows * pitches["query_pitch"] * size,
         "weights": tile.rows * pitches["weight_pitch"] * size,
         "scores": tile.rows * pitches["score_pitch"] * 4,
     }.items():
         arguments[name], scratch = scratch, scratch + round_up(nbytes, 64) + 128
-    cycles = length * ((depth + columns) / product.macs_per_lane_cycle + 10) / machine.isa.lanes + 100
+    cycles = length * ((depth + columns) / ukernel.macs_per_lane_cycle + 10) / machine.isa.lanes + 100
     problem = Problem(math.prod(shape[:-2]), shape[-2], 1, cycles, depth * size, length * (depth + columns) * size)
     blocks = cut(problem, tile, 1024, machine.workers_for(problem.cycles))
     return Launch(kernel, arguments | blocks.arguments, blocks.tasks, problem.cycles, scratch)

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 
 from halfstep.backends.cpu.codegen.code import Pointer, Span, Value
 from halfstep.backends.cpu.isa import Isa
-from halfstep.backends.cpu.kernels.blocking import Problem, cut
+from halfstep.backends.cpu.kernels.blocking import Problem, cut, my_block
 from halfstep.backends.cpu.kernels.epilogue import Access, Epilogue, bind
-from halfstep.backends.cpu.kernels.gemm import my_block
-from halfstep.backends.cpu.kernels.instruction_choice import products_for
-from halfstep.backends.cpu.kernels.microkernel import Left, Product, Right, Sums, Tile, staged_pitch
-from halfstep.backends.cpu.kernels.staging import clear_padding, padded_length, stage_panel, stage_run
+from halfstep.backends.cpu.kernels.microkernel import Left, Microkernel, Right, Sums, Tile
+from halfstep.backends.cpu.kernels.staging import clear_padding, padded_length, stage_panel, stage_run, staged_pitch
+from halfstep.backends.cpu.kernels.tactics import microkernels_for
 from halfstep.backends.cpu.launch import (
     Argument,
     KernelCode,
@@ -19,25 +18,24 @@ from halfstep.backends.cpu.launch import (
     Machine,
     offsets_along,
     only_tactic,
-    round_up,
 )
 from halfstep.backends.layout import Need, Needs, PlacedLayer
-from halfstep.backends.strided import Strided
+from halfstep.backends.strided import Strided, round_up
 
 _BLOCK_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
 class Multiplier:
-    """Products whose sizes are all arguments, between rows and panels in scratch memory."""
+    """GEMMs whose sizes are all arguments, between rows and panels in scratch memory."""
 
-    product: Product
+    ukernel: Microkernel
     tile: Tile
 
     @staticmethod
     def of(left: Strided, right: Strided, isa: Isa) -> "Multiplier":
-        product = products_for(left.dtype, right.dtype, isa)[0]
-        return Multiplier(product, product.tiles(isa)[0])
+        ukernel = microkernels_for(left.dtype, right.dtype, isa)[0]
+        return Multiplier(ukernel, ukernel.tiles(isa)[0])
 
     def stage_rows(
         self, source: Access, outer: Value, first: Value, count: Value, k: Value, target: Pointer, pitch: Value
@@ -46,7 +44,7 @@ class Multiplier:
         assert isinstance(code, KernelCode)
         for row in code.range(count):
             stage_run(source.at(code, outer, first + row), target + row * pitch, k)
-            clear_padding(target + row * pitch + k, self.product)
+            clear_padding(target + row * pitch + k, self.ukernel)
 
     def stage_panel(
         self, source: Access, outer: Value, column: Value, columns: Value, k: Value, target: Pointer
@@ -54,7 +52,7 @@ class Multiplier:
         code = target.code
         assert isinstance(code, KernelCode)
         corner, stride = source.start(code, outer) + column, code.number(f"{source.name}.stride")
-        stage_panel(corner, stride, k, columns - column, target, self.tile.columns, self.product)
+        stage_panel(corner, stride, k, columns - column, target, self.tile.columns, self.ukernel)
 
     def multiply(
         self,
@@ -69,10 +67,10 @@ class Multiplier:
     ) -> None:
         """One tile: the first `count` rows against the first `columns` columns."""
         code, tile = rows.code, self.tile
-        a = Left(lambda i: rows + (count - 1).at_most(i) * pitch, padded_length(k, self.product), pitch)
+        a = Left(lambda i: rows + (count - 1).at_most(i) * pitch, padded_length(k, self.ukernel), pitch)
         for width in code.cases(columns, [code.isa.lanes, max(code.isa.lanes, tile.columns // 2), tile.columns]):
-            for height in code.cases(count, self.product.heights(tile)[-2:]):
-                self.product.multiply(Tile(height, width), a, Right(panel, tile.columns), Sums(sums, sums_pitch))
+            for height in code.cases(count, self.ukernel.heights(tile)[-2:]):
+                self.ukernel.multiply(Tile(height, width), a, Right(panel, tile.columns), Sums(sums, sums_pitch))
 
     def finish(
         self, epilogue: Epilogue, outer: Value, row: Value, count: Value, column: Value, columns: Value, sums: Pointer
@@ -103,13 +101,13 @@ class Batched:
     epilogue: Epilogue
 
     def emit(self, code: KernelCode) -> None:
-        multiplier, (product, tile) = self.multiplier, (self.multiplier.product, self.multiplier.tile)
+        multiplier, (ukernel, tile) = self.multiplier, (self.multiplier.ukernel, self.multiplier.tile)
         k, pitch, columns = code.number("k"), code.number("pitch"), code.number("columns")
         outer, (first, end), (first_panel, end_panel) = my_block(code, tile.rows)
-        panel = code.scratch.of(product.right)
-        rows = (panel + padded_length(k, product) * tile.columns).of(product.left)
-        sums = code.stack(product.sums, tile.rows * tile.columns)
-        product.begin(code)
+        panel = code.scratch.of(ukernel.right)
+        rows = (panel + padded_length(k, ukernel) * tile.columns).of(ukernel.left)
+        sums = code.stack(ukernel.sums, tile.rows * tile.columns)
+        ukernel.begin(code)
         multiplier.stage_rows(self.a, outer, first, end - first, k, rows, pitch)
         for column in code.range(first_panel * tile.columns, end_panel * tile.columns, tile.columns):
             multiplier.stage_panel(self.b, outer, column, columns, k, panel)
@@ -119,22 +117,22 @@ class Batched:
                     rows + (row - first) * pitch, pitch, count, k, panel, columns - column, sums, tile.columns
                 )
                 multiplier.finish(self.epilogue, outer, row, count, column, columns - column, sums)
-        product.end(code)
+        ukernel.end(code)
 
 
 def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
     shape = placed.layer.shape
     a, b = (with_batch(place, shape) for place in placed.inputs)
     multiplier, k, outer_axes = Multiplier.of(a, b, machine.isa), a.shape[-1], len(shape) - 2
-    product, tile = multiplier.product, multiplier.tile
-    pitch, size = staged_pitch(k, product), product.left.itemsize
+    ukernel, tile = multiplier.ukernel, multiplier.tile
+    pitch, size = staged_pitch(k, ukernel), ukernel.left.itemsize
     arguments: dict[str, Argument] = {"k": k, "pitch": pitch}
     epilogue = Epilogue.bound(placed, lambda place: place, outer_axes, arguments)
     kernel = Batched(multiplier, bind("a", a, outer_axes, arguments), bind_right("b", b, arguments), epilogue)
-    cycles = (k / product.macs_per_lane_cycle + epilogue.cycles) / machine.isa.lanes
+    cycles = (k / ukernel.macs_per_lane_cycle + epilogue.cycles) / machine.isa.lanes
     problem = Problem(math.prod(shape[:-2]), shape[-2], shape[-1], cycles, k * size, k * size)
     blocks = cut(problem, tile, _BLOCK_BYTES // (pitch * size), machine.workers_for(problem.cycles))
-    scratch = (round_up(k, product.k_multiple) * tile.columns + blocks.most_rows * pitch) * size
+    scratch = (round_up(k, ukernel.k_multiple) * tile.columns + blocks.most_rows * pitch) * size
     return Launch(kernel, arguments | blocks.arguments, blocks.tasks, problem.cycles, scratch)
 
 

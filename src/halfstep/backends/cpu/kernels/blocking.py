@@ -1,11 +1,12 @@
-"""Cuts a GEMM into tasks."""
+"""Cuts a GEMM into tasks, and finds a task's block inside its kernel."""
 
 import math
 from functools import lru_cache
 from typing import NamedTuple
 
+from halfstep.backends.cpu.codegen.code import Value
 from halfstep.backends.cpu.kernels.microkernel import Tile
-from halfstep.backends.cpu.launch import Argument
+from halfstep.backends.cpu.launch import Argument, KernelCode
 
 _BYTES_PER_CYCLE = 8  # A core's bandwidth from beyond its own caches.
 _CYCLES_PER_TASK = 400
@@ -71,3 +72,13 @@ def cut(problem: Problem, tile: Tile, most_rows: int, threads: int) -> Blocks:
     }
     largest = math.ceil(tiles / row_blocks) * tile.rows, math.ceil(panels / column_blocks) * tile.columns
     return Blocks(problem.outers * row_blocks * column_blocks, *largest, arguments)
+
+
+def my_block(code: KernelCode, tile_rows: int) -> tuple[Value, tuple[Value, Value], tuple[Value, Value]]:
+    """This task's outer index, rows and panels, from the arguments that `Blocks` gives."""
+    number = code.number
+    row_blocks, column_blocks = number("row_blocks"), number("column_blocks")
+    outer, block = code.task // (row_blocks * column_blocks), code.task % (row_blocks * column_blocks)
+    first_tile, end_tile = code.share(number("tiles"), block // number("row_step") % row_blocks, row_blocks)
+    panels = code.share(number("panels"), block // number("column_step") % column_blocks, column_blocks)
+    return outer, (first_tile * tile_rows, (end_tile * tile_rows).at_most(number("rows"))), panels

@@ -9,19 +9,18 @@ from typing import NamedTuple
 import numpy as np
 
 from halfstep.backends.cpu.isa import Isa, level2_bytes
-from halfstep.backends.cpu.kernels.amx import TileProduct
+from halfstep.backends.cpu.kernels.amx import AmxMicrokernel
 from halfstep.backends.cpu.kernels.blocking import Problem, cut
 from halfstep.backends.cpu.kernels.epilogue import Epilogue, bind
-from halfstep.backends.cpu.kernels.folded import FoldedProduct
 from halfstep.backends.cpu.kernels.gemm import Gemm
-from halfstep.backends.cpu.kernels.instruction_choice import unroll_for
-from halfstep.backends.cpu.kernels.microkernel import Product, staged_pitch
+from halfstep.backends.cpu.kernels.microkernel import FoldedMicrokernel, Microkernel
+from halfstep.backends.cpu.kernels.staging import staged_pitch
 from halfstep.backends.cpu.kernels.tactics import Tactic, tactics_of
 from halfstep.backends.cpu.kernels.window import halo_of, tap_offsets, window_origins
 from halfstep.backends.cpu.kernels.winograd import launches as winograd
-from halfstep.backends.cpu.launch import Argument, KernelGenerator, Launch, Machine, offsets_along, round_up
+from halfstep.backends.cpu.launch import Argument, KernelGenerator, Launch, Machine, offsets_along
 from halfstep.backends.layout import Need, Needs, PlacedLayer
-from halfstep.backends.strided import Strided, merged_axes
+from halfstep.backends.strided import Strided, merged_axes, round_up
 from halfstep.ir.graph import Shape
 from halfstep.layers.kinds import Convolution, Layer, MatMul
 from halfstep.layers.tensor import F32, I32
@@ -101,29 +100,29 @@ def _launch_linear(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch
 
 
 def _launch(placed: PlacedLayer, operands: _Operands, tactic: Tactic, machine: Machine) -> Launch:
-    (product, tile, level, slice_length), a = tactic, operands.a
+    (ukernel, tile, level, slice_length), a = tactic, operands.a
     outer_axes, taps = operands.matrices.ndim, len(operands.tap_offsets)
-    if isinstance(product, TileProduct):
+    if isinstance(ukernel, AmxMicrokernel):
         # Only the arena has room to read past a tensor.
-        product = replace(product, streams_rows=level == 2, is_direct=product.is_direct and a.buffer.data is None)
-    if isinstance(product, FoldedProduct):
-        product = replace(product, singles=operands.run % product.depth)
-    is_staged = product.needs_staging(a.dtype, operands.run)
-    is_direct = isinstance(product, TileProduct) and not is_staged
-    run = operands.run if is_staged else product.padded_run(operands.run)
-    k = round_up(run * taps, product.k_multiple)
+        ukernel = replace(ukernel, streams_rows=level == 2, is_direct=ukernel.is_direct and a.buffer.data is None)
+    if isinstance(ukernel, FoldedMicrokernel):
+        ukernel = replace(ukernel, singles=operands.run % ukernel.depth)
+    is_staged = ukernel.needs_staging(a.dtype, operands.run)
+    is_direct = isinstance(ukernel, AmxMicrokernel) and not is_staged
+    run = operands.run if is_staged else ukernel.padded_run(operands.run)
+    k = round_up(run * taps, ukernel.k_multiple)
     slice_length = 0 if is_staged else slice_length
     assert placed.outputs[0] is not None
     columns = operands.arrange(placed.outputs[0]).shape[-1]
 
-    tactic, sizes = Tactic(product, tile, level, slice_length), _Sizes(run, k, columns, is_staged, is_direct)
+    tactic, sizes = Tactic(ukernel, tile, level, slice_length), _Sizes(run, k, columns, is_staged, is_direct)
     arguments = _weight_arguments(placed.layer, operands, tactic, sizes, machine)
     epilogue = Epilogue.bound(placed, operands.arrange, outer_axes, arguments)
     if columns > tile.columns:  # Each of several panels writes scattered lines, which the processor does not prefetch.
         epilogue = epilogue.prefetching(max(tile.rows, _PREFETCH_ROWS), arguments)
-    steps = (k if is_staged else slice_length or run) // product.depth
-    unroll = unroll_for(steps, product, tile, machine.isa)
-    short_run = steps * product.depth if unroll == steps else 0
+    steps = (k if is_staged else slice_length or run) // ukernel.depth
+    unroll = ukernel.unroll_for(steps, tile, machine.isa)
+    short_run = steps * ukernel.depth if unroll == steps else 0
     left = bind("a", a, outer_axes, arguments)._replace(by_row=True)
     arguments["a.rows"] = rows = offsets_along(a, outer_axes, -1, spare=tile.rows)
     spacing = a.strides[-2] if tile.rows > _MOST_ROW_POINTERS and not (is_staged or is_direct) else 0
@@ -131,7 +130,7 @@ def _launch(placed: PlacedLayer, operands: _Operands, tactic: Tactic, machine: M
         uneven = np.cumsum(np.diff(rows, prepend=0) != spacing)
         arguments["even_from"] = uneven[tile.rows - 1 :] == uneven[: 1 - tile.rows]
     kernel = Gemm(
-        product,
+        ukernel,
         tile,
         unroll,
         short_run,
@@ -149,11 +148,11 @@ def _launch(placed: PlacedLayer, operands: _Operands, tactic: Tactic, machine: M
 def _weight_arguments(
     layer: Layer, operands: _Operands, tactic: Tactic, sizes: _Sizes, machine: Machine
 ) -> dict[str, Argument]:
-    (product, tile, _, slice_length), (run, k, columns, _, _) = tactic, sizes
+    (ukernel, tile, _, slice_length), (run, k, columns, _, _) = tactic, sizes
     taps = len(operands.tap_offsets)
     source = layer.inputs[1].array
-    layout = product.name, columns, tile.columns, taps, run, layer.core.kind
-    packed = machine.weights.packed(source, layout, lambda: pack(operands.weights(), run, product, tile.columns))
+    layout = ukernel.name, columns, tile.columns, taps, run, layer.core.kind
+    packed = machine.weights.packed(source, layout, lambda: pack(operands.weights(), run, ukernel, tile.columns))
     arguments: dict[str, Argument] = {
         "weights": packed,
         "first_columns": operands.matrices.ravel() * round_up(columns, tile.columns),
@@ -161,14 +160,14 @@ def _weight_arguments(
         "run": slice_length or run,
         "taps": taps,
         "tap_offsets": operands.tap_offsets,
-        "pitch": staged_pitch(k, product),
+        "pitch": staged_pitch(k, ukernel),
     }
     if operands.zero_point:
         arguments["starts"] = machine.weights.packed(
             source, (layout, operands.zero_point), lambda: _column_sums(packed) * np.int32(-operands.zero_point)
         )
     elif slice_length:
-        arguments["starts"] = np.zeros(packed.size // k, product.sums)
+        arguments["starts"] = np.zeros(packed.size // k, ukernel.sums)
     return arguments
 
 
@@ -176,17 +175,17 @@ def _in_tasks(
     kernel: Gemm, arguments: dict[str, Argument], operands: _Operands, tactic: Tactic, sizes: _Sizes, machine: Machine
 ) -> Launch:
     """Cuts the GEMM into blocks that fit the tactic's cache, and finds the scratch memory that a block needs."""
-    (product, tile, level, slice_length), (_, k, columns, is_staged, is_direct) = tactic, sizes
+    (ukernel, tile, level, slice_length), (_, k, columns, is_staged, is_direct) = tactic, sizes
     a, outer_axes, taps = operands.a, operands.matrices.ndim, len(operands.tap_offsets)
-    row_bytes = k * product.left.itemsize
-    cycles = (k / product.macs_per_lane_cycle + kernel.epilogue.cycles) / machine.isa.lanes
+    row_bytes = k * ukernel.left.itemsize
+    cycles = (k / ukernel.macs_per_lane_cycle + kernel.epilogue.cycles) / machine.isa.lanes
     count, scratch = math.prod(a.shape[outer_axes:-1]), 0
     if is_direct:
         starts, pitch = _blocks_of_16(a.shape[outer_axes:-1], a.strides[outer_axes:-1])
         arguments |= {"block_starts": starts, "pitch": pitch}
         count = 16 * (len(starts) - 2)
-        scratch = (16 * pitch + product.k_multiple) * product.left.itemsize  # Room to read past the arena's tensors.
-    problem = Problem(operands.matrices.size, count, columns, cycles, row_bytes, k * product.right.itemsize)
+        scratch = (16 * pitch + ukernel.k_multiple) * ukernel.left.itemsize  # Room to read past the arena's tensors.
+    problem = Problem(operands.matrices.size, count, columns, cycles, row_bytes, k * ukernel.right.itemsize)
     block_bytes = _LEVEL1_BLOCK_BYTES if level == 1 else level2_bytes() * (0.4 if is_staged or taps == 1 else 1)
     blocks = cut(
         problem,
@@ -195,9 +194,9 @@ def _in_tasks(
         machine.workers_for(problem.cycles),
     )
     if is_staged:
-        scratch = blocks.most_rows * staged_pitch(k, product) * product.left.itemsize
+        scratch = blocks.most_rows * staged_pitch(k, ukernel) * ukernel.left.itemsize
     if slice_length:
-        scratch = max(scratch, blocks.most_rows * blocks.most_columns * product.sums.itemsize)
+        scratch = max(scratch, blocks.most_rows * blocks.most_columns * ukernel.sums.itemsize)
     return Launch(kernel, arguments | blocks.arguments, blocks.tasks, problem.cycles, scratch)
 
 
@@ -210,19 +209,19 @@ def _blocks_of_16(shape: Shape, strides: Shape) -> tuple[np.ndarray, int]:
     return np.append(starts, [rows, rows]), pitch
 
 
-def pack(weights: np.ndarray, run: int, product: Product, width: int) -> np.ndarray:
+def pack(weights: np.ndarray, run: int, ukernel: Microkernel, width: int) -> np.ndarray:
     """[outer, N, taps, values] as [outer, panel, K / depth, NR, depth], with each tap's values padded to `run`."""
     outers, columns, taps, values = weights.shape
-    k = round_up(taps * run, product.k_multiple)
+    k = round_up(taps * run, ukernel.k_multiple)
     if (values, taps * values, columns % width) != (run, k, 0):
-        runs = np.pad(product.padded_weights(weights, run), ((0, 0), (0, -columns % width), (0, 0), (0, 0)))
+        runs = np.pad(ukernel.padded_weights(weights, run), ((0, 0), (0, -columns % width), (0, 0), (0, 0)))
         weights = np.pad(runs.reshape(outers, -1, taps * run), ((0, 0), (0, 0), (0, k - taps * run)))
-    panels = weights.astype(product.right, copy=False).reshape(outers, -1, width, k // product.depth, product.depth)
-    if product.right == F32:
+    panels = weights.astype(ukernel.right, copy=False).reshape(outers, -1, width, k // ukernel.depth, ukernel.depth)
+    if ukernel.right == F32:
         return panels.transpose(0, 1, 3, 2, 4)
     # Moving each group as one word is several times quicker than moving its bytes.
-    groups = np.ascontiguousarray(panels).view(f"u{product.depth * product.right.itemsize}")
-    return np.ascontiguousarray(groups.transpose(0, 1, 3, 2, 4)).view(product.right)
+    groups = np.ascontiguousarray(panels).view(f"u{ukernel.depth * ukernel.right.itemsize}")
+    return np.ascontiguousarray(groups.transpose(0, 1, 3, 2, 4)).view(ukernel.right)
 
 
 def _column_sums(packed: np.ndarray) -> np.ndarray:

@@ -168,7 +168,7 @@ class Finisher:
             found = [each.row_of(self._starts[each], row, self._tables[each]) for row in rows]
             if self._epilogue.prefetches and each.by_lane:
                 for pointer, lane in itertools.product(found, range(0, width, CACHE_LINE // each.dtype.itemsize)):
-                    (pointer + self._code.number(f"{each.name}.ahead") + lane).prefetch(level=2)
+                    (pointer + self._code.number(f"{each.name}.ahead") + lane).prefetch()
             return found
 
         def together(values: list[Value]) -> Value:

@@ -12,12 +12,13 @@ from functools import partial
 from typing import NamedTuple
 
 from halfstep.backends.cpu.codegen.code import Pointer, Span, Value, Variable
-from halfstep.backends.cpu.kernels.amx import TileProduct
+from halfstep.backends.cpu.kernels.amx import AmxMicrokernel
+from halfstep.backends.cpu.kernels.blocking import my_block
 from halfstep.backends.cpu.kernels.epilogue import Access, Epilogue, Finisher
-from halfstep.backends.cpu.kernels.folded import FoldedProduct
-from halfstep.backends.cpu.kernels.microkernel import Ahead, Left, Product, Right, Sums, Tile
+from halfstep.backends.cpu.kernels.microkernel import Ahead, FoldedMicrokernel, Left, Microkernel, Right, Sums, Tile
 from halfstep.backends.cpu.kernels.staging import clear_padding, padded_length, stage_run
-from halfstep.backends.cpu.launch import KernelCode, round_up
+from halfstep.backends.cpu.launch import KernelCode
+from halfstep.backends.strided import round_up
 from halfstep.layers.tensor import BOOL, I64
 
 
@@ -59,7 +60,7 @@ class _Backlog:
 
 @dataclass(frozen=True)
 class Gemm:
-    product: Product
+    ukernel: Microkernel
     tile: Tile
     unroll: int
     short_run: int
@@ -77,7 +78,7 @@ class Gemm:
     def emit(self, code: KernelCode) -> None:
         tile, number = self.tile, code.number
         outer, rows, panels = my_block(code, tile.rows)
-        self.product.begin(code)
+        self.ukernel.begin(code)
         if self.is_staged:
             self._stage(code, outer, *rows)
         for first_k in code.range(0, number("k"), number("run")) if self.is_sliced else [code.value(0, I64)]:
@@ -85,26 +86,26 @@ class Gemm:
                 left = number("columns") - panel * tile.columns
                 for columns in code.cases(left, [self.last_columns or tile.columns, tile.columns]):
                     self._panel(code, _Block(outer, *rows, panel, panel - panels[0], first_k), Span(columns))
-        self.product.end(code)
+        self.ukernel.end(code)
 
     def _panel(self, code: KernelCode, block: _Block, span: Span) -> None:
-        product, tile, (outer, first_row, end_row, panel, _, first_k) = self.product, self.tile, block
+        ukernel, tile, (outer, first_row, end_row, panel, _, first_k) = self.ukernel, self.tile, block
         k, column = code.number("k"), panel * tile.columns
         length = code.number("run") if self.is_sliced else k
         packed_column = code.pointer("first_columns")[outer] + column
-        packed = code.pointer("weights", product.right) + packed_column * k + first_k * tile.columns
+        packed = code.pointer("weights", ukernel.right) + packed_column * k + first_k * tile.columns
         tiles = (end_row - first_row + (tile.rows - 1)) // tile.rows
         ahead = Ahead.shared(packed + k * tile.columns, length, tile.columns, tiles)
-        start = code.pointer("starts", product.sums) + packed_column if self.has_starts else None
+        start = code.pointer("starts", ukernel.sums) + packed_column if self.has_starts else None
 
-        overlaps, size = isinstance(product, TileProduct), tile.rows * tile.columns
+        overlaps, size = isinstance(ukernel, AmxMicrokernel), tile.rows * tile.columns
         if self.is_sliced:
-            buffers = code.scratch.of(product.sums) + block.panels_before * tiles * size
+            buffers = code.scratch.of(ukernel.sums) + block.panels_before * tiles * size
         else:
-            buffers = code.stack(product.sums, (1 + overlaps) * size)
+            buffers = code.stack(ukernel.sums, (1 + overlaps) * size)
         backlog = _Backlog(self.epilogue.along(code, outer, column, span), buffers, tile)
         # The vector units finish one tile while the tile unit multiplies the next.
-        steps = length // product.k_multiple * math.ceil(span.width / 32)
+        steps = length // ukernel.k_multiple * math.ceil(span.width / 32)
         meanwhile = partial(backlog.finish, backlog.share(steps)) if overlaps else None
 
         left = self._left(code, block)
@@ -127,28 +128,28 @@ class Gemm:
             backlog.finish(tile.rows)
 
     def _rows(self, code: KernelCode, row: Value, end_row: Value) -> tuple[Value, Value, Value | int, Value]:
-        """A tile's first row, how many it has, where AMX's second block starts, and how tall a product it needs."""
-        if isinstance(self.product, TileProduct) and self.product.is_direct:
+        """A tile's first row, how many it has, where AMX's second block starts, and how tall a microkernel it needs."""
+        if isinstance(self.ukernel, AmxMicrokernel) and self.ukernel.is_direct:
             first, middle, end = (code.pointer("block_starts")[row // 16 + each] for each in range(3))
             return first, end - first, middle - first, end - middle + 16
         height = (end_row - row).at_most(self.tile.rows)
         return row, height, 16, height
 
     def _multiply(self, code: KernelCode, a: Left, b: Right, sums: Sums, row: Value, rows: Value, span: Span) -> None:
-        product = self.product
-        tile = Tile(self.tile.rows, round_up(span.width, product.columns_in_vector(code.isa)))
+        ukernel = self.ukernel
+        tile = Tile(self.tile.rows, round_up(span.width, ukernel.columns_in_vector(code.isa)))
 
         def by_table(unroll: int) -> None:
-            for height in code.cases(rows, product.heights(tile)):
-                product.multiply(tile._replace(rows=height), a, b, sums, unroll if height == tile.rows else least)
+            for height in code.cases(rows, ukernel.heights(tile)):
+                ukernel.multiply(tile._replace(rows=height), a, b, sums, unroll if height == tile.rows else least)
 
-        least = self.unroll if isinstance(product, FoldedProduct) and product.singles else 1
+        least = self.unroll if isinstance(ukernel, FoldedMicrokernel) and ukernel.singles else 1
         if not self.spacing:
             return by_table(self.unroll)
         is_even = code.pointer("even_from", BOOL)[row]
         with code.when(is_even):
             first = a.row(0)
-            product.multiply(tile, a._replace(row=lambda i: first + i * self.spacing), b, sums, self.unroll)
+            ukernel.multiply(tile, a._replace(row=lambda i: first + i * self.spacing), b, sums, self.unroll)
         with code.when(~is_even):
             by_table(least)
 
@@ -158,16 +159,16 @@ class Gemm:
             source, target = self.a.row_of(start, row), self._staged(code, row - first_row)
             for tap in code.range(taps):
                 stage_run(source + code.pointer("tap_offsets")[tap], target + tap * run, run)
-            clear_padding(target + taps * run, self.product)
+            clear_padding(target + taps * run, self.ukernel)
 
     def _staged(self, code: KernelCode, row: Value) -> Pointer:
-        return code.scratch.of(self.product.left) + row * code.number("pitch")
+        return code.scratch.of(self.ukernel.left) + row * code.number("pitch")
 
     def _left(self, code: KernelCode, block: _Block) -> Callable[[Value], Left]:
         """The tile that starts at a row. Past the last row it reads others again, and their sums are dropped."""
         run, taps, (outer, first_row, end_row, *_) = code.number("run"), code.number("taps"), block
         if self.is_staged:
-            last, length = end_row - first_row - 1, padded_length(run * taps, self.product)
+            last, length = end_row - first_row - 1, padded_length(run * taps, self.ukernel)
             pitch, fixed = code.number("pitch"), code.value(self.short_run, I64) if self.short_run else length
             return lambda row: Left(lambda i: self._staged(code, (row - first_row + i).at_most(last)), fixed, pitch)
         start, table, offsets = (
@@ -177,13 +178,3 @@ class Gemm:
         )
         run = code.value(self.short_run, I64) if self.short_run else run
         return lambda row: Left(lambda i: start + (table + row)[i], run, code.number("pitch"), taps, offsets)
-
-
-def my_block(code: KernelCode, tile_rows: int) -> tuple[Value, tuple[Value, Value], tuple[Value, Value]]:
-    """This task's outer index, rows and panels, from the arguments that `Blocks` gives."""
-    number = code.number
-    row_blocks, column_blocks = number("row_blocks"), number("column_blocks")
-    outer, block = code.task // (row_blocks * column_blocks), code.task % (row_blocks * column_blocks)
-    first_tile, end_tile = code.share(number("tiles"), block // number("row_step") % row_blocks, row_blocks)
-    panels = code.share(number("panels"), block // number("column_step") % column_blocks, column_blocks)
-    return outer, (first_tile * tile_rows, (end_tile * tile_rows).at_most(number("rows"))), panels

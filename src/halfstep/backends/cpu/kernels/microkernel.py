@@ -11,12 +11,13 @@ from typing import NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from halfstep.backends.cpu.codegen.code import CACHE_LINE, Code, Pointer, Span, Value, Variable
+from halfstep.backends.cpu.codegen.code import Code, Pointer, Span, Value, Variable, joined
 from halfstep.backends.cpu.codegen.convert import bfloat_type, convert
 from halfstep.backends.cpu.isa import Isa
-from halfstep.backends.cpu.launch import round_up
+from halfstep.backends.strided import round_up
 from halfstep.layers.tensor import BF16, BYTES, F16, F32, I8, I16, I32, I64, U8
 
+_MOST_UNROLLED = 128  # A run of K with no more multiplies than this is unrolled whole.
 # Rows and vectors, by the number of vector registers.
 _TILE_SHAPES = {
     32: ((6, 4), (8, 3), (10, 2), (7, 2), (14, 2), (5, 4), (14, 1), (12, 1), (10, 1)),
@@ -73,8 +74,8 @@ class Sums(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Product:
-    """A way to multiply in vector registers."""
+class Microkernel:
+    """Multiplies in vector registers, with one multiply-add instruction. `left` and `right` are A's and B's types."""
 
     name: str
     left: np.dtype
@@ -117,6 +118,14 @@ class Product:
         """Shorter tiles for the last rows."""
         return [1, tile.rows // 2, tile.rows]
 
+    def unroll_for(self, steps: int, tile: Tile, isa: Isa) -> int:
+        """Enough steps in each turn of the loop to hide its overhead. Unrolled integer adds are regrouped and spill."""
+        vectors = tile.rows * tile.columns // self.columns_in_vector(isa)
+        if not self.adds_apart(isa) and steps * vectors <= _MOST_UNROLLED:
+            return steps
+        most = 1 if vectors >= 20 or self.adds_apart(isa) else 2 if vectors > 12 else 4
+        return next(each for each in range(most, 0, -1) if steps % each == 0)
+
     def multiply_add(self, c: Value, a: Value, b: Value) -> Value:
         return _MULTIPLY_ADD[self.name](c, a, b)
 
@@ -144,7 +153,7 @@ class Product:
             for turn in code.range(0, a.run, unroll * self.depth) if not is_whole else [code.value(0, I64)]:
                 k = offset + turn
                 if b.ahead:
-                    (b.ahead.start + fetched.get()).prefetch(level=2)
+                    (b.ahead.start + fetched.get()).prefetch()
                     fetched.set(fetched.get() + b.ahead.per_value * (unroll * self.depth))
                 for step in range(unroll):
                     packed = b.panel + read.get() + step * step_size
@@ -165,6 +174,60 @@ class Product:
         for i, c_row in enumerate(c):
             for j, c_value in enumerate(c_row):
                 (sums.target + sums.pitch * i + j * c_value.width).store(c_value)
+
+
+@dataclass(frozen=True)
+class FoldedMicrokernel(Microkernel):
+    """For floats in few columns: each takes `depth` lanes, which share out K and are added up at the end.
+
+    That fills a vector that they would not, or spreads them over two, so that each load of A serves two multiplies.
+
+    A run's last `singles` values make no whole group. Each meets its weight in `depth` equal parts, in an unrolled run.
+    """
+
+    vectors: int = 1
+    singles: int = 0
+
+    def needs_staging(self, dtype: np.dtype, run: int) -> bool:
+        return False
+
+    def columns_in_vector(self, isa: Isa) -> int:
+        return isa.lanes // self.depth
+
+    def padded_run(self, run: int) -> int:
+        return run + self.singles * (self.depth - 1)
+
+    def padded_weights(self, weights: np.ndarray, run: int) -> np.ndarray:
+        groups, singles = np.split(weights, [weights.shape[-1] - self.singles], axis=-1)
+        return np.concatenate([groups, np.repeat(singles / self.depth, self.depth, axis=-1)], axis=-1)
+
+    def tiles(self, isa: Isa) -> list[Tile]:
+        heights = (14, 12, 8) if isa.registers == 32 else (12, 7) if self.vectors == 1 else (6, 4)
+        return [Tile(rows, self.vectors * self.columns_in_vector(isa)) for rows in heights]
+
+    def unroll_for(self, steps: int, tile: Tile, isa: Isa) -> int:
+        return steps if self.singles else super().unroll_for(steps, tile, isa)
+
+    def multiply_add(self, c: Value, a: Value, b: Value) -> Value:
+        return a.times_plus(b, c)
+
+    def _broadcast(self, a: Pointer, step: int, steps: int) -> Value:
+        lanes, groups = a.code.isa.lanes, steps - self.singles
+        if step >= groups:
+            return a[groups * self.depth + step - groups].spread(lanes)
+        pairs = (a + step * self.depth).of(I64).load(Span(self.depth // 2))
+        return pairs.lanes([lane % pairs.width for lane in range(lanes // 2)]).bits_as(F32)
+
+    def _store(self, c: list[list[Value]], sums: Sums) -> None:
+        """Whole rows lie end to end, so every `depth` vectors make one."""
+        width = len(c[0]) * c[0][0].width // self.depth
+        stretches = [[each for row in c for each in row]] if width == sums.pitch else c
+        for i, c_row in enumerate(stretches):
+            for first in range(0, len(c_row), self.depth):
+                totals = joined(c_row[first : first + self.depth])
+                for _ in range(self.depth.bit_length() - 1):
+                    totals = totals.lanes(range(0, totals.width, 2)) + totals.lanes(range(1, totals.width, 2))
+                (sums.target + sums.pitch * i + first * c_row[0].width // self.depth).store(totals)
 
 
 def _dot_bytes(c: Value, a: Value, b: Value) -> Value:
@@ -231,16 +294,10 @@ _MULTIPLY_ADD: dict[str, Callable[[Value, Value, Value], Value]] = {
 }
 
 
-FLOAT = Product("f32", F32, F32, F32, 1, 2)
-PAIRS = Product("s16s8", I16, I8, I32, 2, 3)
-WORDS = Product("s16s16", I16, I16, I32, 2, 4)
-VNNI = Product("u8s8", U8, I8, I32, 4, 8)
-NEON_DOT = Product("s8s8", I8, I8, I32, 4, 8)
-HALF = Product("f16", F16, F16, F32, 2, 2)
-BFLOAT = Product("bf16", BF16, BF16, F32, 2, 4)
-
-
-def staged_pitch(k: int, product: Product) -> int:
-    """An odd number of cache lines, so that rows spread over the cache's sets, with room for a vector past the end."""
-    lines = round_up(k, product.k_multiple) * product.left.itemsize // CACHE_LINE + 1
-    return (lines | 1) * CACHE_LINE // product.left.itemsize
+FLOAT = Microkernel("f32", F32, F32, F32, 1, 2)
+PAIRS = Microkernel("s16s8", I16, I8, I32, 2, 3)
+WORDS = Microkernel("s16s16", I16, I16, I32, 2, 4)
+VNNI = Microkernel("u8s8", U8, I8, I32, 4, 8)
+NEON_DOT = Microkernel("s8s8", I8, I8, I32, 4, 8)
+HALF = Microkernel("f16", F16, F16, F32, 2, 2)
+BFLOAT = Microkernel("bf16", BF16, BF16, F32, 2, 4)

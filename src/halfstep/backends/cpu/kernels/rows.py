@@ -7,17 +7,17 @@ and stores the results of level n. What a later pass needs again is kept in scra
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import lru_cache, reduce
 
 from halfstep.backends.cpu.codegen.code import CACHE_LINE, Code, Pointer, Span, Value, Variable
 from halfstep.backends.cpu.codegen.formulas import IDENTITIES, Rendering
 from halfstep.backends.cpu.kernels import elementwise
 from halfstep.backends.cpu.kernels.epilogue import Epilogue
-from halfstep.backends.cpu.kernels.row_forms import varying_steps, with_early_extremes, written_out
-from halfstep.backends.cpu.launch import Argument, KernelCode, KernelGenerator, Launch, Machine, only_tactic, round_up
+from halfstep.backends.cpu.launch import Argument, KernelCode, KernelGenerator, Launch, Machine, only_tactic
 from halfstep.backends.layout import Needs, PlacedLayer
-from halfstep.layers.expression import ROW_OPS, Formula
+from halfstep.backends.strided import Strided, round_up
+from halfstep.layers.expression import ROW_OPS, Formula, Step
 from halfstep.layers.tensor import F32, I64
 
 _WIDEST = 64
@@ -27,14 +27,80 @@ _IGNORING_NAN: dict[str, Callable[[Value, Value], Value]] = {
     "max": Value.at_least,
     "min": Value.at_most,
 }
+_PAIRWISE = {"row_sum": "add", "row_max": "max", "row_min": "min"}
 
 
-class RowPasses:
+class _Steps(list[Step]):
+    def add(self, step: Step, *args: int) -> int:
+        self.append(step._replace(args=args))
+        return len(self) - 1
+
+
+def _varying_steps(formula: Formula, operands_vary: tuple[bool, ...]) -> list[bool]:
+    """Whether each step's value changes along a row."""
+    varies: list[bool] = []
+    for op, args, _, number in formula.steps:
+        moves = operands_vary[int(number)] if op == "load" else any(varies[arg] for arg in args)
+        varies.append(moves and op not in ROW_OPS)
+    return varies
+
+
+def _with_early_extremes(formula: Formula, operands_vary: tuple[bool, ...]) -> Formula:
+    """max(x - u) as max(x) - u, which need not wait for u. They are equal, as rounding keeps values in order."""
+    varies, steps = _varying_steps(formula, operands_vary), _Steps()
+    moved: list[int] = []
+    for step in formula.steps:
+        inner = formula.steps[step.args[0]] if step.op in ("row_max", "row_min") else None
+        if inner and inner.op == "sub" and varies[inner.args[0]] and not varies[inner.args[1]]:
+            moved.append(steps.add(inner, steps.add(step, moved[inner.args[0]]), moved[inner.args[1]]))
+        else:
+            moved.append(steps.add(step, *(moved[arg] for arg in step.args)))
+    return Formula(tuple(steps), tuple(moved[result] for result in formula.results))
+
+
+def _written_out(placed: PlacedLayer) -> PlacedLayer:
+    """A layer of short rows as an elementwise one, with a tensor of its own for each position in a row."""
+    layer = placed.layer
+
+    def columns(place: Strided | None) -> list[Strided]:
+        assert place is not None
+        _, _, shape, strides, _ = whole = place.broadcast(layer.shape)
+        count = shape[-1] if strides[-1] else 1
+        return [whole.with_axes(shape[:-1], strides[:-1], column * strides[-1]) for column in range(count)]
+
+    operands, outputs = ([columns(place) for place in places] for places in (placed.operands, placed.outputs))
+    formula = _written_out_formula(layer.epilogue, layer.shape[-1], tuple(map(len, operands)), tuple(map(len, outputs)))
+    flat_operands, flat_outputs = (tuple(each for row in rows for each in row) for rows in (operands, outputs))
+    return PlacedLayer(replace(layer, shape=layer.shape[:-1], epilogue=formula), (), flat_operands, flat_outputs)
+
+
+@lru_cache(maxsize=64)
+def _written_out_formula(formula: Formula, length: int, operands: tuple[int, ...], outputs: tuple[int, ...]) -> Formula:
+    """`operands` and `outputs` say how many columns each has: `length`, or one for the whole row."""
+    steps = _Steps()
+    columns: list[list[int]] = []
+    for step in formula.steps:
+        args = [columns[arg] for arg in step.args]
+        if step.op == "load":
+            first = sum(operands[: int(step.number)])
+            columns.append([steps.add(step._replace(number=first + i)) for i in range(operands[int(step.number)])])
+        elif step.op in ROW_OPS:
+            pairwise = step._replace(op=_PAIRWISE[step.op])
+            row = args[0] * (length // len(args[0]))
+            columns.append([reduce(lambda a, b, pairwise=pairwise: steps.add(pairwise, a, b), row)])  # type: ignore[misc]
+        else:
+            count = max(map(len, args), default=1)
+            columns.append([steps.add(step, *(arg[i % len(arg)] for arg in args)) for i in range(count)])
+    results = ((columns[result] * length)[:count] for result, count in zip(formula.results, outputs, strict=True))
+    return Formula(tuple(steps), tuple(each for row in results for each in row))
+
+
+class _RowPasses:
     """Each operand and output is a pointer to its row, and whether it moves along the row."""
 
     def __init__(self, formula: Formula, operands_vary: tuple[bool, ...]) -> None:
-        self._formula = formula = with_early_extremes(formula, operands_vary)
-        self._varies = varying_steps(formula, operands_vary)
+        self._formula = formula = _with_early_extremes(formula, operands_vary)
+        self._varies = _varying_steps(formula, operands_vary)
         self._levels: list[int] = []
         for op, args, _, _ in formula.steps:
             self._levels.append(max((self._levels[arg] for arg in args), default=0) + (op in ROW_OPS))
@@ -98,7 +164,7 @@ class RowPasses:
                 values = rendering(lane, span)
                 for row in following if not totals else ():
                     for offset in range(0, width, CACHE_LINE // row.dtype.itemsize):
-                        (row + lane + offset).prefetch(level=2)
+                        (row + lane + offset).prefetch()
                 for position, total in totals.items():
                     total.add(values[steps[position].args[0]], span)
                 for (target, moves), result in stores:
@@ -111,7 +177,7 @@ class RowPasses:
             uniform.values |= {position: total.result() for position, total in totals.items()}
 
 
-row_passes = lru_cache(maxsize=256)(RowPasses)
+_row_passes = lru_cache(maxsize=256)(_RowPasses)
 
 
 class _Total:
@@ -141,8 +207,8 @@ class Rows:
     width: int
 
     @property
-    def passes(self) -> RowPasses:
-        return row_passes(self.epilogue.formula, tuple(each.by_lane for each in self.epilogue.operands))
+    def passes(self) -> _RowPasses:
+        return _row_passes(self.epilogue.formula, tuple(each.by_lane for each in self.epilogue.operands))
 
     def emit(self, code: KernelCode) -> None:
         epilogue, zero = self.epilogue, code.value(0, I64)
@@ -161,7 +227,7 @@ def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
     *leading, length = placed.layer.shape
     rows, lanes = math.prod(leading), machine.isa.lanes
     if length <= _SHORTEST and rows >= lanes:
-        return elementwise.GENERATOR.launch(written_out(placed), tactic, machine)
+        return elementwise.GENERATOR.launch(_written_out(placed), tactic, machine)
     arguments: dict[str, Argument] = {"rows": rows, "length": length}
     epilogue = Epilogue.bound(placed, lambda place: place, 0, arguments)
     kernel = Rows(epilogue, 4 if length <= 4 else (4 if length % (4 * lanes) == 0 else 2) * lanes)

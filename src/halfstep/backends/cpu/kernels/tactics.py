@@ -1,4 +1,4 @@
-"""The ways that the GEMM kernel can run a convolution or a linear layer, the likeliest to be fastest first."""
+"""The microkernels that suit two types, and the tactics of a convolution or a linear layer, the likeliest first."""
 
 import math
 from dataclasses import replace
@@ -8,14 +8,22 @@ from typing import NamedTuple
 import numpy as np
 
 from halfstep.backends.cpu.isa import Isa, level2_bytes
-from halfstep.backends.cpu.kernels.amx import TileProduct
-from halfstep.backends.cpu.kernels.folded import FoldedProduct, folded_for
-from halfstep.backends.cpu.kernels.instruction_choice import products_for
-from halfstep.backends.cpu.kernels.microkernel import Product, Tile
-from halfstep.backends.cpu.launch import round_up
+from halfstep.backends.cpu.kernels.amx import AMX_BFLOAT, AMX_BYTES, AmxMicrokernel
+from halfstep.backends.cpu.kernels.microkernel import (
+    BFLOAT,
+    FLOAT,
+    HALF,
+    NEON_DOT,
+    PAIRS,
+    VNNI,
+    FoldedMicrokernel,
+    Microkernel,
+    Tile,
+)
+from halfstep.backends.strided import round_up
 from halfstep.ir.graph import Shape
 from halfstep.layers.kinds import Convolution, Layer
-from halfstep.layers.tensor import BYTES, F32
+from halfstep.layers.tensor import BF16, BYTES, F16, F32, I8
 
 _TILES_TRIED = 4
 _LONGEST_UNEVEN_RUN = 20  # A run of K this short is unrolled whole.
@@ -27,10 +35,22 @@ _SHORTEST_SLICED = 1024
 class Tactic(NamedTuple):
     """`level` is the cache that a block of rows should stay in while the panels pass. K may pass in slices."""
 
-    product: Product
+    ukernel: Microkernel
     tile: Tile
     level: int
     slice_length: int = 0
+
+
+def microkernels_for(left: np.dtype, right: np.dtype, isa: Isa) -> list[Microkernel]:
+    """The ways to multiply two types, the likeliest to be fastest first."""
+    if left == I8 and isa.has("dotprod"):
+        return [NEON_DOT]
+    if left in BYTES:
+        in_registers = VNNI if isa.has("avx512vnni") or isa.has("avxvnni") else PAIRS
+        return [AMX_BYTES, in_registers] if isa.has("amx-int8") else [in_registers]
+    if left == right == BF16 and isa.has("avx512bf16"):
+        return [AMX_BFLOAT if isa.has("amx-bf16") else BFLOAT]
+    return [HALF, FLOAT] if left == right == F16 and isa.has("fp16fml") else [FLOAT]
 
 
 def tactics_of(layer: Layer, isa: Isa) -> dict[str, Tactic]:
@@ -46,45 +66,55 @@ def _offered(kind: str, left: np.dtype, right: np.dtype, shape: Shape, isa: Isa)
     columns, channels, k = shape[0], shape[1], math.prod(shape[1:])
     slice_length = next((length for length in _SLICES if k == channels >= _SHORTEST_SLICED and k % length == 0), 0)
     offered = {}
-    for rank, product in enumerate(_products(left, right, shape, isa)):
-        has_tiles = isinstance(product, TileProduct)
-        weight_bytes = k * columns * product.right.itemsize
+    for rank, ukernel in enumerate(_microkernels(left, right, shape, isa)):
+        has_tiles = isinstance(ukernel, AmxMicrokernel)
+        weight_bytes = k * columns * ukernel.right.itemsize
         levels = (1, 2) if weight_bytes <= level2_bytes() / 4 else (2, 1) if weight_bytes <= level2_bytes() else (2,)
-        can_slice = rank == 0 and not (product.needs_staging(left, k) or isinstance(product, FoldedProduct))
-        way = "_direct" if isinstance(product, TileProduct) and product.is_direct else ""
-        for place, tile in enumerate(_tiles(product, columns, k, isa)[: _TILES_TRIED if rank == 0 else 2 + has_tiles]):
-            name = f"{kind}_{product.name}_{tile.rows}x{tile.columns}"
+        can_slice = rank == 0 and not (ukernel.needs_staging(left, k) or isinstance(ukernel, FoldedMicrokernel))
+        way = "_direct" if isinstance(ukernel, AmxMicrokernel) and ukernel.is_direct else ""
+        for place, tile in enumerate(_tiles(ukernel, columns, k, isa)[: _TILES_TRIED if rank == 0 else 2 + has_tiles]):
+            name = f"{kind}_{ukernel.name}_{tile.rows}x{tile.columns}"
             # With one panel, each row is read once, whatever the size of a block.
             for level in levels[-1:] if columns <= tile.columns and not has_tiles else levels:
-                offered[f"{name}_l{level}{way}_{isa.name}"] = Tactic(product, tile, level)
+                offered[f"{name}_l{level}{way}_{isa.name}"] = Tactic(ukernel, tile, level)
             if can_slice and slice_length and place < 2 and columns > tile.columns:
-                offered[f"{name}_k{slice_length}{way}_{isa.name}"] = Tactic(product, tile, 2, slice_length)
+                offered[f"{name}_k{slice_length}{way}_{isa.name}"] = Tactic(ukernel, tile, 2, slice_length)
     return offered
 
 
-def _products(left: np.dtype, right: np.dtype, shape: Shape, isa: Isa) -> list[Product]:
+def _microkernels(left: np.dtype, right: np.dtype, shape: Shape, isa: Isa) -> list[Microkernel]:
     columns, channels = shape[:2]
     longest_run = channels * shape[-1] if len(shape) > 2 else channels
-    first, *others = products = products_for(left, right, isa)
+    first, *others = ukernels = microkernels_for(left, right, isa)
     if left == right == F32:
-        folded = folded_for(columns, isa)
+        folded = _folded_for(columns, isa)
         return [
             p for p in folded if channels % p.depth == 0 or p.depth <= longest_run <= _LONGEST_UNEVEN_RUN
-        ] + products
-    if isinstance(first, TileProduct) and channels % first.k_multiple == 0:
-        return [replace(first, is_direct=True), *products]
-    if isinstance(first, TileProduct) and left in BYTES:  # Zero weights cancel the bytes past the end of a run.
+        ] + ukernels
+    if isinstance(first, AmxMicrokernel) and channels % first.k_multiple == 0:
+        return [replace(first, is_direct=True), *ukernels]
+    if isinstance(first, AmxMicrokernel) and left in BYTES:  # Zero weights cancel the bytes past the end of a run.
         return [first, replace(first, is_direct=True), *others]
-    return products
+    return ukernels
 
 
-def _tiles(product: Product, columns: int, k: int, isa: Isa) -> list[Tile]:
+def _tiles(ukernel: Microkernel, columns: int, k: int, isa: Isa) -> list[Tile]:
     def cost(tile: Tile) -> float:
-        """Narrow tiles load more for each product, and a narrow last panel is such a tile."""
+        """Narrow tiles load more for each multiply, and a narrow last panel is such a tile."""
         widths = [tile.columns] * (columns // tile.columns) + [round_up(columns % tile.columns, isa.lanes)]
         return sum(width * (1 + 0.5 / tile.rows) + 0.4 * isa.lanes for width in widths if width) + tile.columns / 1e3
 
-    tiles = [tile for tile in product.tiles(isa) if tile.columns <= round_up(columns, isa.lanes)]
-    if isinstance(product, TileProduct):
-        return [tile for tile in tiles if tile.columns < 64 or (product.is_direct and k <= _DEEPEST_WIDE_TILE)]
+    tiles = [tile for tile in ukernel.tiles(isa) if tile.columns <= round_up(columns, isa.lanes)]
+    if isinstance(ukernel, AmxMicrokernel):
+        return [tile for tile in tiles if tile.columns < 64 or (ukernel.is_direct and k <= _DEEPEST_WIDE_TILE)]
     return sorted(tiles, key=cost)
+
+
+def _folded_for(columns: int, isa: Isa) -> list[Microkernel]:
+    """The ways in which so many columns of floats take one vector or two."""
+    counts = {depth: math.ceil(columns * depth / isa.lanes) for depth in (4, 2)}
+    depths = sorted((depth for depth in counts if counts[depth] <= 2), key=lambda depth: counts[depth])
+    return [
+        FoldedMicrokernel(f"f32x{depth}", F32, F32, F32, depth, 2 * depth / counts[depth], counts[depth])
+        for depth in depths
+    ]

@@ -15,8 +15,8 @@ from halfstep.backends.cpu.codegen.convert import convert
 from halfstep.backends.cpu.codegen.formulas import maximum
 from halfstep.backends.cpu.isa import Isa
 from halfstep.backends.cpu.kernels.epilogue import Epilogue
-from halfstep.backends.cpu.kernels.instruction_choice import products_for
-from halfstep.backends.cpu.kernels.microkernel import FLOAT, VNNI, Product
+from halfstep.backends.cpu.kernels.microkernel import FLOAT, VNNI, Microkernel
+from halfstep.backends.cpu.kernels.tactics import microkernels_for
 from halfstep.backends.cpu.launch import (
     Argument,
     KernelCode,
@@ -56,12 +56,12 @@ def tap_offsets(x: Strided, window: Window) -> np.ndarray:
 class Sliding:
     """`taps`, `stride` and `dilation` are along the last axis. The other taps come from a table.
 
-    A product of bytes takes `stack` lines at once, with one byte of each in every lane.
+    A dot product of bytes takes `stack` lines at once, with one byte of each in every lane.
     """
 
     op: str
     dtype: np.dtype
-    product: Product
+    ukernel: Microkernel
     stack: int
     channels: int
     pixel_stride: int
@@ -75,7 +75,7 @@ class Sliding:
     def _sums(self) -> np.dtype:
         """Weighted sums of bytes are exact in float32 too."""
         if self.op == "weigh" or self.dtype not in BYTES:
-            return self.product.sums
+            return self.ukernel.sums
         return self.dtype if self.op == "max" else I32
 
     def emit(self, code: KernelCode) -> None:
@@ -117,15 +117,15 @@ class Sliding:
             if self.op == "weigh":
                 row = packed + first // self.stack * (self.taps * lanes)
                 weights = [(row + tap * lanes).load(span) for tap in range(self.taps)]
-            if self.product is VNNI:
+            if self.ukernel is VNNI:
                 tables = (line.compare("==", inside[i]).choose(i, 4) for i, line in enumerate(wanted))
                 picks = [(code.pointer("picks", U8) + table * (4 * lanes)).load(Span(4 * lanes)) for table in tables]
             for position, readers in sorted(seen_by.items()):
                 inputs = [line + position * self.pixel_stride for line in lines]
-                x = _stacked(inputs, picks) if self.product is VNNI else convert(inputs[0].load(span), self._sums)
+                x = _stacked(inputs, picks) if self.ukernel is VNNI else convert(inputs[0].load(span), self._sums)
                 for total, tap in readers:
                     if self.op == "weigh":
-                        total.set(self.product.multiply_add(total.get(), x, weights[tap].bits_as(self.product.right)))
+                        total.set(self.ukernel.multiply_add(total.get(), x, weights[tap].bits_as(self.ukernel.right)))
                     else:
                         total.set(maximum(total.get(), x) if self.op == "max" else total.get() + x)
         return [total.get() for total in totals]
@@ -164,28 +164,28 @@ def _reaches(window: Window, size: int, outputs: int) -> tuple[tuple[tuple[int, 
     return kinds, np.array([kinds.index(reach) for reach in reaches])
 
 
-def _pack(w: np.ndarray, product: Product, stack: int, lanes: int) -> np.ndarray:
+def _pack(w: np.ndarray, ukernel: Microkernel, stack: int, lanes: int) -> np.ndarray:
     """[C, lines, taps] as [C / lanes, stacks, taps, lanes, depth]."""
     channels, lines, taps = w.shape
-    whole = np.pad(w.astype(product.right), ((0, -channels % lanes), (0, -lines % stack), (0, 0)))
+    whole = np.pad(w.astype(ukernel.right), ((0, -channels % lanes), (0, -lines % stack), (0, 0)))
     words = whole.reshape(-1, lanes, whole.shape[1] // stack, stack, taps).transpose(0, 2, 4, 1, 3)
-    return np.pad(words, [(0, 0)] * 4 + [(0, product.depth - stack)])
+    return np.pad(words, [(0, 0)] * 4 + [(0, ukernel.depth - stack)])
 
 
-def _product(layer: Layer, isa: Isa) -> Product:
+def _microkernel(layer: Layer, isa: Isa) -> Microkernel:
     dtypes = [tensor.dtype for tensor in layer.inputs]
-    return VNNI if dtypes == [U8, I8] and VNNI in products_for(U8, I8, isa) else FLOAT
+    return VNNI if dtypes == [U8, I8] and VNNI in microkernels_for(U8, I8, isa) else FLOAT
 
 
 def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
     layer, x, lanes = placed.layer, placed.inputs[0], machine.isa.lanes
-    core, product = layer.core, _product(layer, machine.isa)
+    core, ukernel = layer.core, _microkernel(layer, machine.isa)
     assert isinstance(core, Depthwise | Pool) and x is not None
     window, channels, length = core.window, layer.shape[1], layer.shape[-1]
     taps = window.kernel[-1] if window.kernel[-1] <= _MOST_UNROLLED_TAPS else 1
     origins = channels_last(window_origins(x, window, layer.shape))
     outers, lines = offsets_along(origins, 0, -2), np.ascontiguousarray(tap_offsets(x, window)[::taps])
-    stack = math.ceil(len(lines) / math.ceil(len(lines) / product.depth))
+    stack = math.ceil(len(lines) / math.ceil(len(lines) / ukernel.depth))
 
     reaches, which = np.array([[0, len(lines)]]), np.zeros(len(outers), I64)
     if _skips_padding(core):
@@ -197,22 +197,22 @@ def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
     if isinstance(core, Depthwise):
         source = layer.inputs[1].array
         w = source.reshape(channels, -1, taps)
-        arguments["weights"] = machine.weights.packed(source, product.name, lambda: _pack(w, product, stack, lanes))
+        arguments["weights"] = machine.weights.packed(source, ukernel.name, lambda: _pack(w, ukernel, stack, lanes))
         arguments["weight_rows"] = math.ceil(len(lines) / stack) * taps
         if x.dtype in BYTES:  # Only the lines that are read have a zero point to take off.
             by_line = machine.weights.packed(source, "line sums", lambda: w.sum(axis=2, dtype=I64).T)
             sums = np.pad([by_line[low:high].sum(axis=0) for low, high in reaches], ((0, 0), (0, lanes)))
-            arguments["starts"] = (sums * -core.zero_point).astype(product.sums)
+            arguments["starts"] = (sums * -core.zero_point).astype(ukernel.sums)
             arguments["starts.outers"] = which * (channels + lanes)
-    if product is VNNI:
+    if ukernel is VNNI:
         arguments["picks"] = _picks(lanes)
     epilogue = Epilogue.bound(placed, channels_last, len(layer.shape) - 2, arguments)
 
-    most = min(length, 14 if machine.isa.registers == 32 else 8 if product is FLOAT else 6)
+    most = min(length, 14 if machine.isa.registers == 32 else 8 if ukernel is FLOAT else 6)
     pixels = min(range((most + 1) // 2, most + 1), key=lambda count: math.ceil(length / count) * (count + 1.5))
     op = core.op if isinstance(core, Pool) else "weigh"
     along = taps, window.strides[-1], window.dilations[-1]
-    kernel = Sliding(op, x.dtype, product, stack, channels, x.strides[-1], pixels, *along, epilogue)
+    kernel = Sliding(op, x.dtype, ukernel, stack, channels, x.strides[-1], pixels, *along, epilogue)
     cycles = (
         length
         * math.ceil(channels / lanes)
@@ -230,7 +230,7 @@ def _needs(layer: Layer) -> Needs:
 
 
 def _tactics(layer: Layer, isa: Isa) -> list[str]:
-    return [f"window_{VNNI.name}_{isa.name}" if _product(layer, isa) is VNNI else f"window_{isa.name}"]
+    return [f"window_{VNNI.name}_{isa.name}" if _microkernel(layer, isa) is VNNI else f"window_{isa.name}"]
 
 
 GENERATOR = KernelGenerator(_needs, _tactics, _launch)

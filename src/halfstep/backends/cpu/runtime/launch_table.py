@@ -10,11 +10,11 @@ from halfstep.backends.cpu.codegen.jit import kernel_address
 from halfstep.backends.cpu.isa import Isa
 from halfstep.backends.cpu.launch import Argument, Kernel, Launch
 from halfstep.backends.cpu.overflow import BY_FLAG, BY_VALUES
-from halfstep.backends.cpu.runtime.layer_loop import Slice, Step
+from halfstep.backends.cpu.runtime.layer_loop import Header, Step
 from halfstep.backends.strided import Buffer, Strided
 from halfstep.layers.tensor import I64
 
-_CYCLES_PER_SLICE = 2e8  # Python sees Ctrl-C only between native calls.
+_CYCLES_PER_CALL = 2e8  # Python sees Ctrl-C only between native calls.
 
 
 class TaskRange(NamedTuple):
@@ -56,7 +56,7 @@ class LaunchTable:
         for task_range in (short for each in task_ranges for short in _bounded(each)):
             group.append(task_range)
             cycles += _cycles(task_range)
-            if cycles >= _CYCLES_PER_SLICE:
+            if cycles >= _CYCLES_PER_CALL:
                 yield self._add_call(group)
                 group, cycles = [], 0.0
         if group:
@@ -76,18 +76,15 @@ class LaunchTable:
 
     def _add_call(self, task_ranges: list[TaskRange]) -> NativeCall:
         start = len(self._words)
-        self._in_arena.append(start + Slice.SCRATCH)
-        self._words += [len(Slice), len(task_ranges), *self._scratch, 0] + [0] * len(Step) * len(task_ranges)
+        self._in_arena.append(start + Header.SCRATCH)
+        self._words += [len(Header), len(task_ranges), *self._scratch, 0] + [0] * len(Step) * len(task_ranges)
         for index, (_, launch, tasks, threads) in enumerate(task_ranges):
-            step = start + len(Slice) + index * len(Step)
+            step = start + len(Header) + index * len(Step)
             kernel = self._kernel(launch, step + Step.KERNEL)
             self._words[step : step + len(Step)] = kernel, len(self._words) - step, tasks.start, tasks.stop, threads
             self._add_block(list(launch.all_arguments.values()))
-        return NativeCall(
-            start,
-            [task_range.owner for task_range in task_ranges],
-            any(task_range.threads > 1 for task_range in task_ranges),
-        )
+        is_parallel = any(each.threads > 1 for each in task_ranges)
+        return NativeCall(start, [each.owner for each in task_ranges], is_parallel)
 
     def _add_block(self, arguments: list[Argument]) -> None:
         start = len(self._words)
@@ -133,7 +130,5 @@ def _cycles(task_range: TaskRange) -> float:
 def _bounded(task_range: TaskRange) -> list[TaskRange]:
     """A long launch in ranges that each fit one native call."""
     count = len(task_range.tasks)
-    step = task_range.threads * max(
-        1, int(count / task_range.threads * _CYCLES_PER_SLICE / max(_cycles(task_range), 1))
-    )
+    step = task_range.threads * max(1, int(count / task_range.threads * _CYCLES_PER_CALL / max(_cycles(task_range), 1)))
     return [task_range._replace(tasks=task_range.tasks[start : start + step]) for start in range(0, count, step)]

@@ -18,7 +18,7 @@ _SPINS_BEFORE_SLEEP = 6000  # A few hundred microseconds: enough to bridge the P
 _SPINS_BEFORE_YIELD = 1024
 
 
-class Slice(IntEnum):
+class Header(IntEnum):
     """The words that describe one native call. STEPS and each step's ARGUMENTS count words from where they stand."""
 
     STEPS = 0
@@ -43,7 +43,7 @@ class Team(IntEnum):
     SIZE = 0
     BUSY = 1
     STEP = _LINE
-    SLICE = _LINE + 1
+    HEADER = _LINE + 1
     DONE = 2 * _LINE
     RANGES = 3 * _LINE
     """One a thread: its next task in the low half, and the end of its range in the high half."""
@@ -54,19 +54,19 @@ def team_words(size: int) -> int:
 
 
 def caller_loop(isa: Isa, name: str) -> Code:
-    """run(slice, team), where the team may be null."""
+    """run(header, team), where the team may be null."""
     code = Code(isa, name, 2)
-    job, team = (code.pointer_at(address, I64) for address in code.parameters)
-    _read_clock(job, code.value(0, I64))
-    for index in code.range(job[Slice.COUNT]):
-        step = job + job[Slice.STEPS] + index * len(Step)
+    header, team = (code.pointer_at(address, I64) for address in code.parameters)
+    _read_clock(header, code.value(0, I64))
+    for index in code.range(header[Header.COUNT]):
+        step = header + header[Header.STEPS] + index * len(Step)
         shared = (step[Step.THREADS] > 1) & code.parameters[1].compare("!=", 0)
         with code.when(shared):
-            _share_step(job, step, team)
+            _share_step(header, step, team)
         with code.when(~shared):
             for task in code.range(step[Step.FIRST_TASK], step[Step.END_TASK]):
-                _run_task(job, step, task, code.value(0, I64))
-        _read_clock(job, index + 1)
+                _run_task(header, step, task, code.value(0, I64))
+        _read_clock(header, index + 1)
     return code
 
 
@@ -83,11 +83,12 @@ def worker_loop(isa: Isa, name: str) -> Code:
     return code
 
 
-def _share_step(job: Pointer, step: Pointer, team: Pointer) -> None:
+def _share_step(header: Pointer, step: Pointer, team: Pointer) -> None:
     code = team.code
     first, threads = step[Step.FIRST_TASK], step[Step.THREADS]
     count = step[Step.END_TASK] - first
-    for word, value in ((Team.STEP, address_of(step)), (Team.SLICE, address_of(job)), (Team.DONE, code.value(0, I64))):
+    shared = {Team.STEP: address_of(step), Team.HEADER: address_of(header), Team.DONE: code.value(0, I64)}
+    for word, value in shared.items():
         _store(team + word, value)
     for thread in code.range(threads):
         start, end = (first + count * each // threads for each in (thread, thread + 1))
@@ -108,15 +109,15 @@ def _take_tasks(team: Pointer, thread: Value) -> None:
         with code.repeat_while(lambda tasks=tasks: _has_task(_load(tasks))):  # type: ignore[misc]
             claim = add_atomically(tasks, code.value(1, I64))
             with code.when(_has_task(claim)):
-                job, step = (code.pointer_at(_load(team + word), I64) for word in (Team.SLICE, Team.STEP))
-                _run_task(job, step, claim & 0xFFFFFFFF, thread)
+                header, step = (code.pointer_at(_load(team + word), I64) for word in (Team.HEADER, Team.STEP))
+                _run_task(header, step, claim & 0xFFFFFFFF, thread)
                 finished.set(finished.get() + 1)
         with code.when(finished.get() > 0):
             add_atomically(team + Team.DONE, finished.get())
 
 
-def _run_task(job: Pointer, step: Pointer, task: Value, thread: Value) -> None:
-    scratch = job[Slice.SCRATCH] + thread * job[Slice.SCRATCH_STRIDE]
+def _run_task(header: Pointer, step: Pointer, task: Value, thread: Value) -> None:
+    scratch = header[Header.SCRATCH] + thread * header[Header.SCRATCH_STRIDE]
     call_kernel(step[Step.KERNEL], step + step[Step.ARGUMENTS], task, scratch)
 
 
@@ -146,10 +147,10 @@ def _relax(spins: Variable) -> None:
         code.call("sched_yield", ir.IntType(32))
 
 
-def _read_clock(job: Pointer, index: Value) -> None:
-    code = job.code
-    with code.when(job[Slice.CLOCK].compare("!=", 0)):
-        (code.pointer_at(job[Slice.CLOCK], I64) + index).store(cycle_count(code))
+def _read_clock(header: Pointer, index: Value) -> None:
+    code = header.code
+    with code.when(header[Header.CLOCK].compare("!=", 0)):
+        (code.pointer_at(header[Header.CLOCK], I64) + index).store(cycle_count(code))
 
 
 def cycle_count(code: Code) -> Value:

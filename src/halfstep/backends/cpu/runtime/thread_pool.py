@@ -29,7 +29,7 @@ def _native(build: Callable[[Isa, str], Code]) -> Callable[[int, int], None]:
 
 
 @cache
-def run_slice() -> Callable[[int, int], None]:
+def native_loop() -> Callable[[int, int], None]:
     return _native(layer_loop.caller_loop)
 
 

@@ -1,6 +1,6 @@
 """Two ways to touch less memory, found once tensors have their places."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 
 from halfstep.backends.layout import PlacedLayer, PlacedNetwork
@@ -11,14 +11,14 @@ from halfstep.layers.kinds import Convolution, Elementwise, MatMul
 _MOST_MERGED_OUTPUTS = 8
 
 
-def merge_neighbours(layers: Sequence[PlacedLayer]) -> list[PlacedLayer]:
+def merge_neighbours(network: PlacedNetwork) -> PlacedNetwork:
     """Elementwise layers that fill parts of one buffer become one, which passes over that buffer once."""
     merged: list[PlacedLayer] = []
-    for layer in layers:
+    for layer in network.layers:
         if merged and _can_merge(merged[-1], layer):
             layer = _merged(merged.pop(), layer)
         merged.append(layer)
-    return merged
+    return replace(network, layers=merged)
 
 
 def _can_merge(first: PlacedLayer, second: PlacedLayer) -> bool:
@@ -45,13 +45,13 @@ def _merged(first: PlacedLayer, second: PlacedLayer) -> PlacedLayer:
     return PlacedLayer(layer, (), first.operands + second.operands, first.outputs + second.outputs)
 
 
-def overwritable(network: PlacedNetwork, layers: Sequence[PlacedLayer], able: Collection[int]) -> dict[Buffer, Buffer]:
+def overwritable(network: PlacedNetwork, able: Collection[int]) -> dict[Buffer, Buffer]:
     """The buffers that can take the place of another: a GEMM's result, that of the residual that it adds.
 
     The layers at the indices `able` compute each element once, and read its operands before they store it.
     A buffer with a halo, such as a concatenation's, takes no place: filling the halo would spoil the residual.
     """
-    ends = {place.buffer for place in network.ends}
+    layers, ends = network.layers, {place.buffer for place in network.ends}
     barred = ends | {place.buffer for place in network.haloed}
     first_use = {place.buffer: each for each in reversed(layers) for place in each.places}
     last_use = {place.buffer: each for each in layers for place in each.places}

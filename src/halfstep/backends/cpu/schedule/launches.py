@@ -12,8 +12,15 @@ from halfstep.backends.cpu.kernels import generator_of
 from halfstep.backends.cpu.kernels.fill import fill_halo
 from halfstep.backends.cpu.launch import SLACK, Argument, Launch, Machine
 from halfstep.backends.cpu.overflow import BY_FLAG, BY_VALUES, WORD, has_overflow_flag
-from halfstep.backends.cpu.schedule.bands import Chain, Link, backwards, touched
-from halfstep.backends.cpu.schedule.chaining import Candidate, choose_chains, is_worth_planning
+from halfstep.backends.cpu.schedule.bands import (
+    Candidate,
+    Chain,
+    Link,
+    backwards,
+    choose_chains,
+    is_worth_planning,
+    touched,
+)
 from halfstep.backends.cpu.schedule.layer_slices import has_samples, sample_of, sample_strides
 from halfstep.backends.layout import PlacedLayer, PlacedNetwork
 from halfstep.backends.memory import plan_arena
@@ -33,28 +40,11 @@ class LaunchGroup(NamedTuple):
     """A chain's count of each layer's cycles."""
 
 
-def schedule_launches(
-    network: PlacedNetwork,
-    layers: Sequence[PlacedLayer],
-    tactics: Sequence[str],
-    machine: Machine,
-    in_bands: bool,
-    overflow: Strided,
-) -> list[LaunchGroup]:
-    """`overflow` is the word in which kernels report an FP16 overflow."""
-    return _Scheduler(network, layers, tactics, machine, overflow).groups(in_bands)
-
-
-class _Scheduler:
-    def __init__(
-        self,
-        network: PlacedNetwork,
-        layers: Sequence[PlacedLayer],
-        tactics: Sequence[str],
-        machine: Machine,
-        overflow: Strided,
-    ) -> None:
-        self._layers, self._tactics, self._machine, self._overflow = layers, tactics, machine, overflow
+class Scheduler:
+    def __init__(self, network: PlacedNetwork, tactics: Sequence[str], machine: Machine, overflow: Strided) -> None:
+        """`overflow` is the word in which kernels report an FP16 overflow."""
+        self._layers = layers = network.layers
+        self._tactics, self._machine, self._overflow = tactics, machine, overflow
         self._unfilled = {place.buffer: place for place in network.haloed}
         self._links: list[Link | None] = []
         uses = [

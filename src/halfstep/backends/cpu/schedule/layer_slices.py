@@ -43,7 +43,7 @@ def sample_of(placed: PlacedLayer) -> PlacedLayer:
         inputs = tuple(place and place.broadcast(core.extent) for place in inputs)
         core = replace(core, extent=(1, *core.extent[1:]))
     sliced = _results_within(placed, 0, range(1))
-    firsts = tuple(place and _within(place, 0, range(1)) for place in inputs)
+    firsts = tuple(place and within(place, 0, range(1)) for place in inputs)
     return replace(sliced, layer=replace(sliced.layer, core=core), inputs=firsts)
 
 
@@ -83,7 +83,7 @@ def slice_of(placed: PlacedLayer, axis: int, span: range) -> PlacedLayer:
         layer = replace(layer, inputs=(*layer.inputs[:at], *tables, *layer.inputs[at + 2 :]))
     else:
         read = span
-    return replace(sliced, layer=layer, inputs=(_within(x, axis, read), *placed.inputs[1:]))
+    return replace(sliced, layer=layer, inputs=(within(x, axis, read), *placed.inputs[1:]))
 
 
 def has_independent_rows(placed: PlacedLayer, axis: int) -> bool:
@@ -104,18 +104,23 @@ def rows_of(placed: PlacedLayer, axis: int, span: range) -> PlacedLayer:
     def cut(place: Strided) -> Strided:
         if -back > len(place.shape) or place.shape[back] == 1:
             return place
-        sliced = _within(place, len(place.shape) + back, span)
+        sliced = within(place, len(place.shape) + back, span)
         return sliced.with_axes(sliced.shape, sliced.strides)
 
     inputs = tuple(place if index in whole else place and cut(place) for index, place in enumerate(placed.inputs))
     return replace(_results_within(placed, axis, span), inputs=inputs)
 
 
+def hull(*spans: range) -> range:
+    some = [span for span in spans if span]
+    return range(min(span.start for span in some), max(span.stop for span in some)) if some else range(0)
+
+
 def _resized(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
-def _within(place: Strided, axis: int, span: range) -> Strided:
+def within(place: Strided, axis: int, span: range) -> Strided:
     """The strides stay, as a window follows them into the halo."""
     offset = place.offset + span.start * place.strides[axis]
     return place._replace(offset=offset, shape=_resized(place.shape, axis, len(span)))
@@ -125,7 +130,7 @@ def _results_within(placed: PlacedLayer, axis: int, span: range) -> PlacedLayer:
     layer = placed.layer
 
     def cut(place: Strided) -> Strided:
-        sliced = _within(place.broadcast(layer.shape), axis, span)
+        sliced = within(place.broadcast(layer.shape), axis, span)
         return sliced.with_axes(sliced.shape, sliced.strides)
 
     operands, outputs = tuple(map(cut, placed.operands)), tuple(place and cut(place) for place in placed.outputs)

@@ -2,18 +2,27 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
-from halfstep.backends.cpu.schedule.layer_slices import ROWS, WINDOWED, has_independent_rows, rows_of, slice_of
+from halfstep.backends.cpu.schedule.layer_slices import (
+    ROWS,
+    WINDOWED,
+    has_independent_rows,
+    hull,
+    rows_of,
+    slice_of,
+    within,
+)
 from halfstep.backends.layout import PlacedLayer, PlacedNetwork
 from halfstep.backends.strided import Buffer, Strided
 
 _WORTH_TRIMMING = 0.97
 
 
-def trimmed(network: PlacedNetwork, layers: Sequence[PlacedLayer]) -> list[PlacedLayer]:
+def trimmed(network: PlacedNetwork) -> PlacedNetwork:
     ends = [place for place in network.outputs.values() if place]
-    return _without_unread_rows(_without_unread_edges(layers, ends), ends)
+    return replace(network, layers=_without_unread_rows(_without_unread_edges(network.layers, ends), ends))
 
 
 def _without_unread_edges(layers: Sequence[PlacedLayer], ends: list[Strided]) -> list[PlacedLayer]:
@@ -46,7 +55,7 @@ def _without_unread_rows(layers: Sequence[PlacedLayer], ends: list[Strided]) -> 
         for axis, size in enumerate(placed.layer.shape):
             if size > 1 and all(placed.outputs) and has_independent_rows(placed, axis):
                 results = (place.broadcast(placed.layer.shape) for place in placed.outputs if place)
-                span = _hull(_positions(place, axis, reads[place.buffer]) for place in results)
+                span = hull(*(_positions(place, axis, reads[place.buffer]) for place in results))
                 if 0 < len(span) < _WORTH_TRIMMING * size:
                     placed = rows_of(placed, axis, span)
         slices.append(placed)
@@ -69,11 +78,5 @@ def _positions(result: Strided, axis: int, reads: list[Strided]) -> range:
         high = low + sum(map(abs, moves))
         return range(low // stride, high // stride + 1) if high < period else range(size)
 
-    span = _hull(map(reached, reads))
-    first = result._replace(shape=(*result.shape[:axis], 1, *result.shape[axis + 1 :]))
-    return span if len(span) < size and reached(first) == range(1) else range(size)
-
-
-def _hull(spans: Iterable[range]) -> range:
-    some = [span for span in spans if span]
-    return range(min(span.start for span in some), max(span.stop for span in some)) if some else range(0)
+    span = hull(*map(reached, reads))
+    return span if len(span) < size and reached(within(result, axis, range(1))) == range(1) else range(size)

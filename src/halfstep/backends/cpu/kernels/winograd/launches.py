@@ -11,19 +11,23 @@ from halfstep.backends.cpu.codegen.code import CACHE_LINE
 from halfstep.backends.cpu.isa import Isa, level2_bytes
 from halfstep.backends.cpu.kernels.blocking import Problem, cut
 from halfstep.backends.cpu.kernels.epilogue import Epilogue
-from halfstep.backends.cpu.kernels.instruction_choice import products_for, unroll_for
-from halfstep.backends.cpu.kernels.microkernel import FLOAT, PAIRS, VNNI, WORDS, Product, Tile
-from halfstep.backends.cpu.kernels.winograd import exact
-from halfstep.backends.cpu.kernels.winograd.kernel import Winograd, patch_pitch
-from halfstep.backends.cpu.kernels.winograd.lean import CHANNELS_AT_ONCE, LeanWinograd
-from halfstep.backends.cpu.kernels.winograd.matrices import POINTS, transforms
+from halfstep.backends.cpu.kernels.microkernel import FLOAT, PAIRS, VNNI, WORDS, Microkernel, Tile
+from halfstep.backends.cpu.kernels.tactics import microkernels_for
+from halfstep.backends.cpu.kernels.winograd.kernel import (
+    CHANNELS_AT_ONCE,
+    ExactWinograd,
+    LeanWinograd,
+    Winograd,
+    patch_pitch,
+)
+from halfstep.backends.cpu.kernels.winograd.matrices import POINTS, WHOLE_POINTS, transforms, whole_transforms
 from halfstep.backends.cpu.kernels.winograd.outliers import channel_gains
-from halfstep.backends.cpu.launch import Argument, Launch, Machine, channels_last, round_up
-from halfstep.backends.cpu.weights import Allocator
+from halfstep.backends.cpu.launch import Argument, Launch, Machine, channels_last
 from halfstep.backends.layout import PlacedLayer
+from halfstep.backends.strided import round_up
 from halfstep.ir.graph import Shape
 from halfstep.layers.kinds import Convolution, Layer
-from halfstep.layers.tensor import F32, I32
+from halfstep.layers.tensor import F32, I32, I64
 
 _FEWEST_CHANNELS = 8  # With fewer channels, the transforms cost more than the multiplies that they save.
 _FEWEST_BYTE_CHANNELS = 16
@@ -32,9 +36,11 @@ _MOST_FILTERS_BESIDE_VNNI = 256 * 256  # More weights take longer to fetch, at e
 _GROUPS_PACKED_AT_ONCE = 32
 _MOST_ROWS = 10  # The kernel has a loop for each height up to its tile's.
 
+_Allocator = Callable[[Shape, np.dtype], np.ndarray]
+
 
 class _Tactic(NamedTuple):
-    product: Product
+    ukernel: Microkernel
     m: int
     tile: Tile
     is_lean: bool = False
@@ -48,28 +54,28 @@ def _offered(layer: Layer, isa: Isa) -> dict[str, _Tactic]:
     is_plain = (window.kernel, window.strides, window.dilations, core.groups) == ((side, side), (1, 1), (1, 1), 1)
     if not is_plain or side not in (3, 5) or min(w.shape[:2]) < _FEWEST_CHANNELS:
         return {}
-    rival = products_for(x.dtype, w.dtype, isa)[0]
+    rival = microkernels_for(x.dtype, w.dtype, isa)[0]
     if rival is FLOAT:
-        product, sizes = FLOAT, [size for size in POINTS if size > side]
+        ukernel, sizes = FLOAT, [size for size in POINTS if size > side]
     else:
-        product, sizes = WORDS, _sizes_for_bytes(rival, w.shape) if side == 3 else []
-    fitting = [tile for tile in product.tiles(isa) if tile.rows <= _MOST_ROWS]
+        ukernel, sizes = WORDS, _sizes_for_bytes(rival, w.shape) if side == 3 else []
+    fitting = [tile for tile in ukernel.tiles(isa) if tile.rows <= _MOST_ROWS]
     tiles = sorted(fitting, key=lambda tile: round_up(w.shape[0], tile.columns))[: 1 + (w.shape[0] > 32)]
-    ways = (_Tactic(product, size - side + 1, tile) for size in sizes for tile in tiles)
-    offered = {f"winograd{way.m}_{product.name}_{way.tile.rows}x{way.tile.columns}_{isa.name}": way for way in ways}
+    ways = (_Tactic(ukernel, size - side + 1, tile) for size in sizes for tile in tiles)
+    offered = {f"winograd{way.m}_{ukernel.name}_{way.tile.rows}x{way.tile.columns}_{isa.name}": way for way in ways}
     is_wide = w.shape[0] * w.shape[1] >= _FEWEST_LEAN_FILTERS and w.shape[1] % CHANNELS_AT_ONCE == 0
-    if product is FLOAT and side == 3 and is_wide and isa.registers == 32:
+    if ukernel is FLOAT and side == 3 and is_wide and isa.registers == 32:
         offered[f"winograd4_f32_lean_{isa.name}"] = _Tactic(FLOAT, 4, Tile(4, isa.lanes), True)
     return offered
 
 
-def _sizes_for_bytes(rival: Product, shape: Shape) -> list[int]:
-    """Products of 16 bits run at half the rate of VNNI's, and at a quarter or less of AMX's and of Arm's `sdot`."""
+def _sizes_for_bytes(rival: Microkernel, shape: Shape) -> list[int]:
+    """16-bit multiplies run at half the rate of VNNI's, and at a quarter or less of AMX's and of Arm's `sdot`."""
     if min(shape[:2]) < _FEWEST_BYTE_CHANNELS:
         return []
     if rival is VNNI and shape[0] * shape[1] <= _MOST_FILTERS_BESIDE_VNNI:
-        return [max(exact.POINTS)]
-    return list(exact.POINTS) if rival is PAIRS else []
+        return [max(WHOLE_POINTS)]
+    return list(WHOLE_POINTS) if rival is PAIRS else []
 
 
 def tactics(layer: Layer, isa: Isa) -> list[str]:
@@ -88,7 +94,7 @@ def _in_panels(w: np.ndarray, width: int, depth: int) -> np.ndarray:
     return padded.reshape(-1, width, padded.shape[1] // depth, depth, w[0, 0].size).transpose(0, 4, 2, 1, 3)
 
 
-def _pack_plain(w: np.ndarray, lanes: int, allocate: Allocator) -> np.ndarray:
+def _pack_plain(w: np.ndarray, lanes: int, allocate: _Allocator) -> np.ndarray:
     """[panel, C, tap, lanes]"""
     taps = _in_panels(w, lanes, 1)[..., 0].transpose(0, 2, 1, 3)
     packed = allocate(taps.shape, F32)
@@ -96,25 +102,38 @@ def _pack_plain(w: np.ndarray, lanes: int, allocate: Allocator) -> np.ndarray:
     return packed
 
 
-def _pack(w: np.ndarray, tactic: _Tactic, allocate: Allocator) -> np.ndarray:
+def _pack(w: np.ndarray, tactic: _Tactic, allocate: _Allocator) -> np.ndarray:
     """[panel, position, C / depth, NR, depth], unless it is lean."""
-    product, m, (_, width), is_lean = tactic
+    ukernel, m, (_, width), is_lean = tactic
     if is_lean:
         return _pack_plain(w, width, allocate)
-    size, taps = m + w.shape[2] - 1, _in_panels(w, width, product.depth)
-    g = transforms(size, m)[1] if product is FLOAT else exact.whole_transforms(size).g.astype(F32)
-    both_ways, packed = np.kron(g, g), allocate((len(taps), size**2, *taps.shape[2:]), product.right)
+    size, taps = m + w.shape[2] - 1, _in_panels(w, width, ukernel.depth)
+    g = transforms(size, m)[1] if ukernel is FLOAT else whole_transforms(size).g.astype(F32)
+    both_ways, packed = np.kron(g, g), allocate((len(taps), size**2, *taps.shape[2:]), ukernel.right)
     for panel, first in itertools.product(range(len(taps)), range(0, taps.shape[2], _GROUPS_PACKED_AT_ONCE)):
         piece = panel, slice(None), slice(first, first + _GROUPS_PACKED_AT_ONCE)
         packed[piece] = np.tensordot(both_ways, taps[piece].astype(g.dtype), 1)
     return packed
 
 
+def _signed_totals(w: np.ndarray) -> np.ndarray:
+    """For each filter, the sum of its positive weights and that of its negative ones."""
+    flat = w.reshape(len(w), -1)
+    return np.stack([part(flat, 0).sum(axis=1, dtype=I64) for part in (np.maximum, np.minimum)])
+
+
+def _holds_every_sum(totals: np.ndarray, dtype: np.dtype, zero_point: int, size: int) -> bool:
+    """Whether the bits that are left hold the sums of any input at all."""
+    low, high = np.iinfo(dtype).min - zero_point, np.iinfo(dtype).max - zero_point
+    extremes = np.array([[high, low], [low, high]]) @ totals
+    return bool(np.abs(extremes).max() < 1 << 31 - whole_transforms(size).twos)
+
+
 def launch(placed: PlacedLayer, name: str, machine: Machine) -> Launch | None:
     """None where the weights are so large that some input's sums would not be exact."""
     layer, core, x, lanes = placed.layer, placed.layer.core, placed.inputs[0], machine.isa.lanes
     assert isinstance(core, Convolution) and x is not None
-    product, m, tile, is_lean = tactic = _offered(layer, machine.isa)[name]
+    ukernel, m, tile, is_lean = tactic = _offered(layer, machine.isa)[name]
     w = layer.inputs[1].array
     size = m + w.shape[2] - 1
     positions = size**2
@@ -122,30 +141,30 @@ def launch(placed: PlacedLayer, name: str, machine: Machine) -> Launch | None:
     reads, writes = _patches(size, m, layer.shape, x.strides, tuple(before for before, _ in core.window.pads))
     arguments: dict[str, Argument] = {"x": x, "reads": reads, "writes": writes}
     kind: Callable[..., Winograd] = LeanWinograd if is_lean else Winograd
-    if product is WORDS:
-        arguments["totals"] = totals = machine.weights.packed(w, "totals", lambda: exact.signed_totals(w))
-        if not exact.holds_every_sum(totals, x.dtype, core.zero_point, size):
+    if ukernel is WORDS:
+        arguments["totals"] = totals = machine.weights.packed(w, "totals", lambda: _signed_totals(w))
+        if not _holds_every_sum(totals, x.dtype, core.zero_point, size):
             return None
         arguments["starts"] = np.pad(totals.sum(axis=0) * -core.zero_point, (0, lanes)).astype(I32)
-        kind = partial(exact.ExactWinograd, has_starts=core.zero_point != 0)
-    layout = "winograd", product.name, m, tile.columns, is_lean
-    arguments["weights"] = machine.weights.packed_in_place(w, layout, partial(_pack, w, tactic))
-    if product is FLOAT:
+        kind = partial(ExactWinograd, has_starts=core.zero_point != 0)
+    layout = "winograd", ukernel.name, m, tile.columns, is_lean
+    arguments["weights"] = machine.weights.hold(w, layout, partial(_pack, w, tactic, machine.weights.allocate))
+    if ukernel is FLOAT:
         arguments["gains"] = machine.weights.packed(w, ("gains", lanes), lambda: np.pad(channel_gains(w), (0, lanes)))
         # Plain weights are seldom read, so they lie apart from those that each run streams through.
         arguments["plain_weights"] = (
             arguments["weights"]
             if is_lean
-            else machine.weights.packed_in_place(w, ("plain", lanes), lambda _: _pack_plain(w, lanes, np.empty))
+            else machine.weights.hold(w, ("plain", lanes), lambda: _pack_plain(w, lanes, np.empty))
         )
     epilogue = Epilogue.bound(placed, channels_last, 0, arguments)
-    unroll = unroll_for(product.padded_run(channels) // product.depth, product, tile, machine.isa)
-    kernel = kind(x.dtype, product, size, m, tile, unroll, channels, columns % lanes, epilogue)
+    unroll = ukernel.unroll_for(ukernel.padded_run(channels) // ukernel.depth, tile, machine.isa)
+    kernel = kind(x.dtype, ukernel, size, m, tile, unroll, channels, columns % lanes, epilogue)
 
-    row_bytes = patch_pitch(size, channels, product) * product.left.itemsize
-    patch_bytes = row_bytes + (positions * tile.columns + lanes) * product.sums.itemsize
-    column_bytes = (9 if is_lean else positions) * channels * product.right.itemsize
-    cycles = (positions * (channels / product.macs_per_lane_cycle + 4) + m * m * epilogue.cycles) / lanes
+    row_bytes = patch_pitch(size, channels, ukernel) * ukernel.left.itemsize
+    patch_bytes = row_bytes + (positions * tile.columns + lanes) * ukernel.sums.itemsize
+    column_bytes = (9 if is_lean else positions) * channels * ukernel.right.itemsize
+    cycles = (positions * (channels / ukernel.macs_per_lane_cycle + 4) + m * m * epilogue.cycles) / lanes
     problem = Problem(1, len(reads), columns, cycles, row_bytes, column_bytes)
     # Weights that do not stay in cache are fetched again for each block, so then blocks are larger.
     budget = (

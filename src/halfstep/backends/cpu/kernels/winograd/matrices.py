@@ -3,17 +3,21 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache, reduce
+from typing import NamedTuple
 
 import numpy as np
 
 from halfstep.backends.cpu.codegen.code import Value
+from halfstep.layers.tensor import I64
 
 Matrix = Sequence[Sequence[float]]
 # Where a patch of each size is evaluated, beside infinity. These keep the rounding error low.
 POINTS = {4: (0, 1, -1), 5: (0, 1, -1, 2), 6: (0, 0.625, -0.625, 1.5, -1.5)}
+WHOLE_POINTS = {4: (0, 1, -1), 6: (0, 1, -1, 2, -2)}
+_MOST_IN_A_ROW_OF_G = 15  # A byte times its square fits 16 bits.
 
 
-def toom_cook(at: Sequence[float], m: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+def _toom_cook(at: Sequence[float], m: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """Bt, G and At for m outputs, and what each row of G is still to be divided by."""
     points, taps = np.array(at, np.float64), len(at) + 2 - m
     others = [np.delete(points, index) for index in range(len(points))]
@@ -26,8 +30,32 @@ def toom_cook(at: Sequence[float], m: int) -> tuple[np.ndarray, np.ndarray, np.n
 @lru_cache
 def transforms(size: int, m: int) -> tuple[Matrix, np.ndarray, Matrix]:
     """Bt, G and At for floats."""
-    b, g, a, divisors = toom_cook(POINTS[size], m)
+    b, g, a, divisors = _toom_cook(POINTS[size], m)
     return b.tolist(), g / divisors[:, None], a.tolist()
+
+
+class WholeTransforms(NamedTuple):
+    """Bt, G and At, which give the true sums times `odd` * 2**`twos`."""
+
+    b: Matrix
+    g: np.ndarray
+    a: Matrix
+    odd: int
+    twos: int
+
+
+@lru_cache
+def whole_transforms(size: int) -> WholeTransforms:
+    """The divisors become factors. G takes as much of each as fits, where it costs nothing, and At the rest."""
+    b, g, a, divisors = (each.round().astype(I64) for each in _toom_cook(WHOLE_POINTS[size], size - 2))
+    multiple = math.lcm(*divisors)
+    factors = multiple // divisors
+    most = _MOST_IN_A_ROW_OF_G // np.abs(g).sum(axis=1)
+    taken = np.array([max(n for n in range(1, m + 1) if f % n == 0) for f, m in zip(factors, most, strict=True)])
+    taken *= np.sign(factors)
+    twos = (multiple & -multiple).bit_length() - 1
+    odd = multiple >> twos
+    return WholeTransforms(b.tolist(), g * taken[:, None], (a * (factors // taken)).tolist(), odd**2, 2 * twos)
 
 
 def _apply(matrix: Matrix, vector: Sequence[Value]) -> list[Value]:

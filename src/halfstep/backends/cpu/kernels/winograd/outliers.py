@@ -16,9 +16,8 @@ from halfstep.backends.cpu.codegen.convert import convert
 from halfstep.backends.cpu.launch import KernelCode
 from halfstep.layers.tensor import BOOL, F32, I64
 
-_MOST_ENERGY_RATIO = (
-    1024  # A patch's energy over a window's. An even patch has up to 4, so errors grow at most 16-fold.
-)
+# A patch's energy over a window's. An even patch has up to 4, so errors grow at most 16-fold.
+_MOST_ENERGY_RATIO = 1024
 _LEAST_GAIN = 2.0**-40  # Energies then stay clear of subnormal numbers, which are slow.
 
 
