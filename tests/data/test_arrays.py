@@ -106,7 +106,7 @@ def test_folder_of_feeds_with_different_shapes(tmp_path):
     data = open_for(tmp_path, [spec("x", "n", "length")])
     assert [batch.feed["x"].shape for batch in data.batches(8)] == [(3, 3), (1, 5)]
     assert labels_of(data) == [1, 2, 2, 10]
-    assert next(data.batches(8)).names == ["1.npz", "2.npz[0]", "2.npz[1]"]
+    assert [sample.name for sample in next(data.batches(8)).samples] == ["1.npz", "2.npz[0]", "2.npz[1]"]
 
 
 def test_a_generator_that_reuses_its_buffer_can_be_read_twice():

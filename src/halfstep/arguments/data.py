@@ -97,7 +97,8 @@ def open_data(source: Data, graph: Graph, *, labels: LabelsLike | None = None, t
         if files and isinstance(source, str | os.PathLike) and isinstance(found.of(0), Annotations):
             folder = Path(source) if Path(source).is_dir() else Path(source).parent
             for number, file in enumerate(files):
-                check_listed_size(found.of(number), folder / file, own_reader=bool(task and task.is_user_code))
+                label = cast(Annotations, found.of(number))
+                check_listed_size(label, folder / file, own_reader=bool(task and task.is_user_code))
         return _labelled(dataset, found)
 
     dataset = split_into_samples(graph, partial(read, graph.inputs))

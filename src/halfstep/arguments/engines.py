@@ -116,7 +116,7 @@ def read_sources(
         if not for_timing:
             refuse_invented_ranges(name, sources[-1].file.metadata)
     if len(sources) > 1 and not for_timing:
-        from halfstep.tasks.raw_input import taking_pixels_like
+        from halfstep.tasks.raw_input import taking_pixels_like  # Not above, as `load` has no need of Pillow.
 
         files = [taking_pixels_like(source.file, (each.file for each in sources)) for source in sources]
         sources = [

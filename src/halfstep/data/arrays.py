@@ -14,6 +14,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from types import EllipsisType
 from typing import IO, Any, Literal
 
 import numpy as np
@@ -37,6 +38,7 @@ _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0
 _DAMAGE = (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error, struct.error)
 _BAD_HEADER = (SyntaxError, TypeError, tokenize.TokenError)
 
+Index = int | EllipsisType | tuple[int | slice | EllipsisType, ...]
 Opener = Callable[[], AbstractContextManager[Any]]
 
 
@@ -71,7 +73,7 @@ class StoredArray:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def __getitem__(self, index: Any) -> np.ndarray:
+    def __getitem__(self, index: Index) -> np.ndarray:
         if self.nbytes <= IN_MEMORY_BYTES:
             return self._loaded[index]
         with _reading(self.path):

@@ -12,6 +12,9 @@ from halfstep.data.image_files import image_sizes
 from halfstep.data.tables import as_index
 from halfstep.errors import DataError
 
+_Record = Mapping[str, Any]
+"""A JSON object of the file, whose keys and types are not yet checked."""
+
 
 @dataclass(frozen=True, eq=False)
 class Annotations:
@@ -29,12 +32,10 @@ class Annotations:
     """The image's width and height, if the file lists them."""
 
 
-def annotations_for(
-    content: Mapping[str, Any], count: int, files: Sequence[str] | None, path: Path
-) -> list[Annotations]:
+def annotations_for(content: _Record, count: int, files: Sequence[str] | None, path: Path) -> list[Annotations]:
     """Images are found by name. Samples without names follow the order of the file's images."""
     try:
-        objects: dict[int | str, list[Any]] = {_image_id(image["id"]): [] for image in content["images"]}
+        objects: dict[int | str, list[_Record]] = {_image_id(image["id"]): [] for image in content["images"]}
         if len(objects) < len(content["images"]):
             raise ValueError("two images have the same id")
         for entry in content["annotations"]:
@@ -80,7 +81,7 @@ def _sides(size: tuple[int, int]) -> str:
     return f"{size[0]}x{size[1]}"
 
 
-def _listed_size(image: Mapping[str, Any]) -> tuple[int, int] | None:
+def _listed_size(image: _Record) -> tuple[int, int] | None:
     """Converters that do not know a size leave it out, or write 0 or -1."""
     width, height = (as_index(str(image.get(side))) or 0 for side in ("width", "height"))
     return (width, height) if min(width, height) > 0 else None
@@ -92,7 +93,7 @@ def _image_id(written: object) -> int | str:
     return str(written) if number is None else number
 
 
-def _ids_of(files: Sequence[str], images: Sequence[Any], path: Path) -> list[int | str]:
+def _ids_of(files: Sequence[str], images: Sequence[_Record], path: Path) -> list[int | str]:
     index = FileIndex(files)
     ids: dict[str, int | str] = {}
     for image in images:
@@ -109,7 +110,7 @@ def _ids_of(files: Sequence[str], images: Sequence[Any], path: Path) -> list[int
 
 
 def _annotations(
-    image_id: int | str, objects: Sequence[Any], categories: tuple[int, ...], size: tuple[int, int] | None
+    image_id: int | str, objects: Sequence[_Record], categories: tuple[int, ...], size: tuple[int, int] | None
 ) -> Annotations:
     boxes = np.array([entry["bbox"] for entry in objects], np.float64).reshape(len(objects), 4)
     if not np.isfinite(boxes).all():

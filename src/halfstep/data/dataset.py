@@ -24,7 +24,8 @@ class Sample:
     values: Feed
     """Each input's value, without its batch axis."""
     label: Any = None
-    context: Any = None
+    context: object = None
+    """What the task's preprocessing left for its decoder."""
 
     @property
     def digest(self) -> bytes:
@@ -67,10 +68,6 @@ class Batch:
     @cached_property
     def digests(self) -> list[bytes]:
         return [sample.digest for sample in self.samples]
-
-    @property
-    def names(self) -> list[str]:
-        return [sample.name for sample in self.samples]
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,7 +146,7 @@ class _Feeds(Sequence[Feed]):
     def __len__(self) -> int:
         return -(-len(self.dataset) // self._size)
 
-    def __getitem__(self, place: Any) -> Any:
+    def __getitem__(self, place: int) -> Feed:  # type: ignore[override]
         samples = range(len(self.dataset))
         start = samples[:: self._size][place]
         return next(iter(self.dataset.subset(samples[start : start + self._size]).feeds()))

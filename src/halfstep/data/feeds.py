@@ -9,12 +9,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from itertools import accumulate
-from typing import Any, Protocol, TypeAlias
+from typing import Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from halfstep.data.arrays import UNNAMED, Array, StoredArray, is_float
+from halfstep.data.arrays import UNNAMED, Array, Index, StoredArray, is_float
 from halfstep.data.batching import Batching
 from halfstep.data.dataset import Dataset, Sample
 from halfstep.data.labels import label_key, labels_in_array
@@ -57,7 +57,7 @@ class Block:
         bound |= {name: arrays[name] for name in defaults if name in arrays}
         self.names = frozenset(arrays)
         self._columns = {
-            spec.name: fit_column(bound[spec.name], spec, batching.axes[spec.name], origin) for spec in inputs
+            spec.name: _fit_column(bound[spec.name], spec, batching.axes[spec.name], origin) for spec in inputs
         }
         lengths = {name: column.length for name, column in self._columns.items() if column.length is not None}
         if len(set(lengths.values())) > 1:
@@ -93,8 +93,8 @@ def open_stack(arrays: Arrays, inputs: Sequence[TensorSpec], batching: Batching,
     def read(index: int) -> Sample:
         return block.sample(index, str(index))
 
-    dataset = Dataset(read, range(block.count), batching, bool(block.label))
-    return replace(dataset, feed_sizes=frozenset({block.count}), array_names=block.names)
+    sizes = frozenset({block.count})
+    return Dataset(read, range(block.count), batching, bool(block.label), feed_sizes=sizes, array_names=block.names)
 
 
 def open_feeds(
@@ -172,7 +172,7 @@ class _Spool(Sequence):
     def __len__(self) -> int:
         return len(self._ends) - 1
 
-    def __getitem__(self, number: Any) -> Any:
+    def __getitem__(self, number: int) -> Arrays:  # type: ignore[override]
         if number >= len(self):
             raise IndexError(number)
         self._file.seek(self._ends[number])
@@ -216,15 +216,9 @@ class Column:
     read: Callable[[int], np.ndarray]
 
 
-def sample_dims(spec: TensorSpec, axis: int | None) -> Dims | None:
-    if spec.shape is None:
-        return None
-    return tuple(dim for index, dim in enumerate(spec.shape) if index != axis)
-
-
-def fit_column(array: Array, spec: TensorSpec, axis: int | None, origin: str) -> Column:
+def _fit_column(array: Array, spec: TensorSpec, axis: int | None, origin: str) -> Column:
     _check_type(array.dtype, spec, origin)
-    wanted = sample_dims(spec, axis)
+    wanted = spec.shape and tuple(dim for index, dim in enumerate(spec.shape) if index != axis)
     for adapt in (_as_it_is, _by_unit_axes, _by_moving_channels):
         for sample_axis, shape in _readings(array.shape, axis):
             if change := adapt(shape, shape if wanted is None else wanted):
@@ -233,23 +227,18 @@ def fit_column(array: Array, spec: TensorSpec, axis: int | None, origin: str) ->
                     length = 1
                 elif length == 1 and sample_axis:  # One initial state.
                     length = None
-                return Column(length, _reader(array, sample_axis, change, spec, origin))
+                return Column(length, partial(_read_sample, array, sample_axis, change, spec, origin))
     raise DataError(
         f"Input '{spec.name}' has shape {format_shape(spec.shape or ())}, but {origin} holds "
         f"{format_shape(array.shape)} for it. Save samples of the input's shape, stacked on the first axis."
     )
 
 
-def _reader(
-    array: Array, sample_axis: int | None, change: Change, spec: TensorSpec, origin: str
-) -> Callable[[int], np.ndarray]:
-    def read(index: int) -> np.ndarray:
-        where: Any = ...
-        if sample_axis is not None:
-            where = (*[slice(None)] * sample_axis, index % array.shape[sample_axis], ...)
-        return _convert(change(array[where]), spec, origin)
-
-    return read
+def _read_sample(
+    array: Array, axis: int | None, change: Change, spec: TensorSpec, origin: str, index: int
+) -> np.ndarray:
+    where: Index = ... if axis is None else (*[slice(None)] * axis, index % array.shape[axis], ...)
+    return _convert(change(array[where]), spec, origin)
 
 
 def _readings(shape: Shape, batch_axis: int | None) -> Iterator[tuple[int | None, Shape]]:

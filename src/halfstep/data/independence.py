@@ -6,7 +6,6 @@ Shapes prove it for most models. The others run two of the samples, alone and to
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -233,7 +232,7 @@ class Independence:
         dims = {spec.shape[axis] for spec in self._graph.inputs if spec.shape and (axis := axes[spec.name]) is not None}
         return dims | {1}
 
-    def _shapes(self, dataset: Dataset, size: int) -> Mapping[str, Any]:
+    def _shapes(self, dataset: Dataset, size: int) -> Mapping[str, Sequence[int | str | None] | None]:
         given: Mapping[str, Shape] = with_batch(dataset.shapes, dataset.batching.axes, size)
         inputs = tuple(
             TensorSpec(spec.name, spec.dtype, given[spec.name]) if spec.onnx_type is None else spec
@@ -297,7 +296,7 @@ def _two_samples(dataset: Dataset) -> tuple[Sample, Sample]:
     return first, replace(first, values=values)
 
 
-def _distance(a: Any, b: Any) -> float:
+def _distance(a: np.ndarray, b: np.ndarray | float) -> float:
     """Over the finite values."""
     a, b = (np.nan_to_num(np.asarray(each, np.float64), posinf=0, neginf=0) for each in (a, b))
     return float(np.linalg.norm((a - b).ravel()))

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from halfstep.data.arrays import Array, file_format, open_arrays
-from halfstep.data.coco import annotations_for
+from halfstep.data.coco import Annotations, annotations_for
 from halfstep.data.folders import ARRAY_SUFFIXES, IMAGE_SUFFIXES, FileIndex, with_suffix
 from halfstep.data.tables import Row, as_index, parse_table
 from halfstep.errors import DataError
@@ -22,7 +22,7 @@ from halfstep.text import parse_json, read_text
 
 LabelsLike: TypeAlias = FilePath | ArrayLike
 """A path, or a label for each sample."""
-Label = Callable[[int], Any]
+Label = Callable[[int], int | np.ndarray | Annotations | None]
 
 _LABEL_HEADING = re.compile(r"(true|gt)?(labels?|class(es)?|category|target|y|digit|groundtruth)(id|idx|index|name)?")
 _SAMPLE_HEADING = re.compile(r"(image|img|sample|row)?(id|index|file|filename|path)", re.I)
@@ -118,7 +118,7 @@ def check_class_labels(
         )
 
 
-def _json_rows(content: Any) -> list[Row]:
+def _json_rows(content: Mapping[str, object] | Sequence[object]) -> list[Row]:
     """A list of labels, pairs or records, or a mapping from file to label, as a table."""
     entries: list[Any] = list(content.items() if isinstance(content, Mapping) else content)
     if entries and all(isinstance(entry, Mapping) for entry in entries):

@@ -7,17 +7,21 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypeGuard
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import ArrayLike
 
 from halfstep.data.arrays import open_arrays
 from halfstep.data.folders import in_order, list_files, with_suffix
 from halfstep.errors import DataError
 from halfstep.ir.feeds import format_shape
 from halfstep.ir.graph import Feed
+from halfstep.overwrites import FilePath
 from halfstep.text import read_bytes, read_text
+
+SavedLike = FilePath | Mapping[str, ArrayLike]
 
 _SUFFIXES = frozenset({".npz", ".npy", ".json", ".raw"})
 _RAW_NAME = re.compile(
@@ -37,7 +41,7 @@ class SavedOutputs:
     """The samples in each call, where that is known."""
 
 
-def is_saved(source: object) -> bool:
+def is_saved(source: object) -> TypeGuard[SavedLike]:
     if not isinstance(source, str | os.PathLike):
         return isinstance(source, Mapping)
     if not (path := Path(source)).is_dir():
@@ -45,7 +49,7 @@ def is_saved(source: object) -> bool:
     return not any(path.glob("saved_model.pb*")) and bool(with_suffix(list_files(path), _SUFFIXES))
 
 
-def read_saved(source: Any, name: str, first: Feed, samples: int, batch: int | None) -> SavedOutputs:
+def read_saved(source: SavedLike, name: str, first: Feed, samples: int, batch: int | None) -> SavedOutputs:
     """`first` is what the model gives for one sample. The files of a folder are calls, in the order of their names."""
     pieces: dict[str, list[np.ndarray]] = {}
     for key, values in _arrays(source, first):
@@ -64,14 +68,13 @@ def read_saved(source: Any, name: str, first: Feed, samples: int, batch: int | N
     return SavedOutputs(name, rows, batch)
 
 
-def _arrays(source: Any, first: Feed) -> Iterator[tuple[str, np.ndarray]]:
+def _arrays(source: SavedLike, first: Feed) -> Iterator[tuple[str, np.ndarray]]:
     if isinstance(source, Mapping):
         yield from ((str(key), np.asarray(values)) for key, values in source.items())
         return
     path = Path(source)
-    for file in (
-        [path / each for each in in_order(with_suffix(list_files(path), _SUFFIXES))] if path.is_dir() else [path]
-    ):
+    files = [path / each for each in in_order(with_suffix(list_files(path), _SUFFIXES))] if path.is_dir() else [path]
+    for file in files:
         if file.suffix.lower() == ".json":
             yield from _json_arrays(file)
         elif file.suffix.lower() == ".raw":

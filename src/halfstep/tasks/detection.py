@@ -21,7 +21,7 @@ class Detector(Task):
         """`categories` are the labels' ids, if the labels are boxes."""
 
     def decode_sample(self, outputs: Feed, sample: Sample) -> Detections:
-        placement = sample.context or _unmoved(sample)
+        placement = sample.context if isinstance(sample.context, Placement) else _unmoved(sample)
         categories: tuple[int, ...] = ()
         if isinstance(sample.label, Annotations):
             categories = sample.label.all_categories

@@ -4,7 +4,7 @@ import runpy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -22,7 +22,7 @@ _Result = TypeVar("_Result")
 @dataclass(frozen=True, kw_only=True)
 class UserTask(Classifier):
     user_preprocess: Callable[[Path], object]
-    user_decode: Callable[[Feed, object], Any] | None
+    user_decode: Callable[[Feed, object], object] | None
 
     is_user_code = True
 
@@ -66,7 +66,7 @@ def _call(call: Callable[[], _Result], purpose: str, task_name: str) -> _Result:
         raise DataError(f"The task {task_name} failed to {purpose}: {type(error).__name__}: {error}") from error
 
 
-def _as_decoded(result: Any) -> Decoded:
+def _as_decoded(result: object) -> Decoded:
     if not isinstance(result, Mapping):
         return np.asarray(result, np.float64).reshape(-1)
     scores = np.asarray(result["scores"], np.float64).reshape(-1)

@@ -14,8 +14,7 @@ NMS_IOU = 0.65
 MAX_CANDIDATES = 3000
 """Boxes that enter suppression. A broken engine can score every box highly."""
 
-
-_YOLOX_STRIDES = ((8, 16, 32), (8, 16, 32, 64))
+_STRIDES = ((8, 16, 32), (8, 16, 32, 64))
 
 
 class Yolox(Detector):
@@ -24,7 +23,7 @@ class Yolox(Detector):
     def detect(self, outputs: Feed, placement: Placement, categories: Sequence[int]) -> Detections:
         """Rows are grid cells: offset, log size, objectness and class probabilities."""
         tables = [value for value in outputs.values() if value.ndim == 2 and value.shape[1] > 5]
-        grids = (_grid(placement.tensor_size, strides) for strides in _YOLOX_STRIDES)
+        grids = (_grid(placement.tensor_size, strides) for strides in _STRIDES)
         grid = next((grid for grid in grids if tables and len(grid) == len(tables[0])), None)
         if grid is None:
             raise unfit_outputs(outputs, "YOLOX's one row for each grid cell")

@@ -14,6 +14,7 @@ import numpy as np
 from halfstep.arguments.options import TensorRanges
 from halfstep.errors import DataError, OutputError, UsageError
 from halfstep.files import write_text
+from halfstep.overwrites import FilePath
 from halfstep.text import decode_text, parse_json, read_bytes
 
 LEVELS = 127
@@ -52,7 +53,7 @@ class Ranges:
         return Ranges(f"{self.source} and {other.source}", {**self.scales, **other.scales}, self.header)
 
 
-def read_ranges(path: str | os.PathLike[str]) -> Ranges:
+def read_ranges(path: FilePath) -> Ranges:
     """The form is told from the contents, as the same suffix serves several."""
     name, content = os.fspath(path), read_bytes(path)
     if (strings := _flatbuffer_strings(content)) is not None:
@@ -74,7 +75,7 @@ def given_ranges(ranges: TensorRanges) -> Ranges:
     return Ranges("`ranges`", {name: _scale_of(value, f"`ranges`, key {name!r}") for name, value in ranges.items()})
 
 
-def write_cache(ranges: Ranges, path: str | os.PathLike[str]) -> None:
+def write_cache(ranges: Ranges, path: FilePath) -> None:
     write_text(path, cache_text(ranges))
 
 
@@ -174,7 +175,7 @@ def _json_scales(name: str, text: str) -> dict[str, np.float32]:
     return {key: _json_scale(value, f"{name}, key {key!r}") for key, value in table.items()}
 
 
-def _json_scale(value: Any, place: str) -> np.float32:
+def _json_scale(value: object, place: str) -> np.float32:
     if not isinstance(value, dict):
         return _scale_of(value, place)
     if "scale" in value:  # NVDLA's, whose min and max are often left at 0.

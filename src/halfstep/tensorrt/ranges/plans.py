@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -68,7 +67,7 @@ def build_with_ranges(builder: Builder, precision: str, ranges: Ranges, dataset:
 @dataclass(frozen=True)
 class RangedPlan:
     plan: Plan
-    evidence: dict[str, Any]
+    evidence: dict[str, object]
     """To be stored in the engine."""
 
 

@@ -21,7 +21,7 @@ ROOT = "gen_trt_engine"
 TENSORRT = f"{ROOT}.tensorrt"
 CALIBRATION = f"{TENSORRT}.calibration"
 
-_DEFAULTS: dict[str, dict[str, tuple[type, Any]]] = {
+_DEFAULTS: dict[str, dict[str, tuple[type, object]]] = {
     "": {"results_dir": (str, None), "encryption_key": (str, None)},
     ROOT: {
         "onnx_file": (str, MISSING),
@@ -75,7 +75,7 @@ _KIND_NAMES = {str: "text", int: "a whole number", bool: "true or false", list: 
 
 @dataclass(frozen=True)
 class _Entry:
-    value: Any
+    value: object
     place: str
 
 
@@ -130,22 +130,22 @@ class Spec:
     def _place(self, key: str) -> str:
         return self._entries[key].place if key in self._entries else self._path
 
-    def _referred(self, key: str, depth: int, strict: bool) -> Any:
+    def _referred(self, key: str, depth: int, strict: bool) -> object:
         if key in self._entries and self._entries[key].value is not None:
             return self._resolved(key, depth, strict)
         if key == f"{ROOT}.results_dir" and (folder := self._referred("results_dir", depth, strict)):
             return f"{folder}/{ROOT}"
         return _KEYS.get(key, (None, None))[1]
 
-    def _resolved(self, key: str, depth: int, strict: bool = True) -> Any:
-        def referred(match: re.Match[str]) -> Any:
+    def _resolved(self, key: str, depth: int, strict: bool = True) -> object:
+        def referred(match: re.Match[str]) -> object:
             if depth < _MOST_NESTING and (value := self._referred(match[1], depth + 1, strict)) is not None:
                 return value
             if strict:
                 raise self.error(key, f"refers to {match[0]}, which has no value")
             return ""
 
-        def resolve(value: Any) -> Any:
+        def resolve(value: object) -> object:
             if not isinstance(value, str):
                 return value
             whole = re.fullmatch(r"\$\{([^}]*)\}", value)

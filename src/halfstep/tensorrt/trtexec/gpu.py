@@ -27,7 +27,7 @@ class GpuStream:
             name: value.cpu().pin_memory() for name, value in outputs.items() if isinstance(value, torch.Tensor)
         }
 
-    def ask(self) -> Query:
+    def run_query(self) -> Query:
         first, copied, computed, last = self._events
         start = self._now()
         with torch.cuda.stream(self._stream):

@@ -26,7 +26,7 @@ from halfstep.tensorrt.timings import (
 from halfstep.tensorrt.trtexec.flags import Flags
 from halfstep.tensorrt.trtexec.log import Log
 
-Ask = Callable[[], Query]
+_RunQuery = Callable[[], Query]
 _MOST_STREAMS = 256
 _MOST_TRACE_LINES = 400
 _BOUND_WARNINGS = {
@@ -84,16 +84,16 @@ def time_queries(engine: Engine, feed: Feed, schedule: Schedule, gpu: int | None
         return 1000 * (time.perf_counter() - origin)
 
     if gpu is None:
-        asks: list[Ask] = [partial(_ask_host, engine, feed, now)] * schedule.streams
+        runners: list[_RunQuery] = [partial(_run_on_host, engine, feed, now)] * schedule.streams
     else:
         from halfstep.tensorrt.trtexec.gpu import GpuStream
 
-        asks = [GpuStream(engine, feed, gpu, schedule.transfers, now).ask for _ in range(schedule.streams)]
+        runners = [GpuStream(engine, feed, gpu, schedule.transfers, now).run_query for _ in range(schedule.streams)]
     origin, stop = time.perf_counter(), threading.Event()
     with ThreadPoolExecutor(max(schedule.streams - 1, 1)) as pool:
-        others = [pool.submit(_repeat, ask, schedule, stop) for ask in asks[1:]]
+        others = [pool.submit(_repeat, each, schedule, stop) for each in runners[1:]]
         try:
-            queries = _repeat(asks[0], schedule, stop) + [query for other in others for query in other.result()]
+            queries = _repeat(runners[0], schedule, stop) + [query for other in others for query in other.result()]
         finally:
             stop.set()
     kept = sorted((each for each in queries if each.compute.start >= schedule.warm_up_ms), key=lambda each: each.h2d)
@@ -101,12 +101,12 @@ def time_queries(engine: Engine, feed: Feed, schedule: Schedule, gpu: int | None
 
 
 @overflow_ignored()  # Again, as each stream has its own thread.
-def _repeat(ask: Ask, schedule: Schedule, stop: threading.Event) -> list[Query]:
+def _repeat(run_query: _RunQuery, schedule: Schedule, stop: threading.Event) -> list[Query]:
     queries: list[Query] = []
     kept, end = 0, math.inf
     stop.wait(schedule.sleep_ms / 1000)
     while not stop.is_set():
-        queries.append(query := ask())
+        queries.append(query := run_query())
         if query.compute.start >= schedule.warm_up_ms:
             kept, end = kept + 1, min(end, query.h2d.start + schedule.duration_ms)
         if kept >= schedule.iterations and query.d2h.end >= end:
@@ -116,7 +116,7 @@ def _repeat(ask: Ask, schedule: Schedule, stop: threading.Event) -> list[Query]:
     return queries
 
 
-def _ask_host(engine: Engine, feed: Feed, now: Callable[[], float]) -> Query:
+def _run_on_host(engine: Engine, feed: Feed, now: Callable[[], float]) -> Query:
     """On the CPU nothing is queued or copied, so the whole call is compute time."""
     start = now()
     engine.run(feed)
