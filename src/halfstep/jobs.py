@@ -14,7 +14,7 @@ Result = TypeVar("Result")
 class Job(Generic[Item, Result]):
     name: str
     work: Callable[[Any], Result]
-    """It can be pickled, and its result follows from its argument alone."""
+    """A function that can be pickled, and whose result follows from its argument alone."""
     argument: Callable[[Item], Any]
     trial: Callable[[Item], Any]
     """From the first item, a small argument on which a worker must give this process's arrays, bit for bit."""
@@ -27,7 +27,7 @@ class Job(Generic[Item, Result]):
         return ((item, self.work(self.argument(item))) for item in items)
 
 
-Runner = Callable[[Job, Iterable[Any]], Iterator[tuple[Any, Any]]]
+Runner = Callable[[Job, Iterable[object]], Iterator[tuple[Any, Any]]]
 _runner: ContextVar[Runner | None] = ContextVar("runner", default=None)
 
 

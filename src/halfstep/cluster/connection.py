@@ -25,7 +25,7 @@ _FORMS = "Give local, auto, HOST:PORT or ray://HOST:PORT."
 
 
 @contextmanager
-def connected(address: Any) -> Iterator[None]:
+def connected(address: str) -> Iterator[None]:
     """A connection that the caller had already made is used, and left open."""
     place = None if address in ("local", "auto") else _host_and_port(address)
     if importlib.util.find_spec("ray") is None:

@@ -13,12 +13,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import ray
 
 from halfstep.cluster.release import release
-from halfstep.cluster.worker import Answer, EngineSpec, PackedJob, UnfitError, digest_of_arrays, pack
+from halfstep.cluster.worker import Answer, EngineSpec, PackedJob, UnfitError, Work, digest_of_arrays, pack
 from halfstep.deadline import check_time
 from halfstep.errors import DeviceError
 from halfstep.ir.graph import Graph
@@ -37,6 +37,8 @@ _PATIENCE_S = 20.0
 """For a worker to start and compile. A task also gets several times what it should take."""
 
 _log = logging.getLogger("halfstep")
+_Reply = tuple[str, str | None, Answer | str | None]
+"""The node, its release, and an answer: or why it is unfit, or None if the arguments are at fault."""
 
 
 class _Node(NamedTuple):
@@ -46,10 +48,10 @@ class _Node(NamedTuple):
 
 @dataclass
 class _Task:
-    items: list[Any]
+    items: list[object]
     nbytes: int
-    reply: Any
-    """Ray's reference, or None if no worker was asked."""
+    reply: ray.ObjectRef | None
+    """None if no worker was asked."""
 
 
 class Cluster:
@@ -59,12 +61,12 @@ class Cluster:
         self.remote = ray.remote(num_cpus=1, max_retries=2)(_entry_point())
         self.is_slow = False
         """Once a task has been late, none is waited for until one is on time."""
-        self._sent: weakref.WeakKeyDictionary[Engine | Graph, Any] = weakref.WeakKeyDictionary()
+        self._sent: weakref.WeakKeyDictionary[Engine | Graph, ray.ObjectRef] = weakref.WeakKeyDictionary()
         self._said: set[str] = set()
         self._names: dict[str, str] = {}
         self._greet()
 
-    def run(self, job: Job, items: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+    def run(self, job: Job, items: Iterable[object]) -> Iterator[tuple[object, object]]:
         items = iter(items)
         for first in items:
             try:
@@ -87,7 +89,7 @@ class Cluster:
     def name_of(self, node: str) -> str:
         return self._names.get(node, node[:8])
 
-    def put(self, work: Any, trial: Any) -> Any:
+    def put(self, work: Work, trial: object) -> ray.ObjectRef:
         parts = {}
 
         def send(part: Engine | Graph) -> str:
@@ -127,7 +129,7 @@ class Cluster:
 class _RunningJob:
     """One job on the cluster."""
 
-    def __init__(self, cluster: Cluster, job: Job, first: Any) -> None:
+    def __init__(self, cluster: Cluster, job: Job, first: object) -> None:
         self._cluster, self._job, self._trial = cluster, job, job.trial(first)
         self._packed = cluster.put(job.work, self._trial)
         self._expected = b""
@@ -137,7 +139,7 @@ class _RunningJob:
         self._items_per_task = 1
         self._count_cores()
 
-    def results(self, items: Iterator[Any]) -> Iterator[tuple[Any, Any]]:
+    def results(self, items: Iterator[object]) -> Iterator[tuple[object, object]]:
         try:
             self._send_ahead(items)
             start = time.perf_counter()
@@ -158,7 +160,7 @@ class _RunningJob:
         self._counted_at = time.monotonic()
         self._cores = int(sum(node.cores for key, node in self._cluster.nodes().items() if key not in self._unfit))
 
-    def _send_ahead(self, items: Iterator[Any]) -> None:
+    def _send_ahead(self, items: Iterator[object]) -> None:
         if time.monotonic() > self._counted_at + 1:
             self._count_cores()
         most = _TASKS_PER_CORE * max(self._cores, 1)
@@ -167,7 +169,7 @@ class _RunningJob:
                 return
             self._tasks.append(task)
 
-    def _send(self, items: Iterator[Any]) -> _Task | None:
+    def _send(self, items: Iterator[object]) -> _Task | None:
         task, arguments = _Task([], 0, None), []
         for item in items:
             task.items.append(item)
@@ -185,7 +187,7 @@ class _RunningJob:
         return task
 
     def _collect(self, task: _Task) -> Answer | None:
-        if not (reply := task.reply and self._wait(task)):
+        if not (reply := task.reply and self._wait(task.reply, len(task.items))):
             return None
         node, theirs, answer = reply
         self._cluster.check_release(node, theirs)
@@ -199,15 +201,15 @@ class _RunningJob:
             self._count_cores()
         return None
 
-    def _wait(self, task: _Task) -> tuple[str, str | None, Any] | None:
+    def _wait(self, reply: ray.ObjectRef, item_count: int) -> _Reply | None:
         cluster = self._cluster
         is_awaited = self._cores and not cluster.is_slow
-        patience = _PATIENCE_S + 16 * self._item_seconds * len(task.items) if is_awaited else 0
-        if _arrives(task.reply, patience):
+        patience = _PATIENCE_S + 16 * self._item_seconds * item_count if is_awaited else 0
+        if _arrives(reply, patience):
             cluster.is_slow = False
             with suppress(ray.exceptions.RayError):
-                return ray.get(task.reply, timeout=_PATIENCE_S)
-        _cancel([task.reply])
+                return ray.get(reply, timeout=_PATIENCE_S)
+        _cancel([reply])
         if self._cores or not self._unfit:
             cluster.is_slow = True
             cluster.warn("Workers are busy, slow or gone, so this process does their work meanwhile.")
@@ -221,7 +223,7 @@ class _RunningJob:
         self._items_per_task = max(int(fitting), 1)
 
 
-def _arrives(reply: Any, patience: float) -> bool:
+def _arrives(reply: ray.ObjectRef, patience: float) -> bool:
     end = time.monotonic() + patience
     while not ray.wait([reply], timeout=min(patience, _GLANCE_S))[0]:
         check_time()
@@ -230,18 +232,18 @@ def _arrives(reply: Any, patience: float) -> bool:
     return True
 
 
-def _cancel(replies: Iterable[Any]) -> None:
+def _cancel(replies: Iterable[ray.ObjectRef]) -> None:
     """By force, as a task that ran on would disturb what is timed next."""
     for reply in replies:
         if ray.is_initialized():
             ray.cancel(reply, force=True)
 
 
-def _entry_point() -> Callable[..., tuple[str, str | None, Any]]:
+def _entry_point() -> Callable[..., _Reply]:
     """Ray sends a nested function as code, so it runs even where Halfstep is absent or different."""
 
-    def halfstep_task(wanted: str, jobs: list[Any], arguments: list[bytes]) -> tuple[str, str | None, Any]:
-        """The node, its release, and an answer: or why it is unfit, or None if the arguments are at fault."""
+    # Annotations are sent too, so `_Reply`, which needs Halfstep, is quoted.
+    def halfstep_task(wanted: str, jobs: list[ray.ObjectRef], arguments: list[bytes]) -> "_Reply":
         node = ray.get_runtime_context().get_node_id()
         try:
             import halfstep

@@ -10,7 +10,7 @@ import pickle
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import ray
@@ -22,6 +22,8 @@ from halfstep.runtime.compiler import Compiler
 from halfstep.runtime.engine import Engine, compiler_of
 from halfstep.runtime.file import EngineFile, Metadata
 from halfstep.runtime.target import Target
+
+Work = Callable[[object], object]
 
 
 class UnfitError(Exception):
@@ -52,14 +54,14 @@ class PackedJob:
     """A job, as a worker gets it."""
 
     work: bytes
-    parts: dict[str, Any]
-    """Ray's references to the graphs and engine specs that `work` names."""
-    trial: Any
+    parts: dict[str, ray.ObjectRef]
+    """The graphs and engine specs that `work` names."""
+    trial: object
 
 
-def pack(work: Any, send: Callable[[Engine | Graph], str]) -> bytes:
+def pack(work: Work, send: Callable[[Engine | Graph], str]) -> bytes:
     class Packer(pickle.Pickler):
-        def persistent_id(self, each: Any) -> str | None:
+        def persistent_id(self, each: object) -> str | None:
             return send(each) if isinstance(each, Engine | Graph) else None
 
     packed = io.BytesIO()
@@ -67,7 +69,7 @@ def pack(work: Any, send: Callable[[Engine | Graph], str]) -> bytes:
     return packed.getvalue()
 
 
-def _unpack(work: bytes, parts: dict[str, Engine | Graph]) -> Any:
+def _unpack(work: bytes, parts: dict[str, Engine | Graph]) -> Work:
     class Unpacker(pickle.Unpickler):
         def persistent_load(self, name: str) -> Engine | Graph:
             return parts[name]
@@ -75,12 +77,12 @@ def _unpack(work: bytes, parts: dict[str, Engine | Graph]) -> Any:
     return Unpacker(io.BytesIO(work)).load()
 
 
-def digest_of_arrays(result: Any) -> bytes:
+def digest_of_arrays(result: object) -> bytes:
     """Of every array inside `result`, however deep."""
     digest = hashlib.sha256()
 
     class Walker(pickle.Pickler):
-        def persistent_id(self, each: Any) -> str | None:
+        def persistent_id(self, each: object) -> str | None:
             if not isinstance(each, np.ndarray) or each.dtype.hasobject:
                 return None
             digest.update(repr(each.shape).encode() + each.tobytes())
@@ -102,7 +104,7 @@ class _LoadedJob:
     """The latest job, which the next task is likely to belong to."""
 
     name: str = ""
-    work: Callable[[Any], Any] | None = None
+    work: Work | None = None
     trial: bytes = b""
     parts: dict[str, Engine | Graph] = field(default_factory=dict)
 
@@ -110,7 +112,7 @@ class _LoadedJob:
 _loaded = _LoadedJob()
 
 
-def answer(job: Any, arguments: list[bytes]) -> Answer | str:
+def answer(job: ray.ObjectRef, arguments: list[bytes]) -> Answer | str:
     """`job` is Ray's reference to a `PackedJob`. A text says why this worker cannot do the job."""
     if _loaded.name != job.hex():
         try:

@@ -33,7 +33,7 @@ class Compiler:
         self.file, self.target = file, target
         self.backend = backend = target.open_backend(file.graph, file.metadata.precision)
         self.first_program: Program | None = None
-        """It is never dropped, so the weights that it packed serve every later one."""
+        """This program is never dropped, so the weights that it packed serve every later one."""
         self._lowerer = Lowerer(file.graph, backend.byte_dtype, target.min_segment_size, backend.abilities)
         self._input_names = tuple(spec.name for spec in file.graph.inputs)
         self._programs: dict[tuple, Program] = {}

@@ -91,7 +91,7 @@ def open_engine(file: EngineFile, target: Target) -> Engine:
     return Engine(compiler, compiler.first_network())
 
 
-def _check_out(out: Mapping[str, Any], outputs: Sequence[TensorSpec], backend: Backend) -> None:
+def _check_out(out: Mapping[str, object], outputs: Sequence[TensorSpec], backend: Backend) -> None:
     if not isinstance(out, Mapping):
         raise DataError(f"`out` must be a dictionary of arrays, as `run` returns, not {type(out).__name__}.")
     specs = {spec.name: spec for spec in outputs}
@@ -104,9 +104,9 @@ def _check_out(out: Mapping[str, Any], outputs: Sequence[TensorSpec], backend: B
             backend.check_fillable(array, spec)
 
 
-def apart_from_outputs(inputs: list[Any], out: Mapping[str, Any], backend: Backend) -> list[Any]:
+def apart_from_outputs(inputs: list[object], out: Mapping[str, object], backend: Backend) -> list[object]:
     """The inputs, with a copy in place of each that an output would overwrite. Overlapping outputs are refused."""
-    arrays = [*out.values(), *inputs]
+    arrays: list[Any] = [*out.values(), *inputs]
     if all(type(each) is np.ndarray and each.base is None for each in arrays) and (
         len(set(map(id, arrays))) == len(arrays)
     ):
@@ -127,8 +127,8 @@ def apart_from_outputs(inputs: list[Any], out: Mapping[str, Any], backend: Backe
     return apart
 
 
-def _close_pairs(arrays: Sequence[Any]) -> Iterator[tuple[int, int]]:
-    """The places, lower first, of each two arrays whose spans of addresses meet."""
+def _close_pairs(arrays: Sequence[object]) -> Iterator[tuple[int, int]]:
+    """The positions, lower first, of each two arrays whose spans of addresses meet."""
     open_spans: list[tuple[int, int]] = []
     for start, end, place in sorted((*_span(array), place) for place, array in enumerate(arrays)):
         if start < end:

@@ -5,7 +5,7 @@ import json
 import mmap
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -55,7 +55,7 @@ class Metadata:
     """For each target, each layer's tactic."""
     evidence: dict[str, Any] = field(default_factory=dict)
     dla: DlaOptions | None = None
-    """The DLA that it was last built for."""
+    """The DLA that the engine was last built for."""
     raw_input: dict[str, str] = field(default_factory=dict)
     """For an input that takes pixels, the tensor that holds them as `task` normalises them."""
 
@@ -114,7 +114,7 @@ def write_engine_file(file: EngineFile, path: str | os.PathLike[str]) -> None:
             _remove_stale_data(target)
 
 
-def stored_shape(sizes: Any) -> Shape:
+def stored_shape(sizes: Sequence[int]) -> Shape:
     """A shape from an engine's metadata, or a ValueError."""
     if not all(type(size) is int and 0 <= size < 2**63 for size in sizes) or len(sizes) > MAX_RANK:
         raise ValueError(f"{sizes!r:.60} is not a shape")
@@ -153,11 +153,11 @@ def _remove_stale_data(engine: Path) -> None:
     with suppress(OSError, ValueError):
         siblings = [path for path in engine.parent.iterdir() if not is_partial(path.name)]
         for data in siblings:
-            if pattern.fullmatch(data.name) and not any(_names(model, data) for model in (engine, *siblings)):
+            if pattern.fullmatch(data.name) and not any(_refers_to(model, data) for model in (engine, *siblings)):
                 data.unlink()
 
 
-def _names(model: Path, data: Path) -> bool:
+def _refers_to(model: Path, data: Path) -> bool:
     if not model.is_file() or not os.access(model, os.R_OK) or not 0 < model.stat().st_size < 2**31:
         return False
     with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
@@ -184,7 +184,7 @@ def _identity(source: object) -> tuple[int, int] | None:
     return None
 
 
-def _encode(file: EngineFile) -> dict[str, Any]:
+def _encode(file: EngineFile) -> dict[str, object]:
     inputs, header = file.graph.inputs, file.graph.header
     return vars(file.metadata) | {
         "dla": file.metadata.dla and vars(file.metadata.dla),
@@ -194,7 +194,7 @@ def _encode(file: EngineFile) -> dict[str, Any]:
     }
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     if isinstance(value, Mapping):

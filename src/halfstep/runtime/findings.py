@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
-from typing import Any
 
 from halfstep.errors import ModelError
 from halfstep.findings import Finding
@@ -126,7 +125,7 @@ def refuse_invented_ranges(name: str, metadata: Metadata) -> None:
         )
 
 
-def range_findings(evidence: Mapping[str, Any]) -> list[Finding]:
+def range_findings(evidence: Mapping[str, object]) -> list[Finding]:
     if evidence.get(INVENTED):
         message = "The INT8 ranges are invented, so this engine is for timing only: `run` and `eval` refuse it."
         return [Finding("invented-ranges", message, "Give a calibration cache, or calibrate with `halfstep build`.")]

@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -33,7 +33,7 @@ class Fingerprint:
 
 
 def attach_fingerprint(engine: Engine) -> None:
-    """It costs one run. The first for each target is kept, and a model that refuses all guesses gets none."""
+    """This costs one run. Each target's first fingerprint is kept, and a model that refuses all guesses gets none."""
     file, target = file_of(engine), target_name(engine)
     known = file.metadata.evidence.get(KEY)
     known = known if isinstance(known, dict) else {}
@@ -70,11 +70,11 @@ def digest(feed: Feed) -> str:
     return content.hexdigest()[:16]
 
 
-def sketch_outputs(outputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def sketch_outputs(outputs: Mapping[str, object]) -> dict[str, np.ndarray]:
     return {name: sketch(value, _BUCKETS) for name, value in outputs.items() if is_numeric(value)}
 
 
-def is_numeric(value: object) -> bool:
+def is_numeric(value: object) -> TypeGuard[np.ndarray]:
     return isinstance(value, np.ndarray) and value.dtype.kind not in "OSUc"
 
 
@@ -88,13 +88,13 @@ def sketch(values: np.ndarray, buckets: int) -> np.ndarray:
     return signed.reshape(-1, buckets).sum(axis=0, dtype=np.float64)
 
 
-def distance(expected: Mapping[str, Any], got: Mapping[str, Any]) -> tuple[float, str]:
+def distance(expected: Mapping[str, object], got: Mapping[str, object]) -> tuple[float, str]:
     """The relative error, in per cent, of the output that has most, and its name."""
     errors = [(_error(value, got.get(name)), name) for name, value in expected.items() if is_numeric(value)]
     return max(errors, key=lambda each: each[0], default=(0.0, ""))
 
 
-def _error(expected: np.ndarray, got: Any) -> float:
+def _error(expected: np.ndarray, got: object) -> float:
     """Another shape, or NaN or infinity in other places, is infinitely far."""
     if not is_numeric(got) or got.shape != expected.shape:
         return math.inf

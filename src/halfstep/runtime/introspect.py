@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -53,7 +52,7 @@ def target_name(engine: Engine) -> str:
     return backend_of(engine).target
 
 
-def attach_evidence(engine: Engine, evidence: dict[str, Any]) -> None:
+def attach_evidence(engine: Engine, evidence: dict[str, object]) -> None:
     file = file_of(engine)
     compiler_of(engine).file = replace(
         file, metadata=replace(file.metadata, evidence=file.metadata.evidence | evidence)
@@ -61,7 +60,7 @@ def attach_evidence(engine: Engine, evidence: dict[str, Any]) -> None:
 
 
 def layers_of(engine: Engine, shapes: Mapping[str, Shape] | None = None) -> list[tuple[Layer, str]]:
-    """Each with its tactic."""
+    """Each layer with its tactic."""
     file = file_of(engine)
     program = compiler_of(engine).program_for(
         default_shapes(file.graph, file.metadata.shapes if shapes is None else shapes)

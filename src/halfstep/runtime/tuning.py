@@ -29,7 +29,7 @@ from halfstep.runtime.trials import Trial, departure, isolated, network_signatur
 
 _SECOND_CHANCES = 4
 _ROUNDS = 9
-_FEWEST_ROUNDS = 3  # For a layer that takes longer than this, whose timings vary less:
+_FEWEST_ROUNDS = 3  # For a layer that takes longer than `_LONG_SECONDS`, whose timings vary less.
 _LONG_SECONDS = 0.015
 _ROUNDS_BEFORE_PRUNING = 2
 _HOPELESS = 1.3  # A tactic this many times slower than the best is timed no more.
@@ -69,8 +69,7 @@ class _Candidate:
 def tune(backend: Backend, network: Network, cache: TimingCache, seed: int) -> dict[str, str]:
     """The tactic of each layer that has a choice. On an accelerator, whose compiler is not ours, all are checked."""
     fewest = 1 if backend.has_own_memory else 2
-    kernels = (layer for layer in network.layers if not isinstance(layer.core, Segment | Concat))
-    offered = {layer: tactics for layer in kernels if len(tactics := backend.tactics(layer)) >= fewest}
+    offered = {layer: tactics for layer in _kernel_layers(network) if len(tactics := backend.tactics(layer)) >= fewest}
     keys = {layer: signature(layer, tactics) for layer, tactics in offered.items()}
     unknown = {key: layer for layer, key in keys.items() if cache.choices.get(key) not in offered[layer]}
     rng = np.random.default_rng(seed)
@@ -90,6 +89,10 @@ def tune(backend: Backend, network: Network, cache: TimingCache, seed: int) -> d
             cache.add({key: _fastest_schedule(backend, network, chosen, rng)})
         chosen[SCHEDULE] = cache.choices[key]
     return chosen
+
+
+def _kernel_layers(network: Network) -> list[Layer]:
+    return [layer for layer in network.layers if not isinstance(layer.core, Segment | Concat)]
 
 
 def _rank(backend: Backend, layers: list[Layer], rng: np.random.Generator) -> list[list[str]]:
@@ -224,7 +227,7 @@ def _has_schedules(backend: Backend, network: Network) -> bool:
     """Whether there is a choice, and whole runs on noise are quick enough to time it."""
     if any(tensor.opaque for tensor in network.inputs):
         return False
-    kernels = [layer for layer in network.layers if not isinstance(layer.core, Segment | Concat)]
+    kernels = _kernel_layers(network)
     is_quick = sum(layer.macs for layer in kernels) <= _MOST_MACS
     return is_quick and len(kernels) > 1 and len(backend.schedules(network)) > 1
 

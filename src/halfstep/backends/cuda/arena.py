@@ -34,12 +34,12 @@ class Binding:
         self._homes = dict(homes)
         self._homes |= {each: self.statuses.ctypes.data + _STATUS_BYTES * at for at, each in enumerate(statuses)}
         self._addresses = dict(self._homes)
-        self._graphs: dict[object, Graph] = {}
+        self._graphs: dict[int, Graph] = {}
         self._timed: dict[int, tuple[Graph, int]] = {}
         self._recordings: dict[LibraryCall, libraries.Recording] = {}
 
     def record(self, calls: Sequence[LibraryCall], stream: Stream) -> None:
-        """This overwrites the arena."""
+        """Recording runs the library calls, which overwrites the arena."""
         self._recordings = {call: libraries.record(call, self._homes, stream) for call in calls}
 
     def _new_graph(self, calls: Calls) -> Graph:

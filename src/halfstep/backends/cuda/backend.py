@@ -34,10 +34,6 @@ class Planned(NamedTuple):
     tactic: str
     launches: Sequence[Launch | LibraryCall]
 
-    @property
-    def kernels(self) -> list[Kernel]:
-        return [each.kernel for each in self.launches if isinstance(each, Launch)]
-
 
 class CudaBackend(Backend):
     name = "cuda"
@@ -84,16 +80,14 @@ class CudaBackend(Backend):
         while not self._load(self._kernels(placed, planned)):
             placed, planned = self.plan(network, tactics)
         layers = [(each.placed.layer, each.tactic) for each in planned]
-        first_ticket = self._resources.overflows.first_ticket([layer for layer, _ in layers])
+        tickets = self._resources.overflows.issue([layer for layer, _ in layers], network.layers)
         segments = segment_steps([each.placed for each in planned], network, self._segments)
         steps: list[HostStep | Calls] = [
-            segments.get(position) or [self._loaded(launch, first_ticket + position) for launch in each.launches]
+            segments.get(position) or [self._loaded(launch, tickets.first + position) for launch in each.launches]
             for position, each in enumerate(planned)
         ]
         verdict = self._verdict(placed, planned)
-        compiled = Compiled(
-            layers, steps, first_ticket, verdict and KernelCall(verdict, self._functions[verdict.kernel])
-        )
+        compiled = Compiled(layers, steps, tickets, verdict and KernelCall(verdict, self._functions[verdict.kernel]))
         our_own = {name: tactic for name, tactic in tactics.items() if tactic not in library.TACTICS}
         with self._gpu:
             return CudaProgram(network, placed, compiled, self._resources, partial(self.compile, network, our_own))
@@ -107,7 +101,7 @@ class CudaBackend(Backend):
     def device_inputs(self, feed: Mapping[str, Any], specs: Sequence[TensorSpec]) -> dict[str, Any]:
         return tensors.inputs_on_gpu(feed, {spec.name: spec.dtype for spec in specs}, self._gpu.index)
 
-    def as_array(self, value: object, name: str) -> Any:
+    def as_array(self, value: object, name: str) -> object:
         return tensors.as_tensor(value, name, self._gpu.index) if tensors.is_on_gpu(value) else value
 
     def check_fillable(self, value: object, spec: TensorSpec) -> None:
@@ -161,8 +155,8 @@ class CudaBackend(Backend):
         return verdict_launch(spoilable_outputs(placed), self._machine) if is_needed else None
 
     def _kernels(self, placed: PlacedNetwork, planned: Sequence[Planned]) -> set[Kernel]:
-        verdict = self._verdict(placed, planned)
-        return {kernel for each in planned for kernel in each.kernels} | ({verdict.kernel} if verdict else set())
+        launches = [*(launch for each in planned for launch in each.launches), self._verdict(placed, planned)]
+        return {launch.kernel for launch in launches if isinstance(launch, Launch)}
 
     def _load(self, wanted: set[Kernel]) -> bool:
         """Compile the kernels and put them on the GPU. False if their layers must be planned again."""

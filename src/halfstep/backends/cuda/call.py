@@ -9,9 +9,9 @@ from halfstep.backends.cuda import tensors
 from halfstep.backends.cuda.arena import Binding, Calls, CudaArena
 from halfstep.backends.cuda.driver import Stream
 from halfstep.backends.cuda.graph import KernelCall
-from halfstep.backends.cuda.overflow import REPORT, Overflows, Report
+from halfstep.backends.cuda.overflow import REPORT, Overflows, Report, Tickets
 from halfstep.backends.executor import Call, Held, deliver, index_error
-from halfstep.backends.overflow import is_overflow_ignored, overflow_error
+from halfstep.backends.overflow import is_overflow_ignored
 from halfstep.backends.strided import Buffer, Strided
 from halfstep.layers.kinds import Layer
 from halfstep.layers.tensor import Tensor
@@ -22,7 +22,7 @@ _VERDICT_ALONE = -1  # The key of a graph that has nothing else.
 
 class GraphStage(NamedTuple):
     key: int
-    """Names its graph in a binding. For a stage that is timed, it is the layer's position."""
+    """Names the stage's graph in a binding. For a stage that is timed, it is the layer's position."""
     calls: Calls
     ends_index_checks: bool = False
 
@@ -44,12 +44,9 @@ class Reporting(NamedTuple):
     indexed_layers: Sequence[Layer]
     """In the order of a binding's statuses."""
     overflows: Overflows
-    first_ticket: int
+    tickets: Tickets
     verdict: KernelCall | None
     """None if no kernel can meet an overflow."""
-    layers: Sequence[Layer]
-    """By ticket."""
-    network_layers: Sequence[Layer]
     may_return_early: bool
     """Whether NaN outputs can show an overflow, so that a call need not wait for the verdict."""
 
@@ -70,7 +67,7 @@ class CudaCall(Call[GraphStage]):
         self.binding, self.stream, self._ordinal = binding, stream, stream.gpu.index
         self._lent: list[tuple[int, int]] = []
         """The spans of the caller's memory that kernels use in place."""
-        self._targets: dict[str, Any] = {}
+        self._targets: dict[str, object] = {}
         """The arrays on the GPU that are to hold results."""
         self._unbound: dict[str, int] = {}
         """The addresses of the targets that kernels cannot write themselves."""
@@ -112,13 +109,12 @@ class CudaCall(Call[GraphStage]):
         self.stream.copy(self.binding.address(place), staged.ctypes.data, place.nbytes)
 
     def check(self) -> None:
-        reporting = self._reporting
         self.stream.finish()
         self._raise_bad_index()
         if not is_overflow_ignored():
-            reporting.overflows.raise_if_any_was_late()
+            self._reporting.overflows.raise_if_any_was_late()
         if self._awaited and (ticket := self._awaited.take()):
-            raise overflow_error(reporting.layers[ticket - reporting.first_ticket], reporting.network_layers)
+            raise self._reporting.tickets.error(ticket)
 
     def finish(self, held: Held, out: Mapping[str, Any]) -> dict[str, Any]:
         staged = {}
@@ -182,10 +178,10 @@ class CudaCall(Call[GraphStage]):
         return address is not None
 
     def _choose_report(self) -> Report:
-        """The call's own if the call will wait, and otherwise the engine's."""
+        """The call's own report if the call will wait, and otherwise the engine's."""
         reporting, stays_on_gpu = self._reporting, len(self._targets) == len(self._ports.outputs)
         if reporting.may_return_early and stays_on_gpu and not self._uses_pinned_memory:
-            return reporting.overflows.late_report(reporting.first_ticket, reporting.layers, reporting.network_layers)
+            return reporting.overflows.late_report(reporting.tickets)
         self._awaited = self._arena.awaited_report
         self._awaited.take()  # A call that ended in another error may have left a ticket.
         return self._awaited

@@ -4,7 +4,7 @@ import ctypes
 import weakref
 from contextlib import suppress
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,7 +28,7 @@ class Hardware(NamedTuple):
 
     @property
     def is_hopper_or_newer(self) -> bool:
-        """Such a GPU has a tensor copy engine, and can start a kernel while the one before it finishes."""
+        """Such a GPU has a tensor memory accelerator (TMA), and can start a kernel while the one before it finishes."""
         return self.capability >= 90
 
     @property
@@ -39,7 +39,7 @@ class Hardware(NamedTuple):
 class Gpu:
     """Calls need the GPU to be current in the calling thread: use it as a context manager."""
 
-    def __init__(self, library: Any, index: int) -> None:
+    def __init__(self, library: ctypes.CDLL, index: int) -> None:
         self._library, self.index, self.name = library, index, "NVIDIA card"
         if self.status("cuInit", 0) == _NO_DEVICE:
             raise DeviceError(f"The NVIDIA driver finds no card. Check CUDA_VISIBLE_DEVICES. {_USE_THE_CPU}")
@@ -70,7 +70,7 @@ class Gpu:
 
     @property
     def bytes_per_second(self) -> float:
-        """The peak of its memory, which moves data twice in a cycle."""
+        """The peak bandwidth of the GPU's memory, which moves data twice in a cycle."""
         kilohertz, bits = (
             self.result("cuDeviceGetAttribute", each, self._device) for each in (_MEMORY_KILOHERTZ, _BUS_BITS)
         )
@@ -174,9 +174,8 @@ class Event:
         self._gpu, self.handle = gpu, gpu.result("cuEventCreate", 0 if timed else _UNTIMED)
         gpu.release_with(self, "cuEventDestroy_v2", self.handle)
 
-    def record(self, stream: Stream) -> "Event":
+    def record(self, stream: Stream) -> None:
         self._gpu.call("cuEventRecord", self.handle, stream.handle)
-        return self
 
     def wait(self) -> None:
         self._gpu.call("cuEventSynchronize", self.handle)

@@ -1,13 +1,15 @@
 """cuBLASLt and cuDNN, through PyTorch. A call is recorded once as a CUDA graph, which becomes a node of ours."""
 
+from __future__ import annotations
+
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from types import ModuleType, SimpleNamespace
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -18,13 +20,16 @@ from halfstep.backends.strided import Buffer, Strided
 from halfstep.errors import TacticError
 from halfstep.timer import collector_paused
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 _recording = threading.Lock()  # PyTorch's settings are the whole process's.
 
 
 class Recording(NamedTuple):
     graph: int
-    owner: Any
-    """It holds the library's workspace."""
+    owner: object
+    """PyTorch's graph, which holds the library's workspace."""
 
 
 @cache
@@ -35,14 +40,14 @@ def are_installed() -> bool:
 
 
 def record(call: LibraryCall, addresses: Mapping[Buffer, int], stream: Stream) -> Recording:
-    """It also runs, and overwrites its tensors. Calls that may overlap need a stream each, for its workspace."""
+    """The call also runs, and overwrites its tensors. Calls that may overlap need a stream each, for its workspace."""
     try:
         return _record(cuda_torch(), call, addresses, stream)
     except Exception as error:  # A broken or old PyTorch, or a full GPU, may raise anything.
         raise TacticError(f"PyTorch could not run {call.library}: {error!r}") from error
 
 
-def _record(torch: Any, call: LibraryCall, addresses: Mapping[Buffer, int], stream: Stream) -> Recording:
+def _record(torch: ModuleType, call: LibraryCall, addresses: Mapping[Buffer, int], stream: Stream) -> Recording:
     graph, index = torch.cuda.CUDAGraph(keep_graph=True), stream.gpu.index
     with (
         _recording,
@@ -63,7 +68,7 @@ def _record(torch: Any, call: LibraryCall, addresses: Mapping[Buffer, int], stre
     return Recording(graph.raw_cuda_graph(), graph)
 
 
-def run(torch: Any, call: LibraryCall, x: Any, weights: Any, sums: Any) -> None:
+def run(torch: ModuleType, call: LibraryCall, x: Tensor, weights: Tensor, sums: Tensor) -> None:
     if window := call.window:
         geometry = (
             [before for before, _ in window.pads],
@@ -83,7 +88,7 @@ def run(torch: Any, call: LibraryCall, x: Any, weights: Any, sums: Any) -> None:
         torch._scaled_mm(x, weights.T, one, one, out_dtype=torch.float32, use_fast_accum=is_short, out=sums)
 
 
-def keeps_windows(torch: Any, call: LibraryCall, x: Any, weights: Any, sums: Any) -> bool:
+def keeps_windows(torch: ModuleType, call: LibraryCall, x: Tensor, weights: Tensor, sums: Tensor) -> bool:
     """Whether a NaN reaches only the outputs that read it. PyTorch does not tell which algorithm cuDNN picks."""
     assert call.window
     window, filters = call.window, sums.shape[1] * weights.shape[1] // x.shape[1]
@@ -99,8 +104,8 @@ def keeps_windows(torch: Any, call: LibraryCall, x: Any, weights: Any, sums: Any
 
 
 @contextmanager
-def _own_settings(torch: Any, tf32: bool) -> Iterator[None]:
-    """Whatever the caller has set. Sums are written as FP32, so none is ever narrower."""
+def _own_settings(torch: ModuleType, tf32: bool) -> Iterator[None]:
+    """Override the caller's PyTorch settings. Sums are written as FP32, so none is ever narrower."""
     settings = torch.backends.cuda
     before = settings.matmul.fp32_precision, settings.preferred_blas_library()
     settings.matmul.fp32_precision = "tf32" if tf32 else "ieee"
@@ -113,13 +118,13 @@ def _own_settings(torch: Any, tf32: bool) -> Iterator[None]:
         settings.preferred_blas_library(before[1])
 
 
-def _tensor_at(torch: Any, address: int, place: Strided, index: int) -> Any:
+def _tensor_at(torch: ModuleType, address: int, place: Strided, index: int) -> Tensor:
     layout = {"data": (address, False), "shape": (place.buffer.nbytes,), "typestr": "|u1", "version": 2}
     memory = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=layout), device=f"cuda:{index}")
     return view_of(torch, memory, place)
 
 
-def view_of(torch: Any, memory: Any, place: Strided) -> Any:
+def view_of(torch: ModuleType, memory: Tensor, place: Strided) -> Tensor:
     """A library reads the layout from the strides, so even an axis of size 1 gets its own."""
     strides, step = list(place.strides), 1
     for axis in (1, 3, 2, 0) if len(strides) == 4 else (1, 0):

@@ -7,6 +7,7 @@ moves that to a report in the host's memory. If the caller is not waiting for it
 import math
 import threading
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from halfstep.backends.cuda.tile import Tile, block_walk
 from halfstep.backends.layout import PlacedNetwork
 from halfstep.backends.overflow import overflow_error
 from halfstep.backends.strided import Buffer, Strided
+from halfstep.errors import Fp16OverflowError
 from halfstep.layers.kinds import Layer
 from halfstep.layers.tensor import FLOATS, I32
 
@@ -27,13 +29,22 @@ _MOST_SPOILED = 64  # Each takes two of the verdict's arguments.
 _BLOCK = 128
 
 
+class Tickets(NamedTuple):
+    """A program's layers have tickets that count on from `first`."""
+
+    first: int
+    layers: Sequence[Layer]
+    network_layers: Sequence[Layer]
+
+    def error(self, ticket: int, preface: str = "") -> Fp16OverflowError:
+        return overflow_error(self.layers[ticket - self.first], self.network_layers, preface)
+
+
 def with_ticket(launch: Launch, ticket: int) -> Launch:
-    if (word := Pointer(OVERFLOW, 0)) not in (
-        pointers := [each if isinstance(each, Pointer) else None for each in launch.arguments]
-    ):
-        return launch
-    at = pointers.index(word) + 1
-    return launch._replace(arguments=(*launch.arguments[:at], np.int32(ticket), *launch.arguments[at + 1 :]))
+    for at, argument in enumerate(launch.arguments, 1):
+        if isinstance(argument, Pointer) and argument.buffer is OVERFLOW:
+            return launch._replace(arguments=(*launch.arguments[:at], np.int32(ticket), *launch.arguments[at + 1 :]))
+    return launch
 
 
 def spoilable_outputs(network: PlacedNetwork) -> list[Strided]:
@@ -86,20 +97,20 @@ class Overflows:
         self._gpu, self._lock = gpu, threading.Lock()
         self._firsts: dict[tuple[str, ...], int] = {}
         self._issued = 0
-        self._unheard: dict[int, tuple[Sequence[Layer], Sequence[Layer]]] = {}
+        self._unheard: dict[int, Tickets] = {}
         self._late: Report | None = None
 
-    def first_ticket(self, layers: Sequence[Layer]) -> int:
-        """Later layers count on from it. Programs for other input shapes mostly have the same layers and tickets."""
+    def issue(self, layers: Sequence[Layer], network_layers: Sequence[Layer]) -> Tickets:
+        """Programs for other input shapes mostly have the same layers and tickets."""
         with self._lock:
             if (names := tuple(layer.name for layer in layers)) not in self._firsts:
                 self._firsts[names] = self._issued + 1
                 self._issued += len(names)
-            return self._firsts[names]
+            return Tickets(self._firsts[names], layers, network_layers)
 
-    def late_report(self, first_ticket: int, placed: Sequence[Layer], network: Sequence[Layer]) -> Report:
+    def late_report(self, tickets: Tickets) -> Report:
         with self._lock:
-            self._unheard[first_ticket] = placed, network
+            self._unheard[tickets.first] = tickets
             self._late = self._late or Report(self._gpu, spoils=True)
             return self._late
 
@@ -107,6 +118,5 @@ class Overflows:
         if self._late and (ticket := self._late.take()):
             with self._lock:
                 first = max(each for each in self._unheard if each <= ticket)
-            placed, network = self._unheard[first]
             preface = "An earlier call failed after it had returned, and its outputs were set to NaN. "
-            raise overflow_error(placed[ticket - first], network, preface)
+            raise self._unheard[first].error(ticket, preface)

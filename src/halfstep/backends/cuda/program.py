@@ -14,7 +14,7 @@ from halfstep.backends.cuda.call import CudaCall, GraphStage, Ports, Reporting
 from halfstep.backends.cuda.driver import Event, Gpu, Memory, upload
 from halfstep.backends.cuda.graph import KernelCall
 from halfstep.backends.cuda.launch import OVERFLOW, LibraryCall, Packed, Status, round_up
-from halfstep.backends.cuda.overflow import REPORT, Overflows, spoilable_outputs
+from halfstep.backends.cuda.overflow import REPORT, Overflows, Tickets, spoilable_outputs
 from halfstep.backends.executor import Executor, HostStep, movable_buffers
 from halfstep.backends.layout import PlacedNetwork
 from halfstep.backends.memory import ArenaPool, WeightStore, plan_arena
@@ -50,7 +50,7 @@ class Compiled(NamedTuple):
     layers: list[tuple[Layer, str]]
     steps: list[HostStep | Calls]
     """One for each layer."""
-    first_ticket: int
+    tickets: Tickets
     verdict: KernelCall | None
 
 
@@ -71,7 +71,7 @@ class CudaProgram(Executor[GraphStage]):
         resources: Resources,
         without_libraries: Callable[[], "CudaProgram"],
     ) -> None:
-        layers, steps, first_ticket, verdict = compiled
+        layers, steps, tickets, verdict = compiled
         self.gpu, self._resources, self._without_libraries = resources.gpu, resources, without_libraries
         self._stand_in: CudaProgram | None = None
         launched = {position: step for position, step in enumerate(steps) if not isinstance(step, HostStep)}
@@ -88,10 +88,8 @@ class CudaProgram(Executor[GraphStage]):
         self._reporting = Reporting(
             [layers[position][0] for position in self._statuses.values()],
             resources.overflows,
-            first_ticket,
+            tickets,
             verdict,
-            [layer for layer, _ in layers],
-            network.layers,
             may_return_early=bool(spoilable_outputs(placed)) and len(launched) == len(steps),
         )
         stages = _stages(steps, max(self._statuses.values(), default=-1) + 1, verdict)

@@ -1,17 +1,23 @@
 """The caller's arrays on the GPU. PyTorch speaks DLPack for us, and is imported only once such an array is met."""
 
+from __future__ import annotations
+
 import ctypes
 import sys
 from collections.abc import Mapping
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from halfstep.errors import DataError, DeviceError, how_to_install
 from halfstep.layers.tensor import BF16
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _DLPACK_CUDA, _DLPACK_MANAGED = _DLPACK_ON_GPU = 2, 13  # DLDeviceType
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -23,7 +29,7 @@ class Resident(NamedTuple):
     """A dense array on the GPU, which lasts as long as its owner."""
 
     address: int
-    owner: Any
+    owner: object
 
 
 class _ManagedArray(NamedTuple):
@@ -35,14 +41,14 @@ class _ManagedArray(NamedTuple):
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DLPACK_CUDA, self.gpu
 
-    def __dlpack__(self, stream: int | None = None, **_: Any) -> Any:
+    def __dlpack__(self, stream: int | None = None, **_: object) -> object:
         capsule = self.array.__dlpack__(stream=stream)
         device = _capsule_pointer(capsule, b"dltensor") + ctypes.sizeof(ctypes.c_void_p)  # It follows the data pointer.
         (ctypes.c_int32 * 2).from_address(device)[:] = [*self.__dlpack_device__()]
         return capsule
 
 
-def is_on_gpu(value: Any) -> bool:
+def is_on_gpu(value: object) -> bool:
     if isinstance(value, np.ndarray):
         return False
     if isinstance(value, Resident) or getattr(value, "is_cuda", False):
@@ -51,7 +57,7 @@ def is_on_gpu(value: Any) -> bool:
 
 
 @cache
-def cuda_torch() -> Any:
+def cuda_torch() -> ModuleType:
     torch = import_module("torch") if find_spec("torch") else None
     if torch is None or not torch.cuda.is_available():
         raise DeviceError(
@@ -61,12 +67,12 @@ def cuda_torch() -> Any:
 
 
 @cache
-def _numpy_dtype(dtype: Any) -> np.dtype:
+def _numpy_dtype(dtype: object) -> np.dtype:
     name = str(dtype).removeprefix("torch.")
     return BF16 if name == "bfloat16" else np.dtype(name if name in np.sctypeDict else object)
 
 
-def as_tensor(value: Any, name: str, index: int) -> Any:
+def as_tensor(value: object, name: str, index: int) -> Tensor:
     """The same memory as a PyTorch tensor, in order with PyTorch's current stream."""
     torch = cuda_torch()
     tensor = value if isinstance(value, torch.Tensor) else _from_dlpack(torch, value, name, index)
@@ -75,7 +81,7 @@ def as_tensor(value: Any, name: str, index: int) -> Any:
     return tensor
 
 
-def _from_dlpack(torch: Any, value: Any, name: str, index: int) -> Any:
+def _from_dlpack(torch: ModuleType, value: Any, name: str, index: int) -> Tensor:
     if min(getattr(value, "strides", None) or [0]) < 0:  # PyTorch would end the process.
         raise DataError(f"{name!r} has a negative stride, as a reversed view does. Pass a contiguous copy.")
     try:
@@ -87,7 +93,7 @@ def _from_dlpack(torch: Any, value: Any, name: str, index: int) -> Any:
         ) from error
 
 
-def resident(value: Any, name: str, index: int) -> Resident:
+def resident(value: object, name: str, index: int) -> Resident:
     if isinstance(value, Resident):
         return value
     tensor = as_tensor(value, name, index).contiguous()
@@ -100,7 +106,7 @@ def current_stream(index: int) -> int | None:
     return torch.cuda.current_stream(index).cuda_stream if torch and torch.cuda.is_initialized() else None
 
 
-def empty(shape: tuple[int, ...], dtype: np.dtype, index: int) -> Any:
+def empty(shape: tuple[int, ...], dtype: np.dtype, index: int) -> Tensor:
     torch = cuda_torch()
     try:
         return torch.empty(shape, dtype=getattr(torch, dtype.name), device=index)
@@ -108,20 +114,20 @@ def empty(shape: tuple[int, ...], dtype: np.dtype, index: int) -> Any:
         raise DeviceError(f"cuda:{index} is out of memory for the outputs. Use a smaller batch.") from None
 
 
-def to_host(value: Any, name: str, index: int) -> np.ndarray:
+def to_host(value: object, name: str, index: int) -> np.ndarray:
     tensor = as_tensor(value, name, index).detach().cpu()
     dtype = _numpy_dtype(tensor.dtype)
     return tensor.view(cuda_torch().int16).numpy().view(BF16) if dtype == BF16 else tensor.numpy()
 
 
-def to_gpu(result: Any, index: int) -> Any:
+def to_gpu(result: object, index: int) -> object:
     """A result from the host. Strings, sequences and the like have no tensor, and stay as they are."""
     if not isinstance(result, np.ndarray) or result.dtype.kind not in "biuf":
         return result
     return cuda_torch().tensor(result, device=index)
 
 
-def inputs_on_gpu(feed: Mapping[str, Any], dtypes: Mapping[str, np.dtype], index: int) -> dict[str, Any]:
+def inputs_on_gpu(feed: Mapping[str, object], dtypes: Mapping[str, np.dtype], index: int) -> dict[str, Tensor]:
     found = {name: as_tensor(feed[name], name, index) for name in dtypes if is_on_gpu(feed.get(name))}
     for name, tensor in found.items():
         if _numpy_dtype(tensor.dtype) != dtypes[name]:
@@ -129,7 +135,7 @@ def inputs_on_gpu(feed: Mapping[str, Any], dtypes: Mapping[str, np.dtype], index
     return found
 
 
-def can_be_filled(value: Any, name: str, dtype: np.dtype, index: int) -> bool:
+def can_be_filled(value: object, name: str, dtype: np.dtype, index: int) -> bool:
     if not is_on_gpu(value) or not hasattr(value, "shape"):
         return False
     tensor = as_tensor(value, name, index)
