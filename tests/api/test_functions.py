@@ -78,14 +78,15 @@ def test_bench_says_when_the_inputs_differ():
     assert result.findings[0].code == "different-shapes"
 
 
-def test_a_plans_scales_are_refused_for_other_weights(tmp_path):
-    halfstep.build(classifier(), precision="int8", calib=samples(8), save_plan=tmp_path / "plan.json")
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_a_plans_scales_are_refused_for_other_weights(tmp_path, precision):
+    halfstep.build(classifier(), precision=precision, calib=samples(8), save_plan=tmp_path / "plan.json")
     plan = json.loads((tmp_path / "plan.json").read_text())
-    assert halfstep.build(classifier(batch=4), plan=plan).precision == "int8"
+    assert halfstep.build(classifier(batch=4), plan=plan).precision == precision
     with pytest.raises(halfstep.UsageError, match="found for other weights"):
         halfstep.build(classifier(seed=1), plan=plan)
     del plan["weights"]
-    assert halfstep.build(classifier(seed=1), plan=plan).precision == "int8"
+    assert halfstep.build(classifier(seed=1), plan=plan).precision == precision
     assert halfstep.build(classifier(seed=1), plan=halfstep.build(classifier(), precision="fp16")).precision == "fp16"
 
 

@@ -65,7 +65,7 @@ class Plan:
 
     @property
     def has_scales(self) -> bool:
-        return bool(self.tensors or self.channels or self.smoothing or self.corrections)
+        return bool(self.tensors or self.channels or self.smoothing or self.corrections or self.fp8_scales)
 
     @property
     def reasons(self) -> dict[str, str]:
