@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from halfstep.errors import ModelError, UsageError
-from halfstep.ir.onnx.stored import StoredModel
+from halfstep.ir.onnx.stored import StoredModel, read_stored
 
 _GRAPH_DEF_START = b"\x0a"
 """A GraphDef starts with a node, and an ONNX model with its IR version."""
@@ -43,14 +43,11 @@ def with_import_options(
     ]
 
 
-def is_older(source: object) -> bool:
-    return isinstance(source, str | os.PathLike) and _importer(Path(source)) is not None
-
-
-def import_older(source: str | os.PathLike[str]) -> StoredModel:
+def read_model_file(source: str | os.PathLike[str]) -> StoredModel:
+    """A file that no importer takes is read as ONNX."""
     model = source if isinstance(source, OlderModel) else OlderModel(Path(source))
-    importer = _importer(model.path)
-    assert importer
+    if (importer := _importer(model.path)) is None:
+        return read_stored(source)
     try:
         with np.errstate(all="ignore"):
             return importer(model)

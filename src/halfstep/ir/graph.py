@@ -112,6 +112,10 @@ class Graph:
         return {*self.constants, *self.producers, *(spec.name for spec in self.inputs)}
 
     @cached_property
+    def output_names(self) -> frozenset[str]:
+        return frozenset(spec.name for spec in self.outputs)
+
+    @cached_property
     def producers(self) -> dict[str, Node]:
         return {name: node for node in self.nodes for name in node.outputs if name}
 

@@ -68,6 +68,15 @@ def sort_nodes(nodes: Sequence[Node], given: Collection[str], outputs: Iterable[
     return tuple(order)
 
 
+def downstream(nodes: Iterable[Node], sources: Iterable[str]) -> set[str]:
+    """The sources, and the tensors that the nodes compute from them."""
+    reached = set(sources)
+    for node in nodes:
+        if not reached.isdisjoint(node.reads):
+            reached.update(node.outputs)
+    return reached
+
+
 def live_nodes(nodes: Sequence[Node], outputs: Iterable[str]) -> tuple[Node, ...]:
     """The nodes that the outputs need."""
     needed, live = set(outputs), []
@@ -80,9 +89,8 @@ def live_nodes(nodes: Sequence[Node], outputs: Iterable[str]) -> tuple[Node, ...
 
 def without_dead_nodes(graph: Graph) -> Graph:
     """Only the nodes and constants that the outputs need."""
-    outputs = {spec.name for spec in graph.outputs}
-    nodes = live_nodes(graph.nodes, outputs)
-    needed = outputs.union(*(node.reads for node in nodes))
+    nodes = live_nodes(graph.nodes, graph.output_names)
+    needed = graph.output_names.union(*(node.reads for node in nodes))
     constants = {name: value for name, value in graph.constants.items() if name in needed}
     return replace(graph, nodes=nodes, constants=constants)
 

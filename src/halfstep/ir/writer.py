@@ -75,5 +75,5 @@ class GraphWriter:
 
     def finish(self) -> Graph:
         """The graph, without the constants that nothing reads."""
-        read = {name for node in self.nodes for name in node.reads} | {spec.name for spec in self.original.outputs}
+        read = {name for node in self.nodes for name in node.reads} | self.original.output_names
         return replace(self.graph(), constants={name: value for name, value in self.constants.items() if name in read})

@@ -22,7 +22,7 @@ U8, I8, I16 = np.dtype(np.uint8), np.dtype(np.int8), np.dtype(np.int16)
 I32, I64 = np.dtype(np.int32), np.dtype(np.int64)
 F16, BF16, F32 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16), np.dtype(np.float32)
 F8, LARGEST_F8 = np.dtype(ml_dtypes.float8_e4m3fn), 448.0
-"""Only a QuantizeLinear makes it, and only GEMMs, convolutions and conversions read it."""
+"""Only a Q node makes FP8, and only GEMMs, convolutions and conversions read it."""
 FLOATS = (F32, F16, BF16)
 BYTES = (U8, I8)
 NATIVE_DTYPES = (*FLOATS, *BYTES, I32, I64, BOOL)

@@ -9,6 +9,7 @@ import numpy as np
 from halfstep.ir.graph import OPSET, Graph, Node, Shape
 from halfstep.ir.lazy import cached_property
 from halfstep.ir.quantization import DEQUANTIZE, FLOAT8, QUANTIZE, WIDENING_OPS
+from halfstep.ir.structure import downstream
 from halfstep.layers.kinds import Abilities, Network
 from halfstep.layers.tensor import NATIVE_DTYPES, U8, Derived
 from halfstep.lowering.overflow import Watches, overflowing_casts
@@ -56,12 +57,8 @@ class Lowerer:
     @cached_property
     def _varying(self) -> set[Node]:
         """The nodes that depend on an input. Any other may yet be folded."""
-        names, nodes = {spec.name for spec in self.graph.inputs}, set()
-        for node in self.graph.nodes:
-            if not names.isdisjoint(node.reads):
-                nodes.add(node)
-                names.update(node.outputs)
-        return nodes
+        varying = downstream(self.graph.nodes, (spec.name for spec in self.graph.inputs))
+        return {node for node in self.graph.nodes if not varying.isdisjoint(node.reads)}
 
     @cached_property
     def _narrow_weights(self) -> frozenset[Node]:
@@ -93,7 +90,7 @@ class Lowerer:
 
 
 def _nodes_to_run(graph: Graph, inferred: Inferred) -> list[Node]:
-    wanted = {output.name for output in graph.outputs}
+    wanted = set(graph.output_names)
     nodes = []
     for node in reversed(graph.nodes):
         for name in node.outputs:

@@ -8,9 +8,11 @@ from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+from onnx import TensorProto
 
 from halfstep.ir.graph import Graph, Node
 from halfstep.ir.lazy import cached_property
+from halfstep.ir.structure import downstream
 from halfstep.layers.expression import Watch
 from halfstep.layers.kinds import Attention, Layer, Reduction, Segment
 from halfstep.layers.tensor import FLOATS
@@ -19,7 +21,6 @@ from halfstep.ops.operators import OPS, op_of
 LEAST_OVERFLOW = 65520.0
 """Half a step past FP16's largest value: the least that rounds to infinity."""
 
-_ONNX_FLOAT16 = 10
 _MASK_LIMIT = -1e4
 _MOVES = frozenset(name for name, op in OPS.items() if op.is_view) | {"Split", "Concat"}
 _COPIES = frozenset(("Expand", "Tile", "Gather", "Trilu", "Pad", "Where", "Cast", "CastLike"))
@@ -52,10 +53,6 @@ class Watches:
         return WatchedSegment(**vars(segment), rounded=rounded) if rounded else segment
 
     @cached_property
-    def _outputs(self) -> set[str]:
-        return {spec.name for spec in self._graph.outputs}
-
-    @cached_property
     def _guarded(self) -> set[str]:
         """The tensors whose infinities the model looks for, as T5 does in its sums, or clips away."""
         tested: set[str] = set()
@@ -63,27 +60,21 @@ class Watches:
             if node.op == "IsInf" or (node.op in _MOVES | {"Add"} and not tested.isdisjoint(node.outputs)):
                 tested.update(node.inputs)
         clips = {node for node in self._nodes(["Clip"]) if len(node.inputs) == 3 and all(node.inputs)}
-        return tested | self._ending_in(clips, _MOVES, self._outputs)
+        return tested | self._ending_in(clips, _MOVES, self._graph.output_names)
 
     @cached_property
     def _masked(self) -> set[str]:
         """The tensors that may hold a mask, and that go only where minus infinity does a mask's work."""
         graph = self._graph
-        carried = {name for node in graph.nodes if node.op in _CARRIERS for name in node.inputs}
+        carriers = [node for node in graph.nodes if node.op in _CARRIERS]
+        carried = {name for node in carriers for name in node.inputs}
         fills = {node.outputs[0]: node.attributes.get("value") for node in graph.nodes if node.op == "ConstantOfShape"}
         huge = {name for name in carried if _is_mask(graph.constants.get(name, fills.get(name)))}
         scaled = {node.outputs[0] for node in graph.nodes if node.op == "Mul" and not huge.isdisjoint(node.inputs)}
         given = [spec.name for spec in graph.inputs if spec.dtype in FLOATS]
-        scores = self._ending_in(self._nodes(_SOFTMAXES), _CARRIERS, self._outputs)
+        scores = self._ending_in(self._nodes(_SOFTMAXES), _CARRIERS, graph.output_names)
         forgiven = self._ending_in(self._nodes(_IGNORE_THE_LOWEST), _CARRIERS, ()) - scaled
-        return self._carrying(given) & scores | self._carrying(huge) & (scores | forgiven)
-
-    def _carrying(self, sources: Iterable[str]) -> set[str]:
-        found = set(sources)
-        for node in self._graph.nodes:
-            if node.op in _CARRIERS and not found.isdisjoint(node.inputs):
-                found.update(node.outputs)
-        return found
+        return downstream(carriers, given) & scores | downstream(carriers, huge) & (scores | forgiven)
 
     def _ending_in(self, ends: Container[Node], through: frozenset[str], barred: Iterable[str]) -> set[str]:
         """The tensors that reach nothing but `ends`, through those operators, and never become one of `barred`."""
@@ -106,7 +97,7 @@ def _is_mask(value: np.ndarray | None) -> bool:
 
 
 def is_planned_rounding(node: Node) -> bool:
-    return node.op == "Cast" and not node.user_names and node.attributes.get("to") == _ONNX_FLOAT16
+    return node.op == "Cast" and not node.user_names and node.attributes.get("to") == TensorProto.FLOAT16
 
 
 def overflows(values: np.ndarray, watch: Watch) -> bool:

@@ -50,7 +50,6 @@ class Translation:
         self._obstacles, self._watches = obstacles, watches
         self.owners: dict[Node, Draft] = {}
         """The draft that computes each node. A view has none, and nor has a node that was folded."""
-        self._output_names = {output.name for output in self.graph.outputs}
         self._inputs = tuple(self._given(spec.name) for spec in self.graph.inputs)
         builder.node = Node("", "", (), ("",))
 
@@ -128,10 +127,9 @@ class Translation:
         inside = set(made)
         needed = dict.fromkeys(name for node in reasons for name in node.reads)
         input_names = tuple(name for name in needed if name not in inside and name not in self.graph.constants)
+        results, readers = self.graph.output_names, self.graph.consumers
         output_names = tuple(
-            name
-            for name in made
-            if name in self._output_names or any(node not in reasons for node in self.graph.consumers.get(name, ()))
+            name for name in made if name in results or any(node not in reasons for node in readers.get(name, ()))
         )
         causes: dict[str, Node] = {}
         for node in sorted(reasons, key=lambda node: node not in self._obstacles):

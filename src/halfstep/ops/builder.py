@@ -64,10 +64,7 @@ class Builder:
 
     def uses_later_outputs(self) -> bool:
         """Whether anything reads an output of the node beside its first."""
-        later = self.node.outputs[1:]
-        return any(
-            name in self.graph.consumers or any(name == each.name for each in self.graph.outputs) for name in later
-        )
+        return any(name in self.graph.consumers or name in self.graph.output_names for name in self.node.outputs[1:])
 
     def input(self, position: int) -> Value:
         return self.value(self.node.inputs[position])

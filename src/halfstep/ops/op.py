@@ -73,7 +73,8 @@ class Op:
     """Finds the outputs' types in place of onnx's rule, which it may call."""
     sized_by: Literal["shapes", "integers", "numbers"] = "integers"
     """Whether the outputs' sizes need only the inputs' shapes, or the values of short integer or float inputs too."""
-    is_sized_by_data: bool = False
+    folds_unsized: bool = False
+    """Whether it is folded on known inputs even if only computing it can tell the size of its result."""
 
     role: Role | Callable[[Graph, Node], Role] = Role.OTHER
     data_inputs: int = 1

@@ -199,7 +199,7 @@ class Walk:
             return False
         static = list(filter(None, map(_static, known)))
         if len(static) < len(known):
-            return op_of(node).is_sized_by_data
+            return op_of(node).folds_unsized
         size = sum(math.prod(found.shape) * found.dtype.itemsize for found in static)
         return size <= max_bytes or size <= max_bytes + sum(self.values[name].nbytes for name in node.reads)
 

@@ -11,6 +11,7 @@ from halfstep.ir.graph import Attribute, Graph, Node, TensorSpec
 from halfstep.ir.onnx import deformable
 from halfstep.ir.onnx.nodes import describe, schema_of
 from halfstep.ir.onnx.proto import free_dimension
+from halfstep.ir.structure import downstream
 from halfstep.ops.onnxruntime.session import known_operators
 from halfstep.ops.shapes import Walk
 from halfstep.ops.types import PartialType
@@ -55,10 +56,8 @@ def _invalid(node: Node, problem: str) -> ModelError:
 
 def with_true_outputs(graph: Graph, known: Walk) -> Graph:
     """A declared size becomes free if inference finds another, or if it depends on the data."""
-    varying: set[str] = set()
-    for node in graph.nodes:
-        if node.op in _SIZED_BY_DATA or not varying.isdisjoint(node.reads):
-            varying.update(node.outputs)
+    sized_by_data = (name for node in graph.nodes if node.op in _SIZED_BY_DATA for name in node.outputs)
+    varying = downstream(graph.nodes, sized_by_data)
     outputs = (_true_output(spec, known.types.get(spec.name), spec.name in varying) for spec in graph.outputs)
     return replace(graph, outputs=tuple(outputs))
 

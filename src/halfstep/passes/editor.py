@@ -35,7 +35,7 @@ class Editor(GraphWriter):
         self._dropped: set[Node] = set()
         self._aliases: dict[str, str] = {}
         self._absorbed: dict[str, list[str]] = {}
-        self._pinned = {spec.name for spec in graph.outputs} | {name for node in graph.nodes for name in node.captures}
+        self._pinned = graph.output_names | {name for node in graph.nodes for name in node.captures}
         self._readers = Counter(name for node in graph.nodes for name in node.reads)
         self._readers.update(spec.name for spec in graph.outputs)
         self.opset = graph.opsets[""]

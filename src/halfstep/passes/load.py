@@ -8,11 +8,11 @@ from dataclasses import replace
 import onnx
 
 from halfstep.errors import ModelError, UsageError
-from halfstep.frontend.detect import import_older, is_older
+from halfstep.frontend.detect import read_model_file
 from halfstep.ir.default_inputs import keeping_defaults
 from halfstep.ir.graph import OPSET, Graph, Node
 from halfstep.ir.onnx.proto import from_stored
-from halfstep.ir.onnx.stored import StoredModel, read_stored, split_proto
+from halfstep.ir.onnx.stored import StoredModel, split_proto
 from halfstep.ir.structure import without_dead_nodes
 from halfstep.passes.checks import check_operators, narrow_stray_doubles, with_true_outputs
 from halfstep.passes.editor import Editor
@@ -45,7 +45,7 @@ def open_source(source: object, example_inputs: object = None) -> StoredModel:
     if isinstance(source, onnx.ModelProto):
         return split_proto(source)
     if isinstance(source, str | os.PathLike):
-        return import_older(source) if is_older(source) else read_stored(source)
+        return read_model_file(source)
     raise ModelError(f"A model is a path, an onnx.ModelProto or a torch.nn.Module, not {type(source).__name__}.")
 
 

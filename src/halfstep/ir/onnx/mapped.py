@@ -73,7 +73,7 @@ def with_others_in_memory(graph: Graph) -> Graph:
     """Only the weights of GEMMs and convolutions stay in the file, as nothing reads them while an engine runs."""
 
     def is_only_multiplied(name: str) -> bool:
-        return all(spec.name != name for spec in graph.outputs) and all(
+        return name not in graph.output_names and all(
             is_only_multiplied(node.outputs[0])
             if node.op in WIDENING_OPS
             else node.op in _GEMMS and name not in (node.inputs[0], *node.inputs[2:])

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -23,17 +22,14 @@ _WHERE_OPSET = 9
 _INVALID_SIZE = -2
 
 
-class Guarded(NamedTuple):
-    graph: Graph
-    block_channels: bool
-    """Whether ONNX Runtime's blocked layout for images is safe."""
+def guarded(graph: Graph) -> tuple[Graph, bool]:
+    """The safe graph, and whether ONNX Runtime's blocked layout for images is safe for it.
 
-
-def guarded(graph: Graph) -> Guarded:
-    """A fragile input that may be empty first passes a tripwire: a Reshape that fails on it and copies nothing."""
+    A fragile input that may be empty first passes a tripwire: a Reshape that fails on it and copies nothing.
+    """
     guard = _Guard(graph)
     nodes = guard.rewrite(graph, Walk(graph, {}))
-    return Guarded(replace(graph, nodes=nodes), guard.block_channels)
+    return replace(graph, nodes=nodes), guard.block_channels
 
 
 def is_tripped(error: Exception) -> bool:

@@ -64,7 +64,7 @@ class Session:
         """Whether these are just the inputs that it reads, and all are of types that NumPy itself has."""
         return {spec.name for spec in self._inputs if not is_foreign(spec.dtype)} == set(names)
 
-    def run_as_given(self, given: Mapping[str, Any]) -> list[Any]:
+    def run_as_given(self, given: Feed) -> list[Any]:
         """The outputs in order, with no work spent on the inputs."""
         try:
             return self._whole.run_as_given(given) if self._whole else self._stepwise.run(given)

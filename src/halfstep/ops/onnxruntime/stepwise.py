@@ -111,7 +111,7 @@ class _Run:
         specs = tuple(_spec_of(name, value, element) for name, value in feed.items())
         outputs = list(filter(None, node.outputs))
         if (node, specs) not in self._sessions:
-            alone = guarded(Graph((node,), specs, tuple(map(untyped, outputs)), fixed, self._opsets)).graph
+            alone, _ = guarded(Graph((node,), specs, tuple(map(untyped, outputs)), fixed, self._opsets))
             self._sessions[node, specs] = BareSession(alone, optimize=self._optimize)
         try:
             results = dict(zip(outputs, self._sessions[node, specs].run(feed), strict=True))

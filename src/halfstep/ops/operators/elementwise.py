@@ -24,8 +24,13 @@ _SELU_ALPHA, _SELU_GAMMA = 1.67326319217681884765625, 1.05070102214813232421875
 _NUMPY_FLOATS = ("float16", "bfloat16", "float32", "float64")
 _MOST_TERMS = 16  # A Sum, Mean, Max or Min of more is taken in parts.
 
-exp, log, tanh, erf, sigmoid, sqrt = (partial(apply, op) for op in ("exp", "log", "tanh", "erf", "sigmoid", "sqrt"))
-less, where, at_least, at_most = (partial(apply, op) for op in ("less", "where", "at_least", "at_most"))
+
+def _step(op: str) -> Callable[..., Expr]:
+    return partial(apply, op)
+
+
+exp, log, tanh, erf, sigmoid, sqrt = map(_step, ("exp", "log", "tanh", "erf", "sigmoid", "sqrt"))
+less, where, at_least, at_most = map(_step, ("less", "where", "at_least", "at_most"))
 
 
 def hard_sigmoid(x: Expr, alpha: float = 0.2, beta: float = 0.5) -> Expr:
@@ -178,10 +183,6 @@ def _on_any(name: str, formula: Callable[..., Expr], compute: NumPyFunction | No
 def _activation(name: str, formula: Callable[..., Expr], compute: NumPyFunction | None = None) -> Op:
     """A function of floats whose input may be rounded."""
     return _on_floats(name, formula, compute, data_inputs=1)
-
-
-def _step(op: str) -> Callable[..., Expr]:
-    return partial(apply, op)
 
 
 def _folding(function: Callable[[T, T], T]) -> Callable[..., T]:

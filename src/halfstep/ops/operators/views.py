@@ -3,7 +3,6 @@
 import itertools
 import math
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -117,16 +116,17 @@ def _reshape_shape(node: Node, shapes: Shapes, values: Values, result: MaybeShap
 
 
 def _slice_shape(node: Node, shapes: Shapes, values: Values, result: MaybeShape) -> MaybeShape:
-    padded: list[Any] = [*values, None, None]
-    starts, ends, axes, steps = padded[1:5]
+    starts, ends, axes, steps = (*values, None, None)[1:5]
     known = [value is not None or not name for name, value in zip(node.inputs, values, strict=True)] + [True, True]
-    if not known[3] or (axes is None and starts is None):
+    if axes is None and starts is not None and known[3]:
+        axes = np.arange(starts.size)
+    if axes is None:
         return (None,) * len(shapes[0])
     shape = list(shapes[0])
-    for i, axis in enumerate(range(starts.size) if axes is None else axes.ravel().tolist()):
+    for i, axis in enumerate(axes.ravel().tolist()):
         if not -len(shape) <= axis < len(shape):
             raise MisfitError(f"it has no axis {axis}")
-        if all(known[1:]) and (size := shape[axis]) is not None:
+        if starts is not None and ends is not None and known[4] and (size := shape[axis]) is not None:
             step = 1 if steps is None else steps.item(i)
             shape[axis] = len(range(size)[_slice_along(starts.item(i), ends.item(i), step, size)])
         else:
