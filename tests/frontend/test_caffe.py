@@ -147,3 +147,23 @@ def test_lenets_score_as_published(shared, file, top1):
     folder = shared / "data" / "mnist"
     data = {"data": folder / "t10k-images-idx3-ubyte.gz", "labels": folder / "t10k-labels-idx1-ubyte.gz"}
     assert halfstep.eval(folder / file, **data, batch=50, threads=1).engines[0].metrics["top1"] == pytest.approx(top1)
+
+
+def test_a_shape_option_frees_the_image_size(tmp_path):
+    path = write(tmp_path, layer("Pooling", "pooling_param { kernel_size: 2 stride: 2 }"))
+    assert halfstep.build(path, shapes="x:3x4x6x6", device="reference").inputs[0].shape == ("batch", 4, 6, 6)
+    x = RANDOM.random((1, 4, 7, 10), np.float32)
+    expected = np.pad(x, [(0, 0), (0, 0), (0, 1), (0, 0)]).reshape(1, 4, 4, 2, 5, 2).max((3, 5))
+    for engine in (
+        halfstep.build(path, shapes="x:1x4x8x6", device="reference"),
+        halfstep.build(path, shapes="x:1x4x6x6", max_shapes="x:1x4x12x12", device="reference"),
+        halfstep.trtexec(f"--deploy={path}", "--shapes=*:1x4x7x10", "--device=reference", "--skipInference").engine,
+    ):
+        np.testing.assert_array_equal(engine.run({"x": x})["y"], expected)
+    assert halfstep.inspect(path, shapes="x:1x4x7x10", device="reference").layers
+
+
+def test_an_inner_product_holds_the_image_size(tmp_path):
+    path = write(tmp_path, layer("InnerProduct", "inner_product_param { num_output: 4 }"), l=[np.eye(4, 144), B])
+    with pytest.raises(halfstep.DataError, match=r"x 1x4x8x8.*do not fit.*'l'"):
+        halfstep.build(path, shapes="x:1x4x8x8", device="reference")

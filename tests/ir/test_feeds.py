@@ -31,7 +31,6 @@ def test_inputs_come_back_ordered_converted_and_contiguous():
         (GOOD | {"image": np.full((2, 3, 4, 4), 1e100)}, "do not fit"),
         (GOOD | {"image": np.ones((3, 4, 4))}, "batch axis"),
         (GOOD | {"image": np.ones((2, 4, 4, 3))}, "channels-last"),
-        (GOOD | {"ids": np.arange(3)}, "'n' is 2 in input 'image' but 3 in input 'ids'"),
         (GOOD | {"image": np.ones((1, 3, 4, 4))}, "'image'.*minimum"),
         (GOOD | {"image": np.ones((5, 3, 4, 4))}, "'image'.*--max-shapes"),
     ],

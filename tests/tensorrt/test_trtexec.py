@@ -271,3 +271,23 @@ def test_an_overflow_on_random_inputs_is_timed_and_one_on_real_inputs_fails(half
     assert (outcome.status, "Throughput:" in outcome.out, "the times hold" in outcome.err) == (0, True, True)
     np.ones(8, np.float32).tofile("x.bin")
     assert halfstep(f"{command} --loadInputs=x:x.bin").status == 2
+
+
+def test_the_shape_flags_give_a_shape_tensors_values(halfstep):
+    net = Net()
+    x, sides, count = net.input("x", ["n", 1, 1]), net.input("sides", [2], np.int32), net.input("count", [], np.int64)
+    y = net.Expand(x, net.Cast(sides, to=7), outputs=["y"])
+    onnx.save(net.model(y, net.Range(0, count, 1, outputs=["steps"])), "sized.onnx")
+    profile = [
+        f"--{flag}Shapes=x:{n}x1x1,sides:{n}x{2 * n},count:{n}" for flag, n in (("min", 1), ("opt", 3), ("max", 5))
+    ]
+    built = halfstep(f"{QUICK} --onnx=sized.onnx --saveEngine=sized.engine {' '.join(profile)}")
+    assert re.search(r"for y with dimensions 3x3x6 .*for steps with dimensions 3 ", built.out, re.DOTALL)
+    load = f"{QUICK} --loadEngine=sized.engine"
+    assert "for y with dimensions 3x3x6 " in halfstep(load).out
+    assert "for y with dimensions 3x3x6 " in halfstep(f"{load} --shapes=sides:2").out
+    assert "for y with dimensions 3x4x9 " in halfstep(f"{load} --shapes=sides:4x9").out
+    for values, message in (("6x6", "outside its profile of 1x2 to 5x10"), ("2x2x2", "Give 2 of them")):
+        refused = halfstep(f"{load} --shapes=sides:{values}")
+        assert refused.status != 0
+        assert message in refused.out + refused.err

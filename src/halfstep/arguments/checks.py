@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from pathlib import Path
+from typing import Any
 
 from halfstep.errors import OutputError, UsageError
 from halfstep.overwrites import FilePath, reserve_output
@@ -53,15 +54,18 @@ def _obstacle(target: Path) -> str | None:
 
 
 def parse_shapes(option: str, given: Shapes | None) -> dict[str, tuple[int, ...]]:
-    low = 0 if option == "--min-shapes" else 1  # An engine may take an empty input, but cannot be tuned on one.
     if not isinstance(given, Mapping):
         given = dict(pair for text in texts_of(given) for pair in _shapes_in(option, text))
     for name, shape in given.items():
-        if not isinstance(shape, Iterable) or not all(
-            isinstance(size, Integral) and int(size) >= low for size in shape
-        ):
-            raise UsageError(f"{option} gives '{name}' the shape {shape!r}. Give whole numbers of {low} or more.")
+        if not isinstance(shape, Iterable) or not all(isinstance(size, Integral) and int(size) >= 0 for size in shape):
+            raise UsageError(f"{option} gives '{name}' the shape {shape!r}. Give whole numbers of 0 or more.")
     return {name: tuple(map(int, shape)) for name, shape in given.items()}
+
+
+def shape_options(options: Mapping[str, Any]) -> list[dict[str, tuple[int, ...]]]:
+    """--shapes, --min-shapes and --max-shapes. Each is empty if the command lacks it."""
+    keys = ("shapes", "min_shapes", "max_shapes")
+    return [parse_shapes(f"--{key.replace('_', '-')}", options.get(key)) for key in keys]
 
 
 def parse_layer_precision(given: LayerPrecision | None) -> dict[str, str]:

@@ -44,6 +44,7 @@ from halfstep.data.preprocessing import Normalisation
 from halfstep.errors import DataError, UsageError
 from halfstep.ir.default_inputs import with_defaults_fed
 from halfstep.ir.graph import Graph, TensorSpec
+from halfstep.ops.shapes import with_required_sizes
 from halfstep.overwrites import note_read
 from halfstep.runtime.file import EngineFile
 from halfstep.tasks.classification import PLAIN_IMAGES
@@ -101,14 +102,22 @@ def open_data(source: Data, graph: Graph, *, labels: LabelsLike | None = None, t
                 check_listed_size(label, folder / file, own_reader=bool(task and task.is_user_code))
         return _labelled(dataset, found)
 
-    dataset = split_into_samples(graph, partial(read, graph.inputs))
+    inputs = _with_channels_known(graph) if task else graph.inputs
+    dataset = split_into_samples(graph, partial(read, inputs))
     fed = with_defaults_fed(graph, dataset.array_names)
     if fed is graph:
         return dataset
     optional = (
         OptionalInput(**vars(spec), default=graph.constants[spec.name]) for spec in fed.inputs[len(graph.inputs) :]
     )
-    return split_into_samples(fed, partial(read, (*graph.inputs, *optional)))
+    return split_into_samples(fed, partial(read, (*inputs, *optional)))
+
+
+def _with_channels_known(graph: Graph) -> Inputs:
+    """If an image input leaves its channels free, the weights tell how many there are, and on which axis."""
+    images = (spec.shape for spec in graph.inputs if spec.shape and len(spec.shape) == 4)
+    is_free = any(isinstance(shape[1], str) and isinstance(shape[3], str) for shape in images)
+    return (with_required_sizes(graph) if is_free else graph).inputs
 
 
 def _open_pixels(source: Data, inputs: Inputs, batching: Batching, task: Task, skipped: Path | None) -> Opened:

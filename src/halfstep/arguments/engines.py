@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Protocol, TypeAlias, TypeVar
 
 from halfstep import progress
-from halfstep.arguments.checks import claim_output, texts_of
+from halfstep.arguments.checks import claim_output, shape_options, texts_of
 from halfstep.arguments.options import TargetOptions
 from halfstep.errors import UsageError
 from halfstep.frontend.detect import with_import_options
@@ -79,9 +79,9 @@ def make_target(options: TargetOptions, beside: Sequence[str | None] = ()) -> Ta
 
 
 def for_importers(models: Sequence[_Model], options: TargetOptions) -> list[_Model]:
-    """The models, with --outputs and --weights attached to those that are imported from an older format."""
+    """The models, with --outputs, --weights and the shapes attached to those that are imported from an older format."""
     outputs = tuple(name.strip() for text in texts_of(options["outputs"]) for name in text.split(","))
-    return with_import_options(models, outputs, options["weights"])
+    return with_import_options(models, outputs, options["weights"], shape_options(options))
 
 
 def read_sources(

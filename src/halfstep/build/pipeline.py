@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from halfstep import progress
-from halfstep.arguments.checks import parse_layer_precision, parse_shapes
+from halfstep.arguments.checks import parse_layer_precision, shape_options
 from halfstep.arguments.data import find_task
 from halfstep.arguments.declaration import completed
 from halfstep.arguments.engines import ModelLike, Source, for_importers, make_target
@@ -18,7 +18,7 @@ from halfstep.deadline import until
 from halfstep.errors import DataError, check_choice
 from halfstep.ir.default_inputs import overridable, with_defaults_fed
 from halfstep.ir.graph import Feed, Graph, Shape
-from halfstep.ops.shapes import default_shapes
+from halfstep.ops.shapes import check_tunable, default_shapes
 from halfstep.passes.load import load_model
 from halfstep.quantize.apply import apply_plan, tied_to_weights
 from halfstep.quantize.calibration.calibrate import calibrate
@@ -63,9 +63,7 @@ class Builder:
     @classmethod
     def read(cls, model: ModelLike, options: PipelineOptions) -> Self:
         """Also refuses names that the model lacks, before any long work."""
-        shapes = parse_shapes("--shapes", options["shapes"])
-        least = parse_shapes("--min-shapes", options["min_shapes"])
-        most = parse_shapes("--max-shapes", options["max_shapes"])
+        shapes, least, most = shape_options(options)
         if options["calibrator"]:
             check_choice("--calibrator", options["calibrator"], CALIBRATORS)
         scheme = options["scheme"] and check_choice("--scheme", options["scheme"], SCHEMES)
@@ -74,7 +72,7 @@ class Builder:
         (model,) = for_importers([model], options)
         with progress.step("Reading the model"):
             if options["example_inputs"] is not None:
-                file = EngineFile(load_model(model, options["example_inputs"]))
+                file = EngineFile(load_model(model, options["example_inputs"], (shapes, least, most)))
             else:
                 file = file_of(model) if isinstance(model, Engine) else read_engine_file(model)
         target = target.with_device_options(options, target_of(model) if isinstance(model, Engine) else file.metadata)
@@ -83,6 +81,7 @@ class Builder:
             shapes, least, most = (shapes_for(file.graph, each) for each in (shapes, least, most))
         graph = with_ranges(file.graph, least, most)
         default_shapes(graph, shapes)
+        check_tunable("--shapes", graph, shapes)
         if overrides:
             match_overrides(Structure(graph), overrides)
         found = find_task(options, {"The model": file})

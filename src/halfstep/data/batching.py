@@ -8,6 +8,7 @@ from halfstep.ir.graph import Graph, Shape, TensorSpec
 from halfstep.ops.batch_axes import Axes, trace_batch
 from halfstep.ops.op import BatchRule
 from halfstep.ops.operators import op_of
+from halfstep.ops.shapes import default_shapes
 
 _MOST_FOR_ONE_AXIS = 8
 
@@ -43,7 +44,7 @@ def possible_batchings(graph: Graph) -> list[Batching]:
     places = [(lead, axis) for axis in range(len(_dims(lead))) if _may_count_samples(lead, axis, is_recurrent)]
     places += [(spec, axis) for spec in others for axis in _free_axes(spec)[:1] if axis == 0]
     places += [(spec, 0) for spec in others if _dims(spec)[:1] == (1,) and len(_dims(spec)) > 1]
-    found = (each for spec, axis in places for each in islice(_led_by(spec, axis, inputs), _MOST_FOR_ONE_AXIS))
+    found = (each for spec, axis in places for each in _led_by(spec, axis, graph))
     return list({tuple(each.axes.values()): each for each in found}.values())
 
 
@@ -51,6 +52,8 @@ def batching_by_shapes(graph: Graph, shapes: Mapping[str, Shape]) -> Batching:
     """For made-up inputs, whose results nobody reads: the first that shapes prove, or else do not rule out."""
     undecided = []
     for each in possible_batchings(graph):
+        if len({shapes[name][axis] for name, axis in each.axes.items() if axis is not None and shapes.get(name)}) > 1:
+            continue
         if each.fixed == 1:
             undecided.append(each)
             break
@@ -79,18 +82,20 @@ def _may_count_samples(spec: TensorSpec, axis: int, is_recurrent: bool) -> bool:
     return axis == 1 and has_features and (axis in free or is_recurrent)
 
 
-def _led_by(lead: TensorSpec, axis: int, inputs: Sequence[TensorSpec]) -> Iterator[Batching]:
-    dim = _dims(lead)[axis]
-    if isinstance(dim, str) and any(_dims(spec).count(dim) > 1 for spec in inputs):  # Such as a graph's nodes.
-        return
+def _led_by(lead: TensorSpec, axis: int, graph: Graph) -> Iterator[Batching]:
+    """A name on two axes of one input may count a graph's nodes, so there the shapes must prove that it is a batch."""
+    dim, inputs = _dims(lead)[axis], graph.inputs
+    needs_proof = isinstance(dim, str) and any(_dims(spec).count(dim) > 1 for spec in inputs)
     least = max(lead.min_shape[axis], 1) if lead.min_shape and isinstance(dim, str) else 1
-    for axes in product(*([axis] if spec is lead else _axes_beside(spec, dim, _dims(lead)) for spec in inputs)):
+    choices = product(*([axis] if spec is lead else _axes_beside(spec, dim, _dims(lead)) for spec in inputs))
+    for axes in islice(choices, _MOST_FOR_ONE_AXIS):
         named = {spec.name: each for spec, each in zip(inputs, axes, strict=True)}
-        yield Batching(named, dim if isinstance(dim, int) else None, least)
+        if not needs_proof or trace_batch(graph, default_shapes(graph), named).outputs is not None:
+            yield Batching(named, dim if isinstance(dim, int) else None, least)
 
 
 def _axes_beside(spec: TensorSpec, batch: int | str, lead: Sequence[int | str]) -> list[int | None]:
-    """Dimensions that share a name are equal. An input of shape [1] is a setting, which may be given once for all."""
+    """A shared name marks the batch. An input of shape [1] is a setting, which may be given once for all."""
     dims = _dims(spec)
     if isinstance(batch, str) and batch in dims:
         return [dims.index(batch)]

@@ -1,7 +1,8 @@
 """A Caffe network, as ONNX nodes: a .prototxt for its layers and a .caffemodel for their weights."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -12,7 +13,7 @@ import numpy as np
 from halfstep.errors import ModelError
 from halfstep.frontend.assembly import END, Assembly, Operand, UnsupportedError, check_outputs, integers, real
 from halfstep.frontend.messages import Binary, Text
-from halfstep.ir.graph import Attribute
+from halfstep.ir.graph import Attribute, Shape
 from halfstep.ir.onnx.stored import StoredModel
 from halfstep.text import read_bytes, read_text
 
@@ -20,7 +21,9 @@ _FORMS = ((100, 1, 7), (2, 4, 6))
 """The field numbers of a layer, its name and its weights: today's, and those of the `layers` of 2014."""
 
 
-def import_caffe(path: Path, weights: Path, outputs: Sequence[str]) -> StoredModel:
+def import_caffe(
+    path: Path, weights: Path, outputs: Sequence[str], asked: Sequence[Mapping[str, Shape]]
+) -> StoredModel:
     net = Text.parse(read_text(path, ModelError))
     layers = [layer for layer in net.all("layer") + net.all("layers") if _runs_in_inference(layer)]
     shapes = dict(_input_shapes(net, layers))
@@ -34,7 +37,7 @@ def import_caffe(path: Path, weights: Path, outputs: Sequence[str]) -> StoredMod
     assembly = Assembly(path, [*shapes, *tops, *(layer.get("name", "") for layer in layers)])
     blobs = {name: Blob(name, len(shape)) for name, shape in shapes.items()}
     for name, shape in shapes.items():
-        assembly.input(name, shape)
+        assembly.input(name, _with_sides_freed(name, shape, asked))
     for layer in _needed(layers, outputs):
         name = layer.get("name", "") or layer.all("top")[0]
         with assembly.layer(name, layer.get("type", "")):
@@ -67,6 +70,14 @@ def _input_shapes(net: Text, layers: Sequence[Text]) -> Iterator[tuple[str, list
         if _kind(layer) == "input" and (given := layer.child("input_param").all("shape")):
             for place, top in enumerate(layer.all("top")):
                 yield top, given[min(place, len(given) - 1)].integers("dim")
+
+
+def _with_sides_freed(name: str, shape: list[int], asked: Sequence[Mapping[str, Shape]]) -> list[int]:
+    """The file's image size stands unless another is asked for, as tasks fit their images to it. -1 is a free size."""
+    others = (other for shapes in asked for key, other in shapes.items() if key == name or fnmatchcase(name, key))
+    if any(list(other[1:2]) == shape[1:2] and list(other[2:]) != shape[2:] for other in others):
+        return [*shape[:2], *(-1 for _ in shape[2:])]
+    return shape
 
 
 def _unread(layers: Sequence[Text]) -> list[str]:

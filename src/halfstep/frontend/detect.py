@@ -1,7 +1,7 @@
 """Tells the model formats that TensorRT used to take from ONNX, and imports them."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from halfstep.errors import ModelError, UsageError
+from halfstep.ir.graph import Shape
 from halfstep.ir.onnx.stored import StoredModel, read_stored
 
 _GRAPH_DEF_START = b"\x0a"
@@ -22,13 +23,18 @@ class OlderModel(os.PathLike[str]):
     path: Path
     outputs: tuple[str, ...] = ()
     weights: Path | None = None
+    shapes: Sequence[Mapping[str, Shape]] = ()
+    """The input shapes that it is asked to take."""
 
     def __fspath__(self) -> str:
         return os.fspath(self.path)
 
 
 def with_import_options(
-    models: Sequence[Any], outputs: tuple[str, ...], weights: str | os.PathLike[str] | None
+    models: Sequence[Any],
+    outputs: tuple[str, ...],
+    weights: str | os.PathLike[str] | None,
+    shapes: Sequence[Mapping[str, Shape]],
 ) -> list[Any]:
     """Each option goes to the models that can use it. A missing file is left for its reader to report."""
     importers = [_importer(Path(model)) if isinstance(model, str | os.PathLike) else None for model in models]
@@ -38,7 +44,7 @@ def with_import_options(
         if outputs and not any(importers):
             raise UsageError("Outputs are named only for TensorFlow, UFF and Caffe models. Leave them out.")
     return [
-        OlderModel(Path(model), outputs, Path(weights) if weights else None) if importer else model
+        OlderModel(Path(model), outputs, Path(weights) if weights else None, shapes) if importer else model
         for model, importer in zip(models, importers, strict=True)
     ]
 
@@ -95,8 +101,8 @@ def _caffe(model: OlderModel) -> StoredModel:
     if path.suffix.lower() == ".caffemodel":
         if not (network := path.with_suffix(".prototxt")).exists():
             raise ModelError(f"{path} holds only weights. Give the .prototxt as the model, and this file as --weights.")
-        return import_caffe(network, path, model.outputs)
+        return import_caffe(network, path, model.outputs, model.shapes)
     weights = model.weights or path.with_suffix(".caffemodel")
     if not model.weights and not weights.exists():
         raise ModelError(f"{path} holds no weights, and {weights} does not exist. Name the file with --weights.")
-    return import_caffe(path, weights, model.outputs)
+    return import_caffe(path, weights, model.outputs, model.shapes)

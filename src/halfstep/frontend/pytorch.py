@@ -4,22 +4,42 @@ import inspect
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from halfstep.errors import ModelError, UsageError
+from halfstep.errors import DataError, ModelError, UsageError
+from halfstep.ir.feeds import format_shape
+from halfstep.ir.graph import Shape
+from halfstep.ir.onnx.proto import free_dimension, from_stored
 from halfstep.ir.onnx.stored import StoredModel, read_stored
+from halfstep.ops.onnxruntime.session import Session
+
+_MOST_ERROR = 0.01
+"""Between a module and its export, in the L2 norm. Rounding gives far less, and a frozen size far more."""
+
+FreeAxes = dict[str, dict[int, str]]
+"""For each input and output, the names of its free axes."""
 
 
-def export_module(module: torch.nn.Module, example_inputs: object) -> StoredModel:
+class _Trial(NamedTuple):
+    """The module's run at other shapes than the example's."""
+
+    inputs: dict[str, torch.Tensor]
+    outputs: tuple[torch.Tensor, ...]
+
+
+def export_module(
+    module: torch.nn.Module, example_inputs: object, shapes: Sequence[Mapping[str, Shape]]
+) -> StoredModel:
     """Inputs are named after `forward`'s parameters, and outputs after the keys of its result, if it has keys.
 
     The first axis is free if every input has the same size there, and the module also runs with twice as many.
+    So is any axis to which one of `shapes` gives another size than the example has.
     """
     inputs = _named_inputs(module, example_inputs)
     wrapper = _Flattened(module, list(inputs), by_name=isinstance(example_inputs, Mapping))
@@ -31,10 +51,18 @@ def export_module(module: torch.nn.Module, example_inputs: object) -> StoredMode
             raise ModelError(f"The module fails on the example inputs: {error}") from error
         names = [f"{name}_output" if name in inputs else name for name in outputs]
         batched = _batched_outputs(wrapper, tensors, list(outputs.values()))
-        axes = {} if batched is None else {name: {0: "batch"} for name in (*inputs, *(names[i] for i in batched))}
+        axes: FreeAxes = {name: {0: "batch"} for name in (*inputs, *(names[i] for i in batched))} if batched else {}
+        resized = _resized_axes(inputs, shapes)
+        needs_trials = any(axis or not batched for free in resized.values() for axis in free)
+        trials = list(_trials(wrapper, inputs, resized, shapes)) if needs_trials else []
+        for name, free in (resized | _varying_axes(dict(zip(names, outputs.values(), strict=True)), trials)).items():
+            axes[name] = free | axes.get(name, {})
         path = Path(folder) / "module.onnx"
         _export(wrapper, tensors, path, input_names=list(inputs), output_names=names, dynamic_axes=axes)
-        return read_stored(path)
+        stored = read_stored(path)
+        if trials:
+            _check_export(wrapper, stored, trials)
+        return stored
 
 
 class _Flattened(torch.nn.Module):
@@ -108,6 +136,80 @@ def _batched_outputs(
         return None
     pairs = enumerate(zip(outputs, doubled, strict=False))
     return [i for i, (a, b) in pairs if a.ndim and b.shape == (2 * len(a), *a.shape[1:])] or None
+
+
+def _resized_axes(inputs: Mapping[str, torch.Tensor], shapes: Sequence[Mapping[str, Shape]]) -> FreeAxes:
+    """An input that `shapes` never names follows one whose example has the same size on that axis, as a mask does."""
+    named: dict[tuple[int, ...], str] = {}
+    """By the axis, the example's size and the sizes that are asked for."""
+    axes: FreeAxes = {}
+    for name, example in inputs.items():
+        asked = [each[name] for each in shapes if len(each.get(name, ())) == example.ndim > 0]
+        for axis, size in enumerate(example.shape):
+            if any(shape[axis] != size for shape in asked):
+                key = (axis, size, *(shape[axis] for shape in asked))
+                axes.setdefault(name, {})[axis] = named.setdefault(key, free_dimension(name, axis))
+    for name, example in inputs.items():
+        if not any(name in each for each in shapes):
+            alike = {
+                axis: free for (axis, size, *_), free in named.items() if example.shape[axis : axis + 1] == (size,)
+            }
+            axes |= {name: alike} if alike else {}
+    return axes
+
+
+def _trials(
+    module: _Flattened, inputs: Mapping[str, torch.Tensor], axes: FreeAxes, shapes: Sequence[Mapping[str, Shape]]
+) -> Iterator[_Trial]:
+    """At each of `shapes` that the module takes, on the examples cut short or repeated."""
+    for asked in filter(None, shapes):
+        with suppress(Exception):
+            sizes = {free: asked[name][axis] for name in asked for axis, free in axes.get(name, {}).items()}
+            resized = dict(inputs)
+            for name, example in inputs.items():
+                for axis, free in axes.get(name, {}).items():
+                    places = torch.arange(sizes.get(free, example.shape[axis]), device=example.device)
+                    resized[name] = resized[name].index_select(axis, places % example.shape[axis])
+            yield _Trial(resized, module(*(x.clone() for x in resized.values())))
+
+
+def _varying_axes(outputs: Mapping[str, torch.Tensor], trials: Sequence[_Trial]) -> FreeAxes:
+    axes: FreeAxes = {}
+    for trial in trials:
+        for (name, example), other in zip(outputs.items(), trial.outputs, strict=False):
+            for axis, (size, other_size) in enumerate(zip(example.shape, other.shape, strict=False)):
+                if size != other_size:
+                    axes.setdefault(name, {})[axis] = free_dimension(name, axis)
+    return axes
+
+
+def _check_export(module: _Flattened, stored: StoredModel, trials: Sequence[_Trial]) -> None:
+    """Tracing keeps the example's sizes wherever Python loops over them, tests them or makes numbers of them."""
+    try:
+        session = Session(from_stored(stored))
+        feeds = [{name: x.numpy(force=True) for name, x in trial.inputs.items()} for trial in trials]
+    except (ModelError, TypeError):  # ONNX Runtime and NumPy lack some narrow types.
+        return
+    for trial, feed in zip(trials, feeds, strict=True):
+        with suppress(DataError):
+            if _agree([torch.tensor(each) for each in session.run(feed).values()], trial.outputs):
+                continue
+        if _agree(module(*trial.inputs.values()), trial.outputs):  # Otherwise it draws random numbers.
+            given = ", ".join(f"{name} {format_shape(value.shape)}" for name, value in feed.items())
+            raise ModelError(
+                f"The exported module does not give the module's results for {given}, as its Python code depends on "
+                "the example's sizes. Compute with tensors there, or keep those sizes as in the example."
+            )
+
+
+def _agree(found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> bool:
+    """Only floats are compared by value, as a tie may pick another index."""
+    if [each.shape for each in found] != [each.shape for each in expected]:
+        return False
+    pairs = (
+        (a.cpu().double(), b.cpu().double()) for a, b in zip(found, expected, strict=True) if b.is_floating_point()
+    )
+    return not any((a - b).norm() > _MOST_ERROR * b.norm() + 1e-5 for a, b in pairs)
 
 
 def _export(module: _Flattened, inputs: tuple[torch.Tensor, ...], path: Path, **options: Any) -> None:

@@ -21,31 +21,19 @@ def check_feed(specs: Sequence[TensorSpec], feed: Mapping[str, object]) -> dict[
     if len(feed) != len(specs) or any(spec.name not in feed for spec in specs):
         _check_names(specs, feed)
     checked: dict[str, Any] = {}
-    sizes: dict[str, tuple[int, str]] = {}
     for spec in specs:
         if spec.onnx_type is not None:
             checked[spec.name] = feed.get(spec.name)
         else:
             checked[spec.name] = array = _as_type(spec, feed[spec.name])
-            check_shape(spec, array.shape, sizes)
+            check_shape(spec, array.shape)
     return checked
 
 
-def check_shape(spec: TensorSpec, shape: Shape, sizes: dict[str, tuple[int, str]]) -> None:
-    """`sizes` gathers each free dimension's size, and the input that set it, so that tied dimensions agree."""
-    if spec.shape is not None and shape != spec.shape:
-        if len(shape) != len(spec.shape):
-            raise _wrong_shape(spec, shape)
-        for wanted, size in zip(spec.shape, shape, strict=True):
-            if isinstance(wanted, str):
-                first, owner = sizes.setdefault(wanted, (size, spec.name))
-                if first != size:
-                    raise DataError(
-                        f"Dimension {wanted!r} is {first} in input {owner!r} but {size} in input {spec.name!r}. "
-                        "The model needs them equal."
-                    )
-            elif wanted != size:
-                raise _wrong_shape(spec, shape)
+def check_shape(spec: TensorSpec, shape: Shape) -> None:
+    """Free dimensions that share a name may differ: only the nodes can tell whether they must be equal."""
+    if spec.shape is not None and not _matches(shape, spec.shape):
+        raise _wrong_shape(spec, shape)
     if spec.min_shape is not None and any(size < low for size, low in zip(shape, spec.min_shape, strict=False)):
         raise _out_of_range(spec.name, shape, "below the engine's minimum", spec.min_shape, "smaller --min-shapes")
     if spec.max_shape is not None and any(size > high for size, high in zip(shape, spec.max_shape, strict=False)):
@@ -103,19 +91,19 @@ def _kind(dtype: np.dtype) -> str:
     return "float" if "float" in dtype.name else "integer" if "int" in dtype.name else dtype.kind
 
 
+def _matches(shape: Shape, declared: Sequence[int | str]) -> bool:
+    pairs = zip(declared, shape, strict=False)
+    return len(shape) == len(declared) and all(isinstance(wanted, str) or wanted == size for wanted, size in pairs)
+
+
 def _wrong_shape(spec: TensorSpec, shape: Shape) -> DataError:
     wanted = spec.shape or ()
-
-    def fits(candidate: Shape) -> bool:
-        pairs = zip(wanted, candidate, strict=False)
-        return len(candidate) == len(wanted) and all(isinstance(a, str) or a == b for a, b in pairs)
-
     hint = ""
-    if fits((1, *shape)):
+    if _matches((1, *shape), wanted):
         hint = " Add a batch axis."
-    elif len(shape) == 4 and fits((shape[0], shape[3], *shape[1:3])):
+    elif len(shape) == 4 and _matches((shape[0], shape[3], *shape[1:3]), wanted):
         hint = " It looks channels-last: transpose it to NCHW."
-    elif len(shape) == 4 and fits((shape[0], *shape[2:], shape[1])):
+    elif len(shape) == 4 and _matches((shape[0], *shape[2:], shape[1]), wanted):
         hint = " It looks channels-first: transpose it to NHWC."
     return DataError(
         f"Input {spec.name!r} has shape {format_shape(shape)}, but the model takes {format_shape(wanted)}.{hint}"

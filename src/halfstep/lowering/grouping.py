@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import product
 from weakref import WeakKeyDictionary
 
 from halfstep.errors import DataError, ModelError
@@ -13,6 +14,7 @@ from halfstep.lowering.lower import Lowerer
 from halfstep.lowering.translation import Translation
 from halfstep.ops.op import Role
 from halfstep.ops.operators import op_of
+from halfstep.ops.shapes import readings_of_inputs
 
 # A size of 1 comes last, as it hides which operands are broadcast.
 _FREE_SIZES = (128, 256, 1024, 16, 1)
@@ -50,11 +52,11 @@ def _lower_at_typical_sizes(graph: Graph) -> Grouping:
 
 def _typical_shapes(graph: Graph) -> Iterator[dict[str, Shape]]:
     """An input's first dimension is taken for the batch."""
-    declared = {spec.name: spec.shape for spec in graph.inputs if spec.shape}
-    leading = {shape[0] for shape in declared.values()}
     tried = []
-    for size in _FREE_SIZES:
-        for batch in _BATCHES:
+    for reading in readings_of_inputs(graph):
+        declared = {spec.name: spec.shape for spec in reading.inputs if spec.shape}
+        leading = {shape[0] for shape in declared.values()}
+        for size, batch in product(_FREE_SIZES, _BATCHES):
             shapes = {
                 name: tuple(each if isinstance(each, int) else batch if each in leading else size for each in shape)
                 for name, shape in declared.items()

@@ -1,17 +1,20 @@
 """Shapes, and the values that follow from them, by one forward walk."""
 
 import math
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
-from halfstep.errors import DataError, ModelError
+from halfstep.errors import DataError, ModelError, UsageError
 from halfstep.ir.feeds import check_shape, format_shape
-from halfstep.ir.graph import Graph, Node, Shape
+from halfstep.ir.graph import Graph, Node, Shape, TensorSpec
 from halfstep.ir.limits import check_tensor_size
 from halfstep.ir.onnx.nodes import describe
+from halfstep.ir.onnx.proto import with_dimensions_untied
 from halfstep.ir.quantization import DEQUANTIZE
+from halfstep.ir.structure import live_nodes
 from halfstep.ops.evaluate import evaluate, is_repeatable, output_types
 from halfstep.ops.operators import op_of
 from halfstep.ops.types import (
@@ -30,6 +33,7 @@ _SMALL_WEIGHT_ELEMENTS = 1024
 _MAX_VALUE_BYTES = 1 << 29
 _SHAPE_VALUE_BYTES = 1 << 10
 _DEFAULT_SIZES = (1, 64, 256, 1024)
+_IMAGE_CHANNELS = (1, 2, 3, 4)
 
 
 def infer(graph: Graph, shapes: Mapping[str, Shape], unfolded: Container[Node] = ()) -> Inferred:
@@ -45,6 +49,8 @@ def infer(graph: Graph, shapes: Mapping[str, Shape], unfolded: Container[Node] =
                 raise ModelError(
                     f"Node {describe(node)} is not valid: it gets {reads}, and fails: {error}. Export the model again."
                 ) from error
+            if clash := _clash_at(graph, shapes, node):
+                raise DataError(f"{clash} The model needs them equal, for node {describe(node)}.") from error
             raise DataError(
                 f"The input shapes ({given}) do not fit the model: node {describe(node)} gets {reads}, and fails: "
                 f"{error}. Give shapes that the model was exported for, in the data or with --shapes."
@@ -71,6 +77,44 @@ def _fails_for_any_sizes(graph: Graph, culprit: Node) -> bool:
     return False
 
 
+def check_namesakes(graph: Graph, shapes: Mapping[str, Shape]) -> None:
+    """Refuse unequal sizes of dimensions that share a name, if a node cannot take them."""
+    if any(len(sizes) > 1 for sizes in _named_sizes(graph, shapes).values()):
+        infer(graph, shapes)
+
+
+def _named_sizes(graph: Graph, shapes: Mapping[str, Shape]) -> dict[str, dict[int, str]]:
+    """The sizes that each free dimension has, each with the first input that has it."""
+    named: dict[str, dict[int, str]] = {}
+    for spec in graph.inputs:
+        for dimension, size in zip(spec.shape or (), shapes.get(spec.name, ()), strict=False):
+            if isinstance(dimension, str):
+                named.setdefault(dimension, {}).setdefault(size, spec.name)
+    return named
+
+
+def _clash_at(graph: Graph, shapes: Mapping[str, Shape], culprit: Node) -> str | None:
+    """Names a dimension with two sizes, if the node would run with only the first."""
+    part, declared = _leading_to(graph, culprit), {spec.name: spec.shape or () for spec in graph.inputs}
+    for dimension, sizes in _named_sizes(graph, shapes).items():
+        if len(sizes) > 1:
+            (size, owner), (other_size, other), *_ = sizes.items()
+            tied = {
+                name: tuple(
+                    size if each == dimension else old for each, old in zip(declared[name], shape, strict=False)
+                )
+                for name, shape in shapes.items()
+                if dimension in declared.get(name, ())
+            }
+            if _fits(part, {**shapes, **tied}):
+                return f"Dimension {dimension!r} is {size} in input {owner!r} but {other_size} in input {other!r}."
+    return None
+
+
+def _leading_to(graph: Graph, node: Node) -> Graph:
+    return replace(graph, nodes=live_nodes(graph.nodes, set(filter(None, node.outputs))))
+
+
 def declared_shapes(graph: Graph) -> dict[str, PartialShape | None]:
     """What holds of each tensor's shape whatever sizes the free dimensions take."""
     return {name: known.shape for name, known in declared_types(graph).items()}
@@ -83,26 +127,88 @@ def declared_types(graph: Graph) -> dict[str, PartialType]:
     return walk.types
 
 
+def check_shapes(graph: Graph, shapes: Mapping[str, Shape]) -> None:
+    """Refuse unknown names, wrong ranks, changes to a fixed size and sizes out of range."""
+    specs = {spec.name: spec for spec in graph.inputs}
+    for name, shape in shapes.items():
+        if name not in specs:
+            raise DataError(f"The model has no input named {name!r}. Its inputs are: {', '.join(map(repr, specs))}.")
+        check_shape(specs[name], shape)
+
+
+def check_tunable(option: str, graph: Graph, shapes: Mapping[str, Shape]) -> None:
+    """An input may be empty, as a decoder's cache is at its first step, but some input must hold data."""
+    if shapes and all(0 in shapes.get(spec.name, ()) for spec in graph.inputs):
+        raise UsageError(
+            f"{option} leaves every input empty, so there is nothing to time. Give one sizes of 1 or more."
+        )
+
+
 def default_shapes(graph: Graph, given: Mapping[str, Sequence[int]] | None = None) -> dict[str, Shape]:
     """A free dimension is as given, or as its namesake, or the least allowed. An unknown rank is left out.
 
-    Where the model cannot take that, as a CNN cannot take one pixel, the free dimensions after the first grow.
+    Where the model cannot take that, as a CNN cannot take one pixel, the free dimensions after the first grow, and
+    those that the weights fix take their one size.
     """
-    specs = {spec.name: spec for spec in graph.inputs}
     chosen = {name: tuple(map(int, shape)) for name, shape in (given or {}).items()}
-    sizes: dict[str, tuple[int, str]] = {}
-    for name, shape in chosen.items():
-        if name not in specs:
-            raise DataError(f"The model has no input named {name!r}. Its inputs are: {', '.join(map(repr, specs))}.")
-        check_shape(specs[name], shape, sizes)
-    settled = {dimension: size for dimension, (size, _) in sizes.items()}
-    options = [_filled_in(graph, chosen, settled, size) for size in _DEFAULT_SIZES]
-    if options[0] == options[-1]:
-        return options[0]
-    return next((shapes for shapes in options if _fits(graph, shapes)), options[0])
+    check_shapes(graph, chosen)
+    check_namesakes(graph, chosen)
+    tried = [_filled_in(graph, chosen, _DEFAULT_SIZES[0])]
+    open_shapes = (spec.shape or () for spec in graph.inputs if spec.name not in chosen)
+    if all(isinstance(size, int) for shape in open_shapes for size in shape) or _fits(graph, tried[0]):
+        return tried[0]
+    for reading in readings_of_inputs(graph):
+        for size in _DEFAULT_SIZES:
+            if (shapes := _filled_in(reading, chosen, size)) not in tried:
+                if _fits(graph, shapes):
+                    return shapes
+                tried.append(shapes)
+    return tried[0]
 
 
-def _filled_in(graph: Graph, chosen: Mapping[str, Shape], settled: Mapping[str, int], size: int) -> dict[str, Shape]:
+def readings_of_inputs(graph: Graph) -> Iterator[Graph]:
+    """For guessing sizes: the graph, then with the sizes that its weights fix, and then with no shared names too."""
+    yield graph
+    yield (fixed := with_required_sizes(graph))
+    yield with_dimensions_untied(fixed)
+
+
+def with_required_sizes(graph: Graph) -> Graph:
+    """An input's free axis becomes fixed if a node takes only one size there, as a convolution's weights do."""
+    for size in _DEFAULT_SIZES:
+        while misfit := _first_misfit(graph, _filled_in(graph, {}, size)):
+            if (narrowed := _narrowed_input(graph, *misfit)) is None:
+                break
+            graph = _with_input(graph, narrowed)
+        else:
+            break
+    return graph
+
+
+def _narrowed_input(graph: Graph, culprit: Node, walk: "Walk") -> TensorSpec | None:
+    """The size is sought among those of the node's operands, while the other free axes stay unknown."""
+    part, groups = _leading_to(graph, culprit), culprit.attributes.get("group", 1)
+    sizes = {
+        size * factor for name in culprit.reads for size in walk.shape(name) or () if size for factor in (1, groups)
+    }
+    for spec in graph.inputs:
+        shape = spec.shape if spec.shape and spec.name in part.consumers else ()
+        for axis in (axis for axis, dimension in enumerate(shape) if isinstance(dimension, str)):
+            for size in sorted(sizes.union(_IMAGE_CHANNELS), reverse=True):
+                fixed, doubled = (replace(spec, shape=(*shape[:axis], n, *shape[axis + 1 :])) for n in (size, 2 * size))
+                if _fits(_with_input(part, fixed), {}):
+                    if not _fits(_with_input(part, doubled), {}):
+                        return fixed
+                    break
+    return None
+
+
+def _with_input(graph: Graph, changed: TensorSpec) -> Graph:
+    return replace(graph, inputs=tuple(changed if spec.name == changed.name else spec for spec in graph.inputs))
+
+
+def _filled_in(graph: Graph, chosen: Mapping[str, Shape], size: int) -> dict[str, Shape]:
+    """Dimensions that share a name are equal, as far as each input's own range allows."""
     leading = {spec.shape[0] for spec in graph.inputs if spec.shape}
     free: dict[int | str, int] = {
         dimension: 1 if dimension in leading else size for spec in graph.inputs for dimension in spec.shape or ()
@@ -112,22 +218,35 @@ def _filled_in(graph: Graph, chosen: Mapping[str, Shape], settled: Mapping[str, 
             free[dimension] = max(min(free[dimension], high), 1)
         for dimension, low in zip(spec.shape or (), spec.min_shape or (), strict=False):
             free[dimension] = max(free[dimension], low)
+    for dimension, sizes in _named_sizes(graph, chosen).items():
+        free[dimension] = next(iter(sizes))
     return {
         spec.name: chosen.get(spec.name)
-        or tuple(each if isinstance(each, int) else settled.get(each, free[each]) for each in spec.shape or ())
+        or _within_range(spec, tuple(each if isinstance(each, int) else free[each] for each in spec.shape or ()))
         for spec in graph.inputs
         if spec.name in chosen or spec.shape is not None
     }
 
 
+def _within_range(spec: TensorSpec, shape: Shape) -> Shape:
+    for nearest, limit in ((max, spec.min_shape), (min, spec.max_shape)):
+        if limit and len(limit) == len(shape):
+            shape = tuple(map(nearest, shape, limit))
+    return shape
+
+
 def _fits(graph: Graph, shapes: Mapping[str, Shape]) -> bool:
+    return _first_misfit(graph, shapes) is None
+
+
+def _first_misfit(graph: Graph, shapes: Mapping[str, Shape]) -> "tuple[Node, Walk] | None":
     walk = Walk(graph, shapes)
-    try:
-        for node in graph.nodes:
+    for node in graph.nodes:
+        try:
             walk.visit(node, _SHAPE_VALUE_BYTES)
-    except (MisfitError, InvalidNodeError):
-        return False
-    return True
+        except (MisfitError, InvalidNodeError):
+            return node, walk
+    return None
 
 
 class Walk:

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import onnx
@@ -10,7 +10,7 @@ import onnx
 from halfstep.errors import ModelError, UsageError
 from halfstep.frontend.detect import read_model_file
 from halfstep.ir.default_inputs import keeping_defaults
-from halfstep.ir.graph import OPSET, Graph, Node
+from halfstep.ir.graph import OPSET, Graph, Node, Shape
 from halfstep.ir.onnx.proto import from_stored
 from halfstep.ir.onnx.stored import StoredModel, split_proto
 from halfstep.ir.structure import without_dead_nodes
@@ -25,9 +25,9 @@ from halfstep.passes.unsigned_weights import with_signed_weights
 from halfstep.passes.weights import fold_into_weights, fold_padding, transpose_narrow_weight
 
 
-def load_model(source: object, example_inputs: object = None) -> Graph:
-    """The prepared graph of a model file, a `ModelProto`, or a PyTorch module with example inputs."""
-    return prepared(open_source(source, example_inputs))
+def load_model(source: object, example_inputs: object = None, shapes: Sequence[Mapping[str, Shape]] = ()) -> Graph:
+    """The prepared graph of a model file, a `ModelProto`, or a PyTorch module that must take all of `shapes`."""
+    return prepared(open_source(source, example_inputs, shapes))
 
 
 def prepared(stored: StoredModel) -> Graph:
@@ -35,11 +35,13 @@ def prepared(stored: StoredModel) -> Graph:
     return replace(keeping_defaults(_prepare, graph), header=graph.header)
 
 
-def open_source(source: object, example_inputs: object = None) -> StoredModel:
+def open_source(
+    source: object, example_inputs: object = None, shapes: Sequence[Mapping[str, Shape]] = ()
+) -> StoredModel:
     if "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module):
         from halfstep.frontend.pytorch import export_module
 
-        return export_module(source, example_inputs)
+        return export_module(source, example_inputs, shapes)
     if example_inputs is not None:
         raise UsageError("Example inputs are only for a PyTorch module. For an ONNX model, give shapes instead.")
     if isinstance(source, onnx.ModelProto):

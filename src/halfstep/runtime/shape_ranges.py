@@ -6,7 +6,7 @@ from dataclasses import replace
 from halfstep.errors import UsageError
 from halfstep.ir.feeds import format_shape
 from halfstep.ir.graph import Graph, Shape
-from halfstep.ops.shapes import default_shapes
+from halfstep.ops.shapes import check_shapes
 
 
 def with_ranges(graph: Graph, least: Mapping[str, Shape], most: Mapping[str, Shape]) -> Graph:
@@ -14,7 +14,7 @@ def with_ranges(graph: Graph, least: Mapping[str, Shape], most: Mapping[str, Sha
         return graph
     unlimited = replace(graph, inputs=tuple(replace(spec, min_shape=None, max_shape=None) for spec in graph.inputs))
     for limits in (least, most):
-        default_shapes(unlimited, limits)  # It refuses unknown names, wrong ranks and changes to a fixed size.
+        check_shapes(unlimited, limits)
     inputs = []
     for spec in graph.inputs:
         low = tuple(least[spec.name]) if spec.name in least else spec.min_shape

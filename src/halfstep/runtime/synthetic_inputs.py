@@ -194,7 +194,7 @@ def _with_size(
             pairs = zip(spec.shape, shapes[spec.name], strict=True)
             other[spec.name] = tuple(size if dimension in dimensions else old for dimension, old in pairs)
             try:
-                check_shape(spec, other[spec.name], {})
+                check_shape(spec, other[spec.name])
             except DataError:
                 return None
     return other if other != shapes and max(map(math.prod, other.values())) <= _LARGEST_GROWN_INPUT else None

@@ -189,6 +189,17 @@ def free_dimension(tensor: str, axis: int) -> str:
     return f"{tensor}_dim{axis}"
 
 
+def with_dimensions_untied(graph: Graph) -> Graph:
+    """Each free dimension of the inputs gets a name of its own."""
+
+    def untied(spec: TensorSpec) -> TensorSpec:
+        axes = enumerate(spec.shape or ())
+        shape = tuple(size if isinstance(size, int) else free_dimension(spec.name, axis) for axis, size in axes)
+        return replace(spec, shape=spec.shape and shape)
+
+    return replace(graph, inputs=tuple(map(untied, graph.inputs)))
+
+
 def _read_dimension(dimension: onnx.TensorShapeProto.Dimension, tensor: str, axis: int) -> int | str:
     if dimension.HasField("dim_value") and dimension.dim_value >= 0:
         return dimension.dim_value

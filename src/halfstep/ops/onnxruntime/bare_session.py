@@ -14,7 +14,7 @@ import onnx
 from halfstep.errors import DataError, ModelError
 from halfstep.ir.graph import Graph
 from halfstep.ir.onnx.nodes import describe
-from halfstep.ir.onnx.proto import to_stored
+from halfstep.ir.onnx.proto import to_stored, with_dimensions_untied
 from halfstep.ir.tensors import is_packed, numpy_type, onnx_type, to_array, to_raw
 from halfstep.ops.onnxruntime.known_faults import disabled_optimisers
 
@@ -51,7 +51,8 @@ class BareSession:
         for key in () if fuse_quantised else ("disable_quant_qdq", "disable_double_qdq_remover"):
             options.add_session_config_entry(f"session.{key}", "1")
         large = {name: value for name, value in graph.constants.items() if _is_large(value)}
-        model = to_stored(graph, large).proto
+        # ONNX Runtime reuses a buffer for any tensor whose dimensions have the same names, and fails if they differ.
+        model = to_stored(with_dimensions_untied(graph), large).proto
         for tensor in model.graph.initializer:
             if tensor.name in large:
                 tensor.data_location = onnx.TensorProto.EXTERNAL

@@ -14,6 +14,7 @@ from halfstep.ir.structure import without_dead_nodes
 from halfstep.ops.onnxruntime.bare_session import BareSession, NodeFailedError, is_foreign
 from halfstep.ops.onnxruntime.guards import guarded, is_tripped
 from halfstep.ops.onnxruntime.stepwise import Stepwise
+from halfstep.ops.shapes import check_namesakes
 
 
 class Session:
@@ -37,7 +38,7 @@ class Session:
     ) -> None:
         self._outputs = list(dict.fromkeys((spec.name for spec in graph.outputs) if outputs is None else outputs))
         graph = _cut(graph, self._outputs)
-        self._inputs = graph.inputs
+        self._graph, self._inputs = graph, graph.inputs
         self._stepwise = Stepwise(graph, optimize)
         self._whole: BareSession | None = None
         if self._outputs:
@@ -54,6 +55,7 @@ class Session:
             given = {spec.name: feed[spec.name] for spec in self._inputs}
         except KeyError as missing:
             raise DataError(f"Input {missing} is missing.") from None
+        check_namesakes(self._graph, {name: each.shape for name, each in given.items() if isinstance(each, np.ndarray)})
         try:
             results: list[Any] = self._whole.run(given) if self._whole else self._stepwise.run(given)
         except NodeFailedError as error:

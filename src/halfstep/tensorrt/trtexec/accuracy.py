@@ -35,7 +35,7 @@ class AccuracyCheck:
     def run(self, engine: Engine, shapes: Mapping[str, Shape], log: Log) -> None:
         failures = []
         for pair in self._pairs:
-            outputs = engine.run(make_feed(pair, file_of(engine).graph, shapes, log))
+            outputs = engine.run(make_feed(pair, file_of(engine), shapes, log))
             for name, path in pair.pairs("loadRefOutputs").items():
                 if not isinstance(got := outputs.get(name), np.ndarray):
                     known = ", ".join(map(repr, outputs))

@@ -30,8 +30,9 @@ from halfstep.tensorrt.default_device import default_device
 from halfstep.tensorrt.ranges.files import read_ranges
 from halfstep.tensorrt.ranges.plans import RangedPlan, plan_with_invented_ranges, plan_with_ranges
 from halfstep.tensorrt.trtexec.flags import Flags, matches
-from halfstep.tensorrt.trtexec.inputs import build_profile
+from halfstep.tensorrt.trtexec.inputs import SHAPE_FLAGS, build_profile
 from halfstep.tensorrt.trtexec.log import Log
+from halfstep.tensorrt.trtexec.shape_tensors import SHAPE_VALUES
 
 MODEL_FLAGS = {"onnx": "ONNX", "uff": "UFF", "deploy": "Caffe", "loadEngine": "*"}
 """With the format that trtexec logs for each."""
@@ -121,22 +122,24 @@ def _refitted(engine: Engine, path: str, target: Target) -> Engine:
             "Give it to --onnx."
         ) from error
     evidence = old.metadata.evidence
-    attach_evidence(refitted, {key: evidence[key] for key in (IMPORTED, INVENTED, UNCHECKED) if key in evidence})
+    kept = (IMPORTED, INVENTED, UNCHECKED, SHAPE_VALUES)
+    attach_evidence(refitted, {key: evidence[key] for key in kept if key in evidence})
     return refitted
 
 
 def _build(flags: Flags, target: Target, log: Log) -> Engine:
     path = flags.text(model_flag(flags))
-    outputs = tuple(name for text in flags.all("output") for name in text.split(","))
     log.info("Start parsing network model.")
-    file = read_engine_file(*with_import_options([path], outputs, flags.text("model")))
+    outputs = tuple(name for text in flags.all("output") for name in text.split(","))
+    shapes = [flags.shapes(flag) for flag in SHAPE_FLAGS]
+    file = read_engine_file(*with_import_options([path], outputs, flags.text("model"), shapes))
     if file.metadata.precision != Metadata().precision:
         raise UsageError(f"{path} is already an {file.metadata.precision} engine. Give it to --loadEngine.")
     log.info("Finished parsing network model.")
-    least, usual, most = build_profile(flags, file.graph, log)
+    least, usual, most, values = build_profile(flags, file.graph, log)
     planned = _plan_for(flags, file.graph, target.device, log)
     engine = Builder.of(EngineFile(with_ranges(file.graph, least, most)), target, usual).tune(planned.plan)
-    attach_evidence(engine, planned.evidence)
+    attach_evidence(engine, planned.evidence | ({SHAPE_VALUES: values} if values else {}))
     return engine
 
 

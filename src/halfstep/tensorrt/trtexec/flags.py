@@ -157,8 +157,6 @@ class Flags:
             if not re.fullmatch("([0-9]{1,18}(x[0-9]{1,18})*|scalar)?", text):
                 raise UsageError(f"--{name} gives {key!r} the shape {text!r}. Write it as in input:1x3x224x224.")
             shapes[key] = tuple(map(int, re.findall("[0-9]+", text)))
-            if 0 in shapes[key] and name != "minShapes":
-                raise UsageError(f"--{name} gives {key!r} the shape {text!r}, which is empty. Give sizes of 1 or more.")
         return shapes
 
     def reference_pairs(self) -> list["Flags"]:

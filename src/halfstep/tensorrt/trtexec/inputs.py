@@ -9,15 +9,19 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from halfstep.errors import DataError, UsageError
-from halfstep.ir.feeds import format_shape
+from halfstep.ir.feeds import check_feed, format_shape
 from halfstep.ir.graph import Graph, Shape, TensorSpec
 from halfstep.ir.limits import check_tensor_size
-from halfstep.ops.shapes import default_shapes
+from halfstep.ops.shapes import check_tunable, default_shapes
+from halfstep.runtime.file import EngineFile
 from halfstep.runtime.synthetic_inputs import synthetic_feed
 from halfstep.tensorrt.trtexec.exports import type_name
 from halfstep.tensorrt.trtexec.flags import Flags, matches
 from halfstep.tensorrt.trtexec.log import Log
+from halfstep.tensorrt.trtexec.shape_tensors import ValueRange, split_values, values_to_run
 from halfstep.text import read_bytes
+
+SHAPE_FLAGS = ("minShapes", "optShapes", "maxShapes", "shapes")
 
 _PLAIN_TYPES = {"fp32": "float32", "fp16": "float16", "int32": "int32", "int64": "int64"}
 _Value = TypeVar("_Value")
@@ -27,29 +31,44 @@ class Profile(NamedTuple):
     least: dict[str, Shape]
     usual: dict[str, Shape]
     most: dict[str, Shape]
+    values: dict[str, ValueRange]
+    """Of the shape tensors."""
 
 
 def build_profile(flags: Flags, graph: Graph, log: Log) -> Profile:
     """Missing ones are filled as trtexec fills them."""
-    names = ("minShapes", "optShapes", "maxShapes", "shapes")
-    least, usual, most, running = (by_input(name, flags.shapes(name), graph) for name in names)
-    profile = Profile({}, _with_implicit_batch(flags, graph, flags.count("maxBatch", flags.count("batch", 0))), {})
+    given = {flag: _shapes_and_values(flag, flags, graph) for flag in SHAPE_FLAGS}
+    for flag in ("optShapes", "shapes"):
+        check_tunable(f"--{flag}", graph, given[flag][0])
+    least, usual, most, running = (shapes | values for shapes, values in given.values())
+    implicit = _with_implicit_batch(flags, graph, flags.count("maxBatch", flags.count("batch", 0)))
+    profile = Profile({}, implicit, {}, {})
     for name in least | usual | most | running:
         low = (running | most | usual | least)[name]
         best = (running | least | most | usual)[name]
         high = (running | least | usual | most)[name]
-        profile.least[name], profile.usual[name], profile.most[name] = low, best, high
+        if is_values := any(name in values for _, values in given.values()):
+            profile.values[name] = ValueRange(low, best, high)
+            profile.values[name].check(name, best)
+        else:
+            profile.least[name], profile.usual[name], profile.most[name] = low, best, high
         shapes = f"MIN={format_shape(low)} OPT={format_shape(best)} MAX={format_shape(high)}"
         if len({name in each for each in (least, usual, most)}) > 1:
             message = f"Only some of the three build shapes were given for {name}, so it has {shapes}."
             log.warn("shapes-filled", message, "Give --minShapes, --optShapes and --maxShapes.")
-        log.info(f"Set shape of input tensor {name} for optimization profile 0 to: {shapes}")
+        subject = "input shape tensor" if is_values else "shape of input tensor"
+        log.info(f"Set {subject} {name} for optimization profile 0 to: {shapes}")
     return profile
+
+
+def _shapes_and_values(flag: str, flags: Flags, graph: Graph) -> tuple[dict[str, Shape], dict[str, Shape]]:
+    return split_values(flag, by_input(flag, flags.shapes(flag), graph), graph)
 
 
 def run_shapes(flags: Flags, graph: Graph, tuned: Mapping[str, Shape], log: Log) -> dict[str, Shape]:
     batch = flags.count("batch", 0)
-    given = _with_implicit_batch(flags, graph, batch) | by_input("shapes", flags.shapes("shapes"), graph)
+    given = _with_implicit_batch(flags, graph, batch) | _shapes_and_values("shapes", flags, graph)[0]
+    check_tunable("--shapes", graph, given)
     if batch > 1 and not runs_batch(batch, {**default_shapes(graph), **given}):
         log.warn(
             "flag-ignored", f"--batch={batch} is not followed: the model or --shapes sets the batch.", "Leave it out."
@@ -107,8 +126,10 @@ def _with_implicit_batch(flags: Flags, graph: Graph, batch: int) -> dict[str, Sh
     return shapes
 
 
-def make_feed(flags: Flags, graph: Graph, shapes: Mapping[str, Shape], log: Log) -> dict[str, np.ndarray]:
+def make_feed(flags: Flags, file: EngineFile, shapes: Mapping[str, Shape], log: Log) -> dict[str, np.ndarray]:
     """Floats are uniform from -1 to 1, as in trtexec. Its integers, from -128 to 127, are no valid index or mask."""
+    graph = file.graph
+    values = values_to_run(_shapes_and_values("shapes", flags, graph)[1], file.metadata.evidence)
     files = by_input("loadInputs", flags.pairs("loadInputs"), graph)
     for spec in graph.inputs:
         check_tensor_size(spec.name, spec.dtype, shapes.get(spec.name, ()), DataError)
@@ -119,6 +140,12 @@ def make_feed(flags: Flags, graph: Graph, shapes: Mapping[str, Shape], log: Log)
             log.info(f"Using values loaded from {files[spec.name]} for input {spec.name}")
             stored = replace(spec, dtype=_stored_type(written, spec))
             feed[spec.name] = read_raw("loadInputs", files[spec.name], stored, shapes[spec.name]).astype(spec.dtype)
+            continue
+        if spec.name in values:
+            log.info(f"Set input shape tensor {spec.name} to: {format_shape(values[spec.name])}")
+            feed |= check_feed(
+                [spec], {spec.name: np.squeeze(values[spec.name]) if spec.shape == () else values[spec.name]}
+            )
             continue
         log.info(f"Using random values for input {spec.name}")
         if "float" in spec.dtype.name:

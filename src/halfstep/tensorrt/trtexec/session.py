@@ -64,7 +64,7 @@ class Session:
         if not self._infers:
             log.info("Skipped inference phase since --skipInference is added.")
             return None
-        feed = make_feed(flags.reference_pairs()[0], file_of(engine).graph, shapes, log)
+        feed = make_feed(flags.reference_pairs()[0], file_of(engine), shapes, log)
         outputs = self._first_outputs(engine, feed)
         dumps = exports.raw_bindings(feed, outputs) if "dumpRawBindingsToFile" in flags else {}
         for role, arrays in (("Input", feed), ("Output", outputs)):

@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+
+import halfstep
+from tests.models import relative_error
+
+torch = pytest.importorskip("torch")
+
+
+class Encoder(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.words, self.places = torch.nn.Embedding(20, 8), torch.nn.Embedding(16, 8)
+
+    def forward(self, ids, mask):
+        x = self.words(ids) + self.places(torch.arange(ids.shape[1]))
+        states = (x @ x.transpose(1, 2)).softmax(-1) @ x * mask[..., None]
+        return {"states": states, "pooled": states.sum(1)}
+
+
+def tokens(*shape):
+    return torch.tensor(np.random.default_rng(0).integers(0, 20, shape)), torch.ones(shape)
+
+
+@pytest.mark.parametrize(
+    "limits",
+    [
+        {"min_shapes": "ids:1x1,mask:1x1", "max_shapes": "ids:4x16,mask:4x16"},
+        {"max_shapes": "ids:4x16"},
+    ],
+)
+def test_the_limits_leave_a_length_free(limits):
+    module = Encoder()
+    engine = halfstep.build(module, example_inputs=tokens(2, 5), device="reference", **limits)
+    assert [[isinstance(size, str) for size in spec.shape] for spec in engine.outputs] == [[1, 1, 0], [1, 0]]
+    for shape in ((1, 1), (3, 16), (2, 7)):
+        ids, mask = tokens(*shape)
+        found = engine.run({"ids": ids.numpy(), "mask": mask.numpy()})
+        for name, expected in module(ids, mask).items():
+            assert relative_error(found[name], expected.detach()) < 1e-5
+    with pytest.raises(halfstep.DataError, match="maximum"):
+        engine.run(dict(zip(("ids", "mask"), tokens(1, 17), strict=True)))
+
+
+def test_a_size_that_the_limits_hold_stays_fixed():
+    engine = halfstep.build(Encoder(), example_inputs=tokens(2, 5), max_shapes="ids:4x5", device="reference")
+    assert [spec.shape for spec in engine.inputs] == [("batch", 5)] * 2
+
+
+def test_a_length_that_tracing_freezes_is_refused():
+    class Mean(torch.nn.Module):
+        def forward(self, x):
+            return x.sum(1) / int(x.shape[1])
+
+    with pytest.raises(halfstep.ModelError, match=r"x 2x9.*example's sizes"):
+        halfstep.build(Mean(), example_inputs=torch.ones(2, 5), max_shapes="x:2x9", device="reference")
