@@ -181,8 +181,8 @@ def _draw(rng, spec):
     return np.asarray(rng.uniform(*spec["range"], spec["shape"]), spec["dtype"])
 
 
-def add_case_options(parser, default):
-    parser.add_argument("models", nargs="*", default=default, help=f"names, or the groups {', '.join(GROUPS)}")
+def add_case_options(parser, default, names=None):
+    parser.add_argument("models", nargs="*", default=default, help=names or f"names, or the groups {', '.join(GROUPS)}")
     parser.add_argument(
         "--data",
         type=Path,

@@ -21,7 +21,8 @@ def openvino_runner(path, threads, shapes, float_type):
     if float_type == "bf16" and "BF16" not in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
         return None
     model = core.read_model(path)
-    model.reshape({name: openvino.PartialShape(list(shape)) for name, shape in shapes.items()})
+    if shapes:
+        model.reshape({name: openvino.PartialShape(list(shape)) for name, shape in shapes.items()})
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,

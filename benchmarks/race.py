@@ -77,7 +77,7 @@ def time_in_turns(sides, feed, seconds):
         return time.perf_counter() - start
 
     def turn(name):
-        _wait_until_idle()
+        wait_until_idle()
         times, end = [], time.perf_counter() + _TURN_S
         while time.perf_counter() < end or (len(times) < 2 and times[0] < _COLD_CACHES_MATTER_S):
             times.append(timed(name))
@@ -93,7 +93,7 @@ def time_in_turns(sides, feed, seconds):
     return timings
 
 
-def _wait_until_idle(step_s=0.005, most_s=1.0):
+def wait_until_idle(step_s=0.005, most_s=1.0):
     """A step spans a scheduler tick, at which other threads' CPU time is counted."""
     for _ in range(int(most_s / step_s)):
         used = time.process_time()

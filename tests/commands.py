@@ -8,6 +8,8 @@ import onnx
 import pytest
 
 from halfstep.cli import main
+from halfstep.measure.figures import Traffic
+from halfstep.measure.speed.replay import Replay
 from halfstep.timer import Timing
 from tests.models import Net, run_onnxruntime
 
@@ -38,7 +40,11 @@ def pretend_speeds(monkeypatch, **milliseconds):
     def time_engines(engines, feeds, **_):
         return [Timing([1, 1], [[milliseconds.get(each.name, 99) / 1000]] * 30) for each in engines]
 
+    def replay_engines(engines, requests, **_):
+        return Replay(time_engines(engines, ()), Traffic(1, 1, 1))
+
     monkeypatch.setattr("halfstep.search.timing.time_engines", time_engines)
+    monkeypatch.setattr("halfstep.search.timing.replay_engines", replay_engines)
 
 
 @dataclass

@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import halfstep
-from benchmarks import accuracy, race, self_check
+from benchmarks import accuracy, race, self_check, traffic
 from benchmarks.cases import Case, relative_l2
 from tests.models import Net
 
@@ -62,6 +62,20 @@ def test_a_race_passes_a_right_engine_and_marks_a_wrong_one(case, monkeypatch):
     run = halfstep.Engine.run
     monkeypatch.setattr(halfstep.Engine, "run", lambda *given: {name: 1.01 * x for name, x in run(*given).items()})
     assert race.race(case, "fp32", 1, 1, OPTIONS)["wrong"]
+
+
+def test_traffic_passes_a_right_engine_and_marks_a_wrong_one(tmp_path, monkeypatch):
+    net, engine = Net(), tmp_path / "engine.onnx"
+    onnx.save(net.model(net.MatMul(net.input("x", ["rows", 8]), net.weight(8, 8))), tmp_path / "model.onnx")
+    requests = [{"x": np.ones((rows, 8), np.float32)} for rows in (1, 2, 3, 1, 2, 3)]
+    given = traffic.Traffic(tmp_path / "model.onnx", requests)
+    monkeypatch.setattr(traffic, "wait_until_idle", lambda: None)
+    traffic.build(given, 1, engine)
+    row = traffic.race(given, 1, engine, 1)
+    assert (row["requests"], row["shapes"], row["wrong"]) == (6, 3, False)
+    run = halfstep.Engine.run
+    monkeypatch.setattr(halfstep.Engine, "run", lambda *given: {name: 1.01 * x for name, x in run(*given).items()})
+    assert traffic.race(given, 1, engine, 1)["wrong"]
 
 
 def test_accuracy_and_the_builds_check_report_a_sound_model(case):

@@ -14,6 +14,7 @@ from halfstep.measure.figures import (
     LayerFigures,
     Profile,
     SpeedComparison,
+    Traffic,
 )
 from halfstep.measure.statistics import Budget
 
@@ -100,6 +101,8 @@ class BenchResult(Result):
     profile: bool = False
     streams: int | None = None
     """If given, times are under the load of this many callers, and speed-ups are of throughput."""
+    replay: Traffic | None = None
+    """If given, speed-ups are of the total time for these requests."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,6 +137,8 @@ class Candidate:
     widened: tuple[str, ...] = ()
     """The layers that the search took out of `precision`, most worthwhile first."""
     layers: tuple[LayerFigures, ...] = ()
+    total_ms: float | None = None
+    """Of one round of a replay."""
     dla_share: float | None = field(default=None, metadata=UNLESS_NONE)
     int8_share: float | None = field(default=None, metadata=UNLESS_NONE)
     """Both are in per cent of the multiplications, on a simulator. There `median_ms` is NaN and `bench` is None."""
@@ -169,6 +174,8 @@ class OptimizeResult(Result):
     """The candidate that would have been chosen without `strict`, if that is another."""
     samples_to_prove: int | None = None
     """About how many held-out samples would prove its budget."""
+    replay: Traffic | None = None
+    """If given, speed-ups are of the total time for these requests, and only layers were timed at `shapes`."""
 
 
 @dataclass(frozen=True, kw_only=True)

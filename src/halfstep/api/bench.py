@@ -12,7 +12,7 @@ from halfstep.ir.feeds import shapes_of
 from halfstep.ir.graph import Feed
 from halfstep.measure.gate import check_gate
 from halfstep.measure.named_engines import NamedEngine
-from halfstep.measure.speed.benchmark import run_benchmark, timing_feeds, unit_size_findings
+from halfstep.measure.speed.benchmark import find_workload, run_benchmark, unit_size_findings
 from halfstep.measure.speed.latency import MOST_STREAMS
 from halfstep.measure.statistics import MIN_ROUNDS, passes
 from halfstep.report.html import write_report
@@ -29,7 +29,11 @@ def bench(*engines: EngineLike, **options: Unpack[BenchOptions]) -> BenchResult:
     """Time the engines in interleaved rounds, and judge each against the first. An unmet speed-up clears `passed`."""
     data, batch, streams, seed = options["data"], options["batch"], options["streams"], options["seed"]
     check_gate("--min-speedup", options["min_speedup"], len(engines))
-    check_count("--rounds", options["rounds"], MIN_ROUNDS)
+    check_count("--rounds", options["rounds"], 1 if options["replay"] else MIN_ROUNDS)
+    if options["replay"] and data is None:
+        raise UsageError("--replay times real requests in their order. Give them with --data.")
+    if options["replay"] and streams:
+        raise UsageError("--replay makes one call at a time, so it cannot go with --streams. Give one of them.")
     if streams and streams > MOST_STREAMS:
         raise UsageError(f"--streams can be at most {MOST_STREAMS}, not {streams}.")
     if streams and options["threads"] is None and not any(isinstance(engine, Engine) for engine in engines):
@@ -42,12 +46,13 @@ def bench(*engines: EngineLike, **options: Unpack[BenchOptions]) -> BenchResult:
     sources = read_sources(engines, options, for_timing=True)
     for source in sources:
         source.target.backend.check_timeable()
-    sources, feeds = timing_feeds(sources, given, options)
+    workload = find_workload(sources, given, options)
+    sources, feeds = workload.sources, workload.feeds
     compared = [
         NamedEngine(each.name, open_tuned(each, shapes_of(feed), seed))
         for each, feed in zip(sources, feeds, strict=True)
     ]
-    measured = run_benchmark(compared, feeds, options)
+    measured = run_benchmark(compared, workload, options)
     findings = [*_different_shapes(compared, feeds), *measured.findings]
     if data is None:
         findings += unit_size_findings(sources[0].file.graph, feeds[0], given)
@@ -59,6 +64,7 @@ def bench(*engines: EngineLike, **options: Unpack[BenchOptions]) -> BenchResult:
         min_speedup=options["min_speedup"],
         profile=options["profile"],
         streams=streams,
+        replay=measured.traffic,
         passed=all(passes(comparison.budget, options["strict"]) for comparison in measured.comparisons),
         strict=options["strict"],
         findings=ranked(findings),

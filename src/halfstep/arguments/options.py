@@ -199,8 +199,11 @@ class _Bench(TypedDict, total=False):
     min_speedup: Annotated[float | None, Option("X", "Exit with 1 unless each engine is X times as fast as A.")]
     strict: Annotated[bool, _STRICT]
     margin: Annotated[float, Option("X", "Speeds within this many per cent are the same.", 2.0, check=check_amount)]
-    rounds: Annotated[int | None, Option("N", "Default: as many as fit in 1.5 s for each engine, and at least 30.")]
+    rounds: Annotated[
+        int | None, Option("N", "Default: as many as fit in 1.5 s for each engine; at least 30, unless replaying.")
+    ]
     data: Annotated["Data | None", Option("DATA", "Time on the first batch of these samples. Default: made-up inputs.")]
+    replay: Annotated[bool, switch("Time all of --data in its order, from a fresh load, and judge the total time.")]
     batch: Annotated[int | None, _BATCH]
     shapes: Annotated[Shapes | None, _SHAPES]
     streams: Annotated[

@@ -94,6 +94,15 @@ class Roofline:
 
 
 @dataclass(frozen=True)
+class Traffic:
+    """What one round of a replay held."""
+
+    requests: int
+    samples: int
+    distinct_shapes: int
+
+
+@dataclass(frozen=True)
 class EngineSpeed(Profile):
     name: str
     precision: str
@@ -103,7 +112,7 @@ class EngineSpeed(Profile):
     median_ms: float
     percentiles_ms: dict[str, float]
     throughput: float
-    """Samples a second: at the median, or with streams those of them all."""
+    """Samples a second: at the median, with streams those of them all, and in a replay over its total time."""
     calls: int
     first_call_ms: float
     warmup_calls: int
@@ -111,6 +120,8 @@ class EngineSpeed(Profile):
     throughput_interval: Interval | None = None
     gpu: GpuTime | None = None
     roofline: Roofline | None = None
+    total_ms: float | None = None
+    """Of one round of a replay."""
 
 
 @dataclass(frozen=True)

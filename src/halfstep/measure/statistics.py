@@ -27,6 +27,8 @@ _BLOCKS = 10
 _MIN_BLOCK = 3
 """The fewest rounds whose median ignores one that lost its core to another process."""
 MIN_ROUNDS = 2 * _MIN_BLOCK
+_DEALT_BLOCKS = 11
+"""A prime, so that no block keeps step with the engines' rotation or with a pattern in the data."""
 _MAX_CORRELATION = 0.6
 """Ten blocks estimate their own correlation too roughly to trust a larger value."""
 _MAX_COUNT = 10**8
@@ -133,12 +135,32 @@ def small_sample_widening(samples: int) -> float:
 def block_interval(rounds: np.ndarray) -> tuple[float, float]:
     """The centre and half-width for values that were measured one after another."""
     blocks = np.array([np.median(block) for block in np.array_split(rounds, min(_BLOCKS, len(rounds) // _MIN_BLOCK))])
+    return float(blocks.mean()), _half_width(blocks)
+
+
+def total_ratio_interval(baseline: np.ndarray, rival: np.ndarray) -> tuple[float, float]:
+    """The log of the ratio of two totals, and its half-width by the delta method. Both are [rounds, calls].
+
+    Blocks are whole rounds if there are enough. Otherwise the calls are dealt out in turn, so that each block has its
+    share of the slow first ones.
+    """
+    rounds, calls = baseline.shape
+    if rounds >= MIN_ROUNDS:
+        block_of = np.repeat(np.arange(rounds) * min(_BLOCKS, rounds) // rounds, calls)
+    else:
+        block_of = np.arange(baseline.size) % _DEALT_BLOCKS
+    first, second = (np.bincount(block_of, each.ravel()) for each in (baseline, rival))
+    return math.log(first.sum() / second.sum()), _half_width(first / first.mean() - second / second.mean())
+
+
+def _half_width(blocks: np.ndarray) -> float:
+    """Of the interval on their mean."""
     deviations = blocks - blocks.mean()
     squares = float(deviations @ deviations)
     observed = float(deviations[1:] @ deviations[:-1]) / squares if squares else 0.0
     correlation = min(max(observed + 1 / len(blocks), 0), _MAX_CORRELATION)  # Centring biases it by that much.
     variance = squares / (len(blocks) - 1) / len(blocks) * (1 + correlation) / (1 - correlation)
-    return float(blocks.mean()), _student(len(blocks)) * math.sqrt(variance)
+    return _student(len(blocks)) * math.sqrt(variance)
 
 
 def _student(samples: int) -> float:

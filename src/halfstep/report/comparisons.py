@@ -5,10 +5,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 from halfstep.findings import counted
-from halfstep.measure.figures import AccuracyComparison, ChangedSample, SpeedComparison
+from halfstep.measure.figures import AccuracyComparison, ChangedSample, SpeedComparison, Traffic
 from halfstep.report import charts
 from halfstep.report.document import TONES, Cell, Chart, Medium, Section, Table, Text, Tile, badge
-from halfstep.report.sentences import METRIC_NAMES, error_text, figure, interval_text, per_cent, points, shapes_text
+from halfstep.report.sentences import (
+    METRIC_NAMES,
+    error_text,
+    figure,
+    interval_text,
+    per_cent,
+    points,
+    shapes_text,
+    traffic_text,
+)
 
 MOST_TILES = 4
 
@@ -24,21 +33,23 @@ def interval_chart(
     return Chart(partial(charts.intervals, estimates, neutral, margin, gate, suffix), title, legend=legend)
 
 
-def timing_caption(target: str, shapes: Mapping[str, Sequence[int]], rounds: int) -> str:
-    return f"Speed on {target} at {shapes_text(shapes)}, over {counted(rounds, 'round')}"
+def timing_caption(target: str, shapes: Mapping[str, Sequence[int]], replay: Traffic | None, rounds: int) -> str:
+    inputs = f"in {traffic_text(replay)}" if replay else f"at {shapes_text(shapes)}"
+    return f"Speed on {target} {inputs}, over {counted(rounds, 'round')}"
 
 
 def speed_table(
-    caption: str, times: Sequence[tuple[str, float, SpeedComparison | None]], chosen: str | None = None
+    caption: str, times: Sequence[tuple[str, float | None, float, SpeedComparison | None]], chosen: str | None = None
 ) -> Table:
-    """`times` has each engine's name, its median in ms, and its comparison."""
+    """`times` has each engine's name, its total if it was replayed and its median, both in ms, and its comparison."""
     rows = []
-    for name, median_ms, each in times:
-        row: list[Cell] = [engine_name(name, chosen), f"{figure(median_ms)} ms"]
+    for name, total_ms, median_ms, each in times:
+        total = "" if total_ms is None else f"{figure(total_ms)} ms"
+        row: list[Cell] = [engine_name(name, chosen), total, f"{figure(median_ms)} ms"]
         if each:
             row += [f"{each.speedup:.2f}x", _speed_interval(each), badge(each.verdict), badge(each.budget)]
         rows.append(row)
-    return Table(caption, ["Engine", ">Median", ">Speed-up", ">95% interval", "Verdict", "Required"], rows)
+    return Table(caption, ["Engine", ">Total", ">Median", ">Speed-up", ">95% interval", "Verdict", "Required"], rows)
 
 
 def speed_tile(each: SpeedComparison, *, named: bool = False) -> Tile:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from halfstep.findings import PASTE, counted
-from halfstep.measure.figures import AccuracyComparison, outputs_text
+from halfstep.measure.figures import AccuracyComparison, Traffic, outputs_text
 from halfstep.results import Candidate, OptimizeResult
 
 METRIC_NAMES = {"top1": "top-1", "top5": "top-5", "map": "mAP"}
@@ -49,6 +49,10 @@ def shape_text(shape: Sequence[int | str] | None) -> str:
 
 def shapes_text(shapes: Mapping[str, Sequence[int]]) -> str:
     return ", ".join(f"{name} {shape_text(shape)}" for name, shape in shapes.items())
+
+
+def traffic_text(traffic: Traffic) -> str:
+    return f"a replay of {counted(traffic.requests, 'request')} in {counted(traffic.distinct_shapes, 'shape')}"
 
 
 def target_text(device: str, threads: int) -> str:
@@ -137,6 +141,8 @@ def optimize_verdict(result: OptimizeResult) -> str:
             f"{budget_text(result.max_drop, runner_up.eval)} is unproven on "
             f"{counted(result.samples, 'held-out sample')}{way_out(runner_up.eval, 'takes')}"
         )
+    if result.replay:
+        verdict += f" Speed is the total time for {traffic_text(result.replay)}, first calls counted."
     return verdict
 
 

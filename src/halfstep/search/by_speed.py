@@ -20,7 +20,7 @@ from halfstep.ir.feeds import shapes_of
 from halfstep.ir.graph import TensorSpec
 from halfstep.measure.figures import Profile, SpeedComparison
 from halfstep.measure.gate import doubt_baseline
-from halfstep.measure.speed.latency import compare_speed, find_instability
+from halfstep.measure.speed.latency import compare_speed, compare_totals, find_instability, total_ms
 from halfstep.quantize.formats.table import FORMATS, HALVES
 from halfstep.results import OptimizeResult
 from halfstep.runtime.engine import Engine
@@ -28,6 +28,7 @@ from halfstep.search.holdout import overlap_finding
 from halfstep.search.ladder import Ladder
 from halfstep.search.search import MISSES, Candidate, ScoredCandidate, Search, veto
 from halfstep.search.timing import SearchTimer
+from halfstep.search.traffic import Requests
 
 _NOT_FASTER = {"same": "is no faster", "slower": "is slower", "undecided": "is not measurably faster"}
 _DIAGNOSIS = 1 / 3
@@ -66,7 +67,9 @@ def choose(candidates: Sequence[ScoredCandidate], speeds: Speeds, strict: bool) 
 
 
 class BySpeed:
-    def __init__(self, search: Search, fast_precisions: Sequence[str], diagnose_always: bool) -> None:
+    def __init__(
+        self, search: Search, fast_precisions: Sequence[str], requests: Requests | None, diagnose_always: bool
+    ) -> None:
         """A plan that misses the budget is diagnosed in any case."""
         self._search, self._diagnose_always = search, diagnose_always
         formats = [
@@ -74,7 +77,7 @@ class BySpeed:
         ]
         formats.sort(key=lambda each: (each.dtype.itemsize, not each.is_integer))
         self.precisions: Sequence[str] = [each.name for each in formats]
-        self._timer = SearchTimer(search)
+        self._timer = SearchTimer(search, requests)
 
     def next_candidates(self) -> list[Candidate]:
         """First the top of every ladder. They are timed together with all the earlier ones."""
@@ -87,7 +90,7 @@ class BySpeed:
 
     def result(self) -> OptimizeResult:
         search, speeds = self._search, self._speeds()
-        timings, cached = self._timer.time(search.scored)
+        timings, traffic, cached = self._timer.time(search.scored)
         winner, plans_scored, reasons = choose(search.scored, speeds, search.strict)
         lenient_winner = choose(search.scored, speeds, strict=False).winner
         unproven = None if lenient_winner is winner else lenient_winner
@@ -99,6 +102,7 @@ class BySpeed:
             replace(
                 search.figures(each, reasons[each.name], profiles[each.name][0].layers),
                 median_ms=1000 * timing.median,
+                total_ms=total_ms(timing) if traffic else None,
                 bench=speeds.get(each.name),
             )
             for each, timing in zip(engines, timings, strict=True)
@@ -118,6 +122,7 @@ class BySpeed:
             plans_scored=plans_scored,
             rounds=len(timings[0].rounds),
             timings_cached=cached,
+            replay=traffic,
             shapes=shapes_of(search.feed),
             diagnosed=subject,
             layers=diagnosis.layers,
@@ -126,9 +131,10 @@ class BySpeed:
 
     def _speeds(self) -> Speeds:
         search = self._search
-        (baseline, *timings), _ = self._timer.time(search.scored)
+        (baseline, *timings), traffic, _ = self._timer.time(search.scored)
+        compare = compare_totals if traffic else compare_speed
         return {
-            each.name: compare_speed((search.baseline.name, each.name), baseline, timing)
+            each.name: compare((search.baseline.name, each.name), baseline, timing)
             for each, timing in zip(search.scored, timings, strict=True)
         }
 

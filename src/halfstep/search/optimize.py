@@ -15,6 +15,7 @@ from halfstep.search.by_objective import ByObjective
 from halfstep.search.by_speed import BySpeed
 from halfstep.search.holdout import hold_out
 from halfstep.search.search import Search
+from halfstep.search.traffic import varied_requests
 
 _SHARE_FOR_READING = 0.05
 
@@ -25,15 +26,18 @@ def find_engine(
     """The best engine within the budget, with the figures of every candidate."""
     builder, target, seed = builder.fed_by(data), builder.target, options["seed"]
     holdout = hold_out(data, calibration, seed, part_way(deadline, _SHARE_FOR_READING))
+    backend, requests = target.open_backend(builder.graph), None
+    if not (builder.shapes or backend.objective):
+        requests = varied_requests(builder.graph, data, options["batch"], part_way(deadline, _SHARE_FOR_READING))
     feed = holdout.calibration.first_feed(options["batch"])
     if any(feed[name].shape != shape for name, shape in builder.shapes.items()):
         feed = synthetic_feed(builder.graph, default_shapes(builder.graph, builder.shapes), seed)
     builder = builder.tuned_for(shapes_of(feed))
     scoring = Scoring(builder.task, options["batch"], options["margin"], options["max_drop"], seed)
     search = Search(replace(builder, target=target.lenient), holdout, feed, scoring, options["strict"], deadline)
-    backend = target.open_backend(builder.graph)
     if backend.objective:
         result = search.run(ByObjective(search, backend.objective, target))
     else:
-        result = search.run(BySpeed(search, backend.fast_precisions, diagnose_always=options["report"] is not None))
+        has_report = options["report"] is not None
+        result = search.run(BySpeed(search, backend.fast_precisions, requests, diagnose_always=has_report))
     return replace(result, engine=builder.finish(result.engine))

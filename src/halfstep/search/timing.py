@@ -7,8 +7,11 @@ import hashlib
 import json
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import astuple
+from itertools import chain, islice
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,10 +24,11 @@ from halfstep.ir.feeds import shapes_of
 from halfstep.ir.graph import Feed, Graph, Node, TensorSpec
 from halfstep.ir.quantization import QUANTIZE
 from halfstep.layers.tensor import F32
-from halfstep.measure.figures import Profile
+from halfstep.measure.figures import Profile, Traffic
 from halfstep.measure.named_engines import NamedEngine
 from halfstep.measure.speed.latency import SECONDS_EACH, time_engines
 from halfstep.measure.speed.profile import time_layers
+from halfstep.measure.speed.replay import Replay, Request, replay_engines
 from halfstep.measure.statistics import MIN_ROUNDS
 from halfstep.ops.op import Role
 from halfstep.ops.shapes import infer
@@ -34,12 +38,15 @@ from halfstep.runtime.introspect import describe_layers, profile_layers
 from halfstep.runtime.probe import variant
 from halfstep.runtime.timing_cache import TimingCache
 from halfstep.search.search import GRACE_S, Candidate, Search
+from halfstep.search.traffic import Requests
 from halfstep.timer import Timing
 
 _SHARE_FOR_TIMING = 0.2
 _USUAL_ROUNDS = 30
 _LONG_TIMING_S = 10.0
 """Slow calls vary little, so a timing that would take longer than this gets fewer rounds."""
+_REPLAY_S_EACH = 8.0
+_REQUESTS_IN_KEY = 16
 _PROFILE_REPEATS, _PROFILE_S = 5, 2.0
 _TURNS, _REPEATS = 3, 2
 _CONVERTED_VALUES = 1 << 18
@@ -47,31 +54,37 @@ _CONVERTED_VALUES = 1 << 18
 Table = list[list[float]]
 
 
+class Times(NamedTuple):
+    timings: list[Timing]
+    """The baseline's, and then each candidate's."""
+    traffic: Traffic | None
+    """None if they are of one shape."""
+    cached: bool
+
+
 class SearchTimer:
-    def __init__(self, search: Search) -> None:
+    def __init__(self, search: Search, requests: Requests | None) -> None:
+        """With `requests`, whole engines are timed by replaying them."""
+        self._requests = requests
         self._search, target = search, search.builder.target
         backend = target.open_backend(search.builder.graph)
         self._cache = TimingCache(target.timing_cache, f"{backend.target}: whole engines")
-        self._timed: dict[int, tuple[list[Timing], bool]] = {}
+        self._timed: dict[int, Times] = {}
         """By the number of candidates, since a search only adds to them."""
 
     @overflow_ignored()
-    def time(self, candidates: Sequence[Candidate]) -> tuple[list[Timing], bool]:
-        """The baseline's timing and each candidate's, and whether they come from the cache.
+    def time(self, candidates: Sequence[Candidate]) -> Times:
+        """Only a cache that the user named answers for whole engines: the default one would keep a bad day for ever.
 
-        Only a cache that the user named answers for whole engines: the default one would keep a bad day for ever.
+        The baseline alone is not replayed, as that decides nothing, and the time may have run out.
         """
         engines, count = [self._search.baseline, *candidates], len(candidates)
-
-        def medians() -> Table:
-            return [timing.round_medians for timing in self._measure(engines)]
-
         if count not in self._timed:
-            if candidates and self._search.builder.target.timing_cache is not None:
-                table, cached = self._recall("rounds", [each.engine for each in engines], medians)
-                self._timed[count] = [Timing([], [[seconds] for seconds in row]) for row in table], cached
+            recalls = bool(candidates) and self._search.builder.target.timing_cache is not None
+            if candidates and self._requests:
+                self._timed[count] = self._time_replay(engines, self._requests, recalls)
             else:
-                self._timed[count] = self._measure(engines), False
+                self._timed[count] = self._time_one_shape(engines, recalls)
         return self._timed[count]
 
     def profile(self, engines: Sequence[NamedEngine]) -> dict[str, tuple[Profile, list[Finding]]]:
@@ -105,9 +118,43 @@ class SearchTimer:
                     edges[layer][writer] = edges[writer][layer] = ms
         return Costs(total, {layer: b - a for layer, a, b in zip(layers, narrow_ms, wide_ms, strict=True)}, edges)
 
+    def _time_one_shape(self, engines: Sequence[NamedEngine], recalls: bool) -> Times:
+        def medians() -> Table:
+            return [timing.round_medians for timing in self._measure(engines)]
+
+        if not recalls:
+            return Times(self._measure(engines), None, False)
+        table, cached = self._recall("rounds", [each.engine for each in engines], medians)
+        return Times([Timing([], [[seconds] for seconds in row]) for row in table], None, cached)
+
+    def _time_replay(self, engines: Sequence[NamedEngine], requests: Requests, recalls: bool) -> Times:
+        """In the cache, an engine's row is the traffic's figures and then the time of every call."""
+
+        def for_all() -> Iterator[Request]:
+            return (Request([each.feed] * len(engines), each.count) for each in requests)
+
+        def replay() -> Replay:
+            return replay_engines(engines, for_all, seconds=min(self._seconds(), _REPLAY_S_EACH * len(engines)))
+
+        def rows() -> Table:
+            timings, traffic = replay()
+            return [[*astuple(traffic), *chain.from_iterable(timing.rounds)] for timing in timings]
+
+        if not recalls:
+            return Times(*replay(), False)
+        shapes = [shapes_of(each.feed) for each in islice(requests, _REQUESTS_IN_KEY)]
+        table, cached = self._recall(f"replay {len(requests.data)} {shapes}", [each.engine for each in engines], rows)
+        traffic = Traffic(*map(int, table[0][:3]))
+        timings = [Timing([], np.reshape(row[3:], (-1, traffic.requests)).tolist()) for row in table]
+        return Times(timings, traffic, cached)
+
+    def _seconds(self) -> float:
+        """For one timing of all the engines."""
+        search = self._search
+        return _SHARE_FOR_TIMING * min(search.seconds_left, GRACE_S if search.interrupted else math.inf)
+
     def _measure(self, engines: Sequence[NamedEngine]) -> list[Timing]:
-        search, count = self._search, len(engines)
-        seconds = _SHARE_FOR_TIMING * min(search.seconds_left, GRACE_S if search.interrupted else math.inf)
+        search, count, seconds = self._search, len(engines), self._seconds()
         wanted = self._rounds_that_fit(count, _LONG_TIMING_S, 2 * MIN_ROUNDS, _USUAL_ROUNDS)
         rounds = self._rounds_that_fit(count, seconds, MIN_ROUNDS if count > 1 else 1, wanted)
         return time_engines(
@@ -132,7 +179,7 @@ class SearchTimer:
             kept = [[float(value) for value in row] for row in json.loads(self._cache.choices[key])]
             if len(kept) == len(engines) and len({len(row) for row in kept}) == 1:
                 return kept, True
-        table = [[float(f"{value:.4g}") for value in row] for row in measure()]
+        table = [[value if isinstance(value, int) else float(f"{value:.4g}") for value in row] for row in measure()]
         self._cache.add({key: json.dumps(table, separators=(",", ":"))})
         return table, False
 

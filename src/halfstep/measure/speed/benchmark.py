@@ -1,9 +1,9 @@
 """All that `bench` measures: timings on real or made-up inputs, each engine's layers, and the verdicts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import replace
-from itertools import chain
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -13,16 +13,26 @@ from halfstep.arguments.engines import Source, shared_graph
 from halfstep.arguments.options import BenchOptions
 from halfstep.backends.overflow import overflow_ignored
 from halfstep.data.batching import batching_by_shapes
+from halfstep.data.dataset import Dataset
 from halfstep.data.preprocessing import Normalisation
 from halfstep.errors import DataError, ModelError, UsageError
 from halfstep.findings import Finding, about
 from halfstep.ir.feeds import paired_names, shapes_of
 from halfstep.ir.graph import Feed, Graph, Shape
-from halfstep.measure.figures import EngineSpeed, Profile, SpeedComparison
+from halfstep.measure.figures import EngineSpeed, Profile, SpeedComparison, Traffic
 from halfstep.measure.named_engines import NamedEngine
 from halfstep.measure.speed.gpu import time_on_gpu
-from halfstep.measure.speed.latency import compare_speed, find_instability, rate_of, time_engines, time_under_load
+from halfstep.measure.speed.latency import (
+    compare_speed,
+    compare_totals,
+    find_instability,
+    rate_of,
+    time_engines,
+    time_under_load,
+    total_ms,
+)
 from halfstep.measure.speed.profile import time_layers
+from halfstep.measure.speed.replay import Request, reloaded, replay_engines, request_batches
 from halfstep.measure.speed.roofline import measure_roofline
 from halfstep.ops.shapes import default_shapes
 from halfstep.runtime.engine import Engine
@@ -32,6 +42,7 @@ from halfstep.tasks.raw_input import folded_task, shapes_for
 from halfstep.timer import Timing
 
 _PROFILE_REPEATS = 10
+_MOST_EMPTY_REQUESTS = 16
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p95": 95, "p99": 99, "max": 100}
 
 
@@ -40,15 +51,34 @@ class Benchmark(NamedTuple):
     comparisons: tuple[SpeedComparison, ...]
     rounds: int
     findings: list[Finding]
+    traffic: Traffic | None
 
 
-def run_benchmark(compared: Sequence[NamedEngine], feeds: Sequence[Feed], options: BenchOptions) -> Benchmark:
+@dataclass(frozen=True)
+class Workload:
+    sources: list[Source]
+    """They take every input that the data has."""
+    feeds: list[Feed]
+    """One for each engine. In a replay they serve only to tune it and to time its layers."""
+    replayed: Dataset | None = None
+    batch: int | None = None
+
+    def requests(self) -> Iterator[Request]:
+        for each in request_batches(self.replayed, self.batch) if self.replayed else ():
+            yield Request(_real_feeds(self.sources, each.feed), each.count)
+
+
+def run_benchmark(compared: Sequence[NamedEngine], workload: Workload, options: BenchOptions) -> Benchmark:
+    feeds, traffic = workload.feeds, None
     streams, min_speedup, is_made_up = options["streams"], options["min_speedup"], options["data"] is None
     if min_speedup is not None:
         _check_equal_batches(compared, feeds)
     try:
         with overflow_ignored() if is_made_up else nullcontext():
-            if streams is None:
+            if workload.replayed:
+                timings, traffic = replay_engines(compared, workload.requests, options["rounds"])
+                paces, compared = timings, [reloaded(named) for named in compared]
+            elif streams is None:
                 timings = paces = time_engines(compared, feeds, options["rounds"])
             else:
                 timings, paces = time_under_load(compared, feeds, streams, options["rounds"])
@@ -63,14 +93,18 @@ def run_benchmark(compared: Sequence[NamedEngine], feeds: Sequence[Feed], option
             gpu, bounds = time_on_gpu(named.engine, feed)
             roofline = measure_roofline(named.engine, feed) if options["profile"] else None
         speed = _engine_speed(named, feed, timing, layers, pace if streams else None)
+        if traffic:
+            total = total_ms(timing)
+            speed = replace(speed, total_ms=total, throughput=1000 * traffic.samples / total)
         speeds.append(replace(speed, gpu=gpu, roofline=roofline))
         found += bounds
         findings += about(named.name, found) if len(compared) > 1 else found
+    compare = compare_totals if traffic else compare_speed
     comparisons = tuple(
-        compare_speed((compared[0].name, named.name), paces[0], pace, options["margin"], min_speedup)
+        compare((compared[0].name, named.name), paces[0], pace, options["margin"], min_speedup)
         for named, pace in zip(compared[1:], paces[1:], strict=True)
     )
-    return Benchmark(tuple(speeds), comparisons, len(timings[0].rounds), findings)
+    return Benchmark(tuple(speeds), comparisons, len(timings[0].rounds), findings, traffic)
 
 
 def _check_equal_batches(compared: Sequence[NamedEngine], feeds: Sequence[Feed]) -> None:
@@ -111,19 +145,20 @@ def _engine_speed(named: NamedEngine, feed: Feed, timing: Timing, profile: Profi
     )
 
 
-def timing_feeds(
-    sources: list[Source], shapes: Mapping[str, Shape], options: BenchOptions
-) -> tuple[list[Source], list[Feed]]:
-    """The data's first batch, or else made-up inputs. The sources come back taking every input that the data has."""
+def find_workload(sources: list[Source], shapes: Mapping[str, Shape], options: BenchOptions) -> Workload:
+    """Made-up inputs, the data's first batch, or for a replay all of it."""
     data, batch, seed = options["data"], options["batch"], options["seed"]
     task = find_task(options, {source.name: source.file for source in sources})
     if data is None:
-        return sources, [
-            synthetic_feed(each.file.graph, _shapes(each, sources, shapes, batch), seed) for each in sources
-        ]
+        feeds = [synthetic_feed(each.file.graph, _shapes(each, sources, shapes, batch), seed) for each in sources]
+        return Workload(sources, list(feeds))
     dataset = open_data(data, shared_graph(_raw_first(sources)), task=task)
     sources = [source.fed(dataset.array_names) for source in sources]
-    return sources, _real_feeds(sources, dataset.first_feed(batch))
+    if not options["replay"]:
+        return Workload(sources, _real_feeds(sources, dataset.first_feed(batch)))
+    first = (each.feed for each in islice(request_batches(dataset, batch), _MOST_EMPTY_REQUESTS))
+    filled = next((feed for feed in first if all(value.size for value in feed.values())), None)
+    return Workload(sources, _real_feeds(sources, filled or dataset.first_feed(batch)), dataset, batch)
 
 
 def _raw_first(sources: Sequence[Source]) -> list[Source]:

@@ -24,6 +24,7 @@ from halfstep.measure.statistics import (
     judge,
     judge_budget,
     shrinking,
+    total_ratio_interval,
 )
 from halfstep.timer import Call, Timing, collector_paused, time_interleaved, turns
 
@@ -104,21 +105,44 @@ def compare_speed(
     min_speedup: float | None = None,
 ) -> SpeedComparison:
     log_ratios = np.log(baseline.round_medians) - np.log(rival.round_medians)
-    centre, half_width = block_interval(log_ratios)
+    return _judge_speed(names, block_interval(log_ratios), len(log_ratios), margin, min_speedup)
+
+
+def compare_totals(
+    names: tuple[str, str],
+    baseline: Timing,
+    rival: Timing,
+    margin: float = TIME_MARGIN,
+    min_speedup: float | None = None,
+) -> SpeedComparison:
+    """For replays, whose slow calls must count in full, where a median would drop them."""
+    log_ratio = total_ratio_interval(np.array(baseline.rounds), np.array(rival.rounds))
+    return _judge_speed(names, log_ratio, len(baseline.rounds), margin, min_speedup)
+
+
+def total_ms(timing: Timing) -> float:
+    """Of all the calls in a round, on average."""
+    return 1000 * math.fsum(map(math.fsum, timing.rounds)) / len(timing.rounds)
+
+
+def _judge_speed(
+    names: tuple[str, str], log_ratio: tuple[float, float], rounds: int, margin: float, min_speedup: float | None
+) -> SpeedComparison:
+    centre, half_width = log_ratio
     log_interval = (centre - half_width, centre + half_width)
-    log_interval_at = shrinking(centre, log_interval, len(log_ratios))
+    log_interval_at = shrinking(centre, log_interval, rounds)
     speedup, interval = math.exp(centre), (math.exp(log_interval[0]), math.exp(log_interval[1]))
     budget = None if min_speedup is None else judge_budget(speedup, interval, min_speedup)
     to_prove = None
     if min_speedup and budget == "unproven":
-        to_prove = count_to_prove(log_interval_at, len(log_ratios), math.log(min_speedup))
+        to_prove = count_to_prove(log_interval_at, rounds, math.log(min_speedup))
     return SpeedComparison(
         name=names[1],
         baseline=names[0],
         speedup=speedup,
         interval=interval,
         verdict=judge(_in_per_cent(log_interval), margin, "faster", "slower"),
-        rounds_to_settle=count_to_settle(lambda rounds: _in_per_cent(log_interval_at(rounds)), len(log_ratios), margin),
+        rounds_to_settle=count_to_settle(lambda count: _in_per_cent(log_interval_at(count)), rounds, margin),
         budget=budget,
         rounds_to_prove=to_prove,
     )

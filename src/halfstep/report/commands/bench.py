@@ -17,7 +17,7 @@ from halfstep.report.comparisons import (
 )
 from halfstep.report.document import Block, Cell, Document, Paragraph, Section, Table, Tile, worst_tone
 from halfstep.report.layers import every_layer, time_charts, time_shares, time_table
-from halfstep.report.sentences import figure, shapes_text, target_text
+from halfstep.report.sentences import figure, shapes_text, target_text, traffic_text
 from halfstep.results import BenchResult
 
 _SLOWEST_SHOWN = 5
@@ -26,6 +26,9 @@ _SLOWEST_SHOWN = 5
 def document(result: BenchResult) -> Document:
     first, comparisons = result.engines[0], result.comparisons
     latency = Tile("Median latency", f"{figure(first.median_ms)} ms", first.name)
+    if first.total_ms is not None:
+        latency = Tile("Total time", f"{figure(first.total_ms)} ms", first.name)
+    inputs = traffic_text(result.replay) if result.replay else shapes_text(first.shapes)
     return Document(
         _verdicts(result),
         [
@@ -33,7 +36,7 @@ def document(result: BenchResult) -> Document:
             *time_charts({engine.name: engine.layers for engine in result.engines}),
             *(block for engine in result.engines for block in _layers(engine, result.profile)),
         ],
-        context=f"{_callers(result)}, {shapes_text(first.shapes)}, {counted(result.rounds, 'round')}",
+        context=f"{_callers(result)}, {inputs}, {counted(result.rounds, 'round')}",
         tone=worst_tone(each.budget or each.verdict for each in comparisons),
         tiles=[latency, *(speed_tile(each, named=True) for each in comparisons)][:MOST_TILES],
     )
@@ -42,6 +45,11 @@ def document(result: BenchResult) -> Document:
 def _verdicts(result: BenchResult) -> list[str]:
     if not result.comparisons:
         (engine,) = result.engines
+        if result.replay and engine.total_ms is not None:
+            return [
+                f"{engine.name} takes {figure(engine.total_ms)} ms for {traffic_text(result.replay)}, first calls "
+                f"counted: {figure(engine.throughput)} samples/s."
+            ]
         if engine.throughput_interval:
             return [
                 f"{engine.name} gives {counted(result.streams or 1, 'stream')} {figure(engine.throughput)} samples/s "
@@ -88,14 +96,20 @@ def _throughput_range(engine: EngineSpeed) -> str:
 
 def _speed(result: BenchResult) -> Iterator[Block]:
     first, comparisons = result.engines[0], result.comparisons
-    caption = timing_caption(_callers(result), first.shapes, result.rounds)
+    caption = timing_caption(_callers(result), first.shapes, result.replay, result.rounds)
     if comparisons:
         estimates = [Estimate(each.name, each.speedup, each.interval, tone_of(each)) for each in comparisons]
         yield interval_chart(f"Speed-up over {first.name}", estimates, 1, result.margin / 100, result.min_speedup, "x")
         pairs = zip(result.engines, [None, *comparisons], strict=True)
-        yield speed_table(caption, [(engine.name, engine.median_ms, each) for engine, each in pairs])
+        yield speed_table(caption, [(engine.name, engine.total_ms, engine.median_ms, each) for engine, each in pairs])
     headers = ["Engine", ">Min", ">Median", ">p90", ">p99", ">Samples/s", ">95% interval", ">First call", ">Warm-up"]
-    yield Table("Latency in ms" if comparisons else f"{caption}, in ms", headers, list(map(_latencies, result.engines)))
+    if result.replay:
+        headers = ["Engine", ">Min", ">Median", ">p90", ">p99", ">Max", ">Samples/s", ">Warm-up pass"]
+    latencies = map(_replay_latencies if result.replay else _latencies, result.engines)
+    yield Table("Latency in ms" if comparisons else f"{caption}, in ms", headers, list(latencies))
+    if result.replay:
+        layers = f"Layers were timed at {shapes_text(first.shapes)}."
+        yield Paragraph([f"Each round starts from a fresh load, and counts every call. {layers}"])
     if on_gpu := [(engine.name, engine.gpu) for engine in result.engines if engine.gpu]:
         rows = [[name, *map(figure, (gpu.enqueue_ms, gpu.copies_ms, gpu.compute_ms))] for name, gpu in on_gpu]
         yield Table(f"On the {on_gpu[0][1].card}, in ms", ["Engine", ">Enqueue", ">Copies", ">Compute"], rows)
@@ -106,6 +120,12 @@ def _latencies(engine: EngineSpeed) -> list[Cell]:
     values = [low, engine.median_ms, p90, p99, engine.throughput]
     cells = [*map(figure, values), _throughput_range(engine), figure(engine.first_call_ms)]
     return [engine_name(engine.name), *cells, counted(engine.warmup_calls, "call")]
+
+
+def _replay_latencies(engine: EngineSpeed) -> list[Cell]:
+    low, p90, p99, high = (engine.percentiles_ms[key] for key in ("min", "p90", "p99", "max"))
+    values = [low, engine.median_ms, p90, p99, high, engine.throughput, engine.warmup_ms]
+    return [engine_name(engine.name), *map(figure, values)]
 
 
 def _layers(engine: EngineSpeed, is_profile: bool) -> Iterator[Block]:

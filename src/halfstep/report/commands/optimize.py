@@ -16,7 +16,7 @@ from halfstep.report.comparisons import (
 )
 from halfstep.report.document import TONES, Block, Chart, Document, Paragraph, Section, Text, Tile
 from halfstep.report.layers import error_charts, every_layer, time_charts
-from halfstep.report.sentences import figure, optimize_verdict, shapes_text, target_text
+from halfstep.report.sentences import figure, optimize_verdict, shapes_text, target_text, traffic_text
 from halfstep.report.simulator import shares_table
 from halfstep.results import Candidate, OptimizeResult
 
@@ -28,6 +28,7 @@ def document(result: OptimizeResult) -> Document:
     chosen = by_name[result.chosen]
     diagnosed = by_name[result.diagnosed] if result.diagnosed else chosen
     target, samples = target_text(result.device, result.threads), counted(result.samples, "held-out sample")
+    inputs = traffic_text(result.replay) if result.replay else shapes_text(result.shapes)
     return Document(
         [optimize_verdict(result)],
         [
@@ -37,7 +38,7 @@ def document(result: OptimizeResult) -> Document:
             *every_layer(diagnosed.name, diagnosed.layers, result.layers, result.culprits),
             *changed_samples(chosen.eval or diagnosed.eval),
         ],
-        context=f"{target}, {shapes_text(result.shapes)}, {samples}",
+        context=f"{target}, {inputs}, {samples}",
         tone="doubt" if result.unproven else TONES[result.budget] if chosen is not baseline else "",
         tiles=list(_tiles(result, chosen)),
     )
@@ -67,8 +68,9 @@ def _speed(result: OptimizeResult) -> Iterator[Block]:
     if first := next((each.eval for each in candidates if each.eval), None):
         points = [_point(each, candidates[0], each.name == result.chosen) for each in candidates]
         yield Chart(partial(trade_off, points, -result.max_drop, change_unit(first)))
-    caption = timing_caption(target_text(result.device, result.threads), result.shapes, result.rounds)
-    yield speed_table(caption, [(each.name, each.median_ms, each.bench) for each in candidates], result.chosen)
+    caption = timing_caption(target_text(result.device, result.threads), result.shapes, result.replay, result.rounds)
+    times = [(each.name, each.total_ms, each.median_ms, each.bench) for each in candidates]
+    yield speed_table(caption, times, result.chosen)
 
 
 def _point(each: Candidate, baseline: Candidate, is_chosen: bool) -> Point:
