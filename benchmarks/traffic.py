@@ -33,7 +33,7 @@ TEXT_REQUESTS, CALIBRATION_SENTENCES, IMAGE_SIZES = 150, 100, 50
 SIDES = range(224, 641, 32)
 TURN_REQUESTS, FEWEST_TURNS = 5, 6
 NEW_SHAPES = 20
-INT8_ERROR_OVER_PEERS = 2
+INT8_TOLERANCE = 0.2
 HEADER = f"  {'':9} {'total ms':>9} {'p50':>8} {'p90':>8} {'p99':>8} {'max':>8} {'new shape':>9} {'error':>7}"
 
 
@@ -139,7 +139,7 @@ def race(traffic, threads, path, rounds):
         }
     peer = min(list(loaders)[1:], key=lambda name: sides[name]["total_ms"])
     comparison = compare_totals((peer, OURS), turns[peer], turns[OURS])
-    tolerance = INT8_ERROR_OVER_PEERS * sides["ort"]["error"] if traffic.quantised else FP32_TOLERANCE
+    tolerance = INT8_TOLERANCE if traffic.quantised else FP32_TOLERANCE
     row = {"threads": threads, "requests": len(traffic.requests), "shapes": len(by_shape(traffic.requests))}
     row |= {"sides": sides, "peer": peer, "speedup": comparison.speedup, "interval": comparison.interval}
     return row | {"wrong": sides[OURS]["error"] > tolerance}

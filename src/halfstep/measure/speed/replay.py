@@ -69,7 +69,7 @@ def replay_engines(
     their cost falls on none of them in the rounds.
     """
     start = time.monotonic()
-    warmups, traffic = _play(engines, requests(), 0, start + seconds / 2)
+    warmups, traffic = _play(engines, requests(), 0, seconds / 2)
     pass_s = max(time.monotonic() - start, 1e-9)
     fewest = math.ceil(_FEWEST_CALLS / traffic.requests)
     if rounds is None:
@@ -85,7 +85,7 @@ def replay_engines(
 
 
 def _play(
-    engines: Sequence[NamedEngine], requests: Iterable[Request], first: int, enough: float = math.inf
+    engines: Sequence[NamedEngine], requests: Iterable[Request], first: int, seconds: float = math.inf
 ) -> tuple[list[list[float]], Traffic]:
     """One request is held at a time, and goes to each engine in rotating order.
 
@@ -98,6 +98,7 @@ def _play(
         runs.append(reloaded(named).engine.run)
     times: list[list[float]] = [[] for _ in engines]
     samples, shapes = 0, set()
+    enough = time.monotonic() + seconds  # Loading does not count, or it could leave time for too few requests.
     for number, request in enumerate(progress.track(requests, "Replaying")):
         for place in range(len(runs)):
             rival = (first + number + place) % len(runs)
