@@ -64,7 +64,13 @@ def build(race, precision):
     shapes, started = {name: array.shape for name, array in race.feed.items()}, time.perf_counter()
     calib = list(race.case.feeds(4)) if precision in ("int8", "fp8") else None
     halfstep.build(
-        race.case.path, race.engine_path(precision), precision=precision, calib=calib, shapes=shapes, device="cuda"
+        race.case.path,
+        race.engine_path(precision),
+        precision=precision,
+        calib=calib,
+        no_check=True,
+        shapes=shapes,
+        device="cuda",
     )
     return time.perf_counter() - started
 

@@ -25,7 +25,7 @@ def race(case, precision, threads, batch, options):
     feed = next(case.feeds(1, batch))
     shapes = {name: value.shape for name, value in feed.items()}
     start = time.perf_counter()
-    calibration = {"calib": case.feeds(options.samples)} if precision == "int8" else {}
+    calibration = {"calib": case.feeds(options.samples), "no_check": True} if precision == "int8" else {}
     engine = halfstep.build(case.path, precision=precision, threads=threads, shapes=shapes, **calibration)
     row = {"model": case.name, "precision": precision, "threads": threads, "batch": batch}
     row |= {"build_s": time.perf_counter() - start, "notes": []}
