@@ -88,6 +88,22 @@ def test_a_regression_is_judged_by_what_its_values_vary_by():
     assert relative_error(next(iter(build(model, data).run(data).values())) - 5, expected - 5) < 0.05
 
 
+@pytest.mark.parametrize("is_pooled", [False, True])
+def test_a_wide_or_pooled_regression_is_judged_by_its_spread_too(is_pooled):
+    net = Net()
+    x = net.input("x", ["n", 64, 2, 2] if is_pooled else ["n", 64])
+    x = net.Flatten(net.GlobalAveragePool(x)) if is_pooled else x
+    offsets = np.arange(5, 37, dtype="f")
+    model, data = net.model(net.Add(cancelling(net, x, 64), offsets)), net.feed(n=64)
+    (expected,) = run_onnxruntime(model, data).values()
+
+    def error_in_spread(engine):
+        return relative_error(next(iter(engine.run(data).values())) - offsets, expected - offsets)
+
+    assert error_in_spread(build(model, data, no_check=True)) > 1
+    assert error_in_spread(build(model, data)) < 0.05
+
+
 def test_faint_rows_that_underflow_fp16_are_found():
     """The tensor's largest value is ordinary, so no range gives it away."""
     net = Net()

@@ -19,6 +19,10 @@ _CHANNEL_FACTOR = 5
 _DETECTION_FACTOR, _MOST_IN_DETECTIONS = 2.5, 25.0
 """Neighbouring boxes trade their scores, which suppression then hides."""
 _MOST_OF_SPREAD = 50.0
+_MOST_OF_TYPICAL_SPREAD = 100.0
+"""Beyond it, a constant would be a better answer than the output."""
+_MOST_OF_POOLED_SPREAD = 200.0
+"""A global pool gives nearly the same class scores for samples that are alike, so sound ones can reach 100%."""
 _MOST_CHANGED_ANSWERS = 10.0
 _MOST_CHANGED_VALUES = 25.0
 _MOST_CHANGED_INDEXES = 1.0
@@ -142,8 +146,13 @@ class _Output:
             if error := channels.worst_error(floor, self._is_pooled):
                 allowed = _CHANNEL_FACTOR * limit * channels.leeway(_VALUES_FOR_A_CHANNEL)
                 yield Harm(name, f"is {_percent(error)} wrong in one channel", error / allowed)
-            if error := channels.worst_share_of_spread(floor, 1 if self._is_pooled else _FEW_CHANNELS):
-                allowed = min(_CHANNEL_FACTOR * limit, _MOST_OF_SPREAD) * channels.leeway(_VALUES_FOR_A_CHANNEL // 2)
+            if (shares := channels.shares_of_spread(floor)).size:
+                # Among many channels, some vary little by chance.
+                is_few = channels.count <= (1 if self._is_pooled else _FEW_CHANNELS)
+                error = float(shares.max() if is_few else np.median(shares))
+                typical = _MOST_OF_POOLED_SPREAD if self._is_pooled else _MOST_OF_TYPICAL_SPREAD
+                allowed = min(_CHANNEL_FACTOR * limit, _MOST_OF_SPREAD) if is_few else typical
+                allowed *= channels.leeway(_VALUES_FOR_A_CHANNEL // 2)
                 yield Harm(name, f"errs by {_percent(error)} of what its values vary by", error / allowed)
         if self._answers.changed:
             share, error = self._answers.result()
@@ -209,6 +218,10 @@ class _Channels:
             self._sums += [each.sum(axis=0) for each in (np.square(got - expected), moved, moved**2, expected == 0)]
             self._rows += len(expected)
 
+    @property
+    def count(self) -> int:
+        return self._sums.shape[1]
+
     def leeway(self, enough: int) -> float:
         return max(enough / self._rows, 1)
 
@@ -223,16 +236,13 @@ class _Channels:
             power = np.maximum(power, variance * np.quantile(power[varies] / variance[varies], 0.5, method="lower"))
         return _largest_ratio(error[steady], np.maximum(power, floor**2)[steady])
 
-    def worst_share_of_spread(self, floor: float, most_channels: int) -> float:
-        """For a few channels, such as a regression's, whose offsets can make a useless output look close.
-
-        A global pool gives nearly the same class scores for samples that are alike, so their spread is no yardstick.
-        """
-        if self._is_length or self._rows < _FEWEST_VALUES or self._sums.shape[1] > most_channels:
-            return 0.0
+    def shares_of_spread(self, floor: float) -> np.ndarray:
+        """Each channel's error in per cent of its deviation, as offsets can make a useless regression look close."""
+        if self._is_length or self._rows < _FEWEST_VALUES:
+            return np.empty(0)
         error, mean, variance = self._moments()
         varies = (variance > 1e-8 * mean**2) & self._alive()
-        return _largest_ratio(error[varies], np.maximum(variance, floor**2)[varies])
+        return 100 * np.sqrt(error[varies] / np.maximum(variance, floor**2)[varies])
 
     def _alive(self) -> np.ndarray:
         """A channel that is mostly zero may be all but dead, and is left out."""
