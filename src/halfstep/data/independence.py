@@ -17,6 +17,7 @@ from halfstep.errors import DataError, ModelError
 from halfstep.ir.graph import Feed, Graph, Node, Shape, TensorSpec
 from halfstep.ir.lazy import cached_property
 from halfstep.ir.onnx.proto import inner_nodes
+from halfstep.ir.structure import downstream
 from halfstep.ops.batch_axes import Axes, trace_batch, with_batch
 from halfstep.ops.evaluate import draws_noise
 from halfstep.ops.onnxruntime.session import Session
@@ -271,11 +272,7 @@ def _ops_in(node: Node) -> set[str]:
 
 
 def _reached(graph: Graph, sources: Iterable[str], through_sizes: bool = False) -> set[str]:
-    reached = set(sources)
-    for node in graph.nodes:
-        if (through_sizes or not op_of(node).reads_only_shapes) and not reached.isdisjoint(node.reads):
-            reached.update(node.outputs)
-    return reached
+    return downstream((node for node in graph.nodes if through_sizes or not op_of(node).reads_only_shapes), sources)
 
 
 def _two_samples(dataset: Dataset) -> tuple[Sample, Sample]:

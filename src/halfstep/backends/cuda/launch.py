@@ -134,10 +134,6 @@ def divide_up(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def round_up(count: int, multiple: int) -> int:
-    return divide_up(count, multiple) * multiple
-
-
 def power_of_two(count: int) -> int:
     """The least power of two that is not below `count`."""
     return 1 << (max(count, 1) - 1).bit_length()

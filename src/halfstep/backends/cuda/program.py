@@ -13,13 +13,13 @@ from halfstep.backends.cuda.arena import Binding, Calls, CudaArena, choose_arena
 from halfstep.backends.cuda.call import CudaCall, GraphStage, Ports, Reporting
 from halfstep.backends.cuda.driver import Event, Gpu, Memory, upload
 from halfstep.backends.cuda.graph import KernelCall
-from halfstep.backends.cuda.launch import OVERFLOW, LibraryCall, Packed, Status, round_up
+from halfstep.backends.cuda.launch import OVERFLOW, LibraryCall, Packed, Status
 from halfstep.backends.cuda.overflow import REPORT, Overflows, Tickets, spoilable_outputs
 from halfstep.backends.executor import Executor, HostStep, movable_buffers
 from halfstep.backends.layout import PlacedNetwork
 from halfstep.backends.memory import ArenaPool, WeightStore, plan_arena
 from halfstep.backends.overflow import is_overflow_ignored
-from halfstep.backends.strided import Buffer
+from halfstep.backends.strided import Buffer, round_up
 from halfstep.errors import DeviceError, TacticError
 from halfstep.layers.kinds import Layer, Network
 

@@ -13,6 +13,7 @@ import numpy as np
 from halfstep.ir.graph import Graph, Node
 from halfstep.ir.lazy import cached_property
 from halfstep.ir.quantization import QDQ_OPS
+from halfstep.ir.structure import downstream
 from halfstep.lowering.grouping import Grouping, grouping_of
 from halfstep.ops.op import Role
 from halfstep.ops.operators import op_of
@@ -152,11 +153,8 @@ class Structure:
         return {node: position for position, node in enumerate(self.graph.nodes)}
 
     def _find_downstream(self) -> set[str]:
-        found = set(self.features)
-        for node in self.graph.nodes:
-            if not op_of(node).reads_only_shapes and not found.isdisjoint(node.reads):
-                found.update(filter(None, node.outputs))
-        return found
+        readers = (node for node in self.graph.nodes if not op_of(node).reads_only_shapes)
+        return downstream(readers, self.features) - {""}
 
     def _find_features(self) -> set[str]:
         features: set[str] = set()

@@ -10,12 +10,12 @@ from typing import NamedTuple
 from halfstep.backends.cuda.formulas import Rendering, finish
 from halfstep.backends.cuda.kernels.dot import Dot
 from halfstep.backends.cuda.kernels.generator import KernelGenerator
-from halfstep.backends.cuda.launch import Launch, Machine, divide_up, power_of_two, round_up
+from halfstep.backends.cuda.launch import Launch, Machine, divide_up, power_of_two
 from halfstep.backends.cuda.source import Source
 from halfstep.backends.cuda.tile import Tile, Walk, block_walk
 from halfstep.backends.cuda.values import ACROSS, DOWN, Spread, Value, call, fma, literal, sum_of, where
 from halfstep.backends.layout import Need, Needs, PlacedLayer
-from halfstep.backends.strided import Strided
+from halfstep.backends.strided import Strided, round_up
 from halfstep.layers.kinds import Attention, Layer
 from halfstep.layers.tensor import F32
 

@@ -13,9 +13,9 @@ from halfstep.backends.cuda.kernels.gemm import PADDING_SPREAD, Gemm, GemmInputs
 from halfstep.backends.cuda.kernels.generator import KernelGenerator, channel_axis
 from halfstep.backends.cuda.kernels.taps import Taps
 from halfstep.backends.cuda.kernels.tiling import Problem, Tiling, tilings
-from halfstep.backends.cuda.launch import Launch, Machine, packed, round_up
+from halfstep.backends.cuda.launch import Launch, Machine, packed
 from halfstep.backends.layout import Need, Needs, PlacedLayer
-from halfstep.backends.strided import Strided, allocate
+from halfstep.backends.strided import Strided, allocate, round_up
 from halfstep.ir.graph import Shape
 from halfstep.layers.expression import Formula, Step
 from halfstep.layers.kinds import Convolution, Layer, MatMul
