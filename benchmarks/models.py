@@ -13,6 +13,8 @@ from halfstep.cache import cache_folder
 from halfstep.files import atomic_write
 
 MINILM = "minilm"
+SMOLLM2, SMOLLM2_SOURCE = "smollm2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+PAST, PRESENT = "past_key_values", "present"
 DYNAMO_SUFFIX = ".dynamo"
 
 
@@ -95,6 +97,27 @@ def deformable_detr(pretrained):
     return randomised(DeformableDetrForObjectDetection, config)
 
 
+def smollm2(pretrained):
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    if pretrained:
+        return LlamaForCausalLM.from_pretrained(SMOLLM2_SOURCE, dtype=torch.float32)
+    config = LlamaConfig(
+        vocab_size=49152,
+        hidden_size=576,
+        intermediate_size=1536,
+        num_hidden_layers=30,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        max_position_embeddings=8192,
+        rms_norm_eps=1e-5,
+        rope_parameters={"rope_type": "default", "rope_theta": 100000.0},
+        tie_word_embeddings=True,
+    )
+    return randomised(LlamaForCausalLM, config)
+
+
 def rename_timm_key(key):
     """The checkpoint names its backbone's weights as timm does; this gives transformers' name."""
     parts = {"conv": "convolution", "bn": "normalization", "0": "convolution", "1": "normalization"}
@@ -141,7 +164,8 @@ RECIPES = {
     "dinov2": Recipe(dinov2, IMAGE, (3, 224, 224), ("last_hidden_state", "pooler_output")),
     "wav2vec2": Recipe(wav2vec2, ("input_values",), (16000,), ("logits",), ("batch", "samples")),
 }
-NAMES = [*RECIPES, MINILM, *(name + DYNAMO_SUFFIX for name in RECIPES)]
+DECODERS = (SMOLLM2, SMOLLM2 + DYNAMO_SUFFIX)
+NAMES = [*RECIPES, MINILM, *(name + DYNAMO_SUFFIX for name in RECIPES), *DECODERS]
 
 
 def export(recipe, pretrained, dynamo):
@@ -172,6 +196,46 @@ def export(recipe, pretrained, dynamo):
             program = torch.onnx.export(module, example, dynamic_shapes=shapes, verbose=False, **names)
             return with_clip_bounds(program).model_proto
         return traced(module, example, dynamic_axes=dict.fromkeys(recipe.inputs, axes), **names)
+
+
+def export_decoder(model, dynamo):
+    """One graph for the prompt and for each later token, with the names that Optimum gives its inputs and outputs."""
+    import torch
+    from transformers import DynamicCache
+
+    class Exported(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = model
+
+        def forward(self, *inputs):
+            input_ids, attention_mask, position_ids, *past = inputs
+            cache = DynamicCache(config=model.config)
+            for layer, keys, values in zip(cache.layers, past[::2], past[1::2], strict=True):
+                layer.lazy_initialization(keys, values)
+                layer.keys, layer.values = keys, values
+            logits = self.model(input_ids, attention_mask, position_ids, cache, use_cache=True).logits
+            return logits, *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))
+
+    config, (batch, sequence, past) = model.config, (2, 5, 7)
+    parts = [f"{layer}.{part}" for layer in range(config.num_hidden_layers) for part in ("key", "value")]
+    example = (
+        torch.randint(config.vocab_size, (batch, sequence)),
+        torch.ones(batch, past + sequence, dtype=torch.int64),
+        torch.arange(past, past + sequence).repeat(batch, 1),
+        *(torch.randn(batch, config.num_key_value_heads, past, config.head_dim) for _ in parts),
+    )
+    example[1][:, 0] = 0  # With nothing masked, transformers leaves the mask out.
+    tokens = {0: "batch", 1: "sequence"}
+    inputs = {"input_ids": tokens, "attention_mask": {0: "batch", 1: "total"}, "position_ids": tokens}
+    inputs |= {f"{PAST}.{part}": {0: "batch", 2: "past"} for part in parts}
+    outputs = {"logits": tokens} | {f"{PRESENT}.{part}": {0: "batch", 2: "total"} for part in parts}
+    module, names = Exported().eval(), {"input_names": list(inputs), "output_names": list(outputs)}
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        if dynamo:
+            shapes = (tuple(inputs.values()),)
+            return torch.onnx.export(module, example, dynamic_shapes=shapes, verbose=False, **names).model_proto
+        return traced(module, example, dynamic_axes=inputs | outputs, **names)
 
 
 def with_clip_bounds(program):
@@ -226,7 +290,11 @@ def model_path(name, folder, random_weights=False):
         with download.open("rb") as source, atomic_write(path) as file:
             shutil.copyfileobj(source, file)
         return path
-    model = export(RECIPES[name.removesuffix(DYNAMO_SUFFIX)], not random_weights, name.endswith(DYNAMO_SUFFIX))
+    dynamo = name.endswith(DYNAMO_SUFFIX)
+    if name in DECODERS:
+        model = export_decoder(smollm2(not random_weights), dynamo)
+    else:
+        model = export(RECIPES[name.removesuffix(DYNAMO_SUFFIX)], not random_weights, dynamo)
     with atomic_write(path) as file:
         file.write(model.SerializeToString())
     return path
