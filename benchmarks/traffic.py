@@ -1,7 +1,6 @@
 """Time requests of changing shapes against ONNX Runtime and OpenVINO, from a fresh load and counting every call."""
 
 import argparse
-import csv
 import importlib.util
 import json
 import os
@@ -9,213 +8,164 @@ import statistics
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import cycle, product
 from pathlib import Path
 
 import numpy as np
-import onnx
-from PIL import Image
 
 import halfstep
-from benchmarks import models
-from benchmarks.cases import YOLOV5, add_case_options, relative_l2, speech_feed
+from benchmarks.cases import add_case_options, relative_l2
 from benchmarks.cpu import counts
 from benchmarks.loaders import onnxruntime_runner, openvino_runner
 from benchmarks.processes import disjoint_cpus, in_fresh_process
 from benchmarks.race import FP32_TOLERANCE, OURS, wait_until_idle
+from benchmarks.workloads import WORKLOADS, feeding_back
 from halfstep.ir.feeds import shapes_of
 from halfstep.measure.speed.latency import compare_totals, total_ms
 from halfstep.timer import Timing
 
-TEXT_REQUESTS, CALIBRATION_SENTENCES, IMAGE_SIZES = 150, 100, 50
-SIDES = range(224, 641, 32)
+ORT = "ort"
 TURN_REQUESTS, FEWEST_TURNS = 5, 6
-NEW_SHAPES = 20
 INT8_TOLERANCE = 0.2
-HEADER = f"  {'':9} {'total ms':>9} {'p50':>8} {'p90':>8} {'p99':>8} {'max':>8} {'new shape':>9} {'error':>7}"
+HEADER = (
+    f"  {'':9} {'total ms':>9} {'p50':>8} {'p90':>8} {'p99':>8} {'max':>8} {'load ms':>8} {'error':>7}  our speed-up"
+)
 
 
-@dataclass(frozen=True)
-class Traffic:
-    model: Path
-    requests: list
-    calibration: list | None = None
-    """With it, Halfstep's engine is INT8."""
-    quantised: Path | None = None
-    """What the peers then run."""
+@dataclass
+class Side:
+    """What was measured of one runtime. Times are in seconds."""
+
+    turns: Timing = field(default_factory=lambda: Timing([]))
+    calls: list = field(default_factory=list)
+    loads: list = field(default_factory=list)
+    error: float = 0.0
+
+    def start_round(self, load):
+        seconds, run = timed(load)
+        self.loads.append(seconds)
+        self.turns.rounds.append([])
+        return run
+
+    def take_turn(self, run, requests, names):
+        """Gives copies of the outputs, so that the runtime gets its own memory back before its next call."""
+        wait_until_idle()
+        answers = []
+        for request in requests:
+            seconds, outputs = timed(run, request)
+            self.calls.append(seconds)
+            answers.append({name: np.array(outputs[name]) for name in names})
+            del outputs
+        self.turns.rounds[-1].append(sum(self.calls[-len(requests) :]))
+        return answers
+
+    def figures(self):
+        percentiles = np.percentile(self.calls, [50, 90, 99, 100]) * 1000
+        return {
+            "total_ms": total_ms(self.turns),
+            "percentiles_ms": dict(zip(("p50", "p90", "p99", "max"), percentiles.tolist(), strict=True)),
+            "load_ms": 1000 * statistics.median(self.loads),
+            "error": self.error,
+        }
 
 
-def sentences(most, int8, options, scratch):
-    from huggingface_hub import hf_hub_download
-    from tokenizers import Tokenizer
-
-    tokeniser = Tokenizer.from_file(hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "tokenizer.json"))
-    tokeniser.enable_padding()  # To the longest of a request, where the file says 128.
-
-    def read(name):
-        with (options.data / "sst2" / name).open(encoding="utf-8-sig", newline="") as file:
-            return [row["sentence"] for row in csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE)]
-
-    def feed(texts):
-        rows = tokeniser.encode_batch(texts)
-        fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
-        return {name: np.array([getattr(row, field) for row in rows], np.int64) for name, field in fields.items()}
-
-    rng, texts = np.random.default_rng(0), read("dev.tsv")
-    requests = [feed(rng.choice(texts, rng.integers(1, most + 1)).tolist()) for _ in range(TEXT_REQUESTS)]
-    model = models.model_path(models.MINILM, options.folder)
-    if not int8:
-        return Traffic(model, requests)
-    calibration = [feed([text]) for text in read("calib.tsv")[:CALIBRATION_SENTENCES]]
-    quantised = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"))
-    return Traffic(model, requests, calibration, quantised)
-
-
-def clips(options, scratch):
-    requests = [speech_feed(path) for path in sorted((options.data / "speech").glob("*/*.wav"))]
-    return Traffic(models.model_path("wav2vec2", options.folder, options.random_weights), requests)
-
-
-def photos(options, scratch):
-    def feed(path, size):
-        with Image.open(path) as image:
-            pixels = np.asarray(image.convert("RGB").resize(size), np.float32) / 255
-        return {"images": np.ascontiguousarray(pixels.transpose(2, 0, 1)[None])}
-
-    sizes = np.random.default_rng(0).permutation(list(product(SIDES, SIDES)))[:IMAGE_SIZES].tolist()
-    files = cycle(sorted((options.data / "coco/val").glob("*.jpg")))
-    onnx.save(without_grids(onnx.load(options.data / "models" / f"{YOLOV5}.onnx")), scratch / "free.onnx")
-    return Traffic(scratch / "free.onnx", [feed(path, size) for path, size in zip(files, sizes, strict=False)])
-
-
-def without_grids(model):
-    """A YOLO up to its last convolutions, with a free height and width."""
-    reshaped = {node.input[0] for node in model.graph.node if node.op_type == "Reshape"}
-    heads = [node.output[0] for node in model.graph.node if node.op_type == "Conv" and node.output[0] in reshaped]
-    model = onnx.utils.Extractor(onnx.shape_inference.infer_shapes(model)).extract_model(["images"], heads)
-    del model.graph.value_info[:]
-    for number, value in enumerate([*model.graph.input, *model.graph.output]):
-        height, width = value.type.tensor_type.shape.dim[2:]
-        height.dim_param, width.dim_param = f"height{number}", f"width{number}"
-    return model
-
-
-WORKLOADS = {
-    "minilm-2": partial(sentences, 2, False),
-    "minilm-32": partial(sentences, 32, False),
-    "minilm-2-int8": partial(sentences, 2, True),
-    "minilm-32-int8": partial(sentences, 32, True),
-    "wav2vec2": clips,
-    YOLOV5: photos,
-}
+def timed(call, *arguments):
+    """The seconds that it took, and its result."""
+    start = time.perf_counter()
+    result = call(*arguments)
+    return time.perf_counter() - start, result
 
 
 def build(traffic, threads, path):
-    by_size = sorted(traffic.requests, key=lambda feed: sum(value.size for value in feed.values()))
     narrow = {"precision": "int8", "calib": traffic.calibration} if traffic.calibration else {}
-    halfstep.build(traffic.model, threads=threads, shapes=shapes_of(by_size[len(by_size) // 2]), **narrow).save(path)
+    halfstep.build(traffic.model, threads=threads, shapes=traffic.median_shapes, **narrow).save(path)
 
 
 def race(traffic, threads, path, rounds):
     theirs = traffic.quantised or traffic.model
     loaders = {
         OURS: lambda: halfstep.load(path, threads=threads).run,
-        "ort": partial(onnxruntime_runner, theirs, threads),
+        ORT: partial(onnxruntime_runner, theirs, threads),
     }
     if importlib.util.find_spec("openvino"):
+        importlib.import_module("openvino")  # Or its first load would include the import.
         loaders["openvino"] = partial(openvino_runner, theirs, threads, None, "f32")
-    calls, turns = time_from_fresh_loads(loaders, traffic.requests, rounds)
-    reference, sides = onnxruntime_runner(traffic.model, threads), {}
-    for name, load in loaders.items():
-        percentiles = np.percentile(calls[name], [50, 90, 99, 100]) * 1000
-        run = load()
-        sides[name] = {
-            "total_ms": total_ms(turns[name]),
-            "percentiles_ms": dict(zip(("p50", "p90", "p99", "max"), percentiles.tolist(), strict=True)),
-            "new_shape_ms": new_shape_ms(run, traffic.requests),
-            "error": max(relative_l2(run(feed), reference(feed)) for feed in traffic.requests),
-        }
-    peer = min(list(loaders)[1:], key=lambda name: sides[name]["total_ms"])
-    comparison = compare_totals((peer, OURS), turns[peer], turns[OURS])
-    tolerance = INT8_TOLERANCE if traffic.quantised else FP32_TOLERANCE
-    row = {"threads": threads, "requests": len(traffic.requests), "shapes": len(by_shape(traffic.requests))}
-    row |= {"sides": sides, "peer": peer, "speedup": comparison.speedup, "interval": comparison.interval}
-    return row | {"wrong": sides[OURS]["error"] > tolerance}
+    sides = time_from_fresh_loads(loaders, traffic, rounds, threads)
+    figures, peers = {name: side.figures() for name, side in sides.items()}, list(sides)[1:]
+    for name in peers:
+        comparison = compare_totals((name, OURS), sides[name].turns, sides[OURS].turns)
+        figures[name] |= {"speedup": comparison.speedup, "interval": comparison.interval}
+    peer = min(peers, key=lambda name: figures[name]["total_ms"])
+    shapes = {tuple(shapes_of(request).values()) for request in traffic.requests}
+    row = {"threads": threads, "requests": len(traffic.requests), "shapes": len(shapes), "rounds": rounds}
+    row |= {"sides": figures, "peer": peer, "speedup": figures[peer]["speedup"], "interval": figures[peer]["interval"]}
+    return row | {"wrong": sides[OURS].error > (INT8_TOLERANCE if traffic.quantised else FP32_TOLERANCE)}
 
 
-def time_from_fresh_loads(loaders, requests, rounds):
-    """Each side's calls, and its turns. Unlike `bench --replay`, this waits for the peers' workers to stop spinning."""
-    names, length = list(loaders), max(1, min(TURN_REQUESTS, len(requests) // FEWEST_TURNS))
-    calls, turns = {name: [] for name in names}, {name: Timing([], [[] for _ in range(rounds)]) for name in names}
+def time_from_fresh_loads(loaders, traffic, rounds, threads):
+    """Unlike `bench --replay`, this waits for the peers' workers to stop spinning."""
+    requests, names, sides = traffic.requests, list(loaders), {name: Side() for name in loaders}
+    length = max(1, min(TURN_REQUESTS, len(requests) // FEWEST_TURNS))
+    fp32 = onnxruntime_runner(traffic.model, threads)
+    outputs = list(feeding_back(fp32, traffic.cache)(requests[0]))
+    fp32 = fp32 if traffic.quantised else None  # Otherwise a side runs this very model, and is the reference.
     for index in range(rounds):
-        runs = {name: load() for name, load in loaders.items()}
+        runs = {name: feeding_back(sides[name].start_round(loaders[name]), traffic.cache) for name in names}
         for turn, start in enumerate(range(0, len(requests), length)):
-            for place in range(len(names)):
-                name = names[(index + turn + place) % len(names)]
-                wait_until_idle()
-                times = [seconds(runs[name], feed) for feed in requests[start : start + length]]
-                calls[name] += times
-                turns[name].rounds[index].append(sum(times))
+            group, first = requests[start : start + length], (index + turn) % len(names)
+            answers = {
+                name: sides[name].take_turn(runs[name], group, outputs) for name in names[first:] + names[:first]
+            }
+            expected = [*map(fp32, group)] if fp32 else answers[ORT]
+            for name, side in sides.items():
+                side.error = max(side.error, *map(relative_l2, answers[name], expected))
         runs.clear()
-    return calls, turns
-
-
-def new_shape_ms(run, requests):
-    """`run` is freshly loaded. Its very first call also starts threads and touches the weights, so it is left out."""
-    first, *others = by_shape(requests)[: NEW_SHAPES + 1]
-    run(first)
-    return 1000 * statistics.median(seconds(run, feed) - min(seconds(run, feed) for _ in range(3)) for feed in others)
-
-
-def by_shape(requests):
-    """One request for each set of shapes."""
-    return list({tuple(shapes_of(feed).values()): feed for feed in requests}.values())
-
-
-def seconds(run, feed):
-    start = time.perf_counter()
-    run(feed)
-    return time.perf_counter() - start
+    return sides
 
 
 def row_lines(row):
-    ratio = "{:.2f} [{:.2f}, {:.2f}]".format(row["speedup"], *row["interval"])
+    def ratio(figures):
+        return "{:.2f} [{:.2f}, {:.2f}]".format(figures["speedup"], *figures["interval"])
+
     yield (
         f"{row['workload']}, {row['threads']} thread(s), {row['requests']} requests in {row['shapes']} shapes: "
-        f"{ratio} over {row['peer']}{'  WRONG OUTPUT' * row['wrong']}"
+        f"{ratio(row)} over {row['peer']}{'  WRONG OUTPUT' * row['wrong']}"
     )
     yield HEADER
     for name, side in row["sides"].items():
         percentiles = " ".join(f"{ms:8.2f}" for ms in side["percentiles_ms"].values())
-        yield f"  {name:9} {side['total_ms']:9.1f} {percentiles} {side['new_shape_ms']:9.2f} {side['error']:7.0e}"
+        line = f"  {name:9} {side['total_ms']:9.1f} {percentiles} {side['load_ms']:8.0f} {side['error']:7.0e}"
+        yield line if name == OURS else f"{line}  {ratio(side)}"
 
 
 def time_rows(options):
     for name in options.models:
         with tempfile.TemporaryDirectory() as scratch:
-            traffic, path = WORKLOADS[name](options, Path(scratch)), Path(scratch, "model.engine.onnx")
+            traffic = in_fresh_process(partial(WORKLOADS[name], options, Path(scratch)))
+            path, rounds = Path(scratch, "model.engine.onnx"), options.rounds or traffic.rounds
             if not traffic.requests:
                 sys.exit(f"{options.data} lacks the samples for {name}.")
             del traffic.requests[options.requests or len(traffic.requests) :]
             for threads in options.threads:
                 (cpus,) = disjoint_cpus(threads, 1)
                 in_fresh_process(partial(build, traffic, threads, path), cpus)
-                yield {"workload": name} | in_fresh_process(partial(race, traffic, threads, path, options.rounds), cpus)
+                yield {"workload": name} | in_fresh_process(partial(race, traffic, threads, path, rounds), cpus)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     add_case_options(parser, list(WORKLOADS), f"any of {', '.join(WORKLOADS)}")
     parser.add_argument("--threads", type=counts, default="1,2")
-    parser.add_argument("--rounds", type=int, default=3, help="passes over the requests, each from a fresh load")
+    parser.add_argument("--rounds", type=int, help="passes, each from a fresh load (default: 3, or 1 for a long one)")
     parser.add_argument("--requests", type=int, metavar="N", help="only the first N of each workload")
     parser.add_argument("--json", type=Path, metavar="FILE")
     options = parser.parse_args()
     if unknown := [name for name in options.models if name not in WORKLOADS]:
         parser.error(f"unknown workload {unknown[0]}; choose from {', '.join(WORKLOADS)}")
-    if options.rounds < 1 or (options.requests is not None and options.requests < FEWEST_TURNS):
+    if any(
+        given is not None and given < least for given, least in ((options.rounds, 1), (options.requests, FEWEST_TURNS))
+    ):
         parser.error(f"--rounds must be at least 1, and --requests at least {FEWEST_TURNS}")
     os.environ |= {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
     rows = []
