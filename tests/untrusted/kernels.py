@@ -11,8 +11,8 @@ import pytest
 
 import halfstep
 from halfstep.backends.cpu.runtime import program
-from halfstep.backends.strided import round_up
 from halfstep.ir.onnx.proto import from_proto
+from halfstep.ir.sizes.arithmetic import round_up
 from halfstep.ir.tensors import numpy_type
 from halfstep.ops.shapes import infer
 from halfstep.runtime.introspect import target_name

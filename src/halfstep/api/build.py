@@ -10,7 +10,7 @@ from halfstep.build.plan_files import given_plan, write_plan
 from halfstep.errors import UsageError, check_choice
 from halfstep.overwrites import FilePath
 from halfstep.quantize.formats.table import PRECISIONS, format_named
-from halfstep.runtime.engine import Engine
+from halfstep.runtime.engine import Engine, ready_to_serve
 from halfstep.runtime.findings import UNCHECKED, unused_evidence
 from halfstep.runtime.introspect import attach_evidence
 from halfstep.tensorrt.ranges.plans import build_with_ranges, gather_ranges
@@ -45,7 +45,7 @@ def build(model: ModelLike, output: FilePath | None = None, **options: Unpack[Bu
     if output is not None:
         engine.save(output)
     write_plan(engine, options["save_plan"])
-    return engine
+    return ready_to_serve(engine)
 
 
 def _unused_flags(options: BuildOptions, precisions: set[str]) -> list[str]:

@@ -31,7 +31,10 @@ class Program(Protocol):
     """Each layer and its tactic, with the copies that the backend added."""
 
     def run(self, inputs: Sequence[Any], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """`inputs` are in the network's order, of its shapes and types. Results are written to `out` if given."""
+        """`inputs` are in the network's order, of its types, and of shapes that pass its guards.
+
+        Results are written to `out` if given.
+        """
 
     def profile(self, inputs: Sequence[Any]) -> list[float]:
         """Run once, and give the seconds that each of `layers` took."""
@@ -69,8 +72,8 @@ class Limits(Protocol):
     def multiplies(self, layer: Layer, tactic: str) -> tuple[str, float]:
         """The kind of multiply-add that a layer uses, and how many it does."""
 
-    def share_computed(self, program: Program, index: int) -> float:
-        """Of a layer's results, as a program may skip those that nothing reads."""
+    def shares_computed(self, program: Program, shapes: Sequence[Shape]) -> list[float]:
+        """Of each layer's results for inputs of these shapes, as a program may skip those that nothing reads."""
 
     def compute_probe(self, kind: str) -> Callable[[], float]:
         """In multiply-adds a second, for a kind that `multiplies` gave."""
@@ -124,6 +127,8 @@ class Backend(ABC):
     is_simulated: ClassVar[bool] = False
     """Whether it is a model of other hardware's rules and arithmetic, and so cannot be timed."""
     has_own_memory: ClassVar[bool] = False
+    takes_terms: ClassVar[bool] = False
+    """Whether it compiles a network whose sizes are terms, into a program that serves many input shapes."""
     maps_weights: ClassVar[bool] = False
     """Whether a loaded engine can leave its weights in its file."""
     widest: ClassVar[str] = "fp32"

@@ -10,9 +10,12 @@ import numpy as np
 
 from halfstep.backends.layout import PlacedLayer, PlacedNetwork
 from halfstep.backends.overflow import overflow_ignored, watched_call
-from halfstep.backends.segments import Segments
+from halfstep.backends.segments import Segments, check_result
 from halfstep.backends.strided import Buffer, Strided
 from halfstep.errors import DataError
+from halfstep.ir.graph import Shape
+from halfstep.ir.sizes.arithmetic import typical
+from halfstep.ir.sizes.terms import same
 from halfstep.layers.kinds import Layer, Network, Segment
 from halfstep.layers.tensor import Tensor
 
@@ -47,6 +50,10 @@ class Call(Generic[Stage]):
     def time(self, stage: Stage, seconds: list[float]) -> None:
         """Run a stage, and add each of its layers' time at the layer's position."""
         raise NotImplementedError
+
+    def shape(self, place: Strided) -> Shape:
+        """In this call, where it has terms."""
+        return place.shape
 
     def read(self, place: Strided) -> np.ndarray:
         """A host array that has the tensor from the next `check` until the call ends."""
@@ -149,6 +156,7 @@ class Executor(Generic[Stage]):
         call.check()
         for tensor, place, result in zip(placed.layer.outputs, placed.outputs, compute(values), strict=True):
             if place:
+                check_result(tensor, result, call.shape(place))
                 call.write(place, result)
             else:
                 held[tensor] = result
@@ -169,8 +177,12 @@ def movable_buffers(placed: PlacedNetwork, least_bytes: int) -> set[Buffer]:
     """The inputs and outputs that kernels can use where the caller has them. Smaller ones are quicker to copy."""
     ends = placed.ends
     uses = Counter(place.buffer for place in (*ends, *placed.in_segments))
-    whole = (place.buffer for place in ends if place.nbytes == place.buffer.nbytes >= least_bytes)
-    return {buffer for buffer in whole if buffer.data is None and uses[buffer] == 1}
+    whole = (place.buffer for place in ends if same(place.nbytes, place.buffer.nbytes))
+    return {
+        buffer
+        for buffer in whole
+        if buffer.data is None and uses[buffer] == 1 and typical(buffer.nbytes) >= least_bytes
+    }
 
 
 def read(tensor: Tensor, stored: Mapping[Tensor, Any]) -> Any:

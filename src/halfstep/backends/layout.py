@@ -10,7 +10,9 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
 from typing import NamedTuple
 
-from halfstep.backends.strided import Halo, Order, Strided, allocate, of_constant
+from halfstep.backends.strided import Halo, Order, Strided, allocate, of_constant, of_known
+from halfstep.ir.sizes.arithmetic import all_indices, indices, typical
+from halfstep.ir.sizes.terms import is_one, same
 from halfstep.layers.expression import Formula, Step
 from halfstep.layers.kinds import Concat, Elementwise, Layer, Network, Segment
 from halfstep.layers.tensor import Tensor
@@ -29,9 +31,9 @@ class Need(NamedTuple):
             return False
         if self.halo and not (place.halo and place.halo.covers(self.halo)):
             return False
-        if self.axis is None or -self.axis > len(place.shape) or place.shape[self.axis] == 1:
+        if self.axis is None or -self.axis > len(place.shape) or is_one(place.shape[self.axis]):
             return True
-        return place.strides[self.axis] == 1 or (self.loose and place.strides[self.axis] == 0)
+        return is_one(place.strides[self.axis]) or (self.loose and same(place.strides[self.axis], 0))
 
 
 class Needs(NamedTuple):
@@ -120,9 +122,9 @@ def _back_through_views(tensor: Tensor, place: Strided | None) -> Strided | None
 def _slots(layer: Layer, whole: Strided) -> Iterator[tuple[Tensor, Strided]]:
     """Each piece of a concatenation, and its part of the result."""
     assert isinstance(layer.core, Concat)
-    ranges, axis, start = [range(size) for size in layer.shape], layer.core.axis, 0
+    ranges, axis, start = [*map(all_indices, layer.shape)], layer.core.axis, 0
     for piece in layer.inputs:
-        ranges[axis] = range(start, start := start + piece.shape[axis])
+        ranges[axis], start = indices(start, piece.shape[axis]), start + piece.shape[axis]
         yield piece, whole.sliced(ranges)
 
 
@@ -137,7 +139,7 @@ class _Chooser:
         for layer in network.layers:
             along = Need(needs[layer].axis, loose=True)
             for tensor, need in zip(layer.reads, needs[layer].inputs + (along,) * len(layer.operands), strict=True):
-                if need is not None and tensor.value is None:
+                if need is not None and not tensor.is_known:
                     self._readers[tensor.root].append((tensor, need))
         for tensor in network.outputs.values():
             self._readers[tensor.root].append((tensor, _DENSE))
@@ -166,7 +168,7 @@ class _Chooser:
         if axis is not None:
             return _with_last(order, axis)
         alike = [t for t in layer.reads if t.root in self._homes and len(t.shape) == len(layer.shape)]
-        if largest := max(alike, key=lambda tensor: tensor.size, default=None):
+        if largest := max(alike, key=lambda tensor: typical(tensor.size), default=None):
             return _order_of(largest, self._homes[largest.root])
         return order
 
@@ -227,7 +229,7 @@ class _Placer:
         if isinstance(layer.core, Concat):
             self.layers.append(PlacedLayer(layer, (), (), outputs))
             for piece, slot in _slots(layer, self.homes[layer.outputs[0]]):
-                if piece.value is not None or self._resolve(piece, slot.order) != slot:
+                if piece.is_known or not same(self._resolve(piece, slot.order), slot):
                     self._copy(piece, slot, layer)
             return
         pairs = zip(layer.inputs, needs.inputs, strict=True)
@@ -238,26 +240,32 @@ class _Placer:
 
     def find(self, tensor: Tensor, need: Need, reader: Layer | None, like: Order = ()) -> Strided | None:
         """The tensor in a place that meets the need. A constant is laid out in the order `like`, if there is one."""
-        if tensor.opaque or tensor.dtype.hasobject or not tensor.size:
+        if tensor.opaque or tensor.dtype.hasobject or same(tensor.size, 0):
             return None
         if tensor.value is not None and len(tensor.shape) < 2 and not need.dense:
             return of_constant(tensor.value, _c_order(tensor))
         missing = len(like) - len(tensor.shape)
         order = tuple(axis - missing for axis in like if axis >= missing) if like else _c_order(tensor)
         place = self._resolve(tensor, _with_last(order, need.axis))
-        if need.met_by(place):
+        is_for_host = need.dense and tensor.is_known and tensor.value is None  # It reads only the arena and constants.
+        if need.met_by(place) and not is_for_host:
             return place
         if (tensor, need) not in self._copies:
             if need == Need() and tensor.value is None:
-                order = _order_of(tensor, self.homes[tensor.root])
+                order = _order_of(tensor, self._home(tensor.root))
             order = _c_order(tensor) if need.dense else _with_last(order, need.axis)
             self._copies[tensor, need] = allocate(tensor.shape, tensor.dtype, order, need.halo)
             self._copy(tensor, self._copies[tensor, need], reader)
         return self._copies[tensor, need]
 
+    def _home(self, root: Tensor) -> Strided:
+        if root not in self.homes:
+            self.homes[root] = of_known(root)
+        return self.homes[root]
+
     def _resolve(self, tensor: Tensor, order: Order) -> Strided | None:
         if tensor.value is None:
-            return _through_views(tensor, self.homes[tensor.root])
+            return _through_views(tensor, self._home(tensor.root))
         if (tensor, order) not in self._constants:
             self._constants[tensor, order] = of_constant(tensor.value, order)
         return self._constants[tensor, order]
@@ -273,7 +281,7 @@ class _Placer:
             assert source
         name, nodes = (f"{reader.name} (copy)", reader.nodes) if reader else (f"{tensor.name} (copy)", ())
         formula = Formula((Step("load", (), tensor.dtype),), (0,))
-        result = replace(tensor, value=None, source=None, view=None)
+        result = replace(tensor, value=None, source=None, view=None, table=None)
         layer = Layer(name, nodes, Copy(), (), tensor.shape, formula, (tensor,), (result,))
         self.layers.append(PlacedLayer(layer, (), (source,), (target,)))
 

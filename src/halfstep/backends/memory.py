@@ -4,13 +4,14 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Generic, TypeVar
 
 import numpy as np
 
-from halfstep.backends.strided import Buffer, round_up
+from halfstep.backends.strided import Buffer
 from halfstep.ir.onnx.mapped import reading
+from halfstep.ir.sizes.arithmetic import always, is_fixed, largest, round_up, typical
 from halfstep.layers.tensor import identity_of
 
 T = TypeVar("T")
@@ -23,6 +24,7 @@ class Arena(ABC, Generic[T]):
         self.address = self.nbytes = 0
         self.bindings: dict[int, T] = {}
         """What each program has made for this memory, by the program's id."""
+        self._served: weakref.WeakSet[object] = weakref.WeakSet()
 
     def reserve(self, nbytes: int) -> None:
         if nbytes > self.nbytes or not self.address:
@@ -33,7 +35,9 @@ class Arena(ABC, Generic[T]):
     def bind(self, program: object, binding: T) -> T:
         """The binding is dropped with the program, so it must not refer to the program."""
         self.bindings[id(program)] = binding
-        weakref.finalize(program, self.bindings.pop, id(program), None).atexit = False
+        if program not in self._served:
+            self._served.add(program)
+            weakref.finalize(program, self.bindings.pop, id(program), None).atexit = False
         return binding
 
     @abstractmethod
@@ -86,7 +90,8 @@ def plan_arena(uses: Sequence[Iterable[Buffer]], alignment: int, slack: int = 0)
     """Each buffer's offset, and the arena's size. `uses` lists what each step touches; `slack` follows each buffer.
 
     Buffers that are never live together share bytes. The largest go first, each into the lowest gap that is free for
-    its whole life. Low addresses are thus used again and again, and stay in cache.
+    its whole life. Low addresses are thus used again and again, and stay in cache. Sizes that are terms are packed
+    at their typical values, and keep that order at all others.
     """
     lives: dict[Buffer, range] = {}
     for step, buffers in enumerate(uses):
@@ -94,13 +99,34 @@ def plan_arena(uses: Sequence[Iterable[Buffer]], alignment: int, slack: int = 0)
             if buffer.data is None:
                 lives[buffer] = range(lives[buffer].start if buffer in lives else step, step + 1)
 
-    taken = _Taken(len(uses))
-    offsets, total = {}, 0
-    for buffer in sorted(lives, key=lambda buffer: -buffer.nbytes):
-        size = round_up(buffer.nbytes + slack, alignment)
-        offsets[buffer] = taken.take_lowest(lives[buffer], size)
-        total = max(total, offsets[buffer] + size)
-    return offsets, total
+    sizes = {buffer: round_up(buffer.nbytes + slack, alignment) for buffer in lives}
+    taken, offsets = _Taken(len(uses)), {}
+    for buffer in sorted(lives, key=lambda buffer: -typical(buffer.nbytes)):
+        offsets[buffer] = taken.take_lowest(lives[buffer], typical(sizes[buffer]))
+    if not is_fixed(*sizes.values()):
+        offsets = _stacked(sorted(lives, key=offsets.__getitem__), lives, sizes, len(uses))
+    return offsets, _highest(offsets[buffer] + size for buffer, size in sizes.items())
+
+
+def _stacked(
+    buffers: Sequence[Buffer], lives: Mapping[Buffer, range], sizes: Mapping[Buffer, int], steps: int
+) -> dict[Buffer, int]:
+    """Offsets for any sizes: each buffer in turn lies just above the earlier ones that are live with it."""
+    tops, offsets = [0] * steps, {}
+    for buffer in buffers:
+        life = lives[buffer]
+        offsets[buffer] = _highest(tops[life.start : life.stop])
+        tops[life.start : life.stop] = [offsets[buffer] + sizes[buffer]] * len(life)
+    return offsets
+
+
+def _highest(ends: Iterable[int]) -> int:
+    """The likeliest comes first, as it is then often seen to be above the others at all sizes."""
+    kept: list[int] = []
+    for end in sorted(dict.fromkeys(ends), key=lambda end: -typical(end)):
+        if not any(always(end <= other) for other in kept):
+            kept.append(end)
+    return largest(*kept, 0)
 
 
 class _Taken:

@@ -8,15 +8,25 @@ import numpy as np
 
 from halfstep.errors import DataError
 from halfstep.ir.feeds import format_shape
-from halfstep.ir.graph import Graph
+from halfstep.ir.graph import Graph, Shape
 from halfstep.ir.lazy import cached_property
 from halfstep.ir.onnx.mapped import in_memory
+from halfstep.ir.sizes.arithmetic import is_fixed
 from halfstep.layers.kinds import Layer, Segment
+from halfstep.layers.tensor import Tensor
 from halfstep.ops.onnxruntime.session import Session, subgraph
 from halfstep.ops.shapes import declared_shapes
 from halfstep.ops.types import PartialShape
 
 SegmentCall = Callable[[Sequence[Any]], list[Any]]
+
+
+def check_result(tensor: Tensor, result: np.ndarray, shape: Shape) -> None:
+    if result.shape != shape:
+        raise DataError(
+            f"Tensor {tensor.name!r} came out as {format_shape(result.shape)}, where the model's types say "
+            f"{format_shape(shape)}. Export the model again."
+        )
 
 
 class Segments:
@@ -33,7 +43,7 @@ class Segments:
         is_typed = not any(tensor.dtype == object for tensor in layer.inputs)
         session = self._session(segment, layer.inputs) if is_typed else None
         plain = session if session and session.takes_as_given(segment.input_names) else None
-        shaped = [(index, tensor) for index, tensor in enumerate(layer.outputs) if not tensor.opaque]
+        shaped = [(at, each) for at, each in enumerate(layer.outputs) if not each.opaque and is_fixed(*each.shape)]
 
         def call(inputs: Sequence[Any]) -> list[Any]:
             if plain:
@@ -42,11 +52,7 @@ class Segments:
                 feed = dict(zip(segment.input_names, inputs, strict=True))
                 results = list(self._session(segment, inputs).run(feed).values())
             for index, tensor in shaped:
-                if results[index].shape != tensor.shape:
-                    raise DataError(
-                        f"Tensor {tensor.name!r} came out as {format_shape(results[index].shape)}, where the "
-                        f"model's types say {format_shape(tensor.shape)}. Export the model again."
-                    )
+                check_result(tensor, results[index], tensor.shape)
             return results
 
         return call

@@ -9,7 +9,12 @@ import numpy as np
 
 from halfstep.ir.graph import Shape
 from halfstep.ir.onnx.mapped import in_memory
-from halfstep.layers.tensor import View
+from halfstep.ir.sizes.arithmetic import count_of, is_stretched, typical
+from halfstep.ir.sizes.terms import hint_of, is_one, same
+from halfstep.layers.tensor import Tensor, View
+
+SLACK = 128
+"""Bytes after each buffer that is not a plain constant. Kernels may read that far past the end of narrow values."""
 
 Order = tuple[int, ...]
 """Axes from the outermost in memory to the innermost."""
@@ -34,7 +39,7 @@ class Halo(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """A block of memory. It is part of a call's arena unless it holds constant `data`."""
+    """A block of memory. It is part of a call's arena unless it holds constant `data`, which may be a table."""
 
     dtype: np.dtype
     size: int
@@ -46,7 +51,7 @@ class Buffer:
 
 
 class Strided(NamedTuple):
-    """The offset and strides count elements. An axis of size 1 has stride 0."""
+    """The offset and strides count elements. An axis whose size is always 1 has stride 0."""
 
     buffer: Buffer
     offset: int
@@ -64,39 +69,42 @@ class Strided(NamedTuple):
 
     @property
     def is_dense(self) -> bool:
-        return self.strides == dense_strides(self.shape, tuple(range(len(self.shape))))
+        return same(self.strides, dense_strides(self.shape, tuple(range(len(self.shape)))))
 
     @property
     def order(self) -> Order:
         """Axes that do not move through memory count as outermost."""
-        return tuple(sorted(range(len(self.shape)), key=lambda axis: -abs(self.strides[axis]) or -math.inf))
+        return tuple(sorted(range(len(self.shape)), key=lambda axis: -abs(typical(self.strides[axis])) or -math.inf))
 
     def with_axes(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> "Strided":
-        moving = tuple([stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)])
+        moving = tuple([0 if is_one(size) else stride for size, stride in zip(shape, strides, strict=True)])
         return Strided(self.buffer, self.offset + offset, tuple(shape), moving)
 
     def broadcast(self, shape: Shape) -> "Strided":
-        if shape == self.shape:
+        if same(shape, self.shape):
             return self
         # Inside a halo, even an axis of size 1 has a stride.
-        strides = self.with_axes(self.shape, self.strides).strides if self.halo else self.strides
-        return self.with_axes(shape, (0,) * (len(shape) - len(self.shape)) + strides)
+        missing = len(shape) - len(self.shape)
+        axes = zip(self.shape, shape[missing:], self.strides, strict=True)
+        return self.with_axes(shape, [0] * missing + [0 if is_stretched(*sizes) else step for *sizes, step in axes])
 
     def transposed(self, axes: Sequence[int]) -> "Strided":
         return self.with_axes([self.shape[axis] for axis in axes], [self.strides[axis] for axis in axes])
 
     def sliced(self, ranges: Sequence[range]) -> "Strided":
         pairs = list(zip(ranges, self.strides, strict=True))
-        return self.with_axes([*map(len, ranges)], [r.step * s for r, s in pairs], sum(r.start * s for r, s in pairs))
+        return self.with_axes(
+            [*map(count_of, ranges)], [r.step * s for r, s in pairs], sum(r.start * s for r, s in pairs)
+        )
 
     def reshaped(self, shape: Shape) -> "Strided | None":
         """None if no strides give that shape."""
         runs = merged_axes(self.shape, [self.strides])
         strides, left, stride = [], 1, 0
         for size in reversed(shape):
-            if left == 1 and size > 1:
+            if runs and is_one(left) and not is_one(size):
                 left, (stride,) = runs.pop()
-            if left % size:
+            if runs and not _divides(size, left):  # The sizes that are left must make up the last run.
                 return None
             strides.append(stride)
             left, stride = left // size, stride * size
@@ -119,14 +127,16 @@ class Strided(NamedTuple):
         return self.reshaped(source_shape) if view.op == "reshape" else None
 
 
-def round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
+def _divides(size: int, count: int) -> bool:
+    """A guard decides what the terms do not, unless it would hold only by an accident of the hints."""
+    rest = count % size
+    return not hint_of(rest) and not typical(rest) and not rest
 
 
 def dense_strides(shape: Shape, order: Order) -> Shape:
     strides, step = [0] * len(shape), 1
     for axis in reversed(order):
-        strides[axis] = step if shape[axis] > 1 else 0
+        strides[axis] = 0 if is_one(shape[axis]) else step
         step *= shape[axis]
     return tuple(strides)
 
@@ -151,13 +161,25 @@ def of_constant(array: np.ndarray, order: Order) -> Strided:
     return strided.broadcast(array.shape)
 
 
+def of_known(tensor: Tensor) -> Strided:
+    """A constant or a table as the root of views, which kernels take for a stored tensor, and may read past."""
+    array, order = tensor.array, tuple(range(len(tensor.shape)))
+    if tensor.value is not None:
+        place = of_constant(array, order)
+        if array.itemsize > 2 or (data := place.buffer.data) is None:
+            return place
+        padded = np.append(data, np.zeros(SLACK, data.dtype))
+        return place._replace(buffer=Buffer(data.dtype, data.size, padded[: data.size]))
+    return Strided(Buffer(tensor.dtype, tensor.size, array), 0, tensor.shape, dense_strides(tensor.shape, order))
+
+
 def merged_axes(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[tuple[int, tuple[int, ...]]]:
     """The fewest loops that walk several tensors together: each loop's count, and its stride in each tensor."""
     loops: list[tuple[int, tuple[int, ...]]] = []
     for axis, size in enumerate(shape):
-        if size > 1:
+        if not is_one(size):
             steps = tuple(each[axis] for each in strides)
-            if loops and loops[-1][1] == tuple(step * size for step in steps):
+            if loops and same(loops[-1][1], tuple(step * size for step in steps)):
                 size *= loops.pop()[0]
             loops.append((size, steps))
     return loops

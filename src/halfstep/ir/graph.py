@@ -15,6 +15,7 @@ from halfstep.ir.lazy import cached_property
 OPSET = 21
 """That of every prepared graph."""
 Shape = tuple[int, ...]
+"""From inference to a program, a term of `ir/sizes` may stand in for any size."""
 Feed = Mapping[str, np.ndarray]
 Attribute = int | float | str | np.ndarray | GraphProto | Sequence["Attribute"]
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from halfstep.errors import HalfstepError, ModelError
+from halfstep.ir.sizes.terms import same
 
 MAX_NODES = 500_000
 MAX_NESTING = 24
@@ -20,9 +21,9 @@ def check_tensor_size(
 ) -> None:
     if len(shape) > MAX_RANK:
         raise error(f"Tensor {name!r} has {len(shape)} dimensions, and the limit is {MAX_RANK}.")
-    if shape and min(shape) < 0:
+    if any(size < 0 for size in shape):
         raise error(f"Tensor {name!r} has a negative size in its shape {list(shape)}.")
-    if math.prod(filter(None, shape)) * dtype.itemsize > MAX_TENSOR_BYTES:
+    if math.prod(size for size in shape if not same(size, 0)) * dtype.itemsize > MAX_TENSOR_BYTES:
         raise error(f"Tensor {name!r} of shape {list(shape)} is over the limit of {MAX_TENSOR_BYTES >> 30} GiB.")
 
 

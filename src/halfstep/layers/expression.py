@@ -15,20 +15,19 @@ Arithmetic is in float32, int32 or int64. Narrow types appear only as loads, cas
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from halfstep.ir.graph import Shape
+from halfstep.ir.sizes.arithmetic import as_array
+from halfstep.ir.sizes.terms import broadcast_shapes, is_one
 from halfstep.layers.tensor import BOOL, BYTES, F16, F32, FLOATS, Tensor, constant
 
 ROW_OPS = ("row_sum", "row_max", "row_min")
 _PREDICATES = ("less", "less_equal", "equal", "is_nan")
 _AT_MOST_ONE = ("sigmoid", "tanh", "erf", "sin", "cos")
 _LARGEST_F16 = 65504.0
-
-broadcast_shapes: Callable[..., Shape] = lru_cache(maxsize=4096)(np.broadcast_shapes)
 
 
 class Watch(IntEnum):
@@ -57,6 +56,11 @@ class Expr:
         if self.op == "literal":
             return np.array(self.number, self.dtype)
         return self.tensor.value if self.tensor else None
+
+    @property
+    def known(self) -> np.ndarray | None:
+        """The constant, or else its table, if it follows from the free dimensions."""
+        return self.tensor.table if self.tensor and self.tensor.value is None else self.constant
 
     def __add__(self, other: "Expr | float") -> "Expr":
         return apply("add", self, other)
@@ -87,7 +91,7 @@ def literal(number: float, dtype: np.dtype = F32) -> Expr:
 
 
 def parameter(values: np.ndarray | float, dtype: np.dtype = F32) -> Expr:
-    array = np.asarray(values)
+    array = as_array(values)
     if array.dtype != dtype:
         with np.errstate(over="ignore", invalid="ignore"):
             array = array.astype(dtype)
@@ -136,8 +140,12 @@ def _may_leave_fp16(x: Expr) -> tuple[bool, bool]:
     return not is_silu and x.op not in ("exp", "abs", "sqrt"), True
 
 
+def is_one_per_row(shape: Shape) -> bool:
+    return not shape or is_one(shape[-1])
+
+
 def along_rows(op: str, x: Expr) -> Expr:
-    return x if x.shape[-1:] in ((), (1,)) else Expr(op, (x,), x.dtype, (*x.shape[:-1], 1))
+    return x if is_one_per_row(x.shape) else Expr(op, (x,), x.dtype, (*x.shape[:-1], 1))
 
 
 def softmax(x: Expr) -> Expr:

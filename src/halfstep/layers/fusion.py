@@ -8,7 +8,8 @@ from operator import attrgetter
 import numpy as np
 
 from halfstep.ir.graph import Shape
-from halfstep.layers.expression import ROW_OPS, Expr, broadcast_shapes, core, load, substitute, walk
+from halfstep.ir.sizes.terms import broadcast_shapes, same
+from halfstep.layers.expression import ROW_OPS, Expr, core, load, substitute, walk
 from halfstep.layers.kinds import Concat, Core, Elementwise, MatMul, Normalization, Segment
 from halfstep.layers.tensor import FLOATS, Tensor
 
@@ -42,11 +43,12 @@ class Draft:
 
     def can_hold(self, shape: Shape, row_shape: Shape | None) -> bool:
         """`row_shape` is what the expression's row operations run over, if it has any."""
+        is_whole, is_statistic = same(shape, self.shape), same(shape, (*self.shape[:-1], 1))
         if row_shape is not None:
-            return self.is_coreless and row_shape == self.shape and shape in (self.shape, (*self.shape[:-1], 1))
+            return self.is_coreless and same(row_shape, self.shape) and (is_whole or is_statistic)
         if isinstance(self.core, Normalization):
-            return shape in (self.shape, (*self.shape[:-1], 1))
-        return shape == self.shape and not isinstance(self.core, Concat | Segment)
+            return is_whole or is_statistic
+        return is_whole and not isinstance(self.core, Concat | Segment)
 
 
 class Fuser:
@@ -127,7 +129,7 @@ def _fused(host: Draft, expr: Expr, loads: list[Tensor], steps: int) -> Expr | N
     for tensor in loads:
         if tensor.source is not None and tensor.root in host.outputs:
             return None
-        if tensor in host.outputs and host.outputs[tensor].shape != tensor.shape:
+        if tensor in host.outputs and not same(host.outputs[tensor].shape, tensor.shape):
             return None  # The host spells out a broadcast, which a row operation needs.
     fused = substitute(expr, host.outputs.get)
     return fused if host.steps + steps <= _MOST_STEPS or len(walk([fused])) <= _MOST_STEPS else None

@@ -8,8 +8,12 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple
 
+import numpy as np
+
 from halfstep.ir.graph import Node, Shape
 from halfstep.ir.quantization import PRECISION_OF
+from halfstep.ir.sizes.arithmetic import arange, clamped, divide_up, upper_bound
+from halfstep.ir.sizes.terms import same
 from halfstep.layers.expression import Formula
 from halfstep.layers.tensor import BYTES, F32, Tensor
 from halfstep.layers.value import Value
@@ -36,6 +40,19 @@ class Window:
     strides: Shape
     dilations: Shape
     pads: tuple[tuple[int, int], ...]
+
+    @property
+    def most_pads(self) -> tuple[tuple[int, int], ...]:
+        """At any size. Only the padding before an axis can be a term, where `auto_pad` meets a stride."""
+        return tuple((upper_bound(before), after) for before, after in self.pads)
+
+    def taps_within(self, axis: int, outputs: int, low: int, high: int) -> tuple[np.ndarray, np.ndarray]:
+        """For each output along a spatial axis, the first and the end of its taps that lie from `low` up to `high`."""
+        starts = arange(outputs) * self.strides[axis] - self.pads[axis][0]
+        first, end = (
+            clamped(divide_up(edge - starts, self.dilations[axis]), 0, self.kernel[axis]) for edge in (low, high)
+        )
+        return first, end
 
 
 @dataclass(frozen=True)
@@ -217,7 +234,7 @@ class Layer:
         """Whether it is an INT8 matmul with float results and scales that are found at run time. It is not static."""
         if not isinstance(self.core, MatMul) or self.inputs[0].dtype not in BYTES or self.epilogue.uses("quantize"):
             return False
-        return any(each.value is None and each.dtype == F32 and each.shape[-1:] == (1,) for each in self.operands)
+        return any(not each.is_known and each.dtype == F32 and same(each.shape[-1:], (1,)) for each in self.operands)
 
     @property
     def macs(self) -> int:
@@ -240,7 +257,7 @@ class Layer:
 
 @dataclass(frozen=True, eq=False)
 class Network:
-    """A graph lowered for one set of input shapes. Layers are in running order."""
+    """A graph lowered for one set of input shapes, which may have terms. Layers are in running order."""
 
     inputs: tuple[Tensor, ...]
     layers: tuple[Layer, ...]

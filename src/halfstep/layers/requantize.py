@@ -9,7 +9,9 @@ from functools import reduce
 
 import numpy as np
 
-from halfstep.layers.expression import Expr, apply, broadcast_shapes, literal, parameter, walk
+from halfstep.ir.sizes.arithmetic import is_fixed
+from halfstep.ir.sizes.terms import broadcast_shapes
+from halfstep.layers.expression import Expr, apply, is_one_per_row, literal, parameter, walk
 from halfstep.layers.tensor import F32
 
 _Terms = list[tuple[Expr, np.ndarray]]
@@ -43,7 +45,7 @@ def _times(x: Expr, factor: np.ndarray, shared: set[Expr]) -> Expr:
     """Parts that are `shared` are left whole, as opening each use of them could double the terms at every level."""
     terms, offset = _linear(x, factor, shared)
     parts = [_scaled_term(term, weight, shared) for term, weight in terms]
-    if offset.any() or not parts:
+    if not is_fixed(offset) or offset.any() or not parts:
         parts.append(parameter(offset))
     return reduce(Expr.__add__, parts)
 
@@ -54,24 +56,24 @@ def _scaled_term(x: Expr, factor: np.ndarray, shared: set[Expr]) -> Expr:
             return apply(
                 x.op, _times(x.args[0], factor, shared), parameter(bound * factor) if bound.any() else x.args[1]
             )
-        if x.op == "div" and x.args[1].shape[-1:] in ((), (1,)):  # One division for each row.
+        if x.op == "div" and is_one_per_row(x.args[1].shape):  # One division for each row.
             return x.args[0] * (parameter(factor) / x.args[1])
-    return x if (factor == 1).all() else x * parameter(factor)
+    return x if is_fixed(factor) and (factor == 1).all() else x * parameter(factor)
 
 
 def _linear(x: Expr, factor: np.ndarray, shared: set[Expr]) -> tuple[_Terms, np.ndarray]:
     """x * factor as a weighted sum of terms, and a constant."""
-    if x.constant is not None:
-        return [], x.constant * factor
+    if x.known is not None:
+        return [], x.known * factor
     if x.op in ("add", "sub", "mul", "div") and x not in shared:
         left, right = x.args
         if x.op in ("add", "sub"):
             left_terms, left_offset = _linear(left, factor, shared)
             right_terms, right_offset = _linear(right, factor if x.op == "add" else -factor, shared)
             return left_terms + right_terms, left_offset + right_offset
-        if x.op == "mul" and left.constant is not None:
+        if x.op == "mul" and left.known is not None:
             left, right = right, left
-        if (known := right.constant) is not None:
+        if (known := right.known) is not None:
             multiplier = known if x.op == "mul" else 1 / known.astype(np.float64)
             if (np.abs(multiplier) <= _LARGEST_SPREAD).all():
                 return _linear(left, factor * multiplier, shared)

@@ -16,6 +16,8 @@ import numpy as np
 
 from halfstep.ir.graph import Shape
 from halfstep.ir.onnx.mapped import reading
+from halfstep.ir.sizes.arithmetic import all_indices, as_array, count_of, is_fixed, is_stretched
+from halfstep.ir.sizes.terms import same
 
 BOOL = np.dtype(np.bool_)
 U8, I8, I16 = np.dtype(np.uint8), np.dtype(np.int8), np.dtype(np.int16)
@@ -37,6 +39,10 @@ class View:
     shape: Shape
     detail: tuple = ()
 
+    @property
+    def is_fixed(self) -> bool:
+        return is_fixed(*self.shape) and (self.op != "slice" or all(isinstance(each, range) for each in self.detail))
+
     def apply(self, array: np.ndarray) -> np.ndarray:
         if self.op == "reshape":
             return array.reshape(self.shape)
@@ -49,7 +55,10 @@ class View:
 
 @dataclass(eq=False)
 class Tensor:
-    """A constant has a `value`; a view has a `source` and a `view`; any other tensor is stored. None ever changes."""
+    """A constant has a `value` or a `table`, a view has a `source` and a `view`, and any other tensor is stored.
+
+    None ever changes.
+    """
 
     name: str
     shape: Shape
@@ -59,6 +68,14 @@ class Tensor:
     view: View | None = None
     opaque: bool = False
     """Only ONNX Runtime handles it: its shape depends on the data, or it is of a type that no kernel reads."""
+    table: np.ndarray | None = None
+    """For a constant that follows from the free dimensions, and is computed for each input shape."""
+
+    @property
+    def is_known(self) -> bool:
+        """Whether it is a constant, or a view of one, which has to stay a view if its sizes are terms."""
+        root = self.root
+        return root.value is not None or root.table is not None
 
     @property
     def size(self) -> int:
@@ -90,22 +107,25 @@ class Tensor:
 
     @property
     def array(self) -> np.ndarray:
-        assert self.value is not None, f"{self.name} is not a constant"
-        return self.value
+        array = self.table if self.value is None else self.value
+        assert array is not None, f"{self.name} is not a constant"
+        return array
 
     def viewed(self, view: View) -> "Tensor":
-        if self.value is not None:
-            return constant(view.apply(self.value), self.name)
+        if (self.value is not None and view.is_fixed) or (self.table is not None and view.op == "reshape"):
+            return constant(view.apply(self.array), self.name)
+        if self.source and (number := self.root.value) is not None and number.size == 1:
+            return constant(number.reshape(()), self.name).expand(view.shape)
         return Tensor(self.name, view.shape, self.dtype, source=self, view=view)
 
     def reshape(self, shape: Sequence[int]) -> "Tensor":
         shape = tuple(shape)
-        if shape == self.shape:
+        if same(shape, self.shape):
             return self
         if math.prod(shape) != self.size:
             raise ValueError(f"{self.shape} cannot be reshaped to {shape}")
         source = self.before_reshape
-        return source if shape == source.shape else source.viewed(View("reshape", shape))
+        return source if same(shape, source.shape) else source.viewed(View("reshape", shape))
 
     def transpose(self, axes: Sequence[int]) -> "Tensor":
         if sorted(axes) != list(range(len(self.shape))):
@@ -117,25 +137,26 @@ class Tensor:
         return self.viewed(View("transpose", tuple(self.shape[axis] for axis in axes), tuple(axes)))
 
     def expand(self, shape: Sequence[int]) -> "Tensor":
-        if tuple(shape) == self.shape:
+        if same(tuple(shape), self.shape):
             return self
         pairs = zip_longest(self.shape[::-1], shape[::-1])
-        if any(new is None or old not in (None, 1, new) for old, new in pairs):
+        if any(new is None or (old is not None and is_stretched(old, new) and old != 1) for old, new in pairs):
             raise ValueError(f"{self.shape} cannot be expanded to {tuple(shape)}")
         return self.viewed(View("expand", tuple(shape)))
 
     def slice(self, axis: int, indices: range) -> "Tensor":
-        if indices == range(self.shape[axis]):
+        if same(indices, all_indices(self.shape[axis])):
             return self
         if indices and not (0 <= indices[0] < self.shape[axis] and 0 <= indices[-1] < self.shape[axis]):
             raise ValueError(f"{indices} is outside axis {axis} of {self.shape}")
-        ranges = tuple(indices if each == axis else range(size) for each, size in enumerate(self.shape))
-        return self.viewed(View("slice", tuple(map(len, ranges)), ranges))
+        ranges = tuple(indices if each == axis else all_indices(size) for each, size in enumerate(self.shape))
+        return self.viewed(View("slice", tuple(map(count_of, ranges)), ranges))
 
 
 def constant(array: np.ndarray, name: str = "") -> Tensor:
-    array = np.asarray(array)
-    return Tensor(name, array.shape, array.dtype, value=array)
+    if is_fixed(array := as_array(array)):
+        return Tensor(name, array.shape, array.dtype, value=array)
+    return Tensor(name, array.shape, array.dtype, table=array)
 
 
 def identity_of(array: np.ndarray) -> tuple:

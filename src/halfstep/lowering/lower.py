@@ -1,4 +1,4 @@
-"""Lowers a graph, for one set of input shapes, to a network of fused layers and segments for ONNX Runtime."""
+"""Lowers a graph, for input shapes that may have terms, to a network of fused layers and segments for ONNX Runtime."""
 
 import math
 from collections.abc import Container, Mapping, Sequence
@@ -9,6 +9,7 @@ import numpy as np
 from halfstep.ir.graph import OPSET, Graph, Node, Shape
 from halfstep.ir.lazy import cached_property
 from halfstep.ir.quantization import DEQUANTIZE, FLOAT8, QUANTIZE, WIDENING_OPS
+from halfstep.ir.sizes.terms import is_one
 from halfstep.ir.structure import downstream
 from halfstep.layers.kinds import Abilities, Network
 from halfstep.layers.tensor import NATIVE_DTYPES, U8, Derived
@@ -94,7 +95,8 @@ def _nodes_to_run(graph: Graph, inferred: Inferred) -> list[Node]:
     nodes = []
     for node in reversed(graph.nodes):
         for name in node.outputs:
-            if name in wanted and name not in inferred.values:
+            is_table = name in inferred.size_values and inferred.dtypes[name] in NATIVE_DTYPES
+            if name in wanted and name not in inferred.values and not is_table:
                 nodes.append(node)
                 wanted.update(node.reads)
                 break
@@ -117,7 +119,7 @@ def _obstacle(node: Node, graph: Graph, inferred: Inferred, abilities: Abilities
             dtype, shape = inferred.types[name]
             if dtype not in NATIVE_DTYPES and not (dtype in FLOAT8 and _is_only_dequantized(name, graph)):
                 return f"it works on {dtype}"
-            if 0 in shape and (node.op != "Concat" or name in node.outputs):
+            if (node.op != "Concat" or name in node.outputs) and 0 in shape:
                 return "it works on an empty tensor"
     return ""
 
@@ -151,7 +153,7 @@ def _small_islands(
     """The native nodes in connected groups that are not worth a hand-over, each with the reason."""
 
     def is_single(name: str) -> bool:
-        return name in inferred.types and math.prod(inferred.types[name].shape) == 1
+        return name in inferred.types and is_one(math.prod(inferred.types[name].shape))
 
     small: dict[Node, str] = {}
     for phase in _in_phases(nodes, foreign)[::2] if foreign else ():

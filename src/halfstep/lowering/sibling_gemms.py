@@ -11,7 +11,7 @@ from functools import reduce
 
 import numpy as np
 
-from halfstep.layers.expression import Expr, flatten, parameter, unflatten, walk
+from halfstep.layers.expression import Expr, flatten, is_one_per_row, parameter, unflatten, walk
 from halfstep.layers.kinds import Layer, MatMul, Network
 from halfstep.layers.tensor import F32, Derived, Tensor, constant
 
@@ -55,9 +55,9 @@ def join_gemms(network: Network, derived: Derived) -> Network:
 
 
 def _may_join(layer: Layer) -> bool:
-    if not isinstance(layer.core, MatMul) or len(layer.outputs) > 1 or layer.shape[-1] % _ALIGNED_COLUMNS:
+    if not isinstance(layer.core, MatMul) or len(layer.outputs) > 1 or layer.inputs[1].value is None:
         return False
-    return layer.inputs[1].value is not None and len(layer.inputs[1].shape) == 2
+    return len(layer.inputs[1].shape) == 2 and not layer.shape[-1] % _ALIGNED_COLUMNS
 
 
 def _joined(family: Sequence[Layer], derived: Derived) -> Layer | None:
@@ -120,7 +120,7 @@ class _Joiner:
             return self._along_columns(exprs)
         if not is_same:
             return self._with_idle_steps(exprs)
-        if first.tensor and first.tensor.shape[-1:] not in ((), (1,)):
+        if first.tensor and not is_one_per_row(first.tensor.shape):
             raise _UnlikeError
         args = tuple(map(self.join, zip(*(each.args for each in exprs), strict=True)))
         if first.op == "cast" and any(each.number != first.number for each in exprs):

@@ -11,7 +11,9 @@ import numpy as np
 from halfstep.ir.graph import Node
 from halfstep.ir.lazy import cached_property
 from halfstep.ir.quantization import WIDENING_OPS
-from halfstep.layers.expression import ROW_OPS, Formula, core, flatten
+from halfstep.ir.sizes.arithmetic import is_fixed
+from halfstep.ir.sizes.terms import same
+from halfstep.layers.expression import ROW_OPS, Formula, core, flatten, load
 from halfstep.layers.fusion import Draft
 from halfstep.layers.kinds import Elementwise, Layer, Network, Normalization, Segment
 from halfstep.layers.tensor import NATIVE_DTYPES, Tensor, constant
@@ -19,6 +21,7 @@ from halfstep.layers.value import Value, plain
 from halfstep.lowering.overflow import Watches, is_planned_rounding, overflows
 from halfstep.ops.builder import Builder, UnsupportedError
 from halfstep.ops.evaluate import evaluate, is_repeatable
+from halfstep.ops.op import Role
 from halfstep.ops.operators import op_of
 
 _MOST_GROWTH = 8  # A node of constants is folded unless its result has this many times the elements of its inputs.
@@ -57,7 +60,8 @@ class Translation:
         """A tensor that comes from outside our kernels."""
         inferred = self.builder.inferred
         if known := inferred.types.get(name):
-            tensor = Tensor(name, known.shape, known.dtype, opaque=known.dtype not in NATIVE_DTYPES or 0 in known.shape)
+            is_opaque = known.dtype not in NATIVE_DTYPES or same(math.prod(known.shape), 0)
+            tensor = Tensor(name, known.shape, known.dtype, opaque=is_opaque)
         else:
             tensor = Tensor(name, (), inferred.dtypes.get(name, np.dtype(object)), opaque=True)
         self.builder.values[name] = plain(tensor)
@@ -67,7 +71,7 @@ class Translation:
         builder = self.builder
         builder.node, builder.fuser.last = node, None
         try:
-            results = self._folded(node) or self._translated(node)
+            results = self._folded(node) or self._folded_and_expanded(node) or self._translated(node)
         except UnsupportedError as refusal:
             self.refused[node] = str(refusal)
             self.add_segment({node: str(refusal)})
@@ -120,6 +124,20 @@ class Translation:
             if values and self._are_as_inferred(node, values):
                 return [plain(constant(value, name)) for value, name in zip(values, node.outputs, strict=False)]
         return None
+
+    def _folded_and_expanded(self, node: Node) -> Sequence[Value] | None:
+        """The result of an elementwise node on constants that are expanded to sizes that are terms, as masks are."""
+        if op_of(node).role is not Role.ELEMENTWISE or op_of(node).sized_by != "shapes" or node in self._obstacles:
+            return None
+        inputs = [self.builder.value(name) for name in node.reads]
+        arrays = {name: load(each.tensor).constant for name, each in zip(node.reads, inputs, strict=True)}
+        constants = [array for array in arrays.values() if array is not None]
+        if len(constants) < len(arrays) or is_fixed(*self.builder.shape) or not all(each.is_plain for each in inputs):
+            return None
+        if is_planned_rounding(node) and overflows(constants[0], self.builder.watch):
+            return None
+        values = evaluate(node, list(map(arrays.get, node.inputs)), self.graph.opsets)
+        return [plain(constant(values[0], node.outputs[0]).expand(self.builder.shape))] if values else None
 
     def add_segment(self, reasons: dict[Node, str]) -> None:
         builder = self.builder

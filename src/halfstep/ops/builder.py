@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from halfstep.ir.graph import Graph, Node, Shape
+from halfstep.ir.sizes.arithmetic import joined, typical
+from halfstep.ir.sizes.terms import same
 from halfstep.layers.expression import ROW_OPS, Expr, Watch, cast, load, needed_watch, parameter, substitute, walk
 from halfstep.layers.fusion import Fuser
 from halfstep.layers.kinds import Abilities, Concat, Core, Segment
@@ -56,8 +58,13 @@ class Builder:
 
     def value(self, name: str) -> Value:
         if name not in self.values:
-            self.values[name] = plain(constant(self.inferred.values[name], name))
+            known = self.inferred.values.get(name)
+            self.values[name] = plain(constant(self._table(name) if known is None else known, name))
         return self.values[name]
+
+    def _table(self, name: str) -> np.ndarray:
+        terms, dtype = self.inferred.size_values[name], self.inferred.dtypes[name]
+        return joined(terms.flat).reshape(terms.shape).astype(dtype) if terms.dtype == object else terms
 
     def has_input(self, position: int) -> bool:
         return position < len(self.node.inputs) and bool(self.node.inputs[position])
@@ -70,12 +77,21 @@ class Builder:
         return self.value(self.node.inputs[position])
 
     def constant_input(self, position: int) -> np.ndarray | None:
-        """None if the input is absent."""
+        """None if the input is absent. One that follows from free dimensions holds the program to its value."""
         if not self.has_input(position):
             return None
+        name = self.node.inputs[position]
+        if (terms := self.inferred.size_values.get(name)) is not None:
+            return np.asarray(terms, self.inferred.dtypes[name])
         value = self.input(position)
         require(value.tensor.value is not None, f"its input {self.node.inputs[position]} is not a constant")
         return value.decode(value.tensor.array)
+
+    def sizes_input(self, position: int) -> list[int]:
+        """Numbers that may be terms. Empty if the input is absent."""
+        terms = self.inferred.size_values.get(self.node.inputs[position]) if self.has_input(position) else None
+        array = terms if isinstance(terms, np.ndarray) else self.constant_input(position)
+        return [] if array is None else array.ravel().tolist()
 
     def attribute(self, name: str, default: Any = None) -> Any:
         return self.node.attributes.get(name, default)
@@ -136,12 +152,13 @@ class Builder:
 
         It is never watched, as its overflow would be no fault.
         """
-        if view.size >= source.size:
+        if (view.view and view.view.op != "slice") or same(view.size, source.size):
             return True
         if expr.op == "cast" and needed_watch(expr.args[0], expr.number):
             return False
         draft = self.fuser.producers.get(source.root)
-        return 2 * view.size > source.size and draft is not None and not isinstance(draft.core, Concat | Segment)
+        is_little = 2 * typical(view.size) > typical(source.size)
+        return is_little and draft is not None and not isinstance(draft.core, Concat | Segment)
 
     def result(self, expr: Expr, shape: Shape | None = None) -> Value:
         """The node's output, in its type."""
@@ -204,4 +221,4 @@ def _sole_view(expr: Expr) -> Tensor | None:
             view = tensor
         elif tensor.value is None or tensor.value.size > 1:
             return None
-    return view if view and view.shape == expr.shape else None
+    return view if view and same(view.shape, expr.shape) else None

@@ -16,6 +16,7 @@ from halfstep.ir.graph import Graph, Node, TensorSpec
 from halfstep.ir.limits import MAX_RANK, MAX_WINDOW
 from halfstep.ir.onnx.nodes import node_to_proto, schema_of, standard_domain
 from halfstep.ir.onnx.proto import inner_nodes, untyped
+from halfstep.ir.sizes.terms import Term
 from halfstep.ir.tensors import numpy_type, onnx_type
 from halfstep.ops.onnxruntime.bare_session import BareSession
 from halfstep.ops.onnxruntime.known_faults import is_fatal
@@ -81,7 +82,9 @@ def evaluate(node: Node, inputs: Values, opsets: Mapping[str, int]) -> list[np.n
     return [results.get(name, np.empty(0)) for name in node.outputs]
 
 
-def output_types(node: Node, types: Types, values: Values, opsets: Mapping[str, int]) -> Types:
+def output_types(
+    node: Node, types: Types, values: Values, opsets: Mapping[str, int], remembered: dict[Hashable, Types] = _remembered
+) -> Types:
     """`types` and `values` follow the node's inputs, with None for what is absent or not known."""
     op, unknown = op_of(node), [None] * len(node.outputs)
     if op.has_bodies:  # onnx's rules for these rest on the bodies' declared shapes.
@@ -94,10 +97,10 @@ def output_types(node: Node, types: Types, values: Values, opsets: Mapping[str, 
     else:
         values = [value if value is not None and _may_set_sizes(op, value) else None for value in values]
         key += tuple([None if value is None else value.tobytes() for value in values])
-    if (found := _remembered.get(key)) is None:
-        if len(_remembered) > _MAX_REMEMBERED:
-            _remembered.clear()
-        found = _remembered[key] = _derive(op, node, types, values, opsets) or unknown
+    if (found := remembered.get(key)) is None:
+        if len(remembered) > _MAX_REMEMBERED:
+            remembered.clear()
+        found = remembered[key] = _derive(op, node, types, values, opsets) or unknown
     return found
 
 
@@ -142,10 +145,8 @@ def _ask_onnx(node: Node, opsets: Mapping[str, int], types: Types, values: Value
     _check_element_types(node, schema, types)
     proto = node_to_proto(node, opsets)
     proto.input[:] = names = [name and f"input {index}" for index, name in enumerate(node.inputs)]
-    given = {
-        name: helper.make_tensor_type_proto(onnx_type(known.dtype), known.shape) if known else onnx.TypeProto()
-        for name, known in zip(names, types, strict=True)
-    }
+    terms: dict[str, int] = {}
+    given = {name: _write_type(known, terms) for name, known in zip(names, types, strict=True)}
     data = {
         name: numpy_helper.from_array(value) for name, value in zip(names, values, strict=True) if value is not None
     }
@@ -157,13 +158,24 @@ def _ask_onnx(node: Node, opsets: Mapping[str, int], types: Types, values: Value
     except (onnx.shape_inference.InferenceError, ValueError, RuntimeError, IndexError) as error:
         kind = InvalidNodeError if "[TypeInferenceError]" in str(error) else MisfitError
         raise kind(str(error).splitlines()[0].split("] ", 1)[-1]) from error
-    return [_read_type(found.get(name)) for name in node.outputs]
+    return [_read_type(found.get(name), terms) for name in node.outputs]
 
 
-def _read_type(proto: onnx.TypeProto | None) -> PartialType | None:
+def _write_type(known: PartialType | None, terms: dict[str, int]) -> onnx.TypeProto:
+    """A term becomes a named dimension, which is noted in `terms`."""
+    if known is None:
+        return onnx.TypeProto()
+    terms |= {f"term {size.number}": size for size in known.shape or () if isinstance(size, Term)}
+    shape = known.shape and [f"term {size.number}" if isinstance(size, Term) else size for size in known.shape]
+    return helper.make_tensor_type_proto(onnx_type(known.dtype), shape)
+
+
+def _read_type(proto: onnx.TypeProto | None, terms: Mapping[str, int]) -> PartialType | None:
     if proto is None or not (tensor := proto.tensor_type).elem_type:
         return None
-    shape = tuple(size.dim_value if size.HasField("dim_value") else None for size in tensor.shape.dim)
+    shape = tuple(
+        size.dim_value if size.HasField("dim_value") else terms.get(size.dim_param) for size in tensor.shape.dim
+    )
     if any(size is not None and size < 0 for size in shape):
         raise MisfitError(f"its output would have the shape {format_shape(shape)}")
     return PartialType(numpy_type(tensor.elem_type), shape if tensor.HasField("shape") else None)

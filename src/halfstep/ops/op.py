@@ -12,7 +12,7 @@ from halfstep.ir.graph import Graph, Node
 from halfstep.layers.kinds import Abilities
 from halfstep.layers.value import Value
 from halfstep.ops.builder import Builder
-from halfstep.ops.types import ShapeRule, TypeRule
+from halfstep.ops.types import ShapeRule, SizeRule, TypeRule
 
 ALL_INPUTS = sys.maxsize
 
@@ -71,6 +71,8 @@ class Op:
     """Checks and corrects the shape that onnx's rule gives to the outputs."""
     type_rule: TypeRule | None = None
     """Finds the outputs' types in place of onnx's rule, which it may call."""
+    size_rule: SizeRule | None = None
+    """Gives the outputs' shapes as terms. Without one, onnx's rule can only pass an input's sizes on to an output."""
     sized_by: Literal["shapes", "integers", "numbers"] = "integers"
     """Whether the outputs' sizes need only the inputs' shapes, or the values of short integer or float inputs too."""
     folds_unsized: bool = False

@@ -14,9 +14,12 @@ from halfstep.ir.limits import check_tensor_size
 from halfstep.ir.onnx.nodes import describe
 from halfstep.ir.onnx.proto import with_dimensions_untied
 from halfstep.ir.quantization import DEQUANTIZE
+from halfstep.ir.sizes.arithmetic import is_fixed
+from halfstep.ir.sizes.terms import hint_of
 from halfstep.ir.structure import live_nodes
 from halfstep.ops.evaluate import evaluate, is_repeatable, output_types
 from halfstep.ops.operators import op_of
+from halfstep.ops.symbolic import SymbolicWalk
 from halfstep.ops.types import (
     Inferred,
     InvalidNodeError,
@@ -38,6 +41,16 @@ _IMAGE_CHANNELS = (1, 2, 3, 4)
 
 def infer(graph: Graph, shapes: Mapping[str, Shape], unfolded: Container[Node] = ()) -> Inferred:
     """An input that `shapes` leaves out has its declared shape, as far as that is fixed. `unfolded` get no values."""
+    hints = {name: tuple(map(hint_of, shape)) for name, shape in shapes.items()}
+    walk = _walk_whole(graph, hints, unfolded)
+    inferred = _checked(walk.types, walk.values, {})
+    if all(is_fixed(*shape) for shape in shapes.values()):
+        return inferred
+    symbolic = SymbolicWalk(graph, shapes, walk.types, walk.values)
+    return _checked(symbolic.types, symbolic.values, symbolic.size_values)
+
+
+def _walk_whole(graph: Graph, shapes: Mapping[str, Shape], unfolded: Container[Node]) -> "Walk":
     walk = Walk(graph, shapes)
     for node in graph.nodes:
         try:
@@ -57,13 +70,18 @@ def infer(graph: Graph, shapes: Mapping[str, Shape], unfolded: Container[Node] =
             ) from error
         except InvalidNodeError as error:
             raise ModelError(f"Node {describe(node)} is not valid: {error}. Export the model again.") from error
-    known = walk.types
+    return walk
+
+
+def _checked(
+    known: dict[str, PartialType], values: dict[str, np.ndarray], size_values: dict[str, np.ndarray]
+) -> Inferred:
     distinct = {each: name for name, each in reversed(known.items())}
     static = {each: found for each in distinct if (found := _static(each))}
     for each, (dtype, shape) in static.items():
         check_tensor_size(distinct[each], dtype, shape, DataError)
     types = {name: found for name, each in known.items() if (found := static.get(each))}
-    return Inferred(types, walk.values, {name: each.dtype for name, each in known.items()})
+    return Inferred(types, values, {name: each.dtype for name, each in known.items()}, size_values)
 
 
 def _fails_for_any_sizes(graph: Graph, culprit: Node) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 
 from halfstep.ir.feeds import format_shape
 from halfstep.ir.graph import Attribute, Node, Shape
+from halfstep.ir.sizes.terms import same
 
 PartialShape = tuple[int | None, ...]
 
@@ -32,6 +33,8 @@ class Inferred:
     """The constants, and what depends only on them and on the inputs' shapes. Large narrow weights are not widened."""
     dtypes: dict[str, np.dtype]
     """The tensors whose element type is known, whether or not their shape is."""
+    size_values: dict[str, np.ndarray]
+    """What follows from sizes that are terms: arrays of terms, and tables. Layers compute whatever else does."""
 
 
 class MisfitError(ValueError):
@@ -42,6 +45,30 @@ class InvalidNodeError(ValueError):
     """The node has inputs, types or attributes that its operator does not."""
 
 
+class UnknownValueError(LookupError):
+    """A size rule needs an input whose value is not known as terms."""
+
+
+class Sizing(NamedTuple):
+    """What a size rule works from: the node's inputs' whole shapes, and their values, both with terms."""
+
+    node: Node
+    shapes: Sequence[Any]
+    values: Sequence[Any]
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        return self.node.attributes.get(name, default)
+
+    def numbers(self, position: int) -> list[Any]:
+        """Empty if the input is absent."""
+        if position >= len(self.node.inputs) or not self.node.inputs[position]:
+            return []
+        if not isinstance(value := self.values[position], np.ndarray):
+            raise UnknownValueError
+        return value.ravel().tolist()
+
+
+SizeRule = Callable[[Sizing], Shape | list[Shape] | None]
 Types = Sequence[PartialType | None]
 Values = Sequence[np.ndarray | None]
 MaybeShape = PartialShape | None
@@ -72,13 +99,20 @@ def is_static(shape: MaybeShape) -> TypeGuard[Shape]:
 
 
 def differ(*sizes: int | None) -> bool:
-    return len(set(sizes) - {None}) > 1
+    known = [size for size in sizes if size is not None]
+    return any(size != known[0] for size in known[1:])
+
+
+def require_equal(*sizes: int) -> None:
+    """For terms, this is how a size rule says that the model needs them equal."""
+    if differ(*sizes):
+        raise MisfitError(f"sizes of {sizes} must be equal")
 
 
 def check_broadcast(parts: Sequence[PartialShape | None], whole: PartialShape | None) -> None:
     for part in parts:
         pairs = zip((part or ())[::-1], (whole or ())[::-1], strict=False)
-        if any(size != 1 and differ(size, wanted) for size, wanted in pairs):
+        if any(not same(size, 1) and differ(size, wanted) and size != 1 for size, wanted in pairs):
             raise MisfitError(
                 f"its scale or bias of {format_shape(part or ())} does not fit {format_shape(whole or ())}"
             )

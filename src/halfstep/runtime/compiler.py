@@ -1,10 +1,12 @@
-"""Turns one engine's graph into a program for each set of input shapes, and finds the program for a feed."""
+"""Turns one engine's graph into a handful of programs, and finds the program for a feed."""
 
 import os
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -15,14 +17,19 @@ from halfstep.errors import DataError, DeviceError, ModelError
 from halfstep.ir.default_inputs import with_defaults_fed
 from halfstep.ir.feeds import check_feed
 from halfstep.ir.graph import Shape
-from halfstep.layers.kinds import Network, Segment
+from halfstep.ir.lazy import cached_property
+from halfstep.ir.sizes.arithmetic import is_fixed
+from halfstep.ir.sizes.solving import at_shapes
+from halfstep.ir.sizes.terms import Trace
+from halfstep.layers.kinds import Layer, Network, Segment
 from halfstep.lowering.lower import Lowerer
-from halfstep.ops.shapes import default_shapes
+from halfstep.ops.shapes import default_shapes, infer
+from halfstep.ops.symbolic import free_shapes
 from halfstep.runtime.file import EngineFile
+from halfstep.runtime.programs import GuardedProgram, Programs, Shapes, with_entry
 from halfstep.runtime.target import Target
-from halfstep.timer import collector_paused
 
-_MOST_PROGRAMS = 256
+_MOST_MISSES = 3  # After so many shapes in a row that each needed a program of their own, terms are given up.
 _MOST_OVERRIDES = 8
 _shape_and_type = attrgetter("shape", "dtype")
 _compilers: "weakref.WeakSet[Compiler]" = weakref.WeakSet()
@@ -32,35 +39,56 @@ class Compiler:
     def __init__(self, file: EngineFile, target: Target) -> None:
         self.file, self.target = file, target
         self.backend = backend = target.open_backend(file.graph, file.metadata.precision)
-        self.first_program: Program | None = None
+        self.programs = Programs()
+        self.first: tuple[Program, Shapes] | None = None
         """This program is never dropped, so the weights that it packed serve every later one."""
         self._lowerer = Lowerer(file.graph, backend.byte_dtype, target.min_segment_size, backend.abilities)
         self._input_names = tuple(spec.name for spec in file.graph.inputs)
-        self._programs: dict[tuple, Program] = {}
+        self._recent: dict[tuple, Program] = {}
         """By each input's shape and type."""
         self._stranded: dict[tuple, Program] | None = None
         """The programs that a forked child can neither run nor free."""
+        self._misses = 0
         self._overridden: dict[frozenset[str], Compiler] = {}
         """For each set of inputs whose defaults a feed has overridden, the compiler of the graph that takes them."""
         self._lock = threading.Lock()
+        """Held while compiling. A call that has its program never waits for it."""
         _compilers.add(self)
 
     @property
     def tactics(self) -> Mapping[str, str]:
         return self.file.metadata.tactics.get(self.backend.target, {})
 
+    @property
+    def has_free_sizes(self) -> bool:
+        """Whether one program can serve several shapes."""
+        tensors = (spec.shape for spec in self.file.graph.inputs if spec.onnx_type is None)
+        return self.backend.takes_terms and any(shape is None or str in map(type, shape) for shape in tensors)
+
+    @cached_property
+    def tuned_shapes(self) -> Shapes | None:
+        """They get a program of their own, in which every size is a number."""
+        with suppress(DataError):
+            shapes = default_shapes(self.file.graph, self.file.metadata.shapes)
+            if all(spec.name in shapes or spec.onnx_type is not None for spec in self.file.graph.inputs):
+                return self.in_order(shapes)
+        return None
+
+    def in_order(self, shapes: Mapping[str, Shape]) -> Shapes:
+        return tuple(tuple(shapes.get(name, ())) for name in self._input_names)
+
     def lower(self, shapes: Mapping[str, Shape], joined: bool = True) -> Network:
-        lowerer = self._lowerer
-        network = self.backend.lower(lowerer, shapes)
-        if joined and lowerer.abilities.joins_gemms:
-            network = lowerer.joined(network)
-        for layer in network.layers:
-            if isinstance(layer.core, Segment) and not self.target.fallback:
-                raise ModelError(
-                    f"Part of the model needs ONNX Runtime, which --no-fallback forbids. {layer.core.reason}. "
-                    "Allow the fallback, or export the model without those nodes."
-                )
+        network = self._lower(shapes, joined)
+        if not self.target.fallback and (segments := _segments(network)):
+            raise ModelError(
+                f"Part of the model needs ONNX Runtime, which --no-fallback forbids. {segments[0].reason}. "
+                "Allow the fallback, or export the model without those nodes."
+            )
         return network
+
+    def _lower(self, shapes: Mapping[str, Shape], joined: bool) -> Network:
+        network = self.backend.lower(self._lowerer, shapes)
+        return self._lowerer.joined(network) if joined and self._lowerer.abilities.joins_gemms else network
 
     def first_network(self) -> Network | None:
         """None if no shapes were given and the model cannot take the default, as a CNN cannot take one pixel."""
@@ -79,22 +107,65 @@ class Compiler:
         return self.backend.compile(network, self.tactics)
 
     def start_with(self, network: Network) -> None:
-        key = tuple((tensor.shape, tensor.dtype) for tensor in network.inputs)
-        self.first_program = self._keep(key, self.compile(network))
+        self.tuned_shapes = shapes = tuple(tensor.shape for tensor in network.inputs)
+        self.programs.add_exact(shapes, program := self.compile(network))
+        self.first = program, shapes
 
-    def program_for(self, shapes: Mapping[str, Shape]) -> Program:
-        key = tuple((shapes.get(spec.name), spec.dtype) for spec in self.file.graph.inputs)
-        # Compiling makes so many short-lived objects that it would set off full collections, each as slow as itself.
-        with self._lock, collector_paused():
-            program = self._programs.get(key) or self._keep(key, self.compile(self.lower(shapes)))
-            self.first_program = self.first_program or program
+    def program_for(self, shapes: Shapes) -> Program:
+        if self.first and self.first[1] == shapes:
+            return self.first[0]
+        is_tuned = not self.has_free_sizes or shapes == self.tuned_shapes
+        find = (lambda: self.programs.exact.get(shapes)) if is_tuned else partial(self.programs.find, shapes)
+        if program := find():
+            return program
+        with self._lock:
+            program = find() or self._new_program(shapes, is_tuned or self._misses >= _MOST_MISSES)
+            self.first = self.first or (program, shapes)
         return program
+
+    def guarded_for(self, shapes: Shapes) -> GuardedProgram | None:
+        """None if a program for these shapes would serve no others."""
+        with self._lock:
+            known = next((each for each in self.programs.guarded if not each.refusal(shapes)), None)
+            return known or self._new_guarded(shapes)
+
+    def layers_at(self, shapes: Shapes) -> list[tuple[Layer, str]]:
+        return at_shapes(self.program_for(shapes).layers, shapes)
+
+    def explain_failure(self, program: Program, arrays: Sequence[Any]) -> None:
+        """Guards cover only native layers. If ONNX Runtime failed on sizes that the model cannot take, say so."""
+        specs = self.file.graph.inputs
+        if len(arrays) == len(specs) and any(isinstance(layer.core, Segment) for layer, _ in program.layers):
+            infer(self.file.graph, self._by_name(shapes_in(arrays)))
+
+    def _new_program(self, shapes: Shapes, is_exact: bool) -> Program:
+        if not is_exact and (guarded := self._new_guarded(shapes)):
+            return guarded.program
+        self.programs.add_exact(shapes, program := self.compile(self.lower(self._by_name(shapes))))
+        return program
+
+    def _new_guarded(self, shapes: Shapes) -> GuardedProgram | None:
+        trace = Trace()
+        network = self._lower(free_shapes(self.file.graph, self._by_name(shapes), trace), True)
+        is_one_shape = (
+            all(is_fixed(*tensor.shape) for tensor in network.inputs if not tensor.opaque) and trace.is_pinned
+        )
+        self._misses = self._misses + 1 if is_one_shape else 0
+        # With every size known, a node that reads only sizes is folded, and needs no ONNX Runtime.
+        if is_one_shape or (_segments(network) and not self.target.fallback):
+            return None
+        self.programs.add_guarded(guarded := GuardedProgram(self.compile(network), network, trace, shapes))
+        return guarded
+
+    def _by_name(self, shapes: Shapes) -> dict[str, Shape]:
+        pairs = zip(self.file.graph.inputs, shapes, strict=True)
+        return {spec.name: shape for spec, shape in pairs if spec.onnx_type is None}
 
     def prepare(self, feed: Mapping[str, Any]) -> tuple[Program, list[Any]]:
         """The program for a feed, and its inputs in order. A feed like an earlier one needs no checks."""
         try:
             arrays = [*map(feed.__getitem__, self._input_names)]
-            program = self._programs[tuple(map(_shape_and_type, arrays))]
+            program = self._recent[tuple(map(_shape_and_type, arrays))]
             if len(feed) == len(arrays):
                 return program, arrays
         except (LookupError, AttributeError, TypeError, ValueError):
@@ -113,19 +184,17 @@ class Compiler:
         """In the child, where the thread that held the lock does not exist."""
         self._lock = threading.Lock()
         if self.backend.fork_refusal and self._stranded is None:
-            self._stranded, self._programs = self._programs, {}
+            self._stranded, self._recent = self._recent, {}
 
     def _prepare_new(self, feed: Mapping[str, Any], on_device: Mapping[str, Any]) -> tuple[Program, list[Any]]:
         """A blank host array stands in for each input on the device, so that all feeds are checked alike."""
         specs = self.file.graph.inputs
         blanks = {s.name: np.empty(tuple(on_device[s.name].shape), s.dtype) for s in specs if s.name in on_device}
         checked = check_feed(specs, {**feed, **blanks} if blanks else feed)
-        shapes = {spec.name: checked[spec.name].shape for spec in specs if spec.onnx_type is None}
-        program = self.program_for(shapes)
+        program = self.program_for(self.in_order({s.name: checked[s.name].shape for s in specs if s.onnx_type is None}))
         arrays = [on_device.get(name, array) for name, array in checked.items()]
-        if on_device and len(shapes) == len(arrays):
-            with self._lock:  # A tensor's type is not NumPy's, so it needs a key of its own.
-                self._keep(tuple((tuple(array.shape), array.dtype) for array in arrays), program)
+        if all(spec.onnx_type is None for spec in specs):
+            self._recent = with_entry(self._recent, tuple((tuple(each.shape), each.dtype) for each in arrays), program)
         return program, arrays
 
     def _overriding(self, feed: Mapping[str, Any]) -> "Compiler | None":
@@ -134,6 +203,8 @@ class Compiler:
         names = frozenset(feed).intersection(file.graph.header.inputs_with_defaults).difference(self._input_names)
         if not names:
             return None
+        if known := self._overridden.get(names):
+            return known
         with self._lock:
             if names not in self._overridden:
                 if len(self._overridden) >= _MOST_OVERRIDES:
@@ -151,11 +222,13 @@ class Compiler:
                     "Give the image as it was before any scaling: RGB values from 0 to 255, in NHWC order."
                 )
 
-    def _keep(self, key: tuple, program: Program) -> Program:
-        if len(self._programs) >= _MOST_PROGRAMS:
-            del self._programs[next(iter(self._programs))]
-        self._programs[key] = program
-        return program
+
+def shapes_in(arrays: Sequence[Any]) -> Shapes:
+    return tuple(tuple(getattr(array, "shape", ())) for array in arrays)
+
+
+def _segments(network: Network) -> list[Segment]:
+    return [layer.core for layer in network.layers if isinstance(layer.core, Segment)]
 
 
 def _after_fork() -> None:

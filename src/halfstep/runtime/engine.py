@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from halfstep.backends.base import Backend
-from halfstep.errors import DataError
+from halfstep.errors import DataError, HalfstepError
 from halfstep.findings import Finding
 from halfstep.ir.feeds import format_shape
 from halfstep.ir.graph import TensorSpec
@@ -17,6 +17,7 @@ from halfstep.layers.kinds import Network
 from halfstep.runtime.compiler import Compiler
 from halfstep.runtime.file import EngineFile, write_engine_file
 from halfstep.runtime.findings import engine_findings
+from halfstep.runtime.preparation import prepare_programs
 from halfstep.runtime.target import Target
 
 
@@ -51,8 +52,8 @@ class Engine:
 
     @property
     def findings(self) -> list[Finding]:
-        first = self._compiler.first_program
-        layers = [layer for layer, _ in first.layers] if first else []
+        first = self._compiler.first
+        layers = [layer for layer, _ in self._compiler.layers_at(first[1])] if first else []
         return list(engine_findings(self._compiler, layers))
 
     def run(self, feed: Mapping[str, Any], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -65,7 +66,11 @@ class Engine:
         if out is not None:
             _check_out(out, self.outputs, self._compiler.backend)
             arrays = apart_from_outputs(arrays, out, self._compiler.backend)
-        return program.run(arrays, out)
+        try:
+            return program.run(arrays, out)
+        except HalfstepError:
+            self._compiler.explain_failure(program, arrays)
+            raise
 
     def save(self, path: str | os.PathLike[str]) -> None:
         write_engine_file(self._compiler.file, path)
@@ -73,7 +78,7 @@ class Engine:
     def __reduce__(self) -> tuple:
         """Pickled as its graph, weights and options, and compiled again where it is unpickled."""
         check_unchanged(self._compiler.file.graph.constants.values())
-        return open_engine, (self._compiler.file, self._compiler.target)
+        return serving_engine, (self._compiler.file, self._compiler.target)
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{spec.name}: {format_shape(spec.shape or ())}" for spec in self.inputs)
@@ -89,6 +94,16 @@ def open_engine(file: EngineFile, target: Target) -> Engine:
     """Nothing is timed: on a target that the engine has not met, tactics are picked by rule."""
     compiler = Compiler(file, target)
     return Engine(compiler, compiler.first_network())
+
+
+def ready_to_serve(engine: Engine) -> Engine:
+    """With the programs for its range of shapes. An engine that a command uses for a while makes them on demand."""
+    prepare_programs(compiler_of(engine))
+    return engine
+
+
+def serving_engine(file: EngineFile, target: Target) -> Engine:
+    return ready_to_serve(open_engine(file, target))
 
 
 def _check_out(out: Mapping[str, object], outputs: Sequence[TensorSpec], backend: Backend) -> None:

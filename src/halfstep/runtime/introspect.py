@@ -11,8 +11,10 @@ from halfstep.backends.overflow import overflow_ignored
 from halfstep.ir.graph import Feed, Shape
 from halfstep.ir.onnx.mapped import check_unchanged
 from halfstep.ir.quantization import CONVERSION_OPS
+from halfstep.ir.sizes.solving import at_shapes
 from halfstep.layers.kinds import Elementwise, Layer, Segment
 from halfstep.ops.shapes import default_shapes
+from halfstep.runtime.compiler import shapes_in
 from halfstep.runtime.engine import Engine, compiler_of
 from halfstep.runtime.file import EngineFile
 from halfstep.runtime.findings import reason_for, user_names
@@ -61,11 +63,9 @@ def attach_evidence(engine: Engine, evidence: dict[str, object]) -> None:
 
 def layers_of(engine: Engine, shapes: Mapping[str, Shape] | None = None) -> list[tuple[Layer, str]]:
     """Each layer with its tactic."""
-    file = file_of(engine)
-    program = compiler_of(engine).program_for(
-        default_shapes(file.graph, file.metadata.shapes if shapes is None else shapes)
-    )
-    return program.layers
+    file, compiler = file_of(engine), compiler_of(engine)
+    given = default_shapes(file.graph, file.metadata.shapes if shapes is None else shapes)
+    return compiler.layers_at(compiler.in_order(given))
 
 
 def describe_layers(engine: Engine, shapes: Mapping[str, Shape] | None = None) -> list[LayerInfo]:
@@ -78,7 +78,7 @@ def profile_layers(engine: Engine, feed: Feed, repeats: int = 10) -> list[tuple[
     with overflow_ignored():
         program.run(arrays)
     times = np.median([program.profile(arrays) for _ in range(repeats)], axis=0) * 1e3
-    layers = (_describe(layer, tactic, engine) for layer, tactic in program.layers)
+    layers = (_describe(layer, tactic, engine) for layer, tactic in at_shapes(program.layers, shapes_in(arrays)))
     return list(zip(layers, times.tolist(), strict=True))
 
 

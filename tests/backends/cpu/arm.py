@@ -23,7 +23,7 @@ from numpy.lib.array_utils import byte_bounds
 from halfstep.backends import executor
 from halfstep.backends.cpu.codegen import compiler, jit
 from halfstep.backends.cpu.isa import AT_HWCAP, arm_isas, portable
-from halfstep.backends.cpu.runtime import launch_table, layer_loop, program
+from halfstep.backends.cpu.runtime import call, launch_table, layer_loop, program
 
 TRIPLE = "aarch64-unknown-linux-gnu"
 C_LIBRARY = ("memcpy", "memmove", "memset", "powf", "sinf", "cosf", "sincosf", "sched_yield")
@@ -121,8 +121,10 @@ class Guest:
     def take_over(self, monkeypatch, threads=1):
         """Programs compiled from now on run here."""
         monkeypatch.setattr(launch_table, "kernel_address", self._kernel_address)
-        monkeypatch.setattr(program, "native_loop", lambda: lambda address, team: self._run(address, threads))
-        monkeypatch.setattr(program, "borrow_team", lambda size: None)
+        monkeypatch.setattr(
+            program, "native_loop", lambda: lambda address, team, cursor: self._run(address, threads, cursor)
+        )
+        monkeypatch.setattr(call, "borrow_team", lambda size: None)
 
     def call(self, function, *arguments):
         self._words[: 1 + len(arguments)] = function, *arguments
@@ -166,7 +168,7 @@ class Guest:
     def _run_linker(self, *arguments):
         subprocess.run([_LINKER, *arguments], cwd=self._folder, check=True)
 
-    def _run(self, address, threads):
+    def _run(self, address, threads, cursor):
         if self._unlinked:
             (numbers, codes), self._unlinked = zip(*self._unlinked, strict=True), []
             self._addresses.update(zip(numbers, self._link(codes), strict=True))
@@ -187,15 +189,15 @@ class Guest:
         job = translated(address)
         words = next(iter(copies.values()))[1].view(np.int64)
         words[:] = [translated(word) for word in words.tolist()]
-        self._run_job(job, threads)
+        cursor = self._run_job(job, threads, cursor)
         for here, there, _ in list(copies.values())[1:]:
             if not np.array_equal(here, there):
                 here[:] = there
+        return cursor
 
-    def _run_job(self, job, threads):
+    def _run_job(self, job, threads, cursor):
         if threads == 1:
-            self.call(self._caller, job, 0)
-            return
+            return self.call(self._caller, job, 0, cursor)
         free = self._free
         team = self._place(bytes(8 * layer_loop.team_words(threads)))
         shared = self._words[(team - _BASE) // 8 :]
@@ -204,17 +206,18 @@ class Guest:
         for thread, handle in enumerate(handles, start=1):
             work = self._place(np.array([self._worker, team, thread, 0, 0, 0]))
             assert self.call(self._library["pthread_create"], handle, 0, self._invoke, work) % 2**32 == 0
-        self.call(self._caller, job, team)
+        cursor = self.call(self._caller, job, team, cursor)
         shared[layer_loop.Team.BUSY] = 0
         for handle in handles:
             self.call(self._library["pthread_join"], self._words[(handle - _BASE) // 8], 0)
         self._free = free
+        return cursor
 
 
 def _stretches_in_reach():
     """The bounds of all the arrays that the calling program can reach, in order, with those that overlap joined."""
     waiting, frame = [], sys._getframe()
-    callers = [module.__name__ for module in (program, executor)]
+    callers = [module.__name__ for module in (program, call, executor)]
     while frame := frame.f_back:
         waiting += frame.f_locals.values() if frame.f_globals["__name__"] in callers else ()
     seen, bounds = set(), []

@@ -9,7 +9,8 @@ from halfstep.backends.cpu.isa import Isa, current_isa, processor_name
 from halfstep.backends.cpu.kernels import generator_of
 from halfstep.backends.cpu.launch import Machine
 from halfstep.backends.cpu.peak import CpuLimits
-from halfstep.backends.cpu.runtime.program import CpuArena, CpuProgram
+from halfstep.backends.cpu.runtime.call import CpuArena
+from halfstep.backends.cpu.runtime.program import CpuProgram
 from halfstep.backends.cpu.schedule.buffer_reuse import merge_neighbours
 from halfstep.backends.cpu.schedule.layer_slices import WINDOWED
 from halfstep.backends.cpu.weights import CpuWeights
@@ -41,7 +42,7 @@ _SMALL_LAYER_MACS = 3e7
 
 class CpuBackend(Backend):
     name = "cpu"
-    maps_weights = True
+    maps_weights = takes_terms = True
 
     def __init__(self, segments: Segments, threads: int, isa: Isa | None = None) -> None:
         isa = isa or current_isa()

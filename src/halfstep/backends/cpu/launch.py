@@ -1,9 +1,10 @@
 """What a layer becomes on the CPU: kernels, each with its arguments and a number of tasks."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -12,15 +13,14 @@ from halfstep.backends.cpu.isa import Isa
 from halfstep.backends.cpu.overflow import BY_FLAG, BY_VALUES, WORD, FlagWatch, ValueWatch
 from halfstep.backends.cpu.weights import CpuWeights
 from halfstep.backends.layout import Needs, PlacedLayer
-from halfstep.backends.strided import Strided
+from halfstep.backends.strided import Strided, merged_axes
+from halfstep.ir.sizes.arithmetic import arange, choose, clamped, is_fixed, joined, smallest
+from halfstep.ir.sizes.terms import same
 from halfstep.layers.kinds import Layer
 from halfstep.layers.tensor import I64, U8
 
 Argument: TypeAlias = "int | np.ndarray | Strided | Launch | list[Argument]"
 """A number; the address of a constant array, of a tensor or of a launch's kernel; or a block of these."""
-
-SLACK = 128
-"""Bytes after each buffer in the arena. Kernels may read that far past the end of a tensor of bytes."""
 
 _CYCLES_PER_TASK = 12_000  # Less work than this is not worth handing to another thread.
 _TASKS_PER_THREAD = 8  # Enough for threads that finish early to even out the load.
@@ -49,6 +49,10 @@ class KernelCode(Code):
         value = self._arguments[self._names.index(name)]
         value.raw.set_metadata("invariant.load", self.module.add_metadata([]))
         return value
+
+    def size(self, name: str, fixed: int | None) -> Value | int:
+        """A size that is compiled in if it can be, and otherwise an argument."""
+        return self.number(name) if fixed is None else fixed
 
     def pointer(self, name: str, dtype: np.dtype = I64) -> Pointer:
         return self.pointer_at(self.number(name), dtype)
@@ -88,6 +92,23 @@ class Launch:
         return {**self.arguments, "tasks": self.tasks}
 
 
+def launches_by_case(*cases: tuple[Any, Callable[[], Launch]]) -> list[Launch]:
+    """A launch for each case that some size reaches. In a call, only that of the first condition to hold has tasks."""
+    launches: list[Launch] = []
+    is_open: Any = 1
+    for condition, make in cases:
+        if not same(is_taken := is_open * condition, 0):
+            launch = make()
+            launches.append(replace(launch, tasks=launch.tasks * is_taken, cycles=choose(is_taken, launch.cycles, 0.0)))
+        is_open -= is_taken
+    return launches
+
+
+def fixed_or_none(size: int) -> int | None:
+    """For a kernel's field. None stands for a size that is an argument."""
+    return size if is_fixed(size) else None
+
+
 @dataclass(frozen=True)
 class Machine:
     isa: Isa
@@ -99,23 +120,25 @@ class Machine:
     """The names of the layers that have set the overflow flag."""
 
     def workers_for(self, cycles: float) -> int:
-        shares = int(2 * cycles // _CYCLES_PER_TASK)
-        return max(1, min(self.threads, shares)) if shares >= 2 * self.coarseness else 1
+        if self.threads == 1:
+            return 1
+        shares = math.floor(2 * cycles / _CYCLES_PER_TASK)
+        return choose(shares >= math.ceil(2 * self.coarseness), clamped(shares, 1, self.threads), 1)
 
     def tasks_for(self, units: int, cycles: float) -> int:
         """How many tasks to make of `units` equal pieces of work, which take `cycles` in all."""
         workers = self.workers_for(cycles)
-        each = max(1, min(_TASKS_PER_THREAD, int(cycles / workers // _CYCLES_PER_TASK)))
-        return min(units, workers * each)
+        each = clamped(math.floor(cycles / workers / _CYCLES_PER_TASK), 1, _TASKS_PER_THREAD)
+        return smallest(units, workers * each)
 
 
 class KernelGenerator(NamedTuple):
-    """How one kind of layer becomes a launch."""
+    """How one kind of layer becomes a launch, or one for each range of sizes that wants its own kernel."""
 
     needs: Callable[[Layer], Needs]
     tactics: Callable[[Layer, Isa], list[str]]
     """The first is the choice by rule. None may depend on a free dimension, or a new shape would repack weights."""
-    launch: Callable[[PlacedLayer, str, Machine], Launch]
+    launches: Callable[[PlacedLayer, str, Machine], list[Launch]]
     granule: Callable[[Layer, str, Isa], int] = lambda layer, tactic, isa: 1
     """A slice of the layer is bit-identical to the whole layer's rows if it starts at a multiple of this many rows."""
 
@@ -127,10 +150,12 @@ def only_tactic(name: str) -> Callable[[Layer, Isa], list[str]]:
 @lru_cache(maxsize=512)
 def offsets(shape: tuple[int, ...], strides: tuple[int, ...], spare: int = 0) -> np.ndarray:
     """The offset of each position on some axes, in C order, and then the last one `spare` times more."""
-    table = np.zeros(1, I64)
-    for size, stride in zip(shape, strides, strict=True):
-        table = np.add.outer(table, np.arange(size) * stride).ravel()
-    return np.append(table, np.full(spare, table[-1])) if spare else table
+    loops = merged_axes(shape, [strides])
+    table, *inner = [arange(count) * stride for count, (stride,) in loops] or [np.zeros(1, I64)]
+    for steps in inner:
+        table = (table[:, None] + steps).ravel()
+    last = sum((count - 1) * stride for count, (stride,) in loops)
+    return joined([table, np.zeros(spare, I64) + last]) if spare else table
 
 
 def offsets_along(place: Strided, start: int, stop: int, spare: int = 0) -> np.ndarray:

@@ -14,7 +14,7 @@ from llvmlite import ir
 
 from halfstep.backends.cpu.codegen.code import Code, Pointer, Value, Variable
 from halfstep.backends.cpu.isa import Isa
-from halfstep.backends.strided import round_up
+from halfstep.ir.sizes.arithmetic import round_up
 from halfstep.layers.expression import Watch
 from halfstep.layers.tensor import F32, I32
 from halfstep.lowering.overflow import LEAST_OVERFLOW

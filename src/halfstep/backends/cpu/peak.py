@@ -16,10 +16,12 @@ from halfstep.backends.cpu.kernels.amx import AmxMicrokernel, on_tiles
 from halfstep.backends.cpu.kernels.microkernel import FLOAT, WORDS, Microkernel
 from halfstep.backends.cpu.kernels.tactics import microkernels_for
 from halfstep.backends.cpu.launch import Argument, Kernel, KernelCode, Launch
-from halfstep.backends.cpu.runtime.launch_table import LaunchTable, TaskRange
+from halfstep.backends.cpu.runtime.launch_table import LaunchTable, Scheduled
 from halfstep.backends.cpu.runtime.program import CpuProgram
 from halfstep.backends.cpu.runtime.thread_pool import borrow_team, native_loop
 from halfstep.backends.cpu.weights import aligned_bytes
+from halfstep.ir.graph import Shape
+from halfstep.ir.sizes.solving import at_shapes
 from halfstep.layers.kinds import Depthwise, Layer
 from halfstep.layers.tensor import BYTES, I32
 
@@ -114,8 +116,9 @@ class Probe:
     def __init__(self, kernel: Kernel, arguments: dict[str, Argument], task_work: int, isa: Isa, threads: int) -> None:
         self._work, self._threads = task_work * threads, threads
         self._scratch, self._table = aligned_bytes(_RESULT_BYTES * threads), LaunchTable(isa, {}, 0, _RESULT_BYTES)
-        (self._call,) = self._table.add([TaskRange(0, Launch(kernel, arguments, threads, 1), range(threads), threads)])
-        self._words = self._table.relocated(self._scratch.ctypes.data)
+        self._call = self._table.add([Scheduled(0, Launch(kernel, arguments, threads, 1), threads)])
+        self._words = self._table.words()
+        self._words[self._table.in_arena] += self._scratch.ctypes.data
 
     def __call__(self) -> float:
         run, address = native_loop(), self._words.ctypes.data + 8 * self._call.start
@@ -123,7 +126,7 @@ class Probe:
 
         def burst() -> float:
             started = time.perf_counter()
-            run(address, team.address if team else 0)
+            run(address, team.address if team else 0, 0)
             return time.perf_counter() - started
 
         try:
@@ -188,10 +191,10 @@ class CpuLimits:
         self._microkernels[ukernel.name] = ukernel
         return ukernel.name, macs
 
-    def share_computed(self, program: Program, index: int) -> float:
+    def shares_computed(self, program: Program, shapes: Sequence[Shape]) -> list[float]:
         assert isinstance(program, CpuProgram)
-        whole, computed = program.layers[index][0].shape, program.computed_shapes[index]
-        return math.prod(computed) / max(math.prod(whole), 1)
+        pairs = list(zip((layer.shape for layer, _ in program.layers), program.computed_shapes, strict=True))
+        return [math.prod(computed) / max(math.prod(whole), 1) for whole, computed in at_shapes(pairs, shapes)]
 
     def compute_probe(self, kind: str) -> Probe:
         return compute_probe(self._microkernels[kind], self._isa, self._threads)

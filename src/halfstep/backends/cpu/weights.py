@@ -7,8 +7,8 @@ import numpy as np
 
 from halfstep.backends.cpu.codegen.code import CACHE_LINE
 from halfstep.backends.memory import WeightStore
-from halfstep.backends.strided import round_up
 from halfstep.ir.graph import Shape
+from halfstep.ir.sizes.arithmetic import round_up
 
 _HUGE_PAGE = 2 << 20
 _SLAB_BYTES = 16 << 20

@@ -19,8 +19,9 @@ from halfstep.backends.executor import Executor, HostStep, movable_buffers
 from halfstep.backends.layout import PlacedNetwork
 from halfstep.backends.memory import ArenaPool, WeightStore, plan_arena
 from halfstep.backends.overflow import is_overflow_ignored
-from halfstep.backends.strided import Buffer, round_up
+from halfstep.backends.strided import Buffer
 from halfstep.errors import DeviceError, TacticError
+from halfstep.ir.sizes.arithmetic import round_up
 from halfstep.layers.kinds import Layer, Network
 
 T = TypeVar("T")

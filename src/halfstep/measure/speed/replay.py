@@ -17,7 +17,7 @@ from halfstep.measure.figures import Traffic
 from halfstep.measure.named_engines import NamedEngine
 from halfstep.measure.speed.latency import SECONDS_EACH
 from halfstep.measure.statistics import MIN_ROUNDS
-from halfstep.runtime.engine import open_engine
+from halfstep.runtime.engine import serving_engine
 from halfstep.runtime.introspect import file_of, target_of
 from halfstep.timer import Timing
 
@@ -54,7 +54,7 @@ def _feed_name(sample: Sample) -> str:
 
 def reloaded(named: NamedEngine) -> NamedEngine:
     """Another engine with the same tactics, as `load` would give it."""
-    return NamedEngine(named.name, open_engine(file_of(named.engine), target_of(named.engine)))
+    return NamedEngine(named.name, serving_engine(file_of(named.engine), target_of(named.engine)))
 
 
 def replay_engines(

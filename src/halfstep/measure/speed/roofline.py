@@ -8,8 +8,10 @@ import numpy as np
 from halfstep import progress
 from halfstep.backends.base import Limits
 from halfstep.ir.graph import Feed
+from halfstep.ir.sizes.solving import at_shapes
 from halfstep.layers.kinds import Concat, Gather, Layer, Segment
 from halfstep.measure.figures import Bandwidth, KindLimit, LayerLimit, Roofline
+from halfstep.runtime.compiler import shapes_in
 from halfstep.runtime.engine import Engine, compiler_of
 
 _ROUNDS = 11
@@ -31,9 +33,10 @@ def measure_roofline(engine: Engine, feed: Feed, rounds: int = _ROUNDS) -> Roofl
     if (limits := compiler.backend.limits) is None:
         return None
     program, arrays = compiler.prepare(feed)
+    timed, shares = at_shapes(program.layers, shapes_in(arrays)), limits.shares_computed(program, shapes_in(arrays))
     demands = {
-        index: _demand(layer, tactic, limits, limits.share_computed(program, index))
-        for index, (layer, tactic) in enumerate(program.layers)
+        index: _demand(layer, tactic, limits, shares[index])
+        for index, (layer, tactic) in enumerate(timed)
         if not isinstance(layer.core, Segment | Concat)
     }
     # A run passes over all the weights before it comes back to any. A layer's activations have only just been used.
@@ -52,7 +55,7 @@ def measure_roofline(engine: Engine, feed: Feed, rounds: int = _ROUNDS) -> Roofl
     bandwidths = dict(zip(sizes, medians[len(multiplied) :], strict=True))
 
     layers = [
-        _limit(*program.layers[index], seconds[index], demand, peaks, bandwidths, all_weights)
+        _limit(*timed[index], seconds[index], demand, peaks, bandwidths, all_weights)
         for index, demand in demands.items()
         if seconds[index] > 0
     ]

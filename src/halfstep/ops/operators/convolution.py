@@ -14,6 +14,7 @@ import numpy as np
 from halfstep.ir.feeds import format_shape
 from halfstep.ir.graph import Node, Shape
 from halfstep.ir.limits import check_tensor_size
+from halfstep.ir.sizes.arithmetic import count_of, divide_up, indices, is_fixed, largest, upper_bound
 from halfstep.layers.expression import Expr, load, parameter
 from halfstep.layers.kinds import Convolution, Depthwise, Window
 from halfstep.layers.tensor import I8, I16, I32, Tensor, constant
@@ -21,7 +22,7 @@ from halfstep.layers.value import Value, plain
 from halfstep.ops.builder import Builder, require
 from halfstep.ops.op import BatchRule, Op
 from halfstep.ops.operators.matmul import Operands, integer_operands_of, operands_of
-from halfstep.ops.types import MaybeShape, MisfitError, PartialShape, Shapes, Values, differ
+from halfstep.ops.types import MaybeShape, MisfitError, PartialShape, Shapes, Sizing, Values, differ, require_equal
 
 _MOST_DEPTHWISE_TAPS = 256  # Kernels may sum bytes in float32, which is exact below 2**24.
 
@@ -48,12 +49,37 @@ def window_of(b: Builder, sizes: Shape, kernel: Shape) -> tuple[Window, list[tup
         (count - 1) * stride + (extent - 1) * dilation + 1 - size
         for size, count, extent, stride, dilation in zip(sizes, b.shape[2:], kernel, strides, dilations, strict=True)
     ]
-    stated = stated_pads(b, [max(total, 0) for total in totals])
-    require(min(min(pair) for pair in stated) >= 0, "its padding is negative")
-    pads = tuple((before, max(total - before, 0)) for (before, _), total in zip(stated, totals, strict=True))
+    if b.attribute("auto_pad", "").startswith("SAME"):  # The same totals, written so that their bounds show.
+        axes = zip(totals, sizes, kernel, strides, dilations, strict=True)
+        totals = [each if is_fixed(each) else (k - 1) * gap - (size - 1) % step for each, size, k, step, gap in axes]
+    stated = stated_pads(b, [largest(total, 0) for total in totals])
+    require(all(pad >= 0 for pair in stated for pad in pair), "its padding is negative")
+    pads = tuple(
+        (before, _padding_after(b, total - before, after, stride))
+        for (before, after), total, stride in zip(stated, totals, strides, strict=True)
+    )
     padded = (size + before + after for size, (before, after) in zip(sizes, pads, strict=True))
     check_tensor_size(f"{b.node.inputs[0]}, padded", b.input(0).tensor.dtype, (*b.input(0).shape[:2], *padded))
     return Window(kernel, strides, dilations, pads), stated
+
+
+def _padding_after(b: Builder, needed: int, stated: int, stride: int) -> int:
+    """What the last window needs, or the most that it can need if that changes with a free dimension."""
+    if is_fixed(needed):
+        return max(needed, 0)
+    most = upper_bound(stated) + (stride - 1) * bool(b.attribute("ceil_mode"))
+    return most if needed <= most else int(needed)
+
+
+def window_count(node: Node, size: int, reach: int, before: int, after: int, stride: int) -> int:
+    """The outputs along an axis. A window that would start in the padding is dropped."""
+    if node.attributes.get("auto_pad", "").startswith("SAME"):
+        return divide_up(size, stride)
+    if not node.attributes.get("ceil_mode"):
+        return (size + before + after - reach) // stride + 1
+    count = divide_up(size + before + after - reach, stride) + 1
+    may_start_in_padding = after + stride > reach
+    return count - ((count - 1) * stride >= size + before) if may_start_in_padding and count else count
 
 
 def window_axes(node: Node, shape: PartialShape, kernel: PartialShape) -> list[tuple[Any, ...]]:
@@ -133,14 +159,14 @@ def transposed_convolution(b: Builder) -> Value:
     strides, dilations = strides_and_dilations(b, rank)
     reach = [(extent - 1) * dilation + 1 for extent, dilation in zip(w.shape[2:], dilations, strict=True)]
     crops = _leading_crops(b, x.shape[2:], reach, strides)
-    require(min(crops) >= 0, "its padding is negative")
+    require(all(crop >= 0 for crop in crops), "its padding is negative")
 
     operands = operands_of(b, x, w, 1)
     if operands.weight_zero is not None:
         operands = Operands(b.floats(x), b.floats(w))
     # Only the positions that survive the crop are computed.
     positions = [
-        range(crop // stride, -(-(crop + size) // stride))
+        indices(crop // stride, divide_up(crop + size, stride) - crop // stride)
         for crop, size, stride in zip(crops, b.shape[2:], strides, strict=True)
     ]
     divide = _phases_together if operands.dtype == I32 or b.abilities.zero_taps else _phases_by_taps
@@ -151,10 +177,10 @@ def transposed_convolution(b: Builder) -> Value:
             return _convolve_phases(b, operands, chosen, positions)
         return b.concat([joined((*chosen, each)) for each in divisions[len(chosen)]], 2 + 2 * len(chosen))
 
-    sizes = (len(each) * stride for each, stride in zip(positions, strides, strict=True))
+    sizes = (count_of(each) * stride for each, stride in zip(positions, strides, strict=True))
     result = joined(()).reshape((x.shape[0], *sizes, b.shape[1])).transpose([0, rank + 1, *range(1, rank + 1)])
     for axis, (crop, stride) in enumerate(zip(crops, strides, strict=True), start=2):
-        result = result.slice(axis, range(crop % stride, crop % stride + b.shape[axis]))
+        result = result.slice(axis, indices(crop % stride, b.shape[axis]))
     return plain(result)
 
 
@@ -175,7 +201,7 @@ def _phases_by_taps(extent: int, stride: int, dilation: int) -> list[_Phases]:
 def _convolve_phases(b: Builder, operands: Operands, chosen: tuple[_Phases, ...], positions: list[range]) -> Tensor:
     """The results of some phases, as [N, position, phase, position, phase..., groups, M / groups]."""
     x, weights, groups, rank = operands.x, operands.weights.array, b.attribute("group", 1), len(chosen)
-    counts, phases = [len(each) for each in positions], [len(each.phases) for each in chosen]
+    counts, phases = [count_of(each) for each in positions], [len(each.phases) for each in chosen]
     repeats = math.prod(phases)
     shape = (x.shape[0], repeats * b.shape[1], *counts)
     axes = list(zip(chosen, positions, x.shape[2:], strict=True))
@@ -183,8 +209,8 @@ def _convolve_phases(b: Builder, operands: Operands, chosen: tuple[_Phases, ...]
         pads = []
         for axis, (each, wanted, size) in enumerate(axes, start=2):
             first, last = wanted[0] - each.shifts[-1], wanted[-1] - each.shifts[0]
-            x = x.slice(axis, range(first, size)) if first > 0 else x
-            pads.append((max(-first, 0), max(last + 1 - size, 0)))
+            x = x.slice(axis, indices(first, size - first)) if first > 0 else x
+            pads.append((max(-int(first), 0), max(int(last + 1 - size), 0)))
         geometry = groups, *strides_and_dilations(b, rank), chosen
         split = b.derived.get(("phases", *geometry), [weights], lambda: _weights_of_phases(weights, *geometry))
         scale = None if operands.scale is None else np.tile(operands.scale, groups * repeats)
@@ -205,7 +231,7 @@ def _leading_crops(b: Builder, sizes: Shape, reach: list[int], strides: Shape) -
         (size - 1) * stride + more + extent - wanted
         for size, stride, more, extent, wanted in zip(sizes, strides, extra, reach, b.shape[2:], strict=True)
     ]
-    require(min(totals) >= 0, "its output is larger than its input gives")
+    require(all(total >= 0 for total in totals), "its output is larger than its input gives")
     if b.attribute("output_shape") and b.attribute("auto_pad", "NOTSET") != "SAME_UPPER":
         return [total - total // 2 for total in totals]
     return [before for before, _ in stated_pads(b, totals)]
@@ -261,11 +287,31 @@ def _same_transposed(node: Node, shapes: Shapes, result: PartialShape) -> Partia
     return (*result[:2], *sizes)
 
 
+def _convolution_sizes(s: Sizing) -> Shape:
+    x, w = s.shapes[:2]
+    require_equal(x[1], w[1] * s.attribute("group", 1))
+    return x[0], w[0], *(window_count(s.node, *axis) for axis in window_axes(s.node, x, w[2:]))
+
+
+def _transposed_sizes(s: Sizing) -> Shape:
+    x, w = s.shapes[:2]
+    require_equal(x[1], w[0])
+    axes = window_axes(s.node, x, w[2:])
+    sizes = s.attribute("output_shape") or [
+        (size - 1) * stride + reach + extra - before - after
+        for (size, reach, before, after, stride), extra in zip(
+            axes, s.attribute("output_padding") or [0] * len(axes), strict=False
+        )
+    ]
+    shape = x[0], w[1] * s.attribute("group", 1), *sizes
+    return _same_transposed(s.node, s.shapes, shape) if s.attribute("auto_pad", "").startswith("SAME") else shape  # type: ignore[return-value]
+
+
 _convolution = partial(Op, shape_rule=_convolution_shape, has_weights=True, batch_rule=BatchRule.WINDOW, channel_axis=1)
 
 OPS = [
-    _convolution("Conv", convolution),
-    _convolution("ConvTranspose", transposed_convolution),
-    Op("ConvInteger", convolution, batch_rule=BatchRule.WINDOW),
+    _convolution("Conv", convolution, size_rule=_convolution_sizes),
+    _convolution("ConvTranspose", transposed_convolution, size_rule=_transposed_sizes),
+    Op("ConvInteger", convolution, size_rule=_convolution_sizes, batch_rule=BatchRule.WINDOW),
     Op("QLinearConv", batch_rule=BatchRule.WINDOW),
 ]

@@ -9,19 +9,21 @@ from typing import TypeVar
 
 import numpy as np
 
-from halfstep.ir.graph import Node
+from halfstep.ir.graph import Node, Shape
+from halfstep.ir.sizes.terms import broadcast_shapes
 from halfstep.ir.tensors import numpy_type
 from halfstep.layers.expression import Expr, apply, cast, literal, load, parameter
 from halfstep.layers.tensor import BOOL, BYTES, F32, FLOATS, NATIVE_DTYPES
 from halfstep.layers.value import Value, plain
 from halfstep.ops.builder import Builder, require, require_type
 from halfstep.ops.op import ALL_INPUTS, BatchRule, NumPyFunction, Op, Role, Translator, in_fp32
-from halfstep.ops.types import InvalidNodeError, MaybeShape, MisfitError, Shapes, Values, differ
+from halfstep.ops.types import InvalidNodeError, MaybeShape, MisfitError, Shapes, Sizing, Values, differ
 
 T = TypeVar("T")
 
 _SELU_ALPHA, _SELU_GAMMA = 1.67326319217681884765625, 1.05070102214813232421875
 _NUMPY_FLOATS = ("float16", "bfloat16", "float32", "float64")
+_SHAPED_AS_THE_FIRST = ("CastLike", "Clip", "Dropout")
 _MOST_TERMS = 16  # A Sum, Mean, Max or Min of more is taken in parts.
 
 
@@ -154,6 +156,10 @@ def _prelu_shape(node: Node, shapes: Shapes, values: Values, result: MaybeShape)
     return tuple(slopes if size == 1 else size for size, slopes in pairs)
 
 
+def _broadcast_sizes(s: Sizing) -> Shape:
+    return broadcast_shapes(*filter(None, s.shapes))
+
+
 def elementwise(
     name: str, translate: Translator | None = None, compute: NumPyFunction | None = None, data_inputs: int = 0
 ) -> Op:
@@ -163,6 +169,7 @@ def elementwise(
         name,
         translate,
         compute,
+        size_rule=None if name in _SHAPED_AS_THE_FIRST else _broadcast_sizes,
         sized_by="shapes",
         role=role,
         data_inputs=data_inputs,

@@ -1,19 +1,19 @@
 """Operators that have no native layer. They are folded where their inputs are known, and otherwise go to a segment."""
 
+import math
+
 import numpy as np
 
-from halfstep.ir.graph import Node
+from halfstep.ir.graph import Node, Shape
+from halfstep.ir.sizes.arithmetic import divide_up
+from halfstep.ir.sizes.terms import is_real
 from halfstep.ops.op import BatchRule, Op, Role, in_fp32
-from halfstep.ops.types import OnnxRule, PartialType, Types, Values
+from halfstep.ops.types import OnnxRule, PartialType, Sizing, Types, Values
 
 
 def _compute_constant(**attributes: object) -> np.ndarray:
     ((key, value),) = attributes.items()
     return np.asarray(value, {"f": np.float32, "i": np.int64, "s": object}.get(key.partition("_")[2][:1]))
-
-
-def _compute_fill(shape: np.ndarray, value: np.ndarray | None = None) -> np.ndarray:
-    return np.zeros(shape.tolist(), np.float32) if value is None else np.full(shape.tolist(), value.reshape(()))
 
 
 def _compute_range(start: np.ndarray, limit: np.ndarray, delta: np.ndarray, **_: object) -> np.ndarray:
@@ -39,14 +39,16 @@ def _compute_scatter_nd(x: np.ndarray, indices: np.ndarray, updates: np.ndarray,
     return result
 
 
-def _compute_trilu(x: np.ndarray, k: np.ndarray | None = None, *, upper: int = 1) -> np.ndarray:
-    return (np.triu if upper else np.tril)(x, 0 if k is None else k.item())
-
-
 def _range_types(node: Node, types: Types, values: Values, onnx_rule: OnnxRule) -> Types | None:
     """Exporters also give a Range vectors of one element, which runtimes take."""
     scalars = [None if value is None or value.size != 1 else value.reshape(()) for value in values]
     return onnx_rule([known and PartialType(known.dtype, ()) for known in types], scalars)
+
+
+def _range_sizes(s: Sizing) -> Shape:
+    (start,), (limit,), (step,) = map(s.numbers, range(3))
+    is_whole = not any(map(is_real, (start, limit, step)))
+    return (divide_up(limit - start, step) if is_whole else math.ceil((limit - start) / step),)
 
 
 def _unknown_types(node: Node, types: Types, values: Values, onnx_rule: OnnxRule) -> None:
@@ -55,11 +57,16 @@ def _unknown_types(node: Node, types: Types, values: Values, onnx_rule: OnnxRule
 
 OPS = [
     Op("Constant", compute=_compute_constant),
-    Op("ConstantOfShape", compute=_compute_fill),
     Op("CumSum", compute=in_fp32(_compute_cumulative_sum)),
-    Op("Range", compute=_compute_range, type_rule=_range_types, sized_by="numbers", folds_unsized=True),
+    Op(
+        "Range",
+        compute=_compute_range,
+        type_rule=_range_types,
+        size_rule=_range_sizes,
+        sized_by="numbers",
+        folds_unsized=True,
+    ),
     Op("ScatterND", compute=_compute_scatter_nd),
-    Op("Trilu", compute=_compute_trilu),
     Op("Shape", reads_only_shapes=True),
     Op("Size", reads_only_shapes=True),
     Op("ArgMax", is_discontinuous=True, batch_rule=BatchRule.SHOWN_BY_SHAPES),

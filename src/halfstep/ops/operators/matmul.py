@@ -6,13 +6,14 @@ from functools import partial
 import numpy as np
 
 from halfstep.ir.graph import Node, Shape
-from halfstep.layers.expression import Expr, broadcast_shapes, cast, flatten, load, parameter, substitute
+from halfstep.ir.sizes.terms import broadcast_shapes, same
+from halfstep.layers.expression import Expr, cast, flatten, load, parameter, substitute
 from halfstep.layers.kinds import Attention, MatMul
 from halfstep.layers.tensor import BYTES, F8, F16, F32, FLOATS, I8, I32, Tensor, constant
 from halfstep.layers.value import Value, plain
 from halfstep.ops.builder import Builder, require
 from halfstep.ops.op import BatchRule, Op, Role, in_fp32
-from halfstep.ops.types import MaybeShape, MisfitError, Shapes, Values, check_broadcast, differ
+from halfstep.ops.types import MaybeShape, MisfitError, Shapes, Sizing, Values, check_broadcast, differ, require_equal
 
 _LONGEST_EXACT_SUM = 2**31 // (255 * 128)
 
@@ -122,7 +123,7 @@ def gemm(b: Builder) -> Value:
         result = result * parameter(alpha)
     if b.has_input(2) and beta:
         bias = b.input(2).expression()
-        require(np.broadcast_shapes(bias.shape, b.shape) == b.shape, "its bias does not fit its result")
+        require(broadcast_shapes(bias.shape, b.shape) == b.shape, "its bias does not fit its result")
         result = result + (bias if beta == 1 else bias * parameter(beta))
     return b.result(result)
 
@@ -137,8 +138,8 @@ def _attention(b: Builder, values: Value, shape: Shape) -> Expr | None:
     first = b.fuser.producers.get(scores)
     if first is None or not first.is_scores or scores.dtype not in FLOATS:
         return None
-    is_along_rows = (
-        softmax.attributes.get("axis", -1) in (-1, len(seen.shape) - 1) and seen.shape[-1:] == scores.shape[-1:]
+    is_along_rows = softmax.attributes.get("axis", -1) in (-1, len(seen.shape) - 1) and same(
+        seen.shape[-1:], scores.shape[-1:]
     )
     weights = (*shape[:-1], values.shape[-2])
     if not is_along_rows or b.input(0).shape != weights or weights[-2:] != scores.shape[-2:]:
@@ -156,7 +157,7 @@ def split_scores(b: Builder, scores: Tensor) -> Tensor | None:
     first = b.fuser.producers.get(scores)
     if first is None or not first.is_scores or len(b.graph.consumers[b.node.inputs[0]]) > 1:
         return None
-    if len(b.shape) <= len(scores.shape) or b.shape[-2:] != scores.shape[-2:]:
+    if len(b.shape) <= len(scores.shape) or not same(b.shape[-2:], scores.shape[-2:]):
         return None
     old, new, epilogue = scores.shape[:-2], b.shape[:-2], first.outputs[scores]
     sums = b.layer(first.core, [_regrouped(side, old, new) for side in first.inputs], b.shape)
@@ -167,7 +168,7 @@ def split_scores(b: Builder, scores: Tensor) -> Tensor | None:
 def _regrouped(matrices: Tensor, old: Shape, new: Shape) -> Tensor:
     """Matrices that broadcast against the batch `old`, for the same batch in the shape `new`."""
     last = matrices.shape[-2:]
-    if old == new or len(matrices.shape) <= 2:
+    if same(old, new) or len(matrices.shape) <= 2:
         return matrices
     return matrices.expand(old + last).reshape(new + last)
 
@@ -215,13 +216,25 @@ def _gemm_shape(node: Node, shapes: Shapes, values: Values, result: MaybeShape) 
     return result
 
 
+def _matmul_sizes(s: Sizing) -> Shape:
+    """A vector has no rows, or no columns."""
+    x, w = s.shapes[:2]
+    require_equal(x[-1], w[-2:][0])
+    return *broadcast_shapes(x[:-2], w[:-2]), *x[-2:-1], *w[1:][-1:]
+
+
 _matmul = partial(Op, batch_rule=BatchRule.SHOWN_BY_SHAPES)
 
 OPS = [
     _matmul("Gemm", gemm, shape_rule=_gemm_shape, has_weights=True, channel_axis=-1),
     _matmul(
-        "MatMul", matmul, in_fp32(lambda a, b: np.matmul(a, b).astype(a.dtype)), role=Role.PRODUCT, has_weights=True
+        "MatMul",
+        matmul,
+        in_fp32(lambda a, b: np.matmul(a, b).astype(a.dtype)),
+        size_rule=_matmul_sizes,
+        role=Role.PRODUCT,
+        has_weights=True,
     ),
-    _matmul("MatMulInteger", matmul_integer, _compute_multiply_integers),
+    _matmul("MatMulInteger", matmul_integer, _compute_multiply_integers, size_rule=_matmul_sizes),
     _matmul("QLinearMatMul"),
 ]

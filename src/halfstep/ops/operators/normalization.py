@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from halfstep.ir.graph import Graph, Node, Shape
+from halfstep.ir.sizes.terms import is_one, same
 from halfstep.layers.expression import (
     Expr,
     along_rows,
@@ -26,7 +27,7 @@ from halfstep.layers.value import Value, plain
 from halfstep.ops.builder import Builder, require, require_type
 from halfstep.ops.op import BatchRule, Op, Role, in_fp32
 from halfstep.ops.operators.sampling import weighted_samples
-from halfstep.ops.types import OnnxRule, Types, Values, check_broadcast
+from halfstep.ops.types import OnnxRule, Sizing, Types, Values, check_broadcast, require_equal
 
 _Op = Literal["sum", "max", "min"]
 _MOST_BYTES_IN_A_SUM = 2**31 // 255
@@ -34,10 +35,10 @@ _MOST_BYTES_IN_A_SUM = 2**31 // 255
 
 def reduced(b: Builder, op: _Op, x: Expr, shape: Shape, axes: tuple[int, ...]) -> Expr:
     """`x`, broadcast to `shape`, reduced over `axes`, which are kept."""
-    axes = tuple(axis for axis in axes if shape[axis] > 1)
+    axes = tuple(axis for axis in axes if not is_one(shape[axis]))
     if not axes:
         return x
-    if axes == (len(shape) - 1,) and x.dtype == F32 and x.shape == shape:
+    if axes == (len(shape) - 1,) and x.dtype == F32 and same(x.shape, shape):
         return along_rows(f"row_{op}", x)
     terms, operands = flatten([substitute(x, b.fuser.definition)])
     kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
@@ -107,7 +108,7 @@ def _along_axis(b: Builder, function: Callable[[Expr], Expr]) -> Value:
 def _whole(b: Builder, x: Value) -> Expr:
     """An expression that has the value's full shape even if that is an expansion, as row operations need."""
     expr = x.expression()
-    return expr if expr.shape == x.shape else load(b.fuser.compute(expr, x.shape, x.tensor.name))
+    return expr if same(expr.shape, x.shape) else load(b.fuser.compute(expr, x.shape, x.tensor.name))
 
 
 def _log_softmax(x: Expr) -> Expr:
@@ -212,6 +213,11 @@ def _layer_norm_types(node: Node, types: Types, values: Values, onnx_rule: OnnxR
     return results
 
 
+def _channel_norm_sizes(s: Sizing) -> Shape:
+    require_equal(*s.shapes[0][1:2], *s.shapes[1])
+    return s.shapes[0]
+
+
 def _mean_role(graph: Graph, node: Node) -> Role:
     """A mean over one axis is taken for a statistic, and over several for pooling."""
     axes = graph.constants.get(node.inputs[1], ()) if len(node.inputs) > 1 else node.attributes.get("axes", ())
@@ -220,7 +226,9 @@ def _mean_role(graph: Graph, node: Node) -> Role:
 
 _reduction = partial(Op, batch_rule=BatchRule.SHOWN_BY_SHAPES)
 _layer_norm = partial(Op, type_rule=_layer_norm_types, role=Role.NORMALISATION, channel_axis=-1)
-_channel_norm = partial(Op, role=Role.NORMALISATION, batch_rule=BatchRule.FIRST_AXIS, channel_axis=1)
+_channel_norm = partial(
+    Op, size_rule=_channel_norm_sizes, role=Role.NORMALISATION, batch_rule=BatchRule.FIRST_AXIS, channel_axis=1
+)
 
 OPS = [
     _reduction("ReduceL1", _reducing("sum", before=partial(apply, "abs"))),

@@ -1,20 +1,23 @@
 """Pooling. Bytes stay bytes through a max, and an average is their integer sum times one multiplier."""
 
 import math
-from functools import partial, reduce
+from functools import partial
+from itertools import chain
 
 import numpy as np
 
 from halfstep.ir.graph import Graph, Node, Shape
+from halfstep.ir.sizes.arithmetic import always, is_fixed, largest
+from halfstep.ir.sizes.terms import same
 from halfstep.layers.expression import Expr, cast, load, parameter
 from halfstep.layers.kinds import Pool, Window
 from halfstep.layers.tensor import BYTES, F32, I32, Tensor
 from halfstep.layers.value import Value
 from halfstep.ops.builder import Builder, require
 from halfstep.ops.op import BatchRule, Op, Role
-from halfstep.ops.operators.convolution import window_axes, window_of
+from halfstep.ops.operators.convolution import window_axes, window_count, window_of
 from halfstep.ops.operators.normalization import mean_of, reduced
-from halfstep.ops.types import MaybeShape, Shapes, Values
+from halfstep.ops.types import MaybeShape, Shapes, Sizing, Values
 
 _WIDEST_IN_ONE_PASS = 25  # Taps. A larger max is cheaper one axis at a time.
 
@@ -48,11 +51,10 @@ def _passes(window: Window, start: Shape, end: Shape) -> list[tuple[Window, Shap
 def average_pool(b: Builder) -> Value:
     x = b.uniform(b.input(0))
     window, stated = window_of(b, x.shape[2:], tuple(b.attribute("kernel_shape")))
-    if window.kernel == x.shape[2:] and math.prod(b.shape[2:]) == 1 and not np.any(window.pads):
+    if same(window.kernel, x.shape[2:]) and math.prod(b.shape[2:]) == 1 and not np.any(window.pads):
         return b.result(mean_of(b, x, tuple(range(2, len(x.shape)))))
     counted = stated if b.attribute("count_include_pad") else [(0, 0)] * len(stated)
-    counts = _counts(window, x.shape[2:], b.shape[2:], counted)
-    return b.result(_window_sum(b, x, window) * parameter(1 / (counts if np.ptp(counts) else counts.flat[0])))
+    return b.result(_window_sum(b, x, window) * parameter(1 / _counts(window, x.shape[2:], b.shape[2:], counted)))
 
 
 def _window_sum(b: Builder, x: Value, window: Window) -> Expr:
@@ -63,14 +65,17 @@ def _window_sum(b: Builder, x: Value, window: Window) -> Expr:
     return cast(load(sums) - parameter(x.zero * math.prod(window.kernel), I32), F32) * parameter(x.scale)
 
 
-def _counts(window: Window, sizes: Shape, outputs: Shape, counted: list[tuple[int, int]]) -> np.ndarray:
-    """How many taps of each window lie on the input, or on padding that counts."""
-    along_axes = []
+def _counts(window: Window, sizes: Shape, outputs: Shape, counted: list[tuple[int, int]]) -> np.ndarray | int:
+    """How many taps of each window lie on the input, or on padding that counts. One number, if all have as many."""
+    sides = zip(chain(*window.pads), chain(*counted), strict=True)
+    if all(always(pad <= most) for pad, most in sides):
+        return math.prod(window.kernel)
+    counts = np.ones((), int)
     for axis, (size, (before, after)) in enumerate(zip(sizes, counted, strict=True)):
-        starts = np.arange(outputs[axis]) * window.strides[axis] - window.pads[axis][0]
-        taps = starts[:, None] + np.arange(window.kernel[axis]) * window.dilations[axis]
-        along_axes.append(((taps >= -before) & (taps < size + after)).sum(axis=1))
-    return np.maximum(reduce(np.multiply.outer, along_axes), 1)
+        first, end = window.taps_within(axis, outputs[axis], -before, size + after)
+        counts = counts.reshape((*counts.shape, 1)) * (end - first)
+    counts = largest(counts, 1)
+    return counts.flat[0] if is_fixed(counts) and not np.ptp(counts) else counts
 
 
 def global_pool(b: Builder) -> Value:
@@ -86,20 +91,19 @@ def _pool_shape(node: Node, shapes: Shapes, values: Values, result: MaybeShape) 
     if result is None or not node.attributes.get("ceil_mode"):
         return result
     axes = window_axes(node, shapes[0], node.attributes["kernel_shape"])
-    if node.attributes.get("auto_pad", "").startswith("SAME"):
-        return (*result[:2], *(size and -(-size // stride) for size, *_, stride in axes))
-    counts = []
-    for size, reach, before, after, stride in axes:
-        count = None if size is None else -((reach - size - before - after) // stride) + 1
-        counts.append(count - 1 if count and (count - 1) * stride >= size + before else count)
-    return (*result[:2], *counts)
+    return (*result[:2], *(None if axis[0] is None else window_count(node, *axis) for axis in axes))
+
+
+def _pool_sizes(s: Sizing) -> list[Shape]:
+    axes = window_axes(s.node, s.shapes[0], s.attribute("kernel_shape"))
+    return [(*s.shapes[0][:2], *(window_count(s.node, *axis) for axis in axes))] * len(s.node.outputs)
 
 
 def _max_pool_role(graph: Graph, node: Node) -> Role:
     return Role.OTHER if any(node.outputs[1:]) else Role.MOVE
 
 
-_pool = partial(Op, shape_rule=_pool_shape, batch_rule=BatchRule.WINDOW, channel_axis=1)
+_pool = partial(Op, shape_rule=_pool_shape, size_rule=_pool_sizes, batch_rule=BatchRule.WINDOW, channel_axis=1)
 _global_pool = partial(Op, batch_rule=BatchRule.FIRST_AXIS, channel_axis=1)
 
 OPS = [

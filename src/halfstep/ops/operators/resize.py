@@ -1,23 +1,33 @@
 """Resize, as a table of taps for each axis. Coordinates are exact fractions, so ties fall as the standard says."""
 
+import math
 from collections.abc import Callable
 from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
 
-from halfstep.ir.graph import Graph, Node
+from halfstep.ir.graph import Graph, Node, Shape
+from halfstep.ir.sizes.arithmetic import arange, choose, clamped, in_float32, largest, stacked
+from halfstep.ir.sizes.terms import same
 from halfstep.layers.expression import load
 from halfstep.layers.kinds import Resample
 from halfstep.layers.tensor import F32, I64, constant
 from halfstep.layers.value import Value
 from halfstep.ops.builder import Builder, require
 from halfstep.ops.op import BatchRule, Op, Role
-from halfstep.ops.types import MaybeShape, Shapes, Values
+from halfstep.ops.types import MaybeShape, Shapes, Sizing, Values
 
-_HALF = Fraction(1, 2)
 _LARGEST_DENOMINATOR = 4096
 _IDLE_WEIGHT = 2.0**-28  # Lost in FP32's rounding. Zero would turn an infinity into NaN.
+
+
+class _Line(NamedTuple):
+    """Output position i reads input coordinate (slope * i + start) / whole."""
+
+    slope: int
+    start: int
+    whole: int
 
 
 class Taps(NamedTuple):
@@ -26,7 +36,7 @@ class Taps(NamedTuple):
 
     @staticmethod
     def nearest(indices: np.ndarray) -> "Taps":
-        return Taps(indices[:, None], np.ones((len(indices), 1)))
+        return Taps(indices[:, None], indices[:, None] * 0 + 1.0)
 
 
 def resampled(b: Builder, x: Value, taps: dict[int, Taps]) -> Value:
@@ -34,7 +44,7 @@ def resampled(b: Builder, x: Value, taps: dict[int, Taps]) -> Value:
         return x
     nearest = all(each.indices.shape[1] == 1 for each in taps.values())
     source = x.tensor if nearest else b.floats(x)
-    shape = tuple(len(taps[axis].indices) if axis in taps else size for axis, size in enumerate(x.shape))
+    shape = tuple(taps[axis].indices.shape[0] if axis in taps else size for axis, size in enumerate(x.shape))
     spare = (1,) if len(taps) == len(shape) else ()
     inputs = [source.reshape(source.shape + spare)]
     for axis in sorted(taps):
@@ -53,10 +63,10 @@ def resize(b: Builder) -> Value:
     taps = {}
     for index, axis in enumerate(axes):
         size, new_size = x.shape[axis], b.shape[axis]
-        scale = _meant(given[index]) if given is not None and given.size else Fraction(new_size, size)
-        slope, start = _line(b.attribute("coordinate_transformation_mode", "half_pixel"), size, new_size, scale)
-        if scale != 1:
-            taps[axis] = _taps(b, slope, start, size, new_size)
+        scale = _meant(given[index]).as_integer_ratio() if given is not None and given.size else (new_size, size)
+        line = _line(b.attribute("coordinate_transformation_mode", "half_pixel"), size, new_size, *scale)
+        if not same(*scale):
+            taps[axis] = _taps(b, line, size, new_size)
     return resampled(b, x, taps)
 
 
@@ -67,19 +77,19 @@ def _meant(scale: np.float32) -> Fraction:
     return simple if np.float32(simple) == scale else exact
 
 
-def _line(mode: str, size: int, new_size: int, scale: Fraction) -> tuple[Fraction, Fraction]:
-    """Output position i reads input coordinate slope * i + start."""
-    centred = _HALF / scale - _HALF
+def _line(mode: str, size: int, new_size: int, up: int, down: int) -> _Line:
+    """For a scale of up / down. Where that is 1, no mode moves a pixel."""
+    centred = down - up
     lines = {
-        "half_pixel": (1 / scale, centred),
-        "half_pixel_symmetric": (1 / scale, centred + size * _HALF * (1 - new_size / (scale * size))),
-        "pytorch_half_pixel": (1 / scale, centred if new_size > 1 else Fraction(0)),
-        "align_corners": (Fraction(size - 1, max(new_size - 1, 1)), Fraction(0)),
-        "asymmetric": (1 / scale, Fraction(0)),
-        "tf_half_pixel_for_nn": (1 / scale, _HALF / scale),
+        "half_pixel": (2 * down, centred, 2 * up),
+        "half_pixel_symmetric": (2 * down, centred + size * up - new_size * down, 2 * up),
+        "pytorch_half_pixel": (2 * down, centred * (new_size > 1), 2 * up),
+        "align_corners": (size - 1, 0, largest(new_size - 1, 1)),
+        "asymmetric": (down, 0, up),
+        "tf_half_pixel_for_nn": (2 * down, down * (up != down), 2 * up),
     }
     require(mode in lines, f"its coordinates are {mode}")
-    return lines[mode]
+    return _Line(*lines[mode])
 
 
 _ROUNDS_UP: dict[str, Callable[[np.ndarray, int], np.ndarray]] = {
@@ -90,36 +100,35 @@ _ROUNDS_UP: dict[str, Callable[[np.ndarray, int], np.ndarray]] = {
 }
 
 
-def _taps(b: Builder, slope: Fraction, start: Fraction, size: int, new_size: int) -> Taps:
-    whole = slope.denominator * start.denominator
-    positions = np.arange(new_size).astype(object) * int(slope * whole) + int(start * whole)
-    below, rest = (positions // whole).astype(I64), positions % whole
+def _taps(b: Builder, line: _Line, size: int, new_size: int) -> Taps:
+    below, rest = divmod(arange(new_size) * line.slope + line.start, line.whole)
     mode = b.attribute("mode", "nearest")
     rounding = b.attribute("nearest_mode", "round_prefer_floor")
     require(mode in ("nearest", "linear", "cubic") and rounding in _ROUNDS_UP, f"its mode is {mode}, {rounding}")
     if mode == "nearest":
-        up = _ROUNDS_UP[rounding](rest, whole)
-        return Taps.nearest(np.clip(below + up.astype(I64), 0, size - 1))
+        return Taps.nearest(clamped(below + _ROUNDS_UP[rounding](rest, line.whole), 0, size - 1))
 
-    offsets = np.arange(2) if mode == "linear" else np.arange(-1, 3)
-    distance = np.abs((rest / whole).astype(np.float64)[:, None] - offsets)
-    weights = 1 - distance if mode == "linear" else _cubic(distance, b.attribute("cubic_coeff_a", -0.75))
-    indices = below[:, None] + offsets
+    offsets = range(2) if mode == "linear" else range(-1, 3)
+    distances = [abs(rest / line.whole - offset) for offset in offsets]
+    weights = [1 - d if mode == "linear" else _cubic(d, b.attribute("cubic_coeff_a", -0.75)) for d in distances]
+    places = [below + offset for offset in offsets]
     if b.attribute("exclude_outside"):
-        weights = weights * ((indices >= 0) & (indices < size))
-        weights /= weights.sum(axis=1, keepdims=True)
-    return _without_idle_taps(np.clip(indices, 0, size - 1), weights)
+        weights = [weight * ((at >= 0) & (at < size)) for weight, at in zip(weights, places, strict=True)]
+        weights = [weight / sum(weights) for weight in weights]
+    return _without_idle_taps([clamped(at, 0, size - 1) for at in places], weights)
 
 
-def _without_idle_taps(indices: np.ndarray, weights: np.ndarray) -> Taps:
+def _without_idle_taps(places: list[np.ndarray], weights: list[np.ndarray]) -> Taps:
     """A tap with no weight reads the heaviest tap's pixel, as zero would not cancel a NaN in its own."""
-    is_idle = np.abs(weights) < _IDLE_WEIGHT
-    heaviest = np.take_along_axis(indices, weights.argmax(axis=1)[:, None], axis=1)
-    return Taps(np.where(is_idle, heaviest, indices), np.where(is_idle, _IDLE_WEIGHT, weights))
+    heaviest, most = places[0], weights[0]
+    for at, weight in zip(places[1:], weights[1:], strict=True):
+        heaviest, most = choose(weight > most, at, heaviest), largest(weight, most)
+    is_idle = abs(stacked(weights)) < _IDLE_WEIGHT
+    return Taps(choose(is_idle, heaviest[:, None], stacked(places)), choose(is_idle, _IDLE_WEIGHT, stacked(weights)))
 
 
 def _cubic(d: np.ndarray, a: float) -> np.ndarray:
-    return np.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4))
+    return choose(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4))
 
 
 def _compute_resize(
@@ -153,6 +162,21 @@ def _resize_shape(node: Node, shapes: Shapes, values: Values, result: MaybeShape
     return tuple(shape)
 
 
+def _resize_sizes(s: Sizing) -> Shape | None:
+    shape, scales = list(s.shapes[0]), s.numbers(2)
+    for index, axis in enumerate(s.attribute("axes") or range(len(shape))):
+        shape[axis] = _scaled(shape[axis], float(scales[index])) if scales else s.numbers(3)[index]
+    return tuple(shape) if s.attribute("keep_aspect_ratio_policy", "stretch") == "stretch" else None
+
+
+def _scaled(size: int, scale: float) -> int:
+    """A product that FP32 holds exactly is kept in whole numbers, which simplify."""
+    up, down = scale.as_integer_ratio()
+    if up == down or (up <= _LARGEST_DENOMINATOR and size * up < 2**24):
+        return size * up // down
+    return math.floor(in_float32(in_float32(size) * scale))
+
+
 def _resize_role(graph: Graph, node: Node) -> Role:
     return Role.MOVE if node.attributes.get("mode", "nearest") == "nearest" else Role.AVERAGE
 
@@ -163,6 +187,7 @@ OPS = [
         resize,
         _compute_resize,
         shape_rule=_resize_shape,
+        size_rule=_resize_sizes,
         sized_by="numbers",
         role=_resize_role,
         batch_rule=BatchRule.FIRST_AXIS,

@@ -14,8 +14,8 @@ from halfstep.files import atomic_write, check_unnamed, write_text
 from halfstep.ir.graph import Feed, Shape
 from halfstep.layers.tensor import Tensor
 from halfstep.overwrites import reserve_output
-from halfstep.runtime.engine import Engine, compiler_of
-from halfstep.runtime.introspect import describe_layers, profile_layers
+from halfstep.runtime.engine import Engine
+from halfstep.runtime.introspect import describe_layers, layers_of, profile_layers
 from halfstep.tensorrt.timings import Query
 from halfstep.tensorrt.trtexec.log import Log
 
@@ -125,7 +125,7 @@ def log_profile(log: Log, records: Sequence[Record]) -> None:
 
 def layer_records(engine: Engine, shapes: Mapping[str, Shape]) -> Iterator[Record]:
     """`Precision` and `Reason` are Halfstep's own keys."""
-    lowered = compiler_of(engine).program_for(shapes).layers
+    lowered = layers_of(engine, shapes)
     for info, (layer, _) in zip(describe_layers(engine, shapes), lowered, strict=True):
         yield {
             "Name": info.name,

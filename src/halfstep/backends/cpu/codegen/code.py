@@ -270,13 +270,14 @@ class Variable:
 
 
 class Code:
-    """One function being built. Its parameters are 64-bit integers, and it returns nothing."""
+    """One function being built. Its parameters are 64-bit integers, and so is its result, if it has one."""
 
-    def __init__(self, isa: Isa, name: str, parameters: int) -> None:
-        self.isa = isa
+    def __init__(self, isa: Isa, name: str, parameters: int, has_result: bool = False) -> None:
+        self.isa, self._has_result = isa, has_result
         self.module = ir.Module()
         self.module.triple = isa.triple
-        function = ir.Function(self.module, ir.FunctionType(ir.VoidType(), [llvm_type(I64)] * parameters), name)
+        result = llvm_type(I64) if has_result else ir.VoidType()
+        function = ir.Function(self.module, ir.FunctionType(result, [llvm_type(I64)] * parameters), name)
         function.attributes.add("nounwind")
         self.parameters = [Value(self, arg, I64) for arg in function.args]
         self._entry = ir.IRBuilder(function.append_basic_block())
@@ -284,8 +285,16 @@ class Code:
         self._entry.position_before(self._entry.branch(self.builder.block))
 
     def finish(self) -> str:
-        self.builder.ret_void()
+        """A function that runs to its end gives 0."""
+        if self._has_result:
+            self.builder.ret(self.value(0, I64).raw)
+        else:
+            self.builder.ret_void()
         return str(self.module)
+
+    def return_if(self, condition: Value, result: Value) -> None:
+        with self.when(condition):
+            self.builder.ret(result.raw)
 
     def value(self, number: Operand, dtype: np.dtype) -> Value:
         if isinstance(number, Value):

@@ -6,7 +6,7 @@ import numpy as np
 from llvmlite import ir
 
 from halfstep.backends.cpu.codegen.code import Value, joined, llvm_type, suffix
-from halfstep.backends.strided import round_up
+from halfstep.ir.sizes.arithmetic import round_up
 from halfstep.layers.tensor import BF16, BOOL, F16, F32, I16, I32
 
 

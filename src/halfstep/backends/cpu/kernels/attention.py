@@ -15,7 +15,7 @@ from halfstep.backends.cpu.kernels.epilogue import Access, Epilogue, bind
 from halfstep.backends.cpu.kernels.staging import padded_length, stage_transposed, staged_pitch
 from halfstep.backends.cpu.launch import Argument, KernelCode, KernelGenerator, Launch, Machine, only_tactic
 from halfstep.backends.layout import Need, Needs, PlacedLayer
-from halfstep.backends.strided import round_up
+from halfstep.ir.sizes.arithmetic import round_up
 from halfstep.layers.expression import Formula
 from halfstep.layers.kinds import Attention, Layer
 from halfstep.layers.tensor import F32, I64
@@ -117,13 +117,14 @@ class FusedAttention:
         sums.store(factor.is_nan().choose(0, row) if self.zero_nan else row)
 
 
-def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
+def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch]:
     core, shape = placed.layer.core, placed.layer.shape
     assert isinstance(core, Attention)
     q, k, v = (with_batch(place, shape) for place in placed.inputs[:3])
     multiplier = Multiplier.of(q, k if k.dtype != q.dtype else v, machine.isa)
     ukernel, tile, size = multiplier.ukernel, multiplier.tile, multiplier.ukernel.left.itemsize
     (depth, length), columns, outer_axes = k.shape[-2:], shape[-1], len(shape) - 2
+    depth = int(depth)
     pitches = {
         "query_pitch": staged_pitch(depth, ukernel),
         "weight_pitch": staged_pitch(length, ukernel),
@@ -160,11 +161,11 @@ def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
     cycles = length * ((depth + columns) / ukernel.macs_per_lane_cycle + 10) / machine.isa.lanes + 100
     problem = Problem(math.prod(shape[:-2]), shape[-2], 1, cycles, depth * size, length * (depth + columns) * size)
     blocks = cut(problem, tile, 1024, machine.workers_for(problem.cycles))
-    return Launch(kernel, arguments | blocks.arguments, blocks.tasks, problem.cycles, scratch)
+    return [Launch(kernel, arguments | blocks.arguments, blocks.tasks, problem.cycles, scratch)]
 
 
 def _needs(layer: Layer) -> Needs:
     return Needs(-1, (Need(-1), Need(-2), Need(-1)) + (Need(-1, loose=True),) * (len(layer.inputs) - 3))
 
 
-GENERATOR = KernelGenerator(_needs, only_tactic("attention"), _launch)
+GENERATOR = KernelGenerator(_needs, only_tactic("attention"), _launches)

@@ -20,7 +20,8 @@ from halfstep.backends.cpu.launch import (
     only_tactic,
 )
 from halfstep.backends.layout import Need, Needs, PlacedLayer
-from halfstep.backends.strided import Strided, round_up
+from halfstep.backends.strided import Strided
+from halfstep.ir.sizes.arithmetic import round_up
 
 _BLOCK_BYTES = 256 << 10
 
@@ -120,7 +121,7 @@ class Batched:
         ukernel.end(code)
 
 
-def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
+def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch]:
     shape = placed.layer.shape
     a, b = (with_batch(place, shape) for place in placed.inputs)
     multiplier, k, outer_axes = Multiplier.of(a, b, machine.isa), a.shape[-1], len(shape) - 2
@@ -133,7 +134,7 @@ def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
     problem = Problem(math.prod(shape[:-2]), shape[-2], shape[-1], cycles, k * size, k * size)
     blocks = cut(problem, tile, _BLOCK_BYTES // (pitch * size), machine.workers_for(problem.cycles))
     scratch = (round_up(k, ukernel.k_multiple) * tile.columns + blocks.most_rows * pitch) * size
-    return Launch(kernel, arguments | blocks.arguments, blocks.tasks, problem.cycles, scratch)
+    return [Launch(kernel, arguments | blocks.arguments, blocks.tasks, problem.cycles, scratch)]
 
 
-GENERATOR = KernelGenerator(lambda layer: Needs(-1, (Need(-1), Need(-1))), only_tactic("batched"), _launch)
+GENERATOR = KernelGenerator(lambda layer: Needs(-1, (Need(-1), Need(-1))), only_tactic("batched"), _launches)

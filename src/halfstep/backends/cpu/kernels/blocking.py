@@ -1,12 +1,15 @@
 """Cuts a GEMM into tasks, and finds a task's block inside its kernel."""
 
-import math
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from halfstep.backends.cpu.codegen.code import Value
 from halfstep.backends.cpu.kernels.microkernel import Tile
 from halfstep.backends.cpu.launch import Argument, KernelCode
+from halfstep.ir.sizes.arithmetic import arange, choose, divide_up, largest, smallest, upper_bound
+from halfstep.ir.sizes.terms import Term, is_one
 
 _BYTES_PER_CYCLE = 8  # A core's bandwidth from beyond its own caches.
 _CYCLES_PER_TASK = 400
@@ -41,23 +44,14 @@ class Blocks(NamedTuple):
 @lru_cache(maxsize=1024)
 def cut(problem: Problem, tile: Tile, most_rows: int, threads: int) -> Blocks:
     """Blocks of at most about `most_rows` rows, and the split among threads that should end soonest."""
-    tiles, panels = math.ceil(problem.rows / tile.rows), math.ceil(problem.columns / tile.columns)
-    fewest = math.ceil(tiles / max(1, most_rows // tile.rows))
-
-    def duration(split: tuple[int, int]) -> float:
-        waves = math.ceil(problem.outers * split[0] * split[1] / threads)
-        rows, columns = math.ceil(tiles / split[0]) * tile.rows, math.ceil(panels / split[1]) * tile.columns
-        is_fine = waves > 4  # Many blocks to a thread average out, and idle threads steal the rest.
-        return waves * problem.block_cycles(
-            problem.rows / split[0] if is_fine else rows, problem.columns / split[1] if is_fine else columns
-        )
-
-    splits = [
-        (row_blocks, column_blocks)
-        for column_blocks in range(1, min(panels, threads) + 1)
-        for row_blocks in range(fewest, min(tiles, fewest + threads - 1) + 1)
-    ]
-    row_blocks, column_blocks = min(splits, key=duration)
+    tiles, panels = divide_up(problem.rows, tile.rows), divide_up(problem.columns, tile.columns)
+    row_blocks, column_blocks = divide_up(tiles, largest(1, most_rows // tile.rows)), 1
+    if not is_one(threads):
+        row_counts = smallest(row_blocks + arange(upper_bound(threads)), smallest(tiles, row_blocks + threads - 1))
+        column_counts = smallest(1 + arange(min(upper_bound(panels), upper_bound(threads))), smallest(panels, threads))
+        best = _durations(problem, tile, row_counts, column_counts[:, None], threads).argmin()
+        more_columns, more_rows = divmod(best if isinstance(best, Term) else int(best), upper_bound(threads))
+        row_blocks, column_blocks = row_blocks + more_rows, 1 + more_columns
     # A thread takes a range of tasks. It should keep whichever side is the larger, and share the other.
     keeps_columns = problem.columns * problem.column_bytes > problem.rows * problem.row_bytes
     arguments: dict[str, Argument] = {
@@ -67,11 +61,21 @@ def cut(problem: Problem, tile: Tile, most_rows: int, threads: int) -> Blocks:
         "panels": panels,
         "row_blocks": row_blocks,
         "column_blocks": column_blocks,
-        "row_step": 1 if keeps_columns else column_blocks,
-        "column_step": row_blocks if keeps_columns else 1,
+        "row_step": choose(keeps_columns, 1, column_blocks),
+        "column_step": choose(keeps_columns, row_blocks, 1),
     }
-    largest = math.ceil(tiles / row_blocks) * tile.rows, math.ceil(panels / column_blocks) * tile.columns
-    return Blocks(problem.outers * row_blocks * column_blocks, *largest, arguments)
+    most = divide_up(tiles, row_blocks) * tile.rows, divide_up(panels, column_blocks) * tile.columns
+    return Blocks(problem.outers * row_blocks * column_blocks, *most, arguments)
+
+
+def _durations(problem: Problem, tile: Tile, row_blocks: np.ndarray, column_blocks: np.ndarray, threads: int) -> Any:
+    waves = divide_up(problem.outers * row_blocks * column_blocks, threads)
+    rows = divide_up(problem.rows, row_blocks * tile.rows) * tile.rows
+    columns = divide_up(problem.columns, column_blocks * tile.columns) * tile.columns
+    is_fine = waves > 4  # Many blocks to a thread average out, and idle threads steal the rest.
+    return waves * problem.block_cycles(
+        choose(is_fine, problem.rows / row_blocks, rows), choose(is_fine, problem.columns / column_blocks, columns)
+    )
 
 
 def my_block(code: KernelCode, tile_rows: int) -> tuple[Value, tuple[Value, Value], tuple[Value, Value]]:

@@ -10,7 +10,8 @@ import numpy as np
 from halfstep.backends.cpu.codegen.code import CACHE_LINE, Variable
 from halfstep.backends.cpu.launch import Argument, KernelCode, Launch
 from halfstep.backends.cpu.runtime.layer_loop import add_atomically, address_of, call_kernel, cycle_count
-from halfstep.backends.strided import Buffer, Strided, round_up
+from halfstep.backends.strided import Buffer, Strided
+from halfstep.ir.sizes.arithmetic import round_up
 from halfstep.layers.tensor import I64
 
 

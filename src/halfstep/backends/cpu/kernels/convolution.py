@@ -18,12 +18,14 @@ from halfstep.backends.cpu.kernels.staging import staged_pitch
 from halfstep.backends.cpu.kernels.tactics import Tactic, tactics_of
 from halfstep.backends.cpu.kernels.window import halo_of, tap_offsets, window_origins
 from halfstep.backends.cpu.kernels.winograd import launches as winograd
-from halfstep.backends.cpu.launch import Argument, KernelGenerator, Launch, Machine, offsets_along
+from halfstep.backends.cpu.launch import Argument, KernelGenerator, Launch, Machine, offsets, offsets_along
 from halfstep.backends.layout import Need, Needs, PlacedLayer
-from halfstep.backends.strided import Strided, merged_axes, round_up
+from halfstep.backends.strided import Strided, dense_strides, merged_axes
 from halfstep.ir.graph import Shape
+from halfstep.ir.sizes.arithmetic import arange, divide_up, is_fixed, joined, largest, round_up
+from halfstep.ir.sizes.terms import same
 from halfstep.layers.kinds import Convolution, Layer, MatMul
-from halfstep.layers.tensor import F32, I32
+from halfstep.layers.tensor import BOOL, F32, I32
 
 _PREFETCH_ROWS = 16
 _MOST_ROW_POINTERS = 6  # With more row pointers, the GEMM loop runs short of integer registers.
@@ -37,8 +39,9 @@ class _Operands(NamedTuple):
     tap_offsets: np.ndarray
     run: int
     weights: Callable[[], np.ndarray]
-    matrices: np.ndarray
-    """Which matrix of weights each outer index uses."""
+    outers: Shape
+    matrix_steps: Shape
+    """The sizes of the outer axes, and how many matrices of weights further on a step along each is."""
     arrange: Callable[[Strided], Strided]
     zero_point: int
 
@@ -53,13 +56,14 @@ class _Sizes(NamedTuple):
     is_direct: bool
 
 
-def _launch_convolution(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
+def _launch_convolution(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch]:
     layer, x = placed.layer, placed.inputs[0]
     core, w = layer.core, layer.inputs[1].array
     assert isinstance(core, Convolution) and x is not None
     if tactic not in tactics_of(layer, machine.isa):
         first = next(iter(tactics_of(layer, machine.isa)))
-        return winograd.launch(placed, tactic, machine) or _launch_convolution(placed, first, machine)
+        launch = winograd.launch(placed, tactic, machine)
+        return [launch] if launch else _launch_convolution(placed, first, machine)
 
     def by_group(place: Strided) -> Strided:
         (n, channels, *sizes), (batch_stride, stride, *strides) = place.shape, place.strides
@@ -67,41 +71,45 @@ def _launch_convolution(placed: PlacedLayer, tactic: str, machine: Machine) -> L
         return place.with_axes([core.groups, n, *sizes, each], [each * stride, batch_stride, *strides, stride])
 
     # Where a row of taps lies end to end it is one run, so that an image's three channels still make a long one.
-    taps, run = tap_offsets(x, core.window), w.shape[1]
-    if core.window.kernel[-1] > 1 and taps[1] - taps[0] == run:
-        taps, run = np.ascontiguousarray(taps[:: core.window.kernel[-1]]), run * core.window.kernel[-1]
+    window, run = core.window, w.shape[1]
+    if window.kernel[-1] > 1 and same(window.dilations[-1] * x.strides[-1], run):
+        window, run = replace(window, kernel=(*window.kernel[:-1], 1)), run * window.kernel[-1]
+    taps = tap_offsets(x, window)
     operands = _Operands(
         by_group(window_origins(x, core.window, layer.shape)),
         taps,
         run,
-        lambda: np.moveaxis(w, 1, -1).reshape(core.groups, -1, len(taps), run),
-        np.arange(core.groups),
+        lambda: np.moveaxis(w, 1, -1).reshape(core.groups, -1, taps.size, run),
+        (core.groups,),
+        (1,),
         by_group,
         core.zero_point,
     )
-    return _launch(placed, operands, tactics_of(layer, machine.isa)[tactic], machine)
+    return [_launch(placed, operands, tactics_of(layer, machine.isa)[tactic], machine)]
 
 
-def _launch_linear(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
+def _launch_linear(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch]:
     layer, x, w = placed.layer, placed.inputs[0], placed.layer.inputs[1].array
     assert isinstance(layer.core, MatMul) and x is not None
     k, columns = w.shape[-2:]
-    matrices = np.arange(w.size // (k * columns)).reshape(w.shape[:-2])
+    outers = layer.shape[:-2] if w.size > k * columns else ()
+    batch = (1,) * (len(outers) + 2 - w.ndim) + w.shape[:-2]
     operands = _Operands(
         x.broadcast((*layer.shape[:-1], k)),
         np.zeros(1, np.int64),
         k,
         lambda: np.swapaxes(w, -1, -2).reshape(-1, columns, 1, k),
-        np.broadcast_to(matrices, layer.shape[:-2]) if matrices.size > 1 else matrices.reshape(()),
+        outers,
+        dense_strides(batch, tuple(range(len(batch))))[: len(outers)],
         lambda place: place,
         layer.core.zero_point,
     )
-    return _launch(placed, operands, tactics_of(layer, machine.isa)[tactic], machine)
+    return [_launch(placed, operands, tactics_of(layer, machine.isa)[tactic], machine)]
 
 
 def _launch(placed: PlacedLayer, operands: _Operands, tactic: Tactic, machine: Machine) -> Launch:
     (ukernel, tile, level, slice_length), a = tactic, operands.a
-    outer_axes, taps = operands.matrices.ndim, len(operands.tap_offsets)
+    outer_axes, taps = len(operands.outers), operands.tap_offsets.size
     if isinstance(ukernel, AmxMicrokernel):
         # Only the arena has room to read past a tensor.
         ukernel = replace(ukernel, streams_rows=level == 2, is_direct=ukernel.is_direct and a.buffer.data is None)
@@ -124,11 +132,10 @@ def _launch(placed: PlacedLayer, operands: _Operands, tactic: Tactic, machine: M
     unroll = ukernel.unroll_for(steps, tile, machine.isa)
     short_run = steps * ukernel.depth if unroll == steps else 0
     left = bind("a", a, outer_axes, arguments)._replace(by_row=True)
-    arguments["a.rows"] = rows = offsets_along(a, outer_axes, -1, spare=tile.rows)
-    spacing = a.strides[-2] if tile.rows > _MOST_ROW_POINTERS and not (is_staged or is_direct) else 0
-    if spacing:
-        uneven = np.cumsum(np.diff(rows, prepend=0) != spacing)
-        arguments["even_from"] = uneven[tile.rows - 1 :] == uneven[: 1 - tile.rows]
+    arguments["a.rows"] = offsets_along(a, outer_axes, -1, spare=tile.rows)
+    is_narrow = tile.rows > _MOST_ROW_POINTERS and not (is_staged or is_direct)
+    if spacing := a.strides[-2] if is_narrow and is_fixed(a.strides[-2]) else 0:
+        arguments["even_from"] = _even_from(a.shape[outer_axes:-1], a.strides[outer_axes:-1], tile.rows)
     kernel = Gemm(
         ukernel,
         tile,
@@ -149,13 +156,13 @@ def _weight_arguments(
     layer: Layer, operands: _Operands, tactic: Tactic, sizes: _Sizes, machine: Machine
 ) -> dict[str, Argument]:
     (ukernel, tile, _, slice_length), (run, k, columns, _, _) = tactic, sizes
-    taps = len(operands.tap_offsets)
+    taps = operands.tap_offsets.size
     source = layer.inputs[1].array
     layout = ukernel.name, columns, tile.columns, taps, run, layer.core.kind
     packed = machine.weights.packed(source, layout, lambda: pack(operands.weights(), run, ukernel, tile.columns))
     arguments: dict[str, Argument] = {
         "weights": packed,
-        "first_columns": operands.matrices.ravel() * round_up(columns, tile.columns),
+        "first_columns": offsets(operands.outers, operands.matrix_steps) * round_up(columns, tile.columns),
         "k": k,
         "run": slice_length or run,
         "taps": taps,
@@ -176,16 +183,16 @@ def _in_tasks(
 ) -> Launch:
     """Cuts the GEMM into blocks that fit the tactic's cache, and finds the scratch memory that a block needs."""
     (ukernel, tile, level, slice_length), (_, k, columns, is_staged, is_direct) = tactic, sizes
-    a, outer_axes, taps = operands.a, operands.matrices.ndim, len(operands.tap_offsets)
+    a, outer_axes, taps = operands.a, len(operands.outers), operands.tap_offsets.size
     row_bytes = k * ukernel.left.itemsize
     cycles = (k / ukernel.macs_per_lane_cycle + kernel.epilogue.cycles) / machine.isa.lanes
     count, scratch = math.prod(a.shape[outer_axes:-1]), 0
     if is_direct:
         starts, pitch = _blocks_of_16(a.shape[outer_axes:-1], a.strides[outer_axes:-1])
         arguments |= {"block_starts": starts, "pitch": pitch}
-        count = 16 * (len(starts) - 2)
+        count = 16 * (starts.size - 2)
         scratch = (16 * pitch + ukernel.k_multiple) * ukernel.left.itemsize  # Room to read past the arena's tensors.
-    problem = Problem(operands.matrices.size, count, columns, cycles, row_bytes, k * ukernel.right.itemsize)
+    problem = Problem(math.prod(operands.outers), count, columns, cycles, row_bytes, k * ukernel.right.itemsize)
     block_bytes = _LEVEL1_BLOCK_BYTES if level == 1 else level2_bytes() * (0.4 if is_staged or taps == 1 else 1)
     blocks = cut(
         problem,
@@ -196,7 +203,7 @@ def _in_tasks(
     if is_staged:
         scratch = blocks.most_rows * staged_pitch(k, ukernel) * ukernel.left.itemsize
     if slice_length:
-        scratch = max(scratch, blocks.most_rows * blocks.most_columns * ukernel.sums.itemsize)
+        scratch = largest(scratch, blocks.most_rows * blocks.most_columns * ukernel.sums.itemsize)
     return Launch(kernel, arguments | blocks.arguments, blocks.tasks, problem.cycles, scratch)
 
 
@@ -205,8 +212,16 @@ def _blocks_of_16(shape: Shape, strides: Shape) -> tuple[np.ndarray, int]:
     """Where each block of up to 16 evenly spaced rows starts, then the end twice; and their spacing."""
     loops, rows = merged_axes(shape, [strides]), math.prod(shape)
     length, (pitch,) = loops[-1] if loops and loops[-1][1][0] >= 0 else (1, (0,))
-    starts = np.add.outer(np.arange(0, rows, length), np.arange(0, length, 16))
-    return np.append(starts, [rows, rows]), pitch
+    starts = (arange(rows // length) * length)[:, None] + arange(divide_up(length, 16)) * 16
+    return joined([starts, rows, rows]), pitch
+
+
+@lru_cache(maxsize=256)
+def _even_from(shape: Shape, strides: Shape, count: int) -> np.ndarray:
+    """For each row, whether it is the first of so many that are evenly spaced."""
+    *lines, (length, _) = merged_axes(shape, [strides])
+    places = offsets((math.prod(size for size, _ in lines), length), (0, 1))
+    return (places <= length - count).astype(BOOL)
 
 
 def pack(weights: np.ndarray, run: int, ukernel: Microkernel, width: int) -> np.ndarray:

@@ -6,8 +6,9 @@ is a transpose.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,9 +16,20 @@ import numpy as np
 from halfstep.backends.cpu.codegen.code import Pointer, Span, Value, joined
 from halfstep.backends.cpu.codegen.formulas import Rendering
 from halfstep.backends.cpu.kernels.epilogue import formula_cycles
-from halfstep.backends.cpu.launch import Argument, KernelCode, KernelGenerator, Launch, Machine, offsets, only_tactic
+from halfstep.backends.cpu.launch import (
+    Argument,
+    KernelCode,
+    KernelGenerator,
+    Launch,
+    Machine,
+    launches_by_case,
+    offsets,
+    only_tactic,
+)
 from halfstep.backends.layout import Needs, PlacedLayer
 from halfstep.backends.strided import Strided, merged_axes
+from halfstep.ir.sizes.arithmetic import divide_up, is_fixed, largest, lower_bound, smallest, typical, upper_bound
+from halfstep.ir.sizes.terms import is_one, same
 from halfstep.layers.expression import Formula
 
 _NEAR = 4  # Elements up to this far apart are loaded as one vector and picked out.
@@ -122,6 +134,10 @@ def _tiles(code: KernelCode, loop: str, cell: Value, size: int) -> Iterator[Valu
         yield position.at_most(count - size) if size > 1 else position
 
 
+def _is_near(stride: int) -> bool:
+    return is_fixed(stride) and 0 <= stride <= _NEAR
+
+
 def _tile_size(count: int, most: int) -> int:
     return count if count <= _NEAR else min(most, 1 << count.bit_length() - 1)
 
@@ -129,31 +145,53 @@ def _tile_size(count: int, most: int) -> int:
 def _split_loops(loops: list[_Loop], tensors: int) -> tuple[list[_Loop], _Loop, _Loop]:
     """The outer loops, the middle one and the inner one. The first output is the last tensor."""
     once = 1, (0,) * tensors
-    inner = loops.pop() if loops and loops[-1][1][-1] == 1 else once
-    far = [index for index, stride in enumerate(inner[1]) if not 0 <= stride <= _NEAR]
-    crosswise = [loop for index in far for loop in loops if 0 < loop[1][index] <= _NEAR]
+    inner = loops.pop() if loops and is_one(loops[-1][1][-1]) else once
+    far = [index for index, stride in enumerate(inner[1]) if not _is_near(stride)]
+    crosswise = [loop for index in far for loop in loops if _is_near(loop[1][index]) and loop[1][index]]
     middle = crosswise[0] if crosswise else loops[-1] if loops else once
     return [loop for loop in loops if loop is not middle], middle, inner
 
 
 def _side_by_side(outputs: list[Strided], width: int) -> tuple[int, ...]:
-    order = tuple(sorted(range(len(outputs)), key=lambda index: outputs[index].offset))
+    order = tuple(sorted(range(len(outputs)), key=lambda index: typical(outputs[index].offset)))
     first = outputs[order[0]]
     neighbours = [first._replace(offset=first.offset + width * step) for step in range(len(outputs))]
-    return order if len(outputs) > 1 and [outputs[index] for index in order] == neighbours else ()
+    return order if len(outputs) > 1 and same(tuple(outputs[index] for index in order), tuple(neighbours)) else ()
 
 
-def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
+def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch]:
+    """A tile is no larger than its loops, so those that a free dimension can make short get smaller tiles too."""
     layer, lanes = placed.layer, machine.isa.lanes
     outputs = [place for place in placed.outputs if place]
     places = [place.broadcast(layer.shape).transposed(outputs[0].order) for place in (*placed.operands, *outputs[::-1])]
-    outer, middle, inner = _split_loops(merged_axes(places[0].shape, [place.strides for place in places]), len(places))
-
-    transposes = any(not 0 <= stride <= _NEAR for stride in inner[1])
+    _, middle, inner = loops = _split_loops(
+        merged_axes(places[0].shape, [place.strides for place in places]), len(places)
+    )
+    transposes = not all(map(_is_near, inner[1]))
     is_byte_copy = len(layer.epilogue.steps) == 1 and outputs[0].dtype.itemsize == 1
-    width = _tile_size(inner[0], 8 if transposes else 4 * lanes if is_byte_copy else 2 * lanes)
-    rows = _tile_size(middle[0], 8 if width > _NEAR else lanes) if transposes or width <= _NEAR else 1
 
+    def tile_for(height: int, length: int) -> tuple[int, int]:
+        width = _tile_size(max(length, 1), 8 if transposes else 4 * lanes if is_byte_copy else 2 * lanes)
+        return _tile_size(max(height, 1), 8 if width > _NEAR else lanes) if transposes or width <= _NEAR else 1, width
+
+    def case(rows: int, width: int) -> tuple[object, Callable[[], Launch]]:
+        fits = (middle[0] >= rows) & (inner[0] >= width)
+        return fits, partial(_tiled, placed, places, loops, rows, width, machine)
+
+    large, small = (tile_for(bound(middle[0]), bound(inner[0])) for bound in (upper_bound, lower_bound))
+    return launches_by_case(*(case(*tile) for tile in dict.fromkeys((large, small))))
+
+
+def _tiled(
+    placed: PlacedLayer,
+    places: list[Strided],
+    loops: tuple[list[_Loop], _Loop, _Loop],
+    rows: int,
+    width: int,
+    machine: Machine,
+) -> Launch:
+    layer, lanes, (outer, middle, inner) = placed.layer, machine.isa.lanes, loops
+    outputs, transposes = [place for place in placed.outputs if place], not all(map(_is_near, inner[1]))
     arguments: dict[str, Argument] = {}
     walks = []
     for index, place in enumerate(places):
@@ -165,28 +203,28 @@ def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
             f"{name}.middle": middle_stride,
             f"{name}.inner": inner_stride,
         }
-        is_near = middle_stride == 0 or (rows > 1 and 0 < middle_stride <= _NEAR)
+        is_near = _is_near(middle_stride) and (rows > 1 or not middle_stride)
         walks.append(
             _Walk(
                 name,
                 place.dtype,
                 middle_stride if is_near else None,
-                inner_stride if 0 <= inner_stride <= _NEAR else None,
+                inner_stride if _is_near(inner_stride) else None,
             )
         )
 
-    inner_step = min(inner[0], 64 if transposes else _CELL)
-    middle_step = max(1, _CELL // inner_step // rows) * rows
-    cells = {"inner": math.ceil(inner[0] / inner_step), "middle": math.ceil(middle[0] / middle_step)}
+    inner_step = smallest(inner[0], 64 if transposes else _CELL)
+    middle_step = largest(1, _CELL // inner_step // rows) * rows
+    cells = {"inner": divide_up(inner[0], inner_step), "middle": divide_up(middle[0], middle_step)}
     total = math.prod(cells.values()) * math.prod(count for count, _ in outer)
     arguments |= {"inner": inner[0], "inner.step": inner_step, "inner.cells": cells["inner"], "cells": total}
     arguments |= {"middle": middle[0], "middle.step": middle_step, "middle.cells": cells["middle"]}
     count = len(placed.operands)
-    is_short = width == inner[0] and set(middle[1][count:]) == {width * len(outputs)}
+    is_short = same(width, inner[0]) and set(middle[1][count:]) == {width * len(outputs)}
     abreast = _side_by_side(outputs, width) if is_short and set(inner[1][count:]) <= {0, 1} else ()
     kernel = Map(layer.epilogue, tuple(walks[:count]), tuple(walks[count:][::-1]), rows, width, abreast)
     cycles = math.prod(layer.shape) * (formula_cycles(layer.epilogue) / lanes + (0.6 if transposes else 0.2))
     return Launch(kernel, arguments, machine.tasks_for(total, cycles), cycles)
 
 
-GENERATOR = KernelGenerator(lambda layer: Needs(None, ()), only_tactic("map"), _launch)
+GENERATOR = KernelGenerator(lambda layer: Needs(None, ()), only_tactic("map"), _launches)

@@ -17,6 +17,7 @@ from halfstep.backends.cpu.codegen.formulas import Rendering
 from halfstep.backends.cpu.launch import Argument, KernelCode, offsets_along
 from halfstep.backends.layout import PlacedLayer
 from halfstep.backends.strided import Strided
+from halfstep.ir.sizes.terms import same
 from halfstep.layers.expression import Formula
 from halfstep.layers.tensor import BOOL, I64
 
@@ -56,14 +57,18 @@ def bind(name: str, place: Strided, outer_axes: int, arguments: dict[str, Argume
     """Add the arguments for a tensor whose axes run: outer ones, those of the rows, and the lanes."""
     # What is not constant counts as varying even in one row, so that a longer input finds its kernel compiled.
     is_variable = place.buffer.data is None
-    by_outer = outer_axes > 0 and (is_variable or any(place.strides[:outer_axes]))
-    by_row = is_variable or any(place.strides[outer_axes:-1])
+    by_outer = outer_axes > 0 and (is_variable or _moves(place.strides[:outer_axes]))
+    by_row = is_variable or _moves(place.strides[outer_axes:-1])
     arguments[name] = place
     if by_outer:
         arguments[f"{name}.outers"] = offsets_along(place, 0, outer_axes)
     if by_row:
         arguments[f"{name}.rows"] = offsets_along(place, outer_axes, -1)
-    return Access(name, place.dtype, by_outer, by_row, place.strides[-1] != 0)
+    return Access(name, place.dtype, by_outer, by_row, _moves(place.strides[-1:]))
+
+
+def _moves(strides: Sequence[int]) -> bool:
+    return not same(tuple(strides), (0,) * len(strides))
 
 
 @lru_cache(maxsize=256)
@@ -86,7 +91,7 @@ class Epilogue:
         """`arrange` takes a tensor of the layer's shape to the kernel's order of axes."""
 
         def arranged(place: Strided) -> Strided:
-            is_number = place.buffer.data is not None and not any(place.strides)
+            is_number = place.buffer.data is not None and not _moves(place.strides)
             return place.with_axes([1], [0]) if is_number else arrange(place.broadcast(placed.layer.shape))
 
         def bind_all(prefix: str, places: Sequence[Strided | None]) -> tuple[Access, ...]:

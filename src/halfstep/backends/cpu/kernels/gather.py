@@ -8,6 +8,7 @@ from halfstep.backends.cpu.kernels.epilogue import Access, Epilogue, bind
 from halfstep.backends.cpu.launch import Argument, KernelCode, KernelGenerator, Launch, Machine, only_tactic
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import allocate
+from halfstep.ir.sizes.terms import is_one
 from halfstep.layers.kinds import Gather
 from halfstep.layers.tensor import I64
 
@@ -34,7 +35,7 @@ class Take:
                 self.epilogue.along(code, outer, lane, span).row(row, (source + lane).load(span))
 
 
-def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
+def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch]:
     core, shape = placed.layer.core, placed.layer.shape
     data, indices = placed.inputs
     assert isinstance(core, Gather) and data and indices
@@ -50,11 +51,11 @@ def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
     kernel = Take(
         bind("data", first_rows, 0, arguments),
         bind("indices", indices.broadcast(shape), 0, arguments),
-        int(shape[-1] == 1),
+        int(is_one(shape[-1])),
         Epilogue.bound(placed, lambda place: place, 0, arguments),
     )
     cycles = rows * (10 + shape[-1] / 4)
-    return Launch(kernel, arguments, machine.tasks_for(rows, cycles), cycles)
+    return [Launch(kernel, arguments, machine.tasks_for(rows, cycles), cycles)]
 
 
-GENERATOR = KernelGenerator(lambda layer: Needs(-1, (Need(-1), Need())), only_tactic("gather"), _launch)
+GENERATOR = KernelGenerator(lambda layer: Needs(-1, (Need(-1), Need())), only_tactic("gather"), _launches)

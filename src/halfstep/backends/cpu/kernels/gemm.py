@@ -18,7 +18,7 @@ from halfstep.backends.cpu.kernels.epilogue import Access, Epilogue, Finisher
 from halfstep.backends.cpu.kernels.microkernel import Ahead, FoldedMicrokernel, Left, Microkernel, Right, Sums, Tile
 from halfstep.backends.cpu.kernels.staging import clear_padding, padded_length, stage_run
 from halfstep.backends.cpu.launch import KernelCode
-from halfstep.backends.strided import round_up
+from halfstep.ir.sizes.arithmetic import round_up
 from halfstep.layers.tensor import BOOL, I64
 
 

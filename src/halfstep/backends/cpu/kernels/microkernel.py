@@ -14,7 +14,7 @@ from llvmlite import ir
 from halfstep.backends.cpu.codegen.code import Code, Pointer, Span, Value, Variable, joined
 from halfstep.backends.cpu.codegen.convert import bfloat_type, convert
 from halfstep.backends.cpu.isa import Isa
-from halfstep.backends.strided import round_up
+from halfstep.ir.sizes.arithmetic import round_up
 from halfstep.layers.tensor import BF16, BYTES, F16, F32, I8, I16, I32, I64, U8
 
 _MOST_UNROLLED = 128  # A run of K with no more multiplies than this is unrolled whole.

@@ -1,14 +1,25 @@
 """Reductions over any axes. Vectors run along the longest contiguous axis, whether it is kept or reduced."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from halfstep.backends.cpu.codegen.code import Pointer, Span, Value, Variable
 from halfstep.backends.cpu.codegen.formulas import COMBINERS, IDENTITIES, Rendering
 from halfstep.backends.cpu.kernels.epilogue import Access, Epilogue, bind, formula_cycles
-from halfstep.backends.cpu.launch import Argument, KernelCode, KernelGenerator, Launch, Machine, only_tactic
+from halfstep.backends.cpu.launch import (
+    Argument,
+    KernelCode,
+    KernelGenerator,
+    Launch,
+    Machine,
+    fixed_or_none,
+    only_tactic,
+)
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided
+from halfstep.ir.sizes.arithmetic import divide_up, largest, smallest, typical
+from halfstep.ir.sizes.terms import is_one
 from halfstep.layers.expression import Formula
 from halfstep.layers.kinds import Reduction
 from halfstep.layers.tensor import I64
@@ -18,28 +29,36 @@ _PARTIALS = 4  # Independent totals hide the latency of an add.
 
 @dataclass(frozen=True)
 class Reduce:
-    """The terms are [outer: kept axes, row: reduced axes, lane]. `lanes` is 0 if the lanes are reduced too."""
+    """The terms are [outer: kept axes, row: reduced axes, lane].
+
+    `lanes` is 0 if the lanes are reduced too, and None if their count is an argument.
+    """
 
     op: str
     terms: Formula
     operands: tuple[Access, ...]
-    lanes: int
+    lanes: int | None
     epilogue: Epilogue
 
     def emit(self, code: KernelCode) -> None:
         width, zero = 2 * code.isa.lanes, code.value(0, I64)
-        chunks = math.ceil(self.lanes / width) or 1
+        chunks = (code.size("length", self.lanes) + (width - 1)) // width or 1
         for unit in code.my_range("units"):
             outer, lane = unit // chunks, unit % chunks * width
             starts = [each.start(code, outer) for each in self.operands]
-            if self.lanes:
-                for count in code.cases(
-                    code.value(self.lanes, I64) - lane, [self.lanes % width or width, min(self.lanes, width)]
-                ):
-                    total = self._down_rows(code, starts, lane, Span(count))
-                    self.epilogue.along(code, outer, lane, Span(count)).row(zero, total)
-            else:
+            if self.lanes == 0:
                 self.epilogue.along(code, outer, zero, Span()).row(zero, self._along_lanes(code, starts, width))
+            else:
+                for span in self._spans(code, lane, width):
+                    total = self._down_rows(code, starts, lane, span)
+                    self.epilogue.along(code, outer, lane, span).row(zero, total)
+
+    def _spans(self, code: KernelCode, lane: Value, width: int) -> Iterable[Span]:
+        if self.lanes is None:
+            return [code.first_lanes(code.number("length") - lane, width)]
+        return map(
+            Span, code.cases(code.value(self.lanes, I64) - lane, [self.lanes % width or width, min(self.lanes, width)])
+        )
 
     def _term(self, code: KernelCode, starts: list[Pointer], row: Value, lane: Value, span: Span) -> Value:
         loaded = [
@@ -69,7 +88,7 @@ class Reduce:
         return total.get().fold(combine)
 
 
-def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
+def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch]:
     core, shape = placed.layer.core, placed.layer.shape
     assert isinstance(core, Reduction)
     terms = [place.broadcast(core.extent) for place in placed.inputs if place]
@@ -78,10 +97,11 @@ def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
     )
 
     def suits_vectors(axis: int) -> bool:
-        written = axis in core.axes or all(place.strides[axis] == 1 for place in outputs)
-        return core.extent[axis] > 1 and written and all(place.strides[axis] in (0, 1) for place in terms + operands)
+        written = axis in core.axes or all(is_one(place.strides[axis]) for place in outputs)
+        is_read = {place.strides[axis] for place in terms + operands} <= {0, 1}
+        return not is_one(core.extent[axis]) and written and is_read
 
-    lane = max(filter(suits_vectors, range(len(shape))), key=lambda axis: core.extent[axis], default=None)
+    lane = max(filter(suits_vectors, range(len(shape))), key=lambda axis: typical(core.extent[axis]), default=None)
     kept = [axis for axis in range(len(shape)) if axis not in core.axes and axis != lane]
     reduced = [axis for axis in core.axes if axis != lane]
 
@@ -92,16 +112,18 @@ def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
 
     length = 1 if lane is None else core.extent[lane]
     lanes = 0 if lane in core.axes else length
-    units = math.prod(shape[axis] for axis in kept) * (math.ceil(lanes / (2 * machine.isa.lanes)) or 1)
+    units = math.prod(shape[axis] for axis in kept) * largest(divide_up(lanes, 2 * machine.isa.lanes), 1)
     arguments: dict[str, Argument] = {
         "units": units,
         "length": length,
         "rows": math.prod(core.extent[axis] for axis in reduced),
     }
     accesses = tuple(bind(f"term{index}", arrange(place), len(kept), arguments) for index, place in enumerate(terms))
-    kernel = Reduce(core.op, core.terms, accesses, lanes, Epilogue.bound(placed, arrange, len(kept), arguments))
-    cycles = math.prod(core.extent) / min(length, machine.isa.lanes) * formula_cycles(core.terms)
-    return Launch(kernel, arguments, machine.tasks_for(units, cycles), cycles)
+    kernel = Reduce(
+        core.op, core.terms, accesses, fixed_or_none(lanes), Epilogue.bound(placed, arrange, len(kept), arguments)
+    )
+    cycles = math.prod(core.extent) / smallest(length, machine.isa.lanes) * formula_cycles(core.terms)
+    return [Launch(kernel, arguments, machine.tasks_for(units, cycles), cycles)]
 
 
-GENERATOR = KernelGenerator(lambda layer: Needs(None, (Need(),) * len(layer.inputs)), only_tactic("reduce"), _launch)
+GENERATOR = KernelGenerator(lambda layer: Needs(None, (Need(),) * len(layer.inputs)), only_tactic("reduce"), _launches)

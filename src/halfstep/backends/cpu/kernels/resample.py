@@ -1,6 +1,5 @@
 """Resizing by tables of taps, with vectors along an axis that is left alone."""
 
-import math
 from dataclasses import dataclass
 from functools import reduce
 
@@ -9,10 +8,20 @@ import numpy as np
 from halfstep.backends.cpu.codegen.code import Pointer, Span, Value
 from halfstep.backends.cpu.codegen.convert import convert
 from halfstep.backends.cpu.kernels.epilogue import Epilogue
-from halfstep.backends.cpu.launch import Argument, KernelCode, KernelGenerator, Launch, Machine, only_tactic
+from halfstep.backends.cpu.launch import (
+    Argument,
+    KernelCode,
+    KernelGenerator,
+    Launch,
+    Machine,
+    fixed_or_none,
+    only_tactic,
+)
 from halfstep.backends.layout import Need, Needs, PlacedLayer
+from halfstep.ir.sizes.arithmetic import arange, divide_up
 from halfstep.layers.kinds import Layer, Resample
 from halfstep.layers.tensor import F32, I64
+from halfstep.ops.operators.resize import Taps
 
 
 @dataclass(frozen=True)
@@ -20,7 +29,7 @@ class Interpolate:
     """An output sums line taps (all the axes but the last, combined) times pixel taps (the last)."""
 
     dtype: np.dtype
-    lanes: int
+    lanes: int | None
     line_taps: int
     pixel_taps: int
     nearest: bool
@@ -34,7 +43,7 @@ class Interpolate:
             lines = [(x + offset, weight) for offset, weight in _taps(code, "line", outer, self.line_taps)]
             for row in code.range(code.number("length")):
                 pixels = _taps(code, "pixel", row, self.pixel_taps)
-                for lane, span in code.spans(self.lanes, width):
+                for lane, span in code.spans(code.size("lanes", self.lanes), width):
                     self.epilogue.along(code, outer, lane, span).row(row, self._sample(lines, pixels, lane, span))
 
     def _sample(
@@ -68,24 +77,24 @@ def _lane_axis(layer: Layer) -> int:
     return 1 if 1 in untouched and untouched[-1] < layer.core.axes[-1] else untouched[-1]
 
 
-def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
+def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch]:
     layer, x, lane = placed.layer, placed.inputs[0], _lane_axis(placed.layer)
     assert isinstance(layer.core, Resample) and x is not None
     given = dict(zip(layer.core.axes, zip(layer.inputs[1::2], layer.inputs[2::2], strict=True), strict=True))
     order = [axis for axis in range(len(x.shape)) if axis != lane]
 
     def taps_of(axis: int) -> tuple[np.ndarray, np.ndarray]:
-        if axis in given:
-            return given[axis][0].array * x.strides[axis], given[axis][1].array
-        return np.arange(x.shape[axis])[:, None] * x.strides[axis], np.ones((x.shape[axis], 1), F32)
+        places, weights = (each.array for each in given[axis]) if axis in given else Taps.nearest(arange(x.shape[axis]))
+        return places * x.strides[axis], weights.astype(F32)
 
     offsets, weights = np.zeros((1, 1), I64), np.ones((1, 1), F32)
-    for axis in order[:-1]:
-        more_offsets, more_weights = taps_of(axis)
-        offsets = (offsets[:, None, :, None] + more_offsets[:, None, :]).reshape(len(offsets) * len(more_offsets), -1)
-        weights = (weights[:, None, :, None] * more_weights[:, None, :]).reshape(offsets.shape)
-    pixel_offsets, pixel_weights = map(np.ascontiguousarray, taps_of(order[-1]))
-    arguments: dict[str, Argument] = {"x": x, "outers": len(offsets), "length": len(pixel_offsets)}
+    for more_offsets, more_weights in map(taps_of, order[:-1]):
+        shape = offsets.shape[0] * more_offsets.shape[0], offsets.shape[1] * more_offsets.shape[1]
+        offsets = (offsets[:, None, :, None] + more_offsets[:, None, :]).reshape(shape)
+        weights = (weights[:, None, :, None] * more_weights[:, None, :]).reshape(shape).astype(F32)
+    pixel_offsets, pixel_weights = taps_of(order[-1])
+    (outers, line_taps), (length, pixel_taps), lanes = offsets.shape, pixel_offsets.shape, x.shape[lane]
+    arguments: dict[str, Argument] = {"x": x, "outers": outers, "length": length, "lanes": lanes}
     arguments |= {
         "line.offsets": offsets,
         "line.weights": weights,
@@ -93,10 +102,10 @@ def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
         "pixel.weights": pixel_weights,
     }
     epilogue = Epilogue.bound(placed, lambda place: place.transposed([*order, lane]), len(order) - 1, arguments)
-    kernel = Interpolate(x.dtype, x.shape[lane], offsets.shape[1], pixel_offsets.shape[1], layer.core.nearest, epilogue)
-    vectors = len(offsets) * len(pixel_offsets) * math.ceil(x.shape[lane] / machine.isa.lanes)
+    kernel = Interpolate(x.dtype, fixed_or_none(lanes), line_taps, pixel_taps, layer.core.nearest, epilogue)
+    vectors = outers * length * divide_up(lanes, machine.isa.lanes)
     cycles = vectors * (kernel.line_taps * kernel.pixel_taps + epilogue.cycles)
-    return Launch(kernel, arguments, machine.tasks_for(len(offsets), cycles), cycles)
+    return [Launch(kernel, arguments, machine.tasks_for(outers, cycles), cycles)]
 
 
 def _needs(layer: Layer) -> Needs:
@@ -104,4 +113,4 @@ def _needs(layer: Layer) -> Needs:
     return Needs(axis, (Need(axis), *[None] * (len(layer.inputs) - 1)))
 
 
-GENERATOR = KernelGenerator(_needs, only_tactic("resample"), _launch)
+GENERATOR = KernelGenerator(_needs, only_tactic("resample"), _launches)

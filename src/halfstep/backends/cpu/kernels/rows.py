@@ -16,7 +16,9 @@ from halfstep.backends.cpu.kernels import elementwise
 from halfstep.backends.cpu.kernels.epilogue import Epilogue
 from halfstep.backends.cpu.launch import Argument, KernelCode, KernelGenerator, Launch, Machine, only_tactic
 from halfstep.backends.layout import Needs, PlacedLayer
-from halfstep.backends.strided import Strided, round_up
+from halfstep.backends.strided import Strided
+from halfstep.ir.sizes.arithmetic import always, is_fixed, round_up, typical
+from halfstep.ir.sizes.terms import same
 from halfstep.layers.expression import ROW_OPS, Formula, Step
 from halfstep.layers.tensor import F32, I64
 
@@ -65,7 +67,7 @@ def _written_out(placed: PlacedLayer) -> PlacedLayer:
     def columns(place: Strided | None) -> list[Strided]:
         assert place is not None
         _, _, shape, strides, _ = whole = place.broadcast(layer.shape)
-        count = shape[-1] if strides[-1] else 1
+        count = 1 if same(strides[-1], 0) else shape[-1]
         return [whole.with_axes(shape[:-1], strides[:-1], column * strides[-1]) for column in range(count)]
 
     operands, outputs = ([columns(place) for place in places] for places in (placed.operands, placed.outputs))
@@ -223,16 +225,16 @@ class Rows:
             self.passes.emit(code.number("length"), self.width, operands, outputs, code.scratch, following)
 
 
-def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
+def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch]:
     *leading, length = placed.layer.shape
     rows, lanes = math.prod(leading), machine.isa.lanes
-    if length <= _SHORTEST and rows >= lanes:
-        return elementwise.GENERATOR.launch(_written_out(placed), tactic, machine)
+    if is_fixed(length) and length <= _SHORTEST and typical(rows) >= lanes:
+        return elementwise.GENERATOR.launches(_written_out(placed), tactic, machine)
     arguments: dict[str, Argument] = {"rows": rows, "length": length}
     epilogue = Epilogue.bound(placed, lambda place: place, 0, arguments)
-    kernel = Rows(epilogue, 4 if length <= 4 else (4 if length % (4 * lanes) == 0 else 2) * lanes)
+    kernel = Rows(epilogue, 4 if always(length <= 4) else (4 if same(length % (4 * lanes), 0) else 2) * lanes)
     cycles = rows * (length / lanes * epilogue.cycles + 80)
-    return Launch(kernel, arguments, machine.tasks_for(rows, cycles), cycles, kernel.passes.scratch_bytes(length))
+    return [Launch(kernel, arguments, machine.tasks_for(rows, cycles), cycles, kernel.passes.scratch_bytes(length))]
 
 
-GENERATOR = KernelGenerator(lambda layer: Needs(-1, ()), only_tactic("rows"), _launch)
+GENERATOR = KernelGenerator(lambda layer: Needs(-1, ()), only_tactic("rows"), _launches)

@@ -103,9 +103,10 @@ class Grid:
         return position.at_least(0).at_most(size - 1) if self.core.padding == "border" else position
 
 
-def _launch_grid(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
+def _launch_grid(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch]:
     core, (count, channels, *sizes), (x, grid) = placed.layer.core, placed.layer.shape, placed.inputs
     assert isinstance(core, GridSample) and x and grid
+    channels = int(channels)
     arguments: dict[str, Argument] = {"x": x, "x.outers": offsets_along(x, 0, 1), "zeros": np.zeros(channels, x.dtype)}
     arguments |= dict(zip(("height", "width", "row_stride", "pixel_stride"), x.shape[2:] + x.strides[2:], strict=True))
     arguments |= {"outers": count, "rows": math.prod(sizes)}
@@ -113,7 +114,7 @@ def _launch_grid(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
         core, x.dtype, channels, bind("grid", grid, 1, arguments), Epilogue.bound(placed, channels_last, 1, arguments)
     )
     cycles = count * math.prod(sizes) * (30 + 6 * channels / machine.isa.lanes)
-    return Launch(kernel, arguments, machine.tasks_for(count * math.prod(sizes), cycles), cycles)
+    return [Launch(kernel, arguments, machine.tasks_for(count * math.prod(sizes), cycles), cycles)]
 
 
 @dataclass(frozen=True)
@@ -155,10 +156,12 @@ class Deformable:
                 (weights + point + corner * self.points).store(weight * attention)
 
 
-def _launch_deformable(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
+def _launch_deformable(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch]:
     core, (count, queries, heads, depth) = placed.layer.core, placed.layer.shape
     value, locations, weights = placed.inputs
     assert isinstance(core, DeformableAttention) and value and locations and weights
+
+    depth = int(depth)
 
     def by_head(place: Strided) -> Strided:
         return place.transposed([0, 2, 1, len(place.shape) - 1])
@@ -181,7 +184,7 @@ def _launch_deformable(placed: PlacedLayer, tactic: str, machine: Machine) -> La
         Epilogue.bound(placed, by_head, 2, arguments),
     )
     cycles = math.prod(weights.shape) * (10 + 6 * depth / machine.isa.lanes)
-    return Launch(kernel, arguments, machine.tasks_for(count * heads * queries, cycles), cycles)
+    return [Launch(kernel, arguments, machine.tasks_for(count * heads * queries, cycles), cycles)]
 
 
 GRID_GENERATOR = KernelGenerator(

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from halfstep.backends.cpu.codegen.code import CACHE_LINE, Pointer, Span, Value, joined
 from halfstep.backends.cpu.codegen.convert import convert
 from halfstep.backends.cpu.kernels.microkernel import Microkernel
-from halfstep.backends.strided import round_up
+from halfstep.ir.sizes.arithmetic import round_up
 from halfstep.layers.tensor import BYTES, I32
 
 
 def staged_pitch(k: int, ukernel: Microkernel) -> int:
     """An odd number of cache lines, so that rows spread over the cache's sets, with room for a vector past the end."""
     lines = round_up(k, ukernel.k_multiple) * ukernel.left.itemsize // CACHE_LINE + 1
-    return (lines | 1) * CACHE_LINE // ukernel.left.itemsize
+    return (lines // 2 * 2 + 1) * (CACHE_LINE // ukernel.left.itemsize)
 
 
 def stage_run(source: Pointer, target: Pointer, count: Value) -> None:

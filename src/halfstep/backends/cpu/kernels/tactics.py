@@ -20,8 +20,8 @@ from halfstep.backends.cpu.kernels.microkernel import (
     Microkernel,
     Tile,
 )
-from halfstep.backends.strided import round_up
 from halfstep.ir.graph import Shape
+from halfstep.ir.sizes.arithmetic import round_up
 from halfstep.layers.kinds import Convolution, Layer
 from halfstep.layers.tensor import BF16, BYTES, F16, F32, I8
 

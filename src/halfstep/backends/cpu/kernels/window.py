@@ -6,7 +6,7 @@ outputs of the tile that see it. A window is a stack of lines, and those that li
 
 import math
 from dataclasses import dataclass, replace
-from functools import lru_cache, reduce
+from functools import lru_cache, partial, reduce
 
 import numpy as np
 
@@ -24,11 +24,15 @@ from halfstep.backends.cpu.launch import (
     Launch,
     Machine,
     channels_last,
+    fixed_or_none,
+    launches_by_case,
     offsets,
     offsets_along,
 )
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Halo, Strided
+from halfstep.ir.graph import Shape
+from halfstep.ir.sizes.arithmetic import divide_up, is_fixed, stacked
 from halfstep.layers.kinds import Depthwise, Layer, Pool, Window
 from halfstep.layers.tensor import BYTES, I8, I32, I64, U8
 
@@ -36,7 +40,7 @@ _MOST_UNROLLED_TAPS = 13
 
 
 def halo_of(window: Window, fill: float) -> Halo | None:
-    return Halo(((0, 0), (0, 0), *window.pads), fill) if np.any(window.pads) else None
+    return Halo(((0, 0), (0, 0), *window.most_pads), fill) if np.any(window.most_pads) else None
 
 
 def window_origins(x: Strided, window: Window, shape: tuple[int, ...]) -> Strided:
@@ -63,8 +67,8 @@ class Sliding:
     dtype: np.dtype
     ukernel: Microkernel
     stack: int
-    channels: int
-    pixel_stride: int
+    channels: int | None
+    pixel_stride: int | None
     pixels: int
     taps: int
     stride: int
@@ -85,8 +89,8 @@ class Sliding:
             line = code.pointer("x", self.dtype) + code.pointer("x.outers")[outer]
             for wanted in code.range(0, code.number("length"), self.pixels):
                 first = wanted.at_most(code.number("length") - self.pixels)  # The last tile overlaps the one before.
-                for channel, span in code.spans(self.channels, width):
-                    source = line + first * (self.stride * self.pixel_stride) + channel
+                for channel, span in code.spans(code.size("channels", self.channels), width):
+                    source = line + first * (code.size("pixel_stride", self.pixel_stride) * self.stride) + channel
                     # Bytes may be read past their end, and a whole vector is quicker than a part.
                     read = Span(width) if self.dtype in BYTES else span
                     for pixel, total in enumerate(self._tile(code, outer, source, channel, read)):
@@ -121,7 +125,7 @@ class Sliding:
                 tables = (line.compare("==", inside[i]).choose(i, 4) for i, line in enumerate(wanted))
                 picks = [(code.pointer("picks", U8) + table * (4 * lanes)).load(Span(4 * lanes)) for table in tables]
             for position, readers in sorted(seen_by.items()):
-                inputs = [line + position * self.pixel_stride for line in lines]
+                inputs = [line + code.size("pixel_stride", self.pixel_stride) * position for line in lines]
                 x = _stacked(inputs, picks) if self.ukernel is VNNI else convert(inputs[0].load(span), self._sums)
                 for total, tap in readers:
                     if self.op == "weigh":
@@ -155,13 +159,19 @@ def _skips_padding(core: Depthwise | Pool) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _reaches(window: Window, size: int, outputs: int) -> tuple[tuple[tuple[int, int], ...], np.ndarray]:
-    """The ranges of taps on the first axis that lie inside an input of that size, and which one each output has."""
-    starts = np.arange(outputs) * window.strides[0] - window.pads[0][0]
-    ends = (np.clip(-((starts - edge) // window.dilations[0]), 0, window.kernel[0]).tolist() for edge in (0, size))
-    reaches = list(zip(*ends, strict=True))
-    kinds = tuple(sorted(set(reaches)))
-    return kinds, np.array([kinds.index(reach) for reach in reaches])
+def _reaches(window: Window, size: int, outputs: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The ranges of taps on the first axis that can lie inside an input; and for each output, its range and which."""
+    first, end = window.taps_within(0, outputs, 0, size)
+    base = window.kernel[0] + 1
+    numbers = first * base + end
+    kinds, which = np.unique(numbers, return_inverse=True) if is_fixed(numbers) else (np.arange(base**2), numbers)
+    return stacked(np.divmod(kinds, base)), stacked([first, end]), which
+
+
+def _for_each_line(by_row: np.ndarray, shape: Shape) -> np.ndarray:
+    """A table along the first spatial axis, repeated for each line of a result of that shape."""
+    idle = offsets((shape[0], math.prod(shape[3:-1])), (0, 0)).reshape((shape[0], 1, math.prod(shape[3:-1]), 1))
+    return idle + by_row.reshape((shape[2], 1, by_row.size // shape[2]))
 
 
 def _pack(w: np.ndarray, ukernel: Microkernel, stack: int, lanes: int) -> np.ndarray:
@@ -177,48 +187,64 @@ def _microkernel(layer: Layer, isa: Isa) -> Microkernel:
     return VNNI if dtypes == [U8, I8] and VNNI in microkernels_for(U8, I8, isa) else FLOAT
 
 
-def _launch(placed: PlacedLayer, tactic: str, machine: Machine) -> Launch:
+def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch]:
     layer, x, lanes = placed.layer, placed.inputs[0], machine.isa.lanes
     core, ukernel = layer.core, _microkernel(layer, machine.isa)
     assert isinstance(core, Depthwise | Pool) and x is not None
     window, channels, length = core.window, layer.shape[1], layer.shape[-1]
     taps = window.kernel[-1] if window.kernel[-1] <= _MOST_UNROLLED_TAPS else 1
-    origins = channels_last(window_origins(x, window, layer.shape))
-    outers, lines = offsets_along(origins, 0, -2), np.ascontiguousarray(tap_offsets(x, window)[::taps])
-    stack = math.ceil(len(lines) / math.ceil(len(lines) / ukernel.depth))
+    origins, outers = (
+        channels_last(window_origins(x, window, layer.shape)),
+        math.prod(layer.shape[2:-1]) * layer.shape[0],
+    )
+    lines = tap_offsets(x, replace(window, kernel=(*window.kernel[:-1], window.kernel[-1] // taps)))
+    stack = math.ceil(lines.size / math.ceil(lines.size / ukernel.depth))
 
-    reaches, which = np.array([[0, len(lines)]]), np.zeros(len(outers), I64)
+    kinds, which = np.array([[0, lines.size]]), offsets((outers,), (0,))
+    reaches, lines_read = which[:, None] + kinds, outers * lines.size
     if _skips_padding(core):
-        kinds, by_row = _reaches(window, x.shape[2], layer.shape[2])
-        reaches = np.array(kinds) * (len(lines) // window.kernel[0])
-        which = np.tile(np.repeat(by_row, math.prod(layer.shape[3:-1])), layer.shape[0])
-    arguments: dict[str, Argument] = {"x": origins, "x.outers": outers, "outers": len(outers), "length": length}
-    arguments |= {"reaches": reaches[which], "line_offsets": lines}
+        (kinds, by_row, which), each = _reaches(window, x.shape[2], layer.shape[2]), lines.size // window.kernel[0]
+        kinds, reaches, which = kinds * each, *(_for_each_line(part, layer.shape) for part in (by_row * each, which))
+        lines_read = (by_row * np.array([-each, each])).sum() * (outers // layer.shape[2])
+    arguments: dict[str, Argument] = {"x": origins, "x.outers": offsets_along(origins, 0, -2), "outers": outers}
+    arguments |= {"length": length, "channels": channels, "pixel_stride": x.strides[-1]}
+    arguments |= {"reaches": reaches, "line_offsets": lines}
     if isinstance(core, Depthwise):
         source = layer.inputs[1].array
         w = source.reshape(channels, -1, taps)
         arguments["weights"] = machine.weights.packed(source, ukernel.name, lambda: _pack(w, ukernel, stack, lanes))
-        arguments["weight_rows"] = math.ceil(len(lines) / stack) * taps
+        arguments["weight_rows"] = math.ceil(lines.size / stack) * taps
         if x.dtype in BYTES:  # Only the lines that are read have a zero point to take off.
             by_line = machine.weights.packed(source, "line sums", lambda: w.sum(axis=2, dtype=I64).T)
-            sums = np.pad([by_line[low:high].sum(axis=0) for low, high in reaches], ((0, 0), (0, lanes)))
+            sums = np.pad([by_line[low:high].sum(axis=0) for low, high in kinds], ((0, 0), (0, lanes)))
             arguments["starts"] = (sums * -core.zero_point).astype(ukernel.sums)
             arguments["starts.outers"] = which * (channels + lanes)
     if ukernel is VNNI:
         arguments["picks"] = _picks(lanes)
     epilogue = Epilogue.bound(placed, channels_last, len(layer.shape) - 2, arguments)
 
-    most = min(length, 14 if machine.isa.registers == 32 else 8 if ukernel is FLOAT else 6)
-    pixels = min(range((most + 1) // 2, most + 1), key=lambda count: math.ceil(length / count) * (count + 1.5))
     op = core.op if isinstance(core, Pool) else "weigh"
-    along = taps, window.strides[-1], window.dilations[-1]
-    kernel = Sliding(op, x.dtype, ukernel, stack, channels, x.strides[-1], pixels, *along, epilogue)
-    cycles = (
-        length
-        * math.ceil(channels / lanes)
-        * (int(np.diff(reaches)[which].sum()) * taps * 0.7 + len(outers) * epilogue.cycles)
-    )
-    return Launch(kernel, arguments, machine.tasks_for(len(outers), cycles), cycles)
+    kernel = partial(Sliding, op, x.dtype, ukernel, stack, fixed_or_none(channels), fixed_or_none(x.strides[-1]))
+    cycles = length * divide_up(channels, lanes) * (lines_read * taps * 0.7 + outers * epilogue.cycles)
+
+    def launch(pixels: int) -> Launch:
+        along = taps, window.strides[-1], window.dilations[-1]
+        return Launch(kernel(pixels, *along, epilogue), arguments, machine.tasks_for(outers, cycles), cycles)
+
+    most = 14 if machine.isa.registers == 32 else 8 if ukernel is FLOAT else 6
+    return launches_by_case(*((holds, partial(launch, pixels)) for holds, pixels in _tile_widths(length, most)))
+
+
+def _tile_widths(length: int, most: int) -> list[tuple[object, int]]:
+    """Each with the condition on which it is the one to take. No tile is longer than the line."""
+
+    def cost(pixels: int) -> int:
+        return divide_up(length, pixels) * (2 * pixels + 3)
+
+    if is_fixed(length):
+        most = min(length, most)
+        return [(True, min(range((most + 1) // 2, most + 1), key=cost))]
+    return [((length >= most) & (cost(most) <= cost(most // 2)), most), (length >= most // 2, most // 2), (True, 1)]
 
 
 def _needs(layer: Layer) -> Needs:
@@ -233,4 +259,4 @@ def _tactics(layer: Layer, isa: Isa) -> list[str]:
     return [f"window_{VNNI.name}_{isa.name}" if _microkernel(layer, isa) is VNNI else f"window_{isa.name}"]
 
 
-GENERATOR = KernelGenerator(_needs, _tactics, _launch)
+GENERATOR = KernelGenerator(_needs, _tactics, _launches)

@@ -1,8 +1,10 @@
 """Assembles launches into the words that the native layer loop reads."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,81 +12,79 @@ from halfstep.backends.cpu.codegen.jit import kernel_address
 from halfstep.backends.cpu.isa import Isa
 from halfstep.backends.cpu.launch import Argument, Kernel, Launch
 from halfstep.backends.cpu.overflow import BY_FLAG, BY_VALUES
-from halfstep.backends.cpu.runtime.layer_loop import Header, Step
+from halfstep.backends.cpu.runtime.layer_loop import CYCLES_PER_CALL, Header, Step
+from halfstep.backends.cpu.runtime.size_program import TableAddress
 from halfstep.backends.strided import Buffer, Strided
+from halfstep.ir.sizes.arithmetic import divide_up, largest
+from halfstep.ir.sizes.terms import Table, Term
 from halfstep.layers.tensor import I64
 
-_CYCLES_PER_CALL = 2e8  # Python sees Ctrl-C only between native calls.
+_COMPUTED = Term, TableAddress
 
 
-class TaskRange(NamedTuple):
-    """Some of a launch's tasks. `owner` is the index of its layer."""
+class Scheduled(NamedTuple):
+    """`owner` is the index of the launch's layer."""
 
     owner: int
     launch: Launch
-    tasks: range
     threads: int
 
 
 class NativeCall(NamedTuple):
-    """One native call: where its words start, and the layer of each of its steps."""
+    """One run of the layer loop: where its words start, the layer of each of its steps, and the most threads."""
 
     start: int
     owners: list[int]
-    is_parallel: bool
+    threads: int
 
 
 class LaunchTable:
-    """Addresses in the arena stand as offsets until `relocated` is given the arena."""
+    """An address in the arena stands as its offset there, and one in a buffer with no offset as how far into that."""
 
     def __init__(
         self, isa: Isa, buffer_offsets: Mapping[Buffer, int], scratch_offset: int, scratch_stride: int
     ) -> None:
         self._isa, self._buffer_offsets = isa, buffer_offsets
         self._scratch = scratch_offset, scratch_stride
-        self._words: list[int] = []
-        self._in_arena: list[int] = []
+        self._words: list[Any] = []
+        self.in_arena: list[int] = []
         self.mentions: dict[Buffer, list[int]] = defaultdict(list)
-        """The words that point into each buffer."""
+        """The words that point into each buffer that has no offset."""
         self._arrays: dict[int, tuple[np.ndarray, int]] = {}
         self._flagged: dict[int, list[tuple[int, Kernel, tuple[str, ...]]]] = defaultdict(list)
         """By a layer's rank: where its kernels that go by the overflow flag are named, and their arguments."""
 
-    def add(self, task_ranges: Sequence[TaskRange]) -> Iterator[NativeCall]:
-        group: list[TaskRange] = []
-        cycles = 0.0
-        for task_range in (short for each in task_ranges for short in _bounded(each)):
-            group.append(task_range)
-            cycles += _cycles(task_range)
-            if cycles >= _CYCLES_PER_CALL:
-                yield self._add_call(group)
-                group, cycles = [], 0.0
-        if group:
-            yield self._add_call(group)
+    def add(self, steps: Sequence[Scheduled]) -> NativeCall:
+        start = len(self._words)
+        self.in_arena.append(start + Header.SCRATCH)
+        self._words += [len(Header), len(steps), *self._scratch, 0] + [0] * len(Step) * len(steps)
+        for index, (_, launch, threads) in enumerate(steps):
+            step = start + len(Header) + index * len(Step)
+            kernel, timing = self._kernel(launch, step + Step.KERNEL), _in_parts(launch.tasks, launch.cycles, threads)
+            self._words[step : step + len(Step)] = kernel, len(self._words) - step, launch.tasks, threads, *timing
+            self._add_block(list(launch.all_arguments.values()))
+        return NativeCall(
+            start, [each.owner for each in steps], largest(*dict.fromkeys(each.threads for each in steps))
+        )
 
-    def relocated(self, arena: int) -> np.ndarray:
-        words = np.array(self._words, I64)
-        words[self._in_arena] += arena
-        return words
+    def note(self, numbers: Sequence[int]) -> slice:
+        """Words that no kernel reads, for the host to find these numbers in."""
+        self._words += numbers
+        return slice(len(self._words) - len(numbers), len(self._words))
+
+    def words(self) -> np.ndarray:
+        """With 0 for each of `terms`."""
+        return np.array([0 if isinstance(word, _COMPUTED) else word for word in self._words], I64)
+
+    def terms(self) -> dict[int, Any]:
+        return {position: word for position, word in enumerate(self._words) if isinstance(word, _COMPUTED)}
 
     def watch_values(self, words: np.ndarray, rank: int) -> None:
-        """In relocated words, give a layer the kernels that look at each value for overflow."""
+        """Give a layer the kernels that look at each value for overflow."""
         for position, kernel, names in self._flagged.get(rank, ()):
             words[position] = kernel_address(
                 kernel, [BY_VALUES if each == BY_FLAG else each for each in names], self._isa
             )
-
-    def _add_call(self, task_ranges: list[TaskRange]) -> NativeCall:
-        start = len(self._words)
-        self._in_arena.append(start + Header.SCRATCH)
-        self._words += [len(Header), len(task_ranges), *self._scratch, 0] + [0] * len(Step) * len(task_ranges)
-        for index, (_, launch, tasks, threads) in enumerate(task_ranges):
-            step = start + len(Header) + index * len(Step)
-            kernel = self._kernel(launch, step + Step.KERNEL)
-            self._words[step : step + len(Step)] = kernel, len(self._words) - step, tasks.start, tasks.stop, threads
-            self._add_block(list(launch.all_arguments.values()))
-        is_parallel = any(each.threads > 1 for each in task_ranges)
-        return NativeCall(start, [each.owner for each in task_ranges], is_parallel)
 
     def _add_block(self, arguments: list[Argument]) -> None:
         start = len(self._words)
@@ -95,7 +95,7 @@ class LaunchTable:
                 self._words[start + index] = len(self._words) - start
                 self._add_block(argument)
 
-    def _word(self, argument: int | np.ndarray | Strided | Launch) -> int:
+    def _word(self, argument: int | np.ndarray | Strided | Launch) -> int | TableAddress:
         if isinstance(argument, Launch):
             return self._kernel(argument, len(self._words))
         if isinstance(argument, np.ndarray):
@@ -103,11 +103,12 @@ class LaunchTable:
         if not isinstance(argument, Strided):
             return argument
         buffer, offset = argument.buffer, argument.offset * argument.dtype.itemsize
+        if isinstance(buffer.data, Table):
+            return TableAddress(buffer.data, offset)
         if buffer.data is not None:
             return self._address(buffer.data) + offset
-        self._in_arena.append(len(self._words))
-        self.mentions[buffer].append(len(self._words))
-        return self._buffer_offsets[buffer] + offset
+        (self.in_arena if buffer in self._buffer_offsets else self.mentions[buffer]).append(len(self._words))
+        return self._buffer_offsets.get(buffer, 0) + offset
 
     def _kernel(self, launch: Launch, position: int) -> int:
         names = tuple(launch.all_arguments)
@@ -123,12 +124,9 @@ class LaunchTable:
         return self._arrays[id(array)][1]
 
 
-def _cycles(task_range: TaskRange) -> float:
-    return task_range.launch.cycles * len(task_range.tasks) / task_range.launch.tasks / task_range.threads
-
-
-def _bounded(task_range: TaskRange) -> list[TaskRange]:
-    """A long launch in ranges that each fit one native call."""
-    count = len(task_range.tasks)
-    step = task_range.threads * max(1, int(count / task_range.threads * _CYCLES_PER_CALL / max(_cycles(task_range), 1)))
-    return [task_range._replace(tasks=task_range.tasks[start : start + step]) for start in range(0, count, step)]
+@lru_cache(maxsize=256)
+def _in_parts(tasks: int, cycles: float, threads: int) -> tuple[int, int]:
+    """How many of a launch's tasks fit one native call, and their cycles."""
+    whole = math.ceil(cycles / threads)
+    parts = divide_up(largest(whole, 1), CYCLES_PER_CALL)
+    return threads * largest(tasks // (threads * parts), 1), whole // parts

@@ -13,6 +13,7 @@ from halfstep.backends.cpu.codegen.code import Code, Pointer, Value, Variable, l
 from halfstep.backends.cpu.isa import Isa
 from halfstep.layers.tensor import I64
 
+CYCLES_PER_CALL = 200_000_000  # Python sees Ctrl-C only between native calls.
 _LINE = 16  # Words between values that different threads write: two cache lines, as they are fetched in pairs.
 _SPINS_BEFORE_SLEEP = 6000  # A few hundred microseconds: enough to bridge the Python between two calls.
 _SPINS_BEFORE_YIELD = 1024
@@ -32,9 +33,12 @@ class Header(IntEnum):
 class Step(IntEnum):
     KERNEL = 0
     ARGUMENTS = 1
-    FIRST_TASK = 2
-    END_TASK = 3
-    THREADS = 4
+    TASKS = 2
+    THREADS = 3
+    PART = 4
+    """How many of its tasks run before the loop next looks at the time."""
+    CYCLES = 5
+    """An estimate for one such part."""
 
 
 class Team(IntEnum):
@@ -54,19 +58,29 @@ def team_words(size: int) -> int:
 
 
 def caller_loop(isa: Isa, name: str) -> Code:
-    """run(header, team), where the team may be null."""
-    code = Code(isa, name, 2)
-    header, team = (code.pointer_at(address, I64) for address in code.parameters)
-    _read_clock(header, code.value(0, I64))
-    for index in code.range(header[Header.COUNT]):
+    """run(header, team, cursor), where the team may be null. It gives the cursor to go on from, or 0 when it is done.
+
+    A cursor has a step in its high half, and one of that step's tasks in its low half.
+    """
+    code = Code(isa, name, 3, has_result=True)
+    header, team = (code.pointer_at(address, I64) for address in code.parameters[:2])
+    cursor, spent = Variable(code.parameters[2]), Variable(code.value(0, I64))
+    with code.when(cursor.get().compare("==", 0)):
+        _read_clock(header, code.value(0, I64))
+    with code.repeat_while(lambda: cursor.get() >> 32 < header[Header.COUNT]):
+        code.return_if(spent.get() >= CYCLES_PER_CALL, cursor.get())
+        index, first = cursor.get() >> 32, cursor.get() & 0xFFFFFFFF
         step = header + header[Header.STEPS] + index * len(Step)
+        end = (first + step[Step.PART]).at_most(step[Step.TASKS])
         shared = (step[Step.THREADS] > 1) & code.parameters[1].compare("!=", 0)
         with code.when(shared):
-            _share_step(header, step, team)
+            _share_step(header, step, team, first, end - first)
         with code.when(~shared):
-            for task in code.range(step[Step.FIRST_TASK], step[Step.END_TASK]):
+            for task in code.range(first, end):
                 _run_task(header, step, task, code.value(0, I64))
         _read_clock(header, index + 1)
+        spent.set(spent.get() + step[Step.CYCLES])
+        cursor.set((end < step[Step.TASKS]).choose(index << 32 | end, (index + 1) << 32))
     return code
 
 
@@ -83,10 +97,8 @@ def worker_loop(isa: Isa, name: str) -> Code:
     return code
 
 
-def _share_step(header: Pointer, step: Pointer, team: Pointer) -> None:
-    code = team.code
-    first, threads = step[Step.FIRST_TASK], step[Step.THREADS]
-    count = step[Step.END_TASK] - first
+def _share_step(header: Pointer, step: Pointer, team: Pointer, first: Value, count: Value) -> None:
+    code, threads = team.code, step[Step.THREADS]
     shared = {Team.STEP: address_of(step), Team.HEADER: address_of(header), Team.DONE: code.value(0, I64)}
     for word, value in shared.items():
         _store(team + word, value)

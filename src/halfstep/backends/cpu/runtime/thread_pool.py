@@ -21,16 +21,16 @@ from halfstep.backends.cpu.runtime.layer_loop import Team as Word
 _most_teams = 128  # Of each size, as far as the cores go. Further concurrent calls run on their own thread alone.
 
 
-def _native(build: Callable[[Isa, str], Code]) -> Callable[[int, int], None]:
+def _native(build: Callable[[Isa, str], Code], parameters: int) -> Callable[..., int]:
     """ctypes releases the GIL for the length of the call."""
     isa = host_isas()[0]
     address = function_address((build.__name__, isa), partial(build, isa))
-    return ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(address)
+    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * parameters)(address)
 
 
 @cache
-def native_loop() -> Callable[[int, int], None]:
-    return _native(layer_loop.caller_loop)
+def native_loop() -> Callable[[int, int, int], int]:
+    return _native(layer_loop.caller_loop, 3)
 
 
 class Team:
@@ -43,14 +43,14 @@ class Team:
         self._words[Word.SIZE] = size
         self.address = ctypes.addressof(self._words)
         self._sleepers: list[threading.Lock] = []
-        work = _native(layer_loop.worker_loop)
+        work = _native(layer_loop.worker_loop, 2)
         for thread in range(1, size):
             try:
                 threading.Thread(target=self._serve, args=(work, thread), name="halfstep-worker", daemon=True).start()
             except RuntimeError:  # The system allows no more threads. The others take this one's tasks.
                 break
 
-    def _serve(self, work: Callable[[int, int], None], thread: int) -> None:
+    def _serve(self, work: Callable[[int, int], int], thread: int) -> None:
         alarm = threading.Lock()
         alarm.acquire()
         while True:

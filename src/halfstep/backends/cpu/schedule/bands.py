@@ -13,8 +13,10 @@ from halfstep.backends.cpu.isa import level2_bytes
 from halfstep.backends.cpu.launch import Machine
 from halfstep.backends.cpu.schedule.layer_slices import ROWS, WINDOWED, has_rows, hull, sample_strides, slice_of, within
 from halfstep.backends.layout import PlacedLayer
-from halfstep.backends.strided import Buffer, Strided, round_up
+from halfstep.backends.strided import Buffer, Strided
 from halfstep.ir.graph import Shape
+from halfstep.ir.sizes.arithmetic import round_up, typical
+from halfstep.ir.sizes.terms import is_one, same
 from halfstep.layers.kinds import Concat
 
 _CYCLES_PER_MISSED_BYTE = 0.1
@@ -103,9 +105,10 @@ def _rows_within(place: Strided, offsets: range) -> range:
 
 
 class Candidate(NamedTuple):
-    """A layer, its link if it can be in a chain, and its cycles on one thread."""
+    """A layer, the part of it that is planned for, its link if it can be in a chain, and that part's cycles."""
 
     placed: PlacedLayer
+    planned: PlacedLayer
     link: Link | None
     cycles: float
 
@@ -131,7 +134,7 @@ def choose_chains(candidates: Sequence[Candidate], lives: Mapping[Buffer, range]
 def _sizes(placed: PlacedLayer) -> dict[Buffer, int]:
     """The bytes that a layer uses of each buffer in the arena."""
     counts = {place.buffer: math.prod(place.shape) for place in placed.places if place.buffer.data is None}
-    return {buffer: min(count, buffer.size) * buffer.dtype.itemsize for buffer, count in counts.items()}
+    return {buffer: min(count, typical(buffer.size)) * buffer.dtype.itemsize for buffer, count in counts.items()}
 
 
 def _bytes(placed: PlacedLayer) -> int:
@@ -149,7 +152,7 @@ class _CostModel:
     def __init__(self, candidates: Sequence[Candidate], lives: Mapping[Buffer, range], machine: Machine) -> None:
         self._candidates, self._lives, self._machine = candidates, lives, machine
         self._links = [each.link and each.link._replace(granule=1) for each in candidates]
-        self._sizes = [_bytes(each.placed) for each in candidates]
+        self._sizes = [_bytes(each.planned) for each in candidates]
         self._spills = [_spill(size / machine.threads) * machine.threads for size in self._sizes]
         self._weights = [sum(t.nbytes for t in each.placed.layer.inputs if t.value is not None) for each in candidates]
 
@@ -157,7 +160,7 @@ class _CostModel:
         """For a chain that ends there: whole samples, and as many bands as fit the cache and share out evenly."""
         if not self._links[end - 1]:
             return set()
-        batch, threads = self._candidates[end - 1].placed.layer.shape[0], self._machine.threads
+        batch, threads = self._candidates[end - 1].planned.layer.shape[0], self._machine.threads
         even = threads // math.gcd(threads, batch)
         counts = {1, even} if batch > 1 else {even} - {1}
         if any(self._spills[max(0, end - 3) : end]):
@@ -172,17 +175,17 @@ class _CostModel:
 
     def gains(self, end: int, bands: int) -> Iterator[tuple[Chain, float]]:
         """The chains that end there and save anything."""
-        batch, threads = self._candidates[end - 1].placed.layer.shape[0], self._machine.threads
-        tasks = batch * bands
+        last, threads = self._candidates[end - 1], self._machine.threads
+        batch, tasks = last.placed.layer.shape[0], last.planned.layer.shape[0] * bands
         strides: dict[Buffer, int] = {}
         crossing: dict[Buffer, int] = {}
         unevenness = round_up(tasks, threads) / tasks
         apart = together = refetching = weights = band_bytes = 0.0
         slices = backwards(self._links, end, bands // 2, bands, self._lives)
         for index in range(end - 1, max(end - _LONGEST[bands == 1], 0) - 1, -1):
-            placed, link, cycles = self._candidates[index]
+            whole, placed, link, cycles = self._candidates[index]
             if not isinstance(placed.layer.core, Concat):
-                if not link or placed.layer.shape[0] != batch or not _keeps_samples_apart(placed, link, strides):
+                if not link or not same(whole.layer.shape[0], batch) or not _keeps_samples_apart(whole, link, strides):
                     return
                 if bands > 1 and not (has_rows(placed) and placed.layer.shape[ROWS] >= bands):
                     return
@@ -216,7 +219,7 @@ def _spare_share(shape: Shape, link: Link) -> float:
 
 def _keeps_samples_apart(placed: PlacedLayer, link: Link, strides: dict[Buffer, int]) -> bool:
     """Whether each sample has a stretch of its own in each buffer, the same for all layers. `strides` notes them."""
-    if placed.layer.shape[0] == 1:
+    if is_one(placed.layer.shape[0]):
         return True
     steps = sample_strides(placed)
     is_alike = all(strides.setdefault(buffer, step) == step for buffer, step in steps)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from halfstep.backends.layout import PlacedLayer, PlacedNetwork
 from halfstep.backends.strided import Buffer
+from halfstep.ir.sizes.terms import same
 from halfstep.layers.expression import Formula
 from halfstep.layers.kinds import Convolution, Elementwise, MatMul
 
@@ -25,7 +26,7 @@ def _can_merge(first: PlacedLayer, second: PlacedLayer) -> bool:
     if not all(isinstance(each.layer.core, Elementwise) for each in (first, second)):
         return False
     written = {(place.buffer, place.strides) for place in first.outputs + second.outputs if place}
-    is_alike = first.layer.shape == second.layer.shape and len(written) == 1
+    is_alike = same(first.layer.shape, second.layer.shape) and len(written) == 1
     is_apart = all(place.buffer is not buffer for place in second.operands for buffer, _ in written)
     return is_alike and is_apart and len(first.outputs) < _MOST_MERGED_OUTPUTS
 
@@ -62,7 +63,9 @@ def overwritable(network: PlacedNetwork, able: Collection[int]) -> dict[Buffer, 
             continue
         for operand in each.operands:
             buffer = operand.buffer
-            is_twin = operand[1:] == result[1:] and (buffer.size, buffer.dtype) == (result.buffer.size, result.dtype)
+            is_twin = (
+                same((operand[1:], buffer.size), (result[1:], result.buffer.size)) and buffer.dtype == result.dtype
+            )
             is_spent = buffer.data is None and buffer not in ends and last_use[buffer] is each
             if is_twin and is_spent and sum(place.buffer is buffer for place in each.places) == 1:
                 hosts[result.buffer] = hosts.get(buffer, buffer)

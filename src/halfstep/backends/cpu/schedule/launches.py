@@ -10,7 +10,7 @@ from halfstep.backends.cpu.codegen.code import CACHE_LINE
 from halfstep.backends.cpu.kernels import chain as chain_kernel
 from halfstep.backends.cpu.kernels import generator_of
 from halfstep.backends.cpu.kernels.fill import fill_halo
-from halfstep.backends.cpu.launch import SLACK, Argument, Launch, Machine
+from halfstep.backends.cpu.launch import Argument, Launch, Machine
 from halfstep.backends.cpu.overflow import BY_FLAG, BY_VALUES, WORD, has_overflow_flag
 from halfstep.backends.cpu.schedule.bands import (
     Candidate,
@@ -21,10 +21,11 @@ from halfstep.backends.cpu.schedule.bands import (
     is_worth_planning,
     touched,
 )
-from halfstep.backends.cpu.schedule.layer_slices import has_samples, sample_of, sample_strides
+from halfstep.backends.cpu.schedule.layer_slices import has_samples, sample_of, sample_strides, within
 from halfstep.backends.layout import PlacedLayer, PlacedNetwork
 from halfstep.backends.memory import plan_arena
-from halfstep.backends.strided import Buffer, Strided
+from halfstep.backends.strided import SLACK, Buffer, Strided
+from halfstep.ir.sizes.arithmetic import is_fixed
 from halfstep.layers.kinds import Attention, Concat, Segment
 from halfstep.layers.tensor import I64
 from halfstep.lowering.overflow import is_watched
@@ -74,14 +75,14 @@ class Scheduler:
     def _launches(self, index: int, placed: PlacedLayer, machine: Machine) -> list[Launch]:
         if isinstance(placed.layer.core, Concat | Segment):
             return []
-        launch = generator_of(placed.layer).launch(placed, self._tactics[index], machine)
+        launches = generator_of(placed.layer).launches(placed, self._tactics[index], machine)
         if is_watched(placed.layer):
             # An attention kernel would set the overflow flag whenever it scaled a mask's huge constant.
             by_flag = has_overflow_flag(machine.isa) and not isinstance(placed.layer.core, Attention)
             rank = 2 * (len(self._layers) - index)
             watch: dict[str, Argument] = {WORD: self._overflow, BY_FLAG if by_flag else BY_VALUES: rank}
-            launch = replace(launch, arguments=launch.arguments | watch)
-        return [launch]
+            launches = [replace(launch, arguments=launch.arguments | watch) for launch in launches]
+        return launches
 
     def _fills(self, layer: PlacedLayer) -> list[Launch]:
         """A halo is filled just before the first write to its buffer."""
@@ -89,16 +90,22 @@ class Scheduler:
         return [fill_halo(place, self._machine) for place in haloed if place]
 
     def _chains(self, alone: list[list[Launch]]) -> list[Chain]:
-        if not is_worth_planning(self._layers, self._machine.threads):
-            return []
+        """Bands need fixed rows. A batch that is a term is planned for as one sample, which suits any number."""
         self._links = [
             Link(sample_of(each), generator_of(each.layer).granule(each.layer, tactic, self._machine.isa))
             if has_samples(each)
             else None
             for each, tactic in zip(self._layers, self._tactics, strict=True)
         ]
-        cycles = (sum(each.cycles for each in launches) for launches in alone)
-        candidates = list(map(Candidate, self._layers, self._links, cycles))
+        candidates = []
+        for index, (placed, link) in enumerate(zip(self._layers, self._links, strict=True)):
+            planned, launches = placed, alone[index]
+            if not is_fixed(*placed.layer.shape, *(place.buffer.size for place in placed.places)):
+                planned = link.sample if link else PlacedLayer(placed.layer, (), (), ())
+                launches = self._launches(index, planned, self._machine) if link else []
+            candidates.append(Candidate(placed, planned, link, sum(each.cycles for each in launches)))
+        if not is_worth_planning([each.planned for each in candidates], self._machine.threads):
+            return []
         return choose_chains(candidates, self._lives, self._machine)
 
     def _chained(self, chain: Chain) -> LaunchGroup:
@@ -137,7 +144,8 @@ class Scheduler:
         launches = []
         for index, placed in slices.items():
             haloed = (unfilled.pop(place.buffer, None) for place in placed.places)
-            fills = [fill_halo(place, one_thread, stretches[place.buffer]) for place in haloed if place]
+            firsts = (at if is_fixed(*at.shape) else within(at, 0, range(1)) for at in haloed if at)
+            fills = [fill_halo(place, one_thread, stretches[place.buffer]) for place in firsts]
             launches += [
                 (index - chain.layers.start, each) for each in fills + self._launches(index, placed, one_thread)
             ]

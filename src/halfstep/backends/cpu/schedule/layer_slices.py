@@ -5,6 +5,8 @@ from dataclasses import replace
 from halfstep.backends.layout import PlacedLayer
 from halfstep.backends.strided import Buffer, Strided
 from halfstep.ir.graph import Shape
+from halfstep.ir.sizes.arithmetic import count_of, indices, is_fixed, is_stretched, largest, smallest
+from halfstep.ir.sizes.terms import same
 from halfstep.layers.kinds import (
     Attention,
     Convolution,
@@ -24,11 +26,16 @@ WINDOWED = Convolution | Depthwise | Pool
 
 
 def has_samples(placed: PlacedLayer) -> bool:
-    """Whether `sample_of` can take it."""
+    """Whether `sample_of` can take it, and give a layer with no terms."""
     core = placed.layer.core
     mixes_samples = isinstance(core, Reduction | Resample) and 0 in core.axes
     is_known = isinstance(core, WINDOWED | Elementwise | Reduction | Resample)
-    return is_known and not mixes_samples and len(placed.layer.shape) > 1 and all(placed.outputs)
+    if not is_known or mixes_samples or len(placed.layer.shape) < 2 or not all(placed.outputs):
+        return False
+    sample = sample_of(placed)
+    numbers = (each for at in sample.places for each in (at.offset, at.buffer.data, *at.shape, *at.strides))
+    tables = (tensor.table for tensor in placed.layer.inputs)
+    return is_fixed(*sample.layer.shape, *numbers, *tables, *(step for _, step in sample_strides(placed)))
 
 
 def has_rows(placed: PlacedLayer) -> bool:
@@ -102,7 +109,7 @@ def rows_of(placed: PlacedLayer, axis: int, span: range) -> PlacedLayer:
     back = axis - len(placed.layer.shape)
 
     def cut(place: Strided) -> Strided:
-        if -back > len(place.shape) or place.shape[back] == 1:
+        if -back > len(place.shape) or is_stretched(place.shape[back], placed.layer.shape[axis]):
             return place
         sliced = within(place, len(place.shape) + back, span)
         return sliced.with_axes(sliced.shape, sliced.strides)
@@ -112,8 +119,11 @@ def rows_of(placed: PlacedLayer, axis: int, span: range) -> PlacedLayer:
 
 
 def hull(*spans: range) -> range:
-    some = [span for span in spans if span]
-    return range(min(span.start for span in some), max(span.stop for span in some)) if some else range(0)
+    some = [span for span in spans if not same(count_of(span), 0)]
+    if not some:
+        return range(0)
+    start = smallest(*(span.start for span in some))
+    return indices(start, largest(*(span.stop for span in some)) - start)
 
 
 def _resized(shape: Shape, axis: int, size: int) -> Shape:
@@ -123,7 +133,7 @@ def _resized(shape: Shape, axis: int, size: int) -> Shape:
 def within(place: Strided, axis: int, span: range) -> Strided:
     """The strides stay, as a window follows them into the halo."""
     offset = place.offset + span.start * place.strides[axis]
-    return place._replace(offset=offset, shape=_resized(place.shape, axis, len(span)))
+    return place._replace(offset=offset, shape=_resized(place.shape, axis, count_of(span)))
 
 
 def _results_within(placed: PlacedLayer, axis: int, span: range) -> PlacedLayer:
@@ -134,4 +144,6 @@ def _results_within(placed: PlacedLayer, axis: int, span: range) -> PlacedLayer:
         return sliced.with_axes(sliced.shape, sliced.strides)
 
     operands, outputs = tuple(map(cut, placed.operands)), tuple(place and cut(place) for place in placed.outputs)
-    return PlacedLayer(replace(layer, shape=_resized(layer.shape, axis, len(span))), placed.inputs, operands, outputs)
+    return PlacedLayer(
+        replace(layer, shape=_resized(layer.shape, axis, count_of(span))), placed.inputs, operands, outputs
+    )

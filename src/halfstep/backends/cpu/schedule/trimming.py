@@ -16,6 +16,8 @@ from halfstep.backends.cpu.schedule.layer_slices import (
 )
 from halfstep.backends.layout import PlacedLayer, PlacedNetwork
 from halfstep.backends.strided import Buffer, Strided
+from halfstep.ir.sizes.arithmetic import all_indices, always, count_of, indices, is_fixed, smallest, typical
+from halfstep.ir.sizes.terms import is_one, same
 
 _WORTH_TRIMMING = 0.97
 
@@ -34,13 +36,13 @@ def _without_unread_edges(layers: Sequence[PlacedLayer], ends: list[Strided]) ->
         if not isinstance(placed.layer.core, WINDOWED) or len(placed.outputs) > 1:
             return placed
         (result,), sliced = placed.outputs, placed
-        if result is None or result not in readers or uses[result.buffer] > 2:
+        if result is None or result not in readers or uses[result.buffer] > 2 or not is_fixed(*result.shape[1:]):
             return placed
         for axis in range(ROWS, len(result.shape)):
             read = slice_of(readers[result], axis, range(readers[result].layer.shape[axis])).inputs[0]
             assert read is not None
             sliced = slice_of(sliced, axis, range(read.shape[axis]))
-        return sliced if math.prod(sliced.layer.shape) < _WORTH_TRIMMING * math.prod(result.shape) else placed
+        return sliced if math.prod(sliced.layer.shape[1:]) < _WORTH_TRIMMING * math.prod(result.shape[1:]) else placed
 
     return [trim(placed) for placed in layers]
 
@@ -53,10 +55,10 @@ def _without_unread_rows(layers: Sequence[PlacedLayer], ends: list[Strided]) -> 
     slices = []
     for placed in reversed(layers):
         for axis, size in enumerate(placed.layer.shape):
-            if size > 1 and all(placed.outputs) and has_independent_rows(placed, axis):
+            if not is_one(size) and all(placed.outputs) and has_independent_rows(placed, axis):
                 results = (place.broadcast(placed.layer.shape) for place in placed.outputs if place)
                 span = hull(*(_positions(place, axis, reads[place.buffer]) for place in results))
-                if 0 < len(span) < _WORTH_TRIMMING * size:
+                if 0 < typical(count_of(span)) < _WORTH_TRIMMING * typical(size):
                     placed = rows_of(placed, axis, span)
         slices.append(placed)
         for place in filter(None, placed.inputs + placed.operands):
@@ -67,16 +69,19 @@ def _without_unread_rows(layers: Sequence[PlacedLayer], ends: list[Strided]) -> 
 def _positions(result: Strided, axis: int, reads: list[Strided]) -> range:
     """The positions along an axis of a result that the reads of its buffer may touch."""
     size, stride = result.shape[axis], result.strides[axis]
-    if stride <= 0:
-        return range(size)
+    period = size * stride
+    if not always(period > 0):
+        return all_indices(size)
 
     def reached(place: Strided) -> range:
         """A step by a multiple of the whole axis does not move along it."""
-        period = size * stride
-        moves = [(count - 1) * step for count, step in zip(place.shape, place.strides, strict=True) if step % period]
-        low = (place.offset - result.offset + sum(move for move in moves if move < 0)) % period
+        axes = zip(place.shape, place.strides, strict=True)
+        moves = [(count - 1) * step for count, step in axes if not same(step % period, 0)]
+        low = (place.offset - result.offset + sum(smallest(move, 0) for move in moves)) % period
         high = low + sum(map(abs, moves))
-        return range(low // stride, high // stride + 1) if high < period else range(size)
+        return (
+            indices(low // stride, high // stride + 1 - low // stride) if always(high < period) else all_indices(size)
+        )
 
     span = hull(*map(reached, reads))
-    return span if len(span) < size and reached(within(result, axis, range(1))) == range(1) else range(size)
+    return span if same(reached(within(result, axis, range(1))), range(1)) else all_indices(size)

@@ -15,7 +15,8 @@ from halfstep.backends.cuda.source import Source
 from halfstep.backends.cuda.tile import Tile, Walk, block_walk
 from halfstep.backends.cuda.values import ACROSS, DOWN, Spread, Value, call, fma, literal, sum_of, where
 from halfstep.backends.layout import Need, Needs, PlacedLayer
-from halfstep.backends.strided import Strided, round_up
+from halfstep.backends.strided import Strided
+from halfstep.ir.sizes.arithmetic import round_up
 from halfstep.layers.kinds import Attention, Layer
 from halfstep.layers.tensor import F32
 

@@ -15,8 +15,9 @@ from halfstep.backends.cuda.kernels.taps import Taps
 from halfstep.backends.cuda.kernels.tiling import Problem, Tiling, tilings
 from halfstep.backends.cuda.launch import Launch, Machine, packed
 from halfstep.backends.layout import Need, Needs, PlacedLayer
-from halfstep.backends.strided import Strided, allocate, round_up
+from halfstep.backends.strided import Strided, allocate
 from halfstep.ir.graph import Shape
+from halfstep.ir.sizes.arithmetic import round_up
 from halfstep.layers.expression import Formula, Step
 from halfstep.layers.kinds import Convolution, Layer, MatMul
 from halfstep.layers.tensor import I32

@@ -17,7 +17,8 @@ from halfstep.backends.cuda.source import Source
 from halfstep.backends.cuda.tile import Tile, Walk, flat_tile
 from halfstep.backends.cuda.values import ACROSS, DOWN, Value, arange, call, where
 from halfstep.backends.layout import PlacedLayer
-from halfstep.backends.strided import Strided, allocate, round_up
+from halfstep.backends.strided import Strided, allocate
+from halfstep.ir.sizes.arithmetic import round_up
 from halfstep.layers.expression import Formula, Step
 from halfstep.layers.kinds import Convolution, Layer, Window
 from halfstep.layers.tensor import BYTES

@@ -20,7 +20,7 @@ from halfstep.backends.cpu.kernels.winograd.matrices import (
 )
 from halfstep.backends.cpu.kernels.winograd.outliers import Energies, Patch, convolve_directly, stage_untransformed
 from halfstep.backends.cpu.launch import KernelCode
-from halfstep.backends.strided import round_up
+from halfstep.ir.sizes.arithmetic import round_up
 from halfstep.layers.tensor import BOOL, F32, I16, I32, I64
 
 CHANNELS_AT_ONCE = 32  # The filters of this many channels stay in the first-level cache.

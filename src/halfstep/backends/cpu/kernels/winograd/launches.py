@@ -24,8 +24,8 @@ from halfstep.backends.cpu.kernels.winograd.matrices import POINTS, WHOLE_POINTS
 from halfstep.backends.cpu.kernels.winograd.outliers import channel_gains
 from halfstep.backends.cpu.launch import Argument, Launch, Machine, channels_last
 from halfstep.backends.layout import PlacedLayer
-from halfstep.backends.strided import round_up
 from halfstep.ir.graph import Shape
+from halfstep.ir.sizes.arithmetic import arange, choose, divide_up, round_up, smallest
 from halfstep.layers.kinds import Convolution, Layer
 from halfstep.layers.tensor import F32, I32, I64
 
@@ -165,7 +165,7 @@ def launch(placed: PlacedLayer, name: str, machine: Machine) -> Launch | None:
     patch_bytes = row_bytes + (positions * tile.columns + lanes) * ukernel.sums.itemsize
     column_bytes = (9 if is_lean else positions) * channels * ukernel.right.itemsize
     cycles = (positions * (channels / ukernel.macs_per_lane_cycle + 4) + m * m * epilogue.cycles) / lanes
-    problem = Problem(1, len(reads), columns, cycles, row_bytes, column_bytes)
+    problem = Problem(1, reads.shape[0], columns, cycles, row_bytes, column_bytes)
     # Weights that do not stay in cache are fetched again for each block, so then blocks are larger.
     budget = (
         level2_bytes() // 4
@@ -188,16 +188,18 @@ def _patches(
     """
     count, _, height, width = shape
 
+    patches = count * divide_up(height, m) * divide_up(width, m)
+
     def grid(side: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        ys, xs = (np.arange(0, extent, m)[:, None] + np.arange(side) for extent in (height, width))
-        return np.arange(count).reshape(-1, 1, 1, 1, 1), ys[:, None, :, None], xs[:, None, :]
+        ys, xs = (arange(divide_up(extent, m))[:, None] * m + np.arange(side) for extent in (height, width))
+        return arange(count).reshape((count, 1, 1, 1, 1)), ys[:, None, :, None], xs[:, None, :]
 
     n, y, x = grid(size)
     reads = (
         n * strides[0]
-        + (np.minimum(y, height + size - m - 1) - pads[0]) * strides[2]
-        + (np.minimum(x, width + size - m - 1) - pads[1]) * strides[3]
+        + (smallest(y, height + size - m - 1) - pads[0]) * strides[2]
+        + (smallest(x, width + size - m - 1) - pads[1]) * strides[3]
     )
     n, y, x = grid(m)
-    writes = np.where((y < height) & (x < width), (n * height + y) * width + x, -1)
-    return reads.reshape(-1, size**2), writes.reshape(-1, m * m)
+    writes = choose((y < height) & (x < width), (n * height + y) * width + x, -1)
+    return reads.reshape((patches, size**2)), writes.reshape((patches, m * m))

@@ -1,0 +1,229 @@
+"""A program as it lies in one arena for one input shape, and the calls that it serves there."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from halfstep.backends.cpu.launch import Machine
+from halfstep.backends.cpu.runtime.launch_table import LaunchTable, NativeCall
+from halfstep.backends.cpu.runtime.layer_loop import Header
+from halfstep.backends.cpu.runtime.size_program import SizeProgram
+from halfstep.backends.cpu.runtime.thread_pool import borrow_team
+from halfstep.backends.cpu.weights import aligned_bytes
+from halfstep.backends.executor import Call, Held, deliver, index_error
+from halfstep.backends.layout import PlacedNetwork
+from halfstep.backends.memory import Arena
+from halfstep.backends.overflow import is_overflow_ignored, overflow_error
+from halfstep.backends.strided import Buffer, Strided
+from halfstep.errors import DeviceError
+from halfstep.ir.graph import Shape
+from halfstep.layers.kinds import Layer, Network
+from halfstep.layers.tensor import I64
+
+
+class SuspectedOverflowError(Exception):
+    """A layer may have overflowed. Its kernels have been changed so that another run will tell."""
+
+
+class Layout(NamedTuple):
+    """A program as it lies in any arena."""
+
+    network: Network
+    placed: PlacedNetwork
+    layers: Sequence[Layer]
+    table: LaunchTable
+    words: np.ndarray
+    size_program: SizeProgram | None
+    """It fills in the words that depend on the inputs' sizes, if any do."""
+    layer_loop: Callable[[int, int, int], int]
+    """Compiled with the program, so that its first call needs no compiler."""
+    calls: Sequence[NativeCall]
+    needs: slice
+    """The words that have the arena's bytes, and then the threads of each of `calls`."""
+    places: Mapping[Strided, slice]
+    """For each tensor that the host reads or writes, the words that have its first byte and then its shape."""
+    movable: set[Buffer]
+    statuses: list[tuple[Layer, Strided]]
+    """The word that each layer with indices sets when one is bad."""
+    overflow: Strided | None
+    """The word in which kernels report an FP16 overflow, if any layer is watched."""
+
+
+class CpuArena(Arena["CpuCall"]):
+    def _reallocate(self, least: int, before: int) -> tuple[int, int]:
+        try:
+            self.memory = aligned_bytes(max(least, before * 9 // 8))
+        except MemoryError as error:
+            message = f"These input shapes need {least / 2**30:.1f} GiB of working memory. Use a smaller batch."
+            raise DeviceError(message) from error
+        return self.memory.ctypes.data, len(self.memory)
+
+
+class CpuCall(Call[NativeCall]):
+    """A launch table with one arena's addresses in it. It serves each call that borrows the arena."""
+
+    def __init__(
+        self, layout: Layout, machine: Machine, arena: CpuArena, give_back: Callable[[CpuArena], None]
+    ) -> None:
+        self._layout, self._machine, self._arena, self._give_back = layout, machine, arena, give_back
+        self._unplaced, self._words = layout.words.copy(), np.empty_like(layout.words)
+        """The first has offsets where the second has addresses."""
+        self._unplaced_address, self._address = self._unplaced.ctypes.data, self._words.ctypes.data
+        self._native, self._workspace = layout.layer_loop, layout.size_program and layout.size_program.workspace()
+        self._sizes: list[int] = []
+
+        network, placed, table = layout.network, layout.placed, layout.table
+        inputs = [(tensor, place) for tensor, place in zip(network.inputs, placed.inputs, strict=True) if place]
+        self._placed_outputs = [(name, place) for name, place in placed.outputs.items() if place]
+        self._placed_inputs = [(tensor, at) for tensor, at in inputs if at.buffer not in layout.movable]
+        self._moved_inputs = [(tensor, at) for tensor, at in inputs if at.buffer in layout.movable]
+        self._moved_outputs = [(name, at) for name, at in self._placed_outputs if at.buffer in layout.movable]
+        mentions = [table.mentions.get(at.buffer, []) for _, at in (*self._moved_outputs, *self._moved_inputs)]
+        self._in_arena = np.array(table.in_arena, np.intp)
+        self._in_moved = np.array([position for each in mentions for position in each], np.intp)
+        self._owners = np.repeat(np.arange(len(mentions)), [*map(len, mentions)] or 0)
+        """For each word that points into one of the caller's arrays, which."""
+        for position, layer in enumerate(layout.layers if machine.suspects else ()):
+            if layer.name in machine.suspects:
+                table.watch_values(self._unplaced, 2 * (len(layout.layers) - position))
+
+    def fits(self, inputs: Sequence[Any]) -> bool:
+        """Whether it is laid out for inputs of these shapes."""
+        return (program := self._layout.size_program) is None or program.sizes_of(inputs) == self._sizes
+
+    def lay_out(self, inputs: Sequence[Any]) -> None:
+        layout = self._layout
+        if layout.size_program and self._workspace:
+            self._sizes = layout.size_program.sizes_of(inputs)
+            has_failed = self._workspace.evaluate(self._sizes, self._unplaced_address)
+            assert not has_failed
+        nbytes, *threads = self._unplaced[layout.needs].tolist()
+        self._arena.reserve(nbytes)
+        self._words[:] = self._unplaced
+        self._words[self._in_arena] += self._arena.address
+        self._within_moved = self._unplaced[self._in_moved]
+        self._is_parallel = {call.start: count > 1 for call, count in zip(layout.calls, threads, strict=True)}
+
+        self._views: dict[Strided, np.ndarray] = {}
+        self._copied_inputs = [(tensor, self.read(at)) for tensor, at in self._placed_inputs]
+        self._moved_shapes = [self.shape(at) for _, at in self._moved_outputs]
+        self._outputs = [
+            (name, None if at.buffer in layout.movable else self.read(at)) for name, at in self._placed_outputs
+        ]
+        self._statuses = [(layer, self.read(status)) for layer, status in layout.statuses]
+        # Python reaches a memoryview in a third of the time of an array.
+        self._overflow = (self.read(layout.overflow) if layout.overflow else np.zeros(1, I64)).data
+
+    def run_plain(self, inputs: Sequence[np.ndarray], out: Mapping[str, np.ndarray] | None) -> dict[str, np.ndarray]:
+        """A whole call that is one native call on one thread, with no indices to check and all its arrays copied.
+
+        Such a model runs in microseconds, where each line of Python shows.
+        """
+        try:
+            for position, (_, view) in enumerate(self._copied_inputs):
+                view[...] = inputs[position]
+            self._overflow[0] = cursor = 0
+            while cursor := self._native(self._address, 0, cursor):
+                pass
+            if self._overflow[0]:
+                self.check()
+            if out:
+                return {name: deliver(name, view, out, True) for name, view in self._outputs}
+            return {name: view.copy() for name, view in self._outputs}  # type: ignore[union-attr]
+        finally:
+            self._give_back(self._arena)
+
+    def start(self, held: Held, out: Mapping[str, np.ndarray] | None) -> None:
+        for tensor, view in self._copied_inputs:
+            view[...] = held[tensor]
+        moved = []
+        # Outputs come first, while `held` has the inputs as the caller gave them.
+        for (name, place), shape in zip(self._moved_outputs, self._moved_shapes, strict=True):
+            array = _target_for(shape, place.dtype, out.get(name) if out else None, held)
+            held[self._layout.network.outputs[name]] = array
+            moved.append(array.ctypes.data)
+        for tensor, _ in self._moved_inputs:
+            held[tensor] = array = np.ascontiguousarray(held[tensor])
+            moved.append(array.ctypes.data)
+        if moved:
+            self._words[self._in_moved] = self._within_moved + np.array(moved)[self._owners]
+        for _, status in self._statuses:
+            status[...] = 0
+        self._overflow[0] = 0
+
+    def launch(self, stage: NativeCall) -> None:
+        team = borrow_team(self._machine.threads) if self._is_parallel[stage.start] else None
+        try:
+            cursor = 0
+            while cursor := self._native(self._address + 8 * stage.start, team.address if team else 0, cursor):
+                pass
+        finally:
+            if team:
+                team.give_back()
+
+    def time(self, stage: NativeCall, seconds: list[float]) -> None:
+        ticks = np.zeros(len(stage.owners) + 1, I64)
+        self._words[stage.start + Header.CLOCK] = ticks.ctypes.data
+        team = borrow_team(self._machine.threads) if self._is_parallel[stage.start] else None
+        try:
+            cursor, started = 0, time.perf_counter()
+            while cursor := self._native(self._address + 8 * stage.start, team.address if team else 0, cursor):
+                pass
+            per_tick = (time.perf_counter() - started) / max(int(ticks[-1] - ticks[0]), 1)
+        finally:
+            self._words[stage.start + Header.CLOCK] = 0
+            if team:
+                team.give_back()
+        for owner, count in zip(stage.owners, np.diff(ticks).tolist(), strict=True):
+            seconds[owner] += count * per_tick
+
+    def shape(self, place: Strided) -> Shape:
+        return tuple(self._unplaced[self._layout.places[place]].tolist()[1:])
+
+    def read(self, place: Strided) -> np.ndarray:
+        if (view := self._views.get(place)) is None:
+            start, *shape = self._unplaced[self._layout.places[place]].tolist()
+            memory = self._arena.memory if place.buffer.data is None else place.buffer.data.reshape(-1).view(np.uint8)
+            view = self._views[place] = np.ndarray(shape, place.dtype, memory, start)
+        return view
+
+    def write(self, place: Strided, value: np.ndarray) -> None:
+        self.read(place)[...] = value
+
+    def check(self) -> None:
+        for layer, status in self._statuses:
+            if status:
+                raise index_error(layer)
+        if self._overflow[0] and not is_overflow_ignored():
+            from_end, is_suspicion = divmod(self._overflow[0], 2)
+            layer = self._layout.layers[-from_end]
+            if not is_suspicion:
+                raise overflow_error(layer, self._layout.network.layers)
+            self._machine.suspects.add(layer.name)
+            for words in (self._unplaced, self._words):
+                self._layout.table.watch_values(words, 2 * from_end)
+            raise SuspectedOverflowError
+
+    def finish(self, held: Held, out: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        if self._statuses or self._overflow[0]:
+            self.check()
+        results = {}
+        for name, view in self._outputs:
+            if view is None:
+                results[name] = deliver(name, held[self._layout.network.outputs[name]], out)
+            else:
+                results[name] = deliver(name, view, out, True) if out else view.copy()
+        return results
+
+    def end(self) -> None:
+        self._give_back(self._arena)
+
+
+def _target_for(shape: Shape, dtype: np.dtype, given: np.ndarray | None, held: Held) -> np.ndarray:
+    """The caller's array, if kernels can write it. No input is overwritten, as the call may have to be run again."""
+    if given is None or given.shape != shape or not given.flags.c_contiguous:
+        return np.empty(shape, dtype)
+    is_in_use = any(isinstance(other, np.ndarray) and np.may_share_memory(given, other) for other in held.values())
+    return np.empty(shape, dtype) if is_in_use else given
