@@ -6,7 +6,7 @@ import weakref
 import numpy as np
 import pytest
 
-from halfstep.backends.cpu.runtime import program
+from halfstep.backends.cpu.runtime import call as cpu_call
 from halfstep.backends.executor import Executor, HostStep
 from halfstep.runtime.engine import compiler_of
 from tests.engines import engine_of, network_of
@@ -69,13 +69,13 @@ def test_kernels_never_write_over_an_input_even_one_that_is_copied():
 
 
 def test_an_arena_goes_with_its_engine(monkeypatch):
-    blocks, allocate = [], program.aligned_bytes
+    blocks, allocate = [], cpu_call.aligned_bytes
 
     def noted(count):
         blocks.append(weakref.ref((memory := allocate(count)).base))
         return memory
 
-    monkeypatch.setattr(program, "aligned_bytes", noted)
+    monkeypatch.setattr(cpu_call, "aligned_bytes", noted)
     net, model = mixed()
     engine = engine_of(model)
     for _ in range(2):

@@ -3,8 +3,9 @@
 The operator's record is asked first. Where it has no rule, onnx gives the types and ONNX Runtime the values.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import onnx
@@ -161,12 +162,13 @@ def _ask_onnx(node: Node, opsets: Mapping[str, int], types: Types, values: Value
     return [_read_type(found.get(name), terms) for name in node.outputs]
 
 
-def _write_type(known: PartialType | None, terms: dict[str, int]) -> onnx.TypeProto:
+def _write_type(known: PartialType | None, terms: dict[str, Any]) -> onnx.TypeProto:
     """A term becomes a named dimension, which is noted in `terms`."""
     if known is None:
         return onnx.TypeProto()
-    terms |= {f"term {size.number}": size for size in known.shape or () if isinstance(size, Term)}
-    shape = known.shape and [f"term {size.number}" if isinstance(size, Term) else size for size in known.shape]
+    sizes: Sequence[Any] | None = known.shape
+    terms |= {f"term {size.number}": size for size in sizes or () if isinstance(size, Term)}
+    shape = sizes and [f"term {size.number}" if isinstance(size, Term) else size for size in sizes]
     return helper.make_tensor_type_proto(onnx_type(known.dtype), shape)
 
 

@@ -79,7 +79,7 @@ def compiled(graph, feed, threads, schedule="layers"):
 
 @pytest.mark.parametrize("seed", range(NETWORKS))
 def test_bands_give_the_bits_of_whole_layers(seed, monkeypatch):
-    monkeypatch.setattr("halfstep.backends.cpu.runtime.program.aligned_bytes", spoiled_bytes)
+    monkeypatch.setattr("halfstep.backends.cpu.runtime.call.aligned_bytes", spoiled_bytes)
     graph, feed = random_network(seed)
     expected = compiled(graph, feed, 1).run([feed["x"]])
 

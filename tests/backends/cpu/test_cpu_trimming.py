@@ -21,7 +21,7 @@ WIDTH, HEADS = 32, 2
 @pytest.fixture
 def computed_shapes(monkeypatch):
     """Runs a graph trimmed and whole, in memory that is full of NaN, and gives the trimmed layers' shapes by kind."""
-    monkeypatch.setattr("halfstep.backends.cpu.runtime.program.aligned_bytes", spoiled_bytes)
+    monkeypatch.setattr("halfstep.backends.cpu.runtime.call.aligned_bytes", spoiled_bytes)
 
     def check(graph, feed, threads=1, schedule="layers"):
         program = compiled(graph, feed, threads, schedule)
