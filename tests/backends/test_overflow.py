@@ -144,9 +144,7 @@ def test_a_chain_names_its_first_layer_to_overflow(monkeypatch):
     monkeypatch.setattr(launches, "is_worth_planning", lambda *_: True)
     monkeypatch.setattr(bands, "_spill", lambda size, beside=0: 0 if beside else size**2)
     monkeypatch.setattr(bands._CostModel, "band_counts", lambda self, end: {4} if self._links[end - 1] else set())
-    monkeypatch.setattr(
-        "halfstep.backends.cpu.runtime.call.aligned_bytes", lambda size: np.full(size, 0x7B, np.uint8)
-    )
+    monkeypatch.setattr("halfstep.backends.cpu.runtime.call.aligned_bytes", lambda size: np.full(size, 0x7B, np.uint8))
     net = Net()
     x = net.input("x", [2, 8, 40, 6])
     for name in "abc":

@@ -162,6 +162,65 @@ def test_shapes_follow_a_gather_from_a_flattened_batch(step, is_apart):
     assert (trace_batch(graph, {"x": (1, 3)}, {"x": 0}).outputs is not None) == is_apart
 
 
+def places(net, x):
+    return net.Range(0, net.Squeeze(net.Shape(x, end=1)), 1)
+
+
+def row_and_column(net, rows):
+    rows = net.Unsqueeze(rows, [1])
+    return net.Concat(rows, net.Expand(np.int64([2]), net.Shape(rows)), axis=1)
+
+
+def own_cells(net, x, change=lambda rows: rows):
+    return net.GatherND(x, row_and_column(net, change(places(net, x))))
+
+
+APART = {
+    "own cells": own_cells,
+    "filled": lambda net, x: net.Add(x, net.ConstantOfShape(net.Shape(x))),
+    "sliced to the end": lambda net, x: net.Slice(x, [0, 1], [2**63 - 1, 3], [0, 1]),
+    "sliced to its size": lambda net, x: net.Slice(x, [0, 1], net.Shape(x)),
+    "squeezed": lambda net, x: net.Squeeze(net.Unsqueeze(x, [1])),
+    "sizes in INT32": lambda net, x: net.Reshape(
+        x, net.Cast(net.Mul(net.Cast(net.Shape(x), to=6), np.int32([1, 1])), to=7)
+    ),
+}
+ONLY_SEEM_APART = {
+    "the first three cells": lambda net, x: own_cells(net, x, lambda rows: net.Mod(rows, 3)),
+    "the first sample's cells": lambda net, x: own_cells(net, x, lambda rows: net.Mul(rows, 0)),
+    "late rows masked": lambda net, x: net.Where(net.Unsqueeze(net.Less(places(net, x), 50), [1]), x, 0.0),
+    "large batches scaled": lambda net, x: net.Mul(x, net.Cast(net.Greater(net.Shape(x, end=1), 50), to=1)),
+    "the first 50 rows": lambda net, x: net.Slice(x, [0], [50]),
+    "the last 50 rows": lambda net, x: net.Slice(x, [-50], [2**63 - 1]),
+    "numbered": places,
+    "places of maxima": lambda net, x: net.MaxPool(net.Unsqueeze(x, [1]), kernel_shape=[2], outputs=["y", "at"])[1],
+    "written in one row": lambda net, x: net.ScatterElements(x, np.int64([[0]]), np.float32([[9]]), axis=1),
+}
+
+
+@pytest.mark.parametrize("kind", APART | ONLY_SEEM_APART | MIXING)
+def test_a_proof_holds_for_a_batch_of_any_size(kind):
+    net = Net()
+    graph = net.graph(y := (APART | ONLY_SEEM_APART | MIXING)[kind](net, net.input("x", ["n", 4])))
+    assert trace_batch(graph, {"x": (1, 4)}, {"x": 0}).outputs == ({y: 0} if kind in APART else None)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3])
+@pytest.mark.parametrize("width", [4, 2**24])
+def test_a_batch_that_a_constant_holds_has_no_proof(rows, width):
+    net = Net()
+    graph = net.graph(net.Reshape(net.input("x", ["n", width]), [rows, width]))
+    assert trace_batch(graph, {"x": (1, width)}, {"x": 0}).outputs is None
+
+
+def test_runs_settle_a_model_that_takes_only_so_many_rows():
+    net = Net()
+    x = net.input("x", ["n", 4])
+    model = net.model(y := net.Add(x, net.Slice(np.ones((8, 4), np.float32), [0], net.Shape(x, end=1))))
+    feed = net.feed(n=20)
+    close(run(model, feed, batch=4).outputs[y], feed["x"] + 1)
+
+
 def test_data_overrides_an_inputs_default():
     net = Net()
     net.constant(2.0, net.input("gain", []))

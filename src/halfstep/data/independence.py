@@ -77,12 +77,14 @@ class Independence:
             return replace(batching, outputs=trace.outputs)
         if trace.is_sequence:
             return None
-        try:
-            return self._try_out(dataset, _TOGETHER + min(trace.reach, len(dataset)))
-        except DataError:
-            return None
-        except ModelError:  # ONNX Runtime lacks some of the narrow types that engines run.
-            return self.in_calls_of(dataset, batching.fixed or batching.least)
+        for rows in dict.fromkeys((_TOGETHER + min(trace.reach, len(dataset)), _TOGETHER)):
+            try:
+                return self._try_out(dataset, rows)
+            except DataError:  # The reach may be the largest batch that the model takes.
+                continue
+            except ModelError:  # ONNX Runtime lacks some of the narrow types that engines run.
+                return self.in_calls_of(dataset, batching.fixed or batching.least)
+        return None
 
     def one_at_a_time(self, dataset: Dataset) -> Batching:
         """An output's first axis is the batch if its size is 1 whatever the data."""

@@ -175,7 +175,7 @@ def _keeps_samples_apart(graph: Graph, shapes: Mapping[str, Shape], batch: int) 
     if any(node.op == "DynamicQuantizeLinear" for node in graph.nodes):
         return False
     axes = {name: 0 if shape[:1] == (batch,) else None for name, shape in shapes.items()}
-    outputs = trace_batch(graph, shapes, axes, batch).outputs
+    outputs = trace_batch(graph, shapes, axes).outputs
     return outputs is not None and set(outputs.values()) == {0}
 
 
