@@ -26,6 +26,8 @@ class Sample:
     label: Any = None
     context: object = None
     """What the task's preprocessing left for its decoder."""
+    feed: int | None = None
+    """Which of the user's feeds it came in, if the data is a sequence or a folder of them."""
 
     @property
     def digest(self) -> bytes:

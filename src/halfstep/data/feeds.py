@@ -120,7 +120,8 @@ def open_feeds(
     def read(index: int) -> Sample:
         number = bisect_right(starts, index) - 1
         row = index - starts[number]
-        return block_at(number).sample(row, names[number] if counts[number] == 1 else f"{names[number]}[{row}]")
+        name = names[number] if counts[number] == 1 else f"{names[number]}[{row}]"
+        return replace(block_at(number).sample(row, name), feed=number)
 
     owners = [name for name, count in zip(names, counts, strict=True) for _ in range(count)]
     dataset = Dataset(read, range(starts[-1]), batching, bool(first.label))

@@ -2,14 +2,13 @@
 
 import gc
 import math
-import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby, islice
 from typing import NamedTuple
 
 from halfstep import progress
-from halfstep.data.dataset import Batch, Dataset, Sample
+from halfstep.data.dataset import Batch, Dataset
 from halfstep.deadline import check_time
 from halfstep.errors import UsageError
 from halfstep.ir.graph import Feed
@@ -42,14 +41,9 @@ def request_batches(dataset: Dataset, batch: int | None) -> Iterator[Batch]:
     if batch or dataset.batching.fixed:
         yield from dataset.batches(batch)
         return
-    for _, group in groupby(map(dataset.read, dataset.indices), _feed_name):
-        samples = list(group)
-        yield Batch(samples, dataset.batching, max(len(samples), dataset.batching.least))
-
-
-def _feed_name(sample: Sample) -> str:
-    """The samples of one feed are named `FEED[ROW]`."""
-    return re.sub(r"\[\d+\]$", "", sample.name)
+    for feed, group in groupby(map(dataset.read, dataset.indices), lambda sample: sample.feed):
+        for samples in ([sample] for sample in group) if feed is None else [list(group)]:
+            yield Batch(samples, dataset.batching, max(len(samples), dataset.batching.least))
 
 
 def reloaded(named: NamedEngine) -> NamedEngine:
