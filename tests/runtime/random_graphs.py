@@ -20,7 +20,6 @@ _NOISE = {F32: 3e-6, F16: 1.5e-3, np.dtype(np.float64): 1e-12}
 _ROUGH_SIGMOID = 2e-4  # What a backend may use before it quantises.
 _ERF_ROUNDING = 2e-7
 _MOST_DRIFT = 40  # In multiples of the largest noise that went in.
-_MOST_ELEMENTS = 6000
 
 REFUSALS = (state.Fail, state.InvalidArgument, state.InvalidGraph, state.NotImplemented, state.RuntimeException)
 """ONNX Runtime's ways to refuse a node. Any other exception is a fault in a move, and fails the test."""
@@ -49,6 +48,8 @@ class Known(NamedTuple):
 
 
 class RandomNet(Net):
+    most_elements = 6000
+
     def __init__(self, seed):
         super().__init__(seed=seed)
         self.known, self.given, self.pool = {}, {}, []
@@ -127,9 +128,13 @@ class RandomNet(Net):
 
     def _run(self, node):
         reads = {name: self.known[name] for name in node.input if name}
-        feeds = [{name: (each.value, *each.noisy)[copy] for name, each in reads.items()} for copy in range(3)]
-        for name, value, *noisy in zip(node.output, *_run_alone(node, feeds), strict=True):
-            if value.size > _MOST_ELEMENTS or any(each.shape != value.shape for each in noisy):
+        self.known |= self.judged(node, reads, results_of(session_of(node, reads), reads))
+
+    def judged(self, node, reads, results):
+        """The node's outputs, unless noise moves them too far."""
+        outputs = {}
+        for name, value, *noisy in zip(node.output, *results, strict=True):
+            if value.size > self.most_elements or any(each.shape != value.shape for each in noisy):
                 raise RejectedError
             own = max(_NOISE.get(value.dtype, 0), _ROUGH_SIGMOID * (node.op_type == "Sigmoid"))
             if node.op_type == "Gelu" and value.size:  # Far below zero, 1 + erf cancels and leaves erf's rounding.
@@ -146,7 +151,8 @@ class RandomNet(Net):
                 jolt = self.random.choice([-1, 1], value.shape) * np.maximum(own * sum(sizes), least)
                 pairs = zip(noisy, (jolt, -jolt), strict=True)
                 known = known._replace(noisy=tuple(np.asarray(a + b).astype(value.dtype) for a, b in pairs))
-            self.known[name] = known
+            outputs[name] = known
+        return outputs
 
 
 _SUMS = (
@@ -166,10 +172,10 @@ def _broadcast(shape, other):
     return all(a == b or 1 in (a, b) for a, b in zip(shape[::-1], other[::-1], strict=False))
 
 
-def _run_alone(node, feeds):
+def session_of(node, reads):
     specs = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), None)
-        for name, value in feeds[0].items()
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(each.value.dtype), None)
+        for name, each in reads.items()
     ]
     graph = helper.make_graph([node], "node", specs, [onnx.ValueInfoProto(name=name) for name in node.output])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
@@ -178,7 +184,15 @@ def _run_alone(node, feeds):
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.x64quantprecision", "1")
     try:
-        session = onnxruntime.InferenceSession(model.SerializeToString(), options, enable_fallback=False)
+        return onnxruntime.InferenceSession(model.SerializeToString(), options, enable_fallback=False)
+    except REFUSALS as error:
+        raise RejectedError from error
+
+
+def results_of(session, reads):
+    """On the values, and on each noisy copy."""
+    feeds = [{name: (each.value, *each.noisy)[copy] for name, each in reads.items()} for copy in range(3)]
+    try:
         return [session.run(None, feed) for feed in feeds]
     except REFUSALS as error:
         raise RejectedError from error
@@ -197,7 +211,12 @@ def random_graph(seed, moves, dtype=None):
     while math.prod(shape) > 800:
         shape[int(np.argmax(shape))] //= 2
     net.pool.append(net.feed_in(net.values(shape, dtype or net.pick(*[F32] * 12, F16, F16, U8, I8, I32, I64, BOOL))))
-    wanted, depth = net.integer(3, 22), net.pick(0.3, 0.7, 0.9)
+    return net, grown(net, moves, net.integer(3, 22))
+
+
+def grown(net, moves, wanted):
+    """Makes moves until the net has about so many nodes, and gives its outputs."""
+    depth = net.pick(0.3, 0.7, 0.9)
     if net.chance(0.5):  # A few kinds of move, so that they meet each other often.
         moves = [net.pick(*moves) for _ in range(6)]
     for _ in range(60):
@@ -209,12 +228,13 @@ def random_graph(seed, moves, dtype=None):
     read = {name for node in net.nodes for name in node.input}
     outputs = [name for name in net.pool if name not in read or net.chance(0.08)]
     extras = [name for name in net.known if name.startswith(("input", "constant")) and net.chance(0.02)]
-    return net, list(dict.fromkeys(outputs + extras))
+    return list(dict.fromkeys(outputs + extras))
 
 
-def assert_matches(net, outputs):
+def assert_matches(source, outputs):
+    """`source` is a net, or one of its trials."""
     for name, got in outputs.items():
-        known = net.known[name]
+        known = source.known[name]
         assert (got.shape, got.dtype) == (known.value.shape, known.value.dtype), name
         np.testing.assert_allclose(got, known.value, 0, known.tolerance, err_msg=name)
 

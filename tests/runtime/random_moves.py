@@ -13,14 +13,21 @@ SMOOTH_MOVES = []
 """Those that bring no jumps, which would blow up a rounding."""
 
 
+def limited(function, ranks, floats, empty=True):
+    """The move, for only the tensors that it suits."""
+
+    def guarded(n, x):
+        shape = n.shape(x)
+        if len(shape) not in ranks or (floats and n.dtype(x).kind != "f") or not (empty or math.prod(shape)):
+            raise RejectedError
+        function(n, x)
+
+    return guarded
+
+
 def move(weight=1, ranks=range(7), floats=False, empty=True, smooth=True):
     def register(function):
-        def guarded(n, x):
-            shape = n.shape(x)
-            if len(shape) not in ranks or (floats and n.dtype(x).kind != "f") or not (empty or math.prod(shape)):
-                raise RejectedError
-            function(n, x)
-
+        guarded = limited(function, ranks, floats, empty)
         MOVES.extend([guarded] * weight)
         SMOOTH_MOVES.extend([guarded] * weight * smooth)
         return function
