@@ -4,6 +4,7 @@ A layer timed alone misses what its neighbours do to the caches, and to a CPU th
 instructions.
 """
 
+import math
 import statistics
 import time
 from collections import defaultdict
@@ -17,7 +18,7 @@ from halfstep.backends.base import SCHEDULE, Backend, Program
 from halfstep.backends.overflow import overflow_ignored
 from halfstep.deadline import OutOfTimeError, check_time
 from halfstep.errors import DataError, DeviceError
-from halfstep.layers.kinds import Concat, Layer, Network, Segment
+from halfstep.layers.kinds import Concat, Layer, MatMul, Network, Segment
 from halfstep.ops.shapes import default_shapes
 from halfstep.progress import track
 from halfstep.runtime.compiler import Compiler
@@ -27,6 +28,7 @@ from halfstep.runtime.target import Target
 from halfstep.runtime.timing_cache import TimingCache
 from halfstep.runtime.trials import Trial, departure, isolated, network_signature, noise, signature, without_epilogue
 
+_FEW_ROWS = 8
 _SECOND_CHANCES = 4
 _ROUNDS = 9
 _FEWEST_ROUNDS = 3  # For a layer that takes longer than `_LONG_SECONDS`, whose timings vary less.
@@ -50,9 +52,9 @@ def tune_engine(file: EngineFile, target: Target, seed: int = 0) -> Engine:
     network = compiler.first_network()
     if network is not None:
         name, metadata = compiler.backend.target, file.metadata
-        tactics = metadata.tactics
+        tactics, cache = metadata.tactics, TimingCache(target.timing_cache, name)
         with suppress(OutOfTimeError):
-            tactics = tactics | {name: tune(compiler.backend, network, TimingCache(target.timing_cache, name), seed)}
+            tactics = tactics | {name: tune(compiler.backend, network, cache, seed, compiler.has_free_sizes)}
         shapes = default_shapes(file.graph, metadata.shapes)
         compiler.file = replace(file, metadata=replace(metadata, shapes=shapes, tactics=tactics))
     return Engine(compiler, network)
@@ -66,10 +68,15 @@ class _Candidate:
 
 
 @overflow_ignored()
-def tune(backend: Backend, network: Network, cache: TimingCache, seed: int) -> dict[str, str]:
-    """The tactic of each layer that has a choice. On an accelerator, whose compiler is not ours, all are checked."""
+def tune(backend: Backend, network: Network, cache: TimingCache, seed: int, is_free: bool = False) -> dict[str, str]:
+    """The tactic of each layer that has a choice. On an accelerator, whose compiler is not ours, all are checked.
+
+    `is_free` says that the tactics are to serve other sizes too.
+    """
     fewest = 1 if backend.has_own_memory else 2
     offered = {layer: tactics for layer in _kernel_layers(network) if len(tactics := backend.tactics(layer)) >= fewest}
+    if is_free and not backend.has_own_memory:
+        offered = {layer: tactics for layer, tactics in offered.items() if not _has_few_rows(layer)}
     keys = {layer: signature(layer, tactics) for layer, tactics in offered.items()}
     unknown = {key: layer for layer, key in keys.items() if cache.choices.get(key) not in offered[layer]}
     rng = np.random.default_rng(seed)
@@ -93,6 +100,11 @@ def tune(backend: Backend, network: Network, cache: TimingCache, seed: int) -> d
 
 def _kernel_layers(network: Network) -> list[Layer]:
     return [layer for layer in network.layers if not isinstance(layer.core, Segment | Concat)]
+
+
+def _has_few_rows(layer: Layer) -> bool:
+    """Such a GEMM waits for its weights under any tactic, so noise would pick one that is slow for many rows."""
+    return isinstance(layer.core, MatMul) and math.prod(layer.shape[:-1]) <= _FEW_ROWS
 
 
 def _rank(backend: Backend, layers: list[Layer], rng: np.random.Generator) -> list[list[str]]:

@@ -24,6 +24,8 @@ from halfstep.layers.tensor import F32, I64
 @dataclass(frozen=True)
 class FusedAttention:
     multiplier: Multiplier
+    weigher: Multiplier
+    """For the values, whose heads may be narrower than a panel."""
     depth: int
     q: Access
     k: Access
@@ -34,24 +36,23 @@ class FusedAttention:
     epilogue: Epilogue
 
     def emit(self, code: KernelCode) -> None:
-        multiplier, number = self.multiplier, code.number
-        ukernel, tile = multiplier.ukernel, multiplier.tile
+        multiplier, weigher, number = self.multiplier, self.weigher, code.number
+        ukernel, tile, width = multiplier.ukernel, multiplier.tile, weigher.tile.columns
         depth, length, columns = code.value(self.depth, I64), number("length"), number("value_depth")
         keys, values, queries, weights = (
             (code.scratch + number(name)).of(ukernel.left) for name in ("keys", "values", "queries", "weights")
         )
-        scores, sums = (code.scratch + number("scores")).of(F32), code.stack(F32, tile.rows * tile.columns)
+        scores, sums = (code.scratch + number("scores")).of(F32), code.stack(F32, tile.rows * width)
         peaks, factors = (code.stack(F32, tile.rows) for _ in range(2))
         key_size, value_size = padded_length(depth, ukernel), padded_length(length, ukernel)
         outer, (first, end), _ = my_block(code, tile.rows)
 
         ukernel.begin(code)
         for column in code.range(0, length, tile.columns):
-            stage_transposed(
-                partial(self._key, code, outer, column), self.depth, keys + column * key_size, tile.columns, ukernel
-            )
-        for column in code.range(0, columns, tile.columns):
-            multiplier.stage_panel(self.v, outer, column, columns, length, values + column * value_size)
+            key = partial(self._key, code, outer, column)
+            stage_transposed(key, length - column, self.depth, keys + column * key_size, tile.columns, ukernel)
+        for column in code.range(0, columns, width):
+            weigher.stage_panel(self.v, outer, column, columns, length, values + column * value_size)
         for row in code.range(first, end, tile.rows):
             count = (end - row).at_most(tile.rows)
             multiplier.stage_rows(self.q, outer, row, count, depth, queries, number("query_pitch"))
@@ -67,14 +68,12 @@ class FusedAttention:
                 self._prefetch_next_head(code, outer, row + i)
                 source, target = scores + i * number("score_pitch"), weights + i * number("weight_pitch")
                 (factors + i).store(code.value(1, F32) / self._exponentiate(code, source, peaks[i], target))
-            for column in code.range(0, columns, tile.columns):
+            for column in code.range(0, columns, width):
                 panel = values + column * value_size
-                multiplier.multiply(
-                    weights, number("weight_pitch"), count, length, panel, columns - column, sums, tile.columns
-                )
+                weigher.multiply(weights, number("weight_pitch"), count, length, panel, columns - column, sums, width)
                 for i in code.range(count):
-                    self._normalise(sums + i * tile.columns, factors[i])
-                multiplier.finish(self.epilogue, outer, row, count, column, columns - column, sums)
+                    self._normalise(sums + i * width, factors[i])
+                weigher.finish(self.epilogue, outer, row, count, column, columns - column, sums)
         ukernel.end(code)
 
     def _prefetch_next_head(self, code: KernelCode, outer: Value, row: Value) -> None:
@@ -113,7 +112,7 @@ class FusedAttention:
         return total.get().fold(Value.__add__)
 
     def _normalise(self, sums: Pointer, factor: Value) -> None:
-        row = sums.load(Span(self.multiplier.tile.columns)) * factor
+        row = sums.load(Span(self.weigher.tile.columns)) * factor
         sums.store(factor.is_nan().choose(0, row) if self.zero_nan else row)
 
 
@@ -139,6 +138,7 @@ def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch
     masks = [place.broadcast((*shape[:-1], length)) for place in placed.inputs[3:] if place]
     kernel = FusedAttention(
         multiplier,
+        multiplier.narrowed(columns, machine.isa.lanes),
         depth,
         bind("q", q, outer_axes, arguments),
         bind("k", k.transposed([*range(outer_axes), outer_axes + 1, outer_axes]), outer_axes, arguments),

@@ -1,7 +1,7 @@
 """The GEMM of two activations. Each task packs the panels that it needs."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from halfstep.backends.cpu.codegen.code import Pointer, Span, Value
 from halfstep.backends.cpu.isa import Isa
@@ -21,7 +21,7 @@ from halfstep.backends.cpu.launch import (
 )
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided
-from halfstep.ir.sizes.arithmetic import round_up
+from halfstep.ir.sizes.arithmetic import round_up, upper_bound
 
 _BLOCK_BYTES = 256 << 10
 
@@ -37,6 +37,11 @@ class Multiplier:
     def of(left: Strided, right: Strided, isa: Isa) -> "Multiplier":
         ukernel = microkernels_for(left.dtype, right.dtype, isa)[0]
         return Multiplier(ukernel, ukernel.tiles(isa)[0])
+
+    def narrowed(self, columns: int, lanes: int) -> "Multiplier":
+        """With a panel no wider than so many columns need."""
+        width = round_up(min(upper_bound(columns), self.tile.columns), lanes)
+        return replace(self, tile=self.tile._replace(columns=width))
 
     def stage_rows(
         self, source: Access, outer: Value, first: Value, count: Value, k: Value, target: Pointer, pitch: Value
@@ -69,7 +74,7 @@ class Multiplier:
         """One tile: the first `count` rows against the first `columns` columns."""
         code, tile = rows.code, self.tile
         a = Left(lambda i: rows + (count - 1).at_most(i) * pitch, padded_length(k, self.ukernel), pitch)
-        for width in code.cases(columns, [code.isa.lanes, max(code.isa.lanes, tile.columns // 2), tile.columns]):
+        for width in code.cases(columns, range(code.isa.lanes, tile.columns + 1, code.isa.lanes)):
             for height in code.cases(count, self.ukernel.heights(tile)[-2:]):
                 self.ukernel.multiply(Tile(height, width), a, Right(panel, tile.columns), Sums(sums, sums_pitch))
 

@@ -53,12 +53,12 @@ def padded_length(k: Value, ukernel: Microkernel) -> Value:
 
 
 def stage_transposed(
-    row: Callable[[Value], Pointer], k: int, target: Pointer, width: int, ukernel: Microkernel
+    row: Callable[[Value], Pointer], count: Value, k: int, target: Pointer, width: int, ukernel: Microkernel
 ) -> None:
-    """Pack a panel from `width` rows of k values, each of which is one of its columns."""
+    """Pack `count` rows of k values as the columns of a panel, and further ones to fill the last vector."""
     code, side = target.code, 8
     chunk = side * ukernel.depth
-    for first in code.range(0, width, min(side, width)):
+    for first in code.range(0, ((count + (code.isa.lanes - 1)) & -code.isa.lanes).at_most(width), min(side, width)):
         rows = [row(first + each) for each in range(min(side, width))]
         for offset, span in code.spans(k, chunk):
             words = [convert((each + offset).load(span), target.dtype).padded(chunk).bits_as(I32) for each in rows]
