@@ -16,7 +16,7 @@ from halfstep.backends.base import Program
 from halfstep.errors import DataError, DeviceError, ModelError
 from halfstep.ir.default_inputs import with_defaults_fed
 from halfstep.ir.feeds import check_feed
-from halfstep.ir.graph import Shape
+from halfstep.ir.graph import Shape, TensorSpec
 from halfstep.ir.lazy import cached_property
 from halfstep.ir.sizes.arithmetic import is_fixed
 from halfstep.ir.sizes.solving import at_shapes
@@ -62,8 +62,7 @@ class Compiler:
     @property
     def has_free_sizes(self) -> bool:
         """Whether one program can serve several shapes."""
-        tensors = (spec.shape for spec in self.file.graph.inputs if spec.onnx_type is None)
-        return self.backend.takes_terms and any(shape is None or str in map(type, shape) for shape in tensors)
+        return self.backend.takes_terms and any(map(_takes_several_shapes, self.file.graph.inputs))
 
     @cached_property
     def tuned_shapes(self) -> Shapes | None:
@@ -225,6 +224,11 @@ class Compiler:
 
 def shapes_in(arrays: Sequence[Any]) -> Shapes:
     return tuple(tuple(getattr(array, "shape", ())) for array in arrays)
+
+
+def _takes_several_shapes(spec: TensorSpec) -> bool:
+    is_held = spec.min_shape is not None and spec.min_shape == spec.max_shape
+    return spec.onnx_type is None and not is_held and (spec.shape is None or str in map(type, spec.shape))
 
 
 def _segments(network: Network) -> list[Segment]:

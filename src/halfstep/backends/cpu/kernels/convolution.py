@@ -18,7 +18,15 @@ from halfstep.backends.cpu.kernels.staging import staged_pitch
 from halfstep.backends.cpu.kernels.tactics import Tactic, tactics_of
 from halfstep.backends.cpu.kernels.window import halo_of, tap_offsets, window_origins
 from halfstep.backends.cpu.kernels.winograd import launches as winograd
-from halfstep.backends.cpu.launch import Argument, KernelGenerator, Launch, Machine, offsets, offsets_along
+from halfstep.backends.cpu.launch import (
+    Argument,
+    KernelGenerator,
+    Launch,
+    Machine,
+    launches_by_case,
+    offsets,
+    offsets_along,
+)
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided, dense_strides, merged_axes
 from halfstep.ir.graph import Shape
@@ -29,6 +37,8 @@ from halfstep.layers.tensor import BOOL, F32, I32
 
 _PREFETCH_ROWS = 16
 _MOST_ROW_POINTERS = 6  # With more row pointers, the GEMM loop runs short of integer registers.
+_FEW_TILES = 8  # With no more to a panel, the wait for weights and a short last tile both show.
+_STREAMED_BYTES = 64 << 10
 _LEVEL1_BLOCK_BYTES = 20 << 10
 
 
@@ -104,7 +114,14 @@ def _launch_linear(placed: PlacedLayer, tactic: str, machine: Machine) -> list[L
         lambda place: place,
         layer.core.zero_point,
     )
-    return [_launch(placed, operands, tactics_of(layer, machine.isa)[tactic], machine)]
+    chosen = tactics_of(layer, machine.isa)[tactic]
+    launch, tile_rows = _launch(placed, operands, chosen, machine), chosen.tile.rows
+    assert isinstance(kernel := launch.kernel, Gemm)
+    is_streamed = tile_rows <= _MOST_ROW_POINTERS and k * columns * w.itemsize >= _STREAMED_BYTES
+    are_few = is_streamed and math.prod(layer.shape[len(outers) : -1]) <= _FEW_TILES * tile_rows
+    return launches_by_case(
+        (are_few, lambda: replace(launch, kernel=replace(kernel, has_few_rows=True))), (True, lambda: launch)
+    )
 
 
 def _launch(placed: PlacedLayer, operands: _Operands, tactic: Tactic, machine: Machine) -> Launch:

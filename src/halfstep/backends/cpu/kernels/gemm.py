@@ -74,6 +74,8 @@ class Gemm:
     has_starts: bool
     is_sliced: bool
     epilogue: Epilogue
+    has_few_rows: bool = False
+    """A block's rows are then shared evenly among its tiles, and each tile fetches more of the next panel."""
 
     def emit(self, code: KernelCode) -> None:
         tile, number = self.tile, code.number
@@ -95,7 +97,7 @@ class Gemm:
         packed_column = code.pointer("first_columns")[outer] + column
         packed = code.pointer("weights", ukernel.right) + packed_column * k + first_k * tile.columns
         tiles = (end_row - first_row + (tile.rows - 1)) // tile.rows
-        ahead = Ahead.shared(packed + k * tile.columns, length, tile.columns, tiles)
+        ahead = Ahead.shared(packed + k * tile.columns, length, tile.columns, tiles, 1 + self.has_few_rows)
         start = code.pointer("starts", ukernel.sums) + packed_column if self.has_starts else None
 
         overlaps, size = isinstance(ukernel, AmxMicrokernel), tile.rows * tile.columns
@@ -110,7 +112,7 @@ class Gemm:
 
         left = self._left(code, block)
         for index in code.range(tiles):
-            row, height, split, reach = self._rows(code, first_row + index * tile.rows, end_row)
+            row, height, split, reach = self._rows(code, block, index, tiles)
             slot = index * size if self.is_sliced else (index & int(overlaps)) * size
             sums = Sums(buffers + slot, tile.columns, start, 0, meanwhile)
             if start and self.is_sliced:
@@ -127,12 +129,18 @@ class Gemm:
         if overlaps:
             backlog.finish(tile.rows)
 
-    def _rows(self, code: KernelCode, row: Value, end_row: Value) -> tuple[Value, Value, Value | int, Value]:
+    def _rows(
+        self, code: KernelCode, block: _Block, index: Value, tiles: Value
+    ) -> tuple[Value, Value, Value | int, Value]:
         """A tile's first row, how many it has, where AMX's second block starts, and how tall a microkernel it needs."""
+        if self.has_few_rows:
+            first, end = code.share(block.end_row - block.first_row, index, tiles)
+            return block.first_row + first, end - first, 16, end - first
+        row = block.first_row + index * self.tile.rows
         if isinstance(self.ukernel, AmxMicrokernel) and self.ukernel.is_direct:
             first, middle, end = (code.pointer("block_starts")[row // 16 + each] for each in range(3))
             return first, end - first, middle - first, end - middle + 16
-        height = (end_row - row).at_most(self.tile.rows)
+        height = (block.end_row - row).at_most(self.tile.rows)
         return row, height, 16, height
 
     def _multiply(self, code: KernelCode, a: Left, b: Right, sums: Sums, row: Value, rows: Value, span: Span) -> None:
@@ -140,7 +148,7 @@ class Gemm:
         tile = Tile(self.tile.rows, round_up(span.width, ukernel.columns_in_vector(code.isa)))
 
         def by_table(unroll: int) -> None:
-            for height in code.cases(rows, ukernel.heights(tile)):
+            for height in code.cases(rows, range(1, tile.rows + 1) if self.has_few_rows else ukernel.heights(tile)):
                 ukernel.multiply(tile._replace(rows=height), a, b, sums, unroll if height == tile.rows else least)
 
         least = self.unroll if isinstance(ukernel, FoldedMicrokernel) and ukernel.singles else 1

@@ -49,12 +49,14 @@ class Ahead(NamedTuple):
 
     start: Pointer
     per_value: Value
+    lines: int
+    """How many cache lines each turn of the loop asks for."""
 
     @staticmethod
-    def shared(panel: Pointer, k: Value, columns: int, tiles: Value) -> Callable[[Value], "Ahead"]:
+    def shared(panel: Pointer, k: Value, columns: int, tiles: Value, lines: int = 1) -> Callable[[Value], "Ahead"]:
         """Each of the tiles that use one panel fetches its share of another."""
         per_value = (tiles + (columns * panel.dtype.itemsize - 1)) // tiles
-        return lambda tile: Ahead(panel.of(U8) + tile * k * per_value, per_value)
+        return lambda tile: Ahead(panel.of(U8) + tile * k * per_value, per_value, lines)
 
 
 class Right(NamedTuple):
@@ -153,8 +155,10 @@ class Microkernel:
             for turn in code.range(0, a.run, unroll * self.depth) if not is_whole else [code.value(0, I64)]:
                 k = offset + turn
                 if b.ahead:
-                    (b.ahead.start + fetched.get()).prefetch()
-                    fetched.set(fetched.get() + b.ahead.per_value * (unroll * self.depth))
+                    share = b.ahead.per_value * (unroll * self.depth)
+                    for line in range(b.ahead.lines):
+                        (b.ahead.start + (share * line // b.ahead.lines if line else 0) + fetched.get()).prefetch()
+                    fetched.set(fetched.get() + share)
                 for step in range(unroll):
                     packed = b.panel + read.get() + step * step_size
                     b_row = [(packed + j * self.depth).load(Span(width * self.depth)) for j in columns]
