@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import halfstep
+from halfstep.runtime.introspect import file_of
 from tests.models import relative_error
 
 torch = pytest.importorskip("torch")
@@ -44,14 +45,37 @@ def test_the_limits_leave_a_length_free(limits):
 
 
 def test_a_size_that_the_limits_hold_stays_fixed():
-    engine = halfstep.build(Encoder(), example_inputs=tokens(2, 5), max_shapes="ids:4x5", device="reference")
+    engine = halfstep.build(
+        Encoder(), example_inputs=tokens(2, 5), min_shapes="ids:1x5", max_shapes="ids:4x5", device="reference"
+    )
     assert [spec.shape for spec in engine.inputs] == [("batch", 5)] * 2
 
 
-def test_a_length_that_tracing_freezes_is_refused():
-    class Mean(torch.nn.Module):
-        def forward(self, x):
-            return x.sum(1) / int(x.shape[1])
+@pytest.mark.parametrize("most", ["ids:2x5", "ids:4x5,mask:4x5"])
+def test_a_lone_maximum_allows_less_than_the_example(most):
+    module, (ids, mask) = Encoder(), tokens(2, 3)
+    engine = halfstep.build(module, example_inputs=tokens(2, 5), max_shapes=most, device="reference")
+    found = engine.run({"ids": ids.numpy(), "mask": mask.numpy()})
+    assert relative_error(found["states"], module(ids, mask)["states"].detach()) < 1e-5
+    assert file_of(engine).metadata.shapes == {"ids": (1, 5), "mask": (1, 5)}
 
+
+class Mean(torch.nn.Module):
+    def forward(self, x):
+        return x.sum(1) / int(x.shape[1])
+
+
+@pytest.mark.parametrize(
+    ("module", "shape"),
+    [(Mean(), (2, 6)), (torch.nn.Linear(6, 2), (2, 6)), (torch.nn.Conv2d(3, 2, 1), (2, 3, 6, 6))],
+    ids=["frozen by tracing", "fixed by weights", "an image"],
+)
+def test_a_lone_maximum_frees_only_lengths(module, shape):
+    most = {"x" if isinstance(module, Mean) else "input": shape}
+    engine = halfstep.build(module, example_inputs=torch.ones(shape), max_shapes=most, device="reference")
+    assert engine.inputs[0].shape == ("batch", *shape[1:])
+
+
+def test_a_length_that_tracing_freezes_is_refused():
     with pytest.raises(halfstep.ModelError, match=r"x 2x9.*example's sizes"):
         halfstep.build(Mean(), example_inputs=torch.ones(2, 5), max_shapes="x:2x9", device="reference")

@@ -80,6 +80,8 @@ class Builder:
             file = without_raw_input(file)
             shapes, least, most = (shapes_for(file.graph, each) for each in (shapes, least, most))
         graph = with_ranges(file.graph, least, most)
+        if options["example_inputs"] is not None:
+            file = replace(file, metadata=Metadata(shapes=_like_examples(graph, model, options["example_inputs"])))
         default_shapes(graph, shapes)
         check_tunable("--shapes", graph, shapes)
         if overrides:
@@ -166,6 +168,17 @@ class Builder:
         """Give the engine the inputs that the user asked for: defaults, and raw pixels. It keeps its tactics."""
         restored = _with_defaults_restored(engine, self.unfed or self.graph, self.target)
         return finish_engine(restored, self.task, self.target)
+
+
+def _like_examples(graph: Graph, module: object, example_inputs: object) -> dict[str, Shape]:
+    """The shapes to tune a module for if nothing else says: the least batch, and its examples' other sizes."""
+    from halfstep.frontend.pytorch import example_shapes
+
+    least, examples = default_shapes(graph), example_shapes(module, example_inputs)
+    try:
+        return default_shapes(graph, {name: (*shape[:1], *examples[name][1:]) for name, shape in least.items()})
+    except DataError:  # The examples may be outside the engine's range.
+        return {}
 
 
 def open_tuned(source: Source, shapes: Mapping[str, Shape], seed: int) -> Engine:

@@ -33,18 +33,32 @@ class _Trial(NamedTuple):
     outputs: tuple[torch.Tensor, ...]
 
 
+def example_shapes(module: Any, example_inputs: object) -> dict[str, Shape]:
+    return {name: tuple(example.shape) for name, example in _named_inputs(module, example_inputs).items()}
+
+
 def export_module(
     module: torch.nn.Module, example_inputs: object, shapes: Sequence[Mapping[str, Shape]]
 ) -> StoredModel:
     """Inputs are named after `forward`'s parameters, and outputs after the keys of its result, if it has keys.
 
     The first axis is free if every input has the same size there, and the module also runs with twice as many.
-    So is any axis to which one of `shapes` gives another size than the example has.
+    So is any axis to which one of `shapes` (the usual, the least and the most) gives another size than the example has.
     """
     inputs = _named_inputs(module, example_inputs)
     wrapper = _Flattened(module, list(inputs), by_name=isinstance(example_inputs, Mapping))
+    with _evaluating(wrapper):
+        if shapes and (shorter := list(_shorter_shapes(wrapper, inputs, *shapes[1:]))):
+            with suppress(ModelError):  # A length that tracing freezes stays fixed, as nobody named another.
+                return _exported(wrapper, inputs, [*shapes, *shorter])
+        return _exported(wrapper, inputs, shapes)
+
+
+def _exported(
+    wrapper: "_Flattened", inputs: Mapping[str, torch.Tensor], shapes: Sequence[Mapping[str, Shape]]
+) -> StoredModel:
     tensors = tuple(inputs.values())
-    with _evaluating(wrapper), tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder:
         try:
             outputs = wrapper.named_outputs(tensors)
         except Exception as error:
@@ -136,6 +150,25 @@ def _batched_outputs(
         return None
     pairs = enumerate(zip(outputs, doubled, strict=False))
     return [i for i, (a, b) in pairs if a.ndim and b.shape == (2 * len(a), *a.shape[1:])] or None
+
+
+def _shorter_shapes(
+    module: _Flattened, inputs: Mapping[str, torch.Tensor], least: Mapping[str, Shape], most: Mapping[str, Shape]
+) -> Iterator[dict[str, Shape]]:
+    """A maximum with no minimum allows less. So each length that is at its maximum is halved, if the module takes that.
+
+    An image keeps its sides, which preprocessing reads from the model.
+    """
+    examples = {name: tuple(x.shape) for name, x in inputs.items() if name in most and name not in least and x.ndim < 4}
+    sizes = (each for name, shape in examples.items() for each in enumerate(zip(shape, most[name], strict=False)))
+    for axis, size in dict.fromkeys((axis, size) for axis, (size, limit) in sizes if axis and size == limit > 1):
+        halved = {
+            name: (*shape[:axis], size // 2, *shape[axis + 1 :])
+            for name, shape in examples.items()
+            if shape[axis : axis + 1] == (size,)
+        }
+        if any(_trials(module, inputs, _resized_axes(inputs, [halved]), [halved])):
+            yield halved
 
 
 def _resized_axes(inputs: Mapping[str, torch.Tensor], shapes: Sequence[Mapping[str, Shape]]) -> FreeAxes:
