@@ -10,7 +10,7 @@ import numpy as np
 from halfstep.errors import DataError, ModelError
 from halfstep.ir.graph import Graph, Node, Shape
 from halfstep.ir.lazy import cached_property
-from halfstep.ir.sizes.arithmetic import is_fixed, lower_bound, upper_bound
+from halfstep.ir.sizes.arithmetic import is_fixed
 from halfstep.ir.sizes.terms import Size, Table, Trace, closure, dimension, hint_of, same
 from halfstep.ops.op import BatchRule
 from halfstep.ops.operators import op_of
@@ -87,7 +87,7 @@ def _reach(batch: Size) -> int:
     """The most rows that inference added to the batch, took from it or compared it with."""
     sums = (term.polynomial for term in batch.trace.terms if isinstance(term, Size))
     rows = [abs(each[()]) // abs(each[batch.number,]) for each in sums if each.keys() == {(), (batch.number,)}]
-    if lower_bound(batch) == upper_bound(batch):  # From there on, inference had a number for the batch.
+    if batch.bounds == (_HINT, _HINT):  # From there on, inference had a number for the batch.
         rows.append(_UNKNOWN_REACH)
     return max((each for each in rows if 1 < each < _OPEN_END), default=0)
 
