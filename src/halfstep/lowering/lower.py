@@ -112,6 +112,10 @@ def _obstacle(node: Node, graph: Graph, inferred: Inferred, abilities: Abilities
         return f"the model could not be raised from opset {opset}"
     if not op.is_offered(abilities):
         return "there is no native layer for this operator on this device"
+    if node.op != "Concat" and any(
+        name in inferred.values and not inferred.values[name].size for name in node.inputs[:1]
+    ):
+        return "it works on an empty tensor"
     for name in node.reads + node.outputs:
         if name and name not in inferred.values:
             if name not in inferred.types:

@@ -3,12 +3,13 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
 from halfstep.ir.graph import Node, Shape
-from halfstep.ir.sizes.arithmetic import arange, choose, in_float32, is_fixed, largest, smallest
+from halfstep.ir.sizes.arithmetic import arange, choose, guard, in_float32, is_fixed, largest, smallest
 from halfstep.ir.sizes.terms import Table, apply, is_real
 from halfstep.layers.tensor import BOOL, F32, I32, I64
 from halfstep.ops.op import BatchRule
@@ -27,6 +28,12 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Neg": operator.neg,
     "Sub": operator.sub,
 }
+_TOTALS: dict[str, Callable[..., Any]] = {
+    "ReduceMax": largest,
+    "ReduceMin": smallest,
+    "ReduceProd": operator.mul,
+    "ReduceSum": operator.add,
+}
 _OTHERS: dict[str, Callable[..., Any]] = {
     "And": smallest,
     "Ceil": math.ceil,
@@ -38,7 +45,7 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     "LessOrEqual": operator.le,
     "Not": lambda x: 1 - x,
     "Or": largest,
-    "Reciprocal": lambda x: apply("divide", 1, x),
+    "Reciprocal": lambda x: _divided("divide", 1, x),
     "Sqrt": lambda x: apply("sqrt", x),
     "Where": choose,
 }
@@ -65,8 +72,10 @@ def size_values(node: Node, operands: Sequence[Any], dtype: np.dtype, shapes: Se
         return None
     if node.op in _MOVES:
         return _moved(node, operands)
-    if node.op == "ReduceProd" and dtype.kind == "i" and math.prod(shapes[0]) == 1 and operands[0].size > 1:
-        return [listed([_held(math.prod(_elements(operands[0])), dtype)], shapes[0])]
+    if node.op in _TOTALS and dtype.kind == "i" and math.prod(shapes[0]) == 1 and operands[0].size:
+        return [listed([_held(reduce(_TOTALS[node.op], _elements(operands[0])), dtype)], shapes[0])]
+    if node.op == "CastLike":
+        operands = operands[:1]
     if (function := _function(node, dtype)) is None:
         return None
     columns = (_elements(np.broadcast_to(each, shapes[0])) for each in operands)
@@ -81,7 +90,11 @@ def _is_usable(operand: Any) -> bool:
 
 def _elements(array: np.ndarray) -> list[Any]:
     """Whole floats become integers, so that twice a size stays a polynomial."""
-    return [int(each) if isinstance(each, float) and each.is_integer() else each for each in array.ravel().tolist()]
+    return [int(each) if _is_small_and_whole(each) else each for each in array.ravel().tolist()]
+
+
+def _is_small_and_whole(value: Any) -> bool:
+    return isinstance(value, float) and value.is_integer() and abs(value) <= _EXACT_IN_FLOAT32
 
 
 def _range(start: Any, step: Any, count: int, dtype: np.dtype) -> list[Any] | None:
@@ -117,13 +130,13 @@ def _on_table(node: Node, operands: Sequence[Any], dtype: np.dtype, shape: Shape
 
 
 def _function(node: Node, dtype: np.dtype) -> Callable[..., Any] | None:
-    if node.op == "Cast":
+    if node.op in ("Cast", "CastLike"):
         return (lambda x: x != 0) if dtype == BOOL else _truncated if dtype.kind == "i" else lambda x: x
     if node.op == "Div":
-        return _quotient if dtype.kind == "i" else lambda a, b: apply("divide", a, b)
+        return _quotient if dtype.kind == "i" else partial(_divided, "divide")
     if node.op == "Mod" and dtype.kind == "i":
         is_truncated = node.attributes.get("fmod")
-        return (lambda a, b: a - b * _quotient(a, b)) if is_truncated else lambda a, b: apply("remainder", a, b)
+        return (lambda a, b: a - b * _quotient(a, b)) if is_truncated else partial(_divided, "remainder")
     return _ARITHMETIC.get(node.op) or _OTHERS.get(node.op)
 
 
@@ -131,11 +144,17 @@ def _truncated(x: Any) -> Any:
     return x if not is_real(x) else math.floor(x) if x >= 0 else math.ceil(x)
 
 
+def _divided(op: str, a: Any, b: Any) -> Any:
+    """A term that is divided by zero gives zero, which ONNX's operators do not."""
+    guard(b != 0)
+    return apply(op, a, b)
+
+
 def _quotient(a: Any, b: Any) -> Any:
     """Rounded towards zero."""
     if a >= 0 and b > 0:
         return a // b
-    return apply("floor_divide", abs(a), abs(b)) * choose((a < 0) == (b < 0), 1, -1)
+    return _divided("floor_divide", abs(a), abs(b)) * choose((a < 0) == (b < 0), 1, -1)
 
 
 def _held(value: Any, dtype: np.dtype) -> Any:

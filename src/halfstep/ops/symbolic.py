@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from halfstep.ir.graph import Graph, Node, Shape, TensorSpec
+from halfstep.ir.graph import OPSET, Graph, Node, Shape, TensorSpec
 from halfstep.ir.sizes.arithmetic import guard, is_fixed
 from halfstep.ir.sizes.solving import Solver
 from halfstep.ir.sizes.terms import Table, Term, Trace, dimension, hint_of, same
@@ -61,6 +61,8 @@ class SymbolicWalk:
         self.size_values: dict[str, Any] = {}
         """Arrays of terms, and tables."""
         self._opsets, self._hinted_values = graph.opsets, values
+        self._is_current = graph.opsets.get("", OPSET) >= OPSET
+        """The rules know no older form of an operator, which a model keeps if it could not be raised."""
         self._dimensions: list[Any] = [size for shape in shapes.values() for size in shape if isinstance(size, Term)]
         self._solver = Solver(self._dimensions[0].trace)
         self._varying = {name for name, shape in shapes.items() if not is_fixed(*shape)}
@@ -92,8 +94,7 @@ class SymbolicWalk:
             self._pin(node)
             shapes = hinted
         for name, old, new in zip(made, hinted, shapes, strict=True):
-            # An empty tensor is lowered in its own way, so each size must stay on its side of 0.
-            shape = new and tuple(size if size is None or size > 0 else 0 for size in new)
+            shape = new and tuple(size if size is None else _on_its_side_of_zero(size) for size in new)
             self.types[name] = self.types[name]._replace(shape=shape)
             if not same(shape, old):
                 self._varying.add(name)
@@ -114,7 +115,11 @@ class SymbolicWalk:
         with suppress(UnknownValueError, MisfitError, InvalidNodeError):
             if op.reads_only_shapes:
                 found = dict(zip(made, hinted, strict=True))
-            elif op.size_rule and all(map(is_static, (*(each and each.shape for each in known), *hinted))):
+            elif (
+                op.size_rule
+                and self._is_current
+                and all(map(is_static, (*(each and each.shape for each in known), *hinted)))
+            ):
                 values = [self.size_values.get(name, self.values.get(name)) for name in node.inputs]
                 shapes = op.size_rule(Sizing(node, [each and each.shape for each in types], values))
                 found = dict(zip(node.outputs, shapes if isinstance(shapes, list) else [shapes], strict=False))
@@ -138,6 +143,10 @@ class SymbolicWalk:
             return None
         if all(name in self.values for name in node.reads):
             return [self._hinted_values[name] for name in names]
+        if all(is_fixed(*shape) and 0 in shape for shape in shapes):
+            return [self._hinted_values[name] for name in names]
+        if not self._is_current or any(same(math.prod(shape), 0) for shape in shapes):
+            return None
         return size_values(node, operands, self.types[names[0]].dtype, shapes)
 
     def _agrees(self, name: str, value: Any) -> bool:
@@ -165,6 +174,14 @@ class SymbolicWalk:
         for term in terms if self._lost.isdisjoint(node.reads) else self._dimensions:
             if isinstance(term, Term):
                 term.pinned()
+
+
+def _on_its_side_of_zero(size: int) -> int:
+    """An empty tensor is lowered in its own way, and a negative size is refused."""
+    if size > 0:
+        return size
+    guard(size == 0)
+    return 0
 
 
 def _if_it_agrees(shape: Any, hinted: Any) -> Any:

@@ -32,6 +32,7 @@ class Solver:
         if not isinstance(value, Term) or not self._trace.replacements:
             return value
         if value not in self._solved:
+            self._solved[value] = value  # Later equations can turn what replaced a term back into it.
             self._solved[value] = self._rebuilt(value)
         return self._solved[value]
 
@@ -61,7 +62,7 @@ def _isolated(zero: Size) -> tuple[Size, Any] | None:
         others = {key: -each for key, each in polynomial.items() if key != monomial}
         if len(monomial) == 1 and (value := polynomials.quotient(others, {(): coefficient})) is not None:
             unknown, known = trace.terms[monomial[0]], size_of(trace, value)
-            if all(each is not unknown for each in closure([known])):
+            if unknown not in trace.replacements and all(each is not unknown for each in closure([known])):
                 rank = unknown.op != "dimension", min(value.values(), default=0) >= 0, unknown.number
                 options.append((rank, unknown, known))
     return max(options, key=lambda option: option[0])[1:] if options else None

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from halfstep.ir.graph import Node, Shape
-from halfstep.ir.sizes.arithmetic import divide_up
+from halfstep.ir.sizes.arithmetic import divide_up, guard
 from halfstep.ir.sizes.terms import is_real
 from halfstep.ops.op import BatchRule, Op, Role, in_fp32
 from halfstep.ops.types import OnnxRule, PartialType, Sizing, Types, Values
@@ -48,7 +48,9 @@ def _range_types(node: Node, types: Types, values: Values, onnx_rule: OnnxRule) 
 def _range_sizes(s: Sizing) -> Shape:
     (start,), (limit,), (step,) = map(s.numbers, range(3))
     is_whole = not any(map(is_real, (start, limit, step)))
-    return (divide_up(limit - start, step) if is_whole else math.ceil((limit - start) / step),)
+    guard(step != 0)
+    count = divide_up(limit - start, step) if is_whole else math.ceil((limit - start) / step)
+    return (count if count > 0 else 0,)
 
 
 def _unknown_types(node: Node, types: Types, values: Values, onnx_rule: OnnxRule) -> None:

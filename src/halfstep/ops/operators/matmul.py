@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from halfstep.ir.graph import Node, Shape
+from halfstep.ir.sizes.arithmetic import is_fixed
 from halfstep.ir.sizes.terms import broadcast_shapes, same
 from halfstep.layers.expression import Expr, cast, flatten, load, parameter, substitute
 from halfstep.layers.kinds import Attention, MatMul
@@ -137,6 +138,8 @@ def _attention(b: Builder, values: Value, shape: Shape) -> Expr | None:
     scores = seen.before_reshape
     first = b.fuser.producers.get(scores)
     if first is None or not first.is_scores or scores.dtype not in FLOATS:
+        return None
+    if not is_fixed(first.inputs[0].shape[-1]):  # A head's depth is compiled into the kernel.
         return None
     is_along_rows = softmax.attributes.get("axis", -1) in (-1, len(seen.shape) - 1) and same(
         seen.shape[-1:], scores.shape[-1:]

@@ -30,11 +30,11 @@ def pad(b: Builder) -> Value:
     x = b.uniform(b.input(0))
     pads, fill = _pads_by_axis(b.sizes_input(1), b.sizes_input(3), len(x.shape)), b.constant_input(2)
     for axis, (before, after) in pads.items():
-        first = largest(-before, 0)
-        kept = x.shape[axis] - first - largest(-after, 0)
+        first = max(0, -before)
+        kept = x.shape[axis] - first - max(0, -after)
         require(kept > 0, "it crops a whole axis")
         x = x.over(x.tensor.slice(axis, indices(first, kept)))
-    pads = {axis: (largest(before, 0), largest(after, 0)) for axis, (before, after) in pads.items()}
+    pads = {axis: (max(before, 0), max(after, 0)) for axis, (before, after) in pads.items()}
     pads = {axis: both for axis, both in pads.items() if not same(both, (0, 0))}
 
     mode = b.attribute("mode", "constant")
@@ -85,10 +85,12 @@ def gather_nd(b: Builder) -> Value:
     *leading, count = given.shape
     sizes = x.shape[: batch + count]
     require(tuple(leading[:batch]) == sizes[:batch], "its indices do not fit its data")
-    if len(sizes) > 1 and given.value is not None and is_fixed(*sizes):
-        positions = [*np.indices(leading, sparse=True)[:batch], *np.moveaxis(given.array, -1, 0)]
-        inside = (-size <= each.min() and each.max() < size for each, size in zip(positions, sizes, strict=True))
+    if len(sizes) > 1 and given.value is not None:
+        columns = zip(np.moveaxis(given.value, -1, 0), sizes[batch:], strict=True)
+        inside = (-size <= int(each.min()) and int(each.max()) < size for each, size in columns)
         require(all(inside), "an index is outside its data")
+    if len(sizes) > 1 and given.value is not None and is_fixed(*sizes):
+        positions = [*np.indices(leading, sparse=True)[:batch], *np.moveaxis(given.value, -1, 0)]
         given = constant(np.asarray(np.ravel_multi_index(positions, sizes, mode="wrap"), I64))
     elif len(sizes) > 1:
         given = b.compute(_merged_positions(given, sizes, batch), tuple(leading))
@@ -189,11 +191,13 @@ def _concat_sizes(s: Sizing) -> Shape:
 
 
 def _gather_sizes(s: Sizing) -> Shape:
-    """Positions that follow from sizes are guarded, so that a sequence too long for its table reaches no kernel."""
+    """Positions that are known are guarded, so that a sequence too long for its table reaches no kernel."""
     x, axis, given = s.shapes[0], s.attribute("axis", 0) % len(s.shapes[0]), s.values[1]
-    terms = [given] if isinstance(given, Table) else s.numbers(1) if given is not None and given.dtype == object else []
-    for positions in terms:
-        guard((positions >= -x[axis]) & (positions < x[axis]))
+    if isinstance(given, Table):
+        guard((given >= -x[axis]) & (given < x[axis]))
+    elif given is not None and given.size:
+        for position in given.flat if given.dtype == object else (int(given.min()), int(given.max())):
+            guard(-x[axis] <= position < x[axis])
     return *x[:axis], *s.shapes[1], *x[axis + 1 :]
 
 

@@ -51,7 +51,9 @@ def _passes(window: Window, start: Shape, end: Shape) -> list[tuple[Window, Shap
 def average_pool(b: Builder) -> Value:
     x = b.uniform(b.input(0))
     window, stated = window_of(b, x.shape[2:], tuple(b.attribute("kernel_shape")))
-    if same(window.kernel, x.shape[2:]) and math.prod(b.shape[2:]) == 1 and not np.any(window.pads):
+    # A mean rounds its multiplier in another way, so bytes take it at every size that is one window.
+    is_one_window = window.kernel == x.shape[2:] if x.is_quantized else same(window.kernel, x.shape[2:])
+    if is_one_window and math.prod(b.shape[2:]) == 1 and not np.any(window.pads):
         return b.result(mean_of(b, x, tuple(range(2, len(x.shape)))))
     counted = stated if b.attribute("count_include_pad") else [(0, 0)] * len(stated)
     return b.result(_window_sum(b, x, window) * parameter(1 / _counts(window, x.shape[2:], b.shape[2:], counted)))
@@ -95,8 +97,15 @@ def _pool_shape(node: Node, shapes: Shapes, values: Values, result: MaybeShape) 
 
 
 def _pool_sizes(s: Sizing) -> list[Shape]:
+    def count(size: int, reach: int, before: int, after: int, stride: int) -> int:
+        """For an input that is smaller than the window, onnx's rule rounds towards zero."""
+        rounds_down = not s.attribute("ceil_mode") and not s.attribute("auto_pad", "").startswith("SAME")
+        if rounds_down and (missing := reach - before - size - after) > 0:
+            return 1 - missing // stride
+        return window_count(s.node, size, reach, before, after, stride)
+
     axes = window_axes(s.node, s.shapes[0], s.attribute("kernel_shape"))
-    return [(*s.shapes[0][:2], *(window_count(s.node, *axis) for axis in axes))] * len(s.node.outputs)
+    return [(*s.shapes[0][:2], *(count(*axis) for axis in axes))] * len(s.node.outputs)
 
 
 def _max_pool_role(graph: Graph, node: Node) -> Role:

@@ -4,6 +4,7 @@ import itertools
 
 from halfstep.ir.graph import Node
 from halfstep.ir.onnx import deformable
+from halfstep.ir.sizes.terms import same
 from halfstep.layers.expression import cast, load, walk
 from halfstep.layers.fusion import Draft
 from halfstep.layers.kinds import DeformableAttention, GridSample
@@ -29,13 +30,10 @@ def grid_sample(b: Builder) -> Value:
 
 def deformable_attention(b: Builder) -> Value:
     value, locations, weights = (b.floats(b.input(position)) for position in (0, 3, 4))
-    sizes, starts = b.constant_input(1), b.constant_input(2)
-    assert sizes is not None and starts is not None
-    levels = tuple(
-        (height, width, start) for (height, width), start in zip(sizes.tolist(), starts.tolist(), strict=True)
-    )
+    sizes, starts = b.sizes_input(1), b.sizes_input(2)
+    levels = tuple(zip(sizes[::2], sizes[1::2], starts, strict=True))
     fit = all(
-        min(height, width) > 0 and 0 <= start <= value.shape[1] - height * width for height, width, start in levels
+        height > 0 and width > 0 and 0 <= start <= value.shape[1] - height * width for height, width, start in levels
     )
     require(fit and weights.shape[3] == len(levels), "its levels do not fit its values")
     require(locations.shape == (*weights.shape, 2) and value.shape[::2] == weights.shape[:3:2], "its shapes disagree")
@@ -52,7 +50,7 @@ def weighted_samples(b: Builder) -> Value | None:
         return None
     count, channels, queries, length = shape
     for samples, weights in itertools.permutations(map(b.values.get, product.inputs)):
-        fit = samples and weights and samples.shape == shape and weights.shape == (count, 1, queries, length)
+        fit = samples and weights and same((samples.shape, weights.shape), (shape, (count, 1, queries, length)))
         levels = _sampled_levels(b, samples.tensor) if samples and fit else []
         if weights and len({level.inputs[0].dtype for level in levels}) == 1:
             maps, grids = ([level.inputs[side] for level in levels] for side in (0, 1))

@@ -146,11 +146,10 @@ def _slice_shape(node: Node, shapes: Shapes, values: Values, result: MaybeShape)
     return tuple(shape)
 
 
-def _reshape_sizes(s: Sizing) -> Shape | None:
+def _reshape_sizes(s: Sizing) -> Shape:
     x, copies = s.shapes[0], not s.attribute("allowzero")
     shape = [x[axis] if copies and size == 0 else size for axis, size in enumerate(s.numbers(1))]
-    if not (rest := math.prod(size for size in shape if size != -1)):
-        return None
+    rest = math.prod(size for size in shape if size != -1)
     shape = [math.prod(x) // rest if size == -1 else size for size in shape]
     require_equal(math.prod(x), math.prod(shape))
     return tuple(shape)

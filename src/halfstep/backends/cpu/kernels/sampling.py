@@ -23,6 +23,7 @@ from halfstep.backends.cpu.launch import (
 )
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided
+from halfstep.ir.sizes.arithmetic import joined
 from halfstep.layers.kinds import DeformableAttention, GridSample
 from halfstep.layers.tensor import F32, I32, I64
 
@@ -171,14 +172,15 @@ def _launch_deformable(placed: PlacedLayer, tactic: str, machine: Machine) -> li
         "value.outers": offsets_along(by_head(value), 0, 2),
         "stride": value.strides[1],
     }
-    heights, widths, starts = np.repeat(np.array(core.levels, I64), weights.shape[-1], axis=0).T
+    points = [level for level in core.levels for _ in range(weights.shape[-1])]
+    heights, widths, starts = map(joined, zip(*points, strict=True))
     arguments |= {"heights": heights.astype(F32), "widths": widths.astype(F32)}
     arguments |= {"firsts": starts * value.strides[1], "row_strides": widths * value.strides[1]}
     arguments |= {"outers": count * heads, "rows": queries, "zeros": np.zeros(depth, value.dtype)}
     kernel = Deformable(
         value.dtype,
         depth,
-        len(starts),
+        len(points),
         bind("locations", by_head(locations), 2, arguments),
         bind("weights", by_head(weights), 2, arguments),
         Epilogue.bound(placed, by_head, 2, arguments),

@@ -14,7 +14,7 @@ from halfstep.backends.cpu.isa import host_isas
 from halfstep.backends.cpu.runtime.size_loop import RANK, Operation, Register, interpreter
 from halfstep.backends.strided import SLACK
 from halfstep.ir.sizes.arithmetic import arange
-from halfstep.ir.sizes.terms import Size, Table, Term, closure, is_one, is_real
+from halfstep.ir.sizes.terms import Size, Table, Term, closure, hint_of, is_one, is_real
 from halfstep.layers.tensor import F32, I64, U8
 
 _NEEDS_MEMORY = -1
@@ -233,11 +233,13 @@ class _Assembler:
         self.words += words
 
     def _walk(self, value: Any, shape: Sequence[int], as_real: bool = False) -> _Walk:
-        """For a loop over `shape`, against which the value broadcasts."""
+        """For a loop over `shape`, against which the value broadcasts. Guards hold it to do so as at the hints."""
         register = self._as_real(value) if as_real else self.register(value)
         if not isinstance(value, Table | np.ndarray):
             return _Walk(self._address_of(register))
-        return _Walk(register, self._strides(value.shape, _WORD) if shape else ())
+        axes = zip(value.shape[::-1], shape[::-1], self._strides(value.shape, _WORD)[::-1], strict=False)
+        strides = [step if hint_of(size) == hint_of(whole) else self._zero for size, whole, step in axes]
+        return _Walk(register, tuple(strides[::-1]))
 
     def _strides(self, shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
         steps = (0 if is_one(size) else math.prod(shape[axis + 1 :]) * itemsize for axis, size in enumerate(shape))
