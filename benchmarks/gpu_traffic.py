@@ -17,7 +17,7 @@ from unittest import mock
 import numpy as np
 
 import halfstep
-from benchmarks import models
+from benchmarks import gpu_sizes, models
 from benchmarks.gpu import MOST_ERROR, without_waste
 from benchmarks.new_shapes import FEWEST_SHAPES, added_ms, added_text
 from benchmarks.processes import in_fresh_process
@@ -149,6 +149,7 @@ def main():
     parser.add_argument("--shapes", type=int, default=200, metavar="N", help="how many (default: 200)")
     parser.add_argument("--engines", type=Path, help="keep the engine in this folder")
     parser.add_argument("--json", type=Path, help="also write the figures here")
+    parser.add_argument("--against-one-size", action="store_true", help="also race programs that are for one size")
     models.add_folder_options(parser)
     options = parser.parse_args()
     if options.shapes < FEWEST_SHAPES:
@@ -158,7 +159,9 @@ def main():
         path = (options.engines or Path(scratch)) / f"{MODEL}-free-fp16.onnx"
         path.parent.mkdir(parents=True, exist_ok=True)
         row = {"build_seconds": in_fresh_process(partial(build, options, path))} | contest(options, path)
-    print(*row_lines(row), sep="\n")
+        print(*row_lines(row), sep="\n")
+        for line in gpu_sizes.lines(options, path.parent) if options.against_one_size else ():
+            print(line, flush=True)
     if options.json:
         options.json.write_text(json.dumps(row, indent=1))
     return int(row["verdict"] != "met")

@@ -1,7 +1,7 @@
 """Makes the programs that an engine's range of shapes needs, so that no call has to."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -27,8 +27,16 @@ def prepare_programs(compiler: Compiler) -> None:
     graph, start = compiler.file.graph, compiler.tuned_shapes
     if start is None or not compiler.has_free_sizes or not (first := _prepared(compiler, start)):
         return
+    samples = list(_samples(graph, start, first))
+    _cover(compiler, samples)
+    if any(spec.max_shape for spec in graph.inputs):
+        served = ((compiler.programs.find(shapes), shapes) for shapes in (start, *samples))
+        compiler.backend.reserve((program, shapes) for program, shapes in served if program)
+
+
+def _cover(compiler: Compiler, samples: Sequence[Shapes]) -> None:
     tries: Counter[tuple[int, ...]] = Counter()
-    for shapes in _samples(graph, start, first):
+    for shapes in samples:
         programs = compiler.programs.guarded
         if len(programs) >= _MOST_PREPARED or programs[-1].is_pinned:
             return

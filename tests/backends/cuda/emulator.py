@@ -1,6 +1,7 @@
 """A stand-in for the CUDA driver library. Its GPU's memory is the host's, and its work is done as it is queued."""
 
 import ctypes
+import inspect
 import itertools
 import json
 import re
@@ -13,13 +14,22 @@ import numpy as np
 
 from halfstep.backends.cuda.compiler import Binary
 from halfstep.backends.cuda.driver import Gpu, Hardware
-from halfstep.backends.cuda.graph import NodeParameters
 from tests.backends.cuda.interpreter import interpret
 
-_SCALARS = {"i32": np.int32, "i64": np.int64, "fp32": np.float32}
+_SCALARS = {"i32": np.int32, "i64": np.int64, "fp32": np.float32, "fp64": np.float64}
 _MAP_SIZES = {0: 1, 1: 2, 2: 4, 4: 8}
-_OUT_OF_MEMORY, _INVALID_CONTEXT = 2, 201
+_OUT_OF_MEMORY, _INVALID_CONTEXT, _LAUNCH_FAILED = 2, 201, 719
 _WITHOUT_CONTEXT = ("cuInit", "cuDriver", "cuDevice", "cuCtx", "cuGetError")
+_Native = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_uint64] * 12)
+_GEOMETRY = ("grid", ctypes.c_uint * 3), ("block", ctypes.c_uint * 3), ("shared_bytes", ctypes.c_uint)
+
+
+class NodeParameters(ctypes.Structure):
+    _fields_ = (("function", ctypes.c_void_p), *_GEOMETRY, ("arguments", ctypes.c_void_p))
+
+
+class LaunchConfiguration(ctypes.Structure):
+    _fields_ = (*_GEOMETRY, ("stream", ctypes.c_void_p), ("attributes", ctypes.c_void_p), ("count", ctypes.c_uint))
 
 
 def compile_kernels(kernels, capability, processes):
@@ -48,6 +58,7 @@ class Driver:
         self.hardware = Hardware(capability=90, sm_count=2, shared_bytes=227 << 10)
         self.version, self.gpus, self.capacity = 13000, 2, 1 << 30
         self.calls = Counter()
+        self._natives, self._faults = {}, []
         self.open_gpu = cache(lambda index: Gpu(self, index))
         self._objects, self._handles = {}, itertools.count(1)
         self._blocks, self._lock, self._thread = {}, threading.RLock(), threading.local()
@@ -64,6 +75,17 @@ class Driver:
                     return _INVALID_CONTEXT
                 return method(*(word.value for word in words)) or 0
 
+        def call_natively(*words):
+            """An exception cannot cross native code, so it waits until the driver is asked what went wrong."""
+            try:
+                return call(*map(ctypes.c_uint64, words[: len(inspect.signature(method).parameters)]))
+            except Exception as error:
+                self._faults.append(error)
+                return _LAUNCH_FAILED
+
+        if name not in self._natives:
+            self._natives[name] = _Native(call_natively)
+        call._as_parameter_ = self._natives[name]
         return call
 
     @property
@@ -84,8 +106,12 @@ class Driver:
     def _nothing(self, *arguments):
         pass
 
-    _Init = _FuncSetAttribute = _StreamSynchronize = _StreamWaitEvent = _EventQuery = _GetErrorString = _nothing
+    _Init = _FuncSetAttribute = _StreamSynchronize = _StreamWaitEvent = _EventQuery = _nothing
     _EventSynchronize = _DeviceGet = _DeviceGetPCIBusId = _nothing
+
+    def _GetErrorString(self, status, result):
+        if self._faults:
+            raise self._faults.pop()
 
     def _forget(self, handle):
         del self._objects[handle]
@@ -146,6 +172,7 @@ class Driver:
     def _TensorMapEncodeTiled(self, result, type, rank, address, sizes, strides, box, *options):
         (columns, rows), (stride,) = _read(sizes, np.uint64, 2), _read(strides, np.uint64)
         width, height = _read(box, np.uint32, 2).tolist()
+        assert rows and columns
         assert result % 64 == address % 16 == stride % 16 == width * _MAP_SIZES[type] % 16 == 0 and height <= 256
         _write(result, [address, rows, columns, stride // _MAP_SIZES[type], height, width])
 
@@ -164,8 +191,18 @@ class Driver:
 
     def _GraphExecKernelNodeSetParams(self, graph, node, address):
         call = NodeParameters.from_address(address)
-        source, parameters = self._objects[call.function]
-        slots = (int(_read(call.arguments + 8 * position, np.uint64)[0]) for position in itertools.count())
+        self._objects[graph][node] = self._read_launch(call.function, call.arguments, call)
+
+    def _LaunchKernelEx(self, address, function, arguments, extra):
+        call = LaunchConfiguration.from_address(address)
+        assert call.count == (self.hardware.capability >= 90) and not extra
+        interpret(*self._read_launch(function, arguments, call))
+
+    def _read_launch(self, function, arguments, geometry):
+        assert geometry.grid[0] > 0 and geometry.block[0] % 32 == 0
+        assert geometry.grid[1:] == geometry.block[1:] == [1, 1]
+        source, parameters = self._objects[function]
+        slots = (int(_read(arguments + 8 * position, np.uint64)[0]) for position in itertools.count())
         values = []
         for type, multiple in parameters:
             if type.startswith("tensordesc"):
@@ -176,7 +213,7 @@ class Driver:
             else:
                 values.append(_read(next(slots), _SCALARS.get(type, np.uint64))[0])
                 assert multiple == 1 or values[-1] % multiple == 0, "the compiler was promised a multiple"
-        self._objects[graph][node] = source, [type for type, _ in parameters], values, call.grid[0]
+        return source, [type for type, _ in parameters], values, geometry.grid[0]
 
     def _GraphLaunch(self, graph, stream):
         for node in self._objects[graph].values():

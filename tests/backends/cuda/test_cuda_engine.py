@@ -129,7 +129,7 @@ def library_attempts(monkeypatch):
 def prefer_libraries(monkeypatch):
     """As if tuning, here or elsewhere, had chosen them."""
 
-    def tune(backend, network, cache, seed):
+    def tune(backend, network, *settings):
         return {layer.name: backend.tactics(layer)[-1] for layer in network.layers}
 
     monkeypatch.setattr("halfstep.runtime.tuning.tune", tune)
@@ -234,7 +234,7 @@ def test_kernels_read_an_input_where_it_lies_on_the_gpu(gpu, monkeypatch):
 
 def test_a_call_is_one_graph_launch_and_allocates_nothing(emulated):
     net, model = embedding()
-    engine, feed = halfstep.load(model, device="cuda:1"), net.feed()
+    engine, feed = halfstep.load(model, device="cuda:1"), net.feed(batch=1)
     engine.run(feed)
     emulated.calls.clear()
 

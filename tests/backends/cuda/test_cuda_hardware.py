@@ -129,7 +129,7 @@ def test_a_library_that_fails_while_it_is_recorded_leaves_the_stream_usable(torc
         if len(calls) > 1:
             raise torch.OutOfMemoryError("no room for the workspace")
 
-    def tune(backend, network, cache, seed):
+    def tune(backend, network, *settings):
         return {layer.name: "cublaslt" for layer in network.layers}
 
     monkeypatch.setattr(libraries, "run", run_once)

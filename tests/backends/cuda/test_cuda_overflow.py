@@ -94,7 +94,7 @@ def queued(emulated, monkeypatch):
             return resident
 
         monkeypatch.setattr(tensors, "empty", empty)
-        results = compiler_of(engine).program_for({"x": feed["x"].shape}).run([backend.resident(feed["x"])])
+        results = compiler_of(engine).program_for((feed["x"].shape,)).run([backend.resident(feed["x"])])
         with gpu:
             for resident, array in made.items():
                 driver.Stream(gpu).copy(array.ctypes.data, resident.address, array.nbytes)

@@ -7,24 +7,24 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from halfstep.backends.base import Backend, Request
+from halfstep.backends.base import Backend, Program, Request
 from halfstep.backends.cuda import driver, libraries, tensors
-from halfstep.backends.cuda.arena import Calls
 from halfstep.backends.cuda.compiler import OverlapError, check_driver, compile_kernels, triton_version
 from halfstep.backends.cuda.driver import Gpu, upload
 from halfstep.backends.cuda.graph import Function, KernelCall, load_function
-from halfstep.backends.cuda.kernels import GENERATORS, library
+from halfstep.backends.cuda.kernels import GENERATORS, library, stem
 from halfstep.backends.cuda.kernels.gemm_tactics import convolution_launches
-from halfstep.backends.cuda.kernels.stem import is_stem
 from halfstep.backends.cuda.launch import OVERFLOW, Kernel, Launch, LibraryCall, Machine
 from halfstep.backends.cuda.overflow import spoilable_outputs, verdict_launch, with_ticket
-from halfstep.backends.cuda.program import Compiled, CudaProgram, Resources
+from halfstep.backends.cuda.program import Calls, Compiled, CudaProgram, Resources
 from halfstep.backends.cuda.tensors import Resident
 from halfstep.backends.executor import HostStep, segment_steps
 from halfstep.backends.layout import PlacedLayer, PlacedNetwork, place_network
 from halfstep.backends.segments import Segments
 from halfstep.errors import DataError, DeviceError
-from halfstep.ir.graph import TensorSpec
+from halfstep.ir.graph import Shape, TensorSpec
+from halfstep.ir.sizes.arithmetic import is_fixed
+from halfstep.ir.sizes.terms import same
 from halfstep.layers.kinds import Abilities, Concat, Elementwise, Layer, Network, Segment
 from halfstep.layers.tensor import I8
 
@@ -37,7 +37,7 @@ class Planned(NamedTuple):
 
 class CudaBackend(Backend):
     name = "cuda"
-    has_own_memory = True
+    has_own_memory = takes_terms = True
     fork_refusal = "A GPU engine cannot run in a forked process. Start processes with `spawn` instead."
     byte_dtype = I8
 
@@ -73,7 +73,7 @@ class CudaBackend(Backend):
     def tactics(self, layer: Layer) -> list[str]:
         if isinstance(layer.core, Segment | Concat):
             return ["onnxruntime" if isinstance(layer.core, Segment) else "in_place"]
-        return GENERATORS[type(layer.core)].tactics(layer, self._machine)
+        return list(GENERATORS[type(layer.core)].tactics(layer, self._machine))
 
     def compile(self, network: Network, tactics: Mapping[str, str]) -> CudaProgram:
         placed, planned = self.plan(network, tactics)
@@ -98,6 +98,9 @@ class CudaBackend(Backend):
         if self._machine != machine:
             self.precompile(choices)
 
+    def reserve(self, calls: Iterable[tuple[Program, Sequence[Shape]]]) -> None:
+        self._resources.reserve([(program, shapes) for program, shapes in calls if isinstance(program, CudaProgram)])
+
     def device_inputs(self, feed: Mapping[str, Any], specs: Sequence[TensorSpec]) -> dict[str, Any]:
         return tensors.inputs_on_gpu(feed, {spec.name: spec.dtype for spec in specs}, self._gpu.index)
 
@@ -113,33 +116,56 @@ class CudaBackend(Backend):
     def resident(self, array: np.ndarray) -> Resident:
         with self._gpu:
             memory = upload(self._gpu, array)
-        return Resident(memory.address, memory)
+        return Resident(memory.address, array.shape, memory)
 
     def plan(self, network: Network, tactics: Mapping[str, str]) -> tuple[PlacedNetwork, list[Planned]]:
         placed = place_network(network, lambda layer: GENERATORS[type(layer.core)].needs(layer))
         makers = _stem_makers(placed)
+        # A library's recording holds for one set of addresses, and they all move if any size does.
+        has_terms = not all(is_fixed(*tensor.shape) for tensor in network.inputs)
         planned: list[Planned] = []
         for position, each in enumerate(placed.layers):
-            if position - 1 in makers and self.chosen_tactic(each.layer, tactics) != library.CUDNN:
-                maker = planned.pop().placed
-                _, tactic, (staging, *launches) = self._plan_layer(each, tactics, maker)
-                planned += [Planned(maker, "stem_input", [staging]), Planned(each, tactic, launches)]
+            offered = [name for name in self.tactics(each.layer) if not (has_terms and name in library.TACTICS)]
+            tuned = tactics[each.layer.name] if tactics.get(each.layer.name) in offered else None
+            if isinstance(each.layer.core, Segment | Concat):
+                planned.append(Planned(each, offered[0], []))
+            elif (chosen := tuned or offered[0]) in library.TACTICS:
+                planned.append(Planned(each, chosen, library.launches(each, self._machine)))
+            elif stem.is_stem(each.layer):
+                maker = planned.pop().placed if position - 1 in makers else None
+                staged = stem.stage(each, self._machine, maker)
+                _, tactic, launches = self._plan_layer(each, offered, tuned, staged)
+                planned += [Planned(maker, "stem_input", [staged.launch])] if maker else []
+                planned.append(Planned(each, tactic, launches if maker else [staged.launch, *launches]))
             else:
-                planned.append(self._plan_layer(each, tactics))
+                planned.append(self._plan_layer(each, offered, tuned))
         return placed, planned
 
-    def _plan_layer(self, placed: PlacedLayer, tactics: Mapping[str, str], maker: PlacedLayer | None = None) -> Planned:
-        """Only the compiler knows how much shared memory a tactic takes. One that took too much yields to the next."""
-        layer, chosen = placed.layer, self.chosen_tactic(placed.layer, tactics)
-        if isinstance(layer.core, Segment | Concat):
-            return Planned(placed, chosen, [])
-        if chosen in library.TACTICS:
-            return Planned(placed, chosen, library.launches(placed, self._machine))
-        write = partial(convolution_launches, maker=maker) if maker else GENERATORS[type(layer.core)].launches
-        for tactic in (chosen, *(each for each in self.tactics(layer) if each not in library.TACTICS)):
-            launches = write(placed, tactic, self._machine)
+    def _plan_layer(
+        self, placed: PlacedLayer, offered: Sequence[str], tuned: str | None, staged: stem.Staged | None = None
+    ) -> Planned:
+        """Each range of sizes that can occur gets its launches, which have no programs at other sizes.
+
+        Only the compiler knows how much shared memory a tactic takes. One that took too much yields to the next.
+        """
+        layer, machine, generator = placed.layer, self._machine, GENERATORS[type(placed.layer.core)]
+        write = partial(convolution_launches, staged=staged) if staged else generator.launches
+        choices = generator.tactics(layer, machine)
+        ranges = [(when, each.name, each) for when, each in generator.ranges(layer, tuned and choices[tuned], machine)]
+        ours = (name for name in (tuned, *offered) if name and name not in library.TACTICS)
+        used: dict[str, tuple[list[Launch], Any]] = {}
+        passed: list[Any] = []
+        is_open: Any = 1
+        for when, name, tactic in ranges or ((True, name, choices[name]) for name in ours):
+            if any(same(when, each) for each in (0, *passed)):
+                continue
+            launches, is_taken = used.get(name) or (write(placed, tactic, machine), 0)
             if self._too_large.isdisjoint(launch.kernel for launch in launches):
-                return Planned(placed, tactic, launches)
+                used[name], is_open = (launches, is_taken + is_open * when), is_open * (1 - when)
+                passed.append(when)
+            if same(is_open, 0):
+                conditional = [each.only_if(is_taken) for launches, is_taken in used.values() for each in launches]
+                return Planned(placed, " or ".join(used), conditional)
         raise DeviceError(
             f"No kernel for layer {layer.name!r} fits the shared memory of the {self._gpu.name}. "
             "Use a narrower precision or another card, and report it."
@@ -183,6 +209,6 @@ def _stem_makers(placed: PlacedNetwork) -> set[int]:
     return {
         position
         for position, (maker, reader) in enumerate(zip(placed.layers, placed.layers[1:], strict=False))
-        if isinstance(maker.layer.core, Elementwise) and is_stem(reader.layer) and (x := reader.inputs[0])
-        if maker.outputs == (x,) and uses[x.buffer] == 2
+        if isinstance(maker.layer.core, Elementwise) and stem.is_stem(reader.layer) and (x := reader.inputs[0])
+        if same(maker.outputs, (x,)) and uses[x.buffer] == 2
     }

@@ -1,4 +1,4 @@
-"""One call on a GPU: it moves arrays between the caller and the arena, launches graphs and reads their reports."""
+"""One call on a GPU: it moves arrays between the caller and the arena, launches kernels and reads their reports."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -6,25 +6,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from halfstep.backends.cuda import tensors
-from halfstep.backends.cuda.arena import Binding, Calls, CudaArena
+from halfstep.backends.cuda.arena import CudaArena
+from halfstep.backends.cuda.binding import Binding, Spot, Stage
 from halfstep.backends.cuda.driver import Stream
-from halfstep.backends.cuda.graph import KernelCall
 from halfstep.backends.cuda.overflow import REPORT, Overflows, Report, Tickets
 from halfstep.backends.executor import Call, Held, deliver, index_error
 from halfstep.backends.overflow import is_overflow_ignored
 from halfstep.backends.strided import Buffer, Strided
+from halfstep.ir.graph import Shape
 from halfstep.layers.kinds import Layer
 from halfstep.layers.tensor import Tensor
 
 _KERNEL_ALIGNMENT = 16
-_VERDICT_ALONE = -1  # The key of a graph that has nothing else.
-
-
-class GraphStage(NamedTuple):
-    key: int
-    """Names the stage's graph in a binding. For a stage that is timed, it is the layer's position."""
-    calls: Calls
-    ends_index_checks: bool = False
 
 
 class Ports(NamedTuple):
@@ -32,9 +25,6 @@ class Ports(NamedTuple):
 
     inputs: Sequence[tuple[Tensor, Strided | None]]
     outputs: Mapping[str, Strided]
-    slots: Mapping[Strided, int]
-    """Where each dense tensor passes through pinned memory."""
-    staging_bytes: int
     movable: set[Buffer]
 
 
@@ -45,13 +35,13 @@ class Reporting(NamedTuple):
     """In the order of a binding's statuses."""
     overflows: Overflows
     tickets: Tickets
-    verdict: KernelCall | None
-    """None if no kernel can meet an overflow."""
+    verdict: Stage | None
+    """The verdict on its own. None if no kernel can meet an overflow."""
     may_return_early: bool
     """Whether NaN outputs can show an overflow, so that a call need not wait for the verdict."""
 
 
-class CudaCall(Call[GraphStage]):
+class CudaCall(Call[Stage]):
     """With any input on the GPU, the results stay there, and the call waits only for what it must know."""
 
     def __init__(
@@ -87,26 +77,29 @@ class CudaCall(Call[GraphStage]):
                 self._unbound[name] = address
         if self._reporting.verdict:
             report = None if out is None or is_overflow_ignored() else self._choose_report()
-            self.binding.move(REPORT, report.address if report else None)
+            self.binding.move(REPORT, (report or self._arena.ignored_report).address)
 
-    def launch(self, stage: GraphStage) -> None:
-        self.binding.graph(stage.key, stage.calls).launch(self.stream)
+    def launch(self, stage: Stage) -> None:
+        self.binding.launch(stage, self.stream)
         if stage.ends_index_checks:
             self._arena.indices_checked.record(self.stream)
 
-    def time(self, stage: GraphStage, seconds: list[float]) -> None:
+    def time(self, stage: Stage, seconds: list[float]) -> None:
         self._was_timed = True
-        seconds[stage.key] += self.binding.time(stage.key, stage.calls, self.stream)
+        seconds[stage.key] += self.binding.time(stage, self.stream)
+
+    def shape(self, place: Strided) -> Shape:
+        return self.binding.spots[place].shape
 
     def read(self, place: Strided) -> np.ndarray:
-        staged = self._staged(place)
-        self.stream.copy(staged.ctypes.data, self.binding.address(place), place.nbytes)
+        staged = self._staged(spot := self.binding.spots[place], place.dtype)
+        self.stream.copy(staged.ctypes.data, spot.address, spot.nbytes)
         return staged
 
     def write(self, place: Strided, value: np.ndarray) -> None:
-        staged = self._staged(place)
+        staged = self._staged(spot := self.binding.spots[place], place.dtype)
         staged[...] = value
-        self.stream.copy(self.binding.address(place), staged.ctypes.data, place.nbytes)
+        self.stream.copy(spot.address, staged.ctypes.data, spot.nbytes)
 
     def check(self) -> None:
         self.stream.finish()
@@ -120,9 +113,12 @@ class CudaCall(Call[GraphStage]):
         staged = {}
         for name, place in self._ports.outputs.items():
             if name in self._unbound:
-                self.stream.copy(self._unbound[name], self.binding.address(place), place.nbytes)
+                spot = self.binding.spots[place]
+                self.stream.copy(self._unbound[name], spot.address, spot.nbytes)
             elif name not in self._targets:
                 staged[name] = self.read(place)
+        if self.binding.worth_a_graph:
+            self.binding.make_graph()
         if self._uses_pinned_memory or self._awaited:
             self.check()
         elif self._reporting.indexed_layers:
@@ -138,10 +134,16 @@ class CudaCall(Call[GraphStage]):
 
     def end(self) -> None:
         if self._was_timed and self._reporting.verdict:  # The verdict clears the overflow word for the next call.
-            self.launch(GraphStage(_VERDICT_ALONE, [self._reporting.verdict]))
+            self.binding.graph(self._reporting.verdict).launch(self.stream)
             self.stream.finish()
         self._arena.leave(self.stream)
         self._give_back(self._arena)
+
+    def prepare_reports(self) -> None:
+        """Their pinned memory is slow to allocate."""
+        if self._reporting.verdict:
+            self._reporting.overflows.late_report(self._reporting.tickets)
+            self._arena.awaited_report.take()
 
     def _take_input(self, name: str, value: Any, place: Strided | None) -> object:
         """What the host is to hold: an input with no place as its own array, and any other to keep it alive."""
@@ -155,26 +157,29 @@ class CudaCall(Call[GraphStage]):
             return tensors.to_host(value, name, self._ordinal)
         array = tensors.resident(value, name, self._ordinal)
         if not self._bind(place, array.address):
-            self.stream.copy(self.binding.address(place), array.address, place.nbytes)
+            spot = self.binding.spots[place]
+            self.stream.copy(spot.address, array.address, spot.nbytes)
         return array
 
     def _target_for(self, place: Strided, given: Any) -> object:
         """The array on the GPU that is to hold an output, or None if the output goes to the host."""
-        if given is not None and tuple(given.shape) == place.shape:
+        shape = self.binding.spots[place].shape
+        if given is not None and tuple(given.shape) == shape:
             return given if tensors.is_on_gpu(given) else None
-        return tensors.empty(place.shape, place.dtype, self._ordinal) if self._is_fed_on_gpu else None
+        return tensors.empty(shape, place.dtype, self._ordinal) if self._is_fed_on_gpu else None
 
     def _bind(self, place: Strided, address: int | None) -> bool:
         """Let the kernels use the caller's memory in place, if they can. Otherwise they use the arena."""
         if place.buffer not in self._ports.movable:
             return False
+        spot = self.binding.spots[place]
         if address is not None:
-            start, end = address, address + place.buffer.nbytes
+            start, end = address, address + spot.nbytes
             if address % _KERNEL_ALIGNMENT or any(start < last and first < end for first, last in self._lent):
                 address = None
             else:
                 self._lent.append((start, end))
-        self.binding.move(place.buffer, address)
+        self.binding.move(place.buffer, address or spot.address)
         return address is not None
 
     def _choose_report(self) -> Report:
@@ -186,9 +191,9 @@ class CudaCall(Call[GraphStage]):
         self._awaited.take()  # A call that ended in another error may have left a ticket.
         return self._awaited
 
-    def _staged(self, place: Strided) -> np.ndarray:
+    def _staged(self, spot: Spot, dtype: np.dtype) -> np.ndarray:
         self._uses_pinned_memory = True
-        return self._arena.staging(self._ports.staging_bytes).view(self._ports.slots[place], place.shape, place.dtype)
+        return self._arena.staging(self.binding.needs.staging_bytes).view(spot.slot, spot.shape, dtype)
 
     def _raise_bad_index(self) -> None:
         if self._reporting.indexed_layers and self.binding.statuses.any():

@@ -93,7 +93,11 @@ class Gpu:
 
     def call(self, function: str, *arguments: int) -> None:
         if status := self.status(function, *arguments):
-            raise self._error(function, status)
+            raise self.error(function, status)
+
+    def address_of(self, function: str) -> int:
+        """For native code to call."""
+        return ctypes.cast(getattr(self._library, function), ctypes.c_void_p).value or 0
 
     def result(self, function: str, *arguments: int) -> int:
         """Call a function that writes its result through its first argument."""
@@ -108,7 +112,7 @@ class Gpu:
         with suppress(DeviceError), self:  # After a fork or a fault there is nothing left to release.
             self.call(function, handle)
 
-    def _error(self, function: str, status: int) -> DeviceError:
+    def error(self, function: str, status: int) -> DeviceError:
         if status == _OUT_OF_MEMORY:
             return DeviceError(
                 f"The {self.name} (cuda:{self.index}) is out of memory. Use a smaller batch or a narrower precision, "
@@ -160,7 +164,8 @@ class Stream:
             gpu.release_with(self, "cuStreamDestroy_v2", self.handle)
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
-        self.gpu.call("cuMemcpyAsync", target, source, nbytes, self.handle)
+        if nbytes:
+            self.gpu.call("cuMemcpyAsync", target, source, nbytes, self.handle)
 
     def finish(self) -> None:
         self.gpu.call("cuStreamSynchronize", self.handle)

@@ -12,6 +12,8 @@ from halfstep.backends.cuda.tile import Tile
 from halfstep.backends.cuda.values import Value, call, fma, maximum, minimum, where
 from halfstep.backends.layout import PlacedLayer
 from halfstep.backends.strided import Strided
+from halfstep.ir.sizes.arithmetic import is_fixed
+from halfstep.ir.sizes.terms import is_one, same
 from halfstep.layers.expression import Formula, Step, Watch
 from halfstep.layers.tensor import BYTES, F8, F32, FLOATS, I8, I32, LARGEST_F8
 from halfstep.lowering.overflow import LEAST_OVERFLOW
@@ -59,9 +61,13 @@ def identity_for(op: str, dtype: np.dtype) -> float:
 
 
 def _scalar_in(place: Strided) -> np.ndarray | None:
-    """The one value of a constant that has only one."""
+    """The one value of a constant that has only one, which may be a table."""
     data = place.buffer.data
-    return None if data is None or any(place.strides) else np.asarray(data.reshape(-1)[place.offset])
+    if data is None or not all(same(stride, 0) for stride in place.strides):
+        return None
+    if is_fixed(data, place.offset):
+        return np.asarray(data.reshape(-1)[place.offset])
+    return data if not is_fixed(data) and is_one(data.size) else None
 
 
 class Rendering:
@@ -169,7 +175,8 @@ class Rendering:
         op, _, _, number = self._steps[position]
         if op == "literal":
             return np.asarray(number)
-        return self._operands[int(number)].buffer.data if op == "load" else None
+        data = self._operands[int(number)].buffer.data if op == "load" else None
+        return data if is_fixed(data) else None
 
     def _is_small(self, position: int) -> bool:
         """Whether the step is a widened byte, or one with a small number added."""

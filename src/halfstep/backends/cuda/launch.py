@@ -3,13 +3,15 @@
 import math
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from halfstep.backends.cuda.driver import Hardware
 from halfstep.backends.strided import Buffer, Strided, dense_strides
 from halfstep.ir.graph import Shape
+from halfstep.ir.sizes.arithmetic import choose, upper_bound
+from halfstep.ir.sizes.terms import Term, polynomial_of
 from halfstep.layers.kinds import Window
 from halfstep.layers.tensor import I32
 
@@ -99,7 +101,8 @@ class Matrix(NamedTuple):
     row_stride: int
 
 
-Argument = Pointer | Matrix | np.generic
+Argument = Pointer | Matrix | np.generic | Term
+"""A term is passed as an integer, or if it is real as a float64."""
 
 
 class Launch(NamedTuple):
@@ -110,6 +113,10 @@ class Launch(NamedTuple):
     @property
     def buffers(self) -> list[Buffer]:
         return buffers_of(self.arguments)
+
+    def only_if(self, condition: Any) -> "Launch":
+        """At sizes that fail the condition it has no programs, and is left out."""
+        return self._replace(programs=choose(condition, self.programs, 0))
 
 
 class LibraryCall(NamedTuple):
@@ -130,10 +137,11 @@ def buffers_of(arguments: Iterable[Argument]) -> list[Buffer]:
     return [each.buffer for each in starts if isinstance(each, Pointer)]
 
 
-def divide_up(count: int, size: int) -> int:
-    return -(-count // size)
-
-
 def power_of_two(count: int) -> int:
-    """The least power of two that is not below `count`."""
-    return 1 << (max(count, 1) - 1).bit_length()
+    """The least power of two that is never below `count`."""
+    return 1 << (max(upper_bound(count), 1) - 1).bit_length()
+
+
+def common_factor(*sizes: int) -> int:
+    """The largest number that is seen to divide them all, at all sizes."""
+    return math.gcd(*(coefficient for size in sizes for coefficient in polynomial_of(size).values()))

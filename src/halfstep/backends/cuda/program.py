@@ -1,7 +1,8 @@
-"""Lays a network's launches out as CUDA graphs, with ONNX Runtime's segments between them."""
+"""Lays a network's launches out in stages, with ONNX Runtime's segments between them."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple, TypeVar
@@ -9,11 +10,13 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from halfstep.backends.cuda import tensors
-from halfstep.backends.cuda.arena import Binding, Calls, CudaArena, choose_arena, seconds_on_gpu
-from halfstep.backends.cuda.call import CudaCall, GraphStage, Ports, Reporting
+from halfstep.backends.cuda.arena import CudaArena, choose_arena
+from halfstep.backends.cuda.binding import Binding, Entries, Layout, Needs, Stage, seconds_on_gpu
+from halfstep.backends.cuda.call import CudaCall, Ports, Reporting
 from halfstep.backends.cuda.driver import Event, Gpu, Memory, upload
 from halfstep.backends.cuda.graph import KernelCall
 from halfstep.backends.cuda.launch import OVERFLOW, LibraryCall, Packed, Status
+from halfstep.backends.cuda.launch_table import Entry, LaunchTable, Words
 from halfstep.backends.cuda.overflow import REPORT, Overflows, Tickets, spoilable_outputs
 from halfstep.backends.executor import Executor, HostStep, movable_buffers
 from halfstep.backends.layout import PlacedNetwork
@@ -21,14 +24,19 @@ from halfstep.backends.memory import ArenaPool, WeightStore, plan_arena
 from halfstep.backends.overflow import is_overflow_ignored
 from halfstep.backends.strided import Buffer
 from halfstep.errors import DeviceError, TacticError
-from halfstep.ir.sizes.arithmetic import round_up
+from halfstep.ir.graph import Shape
+from halfstep.ir.sizes.arithmetic import is_fixed
 from halfstep.layers.kinds import Layer, Network
 
+Calls = Sequence[KernelCall | LibraryCall]
 T = TypeVar("T")
 
 _ALIGNMENT = 256
 _WORTH_BINDING = 256 << 10  # Copying a smaller input or output is quicker than pointing the kernels at it.
 _WORTH_A_GRAPH = 16  # Layers.
+_LAYERS_IN_A_PIECE = 32
+"""Where shapes vary, a call makes at most one graph, of so many layers, so that none is held up for long."""
+_VERDICT_ALONE = -1  # The key of a stage that has nothing else.
 
 
 class Resources:
@@ -46,6 +54,19 @@ class Resources:
             return self._weights.hold(data, buffer.layout, lambda: upload(self.gpu, buffer.pack()))
         return self._weights.hold(data, None, lambda: upload(self.gpu, data))
 
+    def reserve(self, calls: Sequence[tuple["CudaProgram", Sequence[Shape]]]) -> None:
+        """One arena for the largest of the calls, with each program bound to it. If that does not fit, none."""
+        with self.gpu, suppress(DeviceError):
+            needs = [program.needs(shapes) for program, shapes in calls]
+            arena = self.arenas.borrow_chosen(partial(choose_arena, None))
+            try:
+                arena.reserve(max((each.arena_bytes for each in needs), default=0))
+                arena.staging(max((each.staging_bytes for each in needs), default=0))
+            finally:
+                self.arenas.give_back(arena)
+            for program, shapes in dict(calls).items():
+                program.warm_up(shapes)
+
 
 class Compiled(NamedTuple):
     layers: list[tuple[Layer, str]]
@@ -61,9 +82,11 @@ class Breakdown(NamedTuple):
     enqueue: float
     copies: float
     compute: float
+    kernels: int
+    """How many run."""
 
 
-class CudaProgram(Executor[GraphStage]):
+class CudaProgram(Executor[Stage]):
     def __init__(
         self,
         network: Network,
@@ -75,28 +98,43 @@ class CudaProgram(Executor[GraphStage]):
         layers, steps, tickets, verdict = compiled
         self.gpu, self._resources, self._without_libraries = resources.gpu, resources, without_libraries
         self._stand_in: CudaProgram | None = None
-        launched = {position: step for position, step in enumerate(steps) if not isinstance(step, HostStep)}
-        self.kernels = sum(map(len, launched.values())) + bool(verdict)
-        self._library_calls = [call for calls in launched.values() for call in calls if isinstance(call, LibraryCall)]
+        launched = [step for step in steps if not isinstance(step, HostStep)]
+        self._library_calls = [call for calls in launched for call in calls if isinstance(call, LibraryCall)]
         self._ports = _ports(network, placed, self._library_calls)
 
         used = [_buffers(step) for step in steps]
         first, last = ([at.buffer for at in places if at] for places in (placed.inputs, placed.outputs.values()))
-        uses = [first, *used, last]
-        self._offsets, self._arena_bytes = plan_arena(uses, _ALIGNMENT)
-        self._weights = {each: resources.hold(each) for buffers in uses for each in buffers if each.data is not None}
-        self._statuses = {each: at for at, buffers in enumerate(used) for each in buffers if isinstance(each, Status)}
+        buffers = dict.fromkeys(each for uses in (first, *used, last) for each in uses)
+        self._weights = {each: resources.hold(each) for each in buffers if isinstance(each.data, np.ndarray)}
+        self._statuses = {each: at for at, uses in enumerate(used) for each in uses if isinstance(each, Status)}
+        # A table has its copy in the arena for the whole call, so the next call of that shape finds it there.
+        tables = {each.data: Buffer(each.dtype, each.size) for each in buffers if not is_fixed(each.data)}
+        offsets, arena_bytes = plan_arena([[*first, *tables.values()], *used, [*last, *tables.values()]], _ALIGNMENT)
+        self._offsets = offsets | {each: offsets[tables[each.data]] for each in buffers if not is_fixed(each.data)}
+
+        constants = {buffer: memory.address for buffer, memory in self._weights.items()}
+        table = LaunchTable(
+            self.gpu, self._offsets, constants, [*self._ports.movable, *self._statuses, REPORT, OVERFLOW]
+        )
+        entered: list[HostStep | Entries] = [
+            step if isinstance(step, HostStep) else [table.add(at) if isinstance(at, KernelCall) else at for at in step]
+            for step in steps
+        ]
+        last_kernel = table.add(verdict) if verdict else None
+        uploads = [table.add_upload(data, copy) for data, copy in tables.items()]
+        self._layout = Layout.of(table, uploads, placed, arena_bytes, _ALIGNMENT)
+
         self._reporting = Reporting(
             [layers[position][0] for position in self._statuses.values()],
             resources.overflows,
             tickets,
-            verdict,
+            last_kernel and Stage.of(_VERDICT_ALONE, [last_kernel]),
             may_return_early=bool(spoilable_outputs(placed)) and len(launched) == len(steps),
         )
-        stages = _stages(steps, max(self._statuses.values(), default=-1) + 1, verdict)
-        super().__init__(network, layers, stages, self._ports.outputs)
+        checked, piece = max(self._statuses.values(), default=-1) + 1, _LAYERS_IN_A_PIECE if table.sizes else len(steps)
+        super().__init__(network, layers, _stages(entered, checked, piece, last_kernel), self._ports.outputs)
         self._timed_stages = [
-            step if isinstance(step, HostStep) else GraphStage(at, step) for at, step in enumerate(steps) if step
+            step if isinstance(step, HostStep) else Stage.of(at, step) for at, step in enumerate(entered) if step
         ]
 
     def run(self, inputs: Sequence[Any], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -112,6 +150,15 @@ class CudaProgram(Executor[GraphStage]):
         """The graphs run on whatever the arena holds, and ONNX Runtime's segments do not run."""
         return self._attempt(CudaProgram._breakdown, inputs)
 
+    def needs(self, shapes: Sequence[Shape]) -> Needs:
+        words, sizes = Words(self._layout.table), self._layout.table.sizes
+        words.evaluate([shapes[position][axis] for position, axis in sizes.axes] if sizes else [])
+        return Needs(*words.numbers(self._layout.needs))
+
+    def warm_up(self, shapes: Sequence[Shape]) -> None:
+        """Do all that a first call would, short of running kernels."""
+        self._attempt(CudaProgram._warm_up, [np.broadcast_to(0, shape) for shape in shapes])
+
     def _attempt(self, action: Callable[..., T], *arguments: object) -> T:
         """A library fails before any of the call's launches is queued. Our own kernels then take its place for good."""
         if self._stand_in is None:
@@ -120,7 +167,7 @@ class CudaProgram(Executor[GraphStage]):
                     return action(self, *arguments)
             except TacticError:
                 self._stand_in = self._without_libraries()
-                self.layers, self.kernels = self._stand_in.layers, self._stand_in.kernels
+                self.layers = self._stand_in.layers
         with self.gpu:
             return action(self._stand_in, *arguments)
 
@@ -130,32 +177,64 @@ class CudaProgram(Executor[GraphStage]):
         arena = arenas.borrow_chosen(partial(choose_arena, handle))
         stream = arena.enter(handle)
         try:
-            binding = arena.bindings.get(id(self)) or arena.bind(self, self._new_binding(arena))
+            binding = arena.bindings.get(id(self))
+            if sizes := self._layout.table.sizes:
+                binding = self._visit(arena, binding, sizes.sizes_of(inputs))
+                if arena.last_binding != id(binding):
+                    binding.upload_tables(stream)
+            elif binding is None:
+                binding = self._bind(arena, [])
+            arena.last_binding = id(binding)
         except BaseException:
             arena.leave(stream)
             arenas.give_back(arena)
             raise
         return CudaCall(self._ports, self._reporting, arena, binding, stream, arenas.give_back)
 
-    def _new_binding(self, arena: CudaArena) -> Binding:
+    def _visit(self, arena: CudaArena, binding: Binding | None, sizes: list[int]) -> Binding:
+        if binding is None or binding.sizes != sizes:
+            binding, arena.last_binding = self._bind(arena, sizes), 0
+        binding.count_visit()
+        return binding
+
+    def _bind(self, arena: CudaArena, sizes: list[int]) -> Binding:
+        """An arena that grows drops its bindings, and so does one whose binding is left half changed."""
+        binding = arena.bindings.pop(id(self), None) or self._new_binding(arena)
+        binding.resize(sizes)
         try:
-            arena.reserve(self._arena_bytes)
+            arena.reserve(binding.needs.arena_bytes)
         except DeviceError as error:
             if self._library_calls:
                 raise TacticError("there is no room for a library's wide sums") from error
             raise
-        homes = {buffer: arena.address + offset for buffer, offset in self._offsets.items()}
-        homes |= {buffer: memory.address for buffer, memory in self._weights.items()}
-        homes[REPORT] = arena.ignored_report.address if self._reporting.verdict else 0
-        homes[OVERFLOW] = arena.overflow_word.address if self._reporting.verdict else 0
-        binding = Binding(self.gpu, homes, list(self._statuses))
+        binding.place(arena.address)
         if self._library_calls:
+            homes = {buffer: arena.address + offset for buffer, offset in self._offsets.items()}
+            homes |= {buffer: memory.address for buffer, memory in self._weights.items()}
             arena.last_use.wait()
-            binding.record(self._library_calls, arena.own_stream)
+            binding.record(self._library_calls, homes, arena.own_stream)
+        return arena.bind(self, binding)
+
+    def _new_binding(self, arena: CudaArena) -> Binding:
+        binding = Binding(self.gpu, self._layout, list(self._statuses))
+        if self._reporting.verdict:
+            binding.move(REPORT, arena.ignored_report.address)
+            binding.move(OVERFLOW, arena.overflow_word.address)
         return binding
 
+    def _warm_up(self, inputs: Sequence[np.ndarray]) -> None:
+        call = self._open(inputs, {})
+        try:
+            call.prepare_reports()
+            for stage in () if self._layout.table.sizes else self._stages:
+                if isinstance(stage, Stage):
+                    call.binding.graph(stage)
+        finally:
+            call.end()
+        call.stream.finish()
+
     def _breakdown(self, inputs: Sequence[np.ndarray]) -> Breakdown:
-        call = self._open((), {})
+        call = self._open(inputs, {})
         try:
             binding, stream = call.binding, call.stream
             start, end = Event(self.gpu), Event(self.gpu)
@@ -164,7 +243,7 @@ class CudaProgram(Executor[GraphStage]):
             for place in self._ports.outputs.values():
                 call.read(place).copy()
             end.record(stream)
-            graphs = [binding.graph(each.key, each.calls) for each in self._stages if isinstance(each, GraphStage)]
+            graphs = [binding.graph(each) for each in self._stages if isinstance(each, Stage)]
             compute = sum(seconds_on_gpu(graph.launch, stream) for graph in graphs)
 
             started = time.perf_counter()
@@ -173,7 +252,7 @@ class CudaProgram(Executor[GraphStage]):
             enqueue = time.perf_counter() - started
             stream.finish()
             binding.statuses[...] = 0
-            return Breakdown(enqueue, end.seconds_since(start), compute)
+            return Breakdown(enqueue, end.seconds_since(start), compute, sum(len(each.nodes) for each in graphs))
         finally:
             call.end()
 
@@ -185,44 +264,44 @@ def _buffers(step: HostStep | Calls) -> list[Buffer]:
 
 
 def _ports(network: Network, placed: PlacedNetwork, library_calls: Sequence[LibraryCall]) -> Ports:
-    slots, total = {}, 0
-    for place in dict.fromkeys([*placed.ends, *placed.in_segments]):
-        slots[place], total = total, total + round_up(place.nbytes, _ALIGNMENT)
     recorded = {buffer for call in library_calls for buffer in call.buffers}  # A library's graph cannot be repointed.
     return Ports(
         list(zip(network.inputs, placed.inputs, strict=True)),
         {name: place for name, place in placed.outputs.items() if place},
-        slots,
-        total,
         movable_buffers(placed, _WORTH_BINDING) - recorded,
     )
 
 
-def _stages(steps: Sequence[HostStep | Calls], checked: int, verdict: KernelCall | None) -> list[HostStep | GraphStage]:
+def _stages(
+    steps: Sequence[HostStep | Entries], checked: int, piece: int, verdict: Entry | None
+) -> list[HostStep | Stage]:
     """The first `checked` steps hold all that check indices, for which a call waits.
 
-    If a graph ends with them, the GPU stays busy with the next in the meantime.
+    If a stage ends with them, the GPU stays busy with the next in the meantime.
     """
     cut = checked if len(steps) - checked >= _WORTH_A_GRAPH else len(steps)
-    early = _joined(steps[:cut])
-    joined = early + _joined(steps[cut:])
-    stages: list[HostStep | GraphStage] = []
+    early = _joined(steps[:cut], piece)
+    joined = early + _joined(steps[cut:], piece)
+    stages: list[HostStep | Stage] = []
     for key, each in enumerate(joined):
         if isinstance(each, HostStep):
             stages.append(each)
         else:
             returns_to_host = key + 1 == len(joined) or isinstance(joined[key + 1], HostStep)
-            calls = [*each, verdict] if verdict and returns_to_host else each
-            stages.append(GraphStage(key, calls, ends_index_checks=checked > 0 and key == len(early) - 1))
+            entries = [*each, verdict] if verdict and returns_to_host else each
+            stages.append(Stage.of(key, entries, ends_index_checks=checked > 0 and key == len(early) - 1))
     return stages
 
 
-def _joined(steps: Sequence[HostStep | Calls]) -> list[HostStep | Calls]:
-    """Each segment, and all the calls between two segments as one list."""
-    joined: list[HostStep | Calls] = []
+def _joined(steps: Sequence[HostStep | Entries], piece: int) -> list[HostStep | Entries]:
+    """Each segment, and the launches between two segments as one list for every `piece` layers."""
+    joined: list[HostStep | Entries] = []
     for is_segment, group in groupby(steps, lambda step: isinstance(step, HostStep)):
         if is_segment:
             joined += group
-        elif calls := [call for step in group if not isinstance(step, HostStep) for call in step]:
-            joined.append(calls)
+        else:
+            layers = [step for step in group if step and not isinstance(step, HostStep)]
+            joined += (
+                [at for step in layers[start : start + piece] for at in step] for start in range(0, len(layers), piece)
+            )
     return joined

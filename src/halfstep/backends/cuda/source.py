@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import NamedTuple
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from halfstep.backends.cuda.launch import (
     Parameter,
     Pointer,
     buffers_of,
+    common_factor,
 )
 from halfstep.backends.cuda.values import (
     Address,
@@ -35,6 +36,8 @@ from halfstep.backends.cuda.values import (
 )
 from halfstep.backends.strided import Strided
 from halfstep.ir.lazy import cached_property
+from halfstep.ir.sizes.arithmetic import always, is_fixed, lower_bound, smallest
+from halfstep.ir.sizes.terms import is_one
 from halfstep.layers.tensor import BF16, BOOL, F8, F16, F32, FLOATS, I8, I16, I32, I64, U8
 
 _STORED = {BOOL: "i8", F32: "fp32", F16: "fp16", BF16: "bf16", I8: "i8", U8: "u8", I16: "i16", I32: "i32", I64: "i64"}
@@ -54,7 +57,7 @@ class Source:
     def __init__(self, name: str, machine: Machine, places: Iterable[Strided]) -> None:
         """`places` decide how wide the indices must be. A window's may start in its padding, before its buffer."""
         self.machine, self._name = machine, name
-        reaches = (max(each.buffer.size - min(each.offset, 0), math.prod(each.shape)) for each in places)
+        reaches = (n for at in places for n in (at.buffer.size - smallest(at.offset, 0), math.prod(at.shape)))
         self._index_dtype = I64 if any(reach > MOST_NARROW_INDEX for reach in reaches) else I32
         self.program = self.index(Value("tl.program_id(0)", I32))
         self._lines: list[str] = []
@@ -64,6 +67,7 @@ class Source:
         self._pointers: dict[Pointer, Address] = {}
         self._descriptors: dict[tuple[Matrix, tuple[int, int]], Descriptor] = {}
         self._constants: dict[Strided, Value] = {}
+        self._sizes: dict[Operand, Value] = {}
         self._last_watch: tuple[int, tuple[Term, ...]] | None = None
 
     def let(self, expression: E) -> E:
@@ -109,10 +113,10 @@ class Source:
     @contextmanager
     def repeat(self, count: int, unrolled: bool = False) -> Iterator[Value]:
         """A loop, unless it would run only once."""
-        if count == 1:
+        if is_one(count):
             yield literal(0)
             return
-        with self.loop(count, kind="tl.static_range" if unrolled else "range") as index:
+        with self.loop(self.size(count), kind="tl.static_range" if unrolled else "range") as index:
             yield index
 
     def index(self, number: Value) -> Value:
@@ -129,11 +133,23 @@ class Source:
             self._descriptors[matrix, block] = Descriptor(self, name, dtype, block)
         return self._descriptors[matrix, block]
 
-    def count(self, value: int, multiple_of: int = 1) -> Value:
-        """A size that is passed at run time, so that other batch sizes share the kernel."""
+    def count(self, value: Any, multiple_of: int = 1) -> Value:
+        """A size that is passed at run time even if it is fixed, so that other batch sizes share the kernel."""
         dtype = self._index_dtype
-        parameter = Parameter(_STORED[dtype], math.gcd(multiple_of, _WIDEST_ACCESS))
-        return Value(self._add(parameter, dtype.type(value)), dtype)
+        argument, factor = (dtype.type(value), multiple_of) if is_fixed(value) else (value, common_factor(value))
+        return Value(self._add(Parameter(_STORED[dtype], math.gcd(factor, _WIDEST_ACCESS)), argument), dtype)
+
+    def size(self, number: Any) -> Value | int:
+        """A term becomes an argument. Anything else stays as it is, so a number is written into the source."""
+        if is_fixed(number):
+            return number
+        if number not in self._sizes:
+            self._sizes[number] = self._real(number) if number.is_real else self.count(number)
+        return self._sizes[number]
+
+    def size_value(self, size: int) -> Value:
+        operand = self.size(size)
+        return operand if isinstance(operand, Value) else literal(operand)
 
     def constant(self, place: Strided, value: np.ndarray) -> Value:
         """The one value in a place. Its uses share an argument, so that the compiler can merge equal steps."""
@@ -142,9 +158,14 @@ class Source:
         return self._constants[place]
 
     def scalar(self, value: np.ndarray) -> Value:
-        """A constant that is passed at run time, so that layers with other scales share the kernel."""
+        """A constant or a table of one number, passed at run time so that layers with other scales share the kernel."""
         passed = F32 if value.dtype in (*FLOATS, F8) else I64 if value.dtype == I64 else I32
-        argument = Value(self._add(Parameter(_STORED[passed]), passed.type(value.astype(passed))), passed)
+        if is_fixed(value):
+            argument = Value(self._add(Parameter(_STORED[passed]), passed.type(value.astype(passed))), passed)
+        elif passed == F32:
+            argument = self._real(value.sum())
+        else:
+            argument = Value(self._add(Parameter(_STORED[passed]), value.sum()), passed)
         return argument if passed == value.dtype else argument.to(value.dtype)
 
     def watched_half(self, x: Value, limit: Value, both_signs: bool) -> Value:
@@ -169,11 +190,17 @@ class Source:
 
     def _start_early(self, programs: int, threads: int) -> None:
         """The kernel has its constants fetched while it waits for the one before."""
-        if programs <= _MOST_WAVES_TO_PREFETCH * self.machine.hardware.sm_count:
-            for buffer in dict.fromkeys(buffers_of(self._arguments)):
-                if buffer.data is not None and buffer.nbytes <= _MOST_BYTES_PREFETCHED:
+        most = _MOST_WAVES_TO_PREFETCH * self.machine.hardware.sm_count
+        constants = (each for each in buffers_of(self._arguments) if isinstance(each.data, np.ndarray))
+        fetched = dict.fromkeys(each for each in constants if each.nbytes <= _MOST_BYTES_PREFETCHED)
+        if fetched and lower_bound(programs) <= most:
+            with nullcontext() if always(programs <= most) else self.when(most >= PROGRAM_COUNT):
+                for buffer in fetched:
                     self.run("hs.prefetch", self._pointer(Pointer(buffer, 0)), buffer.nbytes, threads)
         self.run("hs.follow_previous_kernel")
+
+    def _real(self, term: Any) -> Value:
+        return Value(self._add(Parameter("fp64"), term), F32).to(F32)
 
     def _line(self, text: str) -> None:
         self._lines.append("    " * self._depth + text)
@@ -192,7 +219,7 @@ class Source:
 
     def _pointer(self, pointer: Pointer) -> Address:
         if pointer not in self._pointers:
-            parameter = Parameter(f"*{_STORED[pointer.buffer.dtype]}", math.gcd(pointer.offset, _WIDEST_ACCESS))
+            parameter = Parameter(f"*{_STORED[pointer.buffer.dtype]}", common_factor(pointer.offset, _WIDEST_ACCESS))
             self._pointers[pointer] = Address(self._add(parameter, pointer), pointer.buffer.dtype)
         return self._pointers[pointer]
 

@@ -29,6 +29,7 @@ class Resident(NamedTuple):
     """A dense array on the GPU, which lasts as long as its owner."""
 
     address: int
+    shape: tuple[int, ...]
     owner: object
 
 
@@ -97,7 +98,7 @@ def resident(value: object, name: str, index: int) -> Resident:
     if isinstance(value, Resident):
         return value
     tensor = as_tensor(value, name, index).contiguous()
-    return Resident(tensor.data_ptr(), tensor)
+    return Resident(tensor.data_ptr(), tensor.shape, tensor)
 
 
 def current_stream(index: int) -> int | None:

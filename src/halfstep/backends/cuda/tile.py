@@ -1,6 +1,7 @@
 """The elements that one program works on, and where they lie in each tensor.
 
-Sizes and strides are written into the source. From them Triton works out which accesses are contiguous and aligned.
+Fixed sizes and strides are written into the source, and terms are arguments that state what divides them. From both,
+Triton works out which accesses are contiguous and aligned.
 """
 
 import math
@@ -8,11 +9,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from halfstep.backends.cuda.launch import divide_up, power_of_two
+from halfstep.backends.cuda.launch import common_factor, power_of_two
 from halfstep.backends.cuda.source import Source
 from halfstep.backends.cuda.values import Address, Mask, Operand, Spread, Value, all_of, arange, literal, sum_of
 from halfstep.backends.strided import Strided, merged_axes
 from halfstep.ir.graph import Shape
+from halfstep.ir.sizes.arithmetic import divide_up, is_fixed, upper_bound
+from halfstep.ir.sizes.terms import is_one, same
 
 _THREADS = 128
 _PROGRAMS_PER_SM = 4
@@ -26,13 +29,17 @@ class Walk(NamedTuple):
     mask: Mask = None
 
 
-def digits(index: Value, sizes: Sequence[int]) -> list[Value]:
-    """The coordinates that an index stands for. The first is not wrapped, so its size is not in the source."""
+def digits(source: Source, index: Value, sizes: Sequence[int]) -> list[Value]:
+    """The coordinates that an index stands for. The first is not wrapped, so its size is not in the source.
+
+    Terms divide one after another, so that the coordinates share those slow divisions.
+    """
     coordinates = []
     for position, size in enumerate(sizes):
-        inner = math.prod(sizes[position + 1 :])
-        quotient = index if inner == 1 else index // inner
-        coordinates.append(literal(0) if size == 1 else quotient % size if position else quotient)
+        inner, quotient = sizes[position + 1 :], index
+        for divisor in [math.prod(inner)] if is_fixed(*inner) else inner[::-1]:
+            quotient = quotient if is_one(divisor) else quotient // source.size(divisor)
+        coordinates.append(literal(0) if is_one(size) else quotient % source.size(size) if position else quotient)
     return coordinates
 
 
@@ -49,16 +56,17 @@ class Tile:
 
     def coordinate(self, axis: int) -> Value:
         walk = next(walk for walk in self.walks if axis in walk.axes)
-        return digits(walk.position, [self.shape[each] for each in walk.axes])[walk.axes.index(axis)]
+        return digits(self.source, walk.position, [self.shape[each] for each in walk.axes])[walk.axes.index(axis)]
 
     def address(self, place: Strided, whole: bool = False) -> Address:
         """The address is broadcast along the walks that do not move through the tensor, unless it is to be `whole`."""
         strides, terms = self.arranged(place).strides, []
         for walk in self.walks:
             runs = merged_axes([self.shape[axis] for axis in walk.axes], [[strides[axis] for axis in walk.axes]])
-            for digit, (_, (stride,)) in zip(digits(walk.position, [size for size, _ in runs]), runs, strict=True):
-                if stride:
-                    terms.append(digit if stride == 1 else digit * stride)
+            coordinates = digits(self.source, walk.position, [size for size, _ in runs])
+            for digit, (_, (stride,)) in zip(coordinates, runs, strict=True):
+                if not same(stride, 0):
+                    terms.append(digit if is_one(stride) else digit * self.source.size(stride))
         terms += [walk.position * 0 for walk in self.walks if whole and not _moves(walk, strides)]
         return self.source.pointer(place) + sum_of(terms)
 
@@ -74,14 +82,15 @@ class Tile:
     def load_whole(self, place: Strided, shift: Operand | None = None, inside: Mask = None, fill: float = 0) -> Value:
         """The elements `shift` further on. Lanes past the end, or not `inside`, hold `fill`."""
         address = self.address(place, whole=True)
-        return self.source.load(address if shift is None else address + shift, all_of([*self.masks, inside]), fill)
+        address = address if shift is None else address + self.source.size(shift)
+        return self.source.load(address, all_of([*self.masks, inside]), fill)
 
     def store(self, place: Strided, value: Value) -> None:
         self.source.store(self.address(place, whole=True), value, all_of(self.masks))
 
 
 def _moves(walk: Walk, strides: Sequence[int]) -> bool:
-    return any(strides[axis] for axis in walk.axes)
+    return not all(same(strides[axis], 0) for axis in walk.axes)
 
 
 def without_axes(place: Strided, shape: Shape, axes: Iterable[int]) -> Strided:
@@ -95,12 +104,12 @@ def block_walk(
 ) -> Walk:
     """`block` indices from `start`, up to `end`. `spread` gives them their axis in a tile of several.
 
-    The walk has no mask if `end` is a Python number that whole blocks reach. A `literal` end always gets one.
+    The walk has no mask if `end` is a size that whole blocks reach. A `literal` end always gets one.
     """
     indices = start + arange(block)
     position = source.let(indices[spread] if spread else indices)
-    is_whole = isinstance(end, int) and end % block == 0
-    return Walk(position, tuple(axes), None if is_whole else source.let(position < end))
+    is_whole = not isinstance(end, Value) and common_factor(end) % block == 0
+    return Walk(position, tuple(axes), None if is_whole else source.let(position < source.size(end)))
 
 
 def flat_tile(source: Source, shape: Shape, order: Sequence[int], per_thread: int) -> tuple[Tile, int, int]:
@@ -109,7 +118,7 @@ def flat_tile(source: Source, shape: Shape, order: Sequence[int], per_thread: in
     Each thread takes up to `per_thread` elements, and fewer where that is needed to keep the GPU busy.
     """
     size = math.prod(shape)
-    share = divide_up(size, _THREADS * _PROGRAMS_PER_SM * source.machine.hardware.sm_count)
+    share = divide_up(upper_bound(size), _THREADS * _PROGRAMS_PER_SM * source.machine.hardware.sm_count)
     block = _THREADS * min(per_thread, power_of_two(share))
     sample = math.prod(shape[1:]) if len(shape) > 1 else size
     walk = block_walk(source, source.program * block, block, order, source.count(size, sample))

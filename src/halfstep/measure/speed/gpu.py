@@ -25,9 +25,10 @@ def time_on_gpu(engine: Engine, feed: Feed) -> tuple[GpuTime | None, list[Findin
         return None, []
     samples = [program.breakdown(arrays) for _ in range(_REPEATS)]
     clock = read_clock(program.gpu)
-    enqueue, copies, compute = (1000 * statistics.median(each) for each in zip(*samples, strict=True))
+    *seconds, kernels = zip(*samples, strict=True)
+    enqueue, copies, compute = (1000 * statistics.median(each) for each in seconds)
     megahertz, mode = (clock.megahertz, clock.power_mode) if clock else (None, None)
-    time = GpuTime(program.gpu.name, enqueue, copies, compute, program.kernels, megahertz, mode)
+    time = GpuTime(program.gpu.name, enqueue, copies, compute, kernels[0], megahertz, mode)
     layers = [
         (layer.bytes_moved, ms) for layer, ms in profile_layers(engine, feed, 1) if layer.backend == engine.device
     ]

@@ -5,18 +5,19 @@ A few keys are held all at once. More are taken in steps, with a running maximum
 
 import math
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from halfstep.backends.cuda.formulas import Rendering, finish
 from halfstep.backends.cuda.kernels.dot import Dot
-from halfstep.backends.cuda.kernels.generator import KernelGenerator
-from halfstep.backends.cuda.launch import Launch, Machine, divide_up, power_of_two
+from halfstep.backends.cuda.kernels.generator import KernelGenerator, is_near_hint
+from halfstep.backends.cuda.launch import Launch, Machine, power_of_two
 from halfstep.backends.cuda.source import Source
 from halfstep.backends.cuda.tile import Tile, Walk, block_walk
 from halfstep.backends.cuda.values import ACROSS, DOWN, Spread, Value, call, fma, literal, sum_of, where
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided
-from halfstep.ir.sizes.arithmetic import round_up
+from halfstep.ir.sizes.arithmetic import always, divide_up, is_fixed, round_up
+from halfstep.ir.sizes.terms import hint_of
 from halfstep.layers.kinds import Attention, Layer
 from halfstep.layers.tensor import F32
 
@@ -33,11 +34,14 @@ class _Blocks(NamedTuple):
     whole_heads: bool = False
     """Whether one program takes all of a head's queries, and so loads its keys and values only once."""
     registers: int | None = None
+    most_keys: int = 0
+    """How many it has room for, if it holds them all and their number is a term."""
 
     @property
     def name(self) -> str:
         suffix = "_heads" * self.whole_heads + f"_r{self.registers}" * bool(self.registers)
-        return f"attention_{self.queries}x{self.keys or 'all'}_w{self.warps}s{self.stages}{suffix}"
+        keys = self.keys or f"all{self.most_keys or ''}"
+        return f"attention_{self.queries}x{keys}_w{self.warps}s{self.stages}{suffix}"
 
 
 _NARROW = (
@@ -60,26 +64,50 @@ _ALL_KEYS = (
 _MOST_HELD = 256 * 128  # Elements of the keys and values.
 _WIDE = (_Blocks(32, 32, 4, 3), _Blocks(32, 16, 2, 3), _Blocks(64, 32, 4, 3))
 _SMALLEST = _Blocks(16, 16, 2, 2)
+_FEW_QUERIES, _FEW_WIDE_QUERIES = _Blocks(16, 64, 4, 2), _Blocks(16, 32, 2, 3)
+_FEW_KEYS = (64, 128)
 
 
 def _width(size: int) -> int:
     return min(max(power_of_two(size), 16), _WIDEST)
 
 
-def _choices(layer: Layer, machine: Machine) -> dict[str, _Blocks]:
-    dtype = Dot.of(layer.inputs[:3], machine).dtype
+def _can_hold(layer: Layer, length: int) -> bool:
+    depth, values = layer.inputs[0].shape[-1], layer.shape[-1]
+    return length * max(_width(depth) + _width(values), 128) <= _MOST_HELD and always(depth <= _WIDEST)
+
+
+def _fits(blocks: _Blocks, layer: Layer, length: int, machine: Machine) -> bool:
     depth, width = _width(layer.inputs[0].shape[-1]), _width(layer.shape[-1])
-    length = round_up(layer.inputs[1].shape[-1], 16)
-    can_hold = length * max(depth + width, 128) <= _MOST_HELD and layer.inputs[0].shape[-1] <= _WIDEST
+    held = blocks.queries * (2 * depth + blocks.keys) + (blocks.stages * blocks.keys or length) * (depth + width)
+    return held * Dot.of(layer.inputs[:3], machine).dtype.itemsize <= machine.hardware.shared_bytes
 
-    def fits(blocks: _Blocks) -> bool:
-        keys = blocks.stages * blocks.keys or length
-        held = blocks.queries * (2 * depth + blocks.keys) + keys * (depth + width)
-        return blocks.queries < 2 * layer.shape[-2] and held * dtype.itemsize <= machine.hardware.shared_bytes
 
-    menu = _WIDE if dtype == F32 else _ALL_KEYS + _NARROW[:3] if can_hold else _NARROW
-    offered = list(filter(fits, menu)) or [_SMALLEST]
-    return {each.name: each for each in offered}
+def _choices(layer: Layer, machine: Machine) -> dict[str, _Blocks]:
+    queries, length = hint_of(layer.shape[-2]), round_up(hint_of(layer.inputs[1].shape[-1]), 16)
+    is_wide = Dot.of(layer.inputs[:3], machine).dtype == F32
+    menu = _WIDE if is_wide else _ALL_KEYS + _NARROW[:3] if _can_hold(layer, length) else _NARROW
+    offered = [each for each in menu if each.queries < 2 * queries and _fits(each, layer, length, machine)]
+    return {each.name: each for each in offered or [_SMALLEST]}
+
+
+def _ranges(layer: Layer, tuned: _Blocks | None, machine: Machine) -> list[tuple[Any, _Blocks]]:
+    queries, keys = layer.shape[-2], layer.inputs[1].shape[-1]
+    if is_fixed(queries, keys):
+        return []
+
+    def holding(blocks: _Blocks, most: int) -> tuple[Any, _Blocks]:
+        return keys <= most, blocks if is_fixed(keys) else blocks._replace(most_keys=most)
+
+    is_wide = Dot.of(layer.inputs[:3], machine).dtype == F32
+    ranges = [(queries <= _SMALLEST.queries, _FEW_WIDE_QUERIES if is_wide else _FEW_QUERIES)]
+    ranges += [holding(_ALL_KEYS[0], most) for most in _FEW_KEYS if not is_wide and _can_hold(layer, most)]
+    ranges += [(True, each) for each in ((_WIDE if is_wide else _NARROW)[0], _SMALLEST)]
+    ranges = [(when, each) for when, each in ranges if _fits(each, layer, each.most_keys, machine) or each is _SMALLEST]
+    if tuned:
+        has_room, blocks = (True, tuned) if tuned.keys else holding(tuned, round_up(hint_of(keys), 16))
+        ranges.insert(0, (has_room & is_near_hint(queries, tuned.queries) & is_near_hint(keys, 16), blocks))
+    return ranges
 
 
 class _Keys(NamedTuple):
@@ -114,9 +142,9 @@ class _Attention:
         width, self._strips = _width(self._values), divide_up(self._queries, blocks.queries)
         shares, panels = 1 if blocks.whole_heads else self._strips, divide_up(self._values, width)
         self._programs = math.prod(self._leading) * shares * panels
-        self._head = Walk(source.let(source.program // (shares * panels)), tuple(range(axis)))
-        self._strip = source.program // panels % shares
-        self._columns = self._walk(source.program % panels * width, width, self._values, ACROSS)
+        self._head = Walk(source.let(source.program // source.size(shares * panels)), tuple(range(axis)))
+        self._strip = source.program // source.size(panels) % source.size(shares)
+        self._columns = self._walk(source.program % source.size(panels) * width, width, self._values, ACROSS)
         self._result_shape = blocks.queries, width
 
     def launch(self) -> Launch:
@@ -132,15 +160,13 @@ class _Attention:
         self._take_queries(self._strip)
         highest, weight = (source.full(start, F32, (self._blocks.queries, 1)) for start in (-math.inf, 0))
         state = _Running(highest, weight, source.full(0, F32, self._result_shape))
-        steps, rest = divmod(self._keys, block)
-        short, tail = max(power_of_two(rest), 16), None
-        if rest and short < block:  # A short last block is asked for first, so that the loop hides the wait.
-            tail = self._fetch(steps * block, short, literal(self._keys))
-        elif rest:
-            steps += 1
-        if steps:
+        steps, end, tail = divide_up(self._keys, block), self._keys, None
+        if is_fixed(end) and (rest := end % block) and (short := max(power_of_two(rest), 16)) < block:
+            steps, end = steps - 1, end - rest  # A short last block is asked for first, so the loop hides the wait.
+            tail = self._fetch(end, short, literal(self._keys))
+        if not always(steps == 0):
             with source.repeat(steps) as step:
-                self._attend(self._fetch(step * block, block, min(steps * block, self._keys)), state)
+                self._attend(self._fetch(step * block, block, end), state)
         if tail:
             self._attend(tail, state)
         self._finish(state.total, state.sum)
@@ -148,9 +174,9 @@ class _Attention:
     def _attend_to_all(self) -> None:
         """The keys are held in pieces whose lengths are powers of two: 197 as 128, 64 and 16."""
         source, let, pieces, start = self._source, self._source.let, [], 0
-        while start < self._keys:
-            length = power_of_two(round_up(self._keys - start, 16) + 1) // 2
-            end = start + length if start + length <= self._keys else literal(self._keys)
+        while start < (most := self._blocks.most_keys or self._keys):
+            length = power_of_two(round_up(most - start, 16) + 1) // 2
+            end = start + length if always(start + length <= self._keys) else source.size_value(self._keys)
             pieces.append(self._fetch(start, length, end))
             start += length
         with source.repeat(self._strips if self._blocks.whole_heads else 1) as strip:
@@ -165,7 +191,7 @@ class _Attention:
 
     def _take_queries(self, strip: Value) -> None:
         self._rows = self._walk(strip * self._blocks.queries, self._blocks.queries, self._queries, DOWN)
-        self._held_queries = self._load_queries(0) if self._depth <= _WIDEST else None
+        self._held_queries = self._load_queries(0) if always(self._depth <= _WIDEST) else None
 
     def _finish(self, total: Value, weight: Value) -> None:
         """`total` is the weighted sum of the values, and `weight` the sum of the weights."""
@@ -191,7 +217,7 @@ class _Attention:
 
     def _fetch(self, start: Value | int, count: int, end: Value | int) -> _Keys:
         walk = self._walk(start, count, end, ACROSS)
-        k = self._load_keys(0, walk) if self._depth <= _WIDEST else None
+        k = self._load_keys(0, walk) if always(self._depth <= _WIDEST) else None
         return _Keys(walk, count, k, self._side(self._v, self._walk(start, count, end, DOWN), self._columns))
 
     def _scores(self, keys: _Keys) -> Value:
@@ -230,10 +256,9 @@ def _row_highest(scores: Value) -> Value:
     return call("tl.max", scores, 1, keep_dims=True)
 
 
-def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch]:
-    return [_Attention(placed, _choices(placed.layer, machine)[tactic], machine).launch()]
-
-
 GENERATOR = KernelGenerator(
-    lambda layer: Needs(-1, (Need(),) * len(layer.inputs)), lambda *given: list(_choices(*given)), _launches
+    lambda layer: Needs(-1, (Need(),) * len(layer.inputs)),
+    _choices,
+    lambda *given: [_Attention(*given).launch()],
+    _ranges,
 )

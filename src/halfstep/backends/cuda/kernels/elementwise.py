@@ -4,13 +4,15 @@ import math
 
 from halfstep.backends.cuda.formulas import finish, outputs_of
 from halfstep.backends.cuda.kernels.generator import KernelGenerator, only_tactic
-from halfstep.backends.cuda.launch import Launch, Machine, divide_up, power_of_two
+from halfstep.backends.cuda.launch import Launch, Machine, power_of_two
 from halfstep.backends.cuda.source import Source
 from halfstep.backends.cuda.tile import Tile, block_walk, flat_tile
 from halfstep.backends.cuda.values import ACROSS, DOWN, sum_of
 from halfstep.backends.layout import Needs, PlacedLayer
 from halfstep.backends.strided import Strided
 from halfstep.ir.graph import Shape
+from halfstep.ir.sizes.arithmetic import divide_up
+from halfstep.ir.sizes.terms import is_one, same
 
 _TRANSPOSED_TILE = 1024
 _WIDEST_TRANSPOSED = 32
@@ -21,7 +23,8 @@ def elementwise_launch(placed: PlacedLayer, machine: Machine, *shares: Strided) 
     places = [*filter(None, [*shares, *placed.operands, *placed.outputs])]
     shape, source = placed.layer.shape, Source("elementwise", machine, places)
     order = outputs_of(placed)[0].order
-    full = [place.broadcast(shape) for place in places if math.prod(place.shape) == math.prod(shape) > 1]
+    size = math.prod(shape)
+    full = [place.broadcast(shape) for place in places if same(math.prod(place.shape), size) and not is_one(size)]
     across = next((place.order[-1] for place in full if place.order[-1] != order[-1]), None)
     if across is None:
         narrowest = min(place.dtype.itemsize for place in full or places)
@@ -35,13 +38,13 @@ def elementwise_launch(placed: PlacedLayer, machine: Machine, *shares: Strided) 
 def _transposing_tile(source: Source, shape: Shape, order: Shape, across: int) -> tuple[Tile, int]:
     """A block that is contiguous along `across` in some tensors, and along the last of `order` in others."""
     width = shape[order[-1]]
-    height, columns = math.prod(shape) // width, min(power_of_two(width), _WIDEST_TRANSPOSED)
+    height, columns = math.prod(shape[axis] for axis in order[:-1]), min(power_of_two(width), _WIDEST_TRANSPOSED)
     rows, strips = _TRANSPOSED_TILE // columns, divide_up(width, columns)
     outer = (*(axis for axis in order[:-1] if axis != across), across)
     count = source.count(height, shape[across])
     walks = (
-        block_walk(source, source.program // strips * rows, rows, outer, count, DOWN),
-        block_walk(source, source.program % strips * columns, columns, order[-1:], width, ACROSS),
+        block_walk(source, source.program // source.size(strips) * rows, rows, outer, count, DOWN),
+        block_walk(source, source.program % source.size(strips) * columns, columns, order[-1:], width, ACROSS),
     )
     return Tile(source, shape, walks), divide_up(height, rows) * strips
 

@@ -10,26 +10,27 @@ from halfstep.backends.cuda.tile import flat_tile, without_axes
 from halfstep.backends.cuda.values import literal, where
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided
+from halfstep.ir.sizes.arithmetic import lower_bound
 from halfstep.layers.kinds import Gather
 from halfstep.layers.tensor import I32
 
 
-def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch]:
+def _launches(placed: PlacedLayer, tactic: None, machine: Machine) -> list[Launch]:
     core, shape = placed.layer.core, placed.layer.shape
     data, indices = placed.inputs
     assert isinstance(core, Gather) and data and indices
     source, size = Source("gather", machine, placed.places), data.shape[core.axis]
     tile, _, programs = flat_tile(source, shape, outputs_of(placed)[0].order, 8)
     given = tile.load_whole(indices)
-    index = source.let(source.index(where(given < 0, given + size, given)))
-    inside = source.let((index >= 0) & (index < size))
+    index = source.let(source.index(where(given < 0, given + source.size(size), given)))
+    inside = source.let((index >= 0) & (index < source.size(size)))
 
-    known = indices.buffer.data
-    if known is None or np.any((known < -size) | (known >= size)):
+    known, least = indices.buffer.data, lower_bound(size)
+    if not isinstance(known, np.ndarray) or np.any((known < -least) | (known >= least)):
         status = source.pointer(Strided(Status(I32, 1), 0, (), ()))
         source.store(status + tile.walks[0].position * 0, literal(1), ~inside)
-    rows = tile.load_whole(without_axes(data, shape, [core.axis]), index * data.strides[core.axis], inside)
-    finish(tile, placed, rows)
+    shift = index * source.size(data.strides[core.axis])
+    finish(tile, placed, tile.load_whole(without_axes(data, shape, [core.axis]), shift, inside))
     return [source.launch(programs)]
 
 

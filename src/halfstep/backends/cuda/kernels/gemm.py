@@ -9,12 +9,14 @@ from halfstep.backends.cuda.formulas import Rendering, outputs_of
 from halfstep.backends.cuda.kernels.dot import Dot
 from halfstep.backends.cuda.kernels.taps import Taps
 from halfstep.backends.cuda.kernels.tiling import Tiling
-from halfstep.backends.cuda.launch import LONGEST_FP8_SUM, Launch, Machine, Matrix, Pointer, disguised, divide_up
+from halfstep.backends.cuda.launch import LONGEST_FP8_SUM, Launch, Machine, Matrix, Pointer, common_factor, disguised
 from halfstep.backends.cuda.source import PROGRAM_COUNT, Descriptor, Source
 from halfstep.backends.cuda.tile import Tile, Walk, block_walk, without_axes
 from halfstep.backends.cuda.values import ACROSS, DOWN, Value, all_of, arange, call, fma, literal, where
 from halfstep.backends.layout import PlacedLayer
 from halfstep.backends.strided import Strided, merged_axes
+from halfstep.ir.sizes.arithmetic import always, divide_up, smallest
+from halfstep.ir.sizes.terms import is_one, same
 from halfstep.layers.tensor import BOOL, F8, I8
 
 PADDING_SPREAD = 1 << 15
@@ -50,7 +52,7 @@ class Gemm:
             self._dot = self._dot._replace(is_overlapped=True)
             padding = inputs.padding and disguised(inputs.padding, F8)
             self._inputs = replace(inputs, a=disguised(inputs.a, F8), b=disguised(inputs.b, F8), padding=padding)
-        if self._dot.dtype == F8 and inputs.b.shape[-1] > LONGEST_FP8_SUM:
+        if self._dot.dtype == F8 and not always(inputs.b.shape[-1] <= LONGEST_FP8_SUM):
             self._dot = self._dot._replace(flushed_every=tiling.depth)
         self._source = Source(placed.layer.core.kind, machine, [*placed.places, inputs.a, inputs.b])
         self._shape = inputs.arrange(outputs_of(placed)[0]).shape
@@ -77,7 +79,7 @@ class Gemm:
             else:
                 self._finish_in_pieces(tile, total, whole.values)
         slots = source.machine.hardware.sm_count * tiling.together
-        programs = min(self._tiles, slots) if tiling.persistent else self._tiles
+        programs = smallest(self._tiles, slots) if tiling.persistent else self._tiles
         return source.launch(programs, tiling.warps, tiling.stages, self._most_registers())
 
     def _most_registers(self) -> int | None:
@@ -129,12 +131,12 @@ class Gemm:
     def _locate(self, number: Value) -> Tile:
         """Neighbouring programs share rows, so the left side is fetched from memory once."""
         source, tiling, outer, last = self._source, self._tiling, self._inputs.outer, len(self._shape) - 1
-        strip, in_batch = number // self._panels, literal(0)
-        if self._batch > 1:
+        strip, in_batch = number // source.size(self._panels), literal(0)
+        if not is_one(self._batch):
             strips = source.let(call("tl.cdiv", self._row_count, tiling.rows))
             strip, in_batch = strip % strips, source.let(strip // strips)
         self._first_row = source.let(strip * tiling.rows)
-        self._first_column = source.let(number % self._panels * tiling.columns)
+        self._first_column = source.let(number % source.size(self._panels) * tiling.columns)
         walks = (
             Walk(in_batch, tuple(range(outer))),
             block_walk(source, self._first_row, tiling.rows, range(outer, last), self._row_count, DOWN),
@@ -144,14 +146,14 @@ class Gemm:
 
     def _descriptor(self, place: Strided, block: tuple[int, int]) -> Descriptor | None:
         """The descriptor of an arranged place, or None if the TMA is not to move it."""
-        if not self._tiling.tma or self._batch > 1 or place.dtype == BOOL or place.strides[-1] != 1:
+        if not self._tiling.tma or not is_one(self._batch) or place.dtype == BOOL or not is_one(place.strides[-1]):
             return None
         runs, itemsize = merged_axes(place.shape[:-1], [place.strides[:-1]]), place.dtype.itemsize
         if len(runs) != 1:
             return None
         ((rows, (stride,)),) = runs
-        is_aligned = not any(each * itemsize % 16 for each in (place.offset, stride, place.shape[-1]))
-        if not is_aligned or stride < place.shape[-1] or rows >= 2**31:
+        is_aligned = common_factor(place.offset, stride, place.shape[-1]) * itemsize % 16 == 0
+        if not is_aligned or not always(stride >= place.shape[-1]) or rows >= 2**31:
             return None
         matrix = Matrix(Pointer(place.buffer, place.offset * itemsize), rows, place.shape[-1], stride)
         return self._source.descriptor(matrix, block)
@@ -177,12 +179,12 @@ class Gemm:
             tap, channel = along.position // self._run, along.position % self._run
             if self._run % depth == 0:
                 tap, channel = start // self._run, (start % self._run + arange(depth))[ACROSS]
-            address, inside = origin + inputs.taps.shift(tap), inputs.taps.inside(firsts, tap)
+            address, inside = origin + inputs.taps.shift(source, tap), inputs.taps.inside(source, firsts, tap)
             if padding:
                 address, inside = where(inside, address, padding), None
             # Triton cannot work out the alignment through the remainders.
             steps = self._run, inputs.a.offset, *inputs.a.strides[:-1], *inputs.taps.steps
-            alignment = math.gcd(16, math.gcd(*steps) * inputs.a.dtype.itemsize)
+            alignment = math.gcd(16, common_factor(*steps) * inputs.a.dtype.itemsize)
             address = call("tl.multiple_of", address + channel, [1, alignment])
             return source.load(address, all_of([along.mask, inside]), 0)
 
@@ -222,8 +224,8 @@ class Gemm:
         room = 0 if tiling.persistent or tiling.tma or per_thread > 64 else _MOST_BYTES_PRELOADED
         for position, step in enumerate(placed.layer.epilogue.steps):
             if step.op == "load" and (place := placed.operands[int(step.number)]).buffer.data is None:
-                is_by_row = not tile.arranged(place).strides[-1]
-                is_whole = place.shape == placed.layer.shape
+                is_by_row = same(tile.arranged(place).strides[-1], 0)
+                is_whole = same(place.shape, placed.layer.shape)
                 if is_by_row or (is_whole and (room := room - per_thread * step.dtype.itemsize) >= 0):
                     rendering[position]
 

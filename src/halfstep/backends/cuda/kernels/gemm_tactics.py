@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -10,14 +11,15 @@ from halfstep.backends.cuda.kernels import library, stem
 from halfstep.backends.cuda.kernels.dot import Dot
 from halfstep.backends.cuda.kernels.elementwise import elementwise_launch
 from halfstep.backends.cuda.kernels.gemm import PADDING_SPREAD, Gemm, GemmInputs
-from halfstep.backends.cuda.kernels.generator import KernelGenerator, channel_axis
+from halfstep.backends.cuda.kernels.generator import KernelGenerator, channel_axis, most_near_hint
 from halfstep.backends.cuda.kernels.taps import Taps
-from halfstep.backends.cuda.kernels.tiling import Problem, Tiling, tilings
+from halfstep.backends.cuda.kernels.tiling import Problem, Tiling, tilings, tilings_by_size
 from halfstep.backends.cuda.launch import Launch, Machine, packed
 from halfstep.backends.layout import Need, Needs, PlacedLayer
-from halfstep.backends.strided import Strided, allocate
+from halfstep.backends.strided import Buffer, Strided, allocate
 from halfstep.ir.graph import Shape
-from halfstep.ir.sizes.arithmetic import round_up
+from halfstep.ir.sizes.arithmetic import all_indices, round_up, smallest
+from halfstep.ir.sizes.terms import is_one, same
 from halfstep.layers.expression import Formula, Step
 from halfstep.layers.kinds import Convolution, Layer, MatMul
 from halfstep.layers.tensor import I32
@@ -29,30 +31,27 @@ def _problem(layer: Layer, machine: Machine) -> Problem:
         batch, columns, depth = core.groups, layer.shape[1] // core.groups, math.prod(weights.shape[1:])
         if stem.is_stem(layer):
             depth = math.prod(core.window.kernel[:-1]) * stem.run_length(layer)
+        rows = layer.shape[0] * math.prod(layer.shape[2:])
         is_plain = _is_pointwise(core) and max(core.window.strides) == 1
     else:
         batch, columns, depth = math.prod(layer.shape[: _outer_axes(layer)]), layer.shape[-1], weights.shape[-2]
-        is_plain = weights.value is not None
-    dot, rows = Dot.of(layer.inputs, machine), math.prod(layer.shape) // (batch * columns)
-    is_plain = is_plain and batch == 1 and depth * dot.dtype.itemsize % 16 == 0
+        rows, is_plain = math.prod(layer.shape[_outer_axes(layer) : -1]), weights.value is not None
+    dot = Dot.of(layer.inputs, machine)
+    is_plain = is_plain and is_one(batch) and depth * dot.dtype.itemsize % 16 == 0
     can_split = is_plain and isinstance(core, MatMul) and not core.zero_point
-    whole = [tensor for tensor in layer.operands + layer.outputs if tensor.shape == layer.shape]
+    whole = [tensor for tensor in layer.operands + layer.outputs if same(tensor.shape, layer.shape)]
     return Problem(
         batch, rows, columns, depth, dot, sum(tensor.dtype.itemsize for tensor in whole), is_plain, can_split
     )
 
 
-def _tilings(layer: Layer, machine: Machine) -> dict[str, Tiling]:
-    return tilings(_problem(layer, machine), machine.hardware)
-
-
 def _is_pointwise(core: Convolution) -> bool:
-    return max(core.window.kernel) == 1 and not np.any(core.window.pads)
+    return max(core.window.kernel) == 1 and all(same(pads, (0, 0)) for pads in core.window.pads)
 
 
 def _outer_axes(layer: Layer) -> int:
     """Leading axes count as rows when they all meet the same matrix."""
-    return 0 if math.prod(layer.inputs[1].shape[:-2]) == 1 else len(layer.shape) - 2
+    return 0 if is_one(math.prod(layer.inputs[1].shape[:-2])) else len(layer.shape) - 2
 
 
 def _packed_weights(layer: Layer, shape: Shape, matrices: Callable[[], np.ndarray]) -> tuple[Strided, Strided | None]:
@@ -73,7 +72,7 @@ def _packed_weights(layer: Layer, shape: Shape, matrices: Callable[[], np.ndarra
     return weights, packed(array, (layout, zero_point), shape[:-1], I32, correct) if zero_point else None
 
 
-def _matmul_launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch]:
+def _matmul_launches(placed: PlacedLayer, tiling: Tiling, machine: Machine) -> list[Launch]:
     layer, (a, b) = placed.layer, placed.inputs
     *leading, depth, columns = layer.inputs[1].shape
     assert a
@@ -86,33 +85,33 @@ def _matmul_launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list
     b = b.broadcast((*layer.shape[:-2], columns, depth)) if outer else b.with_axes(b.shape[-2:], b.strides[-2:])
     a = a.broadcast((*layer.shape[:-1], depth))
     inputs = GemmInputs(outer, lambda place: place.broadcast(layer.shape), a, b, correction=correction)
-    tiling = _tilings(layer, machine)[tactic]
     if tiling.splits > 1:
         return _split_launches(placed, inputs, tiling, machine)
     return [Gemm(placed, inputs, tiling, machine).launch()]
 
 
 def _split_launches(placed: PlacedLayer, inputs: GemmInputs, tiling: Tiling, machine: Machine) -> list[Launch]:
-    """Each share of the depth writes its sums to columns of its own."""
+    """Each share of the depth writes its sums to columns of its own. Only sizes near the tuned one are ever split."""
     *rows, columns = placed.layer.shape
     shape, dtype = (*rows, tiling.splits * columns), Dot.of(placed.layer.inputs, machine).sum_dtype
     sums = allocate(shape, dtype, tuple(range(len(shape))))
+    most_rows = most_near_hint(math.prod(rows), tiling.rows)
+    sums = sums._replace(buffer=Buffer(dtype, smallest(math.prod(rows), most_rows) * shape[-1]))
     bare = replace(placed.layer, shape=shape, epilogue=Formula((Step("core", (), dtype),), (0,)), operands=())
     gemm = Gemm(
         PlacedLayer(bare, placed.inputs, (), (sums,)), replace(inputs, arrange=lambda place: place), tiling, machine
     )
-    shares = (sums.sliced([*map(range, rows), range(at, at + columns)]) for at in range(0, shape[-1], columns))
+    shares = (sums.sliced([*map(all_indices, rows), range(at, at + columns)]) for at in range(0, shape[-1], columns))
     return [gemm.launch(), elementwise_launch(placed, machine, *shares)]
 
 
 def convolution_launches(
-    placed: PlacedLayer, tactic: str, machine: Machine, maker: PlacedLayer | None = None
+    placed: PlacedLayer, tiling: Tiling, machine: Machine, staged: stem.Staged | None = None
 ) -> list[Launch]:
-    """`maker` is the elementwise layer that a stem is to take in."""
+    """`staged` is the copy that a stem reads in place of its input."""
     layer, core, x = placed.layer, placed.layer.core, placed.inputs[0]
     assert isinstance(core, Convolution) and x
     array, problem = layer.inputs[1].array, _problem(layer, machine)
-    staged = stem.stage(placed, machine, maker) if stem.is_stem(layer) else None
     taps = staged.taps if staged else Taps(x, core.window, layer.shape[2:])
     weights, sums = _packed_weights(
         layer,
@@ -137,8 +136,7 @@ def convolution_launches(
         padding if core.zero_point else None,
         sums and sums.reshaped((layer.shape[1], *[1] * (len(layer.shape) - 2))),
     )
-    launch = Gemm(placed, inputs, _tilings(layer, machine)[tactic], machine).launch()
-    return [staged.launch, launch] if staged else [launch]
+    return [Gemm(placed, inputs, tiling, machine).launch()]
 
 
 def _convolution_needs(layer: Layer) -> Needs:
@@ -149,9 +147,13 @@ def _matmul_needs(layer: Layer) -> Needs:
     return Needs(-1, (Need(-1), Need() if layer.inputs[1].value is None else None))
 
 
-def _tactics(layer: Layer, machine: Machine) -> list[str]:
-    return [*_tilings(layer, machine), *library.tactics(layer, machine)]
+def _tactics(layer: Layer, machine: Machine) -> dict[str, Tiling | None]:
+    return {**tilings(_problem(layer, machine), machine.hardware), **dict.fromkeys(library.tactics(layer, machine))}
 
 
-CONVOLUTION_GENERATOR = KernelGenerator(_convolution_needs, _tactics, convolution_launches)
-MATMUL_GENERATOR = KernelGenerator(_matmul_needs, _tactics, _matmul_launches)
+def _ranges(layer: Layer, tuned: Tiling | None, machine: Machine) -> list[tuple[Any, Tiling]]:
+    return tilings_by_size(_problem(layer, machine), tuned, machine.hardware)
+
+
+CONVOLUTION_GENERATOR = KernelGenerator(_convolution_needs, _tactics, convolution_launches, _ranges)
+MATMUL_GENERATOR = KernelGenerator(_matmul_needs, _tactics, _matmul_launches, _ranges)

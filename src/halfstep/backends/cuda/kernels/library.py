@@ -9,6 +9,7 @@ from halfstep.backends.cuda.kernels.elementwise import elementwise_launch
 from halfstep.backends.cuda.launch import Launch, LibraryCall, Machine, packed
 from halfstep.backends.layout import Copy, PlacedLayer
 from halfstep.backends.strided import Order, Strided, allocate, dense_strides
+from halfstep.ir.sizes.arithmetic import is_fixed
 from halfstep.layers.expression import Formula, Step
 from halfstep.layers.kinds import Convolution, Layer, MatMul, Window
 from halfstep.layers.tensor import F32, I8, I32
@@ -22,7 +23,9 @@ _FEWEST_MACS = 1 << 24  # Below this, the second kernel alone costs more than a 
 def tactics(layer: Layer, machine: Machine) -> list[str]:
     """PyTorch's cuDNN gives FP32 sums only of FP32 inputs. Narrower ones would be rounded before the epilogue."""
     core, (x, weights) = layer.core, layer.inputs
-    if not machine.has_libraries or weights.value is None or x.dtype != weights.dtype or layer.macs < _FEWEST_MACS:
+    if not machine.has_libraries or not is_fixed(*x.shape, *layer.shape):
+        return []
+    if weights.value is None or x.dtype != weights.dtype or layer.macs < _FEWEST_MACS:
         return []
     if isinstance(core, Convolution):
         return [CUDNN] if x.dtype == F32 and len(x.shape) == 4 and _is_padded_evenly(layer, core.window) else []

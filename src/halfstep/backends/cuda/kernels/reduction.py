@@ -4,16 +4,16 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
-
 from halfstep.backends.cuda.formulas import COMBINERS, ROW_REDUCERS, Rendering, finish, identity_for
 from halfstep.backends.cuda.kernels.generator import KernelGenerator, only_tactic
-from halfstep.backends.cuda.launch import Launch, Machine, divide_up, power_of_two
+from halfstep.backends.cuda.launch import Launch, Machine, power_of_two
 from halfstep.backends.cuda.source import Source
 from halfstep.backends.cuda.tile import Tile, Walk, block_walk
-from halfstep.backends.cuda.values import ACROSS, DOWN, Value, literal, where
+from halfstep.backends.cuda.values import ACROSS, DOWN, Value, where
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided, allocate
+from halfstep.ir.sizes.arithmetic import always, clamped, divide_up, is_fixed
+from halfstep.ir.sizes.terms import same
 from halfstep.layers.expression import Formula, Step
 from halfstep.layers.kinds import Reduction
 
@@ -21,40 +21,47 @@ _TILE = 2048
 _RESULTS_ABREAST = 64
 _STEPS_PER_SPLIT = 16
 _MOST_SPLITS = 64
+_MOST_TERMS_IF_FREE = 256  # A length that is a term may well be short.
 
 
-def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch]:
+def _launches(placed: PlacedLayer, tactic: None, machine: Machine) -> list[Launch]:
     core = placed.layer.core
     assert isinstance(core, Reduction)
     inputs = [place.broadcast(core.extent) for place in placed.inputs if place]
     dtype = core.terms.steps[core.terms.results[0]].dtype
     _, terms = _block(core, inputs)
-    splits = min(math.prod(core.extent[axis] for axis in core.axes) // (terms * _STEPS_PER_SPLIT), _MOST_SPLITS)
+    length = math.prod(core.extent[axis] for axis in core.axes)
+    splits = clamped(length // (terms * _STEPS_PER_SPLIT), 1, _MOST_SPLITS)
 
     def epilogue(tile: Tile, total: Value) -> None:
         finish(tile, placed, total)
 
-    if splits < 2:
-        return [_reduce(Source("reduction", machine, placed.places + inputs), core, inputs, 1, epilogue)]
+    whole = []
+    if not always(splits > 1):
+        launch = _reduce(Source("reduction", machine, placed.places + inputs), core, inputs, 1, epilogue)
+        whole.append(launch.only_if(splits < 2))
+    if always(splits < 2):
+        return whole
 
     # The splits lie along the first of the reduced axes.
     shape = tuple(splits if axis == core.axes[0] else size for axis, size in enumerate(placed.layer.shape))
     partials = allocate(shape, dtype, _order(core, inputs))
 
     def keep(tile: Tile, total: Value) -> None:
-        split = Walk(tile.source.let(tile.source.program % splits), core.axes[:1])
+        split = Walk(tile.source.let(tile.source.program % tile.source.size(splits)), core.axes[:1])
         Tile(tile.source, shape, (*tile.walks, split)).store(partials, total)
 
     joining = replace(core, extent=shape, terms=Formula((Step("load", (), dtype),), (0,)))
-    return [
+    in_parts = [
         _reduce(Source("partial_reduction", machine, [*inputs, partials]), core, inputs, splits, keep),
         _reduce(Source("reduction", machine, [*placed.places, partials]), joining, [partials], 1, epilogue),
     ]
+    return whole + [each.only_if(splits > 1) for each in in_parts]
 
 
 def _order(core: Reduction, inputs: list[Strided]) -> tuple[int, ...]:
     """The order of the input that moves along the most axes."""
-    fullest = max(inputs, key=lambda place: np.count_nonzero(place.strides), default=None)
+    fullest = max(inputs, key=lambda place: sum(not same(step, 0) for step in place.strides), default=None)
     return fullest.order if fullest else tuple(range(len(core.extent)))
 
 
@@ -62,7 +69,7 @@ def _block(core: Reduction, inputs: list[Strided]) -> tuple[int, int]:
     """How many results a program makes, and how many terms of each it takes at a step. The batch has no say."""
     length, innermost = math.prod(core.extent[axis] for axis in core.axes), _order(core, inputs)[-1]
     abreast = 1 if innermost in core.axes else min(power_of_two(core.extent[innermost]), _RESULTS_ABREAST)
-    terms = min(power_of_two(length), _TILE // abreast)
+    terms = min(power_of_two(length), _TILE // abreast, _TILE if is_fixed(length) else _MOST_TERMS_IF_FREE)
     return _TILE // terms, terms
 
 
@@ -74,13 +81,13 @@ def _reduce(
     count, length = (math.prod(core.extent[axis] for axis in axes) for axes in (kept, reduced))
     steps, dtype = divide_up(length, terms * splits), core.terms.steps[core.terms.results[0]].dtype
     end = source.count(count, core.extent[kept[-1]] if len(kept) > 1 else 1)
-    rows = block_walk(source, source.program // splits * results, results, kept, end, DOWN)
+    rows = block_walk(source, source.program // source.size(splits) * results, results, kept, end, DOWN)
 
     identity = source.full(identity_for(core.op, dtype), dtype, (results, terms))
     total = source.let(identity)
     with source.repeat(steps) as step:
-        start = (step * splits + source.program % splits) * terms
-        columns = block_walk(source, start, terms, reduced, literal(length), ACROSS)
+        start = (step * source.size(splits) + source.program % source.size(splits)) * terms
+        columns = block_walk(source, start, terms, reduced, source.size_value(length), ACROSS)
         tile = Tile(source, core.extent, (rows, columns))
         (value,) = Rendering(source, core.terms, inputs, tile.load, tile.masks).results()
         source.assign(total, COMBINERS[core.op](total, where(columns.mask, value, identity)))

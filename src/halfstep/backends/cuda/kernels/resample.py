@@ -12,13 +12,14 @@ from halfstep.backends.cuda.tile import digits, flat_tile, without_axes
 from halfstep.backends.cuda.values import Value, fma, literal, sum_of
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided
+from halfstep.ir.sizes.arithmetic import is_fixed
 from halfstep.layers.kinds import Resample
 from halfstep.layers.tensor import F32
 
 _MOST_UNROLLED = 8
 
 
-def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch]:
+def _launches(placed: PlacedLayer, tactic: None, machine: Machine) -> list[Launch]:
     core, shape = placed.layer.core, placed.layer.shape
     x, *tables = filter(None, placed.inputs)
     assert isinstance(core, Resample)
@@ -29,19 +30,20 @@ def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch
         values = []
         for axis, table, tap in zip(core.axes, chosen, taps, strict=True):
             along = table.with_axes(shape, [table.strides[0] * (each == axis) for each in range(len(shape))])
-            values.append(tile.load_whole(along, tap * table.strides[1]))
+            values.append(tile.load_whole(along, tap * source.size(table.strides[1])))
         return values
 
     def seen(taps: list[Value]) -> Value:
         spots = zip(core.axes, entries(tables[::2], taps), strict=True)
-        return tile.load_whole(without_axes(x, shape, core.axes), sum_of(at * x.strides[axis] for axis, at in spots))
+        shift = sum_of(at * source.size(x.strides[axis]) for axis, at in spots)
+        return tile.load_whole(without_axes(x, shape, core.axes), shift)
 
     if core.nearest:
         finish(tile, placed, seen([literal(0)] * len(core.axes)))
         return [source.launch(programs)]
     counts, total = [table.shape[1] for table in tables[::2]], source.full(0, F32, (block,))
-    with source.repeat(math.prod(counts), unrolled=math.prod(counts) <= _MOST_UNROLLED) as tap:
-        taps = digits(tap, counts)
+    with source.repeat(math.prod(counts), unrolled=is_fixed(*counts) and math.prod(counts) <= _MOST_UNROLLED) as tap:
+        taps = digits(source, tap, counts)
         value, weight = seen(taps).converted(F32), reduce(operator.mul, entries(tables[1::2], taps))
         source.assign(total, fma(value, weight, total))
     finish(tile, placed, total)

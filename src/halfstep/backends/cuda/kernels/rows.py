@@ -6,16 +6,18 @@ A row that fits in registers is read once. A longer one is read again for each r
 import math
 from collections.abc import Iterator
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from halfstep.backends.cuda.formulas import COMBINERS, ROW_REDUCERS, Rendering, identity_for, outputs_of
-from halfstep.backends.cuda.kernels.generator import KernelGenerator
-from halfstep.backends.cuda.launch import Launch, Machine, divide_up, power_of_two
+from halfstep.backends.cuda.kernels.generator import KernelGenerator, is_near_hint
+from halfstep.backends.cuda.launch import Launch, Machine, power_of_two
 from halfstep.backends.cuda.source import PROGRAM_COUNT, Source
 from halfstep.backends.cuda.tile import Tile, block_walk
 from halfstep.backends.cuda.values import ACROSS, DOWN, Value, where
 from halfstep.backends.layout import Needs, PlacedLayer
 from halfstep.backends.strided import Strided
+from halfstep.ir.sizes.arithmetic import divide_up, is_fixed, round_up
+from halfstep.ir.sizes.terms import hint_of, is_one, same
 from halfstep.layers.expression import ROW_OPS
 from halfstep.layers.kinds import Layer
 
@@ -26,12 +28,20 @@ _MOST_WARPS = 16
 # The elements of a row that each warp holds, and the fewest warps in a program.
 _IF_MANY = ((1024, 4), (2048, 1))
 _IF_FEW = ((512, 1), (256, 2))
+_FREE_LENGTHS = (64, 256, 1024, 4096)
+"""A row whose length is a term has a kernel for each of these, and one that loops over pieces of the last."""
 
 
 class _Blocks(NamedTuple):
     rows: int
     columns: int
     warps: int
+    room: int = 0
+    """For a length that is a term, the longest row that it holds. With none, it loops."""
+
+    @property
+    def name(self) -> str:
+        return f"rows_{self.rows}x{self.columns}_w{self.warps}" + f"_upto{self.room}" * bool(self.room)
 
 
 def _piece_length(length: int) -> int:
@@ -41,16 +51,38 @@ def _piece_length(length: int) -> int:
     return even if is_worth_it else min(power_of_two(length), LONGEST_IN_REGISTERS)
 
 
+def _blocks(length: int, per_warp: int, fewest_warps: int) -> _Blocks:
+    held = min(power_of_two(length), LONGEST_IN_REGISTERS)
+    warps = min(max(held // per_warp, fewest_warps), _MOST_WARPS)
+    return _Blocks(max(warps * per_warp // held, 1), _piece_length(length), warps)
+
+
+def _are_many(count: int, length: int, machine: Machine) -> Any:
+    return count * min(power_of_two(length), LONGEST_IN_REGISTERS) >= 8192 * machine.hardware.sm_count
+
+
 def _choices(layer: Layer, machine: Machine) -> dict[str, _Blocks]:
-    held, piece = min(power_of_two(layer.shape[-1]), LONGEST_IN_REGISTERS), _piece_length(layer.shape[-1])
-    are_many = math.prod(layer.shape[:-1]) * held >= 8192 * machine.hardware.sm_count
-    choices = []
-    for per_warp, fewest in _IF_MANY if are_many else _IF_FEW:
-        warps = min(max(held // per_warp, fewest), _MOST_WARPS)
-        choices.append(_Blocks(max(warps * per_warp // held, 1), piece, warps))
-    if are_many and _SHORTEST_PIECE < piece == held <= _SHORT_ROW:  # Fewer threads then repeat each row's own steps.
+    length = hint_of(layer.shape[-1])
+    are_many, piece = _are_many(hint_of(math.prod(layer.shape[:-1])), length, machine), _piece_length(length)
+    choices = [_blocks(length, *each) for each in (_IF_MANY if are_many else _IF_FEW)]
+    # Fewer threads then repeat each row's own steps.
+    if are_many and _SHORTEST_PIECE < piece == power_of_two(length) <= _SHORT_ROW:
         choices += [choices[0]._replace(columns=piece // 2), choices[0]._replace(rows=choices[0].rows // 2)]
-    return {"rows_{}x{}_w{}".format(*each): each for each in choices}
+    return {each.name: each for each in choices}
+
+
+def _ranges(layer: Layer, tuned: _Blocks | None, machine: Machine) -> list[tuple[Any, _Blocks]]:
+    count, length = math.prod(layer.shape[:-1]), layer.shape[-1]
+    if is_fixed(count, length):
+        return []
+    if is_fixed(length):
+        are_many = _are_many(count, length, machine)
+        ranges = [(are_many, _blocks(length, *_IF_MANY[0])), (True, _blocks(length, *_IF_FEW[0]))]
+        return [(are_many if hint_of(are_many) else 1 - are_many, tuned), *ranges] if tuned else ranges
+    ranges = [(length <= room, _blocks(room, *_IF_FEW[1])._replace(room=room)) for room in _FREE_LENGTHS]
+    if tuned and (room := round_up(hint_of(length), tuned.columns)) <= LONGEST_IN_REGISTERS:
+        ranges.insert(0, ((length <= room) & is_near_hint(length, 1), tuned._replace(room=room)))
+    return [*ranges, (True, _blocks(_FREE_LENGTHS[-1], *_IF_FEW[1]))]
 
 
 class _Rows:
@@ -63,7 +95,8 @@ class _Rows:
         start, axes = (PROGRAM_COUNT - 1 - source.program) * blocks.rows, range(len(self._shape) - 1)
         self._walk = block_walk(source, start, blocks.rows, axes, source.count(count), DOWN)
         self._statistics: dict[int, Value] = {}
-        starts = range(0, self._length, self._columns) if self._length <= LONGEST_IN_REGISTERS else ()
+        held = self._length if is_fixed(self._length) else blocks.room
+        starts = range(0, held, self._columns) if held <= LONGEST_IN_REGISTERS else ()
         self._held = [self._piece(start) for start in starts]
 
     def launch(self) -> Launch:
@@ -73,19 +106,20 @@ class _Rows:
                 self._statistics[position] = self._reduce(step.op.removeprefix("row_"), step.args[0])
         for number, (tile, rendering) in enumerate(self._pieces()):
             for place, result in zip(outputs_of(self._placed), formula.results, strict=True):
-                if place.shape == self._shape:
+                if same(place.shape, self._shape) or not all(map(is_one, place.shape[-1:])):
                     tile.store(place, rendering[result])
                 elif number == 0:
                     Tile(self._source, self._shape, (self._walk,)).store(place, rendering[result])
         return self._source.launch(self._programs, self._blocks.warps)
 
     def _piece(self, start: Value | int) -> tuple[Tile, Rendering]:
-        columns = block_walk(self._source, start, self._columns, [len(self._shape) - 1], self._length, ACROSS)
+        end = self._source.size(self._length)  # A piece that is held may start past the end of a short row.
+        columns = block_walk(self._source, start, self._columns, [len(self._shape) - 1], end, ACROSS)
         tile = Tile(self._source, self._shape, (self._walk, columns))
 
         def load(place: Strided) -> Value:
             """A vector is loaded again for every row, or Triton would move the rows between threads to meet it."""
-            return tile.load_whole(place) if tile.arranged(place).strides[-1] else tile.load(place)
+            return tile.load(place) if same(tile.arranged(place).strides[-1], 0) else tile.load_whole(place)
 
         return tile, Rendering(self._source, self._placed.layer.epilogue, self._placed.operands, load, tile.masks)
 
@@ -109,8 +143,4 @@ class _Rows:
         return source.let(ROW_REDUCERS[op](total))
 
 
-def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch]:
-    return [_Rows(placed, _choices(placed.layer, machine)[tactic], machine).launch()]
-
-
-GENERATOR = KernelGenerator(lambda layer: Needs(None, ()), lambda *given: list(_choices(*given)), _launches)
+GENERATOR = KernelGenerator(lambda layer: Needs(None, ()), _choices, lambda *given: [_Rows(*given).launch()], _ranges)

@@ -25,9 +25,10 @@ class _Map(NamedTuple):
 
     def pixel(self, x: Value, y: Value) -> Value:
         """The value at a whole position, and zero outside."""
-        source, (width, height) = self.tile.source, self.sizes
+        source = self.tile.source
+        width, height, across, down = map(source.size, self.sizes + self.strides)
         inside = source.let((x >= 0) & (x < width) & (y >= 0) & (y < height))
-        shift = source.index(x.to(I32)) * self.strides[0] + source.index(y.to(I32)) * self.strides[1]
+        shift = source.index(x.to(I32)) * across + source.index(y.to(I32)) * down
         return self.tile.load_whole(self.origin, shift, inside).converted(F32)
 
     def add_bilinear(self, total: Value, x: Value, y: Value, weight: Operand = 1.0) -> None:
@@ -40,7 +41,7 @@ class _Map(NamedTuple):
             source.assign(total, fma(self.pixel(column, row), across * down * weight, total))
 
 
-def _grid_launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch]:
+def _grid_launches(placed: PlacedLayer, tactic: None, machine: Machine) -> list[Launch]:
     core, shape = placed.layer.core, placed.layer.shape
     x, grid = placed.inputs
     assert isinstance(core, GridSample) and x and grid
@@ -52,9 +53,12 @@ def _grid_launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[L
     positions = []
     for axis, size in enumerate(pixels.sizes):
         unit = tile.load_whole(points, axis * grid.strides[3]).converted(F32)
-        position = (unit + 1.0) * ((size - 1) / 2) if core.align_corners else ((unit + 1.0) * size - 1.0) * 0.5
+        if core.align_corners:
+            position = (unit + 1.0) * source.size((size - 1) / 2)
+        else:
+            position = ((unit + 1.0) * source.size(size) - 1.0) * 0.5
         if core.padding == "border":
-            position = minimum(maximum(position, 0.0), size - 1.0)
+            position = minimum(maximum(position, 0.0), source.size(size - 1.0))
         positions.append(source.let(call("hs.rint", position) if core.nearest else position))
     if core.nearest:
         total = pixels.pixel(*positions)
@@ -64,7 +68,7 @@ def _grid_launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[L
     return [source.launch(programs)]
 
 
-def _deformable_launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch]:
+def _deformable_launches(placed: PlacedLayer, tactic: None, machine: Machine) -> list[Launch]:
     core, shape = placed.layer.core, placed.layer.shape
     value, locations, weights = placed.inputs
     assert isinstance(core, DeformableAttention) and value and locations and weights
@@ -74,15 +78,14 @@ def _deformable_launches(placed: PlacedLayer, tactic: str, machine: Machine) -> 
 
     def of_point(place: Strided, level: int, point: Value, extra: int = 0) -> Value:
         heads = place.with_axes(shape, (*place.strides[:3], 0))
-        return tile.load_whole(heads, point * place.strides[4] + (level * place.strides[3] + extra)).converted(F32)
+        shift = point * source.size(place.strides[4]) + source.size(level * place.strides[3] + extra)
+        return tile.load_whole(heads, shift).converted(F32)
 
     with source.repeat(weights.shape[4]) as point:
         for level, (height, width, start) in enumerate(core.levels):
             origin = without_axes(value, shape, [1])._replace(offset=value.offset + start * step)
-            x, y = (
-                source.let(fma(of_point(locations, level, point, axis * locations.strides[5]), float(size), -0.5))
-                for axis, size in enumerate((width, height))
-            )
+            units = (of_point(locations, level, point, axis * locations.strides[5]) for axis in range(2))
+            x, y = (source.let(fma(next(units), source.size(size * 1.0), -0.5)) for size in (width, height))
             pixels = _Map(tile, origin, (width, height), (step, width * step))
             pixels.add_bilinear(total, x, y, of_point(weights, level, point))
     finish(tile, placed, total)

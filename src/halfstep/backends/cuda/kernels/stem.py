@@ -18,7 +18,7 @@ from halfstep.backends.cuda.tile import Tile, Walk, flat_tile
 from halfstep.backends.cuda.values import ACROSS, DOWN, Value, arange, call, where
 from halfstep.backends.layout import PlacedLayer
 from halfstep.backends.strided import Strided, allocate
-from halfstep.ir.sizes.arithmetic import round_up
+from halfstep.ir.sizes.arithmetic import largest, round_up
 from halfstep.layers.expression import Formula, Step
 from halfstep.layers.kinds import Convolution, Layer, Window
 from halfstep.layers.tensor import BYTES
@@ -65,7 +65,7 @@ def stage(placed: PlacedLayer, machine: Machine, maker: PlacedLayer | None) -> S
     assert isinstance(core, Convolution) and x
     window, channels, run = core.window, round_up(x.shape[1], _QUAD), run_length(layer)
     sizes = [size + before + after for size, (before, after) in zip(x.shape[2:], window.pads, strict=True)]
-    sizes[-1] = round_up(max(sizes[-1], (layer.shape[-1] - 1) * window.strides[-1] + -(-run // channels)), _QUAD)
+    sizes[-1] = round_up(largest(sizes[-1], (layer.shape[-1] - 1) * window.strides[-1] + -(-run // channels)), _QUAD)
     copy = allocate((x.shape[0], channels, *sizes), x.dtype, (0, *range(2, len(x.shape)), 1))
 
     formula = maker.layer.epilogue if maker else Formula((Step("load", (), x.dtype),), (0,))
@@ -81,8 +81,8 @@ def _copy(
     pixels = (copy.shape[0], 1, *copy.shape[2:])
     tile, block, programs = flat_tile(source, pixels, range(len(pixels)), 4)
     befores = [before for before, _ in core.window.pads]
-    spots = [source.let(tile.coordinate(2 + axis) - before) for axis, before in enumerate(befores)]
-    within = [(spot >= 0) & (spot < size) for spot, size in zip(spots, shape[2:], strict=True)]
+    spots = [source.let(tile.coordinate(2 + axis) - source.size(before)) for axis, before in enumerate(befores)]
+    within = [(spot >= 0) & (spot < source.size(size)) for spot, size in zip(spots, shape[2:], strict=True)]
     inside = source.let(reduce(operator.and_, within))
     fill = source.let(call("tl.broadcast_to", source.scalar(np.asarray(core.zero_point, copy.dtype)), [block]))
 

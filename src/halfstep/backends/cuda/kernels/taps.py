@@ -2,10 +2,13 @@
 
 from typing import NamedTuple
 
+from halfstep.backends.cuda.source import Source
 from halfstep.backends.cuda.tile import Tile, digits
 from halfstep.backends.cuda.values import U32, Mask, Value, all_of, cast, sum_of
 from halfstep.backends.strided import Strided
 from halfstep.ir.graph import Shape
+from halfstep.ir.sizes.arithmetic import is_fixed
+from halfstep.ir.sizes.terms import same
 from halfstep.layers.kinds import Window
 from halfstep.layers.tensor import I32
 
@@ -31,24 +34,23 @@ class Taps(NamedTuple):
         axes = zip(self.window.kernel, self.window.dilations, self.x.strides[2:], strict=True)
         return [dilation * stride * (extent > 1) for extent, dilation, stride in axes]
 
-    def shift(self, tap: Value) -> Value:
+    def shift(self, source: Source, tap: Value) -> Value:
         """How far a tap, numbered through the whole kernel, lies from the first."""
-        axes = zip(digits(tap, self.window.kernel), self.steps, strict=True)
-        return sum_of(spot * step for spot, step in axes if step)
+        axes = zip(digits(source, tap, self.window.kernel), self.steps, strict=True)
+        return sum_of(spot * source.size(step) for spot, step in axes if not same(step, 0))
 
     def firsts(self, tile: Tile, first_axis: int) -> dict[int, Value]:
         """The coordinate of the first tap on each axis where a tap can miss. `first_axis` is the tile's."""
-        window, found = self.window, {}
+        source, window, found = tile.source, self.window, {}
         for axis, (size, outputs) in enumerate(zip(self.x.shape[2:], self.outputs, strict=True)):
-            before, stride = window.pads[axis][0], window.strides[axis]
-            if before or (outputs - 1) * stride + (window.kernel[axis] - 1) * window.dilations[axis] >= size:
-                coordinate = tile.coordinate(first_axis + axis)
-                found[axis] = tile.source.let(cast(coordinate * stride - before, I32))
+            (before, after), stride = window.pads[axis], window.strides[axis]
+            last = (outputs - 1) * stride + (window.kernel[axis] - 1) * window.dilations[axis]
+            if not same(before, 0) or (last >= size if is_fixed(last, size) else not same(after, 0)):
+                found[axis] = source.let(cast(tile.coordinate(first_axis + axis) * stride - source.size(before), I32))
         return found
 
-    def inside(self, firsts: dict[int, Value], tap: Value) -> Mask:
+    def inside(self, source: Source, firsts: dict[int, Value], tap: Value) -> Mask:
         """None if no tap can lie in the padding. As unsigned numbers, negative coordinates are too large."""
-        spots, dilations = digits(tap, self.window.kernel), self.window.dilations
-        return all_of(
-            (first + spots[axis] * dilations[axis]).to(U32) < self.x.shape[2 + axis] for axis, first in firsts.items()
-        )
+        spots, dilations = digits(source, tap, self.window.kernel), self.window.dilations
+        sizes = {axis: source.size(self.x.shape[2 + axis]) for axis in firsts}
+        return all_of((first + spots[axis] * dilations[axis]).to(U32) < sizes[axis] for axis, first in firsts.items())

@@ -1,17 +1,23 @@
 """The tilings that a GEMM can be run with, and the choice among them by rule."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from halfstep.backends.cuda.driver import Hardware
 from halfstep.backends.cuda.kernels.dot import Dot
-from halfstep.backends.cuda.launch import divide_up, power_of_two
+from halfstep.backends.cuda.kernels.generator import is_near_hint
+from halfstep.backends.cuda.launch import power_of_two
 from halfstep.backends.cuda.values import InputPrecision
+from halfstep.ir.sizes.arithmetic import divide_up, is_fixed, upper_bound
+from halfstep.ir.sizes.terms import hint_of
 
 _MOST_OFFERED = 12
 _RESERVED_SHARED = 2048
 _DEEP_BYTES = 256  # Below this depth, starting the TMA costs more than it saves.
 _VERY_DEEP_BYTES = 768  # From here on, nothing else has beaten the TMA.
 _SPLIT_BYTES = 2048
+_RANGE_STEP = 4  # From one range of sizes to the next, tiles shrink at least so many times. Each range is a kernel.
 
 
 class Tiling(NamedTuple):
@@ -37,8 +43,12 @@ class Tiling(NamedTuple):
         return self.rows < 16
 
     @property
+    def area(self) -> int:
+        return self.rows * self.columns
+
+    @property
     def per_thread(self) -> int:
-        return self.rows * self.columns // (32 * self.warps)
+        return self.area // (32 * self.warps)
 
     @property
     def name(self) -> str:
@@ -61,6 +71,25 @@ class Problem(NamedTuple):
     is_plain: bool
     """Whether both sides are ordinary matrices, with no window."""
     can_split: bool
+
+    @property
+    def in_float32(self) -> bool:
+        return self.dot.fp32_precision in (InputPrecision.IEEE, InputPrecision.TF32X3)
+
+    @property
+    def depth_bytes(self) -> int:
+        return self.depth * self.dot.dtype.itemsize
+
+    def can_use_tma(self, hardware: Hardware) -> bool:
+        return hardware.is_hopper_or_newer and self.is_plain and not self.dot.fp32_precision
+
+    def tiles(self, tiling: Tiling) -> int:
+        return self.batch * divide_up(self.rows, tiling.rows) * divide_up(self.columns, tiling.columns) * tiling.splits
+
+    def at(self, value_of: Callable[[int], int]) -> "Problem":
+        """With a number for each term."""
+        batch, rows, columns, depth = map(value_of, (self.batch, self.rows, self.columns, self.depth))
+        return self._replace(batch=batch, rows=rows, columns=columns, depth=depth)
 
 
 # Largest first. Depths are in bytes here.
@@ -107,32 +136,56 @@ _DIRECT = (Tiling(4, 16, 256, 4, 1), Tiling(2, 8, 1024, 4, 1))
 
 def tilings(problem: Problem, hardware: Hardware) -> dict[str, Tiling]:
     """The tilings that suit the problem's size, by name. The first is the largest that still keeps the GPU busy."""
-    depth_bytes = problem.depth * problem.dot.dtype.itemsize
-    in_float32 = problem.dot.fp32_precision in (InputPrecision.IEEE, InputPrecision.TF32X3)
-    can_use_tma = hardware.is_hopper_or_newer and problem.is_plain and not problem.dot.fp32_precision
-
-    def fitting(menu: tuple[Tiling, ...]) -> list[Tiling]:
-        fitted = filter(None, (_fitted(each, problem, hardware) for each in menu))
-        return [each for each in dict.fromkeys(fitted) if not each.persistent or waves(each) > 1]
+    problem = problem.at(hint_of)
+    depth_bytes = problem.depth_bytes
 
     def waves(tiling: Tiling) -> float:
-        tiles = divide_up(problem.rows, tiling.rows) * divide_up(problem.columns, tiling.columns)
-        return problem.batch * tiles * tiling.splits / hardware.sm_count
+        return problem.tiles(tiling) / hardware.sm_count
 
-    def area(tiling: Tiling) -> int:
-        return tiling.rows * tiling.columns
-
-    copied, loaded = fitting(_BY_TMA * can_use_tma), fitting(_IN_FLOAT32 if in_float32 else _BY_THREADS)
-    liked = copied if copied and depth_bytes >= _DEEP_BYTES else loaded
-    rule = next((each for each in liked if waves(each) >= (0.7 if area(each) > 64 * 64 else 0.35)), liked[-1])
+    copied, loaded, liked = _menus(problem, hardware)
+    rule = next((each for each in liked if waves(each) >= (0.7 if each.area > 64 * 64 else 0.35)), liked[-1])
     rivals = copied if copied and depth_bytes >= _VERY_DEEP_BYTES and problem.rows >= 64 else copied + loaded
-    least = area(rule) / (2 if waves(rule) > 2 else 4)
-    offered = [rule, *(each for each in rivals if least <= area(each) <= area(rule) * 4 and each != rule)]
-    if can_use_tma and depth_bytes >= _SPLIT_BYTES:
-        offered[1:1] = [each for each in fitting(_SPLIT) if waves(each) <= 1.5]
-    if in_float32 and waves(rule) < 0.5:
-        offered += fitting(_DIRECT)
+    least = rule.area / (2 if waves(rule) > 2 else 4)
+    offered = [rule, *(each for each in rivals if least <= each.area <= rule.area * 4 and each != rule)]
+    if problem.can_use_tma(hardware) and depth_bytes >= _SPLIT_BYTES:
+        offered[1:1] = [each for each in _fitting(_SPLIT, problem, hardware) if waves(each) <= 1.5]
+    if problem.in_float32 and waves(rule) < 0.5:
+        offered += _fitting(_DIRECT, problem, hardware)
     return {each.name: each for each in offered[:_MOST_OFFERED]}
+
+
+def tilings_by_size(problem: Problem, tuned: Tiling | None, hardware: Hardware) -> list[tuple[Any, Tiling]]:
+    """For a problem with terms: a few tilings, largest first, each with the condition that it keeps the GPU busy."""
+    if is_fixed(*problem):
+        return []
+    steps: list[Tiling] = []
+    for tiling in _menus(problem.at(upper_bound), hardware)[-1]:
+        if not steps or tiling.area * _RANGE_STEP <= steps[-1].area:
+            steps.append(tiling)
+
+    def is_busy(tiling: Tiling) -> Any:
+        least = math.ceil(hardware.sm_count * (0.5 if tiling.area > 64 * 64 else 0.35))
+        return (problem.tiles(tiling) >= least) & (tiling.rows == steps[-1].rows or 2 * problem.rows > tiling.rows)
+
+    ranges = [*((is_busy(each), each) for each in steps[:-1]), (True, steps[-1])]
+    if tuned and tuned.area >= steps[0].area and tuned.splits == 1 and hint_of(ranges[0][0]):
+        return [(ranges[0][0], tuned), *ranges]
+    if tuned:
+        is_near = is_near_hint(problem.rows, tuned.rows) & is_near_hint(problem.batch * problem.columns, 1)
+        return [(is_near, tuned), *ranges]
+    return ranges
+
+
+def _menus(problem: Problem, hardware: Hardware) -> tuple[list[Tiling], list[Tiling], list[Tiling]]:
+    """The tilings that the TMA feeds, those that threads feed, and whichever of the two a rule picks from."""
+    copied = _fitting(_BY_TMA * problem.can_use_tma(hardware), problem, hardware)
+    loaded = _fitting(_IN_FLOAT32 if problem.in_float32 else _BY_THREADS, problem, hardware)
+    return copied, loaded, copied if copied and problem.depth_bytes >= _DEEP_BYTES else loaded
+
+
+def _fitting(menu: tuple[Tiling, ...], problem: Problem, hardware: Hardware) -> list[Tiling]:
+    fitted = dict.fromkeys(filter(None, (_fitted(each, problem, hardware) for each in menu)))
+    return [each for each in fitted if not each.persistent or problem.tiles(each) > hardware.sm_count]
 
 
 def _fitted(tiling: Tiling, problem: Problem, hardware: Hardware) -> Tiling | None:

@@ -19,7 +19,7 @@ from halfstep.layers.tensor import BYTES, F32, I32
 _MOST_UNROLLED = 25
 
 
-def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch]:
+def _launches(placed: PlacedLayer, tactic: None, machine: Machine) -> list[Launch]:
     layer, core, x = placed.layer, placed.layer.core, placed.inputs[0]
     assert isinstance(core, Depthwise | Pool) and x
     op, fill = (core.op, core.fill) if isinstance(core, Pool) else ("sum", core.zero_point)
@@ -32,8 +32,8 @@ def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch
 
     total = source.full(identity_for(op, dtype), dtype, (block,))
     with source.repeat(count, unrolled=count <= _MOST_UNROLLED) as tap:
-        inside = taps.inside(firsts, tap)
-        term = tile.load_whole(taps.corner, taps.shift(tap), inside, 0 if zero else fill).converted(dtype)
+        inside = taps.inside(source, firsts, tap)
+        term = tile.load_whole(taps.corner, taps.shift(source, tap), inside, 0 if zero else fill).converted(dtype)
         if zero:
             term = source.let(where(inside, term - zero, 0))
         if isinstance(core, Depthwise):
@@ -57,4 +57,4 @@ def _needs(layer: Layer) -> Needs:
     return Needs(channel_axis(layer), (Need(channel_axis(layer)), None)[: len(layer.inputs)])
 
 
-GENERATOR = KernelGenerator(_needs, lambda layer, machine: [layer.core.kind], _launches)
+GENERATOR = KernelGenerator(_needs, lambda layer, machine: {layer.core.kind: None}, _launches)
