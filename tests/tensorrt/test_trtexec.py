@@ -291,3 +291,10 @@ def test_the_shape_flags_give_a_shape_tensors_values(halfstep):
         refused = halfstep(f"{load} --shapes=sides:{values}")
         assert refused.status != 0
         assert message in refused.out + refused.err
+
+    engine, feed = package.load("sized.engine"), {"x": np.ones((1, 1, 1), np.float32), "count": np.int64(2)}
+    assert engine.run({**feed, "sides": np.int32([5, 10])})["y"].shape == (1, 5, 10)
+    with pytest.raises(package.DataError, match="'sides' is given 5x11, outside its profile"):
+        engine.run({**feed, "sides": np.int32([5, 11])})
+    assert package.bench("sized.engine", rounds=6, device="reference").engines
+    assert package.export("sized.engine", output="again.onnx").command.endswith(" ".join(profile))

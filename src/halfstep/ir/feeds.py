@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from halfstep.errors import DataError
-from halfstep.ir.graph import Feed, Shape, TensorSpec
+from halfstep.ir.graph import Feed, Shape, TensorSpec, ValueRange
 
 
 def check_feed(specs: Sequence[TensorSpec], feed: Mapping[str, object]) -> dict[str, np.ndarray]:
@@ -27,7 +27,17 @@ def check_feed(specs: Sequence[TensorSpec], feed: Mapping[str, object]) -> dict[
         else:
             checked[spec.name] = array = _as_type(spec, feed[spec.name])
             check_shape(spec, array.shape)
+            if spec.value_range:
+                check_values(spec.name, array.ravel().tolist(), spec.value_range)
     return checked
+
+
+def check_values(name: str, values: Sequence[int], limits: ValueRange) -> None:
+    if not all(low <= each <= high for low, each, high in zip(limits.least, values, limits.most, strict=False)):
+        raise DataError(
+            f"Shape tensor {name!r} is given {format_shape(values)}, outside its profile of "
+            f"{format_shape(limits.least)} to {format_shape(limits.most)}. Keep it from --minShapes to --maxShapes."
+        )
 
 
 def check_shape(spec: TensorSpec, shape: Shape) -> None:

@@ -5,7 +5,7 @@ Nothing edits a graph in place, so the candidates built from one model share its
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import GraphProto
@@ -20,6 +20,14 @@ Feed = Mapping[str, np.ndarray]
 Attribute = int | float | str | np.ndarray | GraphProto | Sequence["Attribute"]
 
 
+class ValueRange(NamedTuple):
+    """The sizes that a shape tensor may hold, element by element."""
+
+    least: Shape
+    usual: Shape
+    most: Shape
+
+
 @dataclass(frozen=True)
 class TensorSpec:
     """An input or output. A dimension is a size or the name of a free one; `shape` is None if the rank is unknown."""
@@ -31,6 +39,8 @@ class TensorSpec:
     max_shape: Shape | None = None
     onnx_type: bytes | None = field(default=None, repr=False)
     """For a sequence, map or optional, whose `dtype` is object: its serialised `TypeProto`. Empty if not known."""
+    value_range: ValueRange | None = field(default=None, repr=False)
+    """For an input that holds sizes, if the engine was built with a profile for them."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -189,10 +189,11 @@ class Compiler:
         """A blank host array stands in for each input on the device, so that all feeds are checked alike."""
         specs = self.file.graph.inputs
         blanks = {s.name: np.empty(tuple(on_device[s.name].shape), s.dtype) for s in specs if s.name in on_device}
+        blanks |= {s.name: on_device[s.name].cpu() for s in specs if s.name in on_device and s.value_range}
         checked = check_feed(specs, {**feed, **blanks} if blanks else feed)
         program = self.program_for(self.in_order({s.name: checked[s.name].shape for s in specs if s.onnx_type is None}))
         arrays = [on_device.get(name, array) for name, array in checked.items()]
-        if all(spec.onnx_type is None for spec in specs):
+        if all(spec.onnx_type is None and not spec.value_range for spec in specs):
             self._recent = with_entry(self._recent, tuple((tuple(each.shape), each.dtype) for each in arrays), program)
         return program, arrays
 

@@ -17,7 +17,7 @@ import onnx
 from halfstep.backends.dla.options import DlaOptions
 from halfstep.errors import ModelError, UsageError
 from halfstep.files import atomic_write, is_partial, sole_writer
-from halfstep.ir.graph import Graph, Header, Shape
+from halfstep.ir.graph import Graph, Header, Shape, ValueRange
 from halfstep.ir.limits import MAX_RANK
 from halfstep.ir.onnx.mapped import in_memory, reading, with_others_in_memory
 from halfstep.ir.onnx.proto import from_stored, to_file_form
@@ -191,6 +191,7 @@ def _encode(file: EngineFile) -> dict[str, object]:
         "source": {key: getattr(header, key) for key in ("opset", "operators", "inputs_with_defaults")},
         "min_shapes": {spec.name: spec.min_shape for spec in inputs if spec.min_shape is not None},
         "max_shapes": {spec.name: spec.max_shape for spec in inputs if spec.max_shape is not None},
+        "shape_values": {spec.name: spec.value_range for spec in inputs if spec.value_range},
     }
 
 
@@ -213,8 +214,10 @@ def _decode(graph: Graph, saved: dict[str, Any]) -> EngineFile:
         {name: stored_shape(shape) for name, shape in saved.get(key, {}).items()}
         for key in ("shapes", "min_shapes", "max_shapes")
     )
+    values = {name: ValueRange(*map(stored_shape, each)) for name, each in saved.get("shape_values", {}).items()}
     inputs = tuple(
-        replace(spec, min_shape=least.get(spec.name), max_shape=most.get(spec.name)) for spec in graph.inputs
+        replace(spec, min_shape=least.get(spec.name), max_shape=most.get(spec.name), value_range=values.get(spec.name))
+        for spec in graph.inputs
     )
     dla = None if saved.get("dla") is None else DlaOptions(**_known(DlaOptions, saved["dla"]))
     metadata = replace(Metadata(**_known(Metadata, saved)), shapes=tuned, dla=dla)

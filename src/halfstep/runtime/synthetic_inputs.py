@@ -53,6 +53,8 @@ class _Maker:
             return np.full(shape, "text")
         if spec.dtype.kind == "b":
             return np.ones(shape)
+        if spec.value_range:
+            return np.resize(spec.value_range.usual, shape)
         readers = list(_uses(self._graph, spec.name))
         for node, position in readers:
             if (setting := self._setting(node, position, math.prod(shape))) is not None:

@@ -13,6 +13,7 @@ from halfstep.export.tensorrt.opset import OLD_OPSET, plain_model, valid_at_olde
 from halfstep.files import atomic_write, check_unnamed, write_text
 from halfstep.findings import Finding
 from halfstep.ir.default_inputs import without_stray_defaults
+from halfstep.ir.feeds import format_shape
 from halfstep.ir.graph import Graph, Node, Shape
 from halfstep.ir.onnx.wire import write_model
 from halfstep.ops.operators import op_of
@@ -95,15 +96,14 @@ def _write_plain_model(graph: Graph, path: FilePath) -> None:
 def _shape_flags(graph: Graph, tuned: Mapping[str, Shape]) -> Iterator[str]:
     """TensorRT needs limits, so a dimension that has none is held at the size that was tuned for."""
     usual = default_shapes(graph, tuned)
-    free = [spec for spec in graph.inputs if spec.name in usual and spec.shape != usual[spec.name]]
-    profiles: dict[str, list[Shape | None]] = {
-        "minShapes": [spec.min_shape for spec in free],
-        "optShapes": [None for _ in free],
-        "maxShapes": [spec.max_shape for spec in free],
-    }
-    for flag, limits in profiles.items() if free else ():
-        sizes = ("x".join(map(str, limit or usual[spec.name])) for spec, limit in zip(free, limits, strict=True))
-        yield f"--{flag}=" + ",".join(f"{spec.name}:{size}" for spec, size in zip(free, sizes, strict=True))
+    profiles: dict[str, tuple[Shape, Shape, Shape]] = {}
+    for spec in graph.inputs:
+        if spec.value_range:
+            profiles[spec.name] = spec.value_range
+        elif spec.name in usual and (shape := usual[spec.name]) != spec.shape:
+            profiles[spec.name] = spec.min_shape or shape, shape, spec.max_shape or shape
+    for place, flag in enumerate(("minShapes", "optShapes", "maxShapes") if profiles else ()):
+        yield f"--{flag}=" + ",".join(f"{name}:{format_shape(each[place])}" for name, each in profiles.items())
 
 
 def _layer_precisions(graph: Graph, plan: Plan) -> dict[str, str]:

@@ -32,7 +32,7 @@ from halfstep.tensorrt.ranges.plans import RangedPlan, plan_with_invented_ranges
 from halfstep.tensorrt.trtexec.flags import Flags, matches
 from halfstep.tensorrt.trtexec.inputs import SHAPE_FLAGS, build_profile
 from halfstep.tensorrt.trtexec.log import Log
-from halfstep.tensorrt.trtexec.shape_tensors import SHAPE_VALUES
+from halfstep.tensorrt.trtexec.shape_tensors import with_value_ranges
 
 MODEL_FLAGS = {"onnx": "ONNX", "uff": "UFF", "deploy": "Caffe", "loadEngine": "*"}
 """With the format that trtexec logs for each."""
@@ -122,7 +122,7 @@ def _refitted(engine: Engine, path: str, target: Target) -> Engine:
             "Give it to --onnx."
         ) from error
     evidence = old.metadata.evidence
-    kept = (IMPORTED, INVENTED, UNCHECKED, SHAPE_VALUES)
+    kept = (IMPORTED, INVENTED, UNCHECKED)
     attach_evidence(refitted, {key: evidence[key] for key in kept if key in evidence})
     return refitted
 
@@ -138,8 +138,9 @@ def _build(flags: Flags, target: Target, log: Log) -> Engine:
     log.info("Finished parsing network model.")
     least, usual, most, values = build_profile(flags, file.graph, log)
     planned = _plan_for(flags, file.graph, target.device, log)
-    engine = Builder.of(EngineFile(with_ranges(file.graph, least, most)), target, usual).tune(planned.plan)
-    attach_evidence(engine, planned.evidence | ({SHAPE_VALUES: values} if values else {}))
+    graph = with_value_ranges(with_ranges(file.graph, least, most), values)
+    engine = Builder.of(EngineFile(graph), target, usual).tune(planned.plan)
+    attach_evidence(engine, planned.evidence)
     return engine
 
 

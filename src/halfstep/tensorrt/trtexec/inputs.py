@@ -9,8 +9,8 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from halfstep.errors import DataError, UsageError
-from halfstep.ir.feeds import check_feed, format_shape
-from halfstep.ir.graph import Graph, Shape, TensorSpec
+from halfstep.ir.feeds import check_feed, check_values, format_shape
+from halfstep.ir.graph import Graph, Shape, TensorSpec, ValueRange
 from halfstep.ir.limits import check_tensor_size
 from halfstep.ops.shapes import check_tunable, default_shapes
 from halfstep.runtime.file import EngineFile
@@ -18,7 +18,7 @@ from halfstep.runtime.synthetic_inputs import synthetic_feed
 from halfstep.tensorrt.trtexec.exports import type_name
 from halfstep.tensorrt.trtexec.flags import Flags, matches
 from halfstep.tensorrt.trtexec.log import Log
-from halfstep.tensorrt.trtexec.shape_tensors import ValueRange, split_values, values_to_run
+from halfstep.tensorrt.trtexec.shape_tensors import split_values
 from halfstep.text import read_bytes
 
 SHAPE_FLAGS = ("minShapes", "optShapes", "maxShapes", "shapes")
@@ -49,7 +49,7 @@ def build_profile(flags: Flags, graph: Graph, log: Log) -> Profile:
         high = (running | least | usual | most)[name]
         if is_values := any(name in values for _, values in given.values()):
             profile.values[name] = ValueRange(low, best, high)
-            profile.values[name].check(name, best)
+            check_values(name, best, profile.values[name])
         else:
             profile.least[name], profile.usual[name], profile.most[name] = low, best, high
         shapes = f"MIN={format_shape(low)} OPT={format_shape(best)} MAX={format_shape(high)}"
@@ -129,7 +129,8 @@ def _with_implicit_batch(flags: Flags, graph: Graph, batch: int) -> dict[str, Sh
 def make_feed(flags: Flags, file: EngineFile, shapes: Mapping[str, Shape], log: Log) -> dict[str, np.ndarray]:
     """Floats are uniform from -1 to 1, as in trtexec. Its integers, from -128 to 127, are no valid index or mask."""
     graph = file.graph
-    values = values_to_run(_shapes_and_values("shapes", flags, graph)[1], file.metadata.evidence)
+    values = {spec.name: spec.value_range.usual for spec in graph.inputs if spec.value_range}
+    values |= _shapes_and_values("shapes", flags, graph)[1]
     files = by_input("loadInputs", flags.pairs("loadInputs"), graph)
     for spec in graph.inputs:
         check_tensor_size(spec.name, spec.dtype, shapes.get(spec.name, ()), DataError)

@@ -2,33 +2,16 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import replace
 
-from halfstep.errors import ModelError, UsageError
+from halfstep.errors import UsageError
 from halfstep.ir.feeds import format_shape
-from halfstep.ir.graph import Graph, Shape
+from halfstep.ir.graph import Graph, Shape, ValueRange
 from halfstep.ops.operators import op_of
-from halfstep.runtime.file import stored_shape
-
-SHAPE_VALUES = "shape_values"
-"""The key of their ranges in an engine's evidence."""
 
 _FIRST_SIZE_OPERAND = {"ConstantOfShape": 0, "Range": 0} | dict.fromkeys(
     ("AffineGrid", "CenterCropPad", "Col2Im", "OneHot", "Pad", "Split", "TopK"), 1
 )
-
-
-class ValueRange(NamedTuple):
-    least: Shape
-    usual: Shape
-    most: Shape
-
-    def check(self, name: str, values: Shape) -> None:
-        if not all(low <= each <= high for low, each, high in zip(self.least, values, self.most, strict=False)):
-            raise UsageError(
-                f"Shape tensor {name!r} is given {format_shape(values)}, outside its profile of "
-                f"{format_shape(self.least)} to {format_shape(self.most)}. Keep it from --minShapes to --maxShapes."
-            )
 
 
 def split_values(flag: str, given: Mapping[str, Shape], graph: Graph) -> tuple[dict[str, Shape], dict[str, Shape]]:
@@ -46,15 +29,8 @@ def split_values(flag: str, given: Mapping[str, Shape], graph: Graph) -> tuple[d
     return {name: shape for name, shape in given.items() if name not in tensors}, values
 
 
-def values_to_run(given: Mapping[str, Shape], evidence: Mapping[str, Any]) -> dict[str, Shape]:
-    """Those of --shapes, or else those that the engine was built for."""
-    try:
-        ranges = {name: ValueRange(*map(stored_shape, each)) for name, each in evidence.get(SHAPE_VALUES, {}).items()}
-    except (TypeError, ValueError, AttributeError) as error:
-        raise ModelError(f"The engine's shape values cannot be read ({error!r}). Build it again.") from error
-    for name in given.keys() & ranges.keys():
-        ranges[name].check(name, given[name])
-    return {name: each.usual for name, each in ranges.items()} | dict(given)
+def with_value_ranges(graph: Graph, ranges: Mapping[str, ValueRange]) -> Graph:
+    return replace(graph, inputs=tuple(replace(spec, value_range=ranges.get(spec.name)) for spec in graph.inputs))
 
 
 def _shape_tensors(graph: Graph) -> dict[str, Shape]:
