@@ -119,9 +119,16 @@ def time_from_fresh_loads(loaders, traffic, rounds, threads):
             }
             expected = [*map(fp32, group)] if fp32 else answers[ORT]
             for name, side in sides.items():
-                side.error = max(side.error, *map(relative_l2, answers[name], expected))
+                pairs = (map(unpadded, group, each) for each in (answers[name], expected))
+                side.error = max(side.error, *map(relative_l2, *pairs))
         runs.clear()
     return sides
+
+
+def unpadded(request, outputs):
+    """An encoder's results for padding mean nothing, and calibration on whole sentences has never seen any."""
+    mask = request.get("attention_mask", np.zeros(0)) > 0
+    return {name: each[mask] if each.shape[:2] == mask.shape else each for name, each in outputs.items()}
 
 
 def row_lines(row):

@@ -56,7 +56,7 @@ def test_a_new_size_compiles_and_packs_nothing(model):
 
 def test_programs_that_were_dropped_are_made_again(model, monkeypatch):
     monkeypatch.setattr("halfstep.runtime.programs.MOST_PROGRAMS", 3)
-    engine = engine_of(model)
+    engine = engine_of(model, "reference")
     for count in [*range(1, 9)] * 2:
         assert_right(model, {"x": rows_of(count)}, engine.run({"x": rows_of(count)}))
 

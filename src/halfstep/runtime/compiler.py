@@ -26,11 +26,12 @@ from halfstep.lowering.lower import Lowerer
 from halfstep.ops.shapes import default_shapes, infer
 from halfstep.ops.symbolic import free_shapes
 from halfstep.runtime.file import EngineFile
-from halfstep.runtime.programs import GuardedProgram, Programs, Shapes, with_entry
+from halfstep.runtime.programs import GuardedProgram, Programs, Shapes
 from halfstep.runtime.target import Target
 
 _MOST_MISSES = 3  # After so many shapes in a row that each needed a program of their own, terms are given up.
 _MOST_OVERRIDES = 8
+_MOST_RECENT = 256
 _shape_and_type = attrgetter("shape", "dtype")
 _compilers: "weakref.WeakSet[Compiler]" = weakref.WeakSet()
 
@@ -44,6 +45,9 @@ class Compiler:
         """This program is never dropped, so the weights that it packed serve every later one."""
         self._lowerer = Lowerer(file.graph, backend.byte_dtype, target.min_segment_size, backend.abilities)
         self._input_names = tuple(spec.name for spec in file.graph.inputs)
+        is_plain = all(spec.onnx_type is None and not spec.value_range for spec in file.graph.inputs)
+        self._plain_dtypes = tuple(spec.dtype for spec in file.graph.inputs) if is_plain else ()
+        """Empty unless the inputs' shapes and types are all there is to check."""
         self._recent: dict[tuple, Program] = {}
         """By each input's shape and type."""
         self._stranded: dict[tuple, Program] | None = None
@@ -161,11 +165,11 @@ class Compiler:
         return {spec.name: shape for spec, shape in pairs if spec.onnx_type is None}
 
     def prepare(self, feed: Mapping[str, Any]) -> tuple[Program, list[Any]]:
-        """The program for a feed, and its inputs in order. A feed like an earlier one needs no checks."""
+        """The program for a feed, and its inputs in order. A feed that a program admits needs no other checks."""
         try:
             arrays = [*map(feed.__getitem__, self._input_names)]
-            program = self._recent[tuple(map(_shape_and_type, arrays))]
-            if len(feed) == len(arrays):
+            key = tuple(map(_shape_and_type, arrays))
+            if len(feed) == len(arrays) and (program := self._recent.get(key) or self._admitting(arrays, key)):
                 return program, arrays
         except (LookupError, AttributeError, TypeError, ValueError):
             pass
@@ -185,6 +189,20 @@ class Compiler:
         if self.backend.fork_refusal and self._stranded is None:
             self._stranded, self._recent = self._recent, {}
 
+    def _admitting(self, arrays: list[Any], key: tuple) -> Program | None:
+        """For NumPy arrays of the right types, the guards are all the checks that a new shape needs."""
+        shapes, dtypes = zip(*key, strict=True)
+        if dtypes != self._plain_dtypes or {*map(type, arrays)} != {np.ndarray} or self._stranded is not None:
+            return None
+        program = None if shapes == self.tuned_shapes else self.programs.find(shapes)
+        return program and self._remember(key, program)
+
+    def _remember(self, key: tuple, program: Program) -> Program:
+        if len(self._recent) >= _MOST_RECENT:
+            self._recent = {}
+        self._recent[key] = program
+        return program
+
     def _prepare_new(self, feed: Mapping[str, Any], on_device: Mapping[str, Any]) -> tuple[Program, list[Any]]:
         """A blank host array stands in for each input on the device, so that all feeds are checked alike."""
         specs = self.file.graph.inputs
@@ -193,8 +211,8 @@ class Compiler:
         checked = check_feed(specs, {**feed, **blanks} if blanks else feed)
         program = self.program_for(self.in_order({s.name: checked[s.name].shape for s in specs if s.onnx_type is None}))
         arrays = [on_device.get(name, array) for name, array in checked.items()]
-        if all(spec.onnx_type is None and not spec.value_range for spec in specs):
-            self._recent = with_entry(self._recent, tuple((tuple(each.shape), each.dtype) for each in arrays), program)
+        if self._plain_dtypes:
+            self._remember(tuple((tuple(each.shape), each.dtype) for each in arrays), program)
         return program, arrays
 
     def _overriding(self, feed: Mapping[str, Any]) -> "Compiler | None":

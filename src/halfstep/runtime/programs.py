@@ -1,10 +1,10 @@
 """An engine's programs, and the choice among them for a set of input shapes."""
 
-from collections.abc import Sequence
-from typing import Any
+from itertools import accumulate, chain, compress
 
 from halfstep.backends.base import Program
 from halfstep.backends.cpu.runtime.size_program import SizeProgram
+from halfstep.backends.memory import ArenaPool
 from halfstep.ir.graph import Shape
 from halfstep.ir.sizes.terms import Trace
 from halfstep.layers.kinds import Network
@@ -23,13 +23,22 @@ class GuardedProgram:
         trace.is_closed = True
         self.program, self.is_pinned = program, trace.is_pinned
         self.input_shapes = [tensor.shape for tensor in network.inputs]
-        self._guards, self._ranks = SizeProgram({}, trace.guards), [*map(len, hints)]
+        guards, self._ranks = SizeProgram({}, trace.guards), [*map(len, hints)]
+        starts, sizes = [*accumulate(self._ranks, initial=0)], [*chain(*hints)]
+        self._free = [starts[position] + axis for position, axis in guards.axes]
+        self._is_fixed = [place not in self._free for place in range(len(sizes))]
+        self._fixed = [*compress(sizes, self._is_fixed)]
+        self._workspaces = ArenaPool(guards.workspace)
 
     def refusal(self, shapes: Shapes) -> int:
         """0 if it serves the shapes, and otherwise a number that names the reason."""
-        if [*map(len, shapes)] != self._ranks:
+        sizes = [*chain(*shapes)]
+        if [*map(len, shapes)] != self._ranks or [*compress(sizes, self._is_fixed)] != self._fixed:
             return -1
-        return self._guards.workspace().evaluate([shapes[position][axis] for position, axis in self._guards.axes])
+        workspace = self._workspaces.borrow()
+        reason = workspace.evaluate([*map(sizes.__getitem__, self._free)])
+        self._workspaces.give_back(workspace)
+        return reason
 
 
 class Programs:
@@ -40,19 +49,15 @@ class Programs:
         self.guarded: tuple[GuardedProgram, ...] = ()
 
     def find(self, shapes: Shapes) -> Program | None:
-        return self.exact.get(shapes) or next((each.program for each in self.guarded if not each.refusal(shapes)), None)
+        if program := self.exact.get(shapes):
+            return program
+        for each in self.guarded:
+            if not each.refusal(shapes):
+                return each.program
+        return None
 
     def add_exact(self, shapes: Shapes, program: Program) -> None:
-        self.exact = with_entry(self.exact, shapes, program)
+        self.exact = dict([*self.exact.items()][1 - MOST_PROGRAMS :]) | {shapes: program}
 
     def add_guarded(self, guarded: GuardedProgram) -> None:
         self.guarded = *self.guarded[1 - MOST_PROGRAMS :], guarded
-
-
-def with_entry(entries: dict[Any, Program], key: Sequence[Any], program: Program) -> dict[Any, Program]:
-    """A copy, less the oldest entry if it is full."""
-    copy = entries.copy()
-    if len(copy) >= MOST_PROGRAMS:
-        del copy[next(iter(copy))]
-    copy[key] = program
-    return copy

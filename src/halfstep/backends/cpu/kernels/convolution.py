@@ -116,7 +116,8 @@ def _launch_linear(placed: PlacedLayer, tactic: str, machine: Machine) -> list[L
     )
     chosen = tactics_of(layer, machine.isa)[tactic]
     launch, tile_rows = _launch(placed, operands, chosen, machine), chosen.tile.rows
-    assert isinstance(kernel := launch.kernel, Gemm)
+    kernel = launch.kernel
+    assert isinstance(kernel, Gemm)
     is_streamed = tile_rows <= _MOST_ROW_POINTERS and k * columns * w.itemsize >= _STREAMED_BYTES
     are_few = is_streamed and math.prod(layer.shape[len(outers) : -1]) <= _FEW_TILES * tile_rows
     return launches_by_case(

@@ -40,15 +40,13 @@ class Layout(NamedTuple):
     layer_loop: Callable[[int, int, int], int]
     """Compiled with the program, so that its first call needs no compiler."""
     calls: Sequence[NativeCall]
-    needs: slice
-    """The words that have the arena's bytes, and then the threads of each of `calls`."""
+    notes: int
+    """The words from here on are for the host: the arena's bytes, the threads of each of `calls`, and `places`."""
     places: Mapping[Strided, slice]
-    """For each tensor that the host reads or writes, the words that have its first byte and then its shape."""
+    """For each tensor that the host reads or writes, the notes that have its first byte and then its shape."""
     movable: set[Buffer]
-    statuses: list[tuple[Layer, Strided]]
-    """The word that each layer with indices sets when one is bad."""
-    overflow: Strided | None
-    """The word in which kernels report an FP16 overflow, if any layer is watched."""
+    indexed_layers: Sequence[Layer]
+    """The arena starts with a word in which kernels report an FP16 overflow, then one for each of these layers."""
 
 
 class CpuArena(Arena["CpuCall"]):
@@ -73,6 +71,10 @@ class CpuCall(Call[NativeCall]):
         self._unplaced_address, self._address = self._unplaced.ctypes.data, self._words.ctypes.data
         self._native, self._workspace = layout.layer_loop, layout.size_program and layout.size_program.workspace()
         self._sizes: list[int] = []
+        self._bases, self._base = np.zeros_like(layout.words), 0
+        """What is added to each word: the arena's address, or nothing."""
+        self._no_reports = bytes(8 * (1 + len(layout.indexed_layers)))
+        self._call_numbers = {call.start: number for number, call in enumerate(layout.calls, 1)}
 
         network, placed, table = layout.network, layout.placed, layout.table
         inputs = [(tensor, place) for tensor, place in zip(network.inputs, placed.inputs, strict=True) if place]
@@ -81,7 +83,6 @@ class CpuCall(Call[NativeCall]):
         self._moved_inputs = [(tensor, at) for tensor, at in inputs if at.buffer in layout.movable]
         self._moved_outputs = [(name, at) for name, at in self._placed_outputs if at.buffer in layout.movable]
         mentions = [table.mentions.get(at.buffer, []) for _, at in (*self._moved_outputs, *self._moved_inputs)]
-        self._in_arena = np.array(table.in_arena, np.intp)
         self._in_moved = np.array([position for each in mentions for position in each], np.intp)
         self._owners = np.repeat(np.arange(len(mentions)), [*map(len, mentions)] or 0)
         """For each word that points into one of the caller's arrays, which."""
@@ -99,35 +100,32 @@ class CpuCall(Call[NativeCall]):
             self._sizes = layout.size_program.sizes_of(inputs)
             has_failed = self._workspace.evaluate(self._sizes, self._unplaced_address)
             assert not has_failed
-        nbytes, *threads = self._unplaced[layout.needs].tolist()
-        self._arena.reserve(nbytes)
-        self._words[:] = self._unplaced
-        self._words[self._in_arena] += self._arena.address
+        self._notes = self._unplaced[layout.notes :].tolist()
+        self._arena.reserve(self._notes[0])
+        if self._base != self._arena.address:
+            self._bases[layout.table.in_arena] = self._base = self._arena.address
+        np.add(self._unplaced, self._bases, self._words)
         self._within_moved = self._unplaced[self._in_moved]
-        self._is_parallel = {call.start: count > 1 for call, count in zip(layout.calls, threads, strict=True)}
-
-        self._views: dict[Strided, np.ndarray] = {}
+        # Python reaches a memoryview in a third of the time of an array.
+        self._reports = self._arena.memory.data[: len(self._no_reports)]
         self._copied_inputs = [(tensor, self.read(at)) for tensor, at in self._placed_inputs]
         self._moved_shapes = [self.shape(at) for _, at in self._moved_outputs]
         self._outputs = [
             (name, None if at.buffer in layout.movable else self.read(at)) for name, at in self._placed_outputs
         ]
-        self._statuses = [(layer, self.read(status)) for layer, status in layout.statuses]
-        # Python reaches a memoryview in a third of the time of an array.
-        self._overflow = (self.read(layout.overflow) if layout.overflow else np.zeros(1, I64)).data
 
     def run_plain(self, inputs: Sequence[np.ndarray], out: Mapping[str, np.ndarray] | None) -> dict[str, np.ndarray]:
-        """A whole call that is one native call on one thread, with no indices to check and all its arrays copied.
+        """A whole call that is one native call on one thread, with all its arrays copied.
 
         Such a model runs in microseconds, where each line of Python shows.
         """
         try:
             for position, (_, view) in enumerate(self._copied_inputs):
                 view[...] = inputs[position]
-            self._overflow[0] = cursor = 0
+            self._reports[:], cursor = self._no_reports, 0
             while cursor := self._native(self._address, 0, cursor):
                 pass
-            if self._overflow[0]:
+            if self._reports != self._no_reports:
                 self.check()
             if out:
                 return {name: deliver(name, view, out, True) for name, view in self._outputs}
@@ -149,12 +147,10 @@ class CpuCall(Call[NativeCall]):
             moved.append(array.ctypes.data)
         if moved:
             self._words[self._in_moved] = self._within_moved + np.array(moved)[self._owners]
-        for _, status in self._statuses:
-            status[...] = 0
-        self._overflow[0] = 0
+        self._reports[:] = self._no_reports
 
     def launch(self, stage: NativeCall) -> None:
-        team = borrow_team(self._machine.threads) if self._is_parallel[stage.start] else None
+        team = borrow_team(self._machine.threads) if self._is_parallel(stage) else None
         try:
             cursor = 0
             while cursor := self._native(self._address + 8 * stage.start, team.address if team else 0, cursor):
@@ -166,7 +162,7 @@ class CpuCall(Call[NativeCall]):
     def time(self, stage: NativeCall, seconds: list[float]) -> None:
         ticks = np.zeros(len(stage.owners) + 1, I64)
         self._words[stage.start + Header.CLOCK] = ticks.ctypes.data
-        team = borrow_team(self._machine.threads) if self._is_parallel[stage.start] else None
+        team = borrow_team(self._machine.threads) if self._is_parallel(stage) else None
         try:
             cursor, started = 0, time.perf_counter()
             while cursor := self._native(self._address + 8 * stage.start, team.address if team else 0, cursor):
@@ -180,24 +176,23 @@ class CpuCall(Call[NativeCall]):
             seconds[owner] += count * per_tick
 
     def shape(self, place: Strided) -> Shape:
-        return tuple(self._unplaced[self._layout.places[place]].tolist()[1:])
+        return tuple(self._notes[self._layout.places[place]][1:])
 
     def read(self, place: Strided) -> np.ndarray:
-        if (view := self._views.get(place)) is None:
-            start, *shape = self._unplaced[self._layout.places[place]].tolist()
-            memory = self._arena.memory if place.buffer.data is None else place.buffer.data.reshape(-1).view(np.uint8)
-            view = self._views[place] = np.ndarray(shape, place.dtype, memory, start)
-        return view
+        start, *shape = self._notes[self._layout.places[place]]
+        memory = self._arena.memory if place.buffer.data is None else place.buffer.data.reshape(-1).view(np.uint8)
+        return np.ndarray(shape, place.dtype, memory, start)
 
     def write(self, place: Strided, value: np.ndarray) -> None:
         self.read(place)[...] = value
 
     def check(self) -> None:
-        for layer, status in self._statuses:
+        overflow, *statuses = self._reports.cast("q")
+        for layer, status in zip(self._layout.indexed_layers, statuses, strict=True):
             if status:
                 raise index_error(layer)
-        if self._overflow[0] and not is_overflow_ignored():
-            from_end, is_suspicion = divmod(self._overflow[0], 2)
+        if overflow and not is_overflow_ignored():
+            from_end, is_suspicion = divmod(overflow, 2)
             layer = self._layout.layers[-from_end]
             if not is_suspicion:
                 raise overflow_error(layer, self._layout.network.layers)
@@ -207,7 +202,7 @@ class CpuCall(Call[NativeCall]):
             raise SuspectedOverflowError
 
     def finish(self, held: Held, out: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        if self._statuses or self._overflow[0]:
+        if self._reports != self._no_reports:
             self.check()
         results = {}
         for name, view in self._outputs:
@@ -219,6 +214,9 @@ class CpuCall(Call[NativeCall]):
 
     def end(self) -> None:
         self._give_back(self._arena)
+
+    def _is_parallel(self, stage: NativeCall) -> bool:
+        return self._notes[self._call_numbers[stage.start]] > 1
 
 
 def _target_for(shape: Shape, dtype: np.dtype, given: np.ndarray | None, held: Held) -> np.ndarray:

@@ -67,10 +67,10 @@ class LaunchTable:
             start, [each.owner for each in steps], largest(*dict.fromkeys(each.threads for each in steps))
         )
 
-    def note(self, numbers: Sequence[int]) -> slice:
-        """Words that no kernel reads, for the host to find these numbers in."""
+    def note(self, numbers: Sequence[int]) -> int:
+        """Words that no kernel reads, for the host to find these numbers in. Gives the position of the first."""
         self._words += numbers
-        return slice(len(self._words) - len(numbers), len(self._words))
+        return len(self._words) - len(numbers)
 
     def words(self) -> np.ndarray:
         """With 0 for each of `terms`."""

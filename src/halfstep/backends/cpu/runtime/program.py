@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from halfstep.backends.cpu.codegen.code import CACHE_LINE
 from halfstep.backends.cpu.launch import Machine
 from halfstep.backends.cpu.runtime.call import CpuArena, CpuCall, Layout, SuspectedOverflowError
 from halfstep.backends.cpu.runtime.launch_table import LaunchTable, NativeCall, Scheduled
@@ -22,7 +23,6 @@ from halfstep.ir.sizes.arithmetic import largest, round_up, smallest
 from halfstep.ir.sizes.terms import is_one
 from halfstep.layers.kinds import Network
 from halfstep.layers.tensor import BF16, BYTES, I64
-from halfstep.lowering.overflow import is_watched
 
 _WORTH_BINDING = 64 << 10  # Copying a smaller input or output is quicker than pointing the kernels at it.
 _PAGE = 4096
@@ -46,7 +46,6 @@ class CpuProgram(Executor[NativeCall]):
         self.computed_shapes = [each.layer.shape for each in computed.layers]
         """Each layer's shape, less the results that nothing reads."""
         word = allocate((1,), I64, (0,))
-        overflow = word if any(map(is_watched, network.layers)) else None
         groups = Scheduler(computed, tactics, machine, word).groups(in_bands)
         self._chains = [(group.layers, group.ticks) for group in groups if group.ticks is not None]
         statuses = [
@@ -55,7 +54,7 @@ class CpuProgram(Executor[NativeCall]):
             for launch in group.launches
             if isinstance(status := launch.arguments.get("status"), Strided)
         ]
-        reports = [status for _, status in statuses] + ([overflow] if overflow else [])
+        reports = [word, *(status for _, status in statuses)]
         movable = {each for each in movable_buffers(placed, _WORTH_BINDING) if each.dtype not in _READ_PAST_THE_END}
         offsets, tensor_bytes = _offsets(placed, groups, reports, movable)
         needs = dict.fromkeys(each.scratch for group in groups for each in group.launches)
@@ -64,32 +63,30 @@ class CpuProgram(Executor[NativeCall]):
         stages = _stages(groups, segment_steps(placed.layers, network, segments), table, machine)
         calls = [stage for stage in stages if isinstance(stage, NativeCall)]
 
-        sizes = table.note([tensor_bytes + scratch * machine.threads, *(call.threads for call in calls)])
-        places = {
-            at: table.note([offsets.get(at.buffer, 0) + at.offset * at.dtype.itemsize, *at.shape])
-            for at in dict.fromkeys([*placed.ends, *placed.in_segments, *reports])
-        }
-        program = SizeProgram(terms) if (terms := table.terms()) else None
+        notes, places = [tensor_bytes + scratch * machine.threads, *(call.threads for call in calls)], {}
+        for at in dict.fromkeys([*placed.ends, *placed.in_segments]):
+            places[at] = slice(len(notes), len(notes) + 1 + len(at.shape))
+            notes += offsets.get(at.buffer, 0) + at.offset * at.dtype.itemsize, *at.shape
+        first_note, terms = table.note(notes), table.terms()
         self._layout = Layout(
             network,
             placed,
             layers,
             table,
             table.words(),
-            program,
+            SizeProgram(terms) if terms else None,
             native_loop(),
             calls,
-            sizes,
+            first_note,
             places,
             movable,
-            statuses,
-            overflow,
+            [layer for layer, _ in statuses],
         )
         placed_outputs = [name for name, place in placed.outputs.items() if place]
         super().__init__(network, list(zip(layers, tactics, strict=True)), stages, placed_outputs)
         is_one_call = len(stages) == len(calls) == 1 and is_one(calls[0].threads)
         is_all_copied = all((*placed.inputs, *placed.outputs.values())) and not movable
-        self._is_plain = is_one_call and is_all_copied and not statuses and not program
+        self._is_plain = is_one_call and is_all_copied and not terms
 
     def run(self, inputs: Sequence[Any], out: Mapping[str, np.ndarray] | None = None) -> dict[str, Any]:
         while True:
@@ -127,16 +124,17 @@ class CpuProgram(Executor[NativeCall]):
 def _offsets(
     placed: PlacedNetwork, groups: Sequence[LaunchGroup], reports: Sequence[Strided], movable: set[Buffer]
 ) -> tuple[dict[Buffer, int], int]:
-    """Each buffer's offset in the arena, and their bytes in all. The words in `reports` last for the whole call."""
+    """Each buffer's offset in the arena, and their bytes in all. The words in `reports` come first, in a row."""
     hosts = overwritable(placed, {group.layers.start for group in groups if len(group.layers) == 1})
-    first, last = (
-        [at.buffer for at in (*places, *reports) if at] for places in (placed.inputs, placed.outputs.values())
-    )
+    first, last = ([at.buffer for at in places if at] for places in (placed.inputs, placed.outputs.values()))
     uses = [first, *(group.buffers for group in groups), last]
-    offsets, nbytes = plan_arena(
-        [[hosts.get(each, each) for each in used if each not in movable] for used in uses], 64, SLACK
+    planned, nbytes = plan_arena(
+        [[hosts.get(each, each) for each in used if each not in movable] for used in uses], CACHE_LINE, SLACK
     )
-    return offsets | {buffer: offsets[host] for buffer, host in hosts.items()}, round_up(nbytes, _PAGE)
+    start = round_up(len(reports) * I64.itemsize, CACHE_LINE)
+    offsets = {buffer: start + planned[hosts.get(buffer, buffer)] for buffer in (*planned, *hosts)}
+    offsets |= {report.buffer: number * I64.itemsize for number, report in enumerate(reports)}
+    return offsets, round_up(start + nbytes, _PAGE)
 
 
 def _stages(

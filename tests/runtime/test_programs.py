@@ -1,0 +1,220 @@
+"""An engine has a handful of programs, whatever shapes it meets."""
+
+import gc
+import pickle
+import threading
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import halfstep
+from halfstep.backends.cpu.backend import CpuBackend
+from halfstep.backends.cpu.runtime import launch_table
+from halfstep.backends.cpu.runtime.call import CpuCall
+from halfstep.errors import DataError
+from halfstep.runtime.engine import compiler_of
+from halfstep.runtime.introspect import describe_layers, profile_layers
+from tests.engines import engine_of
+from tests.models import Net, relative_error, run_onnxruntime
+
+POSITIONS = 40
+
+
+def encoder():
+    """Positions come from a Range, as exporters write them, and the result is a mean over a free axis."""
+    net = Net()
+    x = net.input("x", ["batch", "length", 8])
+    places = net.Range(np.int64(0), net.Gather(net.Shape(x), np.int64(1)), np.int64(1))
+    x = net.Add(x, net.Gather(net.weight(POSITIONS, 8), places))
+    scores = net.MatMul(net.MatMul(x, net.weight(8, 8)), net.Transpose(x, perm=[0, 2, 1]))
+    return net.model(net.ReduceMean(net.MatMul(net.Softmax(scores), x), [1], outputs=["y"]))
+
+
+def decoder():
+    """Nothing but the model's arithmetic says that the mask is as long as the cache and the new rows together."""
+    net = Net()
+    x, past = net.input("x", ["batch", "new", 8]), net.input("past", ["batch", "past", 8])
+    present = net.Concat(past, x, axis=1, outputs=["present"])
+    scores = net.Add(net.MatMul(x, net.Transpose(present, perm=[0, 2, 1])), net.input("mask", ["batch", 1, "total"]))
+    return net.model(net.MatMul(net.Softmax(scores), present, outputs=["y"]), present)
+
+
+def differences():
+    """With one row the result is empty, which takes another program."""
+    net = Net()
+    x = net.input("x", ["rows", 8])
+    return net.model(net.Sub(net.Slice(x, [1], [2**62]), net.Slice(x, [0], [-1]), outputs=["y"]))
+
+
+def noise(**shapes):
+    rng = np.random.default_rng(0)
+    return {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+
+
+def step(batch, new, past):
+    return noise(x=(batch, new, 8), past=(batch, past, 8), mask=(batch, 1, past + new))
+
+
+def assert_right(engine, model, feed):
+    results = engine.run(feed)
+    for name, want in run_onnxruntime(model, feed).items():
+        assert results[name].shape == want.shape
+        assert not want.size or relative_error(results[name], want) < 1e-5
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The networks that are compiled from here on."""
+    networks, compile_ = [], CpuBackend.compile
+    monkeypatch.setattr(CpuBackend, "compile", lambda *args: networks.append(args[1]) or compile_(*args))
+    return networks
+
+
+@pytest.mark.parametrize("opened", [halfstep.load, halfstep.build, lambda m: pickle.loads(pickle.dumps(engine_of(m)))])
+def test_no_call_compiles_even_without_a_range(opened, compiled):
+    model = encoder()
+    engine = opened(model)
+    compiled.clear()
+    for batch, length in [(3, 17), (1, 1), (8, 8), (1, POSITIONS), (5, 1), (3, 17), (2, 33)]:
+        assert_right(engine, model, noise(x=(batch, length, 8)))
+    assert not compiled and len(compiler_of(engine).programs.guarded) == 1
+
+
+def test_a_cache_grows_from_nothing_in_one_program(compiled):
+    model = decoder()
+    engine = halfstep.build(model, threads=1, shapes={name: x.shape for name, x in step(1, 1, 5).items()})
+    compiled.clear()
+    for sizes in [(1, 7, 0), *((1, 1, past) for past in range(7, 70, 9)), (3, 2, 1), (2, 1, 0)]:
+        assert_right(engine, model, step(*sizes))
+    (guarded,) = compiler_of(engine).programs.guarded
+    assert not compiled and "attention" in {layer.core.kind for layer, _ in guarded.program.layers}
+
+
+def test_loading_prepares_every_program_that_a_range_needs(tmp_path, compiled):
+    model, limits = differences(), {"min_shapes": {"x": (0, 8)}, "max_shapes": {"x": (500, 8)}}
+    halfstep.build(model, tmp_path / "engine", threads=1, shapes={"x": (20, 8)}, **limits)
+    engine = halfstep.load(tmp_path / "engine")
+    compiled.clear()
+    for rows in (500, 1, 0, 2, 333, 20):
+        assert_right(engine, model, noise(x=(rows, 8)))
+    assert not compiled and len(compiler_of(engine).programs.guarded) == 3
+
+
+def test_others_keep_running_and_garbage_is_collected_while_a_program_is_made(monkeypatch):
+    model, inside, done, compile_ = differences(), threading.Event(), threading.Event(), CpuBackend.compile
+    engine = halfstep.build(model, threads=1, shapes={"x": (20, 8)})
+
+    def slowly(*arguments):
+        inside.set()
+        done.wait(60)
+        return compile_(*arguments)
+
+    monkeypatch.setattr(CpuBackend, "compile", slowly)
+    (thread := threading.Thread(target=engine.run, args=[noise(x=(1, 8))])).start()
+    assert inside.wait(60)
+    for rows in (20, 5, 6):
+        assert_right(engine, model, noise(x=(rows, 8)))
+    assert thread.is_alive() and gc.isenabled()
+    done.set()
+    thread.join()
+
+
+def test_threads_that_share_an_engine_each_get_their_own_shape():
+    model = encoder()
+    engine, feeds = halfstep.load(model, threads=1), [noise(x=(1 + n % 3, 2 + n, 8)) for n in range(24)]
+    expected, wrong = [engine.run(feed)["y"] for feed in feeds], []
+
+    def serve(first):
+        for number in [*range(first, len(feeds), 4)] * 20:
+            wrong.extend([number] * (not np.array_equal(engine.run(feeds[number])["y"], expected[number])))
+
+    threads = [threading.Thread(target=serve, args=[first]) for first in range(4)]
+    for act in (threading.Thread.start, threading.Thread.join):
+        for thread in threads:
+            act(thread)
+    assert not wrong
+
+
+@pytest.mark.parametrize(
+    ("model", "good", "bad"),
+    [
+        (encoder, noise(x=(2, 9, 8)), noise(x=(2, POSITIONS + 1, 8))),
+        (encoder, noise(x=(2, 9, 8)), noise(x=(2, 9, 7))),
+        (encoder, noise(x=(2, 9, 8)), noise(x=(9, 8))),
+        (decoder, step(2, 3, 4), step(2, 3, 4) | noise(mask=(2, 1, 8))),
+        (decoder, step(2, 3, 4), step(2, 3, 4) | noise(past=(3, 4, 8))),
+    ],
+)
+def test_a_size_that_does_not_fit_gets_the_exact_programs_message_and_no_kernel(model, good, bad, monkeypatch):
+    engine = halfstep.load(model())
+    engine.run(good)
+    with pytest.raises(DataError) as exact:
+        engine_of(model(), "reference").run(bad)
+    monkeypatch.setattr(CpuCall, "start", lambda *_: pytest.fail("a kernel was reached"))
+    with pytest.raises(DataError) as guarded:
+        engine.run(bad)
+    assert str(guarded.value) == str(exact.value)
+
+
+def test_a_size_that_only_a_segment_refuses_gets_that_message_too():
+    net = Net()
+    model = net.model(net.Det(net.Relu(net.input("x", ["batch", "rows", "columns"]))))
+    engine = halfstep.load(model)
+    engine.run(noise(x=(2, 3, 3)))
+    with pytest.raises(DataError, match=r"The input shapes \(x 2x3x4\) do not fit the model"):
+        engine.run(noise(x=(2, 3, 4)))
+
+
+def test_without_the_fallback_a_foreign_node_on_sizes_is_still_folded():
+    net = Net()
+    x = net.input("x", ["rows"])
+    ones = net.Expand(np.float32(1), net.Shape(x))
+    model = net.model(net.Mul(x, net.CumSum(ones, np.int64(0))))
+    engine = halfstep.build(model, threads=1, no_fallback=True)
+    for rows in (5, 9):
+        assert_right(engine, model, noise(x=(rows,)))
+
+
+def test_memory_is_flat_however_many_shapes_are_met():
+    engine = halfstep.load(encoder(), threads=1)
+    feeds = [noise(x=(batch, length, 8)) for batch in range(40, 0, -1) for length in range(POSITIONS, 0, -1)]
+    tracemalloc.start()
+    try:
+        for feed in feeds[:300]:
+            engine.run(feed)
+        early = tracemalloc.get_traced_memory()[0]
+        for feed in feeds[300:]:
+            engine.run(feed)
+        assert tracemalloc.get_traced_memory()[0] - early < 100_000
+    finally:
+        tracemalloc.stop()
+
+
+def test_layers_are_described_and_timed_at_the_shape_that_is_asked_for():
+    engine, feed = halfstep.load(encoder(), threads=1), noise(x=(3, 10, 8))
+    described = describe_layers(engine, {"x": (3, 10, 8)})
+    assert described == [layer for layer, _ in profile_layers(engine, feed, 1)]
+    assert [layer.macs for layer in described if layer.macs] == [3 * 10 * 8 * 8, 2 * 3 * 10 * 10 * 8]
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_long_layer_goes_on_where_it_gave_way_to_python(threads, monkeypatch):
+    net = Net()
+    model = net.model(net.Neg(net.MatMul(net.input("x", ["rows", 64]), net.weight(64, 64))), net.Abs("x"))
+    monkeypatch.setattr(launch_table, "_in_parts", lambda *_: (1, launch_table.CYCLES_PER_CALL))
+    assert_right(halfstep.load(model, threads=threads), model, noise(x=(5000, 64)))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_a_row_gives_the_same_bits_among_few_rows_and_among_many(precision):
+    net = Net()
+    model, x = (
+        net.model(net.MatMul(net.input("x", ["rows", 384]), net.weight(384, 200), outputs=["y"])),
+        noise(x=(99, 384)),
+    )
+    engine = halfstep.build(model, threads=1, precision=precision, calib=[x])
+    whole = engine.run(x)["y"]
+    assert relative_error(whole, run_onnxruntime(model, x)["y"]) < (1e-5 if precision == "fp32" else 0.03)
+    for rows in (*range(1, 14), 23, 48, 49):
+        np.testing.assert_array_equal(engine.run({"x": x["x"][:rows]})["y"], whole[:rows])
