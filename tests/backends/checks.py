@@ -34,10 +34,13 @@ def check_case(name, open_backend, samples=None):
     feed = case.given
     if samples:
         feed, expected = ({key: array[samples] for key, array in each.items()} for each in (feed, expected))
-    tolerance = max(_TOLERANCES.get(array.dtype, 0) for array in (*feed.values(), np.float32()))
     for tactics, outputs in runs_of(graph, feed, open_backend):
         for key, want in expected.items():
-            assert_agrees(outputs[key], want, 0 if case.exact else tolerance, case.each_value, f"{key} by {tactics}")
+            assert_agrees(outputs[key], want, tolerance_of(case), case.each_value, f"{key} by {tactics}")
+
+
+def tolerance_of(case):
+    return 0 if case.exact else max(_TOLERANCES.get(array.dtype, 0) for array in (*case.given.values(), np.float32()))
 
 
 def assert_agrees(got, want, tolerance, each_value=False, label=""):

@@ -10,11 +10,14 @@ import numpy as np
 import pytest
 
 import halfstep
-from halfstep.backends.cpu.runtime import program
+from halfstep.backends.cpu import backend
+from halfstep.backends.cpu.runtime import call, program
 from halfstep.ir.onnx.proto import from_proto
 from halfstep.ir.sizes.arithmetic import round_up
+from halfstep.ir.sizes.solving import at_shapes
 from halfstep.ir.tensors import numpy_type
 from halfstep.ops.shapes import infer
+from halfstep.runtime.compiler import shapes_in
 from halfstep.runtime.introspect import target_name
 from tests.models import Net, run_onnxruntime
 from tests.untrusted.damage import FLOATS, INTEGERS, as_engine, damaged_model
@@ -135,7 +138,10 @@ def check_damaged_model(name, seed, device):
 
 
 def guard_buffers(monkeypatch, side):
-    """Each buffer of a CPU program gets a page that faults, just "before" its start or "after" its slack."""
+    """Each buffer of a CPU program gets a page that faults, just "before" its start or "after" its slack.
+
+    With no `side`, only the arena's end has one. The pages move with the sizes, so each layout gets new memory.
+    """
     page, guards = mmap.PAGESIZE, []
 
     def plan_arena(uses, alignment, slack):
@@ -148,6 +154,16 @@ def guard_buffers(monkeypatch, side):
             guards.append(total)
         return offsets, total + page
 
+    class ProgramWithPages(program.CpuProgram):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.guards = guards.copy()
+
+        def _bind(self, arena, inputs):
+            guards[:] = at_shapes(self.guards, shapes_in(inputs))
+            arena.address = arena.nbytes = 0
+            return super()._bind(arena, inputs)
+
     def aligned_bytes(count):
         try:
             memory = np.frombuffer(mmap.mmap(-1, round_up(count, page) + page), np.uint8)
@@ -157,8 +173,10 @@ def guard_buffers(monkeypatch, side):
             assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + offset), page, 0)
         return memory[:count]
 
-    monkeypatch.setattr(program, "plan_arena", plan_arena)
-    monkeypatch.setattr(program, "aligned_bytes", aligned_bytes)
+    if side:
+        monkeypatch.setattr(program, "plan_arena", plan_arena)
+    monkeypatch.setattr(backend, "CpuProgram", ProgramWithPages)
+    monkeypatch.setattr(call, "aligned_bytes", aligned_bytes)
 
 
 def check_wild_positions(name, device):

@@ -11,10 +11,22 @@ from halfstep.backends.cpu.backend import CpuBackend
 from halfstep.layers.tensor import F32, Tensor
 from tests.backends.cases import CASE_NAMES
 from tests.backends.checks import check_case
+from tests.backends.cpu.instructions import emulating
+from tests.backends.cpu.test_cpu_bands import check_bands_with_a_free_batch
+from tests.backends.cpu.test_cpu_kernels import ISAS, NEWEST, WIDE, cpu
+from tests.backends.other_sizes import check_case_at_other_sizes
 from tests.models import Net
+from tests.runtime.test_free_graphs import check_free_graph
+from tests.runtime.test_random_graphs import GRAPHS
+from tests.sampling import sample
 from tests.untrusted import kernels
 
 MODELS = 4 * int(os.environ.get("HALFSTEP_FUZZ", "1"))
+ONE_FOR_EACH_KERNEL = (
+    *("conv-narrow", "winograd-edges-fp32", "winograd-edges-uint8", "linear-deep-fp32", "linear-batched-weights-uint8"),
+    *("depthwise-3x3-uint8", "average-pool-fp32", "transposes-uint8", "short-rows", "reduce-mean-uint8", "gather-fp32"),
+    *("resize-linear-fp32", "batched-fp32", "attention-added-mask-fp16", "grid-sample-border", "deformable-odd"),
+)
 
 
 @pytest.mark.parametrize("name", kernels.MODEL_NAMES)
@@ -36,6 +48,43 @@ def test_wild_positions(name, side, monkeypatch):
 def test_patches_that_overhang_an_image(name, side, monkeypatch):
     kernels.guard_buffers(monkeypatch, side)
     check_case(name, partial(CpuBackend, threads=1))
+
+
+def sweep_at_other_sizes():
+    """The cases share out the instruction sets, the sides and the counts of threads."""
+    ways = [(isa, side, threads) for threads in (1, 2) for isa in ISAS[::-1] for side in ("after", "before")]
+    for turn, name in enumerate(sample(CASE_NAMES, 5, always=ONE_FOR_EACH_KERNEL)):
+        yield name, *ways[turn * 7 % len(ways)]
+
+
+@pytest.mark.parametrize(
+    ("name", "isa", "side", "threads"), list(sweep_at_other_sizes()), ids=lambda each: getattr(each, "name", each)
+)
+def test_every_tactic_at_sizes_that_it_was_not_lowered_for(name, isa, side, threads, monkeypatch):
+    monkeypatch.setattr("halfstep.backends.cpu.launch._CYCLES_PER_TASK", 1)
+    kernels.guard_buffers(monkeypatch, None if isa.has("amx-int8") else side)
+    check_case_at_other_sizes(name, cpu(isa, threads))
+
+
+@pytest.mark.parametrize("name", ["conv-stem-uint8", "conv-lines-uint8"])
+def test_amx_at_sizes_that_it_was_not_lowered_for(name, monkeypatch):
+    """A tile is loaded whole, so it may read past its tensor, as far as the arena has room."""
+    kernels.guard_buffers(monkeypatch, None)
+    check_case_at_other_sizes(
+        name, cpu(NEWEST if NEWEST.has("amx-int8") else emulating(WIDE, ["amx-int8"], monkeypatch))
+    )
+
+
+@pytest.mark.parametrize("seed", GRAPHS or range(8))
+def test_random_graphs_with_free_dimensions(seed, monkeypatch):
+    kernels.guard_buffers(monkeypatch, "before" if seed // 2 % 2 else "after")
+    check_free_graph(seed, "cpu")
+
+
+@pytest.mark.parametrize("seed", GRAPHS or range(4))
+def test_bands_at_batches_that_they_were_not_planned_for(seed, monkeypatch):
+    kernels.guard_buffers(monkeypatch, "before" if seed // 2 % 2 else "after")
+    check_bands_with_a_free_batch(seed, monkeypatch)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Layers that go depth-first must give the very bits that they give one whole layer at a time."""
 
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,8 +11,11 @@ from halfstep.backends.base import SCHEDULE
 from halfstep.backends.cpu.backend import CpuBackend
 from halfstep.backends.cpu.schedule import bands, launches
 from halfstep.backends.segments import Segments
+from halfstep.ir.feeds import shapes_of
+from halfstep.ir.sizes.terms import Trace
 from halfstep.layers.tensor import F32
 from halfstep.lowering.lower import Lowerer
+from halfstep.ops.symbolic import free_shapes
 from halfstep.quantize.apply import apply_plan
 from halfstep.quantize.calibration.calibrate import calibrate
 from halfstep.quantize.planning.planner import make_plan
@@ -68,26 +72,47 @@ def random_network(seed):
     return graph, feed
 
 
-def compiled(graph, feed, threads, schedule="layers"):
+def compiled(graph, shapes, threads, schedule="layers"):
     """With Winograd's largest patches wherever they are offered, as their rounding depends on where they start."""
     backend = CpuBackend(Segments(graph, 1), threads)
-    network = Lowerer(graph, backend.byte_dtype).lower({name: array.shape for name, array in feed.items()})
+    network = Lowerer(graph, backend.byte_dtype).lower(shapes)
     patched = {layer.name: backend.tactics(layer)[-1] for layer in network.layers}
     tactics = {name: tactic for name, tactic in patched.items() if "winograd" in tactic}
     return backend.compile(network, tactics | {SCHEDULE: schedule})
+
+
+def force_bands(seed, monkeypatch):
+    monkeypatch.setattr(launches, "is_worth_planning", lambda *_: True)
+    monkeypatch.setattr(bands, "_spill", lambda size, beside=0: 0 if beside else size**2)
+    counts = {(2, 3, 7, 1, 4)[seed % 5], 4}
+    monkeypatch.setattr(bands._CostModel, "band_counts", lambda self, end: counts if self._links[end - 1] else set())
+
+
+def check_bands_with_a_free_batch(seed, monkeypatch):
+    graph, feed = random_network(seed)
+    sample = feed["x"].shape[1:]
+    graph = replace(graph, inputs=(replace(graph.inputs[0], shape=("batch", *sample)),))
+    force_bands(seed, monkeypatch)
+    trace, threads = Trace(), 1 + seed % 4 // 2
+    shapes = free_shapes(graph, shapes_of(feed), trace)
+    whole, banded = (compiled(graph, shapes, threads, schedule) for schedule in ("layers", "bands"))
+
+    assert banded._chains and not trace.is_pinned
+    for batch in (4, 1, 2):
+        x = np.random.default_rng(batch).standard_normal((batch, *sample), F32)
+        expected = whole.run([x])
+        for name, result in banded.run([x]).items():
+            np.testing.assert_array_equal(result, expected[name])
 
 
 @pytest.mark.parametrize("seed", range(NETWORKS))
 def test_bands_give_the_bits_of_whole_layers(seed, monkeypatch):
     monkeypatch.setattr("halfstep.backends.cpu.runtime.call.aligned_bytes", spoiled_bytes)
     graph, feed = random_network(seed)
-    expected = compiled(graph, feed, 1).run([feed["x"]])
+    expected = compiled(graph, shapes_of(feed), 1).run([feed["x"]])
 
-    monkeypatch.setattr(launches, "is_worth_planning", lambda *_: True)
-    monkeypatch.setattr(bands, "_spill", lambda size, beside=0: 0 if beside else size**2)
-    counts = {(2, 3, 7, 1, 4)[seed % 5], 4}
-    monkeypatch.setattr(bands._CostModel, "band_counts", lambda self, end: counts if self._links[end - 1] else set())
-    program = compiled(graph, feed, 1 + seed % 4 // 2, "bands")
+    force_bands(seed, monkeypatch)
+    program = compiled(graph, shapes_of(feed), 1 + seed % 4 // 2, "bands")
 
     assert program._chains
     for name, result in program.run([feed["x"]]).items():
