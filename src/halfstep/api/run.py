@@ -11,6 +11,7 @@ from halfstep.errors import OutputError
 from halfstep.overwrites import FilePath
 from halfstep.report.arrays import run_and_stack
 from halfstep.results import RunResult
+from halfstep.runtime.engine import ready_to_serve
 
 
 @command
@@ -21,4 +22,4 @@ def run(engine: EngineLike, input: Data, output: FilePath | None = None, **optio
         raise OutputError(f"Cannot write {output}: the outputs are an archive of arrays by name. End the name in .npz.")
     (source,) = read_sources([engine], options)
     dataset = open_data(input, source.file.graph, task=find_task(options, {source.name: source.file}))
-    return run_and_stack(source.open(), dataset, options["batch"], output)
+    return run_and_stack(ready_to_serve(source.open()), dataset, options["batch"], output)
