@@ -42,7 +42,11 @@ def other_shapes(input_shapes, guards, hints, random):
                 is_small = all(
                     np.prod(new) <= _MOST_GROWTH * np.prod(old) for new, old in zip(tried, hints, strict=True)
                 )
-                if is_small and not program.workspace().evaluate([tried[at][each] for at, each in program.axes]):
+                if (
+                    is_small
+                    and min(map(min, filter(None, tried))) >= 0
+                    and not program.workspace().evaluate([tried[at][each] for at, each in program.axes])
+                ):
                     shapes = tried
                     break
         if shapes != hints:

@@ -271,6 +271,23 @@ def size_as_data(n, x):
     return n.Mul(x, n.aside(cast(n, count, n.dtype(x))))
 
 
+@move(3, floats=True)
+def scaled_size(n, x):
+    """A length that is computed in floats, as a tracer writes `int(size * factor)`."""
+    axis = free_axis(n, x)
+    length = n.aside(cast(n, size(n, x, axis), F32))
+    length = n.pick(
+        lambda: on_sizes(n, n.pick("Mul", "Div"), length, n.pick(0.7, 1.5, 2.0)),
+        lambda: on_sizes(n, "Pow", length, n.pick(0.5, 2.0)),
+        lambda: on_sizes(n, "Clip", length, n.pick(None, 2.0), n.pick(None, 5.0)),
+    )()
+    length = n.aside(cast(n, on_sizes(n, n.pick("Floor", "Ceil", "Identity"), length), I64))
+    if n.chance(0.5):
+        return n.Slice(x, [0], length, [axis])
+    places = on_sizes(n, "Range", 0, on_sizes(n, "Squeeze", length), n.pick(1, 2))
+    return n.Gather(x, on_sizes(n, "Div", places, n.pick(1, 3)), axis=axis)
+
+
 @move(4)
 def filled(n, x):
     """A constant of a computed shape, such as a class token or a mask of ones."""

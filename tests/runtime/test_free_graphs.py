@@ -1,12 +1,14 @@
 """Random graphs, each at several sizes through one engine. HALFSTEP_TEST_GRAPHS picks other seeds, as for the fixed."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from halfstep.errors import HalfstepError
 from halfstep.layers.kinds import Segment
 from halfstep.runtime.compiler import Compiler
-from halfstep.runtime.engine import Engine, compiler_of
+from halfstep.runtime.engine import Engine, compiler_of, ready_to_serve
 from halfstep.runtime.file import read_engine_file
 from halfstep.runtime.target import Target
 from tests.backends.checks import assert_agrees
@@ -18,11 +20,22 @@ from tests.runtime.test_random_graphs import GRAPHS, harsh_cpu  # noqa: F401
 _ONE_QUANTISED_IN = 4
 
 
-def untuned_engine(file, device, threads=1):
+def untuned_engine(file, device, threads=1, **options):
     """No shape has a program of its own, so the first that is run gives the hints."""
-    compiler = Compiler(file, Target(device, threads))
+    compiler = Compiler(file, Target(device, threads, **options))
     compiler.tuned_shapes = None
     return Engine(compiler, None)
+
+
+def with_ranges(file, trials):
+    """As --min-shapes and --max-shapes that just hold these trials, and perhaps not the others."""
+
+    def ranged(spec):
+        shapes = [trial.given[spec.name].shape for trial in trials]
+        low, high = (tuple(map(end, zip(*shapes, strict=True))) for end in (min, max))
+        return replace(spec, min_shape=low, max_shape=high)
+
+    return replace(file, graph=replace(file.graph, inputs=tuple(map(ranged, file.graph.inputs))))
 
 
 def outcome(engine, feed):
@@ -49,7 +62,12 @@ def check_free_graph(seed, device):
     is_quantised = seed % _ONE_QUANTISED_IN == 0
     net, outputs = quantised_free_graph(seed, QUANTISED_MOVES) if is_quantised else free_graph(seed, FREE_MOVES)
     file = read_engine_file(net.model(*outputs))
+    if net.chance(0.25):
+        file = with_ranges(file, net.trials[: net.pick(3, 5, 6)])
     engine, exact = untuned_engine(file, device, 1 + seed // _ONE_QUANTISED_IN % 2), untuned_engine(file, "reference")
+    if net.chance(0.06):  # As `load` does.
+        del compiler_of(engine).tuned_shapes
+        ready_to_serve(engine)
     trials = [net.trials[index] for index in net.random.permutation(len(net.trials))]
 
     for trial in (*trials, *trials[:2]):

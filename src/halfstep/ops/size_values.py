@@ -22,10 +22,12 @@ _MOVES = frozenset(("Concat", "Expand", "Gather", "Slice", "Split", "Tile", "Tra
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Abs": abs,
     "Add": operator.add,
+    "Clip": lambda x, low=None, high=None: smallest(*_given(largest(*_given(x, low)), high)),
     "Max": largest,
     "Min": smallest,
     "Mul": operator.mul,
     "Neg": operator.neg,
+    "Relu": lambda x: largest(x, 0),
     "Sub": operator.sub,
 }
 _TOTALS: dict[str, Callable[..., Any]] = {
@@ -76,7 +78,7 @@ def size_values(node: Node, operands: Sequence[Any], dtype: np.dtype, shapes: Se
         return [listed([_held(reduce(_TOTALS[node.op], _elements(operands[0])), dtype)], shapes[0])]
     if node.op == "CastLike":
         operands = operands[:1]
-    if (function := _function(node, dtype)) is None:
+    if (function := _power(operands[1], dtype) if node.op == "Pow" else _function(node, dtype)) is None:
         return None
     columns = (_elements(np.broadcast_to(each, shapes[0])) for each in operands)
     return [listed([_held(function(*row), dtype) for row in zip(*columns, strict=True)], shapes[0])]
@@ -138,6 +140,18 @@ def _function(node: Node, dtype: np.dtype) -> Callable[..., Any] | None:
         is_truncated = node.attributes.get("fmod")
         return (lambda a, b: a - b * _quotient(a, b)) if is_truncated else partial(_divided, "remainder")
     return _ARITHMETIC.get(node.op) or _OTHERS.get(node.op)
+
+
+def _power(exponent: np.ndarray, dtype: np.dtype) -> Callable[..., Any] | None:
+    """A square, or the root that gives the side of a square grid of tokens."""
+    exponents = set(_elements(exponent))
+    if exponents == {2}:
+        return lambda x, _: x * x
+    return (lambda x, _: apply("sqrt", x)) if exponents == {0.5} and dtype.kind == "f" else None
+
+
+def _given(*values: Any) -> list[Any]:
+    return [value for value in values if value is not None]
 
 
 def _truncated(x: Any) -> Any:

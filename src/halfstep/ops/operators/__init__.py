@@ -6,6 +6,7 @@ from halfstep.ops.operators import (
     convolution,
     elementwise,
     foreign,
+    gather,
     matmul,
     movement,
     normalization,
@@ -13,6 +14,7 @@ from halfstep.ops.operators import (
     quantization,
     resize,
     sampling,
+    slices,
     views,
 )
 
@@ -20,6 +22,7 @@ _FAMILIES = (
     convolution,
     elementwise,
     foreign,
+    gather,
     matmul,
     movement,
     normalization,
@@ -27,6 +30,7 @@ _FAMILIES = (
     quantization,
     resize,
     sampling,
+    slices,
     views,
 )
 _UNKNOWN = Op("")

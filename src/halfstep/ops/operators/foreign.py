@@ -53,6 +53,19 @@ def _range_sizes(s: Sizing) -> Shape:
     return (count if count > 0 else 0,)
 
 
+def _attention_sizes(s: Sizing) -> list[Shape]:
+    """The result, the present keys and values, and the scores. Inputs of three axes have their heads side by side."""
+
+    def by_head(shape: Shape, heads: int) -> Shape:
+        return shape if len(shape) == 4 else (shape[0], heads, shape[1], shape[2] // heads)
+
+    batch, heads, queries, _ = by_head(s.shapes[0], s.attribute("q_num_heads"))
+    keys, values = (by_head(shape, s.attribute("kv_num_heads")) for shape in s.shapes[1:3])
+    length = keys[2] + sum(past[2] for past in s.shapes[4:5] if past)
+    result = (batch, heads, queries, values[3]) if len(s.shapes[0]) == 4 else (batch, queries, heads * values[3])
+    return [result, *((*each[:2], length, each[3]) for each in (keys, values)), (batch, heads, queries, length)]
+
+
 def _unknown_types(node: Node, types: Types, values: Values, onnx_rule: OnnxRule) -> None:
     """For an operator whose rule in onnx disagrees with what ONNX Runtime computes."""
 
@@ -78,7 +91,8 @@ OPS = [
     Op("NonMaxSuppression", is_discontinuous=True),
     Op("NonZero", compute=lambda x: np.array(np.nonzero(x), np.int64), folds_unsized=True, is_discontinuous=True),
     Op("Unique", folds_unsized=True, is_discontinuous=True),
-    Op("Attention", role=Role.PRODUCT, batch_rule=BatchRule.FIRST_AXIS_OF_ALL),
+    Op("Attention", size_rule=_attention_sizes, role=Role.PRODUCT, batch_rule=BatchRule.FIRST_AXIS_OF_ALL),
+    Op("DeformConv", size_rule=lambda s: (s.shapes[0][0], s.shapes[1][0], *s.shapes[2][2:])),
     Op("LRN", batch_rule=BatchRule.FIRST_AXIS),
     Op("MaxRoiPool", channel_axis=1),
     Op("MaxUnpool", type_rule=_unknown_types),

@@ -221,7 +221,7 @@ def _gemm_shape(node: Node, shapes: Shapes, values: Values, result: MaybeShape) 
 
 def _matmul_sizes(s: Sizing) -> Shape:
     """A vector has no rows, or no columns."""
-    x, w = s.shapes[:2]
+    x, w = s.shapes[0], s.shapes[3 if s.node.op == "QLinearMatMul" else 1]
     require_equal(x[-1], w[-2:][0])
     return *broadcast_shapes(x[:-2], w[:-2]), *x[-2:-1], *w[1:][-1:]
 
@@ -239,5 +239,5 @@ OPS = [
         has_weights=True,
     ),
     _matmul("MatMulInteger", matmul_integer, _compute_multiply_integers, size_rule=_matmul_sizes),
-    _matmul("QLinearMatMul"),
+    _matmul("QLinearMatMul", size_rule=_matmul_sizes),
 ]

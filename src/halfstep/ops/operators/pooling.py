@@ -15,8 +15,8 @@ from halfstep.layers.tensor import BYTES, F32, I32, Tensor
 from halfstep.layers.value import Value
 from halfstep.ops.builder import Builder, require
 from halfstep.ops.op import BatchRule, Op, Role
-from halfstep.ops.operators.convolution import window_axes, window_count, window_of
 from halfstep.ops.operators.normalization import mean_of, reduced
+from halfstep.ops.operators.windows import window_axes, window_count, window_of
 from halfstep.ops.types import MaybeShape, Shapes, Sizing, Values
 
 _WIDEST_IN_ONE_PASS = 25  # Taps. A larger max is cheaper one axis at a time.
