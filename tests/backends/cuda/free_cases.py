@@ -67,6 +67,13 @@ def attention(c, dtype):
     return [dict(zip("nqk", point, strict=True)) for point in sizes]
 
 
+def masked_attention(c):
+    q, k, v = (c.free("n", 2, "s", 16, dtype=F16) for _ in range(3))
+    scores = c.Add(c.MatMul(q, c.Transpose(k, perm=[0, 1, 3, 2])), c.free("n", 1, "s", "s"))
+    c.keep(c.to(c.MatMul(c.Softmax(scores), v), F16))
+    return pairs("n", "s", (2, 72), (1, 1), (1, 136), (1, 73), (1, 130))
+
+
 def cache(c):
     """A decoder's keys, of which there are none at first."""
     new = c.free("n", 2, "s", 16)
@@ -145,6 +152,6 @@ def _typed(build, *dtypes):
 
 
 _UNTYPED = products, cache, norms, free_rows, reductions, moves, positions, gathers, resizes, grid_samples, deformable
-FREE_CASES = {build.__name__: build for build in (*_UNTYPED, top_k)}
+FREE_CASES = {build.__name__: build for build in (*_UNTYPED, masked_attention, top_k)}
 FREE_CASES |= _typed(linear, F32, F16, I8) | _typed(attention, F32, F16)
 FREE_CASES |= _typed(convolutions, F16, I8) | _typed(stem, F16, I8) | _typed(windows, F32, I8)

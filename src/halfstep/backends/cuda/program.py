@@ -34,7 +34,7 @@ T = TypeVar("T")
 _ALIGNMENT = 256
 _WORTH_BINDING = 256 << 10  # Copying a smaller input or output is quicker than pointing the kernels at it.
 _WORTH_A_GRAPH = 16  # Layers.
-_LAYERS_IN_A_PIECE = 32
+_LAYERS_IN_A_PIECE = 16
 """Where shapes vary, a call makes at most one graph, of so many layers, so that none is held up for long."""
 _VERDICT_ALONE = -1  # The key of a stage that has nothing else.
 

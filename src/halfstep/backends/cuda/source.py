@@ -37,7 +37,7 @@ from halfstep.backends.cuda.values import (
 from halfstep.backends.strided import Strided
 from halfstep.ir.lazy import cached_property
 from halfstep.ir.sizes.arithmetic import always, is_fixed, lower_bound, smallest
-from halfstep.ir.sizes.terms import is_one
+from halfstep.ir.sizes.terms import is_one, same
 from halfstep.layers.tensor import BF16, BOOL, F8, F16, F32, FLOATS, I8, I16, I32, I64, U8
 
 _STORED = {BOOL: "i8", F32: "fp32", F16: "fp16", BF16: "bf16", I8: "i8", U8: "u8", I16: "i16", I32: "i32", I64: "i64"}
@@ -68,6 +68,7 @@ class Source:
         self._descriptors: dict[tuple[Matrix, tuple[int, int]], Descriptor] = {}
         self._constants: dict[Strided, Value] = {}
         self._sizes: dict[Operand, Value] = {}
+        self._multiples: dict[int, int] = {}
         self._last_watch: tuple[int, tuple[Term, ...]] | None = None
 
     def let(self, expression: E) -> E:
@@ -136,7 +137,7 @@ class Source:
     def count(self, value: Any, multiple_of: int = 1) -> Value:
         """A size that is passed at run time even if it is fixed, so that other batch sizes share the kernel."""
         dtype = self._index_dtype
-        argument, factor = (dtype.type(value), multiple_of) if is_fixed(value) else (value, common_factor(value))
+        argument, factor = (dtype.type(value), multiple_of) if is_fixed(value) else (value, self._factor_of(value))
         return Value(self._add(Parameter(_STORED[dtype], math.gcd(factor, _WIDEST_ACCESS)), argument), dtype)
 
     def size(self, number: Any) -> Value | int:
@@ -146,6 +147,10 @@ class Source:
         if number not in self._sizes:
             self._sizes[number] = self._real(number) if number.is_real else self.count(number)
         return self._sizes[number]
+
+    def assume_multiple(self, size: int, factor: int) -> None:
+        """The kernel is to be launched only if this term is a multiple of that number."""
+        self._multiples[size] = factor
 
     def size_value(self, size: int) -> Value:
         operand = self.size(size)
@@ -198,6 +203,12 @@ class Source:
                 for buffer in fetched:
                     self.run("hs.prefetch", self._pointer(Pointer(buffer, 0)), buffer.nbytes, threads)
         self.run("hs.follow_previous_kernel")
+
+    def _factor_of(self, term: int) -> int:
+        known = (
+            factor * common_factor(term // size) for size, factor in self._multiples.items() if same(term % size, 0)
+        )
+        return math.lcm(common_factor(term), *known)
 
     def _real(self, term: Any) -> Value:
         return Value(self._add(Parameter("fp64"), term), F32).to(F32)

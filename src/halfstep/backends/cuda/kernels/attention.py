@@ -17,7 +17,7 @@ from halfstep.backends.cuda.values import ACROSS, DOWN, Spread, Value, call, fma
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided
 from halfstep.ir.sizes.arithmetic import always, divide_up, is_fixed, round_up
-from halfstep.ir.sizes.terms import hint_of
+from halfstep.ir.sizes.terms import hint_of, same
 from halfstep.layers.kinds import Attention, Layer
 from halfstep.layers.tensor import F32
 
@@ -36,10 +36,14 @@ class _Blocks(NamedTuple):
     registers: int | None = None
     most_keys: int = 0
     """How many it has room for, if it holds them all and their number is a term."""
+    is_aligned: bool = False
+    """Whether that term is a multiple of `_ALIGNED_KEYS`, so that the rows of a mask can be loaded as vectors."""
 
     @property
     def name(self) -> str:
-        suffix = "_heads" * self.whole_heads + f"_r{self.registers}" * bool(self.registers)
+        suffix = (
+            "_heads" * self.whole_heads + f"_r{self.registers}" * bool(self.registers) + "_aligned" * self.is_aligned
+        )
         keys = self.keys or f"all{self.most_keys or ''}"
         return f"attention_{self.queries}x{keys}_w{self.warps}s{self.stages}{suffix}"
 
@@ -66,6 +70,7 @@ _WIDE = (_Blocks(32, 32, 4, 3), _Blocks(32, 16, 2, 3), _Blocks(64, 32, 4, 3))
 _SMALLEST = _Blocks(16, 16, 2, 2)
 _FEW_QUERIES, _FEW_WIDE_QUERIES = _Blocks(16, 64, 4, 2), _Blocks(16, 32, 2, 3)
 _FEW_KEYS = (64, 128)
+_ALIGNED_KEYS = 8
 
 
 def _width(size: int) -> int:
@@ -107,7 +112,14 @@ def _ranges(layer: Layer, tuned: _Blocks | None, machine: Machine) -> list[tuple
     if tuned:
         has_room, blocks = (True, tuned) if tuned.keys else holding(tuned, round_up(hint_of(keys), 16))
         ranges.insert(0, (has_room & is_near_hint(queries, tuned.queries) & is_near_hint(keys, 16), blocks))
-    return ranges
+    if is_fixed(keys) or not any(same(each.shape[-2:], (queries, keys)) for each in layer.inputs[3:]):
+        return ranges
+    twins = []
+    for when, each in ranges:
+        if each.queries > _SMALLEST.queries and not 0 < each.most_keys <= _FEW_KEYS[0]:
+            twins.append((when & (keys % _ALIGNED_KEYS == 0), each._replace(is_aligned=True)))
+        twins.append((when, each))
+    return twins
 
 
 class _Keys(NamedTuple):
@@ -137,6 +149,8 @@ class _Attention:
         self._source = source = Source("attention", machine, [*placed.places, *self._operands])
         *self._leading, self._queries, self._values = layer.shape
         self._depth, self._keys = self._k.shape[-2:]
+        if blocks.is_aligned:
+            source.assume_multiple(self._keys, _ALIGNED_KEYS)
         self._axis = axis = len(self._leading)
 
         width, self._strips = _width(self._values), divide_up(self._queries, blocks.queries)

@@ -17,6 +17,7 @@ _RESERVED_SHARED = 2048
 _DEEP_BYTES = 256  # Below this depth, starting the TMA costs more than it saves.
 _VERY_DEEP_BYTES = 768  # From here on, nothing else has beaten the TMA.
 _SPLIT_BYTES = 2048
+_FEW_ROWS = 16
 _RANGE_STEP = 4  # From one range of sizes to the next, tiles shrink at least so many times. Each range is a kernel.
 
 
@@ -168,6 +169,9 @@ def tilings_by_size(problem: Problem, tuned: Tiling | None, hardware: Hardware) 
         return (problem.tiles(tiling) >= least) & (tiling.rows == steps[-1].rows or 2 * problem.rows > tiling.rows)
 
     ranges = [*((is_busy(each), each) for each in steps[:-1]), (True, steps[-1])]
+    if problem.is_plain and steps[-1].rows > _FEW_ROWS:
+        for_few = tilings(problem._replace(rows=_FEW_ROWS), hardware)
+        ranges.insert(-1, (problem.rows <= _FEW_ROWS, next(iter(for_few.values()))))
     if tuned and tuned.area >= steps[0].area and tuned.splits == 1 and hint_of(ranges[0][0]):
         return [(ranges[0][0], tuned), *ranges]
     if tuned:
