@@ -47,9 +47,9 @@ def test_building_is_linear_in_layers(shape):
             plan = Planner(graph, calibrate(graph, [net.feed()], 1), "minmax", None, {}).plan("int8")
             open_engine(EngineFile(apply_plan(graph, plan)), Target(threads=1))
 
+        build()  # Emitting a kernel that the cache lacks is no work for each layer.
         return lines_run(build)
 
-    lines(20)
     small, large = lines(20), lines(120)
     counted = {file: count for file, count in small.items() if count > 500}
     assert counted and not {file for file, count in counted.items() if large.get(file, 0) > 11 * count}
