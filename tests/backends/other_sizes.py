@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from halfstep.backends.base import SCHEDULE
 from halfstep.backends.cpu.runtime.size_program import SizeProgram
 from halfstep.backends.reference.backend import ReferenceBackend
 from halfstep.backends.segments import Segments
@@ -54,14 +55,15 @@ def other_shapes(input_shapes, guards, hints, random):
 
 
 def check_case_at_other_sizes(name, open_backend):
-    """With every tactic that each layer has."""
+    """With every tactic that each layer has, and every schedule."""
     case, graph = case_named(name)
     graph, trace, hints = with_all_sizes_free(graph), Trace(), [array.shape for array in case.given.values()]
     backend = open_backend(Segments(graph, 1))
     lowerer = Lowerer(graph, backend.byte_dtype, abilities=backend.abilities)
     network = lowerer.lower(free_shapes(graph, dict(zip(case.given, hints, strict=True)), trace))
     offered = {layer.name: backend.tactics(layer) for layer in network.layers}
-    turns = range(max(map(len, offered.values()), default=1))
+    offered[SCHEDULE] = backend.schedules(network)
+    turns = range(max(map(len, offered.values())))
     choices = [{name: each[turn % len(each)] for name, each in offered.items()} for turn in turns]
     programs = [backend.compile(network, tactics) for tactics in choices]
     trace.is_closed = True

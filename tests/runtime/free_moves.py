@@ -232,7 +232,7 @@ def skip_connection(n, x):
     return n.Concat(x, large, axis=1)
 
 
-@move(4, floats=True, in_bytes=1)
+@move(4, floats=True)
 def position_embedding(n, x):
     axis = free_axis(n, x)
     later = [1 if isinstance(each, Free) else each for each in n.shape(x)[axis + 1 :]]

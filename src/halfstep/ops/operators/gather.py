@@ -130,6 +130,11 @@ def _gather_sizes(s: Sizing) -> Shape:
     return *x[:axis], *s.shapes[1], *x[axis + 1 :]
 
 
+def _gather_nd_sizes(s: Sizing) -> Shape:
+    x, (*leading, count) = s.shapes
+    return *leading, *x[s.attribute("batch_dims", 0) + count :]
+
+
 def _top_k_sizes(s: Sizing) -> list[Shape] | None:
     shape, axis, (count,) = list(s.shapes[0]), s.attribute("axis", -1), s.numbers(1)
     shape[axis], size = count, shape[axis]
@@ -160,7 +165,7 @@ OPS = [
         default_axis=0,
     ),
     Op("GatherElements", gather_elements, _compute_gather_elements, shape_rule=_gather_elements_shape, default_axis=0),
-    Op("GatherND", gather_nd, _compute_gather_nd),
+    Op("GatherND", gather_nd, _compute_gather_nd, size_rule=_gather_nd_sizes),
     Op(
         "TopK",
         top_k,

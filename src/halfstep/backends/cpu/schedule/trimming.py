@@ -36,7 +36,9 @@ def _without_unread_edges(layers: Sequence[PlacedLayer], ends: list[Strided]) ->
         if not isinstance(placed.layer.core, WINDOWED) or len(placed.outputs) > 1:
             return placed
         (result,), sliced = placed.outputs, placed
-        if result is None or result not in readers or uses[result.buffer] > 2 or not is_fixed(*result.shape[1:]):
+        if result is None or result not in readers or uses[result.buffer] > 2:
+            return placed
+        if not is_fixed(*result.shape[1:], *placed.layer.inputs[0].shape[1:]):
             return placed
         for axis in range(ROWS, len(result.shape)):
             read = slice_of(readers[result], axis, range(readers[result].layer.shape[axis])).inputs[0]
