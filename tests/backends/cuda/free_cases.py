@@ -106,6 +106,14 @@ def moves(c):
     return _IMAGES
 
 
+def transposed_bytes(c):
+    """The bytes pass between threads in shared memory."""
+    x, c.exact = c.Transpose(c.free("n", "h", "w"), perm=[0, 2, 1]), True
+    y = c.DequantizeLinear(c.QuantizeLinear(x, 0.1, np.int8(0)), 0.1, np.int8(0))
+    c.keep(c.Mul(y, y))
+    return _IMAGES
+
+
 def positions(c):
     """Tables, and views of constants."""
     ids, c.exact = c.free("n", "s", dtype=I64), True
@@ -152,6 +160,6 @@ def _typed(build, *dtypes):
 
 
 _UNTYPED = products, cache, norms, free_rows, reductions, moves, positions, gathers, resizes, grid_samples, deformable
-FREE_CASES = {build.__name__: build for build in (*_UNTYPED, masked_attention, top_k)}
+FREE_CASES = {build.__name__: build for build in (*_UNTYPED, masked_attention, transposed_bytes, top_k)}
 FREE_CASES |= _typed(linear, F32, F16, I8) | _typed(attention, F32, F16)
 FREE_CASES |= _typed(convolutions, F16, I8) | _typed(stem, F16, I8) | _typed(windows, F32, I8)

@@ -119,9 +119,14 @@ def rough_gelu(x):
 
 @triton.jit
 def quantize(x, zero, LOWEST: tl.constexpr):
-    """Adding 1.5 * 2**23 rounds to a whole number, ties to even, and leaves it in the low bits."""
+    """Adding 1.5 * 2**23 rounds to a whole number, ties to even, and leaves it in the low bits.
+
+    The shift keeps the integer addition from folding away. Told to store a byte of a float's register in shared
+    memory, ptxas 12.8 converts the float instead.
+    """
     clamped = tl.maximum(tl.minimum(x, (LOWEST + 255) - zero), LOWEST - zero)
-    return (clamped + 12582912.0).to(tl.int32, bitcast=True) + zero.to(tl.int32)
+    shift = tl.where(zero == 2, 4.0, 2.0)
+    return (clamped + (12582912.0 + shift)).to(tl.int32, bitcast=True) + (zero - shift).to(tl.int32)
 
 
 @triton.jit
