@@ -160,7 +160,8 @@ def test_a_shape_that_recurs_gets_graphs_piece_by_piece_and_few_shapes_keep_them
 
     assert [counts(9) for _ in range(5)] == [(2, 0, 0), (2, 0, 0), (2, 0, 1), (1, 1, 1), (0, 2, 0)]
     assert [counts(batch) for batch in (2, 9, 3, 4)] == [(2, 0, 0), (0, 2, 0), (2, 0, 0), (2, 0, 0)]
-    assert emulated.calls["cuGraphExecDestroy"] == 2
+    assert emulated.calls["cuGraphExecDestroy"] == 1
+    assert counts(9) == (2, 0, 0) and emulated.calls["cuGraphExecDestroy"] == 1
 
 
 @pytest.mark.parametrize("name", ["positions", "cache", "linear-float16"])

@@ -114,6 +114,8 @@ class Binding:
         """A count that tells whether the words, or a graph, have the present addresses."""
         self._shapes: dict[tuple[int, ...], _Visited] = {}
         """The least recent first."""
+        self._retired: list[_Captured] = []
+        """The graphs of forgotten shapes. A call frees one, as it makes at most one."""
         self._timed: dict[int, tuple[Graph, int]] = {}
         self._recordings: dict[LibraryCall, libraries.Recording] = {}
         self.worth_a_graph: Stage | None = None
@@ -130,7 +132,7 @@ class Binding:
         key, table = tuple(self.sizes), self._layout.table
         self._shape = self._shapes[key] = self._shapes.pop(key, _Visited())
         if len(self._shapes) > _MOST_SHAPES:
-            del self._shapes[next(iter(self._shapes))]
+            self._retired += self._shapes.pop(next(iter(self._shapes))).graphs.values()
         self._words.point_at_arena(arena_address)
         self.spots: dict[Strided, Spot] = {}
         for place, note in self._layout.spots.items():
@@ -145,6 +147,7 @@ class Binding:
     def count_visit(self) -> None:
         self._shape.visits += 1
         self.worth_a_graph = None
+        del self._retired[-1:]
 
     def upload_tables(self, stream: Stream) -> None:
         self._words.call(self._layout.uploads, stream)

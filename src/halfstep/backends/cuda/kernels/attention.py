@@ -70,6 +70,7 @@ _WIDE = (_Blocks(32, 32, 4, 3), _Blocks(32, 16, 2, 3), _Blocks(64, 32, 4, 3))
 _SMALLEST = _Blocks(16, 16, 2, 2)
 _FEW_QUERIES, _FEW_WIDE_QUERIES = _Blocks(16, 64, 4, 2), _Blocks(16, 32, 2, 3)
 _FEW_KEYS = (64, 128)
+_MOST_STAGES_IF_FREE = 2  # With more, a loop over keys whose length is a term took up to 40% longer.
 _ALIGNED_KEYS = 8
 
 
@@ -104,14 +105,22 @@ def _ranges(layer: Layer, tuned: _Blocks | None, machine: Machine) -> list[tuple
     def holding(blocks: _Blocks, most: int) -> tuple[Any, _Blocks]:
         return keys <= most, blocks if is_fixed(keys) else blocks._replace(most_keys=most)
 
+    def stepping(blocks: _Blocks) -> _Blocks:
+        return blocks if is_fixed(keys) else blocks._replace(stages=min(blocks.stages, _MOST_STAGES_IF_FREE))
+
     is_wide = Dot.of(layer.inputs[:3], machine).dtype == F32
-    ranges = [(queries <= _SMALLEST.queries, _FEW_WIDE_QUERIES if is_wide else _FEW_QUERIES)]
-    ranges += [holding(_ALL_KEYS[0], most) for most in _FEW_KEYS if not is_wide and _can_hold(layer, most)]
-    ranges += [(True, each) for each in ((_WIDE if is_wide else _NARROW)[0], _SMALLEST)]
-    ranges = [(when, each) for when, each in ranges if _fits(each, layer, each.most_keys, machine) or each is _SMALLEST]
+    few = [(queries <= _SMALLEST.queries, stepping(_FEW_WIDE_QUERIES if is_wide else _FEW_QUERIES))]
+    few += [holding(_ALL_KEYS[0], most) for most in _FEW_KEYS if not is_wide and _can_hold(layer, most)]
+    many = [(True, stepping((_WIDE if is_wide else _NARROW)[0]))]
     if tuned:
-        has_room, blocks = (True, tuned) if tuned.keys else holding(tuned, round_up(hint_of(keys), 16))
-        ranges.insert(0, (has_room & is_near_hint(queries, tuned.queries) & is_near_hint(keys, 16), blocks))
+        is_near = is_near_hint(queries, tuned.queries) & is_near_hint(keys, 16)
+        if tuned.keys:
+            (few if is_fixed(keys) else many).insert(0, (is_near, stepping(tuned)))
+        else:
+            has_room, blocks = holding(tuned, round_up(hint_of(keys), 16))
+            few.insert(0, (has_room & is_near, blocks))
+    ranges = [(when, each) for when, each in few + many if _fits(each, layer, each.most_keys, machine)]
+    ranges.append((True, _SMALLEST))
     if is_fixed(keys) or not any(same(each.shape[-2:], (queries, keys)) for each in layer.inputs[3:]):
         return ranges
     twins = []
