@@ -11,7 +11,9 @@ import pytest
 
 import halfstep
 from halfstep.backends.cpu import backend
+from halfstep.backends.cpu.codegen.code import CACHE_LINE
 from halfstep.backends.cpu.runtime import call, program
+from halfstep.backends.strided import SLACK
 from halfstep.ir.onnx.proto import from_proto
 from halfstep.ir.sizes.arithmetic import round_up
 from halfstep.ir.sizes.solving import at_shapes
@@ -26,6 +28,7 @@ _WINDOW = {"kernel_shape": [3, 3], "strides": [2, 1], "dilations": [1, 2], "pads
 _POSITIONS = ("indices", "grid", "at")
 _MOST_ELEMENTS = 20_000
 """A valid model with larger tensors only takes long."""
+_PACKED_OFFSETS = program._offsets
 _IMAGE = (1, 4, 5, 6)
 _SCALE, _ZERO = np.float32(0.1), np.int8(0)
 
@@ -144,11 +147,13 @@ def guard_buffers(monkeypatch, side):
     """
     page, guards = mmap.PAGESIZE, []
 
-    def plan_arena(uses, alignment, slack):
-        offsets, total = {}, 0
-        guards[:] = [0]
-        for buffer in dict.fromkeys(buffer for used in uses for buffer in used if buffer.data is None):
-            size = round_up(buffer.nbytes + slack, alignment)
+    def offsets_apart(placed, groups, reports, movable):
+        """The first page has the kernels' reports."""
+        packed, total = _PACKED_OFFSETS(placed, groups, reports, movable)[0], page
+        offsets = {report.buffer: packed.pop(report.buffer) for report in reports}
+        guards[:] = [total]
+        for buffer in packed:
+            size = round_up(buffer.nbytes + SLACK, CACHE_LINE)
             start, total = total + page, total + page + round_up(size, page)
             offsets[buffer] = start if side == "before" else total - size
             guards.append(total)
@@ -174,7 +179,7 @@ def guard_buffers(monkeypatch, side):
         return memory[:count]
 
     if side:
-        monkeypatch.setattr(program, "plan_arena", plan_arena)
+        monkeypatch.setattr(program, "_offsets", offsets_apart)
     monkeypatch.setattr(backend, "CpuProgram", ProgramWithPages)
     monkeypatch.setattr(call, "aligned_bytes", aligned_bytes)
 
