@@ -141,6 +141,8 @@ def _results_or_none(session, node, reads):
     values = [reads[name].value if name else None for name in node.input]
     if is_fatal(Node(node.op_type, node.name, tuple(node.input), tuple(node.output)), values):
         return None
+    if any(each.s == b"wrap" for each in node.attribute) and (values[1] > values[0].shape * 2).any():
+        return None  # ONNX Runtime leaves unwritten what would wrap round more than once.
     try:
         return results_of(session, reads)
     except RejectedError:
