@@ -159,13 +159,19 @@ def tilings_by_size(problem: Problem, tuned: Tiling | None, hardware: Hardware) 
     """For a problem with terms: a few tilings, largest first, each with the condition that it keeps the GPU busy."""
     if is_fixed(*problem):
         return []
-    steps: list[Tiling] = []
-    for tiling in _menus(problem.at(upper_bound), hardware)[-1]:
+    largest = problem.at(upper_bound)
+    liked, steps = _menus(largest, hardware)[-1], list[Tiling]()
+    for tiling in liked:
         if not steps or tiling.area * _RANGE_STEP <= steps[-1].area:
             steps.append(tiling)
+    # Over a long depth, less than a wave of the largest tiles leaves SMs idle for long. Half-size ones fill them.
+    is_long = liked[0].tma and largest.depth_bytes >= _SPLIT_BYTES
+    halves = [each for each in liked if is_long and 64 * 64 < each.area == liked[0].area // 2]
+    steps[1:1] = halves[:1]
 
     def is_busy(tiling: Tiling) -> Any:
-        least = math.ceil(hardware.sm_count * (0.5 if tiling.area > 64 * 64 else 0.35))
+        waves = 1 if halves and tiling is steps[0] else 0.5 if tiling.area > 64 * 64 else 0.35
+        least = math.ceil(hardware.sm_count * waves)
         return (problem.tiles(tiling) >= least) & (tiling.rows == steps[-1].rows or 2 * problem.rows > tiling.rows)
 
     ranges = [*((is_busy(each), each) for each in steps[:-1]), (True, steps[-1])]
