@@ -62,7 +62,7 @@ def test_a_lone_maximum_allows_less_than_the_example(most):
 
 class Mean(torch.nn.Module):
     def forward(self, x):
-        return x.sum(1) / int(x.shape[1])
+        return sum(x[:, place] for place in range(x.shape[1])) / x.shape[1]
 
 
 @pytest.mark.parametrize(
@@ -79,3 +79,42 @@ def test_a_lone_maximum_frees_only_lengths(module, shape):
 def test_a_length_that_tracing_freezes_is_refused():
     with pytest.raises(halfstep.ModelError, match=r"x 2x9.*example's sizes"):
         halfstep.build(Mean(), example_inputs=torch.ones(2, 5), max_shapes="x:2x9", device="reference")
+
+
+def test_a_lone_minimum_allows_more_than_the_example():
+    module, x = torch.nn.Linear(8, 2), torch.randn(3, 9, 8)
+    engine = halfstep.build(module, example_inputs=torch.ones(1, 1, 8), min_shapes="input:1x1x8", device="reference")
+    assert relative_error(engine.run({"input": x.numpy()})["output"], module(x).detach()) < 1e-5
+    assert engine.inputs[0].shape[2] == 8
+
+
+class Rows(torch.nn.Module):
+    def forward(self, x):
+        return torch.stack([row.flatten() for row in x])
+
+
+def test_a_batch_that_the_export_freezes_stays_fixed():
+    engine = halfstep.build(Rows(), example_inputs=torch.ones(2, 3, 4), device="reference")
+    assert engine.inputs[0].shape == (2, 3, 4)
+    with pytest.raises(halfstep.ModelError, match=r"x 4x3x4.*example's sizes"):
+        halfstep.build(Rows(), example_inputs=torch.ones(2, 3, 4), max_shapes="x:4x3x4", device="reference")
+
+
+@pytest.mark.parametrize("batch_first", [True, False], ids=["tracing fails", "tracing freezes the length"])
+def test_the_transformer_layer_of_torch_keeps_its_sizes_free(batch_first):
+    pytest.importorskip("onnxscript")
+    module, x = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=batch_first).eval(), torch.randn(3, 9, 8)
+    limits = {"min_shapes": "src:1x1x8", "max_shapes": "src:4x16x8"}
+    engine = halfstep.build(module, example_inputs=torch.randn(1, 6, 8), device="reference", **limits)
+    assert relative_error(engine.run({"src": x.numpy()})["output"], module(x).detach()) < 1e-5
+
+
+class Flat(torch.nn.Module):
+    def forward(self, x):
+        return x.reshape(len(x), -1)
+
+
+def test_a_batch_that_only_tracing_freezes_is_free():
+    pytest.importorskip("onnxscript")
+    engine = halfstep.build(Flat(), example_inputs=torch.ones(2, 3, 4), device="reference")
+    assert engine.run({"x": np.ones((5, 3, 4), np.float32)})["output"].shape == (5, 12)

@@ -33,6 +33,10 @@ class _Trial(NamedTuple):
     outputs: tuple[torch.Tensor, ...]
 
 
+class _FrozenBatchError(ModelError):
+    """The export is right for the example, and not for twice its batch."""
+
+
 def example_shapes(module: Any, example_inputs: object) -> dict[str, Shape]:
     return {name: tuple(example.shape) for name, example in _named_inputs(module, example_inputs).items()}
 
@@ -42,41 +46,47 @@ def export_module(
 ) -> StoredModel:
     """Inputs are named after `forward`'s parameters, and outputs after the keys of its result, if it has keys.
 
-    The first axis is free if every input has the same size there, and the module also runs with twice as many.
+    The first axis is free if every input has the same size there, and the module and its export take twice as many.
     So is any axis to which one of `shapes` (the usual, the least and the most) gives another size than the example has.
     """
     inputs = _named_inputs(module, example_inputs)
     wrapper = _Flattened(module, list(inputs), by_name=isinstance(example_inputs, Mapping))
     with _evaluating(wrapper):
-        if shapes and (shorter := list(_shorter_shapes(wrapper, inputs, *shapes[1:]))):
+        if shapes and (further := list(_open_ended_shapes(wrapper, inputs, *shapes[1:]))):
             with suppress(ModelError):  # A length that tracing freezes stays fixed, as nobody named another.
-                return _exported(wrapper, inputs, [*shapes, *shorter])
+                return _exported(wrapper, inputs, [*shapes, *further])
         return _exported(wrapper, inputs, shapes)
 
 
 def _exported(
-    wrapper: "_Flattened", inputs: Mapping[str, torch.Tensor], shapes: Sequence[Mapping[str, Shape]]
+    wrapper: "_Flattened",
+    inputs: Mapping[str, torch.Tensor],
+    shapes: Sequence[Mapping[str, Shape]],
+    frees_batch: bool = True,
 ) -> StoredModel:
-    tensors = tuple(inputs.values())
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            outputs = wrapper.named_outputs(tensors)
-        except Exception as error:
-            raise ModelError(f"The module fails on the example inputs: {error}") from error
-        names = [f"{name}_output" if name in inputs else name for name in outputs]
-        batched = _batched_outputs(wrapper, tensors, list(outputs.values()))
-        axes: FreeAxes = {name: {0: "batch"} for name in (*inputs, *(names[i] for i in batched))} if batched else {}
-        resized = _resized_axes(inputs, shapes)
-        needs_trials = any(axis or not batched for free in resized.values() for axis in free)
-        trials = list(_trials(wrapper, inputs, resized, shapes)) if needs_trials else []
-        for name, free in (resized | _varying_axes(dict(zip(names, outputs.values(), strict=True)), trials)).items():
-            axes[name] = free | axes.get(name, {})
-        path = Path(folder) / "module.onnx"
-        _export(wrapper, tensors, path, input_names=list(inputs), output_names=names, dynamic_axes=axes)
-        stored = read_stored(path)
-        if trials:
-            _check_export(wrapper, stored, trials)
-        return stored
+    try:
+        outputs = wrapper.named_outputs(tuple(inputs.values()))
+    except Exception as error:
+        raise ModelError(f"The module fails on the example inputs: {error}") from error
+    names = [f"{name}_output" if name in inputs else name for name in outputs]
+    example = _Trial(dict(inputs), tuple(outputs.values()))
+    doubled = _doubled(wrapper, inputs) if frees_batch else None
+    pairs = zip(names, example.outputs, doubled.outputs if doubled else (), strict=False)
+    batched = [name for name, a, b in pairs if a.ndim and b.shape == (2 * len(a), *a.shape[1:])]
+    axes: FreeAxes = {name: {0: "batch"} for name in (*inputs, *batched)} if batched else {}
+    resized = _resized_axes(inputs, shapes)
+    needs_trials = any(axis or not batched for free in resized.values() for axis in free)
+    trials = list(_trials(wrapper, inputs, resized, shapes)) if needs_trials else []
+    for name, free in (resized | _varying_axes(dict(zip(names, example.outputs, strict=True)), trials)).items():
+        axes[name] = free | axes.get(name, {})
+    faults: list[ModelError] = []
+    for stored in _exports(wrapper, inputs, names, axes):
+        if not (fault := _fault(wrapper, stored, trials, example, doubled if batched else None)):
+            return stored
+        faults.append(fault)
+    if any(isinstance(fault, _FrozenBatchError) for fault in faults):
+        return _exported(wrapper, inputs, shapes, frees_batch=False)
+    raise faults[0]
 
 
 class _Flattened(torch.nn.Module):
@@ -138,37 +148,36 @@ def _evaluating(module: torch.nn.Module) -> Iterator[None]:
             part.training = mode
 
 
-def _batched_outputs(
-    module: _Flattened, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
-) -> list[int] | None:
-    """Which outputs grow with the batch, or None if the module has no free batch."""
-    if any(x.ndim == 0 for x in inputs) or len({len(x) for x in inputs}) != 1:
+def _doubled(module: _Flattened, inputs: Mapping[str, torch.Tensor]) -> _Trial | None:
+    """None if the module does not take twice the batch."""
+    if any(x.ndim == 0 for x in inputs.values()) or len({len(x) for x in inputs.values()}) != 1:
         return None
+    doubled = {name: torch.cat([x, x]) for name, x in inputs.items()}
     try:
-        doubled = module(*(torch.cat([x, x]) for x in inputs))
+        return _Trial(doubled, module(*(x.clone() for x in doubled.values())))
     except Exception:
         return None
-    pairs = enumerate(zip(outputs, doubled, strict=False))
-    return [i for i, (a, b) in pairs if a.ndim and b.shape == (2 * len(a), *a.shape[1:])] or None
 
 
-def _shorter_shapes(
+def _open_ended_shapes(
     module: _Flattened, inputs: Mapping[str, torch.Tensor], least: Mapping[str, Shape], most: Mapping[str, Shape]
 ) -> Iterator[dict[str, Shape]]:
-    """A maximum with no minimum allows less. So each length that is at its maximum is halved, if the module takes that.
+    """A lone maximum allows less, and a lone minimum more. So a length at such a limit moves, if the module takes that.
 
     An image keeps its sides, which preprocessing reads from the model.
     """
-    examples = {name: tuple(x.shape) for name, x in inputs.items() if name in most and name not in least and x.ndim < 4}
-    sizes = (each for name, shape in examples.items() for each in enumerate(zip(shape, most[name], strict=False)))
-    for axis, size in dict.fromkeys((axis, size) for axis, (size, limit) in sizes if axis and size == limit > 1):
-        halved = {
-            name: (*shape[:axis], size // 2, *shape[axis + 1 :])
-            for name, shape in examples.items()
-            if shape[axis : axis + 1] == (size,)
-        }
-        if any(_trials(module, inputs, _resized_axes(inputs, [halved]), [halved])):
-            yield halved
+    for limits, other, factor in ((most, least, 0.5), (least, most, 2)):
+        lone = limits.keys() - other.keys()
+        examples = {name: tuple(x.shape) for name, x in inputs.items() if name in lone and x.ndim < 4}
+        sizes = (each for name, shape in examples.items() for each in enumerate(zip(shape, limits[name], strict=False)))
+        for axis, size in dict.fromkeys((axis, size) for axis, (size, limit) in sizes if axis and size == limit):
+            moved = {
+                name: (*shape[:axis], int(size * factor), *shape[axis + 1 :])
+                for name, shape in examples.items()
+                if shape[axis : axis + 1] == (size,)
+            }
+            if int(size * factor) and any(_trials(module, inputs, _resized_axes(inputs, [moved]), [moved])):
+                yield moved
 
 
 def _resized_axes(inputs: Mapping[str, torch.Tensor], shapes: Sequence[Mapping[str, Shape]]) -> FreeAxes:
@@ -216,23 +225,32 @@ def _varying_axes(outputs: Mapping[str, torch.Tensor], trials: Sequence[_Trial])
     return axes
 
 
-def _check_export(module: _Flattened, stored: StoredModel, trials: Sequence[_Trial]) -> None:
+def _fault(
+    module: _Flattened, stored: StoredModel, trials: Sequence[_Trial], example: _Trial, doubled: _Trial | None
+) -> ModelError | None:
     """Tracing keeps the example's sizes wherever Python loops over them, tests them or makes numbers of them."""
-    try:
+    if not trials and not doubled:
+        return None
+    with suppress(ModelError, TypeError):  # ONNX Runtime and NumPy lack some narrow types.
         session = Session(from_stored(stored))
-        feeds = [{name: x.numpy(force=True) for name, x in trial.inputs.items()} for trial in trials]
-    except (ModelError, TypeError):  # ONNX Runtime and NumPy lack some narrow types.
-        return
-    for trial, feed in zip(trials, feeds, strict=True):
-        with suppress(DataError):
-            if _agree([torch.tensor(each) for each in session.run(feed).values()], trial.outputs):
-                continue
-        if _agree(module(*trial.inputs.values()), trial.outputs):  # Otherwise it draws random numbers.
-            given = ", ".join(f"{name} {format_shape(value.shape)}" for name, value in feed.items())
-            raise ModelError(
-                f"The exported module does not give the module's results for {given}, as its Python code depends on "
-                "the example's sizes. Compute with tensors there, or keep those sizes as in the example."
-            )
+        for trial in trials:
+            # A module that does not agree with itself draws random numbers.
+            if not _reproduces(session, trial) and _agree(module(*trial.inputs.values()), trial.outputs):
+                given = ", ".join(f"{name} {format_shape(tuple(x.shape))}" for name, x in trial.inputs.items())
+                return ModelError(
+                    f"The exported module does not give the module's results for {given}, as its Python code depends "
+                    "on the example's sizes. Compute with tensors there, or keep those sizes as in the example."
+                )
+        if doubled and not _reproduces(session, doubled) and _reproduces(session, example):
+            return _FrozenBatchError()
+    return None
+
+
+def _reproduces(session: Session, trial: _Trial) -> bool:
+    with suppress(DataError):
+        results = session.run({name: x.numpy(force=True) for name, x in trial.inputs.items()})
+        return _agree([torch.tensor(each) for each in results.values()], trial.outputs)
+    return False
 
 
 def _agree(found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> bool:
@@ -245,15 +263,40 @@ def _agree(found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> b
     return not any((a - b).norm() > _MOST_ERROR * b.norm() + 1e-5 for a, b in pairs)
 
 
-def _export(module: _Flattened, inputs: tuple[torch.Tensor, ...], path: Path, **options: Any) -> None:
-    """Tracing comes first: it is quick and needs nothing more installed. The newer exporter knows more operators."""
+def _exports(
+    module: _Flattened, inputs: Mapping[str, torch.Tensor], output_names: Sequence[str], axes: FreeAxes
+) -> Iterator[StoredModel]:
+    """Tracing comes first: it is quick and needs nothing more installed.
+
+    The newer exporter knows more operators, and freezes fewer sizes.
+    """
+    exporters = (_traced, _captured) if find_spec("onnxscript") else (_traced,)
+    options = {"input_names": list(inputs), "output_names": output_names, "opset_version": 20, "verbose": False}
     failures = []
-    for dynamo in (False, True) if find_spec("onnxscript") else (False,):
-        try:
-            torch.onnx.export(module, inputs, str(path), dynamo=dynamo, opset_version=20, verbose=False, **options)
-        except Exception as error:
-            failures.append(error)
-        else:
-            return
-    reason = str(failures[0]).strip().partition("\n")[0]
-    raise ModelError(f"PyTorch cannot export the module to ONNX: {reason}") from failures[0]
+    for exporter in exporters:
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder) / "module.onnx"
+            try:
+                exporter(module, inputs, axes, f=str(path), **options)
+            except Exception as error:
+                failures.append(error)
+                continue
+            stored = read_stored(path)
+        yield stored
+    if len(failures) == len(exporters):
+        reason = str(failures[0]).strip().partition("\n")[0]
+        raise ModelError(f"PyTorch cannot export the module to ONNX: {reason}") from failures[0]
+
+
+def _traced(module: _Flattened, inputs: Mapping[str, torch.Tensor], axes: FreeAxes, **options: Any) -> None:
+    torch.onnx.export(module, tuple(inputs.values()), dynamo=False, dynamic_axes=axes, **options)
+
+
+def _captured(module: _Flattened, inputs: Mapping[str, torch.Tensor], axes: FreeAxes, **options: Any) -> None:
+    """It would take a size of 1 to be fixed, so it is shown 2 there."""
+    free = tuple(axes.get(name) for name in inputs)
+    examples = tuple(
+        x.repeat([2 if size == 1 and axis in (named or ()) else 1 for axis, size in enumerate(x.shape)])
+        for x, named in zip(inputs.values(), free, strict=True)
+    )
+    torch.onnx.export(module, examples, dynamo=True, dynamic_shapes=(free,) if any(free) else None, **options)
