@@ -218,3 +218,25 @@ def test_a_row_gives_the_same_bits_among_few_rows_and_among_many(precision):
     assert relative_error(whole, run_onnxruntime(model, x)["y"]) < (1e-5 if precision == "fp32" else 0.03)
     for rows in (*range(1, 14), 23, 48, 49):
         np.testing.assert_array_equal(engine.run({"x": x["x"][:rows]})["y"], whole[:rows])
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_a_sequence_too_long_for_a_narrow_table_reaches_no_kernel(precision, monkeypatch):
+    net = Net()
+    x = net.input("x", ["length", 64])
+    places = net.Range(np.int64(0), net.Gather(net.Shape(x), np.int64(0)), np.int64(1))
+    model = net.model(net.MatMul(net.Add(x, net.Gather(net.weight(POSITIONS, 64), places)), net.weight(64, 64)))
+    engine = halfstep.build(model, threads=1, precision=precision, calib=[noise(x=(9, 64))])
+    monkeypatch.setattr(CpuCall, "start", lambda *_: pytest.fail("a kernel was reached"))
+    with pytest.raises(DataError, match=r"\(x 41x64\) do not fit .* index 40 is out of bounds for axis 0 with size 40"):
+        engine.run(noise(x=(POSITIONS + 1, 64)))
+
+
+def test_a_fixed_index_sets_the_least_size_of_a_free_axis(monkeypatch):
+    net = Net()
+    model = net.model(net.Gather(net.Relu(net.input("x", ["rows", "columns"])), np.array([0, 3, 1]), axis=1))
+    engine = halfstep.load(model)
+    assert_right(engine, model, noise(x=(2, 4)))
+    monkeypatch.setattr(CpuCall, "start", lambda *_: pytest.fail("a kernel was reached"))
+    with pytest.raises(DataError, match=r"\(x 2x3\) do not fit .* index 3 is out of bounds for axis 1 with size 3"):
+        engine.run(noise(x=(2, 3)))

@@ -12,7 +12,7 @@ from halfstep.ir.graph import Graph, Node
 from halfstep.layers.kinds import Abilities
 from halfstep.layers.value import Value
 from halfstep.ops.builder import Builder
-from halfstep.ops.types import ShapeRule, SizeRule, TypeRule
+from halfstep.ops.types import ShapeRule, Shapes, SizeRule, TypeRule, Values
 
 ALL_INPUTS = sys.maxsize
 
@@ -75,6 +75,8 @@ class Op:
     """Gives the outputs' shapes as terms. Without one, onnx's rule can only pass an input's sizes on to an output."""
     sized_by: Literal["shapes", "integers", "numbers"] = "integers"
     """Whether the outputs' sizes need only the inputs' shapes, or the values of short integer or float inputs too."""
+    check_indices: Callable[[Node, Shapes, Values], None] | None = None
+    """Raises MisfitError if indices that are known lie outside the data, whose values need not be known."""
     folds_unsized: bool = False
     """Whether it is folded on known inputs even if only computing it can tell the size of its result."""
 

@@ -299,6 +299,8 @@ class Walk:
             for name, found in zip(node.outputs, types, strict=True):
                 if name and found:
                     self.types[name] = found
+            if check := op_of(node).check_indices:
+                check(node, list(map(self.shape, node.inputs)), values)
             is_known = all(map(self.values.__contains__, node.reads))
             if is_known and max_bytes is not None and self._is_worth_evaluating(node, types, max_bytes):
                 try:

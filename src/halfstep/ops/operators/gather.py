@@ -130,6 +130,14 @@ def _gather_sizes(s: Sizing) -> Shape:
     return *x[:axis], *s.shapes[1], *x[axis + 1 :]
 
 
+def _check_gather_indices(node: Node, shapes: Shapes, values: Values) -> None:
+    x, given, axis = shapes[0], values[1], node.attributes.get("axis", 0)
+    if x and given is not None and -len(x) <= axis < len(x) and (size := x[axis]) is not None:
+        outside = given[(given < -size) | (given >= size)]
+        if outside.size:
+            raise MisfitError(f"index {outside[0]} is out of bounds for axis {axis % len(x)} with size {size}")
+
+
 def _gather_nd_sizes(s: Sizing) -> Shape:
     x, (*leading, count) = s.shapes
     return *leading, *x[s.attribute("batch_dims", 0) + count :]
@@ -161,6 +169,7 @@ OPS = [
         lambda x, positions, axis=0: np.asarray(np.take(x, positions, axis), x.dtype),
         size_rule=_gather_sizes,
         sized_by="shapes",
+        check_indices=_check_gather_indices,
         role=_gather_role,
         default_axis=0,
     ),
