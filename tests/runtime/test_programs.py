@@ -240,3 +240,14 @@ def test_a_fixed_index_sets_the_least_size_of_a_free_axis(monkeypatch):
     monkeypatch.setattr(CpuCall, "start", lambda *_: pytest.fail("a kernel was reached"))
     with pytest.raises(DataError, match=r"\(x 2x3\) do not fit .* index 3 is out of bounds for axis 1 with size 3"):
         engine.run(noise(x=(2, 3)))
+
+
+def test_namesakes_with_different_limits_vary_apart_in_one_program(compiled):
+    net = Net()
+    x, y = (net.input(name, ["length", 8]) for name in "xy")
+    model = net.model(net.MatMul(x, net.Transpose(y)))
+    engine = halfstep.build(model, threads=1, max_shapes={"x": (16, 8), "y": (64, 8)})
+    compiled.clear()
+    for rows, columns in [(3, 50), (16, 1), (1, 64), (7, 7)]:
+        assert_right(engine, model, noise(x=(rows, 8), y=(columns, 8)))
+    assert not compiled and len(compiler_of(engine).programs.guarded) == 1

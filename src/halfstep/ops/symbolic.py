@@ -1,7 +1,7 @@
 """Shapes as terms in the inputs' free dimensions. A walk at the hints comes first, and this one must agree with it."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -21,7 +21,8 @@ _LARGEST_SIZE = 2**31 - 1
 
 def free_shapes(graph: Graph, shapes: Mapping[str, Shape], trace: Trace) -> dict[str, Shape]:
     """The shapes with a term for each free dimension. Namesakes that are equal here are taken to stay so."""
-    named: dict[tuple[int | str, int], int] = {}
+    keys = {(position, axis): key for key, position, axis in free_axes(graph)}
+    named: dict[tuple[Hashable, int], int] = {}
     freed = {}
     for position, spec in enumerate(graph.inputs):
         if (shape := shapes.get(spec.name)) is None:
@@ -31,10 +32,23 @@ def free_shapes(graph: Graph, shapes: Mapping[str, Shape], trace: Trace) -> dict
             if isinstance(name, str):
                 sizes[axis] = size = dimension(trace, position, axis, shape[axis])
                 low, high = _range_of(graph, spec, axis, shape[axis])
-                for holds in (size >= low, size <= high, size == named.setdefault((name, shape[axis]), size)):
+                namesake = named.setdefault((keys.get((position, axis), name), shape[axis]), size)
+                for holds in (size >= low, size <= high, size == namesake):
                     guard(holds)
         freed[spec.name] = tuple(sizes)
     return freed
+
+
+def free_axes(graph: Graph) -> Iterator[tuple[Hashable, int, int]]:
+    """A key that namesakes share unless their limits differ, the input's position, and the axis."""
+    first: dict[tuple[str, int], int] = {}
+    for position, spec in enumerate(graph.inputs):
+        for axis, name in enumerate(spec.shape or ()):
+            if isinstance(name, str):
+                limits = enumerate((spec.min_shape, spec.max_shape))
+                own = [(end, limit[axis]) for end, limit in limits if limit]
+                differing = [(end, size) for end, size in own if first.setdefault((name, end), size) != size]
+                yield (name, *differing), position, axis
 
 
 def may_be_empty(graph: Graph, spec: TensorSpec) -> bool:

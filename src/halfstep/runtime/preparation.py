@@ -1,7 +1,7 @@
 """Makes the programs that an engine's range of shapes needs, so that no call has to."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -11,7 +11,7 @@ from halfstep.ir.feeds import check_shape
 from halfstep.ir.graph import Graph, Shape, TensorSpec
 from halfstep.ir.sizes.arithmetic import is_fixed
 from halfstep.ir.sizes.solving import at_shapes
-from halfstep.ops.symbolic import may_be_empty
+from halfstep.ops.symbolic import free_axes, may_be_empty
 from halfstep.runtime.compiler import Compiler
 from halfstep.runtime.programs import GuardedProgram, Shapes
 
@@ -55,7 +55,7 @@ def _prepared(compiler: Compiler, shapes: Shapes) -> GuardedProgram | None:
 def _samples(graph: Graph, start: Shapes, first: GuardedProgram) -> Iterator[Shapes]:
     """Each free dimension goes through its sizes while the others are at their least, tuned or most."""
     sizes = _sizes_to_try(graph, start)
-    tuned = {name: start[position][axis] for name, position, axis in _free_axes(graph)}
+    tuned = {name: start[position][axis] for name, position, axis in free_axes(graph)}
     bases = [{name: pick(each) for name, each in sizes.items()} for pick in (max, min)]
     points = [base | {name: size} for base in (*bases, tuned) for name, each in sizes.items() for size in each[::-1]]
     rng = np.random.default_rng(0)
@@ -66,15 +66,10 @@ def _samples(graph: Graph, start: Shapes, first: GuardedProgram) -> Iterator[Sha
             yield shapes
 
 
-def _free_axes(graph: Graph) -> Iterator[tuple[str, int, int]]:
-    for position, spec in enumerate(graph.inputs):
-        yield from ((name, position, axis) for axis, name in enumerate(spec.shape or ()) if isinstance(name, str))
-
-
-def _sizes_to_try(graph: Graph, start: Shapes) -> dict[str, list[int]]:
+def _sizes_to_try(graph: Graph, start: Shapes) -> dict[Hashable, list[int]]:
     """With no range: the tuned size, 2 in place of 1, as a model may treat 1 apart, and 0 for a cache."""
-    found: dict[str, set[int]] = {}
-    for name, position, axis in _free_axes(graph):
+    found: dict[Hashable, set[int]] = {}
+    for name, position, axis in free_axes(graph):
         spec, tuned = graph.inputs[position], start[position][axis]
         low = spec.min_shape[axis] if spec.min_shape else int(not may_be_empty(graph, spec) or not axis)
         high = spec.max_shape[axis] if spec.max_shape else max(tuned, 2)
@@ -86,10 +81,10 @@ def _sizes_to_try(graph: Graph, start: Shapes) -> dict[str, list[int]]:
     return {name: sorted(sizes) for name, sizes in found.items()}
 
 
-def _consistent(graph: Graph, start: Shapes, sizes: Mapping[str, int], first: GuardedProgram) -> Shapes:
+def _consistent(graph: Graph, start: Shapes, sizes: Mapping[Hashable, int], first: GuardedProgram) -> Shapes:
     """An axis that the model ties to others, such as a mask's to a cache's, follows them."""
     shapes = [list(shape) for shape in start]
-    axes = list(_free_axes(graph))
+    axes = list(free_axes(graph))
     for name, position, axis in axes:
         shapes[position][axis] = sizes[name]
     terms = [first.input_shapes[position][axis] for _, position, axis in axes]
