@@ -251,3 +251,16 @@ def test_namesakes_with_different_limits_vary_apart_in_one_program(compiled):
     for rows, columns in [(3, 50), (16, 1), (1, 64), (7, 7)]:
         assert_right(engine, model, noise(x=(rows, 8), y=(columns, 8)))
     assert not compiled and len(compiler_of(engine).programs.guarded) == 1
+
+
+@pytest.mark.parametrize("op", ["Gather", "GatherND"])
+def test_an_index_that_a_kernel_computes_from_sizes_is_blamed_on_the_shapes(op):
+    net = Net()
+    x, mask = net.input("x", ["rows", "columns"]), net.input("mask", ["total"])
+    rows, columns = (net.Range(np.int64(0), net.Gather(net.Shape(x), np.int64(at)), np.int64(1)) for at in (0, 1))
+    places = net.Add(net.Unsqueeze(rows, [1]), columns)
+    picked = net.Gather(mask, places) if op == "Gather" else net.GatherND(mask, net.Unsqueeze(places, [2]))
+    engine = halfstep.build(model := net.model(net.Mul(x, picked)), threads=1)
+    assert_right(engine, model, noise(x=(2, 3), mask=(4,)))
+    with pytest.raises(DataError, match=r"\(x 2x3, mask 3\) do not fit .* index 3 is out of bounds"):
+        engine.run(noise(x=(2, 3), mask=(3,)))

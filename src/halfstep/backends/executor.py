@@ -205,5 +205,12 @@ def deliver(name: str, result: Any, out: Mapping[str, Any] | None, is_shared: bo
     return result.copy() if is_array else copy.deepcopy(result)
 
 
+class IndexOutsideError(DataError):
+    layer_name: str
+
+
 def index_error(layer: Layer) -> DataError:
-    return DataError(f"Node {layer.name!r} was given an index outside its data. Check the model's integer inputs.")
+    message = f"Node {layer.name!r} was given an index outside its data. Check the model's integer inputs."
+    error = IndexOutsideError(message)
+    error.layer_name = layer.name
+    return error

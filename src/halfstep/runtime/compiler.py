@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from halfstep.backends.base import Program
+from halfstep.backends.executor import IndexOutsideError
 from halfstep.errors import DataError, DeviceError, ModelError
 from halfstep.ir.default_inputs import with_defaults_fed
 from halfstep.ir.feeds import check_feed
@@ -21,8 +22,10 @@ from halfstep.ir.lazy import cached_property
 from halfstep.ir.sizes.arithmetic import is_fixed
 from halfstep.ir.sizes.solving import at_shapes
 from halfstep.ir.sizes.terms import Trace
+from halfstep.ir.structure import downstream
 from halfstep.layers.kinds import Layer, Network, Segment
 from halfstep.lowering.lower import Lowerer
+from halfstep.ops.operators import op_of
 from halfstep.ops.shapes import default_shapes, infer
 from halfstep.ops.symbolic import free_shapes
 from halfstep.runtime.file import EngineFile
@@ -135,11 +138,21 @@ class Compiler:
     def layers_at(self, shapes: Shapes) -> list[tuple[Layer, str]]:
         return at_shapes(self.program_for(shapes).layers, shapes)
 
-    def explain_failure(self, program: Program, arrays: Sequence[Any]) -> None:
-        """Guards cover only native layers. If ONNX Runtime failed on sizes that the model cannot take, say so."""
-        specs = self.file.graph.inputs
-        if len(arrays) == len(specs) and any(isinstance(layer.core, Segment) for layer, _ in program.layers):
+    def explain_failure(self, error: Exception, program: Program, arrays: Sequence[Any]) -> None:
+        """Guards cover neither ONNX Runtime nor indices that kernels compute. If the sizes are to blame, say so."""
+        if isinstance(error, IndexOutsideError):
+            may_be_sizes = error.layer_name in self._indexed_by_sizes
+        else:
+            may_be_sizes = any(isinstance(layer.core, Segment) for layer, _ in program.layers)
+        if may_be_sizes and len(arrays) == len(self.file.graph.inputs):
             infer(self.file.graph, self._by_name(shapes_in(arrays)))
+
+    @cached_property
+    def _indexed_by_sizes(self) -> set[str]:
+        """The nodes whose indices no input's values affect. Any other's bad index needs no inference."""
+        nodes = self.file.graph.nodes
+        from_data = downstream((node for node in nodes if not op_of(node).reads_only_shapes), self._input_names)
+        return {node.name for node in nodes if op_of(node).check_indices and node.inputs[1] not in from_data}
 
     def _new_program(self, shapes: Shapes, is_exact: bool) -> Program:
         if not is_exact and (guarded := self._new_guarded(shapes)):

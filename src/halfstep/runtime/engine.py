@@ -68,8 +68,8 @@ class Engine:
             arrays = apart_from_outputs(arrays, out, self._compiler.backend)
         try:
             return program.run(arrays, out)
-        except HalfstepError:
-            self._compiler.explain_failure(program, arrays)
+        except HalfstepError as error:
+            self._compiler.explain_failure(error, program, arrays)
             raise
 
     def save(self, path: str | os.PathLike[str]) -> None:

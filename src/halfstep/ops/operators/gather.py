@@ -132,15 +132,25 @@ def _gather_sizes(s: Sizing) -> Shape:
 
 def _check_gather_indices(node: Node, shapes: Shapes, values: Values) -> None:
     x, given, axis = shapes[0], values[1], node.attributes.get("axis", 0)
-    if x and given is not None and -len(x) <= axis < len(x) and (size := x[axis]) is not None:
-        outside = given[(given < -size) | (given >= size)]
-        if outside.size:
-            raise MisfitError(f"index {outside[0]} is out of bounds for axis {axis % len(x)} with size {size}")
+    if x and given is not None and -len(x) <= axis < len(x):
+        _check_inside(given, axis % len(x), x[axis])
+
+
+def _check_inside(positions: np.ndarray, axis: int, size: int | None) -> None:
+    if size is not None and (outside := positions[(positions < -size) | (positions >= size)]).size:
+        raise MisfitError(f"index {outside[0]} is out of bounds for axis {axis} with size {size}")
 
 
 def _gather_nd_sizes(s: Sizing) -> Shape:
     x, (*leading, count) = s.shapes
     return *leading, *x[s.attribute("batch_dims", 0) + count :]
+
+
+def _check_gather_nd_indices(node: Node, shapes: Shapes, values: Values) -> None:
+    x, given, batch = shapes[0], values[1], node.attributes.get("batch_dims", 0)
+    if x and given is not None and given.ndim and batch >= 0:
+        for axis, positions in zip(range(batch, len(x)), np.moveaxis(given, -1, 0), strict=False):
+            _check_inside(np.asarray(positions), axis, x[axis])
 
 
 def _top_k_sizes(s: Sizing) -> list[Shape] | None:
@@ -174,7 +184,7 @@ OPS = [
         default_axis=0,
     ),
     Op("GatherElements", gather_elements, _compute_gather_elements, shape_rule=_gather_elements_shape, default_axis=0),
-    Op("GatherND", gather_nd, _compute_gather_nd, size_rule=_gather_nd_sizes),
+    Op("GatherND", gather_nd, _compute_gather_nd, size_rule=_gather_nd_sizes, check_indices=_check_gather_nd_indices),
     Op(
         "TopK",
         top_k,
