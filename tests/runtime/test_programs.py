@@ -4,6 +4,7 @@ import gc
 import pickle
 import threading
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -264,3 +265,12 @@ def test_an_index_that_a_kernel_computes_from_sizes_is_blamed_on_the_shapes(op):
     assert_right(engine, model, noise(x=(2, 3), mask=(4,)))
     with pytest.raises(DataError, match=r"\(x 2x3, mask 3\) do not fit .* index 3 is out of bounds"):
         engine.run(noise(x=(2, 3), mask=(3,)))
+
+
+def test_an_engine_takes_its_terms_with_it():
+    engine = halfstep.load(encoder(), threads=1)
+    trace = weakref.ref(compiler_of(engine).programs.guarded[0].input_shapes[0][0].trace)
+    del engine
+    for _ in range(2):  # The first pass runs the finalisers that drop an arena's bindings.
+        gc.collect()
+    assert trace() is None

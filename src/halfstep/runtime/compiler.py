@@ -20,6 +20,7 @@ from halfstep.ir.feeds import check_feed
 from halfstep.ir.graph import Shape, TensorSpec
 from halfstep.ir.lazy import cached_property
 from halfstep.ir.sizes.arithmetic import is_fixed
+from halfstep.ir.sizes.caches import forget_terms
 from halfstep.ir.sizes.solving import at_shapes
 from halfstep.ir.sizes.terms import Trace
 from halfstep.ir.structure import downstream
@@ -161,6 +162,12 @@ class Compiler:
         return program
 
     def _new_guarded(self, shapes: Shapes) -> GuardedProgram | None:
+        try:
+            return self._traced(shapes)
+        finally:
+            forget_terms()
+
+    def _traced(self, shapes: Shapes) -> GuardedProgram | None:
         trace = Trace()
         network = self._lower(free_shapes(self.file.graph, self._by_name(shapes), trace), True)
         is_one_shape = (

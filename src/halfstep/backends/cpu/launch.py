@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -15,6 +14,7 @@ from halfstep.backends.cpu.weights import CpuWeights
 from halfstep.backends.layout import Needs, PlacedLayer
 from halfstep.backends.strided import Strided, merged_axes
 from halfstep.ir.sizes.arithmetic import arange, choose, clamped, is_fixed, joined, smallest
+from halfstep.ir.sizes.caches import size_cache
 from halfstep.ir.sizes.terms import same
 from halfstep.layers.kinds import Layer
 from halfstep.layers.tensor import I64, U8
@@ -147,7 +147,7 @@ def only_tactic(name: str) -> Callable[[Layer, Isa], list[str]]:
     return lambda layer, isa: [f"{name}_{isa.name}"]
 
 
-@lru_cache(maxsize=512)
+@size_cache(maxsize=512)
 def offsets(shape: tuple[int, ...], strides: tuple[int, ...], spare: int = 0) -> np.ndarray:
     """The offset of each position on some axes, in C order, and then the last one `spare` times more."""
     loops = merged_axes(shape, [strides])

@@ -1,6 +1,5 @@
 """Cuts a GEMM into tasks, and finds a task's block inside its kernel."""
 
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +8,7 @@ from halfstep.backends.cpu.codegen.code import Value
 from halfstep.backends.cpu.kernels.microkernel import Tile
 from halfstep.backends.cpu.launch import Argument, KernelCode
 from halfstep.ir.sizes.arithmetic import arange, choose, divide_up, largest, smallest, upper_bound
+from halfstep.ir.sizes.caches import size_cache
 from halfstep.ir.sizes.terms import Term, is_one
 
 _BYTES_PER_CYCLE = 8  # A core's bandwidth from beyond its own caches.
@@ -41,7 +41,7 @@ class Blocks(NamedTuple):
     arguments: dict[str, Argument]
 
 
-@lru_cache(maxsize=1024)
+@size_cache(maxsize=1024)
 def cut(problem: Problem, tile: Tile, most_rows: int, threads: int) -> Blocks:
     """Blocks of at most about `most_rows` rows, and the split among threads that should end soonest."""
     tiles, panels = divide_up(problem.rows, tile.rows), divide_up(problem.columns, tile.columns)

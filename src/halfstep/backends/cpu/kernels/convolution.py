@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +30,7 @@ from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided, dense_strides, merged_axes
 from halfstep.ir.graph import Shape
 from halfstep.ir.sizes.arithmetic import arange, divide_up, is_fixed, joined, largest, round_up
+from halfstep.ir.sizes.caches import size_cache
 from halfstep.ir.sizes.terms import same
 from halfstep.layers.kinds import Convolution, Layer, MatMul
 from halfstep.layers.tensor import BOOL, F32, I32
@@ -225,7 +225,7 @@ def _in_tasks(
     return Launch(kernel, arguments | blocks.arguments, blocks.tasks, problem.cycles, scratch)
 
 
-@lru_cache(maxsize=256)
+@size_cache(maxsize=256)
 def _blocks_of_16(shape: Shape, strides: Shape) -> tuple[np.ndarray, int]:
     """Where each block of up to 16 evenly spaced rows starts, then the end twice; and their spacing."""
     loops, rows = merged_axes(shape, [strides]), math.prod(shape)
@@ -234,7 +234,7 @@ def _blocks_of_16(shape: Shape, strides: Shape) -> tuple[np.ndarray, int]:
     return joined([starts, rows, rows]), pitch
 
 
-@lru_cache(maxsize=256)
+@size_cache(maxsize=256)
 def _even_from(shape: Shape, strides: Shape, count: int) -> np.ndarray:
     """For each row, whether it is the first of so many that are evenly spaced."""
     *lines, (length, _) = merged_axes(shape, [strides])

@@ -7,7 +7,6 @@ tables make any strides, halo or broadcast look alike, so they need no kernel of
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +16,7 @@ from halfstep.backends.cpu.codegen.formulas import Rendering
 from halfstep.backends.cpu.launch import Argument, KernelCode, offsets_along
 from halfstep.backends.layout import PlacedLayer
 from halfstep.backends.strided import Strided
+from halfstep.ir.sizes.caches import size_cache
 from halfstep.ir.sizes.terms import same
 from halfstep.layers.expression import Formula
 from halfstep.layers.tensor import BOOL, I64
@@ -71,7 +71,7 @@ def _moves(strides: Sequence[int]) -> bool:
     return not same(tuple(strides), (0,) * len(strides))
 
 
-@lru_cache(maxsize=256)
+@size_cache(maxsize=256)
 def formula_cycles(formula: Formula) -> float:
     """Roughly, for each vector."""
     return 2 + sum(8 if step.op in ("exp", "erf", "tanh", "sigmoid", "log") else 0.5 for step in formula.steps)

@@ -1,7 +1,6 @@
 """Fills a halo. It runs before the tensor inside is written, so it may overshoot into it with whole vectors."""
 
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 
@@ -9,6 +8,7 @@ from halfstep.backends.cpu.codegen.code import Span
 from halfstep.backends.cpu.launch import Argument, KernelCode, Launch, Machine, offsets
 from halfstep.backends.strided import Strided, merged_axes
 from halfstep.ir.sizes.arithmetic import joined, stacked
+from halfstep.ir.sizes.caches import size_cache
 from halfstep.ir.sizes.terms import same
 from halfstep.layers.tensor import I64, U8
 
@@ -45,7 +45,7 @@ def fill_halo(place: Strided, machine: Machine, within: range | None = None) -> 
     return Launch(Fill(), arguments, machine.tasks_for(count, cycles), cycles)
 
 
-@lru_cache(maxsize=128)
+@size_cache(maxsize=128)
 def _gaps(shape: tuple[int, ...], strides: tuple[int, ...], offset: int, size: int, itemsize: int) -> np.ndarray:
     """The start and end, in bytes, of each stretch of the buffer that the tensor leaves out."""
     loops = merged_axes(shape, [strides])

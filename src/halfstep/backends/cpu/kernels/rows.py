@@ -8,7 +8,7 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import lru_cache, reduce
+from functools import reduce
 
 from halfstep.backends.cpu.codegen.code import CACHE_LINE, Code, Pointer, Span, Value, Variable
 from halfstep.backends.cpu.codegen.formulas import IDENTITIES, Rendering
@@ -18,6 +18,7 @@ from halfstep.backends.cpu.launch import Argument, KernelCode, KernelGenerator, 
 from halfstep.backends.layout import Needs, PlacedLayer
 from halfstep.backends.strided import Strided
 from halfstep.ir.sizes.arithmetic import always, is_fixed, round_up, typical
+from halfstep.ir.sizes.caches import size_cache
 from halfstep.ir.sizes.terms import same
 from halfstep.layers.expression import ROW_OPS, Formula, Step
 from halfstep.layers.tensor import F32, I64
@@ -76,7 +77,7 @@ def _written_out(placed: PlacedLayer) -> PlacedLayer:
     return PlacedLayer(replace(layer, shape=layer.shape[:-1], epilogue=formula), (), flat_operands, flat_outputs)
 
 
-@lru_cache(maxsize=64)
+@size_cache(maxsize=64)
 def _written_out_formula(formula: Formula, length: int, operands: tuple[int, ...], outputs: tuple[int, ...]) -> Formula:
     """`operands` and `outputs` say how many columns each has: `length`, or one for the whole row."""
     steps = _Steps()
@@ -179,7 +180,7 @@ class _RowPasses:
             uniform.values |= {position: total.result() for position, total in totals.items()}
 
 
-_row_passes = lru_cache(maxsize=256)(_RowPasses)
+_row_passes = size_cache(maxsize=256)(_RowPasses)
 
 
 class _Total:

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +21,7 @@ from halfstep.backends.cpu.kernels.microkernel import (
 )
 from halfstep.ir.graph import Shape
 from halfstep.ir.sizes.arithmetic import round_up
+from halfstep.ir.sizes.caches import size_cache
 from halfstep.layers.kinds import Convolution, Layer
 from halfstep.layers.tensor import BF16, BYTES, F16, F32, I8
 
@@ -60,7 +60,7 @@ def tactics_of(layer: Layer, isa: Isa) -> dict[str, Tactic]:
     return _offered("matmul", x.dtype, w.dtype, w.shape[:-3:-1], isa)
 
 
-@lru_cache(maxsize=1024)
+@size_cache(maxsize=1024)
 def _offered(kind: str, left: np.dtype, right: np.dtype, shape: Shape, isa: Isa) -> dict[str, Tactic]:
     """`shape` is the weights': the columns, the channels, and any sides of the window."""
     columns, channels, k = shape[0], shape[1], math.prod(shape[1:])

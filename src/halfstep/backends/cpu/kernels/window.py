@@ -33,6 +33,7 @@ from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Halo, Strided
 from halfstep.ir.graph import Shape
 from halfstep.ir.sizes.arithmetic import divide_up, is_fixed, stacked
+from halfstep.ir.sizes.caches import size_cache
 from halfstep.layers.kinds import Depthwise, Layer, Pool, Window
 from halfstep.layers.tensor import BYTES, I8, I32, I64, U8
 
@@ -158,7 +159,7 @@ def _skips_padding(core: Depthwise | Pool) -> bool:
     return len(core.window.kernel) > 1 and (isinstance(core, Depthwise) or core.op == "max" or core.fill == 0)
 
 
-@lru_cache(maxsize=256)
+@size_cache(maxsize=256)
 def _reaches(window: Window, size: int, outputs: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The ranges of taps on the first axis that can lie inside an input; and for each output, its range and which."""
     first, end = window.taps_within(0, outputs, 0, size)

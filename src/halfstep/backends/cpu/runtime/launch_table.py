@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +15,7 @@ from halfstep.backends.cpu.runtime.layer_loop import CYCLES_PER_CALL, Header, St
 from halfstep.backends.cpu.runtime.size_program import TableAddress
 from halfstep.backends.strided import Buffer, Strided
 from halfstep.ir.sizes.arithmetic import divide_up, largest
+from halfstep.ir.sizes.caches import size_cache
 from halfstep.ir.sizes.terms import Table, Term
 from halfstep.layers.tensor import I64
 
@@ -124,7 +124,7 @@ class LaunchTable:
         return self._arrays[id(array)][1]
 
 
-@lru_cache(maxsize=256)
+@size_cache(maxsize=256)
 def _in_parts(tasks: int, cycles: float, threads: int) -> tuple[int, int]:
     """How many of a launch's tasks fit one native call, and their cycles."""
     whole = math.ceil(cycles / threads)

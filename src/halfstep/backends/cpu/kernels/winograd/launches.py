@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +26,7 @@ from halfstep.backends.cpu.launch import Argument, Launch, Machine, channels_las
 from halfstep.backends.layout import PlacedLayer
 from halfstep.ir.graph import Shape
 from halfstep.ir.sizes.arithmetic import arange, choose, divide_up, round_up, smallest
+from halfstep.ir.sizes.caches import size_cache
 from halfstep.layers.kinds import Convolution, Layer
 from halfstep.layers.tensor import F32, I32, I64
 
@@ -178,7 +179,7 @@ def launch(placed: PlacedLayer, name: str, machine: Machine) -> Launch | None:
     return Launch(kernel, arguments, blocks.tasks, problem.cycles, scratch)
 
 
-@lru_cache(maxsize=64)
+@size_cache(maxsize=64)
 def _patches(
     size: int, m: int, shape: tuple[int, ...], strides: tuple[int, ...], pads: tuple[int, ...]
 ) -> tuple[np.ndarray, np.ndarray]:
