@@ -151,6 +151,6 @@ def test_the_fastest_schedule_is_kept_in_the_engine_and_the_timing_cache(tmp_pat
     halfstep.build(net.model(y), **options).save(tmp_path / "engine.onnx")
     monkeypatch.setattr(tuning, "_seconds_per_call", None)
 
-    assert compiler_of(halfstep.load(tmp_path / "engine.onnx", threads=2)).first_program._chains
-    assert compiler_of(halfstep.build(net.model(y), **options)).first_program._chains
-    assert not compiler_of(halfstep.load(tmp_path / "engine.onnx", threads=1)).first_program._chains
+    assert compiler_of(halfstep.load(tmp_path / "engine.onnx", threads=2)).first[0]._chains
+    assert compiler_of(halfstep.build(net.model(y), **options)).first[0]._chains
+    assert not compiler_of(halfstep.load(tmp_path / "engine.onnx", threads=1)).first[0]._chains
