@@ -1,5 +1,6 @@
 """Seeded random graphs with free dimensions. Each node is run in several trials, which give those other sizes."""
 
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -143,6 +144,8 @@ def _results_or_none(session, node, reads):
         return None
     if any(each.s == b"wrap" for each in node.attribute) and (values[1] > values[0].shape * 2).any():
         return None  # ONNX Runtime leaves unwritten what would wrap round more than once.
+    if node.op_type == "InstanceNormalization" and 0 < math.prod(values[0].shape[2:]) < 4:
+        raise RejectedError  # ONNX Runtime's own result is inexact where the variance is next to nothing.
     try:
         return results_of(session, reads)
     except RejectedError:

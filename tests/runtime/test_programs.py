@@ -274,3 +274,22 @@ def test_an_engine_takes_its_terms_with_it():
     for _ in range(2):  # The first pass runs the finalisers that drop an arena's bindings.
         gc.collect()
     assert trace() is None
+
+
+def test_a_batch_norm_refuses_one_channel_on_a_free_axis():
+    net = Net()
+    parts = [np.full(3, 0.5, np.float32)] * 4
+    engine = halfstep.build(net.model(net.BatchNormalization(net.input("x", [2, "channels", "width"]), *parts)))
+    (y,) = engine.run({"x": np.full((2, 3, 5), 0.5, np.float32)}).values()
+    np.testing.assert_allclose(y, 0.5, 1e-6)
+    with pytest.raises(DataError, match="do not fit the model"):
+        engine.run({"x": np.ones((2, 1, 5), np.float32)})
+
+
+def test_an_instance_norm_of_one_pixel_gives_its_bias():
+    net = Net()
+    gain, bias = np.float32([1.5, 2.5]), np.float32([1.1835041, -3])
+    engine = halfstep.build(net.model(net.InstanceNormalization(net.input("x", [3, 2, "height", "width"]), gain, bias)))
+    for side in (4, 1):
+        (y,) = engine.run({"x": np.random.default_rng(0).normal(3, 1, (3, 2, side, side)).astype(np.float32)}).values()
+    np.testing.assert_array_equal(y, np.broadcast_to(bias[:, None, None], (3, 2, 1, 1)))

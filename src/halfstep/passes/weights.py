@@ -28,6 +28,8 @@ def _fold_batch_norm(editor: Editor, node: Node) -> Sequence[Node] | None:
         return folded
     if (rank := editor.rank(source)) is None or rank < 2 or editor.dtype(source) not in (np.float32, np.float64):
         return None
+    if (editor.known.shape(source) or ())[1] != gamma.size:  # A Mul would broadcast a free axis of one channel.
+        return None
     steps, per_channel = Steps(editor, node), (-1, *[1] * (rank - 2))
     scaled = steps.add("Mul", source, steps.constant(scale.reshape(per_channel), editor.dtype(source)))
     steps.add("Add", scaled, steps.constant(shift.reshape(per_channel), editor.dtype(source)))
