@@ -20,6 +20,7 @@ import halfstep
 from benchmarks import regression_side
 from benchmarks.cases import MNIST, add_case_options, chosen_cases, relative_l2
 from benchmarks.gpu import MOST_ERROR
+from benchmarks.processes import disjoint_cpus
 from halfstep.measure.speed.latency import compare_speed
 from halfstep.timer import Timing, turns
 
@@ -67,7 +68,7 @@ def build(case, precision, batch, path, options):
 
 def race(path, feed, threads, options):
     """Each load is in new processes, as where an engine's memory falls moves its speed by a few per cent."""
-    timings, error = [Timing([]), Timing([])], 0.0
+    timings, error, (cpus,) = [Timing([]), Timing([])], 0.0, disjoint_cpus(threads, 1)
     for _ in range(options.loads):
         with ExitStack() as stack:
             sides = [Side(source) for source in (options.earlier, Path(halfstep.__file__).parents[1])]
@@ -75,7 +76,8 @@ def race(path, feed, threads, options):
                 stack.callback(side.close)
             with ThreadPoolExecutor(2) as pool:
                 loading = [
-                    pool.submit(side.ask, regression_side.load, path, feed, options.device, threads) for side in sides
+                    pool.submit(side.ask, regression_side.load, path, feed, options.device, threads, cpus)
+                    for side in sides
                 ]
             expected, outputs = (each.result() for each in loading)
             error = max(error, relative_l2(outputs, expected))

@@ -1,5 +1,7 @@
 """What each side of `benchmarks.regression` does in its own process. It uses only the public API of any release."""
 
+import os
+import threading
 import time
 from pathlib import Path
 
@@ -20,8 +22,8 @@ def build(model, path, settings):
     halfstep.build(model, path, no_check=True, **settings)
 
 
-def load(path, feed, device, threads):
-    """The outputs."""
+def load(path, feed, device, threads, cpus):
+    """The outputs. Both sides are pinned to the same `cpus`, as cores differ in speed."""
     engine = halfstep.load(path, device=device, threads=threads)
     outputs = engine.run(feed)
     _loaded.update(run=engine.run, feed=feed, calls=1, wait=lambda: None)
@@ -30,6 +32,8 @@ def load(path, feed, device, threads):
 
         feed = {name: torch.from_numpy(array).cuda() for name, array in feed.items()}
         _loaded.update(feed=feed, calls=QUEUED_CALLS, wait=torch.cuda.synchronize)
+    for thread in threading.enumerate() if cpus else ():
+        os.sched_setaffinity(thread.native_id, cpus)
     turn()
     return outputs
 

@@ -73,6 +73,11 @@ def _numpy_dtype(dtype: object) -> np.dtype:
     return BF16 if name == "bfloat16" else np.dtype(name if name in np.sctypeDict else object)
 
 
+@cache
+def _torch_dtype(dtype: np.dtype) -> Any:
+    return getattr(cuda_torch(), dtype.name)
+
+
 def as_tensor(value: object, name: str, index: int) -> Tensor:
     """The same memory as a PyTorch tensor, in order with PyTorch's current stream."""
     torch = cuda_torch()
@@ -104,13 +109,14 @@ def resident(value: object, name: str, index: int) -> Resident:
 def current_stream(index: int) -> int | None:
     """None if the arrays are not the caller's, but copies that tuning made."""
     torch = sys.modules.get("torch")
-    return torch.cuda.current_stream(index).cuda_stream if torch and torch.cuda.is_initialized() else None
+    # Triton asks in this way too. The public function makes an object, which takes a tenth of a small model's call.
+    return torch._C._cuda_getCurrentRawStream(index) if torch and torch.cuda.is_initialized() else None
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype, index: int) -> Tensor:
     torch = cuda_torch()
     try:
-        return torch.empty(shape, dtype=getattr(torch, dtype.name), device=index)
+        return torch.empty(shape, dtype=_torch_dtype(dtype), device=index)
     except torch.OutOfMemoryError:
         raise DeviceError(f"cuda:{index} is out of memory for the outputs. Use a smaller batch.") from None
 
