@@ -293,3 +293,27 @@ def test_an_instance_norm_of_one_pixel_gives_its_bias():
     for side in (4, 1):
         (y,) = engine.run({"x": np.random.default_rng(0).normal(3, 1, (3, 2, side, side)).astype(np.float32)}).values()
     np.testing.assert_array_equal(y, np.broadcast_to(bias[:, None, None], (3, 2, 1, 1)))
+
+
+def test_an_arena_grows_in_place_so_that_its_pages_are_not_faulted_in_again():
+    net = Net()
+    x = net.input("x", ["rows", 64])
+    engine = halfstep.build(net.model(net.MatMul(net.Relu(net.MatMul(x, net.weight(64, 64))), net.weight(64, 4))))
+    arenas, seen = compiler_of(engine).backend._arenas, []
+    for rows in (2000, 4000, 7000):
+        engine.run(net.feed(rows=rows))
+        arenas.give_back(arena := arenas.borrow())
+        seen.append((arena.address, arena.nbytes))
+    addresses, sizes = zip(*seen, strict=True)
+    assert len(set(addresses)) == 1 and len(set(sizes)) == 3
+
+
+def test_an_instance_norm_after_a_convolution_of_one_axis_needs_no_transposes():
+    net = Net()
+    y = net.Conv(net.input("x", [1, 32, "length"]), net.weight(32, 32, 3))
+    y = net.Relu(net.InstanceNormalization(y, net.weight(32), net.weight(32)))
+    model = net.model(net.Transpose(net.Conv(y, net.weight(32, 32, 3)), perm=[0, 2, 1]))
+    engine, feed = halfstep.build(model, shapes={"x": (1, 32, 50)}), net.feed(length=301)
+    assert [layer.kind for layer in describe_layers(engine)].count("copy") == 1
+    for name, expected in run_onnxruntime(model, feed).items():
+        assert relative_error(engine.run(feed)[name], expected) < 1e-5

@@ -14,6 +14,7 @@ from halfstep.backends.cpu import backend
 from halfstep.backends.cpu.codegen.code import CACHE_LINE
 from halfstep.backends.cpu.runtime import call, program
 from halfstep.backends.strided import SLACK
+from halfstep.errors import DeviceError
 from halfstep.ir.onnx.proto import from_proto
 from halfstep.ir.sizes.arithmetic import round_up
 from halfstep.ir.sizes.solving import at_shapes
@@ -164,16 +165,19 @@ def guard_buffers(monkeypatch, side):
             super().__init__(*arguments)
             self.guards = guards.copy()
 
+        def warm_up(self, shapes):
+            """It would touch the guard pages too."""
+
         def _bind(self, arena, inputs):
             guards[:] = at_shapes(self.guards, shapes_in(inputs))
-            arena.address = arena.nbytes = 0
+            arena.address, arena.nbytes, arena._room = 0, 0, ()
             return super()._bind(arena, inputs)
 
     def aligned_bytes(count):
         try:
             memory = np.frombuffer(mmap.mmap(-1, round_up(count, page) + page), np.uint8)
         except OSError as error:
-            raise MemoryError from error
+            raise DeviceError("These input shapes need too much working memory.") from error
         for offset in (*guards, memory.size - page):
             assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + offset), page, 0)
         return memory[:count]
@@ -181,7 +185,7 @@ def guard_buffers(monkeypatch, side):
     if side:
         monkeypatch.setattr(program, "_offsets", offsets_apart)
     monkeypatch.setattr(backend, "CpuProgram", ProgramWithPages)
-    monkeypatch.setattr(call, "aligned_bytes", aligned_bytes)
+    monkeypatch.setattr(call, "_room_for", aligned_bytes)
 
 
 def check_wild_positions(name, device):

@@ -210,6 +210,9 @@ class Backend(ABC):
     def compile(self, network: Network, tactics: Mapping[str, str]) -> Program:
         """`tactics` is by layer name. A layer with none there that it can use gets the choice by rule."""
 
+    def warm_up(self, program: Program, shapes: Sequence[Shape]) -> None:
+        """Take from the first call what is slow only once, for the shapes that were tuned."""
+
     def reserve(self, calls: Iterable[tuple[Program, Sequence[Shape]]]) -> None:
         """Set up all that calls of these programs at these input shapes would, where that is slow on the device."""
 

@@ -25,6 +25,8 @@ _MIXTURES = 64
 def prepare_programs(compiler: Compiler) -> None:
     """Sizes across the range are put to the guards, and a program is made for each that none serves."""
     graph, start = compiler.file.graph, compiler.tuned_shapes
+    if compiler.first:
+        compiler.backend.warm_up(*compiler.first)
     if start is None or not compiler.has_free_sizes or not (first := _prepared(compiler, start)):
         return
     samples = list(_samples(graph, start, first))

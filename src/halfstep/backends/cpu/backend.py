@@ -1,6 +1,6 @@
 """The CPU backend: the tactics and schedules that it offers, and the steps from a network to a program."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Self
 
@@ -19,6 +19,7 @@ from halfstep.backends.layout import place_network
 from halfstep.backends.memory import ArenaPool
 from halfstep.backends.overflow import watched_call
 from halfstep.backends.segments import Segments
+from halfstep.ir.graph import Shape
 from halfstep.layers.kinds import Concat, Layer, Network, Segment
 from halfstep.layers.tensor import I8, U8
 
@@ -88,6 +89,10 @@ class CpuBackend(Backend):
         coarseness, has_bands = _SCHEDULES.get(tactics.get(SCHEDULE, ""), _BY_RULE)
         machine = replace(self._machine, coarseness=coarseness)
         return CpuProgram(network, placed, chosen, has_bands, self._segments, machine, self._arenas)
+
+    def warm_up(self, program: Program, shapes: Sequence[Shape]) -> None:
+        if isinstance(program, CpuProgram):
+            program.warm_up(shapes)
 
 
 def _is_one_segment(network: Network) -> bool:

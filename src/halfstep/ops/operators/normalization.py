@@ -21,7 +21,7 @@ from halfstep.layers.expression import (
     softmax,
     substitute,
 )
-from halfstep.layers.kinds import Reduction
+from halfstep.layers.kinds import Convolution, Depthwise, Reduction
 from halfstep.layers.tensor import F32, FLOATS, I32
 from halfstep.layers.value import Value, plain
 from halfstep.ops.builder import Builder, require, require_type
@@ -33,20 +33,20 @@ _Op = Literal["sum", "max", "min"]
 _MOST_BYTES_IN_A_SUM = 2**31 // 255
 
 
-def reduced(b: Builder, op: _Op, x: Expr, shape: Shape, axes: tuple[int, ...]) -> Expr:
-    """`x`, broadcast to `shape`, reduced over `axes`, which are kept."""
+def reduced(b: Builder, op: _Op, x: Expr, shape: Shape, axes: tuple[int, ...], by_rows: bool = True) -> Expr:
+    """`x`, broadcast to `shape`, reduced over `axes`, which are kept. `by_rows` makes the last axis contiguous."""
     axes = tuple(axis for axis in axes if not is_one(shape[axis]))
     if not axes:
         return x
-    if axes == (len(shape) - 1,) and x.dtype == F32 and same(x.shape, shape):
+    if by_rows and axes == (len(shape) - 1,) and x.dtype == F32 and same(x.shape, shape):
         return along_rows(f"row_{op}", x)
     terms, operands = flatten([substitute(x, b.fuser.definition)])
     kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
     return load(b.layer(Reduction(op, axes, shape, terms), operands, kept, x.dtype))
 
 
-def _mean(b: Builder, x: Expr, shape: Shape, axes: tuple[int, ...]) -> Expr:
-    return reduced(b, "sum", x, shape, axes) * parameter(1 / math.prod(shape[axis] for axis in axes))
+def _mean(b: Builder, x: Expr, shape: Shape, axes: tuple[int, ...], by_rows: bool = True) -> Expr:
+    return reduced(b, "sum", x, shape, axes, by_rows) * parameter(1 / math.prod(shape[axis] for axis in axes))
 
 
 def mean_of(b: Builder, x: Value, axes: tuple[int, ...]) -> Expr:
@@ -166,8 +166,12 @@ def group_norm(b: Builder) -> Value:
     gain, bias = (b.uniform(b.input(position)) for position in (1, 2))
     require(gain.shape == bias.shape == (channels,) and channels % groups == 0, "its scales are not per channel")
 
+    writer = b.fuser.producers.get(x.tensor)
+    is_channels_last = writer is not None and isinstance(writer.core, Convolution | Depthwise)
+
     def group_mean(terms: Expr) -> Expr:
-        means = b.compute(_mean(b, terms, x.shape, tuple(range(2, len(x.shape)))), (n, channels, *ones))
+        mean = _mean(b, terms, x.shape, tuple(range(2, len(x.shape))), by_rows=not is_channels_last)
+        means = b.compute(mean, (n, channels, *ones))
         if groups == channels:
             return load(means)
         grouped = (n, groups, channels // groups)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,9 @@ from halfstep.errors import DeviceError
 from halfstep.ir.graph import Shape
 from halfstep.layers.kinds import Layer, Network
 from halfstep.layers.tensor import I64
+
+_ROOM_TO_GROW = 8
+_MOST_SPARE_BYTES = 1 << 30
 
 
 class SuspectedOverflowError(Exception):
@@ -50,13 +54,23 @@ class Layout(NamedTuple):
 
 
 class CpuArena(Arena["CpuCall"]):
+    """It grows into addresses that it has set aside, as a page's first use can cost more than the layers on it."""
+
+    _room = np.empty(0, np.uint8)
+
     def _reallocate(self, least: int, before: int) -> tuple[int, int]:
-        try:
-            self.memory = aligned_bytes(max(least, before * 9 // 8))
-        except MemoryError as error:
-            message = f"These input shapes need {least / 2**30:.1f} GiB of working memory. Use a smaller batch."
-            raise DeviceError(message) from error
-        return self.memory.ctypes.data, len(self.memory)
+        nbytes = max(least, before * 9 // 8)
+        if nbytes > len(self._room):
+            self._room = _room_for(nbytes)
+        self.memory = self._room[:nbytes]
+        return self.memory.ctypes.data, nbytes
+
+
+def _room_for(nbytes: int) -> np.ndarray:
+    for count in (min(_ROOM_TO_GROW * nbytes, nbytes + _MOST_SPARE_BYTES), nbytes):
+        with suppress(MemoryError):
+            return aligned_bytes(count)
+    raise DeviceError(f"These input shapes need {nbytes / 2**30:.1f} GiB of working memory. Use a smaller batch.")
 
 
 class CpuCall(Call[NativeCall]):

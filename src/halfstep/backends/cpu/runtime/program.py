@@ -1,6 +1,7 @@
 """A network as native calls, with ONNX Runtime's segments between them."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ from halfstep.backends.layout import PlacedNetwork
 from halfstep.backends.memory import ArenaPool, plan_arena
 from halfstep.backends.segments import Segments
 from halfstep.backends.strided import SLACK, Buffer, Strided, allocate
+from halfstep.errors import DeviceError
+from halfstep.ir.graph import Shape
 from halfstep.ir.sizes.arithmetic import largest, round_up, smallest
 from halfstep.ir.sizes.terms import is_one
 from halfstep.layers.kinds import Network
@@ -26,6 +29,7 @@ from halfstep.layers.tensor import BF16, BYTES, I64
 
 _WORTH_BINDING = 64 << 10  # Copying a smaller input or output is quicker than pointing the kernels at it.
 _PAGE = 4096
+_MOST_WARMED_BYTES = 256 << 20
 _READ_PAST_THE_END = (*BYTES, BF16)
 
 
@@ -107,6 +111,14 @@ class CpuProgram(Executor[NativeCall]):
             ticks[0] = 0
             seconds[layers.start : layers.stop] = (ticks[1:] * (seconds[layers.start] / max(ticks.sum(), 1))).tolist()
         return seconds
+
+    def warm_up(self, shapes: Sequence[Shape]) -> None:
+        """Lay an arena out, and fault its pages in. One that is too large is left for a call to report."""
+        arena = self._arenas.borrow()
+        with suppress(DeviceError):
+            self._bind(arena, [np.broadcast_to(0, shape) for shape in shapes])
+            arena.memory[:_MOST_WARMED_BYTES:_PAGE] = 0
+        self._arenas.give_back(arena)
 
     def _open(self, inputs: Sequence[Any], out: Mapping[str, np.ndarray]) -> CpuCall:
         arena = self._arenas.borrow()

@@ -25,7 +25,7 @@ def _native(build: Callable[[Isa, str], Code], parameters: int) -> Callable[...,
     """ctypes releases the GIL for the length of the call."""
     isa = host_isas()[0]
     address = function_address((build.__name__, isa), partial(build, isa))
-    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * parameters)(address)
+    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * parameters)(address)
 
 
 @cache
