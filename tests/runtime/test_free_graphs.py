@@ -88,3 +88,8 @@ def check_free_graph(seed, device):
 @pytest.mark.parametrize("seed", GRAPHS or range(48))
 def test_a_random_graph_serves_each_of_its_sizes(seed):
     check_free_graph(seed, "cpu")
+
+
+@pytest.mark.parametrize("seed", [1887, 4299], ids=["an index past a free axis", "an index before its start"])
+def test_rare_graphs_do_too(seed):
+    check_free_graph(seed, "cpu")

@@ -206,11 +206,11 @@ def deliver(name: str, result: Any, out: Mapping[str, Any] | None, is_shared: bo
 
 
 class IndexOutsideError(DataError):
-    layer_name: str
+    node_names: list[str]
 
 
 def index_error(layer: Layer) -> DataError:
     message = f"Node {layer.name!r} was given an index outside its data. Check the model's integer inputs."
     error = IndexOutsideError(message)
-    error.layer_name = layer.name
+    error.node_names = [node.name for node in layer.nodes]
     return error

@@ -104,6 +104,9 @@ class SymbolicWalk:
         made = [name for name in node.outputs if name in self.types]
         hinted = [self.types[name].shape for name in made]
         shapes = self._shapes(node, made) if made else []
+        if check := op_of(node).check_indices:
+            given = (self.types.get(name) for name in node.inputs)
+            check(node, [each and each.shape for each in given], [*map(self.values.get, node.inputs)])
         if any(is_static(old) and not is_static(new) for old, new in zip(hinted, shapes, strict=True)):
             self._pin(node)
             shapes = hinted

@@ -142,7 +142,7 @@ class Compiler:
     def explain_failure(self, error: Exception, program: Program, arrays: Sequence[Any]) -> None:
         """Guards cover neither ONNX Runtime nor indices that kernels compute. If the sizes are to blame, say so."""
         if isinstance(error, IndexOutsideError):
-            may_be_sizes = error.layer_name in self._indexed_by_sizes
+            may_be_sizes = not self._indexed_by_sizes.isdisjoint(error.node_names)
         else:
             may_be_sizes = any(isinstance(layer.core, Segment) for layer, _ in program.layers)
         if may_be_sizes and len(arrays) == len(self.file.graph.inputs):

@@ -137,8 +137,10 @@ def _check_gather_indices(node: Node, shapes: Shapes, values: Values) -> None:
 
 
 def _check_inside(positions: np.ndarray, axis: int, size: int | None) -> None:
-    if size is not None and (outside := positions[(positions < -size) | (positions >= size)]).size:
-        raise MisfitError(f"index {outside[0]} is out of bounds for axis {axis} with size {size}")
+    """For a size that is a term, this is its guard."""
+    for end in (int(positions.min()), int(positions.max())) if positions.size else ():
+        if size is not None and not -size <= end < size:
+            raise MisfitError(f"index {end} is out of bounds for axis {axis} with size {size}")
 
 
 def _gather_nd_sizes(s: Sizing) -> Shape:
