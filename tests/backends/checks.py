@@ -14,7 +14,7 @@ _TOLERANCES = {F32: 2e-5, F16: 2e-3, BF16: 2e-2}
 
 def runs_of(graph, feed, open_backend, abilities=None):
     """The tactics used and the outputs, as often as it takes for each layer to use every tactic that it has."""
-    backend = open_backend(Segments(graph, 1))
+    backend = open_backend(Segments(1))
     abilities = abilities or getattr(backend, "abilities", Abilities())
     lowerer = Lowerer(graph, backend.byte_dtype, abilities=abilities)
     network = lowerer.lower({name: array.shape for name, array in feed.items()})

@@ -58,7 +58,7 @@ def check_case_at_other_sizes(name, open_backend):
     """With every tactic that each layer has, and every schedule."""
     case, graph = case_named(name)
     graph, trace, hints = with_all_sizes_free(graph), Trace(), [array.shape for array in case.given.values()]
-    backend = open_backend(Segments(graph, 1))
+    backend = open_backend(Segments(1))
     lowerer = Lowerer(graph, backend.byte_dtype, abilities=backend.abilities)
     network = lowerer.lower(free_shapes(graph, dict(zip(case.given, hints, strict=True)), trace))
     offered = {layer.name: backend.tactics(layer) for layer in network.layers}

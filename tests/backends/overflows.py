@@ -99,7 +99,7 @@ def model_named(name, is_stored=True):
 
 def programs_of(graph, shapes, open_backend, most=None):
     """One for each tactic."""
-    backend = open_backend(Segments(graph, 1))
+    backend = open_backend(Segments(1))
     network = Lowerer(graph, backend.byte_dtype, abilities=getattr(backend, "abilities", Abilities())).lower(shapes)
     offered = {layer.name: backend.tactics(layer)[:most] for layer in network.layers}
     for turn in range(max(map(len, offered.values()))):

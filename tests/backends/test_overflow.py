@@ -151,7 +151,7 @@ def test_a_chain_names_its_first_layer_to_overflow(monkeypatch):
         x = net.Conv(x, np.ones((8, 8, 3, 3), F32), pads=[1] * 4, name=name)
     graph = net.graph(x)
     network = network_of(apply_plan(graph, make_plan(graph, "fp16")))
-    program = CpuBackend(Segments(graph, 1), 1).compile(network, {SCHEDULE: "bands"})
+    program = CpuBackend(Segments(1), 1).compile(network, {SCHEDULE: "bands"})
     x = np.zeros((2, 8, 40, 6), F32)
 
     assert program._chains and not program.run([x]).popitem()[1].any()
@@ -295,7 +295,7 @@ def test_a_plan_may_round_a_given_mask_to_minus_infinity(device):
         net.graph(net.MatMul(net.Softmax(net.Add(net.MatMul(q, net.Transpose(q, perm=[0, 2, 1])), narrowed)), q))
     )
     open_backend = cpu() if device == "cpu" else ReferenceBackend
-    program = open_backend(Segments(graph, 1)).compile(Lowerer(graph).lower({}), {})
+    program = open_backend(Segments(1)).compile(Lowerer(graph).lower({}), {})
     q, hidden = net.feed()["q"], np.triu(np.ones((2, 8, 8), F32), 1)
 
     np.testing.assert_array_equal(*(program.run([q, hidden * low]).popitem()[1] for low in (-3e38, -6e4)))

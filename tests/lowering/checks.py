@@ -11,7 +11,7 @@ def lowered(net, *outputs, kinds=None, feed=None, tolerance=1e-5, **options):
     """The network, once it has given ONNX Runtime's results."""
     feed, graph = feed or net.feed(), net.graph(*outputs)
     network = Lowerer(graph, **options).lower({name: array.shape for name, array in feed.items()})
-    program = ReferenceBackend(Segments(graph, 1)).compile(network, {})
+    program = ReferenceBackend(Segments(1)).compile(network, {})
     results = program.run([feed[spec.name] for spec in graph.inputs])
     for name, expected in run_onnxruntime(net.model(*outputs), feed).items():
         assert results[name].dtype == expected.dtype

@@ -18,7 +18,7 @@ class Rivals(ReferenceBackend):
     """Each tactic takes a stated time, and spoils its results in a stated way."""
 
     def __init__(self, graph, **tactics):
-        super().__init__(Segments(graph, 1))
+        super().__init__(Segments(1))
         self.offered, self.compiled = tactics, 0
 
     def tactics(self, layer):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 
+from halfstep.backends.arrays import Arrays
 from halfstep.backends.segments import Segments
 from halfstep.errors import DataError
 from halfstep.findings import Finding
@@ -27,8 +28,9 @@ SCHEDULE = "(schedule)"
 class Program(Protocol):
     """A network made ready to run. Any number of threads may call it at once."""
 
-    layers: list[tuple[Layer, str]]
-    """Each layer and its tactic, with the copies that the backend added."""
+    @property
+    def layers(self) -> list[tuple[Layer, str]]:
+        """Each layer and its tactic, with the copies that the backend added."""
 
     def run(self, inputs: Sequence[Any], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """`inputs` are in the network's order, of its types, and of shapes that pass its guards.
@@ -129,6 +131,8 @@ class Backend(ABC):
     has_own_memory: ClassVar[bool] = False
     takes_terms: ClassVar[bool] = False
     """Whether it compiles a network whose sizes are terms, into a program that serves many input shapes."""
+    runs_control_flow: ClassVar[bool] = True
+    """Whether its layers go on where the data decides a size or a branch. If not, ONNX Runtime runs the rest."""
     maps_weights: ClassVar[bool] = False
     """Whether a loaded engine can leave its weights in its file."""
     widest: ClassVar[str] = "fp32"
@@ -145,6 +149,7 @@ class Backend(ABC):
     fast_precisions: tuple[str, ...]
     """The precisions that the device has arithmetic for."""
     abilities = Abilities()
+    arrays = Arrays()
     tf32 = False
     """Whether FP32 values are rounded to TF32 before they are multiplied."""
     objective: Objective | None = None

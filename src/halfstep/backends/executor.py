@@ -14,7 +14,8 @@ from halfstep.backends.segments import Segments, check_result
 from halfstep.backends.strided import Buffer, Strided
 from halfstep.errors import DataError
 from halfstep.ir.graph import Shape
-from halfstep.ir.sizes.arithmetic import typical
+from halfstep.ir.sizes.arithmetic import is_fixed, typical
+from halfstep.ir.sizes.solving import at_shapes
 from halfstep.ir.sizes.terms import same
 from halfstep.layers.kinds import Layer, Network, Segment
 from halfstep.layers.tensor import Tensor
@@ -119,7 +120,7 @@ class Executor(Generic[Stage]):
             if not self._held_outputs:
                 return results
             for name, tensor, is_shared in self._held_outputs:
-                result = deliver(name, read(tensor, held), out, is_shared)
+                result = deliver(name, self._read(tensor, held), out, is_shared)
                 results[name] = result if result is out.get(name) else call.exported(result)
             return {name: results[name] for name in self._network.outputs}
         finally:
@@ -147,10 +148,17 @@ class Executor(Generic[Stage]):
     def _open(self, inputs: Sequence[Any], out: Mapping[str, Any]) -> Call[Stage]:
         return Call()
 
+    def _read(self, tensor: Tensor, held: Held) -> Any:
+        """An empty tensor is stored nowhere, and its other sizes may be terms."""
+        if tensor in held or tensor.is_unsized or not same(tensor.size, 0):
+            return read(tensor, held)
+        shapes = (getattr(held[each], "shape", ()) for each in self._network.inputs)
+        return np.empty(tensor.shape if is_fixed(*tensor.shape) else at_shapes(tensor.shape, [*shapes]), tensor.dtype)
+
     def _run_on_host(self, step: HostStep, call: Call[Stage], held: Held) -> None:
         position, placed, compute = step
         values = [
-            call.read(place) if place and tensor.value is None else read(tensor, held)
+            call.read(place) if place and tensor.value is None else self._read(tensor, held)
             for tensor, place in zip(placed.layer.reads, placed.inputs, strict=True)
         ]
         call.check()
@@ -188,6 +196,8 @@ def movable_buffers(placed: PlacedNetwork, least_bytes: int) -> set[Buffer]:
 def read(tensor: Tensor, stored: Mapping[Tensor, Any]) -> Any:
     if tensor.value is not None:
         return tensor.value
+    if tensor.source and same(tensor.size, 0):
+        return np.empty(tensor.shape, tensor.dtype)
     array = stored[tensor.root]
     for view in tensor.views:
         array = view.apply(array)

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from halfstep.errors import DataError
 from halfstep.ir.feeds import format_shape
 from halfstep.ir.graph import Graph, Shape
-from halfstep.ir.lazy import cached_property
 from halfstep.ir.onnx.mapped import in_memory
 from halfstep.ir.sizes.arithmetic import is_fixed
 from halfstep.layers.kinds import Layer, Segment
@@ -30,9 +30,10 @@ def check_result(tensor: Tensor, result: np.ndarray, shape: Shape) -> None:
 
 
 class Segments:
-    def __init__(self, graph: Graph, threads: int) -> None:
-        self._graph, self._threads = graph, threads
-        self._sessions: dict[tuple, Session] = {}
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._sessions: WeakKeyDictionary[Graph, dict[tuple, Session]] = WeakKeyDictionary()
+        self._shapes: WeakKeyDictionary[Graph, dict[str, PartialShape | None]] = WeakKeyDictionary()
 
     def call_for(self, layer: Layer) -> SegmentCall:
         """A function from the layer's inputs to its outputs."""
@@ -57,17 +58,16 @@ class Segments:
 
         return call
 
-    @cached_property
-    def _shapes(self) -> dict[str, PartialShape | None]:
-        return declared_shapes(self._graph)
-
     def _session(self, segment: Segment, inputs: Sequence[Any]) -> Session:
-        key = segment.nodes, segment.input_names, segment.output_names
-        if key not in self._sessions:
+        graph, key = segment.graph, (segment.nodes, segment.input_names, segment.output_names)
+        sessions = self._sessions.setdefault(graph, {})
+        if key not in sessions:
+            if graph not in self._shapes:
+                self._shapes[graph] = declared_shapes(graph)
             dtypes = (getattr(each, "dtype", np.dtype(object)) for each in inputs)
             named = dict(zip(segment.input_names, dtypes, strict=True))
-            part = subgraph(self._graph, segment.nodes, named, segment.output_names, {}, self._shapes)
-            is_whole_model = len(segment.nodes) == len(self._graph.nodes)
+            part = subgraph(graph, segment.nodes, named, segment.output_names, {}, self._shapes[graph])
+            is_whole_model = len(segment.nodes) == len(graph.nodes) and graph.header.opset is not None
             part = replace(part, constants={name: in_memory(value) for name, value in part.constants.items()})
-            self._sessions[key] = Session(part, threads=self._threads, fuse_quantised=False, spin=is_whole_model)
-        return self._sessions[key]
+            sessions[key] = Session(part, threads=self._threads, fuse_quantised=False, spin=is_whole_model)
+        return sessions[key]

@@ -5,12 +5,12 @@ multiplies bytes is the exact int32 sum of (input - zero_point) * weight. Scales
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 
-from halfstep.ir.graph import Node, Shape
+from halfstep.ir.graph import Graph, Node, Shape
 from halfstep.ir.quantization import PRECISION_OF
 from halfstep.ir.sizes.arithmetic import arange, clamped, divide_up, upper_bound
 from halfstep.ir.sizes.terms import same
@@ -200,6 +200,25 @@ class Segment(Core):
     input_names: tuple[str, ...]
     output_names: tuple[str, ...]
     reason: str
+    graph: Graph = field(repr=False)
+    """The one that the nodes belong to."""
+
+
+@dataclass(frozen=True)
+class Remainder(Core):
+    """All that follows the first point where the data decides a size or a branch. No backend meets this layer."""
+
+    kind = "remainder"
+    nodes: tuple[Node, ...]
+    input_names: tuple[str, ...]
+    output_names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class ControlFlow(Core):
+    """Stands for an If, Loop or Scan in a list of layers, before those of its bodies."""
+
+    kind = "control flow"
 
 
 @dataclass(frozen=True, eq=False)

@@ -70,6 +70,8 @@ class Tensor:
     """Only ONNX Runtime handles it: its shape depends on the data, or it is of a type that no kernel reads."""
     table: np.ndarray | None = None
     """For a constant that follows from the free dimensions, and is computed for each input shape."""
+    is_unsized: bool = False
+    """Whether it is opaque and has no known shape, so that `shape` says nothing."""
 
     @property
     def is_known(self) -> bool:

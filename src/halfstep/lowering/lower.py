@@ -15,7 +15,7 @@ from halfstep.layers.kinds import Abilities, Network
 from halfstep.layers.tensor import NATIVE_DTYPES, U8, Derived
 from halfstep.lowering.overflow import Watches, overflowing_casts
 from halfstep.lowering.sibling_gemms import join_gemms
-from halfstep.lowering.translation import Translation
+from halfstep.lowering.translation import Translation, gives_nothing, reads_nothing
 from halfstep.ops.builder import Builder
 from halfstep.ops.operators import op_of
 from halfstep.ops.shapes import infer
@@ -29,6 +29,7 @@ class Lowerer:
     graph: Graph
     byte_dtype: np.dtype = U8
     min_segment_size: int = 1
+    """With 0, no native node joins a segment."""
     abilities: Abilities = field(default_factory=Abilities)
     _derived: Derived = field(default_factory=Derived)
 
@@ -106,26 +107,22 @@ def _nodes_to_run(graph: Graph, inferred: Inferred) -> list[Node]:
 def _obstacle(node: Node, graph: Graph, inferred: Inferred, abilities: Abilities) -> str:
     """Why a node cannot be native, as far as its operator and types tell."""
     op = op_of(node)
+    if gives_nothing(node, inferred):
+        return ""
     if op.translate is None:
         return "there is no native layer for this operator"
     if (opset := graph.opsets.get("", OPSET)) < OPSET:  # Translators know no older form of an operator.
         return f"the model could not be raised from opset {opset}"
     if not op.is_offered(abilities):
         return "there is no native layer for this operator on this device"
-    if node.op != "Concat" and any(
-        name in inferred.values and not inferred.values[name].size for name in node.inputs[:1]
-    ):
-        return "it works on an empty tensor"
     for name in node.reads + node.outputs:
         if name and name not in inferred.values:
             if name not in inferred.types:
                 return "a shape is not known until the model runs"
-            dtype, shape = inferred.types[name]
+            dtype = inferred.types[name].dtype
             if dtype not in NATIVE_DTYPES and not (dtype in FLOAT8 and _is_only_dequantized(name, graph)):
                 return f"it works on {dtype}"
-            if (node.op != "Concat" or name in node.outputs) and 0 in shape:
-                return "it works on an empty tensor"
-    return ""
+    return "it works on an empty tensor" if reads_nothing(node, inferred) and not op.on_empty else ""
 
 
 def _is_only_dequantized(name: str, graph: Graph) -> bool:
@@ -160,7 +157,7 @@ def _small_islands(
         return name in inferred.types and is_one(math.prod(inferred.types[name].shape))
 
     small: dict[Node, str] = {}
-    for phase in _in_phases(nodes, foreign)[::2] if foreign else ():
+    for phase in _in_phases(nodes, foreign)[::2] if foreign and least else ():
         for island in _islands(phase):
             if len(island) < least:
                 reason = f"its native island has {len(island)} nodes, under the minimum segment size of {least}"

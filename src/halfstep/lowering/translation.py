@@ -23,6 +23,7 @@ from halfstep.ops.builder import Builder, UnsupportedError
 from halfstep.ops.evaluate import evaluate, is_repeatable
 from halfstep.ops.op import Role
 from halfstep.ops.operators import op_of
+from halfstep.ops.types import Inferred
 
 _MOST_GROWTH = 8  # A node of constants is folded unless its result has this many times the elements of its inputs.
 _HEADS = (
@@ -63,7 +64,7 @@ class Translation:
             is_opaque = known.dtype not in NATIVE_DTYPES or same(math.prod(known.shape), 0)
             tensor = Tensor(name, known.shape, known.dtype, opaque=is_opaque)
         else:
-            tensor = Tensor(name, (), inferred.dtypes.get(name, np.dtype(object)), opaque=True)
+            tensor = Tensor(name, (), inferred.dtypes.get(name, np.dtype(object)), opaque=True, is_unsized=True)
         self.builder.values[name] = plain(tensor)
         return tensor
 
@@ -71,7 +72,9 @@ class Translation:
         builder = self.builder
         builder.node, builder.fuser.last = node, None
         try:
-            results = self._folded(node) or self._folded_and_expanded(node) or self._translated(node)
+            results = (
+                self._emptied(node) or self._folded(node) or self._folded_and_expanded(node) or self._translated(node)
+            )
         except UnsupportedError as refusal:
             self.refused[node] = str(refusal)
             self.add_segment({node: str(refusal)})
@@ -80,8 +83,16 @@ class Translation:
         if builder.fuser.last:
             self.owners[node] = builder.fuser.last
 
+    def _emptied(self, node: Node) -> Sequence[Value] | None:
+        """Results that have no elements need no layer."""
+        if not gives_nothing(node, inferred := self.builder.inferred):
+            return None
+        types = [inferred.types[name if name else next(filter(None, node.outputs))] for name in node.outputs]
+        return [plain(constant(np.zeros((), dtype)).expand(shape)) for dtype, shape in types]
+
     def _translated(self, node: Node) -> Sequence[Value]:
-        translate = op_of(node).translate
+        op = op_of(node)
+        translate = op.on_empty if op.on_empty and reads_nothing(node, self.builder.inferred) else op.translate
         if translate is None or node in self._obstacles:
             raise UnsupportedError(self._obstacles[node])
         try:
@@ -154,7 +165,7 @@ class Translation:
             causes.setdefault(reasons[node], node)
         why = "; ".join(f"{node.name} ({node.op}): {reason}" for reason, node in causes.items())
         inputs = [builder.stored(builder.value(name)) for name in input_names]
-        segment = self._watches.in_segment(Segment(tuple(reasons), input_names, output_names, why))
+        segment = self._watches.in_segment(Segment(tuple(reasons), input_names, output_names, why, self.graph))
         draft = builder.fuser.add_draft(segment, inputs, ())
         for name in output_names:
             tensor = self._given(name)
@@ -215,6 +226,23 @@ class Translation:
             if not nodes and maker and maker.op == "ConvTranspose":
                 nodes.append(maker)
         return members
+
+
+def gives_nothing(node: Node, inferred: Inferred) -> bool:
+    """Whether all its results are empty."""
+    return all(_is_empty(name, inferred) for name in node.outputs if name) and any(node.outputs)
+
+
+def reads_nothing(node: Node, inferred: Inferred) -> bool:
+    """Whether an input is empty. An empty list of axes, scales or sizes only leaves that setting out."""
+    op = op_of(node)
+    settings = (*op.size_inputs, *op.scale_inputs)
+    data = (name for at, name in enumerate(node.inputs) if at not in settings or name not in inferred.values)
+    return any(_is_empty(name, inferred) for name in data)
+
+
+def _is_empty(name: str, inferred: Inferred) -> bool:
+    return name in inferred.types and any(same(size, 0) for size in inferred.types[name].shape)
 
 
 def _only_relabels(node: Node) -> bool:

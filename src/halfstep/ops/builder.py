@@ -165,6 +165,10 @@ class Builder:
         narrowed = cast(expr, self.dtype, only_for_storing=True, watch=self.watch)
         return plain(self.compute(narrowed, self.shape if shape is None else shape))
 
+    def filled(self, number: float) -> Value:
+        """The node's output, with this in every element."""
+        return plain(constant(np.array(number, self.dtype)).expand(self.shape))
+
     def shallow(self, value: Value) -> Value:
         """The value copied, if it is at the end of so many views that following them would be slow.
 

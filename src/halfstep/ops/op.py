@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 
 from halfstep.ir.graph import Graph, Node
+from halfstep.ir.writer import GraphWriter
 from halfstep.layers.kinds import Abilities
 from halfstep.layers.value import Value
 from halfstep.ops.builder import Builder
@@ -64,6 +65,8 @@ class Op:
     """Builds the node's native layers, or raises `UnsupportedError`."""
     compute: NumPyFunction | None = None
     """For folding constants. It takes the inputs, then the attributes by name, and may raise `NotImplementedError`."""
+    on_empty: Translator | None = None
+    """Takes the place of `translate` if an input is empty and a result is not."""
     is_offered: Callable[[Abilities], bool] = lambda abilities: True
     """Whether a backend has the layers that the translator builds."""
 
@@ -79,6 +82,15 @@ class Op:
     """Raises MisfitError if indices that are known lie outside the data, whose values need not be known."""
     folds_unsized: bool = False
     """Whether it is folded on known inputs even if only computing it can tell the size of its result."""
+
+    size_inputs: tuple[int, ...] = ()
+    """The inputs whose values set sizes or axes. Where the data decides them, they are read in the middle of a call."""
+    scale_inputs: tuple[int, ...] = ()
+    """The inputs whose fractions set sizes. Where the data decides them, ONNX Runtime runs the node."""
+    is_sized_by_running: bool = False
+    """Whether nothing tells the size of its result before it has run."""
+    bounded: Callable[[GraphWriter, Node], None] | None = None
+    """For such an operator: writes nodes that give a result of the most that it can hold and a count, and slice it."""
 
     role: Role | Callable[[Graph, Node], Role] = Role.OTHER
     data_inputs: int = 1

@@ -184,6 +184,15 @@ def default_shapes(graph: Graph, given: Mapping[str, Sequence[int]] | None = Non
     return tried[0]
 
 
+def larger_default_shapes(graph: Graph, given: Mapping[str, Shape]) -> Iterator[dict[str, Shape]]:
+    """For a model that has bodies, which inference does not enter, and that may not take the default."""
+    tried = [default_shapes(graph, given)]
+    for size in _DEFAULT_SIZES:
+        if (shapes := _filled_in(graph, given, size)) not in tried and _fits(graph, shapes):
+            tried.append(shapes)
+            yield shapes
+
+
 def readings_of_inputs(graph: Graph) -> Iterator[Graph]:
     """For guessing sizes: the graph, then with the sizes that its weights fix, and then with no shared names too."""
     yield graph
@@ -310,6 +319,9 @@ class Walk:
         for name, value in zip(node.outputs, results or (), strict=False):
             if name:
                 self.set_value(name, value)
+
+    def visit_whole(self, node: Node) -> None:
+        self.visit(node, _MAX_VALUE_BYTES)
 
     def visit_if_valid(self, node: Node) -> None:
         """Only values small enough to be shapes are found."""

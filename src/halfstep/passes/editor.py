@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from halfstep.ir.graph import Attribute, Graph, Node
+from halfstep.ir.onnx.bodies import all_tensor_names
 from halfstep.ir.structure import Names, without_dead_nodes
 from halfstep.ir.writer import GraphWriter
 from halfstep.ops.shapes import Walk
@@ -29,7 +30,7 @@ class Editor(GraphWriter):
         graph = without_dead_nodes(graph)
         super().__init__(graph)
         self.nodes = list(graph.nodes)
-        self.fresh = Names(graph.tensor_names).fresh
+        self.fresh = Names(all_tensor_names(graph)).fresh
         self.fresh_node_name = Names(node.name for node in graph.nodes).fresh
         self._producers: dict[str, Node] = {}
         self._dropped: set[Node] = set()

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import onnx
 
@@ -14,6 +15,7 @@ from halfstep.ir.graph import OPSET, Graph, Node, Shape
 from halfstep.ir.onnx.proto import from_stored
 from halfstep.ir.onnx.stored import StoredModel, split_proto
 from halfstep.ir.structure import without_dead_nodes
+from halfstep.passes.bodies import prepare_bodies
 from halfstep.passes.checks import check_operators, narrow_stray_doubles, with_true_outputs
 from halfstep.passes.editor import Editor
 from halfstep.passes.fused import expand_fused
@@ -68,6 +70,7 @@ def _prepare(graph: Graph) -> Graph:
             fold_padding,
             fold_into_weights,
             transpose_narrow_weight,
+            partial(prepare_bodies, _prepare),
         ):
             editor.apply(rule)
     return with_true_outputs(editor.finish(), editor.known)

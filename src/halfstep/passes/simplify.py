@@ -1,17 +1,14 @@
 """Rules that remove work: constants, nodes that change nothing, duplicates, and branches that are never taken."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 import numpy as np
-import onnx
 
 from halfstep.ir.graph import Graph, Node
-from halfstep.ir.onnx.nodes import node_from_proto
-from halfstep.ir.onnx.stored import all_nodes, subgraphs
+from halfstep.ir.onnx.bodies import branch_taken, inlined_branch
 from halfstep.ir.quantization import WIDENING_OPS
-from halfstep.ir.structure import name_nodes, sort_nodes
-from halfstep.ir.tensors import onnx_type, to_array
+from halfstep.ir.tensors import onnx_type
 from halfstep.ops.evaluate import is_repeatable
 from halfstep.ops.operators import op_of
 from halfstep.ops.shapes import widens
@@ -158,42 +155,15 @@ def merge_duplicates() -> Rule:
     return rule
 
 
-def _taken_branch(editor: Editor, node: Node) -> onnx.GraphProto | None:
-    condition = editor.known.values.get(node.inputs[0]) if node.op == "If" and not node.domain else None
-    if condition is None or condition.size != 1:
-        return None
-    branch = node.attributes["then_branch" if condition.item() else "else_branch"]
-    return branch if len(branch.output) == len(node.outputs) and not branch.sparse_initializer else None
+def _taken_branch(editor: Editor, node: Node) -> str | None:
+    return branch_taken(node, editor.known.values.get(node.inputs[0])) if node.op == "If" else None
 
 
 def _inline_branch(editor: Editor, node: Node) -> Sequence[Node] | None:
-    """Replaces an If by the branch that it takes.
-
-    The branch's tensors get the If's name before theirs, as other branches may use the same names.
-    """
-    if (original := _taken_branch(editor, node)) is None:
+    if (key := _taken_branch(editor, node)) is None:
         return None
-    branch = onnx.GraphProto()
-    branch.CopyFrom(original)
-    names = {each.name: editor.new_constant(f"{node.name}/{each.name}", to_array(each)) for each in branch.initializer}
-    names |= {name: editor.fresh(f"{node.name}/{name}") for n in branch.node for name in n.output if name}
-    _rename(branch, names)
-    results = [value.name for value in branch.output]
-    inner = name_nodes([node_from_proto(each) for each in branch.node])
-    ordered = sort_nodes(inner, {*node.captures, *(names[each.name] for each in original.initializer)}, results)
-    nodes = [replace(each, name=editor.fresh_node_name(each.name)) for each in ordered]
-    for result, name in zip(results, node.outputs, strict=True):
-        if name:
-            nodes.append(replace(editor.part_of(node, "Identity", result), outputs=(name,)))
-    return nodes
-
-
-def _rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
-    graphs = [graph]
-    for node in all_nodes(graph.node):
-        graphs += subgraphs(node)
-        node.input[:] = [names.get(name, name) for name in node.input]
-        node.output[:] = [names.get(name, name) for name in node.output]
-    for each in graphs:
-        for value in (*each.input, *each.output, *each.initializer, *each.value_info):
-            value.name = names.get(value.name, value.name)
+    branch = inlined_branch(node, key, editor.original.opsets, editor.fresh, editor.fresh_node_name)
+    for name, value in branch.constants.items():
+        editor.constants[name] = value
+        editor.known.set_value(name, value)
+    return branch.nodes

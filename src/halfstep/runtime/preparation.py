@@ -13,6 +13,7 @@ from halfstep.ir.sizes.arithmetic import is_fixed
 from halfstep.ir.sizes.solving import at_shapes
 from halfstep.ops.symbolic import free_axes, may_be_empty
 from halfstep.runtime.compiler import Compiler
+from halfstep.runtime.flow.remainder import EngineFlow, first_program
 from halfstep.runtime.programs import GuardedProgram, Shapes
 
 _MOST_PREPARED = 12
@@ -25,15 +26,32 @@ _MIXTURES = 64
 def prepare_programs(compiler: Compiler) -> None:
     """Sizes across the range are put to the guards, and a program is made for each that none serves."""
     graph, start = compiler.file.graph, compiler.tuned_shapes
-    if compiler.first:
-        compiler.backend.warm_up(*compiler.first)
+    if compiler.first and (program := first_program(compiler.first[0])):
+        compiler.backend.warm_up(program, compiler.first[1])
+    if start is not None and compiler.flow:
+        _prepare_regions(compiler, compiler.flow, start)
     if start is None or not compiler.has_free_sizes or not (first := _prepared(compiler, start)):
         return
     samples = list(_samples(graph, start, first))
     _cover(compiler, samples)
     if any(spec.max_shape for spec in graph.inputs):
-        served = ((compiler.programs.find(shapes), shapes) for shapes in (start, *samples))
+        served = ((first_program(compiler.programs.find(shapes)), shapes) for shapes in (start, *samples))
         compiler.backend.reserve((program, shapes) for program, shapes in served if program)
+
+
+def _prepare_regions(compiler: Compiler, flow: EngineFlow, start: Shapes) -> None:
+    """For usual sizes after the points where the data decides, and for a detector that finds nothing."""
+    if flow.rehearsal is None:
+        return
+    regions = flow.rehearsal.regions
+    if not all(each.is_certain for each in regions):
+        with suppress(DataError, ModelError):
+            regions += flow.rehearse(compiler.lower(compiler.by_name(start)), guesses=(0,)).regions
+    for call, _, _ in regions:
+        with suppress(DataError, ModelError):
+            call.compiler.program_for(call.shapes)
+            if (compiler.has_free_sizes or call.blanks) and call.compiler.has_free_sizes:
+                call.compiler.guarded_for(call.shapes)
 
 
 def _cover(compiler: Compiler, samples: Sequence[Shapes]) -> None:

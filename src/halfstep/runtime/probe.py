@@ -13,11 +13,13 @@ from halfstep.backends.executor import read
 from halfstep.backends.overflow import overflow_ignored
 from halfstep.deadline import check_time
 from halfstep.ir.graph import Feed, Graph, Shape, TensorSpec
-from halfstep.layers.kinds import Attention, Layer, MatMul, Network, Normalization, Segment
+from halfstep.layers.kinds import Attention, Layer, MatMul, Network, Normalization, Remainder, Segment
 from halfstep.layers.tensor import F32, Tensor
 from halfstep.runtime.compiler import Compiler
 from halfstep.runtime.engine import Engine, compiler_of
 from halfstep.runtime.file import EngineFile
+from halfstep.runtime.flow.remainder import before_remainder
+from halfstep.runtime.graph_compiler import GraphCompiler
 
 Stored = Mapping[Tensor, Any]
 """The content of stored tensors, as bytes where they are quantised."""
@@ -33,12 +35,13 @@ class _Step(NamedTuple):
 
 
 class Probe:
-    def __init__(self, engine: Engine, shapes: Mapping[str, Shape], joined: bool = True) -> None:
+    def __init__(self, engine: Engine | GraphCompiler, shapes: Mapping[str, Shape], joined: bool = True) -> None:
         """Unless `joined`, GEMMs that the engine runs as one are kept apart, so that each has its own result."""
-        self._compiler = compiler_of(engine)
+        self._compiler = compiler_of(engine) if isinstance(engine, Engine) else engine
         self.network = self._compiler.lower(shapes, joined)
         parts = {layer: _alone(layer) for layer in self.network.layers}
-        self._compiler.backend.precompile((network, self._compiler.tactics) for network, _, _ in parts.values())
+        tactics = self._compiler.tactics
+        self._compiler.backend.precompile((before_remainder(network), tactics) for network, _, _ in parts.values())
         self._steps: dict[Layer, _Step] = {}
         for layer, (network, reads, turned) in parts.items():
             check_time()
@@ -80,7 +83,7 @@ class Probe:
 def _alone(layer: Layer) -> tuple[Network, tuple[Tensor, ...], frozenset[Tensor]]:
     """A network of this layer, and the rest of its step."""
     reads = tuple(dict.fromkeys(tensor.root for tensor in layer.reads if tensor.value is None))
-    by_rows = isinstance(layer.core, Attention | MatMul | Normalization | Segment)
+    by_rows = isinstance(layer.core, Attention | MatMul | Normalization | Remainder | Segment)
     turned = frozenset(t for t in reads + layer.outputs if len(t.shape) == 4 and not by_rows)
     given = {t: Tensor(t.name, t.transpose(_CHANNELS_LAST).shape, t.dtype) if t in turned else t for t in reads}
 
@@ -113,10 +116,8 @@ def variant(engine: Engine, graph: Graph, precision: str | None = None) -> Engin
     """Another form of the engine's graph on the same target, untuned. In one precision they share packed weights."""
     original = compiler_of(engine)
     metadata = replace(original.file.metadata, precision=precision or engine.precision)
-    compiler = Compiler(EngineFile(graph, metadata), original.target)
-    if metadata.precision == engine.precision:
-        compiler.backend = original.backend
-    return Engine(compiler, None)
+    backend = original.backend if metadata.precision == engine.precision else None
+    return Engine(Compiler(EngineFile(graph, metadata), original.target, backend), None)
 
 
 def exposing(graph: Graph, tensors: Iterable[str]) -> Graph:

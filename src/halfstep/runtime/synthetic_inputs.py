@@ -17,6 +17,7 @@ from halfstep.ops.operators import op_of
 from halfstep.ops.shapes import infer
 from halfstep.ops.types import Inferred
 from halfstep.runtime.engine import Engine
+from halfstep.runtime.flow.runner import loops_limited
 from halfstep.runtime.introspect import file_of
 
 _A_FEW = 4
@@ -117,6 +118,7 @@ class _Maker:
 
 
 @overflow_ignored()
+@loops_limited()
 def accepted_feed(
     engine: Engine, shapes: Mapping[str, Shape], seed: int, fixed: Collection[str] = (), roomy: bool = False
 ) -> tuple[Feed, dict[str, Any]]:

@@ -14,7 +14,6 @@ from halfstep.backends.base import Backend, Request
 from halfstep.backends.dla.options import ARITHMETICS, DEVICE, KEYWORDS, DlaOptions
 from halfstep.backends.segments import Segments
 from halfstep.errors import UsageError
-from halfstep.ir.graph import Graph
 from halfstep.runtime.file import EngineFile, Metadata
 
 SIMULATOR = DEVICE
@@ -72,9 +71,9 @@ class Target:
         """The same target, made to run any layer, as a float baseline needs."""
         return replace(self, dla=replace(self.dla, gpu_fallback=True)) if self.device == SIMULATOR else self
 
-    def open_backend(self, graph: Graph, precision: str = "fp32") -> Backend:
+    def open_backend(self, precision: str = "fp32") -> Backend:
         request = Request(precision, self.thread_count, allowed_cores(), self.gpu or 0, self.dla)
-        return self.backend.open(Segments(graph, request.threads), request)
+        return self.backend.open(Segments(request.threads), request)
 
     def with_device_options(self, keywords: Mapping[str, object], like: "Target | Metadata | None" = None) -> Self:
         """The devices' own options as the keywords give them, or else as `like` has them, or else as they are."""

@@ -19,11 +19,11 @@ from halfstep.backends.overflow import overflow_ignored
 from halfstep.deadline import OutOfTimeError, check_time
 from halfstep.errors import DataError, DeviceError
 from halfstep.layers.kinds import Concat, Layer, MatMul, Network, Segment
-from halfstep.ops.shapes import default_shapes
 from halfstep.progress import track
 from halfstep.runtime.compiler import Compiler
 from halfstep.runtime.engine import Engine
 from halfstep.runtime.file import EngineFile
+from halfstep.runtime.flow.remainder import before_remainder
 from halfstep.runtime.target import Target
 from halfstep.runtime.timing_cache import TimingCache
 from halfstep.runtime.trials import Trial, departure, isolated, network_signature, noise, signature, without_epilogue
@@ -54,8 +54,14 @@ def tune_engine(file: EngineFile, target: Target, seed: int = 0) -> Engine:
         name, metadata = compiler.backend.target, file.metadata
         tactics, cache = metadata.tactics, TimingCache(target.timing_cache, name)
         with suppress(OutOfTimeError):
-            tactics = tactics | {name: tune(compiler.backend, network, cache, seed, compiler.has_free_sizes)}
-        shapes = default_shapes(file.graph, metadata.shapes)
+            chosen = tune(compiler.backend, before_remainder(network), cache, seed, compiler.has_free_sizes)
+            tactics = tactics | {name: chosen}
+            for _, region, is_certain in (
+                compiler.flow.rehearsal.regions if compiler.flow and compiler.flow.rehearsal else ()
+            ):
+                is_free = compiler.has_free_sizes or not is_certain
+                chosen |= tune_layers(compiler.backend, region, cache, seed, is_free) | chosen
+        shapes = compiler.by_name(tuple(tensor.shape for tensor in network.inputs))
         compiler.file = replace(file, metadata=replace(metadata, shapes=shapes, tactics=tactics))
     return Engine(compiler, network)
 
@@ -69,6 +75,17 @@ class _Candidate:
 
 @overflow_ignored()
 def tune(backend: Backend, network: Network, cache: TimingCache, seed: int, is_free: bool = False) -> dict[str, str]:
+    """The layers' tactics, and the network's schedule."""
+    chosen = tune_layers(backend, network, cache, seed, is_free)
+    if _has_schedules(backend, network):
+        if (key := network_signature(network)) not in cache.choices:
+            cache.add({key: _fastest_schedule(backend, network, chosen, np.random.default_rng(seed))})
+        chosen[SCHEDULE] = cache.choices[key]
+    return chosen
+
+
+@overflow_ignored()
+def tune_layers(backend: Backend, network: Network, cache: TimingCache, seed: int, is_free: bool) -> dict[str, str]:
     """The tactic of each layer that has a choice. On an accelerator, whose compiler is not ours, all are checked.
 
     `is_free` says that the tactics are to serve other sizes too.
@@ -90,12 +107,7 @@ def tune(backend: Backend, network: Network, cache: TimingCache, seed: int, is_f
             known = {key: [cache.choices[key]] for key in keys.values() if key not in rankings}
             rankings |= _rerank_in_context(backend, network, keys, known | rankings, rng)
         cache.add({key: ranking[0] for key, ranking in rankings.items()})
-    chosen = {layer.name: cache.choices[key] for layer, key in keys.items()}
-    if _has_schedules(backend, network):
-        if (key := network_signature(network)) not in cache.choices:
-            cache.add({key: _fastest_schedule(backend, network, chosen, rng)})
-        chosen[SCHEDULE] = cache.choices[key]
-    return chosen
+    return {layer.name: cache.choices[key] for layer, key in keys.items()}
 
 
 def _kernel_layers(network: Network) -> list[Layer]:

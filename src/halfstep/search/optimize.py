@@ -26,7 +26,7 @@ def find_engine(
     """The best engine within the budget, with the figures of every candidate."""
     builder, target, seed = builder.fed_by(data), builder.target, options["seed"]
     holdout = hold_out(data, calibration, seed, part_way(deadline, _SHARE_FOR_READING))
-    backend, requests = target.open_backend(builder.graph), None
+    backend, requests = target.open_backend(), None
     if not (builder.shapes or backend.objective):
         requests = varied_requests(builder.graph, data, options["batch"], part_way(deadline, _SHARE_FOR_READING))
     feed = holdout.calibration.first_feed(options["batch"])

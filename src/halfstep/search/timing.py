@@ -67,7 +67,7 @@ class SearchTimer:
         """With `requests`, whole engines are timed by replaying them."""
         self._requests = requests
         self._search, target = search, search.builder.target
-        backend = target.open_backend(search.builder.graph)
+        backend = target.open_backend()
         self._cache = TimingCache(target.timing_cache, f"{backend.target}: whole engines")
         self._timed: dict[int, Times] = {}
         """By the number of candidates, since a search only adds to them."""

@@ -67,6 +67,6 @@ def test_workers_share_the_tasks(name, guest_of, monkeypatch):
 def test_a_process_may_read_the_clock_that_profiles_use(guest_of, monkeypatch):
     guest, (case, graph) = guest_of(PROCESSORS["neondot"]), case_named("softmax-fp32")
     guest.take_over(monkeypatch)
-    backend = CpuBackend(Segments(graph, 1), 1, guest.isas[-1])
+    backend = CpuBackend(Segments(1), 1, guest.isas[-1])
     network = Lowerer(graph, backend.byte_dtype).lower({key: array.shape for key, array in case.given.items()})
     assert np.sum(backend.compile(network, {}).profile([case.given[spec.name] for spec in graph.inputs])) > 0

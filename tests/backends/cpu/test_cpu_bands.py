@@ -74,7 +74,7 @@ def random_network(seed):
 
 def compiled(graph, shapes, threads, schedule="layers"):
     """With Winograd's largest patches wherever they are offered, as their rounding depends on where they start."""
-    backend = CpuBackend(Segments(graph, 1), threads)
+    backend = CpuBackend(Segments(1), threads)
     network = Lowerer(graph, backend.byte_dtype).lower(shapes)
     patched = {layer.name: backend.tactics(layer)[-1] for layer in network.layers}
     tactics = {name: tactic for name, tactic in patched.items() if "winograd" in tactic}

@@ -80,7 +80,7 @@ def test_kernels_compile_for_other_processors_and_call_only_the_c_library(isa, m
     for name in ("linear-uint8", "linear-bf16", "linear-gated", "max-pool-fp16", "conversions-bf16", "powers"):
         case, graph = case_named(name)
         network = Lowerer(graph).lower({key: array.shape for key, array in case.given.items()})
-        CpuBackend(Segments(graph, 1), 1, isa).compile(network, {})
+        CpuBackend(Segments(1), 1, isa).compile(network, {})
 
     called = set()
     for kernel, names in kernels:

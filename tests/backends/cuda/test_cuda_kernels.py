@@ -46,7 +46,7 @@ def check(gpu, monkeypatch):
 
 def compile_every_tactic(name, open_backend):
     case, graph = case_named(name)
-    backend = open_backend(Segments(graph, 1))
+    backend = open_backend(Segments(1))
     lowerer = Lowerer(graph, backend.byte_dtype, abilities=backend.abilities)
     network = lowerer.joined(lowerer.lower({key: array.shape for key, array in case.given.items()}))
     backend.precompile((network, {layer.name: each}) for layer in network.layers for each in backend.tactics(layer))

@@ -9,6 +9,7 @@ import numpy as np
 
 from halfstep.backends.base import Backend, Program, Request
 from halfstep.backends.cuda import driver, libraries, tensors
+from halfstep.backends.cuda.arrays import CudaArrays
 from halfstep.backends.cuda.compiler import OverlapError, check_driver, compile_kernels, triton_version
 from halfstep.backends.cuda.driver import Gpu, upload
 from halfstep.backends.cuda.graph import Function, KernelCall, load_function
@@ -57,6 +58,7 @@ class CudaBackend(Backend):
         self._machine = Machine(gpu.hardware, precision, libraries.are_installed())
         self._segments, self._gpu, self._processes = segments, gpu, processes
         self._resources = Resources(gpu)
+        self.arrays = CudaArrays(gpu.index, self._resources.overflows)
         self._functions: dict[Kernel, Function] = {}
         self._too_large: set[Kernel] = set()
 

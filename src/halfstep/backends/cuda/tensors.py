@@ -68,7 +68,7 @@ def cuda_torch() -> ModuleType:
 
 
 @cache
-def _numpy_dtype(dtype: object) -> np.dtype:
+def numpy_dtype(dtype: object) -> np.dtype:
     name = str(dtype).removeprefix("torch.")
     return BF16 if name == "bfloat16" else np.dtype(name if name in np.sctypeDict else object)
 
@@ -123,21 +123,24 @@ def empty(shape: tuple[int, ...], dtype: np.dtype, index: int) -> Tensor:
 
 def to_host(value: object, name: str, index: int) -> np.ndarray:
     tensor = as_tensor(value, name, index).detach().cpu()
-    dtype = _numpy_dtype(tensor.dtype)
+    dtype = numpy_dtype(tensor.dtype)
     return tensor.view(cuda_torch().int16).numpy().view(BF16) if dtype == BF16 else tensor.numpy()
 
 
-def to_gpu(result: object, index: int) -> object:
+def to_gpu(result: object, index: int) -> Any:
     """A result from the host. Strings, sequences and the like have no tensor, and stay as they are."""
-    if not isinstance(result, np.ndarray) or result.dtype.kind not in "biuf":
+    if not isinstance(result, np.ndarray) or (result.dtype.kind not in "biuf" and result.dtype != BF16):
         return result
-    return cuda_torch().tensor(result, device=index)
+    dense = np.asarray(result, order="C")
+    if result.dtype == BF16:
+        return cuda_torch().tensor(dense.view(np.int16), device=index).view(_torch_dtype(BF16))
+    return cuda_torch().tensor(dense, device=index)
 
 
 def inputs_on_gpu(feed: Mapping[str, object], dtypes: Mapping[str, np.dtype], index: int) -> dict[str, Tensor]:
     found = {name: as_tensor(feed[name], name, index) for name in dtypes if is_on_gpu(feed.get(name))}
     for name, tensor in found.items():
-        if _numpy_dtype(tensor.dtype) != dtypes[name]:
+        if numpy_dtype(tensor.dtype) != dtypes[name]:
             raise DataError(f"Input {name!r} has type {tensor.dtype}, but the model takes {dtypes[name]}. Convert it.")
     return found
 
@@ -146,4 +149,4 @@ def can_be_filled(value: object, name: str, dtype: np.dtype, index: int) -> bool
     if not is_on_gpu(value) or not hasattr(value, "shape"):
         return False
     tensor = as_tensor(value, name, index)
-    return _numpy_dtype(tensor.dtype) == dtype and tensor.is_contiguous()
+    return numpy_dtype(tensor.dtype) == dtype and tensor.is_contiguous()

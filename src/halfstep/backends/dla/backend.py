@@ -48,6 +48,7 @@ class _SplitNetwork(Network):
 class DlaBackend(Backend):
     name = DEVICE
     is_simulated = True
+    runs_control_flow = False
     widest = "fp16"
     arithmetics = ARITHMETICS
     fast_precisions = ("fp16", "int8")

@@ -1,8 +1,9 @@
 """Checks an engine on this machine: each layer against the reference, and the whole against how it ran when built."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -14,15 +15,17 @@ from halfstep.findings import Finding
 from halfstep.ir.feeds import shapes_of
 from halfstep.ir.graph import Feed, Graph
 from halfstep.ir.onnx.proto import inner_nodes
-from halfstep.layers.kinds import Layer, Network, Segment
+from halfstep.layers.kinds import Layer, Network, Remainder, Segment
 from halfstep.layers.tensor import BYTES, Tensor
 from halfstep.ops.evaluate import draws_noise
 from halfstep.ops.operators import OPS
 from halfstep.ops.shapes import default_shapes
 from halfstep.quantize.formats.table import FORMATS, HALVES, format_named, format_of_type
-from halfstep.runtime.engine import Engine
+from halfstep.runtime.engine import Engine, compiler_of
 from halfstep.runtime.findings import user_names
 from halfstep.runtime.fingerprint import SEED, Fingerprint, digest, distance, sketch_outputs, stored_fingerprints
+from halfstep.runtime.flow.region import RegionRunner, Tensors
+from halfstep.runtime.flow.runner import Walker
 from halfstep.runtime.introspect import describe_layers, file_of, target_name
 from halfstep.runtime.probe import Probe, Stored
 from halfstep.runtime.synthetic_inputs import guessed_feeds
@@ -51,18 +54,8 @@ def verify_engine(engine: Engine, feed: Feed, whole: Feed) -> Verification:
     """`whole` is what the engine gives for `feed`."""
     shapes = shapes_of(feed)
     file, probe = file_of(engine), Probe(engine, shapes)
-    stored, layers = probe.inputs(feed), []
-    infos = {info.name: info for info in describe_layers(engine, shapes)}
-    last_readers = {tensor.root: layer for layer in probe.network.layers for tensor in layer.reads}
-    kept = {tensor.root for tensor in probe.network.outputs.values()}
-    for layer in progress.track(probe.network.layers, "Checking layers"):
-        stored |= probe.run_layer(layer, stored)
-        if not isinstance(layer.core, Segment):
-            tactic = infos[layer.name].tactic if layer.name in infos else ""
-            wrong = _departure(layer, stored, engine.precision == "tf32") or None
-            layers.append(LayerCheck(layer.name, user_names(layer), layer.core.kind, layer.precision, tactic, wrong))
-        for root in {tensor.root for tensor in layer.reads if last_readers[tensor.root] is layer} - kept:
-            stored.pop(root, None)
+    checker = _Checker(engine, {info.name: info.tactic for info in describe_layers(engine, shapes)})
+    stored, layers = checker.run(probe, probe.inputs(feed)), checker.layers
 
     allowance = _allowance(file.graph, probe.network, engine.precision)
     if allowance is not None and allowance > FORMATS["fp32"].device_tolerance:
@@ -73,6 +66,42 @@ def verify_engine(engine: Engine, feed: Feed, whole: Feed) -> Verification:
     outputs = (OutputCheck("layers", output, error, allowance), *against_stored)
     findings = [*_failures(layers, outputs, target_name(engine)), *([] if against_stored else [_no_evidence(prints)])]
     return Verification(tuple(layers), outputs, tuple(findings))
+
+
+class _Checker(Walker):
+    """After the data has decided a size or a branch, it checks each region that the feed reaches, once."""
+
+    def __init__(self, engine: Engine, tactics: Mapping[str, str]) -> None:
+        self._flow, self._tactics, self._is_tf32 = compiler_of(engine).flow, tactics, engine.precision == "tf32"
+        self._to_host = compiler_of(engine).backend.arrays.to_host
+        self._checked: set[RegionRunner] = set()
+        self.layers: list[LayerCheck] = []
+
+    def run(self, probe: Probe, stored: dict[Tensor, Any]) -> dict[Tensor, Any]:
+        last_readers = {tensor.root: layer for layer in probe.network.layers for tensor in layer.reads}
+        kept = {tensor.root for tensor in probe.network.outputs.values()}
+        for layer in progress.track(probe.network.layers, "Checking layers"):
+            stored |= probe.run_layer(layer, stored)
+            if isinstance(layer.core, Remainder) and self._flow:
+                given = (read(tensor, stored) for tensor in layer.inputs)
+                self._flow.runner.run(dict(zip(layer.core.input_names, given, strict=True)), self)
+            elif not isinstance(layer.core, Segment):
+                tactic, wrong = self._tactics.get(layer.name, ""), _departure(layer, stored, self._is_tf32) or None
+                self.layers.append(
+                    LayerCheck(layer.name, user_names(layer), layer.core.kind, layer.precision, tactic, wrong)
+                )
+            for root in {tensor.root for tensor in layer.reads if last_readers[tensor.root] is layer} - kept:
+                stored.pop(root, None)
+        return stored
+
+    def region(self, runner: RegionRunner, tensors: Tensors) -> None:
+        if runner not in self._checked:
+            self._checked.add(runner)
+            call = runner.call_for(tensors)
+            probe = Probe(call.compiler, call.compiler.by_name(call.shapes))
+            inputs = [*(self._to_host(tensors[name]) for name in runner.region.arrays), *call.blanks]
+            self.run(probe, dict(zip(probe.network.inputs, inputs, strict=True)))
+        super().region(runner, tensors)
 
 
 def _departure(layer: Layer, stored: Stored, tf32: bool) -> str:

@@ -44,7 +44,7 @@ def from_stored(stored: StoredModel) -> Graph:
     check_node_count(len(domains))
     constants = _read_constants(model.graph, stored.raw)
     inputs = {value.name: _read_input(value) for value in model.graph.input if value.name not in constants}
-    outputs = {value.name: _read_spec(value) for value in model.graph.output}
+    outputs = {value.name: declared_spec(value) for value in model.graph.output}
     nodes = name_nodes([node_from_proto(node) for node in model.graph.node])
     order = sort_nodes(nodes, {*inputs, *constants}, outputs)
     opsets = _opsets(model, domains)
@@ -157,7 +157,7 @@ def _read_header(model: onnx.ModelProto) -> Header:
 
 def _read_default(value: onnx.ValueInfoProto, default: np.ndarray) -> TensorSpec:
     """Tools that edit weights often leave their declarations as they were, and then the value is right."""
-    shape = _read_spec(value).shape
+    shape = declared_spec(value).shape
     fits = shape is not None and len(shape) == default.ndim
     if not fits or any(
         isinstance(said, int) and said != size for said, size in zip(shape or (), default.shape, strict=True)
@@ -167,14 +167,14 @@ def _read_default(value: onnx.ValueInfoProto, default: np.ndarray) -> TensorSpec
 
 
 def _read_input(value: onnx.ValueInfoProto) -> TensorSpec:
-    spec = _read_spec(value)
+    spec = declared_spec(value)
     if spec.onnx_type == b"":
         raise ModelError(f"Input {value.name!r} has no type. Export the model again.")
     check_tensor_size(spec.name, spec.dtype, [size if isinstance(size, int) else 1 for size in spec.shape or ()])
     return spec
 
 
-def _read_spec(value: onnx.ValueInfoProto) -> TensorSpec:
+def declared_spec(value: onnx.ValueInfoProto) -> TensorSpec:
     if value.type.WhichOneof("value") not in ("tensor_type", None):
         return TensorSpec(value.name, np.dtype(object), None, onnx_type=value.type.SerializeToString())
     tensor = value.type.tensor_type

@@ -19,7 +19,7 @@ _STREAMING = 0.5
 
 
 def time_on_gpu(engine: Engine, feed: Feed) -> tuple[GpuTime | None, list[Finding]]:
-    """Nothing, for an engine on another device."""
+    """Nothing, for an engine on another device, or one whose launches the data decides."""
     program, arrays = compiler_of(engine).prepare(feed)
     if not isinstance(program, CudaProgram):
         return None, []

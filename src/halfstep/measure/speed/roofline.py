@@ -13,6 +13,7 @@ from halfstep.layers.kinds import Concat, Gather, Layer, Segment
 from halfstep.measure.figures import Bandwidth, KindLimit, LayerLimit, Roofline
 from halfstep.runtime.compiler import shapes_in
 from halfstep.runtime.engine import Engine, compiler_of
+from halfstep.runtime.flow.remainder import first_program
 
 _ROUNDS = 11
 _SMALLEST_READ, _LARGEST_READ = 16 << 10, 256 << 20
@@ -33,7 +34,8 @@ def measure_roofline(engine: Engine, feed: Feed, rounds: int = _ROUNDS) -> Roofl
     if (limits := compiler.backend.limits) is None:
         return None
     program, arrays = compiler.prepare(feed)
-    timed, shares = at_shapes(program.layers, shapes_in(arrays)), limits.shares_computed(program, shapes_in(arrays))
+    timed, first = at_shapes(program.layers, shapes_in(arrays)), first_program(program)
+    shares = (limits.shares_computed(first, shapes_in(arrays)) if first else []) + [1.0] * len(timed)
     demands = {
         index: _demand(layer, tactic, limits, shares[index])
         for index, (layer, tactic) in enumerate(timed)

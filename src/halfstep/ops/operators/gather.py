@@ -191,6 +191,7 @@ OPS = [
         "TopK",
         top_k,
         size_rule=_top_k_sizes,
+        size_inputs=(1,),
         is_offered=lambda abilities: abilities.top_k,
         is_discontinuous=True,
         default_axis=-1,

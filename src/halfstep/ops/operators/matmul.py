@@ -234,6 +234,7 @@ OPS = [
         "MatMul",
         matmul,
         in_fp32(lambda a, b: np.matmul(a, b).astype(a.dtype)),
+        on_empty=lambda b: b.filled(0),
         size_rule=_matmul_sizes,
         role=Role.PRODUCT,
         has_weights=True,

@@ -42,6 +42,14 @@ def pad(b: Builder) -> Value:
     return x.over(_bordered(b, x.tensor, pads, np.array(x.zero)))
 
 
+def pad_of_nothing(b: Builder) -> Value:
+    require(
+        b.attribute("mode", "constant") == "constant" and same(b.input(0).tensor.size, 0), "it works on an empty tensor"
+    )
+    fill = b.constant_input(2)
+    return b.filled(fill.item() if fill is not None and fill.size else 0)
+
+
 def _pads_by_axis(amounts: list[int], axes: list[int], rank: int) -> dict[int, tuple[int, int]]:
     listed = [axis % rank for axis in axes] or range(rank)
     return dict(zip(listed, zip(amounts[: len(listed)], amounts[len(listed) :], strict=True), strict=True))
@@ -99,12 +107,21 @@ OPS = [
         "Concat",
         concat,
         lambda *parts, axis: np.concatenate(parts, axis),
+        on_empty=concat,
         size_rule=_concat_sizes,
         sized_by="shapes",
         role=Role.MOVE,
         data_inputs=ALL_INPUTS,
         default_axis=0,
     ),
-    Op("Pad", pad, type_rule=_pad_types, size_rule=_pad_sizes, role=Role.MOVE),
+    Op(
+        "Pad",
+        pad,
+        type_rule=_pad_types,
+        on_empty=pad_of_nothing,
+        size_rule=_pad_sizes,
+        size_inputs=(1, 3),
+        role=Role.MOVE,
+    ),
     Op("Trilu", triangle, _compute_trilu),
 ]

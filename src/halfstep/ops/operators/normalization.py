@@ -25,7 +25,7 @@ from halfstep.layers.kinds import Convolution, Depthwise, Reduction
 from halfstep.layers.tensor import F32, FLOATS, I32
 from halfstep.layers.value import Value, plain
 from halfstep.ops.builder import Builder, require, require_type
-from halfstep.ops.op import BatchRule, Op, Role, in_fp32
+from halfstep.ops.op import BatchRule, Op, Role, Translator, in_fp32
 from halfstep.ops.operators.sampling import weighted_samples
 from halfstep.ops.types import OnnxRule, Sizing, Types, Values, check_broadcast, require_equal
 
@@ -184,6 +184,16 @@ def group_norm(b: Builder) -> Value:
     return b.result(centred * load(factor) + bias_expr)
 
 
+def _of_nothing(identity: float) -> Translator:
+    def translate(b: Builder) -> Value:
+        if b.dtype in FLOATS or math.isfinite(identity):
+            return b.filled(identity)
+        require(b.dtype.kind in "iu", f"it works on {b.dtype}")
+        return b.filled(np.iinfo(b.dtype).max if identity > 0 else np.iinfo(b.dtype).min)
+
+    return translate
+
+
 def _compute_softmax(x: np.ndarray, axis: int = -1) -> np.ndarray:
     powers = np.exp(x - x.max(axis, keepdims=True), dtype=np.promote_types(x.dtype, np.float32))
     return (powers / powers.sum(axis, keepdims=True)).astype(x.dtype)
@@ -228,23 +238,25 @@ def _mean_role(graph: Graph, node: Node) -> Role:
     return Role.AVERAGE if len(axes) > 1 else Role.OTHER
 
 
-_reduction = partial(Op, batch_rule=BatchRule.SHOWN_BY_SHAPES)
+_reduction = partial(Op, size_inputs=(1,), batch_rule=BatchRule.SHOWN_BY_SHAPES)
 _layer_norm = partial(Op, type_rule=_layer_norm_types, role=Role.NORMALISATION, channel_axis=-1)
 _channel_norm = partial(
     Op, size_rule=_channel_norm_sizes, role=Role.NORMALISATION, batch_rule=BatchRule.FIRST_AXIS, channel_axis=1
 )
 
 OPS = [
-    _reduction("ReduceL1", _reducing("sum", before=partial(apply, "abs"))),
-    _reduction("ReduceL2", _reducing("sum", before=lambda x: x * x, after=partial(apply, "sqrt"))),
-    _reduction("ReduceLogSum", _reducing("sum", after=partial(apply, "log"))),
+    _reduction("ReduceL1", _reducing("sum", before=partial(apply, "abs")), on_empty=_of_nothing(0)),
+    _reduction(
+        "ReduceL2", _reducing("sum", before=lambda x: x * x, after=partial(apply, "sqrt")), on_empty=_of_nothing(0)
+    ),
+    _reduction("ReduceLogSum", _reducing("sum", after=partial(apply, "log")), on_empty=_of_nothing(-math.inf)),
     _reduction("ReduceLogSumExp"),
-    _reduction("ReduceMax", _reducing("max"), _numpy_reduction(np.max)),
-    _reduction("ReduceMean", reduce_mean, in_fp32(_numpy_reduction(np.mean)), role=_mean_role),
-    _reduction("ReduceMin", _reducing("min"), _numpy_reduction(np.min)),
+    _reduction("ReduceMax", _reducing("max"), _numpy_reduction(np.max), on_empty=_of_nothing(-math.inf)),
+    _reduction("ReduceMean", reduce_mean, in_fp32(_numpy_reduction(np.mean)), role=_mean_role, on_empty=_of_nothing(0)),
+    _reduction("ReduceMin", _reducing("min"), _numpy_reduction(np.min), on_empty=_of_nothing(math.inf)),
     _reduction("ReduceProd", compute=in_fp32(_numpy_reduction(np.prod))),
-    _reduction("ReduceSum", reduce_sum, in_fp32(_numpy_reduction(np.sum))),
-    _reduction("ReduceSumSquare", _reducing("sum", before=lambda x: x * x)),
+    _reduction("ReduceSum", reduce_sum, in_fp32(_numpy_reduction(np.sum)), on_empty=_of_nothing(0)),
+    _reduction("ReduceSumSquare", _reducing("sum", before=lambda x: x * x), on_empty=_of_nothing(0)),
     Op("LogSoftmax", lambda b: _along_axis(b, _log_softmax), default_axis=-1),
     Op("LpNormalization", lp_normalization, default_axis=-1),
     Op("Softmax", lambda b: _along_axis(b, softmax), in_fp32(_compute_softmax), default_axis=-1),

@@ -188,10 +188,12 @@ OPS = [
         _compute_resize,
         shape_rule=_resize_shape,
         size_rule=_resize_sizes,
+        size_inputs=(3,),
+        scale_inputs=(1, 2),
         sized_by="numbers",
         role=_resize_role,
         batch_rule=BatchRule.FIRST_AXIS,
         takes_sizes=True,
     ),
-    Op("Upsample", sized_by="numbers"),
+    Op("Upsample", sized_by="numbers", scale_inputs=(1,)),
 ]

@@ -111,9 +111,10 @@ OPS = [
         _compute_slice,
         shape_rule=_slice_shape,
         size_rule=_slice_sizes,
+        size_inputs=(1, 2, 3, 4),
         role=Role.MOVE,
         is_view=True,
         takes_sizes=True,
     ),
-    Op("Split", split, _compute_split, size_rule=_split_sizes, role=Role.MOVE, default_axis=0),
+    Op("Split", split, _compute_split, size_rule=_split_sizes, size_inputs=(1,), role=Role.MOVE, default_axis=0),
 ]

@@ -118,17 +118,18 @@ def _compute_expand(x: np.ndarray, shape: np.ndarray) -> np.ndarray:
 _move = partial(Op, role=Role.MOVE)
 _rearrangement = partial(_move, is_view=True, rearranges=True, batch_rule=BatchRule.SHOWN_BY_SHAPES)
 _reshape = partial(_rearrangement, batch_rule=BatchRule.RESHAPE)
-_repetition = partial(_move, batch_rule=BatchRule.SHOWN_BY_SHAPES, takes_sizes=True)
+_reshape_by_input = partial(_reshape, size_inputs=(1,))
+_repetition = partial(_move, size_inputs=(1,), batch_rule=BatchRule.SHOWN_BY_SHAPES, takes_sizes=True)
 
 OPS = [
     _rearrangement("Identity", lambda b: b.input(0), lambda x: x),
     _rearrangement("Transpose", transpose, lambda x, perm=None: np.transpose(x, perm)),
     _reshape("Flatten", reshape, _compute_flatten, size_rule=_flatten_sizes),
-    _reshape(
+    _reshape_by_input(
         "Reshape", reshape, _compute_reshape, shape_rule=_reshape_shape, size_rule=_reshape_sizes, takes_sizes=True
     ),
-    _reshape("Squeeze", reshape, _compute_squeeze, size_rule=_squeeze_sizes),
-    _reshape("Unsqueeze", reshape, lambda x, axes: np.expand_dims(x, tuple(axes.ravel().tolist()))),
+    _reshape_by_input("Squeeze", reshape, _compute_squeeze, size_rule=_squeeze_sizes),
+    _reshape_by_input("Unsqueeze", reshape, lambda x, axes: np.expand_dims(x, tuple(axes.ravel().tolist()))),
     _repetition(
         "Expand", expand, _compute_expand, size_rule=lambda s: broadcast_shapes(s.shapes[0], tuple(s.numbers(1)))
     ),
@@ -138,7 +139,7 @@ OPS = [
         lambda x, repeats: np.tile(x, repeats.tolist()),
         size_rule=lambda s: tuple(map(operator.mul, s.shapes[0], s.numbers(1))),
     ),
-    Op("ConstantOfShape", fill, _compute_fill, size_rule=lambda s: tuple(s.numbers(0))),
+    Op("ConstantOfShape", fill, _compute_fill, size_inputs=(0,), size_rule=lambda s: tuple(s.numbers(0))),
     _move("DepthToSpace", depth_to_space, size_rule=_depth_to_space_sizes, batch_rule=BatchRule.FIRST_AXIS),
     _move("SpaceToDepth", space_to_depth, size_rule=_depth_to_space_sizes, batch_rule=BatchRule.FIRST_AXIS),
 ]

@@ -93,7 +93,7 @@ class CpuCall(Call[NativeCall]):
         network, placed, table = layout.network, layout.placed, layout.table
         inputs = [(tensor, place) for tensor, place in zip(network.inputs, placed.inputs, strict=True) if place]
         self._placed_outputs = [(name, place) for name, place in placed.outputs.items() if place]
-        self._placed_inputs = [(tensor, at) for tensor, at in inputs if at.buffer not in layout.movable]
+        self._placed_inputs = [(network.inputs.index(t), t, at) for t, at in inputs if at.buffer not in layout.movable]
         self._moved_inputs = [(tensor, at) for tensor, at in inputs if at.buffer in layout.movable]
         self._moved_outputs = [(name, at) for name, at in self._placed_outputs if at.buffer in layout.movable]
         mentions = [table.mentions.get(at.buffer, []) for _, at in (*self._moved_outputs, *self._moved_inputs)]
@@ -122,7 +122,7 @@ class CpuCall(Call[NativeCall]):
         self._within_moved = self._unplaced[self._in_moved]
         # Python reaches a memoryview in a third of the time of an array.
         self._reports = self._arena.memory.data[: len(self._no_reports)]
-        self._copied_inputs = [(tensor, self.read(at)) for tensor, at in self._placed_inputs]
+        self._copied_inputs = [(position, tensor, self.read(at)) for position, tensor, at in self._placed_inputs]
         self._moved_shapes = [self.shape(at) for _, at in self._moved_outputs]
         self._outputs = [
             (name, None if at.buffer in layout.movable else self.read(at)) for name, at in self._placed_outputs
@@ -134,7 +134,7 @@ class CpuCall(Call[NativeCall]):
         Such a model runs in microseconds, where each line of Python shows.
         """
         try:
-            for position, (_, view) in enumerate(self._copied_inputs):
+            for position, _, view in self._copied_inputs:
                 view[...] = inputs[position]
             self._reports[:], cursor = self._no_reports, 0
             while cursor := self._native(self._address, 0, cursor):
@@ -148,7 +148,7 @@ class CpuCall(Call[NativeCall]):
             self._give_back(self._arena)
 
     def start(self, held: Held, out: Mapping[str, np.ndarray] | None) -> None:
-        for tensor, view in self._copied_inputs:
+        for _, tensor, view in self._copied_inputs:
             view[...] = held[tensor]
         moved = []
         # Outputs come first, while `held` has the inputs as the caller gave them.

@@ -89,7 +89,7 @@ class CpuProgram(Executor[NativeCall]):
         placed_outputs = [name for name, place in placed.outputs.items() if place]
         super().__init__(network, list(zip(layers, tactics, strict=True)), stages, placed_outputs)
         is_one_call = len(stages) == len(calls) == 1 and is_one(calls[0].threads)
-        is_all_copied = all((*placed.inputs, *placed.outputs.values())) and not movable
+        is_all_copied = all(placed.outputs.values()) and not movable
         self._is_plain = is_one_call and is_all_copied and not terms
 
     def run(self, inputs: Sequence[Any], out: Mapping[str, np.ndarray] | None = None) -> dict[str, Any]:

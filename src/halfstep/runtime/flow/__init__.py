@@ -1,0 +1,1 @@
+"""Runs the regions and the control flow that `lowering/flow` has cut a graph into."""
