@@ -14,7 +14,8 @@ from halfstep.ir.writer import GraphWriter
 from halfstep.ops.op import Role
 from halfstep.quantize.formats.base import Rewrite
 from halfstep.quantize.formats.table import FORMATS, format_named
-from halfstep.quantize.plan import Plan, did_you_mean
+from halfstep.quantize.plan import Decision, Plan, did_you_mean
+from halfstep.quantize.planning.open_bodies import bodies_of
 from halfstep.quantize.planning.placement import place_rounding
 from halfstep.quantize.planning.structure import Structure, role_of
 
@@ -24,13 +25,20 @@ _REMAKE = "Make the plan again from this model."
 def apply_plan(graph: Graph, plan: Plan) -> Graph:
     """The user's nodes and tensors keep their names; readers are pointed at rounded copies."""
     structure = Structure(graph)
+    if not _enters_bodies(plan, graph):
+        plan = replace(plan, nodes={**dict.fromkeys(structure.bodies.inner, Decision("fp32")), **plan.nodes})
     _check_fit(structure, plan)
     scaled = plan.tensors.keys() | plan.channels.keys()
     placement = place_rounding(structure, plan.nodes, scaled.__contains__, plan.storage)
-    rewrite = Rewrite(structure, plan, placement, GraphWriter(graph), FORMATS)
-    for node in graph.nodes:
+    rewrite = Rewrite(structure, plan, placement, GraphWriter(structure.graph), FORMATS)
+    for node in structure.graph.nodes:
         format_named(plan.nodes[node.name].precision).write_node(rewrite, node)
-    return rewrite.writer.finish()
+    return structure.bodies.closed(rewrite.writer.finish())
+
+
+def _enters_bodies(plan: Plan, graph: Graph) -> bool:
+    """A plan of format 1 may name no node inside a body, and then leaves them all FP32."""
+    return not bodies_of(graph).inner.isdisjoint(plan.nodes)
 
 
 def _check_fit(structure: Structure, plan: Plan) -> None:
@@ -58,7 +66,7 @@ def tied_to_weights(plan: Plan, graph: Graph) -> Plan:
     """The plan with the digest of these weights, if it has scales. Scales that were found for others are refused."""
     if not plan.has_scales:
         return plan
-    digest = _digest_weights(graph)
+    digest = _digest_weights(bodies_of(graph).graph_of(graph) if _enters_bodies(plan, graph) else graph)
     if plan.weights not in (None, digest):
         raise UsageError(
             "The plan's scales were found for other weights than this model's, and may clip or blur its values. "

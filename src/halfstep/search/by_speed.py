@@ -169,7 +169,7 @@ class BySpeed:
 
     def _ruined_alone(self, candidate: ScoredCandidate) -> tuple[TensorSpec, ...]:
         """The ruined outputs of a plan whose score is good enough, as only those then need mending."""
-        accuracy, outputs = candidate.accuracy, candidate.ladder.structure.graph.outputs
+        accuracy, outputs = candidate.accuracy, candidate.ladder.structure.model.outputs
         if accuracy.metric == "divergence" or accuracy.difference < -(self._search.scoring.max_drop or 0):
             return ()
         return tuple(spec for spec in outputs if spec.name in accuracy.ruined and spec.dtype.kind not in "OSU")

@@ -107,7 +107,7 @@ class SearchTimer:
 
         # Even the default cache answers here, so one measurement serves every search of this model.
         ((*narrow_ms, total, per_value), (*wide_ms, _, _)), _ = self._recall(f"{len(layers)} layers", engines, measure)
-        types = infer(structure.graph, shapes_of(feed)).types
+        types = infer(structure.model, shapes_of(feed)).types
         edges: dict[Layer, dict[Layer, float]] = {layer: {} for layer in layers}
         for layer in layers:
             source = layer.anchor.inputs[0]

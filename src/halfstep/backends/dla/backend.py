@@ -81,6 +81,10 @@ class DlaBackend(Backend):
     @classmethod
     def constrain(cls, plan: "Plan", structure: "Structure") -> "Plan":
         """Tensors that must share a scale get the largest of theirs, so that none is clipped more."""
+        from halfstep.quantize.plan import Decision
+
+        inside = Decision("fp32", "it is inside a branch or a loop, which the DLA cannot run")
+        plan = replace(plan, nodes={**plan.nodes, **dict.fromkeys(structure.bodies.inner, inside)})
         groups = {name: {name} for name in plan.tensors}
         for node, role in structure.roles.items():
             names = [name for name in node.inputs + node.outputs if name in groups]

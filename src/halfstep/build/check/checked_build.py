@@ -66,7 +66,7 @@ class CheckedBuild:
 
     def _mend(self, check: SelfCheck, plan: Plan, engine: Engine) -> tuple[MeasuredPlan, list[int]]:
         """The mended plan, and the samples that its ranges leave out."""
-        graph, threads = check.structure.graph, self.target.thread_count
+        graph, threads = check.structure.model, self.target.thread_count
         odd = check.find_odd_samples([*plan.tensors, *plan.channels, *plan.fp8_scales])
         check.set_apart(odd)
         trouble = check.trouble_in(engine)
@@ -152,7 +152,7 @@ class Mender:
 
         self._check, self._planner, self._plan = check, planner, plan
         shapes = {name: np.shape(value) for name, value in trouble.feeds[0].items()}
-        baseline = variant(check.baseline, view(check.structure.graph))
+        baseline = variant(check.baseline, view(check.structure.model))
         self._layer_noise = LayerNoise(baseline, check.structure, shapes, lambda: trouble.feeds, view)
         self._layers = [
             layer
@@ -184,7 +184,7 @@ class Mender:
     def divergence(self, plan: Plan, deadline: float = math.inf) -> Divergence:
         """The check's own figure stands in for divergence, so that a repair is kept only if it helps there."""
         with progress.step("Trying a repair"):
-            ratio = self._check.harm_of_graph(apply_plan(self._check.structure.graph, plan), plan.precision).ratio
+            ratio = self._check.harm_of_graph(apply_plan(self._check.structure.model, plan), plan.precision).ratio
         return Divergence(ratio, ratio)
 
     def noise(self, plan: Plan, deadline: float, *, effects: bool) -> dict[Layer, Noise]:

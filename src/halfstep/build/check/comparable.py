@@ -24,7 +24,7 @@ _GLOBAL_POOLS = ("GlobalAveragePool", "GlobalMaxPool", "ReduceMean")
 
 class Comparable:
     def __init__(self, structure: Structure) -> None:
-        graph = structure.graph
+        graph = structure.model
         types = declared_types(graph)
         rounded = {name for name in structure.downstream if name in types and types[name].dtype == F32}
         held: list[str] = []
@@ -75,7 +75,7 @@ def steady_outputs(structure: Structure, shapes: Mapping[str, Shape]) -> tuple[T
 
     Empty if the model's own outputs will do, as they hold no noise and have no sizes that the data decides.
     """
-    graph = structure.graph
+    graph = structure.model
     sized = infer(graph, shapes).types
     if all(spec.name in sized for spec in graph.outputs) and not any(map(draws_noise, graph.nodes)):
         return ()

@@ -64,7 +64,7 @@ class SelfCheck:
     @cached_property
     def baseline(self) -> Engine:
         """FP32 on the CPU. Trial plans run there whatever the device, as it rounds alike and compiles sooner."""
-        return Engine(Compiler(EngineFile(self.comparable.view(self.structure.graph)), self._target), None)
+        return Engine(Compiler(EngineFile(self.comparable.view(self.structure.model)), self._target), None)
 
     def first_look(self, engine: Engine) -> Harm:
         """Samples are added until the engine is clearly sound, or there are enough to steer repairs by."""
@@ -94,7 +94,8 @@ class SelfCheck:
 
     def find_odd_samples(self, tensors: Collection[str]) -> list[int]:
         """The places of the few feeds that stretch the range of one of `tensors` far beyond what all others need."""
-        graph = self.structure.graph
+        graph = self.structure.model
+        tensors = [*filter(graph.tensor_names.__contains__, tensors)]
         if len(self.feeds) < _FEWEST_FOR_ODD or not tensors:
             return []
         session = Session(graph, [name for name in tensors if name in graph.producers], self._target.thread_count)
@@ -116,13 +117,13 @@ class SelfCheck:
     @cached_property
     def _session(self) -> Session:
         names = [spec.name for spec in self.comparable.outputs + self.comparable.held]
-        return Session(self.structure.graph, names, self._target.thread_count)
+        return Session(self.structure.model, names, self._target.thread_count)
 
     def _ruin(self) -> Ruin:
         return Ruin(self.comparable.outputs, self.precision, self.comparable.indexes, self.comparable.pooled)
 
     def _case(self, place: int) -> Case:
-        feed = check_feed(self.structure.graph.inputs, self.feeds[place])
+        feed = check_feed(self.structure.model.inputs, self.feeds[place])
         results = self._session.run(feed)
         return Case(feed | {spec.name: results.pop(spec.name) for spec in self.comparable.held}, results)
 

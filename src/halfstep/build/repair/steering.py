@@ -60,7 +60,7 @@ class Steering:
         """With a `focus`, plans are measured at those tensors, in place of the model's outputs."""
         self._view = partial(ending_at, focus)
         if focus:
-            baseline = NamedEngine(baseline.name, variant(baseline.engine, self._view(structure.graph)))
+            baseline = NamedEngine(baseline.name, variant(baseline.engine, self._view(structure.model)))
         self._baseline, self._structure = baseline, structure
         engine, shapes = baseline.engine, calibration.shapes
         per_batch = next(calibration.batches()).size
@@ -79,7 +79,7 @@ class Steering:
     def divergence(self, plan: Plan, deadline: float) -> Divergence:
         with until(deadline):
             check_time()
-            engine = variant(self._baseline.engine, self._view(apply_plan(self._structure.graph, plan)), plan.precision)
+            engine = variant(self._baseline.engine, self._view(apply_plan(self._structure.model, plan)), plan.precision)
             engines = [self._baseline, NamedEngine(plan.precision, engine)]
             trial = evaluate(engines, self._samples, Scoring(decode=False), memory=self._memory)
         return Divergence(trial.comparisons[0].mean_divergence, trial.comparisons[0].divergence)
@@ -122,7 +122,7 @@ class LayerNoise:
 
     def _measure(self, plan: Plan, layers: Mapping[str, Layer], effects: bool, enough: float) -> dict[Layer, Noise]:
         # With float results kept, the rounding of a tensor is charged to its readers, whose widening would end it.
-        graph = self._view(apply_plan(self._structure.graph, plan))
+        graph = self._view(apply_plan(self._structure.model, plan))
         results = [name for layer in layers.values() for name in self._results(layer) if name in graph.producers]
         pair = Pair(self._baseline, variant(self._baseline, exposing(graph, results), plan.precision))
         comparison = LayerComparison(pair, inherited=False)

@@ -28,6 +28,8 @@ Value = np.ndarray | list[np.ndarray] | dict[int | str, object] | None
 """A tensor, a sequence, a map, or an absent optional."""
 Inputs = Sequence[Any]
 """Arrays, with None for an absent one."""
+Watcher = Callable[[str, Any], None]
+"""It is shown each input and result, and those of a body in every step."""
 
 _KEEP_SHAPE = ("Inverse", "SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
 
@@ -44,10 +46,12 @@ class Stepwise:
         self._graph, self._optimize = graph, optimize
         self._cache = _Cache({}, {})
 
-    def run(self, given: Mapping[str, Value], failure: DataError | None = None) -> list[Value]:
+    def run(
+        self, given: Mapping[str, Value], failure: DataError | None = None, watch: Watcher | None = None
+    ) -> list[Value]:
         """`failure` is how the whole graph failed on these inputs. It stands, unless an empty tensor explains it."""
         cache = _Cache(dict(self._cache.sessions), dict(self._cache.bodies))
-        run = _Run(self._graph.opsets, self._optimize, cache)
+        run = _Run(self._graph.opsets, self._optimize, cache, watch or (lambda name, value: None))
         values = {name: np.asarray(value) if isinstance(value, np.generic) else value for name, value in given.items()}
         try:
             results = run.graph(self._graph, values, {})
@@ -62,8 +66,8 @@ class Stepwise:
 
 
 class _Run:
-    def __init__(self, opsets: Mapping[str, int], optimize: bool, cache: _Cache) -> None:
-        self._opsets, self._optimize = opsets, optimize
+    def __init__(self, opsets: Mapping[str, int], optimize: bool, cache: _Cache, watch: Watcher) -> None:
+        self._opsets, self._optimize, self._watch = opsets, optimize, watch
         self._sessions, self._bodies = cache
         self.met_empty = False
 
@@ -71,9 +75,13 @@ class _Run:
         constants = {**outer_constants, **graph.constants}
         values = {**constants, **given}
         outputs = [spec.name for spec in graph.outputs]
+        for spec in graph.inputs:
+            self._watch(spec.name, values[spec.name])
         for node in graph.nodes:
-            results = self._node(node, values, constants)
-            values.update((name, result) for name, result in zip(node.outputs, results, strict=False) if name)
+            for name, result in zip(node.outputs, self._node(node, values, constants), strict=False):
+                if name:
+                    values[name] = result
+                    self._watch(name, result)
             for name in set(node.reads).difference(outputs):
                 if graph.consumers[name][-1] is node:
                     del values[name]

@@ -3,6 +3,7 @@
 from halfstep.ir.graph import Node
 from halfstep.ops.op import Op
 from halfstep.ops.operators import (
+    control_flow,
     convolution,
     elementwise,
     foreign,
@@ -19,6 +20,7 @@ from halfstep.ops.operators import (
 )
 
 _FAMILIES = (
+    control_flow,
     convolution,
     elementwise,
     foreign,

@@ -112,7 +112,6 @@ OPS = [
     *(Op(name, size_inputs=(1, 2)) for name in ("AffineGrid", "CenterCropPad", "Col2Im", "DFT")),
     Op("MelWeightMatrix", size_inputs=(0, 1)),
     *(Op(name, batch_rule=BatchRule.RECURRENT, channel_axis=-1) for name in ("GRU", "LSTM", "RNN")),
-    *(Op(name, has_bodies=True) for name in ("If", "Loop", "Scan", "SequenceMap")),
     *(
         Op(name, draws_noise=True)
         for name in ("Multinomial", "RandomNormal", "RandomUniform", "com.microsoft::Sampling")

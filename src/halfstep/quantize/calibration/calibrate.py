@@ -4,18 +4,22 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
+import numpy as np
+
 from halfstep.errors import DataError
 from halfstep.ir.feeds import check_feed
 from halfstep.ir.graph import Feed, Graph, TensorSpec
 from halfstep.ir.lazy import cached_property
 from halfstep.jobs import Job, is_shared
 from halfstep.ops.onnxruntime.session import Session
+from halfstep.ops.onnxruntime.stepwise import Stepwise, Watcher
 from halfstep.ops.op import Role
 from halfstep.quantize.calibration.batch_padding import PaddedFeed
 from halfstep.quantize.calibration.statistics import Statistics, TensorObserver, finite_magnitude
 from halfstep.quantize.calibration.unseen_ranges import branch_ends
 from halfstep.quantize.formats.table import is_quantised
 from halfstep.quantize.plan import Decision
+from halfstep.quantize.planning.open_bodies import bodies_of
 from halfstep.quantize.planning.placement import place_rounding
 from halfstep.quantize.planning.structure import Structure
 
@@ -30,12 +34,15 @@ def calibrate(graph: Graph, feeds: Iterable[Feed], threads: int | None = None) -
     """The result serves every calibrator, scheme and override. Memory does not grow with the number of feeds."""
     observers = {spec.name: TensorObserver(_colour_axis(spec)) for spec in graph.inputs if spec.dtype.kind == "f"}
     magnitudes: dict[str, float] = {}
-    if not is_quantised(graph):
+    bodies = bodies_of(graph)
+    if not is_quantised(bodies.graph_of(graph)):
         structure = Structure(graph)
         observers |= _observers_for_plans(structure)
         magnitudes = dict.fromkeys(_stored_between_layers(structure), 0.0)
+    hidden = {*observers, *magnitudes} - graph.tensor_names
+    shown = bodies.closed(bodies.graph_of(graph), keeps_copies=True) if hidden else graph
     observe_group = _GroupObserver(
-        graph, {name: observer.blank() for name, observer in observers.items()}, list(magnitudes), threads
+        shown, {name: observer.blank() for name, observer in observers.items()}, list(magnitudes), threads
     )
     job: Job[Iterable[Feed], _Observed] = Job(
         "Calibration", observe_group, argument=lambda group: group, trial=lambda group: list(group)[:1]
@@ -48,7 +55,7 @@ def calibrate(graph: Graph, feeds: Iterable[Feed], threads: int | None = None) -
             observer.merge(found.pop(name))
     if not samples:
         raise DataError("The calibration data holds no samples. Give at least one; a hundred typical ones are better.")
-    tensors = {name: observer.result() for name, observer in observers.items()}
+    tensors = {name: each.result() for name, each in observers.items() if each.has_seen_values or name not in hidden}
     for spec in graph.inputs:
         if (seen := tensors.get(spec.name)) and seen.non_finite and seen.histogram is None:
             raise DataError(
@@ -80,14 +87,28 @@ class _GroupObserver:
         for given in feeds:
             feed = check_feed(self.graph.inputs, given)
             padded = given if isinstance(given, PaddedFeed) else None
-            values = feed | (self._session.run(feed) if self._session else {})
-            for name, observer in observers.items():
-                axis = observer.channel_axis
-                observer.observe(padded.without_padding(values[name], axis) if padded else values[name])
-            sizes = {name: max(size, finite_magnitude(values[name])) for name, size in sizes.items()}
-            del values  # Or two feeds' tensors would be held at once.
+
+            def watch(name: str, value: np.ndarray, padded: PaddedFeed | None = padded) -> None:
+                if observer := observers.get(name):
+                    observer.observe(padded.without_padding(value, observer.channel_axis) if padded else value)
+                if name in sizes:
+                    sizes[name] = max(sizes[name], finite_magnitude(value))
+
+            self._run(feed, watch)
             samples += padded.count if padded else next((len(value) for value in feed.values() if value.ndim), 1)
         return samples, observers, sizes
+
+    def _run(self, feed: Feed, watch: Watcher) -> None:
+        if self._stepwise:
+            self._stepwise.run(feed, watch=watch)
+        else:
+            for name, value in {**feed, **(self._session.run(feed) if self._session else {})}.items():
+                watch(name, value)
+
+    @cached_property
+    def _stepwise(self) -> Stepwise | None:
+        """A session can give no tensor from inside a body."""
+        return None if self.graph.tensor_names >= {*self.blanks, *self.sized} else Stepwise(self.graph, optimize=True)
 
     @cached_property
     def _session(self) -> Session | None:

@@ -138,6 +138,10 @@ class TensorObserver:
         if self._rows:
             self._rows.observe(values.reshape(-1, values.shape[-1]))
 
+    @property
+    def has_seen_values(self) -> bool:
+        return self._moments is not None
+
     def blank(self) -> "TensorObserver":
         return TensorObserver(self.channel_axis, sample_rows=self._rows is not None)
 

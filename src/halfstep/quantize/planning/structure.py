@@ -17,6 +17,7 @@ from halfstep.ir.structure import downstream
 from halfstep.lowering.grouping import Grouping, grouping_of
 from halfstep.ops.op import Role
 from halfstep.ops.operators import op_of
+from halfstep.quantize.planning.open_bodies import bodies_of
 from halfstep.quantize.weighted import Weighted, as_weighted
 
 _HUGE = 1e3
@@ -50,8 +51,10 @@ class Layer:
 
 
 class Structure:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, model: Graph) -> None:
+        self.model, self.bodies = model, bodies_of(model)
+        self.graph = graph = self.bodies.graph_of(model)
+        """With the nodes of the model's bodies among its own. It is for planning, and cannot be run."""
         self.outputs = frozenset(spec.name for spec in graph.outputs)
         self.weighted: dict[Node, Weighted] = {
             node: weighted for node in graph.nodes if (weighted := as_weighted(graph, node))

@@ -75,7 +75,9 @@ class EngineFlow:
 
 
 def _nodes_of(step: Region | Control) -> Sequence[Node]:
-    return step.graph.nodes if isinstance(step, Region) else [step.node]
+    if isinstance(step, Region):
+        return step.graph.nodes
+    return [step.node, *(node for body in step.bodies.values() for each in body.steps for node in _nodes_of(each))]
 
 
 def before_remainder(network: Network) -> Network:
