@@ -3,14 +3,16 @@
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 
 import halfstep
 from halfstep.errors import DataError
+from halfstep.ir.onnx.stored import all_nodes
 from halfstep.quantize.apply import apply_plan, tied_to_weights
 from halfstep.quantize.calibration.calibrate import calibrate
 from halfstep.quantize.planning.planner import make_plan
-from halfstep.runtime.introspect import describe_layers
+from halfstep.runtime.introspect import describe_layers, file_of
 from tests.bodies import Body, branch
 from tests.models import Net, relative_error, run_onnxruntime
 from tests.runtime.flow.flow_models import MODELS
@@ -105,3 +107,37 @@ def test_any_control_flow_is_built_narrow(name, precision):
     engine = halfstep.build(model, precision=precision, calib=feeds, device="reference", no_fallback=True)
     for output, expected in run_onnxruntime(model, feeds[0]).items():
         assert relative_error(engine.run(feeds[0])[output], expected) < 0.1
+
+
+def test_the_file_has_unsigned_weights_inside_bodies_too(tmp_path):
+    net, model = layered()
+    halfstep.build(model, tmp_path / "engine.onnx", precision="int8", calib=samples(net, True, False), threads=1)
+    nodes = list(all_nodes(onnx.load(tmp_path / "engine.onnx").graph.node))
+    writers = {name: node for node in nodes for name in node.output}
+
+    weights = [writers[node.input[1]].input[0] for node in nodes if node.op_type == "MatMul"]
+    assert len(weights) == 6 and all(name.endswith("/unsigned") for name in weights)
+
+
+@pytest.mark.parametrize(("precision", "flag"), [("int8", "--int8"), ("fp16", "step:fp16")])
+def test_an_export_for_tensorrt_has_the_bodies_precisions(precision, flag, tmp_path):
+    net, model = layered()
+    feeds = samples(net, True, False)
+    engine = halfstep.build(model, precision=precision, calib=feeds, scheme="tensorrt", threads=1)
+    exported = halfstep.export(engine, tmp_path / "exported.onnx")
+    ops = [node.op_type for node in all_nodes(onnx.load(tmp_path / "exported.onnx").graph.node)]
+
+    assert flag in exported.command and "Cast" not in ops
+    assert ops.count("QuantizeLinear") == ops.count("DequantizeLinear") >= 6 * (precision == "int8")
+    for name, result in run_onnxruntime(tmp_path / "exported.onnx", feeds[0]).items():
+        assert relative_error(result, engine.run(feeds[0])[name]) < 0.01
+
+
+def test_a_gelu_that_was_recognised_in_a_body_is_spelled_out_again_for_tensorrt(tmp_path):
+    net = Net(opset=13)
+    x, flag = net.input("x", [2, 8]), net.input("flag", [], np.bool_)
+    y = branch(net, flag, lambda b: b.Mul(b.Mul(x, b.Add(b.Erf(b.Div(x, 2**0.5)), 1.0)), 0.5), lambda b: b.Neg(x))
+    engine = halfstep.build(net.model(y), threads=1)
+
+    assert "Gelu" in str([node.bodies for node in file_of(engine).graph.nodes])
+    assert halfstep.export(engine, tmp_path / "exported.onnx").opset == 13

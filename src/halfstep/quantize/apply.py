@@ -11,11 +11,11 @@ import numpy as np
 from halfstep.errors import UsageError
 from halfstep.ir.graph import Graph
 from halfstep.ir.writer import GraphWriter
+from halfstep.lowering.flow.open_bodies import bodies_of
 from halfstep.ops.op import Role
 from halfstep.quantize.formats.base import Rewrite
 from halfstep.quantize.formats.table import FORMATS, format_named
 from halfstep.quantize.plan import Decision, Plan, did_you_mean
-from halfstep.quantize.planning.open_bodies import bodies_of
 from halfstep.quantize.planning.placement import place_rounding
 from halfstep.quantize.planning.structure import Structure, role_of
 

@@ -23,6 +23,7 @@ from halfstep.ir.onnx.mapped import in_memory, reading, with_others_in_memory
 from halfstep.ir.onnx.proto import from_stored, to_file_form
 from halfstep.ir.onnx.stored import ONNX_START, StoredModel
 from halfstep.ir.onnx.wire import write_model
+from halfstep.lowering.flow.open_bodies import throughout
 from halfstep.passes.load import open_source, prepared
 from halfstep.passes.unsigned_weights import with_signed_weights, with_unsigned_weights
 
@@ -84,7 +85,7 @@ def read_engine_file(source: object) -> EngineFile:
     if entries.get(_CHECKSUM_KEY) != _checksum(stored):
         raise ModelError(f"{name} is damaged or was edited: its checksum does not match. Copy or build it again.")
     try:
-        graph = with_signed_weights(from_stored(stored))
+        graph = throughout(from_stored(stored), with_signed_weights)
         return _decode(with_others_in_memory(graph), json.loads(entries[_METADATA_KEY]))
     except (KeyError, ValueError, TypeError, AttributeError, RecursionError, UsageError) as error:
         raise ModelError(f"{name} has metadata that cannot be read ({error!r}). Build it again.") from error
@@ -92,7 +93,7 @@ def read_engine_file(source: object) -> EngineFile:
 
 def write_engine_file(file: EngineFile, path: str | os.PathLike[str]) -> None:
     """Whenever this stops, `path` is the old engine or the new one."""
-    stored = to_file_form(with_unsigned_weights(file.graph))
+    stored = to_file_form(throughout(file.graph, with_unsigned_weights))
     model = stored.proto
     model.producer_name = _PRODUCER
     model.metadata_props.add(key=_VERSION_KEY, value=str(FORMAT_VERSION))

@@ -4,6 +4,7 @@ import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from halfstep.arguments.engines import Source
 from halfstep.errors import OutputError
@@ -16,6 +17,7 @@ from halfstep.ir.default_inputs import without_stray_defaults
 from halfstep.ir.feeds import format_shape
 from halfstep.ir.graph import Graph, Node, Shape
 from halfstep.ir.onnx.wire import write_model
+from halfstep.lowering.flow.open_bodies import bodies_of, throughout
 from halfstep.ops.operators import op_of
 from halfstep.ops.shapes import default_shapes
 from halfstep.overwrites import FilePath
@@ -36,16 +38,19 @@ def export_model(source: Source, output: FilePath, cache: str | None, *, cache_i
     format = "qdq" if cache is None else "cache"
     metadata = source.file.metadata
     plan = plan_from_json(metadata.plan) if metadata.plan else Plan("fp32", {})
-    graph = exported_graph(source.name, without_raw_input(source.file).graph, plan, format)
+    graph = without_raw_input(source.file).graph
+    graph = throughout(graph, partial(exported_graph, source.name, plan=plan, format=format))
     if metadata.raw_input:
         raw = with_raw_input(EngineFile(graph), folded_task(source.file), casts_first=True)
         tensors = {raw.metadata.raw_input.get(name, name): encoding for name, encoding in plan.tensors.items()}
         graph, plan = raw.graph, replace(plan, tensors=tensors)
-    precisions = _layer_precisions(graph, plan)
-    graph, parts = decompose(with_ranks(without_stray_defaults(graph), metadata.shapes))
-    precisions = _with_parts(precisions, parts)
+    opened = bodies_of(graph).graph_of(graph)
+    precisions = _layer_precisions(opened, plan)
+    bodies = bodies_of(ranked := with_ranks(without_stray_defaults(graph), metadata.shapes))
+    decomposed, parts = decompose(bodies.graph_of(ranked))
+    graph, precisions = bodies.closed(decomposed), _with_parts(precisions, parts)
     flags = [f"--onnx={os.fspath(output)}", *_shape_flags(graph, metadata.shapes)]
-    if is_quantised(graph):
+    if is_quantised(opened):
         flags += ["--int8", *(f"--{half}" for half in HALVES if half in precisions.values())]
     else:
         flags += _precision_flags(precisions if set(precisions.values()) != {"fp32"} else {})

@@ -11,6 +11,7 @@ from halfstep.ir.feeds import check_feed
 from halfstep.ir.graph import Feed, Graph, TensorSpec
 from halfstep.ir.lazy import cached_property
 from halfstep.jobs import Job, is_shared
+from halfstep.lowering.flow.open_bodies import bodies_of
 from halfstep.ops.onnxruntime.session import Session
 from halfstep.ops.onnxruntime.stepwise import Stepwise, Watcher
 from halfstep.ops.op import Role
@@ -19,7 +20,6 @@ from halfstep.quantize.calibration.statistics import Statistics, TensorObserver,
 from halfstep.quantize.calibration.unseen_ranges import branch_ends
 from halfstep.quantize.formats.table import is_quantised
 from halfstep.quantize.plan import Decision
-from halfstep.quantize.planning.open_bodies import bodies_of
 from halfstep.quantize.planning.placement import place_rounding
 from halfstep.quantize.planning.structure import Structure
 

@@ -14,10 +14,10 @@ from halfstep.ir.graph import Graph, Node
 from halfstep.ir.lazy import cached_property
 from halfstep.ir.quantization import QDQ_OPS
 from halfstep.ir.structure import downstream
+from halfstep.lowering.flow.open_bodies import bodies_of
 from halfstep.lowering.grouping import Grouping, grouping_of
 from halfstep.ops.op import Role
 from halfstep.ops.operators import op_of
-from halfstep.quantize.planning.open_bodies import bodies_of
 from halfstep.quantize.weighted import Weighted, as_weighted
 
 _HUGE = 1e3

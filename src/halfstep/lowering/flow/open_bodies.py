@@ -4,7 +4,7 @@ A body starts with a node that gives it its inputs, and copies of the outer tens
 taken by a node that reads what its bodies give. Neither has a narrow form, so no rounding or fusion crosses them.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
@@ -76,16 +76,17 @@ class OpenBodies:
             if not is_control(node) or has_containers(model, node):
                 yield node
                 continue
-            self._owners[node.name], results = node, list[str]()
+            self._owners[node.name], results, entries = node, list[str](), list[str]()
             for key, body in typed_bodies(replace(model, constants=self._constants), node, {}).items():
                 enter, names = self._entered(node, key, body)
                 inner = (replace(renamed(each, names), name=self._node_names.fresh(each.name)) for each in body.nodes)
                 yield enter
+                entries.append(enter.outputs[0])
                 yield from self._opened(model, list(inner))
                 results += (names.get(spec.name, spec.name) for spec in body.outputs)
             sources, axes = _left(node)
             attributes = {"sources": sources, "axes": axes}
-            yield Node(LEAVE, node.name, tuple(results), node.outputs, attributes, DOMAIN, origins=node.origins)
+            yield Node(LEAVE, node.name, (*results, *entries), node.outputs, attributes, DOMAIN, origins=node.origins)
 
     def _entered(self, owner: Node, key: str, body: Graph) -> tuple[Node, dict[str, str]]:
         """The node that starts a body, and the names that its tensors get."""
@@ -156,3 +157,10 @@ def bodies_of(model: Graph) -> OpenBodies:
     if model not in _opened:
         _opened[model] = OpenBodies(model)
     return _opened[model]
+
+
+def throughout(model: Graph, rewrite: Callable[[Graph], Graph]) -> Graph:
+    """The model rewritten, in its bodies too. `rewrite` must keep the order of the nodes."""
+    bodies = bodies_of(model)
+    rewritten = rewrite(opened := bodies.graph_of(model))
+    return model if rewritten is opened else bodies.closed(rewritten)
