@@ -18,6 +18,8 @@ from halfstep.ir.feeds import shapes_of
 TEXT_REQUESTS, CALIBRATION_SENTENCES, IMAGE_SIZES = 150, 100, 50
 SIDES = range(224, 641, 32)
 PROMPT_TOKENS, NEW_TOKENS = 32, 600
+UTTERANCES, PIPER_LETTERS = 30, 14
+"""The second is the id of the first letter among its phonemes."""
 QUICK_ROUNDS = 3
 """For a workload that takes seconds. The others get one round."""
 
@@ -122,6 +124,19 @@ def clips(options, scratch):
     return Traffic(models.model_path("wav2vec2", options.folder, options.random_weights), requests)
 
 
+def utterances(options, scratch):
+    """Each character stands for a phoneme, with Piper's blank between them. Its noise is off."""
+    from huggingface_hub import hf_hub_download
+
+    def feed(text):
+        ids = np.int64([[1, *(each for letter in text for each in (0, PIPER_LETTERS + ord(letter) % 26)), 0, 2]])
+        return {"input": ids, "input_lengths": np.int64([ids.size]), "scales": np.float32([0, 1, 0])}
+
+    lines = (options.data / "sst2/dev.tsv").read_text().splitlines()[1 : 1 + UTTERANCES]
+    model = hf_hub_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+    return Traffic(Path(model), [feed(max(line.split("\t"), key=len)) for line in lines])
+
+
 def photos(options, scratch):
     def feed(path, size):
         with Image.open(path) as image:
@@ -154,5 +169,6 @@ WORKLOADS = {
     "minilm-32-int8": partial(sentences, 32, True),
     models.SMOLLM2: generation,
     "wav2vec2": clips,
+    "piper": utterances,
     YOLOV5: photos,
 }

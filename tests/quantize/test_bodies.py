@@ -8,6 +8,7 @@ import pytest
 
 import halfstep
 from halfstep.errors import DataError
+from halfstep.ir.onnx.proto import inner_nodes
 from halfstep.ir.onnx.stored import all_nodes
 from halfstep.quantize.apply import apply_plan, tied_to_weights
 from halfstep.quantize.calibration.calibrate import calibrate
@@ -96,7 +97,7 @@ def test_a_plan_that_names_no_inner_node_leaves_bodies_as_they_are():
     outer = replace(plan, nodes={node.name: plan.nodes[node.name] for node in graph.nodes})
     (owner,) = (node for node in apply_plan(graph, outer).nodes if node.bodies)
 
-    assert "QuantizeLinear" not in str(owner.bodies)
+    assert "QuantizeLinear" not in [each.op_type for each in inner_nodes(owner)]
     assert tied_to_weights(plan, graph).weights != tied_to_weights(outer, graph).weights
 
 
@@ -139,5 +140,5 @@ def test_a_gelu_that_was_recognised_in_a_body_is_spelled_out_again_for_tensorrt(
     y = branch(net, flag, lambda b: b.Mul(b.Mul(x, b.Add(b.Erf(b.Div(x, 2**0.5)), 1.0)), 0.5), lambda b: b.Neg(x))
     engine = halfstep.build(net.model(y), threads=1)
 
-    assert "Gelu" in str([node.bodies for node in file_of(engine).graph.nodes])
+    assert "Gelu" in [each.op_type for node in file_of(engine).graph.nodes for each in inner_nodes(node)]
     assert halfstep.export(engine, tmp_path / "exported.onnx").opset == 13

@@ -1,13 +1,15 @@
-"""ONNX's own node tests, and the check of one."""
+"""ONNX's own node tests, and the check of one. Run as a module, it counts those that are native."""
 
 import warnings
+from collections import Counter
+from contextlib import suppress
 from functools import cache
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from halfstep.errors import HalfstepError
+from halfstep.errors import HalfstepError, ModelError
 from halfstep.ir.onnx.proto import from_proto
 from halfstep.ops.onnxruntime.session import Session
 from tests.engines import engine_of
@@ -67,8 +69,30 @@ def later_inputs(case):
     return _named(specs[1:], case.data_sets[0][0][1:])
 
 
-def check_node_case(case, device, constants):
+def check_node_case(case, device, constants, **options):
     model = onnx.ModelProto()
     model.CopyFrom(case.model)
     model.graph.initializer.extend(numpy_helper.from_array(np.asarray(each), name) for name, each in constants.items())
-    _check(case, engine_of(model, device).run, constants)
+    _check(case, engine_of(model, device, **options).run, constants)
+
+
+def is_native(case):
+    """Whether it passes without ONNX Runtime, as it is or with all inputs but the first made constant."""
+    for constants in ({}, later_inputs(case)):
+        with suppress(ModelError):
+            check_node_case(case, "reference", constants, fallback=False)
+            return True
+    return False
+
+
+def main():
+    cases = [case for case in node_cases() if onnxruntime_passes(case)]
+    foreign = [case for case in cases if not is_native(case)]
+    print(Counter(case.model.graph.node[-1].op_type for case in foreign if "expanded" not in case.name))
+    print(
+        f"Of {len(node_cases())} cases, ONNX Runtime passes {len(cases)}, and {len(cases) - len(foreign)} are native."
+    )
+
+
+if __name__ == "__main__":
+    main()
