@@ -174,12 +174,27 @@ class Resample(Core):
 
 @dataclass(frozen=True)
 class GridSample(Core):
-    """Inputs: x [N, C, H, W], grid [N, H', W', 2], as in ONNX."""
+    """Inputs: x [N, C, H, W] and grid [N, H', W', 2], or the same in three dimensions, as in ONNX."""
 
     kind = "grid sample"
-    nearest: bool
-    padding: Literal["zeros", "border"]
+    mode: Literal["nearest", "linear", "cubic"]
+    padding: Literal["zeros", "border", "reflection"]
     align_corners: bool
+
+
+@dataclass(frozen=True)
+class RoiAlign(Core):
+    """Inputs: x [N, C, H, W], boxes [R, 4], and each box's image [R]. Result: [R, C, H', W'].
+
+    As in ONNX Runtime, `max` takes the largest of the samples' weighted corners, and does not interpolate.
+    """
+
+    kind = "roi align"
+    mode: Literal["avg", "max"]
+    scale: float
+    sampling_ratio: int
+    """Samples along each axis of a bin. With 0, there is one for each pixel that the bin spans."""
+    half_pixel: bool
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,7 @@ _HEADS = (
     "ConvInteger",
     "LayerNormalization",
     "GridSample",
+    "RoiAlign",
 )
 """The operators after which a layer is named, in order of preference."""
 

@@ -59,7 +59,7 @@ def mend(monkeypatch, check_access):
     """The interpreter rounds to BF16 and FP8 wrongly, and multiplies BF16 as integers.
 
     `check_access` sees every address."""
-    cast = InterpreterBuilder.cast_impl
+    cast, splat = InterpreterBuilder.cast_impl, InterpreterBuilder.create_splat
     load, store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
 
     def mended_cast(self, x, to):
@@ -74,6 +74,10 @@ def mend(monkeypatch, check_access):
         summed = (product + total.data).astype(np.int64 if total.dtype.is_int() else F32)
         return TensorHandle(summed.astype(total.data.dtype), total.dtype.scalar)
 
+    def mended_splat(self, to, x):
+        """A scalar comparison keeps its operands' type."""
+        return splat(self, to, TensorHandle(x.data, tl.int1) if x.data.dtype == bool else x)
+
     def checked_load(self, pointers, mask, *more, **options):
         mask = TensorHandle(mask.data.astype(bool), tl.int1)  # A scalar comparison keeps its operands' type.
         check_access(pointers.data[np.broadcast_to(mask.data, pointers.data.shape)])
@@ -83,7 +87,7 @@ def mend(monkeypatch, check_access):
         check_access(pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)])
         return store(self, pointers, value, mask, *more, **options)
 
-    for name, method in [("cast_impl", mended_cast), ("create_dot", mended_dot)]:
+    for name, method in [("cast_impl", mended_cast), ("create_dot", mended_dot), ("create_splat", mended_splat)]:
         monkeypatch.setattr(InterpreterBuilder, name, method)
     monkeypatch.setattr(InterpreterBuilder, "create_fp_to_fp", lambda self, x, to, rounding: mended_cast(self, x, to))
     monkeypatch.setattr(InterpreterBuilder, "create_masked_load", checked_load)

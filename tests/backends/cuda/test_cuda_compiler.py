@@ -34,7 +34,7 @@ TRIVIAL = Kernel("def trivial(a0):\n    tl.store(a0, 1)\n", (("*i32", 16),), 1, 
 
 
 def backend_for(hardware):
-    return CudaBackend(None, SimpleNamespace(hardware=hardware, name="gpu", driver_version=13000), "fp32", 1)
+    return CudaBackend(None, SimpleNamespace(hardware=hardware, index=0, name="gpu", driver_version=13000), "fp32", 1)
 
 
 def launches_of(name, hardware):

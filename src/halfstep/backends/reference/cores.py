@@ -6,6 +6,7 @@ from functools import reduce, singledispatch
 
 import numpy as np
 
+from halfstep.backends.reference import sampling
 from halfstep.backends.reference.formulas import evaluate
 from halfstep.ir.graph import Shape
 from halfstep.layers import kinds
@@ -114,16 +115,8 @@ def _bilinear(maps: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
     return reduce(np.add, (((1 - abs(x - i)) * (1 - abs(y - j)))[..., None] * _pixels(maps, i, j) for i, j in corners))
 
 
-@compute_core.register
-def grid_sample(core: kinds.GridSample, inputs: _Inputs, shape: Shape) -> np.ndarray:
-    maps, grid = np.moveaxis(_wide(inputs[0]), 1, -1), inputs[1].astype(np.float32)
-
-    def coordinate(unit: np.ndarray, size: int) -> np.ndarray:
-        position = _wide((unit + 1) * ((size - 1) / 2) if core.align_corners else ((unit + 1) * size - 1) / 2)
-        return np.clip(position, 0, size - 1) if core.padding == "border" else position
-
-    x, y = coordinate(grid[..., 0], maps.shape[2]), coordinate(grid[..., 1], maps.shape[1])
-    return np.moveaxis(_pixels(maps, np.rint(x), np.rint(y)) if core.nearest else _bilinear(maps, x, y), -1, 1)
+compute_core.register(kinds.GridSample, sampling.grid_sample)
+compute_core.register(kinds.RoiAlign, sampling.roi_align)
 
 
 @compute_core.register

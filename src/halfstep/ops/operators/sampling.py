@@ -2,30 +2,51 @@
 
 import itertools
 
-from halfstep.ir.graph import Node
+from halfstep.ir.graph import Node, Shape
 from halfstep.ir.onnx import deformable
 from halfstep.ir.sizes.terms import same
 from halfstep.layers.expression import cast, load, walk
 from halfstep.layers.fusion import Draft
-from halfstep.layers.kinds import DeformableAttention, GridSample
+from halfstep.layers.kinds import DeformableAttention, GridSample, RoiAlign
 from halfstep.layers.tensor import F32, FLOATS, Tensor
 from halfstep.layers.value import Value, plain
 from halfstep.ops.builder import Builder, require
 from halfstep.ops.op import BatchRule, Op
-from halfstep.ops.types import InvalidNodeError, MisfitError, OnnxRule, PartialType, Types, Values, differ
+from halfstep.ops.types import InvalidNodeError, MisfitError, OnnxRule, PartialType, Sizing, Types, Values, differ
 
-_PLAIN_SAMPLING = GridSample(nearest=False, padding="zeros", align_corners=False)
+_PLAIN_SAMPLING = GridSample(mode="linear", padding="zeros", align_corners=False)
+_MOST_SAMPLES = 1 << 24  # Kernels count them in float32.
 
 
 def grid_sample(b: Builder) -> Value:
-    mode, padding = b.attribute("mode", "linear"), b.attribute("padding_mode", "zeros")
-    require(len(b.shape) == 4, "it is not two-dimensional")
-    require(mode in ("linear", "bilinear", "nearest"), f"its mode is {mode}")
-    require(padding in ("zeros", "border"), f"its padding is {padding}")
+    mode, padding = b.attribute("mode", "linear").removeprefix("bi"), b.attribute("padding_mode", "zeros")
+    require(len(b.shape) in (4, 5), "it has neither two dimensions nor three")
+    require(mode in ("nearest", "linear", "cubic"), f"its mode is {mode}")
+    require(padding in ("zeros", "border", "reflection"), f"its padding is {padding}")
     x, grid = b.floats(b.input(0)), b.floats(b.input(1))
-    require(grid.shape[0] == x.shape[0] and grid.shape[3] == 2, "its grid does not fit its input")
-    core = GridSample(mode == "nearest", padding, bool(b.attribute("align_corners")))
+    require(grid.shape[0] == x.shape[0] and grid.shape[-1] == len(x.shape) - 2, "its grid does not fit its input")
+    core = GridSample(mode, padding, bool(b.attribute("align_corners")))
     return b.result(load(b.layer(core, (x, grid), b.shape)))
+
+
+def roi_align(b: Builder) -> Value:
+    mode, coordinates = b.attribute("mode", "avg"), b.attribute("coordinate_transformation_mode", "half_pixel")
+    require(mode in ("avg", "max"), f"its mode is {mode}")
+    require(coordinates in ("half_pixel", "output_half_pixel"), f"its coordinates are {coordinates}")
+    require(0 <= (ratio := b.attribute("sampling_ratio", 0)) <= _MOST_SAMPLES, f"its sampling ratio is {ratio}")
+    x, boxes, images = b.floats(b.input(0)), b.floats(b.input(1)), b.stored(b.input(2))
+    require(len(x.shape) == 4 and boxes.shape == (*images.shape, 4), "its boxes do not fit its batch indices")
+    core = RoiAlign(mode, b.attribute("spatial_scale", 1.0), ratio, coordinates == "half_pixel")
+    return b.result(load(b.layer(core, (x, boxes, images), b.shape)))
+
+
+def roi_align_of_no_pixels(b: Builder) -> Value:
+    require(b.input(0).shape[0] > 0, "it has boxes and no image")
+    return b.filled(0)
+
+
+def _roi_align_sizes(s: Sizing) -> Shape:
+    return s.shapes[1][0], s.shapes[0][1], s.attribute("output_height", 1), s.attribute("output_width", 1)
 
 
 def deformable_attention(b: Builder) -> Value:
@@ -109,5 +130,6 @@ def _deformable_types(node: Node, types: Types, values: Values, onnx_rule: OnnxR
 
 OPS = [
     Op("GridSample", grid_sample, batch_rule=BatchRule.FIRST_AXIS_OF_ALL),
+    Op("RoiAlign", roi_align, on_empty=roi_align_of_no_pixels, size_rule=_roi_align_sizes, sized_by="shapes"),
     Op(deformable.OP, deformable_attention, type_rule=_deformable_types, batch_rule=BatchRule.FIRST_AXIS_OF_ALL),
 ]

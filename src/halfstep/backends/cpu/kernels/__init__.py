@@ -8,6 +8,7 @@ from halfstep.backends.cpu.kernels import (
     gather,
     reduction,
     resample,
+    roi_align,
     rows,
     sampling,
     window,
@@ -29,6 +30,7 @@ _GENERATORS: dict[type[kinds.Core], KernelGenerator] = {
     kinds.Pool: window.GENERATOR,
     kinds.Reduction: reduction.GENERATOR,
     kinds.Resample: resample.GENERATOR,
+    kinds.RoiAlign: roi_align.GENERATOR,
     Copy: elementwise.GENERATOR,
 }
 

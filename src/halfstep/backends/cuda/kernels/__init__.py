@@ -7,6 +7,7 @@ from halfstep.backends.cuda.kernels import (
     gemm_tactics,
     reduction,
     resample,
+    roi_align,
     rows,
     sampling,
     top_k,
@@ -29,6 +30,7 @@ GENERATORS: dict[type[kinds.Core], KernelGenerator] = {
     kinds.Pool: window.GENERATOR,
     kinds.Reduction: reduction.GENERATOR,
     kinds.Resample: resample.GENERATOR,
+    kinds.RoiAlign: roi_align.GENERATOR,
     kinds.TopK: top_k.GENERATOR,
     Copy: elementwise.GENERATOR,
 }
