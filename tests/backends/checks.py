@@ -30,7 +30,7 @@ def runs_of(graph, feed, open_backend, abilities=None):
 def check_case(name, open_backend, samples=None):
     """With `samples`, only that slice of the batch is run, and it must give its part of the whole batch's results."""
     case, graph = case_named(name)
-    ((_, expected),) = runs_of(graph, case.given, ReferenceBackend, Abilities(top_k=True))
+    ((_, expected),) = runs_of(graph, case.given, ReferenceBackend)
     feed = case.given
     if samples:
         feed, expected = ({key: array[samples] for key, array in each.items()} for each in (feed, expected))

@@ -12,7 +12,6 @@ from halfstep.backends.segments import Segments
 from halfstep.errors import DataError
 from halfstep.ir.sizes.solving import at_shapes
 from halfstep.ir.sizes.terms import Trace
-from halfstep.layers.kinds import Abilities
 from halfstep.lowering.lower import Lowerer
 from halfstep.ops.symbolic import free_shapes
 from tests.backends.cases import case_named
@@ -73,7 +72,7 @@ def check_case_at_other_sizes(name, open_backend):
     for shapes in others:
         feed = {key: np.resize(array, shape) for (key, array), shape in zip(case.given.items(), shapes, strict=True)}
         try:
-            ((_, expected),) = runs_of(graph, feed, ReferenceBackend, Abilities(top_k=True))
+            ((_, expected),) = runs_of(graph, feed, ReferenceBackend)
         except DataError:
             with pytest.raises(DataError, match="index outside"):
                 programs[0].run(list(feed.values()))

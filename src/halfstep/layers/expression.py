@@ -6,6 +6,7 @@ Arithmetic is in float32, int32 or int64. Narrow types appear only as loads, cas
     cast                   floats round to nearest even, and truncate towards an integer; its number is a `Watch`
     add sub mul div pow max min neg abs floor ceil round sqrt exp log tanh erf sigmoid sin cos
     at_least, at_most      one-sided clamps, which pass a NaN in their first argument
+    quotient, remainder    of a division that rounds towards zero; an integer divisor is never 0 or -1
     shift_right            of integers, keeping the sign
     less less_equal equal is_nan and or xor not where
     quantize(x, zero)      saturate(rint(x) + zero); a NaN gives the type's highest value

@@ -15,7 +15,7 @@ from halfstep.ir.quantization import PRECISION_OF
 from halfstep.ir.sizes.arithmetic import arange, clamped, divide_up, upper_bound
 from halfstep.ir.sizes.terms import same
 from halfstep.layers.expression import Formula
-from halfstep.layers.tensor import BYTES, F32, Tensor
+from halfstep.layers.tensor import BYTES, F32, FLOATS, Tensor
 from halfstep.layers.value import Value
 
 
@@ -24,8 +24,6 @@ class Abilities(NamedTuple):
 
     fp8: bool = False
     """Whether it stores and multiplies FP8. If not, FP8 values are held in FP16, which has them all."""
-    top_k: bool = False
-    """Whether it has a kernel for TopK. If not, ONNX Runtime runs that."""
     joins_gemms: bool = False
     """Whether GEMMs that share their left side are quicker as one."""
     zero_taps: bool = False
@@ -112,10 +110,16 @@ class Reduction(Core):
     """Reduces `terms`, a formula of the inputs broadcast to `extent`, over `axes`, which are kept."""
 
     kind = "reduction"
-    op: Literal["sum", "max", "min"]
+    op: Literal["sum", "prod", "max", "min"]
     axes: tuple[int, ...]
     extent: Shape
     terms: Formula
+
+
+def identity_for(op: str, dtype: np.dtype) -> float:
+    """What a reduction starts from."""
+    lowest, highest = (-np.inf, np.inf) if dtype in FLOATS else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return {"sum": 0, "prod": 1, "max": lowest, "min": highest}[op]
 
 
 @dataclass(frozen=True)
@@ -146,6 +150,28 @@ class Gather(Core):
 
     kind = "gather"
     axis: int
+
+
+@dataclass(frozen=True)
+class Scatter(Core):
+    """NumPy's put_along_axis, on a copy. It has no epilogue.
+
+    Inputs: data, indices whose last axis has size 1 and is not `axis`, and updates. Updates replace the data, or are
+    combined with it by `op`, in their order. The indices may cover only the start of the other axes.
+    """
+
+    kind = "scatter"
+    axis: int
+    op: Literal["sum", "prod", "max", "min"] | None
+
+
+@dataclass(frozen=True)
+class CumulativeSum(Core):
+    """Input: x [A, N, B], of floats, int32 or int64. Result: its running sums along N."""
+
+    kind = "cumulative sum"
+    exclusive: bool
+    reverse: bool
 
 
 @dataclass(frozen=True)

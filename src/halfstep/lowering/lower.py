@@ -42,7 +42,7 @@ class Lowerer:
         if unfolded := overflowing_casts(self.graph, inferred.values):
             inferred = infer(self.graph, shapes, self._narrow_weights | unfolded)
         nodes = _nodes_to_run(self.graph, inferred)
-        obstacles = {node: why for node in nodes if (why := _obstacle(node, self.graph, inferred, self.abilities))}
+        obstacles = {node: why for node in nodes if (why := _obstacle(node, self.graph, inferred))}
         foreign = {node: why for node, why in obstacles.items() if node in self._varying}
         attempt = self._attempt(inferred, nodes, obstacles, foreign, apart)
         if attempt.refused:  # Only now is it known which nodes are foreign, and so how to group them.
@@ -104,7 +104,7 @@ def _nodes_to_run(graph: Graph, inferred: Inferred) -> list[Node]:
     return nodes[::-1]
 
 
-def _obstacle(node: Node, graph: Graph, inferred: Inferred, abilities: Abilities) -> str:
+def _obstacle(node: Node, graph: Graph, inferred: Inferred) -> str:
     """Why a node cannot be native, as far as its operator and types tell."""
     op = op_of(node)
     if gives_nothing(node, inferred):
@@ -113,8 +113,6 @@ def _obstacle(node: Node, graph: Graph, inferred: Inferred, abilities: Abilities
         return "there is no native layer for this operator"
     if (opset := graph.opsets.get("", OPSET)) < OPSET:  # Translators know no older form of an operator.
         return f"the model could not be raised from opset {opset}"
-    if not op.is_offered(abilities):
-        return "there is no native layer for this operator on this device"
     for name in node.reads + node.outputs:
         if name and name not in inferred.values:
             if name not in inferred.types:

@@ -10,7 +10,6 @@ import numpy as np
 
 from halfstep.ir.graph import Graph, Node
 from halfstep.ir.writer import GraphWriter
-from halfstep.layers.kinds import Abilities
 from halfstep.layers.value import Value
 from halfstep.ops.builder import Builder
 from halfstep.ops.types import ShapeRule, Shapes, SizeRule, TypeRule, Values
@@ -67,8 +66,6 @@ class Op:
     """For folding constants. It takes the inputs, then the attributes by name, and may raise `NotImplementedError`."""
     on_empty: Translator | None = None
     """Takes the place of `translate` if an input is empty and a result is not."""
-    is_offered: Callable[[Abilities], bool] = lambda abilities: True
-    """Whether a backend has the layers that the translator builds."""
 
     shape_rule: ShapeRule | None = None
     """Checks and corrects the shape that onnx's rule gives to the outputs."""

@@ -42,6 +42,8 @@ _INTRINSICS = {
     "overlapped_int8_dot": _overlapped_int8_dot,
     "row_max": _in_numpy(lambda x: x.max(axis=1, keepdims=True)),
     "row_min": _in_numpy(lambda x: x.min(axis=1, keepdims=True)),
+    "row_prod": _in_numpy(lambda x: x.prod(axis=1, keepdims=True, dtype=x.dtype)),
+    "fmod": _in_numpy(np.fmod),
     "rint": _in_numpy(np.rint),
     "rough_exp2": _in_numpy(np.exp2),
     "tanh": _in_numpy(np.tanh),

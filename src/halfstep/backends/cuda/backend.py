@@ -51,7 +51,7 @@ class CudaBackend(Backend):
                 "Build the model with --precision int8 or fp16, or use another card."
             )
         self.fast_precisions = ("fp32", "tf32", "fp16", "bf16", *["fp8"] * has_fp8, "int8")
-        self.abilities = Abilities(fp8=has_fp8, top_k=True, joins_gemms=True)
+        self.abilities = Abilities(fp8=has_fp8, joins_gemms=True)
         self.tf32 = precision == "tf32"
         version = f"{gpu.driver_version // 1000}.{gpu.driver_version % 1000 // 10}"
         self.target = f"cuda {gpu.name} driver {version} triton {triton_version()} {precision}"

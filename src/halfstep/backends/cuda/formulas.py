@@ -15,10 +15,15 @@ from halfstep.backends.strided import Strided
 from halfstep.ir.sizes.arithmetic import is_fixed
 from halfstep.ir.sizes.terms import is_one, same
 from halfstep.layers.expression import Formula, Step, Watch
-from halfstep.layers.tensor import BYTES, F8, F32, FLOATS, I8, I32, LARGEST_F8
+from halfstep.layers.tensor import BYTES, F8, F32, I8, I32, LARGEST_F8
 from halfstep.lowering.overflow import LEAST_OVERFLOW
 
-COMBINERS: dict[str, Callable[[Value, Value], Value]] = {"sum": operator.add, "max": maximum, "min": minimum}
+COMBINERS: dict[str, Callable[[Value, Value], Value]] = {
+    "sum": operator.add,
+    "prod": operator.mul,
+    "max": maximum,
+    "min": minimum,
+}
 ROW_REDUCERS: dict[str, Callable[[Value], Value]] = {op: partial(call, f"hs.row_{op}") for op in COMBINERS}
 
 _OPS: dict[str, Callable[..., Value]] = {
@@ -26,6 +31,8 @@ _OPS: dict[str, Callable[..., Value]] = {
     "sub": operator.sub,
     "mul": operator.mul,
     "div": partial(call, "tl.div_rn"),
+    "quotient": operator.floordiv,  # Triton rounds towards zero.
+    "remainder": lambda a, b: call("hs.fmod", a, b) if a.dtype == F32 else a % b,
     "neg": lambda x: x * -1,
     "max": maximum,
     "min": minimum,
@@ -52,12 +59,6 @@ _GELU = "mul", "x", ("add", ("mul", ("erf", ("mul", "x", math.sqrt(0.5))), 0.5),
 _MULTIPLY_ADDS = ("add", ("mul", "a", "b"), "c"), ("add", "c", ("mul", "a", "b"))
 _FP8_CLAMP = "at_most", ("at_least", "x", -LARGEST_F8), LARGEST_F8
 _LARGEST_FACTOR = 1e20  # Times any int32, it is still far from overflow.
-
-
-def identity_for(op: str, dtype: np.dtype) -> float:
-    """What a sum, max or min starts from."""
-    lowest, highest = (-np.inf, np.inf) if dtype in FLOATS else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return {"sum": 0, "max": lowest, "min": highest}[op]
 
 
 def _scalar_in(place: Strided) -> np.ndarray | None:

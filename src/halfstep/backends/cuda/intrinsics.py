@@ -73,6 +73,29 @@ def row_min(x):
 
 
 @triton.jit
+def _times(a, b):
+    return a * b
+
+
+@triton.jit
+def row_prod(x):
+    return tl.reduce(x, 1, _times, keep_dims=True)
+
+
+@triton.jit
+def raise_to(addresses, values, mask):
+    """An atomic maximum, which only a later kernel may read."""
+    tl.atomic_max(addresses, values, mask=mask, sem="relaxed")
+
+
+@triton.jit
+def fmod(x, y):
+    """Exact, which Triton's % on floats is not."""
+    x, y = tl.broadcast(x, y)
+    return libdevice.fmod(x, y)
+
+
+@triton.jit
 def rint(x):
     return libdevice.rint(x)
 

@@ -12,6 +12,7 @@ from halfstep.ir.graph import Shape
 from halfstep.layers import kinds
 
 _Inputs = Sequence[np.ndarray]
+_UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
 @singledispatch
@@ -23,6 +24,11 @@ def compute_core(core: kinds.Core, inputs: _Inputs, shape: Shape) -> np.ndarray 
 
 def _wide(x: np.ndarray) -> np.ndarray:
     return x.astype(np.float64)
+
+
+def _exact(x: np.ndarray) -> np.ndarray:
+    """Integers stay as they are, as float64 cannot hold every int64."""
+    return x if x.dtype.kind in "iu" else _wide(x)
 
 
 def _taps(x: np.ndarray, window: kinds.Window, shape: Shape, fill: float) -> Iterator[tuple[tuple, np.ndarray]]:
@@ -72,7 +78,7 @@ def pool(core: kinds.Pool, inputs: _Inputs, shape: Shape) -> np.ndarray:
 
 @compute_core.register
 def reduction(core: kinds.Reduction, inputs: _Inputs, shape: Shape) -> np.ndarray:
-    terms = np.broadcast_to(_wide(evaluate(core.terms, inputs)[0]), core.extent)
+    terms = np.broadcast_to(_exact(evaluate(core.terms, inputs)[0]), core.extent)
     return getattr(terms, core.op)(axis=core.axes, keepdims=True)
 
 
@@ -87,7 +93,29 @@ def gather(core: kinds.Gather, inputs: _Inputs, shape: Shape) -> np.ndarray:
 
 
 @compute_core.register
+def scatter(core: kinds.Scatter, inputs: _Inputs, shape: Shape) -> np.ndarray:
+    result, positions, updates = np.array(inputs[0]), inputs[1], inputs[2]
+    index = list(np.indices(updates.shape))
+    index[core.axis] = np.broadcast_to(positions, updates.shape)
+    flat = tuple(each.ravel() for each in index)
+    if core.op:
+        _UFUNCS[core.op].at(result, flat, updates.ravel())
+    else:
+        result[flat] = updates.ravel()
+    return result
+
+
+@compute_core.register
+def cumulative_sum(core: kinds.CumulativeSum, inputs: _Inputs, shape: Shape) -> np.ndarray:
+    direction = -1 if core.reverse else 1
+    sums = np.cumsum(_exact(inputs[0])[:, ::direction], axis=1)
+    return (np.pad(sums, ((0, 0), (1, 0), (0, 0)))[:, :-1] if core.exclusive else sums)[:, ::direction]
+
+
+@compute_core.register
 def top_k(core: kinds.TopK, inputs: _Inputs, shape: Shape) -> np.ndarray:
+    if inputs[0].dtype.kind in "iu":
+        return np.argsort(~inputs[0] if core.largest else inputs[0], kind="stable")[..., : shape[-1]]
     x, sign = _wide(inputs[0]), -1 if core.largest else 1
     return np.lexsort((sign * np.where(np.isnan(x), 0, x), sign * np.isnan(x)))[..., : shape[-1]]
 

@@ -33,6 +33,8 @@ _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "sub": np.subtract,
     "mul": np.multiply,
     "div": np.divide,
+    "quotient": lambda a, b: (a - np.fmod(a, b)) // b,
+    "remainder": np.fmod,
     "max": np.maximum,
     "min": np.minimum,
     "neg": np.negative,

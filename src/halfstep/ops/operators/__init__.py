@@ -5,6 +5,7 @@ from halfstep.ops.op import Op
 from halfstep.ops.operators import (
     control_flow,
     convolution,
+    cumulative_sum,
     elementwise,
     foreign,
     gather,
@@ -13,8 +14,10 @@ from halfstep.ops.operators import (
     normalization,
     pooling,
     quantization,
+    ranking,
     resize,
     sampling,
+    scatter,
     slices,
     views,
 )
@@ -22,6 +25,7 @@ from halfstep.ops.operators import (
 _FAMILIES = (
     control_flow,
     convolution,
+    cumulative_sum,
     elementwise,
     foreign,
     gather,
@@ -30,8 +34,10 @@ _FAMILIES = (
     normalization,
     pooling,
     quantization,
+    ranking,
     resize,
     sampling,
+    scatter,
     slices,
     views,
 )

@@ -17,6 +17,7 @@ from halfstep.layers.tensor import BOOL, BYTES, F32, FLOATS, NATIVE_DTYPES
 from halfstep.layers.value import Value, plain
 from halfstep.ops.builder import Builder, require, require_type
 from halfstep.ops.op import ALL_INPUTS, BatchRule, NumPyFunction, Op, Role, Translator, in_fp32
+from halfstep.ops.operators.division import divide, modulo
 from halfstep.ops.types import InvalidNodeError, MaybeShape, MisfitError, Shapes, Sizing, Values, differ
 
 T = TypeVar("T")
@@ -135,6 +136,10 @@ def _compute_divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return (a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b
 
 
+def _compute_modulo(a: np.ndarray, b: np.ndarray, fmod: int = 0) -> np.ndarray:
+    return np.fmod(a, b) if fmod else np.mod(a, b)
+
+
 def _compute_clip(x: np.ndarray, low: np.ndarray | None = None, high: np.ndarray | None = None) -> np.ndarray:
     x = x if low is None else np.maximum(x, low.reshape(()))
     return x if high is None else np.minimum(x, high.reshape(()))
@@ -215,7 +220,6 @@ OPS = [
     replace(_activation("PRelu", leaky_relu), shape_rule=_prelu_shape),
     _on_floats("Ceil", _step("ceil"), np.ceil),
     _on_floats("Cos", _step("cos"), np.cos),
-    _on_floats("Div", _step("div"), _compute_divide, data_inputs=1),
     _on_floats("Erf", erf),
     _on_floats("Exp", exp, np.exp),
     _on_floats("Floor", _step("floor"), np.floor),
@@ -233,6 +237,8 @@ OPS = [
     _on_any("Add", _step("add"), np.add, ALL_INPUTS),
     _on_any("Sub", _step("sub"), np.subtract, ALL_INPUTS),
     _on_any("Mul", _step("mul"), np.multiply, ALL_INPUTS),
+    _on_any("Div", divide, _compute_divide, data_inputs=1),
+    replace(_on_any("Mod", modulo, _compute_modulo), is_discontinuous=True),
     _on_any("Max", _folding(_step("max")), _folding(np.maximum), ALL_INPUTS),
     _on_any("Min", _folding(_step("min")), _folding(np.minimum), ALL_INPUTS),
     _on_any("Sum", _folding(Expr.__add__), in_fp32(_folding(np.add)), ALL_INPUTS),
@@ -251,7 +257,6 @@ OPS = [
     elementwise("CastLike", convert),
     elementwise("Pow", power, lambda a, b: np.power(a, b).astype(a.dtype)),
     replace(elementwise("Clip", clip, _compute_clip, data_inputs=1), shape_rule=_clip_shape),
-    elementwise("Mod", compute=lambda a, b, fmod=0: np.fmod(a, b) if fmod else np.mod(a, b)),
     *map(elementwise, ("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Sinh", "Tan", "Shrink", "Dropout")),
     *map(elementwise, ("BitShift", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor")),
     *(replace(elementwise(name), draws_noise=True) for name in ("Bernoulli", "RandomNormalLike", "RandomUniformLike")),

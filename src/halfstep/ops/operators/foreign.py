@@ -7,7 +7,7 @@ import numpy as np
 from halfstep.ir.graph import Node, Shape
 from halfstep.ir.sizes.arithmetic import divide_up, guard
 from halfstep.ir.sizes.terms import is_real
-from halfstep.ops.op import BatchRule, Op, Role, in_fp32
+from halfstep.ops.op import BatchRule, Op, Role
 from halfstep.ops.types import OnnxRule, PartialType, Sizing, Types, Values
 
 
@@ -23,20 +23,6 @@ def _compute_range(start: np.ndarray, limit: np.ndarray, delta: np.ndarray, **_:
     steps = np.full(count, delta.item(), start.dtype)
     steps[:1] = start.item()
     return np.cumsum(steps, dtype=start.dtype)  # Repeated addition, which is how ONNX defines it.
-
-
-def _compute_cumulative_sum(x: np.ndarray, axis: np.ndarray, exclusive: int = 0, reverse: int = 0) -> np.ndarray:
-    if exclusive or reverse:
-        raise NotImplementedError
-    return np.cumsum(x, axis.item(), x.dtype)
-
-
-def _compute_scatter_nd(x: np.ndarray, indices: np.ndarray, updates: np.ndarray, reduction: str = "none") -> np.ndarray:
-    if reduction != "none":
-        raise NotImplementedError
-    result = x.copy()
-    result[tuple(np.moveaxis(indices, -1, 0))] = updates
-    return result
 
 
 def _range_types(node: Node, types: Types, values: Values, onnx_rule: OnnxRule) -> Types | None:
@@ -72,7 +58,6 @@ def _unknown_types(node: Node, types: Types, values: Values, onnx_rule: OnnxRule
 
 OPS = [
     Op("Constant", compute=_compute_constant),
-    Op("CumSum", compute=in_fp32(_compute_cumulative_sum), size_inputs=(1,)),
     Op(
         "Range",
         compute=_compute_range,
@@ -82,13 +67,9 @@ OPS = [
         size_inputs=(0, 1, 2),
         folds_unsized=True,
     ),
-    Op("ScatterND", compute=_compute_scatter_nd),
     Op("Shape", reads_only_shapes=True),
     Op("Size", reads_only_shapes=True),
-    Op("ArgMax", is_discontinuous=True, batch_rule=BatchRule.SHOWN_BY_SHAPES),
-    Op("ArgMin", is_discontinuous=True, batch_rule=BatchRule.SHOWN_BY_SHAPES),
     Op("Compress", folds_unsized=True, is_sized_by_running=True),
-    Op("Hardmax", is_discontinuous=True, default_axis=-1),
     Op("NonMaxSuppression", is_sized_by_running=True, is_discontinuous=True),
     Op(
         "NonZero",
@@ -103,9 +84,7 @@ OPS = [
     Op("LRN", batch_rule=BatchRule.FIRST_AXIS),
     Op("MaxRoiPool", channel_axis=1),
     Op("MaxUnpool", type_rule=_unknown_types, is_sized_by_running=True),
-    Op("OneHot", sized_by="numbers", size_inputs=(1,), batch_rule=BatchRule.SHOWN_BY_SHAPES),
     Op("RotaryEmbedding", batch_rule=BatchRule.FIRST_AXIS_OF_ALL),
-    Op("ScatterElements", default_axis=0),
     Op("STFT", type_rule=_unknown_types, is_sized_by_running=True),
     *(Op(name, is_sized_by_running=True) for name in ("ImageDecoder", "StringNormalizer", "StringSplit")),
     *(Op(name, size_inputs=(0,)) for name in ("BlackmanWindow", "HammingWindow", "HannWindow")),

@@ -8,32 +8,37 @@ from halfstep.ir.graph import Graph, Node, Shape
 from halfstep.ir.sizes.arithmetic import all_indices, arange, guard, indices, is_fixed
 from halfstep.ir.sizes.terms import Table
 from halfstep.layers.expression import Expr, apply, cast, literal, load, parameter
-from halfstep.layers.kinds import Gather, TopK
-from halfstep.layers.tensor import BOOL, FLOATS, I32, I64, Tensor, constant
-from halfstep.layers.value import Value, plain
+from halfstep.layers.kinds import Gather
+from halfstep.layers.tensor import BOOL, I32, I64, Tensor, constant
+from halfstep.layers.value import Value
 from halfstep.ops.builder import Builder, require, require_type
 from halfstep.ops.op import Op, Role
 from halfstep.ops.types import MaybeShape, MisfitError, Shapes, Sizing, Values
 
-_LONGEST_AXIS = 1 << 16  # The TopK kernel compares every pair of elements.
 
-
-def _positions(b: Builder) -> Tensor:
+def given_positions(b: Builder) -> Tensor:
     require_type(b.input(1).dtype, (I32, I64))
     return b.stored(b.input(1))
 
 
 def gather(b: Builder) -> Value:
     x = b.uniform(b.input(0))
-    return _gathered(b, x, _positions(b), b.attribute("axis", 0) % len(x.shape))
+    return _gathered(b, x, given_positions(b), b.attribute("axis", 0) % len(x.shape))
 
 
 def gather_nd(b: Builder) -> Value:
     """The axes that it indexes, and those of the batch, merge into one."""
-    x, given, batch = b.uniform(b.input(0)), _positions(b), b.attribute("batch_dims", 0)
+    x, given, batch = b.uniform(b.input(0)), given_positions(b), b.attribute("batch_dims", 0)
     *leading, count = given.shape
     sizes = x.shape[: batch + count]
     require(tuple(leading[:batch]) == sizes[:batch], "its indices do not fit its data")
+    positions = flat_positions(b, given, sizes, batch)
+    return _gathered(b, x.reshape((math.prod(sizes), *x.shape[len(sizes) :])), positions, 0)
+
+
+def flat_positions(b: Builder, given: Tensor, sizes: Shape, batch: int) -> Tensor:
+    """Each tuple of indices as one position along the axes of `sizes`, merged."""
+    leading = given.shape[:-1]
     if len(sizes) > 1 and given.value is not None:
         columns = zip(np.moveaxis(given.value, -1, 0), sizes[batch:], strict=True)
         inside = (-size <= int(each.min()) and int(each.max()) < size for each, size in columns)
@@ -42,8 +47,8 @@ def gather_nd(b: Builder) -> Value:
         positions = [*np.indices(leading, sparse=True)[:batch], *np.moveaxis(given.value, -1, 0)]
         given = constant(np.asarray(np.ravel_multi_index(positions, sizes, mode="wrap"), I64))
     elif len(sizes) > 1:
-        given = b.compute(_merged_positions(given, sizes, batch), tuple(leading))
-    return _gathered(b, x.reshape((math.prod(sizes), *x.shape[len(sizes) :])), given, 0)
+        given = b.compute(_merged_positions(given, sizes, batch), leading)
+    return given
 
 
 def _merged_positions(given: Tensor, sizes: Shape, batch: int) -> Expr:
@@ -82,7 +87,7 @@ def _as_range(positions: np.ndarray, size: int) -> range | None:
 
 
 def gather_elements(b: Builder) -> Value:
-    x, positions = b.uniform(b.input(0)), _positions(b)
+    x, positions = b.uniform(b.input(0)), given_positions(b)
     axis = b.attribute("axis", 0) % len(x.shape)
     data = x.tensor
     require(len(positions.shape) == len(x.shape), "its indices do not fit its data")
@@ -91,20 +96,6 @@ def gather_elements(b: Builder) -> Value:
         data = data if each == axis else data.slice(each, all_indices(size))
     inputs = data.reshape((*data.shape, 1)), positions.reshape((*positions.shape, 1))
     return x.over(b.layer(Gather(axis), inputs, (*b.shape, 1), data.dtype).reshape(b.shape))
-
-
-def top_k(b: Builder) -> list[Value]:
-    require_type(b.dtype, FLOATS)
-    x = b.input(0)
-    order = list(range(len(x.shape)))
-    order.append(axis := order.pop(b.attribute("axis", -1)))
-    require(x.shape[axis] <= _LONGEST_AXIS, f"it chooses among more than {_LONGEST_AXIS} elements")
-    rows, shape = b.floats(x).transpose(order), tuple(b.shape[each] for each in order)
-    places = b.layer(TopK(bool(b.attribute("largest", 1))), (rows,), shape, I64)
-    picked = rows.reshape((*rows.shape, 1)), places.reshape((*shape, 1))
-    values = b.layer(Gather(len(shape) - 1), picked, (*shape, 1), rows.dtype).reshape(shape)
-    back = [order.index(each) for each in range(len(order))]
-    return [Value(values.transpose(back), b.dtype), plain(places.transpose(back))]
 
 
 def _compute_gather_elements(x: np.ndarray, positions: np.ndarray, axis: int = 0) -> np.ndarray:
@@ -155,12 +146,6 @@ def _check_gather_nd_indices(node: Node, shapes: Shapes, values: Values) -> None
             _check_inside(np.asarray(positions), axis, x[axis])
 
 
-def _top_k_sizes(s: Sizing) -> list[Shape] | None:
-    shape, axis, (count,) = list(s.shapes[0]), s.attribute("axis", -1), s.numbers(1)
-    shape[axis], size = count, shape[axis]
-    return [tuple(shape)] * 2 if count <= size else None
-
-
 def _gather_elements_shape(node: Node, shapes: Shapes, values: Values, result: MaybeShape) -> MaybeShape:
     rank, axis = len(shapes[0]), node.attributes.get("axis", 0)
     if not -rank <= axis < rank or (shapes[1] is not None and len(shapes[1]) != rank):
@@ -187,13 +172,4 @@ OPS = [
     ),
     Op("GatherElements", gather_elements, _compute_gather_elements, shape_rule=_gather_elements_shape, default_axis=0),
     Op("GatherND", gather_nd, _compute_gather_nd, size_rule=_gather_nd_sizes, check_indices=_check_gather_nd_indices),
-    Op(
-        "TopK",
-        top_k,
-        size_rule=_top_k_sizes,
-        size_inputs=(1,),
-        is_offered=lambda abilities: abilities.top_k,
-        is_discontinuous=True,
-        default_axis=-1,
-    ),
 ]

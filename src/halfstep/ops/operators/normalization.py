@@ -22,14 +22,15 @@ from halfstep.layers.expression import (
     substitute,
 )
 from halfstep.layers.kinds import Convolution, Depthwise, Reduction
-from halfstep.layers.tensor import F32, FLOATS, I32
+from halfstep.layers.tensor import BOOL, F32, FLOATS, I32, I64
 from halfstep.layers.value import Value, plain
 from halfstep.ops.builder import Builder, require, require_type
 from halfstep.ops.op import BatchRule, Op, Role, Translator, in_fp32
+from halfstep.ops.operators.division import divide
 from halfstep.ops.operators.sampling import weighted_samples
 from halfstep.ops.types import OnnxRule, Sizing, Types, Values, check_broadcast, require_equal
 
-_Op = Literal["sum", "max", "min"]
+_Op = Literal["sum", "prod", "max", "min"]
 _MOST_BYTES_IN_A_SUM = 2**31 // 255
 
 
@@ -38,7 +39,7 @@ def reduced(b: Builder, op: _Op, x: Expr, shape: Shape, axes: tuple[int, ...], b
     axes = tuple(axis for axis in axes if not is_one(shape[axis]))
     if not axes:
         return x
-    if by_rows and axes == (len(shape) - 1,) and x.dtype == F32 and same(x.shape, shape):
+    if by_rows and op != "prod" and axes == (len(shape) - 1,) and x.dtype == F32 and same(x.shape, shape):
         return along_rows(f"row_{op}", x)
     terms, operands = flatten([substitute(x, b.fuser.definition)])
     kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
@@ -64,7 +65,7 @@ def _floats(b: Builder, position: int = 0) -> Value:
 
 
 def _input_and_axes(b: Builder) -> tuple[Value, tuple[int, ...]]:
-    x, given = _floats(b), b.constant_input(1)
+    x, given = b.input(0), b.constant_input(1)
     listed = b.attribute("axes", ()) if given is None else given.ravel().tolist()
     everything = () if b.attribute("noop_with_empty_axes") else range(len(x.shape))
     return x, tuple(sorted({axis % len(x.shape) for axis in listed or everything}))
@@ -76,23 +77,33 @@ def _reduction_result(b: Builder, result: Expr, shape: Shape, axes: tuple[int, .
 
 
 def _reducing(
-    op: _Op, before: Callable[[Expr], Expr] = lambda x: x, after: Callable[[Expr], Expr] = lambda x: x
+    op: _Op, before: Callable[[Expr], Expr] = lambda x: x, after: Callable[[Expr], Expr] | None = None
 ) -> Callable[[Builder], Value]:
+    """`after` is a function of floats."""
+
     def translate(b: Builder) -> Value:
         x, axes = _input_and_axes(b)
-        return _reduction_result(b, after(reduced(b, op, before(x.expression()), x.shape, axes)), x.shape, axes)
+        if after:
+            require_type(x.dtype, FLOATS)
+        terms = cast(x.expression(), I32) if x.dtype == BOOL else x.expression()
+        total = reduced(b, op, before(terms), x.shape, axes)
+        return _reduction_result(b, after(total) if after else total, x.shape, axes)
 
     return translate
 
 
 def reduce_sum(b: Builder) -> Value:
     _, axes = _input_and_axes(b)
-    return (weighted_samples(b) if axes == (3,) else None) or _reducing("sum")(b)
+    return (weighted_samples(b) if axes == (3,) and b.dtype in FLOATS else None) or _reducing("sum")(b)
 
 
 def reduce_mean(b: Builder) -> Value:
     x, axes = _input_and_axes(b)
-    return _reduction_result(b, mean_of(b, x, axes), x.shape, axes)
+    if x.dtype in FLOATS:
+        return _reduction_result(b, mean_of(b, x, axes), x.shape, axes)
+    total = reduced(b, "sum", cast(x.expression(), I64), x.shape, axes)
+    count = parameter(math.prod(x.shape[axis] for axis in axes), I64)
+    return _reduction_result(b, divide(total, count), x.shape, axes)
 
 
 def _along_axis(b: Builder, function: Callable[[Expr], Expr]) -> Value:
@@ -188,7 +199,8 @@ def _of_nothing(identity: float) -> Translator:
     def translate(b: Builder) -> Value:
         if b.dtype in FLOATS or math.isfinite(identity):
             return b.filled(identity)
-        require(b.dtype.kind in "iu", f"it works on {b.dtype}")
+        if b.dtype == BOOL:
+            return b.filled(identity > 0)
         return b.filled(np.iinfo(b.dtype).max if identity > 0 else np.iinfo(b.dtype).min)
 
     return translate
@@ -254,7 +266,7 @@ OPS = [
     _reduction("ReduceMax", _reducing("max"), _numpy_reduction(np.max), on_empty=_of_nothing(-math.inf)),
     _reduction("ReduceMean", reduce_mean, in_fp32(_numpy_reduction(np.mean)), role=_mean_role, on_empty=_of_nothing(0)),
     _reduction("ReduceMin", _reducing("min"), _numpy_reduction(np.min), on_empty=_of_nothing(math.inf)),
-    _reduction("ReduceProd", compute=in_fp32(_numpy_reduction(np.prod))),
+    _reduction("ReduceProd", _reducing("prod"), in_fp32(_numpy_reduction(np.prod)), on_empty=_of_nothing(1)),
     _reduction("ReduceSum", reduce_sum, in_fp32(_numpy_reduction(np.sum)), on_empty=_of_nothing(0)),
     _reduction("ReduceSumSquare", _reducing("sum", before=lambda x: x * x), on_empty=_of_nothing(0)),
     Op("LogSoftmax", lambda b: _along_axis(b, _log_softmax), default_axis=-1),

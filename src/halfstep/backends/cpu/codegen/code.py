@@ -75,6 +75,13 @@ class Value:
     def __mod__(self, other: Operand) -> Value:
         return self._binary(other, "", "urem")
 
+    def quotient(self, other: Operand) -> Value:
+        """Signed, which // is not, and rounded towards zero."""
+        return self._binary(other, "", "sdiv")
+
+    def remainder(self, other: Operand) -> Value:
+        return self._binary(other, "frem", "srem")
+
     def __and__(self, other: Operand) -> Value:
         return self._binary(other, "", "and_")
 

@@ -19,14 +19,20 @@ def minimum(a: Value, b: Value) -> Value:
     return b.is_nan().choose(b, a.at_most(b)) if a.dtype == F32 else a.at_most(b)
 
 
-COMBINERS: dict[str, Callable[[Value, Value], Value]] = {"sum": operator.add, "max": maximum, "min": minimum}
-IDENTITIES = {"sum": 0.0, "max": float("-inf"), "min": float("inf")}
+COMBINERS: dict[str, Callable[[Value, Value], Value]] = {
+    "sum": operator.add,
+    "prod": operator.mul,
+    "max": maximum,
+    "min": minimum,
+}
 
 _OPS: dict[str, Callable[..., Value]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
     "div": operator.truediv,
+    "quotient": Value.quotient,
+    "remainder": Value.remainder,
     "neg": operator.neg,
     "shift_right": Value.shifted_right,
     "max": maximum,

@@ -4,6 +4,7 @@ from halfstep.backends.cpu.kernels import (
     attention,
     batched,
     convolution,
+    cumulative_sum,
     elementwise,
     gather,
     reduction,
@@ -11,6 +12,8 @@ from halfstep.backends.cpu.kernels import (
     roi_align,
     rows,
     sampling,
+    scatter,
+    top_k,
     window,
 )
 from halfstep.backends.cpu.launch import KernelGenerator
@@ -20,6 +23,7 @@ from halfstep.layers import kinds
 _GENERATORS: dict[type[kinds.Core], KernelGenerator] = {
     kinds.Attention: attention.GENERATOR,
     kinds.Convolution: convolution.GENERATOR,
+    kinds.CumulativeSum: cumulative_sum.GENERATOR,
     kinds.DeformableAttention: sampling.DEFORMABLE_GENERATOR,
     kinds.Depthwise: window.GENERATOR,
     kinds.Elementwise: elementwise.GENERATOR,
@@ -30,6 +34,8 @@ _GENERATORS: dict[type[kinds.Core], KernelGenerator] = {
     kinds.Pool: window.GENERATOR,
     kinds.Reduction: reduction.GENERATOR,
     kinds.Resample: resample.GENERATOR,
+    kinds.Scatter: scatter.GENERATOR,
+    kinds.TopK: top_k.GENERATOR,
     kinds.RoiAlign: roi_align.GENERATOR,
     Copy: elementwise.GENERATOR,
 }

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from halfstep.backends.cpu.codegen.code import Pointer, Span, Value, Variable
-from halfstep.backends.cpu.codegen.formulas import COMBINERS, IDENTITIES, Rendering
+from halfstep.backends.cpu.codegen.formulas import COMBINERS, Rendering
 from halfstep.backends.cpu.kernels.epilogue import Access, Epilogue, bind, formula_cycles
 from halfstep.backends.cpu.launch import (
     Argument,
@@ -21,7 +21,7 @@ from halfstep.backends.strided import Strided
 from halfstep.ir.sizes.arithmetic import divide_up, largest, smallest, typical
 from halfstep.ir.sizes.terms import is_one
 from halfstep.layers.expression import Formula
-from halfstep.layers.kinds import Reduction
+from halfstep.layers.kinds import Reduction, identity_for
 from halfstep.layers.tensor import I64
 
 _PARTIALS = 4  # Independent totals hide the latency of an add.
@@ -66,8 +66,12 @@ class Reduce:
         ]
         return Rendering(code, self.terms, loaded.__getitem__, real=span.mask).results()[0].spread(span.width)
 
+    def _identity(self, code: KernelCode) -> Value:
+        dtype = self.terms.steps[self.terms.results[0]].dtype
+        return code.value(identity_for(self.op, dtype), dtype)
+
     def _start(self, code: KernelCode, width: int) -> Variable:
-        return Variable(code.value(IDENTITIES[self.op], self.terms.steps[self.terms.results[0]].dtype).spread(width))
+        return Variable(self._identity(code).spread(width))
 
     def _down_rows(self, code: KernelCode, starts: list[Pointer], lane: Value, span: Span) -> Value:
         combine, rows = COMBINERS[self.op], code.number("rows")
@@ -84,7 +88,7 @@ class Reduce:
         for row in code.range(code.number("rows")):
             for lane, span in code.spans(code.number("length"), width):
                 term = self._term(code, starts, row, lane, span)
-                total.set(combine(total.get(), span.mask.choose(term, IDENTITIES[self.op]) if span.mask else term))
+                total.set(combine(total.get(), span.mask.choose(term, self._identity(code)) if span.mask else term))
         return total.get().fold(combine)
 
 

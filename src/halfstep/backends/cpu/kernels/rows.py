@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from halfstep.backends.cpu.codegen.code import CACHE_LINE, Code, Pointer, Span, Value, Variable
-from halfstep.backends.cpu.codegen.formulas import IDENTITIES, Rendering
+from halfstep.backends.cpu.codegen.formulas import Rendering
 from halfstep.backends.cpu.kernels import elementwise
 from halfstep.backends.cpu.kernels.epilogue import Epilogue
 from halfstep.backends.cpu.launch import Argument, KernelCode, KernelGenerator, Launch, Machine, only_tactic
@@ -21,6 +21,7 @@ from halfstep.ir.sizes.arithmetic import always, is_fixed, round_up, typical
 from halfstep.ir.sizes.caches import size_cache
 from halfstep.ir.sizes.terms import same
 from halfstep.layers.expression import ROW_OPS, Formula, Step
+from halfstep.layers.kinds import identity_for
 from halfstep.layers.tensor import F32, I64
 
 _WIDEST = 64
@@ -188,12 +189,12 @@ class _Total:
 
     def __init__(self, code: Code, op: str, width: int) -> None:
         self._op, self._combine = op, _IGNORING_NAN[op]
-        self._lanes = Variable(code.value(IDENTITIES[op], F32).spread(width))
+        self._lanes = Variable(code.value(identity_for(op, F32), F32).spread(width))
         self._nan = Variable(code.value(0, F32).spread(width // 2))
 
     def add(self, x: Value, span: Span) -> None:
         x, half = x.spread(span.width), span.width // 2
-        x = span.mask.choose(x, IDENTITIES[self._op]) if span.mask else x
+        x = span.mask.choose(x, identity_for(self._op, F32)) if span.mask else x
         self._lanes.set(self._combine(self._lanes.get(), x))
         if self._op != "sum":
             either = x.lanes(range(half)).is_nan() | x.lanes(range(half, span.width)).is_nan()

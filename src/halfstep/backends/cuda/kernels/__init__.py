@@ -2,6 +2,7 @@
 
 from halfstep.backends.cuda.kernels import (
     attention,
+    cumulative_sum,
     elementwise,
     gather,
     gemm_tactics,
@@ -10,6 +11,7 @@ from halfstep.backends.cuda.kernels import (
     roi_align,
     rows,
     sampling,
+    scatter,
     top_k,
     window,
 )
@@ -20,6 +22,7 @@ from halfstep.layers import kinds
 GENERATORS: dict[type[kinds.Core], KernelGenerator] = {
     kinds.Attention: attention.GENERATOR,
     kinds.Convolution: gemm_tactics.CONVOLUTION_GENERATOR,
+    kinds.CumulativeSum: cumulative_sum.GENERATOR,
     kinds.DeformableAttention: sampling.DEFORMABLE_GENERATOR,
     kinds.Depthwise: window.GENERATOR,
     kinds.Elementwise: elementwise.GENERATOR,
@@ -30,6 +33,7 @@ GENERATORS: dict[type[kinds.Core], KernelGenerator] = {
     kinds.Pool: window.GENERATOR,
     kinds.Reduction: reduction.GENERATOR,
     kinds.Resample: resample.GENERATOR,
+    kinds.Scatter: scatter.GENERATOR,
     kinds.RoiAlign: roi_align.GENERATOR,
     kinds.TopK: top_k.GENERATOR,
     Copy: elementwise.GENERATOR,

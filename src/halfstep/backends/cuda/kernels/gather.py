@@ -6,8 +6,8 @@ from halfstep.backends.cuda.formulas import finish, outputs_of
 from halfstep.backends.cuda.kernels.generator import KernelGenerator, only_tactic
 from halfstep.backends.cuda.launch import Launch, Machine, Status
 from halfstep.backends.cuda.source import Source
-from halfstep.backends.cuda.tile import flat_tile, without_axes
-from halfstep.backends.cuda.values import literal, where
+from halfstep.backends.cuda.tile import Tile, flat_tile, without_axes
+from halfstep.backends.cuda.values import Value, literal, where
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided
 from halfstep.ir.sizes.arithmetic import lower_bound
@@ -15,13 +15,9 @@ from halfstep.layers.kinds import Gather
 from halfstep.layers.tensor import I32
 
 
-def _launches(placed: PlacedLayer, tactic: None, machine: Machine) -> list[Launch]:
-    core, shape = placed.layer.core, placed.layer.shape
-    data, indices = placed.inputs
-    assert isinstance(core, Gather) and data and indices
-    source, size = Source("gather", machine, placed.places), data.shape[core.axis]
-    tile, _, programs = flat_tile(source, shape, outputs_of(placed)[0].order, 8)
-    given = tile.load_whole(indices)
+def checked_index(tile: Tile, indices: Strided, size: int) -> tuple[Value, Value]:
+    """The tile's indices, counted from the start of an axis, and which lie inside it. The others set the status."""
+    source, given = tile.source, tile.load_whole(indices)
     index = source.let(source.index(where(given < 0, given + source.size(size), given)))
     inside = source.let((index >= 0) & (index < source.size(size)))
 
@@ -29,6 +25,16 @@ def _launches(placed: PlacedLayer, tactic: None, machine: Machine) -> list[Launc
     if not isinstance(known, np.ndarray) or np.any((known < -least) | (known >= least)):
         status = source.pointer(Strided(Status(I32, 1), 0, (), ()))
         source.store(status + tile.walks[0].position * 0, literal(1), ~inside)
+    return index, inside
+
+
+def _launches(placed: PlacedLayer, tactic: None, machine: Machine) -> list[Launch]:
+    core, shape = placed.layer.core, placed.layer.shape
+    data, indices = placed.inputs
+    assert isinstance(core, Gather) and data and indices
+    source = Source("gather", machine, placed.places)
+    tile, _, programs = flat_tile(source, shape, outputs_of(placed)[0].order, 8)
+    index, inside = checked_index(tile, indices, data.shape[core.axis])
     shift = index * source.size(data.strides[core.axis])
     finish(tile, placed, tile.load_whole(without_axes(data, shape, [core.axis]), shift, inside))
     return [source.launch(programs)]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from halfstep.backends.cuda.formulas import COMBINERS, ROW_REDUCERS, Rendering, finish, identity_for
+from halfstep.backends.cuda.formulas import COMBINERS, ROW_REDUCERS, Rendering, finish
 from halfstep.backends.cuda.kernels.generator import KernelGenerator, only_tactic
 from halfstep.backends.cuda.launch import Launch, Machine, power_of_two
 from halfstep.backends.cuda.source import Source
@@ -15,7 +15,7 @@ from halfstep.backends.strided import Strided, allocate
 from halfstep.ir.sizes.arithmetic import always, clamped, divide_up, is_fixed
 from halfstep.ir.sizes.terms import same
 from halfstep.layers.expression import Formula, Step
-from halfstep.layers.kinds import Reduction
+from halfstep.layers.kinds import Reduction, identity_for
 
 _TILE = 2048
 _RESULTS_ABREAST = 64

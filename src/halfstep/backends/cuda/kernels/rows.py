@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import reduce
 from typing import Any, NamedTuple
 
-from halfstep.backends.cuda.formulas import COMBINERS, ROW_REDUCERS, Rendering, identity_for, outputs_of
+from halfstep.backends.cuda.formulas import COMBINERS, ROW_REDUCERS, Rendering, outputs_of
 from halfstep.backends.cuda.kernels.generator import KernelGenerator, is_near_hint
 from halfstep.backends.cuda.launch import Launch, Machine, power_of_two
 from halfstep.backends.cuda.source import PROGRAM_COUNT, Source
@@ -19,7 +19,7 @@ from halfstep.backends.strided import Strided
 from halfstep.ir.sizes.arithmetic import divide_up, is_fixed, round_up
 from halfstep.ir.sizes.terms import hint_of, is_one, same
 from halfstep.layers.expression import ROW_OPS
-from halfstep.layers.kinds import Layer
+from halfstep.layers.kinds import Layer, identity_for
 
 LONGEST_IN_REGISTERS = 8192
 _MOST_PIECES, _SHORTEST_PIECE = 7, 128

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from halfstep.backends.cuda.formulas import COMBINERS, finish, identity_for, outputs_of
+from halfstep.backends.cuda.formulas import COMBINERS, finish, outputs_of
 from halfstep.backends.cuda.kernels.generator import KernelGenerator, channel_axis
 from halfstep.backends.cuda.kernels.taps import Taps
 from halfstep.backends.cuda.launch import Launch, Machine, packed
@@ -13,7 +13,7 @@ from halfstep.backends.cuda.tile import flat_tile
 from halfstep.backends.cuda.values import fma, where
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided
-from halfstep.layers.kinds import Depthwise, Layer, Pool
+from halfstep.layers.kinds import Depthwise, Layer, Pool, identity_for
 from halfstep.layers.tensor import BYTES, F32, I32
 
 _MOST_UNROLLED = 25

@@ -1,0 +1,109 @@
+"""Operators that find where the largest or least values lie, and those that mark one position along an axis."""
+
+import math
+from functools import partial
+from typing import Literal
+
+from halfstep.ir.graph import Shape
+from halfstep.ir.sizes.arithmetic import arange, indices
+from halfstep.ir.sizes.terms import is_real
+from halfstep.layers.expression import Expr, apply, cast, flatten, literal, load, parameter
+from halfstep.layers.kinds import Gather, Reduction, TopK
+from halfstep.layers.tensor import BOOL, BYTES, F32, FLOATS, I32, I64, Tensor
+from halfstep.layers.value import Value, plain
+from halfstep.ops.builder import Builder, require, require_type
+from halfstep.ops.op import BatchRule, Op
+from halfstep.ops.types import Sizing
+
+_LONGEST_AXIS = 2**31 - 1  # Kernels hold a position in 32 bits.
+
+
+def _ranked(b: Builder, default_axis: int) -> tuple[Tensor, int]:
+    """The input, and the axis along which it is ranked."""
+    x, axis = b.input(0), b.attribute("axis", default_axis)
+    require_type(x.dtype, (*FLOATS, *BYTES, I32, I64))
+    require(-len(x.shape) <= axis < len(x.shape), "its axis is not one of its input's")
+    require(x.shape[axis] <= _LONGEST_AXIS, f"it chooses among more than {_LONGEST_AXIS} elements")
+    return b.floats(x) if x.dtype in FLOATS else b.stored(x), axis % len(x.shape)
+
+
+def top_k(b: Builder) -> list[Value]:
+    x, axis = _ranked(b, -1)
+    order = [*(each for each in range(len(x.shape)) if each != axis), axis]
+    rows, shape = x.transpose(order), tuple(b.shape[each] for each in order)
+    places = b.layer(TopK(bool(b.attribute("largest", 1))), (rows,), shape, I64)
+    picked = rows.reshape((*rows.shape, 1)), places.reshape((*shape, 1))
+    values = b.layer(Gather(len(shape) - 1), picked, (*shape, 1), rows.dtype).reshape(shape)
+    back = [order.index(each) for each in range(len(order))]
+    return [Value(values.transpose(back), b.dtype), plain(places.transpose(back))]
+
+
+def _places_along(shape: Shape, axis: int) -> Expr:
+    return parameter(arange(shape[axis]).reshape((shape[axis], *[1] * (len(shape) - axis - 1))), I32)
+
+
+def _place_of_extreme(b: Builder, op: Literal["max", "min"], x: Tensor, axis: int, last: bool = False) -> Expr:
+    """One reduction finds the extreme, and another its place. Both read the stored values, so that one is equal."""
+    kept = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+
+    def reduced(op: Literal["max", "min"], expr: Expr) -> Expr:
+        terms, operands = flatten([expr])
+        return load(b.layer(Reduction(op, (axis,), x.shape, terms), operands, kept, expr.dtype))
+
+    values = cast(load(x), F32 if x.dtype in FLOATS else I64 if x.dtype == I64 else I32)
+    is_extreme = apply("equal", values, reduced(op, values))
+    if values.dtype == F32:
+        is_extreme = apply("or", is_extreme, apply("is_nan", values))
+    places = apply("where", is_extreme, _places_along(x.shape, axis), 0 if last else _LONGEST_AXIS)
+    return reduced("max" if last else "min", places)
+
+
+def arg_extreme(op: Literal["max", "min"], b: Builder) -> Value:
+    place = _place_of_extreme(b, op, *_ranked(b, 0), last=bool(b.attribute("select_last_index")))
+    return plain(b.result(place, place.shape).tensor.reshape(b.shape))
+
+
+def hardmax(b: Builder) -> Value:
+    x, axis = _ranked(b, -1)
+    is_hot = apply("equal", _places_along(x.shape, axis), _place_of_extreme(b, "max", x, axis))
+    return b.result(apply("where", is_hot, literal(1), literal(0)))
+
+
+def one_hot(b: Builder) -> Value:
+    """An index outside the depth marks nothing."""
+    given, values, axis = b.uniform(b.input(0)), b.uniform(b.input(2)), b.attribute("axis", -1) % len(b.shape)
+    require(given.dtype != BOOL and values.tensor.size == 2, "it needs numbers for indices, and two values")
+    depth = b.shape[axis]
+    require(depth <= _LONGEST_AXIS, f"its depth is over {_LONGEST_AXIS}")
+    index = cast(given.reshape((*b.shape[:axis], 1, *b.shape[axis + 1 :])).expression(), I64)
+    index = apply("where", apply("less", index, 0), index + parameter(depth, I64), index)
+    off, on = (values.over(values.tensor.reshape((2,)).slice(0, indices(at, 1))).expression() for at in range(2))
+    return b.result(apply("where", apply("equal", cast(_places_along(b.shape, axis), I64), index), on, off))
+
+
+def _top_k_sizes(s: Sizing) -> list[Shape] | None:
+    shape, axis, (count,) = list(s.shapes[0]), s.attribute("axis", -1), s.numbers(1)
+    shape[axis], size = count, shape[axis]
+    return [tuple(shape)] * 2 if count <= size else None
+
+
+def _one_hot_sizes(s: Sizing) -> Shape | None:
+    shape, (depth,) = s.shapes[0], s.numbers(1)
+    axis, depth = s.attribute("axis", -1) % (len(shape) + 1), math.floor(depth) if is_real(depth) else depth
+    return (*shape[:axis], depth, *shape[axis:]) if depth > 0 else None
+
+
+OPS = [
+    Op("ArgMax", partial(arg_extreme, "max"), is_discontinuous=True, batch_rule=BatchRule.SHOWN_BY_SHAPES),
+    Op("ArgMin", partial(arg_extreme, "min"), is_discontinuous=True, batch_rule=BatchRule.SHOWN_BY_SHAPES),
+    Op("Hardmax", hardmax, is_discontinuous=True, default_axis=-1),
+    Op(
+        "OneHot",
+        one_hot,
+        size_rule=_one_hot_sizes,
+        sized_by="numbers",
+        size_inputs=(1,),
+        batch_rule=BatchRule.SHOWN_BY_SHAPES,
+    ),
+    Op("TopK", top_k, size_rule=_top_k_sizes, size_inputs=(1,), is_discontinuous=True, default_axis=-1),
+]
