@@ -72,7 +72,7 @@ def mixed(layers):
     net = Net()
     x = net.input("x", ["batch", 32])
     for _ in range(layers // 2):
-        x = net.Hardmax(net.MatMul(x, net.weight(32, 32)))
+        x = net.Atan(net.MatMul(x, net.weight(32, 32)))
     return net, x
 
 

@@ -36,17 +36,17 @@ def test_a_constant_of_both_zeros_is_not_uniform(net):
 def test_foreign_nodes_that_do_not_wait_for_each_other_share_a_segment(net):
     x = net.Relu(net.input("x", [3, 4]))
     first = net.Exp(net.Atan(x, name="odd"))
-    network = lowered(net, net.Add(first, net.CumSum(x, 1)), kinds=["elementwise", "segment", "elementwise"])
+    network = lowered(net, net.Add(first, net.Asinh(x)), kinds=["elementwise", "segment", "elementwise"])
 
-    assert [node.op for node in network.layers[1].nodes] == ["Atan", "CumSum"]
+    assert [node.op for node in network.layers[1].nodes] == ["Atan", "Asinh"]
     assert network.layers[1].core.reason == "odd (Atan): there is no native layer for this operator"
 
 
 def test_work_after_a_foreign_node_of_known_shape_stays_native(net):
-    x = net.input("x", [3, 8])
-    values, indices = net.TopK(x, [2], outputs=2)
-    network = lowered(net, net.MatMul(values, net.weight(2, 5)), net.GatherElements(x, indices, axis=1))
-    assert [node.op for node in network.layers[0].nodes] == ["TopK"]
+    x = net.input("x", [1, 3, 8])
+    values, indices = net.MaxPool(x, kernel_shape=[4], strides=[4], outputs=2)
+    network = lowered(net, net.MatMul(values, net.weight(2, 5)), net.Gather(net.Reshape(x, [-1]), indices))
+    assert [node.op for node in network.layers[0].nodes] == ["MaxPool"]
 
 
 def test_what_follows_a_shape_that_depends_on_the_data_joins_the_segment(net):

@@ -363,7 +363,7 @@ def sample(n, x):
 
 @move(2, range(1, 6), smooth=False)
 def foreign(n, x):
-    """Operators that ONNX Runtime runs, some with shapes that depend on the data."""
+    """Rarer operators: some that ONNX Runtime runs, and some with shapes that depend on the data."""
     n.pick(
         lambda: n.CumSum(x, n.axis(x)),
         lambda: n.ArgMax(x, axis=n.axis(x)),

@@ -171,7 +171,7 @@ def test_without_the_fallback_a_foreign_node_on_sizes_is_still_folded():
     net = Net()
     x = net.input("x", ["rows"])
     ones = net.Expand(np.float32(1), net.Shape(x))
-    model = net.model(net.Mul(x, net.CumSum(ones, np.int64(0))))
+    model = net.model(net.Mul(x, net.Atan(ones)))
     engine = halfstep.build(model, threads=1, no_fallback=True)
     for rows in (5, 9):
         assert_right(engine, model, noise(x=(rows,)))

@@ -73,7 +73,7 @@ def test_the_input_of_a_stem_is_watched(gpu):
 def test_a_segment_is_not_run_on_an_overflow(gpu):
     net = Net()
     hidden = net.MatMul(net.input("x", ["batch", 16]), net.weight(16, 16), name="first")
-    engine = on_gpu(net.model(net.MatMul(net.CumSum(hidden, 1), net.weight(16, 8), name="last")))
+    engine = on_gpu(net.model(net.MatMul(net.Asinh(hidden), net.weight(16, 8), name="last")))
 
     with pytest.raises(Fp16OverflowError, match="layer 'first'"):
         engine.run(rows_of(1e5))
