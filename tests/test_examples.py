@@ -22,3 +22,8 @@ def test_an_example_answers_its_question(script, capsys, monkeypatch):
     runpy.run_path(str(script))
     printed = " ".join(capsys.readouterr().out.split())
     assert [answer for answer in ANSWERS[script.name[0]] if answer not in printed] == []
+
+
+def test_the_plugin_example_rolls_its_input(capsys):
+    runpy.run_path(str(EXAMPLES / "plugins" / "roll.py"), run_name="__main__")
+    assert capsys.readouterr().out == "[[ 5. -1.  3.  7.]]\n"

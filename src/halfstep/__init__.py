@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from halfstep.api.inspect import inspect
     from halfstep.api.load import load
     from halfstep.api.optimize import optimize
+    from halfstep.api.plugin import plugin
     from halfstep.api.repro import repro
     from halfstep.api.run import run
     from halfstep.api.tao import tao
@@ -69,6 +70,7 @@ __all__ = [
     "inspect",
     "load",
     "optimize",
+    "plugin",
     "repro",
     "run",
     "tao",

@@ -16,6 +16,7 @@ from halfstep.arguments.declaration import on_ray
 from halfstep.cluster.connection import kept_to_this_machine
 from halfstep.jobs import Job
 from halfstep.runtime.introspect import file_of
+from tests import plugins
 from tests.cluster.work import square
 from tests.commands import call, classifier, pretend_speeds, samples
 
@@ -185,3 +186,15 @@ def test_a_private_cluster_keeps_to_loopback_and_leaves_nothing_behind(cluster):
     assert address == "127.0.0.1" and "raylet" in processes and "dashboard" not in processes
     assert all(each.process.poll() is not None for group in processes.values() for each in group)
     assert not folder.exists() and dict(os.environ) == before
+
+
+def test_workers_run_a_plugin_whose_file_they_lack(cluster, answers, tmp_path, caplog):
+    (file := tmp_path / "roll.py").write_text(plugins.SOURCE + "import os; os.remove(__file__)")
+    model, data = plugins.convolutions(), plugins.images(40)
+    options = {"precision": "int8", "calib": data, "threads": 1}
+    shared = halfstep.build(model, plugins=[file], ray=cluster.address, **options)
+    alone = halfstep.build(model, plugins=[plugins.roll], **options)
+    assert file_of(shared).metadata.plan == file_of(alone).metadata.plan
+    assert halfstep.diff(model, shared, data=data, plugins=[plugins.roll], ray=cluster.address).layers
+    assert {"Calibration", "Scoring"} <= set(answers)
+    assert "Ray:" not in caplog.text

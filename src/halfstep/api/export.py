@@ -26,5 +26,5 @@ def export(engine: EngineLike, output: FilePath, **options: Unpack[ExportOptions
         raise UsageError("A Q/DQ model holds its own scales. Leave out --calib-cache, or use --format cache.")
     cache = None if format == "qdq" else os.fspath(calib_cache or Path(output).parent / f"{Path(output).stem}.cache")
     claim_output(cache, "calib_cache")
-    (source,) = read_sources([engine], completed(TargetOptions, {}))
+    (source,) = read_sources([engine], completed(TargetOptions, {}), needs_plugins=False)
     return export_model(source, output, cache, cache_is_named=calib_cache is not None)

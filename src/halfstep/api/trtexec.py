@@ -1,4 +1,5 @@
 import halfstep
+from halfstep.arguments.declaration import using_plugins
 from halfstep.errors import HalfstepError
 from halfstep.findings import ranked
 from halfstep.overwrites import one_command
@@ -21,7 +22,8 @@ def run_logged(arguments: tuple[str, ...], log: Log) -> TrtexecResult:
     log.bare(f"&&&& RUNNING {banner}")
     try:
         flags = Flags(arguments)
-        engine, shapes, summary = Session(flags, log).run()
+        with using_plugins(flags.all("plugin")):
+            engine, shapes, summary = Session(flags, log).run()
         result = TrtexecResult(
             precision=engine.precision,
             device=engine.device,

@@ -94,7 +94,8 @@ def completed(options: type[_Options], given: Mapping[str, object]) -> _Options:
 def command(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """The function's `**options` arrive checked and complete, and its signature lists them with their defaults.
 
-    None of its outputs may replace a file that it reads, and its jobs go to the cluster that `ray` names.
+    None of its outputs may replace a file that it reads, the models that it reads get its `plugins`, and its jobs go
+    to the cluster that `ray` names.
     """
     written = signature(function).parameters.values()
     named = {each.name for each in written if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)}
@@ -104,7 +105,7 @@ def command(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Re
         given = {name: value for name, value in keywords.items() if name not in named}
         with one_command():
             keywords.update(completed(_options_of(function), given))
-            with on_ray(cast(str | None, keywords.get("ray"))):
+            with using_plugins(keywords.get("plugins")), on_ray(cast(str | None, keywords.get("ray"))):
                 return function(*arguments, **keywords)
 
     full = full_signature(function)
@@ -114,6 +115,15 @@ def command(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Re
     ]
     call.__signature__ = full.replace(parameters=shown)  # type: ignore[attr-defined]
     return call
+
+
+@contextmanager
+def using_plugins(given: object) -> Iterator[None]:
+    from halfstep.arguments.plugins import load_plugins
+    from halfstep.ir.plugins import reading_with
+
+    with reading_with(None if given is None else load_plugins(given)):
+        yield
 
 
 @contextmanager

@@ -49,7 +49,8 @@ class Source:
     def on(self, device: str | None) -> "Source":
         if device is None or device == self.target.device:
             return self
-        return replace(self, target=replace(self.target, device=device), ready=None)
+        target = replace(self.target, device=device)
+        return replace(self, file=target.serving_plugins(self.file), target=target, ready=None)
 
     def fed(self, names: Container[str]) -> "Source":
         """With those of the named inputs that have defaults as ordinary inputs."""
@@ -89,6 +90,7 @@ def read_sources(
     options: TargetOptions,
     *,
     for_timing: bool = False,
+    needs_plugins: bool = True,
     beside: Sequence[str | None] = (),
 ) -> list[Source]:
     """An `Engine` keeps its target unless another is asked for, and files then take the first one's.
@@ -108,10 +110,10 @@ def read_sources(
             target = target.with_device_options(options, target_of(like))
         if isinstance(engine, Engine):
             fits = target == Target(engine.device, engine.threads).with_device_options({}, target_of(engine))
-            sources.append(Source(name, file_of(engine), target, engine if fits else None))
+            sources.append(Source(name, target.serving_plugins(file_of(engine)), target, engine if fits else None))
         else:
             with progress.step(f"Reading {name}"):
-                file = read_engine_file(engine)
+                file = target.serving_plugins(read_engine_file(engine, needs_plugins))
             sources.append(Source(name, file, target.with_device_options(options, file.metadata), None))
         if not for_timing:
             refuse_invented_ranges(name, sources[-1].file.metadata)

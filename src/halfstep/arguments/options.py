@@ -14,6 +14,7 @@ from halfstep.arguments.declaration import Operand, Option, output_file, switch
 from halfstep.overwrites import FilePath
 
 if TYPE_CHECKING:
+    from halfstep.arguments.plugins import PluginLike
     from halfstep.data.feeds import Data
     from halfstep.data.labels import LabelsLike
     from halfstep.runtime.engine import Engine
@@ -44,9 +45,19 @@ _THREADS = Option("N", "Default: every allowed core.")
 # Groups that several commands share.
 
 
-class TargetOptions(TypedDict, total=False):
-    """Where an engine runs, and how its model is read."""
+class _Plugins(TypedDict, total=False):
+    plugins: Annotated[
+        "PluginLike | Sequence[PluginLike] | None",
+        Option(
+            "FILE",
+            "Your own operators: a .py file, ONNX functions or an ONNX Runtime library. Repeat.",
+            flags="--plugin",
+            repeats=True,
+        ),
+    ]
 
+
+class _Target(TypedDict, total=False):
     device: Annotated[str | None, _DEVICE]
     threads: Annotated[int | None, _THREADS]
     timing_cache: Annotated[FilePath | None, Option("FILE", "Keeps the fastest tactics between builds.")]
@@ -68,6 +79,10 @@ class TargetOptions(TypedDict, total=False):
     weights: Annotated[
         FilePath | None, Option("FILE", "For a Caffe .prototxt. Default: the .caffemodel of the same name.")
     ]
+
+
+class TargetOptions(_Target, _Plugins, total=False):
+    """Where an engine runs, and how its model is read."""
 
 
 class _Task(TypedDict, total=False):
@@ -277,7 +292,7 @@ class ReproOptions(_Repro, _Shapes, _Sides, TaskOptions, TargetOptions, total=Fa
     seed: Annotated[int, _SEED]
 
 
-class ExportOptions(TypedDict, total=False):
+class ExportOptions(_Plugins, total=False):
     format: Annotated[
         str | None, Option("qdq|cache", "A Q/DQ model (the default), or a float model and a calibration cache.")
     ]
@@ -288,7 +303,7 @@ class ExplainOptions(TypedDict, total=False):
     report: Annotated[FilePath | None, _REPORT]
 
 
-class TaoOptions(TypedDict, total=False):
+class TaoOptions(_Plugins, total=False):
     results_dir: Annotated[
         FilePath | None, Option("FOLDER", "Sets results_dir.", flags="-r --results-dir --results_dir")
     ]

@@ -15,6 +15,7 @@ from halfstep.errors import DataError
 from halfstep.findings import Finding
 from halfstep.ir.graph import Shape, TensorSpec
 from halfstep.layers.kinds import Abilities, Layer, Network
+from halfstep.ops.plugins.calls import PluginArrays
 
 if TYPE_CHECKING:
     from halfstep.lowering.lower import Lowerer
@@ -164,6 +165,11 @@ class Backend(ABC):
         """Raise `DeviceError` if the device has no speed to measure."""
 
     # Planning
+
+    @classmethod
+    def plugin_arrays(cls, ordinal: int) -> PluginArrays | None:
+        """What a Python plugin gets, if not NumPy's arrays."""
+        return None
 
     @classmethod
     def fast_half(cls) -> str:

@@ -12,17 +12,18 @@ from halfstep.ir.feeds import format_shape
 from halfstep.ir.graph import Graph, Shape
 from halfstep.ir.onnx.mapped import in_memory
 from halfstep.ir.sizes.arithmetic import is_fixed
-from halfstep.layers.kinds import Layer, Segment
+from halfstep.layers.kinds import Layer, PluginCall, Segment
 from halfstep.layers.tensor import Tensor
 from halfstep.ops.onnxruntime.session import Session, subgraph
+from halfstep.ops.plugins.calls import PluginCaller
 from halfstep.ops.shapes import declared_shapes
 from halfstep.ops.types import PartialShape
 
 SegmentCall = Callable[[Sequence[Any]], list[Any]]
 
 
-def check_result(tensor: Tensor, result: np.ndarray, shape: Shape) -> None:
-    if result.shape != shape:
+def check_result(tensor: Tensor, result: Any, shape: Shape) -> None:
+    if tuple(result.shape) != shape:
         raise DataError(
             f"Tensor {tensor.name!r} came out as {format_shape(result.shape)}, where the model's types say "
             f"{format_shape(shape)}. Export the model again."
@@ -39,6 +40,8 @@ class Segments:
         """A function from the layer's inputs to its outputs."""
         segment = layer.core
         assert isinstance(segment, Segment)
+        if isinstance(segment, PluginCall):
+            return PluginCaller(segment.nodes[0])
 
         # Where the types are known, an operator that nothing can run is an error now and not at the first call.
         is_typed = not any(tensor.dtype == object for tensor in layer.inputs)

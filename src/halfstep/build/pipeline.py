@@ -58,7 +58,7 @@ class Builder:
     @classmethod
     def of(cls, file: EngineFile, target: Target, shapes: Mapping[str, Shape], seed: int = 0) -> Self:
         """For a model that has been read, with every other option at its default."""
-        return cls(file, target, completed(PipelineOptions, {"seed": seed}), shapes)
+        return cls(target.serving_plugins(file), target, completed(PipelineOptions, {"seed": seed}), shapes)
 
     @classmethod
     def read(cls, model: ModelLike, options: PipelineOptions) -> Self:
@@ -89,7 +89,7 @@ class Builder:
         found = find_task(options, {"The model": file})
         found = raw_task(graph, found, target) if raw_input else found
         metadata = replace(file.metadata, task=found.to_json() if found else None)
-        return cls(EngineFile(graph, metadata), target, options, shapes, overrides, found)
+        return cls(target.serving_plugins(EngineFile(graph, metadata)), target, options, shapes, overrides, found)
 
     @property
     def graph(self) -> Graph:

@@ -18,7 +18,17 @@ from typing import NamedTuple
 import ray
 
 from halfstep.cluster.release import release
-from halfstep.cluster.worker import Answer, EngineSpec, PackedJob, UnfitError, Work, digest_of_arrays, pack
+from halfstep.cluster.worker import (
+    Answer,
+    EngineSpec,
+    PackedJob,
+    UnfitError,
+    Work,
+    check_plugins_travel,
+    digest_of_arrays,
+    pack,
+    send_plugins_as_code,
+)
 from halfstep.deadline import check_time
 from halfstep.errors import DeviceError
 from halfstep.ir.graph import Graph
@@ -64,6 +74,7 @@ class Cluster:
         self._sent: weakref.WeakKeyDictionary[Engine | Graph, ray.ObjectRef] = weakref.WeakKeyDictionary()
         self._said: set[str] = set()
         self._names: dict[str, str] = {}
+        send_plugins_as_code()
         self._greet()
 
     def run(self, job: Job, items: Iterable[object]) -> Iterator[tuple[object, object]]:
@@ -94,6 +105,8 @@ class Cluster:
 
         def send(part: Engine | Graph) -> str:
             if part not in self._sent:
+                if isinstance(part, Graph):
+                    check_plugins_travel(part)
                 self._sent[part] = ray.put(EngineSpec.of(part) if isinstance(part, Engine) else part)
             parts[self._sent[part].hex()] = self._sent[part]
             return self._sent[part].hex()

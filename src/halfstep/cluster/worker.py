@@ -1,4 +1,4 @@
-"""What travels to a worker, and its side of a job. It reads no file of the driver's, and runs none of the user's code.
+"""What travels to a worker, and its side of a job. It reads no file of the driver's, but for an operator library.
 
 Engines travel apart from the jobs that use them, so that each is sent and packed once.
 """
@@ -10,14 +10,16 @@ import pickle
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import ray
+import ray.cloudpickle
 
 from halfstep.backends.cpu.isa import current_isa
 from halfstep.backends.cpu.runtime import thread_pool
 from halfstep.ir.graph import Graph
+from halfstep.ops.plugins.plugin import Plugin
 from halfstep.runtime.compiler import Compiler
 from halfstep.runtime.engine import Engine, compiler_of
 from halfstep.runtime.file import EngineFile, Metadata
@@ -44,6 +46,7 @@ class EngineSpec:
         compiler = compiler_of(engine)
         if compiler.backend.has_own_memory:
             raise UnfitError("its engines run on this machine's GPU")
+        check_plugins_travel(compiler.file.graph)
         file = EngineFile(compiler.file.graph, Metadata(precision=engine.precision))
         target = replace(compiler.target, threads=engine.threads, timing_cache=None)
         return cls(file, target, dict(compiler.tactics), current_isa().name)
@@ -59,10 +62,28 @@ class PackedJob:
     trial: object
 
 
+def send_plugins_as_code() -> None:
+    """A worker need not be able to import the file or script that defines one."""
+    ray.util.register_serializer(Plugin, serializer=lambda each: each.parts, deserializer=lambda parts: Plugin(*parts))
+
+
+def check_plugins_travel(graph: Graph) -> None:
+    for plugins in {node.plugins for node in graph.nodes if node.plugins}:
+        if plugins.arrays:
+            raise UnfitError("its plugins run on this machine's GPU")
+        try:
+            ray.cloudpickle.dumps(plugins)
+        except Exception as error:
+            raise UnfitError(f"its plugins cannot be pickled ({error})") from error
+
+
 def pack(work: Work, send: Callable[[Engine | Graph], str]) -> bytes:
     class Packer(pickle.Pickler):
         def persistent_id(self, each: object) -> str | None:
             return send(each) if isinstance(each, Engine | Graph) else None
+
+        def reducer_override(self, each: object) -> Any:
+            return (pickle.loads, (ray.cloudpickle.dumps(each),)) if isinstance(each, Plugin) else NotImplemented
 
     packed = io.BytesIO()
     Packer(packed).dump(work)

@@ -11,6 +11,7 @@ import numpy as np
 from onnx import GraphProto
 
 from halfstep.ir.lazy import cached_property
+from halfstep.ir.plugins import Plugins
 
 OPSET = 21
 """That of every prepared graph."""
@@ -58,6 +59,8 @@ class Node:
     """Outer tensors that the node's subgraphs read."""
     origins: tuple[str, ...] | None = None
     """The user's nodes that this one stands for: None for just itself, empty for a node that a plan inserted."""
+    plugins: Plugins | None = field(default=None, repr=False)
+    """Those that its model was read with, if it or a node in its bodies may use one."""
 
     @cached_property
     def reads(self) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ multiplies bytes is the exact int32 sum of (input - zero_point) * weight. Scales
 
 import math
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -237,12 +237,24 @@ class Segment(Core):
     """Nodes that ONNX Runtime runs. The names are those of the layer's inputs and outputs inside them."""
 
     kind = "segment"
+    runner: ClassVar[str] = "onnxruntime"
     nodes: tuple[Node, ...]
     input_names: tuple[str, ...]
     output_names: tuple[str, ...]
     reason: str
     graph: Graph = field(repr=False)
     """The one that the nodes belong to."""
+
+
+@dataclass(frozen=True)
+class PluginCall(Segment):
+    """One node, which its Python plugin runs. The layer's inputs are all that the node reads, constants too."""
+
+    kind = runner = "plugin"
+
+
+def is_fallback(core: Core) -> TypeGuard[Segment]:
+    return isinstance(core, Segment) and not isinstance(core, PluginCall)
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from halfstep.lowering.sibling_gemms import join_gemms
 from halfstep.lowering.translation import Translation, gives_nothing, reads_nothing
 from halfstep.ops.builder import Builder
 from halfstep.ops.operators import op_of
+from halfstep.ops.plugins.plugin import plugin_of
 from halfstep.ops.shapes import infer
 from halfstep.ops.types import Inferred
 
@@ -107,7 +108,7 @@ def _nodes_to_run(graph: Graph, inferred: Inferred) -> list[Node]:
 def _obstacle(node: Node, graph: Graph, inferred: Inferred) -> str:
     """Why a node cannot be native, as far as its operator and types tell."""
     op = op_of(node)
-    if gives_nothing(node, inferred):
+    if gives_nothing(node, inferred) or plugin_of(node):
         return ""
     if op.translate is None:
         return "there is no native layer for this operator"
@@ -162,7 +163,7 @@ def _small_islands(
                 small.update(dict.fromkeys(island, reason))
             elif all(is_single(name) for node in island for name in node.reads + node.outputs):
                 small.update(dict.fromkeys(island, "it works on single numbers beside a segment"))
-    return small
+    return {node: reason for node, reason in small.items() if not plugin_of(node)}
 
 
 def _islands(nodes: list[Node]) -> list[list[Node]]:

@@ -15,7 +15,7 @@ from halfstep.ir.sizes.arithmetic import is_fixed
 from halfstep.ir.sizes.terms import same
 from halfstep.layers.expression import ROW_OPS, Formula, core, flatten, load
 from halfstep.layers.fusion import Draft
-from halfstep.layers.kinds import Elementwise, Layer, Network, Normalization, Segment
+from halfstep.layers.kinds import Elementwise, Layer, Network, Normalization, PluginCall, Segment
 from halfstep.layers.tensor import NATIVE_DTYPES, Tensor, constant
 from halfstep.layers.value import Value, plain
 from halfstep.lowering.overflow import Watches, is_planned_rounding, overflows
@@ -23,6 +23,7 @@ from halfstep.ops.builder import Builder, UnsupportedError
 from halfstep.ops.evaluate import evaluate, is_repeatable
 from halfstep.ops.op import Role
 from halfstep.ops.operators import op_of
+from halfstep.ops.plugins.plugin import plugin_of
 from halfstep.ops.types import Inferred
 
 _MOST_GROWTH = 8  # A node of constants is folded unless its result has this many times the elements of its inputs.
@@ -72,6 +73,10 @@ class Translation:
     def add_node(self, node: Node) -> None:
         builder = self.builder
         builder.node, builder.fuser.last = node, None
+        if plugin_of(node) and not gives_nothing(node, builder.inferred):
+            outputs = tuple(filter(None, node.outputs))
+            self._add_call(PluginCall((node,), node.reads, outputs, "it is a Python plugin", self.graph))
+            return
         try:
             results = (
                 self._emptied(node) or self._folded(node) or self._folded_and_expanded(node) or self._translated(node)
@@ -152,7 +157,6 @@ class Translation:
         return [plain(constant(values[0], node.outputs[0]).expand(self.builder.shape))] if values else None
 
     def add_segment(self, reasons: dict[Node, str]) -> None:
-        builder = self.builder
         made = [name for node in reasons for name in node.outputs if name]
         inside = set(made)
         needed = dict.fromkeys(name for node in reasons for name in node.reads)
@@ -165,13 +169,16 @@ class Translation:
         for node in sorted(reasons, key=lambda node: node not in self._obstacles):
             causes.setdefault(reasons[node], node)
         why = "; ".join(f"{node.name} ({node.op}): {reason}" for reason, node in causes.items())
-        inputs = [builder.stored(builder.value(name)) for name in input_names]
-        segment = self._watches.in_segment(Segment(tuple(reasons), input_names, output_names, why, self.graph))
+        self._add_call(self._watches.in_segment(Segment(tuple(reasons), input_names, output_names, why, self.graph)))
+
+    def _add_call(self, segment: Segment) -> None:
+        builder = self.builder
+        inputs = [builder.stored(builder.value(name)) for name in segment.input_names]
         draft = builder.fuser.add_draft(segment, inputs, ())
-        for name in output_names:
+        for name in segment.output_names:
             tensor = self._given(name)
             builder.fuser.add_output(draft, tensor, core(tensor.dtype, ()))
-        self.owners.update(dict.fromkeys(reasons, draft))
+        self.owners.update(dict.fromkeys(segment.nodes, draft))
 
     def finish(self) -> tuple[dict[Draft, _Finished], set[Tensor]]:
         """The drafts that the model's outputs need, last first, and the tensors that are then stored."""

@@ -56,7 +56,7 @@ def _draws(node: Node) -> bool:
 
 def is_repeatable(node: Node) -> bool:
     """Whether equal inputs surely give equal outputs. A subgraph may hold a random node, or never end."""
-    return not node.domain and not op_of(node).has_bodies and not draws_noise(node)
+    return not node.domain and not node.plugins and not op_of(node).has_bodies and not draws_noise(node)
 
 
 def evaluate(node: Node, inputs: Values, opsets: Mapping[str, int]) -> list[np.ndarray] | None:
@@ -92,6 +92,8 @@ def output_types(
         return unknown
     if None in types and any(name and known is None for name, known in zip(node.inputs, types, strict=True)):
         return unknown
+    if node.plugins:  # Another engine's plugin of the same name may give other types.
+        return _derive(op, node, types, values, opsets) or unknown
     key: tuple = signature(node), opsets.get(node.domain), *types
     if op.sized_by == "shapes":
         values = [None] * len(values)

@@ -9,10 +9,12 @@ import onnx
 from halfstep.errors import ModelError
 from halfstep.ir.graph import Attribute, Graph, Node, TensorSpec
 from halfstep.ir.onnx import deformable
-from halfstep.ir.onnx.nodes import describe, schema_of
-from halfstep.ir.onnx.proto import free_dimension
+from halfstep.ir.onnx.nodes import describe, schema_of, standard_domain
+from halfstep.ir.onnx.proto import free_dimension, inner_nodes
+from halfstep.ir.plugins import is_standard, operator_name
 from halfstep.ir.structure import downstream
 from halfstep.ops.onnxruntime.session import known_operators
+from halfstep.ops.operators import op_of
 from halfstep.ops.shapes import Walk
 from halfstep.ops.types import PartialType
 from halfstep.passes.editor import Editor
@@ -25,6 +27,8 @@ _TYPE_ATTRIBUTES = ("to", "dtype")
 
 def check_operators(graph: Graph) -> None:
     for node in graph.nodes:
+        if node.plugins and node.plugins.may_serve(node.domain, node.op):
+            continue
         if schema := schema_of(node, graph.opsets):
             declared: dict[str, Any] = schema.attributes
             required = [name for name, attribute in declared.items() if attribute.required]
@@ -40,8 +44,34 @@ def check_operators(graph: Graph) -> None:
         elif node.op != deformable.OP and (node.domain, node.op) not in known_operators():
             raise ModelError(
                 f"Nothing can run node {describe(node)}: neither Halfstep nor ONNX Runtime has that operator. "
-                "Export the model with standard ONNX operators in its place."
+                f"Give a plugin for {operator_name(node.domain, node.op)} with --plugin or plugins=, "
+                "or export the model with standard ONNX operators in its place."
             )
+
+
+def check_plugins_given(graph: Graph, name: str) -> None:
+    """For an engine, whose operators were all known when it was built."""
+    nodes = [each for node in graph.nodes for each in (node, *_inner(node))]
+    unknown = [node for node in nodes if not (op_of(node).name or is_standard(node.domain, node.op))]
+    missing = [node for node in unknown if not _is_in_library(node) and (node.domain, node.op) not in known_operators()]
+    if names := list(dict.fromkeys(operator_name(node.domain, node.op) for node in missing)):
+        raise ModelError(
+            f"{name} needs a plugin for {', '.join(names)}, first at node {missing[0].name!r}. "
+            "Give the Python function or operator library that it was built with, by --plugin or plugins=."
+        )
+
+
+def _inner(owner: Node) -> list[Node]:
+    """With only what tells their operators."""
+    return [
+        Node(each.op_type, each.name, (), (), domain=standard_domain(each.domain), plugins=owner.plugins)
+        for each in inner_nodes(owner)
+    ]
+
+
+def _is_in_library(node: Node) -> bool:
+    """Only ONNX Runtime can tell for sure, as it opens the node's session."""
+    return bool(node.plugins and node.plugins.libraries)
 
 
 def _is_of_kind(value: object, kind: str) -> bool:

@@ -15,11 +15,13 @@ from halfstep.ir.graph import OPSET, Graph, Node, Shape
 from halfstep.ir.onnx.proto import from_stored
 from halfstep.ir.onnx.stored import StoredModel, split_proto
 from halfstep.ir.structure import without_dead_nodes
+from halfstep.ops.plugins.plugin import plugin_of
 from halfstep.passes.bodies import prepare_bodies
 from halfstep.passes.checks import check_operators, narrow_stray_doubles, with_true_outputs
 from halfstep.passes.editor import Editor
 from halfstep.passes.fused import expand_fused
 from halfstep.passes.opsets import raise_opset
+from halfstep.passes.plugin_functions import inline_plugin_functions
 from halfstep.passes.quantised import expand_quantised
 from halfstep.passes.recognition import recognise_activation, recognise_layer_norm
 from halfstep.passes.simplify import drop_idle_ceil_mode, merge_duplicates, simplified, simplify, unflatten_softmax
@@ -57,7 +59,7 @@ def _prepare(graph: Graph) -> Graph:
     """Only constants and idle nodes are removed from a graph whose opset cannot be raised."""
     graph = without_dead_nodes(with_signed_weights(graph))
     check_operators(graph)
-    editor = simplified(narrow_stray_doubles(raise_opset(graph)))
+    editor = simplified(narrow_stray_doubles(inline_plugin_functions(raise_opset(graph))))
     if editor.opset >= OPSET:
         editor.apply(_expand, domains=("", "com.microsoft"))
         for rule in (
@@ -78,4 +80,6 @@ def _prepare(graph: Graph) -> Graph:
 
 def _expand(editor: Editor, node: Node) -> Sequence[Node] | None:
     """Quantised and fused operators share a sweep, as the types below such a node are known once it is expanded."""
+    if plugin_of(node):
+        return None
     return expand_quantised(editor, node) or expand_fused(editor, node)

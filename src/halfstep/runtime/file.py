@@ -24,6 +24,7 @@ from halfstep.ir.onnx.proto import from_stored, to_file_form
 from halfstep.ir.onnx.stored import ONNX_START, StoredModel
 from halfstep.ir.onnx.wire import write_model
 from halfstep.lowering.flow.open_bodies import throughout
+from halfstep.passes.checks import check_plugins_given
 from halfstep.passes.load import open_source, prepared
 from halfstep.passes.unsigned_weights import with_signed_weights, with_unsigned_weights
 
@@ -67,7 +68,7 @@ class EngineFile:
     metadata: Metadata = field(default_factory=Metadata)
 
 
-def read_engine_file(source: object) -> EngineFile:
+def read_engine_file(source: object, needs_plugins: bool = True) -> EngineFile:
     """An engine, verified; or any plain model, prepared and with default metadata."""
     stored = _open_latest(source)
     entries = {entry.key: entry.value for entry in stored.proto.metadata_props}
@@ -86,6 +87,8 @@ def read_engine_file(source: object) -> EngineFile:
         raise ModelError(f"{name} is damaged or was edited: its checksum does not match. Copy or build it again.")
     try:
         graph = throughout(from_stored(stored), with_signed_weights)
+        if needs_plugins:
+            check_plugins_given(graph, name)
         return _decode(with_others_in_memory(graph), json.loads(entries[_METADATA_KEY]))
     except (KeyError, ValueError, TypeError, AttributeError, RecursionError, UsageError) as error:
         raise ModelError(f"{name} has metadata that cannot be read ({error!r}). Build it again.") from error

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from halfstep.errors import ModelError
 from halfstep.findings import Finding
 from halfstep.ir.quantization import FLOAT8, PRECISION_OF
-from halfstep.layers.kinds import Attention, Layer, Segment
+from halfstep.layers.kinds import Attention, Layer, Segment, is_fallback
 from halfstep.runtime.compiler import Compiler
 from halfstep.runtime.file import Metadata
 
@@ -99,7 +99,7 @@ def engine_findings(compiler: Compiler, layers: Sequence[Layer]) -> Iterator[Fin
             tuple(name for layer in wide for name in user_names(layer)),
         )
 
-    if segments := [layer for layer in layers if isinstance(layer.core, Segment)]:
+    if segments := [layer for layer in layers if is_fallback(layer.core)]:
         nodes = tuple(name for layer in segments for name in user_names(layer))
         yield Finding(
             "onnxruntime-segment",

@@ -12,7 +12,7 @@ from halfstep.ir.graph import Graph, Shape, TensorSpec
 from halfstep.ir.sizes.arithmetic import is_fixed
 from halfstep.ir.sizes.caches import forget_terms
 from halfstep.ir.sizes.terms import Trace
-from halfstep.layers.kinds import Network, Segment
+from halfstep.layers.kinds import Network, Segment, is_fallback
 from halfstep.layers.tensor import Derived
 from halfstep.lowering.flow.branches import SizedBranches
 from halfstep.lowering.lower import Lowerer
@@ -150,7 +150,7 @@ def _takes_several_shapes(spec: TensorSpec) -> bool:
 
 def _forbidden_segments(network: Network) -> list[Segment]:
     """Random nodes stay in ONNX Runtime in any case, so that a seed gives the numbers that it gives there."""
-    segments = (layer.core for layer in network.layers if isinstance(layer.core, Segment))
+    segments = (layer.core for layer in network.layers if is_fallback(layer.core))
     return [each for each in segments if not all(draws_noise(node) and not node.bodies for node in each.nodes)]
 
 

@@ -83,7 +83,7 @@ def profile_layers(engine: Engine, feed: Feed, repeats: int = 10) -> list[tuple[
 
 
 def _describe(layer: Layer, tactic: str, engine: Engine) -> LayerInfo:
-    device = "onnxruntime" if isinstance(layer.core, Segment) else engine.device
+    device = layer.core.runner if isinstance(layer.core, Segment) else engine.device
     device, refusal = backend_of(engine).placement(layer) or (device, "")
     converts = isinstance(layer.core, Elementwise) and all(
         not node.user_names or node.op in CONVERSION_OPS for node in layer.nodes

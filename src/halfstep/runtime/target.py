@@ -14,6 +14,7 @@ from halfstep.backends.base import Backend, Request
 from halfstep.backends.dla.options import ARITHMETICS, DEVICE, KEYWORDS, DlaOptions
 from halfstep.backends.segments import Segments
 from halfstep.errors import UsageError
+from halfstep.ops.plugins.calls import needs_python, with_plugin_arrays
 from halfstep.runtime.file import EngineFile, Metadata
 
 SIMULATOR = DEVICE
@@ -83,6 +84,13 @@ class Target:
         """The file with this device's own options. Those of another device are kept, unless `alone`."""
         options = self.dla if self.device == SIMULATOR else None if alone else file.metadata.dla
         return replace(file, metadata=replace(file.metadata, dla=options))
+
+    def serving_plugins(self, file: EngineFile) -> EngineFile:
+        """The file, whose Python plugins get this device's arrays wherever it runs, as in calibration."""
+        if not any(map(needs_python, file.graph.nodes)):
+            return file
+        graph = with_plugin_arrays(file.graph, self.backend.plugin_arrays(self.gpu or 0))
+        return file if graph is file.graph else replace(file, graph=graph)
 
     def simulations(self) -> dict[str, Self]:
         """A lenient target on the simulator for each of its arithmetics."""

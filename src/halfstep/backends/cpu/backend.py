@@ -65,7 +65,7 @@ class CpuBackend(Backend):
 
     def tactics(self, layer: Layer) -> list[str]:
         if isinstance(layer.core, Segment | Concat):
-            return ["onnxruntime" if isinstance(layer.core, Segment) else "in_place"]
+            return [layer.core.runner if isinstance(layer.core, Segment) else "in_place"]
         return generator_of(layer).tactics(layer, self._machine.isa)
 
     def schedules(self, network: Network) -> list[str]:
@@ -82,7 +82,7 @@ class CpuBackend(Backend):
         if _is_one_segment(network):
             (layer,) = network.layers
             step = HostStep.unplaced(0, layer, watched_call(self._segments, layer, network.layers))
-            return Executor(network, [(layer, "onnxruntime")], [step])
+            return Executor(network, [(layer, self.tactics(layer)[0])], [step])
         self._machine.weights.start_afresh()
         placed = merge_neighbours(place_network(network, lambda layer: generator_of(layer).needs(layer)))
         chosen = [self.chosen_tactic(each.layer, tactics) for each in placed.layers]

@@ -17,6 +17,7 @@ from halfstep.backends.cuda.kernels import GENERATORS, library, stem
 from halfstep.backends.cuda.kernels.gemm_tactics import convolution_launches
 from halfstep.backends.cuda.launch import OVERFLOW, Kernel, Launch, LibraryCall, Machine
 from halfstep.backends.cuda.overflow import spoilable_outputs, verdict_launch, with_ticket
+from halfstep.backends.cuda.plugins import TorchArrays
 from halfstep.backends.cuda.program import Calls, Compiled, CudaProgram, Resources
 from halfstep.backends.cuda.tensors import Resident
 from halfstep.backends.executor import HostStep, segment_steps
@@ -69,12 +70,16 @@ class CudaBackend(Backend):
         return cls(segments, gpu, request.precision, request.cores)
 
     @classmethod
+    def plugin_arrays(cls, ordinal: int) -> TorchArrays | None:
+        return TorchArrays.on(ordinal)
+
+    @classmethod
     def fast_half(cls) -> str:
         return "fp16"
 
     def tactics(self, layer: Layer) -> list[str]:
         if isinstance(layer.core, Segment | Concat):
-            return ["onnxruntime" if isinstance(layer.core, Segment) else "in_place"]
+            return [layer.core.runner if isinstance(layer.core, Segment) else "in_place"]
         return list(GENERATORS[type(layer.core)].tactics(layer, self._machine))
 
     def compile(self, network: Network, tactics: Mapping[str, str]) -> CudaProgram:

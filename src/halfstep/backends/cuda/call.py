@@ -109,6 +109,11 @@ class CudaCall(Call[Stage]):
         if self._awaited and (ticket := self._awaited.take()):
             raise self._reporting.tickets.error(ticket)
 
+    def check_if_watched(self) -> None:
+        """Wait only if a kernel may have something to report."""
+        if self._awaited or self._reporting.indexed_layers:
+            self.check()
+
     def finish(self, held: Held, out: Mapping[str, Any]) -> dict[str, Any]:
         staged = {}
         for name, place in self._ports.outputs.items():

@@ -18,7 +18,8 @@ from halfstep.backends.cuda.graph import KernelCall
 from halfstep.backends.cuda.launch import OVERFLOW, LibraryCall, Packed, Status
 from halfstep.backends.cuda.launch_table import Entry, LaunchTable, Words
 from halfstep.backends.cuda.overflow import REPORT, Overflows, Tickets, spoilable_outputs
-from halfstep.backends.executor import Executor, HostStep, movable_buffers
+from halfstep.backends.cuda.plugins import gpu_plugins
+from halfstep.backends.executor import Call, Executor, Held, HostStep, movable_buffers
 from halfstep.backends.layout import PlacedNetwork
 from halfstep.backends.memory import ArenaPool, WeightStore, plan_arena
 from halfstep.backends.overflow import is_overflow_ignored
@@ -98,6 +99,7 @@ class CudaProgram(Executor[Stage]):
         layers, steps, tickets, verdict = compiled
         self.gpu, self._resources, self._without_libraries = resources.gpu, resources, without_libraries
         self._stand_in: CudaProgram | None = None
+        self._plugins = gpu_plugins(steps, self.gpu.index)
         launched = [step for step in steps if not isinstance(step, HostStep)]
         self._library_calls = [call for calls in launched for call in calls if isinstance(call, LibraryCall)]
         self._ports = _ports(network, placed, self._library_calls)
@@ -172,7 +174,7 @@ class CudaProgram(Executor[Stage]):
             return action(self._stand_in, *arguments)
 
     def _open(self, inputs: Sequence[Any], out: Mapping[str, Any]) -> CudaCall:
-        is_callers = any(map(tensors.is_on_gpu, (*inputs, *out.values())))
+        is_callers = bool(self._plugins) or any(map(tensors.is_on_gpu, (*inputs, *out.values())))
         handle, arenas = tensors.current_stream(self.gpu.index) if is_callers else None, self._resources.arenas
         arena = arenas.borrow_chosen(partial(choose_arena, handle))
         stream = arena.enter(handle)
@@ -190,6 +192,14 @@ class CudaProgram(Executor[Stage]):
             arenas.give_back(arena)
             raise
         return CudaCall(self._ports, self._reporting, arena, binding, stream, arenas.give_back)
+
+    def _run_on_host(self, step: HostStep, call: Call[Stage], held: Held) -> None:
+        if (plugin := self._plugins.get(step.position)) is None:
+            super()._run_on_host(step, call, held)
+            return
+        assert isinstance(call, CudaCall)
+        reads = zip(step.placed.layer.reads, step.placed.inputs, strict=True)
+        held |= plugin.run(call, [place or self._read(tensor, held) for tensor, place in reads])
 
     def _visit(self, arena: CudaArena, binding: Binding | None, sizes: list[int]) -> Binding:
         if binding is None or binding.sizes != sizes:

@@ -58,7 +58,7 @@ class ReferenceBackend(Backend):
         layers, steps = [], []
         for position, layer in enumerate(network.layers):
             if isinstance(layer.core, Segment):
-                tactic, compute = "onnxruntime", watched_call(self._segments, layer, network.layers)
+                tactic, compute = layer.core.runner, watched_call(self._segments, layer, network.layers)
             else:
                 tactic, compute = "numpy", partial(_compute_watched, layer, network)
             layers.append((layer, tactic))

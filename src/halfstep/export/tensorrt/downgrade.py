@@ -71,7 +71,7 @@ class _Downgrader:
     def _with_older_bodies(self, node: Node) -> Node:
         rewritten = with_bodies_rewritten(node, self._body, self.opsets)
         # Reading the node back updates its captures, as the bodies may now read other outer tensors.
-        return node_from_proto(node_to_proto(rewritten, self.opsets)) if node.bodies else node
+        return node_from_proto(node_to_proto(rewritten, self.opsets), node.plugins) if node.bodies else node
 
     def _body(self, original: onnx.GraphProto) -> tuple[Node, ...]:
         self._values = self._values.new_child({tensor.name: to_array(tensor) for tensor in original.initializer})

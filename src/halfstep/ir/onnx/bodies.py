@@ -54,7 +54,7 @@ def with_content(original: onnx.GraphProto, graph: Graph) -> onnx.GraphProto:
 
 def with_bodies(node: Node, bodies: Mapping[str, onnx.GraphProto], opsets: Mapping[str, int]) -> Node:
     """With the captures that these bodies have."""
-    return node_from_proto(node_to_proto(node.with_attributes(**bodies), opsets))
+    return node_from_proto(node_to_proto(node.with_attributes(**bodies), opsets), node.plugins)
 
 
 def renamed(node: Node, names: Mapping[str, str]) -> Node:

@@ -10,6 +10,7 @@ from halfstep.errors import ModelError
 from halfstep.ir.limits import check_nesting, check_node_count
 from halfstep.ir.onnx import deformable
 from halfstep.ir.onnx.stored import all_nodes
+from halfstep.ir.plugins import given_plugins
 
 
 def inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -20,6 +21,9 @@ def inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:
         for key, function in list(inlined.functions.items()):
             if function.name == deformable.OP:
                 del inlined.functions[key]
+            elif (plugins := given_plugins()) and plugins.defines(function.domain, function.name):
+                del inlined.functions[key]
+                continue
             # A valid function's operators mean the same in the model's opsets, but the inliner wants equal numbers.
             for domain, version in function.opset_imports.items():
                 function.opset_imports[domain] = inlined.opset_imports.setdefault(domain, version)

@@ -12,7 +12,8 @@ from onnx import AttributeProto, helper, numpy_helper
 from halfstep.errors import ModelError
 from halfstep.ir.graph import Attribute, Node
 from halfstep.ir.onnx import deformable
-from halfstep.ir.onnx.stored import subgraphs
+from halfstep.ir.onnx.stored import all_nodes, subgraphs
+from halfstep.ir.plugins import Plugins
 from halfstep.ir.tensors import to_array, to_dense
 
 _LISTS = (AttributeProto.FLOATS, AttributeProto.STRINGS, AttributeProto.TENSORS, AttributeProto.GRAPHS)
@@ -40,7 +41,7 @@ def standard_domain(domain: str) -> str:
     return "" if domain == "ai.onnx" else domain
 
 
-def node_from_proto(proto: onnx.NodeProto) -> Node:
+def node_from_proto(proto: onnx.NodeProto, plugins: Plugins | None = None) -> Node:
     op, name, inputs, outputs = proto.op_type, proto.name, tuple(proto.input), tuple(proto.output)
     if not all(isinstance(text, str) for text in (op, name, proto.domain, *inputs, *outputs)):
         raise ModelError(f"Node {name!r} has a name that is not UTF-8, so the model is damaged. Export it again.")
@@ -49,7 +50,10 @@ def node_from_proto(proto: onnx.NodeProto) -> Node:
         return Node(op, name, inputs, outputs, domain=deformable.DOMAIN, origins=origins)
     attributes = {attribute.name: _read_attribute(attribute, name) for attribute in proto.attribute}
     captures = tuple(dict.fromkeys(name for graph in subgraphs(proto) for name in _outer_names(graph)))
-    return Node(op, name, _trimmed(inputs), outputs, attributes, standard_domain(proto.domain), captures, origins)
+    if plugins and not any(plugins.may_serve(each.domain, each.op_type) for each in all_nodes([proto])):
+        plugins = None
+    domain = standard_domain(proto.domain)
+    return Node(op, name, _trimmed(inputs), outputs, attributes, domain, captures, origins, plugins)
 
 
 def node_to_proto(node: Node, opsets: Mapping[str, int]) -> onnx.NodeProto:

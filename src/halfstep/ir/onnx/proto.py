@@ -15,6 +15,7 @@ from halfstep.ir.limits import check_node_count, check_tensor_size
 from halfstep.ir.onnx import deformable
 from halfstep.ir.onnx.nodes import node_from_proto, node_to_proto, standard_domain
 from halfstep.ir.onnx.stored import StoredModel, all_nodes, split_proto
+from halfstep.ir.plugins import given_plugins
 from halfstep.ir.structure import name_nodes, sort_nodes
 from halfstep.ir.tensors import numpy_type, onnx_type, to_array, to_dense, to_raw
 
@@ -45,7 +46,7 @@ def from_stored(stored: StoredModel) -> Graph:
     constants = _read_constants(model.graph, stored.raw)
     inputs = {value.name: _read_input(value) for value in model.graph.input if value.name not in constants}
     outputs = {value.name: declared_spec(value) for value in model.graph.output}
-    nodes = name_nodes([node_from_proto(node) for node in model.graph.node])
+    nodes = name_nodes([node_from_proto(node, given_plugins()) for node in model.graph.node])
     order = sort_nodes(nodes, {*inputs, *constants}, outputs)
     opsets = _opsets(model, domains)
     listed = model.graph.input if stored.proto.ir_version >= _DEFAULTS_IR_VERSION else ()
@@ -111,7 +112,7 @@ def body_graph(owner: Node, body: onnx.GraphProto, opsets: Mapping[str, int]) ->
     constants = _read_constants(body, {})
     inputs = [value.name for value in body.input if value.name not in constants]
     outputs = [value.name for value in body.output]
-    nodes = name_nodes([node_from_proto(node) for node in body.node])
+    nodes = name_nodes([node_from_proto(node, owner.plugins) for node in body.node])
     captures = set(owner.captures).difference(*(node.outputs for node in nodes))
     order = sort_nodes(nodes, {*captures, *inputs, *constants}, outputs)
     return Graph(order, tuple(map(untyped, inputs)), tuple(map(untyped, outputs)), constants, opsets)

@@ -10,6 +10,8 @@ from halfstep.ir.onnx.proto import inner_nodes
 from halfstep.ops.bodies import is_control, typed_bodies
 from halfstep.ops.evaluate import is_repeatable
 from halfstep.ops.operators import op_of
+from halfstep.ops.plugins.output_types import may_leave_sizes_open
+from halfstep.ops.plugins.plugin import plugin_of
 from halfstep.ops.shapes import declared_types
 from halfstep.ops.types import PartialType
 
@@ -94,6 +96,9 @@ class Dependence:
         op = op_of(node)
         if is_control(node) and not has_containers(self.graph, node):
             return Decides.BODY
+        if plugin := plugin_of(node):
+            is_open = may_leave_sizes_open(plugin.outputs, node, [*map(self.types.get, node.inputs)])
+            return Decides.SIZES_BY_RUNNING if is_open else Decides.NOTHING
         has_rule = op.translate or op.type_rule or schema_of(node, self.graph.opsets)
         if op.has_bodies or op.is_sized_by_running or not has_rule or self._from_data(node, op.scale_inputs):
             return Decides.SIZES_BY_RUNNING
@@ -110,7 +115,8 @@ def _is_for_containers(op: str) -> bool:
 
 def has_containers(graph: Graph, node: Node) -> bool:
     """Whether it is seen to handle a sequence, an optional or a map, which only ONNX Runtime can hold."""
-    ops = [node.op, *(inner.op_type for inner in inner_nodes(node))]
+    named = [(node.domain, node.op), *((inner.domain, inner.op_type) for inner in inner_nodes(node))]
+    ops = [op for domain, op in named if not (node.plugins and node.plugins.defines(domain, op))]
     if any(map(_is_for_containers, ops)):
         return True
     ends = {spec.name for spec in (*graph.inputs, *graph.outputs) if spec.onnx_type}

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnx
 
-from halfstep.errors import DataError, ModelError
+from halfstep.errors import DataError, ModelError, UsageError
 from halfstep.ir.graph import Graph
 from halfstep.ir.onnx.nodes import describe
 from halfstep.ir.onnx.proto import to_stored, with_dimensions_untied
@@ -50,6 +50,7 @@ class BareSession:
         options = _options(threads, optimize, spin)
         for key in () if fuse_quantised else ("disable_quant_qdq", "disable_double_qdq_remover"):
             options.add_session_config_entry(f"session.{key}", "1")
+        _register_libraries(options, graph)
         large = {name: value for name, value in graph.constants.items() if _is_large(value)}
         # ONNX Runtime reuses a buffer for any tensor whose dimensions have the same names, and fails if they differ.
         model = to_stored(with_dimensions_untied(graph), large).proto
@@ -123,6 +124,14 @@ def _options(threads: int | None, optimize: bool, spin: bool) -> "SessionOptions
     options.add_session_config_entry("session.inter_op.allow_spinning", "0")
     options.add_session_config_entry("session.x64quantprecision", "1")  # Without VNNI, its INT8 sums would saturate.
     return options
+
+
+def _register_libraries(options: "SessionOptions", graph: Graph) -> None:
+    for path in dict.fromkeys(path for node in graph.nodes if node.plugins for path in node.plugins.libraries):
+        try:
+            options.register_custom_ops_library(path)
+        except Exception as error:
+            raise UsageError(f"ONNX Runtime cannot load the plugin {path}. It says: {_gist(error)}") from error
 
 
 def _is_large(value: np.ndarray) -> bool:

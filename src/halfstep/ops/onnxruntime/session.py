@@ -13,7 +13,9 @@ from halfstep.ir.onnx.proto import free_dimension, untyped
 from halfstep.ir.structure import without_dead_nodes
 from halfstep.ops.onnxruntime.bare_session import BareSession, NodeFailedError, is_foreign
 from halfstep.ops.onnxruntime.guards import guarded, is_tripped
+from halfstep.ops.onnxruntime.piecewise import Piecewise
 from halfstep.ops.onnxruntime.stepwise import Stepwise
+from halfstep.ops.plugins.calls import needs_python
 from halfstep.ops.shapes import check_namesakes
 
 
@@ -41,7 +43,12 @@ class Session:
         self._graph, self._inputs = graph, graph.inputs
         self._stepwise = Stepwise(graph, optimize)
         self._whole: BareSession | None = None
-        if self._outputs:
+        self._pieces: Piecewise | None = None
+        if any(map(needs_python, graph.nodes)):
+            self._pieces = Piecewise(
+                graph, optimize, lambda piece: Session(piece, None, threads, optimize, fuse_quantised).run
+            )
+        elif self._outputs:
             safe, block_channels = guarded(graph)
             try:
                 self._whole = BareSession(safe, threads, optimize, fuse_quantised, spin, block_channels)
@@ -57,8 +64,10 @@ class Session:
             raise DataError(f"Input {missing} is missing.") from None
         check_namesakes(self._graph, {name: each.shape for name, each in given.items() if isinstance(each, np.ndarray)})
         try:
-            results: list[Any] = self._whole.run(given) if self._whole else self._stepwise.run(given)
+            results: list[Any] = (self._whole or self._pieces or self._stepwise).run(given)
         except NodeFailedError as error:
+            if self._pieces:
+                raise
             results = self._stepwise.run(given, error)
         return dict(zip(self._outputs, results, strict=True))
 
@@ -69,8 +78,10 @@ class Session:
     def run_as_given(self, given: Feed) -> list[Any]:
         """The outputs in order, with no work spent on the inputs."""
         try:
-            return self._whole.run_as_given(given) if self._whole else self._stepwise.run(given)
+            return self._whole.run_as_given(given) if self._whole else (self._pieces or self._stepwise).run(given)
         except NodeFailedError as error:
+            if self._pieces:
+                raise
             return self._stepwise.run(given, error)
 
 

@@ -20,6 +20,8 @@ from halfstep.ops.evaluate import output_types
 from halfstep.ops.onnxruntime.bare_session import BareSession
 from halfstep.ops.onnxruntime.guards import guarded, is_tripped
 from halfstep.ops.onnxruntime.known_faults import is_empty, is_fatal
+from halfstep.ops.plugins.calls import PluginCaller
+from halfstep.ops.plugins.plugin import plugin_of
 from halfstep.ops.types import InvalidNodeError, MisfitError, PartialType
 
 _SCAN_OPSET = 9  # Before it, a Scan has a batch axis of its own.
@@ -89,6 +91,9 @@ class _Run:
 
     def _node(self, node: Node, values: Mapping[str, Value], constants: Mapping[str, np.ndarray]) -> list[Value]:
         inputs = [values[name] if name else None for name in node.inputs]
+        if plugin_of(node):
+            present = iter(PluginCaller(node)([values[name] for name in node.reads]))
+            return [next(present) if name else None for name in node.outputs]
         has_empty = any(map(is_empty, inputs))
         self.met_empty |= has_empty
         reads = {name: values[name] for name in node.reads}
@@ -116,7 +121,7 @@ class _Run:
     def _in_onnxruntime(self, node: Node, reads: Mapping[str, Value], fixed: Mapping[str, np.ndarray]) -> list[Value]:
         feed = {name: value for name, value in reads.items() if name not in fixed}
         element = next((value.dtype for value in reads.values() if isinstance(value, np.ndarray)), np.dtype("f"))
-        specs = tuple(_spec_of(name, value, element) for name, value in feed.items())
+        specs = tuple(spec_of(name, value, element) for name, value in feed.items())
         outputs = list(filter(None, node.outputs))
         if (node, specs) not in self._sessions:
             alone, _ = guarded(Graph((node,), specs, tuple(map(untyped, outputs)), fixed, self._opsets))
@@ -188,7 +193,7 @@ class _Run:
         ]
 
 
-def _spec_of(name: str, value: object, element: np.dtype) -> TensorSpec:
+def spec_of(name: str, value: object, element: np.dtype) -> TensorSpec:
     """An empty sequence, or an absent optional, is taken to hold `element`."""
     if isinstance(value, np.ndarray):
         return TensorSpec(name, value.dtype, tuple(f"{name}_{axis}" for axis in range(value.ndim)))

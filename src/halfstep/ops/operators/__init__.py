@@ -21,6 +21,7 @@ from halfstep.ops.operators import (
     slices,
     views,
 )
+from halfstep.ops.plugins.plugin import plugin_of
 
 _FAMILIES = (
     control_flow,
@@ -48,5 +49,7 @@ OPS: dict[str, Op] = {op.name: op for family in _FAMILIES for op in family.OPS}
 
 def op_of(node: Node) -> Op:
     """TensorRT's plugins are known by name, in any domain."""
+    if node.plugins and (plugin := plugin_of(node)):
+        return plugin.op
     is_plain = not node.domain or node.op.endswith("_TRT")
     return OPS.get(node.op if is_plain else f"{node.domain}::{node.op}", _UNKNOWN)

@@ -17,7 +17,7 @@ _VALUED = """
     onnx saveEngine loadEngine minShapes optShapes maxShapes shapes calib precisionConstraints layerPrecisions
     layerDeviceTypes inputIOFormats outputIOFormats memPoolSize timingCacheFile sparsity profilingVerbosity useDLACore
     device warmUp duration iterations sleepTime idleTime streams infStreams loadInputs percentile avgRuns exportOutput
-    exportProfile exportLayerInfo exportTimes deploy model output uff uffInput batch maxBatch dla json
+    exportProfile exportLayerInfo exportTimes deploy model output uff uffInput batch maxBatch dla json plugin
     nvtxMode profile useProfile loadRefOutputs refPair accuracyThreshold accuracyAlgorithm atol rtol refitFromOnnx
 """
 _WITHOUT_EFFECT = {
@@ -31,7 +31,7 @@ _WITHOUT_EFFECT = {
         distributiveIndependence remoteAutoTuningConfig setBuildRoute tuneBuildRoutes tuneBuildRouteFile tuningSearch
         tuningTimeOut tuningCacheFile saveAllEngines
     """,
-    "TensorRT's plugins are not loaded, and deformable attention is built in": """
+    "TensorRT's plugin libraries are not loaded; its stock plugins are built in, and --plugin=FILE gives your own": """
         plugins staticPlugins dynamicPlugins setPluginsToSerialize ignoreParsedPluginLibs pluginInstanceNorm
         pi nativeInstanceNorm ni enablePluginOverride safetyPlugins
     """,
