@@ -115,6 +115,7 @@ def test_the_findings_page_has_exactly_the_codes():
 
 
 def test_the_operators_page_has_exactly_the_native_operators():
-    assert {name for row in rows(read("operators.md")) for name in quoted(row[0])} == {
+    native = read("operators.md").partition("## Operators that are rewritten")[0]
+    assert {name for row in rows(native) for name in quoted(row[0])} == {
         name for name, op in OPS.items() if op.translate
     }

@@ -5,17 +5,18 @@ from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from halfstep import progress
 from halfstep.arguments.checks import claim_output, shape_options, texts_of
 from halfstep.arguments.options import TargetOptions
 from halfstep.errors import UsageError
-from halfstep.frontend.detect import with_import_options
+from halfstep.frontend.detect import is_older_format, with_import_options
 from halfstep.ir.default_inputs import with_defaults_fed
 from halfstep.ir.feeds import format_shape, paired_names
 from halfstep.ir.graph import Graph
 from halfstep.overwrites import reserve_output
+from halfstep.passes.cut import CutModel, check_engine_outputs
 from halfstep.runtime.engine import Engine, open_engine
 from halfstep.runtime.file import EngineFile, ModelFile, read_engine_file
 from halfstep.runtime.findings import refuse_invented_ranges
@@ -79,10 +80,19 @@ def make_target(options: TargetOptions, beside: Sequence[str | None] = ()) -> Ta
     ).with_device_options(options)
 
 
-def for_importers(models: Sequence[_Model], options: TargetOptions) -> list[_Model]:
-    """The models, with --outputs, --weights and the shapes attached to those that are imported from an older format."""
+def for_importers(models: Sequence[_Model], options: TargetOptions) -> list[Any]:
+    """The models, with --outputs, --weights and the shapes attached to those that are imported from an older format.
+
+    Where none is, --outputs names ONNX's tensors, and goes to them all.
+    """
     outputs = tuple(name.strip() for text in texts_of(options["outputs"]) for name in text.split(","))
-    return with_import_options(models, outputs, options["weights"], shape_options(options))
+    is_for_onnx = bool(outputs) and not any(map(is_older_format, models))
+    models = with_import_options(models, () if is_for_onnx else outputs, options["weights"], shape_options(options))
+    if not is_for_onnx:
+        return models
+    for engine in (model for model in models if isinstance(model, Engine)):
+        check_engine_outputs(file_of(engine).graph, outputs)
+    return [model if isinstance(model, Engine) else CutModel(model, outputs) for model in models]
 
 
 def read_sources(

@@ -74,7 +74,7 @@ class _Target(TypedDict, total=False):
     ]
     outputs: Annotated[
         str | Sequence[str] | None,
-        Option("NAME", "For a TensorFlow, UFF or Caffe model: its outputs. Repeat.", repeats=True),
+        Option("NAME", "Cut the model at these tensors, which become its outputs. Repeat.", repeats=True),
     ]
     weights: Annotated[
         FilePath | None, Option("FILE", "For a Caffe .prototxt. Default: the .caffemodel of the same name.")

@@ -69,12 +69,12 @@ class Builder:
         scheme = options["scheme"] and check_choice("--scheme", options["scheme"], SCHEMES)
         overrides, target = parse_layer_precision(options["layer_precision"]), make_target(options)
         options = options | {"scheme": target.backend.scheme(scheme)}
-        (model,) = for_importers([model], options)
+        (source,) = for_importers([model], options)
         with progress.step("Reading the model"):
             if options["example_inputs"] is not None:
-                file = EngineFile(load_model(model, options["example_inputs"], (shapes, least, most)))
+                file = EngineFile(load_model(source, options["example_inputs"], (shapes, least, most)))
             else:
-                file = file_of(model) if isinstance(model, Engine) else read_engine_file(model)
+                file = file_of(model) if isinstance(model, Engine) else read_engine_file(source)
         target = target.with_device_options(options, target_of(model) if isinstance(model, Engine) else file.metadata)
         if raw_input := options["raw_input"] or bool(file.metadata.raw_input):
             file = without_raw_input(file)

@@ -109,7 +109,7 @@ def needed_layers(outputs: Iterable[str], inputs_of: Callable[[str], list[str]])
     return needed
 
 
-def check_outputs(path: Path, wanted: Iterable[str], known: Sequence[str]) -> None:
+def check_outputs(path: Path | str, wanted: Iterable[str], known: Sequence[str]) -> None:
     for name in wanted:
         if name not in known:
             close = get_close_matches(name, known, n=3) or known[-3:]

@@ -30,6 +30,10 @@ class OlderModel(os.PathLike[str]):
         return os.fspath(self.path)
 
 
+def is_older_format(model: object) -> bool:
+    return isinstance(model, str | os.PathLike) and _importer(Path(model)) is not None
+
+
 def with_import_options(
     models: Sequence[Any],
     outputs: tuple[str, ...],

@@ -71,6 +71,10 @@ class Node:
         """The subgraphs of an If, Loop or Scan, by attribute."""
         return {key: value for key, value in self.attributes.items() if isinstance(value, GraphProto)}
 
+    def padded_inputs(self, count: int) -> tuple[str, ...]:
+        """The first `count` inputs, with "" for each that is left off the end."""
+        return (*self.inputs, *[""] * count)[:count]
+
     def reading(self, renamed: Mapping[str, str]) -> "Node":
         """With those inputs renamed. It is this very node if it has none of them."""
         if renamed.keys().isdisjoint(self.inputs):

@@ -18,6 +18,7 @@ from halfstep.ops.operators import op_of
 from halfstep.ops.shapes import Walk
 from halfstep.ops.types import PartialType
 from halfstep.passes.editor import Editor
+from halfstep.passes.trt_quantisers import is_trt_quantiser
 
 _KINDS = {"INT": int, "FLOAT": float, "STRING": str, "TENSOR": np.ndarray, "GRAPH": onnx.GraphProto}
 _SIZED_BY_DATA = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
@@ -27,7 +28,7 @@ _TYPE_ATTRIBUTES = ("to", "dtype")
 
 def check_operators(graph: Graph) -> None:
     for node in graph.nodes:
-        if node.plugins and node.plugins.may_serve(node.domain, node.op):
+        if is_trt_quantiser(node) or (node.plugins and node.plugins.may_serve(node.domain, node.op)):
             continue
         if schema := schema_of(node, graph.opsets):
             declared: dict[str, Any] = schema.attributes
@@ -45,7 +46,7 @@ def check_operators(graph: Graph) -> None:
             raise ModelError(
                 f"Nothing can run node {describe(node)}: neither Halfstep nor ONNX Runtime has that operator. "
                 f"Give a plugin for {operator_name(node.domain, node.op)} with --plugin or plugins=, "
-                "or export the model with standard ONNX operators in its place."
+                "cut the model before it with --outputs, or export the model with standard ONNX operators in its place."
             )
 
 

@@ -11,12 +11,14 @@ from numpy.typing import ArrayLike, DTypeLike
 from halfstep.ir.graph import Attribute, Graph, Node
 from halfstep.ir.onnx.bodies import all_tensor_names
 from halfstep.ir.structure import Names, without_dead_nodes
+from halfstep.ir.tensors import onnx_type
 from halfstep.ir.writer import GraphWriter
 from halfstep.ops.shapes import Walk
 from halfstep.ops.types import InvalidNodeError, MisfitError
 
 # Folding may grow the file by this much for each node. What is larger is worked out when the engine is loaded.
 _MAX_GROWTH_BYTES = 1 << 16
+_END = np.iinfo(np.int64).max
 
 Rule = Callable[["Editor", Node], Sequence[Node] | None]
 """Returns nodes that compute the given node's outputs, or None to leave it alone."""
@@ -173,6 +175,32 @@ class Steps:
 
     def integers(self, *values: int) -> str:
         return self.constant(values, np.int64)
+
+    def cast(self, tensor: str, dtype: DTypeLike | None) -> str:
+        return self.add("Cast", tensor, to=onnx_type(np.dtype(dtype)))
+
+    def unsqueeze(self, tensor: str, *axes: int) -> str:
+        return self.add("Unsqueeze", tensor, self.integers(*axes))
+
+    def size(self, tensor: str, axis: int) -> str:
+        """As a vector of one element."""
+        return self.add("Shape", tensor, start=axis, **({} if axis == -1 else {"end": axis + 1}))
+
+    def count_to(self, size: str) -> str:
+        """The numbers from 0 up to a size, which has one element."""
+        limit = self.add("Reshape", size, self.integers())
+        return self.add("Range", self.constant(0, np.int64), limit, self.constant(1, np.int64))
+
+    def slice(self, tensor: str, axis: int, start: int | str, end: int | str = _END, step: int = 1) -> str:
+        """A bound is a number, or a vector of one element."""
+        bounds = (each if isinstance(each, str) else self.integers(each) for each in (start, end, axis, step))
+        return self.add("Slice", tensor, *bounds)
+
+    def give(self, position: int, tensor: str) -> None:
+        """Make one of the old node's later outputs, if anything reads it."""
+        for name in filter(self._editor.is_read, self._origin.outputs[position : position + 1]):
+            self.add("Identity", tensor)
+            self.rename_last(name)
 
     def rename_last(self, output: str) -> str:
         self._nodes[-1] = replace(self._nodes[-1], outputs=(output,))

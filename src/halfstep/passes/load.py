@@ -16,8 +16,10 @@ from halfstep.ir.onnx.proto import from_stored
 from halfstep.ir.onnx.stored import StoredModel, split_proto
 from halfstep.ir.structure import without_dead_nodes
 from halfstep.ops.plugins.plugin import plugin_of
+from halfstep.passes.blocked_weights import expand_blocked
 from halfstep.passes.bodies import prepare_bodies
 from halfstep.passes.checks import check_operators, narrow_stray_doubles, with_true_outputs
+from halfstep.passes.cut import cut_at, uncut
 from halfstep.passes.editor import Editor
 from halfstep.passes.fused import expand_fused
 from halfstep.passes.opsets import raise_opset
@@ -25,17 +27,19 @@ from halfstep.passes.plugin_functions import inline_plugin_functions
 from halfstep.passes.quantised import expand_quantised
 from halfstep.passes.recognition import recognise_activation, recognise_layer_norm
 from halfstep.passes.simplify import drop_idle_ceil_mode, merge_duplicates, simplified, simplify, unflatten_softmax
+from halfstep.passes.trt_quantisers import standardise_quantiser
 from halfstep.passes.unsigned_weights import with_signed_weights
 from halfstep.passes.weights import fold_into_weights, fold_padding, transpose_narrow_weight
 
 
 def load_model(source: object, example_inputs: object = None, shapes: Sequence[Mapping[str, Shape]] = ()) -> Graph:
     """The prepared graph of a model file, a `ModelProto`, or a PyTorch module that must take all of `shapes`."""
-    return prepared(open_source(source, example_inputs, shapes))
+    source, outputs = uncut(source)
+    return prepared(open_source(source, example_inputs, shapes), outputs)
 
 
-def prepared(stored: StoredModel) -> Graph:
-    graph = from_stored(stored)
+def prepared(stored: StoredModel, outputs: Sequence[str] = ()) -> Graph:
+    graph = cut_at(from_stored(stored), outputs) if outputs else from_stored(stored)
     return replace(keeping_defaults(_prepare, graph), header=graph.header)
 
 
@@ -61,7 +65,7 @@ def _prepare(graph: Graph) -> Graph:
     check_operators(graph)
     editor = simplified(narrow_stray_doubles(inline_plugin_functions(raise_opset(graph))))
     if editor.opset >= OPSET:
-        editor.apply(_expand, domains=("", "com.microsoft"))
+        editor.apply(_expand, domains=("", "com.microsoft", "trt"))
         for rule in (
             simplify,
             unflatten_softmax,
@@ -82,4 +86,5 @@ def _expand(editor: Editor, node: Node) -> Sequence[Node] | None:
     """Quantised and fused operators share a sweep, as the types below such a node are known once it is expanded."""
     if plugin_of(node):
         return None
-    return expand_quantised(editor, node) or expand_fused(editor, node)
+    rules = expand_quantised, expand_blocked, standardise_quantiser, expand_fused
+    return next(filter(None, (rule(editor, node) for rule in rules)), None)

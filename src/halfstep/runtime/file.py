@@ -25,6 +25,7 @@ from halfstep.ir.onnx.stored import ONNX_START, StoredModel
 from halfstep.ir.onnx.wire import write_model
 from halfstep.lowering.flow.open_bodies import throughout
 from halfstep.passes.checks import check_plugins_given
+from halfstep.passes.cut import check_engine_outputs, uncut
 from halfstep.passes.load import open_source, prepared
 from halfstep.passes.unsigned_weights import with_signed_weights, with_unsigned_weights
 
@@ -70,12 +71,13 @@ class EngineFile:
 
 def read_engine_file(source: object, needs_plugins: bool = True) -> EngineFile:
     """An engine, verified; or any plain model, prepared and with default metadata."""
+    source, outputs = uncut(source)
     stored = _open_latest(source)
     entries = {entry.key: entry.value for entry in stored.proto.metadata_props}
     # Any one mark will do, so that damage to another cannot make an engine pass for a plain model.
     if stored.proto.producer_name != _PRODUCER and entries.keys().isdisjoint((_VERSION_KEY, _CHECKSUM_KEY)):
         stored.raw.update({name: in_memory(raw) for name, raw in stored.raw.items()})
-        return EngineFile(prepared(stored))
+        return EngineFile(prepared(stored, outputs))
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else "The engine"
     version = str(entries.get(_VERSION_KEY))
     if re.fullmatch("[0-9]{1,9}", version) and int(version) > FORMAT_VERSION:
@@ -89,9 +91,12 @@ def read_engine_file(source: object, needs_plugins: bool = True) -> EngineFile:
         graph = throughout(from_stored(stored), with_signed_weights)
         if needs_plugins:
             check_plugins_given(graph, name)
-        return _decode(with_others_in_memory(graph), json.loads(entries[_METADATA_KEY]))
+        file = _decode(with_others_in_memory(graph), json.loads(entries[_METADATA_KEY]))
     except (KeyError, ValueError, TypeError, AttributeError, RecursionError, UsageError) as error:
         raise ModelError(f"{name} has metadata that cannot be read ({error!r}). Build it again.") from error
+    if outputs:
+        check_engine_outputs(file.graph, outputs)
+    return file
 
 
 def write_engine_file(file: EngineFile, path: str | os.PathLike[str]) -> None:

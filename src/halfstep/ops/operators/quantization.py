@@ -8,6 +8,7 @@ import numpy as np
 
 from halfstep.ir.graph import Node
 from halfstep.ir.quantization import FLOAT8
+from halfstep.ir.tensors import numpy_type
 from halfstep.layers.expression import Expr, apply, cast, load, parameter
 from halfstep.layers.requantize import quantize
 from halfstep.layers.tensor import BYTES, F8, F16, F32, I32, NATIVE_DTYPES, U8, Tensor, constant
@@ -146,31 +147,50 @@ def _rounded_to_fp8(x: Expr, dtype: np.dtype) -> Expr:
     return (x + large) - large
 
 
-def _along(parameter: np.ndarray, x: np.ndarray, axis: int) -> np.ndarray:
+def _along(parameter: np.ndarray, x: np.ndarray, axis: int, block_size: int = 0) -> np.ndarray:
     """A scale or zero point, shaped to broadcast against `x`."""
+    if block_size and parameter.size > 1:
+        if parameter.ndim != x.ndim or parameter.shape[axis] != -(-x.shape[axis] // block_size):
+            raise NotImplementedError
+        return np.take(parameter, np.arange(x.shape[axis]) // block_size, axis)
     if parameter.size == 1:
         return parameter.reshape(())
     return parameter.reshape([-1 if i == axis % x.ndim else 1 for i in range(x.ndim)])
 
 
 def _compute_dequantize(
-    x: np.ndarray, scale: np.ndarray, zero: np.ndarray | None = None, *, axis: int = 1, **others: int
+    x: np.ndarray,
+    scale: np.ndarray,
+    zero: np.ndarray | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    **others: int,
 ) -> np.ndarray:
     if any(others.values()):
         raise NotImplementedError
-    centred = x.astype(np.float32) - (0 if zero is None else _along(zero, x, axis).astype(np.float32))
-    return (centred * _along(scale, x, axis).astype(np.float32)).astype(scale.dtype)
+    centred = x.astype(np.float32) - (0 if zero is None else _along(zero.astype(np.float32), x, axis, block_size))
+    return (centred * _along(scale.astype(np.float32), x, axis, block_size)).astype(scale.dtype)
 
 
 def _compute_quantize(
-    x: np.ndarray, scale: np.ndarray, zero: np.ndarray | None = None, *, axis: int = 1, saturate: int = 1
+    x: np.ndarray,
+    scale: np.ndarray,
+    zero: np.ndarray | None = None,
+    *,
+    axis: int = 1,
+    saturate: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
 ) -> np.ndarray:
-    zero = np.zeros((), np.uint8) if zero is None else zero
-    if zero.dtype.kind not in "iu" or x.dtype != np.float32:
+    zero = np.zeros((), numpy_type(output_dtype) if output_dtype else np.uint8) if zero is None else zero
+    is_nibble = zero.dtype in (ml_dtypes.int4, ml_dtypes.uint4)
+    if not is_nibble and (zero.dtype.kind not in "iu" or x.dtype != np.float32):
         raise NotImplementedError
-    limits = np.iinfo(zero.dtype)
-    steps = np.rint(x / _along(scale, x, axis)) + _along(zero, x, axis)
-    return np.clip(steps, limits.min, limits.max).astype(zero.dtype)
+    limits = ml_dtypes.iinfo(zero.dtype)
+    ratio = x.astype(np.float32) / _along(scale.astype(np.float32), x, axis, block_size)
+    steps = np.rint(ratio) + _along(zero.astype(np.int8) if is_nibble else zero, x, axis, block_size)
+    return np.clip(steps, int(limits.min), int(limits.max)).astype(zero.dtype)
 
 
 def _quantization_shape(node: Node, shapes: Shapes, values: Values, result: MaybeShape) -> MaybeShape:
