@@ -74,7 +74,7 @@ class Case:
 
     @property
     def family(self):
-        return self.name.removesuffix(models.DYNAMO_SUFFIX)
+        return models.MINILM if self.name in models.MINILMS else self.name.removesuffix(models.DYNAMO_SUFFIX)
 
     @property
     def task(self):
@@ -103,7 +103,7 @@ class Case:
             return {"Input3": _input((1, 1, 28, 28), "float32", (0, 1))}
         if self.name == YOLOV5:
             return {"images": _input((1, 3, 416, 416), "float32", (0, 1))}
-        if self.name == models.MINILM:
+        if self.family == models.MINILM:
             return {name: _input((1, TOKENS), "int64", bounds) for name, bounds in _TEXT_RANGES.items()}
         if recipe := models.RECIPES.get(self.family):
             dtype = "int64" if recipe.inputs == models.TEXT else "float32"
@@ -113,7 +113,7 @@ class Case:
     @property
     def has_free_batch(self):
         recipe = models.RECIPES.get(self.family)
-        return bool(recipe.free) if recipe else self.name in (models.MINILM, "ppocr_mobile_v2_cls")
+        return bool(recipe.free) if recipe else self.family in (models.MINILM, "ppocr_mobile_v2_cls")
 
     def feeds(self, count, batch=1):
         """For calibration and timing."""

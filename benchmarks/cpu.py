@@ -52,7 +52,8 @@ def parse_options():
 
 def precisions_for(case, asked):
     """Models that are already narrow run as they are, in the fp32 row."""
-    return [each for each in asked if each == "fp32" or case.name not in (*ALREADY_NARROW, *CONTROL_FLOW)]
+    as_they_are = *ALREADY_NARROW, *CONTROL_FLOW, models.MINILM_4BIT
+    return [each for each in asked if each == "fp32" or case.name not in as_they_are]
 
 
 def prepare(cases, options):

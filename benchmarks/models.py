@@ -12,7 +12,7 @@ from pathlib import Path
 from halfstep.cache import cache_folder
 from halfstep.files import atomic_write
 
-MINILM = "minilm"
+MINILM, MINILM_FUSED, MINILM_4BIT = MINILMS = "minilm", "minilm.fused", "minilm.4bit"
 SMOLLM2, SMOLLM2_SOURCE = "smollm2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAST, PRESENT = "past_key_values", "present"
 DYNAMO_SUFFIX = ".dynamo"
@@ -165,7 +165,7 @@ RECIPES = {
     "wav2vec2": Recipe(wav2vec2, ("input_values",), (16000,), ("logits",), ("batch", "samples")),
 }
 DECODERS = (SMOLLM2, SMOLLM2 + DYNAMO_SUFFIX)
-NAMES = [*RECIPES, MINILM, *(name + DYNAMO_SUFFIX for name in RECIPES), *DECODERS]
+NAMES = [*RECIPES, *MINILMS, *(name + DYNAMO_SUFFIX for name in RECIPES), *DECODERS]
 
 
 def export(recipe, pretrained, dynamo):
@@ -273,6 +273,31 @@ def narrow_float64(graph):
             tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype("float32"), tensor.name))
 
 
+def fused_by_onnxruntime(path):
+    """The optimiser's own fusions only. ONNX Runtime's session does its other rewrites when it loads the model."""
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    fused = optimize_model(str(path), "bert", opt_level=0)
+    fused.topological_sort()
+    return with_microsoft_opset(fused.model)
+
+
+def with_4bit_weights(path):
+    import onnx
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    quantiser = MatMulNBitsQuantizer(onnx.load(path), block_size=32, is_symmetric=True)
+    quantiser.process()
+    quantiser.model.topological_sort()
+    return with_microsoft_opset(quantiser.model.model)
+
+
+def with_microsoft_opset(model):
+    if all(opset.domain != "com.microsoft" for opset in model.opset_import):
+        model.opset_import.add(domain="com.microsoft", version=1)
+    return model
+
+
 def export_path(name, folder, random_weights):
     return Path(folder, "random" if random_weights else "", f"{name}.onnx")
 
@@ -291,7 +316,10 @@ def model_path(name, folder, random_weights=False):
             shutil.copyfileobj(source, file)
         return path
     dynamo = name.endswith(DYNAMO_SUFFIX)
-    if name in DECODERS:
+    if name in MINILMS:
+        rewrite = fused_by_onnxruntime if name == MINILM_FUSED else with_4bit_weights
+        model = rewrite(model_path(MINILM, folder, random_weights))
+    elif name in DECODERS:
         model = export_decoder(smollm2(not random_weights), dynamo)
     else:
         model = export(RECIPES[name.removesuffix(DYNAMO_SUFFIX)], not random_weights, dynamo)
@@ -313,7 +341,7 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.names) - set(NAMES):
         parser.error(f"unknown models: {', '.join(sorted(unknown))}")
-    for name in options.names or [name for name in NAMES if name != MINILM or not options.random_weights]:
+    for name in options.names or [name for name in NAMES if name not in MINILMS or not options.random_weights]:
         print(model_path(name, options.folder, options.random_weights), flush=True)
 
 
