@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -206,6 +206,10 @@ def _of_nothing(identity: float) -> Translator:
     return translate
 
 
+def _mean_or_zero(x: np.ndarray, *arguments: Any, **options: Any) -> np.ndarray:
+    return (np.mean if x.size else np.sum)(x, *arguments, **options)
+
+
 def _compute_softmax(x: np.ndarray, axis: int = -1) -> np.ndarray:
     powers = np.exp(x - x.max(axis, keepdims=True), dtype=np.promote_types(x.dtype, np.float32))
     return (powers / powers.sum(axis, keepdims=True)).astype(x.dtype)
@@ -264,7 +268,9 @@ OPS = [
     _reduction("ReduceLogSum", _reducing("sum", after=partial(apply, "log")), on_empty=_of_nothing(-math.inf)),
     _reduction("ReduceLogSumExp"),
     _reduction("ReduceMax", _reducing("max"), _numpy_reduction(np.max), on_empty=_of_nothing(-math.inf)),
-    _reduction("ReduceMean", reduce_mean, in_fp32(_numpy_reduction(np.mean)), role=_mean_role, on_empty=_of_nothing(0)),
+    _reduction(
+        "ReduceMean", reduce_mean, in_fp32(_numpy_reduction(_mean_or_zero)), role=_mean_role, on_empty=_of_nothing(0)
+    ),
     _reduction("ReduceMin", _reducing("min"), _numpy_reduction(np.min), on_empty=_of_nothing(math.inf)),
     _reduction("ReduceProd", _reducing("prod"), in_fp32(_numpy_reduction(np.prod)), on_empty=_of_nothing(1)),
     _reduction("ReduceSum", reduce_sum, in_fp32(_numpy_reduction(np.sum)), on_empty=_of_nothing(0)),

@@ -4,7 +4,7 @@ import math
 from functools import partial
 from typing import Literal
 
-from halfstep.ir.graph import Shape
+from halfstep.ir.graph import Node, Shape
 from halfstep.ir.sizes.arithmetic import arange, indices
 from halfstep.ir.sizes.terms import is_real
 from halfstep.layers.expression import Expr, apply, cast, flatten, literal, load, parameter
@@ -13,7 +13,7 @@ from halfstep.layers.tensor import BOOL, BYTES, F32, FLOATS, I32, I64, Tensor
 from halfstep.layers.value import Value, plain
 from halfstep.ops.builder import Builder, require, require_type
 from halfstep.ops.op import BatchRule, Op
-from halfstep.ops.types import Sizing
+from halfstep.ops.types import OnnxRule, PartialType, Sizing, Types, Values
 
 _LONGEST_AXIS = 2**31 - 1  # Kernels hold a position in 32 bits.
 
@@ -81,6 +81,15 @@ def one_hot(b: Builder) -> Value:
     return b.result(apply("where", apply("equal", cast(_places_along(b.shape, axis), I64), index), on, off))
 
 
+def _top_k_types(node: Node, types: Types, values: Values, onnx_rule: OnnxRule) -> Types | None:
+    """onnx's rule refuses a count of 0, which a detector that has found nothing gives, and ONNX Runtime takes."""
+    x, count, axis = types[0], values[-1], node.attributes.get("axis", -1)
+    if x and x.shape and -len(x.shape) <= axis < len(x.shape) and count is not None and count.tolist() == [0]:
+        shape = tuple(0 if each == axis % len(x.shape) else size for each, size in enumerate(x.shape))
+        return [PartialType(x.dtype, shape), PartialType(I64, shape)]
+    return onnx_rule(types, values)
+
+
 def _top_k_sizes(s: Sizing) -> list[Shape] | None:
     shape, axis, (count,) = list(s.shapes[0]), s.attribute("axis", -1), s.numbers(1)
     shape[axis], size = count, shape[axis]
@@ -105,5 +114,13 @@ OPS = [
         size_inputs=(1,),
         batch_rule=BatchRule.SHOWN_BY_SHAPES,
     ),
-    Op("TopK", top_k, size_rule=_top_k_sizes, size_inputs=(1,), is_discontinuous=True, default_axis=-1),
+    Op(
+        "TopK",
+        top_k,
+        type_rule=_top_k_types,
+        size_rule=_top_k_sizes,
+        size_inputs=(1,),
+        is_discontinuous=True,
+        default_axis=-1,
+    ),
 ]
