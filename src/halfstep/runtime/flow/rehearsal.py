@@ -20,7 +20,8 @@ from halfstep.layers.tensor import Tensor
 from halfstep.runtime.flow.region import RegionCall, RegionRunner, Tensors, blank, is_blank
 from halfstep.runtime.flow.runner import ControlRunner, Walker
 
-USUAL_GUESSES = (64, 1, 2, 0, -1)
+USUAL_GUESSES = (64, 8, 1, 2, 0, -1)
+_MOST_GUESSED_ELEMENTS = 1 << 25
 HOST = "host"
 
 
@@ -56,6 +57,8 @@ class Rehearsal(Walker):
             try:
                 network = call.compiler.lower_freely(call.compiler.by_name(call.shapes))
             except (DataError, ModelError):  # A branch may be meant for other shapes, and is then never taken.
+                continue
+            if guess > 1 and _grows_huge(network):
                 continue
             self.steps.append(Rehearsed(call, call.compiler.permitted(network), self._is_certain))
             tensors.update(guessed | self.results_of(network, call.compiler.compile))
@@ -96,6 +99,13 @@ class Rehearsal(Walker):
                 arrays = [name for name in unsized if isinstance(found[name], np.ndarray)]
                 results |= {name: blank(found[name].shape, found[name].dtype) for name in arrays}
         return results
+
+
+def _grows_huge(network: Network) -> bool:
+    """Guesses multiply, and tuning runs each layer at the size that they give it."""
+    most = max([_MOST_GUESSED_ELEMENTS, *(tensor.size for tensor in network.inputs)])
+    made = (*network.outputs.values(), *(tensor for layer in network.layers for tensor in layer.outputs))
+    return any(tensor.size > most for tensor in made)
 
 
 def stand_in(tensor: Tensor) -> np.ndarray | None:

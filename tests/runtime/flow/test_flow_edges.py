@@ -1,0 +1,47 @@
+"""Rare sizes and ranks that the data decides."""
+
+import numpy as np
+import pytest
+
+from halfstep.errors import DataError
+from halfstep.runtime.introspect import describe_layers
+from tests.bodies import branch
+from tests.engines import engine_of
+from tests.models import Net
+from tests.runtime.flow.test_flow import assert_as_onnxruntime
+
+
+@pytest.mark.parametrize("device", ["reference", "cpu"])
+def test_a_top_k_may_keep_nothing(device):
+    net = Net()
+    model = net.model(*net.TopK(net.input("x", ["n", 3]), net.input("k", [1], np.int64), axis=0, outputs=2))
+    engine = engine_of(model, device, fallback=False)
+    for rows, count in ((4, 2), (4, 0), (0, 0), (5, 3)):
+        assert_as_onnxruntime(engine, model, net.feed(n=rows) | {"k": np.int64([count])})
+
+
+def test_a_mean_of_nothing_is_zero_where_it_is_folded_too():
+    net = Net()
+    nothing = net.Slice(net.weight(2, 3), [0], net.Shape(x := net.input("x", ["n"])), [1])
+    model = net.model(net.Add(net.ReduceMean(nothing, [1]), net.ReduceSum(x)))
+    assert_as_onnxruntime(engine_of(model, "reference"), model, net.feed(n=0))
+
+
+def test_a_rank_that_the_data_decides_is_blamed_on_the_data():
+    net = Net()
+    x, flag = net.input("x", [2, 3]), net.input("flag", [], np.bool_)
+    y = branch(net, flag, lambda b: b.Relu(x), lambda b: b.Reshape(x, [6]))
+    model = net.model(net.Transpose(y, perm=[1, 0], name="turn"))
+    engine = engine_of(model)
+
+    with pytest.raises(DataError, match="'turn'"):
+        engine.run(net.feed() | {"flag": np.array(False)})
+    assert_as_onnxruntime(engine, model, net.feed() | {"flag": np.array(True)})
+
+
+def test_guessed_sizes_do_not_multiply_into_a_huge_layer():
+    net = Net()
+    y = net.Expand(net.input("x", [4]), net.Concat(net.input("shape", [4], np.int64), [1], axis=0))
+
+    layers = describe_layers(engine_of(net.model(net.MatMul(y, net.weight(4, 2)))))
+    assert 0 < max(layer.macs for layer in layers) <= 8**4 * 4 * 2
