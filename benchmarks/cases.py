@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import models
+from benchmarks import models, taggers
 from halfstep.arguments.data import open_data
 from halfstep.arguments.options import Preprocessing
 from halfstep.ir.graph import Graph, TensorSpec
@@ -19,15 +19,17 @@ MNIST = "mnist-8"
 YOLOV5 = "yolov5n"
 SMALL = ("yolox_nano", "ultraface_rfb_320", "ppocr_mobile_v2_cls", "selfie_segmentation")
 CONTROL_FLOW = ("silero_vad", "blazeface_nms")
+TAGGERS = tuple(taggers.GATES)
 ALREADY_NARROW = ("mobilenetv2_qdq", "squeezenet_fp16")
 LARGE = ("resnet50", "vit_b", "distilbert", "detr", "deformable_detr")
 TRANSFORMERS = ("vit_b", "distilbert", "detr", "deformable_detr", "bert_base", "dinov2", models.MINILM)
 GROUPS = {
     "small": SMALL,
     "mobile": (*SMALL, *CONTROL_FLOW, *ALREADY_NARROW),
+    "taggers": TAGGERS,
     "large": LARGE,
     "dynamo": tuple(name + models.DYNAMO_SUFFIX for name in LARGE),
-    "all": (MNIST, *SMALL, *CONTROL_FLOW, *ALREADY_NARROW, *LARGE),
+    "all": (MNIST, *SMALL, *CONTROL_FLOW, *ALREADY_NARROW, *TAGGERS, *LARGE),
 }
 TOKENS = 128
 LEAST_RMS = 1e-3
@@ -105,6 +107,8 @@ class Case:
             return {"images": _input((1, 3, 416, 416), "float32", (0, 1))}
         if self.family == models.MINILM:
             return {name: _input((1, TOKENS), "int64", bounds) for name, bounds in _TEXT_RANGES.items()}
+        if self.name in TAGGERS:
+            return {"tokens": _input((1, taggers.STEPS), "int64", (0, taggers.WORDS))}
         if recipe := models.RECIPES.get(self.family):
             dtype = "int64" if recipe.inputs == models.TEXT else "float32"
             return {name: _input((1, *recipe.shape), dtype, _TEXT_RANGES.get(name, (-2, 2))) for name in recipe.inputs}
@@ -113,7 +117,7 @@ class Case:
     @property
     def has_free_batch(self):
         recipe = models.RECIPES.get(self.family)
-        return bool(recipe.free) if recipe else self.family in (models.MINILM, "ppocr_mobile_v2_cls")
+        return bool(recipe.free) if recipe else self.family in (models.MINILM, "ppocr_mobile_v2_cls", *TAGGERS)
 
     def feeds(self, count, batch=1):
         """For calibration and timing."""

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks import taggers
 from halfstep.cache import cache_folder
 from halfstep.files import atomic_write
 
@@ -165,7 +166,7 @@ RECIPES = {
     "wav2vec2": Recipe(wav2vec2, ("input_values",), (16000,), ("logits",), ("batch", "samples")),
 }
 DECODERS = (SMOLLM2, SMOLLM2 + DYNAMO_SUFFIX)
-NAMES = [*RECIPES, *MINILMS, *(name + DYNAMO_SUFFIX for name in RECIPES), *DECODERS]
+NAMES = [*RECIPES, *MINILMS, *(name + DYNAMO_SUFFIX for name in RECIPES), *DECODERS, *taggers.GATES]
 
 
 def export(recipe, pretrained, dynamo):
@@ -319,6 +320,8 @@ def model_path(name, folder, random_weights=False):
     if name in MINILMS:
         rewrite = fused_by_onnxruntime if name == MINILM_FUSED else with_4bit_weights
         model = rewrite(model_path(MINILM, folder, random_weights))
+    elif name in taggers.GATES:
+        model = taggers.tagger(name)
     elif name in DECODERS:
         model = export_decoder(smollm2(not random_weights), dynamo)
     else:

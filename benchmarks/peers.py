@@ -8,7 +8,7 @@ from pathlib import Path
 
 import onnxruntime
 
-from benchmarks.cases import MNIST, SMALL, TRANSFORMERS
+from benchmarks.cases import MNIST, SMALL, TAGGERS, TRANSFORMERS
 from benchmarks.loaders import onnxruntime_runner, openvino_runner
 
 onnxruntime.set_default_logger_severity(4)
@@ -51,6 +51,8 @@ def quantisers_for(case):
     if case.name == MNIST:  # Both peers' quantisers fail on its last layer.
         return []
     if case.family == "deformable_detr":  # ONNX Runtime's static calibration of it takes over 11 GB.
+        return ["nncf", "ort-dynamic"]
+    if case.name in TAGGERS:  # ONNX Runtime has only a dynamic INT8 form of LSTM, and none of GRU.
         return ["nncf", "ort-dynamic"]
     return ["nncf", "ort", *(["ort-dynamic"] if case.family in TRANSFORMERS else [])]
 
@@ -125,7 +127,7 @@ def _quantise_statically(source, feeds, target):
 def _quantise_dynamically(source, target):
     from onnxruntime import quantization
 
-    quantization.quantize_dynamic(source, target, op_types_to_quantize=["MatMul", "Gemm"], per_channel=True)
+    quantization.quantize_dynamic(source, target, op_types_to_quantize=["MatMul", "Gemm", "LSTM"], per_channel=True)
 
 
 def onnxruntime_exceeds(isa, precision):

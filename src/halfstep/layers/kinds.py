@@ -5,8 +5,9 @@ multiplies bytes is the exact int32 sum of (input - zero_point) * weight. Scales
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal, NamedTuple, TypeGuard
+from typing import ClassVar, Generic, Literal, NamedTuple, TypeGuard, TypeVar
 
 import numpy as np
 
@@ -14,9 +15,12 @@ from halfstep.ir.graph import Graph, Node, Shape
 from halfstep.ir.quantization import PRECISION_OF
 from halfstep.ir.sizes.arithmetic import arange, clamped, divide_up, upper_bound
 from halfstep.ir.sizes.terms import same
+from halfstep.layers.cells import CellStage
 from halfstep.layers.expression import Formula
 from halfstep.layers.tensor import BYTES, F32, FLOATS, Tensor
 from halfstep.layers.value import Value
+
+T = TypeVar("T")
 
 
 class Abilities(NamedTuple):
@@ -93,6 +97,49 @@ class Attention(Core):
     scores: Formula
     zero_nan: bool = False
     """A row whose softmax is NaN, as when all of it is masked with -inf, attends to nothing."""
+
+
+class RecurrenceInputs(NamedTuple, Generic[T]):
+    projected: T
+    """[steps, batch, directions, gates * hidden], in float32."""
+    weights: T
+    """[directions, hidden, gates * hidden]. They may be int8, and the products are still those of floats."""
+    initial: Sequence[T]
+    vectors: Sequence[T]
+    lengths: T | None
+    """These three broadcast to [batch, directions, hidden]."""
+
+
+@dataclass(frozen=True)
+class Recurrence(Core):
+    """Runs a cell over the steps. Result: [steps and last states, batch, directions, hidden].
+
+    A sample's result is zero past its length, and so are its last states if that is 0. A length outside the
+    sequence is a bad index.
+    """
+
+    kind = "recurrence"
+    stages: tuple[CellStage, ...]
+    backwards: tuple[bool, ...]
+    """For each direction. A backward one comes last."""
+    has_lengths: bool
+    gives_steps: bool
+    """Whether the result starts with the hidden state at each step."""
+    last_states: tuple[int, ...]
+    """The states whose last values the result ends with."""
+
+    @property
+    def gates(self) -> int:
+        return self.stages[-1].gates.stop
+
+    @property
+    def states(self) -> int:
+        return len(self.stages[-1].formula.results)
+
+    def named(self, inputs: Sequence[T]) -> RecurrenceInputs[T]:
+        middle, end = 2 + self.states, len(inputs) - self.has_lengths
+        lengths = inputs[end] if self.has_lengths else None
+        return RecurrenceInputs(inputs[0], inputs[1], inputs[2:middle], inputs[middle:end], lengths)
 
 
 @dataclass(frozen=True)
@@ -293,6 +340,8 @@ class Layer:
     @property
     def precision(self) -> str:
         """The type of what the layer multiplies, or else the narrowest that it reads or writes."""
+        if isinstance(self.core, Recurrence):
+            return PRECISION_OF.get(self.inputs[1].dtype, "fp32")
         if self.macs:
             dtypes = {tensor.dtype for tensor in self.inputs[:2]}
             if dtypes & set(BYTES):
@@ -315,6 +364,8 @@ class Layer:
             return size * math.prod(self.inputs[1].shape[1:])
         if isinstance(self.core, MatMul):
             return size * self.inputs[0].shape[-1]
+        if isinstance(self.core, Recurrence):
+            return self.inputs[0].size * self.shape[-1]
         if isinstance(self.core, Attention):
             depth, length = self.inputs[1].shape[-2:]
             return size // self.shape[-1] * length * (depth + self.shape[-1])

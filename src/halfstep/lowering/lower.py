@@ -68,7 +68,8 @@ class Lowerer:
         """The nodes that widen a layer's weights. However small, they are not folded, as that would widen the layer."""
         graph = self.graph
         weights = (node.inputs[1] for node in graph.nodes if op_of(node).has_weights)
-        writers = (graph.producers[name] for name in weights if name in graph.producers)
+        recurrent = (node.inputs[2] for node in graph.nodes if op_of(node).has_recurrent_weights)
+        writers = (graph.producers[name] for name in (*weights, *recurrent) if name in graph.producers)
         return frozenset(node for node in writers if node.op in WIDENING_OPS and node not in self._varying)
 
     def _attempt(

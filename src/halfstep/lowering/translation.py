@@ -27,6 +27,7 @@ from halfstep.ops.plugins.plugin import plugin_of
 from halfstep.ops.types import Inferred
 
 _MOST_GROWTH = 8  # A node of constants is folded unless its result has this many times the elements of its inputs.
+_RECURRENT = ("GRU", "LSTM", "RNN")
 _HEADS = (
     "Conv",
     "ConvTranspose",
@@ -38,6 +39,7 @@ _HEADS = (
     "LayerNormalization",
     "GridSample",
     "RoiAlign",
+    *_RECURRENT,
 )
 """The operators after which a layer is named, in order of preference."""
 
@@ -229,9 +231,9 @@ class Translation:
                     owners[node] = heir
             if node in owners:
                 members[owners[node]].append(node)
-        for draft, nodes in members.items():  # A transposed convolution may be several layers, each for some phases.
+        for draft, nodes in members.items():  # A transposed convolution or a recurrent node may be several layers.
             maker = self.graph.producers.get(next(iter(draft.outputs)).name)
-            if not nodes and maker and maker.op == "ConvTranspose":
+            if not nodes and maker and maker.op in ("ConvTranspose", *_RECURRENT):
                 nodes.append(maker)
         return members
 

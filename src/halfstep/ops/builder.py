@@ -97,6 +97,11 @@ class Builder:
         return self.node.attributes.get(name, default)
 
     @property
+    def first_output(self) -> str:
+        """Of those that are not left out."""
+        return next(filter(None, self.node.outputs), "")
+
+    @property
     def shape(self) -> Shape:
         return self.inferred.types[self.node.outputs[0]].shape
 
@@ -119,7 +124,7 @@ class Builder:
         return self._made[key]
 
     def layer(self, core: Core, inputs: Sequence[Tensor], shape: Shape, dtype: np.dtype = F32) -> Tensor:
-        return self.fuser.add_layer(core, inputs, shape, dtype, self.node.outputs[0])
+        return self.fuser.add_layer(core, inputs, shape, dtype, self.first_output)
 
     def concat(self, pieces: Sequence[Tensor], axis: int) -> Tensor:
         if len(pieces) == 1:
@@ -142,7 +147,7 @@ class Builder:
                 views.append(source.view)
                 source = source.source
             expr = substitute(expr, lambda t: load(source) if t is tensor else parameter(t.array.reshape(()), t.dtype))
-        result = self.fuser.compute(expr, expr.shape, self.node.outputs[0], finish)
+        result = self.fuser.compute(expr, expr.shape, self.first_output, finish)
         for view in reversed(views):
             result = result.viewed(view)
         return result.expand(result_shape)

@@ -94,6 +94,8 @@ class Op:
     """How many of the first inputs keep a small error small. An index, condition, divisor or exponent does not."""
     has_weights: bool = False
     """Whether it multiplies its first input by its second, which a plan can narrow if that is constant."""
+    has_recurrent_weights: bool = False
+    """Whether it also multiplies its own state by its third input."""
     is_discontinuous: bool = False
     """Whether one rounding of an input can change an output altogether."""
 

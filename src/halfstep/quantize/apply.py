@@ -56,7 +56,8 @@ def _check_fit(structure: Structure, plan: Plan) -> None:
             raise UsageError(f"The plan's channel scales for {tensor!r} fit no weighted layer that reads it. {_REMAKE}")
     for layer in structure.weighted.values():
         precision = plan.nodes[layer.node.name].precision
-        if problem := format_named(precision).why_plan_misfits(layer, plan):
+        format = format_named(precision)
+        if problem := format.why_plan_misfits(layer, plan) or format.why_recurrence_stays_float(layer):
             raise UsageError(
                 f"The plan puts {layer.node.name!r} in {precision}, but {problem}. Mend that, or make the node fp32."
             )

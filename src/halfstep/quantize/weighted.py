@@ -1,6 +1,6 @@
-"""Convolutions and linear layers with constant FP32 weights, seen in one layout."""
+"""Convolutions, linear layers and recurrent layers with constant FP32 weights, seen in one layout."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,6 +18,8 @@ class Weighted:
     weight: np.ndarray
     bias: np.ndarray | None
     """A constant with one value per output channel, if the node has such an input."""
+    recurrence: "Weighted | None" = None
+    """A recurrent layer's product of its state, which stays float, and its third input."""
 
     @property
     def source(self) -> str:
@@ -73,12 +75,29 @@ class Weighted:
         return np.rint(blocks / scales.reshape(self.groups, -1, 1, 1)).astype(np.int8), scales
 
 
+class RecurrentWeighted(Weighted):
+    """Weights of [direction, output, input]. The directions count as taps, as ONNX gives scales to only one axis."""
+
+    @property
+    def channel_axis(self) -> int:
+        return -1
+
+    @property
+    def blocks(self) -> np.ndarray:
+        return self.weight.transpose(1, 2, 0)[None]
+
+    def unblock(self, blocks: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(blocks[0].transpose(2, 0, 1))
+
+
 def as_weighted(graph: Graph, node: Node) -> Weighted | None:
     if not op_of(node).has_weights or node.attributes.get("transA"):
         return None
     weight = graph.constants.get(node.inputs[1])
     if weight is None or weight.dtype != np.float32 or not weight.size or node.inputs[0] in graph.constants:
         return None
+    if op_of(node).has_recurrent_weights:
+        return _as_recurrent(node, weight, graph.constants.get(node.inputs[2]))
     if node.op == "MatMul" and weight.ndim != 2:
         return None
     bias_name = node.inputs[2] if len(node.inputs) > 2 else ""
@@ -87,6 +106,13 @@ def as_weighted(graph: Graph, node: Node) -> Weighted | None:
         return None
     layer = Weighted(node, weight, bias)
     return layer if bias is None or bias.shape == (layer.output_channels,) else Weighted(node, weight, None)
+
+
+def _as_recurrent(node: Node, weight: np.ndarray, recurrent: np.ndarray | None) -> Weighted | None:
+    if recurrent is None or not recurrent.size or not weight.ndim == recurrent.ndim == 3:
+        return None
+    of_state = RecurrentWeighted(replace(node, inputs=("", node.inputs[2])), recurrent, None)
+    return RecurrentWeighted(node, weight, None, of_state)
 
 
 def along(vector: np.ndarray, axis: int) -> np.ndarray:

@@ -9,7 +9,7 @@ from halfstep.backends.overflow import overflow_ignored
 from halfstep.backends.reference.backend import run_layer
 from halfstep.ir.quantization import PRECISION_OF
 from halfstep.layers.expression import Formula
-from halfstep.layers.kinds import Attention, Convolution, Depthwise, Layer, MatMul, Network, Pool
+from halfstep.layers.kinds import Attention, Convolution, Depthwise, Layer, MatMul, Network, Pool, Recurrence
 from halfstep.layers.tensor import BF16, BYTES, F8, F16, F32, FLOATS, Tensor
 
 _SMOOTH = ("exp", "log", "tanh", "erf", "sigmoid", "sin", "cos", "pow", "row_sum")
@@ -19,6 +19,7 @@ _LONG_SUM = 1 << 14  # Past this many terms, the tolerance grows with the roundi
 _NEAR_SUBNORMAL = 1e-30
 _TF32_TOLERANCE = 1e-3
 _LONGEST_NOISE = 1_000_003  # A prime, so that its repeats fall on no axis.
+_STEPS_OF_A_CORE = 3
 _MOST_TIES = 0.02  # The share of bytes that float rounding may tip by one step.
 
 
@@ -52,8 +53,18 @@ def without_epilogue(layer: Layer) -> Layer | None:
     core = next((step for step in layer.epilogue.steps if step.op == "core"), None)
     if core is None:
         return None
+    layer = _first_steps(layer)
     result = Tensor(layer.name, layer.shape, core.dtype)
     return replace(layer, epilogue=Formula((core,), (0,)), operands=(), outputs=(result,))
+
+
+def _first_steps(layer: Layer) -> Layer:
+    """On noise a recurrence can be chaotic, and then magnifies rounding a little more with every step."""
+    if not isinstance(layer.core, Recurrence) or (dropped := layer.inputs[0].shape[0] - _STEPS_OF_A_CORE) <= 0:
+        return layer
+    projected, *others = layer.inputs
+    shape = (layer.shape[0] - dropped * layer.core.gives_steps, *layer.shape[1:])
+    return replace(layer, inputs=(projected.slice(0, range(_STEPS_OF_A_CORE)), *others), shape=shape)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import numpy as np
 
 from halfstep.backends.reference import sampling
 from halfstep.backends.reference.formulas import evaluate
+from halfstep.backends.reference.recurrence import recurrence
 from halfstep.ir.graph import Shape
 from halfstep.layers import kinds
 
@@ -20,6 +21,9 @@ def compute_core(core: kinds.Core, inputs: _Inputs, shape: Shape) -> np.ndarray 
     """None for the kinds that are all epilogue."""
     assert isinstance(core, kinds.Elementwise | kinds.Normalization)
     return None
+
+
+compute_core.register(recurrence)
 
 
 def _wide(x: np.ndarray) -> np.ndarray:

@@ -90,7 +90,6 @@ OPS = [
     *(Op(name, size_inputs=(0,)) for name in ("BlackmanWindow", "HammingWindow", "HannWindow")),
     *(Op(name, size_inputs=(1, 2)) for name in ("AffineGrid", "CenterCropPad", "Col2Im", "DFT")),
     Op("MelWeightMatrix", size_inputs=(0, 1)),
-    *(Op(name, batch_rule=BatchRule.RECURRENT, channel_axis=-1) for name in ("GRU", "LSTM", "RNN")),
     *(
         Op(name, draws_noise=True)
         for name in ("Multinomial", "RandomNormal", "RandomUniform", "com.microsoft::Sampling")

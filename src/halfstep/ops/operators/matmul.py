@@ -77,7 +77,7 @@ def _on_bytes(b: Builder, x: Value, w: Tensor, w_zero: np.ndarray, outputs: int,
     return Operands(tensor, w, zero_point, zeros if zeros.any() else None, scale)
 
 
-def _multiply(b: Builder, operands: Operands, shape: Shape) -> Expr:
+def multiply(b: Builder, operands: Operands, shape: Shape) -> Expr:
     core, x, w = MatMul(operands.zero_point), operands.x, operands.weights
     require(x.shape[-1] == w.shape[-2], "its two sides do not fit")
     if operands.weight_zero is None:
@@ -96,14 +96,14 @@ def matmul(b: Builder) -> Value:
     if len(w.shape) == 1:
         w = b.uniform(w).reshape((*w.shape, 1))
     shape = (*broadcast_shapes(x.shape[:-2], w.shape[:-2]), x.shape[-2], w.shape[-1])
-    result = _attention(b, w, shape) or _multiply(b, operands_of(b, x, w, -1), shape)
+    result = _attention(b, w, shape) or multiply(b, operands_of(b, x, w, -1), shape)
     return plain(b.result(result, shape).tensor.reshape(b.shape))
 
 
 def matmul_integer(b: Builder) -> Value:
     require(min(len(b.input(0).shape), len(b.input(1).shape)) >= 2, "it multiplies a vector")
     if not b.has_input(2) or b.input(2).tensor.value is not None:
-        return b.result(_multiply(b, integer_operands_of(b, -1, b.constant_input(2)), b.shape))
+        return b.result(multiply(b, integer_operands_of(b, -1, b.constant_input(2)), b.shape))
     # A zero point that is found at run time takes itself times the weights' sum off each result.
     zero, operands = b.input(2), integer_operands_of(b, -1, None)
     require(zero.tensor.size == 1, "it has a zero point for each row")
@@ -111,7 +111,7 @@ def matmul_integer(b: Builder) -> Value:
     totals = b.derived.get("totals", [weights], lambda: weights.sum(axis=-2, keepdims=True, dtype=I32))
     totals = totals if operands.weight_zero is None else totals - operands.weight_zero * weights.shape[-2]
     correction = zero.reshape(()).expression() * parameter(totals, I32)
-    return b.result(_multiply(b, operands, b.shape) - correction)
+    return b.result(multiply(b, operands, b.shape) - correction)
 
 
 def gemm(b: Builder) -> Value:
@@ -119,7 +119,7 @@ def gemm(b: Builder) -> Value:
         b.input(i).transpose([1, 0] if b.attribute(flag) else [0, 1]) for i, flag in enumerate(("transA", "transB"))
     )
     alpha, beta = b.attribute("alpha", 1.0), b.attribute("beta", 1.0)
-    result = _multiply(b, operands_of(b, x, w, -1), b.shape)
+    result = multiply(b, operands_of(b, x, w, -1), b.shape)
     if alpha != 1:
         result = result * parameter(alpha)
     if b.has_input(2) and beta:

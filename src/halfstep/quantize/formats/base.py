@@ -139,6 +139,9 @@ class Format:
     def why_weights_stay_float(self, weight: np.ndarray) -> str:
         return "" if np.isfinite(magnitude(weight)) else "its weights are not all finite"
 
+    def why_recurrence_stays_float(self, layer: Weighted) -> str:
+        return self.why_weights_stay_float(layer.recurrence.weight) if layer.recurrence and self.is_narrow else ""
+
     def why_layer_stays_float(self, planning: Planning, layer: Weighted, decision: Decision) -> str:
         return self.why_weights_stay_float(layer.weight)
 

@@ -78,6 +78,8 @@ class Float8(Format):
 
 
 def _why_no_form(layer: Weighted) -> str:
+    if layer.recurrence:
+        return "a recurrent layer has no FP8 form"
     if layer.node.op == "ConvTranspose" or layer.groups > 1:
         return "a grouped or transposed convolution has no FP8 form"
     if not layer.is_linear and layer.input_channels < _FEWEST_CHANNELS:

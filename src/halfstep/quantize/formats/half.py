@@ -27,6 +27,8 @@ class Half(Format):
         inputs = [rewrite.read(node, tensor) for tensor in node.inputs]
         if (index := _WEIGHT_POSITIONS.get(rewrite.structure.roles[node])) is not None:
             inputs[index] = rewrite.rounded(node.inputs[index], self.name)
+        if (layer := rewrite.structure.weighted.get(node)) and layer.recurrence:
+            inputs[2] = rewrite.rounded(node.inputs[2], self.name)
         rewrite.writer.keep(replace(node, inputs=tuple(inputs)))
 
     def write_copy(self, rewrite: Rewrite, tensor: str) -> str:

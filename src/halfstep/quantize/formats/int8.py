@@ -65,6 +65,8 @@ class Int8(Format):
     def why_plan_misfits(self, layer: Weighted, plan: Plan) -> str:
         scaling, tensor, channels = plan.nodes[layer.node.name].scaling, layer.source, layer.input_channels
         correction = plan.corrections.get(layer.node.name)
+        if correction and layer.recurrence:
+            return "a recurrent layer takes no correction"
         if correction and len(correction) != layer.output_channels:
             return f"its correction does not have {layer.output_channels} values"
         if scaling == "row":

@@ -87,7 +87,7 @@ class Scaler:
         for node, layer in self.structure.weighted.items():
             scaling = self.nodes[node.name].scaling
             wanted = not self.symmetric and self.adjustments.treatment(layer.source).corrected
-            if scaling in ("tensor", "channel") and wanted:
+            if scaling in ("tensor", "channel") and wanted and not layer.recurrence:
                 channels = self.observed[layer.source].channels
                 scales = encodings[layer.source].scales if scaling == "channel" else None
                 factors = None if scales is None else np.array(scales, np.float32)

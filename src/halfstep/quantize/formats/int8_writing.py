@@ -166,6 +166,9 @@ def _write_static(writer: GraphWriter, layer: Weighted, source: str, scale: floa
     floor = 0.0 if layer.bias is None else np.abs(layer.bias) / (scale * _LARGEST_INTEGER_BIAS)
     blocks, scales = layer.quantize(factors, np.maximum(np.nan_to_num(floor, posinf=0), SMALLEST_SCALE))
     node = layer.node
+    if layer.recurrence:
+        recurrent = _write_weight(writer, layer.recurrence, *layer.recurrence.quantize())
+        node = replace(node, inputs=(*node.inputs[:2], recurrent, *node.inputs[3:]))
     if node.op != "ConvTranspose" or layer.groups == 1:
         writer.keep(replace(node, inputs=(source, _write_weight(writer, layer, blocks, scales), *node.inputs[2:])))
         return

@@ -184,7 +184,10 @@ class _Decider:
                 f"{format.name.upper()} needs calibration data, because a range is never invented. "
                 "Give typical inputs with --calib, or choose fp16, bf16 or fp32."
             )
-        return format.why_layer_stays_float(self.planning, self.structure.weighted[layer.anchor], decision)
+        weighted = self.structure.weighted[layer.anchor]
+        return format.why_recurrence_stays_float(weighted) or format.why_layer_stays_float(
+            self.planning, weighted, decision
+        )
 
     def _widen_layers_that_read_floats(self, placement: Placement) -> list[Layer]:
         widened = []

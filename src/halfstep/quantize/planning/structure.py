@@ -163,7 +163,8 @@ class Structure:
         features: set[str] = set()
         for node, role in self.roles.items():
             if role in (Role.WEIGHTED, Role.EMBEDDING) or features.intersection(data_inputs(node, role)):
-                features.update(node.outputs if node.op == "Split" else node.outputs[:1])
+                has_several = node.op == "Split" or op_of(node).has_recurrent_weights
+                features.update(filter(None, node.outputs if has_several else node.outputs[:1]))
         return features
 
 
