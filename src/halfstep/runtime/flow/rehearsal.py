@@ -104,8 +104,8 @@ class Rehearsal(Walker):
 def _grows_huge(network: Network) -> bool:
     """Guesses multiply, and tuning runs each layer at the size that they give it."""
     most = max([_MOST_GUESSED_ELEMENTS, *(tensor.size for tensor in network.inputs)])
-    made = (*network.outputs.values(), *(tensor for layer in network.layers for tensor in layer.outputs))
-    return any(tensor.size > most for tensor in made)
+    used = (tensor for layer in network.layers for tensor in layer.reads + layer.outputs if tensor.root.value is None)
+    return any(tensor.size > most for tensor in (*network.outputs.values(), *used))
 
 
 def stand_in(tensor: Tensor) -> np.ndarray | None:
