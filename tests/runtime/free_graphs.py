@@ -111,12 +111,15 @@ class FreeNet(RandomNet):
         self.pool = [each for each in self.pool if each != name]
         return name
 
+    def names_read(self, node):
+        return [name for name in node.input if name]
+
     def _run(self, node):
         """A node that some trials refuse is kept at times, so that a model cannot take every size."""
-        session = session_of(node, {name: self.known[name] for name in node.input if name})
+        session = session_of(node, {name: self.known[name] for name in self.names_read(node)})
         trials, outputs = [trial for trial in self.trials if not trial.is_refused], []
         for trial in trials:
-            reads = {name: trial.known[name] for name in node.input if name}
+            reads = {name: trial.known[name] for name in self.names_read(node)}
             results = _results_or_none(session, node, reads)
             if results is None and trial is trials[0]:
                 raise RejectedError
@@ -144,6 +147,8 @@ def _results_or_none(session, node, reads):
         return None
     if any(each.s == b"wrap" for each in node.attribute) and (values[1] > values[0].shape * 2).any():
         return None  # ONNX Runtime leaves unwritten what would wrap round more than once.
+    if node.op_type == "Concat" and len({value.ndim for value in values}) > 1:
+        return None  # ONNX Runtime overlooks the rank of an empty piece.
     if node.op_type == "InstanceNormalization" and 0 < math.prod(values[0].shape[2:]) < 4:
         raise RejectedError  # ONNX Runtime's own result is inexact where the variance is next to nothing.
     try:
@@ -152,7 +157,7 @@ def _results_or_none(session, node, reads):
         return None
 
 
-def _first_shape(net):
+def first_shape(net):
     """An image, a sequence or a sound. There are few counts of channels, so that kernels recur."""
 
     def length():
@@ -171,7 +176,7 @@ def _first_shape(net):
 def free_graph(seed, moves):
     """The net and its outputs."""
     net = FreeNet(seed)
-    shape, dtype = _first_shape(net), net.pick(*[F32] * 18, F16, I64)
+    shape, dtype = first_shape(net), net.pick(*[F32] * 18, F16, I64)
     net.pool.append(net.free_input(shape, lambda sizes: net.values(sizes, dtype)))
     return net, grown(net, moves, net.integer(3, 24)) or net.pool[-1:]
 
@@ -179,5 +184,5 @@ def free_graph(seed, moves):
 def quantised_free_graph(seed, moves):
     net = QuantisedNet(seed)
     net.share_of_float_layers = 0
-    net.DequantizeLinear(net.free_input(_first_shape(net), lambda sizes: net.values(sizes, U8)), 0.02, np.uint8(120))
+    net.DequantizeLinear(net.free_input(first_shape(net), lambda sizes: net.values(sizes, U8)), 0.02, np.uint8(120))
     return net, grown(net, moves, net.integer(6, 24)) or net.pool[-1:]
