@@ -162,13 +162,13 @@ def test_a_chain_names_its_first_layer_to_overflow(monkeypatch):
 
 
 @DEVICES
-def test_a_cast_that_onnx_runtime_runs_is_watched(device):
+def test_a_cast_after_a_size_that_the_data_decides_is_watched(device):
     net = Net()
     chosen = net.Compress(net.input("x", [3, 16]), net.input("keep", [3], bool), axis=0)
     model = net.model(net.Tanh(net.MatMul(chosen, net.weight(16, 8), name="product"), outputs=["y"]))
     engine, keep = fp16(model, device), np.array([True, False, True])
 
-    with pytest.raises(Fp16OverflowError, match="'product'"):
+    with pytest.raises(Fp16OverflowError, match="'product=fp32'"):
         engine.run(rows_of(1e5) | {"keep": keep})
     assert engine.run(rows_of(np.inf) | {"keep": keep})["y"].shape == (2, 8)
     assert np.isfinite(engine.run(rows_of(1e5) | {"keep": ~keep})["y"]).all()

@@ -3,7 +3,7 @@ from collections import Counter
 import onnx
 
 from halfstep.ir.graph import Node
-from halfstep.ir.onnx import deformable
+from halfstep.ir.onnx.definitions import TENSORRT_PLUGINS
 from halfstep.ops import operators
 from halfstep.ops.operators import OPS, op_of
 
@@ -14,7 +14,7 @@ def test_no_operator_has_two_records():
 
 
 def test_no_record_misspells_its_operator():
-    assert [name for name in OPS if "::" not in name and not onnx.defs.has(name)] == [deformable.OP]
+    assert {name for name in OPS if "::" not in name and not onnx.defs.has(name)} == set(TENSORRT_PLUGINS)
 
 
 def test_a_namesake_in_another_domain_is_another_operator():

@@ -117,5 +117,5 @@ def test_the_findings_page_has_exactly_the_codes():
 def test_the_operators_page_has_exactly_the_native_operators():
     native = read("operators.md").partition("## Operators that are rewritten")[0]
     assert {name for row in rows(native) for name in quoted(row[0])} == {
-        name for name, op in OPS.items() if op.translate
+        name for name, op in OPS.items() if (op.translate or op.bounded) and not name.startswith("halfstep::")
     }

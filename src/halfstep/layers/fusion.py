@@ -43,6 +43,8 @@ class Draft:
 
     def can_hold(self, shape: Shape, row_shape: Shape | None) -> bool:
         """`row_shape` is what the expression's row operations run over, if it has any."""
+        if not self.core.takes_epilogue:
+            return False
         is_whole, is_statistic = same(shape, self.shape), same(shape, (*self.shape[:-1], 1))
         if row_shape is not None:
             return self.is_coreless and same(row_shape, self.shape) and (is_whole or is_statistic)

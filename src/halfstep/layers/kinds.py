@@ -60,6 +60,7 @@ class Window:
 @dataclass(frozen=True)
 class Core:
     kind: ClassVar[str]
+    takes_epilogue: ClassVar[bool] = True
 
 
 @dataclass(frozen=True)
@@ -230,6 +231,38 @@ class TopK(Core):
 
     kind = "top k"
     largest: bool
+
+
+@dataclass(frozen=True)
+class Compaction(Core):
+    """Input: a mask. Result [axes, elements + 1]: its true elements' coordinates, zeros, and their count at the end."""
+
+    kind = "compaction"
+    takes_epilogue = False
+
+
+@dataclass(frozen=True)
+class Suppression(Core):
+    """Greedy non-maximum suppression, in each group of each image. Of equal scores the earlier comes first.
+
+    Inputs: corners [B, G, N, C, 4] and scores [B, G, N, C] of N boxes in C classes, a threshold for the scores, one for
+    the intersection over union, and the most to keep. The corners and the first threshold broadcast to the scores.
+    Result: the box and the class of each pick [B, G, K, 2], or only its box [B, G, K, 1], and -1 after the last.
+    """
+
+    kind = "nms"
+    takes_epilogue = False
+    orders_corners: bool = True
+    """If not, a box that ends before it starts meets no other."""
+    takes_equal_score: bool = False
+    drops_equal_overlap: bool = False
+    across_classes: bool = False
+    most_candidates: int | None = None
+    """Only so many of the highest scores take part."""
+    area_margin: int = 0
+    """What is added to each side of a box, where coordinates count pixels."""
+    overlap_margin: int = 0
+    """The same for an intersection, even an empty one."""
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import numpy as np
 
 from halfstep.ir.graph import OPSET, Graph, Node, Shape
 from halfstep.ir.lazy import cached_property
+from halfstep.ir.onnx import bounded
 from halfstep.ir.quantization import DEQUANTIZE, FLOAT8, QUANTIZE, WIDENING_OPS
 from halfstep.ir.sizes.terms import is_one
 from halfstep.ir.structure import downstream
@@ -159,6 +160,8 @@ def _small_islands(
     small: dict[Node, str] = {}
     for phase in _in_phases(nodes, foreign)[::2] if foreign and least else ():
         for island in _islands(phase):
+            if any(node.domain == bounded.DOMAIN for node in island):
+                continue
             if len(island) < least:
                 reason = f"its native island has {len(island)} nodes, under the minimum segment size of {least}"
                 small.update(dict.fromkeys(island, reason))

@@ -9,6 +9,7 @@ import onnx
 from halfstep.errors import ModelError
 from halfstep.ir.graph import Attribute, Graph, Node, TensorSpec
 from halfstep.ir.onnx import deformable
+from halfstep.ir.onnx.definitions import TENSORRT_PLUGINS
 from halfstep.ir.onnx.nodes import describe, schema_of, standard_domain
 from halfstep.ir.onnx.proto import free_dimension, inner_nodes
 from halfstep.ir.plugins import is_standard, operator_name
@@ -42,7 +43,7 @@ def check_operators(graph: Graph) -> None:
                 raise _invalid(node, f"cannot take {len(node.inputs)} inputs")
             if not schema.min_output <= len(node.outputs) <= schema.max_output:
                 raise _invalid(node, f"cannot give {len(node.outputs)} outputs")
-        elif node.op != deformable.OP and (node.domain, node.op) not in known_operators():
+        elif node.op not in TENSORRT_PLUGINS and (node.domain, node.op) not in known_operators():
             raise ModelError(
                 f"Nothing can run node {describe(node)}: neither Halfstep nor ONNX Runtime has that operator. "
                 f"Give a plugin for {operator_name(node.domain, node.op)} with --plugin or plugins=, "

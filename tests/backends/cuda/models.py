@@ -24,7 +24,7 @@ def with_segment():
     """One result of the segment goes on to a kernel, and another has a shape that depends on the data."""
     net = Net()
     x = net.Relu(net.input("x", ["batch", 6]))
-    return net, net.model(net.Sqrt(net.Asinh(x), outputs=["y"]), net.NonZero(x, outputs=["where"]))
+    return net, net.model(net.Sqrt(net.Asinh(x), outputs=["y"]), net.Unique(x, outputs=["distinct"]))
 
 
 def linear(width):

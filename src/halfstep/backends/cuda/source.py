@@ -104,6 +104,9 @@ class Source:
     def when(self, condition: Value) -> AbstractContextManager[None]:
         return self._indented(f"if {condition.text}:")
 
+    def repeat_while(self, condition: Value) -> AbstractContextManager[None]:
+        return self._indented(f"while {condition.text}:")
+
     @contextmanager
     def loop(self, *bounds: Operand, kind: str = "range", **options: Term) -> Iterator[Value]:
         """A loop in the generated code, over `range` or one of Triton's own ranges. The Python body runs once."""

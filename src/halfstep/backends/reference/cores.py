@@ -6,7 +6,7 @@ from functools import reduce, singledispatch
 
 import numpy as np
 
-from halfstep.backends.reference import sampling
+from halfstep.backends.reference import sampling, selection
 from halfstep.backends.reference.formulas import evaluate
 from halfstep.backends.reference.recurrence import recurrence
 from halfstep.ir.graph import Shape
@@ -24,6 +24,8 @@ def compute_core(core: kinds.Core, inputs: _Inputs, shape: Shape) -> np.ndarray 
 
 
 compute_core.register(recurrence)
+compute_core.register(selection.compaction)
+compute_core.register(selection.suppression)
 
 
 def _wide(x: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from onnx import helper
 from halfstep.errors import DataError, ModelError
 from halfstep.export.tensorrt.downgrade import at_opset
 from halfstep.ir.graph import Graph, Node, Shape, TensorSpec
-from halfstep.ir.onnx import deformable
+from halfstep.ir.onnx.definitions import leave_to_tensorrt
 from halfstep.ir.onnx.proto import free_dimension, to_file_form
 from halfstep.ir.onnx.stored import StoredModel, all_nodes
 from halfstep.ops.onnxruntime.session import Session
@@ -85,14 +85,11 @@ def _types_in_a_run(graph: Graph, shapes: Mapping[str, Shape], outputs: Sequence
 
 
 def plain_model(graph: Graph) -> StoredModel:
-    """With none of an engine's metadata, and with deformable attention left to TensorRT's plugin."""
+    """With none of an engine's metadata, and with TensorRT's plugins left to it."""
     stored = to_file_form(replace(graph, nodes=tuple(replace(node, origins=None) for node in graph.nodes)))
     model = stored.proto
     model.ClearField("functions")
-    for node in model.graph.node:
-        if node.op_type == deformable.OP:
-            identity = {"name": deformable.OP, "namespace": "", "version": "1"}
-            node.attribute.extend(helper.make_attribute(key, value) for key, value in identity.items())
+    leave_to_tensorrt(all_nodes(model.graph.node))
     domains = {"", *(node.domain for node in all_nodes(model.graph.node))}
     imports = [entry for entry in model.opset_import if entry.domain in domains]
     model.ClearField("opset_import")

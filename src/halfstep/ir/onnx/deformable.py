@@ -1,22 +1,16 @@
 """TensorRT's deformable attention plugin, as an ONNX function of standard operators that any runtime can run."""
 
-import onnx
-import onnx.parser
-
 OP = "MultiscaleDeformableAttnPlugin_TRT"
-DOMAIN = "nvidia"
 
 # N batch, S pixels of all levels, M heads, D channels per head, Q queries, L levels, P points.
 # value [N, S, M, D], sizes [L, 2], starts [L], locations [N, Q, M, L, P, 2], weights [N, Q, M, L, P] -> [N, Q, M, D]
-_TEXT = """
-<domain: "{domain}", opset_import: ["" : {opset}]>
-{op} (value, sizes, starts, locations, weights) => (result) {{
-    first = Constant <value = int64[1] {{0}}> ()
-    second = Constant <value = int64[1] {{1}}> ()
-    last = Constant <value = int64[1] {{-1}}> ()
-    one = Constant <value = float {{1}}> ()
-    two = Constant <value = float {{2}}> ()
-    always = Constant <value = bool {{1}}> ()
+TEXT = """(value, sizes, starts, locations, weights) => (result) {
+    first = Constant <value = int64[1] {0}> ()
+    second = Constant <value = int64[1] {1}> ()
+    last = Constant <value = int64[1] {-1}> ()
+    one = Constant <value = float {1}> ()
+    two = Constant <value = float {2}> ()
+    always = Constant <value = bool {1}> ()
     sizes64 = Cast <to = 7> (sizes)
     starts64 = Cast <to = 7> (starts)
     levels = Size (starts64)
@@ -27,7 +21,7 @@ _TEXT = """
     d = Shape <start = 3> (value32)
     qp = Shape <start = 1, end = 2> (weights)
     p = Shape <start = 4> (weights)
-    pair = Constant <value = int64[1] {{2}}> ()
+    pair = Constant <value = int64[1] {2}> ()
     grid_shape = Concat <axis = 0> (last, qp, p, pair)
     weight_shape = Concat <axis = 0> (last, second, qp, p)
     result_shape = Concat <axis = 0> (nm, d, qp)
@@ -39,7 +33,7 @@ _TEXT = """
     weights32 = Cast <to = 1> (weights)
     weights_lnmqp = Transpose <perm = [3, 0, 2, 1, 4]> (weights32)
 
-    sums = Loop (levels, always) <body = each_level (int64 level, bool go) => (bool again, float[?, ?, ?] sum) {{
+    sums = Loop (levels, always) <body = each_level (int64 level, bool go) => (bool again, float[?, ?, ?] sum) {
         again = Identity (go)
         hw = Gather (sizes64, level)
         area = ReduceProd (hw)
@@ -56,14 +50,10 @@ _TEXT = """
         weight = Reshape (level_weights, weight_shape)
         weighted = Mul (samples, weight)
         sum = ReduceSum <keepdims = 0> (weighted, last)
-    }}>
+    }>
     total = ReduceSum <keepdims = 0> (sums, first)
     total_nmdq = Reshape (total, result_shape)
     total_nqmd = Transpose <perm = [0, 3, 1, 2]> (total_nmdq)
     result = CastLike (total_nqmd, value)
-}}
+}
 """
-
-
-def function(opset: int) -> onnx.FunctionProto:
-    return onnx.parser.parse_function(_TEXT.format(domain=DOMAIN, op=OP, opset=opset))

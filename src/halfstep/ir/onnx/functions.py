@@ -8,18 +8,18 @@ from onnx_ir.passes.common import InlinePass
 
 from halfstep.errors import ModelError
 from halfstep.ir.limits import check_nesting, check_node_count
-from halfstep.ir.onnx import deformable
+from halfstep.ir.onnx.definitions import TENSORRT_PLUGINS
 from halfstep.ir.onnx.stored import all_nodes
 from halfstep.ir.plugins import given_plugins
 
 
 def inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A model with the same inputs, outputs and initializers, whose nodes call no function but the plugin."""
+    """A model with the same inputs, outputs and initializers, whose nodes call no function but TensorRT's plugins."""
     _check_inlined_size(model)
     try:
         inlined = onnx_ir.from_proto(model)
         for key, function in list(inlined.functions.items()):
-            if function.name == deformable.OP:
+            if function.name in TENSORRT_PLUGINS:
                 del inlined.functions[key]
             elif (plugins := given_plugins()) and plugins.defines(function.domain, function.name):
                 del inlined.functions[key]

@@ -11,7 +11,7 @@ from onnx import AttributeProto, helper, numpy_helper
 
 from halfstep.errors import ModelError
 from halfstep.ir.graph import Attribute, Node
-from halfstep.ir.onnx import deformable
+from halfstep.ir.onnx.definitions import PLUGIN_DOMAIN, TENSORRT_PLUGINS, settings_of
 from halfstep.ir.onnx.stored import all_nodes, subgraphs
 from halfstep.ir.plugins import Plugins
 from halfstep.ir.tensors import to_array, to_dense
@@ -46,8 +46,8 @@ def node_from_proto(proto: onnx.NodeProto, plugins: Plugins | None = None) -> No
     if not all(isinstance(text, str) for text in (op, name, proto.domain, *inputs, *outputs)):
         raise ModelError(f"Node {name!r} has a name that is not UTF-8, so the model is damaged. Export it again.")
     origins = next((_read_origins(entry.value) for entry in proto.metadata_props if entry.key == _ORIGINS_KEY), None)
-    if op == deformable.OP:  # Its attributes only tell TensorRT which plugin to load.
-        return Node(op, name, inputs, outputs, domain=deformable.DOMAIN, origins=origins)
+    if op in TENSORRT_PLUGINS:
+        return Node(op, name, _trimmed(inputs), outputs, settings_of(proto), PLUGIN_DOMAIN, origins=origins)
     attributes = {attribute.name: _read_attribute(attribute, name) for attribute in proto.attribute}
     captures = tuple(dict.fromkeys(name for graph in subgraphs(proto) for name in _outer_names(graph)))
     if plugins and not any(plugins.may_serve(each.domain, each.op_type) for each in all_nodes([proto])):

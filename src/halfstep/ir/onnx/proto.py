@@ -12,7 +12,7 @@ from halfstep.errors import ModelError
 from halfstep.ir.default_inputs import overridable
 from halfstep.ir.graph import OPSET, Graph, Header, Node, TensorSpec
 from halfstep.ir.limits import check_node_count, check_tensor_size
-from halfstep.ir.onnx import deformable
+from halfstep.ir.onnx.definitions import PLUGIN_DOMAIN, TENSORRT_PLUGINS, define
 from halfstep.ir.onnx.nodes import node_from_proto, node_to_proto, standard_domain
 from halfstep.ir.onnx.stored import StoredModel, all_nodes, split_proto
 from halfstep.ir.plugins import given_plugins
@@ -37,7 +37,7 @@ def to_proto(graph: Graph) -> onnx.ModelProto:
 
 def from_stored(stored: StoredModel) -> Graph:
     model = stored.proto
-    if any(function.name != deformable.OP for function in model.functions):
+    if any(function.name not in TENSORRT_PLUGINS for function in model.functions):
         from halfstep.ir.onnx.functions import inline_functions
 
         model = inline_functions(model)
@@ -124,10 +124,7 @@ def _read_constants(graph: onnx.GraphProto, raw: Mapping[str, np.ndarray]) -> di
 
 
 def _domain(node: onnx.NodeProto) -> str:
-    if node.op_type == deformable.OP:
-        node.domain = deformable.DOMAIN
-        node.ClearField("attribute")
-    return standard_domain(node.domain)
+    return PLUGIN_DOMAIN if node.op_type in TENSORRT_PLUGINS else standard_domain(node.domain)
 
 
 def _opsets(model: onnx.ModelProto, used: Collection[str]) -> dict[str, int]:
@@ -226,10 +223,8 @@ def _model(graph: Graph, apart: Collection[str]) -> onnx.ModelProto:
             model.graph.initializer.add(name=name, data_type=onnx_type(value.dtype), dims=value.shape)
         else:
             model.graph.initializer.add().CopyFrom(numpy_helper.from_array(np.asarray(value), name))
-    opsets = dict(graph.opsets)
-    if any(node.op_type == deformable.OP for node in all_nodes(model.graph.node)):
-        opsets[deformable.DOMAIN] = 1
-        model.functions.append(deformable.function(opsets[""]))
+    model.functions.extend(define(all_nodes(model.graph.node), graph.opsets.get("", OPSET)))
+    opsets = {**graph.opsets, **{function.domain: 1 for function in model.functions}}
     model.opset_import.extend(helper.make_opsetid(domain, version) for domain, version in opsets.items())
     model.ir_version = _ir_version(opsets)
     return model

@@ -3,6 +3,7 @@
 from halfstep.ir.graph import Node
 from halfstep.ops.op import Op
 from halfstep.ops.operators import (
+    compaction,
     control_flow,
     convolution,
     cumulative_sum,
@@ -20,11 +21,13 @@ from halfstep.ops.operators import (
     sampling,
     scatter,
     slices,
+    suppression,
     views,
 )
 from halfstep.ops.plugins.plugin import plugin_of
 
 _FAMILIES = (
+    compaction,
     control_flow,
     convolution,
     cumulative_sum,
@@ -42,6 +45,7 @@ _FAMILIES = (
     sampling,
     scatter,
     slices,
+    suppression,
     views,
 )
 _UNKNOWN = Op("")

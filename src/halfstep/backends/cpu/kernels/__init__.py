@@ -3,6 +3,7 @@
 from halfstep.backends.cpu.kernels import (
     attention,
     batched,
+    compaction,
     convolution,
     cumulative_sum,
     elementwise,
@@ -14,6 +15,7 @@ from halfstep.backends.cpu.kernels import (
     rows,
     sampling,
     scatter,
+    suppression,
     top_k,
     window,
 )
@@ -23,6 +25,7 @@ from halfstep.layers import kinds
 
 _GENERATORS: dict[type[kinds.Core], KernelGenerator] = {
     kinds.Attention: attention.GENERATOR,
+    kinds.Compaction: compaction.GENERATOR,
     kinds.Convolution: convolution.GENERATOR,
     kinds.CumulativeSum: cumulative_sum.GENERATOR,
     kinds.DeformableAttention: sampling.DEFORMABLE_GENERATOR,
@@ -36,6 +39,7 @@ _GENERATORS: dict[type[kinds.Core], KernelGenerator] = {
     kinds.Recurrence: recurrence.GENERATOR,
     kinds.Reduction: reduction.GENERATOR,
     kinds.Resample: resample.GENERATOR,
+    kinds.Suppression: suppression.GENERATOR,
     kinds.Scatter: scatter.GENERATOR,
     kinds.TopK: top_k.GENERATOR,
     kinds.RoiAlign: roi_align.GENERATOR,

@@ -2,6 +2,7 @@
 
 from halfstep.backends.cuda.kernels import (
     attention,
+    compaction,
     cumulative_sum,
     elementwise,
     gather,
@@ -13,6 +14,7 @@ from halfstep.backends.cuda.kernels import (
     rows,
     sampling,
     scatter,
+    suppression,
     top_k,
     window,
 )
@@ -22,6 +24,7 @@ from halfstep.layers import kinds
 
 GENERATORS: dict[type[kinds.Core], KernelGenerator] = {
     kinds.Attention: attention.GENERATOR,
+    kinds.Compaction: compaction.GENERATOR,
     kinds.Convolution: gemm_tactics.CONVOLUTION_GENERATOR,
     kinds.CumulativeSum: cumulative_sum.GENERATOR,
     kinds.DeformableAttention: sampling.DEFORMABLE_GENERATOR,
@@ -35,6 +38,7 @@ GENERATORS: dict[type[kinds.Core], KernelGenerator] = {
     kinds.Recurrence: recurrence.GENERATOR,
     kinds.Reduction: reduction.GENERATOR,
     kinds.Resample: resample.GENERATOR,
+    kinds.Suppression: suppression.GENERATOR,
     kinds.Scatter: scatter.GENERATOR,
     kinds.RoiAlign: roi_align.GENERATOR,
     kinds.TopK: top_k.GENERATOR,
