@@ -32,9 +32,9 @@ def scatter_elements(c, reduction, dtype):
 
 
 def running_sums(c):
-    c.keep(c.Relu(c.CumSum(whole(c, 2, 70, 37), np.int64(1), reverse=1)))
+    c.keep(c.Relu(c.CumSum(whole(c, 2, 600, 3), np.int64(1), reverse=1)))
     c.keep(c.CumSum(whole(c, 2, 2100, dtype=I64, most=2**50), np.int32(-1), exclusive=1))
-    c.keep(c.CumSum(whole(c, 5, 3, dtype=I32), np.int64(0), exclusive=1, reverse=1))
+    c.keep(c.CumSum(whole(c, 3, 530, dtype=I32), np.int64(0), exclusive=1, reverse=1))
 
 
 def divisions(c, dtype):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import halfstep
 from halfstep.errors import DataError
 from halfstep.layers.tensor import F32, I32, I64
 from tests.engines import engine_of, kinds_of, network_of
@@ -95,6 +96,20 @@ def test_large_integers_are_reduced_exactly(device):
 
 
 @on_both
+@pytest.mark.parametrize("length", [1, 3, 8, 9])
+def test_extremes_are_numpys_with_ties_and_nan(device, length):
+    net = Net()
+    x, values = net.input("x", [60, length]), net.random.choice(np.float32([0, 1, 1, 2, -np.inf, np.nan]), (60, length))
+    places = [net.node(op, x, axis=1, select_last_index=last) for last in (0, 1) for op in ("ArgMax", "ArgMin")]
+
+    results = engine_of(net.model(*places, net.TopK(x, [1], outputs=2)[1]), device).run({"x": values})
+
+    firsts = [values.argmax(1), values.argmin(1)]
+    lasts = [length - 1 - values[:, ::-1].argmax(1), length - 1 - values[:, ::-1].argmin(1)]
+    np.testing.assert_array_equal([each[:, 0] for each in results.values()], [*firsts, *lasts, firsts[0]])
+
+
+@on_both
 def test_nan_is_the_largest_and_the_earlier_of_equals_comes_first(device):
     net = Net()
     x = net.input("x", [6])
@@ -104,3 +119,13 @@ def test_nan_is_the_largest_and_the_earlier_of_equals_comes_first(device):
     results = engine_of(model, device).run({"x": np.float32([0.0, np.nan, np.inf, -0.0, -np.nan, -np.inf])})
 
     assert [each.tolist() for each in results.values()] == [[1, 4, 2, 0, 3], [5, 0, 3, 2, 1], [1], [4]]
+
+
+def test_the_data_may_give_a_running_sums_axis():
+    net = Net()
+    y = net.CumSum(net.input("x", [3], I32), net.input("axis", [], I64))
+    engine, x = halfstep.build(net.model(y), threads=1, no_fallback=True), np.int32([1, 2, 3])
+
+    assert engine.run({"x": x, "axis": np.array(-1)})[y].tolist() == [1, 3, 6]
+    with pytest.raises(DataError, match="its axis, 1, is not one of the 1"):
+        engine.run({"x": x, "axis": np.array(1)})

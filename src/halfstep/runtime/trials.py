@@ -9,7 +9,18 @@ from halfstep.backends.overflow import overflow_ignored
 from halfstep.backends.reference.backend import run_layer
 from halfstep.ir.quantization import PRECISION_OF
 from halfstep.layers.expression import Formula
-from halfstep.layers.kinds import Attention, Convolution, Depthwise, Layer, MatMul, Network, Pool, Recurrence
+from halfstep.layers.kinds import (
+    Attention,
+    Convolution,
+    Depthwise,
+    Gather,
+    Layer,
+    MatMul,
+    Network,
+    Pool,
+    Recurrence,
+    Scatter,
+)
 from halfstep.layers.tensor import BF16, BYTES, F8, F16, F32, FLOATS, Tensor
 
 _SMOOTH = ("exp", "log", "tanh", "erf", "sigmoid", "sin", "cos", "pow", "row_sum")
@@ -75,7 +86,11 @@ class Trial:
     @staticmethod
     def of(layer: Layer, rng: np.random.Generator) -> "Trial":
         network = isolated(layer)
-        return Trial(network, [noise(tensor, rng) for tensor in network.inputs])
+        inputs = {tensor: noise(tensor, rng) for tensor in network.inputs}
+        alone = network.layers[0]
+        if isinstance(alone.core, Gather | Scatter) and alone.inputs[1] in inputs:  # An axis of size 1 has no index 1.
+            inputs[alone.inputs[1]] %= alone.inputs[0].shape[alone.core.axis]
+        return Trial(network, list(inputs.values()))
 
     @property
     def layer(self) -> Layer:

@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+import halfstep
 from halfstep.backends.cuda import compiler
 from halfstep.backends.cuda.backend import CudaBackend
 from halfstep.backends.cuda.kernels import sorting, top_k
@@ -17,11 +18,13 @@ from tests.models import Net, run_onnxruntime
 from tests.ops.indexing_cases import CASE_NAMES, case_named
 from tests.ops.test_indexing import assert_same, free_model
 
-_ALIKE = ("scatter-max-int8", "scatter-min-fp32", "divisions-int32")
+_ALIKE = ("scatter-max-int8", "scatter-min-fp32", "scatter-nd", "divisions-int32", "top-k-short", "one-hot")
 
 
-@pytest.mark.parametrize("name", [name for name in CASE_NAMES if name not in _ALIKE])
+@pytest.mark.parametrize("name", CASE_NAMES)
 def test_results_are_the_references(name, gpu, monkeypatch):
+    if name in _ALIKE and "Emulated" not in gpu.name:
+        pytest.skip("other cases compile its kernels")
     monkeypatch.setattr(checks, "case_named", case_named)
     checks.check_case(name, partial(CudaBackend, gpu=gpu, precision="fp32", processes=4))
 
@@ -73,3 +76,12 @@ def test_the_kernels_compile(monkeypatch):
     binaries = compiler.compile_kernels(kernels, hardware.capability, 2)
 
     assert all(binaries[kernel].cubin.startswith(b"\x7fELF") for kernel in kernels)
+
+
+def test_a_build_checks_its_kernels_with_indices_that_fit(emulated):
+    net = Net()
+    written = net.ScatterElements(net.input("x", [1, 9]), net.input("at", [2, 9], I64), net.input("updates", [2, 9]))
+    model = net.model(net.GatherElements(written, "at"))
+    feed = net.feed() | {"at": np.zeros((2, 9), I64)}
+
+    assert_same(halfstep.build(model, device="cuda").run(feed), run_onnxruntime(model, feed))

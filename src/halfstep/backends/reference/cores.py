@@ -101,7 +101,7 @@ def gather(core: kinds.Gather, inputs: _Inputs, shape: Shape) -> np.ndarray:
 @compute_core.register
 def scatter(core: kinds.Scatter, inputs: _Inputs, shape: Shape) -> np.ndarray:
     result, positions, updates = np.array(inputs[0]), inputs[1], inputs[2]
-    index = list(np.indices(updates.shape))
+    index: list[np.ndarray] = list(np.indices(updates.shape))
     index[core.axis] = np.broadcast_to(positions, updates.shape)
     flat = tuple(each.ravel() for each in index)
     if core.op:

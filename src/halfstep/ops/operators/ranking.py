@@ -5,8 +5,8 @@ from functools import partial
 from typing import Literal
 
 from halfstep.ir.graph import Node, Shape
-from halfstep.ir.sizes.arithmetic import arange, indices
-from halfstep.ir.sizes.terms import is_real
+from halfstep.ir.sizes.arithmetic import arange, indices, is_fixed
+from halfstep.ir.sizes.terms import is_one, is_real
 from halfstep.layers.expression import Expr, apply, cast, flatten, literal, load, parameter
 from halfstep.layers.kinds import Gather, Reduction, TopK
 from halfstep.layers.tensor import BOOL, BYTES, F32, FLOATS, I32, I64, Tensor
@@ -16,6 +16,7 @@ from halfstep.ops.op import BatchRule, Op
 from halfstep.ops.types import OnnxRule, PartialType, Sizing, Types, Values
 
 _LONGEST_AXIS = 2**31 - 1  # Kernels hold a position in 32 bits.
+_MOST_UNROLLED = 8
 
 
 def _ranked(b: Builder, default_axis: int) -> tuple[Tensor, int]:
@@ -31,7 +32,10 @@ def top_k(b: Builder) -> list[Value]:
     x, axis = _ranked(b, -1)
     order = [*(each for each in range(len(x.shape)) if each != axis), axis]
     rows, shape = x.transpose(order), tuple(b.shape[each] for each in order)
-    places = b.layer(TopK(bool(b.attribute("largest", 1))), (rows,), shape, I64)
+    if (largest := bool(b.attribute("largest", 1))) and is_one(shape[-1]):
+        places = b.compute(cast(_place_of_extreme(b, "max", rows, len(shape) - 1), I64), shape)
+    else:
+        places = b.layer(TopK(largest), (rows,), shape, I64)
     picked = rows.reshape((*rows.shape, 1)), places.reshape((*shape, 1))
     values = b.layer(Gather(len(shape) - 1), picked, (*shape, 1), rows.dtype).reshape(shape)
     back = [order.index(each) for each in range(len(order))]
@@ -42,15 +46,34 @@ def _places_along(shape: Shape, axis: int) -> Expr:
     return parameter(arange(shape[axis]).reshape((shape[axis], *[1] * (len(shape) - axis - 1))), I32)
 
 
+def _widened(x: Tensor) -> Expr:
+    return cast(load(x), F32 if x.dtype in FLOATS else I64 if x.dtype == I64 else I32)
+
+
+def _place_among_few(op: Literal["max", "min"], x: Tensor, axis: int, last: bool) -> Expr:
+    """One formula of the slices, as an axis this short would leave a reduction's vectors mostly empty."""
+    best, *others = (_widened(x.slice(axis, indices(at, 1))) for at in range(x.shape[axis]))
+    place = literal(0, I32)
+    for at, value in enumerate(others, 1):
+        wins = apply("less_equal" if last else "less", *((best, value) if op == "max" else (value, best)))
+        if value.dtype == F32:
+            wins = apply("or", wins, apply("is_nan", value))
+            wins = wins if last else apply("and", wins, apply("equal", best, best))
+        best, place = apply("where", wins, value, best), apply("where", wins, at, place)
+    return place
+
+
 def _place_of_extreme(b: Builder, op: Literal["max", "min"], x: Tensor, axis: int, last: bool = False) -> Expr:
     """One reduction finds the extreme, and another its place. Both read the stored values, so that one is equal."""
+    if is_fixed(x.shape[axis]) and 1 < x.shape[axis] <= _MOST_UNROLLED:
+        return _place_among_few(op, x, axis, last)
     kept = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
 
     def reduced(op: Literal["max", "min"], expr: Expr) -> Expr:
         terms, operands = flatten([expr])
         return load(b.layer(Reduction(op, (axis,), x.shape, terms), operands, kept, expr.dtype))
 
-    values = cast(load(x), F32 if x.dtype in FLOATS else I64 if x.dtype == I64 else I32)
+    values = _widened(x)
     is_extreme = apply("equal", values, reduced(op, values))
     if values.dtype == F32:
         is_extreme = apply("or", is_extreme, apply("is_nan", values))
@@ -59,8 +82,9 @@ def _place_of_extreme(b: Builder, op: Literal["max", "min"], x: Tensor, axis: in
 
 
 def arg_extreme(op: Literal["max", "min"], b: Builder) -> Value:
-    place = _place_of_extreme(b, op, *_ranked(b, 0), last=bool(b.attribute("select_last_index")))
-    return plain(b.result(place, place.shape).tensor.reshape(b.shape))
+    x, axis = _ranked(b, 0)
+    place = _place_of_extreme(b, op, x, axis, last=bool(b.attribute("select_last_index")))
+    return plain(b.result(place, (*x.shape[:axis], 1, *x.shape[axis + 1 :])).tensor.reshape(b.shape))
 
 
 def hardmax(b: Builder) -> Value:
