@@ -119,6 +119,7 @@ def command(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Re
 
 @contextmanager
 def using_plugins(given: object) -> Iterator[None]:
+    """The imports are here as `--help` reads this module."""
     from halfstep.arguments.plugins import load_plugins
     from halfstep.ir.plugins import reading_with
 

@@ -13,6 +13,7 @@ from halfstep.ir.onnx.bodies import all_tensor_names
 from halfstep.ir.structure import Names, without_dead_nodes
 from halfstep.ir.tensors import onnx_type
 from halfstep.ir.writer import GraphWriter
+from halfstep.ops.plugins.plugin import plugin_of
 from halfstep.ops.shapes import Walk
 from halfstep.ops.types import InvalidNodeError, MisfitError
 
@@ -45,13 +46,13 @@ class Editor(GraphWriter):
         self.known = Walk(graph, {})
 
     def apply(self, rule: Rule, domains: Collection[str] = ("",)) -> None:
-        """Offer the rule each valid node of those domains, in order."""
+        """Offer the rule each valid node of those domains, in order, but for those that a Python plugin runs."""
         nodes = self._remaining()
         self.nodes, self._producers, self._dropped = [], {}, set()
         for original in nodes:
             node = original.reading(self._aliases)
             is_valid = self.learn(node)
-            replacement = rule(self, node) if is_valid and node.domain in domains else None
+            replacement = rule(self, node) if is_valid and node.domain in domains and not plugin_of(node) else None
             if replacement is None:
                 self.keep(node)
             else:

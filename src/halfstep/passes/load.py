@@ -15,7 +15,6 @@ from halfstep.ir.graph import OPSET, Graph, Node, Shape
 from halfstep.ir.onnx.proto import from_stored
 from halfstep.ir.onnx.stored import StoredModel, split_proto
 from halfstep.ir.structure import without_dead_nodes
-from halfstep.ops.plugins.plugin import plugin_of
 from halfstep.passes.blocked_weights import expand_blocked
 from halfstep.passes.bodies import prepare_bodies
 from halfstep.passes.checks import check_operators, narrow_stray_doubles, with_true_outputs
@@ -84,7 +83,5 @@ def _prepare(graph: Graph) -> Graph:
 
 def _expand(editor: Editor, node: Node) -> Sequence[Node] | None:
     """Quantised and fused operators share a sweep, as the types below such a node are known once it is expanded."""
-    if plugin_of(node):
-        return None
     rules = expand_quantised, expand_blocked, standardise_quantiser, expand_fused
     return next(filter(None, (rule(editor, node) for rule in rules)), None)

@@ -83,6 +83,12 @@ def test_a_size_of_none_is_left_to_the_data(device):
         np.testing.assert_allclose(*engine.run({"x": x}).values(), np.sqrt(x[x > 0]), rtol=1e-6)
 
 
+def test_a_plugin_takes_the_place_of_an_operator_of_onnxruntime():
+    net, plugin = Net(), halfstep.plugin("com.microsoft::Gelu", outputs=lambda x: [x])(np.negative)
+    model, feed = net.model(net.Gelu(net.input("x", [4]), domain="com.microsoft")), net.feed()
+    np.testing.assert_array_equal(*load(model, plugin).run(feed).values(), -feed["x"])
+
+
 def test_absent_inputs_are_none_and_attributes_come_by_name():
     seen = []
 

@@ -70,8 +70,8 @@ class CudaBackend(Backend):
         return cls(segments, gpu, request.precision, request.cores)
 
     @classmethod
-    def plugin_arrays(cls, ordinal: int) -> TorchArrays | None:
-        return TorchArrays.on(ordinal)
+    def plugin_arrays(cls, ordinal: int) -> TorchArrays:
+        return TorchArrays(ordinal)
 
     @classmethod
     def fast_half(cls) -> str:
