@@ -25,7 +25,7 @@ from halfstep.lowering.flow.cutting import cut
 from halfstep.ops.operators import op_of
 from halfstep.ops.shapes import default_shapes, infer, larger_default_shapes
 from halfstep.runtime.file import EngineFile
-from halfstep.runtime.flow.rehearsal import Rehearsal
+from halfstep.runtime.flow.rehearsal import Rehearsal, is_huge
 from halfstep.runtime.flow.remainder import EngineFlow, FlowProgram
 from halfstep.runtime.graph_compiler import GraphCompiler, Toolchain
 from halfstep.runtime.programs import Shapes
@@ -93,6 +93,8 @@ class Compiler(GraphCompiler):
                 if given and not has_bodies(graph):
                     raise
                 continue
+            if best and is_huge(network):
+                break
             rehearsal = self.flow.rehearse(network) if self.flow else None
             if best is None or (rehearsal and best[1] and rehearsal.misfits < best[1].misfits):
                 best = network, rehearsal

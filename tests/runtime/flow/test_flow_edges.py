@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from halfstep.errors import DataError
+from halfstep.runtime.flow.remainder import EngineFlow
 from halfstep.runtime.introspect import describe_layers
 from tests.bodies import branch
 from tests.engines import engine_of
@@ -45,3 +46,13 @@ def test_guessed_sizes_do_not_multiply_into_a_huge_layer():
 
     layers = describe_layers(engine_of(net.model(net.MatMul(y, net.weight(4, 2)))))
     assert 0 < max(layer.macs for layer in layers) <= 8**4 * 4 * 2
+
+
+def test_a_branch_that_fits_no_default_size_does_not_lead_to_huge_ones(monkeypatch):
+    net, rehearse, met = Net(), EngineFlow.rehearse, []
+    x, flag = net.input("x", [1, "d", "h", "w"]), net.input("flag", [], np.bool_)
+    y = branch(net, flag, lambda b: b.Relu(x), lambda b: b.Reshape(x, [-1, 7]))
+    monkeypatch.setattr(EngineFlow, "rehearse", lambda *given: met.append(given[1].inputs[0].shape) or rehearse(*given))
+    engine_of(net.model(y), "reference")
+
+    assert max(met) == (1, 256, 256, 256)

@@ -103,7 +103,11 @@ class Rehearsal(Walker):
 
 def _grows_huge(network: Network) -> bool:
     """Guesses multiply, and tuning runs each layer at the size that they give it."""
-    most = max([_MOST_GUESSED_ELEMENTS, *(tensor.size for tensor in network.inputs)])
+    return is_huge(network, max([_MOST_GUESSED_ELEMENTS, *(tensor.size for tensor in network.inputs)]))
+
+
+def is_huge(network: Network, most: int = _MOST_GUESSED_ELEMENTS) -> bool:
+    """For sizes that are only guessed. Weights do not count."""
     used = (tensor for layer in network.layers for tensor in layer.reads + layer.outputs if tensor.root.value is None)
     return any(tensor.size > most for tensor in (*network.outputs.values(), *used))
 
