@@ -15,10 +15,10 @@ import numpy as np
 from halfstep.backends.cpu.codegen.code import Pointer, Span, Value, Variable
 from halfstep.backends.cpu.codegen.convert import convert
 from halfstep.backends.cpu.codegen.formulas import Rendering
-from halfstep.backends.cpu.isa import Isa, level2_bytes
+from halfstep.backends.cpu.isa import Isa
 from halfstep.backends.cpu.kernels.convolution import pack
 from halfstep.backends.cpu.kernels.epilogue import Access, Epilogue, bind, formula_cycles
-from halfstep.backends.cpu.kernels.microkernel import FLOAT, Ahead, Left, Microkernel, Right, Sums, Tile
+from halfstep.backends.cpu.kernels.microkernel import FLOAT, Left, Microkernel, Right, Sums, Tile
 from halfstep.backends.cpu.kernels.staging import staged_pitch
 from halfstep.backends.cpu.launch import Argument, KernelCode, KernelGenerator, Launch, Machine
 from halfstep.backends.layout import Need, Needs, PlacedLayer
@@ -56,7 +56,6 @@ class RecurrentSteps:
     """The type of weights that are no constant, which each task packs for itself."""
     starts_at_zero: bool
     """Whether the first step's products are zero."""
-    prefetches: bool
     epilogue: Epilogue
 
     def panels(self, stage: CellStage) -> int:
@@ -187,6 +186,9 @@ class _Task:
             count.set(count.get() + (step < self._lengths[sample]).choose(1, 0))
         return count.get()
 
+    def _running_row(self, first: Value | int, slot: int, row: Value | int) -> Pointer:
+        return self._slot((self._running + first)[row], slot)
+
     def _multiply(self, product: _Product, count: Value) -> None:
         with self._code.when(count.compare("==", 1)):
             self._multiply_one_row(product)
@@ -198,13 +200,10 @@ class _Task:
         tiles, size = (count + (tile.rows - 1)) // tile.rows, kernel.hidden * tile.columns
         for turn in code.range(product.panels):
             panel = product.is_reversed.choose(-turn + (product.panels - 1), turn)
-            packed = product.weights + panel * size
-            following = packed + product.is_reversed.choose(-size, size)
-            ahead = Ahead.shared(following, product.depth, tile.columns, tiles, 2)
+            b = Right(product.weights + panel * size, tile.columns)
             for index in code.range(tiles):
                 first, end = code.share(count, index, tiles)
-                a = Left(lambda i, at=first: self._slot(self._running[at + i], product.slot), product.depth)  # type: ignore[misc]
-                b = Right(packed, tile.columns, ahead(index) if kernel.prefetches else None)
+                a = Left(partial(self._running_row, first, product.slot), product.depth)
                 sums = Sums(self._products + first * kernel.product_pitch + panel * tile.columns, kernel.product_pitch)
                 for height in code.cases(end - first, range(2, tile.rows + 1)):
                     kernel.ukernel.multiply(tile._replace(rows=height), a, b, sums)
@@ -213,7 +212,7 @@ class _Task:
         """One panel has too few sums to keep the multipliers busy, so several pass together."""
         kernel, code, lanes, columns = self._kernel, self._code, self._code.isa.lanes, self._kernel.tile.columns
         together = min(_CHAINS * lanes // columns, product.panels)
-        turns, row = math.ceil(product.panels / together), self._slot(self._running[0], product.slot)
+        turns, row = math.ceil(product.panels / together), self._running_row(0, product.slot, 0)
         for turn in code.range(turns):
             first = product.is_reversed.choose(-turn + (turns - 1), turn) * together
             packed = product.weights + first * (kernel.hidden * columns)
@@ -260,17 +259,13 @@ class _Task:
 
 
 def _weight_types(layer: Layer, isa: Isa) -> dict[str, np.dtype]:
-    """By tactic. Widening narrow weights in every step pays where their floats would not stay in cache."""
+    """By tactic. A few samples wait for the weights, so widening narrow ones in every step pays if it is quick."""
     weights = layer.inputs[1]
     offered = {f"recurrence_f32_{isa.name}": F32}
     if weights.value is None or weights.dtype == F32:
         return offered
     narrow = {f"recurrence_{PRECISION_OF[weights.dtype]}_{isa.name}": weights.dtype}
-    return narrow | offered if _is_streamed(layer, F32) else offered | narrow
-
-
-def _is_streamed(layer: Layer, dtype: np.dtype) -> bool:
-    return math.prod(layer.inputs[1].shape[1:]) * dtype.itemsize > level2_bytes() // 2
+    return narrow | offered if isa.has("avx2") else offered | narrow
 
 
 def _packed(kernel: RecurrentSteps, weights: np.ndarray) -> np.ndarray:
@@ -306,7 +301,6 @@ def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch
         by_row("lengths", given.lengths) if core.has_lengths else None,
         given.weights.dtype if given.weights else None,
         zeros is not None and not zeros.any(),
-        _is_streamed(layer, dtype),
         Epilogue.bound(placed, lambda place: place, 1, arguments),
     )
     if given.weights:
