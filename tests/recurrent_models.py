@@ -6,6 +6,7 @@ import numpy as np
 
 from halfstep.ir.onnx.proto import to_proto
 from halfstep.layers.kinds import Segment
+from halfstep.passes.load import load_model
 from halfstep.runtime.introspect import describe_layers
 from tests.engines import engine_of
 from tests.models import Net, run_onnxruntime
@@ -52,8 +53,12 @@ class Recurrent(NamedTuple):
         net.node(self.op, *inputs, name="cell", outputs=list(self.outputs), hidden_size=hidden, **attributes)
         return net
 
-    def model(self, layout=0):
-        return self.net(layout).model(*filter(None, self.outputs))
+    def model(self, layout=0, **sizes):
+        """`sizes` fix the steps or the batch."""
+        net = self.net(layout)
+        for name, (shape, dtype) in net.inputs.items():
+            net.input(name, [sizes.get(size, size) for size in shape], dtype)
+        return net.model(*filter(None, self.outputs))
 
     def feed(self, steps, batch):
         """The lengths include the whole sequence and, in a batch, nothing."""
@@ -91,9 +96,10 @@ CASES = {
 }
 
 
-def narrow_model(name, precision):
+def narrow_model(name, precision, steps, batch):
     case = CASES[name]
-    return to_proto(narrow(case.net().graph(*filter(None, case.outputs)), precision, case.feed(20, 9))[1])
+    graph = load_model(case.model(steps=steps, batch=batch))
+    return to_proto(narrow(graph, precision, case.feed(steps, batch))[1])
 
 
 def assert_native(engine):
@@ -108,9 +114,10 @@ def assert_close(found, expected):
 
 
 def check_recurrent(name, device, sizes, threads=1):
-    """`sizes` are pairs of steps and batches."""
+    """`sizes` are pairs of steps and batches. If there is only one, the model takes no other."""
     case = CASES[name]
-    engine = engine_of(model := case.model(), device, threads)
+    fixed = dict(zip(("steps", "batch"), sizes[0], strict=True)) if len(sizes) == 1 else {}
+    engine = engine_of(model := case.model(**fixed), device, threads)
     assert_native(engine)
     for steps, batch in sizes:
         feed = case.feed(steps, batch)

@@ -228,6 +228,15 @@ def attention(c, dtype, mask=None):
         c.keep(c.narrowed(c.MatMul(c.Where(c.IsNaN(weights), 0.0, weights) if mask == "hiding" else weights, v), dtype))
 
 
+def recurrent(c, dtype):
+    """Gates of 17 units straddle every panel, and 7 samples two tiles. The last is left to run alone."""
+    x, lengths = c.activation((3, 7, 9), dtype), c.array(np.int32([2, 0, 1, 2, 2, 1, 3]))
+    weights = (c.weights((2, 3 * 17, depth), dtype, axis=1) for depth in (9, 17))
+    y, last = c.GRU(x, *weights, c.weight(2, 6 * 17), lengths, hidden_size=17, direction="bidirectional", outputs=2)
+    c.exact = False
+    c.keep(c.narrowed(c.Mul(y, 2.0), dtype, 128), last)
+
+
 def grid_sample(c, channels, dtype=F32, **attributes):
     grid = c.random.uniform(-1.3, 1.3, (2, 3, 11, 2)).astype(F32)
     grid[0, 0, :6, 0] = -1, 1, 0, 1e9, -1e9, 3e30
@@ -426,6 +435,7 @@ _add("logic", pairs, "And Or Xor Equal", BOOL)
 _add("conversions", half_conversions, dtypes=(F16, BF16))
 _add("integer-conversions", integer_conversions)
 _add("quantisation", quantisation)
+_add("recurrent", recurrent, dtypes=(U8, F16))
 
 CASE_NAMES = tuple(_BUILDERS)
 BY_INSTRUCTION_SET = (

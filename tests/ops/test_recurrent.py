@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 
 import halfstep
 from halfstep.errors import DataError, ModelError
@@ -73,6 +74,33 @@ def test_nan_stays_in_its_sample_and_padding_is_not_read():
     found = engine.run(feed)["y"]
     assert np.isnan(found[:, 0, 0]).all()
     np.testing.assert_array_equal(found[:, :, 1:], clean[:, :, 1:])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_lengths_and_states_may_follow_from_sizes(device):
+    """As exporters write them. The second layer reads the first's result, and starts from its last state."""
+    net = Net()
+    x = net.input("x", ["steps", "batch", 4])
+    steps, batch = (net.Shape(x, start=axis, end=axis + 1) for axis in (0, 1))
+    lengths = net.Cast(net.Expand(steps, batch), to=TensorProto.INT32)
+    start = net.Expand(net.weight(1, 1, 4), net.Concat([1], batch, [4], axis=0))
+    zeros = net.ConstantOfShape(net.Shape(start))
+    weights = net.weight(1, 16, 4), net.weight(1, 16, 4)
+    y, last = net.LSTM(x, *weights, None, lengths, zeros, start, hidden_size=4, direction="reverse", outputs=2)
+    model = net.model(net.LSTM(net.Squeeze(y, [1]), *weights, None, None, last, zeros, hidden_size=4))
+    assert_native(engine := engine_of(model, device))
+    for feed in (net.feed(steps=1, batch=1), net.feed(steps=5, batch=3)):
+        assert_close(engine.run(feed), run_onnxruntime(model, feed))
+
+
+def test_silero_vad_is_native_at_both_rates(shared):
+    path, random = shared / "data" / "models" / "silero_vad.onnx", np.random.default_rng(0)
+    shapes = {"input": (1, 576), "state": (2, 1, 128)}
+    engine = halfstep.build(path, shapes=shapes, threads=1, no_fallback=True)
+    for batch, samples, rate in [(1, 576, 16000), (3, 288, 8000), (4, 576, 16000)]:
+        sound, state = (random.normal(0, 0.1, size).astype(np.float32) for size in ((batch, samples), (2, batch, 128)))
+        feed = {"input": sound, "state": state, "sr": np.array(rate)}
+        assert_close(engine.run(feed), run_onnxruntime(path, feed))
 
 
 def test_no_steps_need_no_segment():

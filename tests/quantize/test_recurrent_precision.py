@@ -20,12 +20,12 @@ LIMITS = {"int8": 0.03, "fp16": 0.002, "bf16": 0.015}
 @pytest.mark.parametrize("precision", LIMITS)
 @pytest.mark.parametrize("name", ["lstm-everything", "gru"])
 def test_both_layers_are_narrow_and_agree_with_onnx_runtime(name, precision):
-    model, feed = narrow_model(name, precision), CASES[name].feed(6, 4)
+    model, feed = narrow_model(name, precision, 6, 4), CASES[name].feed(6, 4)
     expected, exact = run_onnxruntime(model, feed), run_onnxruntime(CASES[name].model(), feed)
     for device in ("reference", "cpu"):
         engine = engine_of(model, device)
         assert_close(engine.run(feed), expected)
-        weighted = [(layer.kind, layer.precision) for layer in describe_layers(engine)][-2:]
+        weighted = [(layer.kind, layer.precision) for layer in describe_layers(engine) if layer.macs]
         assert weighted == [("matmul", precision), ("recurrence", precision)]
     assert 0 < relative_error(expected["y"], exact["y"]) < LIMITS[precision]
 

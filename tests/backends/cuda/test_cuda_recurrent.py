@@ -29,20 +29,25 @@ def test_blocks_of_samples_agree(name, gpu, monkeypatch):
 
 @pytest.mark.parametrize("precision", ["int8", "bf16"])
 def test_narrow_weights_agree(precision, gpu):
-    model, feed = narrow_model("lstm", precision), CASES["lstm"].feed(2, 2)
+    model, feed = narrow_model("lstm", precision, 2, 2), CASES["lstm"].feed(2, 2)
     assert_close(engine_of(model, "cuda").run(feed), run_onnxruntime(model, feed))
 
 
+def test_one_engine_takes_any_length_and_batch(gpu, monkeypatch):
+    monkeypatch.setattr(gpu, "hardware", gpu.hardware._replace(sm_count=2))
+    check_recurrent("rnn", "cuda", [(3, 2), (2, 17)])
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["gru", "gru-linear-before-reset"])
-def test_threads_do_not_race_over_many_steps(name, real):
-    check_recurrent(name, "cuda", [(60, 5), (40, 300)])
+@pytest.mark.parametrize(("name", "batch"), [("gru", 5), ("gru-linear-before-reset", 300)])
+def test_threads_do_not_race_over_many_steps(name, batch, real):
+    check_recurrent(name, "cuda", [(50, batch)])
 
 
 def test_a_length_outside_the_sequence_is_an_error(gpu):
-    engine, feed = engine_of(CASES["gru"].model(), "cuda"), CASES["gru"].feed(1, 2)
+    engine, feed = engine_of(CASES["gru"].model(steps=3, batch=3), "cuda"), CASES["gru"].feed(3, 3)
     with pytest.raises(DataError, match="outside its data"):
-        engine.run(feed | {"lengths": np.int32([1, 2**31 - 1])})
+        engine.run(feed | {"lengths": np.int32([1, 2**31 - 1, 3])})
 
 
 @pytest.mark.parametrize(("name", "batch"), [("lstm-fp16", 2), ("gru", 19)])
