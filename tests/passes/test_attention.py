@@ -214,6 +214,34 @@ def test_group_query_attention_on_the_cpu(options):
     check_native(model, decoding_feeds(net), "cpu")
 
 
+def quantised_decoder(layers=2, heads=4, key_heads=2, depth=16):
+    """As ONNX Runtime's model builder writes one."""
+    net, width, outputs = Net(opset=14), heads * depth, []
+    x, mask = net.input("x", ["b", "s", width]), net.input("mask", ["b", "t"], np.int64)
+    lengths = net.input("last", ["b"], np.int32), net.Cast(net.Gather(net.Shape(mask), 1), to=6)
+    tables = [net.constant(np.float32(wave(net.random.uniform(-3, 3, (512, depth // 2))))) for wave in (np.cos, np.sin)]
+
+    def linear(x, columns):
+        packed = net.random.integers(0, 256, (columns, width // 32, 16), np.uint8)
+        scales = np.full((columns, width // 32), 0.2 / width**0.5, np.float32)
+        return net.MatMulNBits(x, packed, scales, K=width, N=columns, bits=4, block_size=32, domain=MICROSOFT)
+
+    for layer in range(layers):
+        past = [net.input(f"past_{part}{layer}", ["b", key_heads, "p", depth]) for part in "kv"]
+        operands = linear(x, width + 2 * key_heads * depth), None, None, *past, *lengths, *tables
+        y, *present = net.GroupQueryAttention(
+            *operands, num_heads=heads, kv_num_heads=key_heads, do_rotary=1, domain=MICROSOFT, outputs=3
+        )
+        x = net.SkipSimplifiedLayerNormalization(linear(y, width), x, net.weight(width), domain=MICROSOFT)
+        outputs += present
+    return net, net.model(x, *outputs)
+
+
+def test_every_layer_of_a_quantised_decoder_is_native():
+    net, model = quantised_decoder()
+    check_native(model, decoding_feeds(net, CALLS[:3]), tolerance=1e-4)
+
+
 def test_group_query_attention_without_a_cache_or_without_keys():
     net, model = group_query(has_past=False, angles=8)
     check_native(model, decoding_feeds(net, CALLS[:2]))

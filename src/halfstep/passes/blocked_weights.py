@@ -90,7 +90,7 @@ def _zero_points(zero: np.ndarray, rows: int, blocks: int, bits: int) -> np.ndar
     if zero.dtype == np.uint8:
         fits = zero.size == rows * -(-blocks * bits // 8)
         return _unpacked(zero.reshape(rows, -1), bits)[:, :blocks] if fits else None
-    fits = zero.dtype in _SCALE_TYPES and zero.size == rows * blocks and np.isin(zero, np.arange(2**bits)).all()
+    fits = zero.dtype in _SCALE_TYPES and zero.size == rows * blocks and bool(np.isin(zero, np.arange(2**bits)).all())
     return zero.reshape(rows, blocks).astype(np.uint8) if fits else None
 
 

@@ -1,6 +1,7 @@
 """ONNX's Attention."""
 
 from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +25,9 @@ def attention(editor: Editor, node: Node, steps: Steps) -> str | None:
     if mask and (editor.dtype(mask) not in (np.bool_, dtype) or editor.rank(mask) not in (1, 2, 3, 4)):
         return None
     operands, width = (query, key, value), None
-    counts = [options.get(name, 0) for name in _COUNTS] if rank == 3 else [known_size(editor, x, 1) for x in operands]
+    counts: list[Any] = (
+        [options.get(name, 0) for name in _COUNTS] if rank == 3 else [known_size(editor, x, 1) for x in operands]
+    )
     heads, key_heads, _ = counts
     if any(count is not None and count < 1 for count in counts) or (heads and key_heads and heads % key_heads):
         return None
@@ -85,7 +88,7 @@ def _limits(node: Node, steps: Steps, query: str, key: str) -> list[str]:
         ends = by_sample(steps, lengths)
         rows = steps.add("Add", rows, steps.add("Sub", ends, steps.size(query, 2)))
         limits.append(steps.add("Less", columns, ends))
-    left, right = (min(node.attributes.get(name, -1), 2**40) for name in _WINDOWS)
+    left, right = (node.attributes.get(name, -1) for name in _WINDOWS)
     if left >= 0:
         limits.append(steps.add("GreaterOrEqual", columns, steps.add("Sub", rows, steps.integers(left))))
     if node.attributes.get("is_causal"):

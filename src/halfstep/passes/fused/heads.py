@@ -6,10 +6,13 @@ from halfstep.ir.graph import Node
 from halfstep.passes.editor import Editor, Steps
 
 SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
+_LARGEST_ATTRIBUTE = 2**31 - 1
 
 
 def has_only(node: Node, kinds: Mapping[str, type], **fixed: object) -> bool:
     """Whether each attribute is of its kind, or else has its `fixed` value. A later one may change the meaning."""
+    if any(isinstance(value, int) and abs(value) > _LARGEST_ATTRIBUTE for value in node.attributes.values()):
+        return False
     return all(
         isinstance(value, kinds[key]) if key in kinds else type(value) is type(fixed.get(key)) and value == fixed[key]
         for key, value in node.attributes.items()

@@ -9,7 +9,7 @@ _KINDS: dict[str, type] = dict.fromkeys(("interleaved", "num_heads", "rotary_emb
 
 def rotary(editor: Editor, node: Node, steps: Steps) -> str | None:
     x, cos, sin, positions = node.padded_inputs(4)
-    if editor.rank(x) == 3 and node.attributes.get("num_heads", 0) < 1:
+    if not has_only(node, _KINDS) or (editor.rank(x) == 3 and node.attributes.get("num_heads", 0) < 1):
         return None
     return _rotate_input(editor, node, steps, cos, sin, positions)
 
