@@ -10,5 +10,5 @@ def test_attention_with_each_samples_length(gpu):
 
 
 def test_group_query_attention_appends_to_its_cache(gpu):
-    net, model = group_query(packed=True, angles=8)
+    net, model = group_query(packed=True)
     check_native(model, decoding_feeds(net, CALLS[2:4]), "cuda", 1e-4)
