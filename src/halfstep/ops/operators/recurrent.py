@@ -222,6 +222,7 @@ def _zeros(b: Builder, name: str) -> Value:
 def recurrent(b: Builder) -> list[Value]:
     kind, dtype, backwards = _KINDS[b.node.op], b.input(_INPUT).dtype, _BACKWARDS[b.attribute("direction", "forward")]
     require_type(dtype, FLOATS)
+    require(b.attribute("clip", 1) > 0, "its clip is not positive")
     require(is_fixed(*b.input(_RECURRENT_WEIGHTS).shape), "its hidden size is free")
     directions, _, hidden = b.input(_RECURRENT_WEIGHTS).shape
     cell = _Cell(b, hidden)
@@ -278,8 +279,6 @@ def _recurrent_types(node: Node, types: Types, values: Values, onnx_rule: OnnxRu
         raise InvalidNodeError(f"its direction is {attributes['direction']!r}")
     if attributes.get("hidden_size", 0) < 1 or attributes.get("layout", 0) not in (0, 1):
         raise InvalidNodeError("it needs a positive hidden_size, and a layout of 0 or 1")
-    if not attributes.get("clip", 1) > 0:
-        raise InvalidNodeError("its clip is not positive")
     results, shapes = onnx_rule(types, values), [each and each.shape for each in types]
     if shapes[0] is not None and len(shapes[0]) == 3:
         for name, shape, wanted in zip(_INPUT_NAMES, shapes, _wanted_shapes(node, shapes[0]), strict=False):

@@ -128,9 +128,9 @@ class _Task:
             if core.gives_steps:
                 for sample in code.range(self._count):
                     self._give(sample, 0, self._time(sample, step), step < self._lengths[sample])
-        for place, state in enumerate(core.last_states):
+        for offset, state in enumerate(core.last_states):
             for sample in code.range(self._count):
-                self._give(sample, state, self._steps * int(core.gives_steps) + place, self._lengths[sample] > 0)
+                self._give(sample, state, self._steps * int(core.gives_steps) + offset, self._lengths[sample] > 0)
 
     def _row(self, sample: Value) -> Value:
         """Of tensors whose rows run over the batch and the directions."""

@@ -95,9 +95,9 @@ class _Recurrence:
     def launch(self) -> Launch:
         source, core = self._source, self._core
         for units in self._units():
-            for slot, state in enumerate(self._given.initial):
-                assert state
-                self._slot(literal(slot), units).store(self._slots, self._load(state, units))
+            for slot, initial in enumerate(self._given.initial):
+                assert initial
+                self._slot(literal(slot), units).store(self._slots, self._load(initial, units))
         source.run("tl.debug_barrier")
         with source.loop(self._steps) as counter:
             step = self._step(counter)
