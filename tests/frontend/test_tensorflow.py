@@ -33,11 +33,11 @@ def detector(tf, image):
     return {"boxes": tf.gather(boxes, kept, name="boxes"), "scores": tf.gather(scores, kept, name="scores")}
 
 
-def test_a_frozen_ssd_matches_tensorflow_with_its_backbone_native(tf, tmp_path):
+def test_a_frozen_ssd_matches_tensorflow_and_is_all_native(tf, tmp_path):
     with tf.Graph().as_default() as graph:
         found = detector(tf, tf.compat.v1.placeholder(tf.float32, [1, 32, 32, 3], "image"))
     (tmp_path / "ssd.pb").write_bytes(graph.as_graph_def().SerializeToString())
-    engine = halfstep.build(tmp_path / "ssd.pb", outputs="boxes,scores:0")
+    engine = halfstep.build(tmp_path / "ssd.pb", outputs="boxes,scores:0", no_fallback=True)
     outputs = engine.run({"image:0": IMAGE})
     expected = tf.compat.v1.Session(graph=graph).run(found, {"image:0": IMAGE})
     assert 5 < len(expected["scores"]) < 100

@@ -56,7 +56,7 @@ class OpenBodies:
         stack: list[list[Node]] = [[]]
         for node in graph.nodes:
             if node.name in self._owners:
-                owner, bodies, outside = self._owners[node.name], {}, []
+                owner, bodies, outside = self._owners[node.name], {}, list[Node]()
                 for enter, *nodes in [stack.pop() for _ in owner.bodies][::-1]:
                     shared = _shared(graph, nodes)
                     own = [each for each in nodes if each not in shared]
