@@ -4,6 +4,7 @@ Both engines are untuned, so that their shared layers have the same kernels. Ima
 """
 
 import argparse
+import itertools
 import statistics
 import sys
 from functools import partial
@@ -69,9 +70,8 @@ def main():
         )
         passed &= agrees and (options.device != "cuda" or added < MOST_ADDED_MS)
     layers = profile_layers(tailed, {"images": images[0]}, 20)
-    for layer, ms in layers:
-        if layer.name.startswith("nms"):
-            print(f"  {layer.name:24} {layer.kind:12} {1000 * ms:7.1f} us")
+    for layer, ms in itertools.dropwhile(lambda each: not each[0].name.startswith("nms"), layers):
+        print(f"  {layer.name:24} {layer.kind:12} {1000 * ms:7.1f} us")
     on_host = [layer.name for layer, _ in layers if layer.backend != options.device]
     print(f"Layers that are not on {options.device}: {', '.join(on_host) or 'none'}")
     return int(not passed or bool(on_host))

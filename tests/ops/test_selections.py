@@ -10,6 +10,7 @@ import pytest
 
 import halfstep
 from benchmarks.efficient_nms import with_nms, yolo_detections
+from halfstep.backends.cpu.backend import CpuBackend
 from halfstep.errors import HalfstepError, ModelError
 from halfstep.ir.onnx.proto import from_proto, to_proto
 from halfstep.lowering.flow.cutting import _dependence_of
@@ -38,6 +39,23 @@ def test_onnx_runtime_can_run_the_definitions(name):
     assert defined.functions
     for feed in feeds:
         assert_same(run_onnxruntime(defined, feed), oracle(feed))
+
+
+@pytest.mark.parametrize("name", ["non-zero", "nms-corners", "efficient", "batched"])
+def test_a_new_size_compiles_nothing(name, monkeypatch):
+    model, (first, *_), oracle = CASES[name]()
+    engine, networks, compile_ = engine_of(model, threads=2, fallback=False), [], CpuBackend.compile
+    free = {spec.name: [isinstance(size, str) for size in spec.shape] for spec in load_model(model).inputs}
+    feeds = [
+        {key: np.tile(x, [times if each else 1 for each in free[key]]) for key, x in first.items()}
+        for times in (2, 3, 4)
+    ]
+    for feed in feeds[:2]:
+        engine.run(feed)
+    monkeypatch.setattr(CpuBackend, "compile", lambda *given: networks.append(given[1]) or compile_(*given))
+
+    assert_same(engine.run(feeds[2]), oracle(feeds[2]))
+    assert networks == []
 
 
 def test_onnx_node_cases_are_native():

@@ -10,6 +10,7 @@ import numpy as np
 
 from halfstep.ir.graph import Node
 from halfstep.ir.lazy import cached_property
+from halfstep.ir.onnx.definitions import TENSORRT_PLUGINS
 from halfstep.ir.quantization import WIDENING_OPS
 from halfstep.ir.sizes.arithmetic import is_fixed
 from halfstep.ir.sizes.terms import same
@@ -38,6 +39,7 @@ _HEADS = (
     "ConvInteger",
     "LayerNormalization",
     "GridSample",
+    *TENSORRT_PLUGINS,
     "RoiAlign",
     *_RECURRENT,
 )

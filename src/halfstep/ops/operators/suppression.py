@@ -199,10 +199,10 @@ def _plugin_results(b: Builder, rows: Tensor, boxes: Expr, scores: Expr, classes
     boxes = apply("where", _is_found(rows.reshape((*rows.shape, 1))), boxes, literal(0))
     results = load(count), boxes, apply("where", is_found, scores, literal(0)), classes
     types = (b.inferred.types[name] for name in b.node.outputs)
-    return [
-        plain(b.compute(cast(result, dtype)).reshape(shape))
-        for result, (dtype, shape) in zip(results, types, strict=True)
-    ]
+    pairs = zip(results, types, strict=True)
+    values = [plain(b.compute(cast(result, dtype)).reshape(shape)) for result, (dtype, shape) in pairs]
+    b.fuser.last = b.fuser.producers[rows.root]  # Of its layers, this one stands for the node in reports.
+    return values
 
 
 def efficient_nms(b: Builder) -> list[Value]:

@@ -1,5 +1,6 @@
 """The coordinates of a mask's true elements: one pass lists their positions, and a second divides those up."""
 
+import operator
 from dataclasses import dataclass
 
 from halfstep.backends.cpu.codegen.code import Variable
@@ -16,9 +17,11 @@ class Compact:
         mask, size = code.pointer("mask", BOOL), code.number("size")
         rows = [code.pointer("result", I32) + code.number("pitch") * axis for axis in range(self.rank)]
         found = Variable(code.value(0, I64))
-        for position in code.range(size):
-            (rows[0] + found.get()).store(position.converted("trunc", I32))
-            found.set(found.get() + mask[position].converted("zext", I64))
+        for first, span in code.spans(size, code.isa.lanes):
+            with code.when((mask + first).load(span).fold(operator.or_)):
+                for position in code.range(first, (first + span.width).at_most(size)):
+                    (rows[0] + found.get()).store(position.converted("trunc", I32))
+                    found.set(found.get() + mask[position].converted("zext", I64))
         count = found.get()
         for axis in range(self.rank - 1, 0, -1):
             extent = code.number(f"extent{axis}").converted("trunc", I32)

@@ -79,6 +79,7 @@ class Suppress:
     score_dtype: np.dtype
     has_threshold_for_each_class: bool
     columns: int
+    has_dense_picks: bool
 
     def emit(self, code: KernelCode) -> None:
         heap = code.scratch.of(I64)
@@ -142,8 +143,12 @@ class Suppress:
                     (field + kept.get()).store(value)
                 write(kept.get(), number, label)
                 kept.set(kept.get() + 1)
-        for rank in code.range(kept.get(), most):
-            write(rank, code.value(-1, I64), code.value(-1, I64))
+        if self.has_dense_picks:
+            for first, span in code.spans((most - kept.get()) * self.columns, code.isa.lanes):
+                (result + kept.get() * self.columns + first).store(code.value(-1, I32), span)
+        else:
+            for rank in code.range(kept.get(), most):
+                write(rank, code.value(-1, I64), code.value(-1, I64))
 
     def _box(self, code: KernelCode, start: Pointer, label: Value) -> _Box:
         x1, y1, x2, y2 = (convert(start[code.number("corner_stride") * at], F32) for at in range(4))
@@ -195,7 +200,8 @@ def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch
     arguments |= zip(("box_stride", "class_stride", "corner_stride"), boxes.strides[2:], strict=True)
     for name, place in {"boxes": boxes, "scores": scores, "least": least, "result": result}.items():
         arguments |= {name: place, f"{name}.groups": offsets_along(place, 0, 2)}
-    kernel = Suppress(core, boxes.dtype, scores.dtype, not same(least.strides[3], 0), columns)
+    is_dense = same(result.strides[2], columns)
+    kernel = Suppress(core, boxes.dtype, scores.dtype, not same(least.strides[3], 0), columns, is_dense)
     cycles, scratch = groups * (count * classes / 2 + 50 * most), 8 * room + 4 * len(_Box._fields) * most
     return [Launch(kernel, arguments, machine.tasks_for(groups, cycles), cycles, scratch)]
 
