@@ -9,12 +9,15 @@ from halfstep.passes.load import load_model
 from tests.backends.cuda.test_cuda_compiler import GPUS, backend_for
 from tests.ops.selections import CASES, check_case
 
-MOST_FEEDS = {"non-zero": 5, "nms-corners": 4, "nms-many": 1, "efficient": 2, "efficient-many": 1, "batched-pixels": 1}
+
+@pytest.mark.parametrize(("name", "feeds"), [("nms-corners", 4), ("nms-many", 1), ("efficient-many", 1)])
+def test_results_are_right(name, feeds, gpu):
+    check_case(name, "cuda", feeds)
 
 
-@pytest.mark.parametrize("name", MOST_FEEDS)
-def test_results_are_right(name, gpu):
-    check_case(name, "cuda", MOST_FEEDS[name])
+@pytest.mark.parametrize(("name", "feeds"), [("non-zero", 5), ("efficient", 2), ("batched-pixels", 1)])
+def test_other_uses_of_the_same_kernels_are_right(name, feeds, emulated):
+    check_case(name, "cuda", feeds)
 
 
 def test_the_kernels_compile():

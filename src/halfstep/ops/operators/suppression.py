@@ -42,7 +42,7 @@ class _Limits(NamedTuple):
 
     score: Tensor
     overlap: Tensor
-    count: Tensor
+    most: Tensor
 
 
 def _suppressed(b: Builder, core: Suppression, boxes: Tensor, scores: Tensor, limits: _Limits, shape: Shape) -> Tensor:
@@ -178,7 +178,7 @@ class _Detections(NamedTuple):
 
 def _detect(b: Builder, core: Suppression, boxes: Tensor, scores: Tensor, limits: _Limits) -> _Detections:
     """One NMS for each image, over all its scores [batch, rows, columns]."""
-    shape = batch, most = scores.shape[0], int(limits.count.array)
+    shape = batch, most = scores.shape[0], int(limits.most.array)
     whole = boxes.reshape((batch, 1, *boxes.shape[1:])), scores.reshape((batch, 1, *scores.shape[1:]))
     picks = _suppressed(b, core, *whole, limits, (batch, 1, most, 2))
     rows, columns = (picks.slice(3, range(at, at + 1)).reshape(shape) for at in range(2))
@@ -254,7 +254,8 @@ def _no_detections(b: Builder) -> list[Value]:
 
 
 def _plugin_shapes(node: Node, shapes: Shapes) -> list[Any]:
-    boxes, scores = shapes[0] or (None,) * 4, shapes[1] or (None,) * 3
+    boxes: Any = shapes[0] or (None,) * 4
+    scores: Any = shapes[1] or (None,) * 3
     layout = "its boxes must be [batch, boxes, 4] or [batch, boxes, classes, 4], and its scores [batch, boxes, classes]"
     if len(boxes) not in (3, 4) or len(scores) not in (3, 4) or differ(boxes[-1], 4) or differ(1, *scores[3:]):
         raise MisfitError(layout)
