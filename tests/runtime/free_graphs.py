@@ -147,8 +147,6 @@ def _results_or_none(session, node, reads):
         return None
     if any(each.s == b"wrap" for each in node.attribute) and (values[1] > values[0].shape * 2).any():
         return None  # ONNX Runtime leaves unwritten what would wrap round more than once.
-    if node.op_type == "Concat" and len({value.ndim for value in values}) > 1:
-        return None  # ONNX Runtime overlooks the rank of an empty piece.
     if node.op_type == "InstanceNormalization" and 0 < math.prod(values[0].shape[2:]) < 4:
         raise RejectedError  # ONNX Runtime's own result is inexact where the variance is next to nothing.
     try:

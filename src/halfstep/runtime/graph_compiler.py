@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from halfstep.backends.base import Backend, Program
-from halfstep.errors import ModelError
+from halfstep.errors import DataError, ModelError
 from halfstep.ir.graph import Graph, Shape, TensorSpec
 from halfstep.ir.sizes.arithmetic import is_fixed
 from halfstep.ir.sizes.caches import forget_terms
@@ -18,6 +18,7 @@ from halfstep.lowering.flow.branches import SizedBranches
 from halfstep.lowering.lower import Lowerer
 from halfstep.ops.evaluate import draws_noise
 from halfstep.ops.symbolic import free_shapes
+from halfstep.ops.types import InvalidNodeError, MisfitError
 from halfstep.runtime.file import EngineFile
 from halfstep.runtime.programs import GuardedProgram, Programs, Shapes
 from halfstep.runtime.target import Target
@@ -58,6 +59,8 @@ class GraphCompiler:
         self._lowerers: dict[Graph, Lowerer] = {}
         self._input_names = tuple(spec.name for spec in graph.inputs)
         self._misses = 0
+        self.has_open_ranks = False
+        """Whether the data may have decided the rank of an input, so that a node that refuses it may still be valid."""
 
     @property
     def tactics(self) -> Mapping[str, str]:
@@ -116,7 +119,16 @@ class GraphCompiler:
                 least = target.min_segment_size if target.fallback else 0
                 derived = self._toolchain.derived
                 self._lowerers[graph] = Lowerer(graph, backend.byte_dtype, least, backend.abilities, derived)
-        network = backend.lower(lowerer := self._lowerers[graph], shapes)
+        try:
+            network = backend.lower(lowerer := self._lowerers[graph], shapes)
+        except ModelError as error:
+            is_one_of_several = graph is not self._graph and any(map(_takes_several_shapes, graph.inputs))
+            if (self.has_open_ranks or is_one_of_several) and isinstance(
+                error.__cause__, MisfitError | InvalidNodeError
+            ):
+                reason = str(error).removesuffix(" Export the model again.")
+                raise DataError(f"These inputs lead to shapes that the model cannot take. {reason}") from error
+            raise
         return lowerer.joined(network) if joined and backend.abilities.joins_gemms else network
 
     def _new_program(self, shapes: Shapes, is_exact: bool) -> Program:

@@ -6,6 +6,7 @@ import pytest
 from tests.engines import engine_of
 from tests.runtime.flow.flow_models import MODELS
 from tests.runtime.flow.test_flow import check_model
+from tests.runtime.flow.test_flow_graphs import check_flow_graph
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -26,3 +27,8 @@ def test_cuda_tensors_in_give_cuda_tensors_out(name, real):
     for results in (engine.run(given), out):
         assert all(value.is_cuda for value in results.values())
         np.testing.assert_equal({name: value.cpu().numpy() for name, value in results.items()}, expected)
+
+
+@pytest.mark.parametrize("seed", range(2, 7))
+def test_a_random_graph_agrees_with_onnx_runtime_on_every_feed(seed, emulated):
+    check_flow_graph("cuda", seed)

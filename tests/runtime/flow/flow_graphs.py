@@ -24,6 +24,13 @@ class FlowNet(FreeNet):
     def names_read(self, node):
         return node_from_proto(node).reads
 
+    def judged(self, node, reads, results):
+        if node.op_type == "Concat":
+            axis, shapes = node.attribute[0].i, [each.value.shape for each in reads.values()]
+            if len({(len(shape), *shape[:axis], *shape[axis:][1:]) for shape in shapes}) > 1:
+                raise RejectedError  # ONNX Runtime overlooks the shape of an empty piece.
+        return super().judged(node, reads, results)
+
     def live_values(self, name):
         return [trial.known[name].value for trial in self.trials if not trial.is_refused]
 

@@ -28,16 +28,18 @@ def test_a_mean_of_nothing_is_zero_where_it_is_folded_too():
     assert_as_onnxruntime(engine_of(model, "reference"), model, net.feed(n=0))
 
 
-def test_a_rank_that_the_data_decides_is_blamed_on_the_data():
+@pytest.mark.parametrize("decider", ["values", "sizes"])
+def test_a_rank_that_a_branch_decides_is_blamed_on_the_data(decider):
     net = Net()
-    x, flag = net.input("x", [2, 3]), net.input("flag", [], np.bool_)
-    y = branch(net, flag, lambda b: b.Relu(x), lambda b: b.Reshape(x, [6]))
+    x = net.input("x", ["n", 3])
+    rows = net.Size(x) if decider == "sizes" else net.Cast(net.ReduceSum(x, keepdims=0), to=7)
+    y = branch(net, net.Greater(rows, 3), lambda b: b.Relu(x), lambda b: b.Reshape(x, [-1]))
     model = net.model(net.Transpose(y, perm=[1, 0], name="turn"))
     engine = engine_of(model)
 
     with pytest.raises(DataError, match="'turn'"):
-        engine.run(net.feed() | {"flag": np.array(False)})
-    assert_as_onnxruntime(engine, model, net.feed() | {"flag": np.array(True)})
+        engine.run({"x": np.ones((1, 3), np.float32)})
+    assert_as_onnxruntime(engine, model, {"x": np.ones((2, 3), np.float32)})
 
 
 def test_guessed_sizes_do_not_multiply_into_a_huge_layer():

@@ -4,22 +4,19 @@ A tensor of which only the shape matters is passed as a blank of that shape. A s
 the length of a blank, so it is a free dimension like any other.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from halfstep.backends.base import Program
-from halfstep.errors import DataError, ModelError
 from halfstep.ir.graph import Graph, Node, Shape, TensorSpec
 from halfstep.ir.onnx.bodies import all_tensor_names
 from halfstep.ir.onnx.proto import free_dimension
 from halfstep.ir.tensors import onnx_type
 from halfstep.ir.writer import GraphWriter
-from halfstep.layers.kinds import Network
 from halfstep.lowering.flow.steps import Region
-from halfstep.ops.types import InvalidNodeError, MisfitError
 from halfstep.runtime.graph_compiler import GraphCompiler, Toolchain
 from halfstep.runtime.programs import MOST_PROGRAMS, Shapes
 
@@ -65,17 +62,6 @@ class _Sizes(NamedTuple):
 
 class RegionCompiler(GraphCompiler):
     tuned_shapes: Shapes | None = None
-    has_open_ranks = False
-    """Whether the data may have decided the rank of an input, so that a node that refuses it may still be valid."""
-
-    def lower_freely(self, shapes: Mapping[str, Shape], joined: bool = True) -> Network:
-        try:
-            return super().lower_freely(shapes, joined)
-        except ModelError as error:
-            if not self.has_open_ranks or not isinstance(error.__cause__, MisfitError | InvalidNodeError):
-                raise
-            reason = str(error).removesuffix(" Export the model again.")
-            raise DataError(f"These inputs lead to shapes that the model cannot take. {reason}") from error
 
 
 class RegionCall(NamedTuple):
