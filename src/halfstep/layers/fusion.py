@@ -10,7 +10,7 @@ import numpy as np
 from halfstep.ir.graph import Shape
 from halfstep.ir.sizes.terms import broadcast_shapes, same
 from halfstep.layers.expression import ROW_OPS, Expr, core, load, substitute, walk
-from halfstep.layers.kinds import Concat, Core, Elementwise, MatMul, Normalization, Scatter, Segment
+from halfstep.layers.kinds import Core, Elementwise, MatMul, Normalization
 from halfstep.layers.tensor import FLOATS, Tensor
 
 _MOST_STEPS = 80  # Past this, an epilogue spills registers and compiles slowly.
@@ -50,7 +50,7 @@ class Draft:
             return self.is_coreless and same(row_shape, self.shape) and (is_whole or is_statistic)
         if isinstance(self.core, Normalization):
             return is_whole or is_statistic
-        return is_whole and not isinstance(self.core, Concat | Scatter | Segment)
+        return is_whole
 
 
 class Fuser:

@@ -189,6 +189,7 @@ class Concat(Core):
     """Joins the inputs into the one output. It has no epilogue."""
 
     kind = "concat"
+    takes_epilogue = False
     axis: int
 
 
@@ -209,6 +210,7 @@ class Scatter(Core):
     """
 
     kind = "scatter"
+    takes_epilogue = False
     axis: int
     op: Literal["sum", "prod", "max", "min"] | None
 
@@ -317,6 +319,7 @@ class Segment(Core):
     """Nodes that ONNX Runtime runs. The names are those of the layer's inputs and outputs inside them."""
 
     kind = "segment"
+    takes_epilogue = False
     runner: ClassVar[str] = "onnxruntime"
     nodes: tuple[Node, ...]
     input_names: tuple[str, ...]
