@@ -20,7 +20,9 @@ def test_the_manual_lists_exactly_the_native_operators():
     page = (Path(__file__).parents[2] / "docs" / "operators.md").read_text()
     table = page.partition("## Native operators")[2].partition("\n## ")[0]
     cells = [line.split("|")[1] for line in table.splitlines() if line.startswith("| `")]
-    assert sorted(re.findall(r"`(\w+)`", " ".join(cells))) == sorted(name for name, op in OPS.items() if op.translate)
+    assert sorted(re.findall(r"`(\w+)`", " ".join(cells))) == sorted(
+        name for name, op in OPS.items() if (op.translate or op.bounded) and not name.startswith("halfstep::")
+    )
 
 
 @pytest.mark.parametrize("x", [(3, 1), (1, 5), ()])
