@@ -14,8 +14,6 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from halfstep.passes.load import load_model
-
 
 class Net:
     """`net.Op(*inputs, **attributes)` adds a node and returns its output's name.
@@ -75,6 +73,8 @@ class Net:
 
     def graph(self, *outputs):
         """The model, prepared."""
+        from halfstep.passes.load import load_model  # Here, so that an earlier release can make fixtures with `Net`.
+
         return load_model(self.model(*outputs))
 
     def feed(self, **sizes):

@@ -11,6 +11,7 @@ import pytest
 import halfstep
 from halfstep.backends.base import SCHEDULE
 from tests.models import relative_error, run_onnxruntime
+from tests.release import older_plans
 from tests.release.fixtures import FOLDER, PROCESSOR, pretend_target
 from tests.release.surface import ROOT, json_records
 
@@ -124,6 +125,13 @@ def test_a_stored_task_prepares_images():
 )
 def test_a_plan_or_a_calibration_cache_builds_the_same_engine(name, options):
     assert_gives_its_outputs(halfstep.build(FLOAT_MODEL, device="reference", **options), name)
+
+
+@pytest.mark.parametrize("name", older_plans.MIDDLES)
+def test_a_plan_from_before_its_operators_were_native_builds_the_same_engine(name):
+    model, plan, expected = (older_plans.FOLDER / f"{name}.{suffix}" for suffix in ("onnx", "json", "npy"))
+    engine = halfstep.build(model, plan=plan, device="reference")
+    assert relative_error(engine.run(older_plans.samples()[0])["y"], np.load(expected)) < 1e-4
 
 
 def test_a_timing_cache_is_read_and_keeps_its_entries(tmp_path, monkeypatch):

@@ -13,9 +13,11 @@ from halfstep.ir.graph import Graph
 from halfstep.ir.writer import GraphWriter
 from halfstep.lowering.flow.open_bodies import bodies_of
 from halfstep.ops.op import Role
+from halfstep.ops.operators import op_of
 from halfstep.quantize.formats.base import Rewrite
 from halfstep.quantize.formats.table import FORMATS, format_named
-from halfstep.quantize.plan import Decision, Plan, did_you_mean
+from halfstep.quantize.plan import Plan, did_you_mean
+from halfstep.quantize.plan_migration import enters_bodies, migrated
 from halfstep.quantize.planning.placement import place_rounding
 from halfstep.quantize.planning.structure import Structure, role_of
 
@@ -24,9 +26,7 @@ _REMAKE = "Make the plan again from this model."
 
 def apply_plan(graph: Graph, plan: Plan) -> Graph:
     """The user's nodes and tensors keep their names; readers are pointed at rounded copies."""
-    structure = Structure(graph)
-    if not _enters_bodies(plan, graph):
-        plan = replace(plan, nodes={**dict.fromkeys(structure.bodies.inner, Decision("fp32")), **plan.nodes})
+    structure, plan = Structure(graph), migrated(plan, graph)
     _check_fit(structure, plan)
     scaled = plan.tensors.keys() | plan.channels.keys()
     placement = place_rounding(structure, plan.nodes, scaled.__contains__, plan.storage)
@@ -34,11 +34,6 @@ def apply_plan(graph: Graph, plan: Plan) -> Graph:
     for node in structure.graph.nodes:
         format_named(plan.nodes[node.name].precision).write_node(rewrite, node)
     return structure.bodies.closed(rewrite.writer.finish())
-
-
-def _enters_bodies(plan: Plan, graph: Graph) -> bool:
-    """A plan of format 1 may name no node inside a body, and then leaves them all FP32."""
-    return not bodies_of(graph).inner.isdisjoint(plan.nodes)
 
 
 def _check_fit(structure: Structure, plan: Plan) -> None:
@@ -67,8 +62,12 @@ def tied_to_weights(plan: Plan, graph: Graph) -> Plan:
     """The plan with the digest of these weights, if it has scales. Scales that were found for others are refused."""
     if not plan.has_scales:
         return plan
-    digest = _digest_weights(bodies_of(graph).graph_of(graph) if _enters_bodies(plan, graph) else graph)
-    if plan.weights not in (None, digest):
+    planned = bodies_of(graph).graph_of(graph) if enters_bodies(plan, graph) else graph
+    digest = _digest_weights(planned)
+    # The first release's digests lack the weights of recurrent layers.
+    if migrated(plan, graph).weights not in (None, digest) and plan.weights != _digest_weights(
+        planned, recurrent=False
+    ):
         raise UsageError(
             "The plan's scales were found for other weights than this model's, and may clip or blur its values. "
             'Make the plan again from this model with --calib, or delete its "weights" entry to use it anyway.'
@@ -76,11 +75,12 @@ def tied_to_weights(plan: Plan, graph: Graph) -> Plan:
     return replace(plan, weights=digest)
 
 
-def _digest_weights(graph: Graph) -> str:
+def _digest_weights(graph: Graph, recurrent: bool = True) -> str:
     """Other tables are left out: the last bits of folded sines and cosines can differ between machines."""
     weights: dict[str, np.ndarray] = {}
     for node in graph.nodes:
         is_learned = role_of(graph, node) in (Role.WEIGHTED, Role.EMBEDDING)
+        is_learned &= recurrent or not op_of(node).has_recurrent_weights
         for name in node.inputs:
             value = graph.constants.get(name)
             if value is not None and value.dtype.kind == "f" and (is_learned or value.squeeze().ndim < 2):
