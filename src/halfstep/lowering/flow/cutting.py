@@ -146,34 +146,43 @@ class _Cutter:
         return downstream(self._graph.nodes, (*unrepeatable, *(spec.name for spec in self._graph.inputs)))
 
     def _region(self, level: int) -> Region:
-        from_data, producers = self._dependence.from_data, self._graph.producers
+        producers = self._graph.producers
         shape_nodes = [node for name, node in self._shape_nodes.items() if self._levels[producers[name]] == level]
         own = (node for node in self._nodes if self._levels[node] == level)
         outputs = [name for node in (*own, *shape_nodes) for name in node.outputs if name in self._needed]
-        wanted, as_sizes, shaped, nodes = set(outputs), set[str](), set[str](), []
-        for node in reversed([*self._nodes, *shape_nodes]):
-            if wanted.isdisjoint(node.outputs):
-                continue
-            is_arithmetic = node.outputs[0] in as_sizes and self._dependence.is_size_arithmetic(node)
-            if self._levels.get(node, level) != level and not is_arithmetic and not from_data.isdisjoint(node.outputs):
-                continue
-            nodes.append(node)
-            if op_of(node).reads_only_shapes and node.inputs[0] in from_data:
-                is_made_here = self._levels.get(producers.get(node.inputs[0], node)) == level
-                (wanted if is_made_here and node.inputs[0] in producers else shaped).add(node.inputs[0])
-            else:
-                wanted.update(node.reads)
-            if is_arithmetic or self._dependence.decided.get(node) is Decides.SIZES_BY_INPUTS:
-                as_sizes.update(
-                    from_data.intersection(node.reads) if is_arithmetic else self._dependence.size_inputs(node)
-                )
-        nodes.reverse()
+        nodes, by_value, as_sizes = self._leading_to(outputs, [*self._nodes, *shape_nodes], level)
+
         made = {*self._graph.constants, *(name for node in nodes for name in node.outputs)}
         given = [name for name in dict.fromkeys(name for node in nodes for name in node.reads) if name not in made]
-        arrays, sizes = ([name for name in given if name in wanted and (name in as_sizes) == flag] for flag in (0, 1))
-        shapes = {name: self._shape_source(name) for name in given if name not in wanted}
-        graph = self._graph_of(nodes, (*arrays, *shapes, *sizes), outputs)
-        return Region(graph, tuple(arrays), shapes, tuple(sizes))
+        arrays = tuple(name for name in given if name in by_value and name not in as_sizes)
+        shapes = {name: self._shape_source(name) for name in given if name not in by_value}
+        sizes = tuple(name for name in given if name in as_sizes)
+        return Region(self._graph_of(nodes, (*arrays, *shapes, *sizes), outputs), arrays, shapes, sizes)
+
+    def _leading_to(
+        self, outputs: Iterable[str], candidates: Sequence[Node], level: int
+    ) -> tuple[list[Node], set[str], set[str]]:
+        """A region's nodes, the tensors whose values they read, and those of these that they read as sizes."""
+        dependence, producers = self._dependence, self._graph.producers
+        nodes, by_value, as_sizes = list[Node](), set(outputs), set[str]()
+        for node in reversed(candidates):
+            if by_value.isdisjoint(node.outputs):
+                continue
+            makes_sizes = node.outputs[0] in as_sizes and dependence.is_size_arithmetic(node)
+            is_repeated = makes_sizes or dependence.from_data.isdisjoint(node.outputs)
+            if not is_repeated and self._levels[node] != level:
+                continue
+            nodes.append(node)
+            if op_of(node).reads_only_shapes and (measured := node.inputs[0]) in dependence.from_data:
+                if measured in producers and self._levels.get(producers[measured]) == level:
+                    by_value.add(measured)
+            else:
+                by_value.update(node.reads)
+            if makes_sizes:
+                as_sizes.update(dependence.from_data.intersection(node.reads))
+            elif dependence.decided.get(node) is Decides.SIZES_BY_INPUTS:
+                as_sizes.update(dependence.size_inputs(node))
+        return nodes[::-1], by_value, as_sizes
 
     def _shape_source(self, name: str) -> str:
         """A tensor that would be stored only to be measured is not."""
