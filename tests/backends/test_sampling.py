@@ -2,11 +2,14 @@
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
+import halfstep
 from halfstep.backends.cpu.backend import CpuBackend
 from tests.backends import sampling_models as models
 from tests.engines import engine_of
+from tests.models import Net, relative_error, run_onnxruntime
 
 on_each_device = pytest.mark.parametrize("device", ["reference", "cpu"])
 
@@ -55,3 +58,20 @@ def test_one_program_serves_any_boxes_maps_and_channels(monkeypatch):
         engine.run(models.roi_feed(net, models.BOXES[:count], channels=count + 4))
     monkeypatch.setattr(CpuBackend, "compile", None)
     models.assert_as_onnxruntime(engine, model, models.roi_feed(net, models.BOXES * 9, n=4, channels=19, h=11, w=3))
+
+
+@pytest.mark.parametrize(("precision", "most_error"), [("fp32", 1e-5), ("fp16", 2e-3), ("int8", 0.05)])
+def test_a_head_on_as_many_boxes_as_pass_is_built_and_tuned(precision, most_error):
+    """The boxes lie where FP16 could not tell their edges from whole pixels."""
+    net = Net()
+    maps = net.Relu(net.Conv(net.input("x", [1, 4, 4, 1100]), net.weight(8, 4, 1, 1)))
+    boxes = net.Add(net.input("boxes", [9, 4]), [1050.0, 0.0, 1055.0, 3.0])
+    boxes = net.Compress(boxes, net.Greater(net.input("scores", [9]), 0.0), axis=0)
+    images = net.ConstantOfShape(net.Shape(boxes, end=1), value=numpy_helper.from_array(np.int64([0])))
+    pooled = net.RoiAlign(maps, boxes, images, output_height=2, output_width=2)
+    model, feeds = net.model(net.Conv(pooled, net.weight(4, 8, 1, 1))), [net.feed() for _ in range(4)]
+    calib = feeds if precision == "int8" else None
+    engine = halfstep.build(model, precision=precision, calib=calib, threads=1)
+
+    for feed in feeds:
+        assert relative_error(*engine.run(feed).values(), *run_onnxruntime(model, feed).values()) < most_error

@@ -141,11 +141,15 @@ class QuantisedNet(FreeNet):
         return {name: Known(value, (value, value), 0) for name, value in zip(node.output, results[0], strict=True)}
 
 
+def _wraps_twice(x, pads):
+    return len(pads) != 2 * x.ndim or (pads > x.shape * 2).any()
+
+
 def _results_or_none(session, node, reads):
     values = [reads[name].value if name else None for name in node.input]
     if is_fatal(Node(node.op_type, node.name, tuple(node.input), tuple(node.output)), values):
         return None
-    if any(each.s == b"wrap" for each in node.attribute) and (values[1] > values[0].shape * 2).any():
+    if any(each.s == b"wrap" for each in node.attribute) and _wraps_twice(*values[:2]):
         return None  # ONNX Runtime leaves unwritten what would wrap round more than once.
     if node.op_type == "InstanceNormalization" and 0 < math.prod(values[0].shape[2:]) < 4:
         raise RejectedError  # ONNX Runtime's own result is inexact where the variance is next to nothing.

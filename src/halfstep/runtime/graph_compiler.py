@@ -123,9 +123,8 @@ class GraphCompiler:
             network = backend.lower(lowerer := self._lowerers[graph], shapes)
         except ModelError as error:
             is_one_of_several = graph is not self._graph and any(map(_takes_several_shapes, graph.inputs))
-            if (self.has_open_ranks or is_one_of_several) and isinstance(
-                error.__cause__, MisfitError | InvalidNodeError
-            ):
+            is_refusal = isinstance(error.__cause__, MisfitError | InvalidNodeError)
+            if is_refusal and (self.has_open_ranks or is_one_of_several):
                 reason = str(error).removesuffix(" Export the model again.")
                 raise DataError(f"These inputs lead to shapes that the model cannot take. {reason}") from error
             raise

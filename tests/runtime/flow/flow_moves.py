@@ -164,10 +164,10 @@ def branch(n, x):
 
 
 def next_state(body, state, y):
-    """It has the state's shape, and stays small."""
+    """It has the state's shape and stays small. A Tanh of it all would make ties for later steps."""
     is_alike = [*map(in_trials, body.shape(y))] == [*map(in_trials, body.shape(state))] and body.is_steady
     change = as_float(body, y) if is_alike else summary(body, y)
-    return body.Tanh(body.Add(body.Mul(state, 0.7), change))
+    return body.Add(body.Mul(state, 0.7), body.Tanh(change))
 
 
 def step_of(body, x):
