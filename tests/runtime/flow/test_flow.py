@@ -175,3 +175,12 @@ def test_threads_that_share_an_engine_each_go_their_own_way():
     engine = engine_of(model)
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda feed: assert_as_onnxruntime(engine, model, feed), feeds * 4))
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.float32])
+def test_a_range_whose_step_is_zero_is_refused(dtype):
+    net = Net()
+    engine = engine_of(net.model(net.Neg(net.Range(dtype(0), dtype(6), net.input("step", [], dtype)))))
+    np.testing.assert_array_equal(*engine.run({"step": np.array(2, dtype)}).values(), [0, -2, -4])
+    with pytest.raises(DataError, match="its step is 0"):
+        engine.run({"step": np.array(0, dtype)})

@@ -8,7 +8,7 @@ from halfstep.ir.graph import Node, Shape
 from halfstep.ir.sizes.arithmetic import divide_up, guard
 from halfstep.ir.sizes.terms import is_real
 from halfstep.ops.op import BatchRule, Op, Role
-from halfstep.ops.types import OnnxRule, PartialType, Sizing, Types, Values
+from halfstep.ops.types import MisfitError, OnnxRule, PartialType, Sizing, Types, Values
 
 
 def _compute_constant(**attributes: object) -> np.ndarray:
@@ -28,6 +28,8 @@ def _compute_range(start: np.ndarray, limit: np.ndarray, delta: np.ndarray, **_:
 def _range_types(node: Node, types: Types, values: Values, onnx_rule: OnnxRule) -> Types | None:
     """Exporters also give a Range vectors of one element, which runtimes take."""
     scalars = [None if value is None or value.size != 1 else value.reshape(()) for value in values]
+    if any(step is not None and step == 0 for step in scalars[2:]):
+        raise MisfitError("its step is 0")
     return onnx_rule([known and PartialType(known.dtype, ()) for known in types], scalars)
 
 
