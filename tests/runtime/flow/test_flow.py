@@ -2,6 +2,7 @@
 
 import _thread
 import pickle
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -165,9 +166,11 @@ def endless():
 def test_ctrl_c_stops_an_endless_loop_that_a_build_has_survived():
     net, model = endless()
     engine = halfstep.build(model, threads=1)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background ignores it.
     threading.Timer(0.2, _thread.interrupt_main).start()
     with pytest.raises(KeyboardInterrupt):
         engine.run(net.feed())
+    signal.signal(signal.SIGINT, before)
 
 
 def test_threads_that_share_an_engine_each_go_their_own_way():
