@@ -79,9 +79,25 @@ def test_no_division_traps(device, dtype):
     a, b = net.input("a", [3], dtype), net.input("b", [3], dtype)
     model = net.model(net.Div(a, b), net.Mod(a, b), net.Mod(a, b, fmod=1), net.Div(a, dtype.type(-1)))
 
-    results = engine_of(model, device).run({"a": np.array([lowest, 7, -7], dtype), "b": np.array([-1, 0, 2], dtype)})
+    results = engine_of(model, device).run({"a": np.array([lowest, 7, -7], dtype), "b": np.array([-1, 9, 2], dtype)})
 
-    assert [each.tolist() for each in results.values()] == [[lowest, 0, -3], [0, 0, 1], [0, 0, -1], [lowest, -7, 7]]
+    assert [each.tolist() for each in results.values()] == [[lowest, 0, -3], [0, 7, 1], [0, 7, -1], [lowest, -7, 7]]
+
+
+@on_both
+@pytest.mark.parametrize("op", ["Div", "Mod"])
+@pytest.mark.parametrize("source", ["an input", "a size"])
+def test_an_integer_division_by_zero_is_an_error(device, op, source):
+    net = Net()
+    a, b = net.input("a", [2, 1], I64), net.input("b", ["count"], I64)
+    divisor = b if source == "an input" else net.Sub(net.Shape(b), [2])
+    model = net.model(net.Neg(net.node(op, a, divisor, name="division")))
+    engine, good = engine_of(model, device), {"a": np.int64([[7], [-9]]), "b": np.int64([2, 3, 4, 5])}
+
+    for _ in range(2):
+        np.testing.assert_equal(engine.run(good), run_onnxruntime(model, good))
+        with pytest.raises(DataError, match="'division' divides an integer by zero"):
+            engine.run(good | {"b": np.int64([3, 0])})
 
 
 @on_both

@@ -17,7 +17,7 @@ from halfstep.ir.graph import Shape
 from halfstep.ir.sizes.arithmetic import is_fixed, typical
 from halfstep.ir.sizes.solving import at_shapes
 from halfstep.ir.sizes.terms import same
-from halfstep.layers.kinds import Layer, Network, Segment
+from halfstep.layers.kinds import Gather, Layer, Network, Segment
 from halfstep.layers.tensor import Tensor
 
 Stage = TypeVar("Stage")
@@ -220,6 +220,8 @@ class IndexOutsideError(DataError):
 
 
 def index_error(layer: Layer) -> DataError:
+    if isinstance(layer.core, Gather) and layer.core.divider:
+        return DataError(f"Node {layer.core.divider!r} divides an integer by zero. Check the model's integer inputs.")
     message = f"Node {layer.name!r} was given an index outside its data. Check the model's integer inputs."
     error = IndexOutsideError(message)
     error.node_names = [node.name for node in layer.nodes]

@@ -199,6 +199,8 @@ class Gather(Core):
 
     kind = "gather"
     axis: int
+    divider: str = field(default="", repr=False)
+    """If it only checks an integer divisor: the node that divides. An index is then outside where that is 0."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,29 @@
-"""Div and Mod as formulas. No integer division traps: one by zero gives 0, and the lowest integer over -1 wraps."""
+"""Div and Mod. No integer division traps: one by zero is reported, and the lowest integer over -1 wraps."""
 
-from halfstep.layers.expression import Expr, apply, literal
-from halfstep.layers.tensor import F32
+import numpy as np
+
+from halfstep.layers.expression import Expr, apply, cast, literal, load
+from halfstep.layers.kinds import Gather
+from halfstep.layers.tensor import F32, I32, constant
+from halfstep.ops.builder import Builder
+
+
+def checked_divisor(b: Builder) -> Expr:
+    """An integer divisor that may be 0 passes through a gather, as that is the kernel which reports bad input."""
+    divisor = b.input(1).expression()
+    known = b.inferred.size_values.get(b.node.inputs[1], divisor.constant)
+    if known is not None and (all(known.flat) if known.dtype == object else known.all()):
+        return divisor
+    is_zero = b.compute(cast(apply("equal", divisor, 0), I32))
+    inputs = constant(np.zeros((1, 1, 1), I32)), is_zero.reshape((1, is_zero.size, 1))
+    nothing = b.layer(Gather(1, b.node.name), inputs, inputs[1].shape, I32).reshape(is_zero.shape)
+    return apply("where", apply("equal", load(nothing), 0), divisor, 1)
+
+
+def check_divisor(divisor: np.ndarray) -> None:
+    """For a division that is folded."""
+    if divisor.dtype.kind in "iu" and not divisor.all():
+        raise IndexError("it divides an integer by zero")
 
 
 def divide(a: Expr, b: Expr) -> Expr:

@@ -17,7 +17,7 @@ from halfstep.layers.tensor import BOOL, BYTES, F32, FLOATS, NATIVE_DTYPES
 from halfstep.layers.value import Value, plain
 from halfstep.ops.builder import Builder, require, require_type
 from halfstep.ops.op import ALL_INPUTS, BatchRule, NumPyFunction, Op, Role, Translator, in_fp32
-from halfstep.ops.operators.division import divide, modulo
+from halfstep.ops.operators.division import check_divisor, checked_divisor, divide, modulo
 from halfstep.ops.types import InvalidNodeError, MaybeShape, MisfitError, Shapes, Sizing, Values, differ
 
 T = TypeVar("T")
@@ -76,6 +76,8 @@ def _translate(formula: Callable[..., Expr], dtypes: Container[np.dtype] | None,
     if dtypes:
         require_type(inputs[0].dtype, dtypes)
     terms = [_compact(value.expression()) for value in inputs]
+    if b.node.op in ("Div", "Mod") and b.dtype.kind in "iu":
+        terms[1] = _compact(checked_divisor(b))
     while len(terms) > _MOST_TERMS:
         terms[:_MOST_TERMS] = [load(b.compute(formula(*terms[:_MOST_TERMS])))]
     result = formula(*terms, **b.node.attributes)
@@ -133,10 +135,12 @@ def _compute_cast(x: np.ndarray, to: int, **_: object) -> np.ndarray:
 
 
 def _compute_divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    check_divisor(b)
     return (a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b
 
 
 def _compute_modulo(a: np.ndarray, b: np.ndarray, fmod: int = 0) -> np.ndarray:
+    check_divisor(b)
     return np.fmod(a, b) if fmod else np.mod(a, b)
 
 
