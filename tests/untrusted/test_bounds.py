@@ -99,6 +99,7 @@ def test_bands_at_batches_that_they_were_not_planned_for(seed, monkeypatch):
         lambda n, x: n.Conv(x, n.weight(1, 1, 1, 1), group=4),
         lambda n, x: n.GatherElements(x, np.zeros((1, 1, 1, 1), np.int64), axis=7),
         lambda n, x: n.Clip(x, 0.0, [1.0, 1.0]),
+        lambda n, x: n.Neg(n.SpaceToDepth(x, blocksize=6)),
         lambda n, x: n.QuantizeLinear(x, np.zeros(0, np.float32)),
         lambda n, x: n.Pad(x, [0, 0, 1, 1] * 2, [0.5, 1.0]),
     ],

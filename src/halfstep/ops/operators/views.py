@@ -92,10 +92,22 @@ def _squeeze_sizes(s: Sizing) -> Shape:
     return tuple(size for axis, size in enumerate(x) if axis not in axes or size != 1)
 
 
+def _blocks_shape(node: Node, shapes: Shapes, values: Values, result: MaybeShape) -> MaybeShape:
+    block = node.attributes["blocksize"]
+    sizes, divisor = (shapes[0][1:2], block**2) if node.op == "DepthToSpace" else (shapes[0][2:], block)
+    for size in sizes:
+        if size is not None and size % divisor:
+            raise MisfitError(f"blocks of {block} need a multiple of {divisor}, and its input has a size of {size}")
+    return result
+
+
 def _depth_to_space_sizes(s: Sizing) -> Shape:
     (batch, channels, height, width), block = s.shapes[0], s.attribute("blocksize")
     if s.node.op == "DepthToSpace":
+        require_equal(channels % block**2, 0)
         return batch, channels // block**2, height * block, width * block
+    require_equal(height % block, 0)
+    require_equal(width % block, 0)
     return batch, channels * block**2, height // block, width // block
 
 
@@ -120,6 +132,7 @@ _rearrangement = partial(_move, is_view=True, rearranges=True, batch_rule=BatchR
 _reshape = partial(_rearrangement, batch_rule=BatchRule.RESHAPE)
 _reshape_by_input = partial(_reshape, size_inputs=(1,))
 _repetition = partial(_move, size_inputs=(1,), batch_rule=BatchRule.SHOWN_BY_SHAPES, takes_sizes=True)
+_blocks = partial(_move, shape_rule=_blocks_shape, size_rule=_depth_to_space_sizes, batch_rule=BatchRule.FIRST_AXIS)
 
 OPS = [
     _rearrangement("Identity", lambda b: b.input(0), lambda x: x),
@@ -140,6 +153,6 @@ OPS = [
         size_rule=lambda s: tuple(map(operator.mul, s.shapes[0], s.numbers(1))),
     ),
     Op("ConstantOfShape", fill, _compute_fill, size_inputs=(0,), size_rule=lambda s: tuple(s.numbers(0))),
-    _move("DepthToSpace", depth_to_space, size_rule=_depth_to_space_sizes, batch_rule=BatchRule.FIRST_AXIS),
-    _move("SpaceToDepth", space_to_depth, size_rule=_depth_to_space_sizes, batch_rule=BatchRule.FIRST_AXIS),
+    _blocks("DepthToSpace", depth_to_space),
+    _blocks("SpaceToDepth", space_to_depth),
 ]
