@@ -85,7 +85,7 @@ class OpenBodies:
                 yield from self._opened(model, list(inner))
                 results += (names.get(spec.name, spec.name) for spec in body.outputs)
             sources, axes = _left(node)
-            attributes = {"sources": sources, "axes": axes}
+            attributes = {"owner": node.op, "sources": sources, "axes": axes}
             yield Node(LEAVE, node.name, (*results, *entries), node.outputs, attributes, DOMAIN, origins=node.origins)
 
     def _entered(self, owner: Node, key: str, body: Graph) -> tuple[Node, dict[str, str]]:
@@ -111,7 +111,7 @@ class OpenBodies:
         # The owner's own inputs are read here, last, so that the nodes which make them stay alive.
         reads = (*given, *captured, *filter(None, owner.inputs[:2]))
         outputs = tuple(names[name] for name in (*own, *captured)) or (fresh(label),)
-        attributes = {"sources": tuple(range(len(outputs))), "axes": tuple(axes or [0])}
+        attributes = {"owner": owner.op, "sources": tuple(range(len(outputs))), "axes": tuple(axes or [0])}
         return Node(ENTER, label, reads, outputs, attributes, DOMAIN, origins=()), names
 
 

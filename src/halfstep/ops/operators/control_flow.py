@@ -5,8 +5,8 @@ from halfstep.ops.op import Op
 from halfstep.ops.types import OnnxRule, PartialType, Types, Values
 
 DOMAIN, ENTER, LEAVE = "halfstep", "EnterBody", "LeaveBodies"
-"""They are in no engine. `sources` has the input that each output is like. `axes` has, for each, the axis that a
-step takes from it or stacks it along, counted from 1 or from -1, or else 0."""
+"""They are in no engine. `owner` is the model's operator. `sources` has the input that each output is like. `axes`
+has, for each, the axis that a step takes from it or stacks it along, counted from 1 or from -1, or else 0."""
 
 
 def _passed_types(node: Node, types: Types, values: Values, onnx_rule: OnnxRule) -> Types:

@@ -12,7 +12,7 @@ from typing import Self
 from halfstep.errors import UsageError, check_choice
 from halfstep.ir.graph import Graph
 from halfstep.ops.op import Role
-from halfstep.ops.operators import op_of
+from halfstep.ops.operators import control_flow, op_of
 from halfstep.quantize.calibration.calibrators import CALIBRATORS, DEFAULT_CALIBRATOR
 from halfstep.quantize.calibration.statistics import Statistics
 from halfstep.quantize.formats.base import Format, Memo, Placement, Planning
@@ -235,6 +235,8 @@ def _why_layer_reads_floats(structure: Structure, layer: Layer, precision: str) 
     if layer.role is Role.OTHER:
         if op_of(node).has_weights:
             return "only a product of an untransposed input with constant FP32 weights is narrowed"
+        if node.domain == control_flow.DOMAIN:
+            return f"what enters and leaves the body of {node.attributes['owner']} stays FP32"
         return f"{node.op} has no {name} form"
     if structure.features.isdisjoint(name for member in layer.nodes for name in member.inputs):
         return "it works on inputs, masks, indices or statistics, which are not rounded"
