@@ -94,7 +94,7 @@ def test_a_fork_amid_another_threads_compiling_leaves_nothing_locked_or_paused()
             return iter(())
 
     def compile_slowly():
-        with compiler_of(engine)._lock, collector_paused():
+        with compiler_of(engine)._toolchain.lock, collector_paused():
             assert Graph(SlowNodes(), (), (), {}, {}).producers == {}
 
     def child():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from halfstep.backends.cpu.schedule import trimming
+from halfstep.ir.feeds import shapes_of
 from halfstep.layers.tensor import F32
 from halfstep.quantize.apply import apply_plan
 from halfstep.quantize.calibration.calibrate import calibrate
@@ -24,10 +25,10 @@ def computed_shapes(monkeypatch):
     monkeypatch.setattr("halfstep.backends.cpu.runtime.call.aligned_bytes", spoiled_bytes)
 
     def check(graph, feed, threads=1, schedule="layers"):
-        program = compiled(graph, feed, threads, schedule)
+        program = compiled(graph, shapes_of(feed), threads, schedule)
         with monkeypatch.context() as patch:
             patch.setattr(trimming, "_WORTH_TRIMMING", 0)
-            whole = compiled(graph, feed, 1)
+            whole = compiled(graph, shapes_of(feed), 1)
         assert whole.computed_shapes == [layer.shape for layer, _ in whole.layers]
         expected = whole.run(list(feed.values()))
         for name, result in program.run(list(feed.values())).items():
