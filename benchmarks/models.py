@@ -7,6 +7,7 @@ import shutil
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from benchmarks import taggers
@@ -98,6 +99,28 @@ def deformable_detr(pretrained):
     return randomised(DeformableDetrForObjectDetection, config)
 
 
+def from_timm(name, pretrained):
+    import timm
+    import torch
+
+    class Classifier(torch.nn.Module):
+        def __init__(self, name):
+            super().__init__()
+            self.model = timm.create_model(name, pretrained=pretrained)
+
+        def forward(self, pixel_values):
+            return {"logits": self.model(pixel_values)}
+
+    return Classifier(name) if pretrained else with_real_statistics(randomised(Classifier, name), 224)
+
+
+def yolov5n_640(pretrained):
+    """Always random."""
+    from benchmarks.yolov5 import YoloV5n
+
+    return with_real_statistics(randomised(YoloV5n, 640), 640)
+
+
 def smollm2(pretrained):
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
@@ -143,6 +166,24 @@ def randomised(model_class, config):
     return model
 
 
+def with_real_statistics(model, side):
+    """Batch norms get the statistics of a few images of noise, without which values fade from layer to layer.
+
+    Their shifts keep most values on the straight part of the activation. A deep network of plain
+    random layers is chaotic, and magnifies any rounding as no trained one does.
+    """
+    import torch
+
+    norms = [module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)]
+    with torch.no_grad():
+        for norm in norms:
+            norm.momentum = 1
+            norm.bias += 1.5
+        if norms:
+            model.train()(4 * torch.rand(2, 3, side, side) - 2)
+    return model.eval()
+
+
 @dataclass(frozen=True)
 class Recipe:
     make: Callable
@@ -155,6 +196,12 @@ class Recipe:
 
 
 IMAGE, TEXT = ("pixel_values",), ("input_ids", "attention_mask")
+TIMM_NAMES = {
+    "convnext_t": "convnext_tiny",
+    "swin_t": "swin_tiny_patch4_window7_224",
+    "efficientnet_b0": "efficientnet_b0",
+    "mobilenetv3_l": "mobilenetv3_large_100",
+}
 RECIPES = {
     "resnet50": Recipe(resnet50, IMAGE, (3, 224, 224), ("logits",)),
     "vit_b": Recipe(vit_b, IMAGE, (3, 224, 224), ("logits",)),
@@ -164,6 +211,8 @@ RECIPES = {
     "bert_base": Recipe(bert_base, TEXT, (128,), ("last_hidden_state",), ("batch", "sequence")),
     "dinov2": Recipe(dinov2, IMAGE, (3, 224, 224), ("last_hidden_state", "pooler_output")),
     "wav2vec2": Recipe(wav2vec2, ("input_values",), (16000,), ("logits",), ("batch", "samples")),
+    **{name: Recipe(partial(from_timm, at), IMAGE, (3, 224, 224), ("logits",)) for name, at in TIMM_NAMES.items()},
+    "yolov5n_640": Recipe(yolov5n_640, IMAGE, (3, 640, 640), ("predictions",)),
 }
 DECODERS = (SMOLLM2, SMOLLM2 + DYNAMO_SUFFIX)
 NAMES = [*RECIPES, *MINILMS, *(name + DYNAMO_SUFFIX for name in RECIPES), *DECODERS, *taggers.GATES]
