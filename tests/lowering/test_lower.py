@@ -103,6 +103,8 @@ def test_gather_nd_with_constant_indices_is_native(net, batch_dims):
         ("bnhd,hdo->bno", [2, 3, 4, 5], [4, 5, 6]),
         ("...ij,...kj", [2, 1, 3, 4], [1, 5, 6, 4]),
         ("ij,ij->i", [3, 4], [3, 4]),
+        ("bij,bjk->bik", [2, 3, 4], [2, 1, 5]),
+        ("ijl,jlk->ik", [3, 1, 2], [4, 2, 5]),
     ],
 )
 def test_an_einsum_is_a_matrix_product(net, equation, left, right):

@@ -145,3 +145,11 @@ def test_the_data_may_give_a_running_sums_axis():
     assert engine.run({"x": x, "axis": np.array(-1)})[y].tolist() == [1, 3, 6]
     with pytest.raises(DataError, match="its axis, 1, is not one of the 1"):
         engine.run({"x": x, "axis": np.array(1)})
+
+
+@pytest.mark.parametrize("limit", [np.inf, np.nan])
+def test_a_range_needs_a_finite_limit(limit):
+    net = Net()
+    engine = engine_of(net.model(net.Range(0.0, net.input("limit", []), 1.0, name="steps")), "reference")
+    with pytest.raises(DataError, match=r"'steps'.*must be finite"):
+        engine.run({"limit": np.array(limit, F32)})

@@ -305,6 +305,26 @@ def test_onnx_attention_with_a_mask_that_is_shorter_than_the_keys():
     check_native(model, [net.feed(s=3, other=6, t=length) for length in (6, 4, 1)], oracle=padded)
 
 
+def hidden_row(dtype):
+    """The first query has no key, and the second has a NaN."""
+    net = Net(opset=24)
+    operands = [net.input("q", ["b", 4, "s", 8]), *(net.input(name, ["b", 2, "t", 8]) for name in "kv")]
+    model = net.model(net.Attention(*operands, net.input("mask", ["s", "t"], dtype), outputs=["y"]))
+    feed, is_visible = net.feed(s=3, t=5), np.tri(3, 5, -1, bool)
+    feed["q"][:, :, 1, 0] = np.nan
+    return model, feed | {"mask": is_visible if dtype is bool else np.where(is_visible, 0, -np.inf).astype(dtype)}
+
+
+@pytest.mark.parametrize("dtype", [bool, np.float32])
+def test_only_a_query_with_no_keys_gives_zeros(dtype):
+    model, feed = hidden_row(dtype)
+    y = engine_of(model, fallback=False).run(feed)["y"]
+
+    assert not y[:, :, 0].any()
+    assert np.isnan(y[:, :, 1]).all()
+    assert_matches({"y": y}, run_onnxruntime(model, feed))
+
+
 def test_onnxs_node_cases_are_native():
     cases = [case for case in node_cases() if case.model.graph.node[0].op_type in ("Attention", "RotaryEmbedding")]
     assert len(cases) > 70

@@ -4,7 +4,9 @@ import math
 
 import numpy as np
 
+from halfstep.errors import DataError
 from halfstep.ir.graph import Node, Shape
+from halfstep.ir.onnx.nodes import describe
 from halfstep.ir.sizes.arithmetic import divide_up, guard
 from halfstep.ir.sizes.terms import is_real
 from halfstep.ops.op import BatchRule, Op, Role
@@ -30,6 +32,9 @@ def _range_types(node: Node, types: Types, values: Values, onnx_rule: OnnxRule) 
     scalars = [None if value is None or value.size != 1 else value.reshape(()) for value in values]
     if any(step is not None and step == 0 for step in scalars[2:]):
         raise MisfitError("its step is 0")
+    for each in scalars:
+        if each is not None and not np.isfinite(each):
+            raise DataError(f"Node {describe(node)} was given {each}. Its start, limit and step must be finite.")
     return onnx_rule([known and PartialType(known.dtype, ()) for known in types], scalars)
 
 

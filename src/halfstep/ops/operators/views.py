@@ -14,7 +14,7 @@ from halfstep.layers.value import Value, plain
 from halfstep.ops.builder import Builder
 from halfstep.ops.op import BatchRule, Op, Role
 from halfstep.ops.operators.matmul import split_scores
-from halfstep.ops.types import MaybeShape, MisfitError, Shapes, Sizing, Values, is_static, require_equal
+from halfstep.ops.types import MaybeShape, MisfitError, PartialShape, Shapes, Sizing, Values, is_static, require_equal
 
 
 def reshape(b: Builder) -> Value:
@@ -92,22 +92,25 @@ def _squeeze_sizes(s: Sizing) -> Shape:
     return tuple(size for axis, size in enumerate(x) if axis not in axes or size != 1)
 
 
-def _blocks_shape(node: Node, shapes: Shapes, values: Values, result: MaybeShape) -> MaybeShape:
+def _check_whole_blocks(node: Node, shape: PartialShape) -> None:
+    """For a size that is a term, this is its guard."""
     block = node.attributes["blocksize"]
-    sizes, divisor = (shapes[0][1:2], block**2) if node.op == "DepthToSpace" else (shapes[0][2:], block)
+    sizes, divisor = (shape[1:2], block**2) if node.op == "DepthToSpace" else (shape[2:], block)
     for size in sizes:
-        if size is not None and size % divisor:
+        if size is not None and size % divisor != 0:
             raise MisfitError(f"blocks of {block} need a multiple of {divisor}, and its input has a size of {size}")
+
+
+def _blocks_shape(node: Node, shapes: Shapes, values: Values, result: MaybeShape) -> MaybeShape:
+    _check_whole_blocks(node, shapes[0])
     return result
 
 
-def _depth_to_space_sizes(s: Sizing) -> Shape:
+def _blocks_sizes(s: Sizing) -> Shape:
+    _check_whole_blocks(s.node, s.shapes[0])
     (batch, channels, height, width), block = s.shapes[0], s.attribute("blocksize")
     if s.node.op == "DepthToSpace":
-        require_equal(channels % block**2, 0)
         return batch, channels // block**2, height * block, width * block
-    require_equal(height % block, 0)
-    require_equal(width % block, 0)
     return batch, channels * block**2, height // block, width // block
 
 
@@ -132,7 +135,7 @@ _rearrangement = partial(_move, is_view=True, rearranges=True, batch_rule=BatchR
 _reshape = partial(_rearrangement, batch_rule=BatchRule.RESHAPE)
 _reshape_by_input = partial(_reshape, size_inputs=(1,))
 _repetition = partial(_move, size_inputs=(1,), batch_rule=BatchRule.SHOWN_BY_SHAPES, takes_sizes=True)
-_blocks = partial(_move, shape_rule=_blocks_shape, size_rule=_depth_to_space_sizes, batch_rule=BatchRule.FIRST_AXIS)
+_blocks = partial(_move, shape_rule=_blocks_shape, size_rule=_blocks_sizes, batch_rule=BatchRule.FIRST_AXIS)
 
 OPS = [
     _rearrangement("Identity", lambda b: b.input(0), lambda x: x),

@@ -52,18 +52,34 @@ def attention(editor: Editor, node: Node, steps: Steps) -> str | None:
     show_scores(0)
     product.cap(options.get("softcap", 0))
     show_scores(1)
-    if mask:
-        apply = product.keep if editor.dtype(mask) == np.bool_ else product.add
-        apply(_whole_mask(editor, node, steps, key), mask)
-    if limits := _limits(node, steps, query, key):
-        product.keep(reduce(partial(steps.add, "And"), limits))
+    has_keys = _hide_keys(editor, node, steps, product, query, key)
     show_scores(2)
-    softmax = product.normalise(bool(mask or lengths) or options.get("left_window_size", -1) >= 0)
+    softmax = product.normalise(has_keys, mask or None)
     show_scores(3)
     result = product.weighted(value, dtype)
     if rank == 3:
         join_heads(steps, result, width)
     return softmax
+
+
+def _hide_keys(editor: Editor, node: Node, steps: Steps, product: DotProduct, query: str, key: str) -> str | None:
+    """Applies the mask and the limits. Returns which rows are left with a key, unless all must be."""
+    mask, _, _, lengths = node.padded_inputs(7)[3:]
+    visible = []
+    if mask and editor.dtype(mask) == np.bool_:
+        visible.append(_whole_mask(editor, node, steps, key))
+        product.keep(visible[-1], mask)
+    elif mask:
+        bias = steps.cast(_whole_mask(editor, node, steps, key), np.float32)
+        visible.append(steps.add("Not", steps.add("Equal", bias, steps.constant(-np.inf, np.float32))))
+        product.add(bias, mask)
+    if limits := _limits(node, steps, query, key):
+        visible.append(reduce(partial(steps.add, "And"), limits))
+        product.keep(visible[-1])
+    if not (mask or lengths or node.attributes.get("left_window_size", -1) >= 0):
+        return None
+    flags = steps.cast(reduce(partial(steps.add, "And"), visible), np.int32)
+    return steps.add("Greater", steps.add("ReduceMax", flags, steps.integers(3)), steps.constant(0, np.int32))
 
 
 def _whole_mask(editor: Editor, node: Node, steps: Steps, key: str) -> str:

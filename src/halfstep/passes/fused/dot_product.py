@@ -25,6 +25,7 @@ class DotProduct:
         """The counts of heads matter only if they differ."""
         self._editor, self._steps = editor, steps
         self._heads, self._key_heads, self._is_grouped = heads, key_heads, heads != key_heads
+        self._row_factors: str | None = None
         if scale is None:
             factor = steps.add("Reciprocal", steps.add("Sqrt", steps.cast(steps.size(query, -1), np.float32)))
         else:
@@ -36,7 +37,7 @@ class DotProduct:
 
     @property
     def scores(self) -> str:
-        return self._ungrouped(self._scores)
+        return self._ungrouped(self._zero_without_keys(self._scores))
 
     def cap(self, softcap: float) -> None:
         if softcap > 0:
@@ -52,17 +53,23 @@ class DotProduct:
         fill = self._grouped(otherwise) if otherwise else self._steps.constant(-np.inf, np.float32)
         self._scores = self._steps.add("Where", self._spread(allowed, like), self._scores, fill)
 
-    def normalise(self, may_have_no_keys: bool = False) -> str:
-        """A row with no keys gives zeros. Returns the softmax's own result."""
+    def normalise(self, has_keys: str | None = None, like: str | None = None) -> str:
+        """Returns the softmax's own result. A row that `has_keys` rules out gives zeros, and any other keeps a NaN."""
         steps = self._steps
-        self._scores = softmax = steps.add("Softmax", self._scores, axis=-1)
-        if may_have_no_keys:
-            self._scores = steps.add("Where", steps.add("IsNaN", softmax), steps.constant(0, np.float32), softmax)
-        return softmax
+        if has_keys:
+            has_keys = self._spread(has_keys, like)
+            self._scores = steps.add("Where", has_keys, self._scores, steps.constant(0, np.float32))
+            self._row_factors = steps.cast(has_keys, np.float32)
+        self._scores = steps.add("Softmax", self._scores, axis=-1)
+        return self._scores
 
     def weighted(self, value: str, dtype: np.dtype | None) -> str:
         sums = self._steps.add("MatMul", self._scores, self._shared(self._steps.cast(value, np.float32)))
-        return self._ungrouped(self._steps.cast(sums, dtype))
+        return self._ungrouped(self._steps.cast(self._zero_without_keys(sums), dtype))
+
+    def _zero_without_keys(self, x: str) -> str:
+        """By a product, as a plan would not narrow the result of a Where."""
+        return self._steps.add("Mul", x, self._row_factors) if self._row_factors else x
 
     def _spread(self, x: str, like: str | None) -> str:
         if (

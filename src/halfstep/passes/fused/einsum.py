@@ -4,6 +4,7 @@ import string
 
 from halfstep.ir.graph import Node
 from halfstep.passes.editor import Editor, Steps
+from halfstep.passes.fused.heads import known_size
 
 
 def einsum(editor: Editor, node: Node, steps: Steps) -> str | None:
@@ -16,12 +17,8 @@ def einsum(editor: Editor, node: Node, steps: Steps) -> str | None:
     summed = [letter for letter in left if letter not in result]
     if not summed or set(summed) != set(right) - set(result):
         return None
-    left_sizes, right_sizes = (
-        dict(zip(term, editor.known.shape(name) or (), strict=True))
-        for term, name in zip(terms, node.inputs, strict=False)
-    )
-    if any((left_sizes[letter] == 1) != (right_sizes[letter] == 1) for letter in summed):
-        return None
+    sides = list(zip(node.inputs, (left, right), strict=True))
+    first, second = _broadcast(editor, steps, summed, *sides), _broadcast(editor, steps, summed, *sides[::-1])
     row = [letter for letter in result if letter not in right][-1:]
     column = [letter for letter in result if letter not in left][-1:]
     batch = [letter for letter in result if letter not in row + column]
@@ -39,13 +36,30 @@ def einsum(editor: Editor, node: Node, steps: Steps) -> str | None:
             name = steps.add("Unsqueeze", name, steps.integers(*absent))
         return name, len(wanted) + 1
 
-    (a, _), (b, rank) = matrices(node.inputs[0], left, row), matrices(node.inputs[1], right, column)
+    (a, _), (b, rank) = matrices(first, left, row), matrices(second, right, column)
     y = matmul = steps.add("MatMul", a, steps.add("Transpose", b, perm=(*range(rank - 2), rank - 1, rank - 2)))
     if spare := [axis for axis, letters in ((-2, row), (-1, column)) if not letters]:
         y = steps.add("Squeeze", y, steps.integers(*spare))
     if (order := batch + row + column) != list(result):
         steps.add("Transpose", y, perm=tuple(map(order.index, result)))
     return matmul
+
+
+def _broadcast(editor: Editor, steps: Steps, summed: list[str], ours: tuple[str, str], theirs: tuple[str, str]) -> str:
+    """One operand, widened along the summed axes where it may be 1 and the other is not. Each is a name and letters.
+
+    A lone free axis is left to the MatMul, which refuses unequal sizes. Several merge, which would hide that.
+    """
+    (name, letters), (other, other_letters) = ours, theirs
+
+    def may_widen(letter: str) -> bool:
+        size, other_size = (known_size(editor, x, term.index(letter)) for x, term in (ours, theirs))
+        return (size == 1 and other_size != 1) or (size is None and other_size is None and len(summed) > 1)
+
+    if not (widened := set(filter(may_widen, summed))):
+        return name
+    sizes = (steps.size(other, other_letters.index(each)) if each in widened else steps.integers(1) for each in letters)
+    return steps.add("Expand", name, steps.add("Concat", *sizes, axis=0))
 
 
 def _einsum_terms(equation: str, *ranks: int | None) -> tuple[str, str, str] | None:

@@ -143,17 +143,17 @@ def _weights(
     product.cap(options.get("softcap", 0))
     if bias:
         product.add(widened(bias, 3), bias)
-    columns, otherwise = places(steps, key, 3), None
+    columns, otherwise, has_keys = places(steps, key, 3), None, None
     allowed = steps.add("Less", columns, ends)
     if options.get("causal", 1):
         allowed = steps.add("And", allowed, steps.add("LessOrEqual", columns, rows))
     if window > 0:
-        allowed = steps.add(
-            "And", allowed, steps.add("Greater", columns, steps.add("Sub", rows, steps.integers(window)))
-        )
+        first = steps.add("Sub", rows, steps.integers(window - 1))
+        allowed = steps.add("And", allowed, steps.add("GreaterOrEqual", columns, first))
+        has_keys = steps.add("Less", steps.add("Max", first, steps.integers(0)), ends)
     if has_sink:
         logits = steps.cast(sink, np.float32) if sink else steps.add("ConstantOfShape", steps.integers(heads))
         is_sink = steps.add("Equal", columns, length)
         otherwise = steps.add("Where", is_sink, steps.unsqueeze(logits, 0, 2, 3), steps.constant(-np.inf, np.float32))
     product.keep(allowed, otherwise=otherwise)
-    return product, value, product.normalise(may_have_no_keys=window > 0)
+    return product, value, product.normalise(has_keys)
