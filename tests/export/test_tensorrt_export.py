@@ -269,3 +269,11 @@ def test_real_models_keep_their_opset_operators_and_results(shared, tmp_path, na
     feed = synthetic_feed(graph, default_shapes(graph), 0)
     got = run_onnxruntime(result.output, feed)
     assert all(relative_error(got[key], value) < 1e-4 for key, value in run_onnxruntime(path, feed).items())
+
+
+def test_another_tools_fp8_is_refused_for_what_it_is(tmp_path):
+    net = Net()
+    narrow = net.TRT_FP8QuantizeLinear(net.input("x", [2, 8]), 0.5, domain="trt")
+    model = net.model(net.MatMul(net.TRT_FP8DequantizeLinear(narrow, 0.5, domain="trt"), net.weight(8, 4)))
+    with pytest.raises(halfstep.ModelError, match="float8_e4m3fn values, which `export` cannot write"):
+        halfstep.export(model, tmp_path / "out.onnx")

@@ -69,6 +69,18 @@ def nms_with_inputs(center_point_box):
     return _against_onnxruntime(net, [kept], feeds)
 
 
+def nms_without_a_limit():
+    """The classes differ in how many scores pass, and in the last feeds none does."""
+    net = Net()
+    inputs = net.input("boxes", ["b", "n", 4]), net.input("scores", ["b", "c", "n"])
+    kept = net.NonMaxSuppression(*inputs, [2**63 - 1], [1.0], [0.25])
+    feeds = [
+        {"boxes": boxes_of(net.random, batch, count), "scores": scores_of(net.random, batch, classes, count) * factor}
+        for batch, classes, count, factor in ((2, 3, 37, 1), (1, 2, 5, 0), (1, 0, 5, 1))
+    ]
+    return _against_onnxruntime(net, [kept], feeds)
+
+
 def nms_of_many_boxes():
     """There is no threshold, and most boxes are dropped, so the picks reach far down the list."""
     net, count = Net(), 2300
@@ -167,6 +179,7 @@ STANDARD = {
     "compress": compress,
     "nms-corners": partial(nms_with_inputs, 0),
     "nms-centres": partial(nms_with_inputs, 1),
+    "nms-unlimited": nms_without_a_limit,
     "nms-many": nms_of_many_boxes,
 }
 PLUGINS = {

@@ -41,7 +41,7 @@ def test_onnx_runtime_can_run_the_definitions(name):
         assert_same(run_onnxruntime(defined, feed), oracle(feed))
 
 
-@pytest.mark.parametrize("name", ["non-zero", "nms-corners", "efficient", "batched"])
+@pytest.mark.parametrize("name", ["non-zero", "nms-corners", "nms-unlimited", "efficient", "batched"])
 def test_a_new_size_compiles_nothing(name, monkeypatch):
     model, (first, *_), oracle = CASES[name]()
     engine, networks, compile_ = engine_of(model, threads=2, fallback=False), [], CpuBackend.compile
@@ -86,6 +86,12 @@ def test_a_constant_limit_bounds_the_picks():
     graph = _dependence_of(load_model(net.model(kept))).graph
     (picks,) = (node.outputs[0] for node in graph.nodes if node.op == "BoundedNonMaxSuppression")
     assert _dependence_of(graph).types[picks].shape == (1, 80, 7)
+
+
+def test_under_a_huge_limit_the_scores_that_pass_bound_the_picks():
+    dependence = _dependence_of(load_model(CASES["nms-unlimited"]()[0]))
+    (nms,) = (node for node in dependence.graph.nodes if node.op == "BoundedNonMaxSuppression")
+    assert dependence.size_sources(nms)
 
 
 def test_an_overlap_threshold_over_one_is_refused():

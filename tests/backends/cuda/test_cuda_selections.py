@@ -15,7 +15,9 @@ def test_results_are_right(name, feeds, gpu):
     check_case(name, "cuda", feeds)
 
 
-@pytest.mark.parametrize(("name", "feeds"), [("non-zero", 5), ("efficient", 2), ("batched-pixels", 1)])
+@pytest.mark.parametrize(
+    ("name", "feeds"), [("non-zero", 5), ("nms-unlimited", 2), ("efficient", 2), ("batched-pixels", 1)]
+)
 def test_other_uses_of_the_same_kernels_are_right(name, feeds, emulated):
     check_case(name, "cuda", feeds)
 

@@ -33,10 +33,23 @@ def exported_graph(name: str, graph: Graph, plan: Plan, format: str) -> Graph:
         if not plan.tensors:
             raise ModelError(f"{name} has no calibrated INT8 scales to put in a cache. {_REBUILD}")
         return _without(graph, CONVERSION_OPS)  # Weights keep their rounded values, so they round to the same again.
+    if found := next(_other_narrow_types(graph), None):
+        raise ModelError(
+            f"Node {found[0].name!r} of {name} holds {found[1]} values, which `export` cannot write. "
+            "Give TensorRT the model that the engine was built from, or build from a float model."
+        )
     graph = _qdq_graph(graph)
     if problem := next(_broken_rules(graph), None):
         raise ModelError(f"TensorRT would refuse {name}: {problem}. {_REBUILD}")
     return graph
+
+
+def _other_narrow_types(graph: Graph) -> Iterator[tuple[Node, np.dtype]]:
+    """The Q/DQ nodes of another tool's floats and 4-bit integers, which TensorRT's rules for INT8 do not judge."""
+    for node in graph.nodes:
+        qdq = parse_qdq(node, graph.constants)
+        if qdq and qdq.dtype is not None and not np.issubdtype(qdq.dtype, np.integer):
+            yield node, qdq.dtype
 
 
 def _qdq_graph(graph: Graph) -> Graph:

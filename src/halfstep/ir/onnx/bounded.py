@@ -31,13 +31,12 @@ def non_zero_text(settings: Mapping[str, float], inputs: int) -> str:
 
 def nms_text(settings: Mapping[str, float], inputs: int) -> str:
     """The picks [batch, classes, at most `most`] are the boxes that each class keeps, and then -1."""
-    names = ", ".join(("boxes", "scores", "limit", "overlap", "score")[:inputs])
-    return f"""({names}) => (picks) {{
+    limits = ", ".join(("limit", "overlap", "score")[: inputs - 3])
+    return f"""(boxes, scores, most, {limits}) => (picks) {{
     zero = Constant <value = int64 {{0}}> ()
     one = Constant <value = int64 {{1}}> ()
     last = Constant <value = int64[1] {{-1}}> ()
-    most = Constant <value = int64[1] {{{settings["most"]}}}> ()
-    kept = NonMaxSuppression <center_point_box = {settings["center_point_box"]}> ({names})
+    kept = NonMaxSuppression <center_point_box = {settings["center_point_box"]}> (boxes, scores, {limits})
     two = Add (one, one)
     images = Gather <axis = 1> (kept, zero)
     classes = Gather <axis = 1> (kept, one)

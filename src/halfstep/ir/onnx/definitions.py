@@ -45,7 +45,7 @@ TENSORRT_PLUGINS = {
 """They are known by name, in any domain."""
 _INTERNAL = {
     bounded.NON_ZERO: Definition(bounded.non_zero_text),
-    bounded.NMS: Definition(bounded.nms_text, {"center_point_box": int, "most": int}),
+    bounded.NMS: Definition(bounded.nms_text, {"center_point_box": int}),
 }
 
 

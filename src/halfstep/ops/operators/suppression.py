@@ -35,6 +35,7 @@ from halfstep.ops.types import (
 )
 
 _SIGNS = np.array([[-1], [1]], F32)
+_MOST_UNCOUNTED = 1024  # With more room for each class, clearing and searching it costs more than counting the scores.
 
 
 class _Limits(NamedTuple):
@@ -72,7 +73,10 @@ def _ordered(first: Expr, second: Expr) -> Expr:
 
 
 def _bound_nms(writer: GraphWriter, node: Node) -> None:
-    """Each class's picks have room for its limit, or for all boxes if the data decides that. NonZero lists them."""
+    """Each class's picks have room for its limit, or for all boxes if the data decides that. NonZero lists them.
+
+    Under a limit that is huge, they have room for as many scores as pass in any class.
+    """
     name, (boxes, scores, limit, overlap, score) = node.name, (*node.inputs, "", "", "")[:5]
 
     def numbers(*values: int, dtype: np.dtype = I64) -> str:
@@ -83,8 +87,11 @@ def _bound_nms(writer: GraphWriter, node: Node) -> None:
     if known_overlap is not None and not np.all((known_overlap >= 0) & (known_overlap <= 1)):
         raise ModelError(f"Node {describe(node)} has the iou_threshold {known_overlap}. Give one from 0 to 1.")
     most = MOST_POSITIONS if known_limit is None else int(np.clip(known_limit.max(initial=0), 0, MOST_POSITIONS))
-    attributes = {"center_point_box": node.attributes.get("center_point_box", 0), "most": most}
-    inputs, picks = (boxes, scores, limit, overlap, *filter(None, [score])), writer.fresh(f"{name}/picks")
+    room = numbers(most)
+    if score and known_limit is not None and most > _MOST_UNCOUNTED:
+        room = writer.insert("Min", f"{name}/room", _most_passing(writer, name, scores, score), room)
+    attributes = {"center_point_box": node.attributes.get("center_point_box", 0)}
+    inputs, picks = (boxes, scores, room, limit, overlap, *filter(None, [score])), writer.fresh(f"{name}/picks")
     writer.keep(
         replace(node, op=bounded.NMS, domain=bounded.DOMAIN, inputs=inputs, outputs=(picks,), attributes=attributes)
     )
@@ -99,15 +106,25 @@ def _bound_nms(writer: GraphWriter, node: Node) -> None:
     writer.keep(replace(writer.part_of(node, "Concat", *columns, axis=1), outputs=node.outputs))
 
 
+def _most_passing(writer: GraphWriter, name: str, scores: str, threshold: str) -> str:
+    """At least 1, so that an image with no detections needs no program of its own for them."""
+    one, last = (writer.new_constant(f"{name}/constant", [number], I64) for number in (1, -1))
+    passes = writer.insert("Greater", f"{name}/passes", scores, threshold)
+    flags = writer.insert("Cast", f"{name}/flags", passes, to=TensorProto.INT32)
+    counts = writer.insert("ReduceSum", f"{name}/counts", flags, last)
+    most = writer.insert("ReduceMax", f"{name}/most", counts, keepdims=0)
+    return writer.insert("Max", f"{name}/some", writer.insert("Cast", f"{name}/size", most, to=TensorProto.INT64), one)
+
+
 def bounded_nms(b: Builder) -> Value:
     boxes, scores = b.floats(b.input(0)), b.floats(b.input(1))
-    is_centred, has_threshold = bool(b.attribute("center_point_box")), b.has_input(4)
+    is_centred, has_threshold = bool(b.attribute("center_point_box")), b.has_input(5)
     if is_centred:
         boxes = _stored_boxes(b, _around(*_halves(boxes)), boxes.shape)
     limits = _Limits(
-        b.stored(b.input(4), F32).reshape(()) if has_threshold else constant(np.array(-np.inf, F32)),
-        b.stored(b.input(3), F32).reshape(()),
-        b.stored(b.input(2), I64).reshape(()),
+        b.stored(b.input(5), F32).reshape(()) if has_threshold else constant(np.array(-np.inf, F32)),
+        b.stored(b.input(4), F32).reshape(()),
+        b.stored(b.input(3), I64).reshape(()),
     )
     core = Suppression(orders_corners=not is_centred, takes_equal_score=not has_threshold)
     batch, count, _ = boxes.shape
@@ -115,17 +132,18 @@ def bounded_nms(b: Builder) -> Value:
     return plain(_suppressed(b, core, *inputs, limits, (*b.shape, 1)).reshape(b.shape))
 
 
-def _picks_shape(node: Node, shapes: Shapes) -> Any:
+def _picks_shape(shapes: Shapes, room: int | None) -> Any:
     boxes, scores = (shape or (None,) * 3 for shape in shapes[:2])
     if len(boxes) != 3 or len(scores) != 3 or any(map(differ, boxes, (scores[0], scores[2], 4))):
         raise MisfitError("its boxes must be [batch, boxes, 4], and its scores [batch, classes, boxes]")
-    return *scores[:2], None if scores[2] is None else smallest(scores[2], node.attributes["most"])
+    return *scores[:2], None if scores[2] is None or room is None else smallest(scores[2], room)
 
 
 def _picks_types(node: Node, types: Types, values: Values, onnx_rule: OnnxRule) -> Types:
     if node.attributes["center_point_box"] not in (0, 1):
         raise InvalidNodeError("its center_point_box must be 0 or 1")
-    return [PartialType(I32, _picks_shape(node, [known and known.shape for known in types]))]
+    room = None if values[2] is None else values[2].item()
+    return [PartialType(I32, _picks_shape([known and known.shape for known in types], room))]
 
 
 def _fixed_limits(score: float, overlap: float, count: int, classes: int = 0, background: int = -1) -> _Limits:
@@ -293,8 +311,8 @@ OPS = [
         f"{bounded.DOMAIN}::{bounded.NMS}",
         bounded_nms,
         type_rule=_picks_types,
-        size_rule=lambda s: _picks_shape(s.node, s.shapes),
-        sized_by="shapes",
+        size_rule=lambda s: _picks_shape(s.shapes, *s.numbers(2)),
+        size_inputs=(2,),
         is_discontinuous=True,
     ),
     *(
