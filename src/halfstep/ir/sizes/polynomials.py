@@ -8,6 +8,10 @@ Polynomial = dict[Monomial, int]
 Bounds = tuple[int, int]
 
 
+def constant(number: int) -> Polynomial:
+    return {(): int(number)} if number else {}
+
+
 def added(a: Polynomial, b: Polynomial) -> Polynomial:
     total = dict(a)
     for monomial, coefficient in b.items():

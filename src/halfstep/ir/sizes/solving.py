@@ -5,7 +5,7 @@ from dataclasses import fields, is_dataclass, replace
 from typing import Any, TypeVar
 
 from halfstep.ir.sizes import polynomials
-from halfstep.ir.sizes.terms import Size, Table, Term, Trace, apply, closure, make_table, size_of
+from halfstep.ir.sizes.terms import Size, Table, Term, Trace, apply, closure, make_table
 
 T = TypeVar("T")
 
@@ -61,7 +61,7 @@ def _isolated(zero: Size) -> tuple[Size, Any] | None:
     for monomial, coefficient in polynomial.items():
         others = {key: -each for key, each in polynomial.items() if key != monomial}
         if len(monomial) == 1 and (value := polynomials.quotient(others, {(): coefficient})) is not None:
-            unknown, known = trace.terms[monomial[0]], size_of(trace, value)
+            unknown, known = trace.terms[monomial[0]], trace.size_of(value)
             if unknown not in trace.replacements and all(each is not unknown for each in closure([known])):
                 rank = unknown.op != "dimension", min(value.values(), default=0) >= 0, unknown.number
                 options.append((rank, unknown, known))

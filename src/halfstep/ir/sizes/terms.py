@@ -18,6 +18,7 @@ from halfstep.ir.lazy import cached_property
 from halfstep.ir.sizes import polynomials
 from halfstep.ir.sizes.operations import ON_ARRAYS, ON_NUMBERS, PREDICATES, REAL_RESULTS, WHOLE_RESULTS
 from halfstep.ir.sizes.polynomials import Bounds, Polynomial
+from halfstep.ir.sizes.simplification import SIMPLIFIERS, compared
 
 T = TypeVar("T")
 
@@ -44,6 +45,32 @@ class Trace:
         if (made := self._made.get(key)) is None:
             made = self._made[key] = make()
         return made
+
+    def scalar(self, op: str, args: tuple, bounds: Bounds = _ANY_INTEGER, real: bool = False) -> Any:
+        """The operation as it is written, with no simplification."""
+
+        def make() -> Term:
+            made = Real(self, op, args, True) if real else Size(self, op, args, (0, 1) if op in PREDICATES else bounds)
+            return _valued(made)
+
+        term = self.once((op, real, *args), make)
+        return self.replacements.get(term, term)
+
+    def size_of(self, polynomial: Polynomial, bounds: Bounds = _ANY_INTEGER) -> Any:
+        numbers = sorted({number for monomial in polynomial for number in monomial})
+        if not numbers:
+            return polynomial.get((), 0)
+        if polynomial == self.terms[numbers[0]].polynomial:
+            return self.terms[numbers[0]]
+
+        def make() -> Size:
+            size = Size(self, "sum", tuple(self.terms[number] for number in numbers), bounds)
+            size.polynomial = polynomial
+            return _valued(size)
+
+        size = self.once(frozenset(polynomial.items()), make)
+        size.bounds = max(bounds[0], size.bounds[0]), min(bounds[1], size.bounds[1])
+        return size
 
 
 def _operator(op: str) -> Callable[[Any, Any], Any]:
@@ -168,6 +195,12 @@ class Size(Term):
             return int(super().computed(value_of))
         return polynomials.evaluated(self.polynomial, lambda number: value_of(self.trace.terms[number]))
 
+    def latest_bounds(self) -> Bounds:
+        if self.op == "sum":  # Its factors may have been narrowed since.
+            low, high = polynomials.bounded(self.polynomial, lambda number: self.trace.terms[number].bounds)
+            self.bounds = max(low, self.bounds[0]), min(high, self.bounds[1])
+        return self.bounds
+
     def narrow(self, low: int, high: int) -> None:
         """Note bounds that the guards ensure, and what follows for the terms inside."""
         before = self.bounds
@@ -232,10 +265,10 @@ class Table(Term):
         return make_table("view", (held,), self.shape, dtype)
 
     def sum(self) -> Any:
-        return _scalar(self.trace, "total", (self,), self.is_real)
+        return self.trace.scalar("total", (self,), real=self.is_real)
 
     def argmin(self) -> Any:
-        return _scalar(self.trace, "argmin", (self,), False)
+        return self.trace.scalar("argmin", (self,))
 
     def all(self) -> bool:
         return not (self == 0).sum()
@@ -284,12 +317,9 @@ def is_real(value: Any) -> bool:
 
 
 def bounds_of(size: Any) -> Bounds:
-    if not isinstance(size, Size):
-        return _ANY_INTEGER if isinstance(size, Term) else (size, size)
-    if size.op == "sum":  # Its factors may have been narrowed since.
-        low, high = polynomials.bounded(size.polynomial, lambda number: size.trace.terms[number].bounds)
-        size.bounds = max(low, size.bounds[0]), min(high, size.bounds[1])
-    return size.bounds
+    if isinstance(size, Size):
+        return size.latest_bounds()
+    return _ANY_INTEGER if isinstance(size, Term) else (size, size)
 
 
 def closure(roots: Iterable[Any], known: Container[Any] = frozenset()) -> list[Any]:
@@ -325,10 +355,10 @@ def apply(op: str, *operands: Any) -> Any:
         return args[1] if isinstance(args[0], Term) or args[0] else args[2]
     if real:
         assert op not in ("floor_divide", "remainder")
-        return _scalar(term.trace, op, args, op not in WHOLE_RESULTS)
+        return term.trace.scalar(op, args, real=op not in WHOLE_RESULTS)
     if op in PREDICATES:
-        return _compared(op, *args)
-    return term.trace.once(("simplified", op, *args), lambda: _SIMPLIFIERS[op](term.trace, *args))
+        return compared(op, *args)
+    return term.trace.once(("simplified", op, *args), lambda: SIMPLIFIERS[op](term.trace, *args))
 
 
 def make_table(op: str, args: tuple, shape: tuple[int, ...], dtype: np.dtype) -> Table:
@@ -373,15 +403,6 @@ def _broadcast(a: int, b: int) -> int:
     raise ValueError(f"sizes of {hint_of(a)} and {hint_of(b)} do not broadcast")
 
 
-def _scalar(trace: Trace, op: str, args: tuple, real: bool, bounds: Bounds = _ANY_INTEGER) -> Any:
-    def make() -> Term:
-        made = Real(trace, op, args, True) if real else Size(trace, op, args, (0, 1) if op in PREDICATES else bounds)
-        return _valued(made)
-
-    term = trace.once((op, real, *args), make)
-    return trace.replacements.get(term, term)
-
-
 def _valued(term: Term) -> Any:
     term.hint = term.computed(lambda each: each.hint)
     term.typical = term.hint if isinstance(term.args[0], Table) else term.computed(lambda each: each.typical)
@@ -389,119 +410,4 @@ def _valued(term: Term) -> Any:
 
 
 def polynomial_of(size: Any) -> Polynomial:
-    return size.polynomial if isinstance(size, Size) else {(): int(size)} if size else {}
-
-
-def size_of(trace: Trace, polynomial: Polynomial, bounds: Bounds = _ANY_INTEGER) -> Any:
-    numbers = sorted({number for monomial in polynomial for number in monomial})
-    if not numbers:
-        return polynomial.get((), 0)
-    if polynomial == trace.terms[numbers[0]].polynomial:
-        return trace.terms[numbers[0]]
-
-    def make() -> Size:
-        size = Size(trace, "sum", tuple(trace.terms[number] for number in numbers), bounds)
-        size.polynomial = polynomial
-        return _valued(size)
-
-    size = trace.once(frozenset(polynomial.items()), make)
-    size.bounds = max(bounds[0], size.bounds[0]), min(bounds[1], size.bounds[1])
-    return size
-
-
-def _compared(op: str, a: Any, b: Any = 0) -> Any:
-    """A bool where the bounds decide."""
-    difference = b - a if op == "less" else a - b
-    low, high = bounds_of(difference)
-    if op in ("less", "positive"):
-        return low > 0 if low > 0 or high <= 0 else _scalar(difference.trace, "positive", (difference,), False)
-    if low > 0 or high < 0 or low == high:
-        return low == high == 0
-    is_negative = difference.polynomial[polynomials.leading(difference.polynomial)] < 0
-    return _scalar(difference.trace, "zero", (-difference if is_negative else difference,), False)
-
-
-def _add(trace: Trace, a: Any, b: Any) -> Any:
-    (low, high), (more_low, more_high) = bounds_of(a), bounds_of(b)
-    return size_of(trace, polynomials.added(polynomial_of(a), polynomial_of(b)), (low + more_low, high + more_high))
-
-
-def _multiply(trace: Trace, a: Any, b: Any) -> Any:
-    bounds = polynomials.product_bounds(bounds_of(a), bounds_of(b))
-    return size_of(trace, polynomials.multiplied(polynomial_of(a), polynomial_of(b)), bounds)
-
-
-def _floor_divide(trace: Trace, a: Any, b: Any) -> Any:
-    if isinstance(b, Size):
-        if bounds_of(b)[0] < 1:
-            return _scalar(trace, "floor_divide", (a, b), False)
-        common = math.gcd(*b.polynomial.values())
-        exact = polynomials.quotient(polynomial_of(a), {key: each // common for key, each in b.polynomial.items()})
-        if exact is not None:
-            return size_of(trace, exact) // common
-        ends = [each // by for each in bounds_of(a) for by in bounds_of(b)]
-        return _scalar(trace, "floor_divide", (a, b), False, (min(ends), max(ends)))
-    if b <= 0:
-        return b and -a // -b
-    rest = {monomial: each if monomial else each % b for monomial, each in a.polynomial.items() if each % b}
-    whole = {key: (each - rest.get(key, 0)) // b for key, each in a.polynomial.items() if each != rest.get(key)}
-    return size_of(trace, whole) + (_irreducible_quotient(trace, rest, b) if any(rest) else 0)
-
-
-def _irreducible_quotient(trace: Trace, rest: Polynomial, divisor: int) -> Any:
-    """Written in one way, so that a size that two paths through a network reach is one term."""
-    numerator = size_of(trace, rest)
-    if rest[polynomials.leading(rest)] < 0:
-        return -((divisor - 1 - numerator) // divisor)
-    if (common := math.gcd(divisor, *(each for monomial, each in rest.items() if monomial))) > 1:
-        return numerator // common // (divisor // common)
-    start = rest.get((), 0)
-    if (inner := numerator - start).op == "floor_divide" and isinstance(by := inner.args[1], int):
-        return (inner.args[0] + start * by) // (by * divisor)
-    low, high = (each // divisor for each in bounds_of(numerator))
-    return low if low == high else _scalar(trace, "floor_divide", (numerator, divisor), False, (low, high))
-
-
-def _remainder(trace: Trace, a: Any, b: Any) -> Any:
-    least, most = bounds_of(b)
-    if least < 1:
-        return _scalar(trace, "remainder", (a, b), False)
-    if bounds_of(a)[0] >= 0 and bounds_of(b - a)[0] > 0:
-        return a
-    if polynomials.quotient(polynomial_of(a), polynomial_of(b)) is not None:
-        return 0
-    if not isinstance(b, Size):
-        a = size_of(trace, {monomial: each % b for monomial, each in a.polynomial.items() if each % b})
-        if not isinstance(a, Size):
-            return a
-    return _scalar(trace, "remainder", (a, b), False, (0, most - 1))
-
-
-def _extreme(op: str) -> Callable[..., Any]:
-    def simplify(trace: Trace, a: Any, b: Any) -> Any:
-        low, high = bounds_of(a - b)
-        if low >= 0 or high <= 0:
-            return a if (low >= 0) == (op == "maximum") else b
-        least, most = map(ON_NUMBERS[op], bounds_of(a), bounds_of(b))
-        ordered = sorted((a, b), key=lambda each: getattr(each, "number", math.inf))
-        return _scalar(trace, op, tuple(ordered), False, (least, most))
-
-    return simplify
-
-
-def _choose(trace: Trace, condition: Size, a: Any, b: Any) -> Any:
-    ends = bounds_of(a) + bounds_of(b)
-    return _scalar(trace, "choose", (condition, a, b), False, (min(ends), max(ends)))
-
-
-_SIMPLIFIERS: dict[str, Callable[..., Any]] = {
-    "add": _add,
-    "subtract": lambda trace, a, b: a + b * -1,
-    "multiply": _multiply,
-    "floor_divide": _floor_divide,
-    "remainder": _remainder,
-    "minimum": _extreme("minimum"),
-    "maximum": _extreme("maximum"),
-    "choose": _choose,
-    "floor": lambda trace, a: a,
-}
+    return size.polynomial if isinstance(size, Size) else polynomials.constant(size)
