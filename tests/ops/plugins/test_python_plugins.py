@@ -283,3 +283,11 @@ def test_bad_plugins_are_refused(plugins, said, tmp_path, monkeypatch):
 def test_bad_names_are_refused(name):
     with pytest.raises(halfstep.UsageError):
         halfstep.plugin(name, outputs=lambda x: [x])
+
+
+def test_repro_takes_a_plugin_that_pickle_refuses(tmp_path):
+    model, options = convolutions(), {"plugins": [as_roll(lambda x, by: np.roll(x, by, 1))], "threads": 1}
+    narrow = halfstep.build(model, precision="bf16", **options)
+    result = halfstep.repro(model, narrow, tmp_path / "repro", data=images(2), tolerance=0.01, **options)
+
+    assert result.found and result.crashes == (None, None) and len(result.nodes) < result.original_nodes

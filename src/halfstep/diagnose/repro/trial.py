@@ -2,8 +2,10 @@
 
 import faulthandler
 import gc
+import io
 import math
 import multiprocessing
+import pickle
 import signal
 import sys
 import warnings
@@ -15,6 +17,7 @@ from halfstep.backends.overflow import overflow_ignored
 from halfstep.diagnose.repro.cases import Case
 from halfstep.errors import DataError, DeviceError, HalfstepError, ModelError, UsageError
 from halfstep.ir.graph import Feed
+from halfstep.ops.plugins.plugin import Plugin
 from halfstep.runtime.engine import open_engine
 from halfstep.runtime.file import EngineFile
 from halfstep.runtime.fingerprint import distance
@@ -59,19 +62,48 @@ class Symptom:
         return self.difference > _FAINTEST_SHARE * min(earlier.difference, 100)
 
 
+class _Sender(pickle.Pickler):
+    """A plugin goes as its place in a list that the worker inherits, as pickle refuses a local function."""
+
+    def __init__(self, stream: io.BytesIO, plugins: list[Plugin]) -> None:
+        super().__init__(stream)
+        self._plugins = plugins
+
+    def persistent_id(self, value: object) -> int | None:
+        if not isinstance(value, Plugin):
+            return None
+        if value not in self._plugins:
+            self._plugins.append(value)
+        return self._plugins.index(value)
+
+
+class _Receiver(pickle.Unpickler):
+    def __init__(self, message: bytes, plugins: list[Plugin]) -> None:
+        super().__init__(io.BytesIO(message))
+        self._plugins = plugins
+
+    def persistent_load(self, place: int) -> Plugin:
+        return self._plugins[place]
+
+
 class Runner:
     """The process lives until it crashes or `close` is called."""
 
     def __init__(self, target: Target) -> None:
         self._target = target
         self._worker: tuple[BaseProcess, Connection] | None = None
+        self._plugins: list[Plugin] = []
 
     def run(self, file: EngineFile, feed: Feed) -> Outcome:
         if not self._can_fork():
             return _attempt(file, self._target, feed)
+        message, inherited = io.BytesIO(), len(self._plugins)
+        _Sender(message, self._plugins).dump((file, feed))
+        if len(self._plugins) > inherited:
+            self.close()
         process, pipe = self._worker = self._worker or self._start()
         try:
-            pipe.send((file, feed))
+            pipe.send_bytes(message.getbuffer())
             outcome: Outcome = pipe.recv()
         except (EOFError, OSError):
             process.join()
@@ -97,7 +129,7 @@ class Runner:
     def _start(self) -> tuple[BaseProcess, Connection]:
         context = multiprocessing.get_context("fork")
         ours, theirs = context.Pipe()
-        process = context.Process(target=_serve, args=(theirs, ours, self._target))
+        process = context.Process(target=_serve, args=(theirs, ours, self._target, self._plugins))
         # Python warns of forking with threads, but the CPU backend starts its workers afresh in a child.
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning), collector_paused():
             process.start()
@@ -134,7 +166,7 @@ class Judge:
         return found if found.crashes == earlier.crashes and found.difference > self.tolerance else None
 
 
-def _serve(pipe: Connection, parents_end: Connection, target: Target) -> None:
+def _serve(pipe: Connection, parents_end: Connection, target: Target, plugins: list[Plugin]) -> None:
     gc.freeze()  # Collecting one of the parent's ONNX Runtime sessions would wait for threads that are not here.
     gc.enable()
     parents_end.close()
@@ -142,7 +174,7 @@ def _serve(pipe: Connection, parents_end: Connection, target: Target) -> None:
     faulthandler.disable()
     try:
         while True:
-            file, feed = pipe.recv()
+            file, feed = _Receiver(pipe.recv_bytes(), plugins).load()
             pipe.send(_attempt(file, target, feed))
     except (EOFError, OSError):
         return

@@ -85,7 +85,7 @@ class PluginCaller:
             with self._arrays.on_device():
                 answer = self._plugin.function(*given, **attributes_of(node))
         except Exception as error:
-            raise self._error(f"raised {type(error).__name__}: {str(error).rstrip('.')}") from error
+            raise self._error(f"raised {type(error).__name__}: {error}".rstrip(".: ")) from error
         results = answer if isinstance(answer, list | tuple) else [answer]
         if not output_count(node) <= len(results) <= len(node.outputs):
             raise self._error(f"returned {len(results)} results, and the node has {output_count(node)}")
