@@ -39,6 +39,11 @@ _DEFAULT_SIZES = (1, 64, 256, 1024)
 _IMAGE_CHANNELS = (1, 2, 3, 4)
 
 
+class InputShapesError(DataError):
+    problem: str
+    """Which node fails, and how."""
+
+
 def infer(graph: Graph, shapes: Mapping[str, Shape], unfolded: Container[Node] = ()) -> Inferred:
     """An input that `shapes` leaves out has its declared shape, as far as that is fixed. `unfolded` get no values."""
     hints = {name: tuple(map(hint_of, shape)) for name, shape in shapes.items()}
@@ -64,10 +69,13 @@ def _walk_whole(graph: Graph, shapes: Mapping[str, Shape], unfolded: Container[N
                 ) from error
             if clash := _clash_at(graph, shapes, node):
                 raise DataError(f"{clash} The model needs them equal, for node {describe(node)}.") from error
-            raise DataError(
-                f"The input shapes ({given}) do not fit the model: node {describe(node)} gets {reads}, and fails: "
-                f"{error}. Give shapes that the model was exported for, in the data or with --shapes."
-            ) from error
+            problem = f"node {describe(node)} gets {reads}, and fails: {error}"
+            misfit = InputShapesError(
+                f"The input shapes ({given}) do not fit the model: {problem}. "
+                "Give shapes that the model was exported for, in the data or with --shapes."
+            )
+            misfit.problem = problem
+            raise misfit from error
         except InvalidNodeError as error:
             raise ModelError(f"Node {describe(node)} is not valid: {error}. Export the model again.") from error
     return walk

@@ -58,3 +58,10 @@ def test_a_branch_that_fits_no_default_size_does_not_lead_to_huge_ones(monkeypat
     engine_of(net.model(y), "reference")
 
     assert max(met) == (1, 256, 256, 256)
+
+
+def test_a_size_that_does_not_fit_is_not_blamed_on_the_inputs_shapes():
+    net = Net()
+    engine = engine_of(net.model(net.Reshape(net.input("x", [2, 6]), net.input("to", [2], np.int64), name="fold")))
+    with pytest.raises(DataError, match=r"^These inputs lead to sizes .* node 'fold' .* reshaped to 5x5\.$"):
+        engine.run(net.feed() | {"to": np.int64([5, 5])})

@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from halfstep.backends.base import Program
+from halfstep.errors import DataError
 from halfstep.ir.graph import Graph, Node, Shape, TensorSpec
 from halfstep.ir.onnx.bodies import all_tensor_names
 from halfstep.ir.onnx.proto import free_dimension
 from halfstep.ir.tensors import onnx_type
 from halfstep.ir.writer import GraphWriter
 from halfstep.lowering.flow.steps import Region
+from halfstep.ops.shapes import InputShapesError
 from halfstep.runtime.graph_compiler import GraphCompiler, Toolchain
 from halfstep.runtime.programs import MOST_PROGRAMS, Shapes
 
@@ -91,7 +93,10 @@ class RegionRunner:
             key.append((value.shape, value.dtype, value.tobytes()))
         if (found := self._recent.get(frozen := tuple(key))) is None:
             call = self.call_for(tensors)
-            found = call.compiler.program_for(call.shapes), call.blanks
+            try:
+                found = call.compiler.program_for(call.shapes), call.blanks
+            except InputShapesError as error:  # It lists the region's inputs, which the user never gave.
+                raise DataError(f"These inputs lead to sizes that the model cannot take: {error.problem}.") from error
             if len(self._recent) >= _MOST_RECENT:
                 self._recent = {}
             self._recent[frozen] = found
