@@ -50,6 +50,19 @@ def test_each_kernel_notices_one_element_and_no_padding(name):
     check_model(name, cpu(ISAS[turn % min(2, len(ISAS))]), is_stored=False, most=1)
 
 
+def test_a_plans_cast_inside_a_segment_rounds_and_is_watched():
+    net = Net()
+    x = net.Unsqueeze(net.Det(net.input("x", [2, 4, 4])), [0])
+    model = net.model(net.Sinh(net.MatMul(x, net.weight(2, 4), name="product"), outputs=["y"]))
+    engine, identities = fp16(model, min_segment_size=10), np.float32([np.eye(4)] * 2)
+    feed = {"x": identities * 1.01}
+
+    assert len(describe_layers(engine)) == 1
+    assert 1e-5 < relative_error(engine.run(feed)["y"], run_onnxruntime(model, feed)["y"]) < 2e-3
+    with pytest.raises(Fp16OverflowError, match="'product'"):
+        engine.run({"x": identities * 20})
+
+
 @pytest.mark.skipif(not arm.IS_INSTALLED, reason="needs the Debian packages that .ci/run names")
 def test_arm_kernels_notice_it(tmp_path, monkeypatch):
     guest = arm.Guest("max", tmp_path)
