@@ -1,5 +1,6 @@
 """Measures plans on calibration data, without labels. Repairs and widening see no other data."""
 
+import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +12,9 @@ from halfstep import progress
 from halfstep.backends.overflow import overflow_ignored
 from halfstep.data.dataset import Dataset
 from halfstep.deadline import check_time, part_way, until
+from halfstep.diagnose.diff.ablation import Group, LayerAblation, in_remainder
 from halfstep.diagnose.diff.alignment import Pair
+from halfstep.diagnose.diff.error_sums import OutputSquares
 from halfstep.diagnose.diff.layers import LayerComparison
 from halfstep.diagnose.sample_budget import affordable
 from halfstep.ir.graph import Feed, Graph, Shape, TensorSpec
@@ -111,6 +114,8 @@ class LayerNoise:
         self._baseline, self._structure, self._feeds, self._view = baseline, structure, feeds, view
         self._layer_batches = affordable(baseline, shapes, 8, 4, _MOST_LAYER_SAMPLES)
         self._effect_batches = affordable(baseline, shapes, len(structure.weighted), 2, self._layer_batches)
+        self._groups: list[Group] = []
+        """Of the layers in the remainder, as they were when effects were last measured."""
         self.hurried = False
 
     @overflow_ignored()
@@ -118,12 +123,23 @@ class LayerNoise:
         with until(deadline):
             check_time()
             by_name = {layer.anchor.name: layer for layer in layers}
-            return self._measure(plan, by_name, effects, part_way(deadline, _SHARE_FOR_LAYERS))
+            comparison = self._compare(plan, layers, effects, part_way(deadline, _SHARE_FOR_LAYERS))
+            rows, found = comparison.rows(), dict[Layer, Noise]()
+            for row in rows:
+                for layer in (by_name[node.name] for node in row.nodes if node.name in by_name):
+                    if row.figures.own is not None:
+                        found.setdefault(layer, Noise(row.figures.own, row.figures.effect or 0))
+            if later := in_remainder((layer for layer in layers if layer not in found), rows):
+                found |= self._ablate(plan, later, comparison.signal, effects, part_way(deadline, _SHARE_FOR_LAYERS))
+            return found
 
-    def _measure(self, plan: Plan, layers: Mapping[str, Layer], effects: bool, enough: float) -> dict[Layer, Noise]:
+    def _graph_of(self, plan: Plan) -> Graph:
+        return self._view(apply_plan(self._structure.model, plan))
+
+    def _compare(self, plan: Plan, layers: Sequence[Layer], effects: bool, enough: float) -> LayerComparison:
         # With float results kept, the rounding of a tensor is charged to its readers, whose widening would end it.
-        graph = self._view(apply_plan(self._structure.model, plan))
-        results = [name for layer in layers.values() for name in self._results(layer) if name in graph.producers]
+        graph = self._graph_of(plan)
+        results = [name for layer in layers for name in self._results(layer) if name in graph.producers]
         pair = Pair(self._baseline, variant(self._baseline, exposing(graph, results), plan.precision))
         comparison = LayerComparison(pair, inherited=False)
         batches = islice(self._feeds(), self._layer_batches)
@@ -134,12 +150,20 @@ class LayerNoise:
                 # Later plans are measured on as few, or their errors could not be compared with these.
                 self._layer_batches, self.hurried = index + 1, True
                 break
-        found: dict[Layer, Noise] = {}
-        for row in comparison.rows():
-            for layer in (layers[node.name] for node in row.nodes if node.name in layers):
-                if row.figures.own is not None:
-                    found.setdefault(layer, Noise(row.figures.own, row.figures.effect or 0))
-        return found
+        return comparison
+
+    def _ablate(
+        self, plan: Plan, layers: Group, signal: OutputSquares, regroup: bool, enough: float
+    ) -> dict[Layer, Noise]:
+        """A group's layers share its effect, which also stands in for their own error."""
+        feeds = [*islice(self._feeds(), self._effect_batches)]
+        ablation = LayerAblation(self._baseline, plan, self._graph_of, feeds, signal)
+        if regroup:
+            self._groups = [*(effects := ablation.bisect(layers, enough))]
+        else:
+            effects = {group: ablation.effect_of(group) for group in self._groups}
+        shares = {layer: each.typical / math.sqrt(len(group)) for group, each in effects.items() for layer in group}
+        return {layer: Noise(shares[layer], shares[layer]) for layer in layers if layer in shares}
 
     def _results(self, layer: Layer) -> list[str]:
         consumers = self._structure.graph.consumers

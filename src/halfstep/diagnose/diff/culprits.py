@@ -5,6 +5,7 @@ Each of B's roundings near a suspect layer is tried alone in A, to learn which o
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,18 +13,26 @@ import numpy as np
 from halfstep import progress
 from halfstep.data.dataset import Dataset
 from halfstep.deadline import check_time
+from halfstep.diagnose.diff.ablation import LayerAblation, in_remainder
 from halfstep.diagnose.diff.alignment import Pair, names_in_a
 from halfstep.diagnose.diff.causes import RoundingStatistics, cause_in_layer
 from halfstep.diagnose.diff.error_sums import Effect, OutputSquares, channel_axis
 from halfstep.diagnose.diff.layers import Row, outputs_with
 from halfstep.diagnose.diff.rounding import Rounding, find_roundings
 from halfstep.diagnose.figures import Culprit
+from halfstep.errors import UsageError
 from halfstep.ir.feeds import check_feed, shapes_of
 from halfstep.ir.graph import Feed, Graph, Node, Shape, TensorSpec
 from halfstep.ir.writer import GraphWriter
+from halfstep.layers.kinds import Remainder
 from halfstep.layers.tensor import F32
 from halfstep.ops.shapes import declared_shapes, infer
+from halfstep.quantize.apply import apply_plan, tied_to_weights
 from halfstep.quantize.formats.table import format_named
+from halfstep.quantize.plan import Plan
+from halfstep.quantize.plan_migration import migrated
+from halfstep.quantize.plan_reader import plan_from_json
+from halfstep.quantize.planning.structure import Structure
 from halfstep.runtime.engine import Engine
 from halfstep.runtime.introspect import file_of
 from halfstep.runtime.probe import Probe, Stored, exposing, variant
@@ -72,14 +81,15 @@ def find_culprits(
     """
     ceiling = _harm(overall)
     dominant = _dominant(rows, overall)
-    if not (suspects := _suspects(rows, ceiling) or dominant):
+    later = [*_blame_remainder(pair, rows, signal, dataset, batch)] if ceiling >= _LEAST_HARM["sensitive-layer"] else []
+    if not (suspects := _suspects(rows, ceiling) or dominant) and not later:
         return []
     shapes = shapes_of(next(dataset.batches(batch)).feed)
     roundings = [each for each in find_roundings(pair, shapes) if any(_touches(each, row) for row in suspects)]
     effects = {each: each.output_errors.against(signal) for each in _try_roundings(pair.a, roundings, dataset, batch)}
     inputs = {spec.name for spec in pair.a.inputs}
     found = [_blame_rounding(each, signal, each.rounding.tensor in inputs) for each in effects]
-    found += _blame_layers(pair, suspects, effects)
+    found += [*_blame_layers(pair, suspects, effects), *later]
     found.sort(key=lambda each: (each.culprit.code != "data-mismatch", -each.harm))
     blamed = [each for each in found if min(each.harm, ceiling) >= each.least_harm]
     blamed = blamed or _mild_fault(found, {name for row in dominant for name in row.figures.nodes})
@@ -173,6 +183,37 @@ def _blame_layers(pair: Pair, suspects: Sequence[Row], effects: dict[_Ablation, 
             code, evidence, _ = cause_in_layer(pair, row)
             nodes = names_in_a(pair.graph_a, pair.twins(row.nodes)) or (row.figures.name,)
             yield Blame(Culprit(code, nodes, None, row.figures.precision, *effect, evidence), nodes, _least_harm(code))
+
+
+def _blame_remainder(
+    pair: Pair, rows: Sequence[Row], signal: OutputSquares, dataset: Dataset, batch: int | None
+) -> Iterator[Blame]:
+    """The layers after a size or a branch that the data decides. They can be tried only by B's plan."""
+    if all(row.figures.kind != Remainder.kind for row in rows) or not (plan := _plan_for_a(pair)):
+        return
+    precisions = {layer: plan.nodes[layer.anchor.name].precision for layer in Structure(pair.graph_a).layers}
+    narrow = (layer for layer, precision in precisions.items() if format_named(precision).is_narrow)
+    if not (layers := in_remainder(narrow, rows)):
+        return
+    feeds = [each.feed for each in dataset.batches(batch)]
+    ablation = LayerAblation(pair.a, plan, partial(apply_plan, pair.graph_a), feeds, signal)
+    for (layer, *others), effect in ablation.bisect(layers).items():
+        if not others:
+            code, nodes, precision = "sensitive-layer", (layer.anchor.name,), precisions[layer]
+            evidence = f"was tried in {precision.upper()} with all other layers in FP32"
+            yield Blame(Culprit(code, nodes, None, precision, *effect, evidence), nodes, _least_harm(code))
+
+
+def _plan_for_a(pair: Pair) -> Plan | None:
+    """B's plan, if A is the float model that it was made for."""
+    if not (stored := file_of(pair.b).metadata.plan):
+        return None
+    try:
+        plan = migrated(tied_to_weights(plan_from_json(stored), pair.graph_a), pair.graph_a)
+        apply_plan(pair.graph_a, plan)
+    except UsageError:
+        return None
+    return plan
 
 
 def _try_roundings(a: Engine, roundings: Sequence[Rounding], dataset: Dataset, batch: int | None) -> list[_Ablation]:
