@@ -51,6 +51,13 @@ def test_an_image_becomes_tokens_for_free(net):
     assert copies(net, net.MatMul(y, net.weight(8, 5))) == 1
 
 
+def test_heads_are_written_side_by_side_where_the_batch_has_several_axes(net):
+    q, k, v = (net.input(name, [2, 3, 4, 8, 8]) for name in "qkv")
+    heads = net.Reshape(net.MatMul(net.Softmax(net.MatMul(q, k)), v), [6, 4, 8, 8])
+    tokens = net.Reshape(net.Transpose(heads, perm=[0, 2, 1, 3]), [6, 8, 32])
+    assert copies(net, net.MatMul(tokens, net.weight(32, 4))) == copies(net, heads)
+
+
 def test_a_piece_that_is_joined_twice_is_copied_once(net):
     y = net.Relu(net.input("x", [3, 5]))
     assert copies(net, net.Concat(y, y, axis=1)) == 1

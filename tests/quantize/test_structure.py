@@ -40,6 +40,10 @@ def channels_last(net, x):
     return net.Transpose(net.MatMul(rows, net.weight(CHANNELS, CHANNELS)), perm=[0, 3, 1, 2])
 
 
+def scaled_residual(net, x):
+    return net.Add(net.Mul(channels_last(net, x), net.weight(CHANNELS, 1, 1)), x)
+
+
 def attention(net, x):
     scores = net.Mul(net.MatMul(x, net.Transpose(conv(net, x), perm=[0, 1, 3, 2])), 0.3)
     return net.MatMul(net.Softmax(scores), conv(net, x))
@@ -50,6 +54,7 @@ BLOCKS = [
     activation,
     gated,
     channels_last,
+    scaled_residual,
     attention,
     lambda net, x: net.Add(conv(net, x), x),
     lambda net, x: net.Mul(x, activation(net, x)),
@@ -91,6 +96,15 @@ def test_nothing_is_rounded_between_a_layer_and_an_activation_that_joins_it_thro
     rows = net.Relu(net.Transpose(conv(net, net.input("x", ["batch", CHANNELS, 4, 4])), perm=[0, 2, 3, 1]))
     _, explicit = narrow(net.graph(net.MatMul(rows, net.weight(CHANNELS, 4))), "fp16")
     assert rounded_tensors(explicit) == {"x", rows}
+
+
+def test_nothing_is_rounded_between_a_layer_and_a_residual_that_joins_it_through_a_view():
+    net = Net()
+    x = conv(net, net.input("x", ["batch", CHANNELS, 4, 4]))
+    product = net.MatMul(net.Transpose(x, perm=[0, 2, 3, 1]), net.weight(CHANNELS, CHANNELS))
+    back = net.Transpose(product, perm=[0, 3, 1, 2])
+    _, explicit = narrow(net.graph(conv(net, net.Add(back, x))), "fp16")
+    assert rounded_tensors(explicit).isdisjoint((product, back))
 
 
 def test_a_gate_is_not_rounded_though_it_is_stored():

@@ -186,6 +186,8 @@ class _Chooser:
             orders.append(_with_last(_c_order(tensor), need.axis if view is tensor else None))
             if view.views and view.views[0].op == "transpose":  # This order makes the transpose dense.
                 orders.append(view.views[0].detail)
+            elif dense := _back_through_views(view, allocate(view.shape, view.dtype, _c_order(view))):
+                orders.append(dense.order)
         halos: dict[float, list[Halo]] = defaultdict(list)
         for view, need in readers:
             if halo := need.halo and _halo_of_root(view, need.halo):

@@ -91,32 +91,49 @@ class Fuser:
     def compute(self, expr: Expr, shape: Shape, name: str, finish: Callable[[Expr], Expr] | None = None) -> Tensor:
         """A tensor that holds `expr`. `finish` sees the expression after fusion, and may rewrite it."""
         parts = walk([expr])
-        rows = [part.args[0].shape for part in parts if part.op in ROW_OPS]
-        row_shape = broadcast_shapes(shape, *rows) if rows else None
-        loads = [part.tensor for part in parts if part.tensor is not None and part.tensor.value is None]
+        row_shape, loads = _row_shape(parts, shape), _loads(parts)
         sources = self._sources(loads)
-
-        for host in _hosts(sources):
-            if self.apart and not host.is_apart:
-                continue
-            if host.can_hold(shape, row_shape) and (fused := _fused(host, expr, loads, len(parts))):
-                if host is not sources[0]:
-                    host.position = next(self._positions)
-                break
+        if found := self._fusion(expr, shape, parts):
+            host, fused = found
+            if host is not sources[0]:
+                host.position = next(self._positions)
         else:
             host, fused = self.add_draft(Elementwise(), (), row_shape or shape), expr
         for source in sources:
             source.is_read |= source is not host
-        if rows:
+        if row_shape is not None:
             host.core = Normalization()
         result = finish(fused) if finish else fused
         host.steps += len(walk([result])) if finish else len(parts) - len([t for t in loads if t in host.outputs])
         return self.add_output(host, Tensor(name, shape, result.dtype), result)
 
+    def host_of(self, expr: Expr) -> Draft | None:
+        """The draft that `compute` would fuse the expression into."""
+        found = self._fusion(expr, expr.shape, walk([expr]))
+        return found[0] if found else None
+
+    def _fusion(self, expr: Expr, shape: Shape, parts: list[Expr]) -> tuple[Draft, Expr] | None:
+        row_shape, loads = _row_shape(parts, shape), _loads(parts)
+        for host in _hosts(self._sources(loads)):
+            if self.apart and not host.is_apart:
+                continue
+            if host.can_hold(shape, row_shape) and (fused := _fused(host, expr, loads, len(parts))):
+                return host, fused
+        return None
+
     def _sources(self, tensors: Sequence[Tensor]) -> list[Draft]:
         """The drafts that make the tensors, the latest first."""
         drafts = {draft for tensor in tensors if (draft := self.producers.get(tensor.root))}
         return sorted(drafts, key=_position, reverse=True) if len(drafts) > 1 else list(drafts)
+
+
+def _row_shape(parts: list[Expr], shape: Shape) -> Shape | None:
+    rows = [part.args[0].shape for part in parts if part.op in ROW_OPS]
+    return broadcast_shapes(shape, *rows) if rows else None
+
+
+def _loads(parts: list[Expr]) -> list[Tensor]:
+    return [part.tensor for part in parts if part.tensor is not None and part.tensor.value is None]
 
 
 def _hosts(sources: list[Draft]) -> list[Draft]:

@@ -32,6 +32,8 @@ class Abilities(NamedTuple):
     """Whether GEMMs that share their left side are quicker as one."""
     zero_taps: bool = False
     """Whether a float transposed convolution may be one layer, with weights of zero for missing taps, as in INT8."""
+    moves_operands: bool = True
+    """Whether a formula's operands may be moved so that it joins a layer behind views. The first release moved none."""
 
 
 @dataclass(frozen=True)

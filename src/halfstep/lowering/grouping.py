@@ -1,7 +1,7 @@
 """Which nodes share a layer, for a planner whose plan must serve every device and every input shape."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import product
@@ -30,20 +30,27 @@ class Grouping:
     """
     broadcasts: frozenset[tuple[Node, str]] = frozenset()
     """Each of those nodes with each activation that it reads which is smaller than its result."""
+    passed: frozenset[str] = frozenset()
+    """The results of the views that an epilogue passes through. They are never stored."""
 
 
 _groupings: WeakKeyDictionary[Graph, Grouping] = WeakKeyDictionary()
 
 
-def grouping_of(graph: Graph) -> Grouping:
-    """The graph is lowered once, at sizes that follow from the graph alone."""
+def grouping_of(graph: Graph, scaled: Collection[str] = ()) -> Grouping:
+    """The graph is lowered once, at sizes that follow from the graph alone.
+
+    `scaled` are the tensors that a given plan has scales for. If one would never be stored, the plan is from a release
+    that fused less, and it gets that release's layers, so that it builds the same engine.
+    """
     if graph not in _groupings:
-        _groupings[graph] = _lower_at_typical_sizes(graph)
-    return _groupings[graph]
+        _groupings[graph] = _lower_at_typical_sizes(graph, moves_operands=True)
+    grouping = _groupings[graph]
+    return grouping if grouping.passed.isdisjoint(scaled) else _lower_at_typical_sizes(graph, moves_operands=False)
 
 
-def _lower_at_typical_sizes(graph: Graph) -> Grouping:
-    lowerer = Lowerer(graph, abilities=Abilities(zero_taps=True))
+def _lower_at_typical_sizes(graph: Graph, moves_operands: bool) -> Grouping:
+    lowerer = Lowerer(graph, abilities=Abilities(zero_taps=True, moves_operands=moves_operands))
     for shapes in _typical_shapes(graph):
         with suppress(DataError, ModelError):  # The build reports a model that fits no shapes.
             return _read_grouping(lowerer.translate(shapes))
@@ -70,6 +77,7 @@ def _read_grouping(translation: Translation) -> Grouping:
     """Readers come first, as a node whose result is never stored belongs to the layer that reads it."""
     live, stored = translation.finish()
     graph, values = translation.graph, translation.builder.values
+    stored |= translation.builder.bypassed  # Queries and keys are rounded as they would be without a factor.
     layers: dict[Node, int] = {}
     lifted: set[Node] = set()
     """The nodes whose formula lowering has moved up through the views that they read."""
@@ -82,7 +90,8 @@ def _read_grouping(translation: Translation) -> Grouping:
         heirs = [layers[each] for each in readers if each in layers]
         if draft in live:
             layers[node] = draft.position
-            if op_of(node).role is Role.ELEMENTWISE and any(view.op != "expand" for view in result.views):
+            is_viewed = op_of(node).role is Role.ELEMENTWISE and any(view.op != "expand" for view in result.views)
+            if is_viewed or node in translation.builder.lifted_nodes:
                 lifted.add(node)
         elif op_of(node).rearranges and lifted.issuperset(readers) and len(set(heirs)) == 1:
             layers[node] = heirs[0]
@@ -91,6 +100,5 @@ def _read_grouping(translation: Translation) -> Grouping:
             layers[node] = heirs[0]
     sizes = {name: math.prod(value.shape) for name, value in values.items() if value.tensor.value is None}
     reads = ((node, name) for node in layers for name in node.reads if name in sizes)
-    return Grouping(
-        layers, frozenset((node, name) for node, name in reads if sizes[name] < sizes.get(node.outputs[0], 0))
-    )
+    broadcasts = frozenset((node, name) for node, name in reads if sizes[name] < sizes.get(node.outputs[0], 0))
+    return Grouping(layers, broadcasts, frozenset(node.outputs[0] for node in lifted if op_of(node).rearranges))

@@ -11,6 +11,7 @@ from halfstep.ir.sizes.terms import same
 from halfstep.layers.expression import ROW_OPS, Expr, Watch, cast, load, needed_watch, parameter, substitute, walk
 from halfstep.layers.fusion import Fuser
 from halfstep.layers.kinds import Abilities, Concat, Core, Segment
+from halfstep.layers.lifting import Lifted, lifted
 from halfstep.layers.tensor import F16, F32, FLOATS, I8, Derived, Tensor, constant
 from halfstep.layers.value import Value, plain
 from halfstep.ops.types import Inferred
@@ -51,6 +52,10 @@ class Builder:
         self.values: dict[str, Value] = {}
         self.node: Node
         """The node being translated."""
+        self.lifted_nodes: set[Node] = set()
+        """The nodes whose formula joined a layer only because its operands were moved."""
+        self.bypassed: set[Tensor] = set()
+        """The scaled queries and keys whose factor an attention applies to its scores instead."""
         self.derived = derived
         self._watch_of = watch_of
         self._made: dict[Hashable, Tensor] = {}
@@ -134,12 +139,17 @@ class Builder:
         return self.layer(Concat(axis), pieces, tuple(shape), pieces[0].dtype)
 
     def pieces_of(self, tensor: Tensor) -> tuple[int, tuple[Tensor, ...]] | None:
-        """The axis and the pieces, if the tensor is a concatenation."""
+        """The axis and the pieces of a concatenation, unless it is a roll through which a formula can reach a layer."""
         draft = self.fuser.producers.get(tensor)
-        return (draft.core.axis, draft.inputs) if draft and isinstance(draft.core, Concat) else None
+        if draft is None or not isinstance(draft.core, Concat) or self._lifted(load(tensor)):
+            return None
+        return draft.core.axis, draft.inputs
 
     def compute(self, expr: Expr, shape: Shape | None = None, finish: Callable[[Expr], Expr] | None = None) -> Tensor:
-        """Store an expression, expanded to `shape`. One that treats all elements alike moves up through views."""
+        """Store an expression, expanded to `shape`.
+
+        One that treats all elements alike moves up through views. Any other does so if it then joins a layer.
+        """
         result_shape, views = expr.shape if shape is None else shape, []
         if tensor := _sole_view(expr):
             source = tensor
@@ -147,10 +157,18 @@ class Builder:
                 views.append(source.view)
                 source = source.source
             expr = substitute(expr, lambda t: load(source) if t is tensor else parameter(t.array.reshape(()), t.dtype))
-        result = self.fuser.compute(expr, expr.shape, self.first_output, finish)
+        if moved := self._lifted(expr):
+            self.lifted_nodes.add(self.node)
+            result = self.fuser.compute(moved.expr, moved.expr.shape, self.first_output, finish)
+            result = moved.moved_back(self.fuser, result)
+        else:
+            result = self.fuser.compute(expr, expr.shape, self.first_output, finish)
         for view in reversed(views):
             result = result.viewed(view)
         return result.expand(result_shape)
+
+    def _lifted(self, expr: Expr) -> Lifted | None:
+        return lifted(self.fuser, expr) if self.abilities.moves_operands else None
 
     def _lifts_through(self, view: Tensor, source: Tensor, expr: Expr) -> bool:
         """What a slice drops is computed in vain, which pays only if it is little and a layer is saved.

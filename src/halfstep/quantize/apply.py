@@ -26,7 +26,7 @@ _REMAKE = "Make the plan again from this model."
 
 def apply_plan(graph: Graph, plan: Plan) -> Graph:
     """The user's nodes and tensors keep their names; readers are pointed at rounded copies."""
-    structure, plan = Structure(graph), migrated(plan, graph)
+    structure, plan = Structure(graph, plan.tensors), migrated(plan, graph)
     _check_fit(structure, plan)
     scaled = plan.tensors.keys() | plan.channels.keys()
     placement = place_rounding(structure, plan.nodes, scaled.__contains__, plan.storage)

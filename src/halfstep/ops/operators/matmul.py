@@ -1,14 +1,14 @@
 """Matrix multiplications, the choice of their arithmetic, and the attention that two of them make with a softmax."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
 from halfstep.ir.graph import Node, Shape
 from halfstep.ir.sizes.arithmetic import is_fixed
 from halfstep.ir.sizes.terms import broadcast_shapes, same
-from halfstep.layers.expression import Expr, cast, flatten, load, parameter, substitute
+from halfstep.layers.expression import Expr, cast, core, flatten, load, parameter, substitute
 from halfstep.layers.kinds import Attention, MatMul
 from halfstep.layers.tensor import BYTES, F8, F16, F32, FLOATS, I8, I32, Tensor, constant
 from halfstep.layers.value import Value, plain
@@ -17,6 +17,7 @@ from halfstep.ops.op import BatchRule, Op, Role, in_fp32
 from halfstep.ops.types import MaybeShape, MisfitError, Shapes, Sizing, Values, check_broadcast, differ, require_equal
 
 _LONGEST_EXACT_SUM = 2**31 // (255 * 128)
+_LEAST_FACTOR = 2**-10  # A smaller one may be what keeps the sums finite.
 
 
 @dataclass(frozen=True)
@@ -78,14 +79,14 @@ def _on_bytes(b: Builder, x: Value, w: Tensor, w_zero: np.ndarray, outputs: int,
 
 
 def multiply(b: Builder, operands: Operands, shape: Shape) -> Expr:
-    core, x, w = MatMul(operands.zero_point), operands.x, operands.weights
+    kind, x, w = MatMul(operands.zero_point), operands.x, operands.weights
     require(x.shape[-1] == w.shape[-2], "its two sides do not fit")
     if operands.weight_zero is None:
-        return operands.scaled(load(b.layer(core, (x, w), shape, operands.dtype)), (-1,))
+        return operands.scaled(load(b.layer(kind, (x, w), shape, operands.dtype)), (-1,))
     # A weight zero point z takes z * sum(x - zero_point) off each result.
-    totals = b.layer(core, (x, constant(np.ones((x.shape[-1], 1), I8))), (*x.shape[:-1], 1), I32)
+    totals = b.layer(kind, (x, constant(np.ones((x.shape[-1], 1), I8))), (*x.shape[:-1], 1), I32)
     return operands.scaled(
-        load(b.layer(core, (x, w), shape, I32)) - load(totals) * parameter(operands.weight_zero, I32), (-1,)
+        load(b.layer(kind, (x, w), shape, I32)) - load(totals) * parameter(operands.weight_zero, I32), (-1,)
     )
 
 
@@ -147,9 +148,35 @@ def _attention(b: Builder, values: Value, shape: Shape) -> Expr | None:
     weights = (*shape[:-1], values.shape[-2])
     if not is_along_rows or b.input(0).shape != weights or weights[-2:] != scores.shape[-2:]:
         return None
-    formula, operands = flatten([cast(first.outputs[scores], F32)])
-    inputs = (*first.inputs, _regrouped(b.floats(values), shape[:-2], scores.shape[:-2]), *operands)
+    (queries, query_factor), (keys, key_factor) = (_unscaled(b, side) for side in first.inputs)
+    epilogue = cast(first.outputs[scores], F32)
+    if (factor := query_factor * key_factor) != 1:
+        epilogue = substitute(epilogue, lambda _: None, core(F32, scores.shape) * parameter(factor))
+    formula, operands = flatten([epilogue])
+    inputs = (queries, keys, _regrouped(b.floats(values), shape[:-2], scores.shape[:-2]), *operands)
     return load(b.layer(Attention(formula, zero_nan), inputs, (*scores.shape[:-1], shape[-1])).reshape(shape))
+
+
+def _unscaled(b: Builder, side: Tensor) -> tuple[Tensor, float]:
+    """Queries or keys before a factor that would be a layer of its own, as on a slice of a GEMM, and that factor.
+
+    The product is then never stored, so it is not rounded either.
+    """
+    root = side.root
+    x, maker = b.fuser.definition(root), b.graph.producers.get(root.name)
+    if x.op == "cast" and (x.only_for_storing or (maker and maker.op == "Cast" and not maker.user_names)):
+        x = x.args[0]
+    if x.op not in ("mul", "div"):
+        return side, 1
+    term, number = x.args[::-1] if x.op == "mul" and x.args[0].constant is not None else x.args
+    source, known = (term.args[0] if term.op == "cast" else term).tensor, number.constant
+    if source is None or source.is_known or known is None or known.size != 1 or not known.item():
+        return side, 1
+    factor = known.item() if x.op == "mul" else 1 / known.item()
+    if source.dtype != root.dtype or not same(source.shape, root.shape) or not _LEAST_FACTOR <= abs(factor) <= 1:
+        return side, 1
+    b.bypassed.add(root)
+    return reduce(Tensor.viewed, side.views, source), factor
 
 
 def split_scores(b: Builder, scores: Tensor) -> Tensor | None:

@@ -5,7 +5,7 @@ as it can work on narrow values. So does a weighted node with its epilogue. An a
 lowering cannot fuse it. A mask's huge constant and a normalisation's statistic stay FP32, whatever calibration saw.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -51,7 +51,8 @@ class Layer:
 
 
 class Structure:
-    def __init__(self, model: Graph) -> None:
+    def __init__(self, model: Graph, scaled: Collection[str] = ()) -> None:
+        """`scaled` are the tensors that have scales, if a plan is given."""
         self.model, self.bodies = model, bodies_of(model)
         self.graph = graph = self.bodies.graph_of(model)
         """With the nodes of the model's bodies among its own. It is for planning, and cannot be run."""
@@ -70,7 +71,7 @@ class Structure:
         """Every tensor that depends on a feature, in whatever way."""
 
         # Another tool's rounding points are already fixed, and lowering its model could decode all the weights.
-        self._grouping = Grouping() if any(node.op in QDQ_OPS for node in graph.nodes) else grouping_of(graph)
+        self._grouping = Grouping() if any(node.op in QDQ_OPS for node in graph.nodes) else grouping_of(graph, scaled)
         self.roles |= {node: Role.ELEMENTWISE for node in self._grouping.layers if op_of(node).rearranges}
         self.layer_of: dict[Node, Layer] = {}
         self._take_lowered_layers()
