@@ -20,6 +20,7 @@ from halfstep.ops.plugins.calls import PluginArrays
 if TYPE_CHECKING:
     from halfstep.lowering.lower import Lowerer
     from halfstep.quantize.plan import Plan
+    from halfstep.quantize.planning.cost_model import CostModel
     from halfstep.quantize.planning.structure import Structure
 
 SCHEDULE = "(schedule)"
@@ -175,6 +176,11 @@ class Backend(ABC):
     def fast_half(cls) -> str:
         """The 16-bit format that the device multiplies faster than FP32, if it has one."""
         return ""
+
+    @classmethod
+    def cost_model(cls) -> "CostModel | None":
+        """Its speeds, if finding scales and converting tensors can take longer there than a narrow layer saves."""
+        return None
 
     @classmethod
     def widths(cls, precision: str) -> tuple[str, ...]:

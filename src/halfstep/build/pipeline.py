@@ -135,7 +135,15 @@ class Builder:
     def planner(self, statistics: Statistics | None) -> Planner:
         backend, scheme = self.target.backend, self.options["scheme"]
         return Planner(
-            self.graph, statistics, self.calibrator, scheme, self.overrides, backend.fast_half(), backend.constrain
+            self.graph,
+            statistics,
+            self.calibrator,
+            scheme,
+            self.overrides,
+            backend.fast_half(),
+            backend.constrain,
+            backend.cost_model(),
+            self.shapes or self.file.metadata.shapes,
         )
 
     def build_checked(

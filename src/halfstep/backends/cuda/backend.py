@@ -29,6 +29,7 @@ from halfstep.ir.sizes.arithmetic import is_fixed
 from halfstep.ir.sizes.terms import same
 from halfstep.layers.kinds import Abilities, Concat, Elementwise, Layer, Network, Segment
 from halfstep.layers.tensor import I8
+from halfstep.quantize.planning.cost_model import CostModel
 
 
 class Planned(NamedTuple):
@@ -42,6 +43,7 @@ class CudaBackend(Backend):
     has_own_memory = takes_terms = True
     fork_refusal = "A GPU engine cannot run in a forked process. Start processes with `spawn` instead."
     byte_dtype = I8
+    abilities = Abilities(fp8=True, joins_gemms=True)
 
     def __init__(self, segments: Segments, gpu: Gpu, precision: str, processes: int) -> None:
         """`processes` is how many may compile at once."""
@@ -52,7 +54,7 @@ class CudaBackend(Backend):
                 "Build the model with --precision int8 or fp16, or use another card."
             )
         self.fast_precisions = ("fp32", "tf32", "fp16", "bf16", *["fp8"] * has_fp8, "int8")
-        self.abilities = Abilities(fp8=has_fp8, joins_gemms=True)
+        self.abilities = self.abilities._replace(fp8=has_fp8)
         self.tf32 = precision == "tf32"
         version = f"{gpu.driver_version // 1000}.{gpu.driver_version % 1000 // 10}"
         self.target = f"cuda {gpu.name} driver {version} triton {triton_version()} {precision}"
@@ -76,6 +78,17 @@ class CudaBackend(Backend):
     @classmethod
     def fast_half(cls) -> str:
         return "fp16"
+
+    @classmethod
+    def cost_model(cls) -> CostModel:
+        """An H100's. Every GPU gets the same plan, as the ratios differ little."""
+        return CostModel(
+            bytes_per_second=3e12,
+            half_macs_per_second=350e12,
+            byte_macs_per_second=650e12,
+            launch_seconds=2e-6,
+            abilities=cls.abilities,
+        )
 
     def tactics(self, layer: Layer) -> list[str]:
         if isinstance(layer.core, Segment | Concat):

@@ -13,6 +13,7 @@ from halfstep.ir.writer import GraphWriter
 from halfstep.quantize.calibration.statistics import Statistics, magnitude
 from halfstep.quantize.calibration.unseen_ranges import find_unseen
 from halfstep.quantize.plan import Adjustments, Decision, Plan
+from halfstep.quantize.planning.cost_model import CostModel
 from halfstep.quantize.planning.structure import Layer, Structure
 from halfstep.quantize.weighted import Weighted
 
@@ -44,10 +45,17 @@ class Planning:
     scheme: str
     fast_half: str
     """The 16-bit format that the device multiplies quickly, if any."""
+    costs: CostModel | None
+    """Of a device on which finding scales and converting tensors can take longer than a narrow layer saves."""
     adjustments: Adjustments
     memo: Memo
     nodes: dict[str, Decision] = field(default_factory=dict)
     """The decisions so far."""
+
+    @property
+    def scales_by_row(self) -> bool:
+        """Whether INT8 linear layers find each row's scale at run time, unless static scales are shown to serve."""
+        return self.structure.is_transformer and self.scheme != "tensorrt"
 
     def has_range(self, tensor: str) -> bool:
         return not self.why_no_range(tensor)
@@ -135,6 +143,10 @@ class Format:
     def decide(self, planning: Planning, layer: Layer, wanted: Decision) -> Decision:
         """The wanted decision with its details, or one for another precision with its reason."""
         return wanted
+
+    def why_node_reads_floats(self, planning: Planning, node: Node) -> str:
+        """Why a node that has no weights is to read the storage type, even in a layer of this format."""
+        return ""
 
     def why_weights_stay_float(self, weight: np.ndarray) -> str:
         return "" if np.isfinite(magnitude(weight)) else "its weights are not all finite"

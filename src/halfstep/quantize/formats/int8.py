@@ -9,6 +9,7 @@ import numpy as np
 from halfstep.ir.graph import Node
 from halfstep.ops.op import Role
 from halfstep.quantize.formats.base import Format, Placement, Planning, Rewrite
+from halfstep.quantize.formats.int8_linear_inputs import fixed_scales
 from halfstep.quantize.formats.int8_scales import Scaler
 from halfstep.quantize.formats.int8_writing import Int8Writer
 from halfstep.quantize.plan import Decision, Plan
@@ -17,6 +18,7 @@ from halfstep.quantize.weighted import WEIGHT_LEVELS, Weighted
 
 _LARGEST_BF16_SCORE_TERM = 64  # Rounding one of its factors then moves a score by up to a quarter.
 _LARGEST_WEIGHT_SUM = (2**31 - 1) // 255
+_ARITHMETIC = (Role.ELEMENTWISE, Role.AVERAGE)
 
 
 class Int8(Format):
@@ -30,16 +32,25 @@ class Int8(Format):
         return decision.scaling != "row"
 
     def prefers_fp16_storage(self, planning: Planning) -> bool:
-        return _scales_by_row(planning) and planning.fast_half == "fp16"
+        return planning.scales_by_row and planning.fast_half == "fp16"
 
     def decide(self, planning: Planning, layer: Layer, wanted: Decision) -> Decision:
-        by_row = _scales_by_row(planning)
+        by_row = planning.scales_by_row
         if weighted := planning.structure.weighted.get(layer.anchor):
+            by_row = by_row and not fixed_scales(planning, weighted.source)
             by_row = by_row or planning.adjustments.treatment(weighted.source).by_row
             return replace(wanted, scaling="row" if by_row and weighted.is_linear else "tensor")
         if by_row and planning.precision == self.name and planning.fast_half == "bf16" and _is_attention(layer):
             return _attention_in_bf16(planning, layer)
         return wanted
+
+    def why_node_reads_floats(self, planning: Planning, node: Node) -> str:
+        """Between linear layers with static scales, the residual stream would become bytes, as a CNN's does."""
+        structure = planning.structure
+        may_read_bytes = structure.layer_of[node].role in (Role.WEIGHTED, *_ARITHMETIC)
+        if planning.costs and planning.scales_by_row and may_read_bytes and structure.roles[node] in _ARITHMETIC:
+            return "" if structure.stream.isdisjoint(node.outputs) else "a transformer's residual stream stays float"
+        return ""
 
     def why_layer_stays_float(self, planning: Planning, layer: Weighted, decision: Decision) -> str:
         if reason := self.why_weights_stay_float(layer.weight):
@@ -98,10 +109,6 @@ class Int8(Format):
 
     def _writer(self, rewrite: Rewrite) -> Int8Writer:
         return rewrite.memo.recall(self.name, lambda: Int8Writer(rewrite))
-
-
-def _scales_by_row(planning: Planning) -> bool:
-    return planning.structure.is_transformer and planning.scheme != "tensorrt"
 
 
 def _is_attention(layer: Layer) -> bool:

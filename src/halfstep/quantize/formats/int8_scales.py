@@ -1,9 +1,6 @@
-"""From statistics to the INT8 scales, zero points, smoothing and bias corrections of a plan.
+"""From statistics to the INT8 scales, zero points, smoothing and bias corrections of a plan."""
 
-Where it pays, the unevenness of a tensor's channels is moved into the weights that read it.
-"""
-
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from functools import partial, reduce
 from typing import NamedTuple
@@ -13,22 +10,16 @@ import numpy as np
 from halfstep.ir.graph import Node
 from halfstep.ops.op import Role
 from halfstep.quantize.calibration.calibrators import Range, choose_range
-from halfstep.quantize.calibration.statistics import ChannelStatistics, TensorStatistics
+from halfstep.quantize.calibration.statistics import ChannelStatistics
 from halfstep.quantize.formats.base import Placement, Planning
+from halfstep.quantize.formats.int8_balance import channel_scales, depthwise_scales, equalise, smooth_rows, static_error
+from halfstep.quantize.formats.int8_linear_inputs import fixed_scales, with_headroom
 from halfstep.quantize.plan import ChannelEncoding, Decision, Encoding, Vector, as_vector, short_scale
-from halfstep.quantize.weighted import SMALLEST_SCALE, WEIGHT_LEVELS, Weighted
+from halfstep.quantize.weighted import SMALLEST_SCALE, Weighted
 
 _MOST_WIDENING = 2.0
 """A tensor gives up at most one bit to share its bytes with others."""
 _MEAN_LEVELS = 1 << 12
-_STRENGTHS = (0.5, 0.75)
-_ROW_GAIN = 2.0
-"""How many times smoothing must shrink a linear layer's squared error on sampled rows."""
-_STATIC_GAIN = 3.0
-"""How many times scales per channel must shrink a static layer's predicted squared error."""
-_MEASURED_OUTPUTS = 256
-_DEPTHWISE_SUPPORT, _BALANCE_SUPPORT = 2.0, 8.0
-"""The support at which a channel's range is half trusted: lower where one scale for all is no alternative."""
 
 
 class _Group(NamedTuple):
@@ -76,7 +67,7 @@ class Scaler:
         for tensor, readers in self._readers("row").items():
             balanced = self.adjustments.treatment(tensor).balanced
             if self.planning.has_range(tensor) and balanced is not False:
-                best = self.memo.recall(("rows", *readers), partial(_smooth_rows, self.observed[tensor], readers))
+                best = self.memo.recall(("rows", *readers), partial(smooth_rows, self.observed[tensor], readers))
                 if best and (balanced or best.pays):
                     smoothing[tensor] = as_vector(best.factors)
         return smoothing
@@ -124,10 +115,11 @@ class Scaler:
 
     def _range_of(self, tensor: str) -> Range:
         calibrator = self.adjustments.treatment(tensor).calibrator or self.planning.calibrator
-        return self.memo.recall(
+        seen = self.memo.recall(
             ("range", tensor, calibrator),
             lambda: choose_range(self.observed[tensor], calibrator, symmetric=self.symmetric),
         )
+        return with_headroom(seen, calibrator) if fixed_scales(self.planning, tensor) else seen
 
     def _channel_encoding(self, tensor: str, readers: list[Weighted]) -> tuple[ChannelEncoding, list[Weighted]] | None:
         """Scales per channel, and the readers to use them: depthwise ones, and others that gain much."""
@@ -137,17 +129,19 @@ class Scaler:
         readers = [reader for reader in readers if reader.channel_axis == channels.axis]
         if not readers:
             return None
-        zero_point, needed = _channel_scales(channels)
+        if fixed := fixed_scales(self.planning, tensor):
+            return (fixed.channels, readers) if fixed.channels and (balanced or fixed.needs_channels) else None
+        zero_point, needed = channel_scales(channels)
         one_scale = self._encode(self._range_of(tensor)).scale
         if any(reader.is_depthwise for reader in readers):
-            scales = _depthwise_scales(channels, needed)
+            scales = depthwise_scales(channels, needed)
             readers = [
                 reader
                 for reader in readers
                 if reader.is_depthwise
-                or _static_error(channels, reader, scales) <= _static_error(channels, reader, one_scale)
+                or static_error(channels, reader, scales) <= static_error(channels, reader, one_scale)
             ]
-        elif (best := _equalise(channels, needed, readers, one_scale)).pays or balanced:
+        elif (best := equalise(channels, needed, readers, one_scale)).pays or balanced:
             scales = best.factors
         else:
             return None
@@ -179,15 +173,6 @@ class Scaler:
         return Encoding(short_scale(covered.width / 255), zero_point)
 
 
-def _channel_scales(channels: ChannelStatistics) -> tuple[int, np.ndarray]:
-    """The one zero point that wastes the fewest bits over all channels, and the scale that each then needs."""
-    below, above = np.maximum(-channels.low, 0).astype(np.float64), np.maximum(channels.high, 0).astype(np.float64)
-    zero_points = np.arange(int(below.any()), 256 - int(above.any()))[:, None]
-    needed = np.maximum(below / np.maximum(zero_points, 1), above / np.maximum(255 - zero_points, 1))
-    best = int(np.argmin(np.log(needed[:, below + above > 0]).sum(axis=1)))
-    return int(zero_points[best, 0]), needed[best]
-
-
 def _bias_correction(layer: Weighted, channels: ChannelStatistics, factors: np.ndarray | None) -> Vector:
     """Rounding the weights, with `factors` folded in, shifts each output's mean. This is what shifts it back."""
     blocks, scales = layer.quantize(factors)
@@ -203,93 +188,3 @@ def _bias_correction(layer: Weighted, channels: ChannelStatistics, factors: np.n
     if layer.node.op == "ConvTranspose":  # Each output meets only this share of the taps.
         shift /= np.prod(layer.node.attributes.get("strides", 1))
     return tuple(float(f"{value:.2e}") for value in shift)
-
-
-class _Balance(NamedTuple):
-    factors: np.ndarray
-    pays: bool
-    """Whether the readers are predicted to do much better with them than without."""
-
-
-def _smooth_rows(statistics: TensorStatistics, readers: Sequence[Weighted]) -> _Balance | None:
-    """A divisor for each channel of a per-row input, or None if calibration kept no rows of it."""
-    channels, rows = statistics.channels, statistics.rows
-    if channels is None or channels.axis != -1 or rows is None:
-        return None
-    weights = [reader.blocks[0, :, :, 0] for reader in readers]
-    measured = np.concatenate([weight[:: -(-len(weight) // _MEASURED_OUTPUTS)] for weight in weights])
-    candidates = _balanced(channels, channels.magnitude, readers)
-    errors = [_row_error(rows / divisors, measured * divisors) for divisors in candidates]
-    return _Balance(candidates[int(np.argmin(errors))], min(errors) * _ROW_GAIN < _row_error(rows, measured))
-
-
-def _equalise(
-    channels: ChannelStatistics, needed: np.ndarray, readers: Sequence[Weighted], one_scale: float
-) -> _Balance:
-    """Static scales, each at least what its channel needs, as rivals to `one_scale` for all."""
-    candidates = [scales * (needed / scales).max() for scales in _balanced(channels, needed, readers)]
-    errors = [sum(_static_error(channels, reader, scales) for reader in readers) for scales in candidates]
-    plain = sum(_static_error(channels, reader, one_scale) for reader in readers)
-    return _Balance(candidates[int(np.argmin(errors))], min(errors) * _STATIC_GAIN < plain)
-
-
-def _depthwise_scales(channels: ChannelStatistics, needed: np.ndarray) -> np.ndarray:
-    return _with_headroom(channels, needed, needed.max(), _DEPTHWISE_SUPPORT)
-
-
-def _with_headroom(channels: ChannelStatistics, sizes: np.ndarray, fallback: np.ndarray, enough: float) -> np.ndarray:
-    """Raise the sizes of channels that seldom or never fired towards `fallback`: calibration has not seen their range.
-
-    A channel's support is about how many samples came near its extreme. Late in a classifier that is one or two, and
-    a new image can go far beyond it.
-    """
-    support = channels.samples * channels.peak_square / np.maximum(channels.magnitude, SMALLEST_SCALE) ** 2
-    support = 2 ** np.rint(np.log2(np.maximum(support, 1)))  # So that its last bits do not reach the scales.
-    doubt = min(enough, channels.samples / 8) / support
-    trust = np.where(sizes > 0, 1 / (1 + doubt**2), 0)
-    return np.maximum(sizes, sizes**trust * fallback ** (1 - trust))
-
-
-def _static_error(channels: ChannelStatistics, reader: Weighted, scales: np.ndarray | float) -> float:
-    """The share of noise in a typical output channel, if channels and rounding errors were all independent."""
-    blocks = reader.blocks[:, :: -(-reader.blocks.shape[1] // _MEASURED_OUTPUTS)]
-    steps, power, variance = (
-        vector.astype(np.float64).reshape(reader.groups, 1, -1)
-        for vector in np.broadcast_arrays(scales, channels.mean_square, channels.variance)
-    )
-    energy = np.einsum("goit,goit->goi", blocks, blocks)
-    weight_steps = (np.abs(blocks).max(axis=3) * steps).max(axis=2, keepdims=True) / WEIGHT_LEVELS / steps
-    input_noise = energy * np.minimum(steps**2 / 12, power)
-    weight_noise = np.minimum(blocks.shape[3] * weight_steps**2 / 12, energy) * power
-    noise, signal = (input_noise + weight_noise).sum(axis=2), (energy * variance).sum(axis=2)
-    return float(np.mean(noise / np.maximum(signal + noise, np.finfo(np.float64).tiny)))
-
-
-def _balanced(channels: ChannelStatistics, sizes: np.ndarray, readers: Sequence[Weighted]) -> list[np.ndarray]:
-    """SmoothQuant's factors at each strength, with a median of 1."""
-    weights = _weight_magnitudes(readers)
-    as_if_dominant = np.minimum((sizes * weights).max() / weights, sizes.max())
-    sizes = _with_headroom(channels, sizes, as_if_dominant, _BALANCE_SUPPORT)
-    candidates = [sizes**strength / weights ** (1 - strength) for strength in _STRENGTHS]
-    return [np.clip(factors / np.median(factors), 2.0**-24, 2.0**24).astype(np.float32) for factors in candidates]
-
-
-def _weight_magnitudes(readers: Sequence[Weighted]) -> np.ndarray:
-    """For each input channel, the largest share of an output channel's range that one of its weights takes."""
-    shares = []
-    for reader in readers:
-        magnitudes = np.abs(reader.blocks).max(axis=3)
-        shares.append((magnitudes / np.maximum(magnitudes.max(axis=2, keepdims=True), SMALLEST_SCALE)).max(axis=1))
-    return np.maximum(np.max([share.ravel() for share in shares], axis=0), 2.0**-24).astype(np.float64)
-
-
-def _row_error(rows: np.ndarray, weight: np.ndarray) -> float:
-    """The squared error that per-row INT8 makes in `rows @ weight.T`."""
-    widths = np.maximum(rows.max(axis=1), 0) - np.minimum(rows.min(axis=1), 0)
-    rounded = _round(rows, widths / 255) @ _round(weight, np.abs(weight).max(axis=1) / WEIGHT_LEVELS).T
-    return float(np.square(rounded - rows @ weight.T, dtype=np.float64).sum())
-
-
-def _round(rows: np.ndarray, steps: np.ndarray) -> np.ndarray:
-    steps = np.maximum(steps, SMALLEST_SCALE)[:, None]
-    return np.rint(rows / steps) * steps

@@ -94,6 +94,8 @@ class _Placer:
             precision = self._precision(node)
             stored = self.storage if format_named(precision).weighted_only else precision
             precisions = {stored} if self._is_narrow(node) else set()
+            if format_named(precision).is_integer:
+                precisions.add(self.storage)
         else:
             precisions = {precision for tensor in node.outputs for precision in self.leads_to.get(tensor, ())}
         if role is Role.NORMALISATION:

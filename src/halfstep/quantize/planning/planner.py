@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from typing import Self
 
 from halfstep.errors import UsageError, check_choice
-from halfstep.ir.graph import Graph
+from halfstep.ir.graph import Graph, Shape
 from halfstep.ops.op import Role
 from halfstep.ops.operators import control_flow, op_of
 from halfstep.quantize.calibration.calibrators import CALIBRATORS, DEFAULT_CALIBRATOR
@@ -19,6 +19,7 @@ from halfstep.quantize.formats.base import Format, Memo, Placement, Planning
 from halfstep.quantize.formats.half import why_not_stored_in_fp16
 from halfstep.quantize.formats.table import FORMATS, HALVES, PRECISIONS, format_named, is_quantised, own_precision
 from halfstep.quantize.plan import AS_IT_IS, SCHEMES, Adjustments, Decision, Plan, did_you_mean
+from halfstep.quantize.planning.cost_model import CostModel
 from halfstep.quantize.planning.placement import place_rounding
 from halfstep.quantize.planning.structure import Layer, Structure
 
@@ -46,9 +47,14 @@ class Planner:
         overrides: Mapping[str, str] | None = None,
         fast_half: str = "",
         constrain: Callable[[Plan, Structure], Plan] = lambda plan, _: plan,
+        costs: CostModel | None = None,
+        shapes: Mapping[str, Shape] | None = None,
     ) -> None:
-        """`fast_half` and `constrain` are the device's, as its `Backend` gives them."""
-        self.fast_half, self.constrain = fast_half, constrain
+        """`fast_half`, `constrain` and `costs` are the device's, as its `Backend` gives them.
+
+        Layers are priced at `shapes`, the ones that the engine is tuned for.
+        """
+        self.fast_half, self.constrain, self.costs, self.shapes = fast_half, constrain, costs, shapes or {}
         self.structure = Structure(graph)
         self.statistics = statistics
         self.calibrator = check_choice("--calibrator", calibrator or DEFAULT_CALIBRATOR, CALIBRATORS)
@@ -73,6 +79,7 @@ class Planner:
             self.calibrator,
             self.scheme,
             self.fast_half,
+            self.costs,
             adjustments or Adjustments(),
             self.memo,
         )
@@ -152,6 +159,9 @@ class _Decider:
     def _assign(self, layer: Layer, decision: Decision) -> None:
         self.nodes |= {node.name: replace(decision, scaling=None) for node in layer.nodes}
         self.nodes[layer.anchor.name] = decision
+        for node in layer.nodes:
+            if reason := format_named(decision.precision).why_node_reads_floats(self.planning, node):
+                self.nodes[node.name] = Decision(self.storage, reason if layer.role is not Role.WEIGHTED else "")
 
     def _decide(self, layer: Layer, wanted: Decision) -> Decision:
         if own := own_precision(self.structure.graph, layer.anchor):

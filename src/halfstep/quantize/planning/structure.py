@@ -84,6 +84,20 @@ class Structure:
         marks = ("LayerNormalization", "RMSNormalization", "Attention")
         return any(node.op in marks for node in self.graph.nodes) or any(map(self._is_attention, self.layers))
 
+    @cached_property
+    def stream(self) -> frozenset[str]:
+        """A transformer's own tensors: what follows from its norms, products and tables, up to any convolution."""
+        stream: set[str] = set()
+        for node, role in self.roles.items():
+            if weighted := self.weighted.get(node):
+                belongs = weighted.is_linear
+            else:
+                starts = role in (Role.NORMALISATION, Role.PRODUCT, Role.EMBEDDING)
+                belongs = starts or not stream.isdisjoint(node.inputs)
+            if belongs and not op_of(node).reads_only_shapes:
+                stream.update(filter(None, node.outputs))
+        return frozenset(stream)
+
     def is_stored_for(self, node: Node, tensor: str) -> bool:
         """Whether the node reads the tensor from memory, and not from the registers of its own layer."""
         producer = self.graph.producers.get(tensor)
