@@ -2,7 +2,7 @@
 never leave the cache."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from halfstep.backends.cpu.codegen.code import CACHE_LINE, Pointer, Span, Value, Variable
@@ -136,9 +136,10 @@ def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch
         **pitches,
     }
     masks = [place.broadcast((*shape[:-1], length)) for place in placed.inputs[3:] if place]
+    weigher = replace(multiplier, in_stretches=ukernel.sums_in_stretches(v.dtype, length))
     kernel = FusedAttention(
         multiplier,
-        multiplier.narrowed(columns, machine.isa.lanes),
+        weigher.narrowed(columns, machine.isa.lanes),
         depth,
         bind("q", q, outer_axes, arguments),
         bind("k", k.transposed([*range(outer_axes), outer_axes + 1, outer_axes]), outer_axes, arguments),

@@ -32,11 +32,12 @@ class Multiplier:
 
     ukernel: Microkernel
     tile: Tile
+    in_stretches: bool
 
     @staticmethod
     def of(left: Strided, right: Strided, isa: Isa) -> "Multiplier":
         ukernel = microkernels_for(left.dtype, right.dtype, isa)[0]
-        return Multiplier(ukernel, ukernel.tiles(isa)[0])
+        return Multiplier(ukernel, ukernel.tiles(isa)[0], ukernel.sums_in_stretches(left.dtype, left.shape[-1]))
 
     def narrowed(self, columns: int, lanes: int) -> "Multiplier":
         """With a panel no wider than so many columns need."""
@@ -74,9 +75,10 @@ class Multiplier:
         """One tile: the first `count` rows against the first `columns` columns."""
         code, tile = rows.code, self.tile
         a = Left(lambda i: rows + (count - 1).at_most(i) * pitch, padded_length(k, self.ukernel), pitch)
+        target = Sums(sums, sums_pitch, in_stretches=self.in_stretches)
         for width in code.cases(columns, range(code.isa.lanes, tile.columns + 1, code.isa.lanes)):
             for height in code.cases(count, self.ukernel.heights(tile)[-2:]):
-                self.ukernel.multiply(Tile(height, width), a, Right(panel, tile.columns), Sums(sums, sums_pitch))
+                self.ukernel.multiply(Tile(height, width), a, Right(panel, tile.columns), target)
 
     def finish(
         self, epilogue: Epilogue, outer: Value, row: Value, count: Value, column: Value, columns: Value, sums: Pointer

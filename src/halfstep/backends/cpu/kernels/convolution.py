@@ -29,7 +29,7 @@ from halfstep.backends.cpu.launch import (
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided, dense_strides, merged_axes
 from halfstep.ir.graph import Shape
-from halfstep.ir.sizes.arithmetic import arange, divide_up, is_fixed, joined, largest, round_up
+from halfstep.ir.sizes.arithmetic import arange, divide_up, is_fixed, joined, largest, round_up, typical
 from halfstep.ir.sizes.caches import size_cache
 from halfstep.ir.sizes.terms import same
 from halfstep.layers.kinds import Convolution, Layer, MatMul
@@ -144,7 +144,8 @@ def _launch(placed: PlacedLayer, operands: _Operands, tactic: Tactic, machine: M
     tactic, sizes = Tactic(ukernel, tile, level, slice_length), _Sizes(run, k, columns, is_staged, is_direct)
     arguments = _weight_arguments(placed.layer, operands, tactic, sizes, machine)
     epilogue = Epilogue.bound(placed, operands.arrange, outer_axes, arguments)
-    if columns > tile.columns:  # Each of several panels writes scattered lines, which the processor does not prefetch.
+    # The processor does not prefetch the scattered lines of several panels, nor a tile's burst of lines from memory.
+    if columns > tile.columns or typical(placed.outputs[0].buffer.nbytes) > level2_bytes():
         epilogue = epilogue.prefetching(max(tile.rows, _PREFETCH_ROWS), arguments)
     steps = (k if is_staged else slice_length or run) // ukernel.depth
     unroll = ukernel.unroll_for(steps, tile, machine.isa)
@@ -166,6 +167,7 @@ def _launch(placed: PlacedLayer, operands: _Operands, tactic: Tactic, machine: M
         "starts" in arguments,
         slice_length > 0,
         epilogue,
+        ukernel.sums_in_stretches(a.dtype, k),
     )
     return _in_tasks(kernel, arguments, operands, tactic, sizes, machine)
 

@@ -74,6 +74,7 @@ class Gemm:
     has_starts: bool
     is_sliced: bool
     epilogue: Epilogue
+    in_stretches: bool
     has_few_rows: bool = False
     """A block's rows are then shared evenly among its tiles, and each tile fetches more of the next panel."""
 
@@ -114,7 +115,7 @@ class Gemm:
         for index in code.range(tiles):
             row, height, split, reach = self._rows(code, block, index, tiles)
             slot = index * size if self.is_sliced else (index & int(overlaps)) * size
-            sums = Sums(buffers + slot, tile.columns, start, 0, meanwhile)
+            sums = Sums(buffers + slot, tile.columns, start, 0, meanwhile, self.in_stretches)
             if start and self.is_sliced:
                 resumes = first_k > 0
                 sums = sums._replace(

@@ -4,8 +4,9 @@ A tile is MR rows of A against a panel of NR columns of B. A panel is packed [K 
 how many products one instruction adds into a lane.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,10 +15,12 @@ from llvmlite import ir
 from halfstep.backends.cpu.codegen.code import Code, Pointer, Span, Value, Variable, joined
 from halfstep.backends.cpu.codegen.convert import bfloat_type, convert
 from halfstep.backends.cpu.isa import Isa
-from halfstep.ir.sizes.arithmetic import round_up
+from halfstep.ir.sizes.arithmetic import round_up, upper_bound
 from halfstep.layers.tensor import BF16, BYTES, F16, F32, I8, I16, I32, I64, U8
 
 _MOST_UNROLLED = 128  # A run of K with no more multiplies than this is unrolled whole.
+_STRETCH = 96  # Values of K that a long sum adds up from zero. It is a multiple of every turn of the loop.
+_LONGEST_PLAIN_SUM = 128
 # Rows and vectors, by the number of vector registers.
 _TILE_SHAPES = {
     32: ((6, 4), (8, 3), (10, 2), (7, 2), (14, 2), (5, 4), (14, 1), (12, 1), (10, 1)),
@@ -73,6 +76,50 @@ class Sums(NamedTuple):
     start: Pointer | None = None
     start_pitch: Value | int = 0
     meanwhile: Callable[[], None] | None = None
+    in_stretches: bool = False
+
+
+class _Subtotals:
+    """Takes the sums out of their registers after each stretch of K, as short chains of additions round less.
+
+    Until the first stretch ends, every total is one shared vector of zeros. To clear them all would stall a tile
+    behind the stores of the last one's epilogue.
+    """
+
+    def __init__(self, code: Code, sums: list[Variable], have_starts: bool) -> None:
+        self._code, self._sums, self._span = code, sums, Span(code.isa.lanes)
+        self._zeros = code.stack(F32, (1 + len(sums)) * code.isa.lanes)
+        self._zeros.store(code.value(0, F32), self._span)
+        self._pitch, self._added = (Variable(code.value(0, I64)) for _ in range(2))
+        if have_starts:
+            self._set_aside()
+
+    def turns(self, run: Value, step: int) -> Iterator[Value]:
+        """The loop over a run. Short runs add up to a stretch."""
+        for first in self._code.range(0, run, _STRETCH):
+            with self._code.when(self._added.get() >= _STRETCH):
+                self._set_aside()
+            end = (first + _STRETCH).at_most(run)
+            yield from self._code.range(first, end, step)
+            self._added.set(self._added.get() + (end - first))
+
+    def give_back(self) -> None:
+        for each, total in zip(self._sums, self._totals(), strict=True):
+            each.set(total)
+
+    def _totals(self) -> Iterator[Value]:
+        place = self._zeros
+        for each in self._sums:
+            place += self._pitch.get()
+            yield place.load(self._span) + each.get()
+
+    def _set_aside(self) -> None:
+        code = self._code
+        for index, (each, total) in enumerate(zip(self._sums, self._totals(), strict=True), 1):
+            (self._zeros + index * total.width).store(total)
+            each.set(code.value(0, F32))
+        self._pitch.set(code.value(code.isa.lanes, I64))
+        self._added.set(code.value(0, I64))
 
 
 @dataclass(frozen=True)
@@ -93,6 +140,10 @@ class Microkernel:
     def needs_staging(self, dtype: np.dtype, run: int) -> bool:
         """A run is read in whole groups. Zero weights cancel the bytes past its end, but not a float that is NaN."""
         return dtype != self.left or (dtype not in BYTES and run % self.depth > 0)
+
+    def sums_in_stretches(self, dtype: np.dtype, k: int) -> bool:
+        """Values of a narrower type have been rounded by far more than their sum will be."""
+        return dtype == F32 and upper_bound(k) > _LONGEST_PLAIN_SUM * self.depth
 
     def adds_apart(self, isa: Isa) -> bool:
         """Whether products pass through a register of their own on the way to the sums."""
@@ -147,12 +198,14 @@ class Microkernel:
         c = [[Variable((start + j).load(Span(lanes)) if start else zeros) for j in columns] for start in starts]
         rows = [a.row(i) for i in range(tile.rows)]
         read, fetched = Variable(code.value(0, I64)), Variable(code.value(0, I64))
-
+        every_sum = [each for c_row in c for each in c_row]
+        subtotals = _Subtotals(code, every_sum, sums.start is not None) if sums.in_stretches else None
+        turns = subtotals.turns if subtotals else partial(code.range, 0)
         is_whole = getattr(a.run.raw, "constant", None) == unroll * self.depth
 
         for tap in code.range(a.taps):
             offset = a.tap_offsets[tap] if a.tap_offsets else code.value(0, I64)
-            for turn in code.range(0, a.run, unroll * self.depth) if not is_whole else [code.value(0, I64)]:
+            for turn in turns(a.run, unroll * self.depth) if subtotals or not is_whole else [code.value(0, I64)]:
                 k = offset + turn
                 if b.ahead:
                     share = b.ahead.per_value * (unroll * self.depth)
@@ -168,6 +221,8 @@ class Microkernel:
                             c_value.set(self.multiply_add(c_value.get(), a_value, b_value))
                         code.keep_order()
                 read.set(read.get() + unroll * step_size)
+        if subtotals:
+            subtotals.give_back()
         self._store([[each.get() for each in c_row] for c_row in c], sums)
 
     def _broadcast(self, a: Pointer, step: int, steps: int) -> Value:
