@@ -236,7 +236,7 @@ class _Placer:
             return
         pairs = zip(layer.inputs, needs.inputs, strict=True)
         inputs = tuple(None if need is None else self.find(tensor, need, layer) for tensor, need in pairs)
-        order = outputs[0].order if outputs[0] else ()
+        order = next((place.order for place in outputs if place and same(place.shape, layer.shape)), ())
         operands = [self.find(tensor, Need(needs.axis, loose=True), layer, order) for tensor in layer.operands]
         self.layers.append(PlacedLayer(layer, inputs, tuple(filter(None, operands)), outputs))
 

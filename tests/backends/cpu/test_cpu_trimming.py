@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from halfstep.backends.cpu.schedule import trimming
+from halfstep.backends import trimming
 from halfstep.ir.feeds import shapes_of
 from halfstep.layers.tensor import F32
 from halfstep.quantize.apply import apply_plan

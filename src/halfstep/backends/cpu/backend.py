@@ -12,9 +12,9 @@ from halfstep.backends.cpu.peak import CpuLimits
 from halfstep.backends.cpu.runtime.call import CpuArena
 from halfstep.backends.cpu.runtime.program import CpuProgram
 from halfstep.backends.cpu.schedule.buffer_reuse import merge_neighbours
-from halfstep.backends.cpu.schedule.layer_slices import WINDOWED
 from halfstep.backends.cpu.weights import CpuWeights
 from halfstep.backends.executor import Executor, HostStep
+from halfstep.backends.layer_slices import WINDOWED
 from halfstep.backends.layout import place_network
 from halfstep.backends.memory import ArenaPool
 from halfstep.backends.overflow import watched_call

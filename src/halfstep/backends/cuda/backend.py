@@ -1,5 +1,6 @@
 """The CUDA backend: which kernels run each layer."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
@@ -19,13 +20,15 @@ from halfstep.backends.cuda.launch import OVERFLOW, Kernel, Launch, LibraryCall,
 from halfstep.backends.cuda.overflow import spoilable_outputs, verdict_launch, with_ticket
 from halfstep.backends.cuda.plugins import TorchArrays
 from halfstep.backends.cuda.program import Calls, Compiled, CudaProgram, Resources
+from halfstep.backends.cuda.routing import RoutedLayer, routed
 from halfstep.backends.cuda.tensors import Resident
 from halfstep.backends.executor import HostStep, segment_steps
 from halfstep.backends.layout import PlacedLayer, PlacedNetwork, place_network
 from halfstep.backends.segments import Segments
+from halfstep.backends.trimming import without_unread_rows
 from halfstep.errors import DataError, DeviceError
 from halfstep.ir.graph import Shape, TensorSpec
-from halfstep.ir.sizes.arithmetic import is_fixed
+from halfstep.ir.sizes.arithmetic import is_fixed, typical
 from halfstep.ir.sizes.terms import same
 from halfstep.layers.kinds import Abilities, Concat, Elementwise, Layer, Network, Segment
 from halfstep.layers.tensor import I8
@@ -99,7 +102,8 @@ class CudaBackend(Backend):
         placed, planned = self.plan(network, tactics)
         while not self._load(self._kernels(placed, planned)):
             placed, planned = self.plan(network, tactics)
-        layers = [(each.placed.layer, each.tactic) for each in planned]
+        whole = {layer.name: layer for layer in network.layers}
+        layers = [(whole.get(each.placed.layer.name, each.placed.layer), each.tactic) for each in planned]
         tickets = self._resources.overflows.issue([layer for layer, _ in layers], network.layers)
         segments = segment_steps([each.placed for each in planned], network, self._segments)
         steps: list[HostStep | Calls] = [
@@ -140,6 +144,8 @@ class CudaBackend(Backend):
 
     def plan(self, network: Network, tactics: Mapping[str, str]) -> tuple[PlacedNetwork, list[Planned]]:
         placed = place_network(network, lambda layer: GENERATORS[type(layer.core)].needs(layer))
+        placed = routed(without_unread_rows(placed))
+        tactics = _still_suited(tactics, network, placed)
         makers = _stem_makers(placed)
         # A library's recording holds for one set of addresses, and they all move if any size does.
         has_terms = not all(is_fixed(*tensor.shape) for tensor in network.inputs)
@@ -222,6 +228,14 @@ class CudaBackend(Backend):
         return self._too_large.isdisjoint(kernels)
 
 
+def _still_suited(tactics: Mapping[str, str], network: Network, placed: PlacedNetwork) -> dict[str, str]:
+    """A tactic was tuned for the whole layer. One that has lost most of its rows gets the rule's."""
+    sizes = {layer.name: typical(math.prod(layer.shape)) for layer in network.layers}
+    layers = (each.layer for each in placed.layers)
+    small = {layer.name for layer in layers if 2 * typical(math.prod(layer.shape)) < sizes.get(layer.name, 0)}
+    return {name: tactic for name, tactic in tactics.items() if name not in small}
+
+
 def _stem_makers(placed: PlacedNetwork) -> set[int]:
     """The positions of the elementwise layers that only make the input of a stem, which comes next."""
     uses = Counter(place.buffer for layer in placed.layers for place in layer.places)
@@ -230,5 +244,5 @@ def _stem_makers(placed: PlacedNetwork) -> set[int]:
         position
         for position, (maker, reader) in enumerate(zip(placed.layers, placed.layers[1:], strict=False))
         if isinstance(maker.layer.core, Elementwise) and stem.is_stem(reader.layer) and (x := reader.inputs[0])
-        if same(maker.outputs, (x,)) and uses[x.buffer] == 2
+        if same(maker.outputs, (x,)) and uses[x.buffer] == 2 and not isinstance(maker, RoutedLayer)
     }

@@ -5,14 +5,15 @@ Triton works out which accesses are contiguous and aligned.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from halfstep.backends.cuda.launch import common_factor, power_of_two
+from halfstep.backends.cuda.routing import Routed
 from halfstep.backends.cuda.source import Source
 from halfstep.backends.cuda.values import Address, Mask, Operand, Spread, Value, all_of, arange, literal, sum_of
-from halfstep.backends.strided import Strided, merged_axes
+from halfstep.backends.strided import Strided, dense_strides, merged_axes
 from halfstep.ir.graph import Shape
 from halfstep.ir.sizes.arithmetic import divide_up, is_fixed, upper_bound
 from halfstep.ir.sizes.terms import is_one, same
@@ -50,6 +51,8 @@ class Tile:
     walks: tuple[Walk, ...]
     arrange: Callable[[Strided], Strided] | None = None
     """Gives a layer's tensor the tile's axes, where broadcasting is not enough."""
+    row_starts: Mapping[Routed, Value] = field(default_factory=dict)
+    """Those that were found beforehand, for tiles that share their rows."""
 
     def arranged(self, place: Strided) -> Strided:
         return self.arrange(place) if self.arrange else place.broadcast(self.shape)
@@ -60,15 +63,41 @@ class Tile:
 
     def address(self, place: Strided, whole: bool = False) -> Address:
         """The address is broadcast along the walks that do not move through the tensor, unless it is to be `whole`."""
-        strides, terms = self.arranged(place).strides, []
+        strides = self.arranged(place).strides
+        still = [walk.position * 0 for walk in self.walks if whole and not _moves(walk, strides)]
+        if not isinstance(route := place.buffer, Routed):
+            return self.source.pointer(place) + sum_of(self._offsets(strides) + still)
+        column = sum_of(self._offsets(self.arranged(place.with_axes(place.shape[-1:], (1,))).strides))
+        loops = merged_axes([count for count, _ in route.columns], [[stride for _, stride in route.columns]])
+        start = self.row_starts.get(route) or self.row_start(place)
+        return self.source.pointer(place._replace(buffer=route.real)) + sum_of(
+            [start, *self._steps(column, loops), *still]
+        )
+
+    def row_start(self, place: Strided) -> Value:
+        """Where each of the tile's rows starts, in a routed place. Lanes past the end read the table too."""
+        route, source, rows = place.buffer, self.source, (*place.shape[:-1], 1)
+        assert isinstance(route, Routed)
+        numbers = place.with_axes(rows, dense_strides(rows, tuple(range(len(rows)))))
+        row, (length,) = sum_of(self._offsets(self.arranged(numbers).strides)), route.table.shape
+        entry = source.index(source.load(source.pointer(route.table) + row % length, None))
+        return source.let(row // length * route.sample_stride + entry * route.unit)
+
+    def _offsets(self, strides: Sequence[int]) -> list[Value]:
+        """The terms whose sum is each element's offset."""
+        terms = []
         for walk in self.walks:
-            runs = merged_axes([self.shape[axis] for axis in walk.axes], [[strides[axis] for axis in walk.axes]])
-            coordinates = digits(self.source, walk.position, [size for size, _ in runs])
-            for digit, (_, (stride,)) in zip(coordinates, runs, strict=True):
-                if not same(stride, 0):
-                    terms.append(digit if is_one(stride) else digit * self.source.size(stride))
-        terms += [walk.position * 0 for walk in self.walks if whole and not _moves(walk, strides)]
-        return self.source.pointer(place) + sum_of(terms)
+            loops = merged_axes([self.shape[axis] for axis in walk.axes], [[strides[axis] for axis in walk.axes]])
+            terms += self._steps(walk.position, loops)
+        return terms
+
+    def _steps(self, index: Value, loops: Sequence[tuple[int, tuple[int, ...]]]) -> list[Value]:
+        coordinates = digits(self.source, index, [size for size, _ in loops])
+        return [
+            digit if is_one(stride) else digit * self.source.size(stride)
+            for digit, (_, (stride,)) in zip(coordinates, loops, strict=True)
+            if not same(stride, 0)
+        ]
 
     @property
     def masks(self) -> list[Value]:

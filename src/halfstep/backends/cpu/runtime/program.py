@@ -14,12 +14,12 @@ from halfstep.backends.cpu.runtime.size_program import SizeProgram
 from halfstep.backends.cpu.runtime.thread_pool import native_loop
 from halfstep.backends.cpu.schedule.buffer_reuse import overwritable
 from halfstep.backends.cpu.schedule.launches import LaunchGroup, Scheduler
-from halfstep.backends.cpu.schedule.trimming import trimmed
 from halfstep.backends.executor import Executor, HostStep, movable_buffers, segment_steps
 from halfstep.backends.layout import PlacedNetwork
 from halfstep.backends.memory import ArenaPool, plan_arena
 from halfstep.backends.segments import Segments
 from halfstep.backends.strided import SLACK, Buffer, Strided, allocate
+from halfstep.backends.trimming import trimmed
 from halfstep.errors import DeviceError
 from halfstep.ir.graph import Shape
 from halfstep.ir.sizes.arithmetic import largest, round_up, smallest

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from halfstep.backends.cpu.isa import level2_bytes
 from halfstep.backends.cpu.launch import Machine
-from halfstep.backends.cpu.schedule.layer_slices import ROWS, WINDOWED, has_rows, hull, sample_strides, slice_of, within
+from halfstep.backends.layer_slices import ROWS, WINDOWED, has_rows, hull, sample_strides, slice_of, within
 from halfstep.backends.layout import PlacedLayer
 from halfstep.backends.strided import Buffer, Strided
 from halfstep.ir.graph import Shape

@@ -21,7 +21,7 @@ from halfstep.backends.cpu.schedule.bands import (
     is_worth_planning,
     touched,
 )
-from halfstep.backends.cpu.schedule.layer_slices import has_samples, sample_of, sample_strides, within
+from halfstep.backends.layer_slices import has_samples, sample_of, sample_strides, within
 from halfstep.backends.layout import PlacedLayer, PlacedNetwork
 from halfstep.backends.memory import plan_arena
 from halfstep.backends.strided import SLACK, Buffer, Strided

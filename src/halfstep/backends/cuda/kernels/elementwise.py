@@ -4,7 +4,9 @@ import math
 
 from halfstep.backends.cuda.formulas import finish, outputs_of
 from halfstep.backends.cuda.kernels.generator import KernelGenerator, only_tactic
+from halfstep.backends.cuda.kernels.rows import launch_by_rows
 from halfstep.backends.cuda.launch import Launch, Machine, power_of_two
+from halfstep.backends.cuda.routing import RoutedLayer
 from halfstep.backends.cuda.source import Source
 from halfstep.backends.cuda.tile import Tile, block_walk, flat_tile
 from halfstep.backends.cuda.values import ACROSS, DOWN, sum_of
@@ -20,6 +22,8 @@ _WIDEST_TRANSPOSED = 32
 
 def elementwise_launch(placed: PlacedLayer, machine: Machine, *shares: Strided) -> Launch:
     """The layer's core, if it has one, is the sum of `shares`."""
+    if isinstance(placed, RoutedLayer):
+        return launch_by_rows(placed, machine)
     places = [*filter(None, [*shares, *placed.operands, *placed.outputs])]
     shape, source = placed.layer.shape, Source("elementwise", machine, places)
     order = outputs_of(placed)[0].order

@@ -5,12 +5,14 @@ A row that fits in registers is read once. A longer one is read again for each r
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import reduce
 from typing import Any, NamedTuple
 
 from halfstep.backends.cuda.formulas import COMBINERS, ROW_REDUCERS, Rendering, outputs_of
 from halfstep.backends.cuda.kernels.generator import KernelGenerator, is_near_hint
 from halfstep.backends.cuda.launch import Launch, Machine, power_of_two
+from halfstep.backends.cuda.routing import Routed
 from halfstep.backends.cuda.source import PROGRAM_COUNT, Source
 from halfstep.backends.cuda.tile import Tile, block_walk
 from halfstep.backends.cuda.values import ACROSS, DOWN, Value, where
@@ -22,8 +24,9 @@ from halfstep.layers.expression import ROW_OPS
 from halfstep.layers.kinds import Layer, identity_for
 
 LONGEST_IN_REGISTERS = 8192
-_MOST_PIECES, _SHORTEST_PIECE = 7, 128
-_SHORT_ROW = 1024
+_MOST_PIECES, _SHORTEST_PIECE = 7, 32
+_NARROW_ROW, _SHORT_ROW = 128, 1024
+_PIECE_PER_WARP = 256  # Each thread then moves 16 bytes of FP16 at a time.
 _MOST_WARPS = 16
 # The elements of a row that each warp holds, and the fewest warps in a program.
 _IF_MANY = ((1024, 4), (2048, 1))
@@ -54,7 +57,8 @@ def _piece_length(length: int) -> int:
 def _blocks(length: int, per_warp: int, fewest_warps: int) -> _Blocks:
     held = min(power_of_two(length), LONGEST_IN_REGISTERS)
     warps = min(max(held // per_warp, fewest_warps), _MOST_WARPS)
-    return _Blocks(max(warps * per_warp // held, 1), _piece_length(length), warps)
+    rows, piece = max(warps * per_warp // held, 1), _piece_length(length)
+    return _Blocks(max(rows, warps * _PIECE_PER_WARP // piece) if piece < _NARROW_ROW else rows, piece, warps)
 
 
 def _are_many(count: int, length: int, machine: Machine) -> Any:
@@ -66,8 +70,10 @@ def _choices(layer: Layer, machine: Machine) -> dict[str, _Blocks]:
     are_many, piece = _are_many(hint_of(math.prod(layer.shape[:-1])), length, machine), _piece_length(length)
     choices = [_blocks(length, *each) for each in (_IF_MANY if are_many else _IF_FEW)]
     # Fewer threads then repeat each row's own steps.
-    if are_many and _SHORTEST_PIECE < piece == power_of_two(length) <= _SHORT_ROW:
+    if are_many and _NARROW_ROW < piece == power_of_two(length) <= _SHORT_ROW:
         choices += [choices[0]._replace(columns=piece // 2), choices[0]._replace(rows=choices[0].rows // 2)]
+    if piece < min(length, _NARROW_ROW):  # Idle lanes may cost less than short accesses.
+        choices.append(_blocks(power_of_two(length), *(_IF_MANY if are_many else _IF_FEW)[0]))
     return {each.name: each for each in choices}
 
 
@@ -94,6 +100,9 @@ class _Rows:
         # From the last row to the first: what the kernel before wrote last is still in the cache.
         start, axes = (PROGRAM_COUNT - 1 - source.program) * blocks.rows, range(len(self._shape) - 1)
         self._walk = block_walk(source, start, blocks.rows, axes, source.count(count), DOWN)
+        rows, places = Tile(source, self._shape, (self._walk,)), [*placed.operands, *outputs_of(placed)]
+        starts = {at.buffer: rows.row_start(at) for at in places if isinstance(at.buffer, Routed)}
+        self._rows = replace(rows, row_starts=starts)
         self._statistics: dict[int, Value] = {}
         held = self._length if is_fixed(self._length) else blocks.room
         starts = range(0, held, self._columns) if held <= LONGEST_IN_REGISTERS else ()
@@ -109,13 +118,13 @@ class _Rows:
                 if same(place.shape, self._shape) or not all(map(is_one, place.shape[-1:])):
                     tile.store(place, rendering[result])
                 elif number == 0:
-                    Tile(self._source, self._shape, (self._walk,)).store(place, rendering[result])
+                    self._rows.store(place, rendering[result])
         return self._source.launch(self._programs, self._blocks.warps)
 
     def _piece(self, start: Value | int) -> tuple[Tile, Rendering]:
         end = self._source.size(self._length)  # A piece that is held may start past the end of a short row.
         columns = block_walk(self._source, start, self._columns, [len(self._shape) - 1], end, ACROSS)
-        tile = Tile(self._source, self._shape, (self._walk, columns))
+        tile = replace(self._rows, walks=(self._walk, columns))
 
         def load(place: Strided) -> Value:
             """A vector is loaded again for every row, or Triton would move the rows between threads to meet it."""
@@ -141,6 +150,11 @@ class _Rows:
             for term in terms:
                 source.assign(total, COMBINERS[op](total, term))
         return source.let(ROW_REDUCERS[op](total))
+
+
+def launch_by_rows(placed: PlacedLayer, machine: Machine) -> Launch:
+    """With the blocks that the rule gives."""
+    return _Rows(placed, next(iter(_choices(placed.layer, machine).values())), machine).launch()
 
 
 GENERATOR = KernelGenerator(lambda layer: Needs(None, ()), _choices, lambda *given: [_Rows(*given).launch()], _ranges)

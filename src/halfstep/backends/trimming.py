@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from halfstep.backends.cpu.schedule.layer_slices import (
+from halfstep.backends.layer_slices import (
     ROWS,
     WINDOWED,
     has_independent_rows,
@@ -24,7 +24,7 @@ _WORTH_TRIMMING = 0.97
 
 def trimmed(network: PlacedNetwork) -> PlacedNetwork:
     ends = [place for place in network.outputs.values() if place]
-    return replace(network, layers=_without_unread_rows(_without_unread_edges(network.layers, ends), ends))
+    return without_unread_rows(replace(network, layers=_without_unread_edges(network.layers, ends)))
 
 
 def _without_unread_edges(layers: Sequence[PlacedLayer], ends: list[Strided]) -> list[PlacedLayer]:
@@ -49,13 +49,13 @@ def _without_unread_edges(layers: Sequence[PlacedLayer], ends: list[Strided]) ->
     return [trim(placed) for placed in layers]
 
 
-def _without_unread_rows(layers: Sequence[PlacedLayer], ends: list[Strided]) -> list[PlacedLayer]:
+def without_unread_rows(network: PlacedNetwork) -> PlacedNetwork:
     """A head that reads one token needs only that row of each layer back to the last keys and values."""
     reads: dict[Buffer, list[Strided]] = defaultdict(list)
-    for place in ends:
+    for place in filter(None, network.outputs.values()):
         reads[place.buffer].append(place)
     slices = []
-    for placed in reversed(layers):
+    for placed in reversed(network.layers):
         for axis, size in enumerate(placed.layer.shape):
             if not is_one(size) and all(placed.outputs) and has_independent_rows(placed, axis):
                 results = (place.broadcast(placed.layer.shape) for place in placed.outputs if place)
@@ -65,7 +65,7 @@ def _without_unread_rows(layers: Sequence[PlacedLayer], ends: list[Strided]) -> 
         slices.append(placed)
         for place in filter(None, placed.inputs + placed.operands):
             reads[place.buffer].append(place)
-    return slices[::-1]
+    return replace(network, layers=slices[::-1])
 
 
 def _positions(result: Strided, axis: int, reads: list[Strided]) -> range:

@@ -1,5 +1,6 @@
 """Slices of a placed layer: one sample, or some pixels or rows. A slice is a smaller layer on the same memory."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from halfstep.backends.layout import PlacedLayer
@@ -18,7 +19,7 @@ from halfstep.layers.kinds import (
     Reduction,
     Resample,
 )
-from halfstep.layers.tensor import constant
+from halfstep.layers.tensor import Tensor, constant
 
 ROWS = 2
 """The first spatial axis."""
@@ -115,7 +116,23 @@ def rows_of(placed: PlacedLayer, axis: int, span: range) -> PlacedLayer:
         return sliced.with_axes(sliced.shape, sliced.strides)
 
     inputs = tuple(place if index in whole else place and cut(place) for index, place in enumerate(placed.inputs))
-    return replace(_results_within(placed, axis, span), inputs=inputs)
+    operands, outputs = tuple(map(cut, placed.operands)), tuple(place and cut(place) for place in placed.outputs)
+    layer = replace(
+        placed.layer,
+        inputs=_shaped_as(placed.layer.inputs, inputs),
+        shape=_resized(placed.layer.shape, axis, count_of(span)),
+        operands=_shaped_as(placed.layer.operands, operands),
+        outputs=_shaped_as(placed.layer.outputs, outputs),
+    )
+    return PlacedLayer(layer, inputs, operands, outputs)
+
+
+def _shaped_as(tensors: Sequence[Tensor], places: Sequence[Strided | None]) -> tuple[Tensor, ...]:
+    """A tensor that was cut keeps only its name and type, as its place says all else."""
+    return tuple(
+        tensor if place is None or same(place.shape, tensor.shape) else Tensor(tensor.name, place.shape, tensor.dtype)
+        for tensor, place in zip(tensors, places, strict=True)
+    )
 
 
 def hull(*spans: range) -> range:
