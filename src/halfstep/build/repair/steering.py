@@ -114,8 +114,6 @@ class LayerNoise:
         self._baseline, self._structure, self._feeds, self._view = baseline, structure, feeds, view
         self._layer_batches = affordable(baseline, shapes, 8, 4, _MOST_LAYER_SAMPLES)
         self._effect_batches = affordable(baseline, shapes, len(structure.weighted), 2, self._layer_batches)
-        self._groups: list[Group] = []
-        """Of the layers in the remainder, as they were when effects were last measured."""
         self.hurried = False
 
     @overflow_ignored()
@@ -153,17 +151,16 @@ class LayerNoise:
         return comparison
 
     def _ablate(
-        self, plan: Plan, layers: Group, signal: OutputSquares, regroup: bool, enough: float
+        self, plan: Plan, layers: Group, signal: OutputSquares, effects: bool, enough: float
     ) -> dict[Layer, Noise]:
-        """A group's layers share its effect, which also stands in for their own error."""
+        """A group's layers share its effect. The effect of them all, from one trial, serves as each one's own error."""
         feeds = [*islice(self._feeds(), self._effect_batches)]
         ablation = LayerAblation(self._baseline, plan, self._graph_of, feeds, signal)
-        if regroup:
-            self._groups = [*(effects := ablation.bisect(layers, enough))]
-        else:
-            effects = {group: ablation.effect_of(group) for group in self._groups}
-        shares = {layer: each.typical / math.sqrt(len(group)) for group, each in effects.items() for layer in group}
-        return {layer: Noise(shares[layer], shares[layer]) for layer in layers if layer in shares}
+        own = ablation.effect_of(layers).typical
+        if not effects:
+            return dict.fromkeys(layers, Noise(own, 0))
+        groups = ablation.bisect(layers, enough).items()
+        return {layer: Noise(own, each.typical / math.sqrt(len(group))) for group, each in groups for layer in group}
 
     def _results(self, layer: Layer) -> list[str]:
         consumers = self._structure.graph.consumers

@@ -45,9 +45,15 @@ class LayerAblation:
         """`graph_of` writes a plan into the baseline's graph, and `signal` holds the baseline's outputs."""
         self._baseline, self._plan, self._graph_of, self._signal = baseline, plan, graph_of, signal
         self._cases = [(feed, baseline.run(feed)) for feed in feeds]
+        self._effects: dict[Group, Effect] = {}
 
     def effect_of(self, group: Group) -> Effect:
         """With all other layers in FP32."""
+        if group not in self._effects:
+            self._effects[group] = self._try(group)
+        return self._effects[group]
+
+    def _try(self, group: Group) -> Effect:
         check_time()
         kept = {node.name for layer in group for node in layer.nodes}
         nodes = {name: each if name in kept else Decision("fp32") for name, each in self._plan.nodes.items()}
