@@ -5,6 +5,8 @@ import contextlib
 import io
 import json
 import sys
+from collections import Counter
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -15,10 +17,13 @@ from benchmarks import models
 from benchmarks.cases import add_case_options, chosen_cases
 from benchmarks.loaders import onnxruntime_runner
 from benchmarks.processes import run_jobs
+from halfstep.arguments.data import open_data
+from halfstep.build.pipeline import Builder
 from halfstep.data.dataset import run_dataset
-from halfstep.runtime.introspect import profile_layers
-
-CALIBRATION_SAMPLES = 200
+from halfstep.quantize.formats.table import FORMATS
+from halfstep.runtime.file import read_engine_file
+from halfstep.runtime.introspect import file_of, profile_layers
+from halfstep.runtime.target import Target
 
 
 def match(case, options):
@@ -41,10 +46,7 @@ def score(case, options):
     row = {"model": case.name, "metric": "map" if detects else "top1", "samples": len(samples), "baseline": baseline}
     line = f"{case.name:24} {row['metric']} of {len(samples)}: ONNX Runtime {baseline:.2f}"
     for precision in options.precision:
-        calibration = {"calib": case.feeds(CALIBRATION_SAMPLES)} if precision == "int8" else {}
-        engine = halfstep.build(
-            case.path, precision=precision, threads=options.threads, shapes=samples.shapes, **calibration
-        )
+        engine = narrow_engine(case, precision, samples.shapes, options)
         row[precision], narrow_answers = measure(engine.run, samples)
         line += f", {precision} {row[precision]:.2f}"
         if not detects:
@@ -52,6 +54,25 @@ def score(case, options):
             line += f" (agrees on {row[f'{precision}_agreement']:.2f}%)"
     print(line, flush=True)
     return row
+
+
+def narrow_engine(case, precision, shapes, options):
+    calib = list(case.feeds(options.calib)) if FORMATS[precision].needs_calibration else None
+    if not (options.gpu_batch and calib):
+        return halfstep.build(case.path, precision=precision, calib=calib, threads=options.threads, shapes=shapes)
+    # Planning never touches the device, so a GPU's plan can be made, checked and run here.
+    cpu = Builder.of(read_engine_file(case.path), Target(threads=options.threads), shapes)
+    batch = options.gpu_batch if case.has_free_batch else 1
+    gpu = replace(cpu, target=Target("cuda"), shapes={name: (batch, *shape[1:]) for name, shape in shapes.items()})
+    dataset = open_data(calib, cpu.graph)
+    planner = gpu.planner(cpu.calibrate(dataset))
+    engine = cpu.build_checked(
+        planner, planner.plan(precision), dataset, gpu.target.backend.widths(precision), cpu.build
+    )
+    decisions = [file_of(engine).metadata.plan["nodes"][node.name] for node in planner.structure.weighted]
+    kinds = Counter(each.get("scaling", each["precision"]) for each in decisions)
+    print(f"{case.name:24} weighted layers in a GPU's {precision} plan: {dict(kinds)}", flush=True)
+    return engine
 
 
 def top1(run, samples):
@@ -93,6 +114,8 @@ def main():
     parser.add_argument("--only", choices=["match", "score"], help="the check against ONNX Runtime, or the scores")
     parser.add_argument("--precision", type=lambda text: text.split(","), default="int8", help="to score: int8,bf16")
     parser.add_argument("--limit", type=int, help="score only the first samples")
+    parser.add_argument("--calib", type=int, default=200, metavar="N", help="samples to calibrate on")
+    parser.add_argument("--gpu-batch", type=int, metavar="N", help="score, on the CPU, a GPU's plan for this batch")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--jobs", type=int, default=1, help="models at once")
     parser.add_argument("--json", type=Path, metavar="FILE")

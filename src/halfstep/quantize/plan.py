@@ -11,6 +11,8 @@ from halfstep.quantize.weighted import SMALLEST_SCALE
 
 AS_IT_IS = "model"
 """The precision of a node that the model itself has already narrowed."""
+QUICKER_IN_FP16 = "it is quicker in FP16"
+"""Starts the reason of a layer that is wide for the sake of speed, which is no cause for a finding."""
 SCHEMES = ("halfstep", "tensorrt")
 SCALINGS = ("tensor", "channel", "row")
 STORAGES = ("fp32", "fp16")

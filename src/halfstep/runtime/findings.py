@@ -7,6 +7,7 @@ from halfstep.errors import ModelError
 from halfstep.findings import Finding
 from halfstep.ir.quantization import FLOAT8, PRECISION_OF
 from halfstep.layers.kinds import Attention, Layer, Segment, is_fallback
+from halfstep.quantize.plan import QUICKER_IN_FP16
 from halfstep.runtime.compiler import Compiler
 from halfstep.runtime.file import Metadata
 
@@ -86,7 +87,8 @@ def engine_findings(compiler: Compiler, layers: Sequence[Layer]) -> Iterator[Fin
         )
 
     gemms = [layer for layer in layers if layer.macs]
-    wide = [layer for layer in gemms if reason_for(layer, metadata) and precision != "fp32"]
+    reasons = {layer: reason_for(layer, metadata) for layer in gemms if precision != "fp32"}
+    wide = [layer for layer, reason in reasons.items() if reason and not reason.startswith(QUICKER_IN_FP16)]
     if wide and (precision not in _EMULATED_IN_FP16 or precision in backend.fast_precisions):
         share = sum(layer.macs for layer in wide) / sum(layer.macs for layer in gemms)
         largest = max(wide, key=lambda layer: layer.macs)

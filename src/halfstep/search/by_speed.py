@@ -217,7 +217,7 @@ class BySpeed:
 
     def _rejections(self, speeds: Speeds, profiles: Mapping[str, tuple[Profile, list[Finding]]]) -> Iterator[Finding]:
         """Why the baseline stays. With a winner, the table of candidates says enough."""
-        for top in (each for each in self._search.scored if not each.measured.adjustments.widened):
+        for top in (each for each in self._search.scored if each.name == each.measured.plan.precision):
             speed = speeds[top.name]
             if speed.verdict != "faster":
                 message = f"{top.name} runs at {speed.speedup:.2f}x the speed of {speed.baseline}."

@@ -8,8 +8,10 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from halfstep.build.repair.repairs import MeasuredPlan, repair
+from halfstep.build.repair.row_scales import back_to_rows
 from halfstep.build.repair.steering import Steering
 from halfstep.build.repair.widening import Costs, Widening, widening_order
 from halfstep.quantize.formats.table import FORMATS
@@ -35,6 +37,7 @@ class Ladder:
         self._latest: MeasuredPlan | None = None
         self._widening: Widening | None = None
         self._rungs = 1
+        self._may_go_back_to_rows = True
 
     @property
     def narrows(self) -> bool:
@@ -68,10 +71,9 @@ class Ladder:
         """Only the first call counts."""
         if self._widening is None:
             self._measure_layers(deadline)
-            noise = self.top.noise or {}
-            effects = {layer: each.effect for layer, each in noise.items() if layer not in self._planner.patterns}
-            steps = widening_order(effects, costs(list(effects))) if effects else []
-            self._widening = Widening(self.top, steps, wide, self._planner, self._steering, "the search")
+            layers = [layer for layer in self.top.noise or () if layer not in self._planner.patterns]
+            self._widening_of = partial(self._ordered, wide, costs(layers) if layers else Costs.in_work({}), layers)
+            self._widening = self._widening_of(self.top)
 
     def faster(self, longest: float, deadline: float) -> MeasuredPlan | None:
         """The top plan without the layers that are slower narrow, if it would take well under `longest` of its time."""
@@ -85,6 +87,8 @@ class Ladder:
 
     def safer(self, longest: float, deadline: float) -> MeasuredPlan | None:
         """The next plan after a failure, unless it would take `longest` times the top plan's time, or more."""
+        if with_rows := self._back_to_rows(deadline):
+            return with_rows
         widening = self._widening
         assert widening
         failed, steps = self._latest or self.top, widening.steps
@@ -105,6 +109,22 @@ class Ladder:
         if found := next((measured for measured in tried if self.risk(measured) < self.risk(failed)), None):
             self._latest, self._rungs = found, self._rungs + 1
         return found
+
+    def _back_to_rows(self, deadline: float) -> MeasuredPlan | None:
+        """Where static scales were chosen for speed, this is the first safer plan, and the later ones widen it."""
+        if not self._may_go_back_to_rows:
+            return None
+        harmless = _HEADROOM * min(self._budget or 0, self.risk(self.top))
+        found = back_to_rows(self.top, self._planner, self._steering, self.risk, harmless, deadline)
+        self._may_go_back_to_rows = False
+        if found:
+            self._latest, self._widening = found, self._widening_of(found)
+        return found
+
+    def _ordered(self, wide: str, costs: Costs, layers: Sequence[Layer], base: MeasuredPlan) -> Widening:
+        noise = base.noise or {}
+        steps = widening_order({layer: noise[layer].effect for layer in layers}, costs) if layers else []
+        return Widening(base, steps, wide, self._planner, self._steering, "the search")
 
     def _measure_layers(self, deadline: float) -> None:
         if self.top.noise is None:

@@ -168,7 +168,8 @@ class Search:
     def build(self, ladder: Ladder, measured: MeasuredPlan) -> Candidate:
         plan, widened = measured.plan, measured.adjustments.widened
         wide = next((decision.precision for decision in widened.values()), "")
-        name = f"{plan.precision}+{len(widened)}x{wide}" if widened else plan.precision
+        name = plan.precision + "+rows" * (measured.repairs != ladder.top.repairs)
+        name += f"+{len(widened)}x{wide}" if widened else ""
         if name not in self.built:
             # Compiling cannot be stopped. Later plans reuse the first ones' kernels.
             if self.seconds_left <= (0 if self.rounds else self._build_s):

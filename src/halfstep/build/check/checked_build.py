@@ -9,6 +9,7 @@ import numpy as np
 from halfstep import progress
 from halfstep.build.check.self_check import SelfCheck, Trouble
 from halfstep.build.repair.repairs import MeasuredPlan, repair
+from halfstep.build.repair.row_scales import back_to_rows, static_inputs
 from halfstep.build.repair.steering import Divergence, LayerNoise, Noise, ending_at
 from halfstep.build.repair.widening import Costs, Widening, widening_order
 from halfstep.diagnose.sample_budget import work_of
@@ -33,6 +34,8 @@ _MOST_WIDENED_FOR_ODD_SAMPLES = 0.5
 _NAMED_LAYERS = 3
 _AIM = 0.7
 """The share of the ruin limit to get under. Repairs are chosen on the check's samples, so others fare worse."""
+_HARMLESS = 0.4
+"""The share of the ruin limit above which a transformer's static scales are held against scales by row."""
 _SLACK = 1.1
 """The factor allowed over the harm that the layers which the user has set do on their own."""
 
@@ -59,9 +62,15 @@ class CheckedBuild:
         check = SelfCheck(self.planner.structure, self.feeds, coarsest.name, self.target, self.seed)
         if (before := check.first_look(engine)).ruined:
             mended, left_out = self._mend(check, plan, engine)
-            engine = engine if mended.plan == plan else self.build(mended.plan)
-            findings = self._findings(check, mended, left_out, before, check.harm(engine))
-            attach_evidence(engine, check_evidence(list(findings)))
+        elif before.ratio > _HARMLESS and static_inputs(self.planner, plan):
+            mended, left_out = Mender(check, self.planner, plan, check.trouble_in(engine)).confirm_scales(), []
+            if mended.plan == plan:
+                return engine
+        else:
+            return engine
+        engine = engine if mended.plan == plan else self.build(mended.plan)
+        findings = self._findings(check, mended, left_out, before, check.harm(engine))
+        attach_evidence(engine, check_evidence(list(findings)))
         return engine
 
     def _mend(self, check: SelfCheck, plan: Plan, engine: Engine) -> tuple[MeasuredPlan, list[int]]:
@@ -164,12 +173,17 @@ class Mender:
             {each: max((work.get(name, 0) for name in each.anchor.user_names), default=0) for each in self._layers}
         )
 
+    def confirm_scales(self) -> MeasuredPlan:
+        """The plan, with scales by row wherever static ones that were chosen for speed prove to cost accuracy."""
+        measured = MeasuredPlan(self._plan, Adjustments(), self.divergence(self._plan))
+        return back_to_rows(measured, self._planner, self, self._harm, _HARMLESS, math.inf) or measured
+
     def mend(self, other_calibrators: bool, widths: Sequence[str]) -> MeasuredPlan:
         """`widths` are the formats that a layer may be widened to, the quickest first."""
-        measured = MeasuredPlan(self._plan, Adjustments(), self.divergence(self._plan))
+        measured = self.confirm_scales()
         if self._harm(measured) <= _AIM or not self._layers:
             return measured
-        measured = replace(measured, noise=self.noise(self._plan, math.inf, effects=True))
+        measured = replace(measured, noise=measured.noise or self.noise(self._plan, math.inf, effects=True))
         if FORMATS[self._plan.precision].is_integer:
             for measured in repair(measured, self._planner, self, other_calibrators, math.inf):  # noqa: B020
                 if self._harm(measured) <= _AIM:

@@ -31,6 +31,9 @@ class _Kind(NamedTuple):
     change: Mapping[str, Any]
 
 
+BY_ROW = _Kind("scales by row", ("tensor", "channel"), {"by_row": True})
+
+
 @dataclass(frozen=True)
 class MeasuredPlan:
     """A plan, with what calibration data shows of it."""
@@ -57,7 +60,8 @@ def _kinds(planner: Planner, calibrators: bool) -> Iterator[_Kind]:
         yield _Kind("channel scales", ("tensor",), {"balanced": True})
         yield _Kind("smoothing", ("row",), {"balanced": True})
         yield _Kind("no smoothing", ("row",), {"balanced": False})
-        yield _Kind("scales by row", ("tensor", "channel"), {"by_row": True})
+        if not planner.prefers_static_scales:
+            yield BY_ROW
     for name in CALIBRATORS if calibrators else ():
         if name != planner.calibrator:
             yield _Kind(f"{name} calibration", ("tensor",), {"calibrator": name})
@@ -74,11 +78,11 @@ def _try(
     total = sum(each.effect**2 for each in noise.values())
     if sum(noise[layer].effect ** 2 for layers in readers.values() for layer in layers) <= _WORTH_A_TRIAL * total:
         return None
-    everywhere = planner.plan(measured.plan.precision, _treated(measured.adjustments, kind, list(readers)))
+    everywhere = planner.plan(measured.plan.precision, treated(measured.adjustments, kind, list(readers)))
     if everywhere == measured.plan:
         return None
     tried = steering.noise(everywhere, deadline, effects=False)
-    after = {layer: _rescaled(noise[layer], tried[layer].own) for layer in noise if layer in tried}
+    after = {layer: rescaled(noise[layer], tried[layer].own) for layer in noise if layer in tried}
 
     def helps(layers: list[Layer]) -> bool:
         old = sum(noise[layer].effect ** 2 for layer in layers)
@@ -87,7 +91,7 @@ def _try(
 
     if not (tensors := [tensor for tensor, layers in readers.items() if helps(layers)]):
         return None
-    adjustments = _treated(measured.adjustments, kind, tensors)
+    adjustments = treated(measured.adjustments, kind, tensors)
     plan = planner.plan(measured.plan.precision, adjustments)
     found = steering.divergence(plan, deadline)
     if not (found.typical < before.typical * (1 - _LEAST_GAIN) and found.worst < before.worst * _WORST_CHANNEL_SLACK):
@@ -107,11 +111,11 @@ def _readers(kind: _Kind, measured: MeasuredPlan, planner: Planner) -> dict[str,
     return readers
 
 
-def _treated(adjustments: Adjustments, kind: _Kind, tensors: list[str]) -> Adjustments:
+def treated(adjustments: Adjustments, kind: _Kind, tensors: list[str]) -> Adjustments:
     changed = {tensor: replace(adjustments.treatment(tensor), **kind.change) for tensor in tensors}
     return replace(adjustments, treatments={**adjustments.treatments, **changed})
 
 
-def _rescaled(noise: Noise, own: float) -> Noise:
+def rescaled(noise: Noise, own: float) -> Noise:
     """A layer's effect is taken to go with its own error, which saves running the rest of the model again."""
     return Noise(own, noise.effect * own / noise.own) if 0 < noise.own < float("inf") else noise

@@ -57,6 +57,10 @@ class Planning:
         """Whether INT8 linear layers find each row's scale at run time, unless static scales are shown to serve."""
         return self.structure.is_transformer and self.scheme != "tensorrt"
 
+    @property
+    def prefers_static_scales(self) -> bool:
+        return self.scales_by_row and self.costs is not None
+
     def has_range(self, tensor: str) -> bool:
         return not self.why_no_range(tensor)
 
@@ -85,6 +89,8 @@ class Rewrite:
     writer: GraphWriter
     formats: Mapping[str, "Format"]
     memo: Memo = field(default_factory=Memo)
+    replaced: dict[tuple[Node, str], str] = field(default_factory=dict)
+    """What a node that is still to be written must read in place of one of its constants."""
 
     def rounded(self, tensor: str, precision: str) -> str:
         """A copy of the tensor in that precision. It is written when it is first read, and then shared."""
@@ -93,7 +99,7 @@ class Rewrite:
     def read(self, node: Node, tensor: str) -> str:
         """The tensor, or the rounded copy that the node is to read."""
         precision = self.placement.get(tensor, {}).get(node)
-        return self.rounded(tensor, precision) if precision else tensor
+        return self.rounded(tensor, precision) if precision else self.replaced.get((node, tensor), tensor)
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ class Int8(Format):
         """Between linear layers with static scales, the residual stream would become bytes, as a CNN's does."""
         structure = planning.structure
         may_read_bytes = structure.layer_of[node].role in (Role.WEIGHTED, *_ARITHMETIC)
-        if planning.costs and planning.scales_by_row and may_read_bytes and structure.roles[node] in _ARITHMETIC:
+        if planning.prefers_static_scales and may_read_bytes and structure.roles[node] in _ARITHMETIC:
             return "" if structure.stream.isdisjoint(node.outputs) else "a transformer's residual stream stays float"
         return ""
 

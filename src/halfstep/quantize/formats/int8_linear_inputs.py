@@ -25,22 +25,22 @@ from halfstep.quantize.planning.structure import Structure
 
 _HEADROOM = 1.2
 """Row scales never clip, so their replacements leave this much room beyond calibration's extremes."""
-_CHANNEL_GAIN = 2.0
-"""How many times scales by channel must shrink the squared error, where one scale would be accurate enough."""
 
 
 class _Allowance(NamedTuple):
-    """Static scales must be within one of these two limits."""
+    """Static scales must be within `factor` or within `error`."""
 
     factor: float
     """On the squared error of row scales."""
     error: float
     """The RMS error that they add, as a share of the RMS of a row's results."""
+    channel_gain: float
+    """How many times scales by channel must shrink the squared error, where one scale would be within the limits."""
 
 
-_IN_A_NORM = _Allowance(1.5, 0.012)
-"""A normalisation holds the whole row anyway, so it finds a row's scale for little."""
-_ELSEWHERE = _Allowance(2.0, 0.02)
+_IN_A_NORM = _Allowance(1.5, 0.012, 1.2)
+"""A normalisation holds the whole row anyway, so it finds a row's scale for little. Its weights absorb a channel's."""
+_ELSEWHERE = _Allowance(2.0, 0.02, 2.0)
 
 
 class FixedScales(NamedTuple):
@@ -51,7 +51,7 @@ class FixedScales(NamedTuple):
 
 def fixed_scales(planning: Planning, tensor: str) -> FixedScales | None:
     """None unless the tensor is one whose rows would be scaled on other devices, and static scales serve instead."""
-    if not (planning.costs and planning.scales_by_row and planning.has_range(tensor)):
+    if not (planning.prefers_static_scales and planning.has_range(tensor)):
         return None
     return planning.memo.recall(("fixed scales", tensor), partial(_choose, planning, tensor))
 
@@ -98,4 +98,4 @@ def _choose(planning: Planning, tensor: str) -> FixedScales | None:
                 encoding, by_channel = ChannelEncoding(as_vector(scales), zero_point, -1), error
     if not min(by_tensor, by_channel) <= limit:
         return None
-    return FixedScales(encoding, by_tensor > min(limit, _CHANNEL_GAIN * by_channel))
+    return FixedScales(encoding, by_tensor > min(limit, allowance.channel_gain * by_channel))

@@ -143,8 +143,20 @@ class Int8Writer:
             _write_static(self.writer, layer, self.by_channel(tensor), 1.0, self._scales(tensor))
         else:
             _write_static(self.writer, layer, self.by_tensor(tensor), self.plan.tensors[tensor].scale, None)
-        if remainder is not None:
+        if remainder is not None and not self._add_to_next_bias(node, remainder):
             self.writer.follow_with("Add", "correction", remainder)
+
+    def _add_to_next_bias(self, node: Node, correction: np.ndarray) -> bool:
+        """A MatMul's bias is a node of its own. False if none follows, or if others read the result without it."""
+        structure, result = self.rewrite.structure, node.outputs[0]
+        readers = structure.graph.consumers.get(result, [])
+        if len(readers) != 1 or readers[0].op != "Add" or result in structure.outputs:
+            return False
+        for name in readers[0].inputs:
+            if (bias := structure.graph.constants.get(name)) is not None and bias.shape == correction.shape:
+                self.rewrite.replaced[readers[0], name] = self.writer.constant(f"{node.name}/bias", bias + correction)
+                return True
+        return False
 
 
 def _corrected(writer: GraphWriter, layer: Weighted, correction: Vector | None) -> tuple[Weighted, np.ndarray | None]:
@@ -235,7 +247,8 @@ def _write_linear(writer: GraphWriter, layer: Weighted, rows: _Rows, divisors: n
     if bias and beta != 1:
         bias = writer.insert("Mul", f"{bias}/times_beta", bias, writer.constant(f"{node.name}/beta", beta))
 
-    operands = rows.values, writer.constant(f"{node.inputs[1]}/int8", weight)
+    # Not a static layer's name for them: ONNX Runtime cannot rewrite a constant that both kinds of layer read.
+    operands = rows.values, writer.constant(f"{node.inputs[1]}/int8_for_rows", weight)
     writer.keep(replace(node, op="MatMulInteger", inputs=operands, attributes={}))
     writer.follow_with("Cast", "float", to=TensorProto.FLOAT)
     writer.follow_with("Mul", "per_column_sum", 1 / column_sums)

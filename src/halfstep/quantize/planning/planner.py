@@ -21,6 +21,7 @@ from halfstep.quantize.formats.table import FORMATS, HALVES, PRECISIONS, format_
 from halfstep.quantize.plan import AS_IT_IS, SCHEMES, Adjustments, Decision, Plan, did_you_mean
 from halfstep.quantize.planning.cost_model import CostModel
 from halfstep.quantize.planning.placement import place_rounding
+from halfstep.quantize.planning.slower_layers import slower_layers
 from halfstep.quantize.planning.structure import Layer, Structure
 
 
@@ -64,6 +65,11 @@ class Planner:
         """The layers whose precision the user has set."""
         self.memo = Memo()
 
+    @property
+    def prefers_static_scales(self) -> bool:
+        """Whether the linear layers that other devices scale by row get static scales where those seem to serve."""
+        return self._planning("int8", Adjustments()).prefers_static_scales
+
     def with_statistics(self, statistics: Statistics) -> Self:
         other = copy(self)
         other.statistics, other.memo = statistics, Memo()
@@ -71,19 +77,36 @@ class Planner:
 
     def plan(self, precision: str, adjustments: Adjustments | None = None) -> Plan:
         check_choice("--precision", precision, PRECISIONS)
-        statistics = self.statistics or Statistics({})
-        planning = Planning(
+        adjustments = adjustments or Adjustments()
+        plan = _Decider(self, self._planning(precision, adjustments)).plan()
+        if slower := self._slower_layers(plan):
+            adjustments = replace(adjustments, widened={**slower, **adjustments.widened})
+            plan = _Decider(self, self._planning(precision, adjustments)).plan()
+        return self.constrain(plan, self.structure)
+
+    def _planning(self, precision: str, adjustments: Adjustments) -> Planning:
+        return Planning(
             self.structure,
             precision,
-            statistics,
+            self.statistics or Statistics({}),
             self.calibrator,
             self.scheme,
             self.fast_half,
             self.costs,
-            adjustments or Adjustments(),
+            adjustments,
             self.memo,
         )
-        return self.constrain(_Decider(self, planning).plan(), self.structure)
+
+    def _slower_layers(self, plan: Plan) -> dict[str, Decision]:
+        if self.costs is None or plan.storage != "fp16":
+            return {}
+        obeyed = {layer.anchor.name for layer in self.patterns}
+        return {
+            name: Decision(plan.storage, reason)
+            for anchors, reason in slower_layers(self.structure, plan, self.costs, self.shapes)
+            if obeyed.isdisjoint(anchors)
+            for name in anchors
+        }
 
 
 def match_overrides(structure: Structure, overrides: Mapping[str, str]) -> dict[Layer, str]:
