@@ -107,6 +107,18 @@ def has_independent_rows(placed: PlacedLayer, axis: int) -> bool:
 def rows_of(placed: PlacedLayer, axis: int, span: range) -> PlacedLayer:
     """The results in a range of an axis, such as some tokens. Weights, keys and values stay whole."""
     whole = (1, 2) if isinstance(placed.layer.core, Attention) else (1,)
+    return _cut(placed, axis, span, whole)
+
+
+def channels_of(placed: PlacedLayer, span: range) -> PlacedLayer:
+    """Some output channels of a convolution that has one group."""
+    part = _cut(placed, 1, span, whole=(0, 1))
+    x, weights = part.layer.inputs
+    return replace(part, layer=replace(part.layer, inputs=(x, weights.slice(0, span))))
+
+
+def _cut(placed: PlacedLayer, axis: int, span: range, whole: tuple[int, ...]) -> PlacedLayer:
+    """`whole` are the positions of the inputs that stay as they are."""
     back = axis - len(placed.layer.shape)
 
     def cut(place: Strided) -> Strided:

@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+from halfstep.backends.cuda import direct_stores
 from halfstep.backends.cuda.backend import CudaBackend
 from halfstep.backends.reference.backend import ReferenceBackend
 from halfstep.backends.segments import Segments
@@ -14,6 +15,7 @@ from halfstep.lowering.lower import Lowerer
 from halfstep.ops.symbolic import free_shapes
 from tests.backends.checks import assert_agrees, runs_of
 from tests.backends.cpu.test_cpu_trimming import attend, linear, tokens
+from tests.lowering.checks import rounded
 from tests.lowering.test_lifting import rolled, scaled_by_row
 from tests.models import Net
 
@@ -133,6 +135,31 @@ def test_copies_stay_where_another_size_is_free(gpu):
     graph = net.graph(project(net, rolled(net, norm(net, net.input("x", [2, 4, "width", WIDTH])), 1)))
     shapes = free_shapes(graph, {"x": (2, 4, 3, WIDTH)}, trace)
     assert has_copies(checked_program(gpu, graph, [net.feed(width=each) for each in (3, 5)], shapes))
+
+
+def detector_head(net, order, narrow):
+    x = net.input("x", ["batch", 16, 4, 5])
+    weights = net.weight(21, 16, 1, 1)
+    if narrow:
+        x, weights = rounded(net, x), net.DequantizeLinear(net.random.integers(-99, 99, (21, 16, 1, 1), np.int8), 0.01)
+    y = net.Reshape(net.Conv(x, weights, net.weight(21)), [0, 3, 7, 4, 5])
+    centre, size, scores = net.Split(net.Sigmoid(net.Transpose(y, perm=[0, 1, 3, 4, 2])), [2, 2, 3], axis=4, outputs=3)
+    pieces = [net.Add(centre, net.weight(3, 4, 5, 2)), net.Mul(size, size), scores]
+    boxes = net.Reshape(net.Concat(*(pieces[each] for each in order), axis=4), [0, 60, 7])
+    return net.graph(net.Concat(boxes, net.Relu(net.input("others", ["batch", 9, 7])), axis=1))
+
+
+@pytest.mark.parametrize(("order", "convolutions"), [((0, 1, 2), 3), ((1, 0, 2), 1), ((2, 0, 1), 1)])
+@pytest.mark.parametrize(("narrow", "is_free"), [(False, False), (True, True)])
+def test_a_head_is_written_in_place_if_its_slices_keep_their_order(
+    gpu, monkeypatch, order, convolutions, narrow, is_free
+):
+    monkeypatch.setattr(direct_stores, "_LEAST_BYTES", 0)
+    net, trace = Net(), Trace()
+    graph, feed = detector_head(net, order, narrow), net.feed(batch=3)
+    shapes = free_shapes(graph, shapes_of(net.feed()), trace) if is_free else None
+    kinds = [layer.core.kind for layer, _ in checked_program(gpu, graph, [feed], shapes).layers]
+    assert kinds.count("convolution") == convolutions
 
 
 def head_on_one_token(net, batch, length, token):

@@ -12,6 +12,7 @@ from halfstep.backends.base import Backend, Program, Request
 from halfstep.backends.cuda import driver, libraries, tensors
 from halfstep.backends.cuda.arrays import CudaArrays
 from halfstep.backends.cuda.compiler import OverlapError, check_driver, compile_kernels, triton_version
+from halfstep.backends.cuda.direct_stores import with_direct_stores
 from halfstep.backends.cuda.driver import Gpu, upload
 from halfstep.backends.cuda.graph import Function, KernelCall, load_function
 from halfstep.backends.cuda.kernels import GENERATORS, library, stem
@@ -144,7 +145,7 @@ class CudaBackend(Backend):
 
     def plan(self, network: Network, tactics: Mapping[str, str]) -> tuple[PlacedNetwork, list[Planned]]:
         placed = place_network(network, lambda layer: GENERATORS[type(layer.core)].needs(layer))
-        placed = routed(without_unread_rows(placed))
+        placed = routed(with_direct_stores(without_unread_rows(placed)))
         tactics = _still_suited(tactics, network, placed)
         makers = _stem_makers(placed)
         # A library's recording holds for one set of addresses, and they all move if any size does.
