@@ -101,8 +101,8 @@ class _Rows:
         start, axes = (PROGRAM_COUNT - 1 - source.program) * blocks.rows, range(len(self._shape) - 1)
         self._walk = block_walk(source, start, blocks.rows, axes, source.count(count), DOWN)
         rows, places = Tile(source, self._shape, (self._walk,)), [*placed.operands, *outputs_of(placed)]
-        starts = {at.buffer: rows.row_start(at) for at in places if isinstance(at.buffer, Routed)}
-        self._rows = replace(rows, row_starts=starts)
+        found = {at.buffer: rows.row_start(at) for at in places if isinstance(at.buffer, Routed)}
+        self._rows = replace(rows, row_starts=found)
         self._statistics: dict[int, Value] = {}
         held = self._length if is_fixed(self._length) else blocks.room
         starts = range(0, held, self._columns) if held <= LONGEST_IN_REGISTERS else ()
