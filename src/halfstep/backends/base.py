@@ -25,6 +25,20 @@ if TYPE_CHECKING:
 
 SCHEDULE = "(schedule)"
 """Among the tactics, which are by layer name, the key of the one for the whole network."""
+IN_CHAIN = "in_chain"
+"""The tactic of a layer that has no kernel of its own, as that of a later layer does its work."""
+
+
+def chain_key(first: Layer) -> str:
+    """Among the tactics, the key of the one for a chain that starts at this layer."""
+    return f"{first.name} (chain)"
+
+
+class Chain(NamedTuple):
+    """Layers that one kernel can run, each of which reads the one before. Tuning decides whether it does."""
+
+    layers: tuple[Layer, ...]
+    tactics: Sequence[str]
 
 
 class Program(Protocol):
@@ -218,6 +232,10 @@ class Backend(ABC):
 
     def schedules(self, network: Network) -> list[str]:
         """The ways to order a network's launches, which all give the same results. The first is the choice by rule."""
+        return []
+
+    def chains(self, network: Network) -> list[Chain]:
+        """They may overlap."""
         return []
 
     def precompile(self, choices: Iterable[tuple[Network, Mapping[str, str]]]) -> None:

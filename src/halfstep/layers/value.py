@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from halfstep.layers.expression import Expr, cast, load, parameter
-from halfstep.layers.tensor import BYTES, F32, FLOATS, I8, I32, Tensor
+from halfstep.layers.tensor import BOOL, BYTES, F32, FLOATS, I8, I32, Tensor
 
 
 @dataclass(eq=False)
@@ -67,6 +67,8 @@ class Value:
         """The value in the type that arithmetic on it uses."""
         if self.tensor.dtype == F32 and self.scale is None:
             return load(self.tensor)
+        if self.tensor.dtype == self.dtype == BOOL and (mask := self.tensor.value) is not None and mask.size:
+            return parameter(_without_repeats(mask), BOOL)
         wide = F32 if self.dtype in FLOATS else I32 if self.dtype in BYTES else self.dtype
         if self.tensor.value is not None and not self.is_plain:
             return parameter(self.decode(self.tensor.value), wide)
@@ -78,6 +80,14 @@ class Value:
         if zero:
             real = real - parameter(zero, wide)
         return real if self.scale is None else real * parameter(self.scale)
+
+
+def _without_repeats(array: np.ndarray) -> np.ndarray:
+    """Cut to size 1 along each axis on which nothing changes, so that what is computed from it is as small."""
+    for axis in range(array.ndim):
+        first = array[(slice(None),) * axis + (slice(1),)]
+        array = first if not array.strides[axis] or (array == first).all() else array
+    return array
 
 
 def plain(tensor: Tensor) -> Value:

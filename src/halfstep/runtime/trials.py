@@ -1,6 +1,7 @@
 """One layer on its own with seeded inputs, and the check of a backend's results against the reference."""
 
 import hashlib
+from collections.abc import Container
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -47,16 +48,22 @@ def network_signature(network: Network) -> str:
     return hashlib.sha256(repr(layers).encode()).hexdigest()[:24]
 
 
-def isolated(layer: Layer) -> Network:
-    """A network of this layer alone."""
-    fresh = {t: Tensor(t.name, t.shape, t.dtype) for t in layer.reads if t.value is None}
-    alone = replace(
-        layer,
-        inputs=tuple(fresh.get(t, t) for t in layer.inputs),
-        operands=tuple(fresh.get(t, t) for t in layer.operands),
+def isolated(*layers: Layer, unread: Container[Tensor] = ()) -> Network:
+    """A network of these layers alone. What passes between them is no output if it is `unread` by any other."""
+    made = [tensor for layer in layers for tensor in layer.outputs]
+    reads = [tensor for layer in layers for tensor in layer.reads]
+    fresh = {t: Tensor(t.name, t.shape, t.dtype) for t in reads if t.value is None and t.root not in made}
+    alone = tuple(
+        replace(
+            layer,
+            inputs=tuple(fresh.get(t, t) for t in layer.inputs),
+            operands=tuple(fresh.get(t, t) for t in layer.operands),
+        )
+        for layer in layers
     )
-    outputs = {str(index): tensor for index, tensor in enumerate(layer.outputs)}
-    return Network(tuple(fresh.values()), (alone,), outputs, {})
+    inner = {tensor.root for tensor in reads if tensor.root in unread}
+    outputs = {str(index): tensor for index, tensor in enumerate(made) if tensor not in inner}
+    return Network(tuple(fresh.values()), alone, outputs, {})
 
 
 def without_epilogue(layer: Layer) -> Layer | None:

@@ -20,6 +20,7 @@ from halfstep.deadline import OutOfTimeError, check_time
 from halfstep.errors import DataError, DeviceError
 from halfstep.layers.kinds import Concat, Layer, MatMul, Network, Segment
 from halfstep.progress import track
+from halfstep.runtime.chain_tuning import tune_chains
 from halfstep.runtime.compiler import Compiler
 from halfstep.runtime.engine import Engine
 from halfstep.runtime.file import EngineFile
@@ -75,8 +76,9 @@ class _Candidate:
 
 @overflow_ignored()
 def tune(backend: Backend, network: Network, cache: TimingCache, seed: int, is_free: bool = False) -> dict[str, str]:
-    """The layers' tactics, and the network's schedule."""
+    """The tactics of layers and of chains, and the network's schedule."""
     chosen = tune_layers(backend, network, cache, seed, is_free)
+    chosen |= tune_chains(backend, network, chosen, cache, np.random.default_rng(seed))
     if _has_schedules(backend, network):
         if (key := network_signature(network)) not in cache.choices:
             cache.add({key: _fastest_schedule(backend, network, chosen, np.random.default_rng(seed))})

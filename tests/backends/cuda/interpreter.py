@@ -20,7 +20,7 @@ def _in_numpy(function):
     def call(*tensors):
         tensors = [tl.cast(each, tl.float32) if not isinstance(each, tl.tensor) else each for each in tensors]
         result = function(*(each.handle.data for each in tensors))
-        dtype = tl.int8 if result.dtype == np.int8 else tensors[0].dtype
+        dtype = getattr(tl, result.dtype.name) if result.dtype.kind == "i" else tensors[0].dtype
         is_block = any(each.type.is_block() for each in tensors)
         return tl.tensor(TensorHandle(result, dtype), tl.block_type(dtype, list(result.shape)) if is_block else dtype)
 
@@ -29,6 +29,15 @@ def _in_numpy(function):
 
 def _saturate(x, zero):
     return _in_numpy(lambda x: np.clip(np.nan_to_num(np.rint(x)) + zero, -128, 127).astype(np.int8))(x)
+
+
+def _stacked_bytes(*parts):
+    return np.stack(np.broadcast_arrays(*parts), axis=-1).view(np.int32)[..., 0]
+
+
+def _dot_bytes(a, b, total):
+    a, b = (np.ascontiguousarray(each)[..., None].view(np.int8).astype(np.int32) for each in (a, b))
+    return total + (a * b).sum(axis=-1, dtype=np.int32)
 
 
 def _overlapped_int8_dot(a, b, total):
@@ -46,6 +55,11 @@ _INTRINSICS = {
     "fmod": _in_numpy(np.fmod),
     "rint": _in_numpy(np.rint),
     "rough_exp2": _in_numpy(np.exp2),
+    "rough_reciprocal": _in_numpy(np.reciprocal),
+    "rough_tanh": _in_numpy(np.tanh),
+    "within_unit": _in_numpy(lambda x: np.clip(np.nan_to_num(x), 0, 1)),
+    "stacked_bytes": _in_numpy(_stacked_bytes),
+    "dot_bytes": _in_numpy(_dot_bytes),
     "tanh": _in_numpy(np.tanh),
     "power": _in_numpy(lambda x, y: np.power(x.astype(float), y).astype(F32)),
     "saturate": _saturate,

@@ -2,29 +2,31 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
-from halfstep.backends.base import Backend, Program, Request
+from halfstep.backends.base import Backend, Chain, Program, Request
 from halfstep.backends.cuda import driver, libraries, tensors
 from halfstep.backends.cuda.arrays import CudaArrays
+from halfstep.backends.cuda.chains import Planned, chains_in, with_chains
 from halfstep.backends.cuda.compiler import OverlapError, check_driver, compile_kernels, triton_version
 from halfstep.backends.cuda.direct_stores import with_direct_stores
 from halfstep.backends.cuda.driver import Gpu, upload
 from halfstep.backends.cuda.graph import Function, KernelCall, load_function
 from halfstep.backends.cuda.kernels import GENERATORS, library, stem
-from halfstep.backends.cuda.kernels.gemm_tactics import convolution_launches
+from halfstep.backends.cuda.kernels.gemm_tactics import gemm_launches
 from halfstep.backends.cuda.launch import OVERFLOW, Kernel, Launch, LibraryCall, Machine
 from halfstep.backends.cuda.overflow import spoilable_outputs, verdict_launch, with_ticket
+from halfstep.backends.cuda.peak import CudaLimits, Writer
 from halfstep.backends.cuda.plugins import TorchArrays
 from halfstep.backends.cuda.program import Calls, Compiled, CudaProgram, Resources
 from halfstep.backends.cuda.routing import RoutedLayer, routed
 from halfstep.backends.cuda.tensors import Resident
 from halfstep.backends.executor import HostStep, segment_steps
-from halfstep.backends.layout import PlacedLayer, PlacedNetwork, place_network
+from halfstep.backends.layout import Needs, PlacedLayer, PlacedNetwork, place_network
 from halfstep.backends.segments import Segments
 from halfstep.backends.trimming import without_unread_rows
 from halfstep.errors import DataError, DeviceError
@@ -34,12 +36,6 @@ from halfstep.ir.sizes.terms import same
 from halfstep.layers.kinds import Abilities, Concat, Elementwise, Layer, Network, Segment
 from halfstep.layers.tensor import I8
 from halfstep.quantize.planning.cost_model import CostModel
-
-
-class Planned(NamedTuple):
-    placed: PlacedLayer
-    tactic: str
-    launches: Sequence[Launch | LibraryCall]
 
 
 class CudaBackend(Backend):
@@ -68,6 +64,10 @@ class CudaBackend(Backend):
         self.arrays = CudaArrays(gpu.index, self._resources.overflows)
         self._functions: dict[Kernel, Function] = {}
         self._too_large: set[Kernel] = set()
+
+    @property
+    def limits(self) -> CudaLimits:  # type: ignore[override]
+        return CudaLimits(lambda: self._machine, self._compile_probe, self.resident)
 
     @classmethod
     def open(cls, segments: Segments, request: Request) -> Self:
@@ -99,10 +99,32 @@ class CudaBackend(Backend):
             return [layer.core.runner if isinstance(layer.core, Segment) else "in_place"]
         return list(GENERATORS[type(layer.core)].tactics(layer, self._machine))
 
+    def chains(self, network: Network) -> list[Chain]:
+        return chains_in(place_network(network, _needs), self._machine)
+
     def compile(self, network: Network, tactics: Mapping[str, str]) -> CudaProgram:
         placed, planned = self.plan(network, tactics)
         while not self._load(self._kernels(placed, planned)):
             placed, planned = self.plan(network, tactics)
+        our_own = {name: tactic for name, tactic in tactics.items() if tactic not in library.TACTICS}
+        return self._program(network, placed, planned, partial(self.compile, network, our_own))
+
+    def _compile_probe(self, network: Network, write: Writer) -> CudaProgram:
+        """A network of one layer, with a kernel of the caller's."""
+        placed = place_network(network, _needs)
+        launch = write(placed.layers[0])
+        again = partial(self._compile_probe, network, write)
+        if not self._load({launch.kernel}) and launch.kernel not in self._too_large:
+            return again()
+        return self._program(network, placed, [Planned(placed.layers[0], "probe", [launch])], again)
+
+    def _program(
+        self,
+        network: Network,
+        placed: PlacedNetwork,
+        planned: Sequence[Planned],
+        without_libraries: Callable[[], CudaProgram],
+    ) -> CudaProgram:
         whole = {layer.name: layer for layer in network.layers}
         layers = [(whole.get(each.placed.layer.name, each.placed.layer), each.tactic) for each in planned]
         tickets = self._resources.overflows.issue([layer for layer, _ in layers], network.layers)
@@ -113,9 +135,8 @@ class CudaBackend(Backend):
         ]
         verdict = self._verdict(placed, planned)
         compiled = Compiled(layers, steps, tickets, verdict and KernelCall(verdict, self._functions[verdict.kernel]))
-        our_own = {name: tactic for name, tactic in tactics.items() if tactic not in library.TACTICS}
         with self._gpu:
-            return CudaProgram(network, placed, compiled, self._resources, partial(self.compile, network, our_own))
+            return CudaProgram(network, placed, compiled, self._resources, without_libraries)
 
     def precompile(self, choices: Iterable[tuple[Network, Mapping[str, str]]]) -> None:
         machine, choices = self._machine, list(choices)
@@ -144,7 +165,7 @@ class CudaBackend(Backend):
         return Resident(memory.address, array.shape, memory)
 
     def plan(self, network: Network, tactics: Mapping[str, str]) -> tuple[PlacedNetwork, list[Planned]]:
-        placed = place_network(network, lambda layer: GENERATORS[type(layer.core)].needs(layer))
+        placed = place_network(network, _needs)
         placed = routed(with_direct_stores(without_unread_rows(placed)))
         tactics = _still_suited(tactics, network, placed)
         makers = _stem_makers(placed)
@@ -161,12 +182,12 @@ class CudaBackend(Backend):
             elif stem.is_stem(each.layer):
                 maker = planned.pop().placed if position - 1 in makers else None
                 staged = stem.stage(each, self._machine, maker)
-                _, tactic, launches = self._plan_layer(each, offered, tuned, staged)
+                _, tactic, launches, _ = self._plan_layer(each, offered, tuned, staged)
                 planned += [Planned(maker, "stem_input", [staged.launch])] if maker else []
-                planned.append(Planned(each, tactic, launches if maker else [staged.launch, *launches]))
+                planned.append(Planned(each, tactic, launches if maker else [staged.launch, *launches], staged))
             else:
                 planned.append(self._plan_layer(each, offered, tuned))
-        return placed, planned
+        return placed, with_chains(placed, planned, tactics, self._machine, self._too_large)
 
     def _plan_layer(
         self, placed: PlacedLayer, offered: Sequence[str], tuned: str | None, staged: stem.Staged | None = None
@@ -176,7 +197,7 @@ class CudaBackend(Backend):
         Only the compiler knows how much shared memory a tactic takes. One that took too much yields to the next.
         """
         layer, machine, generator = placed.layer, self._machine, GENERATORS[type(placed.layer.core)]
-        write = partial(convolution_launches, staged=staged) if staged else generator.launches
+        write = partial(gemm_launches, staged=staged) if staged else generator.launches
         choices = generator.tactics(layer, machine)
         ranges = [(when, each.name, each) for when, each in generator.ranges(layer, tuned and choices[tuned], machine)]
         ours = (name for name in (tuned, *offered) if name and name not in library.TACTICS)
@@ -227,6 +248,10 @@ class CudaBackend(Backend):
                 else:
                     self._functions[kernel] = load_function(self._gpu, binary)
         return self._too_large.isdisjoint(kernels)
+
+
+def _needs(layer: Layer) -> Needs:
+    return GENERATORS[type(layer.core)].needs(layer)
 
 
 def _still_suited(tactics: Mapping[str, str], network: Network, placed: PlacedNetwork) -> dict[str, str]:

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from halfstep.backends.cuda.formula_facts import FormulaFacts
 from halfstep.backends.cuda.source import Source
 from halfstep.backends.cuda.tile import Tile
 from halfstep.backends.cuda.values import Value, call, fma, maximum, minimum, where
@@ -15,7 +16,7 @@ from halfstep.backends.strided import Strided
 from halfstep.ir.sizes.arithmetic import is_fixed
 from halfstep.ir.sizes.terms import is_one, same
 from halfstep.layers.expression import Formula, Step, Watch
-from halfstep.layers.tensor import BYTES, F8, F32, I8, I32, LARGEST_F8
+from halfstep.layers.tensor import F8, F32, I8, I32, LARGEST_F8
 from halfstep.lowering.overflow import LEAST_OVERFLOW
 
 COMBINERS: dict[str, Callable[[Value, Value], Value]] = {
@@ -43,7 +44,7 @@ _OPS: dict[str, Callable[..., Value]] = {
     "sqrt": partial(call, "tl.sqrt_rn"),
     "pow": partial(call, "hs.power"),
     "tanh": partial(call, "hs.tanh"),
-    "sigmoid": lambda x: 1.0 / (1.0 + call("tl.exp", -x)),
+    "sigmoid": partial(call, "hs.sigmoid"),
     "less": operator.lt,
     "less_equal": operator.le,
     "equal": Value.equals,
@@ -58,7 +59,9 @@ _CLAMPS = {"at_least": "max", "at_most": "min"}
 _GELU = "mul", "x", ("add", ("mul", ("erf", ("mul", "x", math.sqrt(0.5))), 0.5), 0.5)
 _MULTIPLY_ADDS = ("add", ("mul", "a", "b"), "c"), ("add", "c", ("mul", "a", "b"))
 _FP8_CLAMP = "at_most", ("at_least", "x", -LARGEST_F8), LARGEST_F8
-_LARGEST_FACTOR = 1e20  # Times any int32, it is still far from overflow.
+_CLAMP = "at_most", ("at_least", "x", "low"), "high"
+_SILU = "mul", "x", ("sigmoid", "x")
+_MOST_LEVELS_FOR_ROUGH_SILU = 512  # Even the error that PTX allows its tanh is then within one level.
 
 
 def _scalar_in(place: Strided) -> np.ndarray | None:
@@ -85,12 +88,11 @@ class Rendering:
         """`masks` are each false in some of the lanes that hold no element."""
         self._source, self._steps, self._results = source, formula.steps, formula.results
         self._operands, self._load, self._masks = operands, load, masks
-        self._is_rough = source.machine.precision != "fp32" and formula.uses("erf", "row_sum")
+        self._facts = FormulaFacts(formula, operands)
+        self._is_rough = source.machine.precision != "fp32" and formula.uses("erf", "row_sum", "sigmoid")
         self.may_contract = self._is_rough
         """Whether the formula need not be exact, so that a multiply and an add may be one instruction."""
         self.values: dict[int, Value] = {}
-        self.packs_bytes = False
-        """Whether each thread has the core's values in fours."""
 
     def __getitem__(self, position: int) -> Value:
         if position not in self.values:
@@ -116,6 +118,7 @@ class Rendering:
 
     def _computed(self, position: int) -> Value:
         step = op, args, dtype, _ = self._steps[position]
+        facts = self._facts
         if op == "cast":
             return self._cast(args[0], dtype)
         if op == "quantize":
@@ -123,17 +126,20 @@ class Rendering:
         if self._is_rough and dtype == F32 and (rough := self._rough(position)):
             return rough
         for pattern in _MULTIPLY_ADDS if self.may_contract and dtype == F32 else ():
-            if found := self._match(position, pattern):
+            if found := facts.match(position, pattern):
                 return fma(*(self[found[name]] for name in "abc"))
-        if op in _CLAMPS and self._is_finite(args[1]):
+        found = facts.match(position, _CLAMP) if dtype == F32 else None
+        if found and facts.equals(found["low"], 0) and facts.equals(found["high"], 1) and facts.is_finite(found["x"]):
+            return call("hs.within_unit", self[found["x"]])
+        if op in _CLAMPS and facts.is_finite(args[1]):
             op = _CLAMPS[op]
         return _OPS[op](*(self[arg] for arg in args))
 
     def _cast(self, position: int, dtype: np.dtype) -> Value:
-        if dtype == F32 and self._is_small(position):
-            return call("hs.small_to_float", self[position], returns=F32)
-        if dtype == F8 and (found := self._match(position, _FP8_CLAMP)):
-            return self[found["x"]].to(F8)  # The instruction saturates.
+        if dtype == F32 and (found := self._facts.shifted_byte(position)):
+            return call("hs.byte_to_float", self[found[0]], found[1], returns=F32)
+        if dtype == F8 and (found_clamp := self._facts.match(position, _FP8_CLAMP)):
+            return self[found_clamp["x"]].to(F8)  # The instruction saturates.
         return self[position].converted(dtype)
 
     def _watched_half(self, x: Value, watch: Watch) -> Value:
@@ -143,80 +149,34 @@ class Rendering:
         return self._source.watched_half(x, limit, watch is Watch.BOTH_SIGNS)
 
     def _rough(self, position: int) -> Value | None:
-        if found := self._match(position, _GELU):
+        facts = self._facts
+        if found := facts.match(position, _GELU):
             return call("hs.rough_gelu", self[found["x"]])
+        found = facts.match(position, _SILU)
+        if found and facts.is_finite(found["x"]) and facts.levels_per_unit(position) <= _MOST_LEVELS_FOR_ROUGH_SILU:
+            return call("hs.rough_silu", self[found["x"]])
         op, args, _, _ = self._steps[position]
-        return call("hs.rough_erf", self[args[0]]) if op == "erf" and self._is_shifted(position) else None
-
-    def _match(self, position: int, pattern: tuple | str | float) -> dict[str, int] | None:
-        """The step that each name stands for, in a pattern of (op, arguments...), names and numbers."""
-        step, found = self._steps[position], dict[str, int]()
-        if isinstance(pattern, str):
-            return {pattern: position}
-        if not isinstance(pattern, tuple):
-            return found if step.op == "literal" and step.number == pattern else None
-        if step.op != pattern[0]:
-            return None
-        for arg, part in zip(step.args, pattern[1:], strict=True):
-            inner = self._match(arg, part)
-            if inner is None or any(found.setdefault(name, at) != at for name, at in inner.items()):
-                return None
-        return found
+        return call("hs.rough_erf", self[args[0]]) if op == "erf" and facts.is_shifted(position) else None
 
     def _quantized(self, step: Step) -> Value:
-        x, zero = step.args
-        if self.packs_bytes and step.dtype == I8 and self._has_core(x) and self._is_finite(x):
-            known = self._constant(zero)
-            for usual in (0, -128):
-                if known is not None and np.all(known == usual):
-                    return call("hs.saturate", self[x], usual, returns=I8)
-        return call("hs.quantize", self[x], self[zero], np.iinfo(step.dtype).min, returns=I32).to(step.dtype)
-
-    def _constant(self, position: int) -> np.ndarray | None:
-        op, _, _, number = self._steps[position]
-        if op == "literal":
-            return np.asarray(number)
-        data = self._operands[int(number)].buffer.data if op == "load" else None
-        return data if is_fixed(data) else None
-
-    def _is_small(self, position: int) -> bool:
-        """Whether the step is a widened byte, or one with a small number added."""
-        op, args, dtype, number = self._steps[position]
-        if op == "cast":
-            return self._steps[args[0]].dtype in BYTES and dtype == I32
-        if op == "add":
-            return self._steps[args[1]].op == "literal" and all(map(self._is_small, args))
-        return op == "literal" and dtype == I32 and abs(number) <= 256
-
-    def _has_core(self, position: int) -> bool:
-        step = self._steps[position]
-        return step.op == "core" or any(map(self._has_core, step.args))
-
-    def _is_finite(self, position: int) -> bool:
-        """Whether the step is surely finite, as integers are after one scaling, and sums of those."""
-        op, args, dtype, _ = self._steps[position]
-        if (known := self._constant(position)) is not None:
-            return bool(np.all(np.abs(known.astype(np.float64)) < _LARGEST_FACTOR))
-        if op == "cast":
-            return dtype == F32 and self._steps[args[0]].dtype.kind in "iu" and self._steps[args[0]].dtype.itemsize <= 4
-        if op == "mul":
-            return any(self._steps[arg].op == "cast" for arg in args) and all(map(self._is_finite, args))
-        return op in ("add", "sub", *_CLAMPS) and all(map(self._is_finite, args))
-
-    def _is_shifted(self, position: int) -> bool:
-        """Whether a step is only scaled and then has a number added, so that only its absolute error matters."""
-        readers = [(index, step) for index, step in enumerate(self._steps) if position in step.args]
-        return position not in self._results and all(
-            any(self._steps[arg].op == "literal" and self._steps[arg].number for arg in step.args)
-            and (step.op == "add" or (step.op == "mul" and self._is_shifted(index)))
-            for index, step in readers
-        )
+        (x, zero), facts = step.args, self._facts
+        if step.dtype != I8:
+            return call("hs.quantize", self[x], self[zero], np.iinfo(step.dtype).min, returns=I32).to(step.dtype)
+        usual = next((each for each in (0, -128) if facts.equals(zero, each)), None)
+        if usual is not None:
+            levels = self[x]
+        elif self._is_rough and (product := facts.match(x, ("mul", "a", "b"))):
+            levels = fma(self[product["a"]], self[product["b"]], self[zero])
+        else:
+            levels = call("hs.rounded_plus", self[x], self[zero])
+        levels = levels if facts.is_finite(x) else call("tl.minimum", levels, 255.0)  # NaN becomes the highest.
+        return call("hs.saturate", levels, usual or 0, returns=I8)
 
 
 def finish(tile: Tile, placed: PlacedLayer, core: Value | None = None) -> None:
     """Apply the layer's epilogue to the tile's core, and store the results."""
-    results = Rendering(tile.source, placed.layer.epilogue, placed.operands, tile.load, tile.masks).results(core)
-    for place, value in zip(outputs_of(placed), results, strict=True):
+    rendering = Rendering(tile.source, placed.layer.epilogue, placed.operands, tile.load, tile.masks)
+    for place, value in zip(outputs_of(placed), rendering.results(core), strict=True):
         tile.store(place, value)
 
 

@@ -41,6 +41,24 @@ def halves(x):
 
 
 @triton.jit
+def side_by_side(left, right):
+    return tl.reshape(tl.permute(tl.join(left, right), [0, 2, 1]), [left.shape[0], 2 * left.shape[1]])
+
+
+@triton.jit
+def in_memory_order(x, RUN: tl.constexpr, WARPS: tl.constexpr):
+    """See `kernels/register_order.py`. On Hopper this only renames registers."""
+    parts = tl.reshape(x, [x.shape[0] // (16 * WARPS), WARPS, 2, 8, RUN // 2, 4, 2])
+    return tl.reshape(tl.permute(parts, [0, 2, 1, 3, 5, 4, 6]), x.shape)
+
+
+@triton.jit
+def in_operand_order(x, RUN: tl.constexpr, WARPS: tl.constexpr, WORD: tl.constexpr):
+    parts = tl.reshape(x, [x.shape[0] // (16 * WARPS), 2, WARPS, 8, 4, RUN // WORD, WORD])
+    return tl.reshape(tl.permute(parts, [0, 2, 1, 3, 5, 4, 6]), x.shape)
+
+
+@triton.jit
 def sort_key(x):
     """Integers in the order of the floats, with NaN as the largest and the two zeros equal."""
     bits = tl.where(x == 0, 0, x.to(tl.int32, bitcast=True))
@@ -114,7 +132,7 @@ def power(x, y):
 @triton.jit
 def rough_exp2(x):
     """One instruction, which gives 0 for results below 1e-38."""
-    return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=r,r", [x], dtype=tl.float32, is_pure=True, pack=1)
+    return _instruction("ex2.approx.ftz.f32", x)
 
 
 @triton.jit
@@ -141,6 +159,46 @@ def rough_gelu(x):
 
 
 @triton.jit
+def _instruction(TEXT: tl.constexpr, x):
+    return tl.inline_asm_elementwise(TEXT + " $0, $1;", "=r,r", [x], dtype=tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def rough_reciprocal(x):
+    """Within one unit in the last place, but 0 for results below 1e-38."""
+    return _instruction("rcp.approx.ftz.f32", x)
+
+
+@triton.jit
+def rough_tanh(x):
+    return _instruction("tanh.approx.f32", x)
+
+
+@triton.jit
+def within_unit(x):
+    """Clamped to 0 and 1, which is free as a part of the instruction before. The result is wrong for NaN."""
+    return _instruction("cvt.sat.f32.f32", x)
+
+
+@triton.jit
+def sigmoid(x):
+    return rough_reciprocal(1.0 + rough_exp2(x * -1.4426950408889634))
+
+
+@triton.jit
+def rough_silu(x):
+    """With one of the slow instructions for special functions, where a sigmoid has two."""
+    half = x * 0.5
+    return tl.fma(half, rough_tanh(half), half)
+
+
+@triton.jit
+def rounded_plus(x, zero):
+    """rint(x) + zero, for any x that does not saturate a byte. Adding 1.5 * 2**23 rounds, with ties to even."""
+    return (x + 12582912.0) - (12582912.0 - zero)
+
+
+@triton.jit
 def quantize(x, zero, LOWEST: tl.constexpr):
     """Adding 1.5 * 2**23 rounds to a whole number, ties to even, and leaves it in the low bits.
 
@@ -157,21 +215,60 @@ def saturate(x, ZERO: tl.constexpr):
     """Quantises to int8 with a zero point of 0 or -128, two lanes to an instruction. The result is wrong for NaN."""
     PACK: tl.constexpr = "cvt.pack.sat.u8.s32.b32" if ZERO else "cvt.pack.sat.s8.s32.b32"
     FLIP: tl.constexpr = "0x80808080" if ZERO else "0"
+    if x.numel < 4 * cuda.num_threads():
+        return quantize(x, tl.full((), ZERO, tl.float32), -128).to(tl.int8)
+    else:
+        return tl.inline_asm_elementwise(
+            "{ .reg .b32 a, b, c, d; cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2; cvt.rni.s32.f32 c, $3; "
+            "cvt.rni.s32.f32 d, $4; " + PACK + " c, d, c, 0; " + PACK + " a, b, a, c; xor.b32 $0, a, " + FLIP + "; }",
+            "=r,r,r,r,r",
+            [x],
+            dtype=tl.int8,
+            is_pure=True,
+            pack=4,
+        )
+
+
+@triton.jit
+def byte_to_float(x, SHIFT: tl.constexpr):
+    """x + SHIFT, through the low bits of 1.5 * 2**23. The instruction for it runs at an eighth of the rate."""
+    if _IS_INTERPRETED or x.dtype != tl.int8 or x.numel < 4 * cuda.num_threads():
+        return (x.to(tl.int32) + (0x4B400000 + SHIFT)).to(tl.float32, bitcast=True) - 12582912.0
+    else:
+        raised = tl.inline_asm_elementwise(
+            "{ .reg .b32 u; xor.b32 u, $4, 0x80808080; prmt.b32 $0, u, 0x4B400000, 0x7640; "
+            "prmt.b32 $1, u, 0x4B400000, 0x7641; prmt.b32 $2, u, 0x4B400000, 0x7642; "
+            "prmt.b32 $3, u, 0x4B400000, 0x7643; }",
+            "=r,=r,=r,=r,r",
+            [x],
+            dtype=tl.float32,
+            is_pure=True,
+            pack=4,
+        )
+        return raised - (12583040.0 - SHIFT)
+
+
+@triton.jit
+def stacked_bytes(a, b, c, d):
+    """In each lane, a word of that lane's four bytes, with the first lowest. Each thread must have four lanes."""
     return tl.inline_asm_elementwise(
-        "{ .reg .b32 a, b, c, d; cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2; cvt.rni.s32.f32 c, $3; "
-        "cvt.rni.s32.f32 d, $4; " + PACK + " c, d, c, 0; " + PACK + " a, b, a, c; xor.b32 $0, a, " + FLIP + "; }",
-        "=r,r,r,r,r",
-        [x],
-        dtype=tl.int8,
+        "{ .reg .b32 p, q, r, s; prmt.b32 p, $4, $5, 0x5140; prmt.b32 q, $6, $7, 0x5140; "
+        "prmt.b32 r, $4, $5, 0x7362; prmt.b32 s, $6, $7, 0x7362; prmt.b32 $0, p, q, 0x5410; "
+        "prmt.b32 $1, p, q, 0x7632; prmt.b32 $2, r, s, 0x5410; prmt.b32 $3, r, s, 0x7632; }",
+        "=r,=r,=r,=r,r,r,r,r",
+        [a, b, c, d],
+        dtype=tl.int32,
         is_pure=True,
         pack=4,
     )
 
 
 @triton.jit
-def small_to_float(x):
-    """Through the low bits of 1.5 * 2**23, as the instruction that converts a byte runs at an eighth of the rate."""
-    return (x.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
+def dot_bytes(a, b, total):
+    """The total, plus the products of the four signed bytes of two words."""
+    return tl.inline_asm_elementwise(
+        "dp4a.s32.s32 $0, $1, $2, $3;", "=r,r,r,r", [a, b, total], dtype=tl.int32, is_pure=True, pack=1
+    )
 
 
 @triton.jit

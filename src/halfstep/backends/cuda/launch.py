@@ -45,6 +45,8 @@ class Kernel(NamedTuple):
     stages: int
     registers: int | None
     """The most that a thread may use."""
+    through_l1: bool = False
+    """Whether copies to shared memory keep their data in the first-level cache, for others that read the same."""
 
     @property
     def overlaps_int8(self) -> bool:

@@ -32,7 +32,6 @@ from halfstep.backends.cuda.values import (
     cast,
     literal,
     number_of,
-    where,
 )
 from halfstep.backends.strided import Strided
 from halfstep.ir.lazy import cached_property
@@ -60,6 +59,8 @@ class Source:
         reaches = (n for at in places for n in (at.buffer.size - smallest(at.offset, 0), math.prod(at.shape)))
         self._index_dtype = I64 if any(reach > MOST_NARROW_INDEX for reach in reaches) else I32
         self.program = self.index(Value("tl.program_id(0)", I32))
+        self.ticket_shift = 0
+        """In a kernel for several layers, how far the one being written lies from the last."""
         self._lines: list[str] = []
         self._depth = 1
         self._parameters: list[Parameter] = []
@@ -67,6 +68,7 @@ class Source:
         self._pointers: dict[Pointer, Address] = {}
         self._descriptors: dict[tuple[Matrix, tuple[int, int]], Descriptor] = {}
         self._constants: dict[Strided, Value] = {}
+        self._fills: dict[tuple[float, np.dtype], Value] = {}
         self._sizes: dict[Operand, Value] = {}
         self._multiples: dict[int, int] = {}
         self._last_watch: tuple[int, tuple[Term, ...]] | None = None
@@ -93,8 +95,10 @@ class Source:
     def load(self, address: Address, mask: Mask, fill: float | None = None) -> Value:
         """Lanes outside the mask hold `fill`, or anything if there is none."""
         if fill and mask and address.dtype not in FLOATS:
-            # Triton 3.6 gives a narrow integer's fill to only one lane of each word, and its sign to the others.
-            return self.let(where(mask, self.load(address, mask), self.full(fill, address.dtype)))
+            # Triton 3.6 gives a constant fill to only one lane of each word, and its sign to the others.
+            if (key := (fill, address.dtype)) not in self._fills:
+                self._fills[key] = self.scalar(np.asarray(fill, address.dtype))
+            return self.let(address.load(mask, self._fills[key]))
         return self.let(address.load(mask, fill))
 
     def store(self, address: Address, value: Value, mask: Mask) -> None:
@@ -178,12 +182,15 @@ class Source:
 
     def watched_half(self, x: Value, limit: Value, both_signs: bool) -> Value:
         """`x` in FP16. The layer reports an overflow if a finite lane reaches its limit."""
-        others, is_outermost = (limit, *self._word_and_ticket, both_signs), self._depth == 1
+        word, ticket = self._word_and_ticket
+        others, is_outermost = (limit, word, ticket + self.ticket_shift, both_signs), self._depth == 1
         self._last_watch = (len(self._lines), (x, *others)) if is_outermost else None
         at_once = _WATCHED_AT_ONCE if is_outermost else _WATCHED_IN_A_LOOP
         return self.let(call("hs.watched_half", x, *others, at_once, returns=F16))
 
-    def launch(self, programs: int, warps: int = 4, stages: int = 1, registers: int | None = None) -> Launch:
+    def launch(
+        self, programs: int, warps: int = 4, stages: int = 1, registers: int | None = None, through_l1: bool = False
+    ) -> Launch:
         if self._last_watch:
             at, arguments = self._last_watch
             self._lines[at] = self._lines[at].replace("watched_half", "last_half")
@@ -193,7 +200,7 @@ class Source:
             self._start_early(programs, 32 * warps)
         names = ", ".join(f"a{position}" for position in range(len(self._parameters)))
         text = "\n".join([f"def {self._name}({names}):", *self._lines, *body, ""])
-        kernel = Kernel(text, tuple(self._parameters), warps, stages, registers)
+        kernel = Kernel(text, tuple(self._parameters), warps, stages, registers, through_l1)
         return Launch(kernel, programs, tuple(self._arguments))
 
     def _start_early(self, programs: int, threads: int) -> None:

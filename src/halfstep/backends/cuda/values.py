@@ -135,7 +135,7 @@ class Value(Expression):
         if self.dtype == dtype:
             return self
         if self.dtype in BYTES and dtype == F32:
-            return call("hs.small_to_float", self, returns=F32)
+            return call("hs.byte_to_float", self, 0, returns=F32)
         value = self.to(F32) if self.dtype in (F8, F16, BF16) and dtype != F32 else self
         return value.differs_from(0) if dtype == BOOL else value.to(dtype)
 
@@ -146,10 +146,10 @@ class Address(Expression):
     def __add__(self, offset: Operand) -> Address:
         return self.like(f"({self.text} + {_text(offset)})")
 
-    def load(self, mask: Mask = None, fill: float | None = None) -> Value:
+    def load(self, mask: Mask = None, fill: Operand | None = None) -> Value:
         options: dict[str, Operand] = {"mask": mask} if mask else {}
         if mask and fill is not None:
-            options["other"] = number_of(fill, self.dtype)
+            options["other"] = fill if isinstance(fill, Value) else number_of(fill, self.dtype)
         value = Value(call_text("tl.load", self, **options), self.dtype)
         return value.differs_from(0) if self.dtype == BOOL else value
 

@@ -9,7 +9,9 @@ import linecache
 import multiprocessing
 import re
 import sys
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from functools import reduce
 
 import triton
 import triton.language as tl
@@ -22,26 +24,29 @@ from halfstep.backends.cuda import intrinsics
 
 _FP8_DOT = re.compile(r"(wgmma\.mma_async\S*)\.f32\.e4m3\.e4m3([^;]*), 1, 1;")
 _NEVER_FLUSHED = 1 << 30
+_Edit = Callable[[str], str]
 
 
-def _compile_with_int8_dots(code: ASTSource, target: GPUTarget, options: dict[str, object]) -> CompiledKernel:
-    """See `intrinsics.overlapped_int8_dot`. This leans on Triton's insides, and fails if they are not as expected."""
+def _compile_edited(code: ASTSource, target: GPUTarget, options: dict, edits: list[_Edit]) -> CompiledKernel:
+    """Triton has no way to ask for some instructions, so they are put into its PTX. This leans on its insides."""
     make_ptx = CUDABackend.make_ptx
-    if CUDABackend(target).parse_options(options).max_num_imprecise_acc_default < _NEVER_FLUSHED:
-        raise ValueError("it would add the integer sums as floats")
-
-    def swapped(*arguments: object) -> str:
-        """The integer instruction lacks the last two operands, which are signs."""
-        return _FP8_DOT.sub(r"\1.s32.s8.s8\2;", make_ptx(*arguments))
-
-    CUDABackend.make_ptx = swapped
+    CUDABackend.make_ptx = lambda *arguments: reduce(lambda ptx, edit: edit(ptx), edits, make_ptx(*arguments))
     try:
-        compiled = triton.compile(code, target, options)
+        return triton.compile(code, target, options)
     finally:
         CUDABackend.make_ptx = make_ptx
-    if ".s32.s8.s8" not in compiled.asm["ptx"] or re.search(r"mma\S*\.f32", compiled.asm["ptx"]):
+
+
+def _with_int8_dots(ptx: str) -> str:
+    """See `intrinsics.overlapped_int8_dot`. The integer instruction lacks the last two operands, which are signs."""
+    ptx = _FP8_DOT.sub(r"\1.s32.s8.s8\2;", ptx)
+    if ".s32.s8.s8" not in ptx or re.search(r"mma\S*\.f32", ptx):
         raise ValueError("its products are not the instructions that were expected")
-    return compiled
+    return ptx
+
+
+def _through_l1(ptx: str) -> str:
+    return ptx.replace("cp.async.cg.", "cp.async.ca.")
 
 
 def define(source: str) -> JITFunction:
@@ -54,15 +59,25 @@ def define(source: str) -> JITFunction:
 
 
 def compile_kernel(
-    capability: int, source: str, parameters: list[tuple[str, int]], warps: int, stages: int, registers: int | None
+    capability: int,
+    source: str,
+    parameters: list[tuple[str, int]],
+    warps: int,
+    stages: int,
+    registers: int | None,
+    through_l1: bool,
 ) -> CompiledKernel:
-    function = define(source)
+    function = define(source + "    pass\n" * through_l1)  # Or Triton's cache would give the unedited twin.
     signature = {name: type for name, (type, _) in zip(function.arg_names, parameters, strict=True)}
     hints = {(at,): [["tt.divisibility", multiple]] for at, (_, multiple) in enumerate(parameters) if multiple > 1}
     options: dict[str, object] = {"num_warps": warps, "num_stages": stages, "maxnreg": registers}
     options |= {"enable_fp_fusion": False, "enable_reflect_ftz": False, "sanitize_overflow": False}
-    build = _compile_with_int8_dots if "hs.overlapped_int8_dot" in source else triton.compile
-    return build(ASTSource(function, signature, {}, hints), GPUTarget("cuda", capability, 32), options)
+    target, edits = GPUTarget("cuda", capability, 32), list[_Edit]([_through_l1] * through_l1)
+    if "hs.overlapped_int8_dot" in source:
+        if CUDABackend(target).parse_options(options).max_num_imprecise_acc_default < _NEVER_FLUSHED:
+            raise ValueError("it would add the integer sums as floats")
+        edits.append(_with_int8_dots)
+    return _compile_edited(ASTSource(function, signature, {}, hints), target, options, edits)
 
 
 def _binary(capability: int, kernel: list) -> dict[str, object]:

@@ -1,15 +1,16 @@
 """Each layer against the least time that this machine's measured limits allow it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from halfstep import progress
-from halfstep.backends.base import Limits
+from halfstep.backends.base import IN_CHAIN, Limits
 from halfstep.ir.graph import Feed
 from halfstep.ir.sizes.solving import at_shapes
 from halfstep.layers.kinds import Concat, Gather, Layer, Segment
+from halfstep.layers.tensor import Tensor
 from halfstep.measure.figures import Bandwidth, KindLimit, LayerLimit, Roofline
 from halfstep.runtime.compiler import shapes_in
 from halfstep.runtime.engine import Engine, compiler_of
@@ -41,6 +42,7 @@ def measure_roofline(engine: Engine, feed: Feed, rounds: int = _ROUNDS) -> Roofl
         for index, (layer, tactic) in enumerate(timed)
         if not isinstance(layer.core, Segment | Concat)
     }
+    demands = _with_chains_joined(timed, demands)
     # A run passes over all the weights before it comes back to any. A layer's activations have only just been used.
     all_weights = _size_class(sum(each.weights for each in demands.values()))
     sizes = sorted({all_weights, *(_size_class(each.activations) for each in demands.values())})
@@ -75,6 +77,23 @@ def _demand(layer: Layer, tactic: str, limits: Limits, share: float) -> _Demand:
     read_whole = () if isinstance(layer.core, Gather) else layer.reads
     weights = sum(tensor.nbytes for tensor in read_whole if tensor.value is not None)
     return _Demand(operand_types, macs * share, weights, round((layer.bytes_moved - weights) * share))
+
+
+def _with_chains_joined(timed: Sequence[tuple[Layer, str]], demands: Mapping[int, _Demand]) -> dict[int, _Demand]:
+    """A layer that has no kernel of its own hands its work to its reader. What passes between them need not move."""
+    joined, waiting = {}, dict[Tensor, _Demand]()
+    for index, demand in demands.items():
+        layer, tactic = timed[index]
+        if layer.inputs and (earlier := waiting.pop(passed := layer.inputs[0].root, None)):
+            macs = demand.macs + earlier.macs * (demand.operand_types in (None, earlier.operand_types))
+            activations = max(demand.activations + earlier.activations - 2 * passed.nbytes, 0)
+            types = demand.operand_types or earlier.operand_types
+            demand = _Demand(types, macs, demand.weights + earlier.weights, activations)
+        if tactic == IN_CHAIN:
+            waiting |= dict.fromkeys(layer.outputs, demand)
+        else:
+            joined[index] = demand
+    return joined
 
 
 def _size_class(nbytes: int) -> int:

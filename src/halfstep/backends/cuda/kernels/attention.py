@@ -4,9 +4,11 @@ A few keys are held all at once. More are taken in steps, with a running maximum
 """
 
 import math
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
+from halfstep.backends.cuda.formula_facts import FormulaFacts
 from halfstep.backends.cuda.formulas import Rendering, finish
 from halfstep.backends.cuda.kernels.dot import Dot
 from halfstep.backends.cuda.kernels.generator import KernelGenerator, is_near_hint
@@ -160,6 +162,7 @@ class _Attention:
         self._depth, self._keys = self._k.shape[-2:]
         if blocks.is_aligned:
             source.assume_multiple(self._keys, _ALIGNED_KEYS)
+        self._scale = _plain_scale(self._core, self._operands)
         self._axis = axis = len(self._leading)
 
         width, self._strips = _width(self._values), divide_up(self._queries, blocks.queries)
@@ -251,7 +254,8 @@ class _Attention:
             k = keys.k or self._load_keys(piece * depth, walk)
             source.assign(dots, self._dot.multiply_add(q, k, dots))
         tile = self._tile(self._queries, self._keys, self._rows, walk)
-        (scores,) = Rendering(source, self._core.scores, self._operands, tile.load, tile.masks).results(dots)
+        rendering = Rendering(source, self._core.scores, self._operands, tile.load, tile.masks)
+        (scores,) = [dots] if self._scale else rendering.results(dots)
         return source.let(where(walk.mask, scores, -math.inf)) if walk.mask else scores
 
     def _base(self, highest: Value) -> Value:
@@ -259,7 +263,7 @@ class _Attention:
         return self._source.let(where(highest.equals(-math.inf), literal(0.0), highest))
 
     def _power(self, scores: Value, base: Value) -> Value:
-        return self._source.let(call("hs.rough_exp2", (scores - base) * _LOG2_E, returns=F32))
+        return self._source.let(call("hs.rough_exp2", (scores - base) * ((self._scale or 1) * _LOG2_E), returns=F32))
 
     def _attend(self, keys: _Keys, state: _Running) -> None:
         source, dot, scores = self._source, self._dot, self._scores(keys)
@@ -269,6 +273,14 @@ class _Attention:
         source.assign(state.highest, highest)
         source.assign(state.sum, fma(state.sum, fading, call("hs.row_sum", weights)))
         source.assign(state.total, dot.multiply_add(dot.side(weights), keys.v, state.total * fading))
+
+
+def _plain_scale(core: Attention, operands: Sequence[Strided]) -> float | None:
+    """The positive number by which the dots are multiplied, if that is all. It then joins the exponential's factor."""
+    facts = FormulaFacts(core.scores, operands)
+    found = facts.match(core.scores.results[0], ("mul", ("core",), "scale"))
+    scale = facts.constant(found["scale"]) if found else None
+    return float(scale.item()) if scale is not None and scale.size == 1 and 0 < scale.item() <= 1 else None
 
 
 def _higher(a: Value, b: Value) -> Value:

@@ -1,238 +1,231 @@
-"""The GEMM behind convolutions and matmuls. A convolution's left side is gathered as it is loaded."""
+"""The GEMM behind convolutions and matmuls: its main loop and its epilogue."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Container, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from halfstep.backends.cuda.formulas import Rendering, outputs_of
 from halfstep.backends.cuda.kernels.dot import Dot
-from halfstep.backends.cuda.kernels.taps import Taps
+from halfstep.backends.cuda.kernels.gemm_operands import GemmInputs, Loader, descriptor_of, left_loader, right_loader
+from halfstep.backends.cuda.kernels.register_order import RegisterOrder
 from halfstep.backends.cuda.kernels.tiling import Tiling
-from halfstep.backends.cuda.launch import LONGEST_FP8_SUM, Launch, Machine, Matrix, Pointer, common_factor, disguised
+from halfstep.backends.cuda.launch import LONGEST_FP8_SUM, Launch, Machine
 from halfstep.backends.cuda.source import PROGRAM_COUNT, Descriptor, Source
-from halfstep.backends.cuda.tile import Tile, Walk, block_walk, without_axes
-from halfstep.backends.cuda.values import ACROSS, DOWN, Value, all_of, arange, call, fma, literal, where
+from halfstep.backends.cuda.tile import Tile, Walk, block_walk
+from halfstep.backends.cuda.values import ACROSS, DOWN, Value, call, fma, literal
 from halfstep.backends.layout import PlacedLayer
-from halfstep.backends.strided import Strided, merged_axes
+from halfstep.backends.strided import Strided
 from halfstep.ir.sizes.arithmetic import always, divide_up, smallest
 from halfstep.ir.sizes.terms import is_one, same
-from halfstep.layers.tensor import BOOL, F8, I8
+from halfstep.layers.tensor import F8, I8
 
-PADDING_SPREAD = 1 << 15
-"""Padded taps read the zero point from this many bytes, as one address would queue them all at one slice of L2."""
-_REGISTERS = 1 << 16  # Of an SM.
+REGISTERS = 1 << 16  # Of an SM.
 _MOST_BYTES_PRELOADED = 64  # Of each thread's registers.
 
 
-@dataclass(frozen=True)
-class GemmInputs:
-    """The result's axes are `outer` ones that pick a GEMM of the batch, then those of its rows, then its columns."""
+class Corner(NamedTuple):
+    """Where a tile starts."""
 
-    outer: int
-    arrange: Callable[[Strided], Strided]
-    """Gives an epilogue's operand or output those axes."""
-    a: Strided
-    """[outer..., rows..., run], with a contiguous run for each tap."""
-    b: Strided
-    """[outer..., columns, taps * run]"""
-    taps: Taps | None = None
-    padding: Strided | None = None
-    """Bytes that hold the zero point, if that is not 0."""
-    correction: Strided | None = None
-    """What the zero point adds to each column's sum, as an operand."""
+    in_batch: Value
+    row: Value
+    column: Value
+
+
+class Piece(NamedTuple):
+    """Some of a tile's columns, as the epilogue takes them."""
+
+    corner: Corner
+    tile: Tile
+    rendering: Rendering
+
+
+def gemm_launch(
+    placed: PlacedLayer, inputs: GemmInputs, tiling: Tiling, order: RegisterOrder | None, machine: Machine
+) -> Launch:
+    source = Source(placed.layer.core.kind, machine, [*placed.places, inputs.a, inputs.b])
+    gemm = Gemm(source, placed, inputs, tiling, order)
+    with _each_tile(source, tiling, gemm.tiles) as number:
+        corner = gemm.corner_of(number, gemm.panels)
+        pieces = gemm.pieces(corner)
+        if not tiling.persistent:
+            gemm.preload(pieces)
+        total = gemm.sums(corner, gemm.left(corner))
+        if tiling.persistent:
+            gemm.preload(pieces)
+        gemm.finish(pieces, total)
+    slots = machine.hardware.sm_count * tiling.together
+    programs = smallest(gemm.tiles, slots) if tiling.persistent else gemm.tiles
+    return source.launch(programs, tiling.warps, tiling.stages, _most_registers(tiling, gemm.dot), tiling.through_l1)
+
+
+def _each_tile(source: Source, tiling: Tiling, tiles: int) -> AbstractContextManager[Value]:
+    if not tiling.persistent:
+        return nullcontext(source.program)
+    return source.loop(source.program, source.count(tiles), PROGRAM_COUNT, kind="tl.range", flatten=True)
+
+
+def _most_registers(tiling: Tiling, dot: Dot) -> int | None:
+    """Unchecked, the compiler fetches all the epilogue's operands at once, and fewer programs share an SM."""
+    if (share := REGISTERS // (32 * tiling.warps * tiling.together)) < 256:
+        return share
+    return 128 if tiling.per_thread <= 64 and not tiling.persistent and not dot.fp32_precision else None
 
 
 class Gemm:
-    def __init__(self, placed: PlacedLayer, inputs: GemmInputs, tiling: Tiling, machine: Machine) -> None:
-        self._placed, self._inputs, self._tiling = placed, inputs, tiling
-        self._dot = Dot.of(placed.layer.inputs, machine)
+    """Writes the parts of one layer's GEMM into a kernel."""
+
+    def __init__(
+        self, source: Source, placed: PlacedLayer, inputs: GemmInputs, tiling: Tiling, order: RegisterOrder | None
+    ) -> None:
+        machine = source.machine
+        self._source, self._placed, self._inputs, self._tiling, self._order = source, placed, inputs, tiling, order
+        self.dot = Dot.of(placed.layer.inputs, machine)
         uses_warp_groups = machine.hardware.capability == 90 and tiling.rows >= 64 and tiling.warps >= 4
-        if self._dot.dtype == I8 and uses_warp_groups and machine.overlaps_int8:
-            self._dot = self._dot._replace(is_overlapped=True)
-            padding = inputs.padding and disguised(inputs.padding, F8)
-            self._inputs = replace(inputs, a=disguised(inputs.a, F8), b=disguised(inputs.b, F8), padding=padding)
-        if self._dot.dtype == F8 and not always(inputs.b.shape[-1] <= LONGEST_FP8_SUM):
-            self._dot = self._dot._replace(flushed_every=tiling.depth)
-        self._source = Source(placed.layer.core.kind, machine, [*placed.places, inputs.a, inputs.b])
+        if self.dot.dtype == I8 and uses_warp_groups and machine.overlaps_int8:
+            self.dot, self._inputs = self.dot._replace(is_overlapped=True), inputs.as_fp8()
+        if self.dot.dtype == F8 and not always(inputs.depth <= LONGEST_FP8_SUM):
+            self.dot = self.dot._replace(flushed_every=tiling.depth)
         self._shape = inputs.arrange(outputs_of(placed)[0]).shape
-        self._rows, self._columns = math.prod(self._shape[inputs.outer : -1]), self._shape[-1]
-        self._run, self._depth = inputs.a.shape[-1], inputs.b.shape[-1]
-        self._panels = divide_up(self._columns, tiling.columns)
-        self._split_depth = self._depth // tiling.splits
+        rows, self._columns = math.prod(self._shape[inputs.outer : -1]), self._shape[-1]
         self._batch = math.prod(self._shape[: inputs.outer])
-        self._tiles = self._batch * divide_up(self._rows, tiling.rows) * self._panels
-        self._row_count = self._source.count(self._rows)
+        self.strips, self.panels = self._batch * divide_up(rows, tiling.rows), divide_up(self._columns, tiling.columns)
+        self.tiles = self.strips * self.panels
+        self._row_count = source.count(rows)
+        self._piece_width = order.width if order else tiling.columns // tiling.pieces
 
-    def launch(self) -> Launch:
-        source, tiling = self._source, self._tiling
-        with self._each_tile() as number:
-            tile = self._locate(number)
-            whole = self._epilogue(tile, self._first_column, tiling.columns)
-            if not tiling.persistent:
-                self._preload(tile, whole)
-            total = self._sums(tile)
-            if tiling.persistent:
-                self._preload(tile, whole)
-            if tiling.pieces == 1:
-                self._store(tile, self._first_column, whole.results(total))
-            else:
-                self._finish_in_pieces(tile, total, whole.values)
-        slots = source.machine.hardware.sm_count * tiling.together
-        programs = smallest(self._tiles, slots) if tiling.persistent else self._tiles
-        return source.launch(programs, tiling.warps, tiling.stages, self._most_registers())
-
-    def _most_registers(self) -> int | None:
-        """Unchecked, the compiler fetches all the epilogue's operands at once, and fewer programs share an SM."""
-        tiling = self._tiling
-        if (share := _REGISTERS // (32 * tiling.warps * tiling.together)) < 256:
-            return share
-        return 128 if tiling.per_thread <= 64 and not tiling.persistent and not self._dot.fp32_precision else None
-
-    def _sums(self, tile: Tile) -> Value:
-        source, tiling, dot, correction = self._source, self._tiling, self._dot, self._inputs.correction
-        load_a, load_b = self._left(tile), self._right(tile)
-        total = source.full(0, dot.sum_dtype, (tiling.rows, *[tiling.depth] * tiling.is_direct, tiling.columns))
-        if correction and not tiling.persistent:
-            total = source.let(total + tile.load(correction))
-        total = source.let(dot.begun(total))
-        with source.repeat(divide_up(self._split_depth, tiling.depth)) as step:
-            start = step * tiling.depth
-            if tiling.splits > 1:
-                start += self._first_column // (self._columns // tiling.splits) * self._split_depth
-            a, b = dot.side(load_a(start)), dot.side(load_b(start))
-            if tiling.is_direct:
-                source.assign(total, fma(a[:, :, None], b[None, :, :], total))
-            else:
-                source.assign(total, dot.multiply_add(a, b, total))
-        total = source.let(call("tl.sum", total, 1) if tiling.is_direct else dot.ended(total))
-        return source.let(total + tile.load(correction)) if correction and tiling.persistent else total
-
-    def _finish_in_pieces(self, tile: Tile, total: Value, preloaded: dict[int, Value]) -> None:
-        source, totals, width = self._source, [total], self._tiling.columns // self._tiling.pieces
-        while len(totals) < self._tiling.pieces:
-            pairs = (source.let(call("hs.halves", each)) for each in totals)
-            totals = [source.let(pair[side]) for pair in pairs for side in (0, 1)]
-        end = self._columns if self._columns % self._tiling.columns == 0 else literal(self._columns)
-        for number, part in enumerate(totals):
-            first = source.let(self._first_column + number * width)
-            columns = block_walk(source, first, width, tile.walks[2].axes, end, ACROSS)
-            piece = replace(tile, walks=(*tile.walks[:2], columns))
-            rendering = self._epilogue(piece, first, width)
-            rendering.values |= preloaded
-            self._store(piece, first, rendering.results(part))
-
-    def _each_tile(self) -> AbstractContextManager[Value]:
-        source = self._source
-        if not self._tiling.persistent:
-            return nullcontext(source.program)
-        return source.loop(source.program, source.count(self._tiles), PROGRAM_COUNT, kind="tl.range", flatten=True)
-
-    def _locate(self, number: Value) -> Tile:
+    def corner_of(self, number: Value, panels: int) -> Corner:
         """Neighbouring programs share rows, so the left side is fetched from memory once."""
-        source, tiling, outer, last = self._source, self._tiling, self._inputs.outer, len(self._shape) - 1
-        strip, in_batch = number // source.size(self._panels), literal(0)
-        if not is_one(self._batch):
+        source, tiling = self._source, self._tiling
+        strip, in_batch = number // source.size(panels), literal(0)
+        if self._inputs.is_interleaved and not is_one(self._batch):
+            strip, in_batch = strip // self._batch, source.let(strip % self._batch)
+        elif not is_one(self._batch):
             strips = source.let(call("tl.cdiv", self._row_count, tiling.rows))
             strip, in_batch = strip % strips, source.let(strip // strips)
-        self._first_row = source.let(strip * tiling.rows)
-        self._first_column = source.let(number % source.size(self._panels) * tiling.columns)
-        walks = (
-            Walk(in_batch, tuple(range(outer))),
-            block_walk(source, self._first_row, tiling.rows, range(outer, last), self._row_count, DOWN),
-            block_walk(source, self._first_column, tiling.columns, [last], self._columns, ACROSS),
+        return Corner(
+            in_batch, source.let(strip * tiling.rows), source.let(number % source.size(panels) * tiling.columns)
         )
-        return Tile(source, self._shape, walks, self._inputs.arrange)
+
+    def tile(self, corner: Corner, columns: int, order: RegisterOrder | None = None) -> Tile:
+        source, tiling, outer, last = self._source, self._tiling, self._inputs.outer, len(self._shape) - 1
+        if order:
+            position = source.let(corner.row + order.rows(tiling.rows))
+            rows = Walk(position, tuple(range(outer, last)), source.let(position < self._row_count))
+        else:
+            rows = block_walk(source, corner.row, tiling.rows, range(outer, last), self._row_count, DOWN)
+        end = self._columns if always(self._columns % tiling.columns == 0) else source.size_value(self._columns)
+        across = block_walk(source, corner.column, columns, [last], end, ACROSS)
+        if order:
+            across = across._replace(
+                position=source.let(call("tl.max_contiguous", across.position + 0, [1, order.run]))
+            )
+        return Tile(
+            source, self._shape, (Walk(corner.in_batch, tuple(range(outer))), rows, across), self._inputs.arrange
+        )
+
+    def left(self, corner: Corner) -> Loader:
+        source, inputs, tiling = self._source, self._inputs, self._tiling
+        if inputs.taps is None and (matrix := self._descriptor(inputs.a, (tiling.rows, tiling.depth))):
+            return lambda start: source.let(matrix.load(corner.row, start))
+        return left_loader(inputs, self.tile(corner, tiling.columns), self._row_count, tiling.depth)
+
+    def sums(self, corner: Corner, left: Loader | Sequence[Value]) -> Value:
+        """The left side is loaded in a loop over the depth, or else is held as its blocks."""
+        source, tiling, dot = self._source, self._tiling, self.dot
+        right, split_depth = self._right(corner), self._inputs.depth // tiling.splits
+        total = source.full(0, dot.sum_dtype, (tiling.rows, *[tiling.depth] * tiling.is_direct, tiling.columns))
+        if self._starts_corrected and (correction := self._inputs.correction):
+            total = source.let(total + self.tile(corner, tiling.columns).load(correction))
+        total = source.let(dot.begun(total))
+
+        def add(a: Value, start: Value) -> None:
+            a, b = dot.side(a), dot.side(right(start))
+            is_direct = tiling.is_direct
+            source.assign(
+                total, fma(a[:, :, None], b[None, :, :], total) if is_direct else dot.multiply_add(a, b, total)
+            )
+
+        if isinstance(left, Sequence):
+            for step, block in enumerate(left):
+                add(block, literal(step * tiling.depth))
+        else:
+            with source.repeat(divide_up(split_depth, tiling.depth)) as step:
+                start = step * tiling.depth
+                if tiling.splits > 1:
+                    start += corner.column // (self._columns // tiling.splits) * split_depth
+                add(left(start), start)
+        return source.let(call("tl.sum", total, 1) if tiling.is_direct else dot.ended(total))
+
+    def pieces(self, corner: Corner) -> list[Piece]:
+        starts = range(0, self._tiling.columns, self._piece_width)
+        return [self._piece(corner._replace(column=self._source.let(corner.column + start))) for start in starts]
+
+    def preload(self, pieces: Sequence[Piece]) -> None:
+        """Rows' scales, and a residual if there is room. Asked for before the main loop, they cost no wait."""
+        placed, tiling, per_thread, first = self._placed, self._tiling, self._tiling.per_thread, pieces[0]
+        room = 0 if tiling.persistent or self._moves_tiles or per_thread > 64 else _MOST_BYTES_PRELOADED
+        for position, step in enumerate(placed.layer.epilogue.steps):
+            if step.op == "load" and (place := placed.operands[int(step.number)]).buffer.data is None:
+                if same(first.tile.arranged(place).strides[-1], 0):
+                    for piece in pieces:
+                        piece.rendering.values[position] = first.rendering[position]
+                elif same(place.shape, placed.layer.shape) and (room := room - per_thread * step.dtype.itemsize) >= 0:
+                    for piece in pieces:
+                        piece.rendering[position]
+
+    def finish(self, pieces: Sequence[Piece], total: Value, unstored: Container[int] = ()) -> list[list[Value]]:
+        """Each piece's results. They are stored, but for the outputs at the positions in `unstored`."""
+        source, totals, results = self._source, [total], []
+        while len(totals) < len(pieces):
+            pairs = (source.let(call("hs.halves", each)) for each in totals)
+            totals = [source.let(pair[side]) for pair in pairs for side in (0, 1)]
+        for (corner, tile, rendering), part in zip(pieces, totals, strict=True):
+            part = source.let(self._order.in_memory_order(part)) if self._order else part
+            if not self._starts_corrected and (correction := self._inputs.correction):
+                part = source.let(part + tile.load(correction))
+            results.append(rendering.results(part))
+            for position, (place, value) in enumerate(zip(outputs_of(self._placed), results[-1], strict=True)):
+                if position in unstored:
+                    continue
+                if matrix := self._piece_descriptor(tile, place):
+                    matrix.store(corner.row, corner.column, value)
+                else:
+                    tile.store(place, value)
+        return results
+
+    @property
+    def _starts_corrected(self) -> bool:
+        return not self._tiling.persistent and not self._order
+
+    @property
+    def _moves_tiles(self) -> bool:
+        """Whether the TMA also serves the epilogue."""
+        return self._tiling.tma and not self._order
 
     def _descriptor(self, place: Strided, block: tuple[int, int]) -> Descriptor | None:
-        """The descriptor of an arranged place, or None if the TMA is not to move it."""
-        if not self._tiling.tma or not is_one(self._batch) or place.dtype == BOOL or not is_one(place.strides[-1]):
-            return None
-        runs, itemsize = merged_axes(place.shape[:-1], [place.strides[:-1]]), place.dtype.itemsize
-        if len(runs) != 1:
-            return None
-        ((rows, (stride,)),) = runs
-        is_aligned = common_factor(place.offset, stride, place.shape[-1]) * itemsize % 16 == 0
-        if not is_aligned or not always(stride >= place.shape[-1]) or rows >= 2**31:
-            return None
-        matrix = Matrix(Pointer(place.buffer, place.offset * itemsize), rows, place.shape[-1], stride)
-        return self._source.descriptor(matrix, block)
+        return descriptor_of(self._source, place, block) if self._tiling.tma and is_one(self._batch) else None
 
-    def _left(self, tile: Tile) -> Callable[[Value], Value]:
-        """A function that loads the block of A at a depth."""
-        source, inputs, depth = self._source, self._inputs, self._tiling.depth
-        if inputs.taps is None and (matrix := self._descriptor(inputs.a, (self._tiling.rows, depth))):
-            return lambda start: source.let(matrix.load(self._first_row, start))
-        # Rows past the end repeat the last one, which spares every load a mask.
-        row = source.let(call("tl.minimum", tile.walks[1].position, self._row_count - 1))
-        rows = Tile(source, self._shape, (tile.walks[0], Walk(row, tile.walks[1].axes)))
-        origin = source.let(rows.address(without_axes(inputs.a, self._shape, [len(self._shape) - 1]), whole=True))
-        firsts = inputs.taps.firsts(rows, inputs.outer + 1) if inputs.taps else {}
-        padding = None
-        if inputs.padding and firsts:
-            padding = source.let(source.pointer(inputs.padding) + row % (PADDING_SPREAD // 128) * 128)
+    def _piece_descriptor(self, tile: Tile, place: Strided) -> Descriptor | None:
+        block = self._tiling.rows, self._piece_width
+        return self._descriptor(tile.arranged(place), block) if self._moves_tiles else None
 
-        def load(start: Value) -> Value:
-            along = block_walk(source, start, depth, (), self._depth, ACROSS)
-            if inputs.taps is None:
-                return source.load(origin + along.position, along.mask, 0)
-            tap, channel = along.position // self._run, along.position % self._run
-            if self._run % depth == 0:
-                tap, channel = start // self._run, (start % self._run + arange(depth))[ACROSS]
-            address, inside = origin + inputs.taps.shift(source, tap), inputs.taps.inside(source, firsts, tap)
-            if padding:
-                address, inside = where(inside, address, padding), None
-            # Triton cannot work out the alignment through the remainders.
-            steps = self._run, inputs.a.offset, *inputs.a.strides[:-1], *inputs.taps.steps
-            alignment = math.gcd(16, common_factor(*steps) * inputs.a.dtype.itemsize)
-            address = call("tl.multiple_of", address + channel, [1, alignment])
-            return source.load(address, all_of([along.mask, inside]), 0)
-
-        return load
-
-    def _right(self, tile: Tile) -> Callable[[Value], Value]:
-        """A function that loads the block of B at a depth."""
+    def _right(self, corner: Corner) -> Loader:
         source, b, tiling = self._source, self._inputs.b, self._tiling
-        if matrix := self._descriptor(b, (tiling.columns, tiling.depth)):
-            column = self._first_column % b.shape[-2] if tiling.splits > 1 else self._first_column
+        if matrix := self._descriptor(b, block := (tiling.columns, tiling.depth)):
+            column = corner.column % b.shape[-2] if tiling.splits > 1 else corner.column
             return lambda start: source.let(matrix.load(column, start).transposed)
-        outer = self._inputs.outer
-        columns = tile.walks[2]._replace(axes=(outer,))
+        in_batch = Walk(corner.in_batch, tuple(range(self._inputs.outer)))
+        return right_loader(self._inputs, in_batch, source, corner.column, block)
 
-        def load(start: Value) -> Value:
-            along = block_walk(source, start, tiling.depth, [outer + 1], self._depth, DOWN)
-            return Tile(source, b.shape, (tile.walks[0], columns, along)).load_whole(b)
-
-        return load
-
-    def _epilogue(self, tile: Tile, first_column: Value, columns: int) -> Rendering:
-        placed, tiling = self._placed, self._tiling
+    def _piece(self, corner: Corner) -> Piece:
+        placed, tile = self._placed, self.tile(corner, self._piece_width, self._order)
 
         def load(place: Strided) -> Value:
-            if not tiling.persistent and (matrix := self._descriptor(tile.arranged(place), (tiling.rows, columns))):
-                return self._source.let(matrix.load(self._first_row, first_column))
+            if not self._tiling.persistent and (matrix := self._piece_descriptor(tile, place)):
+                return self._source.let(matrix.load(corner.row, corner.column))
             return tile.load(place)
 
         rendering = Rendering(self._source, placed.layer.epilogue, placed.operands, load, tile.masks)
         rendering.may_contract |= placed.layer.is_scaled_by_row
-        rendering.packs_bytes = tiling.per_thread // tiling.pieces >= 4
-        return rendering
-
-    def _preload(self, tile: Tile, rendering: Rendering) -> None:
-        """Rows' scales, and a residual if there is room. Asked for before the main loop, they cost no wait."""
-        placed, tiling, per_thread = self._placed, self._tiling, self._tiling.per_thread
-        room = 0 if tiling.persistent or tiling.tma or per_thread > 64 else _MOST_BYTES_PRELOADED
-        for position, step in enumerate(placed.layer.epilogue.steps):
-            if step.op == "load" and (place := placed.operands[int(step.number)]).buffer.data is None:
-                is_by_row = same(tile.arranged(place).strides[-1], 0)
-                is_whole = same(place.shape, placed.layer.shape)
-                if is_by_row or (is_whole and (room := room - per_thread * step.dtype.itemsize) >= 0):
-                    rendering[position]
-
-    def _store(self, tile: Tile, first_column: Value, results: list[Value]) -> None:
-        block = self._tiling.rows, self._tiling.columns // self._tiling.pieces
-        for place, value in zip(outputs_of(self._placed), results, strict=True):
-            if matrix := self._descriptor(tile.arranged(place), block):
-                matrix.store(self._first_row, first_column, value)
-            else:
-                tile.store(place, value)
+        return Piece(corner, tile, rendering)

@@ -12,7 +12,7 @@ from halfstep.backends.cuda.values import InputPrecision
 from halfstep.ir.sizes.arithmetic import divide_up, is_fixed, upper_bound
 from halfstep.ir.sizes.terms import hint_of
 
-_MOST_OFFERED = 12
+_MOST_OFFERED = 16
 _RESERVED_SHARED = 2048
 _DEEP_BYTES = 256  # Below this depth, starting the TMA costs more than it saves.
 _VERY_DEEP_BYTES = 768  # From here on, nothing else has beaten the TMA.
@@ -37,6 +37,10 @@ class Tiling(NamedTuple):
     """So many programs are to share an SM, where one's epilogue runs beside another's main loop."""
     splits: int = 1
     """So many programs share each tile's depth, and a second kernel adds their sums."""
+    in_registers: bool = False
+    """Whether the epilogue keeps out of shared memory, where the tensors' alignment allows a `RegisterOrder`."""
+    through_l1: bool = False
+    """Whether the first-level cache keeps what is loaded, as neighbouring taps and tiles read it again."""
 
     @property
     def is_direct(self) -> bool:
@@ -55,7 +59,7 @@ class Tiling(NamedTuple):
     def name(self) -> str:
         suffix = "_tma" * self.tma + "_persistent" * self.persistent
         suffix += f"_p{self.pieces}" * (self.pieces > 1) + f"_x{self.together}" * (self.together > 1)
-        suffix += f"_split{self.splits}" * (self.splits > 1)
+        suffix += f"_split{self.splits}" * (self.splits > 1) + "_regs" * self.in_registers + "_l1" * self.through_l1
         return f"gemm_{self.rows}x{self.columns}x{self.depth}_w{self.warps}s{self.stages}{suffix}"
 
 
@@ -72,6 +76,7 @@ class Problem(NamedTuple):
     is_plain: bool
     """Whether both sides are ordinary matrices, with no window."""
     can_split: bool
+    has_weights: bool
 
     @property
     def in_float32(self) -> bool:
@@ -125,6 +130,16 @@ _BY_THREADS = (
     Tiling(32, 32, 256, 4, 5),
     Tiling(16, 32, 512, 2, 4),
 )
+_IN_REGISTERS = (
+    Tiling(128, 64, 64, 4, 3, in_registers=True),
+    Tiling(128, 64, 64, 4, 3, in_registers=True, through_l1=True),
+    Tiling(128, 128, 64, 8, 3, in_registers=True, through_l1=True),
+    Tiling(64, 128, 64, 4, 3, in_registers=True, through_l1=True),
+    Tiling(256, 32, 32, 4, 3, in_registers=True, through_l1=True),
+    Tiling(64, 32, 128, 4, 3, in_registers=True, through_l1=True),
+    Tiling(128, 64, 64, 4, 3, persistent=True, together=3, in_registers=True, through_l1=True),
+    Tiling(128, 128, 128, 8, 3, True, together=2, in_registers=True),
+)
 _IN_FLOAT32 = (
     Tiling(128, 64, 64, 4, 3),
     Tiling(64, 64, 128, 4, 3),
@@ -150,6 +165,10 @@ def tilings(problem: Problem, hardware: Hardware) -> dict[str, Tiling]:
     offered = [rule, *(each for each in rivals if least <= each.area <= rule.area * 4 and each != rule)]
     if problem.can_use_tma(hardware) and depth_bytes >= _SPLIT_BYTES:
         offered[1:1] = [each for each in _fitting(_SPLIT, problem, hardware) if waves(each) <= 1.5]
+    if problem.has_weights and not problem.dot.fp32_precision and hardware.capability == 90:
+        is_deep = depth_bytes >= _VERY_DEEP_BYTES and problem.is_plain
+        menu = tuple(each for each in _IN_REGISTERS if (problem.is_plain if each.tma else not is_deep))
+        offered[1:1] = [each for each in _fitting(menu, problem, hardware) if waves(each) >= 0.7]
     if problem.in_float32 and waves(rule) < 0.5:
         offered += _fitting(_DIRECT, problem, hardware)
     return {each.name: each for each in offered[:_MOST_OFFERED]}
