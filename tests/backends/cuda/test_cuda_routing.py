@@ -5,8 +5,9 @@ from functools import partial
 import numpy as np
 import pytest
 
-from halfstep.backends.cuda import direct_stores
+from halfstep.backends.cuda import chains, direct_stores
 from halfstep.backends.cuda.backend import CudaBackend
+from halfstep.backends.cuda.routing import RoutedLayer
 from halfstep.backends.reference.backend import ReferenceBackend
 from halfstep.backends.segments import Segments
 from halfstep.ir.feeds import shapes_of
@@ -135,6 +136,15 @@ def test_copies_stay_where_another_size_is_free(gpu):
     graph = net.graph(project(net, rolled(net, norm(net, net.input("x", [2, 4, "width", WIDTH])), 1)))
     shapes = free_shapes(graph, {"x": (2, 4, 3, WIDTH)}, trace)
     assert has_copies(checked_program(gpu, graph, [net.feed(width=each) for each in (3, 5)], shapes))
+
+
+def test_a_routed_layer_starts_no_chain(gpu):
+    net, backend = Net(), CudaBackend(Segments(1), gpu, "fp32", 4)
+    x = net.input("x", IMAGE)
+    graph = net.graph(project(net, *summed(net, x)))
+    placed, _ = backend.plan(Lowerer(graph, backend.byte_dtype).lower(shapes_of(net.feed())), {})
+    (position,) = (at for at, each in enumerate(placed.layers) if isinstance(each, RoutedLayer))
+    assert not list(chains._runs_from(position, placed.layers))
 
 
 def detector_head(net, order, narrow):

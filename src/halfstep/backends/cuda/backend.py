@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from halfstep.backends.base import Backend, Chain, Program, Request
+from halfstep.backends.base import Backend, Chain, Program, Request, chain_key
 from halfstep.backends.cuda import driver, libraries, tensors
 from halfstep.backends.cuda.arrays import CudaArrays
 from halfstep.backends.cuda.chains import Planned, chains_in, with_chains
@@ -258,8 +258,9 @@ def _still_suited(tactics: Mapping[str, str], network: Network, placed: PlacedNe
     """A tactic was tuned for the whole layer. One that has lost most of its rows gets the rule's."""
     sizes = {layer.name: typical(math.prod(layer.shape)) for layer in network.layers}
     layers = (each.layer for each in placed.layers)
-    small = {layer.name for layer in layers if 2 * typical(math.prod(layer.shape)) < sizes.get(layer.name, 0)}
-    return {name: tactic for name, tactic in tactics.items() if name not in small}
+    small = (layer for layer in layers if 2 * typical(math.prod(layer.shape)) < sizes.get(layer.name, 0))
+    unsuited = {key for layer in small for key in (layer.name, chain_key(layer))}
+    return {key: tactic for key, tactic in tactics.items() if key not in unsuited}
 
 
 def _stem_makers(placed: PlacedNetwork) -> set[int]:

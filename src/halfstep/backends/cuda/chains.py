@@ -12,6 +12,7 @@ from halfstep.backends.cuda.kernels.generator import is_near_hint
 from halfstep.backends.cuda.kernels.pooled_stem import PoolTiling, pool_tilings, pooled_stem_launch
 from halfstep.backends.cuda.kernels.stem import Staged
 from halfstep.backends.cuda.launch import Kernel, Launch, LibraryCall, Machine
+from halfstep.backends.cuda.routing import RoutedLayer
 from halfstep.backends.layout import PlacedLayer, PlacedNetwork
 from halfstep.backends.strided import Buffer
 from halfstep.ir.sizes.arithmetic import is_fixed
@@ -119,7 +120,7 @@ def _written(placed: PlacedLayer) -> set[Buffer]:
 
 def _passed(writer: PlacedLayer, reader: PlacedLayer) -> int | None:
     """Which output of one layer is the other's first input, with its rows and columns as they were written."""
-    kinds = _WRITERS.get(type(reader.layer.core), ())
+    kinds = () if isinstance(writer, RoutedLayer) else _WRITERS.get(type(reader.layer.core), ())
     if type(writer.layer.core) not in kinds or not same(reader.layer.inputs[0].shape, writer.layer.shape):
         return None
     return next((at for at, place in enumerate(writer.outputs) if same(place, reader.inputs[0])), None)
