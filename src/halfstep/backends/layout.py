@@ -11,7 +11,7 @@ from functools import lru_cache, reduce
 from typing import NamedTuple
 
 from halfstep.backends.strided import Halo, Order, Strided, allocate, of_constant, of_known
-from halfstep.ir.sizes.arithmetic import all_indices, indices, typical
+from halfstep.ir.sizes.arithmetic import all_indices, always, indices, typical
 from halfstep.ir.sizes.terms import is_one, same
 from halfstep.layers.expression import Formula, Step
 from halfstep.layers.kinds import Concat, Elementwise, Layer, Network, Segment
@@ -229,8 +229,9 @@ class _Placer:
     def add(self, layer: Layer, needs: Needs) -> None:
         outputs = tuple(map(self.homes.get, layer.outputs))
         if isinstance(layer.core, Concat):
-            self.layers.append(PlacedLayer(layer, (), (), outputs))
-            for piece, slot in _slots(layer, self.homes[layer.outputs[0]]):
+            whole = self.homes[layer.outputs[0]] = self._rejoined(layer) or self.homes[layer.outputs[0]]
+            self.layers.append(PlacedLayer(layer, (), (), (whole,)))
+            for piece, slot in _slots(layer, whole):
                 if piece.is_known or not same(self._resolve(piece, slot.order), slot):
                     self._copy(piece, slot, layer)
             return
@@ -239,6 +240,21 @@ class _Placer:
         order = next((place.order for place in outputs if place and same(place.shape, layer.shape)), ())
         operands = [self.find(tensor, Need(needs.axis, loose=True), layer, order) for tensor in layer.operands]
         self.layers.append(PlacedLayer(layer, inputs, tuple(filter(None, operands)), outputs))
+
+    def _rejoined(self, layer: Layer) -> Strided | None:
+        """Where a concatenation already lies, if its pieces are neighbouring slices of one tensor."""
+        assert isinstance(layer.core, Concat)
+        first, own = layer.inputs[0], self.homes[layer.outputs[0]]
+        if first.is_known or own.halo or any(piece.root is not first.root for piece in layer.inputs):
+            return None
+        places = [self._resolve(piece, own.order) for piece in layer.inputs]
+        if not (places[0] and places[1]) or places[0].buffer is own.buffer:
+            return None
+        axis, strides = layer.core.axis, list(places[0].strides)
+        strides[axis] = places[1].offset - places[0].offset if is_one(first.shape[axis]) else strides[axis]
+        whole = places[0].with_axes(layer.shape, strides)
+        slots = [slot for _, slot in _slots(layer, whole)]
+        return whole if always(strides[axis] > 0) and same(tuple(slots), tuple(places)) else None
 
     def find(self, tensor: Tensor, need: Need, reader: Layer | None, like: Order = ()) -> Strided | None:
         """The tensor in a place that meets the need. A constant is laid out in the order `like`, if there is one."""

@@ -316,6 +316,8 @@ class DeformableAttention(Core):
     kind = "deformable attention"
     levels: tuple[tuple[int, int, int], ...]
     """The height, width and first row in S of each level."""
+    is_centred: bool = False
+    """Whether locations run from -1 to 1 across a level, as a grid's do, and not from 0."""
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,9 @@ def isolated(*layers: Layer, unread: Container[Tensor] = ()) -> Network:
     """A network of these layers alone. What passes between them is no output if it is `unread` by any other."""
     made = [tensor for layer in layers for tensor in layer.outputs]
     reads = [tensor for layer in layers for tensor in layer.reads]
-    fresh = {t: Tensor(t.name, t.shape, t.dtype) for t in reads if t.value is None and t.root not in made}
+    # A layer with no layout of its own takes its input's, which beside a convolution is channels-last in a model.
+    is_image = len(layers) > 1 and isinstance(layers[-1].core, Convolution)
+    fresh = {t: _fresh(t, is_image) for t in reads if t.value is None and t.root not in made}
     alone = tuple(
         replace(
             layer,
@@ -63,7 +65,14 @@ def isolated(*layers: Layer, unread: Container[Tensor] = ()) -> Network:
     )
     inner = {tensor.root for tensor in reads if tensor.root in unread}
     outputs = {str(index): tensor for index, tensor in enumerate(made) if tensor not in inner}
-    return Network(tuple(fresh.values()), alone, outputs, {})
+    return Network(tuple(each.root for each in fresh.values()), alone, outputs, {})
+
+
+def _fresh(tensor: Tensor, is_channels_last: bool) -> Tensor:
+    if not is_channels_last or (rank := len(tensor.shape)) < 3:
+        return Tensor(tensor.name, tensor.shape, tensor.dtype)
+    stored = Tensor(tensor.name, (tensor.shape[0], *tensor.shape[2:], tensor.shape[1]), tensor.dtype)
+    return stored.transpose((0, rank - 1, *range(1, rank - 1)))
 
 
 def without_epilogue(layer: Layer) -> Layer | None:

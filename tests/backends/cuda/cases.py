@@ -17,6 +17,16 @@ def residual_bytes(c, x, outputs, kernel, zero, **attributes):
     c.keep(c.narrowed(c.Relu(c.Add(y, c.activation((x[0], outputs, *x[2:]), I8, 9))), I8, zero))
 
 
+def depthwise(c, x, **options):
+    cases.convolution(c, x, x[1], group=x[1], **options)
+
+
+def silu_bytes(c):
+    y = c.Conv(c.activation((2, 32, 9, 8), I8, 3), c.weights((32, 32, 1, 1), I8), c.weight(32))
+    c.keep(c.narrowed(c.Mul(y, c.Sigmoid(y)), I8, -100), c.narrowed(c.HardSwish(y), I8, 11))
+    c.exact = False
+
+
 def image_stem(c, dtype):
     """The conversion of the input is taken into the stem's copy."""
     x = c.narrowed(c.floats(2, 3, 11, 14), dtype, 4)
@@ -118,6 +128,39 @@ _BUILDERS = {
         cases.convolution, x=_VECTORS, outputs=32, kernel=(3, 3), dtype=I8, zero=-128, group=32, **_SAME
     ),
     "vectors-resize-int8": partial(cases.resize, x=(2, 32, 5, 6), size=[12, 12], mode="nearest", dtype=I8),
+    "strips-7x7-fp16": partial(depthwise, x=(2, 12, 9, 15), kernel=(7, 7), dtype=F16, pads=[3] * 4),
+    "strips-7x7-int8": partial(depthwise, x=(2, 12, 7, 7), kernel=(7, 7), dtype=I8, zero=-3, pads=[3] * 4),
+    "strips-strided-int8": partial(
+        depthwise, x=(1, 8, 11, 18), kernel=(5, 3), dtype=I8, strides=[2, 3], pads=[1, 0, 2, 1]
+    ),
+    "strips-dilated-int8": partial(
+        depthwise, x=(1, 4, 12, 9), kernel=(3, 3), dtype=I8, zero=90, dilations=[3, 2], **_SAME
+    ),
+    "strips-1d-int8": partial(depthwise, x=(2, 20, 37), kernel=(15,), dtype=I8, zero=-128, pads=[7, 7]),
+    "strips-residual-bf16": partial(depthwise, x=(2, 6, 5, 11), kernel=(3, 3), dtype=BF16, residual=True, **_SAME),
+    "groups-merged-int8": partial(
+        cases.convolution, x=(2, 48, 6, 7), outputs=72, kernel=(3, 3), dtype=I8, zero=5, group=12, **_SAME
+    ),
+    "groups-merged-fp16": partial(
+        cases.convolution, x=(2, 64, 6, 7), outputs=32, kernel=(3, 3), dtype=F16, group=8, **_SAME
+    ),
+    "widened-3x3-int8": partial(residual_bytes, x=(2, 16, 21, 28), outputs=16, kernel=(3, 3), zero=5, **_SAME),
+    "widened-strided-int8": partial(
+        cases.convolution,
+        x=(2, 24, 41, 27),
+        outputs=24,
+        kernel=(3, 5),
+        dtype=I8,
+        zero=-7,
+        strides=[2, 2],
+        pads=[1, 2, 1, 2],
+    ),
+    "widened-stem-int8": partial(
+        cases.convolution, x=(2, 3, 50, 48), outputs=16, kernel=(6, 6), dtype=I8, zero=4, strides=[2, 2], pads=[2] * 4
+    ),
+    "held-int8": partial(residual_bytes, x=(2, 48, 20, 15), outputs=208, kernel=(1, 1), zero=3),
+    "held-fp16": partial(cases.linear, x=(2, 280, 24), columns=136, dtype=F16),
+    "silu-int8": silu_bytes,
     "stem-int8": partial(image_stem, dtype=I8),
     "stem-fp16": partial(image_stem, dtype=F16),
     "heads-fp16": partial(heads, dtype=F16, tokens=197, depth=64),

@@ -82,7 +82,7 @@ def test_an_overlapped_kernel_whose_instructions_differ_is_told_apart():
 
 def test_no_load_is_filled_with_an_integer_that_triton_would_spread_wrongly():
     sources = [each.kernel.source for each in launches_of("vectors-max-pool-int8", GPUS["H100"])]
-    assert any("-128" in text for text in sources) and not any("other=-128" in text for text in sources)
+    assert any("other=a" in text for text in sources) and not any("other=-128" in text for text in sources)
 
 
 def test_no_name_from_a_model_reaches_a_kernel():

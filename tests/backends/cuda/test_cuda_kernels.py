@@ -37,7 +37,7 @@ def check(gpu, monkeypatch):
         elif any(part in name for part in SLOW_TO_INTERPRET):
             pytest.skip("left to a card")
         else:
-            most = 3 if name in ("tiles-linear-fp16", "tiles-3x3-int8") else 1
+            most = 3 if name in ("tiles-linear-fp16", "tiles-3x3-int8") or "strips" in name else 1
             monkeypatch.setattr(CudaBackend, "tactics", lambda *given: tactics(*given)[:most])
         checks.check_case(name, open_backend, **options)
 
@@ -72,6 +72,12 @@ def test_every_tactic_agrees_with_the_reference(name, check, gpu, monkeypatch):
         ("heads-few-keys-fp16", "s2_heads"),
         ("heads-few-keys-fp16", "64x64_w4s2"),
         ("tiles-linear-fp16", "w4s3_tma_persistent_p4"),
+        ("held-int8", "64x64x32_w4s3_x4_regs_held"),
+        ("held-int8", "persistent_x3_regs"),
+        ("held-fp16", "128x32x16_w4s3_x4_regs_held"),
+        ("widened-3x3-int8", "by4"),
+        ("widened-strided-int8", "by2"),
+        ("widened-stem-int8", "by4"),
     ],
 )
 def test_tactics_that_no_rule_picks_agree_too(name, part, emulated, monkeypatch):
@@ -88,7 +94,7 @@ def test_tactics_that_no_rule_picks_agree_too(name, part, emulated, monkeypatch)
     assert used
 
 
-@pytest.mark.parametrize("name", ["linear-fp32", "attention-hiding-mask-fp32", "gelu-fp16"])
+@pytest.mark.parametrize("name", ["linear-fp32", "attention-hiding-mask-fp32", "gelu-fp16", "silu-int8"])
 def test_fp32_keeps_its_accuracy_inside_a_narrow_engine(name, check):
     check(name, "int8")
 

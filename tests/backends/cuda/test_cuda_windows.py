@@ -8,8 +8,10 @@ import pytest
 from halfstep.backends.cuda import libraries
 from halfstep.backends.cuda.backend import CudaBackend
 from halfstep.backends.cuda.launch import LibraryCall
+from halfstep.backends.reference.backend import ReferenceBackend
 from halfstep.layers.kinds import Window
-from tests.backends.checks import runs_of
+from tests.backends.checks import assert_agrees, runs_of, tolerance_of
+from tests.backends.cuda.cases import case_named
 from tests.backends.outliers import CONVOLUTIONS, check_named_convolution, convolution, random_weights
 
 
@@ -57,3 +59,16 @@ def test_a_library_that_mixes_pixels_is_noticed(pad, by_fft, monkeypatch):
     call = LibraryCall("cudnn", (), False, Window((3, 3), (1, 1), (1, 1), ((pad, pad),) * 2))
     tensors = torch.ones(2, 4, 8, 9), torch.ones(6, 2, 3, 3), torch.ones(2, 6, 6 + 2 * pad, 7 + 2 * pad)
     assert libraries.keeps_windows(torch, call, *tensors) != by_fft
+
+
+@pytest.mark.parametrize("fill", [np.nan, np.inf])
+def test_merged_groups_keep_a_bad_value_to_its_own(fill, gpu):
+    case, graph = case_named("groups-merged-fp16")
+    feed = {name: array.copy() for name, array in case.given.items()}
+    feed["input_0"][1, 19, 2, 3] = fill
+    ((_, expected),) = runs_of(graph, feed, ReferenceBackend)
+    (want,) = expected.values()
+    assert (~np.isfinite(want)).sum() == 4 * 9
+    backend = FirstTactic if "Emulated" in gpu.name else CudaBackend
+    for tactics, outputs in runs_of(graph, feed, partial(backend, gpu=gpu, precision="fp16", processes=4)):
+        assert_agrees(*outputs.values(), want, tolerance_of(case), label=str(tactics))

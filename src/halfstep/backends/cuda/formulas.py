@@ -58,6 +58,7 @@ _OPS: dict[str, Callable[..., Value]] = {
 _CLAMPS = {"at_least": "max", "at_most": "min"}
 _GELU = "mul", "x", ("add", ("mul", ("erf", ("mul", "x", math.sqrt(0.5))), 0.5), 0.5)
 _MULTIPLY_ADDS = ("add", ("mul", "a", "b"), "c"), ("add", "c", ("mul", "a", "b"))
+_ADDED_TWICE = "add", ("add", ("mul", "a", "b"), "c"), "d"
 _FP8_CLAMP = "at_most", ("at_least", "x", -LARGEST_F8), LARGEST_F8
 _CLAMP = "at_most", ("at_least", "x", "low"), "high"
 _SILU = "mul", "x", ("sigmoid", "x")
@@ -125,6 +126,9 @@ class Rendering:
             return self._quantized(step)
         if self._is_rough and dtype == F32 and (rough := self._rough(position)):
             return rough
+        twice = facts.match(position, _ADDED_TWICE) if self.may_contract and dtype == F32 else None
+        if twice and all(facts.constant(twice[name]) is not None for name in "cd"):
+            return fma(self[twice["a"]], self[twice["b"]], self[twice["c"]] + self[twice["d"]])
         for pattern in _MULTIPLY_ADDS if self.may_contract and dtype == F32 else ():
             if found := facts.match(position, pattern):
                 return fma(*(self[found[name]] for name in "abc"))

@@ -59,6 +59,12 @@ def in_operand_order(x, RUN: tl.constexpr, WARPS: tl.constexpr, WORD: tl.constex
 
 
 @triton.jit
+def has_non_finite(x):
+    """Zero times any other value is zero."""
+    return tl.sum(tl.sum(x * 0.0, 1), 0) != 0
+
+
+@triton.jit
 def sort_key(x):
     """Integers in the order of the floats, with NaN as the largest and the two zeros equal."""
     bits = tl.where(x == 0, 0, x.to(tl.int32, bitcast=True))

@@ -119,12 +119,13 @@ class Source:
             yield self.index(counter)
 
     @contextmanager
-    def repeat(self, count: int, unrolled: bool = False) -> Iterator[Value]:
-        """A loop, unless it would run only once."""
+    def repeat(self, count: int, unrolled: bool = False, **options: Term) -> Iterator[Value]:
+        """A loop, unless it would run only once. The options are those of `tl.range`."""
         if is_one(count):
             yield literal(0)
             return
-        with self.loop(self.size(count), kind="tl.static_range" if unrolled else "range") as index:
+        kind = "tl.static_range" if unrolled else "tl.range" if options else "range"
+        with self.loop(self.size(count), kind=kind, **options) as index:
             yield index
 
     def index(self, number: Value) -> Value:

@@ -12,7 +12,19 @@ from typing import NamedTuple
 from halfstep.backends.cuda.launch import common_factor, power_of_two
 from halfstep.backends.cuda.routing import Routed
 from halfstep.backends.cuda.source import Source
-from halfstep.backends.cuda.values import Address, Mask, Operand, Spread, Value, all_of, arange, literal, sum_of
+from halfstep.backends.cuda.values import (
+    ACROSS,
+    DOWN,
+    Address,
+    Mask,
+    Operand,
+    Spread,
+    Value,
+    all_of,
+    arange,
+    literal,
+    sum_of,
+)
 from halfstep.backends.strided import Strided, dense_strides, merged_axes
 from halfstep.ir.graph import Shape
 from halfstep.ir.sizes.arithmetic import divide_up, is_fixed, upper_bound
@@ -152,3 +164,12 @@ def flat_tile(source: Source, shape: Shape, order: Sequence[int], per_thread: in
     sample = math.prod(shape[1:]) if len(shape) > 1 else size
     walk = block_walk(source, source.program * block, block, order, source.count(size, sample))
     return Tile(source, shape, (walk,)), block, divide_up(size, block)
+
+
+def vector_tile(source: Source, shape: Shape, order: Sequence[int], width: int) -> tuple[Tile, tuple[int, int], int]:
+    """As `flat_tile`, with a row for each thread, whose other coordinates are found once. `width` divides the last axis."""
+    vectors, total = shape[order[-1]] // width, math.prod(shape) // width
+    numbers = block_walk(source, source.program * _THREADS, _THREADS, (), source.count(total), DOWN)
+    rows = Walk(source.let(numbers.position // source.size(vectors)), tuple(order[:-1]), numbers.mask)
+    columns = Walk(source.let(numbers.position % source.size(vectors) * width + arange(width)[ACROSS]), (order[-1],))
+    return Tile(source, shape, (rows, columns)), (_THREADS, width), divide_up(total, _THREADS)

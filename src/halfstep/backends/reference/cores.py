@@ -159,6 +159,7 @@ def deformable_attention(core: kinds.DeformableAttention, inputs: _Inputs, shape
     value, locations, weights = (
         np.moveaxis(_wide(x), 2, 1).reshape(count * heads, *x.shape[1:2], *x.shape[3:]) for x in inputs
     )
+    locations = locations * 0.5 + 0.5 if core.is_centred else locations
     total = np.zeros((count * heads, queries, depth))
     for level, (height, width, start) in enumerate(core.levels):
         maps = value[:, start : start + height * width].reshape(-1, height, width, depth)

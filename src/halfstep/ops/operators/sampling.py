@@ -104,10 +104,11 @@ def _deformable(b: Builder, maps: list[Tensor], grids: list[Tensor], weights: Te
     rows = [each.transpose((0, 2, 3, 1)).reshape((count, each.shape[2] * each.shape[3], 1, channels)) for each in maps]
     starts = itertools.accumulate((each.shape[1] for each in rows), initial=0)
     levels = tuple((each.shape[2], each.shape[3], start) for each, start in zip(maps, starts, strict=False))
-    units = [b.compute(cast(load(grid), F32) * 0.5 + 0.5, grid.shape) for grid in grids]
-    locations = b.concat([each.reshape((count, queries, 1, 1, points, 2)) for each in units], 3)
+    if len({grid.dtype for grid in grids}) > 1:
+        grids = [b.compute(cast(load(grid), F32), grid.shape) for grid in grids]
+    locations = b.concat([each.reshape((count, queries, 1, 1, points, 2)) for each in grids], 3)
     inputs = b.concat(rows, 1), locations, weights.reshape(locations.shape[:-1])
-    return b.layer(DeformableAttention(levels), inputs, (count, queries, 1, channels))
+    return b.layer(DeformableAttention(levels, is_centred=True), inputs, (count, queries, 1, channels))
 
 
 def _deformable_types(node: Node, types: Types, values: Values, onnx_rule: OnnxRule) -> Types:

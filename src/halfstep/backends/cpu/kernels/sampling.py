@@ -177,6 +177,7 @@ class Deformable:
     depth: int
     points: int
     """Over all the levels."""
+    is_centred: bool
     locations: Access
     weights: Access
     epilogue: Epilogue
@@ -198,6 +199,7 @@ class Deformable:
         """For a vector of points at a time."""
         for point, span in code.spans(self.points, code.isa.lanes):
             pairs = convert((self.locations.at(code, outer, row) + point * 2).load(Span(2 * span.width)), F32)
+            pairs = pairs * 0.5 + 0.5 if self.is_centred else pairs
             attention = convert((self.weights.at(code, outer, row) + point).load(span), F32)
             height, width = ((code.pointer(name, F32) + point).load(span) for name in ("heights", "widths"))
             first, row_stride = ((code.pointer(name) + point).load(span) for name in ("firsts", "row_strides"))
@@ -232,6 +234,7 @@ def _launch_deformable(placed: PlacedLayer, tactic: str, machine: Machine) -> li
         value.dtype,
         depth,
         len(points),
+        core.is_centred,
         bind("locations", by_head(locations), 2, arguments),
         bind("weights", by_head(weights), 2, arguments),
         Epilogue.bound(placed, by_head, 2, arguments),

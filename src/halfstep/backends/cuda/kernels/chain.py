@@ -25,14 +25,12 @@ from halfstep.backends.cuda.source import Source
 from halfstep.backends.cuda.tile import Tile, Walk, block_walk, digits
 from halfstep.backends.cuda.values import ACROSS, Mask, Value, call, literal, where
 from halfstep.backends.layout import PlacedLayer
-from halfstep.ir.sizes.arithmetic import is_fixed
 from halfstep.ir.sizes.terms import hint_of, is_one
 from halfstep.layers.kinds import Convolution, Depthwise, Elementwise, Layer, MatMul
 from halfstep.layers.tensor import F8, I8
 
 _WIDEST_HEAD, _WIDEST_TAIL = 128, 256
 _MOST_HELD_BYTES = 512  # Of a row of the middle layer's input.
-_MOST_SUMS = 160  # In a thread's registers.
 _MOST_TAPS = 9
 _FEW_ROWS = 256
 
@@ -73,17 +71,18 @@ def chain_tilings(layers: Sequence[Layer], machine: Machine) -> list[ChainTiling
         return []
     end = problem_of(last, machine).at(hint_of)
     if not isinstance(first.core, Convolution | MatMul):
-        return _fed_tails(first, end, machine) if len(layers) == 2 and _can_feed(first) else []
+        stages = 1 if isinstance(first.core, Depthwise) else 3
+        return _fed_tails(end, machine, stages) if len(layers) == 2 and _can_feed(first) else []
     if len({each.inputs[1].dtype for each in layers}) > 1 or not _has_narrow_weights(first, machine):
         return []
     start, middle = problem_of(first, machine), problem_of(layers[1], machine).at(hint_of)
-    is_head = is_one(start.batch) and start.columns <= _WIDEST_HEAD
+    is_head = is_one(start.batch) and start.can_reorder and start.columns <= _WIDEST_HEAD
     is_tail = end.columns <= _WIDEST_TAIL
     if len(layers) == 3:
         return _looped_tails(middle, end, has_head=True) if is_head and is_tail else []
     can_hold = is_linear(first) and start.depth_bytes <= _MOST_HELD_BYTES and start.columns > end.columns
     return (_looped_tails(start, end, has_head=False) if can_hold and is_tail else []) + (
-        _heads(end) if is_head else []
+        _heads(start, end, machine) if is_head else []
     )
 
 
@@ -101,33 +100,36 @@ def _width(count: int, dot: Dot) -> int:
 
 
 def _looped_tails(middle: Problem, tail: Problem, has_head: bool) -> list[ChainTiling]:
-    columns, found = max(power_of_two(tail.columns), 16), []
-    for rows, chunk_bytes, warps, stages in ((64, 64, 4, 3), (64, 128, 4, 2), (128, 128, 8, 2), (128, 64, 4, 2)):
-        chunk = min(chunk_bytes // tail.dot.dtype.itemsize, _width(middle.columns, tail.dot))
-        if rows * (chunk + columns) // (32 * warps) <= _MOST_SUMS + chunk // 4:
-            found.append(ChainTiling(has_head, True, rows, chunk, warps, stages, columns))
-    return found
+    columns, itemsize = max(power_of_two(tail.columns), 16), tail.dot.dtype.itemsize
+    if has_head:
+        menu = [(128, 64, 4, 2)] * (columns <= 64)
+    elif columns > 128:
+        menu = [(128, 128, 8, 2), (64, 64, 4, 3)]
+    else:
+        menu = [(64, 64, 4, 3), (64, 64, 4, 2), (64, 32 * itemsize, 4, 3), (128, 32 * itemsize, 4, 3)]
+    widest = _width(middle.columns, tail.dot)
+    found = (
+        ChainTiling(has_head, True, rows, min(size // itemsize, widest), *rest, columns) for rows, size, *rest in menu
+    )
+    return list(dict.fromkeys(found))
 
 
-def _heads(middle: Problem) -> list[ChainTiling]:
+def _heads(head: Problem, middle: Problem, machine: Machine) -> list[ChainTiling]:
     widest = max(power_of_two(middle.columns), 16)
     if middle.rows <= _FEW_ROWS:
         return [ChainTiling(True, False, 16, min(widest, 128), 4, 4, shares_chunks=True)]
-    return [ChainTiling(True, False, rows, min(widest, 64), 4, 3) for rows in (64, 128)]
+    if middle.rows < 64 * machine.hardware.sm_count:
+        return [ChainTiling(True, False, 64, min(widest, 64), 4, 4, shares_chunks=True)]
+    return [ChainTiling(True, False, 128, min(widest, 64), 4, 3)] if head.columns <= 64 or widest <= 128 else []
 
 
-def _fed_tails(feeder: Layer, tail: Problem, machine: Machine) -> list[ChainTiling]:
-    """A feeder is computed again for each panel of the tail, which pays only where the GPU would be idle."""
-    widest, found = min(max(power_of_two(tail.columns), 16), _WIDEST_TAIL), []
-    is_few = tail.rows < 64 * machine.hardware.sm_count
-    if tail.columns > 2 * _WIDEST_TAIL or not is_fixed(*feeder.shape[1:2]):
-        return []
-    for rows, chunk, stages in ((64, 128, 3), (64, 64, 4)) if is_few else ((64, 32, 3), (64, 64, 3), (128, 32, 3)):
-        columns = min(widest, 64) if is_few else widest
-        chunk, stages = min(chunk, _width(tail.depth, tail.dot)), 1 if isinstance(feeder.core, Depthwise) else stages
-        if rows * columns <= 128 * _MOST_SUMS:
-            found.append(ChainTiling(False, True, rows, chunk, 4, stages, columns))
-    return list(dict.fromkeys(found))
+def _fed_tails(tail: Problem, machine: Machine, stages: int) -> list[ChainTiling]:
+    """A feeder is computed again for each panel of the tail, so there is only one."""
+    columns = max(power_of_two(tail.columns), 16)
+    sizes = ((64, 128),) if tail.rows < 128 * machine.hardware.sm_count else ((64, 32), (64, 64), (128, 32))
+    widest = _width(tail.depth, tail.dot)
+    found = (ChainTiling(False, True, rows, min(chunk, widest), 4, stages, columns) for rows, chunk in sizes)
+    return list(dict.fromkeys(found)) if columns <= _WIDEST_HEAD else []
 
 
 class ChainKernel:
@@ -146,7 +148,7 @@ class ChainKernel:
             programs = self._around_a_gemm()
         else:
             programs = self._fed_tail()
-        return source.launch(programs, tiling.warps, tiling.stages, through_l1=tiling.has_head)
+        return source.launch(programs, tiling.warps, tiling.stages, through_l1=True)
 
     def _around_a_gemm(self) -> int:
         source, tiling, first = self._source, self._tiling, self._links[0]
@@ -164,7 +166,7 @@ class ChainKernel:
         if tiling.has_head:
             held = [self._passed_on(first, head, head_order, start, head.left(start))]
         else:
-            held = [*map(middle.left(start), map(literal, range(0, problem.depth, depth)))]
+            held = middle.held_left(start)
 
         def chunk(column: Value) -> Value:
             return self._passed_on(self._middle, middle, order, corner._replace(column=column), held)
@@ -173,7 +175,7 @@ class ChainKernel:
             tail, _ = self._gemm(self._links[-1], tiling.tail_columns, tiling.chunk, order)
             self._results(self._links[-1], tail, start, chunk)
         else:
-            with source.repeat(middle.panels // shares) as step:
+            with source.repeat(middle.panels // shares, num_stages=tiling.stages) as step:
                 self._results(self._middle, middle, corner._replace(column=corner.column + step * tiling.chunk), held)
         return middle.strips * shares
 

@@ -55,7 +55,7 @@ def _launches(placed: PlacedLayer, tactic: tuple[int, int], machine: Machine) ->
 
         for level, (rows, columns, start) in enumerate(core.levels):
             xs, ys = (
-                _neighbours(source, of_level(locations, level, axis * locations.strides[5]), size)
+                _neighbours(source, of_level(locations, level, axis * locations.strides[5]), size, core.is_centred)
                 for axis, size in enumerate((columns, rows))
             )
             weight, pitch = of_level(weights, level), value.strides[1]
@@ -67,8 +67,9 @@ def _launches(placed: PlacedLayer, tactic: tuple[int, int], machine: Machine) ->
     return [source.launch(samples * heads * strips * panels, warps)]
 
 
-def _neighbours(source: Source, unit: Value, size: int) -> list[tuple[Value, Value, Value]]:
+def _neighbours(source: Source, location: Value, size: int, is_centred: bool) -> list[tuple[Value, Value, Value]]:
     """The two pixels around a position along an axis: each one's index, whether it exists, and its share."""
+    unit = fma(location, 0.5, 0.5) if is_centred else location
     position = source.let(fma(unit, source.size(size * 1.0), -0.5))
     low = source.let(call("tl.floor", position))
     index, share = source.let(low.to(I32)), source.let(position - low)

@@ -13,12 +13,12 @@ from halfstep.backends.cuda.kernels.tiling import Tiling
 from halfstep.backends.cuda.launch import LONGEST_FP8_SUM, Launch, Machine
 from halfstep.backends.cuda.source import PROGRAM_COUNT, Descriptor, Source
 from halfstep.backends.cuda.tile import Tile, Walk, block_walk
-from halfstep.backends.cuda.values import ACROSS, DOWN, Value, call, fma, literal
+from halfstep.backends.cuda.values import ACROSS, DOWN, Value, arange, call, fma, literal, where
 from halfstep.backends.layout import PlacedLayer
 from halfstep.backends.strided import Strided
 from halfstep.ir.sizes.arithmetic import always, divide_up, smallest
 from halfstep.ir.sizes.terms import is_one, same
-from halfstep.layers.tensor import F8, I8
+from halfstep.layers.tensor import BOOL, F8, I8
 
 REGISTERS = 1 << 16  # Of an SM.
 _MOST_BYTES_PRELOADED = 64  # Of each thread's registers.
@@ -45,12 +45,23 @@ def gemm_launch(
 ) -> Launch:
     source = Source(placed.layer.core.kind, machine, [*placed.places, inputs.a, inputs.b])
     gemm = Gemm(source, placed, inputs, tiling, order)
+    if tiling.holds_left:
+        corner = gemm.corner_of(source.program, 1)
+        held = gemm.held_left(corner)
+        with source.repeat(gemm.panels, num_stages=tiling.stages) as panel:
+            corner = corner._replace(column=source.let(panel * tiling.columns))
+            gemm.finish(gemm.pieces(corner), gemm.sums(corner, held))
+        return source.launch(
+            gemm.strips, tiling.warps, tiling.stages, REGISTERS // (32 * tiling.warps * tiling.together)
+        )
     with _each_tile(source, tiling, gemm.tiles) as number:
         corner = gemm.corner_of(number, gemm.panels)
         pieces = gemm.pieces(corner)
         if not tiling.persistent:
             gemm.preload(pieces)
         total = gemm.sums(corner, gemm.left(corner))
+        if inputs.merged_floats > 1:
+            gemm.keep_groups_apart(corner, total)
         if tiling.persistent:
             gemm.preload(pieces)
         gemm.finish(pieces, total)
@@ -87,7 +98,10 @@ class Gemm:
         if self.dot.dtype == F8 and not always(inputs.depth <= LONGEST_FP8_SUM):
             self.dot = self.dot._replace(flushed_every=tiling.depth)
         self._shape = inputs.arrange(outputs_of(placed)[0]).shape
-        rows, self._columns = math.prod(self._shape[inputs.outer : -1]), self._shape[-1]
+        rows, self._columns = (
+            math.prod(self._shape[inputs.outer : -inputs.inner]),
+            math.prod(self._shape[-inputs.inner :]),
+        )
         self._batch = math.prod(self._shape[: inputs.outer])
         self.strips, self.panels = self._batch * divide_up(rows, tiling.rows), divide_up(self._columns, tiling.columns)
         self.tiles = self.strips * self.panels
@@ -108,14 +122,15 @@ class Gemm:
         )
 
     def tile(self, corner: Corner, columns: int, order: RegisterOrder | None = None) -> Tile:
-        source, tiling, outer, last = self._source, self._tiling, self._inputs.outer, len(self._shape) - 1
+        source, tiling, outer = self._source, self._tiling, self._inputs.outer
+        last = len(self._shape) - self._inputs.inner
         if order:
             position = source.let(corner.row + order.rows(tiling.rows))
             rows = Walk(position, tuple(range(outer, last)), source.let(position < self._row_count))
         else:
             rows = block_walk(source, corner.row, tiling.rows, range(outer, last), self._row_count, DOWN)
         end = self._columns if always(self._columns % tiling.columns == 0) else source.size_value(self._columns)
-        across = block_walk(source, corner.column, columns, [last], end, ACROSS)
+        across = block_walk(source, corner.column, columns, range(last, len(self._shape)), end, ACROSS)
         if order:
             across = across._replace(
                 position=source.let(call("tl.max_contiguous", across.position + 0, [1, order.run]))
@@ -129,6 +144,9 @@ class Gemm:
         if inputs.taps is None and (matrix := self._descriptor(inputs.a, (tiling.rows, tiling.depth))):
             return lambda start: source.let(matrix.load(corner.row, start))
         return left_loader(inputs, self.tile(corner, tiling.columns), self._row_count, tiling.depth)
+
+    def held_left(self, corner: Corner) -> list[Value]:
+        return [*map(self.left(corner), map(literal, range(0, self._inputs.depth, self._tiling.depth)))]
 
     def sums(self, corner: Corner, left: Loader | Sequence[Value]) -> Value:
         """The left side is loaded in a loop over the depth, or else is held as its blocks."""
@@ -157,6 +175,20 @@ class Gemm:
                 add(left(start), start)
         return source.let(call("tl.sum", total, 1) if tiling.is_direct else dot.ended(total))
 
+    def keep_groups_apart(self, corner: Corner, total: Value) -> None:
+        """An infinity or a NaN has spread to the sums of other groups, so such a tile is summed again group by group."""
+        source, tiling, count, run = self._source, self._tiling, self._inputs.merged_floats, self._inputs.a.shape[-1]
+        with source.when(call("hs.has_non_finite", total, returns=BOOL)), source.repeat(count) as group:
+            left = self.left(corner)
+
+            def own_channels(start: Value) -> Value:
+                return where(
+                    ((start + arange(tiling.depth)[ACROSS]) % run // (run // count)).equals(group), left(start), 0
+                )
+
+            is_own = ((corner.column + arange(tiling.columns)[ACROSS]) // (self._columns // count)).equals(group)
+            source.assign(total, where(is_own, self.sums(corner, own_channels), total))
+
     def pieces(self, corner: Corner) -> list[Piece]:
         starts = range(0, self._tiling.columns, self._piece_width)
         return [self._piece(corner._replace(column=self._source.let(corner.column + start))) for start in starts]
@@ -167,7 +199,7 @@ class Gemm:
         room = 0 if tiling.persistent or self._moves_tiles or per_thread > 64 else _MOST_BYTES_PRELOADED
         for position, step in enumerate(placed.layer.epilogue.steps):
             if step.op == "load" and (place := placed.operands[int(step.number)]).buffer.data is None:
-                if same(first.tile.arranged(place).strides[-1], 0):
+                if all(same(step, 0) for step in first.tile.arranged(place).strides[-self._inputs.inner :]):
                     for piece in pieces:
                         piece.rendering.values[position] = first.rendering[position]
                 elif same(place.shape, placed.layer.shape) and (room := room - per_thread * step.dtype.itemsize) >= 0:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,19 +17,21 @@ from halfstep.backends.cuda.launch import Machine, packed
 from halfstep.backends.layout import PlacedLayer
 from halfstep.backends.strided import Strided
 from halfstep.ir.graph import Shape
-from halfstep.ir.sizes.arithmetic import round_up
+from halfstep.ir.sizes.arithmetic import is_fixed, round_up
 from halfstep.ir.sizes.terms import is_one, same
 from halfstep.layers.kinds import Convolution, Layer, MatMul
-from halfstep.layers.tensor import BYTES, I32
+from halfstep.layers.tensor import BYTES, F32, I32
 
 _MERGED_CHANNELS = 32
 
 
 class Packing(NamedTuple):
-    """How the columns and the depth of packed weights are reordered, if they are."""
+    """How the columns and the depth of packed weights are arranged."""
 
     columns: RegisterOrder | None = None
     depth: RegisterOrder | None = None
+    pixels: int = 1
+    """See `Tiling.pixels`."""
 
 
 def problem_of(layer: Layer, machine: Machine) -> Problem:
@@ -37,7 +40,7 @@ def problem_of(layer: Layer, machine: Machine) -> Problem:
         batch = _groups(layer)
         columns, depth = layer.shape[1] // batch, math.prod(weights.shape[1:]) * core.groups // batch
         if stem.is_stem(layer):
-            depth = math.prod(core.window.kernel[:-1]) * stem.run_length(layer)
+            depth = stem.kernel_rows(layer) * stem.run_length(layer)
         rows = layer.shape[0] * math.prod(layer.shape[2:])
     else:
         batch, columns, depth = math.prod(layer.shape[: _outer_axes(layer)]), layer.shape[-1], weights.shape[-2]
@@ -47,7 +50,29 @@ def problem_of(layer: Layer, machine: Machine) -> Problem:
     can_split = is_plain and isinstance(core, MatMul) and not core.zero_point
     whole = [tensor for tensor in layer.operands + layer.outputs if same(tensor.shape, layer.shape)]
     output_bytes = sum(tensor.dtype.itemsize for tensor in whole)
-    return Problem(batch, rows, columns, depth, dot, output_bytes, is_plain, can_split, weights.value is not None)
+    can_reorder = weights.value is not None and merged_floats(layer) == 1
+    return Problem(batch, rows, columns, depth, dot, output_bytes, is_plain, can_split, can_reorder)
+
+
+def widened_problem(layer: Layer, machine: Machine, pixels: int) -> Problem | None:
+    """With so many neighbouring outputs in each row, if the layer allows it. Zeros would not cancel a float's NaN."""
+    core, problem = layer.core, problem_of(layer, machine)
+    if not isinstance(core, Convolution) or problem.dot.dtype not in BYTES or not is_one(problem.batch):
+        return None
+    kernel, stride, dilation = core.window.kernel[-1], core.window.strides[-1], core.window.dilations[-1]
+    if not is_fixed(layer.shape[-1]) or layer.shape[-1] % pixels or kernel <= stride or dilation > 1:
+        return None
+    run, shift = _run_and_shift(layer)
+    depth = problem.depth // run * (run + (pixels - 1) * shift)
+    return problem._replace(rows=problem.rows // pixels, columns=problem.columns * pixels, depth=depth)
+
+
+def _run_and_shift(layer: Layer) -> tuple[int, int]:
+    """The depth of one row of a convolution's kernel, and how much of it the next output leaves behind."""
+    assert isinstance(layer.core, Convolution)
+    channels = stem.pixel_length(layer) if stem.is_stem(layer) else layer.inputs[0].shape[1]
+    run = stem.run_length(layer) if stem.is_stem(layer) else channels * layer.core.window.kernel[-1]
+    return run, channels * layer.core.window.strides[-1]
 
 
 def is_linear(layer: Layer) -> bool:
@@ -67,15 +92,23 @@ def _outer_axes(layer: Layer) -> int:
 
 
 def _groups(layer: Layer) -> int:
-    """Narrow groups of bytes are merged, with weights of zero between them. Those would not cancel a float's NaN."""
+    """Narrow groups are merged, with weights of zero between them."""
     assert isinstance(layer.core, Convolution)
     groups, weights = layer.core.groups, layer.inputs[1]
-    most = _MERGED_CHANNELS // weights.shape[1] if weights.dtype in BYTES else 1
+    most = _MERGED_CHANNELS // weights.shape[1] if weights.dtype == layer.inputs[0].dtype != F32 else 1
     return groups // next((count for count in range(most, 1, -1) if groups % count == 0), 1)
 
 
-def arrangement(layer: Layer) -> Callable[[Strided], Strided]:
+def merged_floats(layer: Layer) -> int:
+    """How many groups of floats share a GEMM. The zeros between them do not cancel a NaN, so it checks its sums."""
+    core = layer.core
+    return core.groups // _groups(layer) if isinstance(core, Convolution) and layer.inputs[0].dtype not in BYTES else 1
+
+
+def arrangement(layer: Layer, pixels: int = 1) -> Callable[[Strided], Strided]:
     """Gives an epilogue's operand or output the axes of the layer's GEMM."""
+    if pixels > 1:
+        return lambda place: _side_by_side(_grouped(place.broadcast(layer.shape), 1), pixels)
     if isinstance(layer.core, Convolution):
         return lambda place: _grouped(place.broadcast(layer.shape), _groups(layer))
     return lambda place: place.broadcast(layer.shape)
@@ -88,10 +121,17 @@ def _grouped(place: Strided, groups: int) -> Strided:
     return place.with_axes((groups, count, *sizes, each), (each * channel, sample, *steps, channel))
 
 
+def _side_by_side(place: Strided, pixels: int) -> Strided:
+    """[..., W, C] as [..., W / pixels, pixels, C]."""
+    (*sizes, width, channels), (*steps, step, channel) = place.shape, place.strides
+    return place.with_axes((*sizes, width // pixels, pixels, channels), (*steps, step * pixels, step, channel))
+
+
 def inputs_of(placed: PlacedLayer, machine: Machine, packing: Packing, staged: stem.Staged | None = None) -> GemmInputs:
     """`staged` is the copy that a stem reads in place of its input."""
     if isinstance(placed.layer.core, Convolution):
-        return _convolution_inputs(placed, problem_of(placed.layer, machine), packing, staged)
+        problem = widened_problem(placed.layer, machine, packing.pixels) if packing.pixels > 1 else None
+        return _convolution_inputs(placed, problem or problem_of(placed.layer, machine), packing, staged)
     layer, (a, b) = placed.layer, placed.inputs
     *leading, depth, columns = layer.inputs[1].shape
     assert a
@@ -112,27 +152,48 @@ def _convolution_inputs(
 ) -> GemmInputs:
     layer, core, x = placed.layer, placed.layer.core, placed.inputs[0]
     assert isinstance(core, Convolution) and x
-    array, groups = layer.inputs[1].array, problem.batch
-    taps = staged.taps if staged else Taps(x, core.window, layer.shape[2:])
-    weights, sums = _packed_weights(
-        layer,
-        (groups, problem.columns, problem.depth),
-        packing,
-        lambda: stem.packed_rows(layer) if staged else _merged(np.moveaxis(array, 1, -1), core.groups, groups),
-    )
+    array, groups, spatial = layer.inputs[1].array, problem.batch, len(layer.shape) - 2
+    taps, pixels = staged.taps if staged else Taps(x, core.window, layer.shape[2:]), packing.pixels
+    if pixels > 1:
+        taps = _widened_taps(taps, pixels, _run_and_shift(layer)[1] if staged else 0)
+
+    def matrices() -> np.ndarray:
+        rows = stem.packed_rows(layer) if staged else _merged(np.moveaxis(array, 1, -1), core.groups, groups)
+        return rows if pixels == 1 else _staggered(rows.reshape(len(array), -1), pixels, *_run_and_shift(layer))
+
+    weights, sums = _packed_weights(layer, (groups, problem.columns, problem.depth), packing, matrices)
     length = PADDING_SPREAD + x.shape[1]
     padding = packed(array, core.zero_point, (length,), x.dtype, lambda: np.full(length, core.zero_point, x.dtype))
     return GemmInputs(
         1,
-        arrangement(layer),
+        arrangement(layer, pixels),
         _grouped(taps.corner, groups),
         weights,
         problem.depth,
         None if _is_pointwise(core) else taps,
         padding if core.zero_point else None,
-        sums and sums.reshaped((layer.shape[1], *[1] * (len(layer.shape) - 2))),
+        sums and sums.with_axes((layer.shape[1], *[1] * spatial), (1, *[0] * spatial)),
         is_interleaved=True,
+        inner=1 + (pixels > 1),
+        merged_floats=merged_floats(layer),
     )
+
+
+def _widened_taps(taps: Taps, pixels: int, longer_runs: int) -> Taps:
+    """For so many neighbouring outputs at once. A stem's runs grow by `longer_runs` for each, in place of its window."""
+    x, window, (*outputs, width) = taps
+    (*kernel, wide), (*strides, stride) = window.kernel, window.strides
+    x = x._replace(shape=(x.shape[0], x.shape[1] + (pixels - 1) * longer_runs, *x.shape[2:]))
+    wide += 0 if longer_runs else (pixels - 1) * stride
+    return Taps(
+        x, replace(window, kernel=(*kernel, wide), strides=(*strides, stride * pixels)), (*outputs, width // pixels)
+    )
+
+
+def _staggered(weights: np.ndarray, pixels: int, run: int, shift: int) -> np.ndarray:
+    """Weights [outputs, kernel rows * run] once for each pixel, each time further along a longer run of zeros."""
+    rows = weights.reshape(len(weights), -1, run)
+    return np.stack([np.pad(rows, ((0, 0), (0, 0), (at * shift, (pixels - 1 - at) * shift))) for at in range(pixels)])
 
 
 def _merged(weights: np.ndarray, groups: int, fewer: int) -> np.ndarray:
@@ -140,7 +201,7 @@ def _merged(weights: np.ndarray, groups: int, fewer: int) -> np.ndarray:
     if (count := groups // fewer) == 1:
         return weights
     blocks = weights.reshape(fewer, count, -1, 1, weights.shape[-1])
-    return blocks * np.eye(count, dtype=weights.dtype)[:, None, :, None]
+    return np.where(np.eye(count, dtype=bool)[:, None, :, None], blocks, np.zeros((), weights.dtype))
 
 
 def _packed_weights(
@@ -149,9 +210,12 @@ def _packed_weights(
     """The weights as `shape`, [..., columns, depth], and what the zero point adds to each column's sum."""
     core = layer.core
     assert isinstance(core, Convolution | MatMul)
-    array, zero_point, layout = layer.inputs[1].array, core.zero_point, (core.kind, stem.is_stem(layer))
+    array, zero_point, layout = layer.inputs[1].array, core.zero_point, (core.kind, stem.is_stem(layer), packing.pixels)
     *leading, columns, depth = shape
-    sizes = [round_up(size, order.width) if order else size for size, order in zip(shape[-2:], packing, strict=True)]
+    sizes = [
+        round_up(size, order.width) if order else size
+        for size, order in zip(shape[-2:], (packing.columns, packing.depth), strict=True)
+    ]
     pitched = (*leading, sizes[0], round_up(sizes[1], 16))
 
     def pack() -> np.ndarray:
@@ -164,6 +228,6 @@ def _packed_weights(
     def correct() -> np.ndarray:
         return matrices().reshape(shape).sum(axis=-1, dtype=I32) * I32.type(-zero_point)
 
-    runs = tuple(order and order.run for order in packing)
+    runs = tuple(order and order.run for order in (packing.columns, packing.depth))
     weights = packed(array, (layout, runs), pitched, array.dtype, pack).sliced([*map(range, (*leading, *sizes))])
     return weights, packed(array, (layout, zero_point), shape[:-1], I32, correct) if zero_point else None

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from halfstep.backends.cuda.kernels.taps import Taps
 from halfstep.backends.cuda.launch import Matrix, Pointer, common_factor, disguised
 from halfstep.backends.cuda.source import Descriptor, Source
-from halfstep.backends.cuda.tile import Tile, Walk, block_walk, without_axes
+from halfstep.backends.cuda.tile import Tile, Walk, block_walk
 from halfstep.backends.cuda.values import ACROSS, DOWN, Value, all_of, arange, call, where
 from halfstep.backends.strided import Strided, merged_axes
 from halfstep.ir.sizes.arithmetic import always
@@ -40,6 +40,10 @@ class GemmInputs:
     """What the zero point adds to each column's sum, as an operand."""
     is_interleaved: bool = False
     """Whether the GEMMs of the batch lie side by side in each row, as a convolution's groups do."""
+    inner: int = 1
+    """How many of the result's axes make up its columns."""
+    merged_floats: int = 1
+    """How many groups of floats each GEMM has, along its runs and its columns."""
 
     def as_fp8(self) -> "GemmInputs":
         """For `intrinsics.overlapped_int8_dot`."""
@@ -68,7 +72,8 @@ def left_loader(inputs: GemmInputs, tile: Tile, row_count: Value, depth: int) ->
     # Rows past the end repeat the last one, which spares every load a mask.
     row = source.let(call("tl.minimum", tile.walks[1].position, row_count - 1))
     rows = Tile(source, tile.shape, (tile.walks[0], Walk(row, tile.walks[1].axes)))
-    origin = source.let(rows.address(without_axes(inputs.a, tile.shape, [len(tile.shape) - 1]), whole=True))
+    firsts_of_rows = inputs.a.with_axes(tile.shape, (*inputs.a.strides[:-1], *[0] * inputs.inner))
+    origin = source.let(rows.address(firsts_of_rows, whole=True))
     firsts = inputs.taps.firsts(rows, 2) if inputs.taps else {}
     padding = None
     if inputs.padding and firsts:

@@ -9,11 +9,11 @@ from halfstep.backends.cuda.kernels import library, stem
 from halfstep.backends.cuda.kernels.dot import Dot
 from halfstep.backends.cuda.kernels.elementwise import elementwise_launch
 from halfstep.backends.cuda.kernels.gemm import gemm_launch
-from halfstep.backends.cuda.kernels.gemm_inputs import Packing, arrangement, inputs_of, problem_of
+from halfstep.backends.cuda.kernels.gemm_inputs import Packing, arrangement, inputs_of, problem_of, widened_problem
 from halfstep.backends.cuda.kernels.gemm_operands import GemmInputs
 from halfstep.backends.cuda.kernels.generator import KernelGenerator, channel_axis, most_near_hint
 from halfstep.backends.cuda.kernels.register_order import RegisterOrder
-from halfstep.backends.cuda.kernels.tiling import Tiling, tilings, tilings_by_size
+from halfstep.backends.cuda.kernels.tiling import Tiling, tilings, tilings_by_size, widened_tilings
 from halfstep.backends.cuda.launch import Launch, Machine
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Buffer, allocate
@@ -26,7 +26,7 @@ def gemm_launches(
     placed: PlacedLayer, tiling: Tiling, machine: Machine, staged: stem.Staged | None = None
 ) -> list[Launch]:
     order = order_of(placed, tiling)
-    inputs = inputs_of(placed, machine, Packing(order), staged)
+    inputs = inputs_of(placed, machine, Packing(order, pixels=tiling.pixels), staged)
     if tiling.splits > 1:
         return _split_launches(placed, inputs, tiling, machine)
     return [gemm_launch(placed, inputs, tiling, order, machine)]
@@ -35,7 +35,7 @@ def gemm_launches(
 def order_of(placed: PlacedLayer, tiling: Tiling) -> RegisterOrder | None:
     if not tiling.in_registers:
         return None
-    places = [*map(arrangement(placed.layer), (*placed.operands, *outputs_of(placed)))]
+    places = [*map(arrangement(placed.layer, tiling.pixels), (*placed.operands, *outputs_of(placed)))]
     return RegisterOrder.of(places, tiling.rows, tiling.columns, tiling.warps)
 
 
@@ -62,7 +62,11 @@ def _matmul_needs(layer: Layer) -> Needs:
 
 
 def _tactics(layer: Layer, machine: Machine) -> dict[str, Tiling | None]:
-    return {**tilings(problem_of(layer, machine), machine.hardware), **dict.fromkeys(library.tactics(layer, machine))}
+    offered = tilings(problem_of(layer, machine), machine.hardware)
+    for pixels in (2, 4):
+        if problem := widened_problem(layer, machine, pixels):
+            offered |= widened_tilings(problem, pixels, machine.hardware)
+    return {**offered, **dict.fromkeys(library.tactics(layer, machine))}
 
 
 def _ranges(layer: Layer, tuned: Tiling | None, machine: Machine) -> list[tuple[Any, Tiling]]:

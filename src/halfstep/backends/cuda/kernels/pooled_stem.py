@@ -56,7 +56,7 @@ def pool_tilings(first: PlacedLayer, second: PlacedLayer, machine: Machine) -> l
     is_rising = by_channel and FormulaFacts(layer.epilogue, first.operands).is_rising(layer.epilogue.results[0])
     fits = window.strides[0] <= window.kernel[0] <= 2 * window.strides[0] and not dot.fp32_precision
     return (
-        [PoolTiling(7, 3), PoolTiling(7, 2), PoolTiling(2, 3)] if is_plain and is_narrow and is_rising and fits else []
+        [PoolTiling(7, 3), PoolTiling(14, 2), PoolTiling(2, 3)] if is_plain and is_narrow and is_rising and fits else []
     )
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 from halfstep.backends.cuda.formulas import COMBINERS, ROW_REDUCERS, Rendering, finish
 from halfstep.backends.cuda.kernels.generator import KernelGenerator, only_tactic
@@ -12,16 +13,25 @@ from halfstep.backends.cuda.tile import Tile, Walk, block_walk
 from halfstep.backends.cuda.values import ACROSS, DOWN, Value, where
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided, allocate
-from halfstep.ir.sizes.arithmetic import always, clamped, divide_up, is_fixed
+from halfstep.ir.sizes.arithmetic import always, clamped, divide_up, is_fixed, upper_bound
 from halfstep.ir.sizes.terms import same
 from halfstep.layers.expression import Formula, Step
 from halfstep.layers.kinds import Reduction, identity_for
 
 _TILE = 2048
-_RESULTS_ABREAST = 64
+_VECTOR, _UNROLLED, _MOST_TERMS_ABREAST = 8, 8, 128
 _STEPS_PER_SPLIT = 16
 _MOST_SPLITS = 64
 _MOST_TERMS_IF_FREE = 256  # A length that is a term may well be short.
+
+
+class _Block(NamedTuple):
+    results: int
+    terms: int
+    """Of each result, at each step."""
+    warps: int
+    unrolled: int
+    """The steps whose loads are under way at once."""
 
 
 def _launches(placed: PlacedLayer, tactic: None, machine: Machine) -> list[Launch]:
@@ -29,7 +39,7 @@ def _launches(placed: PlacedLayer, tactic: None, machine: Machine) -> list[Launc
     assert isinstance(core, Reduction)
     inputs = [place.broadcast(core.extent) for place in placed.inputs if place]
     dtype = core.terms.steps[core.terms.results[0]].dtype
-    _, terms = _block(core, inputs)
+    terms = _block(core, inputs).terms
     length = math.prod(core.extent[axis] for axis in core.axes)
     splits = clamped(length // (terms * _STEPS_PER_SPLIT), 1, _MOST_SPLITS)
 
@@ -65,18 +75,22 @@ def _order(core: Reduction, inputs: list[Strided]) -> tuple[int, ...]:
     return fullest.order if fullest else tuple(range(len(core.extent)))
 
 
-def _block(core: Reduction, inputs: list[Strided]) -> tuple[int, int]:
-    """How many results a program makes, and how many terms of each it takes at a step. The batch has no say."""
+def _block(core: Reduction, inputs: list[Strided]) -> _Block:
+    """The batch has no say. Where results lie side by side, a thread takes a vector of them over several terms."""
     length, innermost = math.prod(core.extent[axis] for axis in core.axes), _order(core, inputs)[-1]
-    abreast = 1 if innermost in core.axes else min(power_of_two(core.extent[innermost]), _RESULTS_ABREAST)
-    terms = min(power_of_two(length), _TILE // abreast, _TILE if is_fixed(length) else _MOST_TERMS_IF_FREE)
-    return _TILE // terms, terms
+    most = min(power_of_two(length), _TILE if is_fixed(length) else _MOST_TERMS_IF_FREE)
+    if innermost in core.axes or power_of_two(core.extent[innermost]) < _VECTOR:
+        terms = min(most, _TILE // (1 if innermost in core.axes else power_of_two(core.extent[innermost])))
+        return _Block(_TILE // terms, terms, 4, 1)
+    terms = min(max(most // _UNROLLED, 1), _MOST_TERMS_ABREAST)
+    warps = min(max(terms // 8, 4), 16)
+    return _Block(32 * warps * _VECTOR // terms, terms, warps, _UNROLLED)
 
 
 def _reduce(
     source: Source, core: Reduction, inputs: list[Strided], splits: int, store: Callable[[Tile, Value], None]
 ) -> Launch:
-    order, (results, terms) = _order(core, inputs), _block(core, inputs)
+    order, (results, terms, warps, unrolled) = _order(core, inputs), _block(core, inputs)
     kept, reduced = [axis for axis in order if axis not in core.axes], [axis for axis in order if axis in core.axes]
     count, length = (math.prod(core.extent[axis] for axis in axes) for axes in (kept, reduced))
     steps, dtype = divide_up(length, terms * splits), core.terms.steps[core.terms.results[0]].dtype
@@ -85,14 +99,16 @@ def _reduce(
 
     identity = source.full(identity_for(core.op, dtype), dtype, (results, terms))
     total = source.let(identity)
-    with source.repeat(steps) as step:
-        start = (step * source.size(splits) + source.program % source.size(splits)) * terms
-        columns = block_walk(source, start, terms, reduced, source.size_value(length), ACROSS)
-        tile = Tile(source, core.extent, (rows, columns))
-        (value,) = Rendering(source, core.terms, inputs, tile.load, tile.masks).results()
-        source.assign(total, COMBINERS[core.op](total, where(columns.mask, value, identity)))
+    unrolled = min(unrolled, upper_bound(steps))
+    with source.repeat(divide_up(steps, unrolled)) as turn:
+        for step in range(unrolled):
+            start = ((turn * unrolled + step) * source.size(splits) + source.program % source.size(splits)) * terms
+            columns = block_walk(source, start, terms, reduced, source.size_value(length), ACROSS)
+            tile = Tile(source, core.extent, (rows, columns))
+            (value,) = Rendering(source, core.terms, inputs, tile.load, tile.masks).results()
+            source.assign(total, COMBINERS[core.op](total, where(columns.mask, value, identity)))
     store(Tile(source, core.extent, (rows,)), source.let(ROW_REDUCERS[core.op](total)))
-    return source.launch(divide_up(count, results) * splits)
+    return source.launch(divide_up(count, results) * splits, warps)
 
 
 GENERATOR = KernelGenerator(

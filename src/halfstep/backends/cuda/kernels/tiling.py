@@ -12,10 +12,11 @@ from halfstep.backends.cuda.values import InputPrecision
 from halfstep.ir.sizes.arithmetic import divide_up, is_fixed, upper_bound
 from halfstep.ir.sizes.terms import hint_of
 
-_MOST_OFFERED = 16
+_MOST_OFFERED = 12
 _RESERVED_SHARED = 2048
 _DEEP_BYTES = 256  # Below this depth, starting the TMA costs more than it saves.
 _VERY_DEEP_BYTES = 768  # From here on, nothing else has beaten the TMA.
+_SHALLOW_BYTES, _NARROW_COLUMNS = 384, 64
 _SPLIT_BYTES = 2048
 _FEW_ROWS = 16
 _RANGE_STEP = 4  # From one range of sizes to the next, tiles shrink at least so many times. Each range is a kernel.
@@ -41,6 +42,10 @@ class Tiling(NamedTuple):
     """Whether the epilogue keeps out of shared memory, where the tensors' alignment allows a `RegisterOrder`."""
     through_l1: bool = False
     """Whether the first-level cache keeps what is loaded, as neighbouring taps and tiles read it again."""
+    holds_left: bool = False
+    """Whether a program loads its rows once, and takes all the panels of columns in turn."""
+    pixels: int = 1
+    """The neighbouring outputs of a narrow convolution that make one row, and share the loads of their windows."""
 
     @property
     def is_direct(self) -> bool:
@@ -60,6 +65,7 @@ class Tiling(NamedTuple):
         suffix = "_tma" * self.tma + "_persistent" * self.persistent
         suffix += f"_p{self.pieces}" * (self.pieces > 1) + f"_x{self.together}" * (self.together > 1)
         suffix += f"_split{self.splits}" * (self.splits > 1) + "_regs" * self.in_registers + "_l1" * self.through_l1
+        suffix += "_held" * self.holds_left + f"_by{self.pixels}" * (self.pixels > 1)
         return f"gemm_{self.rows}x{self.columns}x{self.depth}_w{self.warps}s{self.stages}{suffix}"
 
 
@@ -76,7 +82,8 @@ class Problem(NamedTuple):
     is_plain: bool
     """Whether both sides are ordinary matrices, with no window."""
     can_split: bool
-    has_weights: bool
+    can_reorder: bool
+    """Whether its weights may be packed for a `RegisterOrder`."""
 
     @property
     def in_float32(self) -> bool:
@@ -90,7 +97,8 @@ class Problem(NamedTuple):
         return hardware.is_hopper_or_newer and self.is_plain and not self.dot.fp32_precision
 
     def tiles(self, tiling: Tiling) -> int:
-        return self.batch * divide_up(self.rows, tiling.rows) * divide_up(self.columns, tiling.columns) * tiling.splits
+        panels = 1 if tiling.holds_left else divide_up(self.columns, tiling.columns)
+        return self.batch * divide_up(self.rows, tiling.rows) * panels * tiling.splits
 
     def at(self, value_of: Callable[[int], int]) -> "Problem":
         """With a number for each term."""
@@ -132,13 +140,19 @@ _BY_THREADS = (
 )
 _IN_REGISTERS = (
     Tiling(128, 64, 64, 4, 3, in_registers=True),
-    Tiling(128, 64, 64, 4, 3, in_registers=True, through_l1=True),
-    Tiling(128, 128, 64, 8, 3, in_registers=True, through_l1=True),
-    Tiling(64, 128, 64, 4, 3, in_registers=True, through_l1=True),
-    Tiling(256, 32, 32, 4, 3, in_registers=True, through_l1=True),
-    Tiling(64, 32, 128, 4, 3, in_registers=True, through_l1=True),
     Tiling(128, 64, 64, 4, 3, persistent=True, together=3, in_registers=True, through_l1=True),
-    Tiling(128, 128, 128, 8, 3, True, together=2, in_registers=True),
+    Tiling(256, 32, 32, 4, 3, in_registers=True, through_l1=True),
+    Tiling(64, 128, 64, 4, 3, in_registers=True, through_l1=True),
+)
+_HELD = (
+    Tiling(64, 64, 128, 4, 3, together=4, in_registers=True, holds_left=True),
+    Tiling(128, 64, 128, 4, 3, together=3, in_registers=True, holds_left=True),
+    Tiling(128, 32, 128, 4, 3, together=4, in_registers=True, holds_left=True),
+)
+_WIDENED = (
+    Tiling(128, 128, 64, 4, 3, in_registers=True, through_l1=True),
+    Tiling(128, 64, 32, 4, 4, together=3, in_registers=True, through_l1=True),
+    Tiling(128, 64, 64, 4, 3, persistent=True, together=3, in_registers=True, through_l1=True),
 )
 _IN_FLOAT32 = (
     Tiling(128, 64, 64, 4, 3),
@@ -163,15 +177,35 @@ def tilings(problem: Problem, hardware: Hardware) -> dict[str, Tiling]:
     rivals = copied if copied and depth_bytes >= _VERY_DEEP_BYTES and problem.rows >= 64 else copied + loaded
     least = rule.area / (2 if waves(rule) > 2 else 4)
     offered = [rule, *(each for each in rivals if least <= each.area <= rule.area * 4 and each != rule)]
+    if depth_bytes < _DEEP_BYTES:  # Of the TMA's tilings, only these have won there.
+        offered = [each for each in offered if not each.tma or each is rule or each.warps == 4]
     if problem.can_use_tma(hardware) and depth_bytes >= _SPLIT_BYTES:
         offered[1:1] = [each for each in _fitting(_SPLIT, problem, hardware) if waves(each) <= 1.5]
-    if problem.has_weights and not problem.dot.fp32_precision and hardware.capability == 90:
-        is_deep = depth_bytes >= _VERY_DEEP_BYTES and problem.is_plain
-        menu = tuple(each for each in _IN_REGISTERS if (problem.is_plain if each.tma else not is_deep))
-        offered[1:1] = [each for each in _fitting(menu, problem, hardware) if waves(each) >= 0.7]
+    if problem.can_reorder and not problem.dot.fp32_precision and hardware.capability == 90:
+        offered[1:1] = _for_light_layers(problem, hardware)
     if problem.in_float32 and waves(rule) < 0.5:
         offered += _fitting(_DIRECT, problem, hardware)
     return {each.name: each for each in offered[:_MOST_OFFERED]}
+
+
+def _for_light_layers(problem: Problem, hardware: Hardware) -> list[Tiling]:
+    """Where there are few products for each result, the epilogue and the memory take most of the time."""
+    if problem.depth_bytes > _SHALLOW_BYTES and problem.columns > _NARROW_COLUMNS:
+        return []
+    menu = [each._replace(through_l1=each.through_l1 or not problem.is_plain) for each in _IN_REGISTERS]
+    if problem.depth_bytes <= _SHALLOW_BYTES:
+        depth = max(math.gcd(problem.depth_bytes, 128), 32)
+        menu += [each._replace(depth=depth) for each in _HELD if problem.columns > max(2 * each.columns, problem.depth)]
+    fitting = _fitting(tuple(menu), problem, hardware)
+    return [each for each in fitting if problem.tiles(each) >= hardware.sm_count * (2 if each.holds_left else 0.7)]
+
+
+def widened_tilings(problem: Problem, pixels: int, hardware: Hardware) -> dict[str, Tiling]:
+    """For a problem whose rows are so many outputs of a narrow convolution."""
+    problem = problem.at(hint_of)
+    is_filled = _NARROW_COLUMNS // 2 < problem.columns <= (2 if pixels == 2 else 1) * _NARROW_COLUMNS
+    menu = tuple(each._replace(pixels=pixels) for each in _WIDENED if is_filled and each.columns >= problem.columns)
+    return {each.name: each for each in _fitting(menu, problem, hardware) if problem.tiles(each) >= hardware.sm_count}
 
 
 def tilings_by_size(problem: Problem, tuned: Tiling | None, hardware: Hardware) -> list[tuple[Any, Tiling]]:
@@ -209,6 +243,8 @@ def _menus(problem: Problem, hardware: Hardware) -> tuple[list[Tiling], list[Til
     """The tilings that the TMA feeds, those that threads feed, and whichever of the two a rule picks from."""
     copied = _fitting(_BY_TMA * problem.can_use_tma(hardware), problem, hardware)
     loaded = _fitting(_IN_FLOAT32 if problem.in_float32 else _BY_THREADS, problem, hardware)
+    if not problem.is_plain and problem.columns <= _NARROW_COLUMNS:
+        loaded = [each._replace(through_l1=True) for each in loaded]
     return copied, loaded, copied if copied and problem.depth_bytes >= _DEEP_BYTES else loaded
 
 
@@ -234,7 +270,7 @@ def _fitted(tiling: Tiling, problem: Problem, hardware: Hardware) -> Tiling | No
     stages = min(tiling.stages, room // ((rows + columns) * depth * itemsize) - bool(problem.dot.fp32_precision))
     if stages < min(tiling.stages, 3) - (rows * columns <= 64 * 64) or staged_output > room:
         return None
-    if not tiling.persistent:
+    if not tiling.persistent and not tiling.holds_left:
         stages = min(stages, divide_up(problem.depth, depth * tiling.splits))
     warps = min(tiling.warps, max(rows * columns // 2048, 4))
     return tiling._replace(rows=rows, columns=columns, depth=depth, warps=warps, stages=stages)
