@@ -6,6 +6,9 @@ import pytest
 import halfstep
 from halfstep.backends.cpu.backend import CpuBackend
 from halfstep.backends.cuda.backend import CudaBackend
+from halfstep.ir.graph import TensorSpec
+from halfstep.layers.tensor import F32
+from halfstep.measure.accuracy.ruin import Ruin
 from halfstep.runtime.introspect import file_of
 from tests.build.test_checked_build import build, error, finding
 from tests.models import Net
@@ -58,3 +61,15 @@ def test_the_search_restores_them_only_if_the_budget_needs_it(monkeypatch, max_d
     result = halfstep.optimize(model, data, calib=calib, max_drop=max_drop, threads=1)
 
     assert (result.chosen, by_row(result.engine)) == (name, rows)
+
+
+def test_near_ties_do_not_count_when_scales_are_compared():
+    scores = np.random.default_rng(0).standard_normal((8, 100)).astype("f") + 50
+    scores[:, 0] = scores.max(axis=1) + 0.01
+    moved = scores + 0.08 * np.random.default_rng(1).standard_normal(scores.shape).astype("f")
+    moved[:, 0] -= 0.3
+    ruin = Ruin([TensorSpec("y", F32, ("n", 100))], "int8")
+
+    ruin.add({"y": scores}, {"y": moved})
+
+    assert ruin.worst.is_counted and ruin.steady_ratio < 0.1 and ruin.worst.ratio > 0.7

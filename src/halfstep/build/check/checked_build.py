@@ -149,6 +149,22 @@ def _some(names: Sequence[str]) -> str:
     return listed([*map(repr, names)], _NAMED_LAYERS) + " layers" * (len(names) > _NAMED_LAYERS)
 
 
+@dataclass(frozen=True)
+class _SteadyGauge:
+    """Compares plans that are not far apart, where one changed answer more or less must not decide."""
+
+    check: SelfCheck
+    mender: "Mender"
+
+    def divergence(self, plan: Plan, deadline: float = math.inf) -> Divergence:
+        with progress.step("Checking static scales"):
+            ratio = self.check.steady_ratio(apply_plan(self.check.structure.model, plan), plan.precision)
+        return Divergence(ratio, ratio)
+
+    def noise(self, plan: Plan, deadline: float, *, effects: bool) -> dict[Layer, Noise]:
+        return self.mender.noise(plan, deadline, effects=effects)
+
+
 class Mender:
     """Mends a plan that failed its check: by the search's repairs, and then by widening the fewest layers.
 
@@ -175,12 +191,17 @@ class Mender:
 
     def confirm_scales(self) -> MeasuredPlan:
         """The plan, with scales by row wherever static ones that were chosen for speed prove to cost accuracy."""
-        measured = MeasuredPlan(self._plan, Adjustments(), self.divergence(self._plan))
-        return back_to_rows(measured, self._planner, self, self._harm, _HARMLESS, math.inf) or measured
+        plain = MeasuredPlan(self._plan, Adjustments())
+        if not static_inputs(self._planner, self._plan):
+            return plain
+        gauge = _SteadyGauge(self._check, self)
+        plain = replace(plain, divergence=gauge.divergence(self._plan))
+        return back_to_rows(plain, self._planner, gauge, self._harm, _HARMLESS, math.inf) or plain
 
     def mend(self, other_calibrators: bool, widths: Sequence[str]) -> MeasuredPlan:
         """`widths` are the formats that a layer may be widened to, the quickest first."""
         measured = self.confirm_scales()
+        measured = replace(measured, divergence=self.divergence(measured.plan))
         if self._harm(measured) <= _AIM or not self._layers:
             return measured
         measured = replace(measured, noise=measured.noise or self.noise(self._plan, math.inf, effects=True))

@@ -83,6 +83,10 @@ class SelfCheck:
     def harm_of_graph(self, graph: Graph, precision: str) -> Harm:
         return self._harm(variant(self.baseline, self.comparable.view(graph), precision))
 
+    def steady_ratio(self, graph: Graph, precision: str) -> float:
+        engine, ruin = variant(self.baseline, self.comparable.view(graph), precision), self._ruin()
+        return math.inf if _measure(engine, self.cases.values(), ruin).ratio == math.inf else ruin.steady_ratio
+
     def trouble_in(self, engine: Engine) -> Trouble:
         engine = self._stand_in(engine)
         cases = sorted(self.cases.values(), key=lambda case: -self._harm_in(engine, [case]).ratio)

@@ -44,15 +44,16 @@ def back_to_rows(
     if not readers or risk(measured) <= harmless:
         return None
 
-    def with_rows(tensors: Iterable[str]) -> MeasuredPlan:
+    def with_rows(tensors: Iterable[str], priced: bool = True) -> MeasuredPlan:
         assert measured.divergence is not None
         adjustments = treated(measured.adjustments, BY_ROW, chosen := list(tensors))
-        plan = planner.plan(measured.plan.precision, adjustments)
+        plan = planner.plan(measured.plan.precision, adjustments, priced)
         found = gauge.divergence(plan, deadline)
         done = Repair(BY_ROW.name, tuple(chosen), measured.divergence.typical, found.typical)
         return MeasuredPlan(plan, adjustments, found, repairs=(*measured.repairs, done))
 
-    everywhere = with_rows(readers)
+    # Pricing would turn many of these layers to FP16, and static scales would be blamed for all that INT8 loses.
+    everywhere = with_rows(readers, priced=False)
     if risk(measured) <= (aim := max(harmless, _SLACK * risk(everywhere))):
         return None
     before = measured.noise or gauge.noise(measured.plan, deadline, effects=True)
@@ -65,8 +66,7 @@ def back_to_rows(
     order = sorted(gains, key=lambda name: -gains[name] / (1 if is_normalised(planner.structure, name) else _PASS_COST))
     share = 1 - (aim**2 - risk(everywhere) ** 2) / (risk(measured) ** 2 - risk(everywhere) ** 2)
     count = 1 + sum(gained < share * sum(gains.values()) for gained in accumulate(map(gains.__getitem__, order)))
-    while count < len(order) and risk(mended := with_rows(order[:count])) > aim:
+    while risk(mended := with_rows(order[:count])) > aim and count < len(order):
         count += -(-count // 2)
-    mended = mended if count < len(order) else everywhere
     changed = (layer for tensor in order[:count] for layer in readers[tensor] if layer in after)
     return replace(mended, noise={**before, **{layer: after[layer] for layer in changed}})

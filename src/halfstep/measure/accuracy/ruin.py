@@ -46,6 +46,8 @@ class Harm:
     """The error over its limit."""
     doubt: float = 0.0
     """The standard error of `ratio`, where samples can tell it."""
+    is_counted: bool = False
+    """Whether it goes by how many answers changed, which jumps with a single near tie."""
 
     @property
     def ruined(self) -> bool:
@@ -78,6 +80,12 @@ class Ruin:
     @property
     def worst(self) -> Harm:
         return next(iter(self.harms), Harm())
+
+    @property
+    def steady_ratio(self) -> float:
+        """The worst ratio that is not counted, by which two engines can be compared on few samples."""
+        harms = (harm for output in self._outputs.values() for harm in output.harms())
+        return max((harm.ratio for harm in harms if not harm.is_counted), default=0.0)
 
 
 class _Output:
@@ -132,7 +140,7 @@ class _Output:
             beyond_chance = 100 * max(self._changed - 1, 0) / self._discrete
             ratio = beyond_chance / (_MOST_CHANGED_ANSWERS if is_one_answer else _MOST_CHANGED_VALUES)
             ratio = min(ratio, self._levels.result()[0] / limit or ratio)
-            yield Harm(name, f"differs in {share:.0f}% of its values", ratio)
+            yield Harm(name, f"differs in {share:.0f}% of its values", ratio, is_counted=True)
         if self._is_whole and self._moved:
             share = 100 * self._moved / self._whole
             yield Harm(name, f"has {_percent(share)} of its whole numbers changed", share / _MOST_CHANGED_INDEXES)
@@ -157,7 +165,7 @@ class _Output:
         if self._answers.changed:
             share, error = self._answers.result()
             ratio = min(share / _MOST_CHANGED_ANSWERS, error / limit)
-            yield Harm(name, f"has another highest score in {share:.0f}% of its rows", ratio)
+            yield Harm(name, f"has another highest score in {share:.0f}% of its rows", ratio, is_counted=True)
 
 
 class _RelativeError:

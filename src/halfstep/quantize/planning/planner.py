@@ -75,11 +75,12 @@ class Planner:
         other.statistics, other.memo = statistics, Memo()
         return other
 
-    def plan(self, precision: str, adjustments: Adjustments | None = None) -> Plan:
+    def plan(self, precision: str, adjustments: Adjustments | None = None, priced: bool = True) -> Plan:
+        """Unless `priced`, a layer stays narrow even where the device would be quicker in FP16."""
         check_choice("--precision", precision, PRECISIONS)
         adjustments = adjustments or Adjustments()
         plan = _Decider(self, self._planning(precision, adjustments)).plan()
-        if slower := self._slower_layers(plan):
+        if priced and (slower := self._slower_layers(plan)):
             adjustments = replace(adjustments, widened={**slower, **adjustments.widened})
             plan = _Decider(self, self._planning(precision, adjustments)).plan()
         return self.constrain(plan, self.structure)
