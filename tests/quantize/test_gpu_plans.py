@@ -82,6 +82,15 @@ def test_ranges_leave_room_for_new_data_unless_a_calibrator_is_to_clip():
     assert clipped <= 1.001 * largest and 1.1 * largest < roomy < 1.5 * largest
 
 
+def test_a_range_from_few_rows_gets_more_room():
+    graph = mlp()
+    planner = planner_for(graph, feed_for(graph, samples=4))
+
+    covered = 255 * planner.plan("int8").tensors["hidden"].scale
+
+    assert covered > 1.6 * planner.statistics.tensors["hidden"].high
+
+
 def test_huge_channels_get_scales_of_their_own():
     gamma = np.where(np.arange(32) % 16, 1, 40).astype("f")
     graph = transformer(gamma)
@@ -90,6 +99,23 @@ def test_huge_channels_get_scales_of_their_own():
 
     assert {plan.nodes[name].scaling for name in ("to_q", "to_k", "to_v")} == {"channel"}
     assert error_of(graph, apply_plan(graph, plan), axis=-1) < 0.04
+
+
+def test_a_head_that_reads_one_token_gets_its_bytes_from_the_norm():
+    graph = parse(
+        """(float[N,8,32] x) => (float[N,16] y) {
+            first = MatMul(x, w1)
+            normed = LayerNormalization(first, gamma)
+            token = Gather<axis=1>(normed, zero)
+            y = MatMul(token, w2)
+        }""",
+        w1=(32, 32),
+        gamma=np.linspace(0.7, 1.4, 32, dtype="f"),
+        zero=np.int64(0),
+        w2=(32, 16),
+    )
+    plan = planner_for(graph, feed_for(graph, samples=128)).plan("int8")
+    assert stored_types(layers_of(graph, plan)) == [[I8], [F16], [I8], [F32]]
 
 
 def test_rows_of_unlike_sizes_keep_scales_by_row():

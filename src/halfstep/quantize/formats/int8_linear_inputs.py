@@ -10,7 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from halfstep.ops.op import Role
+from halfstep.ops.operators import op_of
 from halfstep.quantize.calibration.calibrators import Range, choose_range
+from halfstep.quantize.calibration.statistics import TensorStatistics
 from halfstep.quantize.formats.base import Planning
 from halfstep.quantize.formats.int8_balance import (
     channel_scales,
@@ -25,6 +27,7 @@ from halfstep.quantize.planning.structure import Structure
 
 _HEADROOM = 1.2
 """Row scales never clip, so their replacements leave this much room beyond calibration's extremes."""
+_ENOUGH_ROWS = 128
 
 
 class _Allowance(NamedTuple):
@@ -56,9 +59,16 @@ def fixed_scales(planning: Planning, tensor: str) -> FixedScales | None:
     return planning.memo.recall(("fixed scales", tensor), partial(_choose, planning, tensor))
 
 
-def with_headroom(seen: Range, calibrator: str) -> Range:
+def with_headroom(covered: Range, seen: TensorStatistics, calibrator: str) -> Range:
     """Any other calibrator clips on purpose."""
-    return Range(seen.low * _HEADROOM, seen.high * _HEADROOM) if calibrator == "minmax" else seen
+    factor = _headroom(seen) if calibrator == "minmax" else 1
+    return Range(covered.low * factor, covered.high * factor)
+
+
+def _headroom(seen: TensorStatistics) -> float:
+    """More where calibration met few rows, as at a head that reads one token of each sample."""
+    rows = _ENOUGH_ROWS if seen.rows is None else len(seen.rows)
+    return _HEADROOM * max(_ENOUGH_ROWS / rows, 1) ** 0.25
 
 
 def is_normalised(structure: Structure, tensor: str) -> bool:
@@ -86,16 +96,23 @@ def _choose(planning: Planning, tensor: str) -> FixedScales | None:
     allowance = _IN_A_NORM if in_a_norm else _ELSEWHERE
     limit = max(allowance.factor * by_row, by_row + allowance.error**2)
 
-    covered = with_headroom(choose_range(seen, planning.calibrator, symmetric=False), planning.calibrator)
+    covered = with_headroom(choose_range(seen, planning.calibrator, symmetric=False), seen, planning.calibrator)
     by_tensor = relative(fixed_errors(rows, weight, covered.width / 255, round(-255 * covered.low / covered.width)))
     encoding, by_channel = None, np.inf
     if seen.channels and seen.channels.axis == -1:
         zero_point, needed = channel_scales(seen.channels)
-        candidates = covering_scales(seen.channels, needed * _HEADROOM, readers)
+        candidates = covering_scales(seen.channels, needed * _headroom(seen), readers)
         # Outside a norm, a new sample can drive a quiet channel far past its range. The mildest scales allow most.
         for scales in candidates if in_a_norm else candidates[:1]:
             if (error := relative(fixed_errors(rows, weight, scales.astype(np.float32), zero_point))) < by_channel:
                 encoding, by_channel = ChannelEncoding(as_vector(scales), zero_point, -1), error
     if not min(by_tensor, by_channel) <= limit:
         return None
-    return FixedScales(encoding, by_tensor > min(limit, allowance.channel_gain * by_channel))
+    gains = by_tensor > allowance.channel_gain * by_channel and not _is_selected(structure, tensor)
+    return FixedScales(encoding, gains or by_tensor > limit)
+
+
+def _is_selected(structure: Structure, tensor: str) -> bool:
+    """One scale passes through a slice or a gather, where scales by channel would take a kernel after it."""
+    node = structure.graph.producers.get(tensor)
+    return node is not None and structure.roles[node] is Role.MOVE and not op_of(node).rearranges

@@ -119,7 +119,7 @@ class Scaler:
             ("range", tensor, calibrator),
             lambda: choose_range(self.observed[tensor], calibrator, symmetric=self.symmetric),
         )
-        return with_headroom(seen, calibrator) if fixed_scales(self.planning, tensor) else seen
+        return with_headroom(seen, self.observed[tensor], calibrator) if fixed_scales(self.planning, tensor) else seen
 
     def _channel_encoding(self, tensor: str, readers: list[Weighted]) -> tuple[ChannelEncoding, list[Weighted]] | None:
         """Scales per channel, and the readers to use them: depthwise ones, and others that gain much."""
