@@ -1,4 +1,4 @@
-"""Race engines on an NVIDIA card against torch.compile in FP16. Needs the `cuda` extra and transformers.
+"""Race engines on an NVIDIA GPU against torch.compile in FP16, and each other. Needs transformers and timm.
 
 Models are exported, built and compiled side by side. Then, with the card otherwise idle, each is checked against
 PyTorch in FP32 and timed with its peer in interleaved rounds.
@@ -19,25 +19,33 @@ from pathlib import Path
 
 import halfstep
 from benchmarks import models
-from benchmarks.cases import Case, relative_l2
+from benchmarks.cases import Case
 from halfstep.timer import time_interleaved
 
 PEER = "torch.compile"
-MODELS = ("resnet50", "vit_b", "bert_base")
-TARGETS = {  # The speed-up wanted at batch 1 and at batch 128.
-    ("resnet50", "int8"): (1.7, 2.0),
-    ("resnet50", "fp16"): (1.1, 1.1),
-    **{(name, narrow): (1.0, 1.3) for name in ("vit_b", "bert_base") for narrow in ("int8", "fp8")},
-    **{(name, "fp16"): (1.0, 1.0) for name in ("vit_b", "bert_base")},
+OWN_FP16 = "fp16"
+MOBILE = ("convnext_t", "swin_t", "efficientnet_b0", "mobilenetv3_l")
+TRANSFORMERS = ("vit_b", "bert_base")
+OVER_PEER = {  # By model and batch, the speed-up wanted of each precision.
+    ("resnet50", 1): {"fp16": 1.1, "int8": 1.7},
+    ("resnet50", 128): {"fp16": 1.1, "int8": 2.0},
+    **{(name, 1): {"fp16": 1.0, "int8": 1.0, "fp8": 1.0} for name in TRANSFORMERS},
+    **{(name, 128): {"fp16": 1.25, "int8": 1.3, "fp8": 1.3} for name in TRANSFORMERS},
+    **{(name, 1): {"fp16": 1.0, "int8": 1.0} for name in MOBILE},
+    **{(name, 32): {"fp16": 1.4, "int8": 1.4} for name in MOBILE},
+    **{("yolov5n_640", batch): {"fp16": 1.4, "int8": 1.4} for batch in (1, 32)},
+    ("deformable_detr", 1): {"fp16": None, "int8": None},  # It is raced without the peer.
 }
+INT8_OVER_FP16 = {  # No other INT8 or FP8 engine may be slower than its FP16 engine.
+    **{(name, 32): 1.15 for name in MOBILE},
+    **{(name, 128): 1.35 for name in TRANSFORMERS},
+    ("yolov5n_640", 32): 1.25,
+    ("deformable_detr", 1): 1.15,
+}
+MODELS = tuple(dict.fromkeys(name for name, _ in OVER_PEER))
 MOST_ERROR = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 1e-1, "fp8": 2e-1, "int8": 5e-2}
 CALLS_PER_TURN = 10
 """Calls are queued back to back, and the card is waited for after this many."""
-ROW = (
-    "{model:10} batch {batch:<4} {precision:5} {ms:7.3f} ms, peer {peer_ms:7.3f}: {speedup:4.2f}x (target {target}) "
-    "{verdict:6} error {error:.1e} (peer {peer_error:.1e}), {samples_per_second:.0f}/s, "
-    "built in {build_seconds:.0f} s, {card}"
-)
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,7 @@ class Race:
     batch: int
     folder: Path
     precisions: tuple[str, ...]
+    has_peer: bool
 
     def engine_path(self, precision):
         return self.folder / f"{self.case.name}-{self.batch}-{precision}.onnx"
@@ -84,7 +93,7 @@ def without_waste(module, recipe):
     from transformers import AttentionInterface
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-    if "attention_mask" not in recipe.inputs:
+    if "attention_mask" not in recipe.inputs and hasattr(module, "config"):
         AttentionInterface.register("unmasked", sdpa_attention_forward)
         module.config._attn_implementation = "unmasked"
     if hasattr(module, "pooler") and "pooler_output" not in recipe.outputs:
@@ -154,11 +163,13 @@ def contest(race, all_built, all_loaded, card_to_itself):
             recipe = models.RECIPES[race.case.name]
             module = without_waste(recipe.make(not race.case.random_weights), recipe).eval().cuda()
             inputs = {name: torch.from_numpy(array).cuda() for name, array in race.feed.items()}
-            expected = {name: module(**inputs)[name].cpu() for name in recipe.outputs}
-            calls = {PEER: compiled_peer(module, recipe, inputs, wait_for_idle_card)}
+            expected = {name: module(**inputs)[name].cpu().numpy() for name in recipe.outputs}
+            calls = {PEER: compiled_peer(module, recipe, inputs, wait_for_idle_card)} if race.has_peer else {}
         for precision in race.precisions:
             calls[precision] = partial(halfstep.load(race.engine_path(precision), device="cuda").run, inputs)
-        errors = [relative_l2({name: y.cpu() for name, y in call().items()}, expected) for call in calls.values()]
+        errors = [
+            race.case.error({name: y.cpu().numpy() for name, y in call().items()}, expected) for call in calls.values()
+        ]
 
     def turn(call):
         for _ in range(CALLS_PER_TURN):
@@ -172,9 +183,23 @@ def contest(race, all_built, all_loaded, card_to_itself):
 
 
 def rows_of(race, card, results, build_seconds):
-    peer_error, peer_ms = results.pop(PEER)
-    for precision, (error, ms) in results.items():
-        target = dict(zip((1, 128), TARGETS.get((race.case.name, precision), ()), strict=False)).get(race.batch)
+    key = race.case.name, race.batch
+    for precision in race.precisions:
+        (error, ms), rivals = results[precision], {}
+        if PEER in results:
+            rivals[PEER] = OVER_PEER.get(key, {}).get(precision)
+        if precision in ("int8", "fp8") and OWN_FP16 in results:
+            rivals[OWN_FP16] = INT8_OVER_FP16.get(key, 1.0) if precision == "int8" else 1.0
+        against = {
+            name: {
+                "error": results[name][0],
+                "ms": results[name][1],
+                "speedup": results[name][1] / ms,
+                "target": target,
+            }
+            for name, target in rivals.items()
+        }
+        is_met = all(each["speedup"] >= (each["target"] or 0) for each in against.values())
         yield {
             "card": card,
             "model": race.case.name,
@@ -182,18 +207,31 @@ def rows_of(race, card, results, build_seconds):
             "precision": precision,
             "error": error,
             "ms": ms,
-            "peer_error": peer_error,
-            "peer_ms": peer_ms,
-            "speedup": peer_ms / ms,
-            "target": target,
+            "against": against,
             "samples_per_second": 1000 * race.batch / ms,
             "build_seconds": build_seconds[race, precision].result(),
-            "verdict": "WRONG"
-            if error > MOST_ERROR[precision]
-            else "missed"
-            if peer_ms / ms < (target or 0)
-            else "met",
+            "verdict": "WRONG" if error > MOST_ERROR[precision] else "met" if is_met else "missed",
         }
+
+
+def line_of(row):
+    against = "".join(
+        "{speedup:4.2f}x {name} ({ms:.3f} ms, error {error:.1e}, target {target}); ".format(name=name, **each)
+        for name, each in row["against"].items()
+    )
+    return (
+        "{model:15} batch {batch:<4} {precision:5} {ms:7.3f} ms {verdict:6} error {error:.1e}; {rivals}"
+        "{samples_per_second:.0f}/s, built in {build_seconds:.0f} s, {card}"
+    ).format(rivals=against, **row)
+
+
+def races_of(case, options, folder):
+    """With no batches or precisions given, those that have a target."""
+    targets = {batch: wanted for (name, batch), wanted in OVER_PEER.items() if name == case.name}
+    for batch in (options.batches or targets) if case.has_free_batch else [1]:
+        wanted = targets.get(batch, targets[1])
+        has_peer = all(wanted.values()) and not options.no_peer
+        yield Race(case, batch, folder, tuple(options.precisions or wanted), has_peer)
 
 
 def run_races(races):
@@ -230,7 +268,8 @@ def run_races(races):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=MODELS, help=f"default: {', '.join(MODELS)}")
-    parser.add_argument("--batches", nargs="+", type=int, default=[1, 128])
+    parser.add_argument("--batches", nargs="+", type=int, help="default: those that have a target")
+    parser.add_argument("--no-peer", action="store_true", help="race our own precisions alone")
     parser.add_argument("--precisions", nargs="+", choices=MOST_ERROR, help="default: those that have a target")
     parser.add_argument("--engines", type=Path, help="keep the engines in this folder")
     parser.add_argument("--json", type=Path, help="also write the rows here")
@@ -244,15 +283,11 @@ def main():
         folder.mkdir(parents=True, exist_ok=True)
         cases = [Case(name, options.folder, Path(scratch), options.random_weights) for name in options.models]
         rows = []
-        races = [
-            Race(case, batch, folder, tuple(options.precisions or (p for name, p in TARGETS if name == case.name)))
-            for case in cases
-            for batch in options.batches
-        ]
+        races = [race for case in cases for race in races_of(case, options, folder)]
         for row in run_races(races):
             rows.append(row)
             if row:
-                print(ROW.format(**row), flush=True)
+                print(line_of(row), flush=True)
     if options.json:
         options.json.write_text(json.dumps([*filter(None, rows)], indent=1))
     return int(not all(row and row["verdict"] == "met" for row in rows))

@@ -90,8 +90,8 @@ class Limits(Protocol):
     def multiplies(self, layer: Layer, tactic: str) -> tuple[str, float]:
         """The kind of multiply-add that a layer uses, and how many it does."""
 
-    def shares_computed(self, program: Program, shapes: Sequence[Shape]) -> list[float]:
-        """Of each layer's results for inputs of these shapes, as a program may skip those that nothing reads."""
+    def computed_shapes(self, program: Program) -> Sequence[Shape]:
+        """Of each layer's results, as a program may skip those that nothing reads."""
 
     def compute_probe(self, kind: str) -> Callable[[], float]:
         """In multiply-adds a second, for a kind that `multiplies` gave."""

@@ -35,7 +35,7 @@ def tune_chains(
     reads = Counter(each.root for each in (*network.outputs.values(), *(t for at in network.layers for t in at.reads)))
     trials = [isolated(*chain.layers, unread={t for t, count in reads.items() if count == 1}) for chain in chains]
     keys = [_signature(chain, trial, tactics) for chain, trial in zip(chains, trials, strict=True)]
-    unknown = {key: each for key, *each in zip(keys, chains, trials, strict=True) if not _recalled(cache, key)}
+    unknown = {key: (chains[at], trials[at]) for at, key in enumerate(keys) if not _recalled(cache, key)}
     backend.precompile(
         (trial, _with(tactics, chain, name)) for chain, trial in unknown.values() for name in (_APART, *chain.tactics)
     )

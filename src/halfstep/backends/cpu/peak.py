@@ -1,6 +1,5 @@
 """The most that this machine can multiply and read in a second, measured on the threads that run the layers."""
 
-import math
 import re
 import time
 from collections.abc import Sequence
@@ -21,7 +20,6 @@ from halfstep.backends.cpu.runtime.program import CpuProgram
 from halfstep.backends.cpu.runtime.thread_pool import borrow_team, native_loop
 from halfstep.backends.cpu.weights import aligned_bytes
 from halfstep.ir.graph import Shape
-from halfstep.ir.sizes.solving import at_shapes
 from halfstep.layers.kinds import Depthwise, Layer
 from halfstep.layers.tensor import BYTES, I32
 
@@ -191,10 +189,9 @@ class CpuLimits:
         self._microkernels[ukernel.name] = ukernel
         return ukernel.name, macs
 
-    def shares_computed(self, program: Program, shapes: Sequence[Shape]) -> list[float]:
+    def computed_shapes(self, program: Program) -> Sequence[Shape]:
         assert isinstance(program, CpuProgram)
-        pairs = list(zip((layer.shape for layer, _ in program.layers), program.computed_shapes, strict=True))
-        return [math.prod(computed) / max(math.prod(whole), 1) for whole, computed in at_shapes(pairs, shapes)]
+        return program.computed_shapes
 
     def compute_probe(self, kind: str) -> Probe:
         return compute_probe(self._microkernels[kind], self._isa, self._threads)

@@ -134,7 +134,8 @@ class CudaBackend(Backend):
             for position, each in enumerate(planned)
         ]
         verdict = self._verdict(placed, planned)
-        compiled = Compiled(layers, steps, tickets, verdict and KernelCall(verdict, self._functions[verdict.kernel]))
+        last = verdict and KernelCall(verdict, self._functions[verdict.kernel])
+        compiled = Compiled(layers, [each.placed.layer.shape for each in planned], steps, tickets, last)
         with self._gpu:
             return CudaProgram(network, placed, compiled, self._resources, without_libraries)
 

@@ -9,6 +9,7 @@ from halfstep.backends.base import Program
 from halfstep.backends.cuda.kernels.dot import Dot
 from halfstep.backends.cuda.kernels.elementwise import elementwise_launch
 from halfstep.backends.cuda.launch import Launch, Machine, disguised
+from halfstep.backends.cuda.program import CudaProgram
 from halfstep.backends.cuda.source import Source
 from halfstep.backends.cuda.values import ACROSS, DOWN, InputPrecision, arange, call, fma
 from halfstep.backends.layout import PlacedLayer
@@ -48,8 +49,9 @@ class CudaLimits:
         self._dots[kind] = dot._replace(fp32_precision=dot.fp32_precision and InputPrecision.TF32)
         return kind, layer.macs * (3 if dot.fp32_precision is InputPrecision.TF32X3 else 1)
 
-    def shares_computed(self, program: Program, shapes: Sequence[Shape]) -> list[float]:
-        return [1.0] * len(program.layers)
+    def computed_shapes(self, program: Program) -> Sequence[Shape]:
+        assert isinstance(program, CudaProgram)
+        return program.computed_shapes
 
     def compute_probe(self, kind: str) -> Probe:
         """Random sides draw as much power as a model's do, and so meet the same clock."""

@@ -71,8 +71,9 @@ class Resources:
 
 class Compiled(NamedTuple):
     layers: list[tuple[Layer, str]]
+    computed_shapes: list[Shape]
     steps: list[HostStep | Calls]
-    """One for each layer."""
+    """Both have one for each layer."""
     tickets: Tickets
     verdict: KernelCall | None
 
@@ -96,7 +97,7 @@ class CudaProgram(Executor[Stage]):
         resources: Resources,
         without_libraries: Callable[[], "CudaProgram"],
     ) -> None:
-        layers, steps, tickets, verdict = compiled
+        layers, self.computed_shapes, steps, tickets, verdict = compiled
         self.gpu, self._resources, self._without_libraries = resources.gpu, resources, without_libraries
         self._stand_in: CudaProgram | None = None
         self._plugins = gpu_plugins(steps, self.gpu.index)

@@ -167,7 +167,7 @@ def flat_tile(source: Source, shape: Shape, order: Sequence[int], per_thread: in
 
 
 def vector_tile(source: Source, shape: Shape, order: Sequence[int], width: int) -> tuple[Tile, tuple[int, int], int]:
-    """As `flat_tile`, with a row for each thread, whose other coordinates are found once. `width` divides the last axis."""
+    """As `flat_tile`, with a row for each thread, whose coordinates are found once. `width` divides the last axis."""
     vectors, total = shape[order[-1]] // width, math.prod(shape) // width
     numbers = block_walk(source, source.program * _THREADS, _THREADS, (), source.count(total), DOWN)
     rows = Walk(source.let(numbers.position // source.size(vectors)), tuple(order[:-1]), numbers.mask)

@@ -1,13 +1,14 @@
 """Each layer against the least time that this machine's measured limits allow it."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from halfstep import progress
-from halfstep.backends.base import IN_CHAIN, Limits
-from halfstep.ir.graph import Feed
+from halfstep.backends.base import IN_CHAIN, Limits, Program
+from halfstep.ir.graph import Feed, Shape
 from halfstep.ir.sizes.solving import at_shapes
 from halfstep.layers.kinds import Concat, Gather, Layer, Segment
 from halfstep.layers.tensor import Tensor
@@ -36,7 +37,7 @@ def measure_roofline(engine: Engine, feed: Feed, rounds: int = _ROUNDS) -> Roofl
         return None
     program, arrays = compiler.prepare(feed)
     timed, first = at_shapes(program.layers, shapes_in(arrays)), first_program(program)
-    shares = (limits.shares_computed(first, shapes_in(arrays)) if first else []) + [1.0] * len(timed)
+    shares = (_shares_computed(first, limits, shapes_in(arrays)) if first else []) + [1.0] * len(timed)
     demands = {
         index: _demand(layer, tactic, limits, shares[index])
         for index, (layer, tactic) in enumerate(timed)
@@ -70,6 +71,11 @@ def measure_roofline(engine: Engine, feed: Feed, rounds: int = _ROUNDS) -> Roofl
         _by_kind(layers),
         tuple(sorted(layers, key=lambda layer: -layer.to_win_ms)),
     )
+
+
+def _shares_computed(program: Program, limits: Limits, shapes: Sequence[Shape]) -> list[float]:
+    pairs = list(zip((layer.shape for layer, _ in program.layers), limits.computed_shapes(program), strict=True))
+    return [math.prod(computed) / max(math.prod(whole), 1) for whole, computed in at_shapes(pairs, shapes)]
 
 
 def _demand(layer: Layer, tactic: str, limits: Limits, share: float) -> _Demand:

@@ -109,7 +109,8 @@ def _looped_tails(middle: Problem, tail: Problem, has_head: bool) -> list[ChainT
         menu = [(64, 64, 4, 3), (64, 64, 4, 2), (64, 32 * itemsize, 4, 3), (128, 32 * itemsize, 4, 3)]
     widest = _width(middle.columns, tail.dot)
     found = (
-        ChainTiling(has_head, True, rows, min(size // itemsize, widest), *rest, columns) for rows, size, *rest in menu
+        ChainTiling(has_head, True, rows, min(size // itemsize, widest), warps, stages, columns)
+        for rows, size, warps, stages in menu
     )
     return list(dict.fromkeys(found))
 

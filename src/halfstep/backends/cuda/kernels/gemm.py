@@ -165,8 +165,8 @@ class Gemm:
             )
 
         if isinstance(left, Sequence):
-            for step, block in enumerate(left):
-                add(block, literal(step * tiling.depth))
+            for position, block in enumerate(left):
+                add(block, literal(position * tiling.depth))
         else:
             with source.repeat(divide_up(split_depth, tiling.depth)) as step:
                 start = step * tiling.depth
@@ -176,7 +176,7 @@ class Gemm:
         return source.let(call("tl.sum", total, 1) if tiling.is_direct else dot.ended(total))
 
     def keep_groups_apart(self, corner: Corner, total: Value) -> None:
-        """An infinity or a NaN has spread to the sums of other groups, so such a tile is summed again group by group."""
+        """An infinity or a NaN spreads to other groups' sums, so a tile with one is summed again group by group."""
         source, tiling, count, run = self._source, self._tiling, self._inputs.merged_floats, self._inputs.a.shape[-1]
         with source.when(call("hs.has_non_finite", total, returns=BOOL)), source.repeat(count) as group:
             left = self.left(corner)

@@ -180,7 +180,7 @@ def _convolution_inputs(
 
 
 def _widened_taps(taps: Taps, pixels: int, longer_runs: int) -> Taps:
-    """For so many neighbouring outputs at once. A stem's runs grow by `longer_runs` for each, in place of its window."""
+    """For so many neighbouring outputs. A stem's runs grow by `longer_runs` for each, in place of its window."""
     x, window, (*outputs, width) = taps
     (*kernel, wide), (*strides, stride) = window.kernel, window.strides
     x = x._replace(shape=(x.shape[0], x.shape[1] + (pixels - 1) * longer_runs, *x.shape[2:]))
