@@ -91,3 +91,13 @@ def test_a_reshape_is_free_exactly_where_numpy_finds_it_so(order, shape):
     assert (reshaped is not None) == np.shares_memory(array.reshape(shape), memory)
     if reshaped:
         assert np.array_equal(np.lib.stride_tricks.as_strided(memory, shape, reshaped.strides), array.reshape(shape))
+
+
+@pytest.mark.parametrize(
+    ("cuts", "is_copied"),
+    [([(1, 3), (3, 4), (4, 7)], False), ([(2, 3), (5, 6)], False), ([(3, 5), (1, 3)], True), ([(0, 2), (3, 5)], True)],
+)
+def test_slices_that_are_joined_as_they_lay_are_not_copied(net, cuts, is_copied):
+    x = net.MatMul(net.input("x", [2, 8, 16]), net.weight(16, 16))
+    joined = net.Concat(*(net.Slice(x, [start], [end], [1]) for start, end in cuts), axis=1)
+    assert bool(copies(net, net.MatMul(joined, net.weight(16, 4)))) == is_copied

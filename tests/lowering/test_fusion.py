@@ -186,3 +186,10 @@ def test_spelled_out_deformable_attention_is_one_layer(net, options, weights, is
     kinds = kinds_of(lowered(net, y))
 
     assert ("deformable attention" in kinds, "grid sample" in kinds) == (is_fused, not is_fused)
+
+
+def test_a_constant_mask_does_not_stretch_a_padding_mask_over_the_queries(net):
+    padding = net.Greater(net.input("padding", [2, 1, 1, 7]), 0.0)
+    mask = net.Where(net.And(np.ones((1, 1, 5, 1), bool), padding), 0.0, -1e9)
+    layers = lowered(net, attended(net, net.Softmax(net.Add(scores_of(net), mask)))).layers
+    assert [layer.shape for layer in layers if layer.core.kind == "elementwise"] == [(2, 1, 1, 7)]

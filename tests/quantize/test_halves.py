@@ -138,3 +138,17 @@ def test_a_mean_square_written_as_a_product_stays_fp32(square, root):
 def test_a_squared_activation_still_feeds_a_narrow_layer():
     graph = parse("(float[N,4] x) => (float[N,4] y) { squares = Mul(x, x) y = MatMul(squares, w) }", w=(4, 4))
     assert make_plan(graph, "fp16").nodes["to_y"].precision == "fp16"
+
+
+def test_a_sampled_map_is_narrow_and_its_positions_are_not():
+    graph = parse(
+        """(float[N,4,6,6] x) => (float[N,8,6,6] y) {
+            map = Conv(x, w)
+            offsets = Conv(x, v)
+            grid = Transpose<perm = [0, 2, 3, 1]>(offsets)
+            y = GridSample(map, grid)
+        }""",
+        w=(8, 4, 1, 1),
+        v=(2, 4, 1, 1),
+    )
+    assert rounded_tensors(apply_plan(graph, make_plan(graph, "fp16"))) == {"x", "map"}

@@ -32,6 +32,8 @@ class Role(Enum):
     """Attention, or another product of tensors computed at run time."""
     EMBEDDING = auto()
     NORMALISATION = auto()
+    SAMPLING = auto()
+    """Reads a map of floats at computed positions, which are never rounded."""
     OTHER = auto()
     AVERAGE = auto()
     ELEMENTWISE = auto()

@@ -63,13 +63,14 @@ def _walk_whole(graph: Graph, shapes: Mapping[str, Shape], unfolded: Container[N
         except MisfitError as error:
             given = ", ".join(f"{name} {format_shape(shape)}" for name, shape in shapes.items())
             reads = ", ".join(format_shape(walk.shape(name) or ()) for name in node.inputs if name)
+            why = str(error).rstrip(".")
             if _fails_for_any_sizes(graph, node):
                 raise ModelError(
-                    f"Node {describe(node)} is not valid: it gets {reads}, and fails: {error}. Export the model again."
+                    f"Node {describe(node)} is not valid: it gets {reads}, and fails: {why}. Export the model again."
                 ) from error
             if clash := _clash_at(graph, shapes, node):
                 raise DataError(f"{clash} The model needs them equal, for node {describe(node)}.") from error
-            problem = f"node {describe(node)} gets {reads}, and fails: {error}"
+            problem = f"node {describe(node)} gets {reads}, and fails: {why}"
             misfit = InputShapesError(
                 f"The input shapes ({given}) do not fit the model: {problem}. "
                 "Give shapes that the model was exported for, in the data or with --shapes."

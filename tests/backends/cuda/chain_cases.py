@@ -42,6 +42,12 @@ def bottleneck(c, dtype):
     )
 
 
+def shortcut(c, dtype, width):
+    main = stored(c, convolved(c, c.activation((2, 24, 9, 8), dtype, -128), 24, 144, dtype), dtype, 6)
+    projected = convolved(c, c.activation((2, width, 18, 15), dtype, 3), width, 144, dtype, strides=[2, 2])
+    c.keep(c.narrowed(c.Relu(c.Add(projected, main)), dtype, -128))
+
+
 def excitation(c, dtype):
     y = stored(c, c.Relu(convolved(c, c.activation((3, 200, 1, 1), dtype, 4), 200, 10, dtype)), dtype)
     c.keep(convolved(c, y, 10, 200, dtype))
@@ -66,6 +72,8 @@ def pooled_stem(c, dtype, side, **pool):
 _BOTH = {
     "mlp": mlp,
     "bottleneck": bottleneck,
+    "shortcut": partial(shortcut, width=40),
+    "shortcut-deep": partial(shortcut, width=528),
     "excitation": excitation,
     "gated": gated,
     "separable": partial(separable, stride=1),

@@ -2,22 +2,26 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 from halfstep.backends.base import IN_CHAIN, Chain, chain_key
-from halfstep.backends.cuda.kernels.chain import ChainKernel, ChainTiling, Link, chain_tilings
+from halfstep.backends.cuda.kernels.chain import Link, chain_launch, chain_tilings
 from halfstep.backends.cuda.kernels.generator import is_near_hint
-from halfstep.backends.cuda.kernels.pooled_stem import PoolTiling, pool_tilings, pooled_stem_launch
+from halfstep.backends.cuda.kernels.pooled_stem import pool_tilings, pooled_stem_launch
+from halfstep.backends.cuda.kernels.shortcut import shortcut_launch, shortcut_tilings
 from halfstep.backends.cuda.kernels.stem import Staged
 from halfstep.backends.cuda.launch import Kernel, Launch, LibraryCall, Machine
 from halfstep.backends.cuda.routing import RoutedLayer
 from halfstep.backends.layout import PlacedLayer, PlacedNetwork
-from halfstep.backends.strided import Buffer
+from halfstep.backends.strided import Buffer, Strided
 from halfstep.ir.sizes.arithmetic import is_fixed
 from halfstep.ir.sizes.terms import same
 from halfstep.layers.kinds import Convolution, Core, Depthwise, Elementwise, MatMul, Pool, Segment
+
+_Writer = Callable[[Sequence[Link]], Launch]
 
 _LONGEST = 3
 _WRITERS: dict[type[Core], tuple[type[Core], ...]] = {
@@ -57,19 +61,15 @@ def with_chains(
     for first, placed in enumerate(layers):
         name = tactics.get(chain_key(placed.layer))
         for positions in _runs_from(first, layers) if name else ():
-            tiling = _tactics([layers[at] for at in positions], uses, machine).get(str(name))
-            if tiling is None or not taken.isdisjoint(positions):
+            write = _tactics([layers[at] for at in positions], uses, machine).get(str(name))
+            if write is None or not taken.isdisjoint(positions):
                 continue
-            links = _links([planned[at] for at in positions], positions, uses)
-            if isinstance(tiling, PoolTiling):
-                launch = pooled_stem_launch(links, tiling, machine)
-            else:
-                launch = ChainKernel(links, tiling, machine).launch()
+            launch = write(_links([planned[at] for at in positions], positions, uses))
             if launch.kernel not in barred:
                 taken.update(positions)
                 when = 1 if is_fixed(size := math.prod(placed.layer.shape)) else is_near_hint(size, 1)
                 for at in positions:
-                    planned[at] = _replaced(planned[at], when, *((tiling.name, launch) if at == positions[-1] else ()))
+                    planned[at] = _replaced(planned[at], when, *((str(name), launch) if at == positions[-1] else ()))
     return planned
 
 
@@ -86,28 +86,31 @@ def _replaced(own: Planned, when: Any, tactic: str = IN_CHAIN, *launches: Launch
     return own._replace(tactic=f"{tactic} or {own.tactic}", launches=[*staging, *together, *apart])
 
 
-def _tactics(
-    layers: Sequence[PlacedLayer], uses: Mapping[Buffer, int], machine: Machine
-) -> dict[str, ChainTiling | PoolTiling]:
-    if any(isinstance(each.layer.core, Pool) for each in layers[1:]):
-        is_stored = len(layers) > 2 or uses[layers[1].places[0].buffer] > 2
-        return {} if is_stored else {each.name: each for each in pool_tilings(layers[0], layers[1], machine)}
-    return {each.name: each for each in chain_tilings([each.layer for each in layers], machine)}
+def _tactics(layers: Sequence[PlacedLayer], uses: Mapping[Buffer, int], machine: Machine) -> dict[str, _Writer]:
+    """By name, what writes each kernel for these layers."""
+    passed = [_passed(writer, reader) for writer, reader in pairwise(layers)]
+    unplaced = [each.layer for each in layers]
+    if any(place is not reader.inputs[0] for place, reader in zip(passed, layers[1:], strict=True)):
+        return {each.name: partial(shortcut_launch, each, machine) for each in shortcut_tilings(unplaced, machine)}
+    if not any(isinstance(each.core, Pool) for each in unplaced):
+        return {each.name: partial(chain_launch, each, machine) for each in chain_tilings(unplaced, machine)}
+    if len(layers) > 2 or uses[layers[1].places[0].buffer] > 2:
+        return {}
+    return {
+        each.name: partial(pooled_stem_launch, each, machine) for each in pool_tilings(layers[0], layers[1], machine)
+    }
 
 
 def _runs_from(first: int, layers: Sequence[PlacedLayer]) -> Iterator[list[int]]:
     """The positions of layers that each read the one before, where nothing else needs their results meanwhile."""
+    if not any(type(layers[first].layer.core) in kinds for kinds in _WRITERS.values()):
+        return
     run, written = [first], _written(layers[first])
-    for position in (
-        range(first + 1, len(layers))
-        if any(type(layers[first].layer.core) in each for each in _WRITERS.values())
-        else ()
-    ):
+    for position in range(first + 1, len(layers)):
         placed = layers[position]
-        touched = [place for place in placed.places if place.buffer in written]
         if isinstance(placed.layer.core, Segment) or len(run) == _LONGEST:
             return
-        if touched:
+        if touched := [place for place in placed.places if place.buffer in written]:
             if len(touched) > 1 or _passed(layers[run[-1]], placed) is None:
                 return
             run, written = [*run, position], written | _written(placed)
@@ -118,20 +121,20 @@ def _written(placed: PlacedLayer) -> set[Buffer]:
     return {place.buffer for place in placed.outputs if place}
 
 
-def _passed(writer: PlacedLayer, reader: PlacedLayer) -> int | None:
-    """Which output of one layer is the other's first input, with its rows and columns as they were written."""
-    kinds = () if isinstance(writer, RoutedLayer) else _WRITERS.get(type(reader.layer.core), ())
-    if type(writer.layer.core) not in kinds or not same(reader.layer.inputs[0].shape, writer.layer.shape):
+def _passed(writer: PlacedLayer, reader: PlacedLayer) -> Strided | None:
+    """The first input or the operand that is one of the writer's outputs, with its axes as they were written."""
+    if isinstance(writer, RoutedLayer) or type(writer.layer.core) not in _WRITERS.get(type(reader.layer.core), ()):
         return None
-    return next((at for at, place in enumerate(writer.outputs) if same(place, reader.inputs[0])), None)
+    places = (each for each in (reader.inputs[0], *reader.operands) if each and same(each.shape, writer.layer.shape))
+    return next((each for each in places if any(same(each, output) for output in writer.outputs)), None)
 
 
 def _links(members: Sequence[Planned], positions: Sequence[int], uses: Mapping[Buffer, int]) -> list[Link]:
     links = []
     for (writer, reader), position in zip(pairwise(members), positions, strict=False):
-        passed = _passed(writer.placed, reader.placed)
-        place = reader.placed.inputs[0]
-        assert passed is not None and place
+        place = _passed(writer.placed, reader.placed)
+        assert place
+        passed = next(at for at, output in enumerate(writer.placed.outputs) if same(place, output))
         unstored = [passed] if uses[place.buffer] == 2 else []
         links.append(Link(writer.placed, passed, unstored, position - positions[-1], writer.staged))
     return [*links, Link(members[-1].placed, 0, (), 0)]

@@ -11,6 +11,7 @@ from onnx import AttributeProto, helper, numpy_helper
 
 from halfstep.errors import ModelError
 from halfstep.ir.graph import Attribute, Node
+from halfstep.ir.onnx import bounded
 from halfstep.ir.onnx.definitions import PLUGIN_DOMAIN, TENSORRT_PLUGINS, settings_of
 from halfstep.ir.onnx.stored import all_nodes, subgraphs
 from halfstep.ir.plugins import Plugins
@@ -33,7 +34,9 @@ def schema_of(node: Node, opsets: Mapping[str, int]) -> onnx.defs.OpSchema | Non
 
 
 def describe(node: Node) -> str:
-    """How a message names a node."""
+    """How a message names a node. One that lowering wrote goes by the model's operator."""
+    if node.domain == bounded.DOMAIN and node.op in (bounded.NON_ZERO, bounded.NMS):
+        return f"{node.name!r} ({node.op.removeprefix('Bounded')})"
     return f"{node.name!r} ({node.domain + '.' if node.domain else ''}{node.op})"
 
 

@@ -90,7 +90,9 @@ def _with_chains_joined(timed: Sequence[tuple[Layer, str]], demands: Mapping[int
     joined, waiting = {}, dict[Tensor, _Demand]()
     for index, demand in demands.items():
         layer, tactic = timed[index]
-        if layer.inputs and (earlier := waiting.pop(passed := layer.inputs[0].root, None)):
+        if passed := next((each.root for each in layer.reads if each.root in waiting), None):
+            earlier = waiting[passed]
+            waiting = {tensor: each for tensor, each in waiting.items() if each is not earlier}
             macs = demand.macs + earlier.macs * (demand.operand_types in (None, earlier.operand_types))
             activations = max(demand.activations + earlier.activations - 2 * passed.nbytes, 0)
             types = demand.operand_types or earlier.operand_types

@@ -11,7 +11,7 @@ from halfstep.layers.kinds import DeformableAttention, GridSample, RoiAlign
 from halfstep.layers.tensor import F32, FLOATS, Tensor
 from halfstep.layers.value import Value, plain
 from halfstep.ops.builder import Builder, require
-from halfstep.ops.op import BatchRule, Op
+from halfstep.ops.op import BatchRule, Op, Role
 from halfstep.ops.types import InvalidNodeError, MisfitError, OnnxRule, PartialType, Sizing, Types, Values, differ
 
 _PLAIN_SAMPLING = GridSample(mode="linear", padding="zeros", align_corners=False)
@@ -130,7 +130,13 @@ def _deformable_types(node: Node, types: Types, values: Values, onnx_rule: OnnxR
 
 
 OPS = [
-    Op("GridSample", grid_sample, batch_rule=BatchRule.FIRST_AXIS_OF_ALL),
+    Op("GridSample", grid_sample, role=Role.SAMPLING, batch_rule=BatchRule.FIRST_AXIS_OF_ALL),
     Op("RoiAlign", roi_align, on_empty=roi_align_of_no_pixels, size_rule=_roi_align_sizes, sized_by="shapes"),
-    Op(deformable.OP, deformable_attention, type_rule=_deformable_types, batch_rule=BatchRule.FIRST_AXIS_OF_ALL),
+    Op(
+        deformable.OP,
+        deformable_attention,
+        type_rule=_deformable_types,
+        role=Role.SAMPLING,
+        batch_rule=BatchRule.FIRST_AXIS_OF_ALL,
+    ),
 ]

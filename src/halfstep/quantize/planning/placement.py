@@ -82,6 +82,8 @@ class _Placer:
             return _Wish.MUST
         if tensor not in self.structure.features:
             return _Wish.FLOAT
+        if role is Role.SAMPLING:  # It reads each value many times.
+            return _Wish.PREFER
         if role is Role.MOVE:
             return _Wish.PREFER if self._results_are_read_as(node, precision) else _Wish.FLOAT
         if format_named(precision).is_integer and (not self.has_range(tensor) or self.structure.is_looked_up(tensor)):
@@ -98,7 +100,7 @@ class _Placer:
                 precisions.add(self.storage)
         else:
             precisions = {precision for tensor in node.outputs for precision in self.leads_to.get(tensor, ())}
-        if role is Role.NORMALISATION:
+        if role in (Role.NORMALISATION, Role.SAMPLING):
             precisions = {each for each in precisions if not format_named(each).is_integer}
         for tensor in data_inputs(node, role):
             self.leads_to.setdefault(tensor, set()).update(precisions)
@@ -114,7 +116,7 @@ class _Placer:
         """Whether the node takes its inputs in a format that is fixed before it runs."""
         layer, format = self.structure.layer_of[node], format_named(self._precision(node))
         if format.is_integer:
-            return layer.role not in (Role.NORMALISATION, Role.PRODUCT)
+            return layer.role not in (Role.NORMALISATION, Role.SAMPLING, Role.PRODUCT)
         if self.structure.roles[node] is Role.PRODUCT and not self.structure.has_feature_operands(layer):
             return False
         return format.is_narrow

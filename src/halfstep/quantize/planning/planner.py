@@ -264,6 +264,8 @@ def _why_layer_reads_floats(structure: Structure, layer: Layer, precision: str) 
         return "one of its operands is a constant, a mask or a statistic, and stays FP32"
     if layer.role is Role.EMBEDDING:
         return "its table is looked up, not multiplied, and its rows are read as floats"
+    if layer.role is Role.SAMPLING:
+        return "sampling reads floats, and its positions stay FP32"
     if layer.role is Role.NORMALISATION:
         return "normalisation reads floats, and keeps its statistics in FP32"
     if layer.role is Role.OTHER:

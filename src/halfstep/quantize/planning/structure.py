@@ -111,7 +111,9 @@ class Structure:
     def stored_data(self, node: Node) -> list[str]:
         """The inputs that the node could read in a narrow format."""
         layer = self.layer_of[node]
-        if layer.role is Role.OTHER or (layer.role is Role.PRODUCT and self.roles[node] is not Role.PRODUCT):
+        if layer.role is Role.OTHER or (
+            layer.role in (Role.PRODUCT, Role.SAMPLING) and self.roles[node] is not layer.role
+        ):
             return []
         stored = [name for name in data_inputs(node, self.roles[node]) if self.is_stored_for(node, name)]
         if layer.role is not Role.WEIGHTED and self.roles[node] is Role.ELEMENTWISE:
@@ -177,7 +179,8 @@ class Structure:
     def _find_features(self) -> set[str]:
         features: set[str] = set()
         for node, role in self.roles.items():
-            if role in (Role.WEIGHTED, Role.EMBEDDING) or features.intersection(data_inputs(node, role)):
+            carried = node.inputs[1:] if node.op == "Where" else data_inputs(node, role)
+            if role in (Role.WEIGHTED, Role.EMBEDDING) or features.intersection(carried):
                 has_several = node.op == "Split" or op_of(node).has_recurrent_weights
                 features.update(filter(None, node.outputs if has_several else node.outputs[:1]))
         return features

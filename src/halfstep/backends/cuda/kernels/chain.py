@@ -133,7 +133,11 @@ def _fed_tails(tail: Problem, machine: Machine, stages: int) -> list[ChainTiling
     return list(dict.fromkeys(found)) if columns <= _WIDEST_HEAD else []
 
 
-class ChainKernel:
+def chain_launch(tiling: ChainTiling, machine: Machine, links: Sequence[Link]) -> Launch:
+    return _ChainKernel(links, tiling, machine).launch()
+
+
+class _ChainKernel:
     def __init__(self, links: Sequence[Link], tiling: ChainTiling, machine: Machine) -> None:
         self._links, self._tiling = links, tiling
         places = [place for link in links for place in link.placed.places]

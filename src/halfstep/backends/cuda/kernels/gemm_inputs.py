@@ -78,11 +78,11 @@ def _run_and_shift(layer: Layer) -> tuple[int, int]:
 def is_linear(layer: Layer) -> bool:
     """Whether each row of the result is the same row of the input times one constant matrix."""
     if isinstance(core := layer.core, Convolution):
-        return _is_pointwise(core) and max(core.window.strides) == 1 and core.groups == 1
+        return is_pointwise(core) and max(core.window.strides) == 1 and core.groups == 1
     return isinstance(core, MatMul) and layer.inputs[1].value is not None and not _outer_axes(layer)
 
 
-def _is_pointwise(core: Convolution) -> bool:
+def is_pointwise(core: Convolution) -> bool:
     return max(core.window.kernel) == 1 and all(same(pads, (0, 0)) for pads in core.window.pads)
 
 
@@ -170,7 +170,7 @@ def _convolution_inputs(
         _grouped(taps.corner, groups),
         weights,
         problem.depth,
-        None if _is_pointwise(core) else taps,
+        None if is_pointwise(core) else taps,
         padding if core.zero_point else None,
         sums and sums.with_axes((layer.shape[1], *[1] * spatial), (1, *[0] * spatial)),
         is_interleaved=True,

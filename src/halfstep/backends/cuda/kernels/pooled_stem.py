@@ -60,7 +60,7 @@ def pool_tilings(first: PlacedLayer, second: PlacedLayer, machine: Machine) -> l
     )
 
 
-def pooled_stem_launch(links: Sequence[Link], tiling: PoolTiling, machine: Machine) -> Launch:
+def pooled_stem_launch(tiling: PoolTiling, machine: Machine, links: Sequence[Link]) -> Launch:
     (convolution, staged), pool = (links[0].placed, links[0].staged), links[1].placed
     assert staged and isinstance(pool.layer.core, Pool)
     inputs, dot = inputs_of(convolution, machine, Packing(), staged), Dot.of(convolution.layer.inputs, machine)
