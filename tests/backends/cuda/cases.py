@@ -27,6 +27,17 @@ def silu_bytes(c):
     c.exact = False
 
 
+def quantising_near_ties(c):
+    """Each value is within two last bits of a tie, where a division that rounds wrongly gives another byte."""
+    c.exact = True
+    scales = np.append(c.random.uniform(0.001, 3, 11).astype(F32), np.nextafter(F32(2**-11), F32(0)))
+    for scale, zero in zip(scales, (0, -128, 7) * 4, strict=True):
+        ties = (np.arange(-256, 256, dtype=F32) + F32(0.5)) * scale
+        near = (ties.view(np.int32)[:, None] + np.arange(-2, 2, dtype=np.int32)).view(F32).ravel()
+        near[:3] = np.nan, np.inf, -np.inf
+        c.keep(c.QuantizeLinear(c.array(near), scale, np.int8(zero)))
+
+
 def image_stem(c, dtype):
     """The conversion of the input is taken into the stem's copy."""
     x = c.narrowed(c.floats(2, 3, 11, 14), dtype, 4)
@@ -158,8 +169,10 @@ _BUILDERS = {
     "widened-stem-int8": partial(
         cases.convolution, x=(2, 3, 50, 48), outputs=16, kernel=(6, 6), dtype=I8, zero=4, strides=[2, 2], pads=[2] * 4
     ),
+    "transposed-3x3-int8": partial(residual_bytes, x=(2, 64, 24, 23), outputs=56, kernel=(3, 3), zero=-128, **_SAME),
     "held-int8": partial(residual_bytes, x=(2, 48, 20, 15), outputs=208, kernel=(1, 1), zero=3),
     "held-fp16": partial(cases.linear, x=(2, 280, 24), columns=136, dtype=F16),
+    "quantising-near-ties": quantising_near_ties,
     "silu-int8": silu_bytes,
     "stem-int8": partial(image_stem, dtype=I8),
     "stem-fp16": partial(image_stem, dtype=F16),

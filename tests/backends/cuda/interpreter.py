@@ -57,6 +57,7 @@ _INTRINSICS = {
     "rough_exp2": _in_numpy(np.exp2),
     "rough_reciprocal": _in_numpy(np.reciprocal),
     "rough_tanh": _in_numpy(np.tanh),
+    "in_steps": _in_numpy(lambda x, scale: np.fmax(np.fmin(x / scale, 512), -512)),
     "within_unit": _in_numpy(lambda x: np.clip(np.nan_to_num(x), 0, 1)),
     "stacked_bytes": _in_numpy(_stacked_bytes),
     "dot_bytes": _in_numpy(_dot_bytes),

@@ -75,6 +75,11 @@ def _scalar_in(place: Strided) -> np.ndarray | None:
     return data if not is_fixed(data) and is_one(data.size) else None
 
 
+def _is_usual_scale(scale: np.ndarray | None) -> bool:
+    """One number, far from where `intrinsics.in_steps` would underflow or overflow."""
+    return scale is not None and scale.size == 1 and 2.0**-60 < scale.item() < 2.0**60
+
+
 class Rendering:
     """The values of a formula's steps at one place in a kernel. Each is written when it is first asked for."""
 
@@ -167,12 +172,17 @@ class Rendering:
         if step.dtype != I8:
             return call("hs.quantize", self[x], self[zero], np.iinfo(step.dtype).min, returns=I32).to(step.dtype)
         usual = next((each for each in (0, -128) if facts.equals(zero, each)), None)
+        ratio = facts.match(x, ("div", "x", "scale"))
+        if ratio and _is_usual_scale(facts.constant(ratio["scale"])):
+            levels = call("hs.in_steps", self[ratio["x"]], self[ratio["scale"]])
+            levels = call("hs.rounded_plus", levels, self[zero]) if usual is None else levels
+            return call("hs.saturate", levels, usual or 0, returns=I8)
         if usual is not None:
             levels = self[x]
         elif self._is_rough and (product := facts.match(x, ("mul", "a", "b"))):
             levels = fma(self[product["a"]], self[product["b"]], self[zero])
         else:
-            levels = call("hs.rounded_plus", self[x], self[zero])
+            levels = self[x] + self[zero] if self._is_rough else call("hs.rounded_plus", self[x], self[zero])
         levels = levels if facts.is_finite(x) else call("tl.minimum", levels, 255.0)  # NaN becomes the highest.
         return call("hs.saturate", levels, usual or 0, returns=I8)
 

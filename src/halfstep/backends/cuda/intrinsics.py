@@ -199,6 +199,20 @@ def rough_silu(x):
 
 
 @triton.jit
+def in_steps(x, scale):
+    """x / scale, correctly rounded, within 512 of zero. NaN gives 512.
+
+    The product with a correctly rounded reciprocal is corrected by its exact remainder. The first correction brings
+    it within one last bit, and the second then rounds it correctly (Markstein).
+    """
+    reciprocal = tl.div_rn(1.0, scale)
+    x = tl.maximum(tl.minimum(x, scale * 512.0), scale * -512.0)
+    estimate = x * reciprocal
+    estimate = tl.fma(tl.fma(estimate, scale * -1.0, x), reciprocal, estimate)
+    return tl.fma(tl.fma(estimate, scale * -1.0, x), reciprocal, estimate)
+
+
+@triton.jit
 def rounded_plus(x, zero):
     """rint(x) + zero, for any x that does not saturate a byte. Adding 1.5 * 2**23 rounds, with ties to even."""
     return (x + 12582912.0) - (12582912.0 - zero)

@@ -22,6 +22,7 @@ from halfstep.backends.cuda.values import (
     Value,
     all_of,
     arange,
+    call,
     literal,
     sum_of,
 )
@@ -151,6 +152,11 @@ def block_walk(
     position = source.let(indices[spread] if spread else indices)
     is_whole = not isinstance(end, Value) and common_factor(end) % block == 0
     return Walk(position, tuple(axes), None if is_whole else source.let(position < source.size(end)))
+
+
+def in_runs(source: Source, columns: Walk, length: int) -> Walk:
+    """Columns of which Triton is to give a thread no more than so many neighbours."""
+    return columns._replace(position=source.let(call("tl.max_contiguous", columns.position, [1, length])))
 
 
 def flat_tile(source: Source, shape: Shape, order: Sequence[int], per_thread: int) -> tuple[Tile, int, int]:

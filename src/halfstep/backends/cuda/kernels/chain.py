@@ -106,7 +106,7 @@ def _looped_tails(middle: Problem, tail: Problem, has_head: bool) -> list[ChainT
     elif columns > 128:
         menu = [(128, 128, 8, 2), (64, 64, 4, 3)]
     else:
-        menu = [(64, 64, 4, 3), (64, 64, 4, 2), (64, 32 * itemsize, 4, 3), (128, 32 * itemsize, 4, 3)]
+        menu = [(64, 64, 4, 3), (64, 32 * itemsize, 4, 3), (128, 32 * itemsize, 4, 3), (128, 64, 4, 3)]
     widest = _width(middle.columns, tail.dot)
     found = (
         ChainTiling(has_head, True, rows, min(size // itemsize, widest), warps, stages, columns)
@@ -149,11 +149,9 @@ class _ChainKernel:
 
     def launch(self) -> Launch:
         source, tiling = self._source, self._tiling
-        if isinstance(self._middle.placed.layer.core, Convolution | MatMul):
-            programs = self._around_a_gemm()
-        else:
-            programs = self._fed_tail()
-        return source.launch(programs, tiling.warps, tiling.stages, through_l1=True)
+        is_fed = not isinstance(self._middle.placed.layer.core, Convolution | MatMul)
+        programs = self._fed_tail() if is_fed else self._around_a_gemm()
+        return source.launch(programs, tiling.warps, tiling.stages, through_l1=tiling.has_head or is_fed)
 
     def _around_a_gemm(self) -> int:
         source, tiling, first = self._source, self._tiling, self._links[0]

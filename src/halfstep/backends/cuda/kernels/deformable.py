@@ -1,4 +1,4 @@
-"""Deformable attention. A tile is of one head's queries, by its points, by its channels.
+"""Deformable attention. A tile is of one head's points, by its queries, by its channels.
 
 Each point's position is worked out once for all the channels that a thread holds, and neighbouring queries of a
 head, which read neighbouring pixels, share an SM's cache.
@@ -20,20 +20,21 @@ from halfstep.ir.sizes.arithmetic import divide_up
 from halfstep.layers.kinds import DeformableAttention
 from halfstep.layers.tensor import F32, I32
 
-_MOST_POINTS, _MOST_CHANNELS = 4, 64
-_QUERIES, _POINTS, _CHANNELS = np.s_[:, None, None], np.s_[None, :, None], np.s_[None, None, :]
-_TACTICS = {"deformable_w8": (8, 8), "deformable_w4": (4, 8), "deformable_w8_x2": (8, 16)}
-"""The warps, and the values that each thread holds."""
+_MOST_CHANNELS = 64
+_POINTS, _QUERIES, _CHANNELS = np.s_[:, None, None], np.s_[None, :, None], np.s_[None, None, :]
+_WARPS = 8
+_TACTICS = {f"deformable_p{points}_x{held}": (points, held) for points, held in ((4, 16), (4, 8), (1, 8), (2, 16))}
+"""The most points that neighbouring threads take, and the values that each thread holds."""
 
 
 def _launches(placed: PlacedLayer, tactic: tuple[int, int], machine: Machine) -> list[Launch]:
-    core, shape, (warps, held) = placed.layer.core, placed.layer.shape, tactic
+    core, shape, (most_points, held) = placed.layer.core, placed.layer.shape, tactic
     value, locations, weights = placed.inputs
     assert isinstance(core, DeformableAttention) and value and locations and weights
     source = Source("deformable_attention", machine, placed.places)
     (samples, queries, heads, depth), points = shape, weights.shape[4]
-    abreast, width = min(power_of_two(points), _MOST_POINTS), min(power_of_two(depth), _MOST_CHANNELS)
-    height, panels = 32 * warps * held // (abreast * width), divide_up(depth, width)
+    abreast, width = min(power_of_two(points), most_points), min(power_of_two(depth), _MOST_CHANNELS)
+    height, panels = 32 * _WARPS * held // (abreast * width), divide_up(depth, width)
     strips, strip = divide_up(queries, height), source.program // source.size(panels)
     head = Walk(source.let(strip // source.size(strips)), (0, 2))
 
@@ -42,7 +43,7 @@ def _launches(placed: PlacedLayer, tactic: tuple[int, int], machine: Machine) ->
         columns = block_walk(source, source.program % source.size(panels) * width, width, [3], depth, across)
         return Tile(source, shape, (head, rows, columns))
 
-    tile, total = tile_of(_QUERIES, _CHANNELS), source.full(0, F32, (height, abreast, width))
+    tile, total = tile_of(_QUERIES, _CHANNELS), source.full(0, F32, (abreast, height, width))
     pixels = source.let(tile.address(without_axes(value, shape, [1])))
     with source.repeat(divide_up(points, abreast)) as step:
         point = block_walk(source, step * abreast, abreast, [3], points, _POINTS)
@@ -63,8 +64,8 @@ def _launches(placed: PlacedLayer, tactic: tuple[int, int], machine: Machine) ->
                 offset = source.index(y * source.size(columns) + x + source.size(start)) * source.size(pitch)
                 pixel = source.load(pixels + offset, all_of([has_x, has_y, point.mask, tile.walks[2].mask]), 0)
                 source.assign(total, fma(pixel.converted(F32), across * (down * weight), total))
-    finish(tile_of(DOWN, ACROSS), placed, source.let(call("tl.sum", total, 1)))
-    return [source.launch(samples * heads * strips * panels, warps)]
+    finish(tile_of(DOWN, ACROSS), placed, source.let(call("tl.sum", total, 0)))
+    return [source.launch(samples * heads * strips * panels, _WARPS)]
 
 
 def _neighbours(source: Source, location: Value, size: int, is_centred: bool) -> list[tuple[Value, Value, Value]]:

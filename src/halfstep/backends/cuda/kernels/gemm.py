@@ -12,7 +12,7 @@ from halfstep.backends.cuda.kernels.register_order import RegisterOrder
 from halfstep.backends.cuda.kernels.tiling import Tiling
 from halfstep.backends.cuda.launch import LONGEST_FP8_SUM, Launch, Machine
 from halfstep.backends.cuda.source import PROGRAM_COUNT, Descriptor, Source
-from halfstep.backends.cuda.tile import Tile, Walk, block_walk
+from halfstep.backends.cuda.tile import Tile, Walk, block_walk, in_runs
 from halfstep.backends.cuda.values import ACROSS, DOWN, Value, arange, call, fma, literal, where
 from halfstep.backends.layout import PlacedLayer
 from halfstep.backends.strided import Strided
@@ -131,10 +131,7 @@ class Gemm:
             rows = block_walk(source, corner.row, tiling.rows, range(outer, last), self._row_count, DOWN)
         end = self._columns if always(self._columns % tiling.columns == 0) else source.size_value(self._columns)
         across = block_walk(source, corner.column, columns, range(last, len(self._shape)), end, ACROSS)
-        if order:
-            across = across._replace(
-                position=source.let(call("tl.max_contiguous", across.position + 0, [1, order.run]))
-            )
+        across = in_runs(source, across, order.run) if order else across
         return Tile(
             source, self._shape, (Walk(corner.in_batch, tuple(range(outer))), rows, across), self._inputs.arrange
         )
@@ -155,10 +152,11 @@ class Gemm:
         total = source.full(0, dot.sum_dtype, (tiling.rows, *[tiling.depth] * tiling.is_direct, tiling.columns))
         if self._starts_corrected and (correction := self._inputs.correction):
             total = source.let(total + self.tile(corner, tiling.columns).load(correction))
-        total = source.let(dot.begun(total))
+        total = source.let(dot.begun(total.transposed if tiling.is_transposed else total))
 
         def add(a: Value, start: Value) -> None:
             a, b = dot.side(a), dot.side(right(start))
+            a, b = (b.transposed, a.transposed) if tiling.is_transposed else (a, b)
             is_direct = tiling.is_direct
             source.assign(
                 total, fma(a[:, :, None], b[None, :, :], total) if is_direct else dot.multiply_add(a, b, total)
@@ -173,7 +171,8 @@ class Gemm:
                 if tiling.splits > 1:
                     start += corner.column // (self._columns // tiling.splits) * split_depth
                 add(left(start), start)
-        return source.let(call("tl.sum", total, 1) if tiling.is_direct else dot.ended(total))
+        total = source.let(call("tl.sum", total, 1) if tiling.is_direct else dot.ended(total))
+        return source.let(total.transposed) if tiling.is_transposed else total
 
     def keep_groups_apart(self, corner: Corner, total: Value) -> None:
         """An infinity or a NaN spreads to other groups' sums, so a tile with one is summed again group by group."""
@@ -228,7 +227,7 @@ class Gemm:
 
     @property
     def _starts_corrected(self) -> bool:
-        return not self._tiling.persistent and not self._order
+        return not (self._tiling.persistent or self._order or self._tiling.is_transposed)
 
     @property
     def _moves_tiles(self) -> bool:

@@ -14,7 +14,7 @@ from halfstep.backends.cuda.kernels.generator import KernelGenerator, is_near_hi
 from halfstep.backends.cuda.launch import Launch, Machine, power_of_two
 from halfstep.backends.cuda.routing import Routed
 from halfstep.backends.cuda.source import PROGRAM_COUNT, Source
-from halfstep.backends.cuda.tile import Tile, block_walk
+from halfstep.backends.cuda.tile import Tile, block_walk, in_runs
 from halfstep.backends.cuda.values import ACROSS, DOWN, Value, where
 from halfstep.backends.layout import Needs, PlacedLayer
 from halfstep.backends.strided import Strided
@@ -124,11 +124,19 @@ class _Rows:
     def _piece(self, start: Value | int) -> tuple[Tile, Rendering]:
         end = self._source.size(self._length)  # A piece that is held may start past the end of a short row.
         columns = block_walk(self._source, start, self._columns, [len(self._shape) - 1], end, ACROSS)
+        sizes = {each.dtype.itemsize for each in outputs_of(self._placed) if same(each.shape, self._shape)}
+        if len(sizes) > 1:  # Or Triton would move the values between threads, to store 16 bytes of each type.
+            columns = in_runs(self._source, columns, 16 // max(sizes))
         tile = replace(self._rows, walks=(self._walk, columns))
 
         def load(place: Strided) -> Value:
             """A vector is loaded again for every row, or Triton would move the rows between threads to meet it."""
-            return tile.load(place) if same(tile.arranged(place).strides[-1], 0) else tile.load_whole(place)
+            *down, across = tile.arranged(place).strides
+            if same(across, 0):
+                return tile.load(place)
+            if all(same(step, 0) for step in down):  # With no mask of the rows, a thread's loads are one.
+                return self._source.load(tile.address(place, whole=True), columns.mask, 0)
+            return tile.load_whole(place)
 
         return tile, Rendering(self._source, self._placed.layer.epilogue, self._placed.operands, load, tile.masks)
 

@@ -46,6 +46,8 @@ class Tiling(NamedTuple):
     """Whether a program loads its rows once, and takes all the panels of columns in turn."""
     pixels: int = 1
     """The neighbouring outputs of a narrow convolution that make one row, and share the loads of their windows."""
+    is_transposed: bool = False
+    """Whether the weights are the tensor core's left side. Its right side may be wide, and is then read less often."""
 
     @property
     def is_direct(self) -> bool:
@@ -65,7 +67,7 @@ class Tiling(NamedTuple):
         suffix = "_tma" * self.tma + "_persistent" * self.persistent
         suffix += f"_p{self.pieces}" * (self.pieces > 1) + f"_x{self.together}" * (self.together > 1)
         suffix += f"_split{self.splits}" * (self.splits > 1) + "_regs" * self.in_registers + "_l1" * self.through_l1
-        suffix += "_held" * self.holds_left + f"_by{self.pixels}" * (self.pixels > 1)
+        suffix += "_held" * self.holds_left + f"_by{self.pixels}" * (self.pixels > 1) + "_t" * self.is_transposed
         return f"gemm_{self.rows}x{self.columns}x{self.depth}_w{self.warps}s{self.stages}{suffix}"
 
 
@@ -112,7 +114,7 @@ _BY_TMA = (
     Tiling(128, 128, 128, 8, 3, True, persistent=True, pieces=4, together=2),
     Tiling(128, 128, 128, 4, 3, True, persistent=True, pieces=4, together=2),
     Tiling(128, 128, 128, 8, 5, True, persistent=True),
-    Tiling(128, 256, 128, 8, 3, True, persistent=True),
+    Tiling(128, 128, 128, 4, 3, True, persistent=True, together=2, in_registers=True),
     Tiling(64, 128, 128, 4, 4, True),
     Tiling(64, 64, 256, 4, 3, True),
     Tiling(64, 64, 128, 4, 4, True),
@@ -149,6 +151,10 @@ _HELD = (
     Tiling(128, 64, 128, 4, 3, together=3, in_registers=True, holds_left=True),
     Tiling(128, 32, 128, 4, 3, together=4, in_registers=True, holds_left=True),
 )
+_TRANSPOSED = (
+    Tiling(256, 64, 64, 4, 4, through_l1=True, is_transposed=True),
+    Tiling(128, 64, 64, 4, 4, through_l1=True, is_transposed=True),
+)
 _WIDENED = (
     Tiling(128, 128, 64, 4, 3, in_registers=True, through_l1=True),
     Tiling(128, 64, 32, 4, 4, together=3, in_registers=True, through_l1=True),
@@ -177,15 +183,24 @@ def tilings(problem: Problem, hardware: Hardware) -> dict[str, Tiling]:
     rivals = copied if copied and depth_bytes >= _VERY_DEEP_BYTES and problem.rows >= 64 else copied + loaded
     least = rule.area / (2 if waves(rule) > 2 else 4)
     offered = [rule, *(each for each in rivals if least <= each.area <= rule.area * 4 and each != rule)]
-    if depth_bytes < _DEEP_BYTES:  # Of the TMA's tilings, only these have won there.
-        offered = [each for each in offered if not each.tma or each is rule or each.warps == 4]
     if problem.can_use_tma(hardware) and depth_bytes >= _SPLIT_BYTES:
         offered[1:1] = [each for each in _fitting(_SPLIT, problem, hardware) if waves(each) <= 1.5]
     if problem.can_reorder and not problem.dot.fp32_precision and hardware.capability == 90:
         offered[1:1] = _for_light_layers(problem, hardware)
     if problem.in_float32 and waves(rule) < 0.5:
         offered += _fitting(_DIRECT, problem, hardware)
+    offered = [rule, *(each for each in offered[1:] if _may_win(each, problem, waves(each)))]
     return {each.name: each for each in offered[:_MOST_OFFERED]}
+
+
+def _may_win(tiling: Tiling, problem: Problem, waves: float) -> bool:
+    """Each tactic takes most of a second to compile, so those that have never been the fastest are left out."""
+    if tiling.tma and (tiling.persistent or tiling.warps > 4):
+        is_deep = problem.depth_bytes >= _DEEP_BYTES
+        return problem.columns > _NARROW_COLUMNS and waves >= 2 and (is_deep or tiling.warps == 4)
+    if max(tiling.rows, tiling.columns) > 128:
+        return waves >= 2
+    return problem.rows > 32 or tiling.columns <= 32 or waves >= 0.35
 
 
 def _for_light_layers(problem: Problem, hardware: Hardware) -> list[Tiling]:
@@ -196,6 +211,8 @@ def _for_light_layers(problem: Problem, hardware: Hardware) -> list[Tiling]:
     if problem.depth_bytes <= _SHALLOW_BYTES:
         depth = max(math.gcd(problem.depth_bytes, 128), 32)
         menu += [each._replace(depth=depth) for each in _HELD if problem.columns > max(2 * each.columns, problem.depth)]
+    elif not problem.is_plain and problem.columns > _NARROW_COLUMNS // 2:
+        menu += _TRANSPOSED
     fitting = _fitting(tuple(menu), problem, hardware)
     return [each for each in fitting if problem.tiles(each) >= hardware.sm_count * (2 if each.holds_left else 0.7)]
 
@@ -259,9 +276,9 @@ def _fitted(tiling: Tiling, problem: Problem, hardware: Hardware) -> Tiling | No
     rows = min(tiling.rows, max(power_of_two(problem.rows), 16))
     columns = min(tiling.columns, max(power_of_two(problem.columns), 16))
     depth = max(min(tiling.depth // itemsize, power_of_two(problem.depth)), problem.dot.least_depth)
-    staged_output = rows * columns * problem.output_bytes // tiling.pieces
+    staged_output = 0 if tiling.in_registers and tiling.tma else rows * columns * problem.output_bytes // tiling.pieces
     room = hardware.shared_bytes // tiling.together - _RESERVED_SHARED - staged_output * tiling.persistent
-    if tiling.pieces > 1 and columns < tiling.columns:
+    if (tiling.pieces > 1 and columns < tiling.columns) or (tiling.in_registers and not problem.can_reorder):
         return None
     if tiling.splits > 1 and (
         not problem.can_split or problem.columns % columns or problem.depth % (depth * tiling.splits)
