@@ -44,6 +44,8 @@ INT8_OVER_FP16 = {  # No other INT8 or FP8 engine may be slower than its FP16 en
 }
 MODELS = tuple(dict.fromkeys(name for name, _ in OVER_PEER))
 MOST_ERROR = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 1e-1, "fp8": 2e-1, "int8": 5e-2}
+UNPAIRED = 0.1
+"""Of Deformable DETR's queries. See `Case.error`."""
 CALLS_PER_TURN = 10
 """Calls are queued back to back, and the card is waited for after this many."""
 
@@ -168,7 +170,8 @@ def contest(race, all_built, all_loaded, card_to_itself):
         for precision in race.precisions:
             calls[precision] = partial(halfstep.load(race.engine_path(precision), device="cuda").run, inputs)
         errors = [
-            race.case.error({name: y.cpu().numpy() for name, y in call().items()}, expected) for call in calls.values()
+            race.case.error({name: y.cpu().numpy() for name, y in call().items()}, expected, UNPAIRED)
+            for call in calls.values()
         ]
 
     def turn(call):

@@ -32,7 +32,7 @@ def quantising_near_ties(c):
     c.exact = True
     scales = np.append(c.random.uniform(0.001, 3, 11).astype(F32), np.nextafter(np.float32(2**-11), np.float32(0)))
     for scale, zero in zip(scales, (0, -128, 7) * 4, strict=True):
-        ties = (np.arange(-256, 256, dtype=F32) + F32(0.5)) * scale
+        ties = (np.arange(-256, 256, dtype=F32) + 0.5) * scale
         near = (ties.view(np.int32)[:, None] + np.arange(-2, 2, dtype=np.int32)).view(F32).ravel()
         near[:3] = np.nan, np.inf, -np.inf
         c.keep(c.QuantizeLinear(c.array(near), scale, np.int8(zero)))
