@@ -21,6 +21,14 @@ def depthwise(c, x, **options):
     cases.convolution(c, x, x[1], group=x[1], **options)
 
 
+def shared_weights(c, channels, kernel, *ways):
+    """Each way is a stride and a number of groups. The weights are packed differently for each, to the same size."""
+    weights = c.weights((8, channels, *kernel), I8)
+    for stride, groups in ways:
+        x = c.activation((1, channels * groups, 9, 8), I8, 3)
+        c.keep(c.narrowed(c.Conv(x, weights, strides=[stride] * 2, group=groups), I8))
+
+
 def silu_bytes(c):
     y = c.Conv(c.activation((2, 32, 9, 8), I8, 3), c.weights((32, 32, 1, 1), I8), c.weight(32))
     c.keep(c.narrowed(c.Mul(y, c.Sigmoid(y)), I8, -100), c.narrowed(c.HardSwish(y), I8, 11))
@@ -172,6 +180,8 @@ _BUILDERS = {
     "transposed-3x3-int8": partial(residual_bytes, x=(2, 64, 24, 23), outputs=56, kernel=(3, 3), zero=-128, **_SAME),
     "held-int8": partial(residual_bytes, x=(2, 48, 20, 15), outputs=208, kernel=(1, 1), zero=3),
     "held-fp16": partial(cases.linear, x=(2, 280, 24), columns=136, dtype=F16),
+    "shared-stem-int8": lambda c: shared_weights(c, 3, (4, 4), (1, 1), (2, 1)),
+    "shared-groups-int8": lambda c: shared_weights(c, 2, (1, 1), (1, 2), (1, 4)),
     "quantising-near-ties": quantising_near_ties,
     "silu-int8": silu_bytes,
     "stem-int8": partial(image_stem, dtype=I8),

@@ -73,6 +73,16 @@ def test_a_stem_whose_activation_falls_is_not_pooled_first(emulated):
     assert not backend.chains(network)
 
 
+@pytest.mark.parametrize("gate", [(16, 1, 1), (1, 6, 5)])
+def test_a_result_that_is_broadcast_is_no_shortcut(gate, emulated):
+    """With one sample such a kernel is right by chance, so tuning would take it."""
+    c = Case()
+    scales = stored(c, convolved(c, c.floats(1, 16, *gate[1:], dtype=F16), 16, gate[0], F16), F16)
+    graph = c.graph(c.Mul(convolved(c, c.floats(1, 16, 6, 5, dtype=F16), 16, 16, F16), scales))
+    backend, network = lowered(graph, c.given, emulated.open_gpu(0))
+    assert len(network.layers) == 2 and not backend.chains(network)
+
+
 def test_tuning_keeps_the_chains_that_save_most_and_remembers_them(emulated, monkeypatch, tmp_path):
     case, graph = case_named("bottleneck-int8")
     backend, network = lowered(graph, case.given, emulated.open_gpu(0))

@@ -210,7 +210,9 @@ def _packed_weights(
     """The weights as `shape`, [..., columns, depth], and what the zero point adds to each column's sum."""
     core = layer.core
     assert isinstance(core, Convolution | MatMul)
-    array, zero_point, layout = layer.inputs[1].array, core.zero_point, (core.kind, stem.is_stem(layer), packing.pixels)
+    array, zero_point = layer.inputs[1].array, core.zero_point
+    # All that `matrices` depends on. Layers may share weights, and equal sizes do not make their packings equal.
+    layout = (core.groups, core.window.strides, core.window.dilations) if isinstance(core, Convolution) else core.kind
     *leading, columns, depth = shape
     sizes = [
         round_up(size, order.width) if order else size
@@ -229,5 +231,6 @@ def _packed_weights(
         return matrices().reshape(shape).sum(axis=-1, dtype=I32) * I32.type(-zero_point)
 
     runs = tuple(order and order.run for order in (packing.columns, packing.depth))
-    weights = packed(array, (layout, runs), pitched, array.dtype, pack).sliced([*map(range, (*leading, *sizes))])
+    weights = packed(array, (layout, layer.inputs[0].dtype, packing.pixels, runs), pitched, array.dtype, pack)
+    weights = weights.sliced([*map(range, (*leading, *sizes))])
     return weights, packed(array, (layout, zero_point), shape[:-1], I32, correct) if zero_point else None

@@ -35,7 +35,8 @@ def shortcut_tilings(layers: Sequence[Layer], machine: Machine) -> list[Shortcut
         return []
     first, second = problems = [problem_of(each, machine) for each in layers]
     if (
-        first.dot != second.dot
+        not same(layers[0].shape, layers[1].shape)
+        or first.dot != second.dot
         or first.dot.fp32_precision
         or not all(is_one(each.batch) and each.can_reorder for each in problems)
     ):
