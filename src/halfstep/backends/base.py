@@ -27,11 +27,12 @@ SCHEDULE = "(schedule)"
 """Among the tactics, which are by layer name, the key of the one for the whole network."""
 IN_CHAIN = "in_chain"
 """The tactic of a layer that has no kernel of its own, as that of a later layer does its work."""
+OF_CHAIN = " (chain)"
 
 
 def chain_key(first: Layer) -> str:
     """Among the tactics, the key of the one for a chain that starts at this layer."""
-    return f"{first.name} (chain)"
+    return first.name + OF_CHAIN
 
 
 class Chain(NamedTuple):

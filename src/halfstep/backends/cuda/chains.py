@@ -8,7 +8,8 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from halfstep.backends.base import IN_CHAIN, Chain, chain_key
-from halfstep.backends.cuda.kernels.chain import Link, chain_launch, chain_tilings
+from halfstep.backends.cuda.kernels.chain import Link, chain_launch
+from halfstep.backends.cuda.kernels.chain_tilings import chain_tilings
 from halfstep.backends.cuda.kernels.generator import is_near_hint
 from halfstep.backends.cuda.kernels.pooled_stem import pool_tilings, pooled_stem_launch
 from halfstep.backends.cuda.kernels.shortcut import shortcut_launch, shortcut_tilings

@@ -6,6 +6,7 @@ from itertools import groupby
 
 import numpy as np
 
+from halfstep.backends.base import OF_CHAIN
 from halfstep.diagnose.diff.alignment import only_converts
 from halfstep.ir.graph import Feed, Graph, Node, Shape, TensorSpec
 from halfstep.ir.lazy import cached_property
@@ -123,10 +124,10 @@ def _cut(graph: Graph, inferred: Inferred, given: Mapping[str, np.ndarray], outp
 
 
 def _bare(graph: Graph, metadata: Metadata) -> EngineFile:
-    """With the tactics of the layers that are left, and nothing else about the whole model."""
+    """With the tactics of the layers and chains that are left, and nothing else about the whole model."""
     names = {node.name for node in graph.nodes}
     tactics = {
-        target: {layer: tactic for layer, tactic in chosen.items() if layer in names}
+        target: {key: tactic for key, tactic in chosen.items() if key.removesuffix(OF_CHAIN) in names}
         for target, chosen in metadata.tactics.items()
     }
     return EngineFile(graph, Metadata(metadata.precision, tactics=tactics))

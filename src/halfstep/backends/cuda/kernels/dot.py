@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from halfstep.backends.cuda.launch import Machine
+from halfstep.backends.cuda.launch import Machine, power_of_two
 from halfstep.backends.cuda.values import InputPrecision, Value, call
 from halfstep.layers.tensor import BYTES, F32, I32, Tensor
 
@@ -37,6 +37,10 @@ class Dot(NamedTuple):
     @property
     def least_depth(self) -> int:
         return 32 if self.dtype.itemsize == 1 else 16
+
+    def depth_holding(self, count: int) -> int:
+        """The least depth of a block that has room for so many terms."""
+        return max(power_of_two(count), self.least_depth)
 
     def side(self, value: Value) -> Value:
         value = value if self.is_overlapped else value.converted(self.dtype)

@@ -21,7 +21,6 @@ from halfstep.backends.cuda.source import Source
 from halfstep.backends.cuda.tile import Tile, Walk, block_walk, digits
 from halfstep.backends.cuda.values import ACROSS, DOWN, Value, call, literal, maximum
 from halfstep.backends.layout import PlacedLayer
-from halfstep.backends.strided import Strided
 from halfstep.ir.sizes.arithmetic import divide_up, is_fixed
 from halfstep.ir.sizes.terms import same
 from halfstep.layers.kinds import Pool, identity_for
@@ -61,73 +60,84 @@ def pool_tilings(first: PlacedLayer, second: PlacedLayer, machine: Machine) -> l
 
 
 def pooled_stem_launch(tiling: PoolTiling, machine: Machine, links: Sequence[Link]) -> Launch:
-    (convolution, staged), pool = (links[0].placed, links[0].staged), links[1].placed
-    assert staged and isinstance(pool.layer.core, Pool)
-    inputs, dot = inputs_of(convolution, machine, Packing(), staged), Dot.of(convolution.layer.inputs, machine)
-    source = Source("pooled_stem", machine, [*convolution.places, *pool.places, inputs.a])
-    let, window, (count, channels, height, width) = source.let, pool.layer.core.window, pool.layer.shape
-    (tall, wide), stride = window.kernel, window.strides[0]
-    columns, run = max(power_of_two(channels), 16), inputs.a.shape[-1]
-    depth = max(power_of_two(run), dot.least_depth)
-
-    sizes = count, divide_up(height, tiling.band), width
-    total_count = source.count(math.prod(sizes))
-    items = block_walk(source, source.program * _ROWS, _ROWS, (), total_count, DOWN)
-    last = let(call("tl.minimum", items.position, total_count - 1))
-    sample, band, x = (let(each + last * 0) for each in digits(source, last, sizes))
-    across = block_walk(source, 0, columns, [1], channels, ACROSS)
-    along = block_walk(source, 0, depth, (), run, ACROSS)
-    _, sample_step, *steps, _ = map(source.size, inputs.a.strides)
-    origin = let(source.pointer(inputs.a) + sample * sample_step)
-    alignment = math.gcd(
-        16, common_factor(inputs.a.offset, *inputs.a.strides[:-1], *staged.taps.steps) * dot.dtype.itemsize
-    )
-    kernel_rows = range(inputs.depth // run)
-    row_weights = (
-        replace(inputs, b=inputs.b.sliced([range(1), range(channels), range(at * run, (at + 1) * run)]))
-        for at in kernel_rows
-    )
-    weights = [
-        right_loader(each, Walk(literal(0), (0,)), source, literal(0), (columns, depth))(literal(0))
-        for each in row_weights
-    ]
-
-    def nearest(axis: int, output: Value, tap: Value) -> Value:
-        position = output * window.strides[axis] + (tap - window.pads[axis][0])
-        within = call("tl.minimum", call("tl.maximum", position, 0), source.size(convolution.layer.shape[2 + axis] - 1))
-        return within * steps[axis]
-
-    lowest = source.full(identity_for("max", dot.sum_dtype), dot.sum_dtype, (_ROWS, columns))
-    highest, in_next = let(lowest), let(lowest)
-    shared = tall - stride
-    with source.repeat((tiling.band * stride + shared) * wide) as step:
-        row = let(step // wide)
-        corner = let(origin + (nearest(0, band * tiling.band, row) + nearest(1, x, step % wide)))
-        total = source.full(0, dot.sum_dtype, (_ROWS, columns))
-        for at, b in zip(kernel_rows, weights, strict=True):
-            address = corner + source.size(at * staged.taps.steps[0]) + along.position
-            a = source.load(call("tl.multiple_of", address, [1, alignment]), along.mask, 0)
-            total = let(dot.multiply_add(a, b, total))
-        source.assign(highest, maximum(highest, total))
-        done = let((row + stride - shared) // stride - 1)  # The window that this row is the last of, if any is.
-        if shared:
-            with source.when((row >= stride) & (row % stride < shared)):
-                source.assign(in_next, maximum(in_next, total))
-        with source.when(
-            (step % wide).equals(wide - 1) & (row >= tall - 1) & ((row + 1 + stride - shared) % stride).equals(0)
-        ):
-            y = let(band * tiling.band + done)
-            walks = Walk(sample, (0,), items.mask), Walk(y, (2,), let(y < source.size(height))), Walk(x, (3,)), across
-            _finish(Tile(source, pool.layer.shape, walks), links, highest, inputs.correction)
-            source.assign(highest, in_next)
-            source.assign(in_next, lowest)
-    return source.launch(divide_up(math.prod(sizes), _ROWS), 4, tiling.stages, through_l1=True)
+    return _PooledStem(links, tiling, machine).launch()
 
 
-def _finish(tile: Tile, links: Sequence[Link], sums: Value, correction: Strided | None) -> None:
-    source, (convolution, pool) = tile.source, (each.placed for each in links)
-    sums = source.let(sums + tile.load(correction)) if correction else sums
-    source.ticket_shift = links[0].ticket_shift
-    (result,) = Rendering(source, convolution.layer.epilogue, convolution.operands, tile.load, tile.masks).results(sums)
-    source.ticket_shift = 0
-    finish(tile, pool, result)
+class _PooledStem:
+    def __init__(self, links: Sequence[Link], tiling: PoolTiling, machine: Machine) -> None:
+        first, self._pool, self._tiling = links[0], links[1].placed, tiling
+        assert first.staged and isinstance(self._pool.layer.core, Pool)
+        self._stem, self._ticket_shift, self._tap_steps = first.placed, first.ticket_shift, first.staged.taps.steps
+        self._window, self._dot = self._pool.layer.core.window, Dot.of(self._stem.layer.inputs, machine)
+        self._inputs = inputs = inputs_of(self._stem, machine, Packing(), first.staged)
+        self._source = source = Source("pooled_stem", machine, [*self._stem.places, *self._pool.places, inputs.a])
+        count, channels, height, width = self._pool.layer.shape
+        self._columns, self._run = max(power_of_two(channels), 16), inputs.a.shape[-1]
+        self._depth = self._dot.depth_holding(self._run)
+
+        sizes = count, divide_up(height, tiling.band), width
+        self._programs, total = divide_up(math.prod(sizes), _ROWS), source.count(math.prod(sizes))
+        self._items = block_walk(source, source.program * _ROWS, _ROWS, (), total, DOWN)
+        last = source.let(call("tl.minimum", self._items.position, total - 1))
+        self._sample, self._band, self._x = (source.let(each + last * 0) for each in digits(source, last, sizes))
+        self._across = block_walk(source, 0, self._columns, [1], channels, ACROSS)
+        self._along = block_walk(source, 0, self._depth, (), self._run, ACROSS)
+        _, sample_step, *self._pixel_steps, _ = map(source.size, inputs.a.strides)
+        self._origin = source.let(source.pointer(inputs.a) + self._sample * sample_step)
+        self._weights = [*map(self._row_of_weights, range(inputs.depth // self._run))]
+
+    def launch(self) -> Launch:
+        """A window shares its last rows with the next, so two maxima are kept."""
+        source, dtype, (tall, wide) = self._source, self._dot.sum_dtype, self._window.kernel
+        band, stride = self._tiling.band, self._window.strides[0]
+        lowest = source.full(identity_for("max", dtype), dtype, (_ROWS, self._columns))
+        highest, in_next, shared = source.let(lowest), source.let(lowest), tall - stride
+        with source.repeat((band * stride + shared) * wide) as step:
+            row = source.let(step // wide)
+            total = self._sums(self._nearest(0, self._band * band, row) + self._nearest(1, self._x, step % wide))
+            source.assign(highest, maximum(highest, total))
+            done = source.let((row + stride - shared) // stride - 1)  # The window that this row ends, if it ends one.
+            if shared:
+                with source.when((row >= stride) & (row % stride < shared)):
+                    source.assign(in_next, maximum(in_next, total))
+            ends_row = (step % wide).equals(wide - 1)
+            with source.when(ends_row & (row >= tall - 1) & ((row + 1 + stride - shared) % stride).equals(0)):
+                self._finish(source.let(self._band * band + done), highest)
+                source.assign(highest, in_next)
+                source.assign(in_next, lowest)
+        return source.launch(self._programs, 4, self._tiling.stages, through_l1=True)
+
+    def _row_of_weights(self, row: int) -> Value:
+        spans = [range(1), range(self._pool.layer.shape[1]), range(row * self._run, (row + 1) * self._run)]
+        inputs, zero = replace(self._inputs, b=self._inputs.b.sliced(spans)), literal(0)
+        return right_loader(inputs, Walk(zero, (0,)), self._source, zero, (self._columns, self._depth))(zero)
+
+    def _nearest(self, axis: int, output: Value, tap: Value) -> Value:
+        """The offset along an axis of one of the pool's taps. One in the padding is moved to the nearest pixel."""
+        position = output * self._window.strides[axis] + (tap - self._window.pads[axis][0])
+        last = self._source.size(self._stem.layer.shape[2 + axis] - 1)
+        return call("tl.minimum", call("tl.maximum", position, 0), last) * self._pixel_steps[axis]
+
+    def _sums(self, offset: Value) -> Value:
+        """The stem's, at one pixel for each row of the tile."""
+        source, dot, a = self._source, self._dot, self._inputs.a
+        alignment = math.gcd(16, common_factor(a.offset, *a.strides[:-1], *self._tap_steps) * dot.dtype.itemsize)
+        corner = source.let(self._origin + offset)
+        total = source.full(0, dot.sum_dtype, (_ROWS, self._columns))
+        for row, weights in enumerate(self._weights):
+            address = corner + source.size(row * self._tap_steps[0]) + self._along.position
+            runs = source.load(call("tl.multiple_of", address, [1, alignment]), self._along.mask, 0)
+            total = source.let(dot.multiply_add(runs, weights, total))
+        return total
+
+    def _finish(self, y: Value, sums: Value) -> None:
+        """Both layers' epilogues, for the highest sums in a row of the pooled image."""
+        source, shape, correction = self._source, self._pool.layer.shape, self._inputs.correction
+        samples, rows = Walk(self._sample, (0,), self._items.mask), Walk(y, (2,), source.let(y < source.size(shape[2])))
+        tile = Tile(source, shape, (samples, rows, Walk(self._x, (3,)), self._across))
+        sums = source.let(sums + tile.load(correction)) if correction else sums
+        source.ticket_shift = self._ticket_shift
+        rendering = Rendering(source, self._stem.layer.epilogue, self._stem.operands, tile.load, tile.masks)
+        (result,) = rendering.results(sums)
+        source.ticket_shift = 0
+        finish(tile, self._pool, result)
