@@ -4,12 +4,15 @@ from types import SimpleNamespace
 
 import pytest
 
+from halfstep.backends.base import chain_key
 from halfstep.backends.cuda import compiler
 from halfstep.backends.cuda.backend import CudaBackend
 from halfstep.backends.cuda.driver import Hardware
 from halfstep.backends.cuda.launch import Kernel, Matrix
 from halfstep.errors import DeviceError
+from halfstep.ir.feeds import shapes_of
 from halfstep.lowering.lower import Lowerer
+from tests.backends.cuda import chain_cases
 from tests.backends.cuda.cases import case_named
 
 pytest.importorskip("triton")
@@ -30,6 +33,18 @@ OTHERS = (
     "top-k",
     "deep-fp8",
 )
+TUNED = [
+    ("strips-strided-int8", "strip", "Orin"),
+    ("groups-merged-fp16", "gemm", "L4"),
+    ("widened-3x3-int8", "_by", "A100"),
+    ("silu-int8", "gemm", "Orin"),
+    ("bottleneck-int8", "chain_head_tail", "H100"),
+    ("separable-float16", "chain_tail", "A100"),
+    ("mlp-fp8", "chain_tail", "L4"),
+    ("shortcut-int8", "chain_shortcut", "A100"),
+    ("pooled-stem-int8", "chain_pool", "Orin"),
+]
+"""A case, a part of a tactic's name, and a GPU. They take turns, as each kernel takes a second to compile."""
 TRIVIAL = Kernel("def trivial(a0):\n    tl.store(a0, 1)\n", (("*i32", 16),), 1, 1, None)
 
 
@@ -57,6 +72,21 @@ def test_the_choices_by_rule_compile_and_fit(gpu):
         binary, matrices = binaries[launch.kernel], sum(isinstance(each, Matrix) for each in launch.arguments)
         assert binary.cubin.startswith(b"\x7fELF") and binary.shared_bytes <= hardware.shared_bytes
         assert (binary.parameters, len(binary.boxes)) == (len(launch.arguments) + 4 * matrices + 2, matrices)
+
+
+@pytest.mark.parametrize(("name", "part", "gpu"), TUNED)
+def test_each_kind_of_tuned_tactic_compiles_and_fits(name, part, gpu):
+    case, graph = (chain_cases.case_named if name in chain_cases.BUILDERS else case_named)(name)
+    backend = backend_for(hardware := GPUS[gpu])
+    network = Lowerer(graph, backend.byte_dtype, abilities=backend.abilities).lower(shapes_of(case.given))
+    offered = [(layer.name, tactic) for layer in network.layers for tactic in backend.tactics(layer)]
+    offered += [(chain_key(chain.layers[0]), tactic) for chain in backend.chains(network) for tactic in chain.tactics]
+    key, tactic = next(each for each in offered if part in each[1])
+    *_, planned = (each for each in backend.plan(network, {key: tactic})[1] if each.tactic == tactic)
+
+    (binary,) = compiler.compile_kernels([planned.launches[-1].kernel], hardware.capability, 1).values()
+
+    assert binary.cubin.startswith(b"\x7fELF") and binary.shared_bytes <= hardware.shared_bytes
 
 
 def test_the_cache_is_used_and_a_damaged_entry_is_compiled_again(monkeypatch, tmp_path):
