@@ -10,12 +10,16 @@ from halfstep.backends.cuda.backend import CudaBackend
 from halfstep.backends.cuda.routing import RoutedLayer
 from halfstep.backends.reference.backend import ReferenceBackend
 from halfstep.backends.segments import Segments
+from halfstep.errors import Fp16OverflowError
 from halfstep.ir.feeds import shapes_of
 from halfstep.ir.sizes.terms import Trace
+from halfstep.layers.tensor import F16, F32
 from halfstep.lowering.lower import Lowerer
 from halfstep.ops.symbolic import free_shapes
+from tests.backends.cases import Case
 from tests.backends.checks import assert_agrees, runs_of
 from tests.backends.cpu.test_cpu_trimming import attend, linear, tokens
+from tests.backends.overflows import planned
 from tests.lowering.checks import rounded
 from tests.lowering.test_lifting import rolled, scaled_by_row
 from tests.models import Net
@@ -170,6 +174,25 @@ def test_a_head_is_written_in_place_if_its_slices_keep_their_order(
     shapes = free_shapes(graph, shapes_of(net.feed()), trace) if is_free else None
     kinds = [layer.core.kind for layer, _ in checked_program(gpu, graph, [feed], shapes).layers]
     assert kinds.count("convolution") == convolutions
+
+
+def test_an_overflow_in_a_part_of_a_head_is_reported_as_in_the_whole(gpu, monkeypatch):
+    c = Case()
+    y = c.to(c.Conv(c.floats(1, 16, 4, 5, dtype=F16), c.weights((21, 16, 1, 1), F16), np.full(21, 1e5, F32)), F16)
+    y = c.Transpose(c.Reshape(y, [1, 3, 7, 4, 5]), perm=[0, 1, 3, 4, 2])
+    size, scores = c.Split(y, [2, 5], axis=4, outputs=2)
+    graph = planned(c.graph(c.Concat(c.to(c.Tanh(c.to(size, F32)), F16), scores, axis=4)))
+
+    def report(least_bytes, convolutions):
+        monkeypatch.setattr(direct_stores, "_LEAST_BYTES", least_bytes)
+        backend = CudaBackend(Segments(1), gpu, "fp16", 4)
+        program = backend.compile(Lowerer(graph, backend.byte_dtype).lower({}), {})
+        assert [layer.core.kind for layer, _ in program.layers].count("convolution") == convolutions
+        with pytest.raises(Fp16OverflowError) as caught:
+            program.run([*c.given.values()])
+        return str(caught.value)
+
+    assert report(0, 3) == report(1 << 30, 1)
 
 
 def head_on_one_token(net, batch, length, token):

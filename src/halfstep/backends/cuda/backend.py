@@ -13,7 +13,7 @@ from halfstep.backends.cuda import driver, libraries, tensors
 from halfstep.backends.cuda.arrays import CudaArrays
 from halfstep.backends.cuda.chains import Planned, chains_in, with_chains
 from halfstep.backends.cuda.compiler import OverlapError, check_driver, compile_kernels, triton_version
-from halfstep.backends.cuda.direct_stores import with_direct_stores
+from halfstep.backends.cuda.direct_stores import name_of_whole, with_direct_stores
 from halfstep.backends.cuda.driver import Gpu, upload
 from halfstep.backends.cuda.graph import Function, KernelCall, load_function
 from halfstep.backends.cuda.kernels import GENERATORS, library, stem
@@ -127,7 +127,8 @@ class CudaBackend(Backend):
     ) -> CudaProgram:
         whole = {layer.name: layer for layer in network.layers}
         layers = [(whole.get(each.placed.layer.name, each.placed.layer), each.tactic) for each in planned]
-        tickets = self._resources.overflows.issue([layer for layer, _ in layers], network.layers)
+        blamed = [whole.get(layer.name) or whole.get(name_of_whole(layer), layer) for layer, _ in layers]
+        tickets = self._resources.overflows.issue(blamed, network.layers)
         segments = segment_steps([each.placed for each in planned], network, self._segments)
         steps: list[HostStep | Calls] = [
             segments.get(position) or [self._loaded(launch, tickets.first + position) for launch in each.launches]

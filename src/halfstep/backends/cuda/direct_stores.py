@@ -14,12 +14,13 @@ from halfstep.backends.layout import Copy, PlacedLayer, PlacedNetwork
 from halfstep.backends.strided import Buffer, Strided
 from halfstep.ir.sizes.arithmetic import all_indices, is_fixed, typical
 from halfstep.ir.sizes.terms import is_one, same
-from halfstep.layers.kinds import Convolution, Elementwise
+from halfstep.layers.kinds import Convolution, Elementwise, Layer
 from halfstep.layers.tensor import Tensor
 
 _LEAST_BYTES = 8 << 20  # A smaller copy stays in the cache, and is quicker than more launches.
 _MOST_PARTS = 4
 _DEEPEST = 512  # Each part reads the input again, which must cost less than the copy did.
+_OF_CHANNELS = " (channels "
 
 
 def with_direct_stores(network: PlacedNetwork) -> PlacedNetwork:
@@ -102,5 +103,10 @@ def _parts(view: Tensor, place: Strided) -> list[Strided]:
 def _part(writer: PlacedLayer, channels: range, place: Strided) -> PlacedLayer:
     """Under a name of its own, as the tactic that was tuned for all the channels may not suit."""
     part = channels_of(writer, channels)
-    name = f"{writer.layer.name} (channels {channels.start} to {channels.stop - 1})"
+    name = f"{writer.layer.name}{_OF_CHANNELS}{channels.start} to {channels.stop - 1})"
     return replace(part, layer=replace(part.layer, name=name), outputs=(place,))
+
+
+def name_of_whole(part: Layer) -> str:
+    """Empty if the layer is no part of another."""
+    return part.name.rpartition(_OF_CHANNELS)[0]
