@@ -231,7 +231,8 @@ def line_of(row):
 def races_of(case, options, folder):
     """With no batches or precisions given, those that have a target."""
     targets = {batch: wanted for (name, batch), wanted in OVER_PEER.items() if name == case.name}
-    for batch in (options.batches or targets) if case.has_free_batch else [1]:
+    batches = (options.batches or list(targets)) if case.has_free_batch else [1]
+    for batch in [max(batches)] if options.largest_batch else batches:
         wanted = targets.get(batch, targets[1])
         has_peer = all(wanted.values()) and not options.no_peer
         yield Race(case, batch, folder, tuple(options.precisions or wanted), has_peer)
@@ -272,6 +273,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=MODELS, help=f"default: {', '.join(MODELS)}")
     parser.add_argument("--batches", nargs="+", type=int, help="default: those that have a target")
+    parser.add_argument("--largest-batch", action="store_true", help="of each model's batches, only the largest")
     parser.add_argument("--no-peer", action="store_true", help="race our own precisions alone")
     parser.add_argument("--precisions", nargs="+", choices=MOST_ERROR, help="default: those that have a target")
     parser.add_argument("--engines", type=Path, help="keep the engines in this folder")
