@@ -42,14 +42,16 @@ class _Head(nn.Module):
     def __init__(self, channels, stride, side):
         super().__init__()
         self.convolution, self.stride, self.cells = nn.Conv2d(channels, 3 * _FIELDS, 1), stride, side // stride
-        steps, shape = torch.arange(self.cells) - 0.5, (1, 3, self.cells, self.cells, 2)
-        self.register_buffer("grid", torch.stack(torch.meshgrid(steps, steps, indexing="xy"), 2).expand(shape).clone())
-        self.register_buffer("anchors", torch.Tensor(_ANCHORS[stride]).view(1, 3, 1, 1, 2).expand(shape).clone())
+        steps = torch.arange(self.cells) - 0.5
+        self.register_buffer("grid", torch.stack(torch.meshgrid(steps, steps, indexing="xy"), 2))
+        self.register_buffer("anchors", torch.Tensor(_ANCHORS[stride]).view(3, 2))
 
     def forward(self, x):
         y = self.convolution(x).reshape(-1, 3, _FIELDS, self.cells, self.cells).permute(0, 1, 3, 4, 2)
         centre, size, scores = y.sigmoid().split((2, 2, _FIELDS - 4), 4)
-        boxes = torch.cat([(centre * 2 + self.grid) * self.stride, (size * 2) ** 2 * self.anchors, scores], 4)
+        boxes = torch.cat(
+            [(centre * 2 + self.grid) * self.stride, (size * 2) ** 2 * self.anchors[:, None, None], scores], 4
+        )
         return boxes.reshape(-1, 3 * self.cells**2, _FIELDS)
 
 
