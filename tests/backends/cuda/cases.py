@@ -177,7 +177,6 @@ _BUILDERS = {
     "widened-stem-int8": partial(
         cases.convolution, x=(2, 3, 50, 48), outputs=16, kernel=(6, 6), dtype=I8, zero=4, strides=[2, 2], pads=[2] * 4
     ),
-    "transposed-3x3-int8": partial(residual_bytes, x=(2, 64, 24, 23), outputs=56, kernel=(3, 3), zero=-128, **_SAME),
     "held-int8": partial(residual_bytes, x=(2, 48, 20, 15), outputs=208, kernel=(1, 1), zero=3),
     "held-fp16": partial(cases.linear, x=(2, 280, 24), columns=136, dtype=F16),
     "shared-stem-int8": lambda c: shared_weights(c, 3, (4, 4), (1, 1), (2, 1)),

@@ -152,11 +152,10 @@ class Gemm:
         total = source.full(0, dot.sum_dtype, (tiling.rows, *[tiling.depth] * tiling.is_direct, tiling.columns))
         if self._starts_corrected and (correction := self._inputs.correction):
             total = source.let(total + self.tile(corner, tiling.columns).load(correction))
-        total = source.let(dot.begun(total.transposed if tiling.is_transposed else total))
+        total = source.let(dot.begun(total))
 
         def add(a: Value, start: Value) -> None:
             a, b = dot.side(a), dot.side(right(start))
-            a, b = (b.transposed, a.transposed) if tiling.is_transposed else (a, b)
             is_direct = tiling.is_direct
             source.assign(
                 total, fma(a[:, :, None], b[None, :, :], total) if is_direct else dot.multiply_add(a, b, total)
@@ -171,8 +170,7 @@ class Gemm:
                 if tiling.splits > 1:
                     start += corner.column // (self._columns // tiling.splits) * split_depth
                 add(left(start), start)
-        total = source.let(call("tl.sum", total, 1) if tiling.is_direct else dot.ended(total))
-        return source.let(total.transposed) if tiling.is_transposed else total
+        return source.let(call("tl.sum", total, 1) if tiling.is_direct else dot.ended(total))
 
     def keep_groups_apart(self, corner: Corner, total: Value) -> None:
         """An infinity or a NaN spreads to other groups' sums, so a tile with one is summed again group by group."""
@@ -227,7 +225,7 @@ class Gemm:
 
     @property
     def _starts_corrected(self) -> bool:
-        return not (self._tiling.persistent or self._order or self._tiling.is_transposed)
+        return not self._tiling.persistent and not self._order
 
     @property
     def _moves_tiles(self) -> bool:

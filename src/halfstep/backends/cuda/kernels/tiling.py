@@ -46,8 +46,6 @@ class Tiling(NamedTuple):
     """Whether a program loads its rows once, and takes all the panels of columns in turn."""
     pixels: int = 1
     """The neighbouring outputs of a narrow convolution that make one row, and share the loads of their windows."""
-    is_transposed: bool = False
-    """Whether the weights are the tensor core's left side. Its right side may be wide, and is then read less often."""
 
     @property
     def is_direct(self) -> bool:
@@ -67,7 +65,7 @@ class Tiling(NamedTuple):
         suffix = "_tma" * self.tma + "_persistent" * self.persistent
         suffix += f"_p{self.pieces}" * (self.pieces > 1) + f"_x{self.together}" * (self.together > 1)
         suffix += f"_split{self.splits}" * (self.splits > 1) + "_regs" * self.in_registers + "_l1" * self.through_l1
-        suffix += "_held" * self.holds_left + f"_by{self.pixels}" * (self.pixels > 1) + "_t" * self.is_transposed
+        suffix += "_held" * self.holds_left + f"_by{self.pixels}" * (self.pixels > 1)
         return f"gemm_{self.rows}x{self.columns}x{self.depth}_w{self.warps}s{self.stages}{suffix}"
 
 
@@ -151,10 +149,6 @@ _HELD = (
     Tiling(128, 64, 128, 4, 3, together=3, in_registers=True, holds_left=True),
     Tiling(128, 32, 128, 4, 3, together=4, in_registers=True, holds_left=True),
 )
-_TRANSPOSED = (
-    Tiling(256, 64, 64, 4, 4, through_l1=True, is_transposed=True),
-    Tiling(128, 64, 64, 4, 4, through_l1=True, is_transposed=True),
-)
 _WIDENED = (
     Tiling(128, 128, 64, 4, 3, in_registers=True, through_l1=True),
     Tiling(128, 64, 32, 4, 4, together=3, in_registers=True, through_l1=True),
@@ -211,8 +205,6 @@ def _for_light_layers(problem: Problem, hardware: Hardware) -> list[Tiling]:
     if problem.depth_bytes <= _SHALLOW_BYTES:
         depth = max(math.gcd(problem.depth_bytes, 128), 32)
         menu += [each._replace(depth=depth) for each in _HELD if problem.columns > max(2 * each.columns, problem.depth)]
-    elif not problem.is_plain and problem.columns > _NARROW_COLUMNS // 2:
-        menu += _TRANSPOSED
     fitting = _fitting(tuple(menu), problem, hardware)
     return [each for each in fitting if problem.tiles(each) >= hardware.sm_count * (2 if each.holds_left else 0.7)]
 
