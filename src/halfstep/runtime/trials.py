@@ -32,6 +32,7 @@ _NEAR_SUBNORMAL = 1e-30
 _TF32_TOLERANCE = 1e-3
 _LONGEST_NOISE = 1_000_003  # A prime, so that its repeats fall on no axis.
 _STEPS_OF_A_CORE = 3
+_MOST_MACS_CHECKED = 1 << 30
 _MOST_TIES = 0.02  # The share of bytes that float rounding may tip by one step.
 
 
@@ -117,25 +118,32 @@ class Trial:
         return run_layer(self.layer, dict(zip(self.network.inputs, self.inputs, strict=True)))
 
     @overflow_ignored()
-    def spot_check(self) -> tuple[slice, list[np.ndarray]]:
-        """Which samples to check, and what they should be. Of a batch, the first and the last are enough."""
-        layer = self.layer
-        has_samples = isinstance(layer.core, Attention | Convolution | Depthwise | MatMul | Pool)
-        if not has_samples or len(layer.shape) < 3 or (count := layer.shape[0]) < 3:
-            return slice(None), self.expected()
-        weights = layer.inputs[1:] if isinstance(layer.core, Convolution | Depthwise) else ()
+    def spot_check(self) -> tuple[tuple[slice, ...], list[np.ndarray]]:
+        """Which results to check, and what they should be.
 
-        def ends(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-            return tuple(
-                t.slice(0, range(0, count, count - 1))
-                if len(t.shape) == len(layer.shape) and t.shape[0] == count and t not in weights
-                else t
-                for t in tensors
-            )
+        Of a batch, the first and the last sample are enough, and so are those heads of a large attention.
+        """
+        layer, picked = self.layer, []
+        if isinstance(layer.core, Attention | Convolution | Depthwise | MatMul | Pool):
+            for axis, count in enumerate(layer.shape[:-2]):
+                if axis and not (isinstance(layer.core, Attention) and layer.macs > _MOST_MACS_CHECKED):
+                    break
+                picked.append(slice(0, count, max(count - 1, 1)))
+                layer = _first_and_last(layer, axis) if count > 2 else layer
+        return tuple(picked), run_layer(layer, dict(zip(self.network.inputs, self.inputs, strict=True)))
 
-        parts = {name: ends(getattr(layer, name)) for name in ("inputs", "operands", "outputs")}
-        short = replace(layer, shape=(2, *layer.shape[1:]), **parts)  # type: ignore[arg-type]
-        return slice(0, count, count - 1), run_layer(short, dict(zip(self.network.inputs, self.inputs, strict=True)))
+
+def _first_and_last(layer: Layer, axis: int) -> Layer:
+    count, at = layer.shape[axis], axis - len(layer.shape)
+    weights = layer.inputs[1:] if isinstance(layer.core, Convolution | Depthwise) else ()
+
+    def ends(tensor: Tensor) -> Tensor:
+        has_axis = len(tensor.shape) >= -at and tensor.shape[at] == count and tensor not in weights
+        return tensor.slice(len(tensor.shape) + at, range(0, count, count - 1)) if has_axis else tensor
+
+    inputs, operands, outputs = (tuple(map(ends, each)) for each in (layer.inputs, layer.operands, layer.outputs))
+    shape = (*layer.shape[:axis], 2, *layer.shape[axis + 1 :])
+    return replace(layer, shape=shape, inputs=inputs, operands=operands, outputs=outputs)
 
 
 def noise(tensor: Tensor, rng: np.random.Generator) -> np.ndarray:
