@@ -8,6 +8,7 @@ from halfstep.backends.reference.backend import ReferenceBackend
 from halfstep.backends.segments import Segments
 from halfstep.errors import DeviceError, UsageError
 from halfstep.layers.tensor import I8, U8
+from halfstep.runtime import trials
 from halfstep.runtime.timing_cache import TimingCache
 from halfstep.runtime.tuning import tune
 from tests.engines import network_of
@@ -108,3 +109,18 @@ def test_an_epilogue_that_magnifies_rounding_does_not_fail_the_build():
     feed = {"x": net.feed()["x"] / 20}
     (got,), (want,) = halfstep.build(model).run(feed).values(), run_onnxruntime(model, feed).values()
     assert relative_error(got, want) < 1e-5
+
+
+@pytest.mark.parametrize(("most_macs", "heads"), [(1 << 30, [0, 1, 2, 3, 4]), (0, [0, 4])])
+def test_a_large_attention_is_checked_on_its_first_and_last_heads(monkeypatch, most_macs, heads):
+    monkeypatch.setattr(trials, "_MOST_MACS_CHECKED", most_macs)
+    net = Net()
+    q, k, v = (net.input(name, [3, 5, 5, 8]) for name in "qkv")
+    scores = net.Add(net.MatMul(q, net.Transpose(k, perm=[0, 1, 3, 2])), net.input("bias", [5, 5, 5]))
+    layer = network_of(net.graph(net.MatMul(net.Softmax(scores), v))).layers[-1]
+    assert layer.core.kind == "attention"
+    trial = trials.Trial.of(layer, np.random.default_rng(0))
+    picked, (expected,) = trial.spot_check()
+    (whole,) = trial.expected()
+    np.testing.assert_array_equal(whole[picked], whole[[0, 2]][:, heads])
+    np.testing.assert_allclose(expected, whole[picked], rtol=1e-5, atol=1e-6)
