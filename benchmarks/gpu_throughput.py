@@ -19,12 +19,12 @@ CALIBRATION_IMAGES = 4
 
 
 def main():
-    import torch
-
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batches", nargs="+", type=int, default=[256, 512, 1024], help="the first is tuned for")
     models.add_folder_options(parser)
     options = parser.parse_args()
+    import torch
+
     (name,), model = models.IMAGE, models.model_path("resnet50", options.folder, options.random_weights)
     pixels = np.random.default_rng(0).integers(0, 256, (max(options.batches), 224, 224, 3), np.uint8)
 
