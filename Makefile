@@ -23,5 +23,5 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/python
 	@touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e ".[dev,detection,ray]"
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e ".[dev,detection,hub,ray]"
 	@touch $@ $(VENV)/.installed

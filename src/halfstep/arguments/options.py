@@ -89,6 +89,10 @@ class _Task(TypedDict, total=False):
     task: Annotated[
         str | None, Option("NAME", "imagenet, yolox, detr, dino or FILE.py:NAME: how to read images and score.")
     ]
+    tokenizer: Annotated[
+        FilePath | None,
+        Option("FILE", "For text data: a tokenizer.json, or hf://ORG/NAME. Default: the one beside the model."),
+    ]
 
 
 class Preprocessing(TypedDict, total=False):

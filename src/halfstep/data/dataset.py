@@ -105,6 +105,9 @@ class Dataset:
     def subset(self, indices: Iterable[int]) -> "Dataset":
         return replace(self, indices=[self.indices[index] for index in indices])
 
+    def without_labels(self) -> "Dataset":
+        return replace(self, read=lambda index: replace(self.read(index), label=None), labelled=False, classes=None)
+
     def batches(self, size: int | None = None) -> Iterator[Batch]:
         """A model with a fixed batch is fed in that size, whatever `size` is. A batch ends where shapes change."""
         if size is not None and size < 1:

@@ -43,10 +43,21 @@ class Task(ABC):
     raw_input: bool = False
     """Whether an engine does the normalising, so that samples are its uint8 RGB pixels, channels last."""
 
+    tokenizer: str | None = None
+    """The file or hub name of what turns text into tokens. It is never stored in an engine."""
+
     decoder: ClassVar[str]
     """The name under which an engine stores this class."""
     is_user_code: ClassVar[bool] = False
     """A user's code reads any kind of file, and is never stored in an engine."""
+
+    reads_running_text: ClassVar[bool] = False
+    """Whether a text file is one text, to be cut into windows of tokens. Otherwise each line is a sample."""
+
+    @property
+    def takes_labels_as_written(self) -> bool:
+        """Whether labels are for the user's own score, and so any text or array, and not only class indices."""
+        return False
 
     @property
     def picks_outputs(self) -> bool:
