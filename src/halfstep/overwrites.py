@@ -27,6 +27,7 @@ class _CommandFiles:
     """What each output is for, by its real path."""
     replaced: list[FilePath] = field(default_factory=list)
     """The outputs that exist already."""
+    models: list[str] = field(default_factory=list)
 
 
 _command: ContextVar[_CommandFiles | None] = ContextVar("command_files", default=None)
@@ -63,6 +64,16 @@ def note_read(*paths: FilePath) -> None:
             for output in files.replaced:
                 _refuse_same(output, source)
             files.read.add(source)
+
+
+def note_model(name: FilePath) -> None:
+    """Of a model or engine, by the path or hub name that the user gave."""
+    if (files := _command.get()) is not None and os.fspath(name) not in files.models:
+        files.models.append(os.fspath(name))
+
+
+def models_read() -> list[str]:
+    return [] if (files := _command.get()) is None else list(files.models)
 
 
 @contextmanager

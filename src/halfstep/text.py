@@ -32,12 +32,17 @@ def read_bytes(path: str | os.PathLike[str], failure: Failure = DataError, limit
 
 def read_text(path: str | os.PathLike[str], failure: Failure = DataError) -> str:
     """The file's text, with every line ending made "\\n". Problems are raised as `failure`."""
+    return _without_fences(read_verbatim(path, failure))
+
+
+def read_verbatim(path: str | os.PathLike[str], failure: Failure = DataError) -> str:
+    """For prose, in which a code fence is part of the text."""
     with _opened(path, failure) as file:
         return _text_of(file, path, failure)
 
 
 def decode_text(content: bytes, path: str | os.PathLike[str], failure: Failure = DataError) -> str:
-    return _text_of(io.BufferedReader(io.BytesIO(content)), path, failure)
+    return _without_fences(_text_of(io.BufferedReader(io.BytesIO(content)), path, failure))
 
 
 def read_json(path: str | os.PathLike[str], failure: Failure = DataError) -> Any:
@@ -60,6 +65,12 @@ def parse_json(text: str, path: str | os.PathLike[str], failure: Failure = DataE
         raise failure(f"{path} is not valid JSON: {error}. Mend it or write it again.") from error
 
 
+def parse_json_lines(text: str, path: str | os.PathLike[str]) -> list[tuple[int, Any]]:
+    """Each value, after the number of its line."""
+    lines = enumerate(text.split("\n"), start=1)
+    return [(number, parse_json(line, f"{path}, line {number},")) for number, line in lines if line.strip()]
+
+
 @contextmanager
 def _opened(path: str | os.PathLike[str], failure: Failure) -> Iterator[io.BufferedReader]:
     note_read(path)
@@ -73,7 +84,6 @@ def _opened(path: str | os.PathLike[str], failure: Failure) -> Iterator[io.Buffe
 
 
 def _text_of(file: io.BufferedReader, path: str | os.PathLike[str], failure: Failure) -> str:
-    """Markdown's code fences, which come along when a file is copied from a web page, become blank lines."""
     encoding = next((name for marks, name in _MARKED_ENCODINGS.items() if file.peek().startswith(marks)), "utf-8")
     chunks = []
     try:
@@ -86,5 +96,9 @@ def _text_of(file: io.BufferedReader, path: str | os.PathLike[str], failure: Fai
         raise failure(
             f"{path} is not a text file in {encoding.upper()}. Check the path, or save it as UTF-8."
         ) from error
-    text = re.sub(r"\r\r?\n|\r", "\n", "".join(chunks)).replace("\ufeff", "").rstrip("\x1a")
+    return re.sub(r"\r\r?\n|\r", "\n", "".join(chunks)).replace("\ufeff", "").rstrip("\x1a")
+
+
+def _without_fences(text: str) -> str:
+    """Markdown's code fences, which come along when a file is copied from a web page, become blank lines."""
     return _CODE_FENCE.sub("", text) if "```" in text else text

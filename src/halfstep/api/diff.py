@@ -3,6 +3,7 @@ from typing import Unpack
 from halfstep.arguments.data import find_task, open_data
 from halfstep.arguments.declaration import command
 from halfstep.arguments.engines import read_sources, shared_graph
+from halfstep.arguments.hub import local_model
 from halfstep.arguments.options import DiffOptions
 from halfstep.data.dataset import Dataset
 from halfstep.data.feeds import Data
@@ -31,7 +32,7 @@ def diff(a: EngineOrOutputs, b: EngineOrOutputs, *, data: Data, **options: Unpac
     beside = devices if len(devices) == 2 else [SIMULATOR]  # Saved outputs are held against its arithmetics.
     sources = read_sources(engines_among([a, b]), options, beside=beside)
     sources = [source.on(own) for source, own in zip(sources, devices, strict=True)]
-    float_model = None if fp32_model is None else read_engine_file(fp32_model)
+    float_model = None if fp32_model is None else read_engine_file(local_model(fp32_model))
     float_model = float_model and taking_pixels_like(float_model, (source.file for source in sources))
     found_task = find_task(options, {source.name: source.file for source in sources})
     graph = shared_graph(sources)

@@ -1,61 +1,43 @@
 """Finds the task that the options ask for, and opens every form of data as a `Dataset`."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import EllipsisType
 from typing import cast
-
-import numpy as np
 
 from halfstep.arguments.declaration import flag_of
 from halfstep.arguments.options import Preprocessing, TaskOptions
-from halfstep.data.arrays import UNNAMED, Array, file_format, is_float, open_arrays
+from halfstep.arguments.samples import Inputs, open_pixels, open_samples, with_labels
+from halfstep.arguments.texts import find_texts, open_texts
 from halfstep.data.batching import Batching
 from halfstep.data.coco import Annotations, check_listed_size
-from halfstep.data.dataset import Dataset, Sample
+from halfstep.data.dataset import Dataset
 from halfstep.data.feeds import (
-    MAX_CHANNELS,
-    Block,
     Data,
-    FeedLike,
     OptionalInput,
-    as_arrays,
-    bind_inputs,
-    open_feeds,
-    open_sequence,
-    open_stack,
     readable_twice,
 )
-from halfstep.data.folders import (
-    ARRAY_SUFFIXES,
-    IMAGE_SUFFIXES,
-    UNREAD_IMAGE_SUFFIXES,
-    in_order,
-    list_files,
-    with_suffix,
-)
-from halfstep.data.image_files import image_from_pixels
 from halfstep.data.independence import split_into_samples
-from halfstep.data.labels import Labels, LabelsLike, label_key, labels_from_folders, labels_in_array, read_labels
-from halfstep.data.preprocessing import Normalisation
-from halfstep.errors import DataError, UsageError
+from halfstep.data.labels import LabelsLike, labels_from_folders, read_labels
+from halfstep.errors import UsageError
 from halfstep.ir.default_inputs import with_defaults_fed
-from halfstep.ir.graph import Graph, TensorSpec
+from halfstep.ir.graph import Graph
 from halfstep.ops.shapes import with_required_sizes
-from halfstep.overwrites import note_read
 from halfstep.runtime.file import EngineFile
-from halfstep.tasks.classification import PLAIN_IMAGES
+from halfstep.tasks.classification import PLAIN_IMAGES, Classifier
 from halfstep.tasks.presets import resolve_task
 from halfstep.tasks.raw_input import folded_task
-from halfstep.tasks.task import Prepared, Task
+from halfstep.tasks.task import Task
 
-Inputs = Sequence[TensorSpec]
-Names = Sequence[str] | range
-Opened = tuple[Dataset, list[str] | None]
-"""With each sample's file, where they have files."""
+
+class _Unstored(Classifier):
+    """It only carries a tokenizer, so an engine has nothing of it to keep."""
+
+    def to_json(self) -> None:
+        return None
 
 
 def find_task(options: TaskOptions, files: Mapping[str, EngineFile]) -> Task | None:
@@ -71,6 +53,8 @@ def find_task(options: TaskOptions, files: Mapping[str, EngineFile]) -> Task | N
         if file.metadata.raw_input and task:
             _check_normalisation(engine, folded_task(file), overrides)
             task = replace(task, raw_input=True)
+    if (tokenizer := options.get("tokenizer")) is not None:
+        task = replace(task or _Unstored(PLAIN_IMAGES.name, PLAIN_IMAGES.recipe), tokenizer=os.fspath(tokenizer))
     return task
 
 
@@ -82,25 +66,34 @@ def _check_normalisation(engine: str, folded: Task, overrides: Mapping[str, obje
             raise UsageError(f"{engine} takes raw pixels, so its {flag} is built in. Leave it out, or build again.")
 
 
-def open_data(source: Data, graph: Graph, *, labels: LabelsLike | None = None, task: Task | None = None) -> Dataset:
-    """`source` is a path, stacked arrays or an iterable of feeds. `labels`, a path or a list, replace its own."""
+def open_data(
+    source: Data, graph: Graph, *, labels: LabelsLike | EllipsisType | None = ..., task: Task | None = None
+) -> Dataset:
+    """`labels`, a path or a list, replace the data's own.
+
+    A command that scores passes `labels`, if only as None. For the others, a faulty label column is no error.
+    """
+    needs_own_labels, labels = labels is None, None if labels is ... else labels
     source, given = readable_twice(source), None if labels is None else read_labels(labels)
     skipped = Path(labels).resolve() if isinstance(labels, str | os.PathLike) else None
+    texts = find_texts(source, graph, task, skipped)
 
     def read(inputs: Inputs, batching: Batching) -> Dataset:
-        if task and task.raw_input and not task.is_user_code:
-            dataset, files = _open_pixels(source, inputs, batching, task, skipped)
+        if texts:
+            dataset, files = open_texts(texts, inputs, batching, task, needs_own_labels)
+        elif task and task.raw_input and not task.is_user_code:
+            dataset, files = open_pixels(source, inputs, batching, task, skipped)
         else:
-            dataset, files = _open(source, inputs, batching, task, skipped)
+            dataset, files = open_samples(source, inputs, batching, task, skipped)
         if not given:
-            return _labelled(dataset, labels_from_folders(files)) if files and not dataset.labelled else dataset
+            return with_labels(dataset, labels_from_folders(files)) if files and not dataset.labelled else dataset
         found = given(len(dataset), files)
         if files and isinstance(source, str | os.PathLike) and isinstance(found.of(0), Annotations):
             folder = Path(source) if Path(source).is_dir() else Path(source).parent
             for number, file in enumerate(files):
                 label = cast(Annotations, found.of(number))
                 check_listed_size(label, folder / file, own_reader=bool(task and task.is_user_code))
-        return _labelled(dataset, found)
+        return with_labels(dataset, found)
 
     inputs = _with_channels_known(graph) if task else graph.inputs
     dataset = split_into_samples(graph, partial(read, inputs))
@@ -118,156 +111,3 @@ def _with_channels_known(graph: Graph) -> Inputs:
     images = (spec.shape for spec in graph.inputs if spec.shape and len(spec.shape) == 4)
     is_free = any(isinstance(shape[1], str) and isinstance(shape[3], str) for shape in images)
     return (with_required_sizes(graph) if is_free else graph).inputs
-
-
-def _open_pixels(source: Data, inputs: Inputs, batching: Batching, task: Task, skipped: Path | None) -> Opened:
-    """A model that still takes floats gets the pixels as the engine will normalise them, or its own floats."""
-    plain = replace(task, recipe=replace(task.recipe, channel_order="rgb", layout="nhwc"))
-    if any(spec.dtype == np.uint8 and len(spec.shape or ()) == 4 for spec in inputs):
-        return _open(source, inputs, batching, plain, skipped)
-    normalisation = Normalisation.of(inputs, task.recipe)
-    try:
-        pixels, files = _open(source, normalisation.pixel_inputs(inputs), batching, plain, skipped)
-    except DataError as error:
-        try:
-            return _open(source, inputs, batching, replace(task, raw_input=False), skipped)
-        except DataError:
-            raise error from None
-
-    def read(index: int) -> Sample:
-        sample, name = pixels.read(index), normalisation.name
-        return replace(sample, values={**sample.values, name: normalisation.apply(sample.values[name])})
-
-    return replace(pixels, read=read), files
-
-
-def _open(source: Data, inputs: Inputs, batching: Batching, task: Task | None, skipped: Path | None) -> Opened:
-    """`skipped` is the file of labels, which may lie among the samples."""
-    if isinstance(source, str | os.PathLike):
-        return _open_path(Path(source), inputs, batching, task, skipped)
-    if isinstance(source, Mapping) or hasattr(source, "__array__"):
-        return _open_arrays(as_arrays(source), inputs, batching, task, "the data"), None
-    if isinstance(source, Sequence):
-        return open_sequence(cast(Sequence[FeedLike], source), inputs, batching), None
-    raise DataError(f"A {type(source).__name__} is not data. Give a path, arrays by input name, or a list of those.")
-
-
-def _open_path(path: Path, inputs: Inputs, batching: Batching, task: Task | None, skipped: Path | None) -> Opened:
-    if path.is_dir():
-        return _open_folder(
-            path, [file for file in list_files(path) if path.resolve() / file != skipped], inputs, batching, task
-        )
-    kind = file_format(path)
-    if kind is None and (with_suffix([path.name], IMAGE_SUFFIXES) or (task and task.is_user_code)):
-        return _open_files(path.parent, [path.name], inputs, batching, task or PLAIN_IMAGES), [path.name]
-    if kind is None:
-        raise DataError(
-            f"{path} is not an .npz, .npy or IDX file, nor named as an image. Save samples with numpy.savez; pickles "
-            "are never loaded. A list of labels goes to --labels, and a calibration cache to --calib-cache."
-        )
-    arrays = open_arrays(path)
-    if kind == "idx" and arrays[UNNAMED].dtype == np.uint8:
-        return _open_idx(arrays, inputs, batching, task, str(path)), None
-    return _open_arrays(arrays, inputs, batching, task, str(path)), None
-
-
-def _open_folder(
-    folder: Path, files: list[str], inputs: Inputs, batching: Batching, task: Task | None
-) -> tuple[Dataset, list[str]]:
-    feeds, images = with_suffix(files, ARRAY_SUFFIXES), with_suffix(files, IMAGE_SUFFIXES)
-    if feeds and images:
-        raise DataError(f"{folder} holds both arrays ({feeds[0]}) and images ({images[0]}). Keep one kind in it.")
-    own_code = task is not None and task.is_user_code
-    if not feeds and not own_code and (unread := with_suffix(files, UNREAD_IMAGE_SUFFIXES)):
-        raise DataError(f"{folder / unread[0]} is in an image format that cannot be read. Convert it to JPEG or PNG.")
-    chosen = in_order(feeds or images or (files if own_code else []))
-    note_read(*(folder / name for name in chosen))
-    if not chosen:
-        raise DataError(f"{folder} is empty of data: it holds no .npz files and no images. Check the path.")
-    if feeds and not (own_code and not with_suffix(feeds, frozenset({".npz"}))):
-        return open_feeds(lambda number: open_arrays(folder / chosen[number]), chosen, inputs, batching)
-    return _open_files(folder, chosen, inputs, batching, task or PLAIN_IMAGES), chosen
-
-
-def _open_files(folder: Path, files: Sequence[str], inputs: Inputs, batching: Batching, task: Task) -> Dataset:
-    return _open_prepared(
-        lambda number: task.preprocess(folder / files[number], inputs, files[number]), files, inputs, batching
-    )
-
-
-def _open_prepared(prepare: Callable[[int], Prepared], names: Names, inputs: Inputs, batching: Batching) -> Dataset:
-    def block_of(number: int) -> tuple[Block, object]:
-        feed, context = prepare(number)
-        block = Block(as_arrays(feed), inputs, batching, f"the sample made from {names[number]}")
-        if block.count != 1:
-            raise DataError(
-                f"The task made {block.count} samples from {names[number]}. It must make one from each file."
-            )
-        return block, context
-
-    def read(number: int) -> Sample:
-        block, context = block_of(number)
-        return replace(block.sample(0, str(names[number])), context=context)
-
-    return Dataset(read, range(len(names)), batching, array_names=block_of(0)[0].names)
-
-
-def _open_arrays(
-    arrays: Mapping[str, Array], inputs: Inputs, batching: Batching, task: Task | None, origin: str
-) -> Dataset:
-    """Under a preset, a stack of uint8 pixels for a float input is preprocessed like image files.
-
-    So is one for a raw input, unless the engine can take it as it is.
-    """
-    if task and task.raw_input:
-        with suppress(DataError):
-            return open_stack(arrays, inputs, batching, origin)
-    if task and not task.is_user_code and len(inputs) == 1 and (is_float(inputs[0].dtype) or task.raw_input):
-        pixels = bind_inputs(arrays, inputs, origin)[inputs[0].name]
-        if pixels.dtype == np.uint8 and _is_image_stack(pixels):
-            names = range(pixels.shape[0])
-            dataset = _open_prepared(
-                lambda number: task.preprocess_image(partial(image_from_pixels, pixels[number]), inputs, str(number)),
-                names,
-                inputs,
-                batching,
-            )
-            key = label_key(arrays)
-            return _labelled(dataset, Labels(labels_in_array(arrays[key], len(names), origin)) if key else None)
-    return open_stack(arrays, inputs, batching, origin)
-
-
-def _is_image_stack(array: Array) -> bool:
-    shape = array.shape
-    return 0 not in shape and (len(shape) == 3 or (len(shape) == 4 and shape[3] <= MAX_CHANNELS))
-
-
-def _open_idx(
-    arrays: Mapping[str, Array], inputs: Inputs, batching: Batching, task: Task | None, origin: str
-) -> Dataset:
-    """Pixels / 255, flattened for a model that takes rows."""
-    pixels = arrays[UNNAMED]
-    if len(pixels.shape) < 2:
-        raise DataError(f"{origin} holds labels, not images. Give it to --labels, and the images as the data.")
-    if len(inputs) != 1 or not is_float(inputs[0].dtype) or 0 in pixels.shape:
-        return open_stack(arrays, inputs, batching, origin)
-    dims = inputs[0].shape
-    if _is_image_stack(pixels) and (dims is None or len(dims) > 2):
-        return _open_arrays(arrays, inputs, batching, task if task and not task.is_user_code else PLAIN_IMAGES, origin)
-    recipe = (task or PLAIN_IMAGES).recipe
-
-    def prepare(number: int) -> Prepared:
-        row = pixels[number].reshape(1, -1) / np.float32(recipe.divisor)
-        return (row - recipe.mean[0]) / recipe.std[0], None
-
-    return _open_prepared(prepare, range(pixels.shape[0]), inputs, batching)
-
-
-def _labelled(dataset: Dataset, labels: Labels | None) -> Dataset:
-    if labels is None:
-        return dataset
-
-    def read(index: int) -> Sample:
-        return replace(dataset.read(index), label=labels.of(index))
-
-    return replace(dataset, read=read, labelled=True, classes=labels.classes)

@@ -9,13 +9,14 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 
 from halfstep import progress
 from halfstep.arguments.checks import claim_output, shape_options, texts_of
+from halfstep.arguments.hub import local_model
 from halfstep.arguments.options import TargetOptions
 from halfstep.errors import UsageError
 from halfstep.frontend.detect import is_older_format, with_import_options
 from halfstep.ir.default_inputs import with_defaults_fed
 from halfstep.ir.feeds import format_shape, paired_names
-from halfstep.ir.graph import Graph
-from halfstep.overwrites import reserve_output
+from halfstep.ir.graph import Graph, TensorSpec
+from halfstep.overwrites import note_model, reserve_output
 from halfstep.passes.cut import CutModel, check_engine_outputs
 from halfstep.runtime.engine import Engine, open_engine
 from halfstep.runtime.file import EngineFile, ModelFile, read_engine_file
@@ -83,11 +84,14 @@ def make_target(options: TargetOptions, beside: Sequence[str | None] = ()) -> Ta
 def for_importers(models: Sequence[_Model], options: TargetOptions) -> list[Any]:
     """The models, with --outputs, --weights and the shapes attached to those that are imported from an older format.
 
-    Where none is, --outputs names ONNX's tensors, and goes to them all.
+    Where none is, --outputs names ONNX's tensors, and goes to them all. Those on the hub are fetched.
     """
+    for name in (model for model in models if isinstance(model, str | os.PathLike)):
+        note_model(name)
+    local = [local_model(model) for model in models]
     outputs = tuple(name.strip() for text in texts_of(options["outputs"]) for name in text.split(","))
-    is_for_onnx = bool(outputs) and not any(map(is_older_format, models))
-    models = with_import_options(models, () if is_for_onnx else outputs, options["weights"], shape_options(options))
+    is_for_onnx = bool(outputs) and not any(map(is_older_format, local))
+    models = with_import_options(local, () if is_for_onnx else outputs, options["weights"], shape_options(options))
     if not is_for_onnx:
         return models
     for engine in (model for model in models if isinstance(model, Engine)):
@@ -156,8 +160,18 @@ def shared_graph(sources: Sequence[Source]) -> Graph:
                         f"{source.name} takes '{ours}' as {format_shape(other.shape)}, but the engines before it take "
                         f"{format_shape(spec.shape)}, so no feed fits them all. Give each in a command of its own."
                     )
-                inputs[theirs] = replace(spec, shape=shape)
+                inputs[theirs] = _within_range_of(other, replace(spec, shape=shape))
     return replace(sources[0].file.graph, inputs=tuple(inputs.values()))
+
+
+def _within_range_of(other: TensorSpec, spec: TensorSpec) -> TensorSpec:
+    """Only for tokens, as text is cut and padded to fit. Other data is the user's to fit."""
+    if spec.dtype.kind not in "iu" or len(spec.shape or ()) > 2:
+        return spec
+    lows = [each for each in (spec.min_shape, other.min_shape) if each]
+    highs = [each for each in (spec.max_shape, other.max_shape) if each]
+    least, most = tuple(map(max, zip(*lows, strict=True))), tuple(map(min, zip(*highs, strict=True)))
+    return replace(spec, min_shape=least or None, max_shape=most or None)
 
 
 def _names(engines: Sequence[EngineLike]) -> list[str]:

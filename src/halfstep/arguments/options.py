@@ -22,10 +22,10 @@ if TYPE_CHECKING:
 
 TensorRanges = Mapping[str, float | Sequence[float]]
 
-DATA_FORMS = "an .npz, .npy or IDX file, or a folder of .npz feeds or of images"
+DATA_FORMS = "an .npz, .npy, IDX or text file, or a folder of .npz feeds, images or texts"
 
-MODEL = Operand("MODEL", "An ONNX model.")
-ENGINE = Operand("ENGINE", "An engine, or a plain ONNX model.")
+MODEL = Operand("MODEL", "An ONNX model, or hf://ORG/NAME[/FILE.onnx].")
+ENGINE = Operand("ENGINE", "An engine, a plain ONNX model, or hf://ORG/NAME[/FILE.onnx].")
 ENGINES = Operand("A [B ...]", "Engines or ONNX models. A is the baseline.")
 PAIR = Operand("A B", "Engines or ONNX models. A is taken as right.")
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
-from itertools import accumulate
-from typing import Protocol, TypeAlias
+from itertools import accumulate, chain, islice
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,6 +18,7 @@ from halfstep.data.arrays import UNNAMED, Array, Index, StoredArray, is_float
 from halfstep.data.batching import Batching
 from halfstep.data.dataset import Dataset, Sample
 from halfstep.data.labels import label_key, labels_in_array
+from halfstep.data.texts import is_text
 from halfstep.errors import DataError
 from halfstep.ir.feeds import format_shape
 from halfstep.ir.graph import Shape, TensorSpec
@@ -37,8 +38,8 @@ class SupportsArray(Protocol):
 
 Arrays = Mapping[str, Array]
 FeedLike: TypeAlias = Mapping[str, ArrayLike] | SupportsArray
-Data: TypeAlias = FilePath | FeedLike | Iterable[FeedLike]
-"""A path, arrays stacked by input name, or an iterable of feeds."""
+Data: TypeAlias = FilePath | FeedLike | Iterable[FeedLike] | Iterable[str | tuple[str, str]]
+"""A path, arrays stacked by input name, or an iterable of feeds or of texts."""
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,9 @@ def open_feeds(
 def readable_twice(source: Data) -> Data:
     if isinstance(source, Sequence | Mapping) or hasattr(source, "__array__") or not isinstance(source, Iterable):
         return source
-    return _Spool(source)
+    items: Iterator[Any] = iter(source)
+    first = list(islice(items, 1))
+    return [*first, *items] if first and is_text(first[0]) else _Spool(chain(first, items))
 
 
 def open_sequence(feeds: Sequence[FeedLike], inputs: Sequence[TensorSpec], batching: Batching) -> Dataset:

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from halfstep.data.arrays import Array, file_format, open_arrays
 from halfstep.data.coco import Annotations, annotations_for
 from halfstep.data.folders import ARRAY_SUFFIXES, IMAGE_SUFFIXES, FileIndex, with_suffix
+from halfstep.data.sheets import is_label_heading, is_sample_heading
 from halfstep.data.tables import Row, as_index, parse_table
 from halfstep.errors import DataError
 from halfstep.overwrites import FilePath
@@ -24,14 +25,20 @@ LabelsLike: TypeAlias = FilePath | ArrayLike
 """A path, or a label for each sample."""
 Label = Callable[[int], int | np.ndarray | Annotations | None]
 
-_LABEL_HEADING = re.compile(r"(true|gt)?(labels?|class(es)?|category|target|y|digit|groundtruth)(id|idx|index|name)?")
-_SAMPLE_HEADING = re.compile(r"(image|img|sample|row)?(id|index|file|filename|path)", re.I)
 _PREAMBLE_ROWS = 10
 
 
 class Labels(NamedTuple):
     of: Label
     classes: tuple[str, ...] | None = None
+
+
+class Cell(NamedTuple):
+    """A label, and where it is written."""
+
+    file: FilePath
+    line: int
+    value: object
 
 
 LabelSource = Callable[[int, Sequence[str] | None], Labels]
@@ -90,8 +97,20 @@ def read_labels(source: LabelsLike) -> LabelSource:
 
 def _labels_in_rows(rows: Sequence[Row], path: Path, count: int, files: Sequence[str] | None) -> Labels:
     cells = _labels_in_table(rows, count, files, path)
+    labels = class_labels(cells)
     _check_count(len(cells), count, str(path))
-    return _indexed(_spelled_alike(cells))
+    return labels
+
+
+def class_labels(cells: Sequence[Cell]) -> Labels:
+    """From a column of indices, or of names."""
+    texts = ["" if cell.value is None else str(cell.value) for cell in cells]
+    numeric = 2 * sum(as_index(text) is not None for text in texts) >= len(texts)
+    for cell, text in zip(cells, texts, strict=True):
+        is_name = not (numeric or re.fullmatch(r"[-+0-9.,]*", text) or isinstance(cell.value, list | dict))
+        if not is_name and as_index(text) is None:
+            raise DataError(f"{cell.file}, line {cell.line}: '{text}' is not a class index. Mend or remove the line.")
+    return _indexed(_spelled_alike(texts))
 
 
 def check_class_labels(
@@ -152,7 +171,7 @@ def _check_count(labels: int, samples: int, origin: str) -> None:
         )
 
 
-def _labels_in_table(rows: Sequence[Row], count: int, files: Sequence[str] | None, path: Path) -> list[str]:
+def _labels_in_table(rows: Sequence[Row], count: int, files: Sequence[str] | None, path: Path) -> list[Cell]:
     """Each sample's label: by file name where the table has names, and otherwise in order.
 
     The table may have titles, a header and other columns.
@@ -172,18 +191,13 @@ def _labels_in_table(rows: Sequence[Row], count: int, files: Sequence[str] | Non
     column = _label_column(rows, header, name_column, path)
     if header and name_column is None:
         _check_order(rows, header, path)
-    cells = [_cell(row, column) for row in rows]
-    numeric = 2 * sum(as_index(cell) is not None for cell in cells) >= len(cells)
-    for row, cell in zip(rows, cells, strict=True):
-        if not cell or (as_index(cell) is None and (numeric or re.fullmatch(r"[-+0-9.,]+", cell))):
-            raise DataError(f"{path}, line {row.line}: '{cell}' is not a class index. Mend or remove the line.")
-    return cells
+    return [Cell(path, row.line, _cell(row, column)) for row in rows]
 
 
 def _check_order(rows: Sequence[Row], header: Row, path: Path) -> None:
     """Sorting a sheet by label shuffles its row numbers, and so does shuffling the samples along with it."""
     for column, heading in enumerate(header.cells):
-        numbers = [as_index(_cell(row, column)) for row in rows] if _is_sample_heading(heading) else []
+        numbers = [as_index(_cell(row, column)) for row in rows] if is_sample_heading(heading) else []
         for in_order in (list(range(len(rows))), list(range(1, len(rows) + 1))):
             if numbers != in_order and set(numbers) == set(in_order):
                 raise DataError(
@@ -207,14 +221,6 @@ def _with_whole_file_name(row: Row) -> Row:
     return row
 
 
-def _is_label_heading(cell: str) -> bool:
-    return bool(_LABEL_HEADING.fullmatch(re.sub(r"[\W_]", "", cell.lower())))
-
-
-def _is_sample_heading(cell: str) -> bool:
-    return bool(_SAMPLE_HEADING.fullmatch(re.sub(r"[\W_]", "", cell)))
-
-
 def _split_header(rows: Sequence[Row]) -> tuple[Row | None, Sequence[Row]]:
     """The header is the last row that names a label or sample column. It may be repeated further down."""
     width = max((len(row.cells) for row in rows[-_PREAMBLE_ROWS:]), default=0)
@@ -222,7 +228,7 @@ def _split_header(rows: Sequence[Row]) -> tuple[Row | None, Sequence[Row]]:
         header = rows[position]
         has_data = any(as_index(cell) is not None or _is_file_name(cell) for cell in header.cells)
         fits = len(header.cells) == width or not header.spaced
-        if fits and not has_data and any(_is_label_heading(cell) or _is_sample_heading(cell) for cell in header.cells):
+        if fits and not has_data and any(is_label_heading(cell) or is_sample_heading(cell) for cell in header.cells):
             above = [row for row in rows[:position] if _kinds(row) == _kinds(rows[-1]) and any(_kinds(row))]
             return header, [*above, *(row for row in rows[position:] if row.cells != header.cells)]
     return None, rows
@@ -243,7 +249,7 @@ def _without_titles(rows: Sequence[Row]) -> Sequence[Row]:
 
 def _name_column(rows: Sequence[Row], index: FileIndex, header: Row | None) -> int | None:
     width = Counter(len(row.cells) for row in rows).most_common(1)[0][0]
-    columns = [column for column in range(width) if not (header and _is_label_heading(_cell(header, column)))]
+    columns = [column for column in range(width) if not (header and is_label_heading(_cell(header, column)))]
     for column in columns:
         if 2 * sum(_is_file_name(_cell(row, column)) for row in rows) > len(rows):
             return column
@@ -276,10 +282,10 @@ def _label_column(rows: Sequence[Row], header: Row | None, name_column: int | No
         return column == 0 and numbers in (list(range(len(rows))), list(range(1, len(rows) + 1)))
 
     if header:
-        columns = [column for column, cell in enumerate(header.cells) if _is_label_heading(cell)] or [
+        columns = [column for column, cell in enumerate(header.cells) if is_label_heading(cell)] or [
             column
             for column, cell in enumerate(header.cells)
-            if cell and column != name_column and not _is_sample_heading(cell)
+            if cell and column != name_column and not is_sample_heading(cell)
         ]
     else:
         width = Counter(len(row.cells) for row in rows).most_common(1)[0][0]

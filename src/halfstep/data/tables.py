@@ -58,6 +58,17 @@ def _unquoted(cell: str) -> str:
     return cell[1:-1] if len(cell) > 1 and cell[0] == cell[-1] == "'" else cell
 
 
+def as_number(cell: str) -> int | float | None:
+    """Whole numbers are integers. Digits with a leading zero are a code, and no number."""
+    if not re.fullmatch(r"[+-]?((0|[1-9][0-9]{0,30})(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]{1,2})?", cell):
+        return None
+    return int(cell) if cell.lstrip("+-").isdigit() else plain_number(float(cell))
+
+
+def plain_number(number: float) -> int | float:
+    return int(number) if number.is_integer() and abs(number) < 2**53 else number
+
+
 def as_index(cell: str) -> int | None:
     """Spreadsheets and `numpy.savetxt` write 7 as 7.0, 7,0 or 7.000000e+00."""
     if not re.fullmatch(r"[+-]?[0-9]{1,18}([.,][0-9]*)?([eE]\+?[0-9])?", re.sub(r"([eE]\+)0", r"\1", cell)):
