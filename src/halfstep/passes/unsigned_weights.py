@@ -11,9 +11,9 @@ from onnx import TensorProto
 
 from halfstep.ir.graph import Graph, Node
 from halfstep.ir.quantization import DEQUANTIZE
-from halfstep.ir.structure import without_dead_nodes
+from halfstep.ir.structure import Names, without_dead_nodes
 from halfstep.ir.writer import GraphWriter
-from halfstep.ops.operators import op_of
+from halfstep.ops.operators import control_flow, op_of
 from halfstep.ops.shapes import declared_types
 
 _SHIFT = 128
@@ -35,13 +35,14 @@ def with_unsigned_weights(graph: Graph) -> Graph:
     writer = GraphWriter(graph)
     amount = writer.new_constant("unsigned_shift", _SHIFT, np.int32)
     shifted: dict[str, str] = {}
+    copies = Names(())
 
     def unsigned(node: Node) -> Node:
         weight, zero = _operands(node)
         if weight not in shifted:
             wide = writer.insert("Cast", f"{weight}/int32", weight, to=TensorProto.INT32)
             total = writer.insert("Add", f"{weight}/shifted", wide, amount)
-            shifted[weight] = writer.insert("Cast", weight + _SUFFIX, total, to=TensorProto.UINT8)
+            shifted[weight] = writer.insert("Cast", copies.fresh(weight) + _SUFFIX, total, to=TensorProto.UINT8)
         if zero:
             zero = writer.constant(zero + _SUFFIX, graph.constants[zero].view(np.uint8) ^ _SHIFT)
         else:
@@ -50,6 +51,8 @@ def with_unsigned_weights(graph: Graph) -> Graph:
         return _with_operands(node, shifted[weight], zero)
 
     for node in graph.nodes:
+        if node.domain == control_flow.DOMAIN:  # Each body shifts its own, or loading could not undo it.
+            shifted.clear()
         writer.keep(unsigned(node) if node in readers else node)
     return without_dead_nodes(writer.graph())
 
