@@ -25,6 +25,7 @@ _ORDER = (
     "missing-output",
     "data-overlap",
     "labels-unused",
+    "rounded-weights",
     "unchecked-ranges",
     "unused-options",
     "repaired",

@@ -12,6 +12,7 @@ from halfstep.arguments.data import find_task
 from halfstep.arguments.declaration import completed
 from halfstep.arguments.engines import ModelLike, Source, for_importers, make_target
 from halfstep.arguments.options import PipelineOptions
+from halfstep.build.amend import amended_engine
 from halfstep.build.check.checked_build import CheckedBuild
 from halfstep.data.dataset import Dataset
 from halfstep.deadline import until
@@ -108,6 +109,11 @@ class Builder:
     def tuned_for(self, shapes: Mapping[str, Shape]) -> Self:
         """The data's shapes serve where the user gave none."""
         return replace(self, shapes=self.shapes or shapes)
+
+    def amended(self, plan: Plan) -> Self:
+        """For a narrow engine of that plan, with the precisions that the user set by layer."""
+        with progress.step("Changing layers"):
+            return replace(self, file=amended_engine(self.file, plan, self.overrides))
 
     def build_in(self, precision: str, dataset: Dataset | None, check: bool) -> Engine:
         """Calibrate, plan, check and tune. Without samples there is only planning and tuning."""

@@ -24,25 +24,29 @@ def given_plan(options: BuildOptions) -> Plan | None:
     if options["plan"] is None:
         return None
     plan = read_plan(options["plan"])
-    clashes = {
-        "--precision": options["precision"] not in ("fp32", plan.precision),
-        "--calibrator": options["calibrator"],
-        "--scheme": options["scheme"],
-        "--layer-precision": options["layer_precision"],
-    }
-    if flag := next((flag for flag, given in clashes.items() if given), None):
+    if flag := clash_with(plan, options):
         raise UsageError(f"--plan already sets every precision and scale. Leave out {flag}, or edit the plan.")
     return plan
+
+
+def clash_with(plan: Plan, options: BuildOptions) -> str | None:
+    """An option that asks for another plan. Those that the plan was made with may be repeated."""
+    clashes = {
+        "--precision": options["precision"] not in ("fp32", plan.precision),
+        "--calibrator": options["calibrator"] not in (None, plan.calibrator),
+        "--scheme": options["scheme"] not in (None, plan.scheme),
+    }
+    return next((flag for flag, given in clashes.items() if given), None)
 
 
 def read_plan(source: FilePath | Mapping[str, object] | Engine) -> Plan:
     """From a JSON file or its content, or from an engine."""
     if isinstance(source, Engine):
-        return _plan_of(file_of(source))
+        return plan_of(file_of(source))
     if not isinstance(source, str | os.PathLike):
         return plan_from_json(source)
     if re.search(r"\.(onnx|engine)$", os.fspath(source), re.IGNORECASE):
-        return _plan_of(read_engine_file(source))
+        return plan_of(read_engine_file(source))
     return plan_from_json(read_json(source, UsageError))
 
 
@@ -51,7 +55,7 @@ def write_plan(engine: Engine, path: FilePath | None) -> None:
     if path is None:
         return
     sections = []
-    for key, value in _plan_of(file_of(engine)).to_json().items():
+    for key, value in plan_of(file_of(engine)).to_json().items():
         if value and isinstance(value, dict):
             entries = ",\n".join(f"    {json.dumps(name)}: {json.dumps(entry)}" for name, entry in value.items())
             sections.append(f'  "{key}": {{\n{entries}\n  }}')
@@ -60,7 +64,7 @@ def write_plan(engine: Engine, path: FilePath | None) -> None:
     write_text(path, "{\n" + ",\n".join(sections) + "\n}\n")
 
 
-def _plan_of(file: EngineFile) -> Plan:
+def plan_of(file: EngineFile) -> Plan:
     refuse_invented_ranges("The engine", file.metadata)
     return (
         plan_from_json(file.metadata.plan) if file.metadata.plan else make_plan(without_raw_input(file).graph, "fp32")

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 
 from halfstep.errors import ModelError
-from halfstep.findings import Finding
+from halfstep.findings import PASTE, Finding, listed
 from halfstep.ir.quantization import FLOAT8, PRECISION_OF
 from halfstep.layers.kinds import Attention, Layer, Segment, is_fallback
 from halfstep.quantize.plan import QUICKER_IN_FP16
@@ -18,6 +18,11 @@ _EMULATED_IN_FP16 = {PRECISION_OF[dtype] for dtype in FLOAT8}
 """The precisions whose values a device that lacks them holds in FP16."""
 INVENTED = "invented_ranges"
 IMPORTED = "imported_ranges"
+_ROUNDED = "rounded_weights"
+FROM_THE_MODEL = (
+    "Build from the original model by this engine's plan, adding any options for its task and shapes, "
+    f"and any --layer-precision{PASTE}halfstep build MODEL --plan ENGINE -o NEW"
+)
 
 
 def check_evidence(findings: Sequence[Finding]) -> dict[str, object]:
@@ -27,6 +32,16 @@ def check_evidence(findings: Sequence[Finding]) -> dict[str, object]:
 
 def unused_evidence(options: Sequence[str]) -> dict[str, object]:
     return {_UNUSED: list(options)} if options else {}
+
+
+def lasting_evidence(metadata: Metadata, rounded: Sequence[str]) -> dict[str, object]:
+    """What still holds once some layers have another precision. `rounded` are the ones whose weights were narrow."""
+    evidence = metadata.evidence
+    kept = {key: evidence[key] for key in (UNCHECKED, IMPORTED) if key in evidence}
+    if repairs := [each for each in _build_findings(metadata) if each.code in ("repaired", "odd-samples")]:
+        kept |= check_evidence(repairs)
+    names = list(dict.fromkeys([*evidence.get(_ROUNDED, ()), *rounded]))
+    return kept | ({_ROUNDED: names} if names else {})
 
 
 def user_names(layer: Layer) -> tuple[str, ...]:
@@ -58,7 +73,7 @@ def _build_findings(metadata: Metadata) -> list[Finding]:
             Finding(str(each["code"]), str(each["message"]), str(each["advice"]), tuple(map(str, each["nodes"])))
             for each in evidence.get(_CHECK, ())
         ]
-        unused = ", ".join(evidence.get(_UNUSED, ()))
+        unused, rounded = ", ".join(evidence.get(_UNUSED, ())), tuple(map(str, evidence.get(_ROUNDED, ())))
     except (KeyError, TypeError) as error:
         raise ModelError(f"The engine's record of its build cannot be read ({error!r}). Build it again.") from error
     if evidence.get(UNCHECKED):
@@ -67,6 +82,12 @@ def _build_findings(metadata: Metadata) -> list[Finding]:
             "will make the call fail, and one that is too small for FP16 will lose its digits."
         )
         findings.append(Finding("unchecked-ranges", message, "Build with --calib, which keeps such layers in FP32."))
+    if rounded:
+        message = (
+            f"The weights of {listed([*map(repr, rounded)], 3)} are still rounded as in the engine that this one was "
+            "built from, which held no others. Any error that their rounding makes remains."
+        )
+        findings.append(Finding("rounded-weights", message, FROM_THE_MODEL, rounded))
     if unused:
         message = f"These options changed no precision or scale in this {metadata.precision.upper()} engine: {unused}."
         findings.append(Finding("unused-options", message, "Leave them out, or build with --precision int8."))

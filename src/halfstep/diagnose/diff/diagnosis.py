@@ -183,7 +183,10 @@ def _finding(message: str, group: Sequence[Blame], planned_by_us: bool) -> Findi
         keyword = "nodes_to_exclude" if format_named(first.precision).has_scales else "node_block_list"
         how = f"{keyword}={list(nodes)!r}"
     keep = f"{_REMEDIES[first.code]}, or keep" if first.code in _REMEDIES else "Keep"
-    return Finding(first.code, message, f"{keep} this in FP32{PASTE}{how}", nodes)
+    # An engine holds only the rounded weights, so widening a layer in it cannot mend those.
+    needs_weights = planned_by_us and any(each.culprit.tensor is None for each in group)
+    where = ", and with the model's own weights, by running `halfstep build MODEL --plan ENGINE -o NEW`" * needs_weights
+    return Finding(first.code, message, f"{keep} this in FP32{where}{PASTE}{how}", nodes)
 
 
 def _message(culprit: Culprit) -> str:
