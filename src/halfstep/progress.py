@@ -109,6 +109,13 @@ def step(description: str, total: int | None = None) -> AbstractContextManager[_
     return display.task(printable(description), total) if display else nullcontext(lambda _: None)
 
 
+def note(text: str) -> None:
+    """A line that stays, for what the user should know before long work begins."""
+    if _display.get():
+        with suppress(OSError):
+            print(f"Note: {printable(text)}", file=sys.stderr, flush=True)
+
+
 def printable(text: str) -> str:
     """Spell out control characters, so that a name from a file cannot drive the terminal."""
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)

@@ -11,10 +11,12 @@ from halfstep.arguments.options import OptimizeOptions
 from halfstep.build.pipeline import Builder
 from halfstep.build.plan_files import write_plan
 from halfstep.data.feeds import Data
+from halfstep.export.tensorrt.forecast import obstacle_after_search, obstacle_before_search
+from halfstep.findings import ranked
 from halfstep.report.description import stored_evidence
 from halfstep.report.html import write_report
 from halfstep.results import OptimizeResult
-from halfstep.runtime.introspect import attach_evidence
+from halfstep.runtime.introspect import attach_evidence, file_of
 from halfstep.search.optimize import find_engine
 
 
@@ -28,7 +30,10 @@ def optimize(model: ModelLike, data: Data, **options: Unpack[OptimizeOptions]) -
     deadline = start + (options["time_limit"] or math.inf) - saving_s
     dataset = open_data(data, builder.graph, labels=options["labels"], task=builder.task)
     calibration = None if calib is None else open_data(calib, builder.graph, task=builder.task)
-    result = find_engine(builder, dataset, calibration, options, deadline)
+    foreseen = obstacle_before_search(builder.file, builder.options["scheme"], builder.overrides)
+    result = find_engine(builder, dataset, calibration, options, deadline, foreseen)
+    if obstacle := obstacle_after_search(file_of(result.engine), foreseen):
+        result = replace(result, findings=ranked([*result.findings, obstacle]))
     attach_evidence(result.engine, stored_evidence(result))
     if output is not None:
         result.engine.save(output)

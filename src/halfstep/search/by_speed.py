@@ -75,6 +75,8 @@ class BySpeed:
         formats = [
             each for each in FORMATS.values() if each.is_integer or (each.is_narrow and each.name in fast_precisions)
         ]
+        if search.builder.options["scheme"] == "tensorrt":
+            formats = [each for each in formats if each.tensorrt_type]
         formats.sort(key=lambda each: (each.dtype.itemsize, not each.is_integer))
         self.precisions: Sequence[str] = [each.name for each in formats]
         self._timer = SearchTimer(search, requests)

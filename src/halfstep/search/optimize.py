@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
+from halfstep import progress
 from halfstep.arguments.options import OptimizeOptions
 from halfstep.build.pipeline import Builder
 from halfstep.data.dataset import Dataset
 from halfstep.deadline import part_way
+from halfstep.findings import Finding
 from halfstep.ir.feeds import shapes_of
 from halfstep.measure.accuracy.evaluation import Scoring
 from halfstep.ops.shapes import default_shapes
@@ -21,9 +23,17 @@ _SHARE_FOR_READING = 0.05
 
 
 def find_engine(
-    builder: Builder, data: Dataset, calibration: Dataset | None, options: OptimizeOptions, deadline: float
+    builder: Builder,
+    data: Dataset,
+    calibration: Dataset | None,
+    options: OptimizeOptions,
+    deadline: float,
+    notice: Finding | None,
 ) -> OptimizeResult:
-    """The best engine within the budget, with the figures of every candidate."""
+    """The best engine within the budget, with the figures of every candidate.
+
+    `notice` is shown before the search, once the data and the task are known to fit, so that an error stands alone.
+    """
     builder, target, seed = builder.fed_by(data), builder.target, options["seed"]
     holdout = hold_out(data, calibration, seed, part_way(deadline, _SHARE_FOR_READING))
     backend, requests = target.open_backend(), None
@@ -35,6 +45,8 @@ def find_engine(
     builder = builder.tuned_for(shapes_of(feed))
     scoring = Scoring(builder.task, options["batch"], options["margin"], options["max_drop"], seed)
     search = Search(replace(builder, target=target.lenient), holdout, feed, scoring, options["strict"], deadline)
+    if notice:
+        progress.note(f"{notice.message} {notice.advice}")
     if backend.objective:
         result = search.run(ByObjective(search, backend.objective, target))
     else:
