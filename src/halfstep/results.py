@@ -87,6 +87,9 @@ class RunResult(Result):
     arrays: tuple[StackedArray, ...]
     outputs: dict[str, np.ndarray] = field(repr=False, compare=False, metadata=PYTHON_ONLY)
     """Empty if they went to a file instead."""
+    answers: int | None = None
+    """The entries in a JSON file of answers."""
+    draw: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

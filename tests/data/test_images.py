@@ -171,7 +171,7 @@ def test_a_preset_survives_the_engine_file():
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("yolo", {}, "no task 'yolo'"),
+        ("ssd", {}, "no task 'ssd'"),
         ("absent.py:task", {}, "does not exist"),
         ("imagenet", {"crop": "big"}, "--crop cannot be big"),
         ("imagenet", {"std": 0}, "divided by 0"),

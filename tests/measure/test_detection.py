@@ -4,7 +4,7 @@ import pytest
 from halfstep.data.coco import Annotations
 from halfstep.measure.accuracy.detection import Detection
 from halfstep.measure.statistics import judge
-from halfstep.tasks.task import Detections
+from halfstep.tasks.detection import Detections
 
 pytest.importorskip("pycocotools")
 

@@ -27,6 +27,7 @@ from halfstep.quantize.formats.table import PRECISIONS
 from halfstep.quantize.plan import SCHEMES
 from halfstep.runtime.target import DEVICES
 from halfstep.tasks.presets import PRESETS
+from halfstep.tasks.task import Scored
 from halfstep.tensorrt.tao.engine import NETWORKS
 from halfstep.tensorrt.trtexec import flags as trtexec
 
@@ -56,7 +57,7 @@ def surface():
 def values():
     """What an option takes, what a JSON key holds, and the keys of a JSON mapping."""
     scored = Classification()
-    scored.add(range(10), 0)
+    scored.add(list(range(10)), 0)
     return {
         "device": DEVICES,
         "precision": PRECISIONS,
@@ -72,7 +73,11 @@ def values():
         "HALFSTEP_ISA": [isa.name for isa in (portable(""), *arm_family(""), *x86_family(""))],
         "verdict": typing.get_args(Verdict),
         "budget": typing.get_args(Budget),
-        "metrics": [*scored.values(), Detection.name],
+        "metrics": [
+            *scored.values(),
+            Detection.name,
+            *(each.metric for each in PRESETS.values() if isinstance(each, Scored)),
+        ],
         "percentiles_ms": benchmark._PERCENTILES,
     }
 

@@ -26,10 +26,12 @@ def eval(*engines: EngineOrOutputs, data: Data, **options: Unpack[EvalOptions]) 
     dataset = open_data(data, shared_graph(sources), labels=options["labels"], task=found_task)
     sources = [source.fed(dataset.array_names) for source in sources]
     compared = open_compared(engines, sources, dataset, batch)
-    if len(compared) == 1 and not find_meaning(compared[0], dataset, found_task).new_metric:
+    if len(compared) == 1 and not (meaning := find_meaning(compared[0], dataset, found_task)).scores_alone:
         cause = "labels that do not fit its outputs" if dataset.labelled else "no labels"
         remedy = "a --task that decodes them" if dataset.labelled else "--labels"
-        raise UsageError(f"One engine and {cause} leave nothing to score. Give {remedy}, or a second engine.")
+        raise UsageError(
+            f"One engine and {cause} leave nothing to score. Give {remedy}, or a second engine.{meaning.suggestion}"
+        )
     evaluation = evaluate(compared, dataset, Scoring(found_task, batch, margin, max_drop, options["seed"]))
     if max_drop is not None:
         check_baseline(evaluation)

@@ -48,7 +48,8 @@ def find_task(options: TaskOptions, files: Mapping[str, EngineFile]) -> Task | N
     agreed = all(task == first for task in stored.values())
     if not (agreed or name):
         raise UsageError(f"{' and '.join(stored)} store different preprocessing. Choose one for all with --task.")
-    task = resolve_task(name, overrides, first if agreed else None)
+    properties = {key: value for file in files.values() for key, value in file.graph.header.properties.items()}
+    task = resolve_task(name, overrides, first if agreed else None, properties)
     for engine, file in files.items():
         if file.metadata.raw_input and task:
             _check_normalisation(engine, folded_task(file), overrides)

@@ -87,7 +87,12 @@ class TargetOptions(_Target, _Plugins, total=False):
 
 class _Task(TypedDict, total=False):
     task: Annotated[
-        str | None, Option("NAME", "imagenet, yolox, detr, dino or FILE.py:NAME: how to read images and score.")
+        object,
+        Option(
+            "NAME",
+            "How to read files and score outputs: imagenet, yolo, yolox, detr, dino, segmentation, embedding, "
+            "language or FILE.py:NAME.",
+        ),
     ]
     tokenizer: Annotated[
         FilePath | None,
@@ -187,7 +192,9 @@ class _Optimize(TypedDict, total=False):
     report: Annotated[FilePath | None, _REPORT]
     max_drop: Annotated[
         float,
-        Option("X", "Points of accuracy to spend; without labels, per cent of output error.", 1.0, check=check_amount),
+        Option(
+            "X", "Points of the metric to spend; with no metric, per cent of output error.", 1.0, check=check_amount
+        ),
     ]
     strict: Annotated[bool, _STRICT]
     margin: Annotated[float, _ACCURACY_MARGIN]
@@ -207,6 +214,7 @@ class OptimizeOptions(_Optimize, PipelineOptions, total=False):
 
 
 class _Run(TypedDict, total=False):
+    draw: Annotated[FilePath | None, Option("FOLDER", "Also draw the boxes or masks on the images, in this folder.")]
     batch: Annotated[int | None, _BATCH]
 
 
@@ -240,7 +248,7 @@ class BenchOptions(_Bench, TaskOptions, TargetOptions, total=False):
 class _Eval(TypedDict, total=False):
     labels: Annotated["LabelsLike | None", _LABELS]
     max_drop: Annotated[
-        float | None, Option("X", "Exit with 1 if an engine loses more points; without labels, per cent.")
+        float | None, Option("X", "Exit with 1 if an engine loses more points; with no metric, per cent.")
     ]
     strict: Annotated[bool, _STRICT]
     margin: Annotated[float, _ACCURACY_MARGIN]

@@ -4,7 +4,7 @@ import halfstep
 from halfstep.arguments.declaration import Option
 from halfstep.arguments.options import DATA_FORMS, ENGINE, RunOptions
 
-_OUTPUT = Option("OUT.npz", "Where to write one array for each output, samples stacked.", flags="-o --output")
+_OUTPUT = Option("OUT.npz|OUT.json", "Where to write the stacked outputs, or the decoded answers.", flags="-o --output")
 
 
 def run(
@@ -13,5 +13,5 @@ def run(
     output: Annotated[str, _OUTPUT],
     **options: Unpack[RunOptions],
 ) -> object:
-    """Run an engine on data and save its outputs."""
+    """Run an engine on data and save its outputs or its answers."""
     return halfstep.run(engine, input, output, **options)

@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -45,6 +45,8 @@ class Recipe:
     crop_fraction: float = 1.0
     """The crop's share of the short side, unless `resize` is given."""
     fill: int = 114
+    centred: bool = False
+    """Whether a letterbox has the image in its middle, and not at its top left."""
     interpolation: str = "bilinear"
     """Pillow's two filters smooth as they shrink. `linear` does not, like OpenCV's default."""
     channel_order: str = "rgb"
@@ -137,6 +139,8 @@ class Placement:
     image_size: tuple[int, int]
     scale: tuple[float, float] = (1.0, 1.0)
     offset: tuple[int, int] = (0, 0)
+    load: Callable[[int], Image.Image] | None = field(default=None, compare=False, repr=False)
+    """Gives the image again, with this many channels."""
 
     def to_image(self, corners: np.ndarray) -> np.ndarray:
         return (corners - np.tile(self.offset, 2)) / np.tile(self.scale, 2)
@@ -215,9 +219,11 @@ def _fit(image: Image.Image, recipe: Recipe, size: tuple[int, int]) -> tuple[Ima
     if recipe.fit == "letterbox":
         ratio = min(size[0] / image.width, size[1] / image.height)
         canvas = Image.new(image.mode, size, (recipe.fill,) * len(image.mode))
-        inner = (max(int(image.width * ratio), 1), max(int(image.height * ratio), 1))
-        canvas.paste(_resized(image, inner, recipe.interpolation))
-        return canvas, Placement(size, image.size, (ratio, ratio))
+        whole = round if recipe.centred else int  # As Ultralytics and YOLOX each round.
+        inner = (max(whole(image.width * ratio), 1), max(whole(image.height * ratio), 1))
+        corner = ((size[0] - inner[0]) // 2, (size[1] - inner[1]) // 2) if recipe.centred else (0, 0)
+        canvas.paste(_resized(image, inner, recipe.interpolation), corner)
+        return canvas, Placement(size, image.size, (ratio, ratio), corner)
     width, height = _size_before_crop(image, recipe, size) if recipe.fit == "crop" else size
     left, top = round((width - size[0]) / 2), round((height - size[1]) / 2)  # Halves to even, as in torchvision.
     fitted = _resized(image, (width, height), recipe.interpolation).crop((left, top, left + size[0], top + size[1]))

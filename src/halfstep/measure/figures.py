@@ -1,7 +1,7 @@
 """What measurements return. Field names are JSON keys."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from halfstep.findings import listed
@@ -143,7 +143,7 @@ class EngineAccuracy:
     name: str
     precision: str
     metrics: dict[str, float]
-    """In per cent. Empty without labels."""
+    """In per cent, but for perplexity and a user's own. Empty if nothing scores the outputs."""
 
 
 @dataclass(frozen=True)
@@ -164,15 +164,16 @@ class AccuracyComparison:
     name: str
     baseline: str
     metric: str
-    """What `difference` is of: `top1`, `map`, or without labels `divergence`, which counts as a loss."""
+    """What `difference` is of: a key of `metrics`, or without any `divergence`, which counts as a loss."""
     difference: float
+    """A gain is positive, also where a lower metric is better."""
     interval: Interval
     p_value: float | None
     verdict: Verdict
     samples_to_settle: int | None
     budget: Budget | None
     agreement: float | None
-    """For a classifier, the per cent of samples on which both pick the same class."""
+    """The per cent of classes, pixels, next tokens or nearest neighbours that are the baseline's."""
     non_finite: int
     """Samples on which this engine gives NaN or infinity where the baseline gives a number."""
     divergence: float
@@ -193,6 +194,11 @@ class AccuracyComparison:
     """Those of them that no metric answers for, so that a budget cannot be met."""
     obstacle: str | None = None
     """Why they cannot be compared, in words."""
+    lower_is_better: bool = False
+    stand_in_labels: bool = False
+    """Whether the baseline's answers served as the labels."""
+    answer_error: float | None = field(default=None, metadata={"json": False})
+    """The task's distance between the two engines' answers, in per cent. It ranks plans, and judges none."""
 
 
 def outputs_text(names: Sequence[str]) -> str:

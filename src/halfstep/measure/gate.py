@@ -26,8 +26,16 @@ _CAUSES = {
         _PREPROCESSING,
         "the labels are of other images, or their boxes are not x, y, width and height in pixels",
     ),
+    "miou": (_PREPROCESSING, "the masks number the classes in another order than the model, or are of other images"),
+    "perplexity": ("the tokenizer is not the model's", "the model's weights are not the trained ones"),
     "divergence": (_PREPROCESSING, "the samples hold NaN", "the model's weights hold NaN"),
 }
+
+_OTHER_CAUSES = (
+    "the labels are in another order than the samples",
+    "the task's decode or score does not fit the model",
+    "the samples are not prepared as the model expects",
+)
 
 
 def check_gate(option: str, threshold: float | None, engines: int) -> None:
@@ -69,4 +77,4 @@ def _fault(evaluation: Evaluation) -> str:
 
 def _causes(evaluation: Evaluation) -> str:
     metric = next(iter(evaluation.engines[0].metrics), "divergence")
-    return f"Likely causes: {'; '.join(_CAUSES[metric])}."
+    return f"Likely causes: {'; '.join(_CAUSES.get(metric, _OTHER_CAUSES))}."

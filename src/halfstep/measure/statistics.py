@@ -107,22 +107,25 @@ def mcnemar(gained: int, lost: int) -> float:
     return min(1.0, 2 * float(bdtr(min(gained, lost), gained + lost, 0.5))) if gained + lost else 1.0
 
 
-def change_from_bootstrap(estimate: float, replicates: np.ndarray, samples: int) -> Change:
-    """A percentile interval, and the p-value that agrees with it. A handful of samples shows nothing."""
+def change_from_bootstrap(estimate: float, replicates: np.ndarray, samples: int, most: float = 100.0) -> Change:
+    """A percentile interval, and the p-value that agrees with it.
+
+    A handful of samples shows nothing, so their interval is all that the metric can change by, which is `most`.
+    """
     ordered = np.sort(replicates)
     tail = math.ceil(_TAIL * len(ordered))
     low, high = min(float(ordered[tail - 1]), estimate), max(float(ordered[-tail]), estimate)
     resampled = shrinking(estimate, (low, high), samples)
 
     def interval_at(count: int) -> Interval:
-        return resampled(count) if count >= _MIN_RESAMPLED else (-100.0, 100.0)
+        return resampled(count) if count >= _MIN_RESAMPLED else (-most, most)
 
     beyond_zero = max(min(int(np.sum(replicates <= 0)), int(np.sum(replicates >= 0))), 1)
     p_value = min(1.0, 2 * beyond_zero / len(replicates)) if samples >= _MIN_RESAMPLED else 1.0
     return Change(estimate, p_value, samples, interval_at)
 
 
-def resampling_weights(samples: int, replicates: int, seed: int) -> np.ndarray:
+def resampling_weights(samples: int, replicates: int, seed: int | np.random.Generator) -> np.ndarray:
     """How often each sample is drawn in each bootstrap replicate: [replicates, samples]."""
     return np.random.default_rng(seed).multinomial(samples, np.full(samples, 1 / samples), replicates)
 
@@ -130,6 +133,14 @@ def resampling_weights(samples: int, replicates: int, seed: int) -> np.ndarray:
 def small_sample_widening(samples: int) -> float:
     """A bootstrap of few samples is too narrow, by about as much as Student's t is wider than the normal."""
     return math.sqrt(samples / (samples - 1)) * (_student(samples) / _Z)
+
+
+def widening_for_changed(changed: int, samples: int) -> float:
+    """The same where only some samples differ between two engines, as only they tell how far the difference spreads.
+
+    One degree of freedom more than there are of them comes close to the exact bound on a count of rare events.
+    """
+    return math.sqrt(samples / (samples - 1)) * _student(min(changed + 2, samples)) / _Z if samples > 1 else 1.0
 
 
 def block_interval(rounds: np.ndarray) -> tuple[float, float]:

@@ -4,7 +4,7 @@ import os
 import stat
 import tempfile
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import islice
@@ -13,14 +13,12 @@ from typing import IO, cast
 
 import numpy as np
 
-from halfstep import progress
-from halfstep.data.dataset import Dataset, real_rows
 from halfstep.errors import OutputError
 from halfstep.files import atomic_write
-from halfstep.findings import Finding, counted
+from halfstep.findings import Finding
 from halfstep.overwrites import FilePath
+from halfstep.report.running import BatchResult
 from halfstep.results import RunResult, StackedArray
-from halfstep.runtime.engine import Engine
 
 _SPOOL_BYTES = 16 << 20
 
@@ -28,35 +26,27 @@ Array = tuple[StackedArray, Iterator[np.ndarray]]
 """What an array will be, and its pieces along the first axis."""
 
 
-def run_and_stack(engine: Engine, dataset: Dataset, batch: int | None, output: FilePath | None) -> RunResult:
+def stack_outputs(results: Iterable[BatchResult], output: FilePath | None) -> RunResult:
     with ExitStack() as files:
-        columns = {
-            spec.name: _Column(spec.name, files.enter_context(tempfile.SpooledTemporaryFile(_SPOOL_BYTES)))
-            for spec in engine.outputs
-        }
-        for each in progress.track(dataset.batches(batch), "Running", len(dataset), lambda done: done.count):
-            for name, rows in real_rows(engine.run(each.feed), each).items():
-                columns[name].add(rows if isinstance(rows, np.ndarray) else _as_rows(rows, each.count))
+        columns: dict[str, _Column] = {}
+        samples = 0
+        for batch, outputs in results:
+            samples += batch.count
+            for name, rows in outputs.items():
+                if name not in columns:
+                    columns[name] = _Column(name, files.enter_context(tempfile.SpooledTemporaryFile(_SPOOL_BYTES)))
+                columns[name].add(rows)
         arrays = {tensor.name: (tensor, pieces) for column in columns.values() for tensor, pieces in column.arrays()}
         if output is not None:
             _write_npz(output, arrays)
         stacked = {name: np.concatenate(list(pieces)) for name, (_, pieces) in arrays.items() if output is None}
     return RunResult(
-        samples=len(dataset),
+        samples=samples,
         output=None if output is None else os.fspath(output),
         arrays=tuple(tensor for tensor, _ in arrays.values()),
         outputs=stacked,
-        findings=(
-            *(_non_finite(name, column.non_finite) for name, column in columns.items() if column.non_finite),
-            *(_ragged(name) for name in columns if name not in arrays),
-        ),
+        findings=tuple(_ragged(name) for name in columns if name not in arrays),
     )
-
-
-def _as_rows(container: object, samples: int) -> np.ndarray:
-    """An output that is a sequence or a map."""
-    value = np.asarray(container)
-    return value if value.shape[:1] == (samples,) else np.broadcast_to(value, (samples, *value.shape))
 
 
 @dataclass
@@ -75,13 +65,9 @@ class _Column:
     def __init__(self, name: str, spool: IO[bytes]) -> None:
         self._name, self._spool = name, spool
         self._runs: list[_Run] = []
-        self.non_finite = 0
 
     def add(self, value: np.ndarray) -> None:
         value = value.astype(str) if value.dtype.hasobject else value
-        value = value if value.dtype.kind != "V" else value.astype(np.float32)  # .npy has no bfloat16 or float8.
-        if value.dtype.kind == "f":
-            self.non_finite += value.size - int(np.count_nonzero(np.isfinite(value)))
         if not self._runs or (self._runs[-1].shape, self._runs[-1].dtype) != (value.shape, value.dtype):
             self._runs.append(_Run(value.shape, value.dtype, value.nbytes))
         self._runs[-1].count += 1
@@ -126,11 +112,6 @@ def _as_stream_unless_regular(file: IO[bytes]) -> IO[bytes]:
     if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
         return file
     return cast(IO[bytes], SimpleNamespace(write=file.write, flush=file.flush))
-
-
-def _non_finite(name: str, count: int) -> Finding:
-    message = f"The output '{name}' has NaN or infinity in {counted(count, 'place')}."
-    return Finding("non-finite", message, "Check the data for NaN. `halfstep diff` finds a layer that overflows.")
 
 
 def _ragged(name: str) -> Finding:

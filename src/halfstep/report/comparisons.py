@@ -9,12 +9,14 @@ from halfstep.measure.figures import AccuracyComparison, ChangedSample, SpeedCom
 from halfstep.report import charts
 from halfstep.report.document import TONES, Cell, Chart, Medium, Section, Table, Text, Tile, badge
 from halfstep.report.sentences import (
-    METRIC_NAMES,
+    agreement_name,
     error_text,
     figure,
     interval_text,
+    metric_change,
+    metric_name,
+    metric_text,
     per_cent,
-    points,
     shapes_text,
     traffic_text,
 )
@@ -75,16 +77,21 @@ def accuracy_table(
 ) -> Table:
     """`scores` has each engine's name, metrics and comparison. If `brief`, a terminal shows one metric."""
     baseline, metrics, _ = scores[0]
-    caption += "" if metrics else f", without labels: outputs against {baseline}"
+    first = next((each for _, _, each in scores if each), None)
+    if not metrics or (first and first.stand_in_labels):
+        caption += f", without labels: {'answers' if metrics else 'outputs'} against {baseline}"
     headers = [
         "Engine",
-        *(">" + METRIC_NAMES.get(name, name).replace("top", "Top") for name in metrics),
+        *(">" + metric_name(name).replace("top-", "Top-") for name in metrics),
         ">Change" if metrics else ">Worst channel",
-        *(">95% interval", ">p", ">Agreement", "Verdict", "Budget"),
+        *(">95% interval", ">p", f">{agreement_name(first) if first else 'Agreement'}", "Verdict", "Budget"),
     ]
     rows = []
     for name, values, each in scores:
-        cells = [Text(per_cent(v), only="html" if brief and index else None) for index, v in enumerate(values.values())]
+        cells = [
+            Text(metric_text(*item), only="html" if brief and index else None)
+            for index, item in enumerate(values.items())
+        ]
         if values or each:
             rows.append([engine_name(name, chosen), *cells, *(_change_cells(each) if each else [])])
     return Table(caption, headers, rows, only=only)
@@ -96,8 +103,8 @@ def _change_cells(each: AccuracyComparison) -> list[Cell]:
         cells = [f"{figure(each.divergence)}%", interval_text(each), "", per_cent(each.agreement)]
     else:
         p_value = f"{each.p_value:.2g}" if each.p_value >= 0.001 else "<0.001"
-        agreement = Text(per_cent(each.agreement), only="html")
-        cells = [points(each.difference), interval_text(each), p_value, agreement]
+        agreement = Text(per_cent(each.agreement), only="html" if each.metric == "top1" else None)
+        cells = [metric_change(each), interval_text(each), p_value, agreement]
     return [*cells, badge(each.verdict), badge(each.budget)]
 
 
@@ -105,7 +112,7 @@ def accuracy_tile(each: AccuracyComparison, *, named: bool = False) -> Tile:
     if each.metric == "divergence":
         label, change = "Worst output channel", error_text(each.divergence)
     else:
-        label, change = f"Change in {METRIC_NAMES.get(each.metric, each.metric)}", points(each.difference)
+        label, change = f"Change in {metric_name(each.metric)}", metric_change(each)
     interval = f"95% interval {interval_text(each)}" if math.isfinite(each.interval[0]) else ""
     return Tile(f"{label} of {each.name}", change, interval, tone_of(each)) if named else Tile(label, change, interval)
 
@@ -113,7 +120,7 @@ def accuracy_tile(each: AccuracyComparison, *, named: bool = False) -> Tile:
 def change_unit(each: AccuracyComparison) -> str:
     if each.metric == "divergence":
         return "Error of the worst output channel, in per cent, as a loss"
-    return f"Change in {METRIC_NAMES.get(each.metric, each.metric)}, in points"
+    return f"{'Fall' if each.lower_is_better else 'Change'} in {metric_name(each.metric)}, in points"
 
 
 def changed_samples(each: AccuracyComparison | None) -> Iterator[Section]:
@@ -129,7 +136,7 @@ def changed_samples(each: AccuracyComparison | None) -> Iterator[Section]:
         ]
         for sample in each.changed
     ]
-    lead = "Those whose class changed come first." if each.agreement is not None else ""
+    lead = "Those whose class changed come first." if each.changed[0].before is not None else ""
     yield Section(f"The samples that {each.name} changed most", [Table("", headers, rows)], lead, only="html")
 
 

@@ -7,7 +7,8 @@ from halfstep.findings import PASTE, counted
 from halfstep.measure.figures import AccuracyComparison, Traffic, outputs_text
 from halfstep.results import Candidate, OptimizeResult
 
-METRIC_NAMES = {"top1": "top-1", "top5": "top-5", "map": "mAP"}
+_IN_PER_CENT = {"top1": "top-1", "top5": "top-5", "map": "mAP", "miou": "mIoU", "cosine": "cosine"}
+_AGREEMENTS = {"miou": "Same pixels", "cosine": "Same neighbour", "perplexity": "Same next token"}
 _RUINED = 9999
 
 
@@ -25,6 +26,26 @@ def points(value: float) -> str:
 
 def per_cent(value: float | None) -> str:
     return "" if value is None else f"{value:.2f}%"
+
+
+def metric_name(key: str) -> str:
+    return _IN_PER_CENT.get(key, key)
+
+
+def metric_text(key: str, value: float) -> str:
+    """Only the built-in metrics are known to be in per cent."""
+    if math.isnan(value):
+        return "not scored"
+    return per_cent(value) if key in _IN_PER_CENT else f"{value:,.2f}" if abs(value) >= 1 else figure(value)
+
+
+def agreement_name(comparison: AccuracyComparison) -> str:
+    return _AGREEMENTS.get(comparison.metric, "Agreement")
+
+
+def metric_change(comparison: AccuracyComparison) -> str:
+    """As the metric itself moves, so that a rise in word errors has a plus."""
+    return points(-comparison.difference if comparison.lower_is_better else comparison.difference)
 
 
 def distance_text(value: float | None) -> str:
@@ -69,14 +90,19 @@ def interval_text(comparison: AccuracyComparison) -> str:
     low, high = comparison.interval
     if comparison.metric == "divergence":
         return f"{figure(abs(high))} to {figure(abs(low))}"
-    return f"{points(low)} to {points(high)}"
+    if (low, high) == (-math.inf, math.inf):
+        return "unknown"
+    return f"{points(-high)} to {points(-low)}" if comparison.lower_is_better else f"{points(low)} to {points(high)}"
 
 
 def change_text(comparison: AccuracyComparison) -> str:
     interval = f"95% interval {interval_text(comparison)}"
     if comparison.metric != "divergence":
-        metric = METRIC_NAMES.get(comparison.metric, comparison.metric)
-        return f"{metric} changes by {points(comparison.difference)} points ({interval})"
+        if comparison.difference == -math.inf:
+            return "its outputs cannot be scored"
+        against = f" against {comparison.baseline}'s answers" * comparison.stand_in_labels
+        interval += "; lower is better" * comparison.lower_is_better
+        return f"{metric_name(comparison.metric)}{against} changes by {metric_change(comparison)} points ({interval})"
     if comparison.overflows:
         return "it overflows FP16"
     if math.isinf(comparison.divergence):

@@ -1,16 +1,13 @@
 """DETR and DINO, whose queries each give class logits and a box."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-
 import numpy as np
 
 from halfstep.data.preprocessing import Placement, Recipe
 from halfstep.errors import DataError
 from halfstep.ir.graph import Feed
 from halfstep.tasks.classification import IMAGENET_MEAN, IMAGENET_STD
-from halfstep.tasks.detection import Detector, category_ids, corners_of, finite
-from halfstep.tasks.task import Detections, unfit_outputs
+from halfstep.tasks.detection import Categories, Detections, Detector, corners_of
+from halfstep.tasks.task import unfit_outputs
 
 DINO_KEPT = 100
 
@@ -21,15 +18,16 @@ _RECIPE = Recipe(800, "stretch", mean=IMAGENET_MEAN, std=IMAGENET_STD)
 class Detr(Detector):
     decoder = "detr"
 
-    def detect(self, outputs: Feed, placement: Placement, categories: Sequence[int]) -> Detections:
+    def detect(self, outputs: Feed, placement: Placement, categories: Categories) -> Detections:
         """A query's last logit is for no object. Classes are the categories' ids."""
         logits, corners = _queries(outputs)
         last = logits.shape[1] - 1
         advice = "For sigmoid scores, as DINO and Deformable DETR have, use --task dino."
-        if max(categories, default=-1) >= last:
+        if max(categories.listed, default=-1) >= last:
             raise DataError(
-                f"The labels have category {max(categories)}, but as DETR's the model's {last + 1} scores are for "
-                f"categories 0 to {last - 1} and 'no object'. {advice} Otherwise list just the model's categories."
+                f"The labels have category {max(categories.listed)}, but as DETR's the model's {last + 1} scores are "
+                f"for categories 0 to {last - 1} and 'no object'. {advice} "
+                "Otherwise list just the model's categories."
             )
         if _most_queries((logits.max(axis=1) < 0) & (logits.argmax(axis=1) != last)):
             raise DataError(
@@ -39,32 +37,28 @@ class Detr(Detector):
             weights = np.exp(logits - logits.max(axis=1, keepdims=True))
             scores = (weights / weights.sum(axis=1, keepdims=True))[:, :-1]
             boxes = placement.to_image(corners * np.tile(placement.tensor_size, 2))
-            return finite(Detections(boxes, scores.max(axis=1), scores.argmax(axis=1)))
+            return Detections(boxes, scores.max(axis=1), scores.argmax(axis=1)).finite()
 
 
 class Dino(Detector):
     decoder = "dino"
 
-    def detect(self, outputs: Feed, placement: Placement, categories: Sequence[int]) -> Detections:
+    def detect(self, outputs: Feed, placement: Placement, categories: Categories) -> Detections:
         """Each class has a sigmoid of its own, none means no object, and a query may count several times."""
         logits, corners = _queries(outputs)
         count = logits.shape[1]
-        if max(categories, default=count) < count - 1 and _most_queries(
+        if max(categories.listed, default=count) < count - 1 and _most_queries(
             (logits[:, -1] > 0) & (logits.argmax(axis=1) == count - 1)
         ):
             raise DataError(
                 "Most queries choose the last class, which is no category but 'no object'. Use --task detr."
             )
-        ids = np.arange(count) if max(categories, default=0) < count else category_ids(count, categories)
+        ids = np.arange(count) if max(categories.listed, default=0) < count else categories.of_classes(count)
         queries, classes = np.divmod(np.argsort(-logits, axis=None, kind="stable")[:DINO_KEPT], count)
         with np.errstate(all="ignore"):
             scores = 1 / (1 + np.exp(-logits[queries, classes].astype(np.float64)))
-            found = finite(
-                Detections(
-                    placement.to_image(corners[queries] * np.tile(placement.tensor_size, 2)), scores, ids[classes]
-                )
-            )
-        return replace(found, boxes=found.boxes.clip(0, np.tile(placement.image_size, 2)))
+            boxes = placement.to_image(corners[queries] * np.tile(placement.tensor_size, 2))
+        return Detections(boxes, scores, ids[classes]).finite().clipped(placement)
 
 
 DETR, DINO = Detr("detr", _RECIPE), Dino("dino", _RECIPE)

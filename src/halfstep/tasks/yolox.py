@@ -6,13 +6,10 @@ import numpy as np
 
 from halfstep.data.preprocessing import Placement, Recipe
 from halfstep.ir.graph import Feed
-from halfstep.tasks.detection import Detector, category_ids, corners_of, finite, selected
-from halfstep.tasks.task import Detections, unfit_outputs
+from halfstep.tasks.detection import MIN_SCORE, Categories, Detections, Detector, corners_of
+from halfstep.tasks.task import unfit_outputs
 
-MIN_SCORE = 0.01
 NMS_IOU = 0.65
-MAX_CANDIDATES = 3000
-"""Boxes that enter suppression. A broken engine can score every box highly."""
 
 _STRIDES = ((8, 16, 32), (8, 16, 32, 64))
 
@@ -20,7 +17,7 @@ _STRIDES = ((8, 16, 32), (8, 16, 32, 64))
 class Yolox(Detector):
     decoder = "yolox"
 
-    def detect(self, outputs: Feed, placement: Placement, categories: Sequence[int]) -> Detections:
+    def detect(self, outputs: Feed, placement: Placement, categories: Categories) -> Detections:
         """Rows are grid cells: offset, log size, objectness and class probabilities."""
         tables = [value for value in outputs.values() if value.ndim == 2 and value.shape[1] > 5]
         grids = (_grid(placement.tensor_size, strides) for strides in _STRIDES)
@@ -33,10 +30,8 @@ class Yolox(Detector):
             cells, classes = np.nonzero(scores > MIN_SCORE)
             centres = (rows[cells, :2] + grid[cells, :2]) * grid[cells, 2:]
             boxes = placement.to_image(corners_of(centres, np.exp(rows[cells, 2:4]) * grid[cells, 2:]))
-            found = finite(
-                Detections(boxes, scores[cells, classes], category_ids(scores.shape[1], categories)[classes])
-            )
-            return selected(found, _unsuppressed(found))
+            found = Detections(boxes, scores[cells, classes], categories.of_classes(scores.shape[1])[classes])
+            return found.finite().unsuppressed(NMS_IOU)
 
 
 YOLOX = Yolox("yolox", Recipe(640, "letterbox", fill=114, interpolation="linear", channel_order="bgr", divisor=1))
@@ -49,18 +44,3 @@ def _grid(size: tuple[int, int], strides: Sequence[int]) -> np.ndarray:
         rows, columns = np.indices((-(-size[1] // stride), -(-size[0] // stride))).reshape(2, -1)
         levels.append(np.stack([columns, rows, np.full_like(rows, stride)], axis=1))
     return np.concatenate(levels)
-
-
-def _unsuppressed(found: Detections) -> list[int]:
-    """Greedy non-maximum suppression within each class, best first."""
-    areas = np.prod(found.boxes[:, 2:] - found.boxes[:, :2], axis=1)
-    waiting = np.argsort(-found.scores, kind="stable")[:MAX_CANDIDATES]
-    kept = []
-    while waiting.size:
-        best, rest = waiting[0], waiting[1:]
-        kept.append(best)
-        box, others = found.boxes[best], found.boxes[rest]
-        overlap = np.prod((np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])).clip(0), axis=1)
-        covered = overlap > NMS_IOU * (areas[best] + areas[rest] - overlap)
-        waiting = rest[~covered | (found.categories[rest] != found.categories[best])]
-    return kept

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from halfstep.data.labels import check_class_labels
+from halfstep.data.tables import as_index
+from halfstep.errors import DataError
 from halfstep.measure.statistics import Change, change_in_hits
+from halfstep.tasks.classification import NO_CLASS, ClassAnswer, predicted_class
 
-NO_CLASS = -1
 _TOP = 5
 _LEAST_SKILL, _PLAIN_SKILL = 0.05, 0.5
 """Cohen's kappa: the share of guessing's errors that a model avoids. Between these, it must also be significant."""
@@ -17,9 +19,21 @@ _SIGNIFICANT = 2.5
 """Standard deviations of the hits that shuffled labels would give."""
 
 
-def predicted_class(scores: np.ndarray) -> int:
-    """`argmax` would pick the first NaN, and so be right by luck."""
-    return int(scores.argmax()) if scores.max() < np.inf else NO_CLASS
+class ClassNames:
+    """Numbers the classes that a model may answer with as the labels number them."""
+
+    def __init__(self, listed: Sequence[str] | None = None) -> None:
+        """`listed` are the labels' names, in the order of their indices, if they are names."""
+        self.listed = listed
+        self._indices = {name.casefold(): index for index, name in enumerate(listed or ())}
+
+    def class_of(self, answer: ClassAnswer) -> int:
+        """A name that no label has gets a class of its own, below `NO_CLASS`."""
+        if not isinstance(answer, str):
+            return predicted_class(answer) if isinstance(answer, np.ndarray) else answer
+        if not self.listed and (index := as_index(answer)) is not None:
+            return index
+        return self._indices.setdefault(answer.strip().casefold(), NO_CLASS - 1 - len(self._indices))
 
 
 def guessing_rate(predictions: Sequence[int], labels: Sequence[int], class_count: int) -> float | None:
@@ -45,18 +59,26 @@ def guessing_rate(predictions: Sequence[int], labels: Sequence[int], class_count
 
 class Classification:
     name = "top1"
+    lower_is_better = False
 
-    def __init__(self, class_names: Sequence[str] | None = None) -> None:
-        self._class_names = class_names
+    def __init__(self, names: ClassNames | None = None) -> None:
+        self._names = names or ClassNames()
         self._class_count = 0
+        """0 for a model that names its class."""
         self._labels: list[int] = []
         self._predictions: list[int] = []
         self._top5_hits = 0
+        self._text: str | None = None
+        """An answer, if they are text."""
 
-    def add(self, decoded: np.ndarray, label: int) -> None:
-        scores, label = np.asarray(decoded, np.float64), int(label)
+    def add(self, answer: ClassAnswer, label: int) -> None:
+        self._labels.append(label := int(label))
+        if isinstance(answer, int | str):
+            self._predictions.append(self._names.class_of(answer))
+            self._text = answer if isinstance(answer, str) else None
+            return
+        scores = np.asarray(answer, np.float64)
         self._class_count = len(scores)
-        self._labels.append(label)
         self._predictions.append(predicted_class(scores))
         if self._predictions[-1] != NO_CLASS and 0 <= label < len(scores):
             # Ties go to the lower index, as in `argmax`, so equal scores are not five hits.
@@ -64,7 +86,7 @@ class Classification:
             self._top5_hits += bool(ahead < _TOP)
 
     def values(self) -> dict[str, float]:
-        check_class_labels(np.array(self._labels), np.array(self._predictions), self._class_count, self._class_names)
+        self._check_labels()
         values = {"top1": 100 * int(self._hits().sum()) / len(self._labels)}
         if self._class_count > _TOP:
             values["top5"] = 100 * self._top5_hits / len(self._labels)
@@ -78,7 +100,7 @@ class Classification:
         return change_in_hits(0, 0, len(self._labels))
 
     def guessing(self) -> str:
-        if (chance := guessing_rate(self._predictions, self._labels, self._class_count)) is None:
+        if (chance := guessing_rate(self._predictions, self._labels, self._classes_seen())) is None:
             return ""
         answers = set(self._predictions)
         habit = f"answers class {min(answers)} every time, and " if len(answers) == 1 and min(answers) >= 0 else ""
@@ -89,3 +111,19 @@ class Classification:
 
     def _hits(self) -> np.ndarray:
         return np.equal(self._predictions, self._labels)
+
+    def _classes_seen(self) -> int:
+        """For a model that does not tell how many it has, one more than any label or answer needs."""
+        return self._class_count or max(*self._labels, *self._predictions, 0) + 2
+
+    def _check_labels(self) -> None:
+        labels, predictions, listed = np.array(self._labels), np.array(self._predictions), self._names.listed
+        if self._text is None:
+            count = self._class_count or (max(len(listed), predictions.max() + 1) if listed else self._classes_seen())
+            check_class_labels(labels, predictions, count, listed)
+        elif predictions.max() < 0:
+            example = repr(listed[0]) if listed else labels[0]
+            raise DataError(
+                f"The model answers with names such as {self._text!r}, but no label is one of them: the first class "
+                f"is {example}. Give the labels as the model's names."
+            )

@@ -13,7 +13,7 @@ from halfstep.data.coco import Annotations
 from halfstep.errors import DataError, UsageError, how_to_install
 from halfstep.ir.lazy import cached_property
 from halfstep.measure.statistics import Change, change_from_bootstrap, resampling_weights
-from halfstep.tasks.task import Detections
+from halfstep.tasks.detection import Detections
 
 if TYPE_CHECKING:
     from pycocotools.coco import COCO
@@ -26,24 +26,29 @@ _LOW, _MOSTLY = 10.0, 0.75
 """A wrong class map can still get a few categories right, so a low mAP is as bad if most of them are near zero."""
 
 
+def can_score_boxes() -> bool:
+    return bool(find_spec("pycocotools"))
+
+
 class Detection:
     name = "map"
+    lower_is_better = False
 
     def __init__(self) -> None:
-        if not find_spec("pycocotools"):
+        if not can_score_boxes():
             raise UsageError(f"Scoring detections needs pycocotools. {how_to_install('detection')}")
         self._found: list[Detections] = []
         self._truth: list[Annotations] = []
 
-    def add(self, decoded: Detections, label: Annotations) -> None:
-        self._found.append(decoded)
+    def add(self, answer: Detections, label: Annotations) -> None:
+        self._found.append(answer)
         self._truth.append(label)
 
     def values(self) -> dict[str, float]:
-        precision = self._evaluator.eval["precision"]
-        if not (present := precision > -1).any():
+        if all(truth.crowd.all() for truth in self._truth):
             raise DataError("The labels hold no objects in these images, so there is no mAP. Check --labels.")
-        return {"map": 100 * float(precision[present].mean())}
+        precision = self._evaluator.eval["precision"]
+        return {"map": 100 * float(precision[precision > -1].mean())}
 
     def change_from(self, baseline: "Detection", seed: int) -> Change:
         weights = resampling_weights(len(self._truth), _REPLICATES, seed)
@@ -90,10 +95,10 @@ class Detection:
     def _as_coco(self, boxes: Iterator[dict[str, object]]) -> "COCO":
         from pycocotools.coco import COCO
 
-        coco = COCO()
+        coco, labelled = COCO(), {category for truth in self._truth for category in truth.categories.tolist()}
         coco.dataset = {
             "images": [{"id": image} for image in range(len(self._truth))],
-            "categories": [{"id": category} for category in self._truth[0].all_categories],
+            "categories": [{"id": category} for category in self._truth[0].all_categories or sorted(labelled)],
             "annotations": [box | {"id": number} for number, box in enumerate(boxes, start=1)],
         }
         coco.createIndex()

@@ -19,23 +19,22 @@ from halfstep.findings import Finding
 from halfstep.ir.graph import Feed
 from halfstep.jobs import Job
 from halfstep.measure.accuracy.divergence import as_tensor
-from halfstep.measure.accuracy.metrics import Meaning, Probe, interpret
-from halfstep.measure.accuracy.tally import Tally
+from halfstep.measure.accuracy.metrics import Meaning, interpret
+from halfstep.measure.accuracy.padding import Padding
+from halfstep.measure.accuracy.scored_output import Probe
+from halfstep.measure.accuracy.tally import Row, Tally
 from halfstep.measure.accuracy.unrelated_outputs import RowCheck
 from halfstep.measure.figures import AccuracyComparison, EngineAccuracy
 from halfstep.measure.named_engines import NamedEngine, Runner
 from halfstep.measure.statistics import ACCURACY_MARGIN
+from halfstep.runtime.introspect import file_of
+from halfstep.tasks.resemblance import LOOKS
 from halfstep.tasks.task import Task
 
 _PROBED = 8
 _REMEMBERED_BYTES = 512 << 20
 _ARRAY_BYTES = 512
 """What Python spends on remembering an array, beside its values."""
-_LABELS_UNUSED = Finding(
-    "labels-unused",
-    "The labels were not used: only class indices for a row of scores, or COCO boxes for a detector, can be scored.",
-    "Decode the outputs with --task FILE.py:NAME to score them.",
-)
 
 
 @dataclass(frozen=True)
@@ -114,9 +113,10 @@ def evaluate(
     meaning = scoring.meaning or (find_meaning(engines[0], dataset, scoring.task) if scoring.decode else Meaning())
     baseline, *rivals = tallies = [Tally(named, engines[0], meaning) for named in engines]
     for tally in tallies if scoring.meaning is None else ():
-        tally.find_threshold(_probes(partial(_outputs_at, tally), dataset))
+        tally.answers.find_threshold(_probes(partial(_outputs_at, tally), dataset))
     rerun = [place for place, tally in enumerate(tallies) if tally.random_nodes and rivals and scoring.decode]
     live = next(place for place, named in enumerate(engines) if not named.saved)
+    padding = Padding(file_of(engines[0].engine).graph)
     scored = visited = skipped = 0
     visits = _visits(dataset.batches(scoring.batch), tallies, skip, memory)
     description = "Scoring" if scoring.decode else "Comparing outputs"
@@ -129,20 +129,20 @@ def evaluate(
         skipped += sum(digest in skip for digest in batch.digests)
         again = {place: _outputs_at(tallies[place], batch, start) for place in rerun if fresh}
         for index in fresh:
-            rows = [_row(each, batch, index) for each in outputs]
+            one = _alone(batch, index)
+            rows = [Row(row := _row(each, batch, index), padding.strip(one.feed, row)) for each in outputs]
             for place, second in again.items():
-                tallies[place].add_second_run(rows[place], _row(second, batch, index))
-            for tally, row in zip(tallies, rows, strict=True):
-                tally.add(_alone(batch, index), row, baseline, rows[0])
-            for rival, row in zip(rivals, rows[1:], strict=True):
-                rival.note_change(batch.samples[index], start + index, row, baseline, rows[0])
-            for tally, row in zip(tallies, rows, strict=True):
-                tally.check_row(start + index, row, tallies[live], rows[live])
+                tallies[place].add_second_run(rows[place].unpadded, padding.strip(one.feed, _row(second, batch, index)))
+            for tally, each in zip(tallies, rows, strict=True):
+                tally.add(one, each, baseline, rows[0])
+            for rival, each in zip(rivals, rows[1:], strict=True):
+                rival.note_change(batch.samples[index], start + index, each.unpadded, baseline, rows[0].unpadded)
+            for tally, each in zip(tallies, rows, strict=True):
+                tally.check_row(start + index, each.unpadded, tallies[live], rows[live].unpadded)
         if scored >= least and time.monotonic() > deadline:
             break
     findings = [finding for tally in tallies for finding in tally.findings(baseline, scored)]
-    if scoring.decode and dataset.labelled and not meaning.new_metric:
-        findings.append(_LABELS_UNUSED)
+    findings += _about_meaning(meaning, dataset) if scoring.decode else ()
     checks = [tally.checker.conclude() for tally in tallies if tally.checker]
     findings += [finding for _, found in checks for finding in found]
     comparisons = tuple(rival.against(baseline, scoring.margin, scoring.max_drop, scoring.seed) for rival in rivals)
@@ -176,6 +176,19 @@ def find_meaning(baseline: NamedEngine, dataset: Dataset, task: Task | None) -> 
     if meaning.new_metric:
         meaning.new_metric()  # It fails if its package is missing.
     return meaning
+
+
+def _about_meaning(meaning: Meaning, dataset: Dataset) -> Iterator[Finding]:
+    if task := meaning.likely_task:
+        message = f"The outputs look like {LOOKS[task]}, but no task says so, and they were only compared as numbers."
+        yield Finding("no-task", message, f"Judge them by their own metric with: --task {task}")
+    elif dataset.labelled and not meaning.uses_labels:
+        if meaning.task and meaning.new_metric:
+            cause = f"they are not of the kind that --task {meaning.task.name} scores by"
+        else:
+            cause = "without a task that decodes the outputs, only a classifier's classes can be scored"
+        advice = "To score by them, give --task FILE.py:NAME with a score(answer, label)."
+        yield Finding("labels-unused", f"The labels were not used: {cause}.", advice)
 
 
 def _probes(run: Callable[[Batch, int], Feed], dataset: Dataset) -> Iterator[Probe]:

@@ -1,47 +1,41 @@
-"""Which metric a model's outputs and labels call for, and which outputs it reads."""
+"""Which metric a model's outputs, task and labels call for, and which outputs it reads."""
 
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from itertools import islice
-from typing import Any, NamedTuple, Protocol, Self
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice
+from typing import Any, Protocol, Self
 
 import numpy as np
 
-from halfstep.data.arrays import is_float
 from halfstep.data.coco import Annotations
 from halfstep.data.dataset import Batch, Dataset
 from halfstep.errors import DataError, UsageError
 from halfstep.ir.graph import Feed
-from halfstep.measure.accuracy.classification import NO_CLASS, Classification, guessing_rate, predicted_class
-from halfstep.measure.accuracy.detection import Detection
-from halfstep.measure.figures import outputs_text
-from halfstep.measure.statistics import Change, mcnemar
-from halfstep.tasks.classification import PLAIN_IMAGES
-from halfstep.tasks.task import Decoded, Detections, Task
+from halfstep.measure.accuracy.classification import Classification, ClassNames
+from halfstep.measure.accuracy.detection import Detection, can_score_boxes
+from halfstep.measure.accuracy.scored_output import PROBED_SCORES, Probe, binary_threshold, scored_output
+from halfstep.measure.accuracy.scores import Scores
+from halfstep.measure.statistics import Change
+from halfstep.tasks.classification import PLAIN_IMAGES, class_answer, class_outputs, names_a_class
+from halfstep.tasks.detection import Detections
+from halfstep.tasks.resemblance import LOOKS, likely_task
+from halfstep.tasks.task import Scored, Task, row_of
 
-_PROBED_SCORES = 32
-_MOST_PROBED = 1024
-_SIGNIFICANCE = 0.01
-_OVERSHOOT = 0.02
-"""How far rounding may take a probability past 0 or 1."""
-_USUAL_NAMES = re.compile("logit|prob|score|softmax", re.IGNORECASE)
+_PROBED_FOR_READS = 4
 
-
-class Probe(NamedTuple):
-    one: Batch
-    """A batch of one sample."""
-    outputs: Feed
+Probes = Callable[[], Iterator[Probe]]
+"""The baseline's outputs for one sample after another, in random order."""
 
 
 class Metric(Protocol):
-    """One engine's score against labels. To add a kind, implement this and name it in `interpret`."""
+    """One engine's score against labels."""
 
     name: str
     """The key of `values` that verdicts and budgets go by."""
+    lower_is_better: bool
 
-    def add(self, decoded: Any, label: Any) -> None:
+    def add(self, answer: Any, label: Any) -> None:
         """Count one sample. Each metric has its own types for both."""
 
     def values(self) -> dict[str, float]: ...
@@ -62,13 +56,19 @@ class Meaning:
     task: Task | None = None
     given: tuple[str, ...] = ()
     """The outputs that the task's decoder gets."""
-    classes: int = 0
-    """For a classifier, how many it has."""
+    classes: int | None = None
+    """For a classifier, how many it has, or 0 if it names its class and so does not tell."""
     new_metric: Callable[[], Metric] | None = None
     read: tuple[str, ...] = ()
     """The outputs that the metric depends on."""
+    stand_in: Callable[[Any], Any] | None = None
+    """Makes a label of the baseline's answer, where the data has none for the metric."""
+    uses_labels: bool = False
+    names: ClassNames = field(default_factory=ClassNames)
+    likely_task: str | None = None
+    """What the outputs look like, if nothing scores them."""
 
-    def decode(self, outputs: Feed, one: Batch) -> Decoded:
+    def decode(self, outputs: Feed, one: Batch) -> Any:
         assert self.task
         return self.task.decode({name: outputs[name] for name in self.given if name in outputs}, one)[0]
 
@@ -77,146 +77,118 @@ class Meaning:
         if not (self.task and self.new_metric and self.classes == 2):
             return self
         raw = replace(self, task=replace(self.task, threshold=None))
-        scores = [np.asarray(raw.decode(outputs, one)) for one, outputs in islice(probes, _PROBED_SCORES)]
+        scores = [np.asarray(raw.decode(outputs, one)) for one, outputs in islice(probes, PROBED_SCORES)]
         if not scores:
             return self
-        return replace(self, task=replace(self.task, threshold=_binary_threshold(scores)))
+        return replace(self, task=replace(self.task, threshold=binary_threshold(scores)))
+
+    @property
+    def scores_alone(self) -> bool:
+        """Whether one engine has a score, with no other to be held against."""
+        return bool(self.new_metric) and not self.stand_in
+
+    @property
+    def suggestion(self) -> str:
+        """A sentence, with a space before it, or nothing."""
+        task = self.likely_task
+        return f" The outputs look like {LOOKS[task]}, which --task {task} scores." if task else ""
 
 
-def interpret(largest: Probe, probes: Callable[[], Iterator[Probe]], dataset: Dataset, task: Task | None) -> Meaning:
-    """From the baseline's outputs: for a large sample, and as far as needed for others, which come in random order."""
+def interpret(largest: Probe, probes: Probes, dataset: Dataset, task: Task | None) -> Meaning:
+    """From the baseline's outputs: for a large sample, and as far as needed for others."""
     (one, outputs), task = largest, task or PLAIN_IMAGES
-    label = one.samples[0].label
-    has_class = isinstance(label, int | np.integer)
+    sample, row = one.samples[0], row_of(outputs, 0)
+    has_class = isinstance(sample.label, int | np.integer)
+    meaning, answer = Meaning(names=ClassNames(dataset.classes)), None
     if task.picks_outputs:
-        meaning = Meaning(task, tuple(outputs))
-        decoded = meaning.decode(outputs, one)
-    elif rows := _rows_of_scores(outputs):
-        name = _scored_output(rows, probes(), dataset.classes) if has_class else next(iter(rows))
-        meaning, decoded = Meaning(task, (name,)), outputs[name].reshape(-1)
+        meaning = replace(meaning, task=task, given=task.needed_outputs(row, sample))
+        answer = meaning.decode(outputs, one)
+    elif has_class and class_outputs(row):
+        name = scored_output(row, probes(), meaning.names)
+        meaning, answer = replace(meaning, task=task, given=(name,)), class_answer(row[name])
+    elif likely := likely_task(row, sample):
+        meaning = Meaning(likely_task=likely)
+    elif rows := [name for name in class_outputs(row) if not names_a_class(row[name])]:
+        meaning, answer = replace(meaning, task=task, given=(rows[0],)), class_answer(row[rows[0]])
+    if isinstance(task, Scored):
+        return _with_scores(meaning, task, answer, largest, probes)
+    if isinstance(answer, Detections):
+        return _with_boxes(meaning, largest, probes)
+    if isinstance(sample.label, Annotations):
+        tasks = "yolo, yolox, detr, dino or FILE.py:NAME"
+        raise UsageError(f"The labels are boxes. Decode the outputs with --task {tasks}.{meaning.suggestion}")
+    if isinstance(answer, int | str):
+        meaning = replace(meaning, classes=0)
+    elif isinstance(answer, np.ndarray) and (answer.size > 1 or (answer.size and has_class and _is_binary(dataset))):
+        meaning = replace(meaning, classes=max(answer.size, 2))
     else:
-        meaning, decoded = Meaning(), None
-    if isinstance(label, Annotations):
-        if not isinstance(decoded, Detections):
-            raise UsageError("The labels are COCO boxes. Decode them with --task yolox, detr, dino or FILE.py:NAME.")
-        return replace(meaning, new_metric=Detection, read=_outputs_read(meaning, largest))
-    if not isinstance(decoded, np.ndarray) or (decoded.size == 1 and not (has_class and _is_binary(dataset))):
-        return Meaning()
-    meaning = replace(meaning, classes=max(decoded.size, 2))
+        return Meaning(likely_task=meaning.likely_task)
     if not has_class:
         return meaning
-    meaning = replace(meaning, new_metric=lambda: Classification(dataset.classes), read=_outputs_read(meaning, largest))
-    return meaning.with_threshold(probes())
+    names, read = meaning.names, _outputs_read(meaning, [largest])
+    return replace(meaning, new_metric=lambda: Classification(names), read=read, uses_labels=True).with_threshold(
+        probes()
+    )
+
+
+def _with_scores(meaning: Meaning, task: Scored, answer: Any, largest: Probe, probes: Probes) -> Meaning:
+    uses_labels = task.takes(largest.one.samples[0].label, answer)
+    has_truth = uses_labels or task.is_own_label
+    if not has_truth and all(map(task.is_trivial, _answers(meaning, largest, probes))):
+        return Meaning()
+    meaning = replace(meaning, stand_in=None if has_truth else task.as_label, uses_labels=uses_labels)
+    read = _outputs_read(meaning, chain([largest], islice(probes(), _PROBED_FOR_READS)))
+    return replace(meaning, new_metric=lambda: Scores(task, may_guess=has_truth), read=read)
+
+
+def _with_boxes(meaning: Meaning, largest: Probe, probes: Probes) -> Meaning:
+    if isinstance(largest.one.samples[0].label, Annotations):
+        return replace(meaning, new_metric=Detection, read=_outputs_read(meaning, [largest]), uses_labels=True)
+    if not can_score_boxes() or not any(found.confident().scores.size for found in _answers(meaning, largest, probes)):
+        return Meaning()
+    return replace(meaning, new_metric=Detection, read=_outputs_read(meaning, [largest]), stand_in=Detections.as_label)
+
+
+def _answers(meaning: Meaning, largest: Probe, probes: Probes) -> Iterator[Any]:
+    return (meaning.decode(outputs, one) for one, outputs in chain([largest], islice(probes(), PROBED_SCORES)))
 
 
 def _is_binary(dataset: Dataset) -> bool:
     """Other whole numbers beside one score are the targets of a regression."""
-    spread_out = dataset.indices[:: -(-len(dataset) // _PROBED_SCORES)]
+    spread_out = dataset.indices[:: -(-len(dataset) // PROBED_SCORES)]
     return {dataset.read(index).label for index in spread_out} <= {0, 1}
 
 
-def _outputs_read(meaning: Meaning, probe: Probe) -> tuple[str, ...]:
+def _outputs_read(meaning: Meaning, probes: Iterable[Probe]) -> tuple[str, ...]:
     """A decoder is anyone's code, so it is tried with each output filled with zeros and with ones."""
-    one, outputs = probe
     if len(meaning.given) == 1:
         return meaning.given
+    read = {name for probe in probes for name in _outputs_read_in(meaning, probe)}
+    return tuple(name for name in meaning.given if name in read)
 
-    def answer(changes: Feed) -> bytes | None:
+
+def _outputs_read_in(meaning: Meaning, probe: Probe) -> list[str]:
+    (one, outputs), task = probe, meaning.task
+    label = meaning.stand_in(meaning.decode(outputs, one)) if meaning.stand_in else one.samples[0].label
+
+    def result(changes: Feed) -> bytes | None:
+        """With a score, what counts is whether that moves, as an answer may hold more than it reads."""
         with suppress(DataError), np.errstate(all="ignore"):
-            decoded = meaning.decode({**outputs, **changes}, one)
-            parts = vars(decoded).values() if isinstance(decoded, Detections) else [decoded]
-            return b"".join(part.tobytes() for part in parts)
+            answer = meaning.decode({**outputs, **changes}, one)
+            if isinstance(task, Scored):
+                answer = task.score(answer, label)
+                answer = list(answer.values()) if isinstance(answer, Mapping) else answer
+            parts = [answer.boxes, answer.scores, answer.categories] if isinstance(answer, Detections) else [answer]
+            return b"".join(np.asarray(part).tobytes() for part in parts)
         return None
 
     def filled(level: int, names: Iterable[str]) -> Feed:
         return {name: np.full_like(outputs[name], level) for name in names}
 
     # A sample without detections reads no boxes, so the same is tried where every score is 1.
-    starts = [(start, answer(start)) for start in ({}, filled(1, meaning.given))]
-    return tuple(
+    starts = [(start, result(start)) for start in ({}, filled(1, meaning.given))]
+    return [
         name
         for name in meaning.given
-        if any(answer({**start, **filled(level, [name])}) != usual for start, usual in starts for level in (0, 1))
-    )
-
-
-def _rows_of_scores(outputs: Feed) -> dict[str, int]:
-    """The float outputs that are one row of numbers, with their lengths. The likeliest to be scores comes first."""
-    rows = {name: value for name, value in outputs.items() if is_float(value.dtype) and value.squeeze().ndim <= 1}
-
-    def unlikeliness(name: str) -> tuple[bool, ...]:
-        is_one_token = rows[name].ndim > 2
-        return rows[name].size == 1, is_one_token, not _USUAL_NAMES.search(name)
-
-    return {name: rows[name].size for name in sorted(rows, key=unlikeliness) if rows[name].size}
-
-
-def _binary_threshold(scores: Sequence[np.ndarray]) -> float | None:
-    """A half for probabilities and zero for logits. None if a sample has several scores."""
-    if any(each.size != 1 for each in scores):
-        return None
-    values = np.concatenate([each.reshape(-1) for each in scores]).astype(np.float64)
-    values = values[np.isfinite(values)]
-    low, high = values.min(initial=0), values.max(initial=0)
-    return 0.5 if low >= -_OVERSHOOT * high and high <= 1 + _OVERSHOOT else 0.0
-
-
-def _scored_output(rows: Mapping[str, int], probes: Iterable[Probe], class_names: Sequence[str] | None) -> str:
-    """The row that the labels bear out. If none does, the likeliest, whose score will then show that."""
-    if len(rows) == 1:
-        return next(iter(rows))
-    labels: list[int] = []
-    answers: dict[str, list[float]] = {name: [] for name in rows}
-    probes, fitting, best = islice(probes, _MOST_PROBED), list(rows), list[str]()
-    while len(best) != 1:
-        count = len(labels)
-        for one, outputs in islice(probes, max(count, _PROBED_SCORES)):
-            labels.append(int(one.samples[0].label))
-            for name in list(answers):
-                if (row := outputs[name].reshape(-1)).size != rows[name]:
-                    del answers[name]
-                else:
-                    answers[name].append(float(row[0]) if row.size == 1 else predicted_class(row))
-        if len(labels) == count:
-            break
-        fitting = [name for name in answers if _fits(max(rows[name], 2), labels, class_names)]
-        if len(fitting) < 2:
-            break
-        classes = {name: _as_classes(answers[name], rows[name]) for name in fitting}
-        best = _unbeaten(classes, np.array(labels), rows)
-    if len(fitting) < 2 or len(best) < 2:
-        return next(iter(best if len(fitting) > 1 and best else fitting or answers or rows))
-    if len(exact := [name for name in best if max(rows[name], 2) == max(labels) + 1]) == 1:
-        return exact[0]
-    raise UsageError(
-        f"The labels fit {outputs_text(best)} about equally on {len(labels):,} samples, so it is not known which to "
-        "score. Give --task FILE.py:NAME with a decode that returns the right one."
-    )
-
-
-def _fits(class_count: int, labels: Sequence[int], class_names: Sequence[str] | None) -> bool:
-    """Labels that are counted from 1 fit, so that the metric can say what is wrong with them."""
-    return len(class_names) == class_count if class_names else max(labels) - (min(labels) > 0) < class_count
-
-
-def _as_classes(answers: Sequence[float], length: int) -> np.ndarray:
-    values = np.array(answers)
-    if length > 1:
-        return values.astype(int)
-    return np.where(np.isnan(values), NO_CLASS, values > _binary_threshold(list(values)))
-
-
-def _unbeaten(classes: Mapping[str, np.ndarray], labels: np.ndarray, lengths: Mapping[str, int]) -> list[str]:
-    """Those that beat guessing, and that no other clearly beats. Logits and their softmax count once."""
-    distinct = {answers.tobytes(): name for name, answers in reversed(list(classes.items()))}.values()
-    hits = {
-        name: answers == labels
-        for name, answers in classes.items()
-        if name in distinct and guessing_rate(answers.tolist(), labels.tolist(), max(lengths[name], 2)) is None
-    }
-
-    def beats(one: np.ndarray, other: np.ndarray) -> bool:
-        gained, lost = int((one > other).sum()), int((one < other).sum())
-        return gained > lost and mcnemar(gained, lost) < _SIGNIFICANCE
-
-    return [name for name, ours in hits.items() if not any(beats(theirs, ours) for theirs in hits.values())]
+        if any(result({**start, **filled(level, [name])}) != usual for start, usual in starts for level in (0, 1))
+    ]

@@ -1,18 +1,19 @@
 """What is kept of an engine's outputs while it is scored: its metric, its divergence and what changed most."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from halfstep.data.dataset import Batch, Sample
-from halfstep.errors import DataError, UsageError
+from halfstep.errors import UsageError
 from halfstep.findings import Finding, listed
 from halfstep.ir.feeds import shapes_of
 from halfstep.ir.graph import Feed, Graph, Shape, TensorSpec
-from halfstep.measure.accuracy.classification import NO_CLASS, predicted_class
+from halfstep.measure.accuracy.answers import Answers
 from halfstep.measure.accuracy.divergence import RMS_FLOOR, Divergence, is_text, sample_divergence
-from halfstep.measure.accuracy.metrics import Meaning, Probe
+from halfstep.measure.accuracy.metrics import Meaning
 from halfstep.measure.accuracy.ruin import Ruin
 from halfstep.measure.accuracy.unrelated_outputs import RowChecker
 from halfstep.measure.figures import AccuracyComparison, ChangedSample, EngineAccuracy, outputs_text
@@ -21,8 +22,6 @@ from halfstep.measure.statistics import count_to_prove, count_to_settle, judge, 
 from halfstep.ops.evaluate import draws_noise, inner_random_nodes
 from halfstep.ops.shapes import infer
 from halfstep.runtime.introspect import file_of
-from halfstep.tasks.detection import Detector
-from halfstep.tasks.task import Decoded, Detections
 
 _CHANGED_KEPT = 20
 _NEGLIGIBLE_NOISE = 0.1
@@ -32,10 +31,17 @@ _TELLING_NOISE = 1 / 3
 _NODES_SHOWN = 3
 
 
+class Row(NamedTuple):
+    """One sample's outputs, as a batch of one."""
+
+    whole: Feed
+    unpadded: Feed
+    """Without the positions that an attention mask hides."""
+
+
 class Tally:
     def __init__(self, named: NamedEngine, baseline: NamedEngine, meaning: Meaning) -> None:
         self.name, self._saved, self._meaning = named.name, named.saved, meaning
-        self._metric = meaning.new_metric() if meaning.new_metric else None
         self.runner = Runner.of(named, baseline)
         self._outputs = self.runner.outputs
         self._missing = [spec.name for spec in baseline.engine.outputs if spec.name not in self._outputs]
@@ -47,16 +53,13 @@ class Tally:
         self._divergence, self._noise = Divergence(specs), Divergence(specs)
         self._unread = _UnreadOutputs(baseline, named, specs, meaning)
         self.random_nodes = () if named.saved else random_nodes(file_of(named.engine).graph)
-        self._classifies = bool(meaning.classes) and set(meaning.given) <= set(self._outputs)
-        self._prediction = NO_CLASS
-        self._agreed = self._unclassified = 0
+        is_narrowed = named.engine.precision not in ("fp32", baseline.engine.precision)
+        self.answers = Answers(meaning, self._outputs, is_narrowed)
+        self._metric = self.answers.metric
         self._has_values = False
         self._overflow: Finding | None = None
         self._changed: list[ChangedSample] = []
         self.checker = named.saved and RowChecker(named.name, named.saved.rows, named.saved.batch)
-
-    def find_threshold(self, probes: Iterable[Probe]) -> None:
-        self._meaning = self._meaning.with_threshold(probes)
 
     def replay(self, start: int, stop: int) -> dict[str, np.ndarray]:
         """Empty unless the outputs were saved."""
@@ -66,26 +69,16 @@ class Tally:
     def check_row(self, position: int, outputs: Feed, live: "Tally", expected: Feed) -> None:
         """Hold the saved row that was just counted against a running engine's."""
         if self.checker:
-            self.checker.add(position, expected, outputs, self._prediction != live._prediction)
+            self.checker.add(position, expected, outputs, self.answers.prediction != live.answers.prediction)
 
-    def add(self, one: Batch, outputs: Feed, baseline: "Tally", baseline_outputs: Feed) -> None:
+    def add(self, one: Batch, row: Row, baseline: "Tally", expected: Row) -> None:
         """Count a batch of one sample, which the baseline has already counted."""
         if self is baseline:
-            self._has_values = self._has_values or any(map(_has_values, outputs.values()))
+            self._has_values = self._has_values or any(map(_has_values, row.unpadded.values()))
         else:
-            self._divergence.add(baseline_outputs, outputs)
-            self._unread.add(one, baseline_outputs, outputs)
-        if not self._metric:
-            self._classifies = self._classifies and baseline._classifies and self._has_scores(outputs)
-        if not (self._metric or self._classifies):
-            return
-        decoded = self._decode(outputs, one, baseline)
-        if self._metric:
-            self._metric.add(decoded, one.samples[0].label)
-        if isinstance(decoded, np.ndarray):
-            self._prediction = predicted_class(decoded)
-            self._agreed += self._prediction == baseline._prediction
-            self._unclassified += self._prediction == NO_CLASS
+            self._divergence.add(expected.unpadded, row.unpadded)
+            self._unread.add(one, expected.unpadded, row.unpadded)
+        self.answers.add(one, row.whole, baseline.answers, is_finite=not self._divergence.non_finite)
 
     def add_second_run(self, outputs: Feed, again: Feed) -> None:
         self._noise.add(outputs, again)
@@ -99,14 +92,15 @@ class Tally:
         """Keep the sample that was just counted, if it is among those that changed most."""
         if not (divergence := sample_divergence(expected, outputs)):
             return
-        before, after = (baseline._prediction, self._prediction) if self._classifies else (None, None)
+        answers = self.answers
+        before, after = (baseline.answers.prediction, answers.prediction) if answers.classifies else (None, None)
         label = int(sample.label) if isinstance(sample.label, int | np.integer) else None
         self._changed.append(ChangedSample(sample.name, position, divergence, before, after, label))
         self._changed.sort(key=lambda each: (each.before == each.after, -each.divergence))
         del self._changed[_CHANGED_KEPT:]
 
     def figures(self) -> EngineAccuracy:
-        metrics = self._metric.values() if self._metric else {}
+        metrics = self.answers.values()
         return EngineAccuracy(self.name, "saved" if self.checker else self.runner.engine.precision, metrics)
 
     def fault_as_baseline(self) -> str:
@@ -121,16 +115,14 @@ class Tally:
         return judge_budget(0, self._metric.no_change().interval, -max_drop) == "met"
 
     def against(self, baseline: "Tally", margin: float, max_drop: float | None, seed: int) -> AccuracyComparison:
-        if self._metric and baseline._metric:
-            change = self._metric.change_from(baseline._metric, seed)
-        else:
-            change = self._divergence.as_change(seed)
+        answers = self.answers
+        change = answers.change_from(baseline.answers, seed) or self._divergence.as_change(seed)
         interval = change.interval
         budget = None if max_drop is None else judge_budget(change.estimate, interval, -max_drop)
         harms, unchecked = self._unread.judge(self._divergence, baseline._noise)
         ruined = (*self._divergence.non_finite, *harms)
         obstacles = self._obstacles(baseline, change.samples) if self._metric or unchecked or budget != "met" else {}
-        is_broken = bool(ruined or self._overflow)
+        is_broken = bool(ruined or self._overflow or answers.has_failed)
         is_blind = bool(obstacles) and not self._metric and not is_broken
         if is_blind:
             unchecked = tuple(obstacles)
@@ -141,7 +133,7 @@ class Tally:
             budget = "missed"
         elif budget == "met" and unchecked:
             budget = "unproven"
-        changed = [each if self._classifies else replace(each, before=None, after=None) for each in self._changed]
+        changed = [each if answers.classifies else replace(each, before=None, after=None) for each in self._changed]
         is_short = budget == "unproven" and not unchecked
         return AccuracyComparison(
             name=self.name,
@@ -155,7 +147,7 @@ class Tally:
             if is_blind or is_broken
             else count_to_settle(change.interval_at, change.samples, margin),
             budget=budget,
-            agreement=100 * self._agreed / change.samples if self._classifies else None,
+            agreement=answers.agreement,
             non_finite=max(self._divergence.non_finite.values(), default=0),
             divergence=self._divergence.worst,
             mean_divergence=self._divergence.mean,
@@ -166,12 +158,16 @@ class Tally:
             incomparable=tuple(obstacles),
             unchecked=unchecked,
             obstacle=", and ".join(dict.fromkeys(obstacles.values())) or None,
+            lower_is_better=bool(self._metric and self._metric.lower_is_better),
+            stand_in_labels=bool(self._meaning.stand_in),
+            answer_error=answers.error,
         )
 
     def findings(self, baseline: "Tally", samples: int) -> Iterator[Finding]:
         name = self.name
         if self._overflow:
             yield self._overflow
+        yield from self.answers.findings(name)
         if (noise := self._noise.worst) and (
             self is baseline or not set(self.random_nodes) <= set(baseline.random_nodes)
         ):
@@ -183,7 +179,7 @@ class Tally:
                 "Export the model in evaluation mode, or with the noise as an input.",
                 self.random_nodes,
             )
-        if count := max([self._unclassified if self._classifies else 0, *self._divergence.non_finite.values()]):
+        if count := max([self.answers.unclassified * self.answers.classifies, *self._divergence.non_finite.values()]):
             where = f" in {outputs_text(list(self._divergence.non_finite))}" if self._divergence.non_finite else ""
             message = f"{name} gives NaN or infinity{where} on {count:,} of {samples:,} samples. They count as wrong."
             advice = "Check the data for NaN, and keep layers that overflow wide with --layer-precision 'PATTERN=fp32'."
@@ -203,24 +199,6 @@ class Tally:
         if self._missing:
             message = f"{name} lacks {outputs_text(self._missing)}, so only the others were compared."
             yield Finding("missing-output", message, "Keep every output that your program reads.")
-
-    def _decode(self, outputs: Feed, one: Batch, baseline: "Tally") -> Decoded:
-        """Ruined scores can look like another kind of detector's. A narrowed engine has then found nothing."""
-        try:
-            return self._meaning.decode(outputs, one)
-        except DataError:
-            task, precision = self._meaning.task, self.runner.engine.precision
-            is_narrowed = precision not in ("fp32", baseline.runner.engine.precision)
-            if isinstance(task, Detector) and is_narrowed:
-                return Detections(np.zeros((0, 4)), np.zeros(0), np.zeros(0, np.int64))
-            raise
-
-    def _has_scores(self, outputs: Feed) -> bool:
-        """Without labels, one sample that is no such row shows that the model is no classifier."""
-        task, given = self._meaning.task, self._meaning.given
-        if task and task.is_user_code and task.picks_outputs:
-            return True
-        return outputs[given[0]].size == self._meaning.classes and outputs[given[0]].squeeze().ndim == 1
 
     def _obstacles(self, baseline: "Tally", samples: int) -> dict[str, str]:
         """The outputs whose divergence says nothing about the engine, each with the reason."""

@@ -42,7 +42,7 @@ def _verdict(result: DiffResult) -> str:
     outputs = result.outputs
     b, a = outputs.name, outputs.baseline
     if outputs.incomparable and not result.culprits:
-        scores = "" if outputs.metric == "divergence" else f" Against the labels, {change_text(outputs)}."
+        scores = "" if outputs.metric == "divergence" else f" On its answers, {change_text(outputs)}."
         return cannot_compare(outputs) + scores
     if not outputs.divergence:
         return f"{b} gives the same outputs as {a} on {counted(result.samples, 'sample')}."

@@ -16,13 +16,14 @@ from halfstep.report.comparisons import (
 )
 from halfstep.report.document import Block, Document, Section, Table, Tile, worst_tone
 from halfstep.report.sentences import (
-    METRIC_NAMES,
     amount_text,
     budget_text,
     cannot_compare,
     change_text,
     figure,
     is_blind,
+    metric_name,
+    metric_text,
     per_cent,
     way_out,
     why_unproven,
@@ -32,7 +33,7 @@ from halfstep.results import EvalResult
 
 def document(result: EvalResult) -> Document:
     first, comparisons = result.engines[0], result.comparisons
-    scores = [Tile(METRIC_NAMES.get(name, name), per_cent(value), first.name) for name, value in first.metrics.items()]
+    scores = [Tile(metric_name(name), metric_text(name, value), first.name) for name, value in first.metrics.items()]
     return Document(
         _verdicts(result),
         [
@@ -59,14 +60,21 @@ def _accuracy(result: EvalResult) -> Iterator[Block]:
         only=None if comparisons or repeats else "html",
     )
     if comparisons and first.metrics:
-        rows = [[each.name, per_cent(each.agreement), f"{figure(each.divergence)}%"] for each in comparisons]
-        yield Table(f"Outputs against {first.name}", ["Engine", ">Agreement", ">Worst channel"], rows, only="terminal")
+        is_classifier = "top1" in first.metrics  # The others' agreement is in the table above.
+        rows = [
+            [each.name, per_cent(each.agreement if is_classifier else None), f"{figure(each.divergence)}%"]
+            for each in comparisons
+        ]
+        headers = ["Engine", ">Agreement", ">Worst channel"]
+        yield Table(f"Outputs against {first.name}", headers, rows, only="terminal")
 
 
 def _verdicts(result: EvalResult) -> list[str]:
     if not result.comparisons:
         (engine,) = result.engines
-        scores = " and ".join(f"{value:.2f}% {METRIC_NAMES.get(name, name)}" for name, value in engine.metrics.items())
+        scores = " and ".join(
+            f"{metric_text(name, value)} {metric_name(name)}" for name, value in engine.metrics.items()
+        )
         return [f"{engine.name} scores {scores} on {counted(result.samples, 'sample')}."]
     return [_accuracy_verdict(each, result.margin) + _accuracy_gate(each, result) for each in result.comparisons]
 

@@ -9,7 +9,7 @@ from halfstep.measure.statistics import TIME_MARGIN
 from halfstep.report.charts import Estimate, LayerTime, time_by_layer
 from halfstep.report.comparisons import MOST_TILES, interval_chart
 from halfstep.report.document import TONES, Chart, Document, Section, Table, Tile, worst_tone
-from halfstep.report.sentences import METRIC_NAMES, figure, per_cent, points
+from halfstep.report.sentences import figure, metric_name, per_cent, points
 from halfstep.results import ExplainResult
 from halfstep.tensorrt.logs.figures import LoggedLayer, LoggedRun, RunComparison
 
@@ -38,7 +38,7 @@ def _description(run: LoggedRun) -> str:
     facts = ["failed"] * (run.status == "failed")
     if run.median_ms:
         facts.append(f"takes {figure(run.median_ms)} ms" + (f", bound by {run.bound}" if run.bound else ""))
-    facts += [f"scores {score:.2f}% {METRIC_NAMES[name]}" for name, score in run.metrics.items()]
+    facts += [f"scores {score:.2f}% {metric_name(name)}" for name, score in run.metrics.items()]
     facts += [f"has {counted(len(run.layers), 'layer')}"] * bool(run.layers)
     return f"{run.name} {' and '.join(facts) or 'holds no measurement'}."
 

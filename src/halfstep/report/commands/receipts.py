@@ -13,7 +13,9 @@ def run_document(result: RunResult) -> Document:
     rows = [[array.name, array.dtype, shape_text(array.shape)] for array in result.arrays[:_ARRAYS_SHOWN]]
     if len(result.arrays) > _ARRAYS_SHOWN:
         rows.append([f"and {len(result.arrays) - _ARRAYS_SHOWN} more"])
-    verdict = f"Ran {counted(result.samples, 'sample')} and wrote {result.output}."
+    written = result.output if result.answers is None else f"{counted(result.answers, 'answer')} to {result.output}"
+    verdict = f"Ran {counted(result.samples, 'sample')} and wrote {written}."
+    verdict += f" The drawings are in {result.draw}." if result.draw else ""
     return Document([verdict], [Table("Arrays", ["Name", "Type", "Shape"], rows)])
 
 

@@ -33,8 +33,8 @@ from halfstep.runtime.file import EngineFile, Metadata
 from halfstep.runtime.fingerprint import attach_fingerprint
 from halfstep.runtime.introspect import attach_evidence
 from halfstep.runtime.shape_ranges import with_ranges
-from halfstep.tasks.classification import Classifier
 from halfstep.tasks.detr import Dino
+from halfstep.tasks.embedding import Embedder
 from halfstep.tasks.task import Task
 from halfstep.tensorrt.default_device import default_device
 from halfstep.tensorrt.ranges.files import Ranges, read_ranges, write_cache
@@ -199,7 +199,7 @@ def task_of(network: str, spec: Spec, profile: Profile) -> Task:
         return Dino("dino", Recipe(size, "stretch", interpolation="linear", mean=mean, std=std))
     larger = tuple(int(side * _RECOGNITION_MARGIN) for side in size)
     mean, std = (_numbers(spec, f"dataset.pixel_{name}", profile.image[0]) for name in ("mean", "std"))
-    return Classifier(f"tao-{network}", Recipe(size, "crop", resize=larger, crop=size, mean=mean, std=std))
+    return Embedder(f"tao-{network}", Recipe(size, "crop", resize=larger, crop=size, mean=mean, std=std))
 
 
 def _calibration_images(spec: Spec, seed: int) -> list[Path]:
