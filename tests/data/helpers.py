@@ -19,3 +19,16 @@ def values_of(dataset, name="x"):
 
 def labels_of(dataset):
     return [label for batch in dataset.batches(3) for label in batch.labels]
+
+
+def write_files(folder, files):
+    """Each is text, bytes, an array or an image."""
+    for name, content in files.items():
+        (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, str | bytes):
+            path.write_bytes(content.encode() if isinstance(content, str) else content)
+        elif isinstance(content, np.ndarray):
+            np.save(path, content)
+        else:
+            content.save(path)
+    return folder

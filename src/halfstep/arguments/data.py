@@ -6,22 +6,18 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import EllipsisType
-from typing import cast
 
 from halfstep.arguments.declaration import flag_of
+from halfstep.arguments.labels import Unlabelled, own_labels, read_labels
 from halfstep.arguments.options import Preprocessing, TaskOptions
-from halfstep.arguments.samples import Inputs, open_pixels, open_samples, with_labels
+from halfstep.arguments.samples import Inputs, open_pixels, open_samples
 from halfstep.arguments.texts import find_texts, open_texts
 from halfstep.data.batching import Batching
-from halfstep.data.coco import Annotations, check_listed_size
 from halfstep.data.dataset import Dataset
-from halfstep.data.feeds import (
-    Data,
-    OptionalInput,
-    readable_twice,
-)
+from halfstep.data.feeds import Data, OptionalInput, readable_twice
 from halfstep.data.independence import split_into_samples
-from halfstep.data.labels import LabelsLike, labels_from_folders, read_labels
+from halfstep.data.labels import LabelsLike
+from halfstep.data.yolo_config import CONFIG_SUFFIXES, ImageList, calibration_images, names_images, scoring_images
 from halfstep.errors import UsageError
 from halfstep.ir.default_inputs import with_defaults_fed
 from halfstep.ir.graph import Graph
@@ -72,29 +68,43 @@ def open_data(
 ) -> Dataset:
     """`labels`, a path or a list, replace the data's own.
 
-    A command that scores passes `labels`, if only as None. For the others, a faulty label column is no error.
+    A command that scores passes `labels`, if only as None. For the others, faulty labels are left out.
     """
-    needs_own_labels, labels = labels is None, None if labels is ... else labels
-    source, given = readable_twice(source), None if labels is None else read_labels(labels)
+    config = _yolo_config(source, task)
+    return _open(scoring_images(config) if config else readable_twice(source), graph, labels, task)
+
+
+def open_calibration(source: Data, graph: Graph, task: Task | None, seed: int) -> Dataset:
+    """Of a data set that has splits, this is a sample of the one for training."""
+    config = _yolo_config(source, task)
+    return _open(calibration_images(config, seed) if config else readable_twice(source), graph, ..., task)
+
+
+def _yolo_config(source: Data, task: Task | None) -> Path | None:
+    """To a user's own code, any other YAML file is a sample."""
+    if not isinstance(source, str | os.PathLike) or (path := Path(source)).suffix.lower() not in CONFIG_SUFFIXES:
+        return None
+    return None if path.is_dir() or (task and task.is_user_code and not names_images(path)) else path
+
+
+def _open(
+    source: Data | ImageList, graph: Graph, labels: LabelsLike | EllipsisType | None, task: Task | None
+) -> Dataset:
+    given = None if labels is None or labels is ... else read_labels(labels, task)
     skipped = Path(labels).resolve() if isinstance(labels, str | os.PathLike) else None
     texts = find_texts(source, graph, task, skipped)
 
     def read(inputs: Inputs, batching: Batching) -> Dataset:
         if texts:
-            dataset, files = open_texts(texts, inputs, batching, task, needs_own_labels)
+            dataset, files = open_texts(texts, inputs, batching, task, labels is None)
         elif task and task.raw_input and not task.is_user_code:
             dataset, files = open_pixels(source, inputs, batching, task, skipped)
         else:
             dataset, files = open_samples(source, inputs, batching, task, skipped)
-        if not given:
-            return with_labels(dataset, labels_from_folders(files)) if files and not dataset.labelled else dataset
-        found = given(len(dataset), files)
-        if files and isinstance(source, str | os.PathLike) and isinstance(found.of(0), Annotations):
-            folder = Path(source) if Path(source).is_dir() else Path(source).parent
-            for number, file in enumerate(files):
-                label = cast(Annotations, found.of(number))
-                check_listed_size(label, folder / file, own_reader=bool(task and task.is_user_code))
-        return with_labels(dataset, found)
+        samples = Unlabelled(len(dataset), files, source)
+        if given:
+            return dataset.with_labels(given(samples))
+        return dataset if dataset.labelled else dataset.with_labels(own_labels(samples, task, labels is None))
 
     inputs = _with_channels_known(graph) if task else graph.inputs
     dataset = split_into_samples(graph, partial(read, inputs))

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 TensorRanges = Mapping[str, float | Sequence[float]]
 
-DATA_FORMS = "an .npz, .npy, IDX or text file, or a folder of .npz feeds, images or texts"
+DATA_FORMS = "an .npz, .npy, IDX, text or data.yaml file, or a folder of .npz feeds, images or texts"
 
 MODEL = Operand("MODEL", "An ONNX model, or hf://ORG/NAME[/FILE.onnx].")
 ENGINE = Operand("ENGINE", "An engine, a plain ONNX model, or hf://ORG/NAME[/FILE.onnx].")
@@ -32,7 +32,7 @@ PAIR = Operand("A B", "Engines or ONNX models. A is taken as right.")
 _ACCURACY_MARGIN = Option("X", "Accuracy within this many points is the same.", 0.5, check=check_amount)
 _BATCH = Option("N", "Samples in each call. Default: the model's fixed batch, or 1.", check=check_count)
 _DEVICE = Option("NAME", "cpu, cuda, cuda:N, dla-sim, or reference for plain NumPy.", flag_default="cpu")
-_LABELS = Option("FILE", "Labels for --data: IDX, a text or CSV list, or COCO JSON.")
+_LABELS = Option("FILE", "Labels for --data: IDX, a text or CSV list, COCO JSON, or a folder of YOLO files or masks.")
 _RAY = Option("ADDRESS", "Share calibration and scoring with a Ray cluster. local starts one.")
 _REPORT = output_file("R.html", "Also write a report: one HTML file that works offline.")
 _SAVE_PLAN = output_file("PLAN.json", "Also write the precision plan, for `build --plan`.")

@@ -27,14 +27,16 @@ from halfstep.data.feeds import (
 from halfstep.data.folders import (
     ARRAY_SUFFIXES,
     IMAGE_SUFFIXES,
-    UNREAD_IMAGE_SUFFIXES,
+    check_image_formats,
     in_order,
     list_files,
     with_suffix,
 )
 from halfstep.data.image_files import image_from_pixels
-from halfstep.data.labels import Labels, label_key, labels_in_array
+from halfstep.data.label_folders import without_labels
+from halfstep.data.labels import label_key, labels_of_array
 from halfstep.data.preprocessing import Normalisation
+from halfstep.data.yolo_config import ImageList
 from halfstep.errors import DataError
 from halfstep.ir.graph import TensorSpec
 from halfstep.overwrites import note_read
@@ -47,7 +49,9 @@ Opened = tuple[Dataset, list[str] | None]
 """With each sample's file, where they have files."""
 
 
-def open_pixels(source: Data, inputs: Inputs, batching: Batching, task: Task, skipped: Path | None) -> Opened:
+def open_pixels(
+    source: Data | ImageList, inputs: Inputs, batching: Batching, task: Task, skipped: Path | None
+) -> Opened:
     """A model that still takes floats gets the pixels as the engine will normalise them, or its own floats."""
     plain = replace(task, recipe=replace(task.recipe, channel_order="rgb", layout="nhwc"))
     if any(spec.dtype == np.uint8 and len(spec.shape or ()) == 4 for spec in inputs):
@@ -68,22 +72,25 @@ def open_pixels(source: Data, inputs: Inputs, batching: Batching, task: Task, sk
     return replace(pixels, read=read), files
 
 
-def open_samples(source: Data, inputs: Inputs, batching: Batching, task: Task | None, skipped: Path | None) -> Opened:
-    """`skipped` is the file of labels, which may lie among the samples."""
+def open_samples(
+    source: Data | ImageList, inputs: Inputs, batching: Batching, task: Task | None, skipped: Path | None
+) -> Opened:
+    """`skipped` is the file or folder of labels, which may lie among the samples."""
+    if isinstance(source, ImageList):
+        note_read(*(source.folder / file for file in source.files))
+        return _open_files(source.folder, source.files, inputs, batching, task or PLAIN_IMAGES), source.files
     if isinstance(source, str | os.PathLike):
         return _open_path(Path(source), inputs, batching, task, skipped)
     if isinstance(source, Mapping) or hasattr(source, "__array__"):
         return _open_arrays(as_arrays(source), inputs, batching, task, "the data"), None
     if isinstance(source, Sequence):
-        return open_sequence(cast(Sequence[FeedLike], source), inputs, batching), None
+        return open_sequence(cast(Sequence[FeedLike], source), inputs, batching, _as_written(task)), None
     raise DataError(f"A {type(source).__name__} is not data. Give a path, arrays by input name, or a list of those.")
 
 
 def _open_path(path: Path, inputs: Inputs, batching: Batching, task: Task | None, skipped: Path | None) -> Opened:
     if path.is_dir():
-        return _open_folder(
-            path, [file for file in list_files(path) if path.resolve() / file != skipped], inputs, batching, task
-        )
+        return _open_folder(path, without_labels(path, list_files(path), skipped), inputs, batching, task)
     kind = file_format(path)
     if kind is None and (with_suffix([path.name], IMAGE_SUFFIXES) or (task and task.is_user_code)):
         return _open_files(path.parent, [path.name], inputs, batching, task or PLAIN_IMAGES), [path.name]
@@ -105,14 +112,16 @@ def _open_folder(
     if feeds and images:
         raise DataError(f"{folder} holds both arrays ({feeds[0]}) and images ({images[0]}). Keep one kind in it.")
     own_code = task is not None and task.is_user_code
-    if not feeds and not own_code and (unread := with_suffix(files, UNREAD_IMAGE_SUFFIXES)):
-        raise DataError(f"{folder / unread[0]} is in an image format that cannot be read. Convert it to JPEG or PNG.")
+    if not feeds and not own_code:
+        check_image_formats(folder, files)
     chosen = in_order(feeds or images or (files if own_code else []))
     note_read(*(folder / name for name in chosen))
     if not chosen:
         raise DataError(f"{folder} is empty of data: it holds no .npz files and no images. Check the path.")
     if feeds and not (own_code and not with_suffix(feeds, frozenset({".npz"}))):
-        return open_feeds(lambda number: open_arrays(folder / chosen[number]), chosen, inputs, batching)
+        return open_feeds(
+            lambda number: open_arrays(folder / chosen[number]), chosen, inputs, batching, _as_written(task)
+        )
     return _open_files(folder, chosen, inputs, batching, task or PLAIN_IMAGES), chosen
 
 
@@ -148,7 +157,7 @@ def _open_arrays(
     """
     if task and task.raw_input:
         with suppress(DataError):
-            return open_stack(arrays, inputs, batching, origin)
+            return open_stack(arrays, inputs, batching, origin, _as_written(task))
     if task and not task.is_user_code and len(inputs) == 1 and (is_float(inputs[0].dtype) or task.raw_input):
         pixels = bind_inputs(arrays, inputs, origin)[inputs[0].name]
         if pixels.dtype == np.uint8 and _is_image_stack(pixels):
@@ -160,8 +169,10 @@ def _open_arrays(
                 batching,
             )
             key = label_key(arrays)
-            return with_labels(dataset, Labels(labels_in_array(arrays[key], len(names), origin)) if key else None)
-    return open_stack(arrays, inputs, batching, origin)
+            return dataset.with_labels(
+                labels_of_array(arrays[key], len(names), origin, _as_written(task)) if key else None
+            )
+    return open_stack(arrays, inputs, batching, origin, _as_written(task))
 
 
 def _is_image_stack(array: Array) -> bool:
@@ -177,7 +188,7 @@ def _open_idx(
     if len(pixels.shape) < 2:
         raise DataError(f"{origin} holds labels, not images. Give it to --labels, and the images as the data.")
     if len(inputs) != 1 or not is_float(inputs[0].dtype) or 0 in pixels.shape:
-        return open_stack(arrays, inputs, batching, origin)
+        return open_stack(arrays, inputs, batching, origin, _as_written(task))
     dims = inputs[0].shape
     if _is_image_stack(pixels) and (dims is None or len(dims) > 2):
         return _open_arrays(arrays, inputs, batching, task if task and not task.is_user_code else PLAIN_IMAGES, origin)
@@ -190,11 +201,5 @@ def _open_idx(
     return open_prepared(prepare, range(pixels.shape[0]), inputs, batching)
 
 
-def with_labels(dataset: Dataset, labels: Labels | None) -> Dataset:
-    if labels is None:
-        return dataset
-
-    def read(index: int) -> Sample:
-        return replace(dataset.read(index), label=labels.of(index))
-
-    return replace(dataset, read=read, labelled=True, classes=labels.classes)
+def _as_written(task: Task | None) -> bool:
+    return bool(task and task.takes_labels_as_written)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from halfstep.data.batching import Batching
+from halfstep.data.labels import Labels
 from halfstep.errors import UsageError
 from halfstep.ir.feeds import shapes_of
 from halfstep.ir.graph import Feed, Shape
@@ -65,11 +66,15 @@ class Batch:
         labels = [sample.label for sample in self.samples]
         if labels[0] is None:
             return None
-        return np.array(labels, np.int64) if isinstance(labels[0], int | np.integer) else labels
+        return np.array(labels, np.int64) if all(map(_is_index, labels)) else labels
 
     @cached_property
     def digests(self) -> list[bytes]:
         return [sample.digest for sample in self.samples]
+
+
+def _is_index(label: object) -> bool:
+    return isinstance(label, int | np.integer) and not isinstance(label, bool) and abs(int(label)) < 2**63
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,6 +109,15 @@ class Dataset:
 
     def subset(self, indices: Iterable[int]) -> "Dataset":
         return replace(self, indices=[self.indices[index] for index in indices])
+
+    def with_labels(self, labels: Labels | None) -> "Dataset":
+        if labels is None:
+            return self
+
+        def read(index: int) -> Sample:
+            return replace(self.read(index), label=labels.of(index))
+
+        return replace(self, read=read, labelled=True, classes=labels.classes)
 
     def without_labels(self) -> "Dataset":
         return replace(self, read=lambda index: replace(self.read(index), label=None), labelled=False, classes=None)

@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 from halfstep.data.arrays import UNNAMED, Array, Index, StoredArray, is_float
 from halfstep.data.batching import Batching
 from halfstep.data.dataset import Dataset, Sample
-from halfstep.data.labels import label_key, labels_in_array
+from halfstep.data.labels import Cell, Label, class_labels, label_key, labels_in_array, labels_of_array
 from halfstep.data.texts import is_text
 from halfstep.errors import DataError
 from halfstep.ir.feeds import format_shape
@@ -68,11 +68,11 @@ class Block:
         if self.count == 0 or {bound[spec.name].shape[:1] for spec in inputs} == {(0,)}:
             raise DataError(f"{origin} is empty: it holds no samples. Give at least one.")
         key = label_key(name for name in arrays if name not in self._columns)
-        self.label = labels_in_array(arrays[key], self.count, origin) if key else None
+        self.labels = arrays[key] if key else None
 
-    def sample(self, index: int, name: str) -> Sample:
+    def sample(self, index: int, name: str, label: Label | None = None) -> Sample:
         values = {input_name: column.read(index) for input_name, column in self._columns.items()}
-        return Sample(name, values, self.label(index) if self.label else None)
+        return Sample(name, values, label(index) if label else None)
 
 
 def bind_inputs(arrays: Arrays, inputs: Sequence[TensorSpec], origin: str) -> Arrays:
@@ -88,45 +88,58 @@ def bind_inputs(arrays: Arrays, inputs: Sequence[TensorSpec], origin: str) -> Ar
     return arrays
 
 
-def open_stack(arrays: Arrays, inputs: Sequence[TensorSpec], batching: Batching, origin: str) -> Dataset:
+def open_stack(
+    arrays: Arrays, inputs: Sequence[TensorSpec], batching: Batching, origin: str, as_written: bool
+) -> Dataset:
     block = Block(arrays, inputs, batching, origin)
-
-    def read(index: int) -> Sample:
-        return block.sample(index, str(index))
-
-    sizes = frozenset({block.count})
-    return Dataset(read, range(block.count), batching, bool(block.label), feed_sizes=sizes, array_names=block.names)
+    labels = None if block.labels is None else labels_of_array(block.labels, block.count, origin, as_written)
+    dataset = Dataset(lambda index: block.sample(index, str(index)), range(block.count), batching)
+    return replace(dataset, feed_sizes=frozenset({block.count}), array_names=block.names).with_labels(labels)
 
 
 def open_feeds(
-    load: Callable[[int], Arrays], names: Sequence[str], inputs: Sequence[TensorSpec], batching: Batching
+    load: Callable[[int], Arrays],
+    names: Sequence[str],
+    inputs: Sequence[TensorSpec],
+    batching: Batching,
+    as_written: bool,
 ) -> tuple[Dataset, list[str]]:
     """Every feed is checked now and read later. Also gives the name of each sample's feed."""
-    first = Block(load(0), inputs, batching, names[0])
+    is_labelled = Block(load(0), inputs, batching, names[0]).labels is not None
 
     @lru_cache(maxsize=1)
-    def block_at(number: int) -> Block:
+    def block_at(number: int) -> tuple[Block, Label | None]:
         block = Block(load(number), inputs, batching, names[number])
-        if bool(block.label) != bool(first.label):
+        if (block.labels is not None) != is_labelled:
             raise DataError(f"Only one of {names[0]} and {names[number]} has labels. Give them in all feeds or none.")
-        return block
+        if (labels := block.labels) is None:
+            return block, None
+        if as_written and block.count == 1 and labels.shape[:1] != (1,):  # Like an input, it may lack the batch axis.
+            labels = labels[...][np.newaxis]
+        return block, labels_in_array(labels, block.count, names[number], as_written)
 
     counts: list[int] = []
     held: set[str] = set()
-    for block in map(block_at, range(len(names))):
+    class_names: list[Cell] = []
+    for name, (block, label) in zip(names, map(block_at, range(len(names))), strict=True):
         counts.append(block.count)
         held |= block.names
+        if label and not as_written and isinstance(label(0), str):
+            class_names += (Cell(name, row + 1, label(row)) for row in range(block.count))
     starts = [0, *accumulate(counts)]
+    if 0 < len(class_names) < starts[-1]:
+        raise DataError(f"{class_names[0].file} names its classes, and other feeds number them. Do one or the other.")
 
     def read(index: int) -> Sample:
         number = bisect_right(starts, index) - 1
-        row = index - starts[number]
+        (block, label), row = block_at(number), index - starts[number]
         name = names[number] if counts[number] == 1 else f"{names[number]}[{row}]"
-        return replace(block_at(number).sample(row, name), feed=number)
+        return replace(block.sample(row, name, label), feed=number)
 
     owners = [name for name, count in zip(names, counts, strict=True) for _ in range(count)]
-    dataset = Dataset(read, range(starts[-1]), batching, bool(first.label))
-    return replace(dataset, feed_sizes=frozenset(counts), array_names=frozenset(held)), owners
+    dataset = Dataset(read, range(starts[-1]), batching, is_labelled)
+    dataset = replace(dataset, feed_sizes=frozenset(counts), array_names=frozenset(held))
+    return dataset.with_labels(class_labels(class_names) if class_names else None), owners
 
 
 def readable_twice(source: Data) -> Data:
@@ -137,11 +150,13 @@ def readable_twice(source: Data) -> Data:
     return [*first, *items] if first and is_text(first[0]) else _Spool(chain(first, items))
 
 
-def open_sequence(feeds: Sequence[FeedLike], inputs: Sequence[TensorSpec], batching: Batching) -> Dataset:
+def open_sequence(
+    feeds: Sequence[FeedLike], inputs: Sequence[TensorSpec], batching: Batching, as_written: bool
+) -> Dataset:
     if not len(feeds):
         raise DataError("The data is empty: it gave no feeds. Give at least one; a generator can be read only once.")
     names = [f"feed {number}" for number in range(len(feeds))]
-    return open_feeds(lambda number: as_arrays(feeds[number]), names, inputs, batching)[0]
+    return open_feeds(lambda number: as_arrays(feeds[number]), names, inputs, batching, as_written)[0]
 
 
 def as_arrays(feed: object) -> dict[str, Array]:

@@ -26,6 +26,11 @@ def with_suffix(names: Iterable[str], suffixes: frozenset[str]) -> list[str]:
     return [name for name in names if PurePosixPath(name).suffix.lower() in suffixes]
 
 
+def check_image_formats(folder: Path, files: Iterable[str]) -> None:
+    if unread := with_suffix(files, UNREAD_IMAGE_SUFFIXES):
+        raise DataError(f"{folder / unread[0]} is in an image format that cannot be read. Convert it to JPEG or PNG.")
+
+
 def in_order(names: Sequence[str]) -> list[str]:
     """Alphabetical, but by number (2 before 10) if the names differ only in their numbers."""
     if len({re.sub(r"[0-9]+", "0", name.rpartition(".")[0] or name) for name in names}) > 1:
@@ -53,23 +58,27 @@ class FileIndex:
         self._exact = set(files)
         self._by_base: dict[str, list[str]] = {}
         for file in self._exact:
-            base = _parts(file)[-1]
+            base = path_parts(file)[-1]
             for key in {base, PurePosixPath(base).stem}:
                 self._by_base.setdefault(key, []).append(file)
+
+    def __len__(self) -> int:
+        return len(self._exact)
 
     def find(self, spelling: str) -> str | None:
         """None unless just one file fits."""
         if spelling in self._exact:
             return spelling
-        *folders, base = _parts(spelling)
+        *folders, base = path_parts(spelling)
         fitting = [
             file
             for file in self._by_base.get(base, ())
-            if all(ours == theirs for ours, theirs in zip(_parts(file)[-2::-1], folders[::-1], strict=False))
+            if all(ours == theirs for ours, theirs in zip(path_parts(file)[-2::-1], folders[::-1], strict=False))
         ]
         return fitting[0] if len(fitting) == 1 else None
 
 
-def _parts(path: str) -> list[str]:
+def path_parts(path: str) -> list[str]:
+    """In one letter case and one Unicode form, whichever slashes it has."""
     parts = re.split(r"[\\/]+", unicodedata.normalize("NFC", path).casefold())
     return [part for part in parts if part != "."] or [""]

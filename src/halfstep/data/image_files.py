@@ -39,6 +39,16 @@ def open_image(path: Path, channels: int) -> Image.Image:
         return upright.convert(MODES[channels])
 
 
+def stored_pixels(path: Path) -> np.ndarray:
+    """Upright, with the numbers that the file holds: palette indices, and grey of any depth unscaled."""
+    with _opened(path) as image:
+        if _DEEP_COLOUR.fullmatch(raw_mode := _raw_mode(image)) or image.mode in ("CMYK", "LAB"):
+            raise DataError(f"{path} has 16-bit, CMYK or Lab colours. Save it as a grey or palette PNG.")
+        step = {"L;2": 85, "L;4": 17}.get(raw_mode)  # Pillow spreads these over 0 to 255.
+        pixels = np.asarray(ImageOps.exif_transpose(image))
+        return pixels // step if step else pixels != 0 if pixels.dtype == bool else pixels
+
+
 def image_sizes(path: Path) -> tuple[tuple[int, int], tuple[int, int]]:
     """Width and height: upright, and as stored."""
     with _opened(path) as image:

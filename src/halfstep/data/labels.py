@@ -1,6 +1,6 @@
 """Labels from arrays, class folders, tables and JSON, and the check that they fit a classifier."""
 
-import os
+import math
 import re
 import unicodedata
 from collections import Counter
@@ -12,18 +12,17 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from halfstep.data.arrays import Array, file_format, open_arrays
-from halfstep.data.coco import Annotations, annotations_for
+from halfstep.data.arrays import Array
 from halfstep.data.folders import ARRAY_SUFFIXES, IMAGE_SUFFIXES, FileIndex, with_suffix
 from halfstep.data.sheets import is_label_heading, is_sample_heading
-from halfstep.data.tables import Row, as_index, parse_table
+from halfstep.data.tables import Row, as_index, parse_table, plain_number
 from halfstep.errors import DataError
 from halfstep.overwrites import FilePath
-from halfstep.text import parse_json, read_text
 
-LabelsLike: TypeAlias = FilePath | ArrayLike
+LabelsLike: TypeAlias = FilePath | ArrayLike | Iterable[object]
 """A path, or a label for each sample."""
-Label = Callable[[int], int | np.ndarray | Annotations | None]
+Label = Callable[[int], Any]
+"""A class index, an array or `Annotations`. For a user's own score, anything."""
 
 _PREAMBLE_ROWS = 10
 
@@ -38,7 +37,7 @@ class Cell(NamedTuple):
 
     file: FilePath
     line: int
-    value: object
+    value: Any
 
 
 LabelSource = Callable[[int, Sequence[str] | None], Labels]
@@ -49,13 +48,26 @@ def label_key(names: Iterable[str]) -> str | None:
     return next((name for name in names if name.lower() in ("labels", "label")), None)
 
 
-def labels_in_array(array: Array, count: int, origin: str) -> Label:
-    """Class indices, also from a column or one-hot rows. Other labels (masks, targets) stay arrays."""
+def labels_of_array(array: Array, count: int, origin: str, as_written: bool) -> Labels:
+    label = labels_in_array(array, count, origin, as_written)
+    if as_written or not isinstance(label(0), str):
+        return Labels(label)
+    return class_labels([Cell(origin, index + 1, label(index)) for index in range(count)])
+
+
+def labels_in_array(array: Array, count: int, origin: str, as_written: bool) -> Label:
+    """Class indices, also from a column or one-hot rows, or else names. Other labels (masks, targets) stay arrays."""
     if not array.shape:
         array = array[...].reshape(1)
-    _check_count(array.shape[0], count, origin)
+    check_count(array.shape[0], count, origin)
+    if as_written:
+        return lambda index: _as_written(array[index], origin)
+    if array.dtype.kind in "OSTU" and math.prod(array.shape) == count:
+        names = [_as_written(each, origin) for each in array[...].reshape(count)]
+        if all(isinstance(name, str | int) for name in names):
+            return list(map(str, names)).__getitem__
     if array.dtype.kind not in "biuf":
-        raise DataError(f"The labels in {origin} have type {array.dtype}. Save them as class indices.")
+        raise DataError(f"The labels in {origin} have type {array.dtype}. Save them as class indices or names.")
     indices = []
     for row in range(count) if any(size != 1 for size in array.shape[1:]) else ():
         value = array[row]
@@ -68,6 +80,16 @@ def labels_in_array(array: Array, count: int, origin: str) -> Label:
     return values.astype(np.int64).item
 
 
+def _as_written(value: object, origin: str) -> object:
+    value = value.item() if isinstance(value, np.generic) else value
+    try:
+        return (
+            value.decode() if isinstance(value, bytes) else plain_number(value) if isinstance(value, float) else value
+        )
+    except UnicodeDecodeError as error:
+        raise DataError(f"The labels in {origin} are bytes that are not UTF-8. Save them as strings.") from error
+
+
 def labels_from_folders(files: Sequence[str]) -> Labels | None:
     """None unless every file lies in a sub-folder, and there are several of those or one that is a number."""
     if not all("/" in file for file in files):
@@ -76,29 +98,18 @@ def labels_from_folders(files: Sequence[str]) -> Labels | None:
     return _indexed(folders) if len(set(folders)) > 1 or as_index(folders[0]) is not None else None
 
 
-def read_labels(source: LabelsLike) -> LabelSource:
-    """A path or a list, read once, to be matched with samples later."""
-    if not isinstance(source, str | os.PathLike):
-        return lambda count, files: Labels(labels_in_array(np.asarray(source), count, "the list of labels"))
-    path = Path(source)
-    if not path.is_fifo() and file_format(path):  # A pipe can be read only once.
-        arrays = open_arrays(path)
-        key = label_key(arrays) if len(arrays) > 1 else next(iter(arrays))
-        if key is None:
-            raise DataError(f"{path} has no array named 'labels', only {', '.join(arrays)}. Save them under that name.")
-        return lambda count, files: Labels(labels_in_array(arrays[key], count, str(path)))
-    if not (text := read_text(path)).lstrip().startswith(("{", "[")):
-        return partial(_labels_in_rows, parse_table(text), path)
-    content = parse_json(text, path)
-    if isinstance(content, Mapping) and "images" in content:
-        return lambda count, files: Labels(annotations_for(content, count, files, path).__getitem__)
+def labels_in_table(text: str, path: Path) -> LabelSource:
+    return partial(_labels_in_rows, parse_table(text), path)
+
+
+def labels_in_json_table(content: Mapping[str, object] | Sequence[object], path: Path) -> LabelSource:
     return partial(_labels_in_rows, _json_rows(content), path)
 
 
 def _labels_in_rows(rows: Sequence[Row], path: Path, count: int, files: Sequence[str] | None) -> Labels:
-    cells = _labels_in_table(rows, count, files, path)
+    cells = _label_cells(rows, count, files, path)
     labels = class_labels(cells)
-    _check_count(len(cells), count, str(path))
+    check_count(len(cells), count, str(path))
     return labels
 
 
@@ -164,14 +175,14 @@ def _indexed(cells: Sequence[str]) -> Labels:
     return Labels(lambda sample: classes[cells[sample]], tuple(classes))
 
 
-def _check_count(labels: int, samples: int, origin: str) -> None:
+def check_count(labels: int, samples: int, origin: str) -> None:
     if labels != samples:
         raise DataError(
             f"There are {labels} labels in {origin}, but {samples} samples. Give one label for each sample."
         )
 
 
-def _labels_in_table(rows: Sequence[Row], count: int, files: Sequence[str] | None, path: Path) -> list[Cell]:
+def _label_cells(rows: Sequence[Row], count: int, files: Sequence[str] | None, path: Path) -> list[Cell]:
     """Each sample's label: by file name where the table has names, and otherwise in order.
 
     The table may have titles, a header and other columns.
@@ -183,7 +194,8 @@ def _labels_in_table(rows: Sequence[Row], count: int, files: Sequence[str] | Non
     name_column = _name_column(rows, index, header) if files else None
     if name_column is not None:
         assert files
-        rows = _rows_of(files, rows, index, name_column, path)
+        named = [(_cell(row, name_column), Cell(path, row.line, row.cells)) for row in rows]
+        rows = [Row(cell.line, cell.value) for cell in cells_by_file(files, named, path)]
     elif header is None:
         rows = _without_titles(rows)
         if len(rows) == 1 and count > 1:
@@ -257,14 +269,15 @@ def _name_column(rows: Sequence[Row], index: FileIndex, header: Row | None) -> i
     return max(found, key=found.__getitem__) if width > 1 and any(found.values()) else None
 
 
-def _rows_of(files: Sequence[str], rows: Sequence[Row], index: FileIndex, column: int, path: Path) -> list[Row]:
-    """Rows for files that are not in the folder are passed over, so one list serves any part of a data set."""
-    by_file: dict[str, Row] = {}
-    for row in rows:
-        if file := index.find(_cell(row, column)):
-            earlier = by_file.setdefault(file, row)
-            if earlier.cells != row.cells:
-                raise DataError(f"{path} labels {file} twice, on lines {earlier.line} and {row.line}. Remove one.")
+def cells_by_file(files: Sequence[str], named: Iterable[tuple[str, Cell]], path: FilePath) -> list[Cell]:
+    """Those of files that are not in the folder are passed over, so one list serves any part of a data set."""
+    index = FileIndex(files)
+    by_file: dict[str, Cell] = {}
+    for name, cell in named:
+        if file := index.find(name):
+            earlier = by_file.setdefault(file, cell)
+            if earlier is not cell and repr(earlier.value) != repr(cell.value):
+                raise DataError(f"{path} labels {file} twice, on lines {earlier.line} and {cell.line}. Remove one.")
     if missing := [file for file in files if file not in by_file]:
         raise DataError(
             f"{path} has labels for {len(files) - len(missing)} of the {len(files)} samples, and none for "

@@ -56,6 +56,10 @@ def is_text(item: object) -> TypeGuard[Sequence[str]]:
     return isinstance(item, str)
 
 
+def is_json(file: str) -> bool:
+    return bool(with_suffix([file], _JSON_LINES | {".json"}))
+
+
 def texts_in_list(items: Iterable[object], file: str = "text") -> list[Text]:
     texts = []
     for number, item in enumerate(items, start=1):
@@ -67,12 +71,11 @@ def texts_in_list(items: Iterable[object], file: str = "text") -> list[Text]:
 
 def texts_in_file(path: Path, name: str, whole: bool) -> list[Text]:
     """A plain file is one text if `whole`, and otherwise has one on each line."""
-    suffix = path.suffix.lower()
-    if suffix == ".json" or suffix in _JSON_LINES:
+    if is_json(name):
         return _in_json(path, name)
     text = read_text(path)
     has_header = "\t" in (first := text.lstrip().partition("\n")[0]) and _is_header(first.split("\t"))
-    if suffix in _SHEETS or has_header:  # Excel saves a sheet with tabs as .txt.
+    if path.suffix.lower() in _SHEETS or has_header:  # Excel saves a sheet with tabs as .txt.
         return _in_sheet(read_sheet(text, path, _is_header), path, name)
     if whole:
         return [Text(name, 1, (read_verbatim(path),), is_whole_file=True)]
