@@ -1,7 +1,7 @@
 from typing import Unpack
 
 from halfstep.arguments.checks import claim_output
-from halfstep.arguments.data import open_data
+from halfstep.arguments.data import open_calibration
 from halfstep.arguments.declaration import command
 from halfstep.arguments.engines import ModelLike
 from halfstep.arguments.options import BuildOptions
@@ -26,7 +26,7 @@ def build(model: ModelLike, output: FilePath | None = None, **options: Unpack[Bu
     builder = Builder.read(model, options)
     changes_precision = precision != "fp32" or bool(builder.overrides) or plan is not None
     amends = changes_precision and _amends_engine(builder, options, has_scales=bool(plan or ranges))
-    dataset = None if calib is None else open_data(calib, builder.graph, task=builder.task)
+    dataset = None if calib is None else open_calibration(calib, builder.graph, builder.task, options["seed"])
     if amends:
         builder = builder.amended(plan_of(builder.file))
     if dataset is not None:

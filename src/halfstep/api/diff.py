@@ -1,6 +1,6 @@
 from typing import Unpack
 
-from halfstep.arguments.data import find_task, open_data
+from halfstep.arguments.data import find_task, open_calibration, open_data
 from halfstep.arguments.declaration import command
 from halfstep.arguments.engines import read_sources, shared_graph
 from halfstep.arguments.hub import local_model
@@ -38,7 +38,9 @@ def diff(a: EngineOrOutputs, b: EngineOrOutputs, *, data: Data, **options: Unpac
     graph = shared_graph(sources)
     dataset = open_data(data, graph, labels=options["labels"], task=found_task)
     sources = [source.fed(dataset.array_names) for source in sources]
-    findings = [] if calib is None else _about_data(open_data(calib, graph, task=found_task), dataset)
+    findings = (
+        [] if calib is None else _about_data(open_calibration(calib, graph, found_task, options["seed"]), dataset)
+    )
 
     first, second = compared = open_compared([a, b], sources, dataset, batch)
     evaluation = evaluate(compared, dataset, Scoring(found_task, batch, seed=options["seed"]))

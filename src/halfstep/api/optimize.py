@@ -4,7 +4,7 @@ import time
 from dataclasses import replace
 from typing import Unpack
 
-from halfstep.arguments.data import open_data
+from halfstep.arguments.data import open_calibration, open_data
 from halfstep.arguments.declaration import command
 from halfstep.arguments.engines import ModelLike
 from halfstep.arguments.options import OptimizeOptions
@@ -29,7 +29,7 @@ def optimize(model: ModelLike, data: Data, **options: Unpack[OptimizeOptions]) -
     saving_s = 0 if output is None else time.monotonic() - start  # About as long as reading took.
     deadline = start + (options["time_limit"] or math.inf) - saving_s
     dataset = open_data(data, builder.graph, labels=options["labels"], task=builder.task)
-    calibration = None if calib is None else open_data(calib, builder.graph, task=builder.task)
+    calibration = None if calib is None else open_calibration(calib, builder.graph, builder.task, options["seed"])
     foreseen = obstacle_before_search(builder.file, builder.options["scheme"], builder.overrides)
     result = find_engine(builder, dataset, calibration, options, deadline, foreseen)
     if obstacle := obstacle_after_search(file_of(result.engine), foreseen):
