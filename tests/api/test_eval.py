@@ -138,3 +138,38 @@ def test_a_decoder_that_gives_one_row_for_each_token_is_no_classifier():
     ]
     (comparison,) = evaluate(model, model, data=feeds).comparisons
     assert (comparison.verdict, comparison.agreement) == ("same", None)
+
+
+SCORES = np.random.default_rng(0).standard_normal((60, 8)).astype(np.float32)
+WRONG_SIX = np.where(np.arange(60) < 6, SCORES.argmin(axis=1), SCORES.argmax(axis=1))
+BIRDS = np.array(["wren", "owl", "Jay", "tit", "kite", "crow", "dove", "rook"], object)
+
+
+def answering(ending):
+    net = Net()
+    x = net.input("x", ["batch", 8])
+    return net.model(*ending(net, x, net.ArgMax(x, axis=1, keepdims=0)))
+
+
+@pytest.mark.parametrize(
+    ("ending", "labels"),
+    [
+        (lambda net, x, best: [best], WRONG_SIX),
+        (lambda net, x, best: [net.ReduceMax(x, [1]), best], WRONG_SIX),
+        (lambda net, x, best: [net.Softmax(x), best], WRONG_SIX),
+        (lambda net, x, best: [net.Softmax(x), net.Mul(best, 10)], 10 * WRONG_SIX),
+        (lambda net, x, best: [net.Gather(BIRDS, best)], [name.upper() for name in BIRDS[WRONG_SIX]]),
+        (lambda net, x, best: [net.Softmax(x), net.Gather(BIRDS, best)], BIRDS[WRONG_SIX].tolist()),
+        (lambda net, x, best: [net.Cast(best, to=8)], WRONG_SIX),
+    ],
+)
+def test_a_class_index_or_a_string_is_an_answer(ending, labels, tmp_path):
+    (tmp_path / "labels.json").write_text(json.dumps(np.array(labels).tolist()))
+    model = answering(ending)
+    result = evaluate(model, model, data={"x": SCORES}, labels=tmp_path / "labels.json", max_drop=10)
+    assert (result.engines[1].metrics["top1"], result.comparisons[0].agreement, result.passed) == (90, 100, True)
+
+
+def test_names_cannot_be_held_against_indices():
+    with pytest.raises(halfstep.DataError, match="answers with names such as"):
+        evaluate(answering(lambda net, x, best: [net.Gather(BIRDS, best)]), data={"x": SCORES}, labels=WRONG_SIX)
