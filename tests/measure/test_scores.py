@@ -56,7 +56,9 @@ class Error(Near):
 def test_the_metric_is_the_mean_and_the_budget_follows_it():
     result = evaluate(regressor(), regressor(0.001), regressor(0.4), data=DATA, task=Near, max_drop=1)
     errors = [np.abs(X[:, 0] + offset - DATA["labels"]) for offset in (0, 0.001, 0.4)]
-    assert [each.metrics for each in result.engines] == [{"near": pytest.approx(100 * np.mean(e < 0.5))} for e in errors]
+    assert [each.metrics for each in result.engines] == [
+        {"near": pytest.approx(100 * np.mean(e < 0.5))} for e in errors
+    ]
     assert [(each.metric, each.budget) for each in result.comparisons] == [("near", "met"), ("near", "missed")]
 
 
@@ -129,7 +131,9 @@ def test_optimize_follows_a_score_from_a_file(tmp_path, capsys, monkeypatch):
     net, x = Net(), np.random.default_rng(0).standard_normal((80, 64)).astype(np.float32)
     onnx.save(net.model(net.MatMul(net.input("x", ["batch", 64]), net.weight(64, 64))), tmp_path / "model.onnx")
     np.save(tmp_path / "x.npy", x)
-    (tmp_path / "task.py").write_text("class Gap:\n lower_is_better = True\n def score(s, a, b): return abs(a - b).max()")
+    (tmp_path / "task.py").write_text(
+        "class Gap:\n lower_is_better = True\n def score(s, a, b): return abs(a - b).max()"
+    )
     pretend_speeds(monkeypatch, fp32=2, int8=1)
     monkeypatch.chdir(tmp_path)
     command = "optimize model.onnx --data x.npy --task task.py:Gap --threads 1 --json - --report r.html --max-drop"

@@ -81,7 +81,8 @@ def test_without_labels_only_a_changed_class_costs_and_nan_is_wrong():
 
 
 @pytest.mark.parametrize(
-    ("options", "top", "left", "width"), [({}, 32, 32, 96), ({"letterbox": True}, 64, 32, 96), ({"crop": 64}, 32, 48, 48)]
+    ("options", "top", "left", "width"),
+    [({}, 32, 32, 96), ({"letterbox": True}, 64, 32, 96), ({"crop": 64}, 32, 48, 48)],
 )
 def test_a_mask_is_laid_over_the_photo_however_that_was_fitted(options, top, left, width, tmp_path):
     coco = pytest.importorskip("pycocotools.mask")

@@ -14,6 +14,7 @@ from halfstep.errors import DataError, Fp16OverflowError
 from halfstep.ir.feeds import check_feed
 from halfstep.ir.graph import Feed, Graph, TensorSpec
 from halfstep.ir.lazy import cached_property
+from halfstep.measure.accuracy.padding import Padding
 from halfstep.measure.accuracy.ruin import Harm, Ruin
 from halfstep.ops.onnxruntime.session import Session
 from halfstep.quantize.calibration.statistics import finite_magnitude
@@ -54,6 +55,7 @@ class SelfCheck:
         """`precision` sets the limits."""
         self.structure, self.feeds, self.precision = structure, feeds, precision
         self.comparable = Comparable(structure)
+        self._padding = Padding(structure.model)
         self._target = replace(target, device="cpu", fallback=True)
         self._waiting = np.random.default_rng(seed).permutation(len(feeds)).tolist()
         self.cases: dict[int, Case] = {}
@@ -71,7 +73,7 @@ class SelfCheck:
         count = affordable(engine, file_of(engine).metadata.shapes, _RUNS_FOR_EFFORT, _FEWEST, _MOST)
         engine, ruin, harm = self._stand_in(engine), self._ruin(), Harm()
         while added := self._add_cases(count):
-            harm = _measure(engine, progress.track(added, "Checking against FP32"), ruin)
+            harm = self._measure(engine, progress.track(added, "Checking against FP32"), ruin)
             if harm.ratio + _STANDARD_ERRORS * harm.doubt < 1 or harm.ratio == math.inf:
                 break
             count = max(count, min(2 * count, _USUAL))
@@ -85,13 +87,13 @@ class SelfCheck:
 
     def steady_ratio(self, graph: Graph, precision: str) -> float:
         engine, ruin = variant(self.baseline, self.comparable.view(graph), precision), self._ruin()
-        return math.inf if _measure(engine, self.cases.values(), ruin).ratio == math.inf else ruin.steady_ratio
+        return math.inf if self._measure(engine, self.cases.values(), ruin).ratio == math.inf else ruin.steady_ratio
 
     def trouble_in(self, engine: Engine) -> Trouble:
         engine = self._stand_in(engine)
         cases = sorted(self.cases.values(), key=lambda case: -self._harm_in(engine, [case]).ratio)
         ruin = self._ruin()
-        _measure(engine, cases, ruin)
+        self._measure(engine, cases, ruin)
         ruined = {harm.output for harm in ruin.harms if harm.ruined}
         outputs = tuple(spec for spec in self.comparable.outputs if spec.name in ruined)
         return Trouble([case.feed for case in cases], outputs or self.comparable.outputs)
@@ -150,17 +152,16 @@ class SelfCheck:
         return max(harms, key=lambda harm: harm.ratio)
 
     def _harm_in(self, engine: Engine, cases: Iterable[Case]) -> Harm:
-        return _measure(engine, cases, self._ruin())
+        return self._measure(engine, cases, self._ruin())
 
-
-def _measure(engine: Engine, cases: Iterable[Case], ruin: Ruin) -> Harm:
-    for feed, expected in cases:
-        try:
-            ruin.add(expected, engine.run(feed))
-        except DataError as error:
-            cause = "a tensor overflows FP16" if isinstance(error, Fp16OverflowError) else "the engine fails"
-            return Harm(next(iter(expected), ""), f"cannot be computed, as {cause}", math.inf)
-    return ruin.worst
+    def _measure(self, engine: Engine, cases: Iterable[Case], ruin: Ruin) -> Harm:
+        for feed, expected in cases:
+            try:
+                ruin.add(self._padding.strip(feed, expected), self._padding.strip(feed, engine.run(feed)))
+            except DataError as error:
+                cause = "a tensor overflows FP16" if isinstance(error, Fp16OverflowError) else "the engine fails"
+                return Harm(next(iter(expected), ""), f"cannot be computed, as {cause}", math.inf)
+        return ruin.worst
 
 
 def _bytes_in(cases: Iterable[Case]) -> int:
