@@ -42,12 +42,18 @@ def test_a_mask_in_which_zero_may_be_a_real_token_hides_nothing(mask):
     assert Padding(graph).strip({name: np.array(value) for name, value in mask.items()}, outputs) is outputs
 
 
-def test_a_build_is_not_ruined_by_what_it_gives_for_padding():
-    net, data = Net(), padded_tokens(64)
-    ids, _ = (net.input(name, [8, 12], np.int64) for name in data)
+def faint_padding():
+    """Padding's features round to zero in INT8, and are then divided by their own length."""
+    net = Net()
+    ids, _ = (net.input(name, [8, 12], np.int64) for name in ("input_ids", "attention_mask"))
     table = np.random.default_rng(0).standard_normal((50, 32)).astype(np.float32)
     table[0] = 1e-9
     hidden = net.MatMul(net.Gather(table, ids), net.weight(32, 32), name="linear")
-    length = net.Sqrt(net.ReduceSumSquare(hidden, [2]))
-    engine = halfstep.build(net.model(net.Div(hidden, length)), precision="int8", scheme="tensorrt", calib=data)
+    return net.model(net.Div(hidden, net.Sqrt(net.ReduceSumSquare(hidden, [2]))))
+
+
+def test_neither_a_build_nor_a_diff_blames_a_layer_for_padding():
+    data = padded_tokens(64)
+    engine = halfstep.build(faint_padding(), precision="int8", scheme="tensorrt", calib=data, threads=1)
     assert "repaired" not in [finding.code for finding in engine.findings]
+    assert 0 < max(layer.effect or 0 for layer in halfstep.diff(faint_padding(), engine, data=data).layers) < 5

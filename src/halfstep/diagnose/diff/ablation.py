@@ -18,9 +18,11 @@ from halfstep.diagnose.diff.layers import Row
 from halfstep.errors import DataError
 from halfstep.ir.graph import Feed, Graph
 from halfstep.layers.kinds import Remainder
+from halfstep.measure.accuracy.padding import Padding
 from halfstep.quantize.plan import Decision, Plan
 from halfstep.quantize.planning.structure import Layer
 from halfstep.runtime.engine import Engine
+from halfstep.runtime.introspect import file_of
 from halfstep.runtime.probe import variant
 
 _MOST_SPLITS = 12
@@ -44,7 +46,8 @@ class LayerAblation:
     ) -> None:
         """`graph_of` writes a plan into the baseline's graph, and `signal` holds the baseline's outputs."""
         self._baseline, self._plan, self._graph_of, self._signal = baseline, plan, graph_of, signal
-        self._cases = [(feed, baseline.run(feed)) for feed in feeds]
+        self._padding = Padding(file_of(baseline).graph)
+        self._cases = [(feed, self._padding.strip(feed, baseline.run(feed))) for feed in feeds]
         self._effects: dict[Group, Effect] = {}
 
     def effect_of(self, group: Group) -> Effect:
@@ -61,7 +64,7 @@ class LayerAblation:
         errors = OutputSquares(self._baseline.outputs)
         with np.errstate(all="ignore"):
             for feed, expected in self._cases:
-                errors.add(expected, _outputs(engine, feed))
+                errors.add(expected, self._padding.strip(feed, _outputs(engine, feed)))
         return errors.against(self._signal)
 
     def bisect(self, layers: Group, enough: float = math.inf) -> dict[Group, Effect]:

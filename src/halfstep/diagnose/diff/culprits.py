@@ -26,6 +26,7 @@ from halfstep.ir.graph import Feed, Graph, Node, Shape, TensorSpec
 from halfstep.ir.writer import GraphWriter
 from halfstep.layers.kinds import Remainder
 from halfstep.layers.tensor import F32
+from halfstep.measure.accuracy.padding import Padding
 from halfstep.ops.shapes import declared_shapes, infer
 from halfstep.quantize.apply import apply_plan, tied_to_weights
 from halfstep.quantize.formats.table import format_named
@@ -254,6 +255,7 @@ class _OffsetModel:
     def __init__(self, a: Engine, tensors: Sequence[str], shapes: Mapping[str, Shape]) -> None:
         self.shapes = shapes
         graph = file_of(a).graph
+        self._padding = Padding(graph)
         types = infer(graph, shapes).types
         self._sizes = {name: types[name].shape for name in tensors}
         graph, self._offsets, self._results = _with_offsets(graph, self._sizes)
@@ -265,14 +267,16 @@ class _OffsetModel:
         zeros = {self._offsets[name]: np.zeros(shape, F32) for name, shape in self._sizes.items()}
         stored = self._probe.run({**feed, **zeros})
         clean = self._probe.outputs(stored)
+        unpadded = partial(self._padding.strip, feed)
+        expected = unpadded(clean)
         for each in ablations:
             name = each.rounding.tensor
             values = np.asarray(clean[self._results[name]])
             rounded = each.rounding.apply(values)
             each.statistics.add(values, rounded)
-            each.output_errors.add(clean, self._outputs_with(name, values, rounded, stored))
+            each.output_errors.add(expected, unpadded(self._outputs_with(name, values, rounded, stored)))
             clipped = values if each.rounding.scale is None else each.rounding.clip(values)
-            each.clipping_errors.add(clean, self._outputs_with(name, values, clipped, stored))
+            each.clipping_errors.add(expected, unpadded(self._outputs_with(name, values, clipped, stored)))
 
     def _outputs_with(self, tensor: str, values: np.ndarray, changed: np.ndarray, stored: Stored) -> Feed:
         offset = np.where(np.isfinite(values), changed - values, 0).astype(F32)

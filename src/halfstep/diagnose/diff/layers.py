@@ -18,6 +18,7 @@ from halfstep.ir.graph import Feed, Node
 from halfstep.ir.quantization import FLOAT8
 from halfstep.jobs import Job
 from halfstep.layers.kinds import Attention, Convolution, Depthwise, Layer, MatMul, Normalization
+from halfstep.measure.accuracy.padding import Padding
 from halfstep.quantize.formats.table import format_named, own_precision
 from halfstep.runtime.findings import user_names
 from halfstep.runtime.probe import Probe, Stored
@@ -49,6 +50,7 @@ class _Tally:
 class LayerComparison:
     def __init__(self, pair: Pair, *, inherited: bool = True) -> None:
         self._pair, self._inherited = pair, inherited
+        self._padding = Padding(pair.graph_a)
         self.tallies: dict[str, _Tally] = {}
         self.signal = OutputSquares(pair.a.outputs)
         """A's outputs, which effects are relative to."""
@@ -57,7 +59,7 @@ class LayerComparison:
         aligned = self._pair.at(feed)
         feed_a, feed_b = check_feed(self._pair.a.inputs, feed), self._pair.feed_for_b(feed)
         in_a = aligned.a.run(feed_a)
-        outputs = aligned.a.outputs(in_a)
+        outputs = self._padding.strip(feed, aligned.a.outputs(in_a))
         own, whole = aligned.b.inputs(feed_b), aligned.b.inputs(feed_b)
         last_readers = {tensor.root: layer for layer in aligned.b.network.layers for tensor in layer.reads}
         with np.errstate(all="ignore"):
@@ -71,7 +73,8 @@ class LayerComparison:
                 self._count_errors(tally, layer, results, in_a, whole)
                 if effects and results:
                     tally.effect = tally.effect or OutputSquares(self._pair.a.outputs)
-                    tally.effect.add(outputs, outputs_with(aligned.a, aligned.put_in_a(results, in_a), in_a))
+                    moved = outputs_with(aligned.a, aligned.put_in_a(results, in_a), in_a)
+                    tally.effect.add(outputs, self._padding.strip(feed, moved))
                 for link in filter(None, map(aligned.links.get, layer.outputs)):
                     own[link.b.root] = link.b.holding(link.expected(in_a), own)
                 for root in (tensor.root for tensor in layer.reads if last_readers[tensor.root] is layer):

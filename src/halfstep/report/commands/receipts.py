@@ -16,7 +16,7 @@ def run_document(result: RunResult) -> Document:
     written = result.output if result.answers is None else f"{counted(result.answers, 'answer')} to {result.output}"
     verdict = f"Ran {counted(result.samples, 'sample')} and wrote {written}."
     verdict += f" The drawings are in {result.draw}." if result.draw else ""
-    return Document([verdict], [Table("Arrays", ["Name", "Type", "Shape"], rows)])
+    return Document([verdict], [Table("Arrays", ["Name", "Type", "Shape"], rows)] if rows else [])
 
 
 def export_document(result: ExportResult) -> Document:
