@@ -119,6 +119,13 @@ def test_external_data_comes_with_the_model(hub, tmp_path):
     assert hub.fetched == set(files)
 
 
+def test_trtexec_and_the_float_model_of_diff_take_a_name_too(hub):
+    hub.repositories["org/net"] = {"model.onnx": MODEL}
+    assert halfstep.trtexec("--onnx=hf://org/net", "--skipInference", "--device=reference").precision == "fp32"
+    data = {"x": np.ones((2, 3, 8, 8), np.float32)}
+    assert halfstep.diff(classifier(), "hf://org/net", data=data, fp32_model="hf://org/net", device="reference").samples
+
+
 def test_the_tokenizer_is_the_repositorys_own_or_a_named_one(hub, capsys, tmp_path):
     model, tokenizer = sentiment_model().SerializeToString(), word_tokenizer().to_str().encode()
     hub.repositories |= {"org/a": {"onnx/model.onnx": model, "tokenizer.json": tokenizer}, "org/b": {"b.onnx": model}}

@@ -77,6 +77,7 @@ TABLES = {
     "label_first.tsv": 'spam\ta good , café\nham\t" bad " film\nham\ta bad film\n',
     "other_names.tsv": TSV.replace("sentence\tlabel", "Satz\tKlasse"),
     "records.jsonl": "\n".join(json.dumps({"id": "x", "text": t, "label": int("good" in t)}) for t in TEXTS),
+    "array.jsonl": json.dumps([{"text": t, "label": int("good" in t)} for t in TEXTS], indent=1),
     "records.json": json.dumps([{"text": t, "label_text": "x", "label": "good" in t} for t in TEXTS]),
 }
 
@@ -94,6 +95,8 @@ def test_a_table_gives_its_texts_and_labels_however_it_was_saved(name, task, tmp
         ("a.csv", 'text,label\n"a\ngood",1\nbad,0\n', {"a.csv:2": "a\ngood", "a.csv:4": "bad"}),
         ("a.tsv", 'text\tlabel\n"a\t1\nbad"\t0\n', {"a.tsv:2": '"a', "a.tsv:3": 'bad"'}),
         ("a.csv", 'text\na, good\n"bad, film"\n', {"a.csv:2": "a, good", "a.csv:3": "bad, film"}),
+        ("a.csv", "text\na, review\nbad\n", {"a.csv:2": "a, review", "a.csv:3": "bad"}),
+        ("a.tsv", "a film, a film\na good, bad film\n", {"a.tsv:1": "a film, a film", "a.tsv:2": "a good, bad film"}),
         ("a.csv", "text,label\n#a film,1\n# A note\n", {"a.csv:2": "#a film"}),
         ("a.jsonl", '"a"\n\n"bad"\n', {"a.jsonl:1": "a", "a.jsonl:3": "bad"}),
     ],
@@ -111,6 +114,8 @@ def test_rows_keep_their_text_and_their_line(name, content, texts, task, tmp_pat
         ("a.csv", "author,remark,label\nAl,a film,1\n", "which column"),
         ("a.jsonl", '{"text": "a"}\n{"text": 3}\n', "line 2, has no text under 'text'"),
         ("a.jsonl", '{"text": "a"}\n{"text"\n', "line 2, is not valid JSON"),
+        ("a.csv", "text,label\n,1\n,0\n", "which column"),
+        ("a.tsv", "label\n1\n0\n", "which column"),
         ("a.txt", "\n\n", "holds no text"),
         ("a.txt", "café".encode("cp1252"), "save it as UTF-8"),
     ],
@@ -169,13 +174,17 @@ def positional(kind):
         "roberta": net.Add(net.Mul(net.CumSum(real, 1), real), 1),
         "buckets": net.Min(counted, 7),
     }
+    if kind == "state":
+        state = net.Slice(net.weight(8, 1, 4), [0], net.Gather(net.Shape(ids), [0]), [0])
+        return net.graph(net.Add(net.Gather(net.weight(len(WORDS), 4), ids), state))
     table = net.weight(8, 4)
     places = net.Slice(table, [0], length, [0]) if kind == "sinusoids" else net.Gather(table, positions[kind])
     return net.graph(net.Add(net.Gather(net.weight(len(WORDS), 4), ids), places))
 
 
 @pytest.mark.parametrize(
-    ("kind", "most"), {"gpt2": 8, "bart": 6, "bert": 8, "roberta": 6, "sinusoids": 8, "buckets": None}.items()
+    ("kind", "most"),
+    {"gpt2": 8, "bart": 6, "bert": 8, "roberta": 6, "sinusoids": 8, "buckets": None, "state": None}.items(),
 )
 def test_text_is_cut_to_the_table_of_positions(kind, most, task):
     graph = positional(kind)

@@ -69,7 +69,7 @@ def test_transcripts_may_lie_among_the_clips(files, tmp_path):
         ("a.txt", "# From savetxt\n3.000000e+00\n-2.5\n", [3, -2.5]),
         ("a.txt", "1-2-0 007\n1-2-1 12\n", ["007", "12"]),
         ("a.txt", "1-2-0\n1-2-1 Yes\n", ["", "Yes"]),
-        ("a.csv", "file;age\n1-2-0.wav;3\n1-2-1.wav;2,5\n", [3, 2.5]),
+        ("a.csv", "file;age;\n1-2-0.wav;3;\n1-2-1.wav;2,5;\n", [3, 2.5]),
         ("a.csv", ",label\n0,12345678901234567890\n1,1\n", [12345678901234567890, 1]),
         (
             "a.json",
@@ -90,6 +90,9 @@ def test_each_label_has_its_own_type(name, content, expected, tmp_path):
     ("name", "content", "message"),
     [
         ("a.txt", "1-2-0 Yes\n", r"none for 1-2-1\.wav"),
+        ("a.csv", 'file,age\n1-2-0,7\n1-2-1,"1,250.25"\n', "line 3: '1,250.25' is not a plain number"),
+        ("a.csv", "file,age\n1-2-0,#DIV/0!\n1-2-1,7\n", "line 2: '#DIV/0!' is not a plain number"),
+        ("a.csv", "file,transcript\n1-2-0,\n1-2-1,\n", "line 2, has no label"),
         ("a.txt", "x.wav Yes\ny.wav No\n", "labels for 0 of the 2"),
         ("a.txt", "1-2-0 Yes\n1-2-1 No\n1-2-0 No\n", "twice, on lines 1 and 3"),
         ("a.csv", "file,label\n1-2-0,1\n1-2-1,\n", "line 3, has no label"),

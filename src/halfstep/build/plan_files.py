@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 
+from halfstep.arguments.hub import local_model
 from halfstep.arguments.options import BuildOptions
 from halfstep.errors import UsageError
 from halfstep.files import write_text
@@ -46,7 +47,7 @@ def read_plan(source: FilePath | Mapping[str, object] | Engine) -> Plan:
     if not isinstance(source, str | os.PathLike):
         return plan_from_json(source)
     if re.search(r"\.(onnx|engine)$", os.fspath(source), re.IGNORECASE):
-        return plan_of(read_engine_file(source))
+        return plan_of(read_engine_file(local_model(source)))
     return plan_from_json(read_json(source, UsageError))
 
 

@@ -39,7 +39,15 @@ def _sizes_cut(graph: Graph, node: Node) -> list[int]:
     shape = _table_shape(graph, node)
     if len(shape) < 2 or ends in graph.constants or axes not in graph.constants or graph.constants[axes].size != 1:
         return []
-    return [shape[graph.constants[axes].item() % len(shape)]]
+    return [] if _is_batch_size(graph, ends) else [shape[graph.constants[axes].item() % len(shape)]]
+
+
+def _is_batch_size(graph: Graph, name: str) -> bool:
+    """An initial state may be stored for the largest batch, and cut to the one at hand."""
+    node = graph.producers.get(_source(graph, name, _MOVING - {"Slice"}))
+    if node and node.op == "Shape":
+        return node.attributes.get("end") == 1
+    return bool(node and node.op in ("Gather", "Slice") and _number(graph, node.inputs[1]) == 0)
 
 
 def _table_shape(graph: Graph, node: Node) -> Shape:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from halfstep.data.tables import Row, cells_of, separator_of
+from halfstep.data.tables import Row, as_number, cells_of, separator_of
 from halfstep.errors import DataError
 
 _SEPARATORS = "\t,;|"
@@ -31,11 +31,9 @@ class Sheet(NamedTuple):
 
     def with_decimal_points(self, cells: Sequence[str]) -> Sequence[str]:
         """A spreadsheet that separates cells with semicolons writes 2.5 as 2,5."""
-        if self.separator == ";" and all(
-            re.fullmatch(r"([+-]?[0-9]+(,[0-9]+)?([eE][+-]?[0-9]+)?)?", cell) for cell in cells
-        ):
-            return [cell.replace(",", ".") for cell in cells]
-        return cells
+        pointed = [cell.replace(",", ".") for cell in cells]
+        are_numbers = all(not cell or as_number(cell) is not None for cell in pointed)
+        return pointed if self.separator == ";" and are_numbers else cells
 
 
 def heading_key(cell: str) -> str:
@@ -51,25 +49,28 @@ def is_sample_heading(cell: str) -> bool:
 
 
 def read_sheet(text: str, path: Path, is_header: Callable[[Sequence[str]], bool]) -> Sheet:
-    """Titles above the header, empty rows, repeats of the header and `#` comments are left out."""
+    """Titles above the header, empty rows and columns, repeats of the header and `#` comments are left out."""
     lines = text.split("\n")
     if found := find_header(lines, is_header):
         start, separator = found
     else:
-        start, separator = int(lines[0].startswith("sep=")), separator_of(lines, _SEPARATORS)
+        marks = "\t" if path.suffix.lower() == ".tsv" else _SEPARATORS
+        start, separator = int(lines[0].startswith("sep=")), separator_of(lines, marks)
     rows = _rows(lines, start, separator, path)
     if separator:
         rows = [row for row in rows if len(row.cells) > 1 or not row.cells[0].startswith("#") or row is rows[0]]
     if not rows:
         return Sheet(None, [], separator)
-    header = rows[0].cells if found else None
-    width = len(header) if header else Counter(len(row.cells) for row in rows).most_common(1)[0][0]
+    width = len(rows[0].cells) if found else Counter(len(row.cells) for row in rows).most_common(1)[0][0]
     if long := next((row for row in rows if any(row.cells[width:])), None):
         raise DataError(
             f"{path}, line {long.line}, has more columns than the others. Put text that holds {separator!r} in quotes."
         )
-    rows = [Row(row.line, (*row.cells, *[""] * width)[:width]) for row in rows if row.cells != header]
-    return Sheet(header, rows, separator)
+    rows = [Row(row.line, (*row.cells, *[""] * width)[:width]) for row in rows]
+    used = [column for column in range(width) if any(row.cells[column] for row in rows)]
+    rows = [Row(row.line, tuple(row.cells[column] for column in used)) for row in rows]
+    header = rows[0].cells if found else None
+    return Sheet(header, [row for row in rows if row.cells != header], separator)
 
 
 def find_header(lines: Sequence[str], is_header: Callable[[Sequence[str]], bool]) -> tuple[int, str | None] | None:
@@ -78,7 +79,9 @@ def find_header(lines: Sequence[str], is_header: Callable[[Sequence[str]], bool]
     for place in filled:
         for separator in _SEPARATORS:
             cells = cells_of(lines[place], separator)
-            if len(cells) > 1 and (place == filled[0] or sum(map(bool, cells)) > 1) and is_header(cells):
+            below = [separator in line for line in lines[place + 1 :][:_PREAMBLE_LINES] if line.strip()]
+            fits = place == filled[0] or (sum(map(bool, cells)) > 1 and 2 * sum(below) > len(below))
+            if len(cells) > 1 and fits and is_header(cells):
                 return place, separator
     return (filled[0], None) if filled and is_header([lines[filled[0]].strip().strip('"')]) else None
 

@@ -101,7 +101,7 @@ def _is_header(cells: Sequence[str]) -> bool:
 
 def _in_json(path: Path, name: str) -> list[Text]:
     text = read_text(path)
-    is_list = path.suffix.lower() == ".json" and text.lstrip().startswith("[")
+    is_list = re.match(r"\s*\[" if path.suffix.lower() == ".json" else r"\s*\[\s*\{", text)
     records = list(enumerate(parse_json(text, path), start=1)) if is_list else parse_json_lines(text, path)
     if not records or not isinstance(records[0][1], Mapping):
         plain = texts_in_list((record for _, record in records), name)
@@ -120,11 +120,13 @@ def _in_json(path: Path, name: str) -> list[Text]:
 def _in_sheet(sheet: Sheet, path: Path, name: str) -> list[Text]:
     if not sheet.rows:
         return []
-    if sheet.header is None:
+    if not (has_header := sheet.header is not None):
         sheet = _without_unknown_header(sheet)
     cells = [sheet.column(column) for column in range(sheet.width)]
     has_words = [2 * sum(bool(cell) and as_number(cell) is None for cell in column) > len(column) for column in cells]
     columns, label = _named_columns(sheet.header, has_words, path) if sheet.header else _unnamed(cells, has_words, path)
+    if not all(any(cells[column]) if has_header else has_words[column] for column in columns):
+        raise _unclear(path, sheet.rows[0].cells)
     labels = [None] * len(sheet.rows) if label is None else sheet.with_decimal_points(cells[label])
     return [
         Text(name, row.line, tuple(row.cells[column] for column in columns), cell or None)

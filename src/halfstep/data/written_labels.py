@@ -14,6 +14,8 @@ from halfstep.errors import DataError
 _LABEL_KEYS = ("transcript", "transcription", "text", "sentence", "reference", "answer", "answers", "caption", "value")
 _FILE_KEY = re.compile(r"(audio|wav|utt|utterance|image|img)?(id|file|filename|filepath|path|name)|audio|wav|image|utt")
 _AFTER_NAME = re.compile(r"\s*[,;|\t]\s*|\s+")
+_SPOILED_NUMBER = re.compile(r"#N/A|#[A-Z/0]+[!?]|[+-]?\d{1,3}([,.\xa0\u202f']\d{3})+([.,]\d+)?")
+"""A spreadsheet's error, or its marks between thousands."""
 _MOST_WORDS_IN_A_NAME = 6
 _SAMPLE_SUFFIXES = IMAGE_SUFFIXES | ARRAY_SUFFIXES | {".wav", ".flac", ".mp3", ".ogg"}
 
@@ -25,7 +27,15 @@ def typed_column(cells: Sequence[Cell]) -> list[Any]:
     """Numbers if every cell is one, and otherwise text throughout."""
     texts = ["" if cell.value is None else str(cell.value) for cell in cells]
     numbers = list(map(as_number, texts))
-    if not any(texts) or any(text and number is None for text, number in zip(texts, numbers, strict=True)):
+    others = [(cell, text) for cell, text, number in zip(cells, texts, numbers, strict=True) if text and number is None]
+    spoiled = [(cell, text) for cell, text in others if _SPOILED_NUMBER.fullmatch(text)]
+    if spoiled and len(others) < len(cells) and all(re.fullmatch(r"#\S+|[-+\d,.'\s]+", text) for _, text in others):
+        cell, text = spoiled[0]
+        raise DataError(
+            f"{cell.file}, line {cell.line}: '{text}' is not a plain number, as the other labels are. Write it as in "
+            "1234.5, or give the labels as JSON strings if they are text."
+        )
+    if others:
         return list(texts)
     return complete([cell._replace(value=number) for cell, number in zip(cells, numbers, strict=True)])
 

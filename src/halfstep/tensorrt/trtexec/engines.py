@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import replace
 
+from halfstep.arguments.hub import local_model
 from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.backends.dla.options import DlaOptions
 from halfstep.build.pipeline import Builder
@@ -98,7 +99,7 @@ def obtain_engine(flags: Flags, target: Target, log: Log) -> Engine:
 
 
 def _load(path: str, target: Target, flags: Flags) -> Engine:
-    file = read_engine_file(path)
+    file = read_engine_file(local_model(path))
     if built := file.metadata.dla:
         fallback = built.gpu_fallback or target.dla.gpu_fallback
         target = replace(target, dla=replace(built, chip=flags.text("dla") or built.chip, gpu_fallback=fallback))
@@ -107,7 +108,7 @@ def _load(path: str, target: Target, flags: Flags) -> Engine:
 
 def _refitted(engine: Engine, path: str, target: Target) -> Engine:
     """Built again from the model's weights, with the same precisions, scales and shapes."""
-    old, graph = file_of(engine), load_model(path)
+    old, graph = file_of(engine), load_model(local_model(path))
     inputs = [[(spec.name, spec.dtype, spec.shape) for spec in each.inputs] for each in (old.graph, graph)]
     if inputs[0] != inputs[1]:
         raise UsageError(f"{path} has other inputs than the engine, so it cannot refit it. Give it to --onnx.")
@@ -132,7 +133,7 @@ def _build(flags: Flags, target: Target, log: Log) -> Engine:
     log.info("Start parsing network model.")
     outputs = tuple(name for text in flags.all("output") for name in text.split(","))
     shapes = [flags.shapes(flag) for flag in SHAPE_FLAGS]
-    file = read_engine_file(*with_import_options([path], outputs, flags.text("model"), shapes))
+    file = read_engine_file(*with_import_options([local_model(path)], outputs, flags.text("model"), shapes))
     if file.metadata.precision != Metadata().precision:
         raise UsageError(f"{path} is already an {file.metadata.precision} engine. Give it to --loadEngine.")
     log.info("Finished parsing network model.")
