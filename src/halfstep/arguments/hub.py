@@ -100,16 +100,16 @@ class Repository:
 
     @contextmanager
     def _without_bars(self) -> Iterator[None]:
-        from huggingface_hub import utils
+        from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
-        if utils.are_progress_bars_disabled() or self._hub.constants.HF_HUB_DISABLE_PROGRESS_BARS is not None:
+        if are_progress_bars_disabled() or self._hub.constants.HF_HUB_DISABLE_PROGRESS_BARS is not None:
             yield
             return
-        utils.disable_progress_bars()
+        disable_progress_bars()
         try:
             yield
         finally:
-            utils.enable_progress_bars()
+            enable_progress_bars()
 
     def _explained(self, error: Exception, file: str) -> HalfstepError:
         from huggingface_hub import errors

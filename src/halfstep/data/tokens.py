@@ -134,7 +134,7 @@ class TokenInputs:
 
     def _encode(self, text: Text) -> "Encoding":
         try:
-            return self._tokenizer.encode(*text.parts)
+            return self._tokenizer.encode(text.parts[0], text.parts[1] if len(text.parts) > 1 else None)
         except Exception as error:  # The library raises no narrower kind.
             raise DataError(f"The tokenizer failed on {text.name}: {error}. Mend or remove that text.") from error
 
