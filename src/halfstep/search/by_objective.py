@@ -92,9 +92,7 @@ class ByObjective:
             macs: Counter[str] = Counter()
             for layer in _layers(search.baseline):
                 macs.update({node.name: layer.macs for node in layer.nodes})
-            ladder.order_layers(
-                wide, lambda layers: Costs.in_work({each: macs[each.anchor.name] for each in layers}), search.deadline
-            )
+            ladder.price_layers(wide, lambda layers: Costs.in_work({each: macs[each.anchor.name] for each in layers}))
             if safer := ladder.safer(math.inf, search.deadline):
                 search.build(ladder, safer)
 

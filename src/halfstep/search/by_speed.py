@@ -157,17 +157,17 @@ class BySpeed:
                 ladder.steer_by(
                     Steering(search.baseline, ladder.structure, search.holdout.calibration, ruined), deadline
                 )
-            if failed or top.measured.noise is not None:
-                self._order_layers(top, (search.baseline if top.engine.precision in HALVES else half).engine)
+            if failed or FORMATS[top.engine.precision].is_integer:
+                self._price_layers(top, (search.baseline if top.engine.precision in HALVES else half).engine)
                 longest = speeds[top.name].speedup / to_beat
                 plan = ladder.faster(min(longest, 1), deadline)
                 if plan := plan or (ladder.safer(longest, deadline) if failed else None):
                     yield ladder, plan
 
     @overflow_ignored()
-    def _order_layers(self, top: Candidate, wide: Engine) -> None:
+    def _price_layers(self, top: Candidate, wide: Engine) -> None:
         with until(self._search.deadline):
-            top.ladder.order_layers(wide.precision, partial(self._timer.layer_costs, top, wide), self._search.deadline)
+            top.ladder.price_layers(wide.precision, partial(self._timer.layer_costs, top, wide))
 
     def _ruined_alone(self, candidate: ScoredCandidate) -> tuple[TensorSpec, ...]:
         """The ruined outputs of a plan whose score is good enough, as only those then need mending."""

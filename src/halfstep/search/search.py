@@ -261,7 +261,8 @@ class Search:
         self.cut_short = statistics.samples < self.holdout.offered
         planner = builder.planner(statistics)
         focus = steady_outputs(planner.structure, calibration.shapes) if self._by_metric else ()
-        steering = Steering(self.baseline, planner.structure, calibration, focus)
+        task = self.scoring.task if self._by_metric else None
+        steering = Steering(self.baseline, planner.structure, calibration, focus, task)
         budget = None if self._by_metric else self.scoring.max_drop
         ladders = []
         for precision in progress.track(precisions, "Planning"):
@@ -271,7 +272,7 @@ class Search:
         repairs_end = part_way(self.deadline - first_round_s, _REPAIRS)
         try:
             for ladder in reversed(self.ladders):  # INT8's repairs take longest, so they come last.
-                ladder.repair(builder.calibrator is None, repairs_end)
+                ladder.repair(builder.calibrator is None, self.scoring.max_drop or 0, repairs_end)
         except OutOfTimeError:
             self.cut_short = True
         self.cut_short |= steering.hurried

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -17,9 +18,11 @@ from halfstep.diagnose.diff.alignment import Pair
 from halfstep.diagnose.diff.error_sums import OutputSquares
 from halfstep.diagnose.diff.layers import LayerComparison
 from halfstep.diagnose.sample_budget import affordable
+from halfstep.errors import DataError
 from halfstep.ir.graph import Feed, Graph, Shape, TensorSpec
 from halfstep.ir.structure import without_dead_nodes
-from halfstep.measure.accuracy.evaluation import Memory, Scoring, evaluate
+from halfstep.measure.accuracy.evaluation import Memory, Scoring, evaluate, find_meaning
+from halfstep.measure.accuracy.metrics import Meaning
 from halfstep.measure.named_engines import NamedEngine
 from halfstep.ops.op import Role
 from halfstep.quantize.apply import apply_plan
@@ -27,17 +30,23 @@ from halfstep.quantize.plan import Plan
 from halfstep.quantize.planning.structure import Layer, Structure
 from halfstep.runtime.engine import Engine
 from halfstep.runtime.probe import exposing, variant
+from halfstep.tasks.task import Task
 
 _MOST_SAMPLES = 64
 _MOST_LAYER_SAMPLES = 16
 _SHARE_FOR_LAYERS = 0.3
+_PROBED_SAMPLES = 4
+_NO_DISTANCE = 1e-3
+_TIE_BREAK = 1e-4
 
 
 class Divergence(NamedTuple):
-    """Of the outputs from the baseline's, in per cent."""
+    """Of the outputs from the baseline's, in per cent. With a task, both figures are the distance of its answers."""
 
     typical: float
     worst: float
+    loss: float = math.inf
+    """The most that the task's metric may fall, with the baseline's answers as labels. Infinite if that is unknown."""
 
 
 @dataclass(frozen=True)
@@ -58,21 +67,32 @@ class Gauge(Protocol):
 
 class Steering:
     def __init__(
-        self, baseline: NamedEngine, structure: Structure, calibration: Dataset, focus: tuple[TensorSpec, ...] = ()
+        self,
+        baseline: NamedEngine,
+        structure: Structure,
+        calibration: Dataset,
+        focus: tuple[TensorSpec, ...] = (),
+        task: Task | None = None,
     ) -> None:
-        """With a `focus`, plans are measured at those tensors, in place of the model's outputs."""
-        self._view = partial(ending_at, focus)
-        if focus:
-            baseline = NamedEngine(baseline.name, variant(baseline.engine, self._view(structure.model)))
-        self._baseline, self._structure = baseline, structure
-        engine, shapes = baseline.engine, calibration.shapes
-        per_batch = next(calibration.batches()).size
-        count = per_batch * affordable(engine, shapes, 2, _MOST_LAYER_SAMPLES, _MOST_SAMPLES)
-        self._samples = samples = calibration.subset(range(min(count, len(calibration))))
+        """With a `focus`, layers are measured at those tensors, in place of the model's outputs.
+
+        So are whole plans, unless the `task` can tell how far its answers move.
+        """
+        view = partial(ending_at, focus)
+        viewed = NamedEngine(baseline.name, variant(baseline.engine, view(structure.model))) if focus else baseline
+        shapes, per_batch = calibration.shapes, next(calibration.batches()).size
+        count = per_batch * affordable(viewed.engine, shapes, 2, _MOST_LAYER_SAMPLES, _MOST_SAMPLES)
+        self._samples = samples = calibration.subset(range(min(count, len(calibration)))).without_labels()
         self._layer_noise = LayerNoise(
-            engine, structure, shapes, lambda: (each.feed for each in samples.batches()), self._view
+            viewed.engine, structure, shapes, lambda: (each.feed for each in samples.batches()), view
         )
-        self._memory = Memory()
+        self._structure, self._memory = structure, Memory()
+        self._meaning = task and _meaning_with_distance(baseline, samples, task)
+        self._baseline, self._focus = (baseline, ()) if self._meaning else (viewed, focus)
+
+    @property
+    def sees_answers(self) -> bool:
+        return self._meaning is not None
 
     @property
     def hurried(self) -> bool:
@@ -82,19 +102,41 @@ class Steering:
     def divergence(self, plan: Plan, deadline: float) -> Divergence:
         with until(deadline):
             check_time()
-            engine = variant(self._baseline.engine, self._view(apply_plan(self._structure.model, plan)), plan.precision)
-            engines = [self._baseline, NamedEngine(plan.precision, engine)]
-            trial = evaluate(engines, self._samples, Scoring(decode=False), memory=self._memory)
-        return Divergence(trial.comparisons[0].mean_divergence, trial.comparisons[0].divergence)
+            graph = ending_at(self._focus, apply_plan(self._structure.model, plan))
+            engines = [
+                self._baseline,
+                NamedEngine(plan.precision, variant(self._baseline.engine, graph, plan.precision)),
+            ]
+            scoring = Scoring(decode=False, meaning=self._meaning)
+            (found,) = evaluate(engines, self._samples, scoring, memory=self._memory).comparisons
+        if found.answer_error is None:
+            return Divergence(found.mean_divergence, found.divergence)
+        # Answers that are choices can all stay as they were, and the outputs must then rank the plans.
+        error = found.answer_error + _TIE_BREAK * min(found.mean_divergence, 100)
+        has_metric = self._meaning and self._meaning.new_metric and not (found.ruined or found.unchecked)
+        return Divergence(error, error, -found.interval[0] if has_metric else math.inf)
 
     def noise(self, plan: Plan, deadline: float, *, effects: bool) -> dict[Layer, Noise]:
-        """For each layer that multiplies in the plan's precision."""
-        layers = [
+        return self._layer_noise.measure(plan, self.layers(plan), deadline, effects=effects)
+
+    def layers(self, plan: Plan) -> list[Layer]:
+        """Those that multiply in the plan's precision."""
+        return [
             layer
             for layer in self._structure.layers
             if layer.role in (Role.WEIGHTED, Role.PRODUCT) and plan.nodes[layer.anchor.name].precision == plan.precision
         ]
-        return self._layer_noise.measure(plan, layers, deadline, effects=effects)
+
+
+def _meaning_with_distance(baseline: NamedEngine, samples: Dataset, task: Task) -> Meaning | None:
+    """None if the answers have no distance, if the model draws noise, or if the task cannot do without its labels."""
+    with suppress(DataError):
+        scoring = Scoring(decode=False, meaning=find_meaning(baseline, samples, task))
+        first = samples.subset(range(min(len(samples), _PROBED_SAMPLES)))
+        (again,) = evaluate([baseline, NamedEngine("again", baseline.engine)], first, scoring).comparisons
+        if again.answer_error is not None and again.answer_error < _NO_DISTANCE:
+            return scoring.meaning
+    return None
 
 
 def ending_at(focus: tuple[TensorSpec, ...], graph: Graph) -> Graph:

@@ -46,6 +46,8 @@ class Step(NamedTuple):
     """The share of the outputs' squared error that remains once this layer and those before it are wide."""
     time: float
     """The engine's predicted time then, as a multiple of its time with none widened."""
+    block: str = ""
+    """The name of the block that the layer is widened with, if any."""
 
 
 class Widening:
@@ -55,12 +57,12 @@ class Widening:
         self, base: MeasuredPlan, steps: Sequence[Step], wide: str, planner: Planner, gauge: Gauge, chooser: str
     ) -> None:
         """`chooser` is named in each widened layer's reason."""
-        self.steps = steps
-        self._base, self._wide, self._planner, self._gauge, self._chooser = base, wide, planner, gauge, chooser
+        self.base, self.steps = base, steps
+        self._wide, self._planner, self._gauge, self._chooser = wide, planner, gauge, chooser
         self._plans: dict[tuple[int, str], MeasuredPlan] = {}
 
     def plan(self, count: int, deadline: float = math.inf, wide: str = "") -> MeasuredPlan:
-        wide, base = wide or self._wide, self._base
+        wide, base = wide or self._wide, self.base
         if (count, wide) not in self._plans:
             adjustments = replace(base.adjustments, widened=self._decisions(count, wide))
             plan = self._planner.plan(base.plan.precision, adjustments)
@@ -80,15 +82,21 @@ class Widening:
         return bisect_left(counts, True, key=lambda count: is_enough(self.plan(count, deadline)))
 
     def _decisions(self, count: int, wide: str) -> dict[str, Decision]:
-        widened, left, precision = {}, 1.0, self._base.plan.precision
+        widened, left, precision = {}, 1.0, self.base.plan.precision
         for step in self.steps[:count]:
             share, left = left - step.error_left, step.error_left
             reason = f"widened by {self._chooser}, as it made {share:.1%} of the outputs' squared error in {precision}"
+            if step.block:
+                reason = f"widened by {self._chooser} with the rest of {step.block}, which errs much in {precision}"
             widened[step.layer.anchor.name] = Decision(wide, reason)
         return widened
 
 
-def widening_order(effects: Mapping[Layer, float], costs: Costs) -> list[Step]:
+def widening_order(
+    effects: Mapping[Layer, float], costs: Costs, first: Mapping[Layer, str] | None = None
+) -> list[Step]:
+    """The layers in `first` begin the order, each with the name of its block or with none."""
+    first = first or {}
     errors = {layer: effect**2 for layer, effect in effects.items()}
     total, unit = sum(errors.values()) or 1, costs.total or 1
     widened: set[Layer] = set()
@@ -101,9 +109,10 @@ def widening_order(effects: Mapping[Layer, float], costs: Costs) -> list[Step]:
         return cost < -least, errors[layer] >= _NEGLIGIBLE * largest, errors[layer] / max(cost, least)
 
     while errors:
-        layer = max(errors, key=partial(worth, max(errors.values())))
+        layer = next((each for each in first if each in errors), None)
+        layer = layer or max(errors, key=partial(worth, max(errors.values())))
         time += costs.of(layer, widened) / unit
         widened.add(layer)
         del errors[layer]
-        steps.append(Step(layer, sum(errors.values()) / total, time))
+        steps.append(Step(layer, sum(errors.values()) / total, time, first.get(layer, "")))
     return steps
