@@ -16,7 +16,7 @@ ENTRY_POINTS = {"__init__", "__main__"}
 HOMES = {
     "llvmlite": ("halfstep.backends.cpu.",),
     "triton": ("halfstep.backends.cuda.",),
-    "torch": ("halfstep.backends.cuda.", "halfstep.frontend.", "halfstep.tensorrt."),
+    "torch": ("halfstep.backends.cuda.", "halfstep.dynamo.", "halfstep.frontend.", "halfstep.tensorrt."),
     "onnxruntime": ("halfstep.ops.onnxruntime.",),
     "onnx_ir": ("halfstep.ir.", "halfstep.passes.", "halfstep.frontend."),
     "ray": ("halfstep.cluster.",),

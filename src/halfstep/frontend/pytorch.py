@@ -19,7 +19,7 @@ from halfstep.ir.onnx.proto import free_dimension, from_stored
 from halfstep.ir.onnx.stored import StoredModel, read_stored
 from halfstep.ops.onnxruntime.session import Session
 
-_MOST_ERROR = 0.01
+MOST_ERROR = 0.01
 """Between a module and its export, in the L2 norm. Rounding gives far less, and a frozen size far more."""
 
 FreeAxes = dict[str, dict[int, str]]
@@ -235,7 +235,7 @@ def _fault(
         session = Session(from_stored(stored))
         for trial in trials:
             # A module that does not agree with itself draws random numbers.
-            if not _reproduces(session, trial) and _agree(module(*trial.inputs.values()), trial.outputs):
+            if not _reproduces(session, trial) and agree(module(*trial.inputs.values()), trial.outputs):
                 given = ", ".join(f"{name} {format_shape(tuple(x.shape))}" for name, x in trial.inputs.items())
                 return ModelError(
                     f"The exported module does not give the module's results for {given}, as its Python code depends "
@@ -249,18 +249,17 @@ def _fault(
 def _reproduces(session: Session, trial: _Trial) -> bool:
     with suppress(DataError):
         results = session.run({name: x.numpy(force=True) for name, x in trial.inputs.items()})
-        return _agree([torch.tensor(each) for each in results.values()], trial.outputs)
+        return agree([torch.tensor(each) for each in results.values()], trial.outputs)
     return False
 
 
-def _agree(found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> bool:
-    """Only floats are compared by value, as a tie may pick another index."""
+def agree(found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor], most_error: float = MOST_ERROR) -> bool:
+    """Only floats are compared by value, as a tie may pick another index, and only where the expected are finite."""
     if [each.shape for each in found] != [each.shape for each in expected]:
         return False
-    pairs = (
-        (a.cpu().double(), b.cpu().double()) for a, b in zip(found, expected, strict=True) if b.is_floating_point()
-    )
-    return not any((a - b).norm() > _MOST_ERROR * b.norm() + 1e-5 for a, b in pairs)
+    pairs = ((a.cpu(), b.cpu()) for a, b in zip(found, expected, strict=True) if b.is_floating_point())
+    finite = ((a[b.isfinite()].double(), b[b.isfinite()].double()) for a, b in pairs)
+    return all((a - b).norm() <= most_error * b.norm() + 1e-5 for a, b in finite)
 
 
 def _exports(

@@ -1,0 +1,84 @@
+"""Notices that weights have changed since an engine copied them."""
+
+from collections.abc import Sequence
+from itertools import accumulate, compress, groupby
+from operator import attrgetter
+
+import numpy as np
+import torch
+
+from halfstep.frontend.aten.values import to_array
+
+_SAMPLES = 32
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_version = attrgetter("_version")
+
+
+class Watch:
+    """An address shows a swap, and PyTorch's version counter an edit in place.
+
+    That counter misses edits through `.data` or NumPy, those of inference tensors, and a batch norm's updates of its
+    statistics. Only values show them.
+    """
+
+    def __init__(self, weights: Sequence[torch.Tensor]) -> None:
+        self._is_counted = [not weight.is_inference() for weight in weights]
+        self._addresses = [*map(torch.Tensor.data_ptr, weights)]
+        self._versions = self._read_versions(weights)
+        self._storages = [weight.untyped_storage() for weight in weights]
+        """While they last, no other tensor gets their addresses."""
+        self._values: HostValues | DeviceValues | None = None
+
+    def compare_values(self, weights: Sequence[torch.Tensor], whole_bytes: float) -> None:
+        """From now on. The smallest weights are compared whole, up to that many bytes, and the rest in a few places."""
+        spans = sorted((_span(weight) for weight in weights if weight.numel()), key=lambda span: span.nbytes)
+        totals = accumulate(span.nbytes for span in spans)
+        parts = [span if total <= whole_bytes else _sampled(span) for span, total in zip(spans, totals, strict=True)]
+        self._values = (HostValues if all(part.is_cpu for part in parts) else DeviceValues)(parts)
+
+    def is_unchanged(self, weights: Sequence[torch.Tensor]) -> bool:
+        """Values come last, as they are read at the old addresses."""
+        return (
+            [*map(torch.Tensor.data_ptr, weights)] == self._addresses
+            and self._read_versions(weights) == self._versions
+            and (self._values is None or self._values.are_unchanged())
+        )
+
+    def _read_versions(self, weights: Sequence[torch.Tensor]) -> list[int]:
+        return [*map(_version, compress(weights, self._is_counted))]
+
+
+class HostValues:
+    """By NumPy, which is quicker to call, and leaves no threads spinning on the engine's cores."""
+
+    def __init__(self, parts: Sequence[torch.Tensor]) -> None:
+        self._parts = [*map(to_array, parts)]
+        self._before = [*map(np.ndarray.tobytes, self._parts)]
+
+    def are_unchanged(self) -> bool:
+        return all(map(bytes.__eq__, map(np.ndarray.tobytes, self._parts), self._before))
+
+
+class DeviceValues:
+    """A few kernels gather them, and the call waits for the answer."""
+
+    def __init__(self, parts: Sequence[torch.Tensor]) -> None:
+        def kind(part: torch.Tensor) -> tuple[str, int]:
+            return str(part.device), part.itemsize
+
+        self._groups = [list(group) for _, group in groupby(sorted(parts, key=kind), kind)]
+        self._before = [*map(torch.cat, self._groups)]
+
+    def are_unchanged(self) -> bool:
+        return all(map(torch.equal, map(torch.cat, self._groups), self._before))
+
+
+def _span(weight: torch.Tensor) -> torch.Tensor:
+    """The memory from its first element to its last, as integers, so that a NaN equals itself."""
+    length = 1 + sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
+    return weight.detach().as_strided([length], [1]).view(_BITS[weight.itemsize])
+
+
+def _sampled(span: torch.Tensor) -> torch.Tensor:
+    """An odd step, so that the samples do not all lie in one column."""
+    return span[:: len(span) // _SAMPLES | 1]
