@@ -168,6 +168,7 @@ def test_gradients_come_from_pytorch_with_one_warning(compiled, engines):
         (lambda: nn.BatchNorm1d(4), r"call `eval\(\)`"),
         (lambda: lambda x: x + torch.rand(4), "random numbers"),
         (lambda: lambda x: x.cummax(0).values, "aten.cummax"),
+        (lambda: lambda x: torch.cond(x.sum() > 0, lambda x: x + 1, lambda x: x - 1, [x]), "operator cond"),
         (lambda: lambda x: x.double() + 1, "float64"),
     ],
 )

@@ -50,7 +50,7 @@ def compile_graph(graph: GraphModule, example_inputs: Sequence[object], settings
 def _check_kinds(graph: GraphModule, example_inputs: Sequence[object]) -> None:
     """AOTAutograd would trace a backward pass, or take a subclass apart."""
     results = (node.meta.get("example_value") for node in graph.graph.output_node().all_input_nodes)
-    if any(getattr(result, "requires_grad", False) for result in results):
+    if torch.is_grad_enabled() and any(getattr(result, "requires_grad", False) for result in results):
         raise UntranslatableError(_GRADIENTS)
     for each in example_inputs:
         if isinstance(each, torch.Tensor) and type(each) not in (torch.Tensor, torch.nn.Parameter, FakeTensor):

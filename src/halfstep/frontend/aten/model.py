@@ -58,6 +58,9 @@ def translate(
     outputs: Sequence[Port],
 ) -> Translated:
     """`nodes` are those to translate, in order. A float64 input must be fed as float32."""
+    for node in nodes:
+        if node.op == "call_function" and node.target is not operator.getitem and not translator_of(node.target):
+            raise UntranslatableError(f"the operator {node.target}")
     ends = [*(port.name for port in (*inputs, *outputs)), *(node.name for node in weights)]
     writer = GraphWriter(Graph((), (), (), {}, {"": _OPSET}), ends)
     values: dict[Node, Any] = {node: described(node.name, example_of(node)) for node in weights}
@@ -101,8 +104,8 @@ def _translate_call(node: Node, values: Mapping[Node, Any], writer: GraphWriter,
         if index >= len(values[source]):  # type: ignore[index, operator]
             raise UntranslatableError(f"a use of result {index} of {source.target}")  # type: ignore[union-attr]
         return values[source][index]  # type: ignore[index]
-    if not (translator := translator_of(node.target)):
-        raise UntranslatableError(f"the operator {node.target}")
+    translator = translator_of(node.target)
+    assert translator
     has_several = isinstance(example_of(node), tuple | list)
     examples = example_of(node) if has_several else [example_of(node)]
     first = described(node.name, examples[0])

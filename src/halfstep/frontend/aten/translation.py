@@ -37,7 +37,9 @@ def translates(*names: str, widens: bool = False) -> Callable[[_Function], _Func
 
 
 def translator_of(target: object) -> Translator | None:
-    name = str(target).removeprefix("aten.").removeprefix("prims.")
+    namespace, _, name = str(target).partition(".")
+    if namespace not in ("aten", "prims"):
+        return None
     return TRANSLATORS.get(name) or TRANSLATORS.get(name.partition(".")[0])
 
 
