@@ -16,6 +16,7 @@ from halfstep.ops.op import Role
 from halfstep.ops.operators import op_of
 from halfstep.quantize.formats.base import Rewrite
 from halfstep.quantize.formats.table import FORMATS, format_named
+from halfstep.quantize.gains import expecting_gains, write_gains
 from halfstep.quantize.plan import Plan, did_you_mean
 from halfstep.quantize.plan_migration import enters_bodies, migrated
 from halfstep.quantize.planning.placement import place_rounding
@@ -26,13 +27,15 @@ _REMAKE = "Make the plan again from this model."
 
 def apply_plan(graph: Graph, plan: Plan) -> Graph:
     """The user's nodes and tensors keep their names; readers are pointed at rounded copies."""
-    structure, plan = Structure(graph, plan.tensors), migrated(plan, graph)
+    structure, plan = Structure(expecting_gains(graph, plan.gains), plan.tensors), migrated(plan, graph)
     _check_fit(structure, plan)
     scaled = plan.tensors.keys() | plan.channels.keys()
     placement = place_rounding(structure, plan.nodes, scaled.__contains__, plan.storage)
     rewrite = Rewrite(structure, plan, placement, GraphWriter(structure.graph), FORMATS)
     for node in structure.graph.nodes:
         format_named(plan.nodes[node.name].precision).write_node(rewrite, node)
+        if node.outputs and (gains := plan.gains.get(node.outputs[0])):
+            write_gains(rewrite.writer, gains)
     return structure.bodies.closed(rewrite.writer.finish())
 
 
@@ -40,11 +43,13 @@ def _check_fit(structure: Structure, plan: Plan) -> None:
     graph = structure.graph
     nodes = [node.name for node in graph.nodes]
     tensors = [*(spec.name for spec in graph.inputs), *graph.producers]
-    _check_known("node", [*plan.nodes, *plan.corrections], nodes)
+    _check_known("node", [*plan.nodes, *plan.corrections, *plan.flips], nodes)
     _check_known("tensor", [*plan.tensors, *plan.channels, *plan.smoothing, *plan.fp8_scales], tensors)
     for name in nodes:
         if name not in plan.nodes:
             raise UsageError(f"The plan gives no precision for the node {name!r}. {_REMAKE}")
+    if (plan.gains or plan.flips) and plan.scheme != "tensorrt":
+        raise UsageError(f'Only a plan of the scheme "tensorrt" can have "gains" or "flips". {_REMAKE}')
     for tensor, encoding in plan.channels.items():
         layers = [structure.weighted[node] for node in graph.consumers.get(tensor, []) if node in structure.weighted]
         if (len(encoding.scales), encoding.axis) not in [(each.input_channels, each.channel_axis) for each in layers]:

@@ -1,5 +1,6 @@
 """A precision plan: plain data that says where a model rounds, and to what. A search steers it by `Adjustments`."""
 
+from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from difflib import get_close_matches
@@ -47,6 +48,13 @@ class ChannelEncoding:
 
 
 @dataclass(frozen=True)
+class Gains:
+    factors: Vector
+    axis: int
+    """Counted from the end."""
+
+
+@dataclass(frozen=True)
 class Plan:
     precision: str
     nodes: Mapping[str, Decision]
@@ -64,6 +72,10 @@ class Plan:
     """The type in which FP8 layers read a residual, and INT8 layers that are scaled by row read everything."""
     weights: str | None = None
     """A digest of the weights that the scales were found for."""
+    gains: Mapping[str, Gains] = field(default_factory=dict)
+    """By tensor: what its channels are multiplied by. The weights that they reach are divided by it."""
+    flips: Mapping[str, bytes] = field(default_factory=dict)
+    """By weighted INT8 node: a bit for each weight, which is set if that goes to its second nearest level."""
 
     @property
     def has_scales(self) -> bool:
@@ -74,6 +86,10 @@ class Plan:
         return {name: decision.reason for name, decision in self.nodes.items() if decision.reason}
 
     def to_json(self) -> dict[str, Any]:
+        refinements = {
+            "gains": {name: {**vars(each), "factors": list(each.factors)} for name, each in self.gains.items()},
+            "flips": {name: b64encode(bits).decode() for name, bits in self.flips.items()},
+        }
         return {
             "version": VERSION,
             "precision": self.precision,
@@ -90,6 +106,8 @@ class Plan:
             "smoothing": {name: list(vector) for name, vector in self.smoothing.items()},
             "corrections": {name: list(vector) for name, vector in self.corrections.items()},
             "fp8_scales": dict(self.fp8_scales),
+            # Without these keys, the first release can read the plan too.
+            **{key: entries for key, entries in refinements.items() if entries},
         }
 
 
@@ -113,11 +131,15 @@ class Treatment:
 
     calibrator: str | None = None
     balanced: bool | None = None
-    """Whether its channels are evened out: by scales of their own, or by smoothing if its rows are scaled."""
+    """Whether its channels are evened out: by scales of their own, by gains, or by smoothing if its rows are scaled."""
     corrected: bool = True
     """Whether its readers' biases are corrected."""
     by_row: bool = False
     """Whether the linear layers that read it find each row's scale at run time, as a transformer's do."""
+    compensated: bool = False
+    """Whether its readers' weights are rounded so that their errors cancel."""
+    kept_share: float = 1.0
+    """How much of its range its one scale covers. The rest is clipped."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Reads a plan's JSON, and says exactly where an edited one is wrong."""
 
+from base64 import b64decode
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ from halfstep.quantize.plan import (
     ChannelEncoding,
     Decision,
     Encoding,
+    Gains,
     Plan,
     Vector,
 )
@@ -26,13 +28,13 @@ _FP32 = np.finfo(np.float32)
 
 def plan_from_json(data: object) -> Plan:
     """Read what `Plan.to_json` wrote, and a user may since have edited."""
-    sections = ("tensors", "channels", "smoothing", "corrections", "fp8_scales")
+    sections = ("tensors", "channels", "smoothing", "corrections", "fp8_scales", "gains", "flips")
     optional = ("scheme", "calibrator", "storage", "weights", *sections)
     plan = _Field(data, "the plan").record(("version", "precision", "nodes"), optional)
     if plan["version"].value != VERSION:
         raise plan["version"].error(f"{VERSION}, the only version that this Halfstep reads")
     scheme = plan["scheme"].choice(SCHEMES) if "scheme" in plan else SCHEMES[0]
-    tensors, channels, smoothing, corrections, fp8_scales = (
+    tensors, channels, smoothing, corrections, fp8_scales, gains, flips = (
         plan[key].entries() if key in plan else {} for key in sections
     )
     nodes = {name: _read_decision(entry, scheme) for name, entry in plan["nodes"].entries().items()}
@@ -48,7 +50,13 @@ def plan_from_json(data: object) -> Plan:
         {name: entry.scale() for name, entry in fp8_scales.items()},
         plan["storage"].choice(STORAGES) if "storage" in plan else STORAGES[0],
         plan["weights"].text() if "weights" in plan else None,
+        {name: _read_gains(entry) for name, entry in gains.items()},
+        {name: entry.bits() for name, entry in flips.items()},
     )
+
+
+def gains_from_json(data: object) -> dict[str, Gains]:
+    return {name: _read_gains(entry) for name, entry in _Field(data, "the gains").entries().items()}
 
 
 @dataclass(frozen=True)
@@ -81,6 +89,12 @@ class _Field:
         if not isinstance(self.value, str):
             raise self.error("text")
         return self.value
+
+    def bits(self) -> bytes:
+        try:
+            return b64decode(self.text(), validate=True)
+        except ValueError:
+            raise self.error("Base64") from None
 
     def choice(self, choices: Sequence[str]) -> str:
         if (value := str(self.value).strip().lower()) not in choices:
@@ -123,6 +137,11 @@ def _read_decision(entry: _Field, scheme: str) -> Decision:
 def _read_encoding(entry: _Field, scheme: str) -> Encoding:
     keys = entry.record(("scale", "zero_point"))
     return Encoding(keys["scale"].scale(), keys["zero_point"].zero_point(scheme))
+
+
+def _read_gains(entry: _Field) -> Gains:
+    keys = entry.record(("factors", "axis"))
+    return Gains(keys["factors"].vector(_Field.scale), keys["axis"].integer(-8, -1))
 
 
 def _read_channel_encoding(entry: _Field, scheme: str) -> ChannelEncoding:

@@ -8,7 +8,7 @@ import numpy as np
 
 from halfstep import progress
 from halfstep.build.check.self_check import SelfCheck, Trouble
-from halfstep.build.repair.repairs import MeasuredPlan, repair
+from halfstep.build.repair.repairs import MeasuredPlan, refine, repair_layers
 from halfstep.build.repair.row_scales import back_to_rows, static_inputs
 from halfstep.build.repair.steering import Divergence, LayerNoise, Noise, ending_at
 from halfstep.build.repair.widening import Costs, Widening, widening_order
@@ -19,6 +19,7 @@ from halfstep.ir.graph import Feed, Graph
 from halfstep.measure.accuracy.ruin import Harm
 from halfstep.quantize.apply import apply_plan
 from halfstep.quantize.calibration.calibrate import calibrate
+from halfstep.quantize.calibration.statistics import Samples
 from halfstep.quantize.formats.table import FORMATS, format_named
 from halfstep.quantize.plan import Adjustments, Plan
 from halfstep.quantize.planning.planner import Planner
@@ -36,6 +37,8 @@ _AIM = 0.7
 """The share of the ruin limit to get under. Repairs are chosen on the check's samples, so others fare worse."""
 _HARMLESS = 0.4
 """The share of the ruin limit above which a transformer's static scales are held against scales by row."""
+_WORTH_REFINING = 0.2
+"""The share of the ruin limit above which an engine of the `tensorrt` scheme is refined."""
 _SLACK = 1.1
 """The factor allowed over the harm that the layers which the user has set do on their own."""
 
@@ -66,12 +69,22 @@ class CheckedBuild:
             mended, left_out = Mender(check, self.planner, plan, check.trouble_in(engine)).confirm_scales(), []
             if mended.plan == plan:
                 return engine
+        elif before.ratio > _WORTH_REFINING and self.planner.refines and plan.tensors:
+            mended, left_out = self._refine(check, plan, engine), []
+            if mended.plan == plan:
+                return engine
         else:
             return engine
         engine = engine if mended.plan == plan else self.build(mended.plan)
         findings = self._findings(check, mended, left_out, before, check.harm(engine))
         attach_evidence(engine, check_evidence(list(findings)))
         return engine
+
+    def _refine(self, check: SelfCheck, plan: Plan, engine: Engine) -> MeasuredPlan:
+        check.prepare_to_steer()
+        check.set_apart(check.find_odd_samples(plan.tensors))
+        mender = Mender(check, self.planner, plan, check.trouble_in(engine))
+        return mender.refined(MeasuredPlan(plan, Adjustments()), self.other_calibrators)
 
     def _mend(self, check: SelfCheck, plan: Plan, engine: Engine) -> tuple[MeasuredPlan, list[int]]:
         """The mended plan, and the samples that its ranges leave out."""
@@ -83,7 +96,8 @@ class CheckedBuild:
         mended = mender.mend(self.other_calibrators, self.widths)
         if odd and mender.share_widened(mended) > _MOST_WIDENED_FOR_ODD_SAMPLES:
             usual = (feed for place, feed in enumerate(self.feeds) if place not in odd)
-            planner = self.planner.with_statistics(calibrate(graph, usual, threads))
+            checked = Samples([self.feeds[place] for place in check.cases], threads)
+            planner = self.planner.with_statistics(replace(calibrate(graph, usual, threads), source=checked))
             check.set_apart([])
             without = Mender(check, planner, planner.plan(plan.precision), trouble)
             other = without.mend(self.other_calibrators, self.widths)
@@ -127,7 +141,7 @@ class CheckedBuild:
         rescaled = [node for node in rescaled if node not in widened]
         changes = []
         if rescaled:
-            kinds = ", ".join(each.kind for each in mended.repairs)
+            kinds = ", ".join(dict.fromkeys(each.kind for each in mended.repairs))
             changes.append(f"repaired {_some([node.name for node in rescaled])} ({kinds})")
         if widened:
             wide = mended.plan.nodes[widened[0].name].precision.upper()
@@ -158,8 +172,8 @@ class _SteadyGauge:
 
     def divergence(self, plan: Plan, deadline: float = math.inf) -> Divergence:
         with progress.step("Checking static scales"):
-            ratio = self.check.steady_ratio(apply_plan(self.check.structure.model, plan), plan.precision)
-        return Divergence(ratio, ratio)
+            usual, odd = self.check.steady_ratios(apply_plan(self.check.structure.model, plan), plan.precision)
+        return Divergence(usual, max(usual, odd))
 
     def noise(self, plan: Plan, deadline: float, *, effects: bool) -> dict[Layer, Noise]:
         return self.mender.noise(plan, deadline, effects=effects)
@@ -198,15 +212,23 @@ class Mender:
         plain = replace(plain, divergence=gauge.divergence(self._plan))
         return back_to_rows(plain, self._planner, gauge, self._harm, _HARMLESS, math.inf) or plain
 
+    def refined(self, measured: MeasuredPlan, clips: bool) -> MeasuredPlan:
+        """With every refinement of the `tensorrt` scheme that lowers the error. None of them widens a layer."""
+        if not (self._planner.refines and measured.plan.tensors):
+            return measured
+        gauge = _SteadyGauge(self._check, self)
+        measured = replace(measured, divergence=gauge.divergence(measured.plan))
+        return [measured, *refine(measured, self._planner, gauge, clips, math.inf)][-1]
+
     def mend(self, other_calibrators: bool, widths: Sequence[str]) -> MeasuredPlan:
         """`widths` are the formats that a layer may be widened to, the quickest first."""
-        measured = self.confirm_scales()
+        measured = self.refined(self.confirm_scales(), other_calibrators)
         measured = replace(measured, divergence=self.divergence(measured.plan))
         if self._harm(measured) <= _AIM or not self._layers:
             return measured
-        measured = replace(measured, noise=measured.noise or self.noise(self._plan, math.inf, effects=True))
+        measured = replace(measured, noise=measured.noise or self.noise(measured.plan, math.inf, effects=True))
         if FORMATS[self._plan.precision].is_integer:
-            for measured in repair(measured, self._planner, self, other_calibrators, math.inf):  # noqa: B020
+            for measured in repair_layers(measured, self._planner, self, other_calibrators, math.inf):  # noqa: B020
                 if self._harm(measured) <= _AIM:
                     return measured
         return self._widen(measured, widths)

@@ -85,9 +85,19 @@ class SelfCheck:
     def harm_of_graph(self, graph: Graph, precision: str) -> Harm:
         return self._harm(variant(self.baseline, self.comparable.view(graph), precision))
 
-    def steady_ratio(self, graph: Graph, precision: str) -> float:
-        engine, ruin = variant(self.baseline, self.comparable.view(graph), precision), self._ruin()
-        return math.inf if self._measure(engine, self.cases.values(), ruin).ratio == math.inf else ruin.steady_ratio
+    def steady_ratios(self, graph: Graph, precision: str) -> tuple[float, float]:
+        """On the usual samples, and on the odd ones."""
+        engine = variant(self.baseline, self.comparable.view(graph), precision)
+
+        def ratio(cases: Iterable[Case]) -> float:
+            ruin = self._ruin()
+            return math.inf if self._measure(engine, cases, ruin).ratio == math.inf else ruin.steady_ratio
+
+        return ratio(self.cases.values()), ratio(self.apart.values())
+
+    def prepare_to_steer(self) -> None:
+        """Takes enough samples to tell plans apart, even if the first look needed few."""
+        self._add_cases(_USUAL)
 
     def trouble_in(self, engine: Engine) -> Trouble:
         engine = self._stand_in(engine)

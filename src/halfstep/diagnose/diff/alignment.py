@@ -3,6 +3,7 @@
 Rounded and rescaled copies stand for their original.
 """
 
+import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from types import EllipsisType
@@ -12,6 +13,7 @@ import numpy as np
 from onnx import TensorProto
 
 from halfstep.backends.executor import read
+from halfstep.errors import UsageError
 from halfstep.ir.feeds import check_feed, paired_names
 from halfstep.ir.graph import Feed, Graph, Node, Shape
 from halfstep.ir.quantization import FLOAT8, QDQ_OPS
@@ -20,6 +22,8 @@ from halfstep.layers.tensor import F32, FLOATS, Tensor
 from halfstep.layers.value import Value, plain
 from halfstep.quantize.formats.int8_writing import channel_factors, counts_steps
 from halfstep.quantize.formats.table import format_of_type
+from halfstep.quantize.gains import FOLDED, misfit_source, shaped, spread, written_gains
+from halfstep.quantize.plan_reader import gains_from_json
 from halfstep.runtime.engine import Engine
 from halfstep.runtime.introspect import file_of
 from halfstep.runtime.probe import Probe, Stored, overwritten
@@ -114,8 +118,21 @@ def _unfinished_results(graph: Graph) -> set[str]:
     return unfinished
 
 
+def _gains_in(graph: Graph) -> Mapping[str, np.ndarray]:
+    """Of the tensors that a plan equalised. An export lists those whose gains are now in its weights."""
+    try:
+        folded = gains_from_json(json.loads(graph.header.properties.get(FOLDED, "{}")))
+    except (ValueError, UsageError):
+        folded = {}
+    sources = {} if misfit_source(graph, folded) else shaped(folded)
+    for node, gains in written_gains(graph).items():
+        sources[node.outputs[0]] = gains * sources.get(node.outputs[0], 1)
+    return spread(graph, sources, only_converts)
+
+
 def _meanings(graph: Graph, to_a: Mapping[str, str]) -> dict[str, Meaning]:
-    meanings = {name: Meaning(theirs) for name, theirs in to_a.items()}
+    gains = _gains_in(graph)
+    meanings = {name: Meaning(theirs, 1 / gains[name] if name in gains else None) for name, theirs in to_a.items()}
     for node in graph.nodes:
         source = meanings.get(node.inputs[0]) if node.inputs else None
         if source and only_converts(node):

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from halfstep.errors import ModelError
+from halfstep.export.tensorrt.fold_gains import with_gains_folded
 from halfstep.ir.graph import Graph, Node
 from halfstep.ir.quantization import CONVERSION_OPS, QUANTIZE, Qdq, parse_qdq
 from halfstep.ir.structure import without_dead_nodes
@@ -32,7 +33,8 @@ def exported_graph(name: str, graph: Graph, plan: Plan, format: str) -> Graph:
     if format == "cache":
         if not plan.tensors:
             raise ModelError(f"{name} has no calibrated INT8 scales to put in a cache. {_REBUILD}")
-        return _without(graph, CONVERSION_OPS)  # Weights keep their rounded values, so they round to the same again.
+        # Weights keep their rounded values, so they round to the same again.
+        return with_gains_folded(_without(graph, CONVERSION_OPS))
     if found := next(_other_narrow_types(graph), None):
         raise ModelError(
             f"Node {found[0].name!r} of {name} holds {found[1]} values, which `export` cannot write. "
@@ -54,7 +56,7 @@ def _other_narrow_types(graph: Graph) -> Iterator[tuple[Node, np.dtype]]:
 
 def _qdq_graph(graph: Graph) -> Graph:
     """Weights are float, and pass through a Q and a DQ. Half precision is left to TensorRT's own flags."""
-    graph = _without(graph, ("Cast",))
+    graph = with_gains_folded(_without(graph, ("Cast",)))
     writer = GraphWriter(graph)
     for node in graph.nodes:
         if _widens_int8_weight(graph, node):

@@ -20,6 +20,7 @@ from halfstep.quantize.calibration.statistics import Statistics, TensorObserver,
 from halfstep.quantize.calibration.unseen_ranges import branch_ends
 from halfstep.quantize.formats.table import is_quantised
 from halfstep.quantize.plan import Decision
+from halfstep.quantize.planning.channel_groups import channel_groups
 from halfstep.quantize.planning.placement import place_rounding
 from halfstep.quantize.planning.structure import Structure
 
@@ -126,6 +127,7 @@ def _stored_between_layers(structure: Structure) -> list[str]:
 def _observers_for_plans(structure: Structure) -> dict[str, TensorObserver]:
     """Any plan's scales are among those of the plan that rounds the most. Moved values inherit theirs."""
     everything = {node.name: Decision("int8") for node in structure.graph.nodes}
+    axes = {name: -each.ndim for group in channel_groups(structure) for name, each in group.channels.items()}
     observers = {}
     for tensor, readers in place_rounding(structure, everything, lambda _: True).items():
         layers = [structure.weighted[node] for node in readers if node in structure.weighted]
@@ -134,7 +136,7 @@ def _observers_for_plans(structure: Structure) -> dict[str, TensorObserver]:
             sample_rows = any(layer.is_linear for layer in layers) and structure.is_transformer
             observers[tensor] = TensorObserver(axis, sample_rows=sample_rows)
         elif any(structure.roles[node] is not Role.MOVE for node in readers):
-            observers[tensor] = TensorObserver()
+            observers[tensor] = TensorObserver(axes.get(tensor))
     return {tensor: TensorObserver() for tensor in branch_ends(structure)} | observers
 
 

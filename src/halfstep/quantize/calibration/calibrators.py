@@ -24,6 +24,10 @@ class Range(NamedTuple):
     def width(self) -> float:
         return self.high - self.low
 
+    @property
+    def magnitude(self) -> float:
+        return max(-self.low, self.high)
+
     def union(self, other: "Range") -> "Range":
         return Range(min(self.low, other.low), max(self.high, other.high))
 

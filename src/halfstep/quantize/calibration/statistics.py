@@ -5,10 +5,13 @@ the upper half of its FP32 bit pattern: 128 bins to each power of two, on both s
 """
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
+
+from halfstep.ir.graph import Feed
 
 BINS = 1 << 16
 _SIGN = 1 << 15
@@ -103,6 +106,11 @@ class TensorStatistics:
         return max(-self.low, self.high)
 
 
+class Samples(NamedTuple):
+    feeds: Sequence[Feed]
+    threads: int | None
+
+
 @dataclass(frozen=True, eq=False)
 class Statistics:
     tensors: Mapping[str, TensorStatistics]
@@ -110,6 +118,8 @@ class Statistics:
     samples: int = 0
     magnitudes: Mapping[str, float] = field(default_factory=dict)
     """The largest finite size in each tensor that a plan could store in FP16 between two layers."""
+    source: Samples | None = None
+    """The data, for what is too costly to measure before it is known to be needed."""
 
 
 class TensorObserver:

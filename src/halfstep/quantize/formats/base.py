@@ -13,6 +13,7 @@ from halfstep.ir.writer import GraphWriter
 from halfstep.quantize.calibration.statistics import Statistics, magnitude
 from halfstep.quantize.calibration.unseen_ranges import find_unseen
 from halfstep.quantize.plan import Adjustments, Decision, Plan
+from halfstep.quantize.planning.channel_groups import ChannelGroup, channel_groups
 from halfstep.quantize.planning.cost_model import CostModel
 from halfstep.quantize.planning.structure import Layer, Structure
 from halfstep.quantize.weighted import Weighted
@@ -60,6 +61,10 @@ class Planning:
     @property
     def prefers_static_scales(self) -> bool:
         return self.scales_by_row and self.costs is not None
+
+    @property
+    def channel_groups(self) -> list[ChannelGroup]:
+        return self.memo.recall(("groups",), lambda: channel_groups(self.structure))
 
     def has_range(self, tensor: str) -> bool:
         return not self.why_no_range(tensor)

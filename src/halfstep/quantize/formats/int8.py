@@ -65,12 +65,16 @@ class Int8(Format):
     def after_placement(self, planning: Planning, plan: Plan, placement: Placement) -> Plan:
         scaler = Scaler(planning)
         tensors = scaler.tensor_encodings(placement, plan.channels)
+        gains = scaler.gains()
+        flips, corrections = scaler.compensation(gains)
         return replace(
             plan,
             tensors=tensors,
             calibrator=planning.calibrator if tensors else None,
             smoothing=scaler.smoothing(),
-            corrections=scaler.bias_corrections(plan.channels),
+            corrections=scaler.bias_corrections(plan.channels) | corrections,
+            gains=gains,
+            flips=flips,
         )
 
     def why_plan_misfits(self, layer: Weighted, plan: Plan) -> str:
@@ -80,6 +84,8 @@ class Int8(Format):
             return "a recurrent layer takes no correction"
         if correction and len(correction) != layer.output_channels:
             return f"its correction does not have {layer.output_channels} values"
+        if (flips := plan.flips.get(layer.node.name)) is not None and len(flips) != -(-layer.weight.size // 8):
+            return f"its flips do not have a bit for each of its {layer.weight.size} weights"
         if scaling == "row":
             if not layer.is_linear:
                 return "only Gemm and MatMul can be scaled by row"

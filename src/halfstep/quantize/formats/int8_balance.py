@@ -95,11 +95,17 @@ def static_error(channels: ChannelStatistics, reader: Weighted, scales: np.ndarr
     return float(np.mean(noise / np.maximum(signal + noise, np.finfo(np.float64).tiny)))
 
 
+def expected_sizes(channels: ChannelStatistics, sizes: np.ndarray, readers: Sequence[Weighted]) -> np.ndarray:
+    """A channel that seldom fired may yet grow until it weighs as much in its readers as any other."""
+    weights = _weight_magnitudes(readers)
+    as_if_dominant = np.minimum((sizes * weights).max() / weights, sizes.max())
+    return _with_headroom(channels, sizes, as_if_dominant, _BALANCE_SUPPORT)
+
+
 def _balanced(channels: ChannelStatistics, sizes: np.ndarray, readers: Sequence[Weighted]) -> list[np.ndarray]:
     """SmoothQuant's factors at each strength, with a median of 1."""
     weights = _weight_magnitudes(readers)
-    as_if_dominant = np.minimum((sizes * weights).max() / weights, sizes.max())
-    sizes = _with_headroom(channels, sizes, as_if_dominant, _BALANCE_SUPPORT)
+    sizes = expected_sizes(channels, sizes, readers)
     candidates = [sizes**strength / weights ** (1 - strength) for strength in _STRENGTHS]
     return [np.clip(factors / np.median(factors), 2.0**-24, 2.0**24).astype(np.float32) for factors in candidates]
 

@@ -1,4 +1,4 @@
-"""From statistics to the INT8 scales, zero points, smoothing and bias corrections of a plan."""
+"""From statistics to the INT8 scales, zero points, smoothing, gains, rounding and bias corrections of a plan."""
 
 from collections.abc import Container, Mapping
 from dataclasses import replace
@@ -10,11 +10,16 @@ import numpy as np
 from halfstep.ir.graph import Node
 from halfstep.ops.op import Role
 from halfstep.quantize.calibration.calibrators import Range, choose_range
+from halfstep.quantize.calibration.input_moments import InputMoments, input_moments
 from halfstep.quantize.calibration.statistics import ChannelStatistics
 from halfstep.quantize.formats.base import Placement, Planning
 from halfstep.quantize.formats.int8_balance import channel_scales, depthwise_scales, equalise, smooth_rows, static_error
+from halfstep.quantize.formats.int8_equalisation import choose_gains
 from halfstep.quantize.formats.int8_linear_inputs import fixed_scales, with_headroom
-from halfstep.quantize.plan import ChannelEncoding, Decision, Encoding, Vector, as_vector, short_scale
+from halfstep.quantize.formats.int8_rounding import can_compensate, choose_flips, flipped
+from halfstep.quantize.gains import rescaled, shaped, spread
+from halfstep.quantize.plan import ChannelEncoding, Decision, Encoding, Gains, Vector, as_vector, short_scale
+from halfstep.quantize.planning.channel_groups import ChannelGroup
 from halfstep.quantize.weighted import SMALLEST_SCALE, Weighted
 
 _MOST_WIDENING = 2.0
@@ -73,7 +78,7 @@ class Scaler:
         return smoothing
 
     def bias_corrections(self, encodings: Mapping[str, ChannelEncoding]) -> dict[str, Vector]:
-        """Not in the `tensorrt` scheme, whose plans must come back whole from a calibration cache."""
+        """Not in the `tensorrt` scheme, whose plain plans must come back whole from a calibration cache."""
         corrections = {}
         for node, layer in self.structure.weighted.items():
             scaling = self.nodes[node.name].scaling
@@ -87,6 +92,27 @@ class Scaler:
                         ("bias", layer, scales), partial(_bias_correction, layer, channels, factors)
                     )
         return corrections
+
+    def gains(self) -> dict[str, Gains]:
+        """The `tensorrt` scheme's way to even out channels."""
+        gains: dict[str, Gains] = {}
+        wanted = {tensor for tensor in self._readers("tensor") if self.adjustments.treatment(tensor).balanced}
+        for group in self.planning.channel_groups if wanted and self.symmetric else ():
+            if not wanted.isdisjoint(group.readers):
+                gains |= self.memo.recall(("gains", group), partial(self._gains_of, group))
+        return gains
+
+    def compensation(self, gains: Mapping[str, Gains]) -> tuple[dict[str, bytes], dict[str, Vector]]:
+        """The flips and the corrections of the layers that are to make up for the rounding of their weights."""
+        by_tensor, flips, corrections = spread(self.structure.model, shaped(gains)), {}, {}
+        for tensor, readers in self._readers("tensor").items():
+            for layer in readers if self.adjustments.treatment(tensor).compensated else ():
+                factors = by_tensor.get(tensor)
+                key = "compensation", layer, None if factors is None else factors.tobytes()
+                bits, correction = self.memo.recall(key, partial(self._compensate, layer, factors))
+                flips |= {layer.node.name: bits} if bits else {}
+                corrections |= {layer.node.name: correction} if correction else {}
+        return flips, corrections
 
     def tensor_encodings(self, placement: Placement, by_channel: Container[str]) -> dict[str, Encoding]:
         """Values that are only moved keep one encoding from their producer to their readers."""
@@ -113,12 +139,40 @@ class Scaler:
                 readers.setdefault(weighted.source, []).append(weighted)
         return readers
 
-    def _range_of(self, tensor: str) -> Range:
-        calibrator = self.adjustments.treatment(tensor).calibrator or self.planning.calibrator
-        seen = self.memo.recall(
+    def _gains_of(self, group: ChannelGroup) -> dict[str, Gains]:
+        seen = {name: self.observed[name].channels for name in group.channels if name in self.observed}
+        observed = {name: channels for name, channels in seen.items() if channels}
+        if not (all(map(self.planning.has_range, seen)) and observed.keys() >= group.readers.keys()):
+            return {}
+        return choose_gains(group, observed, lambda name: self._calibrated(name, self.planning.calibrator).magnitude)
+
+    def _compensate(self, layer: Weighted, gains: np.ndarray | None) -> tuple[bytes | None, Vector | None]:
+        moments = self.memo.recall(("moments",), self._input_moments).get(layer.node.name)
+        channels = self.observed[layer.source].channels
+        layer = layer if gains is None else rescaled(layer, gains)
+        flips = moments and choose_flips(layer, moments, gains)
+        if layer.recurrence or not channels or channels.axis != layer.channel_axis:
+            return flips, None
+        return flips, _bias_correction(layer, channels, None, flips, 1 if gains is None else gains.ravel())
+
+    def _input_moments(self) -> dict[str, InputMoments]:
+        model, source = self.structure.model, self.planning.statistics.source
+        outer = {node.name for node in model.nodes}
+        layers = [each for node, each in self.structure.weighted.items() if node.name in outer and can_compensate(each)]
+        return input_moments(model, layers, source) if source else {}
+
+    def _calibrated(self, tensor: str, calibrator: str) -> Range:
+        return self.memo.recall(
             ("range", tensor, calibrator),
             lambda: choose_range(self.observed[tensor], calibrator, symmetric=self.symmetric),
         )
+
+    def _range_of(self, tensor: str) -> Range:
+        treatment = self.adjustments.treatment(tensor)
+        calibrator = treatment.calibrator or self.planning.calibrator
+        seen = self._calibrated(tensor, calibrator)
+        limit = seen.magnitude * treatment.kept_share
+        seen = Range(max(seen.low, -limit), min(seen.high, limit))
         return with_headroom(seen, self.observed[tensor], calibrator) if fixed_scales(self.planning, tensor) else seen
 
     def _channel_encoding(self, tensor: str, readers: list[Weighted]) -> tuple[ChannelEncoding, list[Weighted]] | None:
@@ -168,17 +222,24 @@ class Scaler:
 
     def _encode(self, covered: Range) -> Encoding:
         if self.symmetric:
-            return Encoding(short_scale(max(-covered.low, covered.high) / 127), 0)
+            return Encoding(short_scale(covered.magnitude / 127), 0)
         zero_point = round(-255 * covered.low / covered.width)
         return Encoding(short_scale(covered.width / 255), zero_point)
 
 
-def _bias_correction(layer: Weighted, channels: ChannelStatistics, factors: np.ndarray | None) -> Vector:
+def _bias_correction(
+    layer: Weighted,
+    channels: ChannelStatistics,
+    factors: np.ndarray | None,
+    flips: bytes | None = None,
+    gains: np.ndarray | float = 1,
+) -> Vector:
     """Rounding the weights, with `factors` folded in, shifts each output's mean. This is what shifts it back."""
     blocks, scales = layer.quantize(factors)
+    blocks = flipped(layer, blocks, scales, flips)
     # Rounding the means hides the last bits, which depend on how the data was batched.
     step = np.maximum(channels.magnitude / _MEAN_LEVELS, SMALLEST_SCALE)
-    mean = np.rint(channels.mean / step) * step
+    mean = np.rint(channels.mean / step) * step * gains
 
     def response(weights: np.ndarray, inputs: np.ndarray) -> np.ndarray:
         return np.einsum("goi,gi->go", weights.sum(axis=3, dtype=np.float64), inputs.reshape(layer.groups, -1)).ravel()

@@ -11,6 +11,7 @@ from halfstep.ir.graph import Graph, Node
 from halfstep.ir.quantization import DEQUANTIZE, QDQ_OPS, QUANTIZE
 from halfstep.ir.writer import GraphWriter
 from halfstep.quantize.formats.base import Rewrite
+from halfstep.quantize.formats.int8_rounding import flipped
 from halfstep.quantize.formats.int8_scales import pools_by_channel
 from halfstep.quantize.plan import ChannelEncoding, Vector
 from halfstep.quantize.weighted import SMALLEST_SCALE, Weighted, along
@@ -142,7 +143,8 @@ class Int8Writer:
         elif scaling == "channel":
             _write_static(self.writer, layer, self.by_channel(tensor), 1.0, self._scales(tensor))
         else:
-            _write_static(self.writer, layer, self.by_tensor(tensor), self.plan.tensors[tensor].scale, None)
+            scale, flips = self.plan.tensors[tensor].scale, self.plan.flips.get(node.name)
+            _write_static(self.writer, layer, self.by_tensor(tensor), scale, None, flips)
         if remainder is not None and not self._add_to_next_bias(node, remainder):
             self.writer.follow_with("Add", "correction", remainder)
 
@@ -172,12 +174,19 @@ def _corrected(writer: GraphWriter, layer: Weighted, correction: Vector | None) 
     return Weighted(replace(node, inputs=inputs), layer.weight, bias), None
 
 
-def _write_static(writer: GraphWriter, layer: Weighted, source: str, scale: float, factors: np.ndarray | None) -> None:
+def _write_static(
+    writer: GraphWriter,
+    layer: Weighted,
+    source: str,
+    scale: float,
+    factors: np.ndarray | None,
+    flips: bytes | None = None,
+) -> None:
     """`source` is the input, dequantised with `scale`. `factors` are its channels' scales, which the weights take."""
     # The bias stays FP32. This floor keeps it inside INT32 for runtimes that turn it into an integer.
     floor = 0.0 if layer.bias is None else np.abs(layer.bias) / (scale * _LARGEST_INTEGER_BIAS)
     blocks, scales = layer.quantize(factors, np.maximum(np.nan_to_num(floor, posinf=0), SMALLEST_SCALE))
-    node = layer.node
+    blocks, node = flipped(layer, blocks, scales, flips), layer.node
     if layer.recurrence:
         recurrent = _write_weight(writer, layer.recurrence, *layer.recurrence.quantize())
         node = replace(node, inputs=(*node.inputs[:2], recurrent, *node.inputs[3:]))

@@ -19,6 +19,7 @@ from halfstep.quantize.formats.base import Format, Memo, Placement, Planning
 from halfstep.quantize.formats.half import why_not_stored_in_fp16
 from halfstep.quantize.formats.table import FORMATS, HALVES, PRECISIONS, format_named, is_quantised, own_precision
 from halfstep.quantize.plan import AS_IT_IS, SCHEMES, Adjustments, Decision, Plan, did_you_mean
+from halfstep.quantize.planning.channel_groups import ChannelGroup
 from halfstep.quantize.planning.cost_model import CostModel
 from halfstep.quantize.planning.placement import place_rounding
 from halfstep.quantize.planning.slower_layers import slower_layers
@@ -50,10 +51,12 @@ class Planner:
         constrain: Callable[[Plan, Structure], Plan] = lambda plan, _: plan,
         costs: CostModel | None = None,
         shapes: Mapping[str, Shape] | None = None,
+        may_refine: bool = False,
     ) -> None:
         """`fast_half`, `constrain` and `costs` are the device's, as its `Backend` gives them.
 
-        Layers are priced at `shapes`, the ones that the engine is tuned for.
+        Layers are priced at `shapes`, the ones that the engine is tuned for. Unless `may_refine`, a plan of the
+        `tensorrt` scheme holds nothing that a calibration cache cannot.
         """
         self.fast_half, self.constrain, self.costs, self.shapes = fast_half, constrain, costs, shapes or {}
         self.structure = Structure(graph)
@@ -63,7 +66,13 @@ class Planner:
         self.overrides = overrides or {}
         self.patterns = match_overrides(self.structure, self.overrides)
         """The layers whose precision the user has set."""
+        self.refines = may_refine and self.scheme == "tensorrt"
+        """Whether repairs may equalise tensors, round weights to their second nearest levels, and correct biases."""
         self.memo = Memo()
+
+    @property
+    def channel_groups(self) -> list[ChannelGroup]:
+        return self._planning("int8", Adjustments()).channel_groups
 
     @property
     def prefers_static_scales(self) -> bool:
