@@ -17,13 +17,14 @@ from halfstep.ir.writer import GraphWriter
 from halfstep.layers.tensor import F32
 from halfstep.lowering.flow.open_bodies import throughout
 from halfstep.quantize.formats.int8_writing import counts_steps
+from halfstep.quantize.gains import without_gains
 from halfstep.quantize.plan import Plan
 from halfstep.quantize.weighted import Weighted
 
 
 def float_form(engine: Graph, plan: Plan) -> Graph:
     """Weights come first, as one that several bodies share is a constant to them only once it has been widened."""
-    widened = throughout(engine, partial(_with_weights_widened, plan))
+    widened = without_gains(throughout(engine, partial(_with_weights_widened, plan)))
     weights = [name for name in widened.constants if name not in engine.constants]
     return throughout(widened, lambda graph: _Unwriter(graph, plan, weights).graph())
 

@@ -24,7 +24,7 @@ from halfstep.passes.load import load_model
 from halfstep.quantize.apply import apply_plan, tied_to_weights
 from halfstep.quantize.calibration.calibrate import calibrate
 from halfstep.quantize.calibration.calibrators import CALIBRATORS
-from halfstep.quantize.calibration.statistics import Statistics
+from halfstep.quantize.calibration.statistics import Samples, Statistics
 from halfstep.quantize.plan import SCHEMES, Plan
 from halfstep.quantize.planning.planner import Planner, match_overrides
 from halfstep.quantize.planning.structure import Structure
@@ -136,7 +136,7 @@ class Builder:
         inputs = [statistics.tensors.get(spec.name) for spec in self.graph.inputs]
         if statistics.samples >= len(dataset) and all(seen and seen.magnitude == 0 for seen in inputs):
             raise DataError("The calibration data is all zeros, so it gives no ranges. Give real samples.")
-        return statistics
+        return replace(statistics, source=Samples(dataset.feeds(), self.target.thread_count))
 
     def planner(self, statistics: Statistics | None) -> Planner:
         backend, scheme = self.target.backend, self.options["scheme"]
@@ -150,6 +150,7 @@ class Builder:
             backend.constrain,
             backend.cost_model(),
             self.shapes or self.file.metadata.shapes,
+            may_refine=not backend.is_simulated,
         )
 
     def build_checked(
