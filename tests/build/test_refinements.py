@@ -189,6 +189,6 @@ def test_a_search_refines_too_and_leaves_each_layer_measured():
     builder = replace(builder, options=builder.options | {"scheme": "tensorrt"})
     planner = builder.planner(builder.calibrate(dataset := open_data({"x": SAMPLES["x"][:8]}, builder.graph)))
     ladder = Ladder("int8", planner, Steering(NamedEngine("fp32", baseline), planner.structure, dataset), None)
-    ladder.repair(False, math.inf)
+    ladder.repair(False, 0.1, math.inf)
     assert ladder.top.repairs[0].kind == "equalisation"
     assert len(ladder.top.noise) == len(planner.structure.weighted)
