@@ -22,6 +22,7 @@ _ORDER = (
     "unscorable",
     "odd-samples",
     "low-baseline",
+    "loose-budget",
     "no-task",
     "not-aligned",
     "missing-output",

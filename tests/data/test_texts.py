@@ -57,7 +57,7 @@ def test_each_line_is_a_sample_of_its_own_length_whatever_the_tokenizer_asks(tmp
     path = written(tmp_path / "lines.txt", "a good film\n\n bad \n")
     dataset = open_for(path, [tokens()], task=saved(tokenizer, tmp_path))
     assert rows_of(dataset) == [[CLS, A, GOOD, FILM, SEP], [CLS, BAD, SEP]]
-    assert [(each.name, each.context) for each in samples_of(dataset)] == [
+    assert [(each.name, each.context.content) for each in samples_of(dataset)] == [
         ("lines.txt:1", "a good film"),
         ("lines.txt:3", "bad"),
     ]
@@ -85,7 +85,7 @@ TABLES = {
 @pytest.mark.parametrize("name", TABLES)
 def test_a_table_gives_its_texts_and_labels_however_it_was_saved(name, task, tmp_path):
     dataset = open_for(written(tmp_path / name, TABLES[name]), [tokens()], task=task, labels=None)
-    assert [sample.context for sample in samples_of(dataset)] == TEXTS
+    assert [sample.context.content for sample in samples_of(dataset)] == TEXTS
     assert labels_of(dataset) == [1, 0, 0]
 
 
@@ -103,7 +103,7 @@ def test_a_table_gives_its_texts_and_labels_however_it_was_saved(name, task, tmp
 )
 def test_rows_keep_their_text_and_their_line(name, content, texts, task, tmp_path):
     dataset = open_for(written(tmp_path / name, content), [tokens()], task=task)
-    assert {sample.name: sample.context for sample in samples_of(dataset)} == texts
+    assert {sample.name: sample.context.content for sample in samples_of(dataset)} == texts
 
 
 @pytest.mark.parametrize(
@@ -144,6 +144,11 @@ def test_a_pair_fills_every_usual_input_and_is_padded_or_cut_to_a_fixed_length(t
     assert rows_of(dataset, "attention_mask") == [[1, 1, 1, 1, 1, 0], [1] * 6]
     assert rows_of(dataset, "position_ids")[1] == list(range(6))
     assert next(dataset.batches(2)).feed["past_key_values.0.key"].shape == (2, 2, 0, 4)
+
+
+def test_a_fixed_batch_gets_a_cache_of_its_size(task):
+    inputs = [spec("input_ids", 3, 4, dtype="i8"), spec("past_key_values.0.key", 3, 2, "past", 4)]
+    assert next(open_for(["a", "bad"], inputs, task=task).batches()).feed["past_key_values.0.key"].shape == (3, 2, 0, 4)
 
 
 def test_padding_needs_no_pad_token_and_keeps_the_tokenizers_side(tmp_path):
@@ -198,8 +203,8 @@ def test_running_text_is_cut_into_windows(tmp_path):
     dataset = open_for(path, [tokens(length=3), tokens("attention_mask")], task=task)
     assert rows_of(dataset) == [[A, GOOD, FILM], [A, BAD, FILM], [A, GOOD, PAD]]
     assert [sample.name[-2:] for sample in samples_of(dataset)] == [":1", ":3", ":4"]
-    assert samples_of(dataset)[0].context == "a good\n\nfilm"
-    assert len(open_for(path, [tokens(length=3)], task=task)) == 2
+    assert samples_of(dataset)[0].context.content == "a good\n\nfilm"
+    assert len(open_for(path, [tokens(length=3)], task=task)) == 3
     assert [len(row) for row in rows_of(open_for(["a " * 600], [tokens()], task=task))] == [512, 88]
 
 
@@ -220,6 +225,8 @@ def test_a_model_that_takes_strings_needs_no_tokenizer(tmp_path):
 def test_what_cannot_be_tokenised_gets_a_message(task, tmp_path, monkeypatch):
     with pytest.raises(DataError, match="cannot fill the model's input 'pixel_values'"):
         open_for(["a"], [tokens(), spec("pixel_values", 1, 3, 4, 4)], task=task)
+    with pytest.raises(DataError, match="cannot fill the model's input 'src_key_padding_mask'"):
+        open_for(["a"], [tokens(), tokens("src_key_padding_mask", dtype="?")], task=task)
     with pytest.raises(DataError, match="Text needs a tokenizer"):
         open_for(["a"], [tokens()])
     for name, message in {"none": "does not exist", written(tmp_path / "vocab.txt", "a"): "not a tokenizer's"}.items():

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+from collections import Counter
 
 import jiwer
 import numpy as np
@@ -17,9 +18,10 @@ from halfstep.tasks.language import LANGUAGE, NextTokens
 from halfstep.tasks.segmentation import SEGMENTATION, Mask
 from halfstep.tasks.user_code import user_task
 from tests.commands import call, pretend_speeds
+from tests.data.helpers import write_files
 from tests.devices import EXAMPLES
 from tests.models import Net
-from tests.tasks.helpers import answers, codes, evaluate, padded_tokens, token_model
+from tests.tasks.helpers import answers, codes, evaluate, giving, padded_tokens, photos, token_model
 
 X = np.random.default_rng(0).uniform(1, 10, (60, 1)).astype(np.float32)
 DATA = {"x": X, "labels": X[:, 0] + np.linspace(-0.6, 0.6, 60)}
@@ -110,6 +112,7 @@ def test_a_baseline_that_only_guesses_is_an_error(task, labels):
         ({"score": lambda answer, label: (1, 2)}, "add a method total"),
         ({"score": lambda answer, label: [1] * int(answer), "total": sum}, "of another form"),
         ({"total": lambda counts: np.nan}, "total of near is NaN"),
+        ({"total": lambda counts: np.inf}, "total of near is infinite"),
         ({"total": lambda counts: counts[3]}, "failed to total its counts: IndexError"),
         ({"score": None, "total": sum}, "but no score"),
         ({"metric": "divergence"}, "a name of its own"),
@@ -125,6 +128,74 @@ def test_a_rival_that_gives_nan_fails_without_stopping_the_others():
     result = evaluate(regressor(), regressor(np.nan), regressor(), data=DATA, task=Error, max_drop=1)
     assert [each.budget for each in result.comparisons] == ["missed", "met"]
     assert codes(result) == ["non-finite", "unscorable"]
+
+
+def test_a_narrow_rival_whose_counts_have_no_total_fails_alone():
+    class Precision:
+        def score(self, answer, label):
+            return [np.array_equal(answer, label)] * 2
+
+        def total(self, counts):
+            return 100 * counts[0] / counts[1]
+
+    net = Net()
+    model = net.model(net.MatMul(net.input("x", ["batch", 60]), net.weight(60, 8)))
+    narrow = halfstep.build(model, precision="fp16", device="reference")
+    result = evaluate(model, narrow, model, data={"x": (X * X.T)[:10]}, task=Precision, max_drop=1)
+    assert ([each.budget for each in result.comparisons], codes(result)) == (["missed", "met"], ["unscorable"])
+
+
+def test_code_that_changes_its_arguments_or_reuses_a_buffer_changes_no_score(tmp_path):
+    class Careless:
+        lower_is_better, buffer = True, np.zeros(1)
+
+        def preprocess(self, path):
+            return np.load(path), {"scales": [2]}
+
+        def decode(self, outputs, context):
+            return np.multiply(outputs["y"], context["scales"].pop(), out=self.buffer)
+
+        def score(self, answer, label):
+            label -= answer
+            return abs(label)
+
+    folder = write_files(tmp_path, {f"{number}.npy": X[number] for number in range(3)})
+    for labels in (None, list(2.0 * X[:3])):
+        result = evaluate(regressor(), regressor(1.0), data=folder, labels=labels, task=Careless)
+        assert [each.metrics["score"] for each in result.engines] == pytest.approx([0, 2])
+
+
+def test_a_score_may_turn_the_labels_boxes_into_corners_in_place(tmp_path):
+    class RightEdge:
+        def score(self, answer, label):
+            label.boxes[:, 2:] += label.boxes[:, :2]
+            return label.boxes[0, 2]
+
+    write_files(tmp_path, {"labels/0007.txt": "0 0.5 0.5 0.25 0.25"})
+    model, folder = giving(out=np.zeros(3)), photos(tmp_path / "images", size=(64, 64))
+    assert [each.metrics["score"] for each in evaluate(model, model, data=folder, task=RightEdge).engines] == [40, 40]
+
+
+def test_answers_that_vary_in_length_are_no_class_scores():
+    class Tokens:
+        def decode(self, outputs, context):
+            return list(range(int(outputs["y"][0]) - 1))
+
+    result = evaluate(regressor(), regressor(), data={"x": X}, task=Tokens)
+    assert (result.comparisons[0].metric, result.comparisons[0].agreement, codes(result)) == ("divergence", None, [])
+
+
+def test_counters_are_summed_as_counters_and_a_budget_as_large_as_the_score_is_reported():
+    class Share(Near):
+        def score(self, answer, label):
+            return Counter(["hit" if answer == label else "miss"])
+
+        def total(self, counts):
+            return counts["hit"] / (counts["hit"] + counts["miss"])
+
+    results = [evaluate(regressor(), regressor(0.001), data={"x": X}, task=Share, max_drop=drop) for drop in (1, 0.5)]
+    assert [each.metrics["near"] for each in results[0].engines] == [1, 0]
+    assert list(map(codes, results)) == [["loose-budget"], []]
 
 
 def test_optimize_follows_a_score_from_a_file(tmp_path, capsys, monkeypatch):

@@ -19,8 +19,8 @@ def segmenter(ending=lambda net, x: net.Identity(x)):
     return net.model(ending(net, net.input("x", ["batch", 4, 16, 20])))
 
 
-def miou(model, masks):
-    return evaluate(model, data={"x": X, "labels": masks}, task="segmentation").engines[0].metrics["miou"]
+def miou(model, masks, x=X):
+    return evaluate(model, data={"x": x, "labels": masks}, task="segmentation").engines[0].metrics["miou"]
 
 
 @pytest.mark.parametrize(
@@ -28,6 +28,7 @@ def miou(model, masks):
     [
         lambda net, x: net.Softmax(x, axis=1),
         lambda net, x: net.Transpose(x, perm=[0, 2, 3, 1]),
+        lambda net, x: net.Cast(net.Mul(x, 1e7), to=6),
         lambda net, x: net.ArgMax(x, axis=1),
         lambda net, x: net.Cast(net.ArgMax(x, axis=1, keepdims=0), to=1),
     ],
@@ -44,6 +45,16 @@ def test_one_plane_is_a_logit_or_a_probability_and_white_is_the_object(last, whi
     model = segmenter(lambda net, x: net.node(last, net.Slice(x, [0], [1], [1])))
     expected = 100 * jaccard_score(IS_OBJECT.ravel(), X[:, 0].ravel() > 0, average="macro")
     assert miou(model, IS_OBJECT * white) == pytest.approx(expected)
+
+
+def test_one_plane_may_hold_only_zeros_and_ones_in_some_samples():
+    flat = X.copy()
+    flat[3, 0] = 1000
+    indices = segmenter(lambda net, x: net.Cast(net.ArgMax(x, axis=1), to=1))
+    probabilities = segmenter(lambda net, x: net.Sigmoid(net.Slice(x, [0], [1], [1])))
+    for model, masks, said in ((indices, MASKS, flat.argmax(axis=1)), (probabilities, IS_OBJECT, flat[:, 0] > 0)):
+        expected = 100 * jaccard_score(masks[masks != 255], said[masks != 255], average="macro")
+        assert miou(model, masks, flat) == pytest.approx(expected)
 
 
 def test_white_is_void_beside_ones_even_in_a_mask_that_has_none():

@@ -9,11 +9,13 @@ import halfstep
 from halfstep.report.terminal import terminal_text
 from tests.models import Net
 from tests.tasks.helpers import answers, codes, evaluate, padded_tokens, token_model
+from tests.texts import CLS, GOOD, SEP, word_tokenizer
 
 RANDOM = np.random.default_rng(0)
 TABLE = RANDOM.standard_normal((50, 50))
 NOISY = TABLE + 0.4 * RANDOM.standard_normal(TABLE.shape)
 NOISY[0] = np.nan
+TEXT_TASKS = ("embedding", "language")
 
 
 def pooled(table, data):
@@ -53,6 +55,26 @@ def test_given_vectors_are_the_labels_of_an_embedding_and_classes_are_not():
     assert (result.comparisons[0].stand_in_labels, codes(result)) == (True, ["labels-unused"])
 
 
+@pytest.mark.parametrize("masks", [["mask"], ["serving_default_attention_mask:0"], []])
+def test_the_padding_of_a_text_counts_nowhere_whatever_the_mask_is_called(masks, tmp_path):
+    net = Net()
+    ids, *_ = [net.input(name, [1, 8], np.int64) for name in ("input_ids", *masks)]
+    model = net.model(net.Gather(TABLE.astype(np.float32), ids))
+    word_tokenizer().save(str(tmp_path / "tokenizer.json"))
+    (vector,), (text,) = (answers(model, ["good"], tmp_path, task=task, tokenizer=tmp_path) for task in TEXT_TASKS)
+    np.testing.assert_allclose(vector["embedding"], TABLE[[CLS, GOOD, SEP]].mean(axis=0), atol=1e-6)
+    loss = log_loss([GOOD, SEP], softmax(TABLE[[CLS, GOOD]], 1), labels=range(50))
+    assert text["perplexity"] == pytest.approx(np.exp(loss))
+
+
+def test_the_mask_of_a_sound_hides_none_of_its_frames(tmp_path):
+    net = Net()
+    sound, _ = net.input("sound", [1, 50]), net.input("attention_mask", [1, 50], np.int64)
+    data = {"sound": TABLE[:1], "attention_mask": (np.arange(50) < 48)[np.newaxis].astype(np.int64)}
+    (written,) = answers(net.model(net.Reshape(sound, [1, 5, 10])), data, tmp_path, task="embedding")
+    np.testing.assert_allclose(written["embedding"], TABLE[0].reshape(5, 10).mean(axis=0), atol=1e-6)
+
+
 def likely_text(left=False):
     """Tokens that follow one another as TABLE expects."""
     data, random = padded_tokens(30, left=left), np.random.default_rng(1)
@@ -82,6 +104,7 @@ def test_a_language_model_that_gives_nan_fails_alone():
     result = evaluate(*map(token_model, (TABLE, broken, TABLE)), data=likely_text(), task="language", max_drop=1)
     assert [each.budget for each in result.comparisons] == ["missed", "met"]
     assert "not scored" in terminal_text(result)
+    assert "+inf" not in terminal_text(result)
 
 
 def test_a_language_model_that_guesses_or_has_another_vocabulary_is_refused():

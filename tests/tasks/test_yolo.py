@@ -6,6 +6,7 @@ import onnx
 import pytest
 
 import halfstep
+from tests.data.helpers import write_files
 from tests.models import Net
 from tests.tasks.helpers import answers, codes, evaluate, giving, photos
 
@@ -36,9 +37,12 @@ LAYOUTS = {
     "v5": ({"out": candidates(3 * CELLS, 0.95)}, {}),
     "v5 with its raw heads": ({"head": np.zeros((3, 8, 8, 8)), "out": candidates(3 * CELLS, 0.95)}, {}),
     "v5 turned": ({"out": candidates(3 * CELLS, 0.95).T}, NAMES),
+    "v5 in v8's layout": ({"out": candidates(3 * CELLS, 0).T}, {}),
+    "v5 with as many columns as COCO's v8": ({"out": candidates(3 * CELLS, 0.95, classes=79)}, {}),
     "v6": ({"out": candidates(CELLS, 1)}, {}),
     "v8": ({"out": candidates(CELLS, 0).T}, {}),
     "v8 with names": ({"out": candidates(CELLS, 0).T}, NAMES),
+    "v8 with as many columns as COCO's v5": ({"out": candidates(16 * 16 + CELLS, 0, classes=81).T}, {}),
     "v8 with other strides": ({"out": candidates(50, 0).T}, {}),
     "v8 with fewer rows than columns": ({"out": candidates(4, 0).T}, NAMES),
     "v8 turned": ({"out": candidates(CELLS, 0)}, {}),
@@ -46,6 +50,10 @@ LAYOUTS = {
     "v8 for masks": ({"out": candidates(CELLS, 0, extras=32).T, "masks": np.zeros((32, 16, 16))}, {}),
     "v8 for poses": ({"out": candidates(CELLS, 0, extras=51).T}, NAMES | {"task": "pose"}),
     "NMS inside": ({"out": filled(KEPT, 300)}, {}),
+    "NMS inside, with as many boxes as cells": ({"out": filled(KEPT, CELLS)}, {}),
+    "NMS inside, with a box inside out": ({"out": np.vstack([KEPT, [9, 9, 8, 8, 0, 0]])}, {}),
+    "NMS inside, in fractions": ({"out": KEPT / [64, 64, 64, 64, 1, 1]}, {}),
+    "NMS inside, with a batch axis of its own": ({"out": KEPT[np.newaxis]}, {}),
     "NMS inside, not filled": ({"out": KEPT}, NAMES),
     "NMS inside, for poses": ({"out": np.hstack([KEPT, np.ones((2, 51))])}, NAMES | {"args": "{'nms': True}"}),
     "v7 with NMS": ({"out": np.column_stack([[0, 0], CORNERS, CLASSES, SCORES])}, {}),
@@ -54,6 +62,14 @@ LAYOUTS = {
         {},
     ),
     "BatchedNMS": ({"n": [2], "b": filled(CORNERS, 9), "c": filled(CLASSES * 1.0, 9), "s": filled(SCORES, 9)}, {}),
+    "lists before NMS": (
+        {
+            "boxes": filled(np.vstack([CORNERS, CORNERS + 1]), CELLS),
+            "scores": filled(np.r_[SCORES, SCORES / 2], CELLS) + 0.001 * (np.arange(CELLS) > 3),
+            "classes": filled(np.tile(CLASSES, 2), CELLS),
+        },
+        {},
+    ),
     "MMDeploy": ({"dets": KEPT[:, :5], "labels": CLASSES}, {}),
 }
 
@@ -76,6 +92,34 @@ def test_eighty_classes_are_cocos_unless_they_have_other_names(first_name, categ
     assert [each["category_id"] for each in found] == categories
 
 
+def test_label_files_beside_the_images_change_no_answer(tmp_path):
+    model, folder = giving(out=candidates(CELLS, 0, classes=80).T), photos(tmp_path / "images/val")
+    write_files(tmp_path, {"labels/val/0007.txt": "2 0.5 0.5 0.2 0.2"})
+    assert [each["category_id"] for each in answers(model, folder, tmp_path, task="yolo")] == [3, 1]
+
+
+def with_nms(batch):
+    """As YOLOv7 ends. The brighter the image, the higher its scores."""
+    net = Net()
+    level = net.Reshape(net.ReduceMean(net.input("images", [batch, 3, 64, 64]), [1, 2, 3]), [-1, 1, 1])
+    boxes = net.Add(net.Mul(level, 0.0), CORNERS.astype(np.float32))
+    scores = net.Mul(level, np.array([[0, 0.5], [0, 0], [1, 0]], np.float32))
+    kept = net.NonMaxSuppression(boxes, scores, [9], np.float32([0.5]), np.float32([0.4]))
+    image, category = (net.Cast(net.Gather(kept, [column], axis=1), to=1) for column in (0, 1))
+    corners, score = net.GatherND(boxes, net.Gather(kept, [0, 2], axis=1)), net.GatherND(scores, kept)
+    return net.model(net.Concat(image, corners, category, net.Unsqueeze(score, [1]), axis=1))
+
+
+def test_each_image_gets_its_own_boxes_from_nms_unless_a_fixed_batch_joins_them(tmp_path):
+    data = {"images": np.float32([0.1, 0.6, 0.9]).reshape(3, 1, 1, 1) * np.ones((3, 64, 64), np.float32)}
+    found = answers(with_nms("batch"), data, tmp_path, task="yolo", batch=2)
+    assert [(each["image_id"], each["category_id"]) for each in found] == [(1, 2), (2, 0), (2, 2)]
+    with pytest.raises(halfstep.DataError, match="with a batch of 1"):
+        answers(with_nms(2), data, tmp_path, task="yolo")
+    with pytest.raises(halfstep.DataError, match="with a batch of 1"):
+        evaluate(with_nms(2), with_nms(2), data=data, task="yolo")
+
+
 def test_a_free_size_comes_from_the_metadata_and_stays_in_the_engine(tmp_path):
     model = giving(("height", "width"), NAMES | {"imgsz": "[64, 64]"}, out=candidates(CELLS, 0).T)
     halfstep.build(model, tmp_path / "engine.onnx", task="yolo", device="reference")
@@ -93,6 +137,8 @@ def test_metadata_that_cannot_be_read_is_passed_over(names, tmp_path):
     ("outputs", "properties", "message"),
     [
         ({"out": np.zeros(10)}, {}, "not a YOLO's table"),
+        ({"boxes": filled(CORNERS, CELLS), "scores": np.full((CELLS, 9), 0.5)}, {}, "not a YOLO's table"),
+        ({"out": candidates(CELLS, 0, extras=51).T}, {}, "not a YOLO's table"),
         ({"out": candidates(CELLS, 0, classes=9).T}, NAMES, "for the 3 classes that it names"),
         ({"out": candidates(CELLS, 0, extras=1).T}, NAMES | {"task": "obb"}, "rotated boxes"),
         ({"out": KEPT}, {"names": "['cat']"}, "found class 2, but its metadata names only 1"),

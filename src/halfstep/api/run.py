@@ -30,7 +30,7 @@ def run(engine: EngineLike, input: Data, output: FilePath | None = None, **optio
         raise OutputError(f"Cannot write {output}. End the name in .npz for the outputs, or in .json for the answers.")
     (source,) = read_sources([engine], options)
     task, folder = find_task(options, {source.name: source.file}), options["draw"]
-    dataset = open_data(input, source.file.graph, task=task)
+    dataset = open_data(input, source.file.graph, task=task).without_labels()
     running = Running(ready_to_serve(source.open()), dataset, options["batch"])
     results = running if folder is None else drawing(running, task, folder)
     result = write_answers(results, task, output) if output and suffix == ".json" else stack_outputs(results, output)

@@ -41,7 +41,7 @@ def find_texts(source: object, graph: Graph, task: Task | None, skipped: Path | 
 def open_texts(found: TextFeeds, inputs: Inputs, batching: Batching, task: Task | None, needs_labels: bool) -> Opened:
     texts, task = found.texts, task or PLAIN_IMAGES
     names = [text.name for text in texts]
-    dataset = open_prepared(lambda number: (found.feed(number), texts[number].content), names, inputs, batching)
+    dataset = open_prepared(found.prepare, names, inputs, batching)
     if task.reads_running_text:
         return dataset, None
     try:

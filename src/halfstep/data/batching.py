@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, product
 
+from halfstep.errors import DataError
 from halfstep.ir.graph import Graph, Shape, TensorSpec
 from halfstep.ops.batch_axes import Axes, trace_batch
 from halfstep.ops.op import BatchRule
@@ -21,6 +22,8 @@ class Batching:
     least: int = 1
     outputs: Axes = field(default_factory=dict)
     """None for an output without a batch axis, such as anchors or a list of detections."""
+    joint_list: str | None = None
+    """An output that lists what was found in all the samples of a call."""
 
     @property
     def has_axis(self) -> bool:
@@ -28,6 +31,13 @@ class Batching:
 
     def output_axis(self, name: str) -> int | None:
         return self.outputs.get(name, 0 if self.has_axis else None)
+
+    def check_separable(self) -> None:
+        if self.joint_list:
+            raise DataError(
+                f"The model takes {self.fixed} samples at once, and its output '{self.joint_list}' does not say which "
+                "of them each row belongs to, so they cannot be scored or decoded. Export the model with a batch of 1."
+            )
 
 
 def unbatched(inputs: Sequence[TensorSpec]) -> Batching:

@@ -114,7 +114,7 @@ class Independence:
             shape = shapes.get(name) or (None,)
             axis = shape.index(size) if size in shape else 0
             outputs[name] = axis if shape[axis] in (size, None) and name in self._varying - lists else None
-        return replace(dataset.batching, fixed=size, outputs=outputs)
+        return replace(dataset.batching, fixed=size, outputs=outputs, joint_list=min(lists, default=None))
 
     def sized_by_data(self, dataset: Dataset) -> set[str]:
         """The outputs that list what was found, such as detections, in as many rows as there happen to be."""
@@ -261,11 +261,6 @@ def _in_groups(dataset: Dataset, independence: Independence) -> Dataset:
             "Give one label or none for each feed, or give feeds of one size."
         )
     size = batching.fixed or max(*dataset.feed_sizes, batching.least)
-    if dataset.labelled and (lists := independence.sized_by_data(dataset)):
-        raise DataError(
-            f"The model takes {size} samples at once, and its output '{min(lists)}' does not say which of them each "
-            "row belongs to, so they cannot be scored. Export the model with a batch of 1."
-        )
     return replace(dataset, batching=independence.in_calls_of(dataset, size))
 
 

@@ -138,8 +138,8 @@ def check_class_labels(
     matches_when_shifted = len(labels) >= 20 and shifted_hits > max(len(labels) / 2, 4 * hits)
     if lowest >= 1 and (highest == class_count or matches_when_shifted):
         raise DataError(
-            f"The labels run from {lowest} to {highest} and seem to be counted from 1, but the model's {class_count} "
-            "classes are counted from 0. Subtract 1 from every label."
+            f"The labels run from {lowest} to {highest} and seem to be counted from 1, but the model's classes "
+            "are counted from 0. Subtract 1 from every label."
         )
     if lowest < 0 or highest >= class_count:
         raise DataError(

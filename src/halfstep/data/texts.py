@@ -39,6 +39,8 @@ class Text:
     label: object = None
     """Its cell of the label column, or its value in JSON."""
     is_whole_file: bool = False
+    padding: tuple[int, int] = (0, 0)
+    """In a sample, how many positions before and after its tokens only fill the input."""
 
     @property
     def name(self) -> str:

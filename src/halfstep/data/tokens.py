@@ -18,15 +18,18 @@ if TYPE_CHECKING:
 
 WINDOW = 512
 """Tokens in each piece of running text, where the model leaves that free."""
+_SHORTEST_WINDOW = 2
+"""One token predicts nothing."""
 
 _ROLES = {
     "ids": r"input_(word_)?ids|token_ids|tokens",
-    "mask": r"(attention|attn|input|padding)_mask|^mask",
+    "mask": r"(attention|attn|input|(?<!key_)padding)_mask|^mask",
     "types": r"(token|input)_type_ids|segment_ids",
     "positions": r"position_ids",
     "cache": r"^past([_.].*)?",
     "zero": r"use_cache_branch|logits_to_keep",
 }
+"""A `key_padding_mask` is PyTorch's, in which 1 marks the padding."""
 _PER_TOKEN = ("ids", "mask", "types", "positions")
 _PAD_TOKENS = ("[PAD]", "<pad>", "<|pad|>", "<|padding|>", "</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>")
 
@@ -34,7 +37,7 @@ _PAD_TOKENS = ("[PAD]", "<pad>", "<|pad|>", "<|padding|>", "</s>", "<|endoftext|
 @dataclass(frozen=True)
 class TextFeeds:
     texts: Sequence[Text]
-    feed: Callable[[int], Feed]
+    prepare: Callable[[int], tuple[Feed, Text]]
 
 
 def takes_strings(graph: Graph) -> bool:
@@ -50,12 +53,12 @@ def string_feeds(texts: Sequence[Text], graph: Graph) -> TextFeeds:
         names = ", ".join(f"'{spec.name}'" for spec in graph.inputs)
         raise DataError(f"The model takes a string for each of {names}, but {odd.name} has {len(odd.parts)}.")
 
-    def feed(number: int) -> Feed:
+    def feed(number: int) -> tuple[Feed, Text]:
         parts = zip(graph.inputs, texts[number].parts, strict=True)
         return {
             spec.name: np.full([1] * (1 if spec.shape is None else len(spec.shape)), part, object)
             for spec, part in parts
-        }
+        }, texts[number]
 
     return TextFeeds(texts, feed)
 
@@ -75,8 +78,8 @@ class TokenInputs:
         named = {role: name for name, role in self._roles.items()}
         if "ids" not in named:
             raise DataError("The model has no input for tokens, such as input_ids, so it cannot take text.")
+        self._batch = next(spec.shape[0] if spec.shape else None for spec in graph.inputs if spec.name == named["ids"])
         self._vocabulary = vocabulary_size(graph, named["ids"])
-        self._is_masked = "mask" in named
         self._least, self._most = self._lengths(most_positions(graph, named.get("positions")))
         self._tokenizer = tokenizer = load_tokenizer()
         padding, truncation = tokenizer.padding or {}, tokenizer.truncation or {}
@@ -95,7 +98,7 @@ class TokenInputs:
                 raise DataError(f"The model takes {self._most} tokens, which leaves no room for text. Allow it more.")
             self._tokenizer.enable_truncation(self._most, direction=self._cut_side)
 
-        def feed(number: int) -> Feed:
+        def feed(number: int) -> tuple[Feed, Text]:
             tokens = self._encode(texts[number])
             return self._feed(texts[number], tokens.ids, tokens.type_ids, self._pads_left)
 
@@ -105,18 +108,13 @@ class TokenInputs:
         """Windows do not overlap."""
         windows = [window for text in texts for window in self._windows(text)]
         if not windows:
-            raise DataError(f"{texts[0].file} is too short: running text needs at least {self._shortest} tokens.")
+            raise DataError(f"{texts[0].file} is too short: running text needs at least {_SHORTEST_WINDOW} tokens.")
 
-        def feed(number: int) -> Feed:
+        def feed(number: int) -> tuple[Feed, Text]:
             text, ids = windows[number]
             return self._feed(text, ids.tolist(), [0] * len(ids), pads_left=False)
 
         return TextFeeds([text for text, _ in windows], feed)
-
-    @property
-    def _shortest(self) -> int:
-        """One token predicts nothing, and padding that no mask marks would be scored as text."""
-        return 2 if self._is_masked else max(2, self._least)
 
     def _windows(self, text: Text) -> Iterator[tuple[Text, np.ndarray]]:
         whole = "\n".join(text.parts)
@@ -124,10 +122,10 @@ class TokenInputs:
         ids, size = np.array(tokens.ids, np.int32), max(self._least, min(WINDOW, self._most or WINDOW))
         spans = np.array(tokens.offsets, np.int64).reshape(-1, 2)
         line, start = text.line, 0
-        for first in range(0, len(ids) - self._shortest + 1, size):
+        for first in range(0, len(ids) - _SHORTEST_WINDOW + 1, size):
             end = max(start, int(spans[first : first + size, 1].max()))
             piece = whole[start:end]
-            if len(window := ids[first : first + size]) >= self._shortest:
+            if len(window := ids[first : first + size]) >= _SHORTEST_WINDOW:
                 lead = piece[: len(piece) - len(piece.lstrip())].count("\n")
                 yield replace(text, line=line + lead * text.is_whole_file, parts=(piece,)), window
             line, start = line + piece.count("\n") * text.is_whole_file, end
@@ -148,7 +146,7 @@ class TokenInputs:
             highs += [spec.max_shape[axis]] if spec.max_shape else []
         return max(lows), min(highs, default=None)
 
-    def _feed(self, text: Text, ids: list[int], types: list[int], pads_left: bool) -> Feed:
+    def _feed(self, text: Text, ids: list[int], types: list[int], pads_left: bool) -> tuple[Feed, Text]:
         if self._vocabulary and max(ids, default=0) >= self._vocabulary:
             raise DataError(
                 f"The tokenizer gives token {max(ids)} for {text.name}, but the model knows only {self._vocabulary} "
@@ -165,8 +163,9 @@ class TokenInputs:
                 shape[_token_axis(spec)] = len(row)
                 feed[spec.name] = row.reshape(shape).astype(spec.dtype)
             else:
-                feed[spec.name] = np.zeros(_empty_shape(spec) if role == "cache" else _unit_shape(spec), spec.dtype)
-        return feed
+                shape = _empty_shape(spec) if role == "cache" else _unit_shape(spec)
+                feed[spec.name] = np.zeros([1, *shape[1:]] if shape[:1] == [self._batch] else shape, spec.dtype)
+        return feed, replace(text, padding=sides)
 
 
 def _roles(inputs: Sequence[TensorSpec]) -> dict[str, str]:

@@ -101,6 +101,8 @@ def _change_cells(each: AccuracyComparison) -> list[Cell]:
     cells: list[Cell]
     if each.p_value is None:
         cells = [f"{figure(each.divergence)}%", interval_text(each), "", per_cent(each.agreement)]
+    elif each.difference == -math.inf:
+        cells = [""] * 4
     else:
         p_value = f"{each.p_value:.2g}" if each.p_value >= 0.001 else "<0.001"
         agreement = Text(per_cent(each.agreement), only="html" if each.metric == "top1" else None)

@@ -20,6 +20,7 @@ class BatchResult(NamedTuple):
     """With a row for each sample."""
 
     def by_sample(self) -> Iterator[tuple[Feed, Sample]]:
+        self.batch.batching.check_separable()
         return ((row_of(self.outputs, row), sample) for row, sample in enumerate(self.batch.samples))
 
 

@@ -90,4 +90,4 @@ def class_answer(value: np.ndarray) -> ClassAnswer:
 
 def predicted_class(scores: np.ndarray) -> int:
     """`argmax` would pick the first NaN, and so be right by luck."""
-    return int(scores.argmax()) if scores.max() < np.inf else NO_CLASS
+    return int(scores.argmax()) if scores.size and scores.max() < np.inf else NO_CLASS

@@ -11,7 +11,7 @@ from halfstep.errors import DataError
 from halfstep.ir.graph import Feed
 from halfstep.tasks.classification import IMAGENET
 from halfstep.tasks.task import Record, Scored, Share, Task, placement_of, unfit_outputs
-from halfstep.tasks.tokens import mask_name, real_positions
+from halfstep.tasks.tokens import real_positions, token_ids
 
 EMBEDDING_NAMES = re.compile("embed|hidden|pool|feature", re.IGNORECASE)
 _MOST_NEIGHBOURS = 4096
@@ -25,7 +25,7 @@ class Embedder(Task, Scored):
         """A vector comes before states to pool. BERT's pooler comes last, as sentence encoders never train it."""
 
         def unlikeliness(name: str) -> tuple[int, ...]:
-            is_bert_pooler = name == "pooler_output" and mask_name(sample.values) is not None
+            is_bert_pooler = name == "pooler_output" and token_ids(sample.values) is not None
             return is_bert_pooler, not EMBEDDING_NAMES.search(name), outputs[name].ndim
 
         names = [name for name, value in outputs.items() if is_float(value.dtype) and value.size > 1]
@@ -39,7 +39,7 @@ class Embedder(Task, Scored):
         states = outputs[name].squeeze().astype(np.float64)
         with np.errstate(all="ignore"):
             if states.ndim == 2:
-                return states[real_positions(sample.values, len(states))].mean(axis=0)
+                return states[real_positions(sample, len(states))].mean(axis=0)
             if states.ndim == 3 and placement_of(sample):
                 image = max(sample.values.values(), key=np.ndim)
                 return states.mean(axis=(0, 1) if image.shape[-1] < image.shape[-3] else (1, 2))

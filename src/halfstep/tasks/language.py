@@ -51,10 +51,7 @@ class LanguageModel(Task, Scored):
 
         (name,), tokens = self.needed_outputs(outputs, sample), token_ids(sample.values)
         assert tokens is not None
-        logits, real = (
-            outputs[name].reshape(len(tokens), -1),
-            np.flatnonzero(real_positions(sample.values, len(tokens))),
-        )
+        logits, real = outputs[name].reshape(len(tokens), -1), np.flatnonzero(real_positions(sample, len(tokens)))
         following, vocabulary = tokens[real[1:]], logits.shape[1]
         if following.size and not 0 <= following.min() <= following.max() < vocabulary:
             raise DataError(

@@ -22,7 +22,7 @@ VOID = 255
 UNSEEN = -2
 """The class of pixels that a crop kept from the model."""
 _MOST_UNCOUNTED = 1024
-"""Room for the classes of a model that gives their indices, and so does not tell their number."""
+"""Room for the classes of a model that gives one plane, which may hold their indices."""
 _OVERSHOOT = 0.02
 _LEAST_SKILL = 0.05
 
@@ -31,7 +31,8 @@ _LEAST_SKILL = 0.05
 class Mask:
     classes: np.ndarray
     count: int | None
-    """Of the model's classes."""
+    """Of the model's classes, if the sample shows that."""
+    is_one_plane: bool = False
 
 
 class Segmenter(Task, Scored):
@@ -59,7 +60,7 @@ class Segmenter(Task, Scored):
             classes = np.where((classes >= 0) & (classes < _MOST_UNCOUNTED), classes, NO_CLASS).astype(np.int16)
         else:
             classes, count = _best(planes, placement), max(len(planes), 2)
-        return Mask(np.where(_is_seen(placement), classes, UNSEEN) if placement else classes, count)
+        return Mask(np.where(_is_seen(placement), classes, UNSEEN) if placement else classes, count, len(planes) == 1)
 
     def takes(self, label: object, answer: Mask) -> bool:
         return isinstance(label, np.ndarray) and label.ndim >= 2
@@ -75,6 +76,7 @@ class Segmenter(Task, Scored):
                 f"The mask has class {highest}, but the model's classes are 0 to {width - 1}. Save masks as PNG or "
                 f"arrays, with a class index in each pixel and {VOID} in those that do not count."
             )
+        width = _MOST_UNCOUNTED if answer.is_one_plane else width  # Every sample's counts have one shape.
         parts = said[counts_here & (said == label)], said[counts_here], label[counts_here], said[is_seen & is_void]
         return np.array([np.bincount(part[part >= 0], minlength=width) for part in parts])
 
@@ -133,7 +135,7 @@ def _planes(value: np.ndarray, placement: Placement | None, sample: Sample) -> n
     label_shape = sample.label.squeeze().shape if isinstance(sample.label, np.ndarray) else None
     source = max(sample.values.values(), key=np.ndim).shape
     is_one_volume = value.shape in (label_shape, source[1:], source[:-1])
-    if value.ndim == 2 or not is_float(value.dtype) or is_one_volume:
+    if value.ndim == 2 or is_one_volume:
         return value[np.newaxis]
 
     def likeliness(sides: tuple[int, ...], as_input: bool) -> tuple[bool, ...]:
@@ -146,7 +148,7 @@ def _planes(value: np.ndarray, placement: Placement | None, sample: Sample) -> n
 
 def _holds_scores(plane: np.ndarray) -> bool:
     """Some exporters cast class indices to floats."""
-    return bool(plane.min() < 0 or plane.max() <= 1 or (plane != np.rint(plane)).any())
+    return bool(plane.min() < 0 or (plane != np.rint(plane)).any())
 
 
 def _best(planes: np.ndarray, placement: Placement | None) -> np.ndarray:

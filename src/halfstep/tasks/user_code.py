@@ -3,6 +3,7 @@
 import runpy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from copy import copy, deepcopy
 from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from PIL import Image
 
+from halfstep.data.coco import Annotations
 from halfstep.data.dataset import Sample
 from halfstep.data.folders import IMAGE_SUFFIXES, with_suffix
 from halfstep.data.image_files import open_image
@@ -87,15 +89,15 @@ class UserTask(Classifier):
         return _call(lambda: _as_known(answer), "give its boxes", self.name) if is_boxes else None
 
     def _answer(self, outputs: Feed, sample: Sample) -> Any:
-        """The user's code gets copies, as the same outputs are compared again later."""
         outputs = {name: value.copy()[()] for name, value in outputs.items()}
         if "decode" not in self.methods:
             return next(iter(outputs.values())) if len(outputs) == 1 else outputs
         if self.is_user_code:
             context = sample.context.context if isinstance(sample.context, _Source) else None
         else:
-            context = {name: value.copy() for name, value in sample.values.items()}
-        return _call(lambda: self.methods["decode"](outputs, context), f"decode {sample.name}", self.name)
+            context = dict(sample.values)
+        decode = self.methods["decode"]
+        return _copied(_call(lambda: decode(outputs, _copied(context)), f"decode {sample.name}", self.name))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,7 +117,7 @@ class UserScore(UserTask, Scored):
         return self._answer(outputs, sample)
 
     def score(self, answer: Any, label: Any) -> Any:
-        counts = _call(lambda: self.methods["score"](answer, label), "score it", self.name)
+        counts = _call(lambda: self.methods["score"](_copied(answer), _copied(label)), "score it", self.name)
         if "total" not in self.methods and counts is not None and (isinstance(counts, Mapping) or np.size(counts) != 1):
             raise DataError(
                 f"The score of the task {self.name} gave several numbers. Return one, or add a method total(counts) "
@@ -179,6 +181,21 @@ def _call(call: Callable[[], _Result], purpose: str, task_name: str) -> _Result:
         raise
     except Exception as error:
         raise DataError(f"The task {task_name} failed to {purpose}: {type(error).__name__}: {error}") from error
+
+
+def _copied(value: Any) -> Any:
+    """Every engine must get the same context and label, whatever the user's code does to its arguments or its buffers.
+
+    Only arrays and containers are copied, as another object may be large, or an open file.
+    """
+    if type(value) in (list, tuple):
+        return type(value)(map(_copied, value))
+    if isinstance(value, dict):
+        copied = copy(value)
+        for key, item in value.items():
+            copied[key] = _copied(item)
+        return copied
+    return deepcopy(value) if isinstance(value, np.ndarray | set | Annotations) else value
 
 
 def _as_known(answer: Any) -> Any:

@@ -31,7 +31,9 @@ _STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32))
 _ANCHORS = 3
 _MASK_COEFFICIENTS = 32
 _LARGEST_FRACTION = 2
-"""Centres that are all under this are in fractions of the tensor, as models converted from TFLite give them."""
+"""Boxes that are all under this are in fractions of the tensor, as models converted from TFLite give them."""
+_LARGEST_SCORE = 2
+"""Rounding takes no probability this far, so such a column holds something else: keypoints, or logits."""
 _LONGEST_PROPERTY = 1 << 20
 
 
@@ -65,18 +67,17 @@ class Yolo(Detector):
                 f"The model's metadata says that it {does}, which --task yolo does not decode. Choose another --task."
             )
         grids = _grids(placement)
+        outputs = {name: each[0] if each.ndim == 3 and len(each) == 1 else each for name, each in outputs.items()}
         with np.errstate(all="ignore"):
-            if found := _lists_from_nms(outputs) or self._table_from_nms(outputs, grids):
-                found = found.finite()
+            if found := _from_lists(outputs, grids) or self._table_from_nms(outputs):
                 count = len(self.names) or len(categories.listed)
             else:
                 boxes, scores = self._candidates(outputs, grids)
-                if (boxes[:, :2] < _LARGEST_FRACTION).all():
-                    boxes = boxes * np.tile(placement.tensor_size, 2)
                 rows, classes = np.nonzero(scores > MIN_SCORE)
                 found = Detections(corners_of(boxes[rows, :2], boxes[rows, 2:]), scores[rows, classes], classes)
-                found, count = found.finite().unsuppressed(NMS_IOU, MOST_KEPT), scores.shape[1]
-        found = replace(found, boxes=placement.to_image(found.boxes)).clipped(placement)
+                found, count = _best_of(found), scores.shape[1]
+        units = np.tile(placement.tensor_size, 2) if (found.boxes < _LARGEST_FRACTION).all() else 1
+        found = replace(found, boxes=placement.to_image(found.boxes * units)).clipped(placement)
         return self._with_categories(found, count, categories) if count else found
 
     def _with_categories(self, found: Detections, count: int, categories: Categories) -> Detections:
@@ -86,16 +87,17 @@ class Yolo(Detector):
             raise DataError(f"The model found class {highest}, but {source} only {count}. Make the two agree.")
         return replace(found, categories=ids[found.categories], names=dict(zip(ids.tolist(), self.names, strict=False)))
 
-    def _table_from_nms(self, outputs: Feed, grids: set[int]) -> Detections | None:
-        """Rows of corners, score and class; or, from YOLOv7, of the image's number, corners, class and score."""
+    def _table_from_nms(self, outputs: Feed) -> Detections | None:
+        """Rows of corners, score and class; or, from YOLOv7, of the image's number, corners, class and score.
+
+        Their number says nothing, as it may change with the image. Read as corners, most candidates are inside out.
+        """
         table = _largest_table(outputs)
-        if table is None or table.shape[1] < 6 or _is_dense(len(table), grids) or _is_dense(table.shape[1], grids):
-            return None
-        if not _are_whole(table[:, 5]):
+        if table is None or table.shape[1] < 6 or not _are_whole(table[:, 5]):
             return None
         if table.shape[1] == 7 and not self.has_nms and not table[:, 0].any():
             return _kept(table[:, 1:5], table[:, 6], table[:, 5])
-        are_corners = not (table[:, 2:4] < table[:, :2]).any()
+        are_corners = 2 * (table[:, 2:4] < table[:, :2]).any(axis=1).sum() <= len(table)
         if self.has_nms or (table.shape[1] == 6 and are_corners):
             return _kept(table[:, :4], table[:, 4], table[:, 5])
         return None
@@ -106,7 +108,7 @@ class Yolo(Detector):
         YOLOv5 has a row for each, with an objectness. YOLOv8 has a column for each, with none. Exporters turn both.
         """
         table = _largest_table(outputs)
-        if table is None:
+        if table is None or _has_boxes_apart(table, outputs):
             raise unfit_outputs(outputs, "a YOLO's table of boxes and scores")
         extras = _MASK_COEFFICIENTS * any(_are_prototypes(value) for value in outputs.values())
         known = (4 + extras + len(self.names), 5 + extras + len(self.names)) if self.names else ()
@@ -125,13 +127,16 @@ class Yolo(Detector):
                 raise unfit_outputs(
                     outputs, f"a YOLO's boxes and scores for the {len(self.names)} classes that it names"
                 )
+        elif len(table) / (_ANCHORS if in_rows else 1) in grids:  # Just as YOLOv5 or YOLOv8 gives it.
+            has_objectness = in_rows
         elif width - len(COCO_CATEGORIES) in (4, 5):
             has_objectness = width - len(COCO_CATEGORIES) == 5
         else:  # A model without anchors has a row for each cell, and if it has an objectness, that is always 1.
             has_objectness = in_rows and (len(table) not in grids or bool((table[:, 4:5] == 1).all()))
-        if width <= 4 + has_objectness:
+        scores = table[:, 4:width]
+        if width <= 4 + has_objectness or (scores[np.isfinite(scores)] > _LARGEST_SCORE).any():
             raise unfit_outputs(outputs, "a YOLO's table of boxes and scores")
-        return table[:, :4], table[:, 4:5] * table[:, 5:width] if has_objectness else table[:, 4:width]
+        return table[:, :4], scores[:, :1] * scores[:, 1:] if has_objectness else scores
 
 
 YOLO = Yolo("yolo", Recipe(640, "letterbox", centred=True, interpolation="linear"))
@@ -143,15 +148,15 @@ def is_yolo(outputs: Feed, placement: Placement) -> bool:
     if table is None:
         return False
     is_dense = min(table.shape) > 4 and _is_dense(max(table.shape), grids)
-    return is_dense or table.shape == (MOST_KEPT, 6) or _lists_from_nms(outputs) is not None
+    return is_dense or table.shape == (MOST_KEPT, 6) or _from_lists(outputs, grids) is not None
 
 
 def _grids(placement: Placement) -> set[int]:
     return {cell_count(placement.tensor_size, strides) for strides in _STRIDES}
 
 
-def _lists_from_nms(outputs: Feed) -> Detections | None:
-    """Boxes, scores and classes apart, perhaps with a count, as TensorRT's NMS plugins give them."""
+def _from_lists(outputs: Feed, grids: set[int]) -> Detections | None:
+    """Boxes, scores and classes apart: with a count as TensorRT's NMS plugins give them, or for every candidate."""
     tables = [value for value in outputs.values() if value.ndim == 2 and value.shape[1] in (4, 5)]
     if len(tables) != 1:
         return None
@@ -174,18 +179,30 @@ def _lists_from_nms(outputs: Feed) -> Detections | None:
     if len(ordered) != 2:
         return None
     count = max(int(columns[counts[0]][0]), 0) if counts else len(boxes)
-    return _kept(boxes[:count, :4], ordered[0][:count], ordered[1][:count])
+    found = _kept(boxes[:count, :4], ordered[0][:count], ordered[1][:count])
+    return _best_of(found.selected(found.scores > MIN_SCORE)) if _is_dense(len(boxes), grids) and not counts else found
+
+
+def _best_of(candidates: Detections) -> Detections:
+    return candidates.finite().unsuppressed(NMS_IOU, MOST_KEPT)
 
 
 def _kept(boxes: np.ndarray, scores: np.ndarray, classes: np.ndarray) -> Detections:
     """Without the rows that only fill a table of fixed length."""
     real = (scores > 0) & (classes >= 0)
-    return Detections(boxes[real].astype(np.float32), scores[real].astype(np.float32), classes[real].astype(np.int64))
+    found = Detections(boxes.astype(np.float32), scores.astype(np.float32), classes.astype(np.int64))
+    return found.selected(real).finite()
 
 
 def _largest_table(outputs: Feed) -> np.ndarray | None:
     tables = [value for value in outputs.values() if value.ndim == 2 and is_float(value.dtype)]
     return max(tables, key=np.size).astype(np.float32) if tables else None
+
+
+def _has_boxes_apart(table: np.ndarray, outputs: Feed) -> bool:
+    """Then the table holds only scores, as YOLO-NAS's and DETR's do."""
+    shapes = {(len(table), 4), (4, table.shape[1])} - {table.shape}
+    return any(value.shape in shapes for value in outputs.values())
 
 
 def _is_dense(count: int, grids: set[int]) -> bool:

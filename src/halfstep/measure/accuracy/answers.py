@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -48,12 +49,13 @@ class Answers:
             self.classifies = self.classifies and baseline.classifies and self._has_scores(outputs)
         if self._failure or not (self.metric or self.classifies):
             return
-        try:
+        with self._failing_alone(baseline, is_finite):
             self._count(one, self._decode(outputs, one), baseline)
-        except DataError as error:
-            if self is baseline or (is_finite and not self._is_narrowed) or not isinstance(self._meaning.task, Scored):
-                raise
-            self._failure = str(error)
+
+    def finish(self, baseline: "Answers", is_finite: bool) -> None:
+        """Counts that are all finite may still have no total, as a precision has none where nothing was found."""
+        with self._failing_alone(baseline, is_finite):
+            self.values()
 
     def values(self) -> dict[str, float]:
         if not self.metric:
@@ -88,6 +90,15 @@ class Answers:
             message = f"{name} gives outputs that cannot be scored, so it fails. {self._failure}"
             yield Finding("unscorable", message, "`halfstep diff` names the layers that change them most.")
 
+    @contextmanager
+    def _failing_alone(self, baseline: "Answers", is_finite: bool) -> Iterator[None]:
+        try:
+            yield
+        except DataError as error:
+            if self is baseline or (is_finite and not self._is_narrowed) or not isinstance(self._meaning.task, Scored):
+                raise
+            self._failure = str(error)
+
     def _count(self, one: Batch, answer: Any, baseline: "Answers") -> None:
         meaning, sample, self._latest = self._meaning, one.samples[0], answer
         if self is baseline:
@@ -97,6 +108,9 @@ class Answers:
                 self.metric.add(answer, baseline._label)
         except DataError as error:
             raise DataError(f"Cannot score sample {sample.name}. {error}") from error
+        if not self.metric and np.size(answer) != (meaning.classes or 1):  # A user's answers that vary in length.
+            self.classifies, self._distance = False, None
+            return
         if self.classifies:
             self.prediction = meaning.names.class_of(answer)
             self._agreed += self.prediction == baseline.prediction

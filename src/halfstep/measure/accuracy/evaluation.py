@@ -141,8 +141,11 @@ def evaluate(
                 tally.check_row(start + index, each.unpadded, tallies[live], rows[live].unpadded)
         if scored >= least and time.monotonic() > deadline:
             break
+    for tally in tallies:
+        tally.finish(baseline)
     findings = [finding for tally in tallies for finding in tally.findings(baseline, scored)]
     findings += _about_meaning(meaning, dataset) if scoring.decode else ()
+    findings += baseline.doubt_budget(scoring.max_drop)
     checks = [tally.checker.conclude() for tally in tallies if tally.checker]
     findings += [finding for _, found in checks for finding in found]
     comparisons = tuple(rival.against(baseline, scoring.margin, scoring.max_drop, scoring.seed) for rival in rivals)

@@ -100,6 +100,8 @@ def interpret(largest: Probe, probes: Probes, dataset: Dataset, task: Task | Non
     sample, row = one.samples[0], row_of(outputs, 0)
     has_class = isinstance(sample.label, int | np.integer)
     meaning, answer = Meaning(names=ClassNames(dataset.classes)), None
+    if dataset.labelled or task.picks_outputs:
+        dataset.batching.check_separable()
     if task.picks_outputs:
         meaning = replace(meaning, task=task, given=task.needed_outputs(row, sample))
         answer = meaning.decode(outputs, one)

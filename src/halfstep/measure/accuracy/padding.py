@@ -18,9 +18,9 @@ class Padding:
         """For each output, the axes that follow the mask's length, counted from the end."""
 
     def strip(self, feed: Feed, outputs: Feed) -> Feed:
-        """Rows with different masks become one long sequence. With a decoder's tokens, the mask is of another text."""
+        """Rows with different masks become one long sequence."""
         mask = attention_mask(feed)
-        if mask is None or mask.all() or mask.shape[1] == 1 or any(name.startswith("decoder_") for name in feed):
+        if mask is None or mask.all() or mask.shape[1] == 1:
             return outputs
         if self._followers is None:
             self._followers = self._find_followers(feed, mask.shape[1])

@@ -1,6 +1,7 @@
 """A metric that is a function of sums over samples, with a paired bootstrap: mIoU, perplexity, or the user's own."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -22,6 +23,7 @@ class Scores:
         self._shape: tuple[int, ...] | None = None
         self._keys: dict[object, int] = {}
         """For counts that come as a mapping, each key's column."""
+        self._mapping: type[dict[object, Any]] = dict
         self._rows: list[np.ndarray] = []
         self._kept: list[tuple[Any, Any]] | None = [] if may_guess else None
         self._random = np.random.default_rng(0)
@@ -42,9 +44,9 @@ class Scores:
             return self.no_change()
         with np.errstate(all="ignore"):
             replicates = sign * (self._resampled(seed) - baseline._resampled(seed))
+            widened = estimate + (replicates - estimate) * widening_for_changed(changed, samples)
         # A resample may lack what a ratio needs, such as any positive.
-        replicates = replicates[np.isfinite(replicates)] if np.isfinite(replicates).any() else np.array([estimate])
-        widened = estimate + (replicates - estimate) * widening_for_changed(changed, samples)
+        widened = widened[np.isfinite(widened)] if np.isfinite(widened).any() else np.array([estimate])
         return change_from_bootstrap(estimate, widened, samples, math.inf)
 
     def no_change(self) -> Change:
@@ -96,12 +98,15 @@ class Scores:
         self._shape = shape
         if not is_mapping:
             return numbers.reshape(-1)
+        self._mapping = Counter if isinstance(counts, Counter) else dict
         columns = [self._keys.setdefault(key, len(self._keys)) for key in counts]
         return np.bincount(columns, numbers, len(self._keys))
 
     def _as_counts(self, sums: np.ndarray) -> Any:
         """In the form that `score` gave them."""
-        return dict(zip(self._keys, sums, strict=True)) if self._shape is None else sums.reshape(self._shape)[()]
+        if self._shape is None:
+            return self._mapping(dict(zip(self._keys, sums, strict=True)))
+        return sums.reshape(self._shape)[()]
 
     def _contents(self) -> Iterator[object]:
         for row in self._rows:
@@ -115,9 +120,12 @@ class Scores:
     def _value(self) -> float:
         with np.errstate(all="ignore"):
             value = self._task.total(self._as_counts(self._table().sum(axis=0)), len(self._rows))
-        if math.isnan(value):
-            raise DataError(f"The total of {self.name} is NaN. Make total(counts) give a number for these counts.")
-        return value
+        if not math.isfinite(value):
+            raise DataError(
+                f"The total of {self.name} is {'NaN' if math.isnan(value) else 'infinite'}. Check the outputs, and "
+                "that any total(counts) of your own gives a finite number, also for perfect answers."
+            )
+        return float(value)
 
     def _resampled(self, seed: int) -> np.ndarray:
         """The same seed draws the same samples for every engine."""

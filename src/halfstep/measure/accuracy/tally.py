@@ -80,6 +80,9 @@ class Tally:
             self._unread.add(one, expected.unpadded, row.unpadded)
         self.answers.add(one, row.whole, baseline.answers, is_finite=not self._divergence.non_finite)
 
+    def finish(self, baseline: "Tally") -> None:
+        self.answers.finish(baseline.answers, is_finite=not self._divergence.non_finite)
+
     def add_second_run(self, outputs: Feed, again: Feed) -> None:
         self._noise.add(outputs, again)
 
@@ -113,6 +116,16 @@ class Tally:
         if max_drop is None or not self._metric:
             return True
         return judge_budget(0, self._metric.no_change().interval, -max_drop) == "met"
+
+    def doubt_budget(self, max_drop: float | None) -> Iterator[Finding]:
+        """Budgets are usually given for per cent, and a user's score may run from 0 to 1."""
+        task, metric = self._meaning.task, self._metric
+        if not (max_drop and task and task.takes_labels_as_written and metric) or metric.lower_is_better:
+            return
+        if 0 < (score := metric.values()[metric.name]) <= max_drop:
+            message = f"{self.name} scores {score:.3g} in {metric.name}, so even 0 is within a budget of {max_drop:g}."
+            advice = "--max-drop is in the score's own units. Give a smaller one, or score in per cent."
+            yield Finding("loose-budget", message, advice)
 
     def against(self, baseline: "Tally", margin: float, max_drop: float | None, seed: int) -> AccuracyComparison:
         answers = self.answers
