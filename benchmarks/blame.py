@@ -101,7 +101,7 @@ def main():
     logging.disable(logging.WARNING)
     rows = {}
     for case in chosen_cases(parser, options):
-        if not (case.has_test_set and case.task):
+        if not (case.has_test_set and case.labels):
             parser.error(f"{case.name} has no labelled images")
         with tempfile.TemporaryDirectory() as scratch:
             rows[case.name] = check(case, options, Path(scratch))

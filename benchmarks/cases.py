@@ -3,7 +3,7 @@
 import json
 import os
 import wave
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from benchmarks import models, taggers
 from halfstep.arguments.data import open_data
 from halfstep.arguments.options import Preprocessing
 from halfstep.ir.graph import Graph, TensorSpec
+from halfstep.tasks.classification import PLAIN_IMAGES
 from halfstep.tasks.presets import resolve_task
 
 MNIST = "mnist-8"
@@ -53,12 +54,15 @@ _DATA = {  # Calibration samples, test samples and test labels, under the data f
     models.MINILM: ("sst2/calib.tsv", None, None),
     "distilbert": ("sst2/calib.tsv", "sst2/dev.tsv", None),
 }
+_BERT_TOKENIZER = "hf://Xenova/all-MiniLM-L6-v2"
 _TASKS = {
     "resnet50": resolve_task("imagenet"),
     "vit_b": resolve_task("imagenet", Preprocessing(mean=0.5, std=0.5)),
     "yolox_nano": resolve_task("yolox"),
     "detr": resolve_task("detr"),
     "dinov2": resolve_task("imagenet"),
+    "distilbert": replace(PLAIN_IMAGES, tokenizer=_BERT_TOKENIZER),
+    models.MINILM: replace(PLAIN_IMAGES, tokenizer=_BERT_TOKENIZER),
     YOLOV5: resolve_task(None, Preprocessing(letterbox=True)),
     "ultraface_rfb_320": resolve_task(None, Preprocessing(resize=(240, 320), mean=127, std=128)),
     "ppocr_mobile_v2_cls": resolve_task(None, Preprocessing(resize=(48, 192), mean=0.5, std=0.5, channel_order="bgr")),
@@ -163,12 +167,6 @@ class Case:
 
     def _open(self, samples, labels):
         source = self.data / samples
-        if source.suffix == ".tsv":
-            from examples.sst2.tokenise import feeds
-
-            source = list(feeds(source, padding="max_length", max_length=TOKENS))
-            if "token_type_ids" in self.inputs:
-                source = [feed | {"token_type_ids": 0 * feed["input_ids"]} for feed in source]
         specs = [TensorSpec(name, np.dtype(spec["dtype"]), tuple(spec["shape"])) for name, spec in self.inputs.items()]
         return open_data(source, Graph((), tuple(specs), (), {}, {}), labels=labels, task=self.task)
 
