@@ -81,6 +81,14 @@ def test_without_labels_the_baselines_answers_stand_in():
         evaluate(regressor(), data={"x": X}, task=Near)
 
 
+def test_no_engine_can_gain_on_the_baselines_own_answers():
+    net = Net()
+    x = net.input("x", ["batch", 1])
+    clipped = net.model(net.Min(x, float(np.sort(X[:, 0])[-2]), outputs=["y"]), net.Identity(x, outputs=["other"]))
+    low, high = evaluate(regressor(), clipped, data={"x": X}, task=Error).comparisons[0].interval
+    assert low < high == 0
+
+
 def test_an_output_that_the_score_does_not_read_must_not_be_ruined():
     class AllOutputs:
         def score(self, answer, label):
@@ -193,9 +201,11 @@ def test_counters_are_summed_as_counters_and_a_budget_as_large_as_the_score_is_r
         def total(self, counts):
             return counts["hit"] / (counts["hit"] + counts["miss"])
 
-    results = [evaluate(regressor(), regressor(0.001), data={"x": X}, task=Share, max_drop=drop) for drop in (1, 0.5)]
+    results = [evaluate(regressor(), regressor(0.001), data={"x": X}, task=Share, max_drop=drop) for drop in (2, 0.5)]
     assert [each.metrics["near"] for each in results[0].engines] == [1, 0]
     assert list(map(codes, results)) == [["loose-budget"], []]
+    with pytest.raises(halfstep.UsageError, match="even 0 is within a budget of 1"):
+        halfstep.optimize(regressor(), {"x": X}, task=Share, device="reference")
 
 
 def test_optimize_follows_a_score_from_a_file(tmp_path, capsys, monkeypatch):

@@ -140,7 +140,7 @@ def _with_scores(meaning: Meaning, task: Scored, answer: Any, largest: Probe, pr
         return Meaning()
     meaning = replace(meaning, stand_in=None if has_truth else task.as_label, uses_labels=uses_labels)
     read = _outputs_read(meaning, chain([largest], islice(probes(), _PROBED_FOR_READS)))
-    return replace(meaning, new_metric=lambda: Scores(task, may_guess=has_truth), read=read)
+    return replace(meaning, new_metric=lambda: Scores(task, stand_in_labels=not has_truth), read=read)
 
 
 def _with_boxes(meaning: Meaning, largest: Probe, probes: Probes) -> Meaning:

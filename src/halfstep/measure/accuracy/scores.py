@@ -17,21 +17,22 @@ _MOST_SHUFFLED, _MOST_SHUFFLED_BYTES, _FEWEST_SHUFFLED = 256, 64 << 20, 30
 
 
 class Scores:
-    def __init__(self, task: Scored, may_guess: bool = False) -> None:
-        """If `may_guess`, a fair share of the answers is kept, to be scored against other samples' labels."""
+    def __init__(self, task: Scored, stand_in_labels: bool = False) -> None:
+        self._stand_in_labels = stand_in_labels
         self.name, self.lower_is_better, self._task = task.metric, task.lower_is_better, task
         self._shape: tuple[int, ...] | None = None
         self._keys: dict[object, int] = {}
         """For counts that come as a mapping, each key's column."""
         self._mapping: type[dict[object, Any]] = dict
         self._rows: list[np.ndarray] = []
-        self._kept: list[tuple[Any, Any]] | None = [] if may_guess else None
+        self._kept: list[tuple[Any, Any]] = []
+        """A fair share of the answers with their labels, to be scored again with the labels shuffled."""
         self._random = np.random.default_rng(0)
 
     def add(self, answer: Any, label: Any) -> None:
         self._rows.append(self._as_row(self._task.score(answer, label)))
-        if self._kept is not None:
-            self._keep(self._kept, (answer, label))
+        if not self._stand_in_labels:
+            self._keep((answer, label))
 
     def values(self) -> dict[str, float]:
         return {self.name: self._value()}
@@ -47,13 +48,15 @@ class Scores:
             widened = estimate + (replicates - estimate) * widening_for_changed(changed, samples)
         # A resample may lack what a ratio needs, such as any positive.
         widened = widened[np.isfinite(widened)] if np.isfinite(widened).any() else np.array([estimate])
+        if self._stand_in_labels and not (replicates > 0).any():  # The baseline is then perfect.
+            widened = np.minimum(widened, 0.0)
         return change_from_bootstrap(estimate, widened, samples, math.inf)
 
     def no_change(self) -> Change:
         return change_from_bootstrap(0.0, np.zeros(_REPLICATES), len(self._rows), math.inf)
 
     def guessing(self) -> str:
-        if self._kept is None:
+        if self._stand_in_labels:
             return ""
         if (words := self._task.guessing(self._as_counts(self._table().sum(axis=0)))) is not None:
             return words
@@ -75,8 +78,9 @@ class Scores:
             return changed >= _FEWEST_SHUFFLED and matched.change_from(shuffled, 0).interval[0] <= 0
         return False
 
-    def _keep(self, kept: list[tuple[Any, Any]], pair: tuple[Any, Any]) -> None:
+    def _keep(self, pair: tuple[Any, Any]) -> None:
         """Reservoir sampling, as data may be sorted by its labels."""
+        kept = self._kept
         if len(kept) < min(_MOST_SHUFFLED, _MOST_SHUFFLED_BYTES // max(_bytes_in(pair), 1)):
             kept.append(pair)
         elif (place := self._random.integers(len(self._rows))) < len(kept):

@@ -118,13 +118,18 @@ class Tally:
         return judge_budget(0, self._metric.no_change().interval, -max_drop) == "met"
 
     def doubt_budget(self, max_drop: float | None) -> Iterator[Finding]:
-        """Budgets are usually given for per cent, and a user's score may run from 0 to 1."""
+        """Budgets are usually given for per cent, and a user's score may run from 0 to 1.
+
+        A budget of 1 is `optimize`'s default, so nobody may have meant it.
+        """
         task, metric = self._meaning.task, self._metric
         if not (max_drop and task and task.takes_labels_as_written and metric) or metric.lower_is_better:
             return
         if 0 < (score := metric.values()[metric.name]) <= max_drop:
             message = f"{self.name} scores {score:.3g} in {metric.name}, so even 0 is within a budget of {max_drop:g}."
             advice = "--max-drop is in the score's own units. Give a smaller one, or score in per cent."
+            if max_drop == 1:
+                raise UsageError(f"{message} {advice}")
             yield Finding("loose-budget", message, advice)
 
     def against(self, baseline: "Tally", margin: float, max_drop: float | None, seed: int) -> AccuracyComparison:
