@@ -17,7 +17,7 @@ from halfstep.quantize.plan import Adjustments, Treatment
 from halfstep.quantize.planning.planner import Planner
 from halfstep.runtime.file import EngineFile
 from halfstep.runtime.introspect import describe_layers, file_of
-from tests.diagnose.faults import cancelled_offsets, chain, codes, diff, int8, noise
+from tests.diagnose.faults import cancelled_offsets, chain, codes, diff, noise
 from tests.models import Net, relative_error
 from tests.quantize.models import error_of, feed_for, parse, residual_cnn, transformer
 from tests.quantize.test_bodies import layered, samples
@@ -98,6 +98,14 @@ def test_an_engine_is_taken_apart_and_the_layers_that_stay_keep_their_bytes(mode
     np.testing.assert_equal(*(Session(each, threads=1, optimize=False).run(feed) for each in (unchanged, engine)))
 
 
+def build(model, output=None, **options):
+    return halfstep.build(model, output, device="reference", **options)
+
+
+def int8(model, **options):
+    return build(model, precision="int8", calib=noise(16), no_check=True, **options)
+
+
 def precisions(engine):
     return {layer.name: layer.precision for layer in describe_layers(engine) if layer.macs}
 
@@ -111,11 +119,11 @@ def pasted(finding):
 def test_the_advice_of_diff_mends_the_engine_that_it_describes(tmp_path):
     model, path = cancelled_offsets(2), tmp_path / "engine.onnx"
     engine = int8(model, output=path, shapes="x:4x8x6x6", max_shapes="x:16x8x6x6")
-    before = diff(model, engine)
-    mended = halfstep.build(path, layer_precision=pasted(before.findings[0]), threads=1)
+    before = diff(model, engine, device="reference")
+    mended = build(path, layer_precision=pasted(before.findings[0]))
 
     assert precisions(mended) == precisions(engine) | {"conv3": "fp32"}
-    assert diff(model, mended).outputs.divergence < before.outputs.divergence / 4
+    assert diff(model, mended, device="reference").outputs.divergence < before.outputs.divergence / 4
     assert (mended.precision, mended.inputs) == ("int8", engine.inputs)
     old, new = (file_of(each).metadata for each in (engine, mended))
     assert (new.shapes, new.plan["tensors"], new.plan["weights"]) == (
@@ -127,24 +135,22 @@ def test_the_advice_of_diff_mends_the_engine_that_it_describes(tmp_path):
 
 def test_rounded_weights_are_owned_up_to_with_a_command_that_restores_them():
     model, feed = chain(3), noise(4, seed=2)
-    once = halfstep.build(int8(model), layer_precision="conv0=fp32", threads=1)
-    twice = halfstep.build(once, precision="int8", layer_precision="conv[12]=fp32", threads=1)
+    once = build(int8(model), layer_precision="conv0=fp32")
+    twice = build(once, precision="int8", layer_precision="conv[12]=fp32")
     (finding,) = (each for each in twice.findings if each.code == "rounded-weights")
     assert (finding.nodes, finding.advice.endswith("MODEL --plan ENGINE -o NEW")) == (("conv0", "conv1", "conv2"), True)
 
-    restored = halfstep.build(model, plan=twice, threads=1)
-    at_once = halfstep.build(model, plan=once, layer_precision="conv*=fp32", threads=1)
-    exact, rounded, *others = (
-        next(iter(each.run(feed).values())) for each in (halfstep.build(model, threads=1), twice, restored, at_once)
-    )
+    restored = build(model, plan=twice)
+    at_once = build(model, plan=once, layer_precision="conv*=fp32")
+    exact, rounded, *others = (next(iter(each.run(feed).values())) for each in (build(model), twice, restored, at_once))
     assert 1e-4 < relative_error(rounded, exact) < 0.02
     assert max(relative_error(each, exact) for each in others) < 1e-6
     assert "rounded-weights" not in codes(restored)
 
 
 def test_what_the_check_repaired_stays_repaired():
-    engine = halfstep.build(cancelled_offsets(2), precision="int8", calib=noise(32), threads=1)
-    amended = halfstep.build(engine, layer_precision="conv8=fp32", threads=1)
+    engine = build(cancelled_offsets(2), precision="int8", calib=noise(32))
+    amended = build(engine, layer_precision="conv8=fp32")
     assert precisions(engine)["conv3"] != "int8"
     assert precisions(amended) == precisions(engine) | {"conv8": "fp32"}
     assert "repaired" in codes(amended)
@@ -153,19 +159,19 @@ def test_what_the_check_repaired_stays_repaired():
 def test_the_advice_of_an_overflow_mends_the_engine():
     net = Net()
     x = net.MatMul(net.input("x", ["batch", 4]), np.eye(4, dtype="f") * 1024, name="up")
-    engine = halfstep.build(net.model(net.MatMul(x, np.eye(4, dtype="f") / 1024, name="down")), precision="fp16")
+    engine = build(net.model(net.MatMul(x, np.eye(4, dtype="f") / 1024, name="down")), precision="fp16")
     feed = {"x": np.full((1, 4), 100, "f")}
     with pytest.raises(DataError, match="--layer-precision 'down=fp32'"):
         engine.run(feed)
-    np.testing.assert_array_equal(*halfstep.build(engine, layer_precision="down=fp32").run(feed).values(), feed["x"])
+    np.testing.assert_array_equal(*build(engine, layer_precision="down=fp32").run(feed).values(), feed["x"])
 
 
 @pytest.mark.parametrize("precision", ["int8", "fp16"])
 def test_layers_in_bodies_can_change_even_if_they_share_weights(precision, tmp_path):
     net, model = layered()
     feeds, path = samples(net, True, False), tmp_path / "engine.onnx"
-    engine = halfstep.build(model, path, precision=precision, calib=feeds, no_check=True, threads=1)
-    amended = halfstep.build(path, layer_precision="step_shared=fp32", threads=1)
+    engine = build(model, path, precision=precision, calib=feeds, no_check=True)
+    amended = build(path, layer_precision="step_shared=fp32")
     assert precisions(amended) == precisions(engine) | {"step_shared": "fp32"}
     np.testing.assert_equal(amended.run(feeds[1]), engine.run(feeds[1]))
     assert 0 < relative_error(*amended.run(feeds[0]).values(), *engine.run(feeds[0]).values()) < 0.05
@@ -173,8 +179,11 @@ def test_layers_in_bodies_can_change_even_if_they_share_weights(precision, tmp_p
 
 @pytest.mark.parametrize("name", ["tf32", "int8-per-row-fp16", "raw-input", "imported-ranges", "optimized"])
 def test_an_engine_of_the_first_release_can_change(name):
-    engine, example = halfstep.load(RELEASED / f"{name}.onnx", threads=1), dict(np.load(RELEASED / f"{name}.npz"))
-    amended = halfstep.build(RELEASED / f"{name}.onnx", layer_precision="*=fp32", threads=1)
+    engine, example = (
+        halfstep.load(RELEASED / f"{name}.onnx", device="reference"),
+        dict(np.load(RELEASED / f"{name}.npz")),
+    )
+    amended = build(RELEASED / f"{name}.onnx", layer_precision="*=fp32")
     old, new = (file_of(each).metadata for each in (engine, amended))
 
     assert set(precisions(amended).values()) == {"fp32"}
@@ -196,7 +205,7 @@ def test_an_engine_of_the_first_release_can_change(name):
 )
 def test_what_an_engine_cannot_give_is_refused(options, words):
     with pytest.raises(UsageError, match=words):
-        halfstep.build(int8(chain(2), layer_precision="conv0=fp32"), **options)
+        build(int8(chain(2), layer_precision="conv0=fp32"), **options)
 
 
 def test_an_engine_that_its_plan_does_not_explain_is_refused():

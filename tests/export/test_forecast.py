@@ -1,11 +1,11 @@
 import pytest
 
 import halfstep
+from halfstep.backends.reference.backend import ReferenceBackend
 from halfstep.build.pipeline import Builder
 from halfstep.errors import ModelError
 from tests.commands import call, classifier, pretend_speeds, samples, write_workspace
 from tests.diagnose.faults import codes, quantised
-from tests.search.test_search import pretend
 
 
 @pytest.mark.parametrize(
@@ -25,7 +25,7 @@ def test_optimize_foretells_what_export_does(tmp_path, monkeypatch, capsys, opti
     pretend_speeds(monkeypatch, fp32=2, int8=int8_ms)
     said, calibrate = [], Builder.calibrate
     monkeypatch.setattr(Builder, "calibrate", lambda *given: said.append(capsys.readouterr().err) or calibrate(*given))
-    line = "optimize model.onnx --data data.npz --max-drop 30 --calibrator minmax --threads 1 -o e.onnx --json -"
+    line = "optimize model.onnx --data data.npz --max-drop 30 --calibrator minmax --device reference -o e.onnx --json -"
     found = [each["code"] for each in call(capsys, *line.split(), *options.split()).json["findings"]]
 
     assert ("cannot be exported" in said[0] and "--scheme tensorrt" in said[0]) == is_noted
@@ -35,7 +35,7 @@ def test_optimize_foretells_what_export_does(tmp_path, monkeypatch, capsys, opti
 
 def test_another_tools_scales_cannot_be_mended_by_an_option(tmp_path):
     model = quantised(classifier(), {"x": samples(16)["x"]}, tmp_path)
-    result = halfstep.optimize(model, samples(60), scheme="tensorrt", threads=1)
+    result = halfstep.optimize(model, samples(60), scheme="tensorrt", device="reference")
     assert "float model" in result.findings[codes(result).index("not-exportable")].advice
     with pytest.raises(ModelError, match="would refuse"):
         halfstep.export(result.engine, tmp_path / "qdq.onnx")
@@ -43,6 +43,9 @@ def test_another_tools_scales_cannot_be_mended_by_an_option(tmp_path):
 
 @pytest.mark.parametrize(("scheme", "tries_fp8"), [(None, True), ("tensorrt", False)])
 def test_the_scheme_leaves_out_a_format_that_cannot_be_exported(monkeypatch, scheme, tries_fp8):
-    pretend(monkeypatch, halves=("fp8",))
-    result = halfstep.optimize(classifier(), samples(60), scheme=scheme, calibrator="minmax", max_drop=30, threads=1)
+    pretend_speeds(monkeypatch, fp32=2, int8=1)
+    monkeypatch.setattr(ReferenceBackend, "fast_precisions", ("fp32", "int8", "fp8"))
+    result = halfstep.optimize(
+        classifier(), samples(60), scheme=scheme, calibrator="minmax", max_drop=30, device="reference"
+    )
     assert ("fp8" in [each.name for each in result.candidates]) == tries_fp8

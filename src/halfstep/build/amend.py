@@ -31,7 +31,8 @@ def amended_plan(plan: Plan, model: Graph, overrides: Mapping[str, str]) -> Plan
             nodes |= {node.name: Decision(wanted, reason) for node in layer.nodes}
     changed = {name for name, decision in plan.nodes.items() if nodes[name] != decision}
     corrections = {name: vector for name, vector in plan.corrections.items() if name not in changed}
-    return replace(plan, nodes=nodes, corrections=corrections)
+    flips = {name: bits for name, bits in plan.flips.items() if name not in changed}
+    return replace(plan, nodes=nodes, corrections=corrections, flips=flips)
 
 
 def amended_engine(file: EngineFile, plan: Plan, overrides: Mapping[str, str]) -> EngineFile:
@@ -67,8 +68,8 @@ def _changes(structure: Structure, layer: Layer, present: Decision, wanted: str,
         return False
     if format.has_scales and layer.role is Role.WEIGHTED and not format.why_no_form(structure, layer):
         raise UsageError(
-            f"{refusal}, as that takes calibration. Build from the original model, with: "
-            f"halfstep build MODEL -o ENGINE --calib DATA, the engine's --precision, and this --layer-precision."
+            f"{refusal}, as that takes calibration. Build from the original model, "
+            "with this --layer-precision, the engine's --precision and --calib, and without --plan."
         )
     if layer.role is Role.EMBEDDING and format.why_weights_stay_float(
         structure.graph.constants[layer.anchor.inputs[0]]

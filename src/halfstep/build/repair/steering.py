@@ -87,7 +87,7 @@ class Steering:
             viewed.engine, structure, shapes, lambda: (each.feed for each in samples.batches()), view
         )
         self._structure, self._memory = structure, Memory()
-        self._meaning = task and _meaning_with_distance(baseline, samples, task)
+        self._meaning = _meaning_with_distance(baseline, samples, task) if task else None
         self._baseline, self._focus = (baseline, ()) if self._meaning else (viewed, focus)
 
     @property

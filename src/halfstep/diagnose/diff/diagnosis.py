@@ -39,6 +39,7 @@ _REMEDIES = {
     "underflow": "Use BF16, which has FP32's range",
     "clipping": "Calibrate with min/max ranges on data that holds such values",
 }
+_FOR_OWN_WEIGHTS = "An engine holds only rounded weights, so run `halfstep build MODEL --plan ENGINE -o NEW`"
 _FIXED_ADVICE = {
     "data-mismatch": "Preprocess the calibration data exactly as this data, and build again.",
     "layer-differs": "Check that both models have the same weights. If so, run B with --device-b reference: "
@@ -183,10 +184,9 @@ def _finding(message: str, group: Sequence[Blame], planned_by_us: bool) -> Findi
         keyword = "nodes_to_exclude" if format_named(first.precision).has_scales else "node_block_list"
         how = f"{keyword}={list(nodes)!r}"
     keep = f"{_REMEDIES[first.code]}, or keep" if first.code in _REMEDIES else "Keep"
-    # An engine holds only the rounded weights, so widening a layer in it cannot mend those.
-    needs_weights = planned_by_us and any(each.culprit.tensor is None for each in group)
-    where = ", and with the model's own weights, by running `halfstep build MODEL --plan ENGINE -o NEW`" * needs_weights
-    return Finding(first.code, message, f"{keep} this in FP32{where}{PASTE}{how}", nodes)
+    if planned_by_us and any(each.culprit.tensor is None for each in group):
+        return Finding(first.code, message, f"{keep} this in FP32. {_FOR_OWN_WEIGHTS}{PASTE}{how}", nodes)
+    return Finding(first.code, message, f"{keep} this in FP32{PASTE}{how}", nodes)
 
 
 def _message(culprit: Culprit) -> str:
