@@ -36,14 +36,14 @@ def test_a_second_size_brings_one_more_engine(compiled, engines):
         return x[: len(x) // 2].sum(0) / len(x), len(x) * 3 - 1
 
     run = compiled(function)
-    for length in 4, 7, 10, 5:
-        assert_close(run(x := torch.randn(length, 3)), function(x))
+    for length in 4, 7, 10, 0, 5:
+        assert_close(run(x := torch.randn(length, 3)), function(x), equal_nan=True)
     assert len(engines) == 2
 
 
 def test_marked_sizes_and_python_numbers_stay_free(compiled, engines):
     def function(x, offset, factor):
-        return (x + torch.arange(offset, offset + len(x)) + offset // 2) * (1 - factor)
+        return (x + torch.arange(offset, offset + len(x)) + offset // 2) * (factor - 1)
 
     run = compiled(function, dynamic=True)
     for length, offset, factor in (4, 5, 0.5), (6, -7, 1 - 1e-10), (3, 9, 3.0):

@@ -26,7 +26,7 @@ _TRAINING_OPERATORS = ("aten.native_dropout", "aten.bernoulli", "aten._native_ba
 
 
 class NothingToComputeError(Exception):
-    """The graph only makes views, or reads nothing that changes from call to call."""
+    """The graph only makes views, or reads nothing but weights and empty tensors."""
 
 
 class Boundary:
@@ -37,13 +37,13 @@ class Boundary:
         _check_effects(nodes)
         self._places = {node: place for place, node in enumerate(module.graph.find_nodes(op="placeholder"))}
         self._symbols = _symbol_sources(self._places)
-        self._results = module.graph.output_node().args[0]
+        self._results: Any = module.graph.output_node().args[0]
         self.outputs = [_port(f"{node.name}/output", node) for node in _computed(self._results)]
         needed = _ancestors(port.node for port in self.outputs)
         given = [node for node in nodes if node in needed and _is_given(node)]
         self.weights = {node: self._places[node] for node in given if _is_weight(node, self._places.get(node), static)}
         self.inputs = [_port(node.name, node) for node in given if node not in self.weights]
-        if not self.inputs:
+        if all(0 in map(number, example_of(port.node).shape) for port in self.inputs):
             raise NothingToComputeError
         inner = [node for node in nodes if node in needed and not _is_given(node)]
         self.graph, self._fed_symbols = translate(module, inner, self.inputs, self.weights, self.outputs)
@@ -96,7 +96,8 @@ class Boundary:
             values = tuple((symbol, self._symbol(symbol, arguments)) for symbol in symbols)
             return _evaluated(expression, values) if values else expression
         operands, keywords = map_arg((node.args, node.kwargs), lambda each: self._value(each, arguments, known))
-        known[node] = node.target(*operands, **keywords)  # type: ignore[operator]
+        function: Any = node.target
+        known[node] = function(*operands, **keywords)
         return known[node]
 
 
@@ -131,8 +132,8 @@ def _computed(results: Sequence[object]) -> Iterator[Node]:
 
 
 def _base(node: Node) -> Node:
-    source = node.args[0] if node.target is operator.getitem else node
-    return _base(source.args[0]) if getattr(source.target, "is_view", False) else node  # type: ignore[arg-type, union-attr]
+    source: Any = node.args[0] if node.target is operator.getitem else node
+    return _base(source.args[0]) if getattr(source.target, "is_view", False) else node
 
 
 def _is_given(node: Node) -> bool:
@@ -188,8 +189,8 @@ def _port(name: str, node: Node) -> Port:
     return Port(name, node, tuple(sorted(axes, key=lambda axis: (-strides[axis], number(example.shape[axis]) == 1))))
 
 
-def _permutation(order: Sequence[int]) -> Sequence[int] | None:
-    return None if list(order) == sorted(order) else order
+def _permutation(order: Sequence[int]) -> list[int] | None:
+    return None if list(order) == sorted(order) else list(order)
 
 
 def _device_of(inputs: Sequence[Node], outputs: Sequence[Node]) -> torch.device:

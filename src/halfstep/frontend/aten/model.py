@@ -97,13 +97,13 @@ def _spec(tensor: Tensor) -> TensorSpec:
     return TensorSpec(tensor.name, NUMPY_TYPES[tensor.dtype], shape)
 
 
-def _translate_call(node: Node, values: Mapping[Node, Any], writer: GraphWriter, sizes: Sizes) -> Any:
+def _translate_call(node: Any, values: Mapping[Node, Any], writer: GraphWriter, sizes: Sizes) -> Any:
     """A tensor, or a list of the first few of several."""
     if node.target is operator.getitem:
         source, index = node.args
-        if index >= len(values[source]):  # type: ignore[index, operator]
-            raise UntranslatableError(f"a use of result {index} of {source.target}")  # type: ignore[union-attr]
-        return values[source][index]  # type: ignore[index]
+        if index >= len(values[source]):
+            raise UntranslatableError(f"a use of result {index} of {source.target}")
+        return values[source][index]
     translator = translator_of(node.target)
     assert translator
     has_several = isinstance(example_of(node), tuple | list)
@@ -123,10 +123,10 @@ def _translate_call(node: Node, values: Mapping[Node, Any], writer: GraphWriter,
     return results if has_several else results[0]
 
 
-def _all_arguments(node: Node) -> tuple[list[Any], dict[str, Any]]:
+def _all_arguments(node: Any) -> tuple[list[Any], dict[str, Any]]:
     """With their defaults, and by position wherever the operator's schema allows."""
     arguments, keywords = list(node.args), {}
-    for argument in node.target._schema.arguments[len(arguments) :]:  # type: ignore[union-attr]
+    for argument in node.target._schema.arguments[len(arguments) :]:
         value = node.kwargs.get(argument.name, argument.default_value)
         if argument.kwarg_only:
             keywords[argument.name] = value
