@@ -8,7 +8,7 @@ import operator
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import sympy
@@ -37,7 +37,7 @@ class Boundary:
         _check_effects(nodes)
         self._places = {node: place for place, node in enumerate(module.graph.find_nodes(op="placeholder"))}
         self._symbols = _symbol_sources(self._places)
-        self._results: Any = module.graph.output_node().args[0]
+        self._results = cast(Sequence[object], module.graph.output_node().args[0])
         self.outputs = [_port(f"{node.name}/output", node) for node in _computed(self._results)]
         needed = _ancestors(port.node for port in self.outputs)
         given = [node for node in nodes if node in needed and _is_given(node)]
