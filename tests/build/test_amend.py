@@ -146,6 +146,7 @@ def test_rounded_weights_are_owned_up_to_with_a_command_that_restores_them():
     assert 1e-4 < relative_error(rounded, exact) < 0.02
     assert max(relative_error(each, exact) for each in others) < 1e-6
     assert "rounded-weights" not in codes(restored)
+    assert {each.advice for each in diff(model, twice, device="reference").findings} == {finding.advice}
 
 
 def test_what_the_check_repaired_stays_repaired():

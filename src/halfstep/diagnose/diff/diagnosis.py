@@ -4,7 +4,7 @@ import math
 import shlex
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice, zip_longest
 
 import numpy as np
@@ -103,7 +103,7 @@ def diagnose(
     return Diagnosis(
         tuple(row.figures for row in rows),
         tuple(each.culprit for each in blamed),
-        tuple(_explain(blamed, planned_by_us=bool(file_of(b).metadata.plan))),
+        tuple(_with_known_cause(each, b) for each in _explain(blamed, planned_by_us=bool(file_of(b).metadata.plan))),
         sum(counts),
         len(telling),
     )
@@ -147,6 +147,14 @@ def _explain(blamed: Sequence[Blame], planned_by_us: bool) -> list[Finding]:
         rest.setdefault(place[0].culprit.code, []).extend(place)
     findings = [_finding(_message(place[0].culprit), place, planned_by_us) for place in places[:_PLACES_SPELLED_OUT]]
     return findings + [_finding(_summary(group), group, planned_by_us) for group in rest.values()]
+
+
+def _with_known_cause(finding: Finding, engine: Engine) -> Finding:
+    """A float layer that differs is no mystery if it was widened in an engine, and kept that one's weights."""
+    for known in engine.findings if finding.code == "layer-differs" else ():
+        if known.code == "rounded-weights" and not set(known.nodes).isdisjoint(finding.nodes):
+            return replace(finding, message=f"{finding.message} {known.message}", advice=known.advice)
+    return finding
 
 
 def trace_non_finite(layers: Sequence[LayerError], finding: Finding) -> Finding:
