@@ -80,6 +80,7 @@ def test_measured_blocks_outweigh_the_layers_effects():
         ((1, 1, 3, 1), 0.1, False, False),
         ((3, 1, 1, 1), 1, False, False),
         ((3, 1, 1, 1), 1, True, True),
+        ((3, 0, 1, 1), 1, True, False),
     ],
 )
 def test_a_block_goes_first_if_its_error_is_large_spread_and_cheap(effects, cost, is_whole, pays):

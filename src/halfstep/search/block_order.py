@@ -37,13 +37,16 @@ def reweighed(
 def paying_blocks(
     effects: Mapping[Layer, float], blocks: Sequence[Block], costs: Costs, is_measured_whole: bool
 ) -> list[Block]:
-    """The named blocks whose error is large and cheap to remove, the best first.
+    """The named blocks whose error is large and cheap to remove, the best first, less their harmless layers.
 
     Where effects are known layer by layer, a block is left out if one of its layers makes nearly all of its error.
     """
     shares, whole = _shares(effects), sum(max(each, 0) for each in costs.extra.values()) or 1
     worth = {}
-    for block in (each for each in blocks if each.name):
+    for name, layers in blocks:
+        block = Block(name, tuple(layer for layer in layers if shares[layer]))
+        if not name or len(block.layers) < 2:
+            continue
         inside = [shares[layer] for layer in block.layers]
         outside = max((share for layer, share in shares.items() if layer not in block.layers), default=0)
         cost = sum(costs.of(layer, block.layers[:at]) for at, layer in enumerate(block.layers)) / whole
