@@ -89,7 +89,7 @@ def why_gains_stay(graph: Graph, tensor: str, by_tensor: ByTensor) -> str:
     if tensor in graph.output_names:
         return f"{tensor!r} is an output"
     for node in graph.consumers.get(tensor, ()):
-        is_carried = tensor in carried_inputs(graph, node) and carry(graph, node, by_tensor)
+        is_carried = tensor in carried_inputs(graph, node) and bool(carry(graph, node, by_tensor))
         if is_carried and node.op in _SUMS:
             is_carried = all(np.array_equal(by_tensor[name], by_tensor[tensor]) for name in node.inputs)
         elif is_carried and node.op != "Concat":

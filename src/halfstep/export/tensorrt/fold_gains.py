@@ -17,8 +17,8 @@ def with_gains_folded(graph: Graph) -> Graph:
     folder, folded = _Folder(graph), {}
     for node, gains in written_gains(graph).items():
         if nodes := folder.amplified(node.inputs[0], gains):
-            writer = graph.producers[node.inputs[0]]
-            folder.replaced |= {**nodes, writer: replace(nodes[writer], outputs=node.outputs)}
+            last = graph.producers[node.inputs[0]]
+            folder.replaced |= {**nodes, last: replace(nodes[last], outputs=node.outputs)}
             folded[node] = gains
     if not folded:
         return graph

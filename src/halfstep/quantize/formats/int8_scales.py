@@ -104,7 +104,9 @@ class Scaler:
 
     def compensation(self, gains: Mapping[str, Gains]) -> tuple[dict[str, bytes], dict[str, Vector]]:
         """The flips and the corrections of the layers that are to make up for the rounding of their weights."""
-        by_tensor, flips, corrections = spread(self.structure.model, shaped(gains)), {}, {}
+        by_tensor = spread(self.structure.model, shaped(gains))
+        flips: dict[str, bytes] = {}
+        corrections: dict[str, Vector] = {}
         for tensor, readers in self._readers("tensor").items():
             for layer in readers if self.adjustments.treatment(tensor).compensated else ():
                 factors = by_tensor.get(tensor)
@@ -150,7 +152,7 @@ class Scaler:
         moments = self.memo.recall(("moments",), self._input_moments).get(layer.node.name)
         channels = self.observed[layer.source].channels
         layer = layer if gains is None else rescaled(layer, gains)
-        flips = moments and choose_flips(layer, moments, gains)
+        flips = choose_flips(layer, moments, gains) if moments else None
         if layer.recurrence or not channels or channels.axis != layer.channel_axis:
             return flips, None
         return flips, _bias_correction(layer, channels, None, flips, 1 if gains is None else gains.ravel())

@@ -70,27 +70,31 @@ def _numbered(
 ) -> dict[str, np.ndarray] | None:
     """The channels are on axis 1 of the sources' shapes if `is_map`, and otherwise on the last."""
     numbers: dict[str, np.ndarray] = {}
+    total, summed = 0, list[tuple[str, str]]()
     for tensor in tensors:
         node = graph.producers[tensor]
         if (shape := sources.get(tensor)) is not None:
             count = shape[1 if is_map else -1] if len(shape) > (2 if is_map else 0) else None
             if not isinstance(count, int) or not count:
                 return None
-            start = sum(map(len, numbers.values()))
-            numbers[tensor] = np.arange(start, start + count).reshape(-1, *[1] * (len(shape) - 2) * is_map)
+            numbers[tensor] = np.arange(total, total := total + count).reshape(-1, *[1] * (len(shape) - 2) * is_map)
         elif tensor not in numbers:
             if not (results := carry(graph, node, numbers)):
                 return None
             numbers |= results
-            for other in carried_inputs(graph, node)[1:] if node.op != "Concat" else ():
-                numbers = _identified(numbers, numbers[other], numbers[tensor])
+            summed += [(other, tensor) for other in carried_inputs(graph, node)[1:] if node.op != "Concat"]
+    numbers = _identified(numbers, total, summed)
     return None if any(why_gains_stay(graph, tensor, numbers) for tensor in tensors) else numbers
 
 
-def _identified(numbers: dict[str, np.ndarray], old: np.ndarray, new: np.ndarray) -> dict[str, np.ndarray]:
-    renumbered = np.arange(1 + max(each.max(initial=0) for each in numbers.values()))
-    renumbered[old] = new
-    return {tensor: renumbered[each] for tensor, each in numbers.items()}
+def _identified(numbers: dict[str, np.ndarray], count: int, pairs: Sequence[tuple[str, str]]) -> dict[str, np.ndarray]:
+    """With the same numbers for the channels of each pair of tensors."""
+    final = np.arange(count)
+    for one, other in pairs:
+        renumbered = np.arange(count)
+        renumbered[final[numbers[one]]] = final[numbers[other]]
+        final = renumbered[final]
+    return {tensor: final[each] for tensor, each in numbers.items()}
 
 
 def _readers(graph: Graph, channels: Mapping[str, np.ndarray]) -> dict[str, list[Weighted]]:
