@@ -13,7 +13,7 @@ import torch
 from halfstep.api.build import build
 from halfstep.dynamo.boundary import Arguments, Boundary
 from halfstep.dynamo.notices import leave_to_pytorch, warn_once
-from halfstep.dynamo.settings import WHOLLY_COMPARED_BYTES, Settings
+from halfstep.dynamo.settings import Settings
 from halfstep.dynamo.weights import Watch
 from halfstep.errors import HalfstepError
 from halfstep.frontend.aten.values import NUMPY_TYPES, to_array
@@ -95,8 +95,8 @@ class Runner:
         if len(instance.samples) < (self._settings.calib_calls or 0):
             instance.samples.append({name: _host_copy(value) for name, value in feed.items()})
             return instance
-        if (whole_bytes := WHOLLY_COMPARED_BYTES[self._settings.weight_check]) is not None:
-            instance.watch.compare_values(weights, whole_bytes)
+        if self._settings.weight_check == "values":
+            instance.watch.compare_values(weights)
         try:
             instance.engine = self._build(weights, feed, instance.samples)
         except HalfstepError as error:

@@ -1,6 +1,5 @@
 """The `mode` and `options` of `torch.compile`."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -13,8 +12,6 @@ from halfstep.quantize.formats.table import PRECISIONS, format_named
 
 _MODES = "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"
 """Inductor's. An engine is always tuned, and on a GPU always uses CUDA graphs."""
-WHOLLY_COMPARED_BYTES = {"versions": None, "samples": 512 << 10, "all": math.inf}
-"""For each `weight_check`. None if no values are compared."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +22,7 @@ class Settings:
     threads: int | None = None
     timing_cache: FilePath | None = None
     no_fallback: bool = False
-    weight_check: str = "samples"
+    weight_check: str = "values"
 
 
 def read_settings(mode: str | None, options: Mapping[str, Any]) -> Settings:
@@ -35,7 +32,7 @@ def read_settings(mode: str | None, options: Mapping[str, Any]) -> Settings:
         raise UsageError(f"Halfstep's backend has no option {unknown[0]!r}. It has: {', '.join(names)}.")
     settings = Settings(**options)
     precision = format_named(check_choice("precision", settings.precision, PRECISIONS))
-    check_choice("weight_check", settings.weight_check, WHOLLY_COMPARED_BYTES)
+    check_choice("weight_check", settings.weight_check, ("values", "versions"))
     check_count("calib_calls", settings.calib_calls)
     check_count("threads", settings.threads)
     if settings.calibrator is not None:

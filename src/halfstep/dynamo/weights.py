@@ -1,15 +1,14 @@
 """Notices that weights have changed since an engine copied them."""
 
 from collections.abc import Sequence
-from itertools import accumulate, compress, groupby
+from itertools import compress, groupby
 from operator import attrgetter
 
-import numpy as np
 import torch
+from xxhash import xxh3_64_intdigest
 
 from halfstep.frontend.aten.values import to_array
 
-_SAMPLES = 32
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _version = attrgetter("_version")
 
@@ -29,12 +28,10 @@ class Watch:
         """While they last, no other tensor gets their addresses."""
         self._values: HostValues | DeviceValues | None = None
 
-    def compare_values(self, weights: Sequence[torch.Tensor], whole_bytes: float) -> None:
-        """From now on. The smallest weights are compared whole, up to that many bytes, and the rest in a few places."""
-        spans = sorted((_span(weight) for weight in weights if weight.numel()), key=lambda span: span.nbytes)
-        totals = accumulate(span.nbytes for span in spans)
-        parts = [span if total <= whole_bytes else _sampled(span) for span, total in zip(spans, totals, strict=True)]
-        self._values = (HostValues if all(part.is_cpu for part in parts) else DeviceValues)(parts)
+    def compare_values(self, weights: Sequence[torch.Tensor]) -> None:
+        """From now on."""
+        spans = [_span(weight) for weight in weights if weight.numel()]
+        self._values = (HostValues if all(span.is_cpu for span in spans) else DeviceValues)(spans)
 
     def is_unchanged(self, weights: Sequence[torch.Tensor]) -> bool:
         """Values come last, as they are read at the old addresses."""
@@ -49,14 +46,14 @@ class Watch:
 
 
 class HostValues:
-    """By NumPy, which is quicker to call, and leaves no threads spinning on the engine's cores."""
+    """By a hash, which runs at the speed of memory and needs no copy."""
 
     def __init__(self, parts: Sequence[torch.Tensor]) -> None:
-        self._parts = [*map(to_array, parts)]
-        self._before = [*map(np.ndarray.tobytes, self._parts)]
+        self._parts = [to_array(part).data for part in parts]
+        self._before = [*map(xxh3_64_intdigest, self._parts)]
 
     def are_unchanged(self) -> bool:
-        return all(map(bytes.__eq__, map(np.ndarray.tobytes, self._parts), self._before))
+        return [*map(xxh3_64_intdigest, self._parts)] == self._before
 
 
 class DeviceValues:
@@ -77,8 +74,3 @@ def _span(weight: torch.Tensor) -> torch.Tensor:
     """The memory from its first element to its last, as integers, so that a NaN equals itself."""
     length = 1 + sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
     return weight.detach().as_strided([length], [1]).view(_BITS[weight.itemsize])
-
-
-def _sampled(span: torch.Tensor) -> torch.Tensor:
-    """An odd step, so that the samples do not all lie in one column."""
-    return span[:: len(span) // _SAMPLES | 1]
