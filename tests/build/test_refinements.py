@@ -127,6 +127,20 @@ def test_a_layer_of_an_equalised_engine_can_be_widened(name, wide, tmp_path):
     assert relative_error(run_onnxruntime(exported, OTHERS)["y"], widened.run(OTHERS)["y"]) < 0.01
 
 
+def test_gains_that_would_clip_every_new_sample_are_dropped():
+    """Each sample fires a channel of its own, so the channels that none fired look small."""
+    net, rng = Net(), np.random.default_rng(0)
+    hidden = net.Relu(net.MatMul(net.input("x", ["batch", 200, 32]), np.eye(32, dtype=np.float32)))
+    weight = rng.standard_normal((32, 20), np.float32)
+    model = net.model(net.MatMul(hidden, weight, outputs=["y"]))
+    rows = rng.uniform(0, 1, (16, 200, 32)).astype(np.float32)
+    rows[np.arange(16), 0, np.arange(16)] = 15
+    data, others = {"x": rows[:8]}, {"x": rows[8:]}
+    engine = build(model, data, layer_precision={"matmul_0": "fp32"})
+    assert "gains" not in plan_of(engine)
+    assert error(engine, model, others) < 0.1
+
+
 def test_the_cpu_gives_the_references_bits():
     engine = halfstep.build(MODELS["mobile"](), plan=refined("mobile"), threads=1)
     np.testing.assert_array_equal(engine.run(OTHERS)["y"], refined("mobile").run(OTHERS)["y"])

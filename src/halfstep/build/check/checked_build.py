@@ -8,6 +8,7 @@ import numpy as np
 
 from halfstep import progress
 from halfstep.build.check.self_check import SelfCheck, Trouble
+from halfstep.build.check.unseen_samples import UnseenSamples
 from halfstep.build.repair.repairs import MeasuredPlan, refine, repair_layers
 from halfstep.build.repair.row_scales import back_to_rows, static_inputs
 from halfstep.build.repair.steering import Divergence, LayerNoise, Noise, ending_at
@@ -218,7 +219,8 @@ class Mender:
             return measured
         gauge = _SteadyGauge(self._check, self)
         measured = replace(measured, divergence=gauge.divergence(measured.plan))
-        return [measured, *refine(measured, self._planner, gauge, clips, math.inf)][-1]
+        unseen = UnseenSamples(self._check, self._planner, _AIM)
+        return [measured, *refine(measured, self._planner, gauge, clips, math.inf, unseen.are_served)][-1]
 
     def mend(self, other_calibrators: bool, widths: Sequence[str]) -> MeasuredPlan:
         """`widths` are the formats that a layer may be widened to, the quickest first."""

@@ -63,6 +63,10 @@ class SelfCheck:
         self.apart: dict[int, Case] = {}
         """Odd samples. They are judged on their own, as a few of them would vanish in a mean."""
 
+    @property
+    def threads(self) -> int | None:
+        return self._target.thread_count
+
     @cached_property
     def baseline(self) -> Engine:
         """FP32 on the CPU. Trial plans run there whatever the device, as it rounds alike and compiles sooner."""
@@ -85,15 +89,15 @@ class SelfCheck:
     def harm_of_graph(self, graph: Graph, precision: str) -> Harm:
         return self._harm(variant(self.baseline, self.comparable.view(graph), precision))
 
-    def steady_ratios(self, graph: Graph, precision: str) -> tuple[float, float]:
-        """On the usual samples, and on the odd ones."""
+    def steady_ratios(self, graph: Graph, precision: str, places: Sequence[int] = ()) -> tuple[float, float]:
+        """On the usual samples, or on those of them at `places`, and on the odd ones."""
         engine = variant(self.baseline, self.comparable.view(graph), precision)
 
         def ratio(cases: Iterable[Case]) -> float:
             ruin = self._ruin()
             return math.inf if self._measure(engine, cases, ruin).ratio == math.inf else ruin.steady_ratio
 
-        return ratio(self.cases.values()), ratio(self.apart.values())
+        return ratio(self.cases[place] for place in places or self.cases), ratio(self.apart.values())
 
     def prepare_to_steer(self) -> None:
         """Takes enough samples to tell plans apart, even if the first look needed few."""

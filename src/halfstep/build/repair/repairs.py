@@ -6,7 +6,7 @@ word, since a layer's error can fall while what matters in it is lost, as when r
 The `tensorrt` scheme first gets refinements, which stand in for the channel scales and zero points that it lacks.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -66,9 +66,17 @@ def repair(
 
 
 def refine(
-    measured: MeasuredPlan, planner: Planner, gauge: Gauge, clips: bool, deadline: float
+    measured: MeasuredPlan,
+    planner: Planner,
+    gauge: Gauge,
+    clips: bool,
+    deadline: float,
+    generalises: Callable[[MeasuredPlan, MeasuredPlan], bool] = lambda trial, before: True,
 ) -> Iterator[MeasuredPlan]:
-    """Better and better plans of the `tensorrt` scheme, judged only by their outputs. `clips` allows other ranges."""
+    """Better and better plans of the `tensorrt` scheme, judged only by their outputs. `clips` allows other ranges.
+
+    `generalises` may refuse new gains. A search needs none, as it scores its plans on other data.
+    """
     if not planner.refines:
         return
     inputs = [
@@ -82,7 +90,7 @@ def refine(
         (_COMPENSATED, inputs, _LEAST_GAIN),
     ):
         trial = _trial(kind, list(dict.fromkeys(tensors)), measured, planner, gauge, deadline)
-        if _is_better(trial, measured, least_gain):
+        if _is_better(trial, measured, least_gain) and (kind is _COMPENSATED or generalises(trial, measured)):
             yield (measured := trial)
     if clips:
         yield from _clip(measured, planner, gauge, deadline)
