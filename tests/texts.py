@@ -10,12 +10,15 @@ PAD, CLS, SEP, A, GOOD, BAD, FILM, COMMA, QUOTE, CAFE = range(1, 11)
 
 
 def word_tokenizer(words=WORDS, special=True):
-    tokenizers = pytest.importorskip("tokenizers")
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "[UNK]"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
-    if special:
-        tokenizer.post_processor = tokenizers.processors.BertProcessing(("[SEP]", SEP), ("[CLS]", CLS))
-    return tokenizer
+    """The content of its tokenizer.json."""
+    pytest.importorskip("tokenizers")
+    return {
+        "version": "1.0",
+        "added_tokens": [],
+        "model": {"type": "WordLevel", "vocab": {word: n for n, word in enumerate(words)}, "unk_token": "[UNK]"},
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "post_processor": {"type": "BertProcessing", "sep": ["[SEP]", SEP], "cls": ["[CLS]", CLS]} if special else None,
+    }
 
 
 def sentiment_model():

@@ -127,7 +127,7 @@ def test_trtexec_and_the_float_model_of_diff_take_a_name_too(hub):
 
 
 def test_the_tokenizer_is_the_repositorys_own_or_a_named_one(hub, capsys, tmp_path):
-    model, tokenizer = sentiment_model().SerializeToString(), word_tokenizer().to_str().encode()
+    model, tokenizer = sentiment_model().SerializeToString(), json.dumps(word_tokenizer()).encode()
     hub.repositories |= {"org/a": {"onnx/model.onnx": model, "tokenizer.json": tokenizer}, "org/b": {"b.onnx": model}}
     assert call(capsys, "build hf://org/a --device reference -o", tmp_path / "e.onnx").status == 0
     assert hub.fetched == {"onnx/model.onnx"}

@@ -26,8 +26,12 @@ def tokens(name="input_ids", length="tokens", dtype="i8"):
     return spec(name, "batch", length, dtype=dtype)
 
 
-def saved(tokenizer, folder, kind=Classifier):
-    tokenizer.save(str(folder / "tokenizer.json"))
+def padding(direction="Right", pad_id=0, strategy="BatchLongest"):
+    return {"strategy": strategy, "direction": direction, "pad_id": pad_id, "pad_type_id": 0, "pad_token": "[PAD]"}
+
+
+def saved(tokenizer, folder, kind=Classifier, **settings):
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer | settings))
     return kind("text", PLAIN_IMAGES.recipe, tokenizer=str(folder))
 
 
@@ -51,11 +55,10 @@ def task(tmp_path):
 
 
 def test_each_line_is_a_sample_of_its_own_length_whatever_the_tokenizer_asks(tmp_path):
-    tokenizer = word_tokenizer()
-    tokenizer.enable_padding(length=9)
-    tokenizer.enable_truncation(4)
+    truncation = {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0}
+    task = saved(word_tokenizer(), tmp_path, padding=padding(strategy={"Fixed": 9}), truncation=truncation)
     path = written(tmp_path / "lines.txt", "a good film\n\n bad \n")
-    dataset = open_for(path, [tokens()], task=saved(tokenizer, tmp_path))
+    dataset = open_for(path, [tokens()], task=task)
     assert rows_of(dataset) == [[CLS, A, GOOD, FILM, SEP], [CLS, BAD, SEP]]
     assert [(each.name, each.context.content) for each in samples_of(dataset)] == [
         ("lines.txt:1", "a good film"),
@@ -154,8 +157,8 @@ def test_a_fixed_batch_gets_a_cache_of_its_size(task):
 def test_padding_needs_no_pad_token_and_keeps_the_tokenizers_side(tmp_path):
     tokenizer = word_tokenizer([word.replace("[PAD]", "x") for word in WORDS], special=False)
     assert rows_of(open_for(["bad"], [tokens(length=3)], task=saved(tokenizer, tmp_path))) == [[BAD, 0, 0]]
-    tokenizer.enable_padding(direction="left", pad_id=SEP)
-    dataset = open_for(["bad film"], [tokens(length=3), tokens("position_ids")], task=saved(tokenizer, tmp_path))
+    task = saved(tokenizer, tmp_path, padding=padding("Left", SEP))
+    dataset = open_for(["bad film"], [tokens(length=3), tokens("position_ids")], task=task)
     assert (rows_of(dataset), rows_of(dataset, "position_ids")) == ([[SEP, BAD, FILM]], [[0, 0, 1]])
 
 
@@ -202,8 +205,7 @@ def test_running_text_is_cut_into_windows(tmp_path):
     path = written(tmp_path / "wiki.test.raw", "a good\r\n\r\nfilm a\r\nbad film a good")
     dataset = open_for(path, [tokens(length=3), tokens("attention_mask")], task=task)
     assert rows_of(dataset) == [[A, GOOD, FILM], [A, BAD, FILM], [A, GOOD, PAD]]
-    assert [sample.name[-2:] for sample in samples_of(dataset)] == [":1", ":3", ":4"]
-    assert samples_of(dataset)[0].context.content == "a good\n\nfilm"
+    assert [sample.name.partition(":")[2] for sample in samples_of(dataset)] == ["1", "1+3", "1+6"]
     assert len(open_for(path, [tokens(length=3)], task=task)) == 3
     assert [len(row) for row in rows_of(open_for(["a " * 600], [tokens()], task=task))] == [512, 88]
 

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 from scipy.special import softmax
@@ -60,7 +62,7 @@ def test_the_padding_of_a_text_counts_nowhere_whatever_the_mask_is_called(masks,
     net = Net()
     ids, *_ = [net.input(name, [1, 8], np.int64) for name in ("input_ids", *masks)]
     model = net.model(net.Gather(TABLE.astype(np.float32), ids))
-    word_tokenizer().save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer.json").write_text(json.dumps(word_tokenizer()))
     (vector,), (text,) = (answers(model, ["good"], tmp_path, task=task, tokenizer=tmp_path) for task in TEXT_TASKS)
     np.testing.assert_allclose(vector["embedding"], TABLE[[CLS, GOOD, SEP]].mean(axis=0), atol=1e-6)
     loss = log_loss([GOOD, SEP], softmax(TABLE[[CLS, GOOD]], 1), labels=range(50))

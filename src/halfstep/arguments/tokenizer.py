@@ -1,30 +1,27 @@
 """Finds and reads the tokenizer: the one that was named, or else the one that came with the model."""
 
+import json
+from importlib.util import find_spec
 from pathlib import Path, PurePath, PurePosixPath
-from typing import TYPE_CHECKING
 
 from halfstep.arguments.hub import Repository, is_hub_name
+from halfstep.data.tokenizer import Tokenizer
 from halfstep.errors import DataError, how_to_install
 from halfstep.overwrites import models_read
 from halfstep.text import read_bytes
-
-if TYPE_CHECKING:
-    from tokenizers import Tokenizer
 
 _FILE = "tokenizer.json"
 _HOW_TO_SAVE = f"A fast tokenizer of transformers writes {_FILE} with save_pretrained."
 _NAME_ONE = f"Give --tokenizer with the model's {_FILE}, or with hf://ORG/NAME."
 
 
-def load_tokenizer(name: str | None) -> "Tokenizer":
-    try:
-        from tokenizers import Tokenizer
-    except ImportError as error:
-        raise DataError(f"Text data needs the package tokenizers. {how_to_install('hub')}") from error
+def load_tokenizer(name: str | None) -> Tokenizer:
+    if not find_spec("tokenizers"):
+        raise DataError(f"Text data needs the package tokenizers. {how_to_install('hub')}")
     path = _of_the_models() if name is None else _named(name)
     content = read_bytes(path)  # As text it would lose U+FEFF, which some vocabularies hold.
     try:
-        return Tokenizer.from_str(content.decode("utf-8-sig"))
+        return Tokenizer(json.loads(content))
     except Exception as error:  # The library raises no narrower kind.
         raise DataError(f"{path} is not a tokenizer's JSON file ({error}). {_HOW_TO_SAVE}") from error
 

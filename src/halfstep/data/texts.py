@@ -39,12 +39,14 @@ class Text:
     label: object = None
     """Its cell of the label column, or its value in JSON."""
     is_whole_file: bool = False
+    first_token: int = 0
+    """Where a window of running text begins."""
     padding: tuple[int, int] = (0, 0)
     """In a sample, how many positions before and after its tokens only fill the input."""
 
     @property
     def name(self) -> str:
-        return f"{self.file}:{self.line}"
+        return f"{self.file}:{self.line}" + f"+{self.first_token}" * bool(self.first_token)
 
     @property
     def content(self) -> str | tuple[str, ...]:

@@ -3,18 +3,15 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from halfstep.data.embedding_tables import most_positions, vocabulary_size
 from halfstep.data.texts import Text
+from halfstep.data.tokenizer import Tokenizer, Tokens
 from halfstep.errors import DataError
 from halfstep.ir.feeds import format_shape
 from halfstep.ir.graph import Feed, Graph, TensorSpec
-
-if TYPE_CHECKING:
-    from tokenizers import Encoding, Tokenizer
 
 WINDOW = 512
 """Tokens in each piece of running text, where the model leaves that free."""
@@ -66,7 +63,7 @@ def string_feeds(texts: Sequence[Text], graph: Graph) -> TextFeeds:
 class TokenInputs:
     """The model alone sets a text's length. Of the padding that a tokenizer asks for, only the token and side count."""
 
-    def __init__(self, graph: Graph, load_tokenizer: Callable[[], "Tokenizer"]) -> None:
+    def __init__(self, graph: Graph, load_tokenizer: Callable[[], Tokenizer]) -> None:
         self._inputs, self._roles = graph.inputs, _roles(graph.inputs)
         if unknown := [spec for spec in graph.inputs if not _can_fill(spec, self._roles[spec.name])]:
             raise DataError(
@@ -82,25 +79,19 @@ class TokenInputs:
         self._vocabulary = vocabulary_size(graph, named["ids"])
         self._least, self._most = self._lengths(most_positions(graph, named.get("positions")))
         self._tokenizer = tokenizer = load_tokenizer()
-        padding, truncation = tokenizer.padding or {}, tokenizer.truncation or {}
-        known = (tokenizer.token_to_id(token) for token in _PAD_TOKENS)
-        self._pad = padding.get("pad_id", next((each for each in known if each is not None), 0))
+        known = (tokenizer.pad_id, *map(tokenizer.id_of, _PAD_TOKENS))
+        self._pad = next((each for each in known if each is not None), 0)
         if self._vocabulary and self._pad >= self._vocabulary:  # A token that was added to the tokenizer alone.
             self._pad = 0
-        self._pads_left = padding.get("direction") == "left"
-        self._cut_side = truncation.get("direction", "right")
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
 
     def one_each(self, texts: Sequence[Text]) -> TextFeeds:
         if self._most:
-            if self._most <= self._tokenizer.num_special_tokens_to_add(len(texts[0].parts) == 2):
+            if self._most <= len(self._encode(replace(texts[0], parts=("",) * len(texts[0].parts))).ids):
                 raise DataError(f"The model takes {self._most} tokens, which leaves no room for text. Allow it more.")
-            self._tokenizer.enable_truncation(self._most, direction=self._cut_side)
+            self._tokenizer = self._tokenizer.cutting_at(self._most)
 
         def feed(number: int) -> tuple[Feed, Text]:
-            tokens = self._encode(texts[number])
-            return self._feed(texts[number], tokens.ids, tokens.type_ids, self._pads_left)
+            return self._feed(texts[number], *self._encode(texts[number]), self._tokenizer.pads_left)
 
         return TextFeeds(texts, feed)
 
@@ -117,22 +108,15 @@ class TokenInputs:
         return TextFeeds([text for text, _ in windows], feed)
 
     def _windows(self, text: Text) -> Iterator[tuple[Text, np.ndarray]]:
-        whole = "\n".join(text.parts)
-        tokens = self._encode(replace(text, parts=(whole,)))
-        ids, size = np.array(tokens.ids, np.int32), max(self._least, min(WINDOW, self._most or WINDOW))
-        spans = np.array(tokens.offsets, np.int64).reshape(-1, 2)
-        line, start = text.line, 0
-        for first in range(0, len(ids) - _SHORTEST_WINDOW + 1, size):
-            end = max(start, int(spans[first : first + size, 1].max()))
-            piece = whole[start:end]
+        ids = np.array(self._encode(replace(text, parts=("\n".join(text.parts),))).ids, np.int32)
+        size = max(self._least, min(WINDOW, self._most or WINDOW))
+        for first in range(0, len(ids), size):
             if len(window := ids[first : first + size]) >= _SHORTEST_WINDOW:
-                lead = piece[: len(piece) - len(piece.lstrip())].count("\n")
-                yield replace(text, line=line + lead * text.is_whole_file, parts=(piece,)), window
-            line, start = line + piece.count("\n") * text.is_whole_file, end
+                yield replace(text, first_token=first), window
 
-    def _encode(self, text: Text) -> "Encoding":
+    def _encode(self, text: Text) -> Tokens:
         try:
-            return self._tokenizer.encode(text.parts[0], text.parts[1] if len(text.parts) > 1 else None)
+            return self._tokenizer.encode(text.parts)
         except Exception as error:  # The library raises no narrower kind.
             raise DataError(f"The tokenizer failed on {text.name}: {error}. Mend or remove that text.") from error
 
