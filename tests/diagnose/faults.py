@@ -34,7 +34,7 @@ def one_huge_channel(weights):
     weights[4][:, 0] /= 300
 
 
-def cancelled_offsets(*places, depth=10):
+def cancelled_offsets(*places, depth=10, prefix=""):
     """After each of `places`, all channels carry one large offset that the next layer cancels. No scale can help."""
     net = Net()
     x, centring = net.input("x", IMAGE), np.eye(8) - 1 / 8
@@ -42,7 +42,7 @@ def cancelled_offsets(*places, depth=10):
         weight = np.linalg.qr(net.random.standard_normal((8, 8)))[0]
         weight = weight @ centring if index - 1 in places else weight
         bias = np.full(8, 150 if index in places else 0, np.float32)
-        x = net.Conv(x, weight.astype(np.float32).reshape(8, 8, 1, 1), bias, name=f"conv{index}")
+        x = net.Conv(x, weight.astype(np.float32).reshape(8, 8, 1, 1), bias, name=f"{prefix}conv{index}")
     return net.model(x)
 
 

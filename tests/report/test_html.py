@@ -14,7 +14,7 @@ import pytest
 import halfstep
 from halfstep.report import sentences
 from tests.commands import classifier, pretend_speeds, samples
-from tests.diagnose.faults import all_fp16, chain, noise, one_huge_channel
+from tests.diagnose.faults import all_fp16, cancelled_offsets, chain, noise
 
 HOSTILE = "=<script>document.title=1</script><img src=x onerror=\"document.title='2'\">\x1b[31m"
 FILE = "=<img src=x onerror='document.title=3'>\"\x1b[2J.onnx"
@@ -51,7 +51,7 @@ class Parsed(HTMLParser):
 def reports(tmp_path_factory):
     """Each command's result and report, for a model with hostile names."""
     folder = tmp_path_factory.mktemp("reports")
-    model, data, path = chain(edit=one_huge_channel, prefix=HOSTILE), noise(32, seed=1), folder / FILE
+    model, data, path = cancelled_offsets(3, depth=6, prefix=HOSTILE), noise(32, seed=1), folder / FILE
     onnx.save(model, path)
     narrow = {"calib": noise(32), "scheme": "tensorrt"}
     engine = halfstep.build(model, precision="int8", threads=1, **narrow)

@@ -65,7 +65,7 @@ class Repair:
     tensors: tuple[str, ...]
     divergence_before: float
     divergence_after: float
-    """Of a typical output channel, on calibration data."""
+    """On calibration data: of the decoded answers if the search steers by those, else of a typical output channel."""
 
 
 @dataclass(frozen=True)

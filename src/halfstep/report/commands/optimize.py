@@ -106,7 +106,7 @@ def _notes(result: OptimizeResult) -> list[str]:
         if each.repairs:
             repairs = ", ".join(f"{fix.kind} for {counted(len(fix.tensors), 'tensor')}" for fix in each.repairs)
             before, after = each.repairs[0].divergence_before, each.repairs[-1].divergence_after
-            notes.append(f"Repairs cut its divergence there from {figure(before)}% to {figure(after)}%: {repairs}.")
+            notes.append(f"Repairs cut its error there from {figure(before)}% to {figure(after)}%: {repairs}.")
     if result.chosen != result.candidates[0].name:
         losers: dict[str, list[str]] = {}
         for each in result.candidates[1:]:
