@@ -204,6 +204,11 @@ class Pair:
     def shapes_for_b(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
         return {ours: shapes[theirs] for theirs, ours in self.inputs.items()}
 
+    def factor_to_a(self, meaning: Meaning) -> np.ndarray | float:
+        """From a tensor of B to its original as A holds it, which may have gains of its own."""
+        ours, theirs = meaning.factor, self.meanings_a[meaning.original].factor
+        return (1 if ours is None else ours) / (1 if theirs is None else theirs)
+
     def twins(self, nodes: Iterable[Node]) -> list[Node]:
         """For each of B's nodes, the node of A that it stands for, or itself if its result does not tell."""
         return [_twin_in_a(self.graph_a, self.graph_b, self.meanings_b, node) or node for node in nodes]

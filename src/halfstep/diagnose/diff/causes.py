@@ -11,7 +11,7 @@ from halfstep.diagnose.diff.error_sums import channel_squares
 from halfstep.diagnose.diff.layers import Row
 from halfstep.diagnose.diff.rounding import Rounding
 from halfstep.diagnose.figures import Distribution
-from halfstep.ir.graph import Graph, Node
+from halfstep.ir.graph import Node
 from halfstep.ir.quantization import FLOAT8, dequantizer_of
 from halfstep.ops.operators import op_of
 from halfstep.quantize.calibration.statistics import BINS, Histogram, add_counts
@@ -179,7 +179,7 @@ def _faults_in_weights(pair: Pair, row: Row) -> Iterator[Cause]:
         if layer and precision == "fp16":
             yield from _outside_fp16(layer)
         elif layer and format_named(precision).dtype not in FLOAT8:
-            yield from _uneven(layer, _weight_scale(pair.graph_b, node))
+            yield from _uneven(layer, _weight_scale(pair, node))
 
 
 def _outside_fp16(layer: Weighted) -> Iterator[Cause]:
@@ -209,10 +209,12 @@ def _uneven(layer: Weighted, scale: np.ndarray | None) -> Iterator[Cause]:
             )
 
 
-def _weight_scale(graph: Graph, node: Node) -> np.ndarray | None:
-    """None too if a plan has folded the input's channel scales into the weights, which are then not A's."""
-    dequantizer = dequantizer_of(graph, node.inputs[1])
-    return None if dequantizer is None or counts_steps(graph, node.inputs[0]) else dequantizer.scale
+def _weight_scale(pair: Pair, node: Node) -> np.ndarray | None:
+    """None too if gains or the input's channel scales are folded into the weights, which are then not A's."""
+    graph, meanings = pair.graph_b, filter(None, map(pair.meanings_b.get, (node.inputs[0], node.outputs[0])))
+    if counts_steps(graph, node.inputs[0]) or any(np.any(pair.factor_to_a(each) != 1) for each in meanings):
+        return None
+    return dequantizer.scale if (dequantizer := dequantizer_of(graph, node.inputs[1])) else None
 
 
 def _per_cent(share: float) -> str:

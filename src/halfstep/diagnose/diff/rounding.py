@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from halfstep.diagnose.diff.alignment import Meaning, Pair, names_in_a, only_converts
+from halfstep.diagnose.diff.alignment import Pair, names_in_a, only_converts
 from halfstep.ir.graph import Graph, Node, Shape
 from halfstep.ir.quantization import parse_qdq
 from halfstep.layers.tensor import F32
@@ -76,7 +76,7 @@ def _of_activations(pair: Pair, inferred: Inferred) -> Iterator[Rounding]:
         if meaning is None or name not in inferred.types:
             continue
         dtype, shape = inferred.types[name]
-        encoding = _encoding(node, inferred, len(shape), meaning)
+        encoding = _encoding(node, inferred, len(shape), pair.factor_to_a(meaning))
         if encoding or _is_half(dtype):
             yield Rounding(*_place(pair, meaning.original, name), *(encoding or (dtype,)))
 
@@ -91,21 +91,21 @@ def _of_constants(pair: Pair, in_a: Inferred, in_b: Inferred) -> Iterator[Roundi
             if held is None or right is None or held.shape != right.shape or np.array_equal(held, right):
                 continue
             writer = pair.graph_b.producers.get(ours)
-            encoding = writer and _encoding(writer, in_b, held.ndim, Meaning(theirs))
+            encoding = writer and _encoding(writer, in_b, held.ndim)
             if encoding or _is_half(held.dtype):
                 dtype, scale, zero_point = encoding or (held.dtype, None, 0)
                 yield Rounding(*_place(pair, theirs, ours), dtype, scale, zero_point, held.astype(F32))
 
 
 def _encoding(
-    node: Node, inferred: Inferred, rank: int, meaning: Meaning
+    node: Node, inferred: Inferred, rank: int, factor: np.ndarray | float = 1
 ) -> tuple[np.dtype, np.ndarray, np.ndarray] | None:
     """The type, step and zero point of a Q or DQ in one of our formats, if its scale is fixed."""
     qdq = parse_qdq(node, inferred.values, inferred.dtypes)
     if not qdq or qdq.dtype is None or not format_of_type(qdq.dtype).has_scales or not (found := qdq.broadcast(rank)):
         return None
     scale, zero_point = found
-    return qdq.dtype, np.asarray(scale if meaning.factor is None else scale * meaning.factor), zero_point
+    return qdq.dtype, np.asarray(scale * factor), zero_point
 
 
 def _is_half(dtype: np.dtype) -> bool:
