@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 from html import unescape
 from html.parser import HTMLParser
 
@@ -12,7 +13,9 @@ import onnx
 import pytest
 
 import halfstep
+from halfstep.diagnose.figures import Repair
 from halfstep.report import sentences
+from halfstep.report.commands.optimize import _notes
 from tests.commands import classifier, pretend_speeds, samples
 from tests.diagnose.faults import all_fp16, cancelled_offsets, chain, noise
 
@@ -92,6 +95,14 @@ def test_the_verdict_comes_first_and_then_the_evidence(reports):
     ]
     assert [found[: len(title)] for found, title in zip(page.under("h2"), titles, strict=True)] == titles
     assert page.attributes.count(("class", "spark")) == 1
+
+
+def test_repairs_are_told_by_kind_and_in_no_metrics_name(reports):
+    result = reports["optimize"][0]
+    baseline, narrow = result.candidates[:2]
+    narrow = replace(narrow, repairs=(Repair("clipping", ("a",), 9, 7), Repair("clipping", ("b",), 7, 5)))
+    notes = _notes(replace(result, candidates=(baseline, narrow)))
+    assert "Repairs cut its error there from 9.00% to 5.00%: clipping for 2 tensors." in notes
 
 
 def test_reports_without_layers_rivals_or_finite_numbers(tmp_path):

@@ -1,5 +1,6 @@
 """The report of `optimize`."""
 
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 
@@ -104,7 +105,8 @@ def _notes(result: OptimizeResult) -> list[str]:
             samples = counted(result.calibration_samples, "other sample")
             notes.append(f"{each.name} was calibrated by {each.calibrator} on {samples}.")
         if each.repairs:
-            repairs = ", ".join(f"{fix.kind} for {counted(len(fix.tensors), 'tensor')}" for fix in each.repairs)
+            kinds = Counter(fix.kind for fix in each.repairs for _ in fix.tensors)
+            repairs = ", ".join(f"{kind} for {counted(count, 'tensor')}" for kind, count in kinds.items())
             before, after = each.repairs[0].divergence_before, each.repairs[-1].divergence_after
             notes.append(f"Repairs cut its error there from {figure(before)}% to {figure(after)}%: {repairs}.")
     if result.chosen != result.candidates[0].name:
