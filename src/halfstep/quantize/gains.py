@@ -84,19 +84,24 @@ def absorbing_layer(graph: Graph, node: Node, tensor: str, gains: np.ndarray) ->
     return layer if (layer.input_channels, layer.channel_axis) == (len(gains), -gains.ndim) else None
 
 
-def why_gains_stay(graph: Graph, tensor: str, by_tensor: ByTensor) -> str:
-    """Why the tensor's gains would change what the model computes, or "" if they would not."""
-    if tensor in graph.output_names:
-        return f"{tensor!r} is an output"
-    for node in graph.consumers.get(tensor, ()):
-        is_carried = tensor in carried_inputs(graph, node) and bool(carry(graph, node, by_tensor))
-        if is_carried and node.op in _SUMS:
-            is_carried = all(np.array_equal(by_tensor[name], by_tensor[tensor]) for name in node.inputs)
-        elif is_carried and node.op != "Concat":
-            is_carried = tensor not in node.inputs[1:]
-        if not (is_carried or op_of(node).reads_only_shapes or absorbing_layer(graph, node, tensor, by_tensor[tensor])):
-            return f"{node.name!r} can neither hand on nor undo those of {tensor!r}"
+def why_gains_stay(graph: Graph, by_tensor: ByTensor) -> str:
+    """Why these gains would change what the model computes, or "" if they would not."""
+    if output := next(filter(graph.output_names.__contains__, by_tensor), None):
+        return f"{output!r} is an output"
+    for node in dict.fromkeys(node for tensor in by_tensor for node in graph.consumers.get(tensor, ())):
+        handed_on = _handed_on(graph, node, by_tensor)
+        for tensor in (name for name in node.reads if name in by_tensor and name not in handed_on):
+            if not (op_of(node).reads_only_shapes or absorbing_layer(graph, node, tensor, by_tensor[tensor])):
+                return f"{node.name!r} can neither hand on nor undo those of {tensor!r}"
     return ""
+
+
+def _handed_on(graph: Graph, node: Node, by_tensor: ByTensor) -> set[str]:
+    """The inputs whose gains reach the node's outputs, and change nothing else."""
+    inputs = carried_inputs(graph, node) if carry(graph, node, by_tensor) else ()
+    if node.op in _SUMS:
+        return set(inputs) if all(np.array_equal(by_tensor[name], by_tensor[inputs[0]]) for name in inputs) else set()
+    return set(inputs).difference(node.inputs[len(inputs) :])
 
 
 def shaped(gains: Mapping[str, Gains]) -> dict[str, np.ndarray]:
@@ -120,9 +125,8 @@ def expecting_gains(graph: Graph, gains: Mapping[str, Gains]) -> Graph:
     if tensor := misfit_source(graph, gains):
         raise UsageError(f"The plan's gains for {tensor!r} fit no tensor of the model. Make the plan again from it.")
     by_tensor = spread(graph, shaped(gains))
-    for tensor in by_tensor:
-        if reason := why_gains_stay(graph, tensor, by_tensor):
-            raise UsageError(f'The plan\'s gains would change the model, as {reason}. Mend or delete its "gains".')
+    if reason := why_gains_stay(graph, by_tensor):
+        raise UsageError(f'The plan\'s gains would change the model, as {reason}. Mend or delete its "gains".')
     return _with_weights_rescaled(graph, by_tensor, np.divide)
 
 

@@ -54,9 +54,10 @@ def _connected(graph: Graph) -> Iterator[list[str]]:
             merged = set[str]().union(*(sets.get(name, {name}) for name in (*inputs, *outputs)))
             sets |= dict.fromkeys(merged, merged)
     places = {name: place for place, name in enumerate(graph.producers)}
-    for name in graph.producers:
-        tensors = sets.get(name, {name})
-        if tensors <= places.keys() and name == min(tensors, key=places.__getitem__):
+    seen: set[str] = set()
+    for name in (name for name in graph.producers if name not in seen):
+        seen |= (tensors := sets.get(name, {name}))
+        if tensors <= places.keys():
             yield sorted(tensors, key=places.__getitem__)
 
 
@@ -84,7 +85,7 @@ def _numbered(
             numbers |= results
             summed += [(other, tensor) for other in carried_inputs(graph, node)[1:] if node.op != "Concat"]
     numbers = _identified(numbers, total, summed)
-    return None if any(why_gains_stay(graph, tensor, numbers) for tensor in tensors) else numbers
+    return None if why_gains_stay(graph, numbers) else numbers
 
 
 def _identified(numbers: dict[str, np.ndarray], count: int, pairs: Sequence[tuple[str, str]]) -> dict[str, np.ndarray]:
