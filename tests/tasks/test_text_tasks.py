@@ -36,7 +36,7 @@ def test_cosine_and_neighbours_are_scikit_learns_on_the_means_of_real_tokens(lef
     assert [each.metrics for each in result.engines] == [{"cosine": 100}, {"cosine": pytest.approx(cosine)}]
     assert comparison.agreement == pytest.approx(100 * np.mean(nearest[0] == nearest[1]))
     assert (comparison.budget, comparison.non_finite, codes(result)) == ("met", 0, [])
-    assert "Same neighbour" in terminal_text(result)
+    assert f"{comparison.agreement:.2f}%" in terminal_text(result)
 
 
 @pytest.mark.parametrize(("vector", "is_read"), [("sentence_embedding", True), ("pooler_output", False)])
