@@ -36,14 +36,18 @@ def build(model, calib=SAMPLES, **options):
     return halfstep.build(model, calib=calib, **options)
 
 
-@cache
-def refined(name):
+def fully_refined(model):
     """With gains and compensation wherever they can go. A checked build would take longer to choose them."""
-    graph, feeds = load_model(MODELS[name]()), [{"x": each[None]} for each in SAMPLES["x"]]
+    graph, feeds = load_model(model), [{"x": each[None]} for each in SAMPLES["x"]]
     statistics = replace(calibrate(graph, feeds, 1), source=Samples(feeds, 1))
     treatments = dict.fromkeys(statistics.tensors, Treatment(balanced=True, compensated=True))
     plan = Planner(graph, statistics, scheme="tensorrt").plan("int8", Adjustments(treatments))
-    return halfstep.build(MODELS[name](), plan=plan.to_json(), device="reference")
+    return halfstep.build(model, plan=plan.to_json(), device="reference")
+
+
+@cache
+def refined(name):
+    return fully_refined(MODELS[name]())
 
 
 def plan_of(engine):
@@ -139,6 +143,26 @@ def test_gains_that_would_clip_every_new_sample_are_dropped():
     engine = build(model, data, layer_precision={"matmul_0": "fp32"})
     assert "gains" not in plan_of(engine)
     assert error(engine, model, others) < 0.1
+
+
+def test_gains_along_rows_are_not_folded_into_a_stack_of_matrices(tmp_path):
+    net = Net()
+    x = net.MatMul(net.MatMul(net.input("x", [2, 8, 8]), net.weight(8, 8)), net.weight(2, 8, 8))
+    x = net.Add(x, net.weight(8, 1))
+    model, feed = net.model(net.Conv(net.Relu(x), net.weight(4, 8, 1), outputs=["y"])), net.feed()
+    gains = {x: {"factors": np.linspace(1, 0.3, 8).tolist(), "axis": -2}}
+    plan = plan_of(build(model, feed, no_check=True)) | {"gains": gains}
+    engine = halfstep.build(model, plan=plan, device="reference")
+    assert error(engine, halfstep.export(engine, tmp_path / "qdq.onnx").output, feed) < 0.002
+
+
+@pytest.mark.parametrize("name", ["cross_stage", "transformer"])
+def test_an_exported_model_can_be_refined_amended_and_compared_again(name, tmp_path):
+    model, first = MODELS[name](), halfstep.export(refined(name), tmp_path / "float.onnx", format="cache").output
+    engine = halfstep.build(fully_refined(onnx.load(first)), layer_precision={"head": "fp32"}, device="reference")
+    assert error(engine, model) < error(refined(name), model)
+    second = halfstep.export(engine, tmp_path / "qdq.onnx").output
+    assert max(each.own or 0 for each in halfstep.diff(model, second, data=SAMPLES, device="reference").layers) < 5
 
 
 def test_the_cpu_gives_the_references_bits():

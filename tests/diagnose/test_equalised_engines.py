@@ -21,7 +21,7 @@ def test_a_baseline_with_the_same_gains_finds_the_roundings_that_the_model_does(
     assert found == pytest.approx(expected, rel=0.01)
 
 
-@pytest.mark.parametrize("op", ["Gemm"])
+@pytest.mark.parametrize("op", ["Gemm", "MatMul"])
 def test_the_models_weights_are_not_held_against_scales_with_gains_in_them(op, tmp_path):
     """Each channel of `inner` uses all of its levels. It is sensitive, as its twin inputs all but cancel."""
     net, sizes = Net(), np.float32([1, 1, *[1 / 256] * 14])

@@ -4,7 +4,6 @@ A positive gain commutes with a ReLU, a pooling, a concatenation and a sum of te
 applied once, at a source, and is carried through such nodes to the weighted layers.
 """
 
-import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
@@ -16,11 +15,9 @@ from halfstep.ir.quantization import CONVERSION_OPS
 from halfstep.ir.writer import GraphWriter
 from halfstep.ops.operators import op_of
 from halfstep.ops.shapes import declared_shapes
-from halfstep.quantize.plan import Gains, as_vector
+from halfstep.quantize.plan import Gains
 from halfstep.quantize.weighted import Weighted, along, as_weighted
 
-FOLDED = "halfstep_gains"
-"""The metadata entry in which an export lists the gains that it folded into weights."""
 _LABEL = "equalised"
 _BY_VALUE = ("Relu", "LeakyRelu", "PRelu", "Identity")
 _BY_WINDOW = ("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool", "Resize")
@@ -146,8 +143,8 @@ def written_gains(graph: Graph) -> dict[Node, np.ndarray]:
 
 
 def without_gains(engine: Graph) -> Graph:
-    """An engine whose weights have been widened, with every tensor in the model's own units again."""
-    written = written_gains(engine)
+    """An engine whose weights have been widened, without its plan's gains. Those of an exported model stay."""
+    written = {node: gains for node, gains in written_gains(engine).items() if not node.user_names}
     by_tensor = spread(engine, {node.outputs[0]: each for node, each in written.items()}, is_conversion)
     graph = _with_weights_rescaled(engine, by_tensor, np.multiply)
     names = {node.inputs[0]: node.outputs[0] for node in written}
@@ -157,11 +154,6 @@ def without_gains(engine: Graph) -> Graph:
 
 def is_conversion(node: Node) -> bool:
     return node.op in CONVERSION_OPS
-
-
-def folded_entry(gains: ByTensor) -> str:
-    """In the form of a plan's "gains"."""
-    return json.dumps({name: vars(Gains(as_vector(each.ravel()), -each.ndim)) for name, each in gains.items()})
 
 
 def rescaled(layer: Weighted, gains: np.ndarray, operation: np.ufunc = np.divide) -> Weighted:

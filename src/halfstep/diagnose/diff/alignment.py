@@ -3,7 +3,6 @@
 Rounded and rescaled copies stand for their original.
 """
 
-import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from types import EllipsisType
@@ -13,17 +12,16 @@ import numpy as np
 from onnx import TensorProto
 
 from halfstep.backends.executor import read
-from halfstep.errors import UsageError
 from halfstep.ir.feeds import check_feed, paired_names
 from halfstep.ir.graph import Feed, Graph, Node, Shape
 from halfstep.ir.quantization import FLOAT8, QDQ_OPS
 from halfstep.layers.kinds import Concat, Layer, Network
 from halfstep.layers.tensor import F32, FLOATS, Tensor
 from halfstep.layers.value import Value, plain
+from halfstep.quantize.folded_gains import folded_gains
 from halfstep.quantize.formats.int8_writing import channel_factors, counts_steps
 from halfstep.quantize.formats.table import format_of_type
-from halfstep.quantize.gains import FOLDED, misfit_source, shaped, spread, written_gains
-from halfstep.quantize.plan_reader import gains_from_json
+from halfstep.quantize.gains import spread, written_gains
 from halfstep.runtime.engine import Engine
 from halfstep.runtime.introspect import file_of
 from halfstep.runtime.probe import Probe, Stored, overwritten
@@ -120,11 +118,7 @@ def _unfinished_results(graph: Graph) -> set[str]:
 
 def _gains_in(graph: Graph) -> Mapping[str, np.ndarray]:
     """Of the tensors that a plan equalised. An export lists those whose gains are now in its weights."""
-    try:
-        folded = gains_from_json(json.loads(graph.header.properties.get(FOLDED, "{}")))
-    except (ValueError, UsageError):
-        folded = {}
-    sources = {} if misfit_source(graph, folded) else shaped(folded)
+    sources = folded_gains(graph)
     for node, gains in written_gains(graph).items():
         sources[node.outputs[0]] = gains * sources.get(node.outputs[0], 1)
     return spread(graph, sources, only_converts)

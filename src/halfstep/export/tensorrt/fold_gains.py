@@ -8,31 +8,29 @@ from halfstep.ir.graph import Graph, Node
 from halfstep.ir.quantization import DEQUANTIZE
 from halfstep.ir.structure import without_dead_nodes
 from halfstep.ir.writer import GraphWriter
-from halfstep.quantize.gains import FOLDED, folded_entry, written_gains
+from halfstep.quantize.folded_gains import listing_gains
+from halfstep.quantize.gains import written_gains
 from halfstep.quantize.weighted import Weighted
 
 
 def with_gains_folded(graph: Graph) -> Graph:
     """Those that follow an activation such as SiLU stay multiplications. Weights are constants, or pass one DQ."""
-    folder, folded = _Folder(graph), {}
+    writer, replaced, folded = GraphWriter(graph), dict[Node, Node | None](), dict[str, np.ndarray]()
     for node, gains in written_gains(graph).items():
-        if nodes := folder.amplified(node.inputs[0], gains):
+        if nodes := _Folder(graph, writer).amplified(node.inputs[0], gains):
             last = graph.producers[node.inputs[0]]
-            folder.replaced |= {**nodes, last: replace(nodes[last], outputs=node.outputs)}
-            folded[node] = gains
+            nodes[last] = replace(nodes[last], outputs=node.outputs)
+            replaced |= {**nodes, node: None}
+            folded |= {each.outputs[0]: gains for each in nodes.values()}
     if not folded:
         return graph
-    nodes = {node: folder.replaced.get(node, node) for node in graph.nodes if node not in folded}
-    entry = folded_entry({node.outputs[0]: gains for node, gains in folded.items()})
-    header = replace(graph.header, properties={**graph.header.properties, FOLDED: entry})
-    writer = folder.writer
-    return without_dead_nodes(replace(writer.graph(), nodes=(*writer.nodes, *nodes.values()), header=header))
+    kept = filter(None, (replaced.get(node, node) for node in graph.nodes))
+    return listing_gains(without_dead_nodes(replace(writer.graph(), nodes=(*writer.nodes, *kept))), folded)
 
 
 class _Folder:
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.writer = graph, GraphWriter(graph)
-        self.replaced: dict[Node, Node] = {}
+    def __init__(self, graph: Graph, writer: GraphWriter) -> None:
+        self.graph, self.writer = graph, writer
 
     def amplified(self, tensor: str, gains: np.ndarray) -> dict[Node, Node]:
         """The nodes that must change for the tensor to have these gains, or none if it cannot."""
@@ -56,7 +54,7 @@ class _Folder:
     def _weight(self, node: Node, gains: np.ndarray) -> str:
         name, widener = node.inputs[1], self.graph.producers.get(node.inputs[1])
         stored = self.graph.constants.get(widener.inputs[0] if widener and widener.op == DEQUANTIZE else name)
-        if node.op not in ("Conv", "ConvTranspose", "Gemm", "MatMul") or stored is None or stored.ndim < 2:
+        if stored is None or node.op not in (("Gemm", "MatMul") if stored.ndim == 2 else ("Conv", "ConvTranspose")):
             return ""
         layer = Weighted(node, stored, None)
         if (layer.channel_axis, stored.shape[layer.output_axis]) != (-gains.ndim, len(gains)):

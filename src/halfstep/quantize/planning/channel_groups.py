@@ -8,7 +8,7 @@ import numpy as np
 from halfstep.ir.graph import Graph
 from halfstep.ops.op import Role
 from halfstep.ops.shapes import declared_shapes
-from halfstep.quantize.gains import absorbing_layer, carried_inputs, carry, why_gains_stay
+from halfstep.quantize.gains import absorbing_layer, carried_inputs, carry, why_gains_stay, written_gains
 from halfstep.quantize.planning.structure import Structure, role_of
 from halfstep.quantize.weighted import Weighted
 
@@ -27,12 +27,12 @@ class ChannelGroup:
 
 
 def channel_groups(structure: Structure) -> list[ChannelGroup]:
-    """Those outside bodies."""
+    """Those outside bodies. In an exported model, a tensor whose gains are a node already gets no more."""
     graph = structure.model
-    shapes = declared_shapes(graph)
+    shapes, equalised = declared_shapes(graph), {node.outputs[0] for node in written_gains(graph)}
     groups = []
     for tensors in _connected(graph):
-        if not structure.features.issuperset(tensors):
+        if not (structure.features.issuperset(tensors) and equalised.isdisjoint(tensors)):
             continue
         sources = [name for name in tensors if not carried_inputs(graph, graph.producers[name])]
         if not all(_can_be_source(graph, name) for name in sources):
