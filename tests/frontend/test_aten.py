@@ -18,12 +18,12 @@ from halfstep.frontend.aten.decompositions import decompositions  # noqa: E402
 F, aten = torch.nn.functional, torch.ops.aten
 
 
-def check(function, *calls, expected=None, mode="fake", atol=1e-5):
+def check(function, *calls, expected=None, mode="fake", atol=1e-5, device="reference"):
     """Traces the first call."""
     module = make_fx(dispatch_functionalize(function), decompositions(), mode)(*calls[0])
     module.graph.eliminate_dead_code()
     boundary = Boundary(module, set())
-    engine = halfstep.load(to_proto(boundary.graph), device="reference", threads=1)
+    engine = halfstep.load(to_proto(boundary.graph), device=device, threads=1)
     for arguments in calls:
         found = boundary.results(engine.run(boundary.feed(arguments)), arguments)
         torch.testing.assert_close(found, (expected or function)(*arguments), atol=atol, rtol=1e-4, equal_nan=True)
@@ -43,6 +43,32 @@ def test_arithmetic_at_its_edges():
 
     x, y = torch.tensor([1, -7.5, 1e-9, 2.5, math.nan]), torch.tensor([0.1, 2, -3, 0, 1])
     check(function, (x, y, torch.tensor([3, -3, 0, 1, 7])), atol=0)
+
+
+def test_floor_division_at_the_ends_of_each_type():
+    x, y = torch.tensor([2, -2, 2, 0.0]), torch.tensor([-math.inf, math.inf, math.inf, -math.inf])
+    a, b = torch.tensor([-(2**63), 2**63 - 1, -7, 6]), torch.tensor([3, -3, -2, -2])
+    check(lambda x, y, a, b: [x // y, x % y, a // b, a % b], (x, y, a, b), atol=0)
+
+
+def test_operands_wrap_around_to_the_type_of_the_result():
+    def function(x, n):
+        return [x % n, x // n, x.maximum(n), x % -3, x // 300, x.clamp(max=100), (x / 512).sum(dtype=torch.bool)]
+
+    check(function, (torch.tensor([0, 100, 255], dtype=torch.uint8), torch.tensor(-3)))
+
+
+@pytest.mark.parametrize(("mode", "lengths"), [("symbolic", [11, 8, 3]), ("fake", [3])])
+def test_reductions_of_no_elements(mode, lengths):
+    def function(x):
+        part = x[: x.shape[0] // 4]
+        return [(part > 0).any(0), (part > 0).all(0), (part > 0).any(), part.mean(0), part.mean(), part.prod(0)]
+
+    check(function, *((torch.randn(length, 5),) for length in lengths), mode=mode, device="cpu")
+
+
+def test_an_input_that_is_negated_lazily():
+    check(lambda x: [x + 1], (torch.randn(3),), (torch.randn(3, dtype=torch.complex64).conj().imag,))
 
 
 def test_activations():

@@ -59,7 +59,7 @@ class Boundary:
     def feed(self, arguments: Arguments) -> dict[str, Any]:
         feed = {}
         for port, place, order in self._feeding:
-            tensor = self._value(port.node, arguments, {}) if place is None else arguments[place]
+            tensor = self._value(port.node, arguments, {}) if place is None else arguments[place].resolve_neg()
             if order:
                 tensor = tensor.permute(order)
             elif tensor.dtype == torch.float64:

@@ -99,7 +99,9 @@ def _subtract(t: Translation, a: Operand, b: Operand, alpha: Number = 1) -> str:
 @translates("div.Tensor", "div.Scalar", "div.Tensor_mode", "div.Scalar_mode", widens=True)
 def _divide(t: Translation, a: Operand, b: Operand, rounding_mode: str | None = None) -> str:
     if rounding_mode == "floor":
-        exact = t.add("Div", t.add("Sub", t.read(a), _remainder(t, a, b)), t.read(b))
+        rest = _fmod(t, a, b)
+        truncated = t.add("Div", t.add("Sub", t.read(a), rest), t.read(b))
+        exact = t.add("Sub", truncated, t.cast(_has_other_sign(t, rest, b), t.dtype))
         if not t.dtype.is_floating_point:
             return exact
         return t.add("Where", _plain("Equal", t, b, 0), _plain("Div", t, a, b), t.add("Round", exact))
@@ -112,8 +114,11 @@ def _remainder(t: Translation, a: Operand, b: Operand) -> str:
     if not t.dtype.is_floating_point:
         return _plain("Mod", t, a, b)
     rest = _fmod(t, a, b)
-    has_other_sign = t.add("Less", t.add("Mul", rest, _plain("Sign", t, b)), t.read(0))
-    return t.add("Where", has_other_sign, t.add("Add", rest, t.read(b)), rest)
+    return t.add("Where", _has_other_sign(t, rest, b), t.add("Add", rest, t.read(b)), rest)
+
+
+def _has_other_sign(t: Translation, rest: str, divisor: Operand) -> str:
+    return t.add("Less", t.add("Mul", rest, _plain("Sign", t, divisor)), t.read(0))
 
 
 @translates("fmod", widens=True)

@@ -4,15 +4,15 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
+import sympy
 import torch
 
 from halfstep.frontend.aten.translation import Translation, translates, widened
-from halfstep.frontend.aten.values import Number, Size, Tensor, UntranslatableError, fixed
+from halfstep.frontend.aten.values import Number, Size, Tensor, fixed
 
 Axes = int | Sequence[int] | None
 _REDUCTIONS = {
     "ReduceSum": ("sum",),
-    "ReduceMean": ("mean",),
     "ReduceProd": ("prod",),
     "ReduceMax": ("amax", "max.default"),
     "ReduceMin": ("amin", "min.default"),
@@ -30,9 +30,20 @@ def _reduced(t: Translation, op: str, name: str, axes: Sequence[int], keeps_axes
 
 
 def _reduce(op: str, t: Translation, x: Tensor, axes: Axes = None, keeps_axes: bool = False, **_: object) -> str:
-    if op == "ReduceMean" and 0 in x.shape:
-        raise UntranslatableError("the mean of an empty tensor")
     return _reduced(t, op, t.read(x), _axes(x, axes), keeps_axes)
+
+
+def _count(x: Tensor, axes: Axes) -> Size:
+    return math.prod(x.shape[axis] for axis in _axes(x, axes))
+
+
+@translates("mean", widens=True)
+def _mean(t: Translation, x: Tensor, axes: Axes = None, keeps_axes: bool = False, **_: object) -> str:
+    """That of no elements is NaN, which ONNX leaves open."""
+    mean, count = _reduce("ReduceMean", t, x, axes, keeps_axes), _count(x, axes)
+    if sympy.sympify(count).is_positive:
+        return mean
+    return t.add("Mul", mean, t.add("Div", t.read(count), t.read(count)))
 
 
 def _place_of_extreme(op: str, t: Translation, x: Tensor, axis: int | None = None, keeps_axes: bool = False) -> str:
@@ -55,18 +66,16 @@ for _kind in ("Max", "Min"):
 
 @translates("any", widens=True)
 def _any(t: Translation, x: Tensor, axes: Axes = None, keeps_axes: bool = False) -> str:
-    """Here no axes means none."""
+    """Here no axes means none. The largest of no flags is negative."""
     flags = t.cast(t.read(x, torch.bool), t.dtype)
-    if 0 in x.shape:
-        return t.expand(t.read(0), t.shape)
-    return flags if axes == [] else _reduced(t, "ReduceMax", flags, _axes(x, axes), keeps_axes)
+    return t.add("Max", _reduced(t, "ReduceMax", flags, [] if axes == [] else _axes(x, axes), keeps_axes), t.read(0))
 
 
 @translates("var.correction", widens=True)
 def _variance(t: Translation, x: Tensor, axes: Axes, correction: Number | None, keepdim: bool) -> str:
     deviations = t.add("Sub", t.read(x), _reduce("ReduceMean", t, x, axes, True))
     total = _reduced(t, "ReduceSum", t.add("Mul", deviations, deviations), _axes(x, axes), keepdim)
-    count = t.read(math.prod(x.shape[axis] for axis in _axes(x, axes)))
+    count = t.read(_count(x, axes))
     freedom = t.add("Sub", count, t.read(1 if correction is None else correction))
     return t.add("Div", total, t.add("Max", freedom, t.read(0)))
 

@@ -53,6 +53,8 @@ class Translation:
     def __init__(self, writer: GraphWriter, sizes: Sizes, result: Tensor, widens: bool) -> None:
         self._writer, self._sizes, self._name = writer, sizes, result.name
         self.shape, self.dtype = result.shape, widened(result.dtype) if widens else result.dtype
+        self._wrapping = self.dtype if result.dtype.is_floating_point else result.dtype
+        """Operands are brought to a byte or a bool before they are widened, so that 300 is 44 beside a uint8."""
 
     def add(self, op: str, *inputs: str, **attributes: Attribute) -> str:
         return self.add_several(op, 1, *inputs, **attributes)[0]
@@ -64,9 +66,11 @@ class Translation:
 
     def read(self, operand: Operand | None, dtype: torch.dtype | None = None) -> str:
         """As a tensor of that type, or else of `dtype`. An absent operand is ONNX's empty name."""
-        dtype = dtype or self.dtype
         if operand is None:
             return ""
+        if dtype is None and self._wrapping != self.dtype:
+            return self.cast(self.read(operand, self._wrapping), self.dtype)
+        dtype = dtype or self.dtype
         if isinstance(operand, Tensor):
             return operand.name if operand.dtype == dtype else self.cast(operand.name, dtype)
         if isinstance(operand, sympy.Basic):
