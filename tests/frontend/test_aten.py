@@ -71,6 +71,13 @@ def test_an_input_that_is_negated_lazily():
     check(lambda x: [x + 1], (torch.randn(3),), (torch.randn(3, dtype=torch.complex64).conj().imag,))
 
 
+def test_inverse_hyperbolics_and_decimal_places():
+    def function(x):
+        return [x.asinh(), x.acosh(), x.atanh(), *(x.round(decimals=places) for places in (2, 0, -1))]
+
+    check(function, (torch.tensor([-0.125, 0.456, 1, 2.5, -25, 137.891]),))
+
+
 def test_activations():
     kinds = F.gelu, F.silu, F.mish, F.elu, F.relu6, F.hardswish, F.hardsigmoid, F.leaky_relu, F.softplus, F.glu
     check(lambda x: [kind(x) for kind in kinds], (4 * torch.randn(3, 8),))

@@ -39,11 +39,17 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         aten.log2.default: lambda x: x.log() / math.log(2),
         aten.log10.default: lambda x: x.log() / math.log(10),
         aten.exp2.default: lambda x: 2.0**x,
+        aten.round.decimals: _round_to_decimals,
         aten._native_multi_head_attention.default: multi_head_attention,
         aten._transformer_encoder_layer_fwd.default: encoder_layer,
         aten.var_mean.correction: _variance_and_mean,
         aten._native_batch_norm_legit.no_stats: _norm_by_batch,
     }
+
+
+def _round_to_decimals(x: torch.Tensor, *, decimals: int) -> torch.Tensor:
+    wide, factor = x.to(torch.promote_types(x.dtype, torch.float32)), 10.0 ** abs(decimals)
+    return ((wide * factor).round() / factor if decimals > 0 else (wide / factor).round() * factor).to(x.dtype)
 
 
 def _restrided(x: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int | None = None) -> Any:

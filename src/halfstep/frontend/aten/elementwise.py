@@ -11,6 +11,7 @@ from halfstep.frontend.aten.values import Number, Operand, Tensor, Untranslatabl
 _SAME_IN_ONNX = {
     **{op.lower(): op for op in ("Abs", "Neg", "Reciprocal", "Sqrt", "Exp", "Log", "Erf", "Relu", "Sigmoid", "Mish")},
     **{op.lower(): op for op in ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Mul")},
+    **{op.lower(): op for op in ("Asinh", "Acosh", "Atanh")},
     "hardswish": "HardSwish",
     "maximum": "Max",
     "minimum": "Min",
