@@ -1,4 +1,7 @@
-"""Time `torch.compile(backend="halfstep")` on the CPU against eager PyTorch and Inductor with freezing."""
+"""Time `torch.compile(backend="halfstep")` on the CPU against eager PyTorch and Inductor.
+
+Inductor with freezing takes weights for constants, and so is also held against our `weight_check="versions"`.
+"""
 
 import argparse
 import json
@@ -17,13 +20,9 @@ from halfstep.dynamo import backend
 from halfstep.measure.speed.latency import compare_speed
 
 NAMES = ("resnet50", "distilbert", "vit_b", "bert_base")
-PEERS = ("eager", "inductor")
+PAIRS = ((OURS, "eager"), (OURS, "inductor"), (OURS, "frozen"), ("versions", "frozen"))
 SHAPES = {"fixed": [(1, 128)], "changing": [(2, 48), (4, 19), (1, 100), (3, 71)]}
 """The batch of each request, and its tokens if it is text. A timed call goes through all the requests."""
-HEADER = (
-    f"{'model':11} {'shapes':8} thr {'ours ms':>8} {'eager':>8} {'inductor':>8}  {'over eager':17}  "
-    f"{'over inductor':17}  {'our err':>7}  compile s: ours, inductor"
-)
 
 
 def request(recipe, batch, tokens):
@@ -37,15 +36,13 @@ def request(recipe, batch, tokens):
 
 
 def race(name, shapes, threads, options):
-    """Both compilers are left to find the free sizes by themselves, and have met every request before the timing."""
+    """The compilers are left to find the free sizes by themselves, and have met every request before the timing."""
     import torch
-    from torch._inductor import config
 
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)
     torch.manual_seed(0)
-    config.freezing = True
-    torch._dynamo.config.recompile_limit = 32  # The two compilers share it, and beyond it eager would run.
+    torch._dynamo.config.recompile_limit = 32  # The compilers share it, and beyond it eager would run.
     warnings.filterwarnings("error", "Halfstep")
     recipe = models.RECIPES[name]
     module = recipe.make(not options.random_weights).eval()
@@ -54,7 +51,13 @@ def race(name, shapes, threads, options):
         results = [function(**each) for each in requests]
         return {(place, key): each[key].numpy() for place, each in enumerate(results) for key in recipe.outputs}
 
-    functions = {OURS: torch.compile(module, backend=backend), "eager": module, "inductor": torch.compile(module)}
+    functions = {
+        OURS: torch.compile(module, backend=backend),
+        "versions": torch.compile(module, backend=backend, options={"weight_check": "versions"}),
+        "eager": module,
+        "inductor": torch.compile(module),
+        "frozen": torch._inductor.config.patch(freezing=True)(torch.compile(module, options={"freezing": True})),
+    }
     sides = {side: partial(serve, function) for side, function in functions.items()}
     requests = [request(recipe, *each) for each in SHAPES[shapes]]
     expected, found = sides["eager"](requests), {}
@@ -66,21 +69,21 @@ def race(name, shapes, threads, options):
         timings = time_in_turns(sides, requests, options.seconds)
     for side in sides:
         found[side]["median_ms"] = 1000 * timings[side].median / len(requests)
-    for peer in PEERS:
-        comparison = compare_speed((peer, OURS), timings[peer], timings[OURS])
-        found[peer]["speedup"] = [comparison.speedup, *comparison.interval]
-    is_wrong = not found[OURS]["error"] <= FP32_TOLERANCE
-    return {"model": name, "shapes": shapes, "threads": threads, "wrong": is_wrong, "sides": found}
+    comparisons = (compare_speed((peer, ours), timings[peer], timings[ours]) for ours, peer in PAIRS)
+    speedups = {f"{each.name} over {each.baseline}": [each.speedup, *each.interval] for each in comparisons}
+    is_wrong = not all(found[side]["error"] <= FP32_TOLERANCE for side in (OURS, "versions"))
+    row = {"model": name, "shapes": shapes, "threads": threads}
+    return row | {"wrong": is_wrong, "sides": found, "speedups": speedups}
 
 
-def row_line(row):
-    sides = row["sides"]
-    times = " ".join(f"{sides[side]['median_ms']:8.4g}" for side in (OURS, *PEERS))
-    speedups = "  ".join("{:.2f} [{:.2f}, {:.2f}]".format(*sides[peer]["speedup"]) for peer in PEERS)
-    return (
-        f"{row['model']:11} {row['shapes']:8} {row['threads']:3} {times}  {speedups}  {sides[OURS]['error']:7.0e}  "
-        f"{sides[OURS]['first_s']:.0f}, {sides['inductor']['first_s']:.0f}{'  WRONG OUTPUT' * row['wrong']}"
-    )
+def row_text(row):
+    lines = ["{model} at {shapes} shapes on {threads} thread(s)".format(**row) + "  WRONG OUTPUT" * row["wrong"]]
+    for side, figures in row["sides"].items():
+        lines.append(
+            "  {:9} {median_ms:8.4g} ms, error {error:.0e}, first pass {first_s:.0f} s".format(side, **figures)
+        )
+    lines += ["  {}: {:.2f} [{:.2f}, {:.2f}]".format(pair, *figures) for pair, figures in row["speedups"].items()]
+    return "\n".join(lines)
 
 
 def main():
@@ -95,7 +98,6 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.names) - set(NAMES):
         parser.error(f"unknown models: {', '.join(sorted(unknown))}")
-    print(HEADER, flush=True)
     rows = []
     for threads in options.threads:
         jobs = {
@@ -106,7 +108,7 @@ def main():
         for row in run_jobs(jobs, disjoint_cpus(threads, 1)):
             rows.append(row)
             if row:
-                print(row_line(row), flush=True)
+                print(row_text(row), flush=True)
     if options.json:
         options.json.write_text(json.dumps(rows))
     sys.exit(0 if all(row and not row["wrong"] for row in rows) else 1)

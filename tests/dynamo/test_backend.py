@@ -126,6 +126,15 @@ def test_changed_weights_are_followed(compiled, engines):
     assert {len(engine.inputs) for engine in engines} == {1}
 
 
+def test_an_embedding_table_is_read_where_it_lies(compiled, engines):
+    module, ids = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 3)), torch.tensor([[1, 8, 3]])
+    run = compiled(module, no_fallback=True)
+    run(ids)
+    module[0].weight.data[3] = 5
+    assert_close(run(ids), module(ids))
+    assert len(engines) == 1
+
+
 def test_modules_that_share_a_graph_each_keep_an_engine(compiled, engines):
     with torch.inference_mode():
         modules, x = [nn.Linear(4, 3), nn.Linear(4, 3)], torch.randn(2, 4)

@@ -7,10 +7,13 @@ torch = pytest.importorskip("torch")
 from halfstep.dynamo import weights  # noqa: E402
 
 
-@pytest.fixture(params=["HostValues", "DeviceValues"])
+@pytest.fixture(params=["one thread", "two threads", "as on a GPU"])
 def tensors(request, monkeypatch):
     """A GPU's way of comparing works on the host too."""
-    monkeypatch.setattr(weights, "HostValues", getattr(weights, request.param))
+    if request.param == "as on a GPU":
+        monkeypatch.setattr(weights, "HostValues", lambda parts, _: weights.DeviceValues(parts))
+    elif request.param == "two threads":
+        monkeypatch.setattr(weights, "_BYTES_WORTH_A_THREAD", 1)
     return [torch.eye(512), torch.full([3], math.nan).half(), torch.arange(4).expand(2, 4), torch.ones(0)]
 
 
@@ -28,7 +31,7 @@ def tensors(request, monkeypatch):
 def test_an_edit_is_noticed(tensors, edit, by_values):
     watch = weights.Watch(tensors)
     if by_values:
-        watch.compare_values(tensors)
+        watch.compare_values(tensors, threads=2)
     assert watch.is_unchanged(tensors)
     edit(*tensors[:2])
     assert not watch.is_unchanged(tensors)

@@ -17,7 +17,7 @@ from halfstep.dynamo.notices import leave_to_pytorch
 from halfstep.dynamo.runner import Runner
 from halfstep.dynamo.settings import Settings
 from halfstep.frontend.aten.decompositions import decompositions
-from halfstep.frontend.aten.values import UntranslatableError
+from halfstep.frontend.aten.values import UntranslatableError, example_of
 
 _GRADIENTS = (
     "results that need gradients, which no engine gives. "
@@ -30,8 +30,9 @@ def compile_graph(graph: GraphModule, example_inputs: Sequence[object], settings
         facts = TracingContext.get().fw_metadata
         assert facts is not None
         mutated = {place for place, each in enumerate(facts.input_info) if each.mutates_data or each.mutates_metadata}
+        read_in_place = _host_tables(module) if settings.precision == "fp32" else set()
         with unset_fake_temporarily():
-            return Runner(Boundary(module, set(facts.static_input_indices) - mutated), settings)
+            return Runner(Boundary(module, set(facts.static_input_indices) - mutated - read_in_place), settings)
 
     def for_training(*_: object) -> None:
         raise UntranslatableError(_GRADIENTS)
@@ -45,6 +46,16 @@ def compile_graph(graph: GraphModule, example_inputs: Sequence[object], settings
     except NothingToComputeError:
         pass
     return graph.forward
+
+
+def _host_tables(module: GraphModule) -> set[int]:
+    """The places of embedding tables. A call reads only a few of their rows, so a copy would only need watching."""
+    return {
+        place
+        for place, node in enumerate(module.graph.find_nodes(op="placeholder"))
+        if node.users and all(user.target is torch.ops.aten.embedding.default for user in node.users)
+        if example_of(node).is_cpu and example_of(node).dtype == torch.float32
+    }
 
 
 def _check_kinds(graph: GraphModule, example_inputs: Sequence[object]) -> None:

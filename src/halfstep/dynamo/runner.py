@@ -79,6 +79,10 @@ class Runner:
             return results
         return self._checked(instance, shapes, results, arguments)
 
+    @property
+    def _threads(self) -> int:
+        return self._settings.threads or torch.get_num_threads()
+
     def _prepared(self, key: tuple[int, ...], weights: Sequence[torch.Tensor], arguments: Arguments) -> _Instance:
         instance = self._instances.get(key)
         if not (instance and instance.watch.is_unchanged(weights)):
@@ -96,7 +100,7 @@ class Runner:
             instance.samples.append({name: _host_copy(value) for name, value in feed.items()})
             return instance
         if self._settings.weight_check == "values":
-            instance.watch.compare_values(weights)
+            instance.watch.compare_values(weights, self._threads)
         try:
             instance.engine = self._build(weights, feed, instance.samples)
         except HalfstepError as error:
@@ -120,7 +124,7 @@ class Runner:
             calibrator=settings.calibrator,
             shapes={name: tuple(value.shape) for name, value in feed.items() if value.ndim},
             device=str(device) if device.type == "cuda" else "cpu",
-            threads=settings.threads or torch.get_num_threads(),
+            threads=self._threads,
             timing_cache=settings.timing_cache,
             # ONNX Runtime works on the host, and going there costs more than PyTorch's whole graph would.
             no_fallback=settings.no_fallback or device.type == "cuda",

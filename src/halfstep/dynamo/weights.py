@@ -1,6 +1,7 @@
 """Notices that weights have changed since an engine copied them."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import compress, groupby
 from operator import attrgetter
 
@@ -9,6 +10,7 @@ from xxhash import xxh3_64_intdigest
 
 from halfstep.frontend.aten.values import to_array
 
+_BYTES_WORTH_A_THREAD = 16 << 20
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _version = attrgetter("_version")
 
@@ -28,10 +30,10 @@ class Watch:
         """While they last, no other tensor gets their addresses."""
         self._values: HostValues | DeviceValues | None = None
 
-    def compare_values(self, weights: Sequence[torch.Tensor]) -> None:
+    def compare_values(self, weights: Sequence[torch.Tensor], threads: int) -> None:
         """From now on."""
         spans = [_span(weight) for weight in weights if weight.numel()]
-        self._values = (HostValues if all(span.is_cpu for span in spans) else DeviceValues)(spans)
+        self._values = HostValues(spans, threads) if all(span.is_cpu for span in spans) else DeviceValues(spans)
 
     def is_unchanged(self, weights: Sequence[torch.Tensor]) -> bool:
         """Values come last, as they are read at the old addresses."""
@@ -48,12 +50,22 @@ class Watch:
 class HostValues:
     """By a hash, which runs at the speed of memory and needs no copy."""
 
-    def __init__(self, parts: Sequence[torch.Tensor]) -> None:
-        self._parts = [to_array(part).data for part in parts]
-        self._before = [*map(xxh3_64_intdigest, self._parts)]
+    def __init__(self, parts: Sequence[torch.Tensor], threads: int) -> None:
+        count = max(min(threads, sum(part.nbytes for part in parts) // _BYTES_WORTH_A_THREAD), 1)
+        buffers = sorted((to_array(part).data for part in parts), key=attrgetter("nbytes"))
+        self._shares = [buffers[first::count] for first in range(count)]
+        self._before = self._hashes()
 
     def are_unchanged(self) -> bool:
-        return [*map(xxh3_64_intdigest, self._parts)] == self._before
+        return self._hashes() == self._before
+
+    def _hashes(self) -> list[list[int]]:
+        """The threads last only for the call, as a pool would hang in a forked process."""
+        if len(self._shares) == 1:
+            return [_hash_each(self._shares[0])]
+        with ThreadPoolExecutor(len(self._shares) - 1) as pool:
+            others = pool.map(_hash_each, self._shares[1:])
+            return [_hash_each(self._shares[0]), *others]
 
 
 class DeviceValues:
@@ -68,6 +80,10 @@ class DeviceValues:
 
     def are_unchanged(self) -> bool:
         return all(map(torch.equal, map(torch.cat, self._groups), self._before))
+
+
+def _hash_each(buffers: Sequence[memoryview]) -> list[int]:
+    return [*map(xxh3_64_intdigest, buffers)]
 
 
 def _span(weight: torch.Tensor) -> torch.Tensor:
