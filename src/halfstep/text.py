@@ -32,7 +32,7 @@ def read_bytes(path: str | os.PathLike[str], failure: Failure = DataError, limit
 
 def read_text(path: str | os.PathLike[str], failure: Failure = DataError) -> str:
     """The file's text, with every line ending made "\\n". Problems are raised as `failure`."""
-    return _without_fences(read_verbatim(path, failure))
+    return without_fences(read_verbatim(path, failure))
 
 
 def read_verbatim(path: str | os.PathLike[str], failure: Failure = DataError) -> str:
@@ -42,7 +42,7 @@ def read_verbatim(path: str | os.PathLike[str], failure: Failure = DataError) ->
 
 
 def decode_text(content: bytes, path: str | os.PathLike[str], failure: Failure = DataError) -> str:
-    return _without_fences(_text_of(io.BufferedReader(io.BytesIO(content)), path, failure))
+    return without_fences(_text_of(io.BufferedReader(io.BytesIO(content)), path, failure))
 
 
 def read_json(path: str | os.PathLike[str], failure: Failure = DataError) -> Any:
@@ -99,6 +99,6 @@ def _text_of(file: io.BufferedReader, path: str | os.PathLike[str], failure: Fai
     return re.sub(r"\r\r?\n|\r", "\n", "".join(chunks)).replace("\ufeff", "").rstrip("\x1a")
 
 
-def _without_fences(text: str) -> str:
+def without_fences(text: str) -> str:
     """Markdown's code fences, which come along when a file is copied from a web page, become blank lines."""
     return _CODE_FENCE.sub("", text) if "```" in text else text

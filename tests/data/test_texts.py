@@ -45,6 +45,11 @@ def samples_of(dataset):
     return [dataset.read(index) for index in dataset.indices]
 
 
+def text_of(sample):
+    (text,) = sample.context.parts
+    return text
+
+
 def rows_of(dataset, name="input_ids"):
     return [sample.values[name].tolist() for sample in samples_of(dataset)]
 
@@ -60,7 +65,7 @@ def test_each_line_is_a_sample_of_its_own_length_whatever_the_tokenizer_asks(tmp
     path = written(tmp_path / "lines.txt", "a good film\n\n bad \n")
     dataset = open_for(path, [tokens()], task=task)
     assert rows_of(dataset) == [[CLS, A, GOOD, FILM, SEP], [CLS, BAD, SEP]]
-    assert [(each.name, each.context.content) for each in samples_of(dataset)] == [
+    assert [(each.name, text_of(each)) for each in samples_of(dataset)] == [
         ("lines.txt:1", "a good film"),
         ("lines.txt:3", "bad"),
     ]
@@ -88,7 +93,7 @@ TABLES = {
 @pytest.mark.parametrize("name", TABLES)
 def test_a_table_gives_its_texts_and_labels_however_it_was_saved(name, task, tmp_path):
     dataset = open_for(written(tmp_path / name, TABLES[name]), [tokens()], task=task, labels=None)
-    assert [sample.context.content for sample in samples_of(dataset)] == TEXTS
+    assert [text_of(sample) for sample in samples_of(dataset)] == TEXTS
     assert labels_of(dataset) == [1, 0, 0]
 
 
@@ -106,7 +111,7 @@ def test_a_table_gives_its_texts_and_labels_however_it_was_saved(name, task, tmp
 )
 def test_rows_keep_their_text_and_their_line(name, content, texts, task, tmp_path):
     dataset = open_for(written(tmp_path / name, content), [tokens()], task=task)
-    assert {sample.name: sample.context.content for sample in samples_of(dataset)} == texts
+    assert {sample.name: text_of(sample) for sample in samples_of(dataset)} == texts
 
 
 @pytest.mark.parametrize(

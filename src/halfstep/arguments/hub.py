@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import TypeGuard, TypeVar
 from urllib.parse import unquote
 
-import onnx
 from google.protobuf.message import DecodeError
 
 from halfstep import progress
 from halfstep.errors import HalfstepError, ModelError, UsageError, how_to_install
 from halfstep.ir.onnx import wire
 from halfstep.ir.onnx.mapped import leaving_weights_in_files
-from halfstep.ir.onnx.stored import all_nodes, subgraphs
+from halfstep.ir.onnx.stored import external_files
 from halfstep.overwrites import FilePath
 
 _Model = TypeVar("_Model")
@@ -167,9 +166,4 @@ def _external_files(path: Path) -> list[str]:
             model, _ = wire.read_model(file, path.stat().st_size)
     except (OSError, EOFError, DecodeError):  # Reading the model says what is wrong with it.
         return []
-    nodes = [node for body in (model.graph, *model.functions) for node in all_nodes(body.node)]
-    graphs = [model.graph, *(graph for node in nodes for graph in subgraphs(node))]
-    tensors = [tensor for graph in graphs for tensor in graph.initializer]
-    tensors += [tensor for node in nodes for each in node.attribute for tensor in (each.t, *each.tensors)]
-    external = (tensor for tensor in tensors if tensor.data_location == onnx.TensorProto.EXTERNAL)
-    return sorted({str(each.value) for tensor in external for each in tensor.external_data if each.key == "location"})
+    return external_files(model)

@@ -26,6 +26,7 @@ from halfstep.data.labels import (
     labels_of_array,
 )
 from halfstep.data.masks import MASK_SUFFIXES, read_label_array, read_mask
+from halfstep.data.texts import JSON_LINES
 from halfstep.data.written_labels import labels_by_name, labels_in_json, labels_in_text, typed_column
 from halfstep.data.yolo_config import ImageList
 from halfstep.data.yolo_labels import YoloClasses, listed_classes, looks_like_yolo, yolo_labels
@@ -74,7 +75,7 @@ def read_labels(source: LabelsLike, task: Task | None) -> Callable[[Unlabelled],
     if not path.is_fifo() and file_format(path):  # A pipe can be read only once.
         return partial(_matched, _in_arrays(path, as_written))
     text = read_text(path)
-    if as_written and path.suffix.lower() in (".jsonl", ".ndjson"):
+    if as_written and path.suffix.lower() in JSON_LINES:
         return partial(_matched, labels_in_json(parse_json_lines(text, path), path))
     is_prose = as_written and path.suffix.lower() in (".txt", ".csv", ".tsv")  # A transcript may start with [NOISE].
     if is_prose or not text.lstrip().startswith(("{", "[")):

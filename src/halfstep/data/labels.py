@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from halfstep.data.arrays import Array
 from halfstep.data.folders import ARRAY_SUFFIXES, IMAGE_SUFFIXES, FileIndex, with_suffix
 from halfstep.data.sheets import is_label_heading, is_sample_heading
-from halfstep.data.tables import Row, as_index, parse_table, plain_number
+from halfstep.data.tables import Row, as_index, numbers_rows, numbers_rows_out_of_order, parse_table, plain_number
 from halfstep.errors import DataError
 from halfstep.overwrites import FilePath
 
@@ -210,12 +210,11 @@ def _check_order(rows: Sequence[Row], header: Row, path: Path) -> None:
     """Sorting a sheet by label shuffles its row numbers, and so does shuffling the samples along with it."""
     for column, heading in enumerate(header.cells):
         numbers = [as_index(_cell(row, column)) for row in rows] if is_sample_heading(heading) else []
-        for in_order in (list(range(len(rows))), list(range(1, len(rows) + 1))):
-            if numbers != in_order and set(numbers) == set(in_order):
-                raise DataError(
-                    f"{path} numbers the samples in column '{heading}', but not in order, so either the numbers or "
-                    "the lines may give the samples' order. Sort it by that column, or remove the column."
-                )
+        if numbers_rows_out_of_order(numbers, len(rows)):
+            raise DataError(
+                f"{path} numbers the samples in column '{heading}', but not in order, so either the numbers or "
+                "the lines may give the samples' order. Sort it by that column, or remove the column."
+            )
 
 
 def _cell(row: Row, column: int) -> str:
@@ -291,8 +290,7 @@ def _label_column(rows: Sequence[Row], header: Row | None, name_column: int | No
         return 2 * sum(as_index(_cell(row, column)) is not None for row in rows) > len(rows)
 
     def numbers_the_rows(column: int) -> bool:
-        numbers = [as_index(_cell(row, column)) for row in rows]
-        return column == 0 and numbers in (list(range(len(rows))), list(range(1, len(rows) + 1)))
+        return column == 0 and numbers_rows([as_index(_cell(row, column)) for row in rows])
 
     if header:
         columns = [column for column, cell in enumerate(header.cells) if is_label_heading(cell)] or [

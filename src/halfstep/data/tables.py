@@ -58,6 +58,19 @@ def _unquoted(cell: str) -> str:
     return cell[1:-1] if len(cell) > 1 and cell[0] == cell[-1] == "'" else cell
 
 
+def numbers_rows(numbers: Sequence[object]) -> bool:
+    """Whether they count up from 0 or from 1."""
+    return list(numbers) in _countings(len(numbers))
+
+
+def numbers_rows_out_of_order(numbers: Sequence[object], count: int) -> bool:
+    return any(set(numbers) == set(each) and list(numbers) != each for each in _countings(count))
+
+
+def _countings(count: int) -> tuple[list[int], list[int]]:
+    return list(range(count)), list(range(1, count + 1))
+
+
 def as_number(cell: str) -> int | float | None:
     """Whole numbers are integers. Digits with a leading zero are a code, and no number."""
     if not re.fullmatch(r"[+-]?((0|[1-9][0-9]{0,30})(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]{1,2})?", cell):

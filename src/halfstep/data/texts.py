@@ -8,13 +8,13 @@ from typing import TypeGuard
 
 from halfstep.data.folders import in_order, with_suffix
 from halfstep.data.sheets import Sheet, heading_key, is_label_heading, is_sample_heading, read_sheet
-from halfstep.data.tables import as_index, as_number
+from halfstep.data.tables import as_index, as_number, numbers_rows
 from halfstep.errors import DataError
-from halfstep.text import parse_json, parse_json_lines, read_text, read_verbatim
+from halfstep.text import parse_json, parse_json_lines, read_text, read_verbatim, without_fences
 
 _SHEETS = frozenset({".csv", ".tsv"})
-_JSON_LINES = frozenset({".jsonl", ".ndjson"})
-TEXT_SUFFIXES = frozenset({".txt", ".text"}) | _SHEETS | _JSON_LINES
+JSON_LINES = frozenset({".jsonl", ".ndjson"})
+TEXT_SUFFIXES = frozenset({".txt", ".text"}) | _SHEETS | JSON_LINES
 
 _PAIRS = (
     *((f"{name}{a}", f"{name}{b}") for name in ("text", "sentence", "question") for a, b in ("12", "ab")),
@@ -48,10 +48,6 @@ class Text:
     def name(self) -> str:
         return f"{self.file}:{self.line}" + f"+{self.first_token}" * bool(self.first_token)
 
-    @property
-    def content(self) -> str | tuple[str, ...]:
-        return self.parts[0] if len(self.parts) == 1 else self.parts
-
 
 def is_text(item: object) -> TypeGuard[Sequence[str]]:
     """A string, or a pair of them."""
@@ -61,7 +57,7 @@ def is_text(item: object) -> TypeGuard[Sequence[str]]:
 
 
 def is_json(file: str) -> bool:
-    return bool(with_suffix([file], _JSON_LINES | {".json"}))
+    return bool(with_suffix([file], JSON_LINES | {".json"}))
 
 
 def texts_in_list(items: Iterable[object], file: str = "text") -> list[Text]:
@@ -77,12 +73,12 @@ def texts_in_file(path: Path, name: str, whole: bool) -> list[Text]:
     """A plain file is one text if `whole`, and otherwise has one on each line."""
     if is_json(name):
         return _in_json(path, name)
-    text = read_text(path)
+    text = without_fences(verbatim := read_verbatim(path))
     has_header = "\t" in (first := text.lstrip().partition("\n")[0]) and _is_header(first.split("\t"))
     if path.suffix.lower() in _SHEETS or has_header:  # Excel saves a sheet with tabs as .txt.
         return _in_sheet(read_sheet(text, path, _is_header), path, name)
     if whole:
-        return [Text(name, 1, (read_verbatim(path),), is_whole_file=True)]
+        return [Text(name, 1, (verbatim,), is_whole_file=True)]
     lines = enumerate(map(str.strip, text.split("\n")), start=1)
     return [Text(name, number, (line,)) for number, line in lines if line]
 
@@ -180,8 +176,7 @@ def _unnamed(cells: Sequence[Sequence[str]], has_words: Sequence[bool], path: Pa
 
 
 def _names_the_rows(cells: Sequence[str]) -> bool:
-    numbers = [as_index(re.sub(r"^\D+", "", cell)) for cell in cells]
-    return len(cells) > 3 and numbers in (list(range(len(cells))), list(range(1, len(cells) + 1)))
+    return len(cells) > 3 and numbers_rows([as_index(re.sub(r"^\D+", "", cell)) for cell in cells])
 
 
 def _unclear(path: Path, cells: Sequence[str]) -> DataError:

@@ -8,7 +8,7 @@ from typing import Any
 from halfstep.data.folders import ARRAY_SUFFIXES, IMAGE_SUFFIXES, FileIndex, with_suffix
 from halfstep.data.labels import Cell, Labels, LabelSource, cells_by_file, check_count
 from halfstep.data.sheets import Sheet, find_header, heading_key, is_label_heading, is_sample_heading, read_sheet
-from halfstep.data.tables import as_number
+from halfstep.data.tables import as_number, numbers_rows_out_of_order
 from halfstep.errors import DataError
 
 _LABEL_KEYS = ("transcript", "transcription", "text", "sentence", "reference", "answer", "answers", "caption", "value")
@@ -77,8 +77,7 @@ def _matched(entries: Sequence[_Entry], count: int, files: Sequence[str] | None,
     if files and named:
         return cells_by_file(files, named, origin)
     check_count(len(entries), count, str(origin))
-    numbers = [as_number(name) for name, _ in named]
-    if any(set(numbers) == set(order) and numbers != order for order in ([*range(count)], [*range(1, count + 1)])):
+    if numbers_rows_out_of_order([as_number(name) for name, _ in named], count):
         raise DataError(f"{origin} numbers the samples, but not in order. Sort it by those numbers, or remove them.")
     return [cell for _, cell in entries]
 

@@ -24,7 +24,6 @@ _FOR_SCORING = ("val", "valid", "validation")
 
 @dataclass(frozen=True)
 class ImageList:
-    config: Path
     folder: Path
     files: list[str]
     classes: YoloClasses
@@ -88,7 +87,7 @@ def _image_list(path: Path, settings: Mapping[str, Any], key: str) -> ImageList:
         raise _Absent(f"'{key}' in {path} names no images. Check its paths.")
     folder = Path(os.path.commonpath([Path(image).parent for image in images]))
     files = in_order([Path(image).relative_to(folder).as_posix() for image in images])
-    return ImageList(path, folder, files, _classes(path, settings))
+    return ImageList(folder, files, _classes(path, settings))
 
 
 def _images(entry: str, roots: list[Path], origin: str) -> Iterator[Path]:

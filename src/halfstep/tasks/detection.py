@@ -143,9 +143,7 @@ class Detector(Task):
 
 
 def image_id(sample: Sample) -> int | str:
-    """The labels', or else the file's name without its suffix, which for COCO's own images is their number."""
-    if isinstance(sample.label, Annotations):
-        return sample.label.image_id
+    """The file's name without its suffix, which for COCO's own images is their number."""
     stem = sample.name.removesuffix(PurePosixPath(sample.name).suffix)
     return int(stem) if stem.isascii() and stem.isdigit() else stem
 

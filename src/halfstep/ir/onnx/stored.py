@@ -150,6 +150,13 @@ def _load_external_data(stored: StoredModel, folders: Sequence[Path]) -> None:
             tensor.raw_data = _take_external(tensor, folders).tobytes()
 
 
+def external_files(model: onnx.ModelProto) -> list[str]:
+    """As the model names them, from its own folder."""
+    tensors = (*model.graph.initializer, *_inner_tensors(model))
+    external = (tensor for tensor in tensors if tensor.data_location == onnx.TensorProto.EXTERNAL)
+    return sorted({str(each.value) for tensor in external for each in tensor.external_data if each.key == "location"})
+
+
 def _inner_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     """Every tensor but the main graph's dense initializers."""
     sparse = list(model.graph.sparse_initializer)
