@@ -137,6 +137,11 @@ def test_metadata_that_cannot_be_read_is_passed_over(names, tmp_path):
     ("outputs", "properties", "message"),
     [
         ({"out": np.zeros(10)}, {}, "not a YOLO's table"),
+        (
+            {"out": np.tile([32, 32, 8, 8, 0, 0.2, 0.5, 0.3], (3 * CELLS, 1)).T},
+            {},
+            "3 classes and an objectness, or 4 classes",
+        ),
         ({"boxes": filled(CORNERS, CELLS), "scores": np.full((CELLS, 9), 0.5)}, {}, "not a YOLO's table"),
         ({"out": candidates(CELLS, 0, extras=51).T}, {}, "not a YOLO's table"),
         ({"out": candidates(CELLS, 0, classes=9).T}, NAMES, "for the 3 classes that it names"),

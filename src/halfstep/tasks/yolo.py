@@ -131,6 +131,11 @@ class Yolo(Detector):
             has_objectness = in_rows
         elif width - len(COCO_CATEGORIES) in (4, 5):
             has_objectness = width - len(COCO_CATEGORIES) == 5
+        elif len(table) / _ANCHORS in grids and _scores_background(table[:, 5:width]):
+            raise DataError(
+                f"The output has YOLOv5's {len(table):,} candidates in YOLOv8's layout, so it may hold {width - 5} "
+                f"classes and an objectness, or {width - 4} classes. List them under 'names' in the model's metadata."
+            )
         else:  # A model without anchors has a row for each cell, and if it has an objectness, that is always 1.
             has_objectness = in_rows and (len(table) not in grids or bool((table[:, 4:5] == 1).all()))
         scores = table[:, 4:width]
@@ -149,6 +154,11 @@ def is_yolo(outputs: Feed, placement: Placement) -> bool:
         return False
     is_dense = min(table.shape) > 4 and _is_dense(max(table.shape), grids)
     return is_dense or table.shape == (MOST_KEPT, 6) or _from_lists(outputs, grids) is not None
+
+
+def _scores_background(scores: np.ndarray) -> bool:
+    """Most candidates are background, and only a class score that leaves that to an objectness is not near 0 there."""
+    return bool(np.median(scores.max(axis=1, initial=0)) > MIN_SCORE)
 
 
 def _grids(placement: Placement) -> set[int]:
