@@ -203,7 +203,7 @@ def add_case_options(parser, default, names=None):
 def chosen_cases(parser, options):
     """Models that the data folder should hold and does not are left out, with a note."""
     names = dict.fromkeys(name for given in options.models for name in GROUPS.get(given, [given]))
-    known = dict.fromkeys([*GROUPS["all"], YOLOV5, *(name for name in models.NAMES if name not in models.DECODERS)])
+    known = dict.fromkeys([*GROUPS["all"], YOLOV5, *(name for name in models.NAMES if name not in models.GENERATIVE)])
     if unknown := [name for name in names if name not in known]:
         parser.error(f"unknown model {unknown[0]}; choose from {', '.join([*GROUPS, *known])}")
     cases = [Case(name, options.folder, options.data, options.random_weights) for name in names]

@@ -16,6 +16,11 @@ from halfstep.files import atomic_write
 
 MINILM, MINILM_FUSED, MINILM_4BIT = MINILMS = "minilm", "minilm.fused", "minilm.4bit"
 SMOLLM2, SMOLLM2_SOURCE = "smollm2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM2_LAST = "smollm2.last"
+"""It gives the logits of the last position only, which is all that generation reads."""
+SMOLLM2_4BIT, SMOLLM2_LAST_4BIT = "smollm2.4bit", "smollm2.last.4bit"
+WHISPER_ENCODER, WHISPER_DECODER = WHISPERS = "whisper_tiny.encoder", "whisper_tiny.decoder"
+WHISPER_SOURCE = "openai/whisper-tiny"
 PAST, PRESENT = "past_key_values", "present"
 DYNAMO_SUFFIX = ".dynamo"
 
@@ -142,6 +147,15 @@ def smollm2(pretrained):
     return randomised(LlamaForCausalLM, config)
 
 
+def whisper_tiny(pretrained):
+    import torch
+    from transformers import WhisperConfig, WhisperForConditionalGeneration
+
+    if pretrained:
+        return WhisperForConditionalGeneration.from_pretrained(WHISPER_SOURCE, dtype=torch.float32)
+    return randomised(WhisperForConditionalGeneration, WhisperConfig())
+
+
 def rename_timm_key(key):
     """The checkpoint names its backbone's weights as timm does; this gives transformers' name."""
     parts = {"conv": "convolution", "bn": "normalization", "0": "convolution", "1": "normalization"}
@@ -214,8 +228,12 @@ RECIPES = {
     **{name: Recipe(partial(from_timm, at), IMAGE, (3, 224, 224), ("logits",)) for name, at in TIMM_NAMES.items()},
     "yolov5n_640": Recipe(yolov5n_640, IMAGE, (3, 640, 640), ("predictions",)),
 }
-DECODERS = (SMOLLM2, SMOLLM2 + DYNAMO_SUFFIX)
-NAMES = [*RECIPES, *MINILMS, *(name + DYNAMO_SUFFIX for name in RECIPES), *DECODERS, *taggers.GATES]
+DECODERS = (SMOLLM2, SMOLLM2 + DYNAMO_SUFFIX, SMOLLM2_LAST)
+FOUR_BIT_DECODERS = {SMOLLM2_4BIT: SMOLLM2, SMOLLM2_LAST_4BIT: SMOLLM2_LAST}
+GENERATIVE = (*DECODERS, *FOUR_BIT_DECODERS, *WHISPERS)
+NAMES = [*RECIPES, *MINILMS, *(name + DYNAMO_SUFFIX for name in RECIPES), *GENERATIVE, *taggers.GATES]
+INT8_ACCURACY_LEVEL = 4
+"""With it, MatMulNBits quantises its activations to INT8, which is its fastest way."""
 
 
 def export(recipe, pretrained, dynamo):
@@ -248,10 +266,9 @@ def export(recipe, pretrained, dynamo):
         return traced(module, example, dynamic_axes=dict.fromkeys(recipe.inputs, axes), **names)
 
 
-def export_decoder(model, dynamo):
+def export_decoder(model, dynamo, last_only=False):
     """One graph for the prompt and for each later token, with the names that Optimum gives its inputs and outputs."""
     import torch
-    from transformers import DynamicCache
 
     class Exported(torch.nn.Module):
         def __init__(self):
@@ -260,12 +277,11 @@ def export_decoder(model, dynamo):
 
         def forward(self, *inputs):
             input_ids, attention_mask, position_ids, *past = inputs
-            cache = DynamicCache(config=model.config)
-            for layer, keys, values in zip(cache.layers, past[::2], past[1::2], strict=True):
-                layer.lazy_initialization(keys, values)
-                layer.keys, layer.values = keys, values
-            logits = self.model(input_ids, attention_mask, position_ids, cache, use_cache=True).logits
-            return logits, *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))
+            cache = cache_of(past, model.config)
+            result = self.model(
+                input_ids, attention_mask, position_ids, cache, use_cache=True, logits_to_keep=int(last_only)
+            )
+            return result.logits, *tensors_of(cache)
 
     config, (batch, sequence, past) = model.config, (2, 5, 7)
     parts = [f"{layer}.{part}" for layer in range(config.num_hidden_layers) for part in ("key", "value")]
@@ -279,13 +295,94 @@ def export_decoder(model, dynamo):
     tokens = {0: "batch", 1: "sequence"}
     inputs = {"input_ids": tokens, "attention_mask": {0: "batch", 1: "total"}, "position_ids": tokens}
     inputs |= {f"{PAST}.{part}": {0: "batch", 2: "past"} for part in parts}
-    outputs = {"logits": tokens} | {f"{PRESENT}.{part}": {0: "batch", 2: "total"} for part in parts}
+    outputs = {"logits": {0: "batch"} if last_only else tokens}
+    outputs |= {f"{PRESENT}.{part}": {0: "batch", 2: "total"} for part in parts}
     module, names = Exported().eval(), {"input_names": list(inputs), "output_names": list(outputs)}
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
         if dynamo:
             shapes = (tuple(inputs.values()),)
             return torch.onnx.export(module, example, dynamic_shapes=shapes, verbose=False, **names).model_proto
         return traced(module, example, dynamic_axes=inputs | outputs, **names)
+
+
+def cache_of(tensors, config):
+    """From each layer's keys and then its values."""
+    from transformers import DynamicCache
+
+    cache = DynamicCache(config=config)
+    for layer, keys, values in zip(cache.layers, tensors[::2], tensors[1::2], strict=True):
+        layer.lazy_initialization(keys, values)
+        layer.keys, layer.values = keys, values
+    return cache
+
+
+def tensors_of(cache):
+    return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
+
+
+def whisper_parts(config, prefix, side):
+    return [f"{prefix}.{layer}.{side}.{part}" for layer in range(config.decoder_layers) for part in ("key", "value")]
+
+
+def export_whisper_encoder(model):
+    """It ends with the keys and values of the decoder's cross-attention, named as the decoder takes them."""
+    import torch
+
+    config = model.config
+
+    class Exported(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = model.model
+
+        def forward(self, input_features):
+            hidden = self.model.encoder(input_features).last_hidden_state
+            attentions = [layer.encoder_attn for layer in self.model.decoder.layers]
+            heads = (-1, config.max_source_positions, config.decoder_attention_heads, attentions[0].head_dim)
+            projections = [projection for each in attentions for projection in (each.k_proj, each.v_proj)]
+            return tuple(projection(hidden).view(heads).transpose(1, 2) for projection in projections)
+
+    example = (torch.randn(1, config.num_mel_bins, 2 * config.max_source_positions),)
+    names = {"input_names": ["input_features"], "output_names": whisper_parts(config, PAST, "encoder")}
+    axes = {name: {0: "batch"} for group in names.values() for name in group}
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        return traced(Exported().eval(), example, dynamic_axes=axes, **names)
+
+
+def export_whisper_decoder(model):
+    """With the names of Optimum's decoder_with_past_model.onnx. It takes the first tokens too, with an empty cache."""
+    import torch
+    from transformers import EncoderDecoderCache
+
+    config, (batch, sequence, past) = model.config, (2, 5, 7)
+    own, crossed = (whisper_parts(config, PAST, side) for side in ("decoder", "encoder"))
+
+    class Exported(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = model
+
+        def forward(self, input_ids, *tensors):
+            cache = EncoderDecoderCache(cache_of(tensors[: len(own)], config), cache_of(tensors[len(own) :], config))
+            unread = torch.zeros(1, 1, config.d_model)  # It only switches cross-attention on.
+            hidden = self.model.model.decoder(input_ids, None, unread, cache, use_cache=True).last_hidden_state
+            return self.model.proj_out(hidden), *tensors_of(cache.self_attention_cache)
+
+    heads = config.decoder_attention_heads
+    lengths = [past] * len(own) + [config.max_source_positions] * len(crossed)
+    example = (
+        torch.randint(config.vocab_size, (batch, sequence)),
+        *(torch.randn(batch, heads, length, config.d_model // heads) for length in lengths),
+    )
+    tokens = {0: "batch", 1: "sequence"}
+    inputs = {"input_ids": tokens} | {name: {0: "batch", 2: "past"} for name in own}
+    inputs |= {name: {0: "batch"} for name in crossed}
+    outputs = {"logits": tokens} | {
+        name: {0: "batch", 2: "total"} for name in whisper_parts(config, PRESENT, "decoder")
+    }
+    names = {"input_names": list(inputs), "output_names": list(outputs)}
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        return traced(Exported().eval(), example, dynamic_axes=inputs | outputs, **names)
 
 
 def with_clip_bounds(program):
@@ -332,11 +429,11 @@ def fused_by_onnxruntime(path):
     return with_microsoft_opset(fused.model)
 
 
-def with_4bit_weights(path):
+def with_4bit_weights(path, accuracy_level=None):
     import onnx
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
-    quantiser = MatMulNBitsQuantizer(onnx.load(path), block_size=32, is_symmetric=True)
+    quantiser = MatMulNBitsQuantizer(onnx.load(path), block_size=32, is_symmetric=True, accuracy_level=accuracy_level)
     quantiser.process()
     quantiser.model.topological_sort()
     return with_microsoft_opset(quantiser.model.model)
@@ -372,7 +469,12 @@ def model_path(name, folder, random_weights=False):
     elif name in taggers.GATES:
         model = taggers.tagger(name)
     elif name in DECODERS:
-        model = export_decoder(smollm2(not random_weights), dynamo)
+        model = export_decoder(smollm2(not random_weights), dynamo, name == SMOLLM2_LAST)
+    elif name in FOUR_BIT_DECODERS:
+        model = with_4bit_weights(model_path(FOUR_BIT_DECODERS[name], folder, random_weights), INT8_ACCURACY_LEVEL)
+    elif name in WHISPERS:
+        exporter = export_whisper_encoder if name == WHISPER_ENCODER else export_whisper_decoder
+        model = exporter(whisper_tiny(not random_weights))
     else:
         model = export(RECIPES[name.removesuffix(DYNAMO_SUFFIX)], not random_weights, dynamo)
     with atomic_write(path) as file:
