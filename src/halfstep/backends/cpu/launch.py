@@ -12,7 +12,7 @@ from halfstep.backends.cpu.isa import Isa
 from halfstep.backends.cpu.overflow import BY_FLAG, BY_VALUES, WORD, FlagWatch, ValueWatch
 from halfstep.backends.cpu.weights import CpuWeights
 from halfstep.backends.layout import Needs, PlacedLayer
-from halfstep.backends.strided import Strided, merged_axes
+from halfstep.backends.strided import Buffer, Strided, merged_axes
 from halfstep.ir.sizes.arithmetic import arange, choose, clamped, is_fixed, joined, smallest
 from halfstep.ir.sizes.caches import size_cache
 from halfstep.ir.sizes.terms import same
@@ -86,6 +86,8 @@ class Launch:
     cycles: float
     """A rough estimate for one thread."""
     scratch: int = 0
+    buffers: tuple[Buffer, ...] = ()
+    """Memory in the arena that holds no tensor, through which a layer's launches pass results to each other."""
 
     @property
     def all_arguments(self) -> dict[str, Argument]:

@@ -19,7 +19,7 @@ from halfstep.ir.sizes.arithmetic import round_up, upper_bound
 from halfstep.layers.tensor import BF16, BYTES, F16, F32, I8, I16, I32, I64, U8
 
 _MOST_UNROLLED = 128  # A run of K with no more multiplies than this is unrolled whole.
-_STRETCH = 96  # Values of K that a long sum adds up from zero. It is a multiple of every turn of the loop.
+STRETCH = 96  # Values of K that a long sum adds up from zero. It is a multiple of every turn of the loop.
 _LONGEST_PLAIN_SUM = 128
 # Rows and vectors, by the number of vector registers.
 _TILE_SHAPES = {
@@ -96,10 +96,10 @@ class _Subtotals:
 
     def turns(self, run: Value, step: int) -> Iterator[Value]:
         """The loop over a run. Short runs add up to a stretch."""
-        for first in self._code.range(0, run, _STRETCH):
-            with self._code.when(self._added.get() >= _STRETCH):
+        for first in self._code.range(0, run, STRETCH):
+            with self._code.when(self._added.get() >= STRETCH):
                 self._set_aside()
-            end = (first + _STRETCH).at_most(run)
+            end = (first + STRETCH).at_most(run)
             yield from self._code.range(first, end, step)
             self._added.set(self._added.get() + (end - first))
 

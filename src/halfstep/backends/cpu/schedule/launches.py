@@ -69,6 +69,7 @@ class Scheduler:
                 groups.append(LaunchGroup(range(index, index + 1), [], []))
             else:
                 buffers = [place.buffer for place in layer.places]
+                buffers += [buffer for launch in alone[index] for buffer in launch.buffers]
                 groups.append(LaunchGroup(range(index, index + 1), self._fills(layer) + alone[index], buffers))
         return groups
 
