@@ -8,9 +8,12 @@ import math
 from collections.abc import Callable
 from functools import cache, partial
 
+import ml_dtypes
 import numpy as np
 from onnx import helper
 
+from halfstep.ir.blocks import rounding_steps
+from halfstep.ir.nibbles import INT4, UINT4
 from halfstep.layers.tensor import BF16, BOOL, F16, F32, I8, I32, I64, U8
 from tests.models import Net
 
@@ -81,6 +84,37 @@ def convolution(c, x, outputs, kernel, dtype=F32, zero=0, weight_zero=0, residua
 def linear(c, x, columns, dtype=F32, zero=0, weight_zero=0, batch=()):
     w = c.weights((*batch, x[-1], columns), dtype, len(batch) + 1, weight_zero)
     c.keep(c.narrowed(c.Add(c.MatMul(c.activation(x, dtype, zero), w), c.weight(columns)), dtype, 100))
+
+
+def in_blocks(c, columns, depth, block, levels, zero=False, scale=F32, axis=1):
+    """The DQ of [columns, depth], or with `axis` 0 of its transpose. Half of the levels are at their range's ends."""
+    limits, blocks = ml_dtypes.iinfo(levels), (columns, -(-depth // block))
+
+    def integers(shape):
+        values = c.random.integers(limits.min, limits.max, shape, endpoint=True)
+        return np.where(c.random.random(shape) < 0.5, c.random.choice([limits.min, limits.max], shape), values)
+
+    parts = [integers((columns, depth)).astype(levels), (c.random.uniform(-1, 1, blocks) / limits.max).astype(scale)]
+    parts += [integers(blocks).astype(levels)] * zero
+    names = [c.constant(each if axis else each.T) for each in parts]
+    return c.DequantizeLinear(names[0], c.widened(names[1], scale), *names[2:], axis=axis, block_size=block)
+
+
+def blocked_linear(c, x, columns, block, levels, rounds=True, dtype=F32, axis=1, **options):
+    w = in_blocks(c, columns, x[-1], block, levels, axis=axis, **options)
+    values = c.random.standard_normal(x) * c.random.choice([1, 1, 1, 100], x[-1])
+    values[..., :block] = np.sign(values[..., :block])  # Every level is then the highest or the lowest.
+    values[..., -1, :block] = 0
+    rows = c.widened(c.array(values.astype(dtype)), dtype)
+    rows = rounding_steps(c.node, rows, len(x), x[-1], block) if rounds else rows
+    y = c.Add(c.MatMul(rows, c.Transpose(w) if axis else w), c.weight(columns))
+    c.keep(c.narrowed(c.Add(c.Relu(y), c.floats(*x[:-1], columns)), dtype))
+
+
+def blocked_table(c, rows, depth, block, levels, index_type=I64, **options):
+    table = in_blocks(c, rows, depth, block, levels, **options)
+    c.keep(c.Mul(c.Gather(table, c.array(c.random.integers(-rows, rows, (3, 7)).astype(index_type))), 3.0))
+    c.keep(c.Gemm(c.floats(2, depth), table, transB=1))
 
 
 def largest_sums(c, k, op):
@@ -372,6 +406,17 @@ _add("linear-weight-zero", linear, (5, 9), 4, dtypes=(U8,), zero=3, weight_zero=
 _add("linear-rows", row_counts, dtypes=(F32, U8))
 _add("linear-largest-sums", largest_sums, 4099, "matmul")
 _add("linear-gated", gated_bytes)
+_add("blocks-one-row", blocked_linear, (1, 1, 96), 150, 32, INT4, scale=F16)
+_add("blocks-few-rows", blocked_linear, (3, 80), 67, 16, UINT4, zero=True, axis=0)
+_add("blocks-many-rows", blocked_linear, (2, 19, 200), 82, 64, INT4, scale=F16, axis=0)
+_add("blocks-zero-points", blocked_linear, (29, 300), 49, 256, INT4, zero=True, dtypes=(F16,))
+_add("blocks-bytes-one-row", blocked_linear, (1, 144), 70, 48, U8, zero=True, scale=F16)
+_add("blocks-bytes-many-rows", blocked_linear, (21, 75), 65, 32, I8, axis=0)
+_add("blocks-floats-one-row", blocked_linear, (1, 99), 81, 32, UINT4, rounds=False, zero=True, scale=F16)
+_add("blocks-floats-many-rows", blocked_linear, (2, 13, 600), 35, 512, INT4, rounds=False, dtypes=(BF16,))
+_add("blocks-floats-bytes", blocked_linear, (2, 70), 20, 16, I8, rounds=False, zero=True)
+_add("blocks-table", blocked_table, 70, 72, 32, INT4, scale=F16)
+_add("blocks-table-bytes", blocked_table, 21, 37, 16, U8, I32, zero=True)
 _add("depthwise-largest-sums", largest_sums, 256, "depthwise")
 _add("depthwise-3x3", convolution, (2, 19, 6, 17), 19, (3, 3), dtypes=(F32, U8, F16), zero=255, group=19, **_SAME)
 _add("depthwise-strided", convolution, (2, 16, 9, 9), 16, (5, 5), dtypes=(BF16, I8), zero=4, group=16, strides=[2, 2])

@@ -10,6 +10,7 @@ from halfstep.ir.sizes.arithmetic import count_of, indices, is_fixed, is_stretch
 from halfstep.ir.sizes.terms import same
 from halfstep.layers.kinds import (
     Attention,
+    BlockedMatMul,
     Convolution,
     Depthwise,
     Elementwise,
@@ -97,6 +98,8 @@ def slice_of(placed: PlacedLayer, axis: int, span: range) -> PlacedLayer:
 def has_independent_rows(placed: PlacedLayer, axis: int) -> bool:
     """Whether `rows_of` can take it: results along that axis come from the same positions of what it reads."""
     core, rank = placed.layer.core, len(placed.layer.shape)
+    if isinstance(core, BlockedMatMul):
+        return axis < rank - 1
     if isinstance(core, MatMul):
         return axis == rank - 2 or (axis < rank - 2 and len(placed.layer.inputs[1].shape) == 2)
     if isinstance(core, Attention):

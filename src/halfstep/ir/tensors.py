@@ -9,6 +9,7 @@ from onnx import helper, numpy_helper
 
 from halfstep.errors import ModelError
 from halfstep.ir.limits import check_tensor_size
+from halfstep.ir.nibbles import NIBBLE_TYPES, Nibbles, nibbles_in
 
 _PACKED_BITS = {
     "int2": 2,
@@ -62,6 +63,14 @@ def to_array(tensor: onnx.TensorProto, raw: np.ndarray | None = None) -> np.ndar
         raise ModelError(f"Tensor {tensor.name!r} is damaged: {error}. Export the model again.") from error
 
 
+def to_levels(tensor: onnx.TensorProto, raw: np.ndarray | None) -> np.ndarray:
+    """As `to_array`, but a 4-bit matrix stays packed."""
+    dtype, shape = numpy_type(tensor.data_type), tuple(tensor.dims)
+    if raw is None or dtype not in NIBBLE_TYPES or len(shape) != 2 or shape[1] % 2 or raw.size != stored_size(tensor):
+        return to_array(tensor, raw)
+    return nibbles_in(raw.reshape(shape[0], shape[1] // 2), dtype)
+
+
 def to_dense(sparse: onnx.SparseTensorProto) -> np.ndarray:
     name, values, indices = sparse.values.name, to_array(sparse.values), to_array(sparse.indices)
     check_tensor_size(name, values.dtype, sparse.dims)
@@ -80,6 +89,8 @@ def to_dense(sparse: onnx.SparseTensorProto) -> np.ndarray:
 
 def to_raw(array: np.ndarray) -> np.ndarray:
     """The bytes that ONNX stores for an array of numbers, without a copy where they are the array's own."""
+    if isinstance(array, Nibbles) and not array.is_transposed:
+        return (array.base ^ np.uint8(array.flipped_bits) if array.flipped_bits else array.base).reshape(-1)
     if is_packed(array.dtype):
         return np.frombuffer(numpy_helper.from_array(array).raw_data, np.uint8)
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)

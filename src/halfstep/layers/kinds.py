@@ -11,6 +11,7 @@ from typing import ClassVar, Generic, Literal, NamedTuple, TypeGuard, TypeVar
 
 import numpy as np
 
+from halfstep.ir.blocks import bits_of
 from halfstep.ir.graph import Graph, Node, Shape
 from halfstep.ir.quantization import PRECISION_OF
 from halfstep.ir.sizes.arithmetic import arange, clamped, divide_up, upper_bound
@@ -34,6 +35,10 @@ class Abilities(NamedTuple):
     """Whether a float transposed convolution may be one layer, with weights of zero for missing taps, as in INT8."""
     moves_operands: bool = True
     """Whether a formula's operands may be moved so that it joins a layer behind views. The first release moved none."""
+    blocked_weights: bool = False
+    """Whether it multiplies and gathers weights in blocks as they are. If not, they are expanded to floats."""
+    rounds_blocks: bool = False
+    """Whether such a product can round its own input to bytes. If not, the rounding is a layer of its own."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +95,34 @@ class MatMul(Core):
 
     kind = "matmul"
     zero_point: int = 0
+
+
+@dataclass(frozen=True)
+class Blocked(Core):
+    """The inputs after the first are constants: levels [N, K] of 4 or 8 bits, scales [N, blocks], and any zero points.
+
+    They stand for (levels - zero_points) * scales, with a scale for each `block` values of a row, or for its last few.
+    """
+
+    block: int
+
+
+@dataclass(frozen=True)
+class BlockedMatMul(Blocked):
+    """Floats [..., K] times the transpose of the weights.
+
+    With `rounds_input` they are first rounded to bytes in the same blocks, as `ir/blocks.py` says.
+    """
+
+    kind = "blocked matmul"
+    rounds_input: bool
+
+
+@dataclass(frozen=True)
+class BlockedGather(Blocked):
+    """The rows of the weights at positions [R, 1]."""
+
+    kind = "blocked gather"
 
 
 @dataclass(frozen=True)
@@ -384,6 +417,8 @@ class Layer:
         """The type of what the layer multiplies, or else the narrowest that it reads or writes."""
         if isinstance(self.core, Recurrence):
             return PRECISION_OF.get(self.inputs[1].dtype, "fp32")
+        if isinstance(self.core, Blocked):
+            return f"int{bits_of(self.inputs[1].dtype)}"
         if self.macs:
             dtypes = {tensor.dtype for tensor in self.inputs[:2]}
             if dtypes & set(BYTES):
@@ -404,7 +439,7 @@ class Layer:
         size = math.prod(self.shape)
         if isinstance(self.core, Convolution | Depthwise):
             return size * math.prod(self.inputs[1].shape[1:])
-        if isinstance(self.core, MatMul):
+        if isinstance(self.core, MatMul | BlockedMatMul):
             return size * self.inputs[0].shape[-1]
         if isinstance(self.core, Recurrence):
             return self.inputs[0].size * self.shape[-1]
@@ -416,6 +451,9 @@ class Layer:
     @property
     def bytes_moved(self) -> int:
         """The least traffic that the layer needs. A gather reads only the rows that it picks."""
+        if isinstance(self.core, BlockedGather):
+            rows = sum(tensor.nbytes // tensor.shape[0] for tensor in self.inputs[1:]) * self.shape[0]
+            return rows + sum(tensor.nbytes for tensor in self.inputs[:1] + self.operands + self.outputs)
         reads = self.reads[1:] + self.outputs[:1] if isinstance(self.core, Gather) else self.reads
         return sum(tensor.nbytes for tensor in reads + self.outputs)
 

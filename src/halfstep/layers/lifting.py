@@ -13,11 +13,21 @@ from halfstep.ir.sizes.arithmetic import all_indices, is_fixed, typical
 from halfstep.ir.sizes.terms import is_one, same
 from halfstep.layers.expression import ROW_OPS, Expr, load, substitute, walk
 from halfstep.layers.fusion import Draft, Fuser
-from halfstep.layers.kinds import Attention, Concat, Convolution, Depthwise, MatMul, Normalization, Pool, Segment
+from halfstep.layers.kinds import (
+    Attention,
+    Blocked,
+    Concat,
+    Convolution,
+    Depthwise,
+    MatMul,
+    Normalization,
+    Pool,
+    Segment,
+)
 from halfstep.layers.tensor import Tensor, View
 
 _CHANNELS_LAST = Convolution | Depthwise | Pool
-_IN_ORDER = MatMul | Attention | Normalization | Segment
+_IN_ORDER = MatMul | Blocked | Attention | Normalization | Segment
 
 
 class Roll(NamedTuple):

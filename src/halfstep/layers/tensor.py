@@ -15,6 +15,7 @@ import ml_dtypes
 import numpy as np
 
 from halfstep.ir.graph import Shape
+from halfstep.ir.nibbles import NIBBLE_TYPES, Nibbles
 from halfstep.ir.onnx.mapped import reading
 from halfstep.ir.sizes.arithmetic import all_indices, as_array, count_of, is_fixed, is_stretched
 from halfstep.ir.sizes.terms import same
@@ -85,7 +86,7 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return (self.size + 1) // 2 if self.dtype in NIBBLE_TYPES else self.size * self.dtype.itemsize
 
     @property
     def root(self) -> "Tensor":
@@ -156,13 +157,15 @@ class Tensor:
 
 
 def constant(array: np.ndarray, name: str = "") -> Tensor:
-    if is_fixed(array := as_array(array)):
+    if isinstance(array, Nibbles) or is_fixed(array := as_array(array)):
         return Tensor(name, array.shape, array.dtype, value=array)
     return Tensor(name, array.shape, array.dtype, table=array)
 
 
 def identity_of(array: np.ndarray) -> tuple:
     """A key that views of the same weights share, good for as long as the array is kept alive."""
+    if isinstance(array, Nibbles):
+        return identity_of(array.base), array.is_transposed, array.flipped_bits, array.dtype
     return array.__array_interface__["data"][0], array.shape, array.strides, array.dtype
 
 

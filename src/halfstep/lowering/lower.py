@@ -19,6 +19,7 @@ from halfstep.lowering.sibling_gemms import join_gemms
 from halfstep.lowering.translation import Translation, gives_nothing, reads_nothing
 from halfstep.ops.builder import Builder
 from halfstep.ops.operators import op_of
+from halfstep.ops.operators.blocked import BlockedReader, blocked_reader
 from halfstep.ops.plugins.plugin import plugin_of
 from halfstep.ops.shapes import infer
 from halfstep.ops.types import Inferred
@@ -71,7 +72,14 @@ class Lowerer:
         weights = (node.inputs[1] for node in graph.nodes if op_of(node).has_weights)
         recurrent = (node.inputs[2] for node in graph.nodes if op_of(node).has_recurrent_weights)
         writers = (graph.producers[name] for name in (*weights, *recurrent) if name in graph.producers)
-        return frozenset(node for node in writers if node.op in WIDENING_OPS and node not in self._varying)
+        blocked = (node for reader in self._blocked.values() for node in reader.weights.nodes)
+        return frozenset(node for node in (*writers, *blocked) if node.op in WIDENING_OPS and node not in self._varying)
+
+    @cached_property
+    def _blocked(self) -> dict[Node, BlockedReader]:
+        """The nodes that read weights in blocks as they are."""
+        found = ((node, blocked_reader(self.graph, node, self.abilities)) for node in self._varying)
+        return {node: reader for node, reader in found if reader}
 
     def _attempt(
         self,
@@ -83,7 +91,7 @@ class Lowerer:
     ) -> Translation:
         foreign = foreign | _small_islands(nodes, foreign, self.min_segment_size, inferred)
         builder = Builder(self.graph, inferred, self.byte_dtype, self.abilities, self._derived, self._watches.of)
-        attempt = Translation(builder, nodes, obstacles, self._watches)
+        attempt = Translation(builder, nodes, obstacles, self._watches, self._blocked)
         for index, phase in enumerate(_in_phases(nodes, foreign) if foreign else [nodes]):
             if index % 2:
                 attempt.add_segment({node: foreign[node] for node in phase})

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +25,7 @@ from halfstep.ops.builder import Builder, UnsupportedError
 from halfstep.ops.evaluate import evaluate, is_repeatable
 from halfstep.ops.op import Role
 from halfstep.ops.operators import op_of
+from halfstep.ops.operators.blocked import BlockedReader
 from halfstep.ops.plugins.plugin import plugin_of
 from halfstep.ops.types import Inferred
 
@@ -53,11 +55,19 @@ class _Finished(NamedTuple):
 
 
 class Translation:
-    def __init__(self, builder: Builder, nodes: list[Node], obstacles: dict[Node, str], watches: Watches) -> None:
+    def __init__(
+        self,
+        builder: Builder,
+        nodes: list[Node],
+        obstacles: dict[Node, str],
+        watches: Watches,
+        blocked: Mapping[Node, BlockedReader],
+    ) -> None:
         self.builder, self.graph, self.nodes = builder, builder.graph, nodes
         self.refused: dict[Node, str] = {}
         """The nodes whose translators declined them, and why."""
         self._obstacles, self._watches = obstacles, watches
+        self._blocked, self._inside_readers = blocked, {node for each in blocked.values() for node in each.nodes}
         self.owners: dict[Node, Draft] = {}
         """The draft that computes each node. A view has none, and nor has a node that was folded."""
         self._inputs = tuple(self._given(spec.name) for spec in self.graph.inputs)
@@ -75,6 +85,19 @@ class Translation:
         return tensor
 
     def add_node(self, node: Node) -> None:
+        """One whose work a layer on blocked weights does itself is put off, until some other node reads it."""
+        if node in self._inside_readers:
+            self.builder.put_off[node.outputs[0]] = partial(self._add_late, node)
+        else:
+            self._add_now(node)
+
+    def _add_late(self, node: Node) -> None:
+        builder = self.builder
+        interrupted = builder.node, builder.fuser.last
+        self._add_now(node)
+        builder.node, builder.fuser.last = interrupted
+
+    def _add_now(self, node: Node) -> None:
         builder = self.builder
         builder.node, builder.fuser.last = node, None
         if plugin_of(node) and not gives_nothing(node, builder.inferred):
@@ -123,6 +146,8 @@ class Translation:
     def _folded(self, node: Node) -> Sequence[Value] | None:
         """The results of a node that reads only constants. Inference leaves those that read narrow weights."""
         builder, types = self.builder, self.builder.inferred.types
+        if node in self._blocked:
+            return None
         for name in node.reads:
             if builder.value(name).tensor.value is None:
                 return None

@@ -50,6 +50,8 @@ class Builder:
         self.abilities = abilities
         self.fuser = Fuser()
         self.values: dict[str, Value] = {}
+        self.put_off: dict[str, Callable[[], None]] = {}
+        """For a tensor that its readers may do without: what gives it a value, if one asks."""
         self.node: Node
         """The node being translated."""
         self.lifted_nodes: set[Node] = set()
@@ -62,6 +64,8 @@ class Builder:
         self._origins: dict[Tensor, Value] = {}
 
     def value(self, name: str) -> Value:
+        if translate := self.put_off.pop(name, None):
+            translate()
         if name not in self.values:
             known = self.inferred.values.get(name)
             self.values[name] = plain(constant(self._table(name) if known is None else known, name))

@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 
-import ml_dtypes
 import numpy as np
 
+from halfstep.ir.blocks import ROUNDED_BLOCKS, rounding_steps
 from halfstep.ir.graph import Node
+from halfstep.ir.nibbles import INT4, NIBBLE_TYPES, UINT4, nibbles_in
 from halfstep.ir.quantization import DEQUANTIZE
 from halfstep.passes.editor import Editor, Steps
 
 _BITS = (2, 4, 8)
-_NIBBLES = (ml_dtypes.int4, ml_dtypes.uint4)
+_INPUT_IN_BYTES = 4
 _SCALE_TYPES = (np.float32, np.float16)
 
 
@@ -24,7 +25,7 @@ def expand_blocked(editor: Editor, node: Node) -> Sequence[Node] | None:
 
 
 def _matmul(editor: Editor, node: Node, steps: Steps) -> str | None:
-    """`accuracy_level` only allows a runtime to round the input, which is left as it is."""
+    """Of the roundings that `accuracy_level` allows the input, only that to bytes saves time."""
     x, packed_name, scale_name, zero_name, groups, bias = node.padded_inputs(6)
     depth, outputs, block = (node.attributes.get(key, 0) for key in ("K", "N", "block_size"))
     bits = node.attributes.get("bits", 4)
@@ -42,12 +43,26 @@ def _matmul(editor: Editor, node: Node, steps: Steps) -> str | None:
     zero = None
     if zero_name and (zero := _zero_points(editor.constants[zero_name], outputs, blocks, bits)) is None:
         return None
-    levels = _unpacked(packed.reshape(outputs, -1), bits)[:, :depth]
-    operands = _narrow(levels.T, None if zero is None else zero.T, bits)
-    product = steps.add("MatMul", x, _dequantized(steps, *operands, scale.reshape(outputs, blocks).T, 0, block))
+    operands = _narrow(packed.reshape(outputs, -1), depth, zero, bits)
+    weights = steps.add("Transpose", _dequantized(steps, *operands, scale.reshape(outputs, blocks), 1, block))
+    if node.attributes.get("accuracy_level") == _INPUT_IN_BYTES and block in ROUNDED_BLOCKS:
+        x = _rounded(editor, steps, x, depth, block)
+    product = steps.add("MatMul", x, weights)
     if bias:
         steps.add("Add", product, bias)
     return product
+
+
+def _rounded(editor: Editor, steps: Steps, x: str, depth: int, block: int) -> str:
+    def add(op: str, *inputs: str | np.ndarray) -> str:
+        return steps.add(op, *(each if isinstance(each, str) else steps.constant(each, None) for each in inputs))
+
+    rank, dtype = editor.rank(x), editor.dtype(x)
+    if not rank or dtype not in _SCALE_TYPES:
+        return x
+    if dtype == np.float32:
+        return rounding_steps(add, x, rank, depth, block)
+    return steps.cast(rounding_steps(add, steps.cast(x, np.float32), rank, depth, block), dtype)
 
 
 def _gather(editor: Editor, node: Node, steps: Steps) -> str | None:
@@ -69,8 +84,8 @@ def _gather(editor: Editor, node: Node, steps: Steps) -> str | None:
             if (zero := _zero_points(zero, scale.size // scale.shape[-1], scale.shape[-1], bits)) is None:
                 return None
             zero = zero.reshape(scale.shape)
-        levels, zero = _narrow(_unpacked(levels, bits), zero, bits)
-    elif levels.dtype not in _NIBBLES:
+        levels, zero = _narrow(levels, levels.shape[-1] * 8 // bits, zero, bits)
+    elif levels.dtype not in NIBBLE_TYPES:
         return None
     blocks = tuple(-(-size // block) if each == axis else size for each, size in enumerate(levels.shape))
     if scale.shape != blocks or (zero is not None and (zero.shape, zero.dtype) != (blocks, levels.dtype)):
@@ -94,12 +109,17 @@ def _zero_points(zero: np.ndarray, rows: int, blocks: int, bits: int) -> np.ndar
     return zero.reshape(rows, blocks).astype(np.uint8) if fits else None
 
 
-def _narrow(levels: np.ndarray, zero: np.ndarray | None, bits: int) -> tuple[np.ndarray, np.ndarray | None]:
-    """Without zero points the middle level is zero, so the values become signed and need none."""
+def _narrow(packed: np.ndarray, depth: int, zero: np.ndarray | None, bits: int) -> tuple[np.ndarray, np.ndarray | None]:
+    """The first `depth` levels of each row. Without zero points the middle one is zero, so they become signed."""
+    if bits == 4 and packed.ndim == 2 and 2 * packed.shape[1] == depth:
+        return (
+            (nibbles_in(packed, INT4, 0x88), None) if zero is None else (nibbles_in(packed, UINT4), zero.astype(UINT4))
+        )
+    levels = _unpacked(packed, bits)[..., :depth]
     if zero is None:
         signed = (levels - np.uint8(2 ** (bits - 1))).view(np.int8)
-        return signed.astype(np.int8 if bits == 8 else ml_dtypes.int4), None
-    dtype = np.uint8 if bits == 8 else ml_dtypes.uint4
+        return signed.astype(np.int8 if bits == 8 else INT4), None
+    dtype = np.uint8 if bits == 8 else UINT4
     return levels.astype(dtype), zero.astype(dtype)
 
 

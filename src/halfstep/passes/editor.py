@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from halfstep.ir.graph import Attribute, Graph, Node
+from halfstep.ir.nibbles import Nibbles
 from halfstep.ir.onnx.bodies import all_tensor_names
 from halfstep.ir.structure import Names, without_dead_nodes
 from halfstep.ir.tensors import onnx_type
@@ -94,7 +95,8 @@ class Editor(GraphWriter):
         return float(value.item()) if value is not None and value.size == 1 and value.dtype.kind in "fiub" else None
 
     def new_constant(self, hint: str, value: ArrayLike, dtype: DTypeLike | None = None) -> str:
-        name = super().new_constant(hint, np.asarray(value, dtype, order="C"))
+        name = self.fresh(hint)
+        self.constants[name] = value if isinstance(value, Nibbles) else np.asarray(value, dtype, order="C")
         self.known.set_value(name, self.constants[name])
         return name
 

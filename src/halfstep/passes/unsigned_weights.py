@@ -77,10 +77,13 @@ def with_signed_weights(graph: Graph) -> Graph:
 
 
 def _readers_of_signed_weights(graph: Graph) -> set[Node]:
-    """An integer GEMM of int8 by int8 is exact as it is, and ONNX Runtime has none of int8 by uint8."""
+    """An integer GEMM of int8 by int8 is exact as it is, and ONNX Runtime has none of int8 by uint8.
+
+    Weights in blocks meet no such instruction.
+    """
     readers = set()
     for node in graph.nodes:
-        weight, zero = _operands(node)
+        weight, zero = ("", "") if node.attributes.get("block_size") else _operands(node)
         if _is_constant(graph, weight, np.int8) and (not zero or _is_constant(graph, zero, np.int8)):
             readers.add(node)
     integer_gemms = {node for node in readers if node.op != DEQUANTIZE}

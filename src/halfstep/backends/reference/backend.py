@@ -12,7 +12,7 @@ from halfstep.backends.overflow import overflow_error, watched_call
 from halfstep.backends.reference.cores import compute_core
 from halfstep.backends.reference.formulas import evaluate
 from halfstep.backends.segments import Segments
-from halfstep.layers.kinds import Layer, Network, Segment
+from halfstep.layers.kinds import Abilities, Layer, Network, Segment
 from halfstep.layers.tensor import U8, Tensor
 
 
@@ -43,6 +43,7 @@ class ReferenceBackend(Backend):
     name = target = "reference"
     byte_dtype = U8
     fast_precisions = ("fp32",)
+    abilities = Abilities(blocked_weights=True, rounds_blocks=True)
 
     def __init__(self, segments: Segments) -> None:
         self._segments = segments

@@ -9,9 +9,11 @@ import numpy as np
 from halfstep.backends.reference import sampling, selection
 from halfstep.backends.reference.formulas import evaluate
 from halfstep.backends.reference.recurrence import recurrence
+from halfstep.ir.blocks import rounded_blocks
 from halfstep.ir.graph import Shape
 from halfstep.layers import kinds
 
+_DECODED_ROWS = 1024  # A whole table would take 16 times its size.
 _Inputs = Sequence[np.ndarray]
 _UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
@@ -65,6 +67,26 @@ def depthwise(core: kinds.Depthwise, inputs: _Inputs, shape: Shape) -> np.ndarra
 @compute_core.register
 def matmul(core: kinds.MatMul, inputs: _Inputs, shape: Shape) -> np.ndarray:
     return (_wide(inputs[0]) - core.zero_point) @ _wide(inputs[1])
+
+
+def _decoded(block: int, levels: np.ndarray, scales: np.ndarray, zero_points: np.ndarray | None = None) -> np.ndarray:
+    def spread(each: np.ndarray) -> np.ndarray:
+        return _wide(each)[:, np.arange(levels.shape[1]) // block]
+
+    return (_wide(levels) - (0 if zero_points is None else spread(zero_points))) * spread(scales)
+
+
+@compute_core.register
+def blocked_matmul(core: kinds.BlockedMatMul, inputs: _Inputs, shape: Shape) -> np.ndarray:
+    x = _wide(rounded_blocks(inputs[0], core.block) if core.rounds_input else inputs[0])
+    weights = [np.asarray(each) for each in inputs[1:]]
+    pieces = ([each[first : first + _DECODED_ROWS] for each in weights] for first in range(0, shape[-1], _DECODED_ROWS))
+    return np.concatenate([x @ _decoded(core.block, *piece).T for piece in pieces], -1)
+
+
+@compute_core.register
+def blocked_gather(core: kinds.BlockedGather, inputs: _Inputs, shape: Shape) -> np.ndarray:
+    return _decoded(core.block, *(each[inputs[0][:, 0]] for each in inputs[1:]))
 
 
 @compute_core.register

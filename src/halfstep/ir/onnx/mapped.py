@@ -16,6 +16,7 @@ import numpy as np
 
 from halfstep.errors import ModelError
 from halfstep.ir.graph import Graph
+from halfstep.ir.nibbles import Nibbles
 from halfstep.ir.quantization import WIDENING_OPS
 
 _SMALLEST = 128 << 10
@@ -70,11 +71,11 @@ def mapped_bytes(file: BinaryIO, count: int) -> np.ndarray | None:
 
 
 def with_others_in_memory(graph: Graph) -> Graph:
-    """Only the weights of GEMMs and convolutions stay in the file, as nothing reads them while an engine runs."""
+    """Only the weights of GEMMs and convolutions, and those in blocks, stay in the file, as no call reads them."""
 
     def is_only_multiplied(name: str) -> bool:
         return name not in graph.output_names and all(
-            is_only_multiplied(node.outputs[0])
+            bool(node.attributes.get("block_size")) or is_only_multiplied(node.outputs[0])
             if node.op in WIDENING_OPS
             else node.op in _GEMMS and name not in (node.inputs[0], *node.inputs[2:])
             for node in graph.consumers.get(name, [])
@@ -116,6 +117,6 @@ def check_unchanged(arrays: Iterable[np.ndarray]) -> None:
 
 
 def _file_of(array: object) -> _MappedFile | None:
-    while isinstance(array, np.ndarray | memoryview):
-        array = array.base if isinstance(array, np.ndarray) else array.obj
+    while isinstance(array, np.ndarray | Nibbles | memoryview):
+        array = array.obj if isinstance(array, memoryview) else array.base
     return array if isinstance(array, _MappedFile) else None

@@ -16,8 +16,9 @@ from halfstep.ir.onnx.definitions import PLUGIN_DOMAIN, TENSORRT_PLUGINS, define
 from halfstep.ir.onnx.nodes import node_from_proto, node_to_proto, standard_domain
 from halfstep.ir.onnx.stored import StoredModel, all_nodes, split_proto
 from halfstep.ir.plugins import given_plugins
+from halfstep.ir.quantization import DEQUANTIZE
 from halfstep.ir.structure import name_nodes, sort_nodes
-from halfstep.ir.tensors import numpy_type, onnx_type, to_array, to_dense, to_raw
+from halfstep.ir.tensors import numpy_type, onnx_type, to_array, to_dense, to_levels, to_raw
 
 _NODE_METADATA_IR_VERSION = 10
 _DEFAULTS_IR_VERSION = 4
@@ -119,7 +120,11 @@ def body_graph(owner: Node, body: onnx.GraphProto, opsets: Mapping[str, int]) ->
 
 
 def _read_constants(graph: onnx.GraphProto, raw: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    dense = {tensor.name: to_array(tensor, raw.get(tensor.name)) for tensor in graph.initializer}
+    levels = {name for node in graph.node if node.op_type == DEQUANTIZE for name in node.input[:1]}
+    dense = {
+        tensor.name: (to_levels if tensor.name in levels else to_array)(tensor, raw.get(tensor.name))
+        for tensor in graph.initializer
+    }
     return dense | {sparse.values.name: to_dense(sparse) for sparse in graph.sparse_initializer}
 
 

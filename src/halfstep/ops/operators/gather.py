@@ -10,9 +10,10 @@ from halfstep.ir.sizes.terms import Table
 from halfstep.layers.expression import Expr, apply, cast, literal, load, parameter
 from halfstep.layers.kinds import Gather
 from halfstep.layers.tensor import BOOL, I32, I64, Tensor, constant
-from halfstep.layers.value import Value
+from halfstep.layers.value import Value, plain
 from halfstep.ops.builder import Builder, require, require_type
 from halfstep.ops.op import Op, Role
+from halfstep.ops.operators.blocked import blocked_rows
 from halfstep.ops.types import MaybeShape, MisfitError, Shapes, Sizing, Values
 
 
@@ -22,8 +23,11 @@ def given_positions(b: Builder) -> Tensor:
 
 
 def gather(b: Builder) -> Value:
+    positions = given_positions(b)
+    if rows := blocked_rows(b, positions):
+        return plain(b.result(load(rows), rows.shape).tensor.reshape(b.shape))
     x = b.uniform(b.input(0))
-    return _gathered(b, x, given_positions(b), b.attribute("axis", 0) % len(x.shape))
+    return _gathered(b, x, positions, b.attribute("axis", 0) % len(x.shape))
 
 
 def gather_nd(b: Builder) -> Value:

@@ -14,6 +14,7 @@ from halfstep.layers.tensor import BYTES, F8, F16, F32, FLOATS, I8, I32, Tensor,
 from halfstep.layers.value import Value, plain
 from halfstep.ops.builder import Builder, require
 from halfstep.ops.op import BatchRule, Op, Role, in_fp32
+from halfstep.ops.operators.blocked import blocked_product
 from halfstep.ops.types import MaybeShape, MisfitError, Shapes, Sizing, Values, check_broadcast, differ, require_equal
 
 _LONGEST_EXACT_SUM = 2**31 // (255 * 128)
@@ -91,6 +92,8 @@ def multiply(b: Builder, operands: Operands, shape: Shape) -> Expr:
 
 
 def matmul(b: Builder) -> Value:
+    if product := blocked_product(b):
+        return plain(b.result(load(product), product.shape).tensor.reshape(b.shape))
     x, w = b.input(0), b.input(1)
     if len(x.shape) == 1:
         x = b.uniform(x).reshape((1, *x.shape))
@@ -116,11 +119,14 @@ def matmul_integer(b: Builder) -> Value:
 
 
 def gemm(b: Builder) -> Value:
-    x, w = (
-        b.input(i).transpose([1, 0] if b.attribute(flag) else [0, 1]) for i, flag in enumerate(("transA", "transB"))
-    )
+    if product := blocked_product(b):
+        result = load(product)
+    else:
+        x, w = (
+            b.input(i).transpose([1, 0] if b.attribute(flag) else [0, 1]) for i, flag in enumerate(("transA", "transB"))
+        )
+        result = multiply(b, operands_of(b, x, w, -1), b.shape)
     alpha, beta = b.attribute("alpha", 1.0), b.attribute("beta", 1.0)
-    result = multiply(b, operands_of(b, x, w, -1), b.shape)
     if alpha != 1:
         result = result * parameter(alpha)
     if b.has_input(2) and beta:
