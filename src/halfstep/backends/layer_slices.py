@@ -139,7 +139,7 @@ def _cut(placed: PlacedLayer, axis: int, span: range, whole: tuple[int, ...]) ->
         operands=_shaped_as(placed.layer.operands, operands),
         outputs=_shaped_as(placed.layer.outputs, outputs),
     )
-    return PlacedLayer(layer, inputs, operands, outputs)
+    return PlacedLayer(layer, inputs, operands, outputs, placed.cut_from or placed.layer.shape)
 
 
 def _shaped_as(tensors: Sequence[Tensor], places: Sequence[Strided | None]) -> tuple[Tensor, ...]:

@@ -51,6 +51,8 @@ class PlacedLayer:
     inputs: tuple[Strided | None, ...]
     operands: tuple[Strided, ...]
     outputs: tuple[Strided | None, ...]
+    cut_from: tuple[int, ...] | None = None
+    """The whole layer's shape, if this is only some of its rows."""
 
     @property
     def places(self) -> list[Strided]:

@@ -1,0 +1,101 @@
+"""An attention layer's tensors as both kernels see them. Heads that share keys and values are one, with more rows."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from halfstep.backends.cpu.codegen.code import Pointer, Value
+from halfstep.backends.cpu.kernels.attention.softmax import Scores
+from halfstep.backends.cpu.kernels.batched import bind_right, with_batch
+from halfstep.backends.cpu.kernels.epilogue import Access, Epilogue, bind
+from halfstep.backends.cpu.launch import Argument, KernelCode
+from halfstep.backends.layout import PlacedLayer
+from halfstep.backends.strided import Strided
+from halfstep.ir.sizes.arithmetic import is_fixed
+from halfstep.ir.sizes.terms import same
+from halfstep.layers.kinds import Attention
+
+
+class Operands(NamedTuple):
+    q: Access
+    k: Access
+    v: Access
+    scores: Scores
+    zero_nan: bool
+    epilogue: Epilogue
+
+
+def row_at(code: KernelCode, tensor: Access, outer: Value, position: Value) -> Pointer:
+    """One key or value."""
+    return tensor.start(code, outer) + position * code.number(f"{tensor.name}.stride")
+
+
+@dataclass(frozen=True)
+class Heads:
+    """A group's rows go query by query, so that neighbours see the same keys under a causal mask."""
+
+    placed: PlacedLayer
+    q: Strided
+    k: Strided
+    """With a key in each row, as `v` has a value."""
+    v: Strided
+    outer_axes: int
+    """The axes from here to the queries' are those of a group."""
+
+    @staticmethod
+    def of(placed: PlacedLayer) -> "Heads":
+        shape = placed.layer.shape
+        q, k, v = (with_batch(place, shape) for place in placed.inputs[:3])
+        axes = len(shape) - 2
+        k = k.transposed([*range(axes), axes + 1, axes])
+        while axes and is_fixed(shape[axes - 1]) and same((k.strides[axes - 1], v.strides[axes - 1]), (0, 0)):
+            axes -= 1
+        k, v = (at.with_axes(at.shape[:axes] + at.shape[-2:], at.strides[:axes] + at.strides[-2:]) for at in (k, v))
+        return Heads(placed, q, k, v, axes)
+
+    @property
+    def outers(self) -> int:
+        return math.prod(self.q.shape[: self.outer_axes])
+
+    @property
+    def group(self) -> int:
+        return math.prod(self.q.shape[self.outer_axes : -2])
+
+    @property
+    def rows(self) -> int:
+        return self.q.shape[-2] * self.group
+
+    @property
+    def length(self) -> int:
+        return self.k.shape[-2]
+
+    @property
+    def depth(self) -> int:
+        return int(self.k.shape[-1])
+
+    @property
+    def columns(self) -> int:
+        return self.placed.layer.shape[-1]
+
+    @property
+    def core(self) -> Attention:
+        assert isinstance(self.placed.layer.core, Attention)
+        return self.placed.layer.core
+
+    def bound(self, arguments: dict[str, Argument]) -> Operands:
+        arguments |= {"outers": self.outers, "length": self.length, "value_depth": self.columns}
+        masks = [place.broadcast((*self.q.shape[:-1], self.length)) for place in self.placed.inputs[3:] if place]
+        q, *bound_masks = (
+            bind(name, self._by_query(place), self.outer_axes, arguments)
+            for name, place in [("q", self.q), *((f"mask{index}", mask) for index, mask in enumerate(masks))]
+        )
+        k, v = bind_right("k", self.k, arguments), bind_right("v", self.v, arguments)
+        scores = Scores(self.core.scores, tuple(bound_masks))
+        return Operands(q, k, v, scores, self.core.zero_nan, self.epilogue(arguments))
+
+    def epilogue(self, arguments: dict[str, Argument]) -> Epilogue:
+        return Epilogue.bound(self.placed, self._by_query, self.outer_axes, arguments)
+
+    def _by_query(self, place: Strided) -> Strided:
+        queries = len(place.shape) - 2
+        return place.transposed([*range(self.outer_axes), queries, *range(self.outer_axes, queries), queries + 1])
