@@ -78,7 +78,7 @@ def test_bad_data(refused, command, file, causes):
     [
         (f"{BUILD} --precision int8", "--calib"),
         (f"{BUILD} --layer-precision conv=int8", "--calib"),
-        (f"{BUILD} --precision int4", "int4"),
+        (f"{BUILD} --precision int2", "int2"),
         (f"{BUILD} --device abacus", "abacus"),
         (f"{BUILD} --threads 0", "threads"),
         (f"{BUILD} --threads many", "--threads"),

@@ -194,7 +194,7 @@ def test_what_no_engine_can_do_is_left_to_pytorch(compiled, engines, make, told)
     ("options", "told"),
     [
         ({"precison": "fp16"}, "no option 'precison'. It has: precision"),
-        ({"precision": "int4"}, "precision cannot be 'int4'"),
+        ({"precision": "int2"}, "precision cannot be 'int2'"),
         ({"precision": "int8"}, "Add the option calib_calls"),
         ({"calib_calls": 4}, "FP32 calibrates nothing"),
         ({"no_fallback": True}, "no_fallback is set.*aten.cummax"),

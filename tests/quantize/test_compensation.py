@@ -4,7 +4,7 @@ import pytest
 from halfstep.quantize.calibration import input_moments as moments_module
 from halfstep.quantize.calibration.input_moments import input_moments
 from halfstep.quantize.calibration.statistics import Samples
-from halfstep.quantize.compensation import compensated
+from halfstep.quantize.compensation import Feedback, compensated
 from halfstep.quantize.formats.int8_rounding import choose_flips, flipped
 from halfstep.quantize.planning.structure import Structure
 from tests.models import Net, relative_error, run_onnxruntime
@@ -27,7 +27,7 @@ def test_each_error_is_spread_as_least_squares_would_spread_it():
         step = steps[[0, 1], :, places]
         return np.clip(np.rint(wanted / step), -8, 7) * step
 
-    found = compensated(weights, moments, to_four_bits, 0.01)
+    found = compensated(weights, Feedback.of(moments, 0.01), to_four_bits)
     for group, rows in enumerate(inputs):
         damped = moments[group] + 0.01 * np.diag(moments[group]).mean() * np.eye(count)
         expected, left = weights[group].copy(), list(np.argsort(-np.diag(damped)))
@@ -45,7 +45,7 @@ def test_each_error_is_spread_as_least_squares_would_spread_it():
 @pytest.mark.parametrize("moments", [np.eye(6), np.zeros((6, 6)), np.ones((6, 6)) - 3 * np.eye(6)[::-1]])
 def test_inputs_that_predict_nothing_leave_the_nearest_levels(moments):
     weights = 5 * np.random.default_rng(0).standard_normal((1, 3, 6))
-    found = compensated(weights, moments[None], lambda _, wanted: np.rint(wanted), 0.01)
+    found = compensated(weights, Feedback.of(moments[None], 0.01), lambda _, wanted: np.rint(wanted))
     np.testing.assert_array_equal(found, np.rint(weights))
 
 

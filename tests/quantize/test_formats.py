@@ -13,7 +13,9 @@ NARROW = [pytest.param(each, id=name) for name, each in FORMATS.items() if each.
 
 def two_layers():
     return parse(
-        "(float[N,32] x) => (float[N,8] y) { a = MatMul(x, w1) b = Relu(a) y = MatMul(b, w2) }", w1=(32, 32), w2=(32, 8)
+        "(float[N,32] x) => (float[N,32] y) { a = MatMul(x, w1) b = Relu(a) y = MatMul(b, w2) }",
+        w1=(32, 32),
+        w2=(32, 32),
     )
 
 

@@ -45,7 +45,7 @@ def test_a_pattern_finds_a_node_that_was_folded_away():
     ("options", "message"),
     [
         ({"overrides": {"to_blok": "fp32"}}, "matches no node.*to_block"),
-        ({"overrides": {"to_a": "int4"}}, "'int4'. Choose from"),
+        ({"overrides": {"to_a": "int2"}}, "'int2'. Choose from"),
         ({"calibrator": "best"}, "minmax, percentile, entropy, mse"),
         ({"scheme": "other"}, "tensorrt"),
     ],
@@ -72,7 +72,8 @@ def test_any_mix_of_precisions_runs_and_survives_json(calibrated, data):
     assert plan_from_json(json.loads(json.dumps(plan.to_json(), allow_nan=False))) == plan
     assert set(plan.tensors) <= rounded_tensors(explicit)
     assert all(name in plan.reasons for name, decision in plan.nodes.items() if decision.precision != precision)
-    assert error_of(graph, explicit, axis=-1) < (0.1 if plan.fp8_scales else 0.03)
+    has_4_bits = any(decision.precision == "int4" for decision in plan.nodes.values())
+    assert error_of(graph, explicit, axis=-1) < (0.25 if has_4_bits else 0.1 if plan.fp8_scales else 0.03)
 
 
 def test_a_node_edited_to_fp32_reads_floats():

@@ -163,7 +163,7 @@ class _Sides(TypedDict, total=False):
 
 
 class _Build(TypedDict, total=False):
-    precision: Annotated[str, Option("NAME", "fp32, tf32, fp16, bf16, fp8 or int8.", "fp32")]
+    precision: Annotated[str, Option("NAME", "fp32, tf32, fp16, bf16, fp8, int8 or int4.", "fp32")]
     calib: Annotated[
         "Data | None",
         Option("DATA", f"Samples to calibrate a narrow engine on, and to check it against FP32: {DATA_FORMS}."),

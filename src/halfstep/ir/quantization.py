@@ -9,6 +9,8 @@ import numpy as np
 from halfstep.ir.graph import Graph, Node
 
 PRECISION_OF: dict[np.dtype, str] = {
+    np.dtype(ml_dtypes.uint4): "int4",
+    np.dtype(ml_dtypes.int4): "int4",
     np.dtype(np.uint8): "int8",
     np.dtype(np.int8): "int8",
     np.dtype(ml_dtypes.float8_e4m3fn): "fp8",

@@ -15,7 +15,7 @@ from halfstep.lowering.flow.open_bodies import bodies_of
 from halfstep.ops.op import Role
 from halfstep.ops.operators import op_of
 from halfstep.quantize.formats.base import Rewrite
-from halfstep.quantize.formats.table import FORMATS, format_named
+from halfstep.quantize.formats.table import FORMATS, format_of
 from halfstep.quantize.gains import expecting_gains, write_gains
 from halfstep.quantize.plan import Plan, did_you_mean
 from halfstep.quantize.plan_migration import enters_bodies, migrated
@@ -33,7 +33,7 @@ def apply_plan(graph: Graph, plan: Plan) -> Graph:
     placement = place_rounding(structure, plan.nodes, scaled.__contains__, plan.storage)
     rewrite = Rewrite(structure, plan, placement, GraphWriter(structure.graph), FORMATS)
     for node in structure.graph.nodes:
-        format_named(plan.nodes[node.name].precision).write_node(rewrite, node)
+        format_of(plan.nodes[node.name]).write_node(rewrite, node)
         if node.outputs and (gains := plan.gains.get(node.outputs[0])):
             write_gains(rewrite.writer, gains)
     return structure.bodies.closed(rewrite.writer.finish())
@@ -54,12 +54,16 @@ def _check_fit(structure: Structure, plan: Plan) -> None:
         layers = [structure.weighted[node] for node in graph.consumers.get(tensor, []) if node in structure.weighted]
         if (len(encoding.scales), encoding.axis) not in [(each.input_channels, each.channel_axis) for each in layers]:
             raise UsageError(f"The plan's channel scales for {tensor!r} fit no weighted layer that reads it. {_REMAKE}")
-    for layer in structure.weighted.values():
-        precision = plan.nodes[layer.node.name].precision
-        format = format_named(precision)
-        if problem := format.why_plan_misfits(layer, plan) or format.why_recurrence_stays_float(layer):
+    for node, role in structure.roles.items():
+        decision, problem = plan.nodes[node.name], ""
+        format = format_of(decision)
+        if layer := structure.weighted.get(node):
+            problem = format.why_plan_misfits(layer, plan) or format.why_recurrence_stays_float(layer)
+        elif role is Role.EMBEDDING:
+            problem = format.why_lookup_misfits(graph.constants[node.inputs[0]], decision)
+        if problem:
             raise UsageError(
-                f"The plan puts {layer.node.name!r} in {precision}, but {problem}. Mend that, or make the node fp32."
+                f"The plan puts {node.name!r} in {decision.precision}, but {problem}. Mend that, or make the node fp32."
             )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from halfstep.quantize.block_rounding import Rounded
 from halfstep.quantize.weighted import SMALLEST_SCALE
 
 AS_IT_IS = "model"
@@ -15,7 +16,7 @@ AS_IT_IS = "model"
 QUICKER_IN_FP16 = "it is quicker in FP16"
 """Starts the reason of a layer that is wide for the sake of speed, which is no cause for a finding."""
 SCHEMES = ("halfstep", "tensorrt")
-SCALINGS = ("tensor", "channel", "row")
+SCALINGS = ("tensor", "channel", "row", "block")
 STORAGES = ("fp32", "fp16")
 VERSION = 1
 
@@ -28,7 +29,12 @@ class Decision:
     reason: str = ""
     """Why this is not the precision that was asked for."""
     scaling: str | None = None
-    """How a weighted INT8 node's input is scaled: by tensor (also when None), by channel, or by row at run time."""
+    """How a weighted INT8 node's input is scaled: by tensor (also when None), by channel, or by row at run time.
+
+    With weights in blocks, the input is scaled by block at run time, or with None stays float.
+    """
+    block: int = 0
+    """How many inputs share a scale, if the layer's weights are in blocks."""
 
 
 @dataclass(frozen=True)
@@ -76,10 +82,15 @@ class Plan:
     """By tensor: what its channels are multiplied by. The weights that they reach are divided by it."""
     flips: Mapping[str, bytes] = field(default_factory=dict)
     """By weighted INT8 node: a bit for each weight, which is set if that goes to its second nearest level."""
+    compensated: bool = False
+    """Whether its 4-bit weights were rounded with the help of calibration data."""
+    rounded: Mapping[str, Rounded] = field(default_factory=dict, compare=False, repr=False)
+    """Those weights, by node. They are as large as the engine, so only the engine keeps them, and JSON does not."""
 
     @property
     def has_scales(self) -> bool:
-        return bool(self.tensors or self.channels or self.smoothing or self.corrections or self.fp8_scales)
+        scales = self.tensors, self.channels, self.smoothing, self.corrections, self.fp8_scales
+        return any(scales) or self.compensated
 
     @property
     def reasons(self) -> dict[str, str]:
@@ -89,6 +100,7 @@ class Plan:
         refinements = {
             "gains": {name: {**vars(each), "factors": list(each.factors)} for name, each in self.gains.items()},
             "flips": {name: b64encode(bits).decode() for name, bits in self.flips.items()},
+            "compensated": self.compensated,
         }
         return {
             "version": VERSION,

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from halfstep.errors import UsageError
+from halfstep.ir.blocks import ROUNDED_BLOCKS
 from halfstep.quantize.formats.table import PRECISIONS
 from halfstep.quantize.plan import (
     AS_IT_IS,
@@ -29,7 +30,7 @@ _FP32 = np.finfo(np.float32)
 def plan_from_json(data: object) -> Plan:
     """Read what `Plan.to_json` wrote, and a user may since have edited."""
     sections = ("tensors", "channels", "smoothing", "corrections", "fp8_scales", "gains", "flips")
-    optional = ("scheme", "calibrator", "storage", "weights", *sections)
+    optional = ("scheme", "calibrator", "storage", "weights", "compensated", *sections)
     plan = _Field(data, "the plan").record(("version", "precision", "nodes"), optional)
     if plan["version"].value != VERSION:
         raise plan["version"].error(f"{VERSION}, the only version that this Halfstep reads")
@@ -52,6 +53,7 @@ def plan_from_json(data: object) -> Plan:
         plan["weights"].text() if "weights" in plan else None,
         {name: _read_gains(entry) for name, entry in gains.items()},
         {name: entry.bits() for name, entry in flips.items()},
+        "compensated" in plan and plan["compensated"].flag(),
     )
 
 
@@ -90,6 +92,16 @@ class _Field:
             raise self.error("text")
         return self.value
 
+    def flag(self) -> bool:
+        if not isinstance(self.value, bool):
+            raise self.error("true or false")
+        return self.value
+
+    def block(self) -> int:
+        if self.value not in ROUNDED_BLOCKS:
+            raise self.error(f"a multiple of {ROUNDED_BLOCKS.step} up to {ROUNDED_BLOCKS[-1]}")
+        return int(self.value)
+
     def bits(self) -> bytes:
         try:
             return b64decode(self.text(), validate=True)
@@ -126,11 +138,12 @@ class _Field:
 
 
 def _read_decision(entry: _Field, scheme: str) -> Decision:
-    keys = entry.record(("precision",), ("reason", "scaling"))
+    keys = entry.record(("precision",), ("reason", "scaling", "block"))
     return Decision(
         keys["precision"].choice((*PRECISIONS, AS_IT_IS)),
         keys["reason"].text() if "reason" in keys else "",
         keys["scaling"].choice(SCALINGS[:1] if scheme == "tensorrt" else SCALINGS) if "scaling" in keys else None,
+        keys["block"].block() if "block" in keys else 0,
     )
 
 

@@ -1,6 +1,6 @@
 """What a precision is: its facts, and its part in planning, checking and writing a plan."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, ClassVar, TypeVar
 
@@ -50,6 +50,8 @@ class Planning:
     """Of a device on which finding scales and converting tensors can take longer than a narrow layer saves."""
     adjustments: Adjustments
     memo: Memo
+    obeyed: Collection[Layer]
+    """The layers whose precision the user has set."""
     nodes: dict[str, Decision] = field(default_factory=dict)
     """The decisions so far."""
 
@@ -131,7 +133,7 @@ class Format:
     has_scales: ClassVar[bool] = False
     """Whether it is written with Q and DQ nodes, and not with casts."""
     is_integer: ClassVar[bool] = False
-    """Whether its steps are even. A tensor then needs a range, and a layer's error can be repaired by other scales."""
+    """Whether it rounds tensors to fixed, even steps. Each then needs a range, and other scales can repair an error."""
     weighted_only: ClassVar[bool] = False
     """Whether only layers with constant weights have this format. The other nodes read the plan's storage type."""
 
@@ -146,6 +148,14 @@ class Format:
     def prefers_fp16_storage(self, planning: Planning) -> bool:
         """Whether the tensors that stay float should be FP16, in an engine of this precision."""
         return False
+
+    def stand_in(self, planning: Planning, layer: Layer, wanted: "Format") -> "Format":
+        """The format that gives a layer another precision, in an engine of this one."""
+        return wanted
+
+    def widths(self, of_device: Sequence[str]) -> tuple[str, ...]:
+        """What a layer may be widened to, the quickest first."""
+        return tuple(of_device)
 
     def why_no_form(self, structure: Structure, layer: Layer) -> str:
         """Why the layer cannot be written in this format at all. It is then offered the storage type."""
@@ -180,6 +190,9 @@ class Format:
         """Why a plan, perhaps edited, cannot put the layer in this format."""
         return ""
 
+    def why_lookup_misfits(self, table: np.ndarray, decision: Decision) -> str:
+        return ""
+
     def write_node(self, rewrite: Rewrite, node: Node) -> None:
         rewrite.writer.keep(replace(node, inputs=tuple(rewrite.read(node, tensor) for tensor in node.inputs)))
 
@@ -195,3 +208,15 @@ class Format:
     def quantize(self, steps: np.ndarray, dtype: np.dtype, zero_point: np.ndarray | int) -> np.ndarray:
         """What a Q stores for values that have been divided by their scale."""
         return np.clip(steps, *self.levels(dtype)).astype(dtype)
+
+
+class WholeLevels(Format):
+    has_scales = True
+
+    def levels(self, dtype: np.dtype) -> tuple[float, float]:
+        limits = ml_dtypes.iinfo(dtype)
+        return limits.min, limits.max
+
+    def quantize(self, steps: np.ndarray, dtype: np.dtype, zero_point: np.ndarray | int) -> np.ndarray:
+        low, high = self.levels(dtype)
+        return np.fmax(np.fmin(np.rint(steps) + zero_point, high), low).astype(dtype)

@@ -8,7 +8,7 @@ import numpy as np
 
 from halfstep.ir.graph import Node
 from halfstep.ops.op import Role
-from halfstep.quantize.formats.base import Format, Placement, Planning, Rewrite
+from halfstep.quantize.formats.base import Placement, Planning, Rewrite, WholeLevels
 from halfstep.quantize.formats.int8_linear_inputs import fixed_scales
 from halfstep.quantize.formats.int8_scales import Scaler
 from halfstep.quantize.formats.int8_writing import Int8Writer
@@ -21,11 +21,10 @@ _LARGEST_WEIGHT_SUM = (2**31 - 1) // 255
 _ARITHMETIC = (Role.ELEMENTWISE, Role.AVERAGE)
 
 
-class Int8(Format):
+class Int8(WholeLevels):
     """A transformer has its attention in the device's fast half, and if that is FP16 its other float tensors too."""
 
     needs_calibration = True
-    has_scales = True
     is_integer = True
 
     def rounds_input(self, decision: Decision) -> bool:
@@ -86,6 +85,8 @@ class Int8(Format):
             return f"its correction does not have {layer.output_channels} values"
         if (flips := plan.flips.get(layer.node.name)) is not None and len(flips) != -(-layer.weight.size // 8):
             return f"its flips do not have a bit for each of its {layer.weight.size} weights"
+        if scaling == "block":
+            return 'only a layer that has a "block" can be scaled by block'
         if scaling == "row":
             if not layer.is_linear:
                 return "only Gemm and MatMul can be scaled by row"
@@ -105,13 +106,6 @@ class Int8(Format):
 
     def write_copy(self, rewrite: Rewrite, tensor: str) -> str:
         return self._writer(rewrite).copy(tensor)
-
-    def levels(self, dtype: np.dtype) -> tuple[float, float]:
-        return np.iinfo(dtype).min, np.iinfo(dtype).max
-
-    def quantize(self, steps: np.ndarray, dtype: np.dtype, zero_point: np.ndarray | int) -> np.ndarray:
-        low, high = self.levels(dtype)
-        return np.fmax(np.fmin(np.rint(steps) + zero_point, high), low).astype(dtype)
 
     def _writer(self, rewrite: Rewrite) -> Int8Writer:
         return rewrite.memo.recall(self.name, lambda: Int8Writer(rewrite))

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from halfstep.quantize.calibration.input_moments import InputMoments
-from halfstep.quantize.compensation import compensated
+from halfstep.quantize.compensation import Feedback, compensated
 from halfstep.quantize.weighted import Weighted
 
 _MOST_WEIGHTS = 2**20 - 1
@@ -32,9 +32,8 @@ def choose_flips(layer: Weighted, moments: InputMoments, gains: np.ndarray | Non
     levels = [
         compensated(
             steps[:, :, run],
-            sums * factors[:, run, None].astype(np.float64) * factors[:, None, run],
+            Feedback.of(sums * factors[:, run, None].astype(np.float64) * factors[:, None, run], damping),
             partial(_to_a_neighbour, *_neighbours(np.ascontiguousarray(steps[:, :, run].swapaxes(1, 2)))),
-            damping,
         )
         for run, sums in zip(moments.runs, moments.sums, strict=True)
     ]

@@ -2,15 +2,21 @@
 
 import numpy as np
 
+from halfstep.ir.blocks import blocked_weights_of
 from halfstep.ir.graph import Graph, Node
+from halfstep.ir.nibbles import INT4
 from halfstep.ir.quantization import PRECISION_OF, WIDENING_OPS, dequantizer_of
 from halfstep.layers.tensor import BF16, F8, F16, F32, I8
 from halfstep.ops.operators import op_of
 from halfstep.quantize.formats.base import Format
+from halfstep.quantize.formats.blocked import Blocked
 from halfstep.quantize.formats.float8 import Float8
 from halfstep.quantize.formats.half import Float16, Half
+from halfstep.quantize.formats.int4 import Int4
 from halfstep.quantize.formats.int8 import Int8
+from halfstep.quantize.plan import Decision
 
+_INT8_BLOCKS = Blocked("int8", I8)
 FORMATS: dict[str, Format] = {
     each.name: each
     for each in (
@@ -20,6 +26,7 @@ FORMATS: dict[str, Format] = {
         Half("bf16", BF16, ruin_limit=8.0, kernel_tolerance=4.0, device_tolerance=10.0, tensorrt_type="bf16"),
         Float8("fp8", F8, ruin_limit=15.0, device_tolerance=30.0),
         Int8("int8", I8, ruin_limit=10.0, tensorrt_type="int8"),
+        Int4("int4", INT4, _INT8_BLOCKS, ruin_limit=40.0, kernel_tolerance=2.0, device_tolerance=10.0),
     )
 }
 PRECISIONS = tuple(FORMATS)
@@ -32,6 +39,12 @@ _QUANTISED_GEMMS = (*INTEGER_GEMMS, "QLinearConv", "QLinearMatMul")
 def format_named(precision: str | None) -> Format:
     """FP32's for a name that is no precision of ours, such as that of a node which the model itself has narrowed."""
     return FORMATS.get(precision or "", FORMATS["fp32"])
+
+
+def format_of(decision: Decision) -> Format:
+    """The one that writes a node. In blocks, INT8 is INT4's wider form."""
+    is_in_blocks = decision.block and decision.precision == _INT8_BLOCKS.name
+    return _INT8_BLOCKS if is_in_blocks else format_named(decision.precision)
 
 
 def format_of_type(dtype: np.dtype) -> Format:
@@ -54,6 +67,8 @@ def own_precision(graph: Graph, node: Node) -> str | None:
     if not op_of(node).has_weights:
         return None
     name = node.inputs[1]
+    if blocked := blocked_weights_of(graph, name):
+        return PRECISION_OF[blocked.levels.dtype]
     is_dequantised = dequantizer_of(graph, name) is not None
     if (producer := graph.producers.get(name)) and producer.op in WIDENING_OPS:
         name = producer.inputs[0]

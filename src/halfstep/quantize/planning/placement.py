@@ -11,7 +11,7 @@ from halfstep.ir.graph import Node
 from halfstep.ops.op import Role
 from halfstep.ops.operators import op_of
 from halfstep.quantize.formats.base import Placement
-from halfstep.quantize.formats.table import format_named
+from halfstep.quantize.formats.table import format_named, format_of
 from halfstep.quantize.plan import Decision
 from halfstep.quantize.planning.structure import Structure, data_inputs
 
@@ -75,7 +75,7 @@ class _Placer:
         if not self._is_narrow(node) or (node, tensor) not in self.structure.stored_reads:
             return _Wish.FLOAT
         decision = self.nodes[node.name]
-        if node in self.structure.weighted and not format_named(decision.precision).rounds_input(decision):
+        if node in self.structure.weighted and not format_of(decision).rounds_input(decision):
             # What comes straight from a model's input may be too large for the storage type.
             return _Wish.PREFER if tensor in self.structure.downstream else _Wish.FLOAT
         if role in (Role.WEIGHTED, Role.PRODUCT):
@@ -108,7 +108,7 @@ class _Placer:
     def _precision(self, node: Node) -> str:
         """The format in which the node would take its inputs."""
         precision, anchor = self.nodes[node.name].precision, self.structure.layer_of[node].anchor
-        format = format_named(precision)
+        format = format_of(self.nodes[node.name])
         has_form = node in self.structure.weighted or not format.weighted_only
         return precision if has_form and format.rounds_input(self.nodes[anchor.name]) else self.storage
 

@@ -17,7 +17,15 @@ from halfstep.quantize.calibration.calibrators import CALIBRATORS, DEFAULT_CALIB
 from halfstep.quantize.calibration.statistics import Statistics
 from halfstep.quantize.formats.base import Format, Memo, Placement, Planning
 from halfstep.quantize.formats.half import why_not_stored_in_fp16
-from halfstep.quantize.formats.table import FORMATS, HALVES, PRECISIONS, format_named, is_quantised, own_precision
+from halfstep.quantize.formats.table import (
+    FORMATS,
+    HALVES,
+    PRECISIONS,
+    format_named,
+    format_of,
+    is_quantised,
+    own_precision,
+)
 from halfstep.quantize.plan import AS_IT_IS, SCHEMES, Adjustments, Decision, Plan, did_you_mean
 from halfstep.quantize.planning.channel_groups import ChannelGroup
 from halfstep.quantize.planning.cost_model import CostModel
@@ -105,10 +113,11 @@ class Planner:
             self.costs,
             adjustments,
             self.memo,
+            self.patterns,
         )
 
     def _slower_layers(self, plan: Plan) -> dict[str, Decision]:
-        if self.costs is None or plan.storage != "fp16":
+        if self.costs is None or plan.storage != "fp16" or not FORMATS[plan.precision].needs_calibration:
             return {}
         obeyed = {layer.anchor.name for layer in self.patterns}
         return {
@@ -145,10 +154,12 @@ class _Decider:
         self.planner, self.planning = planner, planning
         self.structure, self.nodes = planning.structure, planning.nodes
         self.is_quantised = is_quantised(self.structure.graph)
-        wants_fp16 = FORMATS[planning.precision].prefers_fp16_storage(planning)
+        self.format = FORMATS[planning.precision]
+        wants_fp16 = self.format.prefers_fp16_storage(planning)
         magnitudes = planning.statistics.magnitudes
         self.bar_to_fp16 = why_not_stored_in_fp16(self.structure, magnitudes) if wants_fp16 else ""
-        self.storage = "fp16" if wants_fp16 and magnitudes and not self.bar_to_fp16 else "fp32"
+        is_known = magnitudes or not self.format.needs_calibration
+        self.storage = "fp16" if wants_fp16 and is_known and not self.bar_to_fp16 else "fp32"
 
     def plan(self) -> Plan:
         planning = self.planning
@@ -193,13 +204,13 @@ class _Decider:
         self.nodes |= {node.name: replace(decision, scaling=None) for node in layer.nodes}
         self.nodes[layer.anchor.name] = decision
         for node in layer.nodes:
-            if reason := format_named(decision.precision).why_node_reads_floats(self.planning, node):
+            if reason := format_of(decision).why_node_reads_floats(self.planning, node):
                 self.nodes[node.name] = Decision(self.storage, reason if layer.role is not Role.WEIGHTED else "")
 
     def _decide(self, layer: Layer, wanted: Decision) -> Decision:
         if own := own_precision(self.structure.graph, layer.anchor):
             return Decision(AS_IT_IS, "" if own == wanted.precision else f"the model already stores it in {own}")
-        format = format_named(wanted.precision)
+        format = self.format.stand_in(self.planning, layer, format_named(wanted.precision))
         if not format.is_narrow:
             return wanted
         if self.is_quantised:
@@ -237,7 +248,7 @@ class _Decider:
         narrow = {self.structure.layer_of[node] for readers in placement.values() for node in readers}
         for layer in self.structure.layers:
             wanted = self.nodes[layer.anchor.name].precision
-            if not format_named(wanted).is_narrow or layer.role is Role.WEIGHTED:
+            if not format_named(wanted).is_narrow or layer.role is Role.WEIGHTED or self.nodes[layer.anchor.name].block:
                 continue
             if layer.role is Role.EMBEDDING:
                 stays = wanted in HALVES and any(node.outputs[0] in placement for node in layer.nodes)

@@ -18,6 +18,8 @@ from halfstep.lowering.flow.open_bodies import bodies_of
 from halfstep.lowering.grouping import Grouping, grouping_of
 from halfstep.ops.op import Role
 from halfstep.ops.operators import op_of
+from halfstep.ops.shapes import declared_shapes
+from halfstep.quantize.matrices import Matrix, find_matrices
 from halfstep.quantize.weighted import Weighted, as_weighted
 
 _HUGE = 1e3
@@ -83,6 +85,16 @@ class Structure:
     def is_transformer(self) -> bool:
         marks = ("LayerNormalization", "RMSNormalization", "Attention")
         return any(node.op in marks for node in self.graph.nodes) or any(map(self._is_attention, self.layers))
+
+    @cached_property
+    def matrices(self) -> dict[Node, Matrix]:
+        """By linear layer and by lookup."""
+        return find_matrices(self.graph, self.roles, self.weighted)
+
+    @cached_property
+    def ranks(self) -> dict[str, int]:
+        """Of the tensors whose rank follows from the model alone."""
+        return {name: len(shape) for name, shape in declared_shapes(self.graph).items() if shape is not None}
 
     @cached_property
     def stream(self) -> frozenset[str]:
