@@ -13,7 +13,7 @@ from halfstep.backends.executor import read
 from halfstep.backends.overflow import overflow_ignored
 from halfstep.deadline import check_time
 from halfstep.ir.graph import Feed, Graph, Shape, TensorSpec
-from halfstep.layers.kinds import Attention, Layer, MatMul, Network, Normalization, Remainder, Segment
+from halfstep.layers.kinds import Attention, Blocked, Layer, MatMul, Network, Normalization, Remainder, Segment
 from halfstep.layers.tensor import F32, Tensor
 from halfstep.runtime.compiler import Compiler
 from halfstep.runtime.engine import Engine, compiler_of
@@ -83,7 +83,7 @@ class Probe:
 def _alone(layer: Layer) -> tuple[Network, tuple[Tensor, ...], frozenset[Tensor]]:
     """A network of this layer, and the rest of its step."""
     reads = tuple(dict.fromkeys(tensor.root for tensor in layer.reads if tensor.value is None))
-    by_rows = isinstance(layer.core, Attention | MatMul | Normalization | Remainder | Segment)
+    by_rows = isinstance(layer.core, Attention | Blocked | MatMul | Normalization | Remainder | Segment)
     turned = frozenset(t for t in reads + layer.outputs if len(t.shape) == 4 and not by_rows)
     given = {t: Tensor(t.name, t.transpose(_CHANNELS_LAST).shape, t.dtype) if t in turned else t for t in reads}
 

@@ -12,6 +12,7 @@ from halfstep.ir.quantization import PRECISION_OF
 from halfstep.layers.expression import Formula
 from halfstep.layers.kinds import (
     Attention,
+    BlockedGather,
     Convolution,
     Depthwise,
     Gather,
@@ -107,6 +108,8 @@ class Trial:
         alone = network.layers[0]
         if isinstance(alone.core, Gather | Scatter) and alone.inputs[1] in inputs:  # An axis of size 1 has no index 1.
             inputs[alone.inputs[1]] %= alone.inputs[0].shape[alone.core.axis]
+        if isinstance(alone.core, BlockedGather) and alone.inputs[0] in inputs:
+            inputs[alone.inputs[0]] %= alone.inputs[1].shape[0]
         return Trial(network, list(inputs.values()))
 
     @property

@@ -18,7 +18,7 @@ from halfstep.backends.base import SCHEDULE, Backend, Program
 from halfstep.backends.overflow import overflow_ignored
 from halfstep.deadline import OutOfTimeError, check_time
 from halfstep.errors import DataError, DeviceError
-from halfstep.layers.kinds import Concat, Layer, MatMul, Network, Segment
+from halfstep.layers.kinds import BlockedMatMul, Concat, Layer, MatMul, Network, Segment
 from halfstep.progress import track
 from halfstep.runtime.chain_tuning import tune_chains
 from halfstep.runtime.compiler import Compiler
@@ -118,7 +118,7 @@ def _kernel_layers(network: Network) -> list[Layer]:
 
 def _has_few_rows(layer: Layer) -> bool:
     """Such a GEMM waits for its weights under any tactic, so noise would pick one that is slow for many rows."""
-    return isinstance(layer.core, MatMul) and math.prod(layer.shape[:-1]) <= _FEW_ROWS
+    return isinstance(layer.core, MatMul | BlockedMatMul) and math.prod(layer.shape[:-1]) <= _FEW_ROWS
 
 
 def _rank(backend: Backend, layers: list[Layer], rng: np.random.Generator) -> list[list[str]]:

@@ -20,7 +20,7 @@ from halfstep.backends.memory import ArenaPool
 from halfstep.backends.overflow import watched_call
 from halfstep.backends.segments import Segments
 from halfstep.ir.graph import Shape
-from halfstep.layers.kinds import Concat, Layer, Network, Segment
+from halfstep.layers.kinds import Abilities, Concat, Layer, Network, Segment
 from halfstep.layers.tensor import I8, U8
 
 
@@ -44,11 +44,12 @@ _SMALL_LAYER_MACS = 3e7
 class CpuBackend(Backend):
     name = "cpu"
     maps_weights = takes_terms = True
+    abilities = Abilities(blocked_weights=True, rounds_blocks=True)
 
     def __init__(self, segments: Segments, threads: int, isa: Isa | None = None) -> None:
         isa = isa or current_isa()
         self.target = f"cpu {processor_name()} {isa.name} x{threads}"
-        self.fast_precisions = ("fp32", "int8", "bf16") if isa.has("avx512bf16") else ("fp32", "int8")
+        self.fast_precisions = ("fp32", "int8", "int4", *["bf16"] * isa.has("avx512bf16"))
         self.byte_dtype = I8 if isa.has("dotprod") else U8
         self.limits = CpuLimits(isa, threads)
         self._machine = Machine(isa, threads, CpuWeights())

@@ -88,6 +88,8 @@ class Launch:
     scratch: int = 0
     buffers: tuple[Buffer, ...] = ()
     """Memory in the arena that holds no tensor, through which a layer's launches pass results to each other."""
+    threads: int | None = None
+    """How many share it, if that does not follow from its cycles."""
 
     @property
     def all_arguments(self) -> dict[str, Argument]:

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from llvmlite import ir
 
 from halfstep.backends.base import Program
-from halfstep.backends.cpu.codegen.code import Span, Value, Variable
+from halfstep.backends.cpu.codegen.code import Span, Variable, opaque
 from halfstep.backends.cpu.isa import Isa
 from halfstep.backends.cpu.kernels.amx import AmxMicrokernel, on_tiles
+from halfstep.backends.cpu.kernels.blocked.launches import arithmetic_of
 from halfstep.backends.cpu.kernels.microkernel import FLOAT, WORDS, Microkernel
 from halfstep.backends.cpu.kernels.tactics import microkernels_for
 from halfstep.backends.cpu.launch import Argument, Kernel, KernelCode, Launch
@@ -20,7 +20,7 @@ from halfstep.backends.cpu.runtime.program import CpuProgram
 from halfstep.backends.cpu.runtime.thread_pool import borrow_team, native_loop
 from halfstep.backends.cpu.weights import aligned_bytes
 from halfstep.ir.graph import Shape
-from halfstep.layers.kinds import Depthwise, Layer
+from halfstep.layers.kinds import BlockedMatMul, Depthwise, Layer
 from halfstep.layers.tensor import BYTES, I32
 
 _BURST_CYCLES = 4e6
@@ -49,10 +49,10 @@ class RegisterPeak:
         for _ in code.range(code.number("turns")):
             for index, total in enumerate(sums):
                 left, right = (a, b) if index % 2 or code.isa.has("neon") else (b, a)
-                left.set(_opaque(left.get()))
+                left.set(opaque(left.get()))
                 total.set(ukernel.multiply_add(total.get(), left.get(), right.get()))
                 if code.isa.has("neon"):  # LLVM would put off the additions, and run out of registers.
-                    total.set(_opaque(total.get()))
+                    total.set(opaque(total.get()))
         for index, total in enumerate(sums):
             (code.scratch.of(ukernel.sums) + index * lanes).store(total.get())
 
@@ -91,7 +91,7 @@ class Reader:
             for offset in code.range(0, length, 2 * lanes):
                 for index, total in enumerate(sums):
                     at = first + length * (index // 2) + offset + index % 2 * lanes
-                    total.set(_opaque(total.get() + at.load(Span(lanes))))
+                    total.set(opaque(total.get() + at.load(Span(lanes))))
         for index, total in enumerate(sums):
             (code.scratch.of(I32) + index * lanes).store(total.get())
 
@@ -99,13 +99,6 @@ class Reader:
 def _sum_count(isa: Isa) -> int:
     """SSE's instructions overwrite an operand, so it needs more registers for copies."""
     return isa.registers * 3 // 4 if isa.has("avx2") or isa.has("neon") else 8
-
-
-def _opaque(x: Value) -> Value:
-    """The same register, of which LLVM then knows nothing: it can neither hoist, share nor regroup what uses it."""
-    register = "w" if x.code.isa.has("neon") else "v" if x.code.isa.has("avx512f") else "x"
-    kind = ir.FunctionType(x.raw.type, [x.raw.type])
-    return x.like(x.code.builder.asm(kind, "", f"={register},0", [x.raw], side_effect=True))
 
 
 class Probe:
@@ -170,6 +163,8 @@ def bandwidth_probes(sizes: Sequence[int], isa: Isa, threads: int) -> list[Probe
 
 def multiplies_of(layer: Layer, tactic: str, isa: Isa) -> tuple[Microkernel, float]:
     """What a layer multiplies with, and how often. Winograd's patches take fewer multiplies than direct convolution."""
+    if isinstance(layer.core, BlockedMatMul):
+        return arithmetic_of(layer, isa).ukernel, layer.macs
     ukernels = microkernels_for(layer.inputs[0].dtype, layer.inputs[1].dtype, isa)
     unnamed = FLOAT if isinstance(layer.core, Depthwise) else ukernels[0]
     ukernel = next((each for each in (*ukernels, FLOAT, WORDS) if each.name in tactic.split("_")), unnamed)

@@ -10,7 +10,7 @@ from halfstep import progress
 from halfstep.backends.base import IN_CHAIN, Limits, Program
 from halfstep.ir.graph import Feed, Shape
 from halfstep.ir.sizes.solving import at_shapes
-from halfstep.layers.kinds import Concat, Gather, Layer, Segment
+from halfstep.layers.kinds import BlockedGather, Concat, Gather, Layer, Segment
 from halfstep.layers.tensor import Tensor
 from halfstep.measure.figures import Bandwidth, KindLimit, LayerLimit, Roofline
 from halfstep.runtime.compiler import shapes_in
@@ -80,7 +80,7 @@ def _shares_computed(program: Program, limits: Limits, shapes: Sequence[Shape]) 
 
 def _demand(layer: Layer, tactic: str, limits: Limits, share: float) -> _Demand:
     operand_types, macs = limits.multiplies(layer, tactic) if layer.macs else (None, 0)
-    read_whole = () if isinstance(layer.core, Gather) else layer.reads
+    read_whole = () if isinstance(layer.core, Gather | BlockedGather) else layer.reads
     weights = sum(tensor.nbytes for tensor in read_whole if tensor.value is not None)
     return _Demand(operand_types, macs * share, weights, round((layer.bytes_moved - weights) * share))
 

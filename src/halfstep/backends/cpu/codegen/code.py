@@ -196,6 +196,13 @@ class Value:
 Operand = Value | int | float
 
 
+def opaque(x: Value) -> Value:
+    """The same register, of which LLVM then knows nothing: it can neither hoist, share nor regroup what uses it."""
+    register = "w" if x.code.isa.has("neon") else "v" if x.code.isa.has("avx512f") else "x"
+    kind = ir.FunctionType(x.raw.type, [x.raw.type])
+    return x.like(x.code.builder.asm(kind, "", f"={register},0", [x.raw], side_effect=True))
+
+
 def joined(parts: Sequence[Value]) -> Value:
     """The vectors end to end."""
     if len(parts) == 1:
@@ -254,9 +261,9 @@ class Pointer:
             name = f"llvm.masked.store.{suffix(self._stored, span.width)}.p0"
             self.code.call(name, ir.VoidType(), value, self, ir.IntType(32)(1), span.mask)
 
-    def prefetch(self) -> None:
-        """Into the L2 cache."""
-        read, locality, data = (ir.IntType(32)(number) for number in (0, 2, 1))
+    def prefetch(self, level: int = 2) -> None:
+        """Into that level of cache."""
+        read, locality, data = (ir.IntType(32)(number) for number in (0, 4 - level, 1))
         self.code.call("llvm.prefetch.p0", ir.VoidType(), self, read, locality, data)
 
 

@@ -19,12 +19,15 @@ from halfstep.backends.cpu.kernels import (
     top_k,
     window,
 )
+from halfstep.backends.cpu.kernels.blocked import launches as blocked
 from halfstep.backends.cpu.launch import KernelGenerator
 from halfstep.backends.layout import Copy
 from halfstep.layers import kinds
 
 _GENERATORS: dict[type[kinds.Core], KernelGenerator] = {
     kinds.Attention: attention.GENERATOR,
+    kinds.BlockedGather: blocked.GATHER_GENERATOR,
+    kinds.BlockedMatMul: blocked.PRODUCT_GENERATOR,
     kinds.Compaction: compaction.GENERATOR,
     kinds.Convolution: convolution.GENERATOR,
     kinds.CumulativeSum: cumulative_sum.GENERATOR,

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from halfstep.backends.cpu.codegen.code import Value
 from halfstep.backends.cpu.codegen.convert import convert
 from halfstep.backends.cpu.kernels.epilogue import Access, Epilogue, bind
 from halfstep.backends.cpu.launch import Argument, KernelCode, KernelGenerator, Launch, Machine, only_tactic
@@ -11,6 +12,16 @@ from halfstep.backends.strided import allocate
 from halfstep.ir.sizes.terms import is_one
 from halfstep.layers.kinds import Gather
 from halfstep.layers.tensor import I64
+
+
+def checked_index(code: KernelCode, given: Value) -> Value:
+    """For a kernel with the arguments `size` and `status`."""
+    index, size = convert(given, I64), code.number("size")
+    index = (index < 0).choose(index + size, index)
+    is_inside = (index >= 0) & (index < size)
+    with code.when(~is_inside):
+        code.pointer("status").store(code.value(1, I64))
+    return is_inside.choose(index, 0)
 
 
 @dataclass(frozen=True)
@@ -23,14 +34,10 @@ class Take:
     epilogue: Epilogue
 
     def emit(self, code: KernelCode) -> None:
-        outer, size = code.value(0, I64), code.number("size")
+        outer = code.value(0, I64)
         for row in code.my_range("rows"):
-            index = convert(self.indices.at(code, outer, row).load(), I64)
-            index = (index < 0).choose(index + size, index)
-            is_inside = (index >= 0) & (index < size)
-            with code.when(~is_inside):
-                code.pointer("status").store(code.value(1, I64))
-            source = self.data.at(code, outer, row) + is_inside.choose(index, 0) * code.number("stride")
+            index = checked_index(code, self.indices.at(code, outer, row).load())
+            source = self.data.at(code, outer, row) + index * code.number("stride")
             for lane, span in code.spans(self.lanes or code.number("length"), code.isa.lanes):
                 self.epilogue.along(code, outer, lane, span).row(row, (source + lane).load(span))
 

@@ -157,7 +157,8 @@ def _stages(
     for group in groups:
         position = group.layers.start
         for launch in group.launches:
-            threads = largest(smallest(launch.tasks, machine.workers_for(launch.cycles)), 1)
+            workers = machine.workers_for(launch.cycles) if launch.threads is None else launch.threads
+            threads = largest(smallest(launch.tasks, workers), 1)
             waiting.append(Scheduled(position, launch, threads))
         if position in segments:
             stages += [table.add(waiting), segments[position]] if waiting else [segments[position]]

@@ -7,7 +7,7 @@ from halfstep.backends.layout import PlacedLayer, PlacedNetwork
 from halfstep.backends.strided import Buffer
 from halfstep.ir.sizes.terms import same
 from halfstep.layers.expression import Formula
-from halfstep.layers.kinds import Convolution, Elementwise, MatMul
+from halfstep.layers.kinds import BlockedMatMul, Convolution, Elementwise, MatMul
 
 _MOST_MERGED_OUTPUTS = 8
 
@@ -58,7 +58,7 @@ def overwritable(network: PlacedNetwork, able: Collection[int]) -> dict[Buffer, 
     last_use = {place.buffer: each for each in layers for place in each.places}
     hosts: dict[Buffer, Buffer] = {}
     for each in (layers[index] for index in sorted(able)):
-        result = each.outputs[0] if isinstance(each.layer.core, Convolution | MatMul) else None
+        result = each.outputs[0] if isinstance(each.layer.core, BlockedMatMul | Convolution | MatMul) else None
         if not result or result.buffer in barred or first_use[result.buffer] is not each:
             continue
         for operand in each.operands:
