@@ -111,6 +111,28 @@ def blocked_linear(c, x, columns, block, levels, rounds=True, dtype=F32, axis=1,
     c.keep(c.narrowed(c.Add(c.Relu(y), c.floats(*x[:-1], columns)), dtype))
 
 
+def blocked_siblings(c, rows):
+    """The second and the last need an earlier one's result: in their own columns, and in all."""
+    x = rounding_steps(c.node, c.floats(rows, 64), 2, 64, 32)
+
+    def product(columns, levels, **options):
+        return c.Gemm(x, in_blocks(c, columns, 64, 32, levels, **options), transB=1)
+
+    gated = c.Mul(c.Relu(product(100, INT4)), product(100, INT4))
+    c.keep(gated, product(20, I8), product(130, UINT4, zero=True), product(40, UINT4, zero=True))
+    c.keep(c.Add(c.Slice(gated, [-1], [-101], [1], [-1]), product(100, INT4)))
+
+
+def blocked_special_values(c, rounds):
+    """Each stays in its own row."""
+    c.each_value = True
+    x = c.random.uniform(1, 2, (6, 64)).astype(F32) * np.float32([[1], [1], [1], [1e30], [1e-38], [0]])
+    x[1, 40], x[2, 3] = np.nan, -np.inf
+    x = rounding_steps(c.node, c.array(x), 2, 64, 32) if rounds else c.array(x)
+    levels, scales = c.random.integers(1, 8, (64, 9)).astype(INT4), np.ones((2, 9), F32)
+    c.keep(c.MatMul(x, c.DequantizeLinear(levels, scales, axis=0, block_size=32)))
+
+
 def blocked_table(c, rows, depth, block, levels, index_type=I64, **options):
     table = in_blocks(c, rows, depth, block, levels, **options)
     c.keep(c.Mul(c.Gather(table, c.array(c.random.integers(-rows, rows, (3, 7)).astype(index_type))), 3.0))
@@ -415,6 +437,10 @@ _add("blocks-bytes-many-rows", blocked_linear, (21, 75), 65, 32, I8, axis=0)
 _add("blocks-floats-one-row", blocked_linear, (1, 99), 81, 32, UINT4, rounds=False, zero=True, scale=F16)
 _add("blocks-floats-many-rows", blocked_linear, (2, 13, 600), 35, 512, INT4, rounds=False, dtypes=(BF16,))
 _add("blocks-floats-bytes", blocked_linear, (2, 70), 20, 16, I8, rounds=False, zero=True)
+_add("blocks-siblings-one-row", blocked_siblings, 1)
+_add("blocks-siblings-many-rows", blocked_siblings, 17)
+_add("blocks-special-values", blocked_special_values, True)
+_add("blocks-floats-special-values", blocked_special_values, False)
 _add("blocks-table", blocked_table, 70, 72, 32, INT4, scale=F16)
 _add("blocks-table-bytes", blocked_table, 21, 37, 16, U8, I32, zero=True)
 _add("depthwise-largest-sums", largest_sums, 256, "depthwise")
@@ -486,7 +512,7 @@ CASE_NAMES = tuple(_BUILDERS)
 BY_INSTRUCTION_SET = (
     *("conv-pointwise-uint8", "linear-largest-sums", "linear-fp16", "linear-bf16", "depthwise-largest-sums"),
     *("transposes-uint8", "exact-functions", "conversions-fp16", "conversions-bf16", "quantisation"),
-    "winograd-edges-uint8",
+    *("winograd-edges-uint8", "blocks-many-rows", "blocks-bytes-one-row"),
 )
 """The cases whose code differs most among instruction sets."""
 

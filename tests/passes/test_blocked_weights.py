@@ -6,14 +6,18 @@ import onnx
 import pytest
 
 import halfstep
+from halfstep.backends.cpu.backend import CpuBackend
 from halfstep.errors import ModelError
+from halfstep.layers.kinds import BlockedMatMul
+from halfstep.lowering.lower import Lowerer
 from halfstep.passes.load import load_model
+from tests.engines import engine_of
 from tests.models import Net, run_onnxruntime
 from tests.passes.expansions import MICROSOFT, assert_matches, check_left_alone, check_native
 
 
-def n_bits(bits=4, zero=None, depth=80, outputs=6, bias=False, dtype=np.float32):
-    net, blocks = Net(), -(-depth // 32)
+def n_bits(bits=4, zero=None, depth=80, outputs=6, bias=False, dtype=np.float32, block=32, **attributes):
+    net, blocks = Net(), -(-depth // block)
     zeros = {
         None: None,
         "packed": net.random.integers(0, 256, (outputs, -(-blocks * bits // 8)), np.uint8),
@@ -22,7 +26,7 @@ def n_bits(bits=4, zero=None, depth=80, outputs=6, bias=False, dtype=np.float32)
     }
     y = net.MatMulNBits(
         net.input("x", ["b", "s", depth], dtype),
-        net.random.integers(0, 256, (outputs, blocks, 4 * bits), np.uint8),
+        net.random.integers(0, 256, (outputs, blocks, block * bits // 8), np.uint8),
         (net.random.uniform(-1, 1, (outputs, blocks)) / 2**bits).astype(dtype),
         zeros[zero],
         None,
@@ -30,8 +34,9 @@ def n_bits(bits=4, zero=None, depth=80, outputs=6, bias=False, dtype=np.float32)
         K=depth,
         N=outputs,
         bits=bits,
-        block_size=32,
+        block_size=block,
         domain=MICROSOFT,
+        **attributes,
     )
     return net, net.model(y)
 
@@ -49,6 +54,27 @@ def n_bits(bits=4, zero=None, depth=80, outputs=6, bias=False, dtype=np.float32)
 def test_a_matmul_of_few_bits_is_native(options):
     net, model = n_bits(**options)
     check_native(model, [net.feed(), net.feed(b=1, s=7)], tolerance=1e-2 if "dtype" in options else 2e-5)
+
+
+@pytest.mark.parametrize(
+    ("block", "zero", "level"), [(16, None, 4), (32, "packed", 4), (128, None, 4), (256, "packed", 4), (64, None, 1)]
+)
+def test_the_input_is_rounded_to_bytes_just_where_the_file_allows_it(block, zero, level):
+    net, model = n_bits(zero=zero, depth=300, block=block, accuracy_level=level)
+    feeds, engine = [net.feed(b=1, s=1), net.feed(s=7)], engine_of(model, fallback=False)
+    graph = load_model(model)
+    network = Lowerer(graph, abilities=CpuBackend.abilities).lower({"x": (2, 7, 300)})
+
+    assert [layer.core for layer in network.layers] == [BlockedMatMul(block, rounds_input=level == 4)]
+    for feed in feeds:
+        assert_matches(engine.run(feed), run_onnxruntime(model, feed))
+
+
+def test_a_float16_input_is_rounded_by_the_product_too():
+    net, model = n_bits(dtype=np.float16, accuracy_level=4)
+    network = Lowerer(load_model(model), abilities=CpuBackend.abilities).lower({"x": (2, 2, 80)})
+    assert [(layer.core, layer.inputs[0].dtype) for layer in network.layers] == [(BlockedMatMul(32, True), np.float16)]
+    check_native(model, [net.feed()], tolerance=3e-2)
 
 
 def test_fractional_zero_points_stay_in_onnx_runtime():

@@ -90,6 +90,8 @@ class Launch:
     """Memory in the arena that holds no tensor, through which a layer's launches pass results to each other."""
     threads: int | None = None
     """How many share it, if that does not follow from its cycles."""
+    streams: np.ndarray | None = None
+    """Weights that it reads once, each thread an even part. Threads that wait before it fetch the start of theirs."""
 
     @property
     def all_arguments(self) -> dict[str, Argument]:

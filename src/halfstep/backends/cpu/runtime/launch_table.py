@@ -14,7 +14,7 @@ from halfstep.backends.cpu.overflow import BY_FLAG, BY_VALUES
 from halfstep.backends.cpu.runtime.layer_loop import CYCLES_PER_CALL, Header, Step
 from halfstep.backends.cpu.runtime.size_program import TableAddress
 from halfstep.backends.strided import Buffer, Strided
-from halfstep.ir.sizes.arithmetic import divide_up, largest
+from halfstep.ir.sizes.arithmetic import divide_up, largest, smallest
 from halfstep.ir.sizes.caches import size_cache
 from halfstep.ir.sizes.terms import Table, Term
 from halfstep.layers.tensor import I64
@@ -58,14 +58,24 @@ class LaunchTable:
         start = len(self._words)
         self.in_arena.append(start + Header.SCRATCH)
         self._words += [len(Header), len(steps), *self._scratch, 0] + [0] * len(Step) * len(steps)
-        for index, (_, launch, threads) in enumerate(steps):
+        for index, ((_, launch, threads), ahead) in enumerate(zip(steps, self._streamed_after(steps), strict=True)):
             step = start + len(Header) + index * len(Step)
             kernel, timing = self._kernel(launch, step + Step.KERNEL), _in_parts(launch.tasks, launch.cycles, threads)
-            self._words[step : step + len(Step)] = kernel, len(self._words) - step, launch.tasks, threads, *timing
+            offset = len(self._words) - step
+            self._words[step : step + len(Step)] = kernel, offset, launch.tasks, threads, *timing, *ahead
             self._add_block(list(launch.all_arguments.values()))
         return NativeCall(
             start, [each.owner for each in steps], largest(*dict.fromkeys(each.threads for each in steps))
         )
+
+    def _streamed_after(self, steps: Sequence[Scheduled]) -> list[tuple[int, int]]:
+        """For each step, the address of the next weights that are streamed, and their bytes in a call that does so."""
+        found, ahead = [], (0, 0)
+        for _, launch, _ in reversed(steps):
+            found.append(ahead)
+            if launch.streams is not None:
+                ahead = self._address(launch.streams), launch.streams.nbytes * smallest(launch.tasks, 1)
+        return found[::-1]
 
     def note(self, numbers: Sequence[int]) -> int:
         """Words that no kernel reads, for the host to find these numbers in. Gives the position of the first."""

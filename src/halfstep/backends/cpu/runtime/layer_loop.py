@@ -9,14 +9,16 @@ from enum import IntEnum
 
 from llvmlite import ir
 
-from halfstep.backends.cpu.codegen.code import Code, Pointer, Value, Variable, llvm_type
+from halfstep.backends.cpu.codegen.code import CACHE_LINE, Code, Pointer, Value, Variable, llvm_type
 from halfstep.backends.cpu.isa import Isa
-from halfstep.layers.tensor import I64
+from halfstep.layers.tensor import I64, U8
 
 CYCLES_PER_CALL = 200_000_000  # Python sees Ctrl-C only between native calls.
 _LINE = 16  # Words between values that different threads write: two cache lines, as they are fetched in pairs.
 _SPINS_BEFORE_SLEEP = 6000  # A few hundred microseconds: enough to bridge the Python between two calls.
 _SPINS_BEFORE_YIELD = 1024
+_FETCHED_IN_A_SPIN = 1024
+_MOST_FETCHED = 256 << 10  # Any second-level cache has room for it.
 
 
 class Header(IntEnum):
@@ -39,6 +41,9 @@ class Step(IntEnum):
     """How many of its tasks run before the loop next looks at the time."""
     CYCLES = 5
     """An estimate for one such part."""
+    AHEAD = 6
+    AHEAD_BYTES = 7
+    """The weights that a later step streams. A thread that has done its tasks fetches its part while it waits."""
 
 
 class Team(IntEnum):
@@ -55,6 +60,25 @@ class Team(IntEnum):
 
 def team_words(size: int) -> int:
     return Team.RANGES + size * _LINE
+
+
+class _Fetcher:
+    """Keeps memory busy while a thread waits. It only prefetches, so the weights may be freed under it."""
+
+    def __init__(self, code: Code) -> None:
+        self._code = code
+        self._next, self._end = (Variable(code.value(0, I64)) for _ in range(2))
+
+    def aim(self, step: Pointer, thread: Value) -> None:
+        part = step[Step.AHEAD_BYTES] // step[Step.THREADS]
+        self._next.set(step[Step.AHEAD] + part * thread)
+        self._end.set(self._next.get() + part.at_most(_MOST_FETCHED))
+
+    def fetch_some(self) -> None:
+        with self._code.when(self._next.get() < self._end.get()):
+            for line in range(0, _FETCHED_IN_A_SPIN, CACHE_LINE):
+                (self._code.pointer_at(self._next.get(), U8) + line).prefetch()
+            self._next.set(self._next.get() + _FETCHED_IN_A_SPIN)
 
 
 def caller_loop(isa: Isa, name: str) -> Code:
@@ -88,11 +112,12 @@ def worker_loop(isa: Isa, name: str) -> Code:
     """work(team, thread), which returns when there has been nothing to do for a while."""
     code = Code(isa, name, 2)
     team, thread = code.pointer_at(code.parameters[0], I64), code.parameters[1]
-    idle = Variable(code.value(0, I64))
+    idle, fetcher = Variable(code.value(0, I64)), _Fetcher(code)
     with code.repeat_while(lambda: (idle.get() < _SPINS_BEFORE_SLEEP) | (_load(team + Team.BUSY) > 0)):
+        fetcher.fetch_some()
         _relax(idle)
         with code.when(_has_task(_load(_range_of(team, thread)))):
-            _take_tasks(team, thread)
+            _take_tasks(team, thread, fetcher)
             idle.set(code.value(0, I64))
     return code
 
@@ -105,13 +130,15 @@ def _share_step(header: Pointer, step: Pointer, team: Pointer, first: Value, cou
     for thread in code.range(threads):
         start, end = (first + count * each // threads for each in (thread, thread + 1))
         _store(_range_of(team, thread), start | end << 32)
-    _take_tasks(team, code.value(0, I64))
+    fetcher = _Fetcher(code)
+    _take_tasks(team, code.value(0, I64), fetcher)
     waited = Variable(code.value(0, I64))
     with code.repeat_while(lambda: _load(team + Team.DONE) < count):
+        fetcher.fetch_some()
         _relax(waited)
 
 
-def _take_tasks(team: Pointer, thread: Value) -> None:
+def _take_tasks(team: Pointer, thread: Value, fetcher: _Fetcher) -> None:
     """A claim that succeeds holds its step open until it is counted, so the step is read only after each claim."""
     code, size = team.code, team[Team.SIZE]
     for turn in code.range(size):
@@ -123,6 +150,7 @@ def _take_tasks(team: Pointer, thread: Value) -> None:
             with code.when(_has_task(claim)):
                 header, step = (code.pointer_at(_load(team + word), I64) for word in (Team.HEADER, Team.STEP))
                 _run_task(header, step, claim & 0xFFFFFFFF, thread)
+                fetcher.aim(step, thread)
                 finished.set(finished.get() + 1)
         with code.when(finished.get() > 0):
             add_atomically(team + Team.DONE, finished.get())

@@ -1,6 +1,6 @@
-"""Turns placed layers into launches: each on its own, or several as a chain."""
+"""Turns placed layers into launches: each on its own, or several together or as a chain."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,7 +9,9 @@ import numpy as np
 from halfstep.backends.cpu.codegen.code import CACHE_LINE
 from halfstep.backends.cpu.kernels import chain as chain_kernel
 from halfstep.backends.cpu.kernels import generator_of
+from halfstep.backends.cpu.kernels.blocked.launches import can_follow, product_launches
 from halfstep.backends.cpu.kernels.fill import fill_halo
+from halfstep.backends.cpu.kernels.together import together
 from halfstep.backends.cpu.launch import Argument, Launch, Machine
 from halfstep.backends.cpu.overflow import BY_FLAG, BY_VALUES, WORD, has_overflow_flag
 from halfstep.backends.cpu.schedule.bands import (
@@ -59,12 +61,15 @@ class Scheduler:
         self._lives = {buffer: range(firsts[buffer], lasts[buffer] + 1) for buffer, _ in uses}
 
     def groups(self, in_bands: bool) -> list[LaunchGroup]:
-        alone = [self._launches(index, each, self._machine) for index, each in enumerate(self._layers)]
+        families = {family.start: family for family in self._families()}
+        alone = [launches for family in families.values() for launches in self._family_launches(family)]
         chains = {chain.layers.start: chain for chain in self._chains(alone)} if in_bands else {}
         groups: list[LaunchGroup] = []
         while (index := groups[-1].layers.stop if groups else 0) < len(alone):
             if index in chains:
                 groups.append(self._chained(chains[index]))
+            elif len(family := families[index]) > 1:
+                groups.append(self._together(family, alone[family.start : family.stop]))
             elif isinstance((layer := self._layers[index]).layer.core, Concat):
                 groups.append(LaunchGroup(range(index, index + 1), [], []))
             else:
@@ -73,13 +78,36 @@ class Scheduler:
                 groups.append(LaunchGroup(range(index, index + 1), self._fills(layer) + alone[index], buffers))
         return groups
 
+    def _families(self) -> Iterator[range]:
+        """The layers in runs, of which each is one layer, or products that can share a launch."""
+        start = 0
+        for index, placed in enumerate(self._layers):
+            if index and not can_follow(self._layers[start:index], placed):
+                yield range(start, start := index)
+        if self._layers:
+            yield range(start, len(self._layers))
+
+    def _family_launches(self, family: range) -> list[list[Launch]]:
+        layers, tactics = self._layers[family.start : family.stop], self._tactics[family.start : family.stop]
+        if len(family) == 1:
+            return [self._launches(family.start, layers[0], self._machine)]
+        return list(map(self._watched, family, layers, product_launches(layers, tactics, self._machine)))
+
+    def _together(self, family: range, launches: Sequence[list[Launch]]) -> LaunchGroup:
+        layers, ticks = self._layers[family.start : family.stop], np.zeros(1 + len(family), I64)
+        fills = [fill for each in layers for fill in self._fills(each)]
+        cases = [together(members, ticks) for members in zip(*launches, strict=True)]
+        return LaunchGroup(family, fills + cases, [place.buffer for each in layers for place in each.places], ticks)
+
     def _launches(self, index: int, placed: PlacedLayer, machine: Machine) -> list[Launch]:
         if isinstance(placed.layer.core, Concat | Segment):
             return []
-        launches = generator_of(placed.layer).launches(placed, self._tactics[index], machine)
+        return self._watched(index, placed, generator_of(placed.layer).launches(placed, self._tactics[index], machine))
+
+    def _watched(self, index: int, placed: PlacedLayer, launches: list[Launch]) -> list[Launch]:
         if is_watched(placed.layer):
             # An attention kernel would set the overflow flag whenever it scaled a mask's huge constant.
-            by_flag = has_overflow_flag(machine.isa) and not isinstance(placed.layer.core, Attention)
+            by_flag = has_overflow_flag(self._machine.isa) and not isinstance(placed.layer.core, Attention)
             rank = 2 * (len(self._layers) - index)
             watch: dict[str, Argument] = {WORD: self._overflow, BY_FLAG if by_flag else BY_VALUES: rank}
             launches = [replace(launch, arguments=launch.arguments | watch) for launch in launches]

@@ -15,7 +15,6 @@ from halfstep.backends.cpu.kernels.blocked.rows import StagedRows
 from halfstep.backends.cpu.kernels.blocking import my_block
 from halfstep.backends.cpu.kernels.epilogue import Access, Epilogue
 from halfstep.backends.cpu.launch import KernelCode
-from halfstep.ir.sizes.arithmetic import round_up
 from halfstep.layers.tensor import F32, I16, I32, I64, U8
 
 _STREAM_AHEAD = 8192  # Bytes, which cover the latency of memory.
@@ -100,14 +99,10 @@ class BlockedGemm:
     x: Access
     epilogue: Epilogue
 
-    @property
-    def _working_bytes(self) -> int:
-        """The scratch memory before the rows, for rounding them and then for a panel."""
-        panel = self.rows.packing.blocks * _UnpackedRecord.size(self.rows) * self.unpacks
-        return round_up(max(panel, self.rows.working_bytes), CACHE_LINE)
-
     def scratch_bytes(self, rows: int) -> int:
-        return self._working_bytes + rows * self.rows.pitch
+        """The staged rows come first. After them is room to round them, and then for an unpacked panel."""
+        panel = self.rows.packing.blocks * _UnpackedRecord.size(self.rows) * self.unpacks
+        return rows * self.rows.pitch + max(panel, self.rows.working_bytes)
 
     def emit(self, code: KernelCode) -> None:
         packing, zero = self.rows.packing, code.value(0, I64)
@@ -115,15 +110,16 @@ class BlockedGemm:
             (first_row, end_row), panels = (zero, code.number("rows")), code.share(code.number("panels"))
         else:
             _, (first_row, end_row), panels = my_block(code, self.tile_rows)
-        staged, totals = code.scratch + self._working_bytes, code.stack(F32, self.tile_rows * packing.columns)
-        for row in code.range(first_row, end_row):
-            self.rows.stage(self.x.at(code, zero, row), staged + (row - first_row) * self.rows.pitch, code.scratch)
-
         tiles = (end_row - first_row + (self.tile_rows - 1)) // self.tile_rows
+        staged, totals = code.scratch, code.stack(F32, self.tile_rows * packing.columns)
+        working = staged + tiles * (self.tile_rows * self.rows.pitch)
+        for row in code.range(first_row, (code.number("is_staged") > 0).choose(first_row, end_row)):
+            self.rows.stage(self.x.at(code, zero, row), staged + (row - first_row) * self.rows.pitch, working)
+
         share = (tiles * CACHE_LINE + (packing.panel_bytes - 1)) // (tiles * CACHE_LINE) * CACHE_LINE
         for panel in code.range(*panels):
             packed = code.pointer("weights", U8) + panel * packing.panel_bytes
-            record_at = self._records(code, packed)
+            record_at = self._records(packed, working)
             for tile in [zero] if self.is_one_tile else code.range(tiles):
                 height = (end_row - first_row - tile * self.tile_rows).at_most(self.tile_rows)
                 for line in () if self.is_one_tile else code.range(tile * share, (tile + 1) * share, CACHE_LINE):
@@ -137,7 +133,7 @@ class BlockedGemm:
                     finisher = self.epilogue.along(code, zero, column, Span(width))
                     finisher.rows(first_row + tile * self.tile_rows, 0, height, totals, packing.columns, self.tile_rows)
 
-    def _records(self, code: KernelCode, packed: Pointer) -> Callable[[Value], _Record]:
+    def _records(self, packed: Pointer, working: Pointer) -> Callable[[Value], _Record]:
         rows, packing = self.rows, self.rows.packing
 
         def in_place(block: Value) -> _PackedRecord:
@@ -147,11 +143,11 @@ class BlockedGemm:
             return _PackedRecord(rows, start)
 
         def unpacked(block: Value) -> _UnpackedRecord:
-            return _UnpackedRecord(rows, code.scratch + block * _UnpackedRecord.size(rows))
+            return _UnpackedRecord(rows, working + block * _UnpackedRecord.size(rows))
 
         if not self.unpacks:
             return in_place
-        for block in code.range(packing.blocks):
+        for block in packed.code.range(packing.blocks):
             unpacked(block).fill(in_place(block))
         return unpacked
 
