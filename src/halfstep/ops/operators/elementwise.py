@@ -18,6 +18,7 @@ from halfstep.layers.value import Value, plain
 from halfstep.ops.builder import Builder, require, require_type
 from halfstep.ops.op import ALL_INPUTS, BatchRule, NumPyFunction, Op, Role, Translator, in_fp32
 from halfstep.ops.operators.division import check_divisor, checked_divisor, divide, modulo
+from halfstep.ops.operators.rotation import rotation
 from halfstep.ops.types import InvalidNodeError, MaybeShape, MisfitError, Shapes, Sizing, Values, differ
 
 T = TypeVar("T")
@@ -75,6 +76,8 @@ def _translate(formula: Callable[..., Expr], dtypes: Container[np.dtype] | None,
     inputs = [b.value(name) for name in b.node.inputs]
     if dtypes:
         require_type(inputs[0].dtype, dtypes)
+    if b.node.op == "Add" and (rotated := rotation(b)):
+        return rotated
     terms = [_compact(value.expression()) for value in inputs]
     if b.node.op in ("Div", "Mod") and b.dtype.kind in "iu":
         terms[1] = _compact(checked_divisor(b))
