@@ -33,6 +33,11 @@ class Arithmetic:
     def rounds(self) -> bool:
         return self.values != F32
 
+    @property
+    def ones(self) -> int:
+        """A part whose levels are all 1."""
+        return sum(1 << place for place in range(0, 32, 32 // self.depth))
+
     def parts(self, bits: int) -> int:
         return 32 // bits // self.depth
 
@@ -45,12 +50,12 @@ class Arithmetic:
         """As floats, the levels lose their zero point here. Integers leave it to the end of the block."""
         if self.parts(bits) == 1:
             return word
-        mask = sum((2**bits - 1) << place for place in range(0, 32, 32 // self.depth))
+        mask = (2**bits - 1) * self.ones
         if zero_point is None:
             return (word >> index * bits) & mask
-        # A level can stay anywhere in the mantissa, under the exponent that makes its lowest bit a unit.
-        high, place = divmod(index * bits, 16)
-        offset = (word >> 16 * high) & (mask << place) | (_TWO_TO_23 - (place << 23))
+        # A level can stay where it is in its byte, under the exponent that makes its lowest bit a unit.
+        byte, place = divmod(index * bits, 8)
+        offset = (word >> 8 * byte) & (mask << place) | (_TWO_TO_23 - (place << 23))
         return (offset.bits_as(F32) - (zero_point + 2.0 ** (23 - place))).bits_as(I32)
 
     def broadcast(self, staged: Pointer) -> Value:

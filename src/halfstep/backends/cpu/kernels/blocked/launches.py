@@ -23,7 +23,7 @@ from halfstep.ir.blocks import bits_of
 from halfstep.ir.sizes.arithmetic import clamped, divide_up, smallest, typical, upper_bound
 from halfstep.ir.sizes.terms import same
 from halfstep.layers.kinds import BlockedMatMul, Layer
-from halfstep.layers.tensor import I64
+from halfstep.layers.tensor import I32, I64
 
 _PREFETCH_ROWS = 16
 _STAGED_SHARE = 0.4  # Of the second-level cache.
@@ -74,10 +74,11 @@ class _Product(NamedTuple):
         layer, x, result, isa = placed.layer, placed.inputs[0], placed.outputs[0], machine.isa
         assert x is not None and result is not None
         packing, (columns, depth) = Packing.of(layer, isa), layer.inputs[1].shape
+        zero = None if packing.has_zero_points else packing.stored_zero(layer.inputs[1].dtype)
         weights = packed_weights(layer, packing, machine.weights)
         arguments: dict[str, Argument] = {"weights": weights, "columns": columns, "panels": len(weights)}
         kernel = BlockedGemm(
-            StagedRows(packing, arithmetic_of(layer, isa), depth, packing.stored_zero(layer.inputs[1].dtype)),
+            StagedRows(packing, arithmetic_of(layer, isa), depth, zero),
             _tile(layer, isa).rows,
             False,
             _tactics(layer, isa)[tactic],
@@ -87,9 +88,27 @@ class _Product(NamedTuple):
         )
         return _Product(kernel, arguments, weights, columns, typical(result.buffer.nbytes) > level2_bytes())
 
-    def arguments_after(self, before: "_Product") -> dict[str, Argument]:
-        """The rows that one product of a task has staged serve the next, if that would stage them alike."""
-        return self.arguments | {"is_staged": int(before is not self and before.kernel.rows == self.kernel.rows)}
+    def streamed(self, rows: int) -> "_Product":
+        tile_rows = min(self.kernel.tile_rows, upper_bound(rows))
+        return self._replace(kernel=replace(self.kernel, tile_rows=tile_rows, is_one_tile=True, unpacks=False))
+
+    def tiled(self) -> "_Product":
+        """Unpacked 4-bit levels have room to share one zero point, unless their sums have only 16 bits."""
+        kernel, rows, arguments = self.kernel, self.kernel.rows, dict(self.arguments)
+        if kernel.unpacks and rows.zero is None and rows.packing.bits == 4 and rows.arithmetic.sums == I32:
+            kernel = replace(kernel, rows=replace(rows, zero=15))
+        if self.is_result_large:
+            kernel = replace(kernel, epilogue=kernel.epilogue.prefetching(_PREFETCH_ROWS, arguments))
+        return self._replace(kernel=kernel, arguments=arguments)
+
+
+def _staging_once(products: Sequence[_Product]) -> list[_Product]:
+    """The rows that one product of a task has staged serve the next, if that would stage them alike."""
+    befores = [None, *(each.kernel.rows for each in products)]
+    return [
+        each._replace(arguments=each.arguments | {"is_staged": int(each.kernel.rows == before)})
+        for each, before in zip(products, befores, strict=False)
+    ]
 
 
 def product_launches(family: Sequence[PlacedLayer], tactics: Sequence[str], machine: Machine) -> list[list[Launch]]:
@@ -100,36 +119,32 @@ def product_launches(family: Sequence[PlacedLayer], tactics: Sequence[str], mach
     cycles = (depth / first.rows.arithmetic.ukernel.macs_per_lane_cycle + first.epilogue.cycles) / machine.isa.lanes
     problem = Problem(1, rows, columns, cycles, 4 * depth, sum(each.weights.nbytes for each in products) / columns)
 
-    def launches(product: _Product, before: _Product) -> list[Launch]:
-        product = product._replace(arguments=product.arguments_after(before))
+    def launches(streamed: _Product, tiled: _Product) -> list[Launch]:
         return launches_by_case(
-            (rows <= first.tile_rows, lambda: _streamed(product, problem, machine)),
-            (True, lambda: _in_tiles(product, problem, first.rows.pitch, machine)),
+            (rows <= first.tile_rows, lambda: _in_stretches(streamed, problem, machine)),
+            (True, lambda: _in_blocks(tiled, problem, first.rows.pitch, machine)),
         )
 
-    return [launches(each, before) for each, before in zip(products, [products[0], *products], strict=False)]
+    ways = [each.streamed(rows) for each in products], [each.tiled() for each in products]
+    return list(map(launches, *map(_staging_once, ways)))
 
 
-def _streamed(product: _Product, problem: Problem, machine: Machine) -> Launch:
+def _in_stretches(product: _Product, problem: Problem, machine: Machine) -> Launch:
     """Each thread reads one stretch of the weights. Little passes between threads, so they share even small layers."""
-    tile_rows = min(product.kernel.tile_rows, upper_bound(problem.rows))
-    kernel = replace(product.kernel, tile_rows=tile_rows, is_one_tile=True, unpacks=False)
+    kernel, arguments = product.kernel, product.arguments | {"rows": problem.rows}
     threads = replace(machine, coarseness=machine.coarseness * _STREAMED_COARSENESS).workers_for(problem.cycles)
     stretches = clamped(math.floor(problem.cycles / threads / _CYCLES_PER_STRETCH), 1, _MOST_STRETCHES)
     tasks = smallest(divide_up(problem.columns, kernel.rows.packing.columns), threads * stretches)
-    arguments, scratch = product.arguments | {"rows": problem.rows}, kernel.scratch_bytes(tile_rows)
+    scratch = kernel.scratch_bytes(kernel.tile_rows)
     return Launch(kernel, arguments, tasks, problem.cycles, scratch, threads=threads, streams=product.weights)
 
 
-def _in_tiles(product: _Product, problem: Problem, row_bytes: int, machine: Machine) -> Launch:
-    kernel, arguments = product.kernel, dict(product.arguments)
-    if product.is_result_large:
-        kernel = replace(kernel, epilogue=kernel.epilogue.prefetching(_PREFETCH_ROWS, arguments))
-    tile, most_rows = Tile(kernel.tile_rows, kernel.rows.packing.columns), _STAGED_SHARE * level2_bytes() / row_bytes
-    blocks = cut(problem, tile, int(most_rows), machine.workers_for(problem.cycles))
-    return Launch(
-        kernel, blocks.arguments | arguments, blocks.tasks, problem.cycles, kernel.scratch_bytes(blocks.most_rows)
-    )
+def _in_blocks(product: _Product, problem: Problem, row_bytes: int, machine: Machine) -> Launch:
+    kernel, most_rows = product.kernel, int(_STAGED_SHARE * level2_bytes() / row_bytes)
+    tile = Tile(kernel.tile_rows, kernel.rows.packing.columns)
+    blocks = cut(problem, tile, most_rows, machine.workers_for(problem.cycles))
+    scratch = kernel.scratch_bytes(blocks.most_rows)
+    return Launch(kernel, blocks.arguments | product.arguments, blocks.tasks, problem.cycles, scratch)
 
 
 def _launch_gather(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch]:

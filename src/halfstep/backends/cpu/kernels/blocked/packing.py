@@ -24,7 +24,10 @@ _PACKED_AT_ONCE = 1 << 19  # Bytes, so that packing stays in cache.
 
 @dataclass(frozen=True)
 class Packing:
-    """Levels are unsigned, or with `is_signed` are signed bytes. Zero points have a byte each."""
+    """Levels are unsigned, or with `is_signed` are signed bytes.
+
+    So are zero points. Those of 4 bits share a byte with the column that is half a panel further on.
+    """
 
     bits: int
     block: int
@@ -62,7 +65,7 @@ class Packing:
 
     @property
     def record_bytes(self) -> int:
-        return self.zero_points_at + self.columns * self.has_zero_points
+        return self.zero_points_at + self.columns * self.bits // 8 * self.has_zero_points
 
     @property
     def panel_bytes(self) -> int:
@@ -78,8 +81,13 @@ class Packing:
     def scale(self, record: Pointer, column: Value | int, span: Span = SCALAR) -> Value:
         return convert(((record + self.scales_at).of(self.scales) + column).load(span), F32)
 
-    def zero_point(self, record: Pointer, column: Value | int, span: Span = SCALAR) -> Value:
-        return convert(((record + self.zero_points_at).of(I8 if self.is_signed else U8) + column).load(span), F32)
+    def zero_point(self, record: Pointer, column: Value | int, span: Span = SCALAR, dtype: np.dtype = F32) -> Value:
+        start, half = (record + self.zero_points_at).of(I8 if self.is_signed else U8), self.columns // 2
+        if self.bits == 8:
+            return convert((start + column).load(span), dtype)
+        shift = column // half * 4
+        pairs = convert((start + column % half).load(span), I32)
+        return convert((pairs >> (convert(shift, I32) if isinstance(shift, Value) else shift)) & 0x0F, dtype)
 
 
 def packed_weights(layer: Layer, packing: Packing, weights: CpuWeights) -> np.ndarray:
@@ -123,5 +131,8 @@ def _pack_panels(
         place(levels[rows].view(U8) ^ sign_bit, 0, packing.scales_at, I32)
     place(scales[rows], packing.scales_at, packing.zero_points_at, packing.scales)
     if zero_points is not None:
-        unsigned = zero_points[rows].view(U8) & np.uint8(2**packing.bits - 1)
-        place(unsigned ^ sign_bit, packing.zero_points_at, packing.record_bytes, U8)
+        stored = zero_points[rows].view(U8) & np.uint8(2**packing.bits - 1) ^ sign_bit
+        stored = np.pad(stored, ((0, -len(stored) % packing.columns), (0, 0)))
+        halves = stored.reshape(len(panels), 8 // packing.bits, -1, packing.blocks)
+        joined = halves[:, 0] | halves[:, 1] << 4 if packing.bits == 4 else halves[:, 0]
+        panels[..., packing.zero_points_at :] = joined.transpose(0, 2, 1)

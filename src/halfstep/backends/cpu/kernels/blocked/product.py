@@ -18,6 +18,8 @@ from halfstep.backends.cpu.launch import KernelCode
 from halfstep.layers.tensor import F32, I16, I32, I64, U8
 
 _STREAM_AHEAD = 8192  # Bytes, which cover the latency of memory.
+_MOST_UNROLLED = 8
+_SIGN_BITS = 0x80808080 - 2**32
 _CHAINS = 4  # Sums that are under way at once, at the least.
 
 
@@ -28,16 +30,19 @@ class _PackedRecord:
         self._rows, self._packing, self._start, self._span = rows, rows.packing, start, Span(start.code.isa.lanes)
 
     def parts(self, word: Value | int, column: int) -> Iterator[Value]:
-        packing, arithmetic = self._packing, self._rows.arithmetic
-        levels, zero_point = packing.word(self._start, word, self._span, column), None
+        packing, arithmetic, zero = self._packing, self._rows.arithmetic, self._rows.zero
+        levels, indices = packing.word(self._start, word, self._span, column), range(arithmetic.parts(packing.bits))
         if not arithmetic.rounds:
-            zero = self._start.code.value(self._rows.zero, F32)
-            zero_point = self.zero_point(column) if packing.has_zero_points else zero
+            zero_point = self.zero_point(column) if zero is None else self._start.code.value(zero, F32)
             if packing.is_signed:
-                levels, zero_point = levels ^ -0x7F7F7F80, zero_point + 128
-        return (
-            arithmetic.part(levels, packing.bits, index, zero_point) for index in range(arithmetic.parts(packing.bits))
-        )
+                levels, zero_point = levels ^ _SIGN_BITS, zero_point + 128
+            return (arithmetic.part(levels, packing.bits, index, zero_point) for index in indices)
+        parts = (arithmetic.part(levels, packing.bits, index) for index in indices)
+        if zero is None or not packing.has_zero_points:
+            return parts
+        # Each column's levels move to the zero point that they are all to share.
+        shift = (-packing.zero_point(self._start, column, self._span, I32) + zero) * arithmetic.ones
+        return (part + shift for part in parts)
 
     def scale(self, column: int) -> Value:
         return self._packing.scale(self._start, column, self._span)
@@ -52,25 +57,26 @@ class _UnpackedRecord:
     def __init__(self, rows: StagedRows, start: Pointer) -> None:
         self._packing, self._start, self._span = rows.packing, start.of(I32), Span(start.code.isa.lanes)
         self._parts = rows.arithmetic.parts(rows.packing.bits)
-        self._scales = self._packing.words * self._parts
+        self._scales, self._has_zero_points = self._packing.words * self._parts, rows.zero is None
 
     @staticmethod
     def size(rows: StagedRows) -> int:
         packing = rows.packing
-        return 4 * packing.columns * (packing.words * rows.arithmetic.parts(packing.bits) + 1 + packing.has_zero_points)
+        return 4 * packing.columns * (packing.words * rows.arithmetic.parts(packing.bits) + 1 + (rows.zero is None))
 
     def _line(self, index: Value | int, column: int) -> Pointer:
         return self._start + index * self._packing.columns + column
 
     def fill(self, record: _PackedRecord) -> None:
         columns = range(0, self._packing.columns, self._span.width)
-        for word in self._start.code.range(self._packing.words):
+        code, count = self._start.code, self._packing.words
+        for word in range(count) if count <= _MOST_UNROLLED else code.range(count):
             for column in columns:
                 for index, part in enumerate(record.parts(word, column)):
                     self._line(word * self._parts + index, column).store(part)
         for column in columns:
             self._line(self._scales, column).of(F32).store(record.scale(column))
-            if self._packing.has_zero_points:
+            if self._has_zero_points:
                 self._line(self._scales + 1, column).of(F32).store(record.zero_point(column))
 
     def parts(self, word: Value | int, column: int) -> Iterator[Value]:
@@ -159,17 +165,17 @@ class BlockedGemm:
         for block in code.range(packing.blocks):
             record = record_at(block)
             facts = [staged + block * 4 + row * rows.pitch for row in range(height)]
-            is_corrected_first = rounds and not packing.has_zero_points and rows.zero
+            is_corrected_first = rounds and rows.zero
             nothing = code.value(0, I32 if rounds else F32)
             starts = [(each + rows.corrections_at).of(I32).load() if is_corrected_first else nothing for each in facts]
             sums = self._block_sums(record, staged.of(rows.arithmetic.values) + block * packing.block, starts)
             scales = [record.scale(column) for column in columns]
-            zero_points = [record.zero_point(column) for column in columns] if packing.has_zero_points else []
+            zero_points = [record.zero_point(column) for column in columns] if rounds and rows.zero is None else []
             for row, row_sums, row_totals in zip(facts, sums, totals, strict=True):
                 step, correction = ((row + at).of(F32) for at in (rows.steps_at, rows.corrections_at))
                 for vector, (each, total) in enumerate(zip(row_sums, row_totals, strict=True)):
                     real, scale = convert(each, F32), scales[vector] * step.load() if rounds else scales[vector]
-                    if rounds and zero_points:  # Whole numbers below 2**24, so this is exact too.
+                    if zero_points:  # Whole numbers below 2**24, so this is exact too.
                         real = zero_points[vector].times_plus(correction.load(), real)
                     total.set(real.times_plus(scale, total.get()))
                 code.keep_order()
@@ -183,7 +189,7 @@ class BlockedGemm:
         lanes, pitch = code.isa.lanes, self.rows.pitch // values.dtype.itemsize
         columns = range(0, packing.columns, lanes)
         places = [(row, vector) for row in range(len(starts)) for vector in range(len(columns))]
-        chains = max(1, _CHAINS * (2 - arithmetic.rounds) // len(places))
+        chains = max(1, _CHAINS // len(places))
         nothing = code.value(0, starts[0].dtype)
         sums = [
             {(row, vector): Variable((nothing if chain else starts[row]).spread(lanes)) for row, vector in places}

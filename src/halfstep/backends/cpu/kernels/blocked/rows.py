@@ -20,14 +20,14 @@ _WIDEST = 16
 class StagedRows:
     """A rounded row has its levels, then each block's step, and then each block's correction.
 
-    A correction is minus the sum of the block's levels: as a float if the weights have zero points, and otherwise as
-    an integer, times `zero`, the level of a weight of zero.
+    A correction is minus the sum of the block's levels: as an integer, times `zero`, if all weights have that zero
+    point, and otherwise as a float.
     """
 
     packing: Packing
     arithmetic: Arithmetic
     depth: int
-    zero: int
+    zero: int | None
 
     @property
     def _padded(self) -> int:
@@ -98,7 +98,7 @@ class StagedRows:
                 ordered = narrow.lanes(arithmetic.order(self.packing.bits, narrow.width))
                 (row.of(arithmetic.values) + index * block + at * lanes).store(ordered)
         sums = reduced(operator.add)
-        corrections = convert(-sums, F32) if self.packing.has_zero_points else sums * -self.zero
+        corrections = convert(-sums, F32) if self.zero is None else sums * -self.zero
         (factors + first).of(corrections.dtype).store(corrections)
 
 
