@@ -37,11 +37,13 @@ if TYPE_CHECKING:
         VerifyResult,
     )
     from halfstep.runtime.engine import Engine
+    from halfstep.runtime.state.context import Context
 
 __version__ = "0.1.0"
 
 __all__ = [
     "BenchResult",
+    "Context",
     "DataError",
     "DeviceError",
     "DiffResult",
@@ -91,7 +93,8 @@ if not TYPE_CHECKING:  # Hidden from type checkers, which would otherwise accept
         if name.endswith("Result"):
             module = "results"
         else:
-            module = {"Engine": "runtime.engine", "Finding": "findings"}.get(name, f"api.{name}")
+            homes = {"Context": "runtime.state.context", "Engine": "runtime.engine", "Finding": "findings"}
+            module = homes.get(name, f"api.{name}")
         globals()[name] = getattr(_import_module(f"halfstep.{module}"), name)
         return globals()[name]
 

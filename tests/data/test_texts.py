@@ -8,8 +8,8 @@ import pytest
 
 import halfstep
 from halfstep.arguments.data import open_data
-from halfstep.data.embedding_tables import most_positions
 from halfstep.errors import DataError
+from halfstep.ir.embedding_tables import most_positions
 from halfstep.runtime.file import read_engine_file
 from halfstep.tasks.classification import PLAIN_IMAGES, Classifier
 from tests.commands import call

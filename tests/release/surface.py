@@ -92,11 +92,14 @@ def python_names():
             found[f"python {name} is a"] = [value.__base__.__name__]
         elif dataclasses.is_dataclass(value) and (fields := [each.name for each in fields_of(value, in_json=False)]):
             found[f"python {name}, besides its JSON keys"] = fields
-    members = {name: value for name, value in vars(halfstep.Engine).items() if not name.startswith("_")}
-    methods = {f"python Engine.{name}()": arguments_of(each) for name, each in members.items() if callable(each)}
+    for kind in (halfstep.Engine, halfstep.Context):
+        members = {name: value for name, value in vars(kind).items() if not name.startswith("_")}
+        found[f"python {kind.__name__}"] = list(members)
+        methods = {name: each for name, each in members.items() if callable(each) and arguments_of(each)}
+        found |= {f"python {kind.__name__}.{name}()": arguments_of(each) for name, each in methods.items()}
     records = {"Engine.inputs[], Engine.outputs[]": TensorSpec, "Finding": halfstep.Finding}
     shown = {f"python {name}": [f.name for f in dataclasses.fields(kind) if f.repr] for name, kind in records.items()}
-    return found | {"python Engine": list(members)} | methods | shown
+    return found | shown
 
 
 def arguments_of(function):

@@ -4,7 +4,7 @@ from onnx import parser
 
 import halfstep
 from halfstep.backends.reference.backend import ReferenceBackend
-from halfstep.runtime.engine import apart_from_outputs
+from halfstep.runtime.out_arrays import apart_from_outputs
 
 MODEL = """<ir_version: 9, opset_import: ["": 18]>
 g(float[N,64] x) => (float[N,64] y, float[N,64] z, float[N,64] same) {y = Relu(x) z = Neg(x) same = Identity(x)}"""

@@ -13,6 +13,7 @@ from halfstep.overwrites import FilePath, reserve_output
 
 Shapes = Mapping[str, Sequence[int]] | str | Sequence[str]
 LayerPrecision = Mapping[str, str] | str | Sequence[str]
+StatePatterns = Mapping[str, str] | str | Sequence[str]
 
 _NAMED_SHAPE = re.compile(r"\s*(.+?):(\d+(?:[xX]\d+)*)\s*(?:,|$)", re.ASCII)
 """The shape follows the last colon, since names such as `input:0` hold colons too."""
@@ -79,6 +80,15 @@ def parse_layer_precision(given: LayerPrecision | None) -> dict[str, str]:
         overrides.pop(pattern, None)  # The last one given wins, so it must come last.
         overrides[pattern] = precision.strip().lower()
     return overrides
+
+
+def parse_state(given: StatePatterns | None) -> list[tuple[str, str]]:
+    """Each pattern for outputs, with that for the inputs that they feed."""
+    texts = [f"{output}={name}" for output, name in given.items()] if isinstance(given, Mapping) else texts_of(given)
+    for text in texts:
+        if text.count("=") != 1:
+            raise UsageError(f"--state cannot be {text!r}. Write OUTPUT=INPUT, such as 'present.*=past_key_values.*'.")
+    return [(output.strip(), name.strip()) for output, _, name in (text.partition("=") for text in texts)]
 
 
 def texts_of(given: str | Sequence[str] | None) -> list[str]:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, TypedDict
 
-from halfstep.arguments.checks import LayerPrecision, Shapes, check_amount, check_count
+from halfstep.arguments.checks import LayerPrecision, Shapes, StatePatterns, check_amount, check_count
 from halfstep.arguments.declaration import Operand, Option, output_file, switch
 from halfstep.overwrites import FilePath
 
@@ -141,12 +141,23 @@ class _Quantization(TypedDict, total=False):
     ]
 
 
+class _State(TypedDict, total=False):
+    state: Annotated[
+        StatePatterns | None,
+        Option("OUTPUT=INPUT", "An output that a context feeds to an input. * matches any text. Repeat.", repeats=True),
+    ]
+
+
+class LoadOptions(_State, TargetOptions, total=False):
+    pass
+
+
 class _ModelInputs(TypedDict, total=False):
     example_inputs: object
     raw_input: Annotated[bool, switch("Take uint8 RGB pixels in NHWC order, and normalise them in the engine.")]
 
 
-class PipelineOptions(_ShapeRange, _Quantization, TaskOptions, _ModelInputs, TargetOptions, total=False):
+class PipelineOptions(_ShapeRange, _Quantization, TaskOptions, _ModelInputs, _State, TargetOptions, total=False):
     """What the build pipeline reads, for `build` and `optimize` alike."""
 
     device: Annotated[str | None, replace(_DEVICE, default="cpu")]

@@ -1,11 +1,35 @@
 """What the host does with the tensors that pass between one call's programs."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from halfstep.backends.executor import deliver
+from halfstep.backends.strided import SLACK
+from halfstep.errors import HalfstepError
+from halfstep.ir.graph import Shape
+
+_ALIGNMENT = 64
+
+
+class CallQueue:
+    """One context's calls. As it stands, each is over when it returns."""
+
+    def run(self, program: Any, inputs: Sequence[Any], out: Mapping[str, Any] | None) -> dict[str, Any]:
+        return program.run(inputs, out)
+
+    def wait(self) -> None:
+        """Until the device has finished with the state."""
+
+    def failure_before_last(self) -> HalfstepError | None:
+        """Wait for the call before the last, and take its error if it failed after it had returned."""
+        return None
+
+    def failure(self) -> HalfstepError | None:
+        """The same for the last call that the caller saw return, once all have finished."""
+        return None
 
 
 class Arrays:
@@ -32,3 +56,20 @@ class Arrays:
 
     def check(self) -> None:
         """Raise what the kernels that have finished reported after their programs had returned."""
+
+    def wait_and_check(self) -> None:
+        """The same, once all that the caller has queued is done."""
+
+    def empty_state(self, shape: Shape, dtype: np.dtype) -> Any:
+        """A block of a context's state. It is sliced, assigned to and read as NumPy's arrays are."""
+        if dtype.hasobject:
+            return np.empty(shape, dtype)
+        memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT + SLACK, np.uint8)
+        return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+
+    def as_state(self, result: Any) -> Any:
+        """A program's output as such a block."""
+        return result
+
+    def new_queue(self) -> CallQueue:
+        return CallQueue()

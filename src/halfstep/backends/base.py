@@ -152,6 +152,8 @@ class Backend(ABC):
     """Whether its layers go on where the data decides a size or a branch. If not, ONNX Runtime runs the rest."""
     maps_weights: ClassVar[bool] = False
     """Whether a loaded engine can leave its weights in its file."""
+    appends_in_place: ClassVar[bool] = False
+    """Whether it compiles a network that has `state`, and so keeps a context's caches where they lie."""
     widest: ClassVar[str] = "fp32"
     """The widest precision that it runs."""
     arithmetics: ClassVar[Mapping[str, str]] = {}

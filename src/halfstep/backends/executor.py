@@ -193,6 +193,12 @@ def movable_buffers(placed: PlacedNetwork, least_bytes: int) -> set[Buffer]:
     }
 
 
+def state_buffers(network: Network, placed: PlacedNetwork, tensors: Collection[Tensor]) -> set[Buffer]:
+    """Those of these inputs and outputs that kernels can use where a context has them, however small they are."""
+    ends = zip((*network.inputs, *network.outputs.values()), (*placed.inputs, *placed.outputs.values()), strict=True)
+    return movable_buffers(placed, 0) & {place.buffer for tensor, place in ends if place and tensor in tensors}
+
+
 def read(tensor: Tensor, stored: Mapping[Tensor, Any]) -> Any:
     if tensor.value is not None:
         return tensor.value

@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
 from typing import NamedTuple
 
-from halfstep.backends.strided import Halo, Order, Strided, allocate, of_constant, of_known
+from halfstep.backends.strided import Buffer, Halo, Order, Strided, allocate, of_constant, of_known
 from halfstep.ir.sizes.arithmetic import all_indices, always, indices, typical
 from halfstep.ir.sizes.terms import is_one, same
 from halfstep.layers.expression import Formula, Step
-from halfstep.layers.kinds import Concat, Elementwise, Layer, Network, Segment
+from halfstep.layers.kinds import Append, Concat, Elementwise, Layer, Network, Segment
 from halfstep.layers.tensor import Tensor
 
 
@@ -66,6 +66,8 @@ class PlacedNetwork:
     outputs: dict[str, Strided | None]
     haloed: list[Strided]
     """The tensors with a border, which must be filled before anything else is written to their buffers."""
+    caches: frozenset[Buffer] = frozenset()
+    """The inputs that layers append to. Kernels must use them where the caller has them, and the host never does."""
 
     @property
     def ends(self) -> list[Strided]:
@@ -81,12 +83,14 @@ _DENSE = Need(dense=True)
 
 def place_network(network: Network, needs_of: Callable[[Layer], Needs]) -> PlacedNetwork:
     needs = {layer: _needs(layer, needs_of) for layer in network.layers}
-    placer = _Placer(_Chooser(network, needs).choose())
+    homes = _Chooser(network, needs).choose()
+    caches = frozenset(homes[layer.inputs[0]].buffer for layer in network.layers if isinstance(layer.core, Append))
+    placer = _Placer(homes, caches)
     for layer in network.layers:
         placer.add(layer, needs[layer])
     writers = {tensor: layer for layer in network.layers for tensor in layer.outputs}
     outputs = {name: placer.find(tensor, _DENSE, writers.get(tensor.root)) for name, tensor in network.outputs.items()}
-    return PlacedNetwork(tuple(map(placer.homes.get, network.inputs)), placer.layers, outputs, placer.haloed)
+    return PlacedNetwork(tuple(map(homes.get, network.inputs)), placer.layers, outputs, placer.haloed, caches)
 
 
 def _needs(layer: Layer, needs_of: Callable[[Layer], Needs]) -> Needs:
@@ -124,8 +128,10 @@ def _back_through_views(tensor: Tensor, place: Strided | None) -> Strided | None
 def _slots(layer: Layer, whole: Strided) -> Iterator[tuple[Tensor, Strided]]:
     """Each piece of a concatenation, and its part of the result."""
     assert isinstance(layer.core, Concat)
-    ranges, axis, start = [*map(all_indices, layer.shape)], layer.core.axis, 0
-    for piece in layer.inputs:
+    ranges, axis = [*map(all_indices, layer.shape)], layer.core.axis
+    pieces = layer.inputs[1:] if isinstance(layer.core, Append) else layer.inputs
+    start = layer.shape[axis] - sum(piece.shape[axis] for piece in pieces) if isinstance(layer.core, Append) else 0
+    for piece in pieces:
         ranges[axis], start = indices(start, piece.shape[axis]), start + piece.shape[axis]
         yield piece, whole.sliced(ranges)
 
@@ -149,13 +155,18 @@ class _Chooser:
     def choose(self) -> dict[Tensor, Strided]:
         for layer in self._network.layers:
             order = self._natural_order(layer)
+            if isinstance(layer.core, Append):
+                block = self._homes[layer.inputs[0]]
+                cache = block.with_axes(layer.shape, block.strides[1:], layer.core.index * block.strides[0])
+                self._homes[layer.outputs[0]] = cache
+                continue
             for tensor in layer.outputs:
                 if not tensor.opaque:
                     own = _c_order(tensor) if isinstance(layer.core, Segment) else order
                     self._homes[tensor] = allocate(tensor.shape, tensor.dtype, own)
         # Backwards, so that a concatenation has its place before its pieces look for theirs.
         for layer in reversed(self._network.layers):
-            if not isinstance(layer.core, Segment):
+            if not isinstance(layer.core, Segment | Append):
                 for tensor in layer.outputs:
                     self._homes[tensor] = self._best_home(tensor, Need(self._needs[layer].axis))
             if isinstance(layer.core, Concat):
@@ -218,8 +229,8 @@ def _order_of(tensor: Tensor, home: Strided) -> Order:
 class _Placer:
     """Resolves each layer's tensors to memory, and adds the copies."""
 
-    def __init__(self, homes: dict[Tensor, Strided]) -> None:
-        self.homes = homes
+    def __init__(self, homes: dict[Tensor, Strided], caches: frozenset[Buffer]) -> None:
+        self.homes, self._caches = homes, caches
         self.layers: list[PlacedLayer] = []
         self._copies: dict[tuple[Tensor, Need], Strided] = {}
         self._constants: dict[tuple[Tensor, Order], Strided] = {}
@@ -247,6 +258,8 @@ class _Placer:
         """Where a concatenation already lies, if its pieces are neighbouring slices of one tensor."""
         assert isinstance(layer.core, Concat)
         first, own = layer.inputs[0], self.homes[layer.outputs[0]]
+        if isinstance(layer.core, Append):
+            return None
         if first.is_known or own.halo or any(piece.root is not first.root for piece in layer.inputs):
             return None
         places = [self._resolve(piece, own.order) for piece in layer.inputs]
@@ -267,8 +280,8 @@ class _Placer:
         missing = len(like) - len(tensor.shape)
         order = tuple(axis - missing for axis in like if axis >= missing) if like else _c_order(tensor)
         place = self._resolve(tensor, _with_last(order, need.axis))
-        is_for_host = need.dense and tensor.is_known and tensor.value is None  # It reads only the arena and constants.
-        if need.met_by(place) and not is_for_host:
+        is_outside = (tensor.is_known and tensor.value is None) or (place and place.buffer in self._caches)
+        if need.met_by(place) and not (need.dense and is_outside):  # The host reads only the arena and constants.
             return place
         if (tensor, need) not in self._copies:
             if need == Need() and tensor.value is None:

@@ -56,7 +56,8 @@ def without_unread_rows(network: PlacedNetwork) -> PlacedNetwork:
         reads[place.buffer].append(place)
     slices = []
     for placed in reversed(network.layers):
-        for axis, size in enumerate(placed.layer.shape):
+        is_kept = any(place and place.buffer in network.caches for place in placed.outputs)
+        for axis, size in () if is_kept else enumerate(placed.layer.shape):
             if not is_one(size) and all(placed.outputs) and has_independent_rows(placed, axis):
                 results = (place.broadcast(placed.layer.shape) for place in placed.outputs if place)
                 span = hull(*(_positions(place, axis, reads[place.buffer]) for place in results))

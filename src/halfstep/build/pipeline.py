@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from halfstep import progress
-from halfstep.arguments.checks import parse_layer_precision, shape_options
+from halfstep.arguments.checks import parse_layer_precision, parse_state, shape_options
 from halfstep.arguments.data import find_task
 from halfstep.arguments.declaration import completed
 from halfstep.arguments.engines import ModelLike, Source, for_importers, make_target
@@ -19,6 +19,7 @@ from halfstep.deadline import until
 from halfstep.errors import DataError, check_choice
 from halfstep.ir.default_inputs import overridable, with_defaults_fed
 from halfstep.ir.graph import Feed, Graph, Shape
+from halfstep.ir.state import with_state
 from halfstep.ops.shapes import check_tunable, default_shapes
 from halfstep.passes.load import load_model
 from halfstep.quantize.apply import apply_plan, tied_to_weights
@@ -80,7 +81,7 @@ class Builder:
         if raw_input := options["raw_input"] or bool(file.metadata.raw_input):
             file = without_raw_input(file)
             shapes, least, most = (shapes_for(file.graph, each) for each in (shapes, least, most))
-        graph = with_ranges(file.graph, least, most)
+        graph = with_state(with_ranges(file.graph, least, most), parse_state(options["state"]))
         if options["example_inputs"] is not None:
             file = replace(file, metadata=Metadata(shapes=_like_examples(graph, model, options["example_inputs"])))
         default_shapes(graph, shapes)

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from halfstep.data.embedding_tables import most_positions, vocabulary_size
 from halfstep.data.texts import Text
 from halfstep.data.tokenizer import Tokenizer, Tokens
 from halfstep.errors import DataError
+from halfstep.ir.embedding_tables import most_positions, vocabulary_size
 from halfstep.ir.feeds import format_shape
 from halfstep.ir.graph import Feed, Graph, TensorSpec
 

@@ -42,6 +42,8 @@ class TensorSpec:
     """For a sequence, map or optional, whose `dtype` is object: its serialised `TypeProto`. Empty if not known."""
     value_range: ValueRange | None = field(default=None, repr=False)
     """For an input that holds sizes, if the engine was built with a profile for them."""
+    fed_by: str = field(default="", repr=False)
+    """For an input that `--state` names: the output that feeds it in the next call."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,7 +15,7 @@ from halfstep.ir.blocks import bits_of
 from halfstep.ir.graph import Graph, Node, Shape
 from halfstep.ir.quantization import PRECISION_OF
 from halfstep.ir.sizes.arithmetic import arange, clamped, divide_up, upper_bound
-from halfstep.ir.sizes.terms import same
+from halfstep.ir.sizes.terms import Term, closure, same
 from halfstep.layers.cells import CellStage
 from halfstep.layers.expression import Formula
 from halfstep.layers.tensor import BYTES, F32, FLOATS, Tensor
@@ -226,6 +226,17 @@ class Concat(Core):
     kind = "concat"
     takes_epilogue = False
     axis: int
+
+
+@dataclass(frozen=True)
+class Append(Concat):
+    """A cache that grows where it lies. Inputs: a block of caches with room along `axis`, and any new rows.
+
+    The result is the start of cache `index`, and the layer writes the new rows at the end of that.
+    """
+
+    kind = "append"
+    index: int
 
 
 @dataclass(frozen=True)
@@ -459,6 +470,29 @@ class Layer:
 
 
 @dataclass(frozen=True, eq=False)
+class StatePorts:
+    """How the network of a context's call meets the state."""
+
+    kept: tuple[Tensor, ...]
+    """The inputs that are blocks of the context's own memory, with slack after them. `Append` writes into some."""
+    spent: tuple[Tensor, ...]
+    replacements: tuple[str, ...]
+    """The inputs that a call replaces, and the outputs that do so."""
+    lengths: tuple[int, ...]
+    """Of each block of caches, after the call."""
+    steady_axes: frozenset[tuple[int, int]]
+    """The inputs' dimensions that are mostly the same from one call to the next: the batch and the new tokens."""
+    _varying: dict[Term, bool] = field(default_factory=dict)
+
+    def varies(self, value: object) -> bool:
+        """Whether a size or a table follows any other dimension, such as a cache's length."""
+        for term in closure([value], self._varying):
+            parts = (self._varying[each] for each in (*term.args, *term.shape) if isinstance(each, Term))
+            self._varying[term] = term.args not in self.steady_axes if term.op == "dimension" else any(parts)
+        return isinstance(value, Term) and self._varying[value]
+
+
+@dataclass(frozen=True, eq=False)
 class Network:
     """A graph lowered for one set of input shapes, which may have terms. Layers are in running order."""
 
@@ -467,3 +501,4 @@ class Network:
     outputs: dict[str, Tensor]
     tensors: dict[str, Value]
     """Where each ONNX tensor that survived fusion is to be found."""
+    state: StatePorts | None = None

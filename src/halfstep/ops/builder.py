@@ -145,7 +145,7 @@ class Builder:
     def pieces_of(self, tensor: Tensor) -> tuple[int, tuple[Tensor, ...]] | None:
         """The axis and the pieces of a concatenation, unless it is a roll through which a formula can reach a layer."""
         draft = self.fuser.producers.get(tensor)
-        if draft is None or not isinstance(draft.core, Concat) or self._lifted(load(tensor)):
+        if draft is None or type(draft.core) is not Concat or self._lifted(load(tensor)):
             return None
         return draft.core.axis, draft.inputs
 

@@ -16,6 +16,7 @@ from halfstep.ir.onnx.proto import with_dimensions_untied
 from halfstep.ir.quantization import DEQUANTIZE
 from halfstep.ir.sizes.arithmetic import is_fixed
 from halfstep.ir.sizes.terms import hint_of
+from halfstep.ir.state import cache_masks, state_pairs, tokens_input
 from halfstep.ir.structure import live_nodes
 from halfstep.ops.evaluate import evaluate, is_repeatable, output_types
 from halfstep.ops.operators import op_of
@@ -36,6 +37,7 @@ _SMALL_WEIGHT_ELEMENTS = 1024
 _MAX_VALUE_BYTES = 1 << 29
 _SHAPE_VALUE_BYTES = 1 << 10
 _DEFAULT_SIZES = (1, 64, 256, 1024)
+_MOST_LISTED = 8
 _IMAGE_CHANNELS = (1, 2, 3, 4)
 
 
@@ -61,7 +63,8 @@ def _walk_whole(graph: Graph, shapes: Mapping[str, Shape], unfolded: Container[N
         try:
             walk.visit(node, None if node in unfolded else _MAX_VALUE_BYTES)
         except MisfitError as error:
-            given = ", ".join(f"{name} {format_shape(shape)}" for name, shape in shapes.items())
+            listed = [f"{name} {format_shape(shape)}" for name, shape in shapes.items()]
+            given = ", ".join(listed[:_MOST_LISTED] + ["..."] * (len(listed) > _MOST_LISTED))
             reads = ", ".join(format_shape(walk.shape(name) or ()) for name in node.inputs if name)
             why = str(error).rstrip(".")
             if _fails_for_any_sizes(graph, node):
@@ -254,14 +257,30 @@ def _filled_in(graph: Graph, chosen: Mapping[str, Shape], size: int) -> dict[str
             free[dimension] = max(min(free[dimension], high), 1)
         for dimension, low in zip(spec.shape or (), spec.min_shape or (), strict=False):
             free[dimension] = max(free[dimension], low)
-    for dimension, sizes in _named_sizes(graph, chosen).items():
-        free[dimension] = next(iter(sizes))
+    named = {dimension: next(iter(sizes)) for dimension, sizes in _named_sizes(graph, chosen).items()}
+    free |= named
+    free |= _cache_lengths(graph, free, named)
     return {
         spec.name: chosen.get(spec.name)
         or _within_range(spec, tuple(each if isinstance(each, int) else free[each] for each in spec.shape or ()))
         for spec in graph.inputs
         if spec.name in chosen or spec.shape is not None
     }
+
+
+def _cache_lengths(graph: Graph, free: Mapping[int | str, int], named: Container[int | str]) -> dict[int | str, int]:
+    """A decoder's mask is as long as its cache and its new tokens. One of the two follows the other."""
+    pairs, lengths = state_pairs(graph), {}
+    tokens = tokens_input(spec for spec in graph.inputs if spec.name not in pairs)
+    for count in (tokens.shape or ())[1:2] if tokens else ():
+        new = count if isinstance(count, int) else free[count]
+        for mask in cache_masks(graph):
+            total, old = (mask.spec.shape or ())[mask.axis], (mask.cache.shape or ())[mask.cache_axis]
+            if total not in named:
+                lengths.setdefault(total, free[old] + new)
+            elif old not in named:
+                lengths[old] = max(free[total] - new, 0)
+    return lengths
 
 
 def _within_range(spec: TensorSpec, shape: Shape) -> Shape:

@@ -13,10 +13,10 @@ import numpy as np
 
 from halfstep.backends.base import Backend, Program
 from halfstep.backends.executor import IndexOutsideError
-from halfstep.errors import DataError, DeviceError
+from halfstep.errors import DataError, DeviceError, HalfstepError
 from halfstep.ir.default_inputs import with_defaults_fed
 from halfstep.ir.feeds import check_feed
-from halfstep.ir.graph import Graph, Shape
+from halfstep.ir.graph import Graph, Shape, TensorSpec
 from halfstep.ir.lazy import cached_property
 from halfstep.ir.sizes.solving import at_shapes
 from halfstep.ir.structure import downstream
@@ -28,6 +28,7 @@ from halfstep.runtime.file import EngineFile
 from halfstep.runtime.flow.rehearsal import Rehearsal, is_huge
 from halfstep.runtime.flow.remainder import EngineFlow, FlowProgram
 from halfstep.runtime.graph_compiler import GraphCompiler, Toolchain
+from halfstep.runtime.out_arrays import apart_from_outputs, check_out
 from halfstep.runtime.programs import Shapes
 from halfstep.runtime.target import Target
 
@@ -55,6 +56,10 @@ class Compiler(GraphCompiler):
         self._overridden: dict[frozenset[str], Compiler] = {}
         """For each set of inputs whose defaults a feed has overridden, the compiler of the graph that takes them."""
         _compilers.add(self)
+
+    @property
+    def toolchain(self) -> Toolchain:
+        return self._toolchain
 
     @property
     def file(self) -> EngineFile:
@@ -119,7 +124,18 @@ class Compiler(GraphCompiler):
             self.flow.adopt(self.flow.rehearse(self.lower(self.by_name(shapes))))
         return at_shapes(self.program_for(shapes).layers, shapes)
 
-    def explain_failure(self, error: Exception, program: Program, arrays: Sequence[Any]) -> None:
+    def run(self, feed: Mapping[str, Any], out: Mapping[str, Any] | None) -> dict[str, Any]:
+        program, arrays = self.prepare(feed)
+        if out is not None:
+            check_out(out, self.file.graph.outputs, self.backend)
+            arrays = apart_from_outputs(arrays, out, self.backend)
+        try:
+            return program.run(arrays, out)
+        except HalfstepError as error:
+            self._explain_failure(error, program, arrays)
+            raise
+
+    def _explain_failure(self, error: Exception, program: Program, arrays: Sequence[Any]) -> None:
         """Guards cover neither ONNX Runtime nor indices that kernels compute. If the sizes are to blame, say so."""
         if isinstance(error, IndexOutsideError):
             may_be_sizes = not self._indexed_by_sizes.isdisjoint(error.node_names)
@@ -174,13 +190,9 @@ class Compiler(GraphCompiler):
         return program
 
     def _prepare_new(self, feed: Mapping[str, Any], on_device: Mapping[str, Any]) -> tuple[Program, list[Any]]:
-        """A blank host array stands in for each input on the device, so that all feeds are checked alike."""
-        specs = self.file.graph.inputs
-        blanks = {s.name: np.empty(tuple(on_device[s.name].shape), s.dtype) for s in specs if s.name in on_device}
-        blanks |= {s.name: on_device[s.name].cpu() for s in specs if s.name in on_device and s.value_range}
-        checked = check_feed(specs, {**feed, **blanks} if blanks else feed)
-        program = self.program_for(self.in_order({s.name: checked[s.name].shape for s in specs if s.onnx_type is None}))
-        arrays = [on_device.get(name, array) for name, array in checked.items()]
+        arrays = checked_inputs(specs := self.file.graph.inputs, feed, on_device)
+        pairs = zip(specs, arrays, strict=True)
+        program = self.program_for(self.in_order({s.name: each.shape for s, each in pairs if s.onnx_type is None}))
         if self._plain_dtypes:
             self._remember(tuple((tuple(each.shape), each.dtype) for each in arrays), program)
         return program, arrays
@@ -209,6 +221,14 @@ class Compiler(GraphCompiler):
                     f"Input {name!r} has type {dtype}, but the engine takes uint8 pixels and normalises them itself. "
                     "Give the image as it was before any scaling: RGB values from 0 to 255, in NHWC order."
                 )
+
+
+def checked_inputs(specs: Sequence[TensorSpec], feed: Mapping[str, Any], on_device: Mapping[str, Any]) -> list[Any]:
+    """A blank host array stands in for each input on the device, so that all feeds are checked alike."""
+    blanks = {s.name: np.empty(tuple(on_device[s.name].shape), s.dtype) for s in specs if s.name in on_device}
+    blanks |= {s.name: on_device[s.name].cpu() for s in specs if s.name in on_device and s.value_range}
+    checked = check_feed(specs, {**feed, **blanks} if blanks else feed)
+    return [on_device.get(name, array) for name, array in checked.items()]
 
 
 def shapes_in(arrays: Sequence[Any]) -> Shapes:

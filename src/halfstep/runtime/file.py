@@ -201,6 +201,7 @@ def _encode(file: EngineFile) -> dict[str, object]:
         "min_shapes": {spec.name: spec.min_shape for spec in inputs if spec.min_shape is not None},
         "max_shapes": {spec.name: spec.max_shape for spec in inputs if spec.max_shape is not None},
         "shape_values": {spec.name: spec.value_range for spec in inputs if spec.value_range},
+        "state": {spec.name: spec.fed_by for spec in inputs if spec.fed_by},
     }
 
 
@@ -228,6 +229,8 @@ def _decode(graph: Graph, saved: dict[str, Any]) -> EngineFile:
         replace(spec, min_shape=least.get(spec.name), max_shape=most.get(spec.name), value_range=values.get(spec.name))
         for spec in graph.inputs
     )
+    state = saved.get("state", {})
+    inputs = tuple(replace(spec, fed_by=str(state.get(spec.name, ""))) for spec in inputs)
     dla = None if saved.get("dla") is None else DlaOptions(**_known(DlaOptions, saved["dla"]))
     metadata = replace(Metadata(**_known(Metadata, saved)), shapes=tuned, dla=dla)
     tables = [metadata.plan, metadata.reasons, metadata.task or {}, metadata.evidence, *metadata.tactics.values()]

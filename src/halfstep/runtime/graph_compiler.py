@@ -71,6 +71,10 @@ class GraphCompiler:
         """Whether one program can serve several shapes."""
         return self.backend.takes_terms and any(map(_takes_several_shapes, self._graph.inputs))
 
+    @property
+    def gives_up_terms(self) -> bool:
+        return self._misses >= _MOST_MISSES
+
     def in_order(self, shapes: Mapping[str, Shape]) -> Shapes:
         return tuple(tuple(shapes.get(name, ())) for name in self._input_names)
 
@@ -100,7 +104,7 @@ class GraphCompiler:
         if program := find():
             return program
         with self._toolchain.lock:
-            program = find() or self._new_program(shapes, is_tuned or self._misses >= _MOST_MISSES)
+            program = find() or self._new_program(shapes, is_tuned or self.gives_up_terms)
             self.first = self.first or (program, shapes)
         return program
 

@@ -43,8 +43,8 @@ _SMALL_LAYER_MACS = 3e7
 
 class CpuBackend(Backend):
     name = "cpu"
-    maps_weights = takes_terms = True
     abilities = Abilities(blocked_weights=True, rounds_blocks=True)
+    maps_weights = takes_terms = appends_in_place = True
 
     def __init__(self, segments: Segments, threads: int, isa: Isa | None = None) -> None:
         isa = isa or current_isa()
@@ -89,6 +89,7 @@ class CpuBackend(Backend):
         chosen = [self.chosen_tactic(each.layer, tactics) for each in placed.layers]
         coarseness, has_bands = _SCHEDULES.get(tactics.get(SCHEDULE, ""), _BY_RULE)
         machine = replace(self._machine, coarseness=coarseness)
+        has_bands &= network.state is None  # Bands take a buffer to hold only what the call has written.
         return CpuProgram(network, placed, chosen, has_bands, self._segments, machine, self._arenas)
 
     def warm_up(self, program: Program, shapes: Sequence[Shape]) -> None:

@@ -41,6 +41,7 @@ def _compute_watched(layer: Layer, network: Network, values: Sequence[np.ndarray
 
 class ReferenceBackend(Backend):
     name = target = "reference"
+    appends_in_place = True
     byte_dtype = U8
     fast_precisions = ("fp32",)
     abilities = Abilities(blocked_weights=True, rounds_blocks=True)

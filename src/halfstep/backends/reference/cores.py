@@ -111,6 +111,14 @@ def reduction(core: kinds.Reduction, inputs: _Inputs, shape: Shape) -> np.ndarra
 
 
 @compute_core.register
+def append(core: kinds.Append, inputs: _Inputs, shape: Shape) -> np.ndarray:
+    cache = inputs[0][core.index][tuple(map(slice, shape))]
+    for rows in inputs[1:]:
+        np.moveaxis(cache, core.axis, 0)[-rows.shape[core.axis] :] = np.moveaxis(rows, core.axis, 0)
+    return cache
+
+
+@compute_core.register
 def concat(core: kinds.Concat, inputs: _Inputs, shape: Shape) -> np.ndarray:
     return np.concatenate(inputs, core.axis)
 

@@ -3,6 +3,7 @@
 from halfstep.ir.graph import Node
 from halfstep.ops.op import Op
 from halfstep.ops.operators import (
+    append,
     compaction,
     control_flow,
     convolution,
@@ -27,6 +28,7 @@ from halfstep.ops.operators import (
 from halfstep.ops.plugins.plugin import plugin_of
 
 _FAMILIES = (
+    append,
     compaction,
     control_flow,
     convolution,

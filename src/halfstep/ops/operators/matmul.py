@@ -1,16 +1,19 @@
 """Matrix multiplications, the choice of their arithmetic, and the attention that two of them make with a softmax."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
+from itertools import chain
 
 import numpy as np
 
 from halfstep.ir.graph import Node, Shape
 from halfstep.ir.sizes.arithmetic import is_fixed
-from halfstep.ir.sizes.terms import broadcast_shapes, same
+from halfstep.ir.sizes.terms import broadcast_shapes, is_one, same
 from halfstep.layers.expression import Expr, cast, core, flatten, load, parameter, substitute
 from halfstep.layers.kinds import Attention, MatMul
-from halfstep.layers.tensor import BYTES, F8, F16, F32, FLOATS, I8, I32, Tensor, constant
+from halfstep.layers.tensor import BYTES, F8, F16, F32, FLOATS, I8, I32, Tensor, View, constant
 from halfstep.layers.value import Value, plain
 from halfstep.ops.builder import Builder, require
 from halfstep.ops.op import BatchRule, Op, Role, in_fp32
@@ -159,8 +162,56 @@ def _attention(b: Builder, values: Value, shape: Shape) -> Expr | None:
     if (factor := query_factor * key_factor) != 1:
         epilogue = substitute(epilogue, lambda _: None, core(F32, scores.shape) * parameter(factor))
     formula, operands = flatten([epilogue])
-    inputs = (queries, keys, _regrouped(b.floats(values), shape[:-2], scores.shape[:-2]), *operands)
-    return load(b.layer(Attention(formula, zero_nan), inputs, (*scores.shape[:-1], shape[-1])).reshape(shape))
+    inputs = [queries, keys, _regrouped(b.floats(values), shape[:-2], batch := scores.shape[:-2]), *operands]
+    shared = [_unrepeated(side, batch) for side in inputs[1:3]]
+    if shared[0] and shared[1] and same(grouped := shared[0].shape[:-2], shared[1].shape[:-2]):
+        inputs = [_regrouped(queries, batch, grouped), *shared, *(_spread(each, batch, grouped) for each in operands)]  # type: ignore[list-item]
+        batch = grouped
+    return load(b.layer(Attention(formula, zero_nan), inputs, (*batch, scores.shape[-2], shape[-1])).reshape(shape))
+
+
+def _unrepeated(matrices: Tensor, batch: Shape) -> Tensor | None:
+    """Keys or values whose heads were repeated by an expansion and a reshape, with the repeats as an axis of their own.
+
+    None unless they were. No strides give such a reshape, so it would copy the whole cache.
+    """
+    expanded, later = matrices, list[View]()
+    while expanded.source and expanded.view and expanded.view.op in ("reshape", "transpose"):
+        expanded, later = expanded.source, [expanded.view, *later]
+    if not (later and expanded.source and expanded.view) or expanded.view.op != "expand":
+        return None
+    sizes = zip(expanded.source.shape[::-1], expanded.shape[::-1], strict=False)
+    repeats = [new for old, new in sizes if is_one(old) and is_fixed(new) and new > 1]
+    if len(repeats) != 1 or not batch or not same(matrices.shape[:-2], batch) or not same(batch[-1] % repeats[0], 0):
+        return None
+    shape = (*batch[:-1], batch[-1] // repeats[0], repeats[0], *matrices.shape[-2:])
+    axes = _as_transpose(expanded.shape, [*later, View("reshape", shape)])
+    return None if axes is None else expanded.transpose(axes).reshape(shape)
+
+
+def _as_transpose(shape: Shape, views: Sequence[View]) -> list[int] | None:
+    """The order that reshapes and transposes leave a tensor's axes in, if the last has them whole."""
+    moving = [axis for axis, size in enumerate(shape) if not is_one(size)]
+    parts = [[axis] if axis in moving else [] for axis in range(len(shape))]
+    for view in views:
+        if view.op == "transpose":
+            parts = [parts[axis] for axis in view.detail]
+            continue
+        left, parts = [*chain(*parts)], []
+        for size in view.shape:
+            counts = (n for n in range(len(left) + 1) if same(math.prod(shape[axis] for axis in left[:n]), size))
+            if (count := next(counts, None)) is None:
+                return None
+            parts, left = [*parts, left[:count]], left[count:]
+    order = [*chain(*parts)]
+    return [axis for axis in range(len(shape)) if axis not in moving] + order if max(map(len, parts)) == 1 else None
+
+
+def _spread(operand: Tensor, old: Shape, new: Shape) -> Tensor:
+    """An operand of the scores, for a batch whose last axis is split in two."""
+    if len(operand.shape) > 2 and is_one(operand.shape[-3]):
+        return operand.reshape((*operand.shape[:-2], 1, *operand.shape[-2:]))
+    return _regrouped(operand, old, new)
 
 
 def _unscaled(b: Builder, side: Tensor) -> tuple[Tensor, float]:

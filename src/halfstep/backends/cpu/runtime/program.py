@@ -14,7 +14,7 @@ from halfstep.backends.cpu.runtime.size_program import SizeProgram
 from halfstep.backends.cpu.runtime.thread_pool import native_loop
 from halfstep.backends.cpu.schedule.buffer_reuse import overwritable
 from halfstep.backends.cpu.schedule.launches import LaunchGroup, Scheduler
-from halfstep.backends.executor import Executor, HostStep, movable_buffers, segment_steps
+from halfstep.backends.executor import Executor, HostStep, movable_buffers, segment_steps, state_buffers
 from halfstep.backends.layout import PlacedNetwork
 from halfstep.backends.memory import ArenaPool, plan_arena
 from halfstep.backends.segments import Segments
@@ -60,6 +60,7 @@ class CpuProgram(Executor[NativeCall]):
         ]
         reports = [word, *(status for _, status in statuses)]
         movable = {each for each in movable_buffers(placed, _WORTH_BINDING) if each.dtype not in _READ_PAST_THE_END}
+        movable |= state_buffers(network, placed, network.state.kept) if network.state else set()
         offsets, tensor_bytes = _offsets(placed, groups, reports, movable)
         needs = dict.fromkeys(each.scratch for group in groups for each in group.launches)
         scratch = round_up(largest(*needs, 0) + SLACK, _PAGE)

@@ -1,0 +1,236 @@
+"""One call of a context: from a feed and the state before it, to the outputs and the state after it."""
+
+import sys
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from halfstep.backends.arrays import CallQueue
+from halfstep.backends.executor import IndexOutsideError
+from halfstep.errors import DataError
+from halfstep.ir.embedding_tables import most_positions
+from halfstep.ir.feeds import check_shape, format_shape
+from halfstep.ir.graph import Shape, TensorSpec
+from halfstep.ir.lazy import cached_property
+from halfstep.lowering.state.groups import Change, StatePlan, switch_value
+from halfstep.lowering.state.step_graph import EXTENT_DTYPE
+from halfstep.ops.shapes import InputShapesError
+from halfstep.runtime.compiler import Compiler, checked_inputs, shapes_in
+from halfstep.runtime.flow.region import blank
+from halfstep.runtime.out_arrays import apart_from_outputs, check_out
+from halfstep.runtime.state.held import Held, Store
+from halfstep.runtime.state.step_compiler import Step, StepCompiler
+
+Tensors = Mapping[str, Any]
+Outcome = tuple[dict[str, Any], Held]
+
+_shape, _dtype = attrgetter("shape"), attrgetter("dtype")
+_ARRAYS = {np.ndarray}
+_TOO_LONG = "Truncate or reset the context, or build the engine with larger --max-shapes."
+
+
+class Stepper:
+    """An engine's contexts share one, unless they hold different inputs. It has no state of its own."""
+
+    def __init__(self, compiler: Compiler, held: Collection[str]) -> None:
+        self._engine, self._backend = compiler, compiler.backend
+        self.plan = plan = StatePlan(compiler.file.graph, held, compiler.backend.appends_in_place)
+        self.store, self.arrays = Store(plan, compiler.backend.arrays), compiler.backend.arrays
+        self._names, self._dtypes = [spec.name for spec in plan.inputs], [spec.dtype for spec in plan.inputs]
+        masks = {spec.name: axis for spec, axis, _ in plan.masks}
+        self._unlimited = [
+            _without_limit(spec, masks[spec.name]) if spec.name in masks else spec for spec in plan.inputs
+        ]
+        """A mask that is too long gets a message about the context's length."""
+        self._caches = [
+            (number, 1 + (group.length_axis or 0))
+            for number, group in enumerate(plan.groups)
+            if group.change is Change.APPENDS
+        ]
+        """The number of each group of them, and the axis of its block that has the room."""
+        self._growing = [number for number, group in enumerate(plan.groups) if group.grows]
+        self._windows = [number for number in self._growing if plan.groups[number].change is Change.REPLACES]
+        self.steps = StepCompiler(plan, compiler.toolchain) if plan.is_in_place else None
+        if self.steps and compiler.tuned_shapes:
+            self.steps.prepare(compiler.by_name(compiler.tuned_shapes))
+
+    def run(self, feed: Tensors, out: Tensors | None, held: Held, queue: CallQueue) -> Outcome:
+        if out is not None:
+            check_out(out, self.plan.outputs, self._backend)
+        if self.steps is None or (self.plan.switch and not held.length) or (arrays := self._fed(feed)) is None:
+            return self._by_hand(feed, out, held, queue)
+        if any(block is None for block in held.blocks):
+            held = self.store.started(held, self._by_name(self._checked(feed)))
+        while True:
+            inputs = [*arrays, *held.blocks]
+            for number, axis in self._caches:
+                shape = held.blocks[number].shape
+                inputs.append(blank((*shape[1:axis], held.lengths[number], *shape[axis + 1 :]), EXTENT_DTYPE))
+            program, lengths = self.steps.find(tuple(map(_shape, inputs))) or self._new_step(feed, inputs, held)
+            for (number, axis), length in zip(self._caches, lengths, strict=True):
+                if length > held.blocks[number].shape[axis]:
+                    queue.wait()
+                    held = self.store.with_room(held, number, length)
+                    break
+            else:
+                break
+        if out:
+            inputs[: len(arrays)] = apart_from_outputs(arrays, out, self._backend)
+        try:
+            results = queue.run(program, inputs, out)
+        except IndexOutsideError:
+            self._check_length(self._by_name(arrays), held)
+            raise
+        graph = self.steps.step_graph
+        if graph.misplaced and self.arrays.to_host(results.pop(graph.misplaced)):
+            return self._by_hand(feed, out, held, queue)
+        blocks, used = [*held.blocks], [*held.lengths]
+        for (number, _), length in zip(self._caches, lengths, strict=True):
+            used[number] = length
+        for number, name in graph.replaced.items():
+            blocks[number] = block = self.arrays.as_state(results.pop(name))
+            if (axis := self.plan.groups[number].length_axis) is not None:
+                used[number] = block.shape[1 + axis]
+        return results, self.counted(Held(tuple(blocks), tuple(used), *held[2:]), held, feed)
+
+    def counted(self, after: Held, before: Held, feed: Tensors | None) -> Held:
+        """With its length. A window's is the count of the tokens that have passed through it."""
+        length = max(map(after.lengths.__getitem__, self._growing), default=0)
+        if feed is None or not self._windows:
+            return Held(after.blocks, after.lengths, length, False, after.origins)
+        tokens = self._tokens({name: np.shape(each) for name, each in feed.items()})
+        has_dropped = before.has_dropped or any(after.lengths[n] != before.lengths[n] + tokens for n in self._windows)
+        length = max(length, before.length + tokens) if has_dropped else length
+        return after._replace(length=length, has_dropped=has_dropped)
+
+    def _fed(self, feed: Tensors) -> list[Any] | None:
+        """The inputs in order and in their types. None if the feed overrides a default, as no step does."""
+        try:
+            arrays = [*map(feed.__getitem__, self._names)]
+            if len(feed) == len(arrays) and {*map(type, arrays)} == _ARRAYS and [*map(_dtype, arrays)] == self._dtypes:
+                return arrays
+            if len(feed) == len(arrays) == len(on_device := self._backend.device_inputs(feed, self.plan.inputs)):
+                return [*on_device.values()]
+        except (LookupError, TypeError, AttributeError):
+            pass
+        return None if self._overrides(feed) else self._checked(feed)
+
+    def _overrides(self, feed: Tensors) -> dict[str, Any]:
+        names = self.plan.graph.header.inputs_with_defaults if isinstance(feed, Mapping) else ()
+        return {name: feed[name] for name in names if name in feed and name not in self._names}
+
+    def _checked(self, feed: Tensors) -> list[Any]:
+        plan, on_device = self.plan, {}
+        if isinstance(feed, Mapping):
+            if own := [s.name for s in self._engine.file.graph.inputs if s.name in feed and s not in plan.inputs]:
+                raise DataError(f"The context feeds input {own[0]!r} itself. Leave it out.")
+            overrides = self._overrides(feed)
+            feed = {name: value for name, value in feed.items() if name not in overrides}
+            on_device = self._backend.device_inputs(feed, plan.inputs)
+        return checked_inputs(self._unlimited, feed, on_device)
+
+    def _new_step(self, feed: Tensors, inputs: Sequence[Any], held: Held) -> Step:
+        assert self.steps
+        shapes = self._by_name(self._checked(feed))
+        self._check_length(shapes, held)
+        return self._explained(lambda: self.steps.step_for(shapes_in(inputs)), shapes, held)  # type: ignore[union-attr]
+
+    def _by_hand(self, feed: Tensors, out: Tensors | None, held: Held, queue: CallQueue) -> Outcome:
+        """The state passes through the engine's own inputs and outputs."""
+        plan, arrays, fed = self.plan, self.arrays, self._checked(feed)
+        queue.wait()
+        shapes = self._by_name(fed)
+        held = self.store.started(held, shapes) if any(block is None for block in held.blocks) else held
+        state = self.store.tensors(held)
+        if moves := not plan.is_in_place and self._backend.has_own_memory:
+            state = {name: arrays.to_device(tensor) for name, tensor in state.items()}
+        whole = {**dict(zip(self._names, fed, strict=True)), **self._overrides(feed), **state}
+        if plan.switch:
+            whole[plan.switch.name] = switch_value(plan.switch, held.length > 0)
+        results = self._explained(lambda: self._engine.run(whole, out), shapes, held)
+        arrays.wait_and_check()
+
+        is_first_branch = plan.switch is not None and not held.length
+        changed = {s.name for g in plan.groups for s in g.specs if is_first_branch or g.change is not Change.NOTHING}
+        new = {name: results[present] for name, present in plan.pairs.items() if name in changed}
+        after = self.store.holding(state | new if moves else new, held, is_own=True)
+        after = self.counted(after._replace(origins=None) if is_first_branch else after, held, feed)
+        for spec, axis, number in plan.masks:
+            self._check_mask(spec.name, shapes[spec.name][axis], held.lengths[number], after.lengths[number])
+        is_for_host = moves and not any(map(arrays.is_on_device, (*fed, *(out or {}).values())))
+        outputs = {spec.name: results[spec.name] for spec in plan.outputs}
+        return {name: arrays.to_host(each) for name, each in outputs.items()} if is_for_host else outputs, after
+
+    def _explained(self, action: Callable[[], Any], shapes: Mapping[str, Shape], held: Held) -> Any:
+        """A failure gets the cause that the user can act on, if there is one."""
+        try:
+            return action()
+        except IndexOutsideError:
+            self._check_length(shapes, held)
+            raise
+        except DataError as error:
+            self._check_length(shapes, held)
+            self._check_fit(shapes, held)
+            if not isinstance(error, InputShapesError):
+                raise
+            given = ", ".join(f"{name} {format_shape(shape)}" for name, shape in shapes.items())
+            raise DataError(f"The input shapes ({given}) do not fit the context's state: {error.problem}.") from error
+
+    def _check_length(self, shapes: Mapping[str, Shape], held: Held) -> None:
+        for group, block, length in zip(self.plan.groups, held.blocks, held.lengths, strict=True):
+            if group.grows and group.max_shape and length > (most := group.max_shape[group.length_axis or 0]):
+                raise DataError(
+                    f"The context holds {length} positions, and the engine takes a cache of at most {most}. {_TOO_LONG}"
+                )
+            sizes = enumerate(block.shape[1:])
+            limited = TensorSpec(group.specs[0].name, group.dtype, group.shape, max_shape=group.max_shape)
+            check_shape(limited, tuple(length if at == group.length_axis else n for at, n in sizes))
+        for spec, axis, _ in self.plan.masks:
+            if spec.max_shape and shapes[spec.name][axis] > spec.max_shape[axis]:
+                raise DataError(
+                    f"The context holds {held.length} positions, and the engine takes an {spec.name!r} of at most "
+                    f"{spec.max_shape[axis]}, not {shapes[spec.name][axis]}. {_TOO_LONG}"
+                )
+        total = held.length + self._tokens(shapes)
+        if self._growing and self._most_positions and total > self._most_positions:
+            raise DataError(
+                f"This call would take the context from {held.length} to {total} positions, and the model has only "
+                f"{self._most_positions}. Truncate or reset the context."
+            )
+
+    def _check_fit(self, shapes: Mapping[str, Shape], held: Held) -> None:
+        tokens, batch = self.plan.tokens, self.store.batch(held)
+        if tokens and batch not in (None, shapes[tokens.name][0]):
+            raise DataError(
+                f"Input {tokens.name!r} has a batch of {shapes[tokens.name][0]}, but the context holds {batch}. "
+                "Reorder its rows, or reset it."
+            )
+        for spec, axis, number in self.plan.masks:
+            old = held.lengths[number]
+            self._check_mask(spec.name, shapes[spec.name][axis], old, old + self._tokens(shapes))
+
+    def _check_mask(self, name: str, length: int, old: int, new: int) -> None:
+        if length != new:
+            raise DataError(
+                f"Input {name!r} covers {length} positions, but the context holds {old} and this call adds "
+                f"{new - old}. Give it {new}."
+            )
+
+    @cached_property
+    def _most_positions(self) -> int | None:
+        return most_positions(self.plan.graph, next((name for name in self._names if "position" in name), None))
+
+    def _tokens(self, shapes: Mapping[str, Shape]) -> int:
+        shape = shapes[self.plan.tokens.name] if self.plan.tokens else ()
+        return shape[1] if len(shape) > 1 else 1
+
+    def _by_name(self, arrays: Sequence[Any]) -> dict[str, Shape]:
+        return dict(zip(self._names, shapes_in(arrays), strict=True))
+
+
+def _without_limit(spec: TensorSpec, axis: int) -> TensorSpec:
+    most = spec.max_shape
+    return replace(spec, max_shape=most and (*most[:axis], sys.maxsize, *most[axis + 1 :]))
