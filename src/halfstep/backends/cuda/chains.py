@@ -41,7 +41,7 @@ class Planned(NamedTuple):
 
 
 def chains_in(network: PlacedNetwork, machine: Machine) -> list[Chain]:
-    layers, uses, found = network.layers, _uses(network), []
+    layers, uses, found = network.layers, uses_of(network), []
     for first in range(len(layers)):
         for positions in _runs_from(first, layers):
             if tactics := _tactics([layers[at] for at in positions], uses, machine):
@@ -58,7 +58,7 @@ def with_chains(
 ) -> list[Planned]:
     """A chain's kernel runs at the turn of its last layer. Far from the tuned sizes, its layers run apart."""
     planned, layers, taken = list(planned), [each.placed for each in planned], set[int]()
-    uses = _uses(network)
+    uses = uses_of(network)
     for first, placed in enumerate(layers):
         name = tactics.get(chain_key(placed.layer))
         for positions in _runs_from(first, layers) if name else ():
@@ -70,15 +70,15 @@ def with_chains(
                 taken.update(positions)
                 when = 1 if is_fixed(size := math.prod(placed.layer.shape)) else is_near_hint(size, 1)
                 for at in positions:
-                    planned[at] = _replaced(planned[at], when, *((str(name), launch) if at == positions[-1] else ()))
+                    planned[at] = replaced(planned[at], when, *((str(name), launch) if at == positions[-1] else ()))
     return planned
 
 
-def _uses(network: PlacedNetwork) -> Counter[Buffer]:
+def uses_of(network: PlacedNetwork) -> Counter[Buffer]:
     return Counter(place.buffer for place in (*network.ends, *(at for each in network.layers for at in each.places)))
 
 
-def _replaced(own: Planned, when: Any, tactic: str = IN_CHAIN, *launches: Launch) -> Planned:
+def replaced(own: Planned, when: Any, tactic: str = IN_CHAIN, *launches: Launch) -> Planned:
     staging = [each for each in own.launches if own.staged and each is own.staged.launch]
     if same(when, 1):
         return own._replace(tactic=tactic, launches=[*staging, *launches])

@@ -111,6 +111,12 @@ class Rendering:
                 self.values[position] = core.converted(step.dtype)
         return [self[result] for result in self._results]
 
+    def load_all(self) -> None:
+        """Ask for every operand now, so that their waits overlap."""
+        for position, step in enumerate(self._steps):
+            if step.op == "load":
+                self[position]
+
     def _write(self, position: int) -> Value:
         step = op, args, dtype, number = self._steps[position]
         if op == "literal":
