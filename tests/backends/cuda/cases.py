@@ -4,6 +4,7 @@ from functools import cache, partial
 
 import numpy as np
 
+from halfstep.ir.nibbles import INT4, UINT4
 from halfstep.layers.tensor import BF16, F8, F16, F32, I8, U8
 from tests.backends import cases
 
@@ -58,6 +59,68 @@ def heads(c, dtype, tokens, depth):
     q, k, v = (c.floats(1, 2, tokens, depth, dtype=dtype) for _ in range(3))
     scores = c.Mul(c.MatMul(q, c.Transpose(k, perm=[0, 1, 3, 2])), depth**-0.5)
     c.keep(c.narrowed(c.MatMul(c.Softmax(scores), v), dtype))
+
+
+def blocked(c, x, columns, block, levels, dtype=F16, **options):
+    cases.blocked_linear(c, x, columns, block, levels, rounds=False, dtype=dtype, **options)
+
+
+def scales_beyond_fp16(c):
+    """The input is FP16, which holds neither the first weights nor the second."""
+    x = c.floats(2, 64, dtype=F16)
+    for scale in (np.float16(30000), np.float32(1e-9)):
+        levels, scales = c.random.integers(-8, 8, (64, 20)).astype(INT4), np.full((2, 20), scale)
+        w = c.DequantizeLinear(levels, c.widened(c.constant(scales), scale.dtype), axis=0, block_size=32)
+        c.keep(c.MatMul(x, w))
+
+
+def decoder_block(c, x, weights, dtype=F16):
+    """A norm, projections, a rotary embedding and a gated MLP. `weights` is given a layer's depth and columns."""
+
+    def stored(y):
+        return c.widened(c.narrowed(y, dtype), dtype)
+
+    def normalised(y):
+        return stored(c.RMSNormalization(y, c.weight(200)))
+
+    row = normalised(x)
+    q, k, v = (c.MatMul(row, weights(200, columns)) for columns in (72, 24, 20))
+    for y, heads in ((q, 3), (k, 1)):
+        y = c.Transpose(c.Reshape(stored(y), [0, 0, heads, 24]), perm=[0, 2, 1, 3])
+        turned = c.Concat(c.Neg(c.Slice(y, [12], [24], [3])), c.Slice(y, [0], [12], [3]), axis=3)
+        c.keep(c.narrowed(c.Add(c.Mul(y, c.weight(24)), c.Mul(turned, c.weight(24))), dtype))
+    x = c.Add(x, c.MatMul(stored(v), weights(20, 200)))
+    row = normalised(x)
+    gate = c.MatMul(row, weights(200, 40))
+    gated = c.Mul(stored(c.Mul(gate, c.Sigmoid(gate))), c.MatMul(row, weights(200, 40)))
+    c.keep(c.narrowed(c.Add(x, c.MatMul(stored(gated), weights(40, 200))), dtype))
+
+
+def dense_weights(c, dtype=F16):
+    return lambda depth, columns: c.weights((depth, columns), dtype, 1)
+
+
+def mixed_blocks(c):
+    """The narrowest layer has 8 bits, and the others 4."""
+
+    def weights(depth, columns):
+        levels = I8 if columns == 20 else UINT4
+        return c.Transpose(cases.in_blocks(c, columns, depth, 32, levels, zero=levels != I8, scale=F16))
+
+    return weights
+
+
+def cached_heads(c, q, k, v, mask, dtype):
+    """The queries are [batch, heads, group, tokens, depth]."""
+    scores = c.Add(c.Mul(c.MatMul(q, c.Transpose(k, perm=[0, 1, 2, 4, 3])), 0.25), mask)
+    c.keep(c.narrowed(c.MatMul(c.Softmax(scores), v), dtype))
+
+
+def long_cache(c, dtype, group, tokens, keys, values=16):
+    """The mask hides the first 200 keys, and so all that some programs take."""
+    k, v = (c.floats(1, 2, 1, keys, width, dtype=dtype) for width in (16, values))
+    mask = np.where(np.arange(keys) < 200, -np.inf, c.random.standard_normal((group, tokens, keys))).astype(F32)
+    cached_heads(c, c.floats(1, 2, group, tokens, 16, dtype=dtype), k, v, c.array(mask), dtype)
 
 
 def long_rows(c):
@@ -187,6 +250,22 @@ _BUILDERS = {
     "stem-fp16": partial(image_stem, dtype=F16),
     "heads-fp16": partial(heads, dtype=F16, tokens=197, depth=64),
     "heads-deep-fp32": partial(heads, dtype=F32, tokens=20, depth=136),
+    "matvec-fp16": partial(cases.linear, x=(1, 1, 2200), columns=21, dtype=F16),
+    "matvec-bf16": partial(cases.linear, x=(40,), columns=37, dtype=BF16),
+    "matvec-looping-fp16": partial(cases.linear, x=(1, 40001), columns=3, dtype=F16),
+    "blocks-row-fp16": partial(blocked, x=(1, 1100), columns=20, block=32, levels=UINT4, zero=True, scale=F16),
+    "blocks-row-short-fp16": partial(blocked, x=(1, 70), columns=33, block=16, levels=INT4, zero=True, scale=F16),
+    "blocks-row-long-fp16": partial(blocked, x=(1, 600), columns=16, block=128, levels=INT4, scale=F16),
+    "blocks-row-looping-fp16": partial(blocked, x=(1, 10000), columns=9, block=64, levels=I8, scale=F16),
+    "blocks-rows-fp16": partial(blocked, x=(11, 300), columns=20, block=48, levels=U8, zero=True, scale=F16),
+    "blocks-rows-bf16": partial(blocked, x=(2, 2, 256), columns=32, block=32, levels=UINT4, zero=True, dtype=BF16),
+    "blocks-tiles-fp16": partial(blocked, x=(130, 200), columns=136, block=32, levels=UINT4, zero=True, scale=F16),
+    "blocks-beyond-fp16": scales_beyond_fp16,
+    "decoder-fp16": lambda c: decoder_block(c, c.floats(1, 1, 200, dtype=F16), dense_weights(c)),
+    "decoder-blocks": lambda c: decoder_block(c, c.floats(1, 1, 200, dtype=F16), mixed_blocks(c)),
+    "cache-grouped-fp16": partial(long_cache, dtype=F16, group=3, tokens=2, keys=230),
+    "cache-split-fp16": partial(long_cache, dtype=F16, group=4, tokens=1, keys=600),
+    "cache-split-fp32": partial(long_cache, dtype=F32, group=1, tokens=3, keys=300, values=136),
     "long-rows": long_rows,
     "long-reductions": long_reductions,
     "gelu-fp16": gelu,

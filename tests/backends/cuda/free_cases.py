@@ -1,9 +1,13 @@
 """Models with free dimensions, for each kind of kernel. Each gives the sizes to run it at. The first is the hint."""
 
+from functools import partial
+
 import numpy as np
 
+from halfstep.ir.nibbles import UINT4
 from halfstep.layers.tensor import F16, F32, I8, I64
-from tests.backends.cases import Case
+from tests.backends.cases import Case, in_blocks
+from tests.backends.cuda.cases import cached_heads, decoder_block, dense_weights, mixed_blocks
 
 _SAME = {"pads": [1, 1, 1, 1]}
 _IMAGES = [{"n": n, "h": h, "w": w} for n, h, w in [(2, 6, 5), (1, 1, 1), (3, 9, 12), (1, 2, 7)]]
@@ -80,6 +84,26 @@ def cache(c):
     keys = c.Concat(c.free("n", 2, "past", 16), new, axis=2)
     c.keep(keys, c.MatMul(c.Softmax(c.MatMul(new, c.Transpose(keys, perm=[0, 1, 3, 2]))), keys))
     return [{"n": n, "s": s, "past": past} for n, s, past in [(2, 3, 5), (1, 7, 0), (1, 1, 7), (1, 1, 0), (3, 1, 40)]]
+
+
+def grouped_cache(c):
+    q, k, v = (c.free("n", 1, *sizes, 16, dtype=F16) for sizes in [(3, "q"), (1, "k"), (1, "k")])
+    cached_heads(c, q, k, v, c.free("n", 1, 1, "q", "k"), F16)
+    sizes = [(1, 2, 40), (1, 1, 1), (1, 1, 257), (2, 5, 330), (3, 1, 270), (1, 6, 260)]
+    return [dict(zip("nqk", point, strict=True)) for point in sizes]
+
+
+def blocks(c, dtype):
+    table = in_blocks(c, 70, 72, 32, UINT4, zero=True, scale=F16)
+    c.keep(
+        c.Gather(table, c.free("n", "s", dtype=I64)), c.MatMul(c.free("n", "s", 72, dtype=dtype), c.Transpose(table))
+    )
+    return pairs("n", "s", (2, 5), (1, 1), (1, 3), (1, 17), (1, 70), (3, 130 if dtype == F16 else 1))
+
+
+def decoder(c, weights):
+    decoder_block(c, c.free("n", "s", 200, dtype=F16), weights(c))
+    return pairs("n", "s", (2, 3), (1, 1), (2, 1))
 
 
 def norms(c):
@@ -161,5 +185,7 @@ def _typed(build, *dtypes):
 
 _UNTYPED = products, cache, norms, free_rows, reductions, moves, positions, gathers, resizes, grid_samples, deformable
 FREE_CASES = {build.__name__: build for build in (*_UNTYPED, masked_attention, transposed_bytes, top_k)}
+FREE_CASES |= {f"decoder-{each.__name__}": partial(decoder, weights=each) for each in (dense_weights, mixed_blocks)}
+FREE_CASES |= {"grouped_cache": grouped_cache} | _typed(blocks, F32, F16)
 FREE_CASES |= _typed(linear, F32, F16, I8) | _typed(attention, F32, F16)
 FREE_CASES |= _typed(convolutions, F16, I8) | _typed(stem, F16, I8) | _typed(windows, F32, I8)

@@ -24,6 +24,12 @@ GPUS = {
     "H100": Hardware(90, 2, 227 << 10),
 }
 PRODUCTS = ("tiles-pointwise-int8", "tiles-3x3-fp16", "tiles-linear-bf16", "stem-int8", "heads-fp16", "linear-fp8")
+DECODING = {
+    "A100": ("blocks-row-fp16", "blocks-tiles-fp16"),
+    "Orin": ("blocks-rows-bf16", "cache-split-fp16"),
+    "L4": ("blocks-floats-one-row", "matvec-bf16"),
+    "H100": ("blocks-rows-fp16", "blocks-zero-points-fp16"),
+}
 OTHERS = (
     "depthwise-strided-int8",
     "resize-linear-fp16",
@@ -64,7 +70,8 @@ def launches_of(name, hardware):
 @pytest.mark.parametrize("gpu", GPUS)
 def test_the_choices_by_rule_compile_and_fit(gpu):
     hardware = GPUS[gpu]
-    launches = [each for name in PRODUCTS + OTHERS * (gpu == "H100") for each in launches_of(name, hardware)]
+    names = PRODUCTS + DECODING[gpu] + OTHERS * (gpu == "H100")
+    launches = [each for name in names for each in launches_of(name, hardware)]
 
     binaries = compiler.compile_kernels((each.kernel for each in launches), hardware.capability, 2)
 

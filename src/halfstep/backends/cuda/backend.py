@@ -19,6 +19,7 @@ from halfstep.backends.cuda.graph import Function, KernelCall, load_function
 from halfstep.backends.cuda.kernels import GENERATORS, library, stem
 from halfstep.backends.cuda.kernels.gemm_tactics import gemm_launches
 from halfstep.backends.cuda.launch import OVERFLOW, Kernel, Launch, LibraryCall, Machine
+from halfstep.backends.cuda.merging import with_merged_launches
 from halfstep.backends.cuda.overflow import spoilable_outputs, verdict_launch, with_ticket
 from halfstep.backends.cuda.peak import CudaLimits, Writer
 from halfstep.backends.cuda.plugins import TorchArrays
@@ -43,7 +44,7 @@ class CudaBackend(Backend):
     has_own_memory = takes_terms = True
     fork_refusal = "A GPU engine cannot run in a forked process. Start processes with `spawn` instead."
     byte_dtype = I8
-    abilities = Abilities(fp8=True, joins_gemms=True)
+    abilities = Abilities(fp8=True, joins_gemms=True, blocked_weights=True)
 
     def __init__(self, segments: Segments, gpu: Gpu, precision: str, processes: int) -> None:
         """`processes` is how many may compile at once."""
@@ -53,7 +54,7 @@ class CudaBackend(Backend):
                 f"The {gpu.name} has no FP8 arithmetic, which needs compute capability 8.9 (Ada or Hopper) or newer. "
                 "Build the model with --precision int8 or fp16, or use another card."
             )
-        self.fast_precisions = ("fp32", "tf32", "fp16", "bf16", *["fp8"] * has_fp8, "int8")
+        self.fast_precisions = ("fp32", "tf32", "fp16", "bf16", *["fp8"] * has_fp8, "int8", "int4")
         self.abilities = self.abilities._replace(fp8=has_fp8)
         self.tf32 = precision == "tf32"
         version = f"{gpu.driver_version // 1000}.{gpu.driver_version % 1000 // 10}"
@@ -189,7 +190,8 @@ class CudaBackend(Backend):
                 planned.append(Planned(each, tactic, launches if maker else [staged.launch, *launches], staged))
             else:
                 planned.append(self._plan_layer(each, offered, tuned))
-        return placed, with_chains(placed, planned, tactics, self._machine, self._too_large)
+        planned = with_chains(placed, planned, tactics, self._machine, self._too_large)
+        return placed, with_merged_launches(placed, planned, self._machine, self._too_large)
 
     def _plan_layer(
         self, placed: PlacedLayer, offered: Sequence[str], tuned: str | None, staged: stem.Staged | None = None

@@ -292,6 +292,100 @@ def dot_bytes(a, b, total):
 
 
 @triton.jit
+def load_weights(addresses, mask, ONCE: tl.constexpr):
+    if mask is None:
+        return tl.load(addresses, eviction_policy="evict_first" if ONCE else "")
+    else:
+        return tl.load(addresses, mask, 0, eviction_policy="evict_first" if ONCE else "")
+
+
+@triton.jit
+def level_in(words, shift, BITS: tl.constexpr):
+    return (words >> shift) & ((1 << BITS) - 1)
+
+
+@triton.jit
+def decoded_pair(words, zero_points, scales, SHIFT: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr):
+    """(level - zero point) * scale, for the levels that lie so far into both halves of each word.
+
+    A level becomes a float as the low bits of a power of two. In FP16 each instruction takes both.
+    """
+    if DTYPE.is_fp16() and scales.dtype.is_fp16() and not _IS_INTERPRETED:
+        PLACE: tl.constexpr = SHIFT % 8
+        POWER: tl.constexpr = 0x6400 - 0x400 * PLACE
+        raised_zeros = ((zero_points.to(tl.int32) << PLACE) | POWER).to(tl.int16)
+        low, high = tl.inline_asm_elementwise(
+            _decoding_assembly(((1 << BITS) - 1) << PLACE, POWER),
+            "=h,=h,r,h,h",
+            [words >> (SHIFT - PLACE), raised_zeros, scales],
+            dtype=(tl.float16, tl.float16),
+            is_pure=True,
+            pack=1,
+        )
+        return tl.join(low, high)
+    else:
+        raised_zeros = (zero_points.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)
+        low = (level_in(words, SHIFT, BITS) | 0x4B000000).to(tl.float32, bitcast=True) - raised_zeros
+        high = (level_in(words, SHIFT + 16, BITS) | 0x4B000000).to(tl.float32, bitcast=True) - raised_zeros
+        return tl.join(low * scales.to(tl.float32), high * scales.to(tl.float32)).to(DTYPE)
+
+
+@triton.constexpr_function
+def _decoding_assembly(mask, power):
+    return (
+        f"{{ .reg .b32 x, y; lop3.b32 x, $2, {mask * 0x10001}, {power * 0x10001}, 0xEA; mov.b32 y, {{$3, $3}}; "
+        "sub.rn.f16x2 x, x, y; mov.b32 y, {$4, $4}; mul.rn.f16x2 x, x, y; mov.b32 {$0, $1}, x; }"
+    )
+
+
+@triton.jit
+def joined_pairs(a, b, c, d):
+    return tl.join(tl.join(a, c), tl.join(b, d))
+
+
+@triton.jit
+def _as_operand(x):
+    """Triton 3.6 would lay out the operand for the narrow words that it finds behind it, and so move every value."""
+    if _IS_INTERPRETED or x.dtype == tl.float32:
+        return x
+    else:
+        return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], dtype=x.dtype, is_pure=False, pack=2)
+
+
+@triton.jit
+def weights_by_column(decoded, STRIPS: tl.constexpr):
+    """[columns, depth], with a strip in each warp. See `kernels/block_weights.py`. This only renames registers."""
+    UNITS: tl.constexpr = decoded.shape[0] // (128 * STRIPS)
+    parts = tl.permute(tl.reshape(decoded, [UNITS, STRIPS, 8, 4, 2, 2, 2, 4]), [1, 5, 2, 0, 4, 7, 3, 6])
+    return _as_operand(tl.reshape(parts, [16 * STRIPS, 64 * UNITS]))
+
+
+@triton.jit
+def weights_by_warp(decoded, WARPS: tl.constexpr):
+    """One strip as [warps, columns, depth]. The warps take its units in turn."""
+    TURNS: tl.constexpr = decoded.shape[0] // (128 * WARPS)
+    parts = tl.permute(tl.reshape(decoded, [TURNS, WARPS, 8, 4, 2, 2, 2, 4]), [1, 5, 2, 0, 4, 7, 3, 6])
+    return _as_operand(tl.reshape(parts, [WARPS, 16, 64 * TURNS]))
+
+
+@triton.jit
+def rows_by_warp(x, WARPS: tl.constexpr):
+    """[rows, depth] as [warps, depth, rows], to meet `weights_by_warp`."""
+    TURNS: tl.constexpr = x.shape[1] // (64 * WARPS)
+    parts = tl.permute(tl.reshape(x, [x.shape[0], TURNS, WARPS, 64]), [2, 1, 3, 0])
+    return tl.reshape(parts, [WARPS, 64 * TURNS, x.shape[0]])
+
+
+@triton.jit
+def add_by_warp(weights, x, total):
+    """Each warp adds its products to its own sums. In FP32 there is one row, and no tensor core is used."""
+    if weights.dtype == tl.float32:
+        return total + tl.sum(weights * tl.permute(x, [0, 2, 1]), 2, keep_dims=True)
+    else:
+        return tl.dot(weights, x, total)
+
+
+@triton.jit
 def to_tf32(x):
     """Rounded to nearest. Tensor cores would truncate, which shrinks every sum."""
     rounded = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)

@@ -2,12 +2,14 @@
 
 from halfstep.backends.cuda.kernels import (
     attention,
+    blocked_gemm,
     compaction,
     cumulative_sum,
     deformable,
     elementwise,
     gather,
     gemm_tactics,
+    matvec,
     recurrence,
     reduction,
     resample,
@@ -25,6 +27,8 @@ from halfstep.layers import kinds
 
 GENERATORS: dict[type[kinds.Core], KernelGenerator] = {
     kinds.Attention: attention.GENERATOR,
+    kinds.BlockedGather: gather.BLOCKED_GENERATOR,
+    kinds.BlockedMatMul: blocked_gemm.GENERATOR,
     kinds.Compaction: compaction.GENERATOR,
     kinds.Convolution: gemm_tactics.CONVOLUTION_GENERATOR,
     kinds.CumulativeSum: cumulative_sum.GENERATOR,
@@ -33,7 +37,7 @@ GENERATORS: dict[type[kinds.Core], KernelGenerator] = {
     kinds.Elementwise: elementwise.GENERATOR,
     kinds.Gather: gather.GENERATOR,
     kinds.GridSample: sampling.GENERATOR,
-    kinds.MatMul: gemm_tactics.MATMUL_GENERATOR,
+    kinds.MatMul: matvec.MATMUL_GENERATOR,
     kinds.Normalization: rows.GENERATOR,
     kinds.Pool: window.GENERATOR,
     kinds.Recurrence: recurrence.GENERATOR,

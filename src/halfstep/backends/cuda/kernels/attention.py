@@ -1,6 +1,7 @@
 """Attention, whose scores are never stored.
 
 A few keys are held all at once. More are taken in steps, with a running maximum and sum for each query.
+Where a few queries meet many keys, programs share the keys out, and a second kernel joins their figures.
 """
 
 import math
@@ -12,14 +13,14 @@ from halfstep.backends.cuda.formula_facts import FormulaFacts
 from halfstep.backends.cuda.formulas import Rendering, finish
 from halfstep.backends.cuda.kernels.dot import Dot
 from halfstep.backends.cuda.kernels.generator import KernelGenerator, is_near_hint
-from halfstep.backends.cuda.launch import Launch, Machine, power_of_two
+from halfstep.backends.cuda.launch import Launch, Machine, common_factor, power_of_two
 from halfstep.backends.cuda.source import Source
 from halfstep.backends.cuda.tile import Tile, Walk, block_walk
 from halfstep.backends.cuda.values import ACROSS, DOWN, Spread, Value, call, fma, literal, sum_of, where
 from halfstep.backends.layout import Need, Needs, PlacedLayer
-from halfstep.backends.strided import Strided
-from halfstep.ir.sizes.arithmetic import always, divide_up, is_fixed, round_up
-from halfstep.ir.sizes.terms import hint_of, same
+from halfstep.backends.strided import Buffer, Strided, allocate
+from halfstep.ir.sizes.arithmetic import always, divide_up, is_fixed, round_up, smallest
+from halfstep.ir.sizes.terms import hint_of, is_one, same
 from halfstep.layers.kinds import Attention, Layer
 from halfstep.layers.tensor import F32
 
@@ -40,12 +41,17 @@ class _Blocks(NamedTuple):
     """How many it has room for, if it holds them all and their number is a term."""
     is_aligned: bool = False
     """Whether that term is a multiple of `_ALIGNED_KEYS`, so that the rows of a mask can be loaded as vectors."""
+    is_grouped: bool = False
+    """Whether the heads that share keys and values count as queries of one head."""
+    splits: int = 1
+    """So many programs share the keys."""
 
     @property
     def name(self) -> str:
         suffix = (
             "_heads" * self.whole_heads + f"_r{self.registers}" * bool(self.registers) + "_aligned" * self.is_aligned
         )
+        suffix += "_grouped" * self.is_grouped + f"_split{self.splits}" * (self.splits > 1)
         keys = self.keys or f"all{self.most_keys or ''}"
         return f"attention_{self.queries}x{keys}_w{self.warps}s{self.stages}{suffix}"
 
@@ -74,6 +80,10 @@ _FEW_QUERIES, _FEW_WIDE_QUERIES = _Blocks(16, 64, 4, 2), _Blocks(16, 32, 2, 3)
 _FEW_KEYS = (64, 128)
 _MOST_STAGES_IF_FREE = 2  # With more, a loop over keys whose length is a term took up to 40% longer.
 _ALIGNED_KEYS = 8
+_DECODING, _SPLIT = _Blocks(16, 128, 4, 2), _Blocks(16, 64, 4, 2)
+_MOST_KEYS_UNSPLIT = 256
+_MOST_SPLITS = 32
+_HELD_DECODING = ()
 
 
 def _width(size: int) -> int:
@@ -91,7 +101,38 @@ def _fits(blocks: _Blocks, layer: Layer, length: int, machine: Machine) -> bool:
     return held * Dot.of(layer.inputs[:3], machine).dtype.itemsize <= machine.hardware.shared_bytes
 
 
+def _group(layer: Layer) -> int:
+    """How many heads along the last leading axis share their keys and values."""
+    heads = layer.shape[-3] if len(layer.shape) > 2 else 1
+    is_shared = all(len(each.shape) < 3 or is_one(each.shape[-3]) for each in layer.inputs[1:3])
+    return heads if is_shared and is_fixed(heads) else 1
+
+
+def _for_decoding(layer: Layer, machine: Machine) -> list[tuple[Any, _Blocks]]:
+    """The blocks for a few queries against a cache, each with its condition."""
+    (*leading, queries, _), keys, group = layer.shape, layer.inputs[1].shape[-1], _group(layer)
+    if same(queries, keys):
+        return []
+    is_wide, sm_count = Dot.of(layer.inputs[:3], machine).dtype == F32, machine.hardware.sm_count
+    heads = math.prod(leading) // group * divide_up(group, _SPLIT.queries)
+    are_few = queries * min(group, _SPLIT.queries) <= _SPLIT.queries
+    splits = min(power_of_two(sm_count // max(common_factor(heads), 1) + 1) // 2, _MOST_SPLITS)
+    ranges = [(are_few & (keys <= each.most_keys), each) for each in _HELD_DECODING]
+    if splits > 1:
+        is_long = (keys > _MOST_KEYS_UNSPLIT) & (2 * heads <= sm_count)
+        ranges.append((are_few & is_long, (_FEW_WIDE_QUERIES if is_wide else _SPLIT)._replace(splits=splits)))
+    if group > 1:
+        ranges.append((are_few, _FEW_WIDE_QUERIES if is_wide else _DECODING))
+    possible = (each for each in ranges if not same(each[0], 0) and _fits(each[1], layer, 0, machine))
+    return [(when, blocks._replace(is_grouped=group > 1)) for when, blocks in possible]
+
+
 def _choices(layer: Layer, machine: Machine) -> dict[str, _Blocks]:
+    decoding = {each.name: each for when, each in _for_decoding(layer, machine) if hint_of(when)}
+    return decoding | _plain_choices(layer, machine)
+
+
+def _plain_choices(layer: Layer, machine: Machine) -> dict[str, _Blocks]:
     queries, length = hint_of(layer.shape[-2]), round_up(hint_of(layer.inputs[1].shape[-1]), 16)
     is_wide = Dot.of(layer.inputs[:3], machine).dtype == F32
     menu = _WIDE if is_wide else _ALL_KEYS + _NARROW[:3] if _can_hold(layer, length) else _NARROW
@@ -101,8 +142,11 @@ def _choices(layer: Layer, machine: Machine) -> dict[str, _Blocks]:
 
 def _ranges(layer: Layer, tuned: _Blocks | None, machine: Machine) -> list[tuple[Any, _Blocks]]:
     queries, keys = layer.shape[-2], layer.inputs[1].shape[-1]
+    decoding, plain = _for_decoding(layer, machine), _plain_choices(layer, machine).values()
+    tuned = tuned if tuned in plain else None
     if is_fixed(queries, keys):
-        return []
+        is_needed = decoding and not is_fixed(*layer.shape)
+        return [*decoding, *((True, each) for each in (tuned, *plain) if each)] if is_needed else []
 
     def holding(blocks: _Blocks, most: int) -> tuple[Any, _Blocks]:
         return keys <= most, blocks if is_fixed(keys) else blocks._replace(most_keys=most)
@@ -111,7 +155,7 @@ def _ranges(layer: Layer, tuned: _Blocks | None, machine: Machine) -> list[tuple
         return blocks if is_fixed(keys) else blocks._replace(stages=min(blocks.stages, _MOST_STAGES_IF_FREE))
 
     is_wide = Dot.of(layer.inputs[:3], machine).dtype == F32
-    few = [(queries <= _SMALLEST.queries, stepping(_FEW_WIDE_QUERIES if is_wide else _FEW_QUERIES))]
+    few = [*decoding, (queries <= _SMALLEST.queries, stepping(_FEW_WIDE_QUERIES if is_wide else _FEW_QUERIES))]
     few += [holding(_ALL_KEYS[0], most) for most in _FEW_KEYS if not is_wide and _can_hold(layer, most)]
     many = [(True, stepping((_WIDE if is_wide else _NARROW)[0]))]
     if tuned:
@@ -165,27 +209,66 @@ class _Attention:
         self._scale = _plain_scale(self._core, self._operands)
         self._axis = axis = len(self._leading)
 
-        width, self._strips = _width(self._values), divide_up(self._queries, blocks.queries)
+        group = self._leading[-1] if blocks.is_grouped else 1
+        self._row_axes, self._row_count = [axis, *[axis - 1] * blocks.is_grouped], self._queries * group
+        width, self._strips = _width(self._values), divide_up(self._row_count, blocks.queries)
         shares, panels = 1 if blocks.whole_heads else self._strips, divide_up(self._values, width)
-        self._programs = math.prod(self._leading) * shares * panels
-        self._head = Walk(source.let(source.program // source.size(shares * panels)), tuple(range(axis)))
-        self._strip = source.program // source.size(panels) % source.size(shares)
-        self._columns = self._walk(source.program % source.size(panels) * width, width, self._values, ACROSS)
+        self._programs = math.prod(self._leading) // group * shares * panels * blocks.splits
+        program = source.let(source.program // blocks.splits) if blocks.splits > 1 else source.program
+        self._head = Walk(source.let(program // source.size(shares * panels)), tuple(range(axis - blocks.is_grouped)))
+        self._strip = program // source.size(panels) % source.size(shares)
+        self._columns = self._walk(program % source.size(panels) * width, width, self._values, ACROSS)
         self._result_shape = blocks.queries, width
 
-    def launch(self) -> Launch:
-        blocks = self._blocks
-        if blocks.keys:
+    def launches(self) -> list[Launch]:
+        blocks, joining = self._blocks, []
+        if blocks.splits > 1:
+            joining = [self._joining_launch(self._attend_to_share())]
+        elif blocks.keys:
             self._attend_in_steps()
         else:
             self._attend_to_all()
-        return self._source.launch(self._programs, blocks.warps, blocks.stages, blocks.registers)
+        return [self._source.launch(self._programs, blocks.warps, blocks.stages, blocks.registers), *joining]
 
-    def _attend_in_steps(self) -> None:
-        source, block = self._source, self._blocks.keys
+    def _begun(self) -> _Running:
+        source = self._source
         self._take_queries(self._strip)
         highest, weight = (source.full(start, F32, (self._blocks.queries, 1)) for start in (-math.inf, 0))
-        state = _Running(highest, weight, source.full(0, F32, self._result_shape))
+        return _Running(highest, weight, source.full(0, F32, self._result_shape))
+
+    def _attend_to_share(self) -> list[Strided]:
+        """Gives where each of the running figures is stored, as [..., queries, splits, its width]."""
+        source, block, splits, state = self._source, self._blocks.keys, self._blocks.splits, self._begun()
+        split, keys = source.let(source.program % splits), source.size_value(self._keys)
+        with source.loop(split * block, keys, splits * block) as start:
+            self._attend(self._fetch(start, block, keys), state)
+        rows = (*self._leading, self._queries)
+        most_rows = smallest(math.prod(rows), source.machine.hardware.sm_count * self._blocks.queries)
+        places = []
+        for figure, width in zip(state, (1, 1, self._values), strict=True):
+            place = allocate((*rows, splits, width), F32, tuple(range(len(rows) + 2)))
+            places.append(place._replace(buffer=Buffer(F32, most_rows * splits * width)))
+            columns = [self._columns._replace(axes=(self._axis + 2,))] * (figure is state.total)
+            walks = self._head, self._rows, Walk(split, (self._axis + 1,)), *columns
+            Tile(source, place.shape, walks).store(places[-1], figure)
+        return places
+
+    def _joining_launch(self, figures: Sequence[Strided]) -> Launch:
+        """A program for each query."""
+        source = Source("attention_join", self._source.machine, [*self._placed.places, *figures])
+        rows, width, axis = math.prod(self._leading) * self._queries, _width(self._values), self._axis
+        panels = source.size(divide_up(self._values, width))
+        row = Walk(source.let(source.program // panels), tuple(range(axis + 1)))
+        splits = block_walk(source, 0, self._blocks.splits, [axis + 1], self._blocks.splits, DOWN)
+        columns = block_walk(source, source.program % panels * width, width, [axis + 2], self._values, ACROSS)
+        highest, weight, total = map(Tile(source, figures[-1].shape, (row, splits, columns)).load, figures)
+        fading = source.let(self._power(highest, _base(call("tl.max", highest, 0, keep_dims=True))))
+        total, weight = (source.let(call("tl.sum", each * fading, 0, keep_dims=True)) for each in (total, weight))
+        self._finish(Tile(source, self._placed.layer.shape, (row, columns._replace(axes=(axis + 1,)))), total, weight)
+        return source.launch(rows * divide_up(self._values, width), warps=1)
+
+    def _attend_in_steps(self) -> None:
+        source, block, state = self._source, self._blocks.keys, self._begun()
         steps, end, tail = divide_up(self._keys, block), self._keys, None
         if is_fixed(end) and (rest := end % block) and (short := max(power_of_two(rest), 16)) < block:
             steps, end = steps - 1, end - rest  # A short last block is asked for first, so the loop hides the wait.
@@ -195,7 +278,7 @@ class _Attention:
                 self._attend(self._fetch(step * block, block, end), state)
         if tail:
             self._attend(tail, state)
-        self._finish(state.total, state.sum)
+        self._finish(self._result_tile(), state.total, state.sum)
 
     def _attend_to_all(self) -> None:
         """The keys are held in pieces whose lengths are powers of two: 197 as 128, 64 and 16."""
@@ -208,22 +291,25 @@ class _Attention:
         with source.repeat(self._strips if self._blocks.whole_heads else 1) as strip:
             self._take_queries(strip if self._blocks.whole_heads else self._strip)
             scores = [self._scores(keys) for keys in pieces]
-            base = self._base(let(reduce(_higher, map(_row_highest, scores))))
-            weights = [self._power(each, base) for each in scores]
+            base = let(_base(let(reduce(_higher, map(_row_highest, scores)))))
+            weights = [let(self._power(each, base)) for each in scores]
             total = source.full(0, F32, self._result_shape)
             for each, keys in zip(weights, pieces, strict=True):
                 total = let(self._dot.multiply_add(self._dot.side(each), keys.v, total))
-            self._finish(total, let(sum_of(call("hs.row_sum", each) for each in weights)))
+            self._finish(self._result_tile(), total, let(sum_of(call("hs.row_sum", each) for each in weights)))
 
     def _take_queries(self, strip: Value) -> None:
-        self._rows = self._walk(strip * self._blocks.queries, self._blocks.queries, self._queries, DOWN)
+        count = self._blocks.queries
+        self._rows = block_walk(self._source, strip * count, count, self._row_axes, self._row_count, DOWN)
         self._held_queries = self._load_queries(0) if always(self._depth <= _WIDEST) else None
 
-    def _finish(self, total: Value, weight: Value) -> None:
+    def _finish(self, tile: Tile, total: Value, weight: Value) -> None:
         """`total` is the weighted sum of the values, and `weight` the sum of the weights."""
         result = total * (1.0 / weight)
-        result = self._source.let(where(weight > 0, result, 0.0) if self._core.zero_nan else result)
-        finish(self._tile(self._queries, self._values, self._rows, self._columns), self._placed, result)
+        finish(tile, self._placed, tile.source.let(where(weight > 0, result, 0.0) if self._core.zero_nan else result))
+
+    def _result_tile(self) -> Tile:
+        return self._tile(self._queries, self._values, self._rows, self._columns)
 
     def _tile(self, height: int, width: int, rows: Walk, columns: Walk) -> Tile:
         return Tile(self._source, (*self._leading, height, width), (self._head, rows, columns))
@@ -258,18 +344,14 @@ class _Attention:
         (scores,) = [dots] if self._scale else rendering.results(dots)
         return source.let(where(walk.mask, scores, -math.inf)) if walk.mask else scores
 
-    def _base(self, highest: Value) -> Value:
-        """Until a row meets a key that is not masked, its weights must come out as 0 and not as NaN."""
-        return self._source.let(where(highest.equals(-math.inf), literal(0.0), highest))
-
     def _power(self, scores: Value, base: Value) -> Value:
-        return self._source.let(call("hs.rough_exp2", (scores - base) * ((self._scale or 1) * _LOG2_E), returns=F32))
+        return call("hs.rough_exp2", (scores - base) * ((self._scale or 1) * _LOG2_E), returns=F32)
 
     def _attend(self, keys: _Keys, state: _Running) -> None:
         source, dot, scores = self._source, self._dot, self._scores(keys)
         highest = source.let(_higher(state.highest, _row_highest(scores)))
-        base = self._base(highest)
-        weights, fading = self._power(scores, base), self._power(state.highest, base)
+        base = source.let(_base(highest))
+        weights, fading = (source.let(self._power(each, base)) for each in (scores, state.highest))
         source.assign(state.highest, highest)
         source.assign(state.sum, fma(state.sum, fading, call("hs.row_sum", weights)))
         source.assign(state.total, dot.multiply_add(dot.side(weights), keys.v, state.total * fading))
@@ -283,6 +365,11 @@ def _plain_scale(core: Attention, operands: Sequence[Strided]) -> float | None:
     return float(scale.item()) if scale is not None and scale.size == 1 and 0 < scale.item() <= 1 else None
 
 
+def _base(highest: Value) -> Value:
+    """Until a row meets a key that is not masked, its weights must come out as 0 and not as NaN."""
+    return where(highest.equals(-math.inf), literal(0.0), highest)
+
+
 def _higher(a: Value, b: Value) -> Value:
     return call("tl.maximum", a, b)
 
@@ -294,6 +381,6 @@ def _row_highest(scores: Value) -> Value:
 GENERATOR = KernelGenerator(
     lambda layer: Needs(-1, (Need(),) * len(layer.inputs)),
     _choices,
-    lambda *given: [_Attention(*given).launch()],
+    lambda *given: _Attention(*given).launches(),
     _ranges,
 )

@@ -3,11 +3,12 @@
 import numpy as np
 
 from halfstep.backends.cuda.formulas import finish, outputs_of
+from halfstep.backends.cuda.kernels.block_weights import BlockWeights, blocked_needs
 from halfstep.backends.cuda.kernels.generator import KernelGenerator, only_tactic
 from halfstep.backends.cuda.launch import Launch, Machine, Status
 from halfstep.backends.cuda.source import Source
 from halfstep.backends.cuda.tile import Tile, flat_tile, without_axes
-from halfstep.backends.cuda.values import Value, literal, where
+from halfstep.backends.cuda.values import Value, all_of, literal, where
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided
 from halfstep.ir.sizes.arithmetic import lower_bound
@@ -40,4 +41,15 @@ def _launches(placed: PlacedLayer, tactic: None, machine: Machine) -> list[Launc
     return [source.launch(programs)]
 
 
+def _blocked_launches(placed: PlacedLayer, tactic: None, machine: Machine) -> list[Launch]:
+    weights, positions = BlockWeights(placed.layer), placed.inputs[0]
+    assert positions
+    source = Source("blocked_gather", machine, [*placed.places, *weights.places])
+    tile, _, programs = flat_tile(source, placed.layer.shape, (0, 1), 4)
+    row, inside = checked_index(tile, positions, weights.columns)
+    finish(tile, placed, weights.values_at(source, row, source.let(tile.coordinate(1)), all_of([inside, *tile.masks])))
+    return [source.launch(programs)]
+
+
+BLOCKED_GENERATOR = KernelGenerator(blocked_needs, only_tactic("gather"), _blocked_launches)
 GENERATOR = KernelGenerator(lambda layer: Needs(-1, (Need(), Need())), only_tactic("gather"), _launches)

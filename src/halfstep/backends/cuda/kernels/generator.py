@@ -25,6 +25,14 @@ class KernelGenerator(NamedTuple):
     """
 
 
+class Member(NamedTuple):
+    """One of the layers that a kernel runs."""
+
+    placed: PlacedLayer
+    ticket_shift: int = 0
+    """See `Source.ticket_shift`."""
+
+
 def only_tactic(name: str) -> Callable[[Layer, Machine], Mapping[str, None]]:
     return lambda layer, machine: {name: None}
 

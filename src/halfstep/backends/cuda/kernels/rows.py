@@ -14,8 +14,8 @@ from halfstep.backends.cuda.kernels.generator import KernelGenerator, is_near_hi
 from halfstep.backends.cuda.launch import Launch, Machine, power_of_two
 from halfstep.backends.cuda.routing import Routed
 from halfstep.backends.cuda.source import PROGRAM_COUNT, Source
-from halfstep.backends.cuda.tile import Tile, block_walk, in_runs
-from halfstep.backends.cuda.values import ACROSS, DOWN, Value, where
+from halfstep.backends.cuda.tile import Tile, Walk, block_walk, in_runs
+from halfstep.backends.cuda.values import ACROSS, DOWN, Value, call, literal, where
 from halfstep.backends.layout import Needs, PlacedLayer
 from halfstep.backends.strided import Strided
 from halfstep.ir.sizes.arithmetic import divide_up, is_fixed, round_up
@@ -92,15 +92,14 @@ def _ranges(layer: Layer, tuned: _Blocks | None, machine: Machine) -> list[tuple
 
 
 class _Rows:
-    def __init__(self, placed: PlacedLayer, blocks: _Blocks, machine: Machine) -> None:
-        self._placed, self._shape, self._blocks = placed, placed.layer.shape, blocks
-        self._source = source = Source("normalization", machine, placed.places)
-        count, self._length = math.prod(self._shape[:-1]), self._shape[-1]
-        self._columns, self._programs = blocks.columns, divide_up(count, blocks.rows)
-        # From the last row to the first: what the kernel before wrote last is still in the cache.
-        start, axes = (PROGRAM_COUNT - 1 - source.program) * blocks.rows, range(len(self._shape) - 1)
-        self._walk = block_walk(source, start, blocks.rows, axes, source.count(count), DOWN)
-        rows, places = Tile(source, self._shape, (self._walk,)), [*placed.operands, *outputs_of(placed)]
+    def __init__(self, source: Source, placed: PlacedLayer, blocks: _Blocks, walk: Walk, run: int = 0) -> None:
+        """Unless it is 0, a thread holds neighbours in a `run` of no more than so many."""
+        sizes = {each.dtype.itemsize for each in outputs_of(placed) if same(each.shape, placed.layer.shape)}
+        # Or Triton would move the values between threads, to store 16 bytes of each type.
+        self._run = run or (16 // max(sizes) if len(sizes) > 1 else 0)
+        self._source, self._placed, self._blocks, self._walk = source, placed, blocks, walk
+        self._shape, self._length, self._columns = placed.layer.shape, placed.layer.shape[-1], blocks.columns
+        rows, places = Tile(source, self._shape, (walk,)), [*placed.operands, *outputs_of(placed)]
         found = {at.buffer: rows.row_start(at) for at in places if isinstance(at.buffer, Routed)}
         self._rows = replace(rows, row_starts=found)
         self._statistics: dict[int, Value] = {}
@@ -108,25 +107,33 @@ class _Rows:
         starts = range(0, held, self._columns) if held <= LONGEST_IN_REGISTERS else ()
         self._held = [self._piece(start) for start in starts]
 
-    def launch(self) -> Launch:
-        formula = self._placed.layer.epilogue
-        for position, step in enumerate(formula.steps):
-            if step.op in ROW_OPS:
-                self._statistics[position] = self._reduce(step.op.removeprefix("row_"), step.args[0])
+    def store(self) -> None:
+        self._find_statistics()
         for number, (tile, rendering) in enumerate(self._pieces()):
-            for place, result in zip(outputs_of(self._placed), formula.results, strict=True):
+            for place, result in zip(outputs_of(self._placed), self._placed.layer.epilogue.results, strict=True):
                 if same(place.shape, self._shape) or not all(map(is_one, place.shape[-1:])):
                     tile.store(place, rendering[result])
                 elif number == 0:
                     self._rows.store(place, rendering[result])
-        return self._source.launch(self._programs, self._blocks.warps)
+
+    def held_result(self) -> list[Value]:
+        """Each piece of the only result, with zeros past the row's end."""
+        for _, rendering in self._held:
+            rendering.load_all()
+        self._find_statistics()
+        pieces = ((tile, rendering.results()[0]) for tile, rendering in self._pieces())
+        shape = self._blocks.rows, self._columns
+        return [self._source.let(call("tl.broadcast_to", where(at.walks[1].mask, x, 0.0), shape)) for at, x in pieces]
+
+    def _find_statistics(self) -> None:
+        for position, step in enumerate(self._placed.layer.epilogue.steps):
+            if step.op in ROW_OPS:
+                self._statistics[position] = self._reduce(step.op.removeprefix("row_"), step.args[0])
 
     def _piece(self, start: Value | int) -> tuple[Tile, Rendering]:
         end = self._source.size(self._length)  # A piece that is held may start past the end of a short row.
         columns = block_walk(self._source, start, self._columns, [len(self._shape) - 1], end, ACROSS)
-        sizes = {each.dtype.itemsize for each in outputs_of(self._placed) if same(each.shape, self._shape)}
-        if len(sizes) > 1:  # Or Triton would move the values between threads, to store 16 bytes of each type.
-            columns = in_runs(self._source, columns, 16 // max(sizes))
+        columns = in_runs(self._source, columns, self._run) if self._run else columns
         tile = replace(self._rows, walks=(self._walk, columns))
 
         def load(place: Strided) -> Value:
@@ -160,9 +167,23 @@ class _Rows:
         return source.let(ROW_REDUCERS[op](total))
 
 
+def _launch(placed: PlacedLayer, blocks: _Blocks, machine: Machine) -> Launch:
+    source, (*leading, _) = Source("normalization", machine, placed.places), placed.layer.shape
+    # From the last row to the first: what the kernel before wrote last is still in the cache.
+    start, count = (PROGRAM_COUNT - 1 - source.program) * blocks.rows, math.prod(leading)
+    walk = block_walk(source, start, blocks.rows, range(len(leading)), source.count(count), DOWN)
+    _Rows(source, placed, blocks, walk).store()
+    return source.launch(divide_up(count, blocks.rows), blocks.warps)
+
+
 def launch_by_rows(placed: PlacedLayer, machine: Machine) -> Launch:
     """With the blocks that the rule gives."""
-    return _Rows(placed, next(iter(_choices(placed.layer, machine).values())), machine).launch()
+    return _launch(placed, next(iter(_choices(placed.layer, machine).values())), machine)
 
 
-GENERATOR = KernelGenerator(lambda layer: Needs(None, ()), _choices, lambda *given: [_Rows(*given).launch()], _ranges)
+def only_row(source: Source, placed: PlacedLayer, piece: int, run: int) -> list[Value]:
+    """The result of a layer that has one row, as [1, piece] each, for another kernel to go on with."""
+    return _Rows(source, placed, _Blocks(1, piece, 0), Walk(literal(0), ()), run).held_result()
+
+
+GENERATOR = KernelGenerator(lambda layer: Needs(None, ()), _choices, lambda *given: [_launch(*given)], _ranges)
