@@ -8,7 +8,7 @@ import numpy as np
 from onnx import TensorProto
 
 from halfstep.ir.graph import Graph, Node
-from halfstep.ir.nibbles import NIBBLE_TYPES
+from halfstep.ir.nibbles import NIBBLE_TYPES, compact
 from halfstep.ir.quantization import DEQUANTIZE
 from halfstep.ir.writer import GraphWriter
 
@@ -68,7 +68,8 @@ def write_blocked_weights(
     block: int,
 ) -> str:
     """An FP32 tensor. FP16 scales are widened first, as a DQ gives the type of its scales."""
-    inputs = [writer.new_constant(f"{hint}/levels", levels), writer.new_constant(f"{hint}/scales", scales)]
+    inputs = [writer.fresh(f"{hint}/levels"), writer.new_constant(f"{hint}/scales", scales)]
+    writer.constants[inputs[0]] = compact(levels)
     if scales.dtype != np.float32:
         inputs[1] = writer.insert("Cast", f"{hint}/wide_scales", inputs[1], to=TensorProto.FLOAT)
     if zero_points is not None:

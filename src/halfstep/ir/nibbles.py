@@ -71,6 +71,13 @@ def nibbles_in(pairs: np.ndarray, dtype: np.dtype, flipped_bits: int = 0) -> np.
     return cast(np.ndarray, Nibbles(pairs, dtype, flipped_bits=flipped_bits))
 
 
+def compact(values: np.ndarray) -> np.ndarray:
+    """A 4-bit matrix with rows of even length, packed. Any other array is returned as it is."""
+    if isinstance(values, Nibbles) or values.dtype not in NIBBLE_TYPES or values.ndim != 2 or values.shape[1] % 2:
+        return values
+    return nibbles_in(np.ascontiguousarray(_paired(values.view(np.uint8))), values.dtype)
+
+
 def paired_rows(values: np.ndarray, start: int, stop: int) -> np.ndarray:
     """Some rows of a 4-bit matrix, two values to a byte. A row of odd length ends with a zero."""
     if not isinstance(values, Nibbles):
@@ -86,5 +93,5 @@ def paired_rows(values: np.ndarray, start: int, stop: int) -> np.ndarray:
 
 
 def _paired(values: np.ndarray) -> np.ndarray:
-    values = np.pad(values, ((0, 0), (0, values.shape[1] % 2)))
+    values = np.pad(values, ((0, 0), (0, 1))) if values.shape[1] % 2 else values
     return values[:, ::2] & 0x0F | values[:, 1::2] << 4

@@ -6,7 +6,7 @@ import numpy as np
 
 from halfstep.ir.blocks import ROUNDED_BLOCKS, rounding_steps
 from halfstep.ir.graph import Node
-from halfstep.ir.nibbles import INT4, NIBBLE_TYPES, UINT4, nibbles_in
+from halfstep.ir.nibbles import INT4, NIBBLE_TYPES, UINT4, compact, nibbles_in
 from halfstep.ir.quantization import DEQUANTIZE
 from halfstep.passes.editor import Editor, Steps
 
@@ -126,5 +126,5 @@ def _narrow(packed: np.ndarray, depth: int, zero: np.ndarray | None, bits: int) 
 def _dequantized(
     steps: Steps, levels: np.ndarray, zero: np.ndarray | None, scale: np.ndarray, axis: int, block: int
 ) -> str:
-    operands = (steps.constant(each, None) for each in (levels, scale, zero) if each is not None)
+    operands = (steps.constant(each, None) for each in (compact(levels), scale, zero) if each is not None)
     return steps.add(DEQUANTIZE, *operands, axis=axis, block_size=block)
