@@ -53,7 +53,7 @@ def test_a_call_is_queued_on_the_callers_stream(compiled):
     with torch.cuda.stream(stream):
         torch.cuda.synchronize()
         for _ in range(4):
-            run(x)
+            run(x.add_(1))  # CUDA waits for the GPU when it first loads a kernel, such as this sum's.
         torch.cuda._sleep(1_000_000_000)
         result = run(x.add_(1))
         assert not stream.query()
