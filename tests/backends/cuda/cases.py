@@ -18,6 +18,14 @@ def residual_bytes(c, x, outputs, kernel, zero, **attributes):
     c.keep(c.narrowed(c.Relu(c.Add(y, c.activation((x[0], outputs, *x[2:]), I8, 9))), I8, zero))
 
 
+def joined_bytes(c):
+    """A narrow convolution that writes into half of each pixel of a concatenation, as YOLOv5's do."""
+    x = c.activation((2, 16, 21, 28), I8, 3)
+    halves = (c.narrowed(c.Conv(x, c.weights((16, 16, 3, 3), I8), c.weight(16), **_SAME), I8) for _ in range(2))
+    joined = c.narrowed(c.Concat(*(c.DequantizeLinear(each, 0.02, I8.type(0)) for each in halves), axis=1), I8)
+    c.keep(c.narrowed(c.Conv(c.DequantizeLinear(joined, 0.02, I8.type(0)), c.weights((16, 32, 1, 1), I8)), I8))
+
+
 def depthwise(c, x, **options):
     cases.convolution(c, x, x[1], group=x[1], **options)
 
@@ -198,6 +206,8 @@ _BUILDERS = {
     "tiles-thin-3x3-int8": partial(residual_bytes, x=(1, 24, 9, 8), outputs=16, kernel=(3, 3), zero=7, **_SAME),
     "tiles-3x3-fp16": partial(cases.convolution, x=(2, 32, 9, 8), outputs=72, kernel=(3, 3), dtype=F16, **_SAME),
     "tiles-linear-fp16": partial(cases.linear, x=(2, 135, 72), columns=264, dtype=F16),
+    "tiles-wide-fp16": partial(cases.linear, x=(140, 1544), columns=512, dtype=F16),
+    "tiles-wide-int8": partial(cases.linear, x=(140, 1552), columns=512, dtype=I8, zero=3),
     "tiles-linear-bf16": partial(cases.linear, x=(140, 136), columns=72, dtype=BF16),
     "tiles-linear-fp32": partial(cases.linear, x=(140, 40), columns=72),
     "tiles-small-int8": partial(cases.linear, x=(40, 1056), columns=48, dtype=I8, zero=3),
@@ -237,6 +247,7 @@ _BUILDERS = {
         strides=[2, 2],
         pads=[1, 2, 1, 2],
     ),
+    "widened-joined-int8": joined_bytes,
     "widened-stem-int8": partial(
         cases.convolution, x=(2, 3, 50, 48), outputs=16, kernel=(6, 6), dtype=I8, zero=4, strides=[2, 2], pads=[2] * 4
     ),

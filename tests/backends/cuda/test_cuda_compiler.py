@@ -1,5 +1,8 @@
 """Kernels compile for each GPU that is supported, with no GPU here."""
 
+import re
+import subprocess
+from importlib import metadata
 from types import SimpleNamespace
 
 import pytest
@@ -44,6 +47,7 @@ TUNED = [
     ("groups-merged-fp16", "gemm", "L4"),
     ("widened-3x3-int8", "_by", "A100"),
     ("silu-int8", "gemm", "Orin"),
+    ("tiles-wide-fp16", "128x256", "H100"),
     ("bottleneck-int8", "chain_head_tail", "H100"),
     ("separable-float16", "chain_tail", "A100"),
     ("mlp-fp8", "chain_tail", "L4"),
@@ -81,19 +85,32 @@ def test_the_choices_by_rule_compile_and_fit(gpu):
         assert (binary.parameters, len(binary.boxes)) == (len(launch.arguments) + 4 * matrices + 2, matrices)
 
 
-@pytest.mark.parametrize(("name", "part", "gpu"), TUNED)
-def test_each_kind_of_tuned_tactic_compiles_and_fits(name, part, gpu):
+def tuned_binary(name, part, hardware):
     case, graph = (chain_cases.case_named if name in chain_cases.BUILDERS else case_named)(name)
-    backend = backend_for(hardware := GPUS[gpu])
+    backend = backend_for(hardware)
     network = Lowerer(graph, backend.byte_dtype, abilities=backend.abilities).lower(shapes_of(case.given))
     offered = [(layer.name, tactic) for layer in network.layers for tactic in backend.tactics(layer)]
     offered += [(chain_key(chain.layers[0]), tactic) for chain in backend.chains(network) for tactic in chain.tactics]
     key, tactic = next(each for each in offered if part in each[1])
     *_, planned = (each for each in backend.plan(network, {key: tactic})[1] if each.tactic == tactic)
-
     (binary,) = compiler.compile_kernels([planned.launches[-1].kernel], hardware.capability, 1).values()
+    return binary
 
-    assert binary.cubin.startswith(b"\x7fELF") and binary.shared_bytes <= hardware.shared_bytes
+
+@pytest.mark.parametrize(("name", "part", "gpu"), TUNED)
+def test_each_kind_of_tuned_tactic_compiles_and_fits(name, part, gpu):
+    binary = tuned_binary(name, part, GPUS[gpu])
+
+    assert binary.cubin.startswith(b"\x7fELF") and binary.shared_bytes <= GPUS[gpu].shared_bytes
+
+
+def test_neighbouring_outputs_are_stored_as_vectors_into_a_concatenation(tmp_path):
+    (tmp_path / "cubin").write_bytes(tuned_binary("widened-joined-int8", "_by4", GPUS["H100"]).cubin)
+    disassembler = metadata.distribution("triton").locate_file("triton/backends/nvidia/bin/nvdisasm")
+
+    code = subprocess.run([disassembler, tmp_path / "cubin"], capture_output=True, text=True, check=True).stdout
+
+    assert set(re.findall(r"STG\S*", code)) == {"STG.E.128"}
 
 
 def test_the_cache_is_used_and_a_damaged_entry_is_compiled_again(monkeypatch, tmp_path):

@@ -72,6 +72,7 @@ def test_every_tactic_agrees_with_the_reference(name, check, gpu, monkeypatch):
         ("heads-few-keys-fp16", "s2_heads"),
         ("heads-few-keys-fp16", "64x64_w4s2"),
         ("tiles-linear-fp16", "w4s3_tma_persistent_p4"),
+        ("tiles-wide-int8", "128x256x128_w8s4_tma_persistent_p4"),
         ("held-int8", "64x64x32_w4s3_x4_regs_held"),
         ("tiles-linear-fp16", "tma_persistent_x2_regs"),
         ("held-int8", "persistent_x3_regs"),

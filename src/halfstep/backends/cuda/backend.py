@@ -14,6 +14,7 @@ from halfstep.backends.cuda.arrays import CudaArrays
 from halfstep.backends.cuda.chains import Planned, chains_in, with_chains
 from halfstep.backends.cuda.compiler import OverlapError, check_driver, compile_kernels, triton_version
 from halfstep.backends.cuda.direct_stores import name_of_whole, with_direct_stores
+from halfstep.backends.cuda.directions import in_alternating_directions
 from halfstep.backends.cuda.driver import Gpu, upload
 from halfstep.backends.cuda.graph import Function, KernelCall, load_function
 from halfstep.backends.cuda.kernels import GENERATORS, library, stem
@@ -133,7 +134,7 @@ class CudaBackend(Backend):
         segments = segment_steps([each.placed for each in planned], network, self._segments)
         steps: list[HostStep | Calls] = [
             segments.get(position) or [self._loaded(launch, tickets.first + position) for launch in each.launches]
-            for position, each in enumerate(planned)
+            for position, each in enumerate(in_alternating_directions(planned))
         ]
         verdict = self._verdict(placed, planned)
         last = verdict and KernelCall(verdict, self._functions[verdict.kernel])

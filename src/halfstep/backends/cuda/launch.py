@@ -111,10 +111,14 @@ class Launch(NamedTuple):
     kernel: Kernel
     programs: int
     arguments: tuple[Argument, ...]
+    """The first says whether it takes its work from the last piece to the first."""
 
     @property
     def buffers(self) -> list[Buffer]:
         return buffers_of(self.arguments)
+
+    def backwards(self) -> "Launch":
+        return self._replace(arguments=(np.int32(1), *self.arguments[1:]))
 
     def only_if(self, condition: Any) -> "Launch":
         """At sizes that fail the condition it has no programs, and is left out."""

@@ -32,6 +32,7 @@ from halfstep.backends.cuda.values import (
     cast,
     literal,
     number_of,
+    where,
 )
 from halfstep.backends.strided import Strided
 from halfstep.ir.lazy import cached_property
@@ -49,7 +50,7 @@ _WATCHED_AT_ONCE, _WATCHED_IN_A_LOOP = 16, 64
 MOST_NARROW_INDEX = 2**31 - 2**24
 """Tensors up to this size are indexed in 32 bits. The margin is for tiles that overhang."""
 
-PROGRAM_COUNT = Value("tl.num_programs(0)", I32)
+_PROGRAM_ID, PROGRAM_COUNT = Value("tl.program_id(0)", I32), Value("tl.num_programs(0)", I32)
 
 
 class Source:
@@ -58,7 +59,6 @@ class Source:
         self.machine, self._name = machine, name
         reaches = (n for at in places for n in (at.buffer.size - smallest(at.offset, 0), math.prod(at.shape)))
         self._index_dtype = I64 if any(reach > MOST_NARROW_INDEX for reach in reaches) else I32
-        self.program = self.index(Value("tl.program_id(0)", I32))
         self.ticket_shift = 0
         """In a kernel for several layers, how far the one being written lies from the last."""
         self._lines: list[str] = []
@@ -72,6 +72,8 @@ class Source:
         self._sizes: dict[Operand, Value] = {}
         self._multiples: dict[int, int] = {}
         self._last_watch: tuple[int, tuple[Term, ...]] | None = None
+        self._is_backwards = self.scalar(np.zeros((), I32)) > 0
+        self.program = self.index(self._in_turn(_PROGRAM_ID, PROGRAM_COUNT))
 
     def let(self, expression: E) -> E:
         """A new variable. A later line may `assign` to it, as to a loop's running total."""
@@ -127,6 +129,13 @@ class Source:
         kind = "tl.static_range" if unrolled else "tl.range" if options else "range"
         with self.loop(self.size(count), kind=kind, **options) as index:
             yield index
+
+    @contextmanager
+    def shared_loop(self, count: int, **options: Term) -> Iterator[Value]:
+        """One loop over so many pieces of work, which the programs take in turn. The options are `tl.range`'s."""
+        end = self.count(count)
+        with self.loop(self.index(_PROGRAM_ID), end, PROGRAM_COUNT, kind="tl.range", **options) as number:
+            yield self._in_turn(number, end)
 
     def index(self, number: Value) -> Value:
         """The number in a type that can address every tensor."""
@@ -203,6 +212,9 @@ class Source:
         text = "\n".join([f"def {self._name}({names}):", *self._lines, *body, ""])
         kernel = Kernel(text, tuple(self._parameters), warps, stages, registers, through_l1)
         return Launch(kernel, programs, tuple(self._arguments))
+
+    def _in_turn(self, number: Value, count: Value) -> Value:
+        return self.let(where(self._is_backwards, count - 1 - number, number))
 
     def _start_early(self, programs: int, threads: int) -> None:
         """The kernel has its constants fetched while it waits for the one before."""

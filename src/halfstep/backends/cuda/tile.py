@@ -155,7 +155,13 @@ def block_walk(
 
 
 def in_runs(source: Source, columns: Walk, length: int) -> Walk:
-    """Columns of which Triton is to give a thread no more than so many neighbours."""
+    """Columns of which Triton is to give a thread no more than so many neighbours.
+
+    Those that run through several axes get no such hint. Triton could not follow it through their divisions, and would
+    then move single values.
+    """
+    if len(columns.axes) > 1:
+        return columns
     return columns._replace(position=source.let(call("tl.max_contiguous", columns.position, [1, length])))
 
 

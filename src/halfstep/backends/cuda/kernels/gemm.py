@@ -11,7 +11,7 @@ from halfstep.backends.cuda.kernels.gemm_operands import GemmInputs, Loader, des
 from halfstep.backends.cuda.kernels.register_order import RegisterOrder
 from halfstep.backends.cuda.kernels.tiling import Tiling
 from halfstep.backends.cuda.launch import LONGEST_FP8_SUM, Launch, Machine
-from halfstep.backends.cuda.source import PROGRAM_COUNT, Descriptor, Source
+from halfstep.backends.cuda.source import Descriptor, Source
 from halfstep.backends.cuda.tile import Tile, Walk, block_walk, in_runs
 from halfstep.backends.cuda.values import ACROSS, DOWN, Value, arange, call, fma, literal, where
 from halfstep.backends.layout import PlacedLayer
@@ -20,7 +20,6 @@ from halfstep.ir.sizes.arithmetic import always, divide_up, smallest
 from halfstep.ir.sizes.terms import is_one, same
 from halfstep.layers.tensor import BOOL, F8, I8
 
-REGISTERS = 1 << 16  # Of an SM.
 _MOST_BYTES_PRELOADED = 64  # Of each thread's registers.
 
 
@@ -51,9 +50,7 @@ def gemm_launch(
         with source.repeat(gemm.panels, num_stages=tiling.stages) as panel:
             corner = corner._replace(column=source.let(panel * tiling.columns))
             gemm.finish(gemm.pieces(corner), gemm.sums(corner, held))
-        return source.launch(
-            gemm.strips, tiling.warps, tiling.stages, REGISTERS // (32 * tiling.warps * tiling.together)
-        )
+        return source.launch(gemm.strips, tiling.warps, tiling.stages, tiling.registers)
     with _each_tile(source, tiling, gemm.tiles) as number:
         corner = gemm.corner_of(number, gemm.panels)
         pieces = gemm.pieces(corner)
@@ -71,15 +68,13 @@ def gemm_launch(
 
 
 def _each_tile(source: Source, tiling: Tiling, tiles: int) -> AbstractContextManager[Value]:
-    if not tiling.persistent:
-        return nullcontext(source.program)
-    return source.loop(source.program, source.count(tiles), PROGRAM_COUNT, kind="tl.range", flatten=True)
+    return source.shared_loop(tiles, flatten=True) if tiling.persistent else nullcontext(source.program)
 
 
 def _most_registers(tiling: Tiling, dot: Dot) -> int | None:
     """Unchecked, the compiler fetches all the epilogue's operands at once, and fewer programs share an SM."""
-    if (share := REGISTERS // (32 * tiling.warps * tiling.together)) < 256:
-        return share
+    if tiling.registers < 256:
+        return tiling.registers
     return 128 if tiling.per_thread <= 64 and not tiling.persistent and not dot.fp32_precision else None
 
 

@@ -13,7 +13,7 @@ from halfstep.backends.cuda.formulas import COMBINERS, ROW_REDUCERS, Rendering, 
 from halfstep.backends.cuda.kernels.generator import KernelGenerator, is_near_hint
 from halfstep.backends.cuda.launch import Launch, Machine, power_of_two
 from halfstep.backends.cuda.routing import Routed
-from halfstep.backends.cuda.source import PROGRAM_COUNT, Source
+from halfstep.backends.cuda.source import Source
 from halfstep.backends.cuda.tile import Tile, Walk, block_walk, in_runs
 from halfstep.backends.cuda.values import ACROSS, DOWN, Value, call, literal, where
 from halfstep.backends.layout import Needs, PlacedLayer
@@ -169,8 +169,7 @@ class _Rows:
 
 def _launch(placed: PlacedLayer, blocks: _Blocks, machine: Machine) -> Launch:
     source, (*leading, _) = Source("normalization", machine, placed.places), placed.layer.shape
-    # From the last row to the first: what the kernel before wrote last is still in the cache.
-    start, count = (PROGRAM_COUNT - 1 - source.program) * blocks.rows, math.prod(leading)
+    start, count = source.program * blocks.rows, math.prod(leading)
     walk = block_walk(source, start, blocks.rows, range(len(leading)), source.count(count), DOWN)
     _Rows(source, placed, blocks, walk).store()
     return source.launch(divide_up(count, blocks.rows), blocks.warps)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from halfstep.backends.cuda.formulas import outputs_of
 from halfstep.backends.cuda.kernels.chain import Link
-from halfstep.backends.cuda.kernels.gemm import REGISTERS, Gemm
+from halfstep.backends.cuda.kernels.gemm import Gemm
 from halfstep.backends.cuda.kernels.gemm_inputs import Packing, inputs_of, is_pointwise, problem_of
 from halfstep.backends.cuda.kernels.gemm_tactics import order_of
 from halfstep.backends.cuda.kernels.tiling import Tiling
@@ -80,7 +80,7 @@ def shortcut_launch(tiling: ShortcutTiling, machine: Machine, links: Sequence[Li
         for piece, values in zip(pieces, results, strict=True):
             piece.rendering.values |= dict.fromkeys(loads, values[links[0].passed])
         second.finish(pieces, second.sums(corner, lefts[1]))
-    registers = min(REGISTERS // (32 * tiling.warps * tiling.together), 255)
+    registers = min(tiling.registers, 255)
     return source.launch(second.strips * shares, tiling.warps, 3, registers)
 
 

@@ -12,12 +12,13 @@ from halfstep.backends.cuda.values import InputPrecision
 from halfstep.ir.sizes.arithmetic import divide_up, is_fixed, upper_bound
 from halfstep.ir.sizes.terms import hint_of
 
+_REGISTERS = 1 << 16  # Of an SM.
 _MOST_OFFERED = 12
 _RESERVED_SHARED = 2048
 _DEEP_BYTES = 256  # Below this depth, starting the TMA costs more than it saves.
 _VERY_DEEP_BYTES = 768  # From here on, nothing else has beaten the TMA.
 _SHALLOW_BYTES, _NARROW_COLUMNS = 384, 64
-_SPLIT_BYTES = 2048
+_WIDE_BYTES, _SPLIT_BYTES = 1536, 2048
 _FEW_ROWS = 16
 _RANGE_STEP = 4  # From one range of sizes to the next, tiles shrink at least so many times. Each range is a kernel.
 
@@ -59,6 +60,11 @@ class Tiling(NamedTuple):
     @property
     def per_thread(self) -> int:
         return self.area // (32 * self.warps)
+
+    @property
+    def registers(self) -> int:
+        """The most that a thread may use, if so many programs are to share an SM."""
+        return _REGISTERS // (32 * self.warps * self.together)
 
     @property
     def name(self) -> str:
@@ -119,6 +125,8 @@ _BY_TMA = (
     Tiling(64, 32, 256, 4, 4, True),
     Tiling(64, 16, 256, 4, 4, True),
 )
+_WIDE = Tiling(128, 256, 128, 8, 4, True, persistent=True, pieces=4)
+"""It loads a quarter less for each product, so it gains at the GPU's power limit. Tuning is too brief to see that."""
 _SPLIT = (
     Tiling(64, 128, 256, 4, 3, True, splits=4),
     Tiling(64, 64, 256, 4, 3, True, splits=4),
@@ -184,6 +192,9 @@ def tilings(problem: Problem, hardware: Hardware) -> dict[str, Tiling]:
     if problem.in_float32 and waves(rule) < 0.5:
         offered += _fitting(_DIRECT, problem, hardware)
     offered = [rule, *(each for each in offered[1:] if _may_win(each, problem, waves(each)))]
+    if problem.can_use_tma(hardware) and depth_bytes >= _WIDE_BYTES and problem.columns % _WIDE.columns == 0:
+        place = 0 if depth_bytes >= 2 * _WIDE_BYTES else 1
+        offered[place:place] = [each for each in _fitting((_WIDE,), problem, hardware) if waves(each) >= 2]
     return {each.name: each for each in offered[:_MOST_OFFERED]}
 
 
