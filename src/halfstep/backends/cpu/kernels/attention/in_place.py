@@ -13,9 +13,9 @@ import numpy as np
 from halfstep.backends.cpu.codegen.code import CACHE_LINE, Pointer, Span, Value, Variable
 from halfstep.backends.cpu.codegen.convert import convert
 from halfstep.backends.cpu.codegen.maths import exp_of_negative
-from halfstep.backends.cpu.kernels.attention.heads import Heads, Operands
+from halfstep.backends.cpu.kernels.attention.heads import Heads, Operands, row_at
 from halfstep.backends.cpu.kernels.attention.softmax import exponentiate, normalised
-from halfstep.backends.cpu.kernels.epilogue import Epilogue
+from halfstep.backends.cpu.kernels.epilogue import Access, Epilogue
 from halfstep.backends.cpu.kernels.microkernel import STRETCH
 from halfstep.backends.cpu.launch import Argument, KernelCode, Launch, Machine, fixed_or_none
 from halfstep.backends.strided import Strided, allocate
@@ -30,7 +30,7 @@ _SHORTEST_PART = 64
 _EVEN_ENOUGH = 4  # With so many heads for each thread, one more or less matters little.
 _BYTES_PER_CYCLE = 8
 _LOWEST = float(np.finfo(F32).min)
-_KEYS_AHEAD = 16
+_BYTES_AHEAD = 8192
 
 
 class Parts(NamedTuple):
@@ -51,6 +51,36 @@ class _Sums(NamedTuple):
     def at(code: KernelCode, start: Pointer, row: Value) -> "_Sums":
         values = start + row * code.number("sum_pitch")
         return _Sums(values, values + (code.number("sum_pitch") - 2), values + (code.number("sum_pitch") - 1))
+
+
+class _Stream(NamedTuple):
+    """A task's keys or values."""
+
+    start: Pointer
+    stride: Value
+    count: Value
+    lead: int
+    """How many rows ahead to fetch."""
+
+    @staticmethod
+    def of(code: KernelCode, tensor: Access, outer: Value, first: Value, end: Value, depth: int) -> "_Stream":
+        lead = divide_up(_BYTES_AHEAD, depth * tensor.dtype.itemsize)
+        return _Stream(row_at(code, tensor, outer, first), code.number(f"{tensor.name}.stride"), end - first, lead)
+
+    def row(self, index: Value) -> Pointer:
+        return self.start + index * self.stride
+
+    def ahead_of(self, index: Value, following: "_Stream") -> Pointer:
+        """The row to fetch meanwhile. Near the end it is one of what is read next, so that memory never idles."""
+        ahead = index + self.lead
+        return self.row(ahead).unless(ahead >= self.count, following.row(ahead - self.count))
+
+
+def _keys_of(code: KernelCode, task: Value) -> tuple[Value, Value, Value]:
+    """A task's head, and its first key and their end. Parts are whole vectors."""
+    lanes, length, parts = code.isa.lanes, code.number("length"), code.number("parts")
+    first, end = code.share((length + (lanes - 1)) // lanes, task % parts, parts)
+    return task // parts, first * lanes, (end * lanes).at_most(length)
 
 
 @dataclass(frozen=True)
@@ -82,16 +112,17 @@ class InPlaceAttention:
     has_parts: bool
 
     def emit(self, code: KernelCode) -> None:
-        number, lanes = code.number, code.isa.lanes
-        outer, length = code.task // number("parts"), number("length")
-        blocks = code.share((length + (lanes - 1)) // lanes, code.task % number("parts"), number("parts"))
-        first, end = blocks[0] * lanes, (blocks[1] * lanes).at_most(length)
+        number, lanes, (_, k, v, *_) = code.number, code.isa.lanes, self.operands
+        outer, first, end = _keys_of(code, code.task)
+        next_outer, next_first, _ = _keys_of(code, (code.task + 1).at_most(number("tasks") - 1))
+        keys, values = (_Stream.of(code, each, outer, first, end, self.depth) for each in (k, v))
+        next_keys = _Stream.of(code, k, next_outer, next_first, end, self.depth)
         scores, sums = code.scratch.of(F32), code.scratch.of(F32) + number("own_sums")
         if self.has_parts:
             shared = code.pointer("sums", F32) + code.task * number("padded_rows") * number("sum_pitch")
             sums = sums.unless(number("parts") > 1, shared)
 
-        self._multiply_keys(code, outer, first, end, scores)
+        self._multiply_keys(code, outer, keys, values, scores)
         for row in code.range(number("rows")):
             products = scores + row * number("score_pitch")
             peak = self.operands.scores.apply(code, outer, row, first, end - first, products)
@@ -99,7 +130,7 @@ class InPlaceAttention:
         for row in code.range(number("rows")):
             weights, mine = scores + row * number("score_pitch"), _Sums.at(code, sums, row)
             mine.total.store(exponentiate(weights, end - first, mine.peak.load(), weights, lanes))
-        self._weigh_values(code, outer, first, end, scores, sums)
+        self._weigh_values(code, values, next_keys, scores, sums)
         for row in code.range((number("parts") > 1).choose(0, number("rows"))):
             mine = _Sums.at(code, sums, row)
             self.result.store(code, outer, row, mine.total.load(), lambda at, span: (mine.values + at).load(span))  # noqa: B023
@@ -114,42 +145,38 @@ class InPlaceAttention:
         loaded = ((row + at).load(Span(min(lanes, self.depth - at))) for at in range(0, self.depth, lanes))
         return [convert(each, F32).padded(lanes) for each in loaded]
 
-    def _multiply_keys(self, code: KernelCode, outer: Value, first: Value, end: Value, scores: Pointer) -> None:
+    def _multiply_keys(self, code: KernelCode, outer: Value, keys: _Stream, values: _Stream, scores: Pointer) -> None:
         """A vector of keys at a time. Each product is spread over a vector's lanes, and all are folded together."""
-        q, k, lanes = self.operands.q, self.operands.k, code.isa.lanes
-        keys, stride = k.start(code, outer), code.number("k.stride")
+        lanes = code.isa.lanes
         spread = code.stack(F32, self.height * lanes * lanes)
-        for block in code.range(first, end, lanes):
+        for block in code.range(0, keys.count, lanes):
             for _, rows in self._tiles(code):
-                queries = [self._vectors(q.at(code, outer, row)) for row in rows]
-                for index in code.range(lanes):
-                    at = keys + (block + index).at_most(end - 1) * stride
-                    _prefetch(at + stride * _KEYS_AHEAD, self.depth)
-                    key = self._vectors(at)
+                queries = [self._vectors(self.operands.q.at(code, outer, row)) for row in rows]
+                for index in code.range((keys.count - block).at_most(lanes)):
+                    _prefetch(keys.ahead_of(block + index, values), self.depth)
+                    key = self._vectors(keys.row(block + index))
                     for i, query in enumerate(queries):
                         (spread + (index + i * lanes) * lanes).store(_dot(query, key))
                 for i, row in enumerate(rows):
                     products = [(spread + (i * lanes + index) * lanes).load(Span(lanes)) for index in range(lanes)]
-                    (scores + row * code.number("score_pitch") + (block - first)).store(_totals(products))
+                    (scores + row * code.number("score_pitch") + block).store(_totals(products))
 
     def _weigh_values(
-        self, code: KernelCode, outer: Value, first: Value, end: Value, weights: Pointer, sums: Pointer
+        self, code: KernelCode, values: _Stream, next_keys: _Stream, weights: Pointer, sums: Pointer
     ) -> None:
-        values, stride = self.operands.v.start(code, outer), code.number("v.stride")
-        for stretch in code.range(first, end, STRETCH):
+        for stretch in code.range(0, values.count, STRETCH):
             for top, rows in self._tiles(code):
-                starts = [weights + (row * code.number("score_pitch") - first) for row in rows]
+                starts = [weights + row * code.number("score_pitch") for row in rows]
                 for column, span in self.result.spans(code):
                     totals = [Variable(code.value(0, F32).spread(span.width)) for _ in rows]
-                    for key in code.range(stretch, (stretch + STRETCH).at_most(end)):
-                        at = values + key * stride + column
-                        _prefetch(at + stride * _KEYS_AHEAD, span.width)
-                        value = convert(at.load(span), F32)
+                    for key in code.range(stretch, (stretch + STRETCH).at_most(values.count)):
+                        _prefetch(values.ahead_of(key, next_keys) + column, span.width)
+                        value = convert((values.row(key) + column).load(span), F32)
                         for start, total in zip(starts, totals, strict=True):
                             total.set(value.times_plus(start[key], total.get()))
                     for i, total in enumerate(totals):
                         target = _Sums.at(code, sums, top + i).values + column
-                        target.store((stretch > first).choose(target.load(Span(span.width)) + total.get(), total.get()))
+                        target.store((stretch > 0).choose(target.load(Span(span.width)) + total.get(), total.get()))
 
 
 @dataclass(frozen=True)
@@ -184,7 +211,7 @@ class MergeParts:
 
 def _prefetch(row: Pointer, count: int) -> None:
     for offset in range(0, count, CACHE_LINE // row.dtype.itemsize):
-        (row + offset).prefetch()
+        (row + offset).prefetch(level=1)
 
 
 def _dot(a: list[Value], b: list[Value]) -> Value:
