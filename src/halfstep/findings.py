@@ -35,6 +35,7 @@ _ORDER = (
     "different-samples",
     "different-shapes",
     "unit-shapes",
+    "decoding-not-timed",
     "time-limit",
     "interrupted",
     "budget-missed",

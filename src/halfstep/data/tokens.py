@@ -42,7 +42,7 @@ def takes_strings(graph: Graph) -> bool:
 
 
 def takes_tokens(graph: Graph) -> bool:
-    return "ids" in _roles(graph.inputs).values()
+    return "ids" in input_roles(graph.inputs).values()
 
 
 def string_feeds(texts: Sequence[Text], graph: Graph) -> TextFeeds:
@@ -64,7 +64,7 @@ class TokenInputs:
     """The model alone sets a text's length. Of the padding that a tokenizer asks for, only the token and side count."""
 
     def __init__(self, graph: Graph, load_tokenizer: Callable[[], Tokenizer]) -> None:
-        self._inputs, self._roles = graph.inputs, _roles(graph.inputs)
+        self._inputs, self._roles = graph.inputs, input_roles(graph.inputs)
         if unknown := [spec for spec in graph.inputs if not _can_fill(spec, self._roles[spec.name])]:
             raise DataError(
                 f"Text cannot fill the model's input '{unknown[0].name}' ({unknown[0].dtype}, "
@@ -123,7 +123,7 @@ class TokenInputs:
     def _lengths(self, positions: int | None) -> tuple[int, int | None]:
         lows, highs = [1], [positions] if positions else []
         for spec in (spec for spec in self._inputs if self._roles[spec.name] in _PER_TOKEN and spec.shape):
-            axis = _token_axis(spec)
+            axis = token_axis(spec)
             if isinstance(size := (spec.shape or ())[axis], int):
                 return size, size
             lows += [spec.min_shape[axis]] if spec.min_shape else []
@@ -144,7 +144,7 @@ class TokenInputs:
             if (role := self._roles[spec.name]) in rows:
                 row = np.pad(np.array(rows[role], np.int64), sides, constant_values=self._pad * (role == "ids"))
                 shape = [1] * (2 if spec.shape is None else len(spec.shape))
-                shape[_token_axis(spec)] = len(row)
+                shape[token_axis(spec)] = len(row)
                 feed[spec.name] = row.reshape(shape).astype(spec.dtype)
             else:
                 shape = _empty_shape(spec) if role == "cache" else _unit_shape(spec)
@@ -152,7 +152,7 @@ class TokenInputs:
         return feed, replace(text, padding=sides)
 
 
-def _roles(inputs: Sequence[TensorSpec]) -> dict[str, str]:
+def input_roles(inputs: Sequence[TensorSpec]) -> dict[str, str]:
     """If no name says which input takes the tokens, it is the one input of integers that is left."""
 
     def role_of(name: str) -> str:
@@ -175,7 +175,7 @@ def _can_fill(spec: TensorSpec, role: str) -> bool:
     return role == "zero" or (role in _PER_TOKEN and (spec.shape is None or len(spec.shape) in (1, 2)))
 
 
-def _token_axis(spec: TensorSpec) -> int:
+def token_axis(spec: TensorSpec) -> int:
     """The last, unless that is plainly the batch."""
     dims = spec.shape or ("", "")
     is_batch = [dim == 1 or "batch" in str(dim).lower() for dim in dims]

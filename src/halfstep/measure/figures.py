@@ -103,6 +103,26 @@ class Traffic:
 
 
 @dataclass(frozen=True)
+class TokenRate:
+    tokens: int
+    """In each row of the batch. The rate counts those of all the rows."""
+    tokens_per_s: float
+    interval: Interval
+    speedup: float | None
+    """Over the first engine, if that one did the same work."""
+    speedup_interval: Interval | None
+
+
+@dataclass(frozen=True)
+class DecodingSpeed:
+    """Through a context: a prompt in one call, and then a token in each."""
+
+    batch: int
+    prompt: TokenRate
+    decoding: TokenRate
+
+
+@dataclass(frozen=True)
 class EngineSpeed(Profile):
     name: str
     precision: str
@@ -122,6 +142,7 @@ class EngineSpeed(Profile):
     roofline: Roofline | None = None
     total_ms: float | None = None
     """Of one round of a replay."""
+    generation: DecodingSpeed | None = None
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from halfstep.ir.feeds import paired_names, shapes_of
 from halfstep.ir.graph import Feed, Graph, Shape
 from halfstep.measure.figures import EngineSpeed, Profile, SpeedComparison, Traffic
 from halfstep.measure.named_engines import NamedEngine
+from halfstep.measure.speed.decoding import time_decoding
 from halfstep.measure.speed.gpu import time_on_gpu
 from halfstep.measure.speed.latency import (
     compare_speed,
@@ -87,7 +88,10 @@ def run_benchmark(compared: Sequence[NamedEngine], workload: Workload, options: 
             raise type(error)(f"Made-up inputs failed, so give --shapes or --data. {error}") from error
         raise
     findings, speeds = [*find_instability(paces)], []
-    for named, feed, timing, pace in zip(compared, feeds, timings, paces, strict=True):
+    with overflow_ignored():
+        generations, untimed = time_decoding(compared, feeds)
+    findings += untimed
+    for named, feed, timing, pace, generation in zip(compared, feeds, timings, paces, generations, strict=True):
         with overflow_ignored():
             layers, found = time_layers(named.engine, feed, _PROFILE_REPEATS)
             gpu, bounds = time_on_gpu(named.engine, feed)
@@ -96,7 +100,7 @@ def run_benchmark(compared: Sequence[NamedEngine], workload: Workload, options: 
         if traffic:
             total = total_ms(timing)
             speed = replace(speed, total_ms=total, throughput=1000 * traffic.samples / total)
-        speeds.append(replace(speed, gpu=gpu, roofline=roofline))
+        speeds.append(replace(speed, gpu=gpu, roofline=roofline, generation=generation))
         found += bounds
         findings += about(named.name, found) if len(compared) > 1 else found
     compare = compare_totals if traffic else compare_speed

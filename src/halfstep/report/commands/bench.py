@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from halfstep.findings import counted
-from halfstep.measure.figures import EngineSpeed, Roofline, SpeedComparison
+from halfstep.measure.figures import EngineSpeed, Roofline, SpeedComparison, TokenRate
 from halfstep.report.charts import Estimate
 from halfstep.report.comparisons import (
     MOST_TILES,
@@ -30,7 +30,7 @@ def document(result: BenchResult) -> Document:
         latency = Tile("Total time", f"{figure(first.total_ms)} ms", first.name)
     inputs = traffic_text(result.replay) if result.replay else shapes_text(first.shapes)
     return Document(
-        _verdicts(result),
+        [*_verdicts(result), *_token_verdicts(result)],
         [
             Section("Speed", list(_speed(result))),
             *time_charts({engine.name: engine.layers for engine in result.engines}),
@@ -57,6 +57,13 @@ def _verdicts(result: BenchResult) -> list[str]:
             ]
         return [f"{engine.name} takes {figure(engine.median_ms)} ms a call: {figure(engine.throughput)} samples/s."]
     return [_speed_verdict(each, result.margin) + _speed_gate(each, result) for each in result.comparisons]
+
+
+def _token_verdicts(result: BenchResult) -> Iterator[str]:
+    for engine in result.engines:
+        if speed := engine.generation:
+            prompt, decoding = (figure(each.tokens_per_s) for each in (speed.prompt, speed.decoding))
+            yield f"In a context, {engine.name} reads a prompt at {prompt} tokens/s and decodes {decoding} tokens/s."
 
 
 def _speed_verdict(comparison: SpeedComparison, margin: float) -> str:
@@ -110,9 +117,29 @@ def _speed(result: BenchResult) -> Iterator[Block]:
     if result.replay:
         layers = f"Layers were timed at {shapes_text(first.shapes)}."
         yield Paragraph([f"Each round starts from a fresh load, and counts every call. {layers}"])
+    yield from _token_table(result)
     if on_gpu := [(engine.name, engine.gpu) for engine in result.engines if engine.gpu]:
         rows = [[name, *map(figure, (gpu.enqueue_ms, gpu.copies_ms, gpu.compute_ms))] for name, gpu in on_gpu]
         yield Table(f"On the {on_gpu[0][1].card}, in ms", ["Engine", ">Enqueue", ">Copies", ">Compute"], rows)
+
+
+def _token_table(result: BenchResult) -> Iterator[Table]:
+    rows = [
+        [engine_name(engine.name), phase, str(speed.batch), *_token_cells(rate)]
+        for engine in result.engines
+        if (speed := engine.generation)
+        for phase, rate in (("Prompt", speed.prompt), ("Decoding", speed.decoding))
+    ]
+    if rows:
+        headers = ["Engine", "Phase", ">Batch", ">Tokens", ">Tokens/s", ">95% interval", ">Speed-up"]
+        yield Table("Tokens through a context", headers, rows)
+
+
+def _token_cells(rate: TokenRate) -> list[Cell]:
+    cells: list[Cell] = [str(rate.tokens), figure(rate.tokens_per_s), " to ".join(map(figure, rate.interval))]
+    if rate.speedup and rate.speedup_interval:
+        cells.append("{:.2f}x ({:.2f} to {:.2f})".format(rate.speedup, *rate.speedup_interval))
+    return cells
 
 
 def _latencies(engine: EngineSpeed) -> list[Cell]:
