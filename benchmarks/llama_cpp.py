@@ -19,15 +19,11 @@ _TENSOR_NAMES = {
 }
 
 
-def q4_path(source, pre_tokenizer, target, programs):
-    """The file that `llama-quantize` makes with its defaults, made now if it is missing."""
-    if not target.exists():
-        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-            floats, quantised = Path(scratch, "f32.gguf"), Path(scratch, "q4.gguf")
-            write_gguf(source, pre_tokenizer, floats)
-            subprocess.run([programs / "llama-quantize", floats, quantised, "Q4_0"], check=True, capture_output=True)
-            quantised.rename(target)
-    return target
+def write_q4(source, pre_tokenizer, programs, path):
+    """With the defaults of `llama-quantize`."""
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        write_gguf(source, pre_tokenizer, floats := Path(scratch, "f32.gguf"))
+        subprocess.run([programs / "llama-quantize", floats, path, "Q4_0"], check=True, capture_output=True)
 
 
 def write_gguf(source, pre_tokenizer, path):
@@ -74,10 +70,10 @@ def write_gguf(source, pre_tokenizer, path):
     writer.close()
 
 
-def timed(path, programs, threads, prompt, tokens, flash_attention):
-    """Seconds for a prompt, seconds for the tokens after it, and the peak of resident memory in MB."""
+def timed(path, programs, threads, prompt, repeats, tokens, flash_attention):
+    """The least seconds for a prompt, the seconds for the tokens after it, and the peak of resident memory in MB."""
     common = [programs / "llama-bench", "-m", path, "-o", "json", "-t", threads, "-fa", int(flash_attention)]
-    prompt_s, _ = _seconds([*common, "-p", prompt, "-n", 0, "-r", 3])
+    prompt_s, _ = _seconds([*common, "-p", prompt, "-n", 0, "-r", repeats])
     return prompt_s, *_seconds([*common, "-p", 0, "-n", tokens, "-d", prompt, "-r", 1])
 
 

@@ -1,7 +1,7 @@
 """Loads a model into a peer, at its fastest settings. Each loader imports its own library, and no other."""
 
 
-def onnxruntime_runner(path, threads, shapes=None):
+def onnxruntime_session(path, threads, shapes=None):
     import onnxruntime
 
     onnxruntime.set_default_logger_severity(4)
@@ -9,7 +9,11 @@ def onnxruntime_runner(path, threads, shapes=None):
     options.intra_op_num_threads = threads
     for name, size in _named_sizes(path, shapes).items() if shapes else ():
         options.add_free_dimension_override_by_name(name, size)
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def onnxruntime_runner(path, threads, shapes=None):
+    session = onnxruntime_session(path, threads, shapes)
     names = [output.name for output in session.get_outputs()]
     return lambda feed: dict(zip(names, session.run(names, feed), strict=True))
 

@@ -3,9 +3,30 @@
 import multiprocessing
 import os
 import queue
+import sys
 import traceback
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
+
+
+class Side:
+    """A lasting process that imports one module and not the script, so that it holds only its own side's libraries."""
+
+    def __init__(self, module, first_paths=()):
+        # A spawned process takes its parent's search path, and imports its parent's main module if that has a name.
+        with (
+            mock.patch.object(sys, "path", [*first_paths, *sys.path]),
+            mock.patch.object(sys.modules["__main__"], "__spec__", module.__spec__),
+        ):
+            self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+            self.ask(os.getpid)
+
+    def ask(self, function, *arguments):
+        return self._pool.submit(function, *arguments).result()
+
+    def close(self):
+        self._pool.shutdown()
 
 
 def in_fresh_process(job, cpus=None):

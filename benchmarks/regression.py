@@ -5,14 +5,12 @@ The earlier source builds each engine and both run it, so that the tuner's noise
 
 import argparse
 import json
-import multiprocessing
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import product
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 
@@ -20,7 +18,7 @@ import halfstep
 from benchmarks import regression_side
 from benchmarks.cases import MNIST, add_case_options, chosen_cases, relative_l2
 from benchmarks.gpu import MOST_ERROR
-from benchmarks.processes import disjoint_cpus
+from benchmarks.processes import Side, disjoint_cpus
 from halfstep.measure.speed.latency import compare_speed
 from halfstep.timer import Timing, turns
 
@@ -32,24 +30,11 @@ ROW = (
 )
 
 
-class Side:
+def side_for(source):
     """A process that imports Halfstep from one source folder."""
-
-    def __init__(self, source):
-        # A spawned process takes its parent's search path, and imports its parent's main module if that has a name.
-        main = sys.modules["__main__"]
-        with (
-            mock.patch.object(sys, "path", [str(source), *sys.path]),
-            mock.patch.object(main, "__spec__", regression_side.__spec__),
-        ):
-            self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-            self.ask(regression_side.check_source, source)
-
-    def ask(self, function, *arguments):
-        return self._pool.submit(function, *arguments).result()
-
-    def close(self):
-        self._pool.shutdown()
+    side = Side(regression_side, [str(source)])
+    side.ask(regression_side.check_source, source)
+    return side
 
 
 def build(case, precision, batch, path, options):
@@ -61,7 +46,7 @@ def build(case, precision, batch, path, options):
         "device": options.device,
     }
     with ExitStack() as stack:
-        stack.callback((side := Side(options.earlier)).close)
+        stack.callback((side := side_for(options.earlier)).close)
         side.ask(regression_side.build, case.path, path, settings)
     return feed
 
@@ -71,7 +56,7 @@ def race(path, feed, threads, options):
     timings, error, (cpus,) = [Timing([]), Timing([])], 0.0, disjoint_cpus(threads, 1)
     for _ in range(options.loads):
         with ExitStack() as stack:
-            sides = [Side(source) for source in (options.earlier, Path(halfstep.__file__).parents[1])]
+            sides = [side_for(source) for source in (options.earlier, Path(halfstep.__file__).parents[1])]
             for side in sides:
                 stack.callback(side.close)
             with ThreadPoolExecutor(2) as pool:

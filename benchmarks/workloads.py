@@ -12,6 +12,7 @@ from PIL import Image
 
 from benchmarks import models
 from benchmarks.cases import YOLOV5, speech_feed
+from benchmarks.decode_side import decoder_request
 from benchmarks.loaders import onnxruntime_runner
 from halfstep.ir.feeds import shapes_of
 
@@ -70,20 +71,19 @@ def blank_cache(cache, length):
     return {name: np.zeros((*x.shape[:2], length, x.shape[3]), x.dtype) for name, x in cache.items()}
 
 
-def decoder_request(tokens, past):
-    total = past + len(tokens)
-    rows = {"input_ids": tokens, "attention_mask": [1] * total, "position_ids": range(past, total)}
-    return {name: np.array([row], np.int64) for name, row in rows.items()}
-
-
-def generation(options, scratch):
-    """ONNX Runtime chooses the tokens beforehand, so that a near tie cannot give the sides different texts."""
+def wikitext_prompt(data, count):
+    """The start of the first paragraph that is long enough, in SmolLM2's tokens."""
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
     tokeniser = Tokenizer.from_file(hf_hub_download(models.SMOLLM2_SOURCE, "tokenizer.json"))
-    lines = (options.data / "wikitext/test.txt").read_text(encoding="utf-8-sig").splitlines()
-    prompt = next(ids for line in lines if len(ids := tokeniser.encode(line).ids) >= PROMPT_TOKENS)[:PROMPT_TOKENS]
+    lines = (data / "wikitext/test.txt").read_text(encoding="utf-8-sig").splitlines()
+    return next(ids for line in lines if len(ids := tokeniser.encode(line).ids) >= count)[:count]
+
+
+def generation(options, scratch):
+    """ONNX Runtime chooses the tokens beforehand, so that a near tie cannot give the sides different texts."""
+    prompt = wikitext_prompt(options.data, PROMPT_TOKENS)
     model = models.model_path(models.SMOLLM2, options.folder, options.random_weights)
     cache, requests = empty_cache(model), [decoder_request(prompt, 0)]
     step = feeding_back(onnxruntime_runner(model, max(options.threads)), cache)
