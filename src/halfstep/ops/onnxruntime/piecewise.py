@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from halfstep.ir.graph import Feed, Graph
+from halfstep.ir.graph import Feed, Graph, Node
 from halfstep.ir.onnx.proto import untyped
 from halfstep.ops.onnxruntime.stepwise import Stepwise, spec_of
 from halfstep.ops.plugins.calls import needs_python
@@ -17,27 +17,39 @@ Run = Callable[[Feed], Mapping[str, Any]]
 class Piecewise:
     """A piece is opened when it is first reached, as only then are its inputs' types known."""
 
-    def __init__(self, graph: Graph, optimize: bool, open_session: Callable[[Graph], Run]) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        optimize: bool,
+        open_session: Callable[[Graph], Run],
+        kind_of: Callable[[Node], object] = needs_python,
+    ) -> None:
+        """Neighbours of one kind share a piece."""
         self._graph, self._optimize, self._open_session = graph, optimize, open_session
-        self._pieces = [tuple(nodes) for _, nodes in groupby(graph.nodes, needs_python)]
-        self._last_reads = {name: at for at, nodes in enumerate(self._pieces) for node in nodes for name in node.reads}
-        self._last_reads |= dict.fromkeys(graph.output_names, len(self._pieces))
+        self.pieces = [tuple(nodes) for _, nodes in groupby(graph.nodes, kind_of)]
+        self._last_reads = {name: at for at, nodes in enumerate(self.pieces) for node in nodes for name in node.reads}
+        self._last_reads |= dict.fromkeys(graph.output_names, len(self.pieces))
         self._runs: dict[tuple, Run] = {}
 
     def run(self, given: Mapping[str, Any]) -> list[Any]:
         values = {name: np.asarray(each) if isinstance(each, np.generic) else each for name, each in given.items()}
-        for at, nodes in enumerate(self._pieces):
-            feed = {name: values[name] for node in nodes for name in node.reads if name in values}
-            specs = tuple(spec_of(name, value, np.dtype("f")) for name, value in feed.items())
-            if (at, specs) not in self._runs:
-                self._runs[at, specs] = self._open(at, specs)
-            values |= self._runs[at, specs](feed)
-            values = {name: value for name, value in values.items() if self._last_reads.get(name, 0) > at}
+        for at in range(len(self.pieces)):
+            values = self.needed_after(at, {**values, **self.results(at, values)})
         constants = self._graph.constants
         return [values[spec.name] if spec.name in values else constants[spec.name] for spec in self._graph.outputs]
 
+    def results(self, at: int, values: Mapping[str, Any]) -> Mapping[str, Any]:
+        feed = {name: values[name] for node in self.pieces[at] for name in node.reads if name in values}
+        specs = tuple(spec_of(name, value, np.dtype("f")) for name, value in feed.items())
+        if (at, specs) not in self._runs:
+            self._runs[at, specs] = self._open(at, specs)
+        return self._runs[at, specs](feed)
+
+    def needed_after(self, at: int, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in values.items() if self._last_reads.get(name, 0) > at}
+
     def _open(self, at: int, inputs: tuple) -> Run:
-        nodes, whole = self._pieces[at], self._graph
+        nodes, whole = self.pieces[at], self._graph
         outputs = [name for node in nodes for name in node.outputs if self._last_reads.get(name, 0) > at]
         constants = {name: whole.constants[name] for node in nodes for name in node.reads if name in whole.constants}
         piece = Graph(nodes, inputs, tuple(map(untyped, outputs)), constants, whole.opsets)
