@@ -30,6 +30,7 @@ _ORDER = (
     "labels-unused",
     "rounded-weights",
     "unchecked-ranges",
+    "uncalibrated-weights",
     "unused-options",
     "repaired",
     "different-samples",

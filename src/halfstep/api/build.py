@@ -13,7 +13,7 @@ from halfstep.overwrites import FilePath
 from halfstep.quantize.formats.table import PRECISIONS, format_named
 from halfstep.runtime.engine import Engine, ready_to_serve
 from halfstep.runtime.findings import UNCHECKED, unused_evidence
-from halfstep.runtime.introspect import attach_evidence
+from halfstep.runtime.introspect import attach_evidence, file_of
 from halfstep.tensorrt.ranges.plans import build_with_ranges, gather_ranges
 
 
@@ -34,16 +34,21 @@ def build(model: ModelLike, output: FilePath | None = None, **options: Unpack[Bu
     if ranges:
         engine = build_with_ranges(builder, precision, ranges, dataset)
     elif plan is not None:
-        engine = builder.build(amended_plan(plan, builder.graph, builder.overrides) if builder.overrides else plan)
+        plan = amended_plan(plan, builder.graph, builder.overrides) if builder.overrides else plan
+        engine = builder.build_by(plan, dataset)
     elif changes_precision and not amends:
         engine = builder.build_in(precision, dataset, check=not options["no_check"])
     else:
         engine = builder.build(None)
     engine = builder.finish(engine)
     follows_plan, asked = amends or plan is not None, {precision, *builder.overrides.values()}
+    if precision == "int4" and not follows_plan and plan_of(file_of(engine)).storage == "fp16":
+        asked.add("fp16")
     if "fp16" in (builder.overrides.values() if follows_plan else asked) and (follows_plan or calib is None):
         attach_evidence(engine, {UNCHECKED: True})
-    attach_evidence(engine, unused_evidence(_unused_flags(options, asked, follows_plan)))
+    attach_evidence(
+        engine, unused_evidence(_unused_flags(options, asked, follows_plan, bool(plan and plan.compensated)))
+    )
     if output is not None:
         engine.save(output)
     write_plan(engine, options["save_plan"])
@@ -64,13 +69,13 @@ def _amends_engine(builder: Builder, options: BuildOptions, has_scales: bool) ->
     return True
 
 
-def _unused_flags(options: BuildOptions, precisions: set[str], follows_plan: bool) -> list[str]:
+def _unused_flags(options: BuildOptions, precisions: set[str], follows_plan: bool, rounds_again: bool) -> list[str]:
     """Whoever gives them most likely forgot --precision. Samples still give the shapes to tune for."""
     is_narrow = any(format_named(each).is_narrow for each in precisions)
     lacks_int8 = "int8" not in precisions and not follows_plan
     unused = {
-        "--calib": options["calib"] is not None and (follows_plan or not is_narrow),
+        "--calib": options["calib"] is not None and (follows_plan or not is_narrow) and not rounds_again,
         "--calibrator": options["calibrator"] and lacks_int8,
-        "--scheme": options["scheme"] and lacks_int8,
+        "--scheme": options["scheme"] and lacks_int8 and "int4" not in precisions,
     }
     return [flag for flag, is_unused in unused.items() if is_unused]

@@ -11,7 +11,8 @@ from halfstep.ir.graph import Graph
 from halfstep.lowering.flow.open_bodies import bodies_of, throughout
 from halfstep.ops.op import Role
 from halfstep.quantize.apply import apply_plan
-from halfstep.quantize.formats.table import format_named
+from halfstep.quantize.formats.blocked import Blocked, stored_roundings
+from halfstep.quantize.formats.table import format_named, format_of
 from halfstep.quantize.plan import AS_IT_IS, Decision, Plan
 from halfstep.quantize.plan_migration import migrated
 from halfstep.quantize.planning.planner import match_overrides
@@ -23,11 +24,15 @@ from halfstep.runtime.findings import FROM_THE_MODEL, lasting_evidence
 def amended_plan(plan: Plan, model: Graph, overrides: Mapping[str, str]) -> Plan:
     structure, plan = Structure(model, plan.tensors), migrated(plan, model)
     nodes = dict(plan.nodes)
-    for layer, pattern in match_overrides(structure, overrides).items():
+    for layer, pattern in _with_shared_tables(structure, plan, overrides).items():
         # A plan that lacks the layer is refused when it is applied.
         wanted, present = overrides[pattern], plan.nodes.get(layer.anchor.name)
-        if present and present.precision != wanted and _changes(structure, layer, present, wanted, pattern):
-            reason = f"set by the layer pattern {pattern!r}" if wanted != plan.precision else ""
+        if not present or present.precision == wanted:
+            continue
+        reason = f"set by the layer pattern {pattern!r}" if wanted != plan.precision else ""
+        if _stays_in_blocks(present, wanted):
+            nodes |= {node.name: replace(nodes[node.name], precision=wanted, reason=reason) for node in layer.nodes}
+        elif _changes(structure, layer, present, wanted, pattern):
             nodes |= {node.name: Decision(wanted, reason) for node in layer.nodes}
     changed = {name for name, decision in plan.nodes.items() if nodes[name] != decision}
     corrections = {name: vector for name, vector in plan.corrections.items() if name not in changed}
@@ -35,10 +40,29 @@ def amended_plan(plan: Plan, model: Graph, overrides: Mapping[str, str]) -> Plan
     return replace(plan, nodes=nodes, corrections=corrections, flips=flips)
 
 
+def _stays_in_blocks(present: Decision, wanted: str) -> bool:
+    return all(isinstance(format_of(each), Blocked) for each in (present, replace(present, precision=wanted)))
+
+
+def _with_shared_tables(structure: Structure, plan: Plan, overrides: Mapping[str, str]) -> dict[Layer, str]:
+    """The pattern for each layer. A table in blocks follows the head that shares it, and so is still stored once."""
+    patterns = match_overrides(structure, overrides)
+    for layer, pattern in list(patterns.items()):
+        present = plan.nodes.get(layer.anchor.name)
+        if present and _stays_in_blocks(present, overrides[pattern]) and layer.anchor in structure.matrices:
+            for lookup in structure.matrices[layer.anchor].lookups:
+                patterns.setdefault(structure.layer_of[lookup], pattern)
+    return patterns
+
+
 def amended_engine(file: EngineFile, plan: Plan, overrides: Mapping[str, str]) -> EngineFile:
     """`plan` is the engine's. The new one is still a plan for the original model, and keeps its digest."""
     model, metadata = float_form(file.graph, plan), file.metadata
+    plan = replace(plan, rounded=stored_roundings(file.graph, plan))
     new = amended_plan(plan, model, overrides)
+    for name, decision in new.nodes.items():
+        if decision.block and decision != plan.nodes[name]:
+            raise UsageError(f"Making {name!r} {decision.precision} takes its weights as they were. {FROM_THE_MODEL}")
     graph = _with_stored_constants(apply_plan(model, new), apply_plan(model, plan), file.graph)
     rounded = [
         node.name
@@ -68,7 +92,8 @@ def _changes(structure: Structure, layer: Layer, present: Decision, wanted: str,
         return False
     if format.has_scales and layer.role is Role.WEIGHTED and not format.why_no_form(structure, layer):
         raise UsageError(
-            f"{refusal}, as that takes calibration. Build from the original model, "
+            f"{refusal}, as that takes {'calibration' if format.needs_calibration else 'a new plan'}. "
+            "Build from the original model, "
             "with this --layer-precision, the engine's --precision and --calib, and without --plan."
         )
     if layer.role is Role.EMBEDDING and format.why_weights_stay_float(

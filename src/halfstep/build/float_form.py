@@ -10,12 +10,14 @@ from functools import partial
 
 import numpy as np
 
+from halfstep.ir.blocks import blocked_weights_of
 from halfstep.ir.graph import Graph, Node
 from halfstep.ir.quantization import WIDENING_OPS, parse_qdq
 from halfstep.ir.structure import without_dead_nodes
 from halfstep.ir.writer import GraphWriter
 from halfstep.layers.tensor import F32
 from halfstep.lowering.flow.open_bodies import throughout
+from halfstep.quantize.formats.blocked import planned_weights, widened_weights
 from halfstep.quantize.formats.int8_writing import counts_steps
 from halfstep.quantize.gains import without_gains
 from halfstep.quantize.plan import Plan
@@ -39,16 +41,19 @@ def _stem(name: str) -> str:
 
 
 def _with_weights_widened(plan: Plan, graph: Graph) -> Graph:
-    writer = GraphWriter(graph)
+    writer, in_blocks = GraphWriter(graph), set(planned_weights(graph, plan).values())
     for node in graph.nodes:
+        if node.name in in_blocks and (weights := blocked_weights_of(graph, node.name)):
+            writer.constants[node.name] = widened_weights(weights)
+            continue
         stored = graph.constants.get(node.inputs[0]) if node.op in WIDENING_OPS and _is_added(plan, node) else None
-        if stored is None or stored.dtype == F32:
+        if stored is None or stored.dtype == F32 or "block_size" in node.attributes:
             writer.keep(node)
         else:
             qdq = parse_qdq(node, graph.constants)
             scale, _ = (qdq and qdq.broadcast(stored.ndim)) or (np.float32(1), None)
             writer.constants[node.outputs[0]] = stored.astype(F32) * scale
-    return writer.finish()
+    return without_dead_nodes(writer.graph())
 
 
 class _Unwriter:

@@ -16,29 +16,36 @@ from halfstep.build.amend import amended_engine
 from halfstep.build.check.checked_build import CheckedBuild
 from halfstep.data.dataset import Dataset
 from halfstep.deadline import until
-from halfstep.errors import DataError, check_choice
+from halfstep.errors import DataError, UsageError, check_choice
+from halfstep.findings import Finding
 from halfstep.ir.default_inputs import overridable, with_defaults_fed
 from halfstep.ir.graph import Feed, Graph, Shape
 from halfstep.ir.state import with_state
 from halfstep.ops.shapes import check_tunable, default_shapes
 from halfstep.passes.load import load_model
-from halfstep.quantize.apply import apply_plan, tied_to_weights
+from halfstep.quantize.apply import apply_plan, check_fit, tied_to_weights
 from halfstep.quantize.calibration.calibrate import calibrate
 from halfstep.quantize.calibration.calibrators import CALIBRATORS
 from halfstep.quantize.calibration.statistics import Samples, Statistics
+from halfstep.quantize.formats.base import Format
+from halfstep.quantize.formats.blocked import Blocked
+from halfstep.quantize.formats.table import FORMATS, INT4_FORMAT
 from halfstep.quantize.plan import SCHEMES, Plan
 from halfstep.quantize.planning.planner import Planner, match_overrides
 from halfstep.quantize.planning.structure import Structure
 from halfstep.runtime import fingerprint
 from halfstep.runtime.engine import Engine, open_engine
 from halfstep.runtime.file import EngineFile, Metadata, read_engine_file
+from halfstep.runtime.findings import check_evidence
 from halfstep.runtime.fingerprint import attach_fingerprint
-from halfstep.runtime.introspect import file_of, target_of
+from halfstep.runtime.introspect import attach_evidence, file_of, target_of
 from halfstep.runtime.shape_ranges import with_ranges
 from halfstep.runtime.target import Target
 from halfstep.runtime.tuning import tune_engine
 from halfstep.tasks.raw_input import finish_engine, raw_task, shapes_for, without_raw_input
 from halfstep.tasks.task import Task
+
+_FEEDS_FOR_FP16 = 32
 
 
 @dataclass(frozen=True)
@@ -118,13 +125,39 @@ class Builder:
 
     def build_in(self, precision: str, dataset: Dataset | None, check: bool) -> Engine:
         """Calibrate, plan, check and tune. Without samples there is only planning and tuning."""
-        statistics = None if dataset is None else self.calibrate(dataset)
+        format = FORMATS[precision]
+        statistics = None if dataset is None else self._calibrate_for(format, dataset)
         with progress.step(f"Planning {precision}"):
             planner = self.planner(statistics)
             plan = planner.plan(precision)
         if dataset is None or not check:
-            return self.build(plan)
-        return self.build_checked(planner, plan, dataset, self.target.backend.widths(precision), self.build)
+            return _noting_plain_rounding(self.build(plan), plan)
+        widths = format.widths(self.target.backend.widths(precision))
+        return self.build_checked(planner, plan, dataset, widths, self.build)
+
+    def build_by(self, plan: Plan, dataset: Dataset | None) -> Engine:
+        """Compensated weights are in no plan's file, so they are found again if the plan is not an engine's."""
+        if plan.compensated:
+            check_fit(structure := Structure(self.graph), tied_to_weights(plan, self.graph))
+            if dataset is not None:
+                samples = Samples(dataset.feeds(), self.target.thread_count)
+                plan = replace(plan, rounded=INT4_FORMAT.rounded(structure, plan.nodes, plan.scheme, samples))
+            elif INT4_FORMAT.lacks_rounding(plan, structure):
+                raise UsageError(
+                    "The plan's 4-bit weights were rounded with calibration data, and it does not hold them all. "
+                    'Add --calib, or delete its "compensated" entry to round them to the nearest levels.'
+                )
+        return _noting_plain_rounding(self.build(plan), plan)
+
+    def _calibrate_for(self, format: Format, dataset: Dataset) -> Statistics:
+        """Weights in blocks need no ranges, so a few samples tell all that their other layers need."""
+        if not isinstance(format, Blocked) or any(FORMATS[each].needs_calibration for each in self.overrides.values()):
+            return self.calibrate(dataset)
+        threads, feeds = self.target.thread_count, dataset.feeds()
+        has_halves = self.target.backend.fast_half() == "fp16" or "fp16" in self.overrides.values()
+        count = min(len(feeds), _FEEDS_FOR_FP16 if has_halves else 1)
+        some = (feeds[place * len(feeds) // count] for place in progress.track(range(count), "Calibrating"))
+        return replace(calibrate(self.graph, some, threads, ranges=False), source=Samples(feeds, threads))
 
     def calibrate(self, dataset: Dataset, deadline: float = math.inf) -> Statistics:
         def feeds() -> Iterator[Feed]:
@@ -184,6 +217,18 @@ class Builder:
         """Give the engine the inputs that the user asked for: defaults, and raw pixels. It keeps its tactics."""
         restored = _with_defaults_restored(engine, self.unfed or self.graph, self.target)
         return finish_engine(restored, self.task, self.target)
+
+
+def _noting_plain_rounding(engine: Engine, plan: Plan) -> Engine:
+    if not plan.compensated and any(each.precision == INT4_FORMAT.name for each in plan.nodes.values()):
+        finding = Finding(
+            "uncalibrated-weights",
+            "The 4-bit weights were rounded without samples, which leaves several times the error, and nothing "
+            "was checked.",
+            "Build with --calib.",
+        )
+        attach_evidence(engine, check_evidence([finding]))
+    return engine
 
 
 def _like_examples(graph: Graph, module: object, example_inputs: object) -> dict[str, Shape]:

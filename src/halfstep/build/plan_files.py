@@ -4,12 +4,14 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 
 from halfstep.arguments.hub import local_model
 from halfstep.arguments.options import BuildOptions
 from halfstep.errors import UsageError
 from halfstep.files import write_text
 from halfstep.overwrites import FilePath
+from halfstep.quantize.formats.blocked import stored_roundings
 from halfstep.quantize.plan import Plan
 from halfstep.quantize.plan_reader import plan_from_json
 from halfstep.quantize.planning.planner import make_plan
@@ -67,6 +69,7 @@ def write_plan(engine: Engine, path: FilePath | None) -> None:
 
 def plan_of(file: EngineFile) -> Plan:
     refuse_invented_ranges("The engine", file.metadata)
-    return (
-        plan_from_json(file.metadata.plan) if file.metadata.plan else make_plan(without_raw_input(file).graph, "fp32")
-    )
+    if not file.metadata.plan:
+        return make_plan(without_raw_input(file).graph, "fp32")
+    plan = plan_from_json(file.metadata.plan)
+    return replace(plan, rounded=stored_roundings(file.graph, plan)) if plan.compensated else plan

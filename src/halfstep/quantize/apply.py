@@ -28,7 +28,7 @@ _REMAKE = "Make the plan again from this model."
 def apply_plan(graph: Graph, plan: Plan) -> Graph:
     """The user's nodes and tensors keep their names; readers are pointed at rounded copies."""
     structure, plan = Structure(expecting_gains(graph, plan.gains), plan.tensors), migrated(plan, graph)
-    _check_fit(structure, plan)
+    check_fit(structure, plan)
     scaled = plan.tensors.keys() | plan.channels.keys()
     placement = place_rounding(structure, plan.nodes, scaled.__contains__, plan.storage)
     rewrite = Rewrite(structure, plan, placement, GraphWriter(structure.graph), FORMATS)
@@ -39,7 +39,7 @@ def apply_plan(graph: Graph, plan: Plan) -> Graph:
     return structure.bodies.closed(rewrite.writer.finish())
 
 
-def _check_fit(structure: Structure, plan: Plan) -> None:
+def check_fit(structure: Structure, plan: Plan) -> None:
     graph = structure.graph
     nodes = [node.name for node in graph.nodes]
     tensors = [*(spec.name for spec in graph.inputs), *graph.producers]

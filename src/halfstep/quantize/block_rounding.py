@@ -29,6 +29,10 @@ class Grid(NamedTuple):
         return int(limits.min), int(limits.max)
 
     @property
+    def bits(self) -> int:
+        return int(ml_dtypes.iinfo(self.dtype).bits)
+
+    @property
     def has_zero_points(self) -> bool:
         return self.levels[0] == 0
 
@@ -78,7 +82,7 @@ def _round_outputs(
     weights: np.ndarray, grid: Grid, scale_type: type[np.floating], feedback: Feedback | None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     blocks, (lowest, highest) = weights.reshape(-1, grid.block, weights.shape[1]), grid.levels
-    if feedback is None:
+    if feedback is None or grid.bits > 4:
         found = [next(_candidates(block, grid)) for block in blocks]
     else:
         costs = feedback.costs.reshape(-1, grid.block)

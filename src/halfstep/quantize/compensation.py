@@ -37,6 +37,12 @@ class Feedback(NamedTuple):
         shares, costs = map(np.stack, zip(*found, strict=True))
         return cls(order, shares, np.take_along_axis(costs, np.argsort(order, axis=1), axis=1))
 
+    def solved(self, sums: np.ndarray) -> np.ndarray:
+        """The inverse of the damped moments, in units of the mean input's power, times [group, input, output]."""
+        groups = np.arange(len(sums))[:, None]
+        halfway = self.shares @ sums[groups, self.order] / self.costs[groups, self.order, None]
+        return np.asarray((self.shares.swapaxes(1, 2) @ halfway)[groups, np.argsort(self.order, axis=1)])
+
 
 def compensated(weights: np.ndarray, feedback: Feedback, round_input: Rounder) -> np.ndarray:
     """`weights` are [group, output, input]."""

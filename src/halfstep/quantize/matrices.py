@@ -31,7 +31,7 @@ def find_matrices(graph: Graph, roles: Mapping[Node, Role], weighted: Mapping[No
     for node, role in roles.items():
         layer = weighted.get(node)
         if layer and layer.is_linear:
-            weights = layer.blocks[0, :, :, 0].T
+            weights = layer.matrix
         elif role is Role.EMBEDDING:
             weights = graph.constants[node.inputs[0]].T
         else:

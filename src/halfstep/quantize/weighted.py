@@ -61,6 +61,11 @@ class Weighted:
         grouped = self.weight.reshape(self.groups, -1, self.weight.shape[1], int(np.prod(self.weight.shape[2:])))
         return grouped.swapaxes(1, 2) if self.output_axis else grouped
 
+    @property
+    def matrix(self) -> np.ndarray:
+        """A linear layer's weight as [input, output]."""
+        return self.weight if self.output_axis else self.weight.T
+
     def unblock(self, blocks: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray(blocks.swapaxes(1, 2) if self.output_axis else blocks).reshape(self.weight.shape)
 

@@ -110,6 +110,8 @@ def engine_findings(compiler: Compiler, layers: Sequence[Layer]) -> Iterator[Fin
     gemms = [layer for layer in layers if layer.macs]
     reasons = {layer: reason_for(layer, metadata) for layer in gemms if precision != "fp32"}
     wide = [layer for layer, reason in reasons.items() if reason and not reason.startswith(QUICKER_IN_FP16)]
+    if precision == "int4":  # It narrows only weights, and keeps some in 8 bits on purpose.
+        wide = [layer for layer in wide if layer.precision != "int8" and not isinstance(layer.core, Attention)]
     if wide and (precision not in _EMULATED_IN_FP16 or precision in backend.fast_precisions):
         share = sum(layer.macs for layer in wide) / sum(layer.macs for layer in gemms)
         largest = max(wide, key=lambda layer: layer.macs)

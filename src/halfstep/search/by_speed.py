@@ -21,9 +21,11 @@ from halfstep.ir.graph import TensorSpec
 from halfstep.measure.figures import Profile, SpeedComparison
 from halfstep.measure.gate import doubt_baseline
 from halfstep.measure.speed.latency import compare_speed, compare_totals, find_instability, total_ms
-from halfstep.quantize.formats.table import FORMATS, HALVES
+from halfstep.quantize.formats.table import FORMATS, HALVES, INT4_FORMAT
+from halfstep.quantize.planning.structure import Structure
 from halfstep.results import OptimizeResult
 from halfstep.runtime.engine import Engine
+from halfstep.runtime.introspect import describe_layers
 from halfstep.search.holdout import overlap_finding
 from halfstep.search.ladder import Ladder
 from halfstep.search.search import MISSES, Candidate, ScoredCandidate, Search, veto
@@ -33,6 +35,7 @@ from halfstep.search.traffic import Requests
 _NOT_FASTER = {"same": "is no faster", "slower": "is slower", "undecided": "is not measurably faster"}
 _DIAGNOSIS = 1 / 3
 """The share of the time left that comparing layers may take."""
+_FEWEST_WEIGHTS_FOR_INT4, _MOST_ROWS_FOR_INT4 = 1 << 22, 16
 
 Speeds = Mapping[str, SpeedComparison]
 """By candidate."""
@@ -66,6 +69,14 @@ def choose(candidates: Sequence[ScoredCandidate], speeds: Speeds, strict: bool) 
     return Choice(winner, scored, reasons)
 
 
+def _waits_for_weights(search: Search) -> bool:
+    """Whether a call reads large matrices for few rows. Only then can INT4 beat INT8, and repay its long plan."""
+    matrices = Structure(search.builder.graph).matrices.values()
+    weights = sum(matrix.weights.size for matrix in set(matrices) if matrix.layers)
+    products = sum(layer.macs for layer in describe_layers(search.baseline.engine, shapes_of(search.feed)))
+    return weights >= _FEWEST_WEIGHTS_FOR_INT4 and products <= _MOST_ROWS_FOR_INT4 * weights
+
+
 class BySpeed:
     def __init__(
         self, search: Search, fast_precisions: Sequence[str], requests: Requests | None, diagnose_always: bool
@@ -77,6 +88,8 @@ class BySpeed:
         ]
         if search.builder.options["scheme"] == "tensorrt":
             formats = [each for each in formats if each.tensorrt_type]
+        if INT4_FORMAT in formats and not _waits_for_weights(search):
+            formats.remove(INT4_FORMAT)
         formats.sort(key=lambda each: (each.dtype.itemsize, not each.is_integer))
         self.precisions: Sequence[str] = [each.name for each in formats]
         self._timer = SearchTimer(search, requests)

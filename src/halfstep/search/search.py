@@ -39,6 +39,7 @@ _FEWEST_SCORED = 30
 _CLOSING_RUNS = 5
 """Runs of the baseline that the result needs once the search has ended."""
 _TUNING, _INPUTS, _CALIBRATION, _REPAIRS, _FIRST_SCORING, _FURTHER_SCORING = 0.25, 0.05, 0.2, 0.4, 0.4, 0.8
+_PLANNING = 0.4
 """The share of the time left that each stage may take."""
 
 
@@ -267,7 +268,11 @@ class Search:
         ladders = []
         for precision in progress.track(precisions, "Planning"):
             check_time(self.deadline)
-            ladders.append(Ladder(precision, planner, steering, budget))
+            try:
+                with until(part_way(self.deadline, _PLANNING)):
+                    ladders.append(Ladder(precision, planner, steering, budget))
+            except OutOfTimeError:
+                self.cut_short = True
         self.ladders = [ladder for ladder in ladders if ladder.narrows]
         repairs_end = part_way(self.deadline - first_round_s, _REPAIRS)
         try:

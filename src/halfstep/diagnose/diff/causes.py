@@ -11,13 +11,14 @@ from halfstep.diagnose.diff.error_sums import channel_squares
 from halfstep.diagnose.diff.layers import Row
 from halfstep.diagnose.diff.rounding import Rounding
 from halfstep.diagnose.figures import Distribution
+from halfstep.ir.blocks import BlockedWeights, blocked_weights_of
 from halfstep.ir.graph import Node
 from halfstep.ir.quantization import FLOAT8, dequantizer_of
 from halfstep.ops.operators import op_of
 from halfstep.quantize.calibration.statistics import BINS, Histogram, add_counts
 from halfstep.quantize.formats.int8_writing import counts_steps
 from halfstep.quantize.formats.table import format_named, own_precision
-from halfstep.quantize.weighted import Weighted, as_weighted
+from halfstep.quantize.weighted import SMALLEST_SCALE, Weighted, as_weighted
 
 _FEW_STEPS = 16
 """A channel that spans fewer steps than this keeps under four of its eight bits."""
@@ -178,8 +179,25 @@ def _faults_in_weights(pair: Pair, row: Row) -> Iterator[Cause]:
         precision = own_precision(pair.graph_b, node)
         if layer and precision == "fp16":
             yield from _outside_fp16(layer)
+        elif layer and (blocks := blocked_weights_of(pair.graph_b, node.inputs[1])):
+            yield from _in_blocks(layer, blocks)
         elif layer and format_named(precision).dtype not in FLOAT8:
             yield from _uneven(layer, _weight_scale(pair, node))
+
+
+def _in_blocks(layer: Weighted, blocks: BlockedWeights) -> Iterator[Cause]:
+    """One large input's weights set the scale of their block in every output, and its neighbours lose their levels."""
+    if not layer.is_linear or blocks.levels.shape != layer.weight.shape:
+        return
+    by_output = np.abs(layer.matrix.T)
+    steps = np.abs(blocks.scales if blocks.axis else blocks.scales.T).astype(np.float32)
+    spans = (by_output / steps.repeat(blocks.block, axis=1)[:, : layer.input_channels].clip(SMALLEST_SCALE)).max(axis=0)
+    if (lost := np.count_nonzero((spans > 0) & (spans < 1))) > _MANY_CHANNELS * len(spans):
+        yield Cause(
+            "mixed-ranges",
+            f"has weights of very different size in its blocks of {blocks.block}: those of {lost:,} of {len(spans):,} "
+            "input channels never reach one step",
+        )
 
 
 def _outside_fp16(layer: Weighted) -> Iterator[Cause]:

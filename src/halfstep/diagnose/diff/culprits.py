@@ -29,6 +29,7 @@ from halfstep.layers.tensor import F32
 from halfstep.measure.accuracy.padding import Padding
 from halfstep.ops.shapes import declared_shapes, infer
 from halfstep.quantize.apply import apply_plan, tied_to_weights
+from halfstep.quantize.formats.base import WholeLevels
 from halfstep.quantize.formats.table import format_named
 from halfstep.quantize.plan import Plan
 from halfstep.quantize.plan_migration import migrated
@@ -159,7 +160,9 @@ def _suspects(rows: Sequence[Row], ceiling: float) -> list[Row]:
     def matters(row: Row) -> bool:
         harm = _harm(_effect_of(row))
         format = format_named(row.figures.precision)
-        least = _least_harm("clipping" if format.is_integer else "overflow" if format.is_narrow else "layer-differs")
+        least = _least_harm(
+            "clipping" if isinstance(format, WholeLevels) else "overflow" if format.is_narrow else "layer-differs"
+        )
         return min(harm, ceiling) >= least and harm * _OVERSHADOWED >= worst
 
     return list(filter(matters, ranked))

@@ -186,15 +186,16 @@ def _finding(message: str, group: Sequence[Blame], planned_by_us: bool) -> Findi
     first, nodes = group[0].culprit, _union(each.culprit.nodes for each in group)
     if first.code in _FIXED_ADVICE:
         return Finding(first.code, message, _FIXED_ADVICE[first.code], nodes)
+    wide = "int8" if planned_by_us and all(each.culprit.precision == "int4" for each in group) else "fp32"
     if planned_by_us:
-        how = " ".join(f"--layer-precision {shlex.quote(f'{name}=fp32')}" for name in _union(e.widen for e in group))
+        how = " ".join(f"--layer-precision {shlex.quote(f'{name}={wide}')}" for name in _union(e.widen for e in group))
     else:
         keyword = "nodes_to_exclude" if format_named(first.precision).has_scales else "node_block_list"
         how = f"{keyword}={list(nodes)!r}"
     keep = f"{_REMEDIES[first.code]}, or keep" if first.code in _REMEDIES else "Keep"
     if planned_by_us and any(each.culprit.tensor is None for each in group):
-        return Finding(first.code, message, f"{keep} this in FP32. {_FOR_OWN_WEIGHTS}{PASTE}{how}", nodes)
-    return Finding(first.code, message, f"{keep} this in FP32{PASTE}{how}", nodes)
+        return Finding(first.code, message, f"{keep} this in {wide.upper()}. {_FOR_OWN_WEIGHTS}{PASTE}{how}", nodes)
+    return Finding(first.code, message, f"{keep} this in {wide.upper()}{PASTE}{how}", nodes)
 
 
 def _message(culprit: Culprit) -> str:

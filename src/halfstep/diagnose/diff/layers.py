@@ -17,7 +17,7 @@ from halfstep.ir.feeds import check_feed
 from halfstep.ir.graph import Feed, Node
 from halfstep.ir.quantization import FLOAT8
 from halfstep.jobs import Job
-from halfstep.layers.kinds import Attention, Convolution, Depthwise, Layer, MatMul, Normalization
+from halfstep.layers.kinds import Attention, BlockedMatMul, Convolution, Depthwise, Layer, MatMul, Normalization
 from halfstep.measure.accuracy.padding import Padding
 from halfstep.quantize.formats.table import format_named, own_precision
 from halfstep.runtime.findings import user_names
@@ -156,6 +156,6 @@ def _channel_axis(layer: Layer, rank: int, by_neighbours: int | None) -> int | N
         return None
     if by_neighbours:
         return by_neighbours
-    if isinstance(layer.core, MatMul | Attention | Normalization):
+    if isinstance(layer.core, MatMul | BlockedMatMul | Attention | Normalization):
         return -1
     return 1 if rank > 3 or isinstance(layer.core, Convolution | Depthwise) else -1

@@ -15,12 +15,12 @@ from halfstep.findings import Finding
 from halfstep.ir.feeds import shapes_of
 from halfstep.ir.graph import Feed, Graph
 from halfstep.ir.onnx.proto import inner_nodes
-from halfstep.layers.kinds import Layer, Network, Remainder, Segment
+from halfstep.layers.kinds import BlockedMatMul, Layer, Network, Remainder, Segment
 from halfstep.layers.tensor import BYTES, Tensor
 from halfstep.ops.evaluate import draws_noise
 from halfstep.ops.operators import OPS
 from halfstep.ops.shapes import default_shapes
-from halfstep.quantize.formats.table import FORMATS, HALVES, format_named, format_of_type
+from halfstep.quantize.formats.table import FORMATS, HALVES, INT4_FORMAT, format_named, format_of_type
 from halfstep.runtime.engine import Engine, compiler_of
 from halfstep.runtime.findings import user_names
 from halfstep.runtime.fingerprint import SEED, Fingerprint, digest, distance, sketch_outputs, stored_fingerprints
@@ -122,6 +122,8 @@ def _allowance(graph: Graph, network: Network, precision: str) -> float | None:
     formats = [format_of_type(tensor.dtype) for layer in network.layers for tensor in layer.outputs]
     # A half precision shows in the stored types, but TF32 and emulated FP8 do not.
     formats.append(format_named(None if precision in HALVES else precision))
+    if any(isinstance(layer.core, BlockedMatMul) and layer.core.rounds_input for layer in network.layers):
+        formats.append(INT4_FORMAT)
     return max(each.device_tolerance for each in formats)
 
 

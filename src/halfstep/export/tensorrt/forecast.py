@@ -30,8 +30,9 @@ def obstacle_before_search(model: EngineFile, scheme: str | None, overrides: Map
     if unwritable := sorted(name for name in wanted if not format_named(name).tensorrt_type):
         message = f"The result cannot be exported for TensorRT, as `export` does not write {unwritable[0].upper()}."
         return _not_exportable(message, "Give those layers another --layer-precision, and use --scheme tensorrt.")
-    if scheme != "tensorrt" and "int8" in wanted:
-        return _not_exportable("With these options, an INT8 result cannot be exported for TensorRT.", _OTHER_SCHEME)
+    if scheme != "tensorrt" and (integer := next((each for each in ("int8", "int4") if each in wanted), None)):
+        message = f"With these options, an {integer.upper()} result cannot be exported for TensorRT."
+        return _not_exportable(message, _OTHER_SCHEME)
     return None
 
 

@@ -6,31 +6,39 @@ from dataclasses import replace
 import numpy as np
 
 from halfstep.errors import ModelError
+from halfstep.export.tensorrt.blocked_weights import broken_rule_of_int4, with_weight_only_blocks
 from halfstep.export.tensorrt.fold_gains import with_gains_folded
 from halfstep.ir.graph import Graph, Node
+from halfstep.ir.nibbles import NIBBLE_TYPES
 from halfstep.ir.quantization import CONVERSION_OPS, QUANTIZE, Qdq, parse_qdq
 from halfstep.ir.structure import without_dead_nodes
 from halfstep.ir.writer import GraphWriter
 from halfstep.ops.operators import op_of
-from halfstep.quantize.formats.table import format_named
+from halfstep.quantize.formats.blocked import Blocked
+from halfstep.quantize.formats.table import format_of
 from halfstep.quantize.plan import Plan
 
 _REBUILD = "Build it from the float model with --precision int8 --scheme tensorrt."
+_REBUILD_IN_INT4 = _REBUILD.replace("int8", "int4")
 _INTEGER_OPS = ("QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger", "DynamicQuantizeLinear")
 
 
 def exported_graph(name: str, graph: Graph, plan: Plan, format: str) -> Graph:
     """`name` is the engine's, for messages, and `format` is `qdq` or `cache`."""
-    formats = {name: format_named(decision.precision) for name, decision in plan.nodes.items()}
+    formats = {name: format_of(decision) for name, decision in plan.nodes.items()}
     weighted = (formats[node.name] for node in graph.nodes if op_of(node).has_weights and node.name in formats)
     if unwritable := next((each for each in weighted if not each.tensorrt_type), None):
         raise ModelError(
             f"{name} is an {unwritable.name.upper()} engine, which `export` cannot write. "
             "Build it in fp16, or in int8 with --scheme tensorrt."
         )
+    if plan.scheme != "tensorrt" and any(isinstance(each, Blocked) for each in formats.values()):
+        raise ModelError(f"{name} has weights in blocks of kinds that TensorRT does not take. {_REBUILD_IN_INT4}")
     if plan.scheme != "tensorrt" and any(each.is_integer for each in formats.values()):
         raise ModelError(f"{name} has INT8 scales of kinds that TensorRT does not take. {_REBUILD}")
     if format == "cache":
+        if any(isinstance(each, Blocked) for each in formats.values()):
+            raise ModelError(f"{name} has weights in blocks, which a calibration cache cannot hold. Use --format qdq.")
         if not plan.tensors:
             raise ModelError(f"{name} has no calibrated INT8 scales to put in a cache. {_REBUILD}")
         # Weights keep their rounded values, so they round to the same again.
@@ -40,18 +48,28 @@ def exported_graph(name: str, graph: Graph, plan: Plan, format: str) -> Graph:
             f"Node {found[0].name!r} of {name} holds {found[1]} values, which `export` cannot write. "
             "Give TensorRT the model that the engine was built from, or build from a float model."
         )
-    graph = _qdq_graph(graph)
+    graph = _qdq_graph(with_weight_only_blocks(graph, plan))
     if problem := next(_broken_rules(graph), None):
-        raise ModelError(f"TensorRT would refuse {name}: {problem}. {_REBUILD}")
+        has_4_bits = any(value.dtype in NIBBLE_TYPES for value in graph.constants.values())
+        raise ModelError(f"TensorRT would refuse {name}: {problem}. {_REBUILD_IN_INT4 if has_4_bits else _REBUILD}")
     return graph
 
 
 def _other_narrow_types(graph: Graph) -> Iterator[tuple[Node, np.dtype]]:
-    """The Q/DQ nodes of another tool's floats and 4-bit integers, which TensorRT's rules for INT8 do not judge."""
+    """The Q/DQ nodes of another tool's floats and 4-bit activations, which TensorRT's rules here do not judge."""
     for node in graph.nodes:
         qdq = parse_qdq(node, graph.constants)
-        if qdq and qdq.dtype is not None and not np.issubdtype(qdq.dtype, np.integer):
+        if (
+            qdq
+            and qdq.dtype is not None
+            and not np.issubdtype(qdq.dtype, np.integer)
+            and not _is_4_bit_weight(graph, qdq)
+        ):
             yield node, qdq.dtype
+
+
+def _is_4_bit_weight(graph: Graph, qdq: Qdq) -> bool:
+    return qdq.dtype in NIBBLE_TYPES and bool(qdq.block_size) and qdq.node.inputs[0] in graph.constants
 
 
 def _qdq_graph(graph: Graph) -> Graph:
@@ -113,6 +131,8 @@ def _broken_rule(graph: Graph, qdq: Qdq) -> str:
     node, scale, zero_point = qdq.node, qdq.scale, qdq.zero_point
     if scale is None or not (np.isfinite(scale) & (scale > 0)).all():
         return "has a scale that is not a positive constant"
+    if _is_4_bit_weight(graph, qdq):
+        return broken_rule_of_int4(qdq)
     if zero_point is None or zero_point.dtype != np.int8 or zero_point.any():
         return "has a zero point that is not an int8 0"
     if qdq.quantizes:

@@ -54,6 +54,8 @@ def export_model(source: Source, output: FilePath, cache: str | None, *, cache_i
         flags += ["--int8", *(f"--{half}" for half in HALVES if half in precisions.values())]
     else:
         flags += _precision_flags(precisions if set(precisions.values()) != {"fp32"} else {})
+    if plan.storage == "fp16" and "--fp16" not in flags:
+        flags.append("--fp16")
     graph, obstacles = valid_at_oldest_opset(graph, source.name)
     scales = cache_text(ranges_of(plan)) if cache else ""
     if cache and not cache_is_named:
@@ -117,7 +119,8 @@ def _layer_precisions(graph: Graph, plan: Plan) -> dict[str, str]:
     for node in graph.nodes:
         decision = plan.nodes.get(node.name)
         if decision and (op_of(node).has_weights or "layer pattern" in decision.reason):
-            precision = FORMATS.get(decision.precision)
+            is_widened = decision.block and decision.precision == "int8"
+            precision = FORMATS.get(plan.storage if is_widened else decision.precision)
             if precision and precision.tensorrt_type:
                 precisions[node.name] = precision.tensorrt_type
     return precisions
@@ -139,6 +142,9 @@ def _precision_flags(precisions: Mapping[str, str]) -> Iterator[str]:
     if not precisions:
         return
     yield from (f"--{name}" for name, each in FORMATS.items() if each.is_narrow and name in precisions.values())
+    # INT4 is a type of weights alone, which no layer computes in.
+    if not (precisions := {name: each for name, each in precisions.items() if each != "int4"}):
+        return
     yield "--precisionConstraints=prefer"
     patterns = (f"{name.split(',')[0]}*{name.split(',')[-1]}" if "," in name else name for name in precisions)
     yield "--layerPrecisions=" + ",".join(map(":".join, zip(patterns, precisions.values(), strict=True)))

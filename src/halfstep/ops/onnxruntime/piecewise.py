@@ -48,6 +48,10 @@ class Piecewise:
     def needed_after(self, at: int, values: Mapping[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in values.items() if self._last_reads.get(name, 0) > at}
 
+    def close(self, at: int) -> None:
+        """A session keeps the memory of its largest run."""
+        self._runs = {key: run for key, run in self._runs.items() if key[0] != at}
+
     def _open(self, at: int, inputs: tuple) -> Run:
         nodes, whole = self.pieces[at], self._graph
         outputs = [name for node in nodes for name in node.outputs if self._last_reads.get(name, 0) > at]

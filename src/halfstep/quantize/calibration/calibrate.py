@@ -31,14 +31,17 @@ _GROUP = 8
 _Observed = tuple[int, dict[str, TensorObserver], dict[str, float]]
 
 
-def calibrate(graph: Graph, feeds: Iterable[Feed], threads: int | None = None) -> Statistics:
-    """The result serves every calibrator, scheme and override. Memory does not grow with the number of feeds."""
+def calibrate(graph: Graph, feeds: Iterable[Feed], threads: int | None = None, ranges: bool = True) -> Statistics:
+    """The result serves every calibrator, scheme and override. Memory does not grow with the number of feeds.
+
+    Without `ranges` it serves only the formats that need no calibration, and is far quicker.
+    """
     observers = {spec.name: TensorObserver(_colour_axis(spec)) for spec in graph.inputs if spec.dtype.kind == "f"}
     magnitudes: dict[str, float] = {}
     bodies = bodies_of(graph)
     if not is_quantised(bodies.graph_of(graph)):
         structure = Structure(graph)
-        observers |= _observers_for_plans(structure)
+        observers |= _observers_for_plans(structure) if ranges else {}
         magnitudes = dict.fromkeys(_stored_between_layers(structure), 0.0)
     hidden = {*observers, *magnitudes} - graph.tensor_names
     shown = bodies.closed(bodies.graph_of(graph), keeps_copies=True) if hidden else graph

@@ -136,6 +136,8 @@ class Format:
     """Whether it rounds tensors to fixed, even steps. Each then needs a range, and other scales can repair an error."""
     weighted_only: ClassVar[bool] = False
     """Whether only layers with constant weights have this format. The other nodes read the plan's storage type."""
+    fp16_margin: ClassVar[int] = 8
+    """The factor by which calibration must keep the other tensors from the ends of FP16's range, if they are FP16."""
 
     @property
     def is_narrow(self) -> bool:

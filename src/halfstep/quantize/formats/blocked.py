@@ -7,10 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from halfstep.ir.blocks import write_blocked_weights, write_rounded_blocks
-from halfstep.ir.graph import Node
+from halfstep.ir.blocks import BlockedWeights, blocked_weights_of, write_blocked_weights, write_rounded_blocks
+from halfstep.ir.graph import Graph, Node
 from halfstep.ir.nibbles import INT4, UINT4
-from halfstep.quantize.block_rounding import Grid, round_in_blocks
+from halfstep.layers.tensor import U8
+from halfstep.lowering.flow.open_bodies import bodies_of
+from halfstep.quantize.block_rounding import Grid, Rounded, round_in_blocks
 from halfstep.quantize.calibration.statistics import magnitude
 from halfstep.quantize.formats.base import Planning, Rewrite, WholeLevels
 from halfstep.quantize.matrices import Matrix
@@ -27,10 +29,11 @@ _LARGEST_WEIGHT = float(np.finfo(np.float16).max)
 
 class Blocked(WholeLevels):
     weighted_only = True
+    fp16_margin = 1
 
     def grid(self, scheme: str, block: int) -> Grid:
-        """TensorRT takes no zero points, and bytes gain little by them."""
-        return Grid(UINT4 if self.dtype == INT4 and scheme != "tensorrt" else self.dtype, block)
+        """TensorRT takes no zero points. ONNX Runtime's `x64quantprecision` breaks blocks of signed bytes."""
+        return Grid(U8 if self.dtype != INT4 else INT4 if scheme == "tensorrt" else UINT4, block)
 
     def rounds_input(self, decision: Decision) -> bool:
         return False
@@ -62,7 +65,7 @@ class Blocked(WholeLevels):
     def why_plan_misfits(self, layer: Weighted, plan: Plan) -> str:
         if not layer.is_linear:
             return "only Gemm, MatMul and tables can have weights in blocks"
-        return self._why_matrix_misfits(layer.blocks[0, :, :, 0], plan.nodes[layer.node.name])
+        return self._why_matrix_misfits(layer.matrix.T, plan.nodes[layer.node.name])
 
     def why_lookup_misfits(self, table: np.ndarray, decision: Decision) -> str:
         return self._why_matrix_misfits(table, decision)
@@ -88,6 +91,29 @@ class Blocked(WholeLevels):
                 weights = rewrite.writer.insert("Transpose", f"{node.inputs[1]}/transposed", weights, perm=(1, 0))
             inputs[:2] = _input_of(rewrite, layer, inputs[0], decision), weights
         rewrite.writer.keep(replace(node, inputs=tuple(inputs)))
+
+
+def planned_weights(engine: Graph, plan: Plan) -> dict[Node, str]:
+    """The tensor of weights in blocks that each node of an engine reads, where its plan wrote one."""
+    nodes = (node for node in engine.nodes if node.name in plan.nodes and plan.nodes[node.name].block)
+    return {node: name for node in nodes for name in node.inputs[:2] if blocked_weights_of(engine, name)}
+
+
+def stored_roundings(engine: Graph, plan: Plan) -> dict[str, Rounded]:
+    """What the plan's `rounded` was when it was written into the engine."""
+    graph = bodies_of(engine).graph_of(engine)
+    found = {node.name: blocked_weights_of(graph, name) for node, name in planned_weights(graph, plan).items()}
+    return {name: _by_output(weights) for name, weights in found.items() if weights}
+
+
+def widened_weights(weights: BlockedWeights) -> np.ndarray:
+    values = _by_output(weights).values()
+    return np.ascontiguousarray(values.T if weights.axis else values)
+
+
+def _by_output(weights: BlockedWeights) -> Rounded:
+    weights = weights if weights.axis else weights.transposed()
+    return Rounded(weights.levels, weights.scales, weights.zero_points)
 
 
 def _rank(structure: Structure, node: Node) -> int:

@@ -18,7 +18,6 @@ from halfstep.quantize.weighted import Weighted
 
 _FP16_LARGEST = float(np.finfo(F16).max)
 _FP16_SMALLEST_NORMAL = float(np.finfo(F16).smallest_normal)
-_FP16_MARGIN = 8
 _WEIGHT_POSITIONS = {Role.WEIGHTED: 1, Role.EMBEDDING: 0}
 
 
@@ -62,13 +61,13 @@ class Float16(Half):
         return self.why_weights_stay_float(layer.weight)
 
 
-def why_not_stored_in_fp16(structure: Structure, magnitudes: Mapping[str, float]) -> str:
+def why_not_stored_in_fp16(structure: Structure, magnitudes: Mapping[str, float], margin: int) -> str:
     """`magnitudes` are those of the tensors between layers in calibration, which may have met no padding."""
     for layer in structure.weighted.values():
         if layer.source in structure.masked and layer.source in structure.downstream:
             return f"{layer.source!r} can hold a mask's huge constant, which FP16 cannot"
     for tensor, largest in magnitudes.items():
-        if largest and not _FP16_SMALLEST_NORMAL * _FP16_MARGIN <= largest <= _FP16_LARGEST / _FP16_MARGIN:
+        if largest and not _FP16_SMALLEST_NORMAL * margin <= largest <= _FP16_LARGEST / margin:
             return f"{tensor!r} reached {largest:.3g} in calibration, which is too near an end of FP16's range"
     return ""
 

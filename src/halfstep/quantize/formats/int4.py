@@ -1,13 +1,23 @@
-"""INT4: weights in blocks, of which those that suffer most have 8 bits."""
+"""INT4: weights in blocks. With samples, their errors are compensated, and those that suffer most have 8 bits."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from halfstep.quantize.formats.base import Format, Planning
+from halfstep.ir.graph import Node
+from halfstep.quantize.block_rounding import Grid, Rounded
+from halfstep.quantize.calibration.statistics import Samples
+from halfstep.quantize.formats.base import Format, Placement, Planning
 from halfstep.quantize.formats.blocked import Blocked
+from halfstep.quantize.formats.int4_compensation import compensated_matrices
+from halfstep.quantize.formats.int4_sensitivity import matrix_effects
 from halfstep.quantize.matrices import Matrix
-from halfstep.quantize.plan import Plan
-from halfstep.quantize.planning.structure import Layer
+from halfstep.quantize.plan import Decision, Plan
+from halfstep.quantize.planning.structure import Layer, Structure
+
+_WORTH_8_BITS = 3.0
+"""How many times its share of the weights a matrix's share of the error must be."""
+_MOST_IN_8_BITS = 0.2
+"""Of the weights. It keeps an engine under 5.5 bits a weight."""
 
 
 @dataclass(frozen=True)
@@ -25,22 +35,80 @@ class Int4(Blocked):
         return self.wider.name, *of_device
 
     def before_placement(self, planning: Planning, plan: Plan) -> Plan:
-        if any(decision.precision == self.name for decision in planning.nodes.values()):
-            for matrix in dict.fromkeys(planning.structure.matrices.values()):
-                self._settle_table(planning, matrix)
+        if planning.precision != self.name:
+            return plan
+        if samples := planning.statistics.source:
+            reasons = planning.memo.recall((self.name, "wider"), lambda: dict(self._worst(planning, samples)))
+            for node, reason in reasons.items():
+                if planning.nodes[node.name].precision == self.name:
+                    _change(planning, node, self.wider.name, reason)
+        for matrix in dict.fromkeys(planning.structure.matrices.values()):
+            self._settle_lookups(planning, matrix)
         return plan
 
-    def _settle_table(self, planning: Planning, matrix: Matrix) -> None:
+    def after_placement(self, planning: Planning, plan: Plan, placement: Placement) -> Plan:
+        """Later plans of one planner only widen layers, so the others keep the first one's rounding."""
+        samples = planning.statistics.source
+        if samples is None or all(decision.precision != self.name for decision in planning.nodes.values()):
+            return plan
+        rounded = planning.memo.recall(
+            (self.name, "rounded", planning.precision),
+            lambda: self.rounded(planning.structure, planning.nodes, plan.scheme, samples),
+        )
+        return replace(plan, rounded=rounded, compensated=bool(rounded))
+
+    def rounded(
+        self, structure: Structure, nodes: Mapping[str, Decision], scheme: str, samples: Samples
+    ) -> dict[str, Rounded]:
+        """By node, for each one whose weights are in blocks and are multiplied."""
+        found = compensated_matrices(structure, self._grids(structure, nodes, scheme), samples)
+        return {node.name: rounded for matrix, rounded in found.items() for node in matrix.nodes}
+
+    def lacks_rounding(self, plan: Plan, structure: Structure) -> bool:
+        """Whether a plan of compensated weights has come without some of them, as it does from JSON."""
+        grids = self._grids(structure, plan.nodes, plan.scheme) if plan.compensated else {}
+        held = {matrix: plan.rounded.get(matrix.layers[0].node.name) for matrix in grids}
+        return any(
+            grids[matrix].bits == 4 and not (each and each.grid == grids[matrix]) for matrix, each in held.items()
+        )
+
+    def _grids(self, structure: Structure, nodes: Mapping[str, Decision], scheme: str) -> dict[Matrix, Grid]:
+        """Each matrix's first layer in blocks speaks for it."""
+        formats, grids = {self.name: self, self.wider.name: self.wider}, dict[Matrix, Grid]()
+        for node, matrix in structure.matrices.items():
+            if node in structure.weighted and (decision := nodes[node.name]).block and decision.precision in formats:
+                grids.setdefault(matrix, formats[decision.precision].grid(scheme, decision.block))
+        return grids
+
+    def _worst(self, planning: Planning, samples: Samples) -> Iterator[tuple[Node, str]]:
+        """The layers that make far more than their share of the error, each with its reason."""
+        structure = planning.structure
+        grids = self._grids(structure, planning.nodes, planning.scheme)
+        narrow = {matrix: grid for matrix, grid in grids.items() if grid.bits == 4}
+        effects = matrix_effects(structure, narrow, samples) if len(narrow) > 1 else {}
+        error, weights = sum(effects.values()), sum(matrix.weights.size for matrix in effects)
+        room = _MOST_IN_8_BITS
+        for matrix in sorted(effects, key=lambda each: -effects[each] / each.weights.size) if error else ():
+            share, size = effects[matrix] / error, matrix.weights.size / weights
+            is_free = all(structure.layer_of[node] not in planning.obeyed for node in matrix.nodes)
+            if share >= _WORTH_8_BITS * size and size <= room and is_free:
+                room -= size
+                reason = f"in 4 bits it would make {share:.1%} of the outputs' error, with {size:.2%} of the weights"
+                yield from ((layer.node, reason) for layer in matrix.layers)
+
+    def _settle_lookups(self, planning: Planning, matrix: Matrix) -> None:
         """A table is stored once if its lookups have the precision of the head that shares it."""
-        heads = [planning.nodes[layer.node.name] for layer in matrix.layers]
-        for lookup in matrix.lookups:
-            layer, decision = planning.structure.layer_of[lookup], planning.nodes[lookup.name]
-            if not decision.block or layer in planning.obeyed or lookup.name in planning.adjustments.widened:
+        heads = [decision for layer in matrix.layers if (decision := planning.nodes[layer.node.name]).block]
+        for node in matrix.lookups:
+            if planning.nodes[node.name].precision != self.name or planning.structure.layer_of[node] in planning.obeyed:
                 continue
-            if head := next((each for each in heads if each.block), None):
-                reason = "" if head.precision == self.name else "it shares its table with a layer that has 8 bits"
-                decision = replace(decision, precision=head.precision, reason=reason)
-            else:
-                reason = "its table is only looked up, so nothing can make up for its errors, and bytes cost no time"
-                decision = replace(decision, precision=self.wider.name, reason=reason)
-            planning.nodes.update((node.name, decision) for node in layer.nodes)
+            if not heads:
+                reason = "its table is only looked up, so 4 bits would save no time, and nothing could make up for them"
+                _change(planning, node, self.wider.name, reason)
+            elif heads[0].precision != self.name:
+                _change(planning, node, self.wider.name, "it shares its table with a layer that has 8 bits")
+
+
+def _change(planning: Planning, anchor: Node, precision: str, reason: str) -> None:
+    for node in planning.structure.layer_of[anchor].nodes:
+        planning.nodes[node.name] = replace(planning.nodes[node.name], precision=precision, reason=reason)

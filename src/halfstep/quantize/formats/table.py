@@ -16,7 +16,10 @@ from halfstep.quantize.formats.int4 import Int4
 from halfstep.quantize.formats.int8 import Int8
 from halfstep.quantize.plan import Decision
 
-_INT8_BLOCKS = Blocked("int8", I8)
+_INT8_BLOCKS = Blocked("int8", I8, tensorrt_type="fp32")
+INT4_FORMAT = Int4(
+    "int4", INT4, _INT8_BLOCKS, ruin_limit=40.0, kernel_tolerance=2.0, device_tolerance=10.0, tensorrt_type="int4"
+)
 FORMATS: dict[str, Format] = {
     each.name: each
     for each in (
@@ -26,7 +29,7 @@ FORMATS: dict[str, Format] = {
         Half("bf16", BF16, ruin_limit=8.0, kernel_tolerance=4.0, device_tolerance=10.0, tensorrt_type="bf16"),
         Float8("fp8", F8, ruin_limit=15.0, device_tolerance=30.0),
         Int8("int8", I8, ruin_limit=10.0, tensorrt_type="int8"),
-        Int4("int4", INT4, _INT8_BLOCKS, ruin_limit=40.0, kernel_tolerance=2.0, device_tolerance=10.0),
+        INT4_FORMAT,
     )
 }
 PRECISIONS = tuple(FORMATS)

@@ -156,8 +156,8 @@ class _Decider:
         self.is_quantised = is_quantised(self.structure.graph)
         self.format = FORMATS[planning.precision]
         wants_fp16 = self.format.prefers_fp16_storage(planning)
-        magnitudes = planning.statistics.magnitudes
-        self.bar_to_fp16 = why_not_stored_in_fp16(self.structure, magnitudes) if wants_fp16 else ""
+        magnitudes, margin = planning.statistics.magnitudes, self.format.fp16_margin
+        self.bar_to_fp16 = why_not_stored_in_fp16(self.structure, magnitudes, margin) if wants_fp16 else ""
         is_known = magnitudes or not self.format.needs_calibration
         self.storage = "fp16" if wants_fp16 and is_known and not self.bar_to_fp16 else "fp32"
 
