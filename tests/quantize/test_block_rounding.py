@@ -30,7 +30,7 @@ def test_plain_rounding_errs_by_half_a_step_at_any_size(grid, size):
     steps = rounded.scales.astype(np.float32).repeat(grid.block, axis=1).T
     assert rounded.grid == grid and (steps > 0).all()
     assert rounded.scales.dtype == (np.float16 if size >= 1 else np.float32)
-    assert (np.abs(rounded.values() - given) <= 0.57 * steps).all()
+    assert (np.abs(rounded.values() - given) <= steps / 2 + np.abs(given) * 2.0**-9).all()
     assert not rounded.values()[given == 0].any()
     assert relative_error(rounded.values(), given) < (0.12 if grid.bits == 4 else 0.006)
 

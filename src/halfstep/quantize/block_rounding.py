@@ -71,10 +71,11 @@ def round_in_blocks(weights: np.ndarray, grid: Grid, feedback: Feedback | None =
 
 
 def _scale_type(weights: np.ndarray, grid: Grid) -> type[np.floating]:
-    """FP16, unless that would lose the scale of some output or input that is far smaller or larger than is usual."""
-    sizes = np.concatenate([np.maximum(weights.max(axis), -weights.min(axis)) for axis in (0, 1)])
+    """FP16, unless some output or block of inputs is so small that the rounding of its scale would cost a level."""
+    by_output, by_input = (np.maximum(weights.max(axis), -weights.min(axis)) for axis in (0, 1))
+    sizes = np.concatenate([by_output, by_input.reshape(-1, grid.block).max(axis=1)])
     sizes = sizes[sizes > 0]
-    is_held = (sizes / grid.levels[1] > 16 * float(_FP16.smallest_subnormal)) & (sizes < _FP16.max)
+    is_held = (sizes > 4**grid.bits * float(_FP16.smallest_subnormal)) & (sizes < _FP16.max)
     return np.float16 if is_held.all() else np.float32
 
 
