@@ -21,14 +21,14 @@ class CallQueue:
         return program.run(inputs, out)
 
     def wait(self) -> None:
-        """Until the device has finished with the state."""
+        """Until the device has finished with the state. A call that has not been accepted is given up."""
 
-    def failure_before_last(self) -> HalfstepError | None:
-        """Wait for the call before the last, and take its error if it failed after it had returned."""
+    def accept(self) -> HalfstepError | None:
+        """The last call is to return. Gives the error of the one before, if that failed after it had returned."""
         return None
 
-    def failure(self) -> HalfstepError | None:
-        """The same for the last call that the caller saw return, once all have finished."""
+    def settle(self) -> HalfstepError | None:
+        """Wait, and give the error of the last call that was accepted, if it has failed since."""
         return None
 
 

@@ -107,9 +107,11 @@ class Executor(Generic[Stage]):
             self._spent[last_readers[tensor]].append(tensor)
 
     def run(self, inputs: Sequence[Any], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        held, out = dict(zip(self._network.inputs, inputs, strict=True)), out or {}
-        call = self._open(inputs, out)
+        return self._complete(self._open(inputs, out or {}), inputs, out or {})
+
+    def _complete(self, call: Call[Stage], inputs: Sequence[Any], out: Mapping[str, Any]) -> dict[str, Any]:
         try:
+            held = dict(zip(self._network.inputs, inputs, strict=True))
             call.start(held, out)
             for stage in self._stages:
                 if isinstance(stage, HostStep):

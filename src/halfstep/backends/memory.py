@@ -12,6 +12,7 @@ import numpy as np
 from halfstep.backends.strided import Buffer
 from halfstep.ir.onnx.mapped import reading
 from halfstep.ir.sizes.arithmetic import always, is_fixed, largest, round_up, typical
+from halfstep.layers.kinds import StatePorts
 from halfstep.layers.tensor import identity_of
 
 T = TypeVar("T")
@@ -86,12 +87,15 @@ class WeightStore(Generic[T]):
         return packed
 
 
-def plan_arena(uses: Sequence[Iterable[Buffer]], alignment: int, slack: int = 0) -> tuple[dict[Buffer, int], int]:
+def plan_arena(
+    uses: Sequence[Iterable[Buffer]], alignment: int, slack: int = 0, state: StatePorts | None = None
+) -> tuple[dict[Buffer, int], int]:
     """Each buffer's offset, and the arena's size. `uses` lists what each step touches; `slack` follows each buffer.
 
     Buffers that are never live together share bytes. The largest go first, each into the lowest gap that is free for
     its whole life. Low addresses are thus used again and again, and stay in cache. Sizes that are terms are packed
-    at their typical values, and keep that order at all others.
+    at their typical values, and keep that order at all others. Those whose sizes follow the `state` lie on top, so that
+    no other moves as it grows.
     """
     lives: dict[Buffer, range] = {}
     for step, buffers in enumerate(uses):
@@ -104,7 +108,8 @@ def plan_arena(uses: Sequence[Iterable[Buffer]], alignment: int, slack: int = 0)
     for buffer in sorted(lives, key=lambda buffer: -typical(buffer.nbytes)):
         offsets[buffer] = taken.take_lowest(lives[buffer], typical(sizes[buffer]))
     if not is_fixed(*sizes.values()):
-        offsets = _stacked(sorted(lives, key=offsets.__getitem__), lives, sizes, len(uses))
+        order = sorted(lives, key=lambda buffer: (bool(state and state.varies(buffer.size)), offsets[buffer]))
+        offsets = _stacked(order, lives, sizes, len(uses))
     return offsets, _highest(offsets[buffer] + size for buffer, size in sizes.items())
 
 

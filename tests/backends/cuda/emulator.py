@@ -157,6 +157,18 @@ class Driver:
     def _MemcpyAsync(self, target, source, size, stream):
         ctypes.memmove(target, source, size)
 
+    def _Memcpy2DAsync(self, copy, stream):
+        *sides, width, height = _read(copy, np.uint64, 16).tolist()
+        starts = []
+        for x, y, kind, host, device, array, pitch in (sides[:7], sides[7:]):
+            assert x == y == array == 0 and (kind, bool(host), bool(device)) in [(1, True, False), (2, False, True)]
+            assert 0 < width <= pitch < 2**31
+            starts.append([host + device + row * pitch for row in range(height)])
+            if device:
+                self.check_access(np.array([device, starts[-1][-1] + width - 1], np.uint64))
+        for source, target in zip(*starts, strict=True):
+            ctypes.memmove(target, source, width)
+
     def _EventRecord(self, event, stream):
         self._objects[event] = time.perf_counter()
 

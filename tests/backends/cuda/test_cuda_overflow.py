@@ -38,7 +38,8 @@ def test_each_kernel_notices_one_element_and_no_padding(gpu, name, is_stored, re
 def test_watching_kernels_compile(hardware):
     backend, kernels = backend_for(GPUS[hardware]), set()
     for name in ("scalar", "linear", "long", "rows"):
-        kernels |= backend._kernels(*backend.plan(Lowerer(model_named(name).graph).lower({}), {}))
+        network = Lowerer(model_named(name).graph).lower({})
+        kernels |= backend._kernels(network, *backend.plan(network, {}))
 
     assert len(compiler.compile_kernels(kernels, GPUS[hardware].capability, 2)) == len(kernels) > 4
 

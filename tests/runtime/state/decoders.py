@@ -193,6 +193,14 @@ def overflowing():
     return net.model(net.MatMul(later, net.weight(8, 4), outputs=["y"]), whole)
 
 
+def rescaled_cache():
+    """Its output is as long as its cache."""
+    net = Net()
+    x, past = net.input("x", ["batch", "sequence", 512]), net.input("past_key_values.0", ["batch", "past", 512])
+    whole = net.Concat(past, x, axis=1, outputs=[present(past)])
+    return net.model(net.Tanh(whole, outputs=["y"]), whole)
+
+
 MODELS = {
     "spelled out": spelled_out,
     "sliced positions": lambda: spelled_out(1, positions=None),

@@ -3,11 +3,24 @@
 import copy
 
 import numpy as np
+import pytest
 
 from tests.models import relative_error
 from tests.runtime.state.decoders import VOCABULARY, WINDOW, ByHand, feed_for, start_for
 
 _ACTIONS = "run", "run", "run", "copy", "truncate", "reorder", "restart"
+
+
+def step(context, count=1, batch=1):
+    return context.run(feed_for(context, np.arange(batch * count).reshape(batch, count) % 7))["logits"]
+
+
+def assert_fails_and_keeps_its_state(context, action, error, message):
+    before, length = context.state(), context.length
+    with pytest.raises(error, match=message):
+        action()
+    assert context.length == length
+    np.testing.assert_equal(context.state(), before)
 
 
 def check_session(name, engine, seed, steps, tolerance=1e-5, twin=None):

@@ -18,7 +18,7 @@ from halfstep.runtime.state import held
 from tests.models import relative_error, run_onnxruntime
 from tests.runtime.state import decoders
 from tests.runtime.state.decoders import MODELS, POSITIONS, ByHand, feed_for, shared_engine, start_for, untuned
-from tests.runtime.state.sessions import check_session
+from tests.runtime.state.sessions import assert_fails_and_keeps_its_state, check_session, step
 
 
 @pytest.fixture
@@ -35,10 +35,6 @@ def cramped(monkeypatch):
     monkeypatch.setattr(Arrays, "empty_state", poisoned)
 
 
-def step(context, count=1, batch=1):
-    return context.run(feed_for(context, np.arange(batch * count).reshape(batch, count) % 7))["logits"]
-
-
 def started(name="spelled out", count=4, precision="fp32"):
     context = shared_engine(name, "cpu", precision).context()
     step(context, count)
@@ -48,14 +44,6 @@ def started(name="spelled out", count=4, precision="fp32"):
 def step_layers(context):
     (guarded, *_) = context._stepper.steps.programs.guarded
     return guarded.program.layers
-
-
-def assert_fails_and_keeps_its_state(context, action, error, message):
-    before, length = context.state(), context.length
-    with pytest.raises(error, match=message):
-        action()
-    assert context.length == length
-    np.testing.assert_equal(context.state(), before)
 
 
 @pytest.mark.parametrize("name", MODELS)

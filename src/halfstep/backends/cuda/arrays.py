@@ -8,16 +8,20 @@ import numpy as np
 
 from halfstep.backends.arrays import Arrays
 from halfstep.backends.cuda import tensors
+from halfstep.backends.cuda.blocks import BlockPool, GpuBlock
+from halfstep.backends.cuda.driver import Stream
 from halfstep.backends.cuda.overflow import Overflows
+from halfstep.backends.cuda.queue import CudaQueue
 from halfstep.backends.overflow import is_overflow_ignored
 from halfstep.errors import DeviceError
+from halfstep.ir.graph import Shape
 from halfstep.ir.lazy import cached_property
 from halfstep.layers.tensor import NATIVE_DTYPES
 
 
 class CudaArrays(Arrays):
-    def __init__(self, index: int, overflows: Overflows) -> None:
-        self._index, self._overflows = index, overflows
+    def __init__(self, blocks: BlockPool, overflows: Overflows) -> None:
+        self._gpu, self._index, self._blocks, self._overflows = blocks.gpu, blocks.gpu.index, blocks, overflows
 
     @cached_property
     def _has_torch(self) -> bool:
@@ -60,3 +64,22 @@ class CudaArrays(Arrays):
     def check(self) -> None:
         if not is_overflow_ignored():
             self._overflows.raise_if_any_was_late()
+
+    def wait_and_check(self) -> None:
+        if (handle := tensors.current_stream(self._index)) is not None:
+            with self._gpu:
+                Stream(self._gpu, handle).finish()
+        self.check()
+
+    def empty_state(self, shape: Shape, dtype: np.dtype) -> GpuBlock:
+        return self._blocks.empty(shape, dtype)
+
+    def as_state(self, result: Any) -> GpuBlock:
+        if isinstance(result, GpuBlock):
+            return result
+        block = self.empty_state(tuple(result.shape), self.dtype(result))
+        block[(slice(None),) * len(block.shape)] = self.to_host(result)
+        return block
+
+    def new_queue(self) -> CudaQueue:
+        return CudaQueue(self._gpu)

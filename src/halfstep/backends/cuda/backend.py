@@ -17,14 +17,15 @@ from halfstep.backends.cuda.direct_stores import name_of_whole, with_direct_stor
 from halfstep.backends.cuda.directions import in_alternating_directions
 from halfstep.backends.cuda.driver import Gpu, upload
 from halfstep.backends.cuda.graph import Function, KernelCall, load_function
+from halfstep.backends.cuda.indirect import with_arguments_in_memory
 from halfstep.backends.cuda.kernels import GENERATORS, library, stem
 from halfstep.backends.cuda.kernels.gemm_tactics import gemm_launches
 from halfstep.backends.cuda.launch import OVERFLOW, Kernel, Launch, LibraryCall, Machine
 from halfstep.backends.cuda.merging import with_merged_launches
-from halfstep.backends.cuda.overflow import spoilable_outputs, verdict_launch, with_ticket
+from halfstep.backends.cuda.overflow import REPORT, spoilable_outputs, verdict_launch, with_ticket
 from halfstep.backends.cuda.peak import CudaLimits, Writer
 from halfstep.backends.cuda.plugins import TorchArrays
-from halfstep.backends.cuda.program import Calls, Compiled, CudaProgram, Resources
+from halfstep.backends.cuda.program import Calls, Compiled, CudaProgram, Resources, movable_ends
 from halfstep.backends.cuda.routing import RoutedLayer, routed
 from halfstep.backends.cuda.tensors import Resident
 from halfstep.backends.executor import HostStep, segment_steps
@@ -42,7 +43,7 @@ from halfstep.quantize.planning.cost_model import CostModel
 
 class CudaBackend(Backend):
     name = "cuda"
-    has_own_memory = takes_terms = True
+    has_own_memory = takes_terms = appends_in_place = True
     fork_refusal = "A GPU engine cannot run in a forked process. Start processes with `spawn` instead."
     byte_dtype = I8
     abilities = Abilities(fp8=True, joins_gemms=True, blocked_weights=True)
@@ -63,9 +64,11 @@ class CudaBackend(Backend):
         self._machine = Machine(gpu.hardware, precision, libraries.are_installed())
         self._segments, self._gpu, self._processes = segments, gpu, processes
         self._resources = Resources(gpu)
-        self.arrays = CudaArrays(gpu.index, self._resources.overflows)
+        self.arrays = CudaArrays(self._resources.blocks, self._resources.overflows)
         self._functions: dict[Kernel, Function] = {}
         self._too_large: set[Kernel] = set()
+        self._as_written: dict[Kernel, Kernel] = {}
+        """For each kernel that reads arguments from memory, the one that it was made from."""
 
     @property
     def limits(self) -> CudaLimits:  # type: ignore[override]
@@ -106,7 +109,7 @@ class CudaBackend(Backend):
 
     def compile(self, network: Network, tactics: Mapping[str, str]) -> CudaProgram:
         placed, planned = self.plan(network, tactics)
-        while not self._load(self._kernels(placed, planned)):
+        while not self._load(self._kernels(network, placed, planned)):
             placed, planned = self.plan(network, tactics)
         our_own = {name: tactic for name, tactic in tactics.items() if tactic not in library.TACTICS}
         return self._program(network, placed, planned, partial(self.compile, network, our_own))
@@ -136,7 +139,7 @@ class CudaBackend(Backend):
             segments.get(position) or [self._loaded(launch, tickets.first + position) for launch in each.launches]
             for position, each in enumerate(in_alternating_directions(planned))
         ]
-        verdict = self._verdict(placed, planned)
+        verdict = self._verdict(network, placed, planned)
         last = verdict and KernelCall(verdict, self._functions[verdict.kernel])
         compiled = Compiled(layers, [each.placed.layer.shape for each in planned], steps, tickets, last)
         with self._gpu:
@@ -144,7 +147,8 @@ class CudaBackend(Backend):
 
     def precompile(self, choices: Iterable[tuple[Network, Mapping[str, str]]]) -> None:
         machine, choices = self._machine, list(choices)
-        self._load({kernel for network, tactics in choices for kernel in self._kernels(*self.plan(network, tactics))})
+        plans = ((network, *self.plan(network, tactics)) for network, tactics in choices)
+        self._load({kernel for plan in plans for kernel in self._kernels(*plan)})
         if self._machine != machine:
             self.precompile(choices)
 
@@ -174,7 +178,7 @@ class CudaBackend(Backend):
         tactics = _still_suited(tactics, network, placed)
         makers = _stem_makers(placed)
         # A library's recording holds for one set of addresses, and they all move if any size does.
-        has_terms = not all(is_fixed(*tensor.shape) for tensor in network.inputs)
+        has_terms = bool(network.state) or not all(is_fixed(*tensor.shape) for tensor in network.inputs)
         planned: list[Planned] = []
         for position, each in enumerate(placed.layers):
             offered = [name for name in self.tactics(each.layer) if not (has_terms and name in library.TACTICS)]
@@ -192,7 +196,22 @@ class CudaBackend(Backend):
             else:
                 planned.append(self._plan_layer(each, offered, tuned))
         planned = with_chains(placed, planned, tactics, self._machine, self._too_large)
-        return placed, with_merged_launches(placed, planned, self._machine, self._too_large)
+        planned = with_merged_launches(placed, planned, self._machine, self._too_large)
+        indirect = self._indirection(network, placed)
+        return placed, [
+            each._replace(launches=[*map(indirect, each.launches)]) for each in planned
+        ] if network.state else planned
+
+    def _indirection(self, network: Network, placed: PlacedNetwork) -> Callable[[Any], Launch]:
+        """What a launch becomes in a context's program."""
+        moving = {REPORT, *movable_ends(network, placed)} if network.state else ()
+
+        def indirect(written: Launch) -> Launch:
+            launch = with_arguments_in_memory(written, network.state, moving) if network.state else written
+            self._as_written[launch.kernel] = written.kernel
+            return launch
+
+        return indirect
 
     def _plan_layer(
         self, placed: PlacedLayer, offered: Sequence[str], tuned: str | None, staged: stem.Staged | None = None
@@ -229,12 +248,13 @@ class CudaBackend(Backend):
             return launch
         return KernelCall(with_ticket(launch, ticket), self._functions[launch.kernel])
 
-    def _verdict(self, placed: PlacedNetwork, planned: Sequence[Planned]) -> Launch | None:
+    def _verdict(self, network: Network, placed: PlacedNetwork, planned: Sequence[Planned]) -> Launch | None:
         is_needed = any(OVERFLOW in launch.buffers for each in planned for launch in each.launches)
-        return verdict_launch(spoilable_outputs(placed), self._machine) if is_needed else None
+        indirect = self._indirection(network, placed)
+        return indirect(verdict_launch(spoilable_outputs(placed), self._machine)) if is_needed else None
 
-    def _kernels(self, placed: PlacedNetwork, planned: Sequence[Planned]) -> set[Kernel]:
-        launches = [*(launch for each in planned for launch in each.launches), self._verdict(placed, planned)]
+    def _kernels(self, network: Network, placed: PlacedNetwork, planned: Sequence[Planned]) -> set[Kernel]:
+        launches = [*(launch for each in planned for launch in each.launches), self._verdict(network, placed, planned)]
         return {launch.kernel for launch in launches if isinstance(launch, Launch)}
 
     def _load(self, wanted: set[Kernel]) -> bool:
@@ -249,7 +269,7 @@ class CudaBackend(Backend):
         with self._gpu:
             for kernel, binary in binaries.items():
                 if binary.shared_bytes > hardware.shared_bytes:
-                    self._too_large.add(kernel)
+                    self._too_large |= {kernel, self._as_written.get(kernel, kernel)}
                 else:
                     self._functions[kernel] = load_function(self._gpu, binary)
         return self._too_large.isdisjoint(kernels)

@@ -1,7 +1,9 @@
 """A program as it lies in one arena: its launches for the current input shape, and the graphs of shapes that recur."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -63,39 +65,61 @@ class Layout(NamedTuple):
     table: LaunchTable
     uploads: np.ndarray
     """The driver calls that copy its tables to the arena."""
+    arguments_upload: np.ndarray
     needs: slice
     spots: Mapping[Strided, slice]
     """Both are notes in the table. A spot's has an offset in place of an address in the arena."""
 
     @staticmethod
     def of(
-        table: LaunchTable, uploads: Sequence[int], placed: PlacedNetwork, arena_bytes: int, alignment: int
+        table: LaunchTable,
+        uploads: Sequence[int],
+        placed: PlacedNetwork,
+        lent: Container[Buffer],
+        arena_bytes: int,
+        alignment: int,
     ) -> "Layout":
-        """It closes the table."""
-        spots, slot = {}, 0
+        """It closes the table. The `lent` buffers are a context's, and never pass through the arena or the host."""
+        spots, slot, arguments_upload = {}, 0, np.array(table.add_arguments_upload(), I64)
         for place in dict.fromkeys([*placed.ends, *placed.in_segments]):
-            start = (table.constants if place.buffer in table.constants else table.offsets)[place.buffer]
+            homes = table.constants if place.buffer in table.constants else table.offsets
+            start = 0 if place.buffer in lent else homes[place.buffer]
             spots[place] = table.note([start + place.offset * place.dtype.itemsize, slot, place.nbytes, *place.shape])
-            slot += round_up(place.nbytes, alignment)
+            slot += 0 if place.buffer in lent else round_up(place.nbytes, alignment)
         needs = table.note([arena_bytes, slot])
         table.close()
-        return Layout(table, np.array(uploads, I64), needs, spots)
+        return Layout(table, np.array(uploads, I64), arguments_upload, needs, spots)
 
 
-@dataclass
 class _Captured:
-    """A graph, and where its kernels take the loose buffers to be."""
+    """A graph, and the addresses and sizes that its kernels were given."""
 
-    graph: Graph
-    users: list[tuple[int, Entry]]
-    """The nodes that have loose buffers."""
-    addresses: dict[Buffer, int]
-    moves: int
+    def __init__(self, graph: Graph, entries: Entries, addresses: Mapping[Buffer, int], words: Words) -> None:
+        self.graph, self.entries, self.moves = graph, entries, 0
+        kernels = [(at, each) for at, each in enumerate(entries) if isinstance(each, Entry)]
+        self._users: dict[Buffer, list[int]] = defaultdict(list)
+        for position, entry in kernels:
+            for buffer in entry.loose:
+                self._users[buffer].append(position)
+        self._addresses = {buffer: addresses[buffer] for buffer in self._users}
+        self._varying = np.array([word for _, entry in kernels for word in entry.varying], I64)
+        self._owners = np.array([position for position, entry in kernels for _ in entry.varying], I64)
+        self._values = words.at(self._varying)
+
+    def outdated(self, addresses: Mapping[Buffer, int], words: Words) -> set[int]:
+        """The nodes that were given others than these. They are taken to be updated."""
+        moved = {buffer: addresses[buffer] for buffer, old in self._addresses.items() if addresses[buffer] != old}
+        nodes = {position for buffer in moved for position in self._users[buffer]}
+        self._addresses |= moved
+        if self._varying.size and (values := words.at(self._varying)).tobytes() != self._values.tobytes():
+            nodes.update(self._owners[values != self._values].tolist())
+            self._values = values
+        return nodes
 
 
 @dataclass
 class _Visited:
-    """An input shape."""
+    """An input shape. In a context, one whose caches have any lengths at which the same kernels run."""
 
     visits: int = 0
     graphs: dict[int, _Captured] = field(default_factory=dict)
@@ -112,7 +136,7 @@ class Binding:
         self._addresses |= {each: self.statuses.ctypes.data + _STATUS_BYTES * at for at, each in enumerate(statuses)}
         self._moves = self._moves_in_words = self._arena_address = 0
         """A count that tells whether the words, or a graph, have the present addresses."""
-        self._shapes: dict[tuple[int, ...], _Visited] = {}
+        self._shapes: dict[Hashable, _Visited] = {}
         """The least recent first."""
         self._retired: list[_Captured] = []
         """The graphs of forgotten shapes. A call frees one, as it makes at most one."""
@@ -129,7 +153,11 @@ class Binding:
     def place(self, arena_address: int) -> None:
         if arena_address != self._arena_address:
             self._arena_address, self._shapes = arena_address, {}
-        key, table = tuple(self.sizes), self._layout.table
+        table = self._layout.table
+        key = (
+            *compress(self.sizes, table.are_steady),
+            table.switches.size and (self._words.at(table.switches) != 0).tobytes(),
+        )
         self._shape = self._shapes[key] = self._shapes.pop(key, _Visited())
         if len(self._shapes) > _MOST_SHAPES:
             self._retired += self._shapes.pop(next(iter(self._shapes))).graphs.values()
@@ -151,6 +179,12 @@ class Binding:
 
     def upload_tables(self, stream: Stream) -> None:
         self._words.call(self._layout.uploads, stream)
+
+    def upload_arguments(self, stream: Stream) -> None:
+        """Once every loose buffer has its address."""
+        if self._layout.arguments_upload.size:
+            self._point()
+            self._words.call(self._layout.arguments_upload, stream)
 
     def record(self, calls: Sequence[LibraryCall], homes: Mapping[Buffer, int], stream: Stream) -> None:
         """Recording runs the library calls, which overwrites the arena."""
@@ -181,15 +215,18 @@ class Binding:
     def graph(self, stage: Stage) -> Graph:
         if (known := self._shape.graphs.get(stage.key)) is None:
             entries = self._with_programs(stage.entries)
-            users = [(at, each) for at, each in enumerate(entries) if isinstance(each, Entry) and each.loose]
-            known = _Captured(self._new_graph(entries), users, self._addresses.copy(), self._moves)
+            known = _Captured(self._new_graph(entries), entries, self._addresses, self._words)
             self._shape.graphs[stage.key] = known
         elif known.moves != self._moves:
-            for position, entry in known.users:
-                if any(known.addresses[each] != self._addresses[each] for each in entry.loose):
-                    self._point(entry.descriptors)
+            self._point()
+            try:
+                for position in known.outdated(self._addresses, self._words):
+                    self._point(known.entries[position].descriptors)  # type: ignore[union-attr]
                     known.graph.update(position)
-            known.addresses, known.moves = self._addresses.copy(), self._moves
+            except BaseException:
+                del self._shape.graphs[stage.key]
+                raise
+        known.moves = self._moves
         return known.graph
 
     def time(self, stage: Stage, stream: Stream) -> float:

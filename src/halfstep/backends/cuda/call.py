@@ -1,6 +1,6 @@
 """One call on a GPU: it moves arrays between the caller and the arena, launches kernels and reads their reports."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,8 +8,10 @@ import numpy as np
 from halfstep.backends.cuda import tensors
 from halfstep.backends.cuda.arena import CudaArena
 from halfstep.backends.cuda.binding import Binding, Spot, Stage
+from halfstep.backends.cuda.blocks import BlockPool, GpuBlock
 from halfstep.backends.cuda.driver import Stream
 from halfstep.backends.cuda.overflow import REPORT, Overflows, Report, Tickets
+from halfstep.backends.cuda.queue import CudaQueue
 from halfstep.backends.executor import Call, Held, deliver, index_error
 from halfstep.backends.overflow import is_overflow_ignored
 from halfstep.backends.strided import Buffer, Strided
@@ -26,6 +28,9 @@ class Ports(NamedTuple):
     inputs: Sequence[tuple[Tensor, Strided | None]]
     outputs: Mapping[str, Strided]
     movable: set[Buffer]
+    replacements: Container[str]
+    """The outputs that are a context's next state, for which `blocks` has the memory."""
+    blocks: BlockPool
 
 
 class Reporting(NamedTuple):
@@ -63,14 +68,25 @@ class CudaCall(Call[Stage]):
         """The addresses of the targets that kernels cannot write themselves."""
         self._awaited: Report | None = None
         """Where the call will look for an overflow before it returns."""
+        self._queue: CudaQueue | None = None
         self._is_fed_on_gpu = self._uses_pinned_memory = self._was_timed = False
+
+    def join(self, queue: CudaQueue) -> None:
+        """The call is a context's, and follows its last one."""
+        self._queue = queue
+        queue.returned.precede(self.stream)
 
     def start(self, held: Held, out: Mapping[str, Any] | None) -> None:
         for tensor, place in self._ports.inputs:
             held[tensor] = self._take_input(tensor.name, held[tensor], place)
         for name, place in self._ports.outputs.items():
-            target = None if out is None else self._target_for(place, out.get(name))
-            address = None if target is None else tensors.resident(target, name, self._ordinal).address
+            target: object
+            if name in self._ports.replacements:
+                target = block = self._ports.blocks.empty(self.shape(place), place.dtype)
+                address = self._address_of(block)
+            else:
+                target = None if out is None else self._target_for(place, out.get(name))
+                address = None if target is None else tensors.resident(target, name, self._ordinal).address
             if target is not None:
                 self._targets[name] = target
             if not self._bind(place, address) and address:
@@ -78,6 +94,7 @@ class CudaCall(Call[Stage]):
         if self._reporting.verdict:
             report = None if out is None or is_overflow_ignored() else self._choose_report()
             self.binding.move(REPORT, (report or self._arena.ignored_report).address)
+        self.binding.upload_arguments(self.stream)
 
     def launch(self, stage: Stage) -> None:
         self.binding.launch(stage, self.stream)
@@ -141,6 +158,8 @@ class CudaCall(Call[Stage]):
         if self._was_timed and self._reporting.verdict:  # The verdict clears the overflow word for the next call.
             self.binding.graph(self._reporting.verdict).launch(self.stream)
             self.stream.finish()
+        if self._queue:
+            self._queue.current.end(self.stream)
         self._arena.leave(self.stream)
         self._give_back(self._arena)
 
@@ -152,6 +171,10 @@ class CudaCall(Call[Stage]):
 
     def _take_input(self, name: str, value: Any, place: Strided | None) -> object:
         """What the host is to hold: an input with no place as its own array, and any other to keep it alive."""
+        if isinstance(value, GpuBlock):
+            if place:
+                self._place_input(place, self._address_of(value))
+            return value if place else np.asarray(value)
         if not tensors.is_on_gpu(value):
             if place:
                 self._bind(place, None)
@@ -161,10 +184,19 @@ class CudaCall(Call[Stage]):
         if place is None:
             return tensors.to_host(value, name, self._ordinal)
         array = tensors.resident(value, name, self._ordinal)
-        if not self._bind(place, array.address):
-            spot = self.binding.spots[place]
-            self.stream.copy(spot.address, array.address, spot.nbytes)
+        self._place_input(place, array.address)
         return array
+
+    def _place_input(self, place: Strided, address: int) -> None:
+        if not self._bind(place, address):
+            spot = self.binding.spots[place]
+            self.stream.copy(spot.address, address, spot.nbytes)
+
+    def _address_of(self, block: GpuBlock) -> int:
+        """Its memory goes to no other block until the call is done."""
+        assert self._queue
+        block.lease.last_use = self._queue.current.done
+        return block.address
 
     def _target_for(self, place: Strided, given: Any) -> object:
         """The array on the GPU that is to hold an output, or None if the output goes to the host."""
@@ -188,10 +220,10 @@ class CudaCall(Call[Stage]):
         return address is not None
 
     def _choose_report(self) -> Report:
-        """The call's own report if the call will wait, and otherwise the engine's."""
+        """The call's own report if the call will wait, and otherwise its context's or the engine's."""
         reporting, stays_on_gpu = self._reporting, len(self._targets) == len(self._ports.outputs)
         if reporting.may_return_early and stays_on_gpu and not self._uses_pinned_memory:
-            return reporting.overflows.late_report(reporting.tickets)
+            return (self._queue.current if self._queue else reporting.overflows).late_report(reporting.tickets)
         self._awaited = self._arena.awaited_report
         self._awaited.take()  # A call that ended in another error may have left a ticket.
         return self._awaited

@@ -16,6 +16,7 @@ _OUT_OF_MEMORY, _NO_DEVICE, _NOT_READY = 2, 100, 600
 _SM_COUNT, _MAJOR, _MINOR, _SHARED_BYTES = 16, 75, 76, 97  # CUdevice_attribute
 _MEMORY_KILOHERTZ, _BUS_BITS = 36, 37
 _NON_BLOCKING, _UNTIMED, _MAPPED = 1, 2, 2  # Flags of a stream, an event and pinned memory.
+_HOST, _DEVICE = 1, 2  # CUmemorytype
 _USE_THE_CPU = "Use --device cpu, or a machine with an NVIDIA card and its driver."
 
 
@@ -154,6 +155,20 @@ class Pinned:
         return np.ndarray(shape, dtype, self._bytes, offset)
 
 
+class Rows(NamedTuple):
+    """One side of a copy of evenly spaced rows."""
+
+    address: int
+    pitch: int
+    is_on_gpu: bool
+
+    @property
+    def words(self) -> tuple[int, ...]:
+        """Its half of a CUDA_MEMCPY2D."""
+        memory = (_DEVICE, 0, self.address) if self.is_on_gpu else (_HOST, self.address, 0)
+        return 0, 0, *memory, 0, self.pitch
+
+
 class Stream:
     """A queue of work: a new one, or the caller's if a handle is given."""
 
@@ -166,6 +181,10 @@ class Stream:
     def copy(self, target: int, source: int, nbytes: int) -> None:
         if nbytes:
             self.gpu.call("cuMemcpyAsync", target, source, nbytes, self.handle)
+
+    def copy_rows(self, target: Rows, source: Rows, nbytes: int, count: int) -> None:
+        copy = (ctypes.c_uint64 * 16)(*source.words, *target.words, nbytes, count)
+        self.gpu.call("cuMemcpy2DAsync_v2", ctypes.addressof(copy), self.handle)
 
     def finish(self) -> None:
         self.gpu.call("cuStreamSynchronize", self.handle)

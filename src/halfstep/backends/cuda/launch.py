@@ -112,10 +112,12 @@ class Launch(NamedTuple):
     programs: int
     arguments: tuple[Argument, ...]
     """The first says whether it takes its work from the last piece to the first."""
+    in_memory: tuple[Argument, ...] = ()
+    """Further arguments, which the kernel loads from the words that its last parameter points at."""
 
     @property
     def buffers(self) -> list[Buffer]:
-        return buffers_of(self.arguments)
+        return buffers_of(self.arguments + self.in_memory)
 
     def backwards(self) -> "Launch":
         return self._replace(arguments=(np.int32(1), *self.arguments[1:]))

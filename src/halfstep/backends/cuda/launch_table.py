@@ -12,10 +12,11 @@ from halfstep.backends.cpu.runtime.foreign_calls import WORDS_READ, ForeignCall,
 from halfstep.backends.cpu.runtime.size_program import SizeProgram
 from halfstep.backends.cuda.driver import Gpu, Stream
 from halfstep.backends.cuda.graph import KernelCall
-from halfstep.backends.cuda.launch import Matrix, Pointer
+from halfstep.backends.cuda.launch import Matrix, Pointer, buffers_of
 from halfstep.backends.strided import Buffer
 from halfstep.errors import DeviceError
 from halfstep.ir.sizes.arithmetic import is_fixed
+from halfstep.layers.kinds import StatePorts
 from halfstep.layers.tensor import I64
 
 _WORD = I64.itemsize
@@ -42,7 +43,9 @@ class Entry(NamedTuple):
     launch: int
     """The driver call that launches it."""
     loose: list[Buffer]
-    """Those of its buffers that each have an address of their own."""
+    """Those of its parameters' buffers that each have an address of their own."""
+    varying: list[int]
+    """The words that follow a context's state, such as its grid. A graph must read them again when they change."""
 
 
 class Relocations(NamedTuple):
@@ -56,8 +59,18 @@ class LaunchTable:
     """A buffer is a constant at a known address, is `loose` and given an address later, or lies in the arena."""
 
     def __init__(
-        self, gpu: Gpu, offsets: Mapping[Buffer, int], constants: Mapping[Buffer, int], loose: Iterable[Buffer]
+        self,
+        gpu: Gpu,
+        offsets: Mapping[Buffer, int],
+        constants: Mapping[Buffer, int],
+        loose: Iterable[Buffer],
+        state: StatePorts | None,
+        arguments: Buffer,
     ) -> None:
+        """`arguments` is for those that kernels read from memory."""
+        self._state, self._arguments = state, arguments
+        self._in_memory: list[Any] = []
+        self._switches: list[int] = []
         self.gpu, self.offsets, self.constants, self.run = gpu, offsets, constants, call_loop()
         self.loose = {buffer: number for number, buffer in enumerate(loose)}
         self.functions: dict[int, str] = {}
@@ -66,7 +79,11 @@ class LaunchTable:
         self._start_early = self._block(*_START_EARLY)
 
     def add(self, call: KernelCall) -> Entry:
-        (_, programs, arguments), (function, binary) = call
+        (_, programs, arguments, in_memory), (function, binary) = call
+        start, loose = len(self._words), [each for each in buffers_of(arguments) if each in self.loose]
+        if in_memory:
+            arguments += (Pointer(self._arguments, _WORD * len(self._in_memory)),)
+            self._in_memory += in_memory
         slots: list[_AddressOf] = []
         descriptors, boxes = [], iter(binary.boxes)
         for argument in arguments:
@@ -82,7 +99,13 @@ class LaunchTable:
         node = self._block(function, *geometry, parameters, 0, 0, 0)
         configuration = self._block(*geometry, _STREAM, self._start_early, int(self.gpu.hardware.is_hopper_or_newer))
         launch = self._call("cuLaunchKernelEx", programs, configuration, function, parameters, 0)
-        return Entry(node.position, descriptors, launch, [each for each in call.buffers if each in self.loose])
+        varying = [at for at in range(start, len(self._words)) if self._varies(self._words[at])] if self._state else []
+        self._switches += {launch + ForeignCall.WHEN}.intersection(varying)
+        return Entry(node.position, descriptors, launch, loose, varying)
+
+    def add_arguments_upload(self) -> list[int]:
+        """After the last launch. Empty if no kernel reads any from memory."""
+        return [self.add_upload(self._block(*self._in_memory), self._arguments)] if self._in_memory else []
 
     def add_upload(self, table: Any, copy: Buffer) -> int:
         """The driver has read pageable memory when it returns, so the next shape may overwrite the table."""
@@ -112,7 +135,16 @@ class LaunchTable:
             if buffer in self.constants and not is_fixed(offset)
         }
         self.sizes = SizeProgram(terms) if terms else None
+        axes = self.sizes.axes if self.sizes else []
+        self.are_steady = [self._state is None or each in self._state.steady_axes for each in axes]
+        """For each of the size program's sizes, whether another value of it calls for another graph."""
+        self.switches = _positions(self._switches)
+        """The words that say whether a launch is made, where that follows the state."""
         self._words = []
+
+    def _varies(self, word: Any) -> bool:
+        term = self.offsets.get(word.buffer, 0) + word.offset if isinstance(word, Pointer) else word
+        return self._state is not None and self._state.varies(term)
 
     def _first_value(self, word: Any) -> int:
         if isinstance(word, Pointer):
@@ -154,6 +186,9 @@ class Words:
 
     def numbers(self, note: slice) -> list[int]:
         return self._words[note].tolist()
+
+    def at(self, positions: np.ndarray) -> np.ndarray:
+        return self._words[positions]
 
     def address(self, position: int) -> int:
         return self._address + position * _WORD

@@ -12,6 +12,7 @@ import numpy as np
 from halfstep.backends.cuda import tensors
 from halfstep.backends.cuda.arena import CudaArena, choose_arena
 from halfstep.backends.cuda.binding import Binding, Entries, Layout, Needs, Stage, seconds_on_gpu
+from halfstep.backends.cuda.blocks import BlockPool
 from halfstep.backends.cuda.call import CudaCall, Ports, Reporting
 from halfstep.backends.cuda.driver import Event, Gpu, Memory, upload
 from halfstep.backends.cuda.graph import KernelCall
@@ -19,7 +20,8 @@ from halfstep.backends.cuda.launch import OVERFLOW, LibraryCall, Packed, Status
 from halfstep.backends.cuda.launch_table import Entry, LaunchTable, Words
 from halfstep.backends.cuda.overflow import REPORT, Overflows, Tickets, spoilable_outputs
 from halfstep.backends.cuda.plugins import gpu_plugins
-from halfstep.backends.executor import Call, Executor, Held, HostStep, movable_buffers
+from halfstep.backends.cuda.queue import CudaQueue
+from halfstep.backends.executor import Call, Executor, Held, HostStep, movable_buffers, state_buffers
 from halfstep.backends.layout import PlacedNetwork
 from halfstep.backends.memory import ArenaPool, WeightStore, plan_arena
 from halfstep.backends.overflow import is_overflow_ignored
@@ -28,6 +30,7 @@ from halfstep.errors import DeviceError, TacticError
 from halfstep.ir.graph import Shape
 from halfstep.ir.sizes.arithmetic import is_fixed
 from halfstep.layers.kinds import Layer, Network
+from halfstep.layers.tensor import I64
 
 Calls = Sequence[KernelCall | LibraryCall]
 T = TypeVar("T")
@@ -44,7 +47,7 @@ class Resources:
     """What an engine's programs share on their GPU."""
 
     def __init__(self, gpu: Gpu) -> None:
-        self.gpu, self.overflows = gpu, Overflows(gpu)
+        self.gpu, self.overflows, self.blocks = gpu, Overflows(gpu), BlockPool(gpu)
         self.arenas = ArenaPool(partial(CudaArena, gpu))
         self._weights = WeightStore[Memory]()
 
@@ -103,7 +106,12 @@ class CudaProgram(Executor[Stage]):
         self._plugins = gpu_plugins(steps, self.gpu.index)
         launched = [step for step in steps if not isinstance(step, HostStep)]
         self._library_calls = [call for calls in launched for call in calls if isinstance(call, LibraryCall)]
-        self._ports = _ports(network, placed, self._library_calls)
+        self._ports = _ports(network, placed, self._library_calls, resources.blocks)
+        state = network.state
+        in_state = (*state.kept, *state.spent, *map(network.outputs.__getitem__, state.replacements)) if state else ()
+        lent = state_buffers(network, placed, in_state)
+        kernels = [call for calls in (*launched, [verdict]) for call in calls if isinstance(call, KernelCall)]
+        arguments = Buffer(I64, sum(len(call.launch.in_memory) for call in kernels))
 
         used = [_buffers(step) for step in steps]
         first, last = ([at.buffer for at in places if at] for places in (placed.inputs, placed.outputs.values()))
@@ -112,20 +120,21 @@ class CudaProgram(Executor[Stage]):
         self._statuses = {each: at for at, uses in enumerate(used) for each in uses if isinstance(each, Status)}
         # A table has its copy in the arena for the whole call, so the next call of that shape finds it there.
         tables = {each.data: Buffer(each.dtype, each.size) for each in buffers if not is_fixed(each.data)}
-        offsets, arena_bytes = plan_arena([[*first, *tables.values()], *used, [*last, *tables.values()]], _ALIGNMENT)
+        lasting = [*tables.values(), *[arguments] * bool(arguments.size)]
+        planned = [[each for each in uses if each not in lent] for uses in (first + lasting, *used, last + lasting)]
+        offsets, arena_bytes = plan_arena(planned, _ALIGNMENT, state=state)
         self._offsets = offsets | {each: offsets[tables[each.data]] for each in buffers if not is_fixed(each.data)}
 
         constants = {buffer: memory.address for buffer, memory in self._weights.items()}
-        table = LaunchTable(
-            self.gpu, self._offsets, constants, [*self._ports.movable, *self._statuses, REPORT, OVERFLOW]
-        )
+        loose = [*self._ports.movable, *self._statuses, REPORT, OVERFLOW]
+        table = LaunchTable(self.gpu, self._offsets, constants, loose, state, arguments)
         entered: list[HostStep | Entries] = [
             step if isinstance(step, HostStep) else [table.add(at) if isinstance(at, KernelCall) else at for at in step]
             for step in steps
         ]
         last_kernel = table.add(verdict) if verdict else None
         uploads = [table.add_upload(data, copy) for data, copy in tables.items()]
-        self._layout = Layout.of(table, uploads, placed, arena_bytes, _ALIGNMENT)
+        self._layout = Layout.of(table, uploads, placed, lent, arena_bytes, _ALIGNMENT)
 
         self._reporting = Reporting(
             [layers[position][0] for position in self._statuses.values()],
@@ -134,7 +143,8 @@ class CudaProgram(Executor[Stage]):
             last_kernel and Stage.of(_VERDICT_ALONE, [last_kernel]),
             may_return_early=bool(spoilable_outputs(placed)) and len(launched) == len(steps),
         )
-        checked, piece = max(self._statuses.values(), default=-1) + 1, _LAYERS_IN_A_PIECE if table.sizes else len(steps)
+        checked = max(self._statuses.values(), default=-1) + 1
+        piece = _LAYERS_IN_A_PIECE if table.sizes and not state else len(steps)
         super().__init__(network, layers, _stages(entered, checked, piece, last_kernel), self._ports.outputs)
         self._timed_stages = [
             step if isinstance(step, HostStep) else Stage.of(at, step) for at, step in enumerate(entered) if step
@@ -145,6 +155,13 @@ class CudaProgram(Executor[Stage]):
         if not is_overflow_ignored():
             self._resources.overflows.raise_if_any_was_late()
         return self._attempt(Executor.run, inputs, out)
+
+    def run_in(self, queue: CudaQueue, inputs: Sequence[Any], out: Mapping[str, Any] | None) -> dict[str, Any]:
+        """A context's call."""
+        with self.gpu:
+            call = self._open(inputs, out or {})
+            call.join(queue)
+            return self._complete(call, inputs, out or {})
 
     def profile(self, inputs: Sequence[Any]) -> list[float]:
         return self._attempt(Executor.profile, inputs)
@@ -274,12 +291,19 @@ def _buffers(step: HostStep | Calls) -> list[Buffer]:
     return [buffer for call in step for buffer in call.buffers]
 
 
-def _ports(network: Network, placed: PlacedNetwork, library_calls: Sequence[LibraryCall]) -> Ports:
+def movable_ends(network: Network, placed: PlacedNetwork) -> set[Buffer]:
+    """A context's kernels find these addresses in memory, so pointing them at the smallest array costs nothing."""
+    return movable_buffers(placed, 0 if network.state else _WORTH_BINDING)
+
+
+def _ports(network: Network, placed: PlacedNetwork, library_calls: Sequence[LibraryCall], blocks: BlockPool) -> Ports:
     recorded = {buffer for call in library_calls for buffer in call.buffers}  # A library's graph cannot be repointed.
     return Ports(
         list(zip(network.inputs, placed.inputs, strict=True)),
         {name: place for name, place in placed.outputs.items() if place},
-        movable_buffers(placed, _WORTH_BINDING) - recorded,
+        movable_ends(network, placed) - recorded,
+        network.state.replacements if network.state else (),
+        blocks,
     )
 
 

@@ -53,7 +53,7 @@ class Context:
         held = self._held
         try:
             results, after = self._stepper.run(feed, out, held, self._queue)
-            if failure := self._queue.failure_before_last():
+            if failure := self._queue.accept():
                 held = self._before
                 raise failure
             self._before, self._held = held, after
@@ -67,7 +67,7 @@ class Context:
 
     def reset(self) -> None:
         """Go back to the state that the context started with."""
-        with self._changing(may_have_failed=True):
+        with self._changing(forgets_failure=True):
             self._held = self._store.copied(self._start)
 
     def copy(self) -> "Context":
@@ -122,12 +122,12 @@ class Context:
         return any(g.batch_axis is None and size in g.shape and g.change is not Change.NOTHING for g in plan.groups)
 
     @contextmanager
-    def _changing(self, may_have_failed: bool = False) -> Iterator[None]:
+    def _changing(self, forgets_failure: bool = False) -> Iterator[None]:
         if not self._lock.acquire(blocking=False):
             raise UsageError(_IN_USE)
         try:
-            if may_have_failed:
-                self._queue.failure()
+            if forgets_failure:
+                self._queue.settle()
             self._settle()
             yield
             self._before = self._held
@@ -136,7 +136,7 @@ class Context:
 
     def _settle(self) -> None:
         """Wait for the device. If the last call that returned has failed since, undo it."""
-        if failure := self._queue.failure():
+        if failure := self._queue.settle():
             self._held = self._before
             raise failure
 
