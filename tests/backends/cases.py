@@ -429,16 +429,16 @@ _add("linear-rows", row_counts, dtypes=(F32, U8))
 _add("linear-largest-sums", largest_sums, 4099, "matmul")
 _add("linear-gated", gated_bytes)
 _add("blocks-one-row", blocked_linear, (1, 1, 96), 150, 32, INT4, scale=F16)
-_add("blocks-few-rows", blocked_linear, (3, 80), 67, 16, UINT4, zero=True, axis=0)
+_add("blocks-few-rows", blocked_linear, (8, 80), 67, 16, UINT4, zero=True, axis=0)
 _add("blocks-many-rows", blocked_linear, (2, 19, 200), 82, 64, INT4, scale=F16, axis=0)
 _add("blocks-zero-points", blocked_linear, (29, 300), 49, 256, INT4, zero=True, dtypes=(F16,))
 _add("blocks-bytes-one-row", blocked_linear, (1, 144), 70, 48, U8, zero=True, scale=F16)
-_add("blocks-bytes-many-rows", blocked_linear, (21, 75), 65, 32, I8, axis=0)
+_add("blocks-bytes-many-rows", blocked_linear, (26, 75), 65, 32, I8, axis=0)
 _add("blocks-floats-one-row", blocked_linear, (1, 99), 81, 32, UINT4, rounds=False, zero=True, scale=F16)
 _add("blocks-floats-many-rows", blocked_linear, (2, 13, 600), 35, 512, INT4, rounds=False, dtypes=(BF16,))
 _add("blocks-floats-bytes", blocked_linear, (2, 70), 20, 16, I8, rounds=False, zero=True)
 _add("blocks-siblings-one-row", blocked_siblings, 1)
-_add("blocks-siblings-many-rows", blocked_siblings, 17)
+_add("blocks-siblings-many-rows", blocked_siblings, 27)
 _add("blocks-special-values", blocked_special_values, True)
 _add("blocks-floats-special-values", blocked_special_values, False)
 _add("blocks-table", blocked_table, 70, 72, 32, INT4, scale=F16, zero=True)
@@ -513,7 +513,7 @@ CASE_NAMES = tuple(_BUILDERS)
 BY_INSTRUCTION_SET = (
     *("conv-pointwise-uint8", "linear-largest-sums", "linear-fp16", "linear-bf16", "depthwise-largest-sums"),
     *("transposes-uint8", "exact-functions", "conversions-fp16", "conversions-bf16", "quantisation"),
-    *("winograd-edges-uint8", "blocks-many-rows", "blocks-bytes-one-row"),
+    *("winograd-edges-uint8", "blocks-zero-points-fp16"),
 )
 """The cases whose code differs most among instruction sets."""
 

@@ -20,7 +20,7 @@ from halfstep.backends.cpu.launch import Argument, KernelGenerator, Launch, Mach
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import allocate
 from halfstep.ir.blocks import bits_of
-from halfstep.ir.sizes.arithmetic import clamped, divide_up, smallest, typical, upper_bound
+from halfstep.ir.sizes.arithmetic import clamped, divide_up, round_up, smallest, typical, upper_bound
 from halfstep.ir.sizes.terms import same
 from halfstep.layers.kinds import BlockedMatMul, Layer
 from halfstep.layers.tensor import I32, I64
@@ -30,6 +30,8 @@ _STAGED_SHARE = 0.4  # Of the second-level cache.
 _STREAMED_COARSENESS = 0.25
 _CYCLES_PER_STRETCH = 200_000  # Each starts by waiting for memory, so only a long layer has more than one a thread.
 _MOST_STRETCHES = 8
+_FEW_TILES = {4: 5, 2: 2, 1: 2}
+"""For so many it does not pay to unpack a panel, by how many products one instruction adds into a lane."""
 
 
 def arithmetic_of(layer: Layer, isa: Isa) -> Arithmetic:
@@ -90,7 +92,7 @@ class _Product(NamedTuple):
 
     def streamed(self, rows: int) -> "_Product":
         tile_rows = min(self.kernel.tile_rows, upper_bound(rows))
-        return self._replace(kernel=replace(self.kernel, tile_rows=tile_rows, is_one_tile=True, unpacks=False))
+        return self._replace(kernel=replace(self.kernel, tile_rows=tile_rows, has_few_rows=True, unpacks=False))
 
     def tiled(self) -> "_Product":
         """Unpacked 4-bit levels have room to share one zero point, unless their sums have only 16 bits."""
@@ -119,9 +121,11 @@ def product_launches(family: Sequence[PlacedLayer], tactics: Sequence[str], mach
     cycles = (depth / first.rows.arithmetic.ukernel.macs_per_lane_cycle + first.epilogue.cycles) / machine.isa.lanes
     problem = Problem(1, rows, columns, cycles, 4 * depth, sum(each.weights.nbytes for each in products) / columns)
 
+    few = first.tile_rows * _FEW_TILES[first.rows.arithmetic.depth]
+
     def launches(streamed: _Product, tiled: _Product) -> list[Launch]:
         return launches_by_case(
-            (rows <= first.tile_rows, lambda: _in_stretches(streamed, problem, machine)),
+            (rows <= few, lambda: _in_stretches(streamed, problem, few, machine)),
             (True, lambda: _in_blocks(tiled, problem, first.rows.pitch, machine)),
         )
 
@@ -129,13 +133,13 @@ def product_launches(family: Sequence[PlacedLayer], tactics: Sequence[str], mach
     return list(map(launches, *map(_staging_once, ways)))
 
 
-def _in_stretches(product: _Product, problem: Problem, machine: Machine) -> Launch:
+def _in_stretches(product: _Product, problem: Problem, few: int, machine: Machine) -> Launch:
     """Each thread reads one stretch of the weights. Little passes between threads, so they share even small layers."""
     kernel, arguments = product.kernel, product.arguments | {"rows": problem.rows}
     threads = replace(machine, coarseness=machine.coarseness * _STREAMED_COARSENESS).workers_for(problem.cycles)
     stretches = clamped(math.floor(problem.cycles / threads / _CYCLES_PER_STRETCH), 1, _MOST_STRETCHES)
     tasks = smallest(divide_up(problem.columns, kernel.rows.packing.columns), threads * stretches)
-    scratch = kernel.scratch_bytes(kernel.tile_rows)
+    scratch = kernel.scratch_bytes(round_up(smallest(problem.rows, few), kernel.tile_rows))
     return Launch(kernel, arguments, tasks, problem.cycles, scratch, threads=threads, streams=product.weights)
 
 

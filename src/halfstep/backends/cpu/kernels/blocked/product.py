@@ -11,10 +11,12 @@ from functools import reduce
 from halfstep.backends.cpu.codegen.code import CACHE_LINE, Pointer, Span, Value, Variable
 from halfstep.backends.cpu.codegen.convert import convert
 from halfstep.backends.cpu.kernels.blocked.arithmetic import widened
+from halfstep.backends.cpu.kernels.blocked.packing import Packing
 from halfstep.backends.cpu.kernels.blocked.rows import StagedRows
 from halfstep.backends.cpu.kernels.blocking import my_block
 from halfstep.backends.cpu.kernels.epilogue import Access, Epilogue
 from halfstep.backends.cpu.launch import KernelCode
+from halfstep.ir.sizes.arithmetic import divide_up
 from halfstep.layers.tensor import F32, I16, I32, I64, U8
 
 _STREAM_AHEAD = 8192  # Bytes, which cover the latency of memory.
@@ -92,12 +94,40 @@ class _UnpackedRecord:
 _Record = _PackedRecord | _UnpackedRecord
 
 
+class _Ahead:
+    """Prefetches weights in step with a tile's products, as a burst would hold them up.
+
+    Several tiles share out the next panel. A lone tile runs just ahead of itself.
+    """
+
+    def __init__(self, packing: Packing, panel: Pointer, tiles: Value | None, has_few_rows: bool) -> None:
+        """Without `tiles` there is one. Its addresses are then constants, which is worth a twentieth of the speed."""
+        self._packing, self._level, word = packing, 1 if has_few_rows else 2, 4 * packing.columns
+        self._unit = min(word, CACHE_LINE) if has_few_rows else word
+        self._start = panel + (
+            _STREAM_AHEAD if tiles is None else (tiles > 1).choose(packing.panel_bytes, _STREAM_AHEAD)
+        )
+        self._spacing, self._per_block = (
+            size if tiles is None else (tiles + (size - 1)) // tiles for size in (self._unit, packing.record_bytes)
+        )
+        self._offset = Variable(panel.code.value(0, I64))
+
+    def begin_block(self, tile: Value, block: Value) -> None:
+        self._offset.set((tile * self._packing.blocks + block) * self._per_block)
+
+    def cover(self, nbytes: int) -> None:
+        """Fetches this tile's share of so many bytes of a record."""
+        for _ in range(divide_up(nbytes, self._unit)):
+            (self._start + self._offset.get()).prefetch(self._level)
+            self._offset.set(self._offset.get() + self._spacing)
+
+
 @dataclass(frozen=True)
 class BlockedGemm:
     rows: StagedRows
     tile_rows: int
-    is_one_tile: bool
-    """The weights then pass once, at the speed of memory."""
+    has_few_rows: bool
+    """Every task then takes all the rows, and the weights pass once."""
     unpacks: bool
     """Whether a panel is taken apart once for all its tiles."""
     last_columns: int
@@ -112,7 +142,7 @@ class BlockedGemm:
 
     def emit(self, code: KernelCode) -> None:
         packing, zero = self.rows.packing, code.value(0, I64)
-        if self.is_one_tile:
+        if self.has_few_rows:
             (first_row, end_row), panels = (zero, code.number("rows")), code.share(code.number("panels"))
         else:
             _, (first_row, end_row), panels = my_block(code, self.tile_rows)
@@ -122,16 +152,20 @@ class BlockedGemm:
         for row in code.range(first_row, (code.number("is_staged") > 0).choose(first_row, end_row)):
             self.rows.stage(self.x.at(code, zero, row), staged + (row - first_row) * self.rows.pitch, working)
 
-        share = (tiles * CACHE_LINE + (packing.panel_bytes - 1)) // (tiles * CACHE_LINE) * CACHE_LINE
+        # A height of 0 stands for a row that is the only one.
+        heights = [1, (self.tile_rows + 1) // 2, self.tile_rows] * (self.tile_rows > 1) + [0] * self.has_few_rows
+        is_one_row = (end_row - first_row).compare("==", 1)
         for panel in code.range(*panels):
             packed = code.pointer("weights", U8) + panel * packing.panel_bytes
-            record_at = self._records(packed, working)
-            for tile in [zero] if self.is_one_tile else code.range(tiles):
+            record_at, shared = (
+                self._records(packed, working),
+                _Ahead(packing, packed, tiles.at_least(1), self.has_few_rows),
+            )
+            for tile in code.range(tiles):
                 height = (end_row - first_row - tile * self.tile_rows).at_most(self.tile_rows)
-                for line in () if self.is_one_tile else code.range(tile * share, (tile + 1) * share, CACHE_LINE):
-                    (packed + packing.panel_bytes + line).prefetch()
-                for rows in code.cases(height, [1, (self.tile_rows + 1) // 2, self.tile_rows]):
-                    self._multiply(record_at, staged + tile * (self.tile_rows * self.rows.pitch), rows, totals)
+                for rows in code.cases(is_one_row.choose(0, height), heights):
+                    ahead = shared if rows else _Ahead(packing, packed, None, self.has_few_rows)
+                    self._multiply(record_at, ahead, tile, rows or 1, totals)
                 column = panel * packing.columns
                 for width in code.cases(
                     code.number("columns") - column, [self.last_columns or packing.columns, packing.columns]
@@ -143,10 +177,7 @@ class BlockedGemm:
         rows, packing = self.rows, self.rows.packing
 
         def in_place(block: Value) -> _PackedRecord:
-            start = packed + block * packing.record_bytes
-            for line in range(0, packing.record_bytes, CACHE_LINE) if self.is_one_tile else ():
-                (start + _STREAM_AHEAD + line).prefetch(level=1)
-            return _PackedRecord(rows, start)
+            return _PackedRecord(rows, packed + block * packing.record_bytes)
 
         def unpacked(block: Value) -> _UnpackedRecord:
             return _UnpackedRecord(rows, working + block * _UnpackedRecord.size(rows))
@@ -157,18 +188,24 @@ class BlockedGemm:
             unpacked(block).fill(in_place(block))
         return unpacked
 
-    def _multiply(self, record_at: Callable[[Value], _Record], staged: Pointer, height: int, target: Pointer) -> None:
-        code, rows, packing = staged.code, self.rows, self.rows.packing
+    def _multiply(
+        self, record_at: Callable[[Value], _Record], ahead: _Ahead, tile: Value, height: int, target: Pointer
+    ) -> None:
+        code, rows, packing = target.code, self.rows, self.rows.packing
+        assert isinstance(code, KernelCode)
+        staged = code.scratch + tile * (self.tile_rows * rows.pitch)
         lanes, rounds = code.isa.lanes, rows.arithmetic.rounds
         columns = range(0, packing.columns, lanes)
         totals = [[Variable(code.value(0, F32).spread(lanes)) for _ in columns] for _ in range(height)]
         for block in code.range(packing.blocks):
+            ahead.begin_block(tile, block)
             record = record_at(block)
             facts = [staged + block * 4 + row * rows.pitch for row in range(height)]
             is_corrected_first = rounds and rows.zero
             nothing = code.value(0, I32 if rounds else F32)
             starts = [(each + rows.corrections_at).of(I32).load() if is_corrected_first else nothing for each in facts]
-            sums = self._block_sums(record, staged.of(rows.arithmetic.values) + block * packing.block, starts)
+            sums = self._block_sums(record, ahead, staged.of(rows.arithmetic.values) + block * packing.block, starts)
+            ahead.cover(packing.record_bytes - packing.scales_at)
             scales = [record.scale(column) for column in columns]
             zero_points = [record.zero_point(column) for column in columns] if rounds and rows.zero is None else []
             for row, row_sums, row_totals in zip(facts, sums, totals, strict=True):
@@ -183,7 +220,7 @@ class BlockedGemm:
             for column, total in zip(columns, row_totals, strict=True):
                 (target + row * packing.columns + column).store(total.get())
 
-    def _block_sums(self, record: _Record, values: Pointer, starts: list[Value]) -> list[list[Value]]:
+    def _block_sums(self, record: _Record, ahead: _Ahead, values: Pointer, starts: list[Value]) -> list[list[Value]]:
         """For each row and each vector of columns."""
         code, packing, arithmetic = values.code, self.rows.packing, self.rows.arithmetic
         lanes, pitch = code.isa.lanes, self.rows.pitch // values.dtype.itemsize
@@ -203,6 +240,7 @@ class BlockedGemm:
                 under_way = [{place: Variable(code.value(0, I16).spread(2 * lanes)) for place in places}]
             step = 0
             for word in range(words):
+                ahead.cover(4 * packing.columns)
                 for parts in zip(*(record.parts(first + word, column) for column in columns), strict=True):
                     at = values + first * packing.fields + step * arithmetic.depth
                     for row in range(len(starts)):
