@@ -61,7 +61,10 @@ def test_a_matmul_of_few_bits_is_native(options):
 )
 def test_the_input_is_rounded_to_bytes_just_where_the_file_allows_it(block, zero, level):
     net, model = n_bits(zero=zero, depth=300, block=block, accuracy_level=level)
-    feeds, engine = [net.feed(b=1, s=1), net.feed(s=7)], engine_of(model, "cpu" if block == 32 else "reference", fallback=False)
+    feeds, engine = (
+        [net.feed(b=1, s=1), net.feed(s=7)],
+        engine_of(model, "cpu" if block == 32 else "reference", fallback=False),
+    )
     graph = load_model(model)
     network = Lowerer(graph, abilities=CpuBackend.abilities).lower({"x": (2, 7, 300)})
 

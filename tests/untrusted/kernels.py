@@ -15,6 +15,8 @@ from halfstep.backends.cpu.codegen.code import CACHE_LINE
 from halfstep.backends.cpu.runtime import call, program
 from halfstep.backends.strided import SLACK
 from halfstep.errors import DeviceError
+from halfstep.ir.blocks import rounding_steps
+from halfstep.ir.nibbles import UINT4
 from halfstep.ir.onnx.proto import from_proto
 from halfstep.ir.sizes.arithmetic import round_up
 from halfstep.ir.sizes.solving import at_shapes
@@ -47,6 +49,13 @@ def _indices(net, *shape):
     return net.input("indices", shape, np.int64)
 
 
+def _in_blocks(net, x):
+    levels, scales = net.random.integers(0, 16, (7, 30)).astype(UINT4), np.full((7, 2), _SCALE)
+    table = net.DequantizeLinear(levels, scales, levels[:, :2], axis=1, block_size=16)
+    rows = net.Add(net.Reshape(x, [4, 30]), net.Gather(table, _indices(net, 4), axis=0))
+    return net.Gemm(rounding_steps(net.node, rows, 2, 30, 16), table, transB=1)
+
+
 def _deformable(net, x):
     value, more = net.Reshape(x, [1, 10, 2, 6]), [("at", [1, 3, 2, 2, 2, 2]), ("weights", [1, 3, 2, 2, 2])]
     inputs = value, [[2, 3], [2, 2]], [0, 6], *(net.input(*each) for each in more)
@@ -74,6 +83,7 @@ _BUILDERS = {
         x, n.input("grid", [1, 3, 4, 2]), mode="nearest", padding_mode="border"
     ),
     "deformable": _deformable,
+    "blocks": _in_blocks,
     "Resize": lambda n, x: n.Resize(x, None, [2.0, 0.5], mode="cubic", axes=[2, 3], cubic_coeff_a=-0.5),
     "Resize to sizes": lambda n, x: n.Resize(x, None, None, [1, 4, 7, 3], mode="linear"),
     "Slice": lambda n, x: n.Neg(n.Slice(x, [4, 1], [0, 5], [2, 3], [-2, 2])),

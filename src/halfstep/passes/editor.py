@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -96,7 +97,8 @@ class Editor(GraphWriter):
 
     def new_constant(self, hint: str, value: ArrayLike, dtype: DTypeLike | None = None) -> str:
         name = self.fresh(hint)
-        self.constants[name] = value if isinstance(value, Nibbles) else np.asarray(value, dtype, order="C")
+        is_packed = isinstance(value, Nibbles)
+        self.constants[name] = cast(np.ndarray, value) if is_packed else np.asarray(value, dtype, order="C")
         self.known.set_value(name, self.constants[name])
         return name
 

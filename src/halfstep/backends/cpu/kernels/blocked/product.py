@@ -208,8 +208,8 @@ class BlockedGemm:
             ahead.cover(packing.record_bytes - packing.scales_at)
             scales = [record.scale(column) for column in columns]
             zero_points = [record.zero_point(column) for column in columns] if rounds and rows.zero is None else []
-            for row, row_sums, row_totals in zip(facts, sums, totals, strict=True):
-                step, correction = ((row + at).of(F32) for at in (rows.steps_at, rows.corrections_at))
+            for fact, row_sums, row_totals in zip(facts, sums, totals, strict=True):
+                step, correction = ((fact + at).of(F32) for at in (rows.steps_at, rows.corrections_at))
                 for vector, (each, total) in enumerate(zip(row_sums, row_totals, strict=True)):
                     real, scale = convert(each, F32), scales[vector] * step.load() if rounds else scales[vector]
                     if zero_points:  # Whole numbers below 2**24, so this is exact too.
