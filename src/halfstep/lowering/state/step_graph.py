@@ -21,7 +21,7 @@ from halfstep.lowering.state.groups import Change, Group, StatePlan
 from halfstep.ops.operators import op_of
 from halfstep.ops.operators.append import APPEND
 
-EXTENT_DTYPE = np.dtype(np.float64)
+_EXTENT_DTYPE = np.dtype(np.float64)
 """No kernel reads it, so an input of this type has only a shape."""
 
 
@@ -124,7 +124,7 @@ class StepGraph:
             self._caches[-1].append(cache)
             if found.placement and found.placement not in self._misplacements:
                 self._misplacements[found.placement] = self._misplacement(found, found.placement, name)
-        return TensorSpec(name, EXTENT_DTYPE, shape, max_shape=group.max_shape)
+        return TensorSpec(name, _EXTENT_DTYPE, shape, max_shape=group.max_shape)
 
     def _misplacement(self, found: Appending, placement: Placement, extent: str) -> str:
         """1 unless every place is filled, with the old rows in order and then the new."""

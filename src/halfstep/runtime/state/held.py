@@ -24,6 +24,8 @@ class Held(NamedTuple):
     """How much of each block's length axis is in use."""
     length: int = 0
     """The positions that the context has seen."""
+    is_started: bool = False
+    """Whether every group has its block."""
     has_dropped: bool = False
     """Whether a window has lost some of them."""
     origins: tuple[int, ...] | None = None
@@ -78,7 +80,7 @@ class Store:
                     "Give its starting value to `engine.context`."
                 )
             zeros |= dict.fromkeys((spec.name for spec in group.specs), np.zeros(shape, group.dtype))  # type: ignore[arg-type]
-        return self.holding(zeros, held)
+        return self.holding(zeros, held)._replace(is_started=True)
 
     def with_room(self, held: Held, number: int, needed: int) -> Held:
         """The cache moves to a block with room for the longest that is allowed, or else for twice as much."""

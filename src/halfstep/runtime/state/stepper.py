@@ -16,10 +16,8 @@ from halfstep.ir.feeds import check_shape, format_shape
 from halfstep.ir.graph import Shape, TensorSpec
 from halfstep.ir.lazy import cached_property
 from halfstep.lowering.state.groups import Change, StatePlan, switch_value
-from halfstep.lowering.state.step_graph import EXTENT_DTYPE
 from halfstep.ops.shapes import InputShapesError
 from halfstep.runtime.compiler import Compiler, checked_inputs, shapes_in
-from halfstep.runtime.flow.region import blank
 from halfstep.runtime.out_arrays import apart_from_outputs, check_out
 from halfstep.runtime.state.held import Held, Store
 from halfstep.runtime.state.step_compiler import Step, StepCompiler
@@ -30,6 +28,15 @@ Outcome = tuple[dict[str, Any], Held]
 _shape, _dtype = attrgetter("shape"), attrgetter("dtype")
 _ARRAYS = {np.ndarray}
 _TOO_LONG = "Truncate or reset the context, or build the engine with larger --max-shapes."
+
+
+class _Extent:
+    """Stands for an input of which a program takes only the shape."""
+
+    __slots__ = ("shape",)
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
 
 
 class Stepper:
@@ -62,21 +69,19 @@ class Stepper:
             check_out(out, self.plan.outputs, self._backend)
         if self.steps is None or (self.plan.switch and not held.length) or (arrays := self._fed(feed)) is None:
             return self._by_hand(feed, out, held, queue)
-        if any(block is None for block in held.blocks):
+        if not held.is_started:
             held = self.store.started(held, self._by_name(self._checked(feed)))
-        while True:
-            inputs = [*arrays, *held.blocks]
-            for number, axis in self._caches:
-                shape = held.blocks[number].shape
-                inputs.append(blank((*shape[1:axis], held.lengths[number], *shape[axis + 1 :]), EXTENT_DTYPE))
-            program, lengths = self.steps.find(tuple(map(_shape, inputs))) or self._new_step(feed, inputs, held)
-            for (number, axis), length in zip(self._caches, lengths, strict=True):
-                if length > held.blocks[number].shape[axis]:
-                    queue.wait()
-                    held = self.store.with_room(held, number, length)
-                    break
-            else:
-                break
+        inputs = [*arrays, *held.blocks]
+        for number, axis in self._caches:
+            shape = held.blocks[number].shape
+            inputs.append(_Extent((*shape[1:axis], held.lengths[number], *shape[axis + 1 :])))
+        program, lengths = self.steps.find(tuple(map(_shape, inputs))) or self._new_step(feed, inputs, held)
+        blocks, used = held.blocks, [*held.lengths]
+        for (number, axis), length in zip(self._caches, lengths, strict=True):
+            if length > blocks[number].shape[axis]:
+                queue.wait()
+                return self.run(feed, out, self.store.with_room(held, number, length), queue)
+            used[number] = length
         if out:
             inputs[: len(arrays)] = apart_from_outputs(arrays, out, self._backend)
         try:
@@ -87,22 +92,19 @@ class Stepper:
         graph = self.steps.step_graph
         if graph.misplaced and self.arrays.to_host(results.pop(graph.misplaced)):
             return self._by_hand(feed, out, held, queue)
-        blocks, used = [*held.blocks], [*held.lengths]
-        for (number, _), length in zip(self._caches, lengths, strict=True):
-            used[number] = length
         for number, name in graph.replaced.items():
-            blocks[number] = block = self.arrays.as_state(results.pop(name))
+            blocks = (*blocks[:number], block := self.arrays.as_state(results.pop(name)), *blocks[number + 1 :])
             if (axis := self.plan.groups[number].length_axis) is not None:
                 used[number] = block.shape[1 + axis]
-        return results, self.counted(Held(tuple(blocks), tuple(used), *held[2:]), held, feed)
+        after = Held(blocks, tuple(used), max(lengths or (0,)), True, False, held.origins)
+        return results, self.counted(after, held, feed) if self._windows else after
 
     def counted(self, after: Held, before: Held, feed: Tensors | None) -> Held:
         """With its length. A window's is the count of the tokens that have passed through it."""
         length = max(map(after.lengths.__getitem__, self._growing), default=0)
-        if feed is None or not self._windows:
-            return Held(after.blocks, after.lengths, length, False, after.origins)
-        tokens = self._tokens({name: np.shape(each) for name, each in feed.items()})
-        has_dropped = before.has_dropped or any(after.lengths[n] != before.lengths[n] + tokens for n in self._windows)
+        tokens = self._tokens({name: np.shape(each) for name, each in feed.items()}) if feed else 0
+        is_short = feed and any(after.lengths[each] != before.lengths[each] + tokens for each in self._windows)
+        has_dropped = before.has_dropped or bool(is_short)
         length = max(length, before.length + tokens) if has_dropped else length
         return after._replace(length=length, has_dropped=has_dropped)
 
@@ -143,7 +145,7 @@ class Stepper:
         plan, arrays, fed = self.plan, self.arrays, self._checked(feed)
         queue.wait()
         shapes = self._by_name(fed)
-        held = self.store.started(held, shapes) if any(block is None for block in held.blocks) else held
+        held = held if held.is_started else self.store.started(held, shapes)
         state = self.store.tensors(held)
         if moves := not plan.is_in_place and self._backend.has_own_memory:
             state = {name: arrays.to_device(tensor) for name, tensor in state.items()}

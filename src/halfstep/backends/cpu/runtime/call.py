@@ -1,5 +1,6 @@
 """A program as it lies in one arena for one input shape, and the calls that it serves there."""
 
+import ctypes
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -25,10 +26,19 @@ from halfstep.layers.tensor import I64
 
 _ROOM_TO_GROW = 8
 _MOST_SPARE_BYTES = 1 << 30
+_word_at = ctypes.c_size_t.from_address
 
 
 class SuspectedOverflowError(Exception):
     """A layer may have overflowed. Its kernels have been changed so that another run will tell."""
+
+
+class Sequel(NamedTuple):
+    """For a context's call with the batch and the number of tokens of the last: all that has to be written again."""
+
+    size_program: SizeProgram
+    """Its bases are the arena, and then the outputs and the inputs that are moved."""
+    steady_axes: Sequence[tuple[int, int]]
 
 
 class Layout(NamedTuple):
@@ -51,6 +61,7 @@ class Layout(NamedTuple):
     movable: set[Buffer]
     indexed_layers: Sequence[Layer]
     """The arena starts with a word in which kernels report an FP16 overflow, then one for each of these layers."""
+    sequel: Sequel | None
 
 
 class CpuArena(Arena["CpuCall"]):
@@ -84,7 +95,10 @@ class CpuCall(Call[NativeCall]):
         """The first has offsets where the second has addresses."""
         self._unplaced_address, self._address = self._unplaced.ctypes.data, self._words.ctypes.data
         self._native, self._workspace = layout.layer_loop, layout.size_program and layout.size_program.workspace()
-        self._sizes: list[int] = []
+        self._sizes: list[int] | None = []
+        self._steady_sizes: list[int] = []
+        self._sequel_workspace = layout.sequel and layout.sequel.size_program.workspace()
+        self._noted = self._words[layout.notes :].data
         self._bases, self._base = np.zeros_like(layout.words), 0
         """What is added to each word: the arena's address, or nothing."""
         self._no_reports = bytes(8 * (1 + len(layout.indexed_layers)))
@@ -96,6 +110,7 @@ class CpuCall(Call[NativeCall]):
         self._placed_inputs = [(network.inputs.index(t), t, at) for t, at in inputs if at.buffer not in layout.movable]
         self._moved_inputs = [(tensor, at) for tensor, at in inputs if at.buffer in layout.movable]
         self._moved_outputs = [(name, at) for name, at in self._placed_outputs if at.buffer in layout.movable]
+        self._moved_positions = [network.inputs.index(tensor) for tensor, _ in self._moved_inputs]
         mentions = [table.mentions.get(at.buffer, []) for _, at in (*self._moved_outputs, *self._moved_inputs)]
         self._in_moved = np.array([position for each in mentions for position in each], np.intp)
         self._owners = np.repeat(np.arange(len(mentions)), [*map(len, mentions)] or 0)
@@ -114,6 +129,8 @@ class CpuCall(Call[NativeCall]):
             self._sizes = layout.size_program.sizes_of(inputs)
             has_failed = self._workspace.evaluate(self._sizes, self._unplaced_address)
             assert not has_failed
+        if layout.sequel:
+            self._steady_sizes = [inputs[position].shape[axis] for position, axis in layout.sequel.steady_axes]
         self._notes = self._unplaced[layout.notes :].tolist()
         self._arena.reserve(self._notes[0])
         if self._base != self._arena.address:
@@ -147,6 +164,38 @@ class CpuCall(Call[NativeCall]):
         finally:
             self._give_back(self._arena)
 
+    def run_sequel(self, inputs: Sequence[Any], out: Mapping[str, np.ndarray] | None) -> dict[str, np.ndarray] | None:
+        """A decoder's next token, or None if the call is not like the last. No input shares memory with `out`.
+
+        The weights have emptied the processor's caches, so each line of Python takes several times as long as usual.
+        """
+        layout, workspace = self._layout, self._sequel_workspace
+        assert layout.sequel and workspace
+        size_program, steady_axes = layout.sequel
+        for (position, axis), size in zip(steady_axes, self._steady_sizes, strict=True):
+            if inputs[position].shape[axis] != size:
+                return None
+        sizes, moved, self._sizes = size_program.sizes_of(inputs), {}, None
+        sizes.append(self._base)
+        for (name, place), shape in zip(self._moved_outputs, self._moved_shapes, strict=True):
+            moved[name] = _target_for(shape, place.buffer.dtype, out.get(name) if out else None, {})
+            sizes.append(_address_of(moved[name]))
+        for position in self._moved_positions:
+            if not inputs[position].flags.c_contiguous:
+                return None
+            sizes.append(_address_of(inputs[position]))
+        if workspace.evaluate(sizes, self._address) or self._noted[0] > self._arena.nbytes:
+            return None
+        for position, _, view in self._copied_inputs:
+            view[...] = inputs[position]
+        self._reports[:] = self._no_reports
+        self.launch(layout.calls[0])
+        if self._reports != self._no_reports:
+            self.check()
+        if len(moved) == len(self._outputs) and not out:
+            return moved
+        return {name: deliver(name, moved.get(name, view), out, view is not None) for name, view in self._outputs}
+
     def start(self, held: Held, out: Mapping[str, np.ndarray] | None) -> None:
         for _, tensor, view in self._copied_inputs:
             view[...] = held[tensor]
@@ -155,10 +204,10 @@ class CpuCall(Call[NativeCall]):
         for (name, place), shape in zip(self._moved_outputs, self._moved_shapes, strict=True):
             array = _target_for(shape, place.dtype, out.get(name) if out else None, held)
             held[self._layout.network.outputs[name]] = array
-            moved.append(array.ctypes.data)
+            moved.append(_address_of(array))
         for tensor, _ in self._moved_inputs:
             held[tensor] = array = np.ascontiguousarray(held[tensor])
-            moved.append(array.ctypes.data)
+            moved.append(_address_of(array))
         if moved:
             self._words[self._in_moved] = self._within_moved + np.array(moved)[self._owners]
         self._reports[:] = self._no_reports
@@ -230,7 +279,12 @@ class CpuCall(Call[NativeCall]):
         self._give_back(self._arena)
 
     def _is_parallel(self, stage: NativeCall) -> bool:
-        return self._notes[self._call_numbers[stage.start]] > 1
+        return self._noted[self._call_numbers[stage.start]] > 1
+
+
+def _address_of(array: np.ndarray) -> int:
+    """As PyArray_DATA, which reads the first field after the header. `array.ctypes` takes ten times as long."""
+    return _word_at(id(array) + object.__basicsize__).value
 
 
 def _target_for(shape: Shape, dtype: np.dtype, given: np.ndarray | None, held: Held) -> np.ndarray:

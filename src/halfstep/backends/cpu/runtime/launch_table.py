@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from halfstep.backends.cpu.isa import Isa
 from halfstep.backends.cpu.launch import Argument, Kernel, Launch
 from halfstep.backends.cpu.overflow import BY_FLAG, BY_VALUES
 from halfstep.backends.cpu.runtime.layer_loop import CYCLES_PER_CALL, Header, Step
-from halfstep.backends.cpu.runtime.size_program import TableAddress
+from halfstep.backends.cpu.runtime.size_program import Address, TableAddress
 from halfstep.backends.strided import Buffer, Strided
 from halfstep.ir.sizes.arithmetic import divide_up, largest, smallest
 from halfstep.ir.sizes.caches import size_cache
@@ -89,6 +89,14 @@ class LaunchTable:
     def terms(self) -> dict[int, Any]:
         return {position: word for position, word in enumerate(self._words) if isinstance(word, _COMPUTED)}
 
+    def changing_words(self, varies: Callable[[Any], bool], moved: Sequence[Buffer]) -> dict[int, Any]:
+        """The words that vary, and all that point into the `moved`. Their bases are the arena and then those."""
+        bases = {position: base for base, buffer in enumerate(moved, 1) for position in self.mentions.get(buffer, ())}
+        found = {at: word for at, word in self.terms().items() if any(map(varies, _parts_of(word)))}
+        bases |= dict.fromkeys(found.keys() & self.in_arena, 0)
+        found |= {position: Address(base, self._words[position]) for position, base in bases.items()}
+        return dict(sorted(found.items()))
+
     def watch_values(self, words: np.ndarray, rank: int) -> None:
         """Give a layer the kernels that look at each value for overflow."""
         for position, kernel, names in self._flagged.get(rank, ()):
@@ -132,6 +140,10 @@ class LaunchTable:
             assert array.flags.c_contiguous
             self._arrays[id(array)] = array, array.ctypes.data
         return self._arrays[id(array)][1]
+
+
+def _parts_of(word: Term | TableAddress) -> tuple[Any, ...]:
+    return word if isinstance(word, TableAddress) else (word,)
 
 
 @size_cache(maxsize=256)

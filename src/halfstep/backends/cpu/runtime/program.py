@@ -8,7 +8,7 @@ import numpy as np
 
 from halfstep.backends.cpu.codegen.code import CACHE_LINE
 from halfstep.backends.cpu.launch import Machine
-from halfstep.backends.cpu.runtime.call import CpuArena, CpuCall, Layout, SuspectedOverflowError
+from halfstep.backends.cpu.runtime.call import CpuArena, CpuCall, Layout, Sequel, SuspectedOverflowError
 from halfstep.backends.cpu.runtime.launch_table import LaunchTable, NativeCall, Scheduled
 from halfstep.backends.cpu.runtime.size_program import SizeProgram
 from halfstep.backends.cpu.runtime.thread_pool import native_loop
@@ -24,7 +24,7 @@ from halfstep.errors import DeviceError
 from halfstep.ir.graph import Shape
 from halfstep.ir.sizes.arithmetic import largest, round_up, smallest
 from halfstep.ir.sizes.terms import is_one
-from halfstep.layers.kinds import Network
+from halfstep.layers.kinds import Network, StatePorts
 from halfstep.layers.tensor import BF16, BYTES, I64
 
 _WORTH_BINDING = 64 << 10  # Copying a smaller input or output is quicker than pointing the kernels at it.
@@ -59,9 +59,8 @@ class CpuProgram(Executor[NativeCall]):
             if isinstance(status := launch.arguments.get("status"), Strided)
         ]
         reports = [word, *(status for _, status in statuses)]
-        movable = {each for each in movable_buffers(placed, _WORTH_BINDING) if each.dtype not in _READ_PAST_THE_END}
-        movable |= state_buffers(network, placed, network.state.kept) if network.state else set()
-        offsets, tensor_bytes = _offsets(placed, groups, reports, movable)
+        movable = _movable(network, placed)
+        offsets, tensor_bytes = _offsets(placed, groups, reports, movable, network.state)
         needs = dict.fromkeys(each.scratch for group in groups for each in group.launches)
         scratch = round_up(largest(*needs, 0) + SLACK, _PAGE)
         table = LaunchTable(machine.isa, offsets, tensor_bytes, scratch)
@@ -73,25 +72,26 @@ class CpuProgram(Executor[NativeCall]):
             places[at] = slice(len(notes), len(notes) + 1 + len(at.shape))
             notes += offsets.get(at.buffer, 0) + at.offset * at.dtype.itemsize, *at.shape
         first_note, terms = table.note(notes), table.terms()
+        size_program = SizeProgram(terms) if terms else None
+        is_all_native = len(stages) == len(calls) == 1 and all(placed.outputs.values())
         self._layout = Layout(
             network,
             placed,
             layers,
             table,
             table.words(),
-            SizeProgram(terms) if terms else None,
+            size_program,
             native_loop(),
             calls,
             first_note,
             places,
             movable,
             [layer for layer, _ in statuses],
+            _sequel(network.state, placed, table, size_program, movable) if network.state and is_all_native else None,
         )
         placed_outputs = [name for name, place in placed.outputs.items() if place]
         super().__init__(network, list(zip(layers, tactics, strict=True)), stages, placed_outputs)
-        is_one_call = len(stages) == len(calls) == 1 and is_one(calls[0].threads)
-        is_all_copied = all(placed.outputs.values()) and not movable
-        self._is_plain = is_one_call and is_all_copied and not terms
+        self._is_plain = is_all_native and is_one(calls[0].threads) and not movable and not terms
 
     def run(self, inputs: Sequence[Any], out: Mapping[str, np.ndarray] | None = None) -> dict[str, Any]:
         while True:
@@ -99,6 +99,14 @@ class CpuProgram(Executor[NativeCall]):
                 if self._is_plain:
                     arena = self._arenas.borrow()
                     return (arena.bindings.get(id(self)) or self._bind(arena, inputs)).run_plain(inputs, out)
+                if self._layout.sequel:
+                    arena = self._arenas.borrow()
+                    try:
+                        call = arena.bindings.get(id(self))
+                        if call and (results := call.run_sequel(inputs, out)) is not None:
+                            return results
+                    finally:
+                        self._arenas.give_back(arena)
                 return Executor.run(self, inputs, out)
             except SuspectedOverflowError:
                 continue
@@ -134,15 +142,41 @@ class CpuProgram(Executor[NativeCall]):
         return arena.bind(self, call)
 
 
+def _movable(network: Network, placed: PlacedNetwork) -> set[Buffer]:
+    """In a context, an input that grows is bound however small it is, so that nothing has to move in the arena."""
+    state, movable = network.state, movable_buffers(placed, _WORTH_BINDING)
+    if state:
+        movable |= state_buffers(network, placed, [each for each in network.inputs if state.varies(each.size)])
+    movable = {each for each in movable if each.dtype not in _READ_PAST_THE_END}
+    return movable | state_buffers(network, placed, state.kept if state else ())
+
+
+def _sequel(
+    state: StatePorts, placed: PlacedNetwork, table: LaunchTable, whole: SizeProgram | None, movable: set[Buffer]
+) -> Sequel | None:
+    """None if an output or a copied input follows the state's length."""
+    outputs, inputs = ([at for at in places if at] for places in (placed.outputs.values(), placed.inputs))
+    copied = (at for at in inputs if at.buffer not in movable)
+    if any(state.varies(each) for at in (*outputs, *copied) for each in (at.buffer.size, at.offset, *at.shape)):
+        return None
+    moved = [at.buffer for at in (*outputs, *inputs) if at.buffer in movable]
+    program = SizeProgram(table.changing_words(state.varies, moved), bases=1 + len(moved))
+    return Sequel(program, [each for each in (whole.axes if whole else ()) if each in state.steady_axes])
+
+
 def _offsets(
-    placed: PlacedNetwork, groups: Sequence[LaunchGroup], reports: Sequence[Strided], movable: set[Buffer]
+    placed: PlacedNetwork,
+    groups: Sequence[LaunchGroup],
+    reports: Sequence[Strided],
+    movable: set[Buffer],
+    state: StatePorts | None,
 ) -> tuple[dict[Buffer, int], int]:
     """Each buffer's offset in the arena, and their bytes in all. The words in `reports` come first, in a row."""
     hosts = overwritable(placed, {group.layers.start for group in groups if len(group.layers) == 1})
     first, last = ([at.buffer for at in places if at] for places in (placed.inputs, placed.outputs.values()))
     uses = [first, *(group.buffers for group in groups), last]
     planned, nbytes = plan_arena(
-        [[hosts.get(each, each) for each in used if each not in movable] for used in uses], CACHE_LINE, SLACK
+        [[hosts.get(each, each) for each in used if each not in movable] for used in uses], CACHE_LINE, SLACK, state
     )
     start = round_up(len(reports) * I64.itemsize, CACHE_LINE)
     offsets = {buffer: start + planned[hosts.get(buffer, buffer)] for buffer in (*planned, *hosts)}

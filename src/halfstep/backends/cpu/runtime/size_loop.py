@@ -57,7 +57,7 @@ class Operation(IntEnum):
     """An element's place along a table's last axis."""
     REQUIRE = auto()
     STORE = auto()
-    """Writes the first operand to the word of the output that stands in place of the result's register."""
+    """Writes the sum of two operands to the word of the output that stands in place of the result's register."""
     ALLOCATE = auto()
     TABLE = auto()
     """Applies the operation that stands in place of the result's register to each element of a table."""
@@ -79,7 +79,7 @@ def interpreter(isa: Isa, name: str) -> Code:
             if operation is Operation.REQUIRE:
                 code.return_if(a.compare("==", 0), position.get())
             elif operation is Operation.STORE:
-                (output + words[1]).store(a)
+                (output + words[1]).store(a + b)
             elif operation is Operation.ALLOCATE:
                 (registers + words[1]).store(registers[Register.FREE])
                 (registers + Register.FREE).store(registers[Register.FREE] + ((a + (CACHE_LINE - 1)) & -CACHE_LINE))

@@ -37,20 +37,30 @@ class TableAddress(NamedTuple):
     offset: int
 
 
+class Address(NamedTuple):
+    """So many bytes past one of the addresses that an evaluation is given after its sizes."""
+
+    base: int
+    offset: int
+
+
 class SizeProgram:
     """It checks `guards`, and then writes each of `results` to its word of an output. A table's word is its address."""
 
-    def __init__(self, results: Mapping[int, Any], guards: Mapping[Size, bool] = {}) -> None:
-        assembler = _Assembler()
+    def __init__(self, results: Mapping[int, Any], guards: Mapping[Size, bool] = {}, bases: int = 0) -> None:
+        assembler = _Assembler(bases)
         # A table is made only for sizes that have passed the plain guards.
         for term in sorted(guards, key=lambda term: any(isinstance(each, Table) for each in closure([term]))):
             holds = assembler.register(term)
             assembler.emit(Operation.REQUIRE, 0, holds if guards[term] else assembler.apply(Operation.EQUAL, holds))
         for position, term in results.items():
-            assembler.emit(Operation.STORE, position, assembler.stored(term))
+            if isinstance(term, Address):
+                assembler.emit(Operation.STORE, position, assembler.register(term.offset), assembler.bases[term.base])
+            else:
+                assembler.emit(Operation.STORE, position, assembler.stored(term))
         self.axes: list[tuple[int, int]] = [term.args for term in assembler.dimensions]
         """The position of the input, and the axis, of each size that it takes."""
-        self._dimensions = np.array([*assembler.dimensions.values()], np.intp)
+        self._given = [*assembler.dimensions.values(), *assembler.bases]
         self._words, self._registers = np.array(assembler.words, I64), np.array(assembler.registers, I64)
         self._constants, self._run = assembler.arrays, _native()
 
@@ -59,28 +69,31 @@ class SizeProgram:
 
     def workspace(self) -> "Workspace":
         run = partial(self._run, self._words.ctypes.data, len(self._words))
-        return Workspace(self, run, self._registers.copy(), self._dimensions)
+        return Workspace(self, run, self._registers.copy(), self._given)
 
 
 class Workspace:
     """The registers and tables of one evaluation. The tables last until the next."""
 
     def __init__(
-        self, program: SizeProgram, run: Callable[[int, int], int], registers: np.ndarray, dimensions: np.ndarray
+        self, program: SizeProgram, run: Callable[[int, int], int], registers: np.ndarray, given: Sequence[int]
     ) -> None:
-        self._program, self._run, self._registers, self._dimensions = program, run, registers, dimensions
+        """`given` are the registers of the sizes and addresses that an evaluation takes."""
+        self._program, self._run, self._given = program, run, given
+        self._registers = registers.data  # Python reaches a memoryview in a third of the time of an array.
         self._address = registers[Register.ITSELF] = registers.ctypes.data
         self.tables, self._start = np.empty(0, U8), 0
 
     def evaluate(self, sizes: Sequence[int], output: int = 0) -> int:
         """0, or else a number that names the first guard that the sizes fail. `output` is an address."""
         registers = self._registers
-        registers[self._dimensions] = sizes
+        for register, size in zip(self._given, sizes, strict=True):
+            registers[register] = size
         while True:
             registers[Register.FREE] = self._start
             if (status := self._run(self._address, output)) != _NEEDS_MEMORY:
                 return status
-            self.tables = np.empty(2 * (registers.item(Register.FREE) - self._start) + CACHE_LINE, U8)
+            self.tables = np.empty(2 * (registers[Register.FREE] - self._start) + CACHE_LINE, U8)
             self._start = self.tables.ctypes.data + -self.tables.ctypes.data % CACHE_LINE
             registers[Register.END] = self.tables.ctypes.data + len(self.tables)
 
@@ -95,13 +108,14 @@ class _Walk(NamedTuple):
 class _Assembler:
     """Its methods take terms and numbers, or registers where they say so, and give registers."""
 
-    def __init__(self) -> None:
+    def __init__(self, bases: int) -> None:
         self.words: list[int] = []
         self.registers = [0] * len(Register)
         self.dimensions: dict[Term, int] = {}
         self.arrays: list[np.ndarray] = []
         self._known: dict[Hashable, int] = {}
         self._zero = self._constant(0)
+        self.bases = [self._new() for _ in range(bases)]
 
     def emit(self, operation: Operation, result: int, *registers: int) -> int:
         self.words += operation, result, *registers, *[self._zero] * (3 - len(registers))
