@@ -501,4 +501,4 @@ class Network:
     outputs: dict[str, Tensor]
     tensors: dict[str, Value]
     """Where each ONNX tensor that survived fusion is to be found."""
-    state: StatePorts | None = None
+    state: StatePorts | None = field(default=None, kw_only=True)
