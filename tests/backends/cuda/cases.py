@@ -127,6 +127,7 @@ def cached_heads(c, q, k, v, mask, dtype):
 def long_cache(c, dtype, group, tokens, keys, values=16):
     """The mask hides the first 200 keys, and so all that some programs take."""
     k, v = (c.floats(1, 2, 1, keys, width, dtype=dtype) for width in (16, values))
+    k = c.Expand(k, [1, 2, group, keys, 16])
     mask = np.where(np.arange(keys) < 200, -np.inf, c.random.standard_normal((group, tokens, keys))).astype(F32)
     cached_heads(c, c.floats(1, 2, group, tokens, 16, dtype=dtype), k, v, c.array(mask), dtype)
 

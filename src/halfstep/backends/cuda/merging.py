@@ -5,7 +5,9 @@ layers and copies, such as a rotary embedding's. Each value is rounded as if it 
 """
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence, Set
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from halfstep.backends.base import IN_CHAIN
@@ -17,11 +19,11 @@ from halfstep.backends.cuda.kernels.rows import LONGEST_IN_REGISTERS
 from halfstep.backends.cuda.kernels.small_layers import least_shape, small_layers_launch
 from halfstep.backends.cuda.launch import Kernel, Launch, Machine
 from halfstep.backends.cuda.routing import RoutedLayer
-from halfstep.backends.layout import PlacedLayer, PlacedNetwork
+from halfstep.backends.layout import PlacedNetwork
 from halfstep.backends.strided import Buffer, Strided
-from halfstep.ir.sizes.arithmetic import divide_up
-from halfstep.ir.sizes.terms import is_one, same
-from halfstep.layers.kinds import Concat, Elementwise, Normalization
+from halfstep.ir.sizes.arithmetic import divide_up, is_fixed
+from halfstep.ir.sizes.terms import hint_of, same
+from halfstep.layers.kinds import BlockedMatMul, Concat, Elementwise, MatMul, Normalization
 
 _MOST_ELEMENTS, _MOST_SMALL_LAYERS = 8192, 16
 _MOST_MATMULS = 4
@@ -69,16 +71,14 @@ class _Merger:
             self._merge_group(group, self._ahead(following) if following else [])
 
     def merge_small_layers(self) -> None:
-        run, multiple = list[int](), 1
-        for at in self._turns:
-            own = _multiple_of_least(self._placed[at]) if self._is_small(at) else None
-            is_alike = own is not None and (is_one(own) or is_one(multiple) or same(own, multiple))
-            if not is_alike or len(run) == _MOST_SMALL_LAYERS:
-                self._merge_run(run, multiple)
-                run, multiple = [], 1
-            if own is not None:
-                run, multiple = [*run, at], multiple if is_one(own) else own
-        self._merge_run(run, multiple)
+        """Only those whose sizes follow from the rows of most matmuls. A cache's length would seldom be 1 too."""
+        layers = (each.layer for each in self._placed)
+        counts = Counter(rows_of(each) for each in layers if isinstance(each.core, BlockedMatMul | MatMul))
+        tokens = next((rows for rows, _ in counts.most_common() if not is_fixed(rows)), 1)
+        for is_small, group in groupby(self._turns, lambda at: self._is_small(at, tokens)):
+            turns = list(group) if is_small else []
+            for start in range(0, len(turns), _MOST_SMALL_LAYERS):
+                self._merge_run(turns[start : start + _MOST_SMALL_LAYERS], tokens)
 
     def _is_matvec(self, at: int) -> bool:
         """Whether its first launch is the one for a single row."""
@@ -146,14 +146,17 @@ class _Merger:
         is_plain = isinstance(placed.layer.core, kinds) and not isinstance(placed, RoutedLayer)
         return is_plain and tactic.startswith(("elementwise", "rows"))
 
-    def _is_small(self, at: int) -> bool:
-        size = math.prod(least_shape(self._placed[at].layer))
-        return self._is_alone(at, Elementwise) and 0 < size <= _MOST_ELEMENTS
+    def _is_small(self, at: int, tokens: int) -> bool:
+        layer = self._placed[at].layer
+        if not self._is_alone(at, Elementwise) or not 0 < (least := math.prod(least_shape(layer))) <= _MOST_ELEMENTS:
+            return False
+        multiple = math.prod(layer.shape) // least
+        return hint_of(multiple) > 0 and same(tokens % multiple, 0)
 
-    def _merge_run(self, run: Sequence[int], multiple: int) -> None:
-        if len(run) > 1 and not same(when := multiple == 1, 0):
-            launch = small_layers_launch(self._members(run, run[-1]), self._machine)
-            self._replace(run, when, "small_layers", launch)
+    def _merge_run(self, run: Sequence[int], tokens: int) -> None:
+        when = 1 if all(is_fixed(*self._placed[at].layer.shape) for at in run) else tokens == 1
+        if len(run) > 1 and not same(when, 0):
+            self._replace(run, when, "small_layers", small_layers_launch(self._members(run, run[-1]), self._machine))
 
     def _members(self, positions: Sequence[int], last: int) -> list[Member]:
         return [Member(self._placed[at], at - last) for at in positions]
@@ -162,8 +165,3 @@ class _Merger:
         for at in positions[:-1]:
             self.planned[at] = replaced(self.planned[at], when, IN_CHAIN)
         self.planned[positions[-1]] = replaced(self.planned[positions[-1]], when, name, launch)
-
-
-def _multiple_of_least(placed: PlacedLayer) -> int:
-    """It is 1 only where every size is at its least."""
-    return math.prod(size // least for size, least in zip(placed.layer.shape, least_shape(placed.layer), strict=True))

@@ -22,7 +22,7 @@ from halfstep.backends.strided import Buffer, Strided, allocate
 from halfstep.ir.sizes.arithmetic import always, divide_up, is_fixed, round_up, smallest
 from halfstep.ir.sizes.terms import hint_of, is_one, same
 from halfstep.layers.kinds import Attention, Layer
-from halfstep.layers.tensor import F32
+from halfstep.layers.tensor import F32, Tensor
 
 _WIDEST = 128  # Deeper heads are taken in pieces.
 _LOG2_E = math.log2(math.e)
@@ -104,8 +104,17 @@ def _fits(blocks: _Blocks, layer: Layer, length: int, machine: Machine) -> bool:
 def _group(layer: Layer) -> int:
     """How many heads along the last leading axis share their keys and values."""
     heads = layer.shape[-3] if len(layer.shape) > 2 else 1
-    is_shared = all(len(each.shape) < 3 or is_one(each.shape[-3]) for each in layer.inputs[1:3])
-    return heads if is_shared and is_fixed(heads) else 1
+    return heads if is_fixed(heads) and all(_is_repeated(each, -3) for each in layer.inputs[1:3]) else 1
+
+
+def _is_repeated(tensor: Tensor, axis: int) -> bool:
+    """Whether its values are seen to be the same all along an axis, which is counted from the end."""
+    if -axis > len(tensor.shape) or is_one(tensor.shape[axis]):
+        return True
+    if tensor.source is None or tensor.view is None or tensor.view.op == "reshape":
+        return False
+    is_moved = tensor.view.op == "transpose"
+    return _is_repeated(tensor.source, tensor.view.detail[axis] - len(tensor.shape) if is_moved else axis)
 
 
 def _for_decoding(layer: Layer, machine: Machine) -> list[tuple[Any, _Blocks]]:
@@ -254,18 +263,24 @@ class _Attention:
         return places
 
     def _joining_launch(self, figures: Sequence[Strided]) -> Launch:
-        """A program for each query."""
+        """A program for each query, and a thread for each of its values."""
         source = Source("attention_join", self._source.machine, [*self._placed.places, *figures])
         rows, width, axis = math.prod(self._leading) * self._queries, _width(self._values), self._axis
         panels = source.size(divide_up(self._values, width))
         row = Walk(source.let(source.program // panels), tuple(range(axis + 1)))
-        splits = block_walk(source, 0, self._blocks.splits, [axis + 1], self._blocks.splits, DOWN)
-        columns = block_walk(source, source.program % panels * width, width, [axis + 2], self._values, ACROSS)
-        highest, weight, total = map(Tile(source, figures[-1].shape, (row, splits, columns)).load, figures)
-        fading = source.let(self._power(highest, _base(call("tl.max", highest, 0, keep_dims=True))))
-        total, weight = (source.let(call("tl.sum", each * fading, 0, keep_dims=True)) for each in (total, weight))
+        columns = block_walk(source, source.program % panels * width, width, [axis + 2], self._values)
+        tiles = (
+            Tile(source, figures[-1].shape, (row, Walk(literal(at), (axis + 1,)), columns))
+            for at in range(self._blocks.splits)
+        )
+        shares = [_Running(*map(tile.load, figures)) for tile in tiles]
+        base = source.let(_base(source.let(reduce(_higher, (each.highest for each in shares)))))
+        total, weight = source.full(0, F32, (width,)), source.full(0, F32)
+        for share in shares:
+            fading = source.let(self._power(share.highest, base))
+            total, weight = source.let(fma(share.total, fading, total)), source.let(fma(share.sum, fading, weight))
         self._finish(Tile(source, self._placed.layer.shape, (row, columns._replace(axes=(axis + 1,)))), total, weight)
-        return source.launch(rows * divide_up(self._values, width), warps=1)
+        return source.launch(rows * divide_up(self._values, width), divide_up(width, 32), registers=128)
 
     def _attend_in_steps(self) -> None:
         source, block, state = self._source, self._blocks.keys, self._begun()
