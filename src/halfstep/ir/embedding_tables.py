@@ -1,6 +1,6 @@
 """What a text model's tables say of the tokens that it can take: how many kinds, and how many in a row."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -20,11 +20,17 @@ def most_positions(graph: Graph, position_input: str | None) -> int | None:
 
     Positions that are clipped or put in buckets, as relative ones are, set no limit.
     """
-    limits = [size for node in graph.nodes if node.op == "Slice" for size in _sizes_cut(graph, node)]
+    limits = [most_sliced(graph, graph.nodes) or 0]
     for indices, rows in _lookups(graph):
         if (first := _first_position(graph, indices, position_input, _LONGEST_CHAIN)) is not None:
             limits.append(rows - first)
     return min((limit for limit in limits if limit > 1), default=None)
+
+
+def most_sliced(graph: Graph, nodes: Iterable[Node]) -> int | None:
+    """From the tables that these nodes cut to a length."""
+    sizes = (size for node in nodes if node.op == "Slice" for size in _sizes_cut(graph, node))
+    return min((size for size in sizes if size > 1), default=None)
 
 
 def _lookups(graph: Graph) -> Iterator[tuple[str, int]]:

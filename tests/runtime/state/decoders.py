@@ -115,7 +115,7 @@ def onnx_attention():
 
 
 def group_query():
-    """As ONNX Runtime's model builder writes it."""
+    """As ONNX Runtime's model builder writes it, with a name for the depth of a head."""
     net = Net()
     x, mask, pasts = embedded(net), net.input("attention_mask", ["batch", "total"], np.int64), []
     lasts = net.Cast(net.Sub(net.ReduceSum(mask, [1], keepdims=0), 1), to=TensorProto.INT32)
@@ -128,7 +128,10 @@ def group_query():
             *operands, *own, lasts, total, outputs=[f"y{layer}", *map(present, own)], **options
         )
         x = net.Add(x, y)
-    return finished(net, x, pasts)
+    model = finished(net, x, pasts)
+    for cache_input in model.graph.input[2:]:
+        cache_input.type.tensor_type.shape.dim[3].dim_param = "depth"
+    return model
 
 
 def cross_attention(passes_through):
@@ -206,7 +209,7 @@ MODELS = {
     "sliced positions": lambda: spelled_out(1, positions=None),
     "window": lambda: spelled_out(window=WINDOW),
     "read by onnxruntime": lambda: spelled_out(1, foreign=True),
-    "branches": lambda: spelled_out(1, branches=True),
+    "branches": lambda: spelled_out(1, positions=None, branches=True),
     "onnx attention": onnx_attention,
     "group query": group_query,
     "cross attention": lambda: cross_attention(False),
@@ -257,7 +260,7 @@ class ByHand:
     def __init__(self, engine, batch, start):
         self.engine, self.pairs = engine, state_pairs(file_of(engine).graph)
         self.shapes = {spec.name: spec.shape for spec in engine.inputs}
-        sizes = {"batch": batch, "past": 0, "encoded": 0}
+        sizes = {"batch": batch, "past": 0, "encoded": 0, "depth": DEPTH}
         self.state = {name: np.zeros([sizes.get(n, n) for n in self.shapes[name]], np.float32) for name in self.pairs}
         self.state |= start
 

@@ -15,7 +15,7 @@ from halfstep.ops.shapes import default_shapes
 from halfstep.runtime.introspect import file_of
 from halfstep.runtime.shape_ranges import with_ranges
 from halfstep.runtime.state import held
-from tests.models import relative_error, run_onnxruntime
+from tests.models import Net, relative_error, run_onnxruntime
 from tests.runtime.state import decoders
 from tests.runtime.state.decoders import MODELS, POSITIONS, ByHand, feed_for, shared_engine, start_for, untuned
 from tests.runtime.state.sessions import assert_fails_and_keeps_its_state, check_session, step
@@ -110,6 +110,64 @@ def test_padded_rows_of_a_group_query_model_keep_their_own_lengths():
         np.testing.assert_allclose(context.run(feed)["logits"], hand.run(feed), atol=1e-5)
         mask = np.pad(mask, [(0, 0), (0, 1)], constant_values=1)
     np.testing.assert_allclose(context.state()["past_key_values.1.key"], hand.state["past_key_values.1.key"], atol=1e-5)
+
+
+def test_beams_copy_only_the_positions_at_which_they_differ(monkeypatch):
+    engine, random, copied = shared_engine("spelled out"), np.random.default_rng(0), []
+    context, hand, copy_rows = engine.context(), ByHand(engine, 1, {}), held._copy_rows
+
+    def counted(group, target, *others):
+        copied.append(target.shape[3])
+        copy_rows(group, target, *others)
+
+    monkeypatch.setattr(held, "_copy_rows", counted)
+    for ids, rows in [(np.arange(9)[None], [0, 0, 0])] + [(None, None)] * 30:
+        feed = feed_for(context, random.integers(0, 9, (3, 1)) if ids is None else ids)
+        assert relative_error(context.run(feed)["logits"], hand.run(feed)) < 1e-5
+        context.reorder(rows := rows or random.integers(0, 3, 3))
+        hand.take("batch", rows)
+        if len(copied) == 12:
+            context.truncate(context.length - 4)
+            hand.take("past", np.arange(context.length))
+    assert np.mean(copied[1:]) < 5 < context.length / 4
+
+
+def test_ctrl_c_amid_a_reorder_leaves_the_state_as_it_was(monkeypatch):
+    context, copy_rows = shared_engine("spelled out").context(), held._copy_rows
+    step(context, 3, batch=2)
+
+    def interrupted(*arguments):
+        copy_rows(*arguments)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(held, "_copy_rows", interrupted)
+    assert_fails_and_keeps_its_state(context, lambda: context.reorder([1, 0]), KeyboardInterrupt, None)
+
+
+@pytest.mark.parametrize(
+    ("shape", "rows", "message"), [([3, 2], [0], "batch of 2"), ([2, 2], [1, 0], "no rows"), ([3, 2], [1, 0], None)]
+)
+def test_a_fixed_batch_is_reordered_only_where_its_axis_is_clear(shape, rows, message):
+    net = Net()
+    total = net.Add(net.input("sum", shape), net.input("x", [2]), outputs=["next"])
+    context = halfstep.load(
+        net.model(net.Neg(total, outputs=["y"]), total), state="next=sum", device="reference"
+    ).context()
+    context.run({"x": np.float32([1, 2])})
+    if message:
+        assert_fails_and_keeps_its_state(context, lambda: context.reorder(rows), UsageError, message)
+    else:
+        context.reorder(rows)
+        assert context.run({"x": np.float32([10, 20])})["y"].tolist() == [[-12, -21]] * 3
+
+
+def test_the_simulated_dla_carries_state():
+    net = Net()
+    total = net.Add(net.Conv(net.input("x", [1, 4, 2, 2]), net.weight(4, 4, 1, 1)), net.input("sum", [1, 4, 2, 2]))
+    model, options = net.model(net.Relu(total, outputs=["y"]), total), {"precision": "fp16", "device": "dla-sim"}
+    context, feed = halfstep.build(model, state=f"{total}=sum", **options).context(), {"x": net.feed()["x"]}
+    first = context.run(feed)["y"]
+    assert first.any() and relative_error(context.run(feed)["y"], 2 * first) < 2e-3
 
 
 def test_reset_goes_back_to_the_start_and_frees_the_batch():

@@ -14,6 +14,8 @@ from halfstep.layers.tensor import NATIVE_DTYPES
 from halfstep.lowering.flow.branches import SizedBranches
 from halfstep.lowering.flow.cutting import cut
 from halfstep.lowering.state.appending import Appending, appending, concat_axis, is_unchanged, rounding_of
+from halfstep.ops.shapes import declared_shapes
+from halfstep.ops.types import PartialShape
 
 
 class Change(Enum):
@@ -109,10 +111,15 @@ class StatePlan:
         is_rounded = self.is_in_place and change is not Change.REPLACES
         dtype = (rounding_of(graph, spec, present) if is_rounded else None) or spec.dtype
         shape = spec.shape or ()
-        if appended and (given := self._declared[str(present)]):  # A head's depth may be named here, and known there.
-            pairs = enumerate(zip(shape, given, strict=True))
+        if appended and sum(isinstance(size, str) for size in shape) > 2:  # A head's depth may have a name too.
+            known = self._known_shapes.get(appended.rows) or shape
+            pairs = enumerate(zip(shape, known, strict=False))
             shape = tuple(new if isinstance(new, int) and axis != joined else old for axis, (old, new) in pairs)
         return Group((spec,), change, dtype, shape, *self._axes(shape, joined))
+
+    @cached_property
+    def _known_shapes(self) -> dict[str, PartialShape | None]:
+        return declared_shapes(self.graph)
 
     def _axes(self, shape: tuple[int | str, ...], joined: int | None) -> tuple[int | None, int | None]:
         """Of the batch and of the length."""

@@ -12,7 +12,6 @@ import numpy as np
 from halfstep.errors import DataError, UsageError
 from halfstep.ir.graph import TensorSpec
 from halfstep.ir.state import BRANCH_SWITCH, state_pairs, usual_output
-from halfstep.lowering.state.groups import Change
 from halfstep.runtime.compiler import Compiler, checked_inputs
 from halfstep.runtime.state.held import Held
 from halfstep.runtime.state.stepper import Stepper
@@ -85,7 +84,7 @@ class Context:
     def reorder(self, rows: Sequence[int] | np.ndarray) -> None:
         """Row i of the batch becomes what row `rows[i]` was. Rows may be repeated or left out."""
         with self._changing():
-            if (batch := self._store.batch(self._held)) is None or self._has_unknown_rows:
+            if (batch := self._store.batch(self._held)) is None:
                 raise UsageError("The context has no rows to reorder: it has not run yet, or has no clear batch axis.")
             picks = self._stepper.arrays.to_host(rows)
             picks = picks.tolist() if hasattr(picks, "tolist") else picks
@@ -93,7 +92,9 @@ class Context:
             if not is_list or not picks or not 0 <= min(picks) <= max(picks) < batch:
                 raise UsageError(f"The rows must be a list of whole numbers from 0 to {batch - 1}, not {rows!r:.80}.")
             if [*picks] != [*range(batch)]:
-                self._held = self._store.reordered(self._held, picks, batch)
+                self._store.check_rows(self._held, batch, len(picks))
+                with self._store.reordering(self._held, picks, batch) as reordered:
+                    self._held = reordered
 
     def state(self) -> dict[str, np.ndarray]:
         """A copy of each tensor, by its input's name, as `Engine.run` and `Engine.context` take them."""
@@ -113,13 +114,6 @@ class Context:
     def __repr__(self) -> str:
         count = sum(len(group.specs) for group in self._stepper.plan.groups)
         return f"<Context of {count} tensors, length {self.length}>"
-
-    @property
-    def _has_unknown_rows(self) -> bool:
-        """Where the batch is fixed, two axes of one tensor may have its size."""
-        plan = self._stepper.plan
-        size = ((plan.tokens and plan.tokens.shape) or (None,))[0]
-        return any(g.batch_axis is None and size in g.shape and g.change is not Change.NOTHING for g in plan.groups)
 
     @contextmanager
     def _changing(self, forgets_failure: bool = False) -> Iterator[None]:

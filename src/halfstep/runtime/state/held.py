@@ -1,7 +1,7 @@
 """The state that a context holds. Every change gives a new `Held`, so one that fails leaves the old one whole."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ _LEAST_ROOM = 256
 
 
 class Held(NamedTuple):
-    """Only the room after a cache's rows is ever written, so only the blocks of caches have a single owner."""
+    """Only the blocks of caches are ever written again, so all others may be shared."""
 
     blocks: tuple[Any, ...]
     """For each group. None until the first call tells its shape."""
@@ -30,6 +30,8 @@ class Held(NamedTuple):
     """Whether a window has lost some of them."""
     origins: tuple[int, ...] | None = None
     """If rows were reordered, the row at which each began. Rows of one origin are alike in what no call changes."""
+    common: np.ndarray | None = None
+    """If rows were reordered, for each two: how many positions of their caches are known to be alike."""
 
 
 class Store:
@@ -56,7 +58,7 @@ class Store:
         tensors = {}
         for group, block, length in zip(self._groups, held.blocks, held.lengths, strict=True):
             if block is not None:
-                used = block[_rows(group, length)]
+                used = block[_positions(group, length)]
                 used = np.asarray(used).astype(group.specs[0].dtype, copy=False) if self._plan.is_in_place else used
                 tensors |= {spec.name: used[index, ...] for index, spec in enumerate(group.specs)}
         return tensors
@@ -112,22 +114,63 @@ class Store:
             if group.change is Change.REPLACES or not self._plan.is_in_place:
                 held = _with_block(held, number, self._moved(group, block, length, [length]))
         lengths = tuple(length if number in growing else old for number, old in enumerate(held.lengths))
-        return held._replace(lengths=lengths, length=length, has_dropped=False)
+        common = None if held.common is None else np.minimum(held.common, length)
+        return held._replace(lengths=lengths, length=length, has_dropped=False, common=common)
 
     def batch(self, held: Held) -> int | None:
-        pairs = zip(self._groups, held.blocks, strict=True)
-        sizes = (block.shape[1 + g.batch_axis] for g, block in pairs if block is not None and g.batch_axis is not None)
-        return max(sizes, default=None)
+        """None if it is not known yet. What no call changes counts only if there is nothing else."""
+        sizes = {number: size for number in range(len(self._groups)) if (size := self._rows_in(held, number))}
+        changing = [size for number, size in sizes.items() if self._groups[number].change is not Change.NOTHING]
+        return max(changing or sizes.values(), default=None)
 
-    def reordered(self, held: Held, rows: Sequence[int], batch: int) -> Held:
+    @contextmanager
+    def reordering(self, held: Held, rows: Sequence[int], batch: int) -> Iterator[Held]:
+        """Caches whose batch stays the same are changed in place, and changed back if the body fails."""
         before = held.origins if held.origins and len(held.origins) == batch else tuple(range(batch))
-        origins = tuple(before[row] for row in rows)
-        for number, (group, block) in enumerate(zip(self._groups, held.blocks, strict=True)):
-            if block is None or group.batch_axis is None or block.shape[1 + group.batch_axis] != batch:
+        common = np.zeros((batch, batch), np.int64) if held.common is None else held.common
+        common = np.where(np.eye(batch, dtype=bool), held.length, common)
+        after = held._replace(origins=tuple(before[row] for row in rows), common=common[np.ix_(rows, rows)])
+        moves = {new: old for new, old in enumerate(rows) if new != old}
+        tails = []
+        for number, (group, block, length) in enumerate(zip(self._groups, held.blocks, held.lengths, strict=True)):
+            if self._rows_in(held, number) != batch or (group.change is Change.NOTHING and after.origins == before):
                 continue
-            if group.change is not Change.NOTHING or origins != before:
-                held = _with_block(held, number, self._picked(group, block, held.lengths[number], rows))
-        return held._replace(origins=origins)
+            if group.change is Change.APPENDS and self._plan.is_in_place and len(rows) == batch:
+                start = int(common[[*moves], [*moves.values()]].min(initial=length)) if length == held.length else 0
+                tail = _positions(group, length, start)
+                tails.append((group, block[tail], saved := self._empty(block[tail].shape, group.dtype)))
+                saved[_positions(group)] = block[tail]
+            else:
+                after = _with_block(after, number, self._picked(group, block, length, rows))
+        try:
+            for group, tail, saved in tails:
+                _copy_rows(group, tail, saved, moves.items())
+            yield after
+        except BaseException:
+            for group, tail, saved in tails:
+                tail[_positions(group)] = saved
+            raise
+
+    def check_rows(self, held: Held, batch: int, count: int) -> None:
+        """Refuse to make `count` rows of state whose rows cannot be told apart, or whose batch is fixed."""
+        tokens = self._plan.tokens
+        fixed = tokens.shape[0] if tokens and tokens.shape and isinstance(tokens.shape[0], int) else None
+        if fixed not in (None, count):
+            raise UsageError(f"The model takes a batch of {fixed}, so it needs as many rows, not {count}.")
+        for number, group in enumerate(self._groups):
+            is_ambiguous = group.batch_axis is None and fixed in group.shape
+            if group.change is not Change.NOTHING and (
+                is_ambiguous or self._rows_in(held, number) not in (0, 1, batch)
+            ):
+                raise UsageError(
+                    f"Nothing tells which axis of state {group.specs[0].name!r} is the batch. "
+                    "Reorder the arrays of `state()`, and give them to `engine.context`."
+                )
+
+    def _rows_in(self, held: Held, number: int) -> int:
+        """0 if the group has no batch axis, or no block yet."""
+        block, axis = held.blocks[number], self._groups[number].batch_axis
+        return 0 if block is None or axis is None else block.shape[1 + axis]
 
     def _stacked(self, group: Group, tensors: Sequence[Any]) -> Any:
         shape, used = [len(tensors), *tensors[0].shape], [*map(slice, tensors[0].shape)]
@@ -151,7 +194,7 @@ class Store:
         return [*([max(min(limits), needed)] if limits else []), doubled, needed]
 
     def _moved(self, group: Group, block: Any, length: int, rooms: Sequence[int]) -> Any:
-        axis, used = 1 + (group.length_axis or 0), _rows(group, length)
+        axis, used = 1 + (group.length_axis or 0), _positions(group, length)
         for room in rooms:
             with suppress(MemoryError, DeviceError):
                 moved = self._empty((*block.shape[:axis], room, *block.shape[axis + 1 :]), group.dtype)
@@ -162,17 +205,25 @@ class Store:
         return moved
 
     def _picked(self, group: Group, block: Any, length: int, rows: Sequence[int]) -> Any:
-        axis, source, index = 1 + (group.batch_axis or 0), self._arrays.to_host(block), _rows(group, length)
+        axis, used = 1 + (group.batch_axis or 0), _positions(group, length)
         picked = self._empty((*block.shape[:axis], len(rows), *block.shape[axis + 1 :]), group.dtype)
-        for new, old in enumerate(rows):
-            to, of = ((*index[:axis], slice(row, row + 1), *index[axis + 1 :]) for row in (new, old))
-            picked[to] = source[of]
+        _copy_rows(group, picked[used], self._arrays.to_host(block)[used], enumerate(rows))
         return picked
 
 
-def _rows(group: Group, length: int) -> tuple[slice, ...]:
-    """The part of a block that is in use."""
-    return tuple(slice(length if axis == group.length_axis else None) for axis in range(-1, len(group.shape)))
+def _positions(group: Group, end: int | None = None, start: int = 0) -> tuple[slice, ...]:
+    """The part of a block that has these positions."""
+    return tuple(
+        slice(start, end) if axis == group.length_axis else slice(None) for axis in range(-1, len(group.shape))
+    )
+
+
+def _copy_rows(group: Group, target: Any, source: Any, moves: Iterable[tuple[int, int]]) -> None:
+    """Each move is a row of the target's batch and a row of the source's."""
+    axis, whole = 1 + (group.batch_axis or 0), _positions(group)
+    for move in moves:
+        to, of = ((*whole[:axis], slice(row, row + 1), *whole[axis + 1 :]) for row in move)
+        target[to] = source[of]
 
 
 def _with_block(held: Held, number: int, block: Any) -> Held:

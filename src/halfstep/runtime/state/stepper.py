@@ -11,11 +11,13 @@ import numpy as np
 from halfstep.backends.arrays import CallQueue
 from halfstep.backends.executor import IndexOutsideError
 from halfstep.errors import DataError
-from halfstep.ir.embedding_tables import most_positions
+from halfstep.ir.embedding_tables import most_positions, most_sliced
 from halfstep.ir.feeds import check_shape, format_shape
 from halfstep.ir.graph import Shape, TensorSpec
 from halfstep.ir.lazy import cached_property
+from halfstep.ir.structure import downstream
 from halfstep.lowering.state.groups import Change, StatePlan, switch_value
+from halfstep.ops.operators import op_of
 from halfstep.ops.shapes import InputShapesError
 from halfstep.runtime.compiler import Compiler, checked_inputs, shapes_in
 from halfstep.runtime.out_arrays import apart_from_outputs, check_out
@@ -87,7 +89,7 @@ class Stepper:
         try:
             results = queue.run(program, inputs, out)
         except IndexOutsideError:
-            self._check_length(self._by_name(arrays), held)
+            self._check_positions(self._by_name(arrays), held, self._most_positions)
             raise
         graph = self.steps.step_graph
         if graph.misplaced and self.arrays.to_host(results.pop(graph.misplaced)):
@@ -96,7 +98,7 @@ class Stepper:
             blocks = (*blocks[:number], block := self.arrays.as_state(results.pop(name)), *blocks[number + 1 :])
             if (axis := self.plan.groups[number].length_axis) is not None:
                 used[number] = block.shape[1 + axis]
-        after = Held(blocks, tuple(used), max(lengths or (0,)), True, False, held.origins)
+        after = Held(blocks, tuple(used), max(lengths or (0,)), True, False, held.origins, held.common)
         return results, self.counted(after, held, feed) if self._windows else after
 
     def counted(self, after: Held, before: Held, feed: Tensors | None) -> Held:
@@ -146,6 +148,7 @@ class Stepper:
         queue.wait()
         shapes = self._by_name(fed)
         held = held if held.is_started else self.store.started(held, shapes)
+        self._check_length(shapes, held)
         state = self.store.tensors(held)
         if moves := not plan.is_in_place and self._backend.has_own_memory:
             state = {name: arrays.to_device(tensor) for name, tensor in state.items()}
@@ -159,7 +162,7 @@ class Stepper:
         changed = {s.name for g in plan.groups for s in g.specs if is_first_branch or g.change is not Change.NOTHING}
         new = {name: results[present] for name, present in plan.pairs.items() if name in changed}
         after = self.store.holding(state | new if moves else new, held, is_own=True)
-        after = self.counted(after._replace(origins=None) if is_first_branch else after, held, feed)
+        after = self.counted(after._replace(origins=None if is_first_branch else held.origins, common=None), held, feed)
         for spec, axis, number in plan.masks:
             self._check_mask(spec.name, shapes[spec.name][axis], held.lengths[number], after.lengths[number])
         is_for_host = moves and not any(map(arrays.is_on_device, (*fed, *(out or {}).values())))
@@ -171,10 +174,10 @@ class Stepper:
         try:
             return action()
         except IndexOutsideError:
-            self._check_length(shapes, held)
+            self._check_positions(shapes, held, self._most_positions)
             raise
         except DataError as error:
-            self._check_length(shapes, held)
+            self._check_positions(shapes, held, self._most_positions if isinstance(error, InputShapesError) else None)
             self._check_fit(shapes, held)
             if not isinstance(error, InputShapesError):
                 raise
@@ -196,11 +199,13 @@ class Stepper:
                     f"The context holds {held.length} positions, and the engine takes an {spec.name!r} of at most "
                     f"{spec.max_shape[axis]}, not {shapes[spec.name][axis]}. {_TOO_LONG}"
                 )
-        total = held.length + self._tokens(shapes)
-        if self._growing and self._most_positions and total > self._most_positions:
+        self._check_positions(shapes, held, self._most_sliced)
+
+    def _check_positions(self, shapes: Mapping[str, Shape], held: Held, most: int | None) -> None:
+        if self._growing and most and (total := held.length + self._tokens(shapes)) > most:
             raise DataError(
                 f"This call would take the context from {held.length} to {total} positions, and the model has only "
-                f"{self._most_positions}. Truncate or reset the context."
+                f"{most}. Truncate or reset the context."
             )
 
     def _check_fit(self, shapes: Mapping[str, Shape], held: Held) -> None:
@@ -224,6 +229,16 @@ class Stepper:
     @cached_property
     def _most_positions(self) -> int | None:
         return most_positions(self.plan.graph, next((name for name in self._names if "position" in name), None))
+
+    @cached_property
+    def _most_sliced(self) -> int | None:
+        """A table that is cut by a cache's length may come out too short and be broadcast, so no error would show."""
+        graph, plan = self.plan.graph, self.plan
+        measured = {*plan.pairs, *(spec.name for spec, _, _ in plan.masks)}
+        readers = [node for node in graph.nodes if op_of(node).reads_only_shapes]
+        sizes = (node.outputs[0] for node in readers if node.inputs[0] in measured)
+        lengths = downstream((node for node in graph.nodes if not op_of(node).reads_only_shapes), sizes)
+        return most_sliced(graph, (node for node in graph.nodes if not lengths.isdisjoint(node.inputs[2:3])))
 
     def _tokens(self, shapes: Mapping[str, Shape]) -> int:
         shape = shapes[self.plan.tokens.name] if self.plan.tokens else ()
