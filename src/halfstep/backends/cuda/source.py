@@ -68,6 +68,7 @@ class Source:
         self._pointers: dict[Pointer, Address] = {}
         self._descriptors: dict[tuple[Matrix, tuple[int, int]], Descriptor] = {}
         self._constants: dict[Strided, Value] = {}
+        self._has_awaited = False
         self._fills: dict[tuple[float, np.dtype], Value] = {}
         self._sizes: dict[Operand, Value] = {}
         self._multiples: dict[int, int] = {}
@@ -198,6 +199,17 @@ class Source:
         at_once = _WATCHED_AT_ONCE if is_outermost else _WATCHED_IN_A_LOOP
         return self.let(call("hs.watched_half", x, *others, at_once, returns=F16))
 
+    def await_inputs(self, fetched: Iterable[tuple[Strided, int]], threads: int) -> None:
+        """Wait here for the kernel before, and not at the start. Up to here, only constants may have been read.
+
+        So many bytes of some more constants are brought into L2 meanwhile.
+        """
+        self._has_awaited = True
+        if self.machine.hardware.is_hopper_or_newer:
+            for place, nbytes in fetched:
+                self.run("hs.prefetch", self._pointer(Pointer(place.buffer, 0)), nbytes, threads)
+            self.run("hs.follow_previous_kernel")
+
     def launch(
         self, programs: int, warps: int = 4, stages: int = 1, registers: int | None = None, through_l1: bool = False
     ) -> Launch:
@@ -206,7 +218,7 @@ class Source:
             self._lines[at] = self._lines[at].replace("watched_half", "last_half")
             self.run("hs.last_watch", *arguments)
         body, self._lines = self._lines, []
-        if self.machine.hardware.is_hopper_or_newer:
+        if self.machine.hardware.is_hopper_or_newer and not self._has_awaited:
             self._start_early(programs, 32 * warps)
         names = ", ".join(f"a{position}" for position in range(len(self._parameters)))
         text = "\n".join([f"def {self._name}({names}):", *self._lines, *body, ""])

@@ -58,20 +58,6 @@ Strand = Sequence[Member]
 """Layers of one shape whose columns the same program takes, so that each may read the results of those before it."""
 
 
-class _WeightsFirst(Source):
-    """A kernel that says itself where it waits for the one before."""
-
-    def await_inputs(self, fetched: Sequence[tuple[Strided, int]], warps: int) -> None:
-        """Up to here it has read only constants. So many bytes of some more are brought into L2 meanwhile."""
-        if self.machine.hardware.is_hopper_or_newer:
-            for place, nbytes in fetched:
-                self.run("hs.prefetch", self.pointer(place._replace(offset=0)), nbytes, 32 * warps)
-            self.run("hs.follow_previous_kernel")
-
-    def _start_early(self, programs: int, threads: int) -> None:
-        pass
-
-
 def rows_of(layer: Layer) -> int:
     return math.prod(layer.shape[:-1])
 
@@ -158,9 +144,7 @@ def is_held(layers: Sequence[Layer], tactic: Matvec) -> bool:
 
 
 class _StrandWriter:
-    def __init__(
-        self, source: _WeightsFirst, strand: Strand, products: Sequence[Any], tactic: Matvec, number: Value
-    ) -> None:
+    def __init__(self, source: Source, strand: Strand, products: Sequence[Any], tactic: Matvec, number: Value) -> None:
         self._source, self._strand, self._products, self._tactic = source, strand, products, tactic
         self._layer = strand[0].placed.layer
         self._depth, self._number, self._first_row = self._layer.inputs[0].shape[-1], number, literal(0)
@@ -173,7 +157,7 @@ class _StrandWriter:
         is_unrolled = is_held([each.placed.layer for each in self._strand], tactic)
         starts = range(0, self._depth, tactic.depth) if is_unrolled else ()
         held = [self._fetch(start) for start in starts]
-        source.await_inputs(ahead, tactic.warps)
+        source.await_inputs(ahead, 32 * tactic.warps)
 
         written: list[tuple[Strided, Value]] = []
         tile = self._result_tile()
@@ -247,7 +231,7 @@ def matvec_launch(
     members = [*filter(None, [maker]), *(each for strand, _ in strands for each in strand)]
     weights = [place for strand in products for each in strand for place in each.places]
     source, end = (
-        _WeightsFirst("matvec", machine, [*weights, *(at for each in members for at in each.placed.places)]),
+        Source("matvec", machine, [*weights, *(at for each in members for at in each.placed.places)]),
         0,
     )
     vectors = (at for each in members for at in each.placed.operands if isinstance(at.buffer.data, np.ndarray))
