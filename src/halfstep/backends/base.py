@@ -27,6 +27,8 @@ SCHEDULE = "(schedule)"
 """Among the tactics, which are by layer name, the key of the one for the whole network."""
 IN_CHAIN = "in_chain"
 """The tactic of a layer that has no kernel of its own, as that of a later layer does its work."""
+MERGED = "merged"
+"""The tactic of a layer that shares the launch of the next layer that has one, which need not read its results."""
 OF_CHAIN = " (chain)"
 
 

@@ -82,7 +82,7 @@ def scales_beyond_fp16(c):
         c.keep(c.MatMul(x, w))
 
 
-def decoder_block(c, x, weights, dtype=F16):
+def decoder_block(c, x, weights, is_interleaved=False, dtype=F16):
     """A norm, projections, a rotary embedding and a gated MLP. `weights` is given a layer's depth and columns."""
 
     def stored(y):
@@ -92,12 +92,13 @@ def decoder_block(c, x, weights, dtype=F16):
         return stored(c.RMSNormalization(y, c.weight(200)))
 
     row = normalised(x)
-    q, k, v = (c.MatMul(row, weights(200, columns)) for columns in (72, 24, 20))
-    for y, heads in ((q, 3), (k, 1)):
-        y = c.Transpose(c.Reshape(stored(y), [0, 0, heads, 24]), perm=[0, 2, 1, 3])
+    products = (c.MatMul(row, weights(200, columns)) for columns in (72, 24, 20))
+    products = products if is_interleaved else iter([*products])
+    for heads in (3, 1):
+        y = c.Transpose(c.Reshape(stored(next(products)), [0, 0, heads, 24]), perm=[0, 2, 1, 3])
         turned = c.Concat(c.Neg(c.Slice(y, [12], [24], [3])), c.Slice(y, [0], [12], [3]), axis=3)
         c.keep(c.narrowed(c.Add(c.Mul(y, c.weight(24)), c.Mul(turned, c.weight(24))), dtype))
-    x = c.Add(x, c.MatMul(stored(v), weights(20, 200)))
+    x = c.Add(x, c.MatMul(stored(next(products)), weights(20, 200)))
     row = normalised(x)
     gate = c.MatMul(row, weights(200, 40))
     gated = c.Mul(stored(c.Mul(gate, c.Sigmoid(gate))), c.MatMul(row, weights(200, 40)))
@@ -274,7 +275,7 @@ _BUILDERS = {
     "blocks-tiles-fp16": partial(blocked, x=(130, 200), columns=136, block=32, levels=UINT4, zero=True, scale=F16),
     "blocks-beyond-fp16": scales_beyond_fp16,
     "decoder-fp16": lambda c: decoder_block(c, c.floats(1, 1, 200, dtype=F16), dense_weights(c)),
-    "decoder-blocks": lambda c: decoder_block(c, c.floats(1, 1, 200, dtype=F16), mixed_blocks(c)),
+    "decoder-blocks": lambda c: decoder_block(c, c.floats(1, 1, 200, dtype=F16), mixed_blocks(c), True),
     "cache-grouped-fp16": partial(long_cache, dtype=F16, group=3, tokens=2, keys=230),
     "cache-split-fp16": partial(long_cache, dtype=F16, group=4, tokens=1, keys=600),
     "cache-split-fp32": partial(long_cache, dtype=F32, group=1, tokens=3, keys=300, values=136),

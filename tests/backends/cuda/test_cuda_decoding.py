@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 import halfstep
-from halfstep.backends.base import IN_CHAIN
+from halfstep.backends.base import MERGED
 from halfstep.backends.cuda.kernels.block_weights import BlockWeights
 from halfstep.errors import Fp16OverflowError
 from halfstep.ir.feeds import shapes_of
 from halfstep.layers.kinds import Blocked
 from halfstep.layers.tensor import F32
 from halfstep.lowering.lower import Lowerer
+from halfstep.measure.speed.roofline import _Demand, _with_launches_merged
 from halfstep.runtime.introspect import file_of
 from tests.backends.cases import Case
 from tests.backends.checks import assert_agrees
@@ -72,7 +73,18 @@ def test_a_norm_joins_its_readers_only_if_no_other_needs_its_row(keeps_row, gpu)
     for name, expected in untuned_engine(file, "reference").run(feed).items():
         assert_agrees(results[name], expected, 2e-3)
     tactics = {row.name: row.tactic for row in halfstep.inspect(engine).layers}
-    assert tactics["first"] == IN_CHAIN and (tactics["norm/Mul"] == IN_CHAIN) != keeps_row
+    assert tactics["first"] == MERGED and (tactics["norm/Mul"] == MERGED) != keeps_row
+
+
+def test_the_roofline_gives_a_merged_launch_the_work_of_all_its_layers():
+    demands = {
+        0: _Demand(None, 0, 1, 2),
+        1: _Demand("fp16", 10, 20, 30),
+        2: _Demand("fp16", 1, 1, 1),
+        3: _Demand(None, 0, 0, 5),
+    }
+    timed = [(None, tactic) for tactic in (MERGED, MERGED, "matvec", "elementwise")]
+    assert _with_launches_merged(timed, demands) == {2: _Demand("fp16", 11, 22, 33), 3: demands[3]}
 
 
 @pytest.mark.parametrize("culprit", ["norm/Mul", "first", "second"])

@@ -21,7 +21,7 @@ from halfstep.backends.cuda.indirect import with_arguments_in_memory
 from halfstep.backends.cuda.kernels import GENERATORS, library, stem
 from halfstep.backends.cuda.kernels.gemm_tactics import gemm_launches
 from halfstep.backends.cuda.launch import OVERFLOW, Kernel, Launch, LibraryCall, Machine
-from halfstep.backends.cuda.merging import with_merged_launches
+from halfstep.backends.cuda.merging import with_merged_launches, with_siblings_together
 from halfstep.backends.cuda.overflow import REPORT, spoilable_outputs, verdict_launch, with_ticket
 from halfstep.backends.cuda.peak import CudaLimits, Writer
 from halfstep.backends.cuda.plugins import TorchArrays
@@ -175,6 +175,7 @@ class CudaBackend(Backend):
     def plan(self, network: Network, tactics: Mapping[str, str]) -> tuple[PlacedNetwork, list[Planned]]:
         placed = place_network(network, _needs)
         placed = routed(with_direct_stores(without_unread_rows(placed)))
+        placed = with_siblings_together(placed)
         tactics = _still_suited(tactics, network, placed)
         makers = _stem_makers(placed)
         # A library's recording holds for one set of addresses, and they all move if any size does.

@@ -7,10 +7,11 @@ layers and copies, such as a rotary embedding's. Each value is rounded as if it 
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence, Set
+from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from halfstep.backends.base import IN_CHAIN
+from halfstep.backends.base import MERGED
 from halfstep.backends.cuda.chains import Planned, replaced, uses_of
 from halfstep.backends.cuda.formulas import outputs_of
 from halfstep.backends.cuda.kernels.generator import Member
@@ -19,11 +20,12 @@ from halfstep.backends.cuda.kernels.rows import LONGEST_IN_REGISTERS
 from halfstep.backends.cuda.kernels.small_layers import least_shape, small_layers_launch
 from halfstep.backends.cuda.launch import Kernel, Launch, Machine
 from halfstep.backends.cuda.routing import RoutedLayer
-from halfstep.backends.layout import PlacedNetwork
+from halfstep.backends.layout import PlacedLayer, PlacedNetwork
 from halfstep.backends.strided import Buffer, Strided
 from halfstep.ir.sizes.arithmetic import divide_up, is_fixed
 from halfstep.ir.sizes.terms import hint_of, same
 from halfstep.layers.kinds import BlockedMatMul, Concat, Elementwise, MatMul, Normalization
+from halfstep.layers.tensor import Tensor
 
 _MOST_ELEMENTS, _MOST_SMALL_LAYERS = 8192, 16
 _MOST_MATMULS = 4
@@ -40,6 +42,16 @@ class _Group(NamedTuple):
     @property
     def matmuls(self) -> list[int]:
         return sorted(at for strand in self.strands for at in strand)
+
+
+def with_siblings_together(network: PlacedNetwork) -> PlacedNetwork:
+    """A product with weights in blocks moves up to one that has the same input, if it needs nothing else."""
+    families: dict[Tensor | int, list[PlacedLayer]] = {}
+    for position, placed in enumerate(network.layers):
+        x = placed.layer.inputs[0] if isinstance(placed.layer.core, BlockedMatMul) else None
+        is_free = all(place.buffer.data is not None for place in placed.operands)
+        families.setdefault(x if x and is_free else position, []).append(placed)
+    return replace(network, layers=[placed for family in families.values() for placed in family])
 
 
 def with_merged_launches(
@@ -163,5 +175,5 @@ class _Merger:
 
     def _replace(self, positions: Sequence[int], when: Any, name: str, launch: Launch) -> None:
         for at in positions[:-1]:
-            self.planned[at] = replaced(self.planned[at], when, IN_CHAIN)
+            self.planned[at] = replaced(self.planned[at], when, MERGED)
         self.planned[positions[-1]] = replaced(self.planned[positions[-1]], when, name, launch)

@@ -16,7 +16,7 @@ from halfstep.backends.layout import PlacedLayer
 from halfstep.ir.graph import Shape
 from halfstep.ir.quantization import PRECISION_OF
 from halfstep.layers.expression import Formula, Step
-from halfstep.layers.kinds import Depthwise, Elementwise, Layer, Network, Recurrence
+from halfstep.layers.kinds import BlockedMatMul, Depthwise, Elementwise, Layer, Network, Recurrence
 from halfstep.layers.tensor import F8, F32, I8, I32, Tensor
 
 Probe = Callable[[], float]
@@ -42,7 +42,7 @@ class CudaLimits:
     def multiplies(self, layer: Layer, tactic: str) -> tuple[str, float]:
         if isinstance(layer.core, Depthwise | Recurrence):
             return _SCALAR_BYTES if layer.inputs[0].dtype == I8 else _SCALAR_FLOATS, layer.macs
-        dot = Dot.of(layer.inputs[:2], self._machine())
+        dot = Dot.of(layer.inputs[: 1 if isinstance(layer.core, BlockedMatMul) else 2], self._machine())
         if dot.fp32_precision is InputPrecision.IEEE:
             return _SCALAR_FLOATS, layer.macs
         kind = "tf32" if dot.fp32_precision else PRECISION_OF[dot.dtype]

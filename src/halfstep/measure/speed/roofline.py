@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from halfstep import progress
-from halfstep.backends.base import IN_CHAIN, Limits, Program
+from halfstep.backends.base import IN_CHAIN, MERGED, Limits, Program
 from halfstep.ir.graph import Feed, Shape
 from halfstep.ir.sizes.solving import at_shapes
 from halfstep.layers.kinds import BlockedGather, Concat, Gather, Layer, Segment
@@ -43,7 +43,7 @@ def measure_roofline(engine: Engine, feed: Feed, rounds: int = _ROUNDS) -> Roofl
         for index, (layer, tactic) in enumerate(timed)
         if not isinstance(layer.core, Segment | Concat)
     }
-    demands = _with_chains_joined(timed, demands)
+    demands = _with_chains_joined(timed, _with_launches_merged(timed, demands))
     # A run passes over all the weights before it comes back to any. A layer's activations have only just been used.
     all_weights = _size_class(sum(each.weights for each in demands.values()))
     sizes = sorted({all_weights, *(_size_class(each.activations) for each in demands.values())})
@@ -83,6 +83,16 @@ def _demand(layer: Layer, tactic: str, limits: Limits, share: float) -> _Demand:
     read_whole = () if isinstance(layer.core, Gather | BlockedGather) else layer.reads
     weights = sum(tensor.nbytes for tensor in read_whole if tensor.value is not None)
     return _Demand(operand_types, macs * share, weights, round((layer.bytes_moved - weights) * share))
+
+
+def _with_launches_merged(timed: Sequence[tuple[Layer, str]], demands: Mapping[int, _Demand]) -> dict[int, _Demand]:
+    merged, sharing = {}, list[_Demand]()
+    for index, demand in demands.items():
+        sharing.append(demand)
+        if timed[index][1] != MERGED:
+            types, *amounts = zip(*sharing, strict=True)
+            merged[index], sharing = _Demand(next(filter(None, types), None), *map(sum, amounts)), []
+    return merged
 
 
 def _with_chains_joined(timed: Sequence[tuple[Layer, str]], demands: Mapping[int, _Demand]) -> dict[int, _Demand]:
