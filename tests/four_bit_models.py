@@ -12,7 +12,7 @@ def correlated(random, rows, width=WIDTH):
     return (random.standard_normal((rows, width)) @ mixing / 2).astype(np.float32)
 
 
-def language_model(seed=0):
+def language_model(seed=0, last_only=False):
     """Its head is a transposed copy of its table. The small layer `loud` gives most of what the head reads."""
     net = Net(seed=seed)
     table = correlated(net.random, VOCABULARY)
@@ -25,6 +25,7 @@ def language_model(seed=0):
     quiet = np.where(np.arange(WIDTH) % 16, 1, 0.1).astype(np.float32)
     loud = net.MatMul(net.Mul(stream, quiet), spiky / quiet[:, None], name="loud")
     normal = net.LayerNormalization(loud, np.full(WIDTH, 0.2, np.float32))
+    normal = net.Slice(normal, [-1], [2**31], [1]) if last_only else normal
     return net.model(net.MatMul(normal, np.ascontiguousarray(table.T), name="head", outputs=["y"]))
 
 

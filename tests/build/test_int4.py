@@ -11,6 +11,7 @@ import halfstep
 from halfstep.build.plan_files import plan_of
 from halfstep.errors import ModelError, UsageError
 from halfstep.ir.blocks import blocked_weights_of
+from halfstep.lowering.state.appending import rounding_of
 from halfstep.passes.load import load_model
 from halfstep.quantize.apply import apply_plan
 from halfstep.quantize.planning.planner import Planner
@@ -62,7 +63,7 @@ def test_calibration_lowers_the_error_and_keeps_the_worst_layer_in_8_bits(engine
     assert error_of(engine, language_model(), UNSEEN) < error_of(plain, language_model(), UNSEEN) / 2
     assert precisions(engine, "embed", "up0", "down1", "loud", "head") == ["int4"] * 3 + ["int8", "int4"]
     assert "of the outputs' error" in reasons["loud"]
-    assert "uncalibrated-weights" in codes(plain)
+    assert "uncalibrated-weights" in codes(plain) and precisions(plain, "embed", "head") == ["int8"] * 2
     assert not {"uncalibrated-weights", "float-fallback", "repaired", "unused-options"} & set(codes(engine))
 
 
@@ -80,7 +81,8 @@ def test_the_file_is_standard_onnx_with_the_same_result_everywhere(saved, engine
 
 def test_a_shared_table_is_stored_once_in_either_width(saved, engine):
     assert tables_in(engine) == ["uint4"]
-    assert tables_in(build(language_model(), layer_precision="head=int8")) == ["uint8"]
+    assert tables_in(build(language_model())) == ["uint8"]
+    assert tables_in(build(language_model(), layer_precision="head=int4")) == ["uint4"]
     assert tables_in(build(language_model(), plan=saved / "engine.onnx", layer_precision="head=int8")) == ["uint8"]
 
 
@@ -134,6 +136,26 @@ def test_on_a_gpu_tensors_are_fp16_and_inputs_are_not_rounded():
     assert plan.storage == "fp16" and "Round" not in {node.op for node in explicit.nodes}
     for node in (each for each in explicit.nodes if each.op == "MatMul"):
         assert explicit.producers[node.inputs[0]].op == "Cast" and blocked_weights_of(explicit, node.inputs[1])
+
+
+def test_a_head_of_the_last_position_is_calibrated_on_all(engine):
+    last = build(language_model(last_only=True), calib=texts(16))
+    np.testing.assert_allclose(last.run(UNSEEN)["y"], engine.run(UNSEEN)["y"][:, -1:], atol=1e-4)
+
+
+def test_a_cache_is_held_in_fp16():
+    net = Net()
+    x, caches = net.input("x", ["batch", "length", WIDTH]), []
+    for part in ("key", "value"):
+        past, new = net.input(f"past_key_values.0.{part}", ["batch", "past", WIDTH]), net.weight(WIDTH, WIDTH)
+        caches.append(net.Concat(past, net.MatMul(x, new), axis=1, outputs=[f"present.0.{part}"]))
+    keys = net.Mul(net.Transpose(caches[0], perm=[0, 2, 1]), 0.125)
+    mixed = net.MatMul(net.Softmax(net.MatMul(net.MatMul(x, net.weight(WIDTH, WIDTH)), keys)), caches[1])
+    model = net.model(net.MatMul(mixed, net.weight(WIDTH, WIDTH), outputs=["y"]), *caches)
+    engine = build(model)
+    graph = file_of(engine).graph
+    assert [rounding_of(graph, *each) for each in zip(graph.inputs[1:], caches, strict=True)] == [np.float16] * 2
+    assert error_of(engine, model, net.feed()) < 0.2
 
 
 def test_the_check_widens_a_layer_that_4_bits_ruin():

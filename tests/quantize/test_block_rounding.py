@@ -3,7 +3,7 @@ import pytest
 
 from halfstep.ir.nibbles import INT4, UINT4
 from halfstep.quantize.block_rounding import Grid, round_in_blocks
-from halfstep.quantize.calibration.drift import InputDrift, Rows
+from halfstep.quantize.calibration.drift import InputDrift
 from halfstep.quantize.compensation import Feedback
 from tests.four_bit_models import WIDTH, correlated
 from tests.models import relative_error
@@ -16,8 +16,7 @@ def weights(outputs=48, seed=0):
 
 
 def drift_of(read, exact=None):
-    exact = read if exact is None else exact
-    return InputDrift([Rows(*pair) for pair in zip(np.split(read, 8), np.split(exact, 8), strict=True)])
+    return InputDrift(np.split(read, 8), np.split(read if exact is None else exact, 8))
 
 
 @pytest.mark.parametrize("grid", GRIDS)

@@ -45,7 +45,7 @@ from halfstep.runtime.tuning import tune_engine
 from halfstep.tasks.raw_input import finish_engine, raw_task, shapes_for, without_raw_input
 from halfstep.tasks.task import Task
 
-_FEEDS_FOR_FP16 = 32
+_FEEDS_FOR_FP16 = 8
 
 
 @dataclass(frozen=True)
@@ -154,8 +154,7 @@ class Builder:
         if not isinstance(format, Blocked) or any(FORMATS[each].needs_calibration for each in self.overrides.values()):
             return self.calibrate(dataset)
         threads, feeds = self.target.thread_count, dataset.feeds()
-        has_halves = self.target.backend.fast_half() == "fp16" or "fp16" in self.overrides.values()
-        count = min(len(feeds), _FEEDS_FOR_FP16 if has_halves else 1)
+        count = min(len(feeds), _FEEDS_FOR_FP16)
         some = (feeds[place * len(feeds) // count] for place in progress.track(range(count), "Calibrating"))
         return replace(calibrate(self.graph, some, threads, ranges=False), source=Samples(feeds, threads))
 

@@ -155,6 +155,10 @@ class Format:
         """The format that gives a layer another precision, in an engine of this one."""
         return wanted
 
+    def float_precision(self, structure: Structure, layer: Layer, storage: str) -> str:
+        """What a layer that has no form in this format is offered, in an engine of this one."""
+        return storage
+
     def widths(self, of_device: Sequence[str]) -> tuple[str, ...]:
         """What a layer may be widened to, the quickest first."""
         return tuple(of_device)

@@ -20,7 +20,7 @@ from halfstep.quantize.plan import Decision, Plan
 from halfstep.quantize.planning.structure import Layer, Structure
 from halfstep.quantize.weighted import Weighted
 
-BLOCKS = {"halfstep": (32, 16), "tensorrt": (64,)}
+_BLOCKS = {"halfstep": (32, 16), "tensorrt": (64,)}
 """By scheme. A matrix gets the first that divides its inputs."""
 _FEWEST_OUTPUTS = 32
 _LEAST_TABLE_SHARE = 0.01
@@ -49,7 +49,7 @@ class Blocked(WholeLevels):
         return ""
 
     def decide(self, planning: Planning, layer: Layer, wanted: Decision) -> Decision:
-        structure, blocks = planning.structure, BLOCKS[planning.scheme]
+        structure, blocks = planning.structure, _BLOCKS[planning.scheme]
         inputs = len(structure.matrices[layer.anchor].weights)
         if (block := next((each for each in blocks if inputs % each == 0), None)) is None:
             return Decision("fp32", f"its {inputs} inputs do not divide into blocks of {blocks[-1]}")

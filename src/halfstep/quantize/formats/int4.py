@@ -31,6 +31,10 @@ class Int4(Blocked):
         has_blocks = wanted.name == self.wider.name and layer.anchor in planning.structure.matrices
         return self.wider if has_blocks else wanted
 
+    def float_precision(self, structure: Structure, layer: Layer, storage: str) -> str:
+        """Each token reads all of a cache, so in FP32 that would soon cost as much as the weights."""
+        return "fp16" if layer in structure.cache_readers else storage
+
     def widths(self, of_device: Sequence[str]) -> tuple[str, ...]:
         return self.wider.name, *of_device
 
@@ -39,9 +43,11 @@ class Int4(Blocked):
             return plan
         if samples := planning.statistics.source:
             reasons = planning.memo.recall((self.name, "wider"), lambda: dict(self._worst(planning, samples)))
-            for node, reason in reasons.items():
-                if planning.nodes[node.name].precision == self.name:
-                    _change(planning, node, self.wider.name, reason)
+        else:
+            reasons = dict.fromkeys(_heads(planning), "without --calib, 4 bits can ruin the scores of a vocabulary")
+        for node, reason in reasons.items():
+            if planning.nodes[node.name].precision == self.name:
+                _change(planning, node, self.wider.name, reason)
         for matrix in dict.fromkeys(planning.structure.matrices.values()):
             self._settle_lookups(planning, matrix)
         return plan
@@ -107,6 +113,14 @@ class Int4(Blocked):
                 _change(planning, node, self.wider.name, reason)
             elif heads[0].precision != self.name:
                 _change(planning, node, self.wider.name, "it shares its table with a layer that has 8 bits")
+
+
+def _heads(planning: Planning) -> Iterator[Node]:
+    structure = planning.structure
+    for layer in structure.layers:
+        is_head = any(not structure.token_scores.isdisjoint(node.outputs) for node in layer.nodes)
+        if is_head and layer.anchor in structure.weighted and layer not in planning.obeyed:
+            yield layer.anchor
 
 
 def _change(planning: Planning, anchor: Node, precision: str, reason: str) -> None:

@@ -1,15 +1,17 @@
 """Rounds a model's matrices from first to last, so that each makes up for its own errors and for those before it."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from halfstep import progress
 from halfstep.ir.feeds import check_feed
-from halfstep.ir.graph import Feed, Graph
+from halfstep.ir.graph import Feed, Graph, Node
 from halfstep.ops.onnxruntime.stepwise import Stepwise
+from halfstep.ops.shapes import declared_shapes
 from halfstep.quantize.block_rounding import Grid, Rounded, round_in_blocks
-from halfstep.quantize.calibration.drift import InputDrift, Rows
+from halfstep.quantize.calibration.drift import InputDrift
 from halfstep.quantize.calibration.stages import Stages, Values
 from halfstep.quantize.calibration.statistics import Samples
 from halfstep.quantize.matrices import Matrix
@@ -29,18 +31,19 @@ def compensated_matrices(structure: Structure, grids: Mapping[Matrix, Grid], sam
     rounded = dict(_rounded_in_bodies(structure, {matrix: grids[matrix] for matrix in inner}, samples)) if inner else {}
     if not outer:
         return rounded
-    stages = Stages(structure.model, outer, (), samples.threads)
+    stages = Stages(scoring_every_token(structure), outer, (), samples.threads)
     exact = stages.start(enough_feeds(stages, samples.feeds, ROWS))
-    ours, measured = list(exact), dict[tuple[str, str], InputDrift]()
+    ours, measured = list(exact), dict[str, InputDrift]()
     for at, layer in progress.track(stages, "Rounding weights"):
         weights = None
         if layer:
             if (matrix := structure.matrices[layer.node]) not in rounded:
-                key = layer.source, _residual_of(structure.model, layer, exact[0])
-                measured = {key: measured.get(key) or InputDrift(_rows(layer, key[1], exact, ours))}
+                if layer.source not in measured:
+                    measured.clear()
+                    measured[layer.source] = _drift_at(layer, exact, ours)
                 # What suits one reader of shared weights would mislead the others.
-                aim = measured[key].corrected(matrix.weights) if len(matrix.nodes) == 1 else matrix.weights
-                rounded[matrix] = round_in_blocks(aim, grids[matrix], measured[key].feedback)
+                aim = measured[layer.source].corrected(matrix.weights) if len(matrix.nodes) == 1 else matrix.weights
+                rounded[matrix] = round_in_blocks(aim, grids[matrix], measured[layer.source].feedback)
             weights = rounded[matrix].values()
         stages.advance(at, exact)
         stages.advance(at, ours, weights)
@@ -49,6 +52,21 @@ def compensated_matrices(structure: Structure, grids: Mapping[Matrix, Grid], sam
 
 def outer_layers(structure: Structure, grids: Mapping[Matrix, Grid]) -> list[Weighted]:
     return [layer for matrix in grids for layer in matrix.layers if layer.node.name not in structure.bodies.inner]
+
+
+def scoring_every_token(structure: Structure) -> Graph:
+    """A head that reads only the last position could be given any, so it is calibrated on them all."""
+    model, picks = structure.model, set[Node]()
+    for head in (each for each in structure.weighted.values() if each.node.outputs[0] in structure.token_scores):
+        pick = model.producers.get(head.source)
+        if pick and pick.op in ("Slice", "Gather") and len(model.consumers[head.source]) == 1:
+            shape = declared_shapes(model).get(pick.inputs[0])
+            if pick.inputs[0] in structure.features and shape and shape[-1] == head.input_channels:
+                picks.add(pick)
+    nodes = (
+        Node("Identity", each.name, each.inputs[:1], each.outputs) if each in picks else each for each in model.nodes
+    )
+    return replace(model, nodes=tuple(nodes))
 
 
 def enough_feeds(stages: Stages, feeds: Sequence[Feed], rows: int) -> list[Feed]:
@@ -78,31 +96,10 @@ def _size_of(feed: Feed) -> int:
     return sum(np.size(value) for value in feed.values())
 
 
-def _residual_of(model: Graph, layer: Weighted, values: Values) -> str:
-    """A tensor, already computed, that is added to the layer's result. Empty if there is none."""
-    tensor = layer.node.outputs[0]
-    while len(readers := model.consumers.get(tensor, [])) == 1 and layer.node.attributes.get("alpha", 1) == 1:
-        (reader,) = readers
-        other = next((name for name in reader.inputs if name != tensor), "")
-        if reader.op == "Add" and other not in model.constants:
-            return other if other in values else ""
-        if reader.op not in ("Add", "Reshape"):
-            break
-        tensor = reader.outputs[0]
-    return ""
-
-
-def _rows(layer: Weighted, residual: str, exact: Sequence[Values], ours: Sequence[Values]) -> list[Rows]:
+def _drift_at(layer: Weighted, exact: Sequence[Values], ours: Sequence[Values]) -> InputDrift:
     """Where the data decides a size, FP32's rows may be others than ours."""
-    found = []
-    for right, given in zip(exact, ours, strict=True):
-        read, wanted, offset = rows_of(layer, given), rows_of(layer, right), None
-        result = len(read) * layer.output_channels
-        if residual and right[residual].shape == given[residual].shape and given[residual].size == result:
-            with np.errstate(all="ignore"):
-                offset = (right[residual] - given[residual]).reshape(len(read), layer.output_channels)
-        found.append(Rows(read, wanted if wanted.shape == read.shape else read, offset))
-    return found
+    read, right = ([rows_of(layer, each) for each in side] for side in (ours, exact))
+    return InputDrift(read, [a if a.shape == b.shape else b for a, b in zip(right, read, strict=True)])
 
 
 def _rounded_in_bodies(
@@ -124,5 +121,5 @@ def _rounded_in_bodies(
         if 0 < before == sum(counts.values()):
             break
     for matrix, grid in progress.track(grids.items(), "Rounding weights"):
-        if seen := [Rows(each, each) for layer in matrix.layers for each in rows[layer.source]]:
+        if seen := [each for layer in matrix.layers for each in rows[layer.source]]:
             yield matrix, round_in_blocks(matrix.weights, grid, InputDrift(seen).feedback)

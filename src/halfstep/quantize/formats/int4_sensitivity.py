@@ -9,10 +9,10 @@ from halfstep import progress
 from halfstep.errors import DataError
 from halfstep.ir.graph import Feed, Graph
 from halfstep.quantize.block_rounding import Grid, round_in_blocks
-from halfstep.quantize.calibration.drift import InputDrift, Rows
+from halfstep.quantize.calibration.drift import InputDrift
 from halfstep.quantize.calibration.stages import Stages, Values
 from halfstep.quantize.calibration.statistics import Samples
-from halfstep.quantize.formats.int4_compensation import enough_feeds, outer_layers, rows_of
+from halfstep.quantize.formats.int4_compensation import enough_feeds, outer_layers, rows_of, scoring_every_token
 from halfstep.quantize.matrices import Matrix
 from halfstep.quantize.planning.structure import Structure
 
@@ -21,16 +21,15 @@ _ROWS = 2048
 _PROBE_ROWS = 96
 """The rest of the model runs on these once for each layer."""
 _MOST_PROBES = 16
-_FEWEST_TOKENS = 1000
 
 
 def matrix_effects(structure: Structure, grids: Mapping[Matrix, Grid], samples: Samples) -> dict[Matrix, float]:
     """Squared errors, in one unit. Matrices in bodies are left out."""
     if not (layers := outer_layers(structure, grids)):
         return {}
-    model, tokens = structure.model, _vocabulary_sizes(structure)
+    model = scoring_every_token(structure)
     floats = [spec for spec in model.outputs if spec.dtype.kind == "f" and spec.name in model.producers]
-    logits = [spec for spec in floats if spec.shape and spec.shape[-1] in tokens]
+    logits = [spec for spec in floats if spec.name in structure.token_scores]
     whole, trial = (Stages(model, layers, outputs, samples.threads) for outputs in (logits or floats, ()))
     feeds = enough_feeds(trial, samples.feeds, _ROWS + _PROBE_ROWS)
     probes = _probes(model, whole, feeds)
@@ -40,7 +39,7 @@ def matrix_effects(structure: Structure, grids: Mapping[Matrix, Grid], samples: 
     for at, layer in progress.track(whole, "Measuring layers"):
         if layer:
             matrix, rows = structure.matrices[layer.node], (rows_of(layer, each) for each in values)
-            measured = {layer.source: measured.get(layer.source) or InputDrift([Rows(each, each) for each in rows])}
+            measured = {layer.source: measured.get(layer.source) or InputDrift([*rows])}
             weights = round_in_blocks(matrix.weights, grids[matrix], measured[layer.source].feedback).values()
             effects[matrix] = effects.get(matrix, 0) + judge.error_in(whole, at, probes, weights)
             if not (left := left - 1):
@@ -48,11 +47,6 @@ def matrix_effects(structure: Structure, grids: Mapping[Matrix, Grid], samples: 
         whole.advance(at, values)
         whole.advance(at, probes)
     return effects
-
-
-def _vocabulary_sizes(structure: Structure) -> set[int]:
-    tables = (matrix.weights.shape[1] for matrix in structure.matrices.values() if matrix.lookups)
-    return {size for size in tables if size >= _FEWEST_TOKENS}
 
 
 def _probes(model: Graph, stages: Stages, feeds: Sequence[Feed]) -> list[Values]:

@@ -13,7 +13,8 @@ import numpy as np
 from halfstep.ir.graph import Graph, Node
 from halfstep.ir.lazy import cached_property
 from halfstep.ir.quantization import QDQ_OPS
-from halfstep.ir.structure import downstream
+from halfstep.ir.state import state_pairs
+from halfstep.ir.structure import downstream, live_nodes
 from halfstep.lowering.flow.open_bodies import bodies_of
 from halfstep.lowering.grouping import Grouping, grouping_of
 from halfstep.ops.op import Role
@@ -25,6 +26,7 @@ from halfstep.quantize.weighted import Weighted, as_weighted
 _HUGE = 1e3
 _CARRIERS = frozenset(("Add", "Sub", "Mul", "Neg", "Cast", "Where", "ReduceMax", "ReduceMin"))
 _LONGEST_PATH = 8
+_FEWEST_TOKENS = 1000
 _SUMS = frozenset(("Add", "Sub", "Mul", "Div", "Max", "Clip", "Relu", "Cast", "ReduceSum", "ReduceMean"))
 
 
@@ -95,6 +97,24 @@ class Structure:
     def ranks(self) -> dict[str, int]:
         """Of the tensors whose rank follows from the model alone."""
         return {name: len(shape) for name, shape in declared_shapes(self.graph).items() if shape is not None}
+
+    @cached_property
+    def token_scores(self) -> frozenset[str]:
+        """The outputs that have a score for each row of an embedding table, as a language model's logits do."""
+        sizes = {matrix.weights.shape[1] for matrix in self.matrices.values() if matrix.lookups}
+        sizes = {size for size in sizes if size >= _FEWEST_TOKENS}
+        return frozenset(spec.name for spec in self.model.outputs if spec.shape and spec.shape[-1] in sizes)
+
+    @cached_property
+    def cache_readers(self) -> frozenset[Layer]:
+        """The attentions that read state, and the layers through which it reaches them."""
+        reached, passed = set(state_pairs(self.model)), []
+        for node, role in self.roles.items():
+            if role in (Role.MOVE, Role.ELEMENTWISE, Role.PRODUCT) and not reached.isdisjoint(data_inputs(node, role)):
+                passed.append(node)
+                reached.update(() if role is Role.PRODUCT else node.outputs)
+        ends = (node.outputs[0] for node in passed if self._is_attention(self.layer_of[node]))
+        return frozenset(self.layer_of[node] for node in live_nodes(passed, ends))
 
     @cached_property
     def stream(self) -> frozenset[str]:
