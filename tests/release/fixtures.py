@@ -53,6 +53,23 @@ def transformer():
     return net.model(net.CumSum(net.MatMul(up, net.weight(32, 16)), 1, outputs=["y"]))
 
 
+def streaming():
+    """It has a cache that pairs by its name, and a running sum that pairs by --state."""
+    net = Net()
+    x, past = net.input("x", ["batch", "length", 16]), net.input("past_key_values.0", ["batch", "past", 16])
+    cache = net.Concat(past, net.MatMul(x, net.weight(16, 16)), axis=1, outputs=["present.0"])
+    shares = net.Softmax(net.MatMul(net.MatMul(x, net.weight(16, 16)), net.Transpose(cache, perm=[0, 2, 1])))
+    attended = net.MatMul(shares, cache)
+    total = net.Add(net.input("sum", ["batch", 1, 16]), net.ReduceSum(attended, [1]), outputs=["next_sum"])
+    return net.model(net.Add(attended, total, outputs=["y"]), cache, total)
+
+
+def streamed(engine):
+    """The outputs of a context for some chunks, end to end."""
+    context, x = engine.context(), np.sin(np.arange(2 * 6 * 16, dtype=np.float32)).reshape(2, 6, 16)
+    return np.concatenate([context.run({"x": chunk})["y"] for chunk in np.split(x, [3, 4], axis=1)], axis=1)
+
+
 def write_everything(monkeypatch):
     random = np.random.default_rng(0)
     images, tokens = ({"x": random.standard_normal(shape, np.float32)} for shape in [(64, 3, 8, 8), (64, 5, 16)])
@@ -77,13 +94,16 @@ def write_everything(monkeypatch):
     build("int8-per-row", transformer(), tokens, precision="int8")
     for half in ("fp16", "bf16"):  # As it is built on a GPU, and on a processor with BF16.
         with monkeypatch.context() as patch:
-            patch.setattr("halfstep.runtime.target.Target.fast_half", half)
+            patch.setattr("halfstep.backends.cpu.backend.CpuBackend.fast_half", lambda *_, half=half: half)
             build(f"int8-per-row-{half}", transformer(), tokens, precision="int8")
     build("raw-input", samples=pixels, precision="int8", task="imagenet", channel_order="bgr", raw_input=True)
     dla = {"dla": "xavier", "dla_arithmetic": "fp16-rescale", "dla_max_batch": 2, "allow_gpu_fallback": True}
     symmetric = build("dla", precision="int8", device="dla-sim", **dla)
     halfstep.export(symmetric, os.devnull, format="cache", calib_cache="calibration.cache")
     build("imported-ranges", precision="int8", calib_cache="calibration.cache")
+
+    stateful = halfstep.build(streaming(), "state.onnx", state="next_sum=sum", precision="fp16", threads=1)
+    np.save("state.npy", streamed(stateful))
 
     pretend_speeds(monkeypatch, fp32=2, int8=1)
     keep("optimized", halfstep.optimize("float-model.onnx", images, max_drop=20, threads=1).engine)

@@ -12,7 +12,7 @@ import halfstep
 from halfstep.backends.base import SCHEDULE
 from tests.models import relative_error, run_onnxruntime
 from tests.release import older_plans
-from tests.release.fixtures import FOLDER, PROCESSOR, pretend_target
+from tests.release.fixtures import FOLDER, PROCESSOR, pretend_target, streamed
 from tests.release.surface import ROOT, json_records
 
 ENGINES = sorted(path.stem for path in FOLDER.glob("*.npz"))
@@ -105,6 +105,14 @@ def test_stored_settings_take_effect():
     assert ["'head'" in layer.reason for layer in mixed.layers if "head" in layer.nodes] == [True]
     imported = halfstep.inspect(path_of("imported-ranges"), device="reference")
     assert "imported-ranges" in [finding.code for finding in imported.findings]
+
+
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+def test_an_engine_with_state_streams(device, tmp_path):
+    halfstep.load(path_of("state"), device="reference").save(tmp_path / "again.onnx")
+    assert holds(metadata_of(tmp_path / "again.onnx"), metadata_of(path_of("state")))
+    engine = halfstep.load(path_of("state"), device=device, threads=1)
+    assert relative_error(streamed(engine), np.load(FOLDER / "state.npy")) < 2e-3
 
 
 def test_a_stored_task_prepares_images():

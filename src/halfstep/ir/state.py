@@ -41,10 +41,13 @@ def tokens_input(inputs: Iterable[TensorSpec]) -> TensorSpec | None:
 
 
 def cache_masks(graph: Graph) -> Iterator[CacheMask]:
-    """A mask's length has the name of a grown cache's, or it is the `attention_mask`'s and has no namesake."""
+    """A mask's length has the name of a grown cache's, or it is the `attention_mask`'s and has no namesake.
+
+    Older exports of encoder-decoders give that name to the encoder's mask.
+    """
     pairs, outputs = state_pairs(graph), {spec.name: spec.shape or () for spec in graph.outputs}
     fed = [spec for spec in graph.inputs if spec.name not in pairs]
-    tokens, uses = tokens_input(fed), Counter(size for spec in fed for size in spec.shape or ())
+    tokens, uses = tokens_input(fed), Counter(size for spec in graph.inputs for size in spec.shape or ())
     own = tokens.shape or () if tokens else ()
     for cache in (spec for spec in graph.inputs if spec.name in pairs):
         sizes = enumerate(zip(cache.shape or (), outputs[pairs[cache.name]], strict=False))
@@ -52,7 +55,7 @@ def cache_masks(graph: Graph) -> Iterator[CacheMask]:
         for (cache_axis, name), spec in product(grown[-1:], fed):
             for axis, size in enumerate(spec.shape or ()):
                 is_usual = (spec.name, axis, len(spec.shape or ()), uses[size]) == (_MASK, 1, 2, 1)
-                if isinstance(size, str) and size not in own and (size == name or is_usual):
+                if isinstance(size, str) and size not in own and (size == name or is_usual) and "encoder" not in size:
                     yield CacheMask(spec, axis, cache, cache_axis)
 
 

@@ -257,8 +257,8 @@ def _filled_in(graph: Graph, chosen: Mapping[str, Shape], size: int) -> dict[str
             free[dimension] = max(min(free[dimension], high), 1)
         for dimension, low in zip(spec.shape or (), spec.min_shape or (), strict=False):
             free[dimension] = max(free[dimension], low)
-    named = {dimension: next(iter(sizes)) for dimension, sizes in _named_sizes(graph, chosen).items()}
-    free |= named
+    for dimension, sizes in (named := _named_sizes(graph, chosen)).items():
+        free[dimension] = next(iter(sizes))
     free |= _cache_lengths(graph, free, named)
     return {
         spec.name: chosen.get(spec.name)
@@ -270,7 +270,7 @@ def _filled_in(graph: Graph, chosen: Mapping[str, Shape], size: int) -> dict[str
 
 def _cache_lengths(graph: Graph, free: Mapping[int | str, int], named: Container[int | str]) -> dict[int | str, int]:
     """A decoder's mask is as long as its cache and its new tokens. One of the two follows the other."""
-    pairs, lengths = state_pairs(graph), {}
+    pairs, lengths = state_pairs(graph), dict[int | str, int]()
     tokens = tokens_input(spec for spec in graph.inputs if spec.name not in pairs)
     for count in (tokens.shape or ())[1:2] if tokens else ():
         new = count if isinstance(count, int) else free[count]

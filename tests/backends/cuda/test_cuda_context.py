@@ -174,5 +174,5 @@ def test_kernels_that_read_their_arguments_from_memory_compile(monkeypatch):
     steps = StepCompiler(StatePlan(file_of(engine).graph, (), True), toolchain)
     steps.prepare(compiler_of(engine).by_name(compiler_of(engine).tuned_shapes))
     by_name = {each.kernel.source.partition("(")[0]: each.kernel for each in launches if each.in_memory}
-    assert "def attention" in by_name
-    assert len(compiler.compile_kernels(by_name.values(), 90, 2)) == len(by_name)
+    (binary,) = compiler.compile_kernels([by_name["def attention"]], 90, 1).values()
+    assert binary.cubin

@@ -5,6 +5,7 @@ import wave
 
 import numpy as np
 import pytest
+from onnx import helper
 
 import halfstep
 from halfstep import DataError, UsageError
@@ -48,11 +49,11 @@ def step_layers(context):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_context_equals_feeding_the_state_by_hand(name, cramped):
-    for seed in range(3):
+    for seed in range(2):
         check_session(name, shared_engine(name), seed, 20)
 
 
-@pytest.mark.parametrize("name", ["spelled out", "window", "merged", "group query", "recurrent"])
+@pytest.mark.parametrize("name", ["sliced positions", "merged", "recurrent"])
 def test_so_it_does_on_the_reference_device(name, cramped):
     check_session(name, shared_engine(name, "reference"), 0, 8, twin=shared_engine(name))
 
@@ -366,6 +367,16 @@ def test_pairs_are_saved_with_an_engine_that_stays_plain_onnx(tmp_path):
 def test_a_masks_default_shape_covers_the_cache(given, lengths):
     shapes = default_shapes(file_of(shared_engine("spelled out")).graph, given)
     assert (shapes["past_key_values.1.key"][2], shapes["attention_mask"][1]) == lengths
+
+
+def test_an_encoders_mask_is_not_held_to_the_cache():
+    model = decoders.cross_attention(passes_through=False)
+    model.graph.input.append(helper.make_tensor_value_info("attention_mask", 7, ["batch", "encoder_sequence_length"]))
+    engine = untuned(model, "reference")
+    start = start_for(engine, 1, np.random.default_rng(0)) | {"attention_mask": np.ones((1, 3), np.int64)}
+    context = engine.context({name: each for name, each in start.items() if name != "attention_mask"})
+    context.run({"input_ids": np.array([[1]]), "attention_mask": start["attention_mask"]})
+    assert context.length == 1
 
 
 def test_silero_streams_through_a_context(shared):

@@ -81,6 +81,7 @@ class CudaCall(Call[Stage]):
             held[tensor] = self._take_input(tensor.name, held[tensor], place)
         for name, place in self._ports.outputs.items():
             target: object
+            address: int | None
             if name in self._ports.replacements:
                 target = block = self._ports.blocks.empty(self.shape(place), place.dtype)
                 address = self._address_of(block)

@@ -163,9 +163,10 @@ def _attention(b: Builder, values: Value, shape: Shape) -> Expr | None:
         epilogue = substitute(epilogue, lambda _: None, core(F32, scores.shape) * parameter(factor))
     formula, operands = flatten([epilogue])
     inputs = [queries, keys, _regrouped(b.floats(values), shape[:-2], batch := scores.shape[:-2]), *operands]
-    shared = [_unrepeated(side, batch) for side in inputs[1:3]]
-    if shared[0] and shared[1] and same(grouped := shared[0].shape[:-2], shared[1].shape[:-2]):
-        inputs = [_regrouped(queries, batch, grouped), *shared, *(_spread(each, batch, grouped) for each in operands)]  # type: ignore[list-item]
+    once, values_once = (_unrepeated(side, batch) for side in inputs[1:3])
+    if once and values_once and same(grouped := once.shape[:-2], values_once.shape[:-2]):
+        masks = (_spread(each, batch, grouped) for each in operands)
+        inputs = [_regrouped(queries, batch, grouped), once, values_once, *masks]
         batch = grouped
     return load(b.layer(Attention(formula, zero_nan), inputs, (*batch, scores.shape[-2], shape[-1])).reshape(shape))
 
@@ -176,8 +177,8 @@ def _unrepeated(matrices: Tensor, batch: Shape) -> Tensor | None:
     None unless they were. No strides give such a reshape, so it would copy the whole cache.
     """
     expanded, later = matrices, list[View]()
-    while expanded.source and expanded.view and expanded.view.op in ("reshape", "transpose"):
-        expanded, later = expanded.source, [expanded.view, *later]
+    while expanded.source and (view := expanded.view) and view.op in ("reshape", "transpose"):
+        expanded, later = expanded.source, [view, *later]
     if not (later and expanded.source and expanded.view) or expanded.view.op != "expand":
         return None
     sizes = zip(expanded.source.shape[::-1], expanded.shape[::-1], strict=False)

@@ -55,7 +55,7 @@ class Store:
 
     def tensors(self, held: Held) -> dict[str, Any]:
         """By input, in its type. They may be views of the blocks."""
-        tensors = {}
+        tensors: dict[str, Any] = {}
         for group, block, length in zip(self._groups, held.blocks, held.lengths, strict=True):
             if block is not None:
                 used = block[_positions(group, length)]
@@ -65,7 +65,7 @@ class Store:
 
     def started(self, held: Held, shapes: Mapping[str, Shape]) -> Held:
         """With zeros, or an empty cache, for each group that was given nothing. `shapes` are the first call's."""
-        plan, zeros = self._plan, {}
+        plan, zeros = self._plan, dict[str, np.ndarray]()
         sizes = {name: n for spec in plan.inputs for name, n in zip(spec.shape or (), shapes[spec.name], strict=False)}
         for group in (group for group, block in zip(self._groups, held.blocks, strict=True) if block is None):
             name, shape = group.specs[0].name, [*group.shape]

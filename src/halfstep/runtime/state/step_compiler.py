@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import product
 
 from halfstep.backends.base import Program
 from halfstep.errors import DataError, ModelError
@@ -9,6 +10,7 @@ from halfstep.ir.graph import Shape
 from halfstep.layers.kinds import Network
 from halfstep.lowering.state.groups import Change, StatePlan
 from halfstep.lowering.state.step_graph import StepGraph
+from halfstep.ops.shapes import check_shapes
 from halfstep.runtime.graph_compiler import GraphCompiler, Toolchain
 from halfstep.runtime.programs import Shapes, with_latest
 
@@ -51,26 +53,28 @@ class StepCompiler(GraphCompiler):
         plan = self._plan
         if not self.has_free_sizes or not all(spec.name in tuned for spec in plan.graph.inputs):
             return
+        olds = [tuned[group.specs[0].name][group.length_axis or 0] for group in plan.groups if group.grows]
         shape = tuned[plan.tokens.name] if plan.tokens else ()
-        grows = any(group.grows for group in plan.groups)
-        is_free = grows and len(shape) > 1 and isinstance(((plan.tokens and plan.tokens.shape) or ())[1], str)
-        tokens = shape[1] if grows and len(shape) > 1 else 0
-        olds = (tuned[g.specs[0].name][g.length_axis or 0] for g in plan.groups if g.grows)
-        most = min((spec.max_shape[axis] for spec, axis, _ in plan.masks if spec.max_shape), default=None)
-        prompt = tokens if most is None or not is_free else max(min(tokens, most // 2), 1)
-        old = max(min(*olds, *([most - prompt] if most else []), 2**30), 1) if grows else 0
-        for count in dict.fromkeys((prompt, 1, 2) if is_free else (prompt,)):
-            for length in dict.fromkeys((old, 0)):
-                with suppress(DataError, ModelError):  # A call with such shapes gets the message.
-                    self.guarded_for(self._shapes_at(tuned, count, length))
+        tokens, old = shape[1] if len(shape) > 1 else 1, max(min(olds, default=1), 1)
+        counts = (tokens, 1, 2) if olds and self._tokens_name else (tokens,)
+        for count, length in dict.fromkeys(product(counts, (old, 0))):
+            with suppress(DataError, ModelError):  # A call with such shapes gets the message.
+                shapes = self._shapes_at(tuned, count, length)
+                check_shapes(self.step_graph.graph, self.by_name(shapes))
+                self.guarded_for(shapes)
+
+    @property
+    def _tokens_name(self) -> str | None:
+        """That of the dimension which counts a call's tokens, if it is free."""
+        sizes = (self._plan.tokens.shape or ())[1:2] if self._plan.tokens else ()
+        return next((size for size in sizes if isinstance(size, str)), None)
 
     def _shapes_at(self, tuned: Mapping[str, Shape], tokens: int, length: int) -> Shapes:
         """The tuned shapes, for a call that adds so many tokens to a cache of that length."""
         plan = self._plan
-        named = ((plan.tokens and plan.tokens.shape) or ())[1:2] if tokens else ()
         shapes = {
             spec.name: [
-                tokens if name in named and isinstance(name, str) else size
+                tokens if name == self._tokens_name else size
                 for name, size in zip(spec.shape or (), tuned[spec.name], strict=True)
             ]
             for spec in plan.inputs

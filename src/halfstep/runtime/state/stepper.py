@@ -96,8 +96,8 @@ class Stepper:
             return self._by_hand(feed, out, held, queue)
         for number, name in graph.replaced.items():
             blocks = (*blocks[:number], block := self.arrays.as_state(results.pop(name)), *blocks[number + 1 :])
-            if (axis := self.plan.groups[number].length_axis) is not None:
-                used[number] = block.shape[1 + axis]
+            if (along := self.plan.groups[number].length_axis) is not None:
+                used[number] = block.shape[1 + along]
         after = Held(blocks, tuple(used), max(lengths or (0,)), True, False, held.origins, held.common)
         return results, self.counted(after, held, feed) if self._windows else after
 
