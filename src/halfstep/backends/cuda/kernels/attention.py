@@ -69,6 +69,7 @@ _NARROW = (
 _ALL_KEYS = (
     _Blocks(64, 0, 4, 1),
     _Blocks(64, 0, 4, 1, whole_heads=True),
+    _Blocks(64, 0, 4, 1, whole_heads=True, registers=168),  # Three programs then share an SM.
     _Blocks(64, 0, 4, 2, whole_heads=True),
     _Blocks(128, 0, 8, 1, registers=128),
     _Blocks(16, 0, 4, 1),
