@@ -59,6 +59,15 @@ def cache_masks(graph: Graph) -> Iterator[CacheMask]:
                     yield CacheMask(spec, axis, cache, cache_axis)
 
 
+def cache_tensors(graph: Graph) -> set[str]:
+    """The FP32 tensors that Optimum's names show to hold keys or values, with or without a partner."""
+    caches = {spec.name for spec in graph.inputs if spec.name.startswith(_PAST) and spec.dtype == "float32"}
+    for name in graph.output_names.intersection(map(usual_output, [*caches])):
+        maker = graph.producers.get(name)
+        caches.add(maker.inputs[0] if maker and maker.op == "Identity" else name)
+    return caches
+
+
 def usual_output(name: str) -> str:
     """What Optimum calls the output that feeds an input."""
     return _PRESENT + name.removeprefix(_PAST) if name.startswith(_PAST) else name

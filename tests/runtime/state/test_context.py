@@ -58,11 +58,21 @@ def test_so_it_does_on_the_reference_device(name, cramped):
     check_session(name, shared_engine(name, "reference"), 0, 8, twin=shared_engine(name))
 
 
-@pytest.mark.parametrize(("name", "precision"), [("spelled out", "fp16"), ("spelled out", "bf16")])
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [("spelled out", "fp16"), ("group query", "fp16"), ("merged", "fp16"), ("cross attention", "bf16")],
+)
 def test_a_narrow_engine_keeps_a_narrow_cache(name, precision, cramped):
-    check_session(name, shared_engine(name, "cpu", precision), 0, 12, 4e-3 if precision == "fp16" else 3e-2)
-    (block,) = started(name, precision=precision)._held.blocks
-    assert block.dtype.itemsize == 2
+    engine = shared_engine(name, "cpu" if precision == "fp16" else "reference", precision)
+    check_session(name, engine, 0, 8, 4e-3 if precision == "fp16" else 3e-2)
+    groups = engine.context(start_for(engine, 1, np.random.default_rng(0)))._stepper.plan.groups
+    assert {group.dtype.itemsize for group in groups if group.specs[0].name.startswith("past")} == {2}
+
+
+def test_an_fp16_cache_is_rounded_as_by_hand():
+    context, engine = started(precision="fp16"), shared_engine("spelled out", "cpu", "fp16")
+    feed, state = feed_for(context, [[1, 2]]), context.state()
+    assert relative_error(context.run(feed)["logits"], engine.run(feed | state)["logits"]) < 1e-6
 
 
 def test_by_hand_is_what_onnx_means():

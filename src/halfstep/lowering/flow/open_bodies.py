@@ -49,6 +49,10 @@ class OpenBodies:
         """The model itself, if it has no bodies."""
         return self._graph or model
 
+    def with_copies(self, names: set[str]) -> set[str]:
+        """Those outer tensors, and what stands for them inside bodies."""
+        return names | {copy for body in self._bodies.values() for copy, name in body.copies.items() if name in names}
+
     def closed(self, graph: Graph, keeps_copies: bool = False) -> Graph:
         """`graph` is the open one, perhaps with more nodes among its own."""
         if not self._owners:

@@ -227,7 +227,7 @@ def _unscaled(b: Builder, side: Tensor) -> tuple[Tensor, float]:
     if x.op not in ("mul", "div"):
         return side, 1
     term, number = x.args[::-1] if x.op == "mul" and x.args[0].constant is not None else x.args
-    source, known = (term.args[0] if term.op == "cast" else term).tensor, number.constant
+    source, known = _stored(b, root, term.args[0] if term.op == "cast" else term), number.constant
     if source is None or source.is_known or known is None or known.size != 1 or not known.item():
         return side, 1
     factor = known.item() if x.op == "mul" else 1 / known.item()
@@ -235,6 +235,13 @@ def _unscaled(b: Builder, side: Tensor) -> tuple[Tensor, float]:
         return side, 1
     b.bypassed.add(root)
     return reduce(Tensor.viewed, side.views, source), factor
+
+
+def _stored(b: Builder, root: Tensor, x: Expr) -> Tensor | None:
+    """What an expression loads, or else the rounded copy of it that is made beside `root`, as a cache's is."""
+    if x.op == "cast" and x.args[0].tensor is not None:
+        return next((tensor for tensor, made in b.fuser.producers[root].outputs.items() if made is x), None)
+    return x.tensor
 
 
 def split_scores(b: Builder, scores: Tensor) -> Tensor | None:

@@ -13,7 +13,7 @@ import numpy as np
 from halfstep.ir.graph import Graph, Node
 from halfstep.ir.lazy import cached_property
 from halfstep.ir.quantization import QDQ_OPS
-from halfstep.ir.state import state_pairs
+from halfstep.ir.state import cache_tensors, state_pairs
 from halfstep.ir.structure import downstream, live_nodes
 from halfstep.lowering.flow.open_bodies import bodies_of
 from halfstep.lowering.grouping import Grouping, grouping_of
@@ -60,6 +60,8 @@ class Structure:
         self.model, self.bodies = model, bodies_of(model)
         self.graph = graph = self.bodies.graph_of(model)
         """With the nodes of the model's bodies among its own. It is for planning, and cannot be run."""
+        self._caches = self.bodies.with_copies(cache_tensors(model))
+        """They carry what weighted layers computed in earlier calls."""
         self.outputs = frozenset(spec.name for spec in graph.outputs)
         self.weighted: dict[Node, Weighted] = {
             node: weighted for node in graph.nodes if (weighted := as_weighted(graph, node))
@@ -108,7 +110,7 @@ class Structure:
     @cached_property
     def cache_readers(self) -> frozenset[Layer]:
         """The attentions that read state, and the layers through which it reaches them."""
-        reached, passed = set(state_pairs(self.model)), []
+        reached, passed = {*state_pairs(self.model), *self._caches}, []
         for node, role in self.roles.items():
             if role in (Role.MOVE, Role.ELEMENTWISE, Role.PRODUCT) and not reached.isdisjoint(data_inputs(node, role)):
                 passed.append(node)
@@ -209,7 +211,7 @@ class Structure:
         return downstream(readers, self.features) - {""}
 
     def _find_features(self) -> set[str]:
-        features: set[str] = set()
+        features = {*self._caches}
         for node, role in self.roles.items():
             carried = node.inputs[1:] if node.op == "Where" else data_inputs(node, role)
             if role in (Role.WEIGHTED, Role.EMBEDDING) or features.intersection(carried):
