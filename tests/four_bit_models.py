@@ -12,11 +12,11 @@ def correlated(random, rows, width=WIDTH):
     return (random.standard_normal((rows, width)) @ mixing / 2).astype(np.float32)
 
 
-def language_model(seed=0, last_only=False):
+def language_model(seed=0, last_only=False, input_name="input_ids"):
     """Its head is a transposed copy of its table. The small layer `loud` gives most of what the head reads."""
     net = Net(seed=seed)
     table = correlated(net.random, VOCABULARY)
-    stream = net.Gather(table, net.input("input_ids", ["batch", "length"], np.int64), name="embed")
+    stream = net.Gather(table, net.input(input_name, ["batch", "length"], np.int64), name="embed")
     for block in range(2):
         normal = net.LayerNormalization(stream, np.ones(WIDTH, np.float32))
         up = net.Gelu(net.MatMul(normal, net.weight(WIDTH, 256), name=f"up{block}"))

@@ -109,6 +109,14 @@ def test_layers_with_no_form_stay_float_and_say_why():
         assert nodes[name].precision == "fp32" and words in nodes[name].reason
 
 
+def test_a_convolution_can_be_int8_beside_blocks():
+    net = Net()
+    features = net.Conv(net.input("x", ["batch", 3, 4, 4]), net.weight(4, 3, 1, 1), name="conv")
+    model = net.model(net.MatMul(net.Flatten(net.Relu(features)), net.weight(64, 32), name="linear", outputs=["y"]))
+    engine = build(model, calib=net.feed(batch=64), layer_precision="conv=int8")
+    assert precisions(engine, "conv", "linear") == ["int8", "int4"] and error_of(engine, model, net.feed()) < 0.12
+
+
 def test_gemms_with_factors_and_biases_are_compensated():
     model, unseen = perceptron(), rows(256, seed=2)
     assert error_of(build(model, calib=rows(512)), model, unseen) < 0.6 * error_of(build(model), model, unseen)

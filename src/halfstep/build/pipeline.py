@@ -151,12 +151,21 @@ class Builder:
 
     def _calibrate_for(self, format: Format, dataset: Dataset) -> Statistics:
         """Weights in blocks need no ranges, so a few samples tell all that their other layers need."""
-        if not isinstance(format, Blocked) or any(FORMATS[each].needs_calibration for each in self.overrides.values()):
+        if not isinstance(format, Blocked) or self._overrides_need_ranges():
             return self.calibrate(dataset)
         threads, feeds = self.target.thread_count, dataset.feeds()
         count = min(len(feeds), _FEEDS_FOR_FP16)
         some = (feeds[place * len(feeds) // count] for place in progress.track(range(count), "Calibrating"))
         return replace(calibrate(self.graph, some, threads, ranges=False), source=Samples(feeds, threads))
+
+    def _overrides_need_ranges(self) -> bool:
+        """Beside INT4, an INT8 matrix is in blocks too."""
+        structure = Structure(self.graph)
+        return any(
+            FORMATS[wanted := self.overrides[pattern]].needs_calibration
+            and (wanted != "int8" or layer.anchor not in structure.matrices)
+            for layer, pattern in match_overrides(structure, self.overrides).items()
+        )
 
     def calibrate(self, dataset: Dataset, deadline: float = math.inf) -> Statistics:
         def feeds() -> Iterator[Feed]:

@@ -16,6 +16,7 @@ from halfstep.findings import Finding
 from halfstep.ir.default_inputs import without_stray_defaults
 from halfstep.ir.feeds import format_shape
 from halfstep.ir.graph import Graph, Node, Shape
+from halfstep.ir.nibbles import NIBBLE_TYPES
 from halfstep.ir.onnx.wire import write_model
 from halfstep.lowering.flow.open_bodies import bodies_of, throughout
 from halfstep.ops.operators import op_of
@@ -54,8 +55,8 @@ def export_model(source: Source, output: FilePath, cache: str | None, *, cache_i
         flags += ["--int8", *(f"--{half}" for half in HALVES if half in precisions.values())]
     else:
         flags += _precision_flags(precisions if set(precisions.values()) != {"fp32"} else {})
-    if plan.storage == "fp16" and "--fp16" not in flags:
-        flags.append("--fp16")
+    if any(value.dtype in NIBBLE_TYPES for value in graph.constants.values()):
+        flags += (flag for flag in ("--int4", *["--fp16"] * (plan.storage == "fp16")) if flag not in flags)
     graph, obstacles = valid_at_oldest_opset(graph, source.name)
     scales = cache_text(ranges_of(plan)) if cache else ""
     if cache and not cache_is_named:

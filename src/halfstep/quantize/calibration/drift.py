@@ -6,7 +6,7 @@ import numpy as np
 
 from halfstep.quantize.compensation import Feedback
 
-_ROWS_AT_ONCE = 2048
+_ROWS_AT_ONCE, _OUTPUTS_AT_ONCE = 2048, 8192
 _LARGEST_ROW = 1000.0
 """A row counts for at most this many times the median's power. A language model's first token can have far more."""
 _UNRELATED = 0.5
@@ -45,11 +45,17 @@ class InputDrift:
         """The weights whose results come nearest to FP32's, by least squares, as far as both halves agree on them."""
         if self._halves is None:
             return weights
-        wanted = self._halves @ weights
+        corrected = np.empty(weights.shape, np.float32)
+        for start in range(0, weights.shape[1], _OUTPUTS_AT_ONCE):
+            part = slice(start, start + _OUTPUTS_AT_ONCE)
+            corrected[:, part] = weights[:, part] + self._change(self._halves @ weights[:, part])
+        return corrected
+
+    def _change(self, wanted: np.ndarray) -> np.ndarray | float:
         first, second = (self.feedback.solved(each[None])[0] for each in wanted)
         shared = np.vdot(first, wanted[1])
         whole = np.vdot(first, wanted[0]) + 2 * shared + np.vdot(second, wanted[1])
-        return weights + min(4 * shared / whole, 1) * (first + second) if 0 < shared < np.inf else weights
+        return min(4 * shared / whole, 1) * (first + second) if 0 < shared < np.inf else 0.0
 
 
 def _powers(rows: np.ndarray) -> np.ndarray:

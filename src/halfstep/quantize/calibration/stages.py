@@ -47,6 +47,10 @@ class Stages:
     def __len__(self) -> int:
         return len(self._cut.pieces)
 
+    def is_read(self, layer: Weighted) -> bool:
+        """A layer whose result leads to no later stop and to no output is not computed."""
+        return layer.node.outputs[0] in self._read
+
     def start(self, feeds: Sequence[Feed]) -> list[Values]:
         return [{name: np.asarray(each) for name, each in check_feed(self._model.inputs, f).items()} for f in feeds]
 
@@ -75,8 +79,9 @@ class Stages:
         values = feeds[place]
         if layer is None:
             values = {**values, **self._cut.results(at, values)}
-        elif (result := layer.node.outputs[0]) in self._read:
-            values = {**values, result: self._product(layer, layer.matrix if weights is None else weights, values)}
+        elif self.is_read(layer):
+            product = self._product(layer, layer.matrix if weights is None else weights, values)
+            values = {**values, layer.node.outputs[0]: product}
         feeds[place] = self._cut.needed_after(at, values)
 
     def _product(self, layer: Weighted, weights: np.ndarray, values: Values) -> np.ndarray:

@@ -44,7 +44,7 @@ def compensated_matrices(structure: Structure, grids: Mapping[Matrix, Grid], sam
                 # What suits one reader of shared weights would mislead the others.
                 aim = measured[layer.source].corrected(matrix.weights) if len(matrix.nodes) == 1 else matrix.weights
                 rounded[matrix] = round_in_blocks(aim, grids[matrix], measured[layer.source].feedback)
-            weights = rounded[matrix].values()
+            weights = rounded[matrix].values() if stages.is_read(layer) else None
         stages.advance(at, exact)
         stages.advance(at, ours, weights)
     return rounded
