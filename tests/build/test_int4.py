@@ -9,7 +9,7 @@ from onnx import TensorProto
 
 import halfstep
 from halfstep.build.plan_files import plan_of
-from halfstep.errors import ModelError, UsageError
+from halfstep.errors import DataError, ModelError, UsageError
 from halfstep.ir.blocks import blocked_weights_of
 from halfstep.lowering.state.appending import rounding_of
 from halfstep.passes.load import load_model
@@ -122,6 +122,11 @@ def test_gemms_with_factors_and_biases_are_compensated():
     assert error_of(build(model, calib=rows(512)), model, unseen) < 0.6 * error_of(build(model), model, unseen)
 
 
+def test_samples_that_are_all_zeros_are_refused():
+    with pytest.raises(DataError, match="all zeros"):
+        build(perceptron(), calib={"x": np.zeros((8, WIDTH), np.float32)})
+
+
 def test_two_samples_do_no_harm():
     model, unseen = perceptron(), rows(256, seed=2)
     assert error_of(build(model, calib=rows(2)), model, unseen) < 1.05 * error_of(build(model), model, unseen)
@@ -179,6 +184,7 @@ def test_the_check_widens_a_layer_that_4_bits_ruin():
     assert precisions(checked, "only") == ["int8"] and "repaired" in codes(checked)
     found = halfstep.diff(model, unchecked, data=samples, **REFERENCE)
     assert [(each.nodes, each.precision) for each in found.culprits] == [(("only",), "int4")]
+    assert found.culprits[0].code == "mixed-ranges"
     assert any("only=int8" in finding.advice for finding in found.findings)
 
 

@@ -18,6 +18,7 @@ import halfstep
 from halfstep.backends.base import SCHEDULE
 from halfstep.runtime.file import read_engine_file, write_engine_file
 from tests.commands import pretend_speeds
+from tests.four_bit_models import language_model, texts
 from tests.models import Net
 
 FOLDER = Path(__file__).with_name("format1")
@@ -96,6 +97,7 @@ def write_everything(monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr("halfstep.backends.cpu.backend.CpuBackend.fast_half", lambda *_, half=half: half)
             build(f"int8-per-row-{half}", transformer(), tokens, precision="int8")
+    build("int4", language_model(input_name="x"), {"x": texts(256, length=4)["input_ids"]}, precision="int4")
     build("raw-input", samples=pixels, precision="int8", task="imagenet", channel_order="bgr", raw_input=True)
     dla = {"dla": "xavier", "dla_arithmetic": "fp16-rescale", "dla_max_batch": 2, "allow_gpu_fallback": True}
     symmetric = build("dla", precision="int8", device="dla-sim", **dla)

@@ -18,7 +18,7 @@ from tests.release.surface import ROOT, json_records
 ENGINES = sorted(path.stem for path in FOLDER.glob("*.npz"))
 FLOAT_MODEL = FOLDER / "float-model.onnx"
 ERRORS = {"fp16": 2e-3, "bf16": 2e-2, "fp8": 2e-2, "int8-per-row": 1e-2}
-ERRORS |= {"int8-per-row-fp16": 1e-2, "int8-per-row-bf16": 2e-2}
+ERRORS |= {"int8-per-row-fp16": 1e-2, "int8-per-row-bf16": 2e-2, "int4": 1e-2}
 """Where a sum in another order can tip a rounding. The others allow only FP32's own error."""
 each_engine = pytest.mark.parametrize("name", ENGINES)
 
@@ -113,6 +113,12 @@ def test_an_engine_with_state_streams(device, tmp_path):
     assert holds(metadata_of(tmp_path / "again.onnx"), metadata_of(path_of("state")))
     engine = halfstep.load(path_of("state"), device=device, threads=1)
     assert relative_error(streamed(engine), np.load(FOLDER / "state.npy")) < 2e-3
+
+
+def test_an_int4_engine_can_have_a_layer_widened():
+    amended = halfstep.build(path_of("int4"), layer_precision="up0=fp32", device="reference")
+    feed, expected = example_of("int4")
+    assert 0 < relative_error(amended.run(feed)["y"], expected) < 0.02  # Its input is no longer rounded.
 
 
 def test_a_stored_task_prepares_images():

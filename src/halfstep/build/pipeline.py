@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+import numpy as np
+
 from halfstep import progress
 from halfstep.arguments.checks import parse_layer_precision, parse_state, shape_options
 from halfstep.arguments.data import find_task
@@ -154,6 +156,8 @@ class Builder:
         if not isinstance(format, Blocked) or self._overrides_need_ranges():
             return self.calibrate(dataset)
         threads, feeds = self.target.thread_count, dataset.feeds()
+        if not any(np.any(value) for feed in feeds for value in feed.values()):
+            raise DataError("The calibration data is all zeros, so it shows nothing of the layers. Give real samples.")
         count = min(len(feeds), _FEEDS_FOR_FP16)
         some = (feeds[place * len(feeds) // count] for place in progress.track(range(count), "Calibrating"))
         return replace(calibrate(self.graph, some, threads, ranges=False), source=Samples(feeds, threads))

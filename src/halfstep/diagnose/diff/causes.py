@@ -191,12 +191,13 @@ def _in_blocks(layer: Weighted, blocks: BlockedWeights) -> Iterator[Cause]:
         return
     by_output = np.abs(layer.matrix.T)
     steps = np.abs(blocks.scales if blocks.axis else blocks.scales.T).astype(np.float32)
-    spans = (by_output / steps.repeat(blocks.block, axis=1)[:, : layer.input_channels].clip(SMALLEST_SCALE)).max(axis=0)
-    if (lost := np.count_nonzero((spans > 0) & (spans < 1))) > _MANY_CHANNELS * len(spans):
+    steps = steps.repeat(blocks.block, axis=1)[:, : layer.input_channels].clip(SMALLEST_SCALE)
+    spans = np.median(by_output / steps, axis=0)
+    if (lost := np.count_nonzero((spans > 0) & (spans < _MOSTLY))) > _MANY_CHANNELS * len(spans):
         yield Cause(
             "mixed-ranges",
             f"has weights of very different size in its blocks of {blocks.block}: those of {lost:,} of {len(spans):,} "
-            "input channels never reach one step",
+            "input channels are mostly under half a step",
         )
 
 
