@@ -47,20 +47,19 @@ class Store:
         blocks, lengths = [*before.blocks], [*before.lengths]
         for number, group in enumerate(self._groups):
             if given := [tensors[spec.name] for spec in group.specs if spec.name in tensors]:
-                _check_alike(group, tensors)
                 is_adopted = is_own and not self._plan.is_in_place
-                blocks[number] = given[0][None] if is_adopted else self._stacked(group, given)
+                blocks[number] = given[0][None] if is_adopted else self._stacked(group, _all_alike(group, tensors))
                 lengths[number] = 0 if group.length_axis is None else given[0].shape[group.length_axis]
-        return before._replace(blocks=tuple(blocks), lengths=tuple(lengths))
+        return Held(tuple(blocks), tuple(lengths), *before[2:])
 
     def tensors(self, held: Held) -> dict[str, Any]:
         """By input, in its type. They may be views of the blocks."""
         tensors: dict[str, Any] = {}
         for group, block, length in zip(self._groups, held.blocks, held.lengths, strict=True):
-            if block is not None:
-                used = block[_positions(group, length)]
-                used = np.asarray(used).astype(group.specs[0].dtype, copy=False) if self._plan.is_in_place else used
-                tensors |= {spec.name: used[index, ...] for index, spec in enumerate(group.specs)}
+            if block is not None and self._plan.is_in_place:
+                block = np.asarray(block[_positions(group, length)]).astype(group.specs[0].dtype, copy=False)
+            for index, spec in enumerate(() if block is None else group.specs):
+                tensors[spec.name] = block[index, ...]
         return tensors
 
     def started(self, held: Held, shapes: Mapping[str, Shape]) -> Held:
@@ -230,7 +229,8 @@ def _with_block(held: Held, number: int, block: Any) -> Held:
     return held._replace(blocks=(*held.blocks[:number], block, *held.blocks[number + 1 :]))
 
 
-def _check_alike(group: Group, tensors: Mapping[str, Any]) -> None:
+def _all_alike(group: Group, tensors: Mapping[str, Any]) -> list[Any]:
+    """The group's tensors, which must all be there and have one shape."""
     first = next(spec.name for spec in group.specs if spec.name in tensors)
     for name in (spec.name for spec in group.specs):
         if name not in tensors:
@@ -238,3 +238,4 @@ def _check_alike(group: Group, tensors: Mapping[str, Any]) -> None:
         if tensors[name].shape != tensors[first].shape:
             shapes = (format_shape(tensors[each].shape) for each in (first, name))
             raise DataError(f"State {first!r} and {name!r} must have one shape, not {' and '.join(shapes)}.")
+    return [tensors[spec.name] for spec in group.specs]

@@ -1,7 +1,7 @@
 """One call of a context: from a feed and the state before it, to the outputs and the state after it."""
 
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 
 from halfstep.backends.arrays import CallQueue
 from halfstep.backends.executor import IndexOutsideError
-from halfstep.errors import DataError
+from halfstep.errors import DataError, Fp16OverflowError
 from halfstep.ir.embedding_tables import most_positions, most_sliced
 from halfstep.ir.feeds import check_shape, format_shape
 from halfstep.ir.graph import Shape, TensorSpec
@@ -62,6 +62,8 @@ class Stepper:
         """The number of each group of them, and the axis of its block that has the room."""
         self._growing = [number for number, group in enumerate(plan.groups) if group.grows]
         self._windows = [number for number in self._growing if plan.groups[number].change is Change.REPLACES]
+        unchanged = {spec.name for group in plan.groups if group.change is Change.NOTHING for spec in group.specs}
+        self._changing = {name: present for name, present in plan.pairs.items() if name not in unchanged}
         self.steps = StepCompiler(plan, compiler.toolchain) if plan.is_in_place else None
         if self.steps and compiler.tuned_shapes:
             self.steps.prepare(compiler.by_name(compiler.tuned_shapes))
@@ -72,7 +74,7 @@ class Stepper:
         if self.steps is None or (self.plan.switch and not held.length) or (arrays := self._fed(feed)) is None:
             return self._by_hand(feed, out, held, queue)
         if not held.is_started:
-            held = self.store.started(held, self._by_name(self._checked(feed)))
+            held = self.store.started(held, self._shapes_of(feed))
         inputs = [*arrays, *held.blocks]
         for number, axis in self._caches:
             shape = held.blocks[number].shape
@@ -88,8 +90,8 @@ class Stepper:
             inputs[: len(arrays)] = apart_from_outputs(arrays, out, self._backend)
         try:
             results = queue.run(program, inputs, out)
-        except IndexOutsideError:
-            self._check_positions(self._by_name(arrays), held, self._most_positions)
+        except IndexOutsideError as error:
+            self._explain(error, feed, held)
             raise
         graph = self.steps.step_graph
         if graph.misplaced and self.arrays.to_host(results.pop(graph.misplaced)):
@@ -138,49 +140,51 @@ class Stepper:
 
     def _new_step(self, feed: Tensors, inputs: Sequence[Any], held: Held) -> Step:
         assert self.steps
-        shapes = self._by_name(self._checked(feed))
-        self._check_length(shapes, held)
-        return self._explained(lambda: self.steps.step_for(shapes_in(inputs)), shapes, held)  # type: ignore[union-attr]
+        self._check_length(self._shapes_of(feed), held)
+        try:
+            return self.steps.step_for(shapes_in(inputs))
+        except DataError as error:
+            self._explain(error, feed, held)
+            raise
 
     def _by_hand(self, feed: Tensors, out: Tensors | None, held: Held, queue: CallQueue) -> Outcome:
         """The state passes through the engine's own inputs and outputs."""
-        plan, arrays, fed = self.plan, self.arrays, self._checked(feed)
+        plan, arrays, is_first_branch = self.plan, self.arrays, self.plan.switch is not None and not held.length
+        fed = self._fed(feed) or self._checked(feed)
         queue.wait()
-        shapes = self._by_name(fed)
-        held = held if held.is_started else self.store.started(held, shapes)
-        self._check_length(shapes, held)
+        held = held if held.is_started else self.store.started(held, self._shapes_of(feed))
+        if self._growing:
+            self._check_length(self._shapes_of(feed), held)
         state = self.store.tensors(held)
         if moves := not plan.is_in_place and self._backend.has_own_memory:
             state = {name: arrays.to_device(tensor) for name, tensor in state.items()}
-        whole = {**dict(zip(self._names, fed, strict=True)), **self._overrides(feed), **state}
-        if plan.switch:
-            whole[plan.switch.name] = switch_value(plan.switch, held.length > 0)
-        results = self._explained(lambda: self._engine.run(whole, out), shapes, held)
+        switch = {plan.switch.name: switch_value(plan.switch, not is_first_branch)} if plan.switch else {}
+        try:
+            results = self._engine.run({**feed, **state, **switch}, out)
+        except DataError as error:
+            self._explain(error, feed, held)
+            raise
         arrays.wait_and_check()
 
-        is_first_branch = plan.switch is not None and not held.length
-        changed = {s.name for g in plan.groups for s in g.specs if is_first_branch or g.change is not Change.NOTHING}
-        new = {name: results[present] for name, present in plan.pairs.items() if name in changed}
+        new = {name: results[present] for name, present in (plan.pairs if is_first_branch else self._changing).items()}
         after = self.store.holding(state | new if moves else new, held, is_own=True)
-        after = self.counted(after._replace(origins=None if is_first_branch else held.origins, common=None), held, feed)
+        if self._growing or is_first_branch:
+            after = after._replace(origins=None if is_first_branch else held.origins, common=None)
+            after = self.counted(after, held, feed)
         for spec, axis, number in plan.masks:
-            self._check_mask(spec.name, shapes[spec.name][axis], held.lengths[number], after.lengths[number])
-        is_for_host = moves and not any(map(arrays.is_on_device, (*fed, *(out or {}).values())))
-        outputs = {spec.name: results[spec.name] for spec in plan.outputs}
-        return {name: arrays.to_host(each) for name, each in outputs.items()} if is_for_host else outputs, after
+            self._check_mask(spec.name, np.shape(feed[spec.name])[axis], held.lengths[number], after.lengths[number])
+        if moves and not any(map(arrays.is_on_device, (*fed, *(out or {}).values()))):
+            return {spec.name: arrays.to_host(results[spec.name]) for spec in plan.outputs}, after
+        return {spec.name: results[spec.name] for spec in plan.outputs}, after
 
-    def _explained(self, action: Callable[[], Any], shapes: Mapping[str, Shape], held: Held) -> Any:
-        """A failure gets the cause that the user can act on, if there is one."""
-        try:
-            return action()
-        except IndexOutsideError:
+    def _explain(self, error: DataError, feed: Tensors, held: Held) -> None:
+        """Raise the cause that the user can act on, if there is one."""
+        shapes = self._shapes_of(feed)
+        if isinstance(error, IndexOutsideError | InputShapesError):
             self._check_positions(shapes, held, self._most_positions)
-            raise
-        except DataError as error:
-            self._check_positions(shapes, held, self._most_positions if isinstance(error, InputShapesError) else None)
+        if not isinstance(error, IndexOutsideError | Fp16OverflowError):
             self._check_fit(shapes, held)
-            if not isinstance(error, InputShapesError):
-                raise
+        if isinstance(error, InputShapesError):
             given = ", ".join(f"{name} {format_shape(shape)}" for name, shape in shapes.items())
             raise DataError(f"The input shapes ({given}) do not fit the context's state: {error.problem}.") from error
 
@@ -244,8 +248,9 @@ class Stepper:
         shape = shapes[self.plan.tokens.name] if self.plan.tokens else ()
         return shape[1] if len(shape) > 1 else 1
 
-    def _by_name(self, arrays: Sequence[Any]) -> dict[str, Shape]:
-        return dict(zip(self._names, shapes_in(arrays), strict=True))
+    def _shapes_of(self, feed: Tensors) -> dict[str, Shape]:
+        """It checks the feed."""
+        return dict(zip(self._names, shapes_in(self._checked(feed)), strict=True))
 
 
 def _without_limit(spec: TensorSpec, axis: int) -> TensorSpec:
