@@ -72,14 +72,17 @@ def _made(target, make):
 
 
 def text_engine(options):
-    def build(path):
+    """It is calibrated on every position's logits, and those weights are then built into the export that is timed."""
+
+    def calibrate(path):
         tokenizer, calib = f"hf://{models.SMOLLM2_SOURCE}", options.data / "wikitext/calib.txt"
-        halfstep.build(model, path, precision="int4", calib=calib, tokenizer=tokenizer, task="language")
+        halfstep.build(whole, path, precision="int4", calib=calib, tokenizer=tokenizer, task="language")
 
     if options.engine:
         return options.engine
-    model = models.model_path(models.SMOLLM2_LAST, options.folder)
-    return _made(model.with_suffix(".int4.onnx"), build)
+    whole, last = (models.model_path(name, options.folder) for name in (models.SMOLLM2, models.SMOLLM2_LAST))
+    calibrated = _made(whole.with_suffix(".int4.onnx"), calibrate)
+    return _made(last.with_suffix(".int4.onnx"), partial(halfstep.build, last, plan=calibrated))
 
 
 def _build_with_genai(folder):
