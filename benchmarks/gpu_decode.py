@@ -14,6 +14,7 @@ import time
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain, product
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,9 @@ import numpy as np
 from benchmarks.models import export_decoder
 from halfstep.build.pipeline import Builder
 from halfstep.ir.nibbles import UINT4
+from halfstep.layers.tensor import U8
 from halfstep.quantize.apply import apply_plan
+from halfstep.quantize.block_rounding import Grid, round_in_blocks
 from halfstep.runtime.compiler import Compiler
 from halfstep.runtime.engine import Engine
 from halfstep.runtime.file import EngineFile, Metadata, read_engine_file
@@ -47,8 +50,8 @@ LLAMA_3_2_1B = {
         "original_max_position_embeddings": 8192,
     },
 }
-NARROW = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 64}
-"""Sizes that reach an exported graph only through its weights."""
+NARROW = {"vocab_size": 1024, "hidden_size": 32, "intermediate_size": 64}
+"""Sizes that reach an exported graph only through its weights. The planner takes no fewer tokens for a vocabulary."""
 PRECISIONS, PEERS = ("fp16", "int4"), ("torch.compile", "torch.compile.tuned")
 OVER_PEER, OVER_FP16 = 1.3, 1.5
 MOST_ERROR = 2e-2
@@ -96,24 +99,28 @@ def llama(config, device):
     return model
 
 
-def forms_of(weights):
-    """Functions that give each array that an engine may make of a parameter."""
+def forms_of(narrow, wide):
+    """Each array that an engine may make of a narrow parameter, with a function that gives the wide one's."""
     import torch
 
-    def in_blocks():
-        blocks = weights.view(len(weights), -1, BLOCK)
+    def floats(weights, dtype, turn):
+        return turn(weights.to(dtype).cpu().numpy())
+
+    def in_blocks(part, dtype):
+        """The levels, the scales or the zero points. Blocks of 8 bits get the same ones as blocks of 4."""
+        blocks = wide.view(len(wide), -1, BLOCK)
         lowest, highest = torch.aminmax(blocks, dim=2, keepdim=True)
         scales = (highest - lowest) / 15
-        return ((blocks - lowest) / scales).flatten(1), scales[..., 0], (-lowest / scales)[..., 0]
+        if part == "scales":
+            return scales[..., 0].cpu().numpy().astype(dtype)
+        levels = ((blocks if part == "levels" else 0) - lowest) / scales
+        return levels.flatten(1).round().to(torch.uint8).cpu().numpy().view(dtype)
 
-    def nibbles(part):
-        return in_blocks()[part].round().to(torch.uint8).cpu().numpy().view(UINT4)
-
-    forms = [lambda: weights.cpu().numpy(), lambda: weights.half().cpu().numpy()]
-    if weights.ndim == 2:
-        forms += [lambda form=form: form().T for form in forms]
-        forms += [partial(nibbles, 0), partial(nibbles, 2), lambda: in_blocks()[1].half().cpu().numpy()]
-    return forms
+    for form in product((torch.float32, torch.float16), (np.asarray, np.transpose)):
+        yield floats(narrow, *form), partial(floats, wide, *form)
+    for levels in (UINT4, U8) if narrow.ndim == 2 else ():
+        for part, array in round_in_blocks(narrow.numpy().T, Grid(levels, BLOCK))._asdict().items():
+            yield array, partial(in_blocks, part, array.dtype)
 
 
 def engine_of(race, precision):
@@ -128,8 +135,8 @@ def engine_of(race, precision):
     narrow, wide = llama(race.config | NARROW, "cpu"), llama(race.config, race.torch_device)
     builder = Builder.of(read_engine_file(export_decoder(narrow, dynamo=False, last_only=True)), Target("cuda"), {})
     graph = apply_plan(builder.graph, builder.planner(None).plan(precision))
-    pairs = zip(map(forms_of, narrow.parameters()), map(forms_of, wide.parameters()), strict=True)
-    makers = {key(small()): large for forms in pairs for small, large in zip(*forms, strict=True)}
+    forms = chain.from_iterable(map(forms_of, narrow.parameters(), wide.parameters()))
+    makers = {key(array): make for array, make in forms}
     constants = {name: makers.get(key(array), partial(np.asarray, array))() for name, array in graph.constants.items()}
     logits, *caches = graph.outputs
     logits = replace(logits, shape=(*logits.shape[:-1], race.config["vocab_size"]))
