@@ -276,6 +276,8 @@ def attention(c, dtype, mask=None):
         scores = c.Mul(c.MatMul(q, c.Transpose(k, perm=[0, 1, 3, 2])), depth**-0.5)
         if mask == "added":
             scores = c.Add(scores, c.floats(2, 1, 1, length))
+        if mask == "causal":
+            scores = c.Add(scores, c.array(np.float32(np.tri(queries, length, length - queries) - 1) * 1e30))
         if mask == "hiding":
             hidden = c.random.random((queries, length)) < 0.3
             hidden[0] = True
@@ -491,6 +493,7 @@ _add("resize-every-axis", resize, (4, 5), [7, 3], "linear")
 _add("batched", batched, dtypes=(F32, F16, BF16))
 _add("attention", attention, dtypes=(F32, BF16))
 _add("attention-added-mask", attention, dtypes=(F16,), mask="added")
+_add("attention-causal-mask", attention, dtypes=(F16,), mask="causal")
 _add("attention-hiding-mask", attention, dtypes=(F32,), mask="hiding")
 _add("grid-sample", grid_sample, 17, dtypes=(F32, F16))
 _add("grid-sample-border", grid_sample, 3, padding_mode="border", align_corners=1)

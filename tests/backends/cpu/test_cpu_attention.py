@@ -5,6 +5,8 @@ from functools import partial
 import numpy as np
 import pytest
 
+import halfstep
+from benchmarks.new_shapes import arena_bytes
 from halfstep.backends.cpu.backend import CpuBackend
 from halfstep.backends.cpu.isa import host_isas
 from halfstep.backends.cpu.kernels.attention import hidden_keys
@@ -12,6 +14,7 @@ from halfstep.backends.reference.backend import ReferenceBackend
 from halfstep.layers.tensor import BF16, F16, F32
 from tests.backends.cases import Case
 from tests.backends.checks import assert_agrees, runs_of, tolerance_of
+from tests.models import Net, relative_error, run_onnxruntime
 
 LOWEST = np.finfo(F32).min
 ISAS = list({isa.lanes: isa for isa in host_isas()}.values())
@@ -70,14 +73,31 @@ def test_a_split_row_that_sees_nothing_is_nan_unless_the_model_guards_it(zero_na
     np.testing.assert_array_equal(found[..., 1, :], 0 if zero_nan else np.nan)
 
 
-@pytest.mark.parametrize("fill", [-np.inf, LOWEST, -1e4])
-def test_leaving_hidden_keys_out_changes_no_bit(fill, monkeypatch):
+def test_free_sizes_pass_between_the_kernels_in_memory_that_grows_with_the_length(eager_threads):
+    net, rng = Net(), np.random.default_rng(0)
+    q, k = net.input("q", [1, 3, "queries", 8]), net.input("k", [1, 1, "keys", 8])
+    model = net.model(net.MatMul(net.Softmax(net.MatMul(q, net.Transpose(k, perm=[0, 1, 3, 2]))), k))
+    engine = halfstep.load(model, threads=2)
+    for queries, keys in (1, 1), (1, 300), (5, 129), (6, 129), (1000, 1000):
+        shapes = {"q": (1, 3, queries, 8), "k": (1, 1, keys, 8)}
+        feed = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+        ((name, expected),) = run_onnxruntime(model, feed).items()
+        assert relative_error(engine.run(feed)[name], expected) < 1e-5
+    assert arena_bytes(engine, feed) < 1000 * 1000 * F32.itemsize
+
+
+@pytest.mark.parametrize(
+    ("fill", "dtype", "isa"),
+    [(-np.inf, F32, ISAS[0]), (LOWEST, F32, ISAS[-1]), (-1e4, F16, ISAS[len(ISAS) // 2]), (LOWEST, BF16, ISAS[-1])],
+    ids=lambda each: str(getattr(each, "name", each)),
+)
+def test_leaving_hidden_keys_out_changes_no_bit(fill, dtype, isa, monkeypatch):
     mask = causal(70, 115, fill)
-    mask[5] = fill if fill == LOWEST else mask[5]  # Such a row takes all keys alike.
-    case = grouped(70, 115, mask)
-    skipping = check(case) if fill != LOWEST else result_of(case, partial(CpuBackend, threads=1))
+    mask[5] = LOWEST  # Such a row takes all keys alike.
+    case = grouped(70, 115, mask, dtype=dtype)
+    skipping = check(case, isa=isa)
     monkeypatch.setattr(hidden_keys, "can_hide", lambda scores: False)
-    np.testing.assert_array_equal(skipping, result_of(case, partial(CpuBackend, threads=1)))
+    np.testing.assert_array_equal(skipping, check(case, isa=isa))
 
 
 @pytest.mark.parametrize(("tensor", "value"), [(1, np.nan), (2, np.nan), (2, np.inf), (1, 1e6)])

@@ -255,7 +255,10 @@ def launch(heads: Heads, parts: Parts, machine: Machine) -> Launch:
     operands = heads.bound(arguments)
     result = _result(heads, operands.epilogue, machine)
     kernel = InPlaceAttention(operands, result, heads.depth, _height(heads), parts.sums is not None)
-    scratch = 4 * (heads.rows * score_pitch + _padded_rows(heads) * _sum_pitch(heads, machine))
+    floats = heads.rows * score_pitch + _padded_rows(heads) * _sum_pitch(heads, machine)
+    scratch = choose(
+        suits(heads), 4 * floats, 0
+    )  # A prompt, which another kernel takes, would need its length squared.
     return Launch(kernel, arguments, heads.outers * parts.count, _cycles(heads, machine), scratch)
 
 
