@@ -158,9 +158,9 @@ def guard_buffers(monkeypatch, side):
     """
     page, guards = mmap.PAGESIZE, []
 
-    def offsets_apart(placed, groups, reports, movable):
+    def offsets_apart(placed, groups, reports, movable, state):
         """The first page has the kernels' reports."""
-        packed, total = _PACKED_OFFSETS(placed, groups, reports, movable)[0], page
+        packed, total = _PACKED_OFFSETS(placed, groups, reports, movable, state)[0], page
         offsets = {report.buffer: packed.pop(report.buffer) for report in reports}
         guards[:] = [total]
         for buffer in packed:
