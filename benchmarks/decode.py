@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from importlib.util import find_spec
 from itertools import takewhile
@@ -24,6 +24,7 @@ from benchmarks.processes import Side
 from benchmarks.race import OURS
 from benchmarks.workloads import wikitext_prompt
 from halfstep.measure.speed.latency import compare_speed
+from halfstep.measure.statistics import MIN_ROUNDS
 from halfstep.timer import Timing, turns
 
 PROMPT_TOKENS, NEW_TOKENS = 128, 300
@@ -34,6 +35,8 @@ FLASH_ATTENTION = {"llama.cpp": False, "llama.cpp, flash attention": True}
 def race(loads, rounds):
     """Each side's turns. `loads` has the function that loads each in its own process, and its arguments."""
     names, taken = list(loads), {name: [] for name in loads}
+    with closing(Side(decode_side)) as first:  # It fills the code cache, so that the compiler's memory is not counted.
+        first.ask(*loads[OURS])
     with ExitStack() as stack:
         sides = [Side(decode_side) for _ in names]
         for side, load in zip(sides, loads.values(), strict=True):
@@ -254,6 +257,8 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.models) - set(PARTS):
         parser.error(f"unknown parts: {', '.join(sorted(unknown))}")
+    if options.rounds < MIN_ROUNDS:
+        parser.error(f"an interval needs at least {MIN_ROUNDS} rounds")
     if options.random_weights:
         parser.error("decoding follows the published weights, so --random-weights does not apply")
 
