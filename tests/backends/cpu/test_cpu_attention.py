@@ -100,6 +100,10 @@ def test_leaving_hidden_keys_out_changes_no_bit(fill, dtype, isa, monkeypatch):
     np.testing.assert_array_equal(skipping, check(case, isa=isa))
 
 
+def test_a_group_whose_heads_have_their_own_masks_takes_the_keys_that_any_sees():
+    check(grouped(40, 80, np.stack([causal(40, 80, -np.inf), causal(40, 80, 0), causal(40, 80, LOWEST)])))
+
+
 @pytest.mark.parametrize(("tensor", "value"), [(1, np.nan), (2, np.nan), (2, np.inf), (1, 1e6)])
 def test_a_hidden_key_counts_where_the_mask_does_not_cancel_it(tensor, value):
     case = grouped(40, 40, causal(40, 40, -1e4))

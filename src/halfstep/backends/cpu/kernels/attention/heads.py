@@ -82,12 +82,21 @@ class Heads:
         assert isinstance(self.placed.layer.core, Attention)
         return self.placed.layer.core
 
+    @property
+    def masks(self) -> list[Strided]:
+        return [place.broadcast((*self.q.shape[:-1], self.length)) for place in self.placed.inputs[3:] if place]
+
+    @property
+    def rows_masked_alike(self) -> int:
+        """How many in a row have the same masks: a whole group, unless those differ by head."""
+        is_shared = all(same(stride, 0) for mask in self.masks for stride in mask.strides[self.outer_axes : -2])
+        return self.group if is_shared else 1
+
     def bound(self, arguments: dict[str, Argument]) -> Operands:
         arguments |= {"outers": self.outers, "length": self.length, "value_depth": self.columns}
-        masks = [place.broadcast((*self.q.shape[:-1], self.length)) for place in self.placed.inputs[3:] if place]
         q, *bound_masks = (
             bind(name, self._by_query(place), self.outer_axes, arguments)
-            for name, place in [("q", self.q), *((f"mask{index}", mask) for index, mask in enumerate(masks))]
+            for name, place in [("q", self.q), *((f"mask{index}", mask) for index, mask in enumerate(self.masks))]
         )
         k, v = bind_right("k", self.k, arguments), bind_right("v", self.v, arguments)
         scores = Scores(self.core.scores, tuple(bound_masks))

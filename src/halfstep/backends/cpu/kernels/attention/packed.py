@@ -90,7 +90,8 @@ class PackedAttention:
         seen = Variable(code.number("length"))
         with code.when(bound < math.inf):
             seen.set(code.value(0, I64))
-            for row in code.range(first, first + count):
+            alike = code.number("rows_masked_alike")
+            for row in code.range(first - first % alike, first + count, alike):
                 seen.set(seen.get().at_least(hidden_keys.visible_keys(code, self.operands.scores, outer, row, bound)))
         return seen.get()
 
@@ -115,7 +116,7 @@ def launch(heads: Heads, machine: Machine) -> Launch:
         "weight_pitch": staged_pitch(length, ukernel),
         "score_pitch": round_up(length, max(tile.columns, 2 * machine.isa.lanes)) + 16,
     }
-    arguments: dict[str, Argument] = {**pitches}
+    arguments: dict[str, Argument] = {**pitches, "rows_masked_alike": heads.rows_masked_alike}
     weigher = replace(multiplier, in_stretches=ukernel.sums_in_stretches(v.dtype, length))
     weigher, operands = weigher.narrowed(columns, machine.isa.lanes), heads.bound(arguments)
     kernel = PackedAttention(multiplier, weigher, depth, operands, hidden_keys.can_hide(operands.scores))
