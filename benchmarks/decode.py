@@ -150,11 +150,9 @@ def growth(options):
                 contexts[index].run(feed)
                 seconds[index].append(time.perf_counter() - started)
             contexts[index].truncate(LENGTHS[index])
-        token_bytes = sum(each.nbytes for each in contexts[0].state().values()) / LENGTHS[0]
         for length, times in zip(LENGTHS, seconds, strict=True):
             row = {"threads": threads, "length": length, "ms": 1000 * statistics.median(times)}
-            row["cache_mb"] = length * token_bytes / 1e6
-            yield "{threads} threads, {length:4} tokens, cache {cache_mb:5.1f} MB: {ms:.2f} ms".format(**row), row
+            yield "{threads} threads, after {length:4} tokens: {ms:.2f} ms".format(**row), row
 
 
 def _clips(options, split):

@@ -9,7 +9,7 @@ from halfstep.findings import Finding, ranked
 from halfstep.report import html, terminal
 from halfstep.report.document import Chart, Code, Document, Paragraph, Section, Table, Text
 from halfstep.report.json import json_text
-from halfstep.report.sentences import figure, points
+from halfstep.report.sentences import figure, points, shapes_text
 
 HOSTILE = "[bold red]\x1b]0;title\x07\u202e:smile:\n"
 
@@ -72,3 +72,8 @@ def test_progress_goes_to_standard_error_only_when_shown(capsys, monkeypatch, is
         assert list(progress.track("ab", "[red]Counting")) == ["a", "b"]
     out, err = capsys.readouterr()
     assert (out, "[red]Counting" in err, "Hidden" in err) == ("", True, False)
+
+
+def test_a_caches_many_inputs_are_named_once():
+    shapes = {"ids": (1, 8), "mask": (1, 8)} | {f"past.{layer}": (1, 3, 0, 64) for layer in range(60)}
+    assert shapes_text(shapes) == "ids 1x8, mask 1x8, past.0 and 59 more 1x3x0x64"

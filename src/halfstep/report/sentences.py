@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 
 from halfstep.findings import PASTE, counted
 from halfstep.measure.figures import AccuracyComparison, Traffic, outputs_text
@@ -10,6 +11,8 @@ from halfstep.results import Candidate, OptimizeResult
 _IN_PER_CENT = {"top1": "top-1", "top5": "top-5", "map": "mAP", "miou": "mIoU", "cosine": "cosine"}
 _AGREEMENTS = {"miou": "Same pixels", "cosine": "Same neighbour", "perplexity": "Same next token"}
 _RUINED = 9999
+
+_MOST_NAMED_ALIKE = 4
 
 
 def figure(value: float) -> str:
@@ -69,7 +72,13 @@ def shape_text(shape: Sequence[int | str] | None) -> str:
 
 
 def shapes_text(shapes: Mapping[str, Sequence[int]]) -> str:
-    return ", ".join(f"{name} {shape_text(shape)}" for name, shape in shapes.items())
+    """Many inputs of one shape, as a cache has, stand under the first one's name."""
+    parts = []
+    for text, run in groupby(shapes, lambda name: shape_text(shapes[name])):
+        first, *others = names = list(run)
+        is_many = len(names) > _MOST_NAMED_ALIKE
+        parts += [f"{first} and {len(others)} more {text}"] if is_many else [f"{name} {text}" for name in names]
+    return ", ".join(parts)
 
 
 def traffic_text(traffic: Traffic) -> str:
