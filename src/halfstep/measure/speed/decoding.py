@@ -90,8 +90,8 @@ class _Generation:
 
         return DecodingSpeed(
             batch,
-            rate(prompt_length, self._prompt, baseline and baseline._prompt),
-            rate(steps, self._decoding, baseline and baseline._decoding),
+            rate(prompt_length, self._prompt, baseline._prompt if baseline else None),
+            rate(steps, self._decoding, baseline._decoding if baseline else None),
         )
 
 

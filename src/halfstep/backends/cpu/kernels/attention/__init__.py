@@ -17,7 +17,7 @@ def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch
         *launches_by_case(
             (are_few, partial(in_place.launch, heads, parts, machine)), (1, partial(packed.launch, heads, machine))
         ),
-        *launches_by_case((are_few * (parts.count > 1), partial(in_place.merging_launch, heads, parts, machine))),
+        *launches_by_case((are_few * (parts.each_head > 1), partial(in_place.merging_launch, heads, parts, machine))),
     ]
 
 

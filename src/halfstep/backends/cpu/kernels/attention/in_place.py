@@ -36,7 +36,7 @@ _BYTES_AHEAD = 8192
 class Parts(NamedTuple):
     """How many tasks share a head's keys, and where each leaves its rows of sums."""
 
-    count: int
+    each_head: int
     sums: Strided | None
 
 
@@ -58,7 +58,7 @@ class _Stream(NamedTuple):
 
     start: Pointer
     stride: Value
-    count: Value
+    rows: Value
     lead: int
     """How many rows ahead to fetch."""
 
@@ -73,7 +73,7 @@ class _Stream(NamedTuple):
     def ahead_of(self, index: Value, following: "_Stream") -> Pointer:
         """The row to fetch meanwhile. Near the end it is one of what is read next, so that memory never idles."""
         ahead = index + self.lead
-        return self.row(ahead).unless(ahead >= self.count, following.row(ahead - self.count))
+        return self.row(ahead).unless(ahead >= self.rows, following.row(ahead - self.rows))
 
 
 def _keys_of(code: KernelCode, task: Value) -> tuple[Value, Value, Value]:
@@ -149,10 +149,10 @@ class InPlaceAttention:
         """A vector of keys at a time. Each product is spread over a vector's lanes, and all are folded together."""
         lanes = code.isa.lanes
         spread = code.stack(F32, self.height * lanes * lanes)
-        for block in code.range(0, keys.count, lanes):
+        for block in code.range(0, keys.rows, lanes):
             for _, rows in self._tiles(code):
                 queries = [self._vectors(self.operands.q.at(code, outer, row)) for row in rows]
-                for index in code.range((keys.count - block).at_most(lanes)):
+                for index in code.range((keys.rows - block).at_most(lanes)):
                     _prefetch(keys.ahead_of(block + index, values), self.depth)
                     key = self._vectors(keys.row(block + index))
                     for i, query in enumerate(queries):
@@ -164,12 +164,12 @@ class InPlaceAttention:
     def _weigh_values(
         self, code: KernelCode, values: _Stream, next_keys: _Stream, weights: Pointer, sums: Pointer
     ) -> None:
-        for stretch in code.range(0, values.count, STRETCH):
+        for stretch in code.range(0, values.rows, STRETCH):
             for top, rows in self._tiles(code):
                 starts = [weights + row * code.number("score_pitch") for row in rows]
                 for column, span in self.result.spans(code):
                     totals = [Variable(code.value(0, F32).spread(span.width)) for _ in rows]
-                    for key in code.range(stretch, (stretch + STRETCH).at_most(values.count)):
+                    for key in code.range(stretch, (stretch + STRETCH).at_most(values.rows)):
                         _prefetch(values.ahead_of(key, next_keys) + column, span.width)
                         value = convert((values.row(key) + column).load(span), F32)
                         for start, total in zip(starts, totals, strict=True):
@@ -259,7 +259,7 @@ def launch(heads: Heads, parts: Parts, machine: Machine) -> Launch:
     scratch = choose(
         suits(heads), 4 * floats, 0
     )  # A prompt, which another kernel takes, would need its length squared.
-    return Launch(kernel, arguments, heads.outers * parts.count, _cycles(heads, machine), scratch)
+    return Launch(kernel, arguments, heads.outers * parts.each_head, _cycles(heads, machine), scratch)
 
 
 def merging_launch(heads: Heads, parts: Parts, machine: Machine) -> Launch:
@@ -267,13 +267,13 @@ def merging_launch(heads: Heads, parts: Parts, machine: Machine) -> Launch:
     results = heads.outers * heads.rows
     arguments = _shared_arguments(heads, parts, machine) | {"results": results, "value_depth": heads.columns}
     kernel = MergeParts(_result(heads, heads.epilogue(arguments), machine))
-    cycles = results * parts.count * (heads.columns // machine.isa.lanes + 40)
+    cycles = results * parts.each_head * (heads.columns // machine.isa.lanes + 40)
     tasks = machine.tasks_for(results, cycles)
-    return Launch(kernel, arguments, tasks, cycles, 4 * parts.count, (parts.sums.buffer,))
+    return Launch(kernel, arguments, tasks, cycles, 4 * parts.each_head, (parts.sums.buffer,))
 
 
 def _shared_arguments(heads: Heads, parts: Parts, machine: Machine) -> dict[str, Argument]:
-    arguments: dict[str, Argument] = {"rows": heads.rows, "padded_rows": _padded_rows(heads), "parts": parts.count}
+    arguments: dict[str, Argument] = {"rows": heads.rows, "padded_rows": _padded_rows(heads), "parts": parts.each_head}
     return arguments | {"sum_pitch": _sum_pitch(heads, machine)} | ({"sums": parts.sums} if parts.sums else {})
 
 
