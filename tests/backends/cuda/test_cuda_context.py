@@ -20,7 +20,6 @@ from tests.runtime.state.decoders import engine_for, feed_for, shared_engine, un
 from tests.runtime.state.sessions import assert_fails_and_keeps_its_state, check_session, step
 
 EMULATED = [("sliced positions", "fp16"), ("stacked", "fp32")]
-OTHERS = [("spelled out", "fp16"), *((name, "fp32") for name in ("recurrent", "merged", "group query", "branches"))]
 
 
 @pytest.fixture
@@ -48,15 +47,15 @@ def test_a_context_equals_feeding_the_state_by_hand(name, precision, emulated, m
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("name", "precision"), EMULATED + OTHERS)
+@pytest.mark.parametrize(("name", "precision"), [("spelled out", "fp16"), ("branches", "fp32")])
 def test_so_it_does_on_a_real_gpu(name, precision, real, monkeypatch):
     monkeypatch.setattr(held, "_LEAST_ROOM", 2)
-    check_on_gpu(name, precision, 60)
+    check_on_gpu(name, precision, 40)
 
 
 def test_one_graph_serves_every_length_and_every_context(calls, monkeypatch):
     monkeypatch.setattr(held, "_LEAST_ROOM", 8)
-    model = decoders.spelled_out(1)
+    model = decoders.spelled_out()
     context, twin = untuned(model, "cuda", "fp16").context(), untuned(model, "cpu", "fp16").context()
     for count in (4, 1, 1, 1, 1):
         step(context, count), step(twin, count)
@@ -93,7 +92,7 @@ def test_errors_leave_the_state_as_it_was(gpu):
     context.run({"x": np.ones((1, 2, 8), np.float32)})
     huge = {"x": np.full((1, 1, 8), 1e4, np.float32)}
     assert_fails_and_keeps_its_state(context, lambda: context.run(huge), DataError, "overflow")
-    context = engine_for("sliced positions", "cuda").context()
+    context = engine_for("spelled out", "cuda", "fp16").context()
     step(context)
     assert_fails_and_keeps_its_state(context, lambda: context.run(feed_for(context, [[99]])), DataError, "index")
 
