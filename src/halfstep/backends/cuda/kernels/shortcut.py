@@ -80,11 +80,12 @@ def shortcut_launch(tiling: ShortcutTiling, machine: Machine, links: Sequence[Li
         for piece, values in zip(pieces, results, strict=True):
             piece.rendering.values |= dict.fromkeys(loads, values[links[0].passed])
         second.finish(pieces, second.sums(corner, lefts[1]))
-    registers = min(tiling.registers, 255)
+    registers = min(tilings[0].registers, 255)
     return source.launch(second.strips * shares, tiling.warps, 3, registers)
 
 
 def _tiling_of(layer: Layer, tiling: ShortcutTiling, machine: Machine) -> Tiling:
     problem = problem_of(layer, machine)
     depth = max(math.gcd(problem.depth_bytes, 128) // problem.dot.dtype.itemsize, problem.dot.least_depth)
-    return Tiling(tiling.rows, tiling.columns, depth, tiling.warps, 3, in_registers=machine.hardware.capability == 90)
+    is_hopper = machine.hardware.capability == 90
+    return Tiling(tiling.rows, tiling.columns, depth, tiling.warps, 3, together=tiling.together, in_registers=is_hopper)
