@@ -106,6 +106,13 @@ def decoder(c, weights):
     return pairs("n", "s", (2, 3), (1, 1), (2, 1))
 
 
+def scaled_rows(c):
+    """For a single row, the small layers share a launch, in which the row's scale is one number."""
+    x, scale = c.free("n", 24), c.free("n", 1)
+    c.keep(c.MatMul(c.Concat(c.Mul(x, scale), c.Exp(x), c.Sigmoid(scale), axis=1), c.weight(49, 5)))
+    return [{"n": rows} for rows in (2, 1)]
+
+
 def norms(c):
     c.keep(c.to(c.LayerNormalization(c.free("n", "s", 384, dtype=F16), c.weight(384), c.weight(384)), F16))
     return pairs("n", "s", (2, 3), (1, 1), (3, 17))
@@ -186,6 +193,6 @@ def _typed(build, *dtypes):
 _UNTYPED = products, cache, norms, free_rows, reductions, moves, positions, gathers, resizes, grid_samples, deformable
 FREE_CASES = {build.__name__: build for build in (*_UNTYPED, masked_attention, transposed_bytes, top_k)}
 FREE_CASES |= {f"decoder-{each.__name__}": partial(decoder, weights=each) for each in (dense_weights, mixed_blocks)}
-FREE_CASES |= {"grouped_cache": grouped_cache} | _typed(blocks, F32, F16)
+FREE_CASES |= {"grouped_cache": grouped_cache, "scaled_rows": scaled_rows} | _typed(blocks, F32, F16)
 FREE_CASES |= _typed(linear, F32, F16, I8) | _typed(attention, F32, F16)
 FREE_CASES |= _typed(convolutions, F16, I8) | _typed(stem, F16, I8) | _typed(windows, F32, I8)

@@ -12,7 +12,7 @@ from halfstep.backends.cuda.formulas import Rendering, outputs_of
 from halfstep.backends.cuda.kernels.generator import Member
 from halfstep.backends.cuda.launch import Launch, Machine, common_factor, power_of_two
 from halfstep.backends.cuda.source import Source
-from halfstep.backends.cuda.tile import Tile, block_walk
+from halfstep.backends.cuda.tile import Tile, block_walk, without_axes
 from halfstep.backends.strided import Buffer
 from halfstep.ir.graph import Shape
 from halfstep.layers.kinds import Layer
@@ -61,4 +61,5 @@ def _whole_tile(source: Source, member: Member) -> Tile:
     layer, shape = member.placed.layer, least_shape(member.placed.layer)
     size = math.prod(shape)
     walk = block_walk(source, 0, power_of_two(size), outputs_of(member.placed)[0].order, size)
-    return Tile(source, shape, (walk,), lambda place: place.broadcast(layer.shape))
+    single = [axis for axis, length in enumerate(shape) if length == 1]  # A free one has a stride, for other calls.
+    return Tile(source, shape, (walk,), lambda place: without_axes(place.broadcast(layer.shape), shape, single))
