@@ -133,6 +133,13 @@ def long_cache(c, dtype, group, tokens, keys, values=16):
     cached_heads(c, c.floats(1, 2, group, tokens, 16, dtype=dtype), k, v, c.array(mask), dtype)
 
 
+def rows_of_patches(c):
+    """A norm that gathers each row from four pixels, and stores it as floats and as bytes."""
+    patches = c.Transpose(c.array(c.random.standard_normal((2, 2, 2, 2, 2, 96)).astype(F16)), perm=[0, 1, 3, 4, 2, 5])
+    y = c.LayerNormalization(c.widened(c.Reshape(patches, [2, 2, 2, 384]), F16), c.weight(384), c.weight(384))
+    c.keep(c.narrowed(y, F16), c.narrowed(y, I8))
+
+
 def long_rows(c):
     x = c.floats(2, 8200)
     c.keep(c.Softmax(x), c.LayerNormalization(x, c.weight(8200)), c.ReduceMax(x, [-1]))
@@ -279,6 +286,7 @@ _BUILDERS = {
     "cache-grouped-fp16": partial(long_cache, dtype=F16, group=3, tokens=2, keys=230),
     "cache-split-fp16": partial(long_cache, dtype=F16, group=4, tokens=1, keys=600),
     "cache-split-fp32": partial(long_cache, dtype=F32, group=1, tokens=3, keys=300, values=136),
+    "rows-of-patches": rows_of_patches,
     "long-rows": long_rows,
     "long-reductions": long_reductions,
     "gelu-fp16": gelu,

@@ -104,13 +104,22 @@ def test_each_kind_of_tuned_tactic_compiles_and_fits(name, part, gpu):
     assert binary.cubin.startswith(b"\x7fELF") and binary.shared_bytes <= GPUS[gpu].shared_bytes
 
 
-def test_neighbouring_outputs_are_stored_as_vectors_into_a_concatenation(tmp_path):
-    (tmp_path / "cubin").write_bytes(tuned_binary("widened-joined-int8", "_by4", GPUS["H100"]).cubin)
+def machine_code(binary, folder):
+    (folder / "cubin").write_bytes(binary.cubin)
     disassembler = metadata.distribution("triton").locate_file("triton/backends/nvidia/bin/nvdisasm")
+    return subprocess.run([disassembler, folder / "cubin"], capture_output=True, text=True, check=True).stdout
 
-    code = subprocess.run([disassembler, tmp_path / "cubin"], capture_output=True, text=True, check=True).stdout
+
+def test_neighbouring_outputs_are_stored_as_vectors_into_a_concatenation(tmp_path):
+    code = machine_code(tuned_binary("widened-joined-int8", "_by4", GPUS["H100"]), tmp_path)
 
     assert set(re.findall(r"STG\S*", code)) == {"STG.E.128"}
+
+
+def test_merged_patches_are_loaded_as_vectors_by_a_norm_with_results_of_two_widths(tmp_path):
+    code = machine_code(tuned_binary("rows-of-patches", "rows", GPUS["H100"]), tmp_path)
+
+    assert "LDG.E.128" in code and "LDG.E.U16" not in code
 
 
 def test_the_cache_is_used_and_a_damaged_entry_is_compiled_again(monkeypatch, tmp_path):

@@ -14,7 +14,7 @@ import numpy as np
 
 from halfstep.backends.cuda.launch import common_factor
 from halfstep.backends.layout import Copy, PlacedLayer, PlacedNetwork
-from halfstep.backends.strided import Buffer, Strided, dense_strides, of_constant
+from halfstep.backends.strided import Buffer, Strided, dense_strides, merged_axes, of_constant
 from halfstep.ir.sizes.arithmetic import is_fixed
 from halfstep.ir.sizes.terms import is_one, same
 from halfstep.layers.kinds import Concat, Elementwise, Normalization
@@ -40,6 +40,11 @@ class Routed(Buffer):
     sample_stride: int = field(kw_only=True)
     columns: tuple[tuple[int, int], ...] = field(kw_only=True)
     """The count and the stride of each loop that walks a row, the outermost first."""
+
+    @property
+    def column_loops(self) -> list[tuple[int, tuple[int, ...]]]:
+        """As few as can walk a row."""
+        return merged_axes([count for count, _ in self.columns], [[stride for _, stride in self.columns]])
 
 
 class RoutedLayer(PlacedLayer):

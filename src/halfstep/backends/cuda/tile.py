@@ -81,10 +81,9 @@ class Tile:
         if not isinstance(route := place.buffer, Routed):
             return self.source.pointer(place) + sum_of(self._offsets(strides) + still)
         column = sum_of(self._offsets(self.arranged(place.with_axes(place.shape[-1:], (1,))).strides))
-        loops = merged_axes([count for count, _ in route.columns], [[stride for _, stride in route.columns]])
         start = self.row_starts.get(route) or self.row_start(place)
         return self.source.pointer(place._replace(buffer=route.real)) + sum_of(
-            [start, *self._steps(column, loops), *still]
+            [start, *self._steps(column, route.column_loops), *still]
         )
 
     def row_start(self, place: Strided) -> Value:

@@ -102,6 +102,8 @@ class _Rows:
         rows, places = Tile(source, self._shape, (walk,)), [*placed.operands, *outputs_of(placed)]
         found = {at.buffer: rows.row_start(at) for at in places if isinstance(at.buffer, Routed)}
         self._rows = replace(rows, row_starts=found)
+        if any(len(route.column_loops) > 1 for route in found):  # Columns that are divided take no hint: see `in_runs`.
+            self._run = 0
         self._statistics: dict[int, Value] = {}
         held = self._length if is_fixed(self._length) else blocks.room
         starts = range(0, held, self._columns) if held <= LONGEST_IN_REGISTERS else ()
