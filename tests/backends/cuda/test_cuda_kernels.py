@@ -32,7 +32,9 @@ def check(gpu, monkeypatch):
 
     def check(name, precision="fp32", **options):
         open_backend = partial(CudaBackend, gpu=gpu, precision=precision, processes=4)
-        if "Emulated" not in gpu.name:
+        if name.startswith(("decoder", "matvec")):  # Their other tactics are the GEMM's, which has cases of its own.
+            monkeypatch.setattr(CudaBackend, "tactics", lambda *given: tactics(*given)[:1])
+        elif "Emulated" not in gpu.name:
             compile_every_tactic(name, open_backend)
         elif any(part in name for part in SLOW_TO_INTERPRET):
             pytest.skip("left to a card")

@@ -344,8 +344,12 @@ def joined_pairs(a, b, c, d):
 
 
 @triton.jit
-def _as_operand(x):
-    """Triton 3.6 would lay out the operand for the narrow words that it finds behind it, and so move every value."""
+def _opaque(x):
+    """A dot's operand, with what made it hidden from Triton's choice of layouts.
+
+    Triton 3.6 would lay out weights for the words behind them, and so move every value. 3.9 would repeat a norm in
+    each thread that needs a value of it.
+    """
     if _IS_INTERPRETED or x.dtype == tl.float32:
         return x
     else:
@@ -357,7 +361,7 @@ def weights_by_column(decoded, STRIPS: tl.constexpr):
     """[columns, depth], with a strip in each warp. See `kernels/block_weights.py`. This only renames registers."""
     UNITS: tl.constexpr = decoded.shape[0] // (128 * STRIPS)
     parts = tl.permute(tl.reshape(decoded, [UNITS, STRIPS, 8, 4, 2, 2, 2, 4]), [1, 5, 2, 0, 4, 7, 3, 6])
-    return _as_operand(tl.reshape(parts, [16 * STRIPS, 64 * UNITS]))
+    return _opaque(tl.reshape(parts, [16 * STRIPS, 64 * UNITS]))
 
 
 @triton.jit
@@ -365,14 +369,14 @@ def weights_by_warp(decoded, WARPS: tl.constexpr):
     """One strip as [warps, columns, depth]. The warps take its units in turn."""
     TURNS: tl.constexpr = decoded.shape[0] // (128 * WARPS)
     parts = tl.permute(tl.reshape(decoded, [TURNS, WARPS, 8, 4, 2, 2, 2, 4]), [1, 5, 2, 0, 4, 7, 3, 6])
-    return _as_operand(tl.reshape(parts, [WARPS, 16, 64 * TURNS]))
+    return _opaque(tl.reshape(parts, [WARPS, 16, 64 * TURNS]))
 
 
 @triton.jit
 def rows_by_warp(x, WARPS: tl.constexpr):
     """[rows, depth] as [warps, depth, rows], to meet `weights_by_warp`."""
     TURNS: tl.constexpr = x.shape[1] // (64 * WARPS)
-    parts = tl.permute(tl.reshape(x, [x.shape[0], TURNS, WARPS, 64]), [2, 1, 3, 0])
+    parts = tl.permute(tl.reshape(_opaque(x), [x.shape[0], TURNS, WARPS, 64]), [2, 1, 3, 0])
     return tl.reshape(parts, [WARPS, 64 * TURNS, x.shape[0]])
 
 

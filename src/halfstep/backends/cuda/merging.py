@@ -31,6 +31,7 @@ _MOST_ELEMENTS, _MOST_SMALL_LAYERS = 8192, 16
 _MOST_MATMULS = 4
 _MOST_WAVES_WITH_A_NORM = 16  # Each program repeats the norm.
 _BYTES_AHEAD = 16 << 20
+_MOST_BYTES_TO_LOOK_AHEAD = 24 << 20  # A kernel with more weights keeps memory busy, and could evict what it fetched.
 
 
 class _Group(NamedTuple):
@@ -80,7 +81,8 @@ class _Merger:
             if not (groups and groups[-1].matmuls[-1] == before and self._joins(groups[-1], at)):
                 groups.append(_Group(before, [[at]]))
         for group, following in zip(groups, [*groups[1:], None], strict=False):
-            self._merge_group(group, self._ahead(following) if following else [])
+            is_short = sum(place.buffer.nbytes for place in self._weights(group)) <= _MOST_BYTES_TO_LOOK_AHEAD
+            self._merge_group(group, self._ahead(following) if following and is_short else [])
 
     def merge_small_layers(self) -> None:
         """Only those whose sizes follow from the rows of most matmuls. A cache's length would seldom be 1 too."""
@@ -144,11 +146,12 @@ class _Merger:
             return False
         return self._uses[made.buffer] == 1 + len(group.matmuls) and layer.shape[-1] <= LONGEST_IN_REGISTERS
 
+    def _weights(self, group: _Group) -> list[Strided]:
+        return [place for at in group.matmuls for place in weights_of(self._placed[at], self._machine)]
+
     def _ahead(self, group: _Group) -> list[tuple[Strided, int]]:
         """The start of each of the group's weights, which its first programs read."""
-        if not _BYTES_AHEAD:
-            return []
-        places = [place for at in group.matmuls for place in weights_of(self._placed[at], self._machine)]
+        places = self._weights(group)
         share = min(_BYTES_AHEAD / sum(place.buffer.nbytes for place in places), 1)
         return [(place, math.ceil(place.buffer.nbytes * share)) for place in places]
 

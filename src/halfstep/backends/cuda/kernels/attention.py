@@ -84,7 +84,6 @@ _ALIGNED_KEYS = 8
 _DECODING, _SPLIT = _Blocks(16, 128, 4, 2), _Blocks(16, 64, 4, 2)
 _MOST_KEYS_UNSPLIT = 256
 _MOST_SPLITS = 32
-_HELD_DECODING = ()
 
 
 def _width(size: int) -> int:
@@ -127,7 +126,7 @@ def _for_decoding(layer: Layer, machine: Machine) -> list[tuple[Any, _Blocks]]:
     heads = math.prod(leading) // group * divide_up(group, _SPLIT.queries)
     are_few = queries * min(group, _SPLIT.queries) <= _SPLIT.queries
     splits = min(power_of_two(sm_count // max(common_factor(heads), 1) + 1) // 2, _MOST_SPLITS)
-    ranges = [(are_few & (keys <= each.most_keys), each) for each in _HELD_DECODING]
+    ranges: list[tuple[Any, _Blocks]] = []
     if splits > 1:
         is_long = (keys > _MOST_KEYS_UNSPLIT) & (2 * heads <= sm_count)
         ranges.append((are_few & is_long, (_FEW_WIDE_QUERIES if is_wide else _SPLIT)._replace(splits=splits)))

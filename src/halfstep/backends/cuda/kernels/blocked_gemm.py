@@ -14,7 +14,7 @@ from halfstep.backends.cuda.kernels.matvec import Matvec, matvec_for, rows_of
 from halfstep.backends.cuda.launch import Launch, Machine
 from halfstep.backends.cuda.source import Source
 from halfstep.backends.cuda.tile import Tile, block_walk
-from halfstep.backends.cuda.values import ACROSS, DOWN, call
+from halfstep.backends.cuda.values import ACROSS, DOWN, InputPrecision, call, literal
 from halfstep.backends.layout import PlacedLayer
 from halfstep.ir.sizes.arithmetic import divide_up, is_fixed
 from halfstep.ir.sizes.terms import hint_of
@@ -40,8 +40,9 @@ class _Tiling(NamedTuple):
         return f"blocks_{self.rows}x{self.columns}x{self.depth}_w{self.warps}s{self.stages}"
 
 
-_NARROW = (_Tiling(128, 128, 64, 3), _Tiling(64, 64, 128, 3), _Tiling(32, 64, 256, 3))  # Largest first.
-_WIDE = (_Tiling(32, 64, 64, 2),)
+_LARGE, _DEEP = (_Tiling(128, 128, 64, 3), _Tiling(64, 64, 128, 3)), _Tiling(32, 64, 256, 3)
+_SMALLEST = _Tiling(32, 64, 64, 2)
+"""For FP32, and wherever shared memory is too small for the others."""
 
 
 def _is_wide(layer: Layer) -> bool:
@@ -51,7 +52,8 @@ def _is_wide(layer: Layer) -> bool:
 def _by_size(layer: Layer, machine: Machine) -> list[tuple[Any, Matvec | _Tiling]]:
     rows, is_wide = rows_of(layer), _is_wide(layer)
     few = matvec_for([layer], machine, 1 if is_wide else _ROWS_OF_A_DOT, is_single=False)
-    *large, least = _WIDE if is_wide else _NARROW
+    large = () if is_wide else _LARGE
+    deep = [] if is_wide else [_DEEP if machine.hardware.is_hopper_or_newer else _DEEP._replace(depth=128)]
 
     def is_busy(tiling: _Tiling) -> Any:
         tiles = divide_up(rows, tiling.rows) * divide_up(layer.shape[-1], tiling.columns)
@@ -61,7 +63,7 @@ def _by_size(layer: Layer, machine: Machine) -> list[tuple[Any, Matvec | _Tiling
         (rows == 1, matvec_for([layer], machine)),
         (rows <= (_FEW_FP32_ROWS if is_wide else _FEW_ROWS), few),
         *((is_busy(each), each) for each in large),
-        (True, least),
+        *((True, each) for each in (*deep, _SMALLEST)),
     ]
 
 
@@ -89,18 +91,25 @@ def _launches(placed: PlacedLayer, tiling: Matvec | _Tiling, machine: Machine) -
     assert x
     source, last = Source("blocked_gemm", machine, [*placed.places, *weights.places]), len(layer.shape) - 1
     dot = Dot.of([Tensor(layer.name, (), weights.product_dtype(x.dtype))], machine)
+    # Without tensor cores, a dot holds all of both its sides in registers.
+    depth = dot.least_depth if dot.fp32_precision is InputPrecision.IEEE else tiling.depth
     # Neighbouring programs share weights, so those are fetched from memory once.
     groups = divide_up(rows_of(layer), tiling.rows)
     panel, group = source.let(source.program // source.size(groups)), source.program % source.size(groups)
     rows = block_walk(source, group * tiling.rows, tiling.rows, range(last), source.count(rows_of(layer)), ACROSS)
+    end = weights.depth if weights.depth % tiling.depth == 0 else literal(weights.depth)
     total = source.full(0, F32, (tiling.columns, tiling.rows))
     with source.repeat(divide_up(weights.depth, tiling.depth)) as step:
         start = step * tiling.depth
         fetched = weights.fetch(source, panel * tiling.warps, tiling.warps, start, tiling.depth, once=False)
-        along = block_walk(source, start, tiling.depth, [last], weights.depth, DOWN)
-        right = Tile(source, (*layer.shape[:-1], weights.depth), (rows, along)).load_whole(x)
-        left = call("hs.weights_by_column", weights.decoded(source, fetched, dot.dtype), tiling.warps)
-        source.assign(total, dot.multiply_add(dot.side(left), dot.side(right), total))
+        lefts = [source.let(call("hs.weights_by_column", weights.decoded(source, fetched, dot.dtype), tiling.warps))]
+        while len(lefts) * depth < tiling.depth:
+            pairs = [source.let(call("hs.halves", each)) for each in lefts]
+            lefts = [pair[side] for pair in pairs for side in (0, 1)]
+        for number, left in enumerate(lefts):
+            along = block_walk(source, start + number * depth, depth, [last], end, DOWN)
+            right = Tile(source, (*layer.shape[:-1], weights.depth), (rows, along)).load_whole(x)
+            source.assign(total, dot.multiply_add(dot.side(left), dot.side(right), total))
     columns = block_walk(source, panel * tiling.columns, tiling.columns, [last], weights.columns, DOWN)
     finish(Tile(source, layer.shape, (rows, columns)), placed, total)
     return [source.launch(groups * divide_up(weights.columns, tiling.columns), tiling.warps, tiling.stages)]

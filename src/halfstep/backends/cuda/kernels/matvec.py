@@ -35,7 +35,6 @@ _MOST_DENSE_COLUMNS, _MOST_DENSE_WARPS = 8, 8
 _MOST_WARPS, _MOST_WARPS_FOR_ROWS = 16, 8
 _UNITS_PER_WARP = 4
 _LONGEST_VECTOR_FETCHED = 1 << 20
-_ONCE = True
 
 
 class Matvec(NamedTuple):
@@ -86,7 +85,7 @@ class _DenseProduct:
         across = block_walk(source, start, tactic.depth, [1], _end(start, tactic.depth, depth), ACROSS)
         across = in_runs(source, across, tactic.run)
         tile = Tile(source, (columns, depth), (_columns(source, tactic, number, 0, columns), across))
-        return load_weights(source, tile.address(self._weights, whole=True), all_of(tile.masks), _ONCE)
+        return load_weights(source, tile.address(self._weights, whole=True), all_of(tile.masks), once=True)
 
     def zeros(self, source: Source, tactic: Matvec) -> Value:
         return source.full(0, F32, (tactic.columns, tactic.depth))
@@ -106,7 +105,7 @@ class _BlockedProduct:
         self.places, self._dtype = self._weights.places, self._weights.product_dtype(placed.layer.inputs[0].dtype)
 
     def fetch(self, source: Source, tactic: Matvec, number: Value, start: Value | int) -> Fetched:
-        return self._weights.fetch(source, number, 1, start, tactic.depth, _ONCE and tactic.is_single)
+        return self._weights.fetch(source, number, 1, start, tactic.depth, once=tactic.is_single)
 
     def zeros(self, source: Source, tactic: Matvec) -> Value:
         return source.full(0, F32, (tactic.warps, STRIP, tactic.rows))
@@ -244,7 +243,9 @@ def matvec_launch(
         end = first + divide_up(layer.shape[-1], tactic.columns) * groups
         with source.when((source.program >= first) & (source.program < end)) if len(strands) > 1 else nullcontext():
             _StrandWriter(source, strand, own, tactic, source.program - first).write(maker, ahead)
-    return source.launch(end, strands[0][1].warps)
+    # Left alone, the compiler decodes several layers' weights at once, and only one program fits an SM.
+    is_crowded = isinstance(layer.core, BlockedMatMul) and any(len(strand) > 1 for strand, _ in strands)
+    return source.launch(end, strands[0][1].warps, registers=128 if is_crowded else None)
 
 
 def launches(placed: PlacedLayer, tactic: Matvec, machine: Machine) -> list[Launch]:
