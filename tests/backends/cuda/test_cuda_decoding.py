@@ -9,7 +9,7 @@ from halfstep.backends.cuda.kernels.block_weights import BlockWeights
 from halfstep.errors import Fp16OverflowError
 from halfstep.ir.feeds import shapes_of
 from halfstep.layers.kinds import Blocked
-from halfstep.layers.tensor import F32
+from halfstep.layers.tensor import F16, F32
 from halfstep.lowering.lower import Lowerer
 from halfstep.measure.speed.roofline import _Demand, _with_launches_merged
 from halfstep.runtime.introspect import file_of
@@ -38,6 +38,14 @@ def test_norms_siblings_and_rotations_share_launches(name):
 def test_a_long_cache_is_shared_among_programs_that_each_take_a_group_of_heads():
     shares, join = launches_of("cache-split-fp16", GPUS["H100"]._replace(sm_count=16))
     assert (shares.programs, join.programs) == (2 * 8, 2 * 4)
+
+
+@pytest.mark.parametrize(("columns", "fetches"), [(1000, True), (140_000, False)])
+def test_a_launch_of_very_many_programs_fetches_nothing_ahead(columns, fetches):
+    c, backend = Case(), backend_for(GPUS["H100"])
+    graph = c.graph(c.Add(c.MatMul(c.floats(1, 8, dtype=F16), c.weights((8, columns), F16, 1)), c.weight(columns)))
+    (planned,) = backend.plan(Lowerer(graph, backend.byte_dtype).lower({}), {})[1]
+    assert planned.tactic.startswith("matvec") and ("hs.prefetch" in planned.launches[0].kernel.source) == fetches
 
 
 def test_the_head_and_the_embedding_hold_one_table():

@@ -35,6 +35,7 @@ _MOST_DENSE_COLUMNS, _MOST_DENSE_WARPS = 8, 8
 _MOST_WARPS, _MOST_WARPS_FOR_ROWS = 16, 8
 _UNITS_PER_WARP = 4
 _LONGEST_VECTOR_FETCHED = 1 << 20
+_MOST_PANELS_TO_FETCH = 1 << 14  # With many more programs, the step of `hs.prefetch` would overflow.
 
 
 class Matvec(NamedTuple):
@@ -235,6 +236,8 @@ def matvec_launch(
     )
     vectors = (at for each in members for at in each.placed.operands if isinstance(at.buffer.data, np.ndarray))
     ahead = [*((at, at.buffer.nbytes) for at in vectors if 1 < at.buffer.size <= _LONGEST_VECTOR_FETCHED), *ahead]
+    panels = sum(divide_up(strand[0].placed.layer.shape[-1], tactic.columns) for strand, tactic in strands)
+    ahead = ahead if panels <= _MOST_PANELS_TO_FETCH else []
     for (strand, tactic), own in zip(strands, products, strict=True):
         layer, first = strand[0].placed.layer, end
         if maker:  # With unlike runs, Triton would move the weights between threads to meet the row.
