@@ -33,11 +33,9 @@ def state_pairs(graph: Graph) -> dict[str, str]:
     return {spec.name: pairs[spec.name] for spec in graph.inputs if spec.name in pairs}
 
 
-def tokens_input(inputs: Iterable[TensorSpec]) -> TensorSpec | None:
-    """Of the inputs that are not state, the one whose first axis is taken for the batch, and its second for tokens."""
-    return next(
-        (spec for spec in inputs if spec.shape and "mask" not in spec.name and spec.name != BRANCH_SWITCH), None
-    )
+def token_inputs(inputs: Iterable[TensorSpec]) -> Iterator[TensorSpec]:
+    """Of the inputs that are not state, those that may hold a call's tokens. Mostly the first does."""
+    return (spec for spec in inputs if spec.shape and "mask" not in spec.name and spec.name != BRANCH_SWITCH)
 
 
 def cache_masks(graph: Graph) -> Iterator[CacheMask]:
@@ -47,7 +45,7 @@ def cache_masks(graph: Graph) -> Iterator[CacheMask]:
     """
     pairs, outputs = state_pairs(graph), {spec.name: spec.shape or () for spec in graph.outputs}
     fed = [spec for spec in graph.inputs if spec.name not in pairs]
-    tokens, uses = tokens_input(fed), Counter(size for spec in graph.inputs for size in spec.shape or ())
+    tokens, uses = next(token_inputs(fed), None), Counter(size for spec in graph.inputs for size in spec.shape or ())
     own = tokens.shape or () if tokens else ()
     for cache in (spec for spec in graph.inputs if spec.name in pairs):
         sizes = enumerate(zip(cache.shape or (), outputs[pairs[cache.name]], strict=False))

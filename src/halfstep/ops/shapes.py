@@ -16,7 +16,7 @@ from halfstep.ir.onnx.proto import with_dimensions_untied
 from halfstep.ir.quantization import DEQUANTIZE
 from halfstep.ir.sizes.arithmetic import is_fixed
 from halfstep.ir.sizes.terms import hint_of
-from halfstep.ir.state import cache_masks, state_pairs, tokens_input
+from halfstep.ir.state import cache_masks, state_pairs, token_inputs
 from halfstep.ir.structure import live_nodes
 from halfstep.ops.evaluate import evaluate, is_repeatable, output_types
 from halfstep.ops.operators import op_of
@@ -271,7 +271,7 @@ def _filled_in(graph: Graph, chosen: Mapping[str, Shape], size: int) -> dict[str
 def _cache_lengths(graph: Graph, free: Mapping[int | str, int], named: Container[int | str]) -> dict[int | str, int]:
     """A decoder's mask is as long as its cache and its new tokens. One of the two follows the other."""
     pairs, lengths = state_pairs(graph), dict[int | str, int]()
-    tokens = tokens_input(spec for spec in graph.inputs if spec.name not in pairs)
+    tokens = next(token_inputs(spec for spec in graph.inputs if spec.name not in pairs), None)
     for count in (tokens.shape or ())[1:2] if tokens else ():
         new = count if isinstance(count, int) else free[count]
         for mask in cache_masks(graph):

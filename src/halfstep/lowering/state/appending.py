@@ -78,14 +78,25 @@ def rounding_of(graph: Graph, spec: TensorSpec, present: str | None) -> np.dtype
 
 def concat_axis(graph: Graph, spec: TensorSpec) -> int | None:
     """The axis along which a node joins the input to other rows, as that of a window is."""
-    joins = (node for node in _value_readers(graph, spec.name) if node and node.op == "Concat")
-    return next((node.attributes["axis"] % len(spec.shape) for node in joins if spec.shape), None)
+    return next((node.attributes["axis"] % len(spec.shape) for node in _joins(graph, spec) if spec.shape), None)
+
+
+def prepends(graph: Graph, spec: TensorSpec, present: str) -> bool:
+    """Whether `present`, or what it is sliced from, has other rows before the input's."""
+    node = _maker(graph, present)
+    while node and node.op == "Slice":
+        node = _maker(graph, node.inputs[0])
+    return node is not None and node in _joins(graph, spec) and before_casts(graph, node.inputs[0]) != spec.name
 
 
 def before_casts(graph: Graph, name: str) -> str:
     while (node := graph.producers.get(name)) and _is_cast(node):
         name = node.inputs[0]
     return name
+
+
+def _joins(graph: Graph, spec: TensorSpec) -> Iterator[Node]:
+    return (node for node in _value_readers(graph, spec.name) if node and node.op == "Concat")
 
 
 def _placed_join(graph: Graph, where: Node | None) -> tuple[Node, Placement] | None:

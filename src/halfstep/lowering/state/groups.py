@@ -9,11 +9,12 @@ import numpy as np
 
 from halfstep.ir.graph import OPSET, Graph, Shape, TensorSpec
 from halfstep.ir.lazy import cached_property
-from halfstep.ir.state import BRANCH_SWITCH, cache_masks, check_pairs, state_pairs, tokens_input
+from halfstep.ir.state import BRANCH_SWITCH, cache_masks, check_pairs, state_pairs
 from halfstep.layers.tensor import NATIVE_DTYPES
 from halfstep.lowering.flow.branches import SizedBranches
 from halfstep.lowering.flow.cutting import cut
-from halfstep.lowering.state.appending import Appending, appending, concat_axis, is_unchanged, rounding_of
+from halfstep.lowering.state.appending import Appending, appending, concat_axis, is_unchanged, prepends, rounding_of
+from halfstep.lowering.state.axes import Tokens, state_axes
 from halfstep.ops.shapes import declared_shapes
 from halfstep.ops.types import PartialShape
 
@@ -60,7 +61,6 @@ class StatePlan:
         state = [spec for spec in graph.inputs if spec.name in self.pairs or spec.name in held]
         self.inputs = tuple(spec for spec in graph.inputs if spec not in state)
         self.outputs = tuple(spec for spec in graph.outputs if spec.name not in self.pairs.values())
-        self.tokens = tokens_input(self.inputs)
         is_native = all(spec.dtype in NATIVE_DTYPES for spec in state) and graph.opsets.get("", OPSET) >= OPSET
         has_tensors = all(spec.onnx_type is None and not spec.value_range for spec in self.inputs)
         self.is_in_place = appends_in_place and is_native and has_tensors and cut(graph) is None
@@ -71,6 +71,8 @@ class StatePlan:
         self._declared = {spec.name: spec.shape for spec in graph.outputs}
         self._uses = Counter(size for spec in graph.inputs for size in spec.shape or ())
         self._fed_sizes = {size for spec in self.inputs for size in spec.shape or () if isinstance(size, str)}
+        self._changes = {spec.name: self._change_of(spec) for spec in state}
+        self.tokens = Tokens.among(self.inputs, {size for spec in state for size in self._steady_sizes(spec)})
         self.groups = self._grouped(state)
 
     @cached_property
@@ -83,9 +85,32 @@ class StatePlan:
                 found.setdefault((spec, axis), caches[cache.name])
         return [(*mask, number) for mask, number in found.items()]
 
+    @cached_property
+    def prepended(self) -> list[str]:
+        """The state whose first positions are not its oldest."""
+        growing = (spec for group in self.groups if group.grows for spec in group.specs)
+        return [spec.name for spec in growing if prepends(self.graph, spec, self.pairs[spec.name])]
+
+    def token_count(self, shapes: Mapping[str, Shape]) -> int:
+        """Of a call whose inputs have these shapes."""
+        return shapes[self.tokens.name][self.tokens.axis] if self.tokens and self.tokens.axis is not None else 1
+
     def _new_length_name(self, group: Group) -> int | str | None:
         shape = self._declared[self.pairs[group.specs[0].name]]
         return shape[group.length_axis] if shape and group.length_axis is not None else None
+
+    def _change_of(self, spec: TensorSpec) -> tuple[Change, int | None]:
+        """With the axis along which a call adds rows, if it is seen to."""
+        if appended := self.appendings.get(spec.name):
+            return Change.APPENDS, appended.axis
+        if spec.name not in self.pairs or is_unchanged(self.graph, spec, self.pairs[spec.name]):
+            return Change.NOTHING, None
+        return Change.REPLACES, concat_axis(self.graph, spec)
+
+    def _steady_sizes(self, spec: TensorSpec) -> list[int | str]:
+        """Those that it keeps while a call changes it."""
+        change, joined = self._changes[spec.name]
+        return [size for axis, size in enumerate(spec.shape or ()) if axis != joined and change is not Change.NOTHING]
 
     def _grouped(self, state: Sequence[TensorSpec]) -> tuple[Group, ...]:
         alike: dict[Hashable, list[Group]] = defaultdict(list)
@@ -102,12 +127,7 @@ class StatePlan:
 
     def _group_of(self, spec: TensorSpec) -> Group:
         graph, present = self.graph, self.pairs.get(spec.name)
-        if appended := self.appendings.get(spec.name):
-            change, joined = Change.APPENDS, appended.axis
-        elif present is None or is_unchanged(graph, spec, present):
-            change, joined = Change.NOTHING, None
-        else:
-            change, joined = Change.REPLACES, concat_axis(graph, spec)
+        appended, (change, joined) = self.appendings.get(spec.name), self._changes[spec.name]
         is_rounded = self.is_in_place and change is not Change.REPLACES
         dtype = (rounding_of(graph, spec, present) if is_rounded else None) or spec.dtype
         shape = spec.shape or ()
@@ -115,25 +135,11 @@ class StatePlan:
             known = self._known_shapes.get(appended.rows) or shape
             pairs = enumerate(zip(shape, known, strict=False))
             shape = tuple(new if isinstance(new, int) and axis != joined else old for axis, (old, new) in pairs)
-        return Group((spec,), change, dtype, shape, *self._axes(shape, joined))
+        return Group((spec,), change, dtype, shape, *state_axes(shape, joined, self.tokens, self._fed_sizes))
 
     @cached_property
     def _known_shapes(self) -> dict[str, PartialShape | None]:
         return declared_shapes(self.graph)
-
-    def _axes(self, shape: tuple[int | str, ...], joined: int | None) -> tuple[int | None, int | None]:
-        """Of the batch and of the length."""
-        free = [axis for axis, size in enumerate(shape) if isinstance(size, str) and axis != joined]
-        size = self.tokens.shape[0] if self.tokens and self.tokens.shape else None
-        batches = [axis for axis in range(len(shape)) if shape[axis] == size and axis != joined]
-        if isinstance(size, str):
-            batch = next(iter(batches + free), None)
-        else:
-            batch = batches[0] if len(batches) == 1 or (batches and size == 1) else None
-        if joined is not None and isinstance(shape[joined], str):
-            return batch, joined
-        unknown = [axis for axis in free if axis != batch and shape[axis] not in self._fed_sizes]
-        return batch, unknown[0] if len(unknown) == 1 else None
 
 
 def _with_cache(graph: Graph, switch: TensorSpec) -> Graph:

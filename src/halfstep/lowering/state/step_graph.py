@@ -69,7 +69,7 @@ class StepGraph:
                 )
         blocks = network.inputs[len(plan.inputs) :][: len(plan.groups)]
         axes = (group.length_axis for group in plan.groups if group.change is Change.APPENDS)
-        named = plan.tokens.shape if plan.tokens and plan.tokens.shape else ()
+        named = plan.tokens.shape if plan.tokens else ()
         ports = StatePorts(
             tuple(block for number, block in enumerate(blocks) if number not in self.replaced),
             tuple(blocks[number] for number in self.replaced),

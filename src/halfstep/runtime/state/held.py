@@ -73,7 +73,7 @@ class Store:
             if group.length_axis is not None:
                 shape[group.length_axis] = 0
             if group.batch_axis is not None and plan.tokens:
-                shape[group.batch_axis] = shapes[plan.tokens.name][0]
+                shape[group.batch_axis] = shapes[plan.tokens.name][plan.tokens.batch_axis]
             shape = [sizes.get(size, size) if isinstance(size, str) else size for size in shape]
             if str in map(type, shape):
                 raise UsageError(
@@ -96,17 +96,16 @@ class Store:
 
     def truncated(self, held: Held, length: int) -> Held:
         if recurrent := [g for g in self._groups if g.change is Change.REPLACES and g.length_axis is None]:
-            raise UsageError(
-                f"State {recurrent[0].specs[0].name!r} keeps no history, so it cannot be cut back. "
-                "Keep a `copy()` of the context to return to."
-            )
+            raise _cannot_cut(f"State {recurrent[0].specs[0].name!r} keeps no history")
+        if self._plan.prepended:
+            raise _cannot_cut(f"State {self._plan.prepended[0]!r} has its new rows before its old ones")
         if length == held.length:
             return held
         growing = [number for number, group in enumerate(self._groups) if group.grows]
         if length and (held.has_dropped or any(held.lengths[number] != held.length for number in growing)):
-            raise UsageError(
+            raise _cannot_cut(
                 f"The cache does not hold each of the {held.length} positions that it has seen, as a sliding window "
-                "does not, so it cannot be cut back. Keep a `copy()` of the context to return to."
+                "does not"
             )
         for number in growing:
             group, block = self._groups[number], held.blocks[number]
@@ -153,7 +152,7 @@ class Store:
     def check_rows(self, held: Held, batch: int, count: int) -> None:
         """Refuse to make `count` rows of state whose rows cannot be told apart, or whose batch is fixed."""
         tokens = self._plan.tokens
-        fixed = tokens.shape[0] if tokens and tokens.shape and isinstance(tokens.shape[0], int) else None
+        fixed = tokens.batch if tokens and isinstance(tokens.batch, int) else None
         if fixed not in (None, count):
             raise UsageError(f"The model takes a batch of {fixed}, so it needs as many rows, not {count}.")
         for number, group in enumerate(self._groups):
@@ -208,6 +207,10 @@ class Store:
         picked = self._empty((*block.shape[:axis], len(rows), *block.shape[axis + 1 :]), group.dtype)
         _copy_rows(group, picked[used], self._arrays.to_host(block)[used], enumerate(rows))
         return picked
+
+
+def _cannot_cut(reason: str) -> UsageError:
+    return UsageError(f"{reason}, so it cannot be cut back. Keep a `copy()` of the context to return to.")
 
 
 def _positions(group: Group, end: int | None = None, start: int = 0) -> tuple[slice, ...]:

@@ -54,8 +54,7 @@ class StepCompiler(GraphCompiler):
         if not self.has_free_sizes or not all(spec.name in tuned for spec in plan.graph.inputs):
             return
         olds = [tuned[group.specs[0].name][group.length_axis or 0] for group in plan.groups if group.grows]
-        shape = tuned[plan.tokens.name] if plan.tokens else ()
-        tokens, old = shape[1] if len(shape) > 1 else 1, max(min(olds, default=1), 1)
+        tokens, old = plan.token_count(tuned), max(min(olds, default=1), 1)
         counts = (tokens, 1, 2) if olds and self._tokens_name else (tokens,)
         for count, length in dict.fromkeys(product(counts, (old, 0))):
             with suppress(DataError, ModelError):  # A call with such shapes gets the message.
@@ -66,8 +65,9 @@ class StepCompiler(GraphCompiler):
     @property
     def _tokens_name(self) -> str | None:
         """That of the dimension which counts a call's tokens, if it is free."""
-        sizes = (self._plan.tokens.shape or ())[1:2] if self._plan.tokens else ()
-        return next((size for size in sizes if isinstance(size, str)), None)
+        tokens = self._plan.tokens
+        size = tokens.shape[tokens.axis] if tokens and tokens.axis is not None else None
+        return size if isinstance(size, str) else None
 
     def _shapes_at(self, tuned: Mapping[str, Shape], tokens: int, length: int) -> Shapes:
         """The tuned shapes, for a call that adds so many tokens to a cache of that length."""

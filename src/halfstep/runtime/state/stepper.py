@@ -106,7 +106,7 @@ class Stepper:
     def counted(self, after: Held, before: Held, feed: Tensors | None) -> Held:
         """With its length. A window's is the count of the tokens that have passed through it."""
         length = max(map(after.lengths.__getitem__, self._growing), default=0)
-        tokens = self._tokens({name: np.shape(each) for name, each in feed.items()}) if feed else 0
+        tokens = self.plan.token_count({name: np.shape(each) for name, each in feed.items()}) if feed else 0
         is_short = feed and any(after.lengths[each] != before.lengths[each] + tokens for each in self._windows)
         has_dropped = before.has_dropped or bool(is_short)
         length = max(length, before.length + tokens) if has_dropped else length
@@ -206,7 +206,7 @@ class Stepper:
         self._check_positions(shapes, held, self._most_sliced)
 
     def _check_positions(self, shapes: Mapping[str, Shape], held: Held, most: int | None) -> None:
-        if self._growing and most and (total := held.length + self._tokens(shapes)) > most:
+        if self._growing and most and (total := held.length + self.plan.token_count(shapes)) > most:
             raise DataError(
                 f"This call would take the context from {held.length} to {total} positions, and the model has only "
                 f"{most}. Truncate or reset the context."
@@ -214,14 +214,14 @@ class Stepper:
 
     def _check_fit(self, shapes: Mapping[str, Shape], held: Held) -> None:
         tokens, batch = self.plan.tokens, self.store.batch(held)
-        if tokens and batch not in (None, shapes[tokens.name][0]):
+        if tokens and batch not in (None, given := shapes[tokens.name][tokens.batch_axis]):
             raise DataError(
-                f"Input {tokens.name!r} has a batch of {shapes[tokens.name][0]}, but the context holds {batch}. "
+                f"Input {tokens.name!r} has a batch of {given}, but the context holds {batch}. "
                 "Reorder its rows, or reset it."
             )
         for spec, axis, number in self.plan.masks:
             old = held.lengths[number]
-            self._check_mask(spec.name, shapes[spec.name][axis], old, old + self._tokens(shapes))
+            self._check_mask(spec.name, shapes[spec.name][axis], old, old + self.plan.token_count(shapes))
 
     def _check_mask(self, name: str, length: int, old: int, new: int) -> None:
         if length != new:
@@ -243,10 +243,6 @@ class Stepper:
         sizes = (node.outputs[0] for node in readers if node.inputs[0] in measured)
         lengths = downstream((node for node in graph.nodes if not op_of(node).reads_only_shapes), sizes)
         return most_sliced(graph, (node for node in graph.nodes if not lengths.isdisjoint(node.inputs[2:3])))
-
-    def _tokens(self, shapes: Mapping[str, Shape]) -> int:
-        shape = shapes[self.plan.tokens.name] if self.plan.tokens else ()
-        return shape[1] if len(shape) > 1 else 1
 
     def _shapes_of(self, feed: Tensors) -> dict[str, Shape]:
         """It checks the feed."""
