@@ -260,6 +260,8 @@ def test_max_shapes_reserve_room_and_end_a_context(limit):
         (lambda c: c.truncate(1.5), UsageError, "cannot be cut to 1.5"),
         (lambda c: c.reorder([1]), UsageError, "whole numbers from 0 to 0, not .1."),
         (lambda c: c.reorder([-1]), UsageError, "whole numbers from 0 to 0"),
+        (lambda c: c.reorder(np.array([False])), UsageError, "whole numbers"),
+        (lambda c: c.truncate(True), UsageError, "cannot be cut to True"),
         (lambda c: c.reorder([]), UsageError, "whole numbers"),
         (lambda c: c.reorder([[0], [0, 0]]), UsageError, "whole numbers"),
         (pickle.dumps, UsageError, "cannot be pickled"),

@@ -77,7 +77,7 @@ class Context:
     def truncate(self, length: int) -> None:
         """Keep the first `length` positions of the cache."""
         with self._changing():
-            if not isinstance(length, Integral) or not 0 <= length <= self._held.length:
+            if not _is_whole(length) or not 0 <= length <= self._held.length:
                 raise UsageError(f"The context holds {self.length} positions, so it cannot be cut to {length!r}.")
             self._held = self._store.truncated(self._held, int(length))
 
@@ -88,7 +88,7 @@ class Context:
                 raise UsageError("The context has no rows to reorder: it has not run yet, or has no clear batch axis.")
             picks = self._stepper.arrays.to_host(rows)
             picks = picks.tolist() if hasattr(picks, "tolist") else picks
-            is_list = isinstance(picks, Sequence) and all(isinstance(row, Integral) for row in picks)
+            is_list = isinstance(picks, Sequence) and all(map(_is_whole, picks))
             if not is_list or not picks or not 0 <= min(picks) <= max(picks) < batch:
                 raise UsageError(f"The rows must be a list of whole numbers from 0 to {batch - 1}, not {rows!r:.80}.")
             if [*picks] != [*range(batch)]:
@@ -176,3 +176,8 @@ class Contexts:
             raise DataError("The starting state has a tensor twice, by its input's name and by its output's.")
         given = [replace(specs[name], min_shape=None) for name in tensors]
         return dict(zip(tensors, checked_inputs(given, tensors, backend.device_inputs(tensors, given)), strict=True))
+
+
+def _is_whole(value: object) -> bool:
+    """A mask of rows to keep would pass for a list of zeros and ones."""
+    return isinstance(value, Integral) and not isinstance(value, bool)
