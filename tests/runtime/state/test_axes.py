@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import TensorProto, helper
 
 from halfstep.errors import UsageError
 from halfstep.ir.state import with_state
@@ -66,6 +67,16 @@ def test_a_context_finds_its_axes(name):
         context.truncate(2)
         state = {"h": state["h"].take(range(2), length_axis)}
         run(batch=3, new=2)
+
+
+def test_a_cache_that_no_concat_extends_has_a_length_though_its_depth_is_named():
+    net = Net()
+    x, old = net.input("x", ["batch", 1, 4]), net.input("h", ["batch", "old", "depth"])
+    model = net.model(net.Neg(x), net.Add(net.Pad(old, [0, 0, 0, 0, 1, 0]), x, outputs=["h+"]))
+    model.graph.output[1].CopyFrom(helper.make_tensor_value_info("h+", TensorProto.FLOAT, ["batch", "total", "depth"]))
+    context = context_of(model, {"h": np.zeros((2, 3, 4), np.float32)})
+    context.run({"x": net.feed()["x"]})
+    assert context.length == 4
 
 
 def test_a_length_that_state_shares_with_an_encoder_is_not_the_batch():

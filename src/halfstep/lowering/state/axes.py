@@ -7,6 +7,8 @@ from typing import NamedTuple
 from halfstep.ir.graph import TensorSpec
 from halfstep.ir.state import token_inputs
 
+Sizes = tuple[int | str, ...]
+
 _PRODUCT = re.compile(r"\*| x ")
 """As in `batch_size x num_heads`. One place on such an axis is no row of the batch."""
 
@@ -15,7 +17,7 @@ class Tokens(NamedTuple):
     """The input that shows a call's batch and its number of tokens."""
 
     name: str
-    shape: tuple[int | str, ...]
+    shape: Sizes
     batch_axis: int
 
     @staticmethod
@@ -47,7 +49,7 @@ class Tokens(NamedTuple):
 
 
 def state_axes(
-    shape: tuple[int | str, ...], joined: int | None, tokens: Tokens | None, fed_sizes: Collection[str]
+    shape: Sizes, next_shape: Sizes, joined: int | None, tokens: Tokens | None, fed_sizes: Collection[str]
 ) -> tuple[int | None, int | None]:
     """Of the batch and of the length. `joined` is the axis along which the model adds rows, if it is seen to."""
     named = {axis: size for axis, size in enumerate(shape) if isinstance(size, str) and axis != joined}
@@ -61,4 +63,7 @@ def state_axes(
     if joined is not None and isinstance(shape[joined], str):
         return batch, joined
     unknown = [axis for axis in free if axis != batch and shape[axis] not in fed_sizes]
+    if len(unknown) > 1:  # A head's depth may have a name too, but only a length has another in the output.
+        renamed = [axis for axis, new in enumerate(next_shape) if isinstance(new, str) and new not in shape]
+        unknown = [axis for axis in unknown if axis in renamed]
     return batch, unknown[0] if len(unknown) == 1 else None

@@ -135,7 +135,8 @@ class StatePlan:
             known = self._known_shapes.get(appended.rows) or shape
             pairs = enumerate(zip(shape, known, strict=False))
             shape = tuple(new if isinstance(new, int) and axis != joined else old for axis, (old, new) in pairs)
-        return Group((spec,), change, dtype, shape, *state_axes(shape, joined, self.tokens, self._fed_sizes))
+        axes = state_axes(shape, self._declared.get(present or "") or (), joined, self.tokens, self._fed_sizes)
+        return Group((spec,), change, dtype, shape, *axes)
 
     @cached_property
     def _known_shapes(self) -> dict[str, PartialShape | None]:
