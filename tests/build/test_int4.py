@@ -1,6 +1,7 @@
 """INT4 through the public functions."""
 
 import json
+import os
 
 import numpy as np
 import onnx
@@ -169,6 +170,7 @@ def test_a_cache_is_held_in_fp16():
     graph = file_of(engine).graph
     assert [rounding_of(graph, *each) for each in zip(graph.inputs[1:], caches, strict=True)] == [np.float16] * 2
     assert error_of(engine, model, net.feed()) < 0.2
+    assert "--fp16" not in halfstep.export(build(model, scheme="tensorrt"), os.devnull).command
 
 
 def test_the_check_widens_a_layer_that_4_bits_ruin():

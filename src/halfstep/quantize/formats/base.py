@@ -155,7 +155,7 @@ class Format:
         """The format that gives a layer another precision, in an engine of this one."""
         return wanted
 
-    def float_precision(self, structure: Structure, layer: Layer, storage: str) -> str:
+    def float_precision(self, planning: Planning, layer: Layer, storage: str) -> str:
         """What a layer that has no form in this format is offered, in an engine of this one."""
         return storage
 

@@ -31,9 +31,12 @@ class Int4(Blocked):
         has_blocks = wanted.name == self.wider.name and layer.anchor in planning.structure.matrices
         return self.wider if has_blocks else wanted
 
-    def float_precision(self, structure: Structure, layer: Layer, storage: str) -> str:
-        """Each token reads all of a cache, so in FP32 that would soon cost as much as the weights."""
-        return "fp16" if layer in structure.cache_readers else storage
+    def float_precision(self, planning: Planning, layer: Layer, storage: str) -> str:
+        """Each token reads all of a cache, so in FP32 that would soon cost as much as the weights.
+
+        An export could ask for that only by a flag that lets TensorRT narrow every other layer too.
+        """
+        return "fp16" if layer in planning.structure.cache_readers and planning.scheme != "tensorrt" else storage
 
     def widths(self, of_device: Sequence[str]) -> tuple[str, ...]:
         return self.wider.name, *of_device

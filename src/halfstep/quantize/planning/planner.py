@@ -217,7 +217,7 @@ class _Decider:
             left = layer.role is Role.WEIGHTED
             return Decision(AS_IT_IS, "the tool that quantised the model left it in float" if left else "")
         if obstacle := format.why_no_form(self.structure, layer):
-            offered = self.format.float_precision(self.structure, layer, self.storage)
+            offered = self.format.float_precision(self.planning, layer, self.storage)
             decision = self._decide(layer, Decision(offered, obstacle))
             return replace(decision, reason="; ".join(filter(None, [decision.reason, self.bar_to_fp16])))
         if layer not in self.planner.patterns and (obstacle := _why_exact_input_is_needed(self.structure, layer)):
