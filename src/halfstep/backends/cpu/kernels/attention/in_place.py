@@ -256,9 +256,8 @@ def launch(heads: Heads, parts: Parts, machine: Machine) -> Launch:
     result = _result(heads, operands.epilogue, machine)
     kernel = InPlaceAttention(operands, result, heads.depth, _height(heads), parts.sums is not None)
     floats = heads.rows * score_pitch + _padded_rows(heads) * _sum_pitch(heads, machine)
-    scratch = choose(
-        suits(heads), 4 * floats, 0
-    )  # A prompt, which another kernel takes, would need its length squared.
+    # A prompt, which another kernel takes, would need its length squared.
+    scratch = choose(suits(heads), 4 * floats, 0)
     return Launch(kernel, arguments, heads.outers * parts.each_head, _cycles(heads, machine), scratch)
 
 
