@@ -240,11 +240,14 @@ class DiffResult(Result):
 class ExportResult(Result):
     format: str
     output: str
-    calib_cache: str | None
-    opset: int
+    calib_cache: str | None = None
+    opset: int | None = None
+    """Of the model for TensorRT, if one was written."""
     command: str
-    """The trtexec line that builds it."""
-    layer_precisions: dict[str, str]
+    """What to run next, such as the trtexec line that builds it."""
+    layer_precisions: dict[str, str] = field(default_factory=dict)
+    files: tuple[str, ...] = ()
+    """For a format that fills a folder, the paths in it."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,8 +7,8 @@ from halfstep.arguments.options import ENGINE, ExportOptions
 
 def export(
     engine: Annotated[str, ENGINE],
-    output: Annotated[str, Option("MODEL.onnx", "Where to write the model.", flags="-o --output")],
+    output: Annotated[str, Option("PATH", "Where to write the model, or the folder.", flags="-o --output")],
     **options: Unpack[ExportOptions],
 ) -> object:
-    """Write a --scheme tensorrt engine for TensorRT."""
+    """Write an engine for TensorRT, or as a folder to deploy."""
     return halfstep.export(engine, output, **options)

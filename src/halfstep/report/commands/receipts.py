@@ -20,6 +20,10 @@ def run_document(result: RunResult) -> Document:
 
 
 def export_document(result: ExportResult) -> Document:
+    if result.files:
+        listing = Table("Files", ["Path"], [[name] for name in result.files])
+        verdict = f"Wrote {counted(len(result.files), 'file')} to {result.output}."
+        return Document([verdict], [listing, Paragraph(["To use them:"]), Code(result.command)])
     files = f"{result.output} and {result.calib_cache}" if result.calib_cache else result.output
     advice = (
         "For TensorRT 11, leave out the precision flags. Build it with:" if result.format == "qdq" else CACHE_ADVICE
