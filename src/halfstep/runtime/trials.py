@@ -162,21 +162,23 @@ def departure(layer: Layer, results: list[np.ndarray], expected: list[np.ndarray
     """How a layer's results break the numerical rules. Empty if they keep them."""
     exact = bool(layer.inputs) and layer.inputs[0].dtype in BYTES and not layer.epilogue.uses(*_SMOOTH)
     exact = exact and not layer.is_scaled_by_row
-    for tensor, got, want in zip(layer.outputs, results, expected, strict=True):
-        if np.array_equal(got, want):
+    for tensor, result, right in zip(layer.outputs, results, expected, strict=True):
+        with np.errstate(all="ignore"):
+            unequal = np.flatnonzero(result != right)  # Of 16 bits or fewer, these are few, which saves much time.
+        if not unequal.size:
             continue
-        got, want = got.astype(np.float64), want.astype(np.float64)
+        got, want = (np.take(each, unequal).astype(np.float64) for each in (result, right))
         finite = np.isfinite(want)
         with np.errstate(all="ignore"):
             wrong = (got != want) & ~(np.isnan(got) & np.isnan(want))
             errors = np.where(finite & np.isfinite(got), np.abs(got - want), 0)
         if exact and wrong.any():
-            return f"{wrong.sum()} of {wrong.size} values differ where INT8 must be exact"
+            return f"{wrong.sum()} of {result.size} values differ where INT8 must be exact"
         if tensor.dtype not in (*FLOATS, F8):
-            if errors.max() > 1 or wrong.sum() > _MOST_TIES * wrong.size + 1:
-                return f"{wrong.sum()} of {wrong.size} values differ, by up to {errors.max():.0f} steps"
+            if errors.max() > 1 or wrong.sum() > _MOST_TIES * result.size + 1:
+                return f"{wrong.sum()} of {result.size} values differ, by up to {errors.max():.0f} steps"
             continue
-        if (wrong & ~(finite & np.isfinite(got))).sum() > 1e-3 * wrong.size:
+        if (wrong & ~(finite & np.isfinite(got))).sum() > 1e-3 * result.size:
             return "NaN or infinity is in other places"
         narrow = [step.dtype for step in layer.epilogue.steps] + [t.dtype for t in layer.inputs if t.dtype != F8]
         tolerance = max(
@@ -184,8 +186,14 @@ def departure(layer: Layer, results: list[np.ndarray], expected: list[np.ndarray
             (layer.precision == PRECISION_OF[F8]) * _FP8_SUM_TOLERANCE,
             *(_FLOAT_TOLERANCE.get(dtype, 0) for dtype in (F32, *narrow)),
         )
-        tolerance *= max(1, layer.macs / got.size / _LONG_SUM) ** 0.5
-        error, size = float(np.linalg.norm(errors)), max(float(np.linalg.norm(want[finite])), _NEAR_SUBNORMAL)
+        tolerance *= max(1, layer.macs / result.size / _LONG_SUM) ** 0.5
+        error, size = float(np.linalg.norm(errors)), max(_finite_norm(right), _NEAR_SUBNORMAL)
         if error > tolerance * size:
             return f"the relative error is {error / size:.1e}"
     return ""
+
+
+def _finite_norm(values: np.ndarray) -> float:
+    wide = values.astype(np.float64).ravel()
+    norm = np.linalg.norm(wide)
+    return float(norm if np.isfinite(norm) else np.linalg.norm(wide[np.isfinite(wide)]))

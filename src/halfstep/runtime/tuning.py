@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from xxhash import xxh3_128_intdigest
 
 from halfstep.backends.base import SCHEDULE, Backend, Program
 from halfstep.backends.overflow import overflow_ignored
@@ -175,12 +176,16 @@ def _checked_candidates(backend: Backend, trial: Trial, rng: np.random.Generator
 
 def _faults(backend: Backend, trial: Trial, programs: dict[str, Program]) -> dict[str, str]:
     samples, expected = trial.spot_check()
+    by_digest: dict[tuple[int, ...], str] = {}
+    """Tactics that add in one order give the same bits, and need only one check."""
 
     def fault(tactic: str, program: Program) -> str:
         results = [result[samples] if result.ndim else result for result in program.run(trial.inputs).values()]
         if backend.has_own_memory and dict(program.layers).get(trial.layer, tactic) != tactic:
             return "it cannot run here, and another took its place"
-        return departure(trial.layer, results, expected, backend.tf32)
+        if (digest := tuple(xxh3_128_intdigest(each.tobytes()) for each in results)) not in by_digest:
+            by_digest[digest] = departure(trial.layer, results, expected, backend.tf32)
+        return by_digest[digest]
 
     return {tactic: fault(tactic, program) for tactic, program in programs.items()}
 
