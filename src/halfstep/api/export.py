@@ -1,26 +1,43 @@
 import os
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 from halfstep.arguments.checks import claim_output
-from halfstep.arguments.declaration import command, completed
+from halfstep.arguments.declaration import command, completed, flag_of
 from halfstep.arguments.engines import EngineLike, read_sources
-from halfstep.arguments.options import ExportOptions, TargetOptions
+from halfstep.arguments.options import ExportOptions, ServingOptions, TargetOptions
 from halfstep.errors import UsageError, check_choice
+from halfstep.export.deepstream.folder import export_deepstream
+from halfstep.export.folder import claim_folder
 from halfstep.export.tensorrt.model import export_model
+from halfstep.export.triton.folder import Serving, export_triton
 from halfstep.overwrites import FilePath
 from halfstep.results import ExportResult
 
-FORMATS = ("qdq", "cache")
+_SERVED = {"triton": export_triton, "deepstream": export_deepstream}
+FORMATS = ("qdq", "cache", *_SERVED)
 
 
 @command
 def export(engine: EngineLike, output: FilePath, **options: Unpack[ExportOptions]) -> ExportResult:
-    """Write an engine for TensorRT: as a Q/DQ model (`qdq`), or as a float model and a calibration cache (`cache`)."""
-    claim_output(output, "output")
+    """Write an engine for TensorRT: as a Q/DQ model (`qdq`), or as a float model and a calibration cache (`cache`).
+
+    With `triton` or `deepstream`, `output` is a new or empty folder, which gets all that the server or pipeline needs.
+    """
     format, calib_cache = options["format"], options["calib_cache"]
     if format is not None:
         check_choice("--format", format, FORMATS)
+    serving: dict[str, Any] = {name: value for name, value in options.items() if name in ServingOptions.__annotations__}
+    if format in _SERVED:
+        if calib_cache is not None:
+            raise UsageError(f"--format {format} writes no calibration cache. Leave out --calib-cache.")
+        claim_folder(output)
+        settings = Serving(**serving, plugins=options["plugins"])
+        (source,) = read_sources([engine], completed(TargetOptions, {}))
+        return _SERVED[format](source, output, settings)
+    if unused := [name for name, value in serving.items() if value is not None]:
+        raise UsageError(f"{flag_of(unused[0])} is for Triton. Leave it out, or use --format triton or deepstream.")
+    claim_output(output, "output")
     format = format or ("qdq" if calib_cache is None else "cache")
     if format == "qdq" and calib_cache is not None:
         raise UsageError("A Q/DQ model holds its own scales. Leave out --calib-cache, or use --format cache.")

@@ -315,9 +315,26 @@ class ReproOptions(_Repro, _Shapes, _Sides, TaskOptions, TargetOptions, total=Fa
     seed: Annotated[int, _SEED]
 
 
-class ExportOptions(_Plugins, total=False):
+class ServingOptions(TypedDict, total=False):
+    """How Triton runs an exported engine."""
+
+    device: Annotated[str | None, Option("NAME", "For Triton: cpu (the default), cuda or cuda:N.")]
+    threads: Annotated[int | None, Option("N", "For each of Triton's instances. Default: they share the cores.")]
+    instances: Annotated[int | None, Option("N", "Triton's copies of the engine. Default: 1.", check=check_count)]
+    max_batch: Annotated[
+        int | None,
+        Option("N", "Triton's largest batch, or its sequences. Default: the engine's, or 32.", check=check_count),
+    ]
+
+
+class ExportOptions(ServingOptions, _Plugins, total=False):
     format: Annotated[
-        str | None, Option("qdq|cache", "A Q/DQ model (the default), or a float model and a calibration cache.")
+        str | None,
+        Option(
+            "NAME",
+            "For TensorRT: qdq (the default), or cache for a float model and a calibration cache. "
+            "A folder: triton or deepstream.",
+        ),
     ]
     calib_cache: Annotated[FilePath | None, Option("FILE", "Where to write the cache. Default: beside the model.")]
 

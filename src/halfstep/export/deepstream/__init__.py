@@ -1,0 +1,1 @@
+"""An engine in the forms that DeepStream takes."""

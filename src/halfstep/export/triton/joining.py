@@ -1,0 +1,96 @@
+"""Runs the requests that Triton gathered in as few calls as is safe. Nothing is padded."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from halfstep.ir.graph import Feed, Graph, Shape
+from halfstep.ir.onnx.proto import inner_nodes
+from halfstep.ops.batch_axes import trace_batch
+
+Answer = Feed | Exception
+SampleShapes = tuple[tuple[str, Shape], ...]
+"""Each input's name, and its shape after the batch."""
+
+_MOST_PROOFS = 4096
+
+
+def shares_a_scale(graph: Graph) -> bool:
+    """Whether a scale is taken from a whole batch, so that a stranger's outlier would coarsen a request's answer."""
+    ops = (op for node in graph.nodes for op in (node.op, *(each.op_type for each in inner_nodes(node))))
+    return any(op.startswith("DynamicQuantize") for op in ops)
+
+
+def keeps_rows_apart(graph: Graph, shapes: SampleShapes) -> bool:
+    """Whether it is proven that each row of every output follows from the same row of the inputs alone."""
+    if shares_a_scale(graph):
+        return False
+    trace = trace_batch(graph, {name: (1, *shape) for name, shape in shapes}, {name: 0 for name, _ in shapes})
+    return trace.outputs is not None and set(trace.outputs.values()) == {0}
+
+
+def attempt(run: Callable[[Feed], Feed], feed: Feed) -> Answer:
+    try:
+        return run(feed)
+    except Exception as error:  # Raising would fail every request in the batch.
+        return error.with_traceback(None)  # Its frames would hold the request's shared memory.
+
+
+class Joiner:
+    """`may_join` is asked once for each set of shapes, as a proof at one length says nothing of another."""
+
+    def __init__(self, run: Callable[[Feed], Feed], most_rows: int, may_join: Callable[[SampleShapes], bool]) -> None:
+        """With `most_rows` of 0, feeds have no batch axis."""
+        self._run, self._most_rows, self._may_join = run, most_rows, lru_cache(_MOST_PROOFS)(may_join)
+
+    def answer(self, feeds: Sequence[Feed]) -> list[Answer]:
+        answers: dict[int, Answer] = {}
+        for places in self._calls(feeds):
+            answers.update(zip(places, self._together([feeds[place] for place in places]), strict=True))
+        return [answers[place] for place in range(len(feeds))]
+
+    def _calls(self, feeds: Sequence[Feed]) -> Iterator[list[int]]:
+        alike: dict[SampleShapes, list[int]] = defaultdict(list)
+        for place, feed in enumerate(feeds):
+            if self._most_rows and len({value.shape[:1] for value in feed.values()}) == 1:
+                alike[sample_shapes({name: value.shape for name, value in feed.items()})].append(place)
+            else:
+                yield [place]
+        for shapes, places in alike.items():
+            most = self._most_rows if len(places) > 1 and self._is_proven(shapes) else 0
+            call, rows = [places[0]], _rows(feeds[places[0]])
+            for place in places[1:]:
+                if not most or rows + _rows(feeds[place]) > most:
+                    yield call
+                    call, rows = [], 0
+                call.append(place)
+                rows += _rows(feeds[place])
+            yield call
+
+    def _is_proven(self, shapes: SampleShapes) -> bool:
+        try:
+            return self._may_join(shapes)
+        except Exception:  # The shapes are a client's. Each request then meets its own error.
+            return False
+
+    def _together(self, feeds: Sequence[Feed]) -> list[Answer]:
+        """If the call fails, only running each alone shows whose fault it was."""
+        if len(feeds) > 1:
+            outputs = attempt(self._run, {name: np.concatenate([feed[name] for feed in feeds]) for name in feeds[0]})
+            if not isinstance(outputs, Exception):
+                ends = np.cumsum([*map(_rows, feeds)]).tolist()
+                return [
+                    {name: value[start:end] for name, value in outputs.items()}
+                    for start, end in zip([0, *ends], ends, strict=False)
+                ]
+        return [attempt(self._run, feed) for feed in feeds]
+
+
+def sample_shapes(shapes: Mapping[str, Shape]) -> SampleShapes:
+    return tuple(sorted((name, shape[1:]) for name, shape in shapes.items()))
+
+
+def _rows(feed: Feed) -> int:
+    return len(next(iter(feed.values())))
