@@ -59,9 +59,9 @@ def test_the_text_example_continues_its_prompt_greedily(tmp_path, capsys, monkey
     onnx.save(model, tmp_path / "model.onnx")
     arguments = tmp_path / "model.onnx", "a good film", "--tokenizer", vocabulary, "--max-tokens", 6
     decoding_example("generate", arguments, monkeypatch)
-    from examples.decoding.generate import CHAT, Tokenizer
+    from examples.decoding.generate import CHAT, read_tokenizer
 
-    prompt = Tokenizer.from_file(str(vocabulary)).encode(CHAT.format("a good film")).ids
+    prompt = read_tokenizer(vocabulary).encode(CHAT.format("a good film")).ids
     assert capsys.readouterr().out.split() == [WORDS[token] for token in greedy_by_hand(model, prompt, {}, 6)]
 
 

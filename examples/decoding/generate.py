@@ -5,13 +5,18 @@ from itertools import islice, takewhile
 
 import numpy as np
 from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
 
 import halfstep
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 END = "<|im_end|>"
 CHAT = f"<|im_start|>system\nYou are a helpful assistant.{END}\n<|im_start|>user\n{{}}{END}\n<|im_start|>assistant\n"
+
+
+def read_tokenizer(path):
+    """From version 1 on, `tokenizers` compiles one before use. transformers still installs an older version."""
+    tokenizer = Tokenizer.from_file(str(path)) if path else Tokenizer.from_pretrained(SOURCE)
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 def sample(logits, temperature, random):
@@ -39,12 +44,15 @@ def main():
     parser.add_argument("--max-tokens", type=int, default=200)
     options = parser.parse_args()
 
-    tokenizer = Tokenizer.from_file(options.tokenizer) if options.tokenizer else Tokenizer.from_pretrained(SOURCE)
+    tokenizer = read_tokenizer(options.tokenizer)
     prompt, end = tokenizer.encode(CHAT.format(options.question)).ids, tokenizer.token_to_id(END)
     tokens = continuation(halfstep.load(options.engine), prompt, options.temperature)
-    text = DecodeStream(skip_special_tokens=True)
+    answer, shown = [], ""
     for token in takewhile(lambda token: token != end, islice(tokens, options.max_tokens)):
-        print(text.step(tokenizer, token) or "", end="", flush=True)
+        answer.append(token)
+        text = tokenizer.decode(answer).rstrip("\N{REPLACEMENT CHARACTER}")  # A character may take several tokens.
+        print(text[len(shown) :], end="", flush=True)
+        shown = text
     print()
 
 

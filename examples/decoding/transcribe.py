@@ -21,7 +21,8 @@ class Whisper:
 
     def __init__(self, folder=None):
         folder = Path(folder or snapshot_download(SOURCE, allow_patterns=FILES))
-        self.tokenizer = Tokenizer.from_file(str(folder / FILES[0]))
+        tokenizer = Tokenizer.from_file(str(folder / FILES[0]))
+        self.tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # From version 1 on.
         self.audio, self.generation = (json.loads((folder / name).read_bytes()) for name in FILES[1:])
         self.prompt = [self.tokenizer.token_to_id(token) for token in PROMPT]
 
