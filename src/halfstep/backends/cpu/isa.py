@@ -18,7 +18,7 @@ from halfstep.cache import cache_folder, read_entry, write_entry
 from halfstep.errors import UsageError
 
 AT_HWCAP = 16
-_ARM_CAPABILITY_BITS = {"fullfp16": 10, "dotprod": 20, "fp16fml": 23}
+ARM_CAPABILITY_BITS = {"fullfp16": 10, "dotprod": 20, "fp16fml": 23}
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def arm_family(triple: str) -> list[Isa]:
 
 def arm_isas(triple: str, capabilities: int) -> tuple[Isa, ...]:
     """For a processor with these bits of Linux's AT_HWCAP."""
-    features = {"neon", *(feature for feature, bit in _ARM_CAPABILITY_BITS.items() if capabilities >> bit & 1)}
+    features = {"neon", *(feature for feature, bit in ARM_CAPABILITY_BITS.items() if capabilities >> bit & 1)}
     return portable(triple), *(isa for isa in arm_family(triple) if features.issuperset(isa.features))
 
 

@@ -124,6 +124,8 @@ class Machine:
     """How many times more work than a task's a layer needs before threads share it."""
     suspects: set[str] = field(default_factory=set, compare=False)
     """The names of the layers that have set the overflow flag."""
+    is_loaded: bool = True
+    """If not, programs are only laid out, for a library that may be for another processor."""
 
     def workers_for(self, cycles: float) -> int:
         if self.threads == 1:

@@ -13,6 +13,10 @@ def object_code(code: Code) -> bytes:
     return target_machine(code.isa).emit_object(optimized(code))
 
 
+def library_code(code: Code) -> bytes:
+    return target_machine(code.isa, is_for_library=True).emit_object(optimized(code))
+
+
 def optimized(code: Code) -> llvm.ModuleRef:
     """Kernels come vectorised and unrolled, so LLVM need only tidy up."""
     module = llvm.parse_assembly(code.finish())
@@ -27,12 +31,15 @@ def optimized(code: Code) -> llvm.ModuleRef:
 
 
 @cache
-def target_machine(isa: Isa) -> llvm.TargetMachine:
+def target_machine(isa: Isa, is_for_library: bool = False) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     features = ",".join(f"+{feature}" for feature in isa.features)
+    target = llvm.Target.from_triple(isa.triple)
+    if is_for_library:
+        return target.create_target_machine(isa.cpu, features, 2, "pic", "small")
     # The large code model, as the linker may put an object's constants any distance from its code.
-    return llvm.Target.from_triple(isa.triple).create_target_machine(isa.cpu, features, 2, "static", "large", jit=True)
+    return target.create_target_machine(isa.cpu, features, 2, "static", "large", jit=True)
 
 
 @cache

@@ -43,19 +43,33 @@ def function_address(key: Hashable, build: Callable[[str], Code]) -> int:
     address = _addresses.get(key)
     if address is None:
         with _lock:
-            name = "halfstep_" + hashlib.sha256(f"{_generator_version()}{key!r}".encode()).hexdigest()[:32]
+            name = _name_for(key)
             address = _addresses[key] = _addresses.get(name) or _load(name, build)
             _addresses[name] = address
     return address
 
 
+def library_function(key: Hashable, build: Callable[[str], Code]) -> tuple[str, bytes]:
+    """As `function_address`, but it gives a name, and an object file for a shared library."""
+    name = _name_for(("library", key))
+    return name, _cached(name, lambda: _compiler().library_code(build(name)))
+
+
+def _name_for(key: Hashable) -> str:
+    return "halfstep_" + hashlib.sha256(f"{_generator_version()}{key!r}".encode()).hexdigest()[:32]
+
+
 def _load(name: str, build: Callable[[str], Code]) -> int:
+    machine_code = _cached(name, lambda: _compiler().object_code(build(name)))
+    return elf_loader.load(machine_code, name) or _compiler().link(machine_code, name)
+
+
+def _cached(name: str, compile_: Callable[[], bytes]) -> bytes:
     path = cache_folder() / "code" / f"{name}.o"
     machine_code = read_entry(path)  # A damaged object would crash the linker.
     if machine_code is None:
-        machine_code = _compiler().object_code(build(name))
-        write_entry(path, machine_code)
-    return elf_loader.load(machine_code, name) or _compiler().link(machine_code, name)
+        write_entry(path, machine_code := compile_())
+    return machine_code
 
 
 def _compiler() -> ModuleType:

@@ -42,14 +42,22 @@ class LaunchTable:
     """An address in the arena stands as its offset there, and one in a buffer with no offset as how far into that."""
 
     def __init__(
-        self, isa: Isa, buffer_offsets: Mapping[Buffer, int], scratch_offset: int, scratch_stride: int
+        self,
+        isa: Isa,
+        buffer_offsets: Mapping[Buffer, int],
+        scratch_offset: int,
+        scratch_stride: int,
+        is_loaded: bool = True,
     ) -> None:
-        self._isa, self._buffer_offsets = isa, buffer_offsets
+        """Unless it `is_loaded`, kernels and constants have the address 0, and it notes the words that need theirs."""
+        self._isa, self._buffer_offsets, self._is_loaded = isa, buffer_offsets, is_loaded
         self._scratch = scratch_offset, scratch_stride
         self._words: list[Any] = []
         self.in_arena: list[int] = []
         self.mentions: dict[Buffer, list[int]] = defaultdict(list)
         """The words that point into each buffer that has no offset."""
+        self.kernels: dict[int, tuple[Kernel, tuple[str, ...]]] = {}
+        self.in_constants: dict[int, np.ndarray] = {}
         self._arrays: dict[int, tuple[np.ndarray, int]] = {}
         self._flagged: dict[int, list[tuple[int, Kernel, tuple[str, ...]]]] = defaultdict(list)
         """By a layer's rank: where its kernels that go by the overflow flag are named, and their arguments."""
@@ -58,23 +66,26 @@ class LaunchTable:
         start = len(self._words)
         self.in_arena.append(start + Header.SCRATCH)
         self._words += [len(Header), len(steps), *self._scratch, 0] + [0] * len(Step) * len(steps)
-        for index, ((_, launch, threads), ahead) in enumerate(zip(steps, self._streamed_after(steps), strict=True)):
+        for index, ((_, launch, threads), later) in enumerate(zip(steps, self._streamed_after(steps), strict=True)):
             step = start + len(Header) + index * len(Step)
             kernel, timing = self._kernel(launch, step + Step.KERNEL), _in_parts(launch.tasks, launch.cycles, threads)
-            offset = len(self._words) - step
+            offset, ahead = len(self._words) - step, (0, 0)
+            if later and later.streams is not None:
+                address = self._address(later.streams, step + Step.AHEAD)
+                ahead = address, later.streams.nbytes * smallest(later.tasks, 1)
             self._words[step : step + len(Step)] = kernel, offset, launch.tasks, threads, *timing, *ahead
             self._add_block(list(launch.all_arguments.values()))
         return NativeCall(
             start, [each.owner for each in steps], largest(*dict.fromkeys(each.threads for each in steps))
         )
 
-    def _streamed_after(self, steps: Sequence[Scheduled]) -> list[tuple[int, int]]:
-        """For each step, the address of the next weights that are streamed, and their bytes in a call that does so."""
-        found, ahead = [], (0, 0)
+    def _streamed_after(self, steps: Sequence[Scheduled]) -> list[Launch | None]:
+        """For each step, the next launch that streams its weights."""
+        found, ahead = list[Launch | None](), None
         for _, launch, _ in reversed(steps):
             found.append(ahead)
             if launch.streams is not None:
-                ahead = self._address(launch.streams), launch.streams.nbytes * smallest(launch.tasks, 1)
+                ahead = launch
         return found[::-1]
 
     def note(self, numbers: Sequence[int]) -> int:
@@ -117,25 +128,31 @@ class LaunchTable:
         if isinstance(argument, Launch):
             return self._kernel(argument, len(self._words))
         if isinstance(argument, np.ndarray):
-            return self._address(argument)
+            return self._address(argument, len(self._words))
         if not isinstance(argument, Strided):
             return argument
         buffer, offset = argument.buffer, argument.offset * argument.dtype.itemsize
         if isinstance(buffer.data, Table):
             return TableAddress(buffer.data, offset)
         if buffer.data is not None:
-            return self._address(buffer.data) + offset
+            return self._address(buffer.data, len(self._words)) + offset
         (self.in_arena if buffer in self._buffer_offsets else self.mentions[buffer]).append(len(self._words))
         return self._buffer_offsets.get(buffer, 0) + offset
 
     def _kernel(self, launch: Launch, position: int) -> int:
         names = tuple(launch.all_arguments)
+        if not self._is_loaded:
+            self.kernels[position] = launch.kernel, names
+            return 0
         if isinstance(rank := launch.arguments.get(BY_FLAG), int):
             self._flagged[rank].append((position, launch.kernel, names))
         return kernel_address(launch.kernel, names, self._isa)
 
-    def _address(self, array: np.ndarray) -> int:
+    def _address(self, array: np.ndarray, position: int) -> int:
         """The array is kept alive for as long as the table is."""
+        if not self._is_loaded:
+            self.in_constants[position] = array
+            return 0
         if id(array) not in self._arrays:
             assert array.flags.c_contiguous
             self._arrays[id(array)] = array, array.ctypes.data

@@ -63,7 +63,7 @@ class CpuProgram(Executor[NativeCall]):
         offsets, tensor_bytes = _offsets(placed, groups, reports, movable, network.state)
         needs = dict.fromkeys(each.scratch for group in groups for each in group.launches)
         scratch = round_up(largest(*needs, 0) + SLACK, _PAGE)
-        table = LaunchTable(machine.isa, offsets, tensor_bytes, scratch)
+        table = LaunchTable(machine.isa, offsets, tensor_bytes, scratch, machine.is_loaded)
         stages = _stages(groups, segment_steps(placed.layers, network, segments), table, machine)
         calls = [stage for stage in stages if isinstance(stage, NativeCall)]
 
@@ -74,7 +74,7 @@ class CpuProgram(Executor[NativeCall]):
         first_note, terms = table.note(notes), table.terms()
         size_program = SizeProgram(terms) if terms else None
         is_all_native = len(stages) == len(calls) == 1 and all(placed.outputs.values())
-        self._layout = Layout(
+        self.layout = Layout(
             network,
             placed,
             layers,
@@ -99,7 +99,7 @@ class CpuProgram(Executor[NativeCall]):
                 if self._is_plain:
                     arena = self._arenas.borrow()
                     return (arena.bindings.get(id(self)) or self._bind(arena, inputs)).run_plain(inputs, out)
-                if self._layout.sequel:
+                if self.layout.sequel:
                     arena = self._arenas.borrow()
                     try:
                         call = arena.bindings.get(id(self))
@@ -137,7 +137,7 @@ class CpuProgram(Executor[NativeCall]):
     def _bind(self, arena: CpuArena, inputs: Sequence[Any]) -> CpuCall:
         """An arena that grows drops its bindings, and so does one whose binding is left half changed."""
         known = arena.bindings.pop(id(self), None)
-        call = known or CpuCall(self._layout, self._machine, arena, self._arenas.give_back)
+        call = known or CpuCall(self.layout, self._machine, arena, self._arenas.give_back)
         call.lay_out(inputs)
         return arena.bind(self, call)
 

@@ -17,7 +17,7 @@ from halfstep.ir.sizes.arithmetic import arange
 from halfstep.ir.sizes.terms import Size, Table, Term, closure, hint_of, is_one, is_real
 from halfstep.layers.tensor import F32, I64, U8
 
-_NEEDS_MEMORY = -1
+NEEDS_MEMORY = -1
 _WORD = I64.itemsize
 _AGAINST_ZERO = {"positive": "less", "zero": "equal"}
 
@@ -60,16 +60,16 @@ class SizeProgram:
                 assembler.emit(Operation.STORE, position, assembler.stored(term))
         self.axes: list[tuple[int, int]] = [term.args for term in assembler.dimensions]
         """The position of the input, and the axis, of each size that it takes."""
-        self._given = [*assembler.dimensions.values(), *assembler.bases]
-        self._words, self._registers = np.array(assembler.words, I64), np.array(assembler.registers, I64)
-        self._constants, self._run = assembler.arrays, _native()
+        self.given = [*assembler.dimensions.values(), *assembler.bases]
+        self.words, self.registers = np.array(assembler.words, I64), np.array(assembler.registers, I64)
+        self.arrays, self._run = assembler.arrays, _native()
 
     def sizes_of(self, inputs: Sequence[Any]) -> list[int]:
         return [inputs[position].shape[axis] for position, axis in self.axes]
 
     def workspace(self) -> "Workspace":
-        run = partial(self._run, self._words.ctypes.data, len(self._words))
-        return Workspace(self, run, self._registers.copy(), self._given)
+        run = partial(self._run, self.words.ctypes.data, len(self.words))
+        return Workspace(self, run, self.registers.copy(), self.given)
 
 
 class Workspace:
@@ -91,7 +91,7 @@ class Workspace:
             registers[register] = size
         while True:
             registers[Register.FREE] = self._start
-            if (status := self._run(self._address, output)) != _NEEDS_MEMORY:
+            if (status := self._run(self._address, output)) != NEEDS_MEMORY:
                 return status
             self.tables = np.empty(2 * (registers[Register.FREE] - self._start) + CACHE_LINE, U8)
             self._start = self.tables.ctypes.data + -self.tables.ctypes.data % CACHE_LINE
@@ -112,7 +112,8 @@ class _Assembler:
         self.words: list[int] = []
         self.registers = [0] * len(Register)
         self.dimensions: dict[Term, int] = {}
-        self.arrays: list[np.ndarray] = []
+        self.arrays: dict[int, np.ndarray] = {}
+        """By the register that has its address."""
         self._known: dict[Hashable, int] = {}
         self._zero = self._constant(0)
         self.bases = [self._new() for _ in range(bases)]
@@ -154,7 +155,7 @@ class _Assembler:
 
     def _constant(self, value: float | np.ndarray) -> int:
         if isinstance(value, np.ndarray):
-            self.arrays.append(array := np.ascontiguousarray(value))
+            self.arrays[len(self.registers)] = array = np.ascontiguousarray(value)
             return self._new(array.ctypes.data)
         word = int(np.float64(value).view(I64)) if isinstance(value, float) else int(value)
         return self._once(word, lambda: self._new(word))
