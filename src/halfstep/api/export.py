@@ -7,6 +7,7 @@ from halfstep.arguments.declaration import command, completed, flag_of
 from halfstep.arguments.engines import EngineLike, read_sources
 from halfstep.arguments.options import ExportOptions, ServingOptions, TargetOptions
 from halfstep.errors import UsageError, check_choice
+from halfstep.export.c.library import export_library
 from halfstep.export.deepstream.folder import export_deepstream
 from halfstep.export.folder import claim_folder
 from halfstep.export.tensorrt.model import export_model
@@ -15,7 +16,7 @@ from halfstep.overwrites import FilePath
 from halfstep.results import ExportResult
 
 _SERVED = {"triton": export_triton, "deepstream": export_deepstream}
-FORMATS = ("qdq", "cache", *_SERVED)
+FORMATS = ("qdq", "cache", *_SERVED, "c")
 
 
 @command
@@ -23,20 +24,27 @@ def export(engine: EngineLike, output: FilePath, **options: Unpack[ExportOptions
     """Write an engine for TensorRT: as a Q/DQ model (`qdq`), or as a float model and a calibration cache (`cache`).
 
     With `triton` or `deepstream`, `output` is a new or empty folder, which gets all that the server or pipeline needs.
+    With `c` it gets a shared library, with its weights and header, for this processor or for `target`.
     """
     format, calib_cache = options["format"], options["calib_cache"]
     if format is not None:
         check_choice("--format", format, FORMATS)
     serving: dict[str, Any] = {name: value for name, value in options.items() if name in ServingOptions.__annotations__}
-    if format in _SERVED:
+    if options["target"] is not None and format != "c":
+        raise UsageError("--target is for a C library. Leave it out, or use --format c.")
+    if format in (*_SERVED, "c"):
         if calib_cache is not None:
             raise UsageError(f"--format {format} writes no calibration cache. Leave out --calib-cache.")
         claim_folder(output)
+    if format in _SERVED:
         settings = Serving(**serving, plugins=options["plugins"])
         (source,) = read_sources([engine], completed(TargetOptions, {}))
         return _SERVED[format](source, output, settings)
     if unused := [name for name, value in serving.items() if value is not None]:
         raise UsageError(f"{flag_of(unused[0])} is for Triton. Leave it out, or use --format triton or deepstream.")
+    if format == "c":
+        (source,) = read_sources([engine], completed(TargetOptions, {}), needs_plugins=False)
+        return export_library(source.file, output, options["target"], source.target.threads)
     claim_output(output, "output")
     format = format or ("qdq" if calib_cache is None else "cache")
     if format == "qdq" and calib_cache is not None:

@@ -333,8 +333,11 @@ class ExportOptions(ServingOptions, _Plugins, total=False):
         Option(
             "NAME",
             "For TensorRT: qdq (the default), or cache for a float model and a calibration cache. "
-            "A folder: triton or deepstream.",
+            "A folder: triton, deepstream or c.",
         ),
+    ]
+    target: Annotated[
+        str | None, Option("NAME", "A C library's processor, such as x86-64-v3 or aarch64. Default: this one.")
     ]
     calib_cache: Annotated[FilePath | None, Option("FILE", "Where to write the cache. Default: beside the model.")]
 

@@ -1,0 +1,1 @@
+"""An engine as a shared library that needs no Python."""

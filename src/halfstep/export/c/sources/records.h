@@ -1,0 +1,53 @@
+/* What an export tells library.c about its engine. records.py writes these. */
+#include <stdint.h>
+
+enum { MOST_RANK = 8 };
+
+/* 64-bit words in the weights file. */
+typedef struct { int64_t offset, count; } Span;
+
+/* A launch table for some input shapes and one count of threads, with the size program that fills it in. */
+typedef struct {
+    Span sizes;        /* Of all the inputs in a row, with -1 where the size program takes the size. */
+    Span table;        /* It has offsets in place of addresses. */
+    Span links;        /* A word's position, its Home, and an offset in the weights or the number of a kernel. */
+    Span moved;        /* A word's position, and the input or output into which it points. */
+    Span places;       /* For each input and output: its Home, the position of its notes, an offset in the weights. */
+    Span instructions;
+    Span registers;
+    Span constants;    /* A register, and the offset in the weights of the array whose address it holds. */
+    Span given;        /* A register, and which of the sizes it holds. */
+    Span bad_indices;  /* The offset of a message for each of the arena's first words after the one for overflow. */
+    Span overflows;    /* The offset of a message for each layer, counted from the last. */
+    int64_t notes;     /* The position of the arena's size. The most threads of any launch follow it. */
+    int64_t has_launches;
+} Program;
+
+typedef struct {
+    int64_t kind;
+    int64_t target;    /* Where a JOIN goes on, and a BRANCH if its condition is false. */
+    Span reads, writes;
+    int64_t counts;    /* So many of a REGION's last reads hold a size. */
+    int64_t first_program, programs;
+} Step;
+
+/* A tensor that passes between steps. The first are the inputs, and the state follows them. */
+typedef struct {
+    int64_t element_bytes, rank;
+    int64_t result;    /* Which of RESULTS a region writes when it writes this, or -1. */
+    int64_t constant;  /* The offset in the weights of its shape, which its elements follow, or 0. */
+} Slot;
+
+/* For an input or a tensor of state. The second starts with each size of `start`, or for -1 - n with the inputs' nth. */
+typedef struct {
+    const char *name;
+    int64_t least[MOST_RANK], most[MOST_RANK], start[MOST_RANK];
+} Limits;
+
+/* A bit of CPUID, or of AT_HWCAP. */
+typedef struct { const char *name; unsigned leaf, subleaf, word, bit; } Feature;
+
+typedef void Kernel(int64_t arguments, int64_t task, int64_t scratch);
+typedef int64_t CallerLoop(int64_t *header, int64_t *team, int64_t cursor);
+typedef void WorkerLoop(int64_t *team, int64_t thread);
+typedef int64_t SizeLoop(const int64_t *instructions, int64_t count, int64_t *registers, int64_t *output);
