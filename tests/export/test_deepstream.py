@@ -1,5 +1,6 @@
 """No DeepStream runs here. Its files are parsed, and applied to a frame by the rules in NVIDIA's manual."""
 
+import shlex
 from configparser import ConfigParser
 from typing import NamedTuple
 
@@ -22,11 +23,12 @@ CALIB = {NAME: np.random.default_rng(0).random((8, 3, HEIGHT, WIDTH), np.float32
 INT8 = {"std": "1", "precision": "int8", "calib": CALIB, "no_check": True}
 
 
-def classifier(shape=("batch", 3, HEIGHT, WIDTH), softmax=True, names=None):
+def classifier(shape=("batch", 3, HEIGHT, WIDTH), softmax=True, names=None, layer="conv"):
     net = Net()
     x = net.input(NAME, list(shape))
     x, channels = (net.Transpose(x, perm=[0, 3, 1, 2]), 3) if shape[3] == 3 else (x, shape[1])
-    scores = net.Flatten(net.GlobalMaxPool(net.Conv(x, net.weight(3, channels, 3, 3))))
+    scores = net.Flatten(net.GlobalMaxPool(net.Conv(x, net.weight(3, channels, 3, 3), name=layer)))
+    scores = net.MatMul(scores, net.weight(3, 3))
     model = net.model(net.Softmax(scores) if softmax else scores)
     onnx.helper.set_model_props(model, {"names": repr(names)} if names else {})
     return model
@@ -130,6 +132,19 @@ def test_a_letterbox_differs_only_in_its_padding_and_says_so(tmp_path, task, row
     assert [each.code for each in result.findings] == ["deepstream-framing"]
     assert (tmp_path / "out/labels.txt").read_text() == "cat\na b c\n2\n"
     assert of_nvinfer(tmp_path / "out")[:5] == of_nvinferserver(tmp_path / "out")[:5]
+
+
+@pytest.mark.parametrize(
+    ("layer", "mode", "wide"), [("/stem/Conv", "2", "/stem/Conv:fp32:gpu"), ("/stem\nx=;", "0", None)]
+)
+def test_a_layer_kept_in_fp32_stays_so_in_tensorrt(tmp_path, layer, mode, wide):
+    _, result = exported(
+        classifier(layer=layer), tmp_path, std="1", precision="fp16", layer_precision={"/stem*": "fp32"}
+    )
+    keys, flags = nvinfer_keys(tmp_path / "out"), shlex.split(result.command.partition("\n")[2])
+    assert (keys["network-mode"], keys.get("layer-device-precision")) == (mode, wide) and "x" not in keys
+    assert {"--fp16", f"--minShapes={NAME}:1x3x{SIZE}", f"--maxShapes={NAME}:{keys['batch-size']}x3x{SIZE}"} < {*flags}
+    assert flags[-1] == f"--saveEngine={tmp_path / 'out' / keys['model-engine-file']}"
 
 
 def test_int8_in_another_scheme_is_for_triton_alone(tmp_path):

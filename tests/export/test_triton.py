@@ -9,7 +9,7 @@ import pytest
 
 import halfstep
 from halfstep import DataError, ModelError, OutputError, UsageError
-from halfstep.export.triton.joining import Joiner, keeps_rows_apart
+from halfstep.export.triton.joining import Joiner, keeps_rows_apart, likely_shapes
 from halfstep.export.triton.streams import Streams, Turn
 from halfstep.runtime.introspect import file_of
 from tests import plugins
@@ -131,6 +131,9 @@ def test_like_requests_share_a_call_and_a_bad_one_fails_alone():
     shapes = [(1, 3), (2, 5), (2, 3), (2, 3), (1, 5), (1, 7)]
     feeds = [{"input_ids": net.random.integers(0, decoders.VOCABULARY, shape)} for shape in shapes]
     feeds[4]["input_ids"][0, 1] = 99
+    joiner.answer(feeds)
+    assert calls == [(3, 3), (2, 3), (2, 5), (1, 5), (1, 7)]  # One length has been proven so far.
+    calls.clear()
     answers = joiner.answer(feeds)
     assert calls == [(3, 3), (2, 3), (3, 5), (2, 5), (1, 5), (1, 7)]
     assert isinstance(answers.pop(4), DataError)
@@ -143,9 +146,16 @@ def test_a_proof_at_one_length_is_not_taken_for_another():
         return net.Reshape(net.Softmax(net.Reshape(x, [-1, 4])), net.Shape(x))
 
     joiner, _, calls = joiner_of(model_of(in_fours, ("batch", "length")), 8)
-    answers = joiner.answer([{"x": np.ones((1, length), np.float32)} for length in (4, 4, 2, 2)])
-    assert calls == [(2, 4), (1, 2), (1, 2)]
+    for _ in range(2):
+        answers = joiner.answer([{"x": np.ones((1, length), np.float32)} for length in (4, 4, 2, 2)])
+    assert calls == [(2, 4), (1, 2), (1, 2)] * 2
     assert [isinstance(each, DataError) for each in answers] == [False, False, True, True]
+
+
+def test_the_lengths_near_the_tuned_one_are_proven_ahead():
+    text, image = (file_of(halfstep.load(model_of(rowwise, shape))).graph for shape in (("n", "a", 4), ("n", "a", "b")))
+    assert [shape for ((_, shape),) in likely_shapes(text, {"x": (8, 2, 4)})][:4] == [(2, 4), (1, 4), (3, 4), (4, 4)]
+    assert [*likely_shapes(image, {"x": (8, 2, 4)})] == [(("x", (2, 4)),)]
 
 
 def test_a_stream_is_kept_until_it_ends_or_is_abandoned():

@@ -1,6 +1,7 @@
 """Writes an engine for DeepStream: behind Triton for `nvinferserver`, and as a model for `nvinfer`'s TensorRT."""
 
 import os
+import re
 import shlex
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from halfstep.export.triton.folder import Serving, server_command, write_model_f
 from halfstep.export.triton.interface import interface_of
 from halfstep.files import write_text
 from halfstep.findings import Finding
+from halfstep.ir.feeds import format_shape
 from halfstep.overwrites import FilePath
 from halfstep.results import ExportResult
 from halfstep.tasks.presets import resolve_task
@@ -28,6 +30,8 @@ _COLOR_FORMATS = ("RGB", "BGR", "GRAY")
 _NETWORK_MODES = ("fp32", "int8", "fp16")
 """Each of these two is in the order of `nvinfer`'s numbers."""
 _CLASSIFIER, _RAW_TENSORS = 1, 100
+_PLAIN_NAME = re.compile(r"[\w./-]+", re.ASCII)
+_SHAPE_FLAGS = ("--minShapes", "--optShapes", "--maxShapes")
 
 
 def export_deepstream(source: Source, output: FilePath, serving: Serving) -> ExportResult:
@@ -40,6 +44,7 @@ def export_deepstream(source: Source, output: FilePath, serving: Serving) -> Exp
     frames, interface = frames_for(source, task.recipe), interface_of(source, serving.max_batch)
     labels, batch = labels_for(graph, interface.outputs, task), interface.max_batch or 1
     findings, model, name = [*frames.findings, *interface.findings], None, Path(output).resolve().name
+    commands = [server_command(Path(output).resolve() / _REPOSITORY / name)]
     with new_folder(output) as folder:
         write_model_folder(source, interface, serving, folder / _REPOSITORY / name)
         write_text(folder / "nvinferserver.txt", protobuf_text(_nvinferserver(name, frames, labels, batch)))
@@ -52,13 +57,14 @@ def export_deepstream(source: Source, output: FilePath, serving: Serving) -> Exp
                 Finding("not-exportable", f"Nothing was written for nvinfer. {error}", "Use nvinferserver.")
             )
         else:
-            write_text(folder / "nvinfer.txt", _nvinfer(frames, labels, batch, shlex.split(model.command)))
+            write_text(folder / "nvinfer.txt", _nvinfer(frames, labels, batch, model))
+            commands.append(_trtexec(Path(output), frames, batch, model))
             findings += model.findings
     return ExportResult(
         format="deepstream",
         output=os.fspath(output),
         opset=model.opset if model else None,
-        command=server_command(Path(output).resolve() / _REPOSITORY / name),
+        command="\n".join(commands),
         layer_precisions=model.layer_precisions if model else {},
         files=files_in(output),
         findings=tuple(findings),
@@ -66,8 +72,7 @@ def export_deepstream(source: Source, output: FilePath, serving: Serving) -> Exp
 
 
 def _nvinferserver(name: str, frames: Frames, labels: Labels, batch: int) -> Message:
-    image, sides = frames.image, [frames.height, frames.width]
-    dims = [*sides, image.channels] if image.channels_last else [image.channels, *sides]
+    image = frames.image
     is_free = any(isinstance(size, str) for size in (image.spec.shape or ())[1:])
     parser: Message = {"classification": {"threshold": 0}} if labels.classifies else {"other": {}}
     return {
@@ -76,7 +81,7 @@ def _nvinferserver(name: str, frames: Frames, labels: Labels, batch: int) -> Mes
             "gpu_ids": [0],
             "max_batch_size": batch,
             "backend": {
-                "inputs": {"name": image.spec.name, "dims": dims} if is_free else None,
+                "inputs": {"name": image.spec.name, "dims": [*frames.shape]} if is_free else None,
                 "triton": {"model_name": name, "version": -1, "grpc": {"url": _TRITON_GRPC}},
             },
             "preprocess": {
@@ -109,16 +114,40 @@ def _write_for_tensorrt(source: Source, frames: Frames, path: Path) -> ExportRes
     return result
 
 
-def _nvinfer(frames: Frames, labels: Labels, batch: int, trtexec_flags: list[str]) -> str:
-    """It holds no name from the model, as its format has no way to quote one."""
-    mode = next((each for each in _NETWORK_MODES if f"--{each}" in trtexec_flags), "fp32")
+def _network_mode(model: ExportResult) -> tuple[str, list[str]]:
+    """With the layers that must stay FP32 in it. If the file cannot name one of them safely, all layers stay FP32."""
+    flags = shlex.split(model.command)
+    mode = next((each for each in _NETWORK_MODES if f"--{each}" in flags), "fp32")
+    wide = [name for name, each in model.layer_precisions.items() if mode == "fp16" and each in ("fp32", "bf16")]
+    return (mode, wide) if all(map(_PLAIN_NAME.fullmatch, wide)) else ("fp32", [])
+
+
+def _engine_file(batch: int, model: ExportResult) -> str:
+    """The name under which `nvinfer` saves one that it builds itself."""
+    return f"{_MODEL}_b{batch}_gpu0_{_network_mode(model)[0]}.engine"
+
+
+def _trtexec(folder: Path, frames: Frames, batch: int, model: ExportResult) -> str:
+    """Left to build the engine itself, `nvinfer` drops INT8 for FP16 where it has no calibration cache."""
+    spec, replaced = frames.image.spec, ("--onnx", *_SHAPE_FLAGS)
+    flags = [flag for flag in shlex.split(model.command)[1:] if not flag.startswith(replaced)]
+    if spec.shape != (1, *frames.shape):
+        shapes = (format_shape((rows, *frames.shape)) for rows in (1, batch, batch))
+        flags += (f"{flag}={spec.name}:{shape}" for flag, shape in zip(_SHAPE_FLAGS, shapes, strict=True))
+    engine = folder / _engine_file(batch, model)
+    return shlex.join(["trtexec", f"--onnx={folder / _MODEL}", *flags, f"--saveEngine={engine}"])
+
+
+def _nvinfer(frames: Frames, labels: Labels, batch: int, model: ExportResult) -> str:
+    mode, wide = _network_mode(model)
     properties = {
         "gie-unique-id": 1,
         "gpu-id": 0,
         "process-mode": 1,
         "onnx-file": _MODEL,
-        "model-engine-file": f"{_MODEL}_b{batch}_gpu0_{mode}.engine",
+        "model-engine-file": _engine_file(batch, model),
         "network-mode": _NETWORK_MODES.index(mode),
+        "layer-device-precision": ";".join(f"{name}:fp32:gpu" for name in wide) or None,
         "batch-size": batch,
         "infer-dims": f"{frames.image.channels};{frames.height};{frames.width}",
         "network-input-order": int(frames.image.channels_last),

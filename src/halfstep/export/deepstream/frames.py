@@ -34,6 +34,11 @@ class Frames:
     filter: int
     findings: tuple[Finding, ...]
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        sides, channels = (self.height, self.width), self.image.channels
+        return (*sides, channels) if self.image.channels_last else (channels, *sides)
+
 
 def frames_for(source: Source, recipe: Recipe) -> Frames:
     is_raw = bool(source.file.metadata.raw_input)

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import lru_cache
 
 import numpy as np
 
@@ -15,6 +14,7 @@ SampleShapes = tuple[tuple[str, Shape], ...]
 """Each input's name, and its shape after the batch."""
 
 _MOST_PROOFS = 4096
+_USUAL_LENGTHS = range(1, 129)
 
 
 def shares_a_scale(graph: Graph) -> bool:
@@ -31,6 +31,16 @@ def keeps_rows_apart(graph: Graph, shapes: SampleShapes) -> bool:
     return trace.outputs is not None and set(trace.outputs.values()) == {0}
 
 
+def likely_shapes(graph: Graph, tuned: Mapping[str, Shape]) -> Iterator[SampleShapes]:
+    """The tuned ones. If the inputs have one free length besides the batch, as text has, then those nearest it."""
+    yield sample_shapes(tuned)
+    dims = {spec.name: spec.shape or () for spec in graph.inputs}
+    free = {dim: tuned[name][axis] for name in dims for axis, dim in enumerate(dims[name]) if axis and type(dim) is str}
+    if len(free) == 1 and (usual := next(iter(free.values()))) in _USUAL_LENGTHS:
+        for length in sorted(_USUAL_LENGTHS, key=lambda length: abs(length - usual))[1:]:
+            yield sample_shapes({name: tuple(d if type(d) is int else length for d in dims[name]) for name in dims})
+
+
 def attempt(run: Callable[[Feed], Feed], feed: Feed) -> Answer:
     try:
         return run(feed)
@@ -39,11 +49,15 @@ def attempt(run: Callable[[Feed], Feed], feed: Feed) -> Answer:
 
 
 class Joiner:
-    """`may_join` is asked once for each set of shapes, as a proof at one length says nothing of another."""
+    """`may_join` is asked for each set of shapes, as a proof at one length says nothing of another.
+
+    A proof can take as long as several calls, so a batch waits for one at most.
+    """
 
     def __init__(self, run: Callable[[Feed], Feed], most_rows: int, may_join: Callable[[SampleShapes], bool]) -> None:
         """With `most_rows` of 0, feeds have no batch axis."""
-        self._run, self._most_rows, self._may_join = run, most_rows, lru_cache(_MOST_PROOFS)(may_join)
+        self._run, self._most_rows, self._may_join = run, most_rows, may_join
+        self._proven: dict[SampleShapes, bool] = {}
 
     def answer(self, feeds: Sequence[Feed]) -> list[Answer]:
         answers: dict[int, Answer] = {}
@@ -58,8 +72,10 @@ class Joiner:
                 alike[sample_shapes({name: value.shape for name, value in feed.items()})].append(place)
             else:
                 yield [place]
+        if new := [shapes for shapes, places in alike.items() if len(places) > 1 and shapes not in self._proven]:
+            self.prove(max(new, key=lambda shapes: len(alike[shapes])))
         for shapes, places in alike.items():
-            most = self._most_rows if len(places) > 1 and self._is_proven(shapes) else 0
+            most = self._most_rows if self._proven.get(shapes) else 0
             call, rows = [places[0]], _rows(feeds[places[0]])
             for place in places[1:]:
                 if not most or rows + _rows(feeds[place]) > most:
@@ -69,11 +85,13 @@ class Joiner:
                 rows += _rows(feeds[place])
             yield call
 
-    def _is_proven(self, shapes: SampleShapes) -> bool:
+    def prove(self, shapes: SampleShapes) -> None:
+        if len(self._proven) >= _MOST_PROOFS:
+            del self._proven[next(iter(self._proven))]
         try:
-            return self._may_join(shapes)
+            self._proven[shapes] = self._may_join(shapes)
         except Exception:  # The shapes are a client's. Each request then meets its own error.
-            return False
+            self._proven[shapes] = False
 
     def _together(self, feeds: Sequence[Feed]) -> list[Answer]:
         """If the call fails, only running each alone shows whose fault it was."""

@@ -6,20 +6,23 @@ Tensors cross by DLPack. Under NumPy 2, the `as_numpy` of servers up to 2.51 rep
 their `Tensor(name, array)` sends zeros, both without an error.
 """
 
+import gc
 import json
 import sys
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from halfstep.errors import DataError, UsageError
-from halfstep.export.triton.joining import Answer, Joiner, attempt, keeps_rows_apart
+from halfstep.export.triton.joining import Answer, Joiner, attempt, keeps_rows_apart, likely_shapes
 from halfstep.export.triton.streams import Streams, Turn
 from halfstep.ir.graph import Feed
 from halfstep.ops.shapes import default_shapes
@@ -28,6 +31,7 @@ from halfstep.runtime.introspect import file_of
 from halfstep.runtime.synthetic_inputs import accepted_feed
 from halfstep.runtime.target import allowed_cores
 
+_PROVING_SECONDS = 3
 _PATIENCE = 2
 """A context is kept this many times as long as Triton keeps an idle sequence, whose next request may be queued."""
 
@@ -48,6 +52,8 @@ class EngineModel(ABC):
         """The inputs that Triton has with a last axis of 1, as it takes none without dimensions."""
         self._streams: Streams | None = None
         self.start(self.load(Path(self._triton.get_model_dir()), device=device, threads=_threads(config)), config)
+        gc.collect()
+        gc.freeze()  # A full collection would hold requests up while it went through the engine's objects.
 
     def start(self, engine: Engine, config: Mapping[str, Any]) -> None:
         graph = file_of(engine).graph
@@ -69,8 +75,13 @@ class EngineModel(ABC):
         """Before the server calls the model ready. A model that takes no made-up inputs is served all the same."""
         file = file_of(engine)
         context = None if self._streams is None else engine.context()
+        tuned = default_shapes(file.graph, file.metadata.shapes)
+        if self._most_rows and not context:
+            deadline = time.monotonic() + _PROVING_SECONDS
+            for shapes in takewhile(lambda _: time.monotonic() < deadline, likely_shapes(file.graph, tuned)):
+                self._joiner.prove(shapes)
         with suppress(DataError):
-            feed, _ = accepted_feed(engine, default_shapes(file.graph, file.metadata.shapes), seed=0)
+            feed, _ = accepted_feed(engine, tuned, seed=0)
             if context:
                 context.run({spec.name: feed[spec.name] for spec in context.inputs})
             elif self._most_rows:
