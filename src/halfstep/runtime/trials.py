@@ -158,20 +158,19 @@ def noise(tensor: Tensor, rng: np.random.Generator) -> np.ndarray:
     return rng.integers(low, high, tensor.shape, tensor.dtype, endpoint=True)
 
 
+@np.errstate(all="ignore")
 def departure(layer: Layer, results: list[np.ndarray], expected: list[np.ndarray], tf32: bool = False) -> str:
     """How a layer's results break the numerical rules. Empty if they keep them."""
     exact = bool(layer.inputs) and layer.inputs[0].dtype in BYTES and not layer.epilogue.uses(*_SMOOTH)
     exact = exact and not layer.is_scaled_by_row
     for tensor, result, right in zip(layer.outputs, results, expected, strict=True):
-        with np.errstate(all="ignore"):
-            unequal = np.flatnonzero(result != right)  # Of 16 bits or fewer, these are few, which saves much time.
+        unequal = np.flatnonzero(result != right)  # Of 16 bits or fewer, these are few, which saves much time.
         if not unequal.size:
             continue
         got, want = (np.take(each, unequal).astype(np.float64) for each in (result, right))
         finite = np.isfinite(want)
-        with np.errstate(all="ignore"):
-            wrong = (got != want) & ~(np.isnan(got) & np.isnan(want))
-            errors = np.where(finite & np.isfinite(got), np.abs(got - want), 0)
+        wrong = (got != want) & ~(np.isnan(got) & np.isnan(want))
+        errors = np.where(finite & np.isfinite(got), np.abs(got - want), 0)
         if exact and wrong.any():
             return f"{wrong.sum()} of {result.size} values differ where INT8 must be exact"
         if tensor.dtype not in (*FLOATS, F8):
