@@ -25,13 +25,17 @@ from tests.models import Net
 from tests.runtime.state import decoders
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="It needs a C compiler")
-BAD_ARGUMENT, BAD_SHAPE, BAD_VALUE, FP16_OVERFLOW, BAD_WEIGHTS, WRONG_DEVICE = range(1, 7)
+BAD_ARGUMENT, BAD_SHAPE, BAD_VALUE, FP16_OVERFLOW, BAD_WEIGHTS, WRONG_DEVICE, NO_MEMORY = range(1, 8)
 ODD_NAME = 'x"*/ ??/\n#error @name@ %s\\ é'
 is_x86 = platform.machine() == "x86_64"
 
 
 def program(name):
     return shutil.which(name) or pytest.skip(f"It needs {name}")
+
+
+def valgrind():
+    return [program("valgrind"), "-q", "--error-exitcode=99", "--leak-check=full", "--errors-for-leak-kinds=all"]
 
 
 def exported(engine, folder, **options):
@@ -261,8 +265,7 @@ def test_the_data_decides_branches_and_sizes_with_no_leak_or_bad_access(tmp_path
     driver = Driver(exported(engine, tmp_path / "boxes", target="x86-64-v3" if is_x86 else None))
     counts = [len(each[0]) for each in assert_same(driver, engine.run, feeds, close=True)]
     assert counts[0] > 3 and counts[-2:] == [0, 1]
-    valgrind = [program("valgrind"), "-q", "--error-exitcode=99", "--leak-check=full", "--errors-for-leak-kinds=all"]
-    assert_same(driver, engine.run, feeds, close=True, under=valgrind, threads=2)
+    assert_same(driver, engine.run, feeds, close=True, under=valgrind(), threads=2)
 
 
 @pytest.mark.skipif(not is_x86, reason="It needs x86")
@@ -272,6 +275,7 @@ def test_an_x86_level_runs_there_and_is_refused_below(vision, tmp_path):
     assert_same(driver, engine.run, feeds)
     older = driver.start(under=[program("qemu-x86_64"), "-cpu", "Nehalem"])
     assert older.returncode == WRONG_DEVICE and "for x86-64-v3, and this processor lacks avx2" in older.stderr
+    assert_same(driver, engine.run, feeds[:3], under=valgrind(), threads=2)
 
 
 def test_every_feature_is_checked():
@@ -324,6 +328,31 @@ def test_an_output_with_no_bound_is_refused(tmp_path):
         exported(halfstep.load(net.model(backwards)), tmp_path / "refused")
 
 
+def test_too_much_memory_gives_a_code(tmp_path):
+    net = Net()
+    square = net.Softmax(net.Mul(x := net.input("x", [1, "n"]), net.Transpose(x)))
+    engine = halfstep.build(net.model(net.MatMul(x, square)), shapes="x:1x8", threads=1)
+    driver, small = Driver(exported(engine, tmp_path / "square")), net.feed(n=9)
+    failed, (after,) = driver.run(
+        [[np.ones((1, 20_000), "f4")], small.values()], under=[program("prlimit"), "--as=1000000000"]
+    )
+    assert failed == NO_MEMORY
+    np.testing.assert_array_equal(after, *engine.run(small).values())
+
+
+def test_a_missing_or_broken_compiler_is_named(text, tmp_path, monkeypatch):
+    for name, message in [("no-such-compiler", "not a program"), ("false", "could not build")]:
+        monkeypatch.setenv("CC", name)
+        with pytest.raises(UsageError, match=message):
+            exported(text[0], tmp_path / "lib")
+    monkeypatch.delenv("CC")
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr(linking, "find_spec", lambda name: None)
+    with pytest.raises(UsageError, match=r"\.\[c\]"):
+        exported(text[0], tmp_path / "lib")
+    assert not any(tmp_path.iterdir())
+
+
 def test_a_plugin_is_refused_by_name(tmp_path):
     @halfstep.plugin("com.example::Roll", outputs=lambda x: [x])
     def roll(x):
@@ -331,8 +360,10 @@ def test_a_plugin_is_refused_by_name(tmp_path):
 
     net = Net()
     engine = halfstep.load(net.model(net.Roll(net.input("x", [4]), domain="com.example", name="odd")), plugins=[roll])
-    with pytest.raises(ModelError, match=r"'odd'.*Python plugin"):
-        exported(engine, tmp_path / "refused")
+    engine.save(tmp_path / "engine.onnx")
+    for given in (engine, tmp_path / "engine.onnx"):
+        with pytest.raises(ModelError, match=r"'odd'.*needs a plugin"):
+            exported(given, tmp_path / "refused")
 
 
 def test_a_program_for_each_size_is_refused(tmp_path):

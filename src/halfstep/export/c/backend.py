@@ -46,7 +46,8 @@ def _refuse_host_layers(network: Network) -> None:
     for layer in network.layers:
         if isinstance(segment := layer.core, Segment):
             node = next((each for each in segment.nodes if each.user_names), segment.nodes[0])
-            needs = "a Python plugin" if isinstance(segment, PluginCall) else "ONNX Runtime"
+            is_standard = not node.domain or node.domain.startswith(("ai.onnx", "com.microsoft"))
+            needs = "ONNX Runtime" if is_standard and not isinstance(segment, PluginCall) else "a plugin"
             raise ModelError(
                 f"Node {node.name!r} ({node.op}) needs {needs}, which a C library does not have. {segment.reason}. "
                 "Export the model without that node, or serve it with --format triton."

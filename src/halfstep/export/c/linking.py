@@ -37,5 +37,6 @@ def link(compiler: Sequence[str], folder: Path, files: Sequence[str], exported: 
     command = [*compiler, *options, *files, "-o", library.name, "-lm", "-ldl"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
     if done.returncode:
-        raise UsageError(f"{shlex.join(compiler)} could not build the library:\n{done.stderr.strip()[-2000:]}")
+        cause = done.stderr.strip()[-2000:] or f"It ended with status {done.returncode}."
+        raise UsageError(f"The C compiler ({shlex.join(compiler)}) could not build the library. {cause}")
     shutil.move(folder / library.name, library)
