@@ -21,7 +21,9 @@ class Driver:
         source = Path(__file__).with_suffix(".c")
         linking = ["-L.", f"-l{name}", "-Wl,-rpath,$ORIGIN"]
         subprocess.run(
-            [*compiler, *WARNINGS, "-O2", "-g0", "-I.", source, *linking, "-o", "driver"], cwd=folder, check=True
+            [*compiler, *WARNINGS, "-O2", "-g0", f"-I{self.folder.resolve()}", source, *linking, "-o", "driver"],
+            cwd=folder,
+            check=True,
         )
         ports = (self.folder / f"{name}.h").read_text().partition("_OUTPUT_PORTS")[2].partition("\n\n")[0]
         self._dtypes = [np.dtype(each) for each in re.findall(r'", "(\w+)", \d', ports)]

@@ -34,6 +34,7 @@ def link(compiler: Sequence[str], folder: Path, files: Sequence[str], exported: 
     (folder / "exported").write_text(f"{{ global: {'; '.join(exported)}; local: *; }};\n")
     options = ["-std=gnu11", "-O2", "-g0", "-fPIC", "-shared", "-pthread", "-Wl,--version-script=exported"]
     options += [f"-Wl,-soname,{library.name}", "-Wl,-z,defs"]
+    options += [f"-I{folder}"]  # Zig caches objects by the command, and would reuse one made with another's headers.
     command = [*compiler, *options, *files, "-o", library.name, "-lm", "-ldl"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
     if done.returncode:
