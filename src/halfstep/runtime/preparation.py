@@ -32,7 +32,7 @@ def prepare_programs(compiler: Compiler) -> None:
         _prepare_regions(compiler, compiler.flow, start)
     if start is None or not compiler.has_free_sizes or not (first := _prepared(compiler, start)):
         return
-    samples = list(_samples(graph, start, first))
+    samples = list(sampled_shapes(graph, start, first))
     _cover(compiler, samples)
     if any(spec.max_shape for spec in graph.inputs):
         served = ((first_program(compiler.programs.find(shapes)), shapes) for shapes in (start, *samples))
@@ -72,7 +72,7 @@ def _prepared(compiler: Compiler, shapes: Shapes) -> GuardedProgram | None:
     return None
 
 
-def _samples(graph: Graph, start: Shapes, first: GuardedProgram) -> Iterator[Shapes]:
+def sampled_shapes(graph: Graph, start: Shapes, first: GuardedProgram) -> Iterator[Shapes]:
     """Each free dimension goes through its sizes while the others are at their least, tuned or most."""
     sizes = _sizes_to_try(graph, start)
     tuned = {name: start[position][axis] for name, position, axis in free_axes(graph)}

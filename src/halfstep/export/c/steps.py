@@ -21,7 +21,7 @@ from halfstep.ir.sizes.solving import at_shapes
 from halfstep.lowering.flow.steps import Control, Flow, Region
 from halfstep.runtime.compiler import Compiler
 from halfstep.runtime.flow.region import RegionCompiler, RegionRunner, blank
-from halfstep.runtime.preparation import _samples
+from halfstep.runtime.preparation import sampled_shapes
 from halfstep.runtime.programs import Shapes
 
 MOST_RANK = 8
@@ -124,7 +124,7 @@ class StepPlanner:
         if (guarded := compiler.guarded_for(tuned)) is None:
             raise ModelError(_TOO_MANY_PROGRAMS)
         step.programs.setdefault(guarded.program, tuned)
-        return [*dict.fromkeys([tuned, *_samples(_with_limits(graph, self.tuned), tuned, guarded)])]
+        return [*dict.fromkeys([tuned, *sampled_shapes(_with_limits(graph, self.tuned), tuned, guarded)])]
 
     def _walk(self, flow: Flow, scope: Scope, cases: list[Case]) -> list[Case]:
         for name in (*(name for step in flow.steps for name in step.reads), *flow.results):
