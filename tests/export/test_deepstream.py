@@ -125,7 +125,7 @@ def test_both_plugins_make_the_tasks_tensor(tmp_path, shape, options):
 
 @pytest.mark.parametrize(("task", "rows"), [("yolo", slice(2, 6)), ("yolox", slice(0, 4))])
 def test_a_letterbox_differs_only_in_its_padding_and_says_so(tmp_path, task, rows):
-    model = classifier(names={0: "cat", 1: "a;b\nc", 2: ""})
+    model = classifier(names={0: "cat", 1: "a;b\n\ud800c", 2: ""})
     engine, result = exported(model, tmp_path, task=task)
     found, expected = of_nvinferserver(tmp_path / "out").applied(frame(4)), tasks_tensor(engine, frame(4), model)
     np.testing.assert_allclose(found[:, :, rows], expected[:, :, rows], rtol=1e-6)

@@ -32,6 +32,11 @@ def dynamically_quantised(net, x):
     return net.DequantizeLinear(*net.DynamicQuantizeLinear(x, outputs=3))
 
 
+def along_a_squeezed_axis(net, x):
+    """The shape is the same for any batch, but a single row is normalised along another axis."""
+    return net.Reshape(net.Softmax(net.Squeeze(x), axis=1), net.Shape(x))
+
+
 def exported(model, folder, **options):
     result = halfstep.export(model, folder / "model", format="triton", **options)
     return result, parsed(folder / "model/config.pbtxt", TRITON)
@@ -57,6 +62,8 @@ def test_the_command_writes_a_folder_whose_code_loads_the_engine(tmp_path, capsy
         (lambda net, x: net.Softmax(x, axis=0), ("batch", 4), "do not prove"),
         (lambda net, x: net.Transpose(x), ("batch", 4), "do not prove"),
         (lambda net, x: net.CumSum(x, 0), ("time", 4), "do not prove"),
+        (lambda net, x: net.Squeeze(x), ("batch", 1, 4), "do not prove"),
+        (along_a_squeezed_axis, ("batch", 3, 4), "do not prove"),
         (dynamically_quantised, ("batch", 4), "scale from the whole batch"),
         (rowwise, (1, 4), "no free first axis"),
     ],
@@ -65,8 +72,18 @@ def test_requests_are_joined_only_on_proof(tmp_path, body, shape, cause):
     with pytest.raises(UsageError, match=cause):
         exported(model_of(body, shape), tmp_path, max_batch=4)
     result, config = exported(model_of(body, shape), tmp_path)
-    assert (config.max_batch_size, config.HasField("dynamic_batching"), len(config.input[0].dims)) == (0, False, 2)
+    assert (config.max_batch_size, config.HasField("dynamic_batching")) == (0, False)
+    assert len(config.input[0].dims) == len(shape)
     assert [cause in each.message for each in result.findings] == [True]
+
+
+def test_a_squeeze_that_spares_the_batch_is_joined(tmp_path):
+    def body(net, x):
+        return net.Add(net.Squeeze(x, [1]), net.Squeeze(net.Slice(net.Shape(x), [2], [3])))
+
+    net = Net()
+    model = net.model(body(net, net.input("x", ["batch", 1, "length"], np.int64)))
+    assert exported(model, tmp_path)[1].max_batch_size == 32
 
 
 def test_the_engines_range_limits_the_batch(tmp_path):

@@ -11,7 +11,7 @@ from halfstep.tasks.classification import Classifier
 from halfstep.tasks.task import Task
 from halfstep.tasks.yolo import YOLO
 
-_SEPARATORS = re.compile(r"[;\s\x00-\x1f]+")
+_SEPARATORS = re.compile(r"[;\s\x00-\x1f\ud800-\udfff]+")
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from halfstep.errors import DataError, ModelError
 from halfstep.ir.graph import Feed, Graph, Shape
 from halfstep.ir.onnx.proto import inner_nodes
 from halfstep.ops.batch_axes import trace_batch
+from halfstep.ops.shapes import infer
 
 Answer = Feed | Exception
 SampleShapes = tuple[tuple[str, Shape], ...]
@@ -28,7 +30,25 @@ def keeps_rows_apart(graph: Graph, shapes: SampleShapes) -> bool:
     if shares_a_scale(graph):
         return False
     trace = trace_batch(graph, {name: (1, *shape) for name, shape in shapes}, {name: 0 for name, _ in shapes})
-    return trace.outputs is not None and set(trace.outputs.values()) == {0}
+    return trace.outputs is not None and set(trace.outputs.values()) == {0} and not _squeezes_batch(graph, shapes)
+
+
+def _squeezes_batch(graph: Graph, shapes: SampleShapes) -> bool:
+    """A Squeeze with no axes drops a batch of one, so a request's answer would depend on whether it had company."""
+    squeezed = [
+        node.outputs[0]
+        for node in graph.nodes
+        if node.op == "Squeeze" and not any(np.size(graph.constants.get(axes, ())) for axes in node.inputs[1:])
+    ]
+    if not squeezed:
+        return False
+    try:
+        alone, joined = (infer(graph, {name: (rows, *shape) for name, shape in shapes}).types for rows in (1, 2))
+    except (DataError, ModelError):
+        return True
+    return not all(
+        name in alone and name in joined and len(alone[name].shape) == len(joined[name].shape) for name in squeezed
+    )
 
 
 def likely_shapes(graph: Graph, tuned: Mapping[str, Shape]) -> Iterator[SampleShapes]:
