@@ -25,7 +25,7 @@ from tests.models import Net
 from tests.runtime.state import decoders
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="It needs a C compiler")
-BAD_ARGUMENT, BAD_SHAPE, BAD_VALUE, FP16_OVERFLOW, BAD_WEIGHTS, WRONG_DEVICE, NO_MEMORY = range(1, 8)
+BAD_ARGUMENT, BAD_SHAPE, BAD_VALUE, FP16_OVERFLOW, BAD_WEIGHTS, WRONG_DEVICE, NO_MEMORY, IN_USE = range(1, 9)
 ODD_NAME = 'x"*/ ??/\n#error @name@ %s\\ é'
 is_x86 = platform.machine() == "x86_64"
 
@@ -211,6 +211,48 @@ def test_bad_weights_give_a_code(vision, text, tmp_path, fault):
     assert process.returncode == BAD_WEIGHTS and str(weights) in process.stderr
 
 
+def test_damage_anywhere_in_the_weights_gives_a_code(tmp_path):
+    net = Net()
+    engine = decoders.untuned(net.model(net.MatMul(net.input("x", [1, 400]), net.weight(400, 400))))
+    folder, context = exported(engine, tmp_path / "worn"), ctypes.c_void_p()
+    library, content = ctypes.CDLL(str(folder / "libworn.so")), np.memmap(folder / "worn.weights", np.uint8)
+    library.worn_error.restype = ctypes.c_char_p
+    for number, at in enumerate(np.linspace(100, len(content) - 1, 200).astype(int)):
+        content[at] ^= 1 << number % 8
+        assert library.worn_create(1, ctypes.byref(context)) == BAD_WEIGHTS, at
+        content[at] ^= 1 << number % 8
+    assert not context and b"worn.weights is damaged" in library.worn_error(None)
+    assert library.worn_create(1, ctypes.byref(context)) == 0
+    library.worn_destroy(context)
+
+
+def test_a_context_in_a_call_refuses_another(vision, tmp_path):
+    """The first read of the input faults, so the handler's calls come while the run is under way."""
+    (tmp_path / "busy.c").write_text("""
+        #include <signal.h>
+        #include <stdio.h>
+        #include <sys/mman.h>
+        #include "vision.h"
+        static vision_context *context;
+        static float y[16 * 22 * 22];
+        static halfstep_tensor input = {0, 4, {1, 3, 48, 48}}, output = {y, 4, {1, 16, 22, 22}};
+        static void interrupt(int number) {
+            printf("%d %d ", vision_run(context, &input, &output, 0), vision_output_shapes(context, &input, &output));
+            printf("%d %s ", vision_reset(context), vision_error(0));
+            mprotect(input.data, 1 << 16, PROT_READ);
+        }
+        int main(void) {
+            input.data = mmap(0, 1 << 16, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+            signal(SIGSEGV, interrupt);
+            return vision_create(1, &context) || vision_run(context, &input, &output, 0) || vision_reset(context);
+        }""")
+    folder = vision[2]
+    options = [f"-I{folder}", folder / "libvision.so", f"-Wl,-rpath,{folder}"]
+    subprocess.run(["cc", "busy.c", *options], cwd=tmp_path, check=True)
+    printed = subprocess.check_output([tmp_path / "a.out"], text=True, timeout=60)
+    assert printed.startswith(f"{IN_USE} {IN_USE} {IN_USE} Another thread is using this context.")
+
+
 def test_an_fp16_overflow_names_its_layer(tmp_path):
     net = Net()
     hidden = net.Relu(net.MatMul(net.input("x", [1, 8]), np.ones((8, 8), np.float32), name="first"))
@@ -379,6 +421,8 @@ def test_a_program_for_each_size_is_refused(tmp_path):
     [
         ("3d", None, "starts with a letter"),
         ("m", None, "C library"),
+        ("features", None, "C library"),
+        ("stdio", None, "C library"),
         ("a", "cuda:sm_87", "GPU"),
         ("a", "z80", "aarch64"),
     ],

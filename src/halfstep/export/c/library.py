@@ -34,14 +34,19 @@ from halfstep.runtime.target import Target
 
 _FUNCTIONS = ("create", "output_shapes", "run", "reset", "error", "destroy")
 _LOOPS = {"CallerLoop": layer_loop.caller_loop, "WorkerLoop": layer_loop.worker_loop, "SizeLoop": size_loop.interpreter}
-_TAKEN = {"c", "m", "dl", "rt", "pthread", "timer", "sem", "epoll", "memfd", "thrd", "mtx", "cnd", "tss", "stdint"}
+_TAKEN = re.compile(
+    "c|m|dl|rt|gcc|gcc_s|pthread|timer|sem|epoll|memfd|thrd|mtx|cnd|tss|"
+    "assert|complex|ctype|errno|fenv|float|inttypes|iso646|limits|locale|math|setjmp|signal|string|tgmath|threads|time|"
+    "std(align|arg|atomic|bit|bool|ckdint|def|int|io|lib|noreturn)|uchar|wchar|wctype|"
+    "alloca|dirent|dlfcn|endian|fcntl|features|libintl|malloc|memory|poll|sched|semaphore|strings|syscall|unistd"
+)
 """Their libraries, functions or headers would stand in for the system's."""
 
 
 def library_name(output: FilePath) -> str:
     """The folder's, as a C identifier."""
     name = re.sub(r"\W", "_", Path(os.path.abspath(output)).name, flags=re.ASCII)  # noqa: PTH100, as links keep names.
-    if not name[:1].isalpha() or name in _TAKEN:
+    if not name[:1].isalpha() or _TAKEN.fullmatch(name):
         raise UsageError(
             f"The folder names the library's functions, and {name!r} cannot. Give -o a name that starts with a "
             "letter, and that the C library does not use."
@@ -55,11 +60,11 @@ def export_library(file: EngineFile, output: FilePath, target: str | None, threa
     with progress.step("Preparing the programs"):
         library = _Library(file, name, target, Target("cpu", threads))
     with new_folder(output) as folder, tempfile.TemporaryDirectory() as scratch:
-        library.records.weights.write(folder / f"{name}.weights")
+        checksum = library.records.weights.write(folder / f"{name}.weights")
         for written, own in {f"{name}.h": "header.h", "example.c": "", "CMakeLists.txt": ""}.items():
             (folder / written).write_text(source(own or written, library.public_values))
         exported = [f"{name}_{each}" for each in _FUNCTIONS]
-        link(compiler, Path(scratch), library.write_parts(Path(scratch)), exported, folder / f"lib{name}.so")
+        link(compiler, Path(scratch), library.write_parts(Path(scratch), checksum), exported, folder / f"lib{name}.so")
     command = f"cd {shlex.quote(os.fspath(output))} && cc example.c -L. -l{name} -Wl,-rpath,'$ORIGIN' -o example"
     return ExportResult(findings=(), format="c", output=os.fspath(output), command=command, files=files_in(output))
 
@@ -86,7 +91,7 @@ class _Library:
             "example_inputs": f"{{{', '.join(tensors)}}}",
         }
 
-    def write_parts(self, folder: Path) -> list[str]:
+    def write_parts(self, folder: Path, checksum: int) -> list[str]:
         """Gives the files to compile and link."""
         plain = portable(self._isa.triple)
         loops = {kind: _write(folder, (kind, plain), partial(build, plain)) for kind, build in _LOOPS.items()}
@@ -94,7 +99,7 @@ class _Library:
             _write(folder, (kernel, names, self._isa), partial(kernel_code, kernel, names, self._isa))
             for kernel, names in progress.track([*self.records.kernels], "Compiling kernels")
         ]
-        (folder / "engine.h").write_text(self._engine_header(loops, kernels))
+        (folder / "engine.h").write_text(self._engine_header(loops, kernels, checksum))
         for each in ("records.h", "library.c"):
             (folder / each).write_text(source(each))
         return ["library.c", *(f"{each}.o" for each in dict.fromkeys((*loops.values(), *kernels)))]
@@ -106,7 +111,7 @@ class _Library:
         ports = (literal((name, dtype.name, dtype.itemsize, rank)) for name, dtype, rank in described)
         return "{ \\\n    " + ", \\\n    ".join(ports) + "}"
 
-    def _engine_header(self, loops: Mapping[str, str], kernels: list[str]) -> str:
+    def _engine_header(self, loops: Mapping[str, str], kernels: list[str], checksum: int) -> str:
         interface, records, plan, threads = self._interface, self.records, self._plan, self._backend.thread_counts
         enums = {"HOME": Home, "KIND": Kind, "HEADER": layer_loop.Header, "LAUNCH": layer_loop.Step}
         enums |= {"TEAM": layer_loop.Team, "REGISTER": size_loop.Register}
@@ -130,6 +135,7 @@ class _Library:
             "char STAMP[]": records.weights.stamp,
             "char WEIGHTS_NAME[]": f"{self._name}.weights",
             "int64_t WEIGHTS_BYTES": records.weights.nbytes,
+            "int64_t CHECKSUM": checksum,
             "Feature FEATURES[]": [*feature_bits(self._isa), ()],
             "int PLAN_THREADS[]": threads,
             f"Program PROGRAMS[][{len(records.programs[0])}]": records.programs,

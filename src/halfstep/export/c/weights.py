@@ -16,6 +16,7 @@ Span = tuple[int, int]
 """An offset, and a count of 64-bit words."""
 
 _START = 4096
+_WORDS_AT_A_TIME = 1 << 16
 
 
 class WeightsFile:
@@ -53,9 +54,19 @@ class WeightsFile:
         """The file starts with it, and its library takes no file that does not."""
         return f"halfstep weights {xxhash.xxh3_128_hexdigest(b''.join(self._offsets))}"
 
-    def write(self, path: Path) -> None:
-        """In one piece, so that the system can cache it in huge pages."""
+    def write(self, path: Path) -> int:
+        """In one piece, so that the system can cache it in huge pages. It gives the file's checksum."""
         image = np.zeros(self.nbytes, U8)
         for offset, content in [(0, np.frombuffer(self.stamp.encode(), U8)), *self._contents.items()]:
             image[offset : offset + len(content)] = content
         path.write_bytes(image.data)
+        return _checksum(image.view("<u8"))
+
+
+def _checksum(words: np.ndarray) -> int:
+    """As in sources/library.c. Each word's factor is odd, so a change to any one word changes the sum."""
+    total = np.zeros(1, np.uint64)
+    for start in range(0, len(words), _WORDS_AT_A_TIME):
+        part = words[start : start + _WORDS_AT_A_TIME]
+        total += (part ^ part >> 32) @ np.arange(2 * start + 1, 2 * (start + len(part)), 2, np.uint64)
+    return int(total.view(I64)[0])

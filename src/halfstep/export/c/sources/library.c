@@ -139,6 +139,18 @@ __attribute__((constructor)) static void find_folder(void) {
     if (dladdr(folder, &library) && realpath(library.dli_fname, folder)) *strrchr(folder, '/') = 0;
 }
 
+/* As in weights.py. It reads the file and not the mapping, so that weights which no call needs take no memory. */
+static int is_intact(int file) {
+    uint64_t words[2048], sum = 0, factor = 1;
+    for (int64_t offset = 0; offset < WEIGHTS_BYTES;) {
+        ssize_t count = pread(file, words, sizeof words, offset) / 8;
+        if (count <= 0) return 0;
+        for (ssize_t i = 0; i < count; i++, factor += 2) sum += (words[i] ^ words[i] >> 32) * factor;
+        offset += 8 * count;
+    }
+    return sum == (uint64_t)CHECKSUM;
+}
+
 static int map_file(int file, const char *path) {
     const char *advice = "Copy the file that was exported with this library.";
     char stamp[sizeof STAMP];
@@ -148,6 +160,7 @@ static int map_file(int file, const char *path) {
     if (facts.st_size != WEIGHTS_BYTES)
         return fail(NULL, HALFSTEP_BAD_WEIGHTS, "%s has %lld bytes, not %lld. %s", path, (long long)facts.st_size,
                     (long long)WEIGHTS_BYTES, advice);
+    if (!is_intact(file)) return fail(NULL, HALFSTEP_BAD_WEIGHTS, "%s is damaged. %s", path, advice);
     void *mapped = mmap(NULL, WEIGHTS_BYTES, PROT_READ, MAP_PRIVATE, file, 0);
     if (mapped == MAP_FAILED) return fail(NULL, HALFSTEP_NO_MEMORY, "Cannot map %s: %s.", path, strerror(errno));
     madvise(mapped, WEIGHTS_BYTES, MADV_HUGEPAGE);
