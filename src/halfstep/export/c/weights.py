@@ -68,5 +68,5 @@ def _checksum(words: np.ndarray) -> int:
     total = np.zeros(1, np.uint64)
     for start in range(0, len(words), _WORDS_AT_A_TIME):
         part = words[start : start + _WORDS_AT_A_TIME]
-        total += (part ^ part >> 32) @ np.arange(2 * start + 1, 2 * (start + len(part)), 2, np.uint64)
+        total += (part ^ part >> 32) @ np.arange(2 * start + 1, 2 * (start + len(part)), 2, dtype=np.uint64)
     return int(total.view(I64)[0])
