@@ -23,12 +23,14 @@ CONTROL_FLOW = ("silero_vad", "blazeface_nms")
 TAGGERS = tuple(taggers.GATES)
 ALREADY_NARROW = ("mobilenetv2_qdq", "squeezenet_fp16")
 LARGE = ("resnet50", "vit_b", "distilbert", "detr", "deformable_detr")
+WIDER = ("convnext", "swin", "segformer_b0", "mobilevit_s", "hifigan", "unet3d", YOLOV5)
 TRANSFORMERS = ("vit_b", "distilbert", "detr", "deformable_detr", "bert_base", "dinov2", models.MINILM)
 GROUPS = {
     "small": SMALL,
     "mobile": (*SMALL, *CONTROL_FLOW, *ALREADY_NARROW),
     "taggers": TAGGERS,
     "large": LARGE,
+    "wider": WIDER,
     "dynamo": tuple(name + models.DYNAMO_SUFFIX for name in LARGE),
     "all": (MNIST, *SMALL, *CONTROL_FLOW, *ALREADY_NARROW, *TAGGERS, *LARGE),
 }

@@ -12,7 +12,7 @@ from pathlib import Path
 from llvmlite import binding
 
 from benchmarks import models, peers
-from benchmarks.cases import ALREADY_NARROW, CONTROL_FLOW, SMALL, add_case_options, chosen_cases
+from benchmarks.cases import ALREADY_NARROW, CONTROL_FLOW, SMALL, WIDER, add_case_options, chosen_cases
 from benchmarks.processes import disjoint_cpus, run_jobs
 from benchmarks.race import OURS, OWN_RIVALS, profile_lines, race
 
@@ -102,9 +102,10 @@ def row_line(row):
 def summary_lines(rows):
     by_key = {(row["model"], row["precision"], row["threads"]): row for row in rows if row["batch"] == 1}
     for precision, threads in dict.fromkeys(key[1:] for key in by_key):
-        ratios = [by_key.get((name, precision, threads), {}).get("speedup") for name in SMALL]
-        if all(ratios):
-            yield f"Four small models, {precision}, {threads} thread(s): {statistics.geometric_mean(ratios):.2f}x"
+        for label, names in (("Four small models", SMALL), ("The wider set", WIDER)):
+            ratios = [by_key.get((name, precision, threads), {}).get("speedup") for name in names]
+            if all(ratios):
+                yield f"{label}, {precision}, {threads} thread(s): {statistics.geometric_mean(ratios):.2f}x"
 
 
 def time_rows(cases, options):

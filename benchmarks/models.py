@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import taggers
+from benchmarks.random_weights import randomised, with_real_statistics
 from halfstep.cache import cache_folder
 from halfstep.files import atomic_write
 
@@ -116,14 +117,21 @@ def from_timm(name, pretrained):
         def forward(self, pixel_values):
             return {"logits": self.model(pixel_values)}
 
-    return Classifier(name) if pretrained else with_real_statistics(randomised(Classifier, name), 224)
+    return Classifier(name) if pretrained else with_real_statistics(randomised(Classifier, name), (3, 224, 224))
 
 
 def yolov5n_640(pretrained):
     """Always random."""
     from benchmarks.yolov5 import YoloV5n
 
-    return with_real_statistics(randomised(YoloV5n, 640), 640)
+    return with_real_statistics(randomised(YoloV5n, 640), (3, 640, 640))
+
+
+def from_architectures(name, pretrained):
+    """Always random."""
+    from benchmarks import architectures
+
+    return getattr(architectures, name)()
 
 
 def smollm2(pretrained):
@@ -165,39 +173,6 @@ def rename_timm_key(key):
     return re.sub(r"\.downsample\.(\d)\.", lambda m: f".shortcut.{parts[m[1]]}.", key)
 
 
-def randomised(model_class, config):
-    """Weights that keep activations near 1, and no two tensors alike, which an exporter would merge."""
-    import torch
-
-    torch.manual_seed(0)
-    model = model_class(config)
-    for module in model.modules():
-        if isinstance(module, torch.nn.Linear | torch.nn.Conv2d):
-            torch.nn.init.normal_(module.weight, std=module.weight[0].numel() ** -0.5)
-    for tensor in model.state_dict().values():
-        if tensor.ndim == 1 and tensor.is_floating_point():
-            tensor.add_(0.02 * torch.randn_like(tensor))
-    return model
-
-
-def with_real_statistics(model, side):
-    """Batch norms get the statistics of a few images of noise, without which values fade from layer to layer.
-
-    Their shifts keep most values on the straight part of the activation. A deep network of plain
-    random layers is chaotic, and magnifies any rounding as no trained one does.
-    """
-    import torch
-
-    norms = [module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)]
-    with torch.no_grad():
-        for norm in norms:
-            norm.momentum = 1
-            norm.bias += 1.5
-        if norms:
-            model.train()(4 * torch.rand(2, 3, side, side) - 2)
-    return model.eval()
-
-
 @dataclass(frozen=True)
 class Recipe:
     make: Callable
@@ -216,6 +191,15 @@ TIMM_NAMES = {
     "efficientnet_b0": "efficientnet_b0",
     "mobilenetv3_l": "mobilenetv3_large_100",
 }
+FEATURES, LOGITS, RESULT = ("features",), ("logits",), ("result",)
+ARCHITECTURES = {
+    "convnext": (IMAGE, (3, 224, 224), LOGITS),
+    "swin": (IMAGE, (3, 224, 224), LOGITS),
+    "segformer_b0": (IMAGE, (3, 512, 512), LOGITS),
+    "mobilevit_s": (IMAGE, (3, 256, 256), LOGITS),
+    "hifigan": (FEATURES, (63, 80), RESULT, ("batch", "frames")),
+    "unet3d": (FEATURES, (1, 48, 48, 48), RESULT),
+}
 RECIPES = {
     "resnet50": Recipe(resnet50, IMAGE, (3, 224, 224), ("logits",)),
     "vit_b": Recipe(vit_b, IMAGE, (3, 224, 224), ("logits",)),
@@ -227,6 +211,7 @@ RECIPES = {
     "wav2vec2": Recipe(wav2vec2, ("input_values",), (16000,), ("logits",), ("batch", "samples")),
     **{name: Recipe(partial(from_timm, at), IMAGE, (3, 224, 224), ("logits",)) for name, at in TIMM_NAMES.items()},
     "yolov5n_640": Recipe(yolov5n_640, IMAGE, (3, 640, 640), ("predictions",)),
+    **{name: Recipe(partial(from_architectures, name), *rest) for name, rest in ARCHITECTURES.items()},
 }
 DECODERS = (SMOLLM2, SMOLLM2 + DYNAMO_SUFFIX, SMOLLM2_LAST)
 FOUR_BIT_DECODERS = {SMOLLM2_4BIT: SMOLLM2, SMOLLM2_LAST_4BIT: SMOLLM2_LAST}
