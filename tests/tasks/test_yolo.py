@@ -6,6 +6,7 @@ import onnx
 import pytest
 
 import halfstep
+from halfstep.tasks.yolo import YOLO
 from tests.data.helpers import write_files
 from tests.models import Net
 from tests.tasks.helpers import answers, codes, evaluate, giving, photos
@@ -125,6 +126,20 @@ def test_a_free_size_comes_from_the_metadata_and_stays_in_the_engine(tmp_path):
     halfstep.build(model, tmp_path / "engine.onnx", task="yolo", device="reference")
     found = answers(tmp_path / "engine.onnx", photos(tmp_path / "photos"), tmp_path)
     assert (found[0]["bbox"], found[0]["category_name"]) == (IN_PHOTO[0], "owl")
+
+
+@pytest.mark.parametrize("names", ["{2: 'owl', 0: 'cat', 1: 'dog'}", '{"0": "cat", "1": "dog", "2": "owl"}'])
+def test_names_go_by_their_numbers(names):
+    assert YOLO.for_model({"names": names}).names == ("cat", "dog", "owl")
+
+
+@pytest.mark.parametrize(
+    ("names", "missing"), [({1: "a", 2: "b"}, 0), ({0: "a", 2: "b"}, 1), ({"a": 0, "b": 1}, 0), ({0: "a", "0": "b"}, 1)]
+)
+def test_names_that_are_not_numbered_from_zero_are_refused(names, missing, tmp_path):
+    model = giving(properties={"names": repr(names)}, out=candidates(CELLS, 0).T)
+    with pytest.raises(halfstep.ModelError, match=f"2 entries, but none for class {missing}"):
+        answers(model, photos(tmp_path / "photos"), tmp_path, task="yolo")
 
 
 @pytest.mark.parametrize("names", ["", "{0: ", "__import__('os').getpid()", "7", "(" * 5000])

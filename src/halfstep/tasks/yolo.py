@@ -11,7 +11,7 @@ import numpy as np
 
 from halfstep.data.arrays import is_float
 from halfstep.data.preprocessing import Placement, Recipe
-from halfstep.errors import DataError, UsageError
+from halfstep.errors import DataError, ModelError, UsageError
 from halfstep.ir.graph import Feed
 from halfstep.tasks.detection import (
     COCO_CATEGORIES,
@@ -49,7 +49,7 @@ class Yolo(Detector):
     def for_model(self, properties: Mapping[str, str]) -> Self:
         names, options, recipe = _literal(properties, "names"), _literal(properties, "args"), self.recipe
         if isinstance(names, Mapping):
-            names = [names.get(index, names.get(str(index), index)) for index in range(len(names))]
+            names = _in_class_order(names)
         with suppress(UsageError):
             recipe = recipe.overridden({"size": _literal(properties, "imgsz")})
         return replace(
@@ -226,6 +226,16 @@ def _are_whole(values: np.ndarray) -> bool:
 
 def _are_prototypes(value: np.ndarray) -> bool:
     return value.ndim == 3 and len(value) == _MASK_COEFFICIENTS
+
+
+def _in_class_order(names: Mapping[object, object]) -> list[object]:
+    by_number = {str(key): name for key, name in names.items()}
+    if (missing := next((index for index in range(len(names)) if str(index) not in by_number), None)) is not None:
+        raise ModelError(
+            f"The 'names' in the model's metadata have {len(names)} entries, but none for class {missing}. "
+            f"Number them from 0 to {len(names) - 1}, in the order of the model's scores."
+        )
+    return [by_number[str(index)] for index in range(len(names))]
 
 
 def _literal(properties: Mapping[str, str], key: str) -> Any:
