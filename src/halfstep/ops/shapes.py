@@ -242,6 +242,19 @@ def _narrowed_input(graph: Graph, culprit: Node, walk: "Walk") -> TensorSpec | N
     return None
 
 
+def needs_equal(graph: Graph, *axes: tuple[TensorSpec, int]) -> bool:
+    """Whether a node is seen to take only equal sizes on these free axes of two inputs, whatever the others are."""
+
+    def fits(*sizes: int) -> bool:
+        sized = graph
+        for (spec, axis), size in zip(axes, sizes, strict=True):
+            shape = spec.shape or ()
+            sized = _with_input(sized, replace(spec, shape=(*shape[:axis], size, *shape[axis + 1 :])))
+        return _fits(sized, {})
+
+    return not fits(3, 5) and fits(3, 3) and fits(5, 5)
+
+
 def _with_input(graph: Graph, changed: TensorSpec) -> Graph:
     return replace(graph, inputs=tuple(changed if spec.name == changed.name else spec for spec in graph.inputs))
 

@@ -98,6 +98,29 @@ def test_heads_on_the_batchs_axis_are_not_taken_for_rows(name):
     assert_fails_and_keeps_its_state(context, lambda: context.reorder([1, 0]), UsageError, "no clear batch axis")
 
 
+def running_sum(next_shape, is_hidden):
+    """`h` has the rows of `x` on its last axis. Inference does not see through a reshape to computed sizes."""
+    net = Net()
+    x, old = net.Transpose(net.input("x", ["batch", "width"])), net.input("h", ["a", "b"])
+    model = net.model(net.Neg(x), net.Add(old, net.Reshape(x, net.Shape(old)) if is_hidden else x, outputs=["h+"]))
+    model.graph.output[1].CopyFrom(helper.make_tensor_value_info("h+", TensorProto.FLOAT, next_shape))
+    context = context_of(model, {"h": np.zeros((2, 2), np.float32)})
+    context.run({"x": np.float32([[1, 2], [3, 4]])})
+    return context
+
+
+@pytest.mark.parametrize(("next_shape", "is_hidden"), [(["c", "d"], False), (["c", "batch"], True)])
+def test_without_a_shared_name_the_nodes_or_the_output_show_the_batch(next_shape, is_hidden):
+    context = running_sum(next_shape, is_hidden)
+    context.reorder([1, 1, 0])
+    assert context.state()["h"].tolist() == [[3, 3, 1], [4, 4, 2]]
+
+
+def test_rows_are_not_moved_along_a_guessed_axis():
+    context = running_sum(["c", "d"], is_hidden=True)
+    assert_fails_and_keeps_its_state(context, lambda: context.reorder([1, 0]), UsageError, "which axis of state 'h'")
+
+
 @pytest.mark.parametrize("window", [False, True])
 def test_a_cache_that_grows_at_its_start_is_not_cut_back(window):
     net, model = cache(ROWS, OLD, 1, prepends=True, window=window)

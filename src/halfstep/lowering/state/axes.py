@@ -1,7 +1,7 @@
-"""Tells from the names of dimensions which axes of a call and of its state are the batch, and which are positions."""
+"""Tells, mostly from the names of dimensions, which axes of a call and of its state are the batch or positions."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from halfstep.ir.graph import TensorSpec
@@ -48,22 +48,42 @@ class Tokens(NamedTuple):
         return next(iter(free * has_channels + others), None)
 
 
+class StateAxes(NamedTuple):
+    batch: int | None
+    length: int | None
+    is_batch_guessed: bool = False
+    """Whether another axis could as well be the batch."""
+
+
 def state_axes(
-    shape: Sizes, next_shape: Sizes, joined: int | None, tokens: Tokens | None, fed_sizes: Collection[str]
-) -> tuple[int | None, int | None]:
-    """Of the batch and of the length. `joined` is the axis along which the model adds rows, if it is seen to."""
+    shape: Sizes,
+    next_shape: Sizes,
+    joined: int | None,
+    tokens: Tokens | None,
+    fed_sizes: Collection[str],
+    follows_batch: Callable[[int], bool],
+) -> StateAxes:
+    """`joined` is the axis along which the model adds rows, if it is seen to.
+
+    `follows_batch` says whether the nodes need an axis to be as long as the batch. It is asked only if names fail.
+    """
     named = {axis: size for axis, size in enumerate(shape) if isinstance(size, str) and axis != joined}
     free = [] if any(map(_PRODUCT.search, named.values())) else [*named]
     size = tokens.batch if tokens else None
     batches = [axis for axis in range(len(shape)) if shape[axis] == size and axis != joined]
+    is_guessed = False
     if isinstance(size, str):
+        if not batches and len(free) > 1:
+            batches = [axis for axis in free if next_shape[axis : axis + 1] == (size,)]
+            batches = batches or [*filter(follows_batch, free)]
+            is_guessed = len(batches) != 1
         batch = next(iter(batches + free), None)
     else:
         batch = batches[0] if len(batches) == 1 or (batches and size == 1) else None
     if joined is not None and isinstance(shape[joined], str):
-        return batch, joined
+        return StateAxes(batch, joined, is_guessed)
     unknown = [axis for axis in free if axis != batch and shape[axis] not in fed_sizes]
     if len(unknown) > 1:  # A head's depth may have a name too, but only a length has another in the output.
         renamed = [axis for axis, new in enumerate(next_shape) if isinstance(new, str) and new not in shape]
         unknown = [axis for axis in unknown if axis in renamed]
-    return batch, unknown[0] if len(unknown) == 1 else None
+    return StateAxes(batch, unknown[0] if len(unknown) == 1 else None, is_guessed)

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import partial
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from halfstep.lowering.flow.branches import SizedBranches
 from halfstep.lowering.flow.cutting import cut
 from halfstep.lowering.state.appending import Appending, appending, concat_axis, is_unchanged, prepends, rounding_of
 from halfstep.lowering.state.axes import Tokens, state_axes
-from halfstep.ops.shapes import declared_shapes
+from halfstep.ops.shapes import declared_shapes, needs_equal
 from halfstep.ops.types import PartialShape
 
 
@@ -38,6 +39,8 @@ class Group:
     shape: tuple[int | str, ...]
     batch_axis: int | None
     length_axis: int | None
+    is_batch_guessed: bool
+    """Such a guess may give a first shape, which the nodes then check, but no rows are moved by it."""
 
     @cached_property
     def max_shape(self) -> Shape | None:
@@ -135,8 +138,14 @@ class StatePlan:
             known = self._known_shapes.get(appended.rows) or shape
             pairs = enumerate(zip(shape, known, strict=False))
             shape = tuple(new if isinstance(new, int) and axis != joined else old for axis, (old, new) in pairs)
-        axes = state_axes(shape, self._declared.get(present or "") or (), joined, self.tokens, self._fed_sizes)
+        next_shape, follows_batch = self._declared.get(present or "") or (), partial(self._follows_batch, spec)
+        axes = state_axes(shape, next_shape, joined, self.tokens, self._fed_sizes, follows_batch)
         return Group((spec,), change, dtype, shape, *axes)
+
+    def _follows_batch(self, spec: TensorSpec, axis: int) -> bool:
+        assert self.tokens
+        fed = next(each for each in self.inputs if each.name == self.tokens.name)
+        return needs_equal(self.graph, (fed, self.tokens.batch_axis), (spec, axis))
 
     @cached_property
     def _known_shapes(self) -> dict[str, PartialShape | None]:

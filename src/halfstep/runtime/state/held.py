@@ -157,12 +157,13 @@ class Store:
             raise UsageError(f"The model takes a batch of {fixed}, so it needs as many rows, not {count}.")
         for number, group in enumerate(self._groups):
             is_ambiguous = group.batch_axis is None and fixed in group.shape
-            if group.change is not Change.NOTHING and (
-                is_ambiguous or self._rows_in(held, number) not in (0, 1, batch)
-            ):
+            is_unclear = is_ambiguous or self._rows_in(held, number) not in (0, 1, batch)
+            is_guessed = group.is_batch_guessed and held.blocks[number] is not None
+            if is_guessed or (is_unclear and group.change is not Change.NOTHING):
                 raise UsageError(
                     f"Nothing tells which axis of state {group.specs[0].name!r} is the batch. "
-                    "Reorder the arrays of `state()`, and give them to `engine.context`."
+                    "Give that dimension the name of the inputs' batch in the model, or reorder the arrays of "
+                    "`state()` and give them to `engine.context`."
                 )
 
     def _rows_in(self, held: Held, number: int) -> int:
