@@ -422,6 +422,9 @@ _add("winograd-threads", convolution, (2, 32, 22, 18), 16, (3, 3))
 _add("winograd-wide", convolution, (1, 128, 6, 9), 130, (3, 3), dtypes=(F32, F16), **_SAME)
 _add("winograd-extremes", extreme_patches, 114)
 _add("winograd-past-its-range", extreme_patches, 115)
+_add("conv-wide", convolution, (2, 123, 7, 6), 196, (3, 3), dtypes=(F32, U8), zero=9, strides=[2, 1], **_SAME)
+_add("conv-wide-groups", convolution, (2, 100, 5, 9), 194, (2, 1), dtypes=(F16, U8), group=2)
+_add("linear-wide", linear, (3, 23, 100), 113, dtypes=(F32, U8), zero=128, batch=(3,))
 _add("linear-deep", linear, (19, 1024), 70, dtypes=(F32, U8, BF16), zero=3)
 _add("linear", linear, (2, 7, 67), 47, dtypes=(F32, U8, F16, BF16), zero=200)
 _add("linear-one-row", linear, (1, 1), 3, dtypes=(F32, I8), zero=127)
@@ -516,7 +519,7 @@ CASE_NAMES = tuple(_BUILDERS)
 BY_INSTRUCTION_SET = (
     *("conv-pointwise-uint8", "linear-largest-sums", "linear-fp16", "linear-bf16", "depthwise-largest-sums"),
     *("transposes-uint8", "exact-functions", "conversions-fp16", "conversions-bf16", "quantisation"),
-    *("winograd-edges-uint8", "blocks-zero-points-fp16"),
+    *("conv-wide", "conv-wide-uint8", "winograd-edges-uint8", "blocks-zero-points-fp16"),
 )
 """The cases whose code differs most among instruction sets."""
 

@@ -13,6 +13,8 @@ from halfstep.ir.sizes.arithmetic import round_up
 _HUGE_PAGE = 2 << 20
 _SLAB_BYTES = 16 << 20
 
+Allocator = Callable[[Shape, np.dtype], np.ndarray]
+
 
 def aligned_bytes(count: int) -> np.ndarray:
     """Memory that starts on a huge page, and so can be backed by them. Pages that are never touched cost nothing."""

@@ -196,11 +196,15 @@ class Value:
 Operand = Value | int | float
 
 
-def opaque(x: Value) -> Value:
-    """The same register, of which LLVM then knows nothing: it can neither hoist, share nor regroup what uses it."""
+def opaque(x: Value, *alive: Value) -> Value:
+    """The same register, of which LLVM then knows nothing: it can neither hoist, share nor regroup what uses it.
+
+    The values that are kept `alive` until here cannot give their registers to `x`.
+    """
     register = "w" if x.code.isa.has("neon") else "v" if x.code.isa.has("avx512f") else "x"
-    kind = ir.FunctionType(x.raw.type, [x.raw.type])
-    return x.like(x.code.builder.asm(kind, "", f"={register},0", [x.raw], side_effect=True))
+    raw = [each.raw for each in (x, *alive)]
+    kind, constraints = ir.FunctionType(x.raw.type, [each.type for each in raw]), f",{register}" * len(alive)
+    return x.like(x.code.builder.asm(kind, "", f"={register},0{constraints}", raw, side_effect=True))
 
 
 def joined(parts: Sequence[Value]) -> Value:

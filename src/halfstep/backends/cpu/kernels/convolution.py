@@ -3,15 +3,19 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from halfstep.backends.cpu.isa import Isa, level2_bytes
+from halfstep.backends.cpu.kernels import clipped, inner_product
 from halfstep.backends.cpu.kernels.amx import AmxMicrokernel
 from halfstep.backends.cpu.kernels.blocking import Problem, cut
+from halfstep.backends.cpu.kernels.clipped import CLIPPED
 from halfstep.backends.cpu.kernels.epilogue import Epilogue, bind
-from halfstep.backends.cpu.kernels.gemm import Gemm
+from halfstep.backends.cpu.kernels.gemm import MOST_ROW_POINTERS, Gemm
+from halfstep.backends.cpu.kernels.inner_product import INNER_PRODUCT
 from halfstep.backends.cpu.kernels.microkernel import FoldedMicrokernel, Microkernel
 from halfstep.backends.cpu.kernels.staging import staged_pitch
 from halfstep.backends.cpu.kernels.tactics import Tactic, tactics_of
@@ -36,7 +40,6 @@ from halfstep.layers.kinds import Convolution, Layer, MatMul
 from halfstep.layers.tensor import BOOL, F32, I32
 
 _PREFETCH_ROWS = 16
-_MOST_ROW_POINTERS = 6  # With more row pointers, the GEMM loop runs short of integer registers.
 _FEW_TILES = 8  # With no more to a panel, the wait for weights and a short last tile both show.
 _STREAMED_BYTES = 64 << 10
 _LEVEL1_BLOCK_BYTES = 20 << 10
@@ -115,11 +118,11 @@ def _launch_linear(placed: PlacedLayer, tactic: str, machine: Machine) -> list[L
         layer.core.zero_point,
     )
     chosen = tactics_of(layer, machine.isa)[tactic]
-    launch, tile_rows = _launch(placed, operands, chosen, machine), chosen.tile.rows
+    launch = _launch(placed, operands, chosen, machine)
     kernel = launch.kernel
     assert isinstance(kernel, Gemm)
-    is_streamed = tile_rows <= _MOST_ROW_POINTERS and k * columns * w.itemsize >= _STREAMED_BYTES
-    are_few = is_streamed and math.prod(layer.shape[len(outers) : -1]) <= _FEW_TILES * tile_rows
+    is_streamed = kernel.can_share_rows and k * columns * w.itemsize >= _STREAMED_BYTES
+    are_few = is_streamed and math.prod(layer.shape[len(outers) : -1]) <= _FEW_TILES * kernel.tile.rows
     return launches_by_case(
         (are_few, lambda: replace(launch, kernel=replace(kernel, has_few_rows=True))), (True, lambda: launch)
     )
@@ -137,25 +140,33 @@ def _launch(placed: PlacedLayer, operands: _Operands, tactic: Tactic, machine: M
     is_direct = isinstance(ukernel, AmxMicrokernel) and not is_staged
     run = operands.run if is_staged else ukernel.padded_run(operands.run)
     k = round_up(run * taps, ukernel.k_multiple)
-    slice_length = 0 if is_staged else slice_length
+    if ukernel is INNER_PRODUCT:
+        slice_length = inner_product.slice_length(k)
+    elif is_staged:
+        slice_length = 0
     assert placed.outputs[0] is not None
     columns = operands.arrange(placed.outputs[0]).shape[-1]
 
     tactic, sizes = Tactic(ukernel, tile, level, slice_length), _Sizes(run, k, columns, is_staged, is_direct)
     arguments = _weight_arguments(placed.layer, operands, tactic, sizes, machine)
+    if arguments is None:
+        return _launch(placed, operands, next(iter(tactics_of(placed.layer, machine.isa).values())), machine)
     epilogue = Epilogue.bound(placed, operands.arrange, outer_axes, arguments)
     # The processor does not prefetch the scattered lines of several panels, nor a tile's burst of lines from memory.
     if columns > tile.columns or typical(placed.outputs[0].buffer.nbytes) > level2_bytes():
         epilogue = epilogue.prefetching(max(tile.rows, _PREFETCH_ROWS), arguments)
-    steps = (k if is_staged else slice_length or run) // ukernel.depth
+    steps = (k if is_staged else slice_length or run) // ukernel.k_multiple
     unroll = ukernel.unroll_for(steps, tile, machine.isa)
-    short_run = steps * ukernel.depth if unroll == steps else 0
+    short_run = steps * ukernel.k_multiple if unroll == steps else 0
     left = bind("a", a, outer_axes, arguments)._replace(by_row=True)
     arguments["a.rows"] = offsets_along(a, outer_axes, -1, spare=tile.rows)
-    is_narrow = tile.rows > _MOST_ROW_POINTERS and not (is_staged or is_direct)
+    is_narrow = tile.rows > MOST_ROW_POINTERS and not (is_staged or is_direct)
     if spacing := a.strides[-2] if is_narrow and is_fixed(a.strides[-2]) else 0:
         arguments["even_from"] = _even_from(a.shape[outer_axes:-1], a.strides[outer_axes:-1], tile.rows)
-    kernel = Gemm(
+    kind: Callable[..., Gemm] = clipped.ClippedGemm if ukernel is CLIPPED else Gemm
+    if ukernel is INNER_PRODUCT:
+        kind = partial(inner_product.InnerProductGemm, pitch=inner_product.row_pitch(slice_length or k))
+    kernel = kind(
         ukernel,
         tile,
         unroll,
@@ -174,27 +185,45 @@ def _launch(placed: PlacedLayer, operands: _Operands, tactic: Tactic, machine: M
 
 def _weight_arguments(
     layer: Layer, operands: _Operands, tactic: Tactic, sizes: _Sizes, machine: Machine
-) -> dict[str, Argument]:
+) -> dict[str, Argument] | None:
+    """None if the weights do not suit the tactic."""
     (ukernel, tile, _, slice_length), (run, k, columns, _, _) = tactic, sizes
     taps = operands.tap_offsets.size
     source = layer.inputs[1].array
     layout = ukernel.name, columns, tile.columns, taps, run, layer.core.kind
-    packed = machine.weights.packed(source, layout, lambda: pack(operands.weights(), run, ukernel, tile.columns))
+    packed_columns = math.prod(source.shape) // (taps * operands.run * columns) * round_up(columns, tile.columns)
+
+    def panels() -> np.ndarray:
+        return pack(operands.weights(), run, ukernel, tile.columns)
+
+    hold, allocate = partial(machine.weights.hold, source, layout), machine.weights.allocate
+    if ukernel is INNER_PRODUCT:
+        parts = inner_product.Parts.of(packed_columns, k)
+        packed = hold(lambda: inner_product.balanced(panels(), slice_length or k, parts, allocate))
+        if not packed.size:
+            return None
+        places = parts._asdict()
+    elif ukernel is CLIPPED:
+        packed, places = hold(lambda: clipped.with_excess(panels(), allocate)), {"excess": packed_columns * k}
+    else:
+        packed, places = machine.weights.packed(source, layout, panels), {}
     arguments: dict[str, Argument] = {
         "weights": packed,
+        **places,
         "first_columns": offsets(operands.outers, operands.matrix_steps) * round_up(columns, tile.columns),
         "k": k,
-        "run": slice_length or run,
+        "run": run,
+        "slice": slice_length,
         "taps": taps,
         "tap_offsets": operands.tap_offsets,
         "pitch": staged_pitch(k, ukernel),
     }
     if operands.zero_point:
         arguments["starts"] = machine.weights.packed(
-            source, (layout, operands.zero_point), lambda: _column_sums(packed) * np.int32(-operands.zero_point)
+            source, (layout, operands.zero_point), lambda: _zero_point_terms(operands, tile.columns)
         )
     elif slice_length:
-        arguments["starts"] = np.zeros(packed.size // k, ukernel.sums)
+        arguments["starts"] = np.zeros(packed_columns, ukernel.sums)
     return arguments
 
 
@@ -214,16 +243,18 @@ def _in_tasks(
         scratch = (16 * pitch + ukernel.k_multiple) * ukernel.left.itemsize  # Room to read past the arena's tensors.
     problem = Problem(math.prod(operands.outers), count, columns, cycles, row_bytes, k * ukernel.right.itemsize)
     block_bytes = _LEVEL1_BLOCK_BYTES if level == 1 else level2_bytes() * (0.4 if is_staged or taps == 1 else 1)
-    blocks = cut(
-        problem,
-        tile,
-        min(int(block_bytes // (row_bytes * (slice_length or k) // k)), 1024),
-        machine.workers_for(problem.cycles),
-    )
-    if is_staged:
+    held_bytes = row_bytes * (slice_length or k) // k * (1 + (ukernel is CLIPPED))
+    blocks = cut(problem, tile, min(int(block_bytes // held_bytes), 1024), machine.workers_for(problem.cycles))
+    sliced_sums = round_up(blocks.most_rows * blocks.most_columns, 16) if slice_length else 0
+    if isinstance(kernel, inner_product.InnerProductGemm):
+        arguments["staged"] = sliced_sums
+        scratch = (sliced_sums + blocks.most_rows * kernel.pitch) * F32.itemsize
+    elif ukernel is CLIPPED:
+        arguments["transposed"], scratch = clipped.scratch_bytes(blocks.most_rows, k, tile.columns)
+    elif is_staged:
         scratch = blocks.most_rows * staged_pitch(k, ukernel) * ukernel.left.itemsize
-    if slice_length:
-        scratch = largest(scratch, blocks.most_rows * blocks.most_columns * ukernel.sums.itemsize)
+    else:
+        scratch = largest(scratch, sliced_sums * ukernel.sums.itemsize)
     return Launch(kernel, arguments | blocks.arguments, blocks.tasks, problem.cycles, scratch)
 
 
@@ -259,8 +290,10 @@ def pack(weights: np.ndarray, run: int, ukernel: Microkernel, width: int) -> np.
     return np.ascontiguousarray(groups.transpose(0, 1, 3, 2, 4)).view(ukernel.right)
 
 
-def _column_sums(packed: np.ndarray) -> np.ndarray:
-    return packed.sum(axis=2, dtype=I32).sum(axis=-1, dtype=I32)
+def _zero_point_terms(operands: _Operands, width: int) -> np.ndarray:
+    """For each column of whole panels."""
+    sums = operands.weights().sum(axis=(2, 3), dtype=I32)
+    return np.pad(sums * np.int32(-operands.zero_point), ((0, 0), (0, -sums.shape[1] % width)))
 
 
 def _convolution_needs(layer: Layer) -> Needs:

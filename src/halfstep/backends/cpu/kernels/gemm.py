@@ -21,8 +21,10 @@ from halfstep.backends.cpu.launch import KernelCode
 from halfstep.ir.sizes.arithmetic import round_up
 from halfstep.layers.tensor import BOOL, I64
 
+MOST_ROW_POINTERS = 6  # With more row pointers, the loop runs short of integer registers.
 
-class _Block(NamedTuple):
+
+class Block(NamedTuple):
     """A task's rows against one of its panels, from some value of K on."""
 
     outer: Value
@@ -31,6 +33,8 @@ class _Block(NamedTuple):
     panel: Value
     panels_before: Value
     first_k: Value
+    packed_column: Value
+    """The panel's first column, counted through all the matrices of weights."""
 
 
 class _Backlog:
@@ -82,24 +86,26 @@ class Gemm:
         tile, number = self.tile, code.number
         outer, rows, panels = my_block(code, tile.rows)
         self.ukernel.begin(code)
-        if self.is_staged:
-            self._stage(code, outer, *rows)
-        for first_k in code.range(0, number("k"), number("run")) if self.is_sliced else [code.value(0, I64)]:
+        for first_k in code.range(0, number("k"), number("slice")) if self.is_sliced else [code.value(0, I64)]:
+            self._prepare_rows(code, outer, *rows, first_k)
             for panel in code.range(*panels):
-                left = number("columns") - panel * tile.columns
-                for columns in code.cases(left, [self.last_columns or tile.columns, tile.columns]):
-                    self._panel(code, _Block(outer, *rows, panel, panel - panels[0], first_k), Span(columns))
+                column = panel * tile.columns
+                block = Block(
+                    outer, *rows, panel, panel - panels[0], first_k, code.pointer("first_columns")[outer] + column
+                )
+                for columns in code.cases(
+                    number("columns") - column, [self.last_columns or tile.columns, tile.columns]
+                ):
+                    self._panel(code, block, Span(columns))
         self.ukernel.end(code)
 
-    def _panel(self, code: KernelCode, block: _Block, span: Span) -> None:
-        ukernel, tile, (outer, first_row, end_row, panel, _, first_k) = self.ukernel, self.tile, block
-        k, column = code.number("k"), panel * tile.columns
-        length = code.number("run") if self.is_sliced else k
-        packed_column = code.pointer("first_columns")[outer] + column
+    def _panel(self, code: KernelCode, block: Block, span: Span) -> None:
+        ukernel, tile, (outer, first_row, end_row, panel, _, first_k, packed_column) = self.ukernel, self.tile, block
+        k, column, length = code.number("k"), panel * tile.columns, self._slice_length(code, first_k)
         packed = code.pointer("weights", ukernel.right) + packed_column * k + first_k * tile.columns
         tiles = (end_row - first_row + (tile.rows - 1)) // tile.rows
-        ahead = Ahead.shared(packed + k * tile.columns, length, tile.columns, tiles, 1 + self.has_few_rows)
-        start = code.pointer("starts", ukernel.sums) + packed_column if self.has_starts else None
+        ahead = Ahead.shared(packed + k * tile.columns, length, tile.columns, tiles, self._lines_ahead)
+        starts, start_pitch = self._starts(code, block)
 
         overlaps, size = isinstance(ukernel, AmxMicrokernel), tile.rows * tile.columns
         if self.is_sliced:
@@ -115,7 +121,8 @@ class Gemm:
         for index in code.range(tiles):
             row, height, split, reach = self._rows(code, block, index, tiles)
             slot = index * size if self.is_sliced else (index & int(overlaps)) * size
-            sums = Sums(buffers + slot, tile.columns, start, 0, meanwhile, self.in_stretches)
+            start = starts and starts + (row - first_row) * start_pitch
+            sums = Sums(buffers + slot, tile.columns, start, start_pitch, meanwhile, self.in_stretches)
             if start and self.is_sliced:
                 resumes = first_k > 0
                 sums = sums._replace(
@@ -123,15 +130,31 @@ class Gemm:
                 )
                 height = (first_k + length < k).choose(0, height)
             a, b = left(row)._replace(split=split), Right(packed, tile.columns, ahead(index))
-            self._multiply(code, a, b, sums, row, reach, span)
+            self._multiply(block, row, reach, span, a, b, sums)
             backlog.put(row, height, slot)
             if not overlaps:
                 backlog.finish(tile.rows)
         if overlaps:
             backlog.finish(tile.rows)
 
+    @property
+    def can_share_rows(self) -> bool:
+        """Whether `has_few_rows` may be set."""
+        return self.tile.rows <= MOST_ROW_POINTERS
+
+    @property
+    def _lines_ahead(self) -> int:
+        return 1 + self.has_few_rows
+
+    def _slice_length(self, code: KernelCode, first_k: Value) -> Value:
+        return (code.number("k") - first_k).at_most(code.number("slice")) if self.is_sliced else code.number("k")
+
+    def _starts(self, code: KernelCode, block: Block) -> tuple[Pointer | None, int]:
+        """What the sums of the block's first row start from, if not zero, and how much further on the next row's is."""
+        return code.pointer("starts", self.ukernel.sums) + block.packed_column if self.has_starts else None, 0
+
     def _rows(
-        self, code: KernelCode, block: _Block, index: Value, tiles: Value
+        self, code: KernelCode, block: Block, index: Value, tiles: Value
     ) -> tuple[Value, Value, Value | int, Value]:
         """A tile's first row, how many it has, where AMX's second block starts, and how tall a microkernel it needs."""
         if self.has_few_rows:
@@ -144,8 +167,9 @@ class Gemm:
         height = (block.end_row - row).at_most(self.tile.rows)
         return row, height, 16, height
 
-    def _multiply(self, code: KernelCode, a: Left, b: Right, sums: Sums, row: Value, rows: Value, span: Span) -> None:
-        ukernel = self.ukernel
+    def _multiply(self, block: Block, row: Value, rows: Value, span: Span, a: Left, b: Right, sums: Sums) -> None:
+        ukernel, code = self.ukernel, row.code
+        assert isinstance(code, KernelCode)
         tile = Tile(self.tile.rows, round_up(span.width, ukernel.columns_in_vector(code.isa)))
 
         def by_table(unroll: int) -> None:
@@ -162,7 +186,9 @@ class Gemm:
         with code.when(~is_even):
             by_table(least)
 
-    def _stage(self, code: KernelCode, outer: Value, first_row: Value, end_row: Value) -> None:
+    def _prepare_rows(self, code: KernelCode, outer: Value, first_row: Value, end_row: Value, first_k: Value) -> None:
+        if not self.is_staged:
+            return
         run, taps, start = code.number("run"), code.number("taps"), self.a.start(code, outer)
         for row in code.range(first_row, end_row):
             source, target = self.a.row_of(start, row), self._staged(code, row - first_row)
@@ -173,7 +199,7 @@ class Gemm:
     def _staged(self, code: KernelCode, row: Value) -> Pointer:
         return code.scratch.of(self.ukernel.left) + row * code.number("pitch")
 
-    def _left(self, code: KernelCode, block: _Block) -> Callable[[Value], Left]:
+    def _left(self, code: KernelCode, block: Block) -> Callable[[Value], Left]:
         """The tile that starts at a row. Past the last row it reads others again, and their sums are dropped."""
         run, taps, (outer, first_row, end_row, *_) = code.number("run"), code.number("taps"), block
         if self.is_staged:
@@ -185,5 +211,5 @@ class Gemm:
             self.a.table(code),
             code.pointer("tap_offsets"),
         )
-        run = code.value(self.short_run, I64) if self.short_run else run
+        run = code.value(self.short_run, I64) if self.short_run else code.number("slice") if self.is_sliced else run
         return lambda row: Left(lambda i: start + (table + row)[i], run, code.number("pitch"), taps, offsets)

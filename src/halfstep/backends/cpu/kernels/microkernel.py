@@ -77,6 +77,17 @@ class Sums(NamedTuple):
     start_pitch: Value | int = 0
     meanwhile: Callable[[], None] | None = None
     in_stretches: bool = False
+    adjusted: Callable[[int, int, Value], Value] | None = None
+    """What to store for the sums of a row, from a column on."""
+
+
+class Step(NamedTuple):
+    """One step along K: where it starts in each row of A and in the panel, and which it is of a turn's `count`."""
+
+    rows: list[Pointer]
+    b: Right
+    index: int
+    count: int
 
 
 class _Subtotals:
@@ -86,8 +97,8 @@ class _Subtotals:
     behind the stores of the last one's epilogue.
     """
 
-    def __init__(self, code: Code, sums: list[Variable], have_starts: bool) -> None:
-        self._code, self._sums, self._span = code, sums, Span(code.isa.lanes)
+    def __init__(self, code: Code, sums: list[Variable], have_starts: bool, stretch: int) -> None:
+        self._code, self._sums, self._span, self._stretch = code, sums, Span(code.isa.lanes), stretch
         self._zeros = code.stack(F32, (1 + len(sums)) * code.isa.lanes)
         self._zeros.store(code.value(0, F32), self._span)
         self._pitch, self._added = (Variable(code.value(0, I64)) for _ in range(2))
@@ -96,10 +107,10 @@ class _Subtotals:
 
     def turns(self, run: Value, step: int) -> Iterator[Value]:
         """The loop over a run. Short runs add up to a stretch."""
-        for first in self._code.range(0, run, STRETCH):
-            with self._code.when(self._added.get() >= STRETCH):
+        for first in self._code.range(0, run, self._stretch):
+            with self._code.when(self._added.get() >= self._stretch):
                 self._set_aside()
-            end = (first + STRETCH).at_most(run)
+            end = (first + self._stretch).at_most(run)
             yield from self._code.range(first, end, step)
             self._added.set(self._added.get() + (end - first))
 
@@ -135,7 +146,12 @@ class Microkernel:
 
     @property
     def k_multiple(self) -> int:
+        """The values of K in a step."""
         return self.depth
+
+    @property
+    def stretch(self) -> int:
+        return STRETCH
 
     def needs_staging(self, dtype: np.dtype, run: int) -> bool:
         """A run is read in whole groups. Zero weights cancel the bytes past its end, but not a float that is NaN."""
@@ -191,48 +207,60 @@ class Microkernel:
     def multiply(self, tile: Tile, a: Left, b: Right, sums: Sums, unroll: int = 1) -> None:
         """`unroll` divides the number of steps in a run."""
         code, lanes = b.panel.code, b.panel.code.isa.lanes
-        width = self.columns_in_vector(code.isa)
-        columns, step_size = range(0, tile.columns, width), self.depth * b.columns
+        columns, step_size = range(0, tile.columns, self.columns_in_vector(code.isa)), self.k_multiple * b.columns
         zeros = code.value(0, self.sums).spread(lanes)
         starts = [sums.start and sums.start + sums.start_pitch * i for i in range(tile.rows)]
         c = [[Variable((start + j).load(Span(lanes)) if start else zeros) for j in columns] for start in starts]
         rows = [a.row(i) for i in range(tile.rows)]
         read, fetched = Variable(code.value(0, I64)), Variable(code.value(0, I64))
         every_sum = [each for c_row in c for each in c_row]
-        subtotals = _Subtotals(code, every_sum, sums.start is not None) if sums.in_stretches else None
+        subtotals = _Subtotals(code, every_sum, sums.start is not None, self.stretch) if sums.in_stretches else None
         turns = subtotals.turns if subtotals else partial(code.range, 0)
-        is_whole = getattr(a.run.raw, "constant", None) == unroll * self.depth
+        turn_length = unroll * self.k_multiple
+        is_whole = getattr(a.run.raw, "constant", None) == turn_length
+        if b.ahead:
+            share = b.ahead.per_value * turn_length
+            lines = [b.ahead.start + (share * line // b.ahead.lines if line else 0) for line in range(b.ahead.lines)]
 
         for tap in code.range(a.taps):
             offset = a.tap_offsets[tap] if a.tap_offsets else code.value(0, I64)
-            for turn in turns(a.run, unroll * self.depth) if subtotals or not is_whole else [code.value(0, I64)]:
+            for turn in turns(a.run, turn_length) if subtotals or not is_whole else [code.value(0, I64)]:
                 k = offset + turn
                 if b.ahead:
-                    share = b.ahead.per_value * (unroll * self.depth)
-                    for line in range(b.ahead.lines):
-                        (b.ahead.start + (share * line // b.ahead.lines if line else 0) + fetched.get()).prefetch()
+                    for line in lines:
+                        (line + fetched.get()).prefetch()
                     fetched.set(fetched.get() + share)
-                for step in range(unroll):
-                    packed = b.panel + read.get() + step * step_size
-                    b_row = [(packed + j * self.depth).load(Span(width * self.depth)) for j in columns]
-                    for row, c_row in zip(rows, c, strict=True):
-                        a_value = self._broadcast(row + k, step, unroll)
-                        for c_value, b_value in zip(c_row, b_row, strict=True):
-                            c_value.set(self.multiply_add(c_value.get(), a_value, b_value))
-                        code.keep_order()
+                for index in range(unroll):
+                    packed = Right(b.panel + read.get() + index * step_size, b.columns)
+                    self._step(c, Step([row + k for row in rows], packed, index, unroll))
                 read.set(read.get() + unroll * step_size)
         if subtotals:
             subtotals.give_back()
         self._store([[each.get() for each in c_row] for c_row in c], sums)
 
+    def _step(self, c: list[list[Variable]], step: Step, group: int = 0) -> None:
+        """A step may have several groups of `depth` values. This adds the products of one."""
+        b_row = self._row_of_b(step.b, group, len(c[0]))
+        for row, c_row in zip(step.rows, c, strict=True):
+            a_value = self._broadcast(row + group * self.depth, step.index, step.count)
+            for c_value, b_value in zip(c_row, b_row, strict=True):
+                c_value.set(self.multiply_add(c_value.get(), a_value, b_value))
+            row.code.keep_order()
+
+    def _row_of_b(self, b: Right, group: int, vectors: int) -> list[Value]:
+        width = self.columns_in_vector(b.panel.code.isa) * self.depth
+        return [(b.panel + group * b.columns * self.depth + j * width).load(Span(width)) for j in range(vectors)]
+
     def _broadcast(self, a: Pointer, step: int, steps: int) -> Value:
-        group = (a + step * self.depth).of(self.sums if self.depth == 1 else I32).load()
+        group = (a + step * self.k_multiple).of(self.sums if self.depth == 1 else I32).load()
         return group.spread(a.code.isa.lanes).bits_as(self.left)
 
     def _store(self, c: list[list[Value]], sums: Sums) -> None:
         for i, c_row in enumerate(c):
             for j, c_value in enumerate(c_row):
-                (sums.target + sums.pitch * i + j * c_value.width).store(c_value)
+                column = j * c_value.width
+                result = sums.adjusted(i, column, c_value) if sums.adjusted else c_value
+                (sums.target + sums.pitch * i + column).store(result)
 
 
 @dataclass(frozen=True)

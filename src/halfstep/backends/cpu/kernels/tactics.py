@@ -8,6 +8,8 @@ import numpy as np
 
 from halfstep.backends.cpu.isa import Isa, level2_bytes
 from halfstep.backends.cpu.kernels.amx import AMX_BFLOAT, AMX_BYTES, AmxMicrokernel
+from halfstep.backends.cpu.kernels.clipped import CLIPPED, LONGEST_K
+from halfstep.backends.cpu.kernels.inner_product import INNER_PRODUCT
 from halfstep.backends.cpu.kernels.microkernel import (
     BFLOAT,
     FLOAT,
@@ -30,6 +32,10 @@ _LONGEST_UNEVEN_RUN = 20  # A run of K this short is unrolled whole.
 _DEEPEST_WIDE_TILE = 640  # Past this K, 64 columns of weights crowd AMX's rows out of the first-level cache.
 _SLICES = range(768, 255, -64)
 _SHORTEST_SLICED = 1024
+# With fewer columns or a shorter K, preparing the rows and the sums costs more than these kernels save.
+_SMALLEST_INNER_PRODUCT = 96
+_SMALLEST_CLIPPED = 24
+_SMALLEST_CLIPPED_BY_RULE = 64
 
 
 class Tactic(NamedTuple):
@@ -79,7 +85,25 @@ def _offered(kind: str, left: np.dtype, right: np.dtype, shape: Shape, isa: Isa)
                 offered[f"{name}_l{level}{way}_{isa.name}"] = Tactic(ukernel, tile, level)
             if can_slice and slice_length and place < 2 and columns > tile.columns:
                 offered[f"{name}_k{slice_length}{way}_{isa.name}"] = Tactic(ukernel, tile, 2, slice_length)
+    if ukernel := _with_fewer_multiplies(left, right, columns, k, isa):
+        tiles = _tiles(ukernel, columns, k, isa)[:2]
+        others = {
+            f"{kind}_{ukernel.name}_{each.rows}x{each.columns}_l2_{isa.name}": Tactic(ukernel, each, 2)
+            for each in tiles
+        }
+        is_likelier = ukernel is CLIPPED and min(columns, k) >= _SMALLEST_CLIPPED_BY_RULE
+        return others | offered if is_likelier else offered | others
     return offered
+
+
+def _with_fewer_multiplies(left: np.dtype, right: np.dtype, columns: int, k: int, isa: Isa) -> Microkernel | None:
+    """These need their weights ahead of time."""
+    if not isa.has("avx2"):
+        return None
+    usual = microkernels_for(left, right, isa)[0]
+    if usual is PAIRS and left == CLIPPED.left and min(columns, k) >= _SMALLEST_CLIPPED and k <= LONGEST_K // 2:
+        return CLIPPED
+    return INNER_PRODUCT if usual is FLOAT and min(columns, k) >= _SMALLEST_INNER_PRODUCT else None
 
 
 def _microkernels(left: np.dtype, right: np.dtype, shape: Shape, isa: Isa) -> list[Microkernel]:

@@ -23,6 +23,7 @@ from halfstep.backends.cpu.kernels.winograd.kernel import (
 from halfstep.backends.cpu.kernels.winograd.matrices import POINTS, WHOLE_POINTS, transforms, whole_transforms
 from halfstep.backends.cpu.kernels.winograd.outliers import channel_gains
 from halfstep.backends.cpu.launch import Argument, Launch, Machine, channels_last
+from halfstep.backends.cpu.weights import Allocator
 from halfstep.backends.layout import PlacedLayer
 from halfstep.ir.graph import Shape
 from halfstep.ir.sizes.arithmetic import arange, choose, divide_up, round_up, smallest
@@ -36,8 +37,6 @@ _FEWEST_LEAN_FILTERS = 128 * 128
 _MOST_FILTERS_BESIDE_VNNI = 256 * 256  # More weights take longer to fetch, at eight times their size, than they save.
 _GROUPS_PACKED_AT_ONCE = 32
 _MOST_ROWS = 10  # The kernel has a loop for each height up to its tile's.
-
-_Allocator = Callable[[Shape, np.dtype], np.ndarray]
 
 
 class _Tactic(NamedTuple):
@@ -95,7 +94,7 @@ def _in_panels(w: np.ndarray, width: int, depth: int) -> np.ndarray:
     return padded.reshape(-1, width, padded.shape[1] // depth, depth, w[0, 0].size).transpose(0, 4, 2, 1, 3)
 
 
-def _pack_plain(w: np.ndarray, lanes: int, allocate: _Allocator) -> np.ndarray:
+def _pack_plain(w: np.ndarray, lanes: int, allocate: Allocator) -> np.ndarray:
     """[panel, C, tap, lanes]"""
     taps = _in_panels(w, lanes, 1)[..., 0].transpose(0, 2, 1, 3)
     packed = allocate(taps.shape, F32)
@@ -103,7 +102,7 @@ def _pack_plain(w: np.ndarray, lanes: int, allocate: _Allocator) -> np.ndarray:
     return packed
 
 
-def _pack(w: np.ndarray, tactic: _Tactic, allocate: _Allocator) -> np.ndarray:
+def _pack(w: np.ndarray, tactic: _Tactic, allocate: Allocator) -> np.ndarray:
     """[panel, position, C / depth, NR, depth], unless it is lean."""
     ukernel, m, (_, width), is_lean = tactic
     if is_lean:
