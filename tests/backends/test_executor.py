@@ -8,6 +8,7 @@ import pytest
 
 from halfstep.backends.cpu.runtime import call as cpu_call
 from halfstep.backends.executor import Executor, HostStep
+from halfstep.errors import DataError
 from halfstep.runtime.engine import compiler_of
 from tests.engines import engine_of, network_of
 from tests.models import Net, run_onnxruntime
@@ -86,3 +87,30 @@ def test_an_arena_goes_with_its_engine(monkeypatch):
     gc.collect()
 
     assert blocks[0]() is None
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_the_shortcut_takes_only_exact_feeds_and_leaves_others_to_the_checks(threads):
+    net = Net()
+    x, shift = net.input("x", [48, 128]), net.input("shift", [128])
+    y = net.Add(net.MatMul(x, net.weight(128, 128)), shift, outputs=["y"])
+    engine, feed = engine_of(model := net.model(y, net.Neg(shift, outputs=["a"])), threads=threads), net.feed()
+    expected, shortcut = engine.run(feed), compiler_of(engine).shortcut
+    np.testing.assert_allclose(expected["y"], run_onnxruntime(model, feed)["y"], atol=1e-4)
+
+    first = shortcut(feed | {"x": np.asfortranarray(feed["x"])})
+    shortcut(net.feed() | {"shift": feed["shift"] + 1})
+
+    assert [*first] == ["y", "a"]
+    np.testing.assert_equal(first, expected)
+    for converted in (feed["shift"].astype(np.float64), feed["shift"].astype(">f4"), feed["shift"].tolist()):
+        np.testing.assert_equal(engine.run(feed | {"shift": converted}), expected)
+    for wrong, message in (
+        (feed | {"shift": feed["shift"][:1]}, "has shape 1, but"),
+        (feed | {"shift": feed["shift"].view(np.int32)}, "has type int32"),
+        (feed | {"more": feed["shift"]}, "no input named 'more'"),
+        ({"x": feed["x"], "shifts": feed["shift"]}, "no input named 'shifts'"),
+        ([*feed.values()], "must be a dictionary"),
+    ):
+        with pytest.raises(DataError, match=message):
+            engine.run(wrong)

@@ -152,7 +152,7 @@ def test_a_size_that_does_not_fit_gets_the_exact_programs_message_and_no_kernel(
     engine.run(good)
     with pytest.raises(DataError) as exact:
         engine_of(model(), "reference").run(bad)
-    monkeypatch.setattr(CpuCall, "start", lambda *_: pytest.fail("a kernel was reached"))
+    monkeypatch.setattr(CpuCall, "run_layers", lambda *_: pytest.fail("a kernel was reached"))
     with pytest.raises(DataError) as guarded:
         engine.run(bad)
     assert str(guarded.value) == str(exact.value)
@@ -228,7 +228,7 @@ def test_a_sequence_too_long_for_a_narrow_table_reaches_no_kernel(precision, mon
     places = net.Range(np.int64(0), net.Gather(net.Shape(x), np.int64(0)), np.int64(1))
     model = net.model(net.MatMul(net.Add(x, net.Gather(net.weight(POSITIONS, 64), places)), net.weight(64, 64)))
     engine = halfstep.build(model, threads=1, precision=precision, calib=[noise(x=(9, 64))])
-    monkeypatch.setattr(CpuCall, "start", lambda *_: pytest.fail("a kernel was reached"))
+    monkeypatch.setattr(CpuCall, "run_layers", lambda *_: pytest.fail("a kernel was reached"))
     with pytest.raises(DataError, match=r"\(x 41x64\) do not fit .* index 40 is out of bounds for axis 0 with size 40"):
         engine.run(noise(x=(POSITIONS + 1, 64)))
 
@@ -238,7 +238,7 @@ def test_a_fixed_index_sets_the_least_size_of_a_free_axis(monkeypatch):
     model = net.model(net.Gather(net.Relu(net.input("x", ["rows", "columns"])), np.array([0, 3, 1]), axis=1))
     engine = halfstep.load(model)
     assert_right(engine, model, noise(x=(2, 4)))
-    monkeypatch.setattr(CpuCall, "start", lambda *_: pytest.fail("a kernel was reached"))
+    monkeypatch.setattr(CpuCall, "run_layers", lambda *_: pytest.fail("a kernel was reached"))
     with pytest.raises(DataError, match=r"\(x 2x3\) do not fit .* index 3 is out of bounds for axis 1 with size 3"):
         engine.run(noise(x=(2, 3)))
 

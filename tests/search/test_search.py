@@ -231,6 +231,7 @@ def test_the_time_limit_holds_at_every_stage(monkeypatch, limit):
         return run(program, *arguments, **options)
 
     monkeypatch.setattr(CpuProgram, "run", slowly)
+    monkeypatch.setattr(CpuBackend, "shortcut", lambda *_: None)
     for clock in ("monotonic", "perf_counter"):
         monkeypatch.setattr(time, clock, lambda: now[0])
     result = optimize(cancelled_offsets(2), noise(1000, seed=1), max_drop=8, time_limit=limit)

@@ -44,6 +44,10 @@ class Chain(NamedTuple):
     tactics: Sequence[str]
 
 
+Shortcut = Callable[[Any], dict[str, Any] | None]
+"""Takes a user's feed, unchecked. Gives the outputs if it is just what a program takes, and otherwise None."""
+
+
 class Program(Protocol):
     """A network made ready to run. Any number of threads may call it at once."""
 
@@ -252,6 +256,10 @@ class Backend(ABC):
 
     def warm_up(self, program: Program, shapes: Sequence[Shape]) -> None:
         """Take from the first call what is slow only once, for the shapes that were tuned."""
+
+    def shortcut(self, program: Program, input_names: Sequence[str]) -> Shortcut | None:
+        """A quicker way to call a program whose sizes are fixed, if there is one."""
+        return None
 
     def reserve(self, calls: Iterable[tuple[Program, Sequence[Shape]]]) -> None:
         """Set up all that calls of these programs at these input shapes would, where that is slow on the device."""

@@ -6,12 +6,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from halfstep.backends.base import Backend, Program
+from halfstep.backends.base import Backend, Program, Shortcut
 from halfstep.backends.executor import IndexOutsideError
 from halfstep.errors import DataError, DeviceError, HalfstepError
 from halfstep.ir.default_inputs import with_defaults_fed
@@ -34,7 +33,6 @@ from halfstep.runtime.target import Target
 
 _MOST_OVERRIDES = 8
 _MOST_RECENT = 256
-_shape_and_type = attrgetter("shape", "dtype")
 _compilers: "weakref.WeakSet[Compiler]" = weakref.WeakSet()
 
 
@@ -55,6 +53,8 @@ class Compiler(GraphCompiler):
         """The programs that a forked child can neither run nor free."""
         self._overridden: dict[frozenset[str], Compiler] = {}
         """For each set of inputs whose defaults a feed has overridden, the compiler of the graph that takes them."""
+        self.shortcut: Shortcut | None = None
+        """To the program for the tuned shapes."""
         _compilers.add(self)
 
     @property
@@ -118,6 +118,7 @@ class Compiler(GraphCompiler):
         self.tuned_shapes = shapes = tuple(tensor.shape for tensor in network.inputs)
         self.programs.add_exact(shapes, program := self.compile(network))
         self.first = program, shapes
+        self.shortcut = self.backend.shortcut(program, self._input_names) if self._plain_dtypes else None
 
     def layers_at(self, shapes: Shapes) -> list[tuple[Layer, str]]:
         if self.flow and not self.flow.rehearsal:
@@ -154,9 +155,11 @@ class Compiler(GraphCompiler):
     def prepare(self, feed: Mapping[str, Any]) -> tuple[Program, list[Any]]:
         """The program for a feed, and its inputs in order. A feed that a program admits needs no other checks."""
         try:
-            arrays = [*map(feed.__getitem__, self._input_names)]
-            key = tuple(map(_shape_and_type, arrays))
-            if len(feed) == len(arrays) and (program := self._recent.get(key) or self._admitting(arrays, key)):
+            arrays, key = [], []
+            for name in self._input_names:  # For a few inputs, a loop takes half the time of `map`.
+                arrays.append(array := feed[name])
+                key += array.shape, array.dtype
+            if len(feed) == len(arrays) and (program := self._recent.get((*key,)) or self._admitting(arrays, (*key,))):
                 return program, arrays
         except (LookupError, AttributeError, TypeError, ValueError):
             pass
@@ -177,7 +180,7 @@ class Compiler(GraphCompiler):
 
     def _admitting(self, arrays: list[Any], key: tuple) -> Program | None:
         """For NumPy arrays of the right types, the guards are all the checks that a new shape needs."""
-        shapes, dtypes = zip(*key, strict=True)
+        shapes, dtypes = key[::2], key[1::2]
         if dtypes != self._plain_dtypes or {*map(type, arrays)} != {np.ndarray} or self._stranded is not None:
             return None
         program = None if shapes == self.tuned_shapes else self.programs.find(shapes)
@@ -194,7 +197,7 @@ class Compiler(GraphCompiler):
         pairs = zip(specs, arrays, strict=True)
         program = self.program_for(self.in_order({s.name: each.shape for s, each in pairs if s.onnx_type is None}))
         if self._plain_dtypes:
-            self._remember(tuple((tuple(each.shape), each.dtype) for each in arrays), program)
+            self._remember(tuple(part for each in arrays for part in (tuple(each.shape), each.dtype)), program)
         return program, arrays
 
     def _overriding(self, feed: Mapping[str, Any]) -> "Compiler | None":

@@ -58,6 +58,8 @@ class Engine:
         An input that has a default value is not among `inputs`, and may be fed or left out.
         On a GPU, CUDA tensors in give CUDA tensors out, and the work is queued on PyTorch's current stream.
         """
+        if out is None and (shortcut := self._compiler.shortcut) and (results := shortcut(feed)):
+            return results
         return self._compiler.run(feed, out)
 
     def context(self, start: Mapping[str, Any] | None = None) -> Context:

@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Self
 
-from halfstep.backends.base import SCHEDULE, Backend, Program, Request
+from halfstep.backends.base import SCHEDULE, Backend, Program, Request, Shortcut
 from halfstep.backends.cpu.isa import Isa, current_isa, processor_name
 from halfstep.backends.cpu.kernels import generator_of
 from halfstep.backends.cpu.launch import Machine
 from halfstep.backends.cpu.peak import CpuLimits
 from halfstep.backends.cpu.runtime.call import CpuArena
 from halfstep.backends.cpu.runtime.program import CpuProgram
+from halfstep.backends.cpu.runtime.shortcut import shortcut_to
 from halfstep.backends.cpu.schedule.buffer_reuse import merge_neighbours
 from halfstep.backends.cpu.weights import CpuWeights
 from halfstep.backends.executor import Executor, HostStep
@@ -34,6 +35,7 @@ _SCHEDULES = {
     "layers": _Schedule(4, False),
     "bands": _Schedule(4, True),
     "layers_fine": _Schedule(1, False),
+    "bands_fine": _Schedule(1, True),
     "layers_coarse": _Schedule(24, False),
     "bands_coarse": _Schedule(24, True),
 }
@@ -95,6 +97,9 @@ class CpuBackend(Backend):
     def warm_up(self, program: Program, shapes: Sequence[Shape]) -> None:
         if isinstance(program, CpuProgram):
             program.warm_up(shapes)
+
+    def shortcut(self, program: Program, input_names: Sequence[str]) -> Shortcut | None:
+        return shortcut_to(program, input_names) if isinstance(program, CpuProgram) else None
 
 
 def _is_one_segment(network: Network) -> bool:

@@ -93,7 +93,7 @@ class CpuCall(Call[NativeCall]):
         self._layout, self._machine, self._arena, self._give_back = layout, machine, arena, give_back
         self._unplaced, self._words = layout.words.copy(), np.empty_like(layout.words)
         """The first has offsets where the second has addresses."""
-        self._unplaced_address, self._address = self._unplaced.ctypes.data, self._words.ctypes.data
+        self._unplaced_address, self.address = self._unplaced.ctypes.data, self._words.ctypes.data
         self._native, self._workspace = layout.layer_loop, layout.size_program and layout.size_program.workspace()
         self._sizes: list[int] | None = []
         self._steady_sizes: list[int] = []
@@ -105,13 +105,14 @@ class CpuCall(Call[NativeCall]):
         self._call_numbers = {call.start: number for number, call in enumerate(layout.calls, 1)}
 
         network, placed, table = layout.network, layout.placed, layout.table
-        inputs = [(tensor, place) for tensor, place in zip(network.inputs, placed.inputs, strict=True) if place]
+        inputs = [(position, place) for position, place in enumerate(placed.inputs) if place]
         self._placed_outputs = [(name, place) for name, place in placed.outputs.items() if place]
-        self._placed_inputs = [(network.inputs.index(t), t, at) for t, at in inputs if at.buffer not in layout.movable]
-        self._moved_inputs = [(tensor, at) for tensor, at in inputs if at.buffer in layout.movable]
-        self._moved_outputs = [(name, at) for name, at in self._placed_outputs if at.buffer in layout.movable]
-        self._moved_positions = [network.inputs.index(tensor) for tensor, _ in self._moved_inputs]
-        mentions = [table.mentions.get(at.buffer, []) for _, at in (*self._moved_outputs, *self._moved_inputs)]
+        self._placed_inputs = [(position, at) for position, at in inputs if at.buffer not in layout.movable]
+        self._moved_positions = [position for position, at in inputs if at.buffer in layout.movable]
+        moved = [(network.outputs[name], at) for name, at in self._placed_outputs if at.buffer in layout.movable]
+        moved += ((network.inputs[position], at) for position, at in inputs if at.buffer in layout.movable)
+        self._moved_tensors = [tensor for tensor, _ in moved]
+        mentions = [table.mentions.get(at.buffer, []) for _, at in moved]
         self._in_moved = np.array([position for each in mentions for position in each], np.intp)
         self._owners = np.repeat(np.arange(len(mentions)), [*map(len, mentions)] or 0)
         """For each word that points into one of the caller's arrays, which."""
@@ -139,28 +140,26 @@ class CpuCall(Call[NativeCall]):
         self._within_moved = self._unplaced[self._in_moved]
         # Python reaches a memoryview in a third of the time of an array.
         self._reports = self._arena.memory.data[: len(self._no_reports)]
-        self._copied_inputs = [(position, tensor, self.read(at)) for position, tensor, at in self._placed_inputs]
-        self._moved_shapes = [self.shape(at) for _, at in self._moved_outputs]
-        self._outputs = [
-            (name, None if at.buffer in layout.movable else self.read(at)) for name, at in self._placed_outputs
-        ]
+        self.copied_inputs = [(position, self.read(at)) for position, at in self._placed_inputs]
+        self._moved_outputs: list[tuple[str, Shape, np.dtype]] = []
+        self.outputs: list[tuple[str, np.ndarray | None, int]] = []
+        """Each with its view of the arena, or else its number among the moved."""
+        for name, at in self._placed_outputs:
+            self.outputs.append(
+                (name, None if at.buffer in layout.movable else self.read(at), len(self._moved_outputs))
+            )
+            if at.buffer in layout.movable:
+                self._moved_outputs.append((name, self.shape(at), at.dtype))
 
-    def run_plain(self, inputs: Sequence[np.ndarray], out: Mapping[str, np.ndarray] | None) -> dict[str, np.ndarray]:
-        """A whole call that is one native call on one thread, with all its arrays copied.
-
-        Such a model runs in microseconds, where each line of Python shows.
-        """
+    def run_whole(self, inputs: Sequence[np.ndarray], out: Mapping[str, np.ndarray] | None) -> dict[str, np.ndarray]:
+        """A call that has no host steps, and so needs no record of what the host holds."""
         try:
-            for position, _, view in self._copied_inputs:
+            for position, view in self.copied_inputs:
                 view[...] = inputs[position]
-            self._reports[:], cursor = self._no_reports, 0
-            while cursor := self._native(self._address, 0, cursor):
-                pass
-            if self._reports != self._no_reports:
-                self.check()
-            if out:
-                return {name: deliver(name, view, out, True) for name, view in self._outputs}
-            return {name: view.copy() for name, view in self._outputs}  # type: ignore[union-attr]
+            moved = self._point_at(inputs, out) if self._moved_tensors else ()
+            self._reports[:] = self._no_reports
+            self.run_layers(self.address, self._noted[1])
+            return self._results(moved, out)
         finally:
             self._give_back(self._arena)
 
@@ -175,48 +174,49 @@ class CpuCall(Call[NativeCall]):
         for (position, axis), size in zip(steady_axes, self._steady_sizes, strict=True):
             if inputs[position].shape[axis] != size:
                 return None
-        sizes, moved, self._sizes = size_program.sizes_of(inputs), {}, None
+        sizes, moved, self._sizes = size_program.sizes_of(inputs), [], None
         sizes.append(self._base)
-        for (name, place), shape in zip(self._moved_outputs, self._moved_shapes, strict=True):
-            moved[name] = _target_for(shape, place.buffer.dtype, out.get(name) if out else None, {})
-            sizes.append(_address_of(moved[name]))
+        for name, shape, dtype in self._moved_outputs:
+            moved.append(target := _target_for(shape, dtype, out.get(name) if out else None))
+            sizes.append(_address_of(target))
         for position in self._moved_positions:
             if not inputs[position].flags.c_contiguous:
                 return None
             sizes.append(_address_of(inputs[position]))
-        if workspace.evaluate(sizes, self._address) or self._noted[0] > self._arena.nbytes:
+        if workspace.evaluate(sizes, self.address) or self._noted[0] > self._arena.nbytes:
             return None
-        for position, _, view in self._copied_inputs:
+        for position, view in self.copied_inputs:
             view[...] = inputs[position]
         self._reports[:] = self._no_reports
-        self.launch(layout.calls[0])
-        if self._reports != self._no_reports:
-            self.check()
-        if len(moved) == len(self._outputs) and not out:
-            return moved
-        return {name: deliver(name, moved.get(name, view), out, view is not None) for name, view in self._outputs}
+        self.run_layers(self.address, self._noted[1])
+        return self._results(moved, out)
 
     def start(self, held: Held, out: Mapping[str, np.ndarray] | None) -> None:
-        for _, tensor, view in self._copied_inputs:
-            view[...] = held[tensor]
-        moved = []
-        # Outputs come first, while `held` has the inputs as the caller gave them.
-        for (name, place), shape in zip(self._moved_outputs, self._moved_shapes, strict=True):
-            array = _target_for(shape, place.dtype, out.get(name) if out else None, held)
-            held[self._layout.network.outputs[name]] = array
-            moved.append(_address_of(array))
-        for tensor, _ in self._moved_inputs:
-            held[tensor] = array = np.ascontiguousarray(held[tensor])
-            moved.append(_address_of(array))
-        if moved:
-            self._words[self._in_moved] = self._within_moved + np.array(moved)[self._owners]
+        inputs = [*map(held.__getitem__, self._layout.network.inputs)]
+        for position, view in self.copied_inputs:
+            view[...] = inputs[position]
+        if self._moved_tensors:
+            held.update(zip(self._moved_tensors, self._point_at(inputs, out), strict=True))
         self._reports[:] = self._no_reports
 
+    def _point_at(self, inputs: Sequence[Any], out: Mapping[str, np.ndarray] | None) -> list[np.ndarray]:
+        """The outputs and then the inputs that kernels use outside the arena. Keep them until the call ends."""
+        moved: list[np.ndarray] = []
+        for name, shape, dtype in self._moved_outputs:
+            given, others = (out.get(name), [*inputs, *moved]) if out else (None, [])
+            moved.append(_target_for(shape, dtype, given, others))
+        for position in self._moved_positions:
+            moved.append(np.ascontiguousarray(inputs[position]))
+        self._words[self._in_moved] = self._within_moved + np.array([*map(_address_of, moved)])[self._owners]
+        return moved
+
     def launch(self, stage: NativeCall) -> None:
-        team = borrow_team(self._machine.threads) if self._is_parallel(stage) else None
+        self.run_layers(self.address + 8 * stage.start, self._threads_of(stage))
+
+    def run_layers(self, address: int, threads: int) -> None:
+        team, cursor = borrow_team(self._machine.threads) if threads > 1 else None, 0
         try:
-            cursor = 0
-            while cursor := self._native(self._address + 8 * stage.start, team.address if team else 0, cursor):
+            while cursor := self._native(address, team.address if team else 0, cursor):
                 pass
         finally:
             if team:
@@ -225,10 +225,10 @@ class CpuCall(Call[NativeCall]):
     def time(self, stage: NativeCall, seconds: list[float]) -> None:
         ticks = np.zeros(len(stage.owners) + 1, I64)
         self._words[stage.start + Header.CLOCK] = ticks.ctypes.data
-        team = borrow_team(self._machine.threads) if self._is_parallel(stage) else None
+        team = borrow_team(self._machine.threads) if self._threads_of(stage) > 1 else None
         try:
             cursor, started = 0, time.perf_counter()
-            while cursor := self._native(self._address + 8 * stage.start, team.address if team else 0, cursor):
+            while cursor := self._native(self.address + 8 * stage.start, team.address if team else 0, cursor):
                 pass
             per_tick = (time.perf_counter() - started) / max(int(ticks[-1] - ticks[0]), 1)
         finally:
@@ -265,21 +265,24 @@ class CpuCall(Call[NativeCall]):
             raise SuspectedOverflowError
 
     def finish(self, held: Held, out: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return self._results([*map(held.get, self._moved_tensors)], out)
+
+    def _results(self, moved: Sequence[Any], out: Mapping[str, np.ndarray] | None) -> dict[str, np.ndarray]:
         if self._reports != self._no_reports:
             self.check()
         results = {}
-        for name, view in self._outputs:
-            if view is None:
-                results[name] = deliver(name, held[self._layout.network.outputs[name]], out)
+        for name, view, number in self.outputs:
+            if out:
+                results[name] = deliver(name, moved[number] if view is None else view, out, view is not None)
             else:
-                results[name] = deliver(name, view, out, True) if out else view.copy()
+                results[name] = moved[number] if view is None else view.copy()
         return results
 
     def end(self) -> None:
         self._give_back(self._arena)
 
-    def _is_parallel(self, stage: NativeCall) -> bool:
-        return self._noted[self._call_numbers[stage.start]] > 1
+    def _threads_of(self, stage: NativeCall) -> int:
+        return self._noted[self._call_numbers[stage.start]]
 
 
 def _address_of(array: np.ndarray) -> int:
@@ -287,9 +290,9 @@ def _address_of(array: np.ndarray) -> int:
     return _word_at(id(array) + object.__basicsize__).value
 
 
-def _target_for(shape: Shape, dtype: np.dtype, given: np.ndarray | None, held: Held) -> np.ndarray:
+def _target_for(shape: Shape, dtype: np.dtype, given: np.ndarray | None, others: Sequence[Any] = ()) -> np.ndarray:
     """The caller's array, if kernels can write it. No input is overwritten, as the call may have to be run again."""
     if given is None or given.shape != shape or not given.flags.c_contiguous:
         return np.empty(shape, dtype)
-    is_in_use = any(isinstance(other, np.ndarray) and np.may_share_memory(given, other) for other in held.values())
+    is_in_use = any(isinstance(other, np.ndarray) and np.may_share_memory(given, other) for other in others)
     return np.empty(shape, dtype) if is_in_use else given

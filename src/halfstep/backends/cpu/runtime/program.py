@@ -23,7 +23,6 @@ from halfstep.backends.trimming import trimmed
 from halfstep.errors import DeviceError
 from halfstep.ir.graph import Shape
 from halfstep.ir.sizes.arithmetic import largest, round_up, smallest
-from halfstep.ir.sizes.terms import is_one
 from halfstep.layers.kinds import Network, StatePorts
 from halfstep.layers.tensor import BF16, BYTES, I64
 
@@ -45,7 +44,7 @@ class CpuProgram(Executor[NativeCall]):
         arenas: ArenaPool[CpuArena],
     ) -> None:
         """`tactics` has one for each placed layer."""
-        self._machine, self._arenas = machine, arenas
+        self._machine, self.arenas = machine, arenas
         layers, computed = [each.layer for each in placed.layers], trimmed(placed)
         self.computed_shapes = [each.layer.shape for each in computed.layers]
         """Each layer's shape, less the results that nothing reads."""
@@ -91,22 +90,21 @@ class CpuProgram(Executor[NativeCall]):
         )
         placed_outputs = [name for name, place in placed.outputs.items() if place]
         super().__init__(network, list(zip(layers, tactics, strict=True)), stages, placed_outputs)
-        self._is_plain = is_all_native and is_one(calls[0].threads) and not movable and not terms
+        self.is_all_native = is_all_native
 
     def run(self, inputs: Sequence[Any], out: Mapping[str, np.ndarray] | None = None) -> dict[str, Any]:
         while True:
             try:
-                if self._is_plain:
-                    arena = self._arenas.borrow()
-                    return (arena.bindings.get(id(self)) or self._bind(arena, inputs)).run_plain(inputs, out)
                 if self.layout.sequel:
-                    arena = self._arenas.borrow()
+                    arena = self.arenas.borrow()
                     try:
                         call = arena.bindings.get(id(self))
                         if call and (results := call.run_sequel(inputs, out)) is not None:
                             return results
                     finally:
-                        self._arenas.give_back(arena)
+                        self.arenas.give_back(arena)
+                if self.is_all_native:
+                    return self._open(inputs, out or {}).run_whole(inputs, out)
                 return Executor.run(self, inputs, out)
             except SuspectedOverflowError:
                 continue
@@ -123,21 +121,21 @@ class CpuProgram(Executor[NativeCall]):
 
     def warm_up(self, shapes: Sequence[Shape]) -> None:
         """Lay an arena out, and fault its pages in. One that is too large is left for a call to report."""
-        arena = self._arenas.borrow()
+        arena = self.arenas.borrow()
         with suppress(DeviceError):
             self._bind(arena, [np.broadcast_to(0, shape) for shape in shapes])
             arena.memory[:_MOST_WARMED_BYTES:_PAGE] = 0
-        self._arenas.give_back(arena)
+        self.arenas.give_back(arena)
 
     def _open(self, inputs: Sequence[Any], out: Mapping[str, np.ndarray]) -> CpuCall:
-        arena = self._arenas.borrow()
+        arena = self.arenas.borrow()
         call = arena.bindings.get(id(self))
         return call if call and call.fits(inputs) else self._bind(arena, inputs)
 
     def _bind(self, arena: CpuArena, inputs: Sequence[Any]) -> CpuCall:
         """An arena that grows drops its bindings, and so does one whose binding is left half changed."""
         known = arena.bindings.pop(id(self), None)
-        call = known or CpuCall(self.layout, self._machine, arena, self._arenas.give_back)
+        call = known or CpuCall(self.layout, self._machine, arena, self.arenas.give_back)
         call.lay_out(inputs)
         return arena.bind(self, call)
 
