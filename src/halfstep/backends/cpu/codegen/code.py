@@ -321,6 +321,10 @@ class Code:
             plain = float(np.float32(number)) if dtype == F32 else int(number)
         return Value(self, ir.Constant(llvm_type(dtype), plain), dtype)
 
+    def vector(self, numbers: np.ndarray) -> Value:
+        raw = ir.Constant(llvm_type(numbers.dtype, numbers.size), numbers.tolist())
+        return Value(self, raw, numbers.dtype, numbers.size)
+
     def aligned(self, *operands: Operand, width: int = 0) -> list[Value]:
         """The operands with one type and width."""
         known = [each for each in operands if isinstance(each, Value)]
@@ -373,8 +377,7 @@ class Code:
             index.set(current + step)
 
     def first_lanes(self, count: Value, width: int) -> Span:
-        numbers = Value(self, ir.Constant(llvm_type(I32, width), list(range(width))), I32, width)
-        return Span(width, numbers < count.at_most(width).converted("trunc", I32))
+        return Span(width, self.vector(np.arange(width, dtype=I32)) < count.at_most(width).converted("trunc", I32))
 
     def spans(self, count: Value | int, width: int) -> Iterator[tuple[Value, Span]]:
         """Cover `count` lanes: a loop of whole vectors, then the rest, which is masked unless its size is known now."""

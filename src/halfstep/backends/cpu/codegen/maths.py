@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 
 import numpy as np
 from llvmlite import ir
 
-from halfstep.backends.cpu.codegen.code import Value
+from halfstep.backends.cpu.codegen.code import Operand, Value
 from halfstep.backends.cpu.codegen.convert import by_register, convert
 from halfstep.layers.tensor import F32, I32
 
@@ -24,9 +25,10 @@ _TANH = (
     (1.0, 0.134004677, 0.00351874531, 2.09938556e-05, 1.3897665e-08),
     (1.0, 0.467337879, 0.0259648987, 0.000332365017, 7.99654081e-07),
 )
+_PIECES, _GATE_CLOSES = 32, 5.4  # Two registers hold a table of 32. Below -5.4, a GELU's gate is under 2**-24.
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def _polynomial(x: Value, coefficients: Sequence[Operand]) -> Value:
     result = x.code.value(coefficients[-1], F32)
     for coefficient in reversed(coefficients[:-1]):
         result = result.times_plus(x, coefficient)
@@ -55,7 +57,7 @@ def exp(x: Value) -> Value:
 def exp_of_negative(x: Value, degree: int) -> Value:
     """For a softmax. What is under 2**-64 is zero, as subnormal numbers are slow to make and to multiply."""
     y = x * math.log2(math.e)
-    if _has_estimates(x):
+    if in_avx512(x):
         return by_register(lambda part: (part < -64).choose(0, _scaled_power(part, degree)), y)
     rounded = y + (_ROUNDER + 127)
     fraction = y - (rounded - (_ROUNDER + 127))
@@ -63,7 +65,7 @@ def exp_of_negative(x: Value, degree: int) -> Value:
 
 
 def _one_plus_exp_of_minus(x: Value, degree: int) -> Value:
-    if _has_estimates(x):
+    if in_avx512(x):
         return by_register(lambda y: _scaled_power(y, degree), x * -math.log2(math.e)) + 1
     x = x.at_least(-83).at_most(69)
     rounded = x.times_plus(-math.log2(math.e), _ROUNDER + 127)
@@ -84,7 +86,7 @@ def _scaled_power(y: Value, degree: int) -> Value:
 
 def sigmoid(x: Value) -> Value:
     denominator = _one_plus_exp_of_minus(x, 5)
-    if not _has_estimates(x):
+    if not in_avx512(x):
         return x.code.value(1, F32) / denominator
     # One step of Newton's method takes a third of the time of a division. An infinity makes its error NaN.
     estimate = by_register(_rough_reciprocal, denominator)
@@ -95,10 +97,10 @@ def sigmoid(x: Value) -> Value:
 def rough_sigmoid(x: Value) -> Value:
     """Good to 2e-4 of its value, which is a twentieth of an INT8 step."""
     denominator = _one_plus_exp_of_minus(x, 3)
-    return by_register(_rough_reciprocal, denominator) if _has_estimates(x) else x.code.value(1, F32) / denominator
+    return by_register(_rough_reciprocal, denominator) if in_avx512(x) else x.code.value(1, F32) / denominator
 
 
-def _has_estimates(x: Value) -> bool:
+def in_avx512(x: Value) -> bool:
     return x.width > 0 and x.code.isa.has("avx512dq")
 
 
@@ -118,6 +120,42 @@ def erf(x: Value) -> Value:
 
 def tanh(x: Value) -> Value:
     return _odd_and_saturating(x, *_TANH)
+
+
+def gelu_from_tables(x: Value, approximate: str) -> Value:
+    """With AVX-512, a cubic for each short piece of the gate is half the work of its formula, and as close: 2e-7."""
+    code = x.code
+
+    def register(x: Value) -> Value:
+        lesser_magnitude, every_lane, rounding = ir.IntType(32)(0b1010), ir.IntType(16)(-1), ir.IntType(32)(4)
+        limit = code.value(_GATE_CLOSES, F32).spread(x.width)
+        arguments = x, limit, lesser_magnitude, x, every_lane, rounding
+        size = x.like(code.call("llvm.x86.avx512.mask.range.ps.512", x.raw.type, *arguments))
+        piece = size.times_plus((_PIECES - 1) / _GATE_CLOSES, _ROUNDER).bits_as(I32)
+        tail = _polynomial(size, [_looked_up(table, piece) for table in _gate_tables(approximate)])
+        return x * (x < 0).choose(tail, code.value(1, F32) - tail)
+
+    return by_register(register, x)
+
+
+def _looked_up(table: np.ndarray, index: Value) -> Value:
+    """By the five lowest bits."""
+    low, high = (index.code.vector(half) for half in np.split(table, 2))
+    return low.like(index.code.call("llvm.x86.avx512.vpermi2var.ps.512", low.raw.type, low, index, high))
+
+
+def _gate_below_zero(approximate: str, size: np.ndarray) -> np.ndarray:
+    if approximate == "tanh":
+        return 0.5 - np.tanh(math.sqrt(2 / math.pi) * (size + 0.044715 * size**3)) / 2
+    return np.vectorize(math.erfc)(size * math.sqrt(0.5)) / 2
+
+
+@cache
+def _gate_tables(approximate: str) -> np.ndarray:
+    """A row for each coefficient. The last piece is zero."""
+    step, gate = _GATE_CLOSES / (_PIECES - 1), partial(_gate_below_zero, approximate)
+    pieces = [_fit(gate, max(0, piece - 0.5) * step, (piece + 0.5) * step, 3) for piece in range(_PIECES - 1)]
+    return np.array([*pieces, [0] * 4], F32).T
 
 
 def log(x: Value) -> Value:
