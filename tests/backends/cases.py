@@ -268,8 +268,8 @@ def batched(c, dtype):
     c.keep(*(c.MatMul(c.floats(*left, dtype=dtype), c.floats(*right, dtype=dtype)) for left, right in shapes))
 
 
-def attention(c, dtype, mask=None):
-    for queries, depth, length, width in [(1, 8, 2, 3), (7, 5, 17, 16), (33, 64, 65, 65), (13, 33, 31, 9)]:
+def attention(c, dtype, mask=None, sizes=((1, 8, 2, 3), (7, 5, 17, 16), (33, 64, 65, 65), (13, 33, 31, 9))):
+    for queries, depth, length, width in sizes:
         q, k, v = (
             c.floats(2, 3, *shape, dtype=dtype) for shape in [(queries, depth), (length, depth), (length, width)]
         )
@@ -317,6 +317,14 @@ def functions(c, ops, exact=False):
     c.exact, c.each_value = exact, True
     x = c.array(np.concatenate([SPECIAL, c.random.uniform(-6, 6, 300).astype(F32)]))
     c.keep(*(c.node(op, x) for op in ops.split()))
+
+
+def gates(c):
+    """GELUs, closely enough to meet each piece of a table; a formula that only resembles one; and SiLU."""
+    c.each_value = True
+    x = c.array(np.concatenate([SPECIAL, np.linspace(-6, 6, 999, dtype=F32)]))
+    gate = c.Add(c.Mul(c.Erf(c.Mul(x, math.sqrt(0.5))), 0.5), 0.5)
+    c.keep(c.Gelu(x), c.Gelu(x, approximate="tanh"), c.Mul(c.Abs(x), gate), c.Mul(x, c.Sigmoid(x)))
 
 
 def pairs(c, ops, dtype, exact=True):
@@ -498,6 +506,7 @@ _add("attention", attention, dtypes=(F32, BF16))
 _add("attention-added-mask", attention, dtypes=(F16,), mask="added")
 _add("attention-causal-mask", attention, dtypes=(F16,), mask="causal")
 _add("attention-hiding-mask", attention, dtypes=(F32,), mask="hiding")
+_add("attention-blocks", attention, dtypes=(F32, BF16), mask="added", sizes=[(49, 32, 49, 32), (29, 36, 147, 84)])
 _add("grid-sample", grid_sample, 17, dtypes=(F32, F16))
 _add("grid-sample-border", grid_sample, 3, padding_mode="border", align_corners=1)
 _add("grid-sample-nearest", grid_sample, 33, mode="nearest")
@@ -506,6 +515,7 @@ _add("deformable-odd", deformable, 5, 3)
 _add("exact-functions", functions, "Neg Floor Ceil Round Sqrt Relu IsNaN IsInf Reciprocal LeakyRelu HardSwish", True)
 _add("smooth-functions", functions, "Exp Log Tanh Erf Sigmoid Sin Cos")
 _add("activations", functions, "Gelu Elu Softplus Mish Softsign")
+_add("gates", gates)
 _add("arithmetic", pairs, "Add Sub Mul Div Max Min Less LessOrEqual Equal", F32)
 _add("powers", pairs, "Pow", F32, False)
 _add("integers", pairs, "Add Sub Mul Max Min Less Equal", dtypes=(I32, I64, U8, I8))

@@ -100,6 +100,13 @@ def test_leaving_hidden_keys_out_changes_no_bit(fill, dtype, isa, monkeypatch):
     np.testing.assert_array_equal(skipping, check(case, isa=isa))
 
 
+def test_padding_that_is_the_same_for_every_query_is_left_out_with_no_bit_changed(monkeypatch):
+    case = grouped(30, 115, np.where(np.arange(115) < 37, 0, LOWEST))
+    skipping = check(case)
+    monkeypatch.setattr(hidden_keys, "can_hide", lambda scores: False)
+    np.testing.assert_array_equal(skipping, check(case))
+
+
 def test_a_group_whose_heads_have_their_own_masks_takes_the_keys_that_any_sees():
     check(grouped(40, 80, np.stack([causal(40, 80, -np.inf), causal(40, 80, 0), causal(40, 80, LOWEST)])))
 

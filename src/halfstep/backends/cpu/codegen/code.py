@@ -217,6 +217,25 @@ def joined(parts: Sequence[Value]) -> Value:
     return low.padded(width).lanes([*range(low.width), *range(width, width + high.width)], high.padded(width))
 
 
+def transposed(rows: Sequence[Value]) -> list[Value]:
+    """A square of 4, 8 or 16 words a side. Shuffles stay within 16 bytes at first, where they are cheapest."""
+    side, rows = len(rows), list(rows)
+
+    def shuffle_pairs(apart: int, picks: Callable[[int], list[int]]) -> None:
+        for i in (i for i in range(side) if not i & apart):
+            rows[i], rows[i + apart] = (rows[i].lanes(picks(half), rows[i + apart]) for half in (0, 1))
+
+    def unpacked(*order: int) -> Callable[[int], list[int]]:
+        return lambda half: [quad + 2 * half + each for quad in range(0, side, 4) for each in order]
+
+    shuffle_pairs(1, unpacked(0, side, 1, side + 1))
+    shuffle_pairs(2, unpacked(0, 1, side, side + 1))
+    rows[1::4], rows[2::4] = rows[2::4], rows[1::4]
+    for apart in (4, 8)[: side // 8]:
+        shuffle_pairs(apart, lambda half: [lane for lane in range(2 * side) if lane // 4 % 2 == half])
+    return rows
+
+
 @dataclass(frozen=True, eq=False)
 class Pointer:
     """Offsets count elements. Booleans are stored as bytes."""

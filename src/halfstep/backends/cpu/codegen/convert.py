@@ -125,7 +125,9 @@ def _to_half(x: Value) -> Value:
 
 def _to_bfloat(x: Value) -> Value:
     if x.code.isa.has("avx512bf16") and x.width:
-        return by_register(_bfloat_register, x)
+        registers = _registers(x)
+        pairs = (registers[start : start + 2] for start in range(0, len(registers), 2))
+        return joined([_bfloat_registers(pair) for pair in pairs]).lanes(range(x.width))
     bits = x.bits_as(I32)
     return x.is_nan().choose(0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).converted("trunc", BF16)
 
@@ -146,6 +148,9 @@ def bfloat_type(width: int) -> ir.Type:
     return ir.VectorType(_BFloatType(), width)
 
 
-def _bfloat_register(x: Value) -> Value:
-    raw = x.code.call("llvm.x86.avx512bf16.cvtneps2bf16.512", bfloat_type(x.width), x)
-    return Value(x.code, x.code.builder.bitcast(raw, llvm_type(BF16, x.width)), BF16, x.width)
+def _bfloat_registers(registers: list[Value]) -> Value:
+    """One instruction takes one or two."""
+    code, width = registers[0].code, 16 * len(registers)
+    name = "cvtneps2bf16" if len(registers) == 1 else "cvtne2ps2bf16"
+    raw = code.call(f"llvm.x86.avx512bf16.{name}.512", bfloat_type(width), *reversed(registers))
+    return Value(code, code.builder.bitcast(raw, llvm_type(BF16, width)), BF16, width)

@@ -55,19 +55,17 @@ def exp(x: Value) -> Value:
 
 
 def exp_of_negative(x: Value, degree: int) -> Value:
-    """For a softmax. What is under 2**-64 is zero, as subnormal numbers are slow to make and to multiply."""
-    y = x * math.log2(math.e)
-    if in_avx512(x):
-        return by_register(lambda part: (part < -64).choose(0, _scaled_power(part, degree)), y)
-    rounded = y + (_ROUNDER + 127)
-    fraction = y - (rounded - (_ROUNDER + 127))
-    return (y < -64).choose(0, _polynomial(fraction, _fit(np.exp2, -0.5, 0.5, degree)) * _power_of_two(rounded))
+    """For a softmax. What is under 2**-63.5 is zero, as subnormal numbers are slow to make and to multiply."""
+    x = x.at_least(-64 * math.log(2))
+    rounded = x.times_plus(math.log2(math.e), _ROUNDER + 64)  # Its power is 2**(n - 63), and zero at the limit.
+    fraction = x.times_plus(math.log2(math.e), x.code.value(_ROUNDER + 64, F32) - rounded)
+    return _polynomial(fraction, _fit(lambda y: np.exp2(y + 63), -0.5, 0.5, degree)) * _power_of_two(rounded)
 
 
 def _one_plus_exp_of_minus(x: Value, degree: int) -> Value:
     if in_avx512(x):
         return by_register(lambda y: _scaled_power(y, degree), x * -math.log2(math.e)) + 1
-    x = x.at_least(-83).at_most(69)
+    x = x.at_least(-128 * math.log(2)).at_most(69)  # The power is infinite at the limit, so that a gate closes fully.
     rounded = x.times_plus(-math.log2(math.e), _ROUNDER + 127)
     fraction = x.times_plus(-math.log2(math.e), x.code.value(_ROUNDER + 127, F32) - rounded)
     return _polynomial(fraction, _fit(np.exp2, -0.5, 0.5, degree)).times_plus(_power_of_two(rounded), 1)

@@ -1,7 +1,7 @@
 """The GEMM of two activations. Each task packs the panels that it needs."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from halfstep.backends.cpu.codegen.code import Pointer, Span, Value
 from halfstep.backends.cpu.isa import Isa
@@ -21,7 +21,7 @@ from halfstep.backends.cpu.launch import (
 )
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Strided
-from halfstep.ir.sizes.arithmetic import round_up, upper_bound
+from halfstep.ir.sizes.arithmetic import round_up
 
 _BLOCK_BYTES = 256 << 10
 
@@ -38,11 +38,6 @@ class Multiplier:
     def of(left: Strided, right: Strided, isa: Isa) -> "Multiplier":
         ukernel = microkernels_for(left.dtype, right.dtype, isa)[0]
         return Multiplier(ukernel, ukernel.tiles(isa)[0], ukernel.sums_in_stretches(left.dtype, left.shape[-1]))
-
-    def narrowed(self, columns: int, lanes: int) -> "Multiplier":
-        """With a panel no wider than so many columns need."""
-        width = round_up(min(upper_bound(columns), self.tile.columns), lanes)
-        return replace(self, tile=self.tile._replace(columns=width))
 
     def stage_rows(
         self, source: Access, outer: Value, first: Value, count: Value, k: Value, target: Pointer, pitch: Value

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from halfstep.backends.cpu.codegen.code import CACHE_LINE, Pointer, Span, Value, joined
+from halfstep.backends.cpu.codegen.code import CACHE_LINE, Pointer, Span, Value, transposed
 from halfstep.backends.cpu.codegen.convert import convert
 from halfstep.backends.cpu.kernels.microkernel import Microkernel
 from halfstep.ir.sizes.arithmetic import round_up
@@ -56,15 +56,13 @@ def stage_transposed(
     row: Callable[[Value], Pointer], count: Value, k: int, target: Pointer, width: int, ukernel: Microkernel
 ) -> None:
     """Pack `count` rows of k values as the columns of a panel, and further ones to fill the last vector."""
-    code, side = target.code, 8
+    code, side = target.code, target.code.isa.lanes
     chunk = side * ukernel.depth
-    for first in code.range(0, ((count + (code.isa.lanes - 1)) & -code.isa.lanes).at_most(width), min(side, width)):
-        rows = [row(first + each) for each in range(min(side, width))]
+    for first in code.range(0, count.at_most(width), side):
+        rows = [row(first + each) for each in range(side)]
         for offset, span in code.spans(k, chunk):
             words = [convert((each + offset).load(span), target.dtype).padded(chunk).bits_as(I32) for each in rows]
-            block = joined(words)
-            for step in range(math.ceil(span.width / ukernel.depth)):
-                column = block.lanes(range(step, side * len(rows), side))
+            for step, column in enumerate(transposed(words)[: math.ceil(span.width / ukernel.depth)]):
                 ((target + offset * width).of(I32) + first + step * width).store(column)
     for step in range(round_up(k, ukernel.depth), round_up(k, ukernel.k_multiple), ukernel.depth):
         (target + step * width).of(I32).store(code.value(0, I32), Span(width))

@@ -88,9 +88,10 @@ class Heads:
 
     @property
     def rows_masked_alike(self) -> int:
-        """How many in a row have the same masks: a whole group, unless those differ by head."""
-        is_shared = all(same(stride, 0) for mask in self.masks for stride in mask.strides[self.outer_axes : -2])
-        return self.group if is_shared else 1
+        """How many in a row have the same masks: all, or a whole group, unless those differ by head."""
+        if not all(same(stride, 0) for mask in self.masks for stride in mask.strides[self.outer_axes : -2]):
+            return 1
+        return self.rows if all(same(mask.strides[-2], 0) for mask in self.masks) else self.group
 
     def bound(self, arguments: dict[str, Argument]) -> Operands:
         arguments |= {"outers": self.outers, "length": self.length, "value_depth": self.columns}

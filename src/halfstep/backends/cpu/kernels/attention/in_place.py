@@ -125,11 +125,14 @@ class InPlaceAttention:
         self._multiply_keys(code, outer, keys, values, scores)
         for row in code.range(number("rows")):
             products = scores + row * number("score_pitch")
-            peak = self.operands.scores.apply(code, outer, row, first, end - first, products)
+            peak = self.operands.scores.apply(outer, [row], first, end - first, [products], 2 * lanes).fold(
+                Value.at_least
+            )
             _Sums.at(code, sums, row).peak.store(peak.at_least(_LOWEST))  # A whole part may be masked with -inf.
         for row in code.range(number("rows")):
             weights, mine = scores + row * number("score_pitch"), _Sums.at(code, sums, row)
-            mine.total.store(exponentiate(weights, end - first, mine.peak.load(), weights, lanes))
+            totals = exponentiate([weights], end - first, [mine.peak.load()], [weights], lanes)
+            mine.total.store(totals.fold(Value.__add__))
         self._weigh_values(code, values, next_keys, scores, sums)
         for row in code.range((number("parts") > 1).choose(0, number("rows"))):
             mine = _Sums.at(code, sums, row)
