@@ -10,7 +10,8 @@ from fnmatch import fnmatchcase
 from typing import Self
 
 from halfstep.errors import UsageError, check_choice
-from halfstep.ir.graph import Graph, Shape
+from halfstep.ir.graph import Graph, Node, Shape
+from halfstep.ir.tensors import numpy_type
 from halfstep.ops.op import Role
 from halfstep.ops.operators import control_flow, op_of
 from halfstep.quantize.calibration.calibrators import CALIBRATORS, DEFAULT_CALIBRATOR
@@ -265,13 +266,15 @@ class _Decider:
 
 def _why_exact_input_is_needed(structure: Structure, layer: Layer) -> str:
     """These reasons hold whatever calibration saw: it may have met no empty sample, and only the first positions."""
+    if layer.role is Role.EMBEDDING and _feeds(structure, layer, lambda node: _is_wave(node) or _is_exact(node)):
+        return "its table holds angles or whole numbers, which rounding would turn into others"
     if (weighted := structure.weighted.get(layer.anchor)) is None:
         return ""
     if weighted.source in structure.masked and weighted.source in structure.downstream:
         return (
             f"its input {weighted.source!r} can hold a mask's huge constant, which no narrow format holds beside data"
         )
-    if weighted.source not in structure.downstream and _feeds_a_wave(structure, layer):
+    if weighted.source not in structure.downstream and _feeds(structure, layer, _is_wave):
         return "it turns positions into angles, and a sine feels their absolute error"
     return ""
 
@@ -300,11 +303,21 @@ def _why_layer_reads_floats(structure: Structure, layer: Layer, precision: str) 
     return f"it is not between two {name} layers, so rounding here would lose accuracy and save nothing"
 
 
-def _feeds_a_wave(structure: Structure, layer: Layer) -> bool:
+def _is_wave(node: Node) -> bool:
+    return node.op in ("Sin", "Cos")
+
+
+def _is_exact(node: Node) -> bool:
+    """Whether it takes a float for a whole number or a flag."""
+    return node.op == "Equal" or (node.op == "Cast" and "float" not in numpy_type(node.attributes["to"]).name)
+
+
+def _feeds(structure: Structure, layer: Layer, is_sought: Callable[[Node], bool]) -> bool:
+    """Through elementwise nodes and moves alone."""
     waiting, seen = [layer.anchor], set()
     while waiting:
         for reader in (each for name in waiting.pop().outputs for each in structure.graph.consumers.get(name, ())):
-            if reader.op in ("Sin", "Cos"):
+            if is_sought(reader):
                 return True
             if reader not in seen and structure.roles[reader] in (Role.ELEMENTWISE, Role.MOVE):
                 seen.add(reader)
