@@ -143,6 +143,49 @@ def test_a_layer_in_a_branch_is_compensated():
     assert 0 < calibrated < 0.7 * plain
 
 
+@pytest.mark.parametrize("is_read_outside", [False, True])
+def test_weights_that_branches_share_are_stored_once_and_known_to_every_command(is_read_outside, tmp_path):
+    """Optimum's merged decoders share all their weights in this way."""
+    net = Net()
+    x, weight = net.input("x", ["batch", WIDTH]), net.weight(WIDTH, WIDTH)
+    first = net.MatMul(x, weight, name="outer") if is_read_outside else x
+    bodies = (
+        lambda body: body.MatMul(first, weight, name="usual"),
+        lambda body: body.MatMul(body.Neg(first), weight, name="rare"),
+    )
+    model = net.model(branch(net, net.Less(net.ReduceMin(x, keepdims=0), 0.0), *bodies, ["y"]))
+    engine, feed = build(model, calib=rows(128), scheme="tensorrt", output=tmp_path / "engine.onnx"), rows(8, seed=2)
+    expected = engine.run(feed)["y"]
+
+    np.testing.assert_array_equal(build(model, plan=tmp_path / "engine.onnx").run(feed)["y"], expected)
+    amended = halfstep.build(engine, layer_precision="usual=fp32", **REFERENCE)
+    assert precisions(amended, "usual", "rare") == ["fp32", "int4"]
+    np.testing.assert_allclose(amended.run(feed)["y"], expected, atol=1e-5)
+
+    halfstep.export(engine, tmp_path / "out.onnx")
+    exported = onnx.load(tmp_path / "out.onnx")
+    np.testing.assert_allclose(run_onnxruntime(exported, feed)["y"], expected, atol=1e-5)
+    (choice,) = (node for node in exported.graph.node if node.op_type == "If")
+    assert all("Transpose" not in [node.op_type for node in each.g.node] for each in choice.attribute)
+    for file in (exported, onnx.load(tmp_path / "engine.onnx")):
+        assert [each.data_type for each in file.graph.initializer].count(TensorProto.INT4) == 1
+
+
+@pytest.mark.parametrize("use", ["index", "angle", "code"])
+def test_a_table_whose_exact_values_matter_stays_float(use):
+    net = Net()
+    table = net.random.integers(0, VOCABULARY, (VOCABULARY, 32)).astype(np.float32)
+    found = net.Identity(net.Gather(table, net.input("input_ids", ["batch", "length"], np.int64), name="table"))
+    if use == "index":
+        y = net.Gather(net.weight(VOCABULARY), net.Cast(found, to=TensorProto.INT64), outputs=["y"])
+    elif use == "angle":
+        y = net.Cos(net.Concat(found, found, axis=-1), outputs=["y"])
+    else:
+        y = net.Where(net.Equal(found, 7.0), 1.0, 0.0, outputs=["y"])
+    engine = build(model := net.model(y))
+    assert precisions(engine, "table") == ["fp32"] and error_of(engine, model, UNSEEN) < 1e-5
+
+
 def test_on_a_gpu_tensors_are_fp16_and_inputs_are_not_rounded():
     graph = load_model(language_model())
     plan = Planner(graph, fast_half="fp16").plan("int4")

@@ -58,23 +58,23 @@ def bits_of(levels: np.dtype) -> int:
     return 4 if levels in NIBBLE_TYPES else 8
 
 
-def write_blocked_weights(
-    writer: GraphWriter,
-    hint: str,
-    levels: np.ndarray,
-    scales: np.ndarray,
-    zero_points: np.ndarray | None,
-    axis: int,
-    block: int,
-) -> str:
-    """An FP32 tensor. FP16 scales are widened first, as a DQ gives the type of its scales."""
-    inputs = [writer.fresh(f"{hint}/levels"), writer.new_constant(f"{hint}/scales", scales)]
-    writer.constants[inputs[0]] = compact(levels)
-    if scales.dtype != np.float32:
-        inputs[1] = writer.insert("Cast", f"{hint}/wide_scales", inputs[1], to=TensorProto.FLOAT)
+def store_blocks(
+    writer: GraphWriter, hint: str, levels: np.ndarray, scales: np.ndarray, zero_points: np.ndarray | None
+) -> tuple[str, ...]:
+    """The names of the new constants."""
+    names = [writer.fresh(f"{hint}/levels"), writer.new_constant(f"{hint}/scales", scales)]
+    writer.constants[names[0]] = compact(levels)
     if zero_points is not None:
-        inputs.append(writer.new_constant(f"{hint}/zero_points", zero_points))
-    return writer.insert(DEQUANTIZE, f"{hint}/dequantized", *inputs, axis=axis, block_size=block)
+        names.append(writer.new_constant(f"{hint}/zero_points", zero_points))
+    return tuple(names)
+
+
+def write_blocked_weights(writer: GraphWriter, hint: str, stored: tuple[str, ...], axis: int, block: int) -> str:
+    """An FP32 tensor of what `store_blocks` gave. FP16 scales are widened first, as a DQ gives its scales' type."""
+    levels, scales, *zero_points = stored
+    if writer.constants[scales].dtype != np.float32:
+        scales = writer.insert("Cast", f"{hint}/wide_scales", scales, to=TensorProto.FLOAT)
+    return writer.insert(DEQUANTIZE, f"{hint}/dequantized", levels, scales, *zero_points, axis=axis, block_size=block)
 
 
 def blocked_weights_of(graph: Graph, tensor: str) -> BlockedWeights | None:

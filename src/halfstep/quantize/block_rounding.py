@@ -20,8 +20,6 @@ class Grid(NamedTuple):
 
     dtype: np.dtype
     block: int
-    signed_scales: bool = False
-    """Whether a scale may be negative, which gives the extra level below zero to either side."""
 
     @property
     def levels(self) -> tuple[int, int]:
@@ -124,9 +122,6 @@ def _candidates(block: np.ndarray, grid: Grid) -> Iterator[tuple[np.ndarray, np.
                 yield scales, zeros.clip(0, highest)
         else:
             both = np.maximum(high / (highest + stretch / 2), low / (lowest - stretch / 2))
-            mirrored = np.minimum(high / (lowest - stretch / 2), low / (highest + stretch / 2))
-            if grid.signed_scales:
-                both = np.where(high > -low, mirrored, both)
             yield np.where(both == 0, np.finfo(np.float32).tiny, both), np.zeros_like(both)
 
 

@@ -7,7 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from halfstep.ir.blocks import BlockedWeights, blocked_weights_of, write_blocked_weights, write_rounded_blocks
+from halfstep.ir.blocks import (
+    BlockedWeights,
+    blocked_weights_of,
+    store_blocks,
+    write_blocked_weights,
+    write_rounded_blocks,
+)
 from halfstep.ir.graph import Graph, Node
 from halfstep.ir.nibbles import INT4, UINT4
 from halfstep.layers.tensor import U8
@@ -83,7 +89,7 @@ class Blocked(WholeLevels):
             return
         inputs, decision = [rewrite.read(node, tensor) for tensor in node.inputs], rewrite.plan.nodes[node.name]
         grid = self.grid(rewrite.plan.scheme, decision.block)
-        weights = rewrite.memo.recall((matrix, grid), lambda: _write_matrix(rewrite, matrix, grid))
+        weights = _write_matrix(rewrite, node, matrix, grid)
         if (layer := rewrite.structure.weighted.get(node)) is None:
             inputs[0] = weights
         else:
@@ -128,10 +134,18 @@ def _input_of(rewrite: Rewrite, layer: Weighted, stored: str, decision: Decision
     return rewrite.memo.recall(key, lambda: write_rounded_blocks(rewrite.writer, *key))
 
 
-def _write_matrix(rewrite: Rewrite, matrix: Matrix, grid: Grid) -> str:
-    """As [output, input], which is a table's layout too."""
-    given = (rewrite.plan.rounded.get(node.name) for node in matrix.nodes)
-    rounded = next((each for each in given if each and each.grid == grid), None)
-    rounded = rounded or round_in_blocks(matrix.weights, grid)
+def _write_matrix(rewrite: Rewrite, reader: Node, matrix: Matrix, grid: Grid) -> str:
+    """As [output, input], which is a table's layout too.
+
+    A reader in a body gets nodes of its own, as nothing recognises weights in a tensor that a body only captures.
+    """
     name = matrix.lookups[0].inputs[0] if matrix.lookups else matrix.layers[0].node.inputs[1]
-    return write_blocked_weights(rewrite.writer, name, *rounded, 1, grid.block)
+
+    def store() -> tuple[str, ...]:
+        given = (rewrite.plan.rounded.get(node.name) for node in matrix.nodes)
+        rounded = next((each for each in given if each and each.grid == grid), None)
+        return store_blocks(rewrite.writer, name, *(rounded or round_in_blocks(matrix.weights, grid)))
+
+    stored = rewrite.memo.recall((matrix, grid), store)
+    key = stored, reader if reader.name in rewrite.structure.bodies.inner else None
+    return rewrite.memo.recall(key, lambda: write_blocked_weights(rewrite.writer, name, stored, 1, grid.block))
