@@ -87,6 +87,17 @@ def test_a_shared_table_is_stored_once_in_either_width(saved, engine):
     assert tables_in(build(language_model(), plan=saved / "engine.onnx", layer_precision="head=int8")) == ["uint8"]
 
 
+@pytest.mark.parametrize("wide", ["int8", "fp32"])
+def test_shared_weights_are_compensated_though_their_first_reader_is_wider(wide, tmp_path):
+    net = Net()
+    x, weight = net.input("x", ["batch", WIDTH]), net.weight(WIDTH, WIDTH)
+    model = net.model(net.MatMul(x, weight, name="first"), net.MatMul(net.Neg(x), weight, outputs=["y"]))
+    plain, unseen = build(model, layer_precision=f"first={wide}"), rows(64, seed=2)
+    engine = build(model, layer_precision=f"first={wide}", calib=rows(256), output=tmp_path / "engine.onnx")
+    assert error_of(engine, model, unseen) < 0.7 * error_of(plain, model, unseen)
+    np.testing.assert_equal(build(model, plan=tmp_path / "engine.onnx").run(unseen), engine.run(unseen))
+
+
 def test_a_table_with_no_head_has_8_bits_and_a_small_one_stays_float():
     net = Net()
     ids = net.input("input_ids", ["batch", "length"], np.int64)

@@ -89,3 +89,10 @@ def test_an_odd_row_does_not_spoil_the_others(odd):
 def test_rows_that_are_all_zero_leave_the_weights_near():
     drift, given = drift_of(np.zeros((8, WIDTH), np.float32)), weights()
     assert relative_error(round_in_blocks(drift.corrected(given), GRIDS[0], drift.feedback).values(), given) < 0.09
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e-22, 1e-19, 1e25])
+def test_rows_whose_squares_leave_fp32s_range_leave_the_weights_near(size):
+    given, seen = weights(), correlated(np.random.default_rng(0), 256) * np.float32(size)
+    drift = drift_of(seen)
+    assert relative_error(round_in_blocks(drift.corrected(given), GRIDS[0], drift.feedback).values(), given) < 0.25

@@ -18,9 +18,9 @@ LEAST_TOP = 1e-30
 """Stands in for a smaller largest magnitude, whose reciprocal might overflow."""
 ROUNDED_BLOCKS = range(16, 257, 16)
 """The sizes of block in which kernels round an input."""
+SCALE_TYPES = (np.float32, np.float16)
 
 _LEVEL_TYPES = (*NIBBLE_TYPES, np.dtype(np.int8), np.dtype(np.uint8))
-_SCALE_TYPES = (np.float32, np.float16)
 _BLOCK_MULTIPLE = 16
 _MOST_STEPS_AFTER = 4
 
@@ -56,6 +56,15 @@ class RoundedBlocks(NamedTuple):
 
 def bits_of(levels: np.dtype) -> int:
     return 4 if levels in NIBBLE_TYPES else 8
+
+
+def fit_in_blocks(
+    levels: np.ndarray, scales: np.ndarray, zero_points: np.ndarray | None, axis: int, block: int
+) -> bool:
+    """Whether there is a scale for each block, and a zero point of the levels' type if there are any."""
+    blocks = tuple(-(-size // block) if each == axis else size for each, size in enumerate(levels.shape))
+    zero_points_fit = zero_points is None or (zero_points.shape, zero_points.dtype) == (blocks, levels.dtype)
+    return scales.shape == blocks and zero_points_fit
 
 
 def store_blocks(
@@ -98,15 +107,12 @@ def _dequantized(graph: Graph, node: Node) -> BlockedWeights | None:
     axis, block = node.attributes.get("axis", 1), node.attributes.get("block_size", 0)
     if levels is None or scales is None or (zero_name and zero_points is None):
         return None
-    if levels.dtype not in _LEVEL_TYPES or scales.dtype not in _SCALE_TYPES or levels.ndim != 2 or not levels.size:
+    if levels.dtype not in _LEVEL_TYPES or scales.dtype not in SCALE_TYPES or levels.ndim != 2 or not levels.size:
         return None
     if block < 1 or block % _BLOCK_MULTIPLE or not -2 <= axis < 2 or node.attributes.get("output_dtype"):
         return None
     axis %= 2
-    blocks = tuple(-(-size // block) if each == axis else size for each, size in enumerate(levels.shape))
-    if scales.shape != blocks:
-        return None
-    if zero_points is not None and (zero_points.shape, zero_points.dtype) != (blocks, levels.dtype):
+    if not fit_in_blocks(levels, scales, zero_points, axis, block):
         return None
     # A block that is longer than its axis would only be padded.
     block = min(block, max(-(-levels.shape[axis] // _BLOCK_MULTIPLE) * _BLOCK_MULTIPLE, ROUNDED_BLOCKS[-1]))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from halfstep.ir.blocks import ROUNDED_BLOCKS, rounding_steps
+from halfstep.ir.blocks import ROUNDED_BLOCKS, SCALE_TYPES, fit_in_blocks, rounding_steps
 from halfstep.ir.graph import Node
 from halfstep.ir.nibbles import INT4, NIBBLE_TYPES, UINT4, compact, nibbles_in
 from halfstep.ir.quantization import DEQUANTIZE
@@ -12,7 +12,6 @@ from halfstep.passes.editor import Editor, Steps
 
 _BITS = (2, 4, 8)
 _INPUT_IN_BYTES = 4
-_SCALE_TYPES = (np.float32, np.float16)
 
 
 def expand_blocked(editor: Editor, node: Node) -> Sequence[Node] | None:
@@ -36,7 +35,7 @@ def _matmul(editor: Editor, node: Node, steps: Steps) -> str | None:
     packed, scale, blocks = editor.constants[packed_name], editor.constants[scale_name], -(-depth // block)
     if packed.dtype != np.uint8 or 8 * packed.size != outputs * blocks * block * bits or packed.size % outputs:
         return None
-    if scale.dtype not in _SCALE_TYPES or scale.size != outputs * blocks:
+    if scale.dtype not in SCALE_TYPES or scale.size != outputs * blocks:
         return None
     if groups and not np.array_equal(editor.constants[groups].ravel()[:depth], np.arange(depth) // block):
         return None
@@ -58,7 +57,7 @@ def _rounded(editor: Editor, steps: Steps, x: str, depth: int, block: int) -> st
         return steps.add(op, *(each if isinstance(each, str) else steps.constant(each, None) for each in inputs))
 
     rank, dtype = editor.rank(x), editor.dtype(x)
-    if not rank or dtype not in _SCALE_TYPES:
+    if not rank or dtype not in SCALE_TYPES:
         return x
     if dtype == np.float32:
         return rounding_steps(add, x, rank, depth, block)
@@ -76,7 +75,7 @@ def _gather(editor: Editor, node: Node, steps: Steps) -> str | None:
     axis, block, bits = (
         node.attributes.get(*each) for each in (("quantize_axis", 1), ("block_size", 128), ("bits", 4))
     )
-    if block < 1 or not -levels.ndim <= axis < levels.ndim or scale.dtype not in _SCALE_TYPES or not scale.size:
+    if block < 1 or not -levels.ndim <= axis < levels.ndim or scale.dtype not in SCALE_TYPES or not scale.size:
         return None
     axis %= levels.ndim
     if levels.dtype == np.uint8 and bits in _BITS and axis == levels.ndim - 1 == scale.ndim - 1:
@@ -87,8 +86,7 @@ def _gather(editor: Editor, node: Node, steps: Steps) -> str | None:
         levels, zero = _narrow(levels, levels.shape[-1] * 8 // bits, zero, bits)
     elif levels.dtype not in NIBBLE_TYPES:
         return None
-    blocks = tuple(-(-size // block) if each == axis else size for each, size in enumerate(levels.shape))
-    if scale.shape != blocks or (zero is not None and (zero.shape, zero.dtype) != (blocks, levels.dtype)):
+    if not fit_in_blocks(levels, scale, zero, axis, block):
         return None
     table = _dequantized(steps, levels, zero, scale, axis, block)
     return steps.add("Gather", table, indices, axis=node.attributes.get("gather_axis", 0))
@@ -105,7 +103,7 @@ def _zero_points(zero: np.ndarray, rows: int, blocks: int, bits: int) -> np.ndar
     if zero.dtype == np.uint8:
         fits = zero.size == rows * -(-blocks * bits // 8)
         return _unpacked(zero.reshape(rows, -1), bits)[:, :blocks] if fits else None
-    fits = zero.dtype in _SCALE_TYPES and zero.size == rows * blocks and bool(np.isin(zero, np.arange(2**bits)).all())
+    fits = zero.dtype in SCALE_TYPES and zero.size == rows * blocks and bool(np.isin(zero, np.arange(2**bits)).all())
     return zero.reshape(rows, blocks).astype(np.uint8) if fits else None
 
 

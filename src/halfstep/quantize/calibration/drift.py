@@ -9,6 +9,8 @@ from halfstep.quantize.compensation import Feedback
 _ROWS_AT_ONCE, _OUTPUTS_AT_ONCE = 2048, 8192
 _LARGEST_ROW = 1000.0
 """A row counts for at most this many times the median's power. A language model's first token can have far more."""
+_LEAST_POWER = np.finfo(np.float32).tiny
+"""The reciprocal of a smaller one would overflow."""
 _UNRELATED = 0.5
 """A row whose drift has this share of its power is another row, as after a TopK that chose differently."""
 _DAMPING, _DAMPING_FOR_FEW_ROWS = 0.01, 0.1
@@ -24,7 +26,7 @@ class InputDrift:
         self._halves = np.zeros((2, inputs, inputs), np.float32) if exact else None
         with np.errstate(all="ignore"):
             powers = np.concatenate([*map(_powers, read)])
-            usable = powers[np.isfinite(powers) & (powers > 0)]
+            usable = powers[np.isfinite(powers) & (powers >= _LEAST_POWER)]
             parts = min(2 * -(-len(usable) // (2 * _ROWS_AT_ONCE)), len(read))
             for part in range(parts):
                 rows = np.concatenate(read[part::parts])

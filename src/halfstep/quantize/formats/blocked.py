@@ -105,6 +105,11 @@ def planned_weights(engine: Graph, plan: Plan) -> dict[Node, str]:
     return {node: name for node in nodes for name in node.inputs[:2] if blocked_weights_of(engine, name)}
 
 
+def planned_rounding(plan: Plan, matrix: Matrix, grid: Grid) -> Rounded | None:
+    given = (plan.rounded.get(node.name) for node in matrix.nodes)
+    return next((each for each in given if each and each.grid == grid), None)
+
+
 def stored_roundings(engine: Graph, plan: Plan) -> dict[str, Rounded]:
     """What the plan's `rounded` was when it was written into the engine."""
     graph = bodies_of(engine).graph_of(engine)
@@ -142,9 +147,8 @@ def _write_matrix(rewrite: Rewrite, reader: Node, matrix: Matrix, grid: Grid) ->
     name = matrix.lookups[0].inputs[0] if matrix.lookups else matrix.layers[0].node.inputs[1]
 
     def store() -> tuple[str, ...]:
-        given = (rewrite.plan.rounded.get(node.name) for node in matrix.nodes)
-        rounded = next((each for each in given if each and each.grid == grid), None)
-        return store_blocks(rewrite.writer, name, *(rounded or round_in_blocks(matrix.weights, grid)))
+        rounded = planned_rounding(rewrite.plan, matrix, grid) or round_in_blocks(matrix.weights, grid)
+        return store_blocks(rewrite.writer, name, *rounded)
 
     stored = rewrite.memo.recall((matrix, grid), store)
     key = stored, reader if reader.name in rewrite.structure.bodies.inner else None

@@ -7,7 +7,7 @@ from halfstep.ir.graph import Node
 from halfstep.quantize.block_rounding import Grid, Rounded
 from halfstep.quantize.calibration.statistics import Samples
 from halfstep.quantize.formats.base import Format, Placement, Planning
-from halfstep.quantize.formats.blocked import Blocked
+from halfstep.quantize.formats.blocked import Blocked, planned_rounding
 from halfstep.quantize.formats.int4_compensation import compensated_matrices
 from halfstep.quantize.formats.int4_sensitivity import matrix_effects
 from halfstep.quantize.matrices import Matrix
@@ -76,17 +76,16 @@ class Int4(Blocked):
     def lacks_rounding(self, plan: Plan, structure: Structure) -> bool:
         """Whether a plan of compensated weights has come without some of them, as it does from JSON."""
         grids = self._grids(structure, plan.nodes, plan.scheme) if plan.compensated else {}
-        held = {matrix: plan.rounded.get(matrix.layers[0].node.name) for matrix in grids}
-        return any(
-            grids[matrix].bits == 4 and not (each and each.grid == grids[matrix]) for matrix, each in held.items()
-        )
+        return any(grid.bits == 4 and not planned_rounding(plan, matrix, grid) for matrix, grid in grids.items())
 
     def _grids(self, structure: Structure, nodes: Mapping[str, Decision], scheme: str) -> dict[Matrix, Grid]:
-        """Each matrix's first layer in blocks speaks for it."""
+        """The first of a matrix's narrowest layers speaks for it, as 8 bits hardly need compensation."""
         formats, grids = {self.name: self, self.wider.name: self.wider}, dict[Matrix, Grid]()
         for node, matrix in structure.matrices.items():
             if node in structure.weighted and (decision := nodes[node.name]).block and decision.precision in formats:
-                grids.setdefault(matrix, formats[decision.precision].grid(scheme, decision.block))
+                grid = formats[decision.precision].grid(scheme, decision.block)
+                if matrix not in grids or grid.bits < grids[matrix].bits:
+                    grids[matrix] = grid
         return grids
 
     def _worst(self, planning: Planning, samples: Samples) -> Iterator[tuple[Node, str]]:
