@@ -230,9 +230,17 @@ def short_rows(c):
         c.keep(peak, c.Div(x, peak))
 
 
+def row_groups(c):
+    """Rows go in groups of up to a vector's lanes. Here each has operands and statistics of its own."""
+    for count, length in ((15, 24), (16, 32), (35, 9), (7, 200)):
+        x, hidden = c.floats(count, length), c.array(c.random.random((count, 1)) < 0.5)
+        peak = c.Where(hidden, c.floats(count, 1, dtype=F16), c.ReduceMax(x, [-1]))
+        c.keep(c.narrowed(peak, F16), c.LayerNormalization(c.Mul(x, peak), c.weight(length)))
+
+
 def row_quantisation(c):
     for length in (7, 33, 64):
-        x = c.LayerNormalization(c.floats(5, length), c.weight(length))
+        x = c.LayerNormalization(c.floats(19, length), c.weight(length))
         scale = c.Div(c.ReduceMax(c.Abs(x), [-1]), 127.0)
         low = c.ReduceMin(x, [-1])
         c.keep(scale, c.QuantizeLinear(c.Div(x, scale), 1.0, np.int8(0)), low, c.ReduceMax(c.Sub(x, low), [-1]))
@@ -490,6 +498,7 @@ _add("log-softmax", rows, "LogSoftmax")
 _add("layer-norm", rows, "LayerNormalization", dtypes=(F32, F16))
 _add("rms-norm", rows, "RMSNormalization")
 _add("short-rows", short_rows)
+_add("row-groups", row_groups)
 _add("row-quantisation", row_quantisation)
 _add("special-rows", special_rows)
 _add("reduce-mean", reductions, "ReduceMean", _SWEEPS, dtypes=(F32, U8))

@@ -1,19 +1,23 @@
 """Formulas with row operations: norms, softmax and per-row quantisation, in a few passes while the row is in cache.
 
 A step's level is how many row operations it waits for. Pass n computes what the row operations of level n + 1 reduce,
-and stores the results of level n. What a later pass needs again is kept in scratch memory.
+and stores the results of level n. What a later pass needs again is kept in scratch memory. Several rows take
+each pass together, so that none waits for its own sums, roots and divisions.
 """
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
 
 from halfstep.backends.cpu.codegen.code import CACHE_LINE, Code, Pointer, Span, Value, Variable
 from halfstep.backends.cpu.codegen.formulas import Rendering
 from halfstep.backends.cpu.kernels import elementwise
-from halfstep.backends.cpu.kernels.epilogue import Epilogue
+from halfstep.backends.cpu.kernels.epilogue import Access, Epilogue
 from halfstep.backends.cpu.launch import Argument, KernelCode, KernelGenerator, Launch, Machine, only_tactic
 from halfstep.backends.layout import Needs, PlacedLayer
 from halfstep.backends.strided import Strided
@@ -25,6 +29,9 @@ from halfstep.layers.kinds import identity_for
 from halfstep.layers.tensor import F32, I64
 
 _WIDEST = 64
+_VALUES_IN_A_GROUP = 512, 2048
+"""For a plain norm, which mostly waits for memory, and for more passes. Both fit the first level of cache."""
+_LONGEST_COMPILED = 192
 _SHORTEST = 4  # Many rows no longer than this go side by side in the lanes.
 _IGNORING_NAN: dict[str, Callable[[Value, Value], Value]] = {
     "sum": operator.add,
@@ -108,6 +115,7 @@ class _RowPasses:
         self._levels: list[int] = []
         for op, args, _, _ in formula.steps:
             self._levels.append(max((self._levels[arg] for arg in args), default=0) + (op in ROW_OPS))
+        self.depth = max(self._levels)
         self._kept = [
             position
             for position, step in enumerate(formula.steps)
@@ -121,64 +129,133 @@ class _RowPasses:
         return any(self._levels[index] > self._levels[position] for index in readers)
 
     def scratch_bytes(self, length: int) -> int:
+        """For each row of a group."""
         return 4 * len(self._kept) * round_up(length, _WIDEST)
 
-    def emit(
+    def emit(self, group: "_Group", length: Value, width: int, scratch: Pointer) -> None:
+        code, steps, outputs = length.code, self._formula.steps, group.epilogue.outputs
+        statistics = _Statistics(group, self._formula)
+        pitch = (length + (_WIDEST - 1)) & -_WIDEST
+        streams = [each for each in group.epilogue.operands + outputs if each.by_row and each.by_lane]
+        stashed: list[int] = []
+        for level in range(self.depth + 1):
+            statistics.compute(p for p in range(len(steps)) if self._levels[p] == level and not self._varies[p])
+            stores = [
+                pair for pair in zip(outputs, self._formula.results, strict=True) if self._levels[pair[1]] == level
+            ]
+            reducing = [p for p, step in enumerate(steps) if step.op in ROW_OPS and self._levels[p] == level + 1]
+            if not reducing and not stores:
+                continue
+            sums = {position: group.column(F32) for position in reducing}
+            # The first pass waits for its own rows. The others share out the fetching of the next group's.
+            fetched = streams[level - 1 :: self.depth] if level else []
+            for index in code.range(group.count):
+                row = scratch.of(F32) + index * pitch * len(self._kept)
+                slots = {position: row + pitch * at for at, position in enumerate(self._kept)}
+                this = _Row(group, index, statistics.of_row(index), slots, fetched)
+                totals = {position: _Total(code, steps[position].op.removeprefix("row_"), width) for position in sums}
+                stashed = self._pass(this, length, width, stashed, stores, totals)
+                for position, total in totals.items():
+                    (sums[position] + index).store(total.result())
+            statistics.rendering.values |= {position: group.side_by_side(column) for position, column in sums.items()}
+
+    def _pass(
         self,
+        row: "_Row",
         length: Value,
         width: int,
-        operands: list[tuple[Pointer, bool]],
-        outputs: list[tuple[Pointer, bool]],
-        scratch: Pointer,
-        following: list[Pointer],
-    ) -> None:
-        """`following` are the next rows. The last pass fetches them, as it has the least to wait for."""
-        code, steps = length.code, self._formula.steps
-        uniform = Rendering(code, self._formula, lambda index: operands[index][0].load())
-        pitch = (length + (_WIDEST - 1)) & -_WIDEST
-        slots = {position: scratch.of(F32) + pitch * index for index, position in enumerate(self._kept)}
-        stashed: list[int] = []
+        stashed: list[int],
+        stores: list[tuple[Access, int]],
+        totals: dict[int, "_Total"],
+    ) -> list[int]:
+        """Gives the steps that are in scratch memory after it."""
+        code, (group, index, statistics, slots, _) = length.code, row
+        operands = [group.at(each, index) for each in group.epilogue.operands]
+        targets = [(group.at(each, index), result) for each, result in stores if each.by_lane]
 
         def rendering(lane: Value, span: Span) -> Rendering:
-            values = Rendering(code, self._formula, lambda i: (operands[i][0] + lane).load(span), real=span.mask)
-            values.values = uniform.values | {
-                position: (slots[position] + lane).load(Span(span.width)) for position in stashed
-            }
+            values = Rendering(code, self._formula, lambda i: (operands[i] + lane).load(span), real=span.mask)
+            values.values = statistics | {at: (slots[at] + lane).load(Span(span.width)) for at in stashed}
             return values
 
-        for level in range(max(self._levels) + 1):
-            for position in range(len(steps)):
-                if self._levels[position] == level and not self._varies[position]:
-                    uniform[position]
-            stores = [
-                (out, result)
-                for out, result in zip(outputs, self._formula.results, strict=True)
-                if self._levels[result] == level
-            ]
-            for (target, moves), result in stores:
-                if not moves:
-                    target.store(
-                        uniform[result] if not self._varies[result] else rendering(code.value(0, I64), Span())[result]
-                    )
-            reducing = [p for p, step in enumerate(steps) if step.op in ROW_OPS and self._levels[p] == level + 1]
-            totals = {position: _Total(code, steps[position].op.removeprefix("row_"), width) for position in reducing}
-            if not totals and not any(moves for (_, moves), _ in stores):
-                continue
-            for lane, span in code.spans(length, width):
-                values = rendering(lane, span)
-                for row in following if not totals else ():
-                    for offset in range(0, width, CACHE_LINE // row.dtype.itemsize):
-                        (row + lane + offset).prefetch()
-                for position, total in totals.items():
-                    total.add(values[steps[position].args[0]], span)
-                for (target, moves), result in stores:
-                    if moves:
-                        (target + lane).store(values[result], span)
-                fresh = [position for position in slots if position in values.values and position not in stashed]
-                for position in fresh:
-                    (slots[position] + lane).store(values[position])
-            stashed += fresh
-            uniform.values |= {position: total.result() for position, total in totals.items()}
+        for output, result in stores:
+            if not output.by_lane:
+                group.at(output, index).store(rendering(code.value(0, I64), Span())[result])
+        following, fresh = [group.after(each, index) for each in row.fetched], []
+        for lane, span in code.spans(length, width) if totals or targets else ():
+            values = rendering(lane, span)
+            for stream in following:
+                for offset in range(0, width, CACHE_LINE // stream.dtype.itemsize):
+                    (stream + lane + offset).prefetch(1)
+            for position, total in totals.items():
+                total.add(values[self._formula.steps[position].args[0]], span)
+            for target, result in targets:
+                (target + lane).store(values[result], span)
+            fresh = [position for position in slots if position in values.values and position not in stashed]
+            for position in fresh:
+                (slots[position] + lane).store(values[position])
+        return stashed + fresh
+
+
+class _Group(NamedTuple):
+    """Rows that take each pass together. There are no more than a vector has lanes."""
+
+    code: KernelCode
+    epilogue: Epilogue
+    first: Value
+    count: Value
+
+    def at(self, tensor: Access, index: Value) -> Pointer:
+        return tensor.at(self.code, self.code.value(0, I64), self.first + index)
+
+    def after(self, tensor: Access, index: Value) -> Pointer:
+        """The same row of the next group."""
+        return self.at(tensor, (index + self.count).at_most(self.code.number("rows") - 1 - self.first))
+
+    def column(self, dtype: np.dtype) -> Pointer:
+        """Room for a value of each row."""
+        return self.code.stack(I64, self.code.isa.lanes).of(dtype)
+
+    def side_by_side(self, column: Pointer) -> Value:
+        """Spare lanes repeat the first, so they overflow only if it does."""
+        width, mask = self.code.first_lanes(self.count, self.code.isa.lanes)
+        assert mask is not None
+        return mask.choose(column.load(Span(width)), column.load())
+
+
+class _Row(NamedTuple):
+    group: _Group
+    place: Value
+    statistics: dict[int, Value]
+    slots: dict[int, Pointer]
+    fetched: list[Access]
+
+
+class _Statistics:
+    """The steps that have one value a row, computed for a group's rows side by side in a vector."""
+
+    def __init__(self, group: _Group, formula: Formula) -> None:
+        self._group = group
+        self.rendering = Rendering(group.code, formula, self._operand)
+        self._columns: dict[int, Pointer] = {}
+
+    def _operand(self, position: int) -> Value:
+        group, tensor = self._group, self._group.epilogue.operands[position]
+        if not tensor.by_row:
+            return group.at(tensor, group.code.value(0, I64)).load()
+        column = group.column(tensor.dtype)
+        for index in group.code.range(group.count):
+            (column + index).store(group.at(tensor, index).load())
+        return group.side_by_side(column)
+
+    def compute(self, positions: Iterable[int]) -> None:
+        for position in positions:
+            if (value := self.rendering[position]).width:
+                self._columns[position] = self._group.column(value.dtype)
+                self._columns[position].store(value)
+
+    def of_row(self, index: Value) -> dict[int, Value]:
+        return self.rendering.values | {position: column[index] for position, column in self._columns.items()}
 
 
 _row_passes = size_cache(maxsize=256)(_RowPasses)
@@ -209,22 +286,19 @@ class _Total:
 class Rows:
     epilogue: Epilogue
     width: int
+    length: int | None
+    """That of short rows is compiled in."""
 
     @property
     def passes(self) -> _RowPasses:
         return _row_passes(self.epilogue.formula, tuple(each.by_lane for each in self.epilogue.operands))
 
     def emit(self, code: KernelCode) -> None:
-        epilogue, zero = self.epilogue, code.value(0, I64)
-        for row in code.my_range("rows"):
-            operands, outputs = (
-                [(each.at(code, zero, row), each.by_lane) for each in tensors]
-                for tensors in (epilogue.operands, epilogue.outputs)
-            )
-            after = (row + 1).at_most(code.number("rows") - 1)
-            streams = [each for each in epilogue.operands + epilogue.outputs if each.by_row and each.by_lane]
-            following = [each.at(code, zero, after) for each in streams]
-            self.passes.emit(code.number("length"), self.width, operands, outputs, code.scratch, following)
+        (start, end), step = code.share(code.number("rows")), code.number("group")
+        length = code.value(code.size("length", self.length), I64)
+        for first in code.range(start, end, step):
+            group = _Group(code, self.epilogue, first, (end - first).at_most(step))
+            self.passes.emit(group, length, self.width, code.scratch)
 
 
 def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch]:
@@ -234,9 +308,12 @@ def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch
         return elementwise.GENERATOR.launches(_written_out(placed), tactic, machine)
     arguments: dict[str, Argument] = {"rows": rows, "length": length}
     epilogue = Epilogue.bound(placed, lambda place: place, 0, arguments)
-    kernel = Rows(epilogue, 4 if always(length <= 4) else (4 if same(length % (4 * lanes), 0) else 2) * lanes)
-    cycles = rows * (length / lanes * epilogue.cycles + 80)
-    return [Launch(kernel, arguments, machine.tasks_for(rows, cycles), cycles, kernel.passes.scratch_bytes(length))]
+    width = 4 if always(length <= 4) else (4 if same(length % (4 * lanes), 0) else 2) * lanes
+    kernel = Rows(epilogue, width, length if is_fixed(length) and length <= _LONGEST_COMPILED else None)
+    is_deep = kernel.passes.depth > 2
+    arguments["group"] = group = min(max(_VALUES_IN_A_GROUP[is_deep] // typical(length), 1), lanes)
+    cycles, scratch = rows * (length / lanes * epilogue.cycles + 30), group * kernel.passes.scratch_bytes(length)
+    return [Launch(kernel, arguments, machine.tasks_for(rows, cycles), cycles, scratch)]
 
 
 GENERATOR = KernelGenerator(lambda layer: Needs(-1, ()), only_tactic("rows"), _launches)
