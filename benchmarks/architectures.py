@@ -1,4 +1,4 @@
-"""Architectures beyond the large models, in PyTorch. They are only given random weights, and need no network."""
+"""The wider set of architectures, in PyTorch. They are only given random weights, and need no network."""
 
 from itertools import pairwise
 
@@ -7,17 +7,6 @@ import transformers
 from torch import nn
 
 from benchmarks.random_weights import randomised, with_real_statistics
-
-
-class _Named(nn.Module):
-    """Takes and gives tensors by name, as transformers' models do."""
-
-    def __init__(self, model):
-        super().__init__()
-        self.model = model
-
-    def forward(self, features):
-        return {"result": self.model(features)}
 
 
 def convnext():
@@ -46,7 +35,7 @@ def hifigan():
         for block in model.resblocks:
             for convolution in block.convs2:
                 convolution.weight *= 0.5
-    return _Named(model)
+    return model
 
 
 class _UNet3d(nn.Module):
@@ -79,4 +68,4 @@ class _UNet3d(nn.Module):
 
 
 def unet3d():
-    return _Named(randomised(_UNet3d, (16, 32, 64, 128)))
+    return randomised(_UNet3d, (16, 32, 64, 128))

@@ -31,6 +31,7 @@ GROUPS = {
     "taggers": TAGGERS,
     "large": LARGE,
     "wider": WIDER,
+    "others": tuple(models.OTHER_ARCHITECTURES),
     "dynamo": tuple(name + models.DYNAMO_SUFFIX for name in LARGE),
     "all": (MNIST, *SMALL, *CONTROL_FLOW, *ALREADY_NARROW, *TAGGERS, *LARGE),
 }

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 from benchmarks import taggers
@@ -127,11 +128,9 @@ def yolov5n_640(pretrained):
     return with_real_statistics(randomised(YoloV5n, 640), (3, 640, 640))
 
 
-def from_architectures(name, pretrained):
+def from_module(module, name, pretrained):
     """Always random."""
-    from benchmarks import architectures
-
-    return getattr(architectures, name)()
+    return getattr(import_module(f"benchmarks.{module}"), name)()
 
 
 def smollm2(pretrained):
@@ -192,6 +191,7 @@ TIMM_NAMES = {
     "mobilenetv3_l": "mobilenetv3_large_100",
 }
 FEATURES, LOGITS, RESULT = ("features",), ("logits",), ("result",)
+"""A model of `FEATURES` takes one tensor and gives one, where the others take and give them by name."""
 ARCHITECTURES = {
     "convnext": (IMAGE, (3, 224, 224), LOGITS),
     "swin": (IMAGE, (3, 224, 224), LOGITS),
@@ -199,6 +199,15 @@ ARCHITECTURES = {
     "mobilevit_s": (IMAGE, (3, 256, 256), LOGITS),
     "hifigan": (FEATURES, (63, 80), RESULT, ("batch", "frames")),
     "unet3d": (FEATURES, (1, 48, 48, 48), RESULT),
+}
+OTHER_ARCHITECTURES = {
+    "vae_decoder": (FEATURES, (4, 32, 32), RESULT),
+    "super_resolution": (FEATURES, (3, 96, 96), RESULT),
+    "style_transfer": (FEATURES, (3, 192, 192), RESULT),
+    "shufflenet_v2": (FEATURES, (3, 224, 224), RESULT),
+    "densenet121": (FEATURES, (3, 224, 224), RESULT),
+    "regnet_y": (IMAGE, (3, 224, 224), LOGITS),
+    "conformer": (FEATURES, (1000, 80), RESULT),
 }
 RECIPES = {
     "resnet50": Recipe(resnet50, IMAGE, (3, 224, 224), ("logits",)),
@@ -211,7 +220,11 @@ RECIPES = {
     "wav2vec2": Recipe(wav2vec2, ("input_values",), (16000,), ("logits",), ("batch", "samples")),
     **{name: Recipe(partial(from_timm, at), IMAGE, (3, 224, 224), ("logits",)) for name, at in TIMM_NAMES.items()},
     "yolov5n_640": Recipe(yolov5n_640, IMAGE, (3, 640, 640), ("predictions",)),
-    **{name: Recipe(partial(from_architectures, name), *rest) for name, rest in ARCHITECTURES.items()},
+    **{
+        name: Recipe(partial(from_module, module, name), *rest)
+        for module, table in (("architectures", ARCHITECTURES), ("other_architectures", OTHER_ARCHITECTURES))
+        for name, rest in table.items()
+    },
 }
 DECODERS = (SMOLLM2, SMOLLM2 + DYNAMO_SUFFIX, SMOLLM2_LAST)
 FOUR_BIT_DECODERS = {SMOLLM2_4BIT: SMOLLM2, SMOLLM2_LAST_4BIT: SMOLLM2_LAST}
@@ -230,6 +243,8 @@ def export(recipe, pretrained, dynamo):
             self.model = recipe.make(pretrained)
 
         def forward(self, *inputs):
+            if recipe.inputs == FEATURES:
+                return (self.model(*inputs),)
             result = self.model(**dict(zip(recipe.inputs, inputs, strict=True)))
             return tuple(result[name] for name in recipe.outputs)
 
