@@ -250,6 +250,15 @@ def reductions(c, op, sweeps, dtype=F32):
     c.keep(*(c.node(op, c.activation(shape, dtype, 200), axes) for shape, axes in sweeps))
 
 
+def group_norms(c):
+    """Large enough to go by slabs, far from zero, and also in the form that PyTorch exports."""
+    for shape, groups in (((2, 12, 75, 74), 3), ((1, 17, 3, 36, 37), 17), ((2, 6, 5, 4), 2)):
+        x, channels = c.Add(c.floats(*shape), 3.0), shape[1]
+        c.keep(c.GroupNormalization(x, c.weight(channels), c.weight(channels), num_groups=groups))
+        grouped = c.InstanceNormalization(c.Reshape(x, [0, groups, -1]), c.weight(groups), c.weight(groups))
+        c.keep(c.Relu(c.Reshape(grouped, shape)))
+
+
 def special_rows(c):
     x = c.random.standard_normal((6, 19)).astype(F32)
     x[0, 18], x[1, 0], x[2], x[3, 5:], x[4] = np.nan, np.inf, -np.inf, -np.inf, x[4] * 1e30
@@ -500,6 +509,7 @@ _add("rms-norm", rows, "RMSNormalization")
 _add("short-rows", short_rows)
 _add("row-groups", row_groups)
 _add("row-quantisation", row_quantisation)
+_add("group-norms", group_norms)
 _add("special-rows", special_rows)
 _add("reduce-mean", reductions, "ReduceMean", _SWEEPS, dtypes=(F32, U8))
 _add("reduce-max", reductions, "ReduceMax", _SWEEPS[:3], dtypes=(F16,))

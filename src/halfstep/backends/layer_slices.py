@@ -42,7 +42,8 @@ def has_samples(placed: PlacedLayer) -> bool:
 
 def has_rows(placed: PlacedLayer) -> bool:
     """Whether `slice_of` can take it too."""
-    return len(placed.layer.shape) > ROWS and not isinstance(placed.layer.core, Reduction)
+    core = placed.layer.core
+    return len(placed.layer.shape) > ROWS and not (isinstance(core, Reduction) and ROWS in core.axes)
 
 
 def sample_of(placed: PlacedLayer) -> PlacedLayer:
@@ -74,6 +75,10 @@ def slice_of(placed: PlacedLayer, axis: int, span: range) -> PlacedLayer:
     layer, core = sliced.layer, sliced.layer.core
     if isinstance(core, Elementwise):
         return sliced
+    if isinstance(core, Reduction):
+        terms = tuple(place and within(place.broadcast(core.extent), axis, span) for place in placed.inputs)
+        core = replace(core, extent=_resized(core.extent, axis, len(span)))
+        return replace(sliced, layer=replace(layer, core=core), inputs=terms)
     x = placed.inputs[0]
     assert x is not None
     if isinstance(core, WINDOWED):

@@ -197,6 +197,7 @@ class Builder:
             backend.cost_model(),
             self.shapes or self.file.metadata.shapes,
             may_refine=not backend.is_simulated,
+            moves_products=backend.abilities.moves_products,
         )
 
     def build_checked(

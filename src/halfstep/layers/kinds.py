@@ -35,6 +35,10 @@ class Abilities(NamedTuple):
     """Whether a float transposed convolution may be one layer, with weights of zero for missing taps, as in INT8."""
     moves_operands: bool = True
     """Whether a formula's operands may be moved so that it joins a layer behind views. The first release moved none."""
+    moves_products: bool = False
+    """Whether an FP32 1x1 convolution may go before an upsampling or after an average, where it has less to do."""
+    norms_by_slabs: bool = False
+    """Whether a group norm keeps its image's axes, and takes a large image's statistics in slabs."""
     blocked_weights: bool = False
     """Whether it multiplies and gathers weights in blocks as they are. If not, they are expanded to floats."""
     rounds_blocks: bool = False

@@ -32,6 +32,8 @@ class Grouping:
     """Each of those nodes with each activation that it reads which is smaller than its result."""
     passed: frozenset[str] = frozenset()
     """The results of the views that an epilogue passes through. They are never stored."""
+    quicker_in_fp32: frozenset[Node] = frozenset()
+    """The nodes of the layers that save more by `Abilities.moves_products`, which needs FP32, than by bytes."""
 
 
 _groupings: WeakKeyDictionary[Graph, Grouping] = WeakKeyDictionary()
@@ -101,4 +103,8 @@ def _read_grouping(translation: Translation) -> Grouping:
     sizes = {name: math.prod(value.shape) for name, value in values.items() if value.tensor.value is None}
     reads = ((node, name) for node in layers for name in node.reads if name in sizes)
     broadcasts = frozenset((node, name) for node, name in reads if sizes[name] < sizes.get(node.outputs[0], 0))
-    return Grouping(layers, broadcasts, frozenset(node.outputs[0] for node in lifted if op_of(node).rearranges))
+    passed = frozenset(node.outputs[0] for node in lifted if op_of(node).rearranges)
+    movable = translation.builder.quicker_in_fp32
+    taken_in = {draft for drafts in movable.values() for draft in drafts}
+    quicker = frozenset((*movable, *(node for node, draft in translation.owners.items() if draft in taken_in)))
+    return Grouping(layers, broadcasts, passed, quicker)

@@ -9,7 +9,7 @@ from halfstep.ir.graph import Graph, Node, Shape
 from halfstep.ir.sizes.arithmetic import joined, typical
 from halfstep.ir.sizes.terms import same
 from halfstep.layers.expression import ROW_OPS, Expr, Watch, cast, load, needed_watch, parameter, substitute, walk
-from halfstep.layers.fusion import Fuser
+from halfstep.layers.fusion import Draft, Fuser
 from halfstep.layers.kinds import Abilities, Concat, Core, Segment
 from halfstep.layers.lifting import Lifted, lifted
 from halfstep.layers.tensor import F16, F32, FLOATS, I8, Derived, Tensor, constant
@@ -58,6 +58,8 @@ class Builder:
         """The nodes whose formula joined a layer only because its operands were moved."""
         self.bypassed: set[Tensor] = set()
         """The scaled queries and keys whose factor an attention applies to its scores instead."""
+        self.quicker_in_fp32: dict[Node, list[Draft]] = {}
+        """The convolutions that save more by being moved than by bytes, with the linear layers that they take in."""
         self.derived = derived
         self._watch_of = watch_of
         self._made: dict[Hashable, Tensor] = {}

@@ -4,6 +4,7 @@ from halfstep.ir.graph import Node
 from halfstep.ops.op import Op
 from halfstep.ops.operators import (
     append,
+    channel_norms,
     compaction,
     control_flow,
     convolution,
@@ -29,6 +30,7 @@ from halfstep.ops.plugins.plugin import plugin_of
 
 _FAMILIES = (
     append,
+    channel_norms,
     compaction,
     control_flow,
     convolution,

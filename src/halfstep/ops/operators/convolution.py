@@ -16,11 +16,12 @@ from halfstep.ir.graph import Node, Shape
 from halfstep.ir.sizes.arithmetic import count_of, divide_up, indices
 from halfstep.layers.expression import Expr, load, parameter
 from halfstep.layers.kinds import Convolution, Depthwise, Window
-from halfstep.layers.tensor import I8, I16, I32, Tensor, constant
+from halfstep.layers.tensor import F32, I8, I16, I32, Tensor, constant
 from halfstep.layers.value import Value, plain
 from halfstep.ops.builder import Builder, require
 from halfstep.ops.op import BatchRule, Op
 from halfstep.ops.operators.matmul import Operands, integer_operands_of, operands_of
+from halfstep.ops.operators.pointwise import before_upsampling, is_pointwise
 from halfstep.ops.operators.windows import stated_pads, strides_and_dilations, window_axes, window_count, window_of
 from halfstep.ops.types import MaybeShape, MisfitError, PartialShape, Shapes, Sizing, Values, differ, require_equal
 
@@ -35,7 +36,10 @@ def convolution(b: Builder) -> Value:
     window, _ = window_of(b, x.shape[2:], w.shape[2:])
     if b.node.op == "ConvInteger":
         return b.result(_convolve(b, integer_operands_of(b, 0, b.constant_input(2)), window, groups, b.shape))
-    return b.result(_with_bias(b, _convolve(b, operands_of(b, x, w, 0), window, groups, b.shape)))
+    operands = operands_of(b, x, w, 0)
+    may_move = groups == 1 and is_pointwise(window) and operands.x.dtype == operands.weights.dtype == F32
+    moved = before_upsampling(b, operands.x, operands.weights.array) if may_move else None
+    return b.result(_with_bias(b, moved or _convolve(b, operands, window, groups, b.shape)))
 
 
 def _per_channel(shape: Shape) -> Shape:

@@ -1,4 +1,4 @@
-"""Reductions, and the normalisations that are built from them. Their statistics are float32."""
+"""Reductions, and the normalisations along rows that are built from them. Their statistics are float32."""
 
 import math
 from collections.abc import Callable
@@ -21,14 +21,14 @@ from halfstep.layers.expression import (
     softmax,
     substitute,
 )
-from halfstep.layers.kinds import Convolution, Depthwise, Reduction
+from halfstep.layers.kinds import Reduction
 from halfstep.layers.tensor import BOOL, F32, FLOATS, I32, I64
 from halfstep.layers.value import Value, plain
 from halfstep.ops.builder import Builder, require, require_type
 from halfstep.ops.op import BatchRule, Op, Role, Translator, in_fp32
 from halfstep.ops.operators.division import divide
 from halfstep.ops.operators.sampling import weighted_samples
-from halfstep.ops.types import OnnxRule, Sizing, Types, Values, check_broadcast, require_equal
+from halfstep.ops.types import OnnxRule, Types, Values, check_broadcast
 
 _Op = Literal["sum", "prod", "max", "min"]
 _MOST_BYTES_IN_A_SUM = 2**31 // 255
@@ -46,19 +46,19 @@ def reduced(b: Builder, op: _Op, x: Expr, shape: Shape, axes: tuple[int, ...], b
     return load(b.layer(Reduction(op, axes, shape, terms), operands, kept, x.dtype))
 
 
-def _mean(b: Builder, x: Expr, shape: Shape, axes: tuple[int, ...], by_rows: bool = True) -> Expr:
+def mean_over(b: Builder, x: Expr, shape: Shape, axes: tuple[int, ...], by_rows: bool = True) -> Expr:
     return reduced(b, "sum", x, shape, axes, by_rows) * parameter(1 / math.prod(shape[axis] for axis in axes))
 
 
 def mean_of(b: Builder, x: Value, axes: tuple[int, ...]) -> Expr:
     count = math.prod(x.shape[axis] for axis in axes)
     if x.scale is None or not x.is_quantized or not x.is_uniform or count > _MOST_BYTES_IN_A_SUM:
-        return _mean(b, x.expression(), x.shape, axes)
+        return mean_over(b, x.expression(), x.shape, axes)
     sums = reduced(b, "sum", cast(load(x.tensor), I32), x.shape, axes) - parameter(x.zero * count, I32)
     return cast(sums, F32) * parameter(float(x.scale) / count)
 
 
-def _floats(b: Builder, position: int = 0) -> Value:
+def float_input(b: Builder, position: int = 0) -> Value:
     x = b.input(position)
     require_type(x.dtype, FLOATS)
     return x
@@ -108,15 +108,15 @@ def reduce_mean(b: Builder) -> Value:
 
 def _along_axis(b: Builder, function: Callable[[Expr], Expr]) -> Value:
     """Apply a function of rows along the node's axis."""
-    x = b.uniform(_floats(b))
+    x = b.uniform(float_input(b))
     order = list(range(len(x.shape)))
     order.append(order.pop(b.attribute("axis", -1)))
     rows = x.transpose(order)
-    result = b.result(function(_whole(b, rows)), rows.shape).tensor
+    result = b.result(function(in_full(b, rows)), rows.shape).tensor
     return plain(result.transpose([order.index(axis) for axis in range(len(order))]))
 
 
-def _whole(b: Builder, x: Value) -> Expr:
+def in_full(b: Builder, x: Value) -> Expr:
     """An expression that has the value's full shape even if that is an expansion, as row operations need."""
     expr = x.expression()
     return expr if same(expr.shape, x.shape) else load(b.fuser.compute(expr, x.shape, x.tensor.name))
@@ -136,63 +136,21 @@ def lp_normalization(b: Builder) -> Value:
     return _along_axis(b, normalized)
 
 
-def _inverse_deviation(b: Builder, mean_square: Expr) -> Expr:
+def inverse_deviation(b: Builder, mean_square: Expr) -> Expr:
     return literal(1) / apply("sqrt", mean_square + parameter(b.attribute("epsilon", 1e-5)))
 
 
 def layer_norm(b: Builder) -> Value:
     require(not b.uses_later_outputs(), "it returns its statistics")
-    x = _floats(b)
+    x = float_input(b)
     axes = tuple(range(b.attribute("axis", -1) % len(x.shape), len(x.shape)))
-    centred = _whole(b, x)
+    centred = in_full(b, x)
     if b.node.op == "LayerNormalization":
-        centred = centred - _mean(b, centred, x.shape, axes)
-    result = centred * _inverse_deviation(b, _mean(b, centred * centred, x.shape, axes)) * b.input(1).expression()
+        centred = centred - mean_over(b, centred, x.shape, axes)
+    result = centred * inverse_deviation(b, mean_over(b, centred * centred, x.shape, axes)) * b.input(1).expression()
     result = result + b.input(2).expression() if b.has_input(2) else result
     require(result.shape == x.shape, "its scale does not fit its input")
     return b.result(result)
-
-
-def batch_norm(b: Builder) -> Value:
-    """In an FP32 model, most are folded into the layer before them when the model is prepared."""
-    require(not b.attribute("training_mode") and not b.uses_later_outputs(), "it is in training mode")
-    x, parts = _floats(b), [b.uniform(_floats(b, position)) for position in range(1, 5)]
-    require(len(x.shape) > 1 and all(part.shape == x.shape[1:2] for part in parts), "its scales are not per channel")
-    shape = (x.shape[1], *[1] * (len(x.shape) - 2))
-    gain, bias, mean, variance = (part.reshape(shape).expression() for part in parts)
-    if all(part.tensor.value is not None for part in parts):
-        gains, variances = (parts[at].decode(parts[at].tensor.array).astype(np.float64) for at in (0, 3))
-        with np.errstate(all="ignore"):
-            factor = parameter((gains / np.sqrt(variances + b.attribute("epsilon", 1e-5))).reshape(shape))
-    else:
-        factor = load(b.compute(_inverse_deviation(b, variance) * gain))
-    return b.result((x.expression() - mean) * factor + bias)
-
-
-def group_norm(b: Builder) -> Value:
-    x = _floats(b)
-    require(len(x.shape) > 1, "its input has no channels")
-    n, channels, *rest = x.shape
-    groups, ones = b.attribute("num_groups", channels), (1,) * len(rest)
-    gain, bias = (b.uniform(b.input(position)) for position in (1, 2))
-    require(gain.shape == bias.shape == (channels,) and channels % groups == 0, "its scales are not per channel")
-
-    writer = b.fuser.producers.get(x.tensor)
-    is_channels_last = writer is not None and isinstance(writer.core, Convolution | Depthwise)
-
-    def group_mean(terms: Expr) -> Expr:
-        mean = _mean(b, terms, x.shape, tuple(range(2, len(x.shape))), by_rows=not is_channels_last)
-        means = b.compute(mean, (n, channels, *ones))
-        if groups == channels:
-            return load(means)
-        grouped = (n, groups, channels // groups)
-        means = b.compute(_mean(b, load(means.reshape(grouped)), grouped, (2,)), (n, groups, 1))
-        return load(means.expand(grouped).reshape((n, channels, *ones)))
-
-    centred = _whole(b, x) - group_mean(_whole(b, x))
-    gain_expr, bias_expr = (each.reshape((channels, *ones)).expression() for each in (gain, bias))
-    factor = b.compute(_inverse_deviation(b, group_mean(centred * centred)) * gain_expr, (n, channels, *ones))
-    return b.result(centred * load(factor) + bias_expr)
 
 
 def _of_nothing(identity: float) -> Translator:
@@ -243,11 +201,6 @@ def _layer_norm_types(node: Node, types: Types, values: Values, onnx_rule: OnnxR
     return results
 
 
-def _channel_norm_sizes(s: Sizing) -> Shape:
-    require_equal(*s.shapes[0][1:2], *s.shapes[1])
-    return s.shapes[0]
-
-
 def _mean_role(graph: Graph, node: Node) -> Role:
     """A mean over one axis is taken for a statistic, and over several for pooling."""
     axes = graph.constants.get(node.inputs[1], ()) if len(node.inputs) > 1 else node.attributes.get("axes", ())
@@ -256,9 +209,6 @@ def _mean_role(graph: Graph, node: Node) -> Role:
 
 _reduction = partial(Op, size_inputs=(1,), batch_rule=BatchRule.SHOWN_BY_SHAPES)
 _layer_norm = partial(Op, type_rule=_layer_norm_types, role=Role.NORMALISATION, channel_axis=-1)
-_channel_norm = partial(
-    Op, size_rule=_channel_norm_sizes, role=Role.NORMALISATION, batch_rule=BatchRule.FIRST_AXIS, channel_axis=1
-)
 
 OPS = [
     _reduction("ReduceL1", _reducing("sum", before=partial(apply, "abs")), on_empty=_of_nothing(0)),
@@ -280,7 +230,4 @@ OPS = [
     Op("Softmax", lambda b: _along_axis(b, softmax), in_fp32(_compute_softmax), default_axis=-1),
     _layer_norm("LayerNormalization", layer_norm, in_fp32(_compute_layer_norm)),
     _layer_norm("RMSNormalization", layer_norm),
-    _channel_norm("BatchNormalization", batch_norm, role=Role.ELEMENTWISE),
-    _channel_norm("GroupNormalization", group_norm),
-    _channel_norm("InstanceNormalization", group_norm),
 ]

@@ -16,10 +16,12 @@ from halfstep.layers.value import Value
 from halfstep.ops.builder import Builder, require
 from halfstep.ops.op import BatchRule, Op, Role
 from halfstep.ops.operators.normalization import mean_of, reduced
+from halfstep.ops.operators.pointwise import convolve_pointwise, linear_behind, with_bias
 from halfstep.ops.operators.windows import window_axes, window_count, window_of
 from halfstep.ops.types import MaybeShape, Shapes, Sizing, Values
 
 _WIDEST_IN_ONE_PASS = 25  # Taps. A larger max is cheaper one axis at a time.
+_FEWEST_FILTERS = 32  # With fewer, a convolution costs no more than pooling its input.
 
 
 def max_pool(b: Builder) -> Value:
@@ -55,8 +57,24 @@ def average_pool(b: Builder) -> Value:
     is_one_window = window.kernel == x.shape[2:] if x.is_quantized else same(window.kernel, x.shape[2:])
     if is_one_window and math.prod(b.shape[2:]) == 1 and not np.any(window.pads):
         return b.result(mean_of(b, x, tuple(range(2, len(x.shape)))))
+    if pooled_first := _before_convolution(b, x, window):
+        return b.result(pooled_first)
     counted = stated if b.attribute("count_include_pad") else [(0, 0)] * len(stated)
     return b.result(_window_sum(b, x, window) * parameter(1 / _counts(window, x.shape[2:], b.shape[2:], counted)))
+
+
+def _before_convolution(b: Builder, x: Value, window: Window) -> Expr | None:
+    """The average of a 1x1 convolution that nothing else reads, as the convolution of its input's average."""
+    name, is_unpadded = b.node.inputs[0], same(window.pads, ((0, 0),) * len(window.pads))
+    is_only_reader = len(b.graph.consumers[name]) == 1 and name not in b.graph.output_names
+    if not (b.abilities.moves_products and is_only_reader and is_unpadded and math.prod(window.strides) > 1):
+        return None
+    linear = linear_behind(b, x.tensor) if x.is_plain and x.tensor.source is None else None
+    if linear is None or len(linear.weights) < _FEWEST_FILTERS:
+        return None
+    sums = b.layer(Pool("sum", window, 0), [linear.source], (*linear.source.shape[:2], *b.shape[2:]))
+    means = b.compute(load(sums) * parameter(1 / math.prod(window.kernel)))
+    return with_bias(convolve_pointwise(b, means, linear.weights), linear.bias)
 
 
 def _window_sum(b: Builder, x: Value, window: Window) -> Expr:

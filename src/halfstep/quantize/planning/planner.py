@@ -61,8 +61,9 @@ class Planner:
         costs: CostModel | None = None,
         shapes: Mapping[str, Shape] | None = None,
         may_refine: bool = False,
+        moves_products: bool = False,
     ) -> None:
-        """`fast_half`, `constrain` and `costs` are the device's, as its `Backend` gives them.
+        """`fast_half`, `constrain`, `costs` and `moves_products` are the device's, as its `Backend` gives them.
 
         Layers are priced at `shapes`, the ones that the engine is tuned for. Unless `may_refine`, a plan of the
         `tensorrt` scheme holds nothing that a calibration cache cannot.
@@ -77,6 +78,7 @@ class Planner:
         """The layers whose precision the user has set."""
         self.refines = may_refine and self.scheme == "tensorrt"
         """Whether repairs may equalise tensors, round weights to their second nearest levels, and correct biases."""
+        self.moves_products = moves_products and self.scheme != "tensorrt"
         self.memo = Memo()
 
     @property
@@ -223,10 +225,15 @@ class _Decider:
             return replace(decision, reason="; ".join(filter(None, [decision.reason, self.bar_to_fp16])))
         if layer not in self.planner.patterns and (obstacle := _why_exact_input_is_needed(self.structure, layer)):
             return Decision("fp32", obstacle)
+        if format.name == "int8" and layer not in self.planner.patterns and self._is_quicker_in_fp32(layer):
+            return Decision("fp32", "in FP32 its work is done before the upsampling, which saves more than INT8 would")
         decision = format.decide(self.planning, layer, wanted)
         if decision.precision == format.name and (obstacle := self._why_weights_stay_float(format, layer, decision)):
             return Decision("fp32", obstacle)
         return decision
+
+    def _is_quicker_in_fp32(self, layer: Layer) -> bool:
+        return self.planner.moves_products and layer.anchor in self.structure.quicker_in_fp32
 
     def _why_weights_stay_float(self, format: Format, layer: Layer, decision: Decision) -> str:
         if layer.role is Role.EMBEDDING:

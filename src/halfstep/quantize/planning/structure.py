@@ -79,6 +79,7 @@ class Structure:
         # Another tool's rounding points are already fixed, and lowering its model could decode all the weights.
         self._grouping = Grouping() if any(node.op in QDQ_OPS for node in graph.nodes) else grouping_of(graph, scaled)
         self.roles |= {node: Role.ELEMENTWISE for node in self._grouping.layers if op_of(node).rearranges}
+        self.quicker_in_fp32 = self._grouping.quicker_in_fp32
         self.layer_of: dict[Node, Layer] = {}
         self._take_lowered_layers()
         for softmax in (node for node in graph.nodes if node.op == "Softmax"):
