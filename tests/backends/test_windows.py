@@ -56,6 +56,32 @@ def test_winograd(shape, weights, dtype):
     assert any(each.startswith("winograd") for each in tactics)
 
 
+@pytest.mark.parametrize(
+    ("shape", "kernel", "dilations"),
+    [
+        ((40,), (3,), [1]),
+        ((41,), (11,), [2]),
+        ((30,), (7,), [1]),
+        ((9, 10), (2, 7), [1, 1]),
+        ((13, 12), (3, 3), [2, 3]),
+        ((4, 6, 7), (3, 3, 3), [2, 1, 1]),
+    ],
+)
+def test_winograd_on_other_axes_and_in_groups_of_taps(shape, kernel, dilations):
+    attributes = {"dilations": dilations, "pads": [taps // 2 for taps in kernel] * 2}
+    tactics = check_convolution(
+        WinogradOrFirst, "Conv", with_fills((9, *shape)), random_weights(8, 9, *kernel), **attributes
+    )
+    assert any(each.startswith("winograd") for each in tactics)
+
+
+@pytest.mark.parametrize("taps", [7, 11])
+def test_a_signal_that_grows_loud_at_any_place_spoils_no_window_before_it(taps):
+    x = np.random.default_rng(0).standard_normal((20, 8, 32), F32)
+    x *= np.where(np.arange(32) >= 12 + np.arange(20)[:, None, None], F32.type(1e8), 1)
+    check_convolution(WinogradOrFirst, "Conv", x, random_weights(8, 8, taps))
+
+
 @pytest.mark.parametrize("isa", ["generic", "avx2"])
 def test_winograd_with_narrow_vectors_and_bfloat16(isa, monkeypatch):
     monkeypatch.setenv("HALFSTEP_ISA", isa)

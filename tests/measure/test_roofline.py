@@ -62,7 +62,8 @@ def test_a_probe_counts_its_second_burst_unless_that_lost_its_core(first, second
 def test_a_layer_counts_the_products_and_the_unit_of_its_tactic():
     net = Net()
     (layer,) = network_of(net.graph(net.Conv(net.input("x", [1, 16, 10, 10]), net.weight(16, 16, 3, 3)))).layers
-    counts = [peak.multiplies_of(layer, tactic, X86["amx"])[1] for tactic in ("conv_f32", "winograd4_f32")]
+    tactics = "conv_f32_14x16_l2_amx", "winograd4_f32_10x16_amx"
+    counts = [peak.multiplies_of(layer, tactic, X86["amx"])[1] for tactic in tactics]
     assert counts == [8 * 8 * 16 * 16 * 9, pytest.approx(2 * 2 * 16 * 16 * 36)]
 
     net = Net()

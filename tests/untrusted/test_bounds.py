@@ -45,7 +45,7 @@ def test_wild_positions(name, side, monkeypatch):
 
 
 @pytest.mark.parametrize("side", ["before", "after"])
-@pytest.mark.parametrize("name", [name for name in CASE_NAMES if name.startswith("winograd-edges")])
+@pytest.mark.parametrize("name", [name for name in CASE_NAMES if name.startswith(("winograd-edges", "winograd-1d"))])
 def test_patches_that_overhang_an_image(name, side, monkeypatch):
     kernels.guard_buffers(monkeypatch, side)
     check_case(name, partial(CpuBackend, threads=1))

@@ -1,6 +1,5 @@
 """The most that this machine can multiply and read in a second, measured on the threads that run the layers."""
 
-import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,15 +11,18 @@ from halfstep.backends.cpu.codegen.code import Span, Variable, opaque
 from halfstep.backends.cpu.isa import Isa
 from halfstep.backends.cpu.kernels.amx import AmxMicrokernel, on_tiles
 from halfstep.backends.cpu.kernels.blocked.launches import arithmetic_of
+from halfstep.backends.cpu.kernels.clipped import CLIPPED
+from halfstep.backends.cpu.kernels.inner_product import INNER_PRODUCT
 from halfstep.backends.cpu.kernels.microkernel import FLOAT, WORDS, Microkernel
 from halfstep.backends.cpu.kernels.tactics import microkernels_for
+from halfstep.backends.cpu.kernels.winograd import launches as winograd
 from halfstep.backends.cpu.launch import Argument, Kernel, KernelCode, Launch
 from halfstep.backends.cpu.runtime.launch_table import LaunchTable, Scheduled
 from halfstep.backends.cpu.runtime.program import CpuProgram
 from halfstep.backends.cpu.runtime.thread_pool import borrow_team, native_loop
 from halfstep.backends.cpu.weights import aligned_bytes
 from halfstep.ir.graph import Shape
-from halfstep.layers.kinds import BlockedMatMul, Depthwise, Layer
+from halfstep.layers.kinds import BlockedMatMul, Convolution, Depthwise, Layer
 from halfstep.layers.tensor import BYTES, I32
 
 _BURST_CYCLES = 4e6
@@ -38,7 +40,7 @@ class RegisterPeak:
     ukernel: Microkernel
 
     def macs_per_turn(self, isa: Isa) -> int:
-        return _sum_count(isa) * isa.lanes * self.ukernel.depth
+        return _sum_count(isa) * isa.lanes * self.ukernel.k_multiple
 
     def emit(self, code: KernelCode) -> None:
         ukernel, lanes = self.ukernel, code.isa.lanes
@@ -50,7 +52,7 @@ class RegisterPeak:
             for index, total in enumerate(sums):
                 left, right = (a, b) if index % 2 or code.isa.has("neon") else (b, a)
                 left.set(opaque(left.get()))
-                total.set(ukernel.multiply_add(total.get(), left.get(), right.get()))
+                total.set(ukernel.unloaded_step(total.get(), left.get(), right.get()))
                 if code.isa.has("neon"):  # LLVM would put off the additions, and run out of registers.
                     total.set(opaque(total.get()))
         for index, total in enumerate(sums):
@@ -167,10 +169,11 @@ def multiplies_of(layer: Layer, tactic: str, isa: Isa) -> tuple[Microkernel, flo
         return arithmetic_of(layer, isa).ukernel, layer.macs
     ukernels = microkernels_for(layer.inputs[0].dtype, layer.inputs[1].dtype, isa)
     unnamed = FLOAT if isinstance(layer.core, Depthwise) else ukernels[0]
-    ukernel = next((each for each in (*ukernels, FLOAT, WORDS) if each.name in tactic.split("_")), unnamed)
-    if winograd := re.match(r"winograd(\d+)", tactic):
-        outputs, side = int(winograd[1]), layer.inputs[1].shape[-1]
-        return ukernel, layer.macs * ((outputs + side - 1) / (outputs * side)) ** 2
+    ukernel = next(
+        (each for each in (*ukernels, FLOAT, WORDS, CLIPPED, INNER_PRODUCT) if each.name in tactic.split("_")), unnamed
+    )
+    if isinstance(layer.core, Convolution):
+        return ukernel, layer.macs * winograd.share_of_multiplies(layer, tactic, isa)
     return ukernel, layer.macs
 
 

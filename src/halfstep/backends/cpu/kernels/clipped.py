@@ -46,20 +46,17 @@ class ClippedMicrokernel(Microkernel):
     def unroll_for(self, steps: int, tile: Tile, isa: Isa) -> int:
         return 1
 
-    def multiply_add(self, c: Value, a: Value, b: Value) -> Value:
-        """On `k_multiple` values a lane, where `a` and `b` are two vectors each."""
-        halves = range(a.width // 2), range(a.width // 2, a.width)
-        first, second = (_pair_sums(a.lanes(half), b.lanes(half)) for half in halves)
-        return c + _widened(first + second)
+    def unloaded_step(self, c: Value, a: Value, b: Value) -> Value:
+        return c + _widened(_pair_sums(a, b) + _pair_sums(b, a))
 
     def _step(self, c: list[list[Variable]], step: Step, group: int = 0) -> None:
         b_rows = [self._row_of_b(step.b, each, len(c[0])) for each in range(2)]
         for row, c_row in zip(step.rows, c, strict=True):
             if row.code.isa.registers == 16:  # One is short, so each row reads the last vector again.
                 b_rows[1][-1] = self._row_of_b(step.b, 1, len(c_row))[-1]
-            a = joined([self._broadcast(row + each * self.depth, step.index, step.count) for each in range(2)])
-            for total, *b in zip(c_row, *b_rows, strict=True):
-                total.set(self.multiply_add(total.get(), a, joined(b)))
+            a0, a1 = (self._broadcast(row + each * self.depth, step.number, step.in_turn) for each in range(2))
+            for total, b0, b1 in zip(c_row, *b_rows, strict=True):
+                total.set(total.get() + _widened(_pair_sums(a0, b0) + _pair_sums(a1, b1)))
             row.code.keep_order()
 
 
@@ -173,12 +170,12 @@ class ClippedGemm(Gemm):
     def _starts(self, code: KernelCode, block: Block) -> tuple[Pointer | None, int]:
         width, starts = self.tile.columns, code.scratch.of(I32)
         excess, sums = (code.pointer("weights", I8) + code.number("excess")).of(I32), code.stack(I32, width * _ROWS)
-        bounds = [(excess + block.packed_column // width)[each].converted("zext", I64) for each in range(2)]
+        begin, end = ((excess + block.packed_column // width)[each].converted("zext", I64) for each in range(2))
         first_row, _ = super()._starts(code, block)
         for first in code.range(0, block.end_row - block.first_row, _ROWS):
             for column in code.range(width):
                 (sums + column * _ROWS).store(first_row[column] if first_row else code.value(0, I32), Span(_ROWS))
-            for record in code.range(*bounds, _RECORD.itemsize // I32.itemsize):
+            for record in code.range(begin, end, _RECORD.itemsize // I32.itemsize):
                 _add_record(excess + record, self._transposed(code, first), sums)
             for row in code.range(0, (block.end_row - block.first_row - first).at_most(_ROWS), _SUMS):
                 for column in code.range(0, width, _SUMS):

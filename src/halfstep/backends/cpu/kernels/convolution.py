@@ -134,7 +134,7 @@ def _launch(placed: PlacedLayer, operands: _Operands, tactic: Tactic, machine: M
     if isinstance(ukernel, AmxMicrokernel):
         # Only the arena has room to read past a tensor.
         ukernel = replace(ukernel, streams_rows=level == 2, is_direct=ukernel.is_direct and a.buffer.data is None)
-    if isinstance(ukernel, FoldedMicrokernel):
+    if isinstance(ukernel, FoldedMicrokernel) and ukernel.left == F32:
         ukernel = replace(ukernel, singles=operands.run % ukernel.depth)
     is_staged = ukernel.needs_staging(a.dtype, operands.run)
     is_direct = isinstance(ukernel, AmxMicrokernel) and not is_staged
@@ -283,7 +283,7 @@ def pack(weights: np.ndarray, run: int, ukernel: Microkernel, width: int) -> np.
         runs = np.pad(ukernel.padded_weights(weights, run), ((0, 0), (0, -columns % width), (0, 0), (0, 0)))
         weights = np.pad(runs.reshape(outers, -1, taps * run), ((0, 0), (0, 0), (0, k - taps * run)))
     panels = weights.astype(ukernel.right, copy=False).reshape(outers, -1, width, k // ukernel.depth, ukernel.depth)
-    if ukernel.right == F32:
+    if ukernel.right == F32 or ukernel.depth * ukernel.right.itemsize > 8:
         return panels.transpose(0, 1, 3, 2, 4)
     # Moving each group as one word is several times quicker than moving its bytes.
     groups = np.ascontiguousarray(panels).view(f"u{ukernel.depth * ukernel.right.itemsize}")

@@ -55,7 +55,7 @@ class InnerProductMicrokernel(Microkernel):
 
     def tiles(self, isa: Isa) -> list[Tile]:
         """Beside the sums, the registers hold two rows of B, two broadcasts and two factors."""
-        shapes = ((7, 3), (10, 2), (8, 2)) if isa.registers == 32 else ((4, 2),)
+        shapes = ((7, 3), (10, 2)) if isa.registers == 32 else ((4, 2),)
         return [Tile(rows, vectors * isa.lanes) for rows, vectors in shapes]
 
     def unroll_for(self, steps: int, tile: Tile, isa: Isa) -> int:
@@ -64,15 +64,22 @@ class InnerProductMicrokernel(Microkernel):
     def multiply_add(self, c: Value, a: Value, b: Value) -> Value:
         return a.times_plus(b, c)
 
+    def unloaded_step(self, c: Value, a: Value, b: Value) -> Value:
+        return self.multiply_add(_add_pair(c, a + b, a - b), a, b)
+
     def _step(self, c: list[list[Variable]], step: Step, group: int = 0) -> None:
         b_rows = [self._row_of_b(step.b, each, len(c[0])) for each in range(2)]
         for row, c_row in zip(step.rows, c, strict=True):
-            a0, a1 = (self._broadcast(row + each, step.index, step.count) for each in range(2))
+            a0, a1 = (self._broadcast(row + each, step.number, step.in_turn) for each in range(2))
             for total, b0, b1 in zip(c_row, *b_rows, strict=True):
-                first, second = a0 + b1, a1 + b0
-                total.set(opaque(first.times_plus(second, total.get()), first, second))
+                total.set(_add_pair(total.get(), a0 + b1, a1 + b0))
             row.code.keep_order()
         super()._step(c, step, 2)
+
+
+def _add_pair(total: Value, first: Value, second: Value) -> Value:
+    """LLVM would put the result in a factor's register, and copy it back."""
+    return opaque(first.times_plus(second, total), first, second)
 
 
 INNER_PRODUCT = InnerProductMicrokernel("f32fip", F32, F32, F32, 1, 2.6)
@@ -146,7 +153,7 @@ def _channel_gains(panels: np.ndarray) -> np.ndarray:
     for panel in panels:
         magnitudes = np.abs(panel)
         totals += magnitudes @ (1 / (np.ones(k, F32) @ magnitudes).clip(np.finfo(F32).tiny))
-    signs = np.random.default_rng(0).choice(np.float32([-1, 1]), k)
+    signs = np.random.default_rng(0).choice(np.array([-1, 1], F32), k)
     is_live = totals > 0 if totals.all() else panels.any(axis=(0, 2))
     return _power_of_two_near((totals / totals.max()).clip(1 / _FAR_SCALE)) * signs * is_live
 

@@ -4,6 +4,7 @@ A tile is MR rows of A against a panel of NR columns of B. A panel is packed [K 
 how many products one instruction adds into a lane.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -82,12 +83,12 @@ class Sums(NamedTuple):
 
 
 class Step(NamedTuple):
-    """One step along K: where it starts in each row of A and in the panel, and which it is of a turn's `count`."""
+    """One step along K: where it starts in each row of A and in the panel, and which it is of the steps in a turn."""
 
     rows: list[Pointer]
     b: Right
-    index: int
-    count: int
+    number: int
+    in_turn: int
 
 
 class _Subtotals:
@@ -198,6 +199,10 @@ class Microkernel:
     def multiply_add(self, c: Value, a: Value, b: Value) -> Value:
         return _MULTIPLY_ADD[self.name](c, a, b)
 
+    def unloaded_step(self, c: Value, a: Value, b: Value) -> Value:
+        """A step's arithmetic for one vector of sums, on one register of each side, to find the processor's peak."""
+        return self.multiply_add(c, a, b)
+
     def begin(self, code: Code) -> None:
         """Called at the start of a task."""
 
@@ -210,7 +215,7 @@ class Microkernel:
         columns, step_size = range(0, tile.columns, self.columns_in_vector(code.isa)), self.k_multiple * b.columns
         zeros = code.value(0, self.sums).spread(lanes)
         starts = [sums.start and sums.start + sums.start_pitch * i for i in range(tile.rows)]
-        c = [[Variable((start + j).load(Span(lanes)) if start else zeros) for j in columns] for start in starts]
+        c = [[Variable(self._start(start + j) if start else zeros) for j in columns] for start in starts]
         rows = [a.row(i) for i in range(tile.rows)]
         read, fetched = Variable(code.value(0, I64)), Variable(code.value(0, I64))
         every_sum = [each for c_row in c for each in c_row]
@@ -238,11 +243,14 @@ class Microkernel:
             subtotals.give_back()
         self._store([[each.get() for each in c_row] for c_row in c], sums)
 
+    def _start(self, start: Pointer) -> Value:
+        return start.load(Span(start.code.isa.lanes))
+
     def _step(self, c: list[list[Variable]], step: Step, group: int = 0) -> None:
         """A step may have several groups of `depth` values. This adds the products of one."""
         b_row = self._row_of_b(step.b, group, len(c[0]))
         for row, c_row in zip(step.rows, c, strict=True):
-            a_value = self._broadcast(row + group * self.depth, step.index, step.count)
+            a_value = self._broadcast(row + group * self.depth, step.number, step.in_turn)
             for c_value, b_value in zip(c_row, b_row, strict=True):
                 c_value.set(self.multiply_add(c_value.get(), a_value, b_value))
             row.code.keep_order()
@@ -265,26 +273,43 @@ class Microkernel:
 
 @dataclass(frozen=True)
 class FoldedMicrokernel(Microkernel):
-    """For floats in few columns: each takes `depth` lanes, which share out K and are added up at the end.
+    """For few columns: each takes `fold` lanes, which share out K and are added up at the end.
 
     That fills a vector that they would not, or spreads them over two, so that each load of A serves two multiplies.
 
-    A run's last `singles` values make no whole group. Each meets its weight in `depth` equal parts, in an unrolled run.
+    A run's last `singles` floats make no whole group. Each meets its weight in `depth` equal parts, in an unrolled run.
     """
 
     vectors: int = 1
     singles: int = 0
 
+    @staticmethod
+    def ways(plain: Microkernel, columns: int, isa: Isa) -> list["FoldedMicrokernel"]:
+        """Those in which so many columns take one vector or two."""
+        counts = {fold: math.ceil(columns * fold / isa.lanes) for fold in (4, 2)}
+        types, rate = (plain.left, plain.right, plain.sums), plain.macs_per_lane_cycle
+        return [
+            FoldedMicrokernel(f"{plain.name}x{fold}", *types, plain.depth * fold, rate * fold / count, count)
+            for fold, count in sorted(counts.items(), key=lambda each: each[1])
+            if count <= 2
+        ]
+
+    @property
+    def fold(self) -> int:
+        return self.depth * self.left.itemsize // self.sums.itemsize
+
     def needs_staging(self, dtype: np.dtype, run: int) -> bool:
-        return False
+        return dtype != self.left
 
     def columns_in_vector(self, isa: Isa) -> int:
-        return isa.lanes // self.depth
+        return isa.lanes // self.fold
 
     def padded_run(self, run: int) -> int:
-        return run + self.singles * (self.depth - 1)
+        return round_up(run + self.singles * (self.depth - 1), self.depth)
 
     def padded_weights(self, weights: np.ndarray, run: int) -> np.ndarray:
+        if not self.singles:
+            return super().padded_weights(weights, run)
         groups, singles = np.split(weights, [weights.shape[-1] - self.singles], axis=-1)
         return np.concatenate([groups, np.repeat(singles / self.depth, self.depth, axis=-1)], axis=-1)
 
@@ -296,25 +321,32 @@ class FoldedMicrokernel(Microkernel):
         return steps if self.singles else super().unroll_for(steps, tile, isa)
 
     def multiply_add(self, c: Value, a: Value, b: Value) -> Value:
-        return a.times_plus(b, c)
+        return _MULTIPLY_ADD[self.name.partition("x")[0]](c, a, b)
+
+    def _start(self, start: Pointer) -> Value:
+        """In the first of each column's lanes."""
+        lanes, columns = start.code.isa.lanes, self.columns_in_vector(start.code.isa)
+        return start.load(Span(columns)).lanes(
+            [columns if lane % self.fold else lane // self.fold for lane in range(lanes)]
+        )
 
     def _broadcast(self, a: Pointer, step: int, steps: int) -> Value:
         lanes, groups = a.code.isa.lanes, steps - self.singles
         if step >= groups:
             return a[groups * self.depth + step - groups].spread(lanes)
-        pairs = (a + step * self.depth).of(I64).load(Span(self.depth // 2))
-        return pairs.lanes([lane % pairs.width for lane in range(lanes // 2)]).bits_as(F32)
+        pairs = (a + step * self.depth).of(I64).load(Span(self.fold // 2))
+        return pairs.lanes([lane % pairs.width for lane in range(lanes // 2)]).bits_as(self.left)
 
     def _store(self, c: list[list[Value]], sums: Sums) -> None:
-        """Whole rows lie end to end, so every `depth` vectors make one."""
-        width = len(c[0]) * c[0][0].width // self.depth
+        """Whole rows lie end to end, so every `fold` vectors make one."""
+        width = len(c[0]) * c[0][0].width // self.fold
         stretches = [[each for row in c for each in row]] if width == sums.pitch else c
         for i, c_row in enumerate(stretches):
-            for first in range(0, len(c_row), self.depth):
-                totals = joined(c_row[first : first + self.depth])
-                for _ in range(self.depth.bit_length() - 1):
+            for first in range(0, len(c_row), self.fold):
+                totals = joined(c_row[first : first + self.fold])
+                for _ in range(self.fold.bit_length() - 1):
                     totals = totals.lanes(range(0, totals.width, 2)) + totals.lanes(range(1, totals.width, 2))
-                (sums.target + sums.pitch * i + first * c_row[0].width // self.depth).store(totals)
+                (sums.target + sums.pitch * i + first * c_row[0].width // self.fold).store(totals)
 
 
 def _dot_bytes(c: Value, a: Value, b: Value) -> Value:

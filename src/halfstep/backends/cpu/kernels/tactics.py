@@ -29,6 +29,7 @@ from halfstep.layers.tensor import BF16, BYTES, F16, F32, I8
 
 _TILES_TRIED = 4
 _LONGEST_UNEVEN_RUN = 20  # A run of K this short is unrolled whole.
+_MOST_PADDED = 1.4  # A run of bytes may grow so many times to make whole groups.
 _DEEPEST_WIDE_TILE = 640  # Past this K, 64 columns of weights crowd AMX's rows out of the first-level cache.
 _SLICES = range(768, 255, -64)
 _SHORTEST_SLICED = 1024
@@ -85,15 +86,13 @@ def _offered(kind: str, left: np.dtype, right: np.dtype, shape: Shape, isa: Isa)
                 offered[f"{name}_l{level}{way}_{isa.name}"] = Tactic(ukernel, tile, level)
             if can_slice and slice_length and place < 2 and columns > tile.columns:
                 offered[f"{name}_k{slice_length}{way}_{isa.name}"] = Tactic(ukernel, tile, 2, slice_length)
-    if ukernel := _with_fewer_multiplies(left, right, columns, k, isa):
-        tiles = _tiles(ukernel, columns, k, isa)[:2]
-        others = {
-            f"{kind}_{ukernel.name}_{each.rows}x{each.columns}_l2_{isa.name}": Tactic(ukernel, each, 2)
-            for each in tiles
-        }
-        is_likelier = ukernel is CLIPPED and min(columns, k) >= _SMALLEST_CLIPPED_BY_RULE
-        return others | offered if is_likelier else offered | others
-    return offered
+    if not (frugal := _with_fewer_multiplies(left, right, columns, k, isa)):
+        return offered
+    others = {
+        f"{kind}_{frugal.name}_{tile.rows}x{tile.columns}_l2_{isa.name}": Tactic(frugal, tile, 2)
+        for tile in _tiles(frugal, columns, k, isa)[:2]
+    }
+    return others | offered if frugal is CLIPPED and min(columns, k) >= _SMALLEST_CLIPPED_BY_RULE else offered | others
 
 
 def _with_fewer_multiplies(left: np.dtype, right: np.dtype, columns: int, k: int, isa: Isa) -> Microkernel | None:
@@ -111,10 +110,13 @@ def _microkernels(left: np.dtype, right: np.dtype, shape: Shape, isa: Isa) -> li
     longest_run = channels * shape[-1] if len(shape) > 2 else channels
     first, *others = ukernels = microkernels_for(left, right, isa)
     if left == right == F32:
-        folded = _folded_for(columns, isa)
+        folded = FoldedMicrokernel.ways(FLOAT, columns, isa)
         return [
             p for p in folded if channels % p.depth == 0 or p.depth <= longest_run <= _LONGEST_UNEVEN_RUN
         ] + ukernels
+    if first is VNNI:
+        folded = FoldedMicrokernel.ways(VNNI, columns, isa)
+        return [each for each in folded if round_up(longest_run, each.depth) <= _MOST_PADDED * longest_run] + ukernels
     if isinstance(first, AmxMicrokernel) and channels % first.k_multiple == 0:
         return [replace(first, is_direct=True), *ukernels]
     if isinstance(first, AmxMicrokernel) and left in BYTES:  # Zero weights cancel the bytes past the end of a run.
@@ -132,13 +134,3 @@ def _tiles(ukernel: Microkernel, columns: int, k: int, isa: Isa) -> list[Tile]:
     if isinstance(ukernel, AmxMicrokernel):
         return [tile for tile in tiles if tile.columns < 64 or (ukernel.is_direct and k <= _DEEPEST_WIDE_TILE)]
     return sorted(tiles, key=cost)
-
-
-def _folded_for(columns: int, isa: Isa) -> list[Microkernel]:
-    """The ways in which so many columns of floats take one vector or two."""
-    counts = {depth: math.ceil(columns * depth / isa.lanes) for depth in (4, 2)}
-    depths = sorted((depth for depth in counts if counts[depth] <= 2), key=lambda depth: counts[depth])
-    return [
-        FoldedMicrokernel(f"f32x{depth}", F32, F32, F32, depth, 2 * depth / counts[depth], counts[depth])
-        for depth in depths
-    ]

@@ -1,12 +1,12 @@
 """Winograd's kernel, whose filters are transformed ahead of time, and its variants for many filters and for bytes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from halfstep.backends.cpu.codegen.code import CACHE_LINE, Pointer, Span, Value, Variable
+from halfstep.backends.cpu.codegen.code import CACHE_LINE, Pointer, Span, Value, Variable, power_of_two
 from halfstep.backends.cpu.codegen.convert import convert
 from halfstep.backends.cpu.kernels.blocking import my_block
 from halfstep.backends.cpu.kernels.epilogue import Epilogue
@@ -14,11 +14,13 @@ from halfstep.backends.cpu.kernels.microkernel import Ahead, Left, Microkernel, 
 from halfstep.backends.cpu.kernels.winograd.matrices import (
     POINTS,
     Matrix,
-    apply_both_ways,
+    apply_along_axes,
     transforms,
+    whole_multiple,
     whole_transforms,
 )
-from halfstep.backends.cpu.kernels.winograd.outliers import Energies, Patch, convolve_directly, stage_untransformed
+from halfstep.backends.cpu.kernels.winograd.outliers import Energies, convolve_directly, stage_untransformed
+from halfstep.backends.cpu.kernels.winograd.patches import Axis, Offsets, Patch, PatchShape, floats_at
 from halfstep.backends.cpu.launch import KernelCode
 from halfstep.ir.sizes.arithmetic import round_up
 from halfstep.layers.tensor import BOOL, F32, I16, I32, I64
@@ -38,20 +40,27 @@ class Held(NamedTuple):
 class Winograd:
     source: np.dtype
     ukernel: Microkernel
-    size: int
-    m: int
+    shape: PatchShape
     tile: Tile
     unroll: int
-    channels: int
     last_columns: int
     epilogue: Epilogue
 
     @property
     def _pitch(self) -> int:
-        return patch_pitch(self.size, self.channels, self.ukernel)
+        return patch_pitch(self.shape, self.ukernel)
+
+    @property
+    def _position_pitch(self) -> int:
+        return position_pitch(self.shape, self.ukernel)
+
+    @property
+    def _axes(self) -> list[Axis]:
+        """Those that are transformed."""
+        return [axis for axis in self.shape.axes if axis.size > 1]
 
     def emit(self, code: KernelCode) -> None:
-        tile, number, positions = self.tile, code.number, self.size**2
+        tile, number, positions = self.tile, code.number, self.shape.positions
         _, (first, end), (first_panel, end_panel) = my_block(code, tile.rows)
         count, pitch = end - first, self._pitch
         # Scratch: the patches as [patch][position][channel], then one panel's sums as [patch][position][NR],
@@ -67,86 +76,109 @@ class Winograd:
             self._multiply(code, panel, count, patches, Sums(sums, sums_pitch))
             column = panel * tile.columns
             for row in code.range(count):
+                patch = self._patch(code, first + row)
                 for lane in code.range(0, (number("columns") - column).at_most(tile.columns), code.isa.lanes):
                     held = Held(patches + row * pitch, sums + row * sums_pitch + lane, are_direct[row])
-                    self._finish(self._patch(code, first + row), column + lane, held)
+                    self._finish(patch, column + lane, held)
 
     def _multiply(self, code: KernelCode, panel: Value, count: Value, patches: Pointer, sums: Sums) -> None:
         ukernel, tile, pitch = self.ukernel, self.tile, self._pitch
-        channels = code.value(ukernel.padded_run(self.channels), I64)
+        channels = code.value(ukernel.padded_run(self.shape.k), I64)
         tiles, size = (count + (tile.rows - 1)) // tile.rows, channels * tile.columns
-        for position in code.range(self.size**2):
-            packed = code.pointer("weights", ukernel.right) + (panel * self.size**2 + position) * size
-            corner = patches + position * position_pitch(self.channels, ukernel)
+        for position in code.range(self.shape.positions):
+            packed = code.pointer("weights", ukernel.right) + (panel * self.shape.positions + position) * size
+            corner = patches + position * self._position_pitch
             ahead = Ahead.shared(packed + size * 2, channels, tile.columns, tiles)
             for index in code.range(tiles):
-                row = index * tile.rows
-                a = Left(lambda i: corner + row * pitch + i * pitch, channels)  # noqa: B023
+                row, end = code.share(count, index, tiles)
+                first = corner + row * pitch
+                a = Left(lambda i: first + i * pitch, channels)  # noqa: B023
                 target = sums._replace(target=sums.target + row * sums.pitch + position * tile.columns)
-                for rows in code.cases(count - row, range(1, tile.rows + 1)):
+                for rows in code.cases(end - row, range(1, tile.rows + 1)):
                     b = Right(packed, tile.columns, ahead(index))
                     ukernel.multiply(Tile(rows, tile.columns), a, b, target, self.unroll if rows == tile.rows else 1)
 
-    def _matrices(self) -> tuple[Matrix, Matrix]:
+    def _matrices(self, axis: Axis) -> tuple[Matrix, Matrix]:
         """Bt and At."""
-        return transforms(self.size, self.m)[::2]
+        return transforms(axis.size, axis.m)[::2]
 
     def _patch(self, code: KernelCode, index: Value) -> Patch:
-        reads, writes = code.pointer("reads") + index * self.size**2, code.pointer("writes") + index * self.m**2
-        return Patch(code, code.pointer("x", self.source), reads, writes, self.size, self.m, self.channels)
+        return Patch(code, self.shape, self.source, index)
 
     def _transform_input(self, patch: Patch, target: Pointer, is_direct: Pointer) -> None:
         energies = Energies(patch)
-        for lane, span in patch.spans():
-            square = [patch.pixel(spot, lane, span) for spot in range(self.size**2)]
-            energies.add(lane, square)
-            self._store_transformed(square, target + lane)
+
+        def load(pixels: list[Pointer], positions: range, lane: Value, span: Span) -> list[Value]:
+            values = [floats_at(each, span) for each in pixels]
+            energies.add(lane, positions, values)
+            return values
+
+        self._transform(patch, target, patch.spans, load)
         is_direct.store(has_outlier := energies.has_outlier())
         with patch.code.when(has_outlier):
-            stage_untransformed(patch, target)
+            stage_untransformed(patch, target, self._position_pitch)
 
-    def _store_transformed(self, square: list[Value], target: Pointer) -> None:
-        for position, value in enumerate(apply_both_ways(self._matrices()[0], square)):
-            (target + position * position_pitch(self.channels, self.ukernel)).store(value)
+    def _transform(
+        self,
+        patch: Patch,
+        target: Pointer,
+        spans: Callable[[], Iterator[tuple[Value, Span]]],
+        load: Callable[[list[Pointer], range, Value, Span], list[Value]],
+    ) -> None:
+        def transform(offsets: Offsets, lane: Value, span: Span, first: Pointer) -> None:
+            apply_along_axes(
+                [self._matrices(axis)[0] for axis in self._axes],
+                lambda positions: load(patch.pixels(offsets, lane, positions), positions, lane, span),
+                lambda position, value: (first + position * self._position_pitch).store(value),
+            )
 
-    def _transformed_back(self, sums: Pointer) -> list[Value]:
+        for group in patch.groups():
+            offsets = patch.offsets(group)
+            for lane, span in spans():
+                transform(offsets, lane, span, target + group * self.shape.channels + lane)
+
+    def _transform_back(self, sums: Pointer, results: Pointer, finish: Callable[[Value], Value]) -> None:
         span = Span(sums.code.isa.lanes)
-        square = [(sums + position * self.tile.columns).load(span) for position in range(self.size**2)]
-        return apply_both_ways(self._matrices()[1], square)
+        apply_along_axes(
+            [self._matrices(axis)[1] for axis in self._axes],
+            lambda positions: [(sums + each * self.tile.columns).load(span) for each in positions],
+            lambda output, value: (results + output * span.width).store(finish(value)),
+        )
 
     def _cores(self, patch: Patch, column: Value, held: Held, results: Pointer) -> None:
         """Store a patch's sums for one vector of output channels, as [output][lanes]."""
         code = patch.code
         with code.when(held.is_direct):
-            filters = code.pointer("plain_weights", F32) + column * (self.channels * patch.side**2)
-            convolve_directly(patch, held.pixels, filters, results)
+            filters = code.pointer("plain_weights", F32) + column * code.number("filter_size")
+            convolve_directly(patch, held.pixels, self._position_pitch, filters, results)
         with code.when(~held.is_direct):
-            for index, value in enumerate(self._transformed_back(held.sums)):
-                (results + index * code.isa.lanes).store(value)
+            self._transform_back(held.sums, results, lambda total: total)
 
     def _finish(self, patch: Patch, column: Value, held: Held) -> None:
         code, lanes = patch.code, patch.code.isa.lanes
-        results = code.stack(self.ukernel.sums, self.m**2 * lanes)
+        outputs, m = len(self.shape.corners), self._axes[-1].m
+        results = code.stack(self.ukernel.sums, outputs * lanes)
         self._cores(patch, column, held, results)
         for width in code.cases(code.number("columns") - column, [self.last_columns or lanes, lanes]):
             finisher = self.epilogue.along(code, code.value(0, I64), column, Span(width))
-            for first in code.range(0, self.m**2, self.m):
-                writes, line = patch.writes + first, results + first * lanes
-                with code.when(writes[0] >= 0):
-                    spots = [(writes[spot] >= 0).choose(spot, 0) for spot in range(self.m)]
-                    cores = [(line + spot * lanes).load(Span(width)) for spot in spots]
-                    finisher.several([writes[spot] for spot in spots], cores)
+            for line in code.range(outputs // m):
+                row, spacing, kept = patch.line(line)
+                with code.when(kept[0]):
+                    spots = [is_kept.choose(spot, 0) for spot, is_kept in enumerate(kept)]
+                    cores = [(results + (line * m + spot) * lanes).load(Span(width)) for spot in spots]
+                    finisher.several([row + spot * spacing for spot in spots], cores)
 
 
-def position_pitch(channels: int, ukernel: Microkernel) -> int:
-    """From one position's channels to the next: whole cache lines."""
-    return round_up(channels, CACHE_LINE // ukernel.left.itemsize)
+def position_pitch(shape: PatchShape, ukernel: Microkernel) -> int:
+    """From one position's channels to the next: whole cache lines, with room for the last group's last vector."""
+    line = CACHE_LINE // ukernel.left.itemsize
+    return round_up(shape.k - shape.channels + round_up(shape.channels, line), line)
 
 
-def patch_pitch(size: int, channels: int, ukernel: Microkernel) -> int:
+def patch_pitch(shape: PatchShape, ukernel: Microkernel) -> int:
     """From one patch to the next: an odd number of cache lines."""
     line = CACHE_LINE // ukernel.left.itemsize
-    return (size**2 * position_pitch(channels, ukernel) // line | 1) * line
+    return (shape.positions * position_pitch(shape, ukernel) // line | 1) * line
 
 
 @dataclass(frozen=True)
@@ -157,8 +189,16 @@ class LeanWinograd(Winograd):
     G's rows are then (1, p, p squared) for each point p, as the patches take its divisors.
     """
 
-    def _matrices(self) -> tuple[Matrix, Matrix]:
-        b, g, a = transforms(self.size, self.m)
+    @property
+    def size(self) -> int:
+        return self._axes[0].size
+
+    @property
+    def channels(self) -> int:
+        return self.shape.channels
+
+    def _matrices(self, axis: Axis) -> tuple[Matrix, Matrix]:
+        b, g, a = transforms(axis.size, axis.m)
         return (np.array(b) * np.append(g[:-1, 0], 1)[:, None]).tolist(), a
 
     def _multiply(self, code: KernelCode, panel: Value, count: Value, patches: Pointer, sums: Sums) -> None:
@@ -219,23 +259,23 @@ class ExactWinograd(Winograd):
 
     has_starts: bool
 
-    def _matrices(self) -> tuple[Matrix, Matrix]:
-        whole = whole_transforms(self.size)
+    def _matrices(self, axis: Axis) -> tuple[Matrix, Matrix]:
+        whole = whole_transforms(axis.size)
         return whole.b, whole.a
 
     def _transform_input(self, patch: Patch, target: Pointer, is_direct: Pointer) -> None:
         """No patch is computed directly, as nothing is rounded. The bytes past the last channel meet zero weights."""
-        width = 2 * patch.code.isa.lanes
-        for lane in patch.code.range(0, round_up(self.channels, width), width):
-            pixels = (patch.x + lane + patch.reads[spot] for spot in range(self.size**2))
-            self._store_transformed([convert(each.load(Span(width)), I16) for each in pixels], target + lane)
+        channels = self.shape.channels
+        width = min(2 * patch.code.isa.lanes, power_of_two(channels))
+        self._transform(
+            patch,
+            target,
+            lambda: ((lane, Span(width)) for lane in patch.code.range(0, round_up(channels, width), width)),
+            lambda pixels, positions, lane, span: [convert(each.load(span), I16) for each in pixels],
+        )
 
     def _cores(self, patch: Patch, column: Value, held: Held, results: Pointer) -> None:
-        code, whole = patch.code, whole_transforms(self.size)
-        inverse = (pow(whole.odd, -1, 2**32) + 2**31) % 2**32 - 2**31
-        cores = [each * inverse for each in self._transformed_back(held.sums)]
-        if self.has_starts:
-            start = (code.pointer("starts", I32) + column).load(Span(code.isa.lanes)) << whole.twos
-            cores = [each + start for each in cores]
-        for index, each in enumerate(cores):
-            (results + index * code.isa.lanes).store(each.shifted_right(whole.twos))
+        code, (odd, twos) = patch.code, whole_multiple(self.shape.sizes)
+        inverse = (pow(odd, -1, 2**32) + 2**31) % 2**32 - 2**31
+        start = (code.pointer("starts", I32) + column).load(Span(code.isa.lanes)) << twos if self.has_starts else 0
+        self._transform_back(held.sums, results, lambda total: (total * inverse + start).shifted_right(twos))

@@ -1,8 +1,9 @@
 """Which layers Winograd's convolution suits, the packing of their filters, and the kernel's tables."""
 
 import itertools
-from collections.abc import Callable
-from functools import partial
+import math
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from halfstep.backends.cpu.codegen.code import CACHE_LINE
 from halfstep.backends.cpu.isa import Isa, level2_bytes
 from halfstep.backends.cpu.kernels.blocking import Problem, cut
 from halfstep.backends.cpu.kernels.epilogue import Epilogue
-from halfstep.backends.cpu.kernels.microkernel import FLOAT, PAIRS, VNNI, WORDS, Microkernel, Tile
+from halfstep.backends.cpu.kernels.microkernel import FLOAT, PAIRS, VNNI, WORDS, FoldedMicrokernel, Microkernel, Tile
 from halfstep.backends.cpu.kernels.tactics import microkernels_for
 from halfstep.backends.cpu.kernels.winograd.kernel import (
     CHANNELS_AT_ONCE,
@@ -20,14 +21,14 @@ from halfstep.backends.cpu.kernels.winograd.kernel import (
     Winograd,
     patch_pitch,
 )
-from halfstep.backends.cpu.kernels.winograd.matrices import POINTS, WHOLE_POINTS, transforms, whole_transforms
+from halfstep.backends.cpu.kernels.winograd.matrices import WHOLE_POINTS, transforms, whole_multiple, whole_transforms
 from halfstep.backends.cpu.kernels.winograd.outliers import channel_gains
-from halfstep.backends.cpu.launch import Argument, Launch, Machine, channels_last
+from halfstep.backends.cpu.kernels.winograd.patches import Axis, PatchShape
+from halfstep.backends.cpu.launch import Launch, Machine, channels_last
 from halfstep.backends.cpu.weights import Allocator
 from halfstep.backends.layout import PlacedLayer
 from halfstep.ir.graph import Shape
-from halfstep.ir.sizes.arithmetic import arange, choose, divide_up, round_up, smallest
-from halfstep.ir.sizes.caches import size_cache
+from halfstep.ir.sizes.arithmetic import round_up
 from halfstep.layers.kinds import Convolution, Layer
 from halfstep.layers.tensor import F32, I32, I64
 
@@ -35,13 +36,15 @@ _FEWEST_CHANNELS = 8  # With fewer channels, the transforms cost more than the m
 _FEWEST_BYTE_CHANNELS = 16
 _FEWEST_LEAN_FILTERS = 128 * 128
 _MOST_FILTERS_BESIDE_VNNI = 256 * 256  # More weights take longer to fetch, at eight times their size, than they save.
-_GROUPS_PACKED_AT_ONCE = 32
+_LEAST_SAVINGS = {PAIRS: 1.5, VNNI: 2.5}  # In multiplies, for bytes, by the microkernel that is to be beaten.
+_MOST_GROUPS = 5  # Longer filters are mostly filter banks, whose quiet bands would suffer from the rounding.
+_STEPS_PACKED_AT_ONCE = 32
 _MOST_ROWS = 10  # The kernel has a loop for each height up to its tile's.
 
 
 class _Tactic(NamedTuple):
     ukernel: Microkernel
-    m: int
+    shape: PatchShape
     tile: Tile
     is_lean: bool = False
 
@@ -49,48 +52,90 @@ class _Tactic(NamedTuple):
 def _offered(layer: Layer, isa: Isa) -> dict[str, _Tactic]:
     core, (x, w) = layer.core, layer.inputs
     assert isinstance(core, Convolution)
-    window = core.window
-    side = window.kernel[0]
-    is_plain = (window.kernel, window.strides, window.dilations, core.groups) == ((side, side), (1, 1), (1, 1), 1)
-    if not is_plain or side not in (3, 5) or min(w.shape[:2]) < _FEWEST_CHANNELS:
+    window, (columns, channels) = core.window, w.shape[:2]
+    if (
+        core.groups > 1
+        or max(window.strides) > 1
+        or max(window.kernel) == 1
+        or min(columns, channels) < _FEWEST_CHANNELS
+    ):
         return {}
     rival = microkernels_for(x.dtype, w.dtype, isa)[0]
-    if rival is FLOAT:
-        ukernel, sizes = FLOAT, [size for size in POINTS if size > side]
-    else:
-        ukernel, sizes = WORDS, _sizes_for_bytes(rival, w.shape) if side == 3 else []
+    ukernel = FLOAT if rival is FLOAT else WORDS
+    shapes = _shapes_for_floats(window.kernel, channels) if rival is FLOAT else _shapes_for_bytes(rival, w.shape)
     fitting = [tile for tile in ukernel.tiles(isa) if tile.rows <= _MOST_ROWS]
-    tiles = sorted(fitting, key=lambda tile: round_up(w.shape[0], tile.columns))[: 1 + (w.shape[0] > 32)]
-    ways = (_Tactic(ukernel, size - side + 1, tile) for size in sizes for tile in tiles)
-    offered = {f"winograd{way.m}_{ukernel.name}_{way.tile.rows}x{way.tile.columns}_{isa.name}": way for way in ways}
-    is_wide = w.shape[0] * w.shape[1] >= _FEWEST_LEAN_FILTERS and w.shape[1] % CHANNELS_AT_ONCE == 0
-    if ukernel is FLOAT and side == 3 and is_wide and isa.registers == 32:
-        offered[f"winograd4_f32_lean_{isa.name}"] = _Tactic(FLOAT, 4, Tile(4, isa.lanes), True)
+    ways = [(ukernel, each) for each in sorted(fitting, key=lambda tile: round_up(columns, tile.columns))]
+    ways = ways[: 1 + (columns > 32)]
+    for folded in FoldedMicrokernel.ways(ukernel, columns, isa)[-1:] if columns == isa.lanes else []:
+        if channels % folded.depth == 0 and not ukernel.adds_apart(isa):
+            ways.append((folded, next(tile for tile in folded.tiles(isa) if tile.rows <= _MOST_ROWS)))
+    offered = {}
+    for shape, (way, tile) in itertools.product([each for each in shapes if each.groups <= _MOST_GROUPS], ways):
+        m = max(axis.m for axis in shape.axes)
+        offered[f"winograd{m}_{way.name}_{tile.rows}x{tile.columns}_{isa.name}"] = _Tactic(way, shape, tile)
+    is_wide = columns * channels >= _FEWEST_LEAN_FILTERS and channels % CHANNELS_AT_ONCE == 0
+    if ukernel is FLOAT and window.kernel == (3, 3) and is_wide and isa.registers == 32:
+        offered[f"winograd4_f32_lean_{isa.name}"] = _Tactic(FLOAT, shapes[-1], Tile(4, isa.lanes), True)
     return offered
 
 
-def _sizes_for_bytes(rival: Microkernel, shape: Shape) -> list[int]:
+def _transformed_axes(kernel: Shape) -> list[int]:
+    """A third would save more multiplies, but the transforms and the rounding errors would outgrow that."""
+    return [index for index, taps in enumerate(kernel) if taps > 1][-2:]
+
+
+def _shape(kernel: Shape, channels: int, size: int, sides: Sequence[int]) -> PatchShape:
+    axes = [Axis(taps) for taps in kernel]
+    for index in _transformed_axes(kernel):
+        ways = (Axis(kernel[index], size, size - side + 1) for side in sides)
+        axes[index] = min(ways, key=lambda axis: (axis.multiplies, axis.groups))
+    return PatchShape(tuple(axes), channels)
+
+
+def _shapes_for_floats(kernel: Shape, channels: int) -> list[PatchShape]:
+    """Rounding errors multiply from axis to axis, so one axis alone can take longer patches."""
+    taps = [kernel[index] for index in _transformed_axes(kernel)]
+    sizes = (4, 5, 6) if taps == [3, 3] and len(kernel) == 2 else (6,) if len(taps) == 2 else (8,)
+    return [_shape(kernel, channels, size, range(2, size)) for size in sizes]
+
+
+def _shapes_for_bytes(rival: Microkernel, shape: Shape) -> list[PatchShape]:
     """16-bit multiplies run at half the rate of VNNI's, and at a quarter or less of AMX's and of Arm's `sdot`."""
-    if min(shape[:2]) < _FEWEST_BYTE_CHANNELS:
+    (columns, channels), kernel = shape[:2], shape[2:]
+    if min(columns, channels) < _FEWEST_BYTE_CHANNELS or rival not in (PAIRS, VNNI):
         return []
-    if rival is VNNI and shape[0] * shape[1] <= _MOST_FILTERS_BESIDE_VNNI:
-        return [max(WHOLE_POINTS)]
-    return list(WHOLE_POINTS) if rival is PAIRS else []
+    if rival is VNNI and columns * channels > _MOST_FILTERS_BESIDE_VNNI:
+        return []
+    shapes = [_shape(kernel, channels, size, [3]) for size in WHOLE_POINTS]
+    return [each for each in shapes if _share_of_multiplies(each) * _LEAST_SAVINGS[rival] < 1]
+
+
+def _share_of_multiplies(shape: PatchShape) -> float:
+    return math.prod(axis.multiplies / axis.taps for axis in shape.axes)
 
 
 def tactics(layer: Layer, isa: Isa) -> list[str]:
     return list(_offered(layer, isa))
 
 
+def share_of_multiplies(layer: Layer, tactic: str, isa: Isa) -> float:
+    """Of those that the definition takes."""
+    way = _offered(layer, isa).get(tactic)
+    return _share_of_multiplies(way.shape) if way else 1
+
+
 def granule(layer: Layer, tactic: str, isa: Isa) -> int:
-    offered = _offered(layer, isa)
-    return offered[tactic].m if tactic in offered else 1
+    assert isinstance(layer.core, Convolution)
+    way = _offered(layer, isa).get(tactic)
+    m = way.shape.axes[0].m if way else 1
+    return m * layer.core.window.dilations[0] if m > 1 else 1
 
 
 def _in_panels(w: np.ndarray, width: int, depth: int) -> np.ndarray:
     """[panel, tap, C / depth, NR, depth]"""
     missing = -len(w) % width, -w.shape[1] % depth
-    padded = np.pad(w, ((0, missing[0]), (0, missing[1]), (0, 0), (0, 0))) if any(missing) else w
+    w = w.reshape(*w.shape[:2], -1)
+    padded = np.pad(w, ((0, missing[0]), (0, missing[1]), (0, 0))) if any(missing) else w
     return padded.reshape(-1, width, padded.shape[1] // depth, depth, w[0, 0].size).transpose(0, 4, 2, 1, 3)
 
 
@@ -104,15 +149,19 @@ def _pack_plain(w: np.ndarray, lanes: int, allocate: Allocator) -> np.ndarray:
 
 def _pack(w: np.ndarray, tactic: _Tactic, allocate: Allocator) -> np.ndarray:
     """[panel, position, C / depth, NR, depth], unless it is lean."""
-    ukernel, m, (_, width), is_lean = tactic
+    ukernel, shape, (_, width), is_lean = tactic
     if is_lean:
         return _pack_plain(w, width, allocate)
-    size, taps = m + w.shape[2] - 1, _in_panels(w, width, ukernel.depth)
-    g = transforms(size, m)[1] if ukernel is FLOAT else whole_transforms(size).g.astype(F32)
-    both_ways, packed = np.kron(g, g), allocate((len(taps), size**2, *taps.shape[2:]), ukernel.right)
-    for panel, first in itertools.product(range(len(taps)), range(0, taps.shape[2], _GROUPS_PACKED_AT_ONCE)):
-        piece = panel, slice(None), slice(first, first + _GROUPS_PACKED_AT_ONCE)
-        packed[piece] = np.tensordot(both_ways, taps[piece].astype(g.dtype), 1)
+    taps = _in_panels(shape.grouped(w), width, ukernel.depth)
+    matrices = [
+        transforms(axis.size, axis.m)[1] if ukernel.sums == F32 else whole_transforms(axis.size).g.astype(F32)
+        for axis in shape.axes
+        if axis.size > 1
+    ]
+    g, packed = reduce(np.kron, matrices), allocate((len(taps), shape.positions, *taps.shape[2:]), ukernel.right)
+    for panel, first in itertools.product(range(len(taps)), range(0, taps.shape[2], _STEPS_PACKED_AT_ONCE)):
+        piece = panel, slice(None), slice(first, first + _STEPS_PACKED_AT_ONCE)
+        packed[piece] = np.tensordot(g, taps[piece].astype(g.dtype), 1)
     return packed
 
 
@@ -122,35 +171,33 @@ def _signed_totals(w: np.ndarray) -> np.ndarray:
     return np.stack([part(flat, 0).sum(axis=1, dtype=I64) for part in (np.maximum, np.minimum)])
 
 
-def _holds_every_sum(totals: np.ndarray, dtype: np.dtype, zero_point: int, size: int) -> bool:
+def _holds_every_sum(totals: np.ndarray, dtype: np.dtype, zero_point: int, shape: PatchShape) -> bool:
     """Whether the bits that are left hold the sums of any input at all."""
     low, high = np.iinfo(dtype).min - zero_point, np.iinfo(dtype).max - zero_point
     extremes = np.array([[high, low], [low, high]]) @ totals
-    return bool(np.abs(extremes).max() < 1 << 31 - whole_transforms(size).twos)
+    return bool(np.abs(extremes).max() < 1 << 31 - whole_multiple(shape.sizes)[1])
 
 
 def launch(placed: PlacedLayer, name: str, machine: Machine) -> Launch | None:
     """None where the weights are so large that some input's sums would not be exact."""
     layer, core, x, lanes = placed.layer, placed.layer.core, placed.inputs[0], machine.isa.lanes
     assert isinstance(core, Convolution) and x is not None
-    ukernel, m, tile, is_lean = tactic = _offered(layer, machine.isa)[name]
+    ukernel, shape, tile, is_lean = tactic = _offered(layer, machine.isa)[name]
     w = layer.inputs[1].array
-    size = m + w.shape[2] - 1
-    positions = size**2
-    columns, channels = w.shape[:2]
-    reads, writes = _patches(size, m, layer.shape, x.strides, tuple(before for before, _ in core.window.pads))
-    arguments: dict[str, Argument] = {"x": x, "reads": reads, "writes": writes}
+    columns, positions = len(w), shape.positions
+    arguments = shape.arguments(x, core.window, layer.shape)
     kind: Callable[..., Winograd] = LeanWinograd if is_lean else Winograd
-    if ukernel is WORDS:
+    if ukernel.sums == I32:
         arguments["totals"] = totals = machine.weights.packed(w, "totals", lambda: _signed_totals(w))
-        if not _holds_every_sum(totals, x.dtype, core.zero_point, size):
+        if not _holds_every_sum(totals, x.dtype, core.zero_point, shape):
             return None
         arguments["starts"] = np.pad(totals.sum(axis=0) * -core.zero_point, (0, lanes)).astype(I32)
         kind = partial(ExactWinograd, has_starts=core.zero_point != 0)
-    layout = "winograd", ukernel.name, m, tile.columns, is_lean
+    layout = "winograd", ukernel.name, shape, tile.columns, is_lean
     arguments["weights"] = machine.weights.hold(w, layout, partial(_pack, w, tactic, machine.weights.allocate))
-    if ukernel is FLOAT:
+    if ukernel.sums == F32:
         arguments["gains"] = machine.weights.packed(w, ("gains", lanes), lambda: np.pad(channel_gains(w), (0, lanes)))
+        arguments |= {"tap_table": shape.tap_table(), "filter_size": w[0].size}
         # Plain weights are seldom read, so they lie apart from those that each run streams through.
         arguments["plain_weights"] = (
             arguments["weights"]
@@ -158,14 +205,14 @@ def launch(placed: PlacedLayer, name: str, machine: Machine) -> Launch | None:
             else machine.weights.hold(w, ("plain", lanes), lambda: _pack_plain(w, lanes, np.empty))
         )
     epilogue = Epilogue.bound(placed, channels_last, 0, arguments)
-    unroll = ukernel.unroll_for(ukernel.padded_run(channels) // ukernel.depth, tile, machine.isa)
-    kernel = kind(x.dtype, ukernel, size, m, tile, unroll, channels, columns % lanes, epilogue)
+    unroll = ukernel.unroll_for(ukernel.padded_run(shape.k) // ukernel.depth, tile, machine.isa)
+    kernel = kind(x.dtype, ukernel, shape, tile, unroll, columns % lanes, epilogue)
 
-    row_bytes = patch_pitch(size, channels, ukernel) * ukernel.left.itemsize
+    row_bytes = patch_pitch(shape, ukernel) * ukernel.left.itemsize
     patch_bytes = row_bytes + (positions * tile.columns + lanes) * ukernel.sums.itemsize
-    column_bytes = (9 if is_lean else positions) * channels * ukernel.right.itemsize
-    cycles = (positions * (channels / ukernel.macs_per_lane_cycle + 4) + m * m * epilogue.cycles) / lanes
-    problem = Problem(1, reads.shape[0], columns, cycles, row_bytes, column_bytes)
+    column_bytes = (9 if is_lean else positions) * shape.k * ukernel.right.itemsize
+    cycles = (positions * (shape.k / ukernel.macs_per_lane_cycle + 4) + len(shape.corners) * epilogue.cycles) / lanes
+    problem = Problem(1, shape.count(core.window, layer.shape), columns, cycles, row_bytes, column_bytes)
     # Weights that do not stay in cache are fetched again for each block, so then blocks are larger.
     budget = (
         level2_bytes() // 4
@@ -176,30 +223,3 @@ def launch(placed: PlacedLayer, name: str, machine: Machine) -> Launch | None:
     arguments |= blocks.arguments | {"most_rows": blocks.most_rows}
     scratch = blocks.most_rows * patch_bytes + round_up(blocks.most_rows, CACHE_LINE)
     return Launch(kernel, arguments, blocks.tasks, problem.cycles, scratch)
-
-
-@size_cache(maxsize=64)
-def _patches(
-    size: int, m: int, shape: tuple[int, ...], strides: tuple[int, ...], pads: tuple[int, ...]
-) -> tuple[np.ndarray, np.ndarray]:
-    """For each patch, the offset of each input, and the index of each output pixel or -1 past the edge.
-
-    Inputs past the halo repeat the last one. They reach only the outputs that are dropped.
-    """
-    count, _, height, width = shape
-
-    patches = count * divide_up(height, m) * divide_up(width, m)
-
-    def grid(side: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        ys, xs = (arange(divide_up(extent, m))[:, None] * m + np.arange(side) for extent in (height, width))
-        return arange(count).reshape((count, 1, 1, 1, 1)), ys[:, None, :, None], xs[:, None, :]
-
-    n, y, x = grid(size)
-    reads = (
-        n * strides[0]
-        + (smallest(y, height + size - m - 1) - pads[0]) * strides[2]
-        + (smallest(x, width + size - m - 1) - pads[1]) * strides[3]
-    )
-    n, y, x = grid(m)
-    writes = choose((y < height) & (x < width), (n * height + y) * width + x, -1)
-    return reads.reshape((patches, size**2)), writes.reshape((patches, m * m))

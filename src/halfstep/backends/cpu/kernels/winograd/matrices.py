@@ -1,7 +1,7 @@
 """Winograd's transforms, and how to apply them to vectors."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, reduce
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from halfstep.layers.tensor import I64
 
 Matrix = Sequence[Sequence[float]]
 # Where a patch of each size is evaluated, beside infinity. These keep the rounding error low.
-POINTS = {4: (0, 1, -1), 5: (0, 1, -1, 2), 6: (0, 0.625, -0.625, 1.5, -1.5)}
+POINTS = {4: (0, 1, -1), 5: (0, 1, -1, 2), 6: (0, 0.625, -0.625, 1.5, -1.5), 8: (0, 1, -1, 0.5, -0.5, 2, -2)}
 WHOLE_POINTS = {4: (0, 1, -1), 6: (0, 1, -1, 2, -2)}
 _MOST_IN_A_ROW_OF_G = 15  # A byte times its square fits 16 bits.
 
@@ -35,7 +35,7 @@ def transforms(size: int, m: int) -> tuple[Matrix, np.ndarray, Matrix]:
 
 
 class WholeTransforms(NamedTuple):
-    """Bt, G and At, which give the true sums times `odd` * 2**`twos`."""
+    """Bt, G and At, which multiply the true sums by `odd` * 2**`twos` for each axis."""
 
     b: Matrix
     g: np.ndarray
@@ -55,7 +55,13 @@ def whole_transforms(size: int) -> WholeTransforms:
     taken *= np.sign(factors)
     twos = (multiple & -multiple).bit_length() - 1
     odd = multiple >> twos
-    return WholeTransforms(b.tolist(), g * taken[:, None], (a * (factors // taken)).tolist(), odd**2, 2 * twos)
+    return WholeTransforms(b.tolist(), g * taken[:, None], (a * (factors // taken)).tolist(), odd, twos)
+
+
+def whole_multiple(sizes: Sequence[int]) -> tuple[int, int]:
+    """`odd` and `twos` for a patch of these sizes."""
+    each = [whole_transforms(size) for size in sizes if size > 1]
+    return math.prod(whole.odd for whole in each), sum(whole.twos for whole in each)
 
 
 def _apply(matrix: Matrix, vector: Sequence[Value]) -> list[Value]:
@@ -74,9 +80,19 @@ def _apply(matrix: Matrix, vector: Sequence[Value]) -> list[Value]:
     return [reduce(Value.__add__, filter(None, both)) for both in halves]
 
 
-def apply_both_ways(matrix: Matrix, square: Sequence[Value]) -> list[Value]:
-    """Both squares are given row after row."""
-    side = len(matrix[0])
-    rows = [_apply(matrix, square[start : start + side]) for start in range(0, len(square), side)]
-    columns = [_apply(matrix, column) for column in zip(*rows, strict=True)]
-    return [value for row in zip(*columns, strict=True) for value in row]
+def apply_along_axes(
+    matrices: Sequence[Matrix], load: Callable[[range], list[Value]], store: Callable[[int, Value], None]
+) -> None:
+    """There is a matrix for each of the one or two axes. Values are numbered in C order.
+
+    They are loaded a line at a time and stored a column at a time, or LLVM would run out of registers far sooner.
+    """
+    *others, along_lines = matrices
+    side, lines = len(along_lines[0]), []
+    for line in range(len(others[0][0]) if others else 1):
+        lines.append(_apply(along_lines, load(range(line * side, (line + 1) * side))))
+        lines[-1][0].code.keep_order()
+    for index, column in enumerate(zip(*lines, strict=True)):
+        for line, value in enumerate(_apply(others[0], column) if others else column):
+            store(line * len(along_lines) + index, value)
+        value.code.keep_order()
