@@ -155,7 +155,8 @@ class Compiler(GraphCompiler):
     def prepare(self, feed: Mapping[str, Any]) -> tuple[Program, list[Any]]:
         """The program for a feed, and its inputs in order. A feed that a program admits needs no other checks."""
         try:
-            arrays, key = [], []
+            arrays = []
+            key: list[Any] = []
             for name in self._input_names:  # For a few inputs, a loop takes half the time of `map`.
                 arrays.append(array := feed[name])
                 key += array.shape, array.dtype
