@@ -175,6 +175,21 @@ def pooling(c, op, x, dtype=F32, **attributes):
     c.keep(c.narrowed(c.node(op, c.activation(x, dtype, 7), **attributes), dtype, 7))
 
 
+def rolling_windows(c, dtype):
+    """Pixels that share a load, each count of vectors in the last pass, and strides below, at and past the taps."""
+    shapes = [
+        (8, 21, 3, 3, 1),
+        (28, 12, 3, 3, 2),
+        (106, 5, 2, 2, 2),
+        (4, 9, 3, 1, 3),
+        (36, 4, 7, 6, 1),
+        (65, 1, 1, 3, 1),
+    ]
+    for channels, length, lines, taps, stride in shapes:
+        attributes = {"group": channels, "strides": [stride, stride], "pads": [lines // 2, taps // 2] * 2}
+        convolution(c, (2, channels, 4, length), channels, (lines, taps), dtype, 77, **attributes)
+
+
 def shared_halo(c, dtype):
     """Readers that want borders of other widths and values, around a tensor that is also a piece of another."""
     x = c.narrowed(c.Relu(c.activation((2, 5, 7, 6), dtype, 3)), dtype, 11)
@@ -495,6 +510,8 @@ _add(
     **_SAME,
 )
 _add("depthwise-flat", convolution, (2, 24, 2, 7), 24, (5, 5), dtypes=(F32, U8), zero=9, group=24, pads=[6, 2, 2, 2])
+_add("depthwise-rolling", rolling_windows, dtypes=(F32, U8))
+_add("depthwise-longest", convolution, (1, 19, 40), 19, (35,), dtypes=(F32,), group=19, pads=[17, 17])
 _add("depthwise-3d", convolution, (2, 4, 3, 3, 4), 4, (3, 2, 2), dtypes=(F32, U8), zero=9, group=4, pads=[1] * 6)
 _add("max-pool", pooling, "MaxPool", (2, 67, 7, 9), dtypes=(F32, U8, F16), kernel_shape=[3, 3], strides=[2, 2], **_SAME)
 _add("max-pool-wide", pooling, "MaxPool", (2, 3, 6, 7), dtypes=(F32, I8), kernel_shape=[9, 9], pads=[4] * 4)

@@ -2,11 +2,12 @@
 
 A tile is a run of pixels along the last axis, for one vector of channels. Each input is loaded once for all the
 outputs of the tile that see it. A window is a stack of lines, and those that lie in the padding are left out.
+A small depthwise window rolls along its line instead (`rolling_window.py`).
 """
 
 import math
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial, reduce
+from functools import cache, lru_cache, partial, reduce
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from halfstep.backends.cpu.codegen.formulas import maximum
 from halfstep.backends.cpu.isa import Isa
 from halfstep.backends.cpu.kernels.epilogue import Epilogue
 from halfstep.backends.cpu.kernels.microkernel import FLOAT, VNNI, Microkernel
+from halfstep.backends.cpu.kernels.rolling_window import Rolling, rolls
 from halfstep.backends.cpu.kernels.tactics import microkernels_for
 from halfstep.backends.cpu.launch import (
     Argument,
@@ -32,12 +34,12 @@ from halfstep.backends.cpu.launch import (
 from halfstep.backends.layout import Need, Needs, PlacedLayer
 from halfstep.backends.strided import Halo, Strided
 from halfstep.ir.graph import Shape
-from halfstep.ir.sizes.arithmetic import divide_up, is_fixed, stacked
+from halfstep.ir.sizes.arithmetic import divide_up, is_fixed, stacked, typical
 from halfstep.ir.sizes.caches import size_cache
 from halfstep.layers.kinds import Depthwise, Layer, Pool, Window
 from halfstep.layers.tensor import BYTES, I8, I32, I64, U8
 
-_MOST_UNROLLED_TAPS = 13
+_MOST_UNROLLED_TAPS = 33
 
 
 def halo_of(window: Window, fill: float) -> Halo | None:
@@ -74,6 +76,8 @@ class Sliding:
     taps: int
     stride: int
     dilation: int
+    shares_lines: bool
+    """Whether each task takes a part of every line, as there are too few for the threads."""
     epilogue: Epilogue
 
     @property
@@ -86,10 +90,11 @@ class Sliding:
     def emit(self, code: KernelCode) -> None:
         width = code.isa.lanes * 4 // self._sums.itemsize
         results = code.stack(self._sums, self.pixels * width)
-        for outer in code.my_range("outers"):
+        tiles = (code.number("length") + (self.pixels - 1)) // self.pixels
+        for outer in code.range(code.number("outers")) if self.shares_lines else code.my_range("outers"):
             line = code.pointer("x", self.dtype) + code.pointer("x.outers")[outer]
-            for wanted in code.range(0, code.number("length"), self.pixels):
-                first = wanted.at_most(code.number("length") - self.pixels)  # The last tile overlaps the one before.
+            for tile in code.range(*code.share(tiles)) if self.shares_lines else code.range(tiles):
+                first = (tile * self.pixels).at_most(code.number("length") - self.pixels)  # The last two overlap.
                 for channel, span in code.spans(code.size("channels", self.channels), width):
                     source = line + first * (code.size("pixel_stride", self.pixel_stride) * self.stride) + channel
                     # Bytes may be read past their end, and a whole vector is quicker than a part.
@@ -121,7 +126,7 @@ class Sliding:
             lines = [source + code.pointer("line_offsets")[line] for line in inside]
             if self.op == "weigh":
                 row = packed + first // self.stack * (self.taps * lanes)
-                weights = [(row + tap * lanes).load(span) for tap in range(self.taps)]
+                weight = cache(lambda tap, row=row: (row + tap * lanes).load(span).bits_as(self.ukernel.right))
             if self.ukernel is VNNI:
                 tables = (line.compare("==", inside[i]).choose(i, 4) for i, line in enumerate(wanted))
                 picks = [(code.pointer("picks", U8) + table * (4 * lanes)).load(Span(4 * lanes)) for table in tables]
@@ -130,7 +135,7 @@ class Sliding:
                 x = _stacked(inputs, picks) if self.ukernel is VNNI else convert(inputs[0].load(span), self._sums)
                 for total, tap in readers:
                     if self.op == "weigh":
-                        total.set(self.ukernel.multiply_add(total.get(), x, weights[tap].bits_as(self.ukernel.right)))
+                        total.set(self.ukernel.multiply_add(total.get(), x, weight(tap)))
                     else:
                         total.set(maximum(total.get(), x) if self.op == "max" else total.get() + x)
         return [total.get() for total in totals]
@@ -203,7 +208,8 @@ def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch
 
     kinds, which = np.array([[0, lines.size]]), offsets((outers,), (0,))
     reaches, lines_read = which[:, None] + kinds, outers * lines.size
-    if _skips_padding(core):
+    is_rolling = isinstance(core, Depthwise) and rolls(window, ukernel is VNNI)
+    if _skips_padding(core) and not is_rolling:
         (kinds, by_row, which), each = _reaches(window, x.shape[2], layer.shape[2]), lines.size // window.kernel[0]
         kinds, reaches, which = kinds * each, *(_for_each_line(part, layer.shape) for part in (by_row * each, which))
         lines_read = (by_row * np.array([-each, each])).sum() * (outers // layer.shape[2])
@@ -228,9 +234,15 @@ def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch
     kernel = partial(Sliding, op, x.dtype, ukernel, stack, fixed_or_none(channels), fixed_or_none(x.strides[-1]))
     cycles = length * divide_up(channels, lanes) * (lines_read * taps * 0.7 + outers * epilogue.cycles)
 
+    if is_rolling:
+        sizes = int(channels), fixed_or_none(x.strides[-1]), lines.size, taps, window.strides[-1]
+        rolling = Rolling(x.dtype, ukernel, stack, *sizes, epilogue)
+        return [Launch(rolling, arguments, machine.tasks_for(outers, cycles), cycles)]
+
     def launch(pixels: int) -> Launch:
-        along = taps, window.strides[-1], window.dilations[-1]
-        return Launch(kernel(pixels, *along, epilogue), arguments, machine.tasks_for(outers, cycles), cycles)
+        along, shares_lines = (taps, window.strides[-1], window.dilations[-1]), typical(outers) < machine.threads
+        tasks = machine.tasks_for(divide_up(length, pixels) if shares_lines else outers, cycles)
+        return Launch(kernel(pixels, *along, shares_lines, epilogue), arguments, tasks, cycles)
 
     most = 14 if machine.isa.registers == 32 else 8 if ukernel is FLOAT else 6
     return launches_by_case(*((holds, partial(launch, pixels)) for holds, pixels in _tile_widths(length, most)))
@@ -251,7 +263,9 @@ def _tile_widths(length: int, most: int) -> list[tuple[object, int]]:
 def _needs(layer: Layer) -> Needs:
     core, channels = layer.core, 1 - len(layer.shape)
     assert isinstance(core, Depthwise | Pool)
-    window = replace(core.window, pads=((0, 0), *core.window.pads[1:])) if _skips_padding(core) else core.window
+    window = core.window
+    if _skips_padding(core) and not (isinstance(core, Depthwise) and rolls(window, layer.inputs[0].dtype == U8)):
+        window = replace(window, pads=((0, 0), *window.pads[1:]))
     x = Need(channels, halo=halo_of(window, core.fill if isinstance(core, Pool) else core.zero_point))
     return Needs(channels, (x, None)[: len(layer.inputs)])
 
