@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from halfstep.backends.cpu.codegen.code import Pointer, Span, Value, Variable, joined
+from halfstep.backends.cpu.codegen.code import CACHE_LINE, Pointer, Span, Value, Variable, joined
 from halfstep.backends.cpu.isa import Isa
 from halfstep.backends.cpu.kernels.gemm import Block, Gemm
 from halfstep.backends.cpu.kernels.microkernel import Microkernel, Step, Tile
@@ -28,6 +28,7 @@ _HALF = 16  # The bytes that a shuffle of x86 stays within.
 _SUMS = _ROWS // 4  # The sums in a vector.
 _PLACE_UNIT = 8  # A place counts in the largest unit that an address can be scaled by.
 LONGEST_K = (1 << 16) * _PLACE_UNIT // _ROWS
+_WORDS_AHEAD = 512
 _WEIGHTS_AT_ONCE = 1 << 18
 _RECORD = np.dtype([("places", "<u2", 4), ("excess", "i1", 4), ("column", "<i4")])
 """Four of one column's excesses."""
@@ -172,12 +173,24 @@ class ClippedGemm(Gemm):
         excess, sums = (code.pointer("weights", I8) + code.number("excess")).of(I32), code.stack(I32, width * _ROWS)
         begin, end = ((excess + block.packed_column // width)[each].converted("zext", I64) for each in range(2))
         first_row, _ = super()._starts(code, block)
-        for first in code.range(0, block.end_row - block.first_row, _ROWS):
+        next_panel = code.pointer("weights", I8) + (block.packed_column + width) * code.number("k")
+
+        def add_records(first: Value, rows: int) -> None:
+            """Few rows leave little time to fetch the weights, so the records share in that."""
             for column in code.range(width):
-                (sums + column * _ROWS).store(first_row[column] if first_row else code.value(0, I32), Span(_ROWS))
+                (sums + column * _ROWS).store(first_row[column] if first_row else code.value(0, I32), Span(rows))
+            transposed = self._transposed(code, first)
             for record in code.range(begin, end, _RECORD.itemsize // I32.itemsize):
-                _add_record(excess + record, self._transposed(code, first), sums)
-            for row in code.range(0, (block.end_row - block.first_row - first).at_most(_ROWS), _SUMS):
+                (excess + record + _WORDS_AHEAD).prefetch()
+                if rows == _SUMS:
+                    (next_panel + (record - begin) * (CACHE_LINE * I32.itemsize // _RECORD.itemsize)).prefetch()
+                _add_record(excess + record, transposed, sums, rows)
+
+        for first in code.range(0, block.end_row - block.first_row, _ROWS):
+            left = (block.end_row - block.first_row - first).at_most(_ROWS)
+            for rows in code.cases(left, range(_SUMS, _ROWS + 1, _SUMS)):
+                add_records(first, rows)
+            for row in code.range(0, left, _SUMS):
                 for column in code.range(0, width, _SUMS):
                     _transpose_sums(sums + column * _ROWS + row, starts + (first + row) * width + column, width)
         return starts, width
@@ -204,11 +217,11 @@ def _interleaved(vectors: list[Value]) -> list[Value]:
     return vectors
 
 
-def _add_record(record: Pointer, transposed: Pointer, sums: Pointer) -> None:
+def _add_record(record: Pointer, transposed: Pointer, sums: Pointer, rows: int) -> None:
     places = (record.of(I16)[each].converted("zext", I64) * _PLACE_UNIT for each in range(4))
     quads = _interleaved([(transposed + place).load(Span(_ROWS)) for place in places])
     excess, column = record[2].spread(_SUMS).bits_as(I8), sums + record[3].converted("zext", I64)
-    for index, quad in enumerate(quads):
+    for index, quad in enumerate(quads[: rows // _SUMS]):
         totals = column + index * _SUMS
         totals.store(totals.load(Span(_SUMS)) + _widened(_pair_sums(quad, excess)))
 
