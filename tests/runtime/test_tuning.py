@@ -124,3 +124,13 @@ def test_a_large_attention_is_checked_on_its_first_and_last_heads(monkeypatch, m
     (whole,) = trial.expected()
     np.testing.assert_array_equal(whole[picked], whole[[0, 2]][:, heads])
     np.testing.assert_allclose(expected, whole[picked], rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("has_state", [False, True])
+def test_linear_layers_keep_the_choice_by_rule_if_most_calls_bring_one_token(has_state):
+    net = Net()
+    y = net.MatMul(net.input("x", [1, "tokens", 16]), net.weight(16, 24), name="product")
+    model = net.model(y, net.Add(net.input("total", [1, 24]), net.ReduceSum(y, [1], keepdims=0), outputs=["sum"]))
+    engine = halfstep.build(model, shapes={"x": (1, 40, 16)}, **({"state": {"sum": "total"}} if has_state else {}))
+    (tactics,) = engine._compiler.file.metadata.tactics.values()
+    assert ("product" in tactics) != has_state

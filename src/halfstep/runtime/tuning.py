@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 
 import numpy as np
 from xxhash import xxh3_128_intdigest
@@ -19,6 +20,7 @@ from halfstep.backends.base import SCHEDULE, Backend, Program
 from halfstep.backends.overflow import overflow_ignored
 from halfstep.deadline import OutOfTimeError, check_time
 from halfstep.errors import DataError, DeviceError
+from halfstep.ir.state import state_pairs
 from halfstep.layers.kinds import BlockedMatMul, Concat, Layer, MatMul, Network, Segment
 from halfstep.progress import track
 from halfstep.runtime.chain_tuning import tune_chains
@@ -47,6 +49,15 @@ _MOST_WEIGHT_BYTES = 128 << 20
 _MOST_MACS = 2e10
 
 
+class Sizes(Enum):
+    """Which sizes the tactics are to serve."""
+
+    FIXED = auto()
+    FREE = auto()
+    STEPWISE = auto()
+    """They are free, and most calls bring one token."""
+
+
 def tune_engine(file: EngineFile, target: Target, seed: int = 0) -> Engine:
     """The engine with tactics timed for this target, unless time runs out. Those of other targets are kept."""
     file = target.recorded_in(file)
@@ -55,14 +66,15 @@ def tune_engine(file: EngineFile, target: Target, seed: int = 0) -> Engine:
     if network is not None:
         name, metadata = compiler.backend.target, file.metadata
         tactics, cache = metadata.tactics, TimingCache(target.timing_cache, name)
+        free = Sizes.STEPWISE if state_pairs(file.graph) else Sizes.FREE
+        sizes = free if compiler.has_free_sizes else Sizes.FIXED
         with suppress(OutOfTimeError):
-            chosen = tune(compiler.backend, before_remainder(network), cache, seed, compiler.has_free_sizes)
+            chosen = tune(compiler.backend, before_remainder(network), cache, seed, sizes)
             tactics = tactics | {name: chosen}
             for _, region, is_certain in (
                 compiler.flow.rehearsal.regions if compiler.flow and compiler.flow.rehearsal else ()
             ):
-                is_free = compiler.has_free_sizes or not is_certain
-                chosen |= tune_layers(compiler.backend, region, cache, seed, is_free) | chosen
+                chosen |= tune_layers(compiler.backend, region, cache, seed, sizes if is_certain else free) | chosen
         shapes = compiler.by_name(tuple(tensor.shape for tensor in network.inputs))
         compiler.file = replace(file, metadata=replace(metadata, shapes=shapes, tactics=tactics))
     return Engine(compiler, network)
@@ -76,9 +88,11 @@ class _Candidate:
 
 
 @overflow_ignored()
-def tune(backend: Backend, network: Network, cache: TimingCache, seed: int, is_free: bool = False) -> dict[str, str]:
+def tune(
+    backend: Backend, network: Network, cache: TimingCache, seed: int, sizes: Sizes = Sizes.FIXED
+) -> dict[str, str]:
     """The tactics of layers and of chains, and the network's schedule."""
-    chosen = tune_layers(backend, network, cache, seed, is_free)
+    chosen = tune_layers(backend, network, cache, seed, sizes)
     chosen |= tune_chains(backend, network, chosen, cache, np.random.default_rng(seed))
     if _has_schedules(backend, network):
         if (key := network_signature(network)) not in cache.choices:
@@ -88,15 +102,12 @@ def tune(backend: Backend, network: Network, cache: TimingCache, seed: int, is_f
 
 
 @overflow_ignored()
-def tune_layers(backend: Backend, network: Network, cache: TimingCache, seed: int, is_free: bool) -> dict[str, str]:
-    """The tactic of each layer that has a choice. On an accelerator, whose compiler is not ours, all are checked.
-
-    `is_free` says that the tactics are to serve other sizes too.
-    """
+def tune_layers(backend: Backend, network: Network, cache: TimingCache, seed: int, sizes: Sizes) -> dict[str, str]:
+    """The tactic of each layer that has a choice. On an accelerator, whose compiler is not ours, all are checked."""
     fewest = 1 if backend.has_own_memory else 2
     offered = {layer: tactics for layer in _kernel_layers(network) if len(tactics := backend.tactics(layer)) >= fewest}
-    if is_free and not backend.has_own_memory:
-        offered = {layer: tactics for layer, tactics in offered.items() if not _has_few_rows(layer)}
+    if sizes is not Sizes.FIXED and not backend.has_own_memory:
+        offered = {layer: tactics for layer, tactics in offered.items() if not _has_few_rows(layer, sizes)}
     keys = {layer: signature(layer, tactics) for layer, tactics in offered.items()}
     unknown = {key: layer for layer, key in keys.items() if cache.choices.get(key) not in offered[layer]}
     rng = np.random.default_rng(seed)
@@ -117,8 +128,10 @@ def _kernel_layers(network: Network) -> list[Layer]:
     return [layer for layer in network.layers if not isinstance(layer.core, Segment | Concat)]
 
 
-def _has_few_rows(layer: Layer) -> bool:
-    """Such a GEMM waits for its weights under any tactic, so noise would pick one that is slow for many rows."""
+def _has_few_rows(layer: Layer, sizes: Sizes) -> bool:
+    """The choice by rule serves both few rows and many, where a winner at either may be slow at the other."""
+    if isinstance(layer.core, MatMul) and sizes is Sizes.STEPWISE:
+        return True
     return isinstance(layer.core, MatMul | BlockedMatMul) and math.prod(layer.shape[:-1]) <= _FEW_ROWS
 
 

@@ -32,7 +32,7 @@ def test_sums_are_exact_for_the_inputs_that_push_each_column_furthest(name, isa,
     backend, network = CpuBackend(Segments(1), 1, isa), Lowerer(graph).lower({"x": x.shape})
     (layer,) = network.layers
     tactics = [each for each in backend.tactics(layer) if "u8s8clip" in each]
-    assert tactics[0] == backend.tactics(layer)[0]
+    assert tactics
     for tactic in tactics:
         (found,) = backend.compile(network, {layer.name: tactic}).run([x]).values()
         np.testing.assert_array_equal(found, (x.astype(int) - 3) @ w)

@@ -92,7 +92,9 @@ def _offered(kind: str, left: np.dtype, right: np.dtype, shape: Shape, isa: Isa)
         f"{kind}_{frugal.name}_{tile.rows}x{tile.columns}_l2_{isa.name}": Tactic(frugal, tile, 2)
         for tile in _tiles(frugal, columns, k, isa)[:2]
     }
-    return others | offered if frugal is CLIPPED and min(columns, k) >= _SMALLEST_CLIPPED_BY_RULE else offered | others
+    # A linear layer may have only a row or two, which do not repay the work on the excess.
+    is_likelier = frugal is CLIPPED and kind == "conv" and min(columns, k) >= _SMALLEST_CLIPPED_BY_RULE
+    return others | offered if is_likelier else offered | others
 
 
 def _with_fewer_multiplies(left: np.dtype, right: np.dtype, columns: int, k: int, isa: Isa) -> Microkernel | None:
