@@ -10,6 +10,7 @@ pytestmark = pytest.mark.skipif(default_device() == "cpu", reason="There is no G
 
 @pytest.mark.parametrize("transfers", [True, False])
 def test_copies_and_compute_are_timed_apart(tmp_path, transfers):
+    pytest.importorskip("torch")
     onnx.save(classifier(), tmp_path / "model.onnx")
     flags = ["--fp16", "--shapes=x:4x3x8x8", "--duration=0", "--infStreams=2", *["--noDataTransfers"] * (not transfers)]
     result = halfstep.trtexec(f"--onnx={tmp_path / 'model.onnx'}", *flags)

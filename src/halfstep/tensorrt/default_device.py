@@ -1,7 +1,6 @@
 """TensorRT's tools take the GPU without being asked."""
 
 import ctypes
-import sys
 from importlib.util import find_spec
 
 from halfstep.errors import DeviceError
@@ -17,12 +16,11 @@ def default_device(gpu: int = 0) -> str:
 
 
 def _has_gpu() -> bool:
-    if not (find_spec("torch") and find_spec("triton")):
+    """One that is too old counts too, so that opening it says why."""
+    if not find_spec("triton"):
         return False
     try:
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")  # Far quicker than importing torch.
+        driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
     except OSError:
         return False
-    import torch
-
-    return torch.cuda.is_available()
+    return not (driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))) and count.value > 0

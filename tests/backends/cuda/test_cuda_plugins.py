@@ -141,7 +141,7 @@ def test_calibration_and_the_check_give_it_tensors_on_the_gpu_too(torch, monkeyp
 
 
 def test_without_pytorch_it_gets_numpy_arrays(emulated, monkeypatch):
-    monkeypatch.setattr("halfstep.backends.cuda.plugins._has_torch", lambda: False)
+    monkeypatch.setattr("halfstep.backends.cuda.tensors.has_torch", lambda: False)
     engine = halfstep.load(linear_layers(), device="cuda", plugins=[as_roll(lambda x, by: np.roll(x, by, 1))])
     assert error_of(engine) < 1e-5
 

@@ -1,6 +1,9 @@
 """Which Tritons and drivers are taken, and arrays in memory that is not plainly the GPU's."""
 
 import ctypes
+import os
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,9 +12,11 @@ import numpy as np
 import pytest
 
 import halfstep
-from halfstep.backends.cuda import compiler, tensors
+from halfstep.backends.cuda import compiler, libraries, tensors
 from halfstep.errors import DataError, DeviceError
+from halfstep.tensorrt.default_device import default_device
 from tests.backends.cuda.models import linear
+from tests.models import relative_error
 
 
 @pytest.mark.parametrize("version", ["3.5.1", "3.10.0", "4.0.0rc1"])
@@ -105,3 +110,43 @@ def test_a_host_array_that_speaks_only_dlpack_is_taken(gpu):
     engine, x = halfstep.load(model, device="cuda"), net.feed()["x"]
     foreign = SimpleNamespace(__dlpack__=x.__dlpack__, __dlpack_device__=x.__dlpack_device__)
     np.testing.assert_array_equal(engine.run({"x": foreign})["y"], engine.run({"x": x})["y"])
+
+
+@pytest.fixture
+def without_torch(monkeypatch):
+    """As where it is not installed. Nothing may import it."""
+    monkeypatch.delitem(sys.modules, "torch", raising=False)
+    monkeypatch.setattr(tensors, "find_spec", lambda name: None)
+    monkeypatch.setattr(tensors, "cuda_torch", tensors.cuda_torch.__wrapped__)
+    monkeypatch.setattr(libraries, "are_installed", lambda: False)
+    yield
+    assert "torch" not in sys.modules
+
+
+def test_an_engine_is_built_tuned_loaded_and_timed_without_pytorch(gpu, without_torch, tmp_path):
+    net, model = linear(16)
+    halfstep.build(model, path := tmp_path / "engine.onnx", precision="fp16", device="cuda")
+    feed, engine = net.feed(), halfstep.load(path, device="cuda")
+    assert relative_error(engine.run(feed)["y"], halfstep.load(model).run(feed)["y"]) < 1e-2
+
+    result = halfstep.trtexec(f"--loadEngine={path}", "--device=cuda", "--duration=0", "--warmUp=0")
+    assert result.device == "cuda" and "Without PyTorch for CUDA" in result.log and result.summary.queries
+
+
+def test_triton_compiles_without_importing_pytorch():
+    pytest.importorskip("triton")
+    script = (
+        "import sys; from halfstep.backends.cuda import backend, worker\n"
+        "made = worker._binary(87, ['def f(a0):\\n    tl.store(a0, 1)\\n', [('*i32', 16)], 1, 1, None, False])\n"
+        "print(made.get('error'), 'torch' in sys.modules)"
+    )
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": os.environ["HALFSTEP_CACHE"]}
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == "None False\n"
+
+
+@pytest.mark.parametrize(("status", "count", "device"), [(0, 1, "cuda"), (0, 0, "cpu"), (100, 1, "cpu")])
+def test_tensorrts_tools_find_the_gpu_without_pytorch(status, count, device, without_torch, monkeypatch):
+    pytest.importorskip("triton")
+    library = SimpleNamespace(cuInit=lambda flags: status, cuDeviceGetCount=lambda at: setattr(at._obj, "value", count))
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: library)
+    assert default_device() == device

@@ -1,7 +1,6 @@
 """Tensors stay on the GPU between one call's programs, as PyTorch's. Without PyTorch they pass through the host."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,6 @@ from halfstep.backends.cuda.driver import Stream
 from halfstep.backends.cuda.overflow import Overflows
 from halfstep.backends.cuda.queue import CudaQueue
 from halfstep.backends.overflow import is_overflow_ignored
-from halfstep.errors import DeviceError
 from halfstep.ir.graph import Shape
 from halfstep.ir.lazy import cached_property
 from halfstep.layers.tensor import NATIVE_DTYPES
@@ -25,9 +23,7 @@ class CudaArrays(Arrays):
 
     @cached_property
     def _has_torch(self) -> bool:
-        with suppress(DeviceError):
-            return bool(tensors.cuda_torch())
-        return False
+        return tensors.has_torch()
 
     def is_on_device(self, value: object) -> bool:
         return tensors.is_on_gpu(value)

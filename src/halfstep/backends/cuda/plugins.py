@@ -1,7 +1,7 @@
 """On a GPU, a Python plugin takes and gives PyTorch's tensors, in order with PyTorch's current stream."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,17 +12,9 @@ from halfstep.backends.cuda.call import CudaCall
 from halfstep.backends.executor import HostStep
 from halfstep.backends.segments import check_result
 from halfstep.backends.strided import Strided
-from halfstep.errors import DeviceError
 from halfstep.layers.kinds import PluginCall
 from halfstep.ops.plugins.calls import PluginArrays, PluginCaller
 from halfstep.ops.types import PartialType
-
-
-def _has_torch() -> bool:
-    """Asking starts CUDA, after which a forked child cannot use it. So it is left until a plugin is about to run."""
-    with suppress(DeviceError):
-        return bool(tensors.cuda_torch())
-    return False
 
 
 @dataclass(frozen=True)
@@ -32,7 +24,7 @@ class TorchArrays(PluginArrays):
     index: int
 
     def from_host(self, array: np.ndarray) -> Any:
-        moved = tensors.to_gpu(array, self.index) if _has_torch() else array
+        moved = tensors.to_gpu(array, self.index) if tensors.has_torch() else array
         return super().from_host(array) if moved is array else moved
 
     def to_host(self, result: Any) -> np.ndarray:
@@ -45,7 +37,7 @@ class TorchArrays(PluginArrays):
         return PartialType(tensors.numpy_dtype(tensor.dtype), tuple(tensor.shape))
 
     def on_device(self) -> AbstractContextManager:
-        return tensors.cuda_torch().cuda.device(self.index) if _has_torch() else super().on_device()
+        return tensors.cuda_torch().cuda.device(self.index) if tensors.has_torch() else super().on_device()
 
 
 class GpuPlugin:
@@ -92,4 +84,4 @@ class GpuPlugin:
 def gpu_plugins(steps: Sequence[object], index: int) -> dict[int, GpuPlugin]:
     """By their positions among the layers. Without PyTorch there are none, and arrays pass through the host."""
     calls = [step for step in steps if isinstance(step, HostStep) and isinstance(step.placed.layer.core, PluginCall)]
-    return {step.position: GpuPlugin(step, TorchArrays(index)) for step in calls if _has_torch()}
+    return {step.position: GpuPlugin(step, TorchArrays(index)) for step in calls if tensors.has_torch()}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from halfstep.errors import DataError, DeviceError, how_to_install
+from halfstep.errors import DataError, DeviceError
 from halfstep.layers.tensor import BF16
 
 if TYPE_CHECKING:
@@ -61,10 +62,15 @@ def is_on_gpu(value: object) -> bool:
 def cuda_torch() -> ModuleType:
     torch = import_module("torch") if find_spec("torch") else None
     if torch is None or not torch.cuda.is_available():
-        raise DeviceError(
-            f"Arrays on the card need PyTorch with CUDA, which NumPy arrays do not. {how_to_install('cuda')}"
-        )
+        raise DeviceError("Arrays on the card need PyTorch with CUDA. Install it, or give NumPy arrays.")
     return torch
+
+
+def has_torch() -> bool:
+    """Asking starts CUDA, after which a forked child cannot use it."""
+    with suppress(DeviceError):
+        return bool(cuda_torch())
+    return False
 
 
 @cache

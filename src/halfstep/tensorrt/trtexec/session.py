@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 
 from halfstep.arguments.checks import claim_output
+from halfstep.backends.cuda.tensors import has_torch
 from halfstep.backends.dla.options import DEVICE as DLA
 from halfstep.backends.overflow import overflow_ignored
 from halfstep.errors import Fp16OverflowError
@@ -140,9 +141,12 @@ class Session:
 
     def _time(self, engine: Engine, feed: Feed, shapes: Mapping[str, Shape]) -> Summary:
         flags, log, schedule = self._flags, self._log, self._schedule
-        if self._target.gpu is None:
+        if (gpu := self._target.gpu) is None:
             log.info("No GPU ran: GPU Compute Time is the time of the whole call, and nothing is queued or copied.")
-        warm_ups, queries = time_queries(engine, feed, schedule, self._target.gpu)
+        elif not has_torch():
+            log.info("Without PyTorch for CUDA, GPU Compute Time is the time of the whole call, with its copies.")
+            gpu = None
+        warm_ups, queries = time_queries(engine, feed, schedule, gpu)
         log_trace(log, queries, warm_ups, schedule, self._group)
         if path := flags.text("exportTimes"):
             exports.write_records(path, exports.time_records(queries))
