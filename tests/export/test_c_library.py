@@ -285,7 +285,7 @@ def test_a_context_holds_state(name, tmp_path):
     assert driver.start(seconds=0.001).returncode == 0  # The first call's mask fits only after a reset.
 
 
-def detector():
+def detector_model():
     """A branch, and then a count of boxes that the data decides."""
     net = Net()
     boxes, scores = net.input("boxes", [1, "count", 4]), net.input("scores", [1, 2, "count"])
@@ -295,15 +295,15 @@ def detector():
     )
     kept = net.NonMaxSuppression(boxes, scaled, [20], [0.5], [0.4])
     chosen = net.Gather(boxes, net.Gather(kept, 2, axis=1), axis=1)
-    engine = halfstep.build(net.model(kept, net.Tanh(chosen), limit), shapes="boxes:1x30x4,scores:1x2x30", threads=1)
     feeds = [net.feed(count=count) | {"is_low": np.array(count % 2 == 1)} for count in (30, 1, 2, 57, 30, 30)]
     feeds[-2]["scores"][:] = 0
     feeds[-1]["scores"][:] = np.arange(60).reshape(1, 2, 30) == 7
-    return engine, feeds
+    return net.model(kept, net.Tanh(chosen), limit), feeds
 
 
 def test_the_data_decides_branches_and_sizes_with_no_leak_or_bad_access(tmp_path):
-    engine, feeds = detector()
+    model, feeds = detector_model()
+    engine = halfstep.build(model, shapes="boxes:1x30x4,scores:1x2x30", threads=1)
     driver = Driver(exported(engine, tmp_path / "boxes", target="x86-64-v3" if is_x86 else None))
     counts = [len(each[0]) for each in assert_same(driver, engine.run, feeds, close=True)]
     assert counts[0] > 3 and counts[-2:] == [0, 1]
@@ -423,7 +423,7 @@ def test_a_program_for_each_size_is_refused(tmp_path):
         ("m", None, "C library"),
         ("features", None, "C library"),
         ("stdio", None, "C library"),
-        ("a", "cuda:sm_87", "GPU"),
+        ("a", "cuda:sm_72", "cuda:sm_87"),
         ("a", "z80", "aarch64"),
     ],
 )

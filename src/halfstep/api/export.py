@@ -4,7 +4,7 @@ from typing import Any, Unpack
 
 from halfstep.arguments.checks import claim_output
 from halfstep.arguments.declaration import command, completed, flag_of
-from halfstep.arguments.engines import EngineLike, read_sources
+from halfstep.arguments.engines import EngineLike, Source, read_sources
 from halfstep.arguments.options import ExportOptions, ServingOptions, TargetOptions
 from halfstep.errors import UsageError, check_choice
 from halfstep.export.c.library import export_library
@@ -14,6 +14,8 @@ from halfstep.export.tensorrt.model import export_model
 from halfstep.export.triton.folder import Serving, export_triton
 from halfstep.overwrites import FilePath
 from halfstep.results import ExportResult
+from halfstep.runtime.engine import Engine
+from halfstep.runtime.target import Target
 
 _SERVED = {"triton": export_triton, "deepstream": export_deepstream}
 FORMATS = ("qdq", "cache", *_SERVED, "c")
@@ -24,7 +26,7 @@ def export(engine: EngineLike, output: FilePath, **options: Unpack[ExportOptions
     """Write an engine for TensorRT: as a Q/DQ model (`qdq`), or as a float model and a calibration cache (`cache`).
 
     With `triton` or `deepstream`, `output` is a new or empty folder, which gets all that the server or pipeline needs.
-    With `c` it gets a shared library, with its weights and header, for this processor or for `target`.
+    With `c` it gets a shared library, with its weights and header, for this machine's CPU or GPU, or for `target`.
     """
     format, calib_cache = options["format"], options["calib_cache"]
     if format is not None:
@@ -40,11 +42,13 @@ def export(engine: EngineLike, output: FilePath, **options: Unpack[ExportOptions
         settings = Serving(**serving, plugins=options["plugins"])
         (source,) = read_sources([engine], completed(TargetOptions, {}))
         return _SERVED[format](source, output, settings)
+    device = serving.pop("device") if format == "c" else None
     if unused := [name for name, value in serving.items() if value is not None]:
         raise UsageError(f"{flag_of(unused[0])} is for Triton. Leave it out, or use --format triton or deepstream.")
     if format == "c":
         (source,) = read_sources([engine], completed(TargetOptions, {}), needs_plugins=False)
-        return export_library(source.file, output, options["target"], source.target.threads)
+        target = _library_target(engine, source, device, options["target"])
+        return export_library(source.file, output, target, source.target.threads)
     claim_output(output, "output")
     format = format or ("qdq" if calib_cache is None else "cache")
     if format == "qdq" and calib_cache is not None:
@@ -53,3 +57,18 @@ def export(engine: EngineLike, output: FilePath, **options: Unpack[ExportOptions
     claim_output(cache, "calib_cache")
     (source,) = read_sources([engine], completed(TargetOptions, {}), needs_plugins=False)
     return export_model(source, output, cache, cache_is_named=calib_cache is not None)
+
+
+def _library_target(engine: EngineLike, source: Source, device: str | None, target: str | None) -> str | None:
+    """None for this machine's CPU. By default a library is for the device on which its engine runs, or was tuned."""
+    if device is not None:
+        is_gpu = Target(device).gpu is not None
+        if not is_gpu and device != "cpu":
+            raise UsageError(f"A C library cannot run on {device}. Give --device cpu, cuda or cuda:N.")
+        if target is not None and str(target).startswith("cuda") != is_gpu:
+            raise UsageError(f"--target {target} is not a kind of --device {device}. Leave out one of them.")
+    elif isinstance(engine, Engine):
+        device = engine.device
+    elif {each.partition(" ")[0] for each in source.file.metadata.tactics} == {"cuda"}:
+        device = "cuda"
+    return device if target is None and Target(device or "cpu").gpu is not None else target

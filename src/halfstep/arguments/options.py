@@ -318,7 +318,7 @@ class ReproOptions(_Repro, _Shapes, _Sides, TaskOptions, TargetOptions, total=Fa
 class ServingOptions(TypedDict, total=False):
     """How Triton runs an exported engine."""
 
-    device: Annotated[str | None, Option("NAME", "For Triton: cpu (the default), cuda or cuda:N.")]
+    device: Annotated[str | None, Option("NAME", "For Triton or a C library: cpu, cuda or cuda:N.")]
     threads: Annotated[int | None, Option("N", "For each of Triton's instances. Default: they share the cores.")]
     instances: Annotated[int | None, Option("N", "Triton's copies of the engine. Default: 1.", check=check_count)]
     max_batch: Annotated[
@@ -337,7 +337,8 @@ class ExportOptions(ServingOptions, _Plugins, total=False):
         ),
     ]
     target: Annotated[
-        str | None, Option("NAME", "A C library's processor, such as x86-64-v3 or aarch64. Default: this one.")
+        str | None,
+        Option("NAME", "A C library's machine, such as x86-64-v3, aarch64 or cuda:sm_87. Default: this one."),
     ]
     calib_cache: Annotated[FilePath | None, Option("FILE", "Where to write the cache. Default: beside the model.")]
 

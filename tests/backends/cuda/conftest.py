@@ -1,4 +1,5 @@
 import os
+from pkgutil import resolve_name
 
 import pytest
 
@@ -11,12 +12,17 @@ os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture
-def emulated(monkeypatch):
+def emulator_class():
+    return "tests.backends.cuda.emulator:Driver"
+
+
+@pytest.fixture
+def emulated(emulator_class, monkeypatch):
     """Makes `cuda` an emulated GPU, whose kernels run in Triton's interpreter. Gives its driver."""
     pytest.importorskip("triton", "3.9", "older interpreters fail on loops under NumPy 2.4")
     from tests.backends.cuda import emulator, interpreter
 
-    library = emulator.Driver()
+    library = resolve_name(emulator_class)()
     monkeypatch.setattr(driver, "open_gpu", library.open_gpu)
     monkeypatch.setattr(backend, "compile_kernels", emulator.compile_kernels)
     monkeypatch.setattr(libraries, "are_installed", lambda: False)

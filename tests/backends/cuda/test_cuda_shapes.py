@@ -148,7 +148,7 @@ def test_a_range_leaves_nothing_for_calls_to_set_up(emulated, tmp_path, monkeypa
 
 def test_a_shape_that_recurs_gets_graphs_piece_by_piece_and_few_shapes_keep_them(emulated, monkeypatch):
     monkeypatch.setattr(program, "_LAYERS_IN_A_PIECE", 1)
-    monkeypatch.setattr(binding, "_MOST_SHAPES", 2)
+    monkeypatch.setattr(binding, "MOST_SHAPES", 2)
     net, model = embedding()
     engine = halfstep.load(model, device="cuda")
 
@@ -166,7 +166,7 @@ def test_a_shape_that_recurs_gets_graphs_piece_by_piece_and_few_shapes_keep_them
 
 @pytest.mark.parametrize("name", ["positions", "cache", "linear-float16"])
 def test_graphs_stay_right_as_shapes_alternate_and_the_arena_grows(name, compiled, monkeypatch):
-    monkeypatch.setattr(binding, "_VISITS_FOR_A_GRAPH", 1)
+    monkeypatch.setattr(binding, "VISITS_FOR_A_GRAPH", 1)
     case, file, feeds = free_case(FREE_CASES[name])
     check_sizes(case, file, [feeds[at] for at in (0, 1, 0, 1, 2, 1, 1)], untuned_engine(file, "cuda"))
 

@@ -16,7 +16,7 @@ from halfstep.backends.cuda.compiler import OverlapError, check_driver, compile_
 from halfstep.backends.cuda.direct_stores import name_of_whole, with_direct_stores
 from halfstep.backends.cuda.directions import in_alternating_directions
 from halfstep.backends.cuda.driver import Gpu, upload
-from halfstep.backends.cuda.graph import Function, KernelCall, load_function
+from halfstep.backends.cuda.graph import Function, KernelCall
 from halfstep.backends.cuda.indirect import with_arguments_in_memory
 from halfstep.backends.cuda.kernels import GENERATORS, library, stem
 from halfstep.backends.cuda.kernels.gemm_tactics import gemm_launches
@@ -272,7 +272,7 @@ class CudaBackend(Backend):
                 if binary.shared_bytes > hardware.shared_bytes:
                     self._too_large |= {kernel, self._as_written.get(kernel, kernel)}
                 else:
-                    self._functions[kernel] = load_function(self._gpu, binary)
+                    self._functions[kernel] = self._resources.load(binary)
         return self._too_large.isdisjoint(kernels)
 
 

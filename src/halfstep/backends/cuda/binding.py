@@ -23,9 +23,9 @@ Entries = Sequence[Entry | LibraryCall]
 
 _SECONDS_TO_TIME = 60e-6  # Events resolve half a microsecond, and a graph takes a few to start.
 _MOST_REPEATS = 16
-_STATUS_BYTES = 16  # Kernels take every buffer to be aligned.
-_MOST_SHAPES = 64
-_VISITS_FOR_A_GRAPH = 3  # In varied traffic, many shapes come twice by chance.
+STATUS_BYTES = 16  # Kernels take every buffer to be aligned.
+MOST_SHAPES = 64
+VISITS_FOR_A_GRAPH = 3  # In varied traffic, many shapes come twice by chance.
 
 
 class Stage(NamedTuple):
@@ -128,12 +128,12 @@ class _Visited:
 class Binding:
     def __init__(self, gpu: Gpu, layout: Layout, statuses: Sequence[Buffer]) -> None:
         self._gpu, self._layout, self._words = gpu, layout, Words(layout.table)
-        shape = len(statuses), _STATUS_BYTES // I32.itemsize
-        self._pinned = Pinned(gpu, _STATUS_BYTES * len(statuses)) if statuses else None
+        shape = len(statuses), STATUS_BYTES // I32.itemsize
+        self._pinned = Pinned(gpu, STATUS_BYTES * len(statuses)) if statuses else None
         self.statuses = (self._pinned.view(0, shape, I32) if self._pinned else np.zeros(shape, I32))[:, 0]
         self.statuses[...] = 0
         self._addresses = dict.fromkeys(layout.table.loose, 0)
-        self._addresses |= {each: self.statuses.ctypes.data + _STATUS_BYTES * at for at, each in enumerate(statuses)}
+        self._addresses |= {each: self.statuses.ctypes.data + STATUS_BYTES * at for at, each in enumerate(statuses)}
         self._moves = self._moves_in_words = self._arena_address = 0
         """A count that tells whether the words, or a graph, have the present addresses."""
         self._shapes: dict[Hashable, _Visited] = {}
@@ -159,7 +159,7 @@ class Binding:
             table.switches.size and (self._words.at(table.switches) != 0).tobytes(),
         )
         self._shape = self._shapes[key] = self._shapes.pop(key, _Visited())
-        if len(self._shapes) > _MOST_SHAPES:
+        if len(self._shapes) > MOST_SHAPES:
             self._retired += self._shapes.pop(next(iter(self._shapes))).graphs.values()
         self._words.point_at_arena(arena_address)
         self.spots: dict[Strided, Spot] = {}
@@ -204,7 +204,7 @@ class Binding:
             return
         self._point()
         self._words.call(stage.calls, stream)
-        if self._shape.visits >= _VISITS_FOR_A_GRAPH:
+        if self._shape.visits >= VISITS_FOR_A_GRAPH:
             self.worth_a_graph = self.worth_a_graph or stage
 
     def make_graph(self) -> None:

@@ -19,7 +19,7 @@ from halfstep.ir.graph import Shape
 from halfstep.layers.kinds import Layer
 from halfstep.layers.tensor import Tensor
 
-_KERNEL_ALIGNMENT = 16
+KERNEL_ALIGNMENT = 16
 
 
 class Ports(NamedTuple):
@@ -213,7 +213,7 @@ class CudaCall(Call[Stage]):
         spot = self.binding.spots[place]
         if address is not None:
             start, end = address, address + spot.nbytes
-            if address % _KERNEL_ALIGNMENT or any(start < last and first < end for first, last in self._lent):
+            if address % KERNEL_ALIGNMENT or any(start < last and first < end for first, last in self._lent):
                 address = None
             else:
                 self._lent.append((start, end))

@@ -61,7 +61,7 @@ def _release(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
-def _assembler_release(capability: int) -> tuple[int, ...]:
+def assembler_release(capability: int) -> tuple[int, ...]:
     """The CUDA release of the ptxas that Triton uses for a GPU. Empty if it is not where Triton's wheels keep it."""
     first_for_newer = _BLACKWELL if _release(triton_version()) < _TRITON_WITH_CUDA_13_ON_HOPPER else _HOPPER
     name = "ptxas-blackwell" if capability >= first_for_newer else "ptxas"
@@ -82,20 +82,26 @@ def _ptxas_release(path: str) -> tuple[int, ...]:
 def check_driver(gpu: Gpu) -> None:
     """A driver loads the machine code of any CUDA release up to the last of its own major version."""
     capability, driver = gpu.hardware.capability, gpu.driver_version // 1000
-    if (assembler := _assembler_release(capability)) and assembler[0] > driver:
+    if (assembler := assembler_release(capability)) and assembler[0] > driver:
         needed = f"CUDA {assembler[0]}" + " (driver 580 or newer)" * (assembler[0] == 13)
-        has_older = _release(triton_version()) >= _TRITON_WITH_CUDA_13_ON_HOPPER and _HOPPER <= capability < _BLACKWELL
+        older = way_to_older_assembler(capability)
         raise DeviceError(
             f"The NVIDIA driver is too old for Triton {triton_version()}, which assembles kernels for the {gpu.name} "
             f"with CUDA {assembler[0]}.{assembler[1]}. The driver runs only those of CUDA {driver}. "
-            f"Update it to one for {needed}, " + "install 'triton<3.9', " * has_older + "or use --device cpu."
+            f"Update it to one for {needed}, " + (older and f"{older}, ") + "or use --device cpu."
         )
+
+
+def way_to_older_assembler(capability: int) -> str:
+    """Empty unless another Triton would use CUDA 12 where this one uses 13."""
+    has_older = _release(triton_version()) >= _TRITON_WITH_CUDA_13_ON_HOPPER and _HOPPER <= capability < _BLACKWELL
+    return "install 'triton<3.9'" * has_older
 
 
 @cache
 def _compiler_digest(capability: int) -> bytes:
     texts = (Path(__file__).with_name(name).read_bytes() for name in ("intrinsics.py", "worker.py"))
-    return hashlib.sha256(f"{triton_version()} {_assembler_release(capability)}".encode() + b"".join(texts)).digest()
+    return hashlib.sha256(f"{triton_version()} {assembler_release(capability)}".encode() + b"".join(texts)).digest()
 
 
 def compile_kernels(kernels: Iterable[Kernel], capability: int, processes: int) -> dict[Kernel, Binary]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from halfstep.errors import DeviceError
 
-_OLDEST_DRIVER = 12040
+OLDEST_DRIVER = 12040
 _OLDEST_CAPABILITY = 80
 _OUT_OF_MEMORY, _NO_DEVICE, _NOT_READY = 2, 100, 600
 _SM_COUNT, _MAJOR, _MINOR, _SHARED_BYTES = 16, 75, 76, 97  # CUdevice_attribute
@@ -46,7 +46,7 @@ class Gpu:
             raise DeviceError(f"The NVIDIA driver finds no card. Check CUDA_VISIBLE_DEVICES. {_USE_THE_CPU}")
         self.call("cuInit", 0)
         self.driver_version = self.result("cuDriverGetVersion")
-        if self.driver_version < _OLDEST_DRIVER:
+        if self.driver_version < OLDEST_DRIVER:
             raise DeviceError("The NVIDIA driver is older than CUDA 12.4. Update it, or use --device cpu.")
         if index >= (count := self.result("cuDeviceGetCount")):
             gpus = ", ".join(f"cuda:{each}" for each in range(count))

@@ -75,6 +75,8 @@ class LaunchTable:
         self.loose = {buffer: number for number, buffer in enumerate(loose)}
         self.functions: dict[int, str] = {}
         """The name of each driver call, by its position."""
+        self.kernels: list[int] = []
+        """The positions of the kernels' handles."""
         self._words: list[Any] = []
         self._start_early = self._block(*_START_EARLY)
 
@@ -99,6 +101,7 @@ class LaunchTable:
         node = self._block(function, *geometry, parameters, 0, 0, 0)
         configuration = self._block(*geometry, _STREAM, self._start_early, int(self.gpu.hardware.is_hopper_or_newer))
         launch = self._call("cuLaunchKernelEx", programs, configuration, function, parameters, 0)
+        self.kernels += node.position, launch + ForeignCall.ARGUMENTS + 1
         varying = [at for at in range(start, len(self._words)) if self._varies(self._words[at])] if self._state else []
         self._switches += {launch + ForeignCall.WHEN}.intersection(varying)
         return Entry(node.position, descriptors, launch, loose, varying)
@@ -125,6 +128,7 @@ class LaunchTable:
         """For each of `in_loose`, the number of its buffer."""
         offsets = [self.offsets[buffer] + offset for buffer, offset in in_arena.values()]
         self.in_arena = Relocations(_positions(in_arena), self.note(offsets))
+        self.in_constants = [at for at, each in pointers.items() if each.buffer in self.constants]
         self.in_itself = _positions(at for at, word in enumerate(words) if isinstance(word, _AddressOf))
         self.streams = _positions(at for at, word in enumerate(words) if word is _STREAM)
         self.words = np.array([*map(self._first_value, words), *[0] * WORDS_READ], I64)
@@ -134,7 +138,7 @@ class LaunchTable:
             for at, (buffer, offset) in pointers.items()
             if buffer in self.constants and not is_fixed(offset)
         }
-        self.sizes = SizeProgram(terms) if terms else None
+        self.terms, self.sizes = terms, SizeProgram(terms) if terms else None
         axes = self.sizes.axes if self.sizes else []
         self.are_steady = [self._state is None or each in self._state.steady_axes for each in axes]
         """For each of the size program's sizes, whether another value of it calls for another graph."""

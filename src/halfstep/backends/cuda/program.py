@@ -14,8 +14,9 @@ from halfstep.backends.cuda.arena import CudaArena, choose_arena
 from halfstep.backends.cuda.binding import Binding, Entries, Layout, Needs, Stage, seconds_on_gpu
 from halfstep.backends.cuda.blocks import BlockPool
 from halfstep.backends.cuda.call import CudaCall, Ports, Reporting
+from halfstep.backends.cuda.compiler import Binary
 from halfstep.backends.cuda.driver import Event, Gpu, Memory, upload
-from halfstep.backends.cuda.graph import KernelCall
+from halfstep.backends.cuda.graph import Function, KernelCall, load_function
 from halfstep.backends.cuda.launch import OVERFLOW, LibraryCall, Packed, Status
 from halfstep.backends.cuda.launch_table import Entry, LaunchTable, Words
 from halfstep.backends.cuda.overflow import REPORT, Overflows, Tickets, spoilable_outputs
@@ -35,7 +36,7 @@ from halfstep.layers.tensor import I64
 Calls = Sequence[KernelCall | LibraryCall]
 T = TypeVar("T")
 
-_ALIGNMENT = 256
+ALIGNMENT = 256
 _WORTH_BINDING = 256 << 10  # Copying a smaller input or output is quicker than pointing the kernels at it.
 _WORTH_A_GRAPH = 16  # Layers.
 _LAYERS_IN_A_PIECE = 16
@@ -55,8 +56,14 @@ class Resources:
         data = buffer.data
         assert data is not None
         if isinstance(buffer, Packed):
-            return self._weights.hold(data, buffer.layout, lambda: upload(self.gpu, buffer.pack()))
-        return self._weights.hold(data, None, lambda: upload(self.gpu, data))
+            return self._weights.hold(data, buffer.layout, lambda: self._upload(buffer.pack()))
+        return self._weights.hold(data, None, lambda: self._upload(data))
+
+    def load(self, binary: Binary) -> Function:
+        return load_function(self.gpu, binary)
+
+    def _upload(self, array: np.ndarray) -> Memory:
+        return upload(self.gpu, array)
 
     def reserve(self, calls: Sequence[tuple["CudaProgram", Sequence[Shape]]]) -> None:
         """One arena for the largest of the calls, with each program bound to it. If that does not fit, none."""
@@ -106,7 +113,7 @@ class CudaProgram(Executor[Stage]):
         self._plugins = gpu_plugins(steps, self.gpu.index)
         launched = [step for step in steps if not isinstance(step, HostStep)]
         self._library_calls = [call for calls in launched for call in calls if isinstance(call, LibraryCall)]
-        self._ports = _ports(network, placed, self._library_calls, resources.blocks)
+        self.ports = _ports(network, placed, self._library_calls, resources.blocks)
         state = network.state
         in_state = (*state.kept, *state.spent, *map(network.outputs.__getitem__, state.replacements)) if state else ()
         lent = state_buffers(network, placed, in_state)
@@ -117,16 +124,16 @@ class CudaProgram(Executor[Stage]):
         first, last = ([at.buffer for at in places if at] for places in (placed.inputs, placed.outputs.values()))
         buffers = dict.fromkeys(each for uses in (first, *used, last) for each in uses)
         self._weights = {each: resources.hold(each) for each in buffers if isinstance(each.data, np.ndarray)}
-        self._statuses = {each: at for at, uses in enumerate(used) for each in uses if isinstance(each, Status)}
+        self.statuses = {each: at for at, uses in enumerate(used) for each in uses if isinstance(each, Status)}
         # A table has its copy in the arena for the whole call, so the next call of that shape finds it there.
         tables = {each.data: Buffer(each.dtype, each.size) for each in buffers if not is_fixed(each.data)}
         lasting = [*tables.values(), *[arguments] * bool(arguments.size)]
         planned = [[each for each in uses if each not in lent] for uses in (first + lasting, *used, last + lasting)]
-        offsets, arena_bytes = plan_arena(planned, _ALIGNMENT, state=state)
+        offsets, arena_bytes = plan_arena(planned, ALIGNMENT, state=state)
         self._offsets = offsets | {each: offsets[tables[each.data]] for each in buffers if not is_fixed(each.data)}
 
         constants = {buffer: memory.address for buffer, memory in self._weights.items()}
-        loose = [*self._ports.movable, *self._statuses, REPORT, OVERFLOW]
+        loose = [*self.ports.movable, *self.statuses, REPORT, OVERFLOW]
         table = LaunchTable(self.gpu, self._offsets, constants, loose, state, arguments)
         entered: list[HostStep | Entries] = [
             step if isinstance(step, HostStep) else [table.add(at) if isinstance(at, KernelCall) else at for at in step]
@@ -134,18 +141,19 @@ class CudaProgram(Executor[Stage]):
         ]
         last_kernel = table.add(verdict) if verdict else None
         uploads = [table.add_upload(data, copy) for data, copy in tables.items()]
-        self._layout = Layout.of(table, uploads, placed, lent, arena_bytes, _ALIGNMENT)
+        self.layout = Layout.of(table, uploads, placed, lent, arena_bytes, ALIGNMENT)
 
-        self._reporting = Reporting(
-            [layers[position][0] for position in self._statuses.values()],
+        self.reporting = Reporting(
+            [layers[position][0] for position in self.statuses.values()],
             resources.overflows,
             tickets,
             last_kernel and Stage.of(_VERDICT_ALONE, [last_kernel]),
             may_return_early=bool(spoilable_outputs(placed)) and len(launched) == len(steps),
         )
-        checked = max(self._statuses.values(), default=-1) + 1
+        checked = max(self.statuses.values(), default=-1) + 1
         piece = _LAYERS_IN_A_PIECE if table.sizes and not state else len(steps)
-        super().__init__(network, layers, _stages(entered, checked, piece, last_kernel), self._ports.outputs)
+        self.placed, self.stages = placed, _stages(entered, checked, piece, last_kernel)
+        super().__init__(network, layers, self.stages, self.ports.outputs)
         self._timed_stages = [
             step if isinstance(step, HostStep) else Stage.of(at, step) for at, step in enumerate(entered) if step
         ]
@@ -171,9 +179,9 @@ class CudaProgram(Executor[Stage]):
         return self._attempt(CudaProgram._breakdown, inputs)
 
     def needs(self, shapes: Sequence[Shape]) -> Needs:
-        words, sizes = Words(self._layout.table), self._layout.table.sizes
+        words, sizes = Words(self.layout.table), self.layout.table.sizes
         words.evaluate([shapes[position][axis] for position, axis in sizes.axes] if sizes else [])
-        return Needs(*words.numbers(self._layout.needs))
+        return Needs(*words.numbers(self.layout.needs))
 
     def warm_up(self, shapes: Sequence[Shape]) -> None:
         """Do all that a first call would, short of running kernels."""
@@ -198,7 +206,7 @@ class CudaProgram(Executor[Stage]):
         stream = arena.enter(handle)
         try:
             binding = arena.bindings.get(id(self))
-            if sizes := self._layout.table.sizes:
+            if sizes := self.layout.table.sizes:
                 binding = self._visit(arena, binding, sizes.sizes_of(inputs))
                 if arena.last_binding != id(binding):
                     binding.upload_tables(stream)
@@ -209,7 +217,7 @@ class CudaProgram(Executor[Stage]):
             arena.leave(stream)
             arenas.give_back(arena)
             raise
-        return CudaCall(self._ports, self._reporting, arena, binding, stream, arenas.give_back)
+        return CudaCall(self.ports, self.reporting, arena, binding, stream, arenas.give_back)
 
     def _run_on_host(self, step: HostStep, call: Call[Stage], held: Held) -> None:
         if (plugin := self._plugins.get(step.position)) is None:
@@ -244,8 +252,8 @@ class CudaProgram(Executor[Stage]):
         return arena.bind(self, binding)
 
     def _new_binding(self, arena: CudaArena) -> Binding:
-        binding = Binding(self.gpu, self._layout, list(self._statuses))
-        if self._reporting.verdict:
+        binding = Binding(self.gpu, self.layout, list(self.statuses))
+        if self.reporting.verdict:
             binding.move(REPORT, arena.ignored_report.address)
             binding.move(OVERFLOW, arena.overflow_word.address)
         return binding
@@ -254,7 +262,7 @@ class CudaProgram(Executor[Stage]):
         call = self._open(inputs, {})
         try:
             call.prepare_reports()
-            for stage in () if self._layout.table.sizes else self._stages:
+            for stage in () if self.layout.table.sizes else self.stages:
                 if isinstance(stage, Stage):
                     call.binding.graph(stage)
         finally:
@@ -268,10 +276,10 @@ class CudaProgram(Executor[Stage]):
             start, end = Event(self.gpu), Event(self.gpu)
             start.record(stream)
             call.start(dict(zip(self._network.inputs, inputs, strict=True)), None)
-            for place in self._ports.outputs.values():
+            for place in self.ports.outputs.values():
                 call.read(place).copy()
             end.record(stream)
-            graphs = [binding.graph(each) for each in self._stages if isinstance(each, Stage)]
+            graphs = [binding.graph(each) for each in self.stages if isinstance(each, Stage)]
             compute = sum(seconds_on_gpu(graph.launch, stream) for graph in graphs)
 
             started = time.perf_counter()

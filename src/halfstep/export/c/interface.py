@@ -35,7 +35,7 @@ class Interface:
         self._starts = {spec.name: self._start_of(group) for group in groups for spec in group.specs}
 
     def limits(self, spec: TensorSpec, tuned: Shape) -> dict[str, object]:
-        """A record of sources/records.h."""
+        """A record of sources/common/records.h."""
         least, most = [*(spec.min_shape or [0] * len(tuned))], [*(spec.max_shape or [_NO_LIMIT] * len(tuned))]
         for axis, size in enumerate(spec.shape or ()):
             if isinstance(size, int):

@@ -1,4 +1,4 @@
-"""Compiles the library's C file and links it with the kernels, by the system's compiler or by Zig's."""
+"""Compiles the library's C files and links them with the kernels, by the system's compiler or by Zig's."""
 
 import os
 import platform
@@ -32,8 +32,8 @@ def find_compiler(machine: str) -> list[str]:
 def link(compiler: Sequence[str], folder: Path, files: Sequence[str], exported: Sequence[str], library: Path) -> None:
     """`files` are in `folder`. Only the `exported` functions can be seen, so libraries never meet each other's."""
     (folder / "exported").write_text(f"{{ global: {'; '.join(exported)}; local: *; }};\n")
-    options = ["-std=gnu11", "-O2", "-g0", "-fPIC", "-shared", "-pthread", "-Wl,--version-script=exported"]
-    options += [f"-Wl,-soname,{library.name}", "-Wl,-z,defs"]
+    options = ["-std=gnu11", "-D_GNU_SOURCE", "-O2", "-g0", "-fPIC", "-shared", "-pthread"]
+    options += ["-Wl,--version-script=exported", f"-Wl,-soname,{library.name}", "-Wl,-z,defs"]
     options += [f"-I{folder}"]  # Zig caches objects by the command, and would reuse one made with another's headers.
     command = [*compiler, *options, *files, "-o", library.name, "-lm", "-ldl"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")

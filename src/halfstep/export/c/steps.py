@@ -183,7 +183,7 @@ class StepPlanner:
         """No case, if the model cannot take the shapes."""
         if (program := self._program_for(step, shapes)) is None:
             return []
-        outputs = self._backend.layouts[program][0].network.outputs
+        outputs = self._backend.networks[program].outputs
         for name, slot in step.writes.items():
             self._describe(slot, outputs[name].dtype, len(outputs[name].shape))
         sizes = at_shapes([outputs[name].shape for name in step.writes], shapes)

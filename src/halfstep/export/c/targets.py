@@ -1,9 +1,15 @@
-"""The processors that a library can be built for, and what `create` must find in each."""
+"""The processors and GPUs that a library can be built for, and what `create` must find in each."""
 
+import platform
+import re
 import sys
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from halfstep.backends.cpu.isa import ARM_CAPABILITY_BITS, Isa, arm_family, current_isa, portable, x86_family
-from halfstep.errors import UsageError, check_choice
+from halfstep.backends.cuda import driver
+from halfstep.backends.cuda.driver import Hardware
+from halfstep.errors import DeviceError, UsageError, check_choice
 
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 _NAMED = {isa.name: isa for isa in (*x86_family(_X86), *arm_family(_ARM))}
@@ -13,6 +19,43 @@ TARGETS = {
     "x86-64-v4": _NAMED.pop("avx512"),
     "aarch64": portable(_ARM),
     **_NAMED,
+}
+
+
+class GpuTarget(NamedTuple):
+    name: str
+    hardware: Hardware
+    """The count of SMs affects only speed."""
+    host: Isa
+    models: str
+    """A pattern for the names of such GPUs."""
+    driver_version: int = 0
+    """Known only for one of this machine's."""
+
+    @property
+    def architecture(self) -> str:
+        return f"cuda:sm_{self.hardware.capability}"
+
+    def tuned_as(self, targets: Iterable[str]) -> str | None:
+        """Of an engine's tuned targets, the latest on this very GPU, or else on one of its architecture."""
+        timed = [each for each in targets if re.match(rf"cuda .*\b({self.models})(\b.*)? driver ", each)]
+        own = [each for each in timed if each.startswith(f"cuda {self.name} driver ")]
+        return next(reversed(own or timed), None)
+
+
+def _gpu(capability: int, sm_count: int, shared_kib: int, triple: str, models: str) -> GpuTarget:
+    return GpuTarget(f"sm_{capability} GPU", Hardware(capability, sm_count, shared_kib << 10), portable(triple), models)
+
+
+GPU_TARGETS = {
+    each.architecture: each
+    for each in (
+        _gpu(80, 108, 163, _X86, "A100|A800|A30"),
+        _gpu(86, 72, 99, _X86, r"A2|A10G?|A16|A40|RTX 30[5-9]0|RTX A\d+"),
+        _gpu(87, 16, 163, _ARM, "Orin"),
+        _gpu(89, 58, 99, _X86, "L4|L20|L40S?|RTX 40[5-9]0|Ada"),
+        _gpu(90, 132, 227, _X86, "H20|H100|H800|G?H200"),
+    )
 }
 
 _EAX, _EBX, _ECX, _EDX = range(4)
@@ -45,16 +88,31 @@ _XCR0_BITS = {"avx2": 0x6, "avx512f": 0xE0, "amx-tile": 0x60000}
 
 
 def target_name(target: str | None) -> str:
-    """One of `TARGETS`. The default is this machine's."""
+    """A processor's, in `TARGETS`. The default is this machine's."""
     if target is None:
         isa = current_isa()
         own = [name for name, each in TARGETS.items() if (each.name, machine_of(each)) == (isa.name, machine_of(isa))]
         if sys.platform != "linux" or not own:
             raise UsageError("A C library is for Linux on x86-64 or AArch64. Name its processor with --target.")
         return own[0]
-    if str(target).startswith("cuda"):
-        raise UsageError(f"A C library cannot use a GPU yet. Give --target a processor: {', '.join(TARGETS)}.")
-    return check_choice("--target", target, TARGETS)
+    return check_choice("--target", target, (*TARGETS, "cuda", *GPU_TARGETS))
+
+
+def gpu_target(target: str | None) -> GpuTarget | None:
+    """None unless it names an architecture, or one of this machine's GPUs."""
+    if not (own := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", str(target))):
+        return GPU_TARGETS.get(str(target))
+    try:
+        gpu = driver.open_gpu(int(own[1] or 0))
+    except DeviceError as error:
+        raise DeviceError(
+            f"{str(error).partition('. ')[0].rstrip('.')}. To export for another machine's GPU, name it with --target: "
+            f"{', '.join(GPU_TARGETS)}. For a CPU, give --device cpu."
+        ) from None
+    known = GPU_TARGETS.get(f"cuda:sm_{gpu.hardware.capability}")
+    models = "|".join([re.escape(gpu.name), *([known.models] if known else [])])
+    host = portable(_ARM if platform.machine() == "aarch64" else _X86)
+    return GpuTarget(gpu.name, gpu.hardware, host, models, gpu.driver_version)
 
 
 def machine_of(isa: Isa) -> str:

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from halfstep.backends.cpu.codegen.code import CACHE_LINE
 from halfstep.backends.strided import SLACK
 from halfstep.ir.sizes.arithmetic import round_up
 from halfstep.layers.tensor import I64, U8
@@ -22,8 +21,8 @@ _WORDS_AT_A_TIME = 1 << 16
 class WeightsFile:
     """Arrays lie in the order in which they are first added, and equal ones are stored once."""
 
-    def __init__(self) -> None:
-        self.nbytes = _START
+    def __init__(self, alignment: int) -> None:
+        self.nbytes, self._alignment = _START, alignment
         self._offsets: dict[bytes, int] = {}
         self._contents: dict[int, np.ndarray] = {}
         self._seen: dict[int, tuple[np.ndarray, int]] = {}
@@ -35,7 +34,7 @@ class WeightsFile:
             offset = self._offsets.setdefault(xxhash.xxh3_128_digest(content.data), self.nbytes)
             if offset == self.nbytes:
                 self._contents[offset] = content
-                self.nbytes += round_up(content.nbytes + SLACK, CACHE_LINE)
+                self.nbytes += round_up(content.nbytes + SLACK, self._alignment)
             self._seen[id(array)] = array, offset
         return self._seen[id(array)][1]
 
@@ -48,6 +47,9 @@ class WeightsFile:
 
     def text(self, message: str) -> int:
         return self.add(np.frombuffer(message.encode(errors="replace") + b"\0", U8))
+
+    def texts(self, messages: Iterable[object]) -> Span:
+        return self.words([self.text(str(each)) for each in messages])
 
     @property
     def stamp(self) -> str:
@@ -64,7 +66,7 @@ class WeightsFile:
 
 
 def _checksum(words: np.ndarray) -> int:
-    """As in sources/library.c. Each word's factor is odd, so a change to any one word changes the sum."""
+    """As in sources/common/weights.c. Each word's factor is odd, so a change to any one word changes the sum."""
     total = np.zeros(1, np.uint64)
     for start in range(0, len(words), _WORDS_AT_A_TIME):
         part = words[start : start + _WORDS_AT_A_TIME]

@@ -35,11 +35,11 @@ def call_loop() -> Callable[[int, int, int], int]:
     It gives 0, or the position of the call that failed in the high half and its status in the low half.
     """
     isa = host_isas()[0]
-    address = function_address(("foreign calls", isa), partial(_loop, isa))
+    address = function_address(("foreign calls", isa), partial(foreign_loop, isa))
     return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 3)(address)
 
 
-def _loop(isa: Isa, name: str) -> Code:
+def foreign_loop(isa: Isa, name: str) -> Code:
     code = Code(isa, name, 3, has_result=True)
     words, positions = (code.pointer_at(address, I64) for address in code.parameters[:2])
     signature = ir.FunctionType(llvm_type(I32), [llvm_type(I64)] * _MOST_ARGUMENTS).as_pointer()

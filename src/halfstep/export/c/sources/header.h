@@ -18,7 +18,8 @@ enum {
     HALFSTEP_BAD_WEIGHTS = 5,
     HALFSTEP_WRONG_DEVICE = 6,
     HALFSTEP_NO_MEMORY = 7,
-    HALFSTEP_IN_USE = 8
+    HALFSTEP_IN_USE = 8,
+    HALFSTEP_DRIVER_ERROR = 9
 };
 #endif
 
@@ -35,11 +36,13 @@ extern "C" {
 /* It serves one thread at a time. Contexts share the weights. */
 typedef struct @name@_context @name@_context;
 
-/* With 0 threads it uses every core that the process may. After a failure, *context is NULL. */
+/* With 0 threads it uses every core that the process may. A GPU library needs none, and takes the calling thread's
+   current CUDA context, or else the first GPU. After a failure, *context is NULL. */
 int @name@_create(int threads, @name@_context **context);
 /* Sets each output's rank and shape, or their bounds if the data decides. It reads no data. */
 int @name@_output_shapes(@name@_context *context, const halfstep_tensor *inputs, halfstep_tensor *outputs);
-/* Each output's shape says how much room it has, and becomes that of the result. cuda_stream must be NULL. */
+/* Each output's shape says how much room it has, and becomes that of the result. With a NULL cuda_stream it returns
+   when the results are there. Given a stream and the GPU's memory, a GPU library may return once its work is queued. */
 int @name@_run(@name@_context *context, const halfstep_tensor *inputs, halfstep_tensor *outputs, void *cuda_stream);
 /* The state starts again, empty or at zero. */
 int @name@_reset(@name@_context *context);

@@ -1,0 +1,142 @@
+/* A call: the steps in order, the tensors that pass between them, and the state. */
+#include "context.h"
+
+/* The slots of the inputs and the state. State that has not begun gets its shape, and no data yet. */
+static int take_inputs(Context *context, const halfstep_tensor *inputs) {
+    for (int slot = 0; slot < FED; slot++) {
+        halfstep_tensor *tensor = context->tensors + slot;
+        *tensor = slot < INPUTS ? inputs[slot] : context->states[slot - INPUTS].tensor;
+        if (slot >= INPUTS && !context->has_state) {
+            tensor->rank = SLOTS[slot].rank;
+            for (int axis = 0; axis < tensor->rank; axis++) {
+                int64_t start = LIMITS[slot].start[axis];
+                tensor->shape[axis] = start >= 0 ? start : inputs[~start / MOST_RANK].shape[~start % MOST_RANK];
+            }
+        }
+        TRY(check_shape(context, tensor, slot));
+    }
+    return 0;
+}
+
+static int start_state(Context *context) {
+    for (int slot = INPUTS; slot < FED; slot++) {
+        Block *block = &context->states[slot - INPUTS].now;
+        size_t bytes = bytes_of(context->tensors + slot, slot);
+        TRY(reserve_on_device(context, block, bytes));
+        TRY(fill_with_zeros(context, context->tensors[slot].data = block->data, bytes));
+    }
+    return 0;
+}
+
+/* Where a tensor is to be written: to the caller's output, to the next state, or else to its slot's own memory. */
+static int find_room(Context *context, int64_t slot, int64_t result, void **room) {
+    size_t bytes = bytes_of(context->tensors + slot, slot);
+    if (result < 0 || result >= OUTPUTS) {
+        Block *block = result < 0 ? context->owned + slot : &context->states[result - OUTPUTS].next;
+        TRY(reserve_on_device(context, block, bytes));
+        *room = block->data;
+        return 0;
+    }
+    size_t given = bytes_of(context->outputs + result, slot);
+    if (bytes > given)
+        return fail(context, HALFSTEP_BAD_SHAPE, "%s has room for %zu bytes and needs %zu. Call output_shapes first.",
+                    OUTPUT_NAMES[result], given, bytes);
+    *room = context->outputs[result].data;
+    return 0;
+}
+
+static void join(Context *context, const Step *step) {
+    const int64_t *source = words_of(step->reads);
+    EACH(slot, step->writes, 1) context->tensors[*slot] = context->tensors[*source++];
+}
+
+/* Raises `bounds` to the outputs' shapes on every path from a step on. It fails only if every path does. */
+static int measure(Context *context, int64_t at, halfstep_tensor *bounds) {
+    while (at < STEP_COUNT) {
+        const Step *step = STEPS + at;
+        if (step->kind == KIND_BRANCH) {
+            int otherwise = measure(context, step->target, bounds), then = measure(context, at + 1, bounds);
+            return otherwise ? then : 0;
+        }
+        if (step->kind == KIND_JOIN) join(context, step);
+        else TRY(bind_program(context, step, context->bindings + at, 0));
+        at = step->kind == KIND_JOIN ? step->target : at + 1;
+    }
+    for (int i = 0; i < OUTPUTS; i++) {
+        const halfstep_tensor *tensor = context->tensors + RESULTS[i];
+        bounds[i].rank = tensor->rank;
+        for (int axis = 0; axis < tensor->rank; axis++)
+            if (tensor->shape[axis] > bounds[i].shape[axis]) bounds[i].shape[axis] = tensor->shape[axis];
+    }
+    return 0;
+}
+
+static int run_region(Context *context, const Step *step, Binding *binding) {
+    TRY(bind_program(context, step, binding, 1));
+    EACH(slot, step->writes, 1) TRY(find_room(context, *slot, SLOTS[*slot].result, &context->tensors[*slot].data));
+    return launch(context, step, binding);
+}
+
+static int read_condition(Context *context, int64_t slot, char *is_true) {
+    if (bytes_of(context->tensors + slot, slot) == 1) return fetch(context, is_true, context->tensors[slot].data, 1);
+    return fail(context, HALFSTEP_BAD_SHAPE, "An If needs one number as its condition.");
+}
+
+static int take_steps(Context *context) {
+    if (!context->has_state) TRY(start_state(context));
+    for (int64_t at = 0; at < STEP_COUNT;) {
+        const Step *step = STEPS + at;
+        if (step->kind == KIND_REGION) {
+            TRY(run_region(context, step, context->bindings + at++));
+        } else if (step->kind == KIND_JOIN) {
+            join(context, step);
+            at = step->target;
+        } else {
+            char is_true = 0;
+            TRY(read_condition(context, *words_of(step->reads), &is_true));
+            at = is_true ? at + 1 : step->target;
+        }
+    }
+    for (int i = 0; i < OUTPUTS + STATES; i++) {
+        const halfstep_tensor *tensor = context->tensors + RESULTS[i];
+        void *room = NULL;
+        TRY(find_room(context, RESULTS[i], i, &room));
+        TRY(transfer(context, room, tensor->data, bytes_of(tensor, RESULTS[i])));
+    }
+    return 0;
+}
+
+/* The outputs' shapes and the state change only once nothing can fail. */
+static void adopt_results(Context *context) {
+    for (int i = 0; i < OUTPUTS; i++)
+        copy(context->outputs[i].shape, context->tensors[RESULTS[i]].shape, 8 * context->outputs[i].rank);
+    for (int i = 0; i < STATES; i++) {
+        State *state = context->states + i;
+        *state = (State){context->tensors[RESULTS[OUTPUTS + i]], state->next, state->now};
+        state->tensor.data = state->now.data;
+    }
+    context->has_state = 1;
+}
+
+int find_shapes(Context *context, const halfstep_tensor *inputs, halfstep_tensor *outputs) {
+    halfstep_tensor bounds[OUTPUTS] = {{0}};
+    if (!inputs || !outputs) return fail(context, HALFSTEP_BAD_ARGUMENT, "The inputs or the outputs are null.");
+    TRY(take_inputs(context, inputs));
+    TRY(measure(context, 0, bounds));
+    for (int i = 0; i < OUTPUTS; i++) {
+        bounds[i].data = outputs[i].data;
+        outputs[i] = bounds[i];
+    }
+    return 0;
+}
+
+int run_steps(Context *context, const halfstep_tensor *inputs, halfstep_tensor *outputs, void *cuda_stream) {
+    if (!inputs || !outputs) return fail(context, HALFSTEP_BAD_ARGUMENT, "The inputs or the outputs are null.");
+    TRY(take_inputs(context, inputs));
+    TRY(check_buffers(context, inputs, outputs));
+    context->outputs = outputs;
+    TRY(begin_call(context, inputs, outputs, cuda_stream));
+    TRY(end_call(context, take_steps(context)));
+    adopt_results(context);
+    return 0;
+}
