@@ -9,6 +9,7 @@ from halfstep.backends.segments import Segments
 from halfstep.errors import DeviceError, UsageError
 from halfstep.layers.tensor import I8, U8
 from halfstep.runtime import trials
+from halfstep.runtime.introspect import file_of
 from halfstep.runtime.timing_cache import TimingCache
 from halfstep.runtime.tuning import tune
 from tests.engines import network_of
@@ -132,5 +133,5 @@ def test_linear_layers_keep_the_choice_by_rule_if_most_calls_bring_one_token(has
     y = net.MatMul(net.input("x", [1, "tokens", 16]), net.weight(16, 24), name="product")
     model = net.model(y, net.Add(net.input("total", [1, 24]), net.ReduceSum(y, [1], keepdims=0), outputs=["sum"]))
     engine = halfstep.build(model, shapes={"x": (1, 40, 16)}, **({"state": {"sum": "total"}} if has_state else {}))
-    (tactics,) = engine._compiler.file.metadata.tactics.values()
+    (tactics,) = file_of(engine).metadata.tactics.values()
     assert ("product" in tactics) != has_state
