@@ -88,7 +88,7 @@ class Winograd:
         for position in code.range(self.shape.positions):
             packed = code.pointer("weights", ukernel.right) + (panel * self.shape.positions + position) * size
             corner = patches + position * self._position_pitch
-            ahead = Ahead.shared(packed + size * 2, channels, tile.columns, tiles)
+            ahead = Ahead.shared(packed + size, channels, tile.columns, tiles)
             for index in code.range(tiles):
                 row, end = code.share(count, index, tiles)
                 first = corner + row * pitch
