@@ -14,9 +14,10 @@ import numpy as np
 
 from halfstep.backends.cpu.codegen.code import CACHE_LINE, Pointer, Span, Value, Variable, joined
 from halfstep.backends.cpu.isa import Isa
+from halfstep.backends.cpu.kernels.blocking import Blocks
 from halfstep.backends.cpu.kernels.gemm import Block, Gemm
 from halfstep.backends.cpu.kernels.microkernel import Microkernel, Step, Tile
-from halfstep.backends.cpu.launch import KernelCode
+from halfstep.backends.cpu.launch import Argument, KernelCode
 from halfstep.backends.cpu.weights import Allocator
 from halfstep.ir.sizes.arithmetic import round_up
 from halfstep.layers.tensor import I8, I16, I32, I64, U8
@@ -140,15 +141,16 @@ def _records(
     return is_used.sum(axis=(1, 2)), records
 
 
-def scratch_bytes(rows: int, k: int, width: int) -> tuple[int, int]:
-    """For a block: the bytes of one panel's starts, and of those and the transposed rows after them."""
-    rows = round_up(rows, _ROWS)
-    starts = rows * width * I32.itemsize
-    return starts, starts + rows * k + _HALF * _ROWS
-
-
 @dataclass(frozen=True)
 class ClippedGemm(Gemm):
+    copies_of_rows = 2
+
+    def scratch_bytes(self, blocks: Blocks, k: int, arguments: dict[str, Argument]) -> int:
+        """One panel's starts, and then the transposed rows."""
+        rows = round_up(blocks.most_rows, _ROWS)
+        arguments["transposed"] = starts = rows * self.tile.columns * I32.itemsize
+        return starts + rows * k + _HALF * _ROWS
+
     def _transposed(self, code: KernelCode, row: Value) -> Pointer:
         """[K][row], for the rows from one that is so far into the block."""
         return code.scratch + code.number("transposed") + row * code.number("k")

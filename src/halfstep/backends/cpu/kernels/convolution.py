@@ -1,4 +1,4 @@
-"""Convolutions and linear layers as launches of the GEMM kernel: the packing of weights, and the kernel's tables."""
+"""Convolutions and linear layers as launches of the GEMM kernel, with the kernel's tables."""
 
 import math
 from collections.abc import Callable
@@ -16,7 +16,8 @@ from halfstep.backends.cpu.kernels.clipped import CLIPPED
 from halfstep.backends.cpu.kernels.epilogue import Epilogue, bind
 from halfstep.backends.cpu.kernels.gemm import MOST_ROW_POINTERS, Gemm
 from halfstep.backends.cpu.kernels.inner_product import INNER_PRODUCT
-from halfstep.backends.cpu.kernels.microkernel import FoldedMicrokernel, Microkernel
+from halfstep.backends.cpu.kernels.microkernel import FoldedMicrokernel
+from halfstep.backends.cpu.kernels.packing import Matrices, weight_arguments
 from halfstep.backends.cpu.kernels.staging import staged_pitch
 from halfstep.backends.cpu.kernels.tactics import Tactic, tactics_of
 from halfstep.backends.cpu.kernels.window import halo_of, tap_offsets, window_origins
@@ -37,7 +38,7 @@ from halfstep.ir.sizes.arithmetic import arange, divide_up, is_fixed, joined, la
 from halfstep.ir.sizes.caches import size_cache
 from halfstep.ir.sizes.terms import same
 from halfstep.layers.kinds import Convolution, Layer, MatMul
-from halfstep.layers.tensor import BOOL, F32, I32
+from halfstep.layers.tensor import BOOL, F32
 
 _PREFETCH_ROWS = 16
 _FEW_TILES = 8  # With no more to a panel, the wait for weights and a short last tile both show.
@@ -148,9 +149,20 @@ def _launch(placed: PlacedLayer, operands: _Operands, tactic: Tactic, machine: M
     columns = operands.arrange(placed.outputs[0]).shape[-1]
 
     tactic, sizes = Tactic(ukernel, tile, level, slice_length), _Sizes(run, k, columns, is_staged, is_direct)
-    arguments = _weight_arguments(placed.layer, operands, tactic, sizes, machine)
+    count = placed.layer.inputs[1].size // (columns * taps * operands.run)
+    matrices = Matrices(placed.layer, (count, columns, taps, operands.run), operands.weights)
+    arguments = weight_arguments(matrices, tactic, run, operands.zero_point, machine.weights)
     if arguments is None:
         return _launch(placed, operands, next(iter(tactics_of(placed.layer, machine.isa).values())), machine)
+    arguments |= {
+        "first_columns": offsets(operands.outers, operands.matrix_steps) * round_up(columns, tile.columns),
+        "k": k,
+        "run": run,
+        "slice": slice_length,
+        "taps": taps,
+        "tap_offsets": operands.tap_offsets,
+        "pitch": staged_pitch(k, ukernel),
+    }
     epilogue = Epilogue.bound(placed, operands.arrange, outer_axes, arguments)
     # The processor does not prefetch the scattered lines of several panels, nor a tile's burst of lines from memory.
     if columns > tile.columns or typical(placed.outputs[0].buffer.nbytes) > level2_bytes():
@@ -183,50 +195,6 @@ def _launch(placed: PlacedLayer, operands: _Operands, tactic: Tactic, machine: M
     return _in_tasks(kernel, arguments, operands, tactic, sizes, machine)
 
 
-def _weight_arguments(
-    layer: Layer, operands: _Operands, tactic: Tactic, sizes: _Sizes, machine: Machine
-) -> dict[str, Argument] | None:
-    """None if the weights do not suit the tactic."""
-    (ukernel, tile, _, slice_length), (run, k, columns, _, _) = tactic, sizes
-    taps = operands.tap_offsets.size
-    source = layer.inputs[1].array
-    layout = ukernel.name, columns, tile.columns, taps, run, layer.core.kind
-    packed_columns = math.prod(source.shape) // (taps * operands.run * columns) * round_up(columns, tile.columns)
-
-    def panels() -> np.ndarray:
-        return pack(operands.weights(), run, ukernel, tile.columns)
-
-    hold, allocate = partial(machine.weights.hold, source, layout), machine.weights.allocate
-    if ukernel is INNER_PRODUCT:
-        parts = inner_product.Parts.of(packed_columns, k)
-        packed = hold(lambda: inner_product.balanced(panels(), slice_length or k, parts, allocate))
-        if not packed.size:
-            return None
-        places = parts._asdict()
-    elif ukernel is CLIPPED:
-        packed, places = hold(lambda: clipped.with_excess(panels(), allocate)), {"excess": packed_columns * k}
-    else:
-        packed, places = machine.weights.packed(source, layout, panels), {}
-    arguments: dict[str, Argument] = {
-        "weights": packed,
-        **places,
-        "first_columns": offsets(operands.outers, operands.matrix_steps) * round_up(columns, tile.columns),
-        "k": k,
-        "run": run,
-        "slice": slice_length,
-        "taps": taps,
-        "tap_offsets": operands.tap_offsets,
-        "pitch": staged_pitch(k, ukernel),
-    }
-    if operands.zero_point:
-        arguments["starts"] = machine.weights.packed(
-            source, (layout, operands.zero_point), lambda: _zero_point_terms(operands, tile.columns)
-        )
-    elif slice_length:
-        arguments["starts"] = np.zeros(packed_columns, ukernel.sums)
-    return arguments
-
-
 def _in_tasks(
     kernel: Gemm, arguments: dict[str, Argument], operands: _Operands, tactic: Tactic, sizes: _Sizes, machine: Machine
 ) -> Launch:
@@ -243,18 +211,9 @@ def _in_tasks(
         scratch = (16 * pitch + ukernel.k_multiple) * ukernel.left.itemsize  # Room to read past the arena's tensors.
     problem = Problem(math.prod(operands.outers), count, columns, cycles, row_bytes, k * ukernel.right.itemsize)
     block_bytes = _LEVEL1_BLOCK_BYTES if level == 1 else level2_bytes() * (0.4 if is_staged or taps == 1 else 1)
-    held_bytes = row_bytes * (slice_length or k) // k * (1 + (ukernel is CLIPPED))
+    held_bytes = row_bytes * (slice_length or k) // k * kernel.copies_of_rows
     blocks = cut(problem, tile, min(int(block_bytes // held_bytes), 1024), machine.workers_for(problem.cycles))
-    sliced_sums = round_up(blocks.most_rows * blocks.most_columns, 16) if slice_length else 0
-    if isinstance(kernel, inner_product.InnerProductGemm):
-        arguments["staged"] = sliced_sums
-        scratch = (sliced_sums + blocks.most_rows * kernel.pitch) * F32.itemsize
-    elif ukernel is CLIPPED:
-        arguments["transposed"], scratch = clipped.scratch_bytes(blocks.most_rows, k, tile.columns)
-    elif is_staged:
-        scratch = blocks.most_rows * staged_pitch(k, ukernel) * ukernel.left.itemsize
-    else:
-        scratch = largest(scratch, sliced_sums * ukernel.sums.itemsize)
+    scratch = largest(scratch, kernel.scratch_bytes(blocks, k, arguments))
     return Launch(kernel, arguments | blocks.arguments, blocks.tasks, problem.cycles, scratch)
 
 
@@ -273,27 +232,6 @@ def _even_from(shape: Shape, strides: Shape, count: int) -> np.ndarray:
     *lines, (length, _) = merged_axes(shape, [strides])
     places = offsets((math.prod(size for size, _ in lines), length), (0, 1))
     return (places <= length - count).astype(BOOL)
-
-
-def pack(weights: np.ndarray, run: int, ukernel: Microkernel, width: int) -> np.ndarray:
-    """[outer, N, taps, values] as [outer, panel, K / depth, NR, depth], with each tap's values padded to `run`."""
-    outers, columns, taps, values = weights.shape
-    k = round_up(taps * run, ukernel.k_multiple)
-    if (values, taps * values, columns % width) != (run, k, 0):
-        runs = np.pad(ukernel.padded_weights(weights, run), ((0, 0), (0, -columns % width), (0, 0), (0, 0)))
-        weights = np.pad(runs.reshape(outers, -1, taps * run), ((0, 0), (0, 0), (0, k - taps * run)))
-    panels = weights.astype(ukernel.right, copy=False).reshape(outers, -1, width, k // ukernel.depth, ukernel.depth)
-    if ukernel.right == F32 or ukernel.depth * ukernel.right.itemsize > 8:
-        return panels.transpose(0, 1, 3, 2, 4)
-    # Moving each group as one word is several times quicker than moving its bytes.
-    groups = np.ascontiguousarray(panels).view(f"u{ukernel.depth * ukernel.right.itemsize}")
-    return np.ascontiguousarray(groups.transpose(0, 1, 3, 2, 4)).view(ukernel.right)
-
-
-def _zero_point_terms(operands: _Operands, width: int) -> np.ndarray:
-    """For each column of whole panels."""
-    sums = operands.weights().sum(axis=(2, 3), dtype=I32)
-    return np.pad(sums * np.int32(-operands.zero_point), ((0, 0), (0, -sums.shape[1] % width)))
 
 
 def _convolution_needs(layer: Layer) -> Needs:

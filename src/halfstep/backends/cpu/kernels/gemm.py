@@ -9,15 +9,15 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from halfstep.backends.cpu.codegen.code import Pointer, Span, Value, Variable
 from halfstep.backends.cpu.kernels.amx import AmxMicrokernel
-from halfstep.backends.cpu.kernels.blocking import my_block
+from halfstep.backends.cpu.kernels.blocking import Blocks, my_block
 from halfstep.backends.cpu.kernels.epilogue import Access, Epilogue, Finisher
 from halfstep.backends.cpu.kernels.microkernel import Ahead, FoldedMicrokernel, Left, Microkernel, Right, Sums, Tile
-from halfstep.backends.cpu.kernels.staging import clear_padding, padded_length, stage_run
-from halfstep.backends.cpu.launch import KernelCode
+from halfstep.backends.cpu.kernels.staging import clear_padding, padded_length, stage_run, staged_pitch
+from halfstep.backends.cpu.launch import Argument, KernelCode
 from halfstep.ir.sizes.arithmetic import round_up
 from halfstep.layers.tensor import BOOL, I64
 
@@ -81,6 +81,8 @@ class Gemm:
     in_stretches: bool
     has_few_rows: bool = False
     """A block's rows are then shared evenly among its tiles, and each tile fetches more of the next panel."""
+    copies_of_rows: ClassVar[int] = 1
+    """That the cache must hold while a block's panels pass."""
 
     def emit(self, code: KernelCode) -> None:
         tile, number = self.tile, code.number
@@ -141,6 +143,15 @@ class Gemm:
     def can_share_rows(self) -> bool:
         """Whether `has_few_rows` may be set."""
         return self.tile.rows <= MOST_ROW_POINTERS
+
+    def scratch_bytes(self, blocks: Blocks, k: int, arguments: dict[str, Argument]) -> int:
+        """For one block. Where that memory has several parts, their places join the arguments."""
+        if self.is_staged:
+            return blocks.most_rows * staged_pitch(k, self.ukernel) * self.ukernel.left.itemsize
+        return self._sliced_sums(blocks) * self.ukernel.sums.itemsize
+
+    def _sliced_sums(self, blocks: Blocks) -> int:
+        return blocks.most_rows * blocks.most_columns if self.is_sliced else 0
 
     @property
     def _lines_ahead(self) -> int:

@@ -20,9 +20,10 @@ import numpy as np
 from halfstep.backends.cpu.codegen.code import CACHE_LINE, Pointer, Span, Value, Variable, opaque
 from halfstep.backends.cpu.codegen.convert import convert
 from halfstep.backends.cpu.isa import Isa
+from halfstep.backends.cpu.kernels.blocking import Blocks
 from halfstep.backends.cpu.kernels.gemm import Block, Gemm
 from halfstep.backends.cpu.kernels.microkernel import FLOAT, Left, Microkernel, Right, Step, Sums, Tile
-from halfstep.backends.cpu.launch import KernelCode
+from halfstep.backends.cpu.launch import Argument, KernelCode
 from halfstep.backends.cpu.weights import Allocator
 from halfstep.ir.sizes.arithmetic import divide_up, round_up
 from halfstep.layers.tensor import F32, I32
@@ -179,6 +180,10 @@ class InnerProductGemm(Gemm):
     @property
     def can_share_rows(self) -> bool:
         return False
+
+    def scratch_bytes(self, blocks: Blocks, k: int, arguments: dict[str, Argument]) -> int:
+        arguments["staged"] = sums = round_up(self._sliced_sums(blocks), CACHE_LINE // F32.itemsize)
+        return (sums + blocks.most_rows * self.pitch) * F32.itemsize
 
     @property
     def _lines_ahead(self) -> int:

@@ -16,9 +16,9 @@ from halfstep.backends.cpu.codegen.code import Pointer, Span, Value, Variable
 from halfstep.backends.cpu.codegen.convert import convert
 from halfstep.backends.cpu.codegen.formulas import Rendering
 from halfstep.backends.cpu.isa import Isa
-from halfstep.backends.cpu.kernels.convolution import pack
 from halfstep.backends.cpu.kernels.epilogue import Access, Epilogue, bind, formula_cycles
 from halfstep.backends.cpu.kernels.microkernel import FLOAT, Left, Microkernel, Right, Sums, Tile
+from halfstep.backends.cpu.kernels.packing import pack
 from halfstep.backends.cpu.kernels.staging import staged_pitch
 from halfstep.backends.cpu.launch import Argument, KernelCode, KernelGenerator, Launch, Machine
 from halfstep.backends.layout import Need, Needs, PlacedLayer
