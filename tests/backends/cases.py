@@ -221,6 +221,12 @@ def strided_maps(c):
     c.keep(*(c.Abs(c.floats(size)) for size in (1, 3, 5, 8, 17, 33, 4097, 8200)), c.Abs(c.floats()))
 
 
+def narrow_rows_of_bytes(c):
+    c.exact = True
+    for rows, width in ((3, 16), (9, 8), (5, 19), (6, 32), (2, 70)):
+        c.keep(c.QuantizeLinear(c.Max(c.floats(2, rows, width), c.floats(2, 1, width)), 0.5**5, np.uint8(9)))
+
+
 def space_to_depth(c, dtype):
     """Slices that each fill a few channels of every pixel."""
     x = c.floats(2, 3, 6, 42)
@@ -521,6 +527,7 @@ _add("halos", shared_halo, dtypes=(F32, U8))
 _add("halo-around-one-pixel", halo_around_one_pixel)
 _add("transposes", transposes, dtypes=(F32, U8, F16, I64), shapes=_TRANSPOSES)
 _add("space-to-depth", space_to_depth, dtypes=(F32, U8))
+_add("narrow-rows-of-bytes", narrow_rows_of_bytes)
 _add("strided-maps", strided_maps)
 _add("softmax", rows, "Softmax", dtypes=(F32, BF16))
 _add("log-softmax", rows, "LogSoftmax")

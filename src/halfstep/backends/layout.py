@@ -4,12 +4,14 @@ A stored tensor takes the order of axes, and the halo, that suit most of its rea
 written straight into its place there. What is still not met gets a copy, which is a layer like any other.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
 from typing import NamedTuple
 
+from halfstep.backends.split_axes import split_through_views
 from halfstep.backends.strided import Buffer, Halo, Order, Strided, allocate, of_constant, of_known
 from halfstep.ir.sizes.arithmetic import all_indices, always, indices, typical
 from halfstep.ir.sizes.terms import is_one, same
@@ -79,13 +81,15 @@ class PlacedNetwork:
 
 
 _DENSE = Need(dense=True)
+_LONG_RUN = 32  # Bytes. A window reads narrower pixels quicker from a copy, in which its taps lie end to end.
 
 
-def place_network(network: Network, needs_of: Callable[[Layer], Needs]) -> PlacedNetwork:
+def place_network(network: Network, needs_of: Callable[[Layer], Needs], splits_axes: bool = False) -> PlacedNetwork:
+    """With `splits_axes`, views that no strides give take one copy between them, and not one for each reshape."""
     needs = {layer: _needs(layer, needs_of) for layer in network.layers}
-    homes = _Chooser(network, needs).choose()
+    homes = _Chooser(network, needs, splits_axes).choose()
     caches = frozenset(homes[layer.inputs[0]].buffer for layer in network.layers if isinstance(layer.core, Append))
-    placer = _Placer(homes, caches)
+    placer = _Placer(homes, caches, splits_axes)
     for layer in network.layers:
         placer.add(layer, needs[layer])
     writers = {tensor: layer for layer in network.layers for tensor in layer.outputs}
@@ -133,14 +137,14 @@ def _slots(layer: Layer, whole: Strided) -> Iterator[tuple[Tensor, Strided]]:
     start = layer.shape[axis] - sum(piece.shape[axis] for piece in pieces) if isinstance(layer.core, Append) else 0
     for piece in pieces:
         ranges[axis], start = indices(start, piece.shape[axis]), start + piece.shape[axis]
-        yield piece, whole.sliced(ranges)
+        yield piece, whole.sliced(ranges, keeps_halo=True)
 
 
 class _Chooser:
     """Chooses the home of each stored tensor."""
 
-    def __init__(self, network: Network, needs: dict[Layer, Needs]) -> None:
-        self._network, self._needs = network, needs
+    def __init__(self, network: Network, needs: dict[Layer, Needs], splits_axes: bool) -> None:
+        self._network, self._needs, self._splits_axes = network, needs, splits_axes
         self._readers: dict[Tensor, list[tuple[Tensor, Need]]] = defaultdict(list)
         self._slots: dict[Tensor, Strided] = {}
         self._homes = {t: allocate(t.shape, t.dtype, _c_order(t)) for t in network.inputs if not t.opaque}
@@ -151,6 +155,16 @@ class _Chooser:
                     self._readers[tensor.root].append((tensor, need))
         for tensor in network.outputs.values():
             self._readers[tensor.root].append((tensor, _DENSE))
+        for layer in network.layers:
+            if type(layer.core) is Concat:
+                self._readers[layer.outputs[0]] += self._halos_of_pieces(layer, layer.core.axis)
+
+    def _halos_of_pieces(self, layer: Layer, axis: int) -> list[tuple[Tensor, Need]]:
+        """A window that reads a piece, as after a U-Net's skip connection, finds its halo around the whole."""
+        least = _LONG_RUN // layer.outputs[0].dtype.itemsize
+        pieces = [each for each in layer.inputs if each not in self._homes and typical(each.shape[axis]) >= least]
+        needs = (need for piece in pieces for view, need in self._readers[piece] if view is piece)
+        return [(layer.outputs[0], need) for need in needs if need.halo and not any(need.halo.pads[axis])]
 
     def choose(self) -> dict[Tensor, Strided]:
         for layer in self._network.layers:
@@ -182,7 +196,7 @@ class _Chooser:
             return _with_last(order, axis)
         alike = [t for t in layer.reads if t.root in self._homes and len(t.shape) == len(layer.shape)]
         if largest := max(alike, key=lambda tensor: typical(tensor.size), default=None):
-            return _order_of(largest, self._homes[largest.root])
+            return _order_of(largest, self._homes[largest.root], self._splits_axes)
         return order
 
     def _best_home(self, tensor: Tensor, writer: Need) -> Strided:
@@ -211,33 +225,47 @@ class _Chooser:
 
 
 def _halo_of_root(view: Tensor, halo: Halo) -> Halo | None:
-    """A border survives transposes, and no other view."""
-    for step in reversed(view.views):
-        if step.op != "transpose":
+    """A border survives transposes and slices of its other axes, and no other view."""
+    while (source := view.source) and (step := view.view):
+        if step.op == "transpose":
+            halo = halo.transposed([step.detail.index(axis) for axis in range(len(step.detail))])
+        elif step.op != "slice" or not halo.survives(source.shape, step.detail):
             return None
-        halo = halo.transposed([step.detail.index(axis) for axis in range(len(step.detail))])
+        view = source
     return halo
 
 
-def _order_of(tensor: Tensor, home: Strided) -> Order:
+def _order_of(tensor: Tensor, home: Strided, splits_axes: bool) -> Order:
     """The tensor's order of axes. If no strides give it, that of its root is the likeliest to suit."""
     if place := _through_views(tensor, home):
         return place.order
+    while splits_axes and tensor.source and tensor.view and tensor.view.op == "slice":
+        tensor = tensor.source
+    if splits_axes and (split := split_through_views(tensor, home)):
+        return split.order
     return home.order if len(home.shape) == len(tensor.shape) else _c_order(tensor)
+
+
+def _has_own_halo(place: Strided) -> bool:
+    if place.halo is None:
+        return False
+    sizes = (size + sum(pads) for size, pads in zip(place.shape, place.halo.pads, strict=True))
+    return same(math.prod(sizes), place.buffer.size)
 
 
 class _Placer:
     """Resolves each layer's tensors to memory, and adds the copies."""
 
-    def __init__(self, homes: dict[Tensor, Strided], caches: frozenset[Buffer]) -> None:
-        self.homes, self._caches = homes, caches
+    def __init__(self, homes: dict[Tensor, Strided], caches: frozenset[Buffer], splits_axes: bool) -> None:
+        self.homes, self._caches, self._splits_axes = homes, caches, splits_axes
         self.layers: list[PlacedLayer] = []
         self._copies: dict[tuple[Tensor, Need], Strided] = {}
         self._constants: dict[tuple[Tensor, Order], Strided] = {}
 
     @property
     def haloed(self) -> list[Strided]:
-        return [place for place in (*self.homes.values(), *self._copies.values()) if place.halo]
+        """A piece of a concatenation shares the halo of the whole."""
+        return [place for place in (*self.homes.values(), *self._copies.values()) if _has_own_halo(place)]
 
     def add(self, layer: Layer, needs: Needs) -> None:
         outputs = tuple(map(self.homes.get, layer.outputs))
@@ -245,8 +273,9 @@ class _Placer:
             whole = self.homes[layer.outputs[0]] = self._rejoined(layer) or self.homes[layer.outputs[0]]
             self.layers.append(PlacedLayer(layer, (), (), (whole,)))
             for piece, slot in _slots(layer, whole):
-                if piece.is_known or not same(self._resolve(piece, slot.order), slot):
-                    self._copy(piece, slot, layer)
+                place = None if piece.is_known else self._resolve(piece, slot.order)
+                if place is None or not same(place.bare, slot.bare):
+                    self._copy(piece, slot.bare, layer)
             return
         pairs = zip(layer.inputs, needs.inputs, strict=True)
         inputs = tuple(None if need is None else self.find(tensor, need, layer) for tensor, need in pairs)
@@ -262,7 +291,7 @@ class _Placer:
             return None
         if first.is_known or own.halo or any(piece.root is not first.root for piece in layer.inputs):
             return None
-        places = [self._resolve(piece, own.order) for piece in layer.inputs]
+        places = [place and place.bare for place in (self._resolve(piece, own.order) for piece in layer.inputs)]
         if not (places[0] and places[1]) or places[0].buffer is own.buffer:
             return None
         axis, strides = layer.core.axis, list(places[0].strides)
@@ -285,7 +314,7 @@ class _Placer:
             return place
         if (tensor, need) not in self._copies:
             if need == Need() and tensor.value is None:
-                order = _order_of(tensor, self._home(tensor.root))
+                order = _order_of(tensor, self._home(tensor.root), self._splits_axes)
             order = _c_order(tensor) if need.dense else _with_last(order, need.axis)
             self._copies[tensor, need] = allocate(tensor.shape, tensor.dtype, order, need.halo)
             self._copy(tensor, self._copies[tensor, need], reader)
@@ -305,6 +334,9 @@ class _Placer:
 
     def _copy(self, tensor: Tensor, target: Strided, reader: Layer | None) -> None:
         source = self._resolve(tensor, target.order)
+        if source is None and self._splits_axes and (split := split_through_views(tensor, self._home(tensor.root))):
+            source = split.place
+            tensor, target = tensor.reshape(source.shape), target.split_to(source.shape)
         if source is None:
             assert tensor.source and tensor.view
             if earlier := target.unviewed(tensor.view, tensor.source.shape):

@@ -9,7 +9,7 @@ import numpy as np
 
 from halfstep.ir.graph import Shape
 from halfstep.ir.onnx.mapped import in_memory
-from halfstep.ir.sizes.arithmetic import count_of, is_stretched, typical
+from halfstep.ir.sizes.arithmetic import all_indices, count_of, is_stretched, typical
 from halfstep.ir.sizes.terms import hint_of, is_one, same
 from halfstep.layers.tensor import Tensor, View
 
@@ -35,6 +35,11 @@ class Halo(NamedTuple):
 
     def transposed(self, axes: Sequence[int]) -> "Halo":
         return Halo(tuple(self.pads[axis] for axis in axes), self.fill)
+
+    def survives(self, shape: Shape, ranges: Sequence[range]) -> bool:
+        """Whether it is also a slice's border, as it is if only axes without one are cut."""
+        axes = zip(self.pads, shape, ranges, strict=True)
+        return all(pads == (0, 0) or same(span, all_indices(size)) for pads, size, span in axes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +73,11 @@ class Strided(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
     @property
+    def bare(self) -> "Strided":
+        """The same elements, with no word of a halo."""
+        return self.with_axes(self.shape, self.strides)
+
+    @property
     def is_dense(self) -> bool:
         return same(self.strides, dense_strides(self.shape, tuple(range(len(self.shape)))))
 
@@ -91,11 +101,14 @@ class Strided(NamedTuple):
     def transposed(self, axes: Sequence[int]) -> "Strided":
         return self.with_axes([self.shape[axis] for axis in axes], [self.strides[axis] for axis in axes])
 
-    def sliced(self, ranges: Sequence[range]) -> "Strided":
+    def sliced(self, ranges: Sequence[range], keeps_halo: bool = False) -> "Strided":
         pairs = list(zip(ranges, self.strides, strict=True))
-        return self.with_axes(
-            [*map(count_of, ranges)], [r.step * s for r, s in pairs], sum(r.start * s for r, s in pairs)
-        )
+        strides = tuple(r.step * s for r, s in pairs)
+        part = self.with_axes([*map(count_of, ranges)], strides, sum(r.start * s for r, s in pairs))
+        if not (keeps_halo and self.halo and self.halo.survives(self.shape, ranges)):
+            return part
+        axes = zip(self.halo.pads, strides, part.strides, strict=True)
+        return part._replace(strides=tuple(own if any(pads) else moving for pads, own, moving in axes), halo=self.halo)
 
     def reshaped(self, shape: Shape) -> "Strided | None":
         """None if no strides give that shape."""
@@ -110,6 +123,12 @@ class Strided(NamedTuple):
             left, stride = left // size, stride * size
         return self.with_axes(shape, strides[::-1])
 
+    def split_to(self, shape: Shape) -> "Strided":
+        """For a shape that only splits axes, which any strides allow."""
+        place = self.reshaped(shape)
+        assert place is not None
+        return place
+
     def viewed(self, view: View) -> "Strided | None":
         if view.op == "reshape":
             return self.reshaped(view.shape)
@@ -118,7 +137,7 @@ class Strided(NamedTuple):
         if view.op == "transpose" and self.halo:
             shape, strides = (tuple(each[axis] for axis in view.detail) for each in (self.shape, self.strides))
             return self._replace(shape=shape, strides=strides, halo=self.halo.transposed(view.detail))
-        return self.transposed(view.detail) if view.op == "transpose" else self.sliced(view.detail)
+        return self.transposed(view.detail) if view.op == "transpose" else self.sliced(view.detail, keeps_halo=True)
 
     def unviewed(self, view: View, source_shape: Shape) -> "Strided | None":
         """Where a view's source must lie for the view to lie here."""

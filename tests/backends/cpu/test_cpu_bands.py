@@ -75,7 +75,7 @@ def random_network(seed):
 def compiled(graph, shapes, threads, schedule="layers"):
     """With Winograd's largest patches wherever they are offered, as their rounding depends on where they start."""
     backend = CpuBackend(Segments(1), threads)
-    network = Lowerer(graph, backend.byte_dtype).lower(shapes)
+    network = Lowerer(graph, backend.byte_dtype, abilities=backend.abilities).lower(shapes)
     patched = {layer.name: backend.tactics(layer)[-1] for layer in network.layers}
     tactics = {name: tactic for name, tactic in patched.items() if "winograd" in tactic}
     return backend.compile(network, tactics | {SCHEDULE: schedule})
@@ -120,6 +120,29 @@ def test_bands_give_the_bits_of_whole_layers(seed, monkeypatch):
     seconds = program.profile([feed["x"]])
     layers, _ = program._chains[0]
     assert seconds[layers[0]] > 0 and seconds[layers[-1]] > 0
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_norms_slabs_and_a_skip_connection_go_in_bands(threads, monkeypatch):
+    monkeypatch.setattr("halfstep.backends.cpu.runtime.call.aligned_bytes", spoiled_bytes)
+    monkeypatch.setattr("halfstep.ops.operators.channel_norms._WORTH_SLABS", 1)
+    net = Net()
+
+    def convolve(x, inputs):
+        return net.Conv(x, net.weight(8, inputs, 3, 3), pads=[1] * 4)
+
+    skip = net.GroupNormalization(
+        convolve(net.input("x", [2, 3, 21, 6]), 3), net.weight(8), net.weight(8), num_groups=2
+    )
+    joined = net.Concat(convolve(net.Slice(skip, [2], [7], [1]), 5), convolve(skip, 8), skip, axis=1)
+    graph, feed = net.graph(convolve(joined, 24)), net.feed()
+    ((name, expected),) = compiled(graph, shapes_of(feed), 1).run([feed["x"]]).items()
+
+    force_bands(0, monkeypatch)
+    program = compiled(graph, shapes_of(feed), threads, "bands")
+
+    assert "reduction" in {program.layers[index][0].core.kind for layers, _ in program._chains for index in layers}
+    np.testing.assert_array_equal(program.run([feed["x"]])[name], expected)
 
 
 def test_filling_a_halo_does_not_spoil_a_residual():

@@ -13,6 +13,7 @@ from halfstep.backends.cpu.runtime.call import CpuArena
 from halfstep.backends.cpu.runtime.program import CpuProgram
 from halfstep.backends.cpu.runtime.shortcut import shortcut_to
 from halfstep.backends.cpu.schedule.buffer_reuse import merge_neighbours
+from halfstep.backends.cpu.schedule.redirection import without_row_copies
 from halfstep.backends.cpu.weights import CpuWeights
 from halfstep.backends.executor import Executor, HostStep
 from halfstep.backends.layer_slices import WINDOWED
@@ -87,7 +88,8 @@ class CpuBackend(Backend):
             step = HostStep.unplaced(0, layer, watched_call(self._segments, layer, network.layers))
             return Executor(network, [(layer, self.tactics(layer)[0])], [step])
         self._machine.weights.start_afresh()
-        placed = merge_neighbours(place_network(network, lambda layer: generator_of(layer).needs(layer)))
+        placed = place_network(network, lambda layer: generator_of(layer).needs(layer), splits_axes=True)
+        placed = merge_neighbours(without_row_copies(placed))
         chosen = [self.chosen_tactic(each.layer, tactics) for each in placed.layers]
         coarseness, has_bands = _SCHEDULES.get(tactics.get(SCHEDULE, ""), _BY_RULE)
         machine = replace(self._machine, coarseness=coarseness)

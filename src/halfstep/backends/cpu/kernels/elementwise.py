@@ -2,7 +2,7 @@
 
 The axes merge into an inner loop that the first output is contiguous along, a middle loop, and a table for the rest.
 A tile of [rows, width] is one vector. Where an operand runs the other way, the tile has several rows, and loading it
-is a transpose.
+is a transpose. Narrow rows that become bytes go several at a time too.
 """
 
 import math
@@ -34,6 +34,7 @@ from halfstep.layers.expression import Formula
 
 _NEAR = 4  # Elements up to this far apart are loaded as one vector and picked out.
 _CELL = 4096  # Elements in a unit of work. A transpose's cell is square, so that both sides stay in cache.
+_SMALL_CELL = 128  # Finding a smaller one takes longer than its work.
 
 _Loop = tuple[int, tuple[int, ...]]
 
@@ -149,6 +150,8 @@ def _split_loops(loops: list[_Loop], tensors: int) -> tuple[list[_Loop], _Loop, 
     far = [index for index, stride in enumerate(inner[1]) if not _is_near(stride)]
     crosswise = [loop for index in far for loop in loops if _is_near(loop[1][index]) and loop[1][index]]
     middle = crosswise[0] if crosswise else loops[-1] if loops else once
+    if not crosswise and len(loops) > 1 and typical(middle[0] * inner[0]) < _SMALL_CELL and typical(inner[0]) > _NEAR:
+        middle = max(loops[:-3:-1], key=lambda loop: typical(loop[0]))
     return [loop for loop in loops if loop is not middle], middle, inner
 
 
@@ -169,10 +172,14 @@ def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch
     )
     transposes = not all(map(_is_near, inner[1]))
     is_byte_copy = len(layer.epilogue.steps) == 1 and outputs[0].dtype.itemsize == 1
+    packs_bytes = layer.epilogue.uses("quantize")  # Four registers of floats make one of bytes.
+    widest = (4 if is_byte_copy or packs_bytes else 2) * lanes
 
     def tile_for(height: int, length: int) -> tuple[int, int]:
-        width = _tile_size(max(length, 1), 8 if transposes else 4 * lanes if is_byte_copy else 2 * lanes)
-        return _tile_size(max(height, 1), 8 if width > _NEAR else lanes) if transposes or width <= _NEAR else 1, width
+        width = _tile_size(max(length, 1), 8 if transposes else widest)
+        if transposes or width <= _NEAR:
+            return _tile_size(max(height, 1), 8 if width > _NEAR else lanes), width
+        return (min(widest // width, _tile_size(max(height, 1), _NEAR)) if packs_bytes else 1), width
 
     def case(rows: int, width: int) -> tuple[object, Callable[[], Launch]]:
         fits = (middle[0] >= rows) & (inner[0] >= width)
