@@ -81,6 +81,12 @@ def convolution(c, x, outputs, kernel, dtype=F32, zero=0, weight_zero=0, residua
     c.keep(c.narrowed(c.Relu(y) if residual else y, dtype, 100))
 
 
+def depthwise_transposed(c, dtype):
+    """With phases that have two taps, one, and none."""
+    x, w = c.activation((2, 19, 4, 5), dtype, 9), c.weights((19, 1, 3, 2), dtype, axis=1)
+    c.keep(c.narrowed(c.ConvTranspose(x, w, c.weight(19), group=19, strides=[2, 3], pads=[1, 0, 0, 1]), dtype, 9))
+
+
 def linear(c, x, columns, dtype=F32, zero=0, weight_zero=0, batch=()):
     w = c.weights((*batch, x[-1], columns), dtype, len(batch) + 1, weight_zero)
     c.keep(c.narrowed(c.Add(c.MatMul(c.activation(x, dtype, zero), w), c.weight(columns)), dtype, 100))
@@ -515,6 +521,7 @@ _add(
     group=40,
     **_SAME,
 )
+_add("depthwise-transposed", depthwise_transposed, dtypes=(F32, U8))
 _add("depthwise-flat", convolution, (2, 24, 2, 7), 24, (5, 5), dtypes=(F32, U8), zero=9, group=24, pads=[6, 2, 2, 2])
 _add("depthwise-rolling", rolling_windows, dtypes=(F32, U8))
 _add("depthwise-longest", convolution, (1, 19, 40), 19, (35,), dtypes=(F32,), group=19, pads=[17, 17])
@@ -545,6 +552,7 @@ _add("gather", gathers, dtypes=(F32, U8), index_type=I64)
 _add("gather-short-indices", gathers, dtypes=(F16, I64), index_type=I32)
 _add("resize-nearest", resize, (2, 19, 3, 4), [7, 8], "nearest", dtypes=(F32, U8))
 _add("resize-linear", resize, (2, 17, 5, 4), [3, 9], "linear", dtypes=(F32, U8, F16))
+_add("resize-by-planes", resize, (2, 3, 3, 5), [9, 19], "linear", dtypes=(F32, F16))
 _add("resize-cubic", resize, (1, 3, 6, 5), [9, 11], "cubic")
 _add("resize-every-axis", resize, (4, 5), [7, 3], "linear")
 _add("batched", batched, dtypes=(F32, F16, BF16))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from halfstep.layers.tensor import F16, F32, I8, U8
-from tests.engines import engine_of, kinds_of
+from tests.engines import engine_of, kinds_of, network_of
 from tests.lowering.checks import lowered, rounded
 
 
@@ -193,3 +193,14 @@ def test_a_constant_mask_does_not_stretch_a_padding_mask_over_the_queries(net):
     mask = net.Where(net.And(np.ones((1, 1, 5, 1), bool), padding), 0.0, -1e9)
     layers = lowered(net, attended(net, net.Softmax(net.Add(scores_of(net), mask)))).layers
     assert [layer.shape for layer in layers if layer.core.kind == "elementwise"] == [(2, 1, 1, 7)]
+
+
+@pytest.mark.parametrize("mish", [lambda net, x: net.Mish(x), lambda net, x: net.Mul(x, net.Tanh(net.Softplus(x)))])
+def test_mish_takes_one_exponential_and_is_accurate_in_both_tails(net, mish):
+    x = np.array([-80, -30, -5, -1e-6, 0, 1e-6, 0.3, 9, 21, 100, 1e30, np.inf, np.nan], np.float32)
+    y = mish(net, net.input("x", x.shape))
+    (layer,) = network_of(net.graph(y)).layers
+    assert not layer.epilogue.uses("log", "tanh")
+    with np.errstate(invalid="ignore"):
+        expected = x * np.tanh(np.logaddexp(0, x.astype(np.float64)))
+    np.testing.assert_allclose(engine_of(net.model(y)).run({"x": x})[y], expected, rtol=2e-6)

@@ -37,8 +37,8 @@ class Abilities(NamedTuple):
     """Whether a formula's operands may be moved so that it joins a layer behind views. The first release moved none."""
     moves_products: bool = False
     """Whether an FP32 1x1 convolution may go before an upsampling or after an average, where it has less to do."""
-    norms_by_slabs: bool = False
-    """Whether a group norm keeps its image's axes, and takes a large image's statistics in slabs."""
+    channel_vectors: bool = False
+    """Whether its vectors run along the channels. Group norms, resizes and transposed convolutions then suit that."""
     blocked_weights: bool = False
     """Whether it multiplies and gathers weights in blocks as they are. If not, they are expanded to floats."""
     rounds_blocks: bool = False

@@ -258,9 +258,9 @@ class Translation:
                     owners[node] = heir
             if node in owners:
                 members[owners[node]].append(node)
-        for draft, nodes in members.items():  # A convolution or a recurrent node may be several layers.
+        for draft, nodes in members.items():  # These nodes may be several layers.
             maker = self.graph.producers.get(next(iter(draft.outputs)).name)
-            if not nodes and maker and maker.op in ("AveragePool", "Conv", "ConvTranspose", *_RECURRENT):
+            if not nodes and maker and maker.op in ("AveragePool", "Conv", "ConvTranspose", "Resize", *_RECURRENT):
                 nodes.append(maker)
         return members
 

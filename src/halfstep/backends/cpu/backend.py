@@ -46,7 +46,7 @@ _SMALL_LAYER_MACS = 3e7
 
 class CpuBackend(Backend):
     name = "cpu"
-    abilities = Abilities(moves_products=True, norms_by_slabs=True, blocked_weights=True, rounds_blocks=True)
+    abilities = Abilities(moves_products=True, channel_vectors=True, blocked_weights=True, rounds_blocks=True)
     maps_weights = takes_terms = appends_in_place = True
 
     def __init__(self, segments: Segments, threads: int, isa: Isa | None = None) -> None:

@@ -44,7 +44,7 @@ class ReferenceBackend(Backend):
     appends_in_place = True
     byte_dtype = U8
     fast_precisions = ("fp32",)
-    abilities = Abilities(moves_products=True, norms_by_slabs=True, blocked_weights=True, rounds_blocks=True)
+    abilities = Abilities(moves_products=True, channel_vectors=True, blocked_weights=True, rounds_blocks=True)
 
     def __init__(self, segments: Segments) -> None:
         self._segments = segments

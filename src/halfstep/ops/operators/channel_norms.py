@@ -80,12 +80,12 @@ def group_norm(b: Builder) -> Value:
     groups = b.attribute("num_groups", x.shape[1])
     gain, bias = (b.uniform(b.input(position)) for position in (1, 2))
     require(gain.shape == bias.shape == x.shape[1:2] and x.shape[1] % groups == 0, "its scales are not per channel")
-    if b.abilities.norms_by_slabs and (image := _before_grouping(x)) is not x:
+    if b.abilities.channel_vectors and (image := _before_grouping(x)) is not x:
         x, gain, bias = image, *(each.over(_spread(each.tensor, image.shape[1])) for each in (gain, bias))
 
     n, channels, *rest = x.shape
     ones = (1,) * len(rest)
-    if b.abilities.norms_by_slabs and len(rest) > 1 and typical(math.prod(x.shape[1:])) >= _WORTH_SLABS:
+    if b.abilities.channel_vectors and len(rest) > 1 and typical(math.prod(x.shape[1:])) >= _WORTH_SLABS:
         mean, variance = _statistics_by_slabs(b, x, groups)
         centred = in_full(b, x) - mean
     else:

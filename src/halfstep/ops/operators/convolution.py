@@ -26,6 +26,7 @@ from halfstep.ops.operators.windows import stated_pads, strides_and_dilations, w
 from halfstep.ops.types import MaybeShape, MisfitError, PartialShape, Shapes, Sizing, Values, differ, require_equal
 
 _MOST_DEPTHWISE_TAPS = 256  # Kernels may sum bytes in float32, which is exact below 2**24.
+_MOST_PHASES = 16
 
 
 def convolution(b: Builder) -> Value:
@@ -110,6 +111,8 @@ def transposed_convolution(b: Builder) -> Value:
         for crop, size, stride in zip(crops, b.shape[2:], strides, strict=True)
     ]
     divide = _phases_together if operands.dtype == I32 or b.abilities.zero_taps else _phases_by_taps
+    if b.abilities.channel_vectors and groups > 1 and w.shape[:2] == (groups, 1) and math.prod(strides) <= _MOST_PHASES:
+        divide = _phases_apart
     divisions = [divide(*axis) for axis in zip(w.shape[2:], strides, dilations, strict=True)]
 
     def joined(chosen: tuple[_Phases, ...]) -> Tensor:
@@ -136,6 +139,12 @@ def _phases_by_taps(extent: int, stride: int, dilation: int) -> list[_Phases]:
         shifts[phase] = range(shifts[phase].start if shifts[phase] else shift, shift + 1, step)
     alike = (list(phases) for _, phases in itertools.groupby(range(stride), shifts.__getitem__))
     return [_Phases(range(phases[0], phases[-1] + 1), shifts[phases[0]]) for phases in alike]
+
+
+def _phases_apart(extent: int, stride: int, dilation: int) -> list[_Phases]:
+    """For a depthwise layer, whose channels would otherwise be repeated for the phases, and sorted again after it."""
+    together = _phases_by_taps(extent, stride, dilation)
+    return [_Phases(range(phase, phase + 1), each.shifts) for each in together for phase in each.phases]
 
 
 def _convolve_phases(b: Builder, operands: Operands, chosen: tuple[_Phases, ...], positions: list[range]) -> Tensor:

@@ -13,6 +13,7 @@ from halfstep.ir.graph import Node, Shape
 from halfstep.ir.sizes.terms import broadcast_shapes
 from halfstep.ir.tensors import numpy_type
 from halfstep.layers.expression import Expr, apply, cast, literal, load, parameter
+from halfstep.layers.kinds import Segment
 from halfstep.layers.tensor import BOOL, BYTES, F32, FLOATS, NATIVE_DTYPES
 from halfstep.layers.value import Value, plain
 from halfstep.ops.builder import Builder, require, require_type
@@ -51,6 +52,13 @@ def gelu(x: Expr, approximate: str = "none") -> Expr:
 def softplus(x: Expr) -> Expr:
     small = exp(apply("neg", apply("abs", x)))
     return at_least(x, 0) + where(less(small, 1e-2), small * (small * (small * (1 / 3) - 0.5) + 1), log(small + 1))
+
+
+def tanh_of_softplus(x: Expr) -> Expr:
+    """Mish's gate, with one exponential. Past 20 it is 1 in FP32."""
+    power = exp(at_most(x, 20))
+    excess = power * (power + 2)
+    return excess / (excess + 2)
 
 
 def elu(x: Expr, alpha: float = 1.0) -> Expr:
@@ -97,6 +105,15 @@ def _compact(x: Expr) -> Expr:
         return x
     bits = known.view(f"u{known.itemsize}")  # The two zeros differ.
     return parameter(known.flat[0], x.dtype) if (bits == bits.flat[0]).all() else x
+
+
+def hyperbolic_tangent(b: Builder) -> Value:
+    before = b.graph.producers.get(b.node.inputs[0])
+    host = b.fuser.producers.get(b.input(0).tensor.root)
+    is_native = host is not None and not isinstance(host.core, Segment)
+    if before and (before.op, before.domain) == ("Softplus", "") and is_native and before.inputs[0] in b.values:
+        return b.result(tanh_of_softplus(b.value(before.inputs[0]).expression()))
+    return _translate(tanh, FLOATS, b)
 
 
 def clip(b: Builder) -> Value:
@@ -216,13 +233,13 @@ OPS = [
     _activation("HardSigmoid", hard_sigmoid),
     _activation("HardSwish", lambda x: x * hard_sigmoid(x, 1 / 6)),
     _activation("LeakyRelu", leaky_relu),
-    _activation("Mish", lambda x: x * tanh(softplus(x))),
+    _activation("Mish", lambda x: x * tanh_of_softplus(x)),
     _activation("Selu", lambda x, alpha=_SELU_ALPHA, gamma=_SELU_GAMMA: elu(x, alpha) * gamma),
     _activation("Sigmoid", sigmoid, lambda x: (1 / (1 + np.exp(-x.astype(np.float64)))).astype(x.dtype)),
     _activation("Softplus", softplus),
     _activation("Softsign", lambda x: x / (apply("abs", x) + 1)),
     _activation("Swish", lambda x, alpha=1.0: x * sigmoid(x * alpha)),
-    _activation("Tanh", tanh, np.tanh),
+    elementwise("Tanh", hyperbolic_tangent, np.tanh, data_inputs=1),
     _activation("ThresholdedRelu", lambda x, alpha=1.0: where(less(alpha, x), x, 0)),
     replace(_activation("PRelu", leaky_relu), shape_rule=_prelu_shape),
     _on_floats("Ceil", _step("ceil"), np.ceil),

@@ -8,17 +8,19 @@ from typing import NamedTuple
 import numpy as np
 
 from halfstep.ir.graph import Graph, Node, Shape
-from halfstep.ir.sizes.arithmetic import arange, choose, clamped, in_float32, largest, stacked
+from halfstep.ir.sizes.arithmetic import arange, choose, clamped, in_float32, largest, stacked, typical
 from halfstep.ir.sizes.terms import same
 from halfstep.layers.expression import load
 from halfstep.layers.kinds import Resample
-from halfstep.layers.tensor import F32, I64, constant
-from halfstep.layers.value import Value
+from halfstep.layers.tensor import F32, FLOATS, I64, constant
+from halfstep.layers.value import Value, plain
 from halfstep.ops.builder import Builder, require
 from halfstep.ops.op import BatchRule, Op, Role
 from halfstep.ops.types import MaybeShape, Shapes, Sizing, Values
 
 _LARGEST_DENOMINATOR = 4096
+_FEW_CHANNELS = 4
+_MOST_LAST_NODES = 16
 _IDLE_WEIGHT = 2.0**-28  # Lost in FP32's rounding. Zero would turn an infinity into NaN.
 
 
@@ -39,7 +41,7 @@ class Taps(NamedTuple):
         return Taps(indices[:, None], indices[:, None] * 0 + 1.0)
 
 
-def resampled(b: Builder, x: Value, taps: dict[int, Taps]) -> Value:
+def resampled(b: Builder, x: Value, taps: dict[int, Taps], in_fp32: bool = False) -> Value:
     if not taps:
         return x
     nearest = all(each.indices.shape[1] == 1 for each in taps.values())
@@ -51,7 +53,7 @@ def resampled(b: Builder, x: Value, taps: dict[int, Taps]) -> Value:
         inputs += [constant(taps[axis].indices.astype(I64)), constant(taps[axis].weights.astype(F32))]
     core = Resample(tuple(sorted(taps)), nearest)
     result = b.layer(core, inputs, shape + spare, source.dtype if nearest else F32).reshape(shape)
-    return x.over(result) if nearest else b.result(load(result))
+    return x.over(result) if nearest else plain(result) if in_fp32 else b.result(load(result))
 
 
 def resize(b: Builder) -> Value:
@@ -67,7 +69,32 @@ def resize(b: Builder) -> Value:
         line = _line(b.attribute("coordinate_transformation_mode", "half_pixel"), size, new_size, *scale)
         if not same(*scale):
             taps[axis] = _taps(b, line, size, new_size)
+    last = len(x.shape) - 1
+    if b.abilities.channel_vectors and last in taps and _is_quicker_by_planes(b, x, taps):
+        return resampled(b, resampled(b, x, {last: taps.pop(last)}, in_fp32=True), taps)
     return resampled(b, x, taps)
+
+
+def _is_quicker_by_planes(b: Builder, x: Value, taps: dict[int, Taps]) -> bool:
+    """Whether to stretch the lines first, and then blend whole lines, with vectors along them and not the channels.
+
+    That suits a few channels, and a result that is delivered channels-first, such as a segmentation's scores.
+    """
+    if x.dtype not in FLOATS or len(taps) < 2 or min(taps) < 2 or taps[max(taps)].indices.shape[1] == 1:
+        return False
+    if typical(math.prod(b.shape[:-1])) < 2 * typical(math.prod(x.shape[:-1])):
+        return False
+    return typical(x.shape[1]) <= _FEW_CHANNELS or _ends_the_model(b.graph, b.node)
+
+
+def _ends_the_model(graph: Graph, node: Node) -> bool:
+    """Whether only a few nodes follow, and no convolution."""
+    later = [node]
+    for each in later:
+        later += [reader for name in each.outputs for reader in graph.consumers.get(name, ()) if reader not in later]
+        if each.op in ("Conv", "ConvTranspose") or len(later) > _MOST_LAST_NODES:
+            return False
+    return True
 
 
 def _meant(scale: np.float32) -> Fraction:

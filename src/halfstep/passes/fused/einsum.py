@@ -1,5 +1,6 @@
 """An Einsum of two tensors that is a matrix product."""
 
+import math
 import string
 
 from halfstep.ir.graph import Node
@@ -22,6 +23,7 @@ def einsum(editor: Editor, node: Node, steps: Steps) -> str | None:
     row = [letter for letter in result if letter not in right][-1:]
     column = [letter for letter in result if letter not in left][-1:]
     batch = [letter for letter in result if letter not in row + column]
+    depth = _merged_size(editor, summed, sides)
 
     def matrices(name: str, letters: str, kept: list[str]) -> tuple[str, int]:
         """As [batch..., kept, summed], with size 1 where it lacks a letter. Leading ones are left to broadcasting."""
@@ -31,7 +33,7 @@ def einsum(editor: Editor, node: Node, steps: Steps) -> str | None:
         present = [letter for letter in wanted if letter and letter in letters]
         name = steps.add("Transpose", name, perm=tuple(letters.index(letter) for letter in present + summed))
         if len(summed) > 1:
-            name = steps.add("Reshape", name, steps.integers(*[0] * len(present), -1))
+            name = steps.add("Reshape", name, steps.integers(*[0] * len(present), depth))
         if absent := [axis for axis, letter in enumerate(wanted) if letter not in present]:
             name = steps.add("Unsqueeze", name, steps.integers(*absent))
         return name, len(wanted) + 1
@@ -43,6 +45,14 @@ def einsum(editor: Editor, node: Node, steps: Steps) -> str | None:
     if (order := batch + row + column) != list(result):
         steps.add("Transpose", y, perm=tuple(map(order.index, result)))
     return matmul
+
+
+def _merged_size(editor: Editor, summed: list[str], sides: list[tuple[str, str]]) -> int:
+    """Of the summed axes together, or -1 if it is not known. A Reshape cannot find it for an empty batch."""
+    sizes = [{known_size(editor, name, letters.index(letter)) for name, letters in sides} for letter in summed]
+    known = [max(filter(None, both), default=0) for both in sizes]
+    is_known = all(size > (None in both) for size, both in zip(known, sizes, strict=True))
+    return math.prod(known) if is_known else -1
 
 
 def _broadcast(editor: Editor, steps: Steps, summed: list[str], ours: tuple[str, str], theirs: tuple[str, str]) -> str:

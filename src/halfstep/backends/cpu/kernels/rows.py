@@ -308,7 +308,8 @@ def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch
         return elementwise.GENERATOR.launches(_written_out(placed), tactic, machine)
     arguments: dict[str, Argument] = {"rows": rows, "length": length}
     epilogue = Epilogue.bound(placed, lambda place: place, 0, arguments)
-    width = 4 if always(length <= 4) else (4 if same(length % (4 * lanes), 0) else 2) * lanes
+    vectors = 1 if always(length <= lanes) else 4 if same(length % (4 * lanes), 0) else 2
+    width = 4 if always(length <= 4) else vectors * lanes
     kernel = Rows(epilogue, width, length if is_fixed(length) and length <= _LONGEST_COMPILED else None)
     is_deep = kernel.passes.depth > 2
     arguments["group"] = group = min(max(_VALUES_IN_A_GROUP[is_deep] // typical(length), 1), lanes)
