@@ -430,6 +430,21 @@ def gated_bytes(c):
     c.keep(c.narrowed(c.Mul(x, c.Sigmoid(x)), U8, 14))
 
 
+def gated_bytes_by_scale(c):
+    """Steps that allow a rough activation, a closer one, or neither. Inputs reach far past where the gates close."""
+    for scale, is_gelu in [(0.011, False), (0.004, False), (2e-4, False), (0.003, True), (3e-4, True)]:
+        x = c.Mul(c.activation((1, 60, 32), U8, 120), np.geomspace(0.05, 8, 32).astype(F32))
+        c.keep(c.QuantizeLinear(c.Gelu(x) if is_gelu else c.Mul(x, c.Sigmoid(x)), scale, np.uint8(128)))
+    c.exact = False
+
+
+def bytes_past_int32(c):
+    """Rescaled sums that are far past a byte, and then past an int32."""
+    for scale in (1e-4, 1e-12):
+        y = c.MatMul(c.activation((1, 5, 8), U8, 120), c.weights((8, 19), U8, 1))
+        c.keep(c.QuantizeLinear(y, scale, np.uint8(3)))
+
+
 _SAME = {"pads": [1, 1, 1, 1]}
 _TRANSPOSES = [((2, 3, 35), (0, 2, 1)), ((2, 35, 3), (0, 2, 1)), ((9, 67), (1, 0)), ((7, 2, 5, 6), (2, 1, 3, 0))]
 _SWEEPS = [((2, 33, 5, 3), [2, 3]), ((2, 7, 17), [1]), ((2, 3, 35), [1, 2]), ((2, 6, 3, 2), [1, 3])]
@@ -488,6 +503,8 @@ _add("linear-weight-zero", linear, (5, 9), 4, dtypes=(U8,), zero=3, weight_zero=
 _add("linear-rows", row_counts, dtypes=(F32, U8))
 _add("linear-largest-sums", largest_sums, 4099, "matmul")
 _add("linear-gated", gated_bytes)
+_add("gates-to-bytes", gated_bytes_by_scale)
+_add("linear-past-int32", bytes_past_int32)
 _add("blocks-one-row", blocked_linear, (1, 1, 96), 150, 32, INT4, scale=F16)
 _add("blocks-few-rows", blocked_linear, (8, 80), 67, 16, UINT4, zero=True, axis=0)
 _add("blocks-many-rows", blocked_linear, (2, 19, 200), 82, 64, INT4, scale=F16, axis=0)

@@ -35,10 +35,10 @@ def nearest_integer(x: Value) -> Value:
     return Value(x.code, x.code.call(name, llvm_type(I32, x.width), x), I32, x.width)
 
 
-def quantize(x: Value, zero_point: Value | None, dtype: np.dtype) -> Value:
-    """saturate(rint(x) + zero_point)."""
+def quantize(x: Value, zero_point: Value | None, dtype: np.dtype, fits: bool = False) -> Value:
+    """saturate(rint(x) + zero_point). `fits` says that x is a number of under 2**30."""
     limits, far = np.iinfo(dtype), 1 << 14
-    x = (x < far).choose(x, far)
+    x = x if fits else (x < far).choose(x, far)
     if x.code.isa.has("avx2") and x.width and not (zero_point and zero_point.width):
         group = 4 * x.code.isa.lanes
         parts = (x.lanes(range(start, min(start + group, x.width))) for start in range(0, x.width, group))

@@ -4,12 +4,12 @@ import operator
 from collections.abc import Callable
 
 from halfstep.backends.cpu.codegen import maths
+from halfstep.backends.cpu.codegen.activations import activation_at, precisely, roughly
 from halfstep.backends.cpu.codegen.code import Code, Value
 from halfstep.backends.cpu.codegen.convert import convert, quantize
 from halfstep.backends.cpu.launch import KernelCode
-from halfstep.layers.expression import Formula, core, flatten
+from halfstep.layers.expression import Formula
 from halfstep.layers.tensor import F32
-from halfstep.ops.operators.elementwise import gelu
 
 
 def maximum(a: Value, b: Value) -> Value:
@@ -63,22 +63,6 @@ _OPS: dict[str, Callable[..., Value]] = {
     "not": operator.invert,
     "where": Value.choose,
 }
-_GELUS = {form: flatten([gelu(core(F32, ()), form)])[0] for form in ("none", "tanh")}
-
-
-def _argument_of(function: Formula, formula: Formula, position: int) -> int | None:
-    """If a step applies a function of `core` to another step, that one."""
-    arguments, pairs = set(), [(function.results[0], position)]
-    while pairs:
-        place, position = pairs.pop()
-        wanted, found = function.steps[place], formula.steps[position]
-        if wanted.op == "core":
-            arguments.add(position)
-        elif wanted._replace(args=found.args) == found:
-            pairs += zip(wanted.args, found.args, strict=True)
-        else:
-            return None
-    return arguments.pop() if len(arguments) == 1 else None
 
 
 class Rendering:
@@ -122,12 +106,15 @@ class Rendering:
         if op == "cast":
             return convert(self[args[0]], dtype)
         if op == "quantize":
-            return quantize(self[args[0]], None if steps[args[1]].op == "literal" else self[args[1]], dtype)
+            zero_point = None if steps[args[1]].op == "literal" else self[args[1]]
+            return quantize(self[args[0]], zero_point, dtype, fits=bool(number))
         if op == "sigmoid" and self._only_gates_bytes(position):
             return maths.rough_sigmoid(self[args[0]])
-        for form, function in _GELUS.items():
-            if (x := _argument_of(function, self._formula, position)) is not None and maths.in_avx512(self[x]):
-                return maths.gelu_from_tables(self[x], form)
+        if (found := activation_at(self._formula, position)) and maths.in_avx512(x := self[found[1]]):
+            if number:
+                return roughly(found[0], x, int(number))
+            if found[0].closes_early:
+                return precisely(found[0], x)
         return _OPS[op](*(self[arg] for arg in args))
 
     def _only_gates_bytes(self, position: int) -> bool:

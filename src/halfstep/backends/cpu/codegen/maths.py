@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache, partial
 
 import numpy as np
 from llvmlite import ir
+from numpy.typing import ArrayLike
 
 from halfstep.backends.cpu.codegen.code import Operand, Value
 from halfstep.backends.cpu.codegen.convert import by_register, convert
 from halfstep.layers.tensor import F32, I32
 
-_ROUNDER = 1.5 * 2**23  # A float plus this is rounded to a whole number, which is left in the low bits.
+ROUNDER = 1.5 * 2**23  # A float plus this is rounded to a whole number, which is left in the low bits.
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440e-4  # The high part of ln 2 has so few bits that its multiples are exact.
 
 # Minimax fits of f(x) / x as a ratio of polynomials in x squared, up to where f rounds to 1.
@@ -25,20 +25,20 @@ _TANH = (
     (1.0, 0.134004677, 0.00351874531, 2.09938556e-05, 1.3897665e-08),
     (1.0, 0.467337879, 0.0259648987, 0.000332365017, 7.99654081e-07),
 )
-_PIECES, _GATE_CLOSES = 32, 5.4  # Two registers hold a table of 32. Below -5.4, a GELU's gate is under 2**-24.
 
 
-def _polynomial(x: Value, coefficients: Sequence[Operand]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[Operand] | np.ndarray) -> Value:
     result = x.code.value(coefficients[-1], F32)
     for coefficient in reversed(coefficients[:-1]):
         result = result.times_plus(x, coefficient)
     return result
 
 
-def _fit(function: Callable[[np.ndarray], np.ndarray], low: float, high: float, degree: int) -> list[float]:
-    """Interpolation at Chebyshev's points, which is close to the best polynomial."""
-    series = np.polynomial.Chebyshev.interpolate(function, degree, (low, high))
-    return list(series.convert(kind=np.polynomial.Polynomial).coef.real)
+def fit(function: Callable[[np.ndarray], np.ndarray], low: ArrayLike, high: ArrayLike, degree: int) -> np.ndarray:
+    """Interpolation at Chebyshev's points, which is close to the best polynomial. Several ranges give a row each."""
+    shares = (1 + np.polynomial.chebyshev.chebpts1(degree + 1)) / 2
+    points = np.multiply.outer(low, 1 - shares) + np.multiply.outer(high, shares)
+    return np.linalg.solve(np.polynomial.polynomial.polyvander(points, degree), function(points)[..., None])[..., 0]
 
 
 def _power_of_two(rounded: Value) -> Value:
@@ -48,27 +48,27 @@ def _power_of_two(rounded: Value) -> Value:
 def exp(x: Value) -> Value:
     """2**(n - 1) * 2 exp(r), for x = n ln 2 + r. It reaches infinity, and gives zero where it would be subnormal."""
     x = x.at_least(-87.5).at_most(89.2)
-    rounded = x.times_plus(math.log2(math.e), _ROUNDER + 126)
-    n = rounded - (_ROUNDER + 126)
+    rounded = x.times_plus(math.log2(math.e), ROUNDER + 126)
+    n = rounded - (ROUNDER + 126)
     r = n.times_plus(-_LN2_LOW, n.times_plus(-_LN2_HIGH, x))
-    return _polynomial(r, [2, *_fit(lambda r: 2 * np.expm1(r) / r, -0.347, 0.347, 5)]) * _power_of_two(rounded)
+    return polynomial(r, [2, *fit(lambda r: 2 * np.expm1(r) / r, -0.347, 0.347, 5)]) * _power_of_two(rounded)
 
 
 def exp_of_negative(x: Value, degree: int) -> Value:
     """For a softmax. What is under 2**-63.5 is zero, as subnormal numbers are slow to make and to multiply."""
     x = x.at_least(-64 * math.log(2))
-    rounded = x.times_plus(math.log2(math.e), _ROUNDER + 64)  # Its power is 2**(n - 63), and zero at the limit.
-    fraction = x.times_plus(math.log2(math.e), x.code.value(_ROUNDER + 64, F32) - rounded)
-    return _polynomial(fraction, _fit(lambda y: np.exp2(y + 63), -0.5, 0.5, degree)) * _power_of_two(rounded)
+    rounded = x.times_plus(math.log2(math.e), ROUNDER + 64)  # Its power is 2**(n - 63), and zero at the limit.
+    fraction = x.times_plus(math.log2(math.e), x.code.value(ROUNDER + 64, F32) - rounded)
+    return polynomial(fraction, fit(lambda y: np.exp2(y + 63), -0.5, 0.5, degree)) * _power_of_two(rounded)
 
 
 def _one_plus_exp_of_minus(x: Value, degree: int) -> Value:
     if in_avx512(x):
         return by_register(lambda y: _scaled_power(y, degree), x * -math.log2(math.e)) + 1
     x = x.at_least(-128 * math.log(2)).at_most(69)  # The power is infinite at the limit, so that a gate closes fully.
-    rounded = x.times_plus(-math.log2(math.e), _ROUNDER + 127)
-    fraction = x.times_plus(-math.log2(math.e), x.code.value(_ROUNDER + 127, F32) - rounded)
-    return _polynomial(fraction, _fit(np.exp2, -0.5, 0.5, degree)).times_plus(_power_of_two(rounded), 1)
+    rounded = x.times_plus(-math.log2(math.e), ROUNDER + 127)
+    fraction = x.times_plus(-math.log2(math.e), x.code.value(ROUNDER + 127, F32) - rounded)
+    return polynomial(fraction, fit(np.exp2, -0.5, 0.5, degree)).times_plus(_power_of_two(rounded), 1)
 
 
 def _scaled_power(y: Value, degree: int) -> Value:
@@ -78,7 +78,7 @@ def _scaled_power(y: Value, degree: int) -> Value:
     fraction = y.like(
         code.call("llvm.x86.avx512.mask.reduce.ps.512", y.raw.type, y, round_down_quietly, y, every_lane, rounding)
     )
-    power = _polynomial(fraction, _fit(np.exp2, 0, 1, degree))
+    power = polynomial(fraction, fit(np.exp2, 0, 1, degree))
     return y.like(code.call("llvm.x86.avx512.mask.scalef.ps.512", y.raw.type, power, y, y, every_lane, round_quietly))
 
 
@@ -108,7 +108,7 @@ def _rough_reciprocal(x: Value) -> Value:
 
 def _odd_and_saturating(x: Value, limit: float, top: Sequence[float], bottom: Sequence[float]) -> Value:
     square = x * x
-    ratio = x * _polynomial(square, top) / _polynomial(square, bottom)
+    ratio = x * polynomial(square, top) / polynomial(square, bottom)
     return (square > limit**2).choose(x.code.value(1, F32).intrinsic("copysign", x), ratio)
 
 
@@ -120,42 +120,6 @@ def tanh(x: Value) -> Value:
     return _odd_and_saturating(x, *_TANH)
 
 
-def gelu_from_tables(x: Value, approximate: str) -> Value:
-    """With AVX-512, a cubic for each short piece of the gate is half the work of its formula, and as close: 2e-7."""
-    code = x.code
-
-    def register(x: Value) -> Value:
-        lesser_magnitude, every_lane, rounding = ir.IntType(32)(0b1010), ir.IntType(16)(-1), ir.IntType(32)(4)
-        limit = code.value(_GATE_CLOSES, F32).spread(x.width)
-        arguments = x, limit, lesser_magnitude, x, every_lane, rounding
-        size = x.like(code.call("llvm.x86.avx512.mask.range.ps.512", x.raw.type, *arguments))
-        piece = size.times_plus((_PIECES - 1) / _GATE_CLOSES, _ROUNDER).bits_as(I32)
-        tail = _polynomial(size, [_looked_up(table, piece) for table in _gate_tables(approximate)])
-        return x * (x < 0).choose(tail, code.value(1, F32) - tail)
-
-    return by_register(register, x)
-
-
-def _looked_up(table: np.ndarray, index: Value) -> Value:
-    """By the five lowest bits."""
-    low, high = (index.code.vector(half) for half in np.split(table, 2))
-    return low.like(index.code.call("llvm.x86.avx512.vpermi2var.ps.512", low.raw.type, low, index, high))
-
-
-def _gate_below_zero(approximate: str, size: np.ndarray) -> np.ndarray:
-    if approximate == "tanh":
-        return 0.5 - np.tanh(math.sqrt(2 / math.pi) * (size + 0.044715 * size**3)) / 2
-    return np.vectorize(math.erfc)(size * math.sqrt(0.5)) / 2
-
-
-@cache
-def _gate_tables(approximate: str) -> np.ndarray:
-    """A row for each coefficient. The last piece is zero."""
-    step, gate = _GATE_CLOSES / (_PIECES - 1), partial(_gate_below_zero, approximate)
-    pieces = [_fit(gate, max(0, piece - 0.5) * step, (piece + 0.5) * step, 3) for piece in range(_PIECES - 1)]
-    return np.array([*pieces, [0] * 4], F32).T
-
-
 def log(x: Value) -> Value:
     """n ln 2 + 2 atanh((m - 1) / (m + 1)), for x = 2**n * m with m within a factor of the square root of 2 of 1."""
     is_subnormal = x < 2.0**-126
@@ -164,6 +128,6 @@ def log(x: Value) -> Value:
     m = (bits - ((exponent - 127) << 23)).bits_as(F32)
     n = convert(exponent - is_subnormal.choose(x.code.value(127 + 24, I32), 127), F32)
     z = (m - 1) / (m + 1)
-    result = n.times_plus(_LN2_HIGH, n.times_plus(_LN2_LOW, z * _polynomial(z * z, [2 / k for k in (1, 3, 5, 7, 9)])))
+    result = n.times_plus(_LN2_HIGH, n.times_plus(_LN2_LOW, z * polynomial(z * z, [2 / k for k in (1, 3, 5, 7, 9)])))
     special = x.compare("==", 0).choose(-math.inf, (x < 0).choose(math.nan, x))
     return ((x > 0) & (x < math.inf)).choose(result, special)

@@ -13,6 +13,7 @@ import numpy as np
 
 from halfstep.backends.cpu.codegen.code import CACHE_LINE, SCALAR, Pointer, Span, Value, Variable, joined, power_of_two
 from halfstep.backends.cpu.codegen.formulas import Rendering
+from halfstep.backends.cpu.codegen.shortcuts import with_shortcuts
 from halfstep.backends.cpu.launch import Argument, KernelCode, offsets_along
 from halfstep.backends.layout import PlacedLayer
 from halfstep.backends.strided import Strided
@@ -98,7 +99,11 @@ class Epilogue:
             whole = (arranged(place) for place in places if place)
             return tuple(bind(f"{prefix}{index}", place, outer_axes, arguments) for index, place in enumerate(whole))
 
-        return Epilogue(placed.layer.epilogue, bind_all("operand", placed.operands), bind_all("output", placed.outputs))
+        data = (place.buffer.data for place in placed.operands)
+        formula = with_shortcuts(
+            placed.layer.epilogue, [each if isinstance(each, np.ndarray) else None for each in data]
+        )
+        return Epilogue(formula, bind_all("operand", placed.operands), bind_all("output", placed.outputs))
 
     def prefetching(self, rows: int, arguments: dict[str, Argument]) -> "Epilogue":
         """This epilogue, made to fetch what it will read and write `rows` rows later."""
