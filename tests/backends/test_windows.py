@@ -57,18 +57,19 @@ def test_winograd(shape, weights, dtype):
 
 
 @pytest.mark.parametrize(
-    ("shape", "kernel", "dilations"),
+    ("shape", "kernel", "attributes"),
     [
-        ((40,), (3,), [1]),
-        ((41,), (11,), [2]),
-        ((30,), (7,), [1]),
-        ((9, 10), (2, 7), [1, 1]),
-        ((13, 12), (3, 3), [2, 3]),
-        ((4, 6, 7), (3, 3, 3), [2, 1, 1]),
+        ((40,), (3,), {}),
+        ((41,), (11,), {"dilations": [2]}),
+        ((30,), (7,), {}),
+        ((9, 10), (2, 7), {}),
+        ((13, 12), (3, 3), {"dilations": [2, 3]}),
+        ((19, 21), (3, 4), {"strides": [2, 2]}),
+        ((4, 6, 7), (3, 3, 3), {"dilations": [2, 1, 1], "strides": [3, 2, 1]}),
     ],
 )
-def test_winograd_on_other_axes_and_in_groups_of_taps(shape, kernel, dilations):
-    attributes = {"dilations": dilations, "pads": [taps // 2 for taps in kernel] * 2}
+def test_winograd_on_other_axes_and_in_groups_of_taps(shape, kernel, attributes):
+    attributes = attributes | {"pads": [taps // 2 for taps in kernel] * 2}
     tactics = check_convolution(
         WinogradOrFirst, "Conv", with_fills((9, *shape)), random_weights(8, 9, *kernel), **attributes
     )

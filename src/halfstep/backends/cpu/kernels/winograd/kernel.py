@@ -100,7 +100,7 @@ class Winograd:
 
     def _matrices(self, axis: Axis) -> tuple[Matrix, Matrix]:
         """Bt and At."""
-        return transforms(axis.size, axis.m)[::2]
+        return transforms(axis.size, axis.m, axis.stride)[::2]
 
     def _patch(self, code: KernelCode, index: Value) -> Patch:
         return Patch(code, self.shape, self.source, index)

@@ -27,9 +27,8 @@ from halfstep.backends.cpu.kernels.winograd.patches import Axis, PatchShape
 from halfstep.backends.cpu.launch import Launch, Machine, channels_last
 from halfstep.backends.cpu.weights import Allocator
 from halfstep.backends.layout import PlacedLayer
-from halfstep.ir.graph import Shape
 from halfstep.ir.sizes.arithmetic import round_up
-from halfstep.layers.kinds import Convolution, Layer
+from halfstep.layers.kinds import Convolution, Layer, Window
 from halfstep.layers.tensor import F32, I32, I64
 
 _FEWEST_CHANNELS = 8  # With fewer channels, the transforms cost more than the multiplies that they save.
@@ -37,6 +36,9 @@ _FEWEST_BYTE_CHANNELS = 16
 _FEWEST_LEAN_FILTERS = 128 * 128
 _MOST_FILTERS_BESIDE_VNNI = 256 * 256  # More weights take longer to fetch, at eight times their size, than they save.
 _LEAST_SAVINGS = {PAIRS: 1.5, VNNI: 2.5}  # In multiplies, for bytes, by the microkernel that is to be beaten.
+_STRIDED = ((3, 2, 1), (4, 2, 1))  # The taps, strides and dilations that are transformed, beside a stride of 1.
+_STRIDED_OUTPUTS = 4
+_MOST_STRIDED_FILTERS = 128 * 128  # They grow ninefold.
 _MOST_GROUPS = 5  # Longer filters are mostly filter banks, whose quiet bands would suffer from the rounding.
 _STEPS_PACKED_AT_ONCE = 32
 _MOST_ROWS = 10  # The kernel has a loop for each height up to its tile's.
@@ -53,16 +55,11 @@ def _offered(layer: Layer, isa: Isa) -> dict[str, _Tactic]:
     core, (x, w) = layer.core, layer.inputs
     assert isinstance(core, Convolution)
     window, (columns, channels) = core.window, w.shape[:2]
-    if (
-        core.groups > 1
-        or max(window.strides) > 1
-        or max(window.kernel) == 1
-        or min(columns, channels) < _FEWEST_CHANNELS
-    ):
+    if core.groups > 1 or not _transformed_axes(window) or min(columns, channels) < _FEWEST_CHANNELS:
         return {}
     rival = microkernels_for(x.dtype, w.dtype, isa)[0]
     ukernel = FLOAT if rival is FLOAT else WORDS
-    shapes = _shapes_for_floats(window.kernel, channels) if rival is FLOAT else _shapes_for_bytes(rival, w.shape)
+    shapes = (_shapes_for_floats if rival is FLOAT else partial(_shapes_for_bytes, rival))(window, columns, channels)
     fitting = [tile for tile in ukernel.tiles(isa) if tile.rows <= _MOST_ROWS]
     ways = [(ukernel, each) for each in sorted(fitting, key=lambda tile: round_up(columns, tile.columns))]
     ways = ways[: 1 + (columns > 32)]
@@ -74,39 +71,43 @@ def _offered(layer: Layer, isa: Isa) -> dict[str, _Tactic]:
         m = max(axis.m for axis in shape.axes)
         offered[f"winograd{m}_{way.name}_{tile.rows}x{tile.columns}_{isa.name}"] = _Tactic(way, shape, tile)
     is_wide = columns * channels >= _FEWEST_LEAN_FILTERS and channels % CHANNELS_AT_ONCE == 0
-    if ukernel is FLOAT and window.kernel == (3, 3) and is_wide and isa.registers == 32:
+    if ukernel is FLOAT and (window.kernel, window.strides) == ((3, 3), (1, 1)) and is_wide and isa.registers == 32:
         offered[f"winograd4_f32_lean_{isa.name}"] = _Tactic(FLOAT, shapes[-1], Tile(4, isa.lanes), True)
     return offered
 
 
-def _transformed_axes(kernel: Shape) -> list[int]:
+def _transformed_axes(window: Window) -> list[int]:
     """A third would save more multiplies, but the transforms and the rounding errors would outgrow that."""
-    return [index for index, taps in enumerate(kernel) if taps > 1][-2:]
+    ways = enumerate(zip(window.kernel, window.strides, window.dilations, strict=True))
+    return [index for index, way in ways if way in _STRIDED or way[0] > way[1] == 1][-2:]
 
 
-def _shape(kernel: Shape, channels: int, size: int, sides: Sequence[int]) -> PatchShape:
-    axes = [Axis(taps) for taps in kernel]
-    for index in _transformed_axes(kernel):
-        ways = (Axis(kernel[index], size, size - side + 1) for side in sides)
-        axes[index] = min(ways, key=lambda axis: (axis.multiplies, axis.groups))
+def _shape(window: Window, channels: int, size: int, sides: Sequence[int]) -> PatchShape:
+    axes = [Axis(taps, stride=stride) for taps, stride in zip(window.kernel, window.strides, strict=True)]
+    for index in _transformed_axes(window):
+        taps, _, _, stride = axes[index]
+        ways = [Axis(taps, size, size - side + 1) for side in sides]
+        strided = Axis(taps, stride * (_STRIDED_OUTPUTS - 1) + taps, _STRIDED_OUTPUTS, stride)
+        axes[index] = strided if stride > 1 else min(ways, key=lambda axis: (axis.multiplies, axis.groups))
     return PatchShape(tuple(axes), channels)
 
 
-def _shapes_for_floats(kernel: Shape, channels: int) -> list[PatchShape]:
+def _shapes_for_floats(window: Window, columns: int, channels: int) -> list[PatchShape]:
     """Rounding errors multiply from axis to axis, so one axis alone can take longer patches."""
-    taps = [kernel[index] for index in _transformed_axes(kernel)]
-    sizes = (4, 5, 6) if taps == [3, 3] and len(kernel) == 2 else (6,) if len(taps) == 2 else (8,)
-    return [_shape(kernel, channels, size, range(2, size)) for size in sizes]
+    if max(window.strides) > 1 and columns * channels > _MOST_STRIDED_FILTERS:
+        return []
+    is_usual = (window.kernel, window.strides) == ((3, 3), (1, 1))
+    sizes = (4, 5, 6) if is_usual else (6,) if len(_transformed_axes(window)) == 2 else (8,)
+    return [_shape(window, channels, size, range(2, size)) for size in sizes]
 
 
-def _shapes_for_bytes(rival: Microkernel, shape: Shape) -> list[PatchShape]:
+def _shapes_for_bytes(rival: Microkernel, window: Window, columns: int, channels: int) -> list[PatchShape]:
     """16-bit multiplies run at half the rate of VNNI's, and at a quarter or less of AMX's and of Arm's `sdot`."""
-    (columns, channels), kernel = shape[:2], shape[2:]
-    if min(columns, channels) < _FEWEST_BYTE_CHANNELS or rival not in (PAIRS, VNNI):
+    if min(columns, channels) < _FEWEST_BYTE_CHANNELS or rival not in (PAIRS, VNNI) or max(window.strides) > 1:
         return []
     if rival is VNNI and columns * channels > _MOST_FILTERS_BESIDE_VNNI:
         return []
-    shapes = [_shape(kernel, channels, size, [3]) for size in WHOLE_POINTS]
+    shapes = [_shape(window, channels, size, [3]) for size in WHOLE_POINTS]
     return [each for each in shapes if _share_of_multiplies(each) * _LEAST_SAVINGS[rival] < 1]
 
 
@@ -154,7 +155,9 @@ def _pack(w: np.ndarray, tactic: _Tactic, allocate: Allocator) -> np.ndarray:
         return _pack_plain(w, width, allocate)
     taps = _in_panels(shape.grouped(w), width, ukernel.depth)
     matrices = [
-        transforms(axis.size, axis.m)[1] if ukernel.sums == F32 else whole_transforms(axis.size).g.astype(F32)
+        transforms(axis.size, axis.m, axis.stride)[1]
+        if ukernel.sums == F32
+        else whole_transforms(axis.size).g.astype(F32)
         for axis in shape.axes
         if axis.size > 1
     ]

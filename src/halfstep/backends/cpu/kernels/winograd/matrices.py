@@ -28,10 +28,16 @@ def _toom_cook(at: Sequence[float], m: int) -> tuple[np.ndarray, np.ndarray, np.
 
 
 @lru_cache
-def transforms(size: int, m: int) -> tuple[Matrix, np.ndarray, Matrix]:
-    """Bt, G and At for floats."""
-    b, g, a, divisors = _toom_cook(POINTS[size], m)
-    return b.tolist(), g / divisors[:, None], a.tolist()
+def transforms(size: int, m: int, stride: int = 1) -> tuple[Matrix, np.ndarray, Matrix]:
+    """Bt, G and At for floats. With a stride, each phase of the pixels and the taps is a convolution of its own."""
+    b, g, a = np.zeros((size, size)), np.zeros((size, size - stride * (m - 1))), np.zeros((m, size))
+    for phase in (slice(first, None, stride) for first in range(stride)):
+        if (length := len(b[phase])) == m:
+            b[phase, phase], g[phase, phase], a[:, phase] = np.eye(m), 1, np.eye(m)
+        else:
+            b[phase, phase], g[phase, phase], a[:, phase], divisors = _toom_cook(POINTS[length], m)
+            g[phase] /= divisors[:, None]
+    return b.tolist(), g, a.tolist()
 
 
 class WholeTransforms(NamedTuple):

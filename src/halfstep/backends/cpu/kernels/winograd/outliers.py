@@ -67,8 +67,13 @@ def _weighed(code: KernelCode, lane: Value, squares: Value, total: Value) -> Val
 def _centres(axis: Axis) -> list[int]:
     """Each window holds one of these in every group. There are two or more, so a lone outlier leaves one faint."""
     fewest_taps = axis.taps - (axis.groups - 1) * axis.side
-    found = sorted({fewest_taps - 1, *range(fewest_taps - 1, axis.m, fewest_taps), axis.m - 1})
-    return found if len(found) > 1 or axis.size == 1 else [found[0] - 1, *found]
+    found: list[int] = []
+    for start in range(0, axis.last_start + 1, axis.stride):
+        if not found or found[-1] < start:
+            found.append(min(start + fewest_taps - 1, axis.last_start))
+    return (
+        found if len(found) > 1 or axis.size == 1 else [*found, found[0] + (1 if 2 * found[0] < axis.size - 1 else -1)]
+    )
 
 
 def _each_tap(patch: Patch) -> Iterator[tuple[Value, Value, Value]]:

@@ -30,11 +30,17 @@ class Axis(NamedTuple):
     taps: int
     size: int = 1
     m: int = 1
+    stride: int = 1
+
+    @property
+    def last_start(self) -> int:
+        """Where the last output's window starts."""
+        return self.stride * (self.m - 1)
 
     @property
     def side(self) -> int:
         """The taps in a group. The last group is filled out with zeros."""
-        return self.size - self.m + 1
+        return self.size - self.last_start
 
     @property
     def groups(self) -> int:
@@ -71,7 +77,7 @@ class PatchShape:
     @property
     def corners(self) -> list[int]:
         """For each output, the position of its first tap."""
-        return self.positions_of([range(axis.m) for axis in self.axes])
+        return self.positions_of([range(0, axis.last_start + 1, axis.stride) for axis in self.axes])
 
     def positions_of(self, places: list[range] | list[list[int]]) -> list[int]:
         return [int(np.ravel_multi_index(each, self.sizes)) for each in itertools.product(*places)]
@@ -199,9 +205,9 @@ class Patch:
     def _offset(self, index: int, group: Value, place: Value | int) -> Value:
         """Pixels past the halo, or past the last window, repeat the last one. No kept output depends on them."""
         axis, dilation = self.shape.axes[index], self._number("dilation", index)
-        steps = (group * axis.side + place).at_most(axis.m + axis.taps - 2)
-        last = self._number("extent", index) - 1 + dilation * (axis.taps - 1)
-        return (self._firsts[index] + steps * dilation).at_most(last) * self._number("stride", index)
+        steps = (group * axis.side + place).at_most(axis.last_start + axis.taps - 1)
+        last = (self._number("extent", index) - 1) * axis.stride + dilation * (axis.taps - 1)
+        return (self._firsts[index] * axis.stride + steps * dilation).at_most(last) * self._number("stride", index)
 
 
 def _unravelled(number: Value, counts: Shape | list[int]) -> list[Value]:
