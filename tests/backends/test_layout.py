@@ -30,7 +30,8 @@ def conv(net, x, channels=8, size=3):
 
 
 @pytest.fixture
-def net():
+def net(monkeypatch):
+    monkeypatch.setattr("halfstep.backends.strided._LONG_RUN", 4)
     return Net()
 
 
@@ -59,6 +60,11 @@ def test_a_slice_keeps_a_halo_only_if_it_cuts_no_padded_axis(net, axis, height, 
     whole = conv(net, net.input("x", [2, 8, height, 6]))
     y = conv(net, net.Slice(whole, [1], [5], [axis]), 4 if axis == 1 else 8)
     assert copies(net, net.Transpose(y, perm=[0, 2, 3, 1])) == count
+
+
+def test_a_narrow_slice_is_copied_for_a_window(net):
+    y = conv(net, net.Slice(conv(net, net.input("x", [2, 8, 6, 6])), [1], [4], [1]), 3)
+    assert copies(net, net.GlobalAveragePool(y)) == 2
 
 
 def test_windows_with_other_fills_share_no_halo(net):

@@ -35,6 +35,7 @@ def harsh_cpu(monkeypatch):
     """Even small layers are split among threads, even small inputs are read in place, and the arena starts as NaN."""
     monkeypatch.setattr("halfstep.backends.cpu.launch._CYCLES_PER_TASK", 1)
     monkeypatch.setattr("halfstep.backends.cpu.runtime.program._WORTH_BINDING", 64)
+    monkeypatch.setattr("halfstep.backends.strided._LONG_RUN", 2)
     monkeypatch.setattr("halfstep.backends.cpu.runtime.call.aligned_bytes", spoiled_bytes)
 
 

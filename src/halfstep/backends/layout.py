@@ -81,7 +81,6 @@ class PlacedNetwork:
 
 
 _DENSE = Need(dense=True)
-_LONG_RUN = 32  # Bytes. A window reads narrower pixels quicker from a copy, in which its taps lie end to end.
 
 
 def place_network(network: Network, needs_of: Callable[[Layer], Needs], splits_axes: bool = False) -> PlacedNetwork:
@@ -161,10 +160,12 @@ class _Chooser:
 
     def _halos_of_pieces(self, layer: Layer, axis: int) -> list[tuple[Tensor, Need]]:
         """A window that reads a piece, as after a U-Net's skip connection, finds its halo around the whole."""
-        least = _LONG_RUN // layer.outputs[0].dtype.itemsize
-        pieces = [each for each in layer.inputs if each not in self._homes and typical(each.shape[axis]) >= least]
-        needs = (need for piece in pieces for view, need in self._readers[piece] if view is piece)
-        return [(layer.outputs[0], need) for need in needs if need.halo and not any(need.halo.pads[axis])]
+        (whole,), ranges, found = layer.outputs, [*map(all_indices, layer.shape)], []
+        for piece in (each for each in layer.inputs if each not in self._homes):
+            ranges[axis] = all_indices(piece.shape[axis])
+            needs = (need for view, need in self._readers[piece] if view is piece)
+            found += [(whole, need) for need in needs if need.halo and need.halo.survives(whole.shape, ranges)]
+        return found
 
     def choose(self) -> dict[Tensor, Strided]:
         for layer in self._network.layers:

@@ -16,6 +16,8 @@ from halfstep.layers.tensor import Tensor, View
 SLACK = 128
 """Bytes after each buffer that is not a plain constant. Kernels may read that far past the end of narrow values."""
 
+_LONG_RUN = 64  # A window reads fewer channels quicker from a copy, in which its taps lie end to end.
+
 Order = tuple[int, ...]
 """Axes from the outermost in memory to the innermost."""
 
@@ -37,9 +39,10 @@ class Halo(NamedTuple):
         return Halo(tuple(self.pads[axis] for axis in axes), self.fill)
 
     def survives(self, shape: Shape, ranges: Sequence[range]) -> bool:
-        """Whether it is also a slice's border, as it is if only axes without one are cut."""
+        """Whether it is also a slice's border, as it is if only axes without one are cut, and not too short."""
         axes = zip(self.pads, shape, ranges, strict=True)
-        return all(pads == (0, 0) or same(span, all_indices(size)) for pads, size, span in axes)
+        cuts = [(pads, span) for pads, size, span in axes if not same(span, all_indices(size))]
+        return all(pads == (0, 0) and typical(count_of(span)) >= _LONG_RUN for pads, span in cuts)
 
 
 @dataclass(frozen=True, eq=False)

@@ -82,6 +82,7 @@ def compiled(graph, shapes, threads, schedule="layers"):
 
 
 def force_bands(seed, monkeypatch):
+    monkeypatch.setattr("halfstep.backends.strided._LONG_RUN", 2)
     monkeypatch.setattr(launches, "is_worth_planning", lambda *_: True)
     monkeypatch.setattr(bands, "_spill", lambda size, beside=0: 0 if beside else size**2)
     counts = {(2, 3, 7, 1, 4)[seed % 5], 4}

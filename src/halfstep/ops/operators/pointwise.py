@@ -157,7 +157,7 @@ def linear_behind(b: Builder, tensor: Tensor) -> Linear | None:
         if bias is None or bias.size != len(weights) or bias.shape[-len(per_channel) :] != per_channel:
             return None
     source = _viewed_alike(x, tensor, axis) if result.op == "core" and same(root.shape, draft.shape) else None
-    return source and Linear(draft, source, weights, None if bias is None else bias.ravel())
+    return None if source is None else Linear(draft, source, weights, None if bias is None else bias.ravel())
 
 
 def _viewed_alike(x: Tensor, tensor: Tensor, axis: int) -> Tensor | None:

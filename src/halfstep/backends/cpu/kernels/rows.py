@@ -149,7 +149,7 @@ class _RowPasses:
             sums = {position: group.column(F32) for position in reducing}
             # The first pass waits for its own rows. The others share out the fetching of the next group's.
             fetched = streams[level - 1 :: self.depth] if level else []
-            for index in code.range(group.count):
+            for index in code.range(group.size):
                 row = scratch.of(F32) + index * pitch * len(self._kept)
                 slots = {position: row + pitch * at for at, position in enumerate(self._kept)}
                 this = _Row(group, index, statistics.of_row(index), slots, fetched)
@@ -203,14 +203,14 @@ class _Group(NamedTuple):
     code: KernelCode
     epilogue: Epilogue
     first: Value
-    count: Value
+    size: Value
 
     def at(self, tensor: Access, index: Value) -> Pointer:
         return tensor.at(self.code, self.code.value(0, I64), self.first + index)
 
     def after(self, tensor: Access, index: Value) -> Pointer:
         """The same row of the next group."""
-        return self.at(tensor, (index + self.count).at_most(self.code.number("rows") - 1 - self.first))
+        return self.at(tensor, (index + self.size).at_most(self.code.number("rows") - 1 - self.first))
 
     def column(self, dtype: np.dtype) -> Pointer:
         """Room for a value of each row."""
@@ -218,7 +218,7 @@ class _Group(NamedTuple):
 
     def side_by_side(self, column: Pointer) -> Value:
         """Spare lanes repeat the first, so they overflow only if it does."""
-        width, mask = self.code.first_lanes(self.count, self.code.isa.lanes)
+        width, mask = self.code.first_lanes(self.size, self.code.isa.lanes)
         assert mask is not None
         return mask.choose(column.load(Span(width)), column.load())
 
@@ -244,7 +244,7 @@ class _Statistics:
         if not tensor.by_row:
             return group.at(tensor, group.code.value(0, I64)).load()
         column = group.column(tensor.dtype)
-        for index in group.code.range(group.count):
+        for index in group.code.range(group.size):
             (column + index).store(group.at(tensor, index).load())
         return group.side_by_side(column)
 
