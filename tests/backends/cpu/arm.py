@@ -26,7 +26,7 @@ from halfstep.backends.cpu.isa import AT_HWCAP, arm_isas, portable
 from halfstep.backends.cpu.runtime import call, launch_table, layer_loop, program
 
 TRIPLE = "aarch64-unknown-linux-gnu"
-C_LIBRARY = ("memcpy", "memmove", "memset", "powf", "sinf", "cosf", "sincosf", "sched_yield")
+C_LIBRARY = ("memcpy", "memmove", "memset", "sinf", "cosf", "sched_yield")
 _ROOT, _QEMU, _LINKER = Path("/usr/aarch64-linux-gnu"), "qemu-aarch64", "aarch64-linux-gnu-ld"
 IS_INSTALLED = bool(shutil.which(_QEMU) and shutil.which(_LINKER)) and (_ROOT / "lib/libm.so.6").exists()
 

@@ -21,7 +21,7 @@ ISAS = host_isas() if NEWEST.lanes == 16 else (*host_isas(), WIDE)
 FOREIGN = [*x86_family("x86_64-unknown-linux-gnu"), portable("x86_64-unknown-linux-gnu")]
 FOREIGN += [portable("aarch64-unknown-linux-gnu")]
 BATCHED = [name for name in CASE_NAMES if name.endswith("int8") and name.startswith(("conv", "depth", "max", "aver"))]
-C_LIBRARY = {"memcpy", "memmove", "memset", "powf", "sinf", "cosf", "sincosf"}
+C_LIBRARY = {"memcpy", "memmove", "memset", "sinf", "cosf"}
 
 
 def cpu(isa=NEWEST, threads=1):
@@ -77,7 +77,14 @@ def test_kernels_compile_for_other_processors_and_call_only_the_c_library(isa, m
     monkeypatch.setattr(
         launch_table, "kernel_address", lambda kernel, names, isa: kernels.setdefault((kernel, names), 0)
     )
-    for name in ("linear-uint8", "linear-bf16", "linear-gated", "max-pool-fp16", "conversions-bf16", "powers"):
+    for name in (
+        "linear-uint8",
+        "linear-bf16",
+        "linear-gated",
+        "max-pool-fp16",
+        "conversions-bf16",
+        "smooth-functions",
+    ):
         case, graph = case_named(name)
         network = Lowerer(graph).lower({key: array.shape for key, array in case.given.items()})
         CpuBackend(Segments(1), 1, isa).compile(network, {})
@@ -86,4 +93,4 @@ def test_kernels_compile_for_other_processors_and_call_only_the_c_library(isa, m
     for kernel, names in kernels:
         module = compiler.optimized(jit.kernel_code(kernel, names, isa))
         called |= undefined_symbols(compiler.target_machine(isa).emit_assembly(module))
-    assert "powf" in called and called <= C_LIBRARY
+    assert "sinf" in called and called <= C_LIBRARY

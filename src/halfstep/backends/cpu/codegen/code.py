@@ -15,17 +15,19 @@ from halfstep.layers.tensor import BOOL, F32, I32, I64, U8
 
 POINTER = ir.PointerType()
 CACHE_LINE = 64
+F64 = np.dtype(np.float64)
+_FLOAT_TYPES = {F32: ir.FloatType(), F64: ir.DoubleType()}
 
 
 def llvm_type(dtype: np.dtype, width: int = 0) -> ir.Type:
     """Width 0 is a scalar. Half-precision values are carried as their bits."""
-    element = ir.FloatType() if dtype == F32 else ir.IntType(1 if dtype == BOOL else 8 * dtype.itemsize)
+    element = _FLOAT_TYPES.get(dtype) or ir.IntType(1 if dtype == BOOL else 8 * dtype.itemsize)
     return ir.VectorType(element, width) if width else element
 
 
 def suffix(dtype: np.dtype, width: int) -> str:
     """A type as it appears in an intrinsic's name."""
-    element = "f32" if dtype == F32 else str(llvm_type(dtype))
+    element = f"f{8 * dtype.itemsize}" if dtype in _FLOAT_TYPES else str(llvm_type(dtype))
     return f"v{width}{element}" if width else element
 
 
@@ -53,9 +55,13 @@ class Value:
     dtype: np.dtype
     width: int = 0
 
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in _FLOAT_TYPES
+
     def _binary(self, other: Operand, on_floats: str, on_integers: str) -> Value:
         a, b = self.code.aligned(self, other)
-        return a.like(getattr(self.code.builder, on_floats if a.dtype == F32 else on_integers)(a.raw, b.raw))
+        return a.like(getattr(self.code.builder, on_floats if a.is_float else on_integers)(a.raw, b.raw))
 
     def __add__(self, other: Operand) -> Value:
         return self._binary(other, "fadd", "add")
@@ -102,7 +108,7 @@ class Value:
         return self._binary(other, "", "ashr")
 
     def __neg__(self) -> Value:
-        return self.like(self.code.builder.fneg(self.raw)) if self.dtype == F32 else self * -1
+        return self.like(self.code.builder.fneg(self.raw)) if self.is_float else self * -1
 
     def __invert__(self) -> Value:
         return self ^ 1 if self.dtype == BOOL else self ^ -1
@@ -111,7 +117,7 @@ class Value:
         a, b = self.code.aligned(self, other)
         builder = self.code.builder
         on_floats = builder.fcmp_unordered if relation == "!=" else builder.fcmp_ordered
-        method = on_floats if a.dtype == F32 else builder.icmp_signed if a.dtype.kind == "i" else builder.icmp_unsigned
+        method = on_floats if a.is_float else builder.icmp_signed if a.dtype.kind == "i" else builder.icmp_unsigned
         return Value(self.code, method(relation, a.raw, b.raw), BOOL, a.width)
 
     def __lt__(self, other: Operand) -> Value:
@@ -158,7 +164,7 @@ class Value:
 
     def times_plus(self, factor: Operand, addend: Operand) -> Value:
         """Fused where the processor can. Epilogue arithmetic must not use it."""
-        return self.intrinsic("fmuladd", factor, addend) if self.dtype == F32 else self * factor + addend
+        return self.intrinsic("fmuladd", factor, addend) if self.is_float else self * factor + addend
 
     def spread(self, width: int) -> Value:
         if self.width or not width:
@@ -182,6 +188,12 @@ class Value:
     def filled_out(self) -> Value:
         """Padded to a power of two. LLVM takes any other vector apart into scalars wherever it crosses a branch."""
         return self.padded(power_of_two(self.width))
+
+    def any(self) -> Value:
+        if not self.width:
+            return self
+        name = f"llvm.vector.reduce.or.{suffix(self.dtype, self.width)}"
+        return Value(self.code, self.code.call(name, llvm_type(self.dtype), self), self.dtype)
 
     def fold(self, combine: Callable[[Value, Value], Value]) -> Value:
         """All the lanes combined into a scalar. The width is a power of two."""
@@ -337,7 +349,7 @@ class Code:
         if isinstance(number, Value):
             return number
         with np.errstate(over="ignore"):
-            plain = float(np.float32(number)) if dtype == F32 else int(number)
+            plain = float(np.float32(number)) if dtype == F32 else float(number) if dtype == F64 else int(number)
         return Value(self, ir.Constant(llvm_type(dtype), plain), dtype)
 
     def vector(self, numbers: np.ndarray) -> Value:
@@ -372,8 +384,8 @@ class Code:
         """Stop LLVM from hoisting later loads above this point, where it would run out of registers."""
         self.builder.fence("seq_cst", "singlethread")
 
-    def when(self, condition: Value) -> AbstractContextManager:
-        return self.builder.if_then(condition.raw)
+    def when(self, condition: Value, likely: bool | None = None) -> AbstractContextManager:
+        return self.builder.if_then(condition.raw, likely)
 
     @contextmanager
     def repeat_while(self, condition: Callable[[], Value]) -> Iterator[None]:

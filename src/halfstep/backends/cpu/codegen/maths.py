@@ -7,12 +7,15 @@ import numpy as np
 from llvmlite import ir
 from numpy.typing import ArrayLike
 
-from halfstep.backends.cpu.codegen.code import Operand, Value
+from halfstep.backends.cpu.codegen.code import F64, Operand, Span, Value, Variable
 from halfstep.backends.cpu.codegen.convert import by_register, convert
-from halfstep.layers.tensor import F32, I32
+from halfstep.layers.tensor import F32, I32, I64
 
 ROUNDER = 1.5 * 2**23  # A float plus this is rounded to a whole number, which is left in the low bits.
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440e-4  # The high part of ln 2 has so few bits that its multiples are exact.
+_HALF_PI = 1.5703125, 4.837512969970703e-4, 7.549533620476723e-08, 2.563344151594519e-12  # In parts, likewise.
+_WIDEST_ANGLE = 2.0**13  # Past it, multiples of those parts would round.
+_DOUBLE_ROUNDER, _DOUBLE_BIAS, _DOUBLE_FRACTION_BITS = 1.5 * 2**52, 1023, 52
 
 # Minimax fits of f(x) / x as a ratio of polynomials in x squared, up to where f rounds to 1.
 _ERF = (
@@ -28,7 +31,7 @@ _TANH = (
 
 
 def polynomial(x: Value, coefficients: Sequence[Operand] | np.ndarray) -> Value:
-    result = x.code.value(coefficients[-1], F32)
+    result = x.code.value(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
         result = result.times_plus(x, coefficient)
     return result
@@ -131,3 +134,60 @@ def log(x: Value) -> Value:
     result = n.times_plus(_LN2_HIGH, n.times_plus(_LN2_LOW, z * polynomial(z * z, [2 / k for k in (1, 3, 5, 7, 9)])))
     special = x.compare("==", 0).choose(-math.inf, (x < 0).choose(math.nan, x))
     return ((x > 0) & (x < math.inf)).choose(result, special)
+
+
+def sine(x: Value, name: str) -> Value:
+    """`name` is sin or cos. Both come from r, for x = n pi / 2 + r. The C library takes any lane that is too large."""
+    rounded = x.times_plus(2 / math.pi, ROUNDER)
+    n, r, quadrant = rounded - ROUNDER, x, rounded.bits_as(I32) + int(name == "cos")
+    for part in _HALF_PI:
+        r = n.times_plus(-part, r)
+    square, reach = r * r, 0.79**2
+    sin = r * polynomial(square, [1, *fit(lambda s: (np.sinc(np.sqrt(s) / math.pi) - 1) / s, 0, reach, 2)])
+    cos = polynomial(square, [1, *fit(lambda s: (np.cos(np.sqrt(s)) - 1) / s, 0, reach, 3)])
+    size = (quadrant & 1).compare("==", 0).choose(sin, cos)
+    result = Variable((size.bits_as(I32) ^ (quadrant & 2) << 30).bits_as(F32))
+    is_too_large = x.intrinsic("fabs") > _WIDEST_ANGLE
+    with x.code.when(is_too_large.any(), likely=False):
+        lanes = x.code.stack(F32, x.width or 1)
+        lanes.store(x)
+        for lane in x.code.range(x.width or 1):
+            (lanes + lane).store(lanes[lane].intrinsic(name))
+        result.set(is_too_large.choose(lanes.load(Span(x.width)), result.get()))
+    return result.get()
+
+
+def power(x: Value, y: Value) -> Value:
+    """C's pow. It works in float64, so that a result that a float32 can hold, such as 10**2, is exact."""
+    x, y = x.code.aligned(x, y)
+    size, half = x.intrinsic("fabs"), y * 0.5
+    exponent = _double_log2(size.converted("fpext", F64)) * y.converted("fpext", F64)
+    result = _double_exp2(exponent).converted("fptrunc", F32)
+    is_whole = y.intrinsic("rint").compare("==", y)
+    result = (is_whole & half.intrinsic("rint").compare("!=", half)).choose(result.intrinsic("copysign", x), result)
+    result = ((x < 0) & (x > -math.inf) & ~is_whole).choose(math.nan, result)
+    is_one = (
+        x.compare("==", 1) | y.compare("==", 0) | (size.compare("==", 1) & y.intrinsic("fabs").compare("==", math.inf))
+    )
+    return is_one.choose(1, result)
+
+
+def _double_log2(x: Value) -> Value:
+    """As `log` does it, for a float32 that is not negative."""
+    bits = x.bits_as(I64)
+    biased = (bits + int(np.float64(1).view(I64) - np.sqrt(0.5).view(I64))) >> _DOUBLE_FRACTION_BITS
+    m = (bits - ((biased - _DOUBLE_BIAS) << _DOUBLE_FRACTION_BITS)).bits_as(F64)
+    n = (biased + int(np.float64(_DOUBLE_ROUNDER).view(I64))).bits_as(F64) - (_DOUBLE_ROUNDER + _DOUBLE_BIAS)
+    z = (m - 1) / (m + 1)
+    series = fit(lambda s: 2 / math.log(2) * np.arctanh(np.sqrt(s)) / np.sqrt(s), 0, 0.0295, 4)
+    return x.compare("==", 0).choose(-math.inf, (x < math.inf).choose(z.times_plus(polynomial(z * z, series), n), x))
+
+
+def _double_exp2(y: Value) -> Value:
+    """For a result that becomes a float32."""
+    y = y.at_least(-200).at_most(200)
+    rounded = y + (_DOUBLE_ROUNDER + _DOUBLE_BIAS)
+    fraction = y - (rounded - (_DOUBLE_ROUNDER + _DOUBLE_BIAS))
+    return polynomial(fraction, fit(np.exp2, -0.5, 0.5, 7)) * (rounded.bits_as(I64) << _DOUBLE_FRACTION_BITS).bits_as(
+        F64
+    )

@@ -24,6 +24,7 @@ from halfstep.layers.tensor import BOOL, I64
 
 _CHAINS = 4  # Registers of results that an epilogue works on at once.
 _MOST_IN_A_GROUP = 12
+_SLOW_OPS = {"pow": 30} | dict.fromkeys(("exp", "erf", "tanh", "sigmoid", "log", "sin", "cos"), 8)
 
 
 class Access(NamedTuple):
@@ -75,7 +76,7 @@ def _moves(strides: Sequence[int]) -> bool:
 @size_cache(maxsize=256)
 def formula_cycles(formula: Formula) -> float:
     """Roughly, for each vector."""
-    return 2 + sum(8 if step.op in ("exp", "erf", "tanh", "sigmoid", "log") else 0.5 for step in formula.steps)
+    return 2 + sum(_SLOW_OPS.get(step.op, 0.5) for step in formula.steps)
 
 
 @dataclass(frozen=True)

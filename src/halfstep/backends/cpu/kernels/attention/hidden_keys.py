@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from halfstep.backends.cpu.codegen.code import Pointer, Span, Value, Variable, llvm_type, suffix
+from halfstep.backends.cpu.codegen.code import Pointer, Span, Value, Variable
 from halfstep.backends.cpu.codegen.convert import convert
 from halfstep.backends.cpu.kernels.attention.softmax import Scores
 from halfstep.backends.cpu.launch import KernelCode
@@ -76,7 +76,7 @@ def visible_keys(code: KernelCode, scores: Scores, outer: Value, row: Value, bou
 
     def looks_hidden() -> Value:
         is_low = of_row(code.value(0, F32), last_vector(), span) < _LOOKS_HIDDEN
-        return (end.get() > span.width) & _all(is_low)
+        return (end.get() > span.width) & ~(~is_low).any()
 
     with code.repeat_while(looks_hidden):
         for each in extremes():
@@ -86,9 +86,3 @@ def visible_keys(code: KernelCode, scores: Scores, outer: Value, row: Value, bou
     least_peak = one.at_most(other).fold(Value.at_least)
     is_proven = highest_hidden.get().fold(Value.at_least) - least_peak < -_VANISHING
     return is_proven.choose(end.get(), length)
-
-
-def _all(flags: Value) -> Value:
-    code = flags.code
-    name = f"llvm.vector.reduce.and.{suffix(flags.dtype, flags.width)}"
-    return Value(code, code.call(name, llvm_type(flags.dtype), flags), flags.dtype)
