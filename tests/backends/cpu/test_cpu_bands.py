@@ -110,9 +110,9 @@ def check_bands_with_a_free_batch(seed, monkeypatch):
 def test_bands_give_the_bits_of_whole_layers(seed, monkeypatch):
     monkeypatch.setattr("halfstep.backends.cpu.runtime.call.aligned_bytes", spoiled_bytes)
     graph, feed = random_network(seed)
+    force_bands(seed, monkeypatch)
     expected = compiled(graph, shapes_of(feed), 1).run([feed["x"]])
 
-    force_bands(seed, monkeypatch)
     program = compiled(graph, shapes_of(feed), 1 + seed % 4 // 2, "bands")
 
     assert program._chains
@@ -137,9 +137,9 @@ def test_a_norms_slabs_and_a_skip_connection_go_in_bands(threads, monkeypatch):
     )
     joined = net.Concat(convolve(net.Slice(skip, [2], [7], [1]), 5), convolve(skip, 8), skip, axis=1)
     graph, feed = net.graph(convolve(joined, 24)), net.feed()
+    force_bands(0, monkeypatch)
     ((name, expected),) = compiled(graph, shapes_of(feed), 1).run([feed["x"]]).items()
 
-    force_bands(0, monkeypatch)
     program = compiled(graph, shapes_of(feed), threads, "bands")
 
     assert "reduction" in {program.layers[index][0].core.kind for layers, _ in program._chains for index in layers}
