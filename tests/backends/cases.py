@@ -279,11 +279,11 @@ def reductions(c, op, sweeps, dtype=F32):
 
 def group_norms(c):
     """Large enough to go by slabs, far from zero, and also in the form that PyTorch exports."""
-    for shape, groups in (((2, 12, 75, 74), 3), ((1, 17, 3, 36, 37), 17), ((2, 6, 5, 4), 2)):
+    for shape, groups in (((2, 18, 3, 35, 35), 3), ((2, 6, 5, 4), 6)):
         x, channels = c.Add(c.floats(*shape), 3.0), shape[1]
         c.keep(c.GroupNormalization(x, c.weight(channels), c.weight(channels), num_groups=groups))
         grouped = c.InstanceNormalization(c.Reshape(x, [0, groups, -1]), c.weight(groups), c.weight(groups))
-        c.keep(c.Relu(c.Reshape(grouped, shape)))
+        c.keep(c.Relu(c.Reshape(grouped, c.Shape(x))))
 
 
 def special_rows(c):
