@@ -1,6 +1,6 @@
-"""GELU and SiLU with AVX-512, as a short polynomial for each of 32 pieces. Two registers hold a table of 32.
+"""GELU and SiLU, which are found among a formula's steps and computed in fewer. Each is x times a gate.
 
-Each is x times a gate. They are found in a formula by their steps, and cost about half as much as those.
+With AVX-512 that is a short polynomial for each of 32 pieces, as two registers hold a table of 32.
 """
 
 import math
@@ -13,7 +13,7 @@ from llvmlite import ir
 
 from halfstep.backends.cpu.codegen.code import Value
 from halfstep.backends.cpu.codegen.convert import by_register
-from halfstep.backends.cpu.codegen.maths import ROUNDER, fit, polynomial
+from halfstep.backends.cpu.codegen.maths import ROUNDER, fit, in_avx512, normal_distribution, polynomial
 from halfstep.layers.expression import Expr, Formula, core, flatten
 from halfstep.layers.tensor import F32, I32
 from halfstep.ops.operators.elementwise import gelu, sigmoid
@@ -42,8 +42,9 @@ def _logistic(x: np.ndarray) -> np.ndarray:
     return 0.5 + np.tanh(x / 2) / 2
 
 
+_GELU = Activation(_formula(gelu), np.vectorize(lambda x: math.erfc(-x * math.sqrt(0.5)) / 2), (4.2, 4.8))
 _ACTIVATIONS = (
-    Activation(_formula(gelu), np.vectorize(lambda x: math.erfc(-x * math.sqrt(0.5)) / 2), (4.2, 4.8)),
+    _GELU,
     Activation(
         _formula(lambda x: gelu(x, "tanh")),
         lambda x: _logistic(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
@@ -74,7 +75,16 @@ def _argument_of(function: Formula, formula: Formula, position: int) -> int | No
     return arguments.pop() if len(arguments) == 1 else None
 
 
-def precisely(activation: Activation, x: Value) -> Value:
+def activated(activation: Activation, x: Value, rough_degree: int) -> Value | None:
+    """None where its own steps are the quickest way. A degree of 0 asks for FP32's accuracy."""
+    if not in_avx512(x):
+        return x * normal_distribution(x) if activation is _GELU else None
+    if rough_degree:
+        return _roughly(activation, x, rough_degree)
+    return _precisely(activation, x) if activation.closes_early else None
+
+
+def _precisely(activation: Activation, x: Value) -> Value:
     """The gate is within 3e-7. The pieces cover its lower half, which mirrors the upper."""
 
     def register(x: Value) -> Value:
@@ -86,7 +96,7 @@ def precisely(activation: Activation, x: Value) -> Value:
     return by_register(register, x)
 
 
-def roughly(activation: Activation, x: Value, degree: int) -> Value:
+def _roughly(activation: Activation, x: Value, degree: int) -> Value:
     """Within `rough_error`. The pieces are those of the whole activation, and the outer ones are 0 and x."""
     width, pieces = _rough_width(activation, degree), _rough_pieces(activation, degree)
 

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable
 
 from halfstep.backends.cpu.codegen import maths
-from halfstep.backends.cpu.codegen.activations import activation_at, precisely, roughly
+from halfstep.backends.cpu.codegen.activations import activated, activation_at
 from halfstep.backends.cpu.codegen.code import Code, Value
 from halfstep.backends.cpu.codegen.convert import convert, quantize
 from halfstep.backends.cpu.launch import KernelCode
@@ -110,11 +110,9 @@ class Rendering:
             return quantize(self[args[0]], zero_point, dtype, fits=bool(number))
         if op == "sigmoid" and self._only_gates_bytes(position):
             return maths.rough_sigmoid(self[args[0]])
-        if (found := activation_at(self._formula, position)) and maths.in_avx512(x := self[found[1]]):
-            if number:
-                return roughly(found[0], x, int(number))
-            if found[0].closes_early:
-                return precisely(found[0], x)
+        found = activation_at(self._formula, position)
+        if found and (value := activated(found[0], self[found[1]], int(number))):
+            return value
         return _OPS[op](*(self[arg] for arg in args))
 
     def _only_gates_bytes(self, position: int) -> bool:

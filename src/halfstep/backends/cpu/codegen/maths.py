@@ -17,11 +17,16 @@ _HALF_PI = 1.5703125, 4.837512969970703e-4, 7.549533620476723e-08, 2.56334415159
 _WIDEST_ANGLE = 2.0**13  # Past it, multiples of those parts would round.
 _DOUBLE_ROUNDER, _DOUBLE_BIAS, _DOUBLE_FRACTION_BITS = 1.5 * 2**52, 1023, 52
 
-# Minimax fits of f(x) / x as a ratio of polynomials in x squared, up to where f rounds to 1.
+# Minimax fits of f(x) / x as a ratio of polynomials in x squared, up to where f rounds to its limit.
 _ERF = (
     3.9,
     (1.12837915, 0.189668049, 0.0526682464, 0.00373839888, 0.000285063424, 2.06646444e-06),
     (1.0, 0.501421714, 0.113819466, 0.014914383, 0.00115738903, 3.82699933e-05),
+)
+_NORMAL = (  # The normal distribution, less a half.
+    5.4,
+    (0.398941715, 0.0549014588, 0.00590643633, 0.000373119518, 6.76297094e-06),
+    (1.0, 0.304275159, 0.0405341914, 0.00304674586, 0.000133887242, 5.63406654e-07),
 )
 _TANH = (
     8.7,
@@ -121,6 +126,13 @@ def erf(x: Value) -> Value:
 
 def tanh(x: Value) -> Value:
     return _odd_and_saturating(x, *_TANH)
+
+
+def normal_distribution(x: Value) -> Value:
+    """Within 3e-7, and no closer where it is small."""
+    (limit, top, bottom), square = _NORMAL, x * x
+    ratio = x * polynomial(square, top) / polynomial(square, bottom)
+    return (square > limit**2).choose(x, ratio).at_least(-0.5).at_most(0.5) + 0.5
 
 
 def log(x: Value) -> Value:
