@@ -265,7 +265,7 @@ def test_an_fp16_overflow_names_its_layer(tmp_path):
     np.testing.assert_array_equal(after, *engine.run({"x": small}).values())
 
 
-@pytest.mark.parametrize("name", ["recurrent", "onnx attention"])
+@pytest.mark.parametrize("name", ["recurrent", "stacked"])
 def test_a_context_holds_state(name, tmp_path):
     engine = decoders.engine_for(name)
     context, feeds, expected = engine.context(), [], []
@@ -283,6 +283,21 @@ def test_a_context_holds_state(name, tmp_path):
     np.testing.assert_array_equal(after[0], clean[1][0])
     driver.write_calls([feeds[0].values()])
     assert driver.start(seconds=0.001).returncode == 0  # The first call's mask fits only after a reset.
+
+
+def test_caches_are_appended_to_in_place_and_grow(tmp_path):
+    engine, feeds, expected = decoders.engine_for("sliced positions"), [], []
+    context = engine.context()
+    for count in (3, 252, 1, 1, 2):
+        feeds.append(decoders.feed_for(context, np.random.default_rng(count).integers(0, 8, (2, count))))
+        expected.append(context.run(feeds[-1])["logits"])
+    driver = Driver(exported(engine, tmp_path / "decoder", target="x86-64-v3" if is_x86 else None))
+    bad_id = feeds[3] | {"input_ids": feeds[3]["input_ids"] + 10**6}
+    long_mask = feeds[3] | {"attention_mask": feeds[4]["attention_mask"]}
+    results = driver.run([each.values() for each in (*feeds[:3], bad_id, long_mask, *feeds[3:])], under=valgrind())
+    assert results[3:5] == [BAD_VALUE, BAD_SHAPE], "the first fails as the caches grow"
+    for (found,), wanted in zip(results[:3] + results[5:], expected, strict=True):
+        np.testing.assert_allclose(found, wanted, rtol=0, atol=1e-5)
 
 
 def detector_model():

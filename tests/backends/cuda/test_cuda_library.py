@@ -189,7 +189,7 @@ def test_an_overflow_fails_a_call_that_waits_or_else_the_next(export):
         assert_equal(library.run(rows_of(2, batch)), engine.run(rows_of(2, batch)))
 
 
-@pytest.mark.parametrize("name", ["recurrent", "onnx attention"])
+@pytest.mark.parametrize("name", ["recurrent", "onnx attention", "window", "stacked"])
 def test_a_context_holds_state_across_streams(name, export, gpu, emulator):
     if emulator and name != "recurrent":
         skip_unless_all()
@@ -209,6 +209,17 @@ def test_a_context_holds_state_across_streams(name, export, gpu, emulator):
     calls.append(library.queue(feeds[0]))
     for call, wanted in reversed([*zip(calls, [*expected, expected[0]], strict=True)]):
         np.testing.assert_allclose(call.results(), [*wanted.values()], rtol=0, atol=1e-5)
+
+
+def test_one_graph_serves_every_length_of_a_cache_that_grows(export, emulator):
+    net = Net()
+    x, past = net.input("x", ["batch", "sequence", 8]), net.input("past_key_values.0", ["batch", "past", 8])
+    whole = net.Concat(past, x, axis=1, outputs=["present.0"])
+    engine = decoders.untuned(net.model(net.ReduceMax(whole, [1]), whole), "cuda")
+    library, context = export(engine), engine.context()
+    feeds = [net.feed(batch=2, sequence=count, past=0) for count in (251, 1, 1, 1, 1, 1, 1, 1)]
+    assert_same_work(emulator, library.run, context.run, [{"x": each["x"] + at} for at, each in enumerate(feeds)])
+    assert not emulator or (emulator.calls["cuGraphLaunch"], emulator.calls["cuLaunchKernelEx"]) == (1, 0)
 
 
 def test_an_overflow_leaves_the_state_as_it_was(export):

@@ -1,5 +1,6 @@
 """The CUDA backend, for a library. It touches no GPU, so addresses are offsets and handles are numbers."""
 
+from bisect import bisect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -97,7 +98,7 @@ class CudaLibraryBackend(CudaBackend, LibraryBackend):
         """The library's number for each binary that a table uses."""
         self._overflows: dict[int, Exception] = {}
         """By ticket."""
-        self._most = dict.fromkeys(("MOST_PLACES", "MOST_STAGES", "MOST_STATUSES"), 0)
+        self._most = dict.fromkeys(("MOST_PLACES", "MOST_STAGES", "MOST_STATUSES", "MOST_SWITCHES"), 0)
 
     def compile(self, network: Network, tactics: Mapping[str, str]) -> CudaProgram:
         refuse_host_layers(network)
@@ -121,9 +122,12 @@ class CudaLibraryBackend(CudaBackend, LibraryBackend):
         if reporting.verdict:
             tickets = range(reporting.tickets.first, reporting.tickets.first + len(reporting.tickets.layers))
             self._overflows |= {each: reporting.tickets.error(each) for each in tickets if each not in self._overflows}
-        for key, count in zip(self._most, (len(places), len(program.stages), len(program.statuses)), strict=True):
+        counts = len(places), len(program.stages), len(program.statuses), len(table.switches)
+        for key, count in zip(self._most, counts, strict=True):
             self._most[key] = max(self._most[key], count)
-        own = self._launches(program, moving) | {"movable": self.weights.words(numbers.values())}
+        own = self._launches(program, [position for position, _ in moved]) | {
+            "movable": self.weights.words(numbers.values())
+        }
         array = np.array(words.numbers, I64)
         return [
             Table(array, words.terms, links, moved, homes, reporting.indexed_layers, program.layout.needs.start, own)
@@ -171,24 +175,30 @@ class CudaLibraryBackend(CudaBackend, LibraryBackend):
             home, number = (Home.OVERFLOW, 0) if buffer is OVERFLOW else (Home.STATUSES, statuses.index(buffer))
             yield position, home, number
 
-    def _launches(self, program: CudaProgram, places: Mapping[Buffer, int]) -> Record:
-        """`places` has those of the buffers whose addresses change from call to call."""
-        weights, layout = self.weights, program.layout
-        calls, launches, stages, users = list[int](), list[tuple](), list[tuple](), list[tuple]()
+    def _launches(self, program: CudaProgram, moved: Sequence[int]) -> Record:
+        """`moved` has the positions, in order, of the addresses that change from call to call."""
+        weights, layout, network = self.weights, program.layout, self.networks[program]
+        calls, launches, stages, watched = list[int](), list[tuple](), list[tuple](), list[tuple]()
+        axes = [(position, axis) for position, each in enumerate(network.inputs) for axis in range(len(each.shape))]
+        steady = (at for at, axis in enumerate(axes) if not network.state or axis in network.state.steady_axes)
         for stage in program.stages:
             assert isinstance(stage, Stage)
             stages.append((len(launches), len(stage.entries), stage.ends_index_checks))
             for entry in stage.entries:
                 assert isinstance(entry, Entry)
-                users += ((len(launches), places[buffer]) for buffer in entry.loose if buffer in places)
+                own = moved[bisect(moved, calls[-1] if calls else 0) : bisect(moved, entry.launch)]
+                watched += ((len(launches), position) for position in (*own, *entry.varying))
                 launches.append((entry.node, len(calls), len(calls) + len(entry.descriptors)))
                 calls += *entry.descriptors, entry.launch
         return {
             "calls": weights.words(calls),
             "launches": weights.rows(launches),
             "stages": weights.rows(stages),
-            "users": weights.rows(users),
+            "watched": weights.rows(watched),
+            "steady": weights.words(steady),
+            "switches": weights.words(layout.table.switches),
             "uploads": weights.words(layout.uploads),
+            "arguments": weights.words(layout.arguments_upload),
             "streams": weights.words(layout.table.streams),
             "is_exact": not layout.table.sizes,
             "has_verdict": bool(program.reporting.verdict),
@@ -211,7 +221,9 @@ class _Words:
         return word
 
     def home(self, at: Strided) -> Place:
-        is_constant = at.buffer in self._table.constants
+        """A context's blocks have none."""
+        if not (is_constant := at.buffer in self._table.constants) and at.buffer not in self._table.offsets:
+            return self.nowhere(at.shape)
         start = (self._table.constants if is_constant else self._table.offsets)[at.buffer]
         notes = self._note(start + at.offset * at.dtype.itemsize, *at.shape)
         return Home.WEIGHTS if is_constant else Home.ARENA, notes, 0

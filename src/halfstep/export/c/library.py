@@ -17,6 +17,7 @@ from halfstep.backends.cpu.codegen.jit import library_function
 from halfstep.backends.cpu.isa import Isa, portable
 from halfstep.backends.cpu.runtime import size_loop
 from halfstep.backends.cpu.runtime.size_program import NEEDS_MEMORY
+from halfstep.backends.strided import SLACK
 from halfstep.errors import UsageError
 from halfstep.export.c.backend import Home, LibraryBackend
 from halfstep.export.c.c_text import literal, members, source, sources_in
@@ -83,8 +84,8 @@ class _Library:
         self._name, self._target, self._isa, self._backend = name, target, isa, backend
         self._interface = interface = Interface(file.graph)
         engine = Compiler(replace(file, graph=interface.graph), Target(), backend)
-        self._plan = plan = StepPlanner(engine, [*interface.inputs, *interface.state])
-        self._results = [plan.results[each] for each in (*interface.outputs, *interface.pairs.values())]
+        self._plan = plan = StepPlanner(engine, interface)
+        self._results = [*plan.results.values()]
         self._records = Records(backend, plan.steps, plan.slots, self._results)
         self._declared = backend.declarations()
 
@@ -125,6 +126,8 @@ class _Library:
             "INPUTS": len(interface.inputs),
             "OUTPUTS": len(interface.outputs),
             "STATES": len(interface.state),
+            "CACHES": len(interface.blocks),
+            "SLACK": SLACK,
             "SLOT_COUNT": len(plan.slots),
             "STEP_COUNT": len(plan.steps),
             "MOST_SIZES": 1 + max(sum(plan.slots[at].rank or 1 for at in step.reads) for step in plan.steps),
@@ -133,7 +136,6 @@ class _Library:
             "SAVED_REGISTERS": saved_registers(self._isa),
             **self._declared.numbers,
         }
-        fed = (*interface.inputs, *interface.state)
         constants = {
             "char TARGET[]": self._target,
             "char STAMP[]": records.weights.stamp,
@@ -144,7 +146,8 @@ class _Library:
             f"Program PROGRAMS[][{len(records.programs[0])}]": records.programs,
             "Step STEPS[]": records.steps,
             "Slot SLOTS[]": records.slots,
-            "Limits LIMITS[]": [interface.limits(spec, plan.tuned[spec.name]) for spec in fed],
+            "Limits LIMITS[]": [interface.limits(spec, plan.slots[at].rank) for at, spec in enumerate(interface.fed)],
+            "int LENGTH_AXES[]": interface.length_axes,
             "int64_t RESULTS[]": self._results,
             "char *const OUTPUT_NAMES[]": [f"Output {each!r}" for each in interface.outputs],
             **self._declared.constants,

@@ -8,14 +8,15 @@ from halfstep.backends.base import Program
 from halfstep.backends.cpu.runtime.size_program import SizeProgram
 from halfstep.backends.executor import index_error
 from halfstep.export.c.backend import LibraryBackend, Record, Table
-from halfstep.export.c.steps import MOST_RANK, Kind, Slot, Step
+from halfstep.export.c.interface import MOST_RANK
+from halfstep.export.c.steps import Kind, Slot, Step
 from halfstep.ir.sizes.terms import Size, Term
 from halfstep.layers.tensor import I64
 
 
 class Records:
     def __init__(self, backend: LibraryBackend, steps: Sequence[Step], slots: Sequence[Slot], results: Sequence[int]):
-        self.weights, self._device = backend.weights, backend.sources
+        self.weights, self._backend = backend.weights, backend
         self.steps: list[Record] = []
         programs: list[list[Record]] = []
         for step in steps:
@@ -43,12 +44,14 @@ class Records:
 
     def _program(self, step: Step, program: Program, table: Table) -> Record:
         weights, shapes = self.weights, step.programs[program]
-        sizes = SizeProgram(table.terms, guards := _guards(step, program))
+        state = self._backend.networks[program].state
+        lengths = dict(enumerate(state.lengths if state else (), len(table.words)))
+        sizes = SizeProgram({**table.terms, **lengths}, guards := _guards(step, program))
         axes = [(position, axis) for position, shape in enumerate(shapes) for axis in range(len(shape))]
         free = set(sizes.axes if guards else ())
         return {
             "sizes": weights.words(-1 if each in free else shapes[each[0]][each[1]] for each in axes),
-            "table": weights.words(table.words),
+            "table": weights.words(np.pad(table.words, (0, len(lengths)))),
             "links": weights.rows(table.links),
             "moved": weights.rows(table.moved),
             "places": weights.rows(table.places),
@@ -58,7 +61,8 @@ class Records:
             "given": weights.rows(zip(sizes.given, map(axes.index, sizes.axes), strict=True)),
             "bad_indices": weights.texts(map(index_error, table.indexed_layers)),
             "notes": table.notes,
-            self._device: table.device_fields,
+            "lengths": len(table.words),
+            self._backend.sources: table.device_fields,
         }
 
 

@@ -15,16 +15,18 @@ import numpy as np
 from halfstep.backends.base import Program
 from halfstep.errors import DataError, ModelError
 from halfstep.export.c.backend import LibraryBackend
+from halfstep.export.c.interface import MOST_RANK, Interface
 from halfstep.ir.graph import Graph, Shape, TensorSpec
 from halfstep.ir.onnx.nodes import describe
 from halfstep.ir.sizes.solving import at_shapes
+from halfstep.ir.sizes.terms import hint_of
 from halfstep.lowering.flow.steps import Control, Flow, Region
 from halfstep.runtime.compiler import Compiler
 from halfstep.runtime.flow.region import RegionCompiler, RegionRunner, blank
+from halfstep.runtime.graph_compiler import GraphCompiler
 from halfstep.runtime.preparation import sampled_shapes
 from halfstep.runtime.programs import Shapes
 
-MOST_RANK = 8
 LARGEST_COUNT = 2**30
 _COUNTS = (64, 0, 1, 2, 3, LARGEST_COUNT)
 _TRIES = 6
@@ -65,15 +67,14 @@ class Step:
     writes: dict[str, int]
     target: int = 0
     counts: int = 0
-    compiler: RegionCompiler | None = None
+    compiler: GraphCompiler | None = None
     programs: dict[Program, Shapes] = field(default_factory=dict)
     """Each with the shapes for which it was made."""
     misfits: Counter[tuple[int, ...]] = field(default_factory=Counter)
 
 
 class StepPlanner:
-    def __init__(self, engine: Compiler, fed: Sequence[TensorSpec]) -> None:
-        """`fed` has the engine's inputs, in the order of their slots."""
+    def __init__(self, engine: Compiler, interface: Interface) -> None:
         assert isinstance(engine.backend, LibraryBackend)
         self._engine, self._backend, graph = engine, engine.backend, engine.file.graph
         self.steps: list[Step] = []
@@ -83,24 +84,30 @@ class StepPlanner:
         if (network := engine.first_network()) is None:
             raise ModelError("The engine has no shape that its model takes. Build it with --shapes.")
         self.tuned = {spec.name: tensor.shape for spec, tensor in zip(graph.inputs, network.inputs, strict=True)}
-        scope = {spec.name: self._new_slot(spec.name) for spec in fed}
-        for spec in fed:
-            self._describe(scope[spec.name], spec.dtype, len(self.tuned[spec.name]))
+        first: GraphCompiler = RegionCompiler(engine.flow.first_graph if engine.flow else graph, engine.toolchain)
+        prepared, start = {}, self.tuned
+        if in_place := interface.append_in_place(engine, self.tuned):
+            prepared = {each.program: _hints(each.input_shapes) for each in in_place.programs.guarded}
+            first, graph, start = in_place, in_place.step_graph.graph, in_place.by_name(next(iter(prepared.values())))
+        scope = {spec.name: self._new_slot(spec.name) for spec in interface.fed}
+        for spec in interface.fed:
+            self._describe(scope[spec.name], spec.dtype, len(start[spec.name]))
 
-        flow = engine.flow and engine.flow.runner.flow
-        first = RegionCompiler(engine.flow.first_graph if engine.flow else graph, engine.toolchain)
+        flow, outputs = engine.flow and engine.flow.runner.flow, [*interface.outputs, *interface.next_state]
         reads = [scope[spec.name] for spec in graph.inputs]
-        step = self._add(Kind.REGION, reads, [*(flow.steps[0].outputs if flow else _names(graph.outputs))], scope)
-        step.compiler = first
+        step = self._add(Kind.REGION, reads, flow.steps[0].outputs if flow else outputs, scope)
+        step.compiler, step.programs = first, prepared
         cases = []
-        for shapes in self._sample_shapes(step, first):
+        for shapes in self._sample_shapes(
+            step, replace(graph, inputs=tuple(map(interface.as_sampled, graph.inputs))), start
+        ):
             cases += self._after(step, dict(zip(reads, shapes, strict=True)) | {_IS_AT_BOUNDS: (1,)}, shapes)
         if flow:
             cases = self._walk(replace(flow, steps=flow.steps[1:]), scope, cases)
         if not cases:
             raise self._failure or ModelError(_TOO_MANY_PROGRAMS)
-        results = map(scope.__getitem__, flow.results if flow else _names(graph.outputs))
-        self.results = dict(zip(_names(graph.outputs), results, strict=True))
+        tensors = dict(zip(_names(graph.outputs), flow.results, strict=True)) if flow else {}
+        self.results = {name: scope[tensors.get(name, name)] for name in outputs}
         self._check_bounds(cases, reads)
 
     def _check_bounds(self, cases: Sequence[Case], inputs: Sequence[int]) -> None:
@@ -116,15 +123,16 @@ class StepPlanner:
                         "does not give the largest result. Serve the engine with --format triton, or from Python."
                     )
 
-    def _sample_shapes(self, step: Step, compiler: RegionCompiler) -> list[Shapes]:
+    def _sample_shapes(self, step: Step, graph: Graph, start: Mapping[str, Shape]) -> list[Shapes]:
         """The tuned ones come first. An axis with no limit is tried up to some times its tuned size."""
-        graph, tuned = self._engine.file.graph, tuple(self.tuned.values())
+        compiler, tuned = step.compiler, tuple(start.values())
+        assert compiler
         if not self._program_for(step, tuned) or not compiler.has_free_sizes:
             return [tuned]
         if (guarded := compiler.guarded_for(tuned)) is None:
             raise ModelError(_TOO_MANY_PROGRAMS)
         step.programs.setdefault(guarded.program, tuned)
-        return [*dict.fromkeys([tuned, *sampled_shapes(_with_limits(graph, self.tuned), tuned, guarded)])]
+        return [*dict.fromkeys([tuned, *sampled_shapes(_with_limits(graph, start), tuned, guarded)])]
 
     def _walk(self, flow: Flow, scope: Scope, cases: list[Case]) -> list[Case]:
         for name in (*(name for step in flow.steps for name in step.reads), *flow.results):
@@ -236,6 +244,10 @@ class StepPlanner:
 
 def _names(specs: Sequence[TensorSpec]) -> list[str]:
     return [spec.name for spec in specs]
+
+
+def _hints(shapes: Sequence[Shape]) -> Shapes:
+    return tuple(tuple(map(hint_of, shape)) for shape in shapes)
 
 
 def _with_limits(graph: Graph, tuned: Mapping[str, Shape]) -> Graph:

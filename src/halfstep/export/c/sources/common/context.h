@@ -13,7 +13,9 @@
     for (const int64_t *word = words_of(span), *end_ = word + (span).count; word < end_; word += (stride))
 #define NO_MEMORY_FOR_A_CONTEXT "There is no memory for a context."
 
-enum { MESSAGE_BYTES = 1024, FED = INPUTS + STATES };
+/* The first slots are the inputs, the state that calls replace, the blocks of caches, and those caches' extents. */
+enum { FIRST_BLOCK = INPUTS + STATES, FIRST_EXTENT = FIRST_BLOCK + CACHES, FED = FIRST_EXTENT + CACHES };
+enum { MESSAGE_BYTES = 1024 };
 
 typedef struct CONTEXT Context;
 typedef struct Device Device;
@@ -38,7 +40,7 @@ struct CONTEXT {
     Binding bindings[STEP_COUNT];
     halfstep_tensor tensors[SLOT_COUNT], *outputs;
     int has_state;
-    State states[STATES + 1];
+    State states[FED - INPUTS + 1];
     char message[MESSAGE_BYTES];
 };
 
@@ -69,7 +71,14 @@ int check_buffers(Context *context, const halfstep_tensor *inputs, const halfste
 int bind_program(Context *context, const Step *step, Binding *binding, int has_data);
 void link_words(Context *context, Binding *binding);
 int64_t slot_at(const Step *step, int64_t place);
+int fetch(Context *context, int64_t slot, void *value);
 char *home_of(Context *context, const Binding *binding, int64_t place);
+
+/* state.c */
+int take_state(Context *context, const halfstep_tensor *inputs);
+int start_state(Context *context);
+int make_room_in_caches(Context *context, Binding *binding);
+void adopt_state(Context *context);
 
 /* steps.c */
 int find_shapes(Context *context, const halfstep_tensor *inputs, halfstep_tensor *outputs);
@@ -85,9 +94,9 @@ int end_call(Context *context, int status);
 int reserve_on_device(Context *context, Block *block, size_t bytes);
 void release_on_device(Context *context, Block *block);
 int fill_with_zeros(Context *context, void *target, size_t bytes);
-/* Between any two kinds of memory, in order with the launches. After `fetch`, the host can read the target. */
+/* Between any two kinds of memory, in order with the launches. */
 int transfer(Context *context, void *target, const void *source, size_t bytes);
-int fetch(Context *context, void *target, const void *source, size_t bytes);
+int wait_for_device(Context *context);
 /* What a link adds to its word, for any Home but the arena. */
 intptr_t linked_address(Context *context, const Binding *binding, int64_t home, int64_t number);
 /* Runs a region whose tensors all have their memory. */

@@ -72,7 +72,7 @@ void PUBLIC(destroy)(Context *context) {
     if (!context) return;
     release_on_device(context, &context->arena);
     for (int i = 0; i < SLOT_COUNT; i++) release_on_device(context, context->owned + i);
-    for (int i = 0; i < STATES; i++) {
+    for (int i = 0; i < FED - INPUTS; i++) {
         release_on_device(context, &context->states[i].now);
         release_on_device(context, &context->states[i].next);
     }

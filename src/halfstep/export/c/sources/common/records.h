@@ -16,8 +16,11 @@ typedef struct {
     Span launches;     /* The position of a graph's node, and the first and the last of its `calls`. */
     Span stages;       /* The first of a graph's `launches`, their count, and whether it ends the checks of indices. */
     Span movable;      /* The places that kernels can use where the caller has them. */
-    Span users;        /* One of `launches`, and a place into which it points. */
+    Span watched;      /* One of `launches`, and the position of a word of it that changes between a graph's runs. */
+    Span steady;       /* Those of the sizes that tell graphs apart. The others follow a cache's length. */
+    Span switches;     /* The positions of the words that say whether a launch is made, where that follows a length. */
     Span uploads;      /* The positions of the calls that copy tables to the arena. */
+    Span arguments;    /* And of the one, if any, that copies the arguments which kernels read from memory. */
     Span streams;      /* The positions of the words that hold the stream. */
     int64_t is_exact, has_verdict, can_spoil_outputs;
 } CudaLaunches;
@@ -36,6 +39,7 @@ typedef struct {
     Span given;        /* A register, and which of the sizes it holds. */
     Span bad_indices;  /* The offset of a message for each word in which a kernel reports one. */
     int64_t notes;     /* The position of the arena's size. On a CPU, the most threads of any launch follow it. */
+    int64_t lengths;   /* The position of each block of caches' length after the call. */
     union { CpuLaunches cpu; CudaLaunches cuda; };
 } Program;
 
@@ -47,7 +51,7 @@ typedef struct {
     int64_t first_program, programs;
 } Step;
 
-/* A tensor that passes between steps. The first are the inputs, and the state follows them. */
+/* A tensor that passes between steps. */
 typedef struct {
     int64_t element_bytes, rank;
     int64_t result;    /* Which of RESULTS a region writes when it writes this, or -1. */

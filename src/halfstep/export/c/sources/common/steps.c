@@ -1,31 +1,10 @@
-/* A call: the steps in order, the tensors that pass between them, and the state. */
+/* A call: the steps in order, and the tensors that pass between them. */
 #include "context.h"
 
-/* The slots of the inputs and the state. State that has not begun gets its shape, and no data yet. */
 static int take_inputs(Context *context, const halfstep_tensor *inputs) {
-    for (int slot = 0; slot < FED; slot++) {
-        halfstep_tensor *tensor = context->tensors + slot;
-        *tensor = slot < INPUTS ? inputs[slot] : context->states[slot - INPUTS].tensor;
-        if (slot >= INPUTS && !context->has_state) {
-            tensor->rank = SLOTS[slot].rank;
-            for (int axis = 0; axis < tensor->rank; axis++) {
-                int64_t start = LIMITS[slot].start[axis];
-                tensor->shape[axis] = start >= 0 ? start : inputs[~start / MOST_RANK].shape[~start % MOST_RANK];
-            }
-        }
-        TRY(check_shape(context, tensor, slot));
-    }
-    return 0;
-}
-
-static int start_state(Context *context) {
-    for (int slot = INPUTS; slot < FED; slot++) {
-        Block *block = &context->states[slot - INPUTS].now;
-        size_t bytes = bytes_of(context->tensors + slot, slot);
-        TRY(reserve_on_device(context, block, bytes));
-        TRY(fill_with_zeros(context, context->tensors[slot].data = block->data, bytes));
-    }
-    return 0;
+    for (int slot = 0; slot < INPUTS; slot++) TRY(check_shape(context, inputs + slot, slot));
+    memcpy(context->tensors, inputs, INPUTS * sizeof *inputs);
+    return take_state(context, inputs);
 }
 
 /* Where a tensor is to be written: to the caller's output, to the next state, or else to its slot's own memory. */
@@ -33,7 +12,7 @@ static int find_room(Context *context, int64_t slot, int64_t result, void **room
     size_t bytes = bytes_of(context->tensors + slot, slot);
     if (result < 0 || result >= OUTPUTS) {
         Block *block = result < 0 ? context->owned + slot : &context->states[result - OUTPUTS].next;
-        TRY(reserve_on_device(context, block, bytes));
+        TRY(reserve_on_device(context, block, bytes + SLACK));
         *room = block->data;
         return 0;
     }
@@ -73,12 +52,13 @@ static int measure(Context *context, int64_t at, halfstep_tensor *bounds) {
 
 static int run_region(Context *context, const Step *step, Binding *binding) {
     TRY(bind_program(context, step, binding, 1));
+    if (CACHES != 0) TRY(make_room_in_caches(context, binding));
     EACH(slot, step->writes, 1) TRY(find_room(context, *slot, SLOTS[*slot].result, &context->tensors[*slot].data));
     return launch(context, step, binding);
 }
 
 static int read_condition(Context *context, int64_t slot, char *is_true) {
-    if (bytes_of(context->tensors + slot, slot) == 1) return fetch(context, is_true, context->tensors[slot].data, 1);
+    if (bytes_of(context->tensors + slot, slot) == 1) return fetch(context, slot, is_true);
     return fail(context, HALFSTEP_BAD_SHAPE, "An If needs one number as its condition.");
 }
 
@@ -110,12 +90,7 @@ static int take_steps(Context *context) {
 static void adopt_results(Context *context) {
     for (int i = 0; i < OUTPUTS; i++)
         copy(context->outputs[i].shape, context->tensors[RESULTS[i]].shape, 8 * context->outputs[i].rank);
-    for (int i = 0; i < STATES; i++) {
-        State *state = context->states + i;
-        *state = (State){context->tensors[RESULTS[OUTPUTS + i]], state->next, state->now};
-        state->tensor.data = state->now.data;
-    }
-    context->has_state = 1;
+    adopt_state(context);
 }
 
 int find_shapes(Context *context, const halfstep_tensor *inputs, halfstep_tensor *outputs) {

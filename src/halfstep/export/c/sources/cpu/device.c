@@ -46,9 +46,7 @@ int transfer(Context *context, void *target, const void *source, size_t bytes) {
     return 0;
 }
 
-int fetch(Context *context, void *target, const void *source, size_t bytes) {
-    return transfer(context, target, source, bytes);
-}
+int wait_for_device(Context *context) { return 0; }
 
 intptr_t linked_address(Context *context, const Binding *binding, int64_t home, int64_t number) {
     return home == HOME_WEIGHTS ? (intptr_t)(weights + number) : (intptr_t)KERNELS[number];

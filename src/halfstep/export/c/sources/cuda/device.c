@@ -48,7 +48,7 @@ int open_device(Context *context, int threads) {
     return status;
 }
 
-/* For when the context ends. After a fault or a fork the driver refuses everything, and there is nothing to release. */
+/* After a fault or a fork the driver refuses everything, and there is nothing to release. */
 static int enter_when_idle(Device *device) {
     if (!device->gpu || driver.cuCtxPushCurrent_v2(device->gpu->handle)) return 0;
     if (device->has_run) driver.cuEventSynchronize(device->last_use);
@@ -85,7 +85,7 @@ int reserve_on_device(Context *context, Block *block, size_t bytes) {
     size_t ample = block->bytes + block->bytes / 2, room = ample > bytes ? ample : bytes;
     CUdeviceptr address = (uintptr_t)block->data;
     if (address) {
-        DRIVER(context, cuStreamSynchronize, context->device->stream);
+        TRY(wait_for_device(context));
         DRIVER(context, cuMemFree_v2, address);
     }
     *block = (Block){0};
@@ -106,10 +106,8 @@ int transfer(Context *context, void *target, const void *source, size_t bytes) {
     return 0;
 }
 
-int fetch(Context *context, void *target, const void *source, size_t bytes) {
-    TRY(transfer(context, target, source, bytes));
-    DRIVER(context, cuStreamSynchronize, context->device->stream);
-    return 0;
+int wait_for_device(Context *context) {
+    return checked(context, "cuStreamSynchronize", driver.cuStreamSynchronize(context->device->stream));
 }
 
 static int is_on_gpu(const Device *device, const void *address) {
@@ -148,7 +146,7 @@ static int check_earlier_calls(Context *context) {
 /* It waits only for what it must know. */
 static int check_reports(Context *context, const Program *program, int awaits_verdict) {
     Device *device = context->device;
-    if (awaits_verdict || device->waits) DRIVER(context, cuStreamSynchronize, device->stream);
+    if (awaits_verdict || device->waits) TRY(wait_for_device(context));
     else if (program->bad_indices.count) DRIVER(context, cuEventSynchronize, device->indices_checked);
     const Report *status = device->reports->statuses;
     EACH(message, program->bad_indices, 1)
@@ -192,7 +190,7 @@ static int finish(Context *context) {
     DRIVER(context, cuEventRecord, device->last_use, device->stream);
     device->has_run = 1;
     if (!device->waits) return 0;
-    DRIVER(context, cuStreamSynchronize, device->stream);
+    TRY(wait_for_device(context));
     return check_earlier_calls(context);
 }
 
@@ -251,13 +249,13 @@ static int launch_one_by_one(Context *context, const Binding *binding, const int
 
 /* A program for one shape always runs as graphs. Any other makes one in each call, once the shape recurs, while the
    GPU works. */
-static int launch_stages(Context *context, const Binding *binding, Visited *shape, const int64_t *addresses) {
+static int launch_stages(Context *context, const Binding *binding, Visited *shape) {
     const CudaLaunches *cuda = &binding->program->cuda;
     Device *device = context->device;
     struct Graph **graph = shape->graphs;
     EACH(stage, cuda->stages, 3) {
-        if (!*graph && cuda->is_exact) TRY(make_graph(context, binding, stage, addresses, graph));
-        TRY(*graph ? launch_graph(context, binding, stage, addresses, graph, device->stream)
+        if (!*graph && cuda->is_exact) TRY(make_graph(context, binding, stage, graph));
+        TRY(*graph ? launch_graph(context, binding, stage, graph, device->stream)
                    : launch_one_by_one(context, binding, stage));
         if (stage[2]) DRIVER(context, cuEventRecord, device->indices_checked, device->stream);
         graph++;
@@ -265,7 +263,7 @@ static int launch_stages(Context *context, const Binding *binding, Visited *shap
     graph = shape->graphs;
     EACH(stage, cuda->stages, 3) {
         if (shape->visits < VISITS_FOR_A_GRAPH) break;
-        if (!*graph) return make_graph(context, binding, stage, addresses, graph);
+        if (!*graph) return make_graph(context, binding, stage, graph);
         graph++;
     }
     return 0;
@@ -281,8 +279,8 @@ int launch(Context *context, const Step *step, Binding *binding) {
     if (has_changed) link_words(context, binding);
     Visited *shape = visit(device->visits + (binding - context->bindings), binding, has_changed);
 
-    int may_be_late = !device->waits && cuda->can_spoil_outputs && STATES == 0 && STEP_COUNT == 1;
-    int64_t addresses[MOST_ADDRESSES] = {0}, reads = step->reads.count, writes = step->writes.count;
+    int may_be_late = !device->waits && cuda->can_spoil_outputs && STATES + CACHES == 0 && STEP_COUNT == 1;
+    int64_t addresses[MOST_PLACES + 1] = {0}, reads = step->reads.count, writes = step->writes.count;
     find_addresses(context, step, binding, addresses);
     addresses[reads + writes] = (intptr_t)(may_be_late ? &device->reports->late : &device->reports->awaited);
     EACH(pair, program->moved, 2) binding->words[pair[0]] = binding->unplaced[pair[0]] + addresses[pair[1]];
@@ -294,7 +292,8 @@ int launch(Context *context, const Step *step, Binding *binding) {
         device->last_binding = binding;
     }
     TRY(transfer_places(context, step, addresses, 0, reads));
-    TRY(launch_stages(context, binding, shape, addresses));
+    TRY(make_calls(context, binding->words, words_of(cuda->arguments), cuda->arguments.count));
+    TRY(launch_stages(context, binding, shape));
     TRY(transfer_places(context, step, addresses, reads, writes));
     return check_reports(context, program, cuda->has_verdict && !may_be_late);
 }

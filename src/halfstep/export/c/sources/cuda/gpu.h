@@ -6,8 +6,6 @@
 #define DRIVER(context, function, ...) TRY(checked(context, #function, driver.function(__VA_ARGS__)))
 #define AS_MEMBER(name, ...) CUresult (*name)(__VA_ARGS__);
 
-enum { MOST_ADDRESSES = MOST_PLACES + 1 };
-
 /* The weights and kernels in one CUDA context. The library's contexts there share them. */
 typedef struct Gpu {
     struct Gpu *next;
@@ -19,10 +17,12 @@ typedef struct Gpu {
     CUfunction functions[BINARY_COUNT + 1];
 } Gpu;
 
-/* Some input shapes of a region, and the graphs of its stages at them. */
+/* Some input shapes of a region, with caches of any lengths at which the same kernels run. */
+typedef struct { const Program *program; int64_t sizes[MOST_SIZES], switches[MOST_SWITCHES / 64 + 1]; } Key;
+
 typedef struct {
-    const Program *program;
-    int64_t sizes[MOST_SIZES], visits, last_visit;
+    Key key;
+    int64_t visits, last_visit;
     struct Graph *graphs[MOST_STAGES + 1];
 } Visited;
 
@@ -39,10 +39,8 @@ int make_calls(Context *context, int64_t *words, const int64_t *positions, int64
 int take_gpu(Gpu **taken);
 void drop_gpu(Gpu *gpu);
 
-/* graphs.c. `addresses` are those of a program's places, and its words must have them. */
+/* graphs.c */
 Visited *visit(Visits *visits, const Binding *binding, int has_changed);
 void forget_shapes(Visits *visits);
-int make_graph(Context *context, const Binding *binding, const int64_t *stage, const int64_t *addresses,
-               struct Graph **made);
-int launch_graph(Context *context, const Binding *binding, const int64_t *stage, const int64_t *addresses,
-                 struct Graph **graph, CUstream stream);
+int make_graph(Context *context, const Binding *binding, const int64_t *stage, struct Graph **made);
+int launch_graph(Context *context, const Binding *binding, const int64_t *stage, struct Graph **graph, CUstream stream);

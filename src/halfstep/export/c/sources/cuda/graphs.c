@@ -3,11 +3,11 @@
 
 #include "gpu.h"
 
-/* A stage's kernels, and the addresses that they were given. A launch with no programs has no node. */
+/* A stage's kernels, and the watched words that they were given. A launch with no programs has no node. */
 typedef struct Graph {
     CUgraph graph;
     CUgraphExec executable;
-    int64_t addresses[MOST_ADDRESSES];
+    int64_t *watched;
     CUgraphNode nodes[];
 } Graph;
 
@@ -32,15 +32,18 @@ void forget_shapes(Visits *visits) {
 
 /* A new shape takes the place of the least recent. */
 static Visited *find_shape(Visits *visits, const Binding *binding) {
+    const int64_t *switches = words_of(binding->program->cuda.switches);
+    Key key = {.program = binding->program};
+    EACH(size, binding->program->cuda.steady, 1) key.sizes[*size] = binding->sizes[*size];
+    for (int64_t i = 0; i < binding->program->cuda.switches.count; i++)
+        key.switches[i / 64] |= (uint64_t)(binding->words[switches[i]] != 0) << i % 64;
     Visited *oldest = visits->shapes;
     for (Visited *shape = visits->shapes; shape < visits->shapes + MOST_SHAPES; shape++) {
-        if (shape->program == binding->program && !memcmp(shape->sizes, binding->sizes, sizeof shape->sizes))
-            return shape;
+        if (!memcmp(&shape->key, &key, sizeof key)) return shape;
         if (shape->last_visit < oldest->last_visit) oldest = shape;
     }
     forget(oldest);
-    oldest->program = binding->program;
-    memcpy(oldest->sizes, binding->sizes, sizeof oldest->sizes);
+    oldest->key = key;
     return oldest;
 }
 
@@ -80,35 +83,34 @@ static int add_nodes(Context *context, const Binding *binding, const int64_t *st
     return 0;
 }
 
-int make_graph(Context *context, const Binding *binding, const int64_t *stage, const int64_t *addresses, Graph **made) {
-    if (!(*made = calloc(1, sizeof(Graph) + stage[1] * sizeof(CUgraphNode))))
+int make_graph(Context *context, const Binding *binding, const int64_t *stage, Graph **made) {
+    Span watched = binding->program->cuda.watched;
+    if (!(*made = calloc(1, sizeof(Graph) + stage[1] * sizeof(CUgraphNode) + watched.count / 2 * sizeof(int64_t))))
         return fail(context, HALFSTEP_NO_MEMORY, "There is no memory for a CUDA graph.");
-    memcpy((*made)->addresses, addresses, sizeof(*made)->addresses);
+    int64_t *value = (*made)->watched = (int64_t *)((*made)->nodes + stage[1]);
+    EACH(pair, watched, 2) *value++ = binding->words[pair[1]];
     int status = add_nodes(context, binding, stage, *made);
     if (status) destroy_graph(made);
     return status;
 }
 
-/* Kernels whose tensors have moved read their parameters again. Launches that are already queued keep the old ones. */
-static int update(Context *context, const Binding *binding, const int64_t *stage, const int64_t *addresses,
-                  Graph *graph) {
-    int64_t last = -1;
-    EACH(user, binding->program->cuda.users, 2) {
-        int64_t i = user[0] - stage[0];
+/* Kernels whose words have changed read their parameters again. Launches that are already queued keep the old ones. */
+static int update(Context *context, const Binding *binding, const int64_t *stage, Graph *graph) {
+    int64_t last = -1, *value = graph->watched;
+    EACH(pair, binding->program->cuda.watched, 2) {
+        int64_t i = pair[0] - stage[0], old = *value;
         const NodeParameters *node;
+        if ((*value++ = binding->words[pair[1]]) == old) continue;
         if (i < 0 || i >= stage[1] || i == last || !graph->nodes[i]) continue;
-        if (graph->addresses[user[1]] == addresses[user[1]]) continue;
-        TRY(find_node(context, binding, user[0], &node));
+        TRY(find_node(context, binding, pair[0], &node));
         DRIVER(context, cuGraphExecKernelNodeSetParams_v2, graph->executable, graph->nodes[i], node);
         last = i;
     }
-    memcpy(graph->addresses, addresses, sizeof graph->addresses);
     return 0;
 }
 
-int launch_graph(Context *context, const Binding *binding, const int64_t *stage, const int64_t *addresses,
-                 Graph **graph, CUstream stream) {
-    int status = update(context, binding, stage, addresses, *graph);
+int launch_graph(Context *context, const Binding *binding, const int64_t *stage, Graph **graph, CUstream stream) {
+    int status = update(context, binding, stage, *graph);
     if (!status) return checked(context, "cuGraphLaunch", driver.cuGraphLaunch((*graph)->executable, stream));
     destroy_graph(graph);
     return status;
