@@ -22,3 +22,9 @@ def shared():
     if not folder or not Path(folder).is_dir():
         pytest.skip("HALFSTEP_TEST_DATA is not set")
     return Path(folder)
+
+
+@pytest.fixture
+def any_weights_are_clipped(monkeypatch):
+    """Evenly spread bytes try that kernel hardest, though it would leave them to a plain one."""
+    monkeypatch.setattr("halfstep.backends.cpu.kernels.clipped._LARGEST_MEAN_WEIGHT", 128)

@@ -8,12 +8,15 @@ import pytest
 import halfstep
 from halfstep.backends.cpu.backend import CpuBackend
 from halfstep.backends.cpu.kernels.winograd import launches
+from halfstep.backends.cpu.kernels.winograd.patches import Axis, PatchShape
 from halfstep.backends.reference.backend import ReferenceBackend
+from halfstep.layers.kinds import Window
 from halfstep.layers.tensor import BF16, F16, F32
 from halfstep.runtime.introspect import describe_layers
 from tests.backends.checks import runs_of
 from tests.backends.outliers import (
     CONVOLUTIONS,
+    by_definition,
     check_convolution,
     check_named_convolution,
     convolution,
@@ -81,6 +84,21 @@ def test_a_signal_that_grows_loud_at_any_place_spoils_no_window_before_it(taps):
     x = np.random.default_rng(0).standard_normal((20, 8, 32), F32)
     x *= np.where(np.arange(32) >= 12 + np.arange(20)[:, None, None], F32.type(1e8), 1)
     check_convolution(WinogradOrFirst, "Conv", x, random_weights(8, 8, taps))
+
+
+@pytest.mark.parametrize(("length", "patches"), [(1, 1), (40, 40), (300, 50), (303, 53)])
+def test_no_dilated_patch_starts_past_the_end(length, patches):
+    window = Window((3,), (1,), (50,), ((50, 50),))
+    assert PatchShape((Axis(3, 8, 6),), 8).count(window, (1, 8, length)) == patches
+    x = np.random.default_rng(0).standard_normal((2, 8, length), F32)
+    check_convolution(WinogradOrFirst, "Conv", x, random_weights(8, 8, 3), dilations=[50], pads=[50, 50])
+
+
+def test_filters_of_whole_numbers_give_exact_sums():
+    random = np.random.default_rng(0)
+    x, weights = random.integers(0, 256, (1, 8, 40)).astype(F32), random.integers(-3, 4, (8, 8, 5)).astype(F32)
+    ((_, outputs),) = runs_of(convolution("Conv", x, weights), {"x": x}, WinogradOrFirst)
+    np.testing.assert_array_equal(outputs["y"], by_definition("Conv", x, weights))
 
 
 @pytest.mark.parametrize("isa", ["generic", "avx2"])

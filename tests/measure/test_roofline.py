@@ -70,6 +70,7 @@ def test_a_layer_counts_the_products_and_the_unit_of_its_tactic():
     (layer,) = network_of(net.graph(net.MatMulInteger(net.input("x", [4, 64], U8), np.ones((64, 32), np.int8)))).layers
     tactics = ("matmul_u8s8_6x32_l1_amx", "matmul_u8s8tile_32x32_l1_amx")
     assert [peak.multiplies_of(layer, each, X86["amx"])[0].name for each in tactics] == ["u8s8", "u8s8tile"]
+    assert peak.multiplies_of(layer, "winograd4_s16s16x2_8x16_amx", X86["amx"])[0].name == "s16s16"
 
 
 def test_limits_follow_from_the_rates(monkeypatch):

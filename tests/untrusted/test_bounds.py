@@ -29,6 +29,8 @@ ONE_FOR_EACH_KERNEL = (
     *("blocks-siblings-many-rows", "blocks-table"),
 )
 
+pytestmark = pytest.mark.usefixtures("any_weights_are_clipped")
+
 
 @pytest.mark.parametrize("name", kernels.MODEL_NAMES)
 def test_damaged_models(name, monkeypatch):

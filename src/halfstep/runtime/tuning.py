@@ -107,7 +107,7 @@ def tune_layers(backend: Backend, network: Network, cache: TimingCache, seed: in
     fewest = 1 if backend.has_own_memory else 2
     offered = {layer: tactics for layer in _kernel_layers(network) if len(tactics := backend.tactics(layer)) >= fewest}
     if sizes is not Sizes.FIXED and not backend.has_own_memory:
-        offered = {layer: tactics for layer, tactics in offered.items() if not _has_few_rows(layer, sizes)}
+        offered = {layer: tactics for layer, tactics in offered.items() if not _is_left_to_the_rule(layer, sizes)}
     keys = {layer: signature(layer, tactics) for layer, tactics in offered.items()}
     unknown = {key: layer for layer, key in keys.items() if cache.choices.get(key) not in offered[layer]}
     rng = np.random.default_rng(seed)
@@ -128,7 +128,7 @@ def _kernel_layers(network: Network) -> list[Layer]:
     return [layer for layer in network.layers if not isinstance(layer.core, Segment | Concat)]
 
 
-def _has_few_rows(layer: Layer, sizes: Sizes) -> bool:
+def _is_left_to_the_rule(layer: Layer, sizes: Sizes) -> bool:
     """The choice by rule serves both few rows and many, where a winner at either may be slow at the other."""
     if isinstance(layer.core, MatMul) and sizes is Sizes.STEPWISE:
         return True

@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
@@ -23,6 +25,7 @@ WEIGHTS = {
 
 @pytest.mark.parametrize("isa", ISAS, ids=lambda isa: isa.name)
 @pytest.mark.parametrize("name", WEIGHTS)
+@pytest.mark.usefixtures("any_weights_are_clipped")
 def test_sums_are_exact_for_the_inputs_that_push_each_column_furthest(name, isa, monkeypatch):
     monkeypatch.setattr(clipped, "_WEIGHTS_AT_ONCE", 5000)
     w = WEIGHTS[name]((133, 70)).astype(I8)
@@ -36,6 +39,32 @@ def test_sums_are_exact_for_the_inputs_that_push_each_column_furthest(name, isa,
     for tactic in tactics:
         (found,) = backend.compile(network, {layer.name: tactic}).run([x]).values()
         np.testing.assert_array_equal(found, (x.astype(int) - 3) @ w)
+
+
+def convolved(x, w, isa, **attributes):
+    """By rule."""
+    net = Net()
+    graph = net.graph(net.ConvInteger(net.input("x", x.shape, U8), w, **attributes))
+    program = CpuBackend(Segments(1), 1, isa).compile(Lowerer(graph).lower({"x": x.shape}), {})
+    (found,) = program.run([x]).values()
+    return found
+
+
+@pytest.mark.parametrize("isa", ISAS[:1], ids=lambda isa: isa.name)
+def test_taps_that_padding_takes_past_the_longest_k_are_summed_exactly(isa):
+    taps = clipped.LONGEST_K // 8 + 50
+    x, w = RANDOM.integers(0, 256, (1, 2, 2 * taps)).astype(U8), WEIGHTS["trained"]((64, 2, taps)).astype(I8)
+    expected = np.einsum("mct,ctp->mp", w.astype(int), x.reshape(2, taps, 2))
+    np.testing.assert_array_equal(convolved(x, w, isa, dilations=[2])[0], expected)
+
+
+@pytest.mark.parametrize("isa", ISAS[:1], ids=lambda isa: isa.name)
+@pytest.mark.parametrize(("name", "is_clipped"), [("trained", True), ("even", False), ("lowest", False)])
+def test_weights_with_much_excess_are_multiplied_plainly(name, is_clipped, isa, monkeypatch):
+    monkeypatch.setattr(clipped, "with_excess", spy := Mock(wraps=clipped.with_excess))
+    x, w = RANDOM.integers(0, 256, (1, 64, 9)).astype(U8), WEIGHTS[name]((64, 64, 1)).astype(I8)
+    np.testing.assert_array_equal(convolved(x, w, isa), w[..., 0].astype(int) @ x)
+    assert spy.called == is_clipped
 
 
 def test_the_excess_of_trained_weights_adds_little_to_their_size():

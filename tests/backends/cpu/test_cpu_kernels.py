@@ -1,6 +1,7 @@
 import re
 from functools import partial
 
+import numpy as np
 import pytest
 
 from halfstep.backends.cpu.backend import CpuBackend
@@ -8,10 +9,12 @@ from halfstep.backends.cpu.codegen import compiler, jit
 from halfstep.backends.cpu.isa import Isa, host_isas, portable, x86_family
 from halfstep.backends.cpu.runtime import launch_table
 from halfstep.backends.segments import Segments
+from halfstep.layers.tensor import U8
 from halfstep.lowering.lower import Lowerer
 from tests.backends.cases import BY_INSTRUCTION_SET, CASE_NAMES, case_named
 from tests.backends.checks import check_case
 from tests.backends.cpu.instructions import emulating
+from tests.models import Net
 from tests.sampling import sample
 
 NEWEST = host_isas()[-1]
@@ -22,6 +25,8 @@ FOREIGN = [*x86_family("x86_64-unknown-linux-gnu"), portable("x86_64-unknown-lin
 FOREIGN += [portable("aarch64-unknown-linux-gnu")]
 BATCHED = [name for name in CASE_NAMES if name.endswith("int8") and name.startswith(("conv", "depth", "max", "aver"))]
 C_LIBRARY = {"memcpy", "memmove", "memset", "sinf", "cosf"}
+
+pytestmark = pytest.mark.usefixtures("any_weights_are_clipped")
 
 
 def cpu(isa=NEWEST, threads=1):
@@ -63,6 +68,14 @@ def test_any_split_among_threads_agrees(name, threads, monkeypatch):
 @pytest.mark.parametrize("name", BATCHED)
 def test_bytes_do_not_depend_on_the_batch(name):
     check_case(name, cpu(), samples=slice(1, 2))
+
+
+def test_folding_bytes_takes_away_no_tactic_that_an_engine_may_name():
+    net, isa = Net(), next(each for each in FOREIGN if each.has("avx512vnni"))
+    graph = net.graph(net.MatMulInteger(net.input("x", [4, 64], U8), np.ones((64, 16), np.int8)))
+    (layer,) = Lowerer(graph).lower({"x": (4, 64)}).layers
+    offered = CpuBackend(Segments(1), 1, isa).tactics(layer)
+    assert {f"matmul_u8s8_{rows}x16_l2_{isa.name}" for rows in (10, 12, 14)} < set(offered)
 
 
 def undefined_symbols(assembly):

@@ -4,6 +4,7 @@ import pytest
 from halfstep.backends.cpu.backend import CpuBackend
 from halfstep.backends.cpu.isa import host_isas
 from halfstep.backends.cpu.kernels import inner_product
+from halfstep.backends.cpu.weights import CpuWeights
 from halfstep.backends.segments import Segments
 from halfstep.layers.tensor import F32
 from halfstep.lowering.lower import Lowerer
@@ -34,7 +35,7 @@ def multiplied(x, w, isa):
 
 def is_accepted(w):
     panels = np.pad(w, ((0, 1), (0, 0))).reshape(1, K + 1, -1, 32, 1).transpose(0, 2, 1, 3, 4)
-    return inner_product.balanced(panels, K + 1, inner_product.Parts.of(N, K + 1), np.empty).size > 0
+    return inner_product.balanced(panels, K + 1, inner_product.Parts.of(N, K + 1), np.empty) is not None
 
 
 def assert_accurate(x, w, isa):
@@ -101,6 +102,20 @@ def test_a_huge_value_spoils_neither_other_rows_nor_a_column_that_ignores_it(k, 
     assert_accurate(x, w, isa)
     is_clean = np.abs(x).max(axis=1) < 100
     np.testing.assert_array_equal(multiplied(x, w, isa)[is_clean], clean[is_clean])
+
+
+def test_whole_numbers_give_exact_sums():
+    x, w = np.rint(5000 * draw(9, K)), np.rint(draw(K, N, seed=1) * 4 + 0.5) * 2 - 1
+    assert is_accepted(w)
+    np.testing.assert_array_equal(multiplied(x, w, ISAS[-1]), x.astype(float) @ w)
+
+
+def test_unsuited_weights_are_judged_once_and_keep_no_memory():
+    store, source, spoiled = CpuWeights(), draw(4), []
+    store.allocate((16,), F32)
+    for _ in range(2):
+        assert store.hold_if_suited(source, "layout", lambda: spoiled.append(store.allocate((64,), F32))) is None
+    assert [each.ctypes.data for each in spoiled] == [store.allocate((16,), F32).ctypes.data]
 
 
 def test_a_row_gives_the_same_bits_alone_as_in_any_tile():

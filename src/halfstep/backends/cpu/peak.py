@@ -169,9 +169,8 @@ def multiplies_of(layer: Layer, tactic: str, isa: Isa) -> tuple[Microkernel, flo
         return arithmetic_of(layer, isa).ukernel, layer.macs
     ukernels = microkernels_for(layer.inputs[0].dtype, layer.inputs[1].dtype, isa)
     unnamed = FLOAT if isinstance(layer.core, Depthwise) else ukernels[0]
-    ukernel = next(
-        (each for each in (*ukernels, FLOAT, WORDS, CLIPPED, INNER_PRODUCT) if each.name in tactic.split("_")), unnamed
-    )
+    words = [word.partition("x")[0] for word in tactic.split("_")]  # A folded microkernel has its plain one's peak.
+    ukernel = next((each for each in (*ukernels, FLOAT, WORDS, CLIPPED, INNER_PRODUCT) if each.name in words), unnamed)
     if isinstance(layer.core, Convolution):
         return ukernel, layer.macs * winograd.share_of_multiplies(layer, tactic, isa)
     return ukernel, layer.macs

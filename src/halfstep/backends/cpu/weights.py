@@ -12,6 +12,7 @@ from halfstep.ir.sizes.arithmetic import round_up
 
 _HUGE_PAGE = 2 << 20
 _SLAB_BYTES = 16 << 20
+_UNSUITED = np.empty(0)  # It never dies, so the store remembers the verdict.
 
 Allocator = Callable[[Shape, np.dtype], np.ndarray]
 
@@ -40,6 +41,21 @@ class CpuWeights(WeightStore[np.ndarray]):
             return stored
 
         return self.hold(source, layout, copy)
+
+    def hold_if_suited(
+        self, source: np.ndarray, layout: Hashable, pack: Callable[[], np.ndarray | None]
+    ) -> np.ndarray | None:
+        """`pack` gives None for weights that do not suit its kernel. What it allocated is then free again."""
+
+        def attempt() -> np.ndarray:
+            free = self._free
+            if (packed := pack()) is not None:
+                return packed
+            self._free = free
+            return _UNSUITED
+
+        held = self.hold(source, layout, attempt)
+        return None if held is _UNSUITED else held
 
     def start_afresh(self) -> None:
         """Keep what is packed next apart from what was packed so far, so that either can be freed alone."""

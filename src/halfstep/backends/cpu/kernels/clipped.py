@@ -24,6 +24,7 @@ from halfstep.layers.tensor import I8, I16, I32, I64, U8
 
 _MOST_IN_A_LANE = 128
 _LARGEST_EXCESS = _MOST_IN_A_LANE // 2  # A larger one is listed twice, so that any two fit 16 bits.
+_LARGEST_MEAN_WEIGHT = 40  # Past it, the excess adds half to the weights' bytes, and takes most of the time saved.
 _ROWS = 32  # The bytes of a vector: so many rows are transposed together.
 _HALF = 16  # The bytes that a shuffle of x86 stays within.
 _SUMS = _ROWS // 4  # The sums in a vector.
@@ -31,6 +32,7 @@ _PLACE_UNIT = 8  # A place counts in the largest unit that an address can be sca
 LONGEST_K = (1 << 16) * _PLACE_UNIT // _ROWS
 _WORDS_AHEAD = 512
 _WEIGHTS_AT_ONCE = 1 << 18
+_ROWS_SAMPLED = 32
 _RECORD = np.dtype([("places", "<u2", 4), ("excess", "i1", 4), ("column", "<i4")])
 """Four of one column's excesses."""
 
@@ -75,6 +77,12 @@ def _widened(words: Value) -> Value:
     name = "llvm.x86.avx512.pmaddw.d.512" if words.width == 32 else "llvm.x86.avx2.pmadd.wd"
     sums, ones = words.bits_as(I32), words.code.value(1, I16).spread(words.width)
     return sums.like(words.code.call(name, sums.raw.type, words, ones))
+
+
+def has_little_excess(weights: np.ndarray) -> bool:
+    """Judged by some of the rows. Trained weights have a mean size near 25, and evenly spread ones 64."""
+    some = weights[:: 1 + len(weights) // _ROWS_SAMPLED]
+    return bool(np.abs(some, dtype=I16).mean() <= _LARGEST_MEAN_WEIGHT)
 
 
 def with_excess(packed: np.ndarray, allocate: Allocator) -> np.ndarray:

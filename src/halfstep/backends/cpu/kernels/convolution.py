@@ -19,7 +19,7 @@ from halfstep.backends.cpu.kernels.inner_product import INNER_PRODUCT
 from halfstep.backends.cpu.kernels.microkernel import FoldedMicrokernel
 from halfstep.backends.cpu.kernels.packing import Matrices, weight_arguments
 from halfstep.backends.cpu.kernels.staging import staged_pitch
-from halfstep.backends.cpu.kernels.tactics import Tactic, tactics_of
+from halfstep.backends.cpu.kernels.tactics import Tactic, plain_tactic, tactics_of
 from halfstep.backends.cpu.kernels.window import halo_of, tap_offsets, window_origins
 from halfstep.backends.cpu.kernels.winograd import launches as winograd
 from halfstep.backends.cpu.launch import (
@@ -153,7 +153,7 @@ def _launch(placed: PlacedLayer, operands: _Operands, tactic: Tactic, machine: M
     matrices = Matrices(placed.layer, (count, columns, taps, operands.run), operands.weights)
     arguments = weight_arguments(matrices, tactic, run, operands.zero_point, machine.weights)
     if arguments is None:
-        return _launch(placed, operands, next(iter(tactics_of(placed.layer, machine.isa).values())), machine)
+        return _launch(placed, operands, plain_tactic(placed.layer, machine.isa), machine)
     arguments |= {
         "first_columns": offsets(operands.outers, operands.matrix_steps) * round_up(columns, tile.columns),
         "k": k,

@@ -113,8 +113,8 @@ class Parts(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def balanced(packed: np.ndarray, length: int, parts: Parts, allocate: Allocator) -> np.ndarray:
-    """From [matrix, panel, K, NR, 1], for slices of a length. It is empty if the weights do not suit the kernel."""
+def balanced(packed: np.ndarray, length: int, parts: Parts, allocate: Allocator) -> np.ndarray | None:
+    """From [matrix, panel, K, NR, 1], for slices of a length. None if the weights do not suit the kernel."""
     k, width = packed.shape[2:4]
     whole = allocate((parts.products + parts.packed_columns * divide_up(k, length),), F32)
     whole[: parts.gains].reshape(packed.shape)[...] = packed
@@ -134,7 +134,7 @@ def balanced(packed: np.ndarray, length: int, parts: Parts, allocate: Allocator)
             for faint, most in _MOST_FAINT_WEIGHTS.items()
         ]
         if not sizes.max() < _FAR_SCALE**0.5 or np.min(spare) < 0:
-            return np.empty(0, F32)
+            return None
         scales = _power_of_two_near(sizes.clip(np.finfo(F32).tiny))
         panel /= scales
         factors[index] = np.where(sizes, scales, 0)

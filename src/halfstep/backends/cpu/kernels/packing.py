@@ -32,28 +32,42 @@ def weight_arguments(
     (ukernel, (_, width), _, slice_length), (count, columns, taps, _) = tactic, matrices.shape
     source, k = matrices.layer.inputs[1].array, round_up(run * taps, ukernel.k_multiple)
     layout = ukernel.name, columns, width, taps, run, matrices.layer.core.kind
-    packed_columns, hold = count * round_up(columns, width), partial(store.hold, source, layout)
+    packed_columns = count * round_up(columns, width)
+    parts = inner_product.Parts.of(packed_columns, k)
 
     def panels() -> np.ndarray:
         return pack(matrices.arranged(), run, ukernel, width)
 
+    def balanced() -> np.ndarray | None:
+        if are_whole_numbers(source):
+            return None
+        return inner_product.balanced(panels(), slice_length or k, parts, store.allocate)
+
+    def with_excess() -> np.ndarray | None:
+        return clipped.with_excess(panels(), store.allocate) if clipped.has_little_excess(source) else None
+
     found: dict[str, Argument]
     if ukernel is inner_product.INNER_PRODUCT:
-        parts = inner_product.Parts.of(packed_columns, k)
-        packed = hold(lambda: inner_product.balanced(panels(), slice_length or k, parts, store.allocate))
-        if not packed.size:
-            return None
-        found = {"weights": packed, **parts._asdict()}
+        packed, found = store.hold_if_suited(source, layout, balanced), parts._asdict()
     elif ukernel is clipped.CLIPPED:
-        found = {"weights": hold(lambda: clipped.with_excess(panels(), store.allocate)), "excess": packed_columns * k}
+        packed = store.hold_if_suited(source, layout, with_excess) if k <= clipped.LONGEST_K else None
+        found = {"excess": packed_columns * k}
     else:
-        found = {"weights": store.packed(source, layout, panels)}
+        packed, found = store.packed(source, layout, panels), {}
+    if packed is None:
+        return None
+    found["weights"] = packed
     if zero_point:
         terms = partial(_zero_point_terms, matrices, zero_point, width)
         found["starts"] = store.packed(source, (layout, zero_point), terms)
     elif slice_length:
         found["starts"] = np.zeros(packed_columns, ukernel.sums)
     return found
+
+
+def are_whole_numbers(weights: np.ndarray) -> bool:
+    """A plain product of such floats is exact for whole inputs, which a model that counts or hashes relies on."""
+    return all(np.array_equal(each, np.rint(each)) for each in weights)
 
 
 def pack(weights: np.ndarray, run: int, ukernel: Microkernel, width: int) -> np.ndarray:

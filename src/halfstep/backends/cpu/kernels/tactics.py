@@ -67,6 +67,11 @@ def tactics_of(layer: Layer, isa: Isa) -> dict[str, Tactic]:
     return _offered("matmul", x.dtype, w.dtype, w.shape[:-3:-1], isa)
 
 
+def plain_tactic(layer: Layer, isa: Isa) -> Tactic:
+    """The likeliest of those that suit any weights."""
+    return next(each for each in tactics_of(layer, isa).values() if each.ukernel not in (CLIPPED, INNER_PRODUCT))
+
+
 @size_cache(maxsize=1024)
 def _offered(kind: str, left: np.dtype, right: np.dtype, shape: Shape, isa: Isa) -> dict[str, Tactic]:
     """`shape` is the weights': the columns, the channels, and any sides of the window."""
@@ -79,7 +84,8 @@ def _offered(kind: str, left: np.dtype, right: np.dtype, shape: Shape, isa: Isa)
         levels = (1, 2) if weight_bytes <= level2_bytes() / 4 else (2, 1) if weight_bytes <= level2_bytes() else (2,)
         can_slice = rank == 0 and not (ukernel.needs_staging(left, k) or isinstance(ukernel, FoldedMicrokernel))
         way = "_direct" if isinstance(ukernel, AmxMicrokernel) and ukernel.is_direct else ""
-        for place, tile in enumerate(_tiles(ukernel, columns, k, isa)[: _TILES_TRIED if rank == 0 else 2 + has_tiles]):
+        is_main = rank == 0 or (ukernel is VNNI and not isa.has("amx-int8"))
+        for place, tile in enumerate(_tiles(ukernel, columns, k, isa)[: _TILES_TRIED if is_main else 2 + has_tiles]):
             name = f"{kind}_{ukernel.name}_{tile.rows}x{tile.columns}"
             # With one panel, each row is read once, whatever the size of a block.
             for level in levels[-1:] if columns <= tile.columns and not has_tiles else levels:
@@ -102,7 +108,7 @@ def _with_fewer_multiplies(left: np.dtype, right: np.dtype, columns: int, k: int
     if not isa.has("avx2"):
         return None
     usual = microkernels_for(left, right, isa)[0]
-    if usual is PAIRS and left == CLIPPED.left and min(columns, k) >= _SMALLEST_CLIPPED and k <= LONGEST_K // 2:
+    if usual is PAIRS and left == CLIPPED.left and min(columns, k) >= _SMALLEST_CLIPPED and k <= LONGEST_K:
         return CLIPPED
     return INNER_PRODUCT if usual is FLOAT and min(columns, k) >= _SMALLEST_INNER_PRODUCT else None
 

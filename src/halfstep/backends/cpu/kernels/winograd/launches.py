@@ -13,6 +13,7 @@ from halfstep.backends.cpu.isa import Isa, level2_bytes
 from halfstep.backends.cpu.kernels.blocking import Problem, cut
 from halfstep.backends.cpu.kernels.epilogue import Epilogue
 from halfstep.backends.cpu.kernels.microkernel import FLOAT, PAIRS, VNNI, WORDS, FoldedMicrokernel, Microkernel, Tile
+from halfstep.backends.cpu.kernels.packing import are_whole_numbers
 from halfstep.backends.cpu.kernels.tactics import microkernels_for
 from halfstep.backends.cpu.kernels.winograd.kernel import (
     CHANNELS_AT_ONCE,
@@ -148,9 +149,11 @@ def _pack_plain(w: np.ndarray, lanes: int, allocate: Allocator) -> np.ndarray:
     return packed
 
 
-def _pack(w: np.ndarray, tactic: _Tactic, allocate: Allocator) -> np.ndarray:
+def _pack(w: np.ndarray, tactic: _Tactic, allocate: Allocator) -> np.ndarray | None:
     """[panel, position, C / depth, NR, depth], unless it is lean."""
     ukernel, shape, (_, width), is_lean = tactic
+    if ukernel.sums == F32 and are_whole_numbers(w):
+        return None
     if is_lean:
         return _pack_plain(w, width, allocate)
     taps = _in_panels(shape.grouped(w), width, ukernel.depth)
@@ -182,7 +185,7 @@ def _holds_every_sum(totals: np.ndarray, dtype: np.dtype, zero_point: int, shape
 
 
 def launch(placed: PlacedLayer, name: str, machine: Machine) -> Launch | None:
-    """None where the weights are so large that some input's sums would not be exact."""
+    """None where a plain product is exact and this would not be: for large bytes, or floats that are whole numbers."""
     layer, core, x, lanes = placed.layer, placed.layer.core, placed.inputs[0], machine.isa.lanes
     assert isinstance(core, Convolution) and x is not None
     ukernel, shape, tile, is_lean = tactic = _offered(layer, machine.isa)[name]
@@ -197,15 +200,16 @@ def launch(placed: PlacedLayer, name: str, machine: Machine) -> Launch | None:
         arguments["starts"] = np.pad(totals.sum(axis=0) * -core.zero_point, (0, lanes)).astype(I32)
         kind = partial(ExactWinograd, has_starts=core.zero_point != 0)
     layout = "winograd", ukernel.name, shape, tile.columns, is_lean
-    arguments["weights"] = machine.weights.hold(w, layout, partial(_pack, w, tactic, machine.weights.allocate))
+    packed = machine.weights.hold_if_suited(w, layout, partial(_pack, w, tactic, machine.weights.allocate))
+    if packed is None:
+        return None
+    arguments["weights"] = packed
     if ukernel.sums == F32:
         arguments["gains"] = machine.weights.packed(w, ("gains", lanes), lambda: np.pad(channel_gains(w), (0, lanes)))
         arguments |= {"tap_table": shape.tap_table(), "filter_size": w[0].size}
         # Plain weights are seldom read, so they lie apart from those that each run streams through.
         arguments["plain_weights"] = (
-            arguments["weights"]
-            if is_lean
-            else machine.weights.hold(w, ("plain", lanes), lambda: _pack_plain(w, lanes, np.empty))
+            packed if is_lean else machine.weights.hold(w, ("plain", lanes), lambda: _pack_plain(w, lanes, np.empty))
         )
     epilogue = Epilogue.bound(placed, channels_last, 0, arguments)
     unroll = ukernel.unroll_for(ukernel.padded_run(shape.k) // ukernel.depth, tile, machine.isa)

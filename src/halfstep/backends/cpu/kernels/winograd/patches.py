@@ -18,7 +18,7 @@ from halfstep.backends.cpu.codegen.convert import convert
 from halfstep.backends.cpu.launch import Argument, KernelCode
 from halfstep.backends.strided import Strided
 from halfstep.ir.graph import Shape
-from halfstep.ir.sizes.arithmetic import arange, divide_up
+from halfstep.ir.sizes.arithmetic import arange, divide_up, smallest
 from halfstep.ir.sizes.caches import size_cache
 from halfstep.layers.kinds import Window
 from halfstep.layers.tensor import F32, I64
@@ -112,9 +112,15 @@ class PatchShape:
 
 
 def _counts(axes: tuple[Axis, ...], dilations: Shape, shape: Shape) -> list[int]:
-    """A patch's outputs are as far apart as its taps, so that many patches interleave."""
-    steps = [dilation if axis.m > 1 else 1 for axis, dilation in zip(axes, dilations, strict=True)]
-    return [divide_up(extent, axis.m * step) * step for axis, step, extent in zip(axes, steps, shape[2:], strict=True)]
+    return [_count(axis.m, *each) for axis, *each in zip(axes, dilations, shape[2:], strict=True)]
+
+
+def _count(m: int, dilation: int, extent: int) -> int:
+    """A patch's outputs are as far apart as its taps, so that many patches interleave. None starts past the end."""
+    if 1 in (m, dilation):
+        return divide_up(extent, m)
+    whole, rest = divmod(extent, m * dilation)
+    return whole * dilation + smallest(rest, dilation)
 
 
 @size_cache(maxsize=64)
