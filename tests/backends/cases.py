@@ -493,9 +493,9 @@ _add("winograd-edges-strided", convolution, (2, 9, 12, 19), 8, (3, 3), strides=[
 _add("winograd-columns", convolution, (2, 9, 11, 3), 8, (5, 1), dilations=[2, 1], pads=[3, 0, 4, 0])
 _add("winograd-extremes", extreme_patches, 114)
 _add("winograd-past-its-range", extreme_patches, 115)
-_add("conv-wide", convolution, (2, 123, 7, 6), 196, (3, 3), dtypes=(F32, U8), zero=9, strides=[2, 1], **_SAME)
-_add("conv-wide-groups", convolution, (2, 100, 5, 9), 194, (2, 1), dtypes=(F16, U8), group=2)
-_add("linear-wide", linear, (3, 23, 100), 113, dtypes=(F32, U8), zero=128, batch=(3,))
+_add("wide-conv", convolution, (2, 123, 7, 6), 196, (3, 3), dtypes=(F32, U8), zero=9, strides=[2, 1], **_SAME)
+_add("wide-groups", convolution, (2, 100, 5, 9), 194, (2, 1), dtypes=(F16, U8), group=2)
+_add("wide-linear", linear, (3, 23, 100), 113, dtypes=(F32, U8), zero=128, batch=(3,))
 _add("linear-deep", linear, (19, 1024), 70, dtypes=(F32, U8, BF16), zero=3)
 _add("linear", linear, (2, 7, 67), 47, dtypes=(F32, U8, F16, BF16), zero=200)
 _add("linear-one-row", linear, (1, 1), 3, dtypes=(F32, I8), zero=127)
@@ -597,11 +597,13 @@ _add("integer-conversions", integer_conversions)
 _add("quantisation", quantisation)
 _add("recurrent", recurrent, dtypes=(U8, F16))
 
-CASE_NAMES = tuple(_BUILDERS)
+WIDE_CASE_NAMES = tuple(name for name in _BUILDERS if name.startswith("wide-"))
+"""Large enough for the CPU's inner product and clipped weights. They would teach little about other kernels."""
+CASE_NAMES = tuple(name for name in _BUILDERS if name not in WIDE_CASE_NAMES)
 BY_INSTRUCTION_SET = (
     *("conv-pointwise-uint8", "linear-largest-sums", "linear-fp16", "linear-bf16", "depthwise-largest-sums"),
     *("transposes-uint8", "exact-functions", "conversions-fp16", "conversions-bf16", "quantisation"),
-    *("conv-wide", "conv-wide-uint8", "winograd-edges-uint8", "blocks-zero-points-fp16"),
+    *("winograd-edges-uint8", "blocks-zero-points-fp16"),
 )
 """The cases whose code differs most among instruction sets."""
 

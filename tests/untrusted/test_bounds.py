@@ -9,7 +9,7 @@ import pytest
 import halfstep
 from halfstep.backends.cpu.backend import CpuBackend
 from halfstep.layers.tensor import F32, Tensor
-from tests.backends.cases import CASE_NAMES
+from tests.backends.cases import CASE_NAMES, WIDE_CASE_NAMES
 from tests.backends.checks import check_case
 from tests.backends.cpu.instructions import emulating
 from tests.backends.cpu.test_cpu_bands import check_bands_with_a_free_batch
@@ -67,6 +67,20 @@ def test_every_tactic_at_sizes_that_it_was_not_lowered_for(name, isa, side, thre
     monkeypatch.setattr("halfstep.backends.cpu.launch._CYCLES_PER_TASK", 1)
     kernels.guard_buffers(monkeypatch, None if isa.has("amx-int8") else side)
     check_case_at_other_sizes(name, cpu(isa, threads))
+
+
+class FewerMultiplies(CpuBackend):
+    def tactics(self, layer):
+        offered = super().tactics(layer)
+        return [each for each in offered if "_f32fip_" in each or "_u8s8clip_" in each][:1] or offered[:1]
+
+
+@pytest.mark.parametrize("isa", [isa for isa in ISAS if isa.name in ("avx2", "avx512")], ids=lambda isa: isa.name)
+@pytest.mark.parametrize("name", WIDE_CASE_NAMES)
+def test_the_inner_product_and_clipped_weights_at_other_sizes(name, isa, monkeypatch):
+    monkeypatch.setattr("halfstep.backends.cpu.launch._CYCLES_PER_TASK", 1)
+    kernels.guard_buffers(monkeypatch, "after")
+    check_case_at_other_sizes(name, partial(FewerMultiplies, threads=2, isa=isa))
 
 
 @pytest.mark.parametrize("name", ["conv-stem-uint8", "conv-lines-uint8"])
