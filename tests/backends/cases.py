@@ -283,7 +283,7 @@ def group_norms(c):
         x, channels = c.Add(c.floats(*shape), 3.0), shape[1]
         c.keep(c.GroupNormalization(x, c.weight(channels), c.weight(channels), num_groups=groups))
         grouped = c.InstanceNormalization(c.Reshape(x, [0, groups, -1]), c.weight(groups), c.weight(groups))
-        c.keep(c.Relu(c.Reshape(grouped, c.Shape(x))))
+        c.keep(c.Relu(c.Reshape(grouped, [0, channels, -1, *shape[3:]])))
 
 
 def special_rows(c):
