@@ -104,6 +104,12 @@ def test_a_huge_value_spoils_neither_other_rows_nor_a_column_that_ignores_it(k, 
     np.testing.assert_array_equal(multiplied(x, w, isa)[is_clean], clean[is_clean])
 
 
+def test_a_column_that_ignores_several_huge_values_is_not_spoiled():
+    x, w = draw(9, K), draw(K, N, seed=1)
+    x[:, :4], w[:4, 0] = 1e9, 0
+    assert_accurate(x, w, ISAS[-1])
+
+
 def test_whole_numbers_give_exact_sums():
     x, w = np.rint(5000 * draw(9, K)), np.rint(draw(K, N, seed=1) * 4 + 0.5) * 2 - 1
     assert is_accepted(w)

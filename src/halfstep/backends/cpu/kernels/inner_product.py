@@ -34,8 +34,8 @@ _SHARES = 16  # A row's energy is summed in so many parts, by the remainder of e
 _FEWEST_STRONG_SHARES = 4
 _FAINT_SHARE = 2.0**-10  # Of their mean energy.
 # Sizes, as fractions of a column's mean, and how many of its weights may be smaller, beside a few that chance explains.
-_MOST_FAINT_WEIGHTS = {2.0**-10: 0.01, 2.0**-4: 0.5}
-_FAINT_BY_CHANCE = 3
+_MOST_FAINT_WEIGHTS = {2.0**-18: 0, 2.0**-10: 0.01, 2.0**-4: 0.5}
+_FAINT_BY_CHANCE = _FEWEST_STRONG_SHARES - 1  # So no column ignores all the strong values of a row.
 _ENERGY_RANGE = 2.0**100  # Beyond it, squares may have overflowed or vanished.
 _FAR_SCALE = 2.0**64
 
