@@ -107,6 +107,14 @@ def test_padding_that_is_the_same_for_every_query_is_left_out_with_no_bit_change
     np.testing.assert_array_equal(skipping, check(case))
 
 
+@pytest.mark.parametrize("divisor", [6.0, -0.3, np.linspace(1, 9, 20, dtype=F32)], ids=["root", "negative", "by key"])
+def test_scores_may_be_divided(divisor):
+    c = Case()
+    q, k, v = (c.floats(1, 2, 20, 12) for _ in range(3))
+    c.keep(c.MatMul(c.Softmax(c.Div(c.MatMul(q, c.Transpose(k, perm=[0, 1, 3, 2])), divisor)), v))
+    check(c)
+
+
 def test_a_group_whose_heads_have_their_own_masks_takes_the_keys_that_any_sees():
     check(grouped(40, 80, np.stack([causal(40, 80, -np.inf), causal(40, 80, 0), causal(40, 80, LOWEST)])))
 

@@ -1,8 +1,11 @@
 """An attention layer's tensors as both kernels see them. Heads that share keys and values are one, with more rows."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import numpy as np
 
 from halfstep.backends.cpu.codegen.code import Pointer, Value
 from halfstep.backends.cpu.kernels.attention.softmax import Scores
@@ -13,6 +16,7 @@ from halfstep.backends.layout import PlacedLayer
 from halfstep.backends.strided import Strided
 from halfstep.ir.sizes.arithmetic import is_fixed
 from halfstep.ir.sizes.terms import same
+from halfstep.layers.expression import Formula, Step
 from halfstep.layers.kinds import Attention
 
 
@@ -28,6 +32,17 @@ class Operands(NamedTuple):
 def row_at(code: KernelCode, tensor: Access, outer: Value, position: Value) -> Pointer:
     """One key or value."""
     return tensor.start(code, outer) + position * code.number(f"{tensor.name}.stride")
+
+
+def _without_divisions(formula: Formula, operands: Sequence[Strided]) -> Formula:
+    """A division by a constant, such as the root of a head's size, becomes a product, which is quicker."""
+    steps = list(formula.steps)
+    for position, (op, args, dtype, _) in enumerate(formula.steps):
+        if op == "div" and sum(step.args.count(args[1]) for step in steps) == 1 and steps[args[1]].op == "load":
+            data = operands[int(steps[args[1]].number)].buffer.data
+            if isinstance(data, np.ndarray) and data.size == 1 and 1e-6 < abs(data.item()) < 1e6:
+                steps[position], steps[args[1]] = Step("mul", args, dtype), Step("literal", (), dtype, 1 / data.item())
+    return Formula(tuple(steps), formula.results)
 
 
 @dataclass(frozen=True)
@@ -100,7 +115,7 @@ class Heads:
             for name, place in [("q", self.q), *((f"mask{index}", mask) for index, mask in enumerate(self.masks))]
         )
         k, v = bind_right("k", self.k, arguments), bind_right("v", self.v, arguments)
-        scores = Scores(self.core.scores, tuple(bound_masks))
+        scores = Scores(_without_divisions(self.core.scores, self.masks), tuple(bound_masks))
         return Operands(q, k, v, scores, self.core.zero_nan, self.epilogue(arguments))
 
     def epilogue(self, arguments: dict[str, Argument]) -> Epilogue:
