@@ -325,6 +325,37 @@ def test_the_data_decides_branches_and_sizes_with_no_leak_or_bad_access(tmp_path
     assert_same(driver, engine.run, feeds, close=True, under=valgrind(), threads=2)
 
 
+def loops_model():
+    """A Scan, and a Loop that swaps its two tensors and stacks one until the data or its limit ends it."""
+    net = Net()
+    x, goes_on = net.input("x", ["batch", "length", 2]), net.input("goes_on", [], np.bool_)
+    body = bodies.Body(net)
+    total = body.Add(body.input("total"), body.input("row"))
+    ways = {"scan_input_axes": [1], "scan_input_directions": [1], "scan_output_axes": [-1]}
+    start = net.ReduceMax(x, [1], keepdims=0)
+    last, sums = net.Scan(start, x, body=body.of(total, total), num_scan_inputs=1, outputs=2, **ways)
+    body = bodies.Body(net, loop=True)
+    a, b = body.input("a"), body.input("b")
+    grown = body.Add(body.Add(a, a), body.Cast(body.step, to=onnx.TensorProto.FLOAT))
+    step = body.of(body.Less(body.ReduceMax(grown, keepdims=0), 30.0), b, grown, a)
+    *_, final, stacked = net.Loop(np.int64(5), goes_on, last, start, body=step, outputs=3, name="doubling")
+    sizes = [(2, 3, 0.1, True), (1, 1, 4, True), (3, 2, 99, True), (2, 3, 1, False)]
+    feeds = [
+        {"x": (1 + net.random.random((batch, length, 2), np.float32) / 9) * scale, "goes_on": np.array(first)}
+        for batch, length, scale, first in sizes
+    ]
+    return net.model(sums, final, net.Neg(stacked)), feeds
+
+
+def test_loops_carry_scan_and_stack_with_no_leak_or_bad_access(tmp_path):
+    model, (*feeds, stopped) = loops_model()
+    engine = decoders.untuned(model)
+    driver = Driver(exported(engine, tmp_path / "loops", target="x86-64-v3" if is_x86 else None))
+    steps = [len(each[2]) for each in assert_same(driver, engine.run, feeds, close=True, under=valgrind())]
+    assert steps[0] == 5 > steps[1] > steps[2] == 1
+    assert driver.run([stopped.values()]) == [BAD_VALUE] and "'doubling' (Loop) took no step" in driver.process.stderr
+
+
 @pytest.mark.skipif(not is_x86, reason="It needs x86")
 def test_an_x86_level_runs_there_and_is_refused_below(vision, tmp_path):
     engine, feeds, _ = vision
@@ -359,7 +390,13 @@ def _foreign(net, x):
 
 def _loop(net, x):
     body = bodies.Body(net, loop=True)
-    step = body.of(body.condition, body.Tanh(body.input("carried", [4])))
+    step = body.of(body.condition, body.Tanh(x))
+    return net.Loop(net.input("steps", [], np.int64), None, body=step, name="culprit")
+
+
+def _growing(net, x):
+    body = bodies.Body(net, loop=True)
+    step = body.of(body.condition, body.Concat(body.input("carried"), x, axis=0))
     return net.Loop(net.input("steps", [], np.int64), None, x, body=step, name="culprit")
 
 
@@ -368,7 +405,13 @@ def _unbounded(net, x):
 
 
 @pytest.mark.parametrize(
-    ("write", "cause"), [(_foreign, "ONNX Runtime"), (_loop, "loop"), (_unbounded, "nothing bounds")]
+    ("write", "cause"),
+    [
+        (_foreign, "ONNX Runtime"),
+        (_loop, "no constant limit"),
+        (_growing, "changes the shape"),
+        (_unbounded, "nothing bounds"),
+    ],
 )
 def test_what_c_cannot_run_is_refused_by_name(write, cause, tmp_path):
     net = Net()

@@ -27,7 +27,7 @@ from tests.backends.cuda.free_cases import FREE_CASES
 from tests.backends.cuda.models import classifier, embedding, linear
 from tests.backends.cuda.test_cuda_shapes import free_case
 from tests.backends.overflows import perceptron, rows_of
-from tests.export.test_c_library import detector_model
+from tests.export.test_c_library import detector_model, loops_model
 from tests.models import Net
 from tests.runtime.state import decoders
 
@@ -258,6 +258,17 @@ def test_each_kernel_serves_every_size(name, export, emulator):
     engine = open_engine(replace(file, metadata=Metadata(shapes=shapes_of(feeds[0]))), Target("cuda", 1))
     prepare_programs(compiler_of(engine))
     assert_same_work(emulator, export(engine).run, engine.run, feeds)
+
+
+def test_loops_carry_scan_and_stack(export, emulator):
+    if emulator:
+        skip_unless_all()
+    model, (*feeds, _) = loops_model()
+    engine = untuned(model, feeds[0])
+    library = export(engine)
+    for feed in feeds:
+        assert_equal(library.run(feed), engine.run(feed))
+        assert_equal(library.run_on_host_arrays(feed), engine.run(feed))
 
 
 def test_a_detector_ends_with_nms(export, emulator):

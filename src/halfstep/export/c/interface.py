@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from halfstep.errors import ModelError
+from halfstep.export.c.slots import MOST_RANK
 from halfstep.ir.feeds import format_shape
 from halfstep.ir.graph import Graph, Shape, TensorSpec
 from halfstep.ir.state import state_pairs
@@ -11,7 +12,6 @@ from halfstep.lowering.state.groups import Change, Group, StatePlan
 from halfstep.runtime.compiler import Compiler
 from halfstep.runtime.state.step_compiler import StepCompiler
 
-MOST_RANK = 8
 _NO_LIMIT = 2**62
 
 

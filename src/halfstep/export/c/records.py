@@ -8,8 +8,8 @@ from halfstep.backends.base import Program
 from halfstep.backends.cpu.runtime.size_program import SizeProgram
 from halfstep.backends.executor import index_error
 from halfstep.export.c.backend import LibraryBackend, Record, Table
-from halfstep.export.c.interface import MOST_RANK
-from halfstep.export.c.steps import Kind, Slot, Step
+from halfstep.export.c.slots import MOST_RANK, Slot
+from halfstep.export.c.steps import Kind, Step
 from halfstep.ir.sizes.terms import Size, Term
 from halfstep.layers.tensor import I64
 
@@ -23,7 +23,7 @@ class Records:
             record = {"kind": step.kind, "target": step.target, "counts": step.counts, "programs": len(step.programs)}
             record["first_program"] = len(programs)
             spans = {"reads": self.weights.words(step.reads), "writes": self.weights.words(step.writes.values())}
-            self.steps.append(record | spans)
+            self.steps.append(record | spans | ({"loop": step.loop.record(self.weights)} if step.loop else {}))
             for program in step.programs:
                 tables = backend.tables(program, [*step.writes])
                 programs.append([self._program(step, program, table) for table in tables])

@@ -1,7 +1,7 @@
 """An engine as numbered steps over numbered tensors, with every program that its range of shapes needs.
 
-A library cannot compile. So shapes from across the range are followed down both branches of each If, with several
-values for each size that the data decides, and a region gets a program for whatever reaches it.
+A library cannot compile. So shapes from across the range are followed through loops and down both branches of each If,
+with several values for each size that the data decides, and a region gets a program for whatever reaches it.
 """
 
 from collections import Counter
@@ -15,7 +15,9 @@ import numpy as np
 from halfstep.backends.base import Program
 from halfstep.errors import DataError, ModelError
 from halfstep.export.c.backend import LibraryBackend
-from halfstep.export.c.interface import MOST_RANK, Interface
+from halfstep.export.c.interface import Interface
+from halfstep.export.c.loops import NO_SLOT, Loop
+from halfstep.export.c.slots import Slots
 from halfstep.ir.graph import Graph, Shape, TensorSpec
 from halfstep.ir.onnx.nodes import describe
 from halfstep.ir.sizes.solving import at_shapes
@@ -49,15 +51,9 @@ class Kind(IntEnum):
     BRANCH = 1
     JOIN = 2
     """Ends a branch. The tensors that it reads become those that it writes."""
-
-
-@dataclass
-class Slot:
-    name: str
-    dtype: np.dtype | None = None
-    """None if no case has reached it."""
-    rank: int = 0
-    constant: np.ndarray | None = None
+    ENTER = 3
+    REPEAT = 4
+    """The body of a Loop or a Scan lies between these two."""
 
 
 @dataclass
@@ -67,6 +63,7 @@ class Step:
     writes: dict[str, int]
     target: int = 0
     counts: int = 0
+    loop: Loop | None = None
     compiler: GraphCompiler | None = None
     programs: dict[Program, Shapes] = field(default_factory=dict)
     """Each with the shapes for which it was made."""
@@ -78,7 +75,7 @@ class StepPlanner:
         assert isinstance(engine.backend, LibraryBackend)
         self._engine, self._backend, graph = engine, engine.backend, engine.file.graph
         self.steps: list[Step] = []
-        self.slots: list[Slot] = []
+        self.slots = Slots()
         self._failure: Exception | None = None
         self._is_certain = True
         if (network := engine.first_network()) is None:
@@ -89,9 +86,9 @@ class StepPlanner:
         if in_place := interface.append_in_place(engine, self.tuned):
             prepared = {each.program: _hints(each.input_shapes) for each in in_place.programs.guarded}
             first, graph, start = in_place, in_place.step_graph.graph, in_place.by_name(next(iter(prepared.values())))
-        scope = {spec.name: self._new_slot(spec.name) for spec in interface.fed}
+        scope = {spec.name: self.slots.add(spec.name) for spec in interface.fed}
         for spec in interface.fed:
-            self._describe(scope[spec.name], spec.dtype, len(start[spec.name]))
+            self.slots.describe(scope[spec.name], spec.dtype, len(start[spec.name]))
 
         flow, outputs = engine.flow and engine.flow.runner.flow, [*interface.outputs, *interface.next_state]
         reads = [scope[spec.name] for spec in graph.inputs]
@@ -104,8 +101,7 @@ class StepPlanner:
             cases += self._after(step, dict(zip(reads, shapes, strict=True)) | {_IS_AT_BOUNDS: (1,)}, shapes)
         if flow:
             cases = self._walk(replace(flow, steps=flow.steps[1:]), scope, cases)
-        if not cases:
-            raise self._failure or ModelError(_TOO_MANY_PROGRAMS)
+        self._require(cases)
         tensors = dict(zip(_names(graph.outputs), flow.results, strict=True)) if flow else {}
         self.results = {name: scope[tensors.get(name, name)] for name in outputs}
         self._check_bounds(cases, reads)
@@ -137,11 +133,14 @@ class StepPlanner:
     def _walk(self, flow: Flow, scope: Scope, cases: list[Case]) -> list[Case]:
         for name in (*(name for step in flow.steps for name in step.reads), *flow.results):
             if name not in scope and (value := flow.graph.constants.get(name)) is not None:
-                scope[name] = slot = self._new_slot(name, value)
-                self._describe(slot, value.dtype, value.ndim)
+                scope[name] = slot = self.slots.add(name, value)
+                self.slots.describe(slot, value.dtype, value.ndim)
                 cases = [case | {slot: value.shape} for case in cases]
         for each in flow.steps:
-            cases = self._region(each, scope, cases) if isinstance(each, Region) else self._branch(each, scope, cases)
+            if isinstance(each, Region):
+                cases = self._region(each, scope, cases)
+            else:
+                cases = (self._branch if each.node.op == "If" else self._loop)(each, scope, cases)
         return cases
 
     def _region(self, region: Region, scope: Scope, cases: list[Case]) -> list[Case]:
@@ -166,12 +165,10 @@ class StepPlanner:
 
     def _branch(self, control: Control, scope: Scope, cases: list[Case]) -> list[Case]:
         node = control.node
-        if node.op != "If":
-            raise ModelError(f"Node {describe(node)} is a loop, which a C library cannot run yet. Unroll it.")
         if sum(step.kind is Kind.BRANCH for step in self.steps) == _MOST_BRANCHES:
             raise ModelError(f"Node {describe(node)} is an If beyond the {_MOST_BRANCHES} that a C library can have.")
         branch = self._add(Kind.BRANCH, [scope[node.inputs[0]]], (), scope)
-        writes = {str(at): self._new_slot(name) for at, name in enumerate(node.outputs)}
+        writes = {str(at): self.slots.add(name) for at, name in enumerate(node.outputs)}
         joins, after = [], []
         for body in (control.bodies["then_branch"], control.bodies["else_branch"]):
             branch.target, inner = len(self.steps), {name: scope[name] for name in _names(body.graph.inputs)}
@@ -180,12 +177,35 @@ class StepPlanner:
             self.steps.append(joins[-1])
             pairs = [*zip(joins[-1].reads, writes.values(), strict=True)]
             for source, slot in pairs if ends else ():
-                self._describe(slot, np.dtype(self.slots[source].dtype), self.slots[source].rank)
+                self.slots.describe_like(slot, source)
             after += [case | {slot: case[source] for source, slot in pairs} for case in ends]
         for join in joins:
             join.target = len(self.steps)
         scope.update(zip(node.outputs, writes.values(), strict=True))
         return after
+
+    def _loop(self, control: Control, scope: Scope, cases: list[Case]) -> list[Case]:
+        node, body, first = control.node, control.bodies["body"], len(self.steps)
+        names = _names(body.graph.inputs)
+        own, outputs = ([*map(self.slots.add, each)] for each in (names[: len(node.inputs)], node.outputs))
+        given = [scope[name] if name else NO_SLOT for name in node.inputs]
+        inner = dict(zip(names, [*own, *map(scope.__getitem__, names[len(own) :])], strict=True))
+        self._require(cases)
+        self.steps.append(Step(Kind.ENTER, [], {}, loop=(loop := Loop(node, self.slots, given, own, outputs))))
+        self._require(ends := self._walk(body, inner, [case | loop.body_shapes(case) for case in cases]))
+        loop.take_results([inner[name] for name in body.results])
+        self.steps[first].target = len(self.steps)
+        self.steps.append(Step(Kind.REPEAT, [], {}, target=first))
+        scope.update(zip(node.outputs, outputs, strict=True))
+        return [
+            case | loop.final_shapes(case, length) | ({_IS_AT_BOUNDS: (0,)} if is_less else {})
+            for case in ends
+            for is_less, length in enumerate(loop.lengths(case))
+        ]
+
+    def _require(self, cases: Sequence[Case]) -> None:
+        if not cases:
+            raise self._failure or ModelError(_TOO_MANY_PROGRAMS)
 
     def _after(self, step: Step, case: Case, shapes: Shapes) -> list[Case]:
         """No case, if the model cannot take the shapes."""
@@ -193,7 +213,7 @@ class StepPlanner:
             return []
         outputs = self._backend.networks[program].outputs
         for name, slot in step.writes.items():
-            self._describe(slot, outputs[name].dtype, len(outputs[name].shape))
+            self.slots.describe(slot, outputs[name].dtype, len(outputs[name].shape))
         sizes = at_shapes([outputs[name].shape for name in step.writes], shapes)
         return [case | dict(zip(step.writes.values(), sizes, strict=True))]
 
@@ -224,22 +244,10 @@ class StepPlanner:
         return program
 
     def _add(self, kind: Kind, reads: list[int], outputs: Sequence[str], scope: Scope) -> Step:
-        writes = {name: self._new_slot(name) for name in outputs}
+        writes = {name: self.slots.add(name) for name in outputs}
         scope.update(writes)
         self.steps.append(Step(kind, reads, writes))
         return self.steps[-1]
-
-    def _new_slot(self, name: str, constant: np.ndarray | None = None) -> int:
-        self.slots.append(Slot(name, constant=constant))
-        return len(self.slots) - 1
-
-    def _describe(self, number: int, dtype: np.dtype, rank: int) -> None:
-        slot = self.slots[number]
-        if slot.dtype is not None and (slot.dtype, slot.rank) != (dtype, rank):
-            raise ModelError(f"Tensor {slot.name!r} changes its rank from call to call, which a C library cannot take.")
-        if rank > MOST_RANK or dtype.hasobject:
-            raise ModelError(f"A C library takes numbers on up to {MOST_RANK} axes, which {slot.name!r} is not.")
-        slot.dtype, slot.rank = dtype, rank
 
 
 def _names(specs: Sequence[TensorSpec]) -> list[str]:

@@ -31,6 +31,9 @@ typedef struct {
 } Binding;
 
 typedef struct { halfstep_tensor tensor; Block now, next; } State;
+typedef struct { int64_t done, most; } Passes;
+/* A tensor as runs along one axis: how many, the bytes between their starts, and those of one position. */
+typedef struct { int64_t count, pitch, step; } Runs;
 
 struct CONTEXT {
     atomic_flag is_in_use;
@@ -38,6 +41,7 @@ struct CONTEXT {
     const Program *programs;
     Block arena, owned[SLOT_COUNT]; /* These and the state's are in the device's memory. */
     Binding bindings[STEP_COUNT];
+    Passes passes[STEP_COUNT];
     halfstep_tensor tensors[SLOT_COUNT], *outputs;
     int has_state;
     State states[FED - INPUTS + 1];
@@ -50,6 +54,10 @@ __attribute__((format(printf, 3, 4))) int fail(Context *context, int status, con
 /* memory.c */
 int reserve_on_host(Context *context, Block *block, size_t bytes);
 size_t bytes_of(const halfstep_tensor *tensor, int64_t slot);
+Runs runs_of(const halfstep_tensor *tensor, int64_t slot, int64_t axis);
+int transfer_runs(Context *context, char *target, int64_t target_pitch, const char *source, int64_t source_pitch,
+                  int64_t bytes, int64_t count);
+int fetch(Context *context, int64_t slot, void *value);
 static inline void copy(void *target, const void *source, size_t bytes) {
     if (bytes && target != source) memcpy(target, source, bytes);
 }
@@ -71,7 +79,6 @@ int check_buffers(Context *context, const halfstep_tensor *inputs, const halfste
 int bind_program(Context *context, const Step *step, Binding *binding, int has_data);
 void link_words(Context *context, Binding *binding);
 int64_t slot_at(const Step *step, int64_t place);
-int fetch(Context *context, int64_t slot, void *value);
 char *home_of(Context *context, const Binding *binding, int64_t place);
 
 /* state.c */
@@ -79,6 +86,11 @@ int take_state(Context *context, const halfstep_tensor *inputs);
 int start_state(Context *context);
 int make_room_in_caches(Context *context, Binding *binding);
 void adopt_state(Context *context);
+
+/* loops.c */
+int shape_body(Context *context, const Loop *loop, Passes *passes);
+void shape_stacks(Context *context, const Loop *loop, int64_t length);
+int take_loop_step(Context *context, int64_t *at);
 
 /* steps.c */
 int find_shapes(Context *context, const halfstep_tensor *inputs, halfstep_tensor *outputs);

@@ -34,12 +34,6 @@ static int try_program(Context *context, Binding *binding, const Program *progra
     }
 }
 
-/* Copies a tensor's one number to the host. */
-int fetch(Context *context, int64_t slot, void *value) {
-    TRY(transfer(context, value, context->tensors[slot].data, SLOTS[slot].element_bytes));
-    return wait_for_device(context);
-}
-
 /* It ends a Slice, so all that are large enough mean the same. */
 static int read_count(Context *context, int64_t slot, int64_t *count) {
     union { int32_t narrow; int64_t wide; } value;

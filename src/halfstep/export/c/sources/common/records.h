@@ -43,12 +43,23 @@ typedef struct {
     union { CpuLaunches cpu; CudaLaunches cuda; };
 } Program;
 
+/* A Loop or a Scan. It names tensors by their slots, and one that it lacks by -1. */
+enum { START, BODY_INPUT, BODY_OUTPUT, FINAL, CARRIED_WORDS };
+enum { WHOLE, SLICE, AXIS, IS_BACKWARDS, SLICED_WORDS };
+typedef struct {
+    int64_t count, first_condition, next_condition, counter;
+    int64_t most_passes; /* Of a Loop, as far as is known without data. */
+    int64_t name;        /* Its offset in the weights. */
+    Span carried, scanned, stacked;
+} Loop;
+
 typedef struct {
     int64_t kind;
-    int64_t target;    /* Where a JOIN goes on, and a BRANCH if its condition is false. */
+    int64_t target;    /* Where a JOIN goes on, and a BRANCH if it is false. An ENTER's REPEAT, and a REPEAT's ENTER. */
     Span reads, writes;
     int64_t counts;    /* So many of a REGION's last reads hold a size. */
     int64_t first_program, programs;
+    Loop loop;         /* An ENTER's. */
 } Step;
 
 /* A tensor that passes between steps. */

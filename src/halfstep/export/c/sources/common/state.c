@@ -46,12 +46,9 @@ static int grow(Context *context, int cache, int64_t needed) {
     TRY(reserve_on_device(context, &state->next, bytes_of(&new, slot) + SLACK));
     new.data = state->next.data;
 
-    int64_t runs = 1, step = SLOTS[slot].element_bytes, used = context->tensors[FIRST_EXTENT + cache].shape[axis - 1];
-    for (int each = 0; each < axis; each++) runs *= old.shape[each];
-    for (int each = axis + 1; each < old.rank; each++) step *= old.shape[each];
-    for (int64_t run = 0; run < runs; run++)
-        TRY(transfer(context, (char *)new.data + run * new.shape[axis] * step,
-                     (char *)old.data + run * old.shape[axis] * step, used * step));
+    Runs runs = runs_of(&old, slot, axis);
+    int64_t used = runs.step * context->tensors[FIRST_EXTENT + cache].shape[axis - 1];
+    TRY(transfer_runs(context, new.data, runs.step * new.shape[axis], old.data, runs.pitch, used, runs.count));
     TRY(wait_for_device(context));
     release_on_device(context, &state->now);
     *state = (State){context->tensors[slot] = new, state->next, {0}};

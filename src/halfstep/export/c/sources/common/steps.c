@@ -38,6 +38,9 @@ static int measure(Context *context, int64_t at, halfstep_tensor *bounds) {
             return otherwise ? then : 0;
         }
         if (step->kind == KIND_JOIN) join(context, step);
+        else if (step->kind == KIND_ENTER) TRY(shape_body(context, &step->loop, context->passes + at));
+        else if (step->kind == KIND_REPEAT)
+            shape_stacks(context, &STEPS[step->target].loop, context->passes[step->target].most);
         else TRY(bind_program(context, step, context->bindings + at, 0));
         at = step->kind == KIND_JOIN ? step->target : at + 1;
     }
@@ -57,11 +60,6 @@ static int run_region(Context *context, const Step *step, Binding *binding) {
     return launch(context, step, binding);
 }
 
-static int read_condition(Context *context, int64_t slot, char *is_true) {
-    if (bytes_of(context->tensors + slot, slot) == 1) return fetch(context, slot, is_true);
-    return fail(context, HALFSTEP_BAD_SHAPE, "An If needs one number as its condition.");
-}
-
 static int take_steps(Context *context) {
     if (!context->has_state) TRY(start_state(context));
     for (int64_t at = 0; at < STEP_COUNT;) {
@@ -71,9 +69,11 @@ static int take_steps(Context *context) {
         } else if (step->kind == KIND_JOIN) {
             join(context, step);
             at = step->target;
+        } else if (step->kind != KIND_BRANCH) {
+            TRY(take_loop_step(context, &at));
         } else {
             char is_true = 0;
-            TRY(read_condition(context, *words_of(step->reads), &is_true));
+            TRY(fetch(context, *words_of(step->reads), &is_true));
             at = is_true ? at + 1 : step->target;
         }
     }
