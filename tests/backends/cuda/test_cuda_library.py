@@ -77,7 +77,13 @@ def skip_unless_all():
 
 def untuned(model, feed, precision="fp32"):
     file = file_of(decoders.untuned(model, "reference", precision))
-    return open_engine(replace(file, metadata=Metadata(precision, shapes=shapes_of(feed))), Target("cuda", 1))
+    return loaded(replace(file, metadata=Metadata(precision, shapes=shapes_of(feed))))
+
+
+def loaded(file):
+    """With the programs that `load` makes, which are the export's too."""
+    prepare_programs(compiler_of(engine := open_engine(file, Target("cuda", 1))))
+    return engine
 
 
 def assert_equal(found, expected):
@@ -148,7 +154,8 @@ def test_tables_constants_and_empty_outputs_follow_the_shape(export, emulator):
         assert_equal(library.run(feed), engine.run(feed))
 
 
-def test_the_engines_tactics_and_chains_are_kept(export, emulator):
+def test_the_engines_tactics_and_chains_are_kept(export, emulator, gpu, monkeypatch):
+    monkeypatch.setattr(gpu, "hardware", gpu.hardware._replace(sm_count=2))
     case, graph = chain_cases.case_named("mlp-int8")
     plain = compiler_of(open_engine(EngineFile(graph), Target("cuda", 1)))
     chain = plain.backend.chains(plain.lower(shapes_of(case.given)))[0]
@@ -255,8 +262,7 @@ def test_each_kernel_serves_every_size(name, export, emulator):
     if emulator:
         skip_unless_all()
     _, file, feeds = free_case(FREE_CASES[name])
-    engine = open_engine(replace(file, metadata=Metadata(shapes=shapes_of(feeds[0]))), Target("cuda", 1))
-    prepare_programs(compiler_of(engine))
+    engine = loaded(replace(file, metadata=Metadata(shapes=shapes_of(feeds[0]))))
     assert_same_work(emulator, export(engine).run, engine.run, feeds)
 
 
