@@ -26,7 +26,7 @@ ONE_FOR_EACH_KERNEL = (
     *("conv-narrow", "winograd-edges-fp32", "winograd-edges-uint8", "linear-deep-fp32", "linear-batched-weights-uint8"),
     *("depthwise-3x3-uint8", "average-pool-fp32", "transposes-uint8", "short-rows", "reduce-mean-uint8", "gather-fp32"),
     *("resize-linear-fp32", "batched-fp32", "attention-added-mask-fp16", "grid-sample-border", "deformable-odd"),
-    *("blocks-siblings-many-rows", "blocks-table"),
+    *("blocks-siblings-many-rows", "blocks-table", "depthwise-rolling-uint8"),
 )
 
 pytestmark = pytest.mark.usefixtures("any_weights_are_clipped")

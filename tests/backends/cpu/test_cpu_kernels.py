@@ -12,7 +12,7 @@ from halfstep.backends.segments import Segments
 from halfstep.layers.tensor import U8
 from halfstep.lowering.lower import Lowerer
 from tests.backends.cases import BY_INSTRUCTION_SET, CASE_NAMES, case_named
-from tests.backends.checks import check_case
+from tests.backends.checks import check_case, runs_of
 from tests.backends.cpu.instructions import emulating
 from tests.models import Net
 from tests.sampling import sample
@@ -68,6 +68,13 @@ def test_any_split_among_threads_agrees(name, threads, monkeypatch):
 @pytest.mark.parametrize("name", BATCHED)
 def test_bytes_do_not_depend_on_the_batch(name):
     check_case(name, cpu(), samples=slice(1, 2))
+
+
+def test_a_depthwise_kernel_does_not_grow_with_its_stride():
+    net, x = Net(), np.arange(5 * 4 * 6, dtype=np.float32).reshape(1, 5, 4, 6)
+    y = net.Conv(net.input("x", x.shape), np.ones((5, 1, 3, 3), np.float32), group=5, strides=[2, 10**6])
+    ((_, outputs),) = runs_of(net.graph(y), {"x": x}, cpu())
+    np.testing.assert_array_equal(outputs[y], x[..., :3, :3].sum(axis=(2, 3), keepdims=True))
 
 
 def test_folding_bytes_takes_away_no_tactic_that_an_engine_may_name():

@@ -21,12 +21,14 @@ from halfstep.layers.kinds import Window
 from halfstep.layers.tensor import BYTES, I16, I32, I64, U8
 
 _LONGEST_SIDE, _LONGEST_SIDE_IN_STACKS = 3, 7  # Past these, a tile that reuses each weight for many pixels is quicker.
+_LONGEST_STRIDE = 8  # Each column that a stride passes over is unrolled too.
 
 
 def rolls(window: Window, in_stacks: bool) -> bool:
     *others, taps = window.kernel
     longest = _LONGEST_SIDE_IN_STACKS if in_stacks else _LONGEST_SIDE
-    return len(others) > 0 and window.dilations[-1] == 1 and max(math.prod(others), taps) <= longest
+    is_dense = window.dilations[-1] == 1 and window.strides[-1] <= _LONGEST_STRIDE
+    return len(others) > 0 and is_dense and max(math.prod(others), taps) <= longest
 
 
 @dataclass(frozen=True)
