@@ -190,7 +190,10 @@ def substitute(root: Expr, replacement: Callable[[Tensor], Expr | None], new_cor
 
 
 class Step(NamedTuple):
-    """`args` are earlier steps. `number` is a literal's value, the position of a load's operand, or a cast's watch."""
+    """`args` are earlier steps. `number` is a literal's value, the position of a load's operand, or a cast's watch.
+
+    In its own copy of a formula, a backend may use that of any other step for a note.
+    """
 
     op: str
     args: tuple[int, ...]

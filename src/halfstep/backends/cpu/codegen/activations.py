@@ -130,7 +130,7 @@ def _rough_pieces(activation: Activation, degree: int) -> np.ndarray:
 
 @cache
 def _gate_pieces(activation: Activation) -> np.ndarray:
-    """In terms of -x. The last is zero."""
+    """The gate at -|x|, in terms of |x|. The last is zero."""
     edges = np.maximum(0, np.arange(_PIECES) - 0.5) * (_GELU_CLOSES / (_PIECES - 1))
     return np.array([*fit(lambda size: activation.gate(-size), edges[:-1], edges[1:], 3), np.zeros(4)], F32)
 

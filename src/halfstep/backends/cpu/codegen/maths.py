@@ -200,6 +200,5 @@ def _double_exp2(y: Value) -> Value:
     y = y.at_least(-200).at_most(200)
     rounded = y + (_DOUBLE_ROUNDER + _DOUBLE_BIAS)
     fraction = y - (rounded - (_DOUBLE_ROUNDER + _DOUBLE_BIAS))
-    return polynomial(fraction, fit(np.exp2, -0.5, 0.5, 7)) * (rounded.bits_as(I64) << _DOUBLE_FRACTION_BITS).bits_as(
-        F64
-    )
+    power_of_two = (rounded.bits_as(I64) << _DOUBLE_FRACTION_BITS).bits_as(F64)
+    return polynomial(fraction, fit(np.exp2, -0.5, 0.5, 7)) * power_of_two

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from halfstep.backends.cpu.codegen.byte_results import relaxed_for_bytes
 from halfstep.backends.cpu.codegen.code import CACHE_LINE, SCALAR, Pointer, Span, Value, Variable, joined, power_of_two
 from halfstep.backends.cpu.codegen.formulas import Rendering
-from halfstep.backends.cpu.codegen.shortcuts import with_shortcuts
 from halfstep.backends.cpu.launch import Argument, KernelCode, offsets_along
 from halfstep.backends.layout import PlacedLayer
 from halfstep.backends.strided import Strided
@@ -101,9 +101,8 @@ class Epilogue:
             return tuple(bind(f"{prefix}{index}", place, outer_axes, arguments) for index, place in enumerate(whole))
 
         data = (place.buffer.data for place in placed.operands)
-        formula = with_shortcuts(
-            placed.layer.epilogue, [each if isinstance(each, np.ndarray) else None for each in data]
-        )
+        constants = [each if isinstance(each, np.ndarray) else None for each in data]
+        formula = relaxed_for_bytes(placed.layer.epilogue, constants)
         return Epilogue(formula, bind_all("operand", placed.operands), bind_all("output", placed.outputs))
 
     def prefetching(self, rows: int, arguments: dict[str, Argument]) -> "Epilogue":

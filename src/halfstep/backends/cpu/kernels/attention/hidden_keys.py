@@ -1,4 +1,4 @@
-"""Finds the last keys that a mask hides from a tile of queries, as a causal mask or padding does.
+"""Finds the last keys that a mask hides from a block of queries, as a causal mask or padding does.
 
 Leaving them out changes no bit. Their weights are exactly zero for any product that the queries and keys can give, and
 nothing is left out of a head that has an infinity or a NaN, which a weight of zero would not cancel.

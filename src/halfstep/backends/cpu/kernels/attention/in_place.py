@@ -125,9 +125,8 @@ class InPlaceAttention:
         self._multiply_keys(code, outer, keys, values, scores)
         for row in code.range(number("rows")):
             products = scores + row * number("score_pitch")
-            peak = self.operands.scores.apply(outer, [row], first, end - first, [products], 2 * lanes).fold(
-                Value.at_least
-            )
+            highs = self.operands.scores.apply(outer, [row], first, end - first, [products], 2 * lanes)
+            peak = highs.fold(Value.at_least)
             _Sums.at(code, sums, row).peak.store(peak.at_least(_LOWEST))  # A whole part may be masked with -inf.
         for row in code.range(number("rows")):
             weights, mine = scores + row * number("score_pitch"), _Sums.at(code, sums, row)

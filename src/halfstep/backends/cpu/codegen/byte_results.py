@@ -1,4 +1,4 @@
-"""What a layer's constants allow on the way to bytes. Each shortcut is noted in its step's `number`."""
+"""What a layer's constants allow on the way to bytes. Each saving is noted in its step's `number`."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ _STEPS_OF_ERROR = 0.05
 _SURELY_FITS = 2.0**30
 
 
-def with_shortcuts(formula: Formula, constants: Sequence[np.ndarray | None]) -> Formula:
+def relaxed_for_bytes(formula: Formula, constants: Sequence[np.ndarray | None]) -> Formula:
     """`constants` has the operands' values, where they are known.
 
     A `quantize` gets 1 if its argument is sure to fit an int32. An activation that is finite and only rounded to
