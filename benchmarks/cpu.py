@@ -11,7 +11,7 @@ from pathlib import Path
 
 from llvmlite import binding
 
-from benchmarks import models, peers
+from benchmarks import caps, models, peers
 from benchmarks.cases import ALREADY_NARROW, CONTROL_FLOW, SMALL, WIDER, add_case_options, chosen_cases
 from benchmarks.processes import disjoint_cpus, run_jobs
 from benchmarks.race import OURS, OWN_RIVALS, profile_lines, race
@@ -36,7 +36,7 @@ def parse_options():
     add("--batch", type=counts, default="1", help="such as 1,16; a model whose batch is fixed has only a row for 1")
     add("--seconds", type=float, default=3, help="of timing for each row, if that gives enough rounds")
     add("--samples", type=int, default=2, help="for calibration")
-    add("--isa", choices=peers.ONEDNN_ISA, help="cap the instruction set")
+    add("--isa", choices=caps.ONEDNN_ISA, help="cap the instruction set")
     add("--jobs", type=int, default=1, help="rows timed at once, on disjoint cores")
     add("--profile", type=int, nargs="?", const=15, metavar="N", help="print the N layers furthest from peak")
     add("--versus-fp32", action="store_true", help="also time a narrow engine against our FP32 one")
@@ -132,7 +132,7 @@ def main():
     if options.prepare_only:
         return
     if options.isa:
-        os.environ |= {"HALFSTEP_ISA": options.isa, "ONEDNN_MAX_CPU_ISA": peers.ONEDNN_ISA[options.isa]}
+        caps.cap(options.isa, options.folder)
     print(HEADER, flush=True)
     rows, sound = [], len(ready) == len(cases)
     for row in time_rows(ready, options):

@@ -13,14 +13,6 @@ from benchmarks.loaders import onnxruntime_runner, openvino_runner
 
 onnxruntime.set_default_logger_severity(4)
 
-ONEDNN_ISA = {
-    "generic": "SSE41",
-    "avx2": "AVX2",
-    "avx512": "AVX512_CORE",
-    "avx512vnni": "AVX512_CORE_VNNI",
-    "avx512bf16": "AVX512_CORE_BF16",
-    "amx": "AVX512_CORE_AMX",
-}
 PER_CHANNEL_OPSET = 13
 
 
@@ -128,14 +120,3 @@ def _quantise_dynamically(source, target):
     from onnxruntime import quantization
 
     quantization.quantize_dynamic(source, target, op_types_to_quantize=["MatMul", "Gemm", "LSTM"], per_channel=True)
-
-
-def onnxruntime_exceeds(isa, precision):
-    """ONNX Runtime cannot be capped. Whether it would use instructions here that `isa` forbids."""
-    from llvmlite import binding
-
-    needs = {"avx2": "avx2", "avx512": "avx512f"}
-    if precision == "int8":
-        needs |= {"avx512vnni": "avx512vnni", "amx": "amx-int8"}
-    features, levels = binding.get_host_cpu_features(), list(ONEDNN_ISA)
-    return any(features.get(feature) and levels.index(level) > levels.index(isa) for level, feature in needs.items())

@@ -5,7 +5,7 @@ import time
 from dataclasses import asdict
 
 import halfstep
-from benchmarks import peers
+from benchmarks import caps, peers
 from benchmarks.cases import ALREADY_NARROW
 from benchmarks.loaders import onnxruntime_runner
 from halfstep.measure.speed.latency import compare_speed
@@ -40,7 +40,7 @@ def race(case, precision, threads, batch, options):
     row["wrong"] = errors[OURS] > FP32_TOLERANCE if exact else math.isinf(errors[OURS])
     timings = time_in_turns(sides, feed, options.seconds)
     row["sides"] = {name: {"median_ms": 1000 * timings[name].median, "error": errors[name]} for name in sides}
-    uncapped = options.isa and peers.onnxruntime_exceeds(options.isa, precision)
+    uncapped = options.isa and caps.onnxruntime_exceeds(options.isa, precision)
     rivals = [name for name in sides if name not in (OURS, *OWN_RIVALS) and not (uncapped and name.startswith("ort"))]
     if uncapped and not options.no_peers:
         row["notes"].append(UNCAPPED)
