@@ -53,3 +53,12 @@ def test_gelu_errs_by_a_few_roundings_of_its_input(isa):
     x = np.linspace(-8, 8, 20001, dtype=F32)
     expected = x * np.vectorize(math.erfc)(x.astype(np.float64) * -math.sqrt(0.5)) / 2
     assert (np.abs(computed(isa, "Gelu", x) - expected) <= 3e-7 * np.abs(x)).all()
+
+
+@pytest.mark.parametrize(("low", "high", "shift", "step"), [(-0.01, 0.01, -0.5, 2e-5), (7, 9, -1.0, 1e-5)])
+def test_a_sigmoid_that_a_shift_cancels_is_not_rough(low, high, shift, step, isa):
+    case, x = Case(), np.linspace(low, high, 4096, dtype=F32)
+    graph = case.graph(case.QuantizeLinear(case.Add(case.Sigmoid(case.array(x)), shift), step, np.int8(0)))
+    ((_, outputs),) = runs_of(graph, case.given, partial(CpuBackend, threads=1, isa=isa))
+    expected = (1 / (1 + np.exp(-x.astype(np.float64))) + shift) / step
+    assert np.abs(next(iter(outputs.values())) - expected).max() < 0.55

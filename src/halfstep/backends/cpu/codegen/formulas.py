@@ -108,16 +108,9 @@ class Rendering:
         if op == "quantize":
             zero_point = None if steps[args[1]].op == "literal" else self[args[1]]
             return quantize(self[args[0]], zero_point, dtype, fits=bool(number))
-        if op == "sigmoid" and self._only_gates_bytes(position):
+        if op == "sigmoid" and number:
             return maths.rough_sigmoid(self[args[0]])
         found = activation_at(self._formula, position)
         if found and (value := activated(found[0], self[found[1]], int(number))):
             return value
         return _OPS[op](*(self[arg] for arg in args))
-
-    def _only_gates_bytes(self, position: int) -> bool:
-        """Whether a step only multiplies what is then quantised, so that a small relative error in it is lost."""
-        readers = [(index, step.op) for index, step in enumerate(self._formula.steps) if position in step.args]
-        return position not in self._formula.results and all(
-            op == "quantize" or (op in ("mul", "add") and self._only_gates_bytes(index)) for index, op in readers
-        )

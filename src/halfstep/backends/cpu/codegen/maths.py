@@ -12,6 +12,7 @@ from halfstep.backends.cpu.codegen.convert import by_register, convert
 from halfstep.layers.tensor import F32, I32, I64
 
 ROUNDER = 1.5 * 2**23  # A float plus this is rounded to a whole number, which is left in the low bits.
+ROUGH_SIGMOID_ERROR = 2e-4  # Of its value.
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440e-4  # The high part of ln 2 has so few bits that its multiples are exact.
 _HALF_PI = 1.5703125, 4.837512969970703e-4, 7.549533620476723e-08, 2.563344151594519e-12  # In parts, likewise.
 _WIDEST_ANGLE = 2.0**13  # Past it, multiples of those parts would round.
@@ -101,7 +102,7 @@ def sigmoid(x: Value) -> Value:
 
 
 def rough_sigmoid(x: Value) -> Value:
-    """Good to 2e-4 of its value, which is a twentieth of an INT8 step."""
+    """Within `ROUGH_SIGMOID_ERROR`."""
     denominator = _one_plus_exp_of_minus(x, 3)
     return by_register(_rough_reciprocal, denominator) if in_avx512(x) else x.code.value(1, F32) / denominator
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from halfstep.backends.cpu.codegen.byte_results import relaxed_for_bytes
 from halfstep.backends.cpu.codegen.code import Pointer, Span, Value, joined
 from halfstep.backends.cpu.codegen.formulas import Rendering
 from halfstep.backends.cpu.kernels.epilogue import formula_cycles
@@ -229,7 +230,8 @@ def _tiled(
     count = len(placed.operands)
     is_short = same(width, inner[0]) and set(middle[1][count:]) == {width * len(outputs)}
     abreast = _side_by_side(outputs, width) if is_short and set(inner[1][count:]) <= {0, 1} else ()
-    kernel = Map(layer.epilogue, tuple(walks[:count]), tuple(walks[count:][::-1]), rows, width, abreast)
+    formula = relaxed_for_bytes(layer.epilogue, placed.operands)
+    kernel = Map(formula, tuple(walks[:count]), tuple(walks[count:][::-1]), rows, width, abreast)
     cycles = math.prod(layer.shape) * (formula_cycles(layer.epilogue) / lanes + (0.6 if transposes else 0.2))
     return Launch(kernel, arguments, machine.tasks_for(total, cycles), cycles)
 

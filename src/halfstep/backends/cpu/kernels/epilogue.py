@@ -100,9 +100,7 @@ class Epilogue:
             whole = (arranged(place) for place in places if place)
             return tuple(bind(f"{prefix}{index}", place, outer_axes, arguments) for index, place in enumerate(whole))
 
-        data = (place.buffer.data for place in placed.operands)
-        constants = [each if isinstance(each, np.ndarray) else None for each in data]
-        formula = relaxed_for_bytes(placed.layer.epilogue, constants)
+        formula = relaxed_for_bytes(placed.layer.epilogue, placed.operands)
         return Epilogue(formula, bind_all("operand", placed.operands), bind_all("output", placed.outputs))
 
     def prefetching(self, rows: int, arguments: dict[str, Argument]) -> "Epilogue":
