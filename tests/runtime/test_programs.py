@@ -317,3 +317,14 @@ def test_an_instance_norm_after_a_convolution_of_one_axis_needs_no_transposes():
     assert [layer.kind for layer in describe_layers(engine)].count("copy") == 1
     for name, expected in run_onnxruntime(model, feed).items():
         assert relative_error(engine.run(feed)[name], expected) < 1e-5
+
+
+@pytest.mark.parametrize("op", ["Softmax", "LayerNormalization"])
+def test_rows_may_get_shorter_as_a_free_size_grows(op):
+    net = Net()
+    rest = net.Slice(net.input("x", [3, 40]), net.Shape(net.input("used", ["length"])), [40], [1])
+    scale = [net.Expand(np.float32(2), net.Shape(rest, start=1))] if op == "LayerNormalization" else []
+    model = net.model(net.node(op, rest, *scale, outputs=["y"]))
+    engine = halfstep.build(model, threads=1, no_check=True)
+    for feed in (net.feed(length=4), net.feed(length=21)):
+        assert relative_error(engine.run(feed)["y"], run_onnxruntime(model, feed)["y"]) < 1e-5

@@ -311,8 +311,8 @@ def _launches(placed: PlacedLayer, tactic: str, machine: Machine) -> list[Launch
     vectors = 1 if always(length <= lanes) else 4 if same(length % (4 * lanes), 0) else 2
     width = 4 if always(length <= 4) else vectors * lanes
     kernel = Rows(epilogue, width, length if is_fixed(length) and length <= _LONGEST_COMPILED else None)
-    is_deep = kernel.passes.depth > 2
-    arguments["group"] = group = min(max(_VALUES_IN_A_GROUP[is_deep] // typical(length), 1), lanes)
+    values = _VALUES_IN_A_GROUP[kernel.passes.depth > 2]
+    arguments["group"] = group = min(max(values // max(typical(length), 1), 1), lanes)
     cycles, scratch = rows * (length / lanes * epilogue.cycles + 30), group * kernel.passes.scratch_bytes(length)
     return [Launch(kernel, arguments, machine.tasks_for(rows, cycles), cycles, scratch)]
 
