@@ -43,6 +43,16 @@ def test_a_head_mixes_each_map_at_its_own_size(net):
     assert macs(network) == 2 * WIDTH * (4 * 24 + 16 * 16 + 64 * 8 + 64 * 5)
 
 
+def test_a_resize_keeps_its_name_when_convolutions_go_before_it(net):
+    wide = pointwise(net, net.input("x", [1, 8, 6, 6]), 8, 96)
+    large = net.Resize(wide, None, [1.0, 1.0, 3.0, 3.0], name="upsample")
+    network = lowered(net, pointwise(net, large, 96, 5, name="mix"), abilities=MOVING)
+    assert [(layer.core.kind, layer.name) for layer in network.layers] == [
+        ("convolution", "mix"),
+        ("resize", "upsample"),
+    ]
+
+
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
 def test_pieces_that_are_not_upsampled_share_a_convolution(net, mode):
     x, small = net.input("x", [2, 8, 6, 6]), net.input("small", [2, 96, 3, 3])

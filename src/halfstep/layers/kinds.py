@@ -55,6 +55,11 @@ class Window:
     pads: tuple[tuple[int, int], ...]
 
     @property
+    def is_unpadded(self) -> bool:
+        """At any size."""
+        return same(self.pads, ((0, 0),) * len(self.pads))
+
+    @property
     def most_pads(self) -> tuple[tuple[int, int], ...]:
         """At any size. Only the padding before an axis can be a term, where `auto_pad` meets a stride."""
         return tuple((upper_bound(before), after) for before, after in self.pads)

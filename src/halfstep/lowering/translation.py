@@ -17,7 +17,7 @@ from halfstep.ir.sizes.arithmetic import is_fixed
 from halfstep.ir.sizes.terms import same
 from halfstep.layers.expression import ROW_OPS, Formula, core, flatten, load
 from halfstep.layers.fusion import Draft
-from halfstep.layers.kinds import Elementwise, Layer, Network, Normalization, PluginCall, Segment
+from halfstep.layers.kinds import Elementwise, Layer, Network, Normalization, PluginCall, Resample, Segment
 from halfstep.layers.tensor import NATIVE_DTYPES, Tensor, constant
 from halfstep.layers.value import Value, plain
 from halfstep.lowering.overflow import Watches, is_planned_rounding, overflows
@@ -232,7 +232,7 @@ class Translation:
         taken: Counter[str] = Counter()
         layers = []
         for draft, (epilogue, operands, kept) in reversed(live.items()):
-            name = _layer_name(members[draft], kept)
+            name = _layer_name(_namesakes(draft, members[draft]), kept)
             taken[name] += 1
             name += f" ({taken[name]})" if taken[name] > 1 else ""
             kind, shape = draft.core, draft.shape
@@ -285,6 +285,13 @@ def _is_empty(name: str, inferred: Inferred) -> bool:
 def _only_relabels(node: Node) -> bool:
     """Whether the node's result can be the stored bytes of its input, read in another way."""
     return op_of(node).is_view or node.op in WIDENING_OPS
+
+
+def _namesakes(draft: Draft, nodes: list[Node]) -> list[Node]:
+    """A resize is not named after a convolution that was moved before it."""
+    if isinstance(draft.core, Resample) and any(node.op == "Conv" for node in nodes):
+        return [node for node in nodes if node.op == "Resize"] or nodes
+    return nodes
 
 
 def _layer_name(nodes: list[Node], outputs: tuple[Tensor, ...]) -> str:

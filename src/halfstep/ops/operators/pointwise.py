@@ -55,7 +55,7 @@ class _Branch(NamedTuple):
 
 
 def is_pointwise(window: Window) -> bool:
-    return {*window.kernel, *window.strides} == {1} and same(window.pads, ((0, 0),) * len(window.pads))
+    return {*window.kernel, *window.strides} == {1} and window.is_unpadded
 
 
 def convolve_pointwise(b: Builder, x: Tensor, weights: np.ndarray) -> Expr:

@@ -65,9 +65,9 @@ def average_pool(b: Builder) -> Value:
 
 def _before_convolution(b: Builder, x: Value, window: Window) -> Expr | None:
     """The average of a 1x1 convolution that nothing else reads, as the convolution of its input's average."""
-    name, is_unpadded = b.node.inputs[0], same(window.pads, ((0, 0),) * len(window.pads))
+    name = b.node.inputs[0]
     is_only_reader = len(b.graph.consumers[name]) == 1 and name not in b.graph.output_names
-    if not (b.abilities.moves_products and is_only_reader and is_unpadded and math.prod(window.strides) > 1):
+    if not (b.abilities.moves_products and is_only_reader and window.is_unpadded and math.prod(window.strides) > 1):
         return None
     linear = linear_behind(b, x.tensor) if x.is_plain and x.tensor.source is None else None
     if linear is None or len(linear.weights) < _FEWEST_FILTERS:
