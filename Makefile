@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 .PHONY: demo test lint
 
 demo: $(VENV)/.installed
-	$(BIN)/halfstep optimize examples/mnist/lenet.onnx --data examples/mnist/digits.npz
+	$(BIN)/halfstep optimize examples/mnist/lenet.onnx --data examples/mnist/digits.npz -o lenet.engine.onnx --report lenet.report.html
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -q -n auto

@@ -1,6 +1,7 @@
 """A small classifier with data, and ways to call the commands on it."""
 
 import json
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -57,6 +58,17 @@ class Outcome:
     def words(self):
         """Standard output, however it was wrapped."""
         return " ".join(self.out.split())
+
+    @property
+    def next_step(self):
+        """The first command under "Next", or None."""
+        found = re.search(r"^Next, [^:]*:\n  (.+)", self.out, re.MULTILINE)
+        return found and found[1]
+
+    @property
+    def width(self):
+        """Of the text. A command is never wrapped."""
+        return max(len(line) for line in self.out.splitlines() if line.strip() != self.next_step)
 
     @property
     def json(self):

@@ -1,11 +1,12 @@
 """What Halfstep has to tell the user about an engine or a measurement, and in what order."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 PASTE = " with: "
 """What follows this in a finding's advice is code, which reports keep on one line."""
-_CAUSES = ("overflow", "underflow", "mixed-ranges", "clipping", "sensitive-layer", "layer-differs")
+CAUSES = ("overflow", "underflow", "mixed-ranges", "clipping", "sensitive-layer", "layer-differs")
 """A diagnosis's causes share one rank, as it has already sorted them by harm."""
 _ORDER = (
     "run-failed",
@@ -16,7 +17,7 @@ _ORDER = (
     "invented-ranges",
     "unrelated-outputs",
     "data-mismatch",
-    _CAUSES[0],
+    CAUSES[0],
     "non-finite",
     "ruined-output",
     "unscorable",
@@ -64,7 +65,7 @@ class Finding:
 
 def ranked(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     def rank(finding: Finding) -> int:
-        code = _CAUSES[0] if finding.code in _CAUSES else finding.code
+        code = CAUSES[0] if finding.code in CAUSES else finding.code
         return _ORDER.index(code if code in _ORDER else None)
 
     return tuple(sorted(findings, key=rank))
@@ -77,6 +78,11 @@ def about(name: str, findings: Iterable[Finding]) -> list[Finding]:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def target_in_words(target: str) -> str:
+    """A CPU's target ends in its threads, as in `x2`."""
+    return re.sub(r"^(cpu .*) x(\d+)$", lambda found: f"{found[1]} with {counted(int(found[2]), 'thread')}", target)
 
 
 def listed(names: Sequence[str], most: int) -> str:

@@ -248,6 +248,8 @@ class ExportResult(Result):
     layer_precisions: dict[str, str] = field(default_factory=dict)
     files: tuple[str, ...] = ()
     """For a format that fills a folder, the paths in it."""
+    precision: str | None = None
+    """The engine's. None for a model that sets its own precisions."""
 
 
 @dataclass(frozen=True, kw_only=True)

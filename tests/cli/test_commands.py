@@ -1,5 +1,6 @@
 import json
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "mnist"
 
 def test_build_then_run(halfstep):
     built = halfstep(INT8)
-    assert (built.status, built.out.splitlines()[0]) == (0, "Wrote int8.onnx.")
+    assert (built.status, built.words.startswith("Wrote int8.onnx: the engine is built for INT8")) == (0, True)
     ran = halfstep("run int8.onnx --input data.npz -o out.npz --batch 32")
     assert "Ran 120 samples" in ran.out
     expected = run_onnxruntime("model.onnx", {"x": np.load("data.npz")["x"]})["scores"]
@@ -62,7 +63,7 @@ def test_bench(halfstep):
     (comparison,) = result["comparisons"]
     assert comparison["interval"][0] <= comparison["speedup"] <= comparison["interval"][1]
     assert comparison["verdict"] in shown.out
-    assert max(map(len, shown.out.splitlines())) <= 80
+    assert shown.width <= 80
 
 
 @pytest.mark.parametrize(("required", "status"), [(1e-6, 0), (1e6, 1)])
@@ -101,14 +102,17 @@ def test_optimize_stores_its_evidence(halfstep, monkeypatch):
     pretend_speeds(monkeypatch, fp32=2, int8=1)
     outcome = halfstep("optimize model.onnx --data data.npz --calib calib.npz --max-drop 20 -o best.onnx")
     assert outcome.words.startswith("Ship int8: it is 2.00x as fast as fp32, and top-1 changes by")
-    assert max(map(len, outcome.out.splitlines())) <= 80
+    assert outcome.width <= 80
     stored = halfstep("inspect best.onnx --json -").json
     assert (stored["precision"], stored["evidence"]["chosen"], stored["evidence"]["budget"]) == ("int8", "int8", "met")
-    assert "Evidence: Ship int8" in halfstep("inspect best.onnx").out
+    assert "said: Ship int8" in halfstep("inspect best.onnx").words
 
 
 def test_the_demo(halfstep):
-    result = halfstep("optimize --json - --quiet", EXAMPLE / "lenet.onnx", "--data", EXAMPLE / "digits.npz").json
+    Path("examples").symlink_to(EXAMPLE.parent)
+    (demo,) = re.findall(r"/halfstep (.+)", (EXAMPLE.parents[1] / "Makefile").read_text())
+    result = halfstep(f"{demo} --json - --quiet").json
+    assert "<svg" in Path("lenet.report.html").read_text()
     candidates = {candidate["name"]: candidate for candidate in result["candidates"]}
     assert result["chosen"] in candidates
     assert result["samples"] + result["calibration_samples"] == len(np.load(EXAMPLE / "digits.npz")["labels"])

@@ -1,4 +1,5 @@
 import json
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +28,8 @@ def test_names_stay_text_and_advice_stays_on_one_line(halfstep):
     assert "\x1b" not in outcome.out + outcome.err
     (line,) = [line for line in outcome.out.splitlines() if "--layer-precision" in line]
     assert line.endswith("\\x1b[31m[bold]conv4=fp32'") and "<script>" in line
+    words = subprocess.check_output(["bash", "-c", f'halfstep() {{ printf "%s\\n" "$@"; }}; {line}'], text=True)
+    assert words.splitlines()[-1] == f"{HOSTILE}conv4=fp32"
 
 
 def test_a_saved_plan_can_be_edited_and_replayed(halfstep):

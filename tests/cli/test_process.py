@@ -8,9 +8,15 @@ import pytest
 
 import halfstep as package
 from halfstep.build import pipeline
-from halfstep.cli import _app
+from halfstep.cli.app import _app
 
 HEAVY = {"numpy", "onnx", "onnx_ir", "onnxruntime", "llvmlite", "scipy", "rich", "PIL", "torch"}
+
+
+def interrupted_import():
+    error = ImportError("initialization failed")
+    error.__cause__ = KeyboardInterrupt()
+    return error
 
 
 def modules_after(code):
@@ -41,7 +47,7 @@ def test_each_option_is_a_keyword_of_the_function_with_the_same_default(command)
     keywords = inspect.signature(getattr(package, command.callback.__name__)).parameters
     pair = ["engines"] if {"a", "b"} <= keywords.keys() else []
     for name, option in inspect.signature(command.callback).parameters.items():
-        assert name in {*keywords, *pair, "json", "quiet"}
+        assert name in {*keywords, *pair, "json", "quiet", "verbose"}
         if name in keywords and name != "device" and option.default is not option.empty:
             assert option.default == keywords[name].default, name
 
@@ -58,7 +64,12 @@ def test_a_closed_pipe_keeps_the_status_and_says_nothing(halfstep, rival, status
 
 @pytest.mark.parametrize(
     ("error", "status", "message"),
-    [(KeyboardInterrupt(), 130, "Interrupted."), (MemoryError(), 2, "memory"), (KeyError("k"), 2, "HALFSTEP_DEBUG")],
+    [
+        (KeyboardInterrupt(), 130, "Interrupted."),
+        (interrupted_import(), 130, "Interrupted."),
+        (MemoryError(), 2, "memory"),
+        (KeyError("k"), 2, "HALFSTEP_DEBUG"),
+    ],
 )
 def test_no_traceback(halfstep, monkeypatch, error, status, message):
     def fail(*_):
@@ -69,6 +80,19 @@ def test_no_traceback(halfstep, monkeypatch, error, status, message):
     outcome = halfstep("build model.onnx -o engine.onnx")
     assert (outcome.status, outcome.out, outcome.err.count("\n")) == (status, "", 1)
     assert message in outcome.err
+
+
+@pytest.mark.parametrize("module", ["typer", "numpy"])
+def test_ctrl_c_while_libraries_load_prints_one_line(module):
+    script = f"""
+import signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.addaudithook(lambda event, given: event == "import" and given[0] == {module!r} and signal.raise_signal(2))
+from halfstep.cli import main
+main()
+"""
+    done = subprocess.run([sys.executable, "-c", script, "inspect", "model.onnx"], capture_output=True, check=False)
+    assert (done.returncode, done.stdout, done.stderr) == (130, b"", b"Interrupted.\n")
 
 
 def test_a_task_that_prints_does_not_spoil_the_json(halfstep, tmp_path):

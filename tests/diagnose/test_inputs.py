@@ -52,7 +52,7 @@ def test_two_draws_of_the_same_data_raise_no_alarm(seed):
         (lambda x: x, lambda x: x * 2 - 1, "ranges that disagree"),
         (lambda x: x * 2 - 1, lambda x: x * 4 - 2, "most test samples go far beyond"),
         (lambda x: x * 4 - 2, lambda x: x * 2 - 1, "most calibration samples go far beyond"),
-        (lambda x: centred(x)[:, ::-1], centred, "channel spreads"),
+        (lambda x: centred(x)[:, ::-1], centred, "channel standard deviations"),
         (lambda x: x[:4], lambda x: x, "only 4 samples"),
     ],
 )

@@ -1,9 +1,11 @@
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from scipy.signal import lfilter
 
+from halfstep.measure.named_engines import NamedEngine
 from halfstep.measure.speed.latency import compare_speed, find_instability
 from halfstep.timer import Timing, time_interleaved
 
@@ -67,9 +69,12 @@ def test_a_required_speedup_is_a_budget():
     assert [compare(timings, min_speedup=each).budget for each in required] == ["met", "unproven", "missed"]
 
 
-def test_drift_is_reported():
-    assert [each.code for each in find_instability(simulate(np.random.default_rng(5), 1, 200))] == ["unstable-timing"]
-    assert find_instability([Timing([], [[1.0], [1.1]] * 20)]) == []
+@pytest.mark.parametrize(("device", "threads"), [("cpu", 1), ("cpu", 2), ("cuda", 2)])
+def test_drift_is_reported_and_fewer_threads_are_advised_only_where_they_can_help(device, threads):
+    baseline = NamedEngine("a", SimpleNamespace(device=device, threads=threads))
+    (finding,) = find_instability(simulate(np.random.default_rng(5), 1, 200), baseline)
+    assert (finding.code, "--threads" in finding.advice) == ("unstable-timing", (device, threads) == ("cpu", 2))
+    assert find_instability([Timing([], [[1.0], [1.1]] * 20)], baseline) == []
 
 
 class Machine:

@@ -11,11 +11,12 @@ from pathlib import Path
 import typer
 
 import halfstep
-from halfstep import cli, results
+from halfstep import results
 from halfstep.api.export import FORMATS
 from halfstep.arguments.options import Preprocessing, TargetOptions
 from halfstep.backends.cpu.isa import arm_family, portable, x86_family
 from halfstep.backends.dla.options import ARITHMETICS, CHIPS
+from halfstep.cli import app
 from halfstep.data import preprocessing
 from halfstep.ir.graph import TensorSpec
 from halfstep.measure.accuracy.classification import Classification
@@ -117,7 +118,7 @@ def arguments_of(function):
 
 
 def commands():
-    group = typer.main.get_command(cli._app)
+    group = typer.main.get_command(app._app)
     return {"halfstep": group, **group.commands}
 
 

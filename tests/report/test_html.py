@@ -14,8 +14,8 @@ import pytest
 
 import halfstep
 from halfstep.diagnose.figures import Repair
-from halfstep.report import sentences
-from halfstep.report.commands.optimize import _notes
+from halfstep.report.candidates import how_it_was_made, optimize_verdict
+from halfstep.report.sentences import figure
 from tests.commands import classifier, pretend_speeds, samples
 from tests.diagnose.faults import all_fp16, cancelled_offsets, chain, noise
 
@@ -25,7 +25,8 @@ CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shuti
 LOOK = """
 const table = [...document.querySelectorAll("table")].find((each) => each.textContent.includes("Inherited"));
 const heading = [...table.tHead.rows[0].cells].find((cell) => cell.textContent === "Own");
-const column = () => [...table.tBodies[0].rows].map((row) => Number(row.cells[heading.cellIndex].dataset.order));
+const cells = () => [...table.tBodies[0].rows].map((row) => row.cells[heading.cellIndex]);
+const column = () => cells().filter((cell) => cell.textContent).map((cell) => Number(cell.dataset.order));
 const orders = [column(), (heading.click(), column()), (heading.click(), column())];
 const charts = [...document.querySelectorAll("svg")].map((svg) => svg.getBoundingClientRect().height);
 const overflow = document.documentElement.scrollWidth - innerWidth;
@@ -83,10 +84,11 @@ def test_a_report_is_self_contained_and_names_stay_text(reports, command):
 def test_the_verdict_comes_first_and_then_the_evidence(reports):
     result, path = reports["optimize"]
     page = Parsed(path)
-    assert page.under("h1") == [sentences.optimize_verdict(result)]
+    assert page.under("h1") == [optimize_verdict(result)]
     titles = [
         "Accuracy against",
         "Findings",
+        "The engines that were not chosen",
         "Error by depth",
         "The worst",
         "Time by layer",
@@ -99,10 +101,22 @@ def test_the_verdict_comes_first_and_then_the_evidence(reports):
 
 def test_repairs_are_told_by_kind_and_in_no_metrics_name(reports):
     result = reports["optimize"][0]
-    baseline, narrow = result.candidates[:2]
-    narrow = replace(narrow, repairs=(Repair("clipping", ("a",), 9, 7), Repair("clipping", ("b",), 7, 5)))
-    notes = _notes(replace(result, candidates=(baseline, narrow)))
-    assert "Repairs cut its error there from 9.00% to 5.00%: clipping for 2 tensors." in notes
+    narrow = replace(result.candidates[1], repairs=(Repair("clipping", ("a",), 9, 7), Repair("clipping", ("b",), 7, 5)))
+    assert "To lower its error, 2 tensors got a range that clips outliers." in how_it_was_made(narrow, result)
+
+
+def test_a_rejected_candidate_has_its_figure_and_its_cause(reports):
+    result, path = reports["optimize"]
+    (line,) = (each for each in Parsed(path).under("li") if each.startswith("int8 misses the accuracy budget of 1%"))
+    assert f"off by {figure(result.candidates[1].eval.divergence)}%" in line and "error comes most from" in line
+
+
+@pytest.mark.parametrize("command", ["optimize", "eval"])
+def test_each_mark_of_a_chart_is_at_the_figures_in_its_rows(reports, command):
+    page = Parsed(reports[command][1])
+    marks = re.findall(r"<circle[^>]*><title>[^<]*: ([^<:]*)</title>", page.source)[command == "optimize" :]
+    cells = {each.removesuffix("%") for each in page.under("span")}
+    assert marks and all(set(mark.split(", ")) <= cells for mark in marks)
 
 
 def test_reports_without_layers_rivals_or_finite_numbers(tmp_path):

@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -13,6 +14,7 @@ from halfstep.export.folder import claim_folder
 from halfstep.export.tensorrt.model import export_model
 from halfstep.export.triton.folder import Serving, export_triton
 from halfstep.overwrites import FilePath
+from halfstep.quantize.formats.table import own_precision
 from halfstep.results import ExportResult
 from halfstep.runtime.engine import Engine
 from halfstep.runtime.target import Target
@@ -41,14 +43,14 @@ def export(engine: EngineLike, output: FilePath, **options: Unpack[ExportOptions
     if format in _SERVED:
         settings = Serving(**serving, plugins=options["plugins"])
         (source,) = read_sources([engine], completed(TargetOptions, {}))
-        return _SERVED[format](source, output, settings)
+        return _with_precision(_SERVED[format](source, output, settings), source)
     device = serving.pop("device") if format == "c" else None
     if unused := [name for name, value in serving.items() if value is not None]:
         raise UsageError(f"{flag_of(unused[0])} is for Triton. Leave it out, or use --format triton or deepstream.")
     if format == "c":
         (source,) = read_sources([engine], completed(TargetOptions, {}), needs_plugins=False)
         target = _library_target(engine, source, device, options["target"])
-        return export_library(source.file, output, target, source.target.threads)
+        return _with_precision(export_library(source.file, output, target, source.target.threads), source)
     claim_output(output, "output")
     format = format or ("qdq" if calib_cache is None else "cache")
     if format == "qdq" and calib_cache is not None:
@@ -56,7 +58,13 @@ def export(engine: EngineLike, output: FilePath, **options: Unpack[ExportOptions
     cache = None if format == "qdq" else os.fspath(calib_cache or Path(output).parent / f"{Path(output).stem}.cache")
     claim_output(cache, "calib_cache")
     (source,) = read_sources([engine], completed(TargetOptions, {}), needs_plugins=False)
-    return export_model(source, output, cache, cache_is_named=calib_cache is not None)
+    return _with_precision(export_model(source, output, cache, cache_is_named=calib_cache is not None), source)
+
+
+def _with_precision(result: ExportResult, source: Source) -> ExportResult:
+    graph, precision = source.file.graph, source.file.metadata.precision
+    sets_its_own = precision == "fp32" and any(own_precision(graph, node) for node in graph.nodes)
+    return replace(result, precision=None if sets_its_own else precision)
 
 
 def _library_target(engine: EngineLike, source: Source, device: str | None, target: str | None) -> str | None:

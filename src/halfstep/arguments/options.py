@@ -366,3 +366,6 @@ class ReportingOptions(TypedDict, total=False):
 
     json: Annotated[str | None, Option("FILE", "Also write the result as JSON. With -, print only the JSON.")]
     quiet: Annotated[bool, Option(None, "Show no progress.", False, flags="-q --quiet")]
+    verbose: Annotated[
+        bool, switch("Show every finding. Default: up to three, and of a pass only those that limit it.")
+    ]

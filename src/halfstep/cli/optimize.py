@@ -1,4 +1,3 @@
-import time
 from typing import Annotated, Unpack
 
 import halfstep
@@ -12,8 +11,4 @@ def optimize(
     **options: Unpack[OptimizeOptions],
 ) -> object:
     """Find the fastest engine that is still right."""
-    start = time.monotonic()
-    function = halfstep.optimize  # Loading its libraries counts towards the limit.
-    if (limit := options["time_limit"]) and limit > 0:
-        options["time_limit"] = max(limit - (time.monotonic() - start), limit / 100)
-    return function(model, data, **options)
+    return halfstep.optimize(model, data, **options)

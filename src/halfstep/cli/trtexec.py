@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from halfstep.cli.interrupts import raise_on_ctrl_c
 from halfstep.errors import HalfstepError
 from halfstep.report.streams import write
 
@@ -35,6 +36,7 @@ def trtexec(flags: _Flags) -> int:
     from halfstep.report.json import json_text
     from halfstep.tensorrt.trtexec.log import Log
 
+    raise_on_ctrl_c()
     only_json = "--json=-" in flags
 
     def show(line: str, is_problem: bool) -> None:

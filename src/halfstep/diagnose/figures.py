@@ -5,6 +5,17 @@ Field names are JSON keys, and errors are in per cent: of A's RMS, unless said o
 
 from dataclasses import dataclass
 
+_REPAIRS_IN_WORDS = {
+    "scales by row": "a scale for each row, found at run time",
+    "channel scales": "a scale for each channel",
+    "equalisation": "channels rescaled to similar ranges",
+    "equalisation after activations": "channels rescaled to similar ranges",
+    "compensated rounding": "weights rounded to fit the calibration data",
+    "clipping": "a range that clips outliers",
+    "smoothing": "outlier channels scaled down, and their weights up",
+    "no smoothing": "outlier channels left unscaled",
+}
+
 
 @dataclass(frozen=True)
 class LayerError:
@@ -66,6 +77,10 @@ class Repair:
     divergence_before: float
     divergence_after: float
     """On calibration data: of the decoded answers if the search steers by those, else of a typical output channel."""
+
+    @property
+    def in_words(self) -> str:
+        return _REPAIRS_IN_WORDS.get(self.kind, self.kind)
 
 
 @dataclass(frozen=True)

@@ -220,6 +220,8 @@ class AccuracyComparison:
     """Whether the baseline's answers served as the labels."""
     answer_error: float | None = field(default=None, metadata={"json": False})
     """The task's distance between the two engines' answers, in per cent. It ranks plans, and judges none."""
+    has_answers: bool = field(default=True, metadata={"json": False})
+    """False if the classes behind `agreement` are only the argmax of an output that may hold no class scores."""
 
 
 def outputs_text(names: Sequence[str]) -> str:

@@ -111,35 +111,37 @@ class LayerTime(NamedTuple):
 
 
 class Point(NamedTuple):
-    latency: Estimate
+    speedup: Estimate
     change: Estimate
 
 
-def trade_off(points: Sequence[Point], floor: float, unit: str) -> Markup:
-    """Each candidate's change in accuracy against its latency. Below `floor` the budget is missed."""
-    canvas = _Canvas("Accuracy against latency", 294)
-    x = _Scale(0, _padded([each.latency.interval[1] for each in points] + [0])[1], _LEFT, _RIGHT)
-    y = _Scale(*_padded([0, floor, *(end for each in points for end in each.change.interval)], 0.15), 250, 22)
-    canvas.box(x.start, y(floor), x.end, y.start, "region bad")
-    canvas.grid_across(x, y, lambda value: f"{value:+g}" if value else "0")
-    canvas.line(x.start, y(floor), x.end, y(floor), "limit")
-    canvas.text(x.start + 8, y(floor) + 15, "over the budget", "note bad")
-    canvas.ticks_below(x, y.start, "{:g}".format)
-    canvas.text(x.end, 288, "Median latency in ms", "tick end")
+def trade_off(points: Sequence[Point], limit: float, is_ceiling: bool, unit: str) -> Markup:
+    """Each candidate's accuracy against its speed-up. The budget is missed beyond `limit`."""
+    canvas = _Canvas("Accuracy against speed", 294)
+    x = _Scale(*_padded([end for each in points for end in each.speedup.interval], 0.2), _LEFT, _RIGHT)
+    y = _Scale(*_padded([0, limit, *(end for each in points for end in each.change.interval)], 0.15), 250, 22)
+    canvas.box(x.start, y(limit), x.end, y.end if is_ceiling else y.start, "region bad")
+    canvas.grid_across(x, y, lambda value: f"{value:g}" if is_ceiling or not value else f"{value:+g}")
+    canvas.line(x.start, y(limit), x.end, y(limit), "limit")
+    canvas.text(x.start + 8, y.end + 15 if is_ceiling else y.start - 7, "over the accuracy budget", "note bad")
+    canvas.ticks_below(x, y.start, "{:g}x".format)
+    canvas.text(x.end, 288, f"Speed-up over {points[0].speedup.name}", "tick end")
     canvas.text(0, 11, unit, "tick")
     labels: list[tuple[float, float, float]] = []
-    for latency, change in points:
-        across, up = x(latency.value), y(change.value)
-        canvas.line(x(latency.interval[0]), up, x(latency.interval[1]), up, f"whisker {change.tone}")
+    for speedup, change in points:
+        across, up = x(speedup.value), y(change.value)
+        canvas.line(x(speedup.interval[0]), up, x(speedup.interval[1]), up, f"whisker {change.tone}")
         canvas.line(across, y(change.interval[0]), across, y(change.interval[1]), f"whisker {change.tone}")
-        canvas.dot(across, up, f"mark {change.tone}", f"{change.name}: {figure(latency.value)} ms, {change.value:+.2f}")
-        end, height = across + 9 + _CHARACTER_WIDTH * len(change.name), up - 9
+        canvas.dot(across, up, f"mark {change.tone}", f"{speedup.name}: {speedup.value:.2f}x, {figure(change.value)}")
+        width = _CHARACTER_WIDTH * len(change.name)
+        start, height = across + 9 if across + 9 + width < _WIDTH else across - 9 - width, up - 9
         while any(
-            across < right and left < end and abs(height - other) < _LABEL_HEIGHT for left, right, other in labels
+            start < right and left < start + width and abs(height - other) < _LABEL_HEIGHT
+            for left, right, other in labels
         ):
             height += _LABEL_HEIGHT + 12
-        labels.append((across, end, height))
-        canvas.text(across + 9, height, change.name, "label")
+        labels.append((start, start + width, height))
+        canvas.text(start, height, change.name, "label")
     return canvas.markup()
 
 
@@ -157,9 +159,10 @@ def intervals(estimates: Sequence[Estimate], neutral: float, margin: float, floo
     canvas.ticks_below(x, bottom, lambda value: f"{value:g}{suffix}")
     for index, each in enumerate(estimates):
         up = 28 + 36 * index
+        hint = f"{each.name}: {f'{each.value:.2f}{suffix}' if suffix else figure(each.value)}"
         canvas.text(left - 14, up + 4, _shortened(each.name), "label end")
         canvas.line(x(each.interval[0]), up, x(each.interval[1]), up, f"whisker {each.tone}")
-        canvas.dot(x(each.value), up, f"mark {each.tone}", f"{each.name}: {each.value:.2f}{suffix}")
+        canvas.dot(x(each.value), up, f"mark {each.tone}", hint)
     return canvas.markup()
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 from halfstep.findings import counted
@@ -10,18 +11,21 @@ from halfstep.report import charts
 from halfstep.report.document import TONES, Cell, Chart, Medium, Section, Table, Text, Tile, badge
 from halfstep.report.sentences import (
     agreement_name,
+    agreement_text,
     error_text,
     figure,
     interval_text,
     metric_change,
     metric_name,
     metric_text,
-    per_cent,
     shapes_text,
     traffic_text,
 )
 
 MOST_TILES = 4
+CHANNEL_ERROR = (
+    "A channel's error is the RMS of its difference from the baseline, in per cent of the baseline's RMS there."
+)
 
 
 def tone_of(comparison: AccuracyComparison | SpeedComparison) -> str:
@@ -31,7 +35,7 @@ def tone_of(comparison: AccuracyComparison | SpeedComparison) -> str:
 def interval_chart(
     title: str, estimates: Sequence[charts.Estimate], neutral: float, margin: float, gate: float | None, suffix: str
 ) -> Chart:
-    legend = [("region", "Within the margin"), *[("limit", "The gate")] * (gate is not None)]
+    legend = [("region", "Counts as the same (--margin)"), *[("limit", "The limit that you set")] * (gate is not None)]
     return Chart(partial(charts.intervals, estimates, neutral, margin, gate, suffix), title, legend=legend)
 
 
@@ -84,7 +88,7 @@ def accuracy_table(
         "Engine",
         *(">" + metric_name(name).replace("top-", "Top-") for name in metrics),
         ">Change" if metrics else ">Worst channel",
-        *(">95% interval", ">p", f">{agreement_name(first) if first else 'Agreement'}", "Verdict", "Budget"),
+        *(">95% interval", ">p-value", f">{agreement_name(first) if first else ''}", "Verdict", "Budget"),
     ]
     rows = []
     for name, values, each in scores:
@@ -94,18 +98,23 @@ def accuracy_table(
         ]
         if values or each:
             rows.append([engine_name(name, chosen), *cells, *(_change_cells(each) if each else [])])
-    return Table(caption, headers, rows, only=only)
+    notes = [CHANNEL_ERROR] * (first is not None and not metrics)
+    if any(each and each.verdict in ("worse", "undecided") and each.budget == "met" for _, _, each in scores):
+        notes.append(
+            "The verdict asks whether the change is within --margin, and the budget whether it is within --max-drop."
+        )
+    return Table(caption, headers, rows, footnotes=notes, only=only)
 
 
 def _change_cells(each: AccuracyComparison) -> list[Cell]:
     cells: list[Cell]
     if each.p_value is None:
-        cells = [f"{figure(each.divergence)}%", interval_text(each), "", per_cent(each.agreement)]
+        cells = [f"{figure(each.divergence)}%", interval_text(each), "", agreement_text(each)]
     elif each.difference == -math.inf:
         cells = [""] * 4
     else:
         p_value = f"{each.p_value:.2g}" if each.p_value >= 0.001 else "<0.001"
-        agreement = Text(per_cent(each.agreement), only="html" if each.metric == "top1" else None)
+        agreement = Text(agreement_text(each), only="html" if each.metric == "top1" else None)
         cells = [metric_change(each), interval_text(each), p_value, agreement]
     return [*cells, badge(each.verdict), badge(each.budget)]
 
@@ -121,14 +130,25 @@ def accuracy_tile(each: AccuracyComparison, *, named: bool = False) -> Tile:
 
 def change_unit(each: AccuracyComparison) -> str:
     if each.metric == "divergence":
-        return "Error of the worst output channel, in per cent, as a loss"
-    return f"{'Fall' if each.lower_is_better else 'Change'} in {metric_name(each.metric)}, in points"
+        return "Error of the worst output channel, in per cent"
+    return f"Change in {metric_name(each.metric)}, in points{' (lower is better)' * each.lower_is_better}"
+
+
+def as_tabled(gain: float, each: AccuracyComparison) -> float:
+    """A result counts a gain as positive, and a table shows the error or the metric itself."""
+    return -gain + 0 if each.metric == "divergence" or each.lower_is_better else gain
+
+
+def change_estimate(each: AccuracyComparison, tone: str) -> charts.Estimate:
+    low, high = sorted(as_tabled(end, each) for end in each.interval)
+    return charts.Estimate(each.name, as_tabled(each.difference, each), (low, high), tone)
 
 
 def changed_samples(each: AccuracyComparison | None) -> Iterator[Section]:
     if each is None or not each.changed:
         return
     headers = ["Sample", ">Label", f">Class in {each.baseline}", f">Class in {each.name}", "Outcome", ">Output error"]
+    changed = each.changed if each.has_answers else [replace(one, before=None, after=None) for one in each.changed]
     rows: list[list[Cell]] = [
         [
             Text(sample.name, "name"),
@@ -136,9 +156,9 @@ def changed_samples(each: AccuracyComparison | None) -> Iterator[Section]:
             _outcome(sample),
             error_text(sample.divergence),
         ]
-        for sample in each.changed
+        for sample in changed
     ]
-    lead = "Those whose class changed come first." if each.changed[0].before is not None else ""
+    lead = "Those whose class changed come first." if changed[0].before is not None else ""
     yield Section(f"The samples that {each.name} changed most", [Table("", headers, rows)], lead, only="html")
 
 

@@ -11,8 +11,8 @@ from halfstep.measure.figures import Profile
 from halfstep.measure.speed.profile import list_layers
 from halfstep.ops.shapes import default_shapes
 from halfstep.overwrites import FilePath
+from halfstep.report.candidates import evidence_summary
 from halfstep.report.json import plain
-from halfstep.report.sentences import evidence_summary
 from halfstep.results import BuildResult, OptimizeResult, Tensor
 from halfstep.runtime.engine import Engine
 from halfstep.runtime.findings import range_findings

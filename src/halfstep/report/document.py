@@ -117,6 +117,12 @@ class Tile(NamedTuple):
     tone: str = ""
 
 
+class Step(NamedTuple):
+    purpose: str
+    """It follows the word "Next", as in "to run it"."""
+    commands: Sequence[str]
+
+
 @dataclass(frozen=True)
 class Document:
     """Only a page shows the context, the tone and the tiles, which stand around the verdicts."""
@@ -127,7 +133,13 @@ class Document:
     context: str = ""
     tone: str = ""
     tiles: Sequence[Tile] = ()
+    written: Sequence[str] = ()
+    """What the command wrote, and in which precision. Like the next step, it is for a terminal alone."""
+    next_step: Step | None = None
     findings: Sequence[Finding] = ()
+    held_back: Sequence[Finding] = ()
+    """The findings that a terminal only counts, and that a page folds away."""
+    has_passed: bool = False
 
 
 def shown_in(medium: Medium, blocks: Iterable[Block]) -> list[Block]:

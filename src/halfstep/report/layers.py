@@ -10,6 +10,11 @@ from halfstep.report.document import Cell, Chart, Section, Table, Text
 from halfstep.report.sentences import error_text, figure
 
 _CULPRITS_DRAWN = 6
+LAYER_ERRORS = (
+    "Own error is what a layer makes from the baseline's inputs, and inherited error comes from the layers before it. "
+    "Effect is the error that its own alone makes in a typical output channel. They are measured on a few samples, "
+    "the worst among them, so they can exceed the whole engine's error."
+)
 
 
 def time_table(caption: str, shown: Sequence[LayerFigures], profile: Profile) -> Table:
@@ -44,25 +49,40 @@ def time_charts(engines: Mapping[str, Sequence[LayerFigures]]) -> Iterator[Secti
             legend = [(f"bar {each}", f"{each} {figure(ms)} ms ({ms / total:.0%})") for each, ms in totals.items()]
             drawn.append(Chart(partial(charts.time_by_layer, times, longest), name, legend=legend))
     if drawn:
-        yield Section("Time by layer and precision", drawn, "In ms, measured inside whole runs.")
+        yield Section(
+            "Time by layer and precision",
+            drawn,
+            "In ms. They leave out the cost of the call itself, so their sum is not the median.",
+        )
+
+
+def numbered_alike(errors: Sequence[LayerError], timed: Sequence[LayerFigures]) -> Sequence[LayerError]:
+    """With an empty entry for each layer that was only timed, so that all charts and tables number layers alike."""
+    measured = {each.name: each for each in errors}
+    if not errors or not measured.keys() <= {each.name for each in timed}:
+        return errors
+    return [measured.get(each.name) or LayerError(each.name, each.nodes, each.kind, each.precision) for each in timed]
 
 
 def error_charts(name: str, layers: Sequence[LayerError], culprits: Sequence[Culprit]) -> Iterator[Section]:
     if not layers:
         return
     blamed = _by_layer(layers, culprits)
-    legend = [("bar", "Own error"), *[("bar bad", "Own error, at a culprit")] * bool(blamed), ("trace", "Inherited")]
+    legend = [
+        ("bar", "Own error"),
+        *[("bar bad", "Own error, at a cause in the findings")] * bool(blamed),
+        ("trace", "Inherited"),
+    ]
     yield Section(
         f"Error by depth in {name}",
         [Chart(partial(charts.errors_by_depth, layers, blamed), legend=legend)],
-        "Own error is what a layer makes from the baseline's inputs. Its effect is how far that alone moves a "
-        "typical output channel.",
+        LAYER_ERRORS,
     )
     histograms = [
         Chart(
             partial(charts.histogram, each.histogram),
             ", ".join(each.nodes) or each.tensor or "",
-            f"{each.code}, with an effect of {error_text(each.effect)}. Tensor '{each.tensor}' {each.evidence}.",
+            f"Tensor '{each.tensor}' {each.evidence}.",
         )
         for each in culprits
         if each.histogram

@@ -1,12 +1,12 @@
 """Numbers in words, and the phrases that several reports share."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 
 from halfstep.findings import PASTE, counted
 from halfstep.measure.figures import AccuracyComparison, Traffic, outputs_text
-from halfstep.results import Candidate, OptimizeResult
 
 _IN_PER_CENT = {"top1": "top-1", "top5": "top-5", "map": "mAP", "miou": "mIoU", "cosine": "cosine"}
 _AGREEMENTS = {"miou": "Same pixels", "cosine": "Same neighbour", "perplexity": "Same next token"}
@@ -43,7 +43,11 @@ def metric_text(key: str, value: float) -> str:
 
 
 def agreement_name(comparison: AccuracyComparison) -> str:
-    return _AGREEMENTS.get(comparison.metric, "Agreement")
+    return _AGREEMENTS.get(comparison.metric, "Same class")
+
+
+def agreement_text(comparison: AccuracyComparison) -> str:
+    return per_cent(comparison.agreement if comparison.has_answers else None)
 
 
 def metric_change(comparison: AccuracyComparison) -> str:
@@ -79,6 +83,12 @@ def shapes_text(shapes: Mapping[str, Sequence[int]]) -> str:
         is_many = len(names) > _MOST_NAMED_ALIKE
         parts += [f"{first} and {len(others)} more {text}"] if is_many else [f"{name} {text}" for name in names]
     return ", ".join(parts)
+
+
+def precisions_text(precisions: Iterable[str]) -> str:
+    """Of some layers, as in "8 in INT8, 1 in FP32"."""
+    counts = Counter(precisions).most_common()
+    return ", ".join(f"{count if len(counts) > 1 else 'all'} in {name.upper()}" for name, count in counts)
 
 
 def traffic_text(traffic: Traffic) -> str:
@@ -126,7 +136,7 @@ def amount_text(value: float, comparison: AccuracyComparison) -> str:
 
 
 def budget_text(max_drop: float, comparison: AccuracyComparison) -> str:
-    return f"budget of {amount_text(max_drop, comparison)}"
+    return f"accuracy budget of {amount_text(max_drop, comparison)} (--max-drop)"
 
 
 def is_blind(comparison: AccuracyComparison) -> bool:
@@ -144,7 +154,7 @@ def cannot_compare(comparison: AccuracyComparison) -> str:
 def why_unproven(comparison: AccuracyComparison) -> str:
     if comparison.unchecked:
         return f"{outputs_text(comparison.unchecked)} cannot be compared, as {comparison.obstacle}"
-    return "the estimate is inside it, but the interval is not"
+    return "the estimate is inside it, but the 95% interval is not"
 
 
 def way_out(comparison: AccuracyComparison, verb: str) -> str:
@@ -152,42 +162,4 @@ def way_out(comparison: AccuracyComparison, verb: str) -> str:
     if comparison.unchecked:
         return f": {why_unproven(comparison)}. --no-strict {verb} it now."
     count = f"About {comparison.samples_to_prove:,}" if comparison.samples_to_prove else "Only more"
-    return f". {count} samples would settle it, and --no-strict {verb} it now."
-
-
-def optimize_verdict(result: OptimizeResult) -> str:
-    baseline, *rivals = result.candidates
-    by_name = {each.name: each for each in result.candidates}
-    chosen, runner_up = by_name[result.chosen], by_name.get(result.unproven or "")
-    if chosen.eval:
-        proof = "met" if result.budget == "met" else f"unproven: {why_unproven(chosen.eval)}"
-        verdict = (
-            f"Ship {chosen.name}: it {_gain(chosen)}, and "
-            f"{change_text(chosen.eval)}. The {budget_text(result.max_drop, chosen.eval)} is {proof}."
-        )
-    else:
-        details = "" if runner_up else "; ".join(f"{rival.name} {rival.reason}" for rival in rivals)
-        verdict = f"Keep {baseline.name}: {baseline.reason}{f' ({details})' if details else ''}."
-        if blind := next((each.eval for each in rivals if each.eval and is_blind(each.eval)), None):
-            verdict = f"{cannot_compare(blind)} {verdict}"
-    if runner_up and runner_up.eval:
-        verdict += (
-            f" {runner_up.name} {_gain(runner_up)}, and {change_text(runner_up.eval)}, but the "
-            f"{budget_text(result.max_drop, runner_up.eval)} is unproven on "
-            f"{counted(result.samples, 'held-out sample')}{way_out(runner_up.eval, 'takes')}"
-        )
-    if result.replay:
-        verdict += f" Speed is the total time for {traffic_text(result.replay)}, first calls counted."
-    return verdict
-
-
-def _gain(candidate: Candidate) -> str:
-    if candidate.bench:
-        return f"is {candidate.bench.speedup:.2f}x as fast as {candidate.bench.baseline}"
-    return f"keeps {candidate.placement}"
-
-
-def evidence_summary(result: OptimizeResult) -> str:
-    """What a chosen engine stores of its report."""
-    where = target_text(result.device, result.threads)
-    return f"{optimize_verdict(result)} Measured on {where}, with {counted(result.samples, 'held-out sample')}."
+    return f", as the interval reaches past it. {count} samples would settle it, and --no-strict {verb} it now."

@@ -14,7 +14,7 @@ from halfstep.results import OptimizeResult
 if TYPE_CHECKING:
     from halfstep.diagnose.figures import DepthDrift
 
-CACHE_ADVICE = "TensorRT 11 takes no cache. Build it in an older one, with --useDLACore=0 for the DLA:"
+CACHE_ADVICE = "TensorRT 11 takes no cache. Build it in an older one, with --useDLACore=0 for the DLA."
 NO_FIT_ADVICE = "Give an engine built with --device dla-sim as the device's was."
 
 

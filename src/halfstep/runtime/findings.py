@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 
 from halfstep.errors import ModelError
-from halfstep.findings import PASTE, Finding, listed
+from halfstep.findings import PASTE, Finding, counted, listed, target_in_words
 from halfstep.ir.quantization import FLOAT8, PRECISION_OF
 from halfstep.layers.kinds import Attention, Layer, Segment, is_fallback
 from halfstep.quantize.plan import QUICKER_IN_FP16
@@ -78,10 +78,11 @@ def _build_findings(metadata: Metadata) -> list[Finding]:
         raise ModelError(f"The engine's record of its build cannot be read ({error!r}). Build it again.") from error
     if evidence.get(UNCHECKED):
         message = (
-            "The build saw no samples, so it could not check itself. A tensor that passes FP16's largest value, 65504, "
+            "The FP16 layers were not checked on samples. A tensor that passes FP16's largest value, 65504, "
             "will make the call fail, and one that is too small for FP16 will lose its digits."
         )
-        findings.append(Finding("unchecked-ranges", message, "Build with --calib, which keeps such layers in FP32."))
+        advice = "Build from the original model with --calib and no --plan, which keeps such layers in FP32."
+        findings.append(Finding("unchecked-ranges", message, advice))
     if rounded:
         message = (
             f"The weights of {listed([*map(repr, rounded)], 3)} are still rounded as in the engine that this one was "
@@ -90,7 +91,8 @@ def _build_findings(metadata: Metadata) -> list[Finding]:
         findings.append(Finding("rounded-weights", message, FROM_THE_MODEL, rounded))
     if unused:
         message = f"These options changed no precision or scale in this {metadata.precision.upper()} engine: {unused}."
-        findings.append(Finding("unused-options", message, "Leave them out, or build with --precision int8."))
+        other = "" if metadata.precision == "int8" else ", or build the original model with --precision int8"
+        findings.append(Finding("unused-options", message, f"Leave them out{other}."))
     return findings
 
 
@@ -104,7 +106,7 @@ def engine_findings(compiler: Compiler, layers: Sequence[Layer]) -> Iterator[Fin
             "no-native-precision",
             f"This device has no {precision.upper()} arithmetic, so there is no speed-up to be had. "
             "Values are still rounded as on a device that has it.",
-            f"For speed here, use one of: {', '.join(backend.fast_precisions)}.",
+            f"The precisions that are fast on this device are {', '.join(backend.fast_precisions)}.",
         )
 
     gemms = [layer for layer in layers if layer.macs]
@@ -128,18 +130,24 @@ def engine_findings(compiler: Compiler, layers: Sequence[Layer]) -> Iterator[Fin
         nodes = tuple(name for layer in segments for name in user_names(layer))
         yield Finding(
             "onnxruntime-segment",
-            f"ONNX Runtime runs {len(nodes)} of the model's nodes, in {len(segments)} "
-            f"segment{'s' * (len(segments) > 1)}. {reason_for(segments[0], metadata)}.",
+            f"ONNX Runtime runs {len(nodes)} of the model's nodes, in {counted(len(segments), 'subgraph')}. "
+            f"{reason_for(segments[0], metadata)}.",
             "`halfstep bench` shows the time spent there. --no-fallback makes this an error.",
             nodes,
         )
 
     if backend.target not in metadata.tactics and any(len(backend.tactics(layer)) > 1 for layer in gemms):
-        yield Finding(
-            "untuned-target",
-            f"The tactics were picked by rule, as none were timed for this target ({backend.target}).",
-            "Run `halfstep build` on this file here to time them. An engine's precision plan is kept.",
-        )
+        yield _untuned(backend.target, list(metadata.tactics))
+
+
+def _untuned(target: str, tuned_for: Sequence[str]) -> Finding:
+    here, elsewhere = target_in_words(target), listed([*map(target_in_words, tuned_for)], 2)
+    cause = f"They were timed on {elsewhere}, and this is {here}." if elsewhere else f"None were timed on {here}."
+    return Finding(
+        "untuned-target",
+        f"The layers run with default tactics, which may not be the fastest. {cause}",
+        "Building this file here times them, and keeps its precisions and scales.",
+    )
 
 
 def refuse_invented_ranges(name: str, metadata: Metadata) -> None:

@@ -19,7 +19,7 @@ from halfstep.measure.speed.profile import list_layers
 from halfstep.runtime.introspect import file_of, layers_of
 from halfstep.runtime.target import Target
 from halfstep.runtime.tuning import tune_engine
-from halfstep.search.search import Candidate, Search, veto
+from halfstep.search.search import RAISE_THE_LIMIT, Candidate, Search, veto
 
 
 class ByObjective:
@@ -103,9 +103,14 @@ class ByObjective:
 
     def _why_none_passed(self, is_missed: bool) -> list[Finding]:
         if self._search.interrupted:
-            return [Finding("interrupted", "No plan had passed yet.", "Run it again to the end.")]
+            return [
+                Finding(
+                    "interrupted", "Ctrl-C stopped the search before any engine had passed.", "Run it again to the end."
+                )
+            ]
         if self._search.early_stop():
-            return [Finding("time-limit", "Time ran out before a plan passed.", "Raise --time-limit.")]
+            message = "To be sure to end within --time-limit, the search did less, and no engine that it tried passed."
+            return [Finding("time-limit", message, RAISE_THE_LIMIT)]
         return [self._objective.budget_missed] if is_missed else []
 
 

@@ -130,7 +130,7 @@ class BySpeed:
             *search.early_stop(),
             *([] if winner or unproven else self._rejections(speeds, profiles)),
             *profiles[(winner or search.baseline).name][1],
-            *find_instability(timings),
+            *find_instability(timings, search.baseline),
         ]
         return replace(
             search.result(winner, unproven, candidates, findings),
@@ -215,8 +215,9 @@ class BySpeed:
             return f"nothing faster is {'proven to be ' * bool(is_unsure)}within the budget"
         if speeds:
             return "nothing narrow is faster"
-        was_stopped = search.cut_short or search.interrupted
-        return "there was no time to try another" if was_stopped else "no layer can be made narrower"
+        if search.interrupted:
+            return "the search was stopped before it had tried another"
+        return "there was no time to try another" if search.cut_short else "no layer can be made narrower"
 
     def _data_findings(self) -> list[Finding]:
         holdout, evaluation = self._search.holdout, self._search.evaluation
@@ -236,12 +237,23 @@ class BySpeed:
             speed = speeds[top.name]
             if speed.verdict != "faster":
                 message = f"{top.name} runs at {speed.speedup:.2f}x the speed of {speed.baseline}."
-                advice = "Narrow formats pay when there is much arithmetic in each call. Try a larger --batch."
+                advice = f"A lower precision pays only when each call has much arithmetic.{self._more_work()}"
                 yield Finding("no-speedup", message, advice)
                 yield from about(top.name, profiles[top.name][1])
             elif veto(top.accuracy, strict=False) == MISSES:
                 message = (
                     f"{top.name} is {speed.speedup:.2f}x as fast, but loses more than --max-drop allows, "
-                    "and no plan with some layers widened was both faster and within the budget."
+                    "and the search found no mix with a higher precision that was both faster and accurate enough."
                 )
-                yield Finding("budget-missed", message, "Calibrate on data like that in use, or raise --max-drop.")
+                has_own_data = FORMATS[top.engine.precision].needs_calibration and not self._search.holdout.is_split
+                advice = "Check that --calib is like the data in use. " * has_own_data
+                yield Finding("budget-missed", message, f"{advice}Raise --max-drop if you can accept that loss.")
+
+    def _more_work(self) -> str:
+        """How these options and this model allow more arithmetic in a call, if they do."""
+        batching = self._search.holdout.scoring.batching
+        if batching.fixed:
+            return f" The model's batch is fixed at {batching.fixed}, so export it with a larger or a dynamic one."
+        if self._search.builder.options["shapes"]:
+            return " Try larger --shapes."
+        return " Try a larger --batch." * batching.has_axis

@@ -32,6 +32,7 @@ from halfstep.search.holdout import Holdout
 from halfstep.search.ladder import Ladder
 
 MISSES = "misses the budget"
+RAISE_THE_LIMIT = "Raise --time-limit, or leave it out."
 GRACE_S = 10.0
 """After Ctrl-C, the time for scoring the best plans so far, if none has been scored yet."""
 _FEWEST_SCORED = 30
@@ -73,6 +74,11 @@ def veto(accuracy: AccuracyComparison, strict: bool) -> str:
     if accuracy.unchecked:
         return "cannot be compared"
     return MISSES if accuracy.budget == "missed" else "is not proven to meet the budget"
+
+
+def _untuned_by_the_limit(finding: Finding) -> Finding:
+    """The search tunes every engine that it has the time for."""
+    return replace(finding, advice=RAISE_THE_LIMIT) if finding.code == "untuned-target" else finding
 
 
 class Strategy(Protocol):
@@ -229,20 +235,20 @@ class Search:
             engine=chosen.engine,
             unproven=unproven.name if unproven else None,
             samples_to_prove=unproven.accuracy.samples_to_prove if unproven else None,
-            findings=ranked(findings),
+            findings=ranked(map(_untuned_by_the_limit, findings)),
         )
 
     def early_stop(self) -> list[Finding]:
         """What Ctrl-C or the time limit left undone, if anything."""
         visited, held_out = self.evaluation.visited, len(self.holdout.scoring)
-        seen = (
-            f"Calibration saw {self.calibration_samples:,} of {self.holdout.offered:,} samples "
-            f"and scoring {visited:,} of {held_out:,}, and plans may have gone untried."
-        )
+        stages = ("Calibration", self.calibration_samples, self.holdout.offered), ("Scoring", visited, held_out)
+        seen = "".join(f" {stage} saw {used:,} of {all_:,} samples." for stage, used, all_ in stages if used < all_)
         if self.interrupted:
-            return [Finding("interrupted", f"This is the best so far. {seen}", "Run it again to the end.")]
+            message = f"Ctrl-C stopped the search, and this is the best engine so far.{seen}"
+            return [Finding("interrupted", message, "Run it again to the end.")]
         if self.cut_short or visited < held_out:
-            return [Finding("time-limit", f"Time ran out. {seen}", "Raise --time-limit.")]
+            message = "To be sure to end within --time-limit, the search did less, and may have missed a faster engine."
+            return [Finding("time-limit", message + seen, RAISE_THE_LIMIT)]
         return []
 
     @overflow_ignored()

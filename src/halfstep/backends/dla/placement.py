@@ -152,8 +152,8 @@ def dla_findings(layers: Sequence[Layer], options: DlaOptions) -> Iterator[Findi
     yield Finding(
         "simulated",
         f"This is a model of {options.chip.title()}'s DLA, never checked against one. "
-        f"Its {options.arithmetic} arithmetic is {ARITHMETICS[options.arithmetic]}.",
-        "Give `halfstep diff` outputs saved on the device to learn which arithmetic fits them.",
+        f"Its arithmetic (--dla-arithmetic {options.arithmetic}) is {ARITHMETICS[options.arithmetic]}.",
+        "`halfstep diff` takes outputs saved on the device, and says which arithmetic fits them.",
     )
 
 
@@ -166,7 +166,7 @@ class DlaObjective:
         self._may_fall_back = options.gpu_fallback
         self.precisions: Mapping[str, str | None] = {"int8": "fp16", "fp16": "fp32" if options.gpu_fallback else None}
         advice = "Raise --max-drop." if options.gpu_fallback else "Raise --max-drop, or add --allow-gpu-fallback."
-        self.budget_missed = Finding("budget-missed", "No plan for the DLA is within the budget.", advice)
+        self.budget_missed = Finding("budget-missed", "No engine for the DLA stays within --max-drop.", advice)
 
     def shares(self, layers: Sequence[Layer]) -> dict[str, float]:
         placed = _placed(layers)

@@ -121,7 +121,7 @@ class CheckedBuild:
                 "ruined-output",
                 f"With the precisions that you set by layer, {self._subject(after)} {after.description} on the "
                 "calibration data.",
-                "Leave those layers to the build, which then widens the ones that need it.",
+                "Without that --layer-precision, the build gives a higher precision to the layers that need one.",
                 tuple(each for layer in self.planner.patterns for each in layer.anchor.user_names),
             )
         if left_out:
@@ -129,7 +129,7 @@ class CheckedBuild:
             which = f"(number {places}) reaches" if len(left_out) == 1 else f"(numbers {places}) reach"
             yield Finding(
                 "odd-samples",
-                f"{fault}, because {len(left_out)} of its {len(self.feeds)} feeds {which} values far beyond all the "
+                f"{fault}, because {len(left_out)} of its {len(self.feeds)} samples {which} values far beyond all the "
                 "others. The ranges now leave such values out, so inputs that have them are clipped.",
                 "If such inputs are real and must be answered rightly, build in fp16, bf16 or fp32.",
             )
@@ -142,17 +142,17 @@ class CheckedBuild:
         rescaled = [node for node in rescaled if node not in widened]
         changes = []
         if rescaled:
-            kinds = ", ".join(dict.fromkeys(each.kind for each in mended.repairs))
+            kinds = "; ".join(dict.fromkeys(each.in_words for each in mended.repairs))
             changes.append(f"repaired {_some([node.name for node in rescaled])} ({kinds})")
         if widened:
             wide = mended.plan.nodes[widened[0].name].precision.upper()
-            changes.append(f"widened {_some([node.name for node in widened])} to {wide}")
+            changes.append(f"kept {_some([node.name for node in widened])} in {wide}")
         if changes:
             now = f" Now, at worst, {self._subject(after)} {after.description}." if after.ratio else ""
             yield Finding(
                 "repaired",
                 f"{fault}, so the build {' and '.join(changes)}.{now}",
-                "`halfstep optimize` weighs speed against your own metric instead. --no-check builds the plain engine.",
+                "`halfstep optimize` weighs speed against your own metric instead. --no-check builds it unchanged.",
                 tuple(each for node in widened + rescaled for each in node.user_names),
             )
 

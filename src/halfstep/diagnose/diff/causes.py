@@ -197,7 +197,7 @@ def _in_blocks(layer: Weighted, blocks: BlockedWeights) -> Iterator[Cause]:
         yield Cause(
             "mixed-ranges",
             f"has weights of very different size in its blocks of {blocks.block}: those of {lost:,} of {len(spans):,} "
-            "input channels are mostly under half a step",
+            "input channels mostly round to zero",
         )
 
 

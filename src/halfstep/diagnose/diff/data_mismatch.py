@@ -22,7 +22,7 @@ _FAR_BEYOND = 0.25
 _UNEVEN_COLOURS = 0.2
 _SIGNIFICANT = 4.5
 """In standard errors. Many inputs may be tested, and a false alarm costs trust."""
-_ADVICE = "Preprocess --calib exactly as --data, or leave --calib out so that a part of --data is used."
+_ADVICE = "Preprocess --calib exactly as --data, and calibrate again."
 
 
 class _Summary(NamedTuple):
@@ -78,7 +78,7 @@ def _other_scale(seen: _Summary, used: _Summary) -> str:
     apart = seen.spread.max() < np.median(used.spread) or used.spread.max() < np.median(seen.spread)
     if max(spreads) > _SPREAD_RATIO * min(spreads) > 0 and (apart or not seen.spread.any()):
         way = "larger" if spreads[0] > spreads[1] else "smaller"
-        how = f"its spread is {max(spreads) / min(spreads):.3g} times {way} in calibration"
+        how = f"its standard deviation is {max(spreads) / min(spreads):.3g} times {way} in calibration"
     elif abs(means[0] - means[1]) > max(spreads) and _is_significant(seen.mean, used.mean):
         how = f"its mean is {means[0]:.3g} against {means[1]:.3g}"
     elif _mostly_beyond(used, seen):
@@ -104,7 +104,7 @@ def _other_colour_order(seen: _Summary, used: _Summary) -> str:
     if _are_means_swapped(seen.colours, used.colours):
         figure, sides = "means", (seen.colours, used.colours)
     elif _are_spreads_swapped(seen.colour_spreads, used.colour_spreads):
-        figure, sides = "spreads", (seen.colour_spreads, used.colour_spreads)
+        figure, sides = "standard deviations", (seen.colour_spreads, used.colour_spreads)
     else:
         return ""
     listed = [", ".join(f"{value:.3g}" for value in each.mean(axis=0)) for each in sides]

@@ -11,7 +11,7 @@ from halfstep import progress
 from halfstep.backends.executor import read
 from halfstep.backends.overflow import overflow_ignored
 from halfstep.diagnose.figures import LayerCheck, OutputCheck
-from halfstep.findings import Finding
+from halfstep.findings import PASTE, Finding, target_in_words
 from halfstep.ir.feeds import shapes_of
 from halfstep.ir.graph import Feed, Graph
 from halfstep.ir.onnx.proto import inner_nodes
@@ -156,15 +156,18 @@ def _against(stored: Fingerprint, engine: Engine, allowance: float | None) -> Ou
 
 
 def _failures(layers: list[LayerCheck], outputs: tuple[OutputCheck, ...], target: str) -> Iterator[Finding]:
-    advice = "Shrink it for a report with `halfstep repro ENGINE ENGINE --device-a reference`."
+    advice = f"Shrink it for a bug report{PASTE}halfstep repro ENGINE ENGINE --device-a reference"
     if wrong := [layer for layer in layers if layer.departure]:
         first, more = wrong[0], f" So do {len(wrong) - 1} later ones." if len(wrong) > 1 else ""
-        message = f"Layer {first.name} with tactic {first.tactic} departs from the reference on {target}"
-        retune = "`halfstep build ENGINE` with a new --timing-cache checks each tactic again."
-        yield Finding("layer-departs", f"{message}: {first.departure}.{more}", f"{advice} {retune}", first.nodes)
+        message = (
+            f"Layer {first.name} with tactic {first.tactic} departs from its definition on {target_in_words(target)}"
+        )
+        retune = "Building the engine again with a new --timing-cache checks each tactic again."
+        yield Finding("layer-departs", f"{message}: {first.departure}.{more}", f"{retune} {advice}", first.nodes)
     for check in outputs:
         if not check.passed:
-            source = "its layers give one at a time" if check.against == "layers" else f"it gave on {check.against}"
+            built_on = target_in_words(check.against)
+            source = "its layers give one at a time" if check.against == "layers" else f"it gave on {built_on}"
             size = f"by {check.error:.3g}%" if math.isfinite(check.error) else "in its shape, NaNs or infinities"
             message = f"Output '{check.output}' differs {size} from what {source}."
             yield Finding("outputs-depart", f"{message} Rounding explains up to {check.allowance:.3g}%.", advice)
@@ -176,5 +179,5 @@ def _no_evidence(prints: list[Fingerprint]) -> Finding:
         if prints
         else "The file holds no outputs from a build"
     )
-    message = f"{cause}, so it was compared only with the reference."
+    message = f"{cause}, so its layers were only compared with their definitions in NumPy."
     return Finding("no-evidence", message, "`halfstep build` stores them, on the machine that you trust.")

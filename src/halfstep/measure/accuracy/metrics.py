@@ -1,5 +1,6 @@
 """Which metric a model's outputs, task and labels call for, and which outputs it reads."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -23,6 +24,7 @@ from halfstep.tasks.resemblance import LOOKS, likely_task
 from halfstep.tasks.task import Scored, Task, row_of
 
 _PROBED_FOR_READS = 4
+_NAMES_OF_SCORES = re.compile("logit|prob|score|class|softmax", re.IGNORECASE)
 
 Probes = Callable[[], Iterator[Probe]]
 """The baseline's outputs for one sample after another, in random order."""
@@ -86,6 +88,12 @@ class Meaning:
     def scores_alone(self) -> bool:
         """Whether one engine has a score, with no other to be held against."""
         return bool(self.new_metric) and not self.stand_in
+
+    @property
+    def has_answers(self) -> bool:
+        """Whether labels, a task or an output's name show that the outputs are more than a row of features."""
+        is_named = self.task is not None and self.task.name != PLAIN_IMAGES.name
+        return bool(self.new_metric) or is_named or any(map(_NAMES_OF_SCORES.search, self.given))
 
     @property
     def suggestion(self) -> str:

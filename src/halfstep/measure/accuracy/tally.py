@@ -179,6 +179,7 @@ class Tally:
             lower_is_better=bool(self._metric and self._metric.lower_is_better),
             stand_in_labels=bool(self._meaning.stand_in),
             answer_error=answers.error,
+            has_answers=self._meaning.has_answers,
         )
 
     def findings(self, baseline: "Tally", samples: int) -> Iterator[Finding]:
@@ -200,7 +201,8 @@ class Tally:
         if count := max([self.answers.unclassified * self.answers.classifies, *self._divergence.non_finite.values()]):
             where = f" in {outputs_text(list(self._divergence.non_finite))}" if self._divergence.non_finite else ""
             message = f"{name} gives NaN or infinity{where} on {count:,} of {samples:,} samples. They count as wrong."
-            advice = "Check the data for NaN, and keep layers that overflow wide with --layer-precision 'PATTERN=fp32'."
+            advice = "Check the data for NaN."
+            advice += " `halfstep diff` finds the layer where they begin." * (self is not baseline)
             yield Finding("non-finite", message, advice)
         if misshapen := self._divergence.misshapen:
             message = (

@@ -147,7 +147,7 @@ def _findings(check: RowCheck, offsets: Sequence[np.ndarray], positions: np.ndar
             "rounding",
             f"{check.name} picks another class for {check.near_ties:,} of {check.samples:,} samples whose outputs "
             "stay close to the baseline's. These are near ties that rounding flipped.",
-            "The paired verdict says whether they cost accuracy.",
+            "With labels, the change in top-1 says whether they cost accuracy.",
         )
 
 

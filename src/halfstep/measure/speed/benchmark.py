@@ -87,7 +87,7 @@ def run_benchmark(compared: Sequence[NamedEngine], workload: Workload, options: 
         if is_made_up:
             raise type(error)(f"Made-up inputs failed, so give --shapes or --data. {error}") from error
         raise
-    findings, speeds = [*find_instability(paces)], []
+    findings, speeds = [*find_instability(paces, compared[0])], []
     with overflow_ignored():
         generations, untimed = time_decoding(compared, feeds)
     findings += untimed

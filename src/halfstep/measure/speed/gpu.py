@@ -34,7 +34,7 @@ def time_on_gpu(engine: Engine, feed: Feed) -> tuple[GpuTime | None, list[Findin
     ]
     findings = list(find_bounds(time, layers, program.gpu.bytes_per_second))
     if clock and clock.throttled_by:
-        message = f"The card was held to {clock.megahertz} MHz by {' and '.join(clock.throttled_by)}."
+        message = f"The GPU was held to {clock.megahertz} MHz by {' and '.join(clock.throttled_by)}."
         findings.append(Finding("unstable-timing", message, "Compare engines in one run, where they share its state."))
     return time, findings
 
@@ -46,7 +46,7 @@ def find_bounds(time: GpuTime, layers: Sequence[tuple[int, float]], bytes_per_se
     if time.compute_ms <= max(time.enqueue_ms, time.kernels * _LAUNCH_MS):
         yield Finding(
             "enqueue-bound",
-            f"The card works for {1000 * time.compute_ms:.0f} µs in {time.kernels} kernels, and launching them takes "
+            f"The GPU works for {1000 * time.compute_ms:.0f} µs in {time.kernels} kernels, and launching them takes "
             f"{1000 * time.enqueue_ms:.0f} µs. That time goes to starting work, which no narrower precision shortens.",
             "Use a larger batch, or --device cpu.",
         )
@@ -54,13 +54,13 @@ def find_bounds(time: GpuTime, layers: Sequence[tuple[int, float]], bytes_per_se
     if time.copies_ms > time.compute_ms:
         yield Finding(
             "transfer-bound",
-            f"Copies to and from the card take {time.copies_ms:.3g} ms, and its work {time.compute_ms:.3g} ms.",
+            f"Copies to and from the GPU take {time.copies_ms:.3g} ms, and its work {time.compute_ms:.3g} ms.",
             "Pass CUDA tensors to `engine.run`, which then copies nothing through the host.",
         )
     streaming = sum(ms for moved, ms in layers if 1000 * moved >= _STREAMING * bytes_per_second * ms)
     if bytes_per_second and (share := streaming / (sum(ms for _, ms in layers) or 1)) > 0.5:
         yield Finding(
             "memory-bound",
-            f"{share:.0%} of the card's time goes to layers that use over {_STREAMING:.0%} of its memory bandwidth.",
+            f"{share:.0%} of the GPU's time goes to layers that use over {_STREAMING:.0%} of its memory bandwidth.",
             "A narrower precision moves fewer bytes. Faster arithmetic alone would not help.",
         )

@@ -154,15 +154,16 @@ def rate_of(timing: Timing, work: float) -> tuple[float, Interval]:
     return math.exp(centre), (math.exp(centre - half_width), math.exp(centre + half_width))
 
 
-def find_instability(timings: Sequence[Timing]) -> list[Finding]:
+def find_instability(timings: Sequence[Timing], baseline: NamedEngine) -> list[Finding]:
     spreads = [np.percentile(timing.round_medians, [10, 90]) for timing in timings]
     spread = max(slow / fast for fast, slow in spreads)
     if spread <= _UNSTABLE_SPREAD:
         return []
-    message = f"Slow rounds took {spread:.1f} times as long as fast ones, so the times in ms are rough."
+    message = f"The machine's speed varied by a factor of {spread:.1f} during the timing, so the times in ms are rough."
     if len(timings) > 1:
-        message += " Speed-ups are paired by round, and their intervals include this noise."
-    return [Finding("unstable-timing", message, "Stop other work on this machine, or lower --threads.")]
+        message += " The engines took turns, so the speed-ups still hold, and their intervals include this noise."
+    fewer_threads = ", or lower --threads" * (baseline.engine.device == "cpu" and baseline.engine.threads > 1)
+    return [Finding("unstable-timing", message, f"Stop other work on this machine{fewer_threads}.")]
 
 
 def _in_per_cent(log_interval: Interval) -> Interval:

@@ -61,12 +61,16 @@ def _conversion_overhead(timed: Timed) -> list[Finding]:
     share = _share(sum(ms for _, ms in conversions), timed)
     if share <= _CONVERSION_SHARE:
         return []
+    if len({layer.precision for layer, _ in timed}) > 1:
+        advice = "If they convert, build with a --layer-precision that gives neighbouring layers one precision."
+    else:
+        advice = "Export the model with fewer transposes, slices and concatenations, if you can."
     return [
         Finding(
             "conversion-overhead",
             f"{share:.0f}% of the time goes to layers that only convert or copy tensors "
             f"({len(conversions)} of {len(timed)} layers).",
-            "Give neighbouring layers one precision with --layer-precision, and compare with FP32 in `halfstep bench`.",
+            advice,
             tuple(dict.fromkeys(node for layer, _ in conversions for node in layer.nodes)),
         )
     ]

@@ -189,7 +189,11 @@ def _roofline_tables(name: str, roofline: Roofline) -> Iterator[Table]:
         for each in roofline.layers
     ]
     headers = ["Layer", "Tactic", ">ms", ">Of peak", ">Of bandwidth", "Bound", ">To win, ms"]
-    yield Table(f"Layers of {name}, by the time to be won", headers, rows)
+    note = (
+        "Of peak and Of bandwidth are the shares of the measured limits that a layer reaches. "
+        "To win is the time that it would save at the limit that binds it."
+    )
+    yield Table(f"Layers of {name}, by the time to be won", headers, rows, footnotes=[note])
 
 
 def _share(per_cent: float | None) -> str:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from halfstep.findings import counted
 from halfstep.report.comparisons import accuracy_table, accuracy_tile, changed_samples
 from halfstep.report.document import Block, Document, Table, Tile
-from halfstep.report.layers import error_charts, every_layer
-from halfstep.report.sentences import cannot_compare, change_text, distance_text, error_text, figure
+from halfstep.report.layers import LAYER_ERRORS, error_charts, every_layer
+from halfstep.report.sentences import agreement_text, cannot_compare, change_text, distance_text, error_text, figure
 from halfstep.report.simulator import NO_FIT_ADVICE, arithmetic_tables
 from halfstep.results import DiffResult
 
@@ -61,7 +61,7 @@ def _verdict(result: DiffResult) -> str:
         return f"No layer of {b} stands out against {a}: {change}."
     worst = result.culprits[0]
     place = f"at {' and '.join(worst.nodes[:2])}" if worst.nodes else f"at its input '{worst.tensor}'"
-    return f"{b} departs from {a} most {place} ({worst.code}): {change}."
+    return f"{b} departs from {a} most {place}: {change}."
 
 
 def _tiles(result: DiffResult) -> Iterator[Tile]:
@@ -70,11 +70,11 @@ def _tiles(result: DiffResult) -> Iterator[Tile]:
     yield Tile("Worst output channel", error_text(outputs.divergence), "RMS error")
     if outputs.metric != "divergence":
         yield accuracy_tile(outputs)
-    elif outputs.agreement is not None:
-        yield Tile("Agreement", f"{outputs.agreement:.1f}%", "of samples keep their class")
+    elif agreement := agreement_text(outputs):
+        yield Tile("Same class", agreement, "of the samples")
     if result.layers:
         tone = "bad" if result.culprits else "good"
-        yield Tile("Culprits", str(len(result.culprits)), f"in {counted(len(result.layers), 'layer')}", tone)
+        yield Tile("Causes found", str(len(result.culprits)), f"in {counted(len(result.layers), 'layer')}", tone)
 
 
 def _blocks(result: DiffResult) -> Iterator[Block]:
@@ -100,10 +100,10 @@ def _worst_layers(result: DiffResult) -> Iterator[Table]:
     if rows:
         caption = (
             f"The {len(rows)} of {counted(len(result.layers), 'layer')} with most effect on the outputs "
-            f"(errors on {counted(result.layer_samples, 'sample')}, effects on {result.effect_samples})"
+            f"(errors measured on {counted(result.layer_samples, 'sample')}, effects on {result.effect_samples})"
         )
         headers = ["Layer", "Type", ">Own error", ">Worst channel", ">Inherited", ">Effect"]
-        yield Table(caption, headers, rows, only="terminal")
+        yield Table(caption, headers, rows, footnotes=[LAYER_ERRORS], only="terminal")
 
 
 def _drift_verdicts(drift: Drift, devices: tuple[str, str]) -> list[str]:
@@ -111,7 +111,7 @@ def _drift_verdicts(drift: Drift, devices: tuple[str, str]) -> list[str]:
     devices = ("A", "B") if devices[0] == devices[1] else devices
     verdict = (
         f"{devices[1]} drifts from {devices[0]} by {distance_text(first.drift)} at the first layer, and by "
-        f"{distance_text(last.drift)} at depth {last.depth}."
+        f"{distance_text(last.drift)} at layer {last.depth}."
     )
     if drift.worse is None:
         return [verdict, "Give the float model with --fp32-model to learn which side is the worse."]
@@ -128,7 +128,9 @@ def _drift_tables(drift: Drift) -> Iterator[Table]:
         [str(each.depth), each.name, *map(distance_text, (each.drift, each.a_from_fp32, each.b_from_fp32))]
         for each in shown
     ]
-    caption = f"Sum of error over sum of result by depth, on {counted(drift.samples, 'sample')}"
+    caption = (
+        f"Each layer's summed absolute error, in per cent of its summed result, on {counted(drift.samples, 'sample')}"
+    )
     yield Table(caption, [">Depth", "Layer", ">B from A", ">A from FP32", ">B from FP32"], rows)
     yield from arithmetic_tables(shown)
     if rows := [[str(each.depth), *map(distance_text, each.steps.values())] for each in shown if each.steps]:

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 
 from halfstep.findings import counted
 from halfstep.measure.figures import AccuracyComparison, outputs_text
-from halfstep.report.charts import Estimate
 from halfstep.report.comparisons import (
+    CHANNEL_ERROR,
     MOST_TILES,
     accuracy_table,
     accuracy_tile,
+    as_tabled,
+    change_estimate,
     change_unit,
     changed_samples,
     interval_chart,
@@ -49,8 +51,8 @@ def document(result: EvalResult) -> Document:
 def _accuracy(result: EvalResult) -> Iterator[Block]:
     first, comparisons = result.engines[0], result.comparisons
     if comparisons:
-        gate = None if result.max_drop is None else -result.max_drop
-        estimates = [Estimate(each.name, each.difference, each.interval, tone_of(each)) for each in comparisons]
+        gate = None if result.max_drop is None else as_tabled(-result.max_drop, comparisons[0])
+        estimates = [change_estimate(each, tone_of(each)) for each in comparisons]
         yield interval_chart(change_unit(comparisons[0]), estimates, 0, result.margin, gate, "")
     repeats = f" ({counted(result.duplicates, 'duplicate')} left out)" if result.duplicates else ""
     pairs = zip(result.engines, [None, *comparisons], strict=True)
@@ -65,8 +67,8 @@ def _accuracy(result: EvalResult) -> Iterator[Block]:
             [each.name, per_cent(each.agreement if is_classifier else None), f"{figure(each.divergence)}%"]
             for each in comparisons
         ]
-        headers = ["Engine", ">Agreement", ">Worst channel"]
-        yield Table(f"Outputs against {first.name}", headers, rows, only="terminal")
+        headers = ["Engine", ">Same class", ">Worst channel"]
+        yield Table(f"Outputs against {first.name}", headers, rows, footnotes=[CHANNEL_ERROR], only="terminal")
 
 
 def _verdicts(result: EvalResult) -> list[str]:

@@ -1,13 +1,14 @@
 """The reports of `inspect` and `build`."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from halfstep.findings import counted
+from halfstep.findings import counted, listed
 from halfstep.report.document import Block, Document, Paragraph, Table
 from halfstep.report.layers import time_shares, time_table
-from halfstep.report.sentences import shape_text, shapes_text, target_text
+from halfstep.report.sentences import precisions_text, shape_text, shapes_text, target_text
 from halfstep.results import BuildResult, InspectResult, Tensor
+
+_NODES_SHOWN = 3
 
 
 def document(result: InspectResult) -> Document:
@@ -15,18 +16,20 @@ def document(result: InspectResult) -> Document:
 
 
 def build_document(result: BuildResult) -> Document:
-    verdicts = [f"Wrote {result.name}.", _verdict(result, "It")]
+    verdicts = [f"Wrote {result.name}: {_verdict(result, 'the engine')}"]
+    codes = {each.code: each for each in result.findings}
+    if "repaired" in codes and "ruined-output" not in codes:
+        nodes = listed(codes["repaired"].nodes, _NODES_SHOWN)
+        verdicts.append(f"It passed its check against FP32, once the build had adjusted {nodes or 'its scales'}.")
     return Document(verdicts, [_interface(result), *_raw_input(result)])
 
 
 def _verdict(result: InspectResult, subject: str) -> str:
-    precisions = Counter(layer.precision for layer in result.layers)
-    split = ", ".join(
-        f"{count if len(precisions) > 1 else 'all'} in {precision}" for precision, count in precisions.most_common()
-    )
+    precisions = [layer.precision for layer in result.layers]
+    split = precisions_text(precisions)
     segments = sum(layer.backend == "onnxruntime" for layer in result.layers)
-    sets_its_own = result.precision == "fp32" and precisions.keys() - {"fp32"}
-    origin = "keeps the model's own precisions" if sets_its_own else f"is built for {result.precision}"
+    sets_its_own = result.precision == "fp32" and set(precisions) - {"fp32"}
+    origin = "keeps the model's own precisions" if sets_its_own else f"is built for {result.precision.upper()}"
     return (
         f"{subject} {origin} and runs on {target_text(result.device, result.threads)} as "
         f"{counted(len(result.layers), 'layer')}{f' ({split})' if split else ''}."
@@ -47,13 +50,13 @@ def _blocks(result: InspectResult) -> Iterator[Block]:
         yield Paragraph([f"Preprocessing: {options}"])
     yield from _raw_input(result)
     if summary := result.evidence.get("summary"):
-        yield Paragraph([f"Evidence: {summary}"])
+        yield Paragraph([f"When it was chosen, `halfstep optimize` said: {summary}"])
 
 
 def _interface(result: InspectResult) -> Table:
     rows = [["input", *_tensor_cells(tensor)] for tensor in result.inputs]
     rows += [["output", *_tensor_cells(tensor)] for tensor in result.outputs]
-    return Table("Inputs and outputs", ["", "Name", "Type", "Shape", "From", "To"], rows)
+    return Table("Inputs and outputs", ["", "Name", "Type", "Shape", "Smallest", "Largest"], rows)
 
 
 def _tensor_cells(tensor: Tensor) -> list[str]:

@@ -1,12 +1,13 @@
 """The reports of `run`, `export` and `tao`, which only say what was written."""
 
 from halfstep.findings import counted
-from halfstep.report.document import Code, Document, Paragraph, Table
+from halfstep.report.document import Document, Paragraph, Table
 from halfstep.report.sentences import shape_text, shapes_text, target_text
 from halfstep.report.simulator import CACHE_ADVICE
 from halfstep.results import ExportResult, RunResult, TaoResult
 
 _ARRAYS_SHOWN = 10
+_FOLDERS = {"c": "a C library", "triton": "a model for Triton Inference Server", "deepstream": "a model for DeepStream"}
 
 
 def run_document(result: RunResult) -> Document:
@@ -21,19 +22,27 @@ def run_document(result: RunResult) -> Document:
 
 def export_document(result: ExportResult) -> Document:
     if result.files:
-        listing = Table("Files", ["Path"], [[name] for name in result.files])
-        verdict = f"Wrote {counted(len(result.files), 'file')} to {result.output}."
-        return Document([verdict], [listing, Paragraph(["To use them:"]), Code(result.command)])
-    files = f"{result.output} and {result.calib_cache}" if result.calib_cache else result.output
-    advice = (
-        "For TensorRT 11, leave out the precision flags. Build it with:" if result.format == "qdq" else CACHE_ADVICE
-    )
-    return Document([f"Wrote {files}, at opset {result.opset}."], [Paragraph([advice]), Code(result.command)])
+        verdict = f"Wrote {counted(len(result.files), 'file')} to {result.output}: {_FOLDERS[result.format]}"
+        return Document(
+            [f"{verdict}{_in_precision(result)}."], [Table("Files", ["Path"], [[name] for name in result.files])]
+        )
+    if result.calib_cache:
+        content = f"a float model at opset {result.opset} and its calibration cache"
+        verdict = f"Wrote {result.output} and {result.calib_cache}: {content}"
+    else:
+        verdict = f"Wrote {result.output}: a model for TensorRT at opset {result.opset}"
+    advice = CACHE_ADVICE if result.calib_cache else "For TensorRT 11, leave out any precision flags."
+    return Document([f"{verdict}{_in_precision(result)}."], [Paragraph([advice])])
+
+
+def _in_precision(result: ExportResult) -> str:
+    return f", from an engine in {result.precision.upper()}" if result.precision else ", in the model's own precisions"
 
 
 def tao_document(result: TaoResult) -> Document:
     target = target_text(result.device, result.threads)
-    verdict = f"Wrote {result.output}: {result.precision} on {target}, tuned for {shapes_text(result.shapes)}."
+    engine = f"an engine in {result.precision.upper()} for {target}"
+    verdict = f"Wrote {result.output}: {engine}, tuned for {shapes_text(result.shapes)}."
     if result.calibration_samples:
         note = f"Calibrated on {counted(result.calibration_samples, 'image')}, and wrote {result.calib_cache}."
     elif result.calib_cache:

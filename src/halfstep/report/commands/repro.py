@@ -11,7 +11,10 @@ _NODES_SHOWN = 6
 
 
 def document(result: ReproResult) -> Document:
-    return Document(_verdicts(result), [] if result.output is None else [Paragraph(_notes(result))])
+    if result.output is None:
+        return Document(_verdicts(result), [])
+    written = f"Wrote {result.output}: a small case that shows it, in the engines' own precisions."
+    return Document(_verdicts(result), [Paragraph(_notes(result))], written=[written])
 
 
 def _verdicts(result: ReproResult) -> list[str]:
@@ -31,5 +34,5 @@ def _notes(result: ReproResult) -> list[str]:
         f"Shrunk from {counted(result.original_nodes, 'node')} to {len(result.nodes)}: {nodes}.",
         f"The input is {shapes_text(result.shapes)}, from {shapes_text(result.original_shapes)}.",
         *["Its weights and input are random. Names, shapes and single numbers are yours."] * result.scrambled,
-        f"Wrote {result.output}: {', '.join(result.files)}. Rerun it with `sh rerun.sh`.",
+        f"The folder holds {', '.join(result.files)}.",
     ]

@@ -14,6 +14,7 @@ from halfstep.overwrites import FilePath
 from halfstep.progress import printable
 from halfstep.report.commands import document_of
 from halfstep.report.document import Block, Document, Section, Table, shown_in
+from halfstep.report.selection import command_of
 from halfstep.report.sentences import split_advice
 from halfstep.results import Result
 
@@ -23,7 +24,7 @@ _BEYOND_ALL_NUMBERS = 1e30
 
 def write_report(result: Result, path: FilePath | None) -> None:
     if path is not None:
-        write_text(path, render(document_of(result), type(result).__name__.removesuffix("Result").lower()))
+        write_text(path, render(document_of(result), command_of(result)))
 
 
 def render(document: Document, command: str) -> str:
