@@ -13,4 +13,4 @@ with workspace():
     # Stand in for a builder that leaves the widest layers in float.
     halfstep(f"build model.onnx -o partly.onnx {int8} --layer-precision 'mlp*=fp16'", show=False)
     halfstep(f"build model.onnx -o int8.onnx {int8}", show=False)
-    halfstep(f"bench fp16.onnx partly.onnx int8.onnx --rounds {sized(30, 6)}")
+    halfstep(f"bench fp16.onnx partly.onnx int8.onnx --rounds {sized(30, 6)} --verbose")

@@ -72,7 +72,7 @@ def test_a_build_equalises_before_it_widens_and_says_so():
     engine = build(model)
     assert error(engine, model) < error(build(model, no_check=True), model) / 3
     assert {each["precision"] for each in plan_of(engine)["nodes"].values()} == {"int8"}
-    assert "equalisation" in next(each.message for each in engine.findings if each.code == "repaired")
+    assert "channels rescaled" in next(each.message for each in engine.findings if each.code == "repaired")
     assert "gains" not in plan_of(build(model, scheme="halfstep"))
 
 

@@ -44,3 +44,11 @@ def test_a_finding_that_several_runs_share_is_given_once_and_names_them(tmp_path
 def test_a_row_of_units_does_not_take_the_runs_names(tmp_path):
     (tmp_path / "times.csv").write_text("FP32,INT8\nms,ms\n2.5,1.25\n2.6,1.3\n2.4,1.2\n")
     assert [run.name for run in halfstep.explain(tmp_path / "times.csv").runs] == ["FP32", "INT8"]
+
+
+@pytest.mark.parametrize("flag", ["", " --useCudaGraph"])
+def test_a_flag_that_the_run_had_is_not_advised(tmp_path, flag):
+    text = log().replace("--int8", f"--fp16{flag}")
+    (tmp_path / "a.log").write_text(text.replace("[I] GPU", "[I] Enqueue Time: min = 1 ms, median = 1 ms\n[I] GPU"))
+    (advice,) = (each.advice for each in halfstep.explain(tmp_path / "a.log").findings if each.code == "enqueue-bound")
+    assert ("--useCudaGraph" in advice) == (not flag)

@@ -16,6 +16,8 @@ _NO_MATTER_ONCE_PASSED = {
 }
 """Errors that the verdict has weighed, faults of engines that lost, and speed still to be won. Any other finding
 limits what the verdict proves or what the engine can do, so it is shown even then."""
+_SYMPTOMS = ("no-speedup", "unstable-timing")
+"""The verdict and the tables show these already, so they follow whatever may explain them."""
 
 
 class Selection(NamedTuple):
@@ -25,16 +27,14 @@ class Selection(NamedTuple):
 
 
 def select(result: Result, verbose: bool) -> Selection:
-    """Findings are ranked with causes first. The same advice is given in full only once."""
-    has_passed, shown, held_back = _has_passed(result), list[Finding](), list[Finding]()
+    has_passed = _has_passed(result)
     no_matter = _NO_MATTER_ONCE_PASSED if has_passed else set()
     if has_passed and isinstance(result, OptimizeResult | BenchResult):  # A measured gain overrules that forecast.
         no_matter = no_matter | {"no-native-precision"}
-    for finding in (_for_this_command(each, result) for each in result.findings):
-        is_repeat = finding.code not in CAUSES and any(
-            (each.code, each.advice) == (finding.code, finding.advice) for each in shown
-        )
-        is_spare = is_repeat or len(shown) == MOST_IN_FULL or finding.code in no_matter
+    causes_first = sorted(result.findings, key=lambda each: each.code in _SYMPTOMS)
+    shown, held_back = list[Finding](), list[Finding]()
+    for finding in (_for_this_command(each, result) for each in causes_first):
+        is_spare = len(shown) >= MOST_IN_FULL or finding.code in no_matter
         (held_back if is_spare and not verbose else shown).append(finding)
     return Selection(tuple(shown), tuple(held_back), has_passed)
 

@@ -65,7 +65,7 @@ def _run_findings(run: Run) -> Iterator[Finding]:
     yield from _completeness(run)
     yield from _invented_ranges(run)
     if run.summary:
-        yield from _bounds(run.summary)
+        yield from _bounds(run.summary, run.command)
     yield from _launch_cost(run)
     yield from _float_fallbacks(run)
     yield from _dla_fallbacks(run)
@@ -91,7 +91,8 @@ def _completeness(run: Run) -> Iterator[Finding]:
     elif run.window and not run.metrics:
         yield Finding("incomplete-log", "The log ends before this run's scores.", "Copy the whole of it.")
     elif run.status == "passed" and not (run.has_speed or run.metrics):
-        advice = "Leave out --buildOnly and --skipInference, and add --separateProfileRun to any profile."
+        skips = [flag for flag in ("--buildOnly", "--skipInference") if flag in run.command]
+        advice = f"Leave out {' and '.join(skips)}." if skips else "With a profile, add --separateProfileRun."
         yield Finding("not-timed", "The run passed, but has no Performance summary.", advice)
     elif not (run.status or run.typical_ms or run.metrics or run.exports):
         yield Finding("incomplete-log", "This is a part of a log, with no times in it.", "Copy the whole of it.")
@@ -118,7 +119,8 @@ def _may_be_int8(layer: Layer) -> bool:
     return not layer.precision and (layer.is_gemm or layer.is_opaque or layer.kind is None)
 
 
-def _bounds(summary: Summary) -> Iterator[Finding]:
+def _bounds(summary: Summary, command: str) -> Iterator[Finding]:
+    """No advice names a flag that the logged `command` already has."""
     compute = summary.median("compute") or 0
     for stage in summary.bounds():
         median = summary.median(stage) or 0
@@ -126,7 +128,8 @@ def _bounds(summary: Summary) -> Iterator[Finding]:
             message = f"Copying the {_COPIES[stage]} takes {median:.4g} ms, and computing {compute:.4g} ms."
             yield Finding("transfer-bound", message, "Keep the data on the GPU. --noDataTransfers times that.")
             continue
-        advice = "Add --useCudaGraph, or use a larger batch. Until then a narrower precision cannot show its gain."
+        advice = "Use a larger batch." if "--useCudaGraph" in command else "Add --useCudaGraph, or use a larger batch."
+        advice += " Until then a lower precision cannot show its gain."
         if median > _TOO_LONG_FOR_LAUNCHES_MS:
             advice += (
                 " So long a call may also be waiting on the GPU, for a plugin or a shape that depends on the data."
@@ -135,7 +138,8 @@ def _bounds(summary: Summary) -> Iterator[Finding]:
         yield Finding("enqueue-bound", message, advice)
     if (summary.variation or 0) > UNSTABLE_VARIATION:
         message = f"The compute time varies by {summary.variation:.1f}% of its mean."
-        yield Finding("unstable-timing", message, "Lock the GPU's clocks, add --useSpinWait, and go by the median.")
+        spin = "" if "--useSpinWait" in command else " add --useSpinWait,"
+        yield Finding("unstable-timing", message, f"Lock the GPU's clocks,{spin} and go by the median.")
 
 
 def _launch_cost(run: Run) -> Iterator[Finding]:
