@@ -1,8 +1,6 @@
 """Segments, constants, and how lowering grows."""
 
 import gc
-import re
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -10,19 +8,9 @@ import pytest
 
 from halfstep.layers.tensor import F16, F32, I8, Derived, identity_of
 from halfstep.lowering.lower import Lowerer
-from halfstep.ops.operators import OPS
 from tests.engines import engine_of, kinds_of, network_of
 from tests.lowering.checks import lowered, rounded
 from tests.models import relative_error, run_onnxruntime
-
-
-def test_the_manual_lists_exactly_the_native_operators():
-    page = (Path(__file__).parents[2] / "docs" / "operators.md").read_text()
-    table = page.partition("## Native operators")[2].partition("\n## ")[0]
-    cells = [line.split("|")[1] for line in table.splitlines() if line.startswith("| `")]
-    assert sorted(re.findall(r"`(\w+)`", " ".join(cells))) == sorted(
-        name for name, op in OPS.items() if (op.translate or op.bounded) and not name.startswith("halfstep::")
-    )
 
 
 @pytest.mark.parametrize("x", [(3, 1), (1, 5), ()])

@@ -18,6 +18,11 @@ def read(name):
     return (ROOT / "docs" / name).read_text()
 
 
+def section(name, heading):
+    """From that second-level heading to the next."""
+    return read(name).partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+
+
 def prose(page):
     return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
 
@@ -79,29 +84,32 @@ def test_the_readme_links_every_page():
 
 
 def test_every_flag_is_documented():
-    documented = flags_in(" ".join(quoted(prose(ROOT / "docs/commands.md")))) - {"--help"}
+    documented = flags_in(" ".join(quoted(section("reference.md", "Commands")))) - {"--help"}
     assert documented ^ set().union(*flags_by_command().values()) == set()
 
 
 def test_shared_options_name_the_commands_that_take_them():
     flags = flags_by_command()
     del flags["halfstep"], flags["trtexec"]
-    section = read("commands.md").partition("## Shared options")[2].partition("\n## ")[0]
-    for options, takers, *_ in rows(section):
+    table = read("reference.md").partition("### Shared options")[2].partition("\n#")[0]
+    assert rows(table)
+    for options, takers, *_ in rows(table):
         named = set(flags) - set(quoted(takers)) if takers.strip().startswith("All") else set(quoted(takers))
         for flag in flags_in(options):
             assert {name for name in flags if flag in flags[name]} == named, flag
 
 
-def test_every_name_and_every_argument_without_a_flag_is_in_the_api_page():
-    words, flags = set(re.findall(r"\w+", read("api.md"))), set().union(*flags_by_command().values())
+def test_every_name_and_every_argument_without_a_flag_is_documented():
+    words = set(re.findall(r"\w+", section("reference.md", "Python API")))
+    flags = set().union(*flags_by_command().values())
     names = {re.search(r"[A-Za-z_]\w*", word)[0] for each in python_names().values() for word in each}
     assert {*halfstep.__all__} <= names
     assert {name for name in names - words if f"--{name.replace('_', '-')}" not in flags} == {"Exception"}
 
 
-def test_the_json_page_has_exactly_the_keys():
-    documented = {path: set(quoted(keys)) for paths, keys in rows(read("json.md")) for path in quoted(paths)}
+def test_the_reference_has_exactly_the_json_keys():
+    table = rows(section("reference.md", "JSON"))
+    documented = {path: set(quoted(keys)) for paths, keys in table for path in quoted(paths)}
     written = {
         path: set(keys) - {"schema_version", "findings"}
         for path, keys in json_records().items()
@@ -110,12 +118,13 @@ def test_the_json_page_has_exactly_the_keys():
     assert [path for path in documented | written if documented.get(path) != written.get(path)] == []
 
 
-def test_the_findings_page_has_exactly_the_codes():
-    assert sorted(code for row in rows(read("findings.md")) for code in quoted(row[0])) == finding_codes()
+def test_the_reference_has_exactly_the_finding_codes():
+    table = rows(section("reference.md", "Findings"))
+    assert sorted(code for row in table for code in quoted(row[0])) == finding_codes()
 
 
-def test_the_operators_page_has_exactly_the_native_operators():
-    native = read("operators.md").partition("## Operators that are rewritten")[0]
+def test_the_limits_page_has_exactly_the_native_operators():
+    native = section("limits.md", "Operators")
     assert {name for row in rows(native) for name in quoted(row[0])} == {
         name for name, op in OPS.items() if (op.translate or op.bounded) and not name.startswith("halfstep::")
     }

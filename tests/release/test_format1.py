@@ -156,7 +156,7 @@ def test_a_timing_cache_is_read_and_keeps_its_entries(tmp_path, monkeypatch):
 
 
 def test_the_format_page_has_every_key_that_is_written(tmp_path):
-    pages = (ROOT / "docs/engine-format.md").read_text() + (ROOT / "docs/precision.md").read_text()
+    page = (ROOT / "docs/engine-format.md").read_text()
     keys = set()
     for name in ENGINES:
         halfstep.load(path_of(name), device="reference").save(tmp_path / "again.onnx")
@@ -167,7 +167,7 @@ def test_the_format_page_has_every_key_that_is_written(tmp_path):
         tables += [evidence.get("imported_ranges"), *evidence["fingerprints"].values()]
         tables += [entry for key in ("nodes", "tensors", "channels") for entry in plan.get(key, {}).values()]
         keys |= {key for table in tables for key in table or ()}
-    assert keys - set(re.findall(r"`([\w.]+)`", pages)) <= set(json_records()["optimize"])
+    assert keys - set(re.findall(r"`([\w.]+)`", page)) <= set(json_records()["optimize"])
 
 
 def test_an_engine_tells_nothing_of_the_folders_that_it_was_built_in(tmp_path):

@@ -1,1 +1,1 @@
-"""Shares jobs with the workers of a Ray cluster. See docs/deployment.md."""
+"""Shares jobs with the workers of a Ray cluster. See docs/reference.md."""

@@ -1,1 +1,1 @@
-"""The DLA's layer rules and stated models of its arithmetic, run on the CPU. See docs/dla.md."""
+"""The DLA's layer rules and stated models of its arithmetic, run on the CPU. See docs/coming-from-tensorrt.md."""

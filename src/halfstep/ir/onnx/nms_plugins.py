@@ -1,6 +1,10 @@
 """TensorRT's NMS plugins: their settings, and their meaning in standard operators.
 
 ONNX's NonMaxSuppression differs from both in its thresholds, its limits and its areas, so a Loop does the suppressing.
+
+EfficientNMS keeps a score at or over its threshold, and drops a box at or over its IoU. BatchedNMS needs more than
+each. Of equal scores, the first takes the earlier box, where TensorRT's order can vary, and the second the earlier
+class. Arithmetic is FP32 for any input, so `scoreBits` has no effect.
 """
 
 import math

@@ -121,7 +121,7 @@ class Format:
     """That of its weights."""
     _: KW_ONLY
     ruin_limit: float = 0.0
-    """The error above which an output is ruined. docs/precision.md has the measurements behind it."""
+    """The error above which an output is ruined. measure/accuracy/ruin.py has the measurements behind it."""
     kernel_tolerance: float = 0.01
     """More than the order of a sum explains between two engines of this precision: `repro`'s default."""
     device_tolerance: float = 0.1
