@@ -35,7 +35,7 @@ from halfstep.layers.tensor import F32, I32, I64
 _FEWEST_CHANNELS = 8  # With fewer channels, the transforms cost more than the multiplies that they save.
 _FEWEST_BYTE_CHANNELS = 16
 _FEWEST_LEAN_FILTERS = 128 * 128
-_MOST_FILTERS_BESIDE_VNNI = 256 * 256  # More weights take longer to fetch, at eight times their size, than they save.
+_MOST_FILTERS_BESIDE_VNNI = 128 * 256  # They grow eightfold. More would save little time, and take much memory.
 _LEAST_SAVINGS = {PAIRS: 1.5, VNNI: 2.5}  # In multiplies, for bytes, by the microkernel that is to be beaten.
 _STRIDED = ((3, 2, 1), (4, 2, 1))  # The taps, strides and dilations that are transformed, beside a stride of 1.
 _STRIDED_OUTPUTS = 4
