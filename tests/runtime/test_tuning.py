@@ -135,3 +135,17 @@ def test_linear_layers_keep_the_choice_by_rule_if_most_calls_bring_one_token(has
     engine = halfstep.build(model, shapes={"x": (1, 40, 16)}, **({"state": {"sum": "total"}} if has_state else {}))
     (tactics,) = file_of(engine).metadata.tactics.values()
     assert ("product" in tactics) != has_state
+
+
+@pytest.mark.parametrize("predicts_lengths", [False, True])
+def test_layers_that_predict_lengths_from_tokens_keep_plain_products(predicts_lengths, monkeypatch):
+    def last_tactics(backend, network, *_):
+        return {layer.name: backend.tactics(layer)[-1] for layer in network.layers}
+
+    monkeypatch.setattr("halfstep.runtime.tuning.tune", last_tactics)
+    net = Net()
+    embedded = net.Transpose(net.Gather(net.weight(5, 8), net.input("ids", [1, 20], np.int64)), perm=[0, 2, 1])
+    y = net.Conv(embedded, net.weight(8, 8, 3), name="encoder")
+    engine = halfstep.build(net.model(net.NonZero(net.Relu(y)) if predicts_lengths else y))
+    (tactics,) = file_of(engine).metadata.tactics.values()
+    assert tactics.get("encoder", "").startswith("winograd") != predicts_lengths

@@ -239,6 +239,10 @@ class Backend(ABC):
         offered = self.tactics(layer)
         return tactics[layer.name] if tactics.get(layer.name) in offered else offered[0]
 
+    def rounds_more(self, tactic: str) -> bool:
+        """Whether it saves multiplies at the price of a few times the rounding error of the choice by rule."""
+        return False
+
     def schedules(self, network: Network) -> list[str]:
         """The ways to order a network's launches, which all give the same results. The first is the choice by rule."""
         return []

@@ -70,6 +70,8 @@ def tune_engine(file: EngineFile, target: Target, seed: int = 0) -> Engine:
         sizes = free if compiler.has_free_sizes else Sizes.FIXED
         with suppress(OutOfTimeError):
             chosen = tune(compiler.backend, before_remainder(network), cache, seed, sizes)
+            if _predicts_lengths(network):
+                chosen = {layer: each for layer, each in chosen.items() if not compiler.backend.rounds_more(each)}
             tactics = tactics | {name: chosen}
             for _, region, is_certain in (
                 compiler.flow.rehearsal.regions if compiler.flow and compiler.flow.rehearsal else ()
@@ -78,6 +80,12 @@ def tune_engine(file: EngineFile, target: Target, seed: int = 0) -> Engine:
         shapes = compiler.by_name(tuple(tensor.shape for tensor in network.inputs))
         compiler.file = replace(file, metadata=replace(metadata, shapes=shapes, tactics=tactics))
     return Engine(compiler, network)
+
+
+def _predicts_lengths(network: Network) -> bool:
+    """Whether sizes are computed from tokens, as speech synthesis does. All that follows magnifies rounding there."""
+    has_tokens = any(tensor.dtype.kind == "i" and len(tensor.shape) > 1 for tensor in network.inputs)
+    return has_tokens and len(before_remainder(network).layers) < len(network.layers)
 
 
 @dataclass

@@ -7,6 +7,8 @@ from typing import NamedTuple, Self
 from halfstep.backends.base import SCHEDULE, Backend, Program, Request, Shortcut
 from halfstep.backends.cpu.isa import Isa, current_isa, processor_name
 from halfstep.backends.cpu.kernels import generator_of
+from halfstep.backends.cpu.kernels.inner_product import INNER_PRODUCT
+from halfstep.backends.cpu.kernels.microkernel import FLOAT
 from halfstep.backends.cpu.launch import Machine
 from halfstep.backends.cpu.peak import CpuLimits
 from halfstep.backends.cpu.runtime.call import CpuArena
@@ -71,6 +73,9 @@ class CpuBackend(Backend):
         if isinstance(layer.core, Segment | Concat):
             return [layer.core.runner if isinstance(layer.core, Segment) else "in_place"]
         return generator_of(layer).tactics(layer, self._machine.isa)
+
+    def rounds_more(self, tactic: str) -> bool:
+        return INNER_PRODUCT.name in tactic or (tactic.startswith("winograd") and FLOAT.name in tactic)
 
     def schedules(self, network: Network) -> list[str]:
         has_windows = sum(isinstance(layer.core, WINDOWED) for layer in network.layers) > 1
