@@ -34,11 +34,11 @@ def cpu(isa=NEWEST, threads=1):
 
 
 def sweep():
-    """Every case on the newest instruction set. The others share them out, and each takes those that differ most."""
+    """Every case on the newest instruction set. The others share half of them, and each takes those that differ most."""
     others = [isa for isa in ISAS if isa != NEWEST]
     yield from ((name, NEWEST) for name in CASE_NAMES)
     for turn, isa in enumerate(others):
-        yield from ((name, isa) for name in sample(CASE_NAMES, max(3, len(others)), turn, BY_INSTRUCTION_SET))
+        yield from ((name, isa) for name in sample(CASE_NAMES, 2 * max(3, len(others)), turn, BY_INSTRUCTION_SET))
 
 
 @pytest.mark.parametrize(("name", "isa"), list(sweep()), ids=lambda each: getattr(each, "name", each))

@@ -120,6 +120,7 @@ def test_an_architecture_takes_only_its_own_gpus_tactics(name, target):
 def chosen(monkeypatch, tmp_path):
     """The target for which an export would make its library."""
     monkeypatch.setattr("halfstep.api.export.export_library", lambda file, output, target, threads: target)
+    monkeypatch.setattr("halfstep.api.export._with_precision", lambda target, source: target)
     return lambda engine, **options: halfstep.export(engine, tmp_path / "chosen", format="c", **options)
 
 

@@ -56,7 +56,7 @@ def _bounds(formula: Formula, operands: Sequence[Strided]) -> list[float]:
             bound = max(known)
         elif op in ("sigmoid", "erf", "tanh"):
             bound = 1
-        bounds.append(bound if bound < np.finfo(F32).max / 2 else math.inf)
+        bounds.append(bound if bound < float(np.finfo(F32).max) / 2 else math.inf)
     return bounds
 
 
