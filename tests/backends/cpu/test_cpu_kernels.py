@@ -34,7 +34,7 @@ def cpu(isa=NEWEST, threads=1):
 
 
 def sweep():
-    """Every case on the newest instruction set. The others share half of them, and each takes those that differ most."""
+    """Every case on the newest instruction set. The others share half, and each takes those that differ most."""
     others = [isa for isa in ISAS if isa != NEWEST]
     yield from ((name, NEWEST) for name in CASE_NAMES)
     for turn, isa in enumerate(others):
